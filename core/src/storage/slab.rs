@@ -1,0 +1,211 @@
+//! Records with stable indices and generations.
+
+use core::mem;
+use core::ops::{Index, IndexMut};
+
+use cambric_hal::{Error, MemorySource};
+
+use super::{Nodes, Table};
+
+const NONE: u32 = u32::MAX;
+
+/// An index and the generation of the record it named, so that a stale one finds nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Handle(u64);
+
+impl Handle {
+    /// A handle that names no record.
+    pub const NONE: Self = Self(u64::MAX - 1);
+
+    /// The record's place in its slab.
+    #[inline]
+    pub const fn index(self) -> u32 {
+        (self.0 >> 32) as u32
+    }
+
+    /// How many times that place had been taken or released.
+    #[inline]
+    pub const fn generation(self) -> u32 {
+        self.0 as u32
+    }
+
+    /// The handle as a number.
+    #[inline]
+    pub const fn to_bits(self) -> u64 {
+        self.0
+    }
+
+    /// The handle that gave this number.
+    #[inline]
+    pub const fn from_bits(bits: u64) -> Self {
+        Self(bits)
+    }
+}
+
+#[derive(Debug, Default)]
+struct Entry<T> {
+    /// Odd while the record is taken.
+    generation: u32,
+    next_free: u32,
+    record: T,
+}
+
+/// A bounded set of records, each known by an index that lasts until it is released.
+///
+/// The place released last is taken first, so a busy slab stays in cache and a large one touches
+/// only as much memory as it has needed at once.
+#[derive(Debug)]
+pub struct Slab<T> {
+    entries: Table<Entry<T>>,
+    first_free: u32,
+}
+
+impl<T: Default> Slab<T> {
+    /// The most bytes that a slab takes from an arena.
+    pub const fn footprint(capacity: u32) -> usize {
+        Table::<Entry<T>>::footprint(capacity as usize)
+    }
+
+    /// An empty slab with room for `capacity` records.
+    pub fn new(source: &'static dyn MemorySource, capacity: u32) -> Result<Self, Error> {
+        let entries = Table::new(source, capacity.min(NONE - 1) as usize)?;
+        Ok(Self { entries, first_free: NONE })
+    }
+
+    /// Takes a record as it was left when it was last released, which saves rewriting it.
+    #[inline]
+    pub fn acquire(&mut self) -> Option<(Handle, &mut T)> {
+        if self.first_free as usize >= self.entries.len() {
+            self.grow()?;
+        }
+        let index = self.first_free;
+        let entry = self.entries.get_mut(index as usize)?;
+        self.first_free = entry.next_free;
+        entry.generation = entry.generation.wrapping_add(1);
+        Some((Handle(u64::from(index) << 32 | u64::from(entry.generation)), &mut entry.record))
+    }
+
+    #[cold]
+    fn grow(&mut self) -> Option<()> {
+        self.entries.push(Entry { next_free: NONE, ..Entry::default() }).ok()?;
+        self.first_free = self.entries.len() as u32 - 1;
+        Some(())
+    }
+
+    /// Stores a record, or hands it back if the slab is full.
+    #[inline]
+    pub fn insert(&mut self, record: T) -> Result<Handle, T> {
+        let Some((handle, place)) = self.acquire() else { return Err(record) };
+        *place = record;
+        Ok(handle)
+    }
+
+    /// Frees a place and returns its record.
+    ///
+    /// # Panics
+    /// If the place is not taken.
+    pub fn remove(&mut self, index: u32) -> T {
+        mem::take(self.release(index))
+    }
+}
+
+impl<T> Slab<T> {
+    /// Frees a place, leaving its record for the next [`acquire`](Self::acquire).
+    ///
+    /// # Panics
+    /// If the place is not taken.
+    #[inline]
+    pub fn release(&mut self, index: u32) -> &mut T {
+        let entry = &mut self.entries[index as usize];
+        assert!(entry.generation % 2 == 1, "released a slab record twice");
+        entry.generation = entry.generation.wrapping_add(1);
+        entry.next_free = mem::replace(&mut self.first_free, index);
+        &mut entry.record
+    }
+
+    /// The record that `handle` names, unless it has been released.
+    #[inline]
+    pub fn get(&self, handle: Handle) -> Option<&T> {
+        let entry = self.entries.get(handle.index() as usize)?;
+        (entry.generation == handle.generation() | 1).then_some(&entry.record)
+    }
+
+    /// The record that `handle` names, unless it has been released.
+    #[inline]
+    pub fn get_mut(&mut self, handle: Handle) -> Option<&mut T> {
+        let entry = self.entries.get_mut(handle.index() as usize)?;
+        (entry.generation == handle.generation() | 1).then_some(&mut entry.record)
+    }
+
+    /// The handle of the record at `index`, if that place is taken.
+    #[inline]
+    pub fn handle(&self, index: u32) -> Option<Handle> {
+        let generation = self.entries.get(index as usize)?.generation;
+        (generation % 2 == 1).then_some(Handle(u64::from(index) << 32 | u64::from(generation)))
+    }
+
+    /// How many records it can hold.
+    pub fn capacity(&self) -> u32 {
+        self.entries.capacity() as u32
+    }
+
+    /// The most records it has held at once. Every index in use is below this.
+    pub fn high_water(&self) -> u32 {
+        self.entries.len() as u32
+    }
+
+    /// The records in use, with their indices.
+    pub fn iter(&self) -> impl Iterator<Item = (u32, &T)> {
+        let taken = (0..).zip(self.entries.iter()).filter(|(_, entry)| entry.generation % 2 == 1);
+        taken.map(|(index, entry)| (index, &entry.record))
+    }
+}
+
+impl<T> Index<u32> for Slab<T> {
+    type Output = T;
+
+    #[inline]
+    fn index(&self, index: u32) -> &T {
+        let entry = &self.entries[index as usize];
+        debug_assert!(entry.generation % 2 == 1, "used a released slab record");
+        &entry.record
+    }
+}
+
+impl<T> IndexMut<u32> for Slab<T> {
+    #[inline]
+    fn index_mut(&mut self, index: u32) -> &mut T {
+        let entry = &mut self.entries[index as usize];
+        debug_assert!(entry.generation % 2 == 1, "used a released slab record");
+        &mut entry.record
+    }
+}
+
+impl<T> Nodes for Slab<T> {
+    type Node = T;
+
+    #[inline]
+    fn node(&mut self, index: u32) -> &mut T {
+        &mut self[index]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use cambric_hal_sim::Heap;
+
+    use super::*;
+
+    #[test]
+    fn a_stale_handle_finds_nothing_after_its_place_is_reused() {
+        let mut slab = Slab::new(Heap::leak(), 2).unwrap();
+        let (first, second) = (slab.insert('a').unwrap(), slab.insert('b').unwrap());
+        assert_eq!(slab.insert('c'), Err('c'));
+        assert_eq!(slab.remove(first.index()), 'a');
+        assert_eq!((slab.get(first), slab.handle(first.index())), (None, None));
+        let third = slab.insert('c').unwrap();
+        assert_eq!(third.index(), first.index());
+        assert_eq!([first, second, third].map(|h| slab.get(h)), [None, Some(&'b'), Some(&'c')]);
+        assert_eq!(slab.get(Handle::NONE), None);
+    }
+}

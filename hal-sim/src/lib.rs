@@ -1,0 +1,5 @@
+//! A deterministic network in virtual time.
+
+mod heap;
+
+pub use heap::Heap;

@@ -1,0 +1,1 @@
+//! Bindings to libibverbs and libefa, opened at run time.

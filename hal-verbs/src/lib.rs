@@ -1,0 +1,4 @@
+//! InfiniBand, RoCE and EFA devices for Cambric.
+#![cfg_attr(not(feature = "std"), no_std)]
+
+pub mod efa;

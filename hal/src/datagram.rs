@@ -1,0 +1,65 @@
+//! The lossy device that the reliable link drives.
+
+use crate::{Full, Instant, Path, View, Wait};
+
+/// What a [`Datagram`] device can carry.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DatagramLimits {
+    /// The transport's name, for people: `udp`, `verbs`, ...
+    pub name: &'static str,
+    /// The largest datagram that the interface sends or receives. A path may allow less.
+    pub max_datagram: usize,
+    /// How many datagrams of that size can arrive between two polls without one being dropped.
+    pub receive_depth: usize,
+    /// Whether damaged datagrams are dropped before they get here.
+    pub checksummed: bool,
+}
+
+impl DatagramLimits {
+    /// The limits of a device that checks nothing. Set the other fields as they apply.
+    pub const fn new(name: &'static str, max_datagram: usize, receive_depth: usize) -> Self {
+        Self { name, max_datagram, receive_depth, checksummed: false }
+    }
+}
+
+/// Where [`Datagram::poll`] reports what happened.
+pub trait DatagramSink {
+    /// A datagram arrived. Its buffer goes back to the device when this returns.
+    fn datagram(&mut self, from: &Path, datagram: &[u8]);
+
+    /// The far end says that nothing listens at `to`.
+    fn unreachable(&mut self, to: &Path);
+
+    /// The path to `to` carries at most `max_datagram` bytes.
+    fn too_big(&mut self, to: &Path, max_datagram: usize);
+}
+
+/// Sends datagrams that may be lost, repeated or reordered. It keeps no state for a sender.
+pub trait Datagram {
+    /// Where peers reach this device.
+    fn path(&self) -> Path;
+
+    /// What it can carry.
+    fn limits(&self) -> DatagramLimits;
+
+    /// Whether `path` is of a kind that it can send to.
+    fn reaches(&self, path: &Path) -> bool;
+
+    /// Copies one datagram, `parts` end to end, out or into a batch that the next flush sends.
+    fn send(&mut self, to: &Path, parts: &[View<'_>]) -> Result<(), Full>;
+
+    /// Sends what has been batched.
+    fn flush(&mut self);
+
+    /// Flushes, and reports up to about `budget` datagrams to `sink`.
+    fn poll(&mut self, now: Instant, budget: usize, sink: &mut impl DatagramSink);
+
+    /// Flushes and arms the device's signal, as [`Device::prepare_wait`](crate::Device::prepare_wait) does.
+    fn prepare_wait(&mut self) -> Wait;
+
+    /// The descriptor that turns readable when the signal fires, where there is one.
+    fn wait_descriptor(&self) -> Option<i32> {
+        None
+    }
+}

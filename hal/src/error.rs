@@ -1,0 +1,168 @@
+//! The one error type of devices and the engine.
+
+use core::fmt;
+
+/// Why a call was refused or an operation failed. The text in a variant names the cause.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "defmt", derive(defmt::Format))]
+#[non_exhaustive]
+pub enum Error {
+    /// The named resource is used up for now. Poll, take completions and try again.
+    Busy(&'static str),
+    /// The named limit was reached, and waiting will not help.
+    Limit(&'static str),
+    /// An argument or setting is wrong.
+    Invalid(&'static str),
+    /// The named feature is not offered.
+    Unsupported(&'static str),
+    /// A handle names an object of this kind that no longer exists.
+    Stale(&'static str),
+    /// The named object cannot be closed or taken while something uses it.
+    InUse(&'static str),
+    /// The memory source refused a block.
+    NoMemory {
+        /// The size that was asked for, in bytes.
+        needed: usize,
+    },
+    /// The peer is gone or will not talk to us.
+    Peer(PeerFault),
+    /// The target refused a remote access, and its memory is unchanged.
+    Access(AccessFault),
+    /// The message was longer than the buffer, which holds its prefix.
+    Truncated {
+        /// The length that was sent.
+        message_len: u64,
+        /// The length that was stored.
+        buffer_len: u64,
+    },
+    /// The operation was cancelled here, or its endpoint closed.
+    Cancelled,
+    /// The peer gave up its half of the operation.
+    Abandoned,
+    /// The deadline passed.
+    TimedOut,
+    /// The device or the operating system failed.
+    Device {
+        /// What failed and, where it is known, what to do about it.
+        what: &'static str,
+        /// The `errno` or vendor status, or 0.
+        code: i32,
+    },
+}
+
+/// What happened to a peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "defmt", derive(defmt::Format))]
+#[non_exhaustive]
+pub enum PeerFault {
+    /// Nothing listens at its address, or no path leads there.
+    Unreachable,
+    /// Its kernel or device says that it is gone.
+    Dead,
+    /// It did not answer within the silence timeout.
+    Silent,
+    /// Another incarnation answers at its address.
+    Restarted,
+    /// It is alive but has dropped what it knew of us.
+    Reset,
+    /// It closed its endpoint or connection.
+    Closed,
+    /// Its address was removed from the address vector.
+    Removed,
+    /// It has no room for another peer.
+    Full,
+    /// It had no receive buffer, and retries are turned off.
+    NotReady,
+    /// It rejected the connection.
+    Rejected,
+    /// It has another job key, or belongs to another user.
+    WrongKey,
+    /// It shares no protocol version with us.
+    WrongVersion,
+    /// It broke the protocol.
+    Misbehaved,
+}
+
+/// Why a remote access was refused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "defmt", derive(defmt::Format))]
+#[non_exhaustive]
+pub enum AccessFault {
+    /// No region has this key: it is wrong, revoked or from before a restart.
+    Key,
+    /// The range is not inside the region.
+    Range,
+    /// The region does not allow this kind of access.
+    Rights,
+    /// An atomic's target is not aligned to its type.
+    Alignment,
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Busy(what) => write!(f, "busy: out of {what}; poll and try again"),
+            Self::Limit(what) => write!(f, "limit reached: {what}"),
+            Self::Invalid(why) => f.write_str(why),
+            Self::Unsupported(what) => write!(f, "not supported: {what}"),
+            Self::Stale(what) => write!(f, "stale handle: this {what} no longer exists"),
+            Self::InUse(what) => write!(f, "busy: the {what} is still in use"),
+            Self::NoMemory { needed } => write!(f, "out of memory: {needed} bytes are needed"),
+            Self::Peer(fault) => fault.fmt(f),
+            Self::Access(fault) => write!(f, "remote access refused: {fault}"),
+            Self::Truncated { message_len, buffer_len } => {
+                write!(f, "a message of {message_len} bytes was cut to {buffer_len}")
+            }
+            Self::Cancelled => f.write_str("cancelled"),
+            Self::Abandoned => f.write_str("the peer gave up the transfer"),
+            Self::TimedOut => f.write_str("the deadline passed"),
+            Self::Device { what, code: 0 } => f.write_str(what),
+            Self::Device { what, code } => write!(f, "{what} (code {code})"),
+        }
+    }
+}
+
+impl fmt::Display for PeerFault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Unreachable => "the peer is unreachable",
+            Self::Dead => "the peer died",
+            Self::Silent => "the peer stopped answering",
+            Self::Restarted => "the peer restarted",
+            Self::Reset => "the peer reset the session",
+            Self::Closed => "the peer closed",
+            Self::Removed => "the peer's address was removed",
+            Self::Full => "the peer has no room for another peer",
+            Self::NotReady => "the peer was not ready to receive",
+            Self::Rejected => "the peer rejected the connection",
+            Self::WrongKey => "the peer has another job key or user",
+            Self::WrongVersion => "the peer speaks another protocol version",
+            Self::Misbehaved => "the peer broke the protocol",
+        })
+    }
+}
+
+impl fmt::Display for AccessFault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Key => "no region has this key",
+            Self::Range => "the range is outside the region",
+            Self::Rights => "the region does not allow it",
+            Self::Alignment => "the target is not aligned to its type",
+        })
+    }
+}
+
+impl core::error::Error for Error {}
+
+impl From<PeerFault> for Error {
+    fn from(fault: PeerFault) -> Self {
+        Self::Peer(fault)
+    }
+}
+
+impl From<AccessFault> for Error {
+    fn from(fault: AccessFault) -> Self {
+        Self::Access(fault)
+    }
+}

@@ -1,0 +1,38 @@
+//! What Cambric asks of a device, and the words both sides use.
+//!
+//! A device only moves packets; the protocol is written once, above it, in `cambric-core`.
+//! There are two kinds:
+//!
+//! - A [`Datagram`] device sends frames to a [`Path`] and may lose them: UDP, a verbs UD queue
+//!   pair, an Ethernet driver. It keeps no state per peer.
+//! - A [`Device`] delivers every packet once, or reports the peer down: shared memory, TCP, EFA,
+//!   or any `Datagram` under the core's reliable link. The engine drives this trait.
+//!
+//! Neither reads a clock or allocates by itself. Time comes in as an [`Instant`] and memory from
+//! a [`MemorySource`]. Bytes cross the boundary as [`View`]s, which allow copies but no
+//! references, because a peer or a NIC may be changing them.
+#![no_std]
+
+#[cfg(test)]
+extern crate std;
+
+mod address;
+mod address_text;
+mod datagram;
+mod device;
+mod error;
+mod memory;
+mod remote;
+mod time;
+mod view;
+
+pub use address::{Address, Incarnation, Path};
+pub use datagram::{Datagram, DatagramLimits, DatagramSink};
+pub use device::{
+    Capabilities, Device, Full, Incident, Lent, PeerSlot, Policy, Route, Sink, Token, Verdict, Wait,
+};
+pub use error::{AccessFault, Error, PeerFault};
+pub use memory::{Block, MemorySource, Pages};
+pub use remote::{Access, Direction, Memory, Registration, Transfer};
+pub use time::Instant;
+pub use view::{View, ViewMut};

@@ -1,0 +1,75 @@
+//! Registered memory, and transfers that a device performs by itself.
+
+use core::ptr::NonNull;
+
+bitflags::bitflags! {
+    /// What peers may do to a range of memory.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+    pub struct Access: u8 {
+        /// Peers may read it.
+        const READ = 1;
+        /// Peers may write it.
+        const WRITE = 1 << 1;
+    }
+}
+
+/// A range of memory to register with a device.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Memory {
+    /// The first byte.
+    pub start: NonNull<u8>,
+    /// The number of bytes, never zero.
+    pub len: usize,
+    /// Whether the device may write it on our own behalf.
+    pub writable: bool,
+    /// What peers may do to it through the device.
+    pub remote: Access,
+}
+
+impl Memory {
+    /// Describes a range. Nothing is promised about it until it is registered.
+    pub fn new(start: NonNull<u8>, len: usize, writable: bool, remote: Access) -> Self {
+        Self { start, len, writable, remote }
+    }
+}
+
+/// A device's receipt for registered memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Registration {
+    /// Names the registration to the device that made it.
+    pub local_key: u64,
+    /// Names it to peers.
+    pub remote_key: u64,
+    /// The address that peers give for its first byte.
+    pub remote_address: u64,
+}
+
+/// Which way a [`Transfer`] moves bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    /// From the peer's memory into ours.
+    Read,
+    /// From our memory into the peer's.
+    Write {
+        /// Handed to the peer's [`Sink::immediate`](crate::Sink::immediate) once the bytes are in.
+        immediate: Option<u32>,
+    },
+}
+
+/// A remote read or write.
+#[derive(Clone, Copy, Debug)]
+pub struct Transfer {
+    /// Which way the bytes move.
+    pub direction: Direction,
+    /// The first local byte.
+    pub start: NonNull<u8>,
+    /// The number of bytes, from 1 to the route's `max_transfer`.
+    pub len: usize,
+    /// The [`Registration::local_key`] that covers the local bytes.
+    pub local_key: u64,
+    /// The first remote byte, counted from the peer's [`Registration::remote_address`].
+    pub remote_address: u64,
+    /// The peer's [`Registration::remote_key`].
+    pub remote_key: u64,
+}

@@ -1,0 +1,217 @@
+//! Bytes that may be copied but never referenced.
+//!
+//! A packet in shared memory, or a region open to remote writes, can change while we look at it.
+//! A `&[u8]` would let the compiler read a length twice; a view makes each reader take a copy.
+#![allow(unsafe_code)]
+
+use core::marker::PhantomData;
+use core::ptr::{self, NonNull};
+use core::sync::atomic::{Ordering, compiler_fence};
+
+/// Readable bytes that someone else may be changing.
+#[derive(Clone, Copy, Debug)]
+pub struct View<'a> {
+    start: NonNull<u8>,
+    len: usize,
+    borrow: PhantomData<&'a [u8]>,
+}
+
+/// Writable bytes that someone else may be reading or changing.
+#[derive(Debug)]
+pub struct ViewMut<'a> {
+    start: NonNull<u8>,
+    len: usize,
+    borrow: PhantomData<&'a mut [u8]>,
+}
+
+impl<'a> View<'a> {
+    /// No bytes.
+    pub const EMPTY: Self = Self { start: NonNull::dangling(), len: 0, borrow: PhantomData };
+
+    /// Views raw memory.
+    ///
+    /// # Safety
+    /// The range is initialised and stays readable for `'a`.
+    #[inline]
+    pub unsafe fn from_raw(start: NonNull<u8>, len: usize) -> Self {
+        Self { start, len, borrow: PhantomData }
+    }
+
+    /// The first byte, for a system call or a descriptor.
+    #[inline]
+    pub fn start(self) -> NonNull<u8> {
+        self.start
+    }
+
+    /// The number of bytes.
+    #[inline]
+    pub fn len(self) -> usize {
+        self.len
+    }
+
+    /// Whether there are no bytes.
+    #[inline]
+    pub fn is_empty(self) -> bool {
+        self.len == 0
+    }
+
+    /// The first `count` bytes, or all of them if there are fewer.
+    #[inline]
+    pub fn take(self, count: usize) -> Self {
+        Self { len: count.min(self.len), ..self }
+    }
+
+    /// What follows the first `count` bytes, which may be nothing.
+    #[inline]
+    pub fn skip(self, count: usize) -> Self {
+        let count = count.min(self.len);
+        // SAFETY: `count` is within the range.
+        unsafe { Self::from_raw(self.start.add(count), self.len - count) }
+    }
+
+    /// Copies out the first `N` bytes and moves past them, if there are that many.
+    #[inline]
+    pub fn read<const N: usize>(&mut self) -> Option<[u8; N]> {
+        if self.len < N {
+            return None;
+        }
+        // SAFETY: `N` bytes are readable, and a byte array needs no alignment.
+        let bytes = unsafe { self.start.cast::<[u8; N]>().read() };
+        // Keeps the compiler from fetching a field again after it has been checked.
+        compiler_fence(Ordering::SeqCst);
+        *self = self.skip(N);
+        Some(bytes)
+    }
+
+    /// Copies as much as fits into `target`, and returns how much that was.
+    #[inline]
+    pub fn copy_to(self, target: &mut [u8]) -> usize {
+        ViewMut::from(target).copy_from(self)
+    }
+}
+
+impl<'a> ViewMut<'a> {
+    /// Views raw memory.
+    ///
+    /// # Safety
+    /// The range stays writable for `'a`, and no Rust reference to it is used meanwhile. It must
+    /// be initialised before it is read through [`as_view`](Self::as_view).
+    #[inline]
+    pub unsafe fn from_raw(start: NonNull<u8>, len: usize) -> Self {
+        Self { start, len, borrow: PhantomData }
+    }
+
+    /// The first byte, for a system call or a descriptor.
+    #[inline]
+    pub fn start(&self) -> NonNull<u8> {
+        self.start
+    }
+
+    /// The number of bytes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether there are no bytes.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The same bytes, for reading.
+    #[inline]
+    pub fn as_view(&self) -> View<'_> {
+        View { start: self.start, len: self.len, borrow: PhantomData }
+    }
+
+    /// The same bytes, for a shorter time.
+    #[inline]
+    pub fn reborrow(&mut self) -> ViewMut<'_> {
+        ViewMut { start: self.start, len: self.len, borrow: PhantomData }
+    }
+
+    /// The first `count` bytes, or all of them if there are fewer.
+    #[inline]
+    pub fn take(self, count: usize) -> Self {
+        Self { len: count.min(self.len), ..self }
+    }
+
+    /// What follows the first `count` bytes, which may be nothing.
+    #[inline]
+    pub fn skip(self, count: usize) -> Self {
+        let rest = self.as_view().skip(count);
+        Self { start: rest.start, len: rest.len, borrow: PhantomData }
+    }
+
+    /// Copies as much of `source` as fits, and returns how much that was.
+    #[inline(always)]
+    pub fn copy_from(&mut self, source: View<'_>) -> usize {
+        let count = self.len.min(source.len);
+        let (from, to) = (source.start.as_ptr(), self.start.as_ptr());
+        // SAFETY: both ranges hold `count` bytes, and each way of copying allows overlap.
+        unsafe {
+            match count {
+                8..=16 => copy_ends::<u64>(from, to, count),
+                17..=32 => copy_ends::<u128>(from, to, count),
+                _ => ptr::copy(from, to, count),
+            }
+        }
+        count
+    }
+}
+
+/// Copies one to two `T`s' worth of bytes as two moves, which beats a call to `memmove`.
+///
+/// # Safety
+/// Both ranges hold `count` bytes, and `count` is from one to two times the size of `T`.
+#[inline(always)]
+unsafe fn copy_ends<T>(from: *const u8, to: *mut u8, count: usize) {
+    let last = count - size_of::<T>();
+    // SAFETY: both `T`s lie within `count` bytes.
+    unsafe {
+        let head = from.cast::<T>().read_unaligned();
+        let tail = from.add(last).cast::<T>().read_unaligned();
+        to.cast::<T>().write_unaligned(head);
+        to.add(last).cast::<T>().write_unaligned(tail);
+    }
+}
+
+impl<'a> From<&'a [u8]> for View<'a> {
+    #[inline]
+    fn from(bytes: &'a [u8]) -> Self {
+        Self { len: bytes.len(), start: NonNull::from(bytes).cast(), borrow: PhantomData }
+    }
+}
+
+impl<'a> From<&'a mut [u8]> for ViewMut<'a> {
+    #[inline]
+    fn from(bytes: &'a mut [u8]) -> Self {
+        Self { len: bytes.len(), start: NonNull::from(bytes).cast(), borrow: PhantomData }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_length_copies_exactly_what_fits() {
+        let source: [u8; 48] = core::array::from_fn(|i| i as u8 + 1);
+        for len in 0..=48 {
+            let mut target = [0; 40];
+            let copied = View::from(&source[..len]).copy_to(&mut target);
+            assert_eq!(copied, len.min(40));
+            assert_eq!(target[..copied], source[..copied]);
+            assert!(target[copied..].iter().all(|&byte| byte == 0));
+        }
+    }
+
+    #[test]
+    fn reading_past_the_end_yields_nothing() {
+        let mut view = View::from(&[1, 2, 3][..]);
+        assert_eq!(view.read(), Some([1, 2]));
+        assert_eq!(view.read::<2>(), None);
+        assert_eq!((view.len(), view.skip(9).len(), view.take(9).len()), (1, 0, 1));
+    }
+}

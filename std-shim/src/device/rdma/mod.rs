@@ -1,0 +1,1 @@
+//! The verbs devices, composed.

@@ -1,0 +1,1 @@
+//! TCP, for networks that block UDP.

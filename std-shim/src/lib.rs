@@ -1,0 +1,4 @@
+//! Cambric for Linux.
+
+pub mod device;
+pub mod memory;

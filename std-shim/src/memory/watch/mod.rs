@@ -1,0 +1,1 @@
+//! Learns from userfaultfd when registered memory is unmapped.

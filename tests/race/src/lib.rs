@@ -1,0 +1,1 @@
+//! Races Cambric against UCX and libfabric.

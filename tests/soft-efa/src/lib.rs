@@ -1,0 +1,1 @@
+//! A strict software EFA, preloaded in place of rdma-core.

@@ -1,0 +1,1 @@
+//! Suites that run on a verbs device.
