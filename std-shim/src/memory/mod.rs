@@ -1,0 +1,3 @@
+//! Memory from the kernel.
+
+pub(crate) mod watch;
