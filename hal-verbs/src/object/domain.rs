@@ -1,0 +1,127 @@
+//! A protection domain, and the regions and address handles in it.
+
+use core::ptr::NonNull;
+use std::sync::Arc;
+
+use cambric_hal::{Access, Error, Memory, Registration};
+use rdma_core_sys::{
+    IBV_ACCESS_LOCAL_WRITE, IBV_ACCESS_REMOTE_READ, IBV_ACCESS_REMOTE_WRITE, ibv_ah, ibv_ah_attr,
+    ibv_mr, ibv_pd,
+};
+
+use super::failure::errno;
+use super::owned::Owned;
+use super::{Context, created};
+
+/// The set of queue pairs and regions that may be used together. Clones share it.
+#[derive(Clone, Debug)]
+pub struct ProtectionDomain {
+    domain: Arc<Owned<ibv_pd>>,
+    context: Context,
+}
+
+impl ProtectionDomain {
+    /// A new domain on an open device.
+    pub fn new(context: &Context) -> Result<Self, Error> {
+        let verbs = context.verbs();
+        // SAFETY: the context is open, and the new object is ours alone.
+        let domain = unsafe {
+            let domain = (verbs.ibv_alloc_pd)(context.raw());
+            let domain = created(domain, "the RDMA device has no protection domain to spare")?;
+            Owned::new(domain, verbs.ibv_dealloc_pd)
+        };
+        Ok(Self { domain: Arc::new(domain), context: context.clone() })
+    }
+
+    /// Its device.
+    #[inline]
+    pub fn context(&self) -> &Context {
+        &self.context
+    }
+
+    /// The C object, valid while this lives.
+    pub fn raw(&self) -> *mut ibv_pd {
+        self.domain.raw()
+    }
+}
+
+/// Pinned memory that the device can reach. Dropping it ends all access by the device.
+#[derive(Debug)]
+pub struct MemoryRegion {
+    _region: Owned<ibv_mr>,
+    _domain: ProtectionDomain,
+    local_key: u32,
+    remote_key: u32,
+    address: u64,
+}
+
+impl MemoryRegion {
+    /// Registers a range.
+    ///
+    /// # Safety
+    /// The range stays valid, and allows the access described, until the region is dropped.
+    pub unsafe fn new(domain: &ProtectionDomain, memory: Memory) -> Result<Self, Error> {
+        let verbs = domain.context.verbs();
+        let start = memory.start.as_ptr();
+        // SAFETY: the caller vouches for the range, and the new object is ours alone.
+        unsafe {
+            let region = (verbs.ibv_reg_mr)(domain.raw(), start.cast(), memory.len, access(memory));
+            let region = created(region, "the RDMA device could not register the memory")?;
+            Ok(Self {
+                local_key: region.as_ref().lkey,
+                remote_key: region.as_ref().rkey,
+                address: start.expose_provenance() as u64,
+                _region: Owned::new(region, verbs.ibv_dereg_mr),
+                _domain: domain.clone(),
+            })
+        }
+    }
+
+    /// The key for our own work requests.
+    #[inline]
+    pub fn local_key(&self) -> u32 {
+        self.local_key
+    }
+
+    /// Both keys, and the address that peers give.
+    pub fn registration(&self) -> Registration {
+        let (local_key, remote_key) = (self.local_key.into(), self.remote_key.into());
+        Registration { local_key, remote_key, remote_address: self.address }
+    }
+}
+
+fn access(memory: Memory) -> u32 {
+    let flag = |wanted, flag| if wanted { flag } else { 0 };
+    // Verbs allows remote writes only together with local ones.
+    let remote_write = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_LOCAL_WRITE;
+    flag(memory.writable, IBV_ACCESS_LOCAL_WRITE)
+        | flag(memory.remote.contains(Access::READ), IBV_ACCESS_REMOTE_READ)
+        | flag(memory.remote.contains(Access::WRITE), remote_write)
+}
+
+/// A route to another port. It must outlive the sends that name it.
+#[derive(Debug)]
+pub struct AddressHandle {
+    handle: Owned<ibv_ah>,
+    _domain: ProtectionDomain,
+}
+
+impl AddressHandle {
+    /// Makes a handle. The error is an [`Error::Device`] with the `errno`.
+    pub fn new(domain: &ProtectionDomain, mut route: ibv_ah_attr) -> Result<Self, Error> {
+        let verbs = domain.context.verbs();
+        // SAFETY: the domain is live.
+        let handle = NonNull::new(unsafe { (verbs.ibv_create_ah)(domain.raw(), &mut route) });
+        let what = "the RDMA device could not make an address handle for the peer";
+        let handle = handle.ok_or_else(|| Error::Device { what, code: errno() })?;
+        // SAFETY: the new object is ours alone.
+        let handle = unsafe { Owned::new(handle, verbs.ibv_destroy_ah) };
+        Ok(Self { handle, _domain: domain.clone() })
+    }
+
+    /// The C object, valid while this lives.
+    #[inline]
+    pub fn raw(&self) -> *mut ibv_ah {
+        self.handle.raw()
+    }
+}

@@ -1,0 +1,20 @@
+//! Owners of libibverbs objects, for InfiniBand, RoCE and EFA alike.
+//!
+//! Each keeps alive what it was made from, so they may be dropped in any order. A child made by
+//! `fork` shares the parent's kernel objects, so dropping an owner there destroys nothing.
+#![allow(unsafe_code)]
+
+mod context;
+mod discovery;
+mod domain;
+mod failure;
+mod owned;
+mod pool;
+mod queue;
+
+pub use context::{AsyncEvent, Context};
+pub use discovery::{DeviceInfo, DeviceList};
+pub use domain::{AddressHandle, MemoryRegion, ProtectionDomain};
+pub(crate) use failure::{check, created};
+pub use pool::PacketPool;
+pub use queue::{CompletionChannel, CompletionQueue, QueuePair};
