@@ -1,0 +1,265 @@
+#include "method.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+enum { PLAN_TAG = 1, REPLY_TAG = 2, KEY_TAG = 3, DATA_TAG = 256 };
+enum { MATCH_DEPTH = 10000, MAX_SAMPLES = 1 << 20 };
+static const double BATCH_SECONDS = 0.004;
+
+/* The leader announces each batch. No rounds means that the test is over. */
+struct plan {
+    uint64_t rounds, seed;
+};
+
+struct end {
+    struct link *link;
+    struct workload workload;
+    size_t window;
+    uint8_t *source;   /* Every send and put is from here. */
+    uint8_t **targets; /* One for each receive of a window. */
+    uint8_t *exposed;
+    uint64_t fetched; /* The value that the next fetch-add must return. */
+    uint64_t reply;
+};
+
+struct samples {
+    double *values;
+    size_t count;
+};
+
+static double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
+}
+
+static void record(struct samples *samples, double value) {
+    if (samples->count < MAX_SAMPLES) samples->values[samples->count++] = value;
+}
+
+static int ascending(const void *left, const void *right) {
+    double a = *(const double *)left, b = *(const double *)right;
+    return (a > b) - (a < b);
+}
+
+static double quantile(struct samples *samples, double fraction) {
+    qsort(samples->values, samples->count, sizeof(double), ascending);
+    return samples->values[(size_t)(fraction * (double)(samples->count - 1) + 0.5)];
+}
+
+static uint8_t pattern(uint64_t seed, size_t at) {
+    return (uint8_t)(seed + at + (at >> 8) * 3 + (at >> 16) * 5);
+}
+
+static void fill(uint8_t *bytes, size_t len, uint64_t seed) {
+    for (size_t at = 0; at < len; at++) bytes[at] = pattern(seed, at);
+}
+
+static void verify(const struct end *end, const uint8_t *bytes) {
+    if (memcmp(bytes, end->source, end->workload.size)) fail("the data is damaged");
+}
+
+size_t window_of(const struct workload *workload) {
+    if (workload->test == MATCH) return MATCH_DEPTH;
+    if (workload->test != RATE && workload->test != BANDWIDTH) return 1;
+    return workload->size <= 64 << 10 ? 64 : workload->size <= 16 << 20 ? 16 : 4;
+}
+
+static struct end make_end(struct link *link, const struct workload *workload) {
+    struct end end = {.link = link, .workload = *workload, .window = window_of(workload)};
+    end.source = allocate(workload->size);
+    end.targets = allocate(end.window * sizeof *end.targets);
+    for (size_t i = 0; i < end.window; i++) end.targets[i] = allocate(workload->size);
+    return end;
+}
+
+static void finish_sends(struct link *link) {
+    while (link->sending) link_poll(link);
+}
+
+static void finish_all(struct link *link) {
+    while (link->receiving | link->sending) link_poll(link);
+}
+
+static void send_reply(struct end *end) {
+    link_send(end->link, &end->reply, sizeof end->reply, REPLY_TAG);
+}
+
+static void expect_reply(struct end *end) {
+    link_receive(end->link, &end->reply, sizeof end->reply, REPLY_TAG, 0);
+}
+
+static uint64_t tag_of(const struct end *end, size_t index) {
+    return end->workload.test == MATCH ? DATA_TAG * (index + 1) : DATA_TAG;
+}
+
+static void post_window(struct end *end) {
+    uint64_t ignore = end->workload.masked ? DATA_TAG - 1 : 0;
+    for (size_t i = 0; i < end->window; i++)
+        link_receive(end->link, end->targets[i], end->workload.size, tag_of(end, i), ignore);
+}
+
+static inline void lead_round(struct end *end) {
+    static const uint64_t one = 1;
+    struct link *link = end->link;
+    size_t size = end->workload.size;
+    uint64_t old;
+    switch (end->workload.test) {
+    case LATENCY:
+        link_receive(link, end->targets[0], size, DATA_TAG, 0);
+        link_send(link, end->source, size, DATA_TAG);
+        break;
+    case PUT:
+        link_put(link, end->source, size);
+        break;
+    case GET:
+        link_get(link, end->targets[0], size);
+        break;
+    case ATOMIC:
+        link_fetch_add(link, &one, &old);
+        finish_sends(link);
+        if (old != end->fetched++) fail("a fetch-add returned the wrong value");
+        break;
+    default:
+        expect_reply(end);
+        for (size_t i = end->window; i--;) link_send(link, end->source, size, tag_of(end, i));
+    }
+    finish_all(link);
+}
+
+/* Returns the seconds that a round took. The first and last rounds of a batch are not timed, since
+ * they differ from the rest. With `each`, every round is timed by itself too. */
+static double lead_batch(struct end *end, uint64_t rounds, uint64_t seed, struct samples *each) {
+    struct plan plan = {rounds + 2, seed};
+    enum test test = end->workload.test;
+    fill(end->source, end->workload.size, seed);
+    expect_reply(end);
+    link_send(end->link, &plan, sizeof plan, PLAN_TAG);
+    finish_all(end->link);
+
+    lead_round(end);
+    double start = now(), last = start;
+    for (uint64_t round = 0; round < rounds; round++) {
+        lead_round(end);
+        if (each) {
+            double time = now();
+            record(each, time - last);
+            last = time;
+        }
+    }
+    double seconds = now() - start;
+    lead_round(end);
+
+    if (is_remote_access(test)) send_reply(end);
+    finish_sends(end->link);
+    if (test == LATENCY || test == GET) verify(end, end->targets[0]);
+    return seconds / (double)rounds;
+}
+
+struct timing lead(struct link *link, const struct workload *workload) {
+    struct end end = make_end(link, workload);
+    struct samples batches = {malloc(MAX_SAMPLES * sizeof(double)), 0};
+    struct samples singles = {malloc(MAX_SAMPLES * sizeof(double)), 0};
+    if (is_remote_access(workload->test)) {
+        struct blob key;
+        link_receive(link, &key, sizeof key, KEY_TAG, 0);
+        finish_all(link);
+        link_import(link, &key);
+    }
+
+    uint64_t rounds = 1, seed = 0;
+    for (double stop = now() + workload->seconds * 0.2; !seed || now() < stop;) {
+        double fitting = BATCH_SECONDS / lead_batch(&end, rounds, ++seed, NULL);
+        rounds = fitting < 1 ? 1 : fitting > 16.0 * (double)rounds ? 16 * rounds : (uint64_t)fitting;
+    }
+    for (double stop = now() + workload->seconds * 0.7; !batches.count || now() < stop;)
+        record(&batches, lead_batch(&end, rounds, ++seed, NULL));
+    for (double stop = now() + workload->seconds * 0.1; end.window == 1;) {
+        lead_batch(&end, rounds, ++seed, &singles);
+        if (now() >= stop) break;
+    }
+
+    struct plan over = {0, 0};
+    link_send(link, &over, sizeof over, PLAN_TAG);
+    finish_sends(link);
+    return (struct timing){quantile(&batches, 0.5), singles.count ? quantile(&singles, 0.99) : 0};
+}
+
+static void follow_messages(struct end *end, uint64_t rounds) {
+    struct link *link = end->link;
+    uint64_t due = link->received_bytes + rounds * end->window * end->workload.size;
+    post_window(end);
+    send_reply(end);
+    while (rounds--) {
+        finish_all(link);
+        if (end->workload.test == LATENCY) {
+            /* The answer goes first: the next receive is posted while it travels. */
+            link_send(link, end->source, end->workload.size, DATA_TAG);
+            if (rounds) post_window(end);
+        } else {
+            if (rounds) post_window(end);
+            send_reply(end);
+        }
+    }
+    finish_sends(link);
+    if (link->received_bytes != due) fail("a message had the wrong length");
+    for (size_t i = 0; i < end->window; i++) verify(end, end->targets[i]);
+}
+
+static void follow_remote_access(struct end *end, uint64_t seed) {
+    if (end->workload.test == GET) fill(end->exposed, end->workload.size, seed);
+    expect_reply(end);
+    send_reply(end);
+    finish_all(end->link);
+    if (end->workload.test == PUT) verify(end, end->exposed);
+}
+
+void follow(struct link *link, const struct workload *workload) {
+    struct end end = make_end(link, workload);
+    if (is_remote_access(workload->test)) {
+        struct blob key;
+        end.exposed = link_expose(link, workload->size, workload->mapped, &key);
+        link_send(link, &key, sizeof key, KEY_TAG);
+        finish_sends(link);
+    }
+    for (;;) {
+        struct plan plan;
+        link_receive(link, &plan, sizeof plan, PLAN_TAG, 0);
+        finish_all(link);
+        if (!plan.rounds) return;
+        fill(end.source, workload->size, plan.seed);
+        if (end.exposed) follow_remote_access(&end, plan.seed);
+        else follow_messages(&end, plan.rounds);
+    }
+}
+
+/* Callgrind counts the instructions inside this function, which it knows by name. */
+__attribute__((noipa)) void counted_messages(struct end *from, struct end *to, uint64_t count) {
+    while (count--) {
+        link_receive(to->link, to->targets[0], to->workload.size, DATA_TAG, 0);
+        link_send(from->link, from->source, from->workload.size, DATA_TAG);
+        link_poll(to->link);
+        while (to->link->receiving | from->link->sending) {
+            link_poll(from->link);
+            link_poll(to->link);
+        }
+    }
+}
+
+double overhead(struct link *from, struct link *to, const struct workload *workload) {
+    struct end sender = make_end(from, workload), receiver = make_end(to, workload);
+    from->neighbour = to;
+    for (int warm_up = 0; warm_up < 1000; warm_up++) {
+        link_receive(to, receiver.targets[0], workload->size, DATA_TAG, 0);
+        link_send(from, sender.source, workload->size, DATA_TAG);
+        while (to->receiving | from->sending) link_poll(from), link_poll(to);
+    }
+    fill(sender.source, workload->size, 2);
+    double start = now();
+    counted_messages(&sender, &receiver, workload->count);
+    double seconds = now() - start;
+    verify(&sender, receiver.targets[0]);
+    return seconds / (double)workload->count;
+}

@@ -1,0 +1,30 @@
+# ROWS picks rows by the start of their names (ROWS=shm-latency,udp). QUICK=1 runs fewer, shorter
+# rounds. `race-run` builds nothing, for when the machine must stay quiet.
+
+RACE_DIR := target/race
+RACE_PEERS := $(CURDIR)/target/tools/peers
+RACE_HARNESS := tests/race/harness
+RACE_CFLAGS := -O2 -flto -g -Wall -Wextra -Werror
+RACE_FLAGS_ucx := -isystem $(RACE_PEERS)/include -L$(RACE_PEERS)/lib -lucp -lucs
+# Debian's headers, and conda-forge's newer library at run time.
+RACE_FLAGS_libfabric := -lfabric
+RACE_DRIVER := target/quick/cambric-race
+
+.PHONY: race race-build race-run race-tools
+
+race: race-build ## Race UCX and libfabric, and print a table (ROWS=shm-latency QUICK=1)
+	@$(MAKE) --no-print-directory race-run
+
+race-run:
+	@tests/race/isolate $(RACE_DRIVER) $(if $(QUICK),--quick) $(ROWS)
+
+race-build: build $(addprefix $(RACE_DIR)/,ucx libfabric ring udp)
+	$(CARGO) build --profile quick -p cambric-race
+
+race-tools:
+	@tests/tools/need-debian gcc iproute2 libfabric-dev valgrind
+	@tests/tools/need-conda peers libfabric=2.6 ucx=1.22 >/dev/null
+
+$(RACE_DIR)/%: $(RACE_HARNESS)/%.c $(wildcard $(RACE_HARNESS)/m*.c $(RACE_HARNESS)/*.h) | race-tools
+	@mkdir -p $(@D)
+	$(CC) $(RACE_CFLAGS) -o $@ $(filter %.c,$^) $(RACE_FLAGS_$*) -Wl,-rpath,$(RACE_PEERS)/lib

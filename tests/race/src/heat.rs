@@ -1,0 +1,61 @@
+//! Runs the contenders of one workload in alternation.
+
+use crate::contender::Contender;
+use crate::judge::Sample;
+use crate::probe::crossing_nanos;
+use crate::rows::Row;
+use crate::run::{Conditions, run};
+use crate::workload::{Test, Workload};
+
+/// A contender's run in each round, or why it could not run.
+pub(crate) type Record = Result<Vec<Sample>, String>;
+
+pub(crate) struct Heat {
+    pub(crate) workload: Workload,
+    pub(crate) entries: Vec<(Contender, Record)>,
+}
+
+impl Heat {
+    /// One heat for each workload among `rows`, with everyone who is compared on it.
+    pub(crate) fn for_rows(rows: &[Row]) -> Vec<Self> {
+        let mut heats: Vec<Self> = Vec::new();
+        for row in rows {
+            let known = heats.iter().position(|heat| heat.workload == row.workload);
+            let index = known.unwrap_or_else(|| {
+                heats.push(Self { workload: row.workload, entries: Vec::new() });
+                heats.len() - 1
+            });
+            for &contender in [row.subject].iter().chain(row.rivals) {
+                if heats[index].record(contender).is_none() {
+                    heats[index].entries.push((contender, Ok(Vec::new())));
+                }
+            }
+        }
+        heats
+    }
+
+    pub(crate) fn record(&self, contender: Contender) -> Option<&Record> {
+        self.entries.iter().find(|entry| entry.0 == contender).map(|entry| &entry.1)
+    }
+
+    /// Runs everyone once. Each round starts with another contender.
+    pub(crate) fn run_round(&mut self, round: usize, conditions: Conditions) {
+        let counted = self.workload.test == Test::Instructions;
+        if counted && round > 0 {
+            return;
+        }
+        let probe = || if counted { 0.0 } else { crossing_nanos(conditions.cpus) };
+        let (mut before, count) = (probe(), self.entries.len());
+        for turn in round..round + count {
+            let (contender, record) = &mut self.entries[turn % count];
+            let Ok(samples) = record else { continue };
+            let outcome = run(*contender, self.workload, conditions);
+            let after = probe();
+            match outcome {
+                Ok(figure) => samples.push(Sample { figure, crossing_nanos: [before, after] }),
+                Err(why) => *record = Err(why),
+            }
+            before = after;
+        }
+    }
+}

@@ -1,1 +1,0 @@
-//! Races Cambric against UCX and libfabric.

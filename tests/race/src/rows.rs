@@ -1,0 +1,120 @@
+//! The rows of the race. To add one, add a line here.
+
+use crate::contender::*;
+use crate::workload::Link::{Loopback, Shm, Veth};
+use crate::workload::Test::*;
+use crate::workload::{Link, Workload};
+
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
+const SHM_PEERS: &[Contender] = &[UCX, UCX_CMA, UCX_COPY, FI_SHM, FI_SHM_COPY];
+const TCP_PEERS: &[Contender] = &[UCX_TCP, UCX_TCP_LARGE, FI_TCP];
+const NETWORK_PEERS: &[Contender] = &[UCX_TCP, UCX_TCP_LARGE, FI_TCP, FI_RXD];
+/// Rows with this prefix run only when they are asked for.
+const SWEEP: &str = "sweep";
+
+/// One comparison. Rows with the same workload share their runs.
+#[derive(Debug)]
+pub(crate) struct Row {
+    pub(crate) name: String,
+    pub(crate) workload: Workload,
+    pub(crate) subject: Contender,
+    /// The subject is judged against whichever of these does best.
+    pub(crate) rivals: &'static [Contender],
+    /// The subject's figure over the rival's: at least this where more is better, else at most.
+    pub(crate) target: f64,
+}
+
+fn row(
+    name: impl Into<String>,
+    workload: Workload,
+    subject: Contender,
+    rivals: &'static [Contender],
+    target: f64,
+) -> Row {
+    Row { name: name.into(), workload, subject, rivals, target }
+}
+
+fn shared_memory() -> Vec<Row> {
+    let small = |test| Workload::new(Shm, test, 8);
+    let bandwidth = |size| Workload::new(Shm, Bandwidth, size);
+    let mapped = |test| small(test).with("--mapped");
+    vec![
+        row("shm-latency", small(Latency), SHM, SHM_PEERS, 0.95),
+        row("shm-latency-bare", small(Latency), SHM, &[BARE_RING], 1.15),
+        row("shm-idle-peers", small(Latency), SHM_CROWDED, &[SHM], 1.1),
+        row("shm-rate", small(Rate), SHM, SHM_PEERS, 2.0),
+        row("shm-bandwidth-4k", bandwidth(4 * KIB), SHM, SHM_PEERS, 1.1),
+        row("shm-bandwidth-64k", bandwidth(64 * KIB), SHM, SHM_PEERS, 1.2),
+        row("shm-bandwidth-1m", bandwidth(MIB), SHM, SHM_PEERS, 1.2),
+        row("shm-instructions", small(Instructions), SHM, &[UCX_COPY, FI_SHM], 0.35),
+        row("shm-heap-put", small(Put), SHM, SHM_PEERS, 0.8),
+        row("shm-heap-get", small(Get), SHM, SHM_PEERS, 0.8),
+        row("shm-heap-fetch-add", small(Atomic), SHM, SHM_PEERS, 0.8),
+        row("shm-mapped-put", mapped(Put), SHM, &[UCX, UCX_COPY], 1.0),
+        row("shm-mapped-get", mapped(Get), SHM, &[UCX, UCX_COPY], 1.0),
+        row("shm-mapped-fetch-add", mapped(Atomic), SHM, &[UCX, UCX_COPY], 1.0),
+        row("shm-match-exact", small(Match), SHM, &[UCX_COPY, FI_SHM], 1.0),
+        row("shm-match-masked", small(Match).with("--masked"), SHM, &[UCX_COPY, FI_SHM], 0.02),
+        row("provider-latency", small(Latency), PROVIDER, &[FI_SHM, FI_SHM_COPY], 0.7),
+        row("provider-rate", small(Rate), PROVIDER, &[FI_SHM, FI_SHM_COPY], 2.0),
+        row("provider-bandwidth-1m", bandwidth(MIB), PROVIDER, &[FI_SHM, FI_SHM_COPY], 1.8),
+        row("provider-instructions", small(Instructions), PROVIDER, &[FI_SHM], 0.34),
+    ]
+}
+
+fn network(link: Link, place: &str) -> Vec<Row> {
+    let (latency, rate) = (Workload::new(link, Latency, 8), Workload::new(link, Rate, 8));
+    let bandwidth = Workload::new(link, Bandwidth, MIB);
+    vec![
+        row(format!("udp-{place}-latency"), latency, UDP, NETWORK_PEERS, 1.0),
+        row(format!("udp-{place}-latency-bare"), latency, UDP, &[BARE_UDP], 1.2),
+        row(format!("udp-{place}-rate"), rate, UDP, NETWORK_PEERS, 30.0),
+        row(format!("udp-{place}-bandwidth-1m"), bandwidth, UDP, TCP_PEERS, 1.0),
+        row(format!("udp-{place}-bandwidth-1m-rxd"), bandwidth, UDP, &[FI_RXD], 10.0),
+        row(format!("tcp-{place}-latency"), latency, TCP, TCP_PEERS, 1.0),
+        row(format!("tcp-{place}-rate"), rate, TCP, TCP_PEERS, 1.0),
+        row(format!("tcp-{place}-bandwidth-1m"), bandwidth, TCP, TCP_PEERS, 1.0),
+    ]
+}
+
+/// Sizes from nothing to 64 MiB, in steps of four.
+fn sweep() -> impl Iterator<Item = Row> {
+    let sizes = || (1..=13).map(|step| 1 << (2 * step));
+    let latencies = [0].into_iter().chain(sizes()).map(|size| (Latency, size));
+    latencies.chain(sizes().map(|size| (Bandwidth, size))).map(|(test, size)| {
+        let name = format!("{SWEEP}-{}-{size:08}", test.name());
+        row(name, Workload::new(Shm, test, size), SHM, SHM_PEERS, 1.0)
+    })
+}
+
+/// The rows whose names start with one of `prefixes`, or with none all but the sweep.
+pub(crate) fn select(prefixes: &[&str]) -> Result<Vec<Row>, String> {
+    let mut rows = shared_memory();
+    rows.extend(network(Loopback, "lo").into_iter().chain(network(Veth, "veth")).chain(sweep()));
+    let names = |prefix: &str| rows.iter().any(|row| row.name.starts_with(prefix));
+    if let Some(unknown) = prefixes.iter().find(|prefix| !names(prefix)) {
+        let usual = rows.iter().map(|row| &*row.name).filter(|name| !name.starts_with(SWEEP));
+        let usual = usual.collect::<Vec<_>>().join(", ");
+        return Err(format!("no row starts with `{unknown}`; the rows are {usual}, and {SWEEP}"));
+    }
+    rows.retain(|row| match prefixes {
+        [] => !row.name.starts_with(SWEEP),
+        _ => prefixes.iter().any(|prefix| row.name.starts_with(prefix)),
+    });
+    Ok(rows)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn prefixes_pick_rows_and_a_wrong_one_is_named() {
+        let picked = select(&["shm-latency", "tcp-lo-r"]).unwrap();
+        let names: Vec<_> = picked.iter().map(|row| &*row.name).collect();
+        assert_eq!(names, ["shm-latency", "shm-latency-bare", "tcp-lo-rate"]);
+        assert!(select(&[]).unwrap().iter().all(|row| !row.name.starts_with(SWEEP)));
+        assert!(select(&["shm", "smh"]).unwrap_err().contains("`smh`"));
+    }
+}
