@@ -1,5 +1,54 @@
-//! A deterministic network in virtual time.
+//! A seeded network in virtual time, for testing Cambric and the protocols built on it.
+//!
+//! A [`Network`] hands out devices: [`Reliable`] ones, shaped by a [`Profile`], and [`Lossy`]
+//! ones. Nothing moves until the test advances the clock, and the same seed gives the same run.
+//!
+//! ```
+//! use std::time::Duration;
+//!
+//! use cambric_hal::{Datagram, DatagramSink, Path, View};
+//! use cambric_hal_sim::{Conditions, Interface, Network};
+//!
+//! struct Count(usize);
+//! impl DatagramSink for Count {
+//!     fn datagram(&mut self, _: &Path, _: &[u8]) {
+//!         self.0 += 1;
+//!     }
+//!     fn unreachable(&mut self, _: &Path) {}
+//!     fn too_big(&mut self, _: &Path, _: usize) {}
+//! }
+//!
+//! let network = Network::new(7);
+//! network.set_conditions(Conditions { loss: 0.5, ..Conditions::CLEAN });
+//! let mut a = network.lossy(1, Interface::ETHERNET);
+//! let mut b = network.lossy(2, Interface::ETHERNET);
+//! for _ in 0..100 {
+//!     a.send(&b.path(), &[View::from(&b"hello"[..])]).unwrap();
+//! }
+//! a.flush();
+//! network.advance(Duration::from_millis(1));
+//!
+//! let mut arrived = Count(0);
+//! b.poll(network.now(), 100, &mut arrived);
+//! assert_eq!(arrived.0 as u64, 100 - network.totals().lost);
+//! ```
+//!
+//! The devices check their callers: breaking a rule of the device traits is a panic.
 
 mod heap;
+mod lossy;
+mod network;
+mod nic;
+mod pinned;
+mod port;
+mod profile;
+mod reliable;
+mod trace;
+mod world;
 
 pub use heap::Heap;
+pub use lossy::Lossy;
+pub use network::Network;
+pub use profile::{Conditions, Interface, Profile};
+pub use reliable::Reliable;
+pub use trace::{Fate, Record, Totals};
