@@ -1,12 +1,21 @@
 //! Containers that need no heap. They take their memory from a
 //! [`MemorySource`](cambric_hal::MemorySource) and can be used without the rest of the crate.
 
+mod arena;
+mod bitmap;
 mod hash;
 mod list;
+mod mailbox;
+mod pool;
+mod regions;
 mod slab;
 mod table;
 
+pub use arena::Arena;
 pub use hash::{HashIndex, hash_of, mix};
 pub use list::{Link, Linked, List, Nodes, Queue, QueueLink, Queued};
+pub use mailbox::{Mailbox, MailboxConfig, Mailboxes};
+pub use pool::{Pool, PoolConfig};
+pub use regions::{Hooks, PageChoice};
 pub use slab::{Handle, Slab};
 pub use table::Table;

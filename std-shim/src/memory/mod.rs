@@ -1,3 +1,7 @@
 //! Memory from the kernel.
 
 pub(crate) mod watch;
+
+mod system;
+
+pub use system::System;

@@ -1,0 +1,357 @@
+//! Equal buffers, taken from a source a region at a time.
+#![allow(unsafe_code)]
+
+use core::ptr::NonNull;
+use core::{fmt, slice};
+
+use cambric_hal::{Error, MemorySource};
+
+use super::bitmap::Bitmap;
+use super::regions::Regions;
+use super::{Hooks, PageChoice, Table};
+
+const NONE: u32 = u32::MAX;
+const TAKEN: u32 = u32::MAX - 1;
+
+/// The shape of a [`Pool`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PoolConfig {
+    /// The bytes in a buffer.
+    pub buffer_size: usize,
+    /// How many buffers one growth adds. The last region may be shorter.
+    pub per_region: u32,
+    /// The most buffers there will ever be.
+    pub max_buffers: u32,
+    /// Every buffer starts at a multiple of this power of two. The default is 8.
+    pub align: usize,
+    /// Takes every region at once, so that acquiring never needs memory.
+    pub fixed: bool,
+    /// Hands out the lowest free index, in place of the one released last.
+    pub ordered: bool,
+    /// The pages behind the regions.
+    pub pages: PageChoice,
+}
+
+impl PoolConfig {
+    /// A pool that grows on demand, on base pages.
+    pub const fn new(buffer_size: usize, per_region: u32, max_buffers: u32) -> Self {
+        let (align, fixed, ordered, pages) = (8, false, false, PageChoice::Base);
+        Self { buffer_size, per_region, max_buffers, align, fixed, ordered, pages }
+    }
+
+    /// The most bytes that a pool without hooks takes from an arena, fully grown.
+    pub const fn footprint(&self) -> usize {
+        let slack = self.align.saturating_add(Table::<u8>::footprint(0));
+        (self.stride().saturating_mul(self.max_buffers as usize))
+            .saturating_add(slack.saturating_mul(self.regions() as usize))
+            .saturating_add(Regions::<()>::footprint(self.regions()))
+            .saturating_add(Table::<Entry>::footprint(self.max_buffers as usize))
+            .saturating_add(Bitmap::footprint(self.ordered_buffers()))
+    }
+
+    const fn stride(&self) -> usize {
+        match self.buffer_size.checked_next_multiple_of(self.align) {
+            Some(stride) => stride,
+            None => usize::MAX,
+        }
+    }
+
+    const fn regions(&self) -> u32 {
+        if self.per_region == 0 { 0 } else { self.max_buffers.div_ceil(self.per_region) }
+    }
+
+    const fn ordered_buffers(&self) -> u32 {
+        if self.ordered { self.max_buffers } else { 0 }
+    }
+
+    fn check(&self) -> Result<(), Error> {
+        if self.buffer_size == 0 || self.per_region == 0 {
+            Err(Error::Invalid("a pool's buffers and regions must not be empty"))
+        } else if !self.align.is_power_of_two() {
+            Err(Error::Invalid("a pool's alignment must be a power of two"))
+        } else if self.max_buffers >= TAKEN {
+            Err(Error::Limit("a pool holds fewer than 2^32 - 2 buffers"))
+        } else {
+            Ok(())
+        }
+    }
+}
+
+struct Entry {
+    start: NonNull<u8>,
+    /// The next free buffer, `NONE` or `TAKEN`.
+    next: u32,
+}
+
+// SAFETY: an entry points into a block that the same pool owns.
+unsafe impl Send for Entry {}
+// SAFETY: a shared pool yields only shared slices.
+unsafe impl Sync for Entry {}
+
+/// Buffers of one size, each known by an index and at an address that never change.
+///
+/// A new buffer is zeroed; a reused one keeps what it held.
+pub struct Pool<H: Hooks = ()> {
+    entries: Table<Entry>,
+    first_free: u32,
+    free_in_order: Bitmap,
+    in_use: u32,
+    high_water: u32,
+    config: PoolConfig,
+    regions: Regions<H>,
+}
+
+impl Pool {
+    /// A pool without hooks. Unless it is fixed, it takes no region until the first `acquire`.
+    pub fn new(source: &'static dyn MemorySource, config: PoolConfig) -> Result<Self, Error> {
+        Self::with_hooks(source, config, ())
+    }
+}
+
+impl<H: Hooks> Pool<H> {
+    /// A pool that tells `hooks` of each region and each new buffer.
+    pub fn with_hooks(
+        source: &'static dyn MemorySource,
+        config: PoolConfig,
+        hooks: H,
+    ) -> Result<Self, Error> {
+        config.check()?;
+        let mut pool = Self {
+            entries: Table::new(source, config.max_buffers as usize)?,
+            first_free: NONE,
+            free_in_order: Bitmap::new(source, config.ordered_buffers())?,
+            in_use: 0,
+            high_water: 0,
+            config,
+            regions: Regions::new(source, config.regions(), config.pages, hooks)?,
+        };
+        while config.fixed && pool.regions.len() < config.regions() {
+            pool.grow()?;
+        }
+        Ok(pool)
+    }
+
+    /// Takes a buffer. Fails with [`Error::Busy`] at the maximum, and with the source's or the
+    /// hooks' error if a growth fails, which leaves the pool as it was.
+    #[inline]
+    pub fn acquire(&mut self) -> Result<u32, Error> {
+        if self.in_use as usize == self.entries.len() {
+            self.grow()?;
+        }
+        let index = if self.config.ordered {
+            self.free_in_order.take_lowest().unwrap_or(NONE)
+        } else {
+            self.first_free
+        };
+        let entry = &mut self.entries[index as usize];
+        (self.first_free, entry.next) = (entry.next, TAKEN);
+        self.in_use += 1;
+        self.high_water = self.high_water.max(self.in_use);
+        Ok(index)
+    }
+
+    /// Gives a buffer back. Fails if it is not out.
+    #[inline]
+    pub fn release(&mut self, index: u32) -> Result<(), Error> {
+        self.taken(index).ok_or(Error::Invalid("the buffer is not out of this pool"))?;
+        self.free(index);
+        self.in_use -= 1;
+        Ok(())
+    }
+
+    /// The bytes of a buffer that is out.
+    #[inline]
+    pub fn get(&self, index: u32) -> Option<&[u8]> {
+        let start = self.taken(index)?;
+        // SAFETY: the buffer is initialised, and lives as long as the pool.
+        Some(unsafe { slice::from_raw_parts(start.as_ptr(), self.config.buffer_size) })
+    }
+
+    /// The bytes of a buffer that is out.
+    #[inline]
+    pub fn get_mut(&mut self, index: u32) -> Option<&mut [u8]> {
+        let start = self.taken(index)?;
+        // SAFETY: as in `get`, and the pool is borrowed uniquely.
+        Some(unsafe { slice::from_raw_parts_mut(start.as_ptr(), self.config.buffer_size) })
+    }
+
+    /// What [`Hooks::added`] returned for the region of a buffer that is out.
+    pub fn handle(&self, index: u32) -> Option<&H::Handle> {
+        self.taken(index)?;
+        self.regions.get(index / self.config.per_region).map(|(_, handle)| handle)
+    }
+
+    /// How many buffers are out.
+    #[inline]
+    pub fn in_use(&self) -> u32 {
+        self.in_use
+    }
+
+    /// The most buffers that were out at once.
+    pub fn high_water(&self) -> u32 {
+        self.high_water
+    }
+
+    #[inline]
+    fn taken(&self, index: u32) -> Option<NonNull<u8>> {
+        let entry = self.entries.get(index as usize)?;
+        (entry.next == TAKEN).then_some(entry.start)
+    }
+
+    #[inline]
+    fn free(&mut self, index: u32) {
+        if self.config.ordered {
+            self.entries[index as usize].next = NONE;
+            self.free_in_order.insert(index);
+        } else {
+            self.entries[index as usize].next = self.first_free;
+            self.first_free = index;
+        }
+    }
+
+    #[cold]
+    fn grow(&mut self) -> Result<(), Error> {
+        let (first, stride) = (self.entries.len() as u32, self.config.stride());
+        let count = self.config.per_region.min(self.config.max_buffers - first);
+        if count == 0 {
+            return Err(Error::Busy("pool buffers"));
+        }
+        let block = self.regions.push(count, stride, self.config.align)?;
+        // SAFETY: the block is new and the pool's alone, and is zeroed before it is viewed.
+        let region = unsafe {
+            block.start().write_bytes(0, block.size());
+            slice::from_raw_parts_mut(block.start().as_ptr(), block.size())
+        };
+        for (index, buffer) in (first..).zip(region.chunks_exact_mut(stride)) {
+            let buffer = &mut buffer[..self.config.buffer_size];
+            if let Err(error) = self.regions.hooks.initialise(index, buffer) {
+                while self.entries.len() > first as usize {
+                    self.entries.pop();
+                }
+                self.regions.pop();
+                return Err(error);
+            }
+            let entry = Entry { start: NonNull::from(buffer).cast(), next: NONE };
+            assert!(self.entries.push(entry).is_ok(), "grew past the last buffer");
+        }
+        (first..first + count).rev().for_each(|index| self.free(index));
+        Ok(())
+    }
+}
+
+impl<H: Hooks> fmt::Debug for Pool<H> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Pool({} of {} buffers out)", self.in_use, self.config.max_buffers)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+    use std::collections::BTreeMap;
+
+    use cambric_hal::Block;
+    use cambric_hal_sim::Heap;
+
+    use super::*;
+    use crate::storage::Arena;
+
+    /// Counts live registrations, and fails the step that `fuse` counts down to.
+    struct Fused<'a> {
+        fuse: &'a Cell<i32>,
+        registered: &'a Cell<u32>,
+    }
+
+    impl Fused<'_> {
+        fn step(&self) -> Result<(), Error> {
+            if self.fuse.replace(self.fuse.get() - 1) == 0 { Err(Error::Cancelled) } else { Ok(()) }
+        }
+    }
+
+    impl Hooks for Fused<'_> {
+        type Handle = u32;
+
+        fn added(&mut self, _: &Block) -> Result<u32, Error> {
+            self.step().map(|()| self.registered.replace(self.registered.get() + 1))
+        }
+
+        fn released(&mut self, _: &Block, handle: u32) {
+            assert_eq!(self.registered.replace(handle), handle + 1);
+        }
+
+        fn initialise(&mut self, index: u32, buffer: &mut [u8]) -> Result<(), Error> {
+            buffer[0] = index as u8;
+            self.step()
+        }
+    }
+
+    #[test]
+    fn a_pool_agrees_with_a_map() {
+        for seed in 0..64 {
+            let mut rng = fastrand::Rng::with_seed(seed);
+            let mut config = PoolConfig::new(rng.usize(1..99), rng.u32(1..9), rng.u32(0..80));
+            (config.align, config.ordered, config.fixed) =
+                (1 << rng.u32(0..8), rng.bool(), rng.bool());
+            let mut pool = Pool::new(Arena::leak(config.footprint()), config).unwrap();
+            let (mut model, mut most) = (BTreeMap::new(), 0);
+            for _ in 0..600 {
+                let index = rng.u32(0..=config.max_buffers);
+                if rng.u8(..3) > 0 {
+                    let held = model.remove(&index).map(|byte| [byte].repeat(config.buffer_size));
+                    assert_eq!(pool.get(index), held.as_deref(), "seed {seed}");
+                    assert_eq!(pool.release(index).is_ok(), held.is_some(), "seed {seed}");
+                } else if model.len() as u32 == config.max_buffers {
+                    assert_eq!(pool.acquire(), Err(Error::Busy("pool buffers")), "seed {seed}");
+                } else {
+                    let (lowest, byte) = ((0..).find(|i| !model.contains_key(i)), rng.u8(..));
+                    let index = pool.acquire().unwrap();
+                    assert!(!config.ordered || Some(index) == lowest, "seed {seed}");
+                    assert_eq!(model.insert(index, byte), None, "seed {seed}");
+                    let buffer = pool.get_mut(index).unwrap();
+                    assert_eq!(buffer.as_ptr().addr() % config.align, 0, "seed {seed}");
+                    buffer.fill(byte);
+                }
+                most = most.max(model.len() as u32);
+                assert_eq!((pool.in_use(), pool.high_water()), (model.len() as u32, most));
+            }
+        }
+    }
+
+    #[test]
+    fn a_growth_that_fails_at_any_step_undoes_itself() {
+        // Step -1 is the source, 0 the registration, and the rest are the buffers.
+        for step in -1..=3 {
+            let (heap, fuse, registered) = (Heap::leak(), &Cell::new(-1), &Cell::new(0));
+            let hooks = Fused { fuse, registered };
+            let mut pool = Pool::with_hooks(heap, PoolConfig::new(5, 3, 6), hooks).unwrap();
+            assert_eq!(registered.get(), 0);
+            assert_eq!([(); 3].map(|()| pool.acquire()), [Ok(0), Ok(1), Ok(2)]);
+            let before = heap.bytes_out();
+            fuse.set(step);
+            if step < 0 {
+                heap.fail_at(heap.allocations());
+            }
+            assert!(pool.acquire().is_err());
+            assert_eq!((heap.bytes_out(), registered.get(), pool.in_use()), (before, 1, 3));
+            assert_eq!(pool.acquire(), Ok(3));
+            assert_eq!((pool.get(3), pool.handle(3)), (Some(&[3, 0, 0, 0, 0][..]), Some(&1)));
+            drop(pool);
+            assert_eq!((heap.bytes_out(), registered.get()), (0, 0));
+        }
+    }
+
+    #[test]
+    fn nonsense_settings_are_refused() {
+        let (heap, good) = (Heap::leak(), PoolConfig::new(8, 1, 1));
+        for bad in [
+            PoolConfig { buffer_size: 0, ..good },
+            PoolConfig { per_region: 0, ..good },
+            PoolConfig { align: 3, ..good },
+            PoolConfig { max_buffers: u32::MAX, ..good },
+            PoolConfig { buffer_size: usize::MAX, fixed: true, ..good },
+        ] {
+            assert!(Pool::new(heap, bad).is_err(), "{bad:?}");
+        }
+    }
+}

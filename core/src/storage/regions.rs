@@ -1,0 +1,110 @@
+//! The registered blocks that pools and mailbox allocators grow by.
+
+use core::alloc::Layout;
+
+use cambric_hal::{Block, Error, MemorySource, Pages};
+
+use super::Table;
+
+/// Told when a [`Pool`](super::Pool) or [`Mailboxes`](super::Mailboxes) takes or gives up a
+/// block, so that it can be registered with a device. `()` does nothing.
+pub trait Hooks {
+    /// What a registration is known by.
+    type Handle;
+
+    /// A block was added. It stays in place until `released`; an error gives it back.
+    fn added(&mut self, block: &Block) -> Result<Self::Handle, Error>;
+
+    /// A block is about to return to its source.
+    fn released(&mut self, _block: &Block, _handle: Self::Handle) {}
+
+    /// Prepares a zeroed buffer of a pool's new region, once. An error undoes the growth.
+    fn initialise(&mut self, _index: u32, _buffer: &mut [u8]) -> Result<(), Error> {
+        Ok(())
+    }
+}
+
+impl Hooks for () {
+    type Handle = ();
+
+    fn added(&mut self, _: &Block) -> Result<(), Error> {
+        Ok(())
+    }
+}
+
+/// The pages to ask a source for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum PageChoice {
+    /// Base pages.
+    Base,
+    /// Huge pages of this size, or base pages when the source has none.
+    PreferHuge(usize),
+    /// Huge pages of this size, or an error.
+    RequireHuge(usize),
+}
+
+pub(super) struct Regions<H: Hooks> {
+    blocks: Table<(Block, H::Handle)>,
+    source: &'static dyn MemorySource,
+    pages: PageChoice,
+    pub(super) hooks: H,
+}
+
+impl<H: Hooks> Regions<H> {
+    pub(super) const fn footprint(count: u32) -> usize {
+        Table::<(Block, H::Handle)>::footprint(count as usize)
+    }
+
+    pub(super) fn new(
+        source: &'static dyn MemorySource,
+        count: u32,
+        pages: PageChoice,
+        hooks: H,
+    ) -> Result<Self, Error> {
+        if matches!(pages, PageChoice::RequireHuge(size) if !source.huge_page_sizes().contains(&size))
+        {
+            return Err(Error::Unsupported("huge pages of this size"));
+        }
+        Ok(Self { blocks: Table::new(source, count as usize)?, source, pages, hooks })
+    }
+
+    pub(super) fn len(&self) -> u32 {
+        self.blocks.len() as u32
+    }
+
+    pub(super) fn get(&self, region: u32) -> Option<&(Block, H::Handle)> {
+        self.blocks.get(region as usize)
+    }
+
+    /// Adds a block of `count` times `stride` bytes. The caller keeps within the capacity.
+    pub(super) fn push(
+        &mut self,
+        count: u32,
+        stride: usize,
+        align: usize,
+    ) -> Result<&Block, Error> {
+        let layout = Layout::from_size_align(stride.saturating_mul(count as usize), align)
+            .map_err(|_| Error::NoMemory { needed: usize::MAX })?;
+        let take = |pages| Block::new(self.source, layout, pages);
+        let block = match self.pages {
+            PageChoice::Base => take(Pages::Base),
+            PageChoice::PreferHuge(size) => take(Pages::Huge(size)).or_else(|_| take(Pages::Base)),
+            PageChoice::RequireHuge(size) => take(Pages::Huge(size)),
+        }?;
+        let handle = self.hooks.added(&block)?;
+        assert!(self.blocks.push((block, handle)).is_ok(), "grew past the last region");
+        Ok(&self.blocks[self.blocks.len() - 1].0)
+    }
+
+    /// Releases the newest block. False if there is none.
+    pub(super) fn pop(&mut self) -> bool {
+        self.blocks.pop().map(|(block, handle)| self.hooks.released(&block, handle)).is_some()
+    }
+}
+
+impl<H: Hooks> Drop for Regions<H> {
+    fn drop(&mut self) {
+        while self.pop() {}
+    }
+}
