@@ -1,1 +1,5 @@
 //! Devices that wrap devices.
+
+mod reliable;
+
+pub use reliable::{Reliable, ReliableConfig};

@@ -1,0 +1,54 @@
+//! Buffers of one size, each with a record that says what it holds.
+
+use cambric_hal::{Error, MemorySource};
+
+use crate::storage::{Slab, Table};
+
+pub(super) struct Buffers<T> {
+    pub(super) records: Slab<T>,
+    bytes: Table<u8>,
+    size: usize,
+}
+
+impl<T: Default> Buffers<T> {
+    pub(super) const fn footprint(count: u32, size: usize) -> usize {
+        let bytes = Table::<u8>::footprint(size.saturating_mul(count as usize));
+        bytes.saturating_add(Slab::<T>::footprint(count))
+    }
+
+    pub(super) fn new(
+        source: &'static dyn MemorySource,
+        count: u32,
+        size: usize,
+    ) -> Result<Self, Error> {
+        let bytes = Table::new(source, size.saturating_mul(count as usize))?;
+        Ok(Self { records: Slab::new(source, count)?, bytes, size })
+    }
+
+    #[inline]
+    pub(super) fn size(&self) -> usize {
+        self.size
+    }
+
+    #[inline]
+    pub(super) fn take(&mut self, record: T) -> Option<u32> {
+        let index = self.records.insert(record).ok()?.index();
+        self.bytes.reach((index as usize + 1) * self.size - 1);
+        Some(index)
+    }
+
+    #[inline]
+    pub(super) fn release(&mut self, index: u32) {
+        self.records.release(index);
+    }
+
+    #[inline]
+    pub(super) fn bytes(&self, index: u32) -> &[u8] {
+        &self.bytes[index as usize * self.size..][..self.size]
+    }
+
+    #[inline]
+    pub(super) fn bytes_mut(&mut self, index: u32) -> &mut [u8] {
+        &mut self.bytes[index as usize * self.size..][..self.size]
+    }
+}

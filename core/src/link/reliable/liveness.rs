@@ -1,0 +1,101 @@
+//! Timeouts: probing a peer that does not answer, and giving it up.
+//!
+//! A timeout resends no data. It sends an empty datagram, whose answer shows exactly what is
+//! missing, so a peer that is merely slow is never sent anything twice.
+
+use core::time::Duration;
+
+use cambric_hal::{Instant, PeerFault, Policy};
+
+use super::peer::{Peer, State};
+use super::sessions::Sessions;
+
+/// Backing off stops here, so that a healed path is noticed soon.
+const LONGEST_BACKOFF: Duration = Duration::from_millis(200);
+/// A peer is asked at least this often before it is called silent.
+const FEWEST_TRIES: u32 = 8;
+
+impl Sessions {
+    /// Starts the clock for peers that have begun to wait since it was last read.
+    #[inline]
+    pub(super) fn set_timers(&mut self) {
+        while let Some(slot) = self.stirred.pop(&mut self.peers) {
+            let peer = &mut self.peers[slot as usize];
+            if peer.vigil.timer.is_none() && peer.awaits_answer() {
+                peer.vigil.timer = Some((self.now, self.now + patience(peer, &self.policy)));
+            }
+            if peer.vigil.doubt.is_none() && peer.ledger.has_doubts() {
+                let due = self.now + peer.round_trip.reordering();
+                peer.vigil.doubt = Some((due, peer.ledger.echoed));
+            }
+            self.timers.ring_by(slot, peer.deadline());
+        }
+    }
+
+    #[inline]
+    pub(super) fn run_timers(&mut self) {
+        while let Some(slot) = self.timers.pop(self.now) {
+            self.ring(slot, self.now);
+        }
+    }
+
+    fn ring(&mut self, slot: u32, now: Instant) {
+        let peer = &mut self.peers[slot as usize];
+        if !peer.is_live() {
+            return;
+        }
+        if let Some((_, stamp)) = peer.vigil.doubt.take_if(|(due, _)| *due <= now) {
+            peer.ledger.give_up_before(stamp);
+        }
+        if peer.outbox.recalling {
+            peer.outbox.copy_recalled(&mut self.send_pool);
+        }
+        if let Some((since, _)) = peer.vigil.timer.take_if(|(_, due)| *due <= now) {
+            (peer.vigil.tries, peer.numbers.must_ask) = (peer.vigil.tries.saturating_add(1), true);
+            if let Some(timeout) = self.policy.silence_timeout {
+                // Time in which we did not poll says little about the peer.
+                peer.vigil.silence += now.since(since).min(timeout / (FEWEST_TRIES / 2));
+                if peer.vigil.silence >= timeout {
+                    let open = peer.state == State::Open;
+                    self.fail(slot, if open { PeerFault::Silent } else { PeerFault::Unreachable });
+                }
+            }
+        }
+        self.ready.join(&mut self.peers, slot);
+        self.stirred.join(&mut self.peers, slot);
+    }
+
+    /// Asks for a sign of life, unless the peer has just given one.
+    pub(super) fn probe(&mut self, slot: u32) {
+        if let Some(peer) = self.live(slot)
+            && !core::mem::take(&mut peer.vigil.heard)
+            && !peer.awaits_answer()
+        {
+            (peer.vigil.probing, peer.numbers.must_ask) = (true, true);
+            self.ready.join(&mut self.peers, slot);
+        }
+    }
+
+    /// Has the peer acknowledge what it was sent without the usual delay.
+    pub(super) fn hurry(&mut self, slot: u32) {
+        if let Some(peer) = self.live(slot)
+            && peer.outbox.unsent() == 0
+            && peer.numbers.asked.1 != peer.ledger.stamp
+        {
+            peer.numbers.must_ask = true;
+            self.ready.join(&mut self.peers, slot);
+        }
+    }
+}
+
+/// How long to wait before asking again.
+#[inline]
+fn patience(peer: &Peer, policy: &Policy) -> Duration {
+    let first = peer.round_trip.timeout();
+    if peer.vigil.tries == 0 && first < Duration::from_millis(2) {
+        return first;
+    }
+    let backed_off = (first * (1 << peer.vigil.tries.min(16))).min(LONGEST_BACKOFF.max(first));
+    let longest = policy.silence_timeout.map_or(Duration::MAX, |timeout| timeout / FEWEST_TRIES);
+    backed_off.min(longest).max(Duration::from_micros(100))
+}

@@ -1,0 +1,278 @@
+//! Makes a lossy [`Datagram`] device reliable.
+//!
+//! Packets to a peer are framed into one ordered stream of bytes, and the stream is cut into
+//! datagrams wherever they are full. So small packets share a datagram, large ones span several,
+//! and lost bytes can be sent again in a smaller size.
+
+mod buffers;
+mod config;
+mod congestion;
+mod handshake;
+mod inbox;
+mod ledger;
+mod liveness;
+mod loan;
+mod outbox;
+mod path_size;
+mod peer;
+mod reader;
+mod receive;
+mod round_trip;
+mod sequence;
+mod sessions;
+mod timers;
+mod transmit;
+mod wire;
+
+use core::time::Duration;
+
+use cambric_hal::{
+    Address, Capabilities, Datagram, Device, Error, Full, Incarnation, Instant, Lent, MemorySource,
+    PeerFault, PeerSlot, Policy, Route, Sink, Token, View, Wait,
+};
+
+pub use self::config::ReliableConfig;
+use self::loan::Loan;
+use self::outbox::{Outbox, SendPool};
+use self::peer::State;
+use self::receive::{Absent, Consumer, Reception};
+use self::sessions::Sessions;
+
+/// Queued bytes leave without waiting for a flush once there are this many.
+const BURST: u32 = 64 << 10;
+/// How soon to try again when the device was full.
+const DEVICE_RETRY: Duration = Duration::from_micros(50);
+
+/// A reliable, ordered [`Device`] on top of a lossy [`Datagram`] device.
+///
+/// It acknowledges selectively, resends what is lost, adapts to congestion and to the path's
+/// MTU, notices dead peers, and admits only peers that hold the job's key. Its memory is
+/// [fixed](Self::footprint) when it is made.
+pub struct Reliable<D> {
+    device: D,
+    sessions: Sessions,
+    name: &'static str,
+    incarnation: Incarnation,
+    /// Whether [`tend`](Self::tend) took datagrams since the last poll.
+    tended: bool,
+}
+
+impl<D: Datagram> Reliable<D> {
+    /// The most bytes that a link takes from an arena.
+    pub const fn footprint(config: &ReliableConfig) -> usize {
+        Sessions::footprint(config)
+    }
+
+    /// Wraps `device`, which must carry datagrams of at least 512 bytes.
+    pub fn new(
+        source: &'static dyn MemorySource,
+        device: D,
+        config: &ReliableConfig,
+    ) -> Result<Self, Error> {
+        config.check()?;
+        let limits = device.limits();
+        if limits.max_datagram < wire::MIN_DATAGRAM as usize {
+            return Err(Error::Unsupported("a device whose datagrams are below 512 bytes"));
+        }
+        let sessions = Sessions::new(source, config, limits)?;
+        let (name, incarnation) = (limits.name, config.incarnation);
+        Ok(Self { device, sessions, name, incarnation, tended: false })
+    }
+
+    /// The device underneath.
+    pub fn datagram(&self) -> &D {
+        &self.device
+    }
+
+    /// The device underneath. Polling it directly loses datagrams, which are sent again.
+    pub fn datagram_mut(&mut self) -> &mut D {
+        &mut self.device
+    }
+
+    /// Does what a poll does while the engine is away: answers probes, acknowledges and resends.
+    /// What arrives is kept for the next poll, as far as the receive buffers go.
+    ///
+    /// Returns whether that poll has something to report. Call this from a timer or another
+    /// thread, and a program that computes for minutes is not taken for dead.
+    pub fn tend(&mut self, now: Instant, budget: usize) -> bool {
+        self.tended |= self.receive(now, budget, Absent) > 0;
+        self.finish_poll();
+        self.tended || self.sessions.has_news()
+    }
+
+    #[inline]
+    fn receive(&mut self, now: Instant, budget: usize, consumer: impl Consumer) -> usize {
+        let sessions = &mut self.sessions;
+        sessions.now = sessions.now.max(now);
+        sessions.transmit_ready(&mut self.device);
+        sessions.set_timers();
+        let mut reception = Reception { sessions, consumer, arrivals: 0 };
+        self.device.poll(now, budget, &mut reception);
+        reception.sessions.run_timers();
+        reception.arrivals
+    }
+
+    #[inline]
+    fn finish_poll(&mut self) {
+        self.sessions.door.send_replies(&mut self.device);
+        self.flush();
+        self.sessions.set_timers();
+    }
+
+    /// Lets `push` add to a peer's stream, and returns how many bytes are then unsent.
+    #[inline]
+    fn enqueue(
+        &mut self,
+        slot: u32,
+        push: impl FnOnce(&mut Outbox, &mut SendPool) -> Result<(), Full>,
+    ) -> Result<u32, Full> {
+        let Sessions { peers, send_pool, ready, window, .. } = &mut self.sessions;
+        let outbox =
+            &mut peers.get_mut(slot as usize).filter(|peer| peer.is_live()).ok_or(Full)?.outbox;
+        if outbox.queued() > *window || push(outbox, send_pool).is_err() {
+            self.relieve(slot);
+            return Err(Full);
+        }
+        let unsent = outbox.unsent();
+        ready.join(peers, slot);
+        Ok(unsent)
+    }
+
+    /// Sends what a full outbox holds, so that it is acknowledged and makes room.
+    #[cold]
+    fn relieve(&mut self, slot: u32) {
+        let _ = self.sessions.transmit(&mut self.device, slot, 1);
+        self.sessions.hurry(slot);
+    }
+}
+
+impl<D: Datagram> Device for Reliable<D> {
+    fn address(&self) -> Address {
+        Address::new(self.device.path()).with_incarnation(self.incarnation)
+    }
+
+    fn set_policy(&mut self, policy: Policy) {
+        self.sessions.policy = policy;
+    }
+
+    fn open(&mut self, peer: PeerSlot, address: &Address) -> Result<(), Error> {
+        let path = address.paths().find(|path| self.device.reaches(path));
+        let state = self.sessions.peers.reach(peer.0 as usize).ok_or(Sessions::NO_SLOT)?.state;
+        if state == State::Closed {
+            self.sessions.dial(peer.0, path.ok_or(PeerFault::Unreachable)?);
+        }
+        Ok(())
+    }
+
+    fn close(&mut self, peer: PeerSlot) {
+        if (peer.0 as usize) < self.sessions.peers.len() {
+            self.sessions.send_close(&mut self.device, peer.0);
+            self.sessions.forget(peer.0, Error::Cancelled);
+            self.device.flush();
+        }
+    }
+
+    fn route(&self, peer: PeerSlot) -> Route {
+        let mut route = Route::new(self.name, Capabilities::ORDERED, Route::MIN_PACKET);
+        if let Some(session) = self.sessions.peers.get(peer.0 as usize).map(|peer| &peer.session) {
+            route.max_packet = route.max_packet.max(session.max_packet as usize);
+            route.max_bulk = (session.window as usize / 4).clamp(route.max_packet, 1 << 20);
+        }
+        route
+    }
+
+    #[inline]
+    fn send(
+        &mut self,
+        peer: PeerSlot,
+        header: &[u8],
+        payload: View<'_>,
+        more: bool,
+    ) -> Result<(), Full> {
+        let unsent = self.enqueue(peer.0, |outbox, pool| outbox.push(pool, header, payload))?;
+        let state = &self.sessions.peers[peer.0 as usize];
+        // A peer that was sent something since the last poll is under load: pack for it.
+        if !more && !self.sessions.stirred.holds(state) {
+            let _ = self.sessions.transmit(&mut self.device, peer.0, 1);
+            self.device.flush();
+        } else if unsent >= BURST && state.state == State::Open {
+            let whole = state.max_payload();
+            let _ = self.sessions.transmit(&mut self.device, peer.0, whole);
+        }
+        Ok(())
+    }
+
+    #[allow(unsafe_code)]
+    unsafe fn lend(
+        &mut self,
+        peer: PeerSlot,
+        header: &[u8],
+        payload: View<'_>,
+        _local_key: Option<u64>,
+        token: Token,
+    ) -> Result<Lent, Full> {
+        if header.len() + payload.len() <= self.route(peer).max_packet {
+            return self.send(peer, header, payload, true).map(|()| Lent::Copied);
+        }
+        // SAFETY: the caller makes the same promise.
+        let loan = unsafe { Loan::new(payload, token) };
+        self.enqueue(peer.0, |outbox, pool| outbox.push_loan(pool, header, loan))?;
+        Ok(Lent::Held)
+    }
+
+    /// The payload is copied and still delivered, and its token reports [`Error::Cancelled`]. If
+    /// the send buffers cannot hold it, the copy is made when they can.
+    fn recall(&mut self, peer: PeerSlot, token: Token) {
+        let Sessions { peers, send_pool, .. } = &mut self.sessions;
+        if let Some(peer) = peers.get_mut(peer.0 as usize) {
+            peer.outbox.recall(send_pool, token);
+            peer.outbox.copy_recalled(send_pool);
+        }
+    }
+
+    #[inline]
+    fn flush(&mut self) {
+        self.sessions.transmit_ready(&mut self.device);
+        self.device.flush();
+    }
+
+    #[inline]
+    fn poll(&mut self, now: Instant, budget: usize, sink: &mut impl Sink) {
+        if core::mem::take(&mut self.tended) {
+            self.sessions.report(sink);
+        }
+        self.receive(now, budget, &mut *sink);
+        self.sessions.report(sink);
+        self.finish_poll();
+    }
+
+    fn probe(&mut self, peer: PeerSlot) {
+        self.sessions.probe(peer.0);
+    }
+
+    fn is_settled(&mut self, peer: PeerSlot) -> bool {
+        let now = self.sessions.now;
+        let Some(state) = self.sessions.peers.get_mut(peer.0 as usize) else { return true };
+        state.echo.due = state.echo.due.map(|_| now);
+        let settled = state.outbox.queued() == 0;
+        if state.is_live() {
+            self.relieve(peer.0);
+            self.flush();
+        }
+        settled
+    }
+
+    fn prepare_wait(&mut self) -> Wait {
+        self.finish_poll();
+        if self.tended || self.sessions.has_news() {
+            return Wait::Ready;
+        }
+        let retry = (!self.sessions.ready.is_empty()).then(|| self.sessions.now + DEVICE_RETRY);
+        let due = self.sessions.timers.next().min(retry.unwrap_or(Instant::NEVER));
+        self.device.prepare_wait().min(Wait::Until(due))
+    }
+
+    fn wait_descriptor(&self) -> Option<i32> {
+        self.device.wait_descriptor()
+    }
+}

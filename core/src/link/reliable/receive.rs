@@ -1,0 +1,254 @@
+//! Takes the datagrams of open sessions: their acknowledgements, then their bytes.
+
+use core::time::Duration;
+
+use cambric_hal::{DatagramSink, Path, PeerFault, PeerSlot, Sink, View};
+use zerocopy::FromBytes;
+
+use super::handshake::slot_of;
+use super::peer::{Peer, State};
+use super::reader::Outlet;
+use super::round_trip::ACK_DELAY;
+use super::sequence::{Seq, Span, Spans};
+use super::sessions::Sessions;
+use super::wire::{self, HEADER_LEN, Header, Reason, WireSpan, flag, kind};
+
+/// A datagram that this many have overtaken is dropped, before its offset can wrap around.
+const MAX_OVERTAKERS: u32 = 1 << 14;
+
+/// Where a datagram's bytes go when they are the next in their stream.
+pub(super) trait Consumer {
+    /// Delivers them, or returns `false` if they must be stored.
+    fn consume(&mut self, sessions: &mut Sessions, slot: u32, bytes: View<'_>) -> bool;
+}
+
+impl<S: Sink> Consumer for &mut S {
+    #[inline]
+    fn consume(&mut self, sessions: &mut Sessions, slot: u32, bytes: View<'_>) -> bool {
+        let peer = &mut sessions.peers[slot as usize];
+        let assembly = &mut sessions.assembly;
+        let mut outlet = Outlet { slot: PeerSlot(slot), sink: *self, assembly };
+        let fed = peer.reader.feed(bytes, &mut outlet);
+        peer.inbox.pass(bytes.len() as u32);
+        if fed.is_err() {
+            sessions.condemn(slot);
+        } else if peer.inbox.has_shelves() {
+            sessions.deliver_stored(slot, *self);
+        }
+        true
+    }
+}
+
+/// Stands in for an engine that is not polling.
+pub(super) struct Absent;
+
+impl Consumer for Absent {
+    fn consume(&mut self, _: &mut Sessions, _: u32, _: View<'_>) -> bool {
+        false
+    }
+}
+
+pub(super) struct Reception<'a, C> {
+    pub(super) sessions: &'a mut Sessions,
+    pub(super) consumer: C,
+    pub(super) arrivals: usize,
+}
+
+impl<C: Consumer> DatagramSink for Reception<'_, C> {
+    #[inline]
+    fn datagram(&mut self, from: &Path, datagram: &[u8]) {
+        self.arrivals += 1;
+        let used = match Header::ref_from_prefix(datagram) {
+            Ok((header, _)) if matches!(header.kind, kind::DATA | kind::ACK) => {
+                self.sessions.receive(from, header, datagram, &mut self.consumer)
+            }
+            _ => self.sessions.receive_greeting(from, datagram),
+        };
+        self.sessions.counts.dropped += u64::from(used.is_none());
+    }
+
+    fn unreachable(&mut self, to: &Path) {
+        // The report answers something that we sent, so a peer that owes no answer is spared.
+        while let Some(slot) = self.sessions.find(to, Peer::awaits_answer) {
+            let open = self.sessions.peers[slot as usize].state == State::Open;
+            self.sessions.fail(slot, if open { PeerFault::Dead } else { PeerFault::Unreachable });
+        }
+    }
+
+    fn too_big(&mut self, to: &Path, max_datagram: usize) {
+        let size = max_datagram.clamp(wire::MIN_DATAGRAM as usize, u16::MAX.into()) as u32;
+        let sessions = &mut *self.sessions;
+        while let Some(slot) = sessions.find(to, |peer| peer.size.current > size) {
+            let peer = &mut sessions.peers[slot as usize];
+            peer.size.limit(size, sessions.now);
+            peer.numbers.must_ask = true;
+            sessions.ready.join(&mut sessions.peers, slot);
+        }
+    }
+}
+
+impl Sessions {
+    /// `None` means that the datagram was of no use.
+    #[inline]
+    fn receive(
+        &mut self,
+        from: &Path,
+        header: &Header,
+        datagram: &[u8],
+        consumer: &mut impl Consumer,
+    ) -> Option<()> {
+        let (session, now) = (header.session.get(), self.now);
+        let slot = slot_of(session);
+        let Some(peer) = self.live(slot).filter(|peer| peer.session.local_id == session) else {
+            if header.flags & flag::CLOSE == 0 {
+                self.door.refuse(from, session, Reason::NoSession);
+            }
+            return None;
+        };
+        (peer.state == State::Open).then_some(())?;
+        let body = if peer.session.checksums { wire::verified(datagram)? } else { datagram };
+        let (bytes, spans) = match body.get(HEADER_LEN..)? {
+            bytes if header.kind == kind::DATA => (bytes, &[][..]),
+            spans => (&[][..], <[WireSpan]>::ref_from_bytes(spans).ok()?),
+        };
+        let (number, stamp) = (Seq(header.number.get()), Seq(header.stamp.get()));
+        let mut urgent = header.flags & flag::ASK != 0;
+        if number > peer.echo.number {
+            self.take_acknowledgement(slot, header, spans)?;
+            let peer = &mut self.peers[slot as usize];
+            urgent |= stamp - peer.echo.stamp != bytes.len() as u32;
+            (peer.echo.number, peer.echo.stamp) = (number, stamp);
+            if peer.session.accepted && peer.path.as_ref() != Some(from) {
+                self.set_path(slot, Some(*from));
+            }
+        } else if (1..MAX_OVERTAKERS).contains(&(peer.echo.number - number)) {
+            peer.echo.flags |= flag::REORDERED;
+            urgent |= !bytes.is_empty();
+        } else {
+            return None;
+        }
+        let used = self.take_bytes(slot, Seq(header.offset.get()), bytes.into(), consumer);
+        let peer = &mut self.peers[slot as usize];
+        if urgent || used.is_none() {
+            peer.echo.due = Some(now);
+            self.ready.join(&mut self.peers, slot);
+        } else if !bytes.is_empty() && peer.echo.due.is_none() {
+            peer.echo.due = Some(now + ACK_DELAY);
+            self.stirred.join(&mut self.peers, slot);
+        }
+        if header.flags & flag::CLOSE != 0 {
+            self.fail(slot, PeerFault::Closed);
+        }
+        used
+    }
+
+    /// Takes what the peer's newest datagram says of our stream, unless that is impossible.
+    #[inline]
+    fn take_acknowledgement(
+        &mut self,
+        slot: u32,
+        header: &Header,
+        spans: &[WireSpan],
+    ) -> Option<()> {
+        let peer = &mut self.peers[slot as usize];
+        let (acked, echo, sent) =
+            (Seq(header.ack.get()), Seq(header.echo.get()), peer.numbers.sent);
+        let behind = (sent.0 as u16).wrapping_sub(header.echo_number.get());
+        let possible = acked.is_within(peer.outbox.acked, peer.outbox.sent)
+            && echo.is_within(peer.ledger.echoed, peer.ledger.stamp);
+        possible.then_some(())?;
+        let spans = parse_spans(spans, acked, peer.outbox.sent)?;
+        peer.numbers.echoed = sent + u32::from(behind).wrapping_neg();
+        peer.numbers.asked.0 = peer.numbers.asked.0.later(peer.numbers.echoed);
+        peer.vigil.silence = Duration::ZERO;
+        if !peer.awaits_answer() && peer.ledger.in_flight() == 0 {
+            return Some(());
+        }
+        peer.round_trip.stop(peer.numbers.echoed, self.now);
+        peer.numbers.peer_lacks_room = header.flags & flag::NO_ROOM != 0;
+        let listed = header.flags & flag::UNLISTED == 0;
+        if core::mem::take(&mut peer.vigil.probing)
+            || acked != peer.outbox.acked
+            || listed && echo != peer.ledger.echoed
+        {
+            (peer.vigil.timer, peer.vigil.tries) = (None, 0);
+        }
+        if acked != peer.outbox.acked {
+            peer.size.progress(acked - peer.outbox.acked, self.now);
+            peer.outbox.acknowledge(&mut self.send_pool, acked);
+        }
+        peer.ledger.acknowledge(acked, &spans);
+        if listed {
+            let (seen, in_flight) = (echo - peer.ledger.echoed, peer.ledger.in_flight());
+            peer.congestion.grow(echo, seen, in_flight, peer.max_payload(), &peer.round_trip);
+            peer.ledger.echoed = echo;
+            peer.numbers.asked.1 = peer.numbers.asked.1.later(echo);
+            if header.flags & flag::REORDERED == 0 {
+                peer.ledger.give_up_before(echo);
+            }
+        }
+        if peer.outbox.queued() != 0 {
+            self.ready.join(&mut self.peers, slot);
+        }
+        Some(())
+    }
+
+    #[inline]
+    fn take_bytes(
+        &mut self,
+        slot: u32,
+        mut offset: Seq,
+        mut bytes: View<'_>,
+        consumer: &mut impl Consumer,
+    ) -> Option<()> {
+        if bytes.is_empty() {
+            return Some(());
+        }
+        let peer = &mut self.peers[slot as usize];
+        peer.vigil.heard = true;
+        if offset < peer.inbox.received {
+            bytes = bytes.skip((peer.inbox.received - offset) as usize);
+            offset = Some(peer.inbox.received).filter(|_| !bytes.is_empty())?;
+        }
+        if peer.inbox.is_next(offset) && consumer.consume(self, slot, bytes) {
+            return Some(());
+        }
+        let peer = &mut self.peers[slot as usize];
+        let deliverable = offset == peer.inbox.received;
+        let stored = peer.inbox.store(&mut self.shelves, self.window, offset, bytes);
+        if deliverable {
+            peer.echo.flags |= if stored { 0 } else { flag::NO_ROOM };
+            self.news.join(&mut self.peers, slot);
+        }
+        stored.then_some(())
+    }
+
+    /// Delivers the bytes that had to wait for a gap to close, or for a poll.
+    pub(super) fn deliver_stored(&mut self, slot: u32, sink: &mut impl Sink) {
+        let Peer { inbox, reader, .. } = &mut self.peers[slot as usize];
+        let mut outlet = Outlet { slot: PeerSlot(slot), sink, assembly: &mut self.assembly };
+        let mut fed = Ok(());
+        inbox.drain(&mut self.shelves, |bytes| fed = reader.feed(bytes, &mut outlet));
+        if fed.is_err() {
+            self.condemn(slot);
+        }
+    }
+
+    fn condemn(&mut self, slot: u32) {
+        self.counts.dropped += 1;
+        self.fail(slot, PeerFault::Misbehaved);
+    }
+}
+
+/// The spans, if they ascend from `acked` to at most `sent`.
+#[inline]
+fn parse_spans(listed: &[WireSpan], acked: Seq, sent: Seq) -> Option<Spans> {
+    let (mut spans, mut last) = (Spans::new(), acked);
+    for span in listed.iter().map(|&span| Span::from(span)) {
+        let ascends = span.start.is_within(last, sent) && span.end.is_within(span.start, sent);
+        (ascends && span.start != last).then_some(())?;
+        spans.push(span).ok()?;
+        last = span.end;
+    }
+    Some(spans)
+}

@@ -1,0 +1,155 @@
+//! The link's state apart from its device, and how a slot begins and ends.
+
+use cambric_hal::{
+    DatagramLimits, Error, Incident, Instant, MemorySource, Path, PeerSlot, Policy, Sink,
+};
+
+use super::ReliableConfig;
+use super::buffers::Buffers;
+use super::handshake::Door;
+use super::inbox::Shelf;
+use super::outbox::SendPool;
+use super::peer::{Line, Peer, State};
+use super::timers::Timers;
+use crate::storage::{HashIndex, Table, hash_of};
+
+pub(super) struct Sessions {
+    pub(super) peers: Table<Peer>,
+    by_path: HashIndex,
+    path_seed: u64,
+    /// Peers that may have something to send.
+    pub(super) ready: Line<0>,
+    /// Peers that sent or heard something, and whose timers the next reading of the clock sets.
+    pub(super) stirred: Line<1>,
+    /// Peers with stored bytes or a failure to report.
+    pub(super) news: Line<2>,
+    pub(super) timers: Timers,
+    pub(super) send_pool: SendPool,
+    pub(super) shelves: Buffers<Shelf>,
+    pub(super) assembly: Buffers<()>,
+    pub(super) door: Door,
+    pub(super) policy: Policy,
+    pub(super) window: u32,
+    /// The time of the last poll.
+    pub(super) now: Instant,
+    pub(super) counts: Counts,
+}
+
+/// Incidents that are yet to be reported.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) struct Counts {
+    pub(super) retransmits: u64,
+    pub(super) dropped: u64,
+    pub(super) strangers: u64,
+}
+
+impl Sessions {
+    pub(super) const fn footprint(config: &ReliableConfig) -> usize {
+        let (peers, size) = (config.max_peers, config.max_packet as usize);
+        (Table::<Peer>::footprint(peers as usize))
+            .saturating_add(HashIndex::footprint(peers))
+            .saturating_add(Timers::footprint(peers as usize))
+            .saturating_add(SendPool::footprint(config))
+            .saturating_add(Buffers::<Shelf>::footprint(config.receive_buffers, size))
+            .saturating_add(Buffers::<()>::footprint(peers, size))
+            .saturating_add(Door::footprint(config))
+    }
+
+    pub(super) fn new(
+        source: &'static dyn MemorySource,
+        config: &ReliableConfig,
+        limits: DatagramLimits,
+    ) -> Result<Self, Error> {
+        let (peers, size) = (config.max_peers, config.max_packet as usize);
+        let mut door = Door::new(source, config, limits)?;
+        Ok(Self {
+            peers: Table::new(source, peers as usize)?,
+            by_path: HashIndex::new(source, peers)?,
+            path_seed: door.random(),
+            ready: Line::default(),
+            stirred: Line::default(),
+            news: Line::default(),
+            timers: Timers::new(source, peers as usize)?,
+            send_pool: SendPool::new(source, config)?,
+            shelves: Buffers::new(source, config.receive_buffers, size)?,
+            assembly: Buffers::new(source, peers, size)?,
+            door,
+            policy: Policy::DEFAULT,
+            window: config.window,
+            now: Instant::ZERO,
+            counts: Counts::default(),
+        })
+    }
+
+    /// The peer in `slot`, if it is dialling or open.
+    #[inline]
+    pub(super) fn live(&mut self, slot: u32) -> Option<&mut Peer> {
+        self.peers.get_mut(slot as usize).filter(|peer| peer.is_live())
+    }
+
+    /// The first live peer at `path` that is `wanted`.
+    pub(super) fn find(&self, path: &Path, wanted: impl Fn(&Peer) -> bool) -> Option<u32> {
+        self.by_path.candidates(hash_of(self.path_seed, path)).find(|&slot| {
+            let peer = &self.peers[slot as usize];
+            peer.is_live() && peer.path == Some(*path) && wanted(peer)
+        })
+    }
+
+    pub(super) fn set_path(&mut self, slot: u32, path: Option<Path>) {
+        if core::mem::replace(&mut self.peers[slot as usize].path, path).is_some() {
+            self.by_path.remove(slot);
+        }
+        if let Some(path) = path {
+            self.by_path.insert(hash_of(self.path_seed, &path), slot);
+        }
+    }
+
+    /// Stops talking to a peer. The next poll reports it.
+    #[cold]
+    pub(super) fn fail(&mut self, slot: u32, cause: impl Into<Error>) {
+        if let Some(peer) = self.live(slot) {
+            peer.state = State::Down(cause.into());
+            self.news.join(&mut self.peers, slot);
+        }
+    }
+
+    /// Frees all that a slot holds. Its loans fail with `cause`.
+    pub(super) fn forget(&mut self, slot: u32, cause: Error) {
+        self.ready.leave(&mut self.peers, slot);
+        self.stirred.leave(&mut self.peers, slot);
+        self.news.leave(&mut self.peers, slot);
+        self.set_path(slot, None);
+        let peer = &mut self.peers[slot as usize];
+        peer.outbox.clear(&mut self.send_pool, cause);
+        peer.inbox.clear(&mut self.shelves);
+        peer.reader.clear(&mut self.assembly);
+        *peer = Peer::default();
+    }
+
+    pub(super) fn has_news(&self) -> bool {
+        !self.news.is_empty() || self.send_pool.has_returns() || self.door.has_callers()
+    }
+
+    /// Tells the sink what happened, apart from packets that went straight to it.
+    #[inline]
+    pub(super) fn report(&mut self, sink: &mut impl Sink) {
+        while let Some(slot) = self.news.pop(&mut self.peers) {
+            self.deliver_stored(slot, sink);
+            if let State::Down(cause) = self.peers[slot as usize].state {
+                self.forget(slot, cause);
+                self.send_pool.report_returns(sink);
+                sink.down(PeerSlot(slot), cause);
+            }
+        }
+        self.send_pool.report_returns(sink);
+        if self.door.has_callers() {
+            self.admit_callers(sink);
+        }
+        if self.counts != Counts::default() {
+            let Counts { retransmits, dropped, strangers } = core::mem::take(&mut self.counts);
+            (0..retransmits).for_each(|_| sink.count(Incident::Retransmit));
+            (0..dropped).for_each(|_| sink.count(Incident::Dropped));
+            (0..strangers).for_each(|_| sink.count(Incident::Stranger));
+        }
+    }
+}

@@ -1,0 +1,197 @@
+//! The link's datagrams, and the framing of packets in its stream. `docs/network.md` has tables.
+
+use core::hash::Hasher;
+
+use cambric_hal::{PeerFault, View};
+use siphasher::sip::{SipHasher13, SipHasher24};
+use zerocopy::little_endian::{U16, U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use super::sequence::{Seq, Span};
+
+/// The one version that this build speaks.
+pub(super) const VERSION: u8 = 1;
+/// Every device and path must carry datagrams of this size.
+pub(super) const MIN_DATAGRAM: u32 = 512;
+/// A session id is its owner's slot in this many low bits, and a secret in the rest.
+pub(super) const SLOT_BITS: u32 = 20;
+pub(super) const CHECKSUM_LEN: usize = 4;
+
+/// The first byte of a datagram.
+pub(super) mod kind {
+    pub(crate) const HELLO: u8 = 0xc1;
+    pub(crate) const CHALLENGE: u8 = 0xc2;
+    pub(crate) const WELCOME: u8 = 0xc3;
+    pub(crate) const REFUSAL: u8 = 0xc4;
+    pub(crate) const DATA: u8 = 0xc5;
+    pub(crate) const ACK: u8 = 0xc6;
+}
+
+/// The bits of [`Header::flags`].
+pub(super) mod flag {
+    /// Acknowledge this without delay.
+    pub(crate) const ASK: u8 = 1;
+    /// The sender holds spans that this datagram does not list, so its echo proves no loss.
+    pub(crate) const UNLISTED: u8 = 1 << 1;
+    /// The sender has seen datagrams overtake each other.
+    pub(crate) const REORDERED: u8 = 1 << 2;
+    /// The sender dropped bytes for want of room, so their size is not to blame.
+    pub(crate) const NO_ROOM: u8 = 1 << 3;
+    /// The sender has forgotten the session.
+    pub(crate) const CLOSE: u8 = 1 << 4;
+}
+
+/// Starts `DATA`, where stream bytes follow, and `ACK`, where spans do.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub(super) struct Header {
+    pub(super) kind: u8,
+    pub(super) flags: u8,
+    /// The low bits of the highest `number` received.
+    pub(super) echo_number: U16,
+    /// Counts every datagram of the session.
+    pub(super) number: U32,
+    /// The id that the receiver chose.
+    pub(super) session: U64,
+    /// Where in the stream the bytes belong.
+    pub(super) offset: U32,
+    /// Counts every stream byte sent, these and repeats included.
+    pub(super) stamp: U32,
+    /// Everything before this offset has been received.
+    pub(super) ack: U32,
+    /// The `stamp` of the highest `number` received.
+    pub(super) echo: U32,
+}
+
+pub(super) const HEADER_LEN: usize = size_of::<Header>();
+
+/// A [`Span`] in an `ACK`.
+pub(super) type WireSpan = [U32; 2];
+
+impl From<Span> for WireSpan {
+    fn from(span: Span) -> Self {
+        [span.start.0.into(), span.end.0.into()]
+    }
+}
+
+impl From<WireSpan> for Span {
+    fn from([start, end]: WireSpan) -> Self {
+        Self { start: Seq(start.get()), end: Seq(end.get()) }
+    }
+}
+
+/// Starts every datagram of the handshake, and is the whole of a `REFUSAL`. Every version keeps
+/// this layout and the closing checksum, so that any two can refuse each other by name.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub(super) struct Preamble {
+    pub(super) kind: u8,
+    /// In a `REFUSAL`, a [`Reason`].
+    pub(super) reason: u8,
+    pub(super) oldest_version: u8,
+    pub(super) newest_version: u8,
+    pub(super) incarnation: U32,
+    /// The dialler's id; in a `REFUSAL`, the id in the datagram that is refused.
+    pub(super) session: U64,
+}
+
+/// What one end can take.
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub(super) struct Terms {
+    /// Unacknowledged stream bytes.
+    pub(super) window: U32,
+    /// Datagrams on their way at once.
+    pub(super) frames: U16,
+    pub(super) max_datagram: U16,
+    pub(super) max_packet: U16,
+    /// Not zero if datagrams must end in a checksum.
+    pub(super) wants_checksum: U16,
+}
+
+/// `HELLO`, `CHALLENGE` or `WELCOME`.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub(super) struct Greeting {
+    pub(super) preamble: Preamble,
+    /// The cookie, or zero; in a `WELCOME`, the acceptor's id.
+    pub(super) value: U64,
+    pub(super) terms: Terms,
+    pub(super) signature: U64,
+}
+
+impl Greeting {
+    pub(super) fn signature_by(&self, key: &[u8; 16]) -> U64 {
+        let signed = &self.as_bytes()[..core::mem::offset_of!(Self, signature)];
+        SipHasher24::new_with_key(key).hash(signed).into()
+    }
+}
+
+/// Why a datagram is refused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Reason {
+    NoSession = 1,
+    Full = 2,
+    WrongKey = 3,
+    WrongVersion = 4,
+}
+
+impl Reason {
+    /// What the refusal of a `HELLO` tells the dialler.
+    pub(super) fn fault(reason: u8) -> PeerFault {
+        match reason {
+            _ if reason == Self::Full as u8 => PeerFault::Full,
+            _ if reason == Self::WrongKey as u8 => PeerFault::WrongKey,
+            _ if reason == Self::WrongVersion as u8 => PeerFault::WrongVersion,
+            _ => PeerFault::Rejected,
+        }
+    }
+}
+
+/// The checksum of `parts`, end to end.
+pub(super) fn checksum(parts: &[View<'_>]) -> [u8; CHECKSUM_LEN] {
+    let (mut hasher, mut copy) = (SipHasher13::new(), [0; 128]);
+    for mut part in parts.iter().copied() {
+        while !part.is_empty() {
+            let copied = part.copy_to(&mut copy);
+            hasher.write(&copy[..copied]);
+            part = part.skip(copied);
+        }
+    }
+    (hasher.finish() as u32).to_le_bytes()
+}
+
+/// What comes before the checksum that ends `datagram`, if that is right.
+pub(super) fn verified(datagram: &[u8]) -> Option<&[u8]> {
+    let (body, sum) = datagram.split_last_chunk()?;
+    (checksum(&[body.into()]) == *sum).then_some(body)
+}
+
+/// Comes before each packet in the stream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Prefix {
+    /// The packet's length; of a bulk packet, the payload's.
+    pub(super) len: usize,
+    /// Marks a bulk packet, whose payload is placed piece by piece.
+    pub(super) bulk_header_len: Option<usize>,
+}
+
+impl Prefix {
+    pub(super) const LEN: usize = 4;
+
+    #[inline]
+    pub(super) fn parse(bytes: [u8; Self::LEN]) -> Self {
+        let len = (u32::from_le_bytes(bytes) & 0xff_ffff) as usize;
+        Self { len, bulk_header_len: usize::from(bytes[3]).checked_sub(1) }
+    }
+
+    #[inline]
+    pub(super) fn emit(self) -> [u8; Self::LEN] {
+        let bulk = self.bulk_header_len.map_or(0, |len| len + 1);
+        (self.len as u32 | (bulk as u32) << 24).to_le_bytes()
+    }
+}
+
+const _: () = assert!(HEADER_LEN == 32 && size_of::<Greeting>() == 44);
+// A refusal is no larger than anything that can provoke it.
+const _: () = assert!(size_of::<Preamble>() + CHECKSUM_LEN <= HEADER_LEN);
