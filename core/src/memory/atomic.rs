@@ -1,0 +1,365 @@
+//! The operations and types of remote atomics, and their effect on the target.
+#![allow(unsafe_code)]
+
+use core::ptr::NonNull;
+use core::sync::atomic::{self, Ordering::SeqCst};
+
+use cambric_hal::{AccessFault, ViewMut};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+/// The type of an atomic's elements. Its number is libfabric's, and goes on the wire.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "defmt", derive(defmt::Format))]
+#[repr(u8)]
+#[non_exhaustive]
+pub enum Datatype {
+    /// `i8`
+    I8,
+    /// `u8`
+    U8,
+    /// `i16`
+    I16,
+    /// `u16`
+    U16,
+    /// `i32`
+    I32,
+    /// `u32`
+    U32,
+    /// `i64`
+    I64,
+    /// `u64`
+    U64,
+    /// `f32`
+    F32,
+    /// `f64`
+    F64,
+}
+
+impl Datatype {
+    /// Every type, in the order of their numbers.
+    pub const ALL: [Self; 10] = {
+        use Datatype::*;
+        [I8, U8, I16, U16, I32, U32, I64, U64, F32, F64]
+    };
+
+    /// The type with this number.
+    pub fn from_code(code: u32) -> Option<Self> {
+        Self::ALL.get(code as usize).copied()
+    }
+
+    /// The size of an element in bytes, which is also the alignment that a target needs.
+    pub const fn size(self) -> usize {
+        match self {
+            Self::I8 | Self::U8 => 1,
+            Self::I16 | Self::U16 => 2,
+            Self::I32 | Self::U32 | Self::F32 => 4,
+            Self::I64 | Self::U64 | Self::F64 => 8,
+        }
+    }
+}
+
+/// What an atomic does to each element of its target. Its number is libfabric's, and goes on the
+/// wire.
+///
+/// Integers wrap. Logical operations take any value but zero as true, and store 0 or 1. A
+/// comparison has the compare value on its left and the target on its right.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "defmt", derive(defmt::Format))]
+#[repr(u8)]
+#[non_exhaustive]
+pub enum AtomicOp {
+    /// Stores the operand if it is less than the target.
+    Min,
+    /// Stores the operand if it is greater than the target.
+    Max,
+    /// `target + operand`
+    Sum,
+    /// `target * operand`
+    Product,
+    /// `target || operand`
+    LogicalOr,
+    /// `target && operand`
+    LogicalAnd,
+    /// `target | operand`
+    BitOr,
+    /// `target & operand`
+    BitAnd,
+    /// Whether exactly one of the two is true.
+    LogicalXor,
+    /// `target ^ operand`
+    BitXor,
+    /// Changes nothing, and takes no operand.
+    Read,
+    /// Stores the operand.
+    Write,
+    /// Stores the operand if `compare == target`.
+    SwapIfEqual,
+    /// Stores the operand if `compare != target`.
+    SwapIfNotEqual,
+    /// Stores the operand if `compare <= target`.
+    SwapIfLessOrEqual,
+    /// Stores the operand if `compare < target`.
+    SwapIfLess,
+    /// Stores the operand if `compare >= target`.
+    SwapIfGreaterOrEqual,
+    /// Stores the operand if `compare > target`.
+    SwapIfGreater,
+    /// Stores those bits of the operand that are set in `compare`.
+    SwapMasked,
+}
+
+/// The three forms of an atomic.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "defmt", derive(defmt::Format))]
+pub enum AtomicKind {
+    /// Returns nothing.
+    Plain,
+    /// Returns what the target held before.
+    Fetch,
+    /// Takes compare values too, and returns what the target held before.
+    Compare,
+}
+
+impl AtomicOp {
+    /// Every operation, in the order of their numbers.
+    #[rustfmt::skip]
+    pub const ALL: [Self; 19] = {
+        use AtomicOp::*;
+        [
+            Min, Max, Sum, Product, LogicalOr, LogicalAnd, BitOr, BitAnd, LogicalXor, BitXor,
+            Read, Write, SwapIfEqual, SwapIfNotEqual, SwapIfLessOrEqual, SwapIfLess,
+            SwapIfGreaterOrEqual, SwapIfGreater, SwapMasked,
+        ]
+    };
+
+    /// The operation with this number.
+    pub fn from_code(code: u32) -> Option<Self> {
+        Self::ALL.get(code as usize).copied()
+    }
+
+    /// Whether it can be used on this type in this form. Swaps are the comparing operations,
+    /// `Read` must fetch, and floats have no bitwise operations.
+    pub const fn is_valid(self, datatype: Datatype, kind: AtomicKind) -> bool {
+        let compares = self as u8 >= Self::SwapIfEqual as u8;
+        let fits_kind = match kind {
+            AtomicKind::Plain => !compares && !matches!(self, Self::Read),
+            AtomicKind::Fetch => !compares,
+            AtomicKind::Compare => compares,
+        };
+        let bitwise = matches!(self, Self::BitOr | Self::BitAnd | Self::BitXor | Self::SwapMasked);
+        fits_kind && !(bitwise && matches!(datatype, Datatype::F32 | Datatype::F64))
+    }
+}
+
+/// A type that atomics work on: an integer of 8 to 64 bits, `f32` or `f64`.
+pub trait Element: Copy + FromBytes + IntoBytes + Immutable + KnownLayout + sealed::Sealed {
+    /// Its name on the wire.
+    const DATATYPE: Datatype;
+}
+
+mod sealed {
+    pub trait Sealed {}
+}
+
+/// An unsigned integer that holds an element's bits in the target.
+trait Word: Element + Eq {
+    /// Replaces the word by what `change` makes of it, if anything, and returns what it was.
+    ///
+    /// # Safety
+    /// `place` is aligned to the word's size and valid for reads and writes.
+    unsafe fn update(place: NonNull<u8>, change: impl Fn(Self) -> Option<Self>) -> Self;
+
+    /// Adds to the word without a loop, and returns what it was.
+    ///
+    /// # Safety
+    /// As for [`update`](Self::update).
+    unsafe fn add(place: NonNull<u8>, operand: Self) -> Self;
+}
+
+macro_rules! words {
+    ($($word:ident $atomic:ident $width:literal),*) => {$(
+        #[cfg(target_has_atomic = $width)]
+        impl Word for $word {
+            unsafe fn update(place: NonNull<u8>, change: impl Fn(Self) -> Option<Self>) -> Self {
+                // SAFETY: the caller vouches for the place.
+                let word = unsafe { atomic::$atomic::from_ptr(place.cast().as_ptr()) };
+                word.fetch_update(SeqCst, SeqCst, change).unwrap_or_else(|unchanged| unchanged)
+            }
+
+            unsafe fn add(place: NonNull<u8>, operand: Self) -> Self {
+                // SAFETY: the caller vouches for the place.
+                unsafe { atomic::$atomic::from_ptr(place.cast().as_ptr()) }.fetch_add(operand, SeqCst)
+            }
+        }
+
+        #[cfg(not(target_has_atomic = $width))]
+        impl Word for $word {
+            unsafe fn update(place: NonNull<u8>, change: impl Fn(Self) -> Option<Self>) -> Self {
+                atomic::compiler_fence(SeqCst);
+                // SAFETY: the caller vouches for the place.
+                let old = unsafe { place.cast().read_volatile() };
+                // SAFETY: likewise.
+                change(old).inspect(|&new| unsafe { place.cast().write_volatile(new) });
+                old
+            }
+
+            unsafe fn add(place: NonNull<u8>, operand: Self) -> Self {
+                // SAFETY: the caller vouches for the place.
+                unsafe { Self::update(place, |old| Some(old.wrapping_add(operand))) }
+            }
+        }
+    )*};
+}
+
+words!(u8 AtomicU8 "8", u16 AtomicU16 "16", u32 AtomicU32 "32", u64 AtomicU64 "64");
+
+/// An element widened without loss, so that each operation is compiled once, not once a type.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+enum Number {
+    Signed(i64),
+    Unsigned(u64),
+    Single(f32),
+    Double(f64),
+}
+
+impl Number {
+    /// Reads the low bits of `bits` as a `datatype`.
+    fn new(datatype: Datatype, bits: u64) -> Self {
+        match datatype {
+            Datatype::I8 => Self::Signed((bits as i8).into()),
+            Datatype::I16 => Self::Signed((bits as i16).into()),
+            Datatype::I32 => Self::Signed((bits as i32).into()),
+            Datatype::I64 => Self::Signed(bits as i64),
+            Datatype::U8 | Datatype::U16 | Datatype::U32 | Datatype::U64 => Self::Unsigned(bits),
+            Datatype::F32 => Self::Single(f32::from_bits(bits as u32)),
+            Datatype::F64 => Self::Double(f64::from_bits(bits)),
+        }
+    }
+}
+
+/// The bits that `op` stores in an element, or `None` if it stores nothing. Bits above the
+/// element's size mean nothing.
+fn outcome(
+    op: AtomicOp,
+    datatype: Datatype,
+    target: u64,
+    operand: u64,
+    compare: u64,
+) -> Option<u64> {
+    use Number::{Double, Single};
+    let [zero, old, given, wanted] =
+        [0, target, operand, compare].map(|n| Number::new(datatype, n));
+    let truth = |holds: bool| match (holds, datatype) {
+        (true, Datatype::F32) => 1_f32.to_bits().into(),
+        (true, Datatype::F64) => 1_f64.to_bits(),
+        _ => holds.into(),
+    };
+    let store_if = |holds: bool| holds.then_some(operand);
+    match (op, old, given) {
+        (AtomicOp::Min, ..) => store_if(given < old),
+        (AtomicOp::Max, ..) => store_if(given > old),
+        (AtomicOp::Sum, Single(a), Single(b)) => Some((a + b).to_bits().into()),
+        (AtomicOp::Sum, Double(a), Double(b)) => Some((a + b).to_bits()),
+        (AtomicOp::Sum, ..) => Some(target.wrapping_add(operand)),
+        (AtomicOp::Product, Single(a), Single(b)) => Some((a * b).to_bits().into()),
+        (AtomicOp::Product, Double(a), Double(b)) => Some((a * b).to_bits()),
+        (AtomicOp::Product, ..) => Some(target.wrapping_mul(operand)),
+        (AtomicOp::LogicalOr, ..) => Some(truth(old != zero || given != zero)),
+        (AtomicOp::LogicalAnd, ..) => Some(truth(old != zero && given != zero)),
+        (AtomicOp::LogicalXor, ..) => Some(truth((old != zero) != (given != zero))),
+        (AtomicOp::BitOr, ..) => Some(target | operand),
+        (AtomicOp::BitAnd, ..) => Some(target & operand),
+        (AtomicOp::BitXor, ..) => Some(target ^ operand),
+        (AtomicOp::Read, ..) => None,
+        (AtomicOp::Write, ..) => Some(operand),
+        (AtomicOp::SwapIfEqual, ..) => store_if(wanted == old),
+        (AtomicOp::SwapIfNotEqual, ..) => store_if(wanted != old),
+        (AtomicOp::SwapIfLessOrEqual, ..) => store_if(wanted <= old),
+        (AtomicOp::SwapIfLess, ..) => store_if(wanted < old),
+        (AtomicOp::SwapIfGreaterOrEqual, ..) => store_if(wanted >= old),
+        (AtomicOp::SwapIfGreater, ..) => store_if(wanted > old),
+        (AtomicOp::SwapMasked, ..) => Some(operand & compare | target & !compare),
+    }
+}
+
+macro_rules! elements {
+    ($($element:ident $datatype:ident),*) => {$(
+        impl sealed::Sealed for $element {}
+        impl Element for $element {
+            const DATATYPE: Datatype = Datatype::$datatype;
+        }
+    )*};
+}
+
+elements!(i8 I8, u8 U8, i16 I16, u16 U16, i32 I32, u32 U32, i64 I64, u64 U64, f32 F32, f64 F64);
+
+/// Applies `op` to each element of `target`, and stores what each held before in `previous`.
+///
+/// The slices need no alignment. `previous` may be empty, and so may the inputs that `op` does not
+/// use. Each element changes atomically wherever the CPU has atomics of its width.
+#[inline]
+pub(crate) fn apply(
+    op: AtomicOp,
+    datatype: Datatype,
+    target: ViewMut<'_>,
+    operands: &[u8],
+    compares: &[u8],
+    previous: &mut [u8],
+) -> Result<(), AccessFault> {
+    let inputs = Inputs { op, datatype, operands, compares };
+    match datatype.size() {
+        8 => inputs.apply(target, previous, |bits| bits),
+        4 => inputs.apply(target, previous, |bits| bits as u32),
+        2 => inputs.apply(target, previous, |bits| bits as u16),
+        _ => inputs.apply(target, previous, |bits| bits as u8),
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Inputs<'a> {
+    op: AtomicOp,
+    datatype: Datatype,
+    operands: &'a [u8],
+    compares: &'a [u8],
+}
+
+impl Inputs<'_> {
+    #[inline]
+    fn apply<W: Word + Into<u64>>(
+        self,
+        target: ViewMut<'_>,
+        previous: &mut [u8],
+        narrow: impl Fn(u64) -> W,
+    ) -> Result<(), AccessFault> {
+        let (Self { op, datatype, operands, compares }, size) = (self, size_of::<W>());
+        if !target.is_empty() && !(target.start().addr().get() | target.len()).is_multiple_of(size)
+        {
+            return Err(AccessFault::Alignment);
+        }
+        let adds = op == AtomicOp::Sum && !matches!(datatype, Datatype::F32 | Datatype::F64);
+        for at in (0..target.len() / size).map(|index| index * size) {
+            let word_of = |bytes: &[u8]| {
+                let word =
+                    bytes.get(at..at + size).and_then(|bytes| W::read_from_bytes(bytes).ok());
+                word.unwrap_or(W::new_zeroed())
+            };
+            let operand = word_of(operands);
+            let change = |old: W| {
+                let compare = word_of(compares).into();
+                outcome(op, datatype, old.into(), operand.into(), compare).map(&narrow)
+            };
+            // SAFETY: the word lies within the target, which is writable and was found aligned.
+            let old = unsafe {
+                let place = target.start().add(at);
+                if adds { W::add(place, operand) } else { W::update(place, change) }
+            };
+            if let Some(result) = previous.get_mut(at..at + size) {
+                result.copy_from_slice(old.as_bytes());
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests;
