@@ -1,1 +1,7 @@
-//! Suites that run on the software EFA.
+//! Drives pairs of EFA endpoints, each a process of Cambric or of stock libfabric, and checks what
+//! they do to each other.
+
+pub mod atomics;
+pub mod order;
+pub mod peer;
+pub mod scenarios;

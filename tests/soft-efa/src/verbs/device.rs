@@ -210,7 +210,7 @@ extern "C" fn ibv_get_async_event(_context: &Context, _event: *mut c_void) -> c_
     -1
 }
 
-/// Calls that create what this card does not model. The real library must not see our objects.
+/// Calls about what this card does not model. The real library must not see our objects.
 macro_rules! unsupported {
     ($($name:ident),*) => {$(
         #[unsafe(no_mangle)]
@@ -221,3 +221,4 @@ macro_rules! unsupported {
     )*};
 }
 unsupported!(ibv_create_cq, ibv_create_qp, ibv_create_srq, ibv_reg_dmabuf_mr);
+unsupported!(ibv_destroy_srq, ibv_ack_async_event);

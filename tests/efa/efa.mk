@@ -1,0 +1,22 @@
+# FILTER picks tests by name.
+
+EFA_TARGET := $(or $(CARGO_TARGET_DIR),$(CURDIR)/target)
+EFA_LIBFABRIC_PEER := $(EFA_TARGET)/efa/libfabric-peer
+EFA_PEERS := LIBFABRIC_PEER=$(EFA_LIBFABRIC_PEER) CAMBRIC_PEER=$(EFA_TARGET)/quick/cambric-efa-peer \
+	LIBFABRIC_2_DIR=$(CURDIR)/target/tools/libfabric/lib
+EFA_TEST := $(CARGO) test --profile quick -p cambric-tests-efa
+
+SUITES += test-efa
+.PHONY: test-efa efa-tools
+
+test-efa: $(EFA_LIBFABRIC_PEER) ## Test EFA on a software card, and against stock libfabric
+	$(EFA_PEERS) tests/soft-efa/with-soft-efa $(EFA_TEST) --test interoperation -- $(FILTER)
+
+efa-tools:
+	@tests/tools/need-debian gcc libfabric-dev
+	@tests/tools/need-conda libfabric libfabric=2.6.0 >/dev/null
+
+# Built on Debian's 1.17, and run on that or on 2.6.
+$(EFA_LIBFABRIC_PEER): tests/efa/libfabric-peer.c | efa-tools
+	@mkdir -p $(@D)
+	$(CC) -O2 -g -Wall -Wextra -Werror -o $@ $< -lfabric
