@@ -3,4 +3,6 @@
 
 pub mod efa;
 #[cfg(feature = "std")]
+pub mod infiniband;
+#[cfg(feature = "std")]
 pub mod object;

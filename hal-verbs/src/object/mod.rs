@@ -17,4 +17,4 @@ pub use discovery::{DeviceInfo, DeviceList};
 pub use domain::{AddressHandle, MemoryRegion, ProtectionDomain};
 pub(crate) use failure::{check, created};
 pub use pool::PacketPool;
-pub use queue::{CompletionChannel, CompletionQueue, QueuePair};
+pub use queue::{CompletionChannel, CompletionQueue, QueuePair, SharedReceiveQueue};

@@ -1,4 +1,4 @@
-//! Completion channels, completion queues and queue pairs.
+//! Completion channels, and the queues that report to them.
 
 use core::mem::MaybeUninit;
 use core::ptr::{self, NonNull};
@@ -7,7 +7,10 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 
 use cambric_hal::Error;
-use rdma_core_sys::{ibv_comp_channel, ibv_cq, ibv_qp, ibv_qp_attr, ibv_wc};
+use rdma_core_sys::{
+    ibv_comp_channel, ibv_cq, ibv_qp, ibv_qp_attr, ibv_recv_wr, ibv_srq, ibv_srq_attr,
+    ibv_srq_init_attr, ibv_wc,
+};
 
 use super::context::set_nonblocking;
 use super::owned::Owned;
@@ -168,5 +171,59 @@ impl QueuePair {
         // SAFETY: the pair is live, and the attributes hold no pointer.
         let status = unsafe { modify(self.raw(), &mut attributes, mask) };
         check(status, "the RDMA queue pair could not change its state")
+    }
+}
+
+/// Receives that many queue pairs draw on. It must be dropped after them.
+#[derive(Debug)]
+pub struct SharedReceiveQueue {
+    queue: Owned<ibv_srq>,
+    depth: u32,
+    domain: ProtectionDomain,
+}
+
+impl SharedReceiveQueue {
+    /// An empty queue with room for at least `depth` receives.
+    pub fn new(domain: &ProtectionDomain, depth: u32) -> Result<Self, Error> {
+        let verbs = domain.context().verbs();
+        let attr = ibv_srq_attr { max_wr: depth, max_sge: 1, srq_limit: 0 };
+        let mut init = ibv_srq_init_attr { attr, ..Default::default() };
+        // SAFETY: the domain is live, and the new object is ours alone.
+        let queue = unsafe {
+            let queue = (verbs.ibv_create_srq)(domain.raw(), &mut init);
+            let queue = created(queue, "the RDMA device could not make a shared receive queue")?;
+            Owned::new(queue, verbs.ibv_destroy_srq)
+        };
+        Ok(Self { queue, depth: init.attr.max_wr, domain: domain.clone() })
+    }
+
+    /// The C object, valid while this lives.
+    pub fn raw(&self) -> *mut ibv_srq {
+        self.queue.raw()
+    }
+
+    /// How many receives it has room for.
+    pub fn depth(&self) -> u32 {
+        self.depth
+    }
+
+    /// Posts `count` receives without a buffer, which is all that an immediate needs. It stops
+    /// early if the queue is full.
+    pub fn post_empty(&self, count: u32) {
+        let Some(post) = self.domain.context().ops().post_srq_recv else { return };
+        let mut list = [ibv_recv_wr::default(); 16];
+        let (first, len) = (list.as_mut_ptr(), list.len());
+        let mut left = count as usize;
+        // SAFETY: the queue is live, every pointer is into `list`, and no buffer is named.
+        unsafe {
+            (1..len).for_each(|at| (*first.add(at - 1)).next = first.add(at));
+            while left > 0 {
+                let (tail, mut refused) = (left.min(len), ptr::null_mut());
+                if post(self.raw(), first.add(len - tail), &mut refused) != 0 {
+                    break;
+                }
+                left -= tail;
+            }
+        }
     }
 }

@@ -1,0 +1,69 @@
+//! Reads a completion queue in batches.
+#![allow(unsafe_code)]
+
+use core::mem::MaybeUninit;
+
+use cambric_hal::Error;
+use rdma_core_sys::ibv_wc;
+
+use super::Port;
+use crate::object::{CompletionChannel, CompletionQueue};
+
+pub(super) const BATCH: usize = 32;
+
+/// A completion queue, and entries that have been taken from it but not dealt with.
+pub(super) struct Completions {
+    queue: CompletionQueue,
+    port: Port,
+    batch: [MaybeUninit<ibv_wc>; BATCH],
+    next: usize,
+    len: usize,
+}
+
+impl Completions {
+    pub(super) fn new(
+        port: &Port,
+        channel: &CompletionChannel,
+        entries: u32,
+    ) -> Result<Self, Error> {
+        if entries > port.device().max_cqe as u32 {
+            return Err(Error::Limit("a queue depth is more than the RDMA device allows"));
+        }
+        let queue = CompletionQueue::new(channel, entries)?;
+        let batch = [MaybeUninit::uninit(); BATCH];
+        Ok(Self { queue, port: port.clone(), batch, next: 0, len: 0 })
+    }
+
+    pub(super) fn queue(&self) -> &CompletionQueue {
+        &self.queue
+    }
+
+    /// The oldest entry, which stays until [`advance`](Self::advance).
+    #[inline]
+    pub(super) fn peek(&mut self) -> Option<ibv_wc> {
+        if self.next == self.len {
+            let polled = self.queue.poll(&mut self.batch).map(<[_]>::len);
+            (self.next, self.len) = (0, polled.inspect_err(|&e| self.port.fail(e)).unwrap_or(0));
+        }
+        // SAFETY: the last poll filled `len` entries.
+        (self.next < self.len).then(|| unsafe { self.batch[self.next].assume_init() })
+    }
+
+    #[inline]
+    pub(super) fn advance(&mut self) {
+        self.next = self.len.min(self.next + 1);
+    }
+
+    #[inline]
+    pub(super) fn pop(&mut self) -> Option<ibv_wc> {
+        self.peek().inspect(|_| self.next += 1)
+    }
+
+    /// Asks for a signal at the next entry, and says whether one is there already.
+    pub(super) fn arm(&mut self) -> bool {
+        if let Err(error) = self.queue.arm() {
+            self.port.fail(error);
+        }
+        self.peek().is_some()
+    }
+}

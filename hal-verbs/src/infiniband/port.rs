@@ -1,0 +1,169 @@
+//! An open port: what its queue pairs share.
+
+use std::os::fd::RawFd;
+use std::sync::{Arc, OnceLock};
+
+use cambric_hal::{Error, Path};
+use rdma_core_sys::{
+    IBV_EVENT_COMM_EST, IBV_EVENT_CQ_ERR, IBV_EVENT_DEVICE_FATAL, IBV_EVENT_GID_CHANGE,
+    IBV_EVENT_LID_CHANGE, IBV_EVENT_PORT_ACTIVE, IBV_EVENT_PORT_ERR, IBV_EVENT_QP_LAST_WQE_REACHED,
+    IBV_EVENT_SRQ_ERR, ibv_ah_attr, ibv_device_attr, ibv_gid, ibv_global_route, ibv_port_attr,
+};
+
+use super::{Fabric, PortChoice, PortInfo, ports};
+use crate::object::{DeviceList, ProtectionDomain};
+
+/// Which port to open, and how the fabric should treat its packets.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PortConfig {
+    /// The port.
+    pub choice: PortChoice,
+    /// The service level, from 0 to 15.
+    pub service_level: u8,
+    /// The traffic class. On RoCE v2 it is the IP header's DSCP times four.
+    pub traffic_class: u8,
+    /// The partition's place in the port's P_Key table.
+    pub partition_index: u16,
+}
+
+/// An open port, with its own protection domain. Clones share it.
+#[derive(Clone)]
+pub struct Port(Arc<Shared>);
+
+struct Shared {
+    info: PortInfo,
+    config: PortConfig,
+    device: ibv_device_attr,
+    attributes: ibv_port_attr,
+    domain: ProtectionDomain,
+    fault: OnceLock<Error>,
+}
+
+impl Port {
+    /// Opens the best port that `config` allows.
+    pub fn open(config: &PortConfig) -> Result<Self, Error> {
+        if config.service_level > 15 {
+            return Err(Error::Invalid("a service level is from 0 to 15"));
+        }
+        let info = config.choice.pick(&ports()?)?.clone();
+        let devices = DeviceList::new()?;
+        let device = devices.iter().find(|device| device.name() == info.device);
+        let context = device.ok_or(failure("the RDMA device was removed"))?.open()?;
+        let attributes = context.port(info.port)?;
+        if config.partition_index >= attributes.pkey_tbl_len {
+            return Err(Error::Invalid("the RDMA port has no partition with that index"));
+        }
+        log::debug!("opened {info}");
+        Ok(Self(Arc::new(Shared {
+            info,
+            config: config.clone(),
+            device: context.attributes()?,
+            attributes,
+            domain: ProtectionDomain::new(&context)?,
+            fault: OnceLock::new(),
+        })))
+    }
+
+    /// Which port this is.
+    #[inline]
+    pub fn info(&self) -> &PortInfo {
+        &self.0.info
+    }
+
+    /// The domain in which memory is registered for this port's queue pairs.
+    pub fn domain(&self) -> &ProtectionDomain {
+        &self.0.domain
+    }
+
+    /// Whether `path` can be on this port's fabric. Only sending to it shows that it is.
+    pub fn reaches(&self, path: &Path) -> bool {
+        // Queue pairs 0 and 1 manage the fabric, and the last number is multicast.
+        matches!(*path, Path::Verbs { gid, lid, qpn: 2..0xff_ffff } if self.0.info.may_reach(gid, lid))
+    }
+
+    /// Readable while an asynchronous event waits. The port's [`Ud`](super::Ud) takes those when
+    /// it prepares to wait, and now and then when it is polled.
+    pub fn event_descriptor(&self) -> Option<RawFd> {
+        self.0.domain.context().async_descriptor()
+    }
+
+    /// Why the port can no longer be used, if that is so. A link that is merely down is no fault:
+    /// it may come back before the peers' timeouts.
+    #[inline]
+    pub fn fault(&self) -> Option<Error> {
+        self.0.fault.get().copied()
+    }
+
+    #[cold]
+    pub(super) fn fail(&self, cause: Error) {
+        if self.0.fault.set(cause).is_ok() {
+            log::error!("{}: {cause}", self.0.info.device);
+        }
+    }
+
+    pub(super) fn device(&self) -> &ibv_device_attr {
+        &self.0.device
+    }
+
+    pub(super) fn attributes(&self) -> &ibv_port_attr {
+        &self.0.attributes
+    }
+
+    pub(super) fn partition_index(&self) -> u16 {
+        self.0.config.partition_index
+    }
+
+    /// The way to another port. It has a global header even on InfiniBand, because that is how a
+    /// receiver learns the sender's GID.
+    pub(super) fn route(&self, gid: [u8; 16], lid: u16) -> ibv_ah_attr {
+        let Shared { info, config, .. } = &*self.0;
+        let grh = ibv_global_route {
+            dgid: ibv_gid { raw: gid },
+            flow_label: 0,
+            sgid_index: info.gid_index,
+            // A limit above 1 asks InfiniBand for a router.
+            hop_limit: if info.fabric == Fabric::RoceV2 { 64 } else { 1 },
+            traffic_class: config.traffic_class,
+        };
+        let (sl, port_num) = (config.service_level, info.port);
+        ibv_ah_attr { grh, dlid: lid, sl, is_global: 1, port_num, ..Default::default() }
+    }
+
+    /// Takes the asynchronous events. A queue pair's own trouble also shows in its completions,
+    /// and is dealt with there.
+    pub(super) fn take_events(&self) {
+        let (info, context) = (&self.0.info, self.0.domain.context());
+        while let Some(event) = context.next_event() {
+            match event.kind {
+                IBV_EVENT_DEVICE_FATAL => {
+                    self.fail(failure("the RDMA device failed or was removed: see `dmesg`"));
+                }
+                IBV_EVENT_CQ_ERR | IBV_EVENT_SRQ_ERR => {
+                    self.fail(failure("a queue of the RDMA device failed: see `dmesg`"));
+                }
+                IBV_EVENT_GID_CHANGE | IBV_EVENT_LID_CHANGE | IBV_EVENT_PORT_ACTIVE => {
+                    if self.has_moved() {
+                        self.fail(failure("the RDMA port's address changed: open it again"));
+                    }
+                }
+                IBV_EVENT_PORT_ERR => log::warn!("{}: a port went down", info.device),
+                IBV_EVENT_COMM_EST | IBV_EVENT_QP_LAST_WQE_REACHED => {}
+                kind => log::debug!("{}: asynchronous event {kind}", info.device),
+            }
+        }
+    }
+
+    /// Whether another address has taken the place of ours. None at all is a link that is down.
+    fn has_moved(&self) -> bool {
+        let (info, context) = (&self.0.info, self.0.domain.context());
+        let gid = context.gid(info.port, info.gid_index).unwrap_or_default();
+        let lid = context.port(info.port).map_or(0, |port| port.lid);
+        (gid != [0; 16] && gid != info.gid.octets())
+            || (info.lid != 0 && ![0, info.lid].contains(&lid))
+    }
+}
+
+fn failure(what: &'static str) -> Error {
+    Error::Device { what, code: 0 }
+}

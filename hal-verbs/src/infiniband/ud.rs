@@ -1,0 +1,352 @@
+//! An unreliable-datagram queue pair.
+#![allow(unsafe_code)]
+
+use core::slice;
+use core::time::Duration;
+
+use cambric_hal::{
+    Datagram, DatagramLimits, DatagramSink, Error, Full, Instant, MemorySource, Path, View, Wait,
+};
+use rdma_core_sys::{
+    IBV_QP_PKEY_INDEX, IBV_QP_PORT, IBV_QP_QKEY, IBV_QP_SQ_PSN, IBV_QP_STATE, IBV_QPS_INIT,
+    IBV_QPS_RESET, IBV_QPS_RTR, IBV_QPS_RTS, IBV_QPT_UD, IBV_SEND_INLINE, IBV_SEND_SIGNALED,
+    IBV_WC_GRH, IBV_WC_SUCCESS, IBV_WR_SEND, ibv_qp_attr, ibv_qp_cap, ibv_recv_wr, ibv_send_ud,
+    ibv_send_wr, ibv_wc,
+};
+
+use super::Port;
+use super::completions::Completions;
+use super::discovery::mtu_bytes;
+use super::handles::Handles;
+use super::queues::{Batch, create_pair};
+use super::source::{HEADER_LEN, sender_gid};
+use crate::object::{CompletionChannel, PacketPool, QueuePair};
+
+/// Every Cambric queue pair has this Q_Key, so the device drops other programs' datagrams.
+const Q_KEY: u32 = u32::from_be_bytes(*b"CAM1");
+/// One send in this many asks for a completion.
+const SIGNAL_EVERY: u64 = 16;
+const MAX_INLINE: u32 = 128;
+/// How often a busy poller makes the system call that looks for asynchronous events.
+const EVENT_PERIOD: Duration = Duration::from_millis(100);
+/// How many destinations without a route are remembered until the next poll.
+const MAX_UNREACHABLE: usize = 64;
+
+/// The sizes of a [`Ud`] queue pair.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct UdConfig {
+    /// How many datagrams can wait to be sent: a power of two, at least 32.
+    pub send_depth: u32,
+    /// How many can arrive between two polls.
+    pub receive_depth: u32,
+    /// How many remote ports keep an address handle. It exceeds `send_depth`.
+    pub address_handles: u32,
+}
+
+impl Default for UdConfig {
+    fn default() -> Self {
+        Self { send_depth: 256, receive_depth: 1024, address_handles: 8192 }
+    }
+}
+
+/// A queue pair that sends datagrams of up to the port's MTU to any other on the fabric.
+///
+/// The first send to a RoCE port waits while the kernel finds its neighbour, which takes up to a
+/// second if there is none.
+pub struct Ud {
+    // Declared first, so that the device lets go before its buffers and handles are freed.
+    pair: QueuePair,
+    port: Port,
+    channel: CompletionChannel,
+    max_inline: usize,
+
+    send_buffers: PacketPool,
+    sends: Batch<ibv_send_wr>,
+    send_completions: Completions,
+    handles: Handles,
+    /// Sends batched or posted so far. The next one uses buffer `sent % send_depth`.
+    sent: u64,
+    finished: u64,
+    was_full: bool,
+    unreachable: Vec<Path>,
+
+    receive_buffers: PacketPool,
+    receives: Batch<ibv_recv_wr>,
+    receive_completions: Completions,
+
+    is_broken: bool,
+    next_event_check: Instant,
+}
+
+impl Ud {
+    /// Makes a queue pair on `port`, with buffers from `source`.
+    pub fn new(
+        port: &Port,
+        config: &UdConfig,
+        source: &'static dyn MemorySource,
+    ) -> Result<Self, Error> {
+        let UdConfig { send_depth, receive_depth, address_handles } = *config;
+        if !send_depth.is_power_of_two() || u64::from(send_depth) < 2 * SIGNAL_EVERY {
+            return Err(Error::Invalid("the UD send depth is a power of two, at least 32"));
+        } else if receive_depth == 0 {
+            return Err(Error::Invalid("the UD receive depth is at least 1"));
+        } else if address_handles <= send_depth {
+            return Err(Error::Invalid("there must be more address handles than the send depth"));
+        }
+        let channel = CompletionChannel::new(port.domain().context())?;
+        let send_completions = Completions::new(port, &channel, send_depth)?;
+        let receive_completions = Completions::new(port, &channel, receive_depth)?;
+        let cap = ibv_qp_cap {
+            max_send_wr: send_depth,
+            max_recv_wr: receive_depth,
+            max_send_sge: 1,
+            max_recv_sge: 1,
+            max_inline_data: MAX_INLINE,
+        };
+        let queues = [send_completions.queue(), receive_completions.queue()];
+        let (pair, max_inline) = create_pair(port, IBV_QPT_UD, cap, queues, None)?;
+        // A datagram that overflows its buffer can stop the queue pair, so allow for any MTU.
+        let receive_size = HEADER_LEN + mtu_bytes(port.attributes().max_mtu);
+        let mut ud = Self {
+            pair,
+            port: port.clone(),
+            channel,
+            max_inline,
+            send_buffers: PacketPool::new(port.domain(), source, send_depth, port.info().mtu)?,
+            sends: Batch::new(port),
+            send_completions,
+            handles: Handles::new(address_handles as usize),
+            sent: 0,
+            finished: 0,
+            was_full: false,
+            unreachable: Vec::with_capacity(MAX_UNREACHABLE),
+            receive_buffers: PacketPool::new(port.domain(), source, receive_depth, receive_size)?,
+            receives: Batch::new(port),
+            receive_completions,
+            is_broken: false,
+            next_event_check: Instant::ZERO,
+        };
+        ud.start().map(|()| ud)
+    }
+
+    /// Takes the queue pair from reset to ready, with every receive buffer posted.
+    fn start(&mut self) -> Result<(), Error> {
+        let (port_num, pkey_index) = (self.port.info().port, self.port.partition_index());
+        let state = |qp_state| ibv_qp_attr { qp_state, ..Default::default() };
+        let init = ibv_qp_attr { port_num, pkey_index, qkey: Q_KEY, ..state(IBV_QPS_INIT) };
+        self.pair.modify(init, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY)?;
+        for buffer in 0..self.receive_buffers.count() {
+            self.repost(buffer)?;
+        }
+        self.post_receives()?;
+        self.pair.modify(state(IBV_QPS_RTR), IBV_QP_STATE)?;
+        self.pair.modify(state(IBV_QPS_RTS), IBV_QP_STATE | IBV_QP_SQ_PSN)
+    }
+
+    /// Any error stops a queue pair. A reset keeps its number, and loses only datagrams.
+    #[cold]
+    fn restart(&mut self) -> Result<(), Error> {
+        let reset = ibv_qp_attr { qp_state: IBV_QPS_RESET, ..Default::default() };
+        self.pair.modify(reset, IBV_QP_STATE)?;
+        while self.send_completions.pop().or_else(|| self.receive_completions.pop()).is_some() {}
+        self.sends.clear();
+        self.receives.clear();
+        (self.finished, self.is_broken) = (self.sent, false);
+        self.start()
+    }
+
+    #[cold]
+    fn break_down(&mut self, cause: Error) {
+        if !core::mem::replace(&mut self.is_broken, true) {
+            log::warn!("restarting the datagram queue pair: {cause}");
+        }
+    }
+
+    #[inline]
+    fn succeeded(&mut self, entry: &ibv_wc) -> bool {
+        if entry.status != IBV_WC_SUCCESS {
+            self.break_down(Error::Device { what: "a datagram failed", code: entry.status as i32 });
+        }
+        entry.status == IBV_WC_SUCCESS
+    }
+
+    #[inline]
+    fn repost(&mut self, buffer: u32) -> Result<(), Error> {
+        self.receives.push(self.receive_buffers.sge(buffer, usize::MAX)).wr_id = buffer.into();
+        if self.receives.is_full() { self.post_receives() } else { Ok(()) }
+    }
+
+    #[inline]
+    fn post_receives(&mut self) -> Result<(), Error> {
+        if self.receives.is_empty() {
+            return Ok(());
+        }
+        // SAFETY: the pool outlives the queue pair, and a buffer is read only once it completes.
+        unsafe { self.receives.post(&self.pair) }
+    }
+
+    fn reap_sends(&mut self) {
+        while let Some(entry) = self.send_completions.pop() {
+            if self.succeeded(&entry) {
+                self.finished = entry.wr_id + 1;
+            }
+        }
+    }
+
+    #[inline]
+    fn has_room(&self) -> bool {
+        self.sent - self.finished < self.send_buffers.count().into()
+    }
+
+    #[inline]
+    fn deliver(&mut self, entry: &ibv_wc, sink: &mut impl DatagramSink) {
+        let (buffer, info) = (entry.wr_id as u32, self.port.info());
+        let view = self.receive_buffers.view(buffer).take(entry.byte_len as usize);
+        // SAFETY: the device has finished with the buffer, and gets it back only below.
+        let bytes = unsafe { slice::from_raw_parts(view.start().as_ptr(), view.len()) };
+        if entry.wc_flags & IBV_WC_GRH != 0
+            && let Some((header, datagram)) = bytes.split_first_chunk()
+            && let Some(gid) = sender_gid(header, info.gid)
+        {
+            // On RoCE the field is undefined.
+            let lid = if info.lid == 0 { 0 } else { entry.slid };
+            sink.datagram(&Path::Verbs { gid, lid, qpn: entry.src_qp }, datagram);
+        }
+        self.repost(buffer).unwrap_or_else(|cause| self.break_down(cause));
+    }
+
+    #[cold]
+    fn give_up_on(&mut self, to: &Path, cause: Error) {
+        log::debug!("no route to {to}: {cause}");
+        if self.unreachable.len() < MAX_UNREACHABLE && !self.unreachable.contains(to) {
+            self.unreachable.push(*to);
+        }
+    }
+
+    /// Deals with whatever is not a datagram.
+    #[cold]
+    fn tend(&mut self, now: Instant, sink: &mut impl DatagramSink) {
+        self.unreachable.drain(..).for_each(|path| sink.unreachable(&path));
+        if now >= self.next_event_check {
+            self.next_event_check = now + EVENT_PERIOD;
+            self.port.take_events();
+            // A failed send stops all later ones, however few they are.
+            self.reap_sends();
+        }
+        if self.is_broken && self.port.fault().is_none() {
+            self.restart().unwrap_or_else(|cause| self.port.fail(cause));
+        }
+    }
+}
+
+impl Datagram for Ud {
+    fn path(&self) -> Path {
+        let info = self.port.info();
+        Path::Verbs { gid: info.gid.octets(), lid: info.lid, qpn: self.pair.number() }
+    }
+
+    fn limits(&self) -> DatagramLimits {
+        let depth = self.receive_buffers.count() as usize;
+        let mut limits = DatagramLimits::new("verbs", self.port.info().mtu, depth);
+        limits.checksummed = true;
+        limits
+    }
+
+    fn reaches(&self, path: &Path) -> bool {
+        self.port.reaches(path)
+    }
+
+    #[inline]
+    fn send(&mut self, to: &Path, parts: &[View<'_>]) -> Result<(), Full> {
+        let Path::Verbs { gid, lid, qpn } = *to else {
+            self.give_up_on(to, Error::Invalid("the path is not InfiniBand or RoCE"));
+            return Ok(());
+        };
+        if !self.has_room() {
+            self.flush();
+            self.reap_sends();
+            self.was_full = !self.has_room();
+            if self.was_full {
+                return Err(Full);
+            }
+        }
+        if !self.unreachable.is_empty() && self.unreachable.contains(to) {
+            return Ok(());
+        }
+        let ah = match self.handles.get(&self.port, (gid, lid), (self.sent, self.finished)) {
+            Ok(handle) => handle,
+            Err(cause) => {
+                self.give_up_on(to, cause);
+                return Ok(());
+            }
+        };
+
+        let buffer = self.sent as u32 & (self.send_buffers.count() - 1);
+        let (mut room, mut len) = (self.send_buffers.view_mut(buffer), 0);
+        for &part in parts {
+            len += room.reborrow().skip(len).copy_from(part);
+        }
+        debug_assert_eq!(len, parts.iter().map(|part| part.len()).sum(), "longer than the MTU");
+
+        let request = self.sends.push(self.send_buffers.sge(buffer, len));
+        (request.wr_id, request.opcode) = (self.sent, IBV_WR_SEND);
+        request.wr.ud = ibv_send_ud { ah, remote_qpn: qpn, remote_qkey: Q_KEY };
+        self.sent += 1;
+        let inline = if len <= self.max_inline { IBV_SEND_INLINE } else { 0 };
+        let signal = if self.sent.is_multiple_of(SIGNAL_EVERY) { IBV_SEND_SIGNALED } else { 0 };
+        request.send_flags = inline | signal;
+        if self.sends.is_full() {
+            self.flush();
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn flush(&mut self) {
+        if !self.sends.is_empty() {
+            // SAFETY: a buffer or handle is reused only after `finished` has passed its send.
+            unsafe { self.sends.post(&self.pair) }.unwrap_or_else(|cause| self.break_down(cause));
+        }
+    }
+
+    #[inline]
+    fn poll(&mut self, now: Instant, budget: usize, sink: &mut impl DatagramSink) {
+        self.flush();
+        for _ in 0..budget {
+            let Some(entry) = self.receive_completions.pop() else { break };
+            if self.succeeded(&entry) {
+                self.deliver(&entry, sink);
+            }
+        }
+        self.post_receives().unwrap_or_else(|cause| self.break_down(cause));
+        if self.is_broken || now >= self.next_event_check || !self.unreachable.is_empty() {
+            self.tend(now, sink);
+        }
+    }
+
+    fn prepare_wait(&mut self) -> Wait {
+        self.flush();
+        self.channel.drain();
+        self.port.take_events();
+        if self.port.fault().is_some() {
+            return Wait::FOREVER;
+        }
+        if self.was_full {
+            self.send_completions.arm();
+        }
+        self.reap_sends();
+        let unblocked = self.was_full && self.has_room();
+        self.was_full &= !unblocked;
+        let has_news = self.is_broken || !self.unreachable.is_empty();
+        if self.receive_completions.arm() || unblocked || has_news {
+            Wait::Ready
+        } else {
+            Wait::FOREVER
+        }
+    }
+
+    fn wait_descriptor(&self) -> Option<i32> {
+        Some(self.channel.descriptor())
+    }
+}
