@@ -1,0 +1,141 @@
+//! Decides when packets are written.
+#![allow(unsafe_code)]
+
+use std::mem;
+
+use cambric_hal::{Error, Full, Lent, Sink, Token, View};
+
+use super::peers::Stage;
+use super::poller::{Interest, Source};
+use super::stream::{Ended, Frame, MAX_BULK, MAX_PACKET, Writing};
+use super::{Tcp, failure, open_peer};
+
+/// A payload of this size costs more to copy than its share of a system call.
+const WRITE_THROUGH: usize = 32 << 10;
+/// A batch is written once it is this large, which fills the largest segment.
+const FULL_BATCH: usize = 60 << 10;
+
+impl Tcp {
+    /// The first packet after a poll goes out at once. Those that follow it are a sign of load,
+    /// and wait for the next flush or poll so that they share a segment.
+    #[inline]
+    pub(super) fn send_packet(
+        &mut self,
+        slot: u32,
+        header: &[u8],
+        payload: View<'_>,
+        more: bool,
+    ) -> Result<(), Full> {
+        let len = header.len() + payload.len();
+        assert!(len <= MAX_PACKET, "the packet is longer than the route allows");
+        let peer = open_peer(&mut self.peers, slot).ok_or(Full)?;
+        let was_refused = mem::replace(&mut peer.was_refused, true);
+        if payload.len() >= WRITE_THROUGH
+            && !peer.is_blocked
+            && let Stage::Established(socket) = &peer.stage
+        {
+            let outcome = peer.outbox.write_through(socket, header, payload)?;
+            peer.was_refused = was_refused;
+            self.after_write(slot, outcome);
+            return Ok(());
+        }
+        peer.outbox.push(Frame::Packet { len }, header, payload)?;
+        peer.was_refused = was_refused;
+        if !more && peer.written_at != self.polls || peer.outbox.copied_len() >= FULL_BATCH {
+            self.write(slot);
+        } else {
+            self.batched.insert(slot);
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// As for [`Device::lend`](cambric_hal::Device::lend).
+    pub(super) unsafe fn lend_packet(
+        &mut self,
+        slot: u32,
+        header: &[u8],
+        payload: View<'_>,
+        token: Token,
+    ) -> Result<Lent, Full> {
+        if payload.len() < WRITE_THROUGH {
+            return self.send_packet(slot, header, payload, true).map(|()| Lent::Copied);
+        }
+        assert!(header.len() + payload.len() <= MAX_BULK, "the packet is too long for the route");
+        let peer = open_peer(&mut self.peers, slot).ok_or(Full)?;
+        let has_room = self.tokens_owed < self.finished.capacity();
+        // SAFETY: the token is reported only once the outbox has released it, or has been dropped.
+        if !has_room || unsafe { peer.outbox.lend(header, payload, token) }.is_err() {
+            peer.was_refused = true;
+            return Err(Full);
+        }
+        let mut lent = Lent::Held;
+        if let (Stage::Established(socket), false) = (&peer.stage, peer.is_blocked) {
+            let outcome = peer.outbox.write(socket);
+            if peer.outbox.take_released().is_some() {
+                lent = Lent::Copied;
+            }
+            self.after_write(slot, outcome);
+        }
+        self.tokens_owed += usize::from(lent == Lent::Held);
+        Ok(lent)
+    }
+
+    /// Writes what a slot has queued, unless its socket is known to be full.
+    #[inline]
+    pub(super) fn write(&mut self, slot: u32) {
+        if open_peer(&mut self.peers, slot).is_some_and(|peer| !peer.is_blocked) {
+            self.try_write(slot);
+        }
+    }
+
+    pub(super) fn try_write(&mut self, slot: u32) {
+        if let Some(peer) = open_peer(&mut self.peers, slot)
+            && let Stage::Established(socket) = &peer.stage
+            && (peer.is_blocked || !peer.outbox.is_empty())
+        {
+            let outcome = peer.outbox.write(socket);
+            self.after_write(slot, outcome);
+        }
+    }
+
+    fn after_write(&mut self, slot: u32, outcome: Result<Writing, Ended>) {
+        let Some(peer) = open_peer(&mut self.peers, slot) else { return };
+        peer.written_at = self.polls;
+        self.has_new_room |= outcome == Ok(Writing::Done) && mem::take(&mut peer.was_refused);
+        self.watched.insert(slot);
+        // A socket that has ended counts as full. Its reader reports it, after the last packet.
+        let is_blocked = outcome != Ok(Writing::Done);
+        let has_changed = mem::replace(&mut peer.is_blocked, is_blocked) != is_blocked;
+        if let Some(token) = peer.outbox.take_released() {
+            self.finish(token, Ok(()));
+        }
+        if has_changed {
+            self.listen_to(slot);
+        }
+    }
+
+    /// Has the poller wait for what an established slot needs.
+    pub(super) fn listen_to(&mut self, slot: u32) {
+        if let Some(peer) = open_peer(&mut self.peers, slot)
+            && let Stage::Established(socket) = &peer.stage
+        {
+            let interest = if peer.is_blocked { Interest::InputAndRoom } else { Interest::Input };
+            if let Err(errno) = self.poller.set(socket, Source::Peer(slot), interest) {
+                self.fail(slot, failure(errno));
+            }
+        }
+    }
+
+    pub(super) fn finish(&mut self, token: Token, result: Result<(), Error>) {
+        self.finished.push((token, result)).expect("there is room for every token that is owed");
+    }
+
+    #[inline]
+    pub(super) fn report_tokens(&mut self, sink: &mut impl Sink) {
+        while let Some((token, result)) = self.finished.pop() {
+            self.tokens_owed -= 1;
+            sink.done(token, result);
+        }
+    }
+}

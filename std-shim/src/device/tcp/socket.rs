@@ -1,0 +1,187 @@
+//! The system calls on one TCP socket.
+#![allow(unsafe_code)]
+
+use std::mem::{self, MaybeUninit};
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::time::Duration;
+use std::{io, slice};
+
+use cambric_hal::{View, ViewMut};
+use rustix::io::{Errno, IoSlice, Result};
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
+
+use super::stream::{Ended, Stream};
+use super::unshared::Unshared;
+
+const FLAGS: SocketFlags = SocketFlags::NONBLOCK.union(SocketFlags::CLOEXEC);
+const SYN_SENT: u8 = 2;
+
+/// What the peer's kernel owes us.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Debt {
+    /// Everything is acknowledged.
+    None,
+    /// It has answered everything so far, but has no room for the rest.
+    Deferred,
+    /// It owes an answer, and last gave one this long ago.
+    Due(Duration),
+}
+
+#[derive(Debug)]
+pub(super) struct Socket(Unshared);
+
+impl Socket {
+    fn new(like: IpAddr, traffic_class: u8) -> Result<Self> {
+        let family = if like.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+        let socket =
+            Self(Unshared::new(net::socket_with(family, SocketType::STREAM, FLAGS, None)?));
+        sockopt::set_tcp_nodelay(&socket, true)?;
+        if traffic_class != 0 {
+            sockopt::set_ip_tos(&socket, traffic_class)?;
+            if like.is_ipv6() {
+                sockopt::set_ipv6_tclass(&socket, traffic_class.into())?;
+            }
+        }
+        Ok(socket)
+    }
+
+    /// The sockets that it accepts inherit its options.
+    pub(super) fn listen(at: SocketAddr, traffic_class: u8) -> Result<(Self, SocketAddr)> {
+        let socket = Self::new(at.ip(), traffic_class)?;
+        sockopt::set_socket_reuseaddr(&socket, true)?;
+        if at.is_ipv6() {
+            sockopt::set_ipv6_v6only(&socket, false)?;
+        }
+        net::bind(&socket, &at)?;
+        net::listen(&socket, i32::MAX)?;
+        let bound = net::getsockname(&socket)?.try_into()?;
+        Ok((socket, bound))
+    }
+
+    pub(super) fn accept(&self) -> Result<(Self, SocketAddr)> {
+        let (socket, from) = net::acceptfrom_with(self, FLAGS)?;
+        let from = SocketAddr::try_from(from.ok_or(Errno::CONNABORTED)?)?;
+        Ok((Self(Unshared::new(socket)), (from.ip().to_canonical(), from.port()).into()))
+    }
+
+    /// Starts to connect, from the address `from` unless that is unspecified or cannot reach `to`.
+    pub(super) fn dial(from: IpAddr, to: SocketAddr, traffic_class: u8) -> Result<Self> {
+        let socket = Self::new(to.ip(), traffic_class)?;
+        if !from.is_unspecified() && !from.is_loopback() && from.is_ipv4() == to.is_ipv4() {
+            socket.share_ports();
+            net::bind(&socket, &SocketAddr::new(from, 0))?;
+        }
+        match net::connect(&socket, &to) {
+            Ok(()) | Err(Errno::INPROGRESS | Errno::INTR) => Ok(socket),
+            Err(errno) => Err(errno),
+        }
+    }
+
+    /// Leaves the choice of a port to `connect`, which can use one port for many peers.
+    fn share_ports(&self) {
+        let (option, on) = (libc::IP_BIND_ADDRESS_NO_PORT, &1_i32 as *const i32);
+        // SAFETY: the option is an `int`. A refusal only costs ports.
+        unsafe { libc::setsockopt(self.raw(), libc::IPPROTO_IP, option, on.cast(), 4) };
+    }
+
+    fn raw(&self) -> i32 {
+        self.as_fd().as_raw_fd()
+    }
+
+    /// Writes a record of the greeting, which an empty socket takes whole.
+    pub(super) fn say(&self, record: &[u8]) -> std::result::Result<(), Ended> {
+        let count = self.write([record.into(), View::EMPTY, View::EMPTY])?;
+        if count == record.len() { Ok(()) } else { Err(Ended) }
+    }
+
+    pub(super) fn hear(&self, room: &mut [u8]) -> std::result::Result<usize, Ended> {
+        self.read(room.into(), (&mut [][..]).into())
+    }
+
+    pub(super) fn hurry_acknowledgement(&self) {
+        let _ = sockopt::set_tcp_quickack(self, true);
+    }
+
+    pub(super) fn debt(&self) -> Debt {
+        // SAFETY: the structure is all integers.
+        let mut info: libc::tcp_info = unsafe { mem::zeroed() };
+        let (mut len, mut queued) = (size_of_val(&info) as libc::socklen_t, 0_i32);
+        // SAFETY: the kernel writes at most `len` bytes and one `int`. A failure leaves zeros.
+        unsafe {
+            let info = (&raw mut info).cast();
+            libc::getsockopt(self.raw(), libc::IPPROTO_TCP, libc::TCP_INFO, info, &mut len);
+            libc::ioctl(self.raw(), libc::TIOCOUTQ, &mut queued);
+        }
+        // A receiver whose window is shut answers probes and resends ever more rarely, and may
+        // skip one probe, so only what was sent after its last answer counts against it.
+        let is_resent = info.tcpi_unacked > 0 && info.tcpi_last_data_sent < info.tcpi_last_ack_recv;
+        if info.tcpi_state == SYN_SENT {
+            Debt::Due(Duration::MAX)
+        } else if is_resent || info.tcpi_probes > 1 {
+            Debt::Due(Duration::from_millis(info.tcpi_last_ack_recv.into()))
+        } else if queued > 0 {
+            Debt::Deferred
+        } else {
+            Debt::None
+        }
+    }
+}
+
+#[inline]
+fn moved(outcome: Result<usize>) -> std::result::Result<usize, Ended> {
+    match outcome {
+        Ok(count @ 1..) => Ok(count),
+        Err(Errno::AGAIN | Errno::INTR | Errno::NOBUFS | Errno::NOMEM) => Ok(0),
+        _ => Err(Ended),
+    }
+}
+
+/// The slices made here go only to the kernel, so it does not matter who else uses the bytes.
+impl Stream for Socket {
+    #[inline]
+    fn read(&self, first: ViewMut<'_>, second: ViewMut<'_>) -> std::result::Result<usize, Ended> {
+        if second.is_empty() {
+            let start = first.start().cast::<MaybeUninit<u8>>().as_ptr();
+            // SAFETY: the view is writable.
+            let room = unsafe { slice::from_raw_parts_mut(start, first.len()) };
+            return moved(net::recv(self, room, RecvFlags::empty()).map(|(_, count)| count));
+        }
+        let parts = [first, second].map(|part| libc::iovec {
+            iov_base: part.start().as_ptr().cast(),
+            iov_len: part.len(),
+        });
+        // SAFETY: both views are writable.
+        let count = unsafe { libc::readv(self.raw(), parts.as_ptr(), 2) };
+        let errno = |_| Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO);
+        moved(usize::try_from(count).map_err(errno))
+    }
+
+    #[inline]
+    fn write(&self, parts: [View<'_>; 3]) -> std::result::Result<usize, Ended> {
+        // SAFETY: the views are readable.
+        let parts =
+            parts.map(|part| unsafe { slice::from_raw_parts(part.start().as_ptr(), part.len()) });
+        moved(match parts {
+            [only, [], []] | [[], [], only] => net::send(self, only, SendFlags::NOSIGNAL),
+            _ => {
+                let (parts, control) = (parts.map(IoSlice::new), &mut Default::default());
+                net::sendmsg(self, &parts, control, SendFlags::NOSIGNAL)
+            }
+        })
+    }
+}
+
+impl AsFd for Socket {
+    #[inline]
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl Drop for Socket {
+    /// A child that is about to `exec` still has a copy, so closing alone would not hang up.
+    fn drop(&mut self) {
+        let _ = net::shutdown(&*self, net::Shutdown::Both);
+    }
+}

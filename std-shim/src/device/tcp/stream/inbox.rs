@@ -1,0 +1,180 @@
+//! Cuts a stream into packets.
+
+use cambric_hal::{PeerFault, PeerSlot, Route, Sink, ViewMut};
+
+use super::buffer::Buffer;
+use super::{Ended, Frame, MAX_PACKET, PREFIX, Stream};
+
+const CAPACITY: usize = 256 << 10;
+/// After a bulk packet another is likely. Reading only this far ahead leaves its payload in the
+/// stream, from where it can go straight to its place.
+const AFTER_BULK: usize = 256;
+
+/// Why [`Inbox::receive`] stopped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in super::super) enum Reading {
+    /// The stream had nothing.
+    Idle,
+    /// Everything that had arrived was delivered.
+    Drained,
+    /// The budget ran out.
+    Interrupted,
+}
+
+/// The bulk packet whose payload is arriving.
+#[derive(Clone, Copy, Debug, Default)]
+struct Bulk {
+    header: [u8; Route::MAX_BULK_HEADER],
+    header_len: usize,
+    offset: usize,
+    left: usize,
+}
+
+#[derive(Debug)]
+pub(in super::super) struct Inbox {
+    buffer: Buffer,
+    bulk: Bulk,
+    read_ahead: usize,
+    /// What the end of the stream would mean now.
+    ending: PeerFault,
+}
+
+impl Inbox {
+    /// `early_ending` is the fault if the stream ends before its first frame.
+    pub(in super::super) fn new(early_ending: PeerFault) -> Result<Self, cambric_hal::Error> {
+        let buffer = Buffer::new(CAPACITY)?;
+        Ok(Self { buffer, bulk: Bulk::default(), read_ahead: CAPACITY, ending: early_ending })
+    }
+
+    /// Delivers what has arrived. Each packet, and each read of bulk data, takes one from `budget`.
+    #[inline]
+    pub(in super::super) fn receive(
+        &mut self,
+        stream: &impl Stream,
+        from: PeerSlot,
+        budget: &mut usize,
+        sink: &mut impl Sink,
+    ) -> Result<Reading, PeerFault> {
+        let (first_budget, mut has_read, mut is_dry) = (*budget, false, false);
+        loop {
+            while *budget > 0 && self.deliver(from, sink)? {
+                *budget -= 1;
+            }
+            if *budget == 0 {
+                return Ok(Reading::Interrupted);
+            }
+            if is_dry {
+                let is_idle = !has_read && *budget == first_budget;
+                return Ok(if is_idle { Reading::Idle } else { Reading::Drained });
+            }
+            let outcome = match self.bulk.left {
+                0 => self.read_frames(stream),
+                _ => {
+                    *budget -= usize::from(has_read);
+                    self.read_bulk(stream, from, sink)
+                }
+            };
+            let (count, asked) = outcome.map_err(|Ended| self.ending)?;
+            has_read |= count > 0;
+            is_dry = count < asked;
+        }
+    }
+
+    /// Delivers one thing from the buffer, if it holds a whole one.
+    #[inline]
+    fn deliver(&mut self, from: PeerSlot, sink: &mut impl Sink) -> Result<bool, PeerFault> {
+        if self.bulk.left > 0 {
+            return Ok(self.place_buffered(from, sink));
+        }
+        let Some((prefix, rest)) = self.buffer.bytes().split_first_chunk() else {
+            return Ok(false);
+        };
+        let used = match Frame::parse(*prefix).ok_or(PeerFault::Misbehaved)? {
+            Frame::Packet { len } => {
+                let Some(packet) = rest.get(..len) else { return Ok(false) };
+                // Only foreign peers are ever told to wait.
+                let _ = sink.packet(from, packet.into());
+                self.read_ahead = CAPACITY;
+                len
+            }
+            Frame::Bulk { header_len, len } => {
+                let Some(header) = rest.get(..header_len) else { return Ok(false) };
+                self.bulk = Bulk { header_len, left: len, ..Bulk::default() };
+                self.bulk.header[..header_len].copy_from_slice(header);
+                self.read_ahead = AFTER_BULK;
+                header_len
+            }
+            Frame::Ping => 0,
+            Frame::Goodbye => return Err(PeerFault::Closed),
+        };
+        self.ending = PeerFault::Dead;
+        self.buffer.consume(PREFIX + used);
+        Ok(true)
+    }
+
+    fn place_buffered(&mut self, from: PeerSlot, sink: &mut impl Sink) -> bool {
+        let bytes = &self.buffer.bytes()[..self.bulk.left.min(self.buffer.len())];
+        if bytes.is_empty() {
+            return false;
+        }
+        let count =
+            self.bulk.place(from, bytes.len(), sink, |mut room| room.copy_from(bytes.into()));
+        self.buffer.consume(count);
+        true
+    }
+
+    /// Returns how many bytes came, and how many were asked for.
+    #[inline]
+    fn read_frames(&mut self, stream: &impl Stream) -> Result<(usize, usize), Ended> {
+        let limit = self.read_ahead;
+        let room = self.buffer.room(MAX_PACKET).expect("it holds less than a frame");
+        let asked = room.len().min(limit);
+        let count = stream.read((&mut room[..asked]).into(), (&mut [][..]).into())?;
+        self.buffer.commit(count);
+        if count == asked {
+            self.read_ahead = CAPACITY.min(4 * limit);
+        }
+        Ok((count, asked))
+    }
+
+    /// Reads a payload straight into its place, and the start of the next frame with it.
+    fn read_bulk(
+        &mut self,
+        stream: &impl Stream,
+        from: PeerSlot,
+        sink: &mut impl Sink,
+    ) -> Result<(usize, usize), Ended> {
+        let (left, buffer) = (self.bulk.left, &mut self.buffer);
+        let mut outcome = Ok((0, 1));
+        self.bulk.place(from, left, sink, |room| {
+            let fits = room.len();
+            let beyond = if fits == left { AFTER_BULK } else { 0 };
+            let next = &mut buffer.room(beyond).expect("it is empty")[..beyond];
+            outcome = stream.read(room, next.into()).map(|count| (count, fits + beyond));
+            let count = outcome.map_or(0, |(count, _)| count);
+            buffer.commit(count.saturating_sub(fits));
+            count.min(fits)
+        });
+        outcome
+    }
+}
+
+impl Bulk {
+    /// Offers the sink the next `len` bytes, and moves past those that `fill` wrote.
+    fn place(
+        &mut self,
+        from: PeerSlot,
+        len: usize,
+        sink: &mut impl Sink,
+        fill: impl FnOnce(ViewMut<'_>) -> usize,
+    ) -> usize {
+        let mut count = 0;
+        sink.place(from, &self.header[..self.header_len], self.offset, len, |room| {
+            count = fill(room.take(len));
+            count
+        });
+        self.offset += count;
+        self.left -= count;
+        count
+    }
+}
