@@ -146,6 +146,11 @@ impl<H: Hooks<Handle: Copy>> Mailboxes<H> {
         self.slabs.get(slab).map(|(block, _)| block.pages())
     }
 
+    /// The hooks that it was made with.
+    pub fn hooks(&self) -> &H {
+        &self.slabs.hooks
+    }
+
     /// How many mailboxes are out.
     pub fn in_use(&self) -> u32 {
         self.in_use

@@ -1,6 +1,9 @@
 //! Containers that need no heap. They take their memory from a
 //! [`MemorySource`](cambric_hal::MemorySource) and can be used without the rest of the crate.
 
+pub mod bell;
+pub mod record_ring;
+
 mod arena;
 mod bitmap;
 mod hash;
@@ -8,7 +11,9 @@ mod list;
 mod mailbox;
 mod pool;
 mod regions;
+mod ring;
 mod slab;
+mod sync;
 mod table;
 
 pub use arena::Arena;
@@ -17,5 +22,6 @@ pub use list::{Link, Linked, List, Nodes, Queue, QueueLink, Queued};
 pub use mailbox::{Mailbox, MailboxConfig, Mailboxes};
 pub use pool::{Pool, PoolConfig};
 pub use regions::{Hooks, PageChoice};
+pub use ring::{Consumer, Producer, Ring, SharedProducer};
 pub use slab::{Handle, Slab};
 pub use table::Table;
