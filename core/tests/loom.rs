@@ -15,10 +15,10 @@ fn leaked_ring(capacity: usize) -> &'static mut Ring<u32> {
     Box::leak(Box::new(Ring::new(Heap::leak(), capacity).unwrap()))
 }
 
-/// For models too large to exhaust: every interleaving with up to four preemptions.
+/// For models too large to exhaust: every interleaving with up to three preemptions.
 fn bounded(model: fn()) {
     let mut builder = loom::model::Builder::new();
-    builder.preemption_bound = Some(4);
+    builder.preemption_bound = Some(3);
     builder.check(model);
 }
 

@@ -1,7 +1,10 @@
 //! Memory from the kernel.
 
+pub(crate) mod file;
+pub(crate) mod fork;
+pub(crate) mod shared;
+mod system;
 pub(crate) mod watch;
 
-mod system;
-
+pub use shared::Shared;
 pub use system::System;

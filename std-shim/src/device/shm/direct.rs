@@ -1,0 +1,148 @@
+//! Regions that peers map: ours, which we grant when asked, and theirs, which we ask for.
+
+use cambric_core::storage::Slab;
+use cambric_hal::{Access, Error, Memory, Registration, ViewMut};
+
+use super::Shm;
+use super::config::random;
+use super::message::Message;
+use crate::memory::System;
+use crate::memory::file::MemoryFile;
+use crate::memory::shared::{Export, Import};
+
+/// The low bits of a key are its region's index, here and at the peers. The rest are random.
+const MAX_REGIONS: u32 = 1024;
+/// A region that was not granted is asked for again after this many uses.
+const PATIENCE: u32 = 4096;
+
+#[inline(always)]
+fn index_of(key: u64) -> u32 {
+    key as u32 % MAX_REGIONS
+}
+
+#[derive(Debug)]
+struct Region {
+    key: u64,
+    access: Access,
+    export: Export,
+}
+
+/// Our regions.
+#[derive(Debug)]
+pub(super) struct Exports(Slab<Option<Region>>);
+
+impl Exports {
+    pub(super) fn new() -> Result<Self, Error> {
+        Slab::new(&System, MAX_REGIONS).map(Self)
+    }
+
+    pub(super) fn add(&mut self, memory: Memory) -> Result<Registration, Error> {
+        if memory.remote.is_empty() {
+            return Err(Error::Unsupported("direct mapping of memory that peers may not reach"));
+        }
+        let (export, secret) = (Export::new(memory.start, memory.len)?, random()?);
+        let (handle, place) =
+            self.0.acquire().ok_or(Error::Unsupported("direct mapping of over 1,024 regions"))?;
+        let key = secret - u64::from(index_of(secret)) + u64::from(handle.index());
+        *place = Some(Region { key, access: memory.remote, export });
+        Ok(Registration { local_key: key, remote_key: key, remote_address: 0 })
+    }
+
+    fn get(&mut self, key: u64) -> Option<&mut Region> {
+        self.0.get_mut(self.0.handle(index_of(key))?)?.as_mut().filter(|region| region.key == key)
+    }
+}
+
+#[derive(Debug, Default)]
+struct Entry {
+    key: u64,
+    access: Access,
+    import: Option<Import>,
+    /// Uses until the region is asked for.
+    patience: u32,
+}
+
+/// One peer's regions, by index.
+#[derive(Debug, Default)]
+pub(super) struct Imports(Vec<Entry>);
+
+impl Imports {
+    #[inline(always)]
+    fn has(&self, key: u64, access: Access) -> bool {
+        self.0.get(index_of(key) as usize).is_some_and(|entry| {
+            let live = entry.import.as_ref().is_some_and(|import| !import.is_revoked());
+            entry.key == key && entry.access.contains(access) && live
+        })
+    }
+
+    #[inline(always)]
+    fn view(&mut self, key: u64) -> Option<ViewMut<'_>> {
+        Some(self.0.get_mut(index_of(key) as usize)?.import.as_mut()?.view())
+    }
+
+    /// Notes a use of a region that is not mapped for it. True if it is time to ask the peer.
+    fn miss(&mut self, key: u64) -> bool {
+        let index = index_of(key) as usize;
+        self.0.resize_with(self.0.len().max(index + 1), Entry::default);
+        let entry = &mut self.0[index];
+        entry.import.take_if(|import| import.is_revoked());
+        if entry.import.is_some() {
+            // The key or the access is wrong.
+            return false;
+        }
+        let due = entry.key != key || entry.patience == 0;
+        (entry.key, entry.patience) = (key, if due { PATIENCE } else { entry.patience - 1 });
+        due
+    }
+
+    /// Takes a grant or a revocation of a region that was asked for.
+    pub(super) fn update(&mut self, message: Message, file: Option<MemoryFile>) {
+        let (Message::Grant { key, .. } | Message::Revocation { key }) = message else { return };
+        let entry = self.0.get_mut(index_of(key) as usize).filter(|entry| entry.key == key);
+        let Some(entry) = entry else { return };
+        entry.import = None;
+        if let (Message::Grant { offset, len, access, .. }, Some(file)) = (message, file) {
+            (entry.import, entry.access) = (Import::new(&file, offset, len), access);
+        }
+    }
+}
+
+impl Shm {
+    #[inline(always)]
+    pub(super) fn import(&mut self, slot: u32, key: u64, access: Access) -> Option<ViewMut<'_>> {
+        if self.channels.get(slot)?.imports.has(key, access) {
+            return self.channels.get_mut(slot)?.imports.view(key);
+        }
+        self.fetch(slot, key);
+        None
+    }
+
+    #[cold]
+    fn fetch(&mut self, slot: u32, key: u64) {
+        if let Some(channel) = self.channels.get_mut(slot)
+            && channel.inbox.is_some()
+            && self.connections[channel.connection].greeted
+            && channel.imports.miss(key)
+        {
+            self.connections[channel.connection].socket.tell(Message::Fetch { key });
+            self.schedule.stir();
+        }
+    }
+
+    pub(super) fn grant(&mut self, id: u32, key: u64) {
+        let Some(Region { access, export, .. }) = self.exports.get(key) else { return };
+        let (offset, len, access) = (export.offset as u64, export.len as u64, *access);
+        let connection = &mut self.connections[id];
+        let grant = Message::Grant { key, offset, len, access };
+        connection.granted |= connection.socket.send_with(grant, export.hand_out()).is_ok();
+    }
+
+    pub(super) fn revoke(&mut self, key: u64) {
+        if self.exports.get(key).is_some() {
+            self.exports.0.remove(index_of(key));
+            for (_, connection) in self.connections.iter().filter(|(_, other)| other.granted) {
+                connection.socket.tell(Message::Revocation { key });
+            }
+        }
+    }
+}

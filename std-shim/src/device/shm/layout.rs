@@ -1,0 +1,284 @@
+//! Version 1 of the shared-memory layout, and every access to it.
+//!
+//! An endpoint has one memory file: its bell, its pool of chunks, and a mailbox for each peer. A
+//! mailbox holds the ring *to* that peer and our own words about the ring *from* it. So only the
+//! bell is ever written by others, and peers map the rest read-only.
+#![allow(unsafe_code)]
+
+use std::ptr::NonNull;
+use std::sync::atomic::AtomicU32;
+
+use cambric_core::storage::bell::Bell;
+use cambric_core::storage::record_ring::{BODY, LINE, Lines, Record};
+use cambric_core::storage::{Hooks, Mailbox, MailboxConfig, Mailboxes};
+use cambric_hal::{Block, Error, Route, View, ViewMut};
+use rustix::io::Errno;
+
+use crate::memory::System;
+use crate::memory::file::{Mapping, MemoryFile, os_error};
+use crate::memory::fork::unguard_mapping;
+
+pub(super) const VERSION: u16 = 1;
+pub(super) const MAX_PEERS: u32 = 1 << 18;
+pub(super) const MAX_PACKET: usize = (16 << 10) + Route::MAX_HEADER;
+pub(super) const RING_LINES: u32 = 512;
+pub(super) const CHUNKS: u32 = 63;
+/// An odd number of lines, so that short packets in many chunks spread over the cache's sets.
+pub(super) const CHUNK: usize = MAX_PACKET + 2 * LINE;
+
+/// The bell and the pool are multiples of every page size.
+const BELL: usize = 64 << 10;
+const POOL: usize = (CHUNKS as usize * CHUNK).next_multiple_of(64 << 10);
+const MAILBOXES_PER_SLAB: u32 = 16;
+
+/// A word that shares its cache line, and the one fetched with it, with no other.
+#[repr(C, align(128))]
+pub(super) struct Word(pub(super) AtomicU32);
+
+#[repr(C)]
+struct BellLayout {
+    summary: AtomicU32,
+    asleep: AtomicU32,
+    words: [AtomicU32; (MAX_PEERS / u32::BITS) as usize],
+}
+
+/// What follows the ring in a mailbox.
+#[repr(C)]
+pub(super) struct Control {
+    /// How far the owner has read the peer's ring.
+    pub(super) consumed: Word,
+    /// The owner's latest request to be rung.
+    pub(super) request: Word,
+    /// Set when the owner hangs up on purpose.
+    pub(super) closed: Word,
+}
+
+const RING: usize = RING_LINES as usize * LINE;
+const MAILBOX: usize = RING + size_of::<Control>();
+const _: () = assert!(size_of::<BellLayout>() <= BELL && BODY + MAX_PACKET <= RING);
+
+#[inline(always)]
+fn bell_in(mapping: &Mapping) -> Bell<'_> {
+    // SAFETY: callers pass a writable mapping of a bell, which holds only atomics.
+    let bell = unsafe { mapping.start().cast::<BellLayout>().as_ref() };
+    Bell { summary: &bell.summary, asleep: &bell.asleep, words: &bell.words }
+}
+
+/// A mailbox that stays mapped for as long as this exists.
+#[derive(Debug)]
+pub(super) struct Post(NonNull<u8>);
+
+// SAFETY: a mapping belongs to the process, not to a thread.
+unsafe impl Send for Post {}
+
+impl Post {
+    #[inline(always)]
+    pub(super) fn control(&self) -> &Control {
+        // SAFETY: the words follow the ring. In a peer's mailbox they are only loaded.
+        unsafe { self.0.add(RING).cast().as_ref() }
+    }
+
+    #[inline(always)]
+    fn line(&self, line: u32) -> NonNull<u8> {
+        // SAFETY: the remainder keeps the line inside the ring.
+        unsafe { self.0.add((line % RING_LINES) as usize * LINE) }
+    }
+
+    /// The start of a record's bytes, if `len` of them fit.
+    #[inline(always)]
+    fn body(&self, line: u32, len: usize) -> NonNull<u8> {
+        assert!(len <= LINE - BODY || len <= RING - BODY - (line % RING_LINES) as usize * LINE);
+        // SAFETY: the body starts inside the line.
+        unsafe { self.line(line).add(BODY) }
+    }
+}
+
+impl Lines for Post {
+    #[inline(always)]
+    fn count(&self) -> u32 {
+        RING_LINES
+    }
+
+    #[inline(always)]
+    fn stamp(&self, line: u32) -> &AtomicU32 {
+        // SAFETY: a line is mapped and aligned. In a peer's mailbox a stamp is only loaded.
+        unsafe { self.line(line).cast().as_ref() }
+    }
+}
+
+/// Our mailbox for one peer. It must be dropped before the [`Segment`] that made it.
+#[derive(Debug)]
+pub(super) struct Outbox {
+    pub(super) post: Post,
+}
+
+impl Outbox {
+    #[inline(always)]
+    pub(super) fn body(&mut self, line: u32, len: usize) -> ViewMut<'_> {
+        // SAFETY: the bytes are inside our writable ring.
+        unsafe { ViewMut::from_raw(self.post.body(line, len), len) }
+    }
+}
+
+/// What we map of a peer's file.
+#[derive(Debug)]
+pub(super) struct Inbox {
+    pub(super) post: Post,
+    /// Our number in the peer's bell.
+    pub(super) number: u32,
+    pool: Mapping,
+    bell: Mapping,
+    _mailbox: Mapping,
+}
+
+impl Inbox {
+    pub(super) fn map(file: &MemoryFile, offset: u64, number: u32) -> Result<Self, Errno> {
+        let mailbox = file.map(offset.try_into().map_err(|_| Errno::INVAL)?, MAILBOX, false)?;
+        let (bell, pool) = (file.map(0, BELL, true)?, file.map(BELL, POOL, false)?);
+        Ok(Self { post: Post(mailbox.start()), number, pool, bell, _mailbox: mailbox })
+    }
+
+    pub(super) fn bell(&self) -> Bell<'_> {
+        bell_in(&self.bell)
+    }
+
+    /// The packet that a record holds or, if it is marked, points to in the peer's pool.
+    #[inline(always)]
+    pub(super) fn packet(&self, record: Record) -> Option<View<'_>> {
+        // SAFETY: the bytes are inside the peer's ring.
+        let mut body =
+            unsafe { View::from_raw(self.post.body(record.line, record.len), record.len) };
+        if !record.marked {
+            return Some(body);
+        }
+        let Pointer { offset, len } = Pointer::from_bytes(body.read()?);
+        // SAFETY: the whole pool is mapped.
+        let packet = unsafe { View::from_raw(self.pool.start(), POOL) }.skip(offset).take(len);
+        (packet.len() == len && len <= MAX_PACKET).then_some(packet)
+    }
+}
+
+/// The body of a marked record: where a packet lies in its sender's pool.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Pointer {
+    pub(super) offset: usize,
+    pub(super) len: usize,
+}
+
+impl Pointer {
+    pub(super) const LEN: usize = 8;
+
+    pub(super) fn to_bytes(self) -> [u8; Self::LEN] {
+        (self.offset as u64 | (self.len as u64) << 32).to_le_bytes()
+    }
+
+    #[inline(always)]
+    fn from_bytes(bytes: [u8; Self::LEN]) -> Self {
+        let both = u64::from_le_bytes(bytes);
+        Self { offset: both as u32 as usize, len: (both >> 32) as usize }
+    }
+}
+
+/// Registers a slab of mailboxes by putting the next part of the file behind it.
+#[derive(Debug)]
+struct Backing {
+    file: MemoryFile,
+    len: usize,
+}
+
+impl Hooks for Backing {
+    /// The slab's offset in the file.
+    type Handle = usize;
+
+    fn added(&mut self, slab: &Block) -> Result<usize, Error> {
+        let offset = self.len;
+        let failed = |errno| os_error("cannot add shared memory for a peer", errno);
+        self.file.grow(offset + slab.size()).map_err(failed)?;
+        // SAFETY: a block of `System` is whole pages of its own, and `released` unguards them.
+        unsafe { self.file.map_over(slab.start(), offset, slab.size()) }.map_err(failed)?;
+        self.len += slab.size();
+        Ok(offset)
+    }
+
+    fn released(&mut self, slab: &Block, _: usize) {
+        unguard_mapping(slab.start());
+    }
+}
+
+/// The place of a mailbox in our file.
+#[derive(Debug)]
+pub(super) struct Place(Mailbox<usize>);
+
+impl Place {
+    pub(super) fn offset(&self) -> usize {
+        self.0.handle() + self.0.offset()
+    }
+}
+
+/// Our own file.
+#[derive(Debug)]
+pub(super) struct Segment {
+    /// The bell and the pool.
+    front: Mapping,
+    mailboxes: Mailboxes<Backing>,
+}
+
+impl Segment {
+    pub(super) fn new(max_mailboxes: u32) -> Result<Self, Error> {
+        let failed = |errno| os_error("cannot create shared memory", errno);
+        let file = MemoryFile::new(c"cambric", BELL + POOL).map_err(failed)?;
+        let front = file.map(0, BELL + POOL, true).map_err(failed)?;
+        let slabs = max_mailboxes.div_ceil(MAILBOXES_PER_SLAB);
+        let config = MailboxConfig::new(mailbox_stride(), MAILBOXES_PER_SLAB, slabs);
+        let mailboxes = Mailboxes::new(&System, config, Backing { file, len: BELL + POOL })?;
+        Ok(Self { front, mailboxes })
+    }
+
+    pub(super) fn file(&self) -> &MemoryFile {
+        &self.mailboxes.hooks().file
+    }
+
+    #[inline(always)]
+    pub(super) fn bell(&self) -> Bell<'_> {
+        bell_in(&self.front)
+    }
+
+    #[inline]
+    pub(super) fn pool(&mut self) -> ViewMut<'_> {
+        // SAFETY: the pool follows the bell in a writable mapping.
+        unsafe { ViewMut::from_raw(self.front.start().add(BELL), POOL) }
+    }
+
+    /// A zeroed mailbox.
+    pub(super) fn allocate(&mut self) -> Result<(Place, Outbox), Error> {
+        let mailbox = self.mailboxes.allocate()?;
+        let start = self.mailboxes.start(&mailbox).expect("the mailbox is ours");
+        Ok((Place(mailbox), Outbox { post: Post(start) }))
+    }
+
+    /// Frees a mailbox that its peer no longer reads. One that cannot be zeroed stays taken.
+    pub(super) fn free(&mut self, place: Place) {
+        if self.file().erase(place.offset(), mailbox_stride()).is_ok() {
+            self.mailboxes.free(place.0).expect("a place is freed once");
+        }
+    }
+}
+
+fn mailbox_stride() -> usize {
+    MAILBOX.next_multiple_of(rustix::param::page_size())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::mem::offset_of;
+
+    use super::*;
+
+    #[test]
+    fn the_version_1_layout_is_fixed() {
+        assert_eq!((VERSION, BELL, POOL, RING, MAX_PACKET), (1, 65536, 1_114_112, 32768, 16576));
+        assert_eq!([offset_of!(BellLayout, asleep), offset_of!(BellLayout, words)], [4, 8]);
+        assert_eq!([offset_of!(Control, request), offset_of!(Control, closed)], [128, 256]);
+        assert_eq!(Pointer { offset: 0x0201, len: 0x0403 }.to_bytes(), [1, 2, 0, 0, 3, 4, 0, 0]);
+    }
+}

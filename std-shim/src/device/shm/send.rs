@@ -1,0 +1,125 @@
+//! The way out: short packets in the peer's ring, long ones in chunks of the pool.
+
+use cambric_core::storage::record_ring::{BODY, LINE};
+use cambric_hal::{Full, View};
+
+use super::Shm;
+use super::channel::{Channel, fill};
+use super::layout::{CHUNK, CHUNKS, MAX_PACKET, Pointer};
+use super::message::Message;
+
+/// Longer packets would soon fill the ring, so they use it only when the pool is exhausted.
+const RING_PACKET: usize = 576;
+
+impl Shm {
+    /// A packet that fits one line, to a peer that has room and is watching, stays in here.
+    #[inline(always)]
+    pub(super) fn send_packet(
+        &mut self,
+        slot: u32,
+        header: &[u8],
+        payload: View<'_>,
+    ) -> Result<(), Full> {
+        if header.len() + payload.len() <= LINE - BODY
+            && let Some(channel) = self.channels.get_mut(slot)
+            && channel.inbox.is_some()
+            && channel.write(header, payload, false)
+        {
+            if channel.owes_ring() {
+                self.ring(slot);
+            }
+            return Ok(());
+        }
+        self.send_any(slot, header, payload)
+    }
+
+    #[inline(never)]
+    fn send_any(&mut self, slot: u32, header: &[u8], payload: View<'_>) -> Result<(), Full> {
+        assert!(
+            header.len() + payload.len() <= MAX_PACKET,
+            "a packet is longer than its route allows"
+        );
+        let sent = self.try_send(slot, header, payload) || {
+            self.find_room(slot);
+            self.try_send(slot, header, payload) || self.fall_back(slot, header, payload)
+        };
+        // Even a refusal may have left the peer a record that says to skip.
+        self.announce(slot);
+        if sent { Ok(()) } else { Err(Full) }
+    }
+
+    #[inline(always)]
+    fn try_send(&mut self, slot: u32, header: &[u8], payload: View<'_>) -> bool {
+        let Some(channel) = self.channels.get_mut(slot) else { return false };
+        let len = header.len() + payload.len();
+        if len <= RING_PACKET {
+            return channel.write(header, payload, false);
+        }
+        if channel.writer.reserve(&channel.outbox.post, Pointer::LEN).is_none() {
+            return false;
+        }
+        let record = channel.writer.position();
+        let Some(chunk) = self.chunks.take(slot, record, &mut channel.held) else { return false };
+        // The payload starts on a line, whatever the header's length.
+        let offset = chunk as usize * CHUNK + header.len().wrapping_neg() % LINE;
+        fill(self.segment.pool().skip(offset).take(len), header, payload);
+        channel.write(&Pointer { offset, len }.to_bytes(), View::EMPTY, true)
+    }
+
+    /// Learns what the peer has read and, if that frees no chunk, what the others have.
+    fn find_room(&mut self, slot: u32) {
+        self.reclaim(slot);
+        if self.chunks.is_exhausted() {
+            let mut last = slot;
+            for chunk in 0..CHUNKS {
+                let holder = self.chunks.holder(chunk);
+                if std::mem::replace(&mut last, holder) != holder {
+                    self.reclaim(holder);
+                }
+            }
+        }
+    }
+
+    fn reclaim(&mut self, slot: u32) {
+        if let Some(channel) = self.channels.get_mut(slot) {
+            channel.refresh();
+            self.chunks.reclaim(&mut channel.held, &channel.writer);
+        }
+    }
+
+    /// A peer that holds no chunk can always use its own ring, so no other peer can starve it.
+    /// Any other refusal ends when this peer reads.
+    fn fall_back(&mut self, slot: u32, header: &[u8], payload: View<'_>) -> bool {
+        let Some(channel) = self.channels.get_mut(slot) else { return false };
+        if channel.held.is_empty() && channel.write(header, payload, false) {
+            return true;
+        }
+        if channel.refused_at.replace(channel.writer.read_up_to()).is_none() {
+            // Any request that the peer has does not mention room.
+            self.watch(slot);
+        }
+        false
+    }
+
+    fn announce(&mut self, slot: u32) {
+        let Some(channel) = self.channels.get_mut(slot) else { return };
+        if channel.inbox.is_none() {
+            // The peer may have answered our dial, and since gone to sleep.
+            let connection = channel.connection;
+            self.listen_to(connection);
+        }
+        if self.channels.get_mut(slot).is_some_and(Channel::owes_ring) {
+            self.ring(slot);
+        }
+    }
+
+    /// Answers the peer's request: rings its bell, and wakes it if it sleeps.
+    #[cold]
+    pub(super) fn ring(&mut self, slot: u32) {
+        if let Some(Channel { inbox: Some(inbox), connection, .. }) = self.channels.get(slot)
+            && inbox.bell().ring(inbox.number)
+        {
+            self.connections[*connection].socket.tell(Message::Wake);
+        }
+    }
+}

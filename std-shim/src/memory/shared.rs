@@ -1,0 +1,215 @@
+//! Memory that peers on this host may map and reach directly.
+//!
+//! Each allocation is one memory file: a header, then the bytes. A mapping cannot be taken back,
+//! so revoking raises a flag in the header and moves the owner to a fresh file.
+#![allow(unsafe_code)]
+
+use std::alloc::Layout;
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+
+use cambric_hal::{Error, MemorySource, Pages, ViewMut};
+use rustix::io::Errno;
+use rustix::mm::{self, MremapFlags};
+
+use super::System;
+use super::file::{Mapping, MemoryFile, os_error};
+
+/// The header's size: a multiple of every page size. Its first byte is 1 once revoked.
+const HEADER: usize = 64 << 10;
+
+static ALLOCATIONS: Mutex<Vec<Weak<Allocation>>> = Mutex::new(Vec::new());
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Zeroed, page-aligned memory that opts in to direct mapping.
+///
+/// Peers on this host read and write a region inside it with plain loads and stores, without the
+/// owner polling. They must be trusted: a peer that is given the region maps the whole allocation.
+///
+/// One region at a time is reached directly; further ones use packets. When that region is
+/// revoked, the whole allocation is copied to fresh pages at the same address, so no other thread
+/// may write to it during that call. A forked child sees zeros. It takes one file descriptor.
+#[derive(Debug)]
+pub struct Shared(Arc<Allocation>);
+
+#[derive(Debug)]
+struct Allocation {
+    mapping: Mapping,
+    /// The file behind the mapping, unless an [`Export`] has it or there was none to move to.
+    file: Mutex<Option<MemoryFile>>,
+}
+
+#[expect(clippy::len_without_is_empty, reason = "it is never empty")]
+impl Shared {
+    /// Allocates `len` bytes, which take memory only once they are touched.
+    pub fn new(len: usize) -> Result<Self, Error> {
+        if len == 0 {
+            return Err(Error::Invalid("shared memory must not be empty"));
+        }
+        if len > isize::MAX as usize - HEADER {
+            return Err(Error::NoMemory { needed: len });
+        }
+        let failed = |errno| match errno {
+            Errno::NOMEM => Error::NoMemory { needed: len },
+            _ => os_error("cannot create shared memory", errno),
+        };
+        let file = new_file(len).map_err(failed)?;
+        let mapping = file.map(HEADER, len, true).map_err(failed)?;
+        let allocation = Arc::new(Allocation { mapping, file: Mutex::new(Some(file)) });
+        let mut all = lock(&ALLOCATIONS);
+        all.retain(|other| other.strong_count() > 0);
+        all.push(Arc::downgrade(&allocation));
+        Ok(Self(allocation))
+    }
+
+    /// The first byte. It never moves.
+    pub fn start(&self) -> NonNull<u8> {
+        self.0.mapping.start()
+    }
+
+    /// The number of bytes.
+    pub fn len(&self) -> usize {
+        self.0.mapping.len()
+    }
+}
+
+fn new_file(len: usize) -> Result<MemoryFile, Errno> {
+    MemoryFile::new(c"cambric-shared", HEADER + len)
+}
+
+impl Allocation {
+    /// Copies the bytes to a fresh file, and maps that in their place.
+    fn move_to_file(&self) -> Result<MemoryFile, Errno> {
+        let (start, len) = (self.mapping.start(), self.mapping.len());
+        let file = new_file(len)?;
+        let copy = file.map(HEADER, len, true)?;
+        // SAFETY: both mappings hold `len` bytes, and ours unguards its pages when it is dropped.
+        unsafe {
+            copy.start().copy_from_nonoverlapping(start, len);
+            file.map_over(start, HEADER, len)?;
+        }
+        Ok(file)
+    }
+
+    /// The same with private pages, which need no descriptor.
+    fn move_to_private_pages(&self) -> Option<()> {
+        let (start, len) = (self.mapping.start(), self.mapping.len());
+        let layout = Layout::array::<u8>(len).ok()?;
+        let copy = System.allocate(layout, Pages::Base).ok()?;
+        // SAFETY: the block holds `len` bytes, and is either moved over our own pages or released.
+        unsafe {
+            copy.copy_from_nonoverlapping(start, len);
+            let (from, to) = (copy.as_ptr().cast(), start.as_ptr().cast());
+            let moved = mm::mremap_fixed(from, len, len, MremapFlags::MAYMOVE, to);
+            moved.map(drop).map_err(|_| System.release(copy, layout, Pages::Base)).ok()
+        }
+    }
+}
+
+/// The right to hand a range of a [`Shared`] to peers. Dropping it revokes their mappings.
+#[derive(Debug)]
+pub(crate) struct Export {
+    allocation: Arc<Allocation>,
+    file: Option<MemoryFile>,
+    handed_out: bool,
+    /// Where the range lies in the allocation.
+    pub(crate) offset: usize,
+    pub(crate) len: usize,
+}
+
+impl Export {
+    pub(crate) fn new(start: NonNull<u8>, len: usize) -> Result<Self, Error> {
+        let found = lock(&ALLOCATIONS).iter().filter_map(Weak::upgrade).find_map(|allocation| {
+            let offset = start.addr().get().checked_sub(allocation.mapping.start().addr().get())?;
+            (offset.checked_add(len)? <= allocation.mapping.len()).then_some((allocation, offset))
+        });
+        let (allocation, offset) =
+            found.ok_or(Error::Unsupported("direct mapping of memory that is not `Shared`"))?;
+        let file = lock(&allocation.file).take();
+        if file.is_none() {
+            return Err(Error::Unsupported("direct mapping of two regions in one `Shared`"));
+        }
+        Ok(Self { allocation, file, handed_out: false, offset, len })
+    }
+
+    /// The file, to be sent to a peer.
+    pub(crate) fn hand_out(&mut self) -> Option<&MemoryFile> {
+        self.handed_out = true;
+        self.file.as_ref()
+    }
+}
+
+impl Drop for Export {
+    fn drop(&mut self) {
+        let mut file = self.file.take();
+        if let Some(old) = file.take_if(|_| self.handed_out) {
+            // A failure leaves peers with the old pages, which can no longer harm us.
+            let _ = rustix::io::pwrite(&old, &[1], 0);
+            drop(old);
+            file = self.allocation.move_to_file().ok();
+            if file.is_none() && self.allocation.move_to_private_pages().is_none() {
+                log::error!("no memory to move a revoked region to: its peers still map it");
+            }
+        }
+        *lock(&self.allocation.file) = file;
+    }
+}
+
+/// A range of a peer's [`Shared`], mapped here.
+#[derive(Debug)]
+pub(crate) struct Import {
+    /// From the header to the end of the range.
+    mapping: Mapping,
+    /// Where the range starts in the mapping.
+    first: usize,
+}
+
+impl Import {
+    pub(crate) fn new(file: &MemoryFile, offset: u64, len: u64) -> Option<Self> {
+        let first = HEADER.checked_add(offset.try_into().ok()?)?;
+        let mapping = file.map(0, first.checked_add(len.try_into().ok()?)?, true).ok()?;
+        Some(Self { mapping, first })
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_revoked(&self) -> bool {
+        // SAFETY: the header is mapped, and this process never writes to it.
+        unsafe { AtomicU8::from_ptr(self.mapping.start().as_ptr()) }.load(Ordering::Acquire) != 0
+    }
+
+    #[inline(always)]
+    pub(crate) fn view(&mut self) -> ViewMut<'_> {
+        let len = self.mapping.len() - self.first;
+        // SAFETY: the range is the end of a writable mapping, to which no reference is ever made.
+        unsafe { ViewMut::from_raw(self.mapping.start().add(self.first), len) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn impossible_sizes_are_errors() {
+        assert!(matches!(Shared::new(0), Err(Error::Invalid(_))));
+        for needed in [isize::MAX as usize / 2, usize::MAX] {
+            assert_eq!(Shared::new(needed).unwrap_err(), Error::NoMemory { needed });
+        }
+    }
+
+    #[test]
+    fn without_a_descriptor_to_spare_the_owner_moves_to_private_pages() {
+        let shared = Shared::new(5000).unwrap();
+        let mut export = Export::new(shared.start(), 5000).unwrap();
+        let mut import = Import::new(export.hand_out().unwrap(), 4999, 1).unwrap();
+        import.view().copy_from([7].as_slice().into());
+        shared.0.move_to_private_pages().unwrap();
+        import.view().copy_from([8].as_slice().into());
+        // SAFETY: the byte is inside the allocation.
+        assert_eq!(unsafe { shared.start().add(4999).read() }, 7);
+    }
+}
