@@ -4,3 +4,4 @@ pub mod rdma;
 pub mod shm;
 pub mod tcp;
 pub mod udp;
+pub(crate) mod unshared;

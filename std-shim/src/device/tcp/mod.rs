@@ -18,7 +18,6 @@ mod socket;
 mod stream;
 #[cfg(test)]
 mod tests;
-pub(crate) mod unshared;
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;

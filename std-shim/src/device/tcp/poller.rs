@@ -8,7 +8,7 @@ use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::{Errno, Result};
 
 use super::socket::Socket;
-use super::unshared::Unshared;
+use crate::device::unshared::Unshared;
 
 /// Whose socket an event is for. An event may outlive the socket, so it is only ever a hint.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

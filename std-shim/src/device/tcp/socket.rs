@@ -12,7 +12,7 @@ use rustix::io::{Errno, IoSlice, Result};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
 
 use super::stream::{Ended, Stream};
-use super::unshared::Unshared;
+use crate::device::unshared::Unshared;
 
 const FLAGS: SocketFlags = SocketFlags::NONBLOCK.union(SocketFlags::CLOEXEC);
 const SYN_SENT: u8 = 2;
