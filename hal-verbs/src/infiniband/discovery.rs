@@ -151,7 +151,7 @@ pub fn ports() -> Result<Vec<PortInfo>, Error> {
     if found.is_empty() { Err(failure) } else { Ok(found) }
 }
 
-fn list_ports(context: &Context, found: &mut Vec<PortInfo>) -> Result<(), Error> {
+pub(super) fn list_ports(context: &Context, found: &mut Vec<PortInfo>) -> Result<(), Error> {
     for port in 1..=context.attributes()?.phys_port_cnt {
         let attributes = context.port(port)?;
         // An address handle has eight bits for the index.

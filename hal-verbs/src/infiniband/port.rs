@@ -1,5 +1,6 @@
 //! An open port: what its queue pairs share.
 
+use core::sync::atomic::{AtomicU8, Ordering};
 use std::os::fd::RawFd;
 use std::sync::{Arc, OnceLock};
 
@@ -10,6 +11,7 @@ use rdma_core_sys::{
     IBV_EVENT_SRQ_ERR, ibv_ah_attr, ibv_device_attr, ibv_gid, ibv_global_route, ibv_port_attr,
 };
 
+use super::discovery::list_ports;
 use super::{Fabric, PortChoice, PortInfo, ports};
 use crate::object::{DeviceList, ProtectionDomain};
 
@@ -33,6 +35,8 @@ pub struct Port(Arc<Shared>);
 
 struct Shared {
     info: PortInfo,
+    /// Where the GID is now. An address that is removed and added again may come back elsewhere.
+    gid_index: AtomicU8,
     config: PortConfig,
     device: ibv_device_attr,
     attributes: ibv_port_attr,
@@ -56,6 +60,7 @@ impl Port {
         }
         log::debug!("opened {info}");
         Ok(Self(Arc::new(Shared {
+            gid_index: info.gid_index.into(),
             info,
             config: config.clone(),
             device: context.attributes()?,
@@ -110,6 +115,10 @@ impl Port {
         &self.0.attributes
     }
 
+    pub(super) fn gid_index(&self) -> u8 {
+        self.0.gid_index.load(Ordering::Relaxed)
+    }
+
     pub(super) fn partition_index(&self) -> u16 {
         self.0.config.partition_index
     }
@@ -121,7 +130,7 @@ impl Port {
         let grh = ibv_global_route {
             dgid: ibv_gid { raw: gid },
             flow_label: 0,
-            sgid_index: info.gid_index,
+            sgid_index: self.gid_index(),
             // A limit above 1 asks InfiniBand for a router.
             hop_limit: if info.fabric == Fabric::RoceV2 { 64 } else { 1 },
             traffic_class: config.traffic_class,
@@ -143,9 +152,7 @@ impl Port {
                     self.fail(failure("a queue of the RDMA device failed: see `dmesg`"));
                 }
                 IBV_EVENT_GID_CHANGE | IBV_EVENT_LID_CHANGE | IBV_EVENT_PORT_ACTIVE => {
-                    if self.has_moved() {
-                        self.fail(failure("the RDMA port's address changed: open it again"));
-                    }
+                    self.follow_address();
                 }
                 IBV_EVENT_PORT_ERR => log::warn!("{}: a port went down", info.device),
                 IBV_EVENT_COMM_EST | IBV_EVENT_QP_LAST_WQE_REACHED => {}
@@ -154,13 +161,22 @@ impl Port {
         }
     }
 
-    /// Whether another address has taken the place of ours. None at all is a link that is down.
-    fn has_moved(&self) -> bool {
-        let (info, context) = (&self.0.info, self.0.domain.context());
-        let gid = context.gid(info.port, info.gid_index).unwrap_or_default();
-        let lid = context.port(info.port).map_or(0, |port| port.lid);
-        (gid != [0; 16] && gid != info.gid.octets())
-            || (info.lid != 0 && ![0, info.lid].contains(&lid))
+    /// Finds our address again. If it has gone it may return, but not if another has its place.
+    fn follow_address(&self) {
+        let (ours, index, mut all) = (&self.0.info, &self.0.gid_index, Vec::new());
+        let _ = list_ports(self.0.domain.context(), &mut all);
+        all.retain(|info| info.port == ours.port && info.active);
+        let is_ours = |info: &&PortInfo| {
+            (info.gid, info.lid, info.fabric) == (ours.gid, ours.lid, ours.fabric)
+        };
+        let old_place = all.iter().find(|info| info.gid_index == self.gid_index());
+        match old_place.filter(is_ours).or_else(|| all.iter().find(is_ours)) {
+            Some(info) => index.store(info.gid_index, Ordering::Relaxed),
+            None if old_place.is_some() => {
+                self.fail(failure("the RDMA port's address changed: open it again"));
+            }
+            None => log::warn!("{}: the address {} has gone", ours.device, ours.gid),
+        }
     }
 }
 

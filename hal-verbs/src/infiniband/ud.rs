@@ -17,7 +17,7 @@ use rdma_core_sys::{
 use super::Port;
 use super::completions::Completions;
 use super::discovery::mtu_bytes;
-use super::handles::Handles;
+use super::handles::{Handles, Progress};
 use super::queues::{Batch, create_pair};
 use super::source::{HEADER_LEN, sender_gid};
 use crate::object::{CompletionChannel, PacketPool, QueuePair};
@@ -65,9 +65,8 @@ pub struct Ud {
     sends: Batch<ibv_send_wr>,
     send_completions: Completions,
     handles: Handles,
-    /// Sends batched or posted so far. The next one uses buffer `sent % send_depth`.
-    sent: u64,
-    finished: u64,
+    /// The next send uses buffer `sent % send_depth`.
+    progress: Progress,
     was_full: bool,
     unreachable: Vec<Path>,
 
@@ -116,9 +115,8 @@ impl Ud {
             send_buffers: PacketPool::new(port.domain(), source, send_depth, port.info().mtu)?,
             sends: Batch::new(port),
             send_completions,
-            handles: Handles::new(address_handles as usize),
-            sent: 0,
-            finished: 0,
+            handles: Handles::new(port, address_handles as usize),
+            progress: Progress::default(),
             was_full: false,
             unreachable: Vec::with_capacity(MAX_UNREACHABLE),
             receive_buffers: PacketPool::new(port.domain(), source, receive_depth, receive_size)?,
@@ -152,7 +150,10 @@ impl Ud {
         while self.send_completions.pop().or_else(|| self.receive_completions.pop()).is_some() {}
         self.sends.clear();
         self.receives.clear();
-        (self.finished, self.is_broken) = (self.sent, false);
+        (self.progress.finished, self.is_broken) = (self.progress.sent, false);
+        if self.handles.are_stale(&self.port) {
+            self.handles.clear(&self.port);
+        }
         self.start()
     }
 
@@ -189,14 +190,14 @@ impl Ud {
     fn reap_sends(&mut self) {
         while let Some(entry) = self.send_completions.pop() {
             if self.succeeded(&entry) {
-                self.finished = entry.wr_id + 1;
+                self.progress.finished = entry.wr_id + 1;
             }
         }
     }
 
     #[inline]
     fn has_room(&self) -> bool {
-        self.sent - self.finished < self.send_buffers.count().into()
+        self.progress.sent - self.progress.finished < self.send_buffers.count().into()
     }
 
     #[inline]
@@ -224,13 +225,20 @@ impl Ud {
         }
     }
 
+    fn take_events(&mut self) {
+        self.port.take_events();
+        if self.handles.are_stale(&self.port) {
+            self.break_down(Error::Device { what: "the port's GID has moved", code: 0 });
+        }
+    }
+
     /// Deals with whatever is not a datagram.
     #[cold]
     fn tend(&mut self, now: Instant, sink: &mut impl DatagramSink) {
         self.unreachable.drain(..).for_each(|path| sink.unreachable(&path));
         if now >= self.next_event_check {
             self.next_event_check = now + EVENT_PERIOD;
-            self.port.take_events();
+            self.take_events();
             // A failed send stops all later ones, however few they are.
             self.reap_sends();
         }
@@ -274,7 +282,7 @@ impl Datagram for Ud {
         if !self.unreachable.is_empty() && self.unreachable.contains(to) {
             return Ok(());
         }
-        let ah = match self.handles.get(&self.port, (gid, lid), (self.sent, self.finished)) {
+        let ah = match self.handles.get(&self.port, (gid, lid), &self.progress) {
             Ok(handle) => handle,
             Err(cause) => {
                 self.give_up_on(to, cause);
@@ -282,7 +290,7 @@ impl Datagram for Ud {
             }
         };
 
-        let buffer = self.sent as u32 & (self.send_buffers.count() - 1);
+        let buffer = self.progress.sent as u32 & (self.send_buffers.count() - 1);
         let (mut room, mut len) = (self.send_buffers.view_mut(buffer), 0);
         for &part in parts {
             len += room.reborrow().skip(len).copy_from(part);
@@ -290,11 +298,12 @@ impl Datagram for Ud {
         debug_assert_eq!(len, parts.iter().map(|part| part.len()).sum(), "longer than the MTU");
 
         let request = self.sends.push(self.send_buffers.sge(buffer, len));
-        (request.wr_id, request.opcode) = (self.sent, IBV_WR_SEND);
+        (request.wr_id, request.opcode) = (self.progress.sent, IBV_WR_SEND);
         request.wr.ud = ibv_send_ud { ah, remote_qpn: qpn, remote_qkey: Q_KEY };
-        self.sent += 1;
+        self.progress.sent += 1;
         let inline = if len <= self.max_inline { IBV_SEND_INLINE } else { 0 };
-        let signal = if self.sent.is_multiple_of(SIGNAL_EVERY) { IBV_SEND_SIGNALED } else { 0 };
+        let signal =
+            if self.progress.sent.is_multiple_of(SIGNAL_EVERY) { IBV_SEND_SIGNALED } else { 0 };
         request.send_flags = inline | signal;
         if self.sends.is_full() {
             self.flush();
@@ -312,6 +321,7 @@ impl Datagram for Ud {
 
     #[inline]
     fn poll(&mut self, now: Instant, budget: usize, sink: &mut impl DatagramSink) {
+        self.progress.now = now;
         self.flush();
         for _ in 0..budget {
             let Some(entry) = self.receive_completions.pop() else { break };
@@ -328,7 +338,7 @@ impl Datagram for Ud {
     fn prepare_wait(&mut self) -> Wait {
         self.flush();
         self.channel.drain();
-        self.port.take_events();
+        self.take_events();
         if self.port.fault().is_some() {
             return Wait::FOREVER;
         }

@@ -31,10 +31,14 @@ pub struct AsyncEvent {
 }
 
 impl Context {
-    pub(super) fn open(DeviceInfo { verbs, device }: DeviceInfo<'_>) -> Result<Self, Error> {
+    pub(super) fn open(info: DeviceInfo<'_>) -> Result<Self, Error> {
+        let DeviceInfo { verbs, device } = info;
         // SAFETY: the device is in a live list.
         let context = unsafe { (verbs.ibv_open_device)(ptr::from_ref(device).cast_mut()) };
-        let context = NonNull::new(context).ok_or_else(|| open_failure(errno()))?;
+        let context = NonNull::new(context).ok_or_else(|| {
+            let code = errno();
+            open_failure(info.file_error().unwrap_or(code))
+        })?;
         // SAFETY: it was just opened.
         let context = unsafe { Owned::new(context, verbs.ibv_close_device) };
         let opened = Self { verbs, context: Arc::new(context) };

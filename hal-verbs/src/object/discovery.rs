@@ -2,6 +2,7 @@
 
 use core::ffi::{CStr, c_char};
 use core::ptr::NonNull;
+use std::fs::File;
 use std::path::Path;
 use std::sync::Once;
 
@@ -92,6 +93,12 @@ impl<'a> DeviceInfo<'a> {
     /// Opens it.
     pub fn open(self) -> Result<Context, Error> {
         Context::open(self)
+    }
+
+    /// Why its file cannot be opened, if that is so. libibverbs reports any cause as `ENOENT`.
+    pub(super) fn file_error(self) -> Option<i32> {
+        let path = Path::new("/dev/infiniband").join(text(&self.device.dev_name));
+        File::options().read(true).write(true).open(path).err()?.raw_os_error()
     }
 }
 

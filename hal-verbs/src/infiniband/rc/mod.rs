@@ -42,8 +42,8 @@ pub struct ConnectionsConfig {
     pub transfers_per_peer: u32,
     /// How many immediates can arrive between two polls before their writers have to wait.
     pub immediates: u32,
-    /// How long the device waits before it sends a packet again. After eight tries the peer is
-    /// dead. With `None` it is an eighth of the silence timeout, from 70 ms to 5 s.
+    /// How long the device waits before it sends a packet again. After seven tries the peer is
+    /// dead. With `None` it is a seventh of the silence timeout, from 70 ms to 5 s.
     pub ack_timeout: Option<Duration>,
 }
 

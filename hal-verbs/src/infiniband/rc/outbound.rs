@@ -5,9 +5,9 @@ use std::collections::VecDeque;
 
 use cambric_hal::{AccessFault, Error, PeerFault, PeerSlot, Token};
 use rdma_core_sys::{
-    IBV_WC_BAD_RESP_ERR, IBV_WC_LOC_LEN_ERR, IBV_WC_LOC_PROT_ERR, IBV_WC_REM_ACCESS_ERR,
-    IBV_WC_REM_INV_REQ_ERR, IBV_WC_REM_OP_ERR, IBV_WC_RETRY_EXC_ERR, IBV_WC_RNR_RETRY_EXC_ERR,
-    IBV_WC_WR_FLUSH_ERR, ibv_send_wr,
+    IBV_WC_BAD_RESP_ERR, IBV_WC_LOC_LEN_ERR, IBV_WC_LOC_PROT_ERR, IBV_WC_LOC_QP_OP_ERR,
+    IBV_WC_REM_ACCESS_ERR, IBV_WC_REM_INV_REQ_ERR, IBV_WC_REM_OP_ERR, IBV_WC_RETRY_EXC_ERR,
+    IBV_WC_RNR_RETRY_EXC_ERR, IBV_WC_WR_FLUSH_ERR, ibv_send_wr,
 };
 
 use super::pair::Pair;
@@ -120,6 +120,7 @@ pub(super) fn failure(status: u32) -> Error {
         IBV_WC_BAD_RESP_ERR => return PeerFault::Misbehaved.into(),
         IBV_WC_LOC_LEN_ERR => "the transfer is too long for the RDMA device",
         IBV_WC_LOC_PROT_ERR => "the local buffer is not registered for this transfer",
+        IBV_WC_LOC_QP_OP_ERR => "the transfer has no route, or its local buffer is not registered",
         IBV_WC_WR_FLUSH_ERR => "the RDMA connection failed, and the transfer may be incomplete",
         IBV_WC_REM_INV_REQ_ERR => "the peer's RDMA device found the request invalid",
         IBV_WC_REM_OP_ERR => "the peer's RDMA device could not carry out the request",

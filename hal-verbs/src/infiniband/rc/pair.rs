@@ -20,8 +20,8 @@ const MAX_INLINE: u32 = 64;
 /// Queue-pair and packet sequence numbers have 24 bits.
 const NUMBER_MASK: u32 = 0xff_ffff;
 const MAX_READS: i32 = 16;
-/// The most that the field holds. The device sends a packet once more than this.
-const RETRIES: u8 = 7;
+/// One less than the field holds, because Soft-RoCE takes 7 to mean for ever.
+const RETRIES: u8 = 6;
 const RETRY_NOT_READY_FOREVER: u8 = 7;
 /// The code for 0.64 ms.
 const NOT_READY_PAUSE: u8 = 12;

@@ -1,1 +1,247 @@
-//! The verbs devices, composed.
+//! InfiniBand and RoCE.
+//!
+//! Packets travel over one datagram queue pair, under the reliable link, so a peer costs the NIC
+//! nothing. Remote reads and writes travel over reliable connections, made on first use.
+#![allow(unsafe_code)]
+
+mod relay;
+mod setup;
+
+use std::collections::HashMap;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+
+use cambric_core::link::{Reliable, ReliableConfig};
+use cambric_hal::{
+    Address, Capabilities, Device, Error, Full, Instant, Lent, Memory, PeerSlot, Policy,
+    Registration, Route, Sink, Token, Transfer, View, Wait,
+};
+use cambric_hal_verbs::infiniband::{Connections, Port, Ud};
+pub use cambric_hal_verbs::infiniband::{
+    ConnectionsConfig, Fabric, PortChoice, PortConfig, PortInfo, UdConfig, ports,
+};
+use cambric_hal_verbs::object::MemoryRegion;
+use rustix::event::epoll;
+
+use self::relay::Relay;
+use crate::memory::System;
+
+/// How an [`Rdma`] device is set up.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct RdmaConfig {
+    /// Which port to use.
+    pub port: PortConfig,
+    /// The incarnation, the job's key and the most peers, among others.
+    pub link: ReliableConfig,
+    /// The queue pair for packets.
+    pub datagrams: UdConfig,
+    /// The queue pairs for remote reads and writes.
+    pub connections: ConnectionsConfig,
+}
+
+impl RdmaConfig {
+    /// The variable that chooses the port, as `DEVICE[/PORT[/GID_INDEX]]`.
+    pub const PORT_VARIABLE: &str = "CAMBRIC_VERBS_PORT";
+
+    /// The usual sizes, on the best port that [`PORT_VARIABLE`](Self::PORT_VARIABLE) allows.
+    pub fn new(link: ReliableConfig) -> Result<Self, Error> {
+        let mut port = PortConfig::default();
+        if let Some(text) = std::env::var_os(Self::PORT_VARIABLE) {
+            let bad = "CAMBRIC_VERBS_PORT is not DEVICE[/PORT[/GID_INDEX]], such as mlx5_0/1/3";
+            port.choice = text.to_string_lossy().parse().map_err(|_| Error::Invalid(bad))?;
+        }
+        Ok(Self { port, link, datagrams: UdConfig::default(), connections: Default::default() })
+    }
+}
+
+/// The reliable [`Device`] on an InfiniBand or RoCE port.
+pub struct Rdma {
+    link: Reliable<Ud>,
+    connections: Connections,
+    /// By local key.
+    regions: HashMap<u64, MemoryRegion>,
+    port: Port,
+    signal: OwnedFd,
+}
+
+impl Rdma {
+    /// Opens the port. If the machine lacks something, the error says what.
+    pub fn new(config: &RdmaConfig) -> Result<Self, Error> {
+        let port = Port::open(&config.port)?;
+        let link =
+            Reliable::new(&System, Ud::new(&port, &config.datagrams, &System)?, &config.link)?;
+        let connections = Connections::new(&port, &config.connections)?;
+        let parts =
+            [link.wait_descriptor(), Some(connections.descriptor()), port.event_descriptor()];
+        let signal = watch(parts.into_iter().flatten()).map_err(|errno| Error::Device {
+            what: "the RDMA device's descriptors could not be watched: check `ulimit -n`",
+            code: errno.raw_os_error(),
+        })?;
+        Ok(Self { link, connections, regions: HashMap::new(), port, signal })
+    }
+
+    /// The port that was chosen.
+    pub fn port(&self) -> &PortInfo {
+        self.port.info()
+    }
+
+    #[inline]
+    fn send_setups(&mut self) {
+        let link = &mut self.link;
+        let carry = |peer, step| link.send(peer, &setup::emit(step), View::EMPTY, false).is_ok();
+        self.connections.send_setups(carry);
+    }
+
+    #[cold]
+    fn lose(&mut self, peer: PeerSlot, cause: Error, sink: &mut impl Sink) {
+        self.link.close(peer);
+        Relay { connections: &mut self.connections, engine: sink }.down(peer, cause);
+    }
+
+    #[cold]
+    fn lose_all(&mut self, cause: Error, sink: &mut impl Sink) {
+        for peer in self.connections.open_slots().collect::<Vec<_>>() {
+            self.lose(peer, cause, sink);
+        }
+    }
+}
+
+/// A descriptor that is readable while any of `descriptors` is.
+fn watch(descriptors: impl Iterator<Item = i32>) -> rustix::io::Result<OwnedFd> {
+    let signal = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+    for descriptor in descriptors {
+        // SAFETY: its owner is alive.
+        let descriptor = unsafe { BorrowedFd::borrow_raw(descriptor) };
+        epoll::add(&signal, descriptor, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
+    }
+    Ok(signal)
+}
+
+impl Device for Rdma {
+    fn address(&self) -> Address {
+        self.link.address()
+    }
+
+    fn set_policy(&mut self, policy: Policy) {
+        self.link.set_policy(policy);
+        self.connections.set_policy(policy);
+    }
+
+    fn open(&mut self, peer: PeerSlot, address: &Address) -> Result<(), Error> {
+        self.port.fault().map_or(Ok(()), Err)?;
+        let path = address.paths().find(|path| self.port.reaches(path));
+        self.link.open(peer, address)?;
+        path.inspect(|path| self.connections.open(peer, path));
+        Ok(())
+    }
+
+    fn close(&mut self, peer: PeerSlot) {
+        self.link.close(peer);
+        self.connections.close(peer, Error::Cancelled);
+    }
+
+    fn route(&self, peer: PeerSlot) -> Route {
+        let mut route = self.link.route(peer);
+        route.capabilities |=
+            Capabilities::READ | Capabilities::WRITE | Capabilities::WRITE_IMMEDIATE;
+        route.max_transfer = self.connections.max_transfer();
+        route
+    }
+
+    #[inline]
+    fn send(
+        &mut self,
+        peer: PeerSlot,
+        header: &[u8],
+        payload: View<'_>,
+        more: bool,
+    ) -> Result<(), Full> {
+        self.link.send(peer, header, payload, more)
+    }
+
+    unsafe fn lend(
+        &mut self,
+        peer: PeerSlot,
+        header: &[u8],
+        payload: View<'_>,
+        local_key: Option<u64>,
+        token: Token,
+    ) -> Result<Lent, Full> {
+        // SAFETY: the caller makes the same promise.
+        unsafe { self.link.lend(peer, header, payload, local_key, token) }
+    }
+
+    fn recall(&mut self, peer: PeerSlot, token: Token) {
+        self.link.recall(peer, token);
+        self.connections.recall(peer, token);
+    }
+
+    #[inline]
+    fn flush(&mut self) {
+        self.connections.flush();
+        self.send_setups();
+        self.link.flush();
+    }
+
+    #[inline]
+    fn poll(&mut self, now: Instant, budget: usize, sink: &mut impl Sink) {
+        // The link goes first, so an immediate is never reported in a later poll than a packet
+        // that was sent after it had arrived.
+        self.link.poll(
+            now,
+            budget,
+            &mut Relay { connections: &mut self.connections, engine: sink },
+        );
+        while let Some((peer, fault)) = self.connections.poll(sink) {
+            self.lose(peer, fault.into(), sink);
+        }
+        self.send_setups();
+        if let Some(cause) = self.port.fault() {
+            self.lose_all(cause, sink);
+        }
+    }
+
+    fn probe(&mut self, peer: PeerSlot) {
+        self.link.probe(peer);
+    }
+
+    fn is_settled(&mut self, peer: PeerSlot) -> bool {
+        self.link.is_settled(peer) && self.connections.is_settled(peer)
+    }
+
+    fn prepare_wait(&mut self) -> Wait {
+        self.send_setups();
+        let wait = self.link.prepare_wait();
+        let is_doomed =
+            self.port.fault().is_some() && self.connections.open_slots().next().is_some();
+        if self.connections.arm() || is_doomed { Wait::Ready } else { wait }
+    }
+
+    fn wait_descriptor(&self) -> Option<i32> {
+        Some(self.signal.as_raw_fd())
+    }
+
+    unsafe fn register(&mut self, memory: Memory) -> Result<Registration, Error> {
+        // SAFETY: the region is dropped by `deregister`, or with the device.
+        let region = unsafe { MemoryRegion::new(self.port.domain(), memory)? };
+        let registration = region.registration();
+        self.regions.insert(registration.local_key, region);
+        Ok(registration)
+    }
+
+    fn deregister(&mut self, local_key: u64) {
+        self.regions.remove(&local_key);
+    }
+
+    unsafe fn transfer(
+        &mut self,
+        peer: PeerSlot,
+        transfer: Transfer,
+        token: Token,
+    ) -> Result<(), Error> {
+        // SAFETY: the caller makes the same promise.
+        unsafe { self.connections.transfer(peer, transfer, token)? };
+        self.send_setups();
+        Ok(())
+    }
+}

@@ -1,0 +1,69 @@
+//! Passes the link's news to the engine, and keeps the connections in step with it.
+
+use cambric_hal::{Error, Incident, Path, PeerSlot, Sink, Token, Verdict, View, ViewMut};
+use cambric_hal_verbs::infiniband::Connections;
+
+use super::setup;
+
+pub(super) struct Relay<'a, S> {
+    pub(super) connections: &'a mut Connections,
+    pub(super) engine: &'a mut S,
+}
+
+impl<S: Sink> Relay<'_, S> {
+    #[cold]
+    fn take_setup(&mut self, from: PeerSlot, packet: View<'_>) {
+        match setup::parse(packet) {
+            Some(step) => self.connections.receive_setup(from, step, self.engine),
+            None => self.engine.count(Incident::Dropped),
+        }
+    }
+}
+
+impl<S: Sink> Sink for Relay<'_, S> {
+    fn accept(&mut self, path: &Path) -> Option<PeerSlot> {
+        self.engine.accept(path).inspect(|&peer| self.connections.open(peer, path))
+    }
+
+    #[inline]
+    fn packet(&mut self, from: PeerSlot, packet: View<'_>) -> Verdict {
+        if setup::is_setup(packet) {
+            self.take_setup(from, packet);
+            return Verdict::Taken;
+        }
+        self.engine.packet(from, packet)
+    }
+
+    fn unidentified(&mut self, packet: View<'_>) -> Verdict {
+        self.engine.unidentified(packet)
+    }
+
+    #[inline]
+    fn place(
+        &mut self,
+        from: PeerSlot,
+        header: &[u8],
+        offset: usize,
+        len: usize,
+        fill: impl FnOnce(ViewMut<'_>) -> usize,
+    ) {
+        self.engine.place(from, header, offset, len, fill);
+    }
+
+    fn immediate(&mut self, from: PeerSlot, data: u32, len: usize) -> Verdict {
+        self.engine.immediate(from, data, len)
+    }
+
+    fn done(&mut self, token: Token, result: Result<(), Error>) {
+        self.engine.done(token, result);
+    }
+
+    fn down(&mut self, peer: PeerSlot, cause: Error) {
+        self.connections.close_after_reporting(peer, cause, self.engine);
+        self.engine.down(peer, cause);
+    }
+
+    fn count(&mut self, incident: Incident) {
+        self.engine.count(incident);
+    }
+}

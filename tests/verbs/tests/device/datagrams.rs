@@ -1,0 +1,112 @@
+//! The UD queue pair by itself.
+
+use std::time::Duration;
+
+use cambric::memory::System;
+use cambric_hal::{Datagram, DatagramSink, Error, Path, Wait};
+use cambric_hal_verbs::infiniband::{Port, PortConfig, Ud, UdConfig};
+
+use crate::node::{config, is_readable, noise, now, until};
+
+#[derive(Default)]
+pub(crate) struct Inbox {
+    pub(crate) datagrams: Vec<(Path, Vec<u8>)>,
+    pub(crate) unreachable: Vec<Path>,
+}
+
+impl DatagramSink for Inbox {
+    fn datagram(&mut self, from: &Path, datagram: &[u8]) {
+        self.datagrams.push((*from, datagram.to_vec()));
+    }
+
+    fn unreachable(&mut self, to: &Path) {
+        self.unreachable.push(*to);
+    }
+
+    fn too_big(&mut self, _: &Path, _: usize) {
+        unreachable!("a fabric does not report its MTU")
+    }
+}
+
+/// A queue pair with short queues, so that they wrap often.
+pub(crate) fn small(port: &PortConfig) -> Ud {
+    let mut sizes = UdConfig::default();
+    (sizes.send_depth, sizes.receive_depth, sizes.address_handles) = (32, 40, 33);
+    Ud::new(&Port::open(port).unwrap(), &sizes, &System).unwrap()
+}
+
+/// Sends one datagram in two parts, and checks what arrives.
+pub(crate) fn assert_carries(from: &mut Ud, to: &mut Ud, len: usize) {
+    let (bytes, mut inbox) = (noise(len as u64, len), Inbox::default());
+    let (head, tail) = bytes.split_at(len / 3);
+    until(|| from.send(&to.path(), &[head.into(), tail.into()]).is_ok());
+    from.flush();
+    until(|| {
+        to.poll(now(), 8, &mut inbox);
+        !inbox.datagrams.is_empty()
+    });
+    assert_eq!(inbox.datagrams, [(from.path(), bytes)]);
+}
+
+#[test]
+fn every_size_arrives_with_its_senders_path() {
+    let (mut a, mut b) = (small(&config().port), small(&config().port));
+    let mtu = a.limits().max_datagram;
+    for len in (1..=140).chain([mtu - 1, mtu]) {
+        assert_carries(&mut a, &mut b, len);
+    }
+    assert_carries(&mut b, &mut a, mtu);
+}
+
+#[test]
+fn a_batch_longer_than_the_send_queue_arrives_in_full() {
+    let (mut a, mut b, mut inbox) =
+        (small(&config().port), small(&config().port), Inbox::default());
+    for number in 0..40 {
+        until(|| a.send(&b.path(), &[[number; 200][..].into()]).is_ok());
+    }
+    until(|| {
+        a.poll(now(), 8, &mut inbox);
+        b.poll(now(), 8, &mut inbox);
+        inbox.datagrams.len() == 40
+    });
+    assert!((0..).zip(&inbox.datagrams).all(|(number, (_, bytes))| *bytes == [number; 200]));
+}
+
+#[test]
+fn a_datagram_wakes_a_sleeper_and_silence_does_not() {
+    let (mut a, mut b) = (small(&config().port), small(&config().port));
+    let signal = b.wait_descriptor().unwrap();
+    for _ in 0..3 {
+        assert_eq!(b.prepare_wait(), Wait::FOREVER);
+        assert!(!is_readable(signal, Duration::from_millis(20)));
+        a.send(&b.path(), &[b"wake"[..].into()]).unwrap();
+        a.flush();
+        assert!(is_readable(signal, Duration::from_secs(20)));
+        assert_eq!(b.prepare_wait(), Wait::Ready);
+        b.poll(now(), 8, &mut Inbox::default());
+    }
+}
+
+#[test]
+fn an_expired_address_handle_is_replaced_under_traffic() {
+    let (mut a, mut b) = (small(&config().port), small(&config().port));
+    for minutes in 1..=40 {
+        a.poll(now() + Duration::from_secs(60 * minutes), 8, &mut Inbox::default());
+        assert_carries(&mut a, &mut b, 300);
+    }
+}
+
+#[test]
+fn impossible_sizes_are_refused() {
+    let port = Port::open(&config().port).unwrap();
+    let refusal = |adjust: fn(&mut UdConfig)| {
+        let mut sizes = UdConfig::default();
+        adjust(&mut sizes);
+        Ud::new(&port, &sizes, &System).err()
+    };
+    assert!(matches!(refusal(|sizes| sizes.send_depth = 100), Some(Error::Invalid(_))));
+    assert!(matches!(refusal(|sizes| sizes.receive_depth = 0), Some(Error::Invalid(_))));
+    assert!(matches!(refusal(|sizes| sizes.address_handles = 256), Some(Error::Invalid(_))));
+    assert!(matches!(refusal(|sizes| sizes.receive_depth = u32::MAX), Some(Error::Limit(_))));
+}

@@ -1,0 +1,85 @@
+//! Peers that are killed, and children that are forked.
+
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use cambric_hal::{Access, Device, Direction, Error, PeerFault, Policy, Registration};
+
+use crate::node::{DIALLED, Node, WRITE, config, noise, run, until};
+
+/// Runs the current test again in a child process, in which this returns `None`.
+pub(crate) fn this_test_again() -> Option<Command> {
+    const ROLE: &str = "CAMBRIC_TEST_IS_CHILD";
+    std::env::var_os(ROLE).is_none().then(|| {
+        let mut command = Command::new(std::env::current_exe().unwrap());
+        command.args(["--exact", std::thread::current().name().unwrap(), "--nocapture"]);
+        command.env(ROLE, "1");
+        command
+    })
+}
+
+#[test]
+fn every_transfer_to_a_killed_peer_ends_once() {
+    const LEN: usize = 1 << 16;
+    let mut node = Node::new(&config());
+    let region = node.register(noise(1, LEN), Access::WRITE);
+    let Some(mut command) = this_test_again() else {
+        let Registration { remote_key, remote_address, .. } = region.keys;
+        eprintln!("{} {remote_key} {remote_address}", node.device.address());
+        return until(|| !node.poll().heard.down.is_empty());
+    };
+    let mut peer = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+    let line = BufReader::new(peer.stderr.take().unwrap()).lines().next().unwrap().unwrap();
+    let words: Vec<_> = line.split(' ').collect();
+    let [remote_key, remote_address] = [1, 2].map(|at| words[at].parse().expect(&line));
+    let target = Registration { local_key: 0, remote_key, remote_address };
+
+    // With no silence timeout, only the connection can tell of the death.
+    let mut policy = Policy::DEFAULT;
+    policy.silence_timeout = None;
+    let mut impatient = config();
+    impatient.connections.ack_timeout = Some(Duration::from_millis(300));
+    node = Node::new(&impatient);
+    node.device.set_policy(policy);
+    let write = node.register(noise(1, LEN), Access::empty()).transfer(WRITE, target, 0, LEN);
+    node.device.open(DIALLED, &words[0].parse().unwrap()).unwrap();
+    (0..4).for_each(|token| node.start(DIALLED, write, token).unwrap());
+    until(|| node.poll().heard.done.len() == 4);
+
+    peer.kill().unwrap();
+    peer.wait().unwrap();
+    (4..20).for_each(|token| node.start(DIALLED, write, token).unwrap());
+    until(|| !node.poll().heard.down.is_empty());
+    let dead = Error::Peer(PeerFault::Dead);
+    assert_eq!(node.heard.down, [(DIALLED, dead)]);
+    let expected = (0..20).map(|token| (token, if token < 4 { Ok(()) } else { Err(dead) }));
+    assert_eq!(node.poll().heard.done, expected.collect::<Vec<_>>());
+}
+
+#[test]
+fn a_forked_child_that_drops_the_devices_harms_nothing() {
+    let (mut a, mut b) = Node::pair(|_| {});
+    let (source, target) =
+        (b.register(noise(4, 9000), Access::READ), a.register(vec![0; 9000], Access::empty()));
+    let read = |at| target.transfer(Direction::Read, source.keys, at, 4500);
+    a.start(DIALLED, read(0), 0).unwrap();
+    run(&mut a, &mut b, |a, _| a.done.len() == 1);
+
+    let mut status = -1;
+    // SAFETY: the child only drops the nodes, and leaves without returning.
+    unsafe {
+        let child = libc::fork();
+        if child == 0 {
+            drop((a, b));
+            libc::_exit(0);
+        }
+        libc::waitpid(child, &mut status, 0);
+    }
+    assert_eq!(status, 0);
+
+    a.start(DIALLED, read(4500), 1).unwrap();
+    a.device.send(DIALLED, b"after", b""[..].into(), false).unwrap();
+    run(&mut a, &mut b, |a, b| a.done.len() == 2 && b.packets.len() == 2);
+    assert_eq!((a.heard.done[1], target.contents()), ((1, Ok(())), noise(4, 9000)));
+}
