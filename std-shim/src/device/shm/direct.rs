@@ -10,14 +10,18 @@ use crate::memory::System;
 use crate::memory::file::MemoryFile;
 use crate::memory::shared::{Export, Import};
 
-/// The low bits of a key are its region's index, here and at the peers. The rest are random.
 const MAX_REGIONS: u32 = 1024;
 /// A region that was not granted is asked for again after this many uses.
 const PATIENCE: u32 = 4096;
 
+/// A key is never zero, and leaves its lower half to a NIC's key for the same region.
+fn key_of(serial: u32, index: u32) -> u64 {
+    u64::from(1 << 31 | serial.wrapping_mul(MAX_REGIONS) | index) << 32
+}
+
 #[inline(always)]
 fn index_of(key: u64) -> u32 {
-    key as u32 % MAX_REGIONS
+    (key >> 32) as u32 % MAX_REGIONS
 }
 
 #[derive(Debug)]
@@ -29,27 +33,37 @@ struct Region {
 
 /// Our regions.
 #[derive(Debug)]
-pub(super) struct Exports(Slab<Option<Region>>);
+pub(super) struct Exports {
+    regions: Slab<Option<Region>>,
+    /// Counts registrations from a random start, so that old keys find nothing.
+    serial: u32,
+}
 
 impl Exports {
     pub(super) fn new() -> Result<Self, Error> {
-        Slab::new(&System, MAX_REGIONS).map(Self)
+        Ok(Self { regions: Slab::new(&System, MAX_REGIONS)?, serial: random()? as u32 })
     }
 
     pub(super) fn add(&mut self, memory: Memory) -> Result<Registration, Error> {
         if memory.remote.is_empty() {
             return Err(Error::Unsupported("direct mapping of memory that peers may not reach"));
         }
-        let (export, secret) = (Export::new(memory.start, memory.len)?, random()?);
-        let (handle, place) =
-            self.0.acquire().ok_or(Error::Unsupported("direct mapping of over 1,024 regions"))?;
-        let key = secret - u64::from(index_of(secret)) + u64::from(handle.index());
+        let export = Export::new(memory.start, memory.len)?;
+        let (handle, place) = self
+            .regions
+            .acquire()
+            .ok_or(Error::Unsupported("direct mapping of over 1,024 regions"))?;
+        self.serial = self.serial.wrapping_add(1);
+        let key = key_of(self.serial, handle.index());
         *place = Some(Region { key, access: memory.remote, export });
         Ok(Registration { local_key: key, remote_key: key, remote_address: 0 })
     }
 
     fn get(&mut self, key: u64) -> Option<&mut Region> {
-        self.0.get_mut(self.0.handle(index_of(key))?)?.as_mut().filter(|region| region.key == key)
+        self.regions
+            .get_mut(self.regions.handle(index_of(key))?)?
+            .as_mut()
+            .filter(|region| region.key == key)
     }
 }
 
@@ -139,7 +153,7 @@ impl Shm {
 
     pub(super) fn revoke(&mut self, key: u64) {
         if self.exports.get(key).is_some() {
-            self.exports.0.remove(index_of(key));
+            self.exports.regions.remove(index_of(key));
             for (_, connection) in self.connections.iter().filter(|(_, other)| other.granted) {
                 connection.socket.tell(Message::Revocation { key });
             }

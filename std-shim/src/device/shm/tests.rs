@@ -414,7 +414,7 @@ fn a_shared_region_is_mapped_on_demand_until_it_is_revoked() {
         assert!(a.shm.mapped(DIALLED, key, Access::WRITE).is_none());
         settle(&mut a, &mut b);
         assert!(a.shm.mapped(DIALLED, key, Access::READ).is_none());
-        assert!(a.shm.mapped(DIALLED, key ^ 1 << 40, Access::WRITE).is_none());
+        assert!(a.shm.mapped(DIALLED, key ^ 1 << 50, Access::WRITE).is_none());
         let mut view = a.shm.mapped(DIALLED, key, Access::WRITE).unwrap();
         assert_eq!(view.copy_from([round; 200].as_slice().into()), 100);
         b.shm.deregister(key);
