@@ -1,0 +1,211 @@
+//! The data path through verbs calls, for when the rings cannot be had.
+#![allow(unsafe_code)]
+
+use core::{mem, ptr};
+use std::collections::VecDeque;
+
+use cambric_hal::Error;
+use rdma_core_sys::*;
+
+use super::Status;
+use super::card::Card;
+use super::ring::{Arrival, Completion, Destination, Origin, Span, Work};
+use super::setup::Objects;
+
+/// The most requests that one call posts or reaps.
+const BATCH: usize = 32;
+/// Marks the id of a receive. The opcode of a failed completion is not to be trusted.
+const RECEIVE: u64 = 1 << 16;
+/// Stands for a post that rdma-core refused: the card's "internal fault".
+const REFUSED: Status = Status(2);
+
+/// Calls a function that a verbs object carries, with the object as its first argument.
+macro_rules! call {
+    ($object:ident.$function:ident($($argument:expr),*)) => {
+        (*$object).$function.expect("it was asked for at creation")($object $(, $argument)*)
+    };
+}
+
+pub(super) struct Calls {
+    pair: *mut ibv_qp_ex,
+    queue: *mut ibv_cq_ex,
+    /// Null unless the queue names senders that have no handle.
+    efa_queue: *mut efadv_cq,
+    post_receives:
+        unsafe extern "C" fn(*mut ibv_qp, *mut ibv_recv_wr, *mut *mut ibv_recv_wr) -> i32,
+    /// The requests since `wr_start`.
+    begun: Vec<u16>,
+    receives: Vec<(u16, Span)>,
+    reaped: VecDeque<Completion>,
+}
+
+// SAFETY: libibverbs objects may be used from any thread, and a batch's spin lock has no owner.
+unsafe impl Send for Calls {}
+
+fn sge(span: Span) -> ibv_sge {
+    ibv_sge { addr: span.address, length: span.len, lkey: span.key }
+}
+
+impl Calls {
+    /// # Safety
+    /// Nothing else posts to or polls the objects, and the result is not used after they are gone.
+    pub(super) unsafe fn new(card: &Card, objects: &Objects) -> Result<Self, Error> {
+        let too_old = Error::Unsupported("EFA before rdma-core 28");
+        let extend_pair = card.context().verbs().ibv_qp_to_qp_ex.ok_or(too_old)?;
+        let extend_queue = card.library.efadv_cq_from_ibv_cq_ex.filter(|_| objects.names_strangers);
+        let queue = objects.queue.raw().cast();
+        Ok(Self {
+            // SAFETY: the pair is live, and was made with operations.
+            pair: unsafe { extend_pair(objects.pair.raw()) },
+            queue,
+            // SAFETY: `efadv_create_cq` made the queue.
+            efa_queue: extend_queue.map_or(ptr::null_mut(), |extend| unsafe { extend(queue) }),
+            post_receives: card.context().ops().post_recv.ok_or(too_old)?,
+            begun: Vec::with_capacity(BATCH),
+            receives: Vec::with_capacity(BATCH),
+            reaped: VecDeque::with_capacity(BATCH),
+        })
+    }
+
+    /// # Safety
+    /// As for [`SendRing::post`](super::ring::SendRing::post), and `handle` is that of `to`.
+    pub(super) unsafe fn post(
+        &mut self,
+        id: u16,
+        handle: *mut ibv_ah,
+        to: Destination,
+        work: &Work,
+    ) {
+        let pair = self.pair;
+        // SAFETY: the pair is live, and the calls come in the order of `ibv_wr_post(3)`.
+        unsafe {
+            if self.begun.is_empty() {
+                call!(pair.wr_start());
+            }
+            ((*pair).wr_id, (*pair).wr_flags) = (id.into(), IBV_SEND_SIGNALED);
+            match *work {
+                Work::Read { remote, .. } => call!(pair.wr_rdma_read(remote.key, remote.address)),
+                Work::Write { remote, immediate: None, .. } => {
+                    call!(pair.wr_rdma_write(remote.key, remote.address));
+                }
+                Work::Write { remote, immediate: Some(data), .. } => {
+                    call!(pair.wr_rdma_write_imm(remote.key, remote.address, data.to_be()));
+                }
+                _ => call!(pair.wr_send()),
+            }
+            match *work {
+                Work::Inline(len, mut bytes) => {
+                    call!(pair.wr_set_inline_data(bytes.as_mut_ptr().cast(), len.into()));
+                }
+                Work::Gather(first, second) => {
+                    call!(pair.wr_set_sge_list(2, [sge(first), sge(second)].as_ptr()));
+                }
+                Work::Send(local) | Work::Read { local, .. } | Work::Write { local, .. } => {
+                    call!(pair.wr_set_sge(local.key, local.address, local.len));
+                }
+            }
+            call!(pair.wr_set_ud_addr(handle, to.qpn.into(), to.qkey));
+        }
+        self.begun.push(id);
+        if self.begun.len() == BATCH {
+            self.flush_sends();
+        }
+    }
+
+    pub(super) fn flush_sends(&mut self) {
+        let pair = self.pair;
+        // SAFETY: the pair is live and a batch was started.
+        if !self.begun.is_empty() && unsafe { call!(pair.wr_complete()) } != 0 {
+            let failed = |&id| Completion { id, status: REFUSED, arrival: None };
+            self.reaped.extend(self.begun.iter().map(failed));
+        }
+        self.begun.clear();
+    }
+
+    /// # Safety
+    /// As for [`ReceiveRing::post`](super::ring::ReceiveRing::post).
+    pub(super) unsafe fn post_receive(&mut self, id: u16, buffer: Span) {
+        self.receives.push((id, buffer));
+        if self.receives.len() == BATCH {
+            self.flush_receives();
+        }
+    }
+
+    pub(super) fn flush_receives(&mut self) {
+        let Some(last) = self.receives.len().checked_sub(1) else { return };
+        let mut room = [const { mem::MaybeUninit::<(ibv_recv_wr, ibv_sge)>::uninit() }; BATCH];
+        let first = room.as_mut_ptr().cast::<(ibv_recv_wr, ibv_sge)>();
+        // SAFETY: each request is inside `room`, is written before the call, and points into it.
+        let status = unsafe {
+            for (index, (id, buffer)) in self.receives.drain(..).enumerate() {
+                let (place, wr_id) = (first.add(index), RECEIVE | u64::from(id));
+                let next = if index == last { ptr::null_mut() } else { &raw mut (*place.add(1)).0 };
+                let sg_list = &raw mut (*place).1;
+                place.write((ibv_recv_wr { wr_id, next, sg_list, num_sge: 1 }, sge(buffer)));
+            }
+            (self.post_receives)(self.pair.cast(), &raw mut (*first).0, &mut ptr::null_mut())
+        };
+        if status != 0 {
+            log::error!("the EFA queue pair refused receive buffers (code {status})");
+        }
+    }
+
+    pub(super) fn pop(&mut self) -> Option<Completion> {
+        if self.is_empty() { None } else { self.reaped.pop_front() }
+    }
+
+    pub(super) fn is_empty(&mut self) -> bool {
+        if self.reaped.is_empty() {
+            // Polling takes the lock that an open batch holds.
+            self.flush_sends();
+            self.reap();
+        }
+        self.reaped.is_empty()
+    }
+
+    /// A request's place is free only once the poll has ended, so none is handed out before.
+    fn reap(&mut self) {
+        let queue = self.queue;
+        // SAFETY: the queue is live, and the calls come in the order of `ibv_create_cq_ex(3)`.
+        unsafe {
+            if call!(queue.start_poll(&mut ibv_poll_cq_attr::default())) != 0 {
+                return;
+            }
+            self.reaped.push_back(self.current());
+            while self.reaped.len() < BATCH && call!(queue.next_poll()) == 0 {
+                self.reaped.push_back(self.current());
+            }
+            call!(queue.end_poll());
+        }
+    }
+
+    /// # Safety
+    /// A poll stands at a completion.
+    unsafe fn current(&self) -> Completion {
+        let (queue, efa_queue) = (self.queue, self.efa_queue);
+        // SAFETY: the queue is live, and was made with these fields.
+        unsafe {
+            let status = match (*queue).status {
+                IBV_WC_SUCCESS => Status::OK,
+                _ => Status(call!(queue.read_vendor_err()).clamp(1, 255) as u8),
+            };
+            let arrival = ((*queue).wr_id & RECEIVE != 0).then(|| {
+                let origin = match call!(queue.read_slid()) as u16 {
+                    Origin::NO_HANDLE => {
+                        let mut gid = ibv_gid::default();
+                        if !efa_queue.is_null() {
+                            call!(efa_queue.wc_read_sgid(&mut gid));
+                        }
+                        Origin::Gid(gid.raw)
+                    }
+                    handle => Origin::Handle(handle),
+                };
+                let is_write = call!(queue.read_opcode()) == IBV_WC_RECV_RDMA_WITH_IMM;
+                let immediate = is_write.then(|| u32::from_be(call!(queue.read_imm_data())));
+                let (qpn, len) = (call!(queue.read_src_qp()) as u16, call!(queue.read_byte_len()));
+                Arrival { origin, qpn, len, immediate }
+            });
+            Completion { id: (*queue).wr_id as u16, status, arrival }
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! What can be chosen about an EFA endpoint.
+
+use cambric_hal::{Error, Incarnation};
+use siphasher::sip::SipHasher13;
+
+/// The settings of an [`Efa`](super::Efa).
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct EfaConfig {
+    /// The card's name or PCI address. By default, the first EFA.
+    pub card: Option<String>,
+    /// This start of the endpoint. Its top bit must be clear.
+    pub incarnation: Incarnation,
+    /// The job's key. Stock libfabric peers need it to be all zeros.
+    pub key: [u8; 16],
+    /// Slots are below this.
+    pub max_peers: u32,
+    /// How many sends, reads and writes may be unfinished. Each takes one packet of locked memory.
+    pub send_depth: u32,
+    /// How many receives are kept posted. Each takes one packet of locked memory.
+    pub receive_depth: u32,
+    /// Whether to ask for the low-latency traffic class. A card without it uses the default one.
+    pub low_latency: bool,
+    /// Whether to drive the rings directly where rdma-core allows, rather than make verbs calls.
+    pub rings: bool,
+}
+
+impl EfaConfig {
+    /// The most that either depth may be. The card's own limits lower it further.
+    pub const MAX_DEPTH: u32 = 16384;
+
+    /// The defaults.
+    pub fn new(incarnation: Incarnation) -> Self {
+        Self {
+            card: None,
+            incarnation,
+            key: [0; 16],
+            max_peers: 16384,
+            send_depth: 512,
+            receive_depth: 1024,
+            low_latency: false,
+            rings: true,
+        }
+    }
+
+    pub(super) fn check(&self) -> Result<(), Error> {
+        let is_depth = |depth| (1..=Self::MAX_DEPTH).contains(depth);
+        if !is_depth(&self.send_depth) || !is_depth(&self.receive_depth) {
+            return Err(Error::Invalid("an EFA queue's depth is from 1 to 16384"));
+        }
+        self.qkeys().of(self.incarnation).map(drop)
+    }
+
+    pub(super) fn qkeys(&self) -> Qkeys {
+        let mask = || SipHasher13::new_with_key(&self.key).hash(b"EFA Q_Key") as u32 >> 1;
+        Qkeys { mask: if self.key == [0; 16] { 0 } else { mask() } }
+    }
+}
+
+/// Makes Q_Keys from incarnations. With a job key they differ, so the card itself turns away the
+/// packets of other jobs.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Qkeys {
+    mask: u32,
+}
+
+impl Qkeys {
+    pub(super) fn of(self, incarnation: Incarnation) -> Result<u32, Error> {
+        match incarnation.get() {
+            number @ ..0x8000_0000 => Ok(number ^ self.mask),
+            _ => Err(Error::Invalid("on EFA, an incarnation's top bit must be clear")),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_qkey_is_the_incarnation_unless_there_is_a_job_key() {
+        let mut config = EfaConfig::new(Incarnation::new(0x1234).unwrap());
+        assert_eq!(config.qkeys().of(config.incarnation), Ok(0x1234));
+        // Peers must agree on this, so it may never change.
+        config.key = [7; 16];
+        assert_eq!(config.qkeys().of(config.incarnation), Ok(1_428_306_336));
+        assert!(config.qkeys().of(Incarnation::new(1 << 31).unwrap()).is_err());
+    }
+}

@@ -1,0 +1,290 @@
+//! One SRD queue pair as a [`Device`].
+#![allow(unsafe_code)]
+
+use core::ptr::NonNull;
+use core::time::Duration;
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use cambric_hal::{
+    Address, Capabilities, Device, Direction, Error, Full, Instant, Lent, Memory, MemorySource,
+    Path, PeerFault, PeerSlot, Policy, Registration, Route, Sink, Token, Transfer, View, Wait,
+};
+
+use super::card::Card;
+use super::config::{EfaConfig, Qkeys};
+use super::inbox::Inbox;
+use super::outbox::{FIRST_PAUSE, Outbox, Ticket};
+use super::peers::{Peer, Peers, State};
+use super::queues::Queues;
+use super::ring::{Destination, Span, Work};
+use crate::object::MemoryRegion;
+
+/// A payload shorter than this is copied, which is cheaper than a second fetch by the card.
+const MIN_LENT: usize = 512;
+/// How long a sleeper sleeps on a card that cannot interrupt.
+const NAP: Duration = Duration::from_millis(1);
+
+/// An endpoint on an EFA card: one queue pair that reaches every peer, reliably and in any order.
+///
+/// The card tells when a peer is gone, by its own clock, so [`Policy::silence_timeout`] has no
+/// effect. A peer's card answers for it while it computes, and even while it is stopped.
+pub struct Efa {
+    // Declared first, so that the card lets go before any memory is freed.
+    queues: Queues,
+    outbox: Outbox,
+    inbox: Inbox,
+    peers: Peers,
+    failures: Vec<Failure>,
+    regions: HashMap<u64, MemoryRegion>,
+    address: Address,
+    qkeys: Qkeys,
+    now: Instant,
+    card: Arc<Card>,
+}
+
+/// A peer that is down, and is not yet reported so.
+struct Failure {
+    slot: PeerSlot,
+    cause: Error,
+    /// How many more completions may still be its packets.
+    horizon: usize,
+}
+
+impl Efa {
+    /// Opens an endpoint, whose packet buffers come from `source`.
+    pub fn new(source: &'static dyn MemorySource, config: &EfaConfig) -> Result<Self, Error> {
+        config.check()?;
+        let card = Card::open(config.card.as_deref())?;
+        let mut queues = Queues::new(&card, config)?;
+        let path = Path::Efa { gid: card.gid, qpn: queues.qpn() };
+        Ok(Self {
+            outbox: Outbox::new(&card, source, queues.depths())?,
+            inbox: Inbox::new(&card, source, &mut queues)?,
+            peers: Peers::new(config.max_peers, queues.names_strangers()),
+            queues,
+            failures: Vec::new(),
+            regions: HashMap::new(),
+            address: Address::new(path).with_incarnation(config.incarnation),
+            qkeys: config.qkeys(),
+            now: Instant::ZERO,
+            card,
+        })
+    }
+
+    /// The name of the card.
+    pub fn card_name(&self) -> &str {
+        self.card.context().info().name()
+    }
+
+    /// Whether it drives the rings itself, rather than through verbs calls.
+    pub fn has_rings(&self) -> bool {
+        self.queues.has_rings()
+    }
+
+    #[inline(always)]
+    fn admit(&mut self, peer: PeerSlot) -> Result<Ticket<'_>, Full> {
+        self.outbox.admit(&mut self.queues, &mut self.peers, peer)
+    }
+
+    /// Reports the failed peers whose packets have all been handed over.
+    #[cold]
+    fn report_failures(&mut self, polled: usize, sink: &mut impl Sink) {
+        let polled = if self.queues.is_empty() { usize::MAX } else { polled };
+        for failure in &mut self.failures {
+            failure.horizon = failure.horizon.saturating_sub(polled);
+        }
+        while let Some(&Failure { slot, cause, .. }) = self.failures.iter().find(|failure| {
+            failure.horizon == 0 && !self.inbox.has_deferred_from(failure.slot, &mut self.peers)
+        }) {
+            self.close(slot);
+            sink.down(slot, cause);
+        }
+    }
+}
+
+fn span(start: NonNull<u8>, len: usize, key: u64) -> Span {
+    Span { address: start.expose_provenance().get() as u64, len: len as u32, key: key as u32 }
+}
+
+impl Device for Efa {
+    fn address(&self) -> Address {
+        self.address
+    }
+
+    fn set_policy(&mut self, policy: Policy) {
+        self.outbox.retry_not_ready = policy.retry_not_ready;
+    }
+
+    fn open(&mut self, slot: PeerSlot, address: &Address) -> Result<(), Error> {
+        let efa = |path| if let Path::Efa { gid, qpn } = path { Some((gid, qpn)) } else { None };
+        let (gid, qpn) = address.paths().find_map(efa).ok_or(PeerFault::Unreachable)?;
+        let unnamed = Error::Invalid("an EFA address must have its incarnation, the Q_Key");
+        let qkey = self.qkeys.of(address.incarnation().ok_or(unnamed)?)?;
+        let handle = self.card.handle(gid)?;
+        let to = Destination { handle: handle.number, qpn, qkey };
+        if self.peers.get(slot).is_some_and(|peer| peer.to == to) {
+            return Ok(());
+        }
+        // What was posted to an earlier incarnation must not take this one down.
+        self.close(slot);
+        let (pause, state) = (FIRST_PAUSE, State::Ready);
+        self.peers
+            .insert(slot, Peer { handle, to, unfinished: 0, has_answered: false, pause, state })
+    }
+
+    fn close(&mut self, slot: PeerSlot) {
+        if let Some(peer) = self.peers.remove(slot) {
+            self.failures.retain(|failure| failure.slot != slot);
+            self.outbox.orphan(slot, peer);
+        }
+    }
+
+    fn route(&self, _: PeerSlot) -> Route {
+        self.card.route
+    }
+
+    #[inline]
+    fn send(
+        &mut self,
+        peer: PeerSlot,
+        header: &[u8],
+        payload: View<'_>,
+        more: bool,
+    ) -> Result<(), Full> {
+        self.admit(peer)?.send(header, payload);
+        if !more {
+            self.queues.flush_sends();
+        }
+        Ok(())
+    }
+
+    unsafe fn lend(
+        &mut self,
+        peer: PeerSlot,
+        header: &[u8],
+        payload: View<'_>,
+        local_key: Option<u64>,
+        token: Token,
+    ) -> Result<Lent, Full> {
+        let can_gather = self.queues.depths().send_buffers > 1 && !header.is_empty();
+        let Some(key) = local_key.filter(|_| can_gather && payload.len() >= MIN_LENT) else {
+            return self.send(peer, header, payload, true).map(|()| Lent::Copied);
+        };
+        // SAFETY: the caller's promise.
+        unsafe { self.admit(peer)?.lend(header, span(payload.start(), payload.len(), key), token) };
+        Ok(Lent::Held)
+    }
+
+    fn recall(&mut self, _: PeerSlot, token: Token) {
+        self.outbox.recall(token);
+    }
+
+    #[inline]
+    fn flush(&mut self) {
+        self.queues.flush_sends();
+    }
+
+    #[inline]
+    fn poll(&mut self, now: Instant, budget: usize, sink: &mut impl Sink) {
+        let Self { queues, outbox, inbox, peers, .. } = self;
+        self.now = now;
+        queues.flush_sends();
+        let mut left = budget;
+        if inbox.has_deferred() {
+            left = inbox.offer_again(left, queues, peers, sink);
+        }
+        let before = left;
+        // Sends cost no budget: there are only so many, and none is posted meanwhile.
+        while left > 0
+            && let Some(done) = queues.pop()
+        {
+            if let Some(arrival) = done.arrival {
+                left -= 1;
+                inbox.complete(done.id, done.status, arrival, queues, peers, sink);
+            } else if let Some((slot, cause)) =
+                outbox.complete(done.id, done.status, peers, now, sink)
+            {
+                let horizon = queues.depths().receives as usize + before - left;
+                self.failures.push(Failure { slot, cause, horizon });
+            }
+        }
+        queues.replenish();
+        if !self.failures.is_empty() {
+            self.report_failures(before - left, sink);
+        }
+        if now >= self.outbox.due {
+            self.outbox.retry(&mut self.queues, &mut self.peers, now, sink);
+        }
+    }
+
+    fn probe(&mut self, peer: PeerSlot) {
+        // Anything unfinished finds out just as well.
+        if self.peers.get(peer).is_some_and(|peer| peer.unfinished == 0) {
+            _ = self.admit(peer).map(Ticket::probe);
+            self.queues.flush_sends();
+        }
+    }
+
+    fn is_settled(&mut self, peer: PeerSlot) -> bool {
+        self.queues.flush_sends();
+        self.peers.get(peer).is_none_or(|peer| peer.unfinished == 0 && peer.state != State::Failed)
+    }
+
+    fn prepare_wait(&mut self) -> Wait {
+        self.queues.flush_sends();
+        let wake = if self.queues.arm() { Instant::NEVER } else { self.now + NAP };
+        let is_reportable =
+            |failure: &Failure| !self.inbox.has_deferred_from(failure.slot, &mut self.peers);
+        let has_work = self.failures.iter().any(is_reportable)
+            || !self.queues.is_empty()
+            || self.inbox.is_worth_offering()
+            || self.outbox.due <= self.now;
+        if has_work { Wait::Ready } else { Wait::Until(wake.min(self.outbox.due)) }
+    }
+
+    fn wait_descriptor(&self) -> Option<i32> {
+        self.queues.descriptor()
+    }
+
+    unsafe fn register(&mut self, mut memory: Memory) -> Result<Registration, Error> {
+        // The kernel refuses rights that the card cannot serve. The engine emulates those.
+        memory.remote &= self.card.limits.remote_access();
+        // SAFETY: the caller's promise.
+        let region = unsafe { MemoryRegion::new(&self.card.domain, memory) }?;
+        let registration = region.registration();
+        self.regions.insert(registration.local_key, region);
+        Ok(registration)
+    }
+
+    fn deregister(&mut self, local_key: u64) {
+        self.regions.remove(&local_key);
+    }
+
+    unsafe fn transfer(
+        &mut self,
+        peer: PeerSlot,
+        what: Transfer,
+        token: Token,
+    ) -> Result<(), Error> {
+        let local = span(what.start, what.len, what.local_key);
+        let key = u32::try_from(what.remote_key).map_err(|_| cambric_hal::AccessFault::Key)?;
+        let remote = Span { address: what.remote_address, len: local.len, key };
+        let (work, needs) = match what.direction {
+            Direction::Read => (Work::Read { local, remote }, Capabilities::READ),
+            Direction::Write { immediate } => {
+                (Work::Write { local, remote, immediate }, Capabilities::WRITE)
+            }
+        };
+        if !self.card.route.capabilities.contains(needs) {
+            return Err(Error::Unsupported("this kind of remote access by this EFA card"));
+        } else if what.len > self.card.route.max_transfer {
+            return Err(Error::Limit("the EFA card's largest read or write"));
+        }
+        let ticket = self.admit(peer).map_err(|Full| Error::Busy("EFA send entries"))?;
+        // SAFETY: the caller's promise.
+        unsafe { ticket.hold(work, token) };
+        self.queues.flush_sends();
+        Ok(())
+    }
+}

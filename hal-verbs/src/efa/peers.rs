@@ -1,0 +1,118 @@
+//! The open slots, and the way back from a packet's sender to its slot.
+
+use std::collections::hash_map::{Entry, HashMap};
+use std::hash::{BuildHasherDefault, Hasher};
+use std::sync::Arc;
+use std::time::Duration;
+
+use cambric_hal::{Error, Instant, PeerSlot};
+
+use super::card::{Gid, Handle};
+use super::ring::{Destination, Origin};
+
+pub(super) struct Peer {
+    pub(super) handle: Arc<Handle>,
+    pub(super) to: Destination,
+    /// Its requests that are with the card or wait to be sent again.
+    pub(super) unfinished: u16,
+    /// Whether a request of ours ever reached it.
+    pub(super) has_answered: bool,
+    /// How long it is left alone after its next receiver-not-ready.
+    pub(super) pause: Duration,
+    pub(super) state: State,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum State {
+    Ready,
+    /// It was not ready to receive, and is left alone until then.
+    Paused(Instant),
+    /// It is down, which is reported once its last packets are.
+    Failed,
+}
+
+pub(super) struct Peers {
+    slots: Vec<Option<Peer>>,
+    max_peers: u32,
+    /// Whether completions give the GID of a sender that has no handle.
+    trusts_gids: bool,
+    by_sender: HashMap<u32, PeerSlot, BuildHasherDefault<Multiply>>,
+    /// The last answer from `by_sender`. Packets come in runs.
+    recent: Option<(u32, PeerSlot)>,
+    /// The handles in use here, each with its number of slots.
+    handles: HashMap<Gid, (u16, u32)>,
+}
+
+fn sender(handle: u16, qpn: u16) -> u32 {
+    u32::from(handle) << 16 | u32::from(qpn)
+}
+
+impl Peers {
+    pub(super) fn new(max_peers: u32, trusts_gids: bool) -> Self {
+        let (slots, by_sender, handles) = Default::default();
+        Self { slots, max_peers, trusts_gids, by_sender, recent: None, handles }
+    }
+
+    #[inline]
+    pub(super) fn get(&mut self, slot: PeerSlot) -> Option<&mut Peer> {
+        self.slots.get_mut(slot.0 as usize)?.as_mut()
+    }
+
+    /// Opens a closed slot. A queue pair has only one, or its packets would be ambiguous.
+    pub(super) fn insert(&mut self, slot: PeerSlot, peer: Peer) -> Result<(), Error> {
+        if slot.0 >= self.max_peers {
+            return Err(Error::Limit("the EFA device's max_peers"));
+        }
+        match self.by_sender.entry(sender(peer.to.handle, peer.to.qpn)) {
+            Entry::Occupied(_) => return Err(Error::Busy("slots for this EFA queue pair")),
+            Entry::Vacant(place) => place.insert(slot),
+        };
+        self.handles.entry(peer.handle.gid).or_insert((peer.to.handle, 0)).1 += 1;
+        self.slots.resize_with(self.slots.len().max(slot.0 as usize + 1), || None);
+        self.slots[slot.0 as usize] = Some(peer);
+        Ok(())
+    }
+
+    pub(super) fn remove(&mut self, slot: PeerSlot) -> Option<Peer> {
+        let peer = self.slots.get_mut(slot.0 as usize)?.take()?;
+        self.recent = None;
+        self.by_sender.remove(&sender(peer.to.handle, peer.to.qpn));
+        match self.handles.get_mut(&peer.handle.gid) {
+            Some((_, slots @ 2..)) => *slots -= 1,
+            _ => _ = self.handles.remove(&peer.handle.gid),
+        }
+        Some(peer)
+    }
+
+    /// The slot of a sender. Its handle may have been made only after the packet arrived.
+    #[inline]
+    pub(super) fn find(&mut self, origin: Origin, qpn: u16) -> Option<PeerSlot> {
+        let key = match origin {
+            Origin::Handle(handle) => sender(handle, qpn),
+            Origin::Gid(gid) if self.trusts_gids => sender(self.handles.get(&gid)?.0, qpn),
+            Origin::Gid(_) => return None,
+        };
+        match self.recent {
+            Some((recent, slot)) if recent == key => Some(slot),
+            _ => self.by_sender.get(&key).copied().inspect(|&slot| self.recent = Some((key, slot))),
+        }
+    }
+}
+
+/// A hash for keys that the card picks, and no peer can.
+#[derive(Default)]
+struct Multiply(u64);
+
+impl Hasher for Multiply {
+    fn write(&mut self, bytes: &[u8]) {
+        bytes.iter().for_each(|&byte| self.write_u32(byte.into()));
+    }
+
+    fn write_u32(&mut self, key: u32) {
+        self.0 = (self.0 ^ u64::from(key)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    }
+
+    fn finish(&self) -> u64 {
+        self.0 ^ self.0 >> 32
+    }
+}

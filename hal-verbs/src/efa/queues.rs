@@ -1,0 +1,140 @@
+//! One queue pair, driven through its rings or through verbs calls.
+#![allow(unsafe_code)]
+
+use std::os::fd::RawFd;
+
+use cambric_hal::Error;
+
+use super::EfaConfig;
+use super::calls::Calls;
+use super::card::{Card, Handle};
+use super::ring::{Completion, Destination, Span, Work};
+use super::setup::{Depths, Objects, Rings};
+use crate::object::CompletionChannel;
+
+pub(super) struct Queues {
+    driver: Driver,
+    objects: Objects,
+}
+
+enum Driver {
+    Rings(Rings),
+    Calls(Calls),
+}
+
+impl Queues {
+    pub(super) fn new(card: &Card, config: &EfaConfig) -> Result<Self, Error> {
+        let objects = Objects::new(card, config)?;
+        // SAFETY: the objects are new, and live as long as the one driver that uses them.
+        let driver = unsafe {
+            let rings = config.rings.then(|| objects.rings(card));
+            if let Some(Err(why)) = rings {
+                log::info!("EFA makes verbs calls: {why}");
+            }
+            match rings {
+                Some(Ok(rings)) => Driver::Rings(rings),
+                _ => Driver::Calls(Calls::new(card, &objects)?),
+            }
+        };
+        Ok(Self { driver, objects })
+    }
+
+    pub(super) fn qpn(&self) -> u16 {
+        self.objects.pair.number() as u16
+    }
+
+    pub(super) fn depths(&self) -> Depths {
+        self.objects.depths
+    }
+
+    pub(super) fn names_strangers(&self) -> bool {
+        self.objects.names_strangers
+    }
+
+    pub(super) fn has_rings(&self) -> bool {
+        matches!(self.driver, Driver::Rings(_))
+    }
+
+    pub(super) fn descriptor(&self) -> Option<RawFd> {
+        self.objects.channel.as_ref().map(CompletionChannel::descriptor)
+    }
+
+    /// # Safety
+    /// Fewer sends are unfinished than the depth. The handle, which is that of `to`, and the
+    /// work's local memory last until its completion or until `self` is dropped.
+    #[inline(always)]
+    pub(super) unsafe fn post(&mut self, id: u16, handle: &Handle, to: Destination, work: Work) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match &mut self.driver {
+                Driver::Rings(rings) => rings.sends.post(id, to, &work),
+                Driver::Calls(calls) => calls.post(id, handle.object.raw(), to, &{ work }),
+            }
+        }
+    }
+
+    /// # Safety
+    /// Fewer receives are unfinished than the depth. The buffer is the card's until its completion
+    /// or until `self` is dropped.
+    #[inline]
+    pub(super) unsafe fn post_receive(&mut self, id: u16, buffer: Span) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match &mut self.driver {
+                Driver::Rings(rings) => rings.receives.post(id, buffer),
+                Driver::Calls(calls) => calls.post_receive(id, buffer),
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn flush_sends(&mut self) {
+        match &mut self.driver {
+            Driver::Rings(rings) => rings.sends.flush(),
+            Driver::Calls(calls) => calls.flush_sends(),
+        }
+    }
+
+    /// Gives the card the completion entries that were taken and then the receives that were posted.
+    #[inline]
+    pub(super) fn replenish(&mut self) {
+        match &mut self.driver {
+            Driver::Rings(rings) => {
+                rings.completions.flush();
+                rings.receives.flush();
+            }
+            Driver::Calls(calls) => calls.flush_receives(),
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn pop(&mut self) -> Option<Completion> {
+        match &mut self.driver {
+            Driver::Rings(rings) => rings.completions.pop(),
+            Driver::Calls(calls) => calls.pop(),
+        }
+    }
+
+    #[inline]
+    pub(super) fn is_empty(&mut self) -> bool {
+        match &mut self.driver {
+            Driver::Rings(rings) => rings.completions.is_empty(),
+            Driver::Calls(calls) => calls.is_empty(),
+        }
+    }
+
+    /// Makes the next completion turn the descriptor readable, and says whether the card can.
+    pub(super) fn arm(&mut self) -> bool {
+        let Some(channel) = &self.objects.channel else { return false };
+        // One arming gives at most one event.
+        let was_interrupted = channel.drain();
+        let Driver::Rings(rings) = &mut self.driver else {
+            return self.objects.queue.arm().is_ok();
+        };
+        if was_interrupted {
+            rings.completions.count_interrupt();
+        }
+        rings.completions.arm();
+        true
+    }
+}

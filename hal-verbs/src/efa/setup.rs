@@ -1,0 +1,211 @@
+//! Makes an SRD queue pair and its completion queue through rdma-core.
+#![allow(unsafe_code)]
+
+use core::ptr::{self, NonNull};
+
+use cambric_hal::{Access, Error};
+use rdma_core_sys::*;
+
+use super::EfaConfig;
+use super::card::{Card, PORT, size};
+use super::ring::{CompletionRing, Geometry, ReceiveRing, SendRing, Work};
+use crate::object::{CompletionChannel, CompletionQueue, QueuePair, check, created};
+
+const LOW_LATENCY_LEVEL: u8 = 8;
+/// How often the card itself repeats a packet that met receiver-not-ready.
+const NOT_READY_RETRIES: u8 = 3;
+/// Its completion queues are several rings each.
+const FIRST_GENERATION: u32 = 0xefa0;
+
+/// A queue pair that is ready to send.
+#[derive(Debug)]
+pub(super) struct Objects {
+    pub(super) pair: QueuePair,
+    pub(super) queue: CompletionQueue,
+    /// Older cards cannot interrupt.
+    pub(super) channel: Option<CompletionChannel>,
+    pub(super) depths: Depths,
+    pub(super) names_strangers: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Depths {
+    pub(super) sends: u32,
+    pub(super) receives: u32,
+    pub(super) send_buffers: u32,
+    pub(super) inline: u32,
+}
+
+#[derive(Debug)]
+pub(super) struct Rings {
+    pub(super) sends: SendRing,
+    pub(super) receives: ReceiveRing,
+    pub(super) completions: CompletionRing,
+}
+
+impl Objects {
+    pub(super) fn new(card: &Card, config: &EfaConfig) -> Result<Self, Error> {
+        let depths = Depths {
+            // rdma-core rounds a depth up to a power of two, which must not pass the limit.
+            sends: config.send_depth.min(1 << card.limits.sends.max(1).ilog2()),
+            receives: config.receive_depth.min(1 << card.limits.receives.max(1).ilog2()),
+            send_buffers: card.limits.send_buffers.min(2),
+            inline: card.limits.inline.min(Work::MAX_INLINE as u32),
+        };
+        let names_strangers = card.limits.has(EFADV_DEVICE_ATTR_CAPS_CQ_WITH_SGID)
+            && card.library.efadv_create_cq.is_some();
+        let create = |channel: &Option<_>| {
+            create_queue(card, depths.sends + depths.receives, channel.as_ref(), names_strangers)
+        };
+        let mut channel = Some(CompletionChannel::new(card.context())?);
+        let queue = create(&channel).or_else(|error| match error {
+            Error::Device { code: libc::EOPNOTSUPP, .. } => {
+                channel = None;
+                create(&channel)
+            }
+            _ => Err(error),
+        })?;
+        let fast = config.low_latency.then(|| create_pair(card, &queue, depths, LOW_LATENCY_LEVEL));
+        if let Some(Err(error)) = fast {
+            log::warn!("EFA uses its default traffic class: {error}");
+        }
+        let pair =
+            fast.and_then(Result::ok).map_or_else(|| create_pair(card, &queue, depths, 0), Ok)?;
+        activate(card, &pair, config.qkeys().of(config.incarnation)?)?;
+        Ok(Self { pair, queue, channel, depths, names_strangers })
+    }
+
+    /// The rings, or why verbs calls must do.
+    ///
+    /// # Safety
+    /// Nothing has been posted. The rings are taken once, used in place of all verbs calls on the
+    /// data path, and not used after `self` is dropped.
+    pub(super) unsafe fn rings(&self, card: &Card) -> Result<Rings, Error> {
+        let too_old = Error::Unsupported("direct rings before rdma-core 60");
+        let query_pair = card.library.efadv_query_qp_wqs.ok_or(too_old)?;
+        let query_queue = card.library.efadv_query_cq.ok_or(too_old)?;
+        if card.route.device_version == FIRST_GENERATION {
+            return Err(Error::Unsupported("direct rings on the first generation of EFA"));
+        }
+        let (mut queue, [mut sends, mut receives]) =
+            (efadv_cq_attr::default(), [efadv_wq_attr::default(); 2]);
+        // SAFETY: the objects are live, and the sizes are the structures'.
+        unsafe {
+            let what = "rdma-core did not hand out the EFA rings";
+            check(query_queue(self.queue.raw(), &mut queue, size(&queue)), what)?;
+            check(query_pair(self.pair.raw(), &mut sends, &mut receives, size(&sends)), what)?;
+        }
+        if self.channel.is_some() && queue.doorbell.is_null() {
+            return Err(too_old);
+        }
+        macro_rules! geometry {
+            ($ring:ident) => {
+                Geometry {
+                    start: $ring.buffer,
+                    entry_size: $ring.entry_size,
+                    entries: $ring.num_entries,
+                    doorbell: $ring.doorbell,
+                }
+            };
+        }
+        // SAFETY: rdma-core described them, and the caller promises the rest.
+        unsafe {
+            Ok(Rings {
+                sends: SendRing::new(geometry!(sends), sends.max_batch)?,
+                receives: ReceiveRing::new(geometry!(receives))?,
+                completions: CompletionRing::new(geometry!(queue))?,
+            })
+        }
+    }
+}
+
+fn create_queue(
+    card: &Card,
+    entries: u32,
+    channel: Option<&CompletionChannel>,
+    names_strangers: bool,
+) -> Result<CompletionQueue, Error> {
+    let context = card.context().raw();
+    let mut setup = ibv_cq_init_attr_ex {
+        cqe: entries,
+        channel: channel.map_or(ptr::null_mut(), CompletionChannel::raw),
+        wc_flags: IBV_WC_EX_WITH_BYTE_LEN
+            | IBV_WC_EX_WITH_IMM
+            | IBV_WC_EX_WITH_SRC_QP
+            | IBV_WC_EX_WITH_SLID,
+        ..Default::default()
+    };
+    let mut efa = efadv_cq_init_attr { wc_flags: EFADV_WC_EX_WITH_SGID, ..Default::default() };
+    // SAFETY: the context and the channel are live, and the new queue is ours alone.
+    unsafe {
+        let queue = if let Some(create) = card.library.efadv_create_cq.filter(|_| names_strangers) {
+            create(context, &mut setup, &mut efa, size(&efa))
+        } else {
+            let create = verbs_context::of(context).and_then(|calls| (*calls).create_cq_ex);
+            create.ok_or(Error::Unsupported("EFA before rdma-core 28"))?(context, &mut setup)
+        };
+        let queue = created(queue, "the EFA card could not make a completion queue")?;
+        Ok(CompletionQueue::from_raw(card.context(), channel, queue.cast()))
+    }
+}
+
+fn create_pair(
+    card: &Card,
+    queue: &CompletionQueue,
+    depths: Depths,
+    service_level: u8,
+) -> Result<QueuePair, Error> {
+    let offered = |access, operations| {
+        if card.limits.remote_access().contains(access) { operations } else { 0 }
+    };
+    let mut setup = ibv_qp_init_attr_ex {
+        send_cq: queue.raw(),
+        recv_cq: queue.raw(),
+        cap: ibv_qp_cap {
+            max_send_wr: depths.sends,
+            max_recv_wr: depths.receives,
+            max_send_sge: depths.send_buffers,
+            max_recv_sge: 1,
+            max_inline_data: depths.inline,
+        },
+        qp_type: IBV_QPT_DRIVER,
+        sq_sig_all: 1,
+        comp_mask: IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
+        pd: card.domain.raw(),
+        send_ops_flags: IBV_QP_EX_WITH_SEND
+            | offered(Access::READ, IBV_QP_EX_WITH_RDMA_READ)
+            | offered(
+                Access::WRITE,
+                IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM,
+            ),
+        ..Default::default()
+    };
+    let mut efa = efadv_qp_init_attr {
+        driver_qp_type: EFADV_QP_DRIVER_TYPE_SRD,
+        sl: service_level,
+        ..Default::default()
+    };
+    let (create, context) = (card.library.efadv_create_qp_ex, card.context().raw());
+    // SAFETY: the domain and the queue are live, and the new pair is ours alone.
+    unsafe {
+        let pair = create(context, &mut setup, &mut efa, size(&efa));
+        let what = "the EFA card could not make a queue pair: each endpoint takes one of about 256";
+        let pair: NonNull<ibv_qp> = created(pair, what)?;
+        Ok(QueuePair::from_raw(&card.domain, [queue, queue], pair))
+    }
+}
+
+fn activate(card: &Card, pair: &QueuePair, qkey: u32) -> Result<(), Error> {
+    let retries = card.limits.has(EFADV_DEVICE_ATTR_CAPS_RNR_RETRY).then_some(IBV_QP_RNR_RETRY);
+    [
+        (IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY),
+        (IBV_QPS_RTR, 0),
+        (IBV_QPS_RTS, IBV_QP_SQ_PSN | retries.unwrap_or(0)),
+    ]
+    .into_iter()
+    .try_for_each(|(qp_state, mask)| {
+        let (port_num, rnr_retry) = (PORT, NOT_READY_RETRIES);
+        let change = ibv_qp_attr { qp_state, qkey, port_num, rnr_retry, ..Default::default() };
+        pair.modify(change, IBV_QP_STATE | mask)
+    })
+}
