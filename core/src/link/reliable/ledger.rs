@@ -84,9 +84,15 @@ impl Ledger {
         self.lost_before = self.stamp;
     }
 
-    /// Forgets the bytes before `acked` and in `spans`.
     #[inline]
-    pub(super) fn acknowledge(&mut self, acked: Seq, spans: &[Span]) {
+    fn total(&self) -> u32 {
+        self.runs.iter().map(|run| run.len).sum()
+    }
+
+    /// Forgets the bytes before `acked` and in `spans`, and returns how many they were.
+    #[inline]
+    pub(super) fn acknowledge(&mut self, acked: Seq, spans: &[Span]) -> u32 {
+        let before = self.total();
         self.runs.retain_mut(|run| {
             run.trim(acked);
             run.len != 0
@@ -97,6 +103,7 @@ impl Ledger {
             Some(oldest) => self.lost_before.later(oldest.stamp),
             None => self.stamp,
         };
+        before - self.total()
     }
 
     fn forget(&mut self, span: Span) {

@@ -55,6 +55,7 @@ pub struct Reliable<D> {
     incarnation: Incarnation,
     /// Whether [`tend`](Self::tend) took datagrams since the last poll.
     tended: bool,
+    polls: u64,
 }
 
 impl<D: Datagram> Reliable<D> {
@@ -76,7 +77,7 @@ impl<D: Datagram> Reliable<D> {
         }
         let sessions = Sessions::new(source, config, limits)?;
         let (name, incarnation) = (limits.name, config.incarnation);
-        Ok(Self { device, sessions, name, incarnation, tended: false })
+        Ok(Self { device, sessions, name, incarnation, tended: false, polls: 1 })
     }
 
     /// The device underneath.
@@ -102,6 +103,7 @@ impl<D: Datagram> Reliable<D> {
 
     #[inline]
     fn receive(&mut self, now: Instant, budget: usize, consumer: impl Consumer) -> usize {
+        self.polls += 1;
         let sessions = &mut self.sessions;
         sessions.now = sessions.now.max(now);
         sessions.transmit_ready(&mut self.device);
@@ -190,9 +192,9 @@ impl<D: Datagram> Device for Reliable<D> {
         more: bool,
     ) -> Result<(), Full> {
         let unsent = self.enqueue(peer.0, |outbox, pool| outbox.push(pool, header, payload))?;
-        let state = &self.sessions.peers[peer.0 as usize];
+        let state = &mut self.sessions.peers[peer.0 as usize];
         // A peer that was sent something since the last poll is under load: pack for it.
-        if !more && !self.sessions.stirred.holds(state) {
+        if !more && core::mem::replace(&mut state.rushed_at, self.polls) != self.polls {
             let _ = self.sessions.transmit(&mut self.device, peer.0, 1);
             self.device.flush();
         } else if unsent >= BURST && state.state == State::Open {

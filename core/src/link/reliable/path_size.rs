@@ -1,7 +1,7 @@
 //! The largest datagram that reaches a peer.
 //!
 //! A router usually says when a datagram is too big. Where that message is filtered, the sign is
-//! that probes are answered while the same bytes are lost again and again.
+//! that probes are answered while nothing else arrives.
 
 use core::time::Duration;
 
@@ -19,7 +19,7 @@ pub(super) struct PathSize {
     pub(super) current: u32,
     agreed: u32,
     retry_at: Instant,
-    /// How often in a row the first unacknowledged byte was lost.
+    /// How many acknowledgements in a row showed only loss.
     strikes: u8,
     /// Whether the current size seems to have got through.
     proven: bool,
@@ -37,17 +37,17 @@ impl PathSize {
         }
     }
 
-    /// The first unacknowledged byte was lost from a datagram of `size` bytes.
+    /// All that was sent is lost, in datagrams of at most `size` bytes.
     pub(super) fn strike(&mut self, size: u32, now: Instant) {
         self.strikes = self.strikes.saturating_add(1);
         if self.strikes >= if self.proven { 10 } else { 4 }
-            && let Some(step) = STEPS.into_iter().find(|&step| step < size)
+            && let Some(step) = STEPS.into_iter().find(|&step| step < size.min(self.current))
         {
             self.limit(step, now);
         }
     }
 
-    /// The peer acknowledged `len` more bytes.
+    /// Datagrams of at most `len` bytes arrived.
     #[inline]
     pub(super) fn progress(&mut self, len: u32, now: Instant) {
         self.strikes = 0;

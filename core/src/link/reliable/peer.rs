@@ -51,8 +51,6 @@ pub(super) struct Numbers {
     pub(super) asked: (Seq, Seq),
     /// Whether the next one is to ask, and to leave even if it is empty.
     pub(super) must_ask: bool,
-    /// Whether the peer's last one said that it was out of room.
-    pub(super) peer_lacks_room: bool,
 }
 
 /// What the next acknowledgement says, beside the state of the inbox.
@@ -87,6 +85,8 @@ pub(super) struct Peer {
     pub(super) session: Session,
     seats: [Seat; 3],
     pub(super) outbox: Outbox,
+    /// The count of polls when a packet last left at once.
+    pub(super) rushed_at: u64,
     pub(super) numbers: Numbers,
     pub(super) echo: Echo,
     pub(super) vigil: Vigil,
@@ -150,11 +150,6 @@ impl<const SEAT: usize> Line<SEAT> {
     #[inline]
     pub(super) fn is_empty(&self) -> bool {
         self.0.is_empty()
-    }
-
-    #[inline]
-    pub(super) fn holds(&self, peer: &Peer) -> bool {
-        peer.seats[SEAT].taken
     }
 
     #[inline]

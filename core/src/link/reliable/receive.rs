@@ -18,11 +18,16 @@ const MAX_OVERTAKERS: u32 = 1 << 14;
 
 /// Where a datagram's bytes go when they are the next in their stream.
 pub(super) trait Consumer {
+    /// Whether datagrams are read soon after they arrive.
+    const IS_PROMPT: bool;
+
     /// Delivers them, or returns `false` if they must be stored.
     fn consume(&mut self, sessions: &mut Sessions, slot: u32, bytes: View<'_>) -> bool;
 }
 
 impl<S: Sink> Consumer for &mut S {
+    const IS_PROMPT: bool = true;
+
     #[inline]
     fn consume(&mut self, sessions: &mut Sessions, slot: u32, bytes: View<'_>) -> bool {
         let peer = &mut sessions.peers[slot as usize];
@@ -43,6 +48,8 @@ impl<S: Sink> Consumer for &mut S {
 pub(super) struct Absent;
 
 impl Consumer for Absent {
+    const IS_PROMPT: bool = false;
+
     fn consume(&mut self, _: &mut Sessions, _: u32, _: View<'_>) -> bool {
         false
     }
@@ -90,12 +97,12 @@ impl<C: Consumer> DatagramSink for Reception<'_, C> {
 impl Sessions {
     /// `None` means that the datagram was of no use.
     #[inline]
-    fn receive(
+    fn receive<C: Consumer>(
         &mut self,
         from: &Path,
         header: &Header,
         datagram: &[u8],
-        consumer: &mut impl Consumer,
+        consumer: &mut C,
     ) -> Option<()> {
         let (session, now) = (header.session.get(), self.now);
         let slot = slot_of(session);
@@ -116,6 +123,7 @@ impl Sessions {
         if number > peer.echo.number {
             self.take_acknowledgement(slot, header, spans)?;
             let peer = &mut self.peers[slot as usize];
+            peer.echo.flags |= u8::from(urgent && C::IS_PROMPT) * flag::PROMPT;
             urgent |= stamp - peer.echo.stamp != bytes.len() as u32;
             (peer.echo.number, peer.echo.stamp) = (number, stamp);
             if peer.session.accepted && peer.path.as_ref() != Some(from) {
@@ -164,8 +172,8 @@ impl Sessions {
         if !peer.awaits_answer() && peer.ledger.in_flight() == 0 {
             return Some(());
         }
-        peer.round_trip.stop(peer.numbers.echoed, self.now);
-        peer.numbers.peer_lacks_room = header.flags & flag::NO_ROOM != 0;
+        peer.round_trip.stop(peer.numbers.echoed, header.flags & flag::PROMPT != 0, self.now);
+
         let listed = header.flags & flag::UNLISTED == 0;
         if core::mem::take(&mut peer.vigil.probing)
             || acked != peer.outbox.acked
@@ -173,13 +181,16 @@ impl Sessions {
         {
             (peer.vigil.timer, peer.vigil.tries) = (None, 0);
         }
-        if acked != peer.outbox.acked {
-            peer.size.progress(acked - peer.outbox.acked, self.now);
-            peer.outbox.acknowledge(&mut self.send_pool, acked);
+        peer.outbox.acknowledge(&mut self.send_pool, acked);
+        let arrived = peer.ledger.acknowledge(acked, &spans);
+        if arrived > 0 {
+            peer.size.progress(arrived + peer.overhead(), self.now);
         }
-        peer.ledger.acknowledge(acked, &spans);
         if listed {
             let (seen, in_flight) = (echo - peer.ledger.echoed, peer.ledger.in_flight());
+            if arrived == 0 && seen > 0 && header.flags & flag::NO_ROOM == 0 {
+                peer.size.strike(seen + peer.overhead(), self.now);
+            }
             peer.congestion.grow(echo, seen, in_flight, peer.max_payload(), &peer.round_trip);
             peer.ledger.echoed = echo;
             peer.numbers.asked.1 = peer.numbers.asked.1.later(echo);
@@ -206,6 +217,7 @@ impl Sessions {
         }
         let peer = &mut self.peers[slot as usize];
         peer.vigil.heard = true;
+        peer.echo.flags &= !flag::NO_ROOM;
         if offset < peer.inbox.received {
             bytes = bytes.skip((peer.inbox.received - offset) as usize);
             offset = Some(peer.inbox.received).filter(|_| !bytes.is_empty())?;
@@ -216,8 +228,8 @@ impl Sessions {
         let peer = &mut self.peers[slot as usize];
         let deliverable = offset == peer.inbox.received;
         let stored = peer.inbox.store(&mut self.shelves, self.window, offset, bytes);
+        peer.echo.flags |= u8::from(!stored) * flag::NO_ROOM;
         if deliverable {
-            peer.echo.flags |= if stored { 0 } else { flag::NO_ROOM };
             self.news.join(&mut self.peers, slot);
         }
         stored.then_some(())

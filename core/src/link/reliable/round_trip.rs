@@ -37,13 +37,15 @@ impl RoundTrip {
         self.timed.extend([(number, now)]);
     }
 
-    /// Takes a measurement if the peer has seen a timed datagram.
+    /// The peer has seen the datagram `echoed`. That is a measurement if it said so `promptly`.
     #[inline]
-    pub(super) fn stop(&mut self, echoed: Seq, now: Instant) {
+    pub(super) fn stop(&mut self, echoed: Seq, promptly: bool, now: Instant) {
         let seen = self.timed.iter().take_while(|(number, _)| *number <= echoed).last();
         if let Some(&(_, sent)) = seen {
             self.timed.retain(|(number, _)| *number > echoed);
-            self.add(now.as_nanos().saturating_sub(sent.as_nanos()));
+            if promptly {
+                self.add(now.as_nanos().saturating_sub(sent.as_nanos()));
+            }
         }
     }
 

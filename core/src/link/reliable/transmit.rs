@@ -90,9 +90,6 @@ impl<D: Datagram> Turn<'_, D> {
 
     #[cold]
     fn resend(&mut self, peer: &mut Peer, lost: Run) -> Result<(), Full> {
-        if lost.offset == peer.outbox.acked && !peer.numbers.peer_lacks_room {
-            peer.size.strike(lost.len.min(peer.max_payload()) + peer.overhead(), self.now);
-        }
         let (next, most) = (peer.ledger.stamp, peer.max_payload());
         let len = self.send_data(peer, lost.offset, lost.len.min(most), true)?;
         peer.congestion.shrink(lost.stamp, next, len, most, &peer.round_trip);
@@ -149,7 +146,7 @@ impl<D: Datagram> Turn<'_, D> {
         }
         if header.flags & flag::UNLISTED == 0 {
             peer.echo.due = None;
-            peer.echo.flags &= !flag::NO_ROOM;
+            peer.echo.flags &= !flag::PROMPT;
         }
         Ok(())
     }

@@ -39,6 +39,8 @@ pub(super) mod flag {
     pub(crate) const NO_ROOM: u8 = 1 << 3;
     /// The sender has forgotten the session.
     pub(crate) const CLOSE: u8 = 1 << 4;
+    /// This is the prompt answer to an `ASK`, and so it times a round trip.
+    pub(crate) const PROMPT: u8 = 1 << 5;
 }
 
 /// Starts `DATA`, where stream bytes follow, and `ACK`, where spans do.

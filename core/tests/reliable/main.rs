@@ -1,0 +1,7 @@
+//! The reliable link on the simulator, without the engine.
+
+mod delivery;
+mod figures;
+mod liveness;
+mod rig;
+mod strangers;
