@@ -97,11 +97,7 @@ fn a_path_with_a_smaller_mtu_works_whether_or_not_routers_say_so() {
         exchange(&mut rig, 100);
         rig.network.set_conditions(narrow);
         exchange(&mut rig, 100);
-        assert!(
-            rig.network.now().as_nanos() < 100_000_000,
-            "{path_mtu} {reports_errors} {:?}",
-            rig.network.now()
-        );
+        assert!(rig.network.now().as_nanos() < 100_000_000);
     }
 }
 

@@ -96,7 +96,14 @@ impl<D: Datagram> Reliable<D> {
     /// Returns whether that poll has something to report. Call this from a timer or another
     /// thread, and a program that computes for minutes is not taken for dead.
     pub fn tend(&mut self, now: Instant, budget: usize) -> bool {
-        self.tended |= self.receive(now, budget, Absent) > 0;
+        let mut left = budget;
+        while let arrivals @ 1.. = self.receive(now, left, Absent) {
+            self.tended = true;
+            left = left.saturating_sub(arrivals);
+            if left == 0 {
+                break;
+            }
+        }
         self.finish_poll();
         self.tended || self.sessions.has_news()
     }

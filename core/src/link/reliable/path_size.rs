@@ -1,7 +1,8 @@
 //! The largest datagram that reaches a peer.
 //!
 //! A router usually says when a datagram is too big. Where that message is filtered, the sign is
-//! that probes are answered while nothing else arrives.
+//! that probes are answered while nothing else arrives. Heavy congestion can look the same, so the
+//! full size is soon tried again, and ever more rarely if it keeps failing.
 
 use core::time::Duration;
 
@@ -9,20 +10,23 @@ use cambric_hal::Instant;
 
 use super::wire::MIN_DATAGRAM;
 
-/// UDP payloads that fit jumbo frames, Ethernet, common tunnels and every IPv6 path.
+/// UDP payloads that fit jumbo frames, InfiniBand, Ethernet, tunnels and every IPv6 path.
 const STEPS: [u32; 6] = [8952, 4048, 1452, 1352, 1232, MIN_DATAGRAM];
-/// How long a smaller size is kept before the largest is tried again.
-const RETRY_AFTER: Duration = Duration::from_secs(60);
+const STRIKES: u8 = 6;
+const FIRST_RETRY: Duration = Duration::from_millis(2);
+/// The wait before a retry is four times longer for each failure up to this: half a minute.
+const MOST_FAILURES: u8 = 7;
 
 #[derive(Default)]
 pub(super) struct PathSize {
     pub(super) current: u32,
-    agreed: u32,
+    /// The largest that both ends take.
+    pub(super) agreed: u32,
     retry_at: Instant,
     /// How many acknowledgements in a row showed only loss.
     strikes: u8,
-    /// Whether the current size seems to have got through.
-    proven: bool,
+    /// How often the agreed size was given up since it last got through.
+    failures: u8,
 }
 
 impl PathSize {
@@ -31,29 +35,29 @@ impl PathSize {
     }
 
     pub(super) fn limit(&mut self, size: u32, now: Instant) {
-        if size < self.current {
-            let (current, retry_at) = (size.max(MIN_DATAGRAM), now + RETRY_AFTER);
-            *self = Self { current, retry_at, ..Self::new(self.agreed) };
-        }
+        self.retry_at = now + FIRST_RETRY * 4_u32.pow(self.failures.into());
+        self.failures = MOST_FAILURES.min(self.failures + u8::from(self.current == self.agreed));
+        (self.current, self.strikes) = (size, 0);
     }
 
     /// All that was sent is lost, in datagrams of at most `size` bytes.
     pub(super) fn strike(&mut self, size: u32, now: Instant) {
         self.strikes = self.strikes.saturating_add(1);
-        if self.strikes >= if self.proven { 10 } else { 4 }
+        if self.strikes >= STRIKES
             && let Some(step) = STEPS.into_iter().find(|&step| step < size.min(self.current))
         {
             self.limit(step, now);
         }
     }
 
-    /// Datagrams of at most `len` bytes arrived.
+    /// Something arrived, and perhaps it was of the agreed size.
     #[inline]
-    pub(super) fn progress(&mut self, len: u32, now: Instant) {
+    pub(super) fn progress(&mut self, was_whole: bool, now: Instant) {
         self.strikes = 0;
-        self.proven |= len >= self.current;
-        if self.current != self.agreed && now >= self.retry_at {
-            *self = Self::new(self.agreed);
+        if was_whole {
+            self.failures = 0;
+        } else if now >= self.retry_at {
+            self.current = self.agreed;
         }
     }
 }

@@ -124,6 +124,7 @@ impl Sessions {
             self.take_acknowledgement(slot, header, spans)?;
             let peer = &mut self.peers[slot as usize];
             peer.echo.flags |= u8::from(urgent && C::IS_PROMPT) * flag::PROMPT;
+            peer.echo.flags |= u8::from(datagram.len() == peer.size.agreed as usize) * flag::WHOLE;
             urgent |= stamp - peer.echo.stamp != bytes.len() as u32;
             (peer.echo.number, peer.echo.stamp) = (number, stamp);
             if peer.session.accepted && peer.path.as_ref() != Some(from) {
@@ -184,7 +185,7 @@ impl Sessions {
         peer.outbox.acknowledge(&mut self.send_pool, acked);
         let arrived = peer.ledger.acknowledge(acked, &spans);
         if arrived > 0 {
-            peer.size.progress(arrived + peer.overhead(), self.now);
+            peer.size.progress(header.flags & flag::WHOLE != 0, self.now);
         }
         if listed {
             let (seen, in_flight) = (echo - peer.ledger.echoed, peer.ledger.in_flight());

@@ -41,6 +41,8 @@ pub(super) mod flag {
     pub(crate) const CLOSE: u8 = 1 << 4;
     /// This is the prompt answer to an `ASK`, and so it times a round trip.
     pub(crate) const PROMPT: u8 = 1 << 5;
+    /// A datagram of the largest agreed size has arrived since the last acknowledgement.
+    pub(crate) const WHOLE: u8 = 1 << 6;
 }
 
 /// Starts `DATA`, where stream bytes follow, and `ACK`, where spans do.
