@@ -1,0 +1,409 @@
+//! Two devices behind one address.
+
+use core::time::Duration;
+
+use cambric_hal::{
+    Access, Address, Device, Error, Full, Incident, Instant, Lent, Memory, MemorySource, Path,
+    PeerFault, PeerSlot, Policy, Registration, Route, Sink, Token, Transfer, Verdict, View,
+    ViewMut, Wait,
+};
+
+use crate::storage::{Handle, HashIndex, Slab, Table, hash_of};
+
+/// The far device is polled every time for this long after it last carried something.
+const BUSY_FOR: Duration = Duration::from_millis(5);
+/// After that it is polled this often, because a poll may cost a system call.
+const IDLE_INTERVAL: Duration = Duration::from_micros(50);
+/// The half of a remote key that transfers use. Mappings use the other.
+const TRANSFER_KEY: u64 = u32::MAX as u64;
+
+/// The settings of a [`NearFar`] device.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct NearFarConfig {
+    /// Slots are below this.
+    pub max_peers: u32,
+    /// The most registrations at once.
+    pub max_registrations: u32,
+    /// A descriptor that is readable when either device's is, where there is an operating system.
+    pub wait_descriptor: Option<i32>,
+    /// Told of each peer that has a path of the near device's kind, and why it is not used.
+    pub on_fallback: fn(&Address, Error),
+}
+
+impl NearFarConfig {
+    /// Settings for this many peers and 65,536 registrations.
+    pub const fn new(max_peers: u32) -> Self {
+        Self {
+            max_peers,
+            max_registrations: 1 << 16,
+            wait_descriptor: None,
+            on_fallback: |_, _| (),
+        }
+    }
+}
+
+/// Reaches a peer by the near device where that works, and by the far one otherwise.
+///
+/// The address is the far device's paths, then the near one's. Either may itself be a `NearFar`.
+/// Memory is registered with both, under one remote key: a device that maps memory keeps its keys
+/// to the high 32 bits, and one that transfers to the low 32.
+pub struct NearFar<N, F> {
+    near: N,
+    far: F,
+    address: Address,
+    config: NearFarConfig,
+    slots: Slots,
+    /// The local keys of each registration, near and far.
+    registrations: Slab<[Option<u64>; 2]>,
+    now: Instant,
+    far_busy_until: Instant,
+    far_due: Instant,
+    /// Whether the far device was given work since it was last polled.
+    far_stirred: bool,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Side {
+    #[default]
+    Closed,
+    Near,
+    Far,
+}
+
+struct Slots {
+    sides: Table<Side>,
+    /// The hash of the address that each near slot was opened with, or 0 if it was accepted.
+    dialled: Table<u64>,
+    /// Addresses that the near device took and then could not reach. When full, it starts afresh.
+    unreached: Table<u64>,
+    unreached_index: HashIndex,
+}
+
+impl Slots {
+    #[inline]
+    fn side(&self, peer: PeerSlot) -> Side {
+        self.sides.get(peer.0 as usize).copied().unwrap_or_default()
+    }
+
+    fn set(&mut self, peer: PeerSlot, side: Side, address_hash: u64) {
+        let slot = peer.0 as usize;
+        if let Some(entry) = self.sides.reach(slot).zip(self.dialled.reach(slot)) {
+            (*entry.0, *entry.1) = (side, address_hash);
+        }
+    }
+
+    fn is_unreached(&self, hash: u64) -> bool {
+        self.unreached_index.candidates(hash).any(|index| self.unreached[index as usize] == hash)
+    }
+
+    fn note_unreached(&mut self, peer: PeerSlot) {
+        let Some(&hash @ 1..) = self.dialled.get(peer.0 as usize) else { return };
+        if self.unreached.len() == self.unreached.capacity() {
+            while self.unreached.pop().is_some() {}
+            self.unreached_index.clear();
+        }
+        if self.unreached.push(hash).is_ok() {
+            self.unreached_index.insert(hash, self.unreached.len() as u32 - 1);
+        }
+    }
+}
+
+/// Calls a method on whichever device has the slot.
+macro_rules! either {
+    ($self:ident.$method:ident($peer:ident $(, $argument:expr)*)) => {
+        if $self.slots.side($peer) == Side::Near {
+            $self.near.$method($peer $(, $argument)*)
+        } else {
+            $self.far_stirred = true;
+            $self.far.$method($peer $(, $argument)*)
+        }
+    };
+}
+
+impl<N: Device, F: Device> NearFar<N, F> {
+    /// Joins two devices, which must have the same incarnation.
+    pub fn new(
+        source: &'static dyn MemorySource,
+        near: N,
+        far: F,
+        config: NearFarConfig,
+    ) -> Result<Self, Error> {
+        if near.address().incarnation() != far.address().incarnation() {
+            return Err(Error::Invalid("the near and far devices have different incarnations"));
+        }
+        let address = near.address().paths().try_fold(far.address(), Address::with_path)?;
+        let peers = config.max_peers as usize;
+        let slots = Slots {
+            sides: Table::new(source, peers)?,
+            dialled: Table::new(source, peers)?,
+            unreached: Table::new(source, peers)?,
+            unreached_index: HashIndex::new(source, config.max_peers)?,
+        };
+        Ok(Self {
+            near,
+            far,
+            address,
+            config,
+            slots,
+            registrations: Slab::new(source, config.max_registrations)?,
+            now: Instant::ZERO,
+            far_busy_until: Instant::ZERO,
+            far_due: Instant::ZERO,
+            far_stirred: false,
+        })
+    }
+
+    /// The key that the slot's device knows a registration by.
+    fn local_key(&self, peer: PeerSlot, key: u64) -> Option<u64> {
+        self.registrations.get(Handle::from_bits(key))?
+            [usize::from(self.slots.side(peer) != Side::Near)]
+    }
+
+    fn release(&mut self, [near, far]: [Option<u64>; 2]) {
+        near.inspect(|&key| self.near.deregister(key));
+        far.inspect(|&key| self.far.deregister(key));
+    }
+
+    #[inline(never)]
+    fn poll_far(&mut self, budget: usize, sink: &mut impl Sink) {
+        let mut watch = Watch { sink, slots: &mut self.slots, side: Side::Far, is_busy: false };
+        self.far.poll(self.now, budget, &mut watch);
+        if core::mem::take(&mut self.far_stirred) || watch.is_busy {
+            self.far_busy_until = self.now + BUSY_FOR;
+        }
+        let is_busy = self.now < self.far_busy_until;
+        self.far_due = if is_busy { self.now } else { self.now + IDLE_INTERVAL };
+    }
+}
+
+#[allow(unsafe_code)]
+impl<N: Device, F: Device> Device for NearFar<N, F> {
+    fn address(&self) -> Address {
+        self.address
+    }
+
+    fn set_policy(&mut self, policy: Policy) {
+        self.near.set_policy(policy);
+        self.far.set_policy(policy);
+    }
+
+    fn open(&mut self, peer: PeerSlot, address: &Address) -> Result<(), Error> {
+        if self.slots.sides.reach(peer.0 as usize).is_none() {
+            return Err(Error::Limit("the device's max_peers"));
+        } else if self.slots.side(peer) != Side::Closed {
+            return either!(self.open(peer, address));
+        }
+        let (own, hash) = (self.near.address(), hash_of(0, address) | 1);
+        let is_named = address.paths().any(|path| own.paths().any(|own| own.same_kind(&path)));
+        let near = match is_named {
+            true if self.slots.is_unreached(hash) => Some(Err(PeerFault::Unreachable.into())),
+            true => Some(self.near.open(peer, address)),
+            false => None,
+        };
+        let has_far_path = address.paths().any(|path| !own.identity().same_kind(&path));
+        match near {
+            Some(Ok(())) => self.slots.set(peer, Side::Near, if has_far_path { hash } else { 0 }),
+            Some(Err(busy @ Error::Busy(_))) => return Err(busy),
+            Some(Err(why)) => {
+                either!(self.open(peer, address))
+                    .map_err(|far| if has_far_path { far } else { why })?;
+                self.slots.set(peer, Side::Far, 0);
+                (self.config.on_fallback)(address, why);
+            }
+            None => {
+                either!(self.open(peer, address))?;
+                self.slots.set(peer, Side::Far, 0);
+            }
+        }
+        Ok(())
+    }
+
+    fn close(&mut self, peer: PeerSlot) {
+        if self.slots.side(peer) != Side::Closed {
+            either!(self.close(peer));
+            self.slots.set(peer, Side::Closed, 0);
+        }
+    }
+
+    #[inline]
+    fn route(&self, peer: PeerSlot) -> Route {
+        if self.slots.side(peer) == Side::Near {
+            self.near.route(peer)
+        } else {
+            self.far.route(peer)
+        }
+    }
+
+    #[inline(always)]
+    fn send(
+        &mut self,
+        peer: PeerSlot,
+        header: &[u8],
+        payload: View<'_>,
+        more: bool,
+    ) -> Result<(), Full> {
+        either!(self.send(peer, header, payload, more))
+    }
+
+    #[inline]
+    unsafe fn lend(
+        &mut self,
+        peer: PeerSlot,
+        header: &[u8],
+        payload: View<'_>,
+        local_key: Option<u64>,
+        token: Token,
+    ) -> Result<Lent, Full> {
+        let local_key = local_key.and_then(|key| self.local_key(peer, key));
+        // SAFETY: the caller makes the same promise.
+        unsafe { either!(self.lend(peer, header, payload, local_key, token)) }
+    }
+
+    fn recall(&mut self, peer: PeerSlot, token: Token) {
+        either!(self.recall(peer, token));
+    }
+
+    #[inline]
+    fn flush(&mut self) {
+        self.near.flush();
+        if self.far_stirred {
+            self.far.flush();
+        }
+    }
+
+    #[inline]
+    fn poll(&mut self, now: Instant, budget: usize, sink: &mut impl Sink) {
+        let mut watch = Watch { sink, slots: &mut self.slots, side: Side::Near, is_busy: false };
+        self.near.poll(now, budget, &mut watch);
+        if self.far_stirred || now >= self.far_due {
+            self.now = now;
+            self.poll_far(budget, sink);
+        }
+    }
+
+    fn probe(&mut self, peer: PeerSlot) {
+        either!(self.probe(peer));
+    }
+
+    fn is_settled(&mut self, peer: PeerSlot) -> bool {
+        either!(self.is_settled(peer))
+    }
+
+    fn prepare_wait(&mut self) -> Wait {
+        self.far_due = Instant::ZERO;
+        self.near.prepare_wait().min(self.far.prepare_wait())
+    }
+
+    fn wait_descriptor(&self) -> Option<i32> {
+        self.config.wait_descriptor
+    }
+
+    unsafe fn register(&mut self, memory: Memory) -> Result<Registration, Error> {
+        // SAFETY: the caller makes the same promise.
+        let both = unsafe { [self.near.register(memory), self.far.register(memory)] };
+        let keys = both.map(|side| side.ok().map(|registration| registration.local_key));
+        // A device that can register must do so, or its peers would be handed a useless key.
+        let refusal = both
+            .into_iter()
+            .filter_map(Result::err)
+            .find(|error| !matches!(error, Error::Unsupported(_)));
+        let stored = match (refusal, both) {
+            (Some(refusal), _) | (None, [Err(refusal), Err(_)]) => Err(refusal),
+            _ => self.registrations.insert(keys).or(Err(Error::Limit("max_registrations"))),
+        };
+        let local_key = stored.inspect_err(|_| self.release(keys))?.to_bits();
+        let [near, far] = both.map(Result::unwrap_or_default);
+        let remote_address = near.remote_address | far.remote_address;
+        Ok(Registration { local_key, remote_key: near.remote_key | far.remote_key, remote_address })
+    }
+
+    fn deregister(&mut self, local_key: u64) {
+        let handle = Handle::from_bits(local_key);
+        if self.registrations.get(handle).is_some() {
+            let keys = self.registrations.remove(handle.index());
+            self.release(keys);
+        }
+    }
+
+    unsafe fn transfer(
+        &mut self,
+        peer: PeerSlot,
+        transfer: Transfer,
+        token: Token,
+    ) -> Result<(), Error> {
+        let unregistered =
+            Error::Unsupported("a transfer of memory that this route has not registered");
+        let local_key = self.local_key(peer, transfer.local_key).ok_or(unregistered)?;
+        let transfer =
+            Transfer { local_key, remote_key: transfer.remote_key & TRANSFER_KEY, ..transfer };
+        // SAFETY: the caller makes the same promise.
+        unsafe { either!(self.transfer(peer, transfer, token)) }
+    }
+
+    #[inline]
+    fn mapped(&mut self, peer: PeerSlot, remote_key: u64, access: Access) -> Option<ViewMut<'_>> {
+        either!(self.mapped(peer, remote_key & !TRANSFER_KEY, access))
+    }
+}
+
+/// Passes on what one device reports, and notes which slots are its own.
+struct Watch<'a, S> {
+    sink: &'a mut S,
+    slots: &'a mut Slots,
+    side: Side,
+    is_busy: bool,
+}
+
+impl<S: Sink> Sink for Watch<'_, S> {
+    fn accept(&mut self, path: &Path) -> Option<PeerSlot> {
+        self.is_busy = true;
+        self.sink.accept(path).inspect(|&peer| self.slots.set(peer, self.side, 0))
+    }
+
+    #[inline(always)]
+    fn packet(&mut self, from: PeerSlot, packet: View<'_>) -> Verdict {
+        self.is_busy = true;
+        self.sink.packet(from, packet)
+    }
+
+    fn unidentified(&mut self, packet: View<'_>) -> Verdict {
+        self.is_busy = true;
+        self.sink.unidentified(packet)
+    }
+
+    #[inline(always)]
+    fn place(
+        &mut self,
+        from: PeerSlot,
+        header: &[u8],
+        offset: usize,
+        len: usize,
+        fill: impl FnOnce(ViewMut<'_>) -> usize,
+    ) {
+        self.is_busy = true;
+        self.sink.place(from, header, offset, len, fill);
+    }
+
+    fn immediate(&mut self, from: PeerSlot, data: u32, len: usize) -> Verdict {
+        self.is_busy = true;
+        self.sink.immediate(from, data, len)
+    }
+
+    fn done(&mut self, token: Token, result: Result<(), Error>) {
+        self.sink.done(token, result);
+    }
+
+    fn down(&mut self, peer: PeerSlot, cause: Error) {
+        // The engine dials again after this fault, and that dial takes the far device.
+        if cause == PeerFault::Unreachable.into() {
+            self.slots.note_unreached(peer);
+        }
+        self.slots.set(peer, Side::Closed, 0);
+        self.sink.down(peer, cause);
+    }
+
+    fn count(&mut self, incident: Incident) {
+        self.sink.count(incident);
+    }
+}
