@@ -1,7 +1,12 @@
 //! The Linux devices, for programs that compose their own.
 
+mod attended;
+pub mod ip;
 pub mod rdma;
 pub mod shm;
+pub(crate) mod signals;
 pub mod tcp;
 pub mod udp;
 pub(crate) mod unshared;
+
+pub use attended::Attended;

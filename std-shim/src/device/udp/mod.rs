@@ -1,1 +1,252 @@
-//! UDP.
+//! UDP over IPv4 and IPv6: one socket for every peer, under the reliable link.
+
+mod batch;
+mod socket;
+#[cfg(test)]
+mod tests;
+
+use std::cell::Cell;
+use std::mem;
+use std::net::{IpAddr, SocketAddr};
+
+use batch::Batch;
+use cambric_core::link::{Reliable, ReliableConfig};
+use cambric_hal::{Datagram, DatagramLimits, DatagramSink, Error, Full, Instant, Path, View, Wait};
+use rustix::io::Errno;
+use socket::{BATCH, Burst, Complaint, MAX_MESSAGE, MAX_PARTS, Socket};
+
+use super::Attended;
+use super::ip::IpConfig;
+use crate::memory::System;
+
+/// From this size on, a datagram is not worth copying into a batch.
+const DIRECT: usize = MAX_MESSAGE / 2;
+/// How many messages one call receives, once they are known to be queueing.
+const RECEIVE_BATCH: usize = 4;
+/// This many bytes count against a poll's budget as one more datagram.
+const BYTES_PER_BUDGET: usize = 8192;
+
+/// The reliable UDP [`Device`](cambric_hal::Device).
+pub type Udp = Attended<UdpPort>;
+
+impl Udp {
+    /// Binds a port, and puts the reliable link and its thread on top.
+    pub fn bind(ip: &IpConfig, link: &ReliableConfig) -> Result<Self, Error> {
+        Self::new(Reliable::new(&System, UdpPort::bind(ip)?, link)?)
+    }
+}
+
+/// A UDP socket as a [`Datagram`] device.
+#[derive(Debug)]
+pub struct UdpPort {
+    socket: Socket,
+    bound: IpAddr,
+    advertised: SocketAddr,
+    limits: DatagramLimits,
+    batch: Batch,
+    room: Box<[u8]>,
+    /// Whether the last poll found datagrams, so that more are likely.
+    is_busy: bool,
+    trouble: Trouble,
+}
+
+/// What the next poll has to report, beside datagrams.
+#[derive(Debug)]
+struct Trouble {
+    /// A call failed, which is how the kernel says that its error queue has entries.
+    is_queued: bool,
+    /// Routes that turned out too narrow, with their MTUs.
+    narrow: Vec<(SocketAddr, usize)>,
+}
+
+fn failure(errno: Errno) -> Error {
+    let what = match errno {
+        Errno::ADDRINUSE => "the UDP port is in use",
+        Errno::ADDRNOTAVAIL => "the address to bind is not one of this host's",
+        Errno::ACCESS => "binding this UDP port needs privileges",
+        _ => "cannot open a UDP socket",
+    };
+    Error::Device { what, code: errno.raw_os_error() }
+}
+
+/// The largest UDP payload in a packet of `mtu` bytes.
+fn payload_of(mtu: usize, ip: IpAddr) -> usize {
+    mtu.min(u16::MAX.into()).saturating_sub(if ip.is_ipv4() { 28 } else { 48 })
+}
+
+impl UdpPort {
+    /// Binds a port.
+    pub fn bind(config: &IpConfig) -> Result<Self, Error> {
+        let place = config.resolve()?;
+        let socket = Socket::bind(place.bind, config.traffic_class).map_err(failure)?;
+        let mut advertised = place.advertise;
+        if advertised.port() == 0 {
+            advertised.set_port(socket.port().map_err(failure)?);
+        }
+        let max_datagram = payload_of(place.mtu, advertised.ip());
+        // The kernel charges a datagram for the buffer that it sits in.
+        let charge = max_datagram + max_datagram / 4 + 1024;
+        let depth = socket.receive_buffer().map_err(failure)? / charge;
+        let mut limits = DatagramLimits::new("udp", max_datagram, depth.max(1));
+        limits.checksummed = true;
+        Ok(Self {
+            bound: place.bind.ip(),
+            advertised,
+            limits,
+            batch: Batch::new(socket.can_segment()),
+            room: vec![0; RECEIVE_BATCH * MAX_MESSAGE].into(),
+            is_busy: false,
+            trouble: Trouble { is_queued: false, narrow: Vec::with_capacity(BATCH) },
+            socket,
+        })
+    }
+
+    fn send_batch(&mut self) {
+        let Self { socket, batch, trouble, .. } = self;
+        let mut next = 0;
+        while next < batch.len() {
+            let burst = batch.burst(next);
+            let is_single = next + 1 == batch.len() && burst.bytes.len() <= burst.segment;
+            let sent = trouble.attempt(|| match is_single {
+                true => socket.send(burst.peer, burst.bytes).map(|()| 1),
+                false => socket.send_bursts((next..batch.len()).map(|index| batch.burst(index))),
+            });
+            next += sent.unwrap_or(1);
+            // An error that ends a call early is not returned.
+            trouble.is_queued |= next < batch.len();
+            if let Err(errno) = sent
+                && trouble.is_refusal_to_segment(errno, burst.peer, burst.segment)
+                && burst.bytes.len() > burst.segment
+            {
+                let mut datagrams = burst.bytes.chunks(burst.segment);
+                if datagrams.all(|datagram| socket.send(burst.peer, datagram).is_ok()) {
+                    log::info!("no UDP segmentation offload towards {}: {errno}", burst.peer);
+                    batch.may_segment = false;
+                }
+            }
+        }
+        batch.clear();
+    }
+
+    #[cold]
+    fn report_trouble(&mut self, sink: &mut impl DatagramSink) {
+        let narrow = self.trouble.narrow.drain(..).map(|(to, mtu)| Complaint::TooBig { to, mtu });
+        let mut queued = std::iter::from_fn(|| self.socket.complaint()).take(4 * BATCH);
+        let mut count = 0;
+        for complaint in narrow.chain(queued.by_ref().inspect(|_| count += 1)) {
+            match complaint {
+                Complaint::Refused(to) => sink.unreachable(&Path::Ip(to)),
+                Complaint::TooBig { to, mtu } => {
+                    sink.too_big(&Path::Ip(to), payload_of(mtu, to.ip()))
+                }
+                Complaint::Other => {}
+            }
+        }
+        self.trouble.is_queued = count > 0;
+    }
+}
+
+impl Trouble {
+    /// Sends, and tries again after an error, which may have been about an earlier datagram.
+    /// What still fails is as good as lost, and holds up no other peer.
+    #[inline]
+    fn attempt<T>(&mut self, send: impl Fn() -> Result<T, Errno>) -> Result<T, Errno> {
+        match send() {
+            Err(errno) if !matches!(errno, Errno::AGAIN | Errno::NOBUFS | Errno::PERM) => {
+                self.is_queued = true;
+                send()
+            }
+            sent => sent,
+        }
+    }
+
+    /// Notes a route too narrow for `size`, and otherwise says whether offload may be to blame.
+    #[cold]
+    fn is_refusal_to_segment(&mut self, errno: Errno, to: SocketAddr, size: usize) -> bool {
+        if !matches!(errno, Errno::MSGSIZE | Errno::INVAL | Errno::IO) {
+            return false;
+        }
+        let Ok(mtu) = socket::route_mtu(to) else { return false };
+        let is_narrow = payload_of(mtu, to.ip()) < size;
+        if is_narrow && self.narrow.len() < BATCH {
+            self.narrow.push((to, mtu));
+        }
+        !is_narrow
+    }
+}
+
+impl Datagram for UdpPort {
+    fn path(&self) -> Path {
+        Path::Ip(self.advertised)
+    }
+
+    fn limits(&self) -> DatagramLimits {
+        self.limits
+    }
+
+    fn reaches(&self, path: &Path) -> bool {
+        let is_dual = self.bound.is_ipv6() && self.bound.is_unspecified();
+        matches!(path, Path::Ip(to) if is_dual || to.is_ipv4() == self.bound.is_ipv4())
+    }
+
+    #[inline]
+    fn send(&mut self, to: &Path, parts: &[View<'_>]) -> Result<(), Full> {
+        let Path::Ip(to) = *to else { return Ok(()) };
+        let len = parts.iter().map(|part| part.len()).sum();
+        if len >= DIRECT && parts.len() <= MAX_PARTS {
+            self.flush();
+            if let Err(errno) = self.trouble.attempt(|| self.socket.send_parts(to, parts)) {
+                self.trouble.is_refusal_to_segment(errno, to, len);
+            }
+        } else if !self.batch.push(to, parts, len) {
+            self.send_batch();
+            self.batch.push(to, parts, len);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn flush(&mut self) {
+        if self.batch.len() > 0 {
+            self.send_batch();
+        }
+    }
+
+    #[inline]
+    fn poll(&mut self, _: Instant, budget: usize, sink: &mut impl DatagramSink) {
+        self.flush();
+        let spent = Cell::new(0);
+        let mut take = |burst: Burst<'_>| {
+            spent.set(spent.get() + 1 + burst.bytes.len() / BYTES_PER_BUDGET);
+            let from = Path::Ip(burst.peer);
+            burst.bytes.chunks(burst.segment).for_each(|datagram| sink.datagram(&from, datagram));
+        };
+        // After a quiet poll, looking for a second message would only delay the answer to this one.
+        let was_busy = mem::take(&mut self.is_busy);
+        loop {
+            let received = match was_busy {
+                true => self.socket.receive_many(&mut self.room, &mut take),
+                false => {
+                    self.socket.receive(&mut self.room[..MAX_MESSAGE]).map(&mut take).map(|()| 1)
+                }
+            };
+            self.is_busy |= received.is_ok();
+            self.trouble.is_queued |= received.is_err_and(|errno| errno != Errno::AGAIN);
+            if received != Ok(RECEIVE_BATCH) || spent.get() >= budget {
+                break;
+            }
+        }
+        if self.trouble.is_queued {
+            self.report_trouble(sink);
+        }
+    }
+
+    fn prepare_wait(&mut self) -> Wait {
+        self.flush();
+        if self.trouble.is_queued { Wait::Ready } else { Wait::FOREVER }
+    }
+
+    fn wait_descriptor(&self) -> Option<i32> {
+        Some(self.socket.raw())
+    }
+}

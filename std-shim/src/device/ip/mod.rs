@@ -1,0 +1,135 @@
+//! Where a UDP or TCP device listens, and which address it gives its peers.
+
+mod interfaces;
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use cambric_hal::Error;
+use interfaces::Interface;
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
+
+const ETHERNET_MTU: usize = 1500;
+
+/// An endpoint's place on an IP network. By default it listens on a free port of every
+/// interface, and advertises the address of the one with the default route.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct IpConfig {
+    /// Listen on, and advertise, an address of the interface with this name.
+    pub interface: Option<String>,
+    /// Listen on this address only. `0.0.0.0` stands for every IPv4 one, and `::` for all.
+    pub bind: Option<IpAddr>,
+    /// The port to listen on, or 0 for a free one.
+    pub port: u16,
+    /// Give peers this address, as behind a forwarded port. Port 0 stands for the one bound.
+    pub advertise: Option<SocketAddr>,
+    /// The IPv4 type of service, or the IPv6 traffic class.
+    pub traffic_class: u8,
+}
+
+/// What an [`IpConfig`] comes to on this host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Placement {
+    /// What to bind.
+    pub bind: SocketAddr,
+    /// What to give peers. Port 0 stands for the one bound.
+    pub advertise: SocketAddr,
+    /// The MTU of the interface that peers are expected on.
+    pub mtu: usize,
+}
+
+impl IpConfig {
+    /// Chooses the addresses, from the host's own tables.
+    pub fn resolve(&self) -> Result<Placement, Error> {
+        let (family, flags) = (AddressFamily::INET6, SocketFlags::CLOEXEC);
+        let has_ipv6 = net::socket_with(family, SocketType::DGRAM, flags, None).is_ok();
+        self.choose(&interfaces::list(), has_ipv6)
+    }
+
+    fn choose(&self, interfaces: &[Interface], has_ipv6: bool) -> Result<Placement, Error> {
+        let bind = self.bind.map(|ip| ip.to_canonical());
+        let exact = bind.filter(|ip| !ip.is_unspecified());
+        if self.advertise.is_some_and(|address| address.ip().is_unspecified()) {
+            return Err(Error::Invalid("the advertised address must not be 0.0.0.0 or ::"));
+        }
+        let fits = |interface: &&Interface| {
+            self.interface.as_ref().is_none_or(|name| *name == interface.name)
+                && bind.is_none_or(|ip| ip.is_ipv6() || interface.ip.is_ipv4())
+                && exact.is_none_or(|ip| ip == interface.ip)
+                // An address keeps no scope, which a link-local one needs.
+                && !matches!(interface.ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
+        };
+        let advertised = self.advertise.map(|address| address.ip().to_canonical());
+        let chosen = interfaces.iter().filter(fits).min_by_key(|it| {
+            let unusable = (!it.has_carrier, it.ip.is_loopback());
+            (Some(it.ip) != advertised, unusable, !it.has_default_route, it.ip.is_ipv6())
+        });
+        if self.interface.is_some() && chosen.is_none() {
+            return Err(Error::Invalid(
+                "the network interface does not exist, is down, or lacks a suitable IP address",
+            ));
+        }
+        let own = exact.or(chosen.map(|it| it.ip)).unwrap_or(Ipv4Addr::LOCALHOST.into());
+        let any =
+            if has_ipv6 { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
+        let bind = if self.interface.is_some() { own } else { bind.unwrap_or(any) };
+        Ok(Placement {
+            bind: SocketAddr::new(bind, self.port),
+            advertise: self.advertise.unwrap_or(SocketAddr::new(own, 0)),
+            mtu: chosen.map_or(ETHERNET_MTU, |it| it.mtu),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn choose(adjust: impl FnOnce(&mut IpConfig)) -> Result<String, String> {
+        let interfaces = [
+            ("lo", "127.0.0.1", 65536),
+            ("docker0", "172.17.0.1", 1500),
+            ("ib0", "fe80::1", 4092),
+            ("ib0", "2001:db8::2", 4092),
+            ("eth0", "2001:db8::1", 9000),
+            ("eth0", "192.0.2.1", 9000),
+        ];
+        let interfaces = interfaces.map(|(name, ip, mtu)| Interface {
+            name: name.into(),
+            ip: ip.parse().unwrap(),
+            mtu,
+            has_carrier: true,
+            has_default_route: name == "eth0",
+        });
+        let mut config = IpConfig::default();
+        adjust(&mut config);
+        let chosen = config.choose(&interfaces, true).map_err(|error| error.to_string())?;
+        Ok(format!("{} {} {}", chosen.bind, chosen.advertise, chosen.mtu))
+    }
+
+    #[test]
+    fn each_setting_decides_what_it_names() {
+        assert_eq!(choose(|_| ()).unwrap(), "[::]:0 192.0.2.1:0 9000");
+        assert_eq!(choose(|it| it.port = 7000).unwrap(), "[::]:7000 192.0.2.1:0 9000");
+        let named = choose(|it| it.interface = Some("ib0".into()));
+        assert_eq!(named.unwrap(), "[2001:db8::2]:0 [2001:db8::2]:0 4092");
+        let bound = choose(|it| it.bind = "127.0.0.1".parse().ok());
+        assert_eq!(bound.unwrap(), "127.0.0.1:0 127.0.0.1:0 65536");
+        let forwarded = choose(|it| it.advertise = "198.51.100.1:80".parse().ok());
+        assert_eq!(forwarded.unwrap(), "[::]:0 198.51.100.1:80 9000");
+    }
+
+    #[test]
+    fn a_wrong_setting_is_refused_by_name() {
+        assert!(choose(|it| it.interface = Some("eth9".into())).unwrap_err().contains("interface"));
+        let nowhere = choose(|it| it.advertise = "0.0.0.0:1".parse().ok());
+        assert!(nowhere.unwrap_err().contains("advertised"));
+    }
+
+    #[test]
+    fn the_host_has_a_loopback_interface() {
+        let is_loopback = |it: &Interface| it.ip == Ipv4Addr::LOCALHOST && it.mtu >= ETHERNET_MTU;
+        assert!(interfaces::list().iter().any(is_loopback));
+    }
+}

@@ -1,0 +1,269 @@
+//! The system calls on a UDP socket.
+#![allow(unsafe_code)]
+
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsFd, AsRawFd};
+use std::{array, io, mem, ptr, slice};
+
+use cambric_hal::View;
+use libc::{c_int, iovec, mmsghdr, msghdr, sockaddr_in6};
+use rustix::io::{Errno, Result};
+use rustix::net::{self, AddressFamily, SendFlags, SocketFlags, SocketType, sockopt};
+
+use crate::memory::fork::Descriptor;
+
+/// The most messages in one call.
+pub(super) const BATCH: usize = 16;
+/// The most parts in a datagram that is sent without being joined first.
+pub(super) const MAX_PARTS: usize = 24;
+/// No message is longer, even one that the kernel has merged.
+pub(super) const MAX_MESSAGE: usize = 1 << 16;
+/// What is asked for each of the socket's buffers. `net.core.rmem_max` may allow less.
+const BUFFER_BYTES: c_int = 4 << 20;
+
+/// Datagrams to or from one address: `segment` bytes each, but for a shorter last one.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Burst<'a> {
+    pub(super) peer: SocketAddr,
+    pub(super) bytes: &'a [u8],
+    pub(super) segment: usize,
+}
+
+/// What a router or host said about a datagram.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Complaint {
+    Refused(SocketAddr),
+    TooBig { to: SocketAddr, mtu: usize },
+    Other,
+}
+
+/// Room for one control message.
+#[repr(C)]
+struct Control<T> {
+    header: libc::cmsghdr,
+    value: T,
+}
+
+#[derive(Debug)]
+pub(super) struct Socket {
+    descriptor: Descriptor,
+    is_ipv6: bool,
+}
+
+fn open(is_ipv6: bool) -> Result<Socket> {
+    let family = if is_ipv6 { AddressFamily::INET6 } else { AddressFamily::INET };
+    let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
+    let descriptor = Descriptor::open(|| net::socket_with(family, SocketType::DGRAM, flags, None))?;
+    Ok(Socket { descriptor, is_ipv6 })
+}
+
+/// The MTU of the kernel's route to `to`. Connecting a UDP socket sends nothing.
+pub(super) fn route_mtu(to: SocketAddr) -> Result<usize> {
+    let socket = open(to.is_ipv6())?.descriptor;
+    net::connect(&socket, &to)?;
+    Ok(if to.is_ipv6() { sockopt::ipv6_mtu(&socket) } else { sockopt::ip_mtu(&socket) }? as usize)
+}
+
+fn checked(status: libc::c_long) -> Result<usize> {
+    let errno = |_| Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO);
+    usize::try_from(status).map_err(errno)
+}
+
+/// A value of a C structure that holds only integers and pointers.
+macro_rules! zeroed {
+    ($type:ty) => {
+        // SAFETY: zeros are valid for each of its fields.
+        unsafe { mem::zeroed::<$type>() }
+    };
+}
+
+fn message(name: &mut sockaddr_in6, parts: &mut [iovec]) -> msghdr {
+    let mut message = zeroed!(msghdr);
+    (message.msg_name, message.msg_namelen) = (ptr::from_mut(name).cast(), size_of_val(name) as _);
+    (message.msg_iov, message.msg_iovlen) = (parts.as_mut_ptr(), parts.len() as _);
+    message
+}
+
+fn attach<T>(message: &mut msghdr, control: &mut Control<T>) {
+    message.msg_controllen = size_of_val(control) as _;
+    message.msg_control = ptr::from_mut(control).cast();
+}
+
+fn part(view: View<'_>) -> iovec {
+    iovec { iov_base: view.start().as_ptr().cast(), iov_len: view.len() }
+}
+
+/// Reads an address of either family. IPv4 keeps its address where IPv6 has the flow label.
+#[inline]
+fn address_in(name: &sockaddr_in6) -> SocketAddr {
+    let ip = match name.sin6_family.into() {
+        libc::AF_INET => IpAddr::from(name.sin6_flowinfo.to_ne_bytes()),
+        _ => IpAddr::from(name.sin6_addr.s6_addr).to_canonical(),
+    };
+    SocketAddr::new(ip, u16::from_be(name.sin6_port))
+}
+
+/// Writes an address in its own family, which an IPv6 socket takes too.
+#[inline]
+fn name_of(address: SocketAddr) -> sockaddr_in6 {
+    let mut name = zeroed!(sockaddr_in6);
+    name.sin6_port = address.port().to_be();
+    match address.ip() {
+        IpAddr::V4(ip) => {
+            name.sin6_family = libc::AF_INET as _;
+            name.sin6_flowinfo = u32::from_ne_bytes(ip.octets());
+        }
+        IpAddr::V6(ip) => {
+            (name.sin6_family, name.sin6_addr.s6_addr) = (libc::AF_INET6 as _, ip.octets())
+        }
+    }
+    name
+}
+
+impl Socket {
+    /// Binds a socket that never fragments and that queues ICMP errors.
+    pub(super) fn bind(at: SocketAddr, traffic_class: u8) -> Result<Self> {
+        use libc::{IPPROTO_IP as IP, IPPROTO_IPV6 as IPV6, SOL_SOCKET};
+        let socket = open(at.is_ipv6())?;
+        socket.set(IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_DO)?;
+        socket.set(IP, libc::IP_RECVERR, 1)?;
+        socket.set(IP, libc::IP_TOS, traffic_class.into())?;
+        if socket.is_ipv6 {
+            socket.set(IPV6, libc::IPV6_V6ONLY, 0)?;
+            socket.set(IPV6, libc::IPV6_MTU_DISCOVER, libc::IPV6_PMTUDISC_DO)?;
+            socket.set(IPV6, libc::IPV6_RECVERR, 1)?;
+            socket.set(IPV6, libc::IPV6_TCLASS, traffic_class.into())?;
+        }
+        socket.set(SOL_SOCKET, libc::SO_RCVBUF, BUFFER_BYTES)?;
+        socket.set(SOL_SOCKET, libc::SO_SNDBUF, BUFFER_BYTES)?;
+        // Without this, each datagram simply arrives by itself.
+        let _ = socket.set(libc::SOL_UDP, libc::UDP_GRO, 1);
+        net::bind(&socket.descriptor, &at)?;
+        Ok(socket)
+    }
+
+    pub(super) fn set(&self, level: c_int, option: c_int, value: c_int) -> Result<()> {
+        let (value, len) = ((&raw const value).cast(), size_of::<c_int>() as _);
+        // SAFETY: the value is an `int`, and is only read.
+        checked(unsafe { libc::setsockopt(self.raw(), level, option, value, len) }.into()).map(drop)
+    }
+
+    /// Whether the kernel can cut a message into datagrams.
+    pub(super) fn can_segment(&self) -> bool {
+        self.set(libc::SOL_UDP, libc::UDP_SEGMENT, 0).is_ok()
+    }
+
+    pub(super) fn port(&self) -> Result<u16> {
+        Ok(SocketAddr::try_from(net::getsockname(&self.descriptor)?)?.port())
+    }
+
+    pub(super) fn receive_buffer(&self) -> Result<usize> {
+        sockopt::socket_recv_buffer_size(&self.descriptor)
+    }
+
+    pub(super) fn raw(&self) -> i32 {
+        self.descriptor.as_fd().as_raw_fd()
+    }
+
+    /// Sends one datagram by the cheapest call.
+    #[inline]
+    pub(super) fn send(&self, to: SocketAddr, datagram: &[u8]) -> Result<()> {
+        net::sendto(&self.descriptor, datagram, SendFlags::empty(), &to).map(drop)
+    }
+
+    /// Sends one datagram of at most [`MAX_PARTS`] parts.
+    pub(super) fn send_parts(&self, to: SocketAddr, views: &[View<'_>]) -> Result<()> {
+        let mut parts: [_; MAX_PARTS] =
+            array::from_fn(|at| part(*views.get(at).unwrap_or(&View::EMPTY)));
+        let mut name = name_of(to);
+        let message = message(&mut name, &mut parts[..views.len()]);
+        // SAFETY: the message points at a name and at readable views.
+        checked(unsafe { libc::syscall(libc::SYS_sendmsg, self.raw(), &message, 0) }).map(drop)
+    }
+
+    /// Sends the first [`BATCH`] bursts or fewer, and returns how many left.
+    pub(super) fn send_bursts<'a>(&self, bursts: impl Iterator<Item = Burst<'a>>) -> Result<usize> {
+        let mut slots = zeroed!([(sockaddr_in6, iovec, Control<u16>); BATCH]);
+        let mut messages = zeroed!([mmsghdr; BATCH]);
+        let mut count = 0;
+        for ((name, bytes, control), burst) in slots.iter_mut().zip(bursts) {
+            (*name, *bytes) = (name_of(burst.peer), part(burst.bytes.into()));
+            messages[count].msg_hdr = message(name, slice::from_mut(bytes));
+            if burst.bytes.len() > burst.segment {
+                let header = &mut control.header;
+                (header.cmsg_level, header.cmsg_type) = (libc::SOL_UDP, libc::UDP_SEGMENT);
+                header.cmsg_len = (size_of_val(header) + size_of::<u16>()) as _;
+                control.value = burst.segment as u16;
+                attach(&mut messages[count].msg_hdr, control);
+            }
+            count += 1;
+        }
+        // SAFETY: the first `count` messages point into `slots` and at readable bytes.
+        checked(unsafe { libc::syscall(libc::SYS_sendmmsg, self.raw(), &mut messages, count, 0) })
+    }
+
+    /// Takes one message.
+    #[inline]
+    pub(super) fn receive<'a>(&self, room: &'a mut [u8]) -> Result<Burst<'a>> {
+        let (mut name, mut control) = zeroed!((sockaddr_in6, Control<c_int>));
+        let mut parts = [iovec { iov_base: room.as_mut_ptr().cast(), iov_len: room.len() }];
+        let mut message = message(&mut name, &mut parts);
+        attach(&mut message, &mut control);
+        // SAFETY: the message points at a name, a control message and `room`, all writable.
+        let len =
+            checked(unsafe { libc::syscall(libc::SYS_recvmsg, self.raw(), &mut message, 0) })?;
+        Ok(received(&name, &control, &room[..len]))
+    }
+
+    /// Takes a message into each [`MAX_MESSAGE`] bytes of `room`, and returns how many there were.
+    pub(super) fn receive_many(
+        &self,
+        room: &mut [u8],
+        mut take: impl FnMut(Burst<'_>),
+    ) -> Result<usize> {
+        let mut slots = zeroed!([(sockaddr_in6, iovec, Control<c_int>); BATCH]);
+        let mut messages = zeroed!([mmsghdr; BATCH]);
+        let mut count = 0;
+        for ((name, bytes, control), room) in slots.iter_mut().zip(room.chunks_mut(MAX_MESSAGE)) {
+            *bytes = iovec { iov_base: room.as_mut_ptr().cast(), iov_len: room.len() };
+            messages[count].msg_hdr = message(name, slice::from_mut(bytes));
+            attach(&mut messages[count].msg_hdr, control);
+            count += 1;
+        }
+        let (call, no_timeout) = (libc::SYS_recvmmsg, ptr::null::<libc::timespec>());
+        // SAFETY: the first `count` messages point into `slots` and `room`, which are writable.
+        let count = checked(unsafe {
+            libc::syscall(call, self.raw(), &mut messages, count, 0, no_timeout)
+        })?;
+        for (index, room) in room.chunks(MAX_MESSAGE).enumerate().take(count) {
+            let (name, _, control) = &slots[index];
+            take(received(name, control, &room[..messages[index].msg_len as usize]));
+        }
+        Ok(count)
+    }
+
+    /// Takes the oldest entry of the error queue.
+    pub(super) fn complaint(&self) -> Option<Complaint> {
+        // The error is followed by the address of whoever reported it.
+        #[repr(C)]
+        struct Report(libc::sock_extended_err, sockaddr_in6);
+        let (mut name, mut control) = zeroed!((sockaddr_in6, Control<Report>));
+        let mut message = message(&mut name, &mut []);
+        attach(&mut message, &mut control);
+        // SAFETY: the message points at a name and a control message, both writable.
+        let status = unsafe { libc::recvmsg(self.raw(), &mut message, libc::MSG_ERRQUEUE) };
+        let (to, error) = (address_in(&name), control.value.0);
+        (status >= 0).then_some(match error.ee_errno as c_int {
+            libc::ECONNREFUSED => Complaint::Refused(to),
+            libc::EMSGSIZE => Complaint::TooBig { to, mtu: error.ee_info as usize },
+            _ => Complaint::Other,
+        })
+    }
+}
+
+#[inline]
+fn received<'a>(name: &sockaddr_in6, control: &Control<c_int>, bytes: &'a [u8]) -> Burst<'a> {
+    let is_merged = control.header.cmsg_type == libc::UDP_GRO;
+    let segment = if is_merged { control.value as usize } else { bytes.len() };
+    Burst { peer: address_in(name), bytes, segment: segment.max(1) }
+}

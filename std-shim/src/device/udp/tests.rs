@@ -1,0 +1,113 @@
+//! The socket on loopback. The conformance suite covers the reliable device above it.
+
+use std::net::UdpSocket;
+use std::os::fd::BorrowedFd;
+use std::time::{self, Duration};
+use std::{iter, thread};
+
+use rustix::net::sockopt;
+
+use super::*;
+
+#[derive(Debug, Default)]
+struct Seen {
+    datagrams: Vec<(Path, Vec<u8>)>,
+    unreachable: Vec<Path>,
+}
+
+impl DatagramSink for Seen {
+    fn datagram(&mut self, from: &Path, datagram: &[u8]) {
+        self.datagrams.push((*from, datagram.into()));
+    }
+
+    fn unreachable(&mut self, to: &Path) {
+        self.unreachable.push(*to);
+    }
+
+    fn too_big(&mut self, _: &Path, _: usize) {
+        panic!("loopback takes every size");
+    }
+}
+
+fn config(bind: &str, advertise: &str) -> IpConfig {
+    let advertise = Some(SocketAddr::new(advertise.parse().unwrap(), 0));
+    IpConfig { bind: bind.parse().ok(), advertise, ..IpConfig::default() }
+}
+
+fn port(ip: &str) -> UdpPort {
+    UdpPort::bind(&config(ip, ip)).unwrap()
+}
+
+fn poll_until(port: &mut UdpPort, is_done: impl Fn(&Seen) -> bool) -> Seen {
+    let (mut seen, start) = (Seen::default(), time::Instant::now());
+    while !is_done(&seen) {
+        assert!(start.elapsed() < Duration::from_secs(10), "{} datagrams", seen.datagrams.len());
+        port.poll(Instant::ZERO, 64, &mut seen);
+        thread::yield_now();
+    }
+    seen
+}
+
+/// Sends bursts, odd sizes and a datagram too large to batch, and checks that each arrives.
+fn exchange(from: &mut UdpPort, to: &mut UdpPort) {
+    let lens = iter::repeat_n(1000, 70).chain([300, 1000, 1, 40_000]).chain(2..40);
+    let sent: Vec<_> = lens.zip(0..).map(|(len, byte)| (from.path(), vec![byte; len])).collect();
+    for (_, datagram) in &sent {
+        let (front, back) = datagram.split_at(1);
+        from.send(&to.path(), &[front.into(), back.into()]).unwrap();
+    }
+    from.flush();
+    assert!(poll_until(to, |seen| seen.datagrams.len() == sent.len()).datagrams == sent);
+}
+
+#[test]
+fn datagrams_keep_their_bounds_and_their_sender_in_each_family() {
+    for ip in ["127.0.0.1", "::1"] {
+        let mut dual = UdpPort::bind(&config("::", ip)).unwrap();
+        exchange(&mut dual, &mut port(ip));
+        exchange(&mut port(ip), &mut dual);
+    }
+    assert!(!port("127.0.0.1").reaches(&port("::1").path()));
+}
+
+#[allow(unsafe_code)]
+fn descriptor(port: &UdpPort) -> BorrowedFd<'_> {
+    // SAFETY: the port keeps it open.
+    unsafe { BorrowedFd::borrow_raw(port.socket.raw()) }
+}
+
+#[test]
+fn a_kernel_that_refuses_to_segment_gets_single_datagrams() {
+    let mut sender = port("127.0.0.1");
+    // Segmentation needs checksums, so this makes the kernel refuse it.
+    sender.socket.set(libc::SOL_SOCKET, libc::SO_NO_CHECK, 1).unwrap();
+    exchange(&mut sender, &mut port("127.0.0.1"));
+    assert!(!sender.batch.may_segment);
+}
+
+#[test]
+fn a_closed_port_is_reported_and_costs_other_peers_nothing() {
+    for (bind, ip) in [("127.0.0.1", "127.0.0.1"), ("::", "127.0.0.1"), ("::", "::1")] {
+        // A socket that is connected elsewhere keeps the port ours, and refuses our datagrams.
+        let deaf = UdpSocket::bind((ip, 0)).unwrap();
+        deaf.connect(deaf.local_addr().unwrap()).unwrap();
+        let closed = Path::Ip(deaf.local_addr().unwrap());
+        let mut sender = UdpPort::bind(&config(bind, ip)).unwrap();
+        sender.send(&closed, &[b"anyone?"[..].into()]).unwrap();
+        exchange(&mut sender, &mut port(ip));
+        assert_eq!(
+            poll_until(&mut sender, |seen| !seen.unreachable.is_empty()).unreachable,
+            [closed]
+        );
+    }
+}
+
+#[test]
+fn settings_reach_the_socket_and_a_taken_port_is_named() {
+    let mut config = IpConfig { traffic_class: 0x28, ..config("127.0.0.1", "192.0.2.7") };
+    let first = UdpPort::bind(&config).unwrap();
+    assert_eq!(sockopt::ip_tos(descriptor(&first)), Ok(0x28));
+    config.port = first.socket.port().unwrap();
+    assert_eq!(first.path(), Path::Ip(([192, 0, 2, 7], config.port).into()));
+    assert!(UdpPort::bind(&config).unwrap_err().to_string().contains("port is in use"));
+}
