@@ -171,14 +171,16 @@ impl Nic {
                     self.answered(work, reply.status, &payload, now);
                 }
             }
-            let status = match link.stream.has_ended {
-                true => status::NO_SUCH_PAIR,
-                false if link.unanswered.is_empty() => return true,
-                false if now < link.silent_since + PATIENCE => return true,
-                false => status::STOPPED_ANSWERING,
-            };
-            link.unanswered.values().for_each(|work| self.complete(work.port, &work.entry, status));
-            false
+            if link.stream.has_ended {
+                // The number may have a new owner by now, so ask again.
+                self.initiator.waiting.extend(link.unanswered.drain().map(|(_, work)| work));
+                return false;
+            }
+            let is_silent = !link.unanswered.is_empty() && now >= link.silent_since + PATIENCE;
+            for work in link.unanswered.values().filter(|_| is_silent) {
+                self.complete(work.port, &work.entry, status::STOPPED_ANSWERING);
+            }
+            !is_silent
         });
         self.initiator.links = links;
     }
