@@ -7,6 +7,5 @@ pub mod shm;
 pub(crate) mod signals;
 pub mod tcp;
 pub mod udp;
-pub(crate) mod unshared;
 
 pub use attended::Attended;

@@ -8,7 +8,7 @@ use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::{Errno, Result};
 
 use super::socket::Socket;
-use crate::device::unshared::Unshared;
+use crate::memory::fork::Descriptor;
 
 /// Whose socket an event is for. An event may outlive the socket, so it is only ever a hint.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,11 +47,11 @@ pub(super) enum Interest {
 pub(super) type Events = [MaybeUninit<epoll::Event>; 64];
 
 #[derive(Debug)]
-pub(super) struct Poller(Unshared);
+pub(super) struct Poller(Descriptor);
 
 impl Poller {
     pub(super) fn new() -> Result<Self> {
-        Ok(Self(Unshared::new(epoll::create(CreateFlags::CLOEXEC)?)))
+        Ok(Self(Descriptor::open(|| epoll::create(CreateFlags::CLOEXEC))?))
     }
 
     pub(super) fn descriptor(&self) -> i32 {

@@ -12,7 +12,7 @@ use rustix::io::{Errno, IoSlice, Result};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
 
 use super::stream::{Ended, Stream};
-use crate::device::unshared::Unshared;
+use crate::memory::fork::Descriptor;
 
 const FLAGS: SocketFlags = SocketFlags::NONBLOCK.union(SocketFlags::CLOEXEC);
 const SYN_SENT: u8 = 2;
@@ -29,13 +29,13 @@ pub(super) enum Debt {
 }
 
 #[derive(Debug)]
-pub(super) struct Socket(Unshared);
+pub(super) struct Socket(Descriptor);
 
 impl Socket {
     fn new(like: IpAddr, traffic_class: u8) -> Result<Self> {
         let family = if like.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
         let socket =
-            Self(Unshared::new(net::socket_with(family, SocketType::STREAM, FLAGS, None)?));
+            Self(Descriptor::open(|| net::socket_with(family, SocketType::STREAM, FLAGS, None))?);
         sockopt::set_tcp_nodelay(&socket, true)?;
         if traffic_class != 0 {
             sockopt::set_ip_tos(&socket, traffic_class)?;
@@ -60,9 +60,10 @@ impl Socket {
     }
 
     pub(super) fn accept(&self) -> Result<(Self, SocketAddr)> {
-        let (socket, from) = net::acceptfrom_with(self, FLAGS)?;
+        let socket = Self(Descriptor::open(|| net::accept_with(self, FLAGS))?);
+        let from = net::getpeername(&socket).ok().flatten();
         let from = SocketAddr::try_from(from.ok_or(Errno::CONNABORTED)?)?;
-        Ok((Self(Unshared::new(socket)), (from.ip().to_canonical(), from.port()).into()))
+        Ok((socket, (from.ip().to_canonical(), from.port()).into()))
     }
 
     /// Starts to connect, from the address `from` unless that is unspecified or cannot reach `to`.
