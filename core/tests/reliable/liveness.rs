@@ -110,6 +110,17 @@ fn a_dial_fails_by_name_or_waits_for_a_late_peer() {
 }
 
 #[test]
+fn a_dial_timeout_cuts_short_only_the_dial() {
+    let mut rig = Rig::new(1, Conditions::CLEAN);
+    (0..2).for_each(|node| rig.start(node, CHECKED, |config| config.dial_timeout = Some(450 * MS)));
+    let open = rig.connect(0, 1);
+    rig.network.power_off(1);
+    let slot = rig.nodes[0].dial(1);
+    assert_eq!(watch(&mut rig, slot, SECOND), Some((PeerFault::Unreachable.into(), 500 * MS)));
+    assert_eq!(watch(&mut rig, open, 5 * SECOND), None);
+}
+
+#[test]
 fn a_tended_peer_may_compute_for_minutes() {
     let mut rig = pair();
     rig.nodes[1].mood = Mood::Computing;

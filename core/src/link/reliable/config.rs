@@ -1,5 +1,7 @@
 //! The link's settings.
 
+use core::time::Duration;
+
 use cambric_hal::{Error, Incarnation, Route};
 
 use super::wire::SLOT_BITS;
@@ -25,6 +27,9 @@ pub struct ReliableConfig {
     pub send_buffers: u32,
     /// Buffers that peers share for bytes that arrive ahead of a gap.
     pub receive_buffers: u32,
+    /// How long a dial may go unanswered, if that is to be shorter than the silence timeout:
+    /// where another device can take over, say.
+    pub dial_timeout: Option<Duration>,
 }
 
 impl ReliableConfig {
@@ -39,6 +44,7 @@ impl ReliableConfig {
             window: 4 << 20,
             send_buffers: 8192,
             receive_buffers: 8192,
+            dial_timeout: None,
         }
     }
 

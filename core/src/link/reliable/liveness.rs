@@ -5,7 +5,7 @@
 
 use core::time::Duration;
 
-use cambric_hal::{Instant, PeerFault, Policy};
+use cambric_hal::{Instant, PeerFault};
 
 use super::peer::{Peer, State};
 use super::sessions::Sessions;
@@ -20,9 +20,10 @@ impl Sessions {
     #[inline]
     pub(super) fn set_timers(&mut self) {
         while let Some(slot) = self.stirred.pop(&mut self.peers) {
+            let timeout = self.timeout_of(slot);
             let peer = &mut self.peers[slot as usize];
             if peer.vigil.timer.is_none() && peer.awaits_answer() {
-                peer.vigil.timer = Some((self.now, self.now + patience(peer, &self.policy)));
+                peer.vigil.timer = Some((self.now, self.now + patience(peer, timeout)));
             }
             if peer.vigil.doubt.is_none() && peer.ledger.has_doubts() {
                 let due = self.now + peer.round_trip.reordering();
@@ -39,7 +40,16 @@ impl Sessions {
         }
     }
 
+    #[inline]
+    fn timeout_of(&self, slot: u32) -> Option<Duration> {
+        match self.peers[slot as usize].state {
+            State::Open => self.silence_timeout,
+            _ => self.dial_timeout.into_iter().chain(self.silence_timeout).min(),
+        }
+    }
+
     fn ring(&mut self, slot: u32, now: Instant) {
+        let timeout = self.timeout_of(slot);
         let peer = &mut self.peers[slot as usize];
         if !peer.is_live() {
             return;
@@ -52,7 +62,7 @@ impl Sessions {
         }
         if let Some((since, _)) = peer.vigil.timer.take_if(|(_, due)| *due <= now) {
             (peer.vigil.tries, peer.numbers.must_ask) = (peer.vigil.tries.saturating_add(1), true);
-            if let Some(timeout) = self.policy.silence_timeout {
+            if let Some(timeout) = timeout {
                 // Time in which we did not poll says little about the peer.
                 peer.vigil.silence += now.since(since).min(timeout / (FEWEST_TRIES / 2));
                 if peer.vigil.silence >= timeout {
@@ -90,12 +100,12 @@ impl Sessions {
 
 /// How long to wait before asking again.
 #[inline]
-fn patience(peer: &Peer, policy: &Policy) -> Duration {
+fn patience(peer: &Peer, timeout: Option<Duration>) -> Duration {
     let first = peer.round_trip.timeout();
     if peer.vigil.tries == 0 && first < Duration::from_millis(2) {
         return first;
     }
     let backed_off = (first * (1 << peer.vigil.tries.min(16))).min(LONGEST_BACKOFF.max(first));
-    let longest = policy.silence_timeout.map_or(Duration::MAX, |timeout| timeout / FEWEST_TRIES);
+    let longest = timeout.map_or(Duration::MAX, |timeout| timeout / FEWEST_TRIES);
     backed_off.min(longest).max(Duration::from_micros(100))
 }

@@ -161,7 +161,7 @@ impl<D: Datagram> Device for Reliable<D> {
     }
 
     fn set_policy(&mut self, policy: Policy) {
-        self.sessions.policy = policy;
+        self.sessions.silence_timeout = policy.silence_timeout;
     }
 
     fn open(&mut self, peer: PeerSlot, address: &Address) -> Result<(), Error> {

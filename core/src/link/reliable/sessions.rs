@@ -1,5 +1,7 @@
 //! The link's state apart from its device, and how a slot begins and ends.
 
+use core::time::Duration;
+
 use cambric_hal::{
     DatagramLimits, Error, Incident, Instant, MemorySource, Path, PeerSlot, Policy, Sink,
 };
@@ -28,7 +30,8 @@ pub(super) struct Sessions {
     pub(super) shelves: Buffers<Shelf>,
     pub(super) assembly: Buffers<()>,
     pub(super) door: Door,
-    pub(super) policy: Policy,
+    pub(super) silence_timeout: Option<Duration>,
+    pub(super) dial_timeout: Option<Duration>,
     pub(super) window: u32,
     /// The time of the last poll.
     pub(super) now: Instant,
@@ -74,7 +77,8 @@ impl Sessions {
             shelves: Buffers::new(source, config.receive_buffers, size)?,
             assembly: Buffers::new(source, peers, size)?,
             door,
-            policy: Policy::DEFAULT,
+            silence_timeout: Policy::DEFAULT.silence_timeout,
+            dial_timeout: config.dial_timeout,
             window: config.window,
             now: Instant::ZERO,
             counts: Counts::default(),
