@@ -5,9 +5,10 @@ use std::time::Instant;
 use cambric_core::storage::Table;
 use cambric_core::storage::bell::{Duty, Request};
 use cambric_core::storage::record_ring::{Front, Position, Reader, Writer};
-use cambric_hal::{PeerSlot, Sink, Verdict, View, ViewMut};
+use cambric_hal::{PeerSlot, Sink, Verdict, View};
 
 use super::chunks::Held;
+use super::copy::Tuner;
 use super::direct::Imports;
 use super::layout::{Inbox, Outbox};
 
@@ -39,6 +40,7 @@ pub(super) struct Channel {
     reader: Reader,
     duty: Duty,
     pub(super) held: Held,
+    pub(super) tuner: Tuner,
     pub(super) imports: Imports,
     pub(super) connection: u32,
     pub(super) attention: Attention,
@@ -58,6 +60,7 @@ impl Channel {
             reader: Reader::default(),
             duty: Duty::default(),
             held: Held::default(),
+            tuner: Tuner::new(),
             imports: Imports::default(),
             connection,
             attention: Attention::Idle,
@@ -72,7 +75,9 @@ impl Channel {
     pub(super) fn write(&mut self, header: &[u8], payload: View<'_>, marked: bool) -> bool {
         let len = header.len() + payload.len();
         let Some(line) = self.writer.reserve(&self.outbox.post, len) else { return false };
-        fill(self.outbox.body(line, len), header, payload);
+        let mut body = self.outbox.body(line, len);
+        body.copy_from(header.into());
+        body.skip(header.len()).copy_from(payload);
         self.writer.publish(&self.outbox.post, len, marked);
         true
     }
@@ -167,10 +172,4 @@ impl Channels {
     pub(super) fn get_mut(&mut self, slot: u32) -> Option<&mut Channel> {
         self.0.get_mut(slot as usize)?.as_mut()
     }
-}
-
-#[inline(always)]
-pub(super) fn fill(mut packet: ViewMut<'_>, header: &[u8], payload: View<'_>) {
-    packet.copy_from(header.into());
-    packet.skip(header.len()).copy_from(payload);
 }

@@ -4,6 +4,7 @@ mod channel;
 mod chunks;
 mod config;
 mod connection;
+mod copy;
 mod direct;
 mod layout;
 mod meet;

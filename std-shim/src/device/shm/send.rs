@@ -4,7 +4,8 @@ use cambric_core::storage::record_ring::{BODY, LINE};
 use cambric_hal::{Full, View};
 
 use super::Shm;
-use super::channel::{Channel, fill};
+use super::channel::Channel;
+use super::copy::copy;
 use super::layout::{CHUNK, CHUNKS, MAX_PACKET, Pointer};
 use super::message::Message;
 
@@ -62,7 +63,10 @@ impl Shm {
         let Some(chunk) = self.chunks.take(slot, record, &mut channel.held) else { return false };
         // The payload starts on a line, whatever the header's length.
         let offset = chunk as usize * CHUNK + header.len().wrapping_neg() % LINE;
-        fill(self.segment.pool().skip(offset).take(len), header, payload);
+        let mut packet = self.segment.pool().skip(offset);
+        packet.copy_from(header.into());
+        copy(packet.skip(header.len()), payload, channel.tuner.stores);
+        channel.tuner.count(len);
         channel.write(&Pointer { offset, len }.to_bytes(), View::EMPTY, true)
     }
 

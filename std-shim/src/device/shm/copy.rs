@@ -1,0 +1,203 @@
+//! Two ways to copy a payload into the pool, and the choice between them.
+//!
+//! Between cores that share a cache, ordinary stores are fastest. Between dies or sockets each of
+//! them must first take its line back from the reader, and streaming stores, which go straight to
+//! memory, are nearly twice as fast. Threads move, and a virtual machine hides where its cores
+//! are, so each link times both now and then.
+#![allow(unsafe_code)]
+
+use std::time::Instant;
+
+use cambric_hal::{View, ViewMut};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) enum Stores {
+    #[default]
+    Cached,
+    Streaming,
+}
+
+/// Copies as much of `source` as fits. The bytes are visible before any later store.
+#[inline]
+pub(super) fn copy(mut target: ViewMut<'_>, source: View<'_>, stores: Stores) {
+    let lines = copy_lines(target.reborrow(), source, stores);
+    target.skip(lines).copy_from(source.skip(lines));
+}
+
+/// Copies whole lines from the front, where the processor has a better way than `memcpy`, and
+/// returns how many bytes that was.
+#[cfg(target_arch = "x86_64")]
+#[inline]
+fn copy_lines(target: ViewMut<'_>, source: View<'_>, stores: Stores) -> usize {
+    let (to, from) = (target.start().as_ptr(), source.start().as_ptr());
+    if !is_x86_feature_detected!("avx") || !to.addr().is_multiple_of(64) {
+        return 0;
+    }
+    let len = target.len().min(source.len()) / 64 * 64;
+    // SAFETY: both views hold `len` bytes, and the other conditions were just checked.
+    unsafe { copy_avx(to, from, len, stores) };
+    len
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+fn copy_lines(_: ViewMut<'_>, _: View<'_>, _: Stores) -> usize {
+    0
+}
+
+/// # Safety
+/// The processor has AVX, both ranges hold `len` bytes, and `to` and `len` are multiples of 64.
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx")]
+unsafe fn copy_avx(to: *mut u8, from: *const u8, len: usize, stores: Stores) {
+    use std::arch::asm;
+    use std::arch::x86_64::{
+        _mm_sfence, _mm256_loadu_si256, _mm256_store_si256, _mm256_stream_si256,
+    };
+
+    /// How far ahead lines are taken from the reader, so that many are on their way at once.
+    const AHEAD: usize = 1024;
+    // SAFETY: every access is to a line below `len`, and the fence follows the streaming stores.
+    unsafe {
+        let claim = |at| asm!("prefetchw [{}]", in(reg) to.add(at), options(nostack, readonly, preserves_flags));
+        let halves = |at| {
+            [at, at + 32].map(|at| (to.add(at).cast(), _mm256_loadu_si256(from.add(at).cast())))
+        };
+        let lines = (0..len).step_by(64);
+        match stores {
+            Stores::Cached => {
+                (0..len.min(AHEAD)).step_by(64).for_each(claim);
+                for at in lines {
+                    if at + AHEAD < len {
+                        claim(at + AHEAD);
+                    }
+                    for (place, bytes) in halves(at) {
+                        _mm256_store_si256(place, bytes);
+                    }
+                }
+            }
+            Stores::Streaming => {
+                for at in lines {
+                    for (place, bytes) in halves(at) {
+                        _mm256_stream_si256(place, bytes);
+                    }
+                }
+                _mm_sfence();
+            }
+        }
+    }
+}
+
+/// Packets are timed this many at once: enough to go round a peer's share of the pool.
+const LAP: u32 = 64;
+/// A method is judged by the better of the last two laps of a run, which ignores one interruption
+/// and the cost of changing over. A trial is this many laps.
+const TRIAL_LAPS: u32 = 3;
+/// The laps between trials, once the answer has stopped changing.
+const LONGEST_RUN: u32 = 192;
+
+/// Chooses the stores for one link, by the time that passes for each byte sent.
+///
+/// That time includes the reader's part. Where something else sets the pace the two look alike,
+/// and ordinary stores are kept.
+#[derive(Debug)]
+pub(super) struct Tuner {
+    pub(super) stores: Stores,
+    packets: u32,
+    bytes: usize,
+    lap_started: Instant,
+    /// The last lap's nanoseconds a byte.
+    last_cost: f32,
+    laps_left: u32,
+    run_laps: u32,
+    /// During a trial, what the other method cost.
+    to_beat: Option<f32>,
+}
+
+impl Tuner {
+    pub(super) fn new() -> Self {
+        Self {
+            stores: Stores::Cached,
+            packets: 0,
+            bytes: 0,
+            lap_started: Instant::now(),
+            last_cost: f32::INFINITY,
+            laps_left: TRIAL_LAPS,
+            run_laps: TRIAL_LAPS,
+            to_beat: None,
+        }
+    }
+
+    #[inline]
+    pub(super) fn count(&mut self, len: usize) {
+        (self.packets, self.bytes) = (self.packets + 1, self.bytes + len);
+        if self.packets == LAP {
+            let now = Instant::now();
+            let cost = (now - self.lap_started).as_nanos() as f32 / self.bytes as f32;
+            (self.packets, self.bytes, self.lap_started) = (0, 0, now);
+            self.end_lap(cost);
+        }
+    }
+
+    #[cold]
+    fn end_lap(&mut self, cost: f32) {
+        let best = cost.min(std::mem::replace(&mut self.last_cost, cost));
+        self.laps_left -= 1;
+        if self.laps_left > 0 {
+            return;
+        }
+        // Streaming must be clearly better, since it also costs memory bandwidth.
+        let (cost, other) = match self.stores {
+            Stores::Cached => (best, Stores::Streaming),
+            Stores::Streaming => (best * 1.15, Stores::Cached),
+        };
+        match self.to_beat.take() {
+            None => (self.stores, self.to_beat, self.laps_left) = (other, Some(cost), TRIAL_LAPS),
+            Some(rival) if cost < rival => self.start_run(4 * TRIAL_LAPS),
+            Some(_) => {
+                self.stores = other;
+                self.start_run(LONGEST_RUN.min(4 * self.run_laps));
+            }
+        }
+    }
+
+    fn start_run(&mut self, laps: u32) {
+        (self.run_laps, self.laps_left) = (laps, laps);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn both_kinds_of_store_copy_exactly_at_any_alignment() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let source: Vec<u8> = (0..4000).map(|_| rng.u8(1..)).collect();
+        for stores in [Stores::Cached, Stores::Streaming].repeat(300) {
+            let (mut target, source) =
+                (vec![0; 4200], &source[rng.usize(..64)..rng.usize(64..4000)]);
+            let at = if rng.bool() { target.as_ptr().align_offset(64) } else { rng.usize(..64) };
+            copy(target[at..].as_mut().into(), source.into(), stores);
+            assert_eq!(target[at..][..source.len()], *source);
+            assert_eq!(target.iter().filter(|&&byte| byte != 0).count(), source.len());
+        }
+    }
+
+    #[test]
+    fn the_tuner_follows_the_faster_stores_and_prefers_cached_ones_in_a_tie() {
+        let mut tuner = Tuner::new();
+        for (streaming_cost, expected) in [
+            (0.6, Stores::Streaming),
+            (0.95, Stores::Cached),
+            (0.6, Stores::Streaming),
+            (2.0, Stores::Cached),
+        ] {
+            let laps = (0..4000).filter(|lap| {
+                let cost = if tuner.stores == Stores::Streaming { streaming_cost } else { 1.0 };
+                tuner.end_lap(if lap % 7 == 0 { 50.0 } else { cost });
+                tuner.stores == expected
+            });
+            assert!(laps.count() > 3700);
+        }
+    }
+}
