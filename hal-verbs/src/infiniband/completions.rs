@@ -1,7 +1,4 @@
 //! Reads a completion queue in batches.
-#![allow(unsafe_code)]
-
-use core::mem::MaybeUninit;
 
 use cambric_hal::Error;
 use rdma_core_sys::ibv_wc;
@@ -15,7 +12,7 @@ pub(super) const BATCH: usize = 32;
 pub(super) struct Completions {
     queue: CompletionQueue,
     port: Port,
-    batch: [MaybeUninit<ibv_wc>; BATCH],
+    batch: [ibv_wc; BATCH],
     next: usize,
     len: usize,
 }
@@ -30,7 +27,7 @@ impl Completions {
             return Err(Error::Limit("a queue depth is more than the RDMA device allows"));
         }
         let queue = CompletionQueue::new(channel, entries)?;
-        let batch = [MaybeUninit::uninit(); BATCH];
+        let batch = [ibv_wc::default(); BATCH];
         Ok(Self { queue, port: port.clone(), batch, next: 0, len: 0 })
     }
 
@@ -41,12 +38,11 @@ impl Completions {
     /// The oldest entry, which stays until [`advance`](Self::advance).
     #[inline]
     pub(super) fn peek(&mut self) -> Option<ibv_wc> {
-        if self.next == self.len {
-            let polled = self.queue.poll(&mut self.batch).map(<[_]>::len);
+        if self.next == self.len && self.port.fault().is_none() {
+            let polled = self.queue.poll(&mut self.batch);
             (self.next, self.len) = (0, polled.inspect_err(|&e| self.port.fail(e)).unwrap_or(0));
         }
-        // SAFETY: the last poll filled `len` entries.
-        (self.next < self.len).then(|| unsafe { self.batch[self.next].assume_init() })
+        (self.next < self.len).then(|| self.batch[self.next])
     }
 
     #[inline]
@@ -61,7 +57,9 @@ impl Completions {
 
     /// Asks for a signal at the next entry, and says whether one is there already.
     pub(super) fn arm(&mut self) -> bool {
-        if let Err(error) = self.queue.arm() {
+        if self.port.fault().is_none()
+            && let Err(error) = self.queue.arm()
+        {
             self.port.fail(error);
         }
         self.peek().is_some()

@@ -13,7 +13,7 @@ use rdma_core_sys::{
 
 use super::discovery::list_ports;
 use super::{Fabric, PortChoice, PortInfo, ports};
-use crate::object::{DeviceList, ProtectionDomain};
+use crate::object::{DeviceList, Origin, ProtectionDomain};
 
 /// Which port to open, and how the fabric should treat its packets.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -42,6 +42,7 @@ struct Shared {
     attributes: ibv_port_attr,
     domain: ProtectionDomain,
     fault: OnceLock<Error>,
+    origin: Origin,
 }
 
 impl Port {
@@ -67,6 +68,7 @@ impl Port {
             attributes,
             domain: ProtectionDomain::new(&context)?,
             fault: OnceLock::new(),
+            origin: Origin::here(),
         })))
     }
 
@@ -93,11 +95,12 @@ impl Port {
         self.0.domain.context().async_descriptor()
     }
 
-    /// Why the port can no longer be used, if that is so. A link that is merely down is no fault:
-    /// it may come back before the peers' timeouts.
+    /// Why the port can no longer be used, if that is so; its queue pairs then do nothing. A link
+    /// that is merely down is no fault, as it may come back before the peers' timeouts.
     #[inline]
     pub fn fault(&self) -> Option<Error> {
-        self.0.fault.get().copied()
+        let forked = Error::Unsupported("an RDMA device of the parent process");
+        if self.0.origin.is_inherited() { Some(forked) } else { self.0.fault.get().copied() }
     }
 
     #[cold]

@@ -271,7 +271,9 @@ impl Datagram for Ud {
             self.give_up_on(to, Error::Invalid("the path is not InfiniBand or RoCE"));
             return Ok(());
         };
-        if !self.has_room() {
+        if self.port.fault().is_some() {
+            return Ok(());
+        } else if !self.has_room() {
             self.flush();
             self.reap_sends();
             self.was_full = !self.has_room();
@@ -313,7 +315,7 @@ impl Datagram for Ud {
 
     #[inline]
     fn flush(&mut self) {
-        if !self.sends.is_empty() {
+        if !self.sends.is_empty() && self.port.fault().is_none() {
             // SAFETY: a buffer or handle is reused only after `finished` has passed its send.
             unsafe { self.sends.post(&self.pair) }.unwrap_or_else(|cause| self.break_down(cause));
         }
@@ -321,6 +323,9 @@ impl Datagram for Ud {
 
     #[inline]
     fn poll(&mut self, now: Instant, budget: usize, sink: &mut impl DatagramSink) {
+        if self.port.fault().is_some() {
+            return;
+        }
         self.progress.now = now;
         self.flush();
         for _ in 0..budget {
@@ -336,12 +341,12 @@ impl Datagram for Ud {
     }
 
     fn prepare_wait(&mut self) -> Wait {
-        self.flush();
-        self.channel.drain();
-        self.take_events();
         if self.port.fault().is_some() {
             return Wait::FOREVER;
         }
+        self.flush();
+        self.channel.drain();
+        self.take_events();
         if self.was_full {
             self.send_completions.arm();
         }

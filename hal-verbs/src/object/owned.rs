@@ -4,11 +4,13 @@ use core::ffi::c_int;
 use core::fmt;
 use core::ptr::NonNull;
 
+use super::Origin;
+
 /// A libibverbs object and the call that destroys it.
 pub(super) struct Owned<T> {
     object: NonNull<T>,
     destroy: unsafe extern "C" fn(*mut T) -> c_int,
-    process: u32,
+    origin: Origin,
 }
 
 // SAFETY: libibverbs objects may be used from any thread, and from several at once.
@@ -23,7 +25,7 @@ impl<T> Owned<T> {
         object: NonNull<T>,
         destroy: unsafe extern "C" fn(*mut T) -> c_int,
     ) -> Self {
-        Self { object, destroy, process: std::process::id() }
+        Self { object, destroy, origin: Origin::here() }
     }
 
     #[inline]
@@ -34,7 +36,7 @@ impl<T> Owned<T> {
 
 impl<T> Drop for Owned<T> {
     fn drop(&mut self) {
-        if self.process != std::process::id() {
+        if self.origin.is_inherited() {
             return;
         }
         // SAFETY: the object is live and is not used again.

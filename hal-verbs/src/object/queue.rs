@@ -1,8 +1,6 @@
 //! Completion channels, and the queues that report to them.
 
-use core::mem::MaybeUninit;
 use core::ptr::{self, NonNull};
-use core::slice;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 
@@ -115,18 +113,15 @@ impl CompletionQueue {
         check(status, "the RDMA completion queue could not be armed")
     }
 
-    /// Moves waiting entries into `room`, oldest first.
+    /// Moves waiting entries into `room`, oldest first, and says how many.
     #[inline]
-    pub fn poll<'a>(&self, room: &'a mut [MaybeUninit<ibv_wc>]) -> Result<&'a [ibv_wc], Error> {
-        let (first, most) = (room.as_mut_ptr().cast(), room.len() as i32);
-        // SAFETY: the queue is live, and `room` holds `most` entries.
-        let poll =
-            |poll: unsafe extern "C" fn(_, _, _) -> _| unsafe { poll(self.raw(), most, first) };
-        match usize::try_from(self.context.ops().poll_cq.map_or(-1, poll)) {
-            // SAFETY: the provider filled that many.
-            Ok(count) => Ok(unsafe { slice::from_raw_parts(first, count) }),
-            Err(_) => Err(Error::Device { what: "the RDMA completion queue failed", code: 0 }),
-        }
+    pub fn poll(&self, room: &mut [ibv_wc]) -> Result<usize, Error> {
+        let count = self.context.ops().poll_cq.map_or(-1, |poll| {
+            // SAFETY: the queue is live, and `room` holds that many entries.
+            unsafe { poll(self.raw(), room.len() as i32, room.as_mut_ptr()) }
+        });
+        let what = "the RDMA completion queue failed";
+        usize::try_from(count).map_err(|_| Error::Device { what, code: count })
     }
 }
 

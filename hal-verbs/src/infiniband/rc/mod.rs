@@ -198,6 +198,7 @@ impl Connections {
         transfer: Transfer,
         token: Token,
     ) -> Result<(), Error> {
+        self.port.fault().map_or(Ok(()), Err)?;
         let work = Work::new(transfer, token, self.max_transfer())?;
         let record = self.peers.get(peer.0 as usize).filter(|record| record.remote.is_some());
         let outbound = &record.ok_or(Error::Stale("peer slot"))?.outbound;
@@ -229,7 +230,9 @@ impl Connections {
     /// Posts the queued transfers, with one doorbell for each peer.
     #[inline]
     pub fn flush(&mut self) {
-        while let Some(peer) = self.unposted.pop() {
+        while let Some(peer) = self.unposted.pop()
+            && self.port.fault().is_none()
+        {
             let record = &mut self.peers[peer.0 as usize];
             record.is_listed = false;
             // SAFETY: the caller of `transfer` keeps the memory until its token is reported.
@@ -249,7 +252,8 @@ impl Connections {
 
     /// Takes a step that a peer sent.
     pub fn receive_setup(&mut self, from: PeerSlot, setup: Setup, sink: &mut impl Sink) {
-        let Some(record) = self.peers.get_mut(from.0 as usize) else { return };
+        let record = self.peers.get_mut(from.0 as usize).filter(|_| self.port.fault().is_none());
+        let Some(record) = record else { return };
         let (Some(remote), outbound) = (record.remote, &mut record.outbound) else { return };
         let dialling = outbound.pair.as_ref().filter(|_| !outbound.is_connected);
         match (setup, dialling) {
@@ -302,7 +306,9 @@ impl Connections {
     /// Flushes, arms the queues, and says whether a poll would report something.
     pub fn arm(&mut self) -> bool {
         self.flush();
-        self.channel.drain();
+        if self.port.fault().is_none() {
+            self.channel.drain();
+        }
         !self.ended.is_empty()
             || (self.unreported != 0 && self.completions.arm())
             || (!self.writers.is_empty() && self.immediates.arm())
@@ -396,6 +402,9 @@ impl Connections {
 
     /// Receives are replaced only afterwards, so this ends however fast peers write.
     fn report_immediates(&mut self, sink: &mut impl Sink) {
+        if self.port.fault().is_some() {
+            return;
+        }
         let mut used = 0;
         while let Some(entry) = self.immediates.peek() {
             if (entry.status, entry.opcode) == (IBV_WC_SUCCESS, IBV_WC_RECV_RDMA_WITH_IMM)

@@ -222,6 +222,7 @@ impl Device for Rdma {
     }
 
     unsafe fn register(&mut self, memory: Memory) -> Result<Registration, Error> {
+        self.port.fault().map_or(Ok(()), Err)?;
         // SAFETY: the region is dropped by `deregister`, or with the device.
         let region = unsafe { MemoryRegion::new(self.port.domain(), memory)? };
         let registration = region.registration();

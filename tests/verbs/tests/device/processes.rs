@@ -58,7 +58,7 @@ fn every_transfer_to_a_killed_peer_ends_once() {
 }
 
 #[test]
-fn a_forked_child_that_drops_the_devices_harms_nothing() {
+fn a_forked_child_that_uses_and_drops_the_devices_harms_nothing() {
     let (mut a, mut b) = Node::pair(|_| {});
     let (source, target) =
         (b.register(noise(4, 9000), Access::READ), a.register(vec![0; 9000], Access::empty()));
@@ -67,12 +67,16 @@ fn a_forked_child_that_drops_the_devices_harms_nothing() {
     run(&mut a, &mut b, |a, _| a.done.len() == 1);
 
     let mut status = -1;
-    // SAFETY: the child only drops the nodes, and leaves without returning.
+    // SAFETY: the child uses only the nodes, and leaves without returning.
     unsafe {
         let child = libc::fork();
         if child == 0 {
+            let refused = a.start(DIALLED, read(4500), 7).is_err();
+            let _ = a.device.send(DIALLED, b"child", b""[..].into(), false);
+            a.poll().device.close(DIALLED);
+            b.poll().device.prepare_wait();
             drop((a, b));
-            libc::_exit(0);
+            libc::_exit(i32::from(!refused));
         }
         libc::waitpid(child, &mut status, 0);
     }
@@ -81,5 +85,6 @@ fn a_forked_child_that_drops_the_devices_harms_nothing() {
     a.start(DIALLED, read(4500), 1).unwrap();
     a.device.send(DIALLED, b"after", b""[..].into(), false).unwrap();
     run(&mut a, &mut b, |a, b| a.done.len() == 2 && b.packets.len() == 2);
+    assert_eq!(b.heard.packets[1], b"after");
     assert_eq!((a.heard.done[1], target.contents()), ((1, Ok(())), noise(4, 9000)));
 }

@@ -1,0 +1,30 @@
+//! Tells a forked child from the process that made an object, without a system call.
+
+use core::sync::atomic::{AtomicU32, Ordering};
+use std::sync::Once;
+
+/// How many forks lie between the first process and this one.
+static GENERATION: AtomicU32 = AtomicU32::new(0);
+
+/// The process that something was made in.
+#[derive(Clone, Copy, Debug)]
+pub struct Origin(u32);
+
+impl Origin {
+    /// This process.
+    pub fn here() -> Self {
+        extern "C" fn in_child() {
+            GENERATION.fetch_add(1, Ordering::Relaxed);
+        }
+        static HOOK: Once = Once::new();
+        // SAFETY: the handler only changes an atomic.
+        HOOK.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
+        Self(GENERATION.load(Ordering::Relaxed))
+    }
+
+    /// Whether this is a child of that process. It must then leave the device's queues alone.
+    #[inline]
+    pub fn is_inherited(self) -> bool {
+        self.0 != GENERATION.load(Ordering::Relaxed)
+    }
+}
