@@ -115,6 +115,11 @@ impl<D> Attended<D> {
         })
     }
 
+    /// What the wait descriptor watches, so that a device built on this one can add to it.
+    pub(crate) fn signals(&self) -> &Signals {
+        &self.signals
+    }
+
     /// Runs `work` on the link, while the thread is kept out. It may not run in a forked child.
     #[inline]
     pub fn with<T>(&self, work: impl FnOnce(&mut Reliable<D>) -> T) -> Option<T> {

@@ -8,11 +8,11 @@ mod relay;
 mod setup;
 
 use std::collections::HashMap;
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{BorrowedFd, RawFd};
 
 use cambric_core::link::{Reliable, ReliableConfig};
 use cambric_hal::{
-    Address, Capabilities, Device, Error, Full, Instant, Lent, Memory, PeerSlot, Policy,
+    Address, Capabilities, Datagram, Device, Error, Full, Instant, Lent, Memory, PeerSlot, Policy,
     Registration, Route, Sink, Token, Transfer, View, Wait,
 };
 use cambric_hal_verbs::infiniband::{Connections, Port, Ud};
@@ -23,6 +23,7 @@ use cambric_hal_verbs::object::MemoryRegion;
 use rustix::event::epoll;
 
 use self::relay::Relay;
+use super::Attended;
 use crate::memory::System;
 
 /// How an [`Rdma`] device is set up.
@@ -56,28 +57,27 @@ impl RdmaConfig {
 
 /// The reliable [`Device`] on an InfiniBand or RoCE port.
 pub struct Rdma {
-    link: Reliable<Ud>,
+    link: Attended<Ud>,
     connections: Connections,
     /// By local key.
     regions: HashMap<u64, MemoryRegion>,
     port: Port,
-    signal: OwnedFd,
+    /// The port's descriptors that the wait descriptor watches.
+    watched: [Option<RawFd>; 3],
 }
 
 impl Rdma {
     /// Opens the port. If the machine lacks something, the error says what.
     pub fn new(config: &RdmaConfig) -> Result<Self, Error> {
         let port = Port::open(&config.port)?;
-        let link =
-            Reliable::new(&System, Ud::new(&port, &config.datagrams, &System)?, &config.link)?;
+        let datagrams = Ud::new(&port, &config.datagrams, &System)?;
         let connections = Connections::new(&port, &config.connections)?;
-        let parts =
-            [link.wait_descriptor(), Some(connections.descriptor()), port.event_descriptor()];
-        let signal = watch(parts.into_iter().flatten()).map_err(|errno| Error::Device {
-            what: "the RDMA device's descriptors could not be watched: check `ulimit -n`",
-            code: errno.raw_os_error(),
-        })?;
-        Ok(Self { link, connections, regions: HashMap::new(), port, signal })
+        let watched =
+            [datagrams.wait_descriptor(), Some(connections.descriptor()), port.event_descriptor()];
+        let link = Attended::new(Reliable::new(&System, datagrams, &config.link)?)?;
+        // The link watches the first itself.
+        watched[1..].iter().try_for_each(|&descriptor| link.signals().add(descriptor))?;
+        Ok(Self { link, connections, regions: HashMap::new(), port, watched })
     }
 
     /// The port that was chosen.
@@ -104,17 +104,19 @@ impl Rdma {
             self.lose(peer, cause, sink);
         }
     }
-}
 
-/// A descriptor that is readable while any of `descriptors` is.
-fn watch(descriptors: impl Iterator<Item = i32>) -> rustix::io::Result<OwnedFd> {
-    let signal = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-    for descriptor in descriptors {
-        // SAFETY: its owner is alive.
-        let descriptor = unsafe { BorrowedFd::borrow_raw(descriptor) };
-        epoll::add(&signal, descriptor, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
+    /// A failed port's descriptors may stay readable for ever, which would keep a sleeper awake.
+    #[cold]
+    fn wait_after_fault(&mut self) -> Wait {
+        for descriptor in self.watched.iter_mut().filter_map(Option::take) {
+            // SAFETY: this device keeps both open.
+            let [all, one] = [self.link.signals().descriptor(), descriptor]
+                .map(|raw| unsafe { BorrowedFd::borrow_raw(raw) });
+            let _ = epoll::delete(all, one);
+        }
+        let has_news = self.connections.open_slots().next().is_some() || self.connections.arm();
+        if has_news { Wait::Ready } else { Wait::FOREVER }
     }
-    Ok(signal)
 }
 
 impl Device for Rdma {
@@ -212,13 +214,15 @@ impl Device for Rdma {
     fn prepare_wait(&mut self) -> Wait {
         self.send_setups();
         let wait = self.link.prepare_wait();
-        let is_doomed =
-            self.port.fault().is_some() && self.connections.open_slots().next().is_some();
-        if self.connections.arm() || is_doomed { Wait::Ready } else { wait }
+        match self.port.fault() {
+            Some(_) => self.wait_after_fault(),
+            None if self.connections.arm() => Wait::Ready,
+            None => wait,
+        }
     }
 
     fn wait_descriptor(&self) -> Option<i32> {
-        Some(self.signal.as_raw_fd())
+        self.link.wait_descriptor()
     }
 
     unsafe fn register(&mut self, memory: Memory) -> Result<Registration, Error> {

@@ -90,7 +90,7 @@ fn a_queue_pair_recovers_when_its_address_goes_and_returns_elsewhere() {
 }
 
 #[test]
-fn a_replaced_address_wakes_a_sleeper_and_fails_its_peers() {
+fn a_replaced_address_fails_the_device_which_then_lets_sleepers_sleep() {
     let mut settings = config();
     settings.port = new_device("moved", "203.0.113.1/25");
     let mut node = Node::new(&settings);
@@ -99,12 +99,12 @@ fn a_replaced_address_wakes_a_sleeper_and_fails_its_peers() {
     shell(
         "ip -4 address flush dev moved; sleep 0.3; ip address add 203.0.113.2/25 dev moved; sleep 0.3",
     );
-    assert!(is_readable(node.device.wait_descriptor().unwrap(), Duration::from_secs(20)));
-    let _ = node.device.open(DIALLED, &address);
-    until(|| node.poll().device.open(DIALLED, &address).is_err());
-    let cause = node.device.open(DIALLED, &address).unwrap_err();
+    let cause = node.poll().device.open(DIALLED, &address).unwrap_err();
     assert!(cause.to_string().contains("address changed"), "{cause}");
-    assert_eq!(node.heard.down, [(DIALLED, cause)]);
+
+    assert_eq!(node.poll().device.prepare_wait(), Wait::FOREVER);
+    shell("ip address add 203.0.113.3/25 dev moved");
+    assert!(!is_readable(node.device.wait_descriptor().unwrap(), Duration::from_millis(200)));
 }
 
 #[test]

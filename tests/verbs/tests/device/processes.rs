@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use cambric_hal::{Access, Device, Direction, Error, PeerFault, Policy, Registration};
 
-use crate::node::{DIALLED, Node, WRITE, config, noise, run, until};
+use crate::node::{ACCEPTED, DIALLED, Node, WRITE, config, noise, run, until};
 
 /// Runs the current test again in a child process, in which this returns `None`.
 pub(crate) fn this_test_again() -> Option<Command> {
@@ -73,10 +73,11 @@ fn a_forked_child_that_uses_and_drops_the_devices_harms_nothing() {
         if child == 0 {
             let refused = a.start(DIALLED, read(4500), 7).is_err();
             let _ = a.device.send(DIALLED, b"child", b""[..].into(), false);
-            a.poll().device.close(DIALLED);
+            let is_down = a.poll().heard.down.len() == 1;
+            b.device.close(ACCEPTED);
             b.poll().device.prepare_wait();
             drop((a, b));
-            libc::_exit(i32::from(!refused));
+            libc::_exit(i32::from(!(refused && is_down)));
         }
         libc::waitpid(child, &mut status, 0);
     }
