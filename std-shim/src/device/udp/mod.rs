@@ -19,6 +19,10 @@ use super::Attended;
 use super::ip::IpConfig;
 use crate::memory::System;
 
+/// The largest payload that is a whole number of cache lines, which the kernel copies fastest.
+const MAX_DATAGRAM: usize = MAX_MESSAGE - 64;
+/// Merging makes every receive dearer, so it is put off until a poll spends this much budget.
+const MERGE_FROM: usize = RECEIVE_BATCH;
 /// From this size on, a datagram is not worth copying into a batch.
 const DIRECT: usize = MAX_MESSAGE / 2;
 /// How many messages one call receives, once they are known to be queueing.
@@ -71,7 +75,7 @@ fn failure(errno: Errno) -> Error {
 
 /// The largest UDP payload in a packet of `mtu` bytes.
 fn payload_of(mtu: usize, ip: IpAddr) -> usize {
-    mtu.min(u16::MAX.into()).saturating_sub(if ip.is_ipv4() { 28 } else { 48 })
+    mtu.saturating_sub(if ip.is_ipv4() { 28 } else { 48 }).min(MAX_DATAGRAM)
 }
 
 impl UdpPort {
@@ -235,6 +239,9 @@ impl Datagram for UdpPort {
             if received != Ok(RECEIVE_BATCH) || spent.get() >= budget {
                 break;
             }
+        }
+        if spent.get() >= MERGE_FROM && !self.socket.may_merge {
+            self.socket.allow_merging();
         }
         if self.trouble.is_queued {
             self.report_trouble(sink);

@@ -48,13 +48,14 @@ struct Control<T> {
 pub(super) struct Socket {
     descriptor: Descriptor,
     is_ipv6: bool,
+    pub(super) may_merge: bool,
 }
 
 fn open(is_ipv6: bool) -> Result<Socket> {
     let family = if is_ipv6 { AddressFamily::INET6 } else { AddressFamily::INET };
     let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
     let descriptor = Descriptor::open(|| net::socket_with(family, SocketType::DGRAM, flags, None))?;
-    Ok(Socket { descriptor, is_ipv6 })
+    Ok(Socket { descriptor, is_ipv6, may_merge: false })
 }
 
 /// The MTU of the kernel's route to `to`. Connecting a UDP socket sends nothing.
@@ -136,8 +137,7 @@ impl Socket {
         }
         socket.set(SOL_SOCKET, libc::SO_RCVBUF, BUFFER_BYTES)?;
         socket.set(SOL_SOCKET, libc::SO_SNDBUF, BUFFER_BYTES)?;
-        // Without this, each datagram simply arrives by itself.
-        let _ = socket.set(libc::SOL_UDP, libc::UDP_GRO, 1);
+
         net::bind(&socket.descriptor, &at)?;
         Ok(socket)
     }
@@ -151,6 +151,12 @@ impl Socket {
     /// Whether the kernel can cut a message into datagrams.
     pub(super) fn can_segment(&self) -> bool {
         self.set(libc::SOL_UDP, libc::UDP_SEGMENT, 0).is_ok()
+    }
+
+    /// Lets the kernel merge datagrams into one message. If it cannot, they come one by one.
+    pub(super) fn allow_merging(&mut self) {
+        let _ = self.set(libc::SOL_UDP, libc::UDP_GRO, 1);
+        self.may_merge = true;
     }
 
     pub(super) fn port(&self) -> Result<u16> {
@@ -206,6 +212,22 @@ impl Socket {
     #[inline]
     pub(super) fn receive<'a>(&self, room: &'a mut [u8]) -> Result<Burst<'a>> {
         let (mut name, mut control) = zeroed!((sockaddr_in6, Control<c_int>));
+        if !self.may_merge {
+            let (start, mut name_len) = (room.as_mut_ptr(), size_of_val(&name) as libc::socklen_t);
+            // SAFETY: `room` and the name are writable, and as long as is said.
+            let len = checked(unsafe {
+                libc::syscall(
+                    libc::SYS_recvfrom,
+                    self.raw(),
+                    start,
+                    room.len(),
+                    0,
+                    &mut name,
+                    &mut name_len,
+                )
+            })?;
+            return Ok(received(&name, &control, &room[..len]));
+        }
         let mut parts = [iovec { iov_base: room.as_mut_ptr().cast(), iov_len: room.len() }];
         let mut message = message(&mut name, &mut parts);
         attach(&mut message, &mut control);
