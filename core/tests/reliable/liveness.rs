@@ -48,6 +48,15 @@ fn silence_is_reported_after_the_timeout_and_fails_the_loans() {
 }
 
 #[test]
+fn a_peer_that_talks_but_cannot_hear_is_silent() {
+    let mut rig = pair();
+    set_timeout(&mut rig, Some(SECOND));
+    rig.network.cut(0, 1);
+    rig.nodes.iter_mut().for_each(|node| node.queue(0, [8]));
+    assert_eq!(watch(&mut rig, 0, 2 * SECOND).unwrap().0, PeerFault::Silent.into());
+}
+
+#[test]
 fn without_a_timeout_a_long_partition_only_delays() {
     let mut rig = pair();
     set_timeout(&mut rig, None);

@@ -106,7 +106,7 @@ impl Peer {
 
     #[inline]
     pub(super) fn awaits_answer(&self) -> bool {
-        self.outbox.acked != self.outbox.sent || self.vigil.probing
+        self.outbox.acked != self.outbox.sent || self.ledger.in_flight() != 0 || self.vigil.probing
     }
 
     /// The bytes of a datagram that are not the stream's.

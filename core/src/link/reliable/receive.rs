@@ -1,12 +1,10 @@
 //! Takes the datagrams of open sessions: their acknowledgements, then their bytes.
 
-use core::time::Duration;
-
-use cambric_hal::{DatagramSink, Path, PeerFault, PeerSlot, Sink, View};
+use cambric_hal::{DatagramSink, Instant, Path, PeerFault, PeerSlot, Sink, View};
 use zerocopy::FromBytes;
 
 use super::handshake::slot_of;
-use super::peer::{Peer, State};
+use super::peer::{Peer, State, Vigil};
 use super::reader::Outlet;
 use super::round_trip::ACK_DELAY;
 use super::sequence::{Seq, Span, Spans};
@@ -167,39 +165,18 @@ impl Sessions {
             && echo.is_within(peer.ledger.echoed, peer.ledger.stamp);
         possible.then_some(())?;
         let spans = parse_spans(spans, acked, peer.outbox.sent)?;
-        peer.numbers.echoed = sent + u32::from(behind).wrapping_neg();
-        peer.numbers.asked.0 = peer.numbers.asked.0.later(peer.numbers.echoed);
-        peer.vigil.silence = Duration::ZERO;
-        if !peer.awaits_answer() && peer.ledger.in_flight() == 0 {
-            return Some(());
-        }
-        peer.round_trip.stop(peer.numbers.echoed, header.flags & flag::PROMPT != 0, self.now);
-
-        let listed = header.flags & flag::UNLISTED == 0;
-        if core::mem::take(&mut peer.vigil.probing)
-            || acked != peer.outbox.acked
-            || listed && echo != peer.ledger.echoed
-        {
-            (peer.vigil.timer, peer.vigil.tries) = (None, 0);
+        let echoed = sent + u32::from(behind).wrapping_neg();
+        // Only a new echo, or the session's first datagram, shows that the peer hears us.
+        let is_first = peer.echo.number == Seq::default();
+        if core::mem::replace(&mut peer.numbers.echoed, echoed) != echoed || is_first {
+            peer.vigil =
+                Vigil { heard: peer.vigil.heard, doubt: peer.vigil.doubt, ..Vigil::default() };
+            peer.numbers.asked.0 = peer.numbers.asked.0.later(echoed);
+            peer.round_trip.stop(echoed, header.flags & flag::PROMPT != 0, self.now);
         }
         peer.outbox.acknowledge(&mut self.send_pool, acked);
-        let arrived = peer.ledger.acknowledge(acked, &spans);
-        if arrived > 0 {
-            peer.size.progress(header.flags & flag::WHOLE != 0, self.now);
-        }
-        if listed {
-            let (seen, in_flight) = (echo - peer.ledger.echoed, peer.ledger.in_flight());
-            if arrived == 0 && seen > 0 && header.flags & flag::NO_ROOM == 0 {
-                peer.size.strike(seen + peer.overhead(), self.now);
-            }
-            peer.congestion.grow(echo, seen, in_flight, peer.max_payload(), &peer.round_trip);
-            peer.ledger.echoed = echo;
-            peer.numbers.asked.1 = peer.numbers.asked.1.later(echo);
-            if header.flags & flag::REORDERED == 0 {
-                peer.ledger.give_up_before(echo);
-            }
-        }
-        if peer.outbox.queued() != 0 {
+        learn_of_path(peer, header, &spans, self.now);
+        if peer.outbox.queued() != 0 || peer.awaits_answer() {
             self.ready.join(&mut self.peers, slot);
         }
         Some(())
@@ -250,6 +227,29 @@ impl Sessions {
     fn condemn(&mut self, slot: u32) {
         self.counts.dropped += 1;
         self.fail(slot, PeerFault::Misbehaved);
+    }
+}
+
+/// Updates the ledger, and draws conclusions about loss, congestion and size.
+#[inline]
+fn learn_of_path(peer: &mut Peer, header: &Header, spans: &[Span], now: Instant) {
+    let has = |flag| header.flags & flag != 0;
+    let arrived = peer.ledger.acknowledge(peer.outbox.acked, spans);
+    if arrived > 0 {
+        peer.size.progress(has(flag::WHOLE), now);
+    }
+    if has(flag::UNLISTED) {
+        return;
+    }
+    let echo = Seq(header.echo.get());
+    let (seen, in_flight) = (echo - peer.ledger.echoed, peer.ledger.in_flight());
+    if arrived == 0 && seen > 0 && !has(flag::NO_ROOM) {
+        peer.size.strike(seen + peer.overhead(), now);
+    }
+    peer.congestion.grow(echo, seen, in_flight, peer.max_payload(), &peer.round_trip);
+    (peer.ledger.echoed, peer.numbers.asked.1) = (echo, peer.numbers.asked.1.later(echo));
+    if !has(flag::REORDERED) {
+        peer.ledger.give_up_before(echo);
     }
 }
 

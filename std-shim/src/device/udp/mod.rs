@@ -29,6 +29,8 @@ const DIRECT: usize = MAX_MESSAGE / 2;
 const RECEIVE_BATCH: usize = 4;
 /// This many bytes count against a poll's budget as one more datagram.
 const BYTES_PER_BUDGET: usize = 8192;
+/// The most polls for which queued datagrams go before queued errors.
+const MOST_DEFERRALS: u32 = 64;
 
 /// The reliable UDP [`Device`](cambric_hal::Device).
 pub type Udp = Attended<UdpPort>;
@@ -59,6 +61,8 @@ pub struct UdpPort {
 struct Trouble {
     /// A call failed, which is how the kernel says that its error queue has entries.
     is_queued: bool,
+    /// How many polls have passed since.
+    polls: u32,
     /// Routes that turned out too narrow, with their MTUs.
     narrow: Vec<(SocketAddr, usize)>,
 }
@@ -100,7 +104,7 @@ impl UdpPort {
             batch: Batch::new(socket.can_segment()),
             room: vec![0; RECEIVE_BATCH * MAX_MESSAGE].into(),
             is_busy: false,
-            trouble: Trouble { is_queued: false, narrow: Vec::with_capacity(BATCH) },
+            trouble: Trouble { is_queued: false, polls: 0, narrow: Vec::with_capacity(BATCH) },
             socket,
         })
     }
@@ -146,7 +150,8 @@ impl UdpPort {
                 Complaint::Other => {}
             }
         }
-        self.trouble.is_queued = count > 0;
+        (self.trouble.is_queued, self.trouble.polls) =
+            (count > 0, self.trouble.polls * u32::from(count > 0));
     }
 }
 
@@ -227,7 +232,7 @@ impl Datagram for UdpPort {
         };
         // After a quiet poll, looking for a second message would only delay the answer to this one.
         let was_busy = mem::take(&mut self.is_busy);
-        loop {
+        let is_drained = loop {
             let received = match was_busy {
                 true => self.socket.receive_many(&mut self.room, &mut take),
                 false => {
@@ -236,14 +241,18 @@ impl Datagram for UdpPort {
             };
             self.is_busy |= received.is_ok();
             self.trouble.is_queued |= received.is_err_and(|errno| errno != Errno::AGAIN);
-            if received != Ok(RECEIVE_BATCH) || spent.get() >= budget {
-                break;
+            match received {
+                Ok(RECEIVE_BATCH) if spent.get() < budget => {}
+                Ok(count) => break was_busy && count < RECEIVE_BATCH,
+                Err(errno) => break errno == Errno::AGAIN,
             }
-        }
+        };
         if spent.get() >= MERGE_FROM && !self.socket.may_merge {
             self.socket.allow_merging();
         }
-        if self.trouble.is_queued {
+        // A peer's last words are delivered before the news of its death, even on a busy socket.
+        self.trouble.polls += u32::from(self.trouble.is_queued);
+        if self.trouble.is_queued && (is_drained || self.trouble.polls > MOST_DEFERRALS) {
             self.report_trouble(sink);
         }
     }
