@@ -61,7 +61,7 @@ fn many_producers_lose_and_repeat_nothing() {
 /// What two processes would share: a ring of two lines, and the reader's bell.
 #[derive(Default)]
 struct Shared {
-    stamps: [AtomicU32; 2],
+    stamps: [[AtomicU32; 2]; 2],
     bodies: [Cell<usize>; 2],
     reported: AtomicU32,
     request: AtomicU32,
@@ -70,12 +70,12 @@ struct Shared {
 }
 
 impl Lines for Shared {
-    fn count(&self) -> u32 {
-        2
+    fn size(&self) -> u32 {
+        2 * LINE as u32
     }
 
-    fn stamp(&self, line: u32) -> &AtomicU32 {
-        &self.stamps[line as usize]
+    fn words(&self, offset: u32) -> &[AtomicU32; 2] {
+        &self.stamps[offset as usize / LINE]
     }
 }
 
@@ -85,8 +85,8 @@ impl Shared {
     }
 
     fn write(&self, writer: &mut Writer, len: usize) -> Option<()> {
-        writer.refresh(&self.reported);
-        self.bodies[writer.reserve(self, len)? as usize].set(len);
+        writer.refresh(self, &self.reported);
+        self.bodies[writer.reserve(self, len)? as usize / LINE].set(len);
         writer.publish(self, len, false);
         Some(())
     }
@@ -94,8 +94,8 @@ impl Shared {
     fn read(&self, reader: &mut Reader) -> Option<usize> {
         let body = match reader.front(self) {
             Front::Record(record) => {
-                reader.consume(record);
-                Some(self.bodies[record.line as usize].get())
+                *reader = reader.past(record);
+                Some(self.bodies[record.offset as usize / LINE].get())
             }
             Front::Empty => return None,
             Front::Skipped => None,
@@ -107,7 +107,7 @@ impl Shared {
 
     /// Writes a record, and answers a request if there is one. True if there was.
     fn announce(&self, number: u32) -> bool {
-        self.write(&mut Writer::default(), 7).unwrap();
+        self.write(&mut Writer::new(self), 7).unwrap();
         let owed = Duty::default().after_writing(&self.request);
         if owed && self.bell().ring(number) {
             self.socket.notify();
@@ -120,8 +120,9 @@ impl Shared {
 fn records_are_whole_and_their_lines_are_reused_only_when_read() {
     bounded(|| {
         const LENGTHS: [usize; 3] = [1, LINE, 2];
-        let (shared, mut reader) = (Arc::new(Shared::default()), Reader::default());
-        let (theirs, mut writer) = (shared.clone(), Writer::default());
+        let shared = Arc::new(Shared::default());
+        let mut reader = Reader::new(&*shared);
+        let (theirs, mut writer) = (shared.clone(), Writer::new(&*shared));
         thread::spawn(move || LENGTHS.map(|len| retry(|| theirs.write(&mut writer, len))));
         assert_eq!(LENGTHS.map(|_| retry(|| shared.read(&mut reader))), LENGTHS);
     });
@@ -143,7 +144,7 @@ fn a_sleeper_is_woken_by_a_writer_that_was_asked_to_ring() {
             shared.bell().wake_up();
             shared.bell().take(31, |number| rung.push(number));
         }
-        assert_eq!((rung, shared.read(&mut Reader::default())), (vec![5], Some(7)));
+        assert_eq!((rung, shared.read(&mut Reader::new(&*shared))), (vec![5], Some(7)));
     });
 }
 
@@ -169,7 +170,8 @@ fn ringers_that_race_with_the_owner_are_all_heard() {
 #[test]
 fn a_record_that_races_with_the_request_is_announced_or_found_by_the_last_look() {
     loom::model(|| {
-        let (shared, reader) = (Arc::new(Shared::default()), Reader::default());
+        let shared = Arc::new(Shared::default());
+        let reader = Reader::new(&*shared);
         let theirs = shared.clone();
         let writer = thread::spawn(move || theirs.announce(5));
         Request::default().make(&shared.request, false);

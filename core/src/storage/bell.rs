@@ -36,6 +36,9 @@ pub struct Duty {
 }
 
 impl Duty {
+    /// A duty that is owed after the next record, although the word is still zero.
+    pub const OWED: Self = Self { answered: u32::MAX };
+
     /// Whether to ring, after publishing a record.
     #[inline(always)]
     pub fn after_writing(&mut self, word: &AtomicU32) -> bool {

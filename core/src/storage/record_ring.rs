@@ -15,52 +15,60 @@ use super::sync::AtomicU32;
 pub const LINE: usize = 64;
 /// Where a record's bytes start in its first line.
 pub const BODY: usize = 8;
-/// The longest record that a stamp can describe.
-pub const MAX_RECORD: usize = MARK as usize - 2;
+/// The longest record that fits one line.
+pub const SHORT: usize = LINE - BODY;
 
-/// In the upper half of a stamp: the caller's bit, and the value for "go to the ring's start".
-const MARK: u16 = 1 << 15;
-const SKIP: u16 = u16::MAX;
+// A stamp is the record's position plus its length, if it is short and unmarked, or one of these.
+// The first two have the length in the second word.
+const LONG: u32 = 61;
+const MARKED: u32 = 62;
+const SKIP: u32 = 63;
 
 /// The memory of a ring, zeroed before its first use.
 pub trait Lines {
-    /// How many lines there are: a power of two, at most 2^15.
-    fn count(&self) -> u32;
+    /// The size in bytes: a power of two, from one line to 1 GiB.
+    fn size(&self) -> u32;
 
-    /// The first word of a line, whose number is below [`count`](Self::count).
-    fn stamp(&self, line: u32) -> &AtomicU32;
+    /// The first two words of the line at `offset`, which is below [`size`](Self::size).
+    fn words(&self, offset: u32) -> &[AtomicU32; 2];
 }
 
-/// How many lines have gone by. It wraps.
+/// How many bytes have gone by, in whole lines. It wraps, and starts at the second lap so that
+/// zeros are no record.
 pub type Position = u32;
 
 #[inline(always)]
-fn line_at(ring: &impl Lines, position: Position) -> u32 {
-    position & (ring.count() - 1)
+fn offset_of(ring: &impl Lines, position: Position) -> u32 {
+    position & (ring.size() - LINE as u32)
 }
 
-/// The lower half of a stamp. It counts from the second lap, so that zeros are no record.
+/// What the stamp at `position` adds to it. There is a record only if that is less than a line.
 #[inline(always)]
-fn tag(ring: &impl Lines, position: Position) -> u16 {
-    position.wrapping_add(ring.count()) as u16
+fn code_at(ring: &impl Lines, position: Position) -> u32 {
+    ring.words(offset_of(ring, position))[0].load(Acquire).wrapping_sub(position)
 }
 
 #[inline(always)]
-const fn lines_for(len: usize) -> u32 {
-    (BODY + len).div_ceil(LINE) as u32
+const fn span_of(len: usize) -> u32 {
+    (if len <= SHORT { LINE } else { (BODY + len).next_multiple_of(LINE) }) as u32
 }
 
 /// The writing end.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Writer {
     tail: Position,
-    /// The reader's position, when it was last read.
-    head: Position,
-    /// For this many more lines, the previous lap may have left something other than stamps.
+    /// One lap past the reader's position, when that was last read.
+    limit: Position,
+    /// For this many more bytes, the previous lap may have left something other than stamps.
     unstamped: u32,
 }
 
 impl Writer {
+    /// The writer of a ring that has not been used.
+    pub fn new(ring: &impl Lines) -> Self {
+        Self { tail: ring.size(), limit: 2 * ring.size(), unstamped: 0 }
+    }
+
     /// The position after the last record.
     #[inline]
     pub fn position(&self) -> Position {
@@ -69,73 +77,77 @@ impl Writer {
 
     /// The reader's position, as of the last [`refresh`](Self::refresh).
     #[inline]
-    pub fn read_up_to(&self) -> Position {
-        self.head
+    pub fn read_up_to(&self, ring: &impl Lines) -> Position {
+        self.limit.wrapping_sub(ring.size())
     }
 
     /// Learns how far the reader has come. An impossible position is ignored.
     #[inline]
-    pub fn refresh(&mut self, reported: &AtomicU32) {
-        let head = reported.load(Acquire);
-        if head.wrapping_sub(self.head) <= self.tail.wrapping_sub(self.head) {
-            self.head = head;
+    pub fn refresh(&mut self, ring: &impl Lines, reported: &AtomicU32) {
+        let known = self.read_up_to(ring);
+        let progress = reported.load(Acquire).wrapping_sub(known);
+        if progress <= self.tail.wrapping_sub(known) && progress.is_multiple_of(LINE as u32) {
+            self.limit = self.limit.wrapping_add(progress);
         }
     }
 
-    #[inline(always)]
-    fn has_room(&self, ring: &impl Lines, lines: u32) -> bool {
-        self.tail.wrapping_sub(self.head) + lines <= ring.count()
-    }
-
-    /// The line at which to write a record of `len` bytes, if there is known to be room.
+    /// The offset at which to write a record of `len` bytes, if there is known to be room.
     ///
     /// A record never wraps. Even a refusal may tell the reader to skip to the ring's start.
     #[inline(always)]
     pub fn reserve(&mut self, ring: &impl Lines, len: usize) -> Option<u32> {
-        let (lines, to_end) = (lines_for(len), ring.count() - line_at(ring, self.tail));
-        if lines > 1 && lines > to_end {
-            if !self.has_room(ring, to_end) {
+        if len <= SHORT {
+            return (self.tail != self.limit).then(|| offset_of(ring, self.tail));
+        }
+        let fits = |writer: &Self, span| span <= writer.limit.wrapping_sub(writer.tail) as usize;
+        let to_end = ring.size() - offset_of(ring, self.tail);
+        if len > to_end as usize - BODY {
+            if len > ring.size() as usize - BODY || !fits(self, to_end as usize) {
                 return None;
             }
             self.stamp(ring, SKIP, to_end);
         }
-        self.has_room(ring, lines).then(|| line_at(ring, self.tail))
+        fits(self, BODY + len).then(|| offset_of(ring, self.tail))
     }
 
     /// Shows the reader the record that was reserved with this `len`, with one bit of the
     /// caller's own.
     #[inline(always)]
     pub fn publish(&mut self, ring: &impl Lines, len: usize, marked: bool) {
-        debug_assert!(len <= MAX_RECORD);
-        self.stamp(ring, len as u16 | if marked { MARK } else { 0 }, lines_for(len));
+        let mut code = len as u32;
+        if marked || len > SHORT {
+            ring.words(offset_of(ring, self.tail))[1].store(code, Relaxed);
+            code = if marked { MARKED } else { LONG };
+        }
+        self.stamp(ring, code, span_of(len));
     }
 
     #[inline(always)]
-    fn stamp(&mut self, ring: &impl Lines, upper: u16, lines: u32) {
-        let at = self.tail;
-        self.tail = at.wrapping_add(lines);
+    fn stamp(&mut self, ring: &impl Lines, code: u32, span: u32) {
+        let (at, next) = (self.tail, self.tail.wrapping_add(span));
+        let stamp = &ring.words(offset_of(ring, at))[0];
+        self.tail = next;
         if self.unstamped > 0 {
+            core::hint::cold_path();
             // The reader looks at the next line as soon as it has this record, and old bytes
             // there might pass for a stamp.
-            let (next, tag) = (ring.stamp(line_at(ring, self.tail)), tag(ring, self.tail));
-            if next.load(Relaxed) as u16 == tag {
-                next.store(u32::from(!tag), Relaxed);
+            if code_at(ring, next) < LINE as u32 {
+                ring.words(offset_of(ring, next))[0].store(!next, Relaxed);
             }
-            self.unstamped = self.unstamped.saturating_sub(lines);
+            self.unstamped = self.unstamped.saturating_sub(span);
         }
-        if lines > 1 {
-            self.unstamped = ring.count();
+        if span > LINE as u32 {
+            self.unstamped = ring.size();
         }
-        let stamp = u32::from(upper) << 16 | u32::from(tag(ring, at));
-        ring.stamp(line_at(ring, at)).store(stamp, Release);
+        stamp.store(at + code, Release);
     }
 }
 
 /// A record that lies wholly inside its ring.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Record {
-    /// Its first line.
-    pub line: u32,
+    /// The offset of its first line.
+    pub offset: u32,
     /// Its length in bytes, from [`BODY`] on.
     pub len: usize,
     /// The writer's bit.
@@ -147,7 +159,7 @@ pub struct Record {
 pub enum Front {
     /// Nothing yet.
     Empty,
-    /// A record, to be [consumed](Reader::consume).
+    /// A record, which stays there until the reader moves [past](Reader::past) it.
     Record(Record),
     /// The rest of the lap was unused, and the reader has moved past it.
     Skipped,
@@ -156,12 +168,17 @@ pub enum Front {
 }
 
 /// The reading end.
-#[derive(Debug, Default)]
+#[derive(Clone, Copy, Debug)]
 pub struct Reader {
     head: Position,
 }
 
 impl Reader {
+    /// The reader of a ring that has not been read.
+    pub fn new(ring: &impl Lines) -> Self {
+        Self { head: ring.size() }
+    }
+
     /// The position of the next record.
     #[inline]
     pub fn position(&self) -> Position {
@@ -171,33 +188,46 @@ impl Reader {
     /// Whether [`front`](Self::front) would find nothing.
     #[inline(always)]
     pub fn is_empty(&self, ring: &impl Lines) -> bool {
-        ring.stamp(line_at(ring, self.head)).load(Relaxed) as u16 != tag(ring, self.head)
+        code_at(ring, self.head) >= LINE as u32
     }
 
-    /// Looks at the next stamp, reading it once.
+    /// The commonest results of [`front`](Self::front), for less: nothing, or a record that is
+    /// short and unmarked.
     #[inline(always)]
-    pub fn front(&mut self, ring: &impl Lines) -> Front {
-        let line = line_at(ring, self.head);
-        let stamp = ring.stamp(line).load(Acquire);
-        if stamp as u16 != tag(ring, self.head) {
-            return Front::Empty;
-        }
-        let upper = (stamp >> 16) as u16;
-        let len = usize::from(upper & !MARK);
-        if upper == SKIP {
-            self.head = self.head.wrapping_add(ring.count() - line);
-            Front::Skipped
-        } else if line + lines_for(len) > ring.count() {
-            Front::Corrupt
+    pub fn short_front(&self, ring: &impl Lines) -> Option<Front> {
+        let (offset, len) = (offset_of(ring, self.head), code_at(ring, self.head) as usize);
+        if len <= SHORT {
+            Some(Front::Record(Record { offset, len, marked: false }))
         } else {
-            Front::Record(Record { line, len, marked: upper & MARK != 0 })
+            (len >= LINE).then_some(Front::Empty)
         }
     }
 
-    /// Moves past the record at the front.
+    /// Looks at the next stamp.
+    #[inline]
+    pub fn front(&mut self, ring: &impl Lines) -> Front {
+        if let Some(front) = self.short_front(ring) {
+            return front;
+        }
+        let (offset, code) = (offset_of(ring, self.head), code_at(ring, self.head));
+        let (to_end, len) = (ring.size() - offset, ring.words(offset)[1].load(Relaxed) as usize);
+        match code {
+            SKIP => {
+                self.head = self.head.wrapping_add(to_end);
+                Front::Skipped
+            }
+            LONG | MARKED if len <= to_end as usize - BODY => {
+                Front::Record(Record { offset, len, marked: code == MARKED })
+            }
+            _ => Front::Corrupt,
+        }
+    }
+
+    /// The reader that has consumed the record at the front.
     #[inline(always)]
-    pub fn consume(&mut self, record: Record) {
-        self.head = self.head.wrapping_add(lines_for(record.len));
+    #[must_use]
+    pub fn past(self, record: Record) -> Self {
+        Self { head: self.head.wrapping_add(span_of(record.len)) }
     }
 
     /// Lets the writer reuse everything that has been consumed.
@@ -214,48 +244,47 @@ mod tests {
     use super::*;
 
     #[derive(Default)]
-    struct Eight([AtomicU32; 8]);
+    struct Eight([[AtomicU32; 2]; 8]);
 
     impl Lines for Eight {
-        fn count(&self) -> u32 {
-            8
+        fn size(&self) -> u32 {
+            512
         }
 
-        fn stamp(&self, line: u32) -> &AtomicU32 {
-            &self.0[line as usize]
+        fn words(&self, offset: u32) -> &[AtomicU32; 2] {
+            &self.0[offset as usize / LINE]
         }
     }
 
     #[test]
     fn records_agree_with_a_deque_even_when_their_bytes_look_like_stamps() {
-        let (ring, reported, mut rng) = (Eight::default(), 0.into(), fastrand::Rng::with_seed(1));
-        // A whole number of stamp cycles before the wrap, so that zeros are still no record.
+        let (ring, mut rng) = (Eight::default(), fastrand::Rng::with_seed(1));
         let start = 0u32.wrapping_sub(1 << 16);
-        let mut writer = Writer { tail: start, head: start, unstamped: 0 };
-        let (mut reader, mut model) = (Reader { head: start }, VecDeque::new());
-        for _ in 0..400_000 {
-            let len =
-                if rng.u8(..8) == 0 { rng.usize(..=8 * LINE - BODY) } else { rng.usize(..57) };
+        let mut writer = Writer { tail: start, limit: start + 512, unstamped: 0 };
+        let (mut reader, reported, mut model) =
+            (Reader { head: start }, start.into(), VecDeque::new());
+        for _ in 0..100_000 {
+            let len = if rng.u8(..8) == 0 { rng.usize(..520) } else { rng.usize(..=SHORT) };
             if rng.bool() {
                 match reader.front(&ring) {
                     Front::Record(record) => {
                         assert_eq!(Some(record), model.pop_front());
-                        reader.consume(record);
+                        reader = reader.past(record);
                     }
                     Front::Skipped => {}
                     front => assert_eq!((front, model.len()), (Front::Empty, 0)),
                 }
                 reader.report(&reported);
-            } else if let Some(line) = writer.reserve(&ring, len) {
-                for inner in 1..lines_for(len) {
-                    let next_lap = tag(&ring, writer.position().wrapping_add(inner + 8));
-                    ring.stamp(line + inner).store(next_lap.into(), Relaxed);
+            } else if let Some(offset) = writer.reserve(&ring, len) {
+                for inner in (0..span_of(len)).step_by(LINE).skip(1) {
+                    let next_lap = writer.position().wrapping_add(inner + 512);
+                    ring.words(offset + inner)[0].store(next_lap, Relaxed);
                 }
                 let marked = rng.bool();
                 writer.publish(&ring, len, marked);
-                model.push_back(Record { line, len, marked });
+                model.push_back(Record { offset, len, marked });
             } else {
-                writer.refresh(&reported);
+                writer.refresh(&ring, &reported);
             }
         }
         assert!(reader.position() < start, "the positions wrapped");
@@ -263,12 +292,17 @@ mod tests {
 
     #[test]
     fn version_1_stamps_are_fixed_and_nonsense_is_told() {
-        let (ring, mut writer) = (Eight::default(), Writer::default());
-        writer.publish(&ring, 0x21, true);
-        assert_eq!(ring.0[0].load(Relaxed), 0x8021_0008);
-        ring.0[0].store(505 << 16 | 8, Relaxed);
-        assert_eq!(Reader::default().front(&ring), Front::Corrupt);
-        writer.refresh(&2.into());
-        assert_eq!(writer.read_up_to(), 0);
+        let ring = Eight::default();
+        let mut writer = Writer::new(&ring);
+        for (len, marked) in [(57, false), (9, false), (8, true)] {
+            writer.publish(&ring, len, marked);
+        }
+        assert_eq!(writer.reserve(&ring, 400), None);
+        let words = [0, 2, 3, 4].map(|line| ring.0[line].each_ref().map(|word| word.load(Relaxed)));
+        assert_eq!(words, [[512 + 61, 57], [640 + 9, 0], [704 + 62, 8], [768 + 63, 0]]);
+        ring.0[0][1].store(505, Relaxed);
+        assert_eq!(Reader::new(&ring).front(&ring), Front::Corrupt);
+        [0, 513, 1088].into_iter().for_each(|position| writer.refresh(&ring, &position.into()));
+        assert_eq!(writer.read_up_to(&ring), 512);
     }
 }

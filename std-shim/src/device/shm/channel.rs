@@ -4,11 +4,11 @@ use std::time::Instant;
 
 use cambric_core::storage::Table;
 use cambric_core::storage::bell::{Duty, Request};
-use cambric_core::storage::record_ring::{Front, Position, Reader, Writer};
+use cambric_core::storage::record_ring::{Front, Position, Reader, Record, Writer};
 use cambric_hal::{PeerSlot, Sink, Verdict, View};
 
 use super::chunks::Held;
-use super::copy::Tuner;
+use super::copy::{Tuner, prefetch};
 use super::direct::Imports;
 use super::layout::{Inbox, Outbox};
 
@@ -23,22 +23,14 @@ pub(super) enum Attention {
     Idle,
 }
 
-/// Why a channel stopped reading.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Stop {
-    Empty,
-    Budget,
-    Corrupt,
-}
-
 #[derive(Debug)]
 pub(super) struct Channel {
     pub(super) outbox: Outbox,
     pub(super) writer: Writer,
-    /// The peer's memory, once it has greeted us.
-    pub(super) inbox: Option<Inbox>,
+    pub(super) inbox: Inbox,
     reader: Reader,
-    duty: Duty,
+    /// Owed after every record until the peer has answered.
+    pub(super) duty: Duty,
     pub(super) held: Held,
     pub(super) tuner: Tuner,
     pub(super) imports: Imports,
@@ -54,11 +46,11 @@ pub(super) struct Channel {
 impl Channel {
     pub(super) fn new(outbox: Outbox, connection: u32) -> Self {
         Self {
+            writer: Writer::new(&outbox.post),
+            inbox: Inbox::default(),
+            reader: Reader::new(&outbox.post),
             outbox,
-            writer: Writer::default(),
-            inbox: None,
-            reader: Reader::default(),
-            duty: Duty::default(),
+            duty: Duty::OWED,
             held: Held::default(),
             tuner: Tuner::new(),
             imports: Imports::default(),
@@ -74,8 +66,8 @@ impl Channel {
     #[inline(always)]
     pub(super) fn write(&mut self, header: &[u8], payload: View<'_>, marked: bool) -> bool {
         let len = header.len() + payload.len();
-        let Some(line) = self.writer.reserve(&self.outbox.post, len) else { return false };
-        let mut body = self.outbox.body(line, len);
+        let Some(offset) = self.writer.reserve(&self.outbox.post, len) else { return false };
+        let mut body = self.outbox.body(offset, len);
         body.copy_from(header.into());
         body.skip(header.len()).copy_from(payload);
         self.writer.publish(&self.outbox.post, len, marked);
@@ -85,57 +77,60 @@ impl Channel {
     /// Whether the peer has asked to hear of the record just written.
     #[inline(always)]
     pub(super) fn owes_ring(&mut self) -> bool {
-        let Some(inbox) = &self.inbox else { return false };
-        self.duty.after_writing(&inbox.post.control().request.0)
+        self.duty.after_writing(&self.inbox.post.control().request.0)
+    }
+
+    /// How far the peer had read at the last [`refresh`](Self::refresh).
+    pub(super) fn read_up_to(&self) -> Position {
+        self.writer.read_up_to(&self.outbox.post)
     }
 
     /// Learns how far the peer has read.
     pub(super) fn refresh(&mut self) {
-        if let Some(inbox) = &self.inbox {
-            self.writer.refresh(&inbox.post.control().consumed.0);
-        }
+        self.writer.refresh(&self.outbox.post, &self.inbox.post.control().consumed.0);
     }
 
     /// Whether [`read`](Self::read) has anything to do.
     #[inline(always)]
     pub(super) fn has_records(&self) -> bool {
-        self.inbox.as_ref().is_some_and(|inbox| !self.reader.is_empty(&inbox.post))
+        !self.reader.is_empty(&self.inbox.post)
     }
 
-    /// Hands packets to `sink` while `budget`, which is not zero, lasts. Also says whether the
-    /// peer has asked to hear of the room that this makes.
+    /// Hands packets to `sink` while `budget`, which is not zero, lasts. False if the peer has
+    /// written nonsense. [`report`](Self::report) must follow.
     #[inline(always)]
     pub(super) fn read(
         &mut self,
         slot: PeerSlot,
         budget: &mut usize,
         sink: &mut impl Sink,
-    ) -> (Stop, bool) {
-        let Some(inbox) = &self.inbox else { return (Stop::Empty, false) };
-        let stop = loop {
-            match self.reader.front(&inbox.post) {
-                Front::Empty => break Stop::Empty,
-                Front::Corrupt => break Stop::Corrupt,
-                Front::Skipped => {}
-                Front::Record(record) => {
-                    let Some(packet) = inbox.packet(record) else { break Stop::Corrupt };
-                    if sink.packet(slot, packet) == Verdict::Later {
-                        break Stop::Empty;
-                    }
-                    self.reader.consume(record);
-                    // At once, since the sender is probably waiting to fill the chunk again.
-                    if record.marked {
-                        self.reader.report(&self.outbox.post.control().consumed.0);
-                    }
-                }
+    ) -> bool {
+        let Self { inbox, outbox, reader, .. } = self;
+        loop {
+            let (packet, after) = match reader.short_front(&inbox.post) {
+                Some(Front::Record(record)) => (inbox.body(record), reader.past(record)),
+                Some(_) => return true,
+                None => match long_front(reader, inbox, outbox) {
+                    Ok((record, packet)) => (packet, reader.past(record)),
+                    Err(front) => return front != Front::Corrupt,
+                },
+            };
+            if sink.packet(slot, packet) == Verdict::Later {
+                return true;
             }
+            *reader = after;
             *budget -= 1;
             if *budget == 0 {
-                break Stop::Budget;
+                return true;
             }
-        };
+        }
+    }
+
+    /// Lets the peer reuse what has been read. True if it has asked to hear of that.
+    #[inline(always)]
+    pub(super) fn report(&mut self) -> bool {
         self.reader.report(&self.outbox.post.control().consumed.0);
-        (stop, self.duty.after_reading(&inbox.post.control().request.0))
+        self.duty.after_reading(&self.inbox.post.control().request.0)
     }
 
     /// Whether anything was read since the last call.
@@ -153,9 +148,29 @@ impl Channel {
     pub(super) fn take_room(&mut self) -> bool {
         self.refused_at.is_some() && {
             self.refresh();
-            self.refused_at.take_if(|&mut at| at != self.writer.read_up_to()).is_some()
+            let read_up_to = self.read_up_to();
+            self.refused_at.take_if(|&mut at| at != read_up_to).is_some()
         }
     }
+}
+
+/// The next record and its packet, where that is not a short one.
+#[inline(never)]
+fn long_front<'a>(
+    reader: &mut Reader,
+    inbox: &'a Inbox,
+    outbox: &Outbox,
+) -> Result<(Record, View<'a>), Front> {
+    // Long packets take time, and their sender may be waiting for the last one's room.
+    reader.report(&outbox.post.control().consumed.0);
+    let mut front = reader.front(&inbox.post);
+    if front == Front::Skipped {
+        front = reader.front(&inbox.post);
+    }
+    let Front::Record(record) = front else { return Err(front) };
+    let packet = inbox.packet(record).ok_or(Front::Corrupt)?;
+    prefetch(packet);
+    Ok((record, packet))
 }
 
 /// The channels, by slot.

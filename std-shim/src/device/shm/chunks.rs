@@ -1,9 +1,12 @@
 //! Who holds which chunk of the sender's pool.
 
-use cambric_core::storage::record_ring::{Position, Writer};
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use cambric_core::storage::record_ring::Position;
 use cambric_core::storage::{Queue, QueueLink, Queued};
 
-use super::layout::CHUNKS;
+use super::layout::{CHUNK, CHUNKS};
 
 /// The most chunks that one peer holds.
 const SHARE: u32 = 32;
@@ -13,7 +16,7 @@ struct Chunk {
     link: QueueLink,
     /// The slot that took it last.
     holder: u32,
-    /// The position of the record that points to it.
+    /// The position of the last record that points into it.
     record: Position,
 }
 
@@ -29,28 +32,26 @@ impl Queued for Chunk {
 pub(super) struct Held {
     chunks: Queue,
     count: u32,
+    /// The unused end of the newest chunk, as offsets in the pool.
+    room: Range<usize>,
 }
 
 impl Held {
     pub(super) fn is_empty(&self) -> bool {
         self.count == 0
     }
-
-    pub(super) fn has_its_share(&self) -> bool {
-        self.count == SHARE
-    }
 }
 
 #[derive(Debug)]
 pub(super) struct Chunks {
     all: [Chunk; CHUNKS as usize],
-    /// The one freed last comes first, so that a quiet endpoint touches few.
-    free: Vec<u32>,
+    /// The one freed first is taken first: its lines are the least likely to be in a reader's cache.
+    free: VecDeque<u32>,
 }
 
 impl Chunks {
     pub(super) fn new() -> Self {
-        Self { all: [Chunk::default(); CHUNKS as usize], free: (0..CHUNKS).rev().collect() }
+        Self { all: [Chunk::default(); CHUNKS as usize], free: (0..CHUNKS).collect() }
     }
 
     pub(super) fn is_exhausted(&self) -> bool {
@@ -62,23 +63,37 @@ impl Chunks {
         self.all[chunk as usize].holder
     }
 
-    /// Takes a chunk for the record that `slot` writes at this position.
+    /// Takes `span` bytes for the record that `slot` writes at this position, and returns their
+    /// offset. Short packets share a chunk.
     #[inline]
-    pub(super) fn take(&mut self, slot: u32, record: Position, held: &mut Held) -> Option<u32> {
-        if held.has_its_share() {
-            return None;
-        }
-        let index = self.free.pop()?;
-        self.all[index as usize] = Chunk { holder: slot, record, ..Chunk::default() };
-        held.chunks.push_back(&mut self.all[..], index);
-        held.count += 1;
-        Some(index)
+    pub(super) fn take(
+        &mut self,
+        slot: u32,
+        record: Position,
+        span: usize,
+        held: &mut Held,
+    ) -> Option<usize> {
+        let index = match held.chunks.back() {
+            Some(newest) if held.room.len() >= span => newest,
+            _ if held.count == SHARE => return None,
+            _ => {
+                let index = self.free.pop_front()?;
+                held.chunks.push_back(&mut self.all[..], index);
+                held.count += 1;
+                held.room = index as usize * CHUNK..(index as usize + 1) * CHUNK;
+                index
+            }
+        };
+        let chunk = &mut self.all[index as usize];
+        (chunk.holder, chunk.record) = (slot, record);
+        held.room.start += span;
+        Some(held.room.start - span)
     }
 
-    /// Frees the chunks whose records the peer has read.
-    pub(super) fn reclaim(&mut self, held: &mut Held, writer: &Writer) {
-        let ahead = |position: Position| position.wrapping_sub(writer.read_up_to());
-        self.free_while(held, |record| ahead(record) >= ahead(writer.position()));
+    /// Frees the chunks that no record in the `unread` positions points into.
+    pub(super) fn reclaim(&mut self, held: &mut Held, unread: Range<Position>) {
+        let ahead = |position: Position| position.wrapping_sub(unread.start);
+        self.free_while(held, |record| ahead(record) >= ahead(unread.end));
     }
 
     /// Frees the chunks of a peer that has gone.
@@ -92,7 +107,7 @@ impl Chunks {
         {
             held.chunks.pop_front(&mut self.all[..]);
             held.count -= 1;
-            self.free.push(index);
+            self.free.push_back(index);
         }
     }
 }

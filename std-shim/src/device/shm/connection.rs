@@ -201,7 +201,10 @@ impl Shm {
             }
             _ => {
                 let channel = connection.slot.and_then(|slot| self.channels.get(slot));
-                let fault = match channel.and_then(|channel| channel.inbox.as_ref()) {
+                let fault = match channel
+                    .map(|channel| &channel.inbox)
+                    .filter(|inbox| inbox.is_mapped())
+                {
                     None => PeerFault::Unreachable,
                     Some(inbox) => match inbox.post.control().closed.0.load(Ordering::Relaxed) {
                         0 => PeerFault::Dead,

@@ -10,9 +10,12 @@ use std::time::Instant;
 
 use cambric_hal::{View, ViewMut};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+/// How far ahead lines are fetched from the other core, so that many are on their way at once.
+#[cfg(target_arch = "x86_64")]
+const AHEAD: usize = 1024;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Stores {
-    #[default]
     Cached,
     Streaming,
 }
@@ -54,8 +57,6 @@ unsafe fn copy_avx(to: *mut u8, from: *const u8, len: usize, stores: Stores) {
         _mm_sfence, _mm256_loadu_si256, _mm256_store_si256, _mm256_stream_si256,
     };
 
-    /// How far ahead lines are taken from the reader, so that many are on their way at once.
-    const AHEAD: usize = 1024;
     // SAFETY: every access is to a line below `len`, and the fence follows the streaming stores.
     unsafe {
         let claim = |at| asm!("prefetchw [{}]", in(reg) to.add(at), options(nostack, readonly, preserves_flags));
@@ -87,13 +88,27 @@ unsafe fn copy_avx(to: *mut u8, from: *const u8, len: usize, stores: Stores) {
     }
 }
 
-/// Packets are timed this many at once: enough to go round a peer's share of the pool.
-const LAP: u32 = 64;
+/// Starts to fetch the front of a packet, so that its header and payload arrive together.
+#[cfg(target_arch = "x86_64")]
+#[inline]
+pub(super) fn prefetch(packet: View<'_>) {
+    for at in (0..packet.len().min(AHEAD) + 63).step_by(64) {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: every x86-64 processor has the instruction, and it never faults.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(packet.skip(at).start().as_ptr().cast()) };
+    }
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+pub(super) fn prefetch(_: View<'_>) {}
+
+/// Packets are timed this many bytes at once: enough to go round a peer's share of the pool.
+const LAP: usize = 1 << 20;
 /// A method is judged by the better of the last two laps of a run, which ignores one interruption
 /// and the cost of changing over. A trial is this many laps.
 const TRIAL_LAPS: u32 = 3;
 /// The laps between trials, once the answer has stopped changing.
-const LONGEST_RUN: u32 = 192;
+const LONGEST_RUN: u32 = 384;
 
 /// Chooses the stores for one link, by the time that passes for each byte sent.
 ///
@@ -102,7 +117,6 @@ const LONGEST_RUN: u32 = 192;
 #[derive(Debug)]
 pub(super) struct Tuner {
     pub(super) stores: Stores,
-    packets: u32,
     bytes: usize,
     lap_started: Instant,
     /// The last lap's nanoseconds a byte.
@@ -117,7 +131,6 @@ impl Tuner {
     pub(super) fn new() -> Self {
         Self {
             stores: Stores::Cached,
-            packets: 0,
             bytes: 0,
             lap_started: Instant::now(),
             last_cost: f32::INFINITY,
@@ -129,11 +142,11 @@ impl Tuner {
 
     #[inline]
     pub(super) fn count(&mut self, len: usize) {
-        (self.packets, self.bytes) = (self.packets + 1, self.bytes + len);
-        if self.packets == LAP {
+        self.bytes += len;
+        if self.bytes >= LAP {
             let now = Instant::now();
             let cost = (now - self.lap_started).as_nanos() as f32 / self.bytes as f32;
-            (self.packets, self.bytes, self.lap_started) = (0, 0, now);
+            (self.bytes, self.lap_started) = (0, now);
             self.end_lap(cost);
         }
     }
@@ -197,7 +210,7 @@ mod tests {
                 tuner.end_lap(if lap % 7 == 0 { 50.0 } else { cost });
                 tuner.stores == expected
             });
-            assert!(laps.count() > 3700);
+            assert!(laps.count() > 3500);
         }
     }
 }

@@ -134,7 +134,7 @@ impl Shm {
     #[cold]
     fn fetch(&mut self, slot: u32, key: u64) {
         if let Some(channel) = self.channels.get_mut(slot)
-            && channel.inbox.is_some()
+            && channel.inbox.is_mapped()
             && self.connections[channel.connection].greeted
             && channel.imports.miss(key)
         {

@@ -9,7 +9,7 @@ use std::ptr::NonNull;
 use std::sync::atomic::AtomicU32;
 
 use cambric_core::storage::bell::Bell;
-use cambric_core::storage::record_ring::{BODY, LINE, Lines, Record};
+use cambric_core::storage::record_ring::{BODY, LINE, Lines, Record, SHORT};
 use cambric_core::storage::{Hooks, Mailbox, MailboxConfig, Mailboxes};
 use cambric_hal::{Block, Error, Route, View, ViewMut};
 use rustix::io::Errno;
@@ -21,7 +21,7 @@ use crate::memory::fork::unguard_mapping;
 pub(super) const VERSION: u16 = 1;
 pub(super) const MAX_PEERS: u32 = 1 << 18;
 pub(super) const MAX_PACKET: usize = (16 << 10) + Route::MAX_HEADER;
-pub(super) const RING_LINES: u32 = 512;
+pub(super) const RING: usize = 32 << 10;
 pub(super) const CHUNKS: u32 = 63;
 /// An odd number of lines, so that short packets in many chunks spread over the cache's sets.
 pub(super) const CHUNK: usize = MAX_PACKET + 2 * LINE;
@@ -53,7 +53,6 @@ pub(super) struct Control {
     pub(super) closed: Word,
 }
 
-const RING: usize = RING_LINES as usize * LINE;
 const MAILBOX: usize = RING + size_of::<Control>();
 const _: () = assert!(size_of::<BellLayout>() <= BELL && BODY + MAX_PACKET <= RING);
 
@@ -78,31 +77,32 @@ impl Post {
         unsafe { self.0.add(RING).cast().as_ref() }
     }
 
+    /// The start of the line at `offset`, which is forced to be one in the ring.
     #[inline(always)]
-    fn line(&self, line: u32) -> NonNull<u8> {
-        // SAFETY: the remainder keeps the line inside the ring.
-        unsafe { self.0.add((line % RING_LINES) as usize * LINE) }
+    fn line(&self, offset: u32) -> NonNull<u8> {
+        // SAFETY: the mask keeps it inside.
+        unsafe { self.0.add(offset as usize & (RING - LINE)) }
     }
 
     /// The start of a record's bytes, if `len` of them fit.
     #[inline(always)]
-    fn body(&self, line: u32, len: usize) -> NonNull<u8> {
-        assert!(len <= LINE - BODY || len <= RING - BODY - (line % RING_LINES) as usize * LINE);
+    fn body(&self, offset: u32, len: usize) -> NonNull<u8> {
+        assert!(len <= SHORT || len <= RING - BODY - (offset as usize & (RING - LINE)));
         // SAFETY: the body starts inside the line.
-        unsafe { self.line(line).add(BODY) }
+        unsafe { self.line(offset).add(BODY) }
     }
 }
 
 impl Lines for Post {
     #[inline(always)]
-    fn count(&self) -> u32 {
-        RING_LINES
+    fn size(&self) -> u32 {
+        RING as u32
     }
 
     #[inline(always)]
-    fn stamp(&self, line: u32) -> &AtomicU32 {
-        // SAFETY: a line is mapped and aligned. In a peer's mailbox a stamp is only loaded.
-        unsafe { self.line(line).cast().as_ref() }
+    fn words(&self, offset: u32) -> &[AtomicU32; 2] {
+        // SAFETY: a line is mapped and aligned. In a peer's mailbox the words are only loaded.
+        unsafe { self.line(offset).cast().as_ref() }
     }
 }
 
@@ -114,46 +114,71 @@ pub(super) struct Outbox {
 
 impl Outbox {
     #[inline(always)]
-    pub(super) fn body(&mut self, line: u32, len: usize) -> ViewMut<'_> {
+    pub(super) fn body(&mut self, offset: u32, len: usize) -> ViewMut<'_> {
         // SAFETY: the bytes are inside our writable ring.
-        unsafe { ViewMut::from_raw(self.post.body(line, len), len) }
+        unsafe { ViewMut::from_raw(self.post.body(offset, len), len) }
     }
 }
 
-/// What we map of a peer's file.
+/// What we map of a peer's file or, by default, a ring that stays empty. That saves every send
+/// and poll from asking whether the peer has answered.
 #[derive(Debug)]
 pub(super) struct Inbox {
     pub(super) post: Post,
-    /// Our number in the peer's bell.
-    pub(super) number: u32,
-    pool: Mapping,
+    peer: Option<PeerMemory>,
+}
+
+#[derive(Debug)]
+struct PeerMemory {
+    /// Our number in the bell.
+    number: u32,
     bell: Mapping,
+    pool: Mapping,
     _mailbox: Mapping,
+}
+
+impl Default for Inbox {
+    fn default() -> Self {
+        #[repr(align(128))]
+        struct Zeros([AtomicU32; MAILBOX / 4]);
+        static ZEROS: Zeros = Zeros([const { AtomicU32::new(0) }; MAILBOX / 4]);
+        Self { post: Post(NonNull::from(&ZEROS.0).cast()), peer: None }
+    }
 }
 
 impl Inbox {
     pub(super) fn map(file: &MemoryFile, offset: u64, number: u32) -> Result<Self, Errno> {
         let mailbox = file.map(offset.try_into().map_err(|_| Errno::INVAL)?, MAILBOX, false)?;
         let (bell, pool) = (file.map(0, BELL, true)?, file.map(BELL, POOL, false)?);
-        Ok(Self { post: Post(mailbox.start()), number, pool, bell, _mailbox: mailbox })
+        let post = Post(mailbox.start());
+        Ok(Self { post, peer: Some(PeerMemory { number, bell, pool, _mailbox: mailbox }) })
     }
 
-    pub(super) fn bell(&self) -> Bell<'_> {
-        bell_in(&self.bell)
+    /// The peer's bell, and our number in it.
+    pub(super) fn bell(&self) -> Option<(Bell<'_>, u32)> {
+        self.peer.as_ref().map(|peer| (bell_in(&peer.bell), peer.number))
+    }
+
+    pub(super) fn is_mapped(&self) -> bool {
+        self.peer.is_some()
+    }
+
+    #[inline(always)]
+    pub(super) fn body(&self, record: Record) -> View<'_> {
+        // SAFETY: the bytes are inside the peer's ring.
+        unsafe { View::from_raw(self.post.body(record.offset, record.len), record.len) }
     }
 
     /// The packet that a record holds or, if it is marked, points to in the peer's pool.
-    #[inline(always)]
+    #[inline]
     pub(super) fn packet(&self, record: Record) -> Option<View<'_>> {
-        // SAFETY: the bytes are inside the peer's ring.
-        let mut body =
-            unsafe { View::from_raw(self.post.body(record.line, record.len), record.len) };
         if !record.marked {
-            return Some(body);
+            return Some(self.body(record)).filter(|packet| packet.len() <= MAX_PACKET);
         }
-        let Pointer { offset, len } = Pointer::from_bytes(body.read()?);
+        let Pointer { offset, len } = Pointer::from_bytes(self.body(record).read()?);
+        let pool = self.peer.as_ref()?.pool.start();
         // SAFETY: the whole pool is mapped.
-        let packet = unsafe { View::from_raw(self.pool.start(), POOL) }.skip(offset).take(len);
+        let packet = unsafe { View::from_raw(pool, POOL) }.skip(offset).take(len);
         (packet.len() == len && len <= MAX_PACKET).then_some(packet)
     }
 }

@@ -6,6 +6,7 @@
 
 use std::mem;
 
+use cambric_core::storage::bell::Duty;
 use cambric_hal::{Address, Error, Path, PeerFault, Sink};
 use rustix::io::Errno;
 
@@ -156,7 +157,11 @@ impl Shm {
         let connection = &mut self.connections[id];
         (connection.stage, connection.mergeable) = (Stage::Open, false);
         if let Some(channel) = self.channels.get_mut(slot) {
-            (channel.inbox, channel.connection) = (Some(inbox), id);
+            (channel.inbox, channel.connection, channel.duty) = (inbox, id, Duty::default());
+            // It may already be waiting for what we sent before its answer.
+            if channel.owes_ring() {
+                self.ring(slot);
+            }
         }
         self.watch(slot);
     }

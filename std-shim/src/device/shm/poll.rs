@@ -8,7 +8,8 @@ use std::time::Duration;
 use cambric_hal::{Instant, PeerFault, PeerSlot, Sink, Wait};
 
 use super::Shm;
-use super::channel::{Attention, Channel, Stop};
+use super::channel::{Attention, Channel};
+use super::layout::Inbox;
 
 /// How often the sockets and the watched peers are looked over.
 const TICK: Duration = Duration::from_millis(2);
@@ -66,23 +67,29 @@ impl Shm {
             if !channel.has_records() {
                 continue;
             }
-            let (stop, owes_ring) = channel.read(PeerSlot(slot), &mut budget, sink);
-            if owes_ring {
+            let honest = channel.read(PeerSlot(slot), &mut budget, sink);
+            if channel.report() {
                 self.ring(slot);
             }
-            match stop {
-                Stop::Empty => {}
-                // The next poll starts with the peers that this one did not reach.
-                Stop::Budget => return self.watched.rotate_left(index),
-                Stop::Corrupt => self.distrust(slot),
+            if !honest {
+                self.distrust(slot);
+            }
+            if budget == 0 {
+                return self.start_next_poll_at(index);
             }
         }
+    }
+
+    /// Puts first the peers that a poll did not reach.
+    #[inline(never)]
+    fn start_next_poll_at(&mut self, index: usize) {
+        self.watched.rotate_left(index);
     }
 
     #[cold]
     fn distrust(&mut self, slot: u32) {
         let Some(channel) = self.channels.get_mut(slot) else { return };
-        channel.inbox = None;
+        channel.inbox = Inbox::default();
         let connection = channel.connection;
         self.end(connection, PeerFault::Misbehaved.into());
     }

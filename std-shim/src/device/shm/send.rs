@@ -1,12 +1,13 @@
 //! The way out: short packets in the peer's ring, long ones in chunks of the pool.
 
-use cambric_core::storage::record_ring::{BODY, LINE};
+use cambric_core::storage::bell::Duty;
+use cambric_core::storage::record_ring::{LINE, SHORT};
 use cambric_hal::{Full, View};
 
 use super::Shm;
 use super::channel::Channel;
 use super::copy::copy;
-use super::layout::{CHUNK, CHUNKS, MAX_PACKET, Pointer};
+use super::layout::{CHUNKS, MAX_PACKET, Pointer};
 use super::message::Message;
 
 /// Longer packets would soon fill the ring, so they use it only when the pool is exhausted.
@@ -21,9 +22,8 @@ impl Shm {
         header: &[u8],
         payload: View<'_>,
     ) -> Result<(), Full> {
-        if header.len() + payload.len() <= LINE - BODY
+        if SHORT.checked_sub(header.len()).is_some_and(|room| payload.len() <= room)
             && let Some(channel) = self.channels.get_mut(slot)
-            && channel.inbox.is_some()
             && channel.write(header, payload, false)
         {
             if channel.owes_ring() {
@@ -45,7 +45,9 @@ impl Shm {
             self.try_send(slot, header, payload) || self.fall_back(slot, header, payload)
         };
         // Even a refusal may have left the peer a record that says to skip.
-        self.announce(slot);
+        if self.channels.get_mut(slot).is_some_and(Channel::owes_ring) {
+            self.ring(slot);
+        }
         if sent { Ok(()) } else { Err(Full) }
     }
 
@@ -60,9 +62,13 @@ impl Shm {
             return false;
         }
         let record = channel.writer.position();
-        let Some(chunk) = self.chunks.take(slot, record, &mut channel.held) else { return false };
         // The payload starts on a line, whatever the header's length.
-        let offset = chunk as usize * CHUNK + header.len().wrapping_neg() % LINE;
+        let padding = header.len().wrapping_neg() % LINE;
+        let span = (padding + len).next_multiple_of(LINE);
+        let Some(start) = self.chunks.take(slot, record, span, &mut channel.held) else {
+            return false;
+        };
+        let offset = start + padding;
         let mut packet = self.segment.pool().skip(offset);
         packet.copy_from(header.into());
         copy(packet.skip(header.len()), payload, channel.tuner.stores);
@@ -87,7 +93,8 @@ impl Shm {
     fn reclaim(&mut self, slot: u32) {
         if let Some(channel) = self.channels.get_mut(slot) {
             channel.refresh();
-            self.chunks.reclaim(&mut channel.held, &channel.writer);
+            let unread = channel.read_up_to()..channel.writer.position();
+            self.chunks.reclaim(&mut channel.held, unread);
         }
     }
 
@@ -98,32 +105,28 @@ impl Shm {
         if channel.held.is_empty() && channel.write(header, payload, false) {
             return true;
         }
-        if channel.refused_at.replace(channel.writer.read_up_to()).is_none() {
+        if channel.refused_at.replace(channel.read_up_to()).is_none() {
             // Any request that the peer has does not mention room.
             self.watch(slot);
         }
         false
     }
 
-    fn announce(&mut self, slot: u32) {
-        let Some(channel) = self.channels.get_mut(slot) else { return };
-        if channel.inbox.is_none() {
-            // The peer may have answered our dial, and since gone to sleep.
-            let connection = channel.connection;
-            self.listen_to(connection);
-        }
-        if self.channels.get_mut(slot).is_some_and(Channel::owes_ring) {
-            self.ring(slot);
-        }
-    }
-
     /// Answers the peer's request: rings its bell, and wakes it if it sleeps.
     #[cold]
     pub(super) fn ring(&mut self, slot: u32) {
-        if let Some(Channel { inbox: Some(inbox), connection, .. }) = self.channels.get(slot)
-            && inbox.bell().ring(inbox.number)
-        {
-            self.connections[*connection].socket.tell(Message::Wake);
+        let Some(channel) = self.channels.get_mut(slot) else { return };
+        let connection = channel.connection;
+        match channel.inbox.bell() {
+            Some((bell, number)) if bell.ring(number) => {
+                self.connections[connection].socket.tell(Message::Wake)
+            }
+            Some(_) => {}
+            // The peer may have answered our dial, and since gone to sleep.
+            None => {
+                channel.duty = Duty::OWED;
+                self.listen_to(connection);
+            }
         }
     }
 }

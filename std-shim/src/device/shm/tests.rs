@@ -360,18 +360,16 @@ fn a_peer_that_scribbles_on_its_memory_harms_only_its_own_link() {
         c.dial(DIALLED, &b);
         settle(&mut c, &mut b);
         let channel = a.shm.channels.get_mut(0).unwrap();
-        for line in 0..layout::RING_LINES {
-            let upper = rng.choice([0x8008, 0xffff, rng.clone().u32(..1 << 16), 40]).unwrap();
-            channel
-                .outbox
-                .post
-                .stamp(line)
-                .store(upper << 16 | (line + layout::RING_LINES), Ordering::Relaxed);
-            channel.outbox.body(line, 8).copy_from(rng.u64(..).to_le_bytes().as_slice().into());
+        for offset in (0..layout::RING as u32).step_by(64) {
+            let [stamp, len] = channel.outbox.post.words(offset);
+            stamp.store(layout::RING as u32 + offset + rng.u32(50..64), Ordering::Relaxed);
+            len.store(rng.u32(..) >> rng.u32(..32), Ordering::Relaxed);
+            let pointer = rng.u64(..) & rng.u64(..) & 0xffff_003f_ffff;
+            channel.outbox.body(offset, 8).copy_from(pointer.to_le_bytes().as_slice().into());
         }
         channel.outbox.post.control().consumed.0.store(rng.u32(..), Ordering::Relaxed);
         channel.outbox.post.control().request.0.store(rng.u32(..), Ordering::Relaxed);
-        let bell = channel.inbox.as_ref().unwrap().bell();
+        let (bell, _) = channel.inbox.bell().unwrap();
         bell.words[..64].iter().for_each(|word| word.store(rng.u32(..), Ordering::Relaxed));
         bell.summary.store(rng.u32(..), Ordering::Relaxed);
         while b.send(ACCEPTED, &[0; 4000]) {}
