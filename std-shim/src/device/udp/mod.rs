@@ -1,6 +1,7 @@
 //! UDP over IPv4 and IPv6: one socket for every peer, under the reliable link.
 
 mod batch;
+mod favourite;
 mod socket;
 #[cfg(test)]
 mod tests;
@@ -12,6 +13,7 @@ use std::net::{IpAddr, SocketAddr};
 use batch::Batch;
 use cambric_core::link::{Reliable, ReliableConfig};
 use cambric_hal::{Datagram, DatagramLimits, DatagramSink, Error, Full, Instant, Path, View, Wait};
+use favourite::Favourite;
 use rustix::io::Errno;
 use socket::{BATCH, Burst, Complaint, MAX_MESSAGE, MAX_PARTS, Socket};
 
@@ -50,6 +52,7 @@ pub struct UdpPort {
     advertised: SocketAddr,
     limits: DatagramLimits,
     batch: Batch,
+    favourite: Favourite,
     room: Box<[u8]>,
     /// Whether the last poll found datagrams, so that more are likely.
     is_busy: bool,
@@ -89,7 +92,7 @@ impl UdpPort {
         let socket = Socket::bind(place.bind, config.traffic_class).map_err(failure)?;
         let mut advertised = place.advertise;
         if advertised.port() == 0 {
-            advertised.set_port(socket.port().map_err(failure)?);
+            advertised.set_port(socket.address().map_err(failure)?.port());
         }
         let max_datagram = payload_of(place.mtu, advertised.ip());
         // The kernel charges a datagram for the buffer that it sits in.
@@ -103,6 +106,7 @@ impl UdpPort {
             limits,
             batch: Batch::new(socket.can_segment()),
             room: vec![0; RECEIVE_BATCH * MAX_MESSAGE].into(),
+            favourite: Favourite::default(),
             is_busy: false,
             trouble: Trouble { is_queued: false, polls: 0, narrow: Vec::with_capacity(BATCH) },
             socket,
@@ -110,11 +114,14 @@ impl UdpPort {
     }
 
     fn send_batch(&mut self) {
-        let Self { socket, batch, trouble, .. } = self;
+        let Self { socket, batch, trouble, favourite, .. } = self;
         let mut next = 0;
         while next < batch.len() {
             let burst = batch.burst(next);
             let is_single = next + 1 == batch.len() && burst.bytes.len() <= burst.segment;
+            if is_single && favourite.send(burst.peer, burst.bytes) {
+                break;
+            }
             let sent = trouble.attempt(|| match is_single {
                 true => socket.send(burst.peer, burst.bytes).map(|()| 1),
                 false => socket.send_bursts((next..batch.len()).map(|index| batch.burst(index))),
@@ -134,6 +141,45 @@ impl UdpPort {
             }
         }
         batch.clear();
+    }
+
+    #[inline]
+    fn poll_main(&mut self, budget: usize, sink: &mut impl DatagramSink) {
+        let spent = Cell::new(0);
+        let mut take = |burst: Burst<'_>| {
+            spent.set(spent.get() + 1 + burst.bytes.len() / BYTES_PER_BUDGET);
+            self.favourite.observe(&burst);
+            let from = Path::Ip(burst.peer);
+            burst.bytes.chunks(burst.segment).for_each(|datagram| sink.datagram(&from, datagram));
+        };
+        // After a quiet poll, looking for a second message would only delay the answer to this one.
+        let was_busy = mem::take(&mut self.is_busy);
+        let is_drained = loop {
+            let received = match was_busy {
+                true => self.socket.receive_many(&mut self.room, &mut take),
+                false => {
+                    self.socket.receive(&mut self.room[..MAX_MESSAGE]).map(&mut take).map(|()| 1)
+                }
+            };
+            self.is_busy |= received.is_ok();
+            self.trouble.is_queued |= received.is_err_and(|errno| errno != Errno::AGAIN);
+            match received {
+                Ok(RECEIVE_BATCH) if spent.get() < budget => {}
+                Ok(count) => break was_busy && count < RECEIVE_BATCH,
+                Err(errno) => break errno == Errno::AGAIN,
+            }
+        };
+        if spent.get() >= MERGE_FROM && !self.socket.may_merge {
+            self.socket.allow_merging();
+        }
+        if is_drained {
+            self.favourite.promote(&self.socket);
+        }
+        // A peer's last words are delivered before the news of its death, even on a busy socket.
+        self.trouble.polls += u32::from(self.trouble.is_queued);
+        if self.trouble.is_queued && (is_drained || self.trouble.polls > MOST_DEFERRALS) {
+            self.report_trouble(sink);
+        }
     }
 
     #[cold]
@@ -222,44 +268,16 @@ impl Datagram for UdpPort {
     }
 
     #[inline]
-    fn poll(&mut self, _: Instant, budget: usize, sink: &mut impl DatagramSink) {
+    fn poll(&mut self, now: Instant, budget: usize, sink: &mut impl DatagramSink) {
         self.flush();
-        let spent = Cell::new(0);
-        let mut take = |burst: Burst<'_>| {
-            spent.set(spent.get() + 1 + burst.bytes.len() / BYTES_PER_BUDGET);
-            let from = Path::Ip(burst.peer);
-            burst.bytes.chunks(burst.segment).for_each(|datagram| sink.datagram(&from, datagram));
-        };
-        // After a quiet poll, looking for a second message would only delay the answer to this one.
-        let was_busy = mem::take(&mut self.is_busy);
-        let is_drained = loop {
-            let received = match was_busy {
-                true => self.socket.receive_many(&mut self.room, &mut take),
-                false => {
-                    self.socket.receive(&mut self.room[..MAX_MESSAGE]).map(&mut take).map(|()| 1)
-                }
-            };
-            self.is_busy |= received.is_ok();
-            self.trouble.is_queued |= received.is_err_and(|errno| errno != Errno::AGAIN);
-            match received {
-                Ok(RECEIVE_BATCH) if spent.get() < budget => {}
-                Ok(count) => break was_busy && count < RECEIVE_BATCH,
-                Err(errno) => break errno == Errno::AGAIN,
-            }
-        };
-        if spent.get() >= MERGE_FROM && !self.socket.may_merge {
-            self.socket.allow_merging();
-        }
-        // A peer's last words are delivered before the news of its death, even on a busy socket.
-        self.trouble.polls += u32::from(self.trouble.is_queued);
-        if self.trouble.is_queued && (is_drained || self.trouble.polls > MOST_DEFERRALS) {
-            self.report_trouble(sink);
+        if self.favourite.poll(now, budget, &mut self.room[..MAX_MESSAGE], sink) {
+            self.poll_main(budget, sink);
         }
     }
 
     fn prepare_wait(&mut self) -> Wait {
         self.flush();
-        if self.trouble.is_queued { Wait::Ready } else { Wait::FOREVER }
+        if self.favourite.retire() || self.trouble.is_queued { Wait::Ready } else { Wait::FOREVER }
     }
 
     fn wait_descriptor(&self) -> Option<i32> {

@@ -1,7 +1,7 @@
 //! The system calls on a UDP socket.
 #![allow(unsafe_code)]
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd};
 use std::{array, io, mem, ptr, slice};
 
@@ -47,7 +47,6 @@ struct Control<T> {
 #[derive(Debug)]
 pub(super) struct Socket {
     descriptor: Descriptor,
-    is_ipv6: bool,
     pub(super) may_merge: bool,
 }
 
@@ -55,7 +54,7 @@ fn open(is_ipv6: bool) -> Result<Socket> {
     let family = if is_ipv6 { AddressFamily::INET6 } else { AddressFamily::INET };
     let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
     let descriptor = Descriptor::open(|| net::socket_with(family, SocketType::DGRAM, flags, None))?;
-    Ok(Socket { descriptor, is_ipv6, may_merge: false })
+    Ok(Socket { descriptor, may_merge: false })
 }
 
 /// The MTU of the kernel's route to `to`. Connecting a UDP socket sends nothing.
@@ -124,12 +123,43 @@ fn name_of(address: SocketAddr) -> sockaddr_in6 {
 impl Socket {
     /// Binds a socket that never fragments and that queues ICMP errors.
     pub(super) fn bind(at: SocketAddr, traffic_class: u8) -> Result<Self> {
+        let socket = Self::unbound(at.is_ipv6(), traffic_class)?;
+        net::bind(&socket.descriptor, &at)?;
+        Ok(socket)
+    }
+
+    /// Another socket on this port, which gets the datagrams from `peer`.
+    #[cold]
+    pub(super) fn connected_twin(&self, peer: SocketAddr) -> Result<Self> {
+        let mut at = self.address()?;
+        if at.is_ipv6() && peer.is_ipv4() {
+            at.set_ip(Ipv4Addr::UNSPECIFIED.into());
+        }
+        let twin = Self::unbound(at.is_ipv6(), sockopt::ip_tos(&self.descriptor)?)?;
+        // The port is shared only for this moment, and only with our own user.
+        let share = |on| {
+            [self, &twin]
+                .into_iter()
+                .try_for_each(|socket| sockopt::set_socket_reuseport(&socket.descriptor, on))
+        };
+        let bound = share(true).and_then(|()| net::bind(&twin.descriptor, &at));
+        share(false).and(bound)?;
+        net::connect(&twin.descriptor, &peer)?;
+        Ok(twin)
+    }
+
+    /// Keeps further datagrams from a connected socket, by connecting it to itself.
+    pub(super) fn turn_away(&self) -> Result<()> {
+        net::connect(&self.descriptor, &self.address()?)
+    }
+
+    fn unbound(is_ipv6: bool, traffic_class: u8) -> Result<Self> {
         use libc::{IPPROTO_IP as IP, IPPROTO_IPV6 as IPV6, SOL_SOCKET};
-        let socket = open(at.is_ipv6())?;
+        let socket = open(is_ipv6)?;
         socket.set(IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_DO)?;
         socket.set(IP, libc::IP_RECVERR, 1)?;
         socket.set(IP, libc::IP_TOS, traffic_class.into())?;
-        if socket.is_ipv6 {
+        if is_ipv6 {
             socket.set(IPV6, libc::IPV6_V6ONLY, 0)?;
             socket.set(IPV6, libc::IPV6_MTU_DISCOVER, libc::IPV6_PMTUDISC_DO)?;
             socket.set(IPV6, libc::IPV6_RECVERR, 1)?;
@@ -137,8 +167,6 @@ impl Socket {
         }
         socket.set(SOL_SOCKET, libc::SO_RCVBUF, BUFFER_BYTES)?;
         socket.set(SOL_SOCKET, libc::SO_SNDBUF, BUFFER_BYTES)?;
-
-        net::bind(&socket.descriptor, &at)?;
         Ok(socket)
     }
 
@@ -159,8 +187,8 @@ impl Socket {
         self.may_merge = true;
     }
 
-    pub(super) fn port(&self) -> Result<u16> {
-        Ok(SocketAddr::try_from(net::getsockname(&self.descriptor)?)?.port())
+    pub(super) fn address(&self) -> Result<SocketAddr> {
+        net::getsockname(&self.descriptor)?.try_into()
     }
 
     pub(super) fn receive_buffer(&self) -> Result<usize> {
@@ -175,6 +203,11 @@ impl Socket {
     #[inline]
     pub(super) fn send(&self, to: SocketAddr, datagram: &[u8]) -> Result<()> {
         net::sendto(&self.descriptor, datagram, SendFlags::empty(), &to).map(drop)
+    }
+
+    #[inline]
+    pub(super) fn send_connected(&self, datagram: &[u8]) -> Result<()> {
+        net::send(&self.descriptor, datagram, SendFlags::empty()).map(drop)
     }
 
     /// Sends one datagram of at most [`MAX_PARTS`] parts.

@@ -2,6 +2,7 @@
 
 use std::net::UdpSocket;
 use std::os::fd::BorrowedFd;
+use std::sync::LazyLock;
 use std::time::{self, Duration};
 use std::{iter, thread};
 
@@ -39,10 +40,11 @@ fn port(ip: &str) -> UdpPort {
 }
 
 fn poll_until(port: &mut UdpPort, is_done: impl Fn(&Seen) -> bool) -> Seen {
+    static EPOCH: LazyLock<time::Instant> = LazyLock::new(time::Instant::now);
     let (mut seen, start) = (Seen::default(), time::Instant::now());
     while !is_done(&seen) {
         assert!(start.elapsed() < Duration::from_secs(10), "{} datagrams", seen.datagrams.len());
-        port.poll(Instant::ZERO, 64, &mut seen);
+        port.poll(Instant::ZERO + EPOCH.elapsed(), 64, &mut seen);
         thread::yield_now();
     }
     seen
@@ -102,12 +104,45 @@ fn a_closed_port_is_reported_and_costs_other_peers_nothing() {
     }
 }
 
+/// Plays ping-pong until `a` has made `b` its favourite.
+fn befriend(a: &mut UdpPort, b: &mut UdpPort) {
+    let rally = |from: &mut UdpPort, to: &mut UdpPort| {
+        from.send(&to.path(), &[b"ball"[..].into()]).unwrap();
+        from.poll(Instant::ZERO, 1, &mut Seen::default());
+        assert_eq!(poll_until(to, |seen| !seen.datagrams.is_empty()).datagrams[0].0, from.path());
+    };
+    for _ in 0..favourite::STREAK + 10 {
+        rally(a, b);
+        rally(b, a);
+    }
+    assert!(a.favourite.is_chosen());
+}
+
+#[test]
+fn a_favourite_yields_to_bulk_to_other_peers_and_to_a_wait_and_loses_nothing() {
+    for (bind, ip) in [("127.0.0.1", "127.0.0.1"), ("::", "127.0.0.1"), ("::", "::1")] {
+        let (mut a, mut b) = (UdpPort::bind(&config(bind, ip)).unwrap(), port(ip));
+        befriend(&mut a, &mut b);
+        let taken = IpConfig { port: a.advertised.port(), ..config(bind, ip) };
+        assert!(UdpPort::bind(&taken).is_err());
+        exchange(&mut b, &mut a);
+        befriend(&mut a, &mut b);
+        exchange(&mut port(ip), &mut a);
+        befriend(&mut a, &mut b);
+        b.send(&a.path(), &[b"last"[..].into()]).unwrap();
+        b.flush();
+        assert_eq!(a.prepare_wait(), Wait::Ready);
+        poll_until(&mut a, |seen| seen.datagrams.len() == 1);
+        assert_eq!((a.prepare_wait(), a.favourite.is_chosen()), (Wait::FOREVER, false));
+    }
+}
+
 #[test]
 fn settings_reach_the_socket_and_a_taken_port_is_named() {
     let mut config = IpConfig { traffic_class: 0x28, ..config("127.0.0.1", "192.0.2.7") };
     let first = UdpPort::bind(&config).unwrap();
     assert_eq!(sockopt::ip_tos(descriptor(&first)), Ok(0x28));
-    config.port = first.socket.port().unwrap();
+    config.port = first.socket.address().unwrap().port();
     assert_eq!(first.path(), Path::Ip(([192, 0, 2, 7], config.port).into()));
     assert!(UdpPort::bind(&config).unwrap_err().to_string().contains("port is in use"));
 }

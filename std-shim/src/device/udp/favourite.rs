@@ -1,0 +1,110 @@
+//! A second socket on the same port, connected to a peer that has all our attention.
+//!
+//! The kernel looks up no route for a connected socket, which takes a tenth off a ping-pong. This
+//! one is only a short cut: anything else that happens, be it another peer, a long datagram, an
+//! error or a wait, hands the peer back to the main socket.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use cambric_hal::{DatagramSink, Instant, Path};
+use rustix::io::Errno;
+
+use super::socket::{Burst, Socket};
+
+/// This many short datagrams in a row make a peer the favourite.
+pub(super) const STREAK: u32 = 256;
+/// Longer ones gain more from batches and offload.
+const SHORT: usize = 1024;
+/// How long the main socket goes unread meanwhile.
+const NEGLECT: Duration = Duration::from_micros(25);
+
+#[derive(Debug, Default)]
+pub(super) struct Favourite {
+    peer: Option<SocketAddr>,
+    streak: u32,
+    socket: Option<Socket>,
+    /// The socket gets nothing new, and is closed once it has been read.
+    is_retired: bool,
+    main_due: Instant,
+}
+
+impl Favourite {
+    /// Takes note of what came to the main socket.
+    #[inline]
+    pub(super) fn observe(&mut self, burst: &Burst<'_>) {
+        let goes_on = self.peer.replace(burst.peer) == Some(burst.peer);
+        self.streak = if goes_on && burst.bytes.len() <= SHORT { self.streak + 1 } else { 0 };
+        if self.socket.is_some() {
+            self.retire();
+        }
+    }
+
+    /// Connects a socket if a peer has earned one. `main` must have nothing left to read.
+    #[inline]
+    pub(super) fn promote(&mut self, main: &Socket) {
+        if self.streak >= STREAK && self.socket.is_none() {
+            self.socket = self.peer.and_then(|peer| main.connected_twin(peer).ok());
+            (self.streak, self.is_retired) = (0, false);
+        }
+    }
+
+    /// Returns whether there is a socket that polls have yet to empty.
+    #[cold]
+    pub(super) fn retire(&mut self) -> bool {
+        self.streak = 0;
+        if !std::mem::replace(&mut self.is_retired, true) {
+            self.socket.take_if(|socket| socket.turn_away().is_err());
+        }
+        self.socket.is_some()
+    }
+
+    /// Returns whether the datagram has left.
+    #[inline]
+    pub(super) fn send(&mut self, to: SocketAddr, datagram: &[u8]) -> bool {
+        let socket = self.socket.as_ref().filter(|_| !self.is_retired && self.peer == Some(to));
+        let sent = socket.map(|socket| socket.send_connected(datagram));
+        if let Some(Err(_)) = sent {
+            self.retire();
+        }
+        sent == Some(Ok(()))
+    }
+
+    /// Reports what has arrived, and returns whether the main socket is to be read too.
+    #[inline]
+    pub(super) fn poll(
+        &mut self,
+        now: Instant,
+        budget: usize,
+        room: &mut [u8],
+        sink: &mut impl DatagramSink,
+    ) -> bool {
+        // A caller that does not spin is given all that there is.
+        let is_main_due = now >= self.main_due;
+        for _ in 0..budget.max(1) {
+            let Some(socket) = &self.socket else { return true };
+            match socket.receive(room) {
+                Ok(Burst { peer, bytes, .. }) => {
+                    sink.datagram(&Path::Ip(peer), bytes);
+                    if bytes.len() > SHORT {
+                        self.retire();
+                    } else if !is_main_due && !self.is_retired {
+                        return false;
+                    }
+                }
+                Err(Errno::AGAIN | Errno::NOTSOCK) if self.is_retired => self.socket = None,
+                Err(Errno::AGAIN) => break,
+                Err(_) => _ = self.retire(),
+            }
+        }
+        if is_main_due {
+            self.main_due = now + NEGLECT;
+        }
+        is_main_due && !self.is_retired
+    }
+
+    #[cfg(test)]
+    pub(super) fn is_chosen(&self) -> bool {
+        self.socket.is_some()
+    }
+}
