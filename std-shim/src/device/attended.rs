@@ -1,7 +1,7 @@
 //! A reliable link with a thread that minds it while its owner computes.
 
 use std::os::fd::{AsFd, AsRawFd};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
+use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::{self, Duration};
 use std::{mem, process};
@@ -12,6 +12,7 @@ use cambric_hal::{
     Sink, Token, View, Wait,
 };
 use rustix::event::{EventfdFlags, eventfd};
+use spin::mutex::{SpinMutex as Mutex, SpinMutexGuard as MutexGuard};
 
 use super::signals::{self, Signals};
 use crate::memory::fork::Descriptor;
@@ -89,11 +90,7 @@ fn keep(shared: &Mutex<Shared<impl Datagram>>) {
     let mut last_poll = (Instant::ZERO, time::Instant::now());
     loop {
         thread::park_timeout(TICK);
-        let mut shared = match shared.try_lock() {
-            Ok(shared) => shared,
-            Err(TryLockError::WouldBlock) => continue,
-            Err(TryLockError::Poisoned(_)) => return,
-        };
+        let Some(mut shared) = shared.try_lock() else { continue };
         if shared.is_dropped {
             return;
         } else if let Some(polled) = shared.polled.take() {
@@ -107,12 +104,21 @@ fn keep(shared: &Mutex<Shared<impl Datagram>>) {
 
 impl<D> Attended<D> {
     /// `None` in a forked child, if the fork caught the thread at work.
-    #[inline]
+    #[inline(always)]
     fn lock(&self) -> Option<MutexGuard<'_, Shared<D>>> {
-        self.shared.try_lock().ok().or_else(|| {
-            let lock = || self.shared.lock().unwrap_or_else(PoisonError::into_inner);
-            (process::id() == self.process).then(lock)
-        })
+        self.shared.try_lock().or_else(|| self.wait_for_lock())
+    }
+
+    /// Sleeps, since the thread may need this core to finish.
+    #[cold]
+    fn wait_for_lock(&self) -> Option<MutexGuard<'_, Shared<D>>> {
+        while process::id() == self.process {
+            thread::sleep(Duration::from_micros(10));
+            if let Some(shared) = self.shared.try_lock() {
+                return Some(shared);
+            }
+        }
+        None
     }
 
     /// What the wait descriptor watches, so that a device built on this one can add to it.
@@ -121,7 +127,7 @@ impl<D> Attended<D> {
     }
 
     /// Runs `work` on the link, while the thread is kept out. It may not run in a forked child.
-    #[inline]
+    #[inline(always)]
     pub fn with<T>(&self, work: impl FnOnce(&mut Reliable<D>) -> T) -> Option<T> {
         self.lock().map(|mut shared| work(&mut shared.link))
     }
@@ -221,8 +227,9 @@ impl<D> Drop for Attended<D> {
             // The thread was not copied. Its share of the link keeps that from being dropped.
             return mem::forget(keeper);
         }
-        self.shared.lock().unwrap_or_else(PoisonError::into_inner).is_dropped = true;
-        if let Some(keeper) = keeper {
+        if let Some((keeper, mut shared)) = keeper.zip(self.lock()) {
+            shared.is_dropped = true;
+            drop(shared);
             keeper.thread().unpark();
             let _ = keeper.join();
         }

@@ -20,12 +20,13 @@ impl Run {
         self.offset + self.len
     }
 
-    /// Forgets the bytes before `offset`.
+    /// Forgets the bytes before `offset`, and returns how many they were.
     #[inline]
-    fn trim(&mut self, offset: Seq) {
+    fn trim(&mut self, offset: Seq) -> u32 {
         let count = offset.later(self.offset).earlier(self.end()) - self.offset;
         *self =
             Self { stamp: self.stamp + count, offset: self.offset + count, len: self.len - count };
+        count
     }
 }
 
@@ -84,29 +85,27 @@ impl Ledger {
         self.lost_before = self.stamp;
     }
 
-    #[inline]
-    fn total(&self) -> u32 {
-        self.runs.iter().map(|run| run.len).sum()
-    }
-
     /// Forgets the bytes before `acked` and in `spans`, and returns how many they were.
     #[inline]
-    pub(super) fn acknowledge(&mut self, acked: Seq, spans: &[Span]) -> u32 {
-        let before = self.total();
+    pub(super) fn acknowledge(&mut self, acked: Seq, spans: impl IntoIterator<Item = Span>) -> u32 {
+        let mut forgotten = 0;
         self.runs.retain_mut(|run| {
-            run.trim(acked);
+            forgotten += run.trim(acked);
             run.len != 0
         });
-        spans.iter().for_each(|&span| self.forget(span));
+        forgotten += spans.into_iter().map(|span| self.forget(span)).sum::<u32>();
         // Keeps the mark from falling so far behind that it wraps.
         self.lost_before = match self.runs.first() {
             Some(oldest) => self.lost_before.later(oldest.stamp),
             None => self.stamp,
         };
-        before - self.total()
+        forgotten
     }
 
-    fn forget(&mut self, span: Span) {
+    #[cold]
+    fn forget(&mut self, span: Span) -> u32 {
+        let total = |ledger: &Self| ledger.runs.iter().map(|run| run.len).sum::<u32>();
+        let total_before = total(self);
         let mut index = 0;
         while let Some(&run) = self.runs.get(index) {
             let mut after = run;
@@ -124,6 +123,7 @@ impl Ledger {
             }
             index += 1;
         }
+        total_before - total(self)
     }
 
     /// Whether bytes were overtaken that have not been called lost.
@@ -163,13 +163,13 @@ mod tests {
     fn only_overtaken_gaps_are_lost_and_so_is_a_lost_retransmission() {
         let mut ledger = Ledger::default();
         (0..5).for_each(|index| ledger.record(at(index * 100), 100, false));
-        ledger.acknowledge(at(100), &[Span { start: at(200), end: at(300) }]);
+        ledger.acknowledge(at(100), [Span { start: at(200), end: at(300) }]);
         ledger.give_up_before(at(300));
         assert_eq!(lost(&ledger), Some((100, 100)));
         ledger.record(at(100), 100, true);
         ledger.record(at(500), 100, false);
         assert_eq!(lost(&ledger), None);
-        ledger.acknowledge(at(100), &[Span { start: at(200), end: at(600) }]);
+        ledger.acknowledge(at(100), [Span { start: at(200), end: at(600) }]);
         ledger.give_up_before(at(700));
         assert_eq!(lost(&ledger), Some((100, 100)));
     }

@@ -17,23 +17,28 @@ const FEWEST_TRIES: u32 = 8;
 
 impl Sessions {
     /// Starts the clock for peers that have begun to wait since it was last read.
-    #[inline]
+    #[inline(always)]
     pub(super) fn set_timers(&mut self) {
         while let Some(slot) = self.stirred.pop(&mut self.peers) {
-            let timeout = self.timeout_of(slot);
-            let peer = &mut self.peers[slot as usize];
-            if peer.vigil.timer.is_none() && peer.awaits_answer() {
-                peer.vigil.timer = Some((self.now, self.now + patience(peer, timeout)));
-            }
-            if peer.vigil.doubt.is_none() && peer.ledger.has_doubts() {
-                let due = self.now + peer.round_trip.reordering();
-                peer.vigil.doubt = Some((due, peer.ledger.echoed));
-            }
-            self.timers.ring_by(slot, peer.deadline());
+            self.set_timer(slot);
         }
     }
 
-    #[inline]
+    #[inline(never)]
+    fn set_timer(&mut self, slot: u32) {
+        let timeout = self.timeout_of(slot);
+        let peer = &mut self.peers[slot as usize];
+        if peer.vigil.timer.is_none() && peer.awaits_answer() {
+            peer.vigil.timer = Some((self.now, self.now + patience(peer, timeout)));
+        }
+        if peer.vigil.doubt.is_none() && peer.ledger.has_doubts() {
+            let due = self.now + peer.round_trip.reordering();
+            peer.vigil.doubt = Some((due, peer.ledger.echoed));
+        }
+        self.timers.ring_by(slot, peer.deadline());
+    }
+
+    #[inline(always)]
     pub(super) fn run_timers(&mut self) {
         while let Some(slot) = self.timers.pop(self.now) {
             self.ring(slot, self.now);
@@ -48,6 +53,7 @@ impl Sessions {
         }
     }
 
+    #[inline(never)]
     fn ring(&mut self, slot: u32, now: Instant) {
         let timeout = self.timeout_of(slot);
         let peer = &mut self.peers[slot as usize];

@@ -104,7 +104,7 @@ impl<D: Datagram> Reliable<D> {
                 break;
             }
         }
-        self.finish_poll();
+        self.finish();
         self.tended || self.sessions.has_news()
     }
 
@@ -121,15 +121,15 @@ impl<D: Datagram> Reliable<D> {
         reception.arrivals
     }
 
-    #[inline]
-    fn finish_poll(&mut self) {
+    /// Leaves nothing unsent and no timer unset.
+    fn finish(&mut self) {
         self.sessions.door.send_replies(&mut self.device);
         self.flush();
         self.sessions.set_timers();
     }
 
     /// Lets `push` add to a peer's stream, and returns how many bytes are then unsent.
-    #[inline]
+    #[inline(always)]
     fn enqueue(
         &mut self,
         slot: u32,
@@ -145,6 +145,12 @@ impl<D: Datagram> Reliable<D> {
         let unsent = outbox.unsent();
         ready.join(peers, slot);
         Ok(unsent)
+    }
+
+    #[inline(never)]
+    fn rush(&mut self, slot: u32) {
+        let _ = self.sessions.transmit(&mut self.device, slot, 1);
+        self.device.flush();
     }
 
     /// Sends what a full outbox holds, so that it is acknowledged and makes room.
@@ -190,7 +196,7 @@ impl<D: Datagram> Device for Reliable<D> {
         route
     }
 
-    #[inline]
+    #[inline(always)]
     fn send(
         &mut self,
         peer: PeerSlot,
@@ -202,8 +208,7 @@ impl<D: Datagram> Device for Reliable<D> {
         let state = &mut self.sessions.peers[peer.0 as usize];
         // A peer that was sent something since the last poll is under load: pack for it.
         if !more && core::mem::replace(&mut state.rushed_at, self.polls) != self.polls {
-            let _ = self.sessions.transmit(&mut self.device, peer.0, 1);
-            self.device.flush();
+            self.rush(peer.0);
         } else if unsent >= BURST && state.state == State::Open {
             let whole = state.max_payload();
             let _ = self.sessions.transmit(&mut self.device, peer.0, whole);
@@ -252,7 +257,9 @@ impl<D: Datagram> Device for Reliable<D> {
         }
         self.receive(now, budget, &mut *sink);
         self.sessions.report(sink);
-        self.finish_poll();
+        // Timers can wait for the next poll, and the answer to what just arrived cannot.
+        self.sessions.door.send_replies(&mut self.device);
+        self.flush();
     }
 
     fn probe(&mut self, peer: PeerSlot) {
@@ -272,7 +279,7 @@ impl<D: Datagram> Device for Reliable<D> {
     }
 
     fn prepare_wait(&mut self) -> Wait {
-        self.finish_poll();
+        self.finish();
         if self.tended || self.sessions.has_news() {
             return Wait::Ready;
         }

@@ -68,6 +68,7 @@ impl SendPool {
         Ok(Self { buffers, spare: config.send_buffers, returned: List::new() })
     }
 
+    #[inline]
     pub(super) fn has_returns(&self) -> bool {
         !self.returned.is_empty()
     }
@@ -134,7 +135,7 @@ impl Outbox {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn append(
         &mut self,
         pool: &mut SendPool,
@@ -165,7 +166,7 @@ impl Outbox {
         Ok(index)
     }
 
-    #[inline]
+    #[inline(never)]
     fn insert(&mut self, pool: &mut SendPool, after: Option<u32>, start: Seq) -> Option<u32> {
         let index = pool.buffers.take(Piece { start, ..Piece::default() })?;
         pool.spare -= u32::from(self.held > 0);
@@ -191,7 +192,7 @@ impl Outbox {
 
     /// Adds up to `len` queued bytes from `offset` on to `parts`, and leaves room for one more
     /// part. Returns how many it added, and whether they complete a loan.
-    #[inline]
+    #[inline(always)]
     pub(super) fn gather<'a>(
         &mut self,
         pool: &'a SendPool,

@@ -7,7 +7,7 @@ use super::handshake::slot_of;
 use super::peer::{Peer, State, Vigil};
 use super::reader::Outlet;
 use super::round_trip::ACK_DELAY;
-use super::sequence::{Seq, Span, Spans};
+use super::sequence::{MAX_SPANS, Seq, Span};
 use super::sessions::Sessions;
 use super::wire::{self, HEADER_LEN, Header, Reason, WireSpan, flag, kind};
 
@@ -162,9 +162,10 @@ impl Sessions {
             (Seq(header.ack.get()), Seq(header.echo.get()), peer.numbers.sent);
         let behind = (sent.0 as u16).wrapping_sub(header.echo_number.get());
         let possible = acked.is_within(peer.outbox.acked, peer.outbox.sent)
-            && echo.is_within(peer.ledger.echoed, peer.ledger.stamp);
+            && echo.is_within(peer.ledger.echoed, peer.ledger.stamp)
+            && ascend(spans, acked, peer.outbox.sent);
         possible.then_some(())?;
-        let spans = parse_spans(spans, acked, peer.outbox.sent)?;
+
         let echoed = sent + u32::from(behind).wrapping_neg();
         // Only a new echo, or the session's first datagram, shows that the peer hears us.
         let is_first = peer.echo.number == Seq::default();
@@ -175,7 +176,7 @@ impl Sessions {
             peer.round_trip.stop(echoed, header.flags & flag::PROMPT != 0, self.now);
         }
         peer.outbox.acknowledge(&mut self.send_pool, acked);
-        learn_of_path(peer, header, &spans, self.now);
+        learn_of_path(peer, header, spans, self.now);
         if peer.outbox.queued() != 0 || peer.awaits_answer() {
             self.ready.join(&mut self.peers, slot);
         }
@@ -232,9 +233,9 @@ impl Sessions {
 
 /// Updates the ledger, and draws conclusions about loss, congestion and size.
 #[inline]
-fn learn_of_path(peer: &mut Peer, header: &Header, spans: &[Span], now: Instant) {
+fn learn_of_path(peer: &mut Peer, header: &Header, spans: &[WireSpan], now: Instant) {
     let has = |flag| header.flags & flag != 0;
-    let arrived = peer.ledger.acknowledge(peer.outbox.acked, spans);
+    let arrived = peer.ledger.acknowledge(peer.outbox.acked, spans.iter().map(|&span| span.into()));
     if arrived > 0 {
         peer.size.progress(has(flag::WHOLE), now);
     }
@@ -253,15 +254,12 @@ fn learn_of_path(peer: &mut Peer, header: &Header, spans: &[Span], now: Instant)
     }
 }
 
-/// The spans, if they ascend from `acked` to at most `sent`.
+/// Whether the spans ascend from `acked` to at most `sent`.
 #[inline]
-fn parse_spans(listed: &[WireSpan], acked: Seq, sent: Seq) -> Option<Spans> {
-    let (mut spans, mut last) = (Spans::new(), acked);
-    for span in listed.iter().map(|&span| Span::from(span)) {
-        let ascends = span.start.is_within(last, sent) && span.end.is_within(span.start, sent);
-        (ascends && span.start != last).then_some(())?;
-        spans.push(span).ok()?;
-        last = span.end;
-    }
-    Some(spans)
+fn ascend(spans: &[WireSpan], acked: Seq, sent: Seq) -> bool {
+    let follow = |last: Seq, Span { start, end }| {
+        (start != last && start.is_within(last, sent) && end.is_within(start, sent)).then_some(end)
+    };
+    spans.len() <= MAX_SPANS
+        && spans.iter().map(|&span| span.into()).try_fold(acked, follow).is_some()
 }

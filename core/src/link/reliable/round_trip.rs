@@ -72,7 +72,7 @@ impl RoundTrip {
             0 => FIRST_TIMEOUT_NANOS,
             smoothed => smoothed + (4 * self.deviation).max(smoothed / 4),
         };
-        Duration::from_nanos(nanos.into()) + ACK_DELAY + ACK_DELAY / 2
+        Duration::from_nanos(u64::from(nanos) + const { ACK_DELAY.as_nanos() as u64 * 3 / 2 })
     }
 
     /// How long an overtaken datagram may still arrive, on a path that reorders.

@@ -130,13 +130,21 @@ impl Sessions {
         *peer = Peer::default();
     }
 
+    #[inline]
     pub(super) fn has_news(&self) -> bool {
         !self.news.is_empty() || self.send_pool.has_returns() || self.door.has_callers()
     }
 
     /// Tells the sink what happened, apart from packets that went straight to it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn report(&mut self, sink: &mut impl Sink) {
+        if self.has_news() || self.counts != Counts::default() {
+            self.report_news(sink);
+        }
+    }
+
+    #[inline(never)]
+    fn report_news(&mut self, sink: &mut impl Sink) {
         while let Some(slot) = self.news.pop(&mut self.peers) {
             self.deliver_stored(slot, sink);
             if let State::Down(cause) = self.peers[slot as usize].state {
@@ -149,11 +157,9 @@ impl Sessions {
         if self.door.has_callers() {
             self.admit_callers(sink);
         }
-        if self.counts != Counts::default() {
-            let Counts { retransmits, dropped, strangers } = core::mem::take(&mut self.counts);
-            (0..retransmits).for_each(|_| sink.count(Incident::Retransmit));
-            (0..dropped).for_each(|_| sink.count(Incident::Dropped));
-            (0..strangers).for_each(|_| sink.count(Incident::Stranger));
-        }
+        let Counts { retransmits, dropped, strangers } = core::mem::take(&mut self.counts);
+        (0..retransmits).for_each(|_| sink.count(Incident::Retransmit));
+        (0..dropped).for_each(|_| sink.count(Incident::Dropped));
+        (0..strangers).for_each(|_| sink.count(Incident::Stranger));
     }
 }
