@@ -1,7 +1,7 @@
 # FILTER picks tests by name.
 
 VERBS_TEST := $(CARGO) test --profile quick -p cambric-tests-verbs
-VERBS_IN_GUEST := --config 'target."cfg(unix)".runner = "$(CURDIR)/tests/verbs/guest/run"'
+verbs_runner = --config 'target."cfg(unix)".runner = "$(CURDIR)/tests/verbs/guest/$(1)"'
 
 SUITES += test-verbs
 .PHONY: test-verbs test-verbs-hardware
@@ -9,7 +9,8 @@ SUITES += test-verbs
 test-verbs: ## Test InfiniBand and RoCE on Soft-RoCE, in QEMU
 	@tests/tools/need-debian gcc libibverbs-dev
 	$(VERBS_TEST) --test layout -- $(FILTER)
-	$(VERBS_TEST) $(VERBS_IN_GUEST) --test device -- --test-threads 1 $(FILTER)
+	$(VERBS_TEST) $(call verbs_runner,run) --test device -- --test-threads 1 --skip wire:: $(FILTER)
+	$(VERBS_TEST) $(call verbs_runner,run-two) --test device -- --test-threads 1 wire::
 
 test-verbs-hardware: ## Test InfiniBand or RoCE on this machine's own port
-	$(VERBS_TEST) --test device -- --test-threads 1 --skip guest:: $(FILTER)
+	$(VERBS_TEST) --test device -- --test-threads 1 --skip guest:: --skip wire:: $(FILTER)

@@ -56,6 +56,7 @@ pub(crate) struct Heard {
     pub(crate) packets: Vec<Vec<u8>>,
     pub(crate) immediates: Vec<(PeerSlot, u32, usize)>,
     pub(crate) done: Vec<(u32, Result<(), Error>)>,
+    pub(crate) retransmits: u32,
     pub(crate) down: Vec<(PeerSlot, Error)>,
 }
 
@@ -100,7 +101,9 @@ impl Sink for Heard {
         self.down.push((peer, cause));
     }
 
-    fn count(&mut self, _: Incident) {}
+    fn count(&mut self, incident: Incident) {
+        self.retransmits += u32::from(incident == Incident::Retransmit);
+    }
 }
 
 /// Registered bytes that are never freed, so no device can outlive them.
