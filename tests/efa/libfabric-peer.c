@@ -178,40 +178,6 @@ static ssize_t post(struct order *order) {
     return strcmp(order->verb, "atomic") ? -FI_EINVAL : post_atomic(order, key, flags);
 }
 
-// The two measured halves of `exchange`. They stay out of line so that callgrind finds them.
-__attribute__((noipa)) static void measured_post(struct order *order, size_t sends) {
-    static struct fi_context2 contexts[1024];
-    static size_t next;
-    void *key = fi_mr_desc(order->region);
-    uint8_t *out = order->bytes, *in = out + order->len / 2;
-    for (size_t i = 0; i < order->operand; i++)
-        MUST(fi_trecv(endpoint, in, order->len / 2, key, peer, 1, 0, &contexts[next++ % 1024]));
-    for (size_t i = 0; i < sends; i++)
-        MUST(fi_tinject(endpoint, out, order->len / 2, peer, 1));
-}
-
-__attribute__((noipa)) static size_t measured_poll(void) {
-    struct fi_cq_tagged_entry entries[64];
-    ssize_t count = fi_cq_read(queue, entries, 64);
-    must(count == -FI_EAGAIN ? 0 : count, "fi_cq_read");
-    return count < 0 ? 0 : (size_t)count;
-}
-
-static void exchange(struct order *order) {
-    size_t received = 0, polls = 0;
-    order->len *= 2;
-    prepare(order, 0);
-    measured_post(order, 0);
-    for (size_t round = 1; round <= order->compare; round++) {
-        measured_post(order, order->operand);
-        for (; received < round * order->operand; polls++) {
-            usleep((useconds_t)order->data);
-            received += measured_poll();
-        }
-    }
-    reply(order->id, received, polls, 0, 0);
-}
-
 static void obey(struct order *order) {
     uint64_t name[4] = {order->len, order->seed, order->tag, order->data};
     if (!strcmp(order->verb, "address")) {
@@ -226,9 +192,6 @@ static void obey(struct order *order) {
     } else if (!strcmp(order->verb, "expose")) {
         prepare(order, FI_REMOTE_READ | FI_REMOTE_WRITE);
         reply(order->id, (uintptr_t)order->bytes, fi_mr_key(order->region), 0, 0);
-        return;
-    } else if (!strcmp(order->verb, "exchange")) {
-        exchange(order);
         return;
     } else {
         ssize_t result;

@@ -12,7 +12,6 @@
 //! | `send`, `write`, `read` | posts the operation | length, digest |
 //! | `receive` | posts a receive | length, digest, tag, data |
 //! | `atomic` | applies `operand` and `compare` to each 8 bytes | length, digest of what it fetched |
-//! | `exchange` | swaps `compare` rounds of `operand` messages, sleeping `data` µs before each poll | messages, polls |
 //!
 //! A remote write with data is reported under the id 0, with its length and, last, the data.
 
