@@ -123,10 +123,14 @@ impl Device for Efa {
         let qkey = self.qkeys.of(address.incarnation().ok_or(unnamed)?)?;
         let handle = self.card.handle(gid)?;
         let to = Destination { handle: handle.number, qpn, qkey };
-        if self.peers.get(slot).is_some_and(|peer| peer.to == to) {
+        // Only the Q_Key changes. Earlier requests keep theirs, since it may change back.
+        if let Some(peer) = self.peers.get(slot)
+            && (peer.to.handle, peer.to.qpn) == (to.handle, to.qpn)
+            && (peer.state != State::Failed || peer.to == to)
+        {
+            peer.to = to;
             return Ok(());
         }
-        // What was posted to an earlier incarnation must not take this one down.
         self.close(slot);
         let (pause, state) = (FIRST_PAUSE, State::Ready);
         self.peers

@@ -17,7 +17,7 @@ use super::Status;
 use super::card::{Card, Handle};
 use super::peers::{Peer, Peers, State};
 use super::queues::Queues;
-use super::ring::{Span, Work};
+use super::ring::{Destination, Span, Work};
 use super::setup::Depths;
 use crate::object::PacketPool;
 
@@ -42,6 +42,8 @@ pub(super) struct Outbox {
 
 struct Request {
     owner: Owner,
+    /// The peer's when it was posted.
+    qkey: u32,
     work: Work,
     purpose: Purpose,
 }
@@ -89,7 +91,7 @@ impl Outbox {
     ) -> Result<Self, Error> {
         let max_packet = card.route.max_packet;
         let work = Work::Send(Span::default());
-        let unused = |_| Request { owner: Owner::Nobody, work, purpose: Purpose::Packet };
+        let unused = |_| Request { owner: Owner::Nobody, qkey: 0, work, purpose: Purpose::Packet };
         Ok(Self {
             buffers: PacketPool::new(&card.domain, source, depths.sends, max_packet)?,
             requests: (0..depths.sends).map(unused).collect(),
@@ -180,7 +182,7 @@ impl Outbox {
         now: Instant,
         sink: &mut impl Sink,
     ) -> Option<(PeerSlot, Error)> {
-        let Request { ref owner, work, purpose } = self.requests[usize::from(id)];
+        let Request { ref owner, qkey, work, purpose } = self.requests[usize::from(id)];
         let slot = if let Owner::Slot(slot) = *owner { Some(slot) } else { None };
         let Some((slot, peer)) = slot.and_then(|slot| Some((slot, peers.get(slot)?))) else {
             self.finish(id, Err(status.error(true)), peers, sink);
@@ -197,6 +199,8 @@ impl Outbox {
         }
         let error = status.error(peer.has_answered);
         let is_harmless = match work {
+            // It was meant for another incarnation.
+            _ if qkey != peer.to.qkey => true,
             Work::Read { .. } | Work::Write { .. } => status.spares_peer(),
             _ => is_refusal && purpose == Purpose::Probe,
         };
@@ -249,8 +253,9 @@ impl Outbox {
                 }
                 _ => peer.state = State::Ready,
             }
+            let Request { qkey, work, .. } = self.requests[usize::from(id)];
             // SAFETY: the request still has its place, its memory and its peer's handle.
-            unsafe { queues.post(id, &peer.handle, peer.to, self.requests[usize::from(id)].work) };
+            unsafe { queues.post(id, &peer.handle, Destination { qkey, ..peer.to }, work) };
             false
         });
         self.refused = refused;
@@ -348,7 +353,8 @@ impl Ticket<'_> {
     #[inline(always)]
     unsafe fn post(self, work: Work, purpose: Purpose) {
         let request = &mut self.outbox.requests[usize::from(self.id)];
-        *request = Request { owner: Owner::Slot(self.slot), work, purpose };
+        *request =
+            Request { owner: Owner::Slot(self.slot), qkey: self.peer.to.qkey, work, purpose };
         self.peer.unfinished += 1;
         // SAFETY: there are as many ids as the depth, and the peer or its orphans keep the handle.
         unsafe { self.queues.post(self.id, &self.peer.handle, self.peer.to, work) }

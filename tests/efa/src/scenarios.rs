@@ -79,6 +79,15 @@ pub fn ordered_flood(from: &mut Peer, to: &mut Peer) {
     }
 }
 
+/// Sends to a peer that has never been told the sender's address.
+pub fn messages_from_a_stranger(from: &mut Peer, to: &mut Peer) {
+    for (seed, len) in (1..).zip([8, 20_000, 2 * MIB]) {
+        let send = from.post(message(len, seed, TAGGED));
+        assert_eq!(to.run(receive_for(send)), arrival(send), "{send:?}");
+        from.finish(send);
+    }
+}
+
 /// A peer's region, and what it should hold.
 pub struct Target {
     /// An order whose `address` and `key` name the region's first byte.

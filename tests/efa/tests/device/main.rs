@@ -241,6 +241,21 @@ fn a_full_receiver_holds_back_its_sender_and_nobody_else() {
 }
 
 #[test]
+fn refused_packets_survive_a_word_to_another_incarnation() {
+    on_card(&[], |config| {
+        let [mut a, mut b] = End::pair(config);
+        let sent = stall(&mut a, &mut b);
+        let address = b.device.address();
+        a.device.open(PEER, &address.with_incarnation(Incarnation::new(1))).unwrap();
+        a.send(b"stale");
+        a.device.open(PEER, &address).unwrap();
+        b.seen.is_full = false;
+        until(|| a.poll().down.is_empty() && b.poll().packets.len() == sent);
+        a.settle();
+    });
+}
+
+#[test]
 fn without_retries_a_refusal_takes_the_peer_down() {
     on_card(&[], |config| {
         let [mut a, mut b] = End::pair(config);
