@@ -69,7 +69,9 @@ impl Device for Scripted {
     }
 }
 
-struct Deaf;
+/// Keeps only the last fault.
+#[derive(Default)]
+struct Deaf(Option<Error>);
 
 impl Sink for Deaf {
     fn accept(&mut self, _: &Path) -> Option<PeerSlot> {
@@ -100,7 +102,9 @@ impl Sink for Deaf {
 
     fn done(&mut self, _: Token, _: Result<(), Error>) {}
 
-    fn down(&mut self, _: PeerSlot, _: Error) {}
+    fn down(&mut self, _: PeerSlot, cause: Error) {
+        self.0 = Some(cause);
+    }
 
     fn count(&mut self, _: Incident) {}
 }
@@ -144,7 +148,13 @@ fn a_peer_that_near_takes_and_cannot_reach_is_next_dialled_far() {
     for (cause, next) in [(PeerFault::Dead, "near"), (PeerFault::Unreachable, "far")] {
         assert_eq!(route_to(&mut both, address), Ok("near"));
         near.borrow_mut().down = Some(cause.into());
-        both.poll(Instant::ZERO, 1, &mut Deaf);
+        let mut sink = Deaf::default();
+        both.poll(Instant::ZERO, 1, &mut sink);
+        assert_eq!(
+            matches!(sink.0, Some(Error::Busy(_))),
+            next == "far",
+            "only Busy is dialled again"
+        );
         assert_eq!(route_to(&mut both, address), Ok(next));
     }
 }
@@ -155,7 +165,7 @@ fn an_idle_far_device_is_polled_rarely_but_always_after_a_send_or_a_wait() {
     let mut micros = 0..;
     let mut far_polls_in = |both: &mut Both, polls| {
         for now in micros.by_ref().take(polls) {
-            both.poll(Instant::from_nanos(now * 1000), 1, &mut Deaf);
+            both.poll(Instant::from_nanos(now * 1000), 1, &mut Deaf::default());
         }
         far.take().polls
     };

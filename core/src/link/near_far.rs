@@ -97,8 +97,9 @@ impl Slots {
         self.unreached_index.candidates(hash).any(|index| self.unreached[index as usize] == hash)
     }
 
-    fn note_unreached(&mut self, peer: PeerSlot) {
-        let Some(&hash @ 1..) = self.dialled.get(peer.0 as usize) else { return };
+    /// Returns whether the peer has a far path to try.
+    fn note_unreached(&mut self, peer: PeerSlot) -> bool {
+        let Some(&hash @ 1..) = self.dialled.get(peer.0 as usize) else { return false };
         if self.unreached.len() == self.unreached.capacity() {
             while self.unreached.pop().is_some() {}
             self.unreached_index.clear();
@@ -106,6 +107,7 @@ impl Slots {
         if self.unreached.push(hash).is_ok() {
             self.unreached_index.insert(hash, self.unreached.len() as u32 - 1);
         }
+        true
     }
 }
 
@@ -395,10 +397,9 @@ impl<S: Sink> Sink for Watch<'_, S> {
     }
 
     fn down(&mut self, peer: PeerSlot, cause: Error) {
-        // The engine dials again after this fault, and that dial takes the far device.
-        if cause == PeerFault::Unreachable.into() {
-            self.slots.note_unreached(peer);
-        }
+        // The engine dials again after `Busy`, and that dial takes the far device.
+        let falls_back = cause == PeerFault::Unreachable.into() && self.slots.note_unreached(peer);
+        let cause = if falls_back { Error::Busy("near paths to the peer") } else { cause };
         self.slots.set(peer, Side::Closed, 0);
         self.sink.down(peer, cause);
     }
