@@ -197,6 +197,9 @@ pub trait Device {
     ///
     /// A device without connections is also called with an open slot, when the peer's
     /// incarnation has changed. One with connections ignores such a call.
+    ///
+    /// The address may be the device's own. If another slot has the same peer and the device
+    /// cannot keep both, it answers [`Error::Busy`], and the engine tries again or merges them.
     fn open(&mut self, peer: PeerSlot, address: &Address) -> Result<(), Error>;
 
     /// Forgets a slot, so that it can be reused at once. Packets not yet
@@ -248,8 +251,9 @@ pub trait Device {
     /// long as that is so. A device whose kernel reports death needs to do nothing.
     fn probe(&mut self, _peer: PeerSlot) {}
 
-    /// Whether every packet to the peer would still arrive if the slot were closed now. Asking
-    /// also hurries any acknowledgement that the peer is owed.
+    /// Whether every packet to the peer would still arrive if the slot were closed now. On a route
+    /// that is not ordered they must have arrived. Asking also hurries any acknowledgement that
+    /// the peer is owed.
     fn is_settled(&mut self, peer: PeerSlot) -> bool;
 
     /// Flushes and arms the device's signal. It must fire when a poll would report something, and

@@ -1,0 +1,124 @@
+//! Sending and receiving.
+
+use cambric_hal::{Device, Error, View};
+
+use super::{Domain, or_refuse};
+use crate::events::{Completion, Options};
+use crate::handles::{Claim, Endpoint, Operation, Peer};
+use crate::matching::Match;
+use crate::memory::{Buffer, Refused};
+use crate::protocol::Peeked;
+
+impl<D: Device> Domain<D> {
+    /// Sends a buffer, with a tag or with `None`. Messages from one endpoint to one peer are
+    /// matched in the order posted.
+    #[inline(always)]
+    pub fn send(
+        &mut self,
+        endpoint: Endpoint,
+        to: Peer,
+        tag: impl Into<Option<u64>>,
+        buffer: impl Into<Buffer>,
+        options: Options,
+    ) -> Result<Operation, Refused> {
+        let buffer = buffer.into();
+        let (engine, device, index) = or_refuse!(self.posting(endpoint), buffer);
+        engine.post_send(device, (index, to), tag.into(), buffer, &options)
+    }
+
+    /// Sends a copy of `bytes`, up to the limit on inject bytes. Only failure brings a completion.
+    #[inline(always)]
+    pub fn inject(
+        &mut self,
+        endpoint: Endpoint,
+        to: Peer,
+        tag: impl Into<Option<u64>>,
+        bytes: &[u8],
+        options: Options,
+    ) -> Result<(), Error> {
+        let (engine, device, index) = self.posting(endpoint)?;
+        engine.inject(device, (index, to), tag.into(), bytes, &options)
+    }
+
+    /// Receives the oldest message that `wanted` accepts. A longer message is
+    /// [`Truncated`](Error::Truncated).
+    #[inline(always)]
+    pub fn receive(
+        &mut self,
+        endpoint: Endpoint,
+        wanted: Match,
+        buffer: impl Into<Buffer>,
+        options: Options,
+    ) -> Result<Operation, Refused> {
+        let buffer = buffer.into();
+        let index = or_refuse!(self.engine.posting_endpoint(endpoint), buffer);
+        self.engine.post_receive(index, wanted, buffer, &options)
+    }
+
+    /// Receives many messages into one buffer, end to end. Each completes with its
+    /// [`offset`](Completion::offset); read it with [`piece`](Self::piece). The buffer comes back
+    /// once, as [`Kind::MultiReceive`](crate::Kind::MultiReceive), when fewer than `min_free` bytes
+    /// are left or the next message does not fit.
+    pub fn receive_many(
+        &mut self,
+        endpoint: Endpoint,
+        wanted: Match,
+        buffer: impl Into<Buffer>,
+        min_free: usize,
+        options: Options,
+    ) -> Result<Operation, Refused> {
+        let buffer = buffer.into();
+        let index = or_refuse!(self.engine.posting_endpoint(endpoint), buffer);
+        if buffer.is_list() {
+            return Err(Refused {
+                error: Error::Invalid("a multi-receive buffer is not a list"),
+                buffer,
+            });
+        }
+        self.engine.post_intricate_receive(index, wanted, Some(min_free), buffer, options)
+    }
+
+    /// The bytes of a message in a multi-receive buffer, until that buffer's completion is taken.
+    pub fn piece(&self, message: &Completion) -> Option<View<'_>> {
+        Some(self.engine.multi_receive_bytes(message.operation, message.offset?)?.take(message.len))
+    }
+
+    /// Looks at the oldest unexpected message that `wanted` accepts.
+    pub fn peek(&mut self, endpoint: Endpoint, wanted: Match) -> Result<Option<Peeked>, Error> {
+        let index = self.engine.posting_endpoint(endpoint)?;
+        Ok(self.engine.peek(index, &wanted).map(|(_, message)| message))
+    }
+
+    /// As [`peek`](Self::peek), and sets the message aside so that no other receive gets it.
+    pub fn claim(
+        &mut self,
+        endpoint: Endpoint,
+        wanted: Match,
+    ) -> Result<Option<(Claim, Peeked)>, Error> {
+        let index = self.engine.posting_endpoint(endpoint)?;
+        Ok(self.engine.claim(index, &wanted))
+    }
+
+    /// Receives a claimed message.
+    pub fn receive_claimed(
+        &mut self,
+        claim: Claim,
+        buffer: impl Into<Buffer>,
+        options: Options,
+    ) -> Result<Operation, Refused> {
+        self.engine.receive_claimed(claim, buffer.into(), &options, false)
+    }
+
+    /// Throws a claimed message away. Its sender completes as if it had been received.
+    pub fn discard(&mut self, claim: Claim) -> Result<(), Error> {
+        Ok(self.engine.receive_claimed(claim, Buffer::empty(), &Options::new(), true).map(drop)?)
+    }
+
+    /// Asks for an operation to end as [`Cancelled`](Error::Cancelled), and says whether it will.
+    ///
+    /// It is too late once a receive has matched, or once the peer has a send's bytes or an access's
+    /// request: those finish as usual. Either way there is exactly one completion.
+    pub fn cancel(&mut self, operation: Operation) -> bool {
+        self.engine.cancel(operation)
+    }
+}

@@ -1,0 +1,203 @@
+//! Regions, and access to peers' regions.
+
+use core::ops::Range;
+
+use cambric_hal::{Device, Error, View, ViewMut};
+
+use super::{Domain, or_refuse};
+use crate::events::{Counted, Kind, Options};
+use crate::handles::{Counter, Endpoint, Operation, Peer, Region};
+use crate::memory::{Buffer, DeviceKey, Key, Refused, RegionOptions, RemoteRegion};
+use crate::protocol::{Atomic, Target};
+
+impl<D: Device> Domain<D> {
+    /// Opens a buffer to the peers of all of this domain's endpoints, until it is
+    /// [revoked](Self::revoke). To serve several domains, give each an aliased buffer of it.
+    pub fn register(
+        &mut self,
+        buffer: impl Into<Buffer>,
+        options: RegionOptions,
+    ) -> Result<Region, Refused> {
+        let region = self.engine.regions.add(buffer.into(), options)?;
+        let Key::Device(endpoint) = options.key else { return Ok(region) };
+        let keyed = self.parts(endpoint).and_then(|(engine, device, index)| {
+            let registration = engine.register_region(device, index, region.0.index())?;
+            engine.regions.rekey(region.0.index(), registration)
+        });
+        keyed
+            .map(|()| region)
+            .map_err(|error| Refused { error, buffer: self.revoke(region).unwrap_or_default() })
+    }
+
+    /// Lends part of a region under a key and rights of its own. Revoking the window takes that
+    /// part back without disturbing the region. Peers reach a window by packets only.
+    pub fn window(
+        &mut self,
+        region: Region,
+        range: Range<usize>,
+        options: RegionOptions,
+    ) -> Result<Region, Error> {
+        self.engine.regions.add_window(region, range, options)
+    }
+
+    /// Counts peers' writes and atomics that change a region. Do this before describing it.
+    pub fn count_writes(&mut self, region: Region, counter: Counter) -> Result<(), Error> {
+        let state = self.engine.regions.get(region)?;
+        let found = self.engine.counters.get_mut(counter.0).ok_or(Error::Stale("counter"))?;
+        if state.counter.is_some() || !state.registrations.is_empty() {
+            return Err(Error::Invalid(
+                "a region gets one counter, before any device can reach it",
+            ));
+        }
+        (state.counter, state.allows_devices) = (Some(counter), false);
+        found.bindings += 1;
+        self.engine.regions.counted += 1;
+        Ok(())
+    }
+
+    /// What a peer of `endpoint` needs to reach a region. Where the device can serve it by itself
+    /// and nothing has to be counted, this registers it there.
+    pub fn describe(&mut self, region: Region, endpoint: Endpoint) -> Result<RemoteRegion, Error> {
+        let (engine, device, index) = self.parts(endpoint)?;
+        let is_counted = engine.endpoints[index]
+            .counted
+            .intersects(Counted::REMOTE_WRITES | Counted::REMOTE_READS);
+        let may_register = engine.regions.get(region)?.allows_devices && !is_counted;
+        let registration = may_register
+            .then(|| engine.register_region(device, index, region.0.index()).ok())
+            .flatten();
+        let state = engine.regions.get(region)?;
+        Ok(RemoteRegion {
+            key: state.key,
+            address: state.address,
+            len: state.len as u64,
+            access: state.access,
+            incarnation: device.address().incarnation(),
+            device: registration
+                .map(|done| DeviceKey { key: done.remote_key, address: done.remote_address }),
+        })
+    }
+
+    /// Ends all access to a region and returns its buffer, which for a window is empty. An access
+    /// that was under way fails. It is [`InUse`](Error::InUse) while it has windows, or while the
+    /// device is reading into it for a libfabric peer.
+    pub fn revoke(&mut self, region: Region) -> Result<Buffer, Error> {
+        let state = self.engine.regions.get(region)?;
+        if state.users > 0 {
+            return Err(Error::InUse("region"));
+        }
+        while let Some((endpoint, registration)) = state.registrations.pop() {
+            if let Some(device) = &mut self.devices[endpoint as usize] {
+                device.deregister(registration.local_key);
+            }
+        }
+        if let Some(counter) = state.counter {
+            self.engine.counters[counter.0.index()].bindings -= 1;
+            self.engine.regions.counted -= 1;
+        }
+        Ok(self.engine.regions.remove(region.0.index()))
+    }
+
+    /// A region's bytes, to copy from. A peer may be changing them.
+    #[inline]
+    pub fn view(&mut self, region: Region) -> Result<View<'_>, Error> {
+        self.engine.regions.get(region)?;
+        Ok(self.engine.regions.view(region.0.index()))
+    }
+
+    /// A region's bytes, to copy into. A peer may be reading or changing them.
+    #[inline]
+    pub fn view_mut(&mut self, region: Region) -> Result<ViewMut<'_>, Error> {
+        self.engine.regions.get(region)?;
+        if !self.engine.regions.is_writable(region.0.index()) {
+            return Err(Error::Invalid("the region is read-only"));
+        }
+        Ok(self.engine.regions.view_mut(region.0.index()))
+    }
+
+    /// Writes a buffer at `offset` of a peer's region. It completes once the bytes are there. With
+    /// [`Options::data`], the peer gets a completion too.
+    #[inline]
+    pub fn write(
+        &mut self,
+        endpoint: Endpoint,
+        peer: Peer,
+        (region, offset): (&RemoteRegion, u64),
+        buffer: impl Into<Buffer>,
+        options: Options,
+    ) -> Result<Operation, Refused> {
+        let buffer = buffer.into();
+        let (engine, device, endpoint) = or_refuse!(self.posting(endpoint), buffer);
+        engine.post_access(
+            device,
+            Kind::Write,
+            Target { endpoint, peer, region, offset },
+            buffer,
+            &[],
+            &options,
+        )
+    }
+
+    /// Writes a copy of `bytes`, up to the limit on inject bytes. Only failure brings a completion.
+    #[inline]
+    pub fn inject_write(
+        &mut self,
+        endpoint: Endpoint,
+        peer: Peer,
+        (region, offset): (&RemoteRegion, u64),
+        bytes: &[u8],
+        options: Options,
+    ) -> Result<(), Error> {
+        let (engine, device, endpoint) = self.posting(endpoint)?;
+        let target = Target { endpoint, peer, region, offset };
+        Ok(engine
+            .post_access(device, Kind::Write, target, Buffer::empty(), &[bytes], &options.quiet())
+            .map(drop)?)
+    }
+
+    /// Fills a buffer from `offset` of a peer's region.
+    #[inline]
+    pub fn read(
+        &mut self,
+        endpoint: Endpoint,
+        peer: Peer,
+        (region, offset): (&RemoteRegion, u64),
+        buffer: impl Into<Buffer>,
+        options: Options,
+    ) -> Result<Operation, Refused> {
+        let buffer = buffer.into();
+        let (engine, device, endpoint) = or_refuse!(self.posting(endpoint), buffer);
+        engine.post_access(
+            device,
+            Kind::Read,
+            Target { endpoint, peer, region, offset },
+            buffer,
+            &[],
+            &options,
+        )
+    }
+
+    /// Applies an atomic at `offset` of a peer's region. Atomics to one peer apply in the order
+    /// posted. Fetched values go into `results`, which may be [empty](Buffer::empty) if they fit
+    /// the completion's 8 bytes of [`data`](crate::Completion::data).
+    #[inline]
+    pub fn atomic(
+        &mut self,
+        endpoint: Endpoint,
+        peer: Peer,
+        (region, offset): (&RemoteRegion, u64),
+        atomic: Atomic<'_>,
+        results: impl Into<Buffer>,
+        options: Options,
+    ) -> Result<Operation, Refused> {
+        let buffer = results.into();
+        let (engine, device, endpoint) = or_refuse!(self.posting(endpoint), buffer);
+        engine.post_atomic(
+            device,
+            Target { endpoint, peer, region, offset },
+            atomic,
+            buffer,
+            &options,
+        )
+    }
+}

@@ -1,0 +1,92 @@
+//! The report of a finished operation.
+
+use cambric_hal::Error;
+
+use super::{Op, OpFlags};
+use crate::handles::{Operation, Peer};
+use crate::memory::Buffer;
+use crate::storage::{Handle, List};
+
+/// What finished.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Kind {
+    /// A send.
+    Send,
+    /// A receive, or one message in a multi-receive buffer.
+    Receive,
+    /// A write to a peer.
+    Write,
+    /// A read from a peer.
+    Read,
+    /// An atomic that fetches nothing.
+    Atomic,
+    /// An atomic that fetches or compares.
+    Fetch,
+    /// A peer's write that carried immediate data. It has no context and no buffer.
+    Immediate,
+    /// A multi-receive buffer is released, after every message in it has completed.
+    MultiReceive,
+    /// A deferred change to a counter. It brings no completion.
+    Count,
+}
+
+/// The end of an operation: there is exactly one for each that was accepted.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Completion {
+    /// Whether it worked.
+    pub result: Result<(), Error>,
+    /// What it was.
+    pub kind: Kind,
+    /// The context that it was posted with.
+    pub context: u64,
+    /// The handle that its post returned. For a message in a multi-receive buffer, the buffer's.
+    pub operation: Operation,
+    /// The peer, unless it is a receive from anyone that matched nothing. A sender that was never
+    /// inserted has a handle too, which can be answered, looked up and inserted.
+    pub peer: Option<Peer>,
+    /// The bytes sent, stored or accessed. After an error other than truncation, 0.
+    pub len: usize,
+    /// Where a message in a multi-receive buffer starts.
+    pub offset: Option<usize>,
+    /// The message's tag.
+    pub tag: Option<u64>,
+    /// The immediate data. After an atomic that fetches, the first 8 bytes fetched.
+    pub data: Option<u64>,
+    /// The buffer that was posted, at the length that it was posted with.
+    pub buffer: Buffer,
+}
+
+impl Completion {
+    /// The bytes that were received or read.
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        self.buffer.get(..self.len).unwrap_or_default()
+    }
+
+    /// Empties a finished record.
+    #[inline(always)]
+    pub(crate) fn take(operation: Operation, op: &mut Op) -> Self {
+        let is_piece = op.has(OpFlags::PIECE);
+        Self {
+            result: op.error.take().map_or(Ok(()), Err),
+            kind: op.kind,
+            context: op.context,
+            operation: if is_piece { op.parent } else { operation },
+            peer: Some(op.peer).filter(|peer| peer.0 != Handle::NONE),
+            len: op.len as usize,
+            offset: is_piece.then_some(op.offset),
+            tag: op.tag(),
+            data: op.data(),
+            buffer: op.buffer.take(),
+        }
+    }
+}
+
+/// A completion queue: the finished operations themselves, so it cannot overrun.
+#[derive(Debug, Default)]
+pub(crate) struct QueueState {
+    pub(crate) finished: List,
+    pub(crate) bindings: u32,
+}

@@ -1,0 +1,356 @@
+//! The record that an operation lives in, from its post until its completion is taken.
+
+use cambric_hal::{Access, Error, Incarnation, Instant, MemorySource};
+
+use super::{Kind, Usage};
+use crate::handles::{Operation, Peer};
+use crate::limits::Limits;
+use crate::memory::{Buffer, DeviceKey};
+use crate::storage::{Handle, Link, Linked, Slab};
+use crate::wire::{AtomicRequest, Iovs, Protocol, Receipt};
+
+bitflags::bitflags! {
+    /// An operation's options and state. They also say which of its fields are in use.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub(crate) struct OpFlags: u32 {
+        const DATA = 1;
+        const TAGGED = 1 << 1;
+        const MORE = 1 << 2;
+        const QUIET = 1 << 3;
+        const FENCE = 1 << 4;
+        const TRANSMIT = 1 << 5;
+        const DELIVERY = 1 << 6;
+        const COMMIT = 1 << 7;
+        const DEADLINE = 1 << 8;
+        const DEFERRED = 1 << 9;
+        /// Not even an error brings a completion.
+        const SILENT = 1 << 10;
+        /// It has an entry in the index of posted receives.
+        const INDEXED = 1 << 11;
+        /// A posted receive whose mask found no room in that index.
+        const UNINDEXABLE = 1 << 12;
+        /// A receive that needs more than a copy and a completion.
+        const INTRICATE = 1 << 13;
+        /// Its bytes are a copy, in the staging pool.
+        const STAGED = 1 << 14;
+        /// It receives into part of a multi-receive buffer.
+        const PIECE = 1 << 15;
+        /// `exchange` is in use.
+        const ATTACHED = 1 << 16;
+        /// Packets can find it by `exchange.name`.
+        const NAMED = 1 << 17;
+        /// The peer knows of it.
+        const STARTED = 1 << 18;
+        /// It takes one of the accesses that the peer allows.
+        const IN_WINDOW = 1 << 19;
+        /// A counter update that sets rather than adds.
+        const SETS = 1 << 20;
+        /// Its bytes are a copy, in the record.
+        const INLINE = 1 << 21;
+
+        const LEVELS = Self::TRANSMIT.bits() | Self::DELIVERY.bits() | Self::COMMIT.bits();
+    }
+}
+
+/// The pool that an operation is charged to. They are separate so that none starves another.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Quota {
+    #[default]
+    Sends,
+    Receives,
+    Pieces,
+    Responses,
+}
+
+/// A session's lists of operations.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Lane {
+    /// Behind a fence.
+    Fenced,
+    /// Sends whose requests have not all gone, in order.
+    Messages,
+    /// Writes, reads and atomics whose request has not gone, in order.
+    Accesses,
+    /// With bytes to move, taking turns.
+    Bulk,
+    /// Waiting for the peer or the device.
+    Waiting,
+}
+
+impl Lane {
+    pub(crate) const ALL: [Self; 5] =
+        [Self::Waiting, Self::Bulk, Self::Messages, Self::Accesses, Self::Fenced];
+}
+
+/// Which list an operation is on.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Place {
+    #[default]
+    Nowhere,
+    /// On its counter, until that reaches the threshold.
+    Deferred,
+    /// On the domain's list of those ready to start.
+    Due,
+    Posted,
+    Lane(Lane),
+    /// Over, and on its endpoint's list of those that need a word with the device.
+    Releasing,
+    /// Over, and on no list: a device or a piece still uses its buffer.
+    Held,
+    Finished,
+}
+
+/// What an operation in the bulk lane does next.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Step {
+    /// Send data packets.
+    #[default]
+    Data,
+    /// Send the first packet in answer to a read.
+    Respond,
+    /// Repeat the request of a message that the peer declined to read.
+    Resume,
+    /// Have the device move the bytes.
+    Transfer,
+}
+
+/// What keeps an operation's memory registered with the device.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Pin {
+    #[default]
+    None,
+    /// Registering failed, so the bytes are copied.
+    Failed,
+    Own {
+        key: u64,
+    },
+    Cached {
+        key: u64,
+        entry: u32,
+    },
+    Region {
+        key: u64,
+        region: u32,
+    },
+}
+
+/// The state of an operation that takes more than one step with a peer.
+#[derive(Debug, Default)]
+pub(crate) struct Exchange {
+    pub(crate) session: u32,
+    pub(crate) name: u32,
+    /// The peer's name for its half, once that is known.
+    pub(crate) peer_name: Option<u32>,
+    pub(crate) message_id: u32,
+    pub(crate) protocol: Protocol,
+    pub(crate) step: Step,
+    /// For a sender, the answer still awaited. For a receiver, the one owed.
+    pub(crate) receipt: Receipt,
+    /// How many tokens the device holds.
+    pub(crate) holds: u32,
+    pub(crate) pin: Pin,
+    /// Bytes sent or handed to the device.
+    pub(crate) sent: u64,
+    pub(crate) received: u64,
+    /// How far the receiving side has said that it is clear to send.
+    pub(crate) granted: u64,
+    /// Bytes, from the start, that come without being asked for.
+    pub(crate) unasked: u64,
+}
+
+#[derive(Debug)]
+pub(crate) struct Op {
+    pub(crate) link: Link,
+    pub(crate) place: Place,
+    pub(crate) kind: Kind,
+    pub(crate) quota: Quota,
+    pub(crate) flags: OpFlags,
+    pub(crate) endpoint: u32,
+    /// For a posted receive, the source asked for, if any.
+    pub(crate) peer: Peer,
+    pub(crate) context: u64,
+    pub(crate) tag: u64,
+    pub(crate) ignore: u64,
+    pub(crate) data: u64,
+    /// The whole length of the message or access. In a multi-receive, the bytes given out.
+    pub(crate) len: u64,
+    pub(crate) buffer: Buffer,
+    /// `None` whenever the record is free.
+    pub(crate) error: Option<Error>,
+
+    /// While deferred, the threshold. While indexed, its age among posted receives.
+    pub(crate) order: u64,
+    pub(crate) counter: u32,
+    pub(crate) deadline: Instant,
+    deadline_link: Link,
+    /// How many bytes were copied, and where to.
+    pub(crate) copied: u32,
+    pub(crate) staged: u32,
+    pub(crate) inline: [u8; Self::INLINE],
+    /// A piece's multi-receive, and where in that buffer it starts. In a multi-receive,
+    /// `offset` is the least free space worth keeping.
+    pub(crate) parent: Operation,
+    pub(crate) offset: usize,
+    /// How many bytes a piece may store.
+    pub(crate) room: usize,
+    pub(crate) exchange: Exchange,
+    /// The ranges that it reads from the peer or that it serves here.
+    pub(crate) remote: Iovs,
+    /// How the device reaches the peer's range or, in a send, how the peer's reaches ours.
+    pub(crate) device: Option<DeviceKey>,
+    pub(crate) incarnation: Option<Incarnation>,
+    pub(crate) rights: Access,
+    pub(crate) atomic: AtomicRequest,
+}
+
+impl Default for Op {
+    fn default() -> Self {
+        Self {
+            link: Link::default(),
+            place: Place::Nowhere,
+            kind: Kind::Send,
+            quota: Quota::Sends,
+            flags: OpFlags::empty(),
+            endpoint: 0,
+            peer: Peer(Handle::NONE),
+            context: 0,
+            tag: 0,
+            ignore: 0,
+            data: 0,
+            len: 0,
+            buffer: Buffer::empty(),
+            error: None,
+            order: 0,
+            counter: 0,
+            deadline: Instant::NEVER,
+            deadline_link: Link::default(),
+            copied: 0,
+            staged: 0,
+            inline: [0; Self::INLINE],
+            parent: Operation(Handle::NONE),
+            offset: 0,
+            room: 0,
+            exchange: Exchange::default(),
+            remote: Iovs::default(),
+            device: None,
+            incarnation: None,
+            rights: Access::empty(),
+            atomic: AtomicRequest::default(),
+        }
+    }
+}
+
+impl Op {
+    pub(crate) const INLINE: usize = 32;
+
+    #[inline]
+    pub(crate) fn has(&self, flags: OpFlags) -> bool {
+        self.flags.intersects(flags)
+    }
+
+    #[inline]
+    pub(crate) fn tag(&self) -> Option<u64> {
+        self.has(OpFlags::TAGGED).then_some(self.tag)
+    }
+
+    #[inline]
+    pub(crate) fn data(&self) -> Option<u64> {
+        self.has(OpFlags::DATA).then_some(self.data)
+    }
+
+    #[inline]
+    pub(crate) fn set_data(&mut self, data: Option<u64>) {
+        if let Some(data) = data {
+            self.data = data;
+            self.flags.insert(OpFlags::DATA);
+        }
+    }
+}
+
+impl Linked for Op {
+    #[inline]
+    fn link(&mut self) -> &mut Link {
+        &mut self.link
+    }
+}
+
+/// Tags the list of operations in deadline order.
+pub(crate) struct ByDeadline;
+
+impl Linked<ByDeadline> for Op {
+    fn link(&mut self) -> &mut Link {
+        &mut self.deadline_link
+    }
+}
+
+/// The operation records, and how many each pool has left.
+pub(crate) struct Ops {
+    pub(crate) slab: Slab<Op>,
+    free: [u32; 4],
+    least_free: [u32; 4],
+    limits: [u32; 4],
+}
+
+impl Ops {
+    pub(crate) fn new(source: &'static dyn MemorySource, limits: &Limits) -> Result<Self, Error> {
+        let slab = Slab::new(source, limits.operations())?;
+        let limits = [limits.sends, limits.receives, limits.pieces, limits.responses];
+        Ok(Self { slab, free: limits, least_free: limits, limits })
+    }
+
+    #[inline]
+    pub(crate) fn has_room(&self, quota: Quota) -> bool {
+        self.free[quota as usize] != 0
+    }
+
+    /// Takes a record. Only its flags say which of the other fields mean anything.
+    #[inline(always)]
+    pub(crate) fn acquire(
+        &mut self,
+        quota: Quota,
+        kind: Kind,
+        flags: OpFlags,
+    ) -> Option<(Operation, &mut Op)> {
+        let (free, least_free) =
+            (&mut self.free[quota as usize], &mut self.least_free[quota as usize]);
+        if *free == *least_free {
+            *least_free = free.checked_sub(1)?;
+        }
+        *free -= 1;
+        let (handle, op) = self.slab.acquire()?;
+        (op.place, op.kind, op.quota, op.flags) = (Place::Nowhere, kind, quota, flags);
+        Some((Operation(handle), op))
+    }
+
+    #[inline(always)]
+    pub(crate) fn release(&mut self, index: u32) -> &mut Op {
+        let op = self.slab.release(index);
+        self.free[op.quota as usize] += 1;
+        op
+    }
+
+    pub(crate) fn usage(&self, quota: Quota) -> Usage {
+        let limit = self.limits[quota as usize];
+        Usage::new(
+            limit - self.free[quota as usize],
+            limit - self.least_free[quota as usize],
+            limit,
+        )
+    }
+}
+
+impl core::ops::Index<u32> for Ops {
+    type Output = Op;
+
+    #[inline]
+    fn index(&self, index: u32) -> &Op {
+        &self.slab[index]
+    }
+}
+
+impl core::ops::IndexMut<u32> for Ops {
+    #[inline]
+    fn index_mut(&mut self, index: u32) -> &mut Op {
+        &mut self.slab[index]
+    }
+}

@@ -1,0 +1,156 @@
+//! The capacities that bound a domain's memory.
+
+use cambric_hal::Error;
+
+/// How much a domain may hold. Its tables are reserved at these sizes and touched as they fill.
+///
+/// Start from [`DEFAULT`](Self::DEFAULT) or [`SMALL`](Self::SMALL) and change fields.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Limits {
+    /// Endpoints. It is also the limit on address vectors and on event queues.
+    pub endpoints: u32,
+    /// Completion queues. It is also the limit on counters.
+    pub queues: u32,
+    /// Addresses inserted in all address vectors together.
+    pub addresses: u32,
+    /// Peers being talked to at once, by all endpoints. Idle ones make room for new ones.
+    pub peers: u32,
+    /// Sends, writes, reads and atomics that are posted or whose completion is not yet taken.
+    pub sends: u32,
+    /// Receives that are posted or whose completion is not yet taken.
+    pub receives: u32,
+    /// Completions, not yet taken, of multi-receive pieces and of peers' immediates.
+    pub pieces: u32,
+    /// Peers' reads and long writes being served. Further ones are told to ask again.
+    pub responses: u32,
+    /// Writes, reads and atomics that one peer may have under way here.
+    pub accesses_per_peer: u32,
+    /// Messages held because they are unexpected or out of order. Each peer can always have one.
+    pub unexpected_messages: u32,
+    /// Payload bytes held for them, in units of 512. Up to 32 bytes a message are free.
+    pub unexpected_bytes: usize,
+    /// The longest message that a peer may send before its receive is posted.
+    pub eager_bytes: u32,
+    /// The longest inject. It also bounds an atomic's operands and compare values together.
+    pub inject_bytes: u32,
+    /// Injects and atomics that are held because they could not leave at once.
+    pub injects: u32,
+    /// Bytes held for long atomics' results, out-of-order atomics and connection data.
+    pub scratch_bytes: usize,
+    /// Regions and windows.
+    pub regions: u32,
+    /// Events not yet taken, in all event queues.
+    pub events: u32,
+    /// Device registrations that each endpoint keeps for reuse.
+    pub cached_registrations: u32,
+    /// The bytes that those registrations may cover.
+    pub cached_bytes: usize,
+}
+
+impl Limits {
+    /// For a system that commits pages lazily: generous, and costing only what is used.
+    pub const DEFAULT: Self = Self {
+        endpoints: 1024,
+        queues: 4096,
+        addresses: 1 << 20,
+        peers: 16_384,
+        sends: 65_536,
+        receives: 65_536,
+        pieces: 16_384,
+        responses: 16_384,
+        accesses_per_peer: 64,
+        unexpected_messages: 1_250_000,
+        unexpected_bytes: 640 << 20,
+        eager_bytes: 64 << 10,
+        inject_bytes: 4096,
+        injects: 4096,
+        scratch_bytes: 16 << 20,
+        regions: 1 << 18,
+        events: 32_768,
+        cached_registrations: 1024,
+        cached_bytes: 1 << 30,
+    };
+
+    /// For a microcontroller: one endpoint and four peers.
+    pub const SMALL: Self = Self {
+        endpoints: 1,
+        queues: 2,
+        addresses: 4,
+        peers: 4,
+        sends: 8,
+        receives: 8,
+        pieces: 2,
+        responses: 4,
+        accesses_per_peer: 2,
+        unexpected_messages: 8,
+        unexpected_bytes: 2048,
+        eager_bytes: 1024,
+        inject_bytes: 128,
+        injects: 4,
+        scratch_bytes: 512,
+        regions: 4,
+        events: 2,
+        cached_registrations: 0,
+        cached_bytes: 0,
+    };
+
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        let needed = [
+            (self.endpoints, "the limit on endpoints must be at least 1"),
+            (self.queues, "the limit on queues must be at least 1"),
+            (self.peers, "the limit on peers must be at least 1"),
+            (self.sends, "the limit on sends must be at least 1"),
+            (self.receives, "the limit on receives must be at least 1"),
+            (self.pieces, "the limit on pieces must be at least 1"),
+            (self.responses, "the limit on responses must be at least 1"),
+            (self.accesses_per_peer, "the limit on accesses per peer must be at least 1"),
+            (self.inject_bytes, "the limit on inject bytes must be at least 1"),
+            (self.injects, "the limit on injects must be at least 1"),
+        ];
+        if let Some((_, complaint)) = needed.iter().find(|(limit, _)| *limit == 0) {
+            return Err(Error::Invalid(complaint));
+        }
+        let tables = [self.operations(), self.arrivals(), self.notes(), self.contacts()];
+        if tables.iter().any(|&records| records > 1 << 30) {
+            return Err(Error::Invalid("the limits add up to a table of more than 2^30 records"));
+        }
+        Ok(())
+    }
+
+    pub(crate) const fn operations(&self) -> u32 {
+        let posted = self.sends.saturating_add(self.receives);
+        posted.saturating_add(self.pieces).saturating_add(self.responses)
+    }
+
+    /// Accesses that all peers together may have under way here.
+    pub(crate) const fn accesses(&self) -> u32 {
+        self.peers.saturating_mul(self.accesses_per_peer)
+    }
+
+    pub(crate) const fn arrivals(&self) -> u32 {
+        self.unexpected_messages.saturating_add(self.peers).saturating_add(self.accesses())
+    }
+
+    /// An answer for each access and each message credit, a last word for each operation, and a
+    /// few greetings for each peer.
+    pub(crate) const fn notes(&self) -> u32 {
+        let words = self.operations().saturating_add(self.peers.saturating_mul(3));
+        self.arrivals().saturating_add(words)
+    }
+
+    /// Senders remembered without having been inserted: those here now, and as many again.
+    pub(crate) const fn strangers(&self) -> u32 {
+        self.peers.saturating_mul(2)
+    }
+
+    pub(crate) const fn contacts(&self) -> u32 {
+        self.addresses.saturating_add(self.strangers())
+    }
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self::DEFAULT
+    }
+}

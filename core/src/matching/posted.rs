@@ -1,0 +1,124 @@
+//! Receives that wait for a message.
+
+use core::iter;
+
+use cambric_hal::{Error, MemorySource};
+
+use super::{FRONT, Mask, Match};
+use crate::events::{Op, OpFlags};
+use crate::handles::Peer;
+use crate::storage::{HashIndex, List, Slab};
+
+/// How many distinct masks are matched in constant time. More are matched by a scan.
+const MASKS: usize = 8;
+
+/// The index that a domain's posted queues share.
+pub(crate) struct PostedIndex {
+    by_match: HashIndex,
+    next_order: u64,
+}
+
+impl PostedIndex {
+    pub(crate) fn new(source: &'static dyn MemorySource, operations: u32) -> Result<Self, Error> {
+        Ok(Self { by_match: HashIndex::new(source, operations)?, next_order: 0 })
+    }
+}
+
+/// One endpoint's tagged or untagged receives. Those that are indexed come first.
+#[derive(Debug, Default)]
+pub(crate) struct Posted {
+    pub(crate) list: List,
+    /// Differs between queues.
+    pub(crate) seed: u64,
+    /// Each mask in the index, and how many receives have it.
+    masks: heapless::Vec<(Mask, u32), MASKS>,
+    unindexable: u32,
+}
+
+impl Posted {
+    pub(crate) fn iter<'a>(&self, ops: &'a Slab<Op>) -> impl Iterator<Item = u32> + use<'a> {
+        iter::successors(self.list.front(), |&index| ops[index].link.next())
+    }
+
+    /// The oldest receive that accepts a message.
+    pub(crate) fn find(
+        &mut self,
+        ops: &mut Slab<Op>,
+        index: &mut PostedIndex,
+        (tag, source): (u64, Peer),
+        comparisons: &mut u64,
+    ) -> Option<u32> {
+        let mut accepts = |ops: &Slab<Op>, op: u32| {
+            *comparisons += 1;
+            Match::of(&ops[op]).accepts(tag, source)
+        };
+        let mut next = self.list.front();
+        for _ in 0..FRONT {
+            if accepts(ops, next?) {
+                return next;
+            }
+            next = ops[next?].link.next();
+        }
+        self.index_the_rest(ops, index);
+        if self.unindexable > 0 {
+            return self.iter(ops).find(|&op| accepts(ops, op));
+        }
+        let oldest_by_mask = self.masks.iter().filter_map(|(mask, _)| {
+            let mut candidates = index.by_match.candidates(mask.hash(self.seed, tag, source));
+            candidates.find(|&op| self.holds(&ops[op], ops) && accepts(ops, op))
+        });
+        oldest_by_mask.min_by_key(|&op| ops[op].order)
+    }
+
+    /// Tells this queue's receives from others' that share their hash.
+    fn holds(&self, op: &Op, ops: &Slab<Op>) -> bool {
+        self.list.front().is_some_and(|first| {
+            op.endpoint == ops[first].endpoint
+                && op.has(OpFlags::TAGGED) == ops[first].has(OpFlags::TAGGED)
+        })
+    }
+
+    fn index_the_rest(&mut self, ops: &mut Slab<Op>, index: &mut PostedIndex) {
+        let newest_first = iter::successors(self.list.back(), |&op| ops[op].link.previous());
+        let mut next = newest_first
+            .take_while(|&op| !ops[op].has(OpFlags::INDEXED | OpFlags::UNINDEXABLE))
+            .last();
+        while let Some(at) = next {
+            let op = &mut ops[at];
+            let mask = Match::of(op).mask();
+            if self.count_mask(mask) {
+                index.by_match.insert(mask.hash(self.seed, op.tag, op.peer), at);
+                index.next_order += 1;
+                op.order = index.next_order;
+                op.flags.insert(OpFlags::INDEXED);
+            } else {
+                self.unindexable += 1;
+                op.flags.insert(OpFlags::UNINDEXABLE);
+            }
+            next = op.link.next();
+        }
+    }
+
+    fn count_mask(&mut self, mask: Mask) -> bool {
+        match self.masks.iter_mut().find(|(known, _)| *known == mask) {
+            Some((_, count)) => *count += 1,
+            None => return self.masks.push((mask, 1)).is_ok(),
+        }
+        true
+    }
+
+    pub(crate) fn remove(&mut self, ops: &mut Slab<Op>, index: &mut PostedIndex, at: u32) {
+        self.list.unlink(ops, at);
+        let op = &mut ops[at];
+        if op.has(OpFlags::INDEXED) {
+            index.by_match.remove(at);
+            let mask = Match::of(op).mask();
+            self.masks.retain_mut(|(known, count)| {
+                *count -= u32::from(*known == mask);
+                *count > 0
+            });
+        }
+        self.unindexable -= u32::from(op.has(OpFlags::UNINDEXABLE));
+        op.flags.remove(OpFlags::INDEXED | OpFlags::UNINDEXABLE);
+    }
+}

@@ -1,0 +1,162 @@
+//! Keeps payloads that have nowhere to go yet: small ones in place, others in chains of chunks.
+
+use core::iter;
+
+use cambric_hal::{Error, MemorySource, View, ViewMut};
+
+use crate::events::Usage;
+use crate::storage::{Queue, QueueLink, Queued, Slab};
+
+const INLINE: usize = 32;
+const CHUNK: usize = 512;
+
+/// How many chunks a payload takes. Credit is counted in these, so it is part of the protocol.
+#[inline]
+pub(crate) const fn chunks_for(len: u64) -> u32 {
+    match len.div_ceil(CHUNK as u64) {
+        _ if len <= INLINE as u64 => 0,
+        chunks if chunks > u32::MAX as u64 => u32::MAX,
+        chunks => chunks as u32,
+    }
+}
+
+struct Chunk {
+    link: QueueLink,
+    bytes: [u8; CHUNK],
+}
+
+impl Default for Chunk {
+    fn default() -> Self {
+        Self { link: QueueLink::default(), bytes: [0; CHUNK] }
+    }
+}
+
+impl Queued for Chunk {
+    fn queue_link(&mut self) -> &mut QueueLink {
+        &mut self.link
+    }
+}
+
+/// Room for one payload. It must go back to its [`Store`].
+#[derive(Debug, Default)]
+pub(crate) struct Stored {
+    inline: [u8; INLINE],
+    chain: Queue,
+}
+
+pub(crate) struct Store {
+    chunks: Slab<Chunk>,
+    in_use: u32,
+}
+
+impl Store {
+    /// How many chunks a store of this size has.
+    pub(crate) const fn capacity_for(bytes: usize) -> u32 {
+        if bytes / CHUNK > 1 << 30 { 1 << 30 } else { (bytes / CHUNK) as u32 }
+    }
+
+    pub(crate) const fn footprint(bytes: usize) -> usize {
+        Slab::<Chunk>::footprint(Self::capacity_for(bytes))
+    }
+
+    pub(crate) fn new(source: &'static dyn MemorySource, bytes: usize) -> Result<Self, Error> {
+        Ok(Self { chunks: Slab::new(source, Self::capacity_for(bytes))?, in_use: 0 })
+    }
+
+    #[inline]
+    pub(crate) fn reserve(&mut self, len: u64) -> Option<Stored> {
+        let (count, mut stored) = (chunks_for(len), Stored::default());
+        if count > self.chunks.capacity() - self.in_use {
+            return None;
+        }
+        for _ in 0..count {
+            let (chunk, _) = self.chunks.acquire()?;
+            stored.chain.push_back(&mut self.chunks, chunk.index());
+        }
+        self.in_use += count;
+        Some(stored)
+    }
+
+    /// Frees the chunks, and returns how many there were.
+    #[inline]
+    pub(crate) fn release(&mut self, stored: &mut Stored) -> u32 {
+        let mut count = 0;
+        while let Some(chunk) = stored.chain.pop_front(&mut self.chunks) {
+            self.chunks.release(chunk);
+            count += 1;
+        }
+        self.in_use -= count;
+        count
+    }
+
+    /// Copies in as much of `bytes` as fits from `offset` on.
+    pub(crate) fn write(&mut self, stored: &mut Stored, offset: usize, mut bytes: View<'_>) {
+        if stored.chain.is_empty() {
+            ViewMut::from(&mut stored.inline[..]).skip(offset).copy_from(bytes);
+            return;
+        }
+        let (mut next, mut within) = (self.chain(stored).nth(offset / CHUNK), offset % CHUNK);
+        while let Some(index) = next.filter(|_| !bytes.is_empty()) {
+            let chunk = &mut self.chunks[index];
+            bytes = bytes.skip(bytes.copy_to(&mut chunk.bytes[within..]));
+            (next, within) = (chunk.link.next(), 0);
+        }
+    }
+
+    fn chain(&self, stored: &Stored) -> impl Iterator<Item = u32> + use<'_> {
+        iter::successors(stored.chain.front(), |&index| self.chunks[index].link.next())
+    }
+
+    /// The room from `offset` on, piece by piece. It may run past the payload's end.
+    pub(crate) fn views<'a>(
+        &'a self,
+        stored: &'a Stored,
+        offset: usize,
+    ) -> impl Iterator<Item = View<'a>> {
+        let inline = stored.chain.is_empty().then(|| View::from(&stored.inline[..]).skip(offset));
+        let mut within = offset % CHUNK;
+        let chunks = self.chain(stored).skip(offset / CHUNK).map(move |index| {
+            View::from(&self.chunks[index].bytes[core::mem::take(&mut within)..])
+        });
+        inline.into_iter().chain(chunks)
+    }
+
+    /// Fills `target` from `offset` on.
+    pub(crate) fn read(&self, stored: &Stored, offset: usize, target: &mut [u8]) {
+        let (mut views, mut filled) = (self.views(stored, offset), 0);
+        while let Some(view) = views.next().filter(|_| filled < target.len()) {
+            filled += view.copy_to(&mut target[filled..]);
+        }
+    }
+
+    pub(crate) fn usage(&self) -> Usage {
+        Usage::new(self.in_use, self.chunks.high_water(), self.chunks.capacity())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::vec;
+    use std::vec::Vec;
+
+    use cambric_hal_sim::Heap;
+
+    use super::*;
+
+    #[test]
+    fn pieces_written_in_any_order_read_back_whole() {
+        let mut store = Store::new(Heap::leak(), 4 * CHUNK).unwrap();
+        for len in [0, 1, INLINE, INLINE + 1, CHUNK, 3 * CHUNK + 7] {
+            let bytes: Vec<u8> = (0..len).map(|i| (i % 251) as u8).collect();
+            let mut stored = store.reserve(len as u64).unwrap();
+            store.write(&mut stored, len / 2, bytes[len / 2..].into());
+            store.write(&mut stored, 0, bytes[..len / 2].into());
+            let mut back = vec![0; len - len / 3];
+            store.read(&stored, len / 3, &mut back);
+            assert_eq!(back, bytes[len / 3..]);
+            assert_eq!(store.release(&mut stored), chunks_for(len as u64));
+        }
+        assert!(store.reserve(4 * CHUNK as u64 + 1).is_none());
+        assert_eq!(store.usage().in_use, 0);
+    }
+}

@@ -1,0 +1,422 @@
+//! Owned memory that an operation can keep for as long as a device needs it.
+#![allow(unsafe_code)]
+
+use core::ops::Deref;
+use core::ptr::{self, NonNull};
+use core::sync::atomic::AtomicU32;
+#[cfg(target_has_atomic = "64")]
+use core::sync::atomic::AtomicU64;
+use core::{fmt, mem, slice};
+
+use cambric_hal::{Error, View, ViewMut};
+
+bitflags::bitflags! {
+    /// What is true of the memory behind a [`Buffer`].
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct BufferTraits: u8 {
+        /// It may be written, so it can receive.
+        const WRITABLE = 1;
+        /// Others may change it at any time, so it is copied but never seen as a slice.
+        const ALIASED = 1 << 1;
+        /// Its pages are never freed, so a device registration of it may be kept.
+        const PERMANENT = 1 << 2;
+    }
+}
+
+/// A way of owning memory, shared by all buffers that own theirs that way.
+#[derive(Debug)]
+pub struct BufferClass {
+    traits: BufferTraits,
+    /// The buffer points at other buffers, not at bytes.
+    is_list: bool,
+    /// One test for the receive path: writable, and not a list.
+    is_flat_and_writable: bool,
+    release: Option<unsafe fn(start: NonNull<u8>, capacity: usize, owner: usize)>,
+}
+
+impl BufferClass {
+    /// A class whose buffers, when dropped, call `release` with what they were made from.
+    pub const fn new(
+        traits: BufferTraits,
+        release: Option<unsafe fn(NonNull<u8>, usize, usize)>,
+    ) -> Self {
+        let is_flat_and_writable = traits.contains(BufferTraits::WRITABLE);
+        Self { traits, is_list: false, is_flat_and_writable, release }
+    }
+
+    /// For a list, `owner` is the number of parts.
+    pub(super) const fn list(release: Option<unsafe fn(NonNull<u8>, usize, usize)>) -> Self {
+        let traits = BufferTraits::ALIASED;
+        Self { traits, is_list: true, is_flat_and_writable: false, release }
+    }
+}
+
+const STATIC_MUT: BufferTraits = BufferTraits::WRITABLE.union(BufferTraits::PERMANENT);
+static STATIC_BYTES: BufferClass = BufferClass::new(BufferTraits::PERMANENT, None);
+static STATIC_MUT_BYTES: BufferClass = BufferClass::new(STATIC_MUT, None);
+static STATIC_ATOMICS: BufferClass =
+    BufferClass::new(STATIC_MUT.union(BufferTraits::ALIASED), None);
+static STATIC_LIST: BufferClass = BufferClass::list(None);
+
+/// Bytes that an operation owns from its post to its completion.
+///
+/// Posting moves the buffer in and the completion hands it back, so safe code cannot touch memory
+/// that a device is using, and forgetting anything only leaks. Make one with `into()`:
+///
+/// | From | Receives | Use |
+/// |---|---|---|
+/// | `&'static mut [u8]`, `Vec<u8>`, `Box<[u8]>` | yes | most things |
+/// | `&'static [u8]`, `&'static str`, `Arc<[u8]>` | no | many sends from the same bytes |
+/// | `&'static [AtomicU32]`, `Arc<[AtomicU64]>`, ... | yes | a region that you keep using, or that serves several domains |
+/// | `&'static mut [Buffer]`, `Vec<Buffer>` | if all parts do | scatter and gather |
+///
+/// It dereferences to its bytes, except that a list or aliased memory shows none: use
+/// [`parts`](Self::parts) or [`copy_to`](Self::copy_to) for those.
+pub struct Buffer {
+    start: NonNull<u8>,
+    len: usize,
+    capacity: usize,
+    owner: usize,
+    class: &'static BufferClass,
+}
+
+// SAFETY: every constructor requires memory, and an owner, that any thread may use and release.
+unsafe impl Send for Buffer {}
+// SAFETY: a shared buffer only reads.
+unsafe impl Sync for Buffer {}
+
+impl Buffer {
+    /// No bytes.
+    #[inline]
+    pub const fn empty() -> Self {
+        Self { start: NonNull::dangling(), len: 0, capacity: 0, owner: 0, class: &STATIC_MUT_BYTES }
+    }
+
+    /// Wraps raw memory.
+    ///
+    /// # Safety
+    /// Until the buffer is dropped, the `len` bytes at `start` are initialised, are as `class`
+    /// describes, and may be used from any thread. Unless they are `ALIASED`, nothing else writes
+    /// them, and if they are `WRITABLE` nothing else reads them. `class`'s release function may
+    /// then be called once, on any thread, with `start`, `len` and `owner`.
+    #[inline]
+    pub unsafe fn from_raw(
+        start: NonNull<u8>,
+        len: usize,
+        owner: usize,
+        class: &'static BufferClass,
+    ) -> Self {
+        Self { start, len, capacity: len, owner, class }
+    }
+
+    /// Makes a list of `parts`, leaving out any that is itself a list.
+    ///
+    /// # Safety
+    /// The buffer owns `parts` until `class`, which is a list class, releases them.
+    pub(super) unsafe fn from_parts(parts: NonNull<[Self]>, class: &'static BufferClass) -> Self {
+        let mut list = Self { start: parts.cast(), len: 0, capacity: 0, owner: parts.len(), class };
+        list.capacity =
+            list.flat_parts().fold(0, |total: usize, part| total.saturating_add(part.len));
+        list.len = list.capacity;
+        list
+    }
+
+    /// What the buffer was made from, if it is of `class`. The memory is then the caller's.
+    #[cfg(feature = "alloc")]
+    pub(super) fn into_raw(self, class: &BufferClass) -> Result<(NonNull<u8>, usize, usize), Self> {
+        if !ptr::eq(self.class, class) {
+            return Err(self);
+        }
+        let buffer = mem::ManuallyDrop::new(self);
+        Ok((buffer.start, buffer.len, buffer.owner))
+    }
+
+    /// How many bytes an operation sends, or has room to receive.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether the length is zero.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The length that it was made with.
+    #[inline]
+    pub fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    /// Uses only the first `len` bytes, or all of them if `len` is past the capacity.
+    #[inline]
+    #[must_use]
+    pub fn with_len(mut self, len: usize) -> Self {
+        self.len = len.min(self.capacity);
+        self
+    }
+
+    /// The bytes, unless they are read-only, aliased or a list.
+    #[inline]
+    pub fn as_mut_slice(&mut self) -> Option<&mut [u8]> {
+        let traits = self.class.traits & (BufferTraits::WRITABLE | BufferTraits::ALIASED);
+        // SAFETY: writable bytes that are not aliased belong to this buffer alone.
+        (traits == BufferTraits::WRITABLE)
+            .then(|| unsafe { slice::from_raw_parts_mut(self.start.as_ptr(), self.len) })
+    }
+
+    /// The parts of a list. Any other buffer is its own only part.
+    pub fn parts(&self) -> &[Self] {
+        if !self.class.is_list {
+            return slice::from_ref(self);
+        }
+        // SAFETY: a list points at `owner` buffers that it owns.
+        unsafe { slice::from_raw_parts(self.start.cast().as_ptr(), self.owner) }
+    }
+
+    /// Copies bytes from `offset` on into `target`, and returns how many there were.
+    pub fn copy_to(&self, offset: usize, target: &mut [u8]) -> usize {
+        let mut copied = 0;
+        loop {
+            match self.view(offset.saturating_add(copied)).copy_to(&mut target[copied..]) {
+                0 => return copied,
+                count => copied += count,
+            }
+        }
+    }
+
+    fn flat_parts(&self) -> impl Iterator<Item = &Self> {
+        self.parts().iter().filter(|part| !part.class.is_list)
+    }
+
+    /// Refuses a buffer that an operation could not use in full.
+    #[inline]
+    pub(crate) fn check(&self, to_write: bool) -> Result<(), Error> {
+        if self.class.is_flat_and_writable || !(to_write || self.class.is_list) {
+            return Ok(());
+        }
+        self.parts().iter().try_for_each(|part| match part.class {
+            BufferClass { is_list: true, .. } => {
+                Err(Error::Invalid("a list of buffers holds a list"))
+            }
+            BufferClass { is_flat_and_writable: false, .. } if to_write => {
+                Err(Error::Invalid("the buffer is read-only"))
+            }
+            _ => Ok(()),
+        })
+    }
+
+    #[inline]
+    pub(crate) fn traits(&self) -> BufferTraits {
+        self.class.traits
+    }
+
+    #[inline]
+    pub(crate) fn is_list(&self) -> bool {
+        self.class.is_list
+    }
+
+    #[inline]
+    pub(crate) fn is_flat_and_writable(&self) -> bool {
+        self.class.is_flat_and_writable
+    }
+
+    /// The bytes from `offset` to the end of the part that holds it.
+    #[inline]
+    pub(crate) fn view(&self, offset: usize) -> View<'_> {
+        if self.class.is_list {
+            return self.part_at(offset).map_or(View::EMPTY, |(_, view)| view);
+        }
+        // SAFETY: the buffer's bytes are initialised and outlive the borrow.
+        unsafe { View::from_raw(self.start, self.len) }.skip(offset)
+    }
+
+    /// As [`view`](Self::view), but empty where the bytes are read-only.
+    #[inline]
+    pub(crate) fn view_mut(&mut self, offset: usize) -> ViewMut<'_> {
+        let view = match self.class {
+            BufferClass { is_flat_and_writable: true, .. } => self.view(offset),
+            _ => match self.part_at(offset) {
+                Some((part, view)) if part.class.is_flat_and_writable => view,
+                _ => View::EMPTY,
+            },
+        };
+        // SAFETY: the bytes are writable, and the unique borrow keeps any slice of them away.
+        unsafe { ViewMut::from_raw(view.start(), view.len()) }
+    }
+
+    #[cold]
+    fn part_at(&self, offset: usize) -> Option<(&Self, View<'_>)> {
+        let (left, mut within) = (self.len.checked_sub(offset)?, offset);
+        for part in self.flat_parts() {
+            if within < part.len {
+                return Some((part, part.view(within).take(left)));
+            }
+            within -= part.len;
+        }
+        None
+    }
+
+    /// Stores `buffer` in a place that holds an empty one, without the check that a drop needs.
+    #[inline]
+    pub(crate) fn fill(&mut self, buffer: Self) {
+        debug_assert!(self.class.release.is_none());
+        mem::forget(mem::replace(self, buffer));
+    }
+
+    /// Moves the buffer out, leaving an empty one.
+    #[inline]
+    pub(crate) fn take(&mut self) -> Self {
+        let taken = Self { ..*self };
+        (self.len, self.capacity, self.class) = (0, 0, &STATIC_MUT_BYTES);
+        taken
+    }
+
+    fn from_static<T>(items: *const [T], class: &'static BufferClass) -> Self {
+        let (start, len) = (NonNull::new(items.cast_mut()), items.len() * size_of::<T>());
+        start.map_or(Self::empty(), |start| Self {
+            start: start.cast(),
+            len,
+            capacity: len,
+            owner: 0,
+            class,
+        })
+    }
+}
+
+impl Drop for Buffer {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(release) = self.class.release {
+            // SAFETY: this is the one call that the constructor's caller allowed.
+            unsafe { release(self.start, self.capacity, self.owner) }
+        }
+    }
+}
+
+impl Deref for Buffer {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        if self.class.traits.contains(BufferTraits::ALIASED) {
+            return &[];
+        }
+        // SAFETY: the bytes are initialised, and nothing writes them during the borrow.
+        unsafe { slice::from_raw_parts(self.start.as_ptr(), self.len) }
+    }
+}
+
+impl Default for Buffer {
+    #[inline]
+    fn default() -> Self {
+        Self::empty()
+    }
+}
+
+impl fmt::Debug for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Buffer({} bytes)", self.len)
+    }
+}
+
+impl From<&'static [u8]> for Buffer {
+    #[inline]
+    fn from(bytes: &'static [u8]) -> Self {
+        Self::from_static(bytes, &STATIC_BYTES)
+    }
+}
+
+impl<const N: usize> From<&'static [u8; N]> for Buffer {
+    fn from(bytes: &'static [u8; N]) -> Self {
+        bytes.as_slice().into()
+    }
+}
+
+impl From<&'static str> for Buffer {
+    fn from(text: &'static str) -> Self {
+        text.as_bytes().into()
+    }
+}
+
+impl From<&'static mut [u8]> for Buffer {
+    #[inline]
+    fn from(bytes: &'static mut [u8]) -> Self {
+        Self::from_static(ptr::from_mut(bytes), &STATIC_MUT_BYTES)
+    }
+}
+
+impl From<&'static [AtomicU32]> for Buffer {
+    fn from(words: &'static [AtomicU32]) -> Self {
+        Self::from_static(words, &STATIC_ATOMICS)
+    }
+}
+
+#[cfg(target_has_atomic = "64")]
+impl From<&'static [AtomicU64]> for Buffer {
+    fn from(words: &'static [AtomicU64]) -> Self {
+        Self::from_static(words, &STATIC_ATOMICS)
+    }
+}
+
+impl From<&'static mut [Buffer]> for Buffer {
+    fn from(parts: &'static mut [Buffer]) -> Self {
+        // SAFETY: the parts are ours for ever.
+        unsafe { Self::from_parts(parts.into(), &STATIC_LIST) }
+    }
+}
+
+/// A post that was refused, with the buffer that it did not take.
+#[derive(Debug)]
+pub struct Refused {
+    /// Why it was refused.
+    pub error: Error,
+    /// The caller's buffer, untouched.
+    pub buffer: Buffer,
+}
+
+impl From<Refused> for Error {
+    fn from(refused: Refused) -> Self {
+        refused.error
+    }
+}
+
+impl fmt::Display for Refused {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl core::error::Error for Refused {}
+
+#[cfg(test)]
+mod tests {
+    use std::vec;
+    use std::vec::Vec;
+
+    use super::*;
+
+    fn leaked(bytes: &[u8]) -> Buffer {
+        bytes.to_vec().leak().into()
+    }
+
+    #[test]
+    fn a_list_reads_as_its_parts_end_to_end_up_to_its_length() {
+        let parts = vec![leaked(b"ab"), Buffer::empty(), leaked(b"cdefg").with_len(3)];
+        let list = Buffer::from(Vec::leak(parts)).with_len(4);
+        let mut copy = [0; 8];
+        assert_eq!(list.copy_to(1, &mut copy), 3);
+        assert_eq!((&copy[..3], list.capacity(), &*list), (&b"bcd"[..], 5, &[][..]));
+    }
+
+    #[test]
+    fn read_only_bytes_are_never_written() {
+        let mut list = Buffer::from(Vec::leak(vec![leaked(b"ab"), "cd".into()]));
+        assert_eq!((list.view_mut(0).len(), list.view_mut(2).len()), (2, 0));
+        assert_eq!(list.check(false), Ok(()));
+        assert_eq!(list.check(true), Err(Error::Invalid("the buffer is read-only")));
+        assert!(Buffer::from("cd").as_mut_slice().is_none() && list.as_mut_slice().is_none());
+        assert!(Buffer::from(Vec::leak(vec![list])).check(false).is_err());
+    }
+}

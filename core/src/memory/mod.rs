@@ -1,0 +1,20 @@
+//! Buffers, regions and their keys, atomics, and the cache of device registrations.
+
+mod atomic;
+mod buffer;
+mod cache;
+mod descriptor;
+#[cfg(feature = "alloc")]
+mod owned;
+mod region;
+mod watch;
+
+pub(crate) use atomic::apply;
+pub use atomic::{AtomicKind, AtomicOp, Datatype, Element};
+pub use buffer::{Buffer, BufferClass, BufferTraits, Refused};
+pub(crate) use cache::{Cache, Registrar};
+pub(crate) use descriptor::DeviceKey;
+pub use descriptor::RemoteRegion;
+pub(crate) use region::Regions;
+pub use region::{Key, RegionOptions};
+pub use watch::Watcher;

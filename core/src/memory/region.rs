@@ -1,0 +1,259 @@
+//! Regions and windows, found by key.
+
+use core::ops::Range;
+
+use cambric_hal::{Access, AccessFault, Error, MemorySource, Registration, View, ViewMut};
+use siphasher::sip::SipHasher24;
+
+use super::{Buffer, BufferTraits, Refused};
+use crate::handles::{Counter, Endpoint, Region};
+use crate::storage::{HashIndex, Slab, mix};
+use crate::wire::Iov;
+
+/// How many endpoints' devices can reach one region directly. Others use packets.
+const MAX_DEVICES: usize = 2;
+
+/// Who chooses a region's key.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Key {
+    /// The domain, so that it cannot be guessed.
+    #[default]
+    Random,
+    /// The caller. Peers reach the region by packets only.
+    Chosen(u64),
+    /// This endpoint's device, which also chooses the address. A libfabric peer on EFA needs this.
+    Device(Endpoint),
+}
+
+/// How peers may reach a region or a window.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct RegionOptions {
+    access: Access,
+    pub(crate) key: Key,
+    virtual_addresses: bool,
+}
+
+impl RegionOptions {
+    /// A random key, and addresses that are offsets. Atomics need both rights if they fetch and
+    /// change.
+    pub const fn new(access: Access) -> Self {
+        Self { access, key: Key::Random, virtual_addresses: false }
+    }
+
+    /// Sets who chooses the key.
+    #[must_use]
+    pub const fn key(self, key: Key) -> Self {
+        Self { key, ..self }
+    }
+
+    /// Addresses the region by its virtual address rather than from 0.
+    #[must_use]
+    pub const fn virtual_addresses(self) -> Self {
+        Self { virtual_addresses: true, ..self }
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct RegionState {
+    /// Empty in a window, whose bytes are its owner's.
+    buffer: Buffer,
+    /// The region that has the buffer, which is this one unless it is a window.
+    owner: u32,
+    offset: usize,
+    pub(crate) len: usize,
+    pub(crate) key: u64,
+    pub(crate) address: u64,
+    pub(crate) access: Access,
+    pub(crate) counter: Option<Counter>,
+    /// Whether a device may be let at it.
+    pub(crate) allows_devices: bool,
+    /// By endpoint index.
+    pub(crate) registrations: heapless::Vec<(u32, Registration), MAX_DEVICES>,
+    /// Windows onto it, and device reads into it.
+    pub(crate) users: u32,
+}
+
+impl RegionState {
+    pub(crate) fn registration(&self, endpoint: u32) -> Option<Registration> {
+        self.registrations.iter().find(|(with, _)| *with == endpoint).map(|&(_, found)| found)
+    }
+}
+
+pub(crate) struct Regions {
+    pub(crate) slab: Slab<RegionState>,
+    /// How many regions have a counter.
+    pub(crate) counted: u32,
+    by_key: HashIndex,
+    hash_seed: u64,
+    key_secret: SipHasher24,
+    keys_made: u64,
+}
+
+impl Regions {
+    pub(crate) const fn footprint(capacity: u32) -> usize {
+        Slab::<RegionState>::footprint(capacity).saturating_add(HashIndex::footprint(capacity))
+    }
+
+    pub(crate) fn new(
+        source: &'static dyn MemorySource,
+        capacity: u32,
+        key_secret: SipHasher24,
+    ) -> Result<Self, Error> {
+        let (slab, by_key) = (Slab::new(source, capacity)?, HashIndex::new(source, capacity)?);
+        Ok(Self {
+            slab,
+            counted: 0,
+            by_key,
+            hash_seed: key_secret.hash(b"hash"),
+            key_secret,
+            keys_made: 0,
+        })
+    }
+
+    pub(crate) fn get(&mut self, region: Region) -> Result<&mut RegionState, Error> {
+        self.slab.get_mut(region.0).ok_or(Error::Stale("region"))
+    }
+
+    #[inline]
+    fn find(&self, key: u64) -> Option<u32> {
+        self.by_key.candidates(mix(self.hash_seed, key)).find(|&index| self.slab[index].key == key)
+    }
+
+    pub(crate) fn add(
+        &mut self,
+        buffer: Buffer,
+        options: RegionOptions,
+    ) -> Result<Region, Refused> {
+        let usable = match buffer.is_list() {
+            true => Err(Error::Invalid("a region is one range of memory, not a list")),
+            false => buffer.check(options.access.contains(Access::WRITE)),
+        };
+        match usable.and_then(|()| self.insert(buffer.view(0), options)) {
+            Ok(region) => {
+                let state = &mut self.slab[region.0.index()];
+                state.allows_devices = !matches!(options.key, Key::Chosen(_));
+                (state.buffer, state.owner) = (buffer, region.0.index());
+                Ok(region)
+            }
+            Err(error) => Err(Refused { error, buffer }),
+        }
+    }
+
+    pub(crate) fn add_window(
+        &mut self,
+        region: Region,
+        range: Range<usize>,
+        options: RegionOptions,
+    ) -> Result<Region, Error> {
+        let &mut RegionState { owner, offset, len, .. } = self.get(region)?;
+        if range.start > range.end || range.end > len {
+            return Err(Error::Invalid("the window is not inside its region"));
+        }
+        if matches!(options.key, Key::Device(_)) {
+            return Err(Error::Unsupported("a window with a device's key"));
+        }
+        let buffer = self.slab[owner].buffer.take();
+        let offset = offset + range.start;
+        let window = buffer
+            .check(options.access.contains(Access::WRITE))
+            .and_then(|()| self.insert(buffer.view(offset).take(range.len()), options));
+        self.slab[owner].buffer.fill(buffer);
+        let state = &mut self.slab[window?.0.index()];
+        (state.owner, state.offset) = (owner, offset);
+        self.slab[owner].users += 1;
+        window
+    }
+
+    fn insert(&mut self, bytes: View<'_>, options: RegionOptions) -> Result<Region, Error> {
+        let key = match options.key {
+            Key::Chosen(key) if self.find(key).is_some() => return Err(Error::InUse("key")),
+            Key::Chosen(key) => key,
+            Key::Random | Key::Device(_) => self.unused_key(),
+        };
+        let address = if options.virtual_addresses { bytes.start().addr().get() as u64 } else { 0 };
+        let (len, access) = (bytes.len(), options.access);
+        let state = RegionState { len, key, address, access, ..RegionState::default() };
+        let handle = self.slab.insert(state).map_err(|_| Error::Limit("regions"))?;
+        self.by_key.insert(mix(self.hash_seed, key), handle.index());
+        Ok(Region(handle))
+    }
+
+    fn unused_key(&mut self) -> u64 {
+        loop {
+            self.keys_made += 1;
+            let key = self.key_secret.hash(&self.keys_made.to_le_bytes());
+            if self.find(key).is_none() {
+                return key;
+            }
+        }
+    }
+
+    /// Gives a region the key and address that its device chose.
+    pub(crate) fn rekey(&mut self, index: u32, registration: Registration) -> Result<(), Error> {
+        if self.find(registration.remote_key).is_some() {
+            return Err(Error::InUse("key"));
+        }
+        self.by_key.remove(index);
+        self.by_key.insert(mix(self.hash_seed, registration.remote_key), index);
+        let state = &mut self.slab[index];
+        (state.key, state.address) = (registration.remote_key, registration.remote_address);
+        Ok(())
+    }
+
+    /// Removes a region that has no users and no registrations.
+    pub(crate) fn remove(&mut self, index: u32) -> Buffer {
+        self.by_key.remove(index);
+        let state = self.slab.remove(index);
+        if state.owner != index {
+            self.slab[state.owner].users -= 1;
+        }
+        state.buffer
+    }
+
+    /// Checks a peer's access, and returns the region and the offset in it.
+    #[inline]
+    pub(crate) fn check(&self, iov: Iov, access: Access) -> Result<(u32, usize), AccessFault> {
+        let index = self.find(iov.key).ok_or(AccessFault::Key)?;
+        let state = &self.slab[index];
+        if !state.access.contains(access) {
+            return Err(AccessFault::Rights);
+        }
+        let offset = iov.address.checked_sub(state.address).ok_or(AccessFault::Range)?;
+        match offset.checked_add(iov.len) {
+            Some(end) if end <= state.len as u64 => Ok((index, offset as usize)),
+            _ => Err(AccessFault::Range),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn view(&self, index: u32) -> View<'_> {
+        let state = &self.slab[index];
+        self.slab[state.owner].buffer.view(state.offset).take(state.len)
+    }
+
+    /// Empty if the memory is read-only.
+    #[inline]
+    pub(crate) fn view_mut(&mut self, index: u32) -> ViewMut<'_> {
+        let RegionState { owner, offset, len, .. } = self.slab[index];
+        self.slab[owner].buffer.view_mut(offset).take(len)
+    }
+
+    pub(crate) fn is_writable(&self, index: u32) -> bool {
+        self.slab[self.slab[index].owner].buffer.traits().contains(BufferTraits::WRITABLE)
+    }
+
+    /// The bytes that a peer asks to read.
+    #[inline]
+    pub(crate) fn readable(&self, iov: Iov) -> Result<View<'_>, AccessFault> {
+        let (index, offset) = self.check(iov, Access::READ)?;
+        Ok(self.view(index).skip(offset).take(iov.len as usize))
+    }
+
+    /// The bytes that a peer asks to write.
+    #[inline]
+    pub(crate) fn writable(&mut self, iov: Iov) -> Result<ViewMut<'_>, AccessFault> {
+        let (index, offset) = self.check(iov, Access::WRITE)?;
+        Ok(self.view_mut(index).skip(offset).take(iov.len as usize))
+    }
+}

@@ -1,0 +1,205 @@
+//! What the engine keeps for an endpoint.
+
+use core::time::Duration;
+
+use cambric_hal::{Address, Error, Instant, Path, Policy};
+
+use super::Engine;
+use super::connect::Connection;
+use crate::events::{Counted, Event, Stats};
+use crate::handles::{Counter, Endpoint, EventQueue};
+use crate::matching::{Posted, Unexpected};
+use crate::memory::Cache;
+use crate::storage::{Handle, List};
+
+pub(crate) const SEND_QUEUE: usize = 0;
+pub(crate) const RECEIVE_QUEUE: usize = 1;
+
+/// What an endpoint is for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum EndpointKind {
+    /// Reliable messages and remote access with any peer of its address vector.
+    #[default]
+    Reliable,
+    /// Messages up to the eager limit, which are dropped if no receive is posted.
+    Datagram,
+    /// As `Reliable`, with the one peer that it connects to or accepts. It has no address vector.
+    Connected,
+    /// Takes connection requests. It needs only an event queue.
+    Listener,
+}
+
+/// An endpoint's settings, which may be changed at any time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct EndpointOptions {
+    /// The silence timeout and the answer to receiver-not-ready, which the device carries out.
+    pub policy: Policy,
+    /// How long to keep dialling a peer that has not started or has no room, and how long a
+    /// connection may take to make.
+    pub connect_timeout: Duration,
+    /// How long after a peer has failed posts to it are refused, before one dials it again.
+    pub retry_after: Duration,
+    /// Whether a receive directed at a peer fails when that peer does.
+    pub fail_directed_receives: bool,
+    /// How many requests a listener keeps for its user. Further ones are rejected.
+    pub backlog: u32,
+}
+
+impl EndpointOptions {
+    /// 30 seconds to connect, 1 second between tries, and a backlog of 128.
+    pub const DEFAULT: Self = Self {
+        policy: Policy::DEFAULT,
+        connect_timeout: Duration::from_secs(30),
+        retry_after: Duration::from_secs(1),
+        fail_directed_receives: true,
+        backlog: 128,
+    };
+}
+
+impl Default for EndpointOptions {
+    fn default() -> Self {
+        Self::DEFAULT
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Life {
+    #[default]
+    Disabled,
+    Enabled,
+    /// Finishing its sends, until `drain_deadline`.
+    Draining,
+}
+
+pub(crate) struct EndpointState {
+    pub(crate) kind: EndpointKind,
+    pub(crate) life: Life,
+    /// Enabled, and not a listener.
+    pub(crate) takes_posts: bool,
+    pub(crate) counted: Counted,
+    /// Each is indexed by whether it is the tagged one.
+    pub(crate) posted: [Posted; 2],
+    pub(crate) unexpected: [Unexpected; 2],
+    pub(crate) queues: [Option<u32>; 2],
+    /// Sessions with something to send or to ask of the device.
+    pub(crate) scheduled: List,
+    /// Operations that are over but for a word with the device.
+    pub(crate) releasing: List,
+    pub(crate) stats: Stats,
+
+    pub(crate) claimed: List,
+    pub(crate) vector: Option<u16>,
+    pub(crate) events: Option<EventQueue>,
+    /// One for each bit of [`Counted`].
+    pub(crate) counters: [Option<Counter>; 6],
+    pub(crate) sessions: u32,
+    pub(crate) options: EndpointOptions,
+    pub(crate) address: Address,
+    pub(crate) connection: Connection,
+    /// A listener's requests that its user has not taken.
+    pub(crate) requests: u32,
+    pub(crate) drain_deadline: Instant,
+    pub(crate) cache: Option<Cache>,
+    pub(crate) watch_cursor: u64,
+}
+
+impl Default for EndpointState {
+    fn default() -> Self {
+        Self {
+            kind: EndpointKind::Reliable,
+            life: Life::Disabled,
+            takes_posts: false,
+            counted: Counted::empty(),
+            posted: Default::default(),
+            unexpected: Default::default(),
+            queues: [None; 2],
+            scheduled: List::new(),
+            releasing: List::new(),
+            stats: Stats::default(),
+            claimed: List::new(),
+            vector: None,
+            events: None,
+            counters: [None; 6],
+            sessions: 0,
+            options: EndpointOptions::DEFAULT,
+            address: Address::new(Path::Node(0)),
+            connection: Connection::None,
+            requests: 0,
+            drain_deadline: Instant::NEVER,
+            cache: None,
+            watch_cursor: 0,
+        }
+    }
+}
+
+impl EndpointState {
+    #[inline]
+    pub(crate) fn has_work(&self) -> bool {
+        !(self.scheduled.is_empty() && self.releasing.is_empty())
+    }
+
+    #[inline]
+    pub(crate) fn is_polled(&self) -> bool {
+        self.life != Life::Disabled
+    }
+
+    /// Why it takes no posts.
+    #[cold]
+    pub(crate) fn refusal(&self) -> Error {
+        Error::Invalid(match self.life {
+            Life::Disabled => "the endpoint is not enabled",
+            Life::Enabled => "a listener carries no data",
+            Life::Draining => "the endpoint is shut down",
+        })
+    }
+}
+
+impl Engine {
+    pub(crate) fn add_endpoint(
+        &mut self,
+        kind: EndpointKind,
+        address: Address,
+    ) -> Result<Endpoint, Error> {
+        let mut state = EndpointState { kind, address, ..EndpointState::default() };
+        for tagged in 0..2 {
+            (state.posted[tagged].seed, state.unexpected[tagged].seed) = (self.draw(), self.draw());
+        }
+        let handle = self.endpoints.insert(state).map_err(|_| Error::Limit("endpoints"))?;
+        if matches!(kind, EndpointKind::Connected | EndpointKind::Listener) {
+            // It still has peers, so it gets an address vector of its own.
+            let vector = self
+                .book
+                .open(None)
+                .inspect_err(|_| drop(self.endpoints.remove(handle.index())))?;
+            self.endpoints[handle.index()].vector = Some(vector.0.index() as u16);
+            self.book.vectors[vector.0.index()].endpoints = 1;
+        }
+        Ok(Endpoint(handle))
+    }
+
+    #[inline]
+    pub(crate) fn endpoint(&mut self, endpoint: Endpoint) -> Result<&mut EndpointState, Error> {
+        self.endpoints.get_mut(endpoint.0).ok_or(Error::Stale("endpoint"))
+    }
+
+    /// The endpoint's index, if operations may be posted to it.
+    #[inline]
+    pub(crate) fn posting_endpoint(&mut self, endpoint: Endpoint) -> Result<u32, Error> {
+        let state = self.endpoint(endpoint)?;
+        if state.takes_posts { Ok(endpoint.0.index()) } else { Err(state.refusal()) }
+    }
+
+    pub(super) fn endpoint_handle(&self, endpoint: u32) -> Endpoint {
+        Endpoint(self.endpoints.handle(endpoint).unwrap_or(Handle::NONE))
+    }
+
+    /// Queues an event, if the endpoint has a queue for them.
+    pub(super) fn announce(&mut self, endpoint: u32, event: impl FnOnce(Endpoint) -> Event) {
+        if let Some(queue) = self.endpoints[endpoint].events {
+            let event = event(self.endpoint_handle(endpoint));
+            self.events.push(queue, Ok(event));
+        }
+    }
+}

@@ -1,0 +1,367 @@
+//! An operation's life: how it joins a session, moves between lists, and ends exactly once.
+
+use cambric_hal::{Error, PeerFault};
+
+use super::session::SessionFlags;
+use super::transmit::Word;
+use super::{Engine, Life, RECEIVE_QUEUE, SEND_QUEUE};
+use crate::events::{
+    Completion, Count, Counted, Exchange, Kind, Lane, OpFlags, Options, Pin, Place, Quota,
+};
+use crate::handles::{CompletionQueue, Operation};
+use crate::matching::chunks_for;
+use crate::storage::mix;
+use crate::wire::{Control, Protocol};
+
+/// Set in the names that we choose. A receive is named after its message, with this bit clear.
+pub(super) const OWN_NAME: u32 = 1 << 31;
+
+impl Engine {
+    /// Refuses options that cannot be honoured.
+    #[inline]
+    pub(super) fn check_options(&self, options: &Options) -> Result<(), Error> {
+        if options.flags.contains(OpFlags::COMMIT) {
+            return Err(Error::Unsupported("the commit completion level"));
+        }
+        if options.flags.contains(OpFlags::DEFERRED)
+            && self.counters.get(options.counter.0).is_none()
+        {
+            return Err(Error::Stale("counter"));
+        }
+        Ok(())
+    }
+
+    /// Applies a new operation's deadline and trigger, and says whether it may start now.
+    #[inline]
+    pub(super) fn arm(&mut self, op: u32, options: &Options) -> bool {
+        if options.flags.contains(OpFlags::DEADLINE) {
+            self.add_deadline(op, options.deadline);
+        }
+        if options.flags.contains(OpFlags::DEFERRED) {
+            self.defer(op, options.counter, options.threshold);
+        }
+        !options.flags.contains(OpFlags::DEFERRED)
+    }
+
+    #[inline]
+    pub(super) fn attach(&mut self, op: u32, session: u32) {
+        let record = &mut self.ops[op];
+        record.exchange = Exchange { session, ..Exchange::default() };
+        record.flags.insert(OpFlags::ATTACHED);
+        self.tick_wanted = true;
+    }
+
+    /// Queues an operation that was posted here on its session.
+    #[inline]
+    pub(super) fn enqueue(&mut self, op: u32, session: u32) {
+        self.attach(op, session);
+        let state = &self.sessions[session];
+        let is_fenced = self.ops[op].has(OpFlags::FENCE) && state.outgoing > 0;
+        if is_fenced || !state.lane(Lane::Fenced).is_empty() {
+            self.enter_lane(op, Lane::Fenced);
+        } else {
+            self.enter_request_lane(op, session);
+        }
+    }
+
+    #[inline]
+    fn enter_request_lane(&mut self, op: u32, session: u32) {
+        self.sessions[session].outgoing += 1;
+        self.enter_lane(
+            op,
+            if self.ops[op].kind == Kind::Send { Lane::Messages } else { Lane::Accesses },
+        );
+    }
+
+    /// Lets fenced operations go, up to the next fence, once nothing is ahead of them.
+    pub(super) fn lift_fence(&mut self, session: u32) {
+        while let Some(op) = self.sessions[session].lane(Lane::Fenced).front() {
+            if self.ops[op].has(OpFlags::FENCE) && self.sessions[session].outgoing > 0 {
+                break;
+            }
+            self.unlink(op);
+            self.enter_request_lane(op, session);
+            self.schedule(session);
+        }
+    }
+
+    /// Puts an attached operation that is on no list at the back of a lane.
+    #[inline]
+    pub(super) fn enter_lane(&mut self, op: u32, lane: Lane) {
+        let record = &mut self.ops[op];
+        record.place = Place::Lane(lane);
+        let state = &mut self.sessions[record.exchange.session];
+        state.lanes[lane as usize].push_back(&mut self.ops.slab, op);
+        if matches!(lane, Lane::Messages | Lane::Fenced) {
+            state.epoch.direct_len = 0;
+        }
+    }
+
+    #[inline]
+    pub(super) fn move_to(&mut self, op: u32, lane: Lane) {
+        self.unlink(op);
+        self.enter_lane(op, lane);
+    }
+
+    /// Takes an operation off whichever list it is on.
+    pub(super) fn unlink(&mut self, op: u32) {
+        let record = &mut self.ops[op];
+        let (place, endpoint, counter) =
+            (core::mem::take(&mut record.place), record.endpoint, record.counter);
+        let (session, tagged) = (record.exchange.session, record.has(OpFlags::TAGGED));
+        let ops = &mut self.ops.slab;
+        match place {
+            Place::Lane(lane) => self.sessions[session].lanes[lane as usize].unlink(ops, op),
+            Place::Posted => self.endpoints[endpoint].posted[usize::from(tagged)].remove(
+                ops,
+                &mut self.posted_index,
+                op,
+            ),
+            Place::Deferred => self.counters[counter].deferred.unlink(ops, op),
+            Place::Due => self.due.unlink(ops, op),
+            Place::Releasing => self.endpoints[endpoint].releasing.unlink(ops, op),
+            Place::Nowhere | Place::Held | Place::Finished => {}
+        }
+    }
+
+    #[inline]
+    fn name_hash(&self, session: u32, name: u32) -> u64 {
+        mix(self.hash_seed, u64::from(session) << 32 | u64::from(name))
+    }
+
+    /// The name that [`name_anew`](Self::name_anew) will give next.
+    #[inline]
+    pub(super) fn next_name(&self, session: u32) -> u32 {
+        self.sessions[session].next_name | OWN_NAME
+    }
+
+    #[inline]
+    pub(super) fn name_anew(&mut self, op: u32, session: u32) {
+        self.name(op, self.next_name(session));
+        let next = &mut self.sessions[session].next_name;
+        *next = next.wrapping_add(1);
+    }
+
+    #[inline]
+    pub(super) fn name(&mut self, op: u32, name: u32) {
+        let record = &mut self.ops[op];
+        record.exchange.name = name;
+        record.flags.insert(OpFlags::NAMED);
+        let session = record.exchange.session;
+        self.names.insert(self.name_hash(session, name), op);
+    }
+
+    /// The operation that a packet names. Names are not reused, so a late packet finds none.
+    #[inline]
+    pub(super) fn named(&self, session: u32, name: u32) -> Option<u32> {
+        self.names.candidates(self.name_hash(session, name)).find(|&op| {
+            let exchange = &self.ops[op].exchange;
+            exchange.session == session && exchange.name == name
+        })
+    }
+
+    /// Forgets that the peer has been sent the request.
+    #[inline]
+    pub(super) fn unstart(&mut self, op: u32) {
+        let record = &mut self.ops[op];
+        if record.has(OpFlags::NAMED) {
+            self.names.remove(op);
+        }
+        if record.has(OpFlags::IN_WINDOW) {
+            self.sessions[record.exchange.session].epoch.accesses -= 1;
+        }
+        record.flags.remove(OpFlags::NAMED | OpFlags::IN_WINDOW | OpFlags::STARTED);
+    }
+
+    /// Ends an operation. Its completion follows once nothing uses its buffer.
+    pub(super) fn finish(&mut self, op: u32, result: Result<(), Error>) {
+        let was_fenced = self.ops[op].place == Place::Lane(Lane::Fenced);
+        self.unlink(op);
+        let record = &mut self.ops[op];
+        if let Err(error) = result {
+            record.error.get_or_insert(error);
+        }
+        if record.has(OpFlags::DEADLINE) {
+            record.flags.remove(OpFlags::DEADLINE);
+            self.deadlines.unlink(&mut self.ops.slab, op);
+        }
+        if self.ops[op].has(OpFlags::ATTACHED) {
+            self.detach(op, was_fenced);
+            let record = &mut self.ops[op];
+            if record.exchange.holds > 0 || !matches!(record.exchange.pin, Pin::None | Pin::Failed)
+            {
+                return self.await_release(op);
+            }
+        } else if self.ops[op].kind == Kind::MultiReceive && self.ops[op].exchange.holds > 0 {
+            self.ops[op].place = Place::Held;
+            return;
+        }
+        self.report(op);
+    }
+
+    pub(super) fn await_release(&mut self, op: u32) {
+        let record = &mut self.ops[op];
+        record.place = Place::Releasing;
+        self.endpoints[record.endpoint].releasing.push_back(&mut self.ops.slab, op);
+    }
+
+    #[inline]
+    fn detach(&mut self, op: u32, was_fenced: bool) {
+        self.unstart(op);
+        let record = &self.ops[op];
+        let (session, quota) = (record.exchange.session, record.quota);
+        let state = &mut self.sessions[session];
+        state.outgoing -= u32::from(quota == Quota::Sends && !was_fenced);
+        let is_blocking =
+            !(state.lane(Lane::Accesses).is_empty() && state.lane(Lane::Messages).is_empty());
+        if is_blocking || self.endpoints[state.endpoint].life == Life::Draining {
+            self.schedule(session);
+        }
+        self.lift_fence(session);
+        if quota == Quota::Responses && self.ops[op].has(OpFlags::DATA) {
+            // A write that failed brings no immediate, but its sender has paid for one.
+            self.forfeit_immediate(session);
+        }
+    }
+
+    /// Counts an operation that is over, and queues its completion.
+    pub(super) fn report(&mut self, op: u32) {
+        let record = &mut self.ops[op];
+        let (endpoint, kind, flags, error) =
+            (record.endpoint, record.kind, record.flags, record.error);
+        let (is_served, parent) = (record.quota == Quota::Responses, record.parent.0.index());
+        if flags.contains(OpFlags::STAGED) {
+            self.staging.release(record.staged).expect("the operation had this buffer");
+        }
+        if kind == Kind::Count {
+            return self.discard(op);
+        }
+        if let Some(error) = error {
+            self.endpoints[endpoint].stats.errors.count(error);
+            if !matches!(error, Error::Truncated { .. }) {
+                record.len = 0;
+            }
+        }
+        let (queue, counted) = match kind {
+            Kind::Send => (SEND_QUEUE, Counted::SENDS),
+            Kind::Write | Kind::Atomic => (SEND_QUEUE, Counted::WRITES),
+            Kind::Read | Kind::Fetch => (SEND_QUEUE, Counted::READS),
+            Kind::Receive => (RECEIVE_QUEUE, Counted::RECEIVES),
+            _ => (RECEIVE_QUEUE, Counted::empty()),
+        };
+        let is_wanted = !is_served && !flags.contains(OpFlags::SILENT);
+        let is_shown = is_wanted && (error.is_some() || !flags.contains(OpFlags::QUIET));
+        match self.endpoints[endpoint].queues[queue].filter(|_| is_shown) {
+            Some(queue) => self.queue_completion(op, queue),
+            None => self.discard(op),
+        }
+        if is_wanted {
+            self.count(endpoint, counted, error.is_none());
+        }
+        if flags.contains(OpFlags::PIECE) {
+            self.on_piece_finished(parent);
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn queue_completion(&mut self, op: u32, queue: u32) {
+        self.ops[op].place = Place::Finished;
+        self.queues[queue].finished.push_back(&mut self.ops.slab, op);
+    }
+
+    fn discard(&mut self, op: u32) {
+        let record = self.ops.release(op);
+        record.error = None;
+        drop(record.buffer.take());
+        self.on_record_freed();
+    }
+
+    #[inline(always)]
+    fn on_record_freed(&mut self) {
+        if self.pieces_wanted {
+            self.hurry();
+        }
+    }
+
+    /// Tells the endpoint's counter for this kind of operation, if it has one.
+    #[inline]
+    pub(super) fn count(&mut self, endpoint: u32, counted: Counted, succeeded: bool) {
+        let state = &self.endpoints[endpoint];
+        if state.counted.intersects(counted)
+            && let Some(counter) = state.counters[counted.bits().trailing_zeros() as usize]
+        {
+            self.add_count(
+                counter.0.index(),
+                Count { successes: succeeded.into(), errors: (!succeeded).into() },
+            );
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn take_completion(
+        &mut self,
+        queue: CompletionQueue,
+    ) -> Result<Option<Completion>, Error> {
+        let state = self.queues.get_mut(queue.0).ok_or(Error::Stale("completion queue"))?;
+        let Some(op) = state.finished.pop_front(&mut self.ops.slab) else { return Ok(None) };
+        let handle = self.ops.slab.handle(op).unwrap_or(crate::storage::Handle::NONE);
+        let completion = Completion::take(Operation(handle), self.ops.release(op));
+        self.on_record_freed();
+        Ok(Some(completion))
+    }
+
+    /// Ends an operation early, and tells the peer if it has a half to end.
+    pub(super) fn abandon(&mut self, op: u32, error: Error) {
+        let record = &self.ops[op];
+        let Exchange { session, message_id, peer_name, unasked, .. } = record.exchange;
+        let word = match record.kind {
+            _ if !record.has(OpFlags::STARTED)
+                || self.sessions[session].has(SessionFlags::FOREIGN) =>
+            {
+                None
+            }
+            Kind::Send => Some(Control::Tombstone { message_id, chunks: chunks_for(unasked) }),
+            _ => peer_name.map(|id| Control::Refused { id, refusal: error.into() }),
+        };
+        self.finish(op, Err(error));
+        if let Some(word) = word {
+            self.note(session, Word::Control(word));
+        }
+    }
+
+    /// Cancels an operation if that loses nothing, and says whether it did.
+    pub(crate) fn cancel(&mut self, operation: Operation) -> bool {
+        let Some(record) = self.ops.slab.get(operation.0) else { return false };
+        let can = match record.place {
+            Place::Deferred | Place::Due | Place::Posted => true,
+            Place::Lane(_) if !record.has(OpFlags::STARTED) => true,
+            // A long message that nobody has asked for yet can still be taken back.
+            Place::Lane(Lane::Waiting) if record.kind == Kind::Send => {
+                let exchange = &record.exchange;
+                let is_unasked = matches!(exchange.protocol, Protocol::Long | Protocol::Read)
+                    && exchange.peer_name.is_none();
+                is_unasked && !self.sessions[exchange.session].is_foreign()
+            }
+            _ => false,
+        };
+        if can {
+            self.abandon(operation.0.index(), Error::Cancelled);
+        }
+        can
+    }
+
+    /// The peer will not serve an operation, or has given up its half.
+    pub(super) fn on_refused(&mut self, session: u32, name: u32, refusal: crate::wire::Refusal) {
+        let Some(op) = self.named(session, name) else { return self.drop_packet(session) };
+        let record = &self.ops[op];
+        let can_retry =
+            matches!(record.kind, Kind::Write | Kind::Read) && record.has(OpFlags::IN_WINDOW);
+        match refusal {
+            crate::wire::Refusal::Retry if can_retry && record.exchange.peer_name.is_none() => {
+                self.retry_access(op)
+            }
+            crate::wire::Refusal::Retry => self.fail_session(session, PeerFault::Misbehaved.into()),
+            _ => self.finish(op, Err(refusal.into())),
+        }
+    }
+}

@@ -1,0 +1,391 @@
+//! Posts receives, pairs them with messages, and puts the bytes in their buffers.
+
+use cambric_hal::{Error, View, ViewMut};
+
+use super::Engine;
+use super::operation::OWN_NAME;
+use super::transmit::Word;
+use crate::events::{Kind, Lane, OpFlags, Options, Pin, Place, Quota};
+use crate::handles::{Claim, Operation, Peer};
+use crate::matching::{Content, Match, Standing};
+use crate::memory::{Buffer, Refused};
+use crate::wire::{Control, Envelope, Iovs, Protocol, Receipt};
+
+/// An unexpected message, seen without being received.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Peeked {
+    /// Who sent it.
+    pub peer: Peer,
+    /// Its whole length.
+    pub len: u64,
+    /// Its tag.
+    pub tag: Option<u64>,
+    /// Its immediate data.
+    pub data: Option<u64>,
+}
+
+/// The options that mean something to a receive, other than its context.
+const RECEIVE_OPTIONS: OpFlags = OpFlags::QUIET.union(OpFlags::DEADLINE).union(OpFlags::DEFERRED);
+
+impl Engine {
+    #[inline(always)]
+    pub(crate) fn post_receive(
+        &mut self,
+        endpoint: u32,
+        wanted: Match,
+        buffer: Buffer,
+        options: &Options,
+    ) -> Result<Operation, Refused> {
+        let state = &self.endpoints[endpoint];
+        let is_plain = buffer.is_flat_and_writable()
+            && !options.flags.intersects(RECEIVE_OPTIONS)
+            && state.counted.is_empty();
+        let is_in_vector =
+            wanted.source().is_none_or(|peer| self.check_peer(endpoint, peer).is_ok());
+        if !(is_plain && is_in_vector && self.ops.has_room(Quota::Receives)) {
+            return self.post_intricate_receive(endpoint, wanted, None, buffer, *options);
+        }
+        let operation = self.new_receive(
+            endpoint,
+            &wanted,
+            Kind::Receive,
+            OpFlags::empty(),
+            buffer,
+            options.context,
+        );
+        let op = operation.0.index();
+        let tagged = usize::from(wanted.tagged);
+        if self.endpoints[endpoint].unexpected[tagged].list.is_empty() {
+            self.wait_for_message(endpoint, tagged, op);
+        } else {
+            self.start_receive(op);
+        }
+        Ok(operation)
+    }
+
+    /// Posts any receive. With `min_free` it is a multi-receive.
+    #[inline(never)]
+    pub(crate) fn post_intricate_receive(
+        &mut self,
+        endpoint: u32,
+        wanted: Match,
+        min_free: Option<usize>,
+        buffer: Buffer,
+        options: Options,
+    ) -> Result<Operation, Refused> {
+        let checked = wanted.source().map_or(Ok(()), |peer| self.check_peer(endpoint, peer));
+        if let Err(error) = checked.and_then(|()| self.check_receive(&buffer, &options)) {
+            return Err(Refused { error, buffer });
+        }
+        let kind = if min_free.is_some() { Kind::MultiReceive } else { Kind::Receive };
+        let flags = (options.flags & RECEIVE_OPTIONS) | OpFlags::INTRICATE;
+        let operation = self.new_receive(endpoint, &wanted, kind, flags, buffer, options.context);
+        let record = &mut self.ops[operation.0.index()];
+        (record.len, record.offset, record.exchange.holds) = (0, min_free.unwrap_or(0), 0);
+        if self.arm(operation.0.index(), &options) {
+            self.start_receive(operation.0.index());
+        }
+        Ok(operation)
+    }
+
+    fn check_receive(&self, buffer: &Buffer, options: &Options) -> Result<(), Error> {
+        buffer.check(true)?;
+        self.check_options(options)?;
+        if self.ops.has_room(Quota::Receives) { Ok(()) } else { Err(Error::Busy("receives")) }
+    }
+
+    #[inline(always)]
+    fn new_receive(
+        &mut self,
+        endpoint: u32,
+        wanted: &Match,
+        kind: Kind,
+        flags: OpFlags,
+        buffer: Buffer,
+        context: u64,
+    ) -> Operation {
+        let flags = if wanted.tagged { flags | OpFlags::TAGGED } else { flags };
+        let (operation, record) =
+            self.ops.acquire(Quota::Receives, kind, flags).expect("there was room");
+        (record.endpoint, record.peer, record.context) = (endpoint, wanted.source, context);
+        (record.tag, record.ignore) = (wanted.tag, wanted.ignore);
+        record.buffer.fill(buffer);
+        if wanted.source().is_some() {
+            self.tick_wanted = true;
+        }
+        operation
+    }
+
+    #[inline(always)]
+    pub(super) fn wait_for_message(&mut self, endpoint: u32, tagged: usize, op: u32) {
+        self.ops[op].place = Place::Posted;
+        self.endpoints[endpoint].posted[tagged].list.push_back(&mut self.ops.slab, op);
+    }
+
+    pub(super) fn start_receive(&mut self, op: u32) {
+        let record = &self.ops[op];
+        let (endpoint, wanted) = (record.endpoint, Match::of(record));
+        self.tick_wanted = true;
+        if record.kind == Kind::MultiReceive {
+            self.wait_for_message(endpoint, usize::from(wanted.tagged), op);
+            return self.fill_from_unexpected(op);
+        }
+        match self.find_unexpected(endpoint, &wanted) {
+            Some(arrival) => self.adopt(op, arrival),
+            None => self.wait_for_message(endpoint, usize::from(wanted.tagged), op),
+        }
+    }
+
+    pub(super) fn find_unexpected(&mut self, endpoint: u32, wanted: &Match) -> Option<u32> {
+        let state = &mut self.endpoints[endpoint];
+        let queue = &mut state.unexpected[usize::from(wanted.tagged)];
+        queue.find(
+            &mut self.arrivals.slab,
+            &mut self.unexpected_index,
+            wanted,
+            &mut state.stats.comparisons,
+        )
+    }
+
+    /// Takes the receive, or the piece of a multi-receive, that a message goes into.
+    pub(super) fn take_receive(
+        &mut self,
+        endpoint: u32,
+        peer: Peer,
+        envelope: &Envelope,
+    ) -> Option<u32> {
+        loop {
+            let state = &mut self.endpoints[endpoint];
+            let (queue, message) = (
+                &mut state.posted[usize::from(envelope.tag.is_some())],
+                (envelope.tag.unwrap_or(0), peer),
+            );
+            let op = queue.find(
+                &mut self.ops.slab,
+                &mut self.posted_index,
+                message,
+                &mut state.stats.comparisons,
+            )?;
+            if self.ops[op].kind == Kind::Receive {
+                self.unlink(op);
+                return Some(op);
+            }
+            if self.has_room_for(op, envelope.len) {
+                return self.cut_piece(op, envelope.len);
+            }
+        }
+    }
+
+    /// Gives a receive its message. `session` is the sender's, unless that has ended.
+    pub(super) fn begin_receive(
+        &mut self,
+        op: u32,
+        session: Option<u32>,
+        peer: Peer,
+        envelope: &Envelope,
+    ) {
+        let record = &mut self.ops[op];
+        (record.peer, record.tag, record.len) = (peer, envelope.tag.unwrap_or(0), envelope.len);
+        record.set_data(envelope.data);
+        record.exchange.received = 0;
+        let is_over_at_once =
+            envelope.protocol == Protocol::Eager && envelope.receipt == Receipt::Never;
+        let Some(session) = session.filter(|_| !is_over_at_once) else { return };
+        self.attach(op, session);
+        self.name(op, envelope.id & !OWN_NAME);
+        self.enter_lane(op, Lane::Waiting);
+        let record = &mut self.ops[op];
+        record.flags.insert(OpFlags::STARTED);
+        let is_awaited = envelope.receipt != Receipt::Never
+            || !matches!(envelope.protocol, Protocol::Eager | Protocol::Medium);
+        let exchange = &mut record.exchange;
+        (exchange.protocol, exchange.receipt, exchange.unasked) =
+            (envelope.protocol, envelope.receipt, envelope.unasked);
+        (exchange.message_id, exchange.peer_name) =
+            (envelope.id, is_awaited.then_some(envelope.send_id));
+    }
+
+    /// Asks for the part of a message that does not come by itself.
+    pub(super) fn ask_for_rest(&mut self, op: u32, protocol: Protocol, sources: View<'_>) {
+        match protocol {
+            Protocol::Long => self.grant_rest(op),
+            Protocol::Read => self.fetch(op, Iovs::parse(sources)),
+            Protocol::Eager | Protocol::Medium | Protocol::Resumed => {}
+        }
+    }
+
+    /// Gives a receive a message that was stored.
+    pub(super) fn adopt(&mut self, op: u32, arrival: u32) {
+        let session = self.session_of(arrival);
+        let record = &mut self.arrivals[arrival];
+        let (peer, prefix, received) = (record.peer, usize::from(record.prefix), record.received);
+        let Content::Message(envelope) = record.content else {
+            self.ops[op].peer = peer;
+            self.release_arrival(arrival);
+            return self.finish(op, Err(Error::Abandoned));
+        };
+        self.begin_receive(op, session, peer, &envelope);
+        let stored = &self.arrivals[arrival].stored;
+        let mut sources = [0; Iovs::MAX_LEN];
+        self.payloads.read(stored, 0, &mut sources[..prefix]);
+        let mut offset = 0;
+        for view in self.payloads.views(stored, prefix) {
+            let view = view.take((envelope.unasked - offset) as usize);
+            copy_into(&mut self.ops, op, offset, view);
+            offset += view.len() as u64;
+        }
+        self.release_arrival(arrival);
+        self.ask_for_rest(op, envelope.protocol, sources[..prefix].into());
+        self.on_bytes_in(op, received);
+    }
+
+    /// Where the bytes of an incoming message, read or write go, from `offset` to the end of the
+    /// part that holds it. It is empty past the end of a receive's buffer.
+    #[inline]
+    pub(super) fn room(&mut self, op: u32, offset: u64) -> Result<ViewMut<'_>, Error> {
+        let record = &self.ops[op];
+        Ok(match (record.quota, record.exchange.pin) {
+            (Quota::Responses, Pin::Region { region, .. }) => {
+                self.regions.view_mut(region).skip(record.offset).skip(offset as usize)
+            }
+            (Quota::Responses, _) => {
+                self.regions.writable(record.remote.at(offset).unwrap_or_default())?
+            }
+            _ => buffer_room(&mut self.ops, op, offset),
+        })
+    }
+
+    /// Stores bytes that lie within an incoming message, read or write.
+    #[inline]
+    pub(super) fn deposit(&mut self, op: u32, mut offset: u64, mut bytes: View<'_>) {
+        let count = bytes.len() as u64;
+        while !bytes.is_empty() {
+            match self.room(op, offset).map(|mut room| room.copy_from(bytes)) {
+                Ok(0) => break,
+                Ok(copied) => (offset, bytes) = (offset + copied as u64, bytes.skip(copied)),
+                Err(error) => return self.abandon(op, error),
+            }
+        }
+        self.on_bytes_in(op, count);
+    }
+
+    #[inline]
+    pub(super) fn on_bytes_in(&mut self, op: u32, count: u64) {
+        let record = &mut self.ops[op];
+        record.exchange.received += count;
+        let is_fetching =
+            record.has(OpFlags::ATTACHED) && record.exchange.protocol == Protocol::Read;
+        match (record.exchange.received == record.len && !is_fetching, record.kind) {
+            (true, Kind::Receive) => self.finish_receive(op),
+            (true, Kind::Write) => self.finish_served_write(op),
+            (true, _) => self.finish(op, Ok(())),
+            (false, Kind::Read) => self.renew_read_window(op),
+            (false, _) => {}
+        }
+    }
+
+    pub(super) fn capacity(&self, op: u32) -> u64 {
+        let record = &self.ops[op];
+        match record.quota {
+            Quota::Pieces => record.room as u64,
+            Quota::Responses => record.len,
+            Quota::Sends | Quota::Receives => record.buffer.len() as u64,
+        }
+    }
+
+    fn finish_receive(&mut self, op: u32) {
+        self.send_receipt(op);
+        let (message_len, buffer_len) = (self.ops[op].len, self.capacity(op));
+        self.ops[op].len = message_len.min(buffer_len);
+        let is_cut = message_len > buffer_len && !self.ops[op].has(OpFlags::SILENT);
+        self.finish(
+            op,
+            if is_cut { Err(Error::Truncated { message_len, buffer_len }) } else { Ok(()) },
+        );
+    }
+
+    pub(super) fn send_receipt(&mut self, op: u32) {
+        let record = &self.ops[op];
+        let exchange = &record.exchange;
+        if record.has(OpFlags::ATTACHED)
+            && exchange.receipt != Receipt::Never
+            && let Some(send_id) = exchange.peer_name
+        {
+            self.note(
+                exchange.session,
+                Word::Control(Control::Receipt { send_id, message_id: exchange.message_id }),
+            );
+        }
+    }
+
+    pub(crate) fn peek(&mut self, endpoint: u32, wanted: &Match) -> Option<(u32, Peeked)> {
+        let arrival = self.find_unexpected(endpoint, wanted)?;
+        let Content::Message(Envelope { len, tag, data, .. }) = self.arrivals[arrival].content
+        else {
+            return None;
+        };
+        Some((arrival, Peeked { peer: self.arrivals[arrival].peer, len, tag, data }))
+    }
+
+    pub(crate) fn claim(&mut self, endpoint: u32, wanted: &Match) -> Option<(Claim, Peeked)> {
+        let (arrival, peeked) = self.peek(endpoint, wanted)?;
+        self.unlist_arrival(arrival);
+        self.arrivals[arrival].standing = Standing::Claimed;
+        self.endpoints[endpoint].claimed.push_back(&mut self.arrivals.slab, arrival);
+        Some((Claim(self.arrivals.slab.handle(arrival)?), peeked))
+    }
+
+    /// Receives a claimed message. With `discard`, not even an error is reported.
+    pub(crate) fn receive_claimed(
+        &mut self,
+        claim: Claim,
+        buffer: Buffer,
+        options: &Options,
+        discard: bool,
+    ) -> Result<Operation, Refused> {
+        let arrival =
+            self.arrivals.slab.get(claim.0).filter(|arrival| arrival.standing == Standing::Claimed);
+        let checked = match options.flags.contains(OpFlags::DEFERRED) {
+            true => Err(Error::Unsupported("deferring the receive of a claimed message")),
+            false => self.check_receive(&buffer, options),
+        };
+        let (endpoint, tagged) = match checked.and(arrival.ok_or(Error::Stale("claim"))) {
+            Ok(arrival) => (arrival.endpoint, arrival.is_tagged()),
+            Err(error) => return Err(Refused { error, buffer }),
+        };
+        let flags = if discard { OpFlags::SILENT } else { options.flags & RECEIVE_OPTIONS };
+        let wanted = if tagged { Match::any_tag() } else { Match::untagged() };
+        let operation =
+            self.new_receive(endpoint, &wanted, Kind::Receive, flags, buffer, options.context);
+        self.arm(operation.0.index(), options);
+        self.adopt(operation.0.index(), claim.0.index());
+        Ok(operation)
+    }
+}
+
+#[inline]
+fn buffer_room(ops: &mut crate::events::Ops, op: u32, offset: u64) -> ViewMut<'_> {
+    let (record, offset) = (&ops[op], usize::try_from(offset).unwrap_or(usize::MAX));
+    if record.has(OpFlags::PIECE) {
+        let (parent, start, left) =
+            (record.parent.0.index(), record.offset, record.room.saturating_sub(offset));
+        return ops[parent].buffer.view_mut(start.saturating_add(offset)).take(left);
+    }
+    ops[op].buffer.view_mut(offset)
+}
+
+/// Copies as much of `bytes` as an operation's own buffer takes.
+pub(super) fn copy_into(
+    ops: &mut crate::events::Ops,
+    op: u32,
+    mut offset: u64,
+    mut bytes: View<'_>,
+) {
+    while !bytes.is_empty() {
+        match buffer_room(ops, op, offset).copy_from(bytes) {
+            0 => return,
+            copied => (offset, bytes) = (offset + copied as u64, bytes.skip(copied)),
+        }
+    }
+}

@@ -1,0 +1,452 @@
+//! A session: what one endpoint and one peer know of each other, from a handshake until either
+//! forgets it. Its index is its slot in the device.
+
+use core::iter;
+use core::time::Duration;
+
+use cambric_hal::{Address, Capabilities, Error, Incarnation, Instant, Path, Route};
+
+use super::credit::Grant;
+use super::transmit::Word;
+use super::{Engine, Life};
+use crate::address::ContactFlags;
+use crate::events::Lane;
+use crate::handles::Peer;
+use crate::matching::BySession;
+use crate::storage::{Handle, Link, Linked, List, Queue};
+use crate::wire::{Envelope, Features, Stamp, Terms};
+
+/// Ids between Cambric peers start just short of their wrap, so that every session crosses it.
+const FIRST_ID: u32 = u32::MAX - 7;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Phase {
+    /// Waiting to dial again.
+    Resting,
+    /// Our token is on offer.
+    #[default]
+    Greeting,
+    /// The peer has echoed our token, but may not have seen its own echoed yet.
+    Agreed,
+    Open,
+    /// Ending by consent. Nothing new is started.
+    Retiring,
+    /// Over, but for its last words and its slot.
+    Parting,
+}
+
+bitflags::bitflags! {
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub(super) struct SessionFlags: u32 {
+        const SCHEDULED = 1;
+        const SLOT_OPEN = 1 << 1;
+        /// The device must close the slot before it is used again.
+        const CLOSE_DUE = 1 << 2;
+        /// The device must be given the address.
+        const OPEN_DUE = 1 << 3;
+        const ROUTE_DUE = 1 << 4;
+        const PROBE_DUE = 1 << 5;
+        const CREDIT_DUE = 1 << 6;
+        const FAREWELL_DUE = 1 << 7;
+        const FAREWELL_SENT = 1 << 8;
+        const FAREWELL_HEARD = 1 << 9;
+        /// The slot stays until what was sent has arrived.
+        const LINGERS = 1 << 10;
+        const DIALLED = 1 << 11;
+        /// It has already been dialled again by the paths that the handshake revealed.
+        const UPGRADED = 1 << 12;
+        /// The peer speaks plain v4: no tokens, credits or farewells.
+        const FOREIGN = 1 << 13;
+        /// The peer's handshake has come, so requests may go.
+        const GREETED = 1 << 14;
+        /// We have asked for chunks, and not been answered.
+        const ASKED = 1 << 15;
+        /// The peer has no chunks to give us.
+        const PEER_SCARCE = 1 << 16;
+        /// We have no chunks to give the peer.
+        const SCARCE = 1 << 17;
+        /// The peer is out of credit, and on the list of those waiting for some.
+        const STARVED = 1 << 18;
+        const STALL_SEEN = 1 << 19;
+        const STALL_REPORTED = 1 << 20;
+        /// A posted receive names this peer. It is worked out at each tick.
+        const AWAITED = 1 << 21;
+        /// A note found no room, so the session must fail at its next turn.
+        const OVERFLOWED = 1 << 22;
+
+        const CHORES = Self::CLOSE_DUE.bits() | Self::OPEN_DUE.bits() | Self::ROUTE_DUE.bits()
+            | Self::PROBE_DUE.bits();
+    }
+}
+
+/// The state that starts afresh with each handshake.
+#[derive(Debug, Default)]
+pub(super) struct Epoch {
+    /// Shorter messages may go straight to the device. It is 0 when none may.
+    pub(super) direct_len: usize,
+    pub(super) credits: u32,
+    pub(super) chunk_credits: u32,
+    pub(super) outbound: Stamp,
+    /// What the peer's packets carry, and the same if they may go straight into a receive.
+    pub(super) inbound: Stamp,
+    pub(super) direct_inbound: Stamp,
+    /// Each is indexed by whether it counts atomics alone.
+    pub(super) next_id: [u32; 2],
+    pub(super) expected_id: [u32; 2],
+    pub(super) messages: Grant,
+    pub(super) chunks: Grant,
+    /// Arrivals that hold a message credit.
+    pub(super) stored: u32,
+    /// Arrivals that wait for their turn.
+    pub(super) early: [u32; 2],
+    /// Our accesses that the peer has not answered.
+    pub(super) accesses: u32,
+
+    pub(super) token: u32,
+    pub(super) peer_token: u32,
+    /// The token on offer to a peer that says it has started again. Only its echo is believed.
+    pub(super) candidate: u32,
+    pub(super) incarnation: Option<Incarnation>,
+    pub(super) terms: Terms,
+    pub(super) features: Features,
+    pub(super) device_version: u32,
+    /// Ticks since a greeting or ping that has not been answered.
+    pub(super) unanswered: u32,
+    /// `next_id[0]` when the peer last showed that it has this session.
+    pub(super) confirmed_id: u32,
+    /// The sum of the ids when the search for an idle session last passed.
+    pub(super) activity: u32,
+}
+
+#[derive(Debug)]
+pub(crate) struct Session {
+    pub(super) epoch: Epoch,
+    pub(super) endpoint: u32,
+    pub(super) peer: Peer,
+    /// The next session with the same contact.
+    pub(super) sibling: Option<u32>,
+    pub(super) phase: Phase,
+    pub(super) flags: SessionFlags,
+    link: Link,
+    starved_link: Link,
+    pub(super) lanes: [List; 5],
+    /// Operations posted here that are in a lane other than the fenced one.
+    pub(super) outgoing: u32,
+    pub(super) next_name: u32,
+    pub(super) notes: Queue,
+    pub(super) hellos_queued: u8,
+    pub(super) open_arrivals: List<BySession>,
+    pub(super) route: Route,
+    /// What the device was given, or where the peer was seen to come from.
+    pub(super) address: Address,
+    /// A foreign peer's incarnation before its last restart.
+    pub(super) former: Option<Incarnation>,
+    pub(super) rest_until: Instant,
+    /// How long it has rested in all, since it was last open.
+    pub(super) rested: Duration,
+}
+
+impl Default for Session {
+    fn default() -> Self {
+        Self {
+            epoch: Epoch::default(),
+            endpoint: 0,
+            peer: Peer(Handle::NONE),
+            sibling: None,
+            phase: Phase::Greeting,
+            flags: SessionFlags::empty(),
+            link: Link::default(),
+            starved_link: Link::default(),
+            lanes: Default::default(),
+            outgoing: 0,
+            next_name: 0,
+            notes: Queue::new(),
+            hellos_queued: 0,
+            open_arrivals: List::new(),
+            // Until the device says otherwise, it may be one without connections.
+            route: Route::new("", Capabilities::FOREIGN_PEERS, Route::MIN_PACKET),
+            address: Address::new(Path::Node(0)),
+            former: None,
+            rest_until: Instant::ZERO,
+            rested: Duration::ZERO,
+        }
+    }
+}
+
+impl Linked for Session {
+    fn link(&mut self) -> &mut Link {
+        &mut self.link
+    }
+}
+
+/// Tags the list of sessions whose peers wait for credit.
+pub(super) struct Starved;
+
+impl Linked<Starved> for Session {
+    fn link(&mut self) -> &mut Link {
+        &mut self.starved_link
+    }
+}
+
+impl Session {
+    #[inline]
+    pub(super) fn has(&self, flags: SessionFlags) -> bool {
+        self.flags.intersects(flags)
+    }
+
+    #[inline]
+    pub(super) fn is_foreign(&self) -> bool {
+        self.has(SessionFlags::FOREIGN)
+    }
+
+    #[inline]
+    pub(super) fn offers(&self, capability: Capabilities) -> bool {
+        self.route.capabilities.contains(capability)
+    }
+
+    #[inline]
+    pub(super) fn lane(&self, lane: Lane) -> &List {
+        &self.lanes[lane as usize]
+    }
+
+    pub(super) fn has_operations(&self) -> bool {
+        !self.lanes.iter().all(List::is_empty)
+    }
+
+    /// Whether packets that carry its stamp are taken.
+    pub(super) fn is_established(&self) -> bool {
+        (Phase::Agreed..Phase::Parting).contains(&self.phase)
+    }
+
+    /// Whether new requests may go to the peer.
+    #[inline]
+    pub(super) fn is_ready(&self) -> bool {
+        self.phase == Phase::Open
+            && self.flags & (SessionFlags::GREETED | SessionFlags::ROUTE_DUE)
+                == SessionFlags::GREETED
+    }
+
+    #[inline]
+    pub(super) fn max_packet(&self) -> usize {
+        self.route.max_packet.min(self.epoch.terms.max_packet as usize)
+    }
+
+    /// Opens or shuts the shortcuts of `eager`, after anything that bears on them has changed.
+    #[inline]
+    pub(super) fn update_shortcuts(&mut self) {
+        let clear = self.is_ready()
+            && self.lane(Lane::Messages).is_empty()
+            && self.lane(Lane::Fenced).is_empty();
+        let longest = self
+            .max_packet()
+            .saturating_sub(Envelope::MAX_LEN)
+            .min(self.epoch.terms.eager_bytes as usize);
+        self.epoch.direct_len = if clear { longest + 1 } else { 0 };
+        let in_order = self.phase == Phase::Open && self.epoch.early[0] == 0;
+        self.epoch.direct_inbound = if in_order { self.epoch.inbound } else { Stamp::NONE };
+    }
+}
+
+impl Engine {
+    /// The session by which `endpoint` sends to `peer`.
+    #[inline]
+    pub(super) fn find_session(&self, endpoint: u32, peer: Peer) -> Option<u32> {
+        self.sessions_of(peer).find(|&session| self.sessions[session].endpoint == endpoint)
+    }
+
+    #[inline]
+    pub(super) fn sessions_of(&self, peer: Peer) -> impl Iterator<Item = u32> + use<'_> {
+        let first = self.book.contacts.get(peer.0).and_then(|contact| contact.session());
+        iter::successors(first, |&session| self.sessions[session].sibling)
+    }
+
+    /// Another session between the same two, for which `wanted` holds.
+    pub(super) fn find_sibling(
+        &self,
+        session: u32,
+        wanted: impl Fn(&Session) -> bool,
+    ) -> Option<u32> {
+        let Session { endpoint, peer, .. } = self.sessions[session];
+        self.sessions_of(peer).find(|&other| {
+            other != session
+                && self.sessions[other].endpoint == endpoint
+                && wanted(&self.sessions[other])
+        })
+    }
+
+    /// The session by which `endpoint` sends to `peer`, dialling one if there is none.
+    pub(crate) fn session_to(&mut self, endpoint: u32, peer: Peer) -> Result<u32, Error> {
+        if let Some(session) = self.find_session(endpoint, peer) {
+            return Ok(session);
+        }
+        self.check_peer(endpoint, peer)?;
+        let contact = self.book.get(peer)?;
+        if let Some(fault) = contact.fault.filter(|_| self.now < contact.down_until) {
+            return Err(fault.into());
+        }
+        let session = self.add_session(endpoint).ok_or(Error::Busy("room for peers"))?;
+        self.bind_session(session, peer, false);
+        self.dial(session);
+        Ok(session)
+    }
+
+    #[inline]
+    pub(super) fn check_peer(&self, endpoint: u32, peer: Peer) -> Result<(), Error> {
+        if Some(self.book.get(peer)?.vector) != self.endpoints[endpoint].vector {
+            return Err(Error::Invalid("the peer is not in the endpoint's address vector"));
+        }
+        Ok(())
+    }
+
+    /// Makes a session for a peer that has come to us.
+    pub(super) fn admit(
+        &mut self,
+        endpoint: u32,
+        address: Address,
+        slot: SessionFlags,
+    ) -> Option<u32> {
+        if self.endpoints[endpoint].life != Life::Enabled {
+            return None;
+        }
+        let session = self.add_session(endpoint)?;
+        self.sessions[session].address = address;
+        self.flag(session, slot | SessionFlags::ROUTE_DUE);
+        Some(session)
+    }
+
+    fn add_session(&mut self, endpoint: u32) -> Option<u32> {
+        let Ok(handle) = self.sessions.insert(Session { endpoint, ..Session::default() }) else {
+            self.retire_idle_sessions();
+            return None;
+        };
+        self.session_count += 1;
+        self.endpoints[endpoint].sessions += 1;
+        self.begin_epoch(handle.index());
+        Some(handle.index())
+    }
+
+    /// Frees a session that has parted and whose slot is closed.
+    pub(super) fn remove_session(&mut self, session: u32) {
+        self.drop_notes(session);
+        self.unschedule(session);
+        self.session_count -= 1;
+        let state = self.sessions.release(session);
+        self.endpoints[state.endpoint].sessions -= 1;
+    }
+
+    /// Gives a new or emptied session fresh tokens and counters.
+    pub(super) fn begin_epoch(&mut self, session: u32) {
+        let tokens = self.draw();
+        let (token, candidate) = ((tokens as u32).max(1), ((tokens >> 32) as u32).max(1));
+        let state = &mut self.sessions[session];
+        state.epoch = Epoch {
+            token,
+            candidate,
+            inbound: Stamp::NONE,
+            direct_inbound: Stamp::NONE,
+            next_id: [FIRST_ID; 2],
+            expected_id: [FIRST_ID; 2],
+            confirmed_id: FIRST_ID,
+            ..Epoch::default()
+        };
+        state.phase = Phase::Greeting;
+        let lasting = SessionFlags::SCHEDULED
+            | SessionFlags::SLOT_OPEN
+            | SessionFlags::DIALLED
+            | SessionFlags::UPGRADED;
+        state.flags &= lasting | SessionFlags::CHORES;
+        self.tick_wanted = true;
+    }
+
+    /// Opens the slot afresh to the contact's address, and greets.
+    pub(super) fn dial(&mut self, session: u32) {
+        let contact = &self.book.contacts[self.sessions[session].peer.0.index()];
+        // On EFA the incarnation is the Q_Key, so the last one known is the only hope.
+        let keeps = contact.flags.contains(ContactFlags::PINNED)
+            || contact.address.to_efa_bytes().is_some();
+        let address = if keeps { contact.address } else { contact.address.with_incarnation(None) };
+        self.sessions[session].flags.remove(SessionFlags::UPGRADED);
+        self.dial_address(session, address);
+    }
+
+    pub(super) fn dial_address(&mut self, session: u32, address: Address) {
+        let state = &mut self.sessions[session];
+        (state.address, state.phase) = (address, Phase::Greeting);
+        let reopen = SessionFlags::CLOSE_DUE | SessionFlags::OPEN_DUE | SessionFlags::ROUTE_DUE;
+        self.flag(session, SessionFlags::DIALLED | reopen);
+        self.note(session, Word::Trigger);
+        self.offer_token(session, 0);
+    }
+
+    /// Joins a session to its contact: in front if it is to replace the others for sending.
+    pub(super) fn bind_session(&mut self, session: u32, peer: Peer, in_front: bool) {
+        let last = self.sessions_of(peer).last().filter(|_| !in_front);
+        let contact = &mut self.book.contacts[peer.0.index()];
+        self.sessions[session].sibling = if last.is_none() { contact.session() } else { None };
+        match last {
+            Some(last) => self.sessions[last].sibling = Some(session),
+            None => contact.set_session(Some(session)),
+        }
+        self.sessions[session].peer = peer;
+        self.book.hold(peer);
+    }
+
+    pub(super) fn unbind_session(&mut self, session: u32) {
+        let Session { peer, sibling, .. } = self.sessions[session];
+        let before =
+            self.sessions_of(peer).find(|&other| self.sessions[other].sibling == Some(session));
+        match (before, self.book.get_mut(peer)) {
+            (Some(before), _) => self.sessions[before].sibling = sibling,
+            (None, Ok(contact)) => contact.set_session(sibling),
+            (None, Err(_)) => return,
+        }
+        (self.sessions[session].peer, self.sessions[session].sibling) = (Peer(Handle::NONE), None);
+        self.book.let_go(peer);
+    }
+
+    /// Sets flags that call for a turn with the device.
+    pub(super) fn flag(&mut self, session: u32, flags: SessionFlags) {
+        self.sessions[session].flags.insert(flags);
+        self.schedule(session);
+    }
+
+    /// Gives the session a turn with the device after this poll.
+    #[inline]
+    pub(super) fn schedule(&mut self, session: u32) {
+        let state = &mut self.sessions[session];
+        if !state.has(SessionFlags::SCHEDULED) {
+            state.flags.insert(SessionFlags::SCHEDULED);
+            self.newly_scheduled = true;
+            self.endpoints[state.endpoint].scheduled.push_back(&mut self.sessions, session);
+        }
+    }
+
+    #[inline]
+    pub(super) fn unschedule(&mut self, session: u32) {
+        let state = &mut self.sessions[session];
+        if state.has(SessionFlags::SCHEDULED) {
+            state.flags.remove(SessionFlags::SCHEDULED);
+            self.endpoints[state.endpoint].scheduled.unlink(&mut self.sessions, session);
+        }
+    }
+
+    /// The session after this one on its endpoint's schedule.
+    pub(super) fn next_scheduled(&self, session: u32) -> Option<u32> {
+        self.sessions[session].link.next()
+    }
+
+    /// Calls `visit` for each session, which it may end.
+    pub(super) fn for_each_session(&mut self, mut visit: impl FnMut(&mut Self, u32)) {
+        for session in 0..self.sessions.high_water() {
+            if self.sessions.handle(session).is_some() {
+                visit(self, session);
+            }
+        }
+    }
+
+    /// The route to a peer, once requests can go to it.
+    pub(crate) fn route_to(&self, endpoint: u32, peer: Peer) -> Option<Route> {
+        let state = &self.sessions[self.find_session(endpoint, peer)?];
+        state.is_ready().then_some(state.route)
+    }
+}

@@ -1,0 +1,334 @@
+//! Packets that start an exchange: messages, writes, reads and atomics.
+
+use cambric_hal::View;
+
+use super::codec::{Header, Iov, Reader, Stamp, flag, flag_if};
+use super::{Body, Packet};
+
+pub(super) const FIRST_REQUEST: u8 = 64;
+
+// Each message type is followed by its tagged twin.
+pub(super) const EAGER: u8 = 64;
+const MEDIUM: u8 = 66;
+const LONG: u8 = 68;
+const LONG_READ: u8 = 128;
+const EAGER_RECEIPT: u8 = 133;
+const MEDIUM_RECEIPT: u8 = 135;
+const LONG_RECEIPT: u8 = 137;
+const RUNT_READ: u8 = 145;
+
+const EAGER_WRITE: u8 = 70;
+const LONG_WRITE: u8 = 71;
+const LONG_READ_WRITE: u8 = 130;
+const EAGER_WRITE_RECEIPT: u8 = 139;
+const LONG_WRITE_RECEIPT: u8 = 140;
+const SHORT_READ: u8 = 72;
+const WINDOWED_READ: u8 = 73;
+const ATOMIC: u8 = 74;
+const FETCH_ATOMIC: u8 = 75;
+const COMPARE_ATOMIC: u8 = 76;
+const ATOMIC_RECEIPT: u8 = 141;
+
+/// The window, in packets, that a long request asks for. Receivers ignore it.
+const CREDIT_REQUEST: u32 = 32;
+
+/// How the bytes of a message or write travel.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Protocol {
+    /// In the request.
+    #[default]
+    Eager,
+    /// In several requests, each with the whole envelope.
+    Medium,
+    /// In data packets, once the receiver says that it is clear to send.
+    Long,
+    /// As `Long`, after the receiver declined to read them.
+    Resumed,
+    /// The receiver reads them.
+    Read,
+}
+
+/// When the sender wants to hear that its bytes are in.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Receipt {
+    #[default]
+    Never,
+    /// Once the receiving endpoint holds them.
+    OnArrival,
+    /// Once they are in the user's buffer.
+    OnDelivery,
+}
+
+/// All that is said of a message besides its bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Envelope {
+    pub(crate) id: u32,
+    /// The sender's name for its operation, if it expects an answer.
+    pub(crate) send_id: u32,
+    pub(crate) tag: Option<u64>,
+    pub(crate) data: Option<u64>,
+    pub(crate) len: u64,
+    /// How many bytes, from the start, come without being asked for.
+    pub(crate) unasked: u64,
+    pub(crate) protocol: Protocol,
+    pub(crate) receipt: Receipt,
+}
+
+impl Envelope {
+    /// The longest header of a message that carries bytes.
+    pub(crate) const MAX_LEN: usize = 52;
+
+    /// Writes the header of the packet whose bytes start at `offset`, or that lends `source`.
+    pub(crate) fn emit(&self, stamp: Stamp, offset: u64, source: Iov, header: &mut Header) {
+        let receipt = self.receipt != Receipt::Never;
+        let kind = match (self.protocol, receipt) {
+            (Protocol::Eager, false) => EAGER,
+            (Protocol::Eager, true) => EAGER_RECEIPT,
+            (Protocol::Medium, false) => MEDIUM,
+            (Protocol::Medium, true) => MEDIUM_RECEIPT,
+            (Protocol::Long | Protocol::Resumed, false) => LONG,
+            (Protocol::Long | Protocol::Resumed, true) => LONG_RECEIPT,
+            (Protocol::Read, _) => LONG_READ,
+        };
+        let flags = flag::MESSAGE
+            | flag_if(self.tag.is_some(), flag::TAGGED)
+            | flag_if(self.data.is_some(), flag::DATA)
+            | flag_if(self.receipt == Receipt::OnArrival, flag::RECEIPT_ON_ARRIVAL)
+            | flag_if(self.protocol == Protocol::Resumed, flag::RESUMED);
+        header.start(kind + u8::from(self.tag.is_some()), flags | stamp.flags).u32(self.id);
+        match kind {
+            EAGER => &mut *header,
+            EAGER_RECEIPT => header.u32(self.send_id).u32(0),
+            MEDIUM => header.u64(self.len).u64(offset),
+            MEDIUM_RECEIPT => header.u32(self.send_id).u32(0).u64(self.len).u64(offset),
+            LONG_READ => header.u64(self.len).u32(self.send_id).u32(1),
+            _ => header.u64(self.len).u32(self.send_id).u32(CREDIT_REQUEST),
+        };
+        header.u64_if(self.tag).u64_if(self.data).u32(stamp.connid);
+        if self.protocol == Protocol::Read {
+            header.iov(source);
+        }
+    }
+}
+
+/// Asks a peer to take bytes into its memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct WriteRequest {
+    pub(crate) send_id: u32,
+    pub(crate) len: u64,
+    pub(crate) data: Option<u64>,
+    pub(crate) protocol: Protocol,
+    pub(crate) receipt: bool,
+}
+
+impl WriteRequest {
+    /// The longest header that [`emit`](Self::emit) writes for an eager write.
+    pub(crate) const MAX_EAGER_LEN: usize = 52;
+
+    /// Writes the header of an eager or long write. Ours always ask for a receipt.
+    #[inline]
+    pub(crate) fn emit(&self, stamp: Stamp, target: Iov, header: &mut Header) {
+        let flags = flag_if(self.data.is_some(), flag::DATA) | stamp.flags;
+        if self.protocol == Protocol::Eager {
+            header.start(EAGER_WRITE_RECEIPT, flags).u32(1).u32(self.send_id).u32(0);
+        } else {
+            header.start(LONG_WRITE_RECEIPT, flags).u32(1).u64(self.len);
+            header.u32(self.send_id).u32(CREDIT_REQUEST);
+        }
+        header.iov(target).u64_if(self.data).u32(stamp.connid);
+    }
+}
+
+/// Asks a peer for bytes of its memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct ReadRequest {
+    pub(crate) recv_id: u32,
+    pub(crate) len: u64,
+    /// How much may be sent before a further grant, unless it all fits one packet.
+    pub(crate) window: Option<u32>,
+}
+
+impl ReadRequest {
+    #[inline]
+    pub(crate) fn emit(&self, stamp: Stamp, target: Iov, header: &mut Header) {
+        header.start(if self.window.is_some() { WINDOWED_READ } else { SHORT_READ }, stamp.flags);
+        header.u32(1).u64(self.len).u32(self.recv_id).u32(self.window.unwrap_or(self.len as u32));
+        header.iov(target).u32(stamp.connid);
+    }
+}
+
+/// Asks a peer to change its memory atomically. The payload is the operands, then any compare
+/// values.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct AtomicRequest {
+    pub(crate) id: u32,
+    /// The initiator's name for its operation, if it expects an answer.
+    pub(crate) answer_id: Option<u32>,
+    pub(crate) datatype: u32,
+    pub(crate) op: u32,
+    pub(crate) fetches: bool,
+    pub(crate) compares: bool,
+}
+
+impl AtomicRequest {
+    pub(crate) const LEN: usize = 52;
+
+    #[inline]
+    pub(crate) fn emit(&self, stamp: Stamp, target: Iov, header: &mut Header) {
+        let kind = match self {
+            Self { compares: true, .. } => COMPARE_ATOMIC,
+            Self { fetches: true, .. } => FETCH_ATOMIC,
+            Self { answer_id: Some(_), .. } => ATOMIC_RECEIPT,
+            Self { answer_id: None, .. } => ATOMIC,
+        };
+        header.start(kind, flag::ATOMIC | stamp.flags).u32(self.id).u32(1).u32(self.datatype);
+        header.u32(self.op).u32(self.answer_id.unwrap_or(0)).iov(target).u32(stamp.connid);
+    }
+}
+
+/// The packet that makes libfabric, which ignores a handshake from a stranger, send its own.
+pub(crate) fn handshake_trigger(sender: &[u8; 32], header: &mut Header) {
+    // libfabric declares four bytes more than the address, and so do we.
+    header.start(EAGER_WRITE, flag::ADDRESS).u32(0).u32(36).put(sender).u32(0);
+}
+
+/// The optional headers that follow a request's own fields.
+struct Trailer<'a> {
+    sender: View<'a>,
+    data: Option<u64>,
+    stamp: Stamp,
+}
+
+impl<'a> Trailer<'a> {
+    #[inline]
+    fn parse(flags: u16, reader: &mut Reader<'a>) -> Option<Self> {
+        let size = if flags & flag::ADDRESS != 0 { reader.u32()? } else { 0 };
+        let sender = reader.bytes(usize::try_from(size).ok()?)?;
+        let data = reader.u64_if(flags & flag::DATA != 0)?;
+        let connid = if flags & flag::CONNID != 0 { reader.u32()? } else { 0 };
+        Some(Self { sender, data, stamp: Stamp::new(flags, connid) })
+    }
+
+    #[inline]
+    fn packet(self, body: Body<'a>, payload: View<'a>) -> Option<Packet<'a>> {
+        Some(Packet { stamp: self.stamp, sender: self.sender, body, payload })
+    }
+}
+
+#[inline]
+pub(super) fn parse(kind: u8, flags: u16, reader: Reader<'_>) -> Option<Packet<'_>> {
+    match kind {
+        EAGER..EAGER_WRITE | LONG_READ..LONG_READ_WRITE => {
+            parse_message(kind & !1, kind, flags, reader)
+        }
+        EAGER_RECEIPT..EAGER_WRITE_RECEIPT | RUNT_READ..=146 => {
+            parse_message((kind - 1) | 1, kind, flags, reader)
+        }
+        EAGER_WRITE | LONG_WRITE | LONG_READ_WRITE | EAGER_WRITE_RECEIPT | LONG_WRITE_RECEIPT => {
+            parse_write(kind, flags, reader)
+        }
+        SHORT_READ | WINDOWED_READ => parse_read(kind, flags, reader),
+        ATOMIC | FETCH_ATOMIC | COMPARE_ATOMIC | ATOMIC_RECEIPT => {
+            parse_atomic(kind, flags, reader)
+        }
+        _ => None,
+    }
+}
+
+#[inline]
+fn parse_message(untagged: u8, kind: u8, flags: u16, mut reader: Reader<'_>) -> Option<Packet<'_>> {
+    let mut envelope = Envelope { id: reader.u32()?, ..Envelope::default() };
+    let (mut offset, mut source_count) = (0, 0);
+    if matches!(untagged, EAGER_RECEIPT | MEDIUM_RECEIPT) {
+        envelope.send_id = reader.u64()? as u32;
+    }
+    match untagged {
+        EAGER | EAGER_RECEIPT => {}
+        MEDIUM | MEDIUM_RECEIPT => {
+            (envelope.protocol, envelope.len) = (Protocol::Medium, reader.u64()?);
+            (envelope.unasked, offset) = (envelope.len, reader.u64()?);
+        }
+        LONG | LONG_RECEIPT => {
+            let resumed = flags & flag::RESUMED != 0;
+            envelope.protocol = if resumed { Protocol::Resumed } else { Protocol::Long };
+            (envelope.len, envelope.send_id, _) = (reader.u64()?, reader.u32()?, reader.u32()?);
+        }
+        _ => {
+            (envelope.protocol, envelope.len) = (Protocol::Read, reader.u64()?);
+            (envelope.send_id, source_count) = (reader.u32()?, reader.u32()?);
+            if untagged == RUNT_READ {
+                (offset, envelope.unasked) = (reader.u64()?, reader.u64()?);
+            }
+        }
+    }
+    if matches!(untagged, EAGER_RECEIPT | MEDIUM_RECEIPT | LONG_RECEIPT) {
+        let on_arrival = flags & flag::RECEIPT_ON_ARRIVAL != 0;
+        envelope.receipt = if on_arrival { Receipt::OnArrival } else { Receipt::OnDelivery };
+    }
+    envelope.tag = reader.u64_if(kind != untagged)?;
+    let trailer = Trailer::parse(flags, &mut reader)?;
+    envelope.data = trailer.data;
+    let sources = reader.iovs(source_count)?;
+    let carried = reader.0.len() as u64;
+    match envelope.protocol {
+        Protocol::Eager => (envelope.len, envelope.unasked) = (carried, carried),
+        Protocol::Long => envelope.unasked = carried,
+        Protocol::Medium | Protocol::Resumed | Protocol::Read => {}
+    }
+    if offset.checked_add(carried)? > envelope.unasked || envelope.unasked > envelope.len {
+        return None;
+    }
+    trailer.packet(Body::Message { envelope, offset, sources }, reader.0)
+}
+
+#[inline]
+fn parse_write(kind: u8, flags: u16, mut reader: Reader<'_>) -> Option<Packet<'_>> {
+    let receipt = matches!(kind, EAGER_WRITE_RECEIPT | LONG_WRITE_RECEIPT);
+    let mut request = WriteRequest { receipt, ..WriteRequest::default() };
+    let (count, mut source_count) = (reader.u32()?, 0);
+    match kind {
+        EAGER_WRITE => {}
+        EAGER_WRITE_RECEIPT => request.send_id = reader.u64()? as u32,
+        _ => {
+            (request.len, request.send_id) = (reader.u64()?, reader.u32()?);
+            (request.protocol, source_count) = match (kind, reader.u32()?) {
+                (LONG_READ_WRITE, count) => (Protocol::Read, count),
+                _ => (Protocol::Long, 0),
+            };
+        }
+    }
+    let targets = reader.iovs(count)?;
+    let trailer = Trailer::parse(flags, &mut reader)?;
+    let sources = reader.iovs(source_count)?;
+    request.data = trailer.data;
+    let carried = reader.0.len() as u64;
+    match request.protocol {
+        Protocol::Eager => request.len = carried,
+        Protocol::Long if carried > request.len => return None,
+        Protocol::Read if carried > 0 => return None,
+        _ => {}
+    }
+    let is_trigger = kind == EAGER_WRITE && count == 0 && carried == 0 && request.data.is_none();
+    let body = if is_trigger { Body::Trigger } else { Body::Write { request, targets, sources } };
+    trailer.packet(body, reader.0)
+}
+
+#[inline]
+fn parse_read(kind: u8, flags: u16, mut reader: Reader<'_>) -> Option<Packet<'_>> {
+    let (count, len, recv_id) = (reader.u32()?, reader.u64()?, reader.u32()?);
+    let window = Some(reader.u32()?).filter(|_| kind == WINDOWED_READ);
+    let targets = reader.iovs(count)?;
+    let body = Body::Read { request: ReadRequest { recv_id, len, window }, targets };
+    Trailer::parse(flags, &mut reader)?.packet(body, View::EMPTY)
+}
+
+#[inline]
+fn parse_atomic(kind: u8, flags: u16, mut reader: Reader<'_>) -> Option<Packet<'_>> {
+    let (id, count, datatype, op) = (reader.u32()?, reader.u32()?, reader.u32()?, reader.u32()?);
+    let answer_id = Some(reader.u32()?).filter(|_| kind != ATOMIC);
+    let (fetches, compares) =
+        (matches!(kind, FETCH_ATOMIC | COMPARE_ATOMIC), kind == COMPARE_ATOMIC);
+    let request = AtomicRequest { id, answer_id, datatype, op, fetches, compares };
+    let targets = reader.iovs(count)?;
+    Trailer::parse(flags, &mut reader)?.packet(Body::Atomic { request, targets }, reader.0)
+}

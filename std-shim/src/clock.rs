@@ -1,0 +1,33 @@
+//! The kernel's monotonic clock, and its entropy.
+
+use cambric_hal::{Error, Instant};
+use rustix::rand::{GetRandomFlags, getrandom};
+use rustix::time::{ClockId, clock_gettime};
+
+#[inline]
+fn read(clock: ClockId) -> Instant {
+    let time = clock_gettime(clock);
+    Instant::from_nanos(time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64)
+}
+
+#[inline]
+pub(crate) fn precise() -> Instant {
+    read(ClockId::Monotonic)
+}
+
+/// The same clock as of the kernel's last tick, a few milliseconds ago, at a fifth of the cost.
+#[inline]
+pub(crate) fn coarse() -> Instant {
+    read(ClockId::MonotonicCoarse)
+}
+
+pub(crate) fn seed() -> Result<u128, Error> {
+    let mut bytes = [0; 16];
+    rustix::io::retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty())).map_err(
+        |errno| Error::Device {
+            what: "the kernel gave no random bytes",
+            code: errno.raw_os_error(),
+        },
+    )?;
+    Ok(u128::from_le_bytes(bytes))
+}

@@ -1,0 +1,154 @@
+//! The core's domain, with the kernel's memory, clock and devices.
+
+use std::ops::{Deref, DerefMut};
+use std::time::Duration;
+
+use cambric_core::{Endpoint, Error, Instant, Limits, Ready};
+
+use crate::memory::{System, watch};
+use crate::stats::Publisher;
+use crate::wait::Sleeper;
+use crate::{AnyDevice, Config, StatsReader, clock};
+
+/// Packets taken for each endpoint in one poll.
+const BUDGET: usize = 64;
+/// While packets keep coming, the clock is read only once in this many polls.
+const POLLS_PER_READING: u32 = 16;
+
+/// Owns endpoints and all that they use, and does their work when it is polled or waited on.
+///
+/// It dereferences to [`cambric_core::Domain`], which has the methods for posting, address
+/// vectors, queues, counters and regions. It belongs to one thread at a time and takes no lock.
+///
+/// Dropping it drains its endpoints' sends, for up to [`LINGER`](Self::LINGER).
+pub struct Domain {
+    core: cambric_core::Domain<AnyDevice>,
+    now: Instant,
+    polls_to_reading: u32,
+    pub(crate) publisher: Publisher,
+    pub(crate) sleeper: Sleeper,
+    process: u32,
+}
+
+impl Domain {
+    /// How long dropping a domain waits for unfinished sends.
+    pub const LINGER: Duration = Duration::from_secs(5);
+
+    /// A domain with the [default limits](Limits::DEFAULT), which cost only what is used.
+    pub fn new() -> Result<Self, Error> {
+        Self::with_limits(&Limits::DEFAULT)
+    }
+
+    /// A domain with these limits.
+    pub fn with_limits(limits: &Limits) -> Result<Self, Error> {
+        let mut core = cambric_core::Domain::new(&System, limits, clock::seed()?)?;
+        let now = clock::precise();
+        core.poll(now, BUDGET);
+        let (publisher, sleeper) = (Publisher::default(), Sleeper::default());
+        Ok(Self { core, now, polls_to_reading: 0, publisher, sleeper, process: std::process::id() })
+    }
+
+    /// Opens and enables a reliable endpoint with an address vector and queues of its own.
+    pub fn open(&mut self, config: &Config) -> Result<Ready, Error> {
+        let device = self.open_device(config)?;
+        self.core.open_ready(device)
+    }
+
+    /// Opens a device, for an endpoint that you [open](cambric_core::Domain::open_endpoint) and
+    /// bind yourself.
+    pub fn open_device(&mut self, config: &Config) -> Result<AnyDevice, Error> {
+        let device = AnyDevice::open(config, self.limits().peers, clock::seed()?)?;
+        if device.registers_buffers()
+            && let Some(watcher) = watch::watcher()
+        {
+            self.core.watch_memory(watcher);
+        }
+        Ok(device)
+    }
+
+    /// The time, for deadlines: `domain.now() + timeout`.
+    pub fn now(&self) -> Instant {
+        clock::precise()
+    }
+
+    /// Takes in packets, runs timers and sends what is due, without blocking. Its timers may run
+    /// a few milliseconds late.
+    #[inline]
+    pub fn poll(&mut self) {
+        if self.polls_to_reading == 0 {
+            self.read_clock(clock::coarse());
+        }
+        self.polls_to_reading -= 1;
+        if !self.core.poll(self.now, BUDGET) {
+            self.polls_to_reading = 0;
+        }
+    }
+
+    #[inline]
+    pub(crate) fn read_clock(&mut self, now: Instant) {
+        (self.now, self.polls_to_reading) = (self.now.max(now), POLLS_PER_READING);
+        if self.now >= self.publisher.due {
+            self.publisher.publish(&self.core, self.now);
+        }
+    }
+
+    pub(crate) fn publish_stats(&mut self) {
+        self.publisher.publish(&self.core, self.now);
+    }
+
+    /// A copy of an endpoint's statistics that any thread can read without stopping this one.
+    pub fn stats_reader(&mut self, endpoint: Endpoint) -> Result<StatsReader, Error> {
+        Ok(self.publisher.add(endpoint, self.core.stats(endpoint)?))
+    }
+
+    /// Drains an endpoint's sends for up to `timeout`, tells its peers, and closes it. Every
+    /// operation completes, in queues that stay open. It is [`TimedOut`](Error::TimedOut), and
+    /// closed all the same, if the time was not enough.
+    pub fn close(&mut self, endpoint: Endpoint, timeout: Duration) -> Result<(), Error> {
+        self.core.shut_down(endpoint, Instant::NEVER)?;
+        let drained =
+            self.wait_through_wakes(timeout, |core| Ok(core.is_drained(endpoint)?.then_some(())));
+        self.publish_stats();
+        self.core.close_endpoint(endpoint).and(drained)
+    }
+}
+
+impl Drop for Domain {
+    fn drop(&mut self) {
+        // A forked child has no business saying farewell to its parent's peers.
+        if self.process != std::process::id() || std::thread::panicking() {
+            return;
+        }
+        let endpoints: Vec<_> = self.core.endpoints().collect();
+        let drained = endpoints
+            .iter()
+            .try_for_each(|&endpoint| self.core.shut_down(endpoint, Instant::NEVER))
+            .and_then(|()| {
+                self.wait_through_wakes(Self::LINGER, |core| {
+                    Ok(endpoints
+                        .iter()
+                        .all(|&endpoint| core.is_drained(endpoint) != Ok(false))
+                        .then_some(()))
+                })
+            });
+        if let Err(error) = drained {
+            log::warn!("a domain was dropped before its sends had drained: {error}");
+        }
+    }
+}
+
+impl Deref for Domain {
+    type Target = cambric_core::Domain<AnyDevice>;
+
+    #[inline]
+    fn deref(&self) -> &Self::Target {
+        &self.core
+    }
+}
+
+impl DerefMut for Domain {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut self.core
+    }
+}
