@@ -2,6 +2,7 @@
 
 mod attended;
 pub mod ip;
+mod key;
 pub mod rdma;
 pub mod shm;
 pub(crate) mod signals;
@@ -9,3 +10,5 @@ pub mod tcp;
 pub mod udp;
 
 pub use attended::Attended;
+pub use cambric_hal_verbs::efa::{Efa, EfaConfig};
+pub use key::JobKey;

@@ -1,0 +1,27 @@
+//! The secret that a job's processes share.
+
+use std::fmt;
+
+use siphasher::sip128::SipHasher24;
+
+/// Keeps out processes that do not have it. It does not encrypt, and it never prints.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct JobKey([u8; 16]);
+
+impl JobKey {
+    /// The key for a secret of any length, as in `CAMBRIC_KEY`. The secret should be random.
+    pub fn new(secret: impl AsRef<[u8]>) -> Self {
+        Self(SipHasher24::new_with_key(b"cambric job key1").hash(secret.as_ref()).as_bytes())
+    }
+
+    /// The key as a device's own settings take it.
+    pub const fn to_bytes(self) -> [u8; 16] {
+        self.0
+    }
+}
+
+impl fmt::Debug for JobKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("JobKey(..)")
+    }
+}

@@ -1,0 +1,166 @@
+//! A device behind a pointer.
+//!
+//! A poll is generic in its sink, so every program would compile every device's receive path
+//! again. Here each is compiled once, for a sink behind a pointer. That costs a few instructions
+//! a packet, which only shared memory would notice.
+// Forwarding the trait's unsafe methods.
+#![allow(unsafe_code)]
+
+use cambric_hal::{
+    Address, Device, Error, Full, Incident, Instant, Lent, Memory, Path, PeerSlot, Policy,
+    Registration, Route, Sink, Token, Transfer, Verdict, View, ViewMut, Wait,
+};
+
+/// Declares `$object`, which has these methods of `$trait` and can be a trait object, and
+/// implements `$trait` for `$pointer` with it. The blocks hold the methods that must differ.
+macro_rules! by_pointer {
+    (
+        $object:ident for $trait:ident, $pointer:ty, $field:tt;
+        shared { $(fn $get:ident($($key:ident: $key_type:ty),*) -> $got:ty;)* }
+        safe { $(fn $name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)?;)* }
+        unsafe { $(fn $risky:ident($($input:ident: $input_type:ty),*) -> $output:ty;)* }
+        declared { $($declared:tt)* }
+        inward { $($inward:tt)* }
+        outward { $($outward:tt)* }
+    ) => {
+        trait $object {
+            $(fn $get(&self, $($key: $key_type),*) -> $got;)*
+            $(fn $name(&mut self, $($argument: $type),*) $(-> $result)?;)*
+            $(unsafe fn $risky(&mut self, $($input: $input_type),*) -> $output;)*
+            $($declared)*
+        }
+
+        impl<T: $trait> $object for T {
+            $(fn $get(&self, $($key: $key_type),*) -> $got {
+                $trait::$get(self, $($key),*)
+            })*
+            $(fn $name(&mut self, $($argument: $type),*) $(-> $result)? {
+                $trait::$name(self, $($argument),*)
+            })*
+            $(unsafe fn $risky(&mut self, $($input: $input_type),*) -> $output {
+                // SAFETY: the caller's promise is passed on.
+                unsafe { $trait::$risky(self, $($input),*) }
+            })*
+            $($inward)*
+        }
+
+        impl $trait for $pointer {
+            $(#[inline] fn $get(&self, $($key: $key_type),*) -> $got {
+                self.$field.$get($($key),*)
+            })*
+            $(#[inline] fn $name(&mut self, $($argument: $type),*) $(-> $result)? {
+                self.$field.$name($($argument),*)
+            })*
+            $(#[inline] unsafe fn $risky(&mut self, $($input: $input_type),*) -> $output {
+                // SAFETY: the caller's promise is passed on.
+                unsafe { self.$field.$risky($($input),*) }
+            })*
+            $($outward)*
+        }
+    };
+}
+
+/// Any network device.
+pub(super) struct Boxed {
+    device: Box<dyn DeviceObject + Send>,
+    reads_clock: bool,
+}
+
+impl Boxed {
+    pub(super) fn new(device: impl Device + Send + 'static) -> Self {
+        Self { device: Box::new(device), reads_clock: false }
+    }
+
+    /// A domain's time may be milliseconds old, and a network's timers are in microseconds.
+    pub(super) fn with_precise_clock(self) -> Self {
+        Self { reads_clock: true, ..self }
+    }
+
+    #[inline(never)]
+    fn poll_into(&mut self, now: Instant, budget: usize, sink: &mut dyn SinkObject) {
+        let now = if self.reads_clock { crate::clock::precise() } else { now };
+        self.device.poll(now, budget, sink);
+    }
+}
+
+by_pointer! {
+    DeviceObject for Device, Boxed, device;
+    shared {
+        fn address() -> Address;
+        fn route(peer: PeerSlot) -> Route;
+        fn wait_descriptor() -> Option<i32>;
+    }
+    safe {
+        fn set_policy(policy: Policy);
+        fn open(peer: PeerSlot, address: &Address) -> Result<(), Error>;
+        fn close(peer: PeerSlot);
+        fn send(peer: PeerSlot, header: &[u8], payload: View<'_>, more: bool) -> Result<(), Full>;
+        fn recall(peer: PeerSlot, token: Token);
+        fn flush();
+        fn probe(peer: PeerSlot);
+        fn is_settled(peer: PeerSlot) -> bool;
+        fn prepare_wait() -> Wait;
+        fn deregister(local_key: u64);
+    }
+    unsafe {
+        fn lend(peer: PeerSlot, header: &[u8], payload: View<'_>, key: Option<u64>, token: Token)
+            -> Result<Lent, Full>;
+        fn register(memory: Memory) -> Result<Registration, Error>;
+        fn transfer(peer: PeerSlot, transfer: Transfer, token: Token) -> Result<(), Error>;
+    }
+    declared {
+        fn poll(&mut self, now: Instant, budget: usize, sink: &mut dyn SinkObject);
+    }
+    inward {
+        fn poll(&mut self, now: Instant, budget: usize, sink: &mut dyn SinkObject) {
+            Device::poll(self, now, budget, &mut AnySink(sink));
+        }
+    }
+    outward {
+        #[inline]
+        fn poll(&mut self, now: Instant, budget: usize, sink: &mut impl Sink) {
+            self.poll_into(now, budget, sink);
+        }
+    }
+}
+
+struct AnySink<'a>(&'a mut dyn SinkObject);
+
+type Fill<'a> = &'a mut dyn FnMut(ViewMut<'_>) -> usize;
+
+by_pointer! {
+    SinkObject for Sink, AnySink<'_>, 0;
+    shared {}
+    safe {
+        fn accept(path: &Path) -> Option<PeerSlot>;
+        fn packet(from: PeerSlot, packet: View<'_>) -> Verdict;
+        fn unidentified(packet: View<'_>) -> Verdict;
+        fn immediate(from: PeerSlot, data: u32, len: usize) -> Verdict;
+        fn done(token: Token, result: Result<(), Error>);
+        fn down(peer: PeerSlot, cause: Error);
+        fn count(incident: Incident);
+    }
+    unsafe {}
+    declared {
+        fn place(&mut self, from: PeerSlot, header: &[u8], offset: usize, len: usize, fill: Fill<'_>);
+    }
+    inward {
+        fn place(&mut self, from: PeerSlot, header: &[u8], offset: usize, len: usize, fill: Fill<'_>) {
+            Sink::place(self, from, header, offset, len, fill);
+        }
+    }
+    outward {
+        #[inline]
+        fn place(
+            &mut self,
+            from: PeerSlot,
+            header: &[u8],
+            offset: usize,
+            len: usize,
+            fill: impl FnOnce(ViewMut<'_>) -> usize,
+        ) {
+            let mut fill = Some(fill);
+            self.0.place(from, header, offset, len, &mut |room| fill.take().map_or(0, |it| it(room)));
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! What can be chosen about an endpoint's device.
+
+use std::fmt;
+use std::str::FromStr;
+
+use cambric_hal::{Error, Incarnation};
+
+use crate::device::ip::IpConfig;
+use crate::device::rdma::PortConfig;
+use crate::device::{EfaConfig, JobKey};
+
+/// How an endpoint reaches its peers.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Transport {
+    /// For each peer, the first that reaches it of shared memory, EFA or verbs, and UDP.
+    #[default]
+    Auto,
+    /// Shared memory, to processes of this user on this host.
+    Shm,
+    /// UDP, made reliable.
+    Udp,
+    /// TCP, for networks that block UDP.
+    Tcp,
+    /// InfiniBand or RoCE.
+    Verbs,
+    /// Amazon's Elastic Fabric Adapter.
+    Efa,
+}
+
+impl Transport {
+    /// Every transport, whether or not this host has it.
+    pub const ALL: &[Self] = &[Self::Auto, Self::Shm, Self::Udp, Self::Tcp, Self::Verbs, Self::Efa];
+
+    /// The name that it prints as, and is parsed from.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Auto => "auto",
+            Self::Shm => "shm",
+            Self::Udp => "udp",
+            Self::Tcp => "tcp",
+            Self::Verbs => "verbs",
+            Self::Efa => "efa",
+        }
+    }
+}
+
+impl fmt::Display for Transport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl FromStr for Transport {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self, Error> {
+        let found = Self::ALL.iter().find(|it| it.name().eq_ignore_ascii_case(name.trim()));
+        found
+            .copied()
+            .ok_or(Error::Invalid("the transport must be auto, shm, udp, tcp, verbs or efa"))
+    }
+}
+
+/// The settings of an endpoint's device. Each transport ignores those that do not concern it.
+///
+/// Set the fields, [set](Self::set) them from text, or take them from
+/// [`CAMBRIC_*` variables](Self::from_env).
+///
+/// ```
+/// use cambric::{Config, Domain, Transport};
+///
+/// let mut config = Config::new(Transport::Udp);
+/// config.ip.interface = Some("lo".into());
+/// config.set("traffic-class", "0x28")?;
+/// Domain::new()?.open(&config)?;
+/// # Ok::<(), cambric::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Config {
+    /// The transport.
+    pub transport: Transport,
+    /// A name by which processes on this host reach the endpoint, as `shm:NAME`. It needs shared
+    /// memory.
+    pub name: Option<String>,
+    /// Whether `auto` uses shared memory. It does by default.
+    pub shared_memory: bool,
+    /// Whether `auto` uses EFA or verbs, where the host has one. It does by default.
+    pub rdma: bool,
+    /// The job's key, which peers must share. Without one here, `CAMBRIC_KEY` is used if it is set.
+    pub key: Option<JobKey>,
+    /// Where UDP or TCP listens. `verbs` and `efa` listen on UDP as well if this names an
+    /// interface, an address or a port, so that they can be found at `IP:PORT`.
+    pub ip: IpConfig,
+    /// The InfiniBand or RoCE port.
+    pub verbs: PortConfig,
+    /// The EFA card and its queues. The incarnation, key and `max_peers` in it are not used.
+    pub efa: EfaConfig,
+}
+
+impl Config {
+    /// The default settings for a transport.
+    pub fn new(transport: Transport) -> Self {
+        Self {
+            transport,
+            name: None,
+            shared_memory: true,
+            rdma: true,
+            key: None,
+            ip: IpConfig::default(),
+            verbs: PortConfig::default(),
+            efa: EfaConfig::new(Incarnation::from_seed(0)),
+        }
+    }
+
+    /// The settings for a transport whose UDP or TCP port only this host can reach.
+    pub fn loopback(transport: Transport) -> Self {
+        let mut config = Self::new(transport);
+        config.ip.bind = Some(std::net::Ipv4Addr::LOCALHOST.into());
+        config
+    }
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self::new(Transport::default())
+    }
+}

@@ -1,0 +1,10 @@
+//! The closed set of Linux devices, and the settings that choose one.
+
+mod any;
+mod boxed;
+mod config;
+mod open;
+mod settings;
+
+pub use any::AnyDevice;
+pub use config::{Config, Transport};

@@ -1,0 +1,217 @@
+//! Settings as text: from a flag, a file or the environment.
+
+use std::env;
+use std::ffi::OsString;
+use std::net::{IpAddr, SocketAddr};
+
+use cambric_hal::Error;
+
+use super::Config;
+use crate::device::JobKey;
+
+struct Setting {
+    name: &'static str,
+    variable: &'static str,
+    /// What is said of a wrong value, by the setting's name and by its variable's.
+    complaints: [&'static str; 2],
+    apply: fn(&mut Config, &str) -> Option<()>,
+}
+
+macro_rules! settings {
+    ($($name:literal, $variable:literal, $wanted:literal: $apply:expr;)*) => {
+        &[$(Setting {
+            name: $name,
+            variable: $variable,
+            complaints: [
+                concat!($name, " must be ", $wanted),
+                concat!($variable, " must be ", $wanted),
+            ],
+            apply: $apply,
+        }),*]
+    };
+}
+
+const SETTINGS: &[Setting] = settings! {
+    "transport", "CAMBRIC_TRANSPORT", "auto, shm, udp, tcp, verbs or efa":
+        |config, text| put(&mut config.transport, text.parse().ok());
+    "shm", "CAMBRIC_SHM", "on or off":
+        |config, text| put(&mut config.shared_memory, switch(text));
+    "rdma", "CAMBRIC_RDMA", "on or off":
+        |config, text| put(&mut config.rdma, switch(text));
+    "key", "CAMBRIC_KEY", "a secret of one or more characters":
+        |config, text| put(&mut config.key, word(text).map(|secret| Some(JobKey::new(secret))));
+    "interface", "CAMBRIC_INTERFACE", "the name of a network interface, such as eth0":
+        |config, text| put(&mut config.ip.interface, word(text).map(Some));
+    "bind", "CAMBRIC_BIND", "IP or IP:PORT":
+        |config, text| {
+            let place = place(text)?;
+            config.ip.bind = Some(place.ip());
+            config.ip.port = if place.port() == 0 { config.ip.port } else { place.port() };
+            Some(())
+        };
+    "port", "CAMBRIC_PORT", "a number from 0 to 65535":
+        |config, text| put(&mut config.ip.port, number(text));
+    "advertise", "CAMBRIC_ADVERTISE", "IP or IP:PORT, and not 0.0.0.0 or ::":
+        |config, text| {
+            put(&mut config.ip.advertise, place(text).filter(|it| !it.ip().is_unspecified()).map(Some))
+        };
+    "traffic-class", "CAMBRIC_TRAFFIC_CLASS", "a number from 0 to 255":
+        |config, text| {
+            put(&mut config.ip.traffic_class, number(text))?;
+            put(&mut config.verbs.traffic_class, number(text))
+        };
+    "verbs-port", "CAMBRIC_VERBS_PORT", "DEVICE[/PORT[/GID_INDEX]], such as mlx5_0/1/3":
+        |config, text| put(&mut config.verbs.choice, text.parse().ok());
+    "verbs-service-level", "CAMBRIC_VERBS_SERVICE_LEVEL", "a number from 0 to 15":
+        |config, text| put(&mut config.verbs.service_level, number(text).filter(|&it| it < 16));
+    "verbs-partition", "CAMBRIC_VERBS_PARTITION", "an index into the port's P_Key table":
+        |config, text| put(&mut config.verbs.partition_index, number(text));
+    "efa-card", "CAMBRIC_EFA_CARD", "the name or PCI address of an EFA card":
+        |config, text| put(&mut config.efa.card, word(text).map(Some));
+    "efa-low-latency", "CAMBRIC_EFA_LOW_LATENCY", "on or off":
+        |config, text| put(&mut config.efa.low_latency, switch(text));
+    "efa-rings", "CAMBRIC_EFA_RINGS", "on or off":
+        |config, text| put(&mut config.efa.rings, switch(text));
+};
+
+fn put<T>(field: &mut T, value: Option<T>) -> Option<()> {
+    value.map(|value| *field = value)
+}
+
+fn word(text: &str) -> Option<String> {
+    (!text.is_empty()).then(|| text.to_owned())
+}
+
+fn switch(text: &str) -> Option<bool> {
+    match text.to_ascii_lowercase().as_str() {
+        "on" | "1" | "true" | "yes" => Some(true),
+        "off" | "0" | "false" | "no" => Some(false),
+        _ => None,
+    }
+}
+
+fn number<T: TryFrom<u32>>(text: &str) -> Option<T> {
+    let hexadecimal = text.strip_prefix("0x").or(text.strip_prefix("0X"));
+    let parsed = hexadecimal.map_or(text.parse(), |digits| u32::from_str_radix(digits, 16));
+    parsed.ok()?.try_into().ok()
+}
+
+/// An address without a port gets port 0.
+fn place(text: &str) -> Option<SocketAddr> {
+    let ip = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text);
+    text.parse().ok().or(ip.parse().ok().map(|ip: IpAddr| (ip, 0).into()))
+}
+
+impl Setting {
+    fn read(&self, config: &mut Config, value: Option<OsString>) -> Result<(), Error> {
+        // An empty key is more likely a script's slip than a wish to let anybody in.
+        let Some(value) = value.filter(|value| !value.is_empty() || self.name == "key") else {
+            return Ok(());
+        };
+        let applied = value.to_str().and_then(|text| (self.apply)(config, text.trim()));
+        applied.ok_or(Error::Invalid(self.complaints[1]))
+    }
+}
+
+impl Config {
+    /// The defaults, changed by the variables that are set. Each [setting](Self::set) has one:
+    /// `traffic-class` has `CAMBRIC_TRAFFIC_CLASS`. The error names a variable that is wrong.
+    pub fn from_env() -> Result<Self, Error> {
+        Self::default().with_env()
+    }
+
+    /// These settings, changed by the variables that are set.
+    pub fn with_env(self) -> Result<Self, Error> {
+        self.with_variables(|name| env::var_os(name))
+    }
+
+    fn with_variables(mut self, get: impl Fn(&str) -> Option<OsString>) -> Result<Self, Error> {
+        SETTINGS.iter().try_for_each(|setting| setting.read(&mut self, get(setting.variable)))?;
+        Ok(self)
+    }
+
+    /// Changes one setting. Names ignore case, and the error names the one that is wrong.
+    ///
+    /// | Name | Value |
+    /// |---|---|
+    /// | `transport` | `auto`, `shm`, `udp`, `tcp`, `verbs` or `efa` |
+    /// | `shm`, `rdma` | `on` or `off` |
+    /// | `key` | The job's secret |
+    /// | `interface` | A network interface |
+    /// | `bind`, `advertise` | `IP` or `IP:PORT` |
+    /// | `port`, `traffic-class` | A number, decimal or after `0x` |
+    /// | `verbs-port` | `DEVICE[/PORT[/GID_INDEX]]` |
+    /// | `verbs-service-level`, `verbs-partition` | A number |
+    /// | `efa-card` | A name or PCI address |
+    /// | `efa-low-latency`, `efa-rings` | `on` or `off` |
+    pub fn set(&mut self, name: &str, value: &str) -> Result<(), Error> {
+        let name = name.trim().replace('_', "-");
+        let setting = SETTINGS.iter().find(|setting| setting.name.eq_ignore_ascii_case(&name));
+        let setting = setting.ok_or(Error::Invalid("no setting has that name"))?;
+        (setting.apply)(self, value.trim()).ok_or(Error::Invalid(setting.complaints[0]))
+    }
+
+    /// The key that was set, or else the environment's, or else zeros.
+    pub(super) fn key_bytes(&self) -> Result<[u8; 16], Error> {
+        let only_key = |name: &str| env::var_os(name).filter(|_| name == "CAMBRIC_KEY");
+        let key = match self.key {
+            None => Self::default().with_variables(only_key)?.key,
+            key => key,
+        };
+        Ok(key.map_or([0; 16], JobKey::to_bytes))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Transport;
+
+    fn with(variables: &[(&str, &str)]) -> Result<Config, Error> {
+        let get = |name: &str| variables.iter().find(|it| it.0 == name).map(|it| it.1.into());
+        Config::default().with_variables(get)
+    }
+
+    #[test]
+    fn variables_set_what_they_name() {
+        let config = with(&[
+            ("CAMBRIC_TRANSPORT", " TCP\n"),
+            ("CAMBRIC_SHM", "Off"),
+            ("CAMBRIC_INTERFACE", ""),
+            ("CAMBRIC_BIND", "[::1]:7000"),
+            ("CAMBRIC_ADVERTISE", "192.0.2.1"),
+            ("CAMBRIC_TRAFFIC_CLASS", "0xB8"),
+            ("CAMBRIC_KEY", "secret\n"),
+            ("CAMBRIC_VERBS_PORT", "mlx5_0/1/3"),
+        ])
+        .unwrap();
+        assert_eq!((config.transport, config.shared_memory), (Transport::Tcp, false));
+        assert_eq!((config.ip.interface, config.ip.bind), (None, "::1".parse().ok()));
+        assert_eq!((config.ip.port, config.ip.advertise), (7000, "192.0.2.1:0".parse().ok()));
+        assert_eq!((config.ip.traffic_class, config.verbs.traffic_class), (184, 184));
+        assert_eq!(config.key, Some(JobKey::new("secret")));
+        assert_eq!(config.verbs.choice.gid_index, Some(3));
+    }
+
+    #[test]
+    fn a_wrong_value_is_refused_by_the_name_it_came_under() {
+        for (name, value) in [
+            ("transport", "pigeon"),
+            ("shm", "maybe"),
+            ("key", ""),
+            ("bind", "1.2.3"),
+            ("port", "65536"),
+            ("advertise", "::"),
+            ("traffic-class", "-1"),
+            ("verbs-port", "mlx5_0/one"),
+            ("verbs-service-level", "16"),
+        ] {
+            let variable = format!("CAMBRIC_{}", name.to_uppercase().replace('-', "_"));
+            let error = with(&[(&variable, value)]).unwrap_err().to_string();
+            assert!(error.starts_with(&format!("{variable} must be ")), "{error}");
+            let error = Config::default().set(name, value).unwrap_err().to_string();
+            assert!(error.starts_with(&format!("{name} must be ")), "{error}");
+        }
+        assert!(Config::default().set("colour", "red").is_err());
+    }
+}
