@@ -1,1 +1,29 @@
-//! Suites that cross crates.
+//! What Cambric's suites share: a [`Rig`] that runs several nodes in one thread on any device, and
+//! the [`conformance`] suite that is written on it.
+//!
+//! To put a device through the suite, say how to open one. A closure will do for a device that
+//! runs in real time; implement [`Fabric`] for one that has a clock of its own.
+//!
+//! ```no_run
+//! use cambric_tests::{Erased, conformance, linux};
+//!
+//! // One `#[test]` for each case:
+//! cambric_tests::conformance_tests!(linux(cambric::Config::default()));
+//!
+//! // Or from a `main`, with the command line as a filter:
+//! # fn open_my_device() -> cambric_hal_sim::Reliable { unimplemented!() }
+//! conformance::run_all("mine", || |_node| Erased::new(open_my_device()));
+//! ```
+
+pub mod conformance;
+mod erased;
+mod fabric;
+mod node;
+mod pattern;
+mod rig;
+
+pub use erased::Erased;
+pub use fabric::{Fabric, Link, Simulated, linux};
+pub use node::Node;
+pub use pattern::{assert_pattern, pattern};
+pub use rig::{Domain, LIMITS, Rig};
