@@ -62,7 +62,9 @@ mod protocol;
 mod domain;
 
 pub use address::AddressVectorKind;
-pub use cambric_hal::{Access, AccessFault, Address, Error, Instant, PeerFault, Route, Wait};
+pub use cambric_hal::{
+    Access, AccessFault, Address, Dmabuf, Error, Instant, PeerFault, Route, Wait,
+};
 pub use domain::{Binding, Domain, Ready};
 pub use events::{
     Completion, ConnectionRequest, Count, Counted, ErrorEvent, Errors, Event, Kind, Level, Options,
@@ -74,7 +76,9 @@ pub use handles::{
 pub use limits::Limits;
 pub use matching::Match;
 pub use memory::{
-    AtomicKind, AtomicOp, Buffer, BufferClass, BufferTraits, Datatype, Element, Key, Refused,
-    RegionOptions, RemoteRegion, Watcher,
+    AtomicKind, AtomicOp, Buffer, BufferClass, BufferTraits, Datatype, Element, Key, MemoryKind,
+    PeerToPeer, Refused, RegionOptions, RemoteRegion, Watcher,
 };
-pub use protocol::{Atomic, EndpointKind, EndpointOptions, Peeked};
+pub use protocol::{
+    Atomic, Awaited, EndpointKind, EndpointOptions, PageMap, Peeked, Pending, Scatter,
+};

@@ -38,6 +38,8 @@ pub struct Limits {
     pub injects: u32,
     /// Bytes held for long atomics' results, out-of-order atomics and connection data.
     pub scratch_bytes: usize,
+    /// Host memory through which a [`MemoryKind`](crate::MemoryKind)'s bytes are copied.
+    pub bounce_bytes: usize,
     /// Regions and windows.
     pub regions: u32,
     /// Events not yet taken, in all event queues.
@@ -66,6 +68,7 @@ impl Limits {
         inject_bytes: 4096,
         injects: 4096,
         scratch_bytes: 16 << 20,
+        bounce_bytes: 2 << 20,
         regions: 1 << 18,
         events: 32_768,
         cached_registrations: 1024,
@@ -89,6 +92,7 @@ impl Limits {
         inject_bytes: 128,
         injects: 4,
         scratch_bytes: 512,
+        bounce_bytes: 0,
         regions: 4,
         events: 2,
         cached_registrations: 0,

@@ -337,7 +337,7 @@ impl Device for Reliable {
     }
 
     unsafe fn register(&mut self, memory: Memory) -> Result<Registration, Error> {
-        if !self.profile.registers() {
+        if !self.profile.registers() || memory.dmabuf.is_some() {
             return Err(Error::Unsupported("memory registration on this device"));
         }
         assert!(memory.len > 0, "registered no bytes");

@@ -33,6 +33,6 @@ pub use device::{
 };
 pub use error::{AccessFault, Error, PeerFault};
 pub use memory::{Block, MemorySource, Pages};
-pub use remote::{Access, Direction, Memory, Registration, Transfer};
+pub use remote::{Access, Direction, Dmabuf, Memory, Registration, Transfer};
 pub use time::Instant;
 pub use view::{View, ViewMut};

@@ -25,12 +25,24 @@ pub struct Memory {
     pub writable: bool,
     /// What peers may do to it through the device.
     pub remote: Access,
+    /// Set if the CPU cannot touch the range. A device that cannot register it this way refuses,
+    /// and one that does is only ever asked to [transfer](crate::Device::transfer) it.
+    pub dmabuf: Option<Dmabuf>,
+}
+
+/// Where a range lies in a Linux dmabuf.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Dmabuf {
+    /// The descriptor, which stays its owner's.
+    pub descriptor: i32,
+    /// The offset of the range's first byte.
+    pub offset: u64,
 }
 
 impl Memory {
     /// Describes a range. Nothing is promised about it until it is registered.
     pub fn new(start: NonNull<u8>, len: usize, writable: bool, remote: Access) -> Self {
-        Self { start, len, writable, remote }
+        Self { start, len, writable, remote, dmabuf: None }
     }
 }
 

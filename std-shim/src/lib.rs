@@ -33,11 +33,12 @@ mod wait;
 
 pub use cambric_core::{
     Access, AccessFault, Address, AddressVector, AddressVectorKind, Atomic, AtomicKind, AtomicOp,
-    Binding, Buffer, BufferClass, BufferTraits, Claim, Completion, CompletionQueue,
-    ConnectionRequest, Count, Counted, Counter, Datatype, Element, Endpoint, EndpointKind,
+    Awaited, Binding, Buffer, BufferClass, BufferTraits, Claim, Completion, CompletionQueue,
+    ConnectionRequest, Count, Counted, Counter, Datatype, Dmabuf, Element, Endpoint, EndpointKind,
     EndpointOptions, Error, ErrorEvent, Errors, Event, EventQueue, Instant, Key, Kind, Level,
-    Limits, Match, Operation, Options, Peeked, Peer, PeerFault, PrivateData, Ready, Refused,
-    Region, RegionOptions, RemoteRegion, Route, Stall, Stats, Usage, Wait,
+    Limits, Match, MemoryKind, Operation, Options, PageMap, Peeked, Peer, PeerFault, PeerToPeer,
+    Pending, PrivateData, Ready, Refused, Region, RegionOptions, RemoteRegion, Route, Scatter,
+    Stall, Stats, Usage, Wait,
 };
 pub use cambric_hal::{Incarnation, Path, Policy, View, ViewMut};
 pub use domain::Domain;

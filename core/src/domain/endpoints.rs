@@ -6,7 +6,7 @@ use super::Domain;
 use crate::address::AddressVectorKind;
 use crate::events::{ConnectionRequest, Counted, Quota, Stats, Usage};
 use crate::handles::{AddressVector, CompletionQueue, Counter, Endpoint, EventQueue, Peer};
-use crate::protocol::{EndpointKind, EndpointOptions, Life, RECEIVE_QUEUE, SEND_QUEUE};
+use crate::protocol::{EndpointKind, EndpointOptions, Life, Pending, RECEIVE_QUEUE, SEND_QUEUE};
 
 /// Something that an endpoint uses. Several endpoints may share each.
 #[derive(Clone, Copy, Debug)]
@@ -199,6 +199,11 @@ impl<D: Device> Domain<D> {
         })
     }
 
+    /// An endpoint's unfinished operations, each with what it waits for.
+    pub fn pending(&self, endpoint: Endpoint) -> Result<impl Iterator<Item = Pending> + '_, Error> {
+        self.device(endpoint).map(|_| self.engine.pending(endpoint.0.index()))
+    }
+
     /// Asks the listener at `address` for a connection, with up to 256 bytes of `data`. The outcome
     /// is an [`Event::Connected`](crate::Event::Connected) or an [`ErrorEvent`](crate::ErrorEvent).
     /// Receives may be posted before that, and sends after.
@@ -209,7 +214,9 @@ impl<D: Device> Domain<D> {
         data: &[u8],
     ) -> Result<(), Error> {
         let (engine, device, index) = self.posting(endpoint)?;
-        engine.connect(index, address, None, data).map(|()| drop(engine.transmit(device, index)))
+        engine.connect(index, address, None, data)?;
+        engine.transmit(device, index);
+        Ok(())
     }
 
     /// Accepts a request on a fresh connected endpoint. The outcome is as for [`connect`](Self::connect).
@@ -220,9 +227,9 @@ impl<D: Device> Domain<D> {
         data: &[u8],
     ) -> Result<(), Error> {
         let (engine, device, index) = self.posting(endpoint)?;
-        engine
-            .connect(index, &request.address, Some(request.nonce), data)
-            .map(|()| drop(engine.transmit(device, index)))
+        engine.connect(index, &request.address, Some(request.nonce), data)?;
+        engine.transmit(device, index);
+        Ok(())
     }
 
     /// Turns down a request that `listener` received.
@@ -233,7 +240,9 @@ impl<D: Device> Domain<D> {
         data: &[u8],
     ) -> Result<(), Error> {
         let (engine, device, index) = self.parts(listener)?;
-        engine.reject(index, request, data).map(|()| drop(engine.transmit(device, index)))
+        engine.reject(index, request, data)?;
+        engine.transmit(device, index);
+        Ok(())
     }
 
     /// The other end of a connected endpoint, or why there is none.

@@ -3,7 +3,7 @@
 use cambric_hal::{Device, Error, View};
 
 use super::{Domain, or_refuse};
-use crate::events::{Completion, Options};
+use crate::events::{Completion, Kind, Options};
 use crate::handles::{Claim, Endpoint, Operation, Peer};
 use crate::matching::Match;
 use crate::memory::{Buffer, Refused};
@@ -57,7 +57,7 @@ impl<D: Device> Domain<D> {
 
     /// Receives many messages into one buffer, end to end. Each completes with its
     /// [`offset`](Completion::offset); read it with [`piece`](Self::piece). The buffer comes back
-    /// once, as [`Kind::MultiReceive`](crate::Kind::MultiReceive), when fewer than `min_free` bytes
+    /// once, as [`Kind::MultiReceive`], when fewer than `min_free` bytes
     /// are left or the next message does not fit.
     pub fn receive_many(
         &mut self,
@@ -69,13 +69,19 @@ impl<D: Device> Domain<D> {
     ) -> Result<Operation, Refused> {
         let buffer = buffer.into();
         let index = or_refuse!(self.engine.posting_endpoint(endpoint), buffer);
-        if buffer.is_list() {
+        if !buffer.is_flat() {
             return Err(Refused {
-                error: Error::Invalid("a multi-receive buffer is not a list"),
+                error: Error::Invalid("a multi-receive buffer is not a list or opaque"),
                 buffer,
             });
         }
-        self.engine.post_intricate_receive(index, wanted, Some(min_free), buffer, options)
+        self.engine.post_intricate_receive(
+            index,
+            wanted,
+            (Kind::MultiReceive, min_free),
+            buffer,
+            options,
+        )
     }
 
     /// The bytes of a message in a multi-receive buffer, until that buffer's completion is taken.

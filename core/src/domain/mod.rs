@@ -1,6 +1,7 @@
 //! The public face: a domain checks handles, and hands the engine the right device.
 
 mod addresses;
+mod bulk;
 mod endpoints;
 mod messages;
 mod queues;

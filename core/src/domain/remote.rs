@@ -7,7 +7,7 @@ use cambric_hal::{Device, Error, View, ViewMut};
 use super::{Domain, or_refuse};
 use crate::events::{Counted, Kind, Options};
 use crate::handles::{Counter, Endpoint, Operation, Peer, Region};
-use crate::memory::{Buffer, DeviceKey, Key, Refused, RegionOptions, RemoteRegion};
+use crate::memory::{Buffer, DeviceKey, Key, PeerToPeer, Refused, RegionOptions, RemoteRegion};
 use crate::protocol::{Atomic, Target};
 
 impl<D: Device> Domain<D> {
@@ -63,9 +63,15 @@ impl<D: Device> Domain<D> {
             .counted
             .intersects(Counted::REMOTE_WRITES | Counted::REMOTE_READS);
         let may_register = engine.regions.get(region)?.allows_devices && !is_counted;
-        let registration = may_register
-            .then(|| engine.register_region(device, index, region.0.index()).ok())
-            .flatten();
+        let is_required = engine.endpoints[index].options.peer_to_peer == PeerToPeer::Required
+            && engine.regions.extent(region.0.index()).kind().is_some();
+        let registered = match may_register {
+            true => engine.register_region(device, index, region.0.index()),
+            false => Err(Error::Invalid(
+                "no device can reach a window, or a region that is counted or has a chosen key",
+            )),
+        };
+        let registration = if is_required { Some(registered?) } else { registered.ok() };
         let state = engine.regions.get(region)?;
         Ok(RemoteRegion {
             key: state.key,
@@ -98,17 +104,26 @@ impl<D: Device> Domain<D> {
         Ok(self.engine.regions.remove(region.0.index()))
     }
 
+    #[inline]
+    fn check_visible(&mut self, region: Region) -> Result<(), Error> {
+        self.engine.regions.get(region)?;
+        match self.engine.regions.extent(region.0.index()).kind() {
+            Some(_) => Err(Error::Unsupported("a view of memory that the CPU cannot touch")),
+            None => Ok(()),
+        }
+    }
+
     /// A region's bytes, to copy from. A peer may be changing them.
     #[inline]
     pub fn view(&mut self, region: Region) -> Result<View<'_>, Error> {
-        self.engine.regions.get(region)?;
+        self.check_visible(region)?;
         Ok(self.engine.regions.view(region.0.index()))
     }
 
     /// A region's bytes, to copy into. A peer may be reading or changing them.
     #[inline]
     pub fn view_mut(&mut self, region: Region) -> Result<ViewMut<'_>, Error> {
-        self.engine.regions.get(region)?;
+        self.check_visible(region)?;
         if !self.engine.regions.is_writable(region.0.index()) {
             return Err(Error::Invalid("the region is read-only"));
         }

@@ -25,6 +25,8 @@ pub enum Kind {
     Fetch,
     /// A peer's write that carried immediate data. It has no context and no buffer.
     Immediate,
+    /// As many immediates as were [expected](crate::Domain::expect_immediates) have come.
+    Tally,
     /// A multi-receive buffer is released, after every message in it has completed.
     MultiReceive,
     /// A deferred change to a counter. It brings no completion.
@@ -76,7 +78,7 @@ impl Completion {
             operation: if is_piece { op.parent } else { operation },
             peer: Some(op.peer).filter(|peer| peer.0 != Handle::NONE),
             len: op.len as usize,
-            offset: is_piece.then_some(op.offset),
+            offset: is_piece.then_some(op.start),
             tag: op.tag(),
             data: op.data(),
             buffer: op.buffer.take(),

@@ -48,7 +48,21 @@ bitflags::bitflags! {
         /// Its bytes are a copy, in the record.
         const INLINE = 1 << 21;
 
+        /// It is a paged write or a scatter, and keeps the buffer for its parts.
+        const BATCH = 1 << 22;
+        /// It writes a range of a batch's buffer.
+        const PART = 1 << 23;
+        /// The CPU cannot touch its bytes.
+        const OPAQUE = 1 << 24;
+
         const LEVELS = Self::TRANSMIT.bits() | Self::DELIVERY.bits() | Self::COMMIT.bits();
+    }
+}
+
+impl OpFlags {
+    #[inline]
+    pub(crate) fn of_buffer(buffer: &Buffer) -> Self {
+        if buffer.is_opaque() { Self::OPAQUE } else { Self::empty() }
     }
 }
 
@@ -187,12 +201,15 @@ pub(crate) struct Op {
     pub(crate) copied: u32,
     pub(crate) staged: u32,
     pub(crate) inline: [u8; Self::INLINE],
-    /// A piece's multi-receive, and where in that buffer it starts. In a multi-receive,
-    /// `offset` is the least free space worth keeping.
+    /// A piece's multi-receive or a part's batch, and where in that buffer it starts. In a served
+    /// write whose region is pinned, `start` is within that.
     pub(crate) parent: Operation,
-    pub(crate) offset: usize,
-    /// How many bytes a piece may store.
+    pub(crate) start: usize,
+    /// The bytes that a piece or part has, the least free space that a multi-receive keeps, or
+    /// the immediates that a tally lacks.
     pub(crate) room: usize,
+    /// Where an access is aimed, within the peer's region.
+    pub(crate) offset: usize,
     pub(crate) exchange: Exchange,
     /// The ranges that it reads from the peer or that it serves here.
     pub(crate) remote: Iovs,
@@ -228,6 +245,7 @@ impl Default for Op {
             staged: 0,
             inline: [0; Self::INLINE],
             parent: Operation(Handle::NONE),
+            start: 0,
             offset: 0,
             room: 0,
             exchange: Exchange::default(),

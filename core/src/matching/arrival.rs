@@ -2,7 +2,7 @@
 
 use cambric_hal::{Error, MemorySource};
 
-use super::{ANYONE, Stored};
+use super::{ANYONE, Class, Stored};
 use crate::handles::Peer;
 use crate::storage::{HashIndex, Link, Linked, Slab, mix};
 use crate::wire::{AtomicRequest, Envelope};
@@ -60,17 +60,21 @@ pub(crate) struct Arrival {
 }
 
 impl Arrival {
-    fn envelope_tag(&self) -> Option<u64> {
-        if let Content::Message(envelope) = self.content { envelope.tag } else { None }
-    }
-
     #[inline]
     pub(super) fn tag(&self) -> u64 {
-        self.envelope_tag().unwrap_or(0)
+        match &self.content {
+            Content::Message(envelope) => envelope.tag.unwrap_or(0),
+            Content::Immediate { data, .. } => *data,
+            _ => 0,
+        }
     }
 
-    pub(crate) fn is_tagged(&self) -> bool {
-        self.envelope_tag().is_some()
+    pub(crate) fn class(&self) -> Class {
+        match &self.content {
+            Content::Message(envelope) => Class::of_message(envelope.tag),
+            Content::Immediate { .. } => Class::Immediates,
+            _ => Class::Untagged,
+        }
     }
 
     pub(crate) fn new(

@@ -14,13 +14,39 @@ pub(crate) use posted::{Posted, PostedIndex};
 pub(crate) use store::{Store, Stored, chunks_for};
 pub(crate) use unexpected::{Unexpected, UnexpectedIndex};
 
-use crate::events::{Op, OpFlags};
+use crate::events::{Kind, Op, OpFlags};
 use crate::handles::Peer;
 use crate::storage::{Handle, mix};
 
 /// How many entries are tried in order before an index is used.
 const FRONT: usize = 4;
 const ANYONE: Peer = Peer(Handle::NONE);
+
+/// What is matched only with its own sort, in queues of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Class {
+    Untagged,
+    Tagged,
+    Immediates,
+}
+
+impl Class {
+    pub(crate) const COUNT: usize = 3;
+
+    #[inline]
+    pub(crate) fn of_message(tag: Option<u64>) -> Self {
+        if tag.is_some() { Self::Tagged } else { Self::Untagged }
+    }
+
+    #[inline]
+    pub(crate) fn of(op: &Op) -> Self {
+        match (op.has(OpFlags::TAGGED), op.kind) {
+            (true, _) => Self::Tagged,
+            (_, Kind::Tally) => Self::Immediates,
+            _ => Self::Untagged,
+        }
+    }
+}
 
 /// Which messages a receive takes.
 ///
@@ -34,20 +60,20 @@ pub struct Match {
     pub(crate) tag: u64,
     pub(crate) ignore: u64,
     pub(crate) source: Peer,
-    pub(crate) tagged: bool,
+    pub(crate) class: Class,
 }
 
 impl Match {
     /// Untagged messages, from anyone.
     #[inline]
     pub const fn untagged() -> Self {
-        Self { tagged: false, ..Self::tag(0) }
+        Self { class: Class::Untagged, ..Self::tag(0) }
     }
 
     /// Messages with this tag, from anyone.
     #[inline]
     pub const fn tag(tag: u64) -> Self {
-        Self { tag, ignore: 0, source: ANYONE, tagged: true }
+        Self { tag, ignore: 0, source: ANYONE, class: Class::Tagged }
     }
 
     /// Messages with any tag, from anyone.
@@ -68,10 +94,15 @@ impl Match {
         Self { source: peer, ..self }
     }
 
+    pub(crate) fn immediate(data: u32, source: Option<Peer>) -> Self {
+        let source = source.unwrap_or(ANYONE);
+        Self { source, class: Class::Immediates, ..Self::tag(data.into()) }
+    }
+
     /// What a posted receive asks for.
     #[inline]
     pub(crate) fn of(op: &Op) -> Self {
-        Self { tag: op.tag, ignore: op.ignore, source: op.peer, tagged: op.has(OpFlags::TAGGED) }
+        Self { tag: op.tag, ignore: op.ignore, source: op.peer, class: Class::of(op) }
     }
 
     #[inline]

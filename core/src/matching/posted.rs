@@ -4,7 +4,7 @@ use core::iter;
 
 use cambric_hal::{Error, MemorySource};
 
-use super::{FRONT, Mask, Match};
+use super::{Class, FRONT, Mask, Match};
 use crate::events::{Op, OpFlags};
 use crate::handles::Peer;
 use crate::storage::{HashIndex, List, Slab};
@@ -24,7 +24,7 @@ impl PostedIndex {
     }
 }
 
-/// One endpoint's tagged or untagged receives. Those that are indexed come first.
+/// One endpoint's receives of one class. Those that are indexed come first.
 #[derive(Debug, Default)]
 pub(crate) struct Posted {
     pub(crate) list: List,
@@ -73,8 +73,7 @@ impl Posted {
     /// Tells this queue's receives from others' that share their hash.
     fn holds(&self, op: &Op, ops: &Slab<Op>) -> bool {
         self.list.front().is_some_and(|first| {
-            op.endpoint == ops[first].endpoint
-                && op.has(OpFlags::TAGGED) == ops[first].has(OpFlags::TAGGED)
+            op.endpoint == ops[first].endpoint && Class::of(op) == Class::of(&ops[first])
         })
     }
 

@@ -26,7 +26,7 @@ impl UnexpectedIndex {
     }
 }
 
-/// One endpoint's tagged or untagged messages. In each index, those that it has come first.
+/// One endpoint's messages of one class. In each index, those that it has come first.
 #[derive(Debug, Default)]
 pub(crate) struct Unexpected {
     pub(crate) list: List,
@@ -65,7 +65,7 @@ impl Unexpected {
         let endpoint = arrivals[self.list.front()?].endpoint;
         indices.0[slot].candidates(mask.hash(self.seed, wanted.tag, wanted.source)).find(|&at| {
             let arrival = &arrivals[at];
-            arrival.endpoint == endpoint && arrival.is_tagged() == wanted.tagged && accepts(arrival)
+            arrival.endpoint == endpoint && arrival.class() == wanted.class && accepts(arrival)
         })
     }
 

@@ -10,6 +10,8 @@ use core::{fmt, mem, slice};
 
 use cambric_hal::{Error, View, ViewMut};
 
+use super::{Extent, MemoryKind};
+
 bitflags::bitflags! {
     /// What is true of the memory behind a [`Buffer`].
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,7 +31,11 @@ pub struct BufferClass {
     traits: BufferTraits,
     /// The buffer points at other buffers, not at bytes.
     is_list: bool,
-    /// One test for the receive path: writable, and not a list.
+    /// What can reach the bytes, if the CPU cannot.
+    kind: Option<&'static dyn MemoryKind>,
+    /// One test for the send path: neither a list nor opaque.
+    is_flat: bool,
+    /// One test for the receive path.
     is_flat_and_writable: bool,
     release: Option<unsafe fn(start: NonNull<u8>, capacity: usize, owner: usize)>,
 }
@@ -41,13 +47,30 @@ impl BufferClass {
         release: Option<unsafe fn(NonNull<u8>, usize, usize)>,
     ) -> Self {
         let is_flat_and_writable = traits.contains(BufferTraits::WRITABLE);
-        Self { traits, is_list: false, is_flat_and_writable, release }
+        Self { traits, is_list: false, kind: None, is_flat: true, is_flat_and_writable, release }
+    }
+
+    /// As [`new`](Self::new), for memory that only `kind` or a device can reach.
+    pub const fn of_kind(
+        kind: &'static dyn MemoryKind,
+        traits: BufferTraits,
+        release: Option<unsafe fn(NonNull<u8>, usize, usize)>,
+    ) -> Self {
+        let traits = traits.union(BufferTraits::ALIASED);
+        Self { traits, is_list: false, kind: Some(kind), ..Self::list(release) }
     }
 
     /// For a list, `owner` is the number of parts.
     pub(super) const fn list(release: Option<unsafe fn(NonNull<u8>, usize, usize)>) -> Self {
         let traits = BufferTraits::ALIASED;
-        Self { traits, is_list: true, is_flat_and_writable: false, release }
+        Self {
+            traits,
+            is_list: true,
+            kind: None,
+            is_flat: false,
+            is_flat_and_writable: false,
+            release,
+        }
     }
 }
 
@@ -70,7 +93,7 @@ static STATIC_LIST: BufferClass = BufferClass::list(None);
 /// | `&'static [AtomicU32]`, `Arc<[AtomicU64]>`, ... | yes | a region that you keep using, or that serves several domains |
 /// | `&'static mut [Buffer]`, `Vec<Buffer>` | if all parts do | scatter and gather |
 ///
-/// It dereferences to its bytes, except that a list or aliased memory shows none: use
+/// It dereferences to its bytes, except that a list, or aliased or opaque memory, shows none: use
 /// [`parts`](Self::parts) or [`copy_to`](Self::copy_to) for those.
 pub struct Buffer {
     start: NonNull<u8>,
@@ -177,6 +200,9 @@ impl Buffer {
 
     /// Copies bytes from `offset` on into `target`, and returns how many there were.
     pub fn copy_to(&self, offset: usize, target: &mut [u8]) -> usize {
+        if self.is_opaque() {
+            return self.extent().skip(offset).copy_to(target).unwrap_or(0);
+        }
         let mut copied = 0;
         loop {
             match self.view(offset.saturating_add(copied)).copy_to(&mut target[copied..]) {
@@ -187,24 +213,42 @@ impl Buffer {
     }
 
     fn flat_parts(&self) -> impl Iterator<Item = &Self> {
-        self.parts().iter().filter(|part| !part.class.is_list)
+        self.parts().iter().filter(|part| part.class.is_flat)
     }
 
     /// Refuses a buffer that an operation could not use in full.
     #[inline]
     pub(crate) fn check(&self, to_write: bool) -> Result<(), Error> {
-        if self.class.is_flat_and_writable || !(to_write || self.class.is_list) {
+        if self.class.is_flat_and_writable || (self.class.is_flat && !to_write) {
             return Ok(());
         }
         self.parts().iter().try_for_each(|part| match part.class {
-            BufferClass { is_list: true, .. } => {
-                Err(Error::Invalid("a list of buffers holds a list"))
+            class if self.is_list() && !class.is_flat => {
+                Err(Error::Invalid("a list of buffers holds a list or opaque memory"))
             }
-            BufferClass { is_flat_and_writable: false, .. } if to_write => {
+            class if to_write && !class.traits.contains(BufferTraits::WRITABLE) => {
                 Err(Error::Invalid("the buffer is read-only"))
             }
             _ => Ok(()),
         })
+    }
+
+    #[inline]
+    pub(crate) fn is_flat(&self) -> bool {
+        self.class.is_flat
+    }
+
+    #[inline]
+    pub(crate) fn is_opaque(&self) -> bool {
+        self.class.kind.is_some()
+    }
+
+    /// Where the bytes are, unless it is a list.
+    pub(crate) fn extent(&self) -> Extent<'_> {
+        let BufferClass { traits, is_list, kind, .. } = *self.class;
+        let len = if is_list { 0 } else { self.len };
+        // SAFETY: the buffer's bytes are as its class says, and outlive the borrow.
+        unsafe { Extent::new(self.start, len, kind, traits.contains(BufferTraits::WRITABLE)) }
     }
 
     #[inline]
@@ -222,10 +266,10 @@ impl Buffer {
         self.class.is_flat_and_writable
     }
 
-    /// The bytes from `offset` to the end of the part that holds it.
+    /// The bytes from `offset` to the end of the part that holds it. Opaque memory shows none.
     #[inline]
     pub(crate) fn view(&self, offset: usize) -> View<'_> {
-        if self.class.is_list {
+        if !self.class.is_flat {
             return self.part_at(offset).map_or(View::EMPTY, |(_, view)| view);
         }
         // SAFETY: the buffer's bytes are initialised and outlive the borrow.

@@ -154,11 +154,6 @@ impl Cache {
         self.measure_from(first);
     }
 
-    /// Forgets every registration. Those in use end when released.
-    pub(crate) fn clear(&mut self, registrar: &mut impl Registrar) {
-        self.invalidate(0, usize::MAX, registrar);
-    }
-
     /// The furthest reaches among the first `count` places.
     fn furthest(&self, count: usize) -> [Reach; 2] {
         self.places[..count].last().map(|place| place.furthest).unwrap_or_default()

@@ -1,9 +1,11 @@
 //! Buffers, regions and their keys, atomics, and the cache of device registrations.
 
 mod atomic;
+mod bounce;
 mod buffer;
 mod cache;
 mod descriptor;
+mod kind;
 #[cfg(feature = "alloc")]
 mod owned;
 mod region;
@@ -11,10 +13,13 @@ mod watch;
 
 pub(crate) use atomic::apply;
 pub use atomic::{AtomicKind, AtomicOp, Datatype, Element};
+pub(crate) use bounce::Bounce;
 pub use buffer::{Buffer, BufferClass, BufferTraits, Refused};
 pub(crate) use cache::{Cache, Registrar};
 pub(crate) use descriptor::DeviceKey;
 pub use descriptor::RemoteRegion;
+pub(crate) use kind::{Extent, describe};
+pub use kind::{MemoryKind, PeerToPeer};
 pub(crate) use region::Regions;
 pub use region::{Key, RegionOptions};
 pub use watch::Watcher;

@@ -5,7 +5,7 @@ use core::ops::Range;
 use cambric_hal::{Access, AccessFault, Error, MemorySource, Registration, View, ViewMut};
 use siphasher::sip::SipHasher24;
 
-use super::{Buffer, BufferTraits, Refused};
+use super::{Buffer, BufferTraits, Extent, Refused};
 use crate::handles::{Counter, Endpoint, Region};
 use crate::storage::{HashIndex, Slab, mix};
 use crate::wire::Iov;
@@ -84,6 +84,8 @@ pub(crate) struct Regions {
     pub(crate) slab: Slab<RegionState>,
     /// How many regions have a counter.
     pub(crate) counted: u32,
+    /// How many regions are of opaque memory.
+    pub(crate) opaque: u32,
     by_key: HashIndex,
     hash_seed: u64,
     key_secret: SipHasher24,
@@ -104,6 +106,7 @@ impl Regions {
         Ok(Self {
             slab,
             counted: 0,
+            opaque: 0,
             by_key,
             hash_seed: key_secret.hash(b"hash"),
             key_secret,
@@ -129,8 +132,9 @@ impl Regions {
             true => Err(Error::Invalid("a region is one range of memory, not a list")),
             false => buffer.check(options.access.contains(Access::WRITE)),
         };
-        match usable.and_then(|()| self.insert(buffer.view(0), options)) {
+        match usable.and_then(|()| self.insert(buffer.extent(), options)) {
             Ok(region) => {
+                self.opaque += u32::from(buffer.is_opaque());
                 let state = &mut self.slab[region.0.index()];
                 state.allows_devices = !matches!(options.key, Key::Chosen(_));
                 (state.buffer, state.owner) = (buffer, region.0.index());
@@ -157,7 +161,7 @@ impl Regions {
         let offset = offset + range.start;
         let window = buffer
             .check(options.access.contains(Access::WRITE))
-            .and_then(|()| self.insert(buffer.view(offset).take(range.len()), options));
+            .and_then(|()| self.insert(buffer.extent().skip(offset).take(range.len()), options));
         self.slab[owner].buffer.fill(buffer);
         let state = &mut self.slab[window?.0.index()];
         (state.owner, state.offset) = (owner, offset);
@@ -165,7 +169,7 @@ impl Regions {
         window
     }
 
-    fn insert(&mut self, bytes: View<'_>, options: RegionOptions) -> Result<Region, Error> {
+    fn insert(&mut self, bytes: Extent<'_>, options: RegionOptions) -> Result<Region, Error> {
         let key = match options.key {
             Key::Chosen(key) if self.find(key).is_some() => return Err(Error::InUse("key")),
             Key::Chosen(key) => key,
@@ -208,6 +212,7 @@ impl Regions {
         if state.owner != index {
             self.slab[state.owner].users -= 1;
         }
+        self.opaque -= u32::from(state.buffer.is_opaque());
         state.buffer
     }
 
@@ -230,6 +235,18 @@ impl Regions {
     pub(crate) fn view(&self, index: u32) -> View<'_> {
         let state = &self.slab[index];
         self.slab[state.owner].buffer.view(state.offset).take(state.len)
+    }
+
+    pub(crate) fn extent(&self, index: u32) -> Extent<'_> {
+        let state = &self.slab[index];
+        self.slab[state.owner].buffer.extent().skip(state.offset).take(state.len)
+    }
+
+    /// Where a range is whose rights have been checked.
+    pub(crate) fn extent_of(&self, iov: Iov) -> Extent<'_> {
+        self.check(iov, Access::empty()).map_or(Extent::EMPTY, |(index, offset)| {
+            self.extent(index).skip(offset).take(iov.len as usize)
+        })
     }
 
     /// Empty if the memory is read-only.

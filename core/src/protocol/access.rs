@@ -3,8 +3,9 @@
 use cambric_hal::{Access, AccessFault, Capabilities, Device, Error, Full, PeerSlot};
 
 use super::Engine;
+use super::bytes::copy_into;
 use super::credit::Allowance;
-use super::send::{Posted, source};
+use super::send::Posted;
 use super::transmit::{Progress, Word};
 use crate::events::{Count, Counted, Kind, Lane, OpFlags, Options, Place, Step};
 use crate::handles::{Operation, Peer};
@@ -66,6 +67,7 @@ impl Engine {
         };
         let (op, region) = (operation.0.index(), target.region);
         let record = &mut self.ops[op];
+        record.flags.insert(OpFlags::of_buffer(&buffer));
         let located = region.locate(target.offset, record.len, access);
         (record.remote, record.incarnation) =
             (Iovs::one(located.unwrap_or_default()), region.incarnation);
@@ -110,8 +112,10 @@ impl Engine {
         session: u32,
         op: u32,
     ) -> Option<Result<(), Error>> {
-        let (state, record) = (&self.sessions[session], &mut self.ops[op]);
-        if record.has(OpFlags::DATA) || record.incarnation != state.epoch.incarnation {
+        let (state, record) = (&self.sessions[session], &self.ops[op]);
+        if record.has(OpFlags::DATA | OpFlags::OPAQUE)
+            || record.incarnation != state.epoch.incarnation
+        {
             return None;
         }
         let len = record.len as usize;
@@ -129,14 +133,10 @@ impl Engine {
             &mut stats.bytes_sent
         }) += record.len;
         match record.kind {
-            Kind::Read => super::receive::copy_into(&mut self.ops, op, 0, memory.as_view()),
+            Kind::Read => copy_into(&mut self.ops, op, 0, memory.as_view()),
             Kind::Write => {
                 while !memory.is_empty() {
-                    let copied = memory.copy_from(source(
-                        record,
-                        &self.staging,
-                        (len - memory.len()) as u64,
-                    ));
+                    let copied = memory.copy_from(self.source(op, (len - memory.len()) as u64));
                     memory = memory.skip(copied);
                 }
             }
@@ -173,7 +173,10 @@ impl Engine {
             return Ok(Progress::Waiting);
         }
         if !self.access_by_device(device, session, op) {
+            let may_go =
+                if kind == Kind::Write { self.load_source(op) } else { self.may_use_packets(op) };
             let is_sent = match kind {
+                _ if !may_go => Ok(false),
                 Kind::Write => self.request_write(device, session, op).map(|()| true),
                 Kind::Read => self.request_read(device, session, op).map(|()| true),
                 _ => self.request_atomic(device, session, op),

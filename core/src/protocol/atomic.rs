@@ -5,9 +5,9 @@ use zerocopy::IntoBytes;
 
 use super::Engine;
 use super::access::Target;
+use super::bytes::copy_into;
 use super::ordering::{ATOMICS, MESSAGES};
-use super::receive::copy_into;
-use super::send::source;
+
 use super::transmit::{MAX_NOTE_PAYLOAD, Word};
 use crate::events::{Counted, Kind, OpFlags, Options};
 use crate::handles::Operation;
@@ -17,6 +17,7 @@ use crate::wire::{AtomicRequest, Control, Header, Iovs, Receipt};
 
 /// Bytes applied at a time, through the stack.
 const BLOCK: usize = 64;
+const ON_OPAQUE: Error = Error::Unsupported("an atomic on memory that the CPU cannot touch");
 
 /// An atomic operation on one value or a vector of them. Each value changes atomically.
 ///
@@ -94,6 +95,7 @@ impl<'a> Atomic<'a> {
             _ if options.flags.contains(OpFlags::DATA) => {
                 Error::Unsupported("immediate data on an atomic")
             }
+            _ if results.is_opaque() => ON_OPAQUE,
             _ if self.kind == AtomicKind::Plain => return Ok(()),
             _ if results.len() < len && !(results.is_empty() && len <= 8) => {
                 Error::Invalid("the buffer is too short for the values fetched")
@@ -177,7 +179,7 @@ impl Engine {
     ) -> Result<bool, Full> {
         let (state, record, run) =
             (&self.sessions[session], &self.ops[op], self.atomic_run(session));
-        let payload = source(record, &self.staging, 0);
+        let payload = self.source(op, 0);
         if payload.len() > state.max_packet() - AtomicRequest::LEN {
             self.finish(op, Err(Error::Limit("an atomic must fit one packet of its route")));
             return Ok(false);
@@ -420,7 +422,11 @@ impl Engine {
         }
         for &iov in targets.as_slice() {
             let (region, offset) = self.regions.check(iov, Access::empty())?;
-            let start = self.regions.view(region).skip(offset).start().addr().get();
+            let extent = self.regions.extent(region);
+            if extent.kind().is_some() {
+                return Err(ON_OPAQUE);
+            }
+            let start = extent.skip(offset).start().addr().get();
             if (start | iov.len as usize) & (datatype.size() - 1) != 0 {
                 return Err(AccessFault::Alignment.into());
             }

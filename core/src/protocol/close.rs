@@ -182,6 +182,9 @@ impl Engine {
             }
         });
         self.for_each_op_of(endpoint, Self::release_without_device);
+        while let Some(batch) = self.endpoints[endpoint].releasing.front() {
+            self.release_without_device(batch);
+        }
         for region in 0..self.regions.slab.high_water() {
             if self.regions.slab.handle(region).is_some() {
                 self.regions.slab[region].registrations.retain(|&(with, _)| with != endpoint);

@@ -15,6 +15,7 @@ use crate::handles::Peer;
 use crate::wire::{Connect, Control};
 
 #[derive(Debug)]
+#[expect(clippy::large_enum_variant, reason = "there is no heap to box it in")]
 pub(crate) enum Connection {
     None,
     /// `step` goes to `peer`, once there is a session, and the answer is awaited.

@@ -6,7 +6,7 @@ use cambric_hal::{Device, PeerSlot, View};
 use super::{Engine, RECEIVE_QUEUE};
 use crate::events::{Counted, Kind, OpFlags, Options};
 use crate::handles::Peer;
-use crate::matching::{Match, chunks_for};
+use crate::matching::{Class, Match, chunks_for};
 use crate::wire::Eager;
 
 impl Engine {
@@ -98,7 +98,7 @@ impl Engine {
             return None;
         }
         let endpoint = &mut self.endpoints[endpoint];
-        let posted = &mut endpoint.posted[usize::from(header.tag.is_some())].list;
+        let posted = &mut endpoint.posted[Class::of_message(header.tag) as usize].list;
         let (op, tag, queue) =
             (posted.front()?, header.tag.unwrap_or(0), endpoint.queues[RECEIVE_QUEUE]?);
         let record = &mut self.ops[op];

@@ -8,8 +8,8 @@ use super::Engine;
 use super::connect::Connection;
 use crate::events::{Counted, Event, Stats};
 use crate::handles::{Counter, Endpoint, EventQueue};
-use crate::matching::{Posted, Unexpected};
-use crate::memory::Cache;
+use crate::matching::{Class, Posted, Unexpected};
+use crate::memory::{Cache, PeerToPeer};
 use crate::storage::{Handle, List};
 
 pub(crate) const SEND_QUEUE: usize = 0;
@@ -45,6 +45,11 @@ pub struct EndpointOptions {
     pub fail_directed_receives: bool,
     /// How many requests a listener keeps for its user. Further ones are rejected.
     pub backlog: u32,
+    /// Whether peers' immediates of up to 32 bits are [counted](crate::Domain::expect_immediates)
+    /// rather than completed one by one.
+    pub tally_immediates: bool,
+    /// Whether the device reaches memory of a [`MemoryKind`](crate::MemoryKind) by itself.
+    pub peer_to_peer: PeerToPeer,
 }
 
 impl EndpointOptions {
@@ -55,6 +60,8 @@ impl EndpointOptions {
         retry_after: Duration::from_secs(1),
         fail_directed_receives: true,
         backlog: 128,
+        tally_immediates: false,
+        peer_to_peer: PeerToPeer::Preferred,
     };
 }
 
@@ -79,9 +86,9 @@ pub(crate) struct EndpointState {
     /// Enabled, and not a listener.
     pub(crate) takes_posts: bool,
     pub(crate) counted: Counted,
-    /// Each is indexed by whether it is the tagged one.
-    pub(crate) posted: [Posted; 2],
-    pub(crate) unexpected: [Unexpected; 2],
+
+    pub(crate) posted: [Posted; Class::COUNT],
+    pub(crate) unexpected: [Unexpected; Class::COUNT],
     pub(crate) queues: [Option<u32>; 2],
     /// Sessions with something to send or to ask of the device.
     pub(crate) scheduled: List,
@@ -163,8 +170,8 @@ impl Engine {
         address: Address,
     ) -> Result<Endpoint, Error> {
         let mut state = EndpointState { kind, address, ..EndpointState::default() };
-        for tagged in 0..2 {
-            (state.posted[tagged].seed, state.unexpected[tagged].seed) = (self.draw(), self.draw());
+        for class in 0..Class::COUNT {
+            (state.posted[class].seed, state.unexpected[class].seed) = (self.draw(), self.draw());
         }
         let handle = self.endpoints.insert(state).map_err(|_| Error::Limit("endpoints"))?;
         if matches!(kind, EndpointKind::Connected | EndpointKind::Listener) {

@@ -9,6 +9,7 @@ use super::{Engine, Life};
 use crate::address::ContactFlags;
 use crate::events::{Event, Lane, OpFlags, Place};
 use crate::handles::Peer;
+use crate::matching::Class;
 
 /// Rests between dials double from the first to the longest.
 const FIRST_REST: Duration = Duration::from_millis(1);
@@ -188,8 +189,8 @@ impl Engine {
 
     /// Calls `visit` for each posted receive, which it may finish.
     pub(super) fn for_each_posted(&mut self, endpoint: u32, mut visit: impl FnMut(&mut Self, u32)) {
-        for tagged in 0..2 {
-            let mut next = self.endpoints[endpoint].posted[tagged].list.front();
+        for class in 0..Class::COUNT {
+            let mut next = self.endpoints[endpoint].posted[class].list.front();
             while let Some(op) = next {
                 debug_assert_eq!(self.ops[op].place, Place::Posted);
                 next = self.ops[op].link.next();

@@ -1,11 +1,11 @@
 //! Bytes that go in data packets once their receiver is clear for them: long messages, long
 //! writes, and the answers to reads.
 
-use cambric_hal::{Device, Full, View, ViewMut};
+use cambric_hal::{Device, Full, View};
 
 use super::Engine;
 use super::transmit::{Progress, Word};
-use crate::events::{Kind, Lane, Op, Place, Quota, Step};
+use crate::events::{Exchange, Kind, Lane, Op, Place, Quota, Step};
 use crate::wire::{Control, Protocol, Refusal};
 
 /// A transfer goes to the back of its lane after this many bytes, so a huge one shares the link.
@@ -83,17 +83,14 @@ impl Engine {
         session: u32,
         op: u32,
     ) -> Result<Progress, Full> {
-        let record = &self.ops[op];
-        let sent = match (record.exchange.step, record.quota) {
+        let Op { quota, exchange: Exchange { step, granted, sent, .. }, .. } = self.ops[op];
+        let sent = match (step, quota) {
             (Step::Transfer, _) => {
                 return self.start_transfer(device, session, op).map(|()| Progress::Made);
             }
             (Step::Resume, _) => return self.resume(device, session, op).map(|()| Progress::Made),
-            _ if record.exchange.granted <= record.exchange.sent
-                && record.exchange.step == Step::Data =>
-            {
-                0
-            }
+            (Step::Data, _) if granted <= sent => 0,
+            _ if !self.load_source(op) => return Ok(Progress::Made),
             (_, Quota::Responses) => match self.send_read_data(device, session, op)? {
                 Some(sent) => sent,
                 None => return Ok(Progress::Made),
@@ -143,33 +140,4 @@ impl Engine {
             None => self.drop_packet(session),
         }
     }
-
-    /// Lets the device put bytes where they belong, or anywhere if nobody wants them.
-    pub(super) fn place_data(
-        &mut self,
-        target: Option<(u32, u64)>,
-        len: usize,
-        fill: impl FnOnce(ViewMut<'_>) -> usize,
-    ) -> usize {
-        let Some((op, offset)) = target else { return spill(len, fill) };
-        let filled = match self.room(op, offset).map(|room| room.take(len)) {
-            Ok(room) if room.is_empty() => spill(len, fill),
-            Ok(room) => room.len().min(fill(room)),
-            Err(error) => {
-                self.abandon(op, error);
-                return spill(len, fill);
-            }
-        };
-        if filled > 0 {
-            self.on_bytes_in(op, filled as u64);
-        }
-        filled
-    }
-}
-
-#[inline(never)]
-fn spill(len: usize, fill: impl FnOnce(ViewMut<'_>) -> usize) -> usize {
-    let mut nowhere = [0; super::transmit::MAX_NOTE_PAYLOAD];
-    let room = ViewMut::from(&mut nowhere[..]).take(len);
-    room.len().min(fill(room))
 }

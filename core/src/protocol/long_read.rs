@@ -26,7 +26,7 @@ impl Engine {
     /// Opens a long message's buffer to the peer's device, if that is the better way.
     pub(super) fn expose<D: Device>(&mut self, device: &mut D, session: u32, op: u32) -> bool {
         let record = &self.ops[op];
-        let is_suited = record.len >= MIN_READ_MESSAGE
+        let is_suited = (record.len >= MIN_READ_MESSAGE || self.needs_device(op))
             && !record.has(OpFlags::STAGED)
             && !record.buffer.is_list();
         is_suited && self.can_read(session) && self.pin_for_peer(device, op)
@@ -62,7 +62,9 @@ impl Engine {
         let is_able = is_write || self.sessions[session].offers(Capabilities::READ);
         let key = is_able.then(|| self.pin(device, op, !is_write)).flatten();
         let (Some(key), Some(remote)) = (key, remote) else {
-            self.decline_read(op);
+            if self.may_use_packets(op) {
+                self.decline_read(op);
+            }
             return Ok(());
         };
         let len = (end - sent)

@@ -7,9 +7,12 @@
 
 mod access;
 mod atomic;
+mod batch;
+mod bytes;
 mod close;
 mod connect;
 mod credit;
+mod diagnosis;
 mod eager;
 mod endpoint;
 mod failure;
@@ -25,6 +28,7 @@ mod read;
 mod receive;
 mod send;
 mod session;
+mod tally;
 mod timers;
 mod transmit;
 mod trigger;
@@ -35,6 +39,8 @@ use siphasher::sip::SipHasher24;
 
 pub(crate) use access::Target;
 pub use atomic::Atomic;
+pub use batch::{PageMap, Scatter};
+pub use diagnosis::{Awaited, Pending};
 pub use endpoint::{EndpointKind, EndpointOptions};
 pub(crate) use endpoint::{EndpointState, Life, RECEIVE_QUEUE, SEND_QUEUE};
 pub use receive::Peeked;
@@ -43,7 +49,7 @@ use crate::address::AddressBook;
 use crate::events::{ByDeadline, CounterState, EventQueues, Op, Ops, QueueState};
 use crate::limits::Limits;
 use crate::matching::{Arrivals, PostedIndex, Store, UnexpectedIndex};
-use crate::memory::{Cache, Regions, Watcher};
+use crate::memory::{Bounce, Cache, Regions, Watcher};
 use crate::storage::{HashIndex, List, Pool, PoolConfig, Slab};
 use credit::Budgets;
 use session::Session;
@@ -71,6 +77,7 @@ pub(crate) struct Engine {
     scratch: Store,
     /// Copies of injects that could not leave at once.
     pub(crate) staging: Pool,
+    bounce: Bounce,
     notes: Slab<Note>,
     budgets: Budgets,
     /// Immediates that wait for room for their completions.
@@ -126,6 +133,7 @@ impl Engine {
             Store::footprint(limits.unexpected_bytes),
             Store::footprint(limits.scratch_bytes),
             staging_config(limits).footprint(),
+            Bounce::footprint(limits.bounce_bytes),
             Slab::<Note>::footprint(limits.notes()),
         ];
         let (mut total, mut rest) = (0usize, parts.as_slice());
@@ -160,6 +168,7 @@ impl Engine {
             payloads: Store::new(source, limits.unexpected_bytes)?,
             scratch: Store::new(source, limits.scratch_bytes)?,
             staging: Pool::new(source, staging_config(limits))?,
+            bounce: Bounce::new(source, limits.bounce_bytes)?,
             notes: Slab::new(source, limits.notes())?,
             budgets: Budgets::new(limits),
             backlog: List::new(),

@@ -42,9 +42,9 @@ impl Engine {
         let room = len.min((record.buffer.len() - offset) as u64) as usize;
         record.len += room as u64;
         record.exchange.holds += 1;
-        let is_used_up = record.buffer.len() - offset - room < record.offset.max(1);
+        let is_used_up = record.buffer.len() - offset - room < record.room.max(1);
         let record = &mut self.ops[piece];
-        (record.parent, record.context, record.offset, record.room) =
+        (record.parent, record.context, record.start, record.room) =
             (parent, context, offset, room);
         if is_used_up {
             self.finish(multi, Ok(()));
@@ -94,9 +94,11 @@ impl Engine {
             return Verdict::Taken;
         }
         let (endpoint, peer) = (self.sessions[session].endpoint, self.sessions[session].peer);
-        if self.endpoints[endpoint].life != Life::Enabled
-            || self.complete_immediate(endpoint, peer, data, len)
-        {
+        let state = &self.endpoints[endpoint];
+        if state.options.tally_immediates && u32::try_from(data).is_ok() {
+            return self.tally(session, peer, data, len);
+        }
+        if state.life != Life::Enabled || self.complete_immediate(endpoint, peer, data, len) {
             self.charge(session, 0, false);
             return Verdict::Taken;
         }
@@ -145,6 +147,7 @@ impl Engine {
                 match record.kind {
                     _ if engine.pieces_wanted => {}
                     Kind::MultiReceive => engine.fill_from_unexpected(op),
+                    Kind::Tally => {}
                     // A message that waited for a buffer now released may be this one's.
                     _ => {
                         if let Some(arrival) = engine.find_unexpected(endpoint, &Match::of(record))

@@ -9,7 +9,7 @@ use crate::events::{
     Completion, Count, Counted, Exchange, Kind, Lane, OpFlags, Options, Pin, Place, Quota,
 };
 use crate::handles::{CompletionQueue, Operation};
-use crate::matching::chunks_for;
+use crate::matching::{Class, chunks_for};
 use crate::storage::mix;
 use crate::wire::{Control, Protocol};
 
@@ -108,11 +108,11 @@ impl Engine {
         let record = &mut self.ops[op];
         let (place, endpoint, counter) =
             (core::mem::take(&mut record.place), record.endpoint, record.counter);
-        let (session, tagged) = (record.exchange.session, record.has(OpFlags::TAGGED));
+        let (session, class) = (record.exchange.session, Class::of(record));
         let ops = &mut self.ops.slab;
         match place {
             Place::Lane(lane) => self.sessions[session].lanes[lane as usize].unlink(ops, op),
-            Place::Posted => self.endpoints[endpoint].posted[usize::from(tagged)].remove(
+            Place::Posted => self.endpoints[endpoint].posted[class as usize].remove(
                 ops,
                 &mut self.posted_index,
                 op,
@@ -229,12 +229,17 @@ impl Engine {
         let record = &mut self.ops[op];
         let (endpoint, kind, flags, error) =
             (record.endpoint, record.kind, record.flags, record.error);
-        let (is_served, parent) = (record.quota == Quota::Responses, record.parent.0.index());
+        let (is_served, parent, peer) =
+            (record.quota == Quota::Responses, record.parent.0.index(), record.peer);
         if flags.contains(OpFlags::STAGED) {
             self.staging.release(record.staged).expect("the operation had this buffer");
         }
         if kind == Kind::Count {
             return self.discard(op);
+        }
+        if flags.contains(OpFlags::PART) {
+            self.discard(op);
+            return self.on_part_finished(parent, peer, error);
         }
         if let Some(error) = error {
             self.endpoints[endpoint].stats.errors.count(error);
@@ -304,7 +309,7 @@ impl Engine {
     ) -> Result<Option<Completion>, Error> {
         let state = self.queues.get_mut(queue.0).ok_or(Error::Stale("completion queue"))?;
         let Some(op) = state.finished.pop_front(&mut self.ops.slab) else { return Ok(None) };
-        let handle = self.ops.slab.handle(op).unwrap_or(crate::storage::Handle::NONE);
+        let handle = self.op_handle(op);
         let completion = Completion::take(Operation(handle), self.ops.release(op));
         self.on_record_freed();
         Ok(Some(completion))
@@ -333,6 +338,7 @@ impl Engine {
     pub(crate) fn cancel(&mut self, operation: Operation) -> bool {
         let Some(record) = self.ops.slab.get(operation.0) else { return false };
         let can = match record.place {
+            Place::Held if record.has(OpFlags::BATCH) => return self.cancel_batch(operation),
             Place::Deferred | Place::Due | Place::Posted => true,
             Place::Lane(_) if !record.has(OpFlags::STARTED) => true,
             // A long message that nobody has asked for yet can still be taken back.

@@ -42,7 +42,14 @@ impl Engine {
             (None, None) => self.on_later_piece(session, envelope, offset, payload),
             (None, Some(_)) if envelope.protocol == Protocol::Resumed => self.drop_packet(session),
             (None, Some(ahead)) => {
-                return self.on_first_piece(session, envelope, ahead == 0, offset, sources, payload);
+                return self.on_first_piece(
+                    session,
+                    envelope,
+                    ahead == 0,
+                    offset,
+                    sources,
+                    payload,
+                );
             }
         }
         Verdict::Taken
@@ -225,7 +232,7 @@ impl Engine {
         self.keep_unexpected(arrival);
     }
 
-    fn keep_unexpected(&mut self, arrival: u32) {
+    pub(super) fn keep_unexpected(&mut self, arrival: u32) {
         let record = &mut self.arrivals[arrival];
         let state = &mut self.endpoints[record.endpoint];
         if state.kind == EndpointKind::Datagram || state.life != Life::Enabled {
@@ -233,9 +240,7 @@ impl Engine {
             return self.turn_away(arrival);
         }
         record.standing = Standing::Unexpected;
-        state.unexpected[usize::from(record.is_tagged())]
-            .list
-            .push_back(&mut self.arrivals.slab, arrival);
+        state.unexpected[record.class() as usize].list.push_back(&mut self.arrivals.slab, arrival);
     }
 
     /// Drops a message that will never be received, and tells a sender that waits to hear of it.
@@ -261,8 +266,8 @@ impl Engine {
     pub(super) fn drop_arrivals_of(&mut self, endpoint: u32) {
         loop {
             let state = &self.endpoints[endpoint];
-            let lists = [&state.unexpected[0].list, &state.unexpected[1].list, &state.claimed];
-            let Some(arrival) = lists.into_iter().find_map(|list| list.front()) else { break };
+            let unexpected = state.unexpected.iter().find_map(|queue| queue.list.front());
+            let Some(arrival) = unexpected.or(state.claimed.front()) else { break };
             self.turn_away(arrival);
         }
         self.drop_backlog_of(endpoint);
@@ -327,13 +332,16 @@ impl Engine {
 
     pub(super) fn unlist_arrival(&mut self, arrival: u32) {
         let record = &mut self.arrivals[arrival];
-        let (standing, endpoint, tagged) =
-            (core::mem::take(&mut record.standing), record.endpoint, record.is_tagged());
+        let (standing, endpoint, class) =
+            (core::mem::take(&mut record.standing), record.endpoint, record.class());
         let arrivals = &mut self.arrivals.slab;
         match standing {
             Standing::Early => {}
-            Standing::Unexpected => self.endpoints[endpoint].unexpected[usize::from(tagged)]
-                .remove(arrivals, &mut self.unexpected_index, arrival),
+            Standing::Unexpected => self.endpoints[endpoint].unexpected[class as usize].remove(
+                arrivals,
+                &mut self.unexpected_index,
+                arrival,
+            ),
             Standing::Claimed => self.endpoints[endpoint].claimed.unlink(arrivals, arrival),
             Standing::Backlogged => self.backlog.unlink(arrivals, arrival),
         }

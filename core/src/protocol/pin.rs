@@ -8,15 +8,18 @@
 use core::ptr::NonNull;
 
 use cambric_hal::{
-    Access, Capabilities, Device, Direction, Error, Full, Lent, Memory, PeerSlot, Registration,
-    Token, Transfer,
+    Access, Capabilities, Device, Direction, Error, Full, Lent, PeerSlot, Registration, Token,
+    Transfer,
 };
 
 use super::Engine;
-use super::send::{source, whole_lines};
+use super::bytes::{extent, span};
+use super::send::whole_lines;
 use super::session::SessionFlags;
 use crate::events::{OpFlags, Pin, Place, Quota};
-use crate::memory::{BufferTraits, Cache, DeviceKey, Registrar, Watcher};
+use crate::memory::{
+    BufferTraits, Cache, DeviceKey, Extent, MemoryKind, PeerToPeer, Registrar, Watcher, describe,
+};
 use crate::wire::{Control, Iov};
 
 /// Below this, a device that needs registered memory does better to copy.
@@ -27,6 +30,7 @@ struct ForCache<'a, D> {
     device: &'a mut D,
     /// The range being asked for, which is where a pointer to it comes from.
     within: NonNull<u8>,
+    kind: Option<&'static dyn MemoryKind>,
     /// It must watch a range before that is registered, unless the range is permanent.
     watcher: Option<&'static dyn Watcher>,
     is_watched: bool,
@@ -37,10 +41,10 @@ impl<D: Device> Registrar for ForCache<'_, D> {
         self.is_watched = self.watcher.is_none_or(|watcher| watcher.watch(start, len));
         let start = NonNull::new(self.within.as_ptr().with_addr(start))
             .ok_or(Error::Invalid("a null buffer"))?;
+        let memory = describe((start, len), self.kind, writable, Access::empty())?;
         // SAFETY: no peer may reach it, and our own device does so only for an operation that
         // owns the bytes. The pages are permanent or watched, so a stale entry is never used.
-        unsafe { self.device.register(Memory::new(start, len, writable, Access::empty())) }
-            .map(|done| done.local_key)
+        unsafe { self.device.register(memory) }.map(|done| done.local_key)
     }
 
     fn deregister(&mut self, local_key: u64) {
@@ -50,7 +54,7 @@ impl<D: Device> Registrar for ForCache<'_, D> {
 
 impl<'a, D> ForCache<'a, D> {
     fn to_deregister(device: &'a mut D) -> Self {
-        Self { device, within: NonNull::dangling(), watcher: None, is_watched: true }
+        Self { device, within: NonNull::dangling(), kind: None, watcher: None, is_watched: true }
     }
 }
 
@@ -62,6 +66,8 @@ impl Engine {
         op: u32,
         writable: bool,
     ) -> Option<u64> {
+        // One registration of a batch's buffer serves all of its parts.
+        let op = if self.ops[op].has(OpFlags::PART) { self.ops[op].parent.0.index() } else { op };
         if self.ops[op].exchange.pin == Pin::None {
             self.ops[op].exchange.pin =
                 self.register_locally(device, op, writable).unwrap_or(Pin::Failed);
@@ -79,27 +85,32 @@ impl Engine {
         writable: bool,
     ) -> Option<Pin> {
         let record = &self.ops[op];
-        let (buffer, offset) = match record.has(OpFlags::PIECE) {
-            true => (&self.ops[record.parent.0.index()].buffer, record.offset),
-            false => (&record.buffer, 0),
-        };
-        let bytes = buffer.view(offset).take(record.len.min(self.capacity(op)) as usize);
-        if buffer.is_list() || bytes.is_empty() || record.quota == Quota::Responses {
+        let longest = if record.has(OpFlags::BATCH) { usize::MAX } else { record.len as usize };
+        let bytes = extent(&self.ops, &self.regions, op, 0).take(longest);
+        if record.quota == Quota::Responses || !self.is_for_device(record.endpoint, bytes) {
             return None;
         }
-        let (start, len, endpoint) = (bytes.start(), bytes.len(), record.endpoint);
-        let watcher = self.watcher.filter(|_| !buffer.traits().contains(BufferTraits::PERMANENT));
-        let may_cache = watcher.is_some() || buffer.traits().contains(BufferTraits::PERMANENT);
-        let mut registrar = ForCache { device, within: start, watcher, is_watched: true };
+        let (start, len, kind, endpoint) =
+            (bytes.start(), bytes.len(), bytes.kind(), record.endpoint);
+        let traits = self.ops[span(record, op, 0).0].buffer.traits();
+        let is_permanent = traits.contains(BufferTraits::PERMANENT);
+        let watcher = self.watcher.filter(|_| !is_permanent && kind.is_none());
+        let may_cache = watcher.is_some() || is_permanent;
+        let mut registrar = ForCache { device, within: start, kind, watcher, is_watched: true };
         if may_cache
             && let Some(pin) = self.register_cached(&mut registrar, endpoint, len, writable)
         {
             return Some(pin);
         }
+        let memory = describe((start, len), kind, writable, Access::empty()).ok()?;
         // SAFETY: the operation owns the bytes until `release_operations` has deregistered them.
-        let registration =
-            unsafe { device.register(Memory::new(start, len, writable, Access::empty())) };
-        Some(Pin::Own { key: registration.ok()?.local_key })
+        Some(Pin::Own { key: unsafe { device.register(memory) }.ok()?.local_key })
+    }
+
+    /// Whether an endpoint's device may be asked to register these bytes.
+    fn is_for_device(&self, endpoint: u32, bytes: Extent<'_>) -> bool {
+        let is_disabled = self.endpoints[endpoint].options.peer_to_peer == PeerToPeer::Disabled;
+        bytes.len() > 0 && !(is_disabled && bytes.kind().is_some())
     }
 
     fn register_cached<D: Device>(
@@ -129,20 +140,21 @@ impl Engine {
 
     /// Lets the peer's device read a send's buffer, until the send ends.
     pub(super) fn pin_for_peer<D: Device>(&mut self, device: &mut D, op: u32) -> bool {
-        let record = &mut self.ops[op];
-        if record.exchange.pin == Pin::None {
-            let bytes = record.buffer.view(0);
-            // SAFETY: the operation owns the bytes until `release_operations` has deregistered them.
-            let registered = unsafe {
-                device.register(Memory::new(bytes.start(), bytes.len(), false, Access::READ))
-            };
+        let record = &self.ops[op];
+        let bytes = record.buffer.extent();
+        if record.exchange.pin == Pin::None && self.is_for_device(record.endpoint, bytes) {
+            let registered =
+                describe((bytes.start(), bytes.len()), bytes.kind(), false, Access::READ)
+                    // SAFETY: the operation owns the bytes until `release_operations` deregisters them.
+                    .and_then(|memory| unsafe { device.register(memory) });
+            let record = &mut self.ops[op];
             record.device = registered
                 .ok()
                 .map(|done| DeviceKey { key: done.remote_key, address: done.remote_address });
             record.exchange.pin =
                 registered.map_or(Pin::Failed, |done| Pin::Own { key: done.local_key });
         }
-        record.exchange.pin != Pin::Failed
+        matches!(self.ops[op].exchange.pin, Pin::Own { .. })
     }
 
     /// Registers a region with an endpoint's device, once.
@@ -152,17 +164,18 @@ impl Engine {
         endpoint: u32,
         region: u32,
     ) -> Result<Registration, Error> {
-        let (state, bytes) = (&self.regions.slab[region], self.regions.view(region));
+        let (state, bytes) = (&self.regions.slab[region], self.regions.extent(region));
         if let Some(registration) = state.registration(endpoint) {
             return Ok(registration);
         }
-        if state.registrations.is_full() || bytes.is_empty() {
-            return Err(Error::Limit(
-                "a region has bytes, and is registered with at most 2 devices",
-            ));
+        if state.registrations.is_full() {
+            return Err(Error::Limit("a region is registered with at most 2 devices"));
         }
-        let memory =
-            Memory::new(bytes.start(), bytes.len(), self.regions.is_writable(region), state.access);
+        if !self.is_for_device(endpoint, bytes) {
+            return Err(Error::Invalid("the region is empty, or peer-to-peer access is disabled"));
+        }
+        let range = (bytes.start(), bytes.len());
+        let memory = describe(range, bytes.kind(), self.regions.is_writable(region), state.access)?;
         // SAFETY: the region owns the bytes and shows no slice of them. Revoking it deregisters
         // them first, and closing the endpoint or the domain drops the device first.
         let registration = unsafe { device.register(memory) }?;
@@ -180,33 +193,32 @@ impl Engine {
         session: u32,
         op: u32,
     ) -> Result<u64, Full> {
-        let wants_key = self.sessions[session].offers(Capabilities::LENDS_REGISTERED)
+        // A bounce slot may be reloaded at any time, so it is copied and never lent.
+        let is_opaque = self.ops[op].has(OpFlags::OPAQUE);
+        let wants_key = !is_opaque
+            && self.sessions[session].offers(Capabilities::LENDS_REGISTERED)
             && self.ops[op].len >= MIN_LEND_REGISTERED;
         let key = wants_key.then(|| self.pin(device, op, false)).flatten();
         let (state, record) = (&self.sessions[session], &self.ops[op]);
-        let longest = if state.route.max_bulk > state.route.max_packet {
+        let longest = if state.route.max_bulk > state.route.max_packet && !is_opaque {
             state.route.max_bulk
         } else {
             state.route.max_bulk.min(state.max_packet())
         };
         let exchange = &record.exchange;
         let room = (exchange.granted - exchange.sent).min(whole_lines(longest) as u64);
-        let payload = source(record, &self.staging, exchange.sent).take(room as usize);
+        let payload = self.source(op, exchange.sent).take(room as usize);
         let (len, endpoint) = (payload.len(), state.endpoint);
         let data = Control::Data {
             recv_id: exchange.peer_name.unwrap_or(0),
             len: len as u64,
             offset: exchange.sent,
         };
-        // SAFETY: the hold counted below keeps the bytes, and their key, until the token is back.
-        let lent = unsafe {
-            device.lend(
-                PeerSlot(session),
-                data.emit(state.epoch.outbound).as_bytes(),
-                payload,
-                key,
-                Token(op),
-            )
+        let (slot, header) = (PeerSlot(session), data.emit(state.epoch.outbound));
+        let lent = match is_opaque {
+            true => device.send(slot, header.as_bytes(), payload, true).map(|()| Lent::Copied),
+            // SAFETY: the hold counted below keeps the bytes and their key until the token is back.
+            false => unsafe { device.lend(slot, header.as_bytes(), payload, key, Token(op)) },
         }?;
         self.ops[op].exchange.holds += u32::from(lent == Lent::Held);
         self.count_sent(endpoint, len);
@@ -223,21 +235,14 @@ impl Engine {
         local_key: u64,
         remote: Iov,
     ) -> Result<(), Error> {
-        let offset = self.ops[op].exchange.sent;
-        let (start, room) = match direction {
-            Direction::Read => self.room(op, offset).map(|room| (room.start(), room.len()))?,
-            Direction::Write { .. } => {
-                let bytes = self.ops[op].buffer.view(offset as usize);
-                (bytes.start(), bytes.len())
-            }
-        };
+        let bytes = extent(&self.ops, &self.regions, op, self.ops[op].exchange.sent);
         let len = usize::try_from(remote.len)
             .ok()
-            .filter(|&len| len <= room)
+            .filter(|&len| len <= bytes.len())
             .ok_or(Error::Invalid("the transfer is longer than its buffer"))?;
         let transfer = Transfer {
             direction,
-            start,
+            start: bytes.start(),
             len,
             local_key,
             remote_address: remote.address,
@@ -253,7 +258,6 @@ impl Engine {
     /// Reports the operations that are over, once the device has let go of them.
     pub(super) fn release_operations<D: Device>(&mut self, device: &mut D, endpoint: u32) {
         while let Some(op) = self.endpoints[endpoint].releasing.front() {
-            self.unlink(op);
             let exchange = &self.ops[op].exchange;
             if exchange.holds > 0 {
                 let state = self
@@ -265,6 +269,7 @@ impl Engine {
                 }) {
                     device.recall(PeerSlot(exchange.session), Token(op));
                 }
+                self.unlink(op);
                 self.ops[op].place = Place::Held;
                 continue;
             }
@@ -281,8 +286,9 @@ impl Engine {
 
     /// Reports an operation that is over and that no device holds, or whose device is dropped.
     pub(super) fn release_without_device(&mut self, op: u32) {
-        // A multi-receive is reported by its last piece.
-        if self.ops[op].has(OpFlags::ATTACHED) {
+        // A multi-receive or a batch that is still held is reported by its last piece or part.
+        let record = &self.ops[op];
+        if record.has(OpFlags::ATTACHED) || record.place == Place::Releasing {
             self.unlink(op);
             if let Pin::Region { region, .. } = self.ops[op].exchange.pin {
                 self.regions.slab[region].users -= 1;

@@ -5,7 +5,7 @@ use cambric_hal::{Access, Device, Full, PeerSlot, Verdict, View};
 
 use super::Engine;
 use super::transmit::Word;
-use crate::events::{Kind, Lane, Step};
+use crate::events::{Kind, Lane, OpFlags, Step};
 use crate::wire::{Control, Header, Iovs, Protocol, ReadRequest};
 
 /// A request's window has 32 bits, so a longer read is granted in steps.
@@ -40,11 +40,14 @@ impl Engine {
             self.refuse(session, Some(request.recv_id), error.into());
             return Verdict::Taken;
         }
+        let is_opaque = self.regions.opaque > 0
+            && targets.as_slice().iter().any(|&iov| self.regions.extent_of(iov).kind().is_some());
         let Some(op) =
             self.new_response(session, Kind::Read, request.recv_id, request.len, targets)
         else {
             return self.put_off(session, request.recv_id);
         };
+        self.ops[op].flags.set(OpFlags::OPAQUE, is_opaque);
         let exchange = &mut self.ops[op].exchange;
         (exchange.step, exchange.granted) = (
             Step::Respond,
@@ -75,7 +78,8 @@ impl Engine {
             .at(exchange.sent)
             .map_or(Ok(View::EMPTY), |iov| self.regions.readable(iov))
         {
-            Ok(bytes) => bytes.take((exchange.granted - exchange.sent).min(room as u64) as usize),
+            Ok(bytes) => (if bytes.is_empty() { self.source(op, exchange.sent) } else { bytes })
+                .take((exchange.granted - exchange.sent).min(room as u64) as usize),
             Err(fault) => {
                 self.abandon(op, fault.into());
                 return Ok(None);

@@ -1,13 +1,14 @@
 //! Posts receives, pairs them with messages, and puts the bytes in their buffers.
 
-use cambric_hal::{Error, View, ViewMut};
+use cambric_hal::{Error, View};
 
 use super::Engine;
+use super::bytes::{copy_into, extent};
 use super::operation::OWN_NAME;
 use super::transmit::Word;
-use crate::events::{Kind, Lane, OpFlags, Options, Pin, Place, Quota};
+use crate::events::{Kind, Lane, OpFlags, Options, Place, Quota};
 use crate::handles::{Claim, Operation, Peer};
-use crate::matching::{Content, Match, Standing};
+use crate::matching::{Class, Content, Match, Standing};
 use crate::memory::{Buffer, Refused};
 use crate::wire::{Control, Envelope, Iovs, Protocol, Receipt};
 
@@ -44,7 +45,13 @@ impl Engine {
         let is_in_vector =
             wanted.source().is_none_or(|peer| self.check_peer(endpoint, peer).is_ok());
         if !(is_plain && is_in_vector && self.ops.has_room(Quota::Receives)) {
-            return self.post_intricate_receive(endpoint, wanted, None, buffer, *options);
+            return self.post_intricate_receive(
+                endpoint,
+                wanted,
+                (Kind::Receive, 0),
+                buffer,
+                *options,
+            );
         }
         let operation = self.new_receive(
             endpoint,
@@ -55,22 +62,21 @@ impl Engine {
             options.context,
         );
         let op = operation.0.index();
-        let tagged = usize::from(wanted.tagged);
-        if self.endpoints[endpoint].unexpected[tagged].list.is_empty() {
-            self.wait_for_message(endpoint, tagged, op);
+        if self.endpoints[endpoint].unexpected[wanted.class as usize].list.is_empty() {
+            self.wait_for_message(endpoint, wanted.class, op);
         } else {
             self.start_receive(op);
         }
         Ok(operation)
     }
 
-    /// Posts any receive. With `min_free` it is a multi-receive.
+    /// Posts any receive. `room` is a multi-receive's least free space, or a tally's count.
     #[inline(never)]
     pub(crate) fn post_intricate_receive(
         &mut self,
         endpoint: u32,
         wanted: Match,
-        min_free: Option<usize>,
+        (kind, room): (Kind, usize),
         buffer: Buffer,
         options: Options,
     ) -> Result<Operation, Refused> {
@@ -78,11 +84,12 @@ impl Engine {
         if let Err(error) = checked.and_then(|()| self.check_receive(&buffer, &options)) {
             return Err(Refused { error, buffer });
         }
-        let kind = if min_free.is_some() { Kind::MultiReceive } else { Kind::Receive };
-        let flags = (options.flags & RECEIVE_OPTIONS) | OpFlags::INTRICATE;
+
+        let flags =
+            (options.flags & RECEIVE_OPTIONS) | OpFlags::INTRICATE | OpFlags::of_buffer(&buffer);
         let operation = self.new_receive(endpoint, &wanted, kind, flags, buffer, options.context);
         let record = &mut self.ops[operation.0.index()];
-        (record.len, record.offset, record.exchange.holds) = (0, min_free.unwrap_or(0), 0);
+        (record.len, record.room, record.exchange.holds) = (0, room, 0);
         if self.arm(operation.0.index(), &options) {
             self.start_receive(operation.0.index());
         }
@@ -105,7 +112,7 @@ impl Engine {
         buffer: Buffer,
         context: u64,
     ) -> Operation {
-        let flags = if wanted.tagged { flags | OpFlags::TAGGED } else { flags };
+        let flags = if wanted.class == Class::Tagged { flags | OpFlags::TAGGED } else { flags };
         let (operation, record) =
             self.ops.acquire(Quota::Receives, kind, flags).expect("there was room");
         (record.endpoint, record.peer, record.context) = (endpoint, wanted.source, context);
@@ -118,34 +125,48 @@ impl Engine {
     }
 
     #[inline(always)]
-    pub(super) fn wait_for_message(&mut self, endpoint: u32, tagged: usize, op: u32) {
+    pub(super) fn wait_for_message(&mut self, endpoint: u32, class: Class, op: u32) {
         self.ops[op].place = Place::Posted;
-        self.endpoints[endpoint].posted[tagged].list.push_back(&mut self.ops.slab, op);
+        self.endpoints[endpoint].posted[class as usize].list.push_back(&mut self.ops.slab, op);
     }
 
     pub(super) fn start_receive(&mut self, op: u32) {
         let record = &self.ops[op];
         let (endpoint, wanted) = (record.endpoint, Match::of(record));
         self.tick_wanted = true;
+        if record.kind == Kind::Tally {
+            return self.start_tally(op);
+        }
         if record.kind == Kind::MultiReceive {
-            self.wait_for_message(endpoint, usize::from(wanted.tagged), op);
+            self.wait_for_message(endpoint, wanted.class, op);
             return self.fill_from_unexpected(op);
         }
         match self.find_unexpected(endpoint, &wanted) {
             Some(arrival) => self.adopt(op, arrival),
-            None => self.wait_for_message(endpoint, usize::from(wanted.tagged), op),
+            None => self.wait_for_message(endpoint, wanted.class, op),
         }
     }
 
     pub(super) fn find_unexpected(&mut self, endpoint: u32, wanted: &Match) -> Option<u32> {
         let state = &mut self.endpoints[endpoint];
-        let queue = &mut state.unexpected[usize::from(wanted.tagged)];
+        let queue = &mut state.unexpected[wanted.class as usize];
         queue.find(
             &mut self.arrivals.slab,
             &mut self.unexpected_index,
             wanted,
             &mut state.stats.comparisons,
         )
+    }
+
+    pub(super) fn find_posted(
+        &mut self,
+        endpoint: u32,
+        class: Class,
+        message: (u64, Peer),
+    ) -> Option<u32> {
+        let state = &mut self.endpoints[endpoint];
+        let (ops, index) = (&mut self.ops.slab, &mut self.posted_index);
+        state.posted[class as usize].find(ops, index, message, &mut state.stats.comparisons)
     }
 
     /// Takes the receive, or the piece of a multi-receive, that a message goes into.
@@ -156,17 +177,8 @@ impl Engine {
         envelope: &Envelope,
     ) -> Option<u32> {
         loop {
-            let state = &mut self.endpoints[endpoint];
-            let (queue, message) = (
-                &mut state.posted[usize::from(envelope.tag.is_some())],
-                (envelope.tag.unwrap_or(0), peer),
-            );
-            let op = queue.find(
-                &mut self.ops.slab,
-                &mut self.posted_index,
-                message,
-                &mut state.stats.comparisons,
-            )?;
+            let message = (envelope.tag.unwrap_or(0), peer);
+            let op = self.find_posted(endpoint, Class::of_message(envelope.tag), message)?;
             if self.ops[op].kind == Kind::Receive {
                 self.unlink(op);
                 return Some(op);
@@ -232,42 +244,17 @@ impl Engine {
         let mut offset = 0;
         for view in self.payloads.views(stored, prefix) {
             let view = view.take((envelope.unasked - offset) as usize);
-            copy_into(&mut self.ops, op, offset, view);
+            if self.ops[op].has(OpFlags::OPAQUE) {
+                let copied = self.bounce.copy(extent(&self.ops, &self.regions, op, offset), view);
+                self.ops[op].error = self.ops[op].error.or(copied.err());
+            } else {
+                copy_into(&mut self.ops, op, offset, view);
+            }
             offset += view.len() as u64;
         }
         self.release_arrival(arrival);
         self.ask_for_rest(op, envelope.protocol, sources[..prefix].into());
         self.on_bytes_in(op, received);
-    }
-
-    /// Where the bytes of an incoming message, read or write go, from `offset` to the end of the
-    /// part that holds it. It is empty past the end of a receive's buffer.
-    #[inline]
-    pub(super) fn room(&mut self, op: u32, offset: u64) -> Result<ViewMut<'_>, Error> {
-        let record = &self.ops[op];
-        Ok(match (record.quota, record.exchange.pin) {
-            (Quota::Responses, Pin::Region { region, .. }) => {
-                self.regions.view_mut(region).skip(record.offset).skip(offset as usize)
-            }
-            (Quota::Responses, _) => {
-                self.regions.writable(record.remote.at(offset).unwrap_or_default())?
-            }
-            _ => buffer_room(&mut self.ops, op, offset),
-        })
-    }
-
-    /// Stores bytes that lie within an incoming message, read or write.
-    #[inline]
-    pub(super) fn deposit(&mut self, op: u32, mut offset: u64, mut bytes: View<'_>) {
-        let count = bytes.len() as u64;
-        while !bytes.is_empty() {
-            match self.room(op, offset).map(|mut room| room.copy_from(bytes)) {
-                Ok(0) => break,
-                Ok(copied) => (offset, bytes) = (offset + copied as u64, bytes.skip(copied)),
-                Err(error) => return self.abandon(op, error),
-            }
-        }
-        self.on_bytes_in(op, count);
     }
 
     #[inline]
@@ -288,9 +275,9 @@ impl Engine {
     pub(super) fn capacity(&self, op: u32) -> u64 {
         let record = &self.ops[op];
         match record.quota {
-            Quota::Pieces => record.room as u64,
+            _ if record.has(OpFlags::PIECE | OpFlags::PART) => record.room as u64,
             Quota::Responses => record.len,
-            Quota::Sends | Quota::Receives => record.buffer.len() as u64,
+            _ => record.buffer.len() as u64,
         }
     }
 
@@ -350,42 +337,17 @@ impl Engine {
             true => Err(Error::Unsupported("deferring the receive of a claimed message")),
             false => self.check_receive(&buffer, options),
         };
-        let (endpoint, tagged) = match checked.and(arrival.ok_or(Error::Stale("claim"))) {
-            Ok(arrival) => (arrival.endpoint, arrival.is_tagged()),
+        let (endpoint, class) = match checked.and(arrival.ok_or(Error::Stale("claim"))) {
+            Ok(arrival) => (arrival.endpoint, arrival.class()),
             Err(error) => return Err(Refused { error, buffer }),
         };
         let flags = if discard { OpFlags::SILENT } else { options.flags & RECEIVE_OPTIONS };
-        let wanted = if tagged { Match::any_tag() } else { Match::untagged() };
+        let flags = flags | OpFlags::of_buffer(&buffer);
+        let wanted = Match { class, ..Match::any_tag() };
         let operation =
             self.new_receive(endpoint, &wanted, Kind::Receive, flags, buffer, options.context);
         self.arm(operation.0.index(), options);
         self.adopt(operation.0.index(), claim.0.index());
         Ok(operation)
-    }
-}
-
-#[inline]
-fn buffer_room(ops: &mut crate::events::Ops, op: u32, offset: u64) -> ViewMut<'_> {
-    let (record, offset) = (&ops[op], usize::try_from(offset).unwrap_or(usize::MAX));
-    if record.has(OpFlags::PIECE) {
-        let (parent, start, left) =
-            (record.parent.0.index(), record.offset, record.room.saturating_sub(offset));
-        return ops[parent].buffer.view_mut(start.saturating_add(offset)).take(left);
-    }
-    ops[op].buffer.view_mut(offset)
-}
-
-/// Copies as much of `bytes` as an operation's own buffer takes.
-pub(super) fn copy_into(
-    ops: &mut crate::events::Ops,
-    op: u32,
-    mut offset: u64,
-    mut bytes: View<'_>,
-) {
-    while !bytes.is_empty() {
-        match buffer_room(ops, op, offset).copy_from(bytes) {
-            0 => return,
-            copied => (offset, bytes) = (offset + copied as u64, bytes.skip(copied)),
-        }
     }
 }

@@ -9,19 +9,8 @@ use crate::events::{Kind, Lane, Op, OpFlags, Options, Quota};
 use crate::handles::{Operation, Peer};
 use crate::matching::chunks_for;
 use crate::memory::{Buffer, Refused};
-use crate::storage::Pool;
-use crate::wire::{Envelope, Header, Iov, Protocol, Receipt};
 
-/// An operation's bytes, from `offset` to the end of the part that holds it.
-#[inline]
-pub(super) fn source<'a>(record: &'a Op, staging: &'a Pool, offset: u64) -> View<'a> {
-    let copy = match record.flags {
-        flags if flags.contains(OpFlags::INLINE) => &record.inline,
-        flags if flags.contains(OpFlags::STAGED) => staging.get(record.staged).unwrap_or_default(),
-        _ => return record.buffer.view(offset as usize),
-    };
-    View::from(copy).take(record.copied as usize).skip(offset as usize)
-}
+use crate::wire::{Envelope, Header, Iov, Protocol, Receipt};
 
 /// How much of a long payload goes in a packet of this size. Whole cache lines, or whole pages
 /// where little is lost by that, keep every piece as aligned as the buffer is.
@@ -49,7 +38,7 @@ impl Engine {
             self.ops.has_room(Quota::Sends) && !options.flags.contains(OpFlags::QUIET);
         if let Some(queue) = self.endpoints[to.0].queues[SEND_QUEUE]
             && can_complete
-            && !buffer.is_list()
+            && buffer.is_flat()
             && self.send_directly(device, to, tag, buffer.view(0), options)
         {
             let flags = tag_flag(tag) | (options.flags & OpFlags::DATA);
@@ -187,6 +176,7 @@ impl Engine {
             Err(error) => return Err(Refused { error, buffer }),
         };
         let op = operation.0.index();
+        self.ops[op].flags.insert(OpFlags::of_buffer(&buffer));
         self.ops[op].buffer.fill(buffer);
         if let (true, Some(session)) = (self.arm(op, options), session) {
             self.enqueue(op, session);
@@ -205,6 +195,9 @@ impl Engine {
         let is_first = !self.ops[op].has(OpFlags::STARTED);
         if is_first && self.plan_message(device, session, op) == Progress::Waiting {
             return Ok(Progress::Waiting);
+        }
+        if self.ops[op].exchange.protocol != Protocol::Read && !self.load_source(op) {
+            return Ok(Progress::Made);
         }
         let sent = self.send_envelope(device, session, op)?;
         let record = &mut self.ops[op];
@@ -235,17 +228,16 @@ impl Engine {
     /// Chooses a message's protocol, unless it must wait for credit.
     fn plan_message<D: Device>(&mut self, device: &mut D, session: u32, op: u32) -> Progress {
         let (state, len) = (&self.sessions[session], self.ops[op].len);
-        let is_short = len <= state.epoch.terms.eager_bytes.into();
+        let is_short = len <= state.epoch.terms.eager_bytes.into() && !self.needs_device(op);
         let goes_whole = match self.allowance(session, if is_short { chunks_for(len) } else { 0 }) {
             Allowance::Wait => return Progress::Waiting,
             allowance => is_short && allowance == Allowance::Whole,
         };
         let is_read = !goes_whole && self.expose(device, session, op);
-        let (state, record) = (&self.sessions[session], &mut self.ops[op]);
-        let fits = source(record, &self.staging, 0)
-            .take(state.max_packet() - Envelope::MAX_LEN)
-            .len() as u64
-            == len;
+        let state = &self.sessions[session];
+        let fits =
+            self.source(op, 0).take(state.max_packet() - Envelope::MAX_LEN).len() as u64 == len;
+        let record = &mut self.ops[op];
         let is_durable = state.offers(Capabilities::DURABLE) && goes_whole;
         record.exchange.receipt = match record.flags {
             flags if flags.contains(OpFlags::DELIVERY) => Receipt::OnDelivery,
@@ -296,7 +288,8 @@ impl Engine {
         } else {
             whole_lines(state.max_packet())
         };
-        let payload = source(record, &self.staging, exchange.sent)
+        let payload = self
+            .source(op, exchange.sent)
             .take(room.min((exchange.unasked - exchange.sent) as usize));
         device.send(PeerSlot(session), header.as_bytes(), payload, true)?;
         let sent = payload.len();

@@ -1,9 +1,9 @@
 //! Writes in packets: in the request if they fit, or else once the target is clear for them.
 
-use cambric_hal::{Access, Device, Full, PeerSlot, Verdict, View};
+use cambric_hal::{Access, Device, Error, Full, PeerSlot, Verdict, View};
 
 use super::Engine;
-use super::send::source;
+
 use super::transmit::Word;
 use crate::events::{Counted, Kind, Lane, OpFlags, Pin};
 use crate::wire::{Control, Header, Iovs, Protocol, Receipt, WriteRequest};
@@ -16,8 +16,7 @@ impl Engine {
         op: u32,
     ) -> Result<(), Full> {
         let (state, record) = (&self.sessions[session], &self.ops[op]);
-        let whole =
-            source(record, &self.staging, 0).take(state.max_packet() - WriteRequest::MAX_EAGER_LEN);
+        let whole = self.source(op, 0).take(state.max_packet() - WriteRequest::MAX_EAGER_LEN);
         let (protocol, payload) = if whole.len() as u64 == record.len {
             (Protocol::Eager, whole)
         } else {
@@ -50,11 +49,7 @@ impl Engine {
         payload: View<'_>,
     ) -> Verdict {
         if let Err(error) = self.check_targets(session, targets, request.len, Access::WRITE) {
-            if request.data.is_some() {
-                self.forfeit_immediate(session);
-            }
-            self.refuse(session, Some(request.send_id), error.into());
-            return Verdict::Taken;
+            return self.refuse_write(session, request, error);
         }
         if request.protocol != Protocol::Eager {
             return self.on_long_write(session, request, targets, sources, payload);
@@ -64,7 +59,15 @@ impl Engine {
         }
         let mut rest = payload;
         for &iov in targets.as_slice() {
-            rest = rest.skip(self.regions.writable(iov).map_or(0, |mut room| room.copy_from(rest)));
+            let stored = match self.regions.writable(iov).map_or(0, |mut room| room.copy_from(rest))
+            {
+                0 => self.bounce.copy(self.regions.extent_of(iov), rest),
+                copied => Ok(copied),
+            };
+            match stored {
+                Ok(copied) => rest = rest.skip(copied),
+                Err(error) => return self.refuse_write(session, request, error),
+            }
         }
         if request.receipt {
             self.note(
@@ -78,6 +81,15 @@ impl Engine {
             targets.as_slice(),
         );
         request.data.map_or(Verdict::Taken, |data| self.on_immediate(session, data, request.len))
+    }
+
+    #[cold]
+    fn refuse_write(&mut self, session: u32, request: &WriteRequest, error: Error) -> Verdict {
+        if request.data.is_some() {
+            self.forfeit_immediate(session);
+        }
+        self.refuse(session, Some(request.send_id), error.into());
+        Verdict::Taken
     }
 
     fn on_long_write(
@@ -116,7 +128,7 @@ impl Engine {
             && let Ok((region, offset)) = self.regions.check(iov, Access::WRITE)
             && let Some(registration) = self.regions.slab[region].registration(record.endpoint)
         {
-            (record.exchange.pin, record.offset) =
+            (record.exchange.pin, record.start) =
                 (Pin::Region { key: registration.local_key, region }, offset);
             self.regions.slab[region].users += 1;
         }
@@ -135,10 +147,7 @@ impl Engine {
         self.count_served(op);
         self.finish(op, Ok(()));
         if data.is_some_and(|data| self.on_immediate(session, data, len) == Verdict::Later) {
-            self.fail_session(
-                session,
-                cambric_hal::Error::Limit("immediates whose completions are not taken"),
-            );
+            self.fail_session(session, Error::Limit("immediates whose completions are not taken"));
         }
     }
 }

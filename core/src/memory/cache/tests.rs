@@ -124,7 +124,7 @@ fn the_cache_agrees_with_a_plain_model() {
             }
             assert_eq!(nic.keys, model.keys(), "seed {seed}");
         }
-        cache.clear(nic);
+        cache.invalidate(0, usize::MAX, nic);
         held.into_iter().for_each(|entry| cache.release(entry.index, nic));
         assert_eq!((nic.keys.len(), cache.entries, cache.bytes, cache.bytes_in_use), (0, 0, 0, 0));
     }

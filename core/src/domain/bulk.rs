@@ -1,0 +1,68 @@
+//! Many writes as one operation, and counting them at their target.
+
+use cambric_hal::{Device, Error};
+
+use super::{Domain, or_refuse};
+use crate::events::Options;
+use crate::handles::{Endpoint, Operation, Peer};
+use crate::matching::Match;
+use crate::memory::{Buffer, Refused, RemoteRegion};
+use crate::protocol::{PageMap, Scatter};
+
+impl<D: Device> Domain<D> {
+    /// Writes pages of a buffer to pages of a peer's region, counted from `target`'s offset. It is
+    /// a [`scatter`](Self::scatter) with a part for each page or, without immediate data, for each
+    /// run of pages that follow one another.
+    pub fn write_pages(
+        &mut self,
+        endpoint: Endpoint,
+        peer: Peer,
+        target: (&RemoteRegion, u64),
+        pages: PageMap<'_>,
+        buffer: impl Into<Buffer>,
+        options: Options,
+    ) -> Result<Operation, Refused> {
+        let buffer = buffer.into();
+        let (engine, device, endpoint) =
+            or_refuse!(pages.check().and(self.posting(endpoint)), buffer);
+        let parts = pages.parts(peer, target, options.immediate().is_none());
+        engine.post_batch(device, endpoint, parts, buffer, &options)
+    }
+
+    /// Writes ranges of one buffer to many places, in any order and with one doorbell. With
+    /// [`Options::data`], every part carries the immediate.
+    ///
+    /// The one completion comes when all parts have ended, with the first error and its peer. If a
+    /// part is plainly out of range, or its peer is known to be down, the whole post is refused.
+    /// It takes one of the limit on sends, and one more for each part.
+    pub fn scatter(
+        &mut self,
+        endpoint: Endpoint,
+        parts: &[Scatter<'_>],
+        buffer: impl Into<Buffer>,
+        options: Options,
+    ) -> Result<Operation, Refused> {
+        let buffer = buffer.into();
+        let (engine, device, endpoint) = or_refuse!(self.posting(endpoint), buffer);
+        engine.post_batch(device, endpoint, parts.iter().cloned(), buffer, &options)
+    }
+
+    /// Completes, as a [`Tally`](crate::Kind::Tally) with the bytes written, once `count` writes
+    /// with the immediate `data` have landed here, in any order and however early.
+    ///
+    /// With `from`, only that peer's count, and the tally fails if the peer does. It may have a
+    /// deadline, and can be cancelled; what it had counted is then forgotten. The endpoint must be
+    /// set to [`tally_immediates`](crate::EndpointOptions::tally_immediates) before the first
+    /// arrives. Each early one is held as an unexpected message is.
+    pub fn expect_immediates(
+        &mut self,
+        endpoint: Endpoint,
+        data: u32,
+        count: u32,
+        from: impl Into<Option<Peer>>,
+        options: Options,
+    ) -> Result<Operation, Error> {
+        let index = self.engine.posting_endpoint(endpoint)?;
+        self.engine.post_tally(index, Match::immediate(data, from.into()), count, &options)
+    }
+}
