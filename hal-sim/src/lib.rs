@@ -49,6 +49,6 @@ mod world;
 pub use heap::Heap;
 pub use lossy::Lossy;
 pub use network::Network;
-pub use profile::{Conditions, Interface, Profile};
+pub use profile::{Conditions, Interface, Naming, Profile};
 pub use reliable::Reliable;
 pub use trace::{Fate, Record, Totals};

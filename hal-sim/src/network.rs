@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use cambric_hal::{Address, Capabilities, Instant, Path, PeerFault, Route};
+use cambric_hal::{Address, Capabilities, Instant, PeerFault, Route};
 
 use crate::lossy::Frame;
 use crate::nic::End;
@@ -38,8 +38,8 @@ impl Network {
         self.world.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Starts a reliable device at `Path::Node(node)`, with a new incarnation. A device that runs
-    /// there is [killed](Self::kill) first, so this is also how a node restarts.
+    /// Starts a reliable device on a node, with a new incarnation. A device that runs there
+    /// is [killed](Self::kill) first, so this is also how a node restarts.
     ///
     /// # Panics
     /// If the profile describes no legal device.
@@ -50,7 +50,8 @@ impl Network {
         assert!(profile.send_depth.min(profile.receive_depth) > 0, "a queue has no room");
         let mut world = self.world();
         let id = world.start(node, |incarnation| Port::reliable(node, incarnation, profile));
-        let address = Address::new(Path::Node(node)).with_incarnation(world.port(id).incarnation);
+        let address =
+            Address::new(profile.naming.path(node)).with_incarnation(world.port(id).incarnation);
         Reliable { network: self.clone(), id, address, profile }
     }
 

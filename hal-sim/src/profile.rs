@@ -2,7 +2,38 @@
 
 use std::time::Duration;
 
-use cambric_hal::Capabilities;
+use cambric_hal::{Capabilities, Path};
+
+/// The kind of path that a [`Reliable`](crate::Reliable) device gives its nodes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Naming {
+    /// `Path::Node`.
+    Node,
+    /// `Path::Shm`, so that the device can be the near one of two.
+    Shm,
+    /// `Path::Efa`, so that the engine greets peers as it does on EFA. Nodes are below 65,536.
+    Efa,
+}
+
+impl Naming {
+    pub(crate) fn path(self, node: u64) -> Path {
+        match self {
+            Self::Node => Path::Node(node),
+            Self::Shm => Path::Shm { host: 1, name: node },
+            Self::Efa => Path::Efa { gid: [0xfe; 16], qpn: node as u16 },
+        }
+    }
+
+    pub(crate) fn node(self, path: Path) -> Option<u64> {
+        let node = match path {
+            Path::Node(node) | Path::Shm { name: node, .. } => node,
+            Path::Efa { qpn, .. } => qpn.into(),
+            _ => return None,
+        };
+        (self.path(node) == path).then_some(node)
+    }
+}
 
 /// The shape of a [`Reliable`](crate::Reliable) device. Nodes that talk must agree on
 /// `connections`.
@@ -10,6 +41,8 @@ use cambric_hal::Capabilities;
 pub struct Profile {
     /// The route's name.
     pub name: &'static str,
+    /// The kind of its paths.
+    pub naming: Naming,
     /// What the route offers. `ORDERED` needs `connections`, and `MAPPED` is not simulated.
     pub capabilities: Capabilities,
     /// With connections, strangers come through `Sink::accept` and a death is signalled. Without,
@@ -33,6 +66,7 @@ impl Profile {
     /// Like TCP: ordered connections, and no registration.
     pub const ORDERED: Self = Self {
         name: "sim-ordered",
+        naming: Naming::Node,
         capabilities: Capabilities::ORDERED,
         connections: true,
         max_packet: 8192,
@@ -46,6 +80,7 @@ impl Profile {
     /// Like EFA: unordered, without connections, with receiver-not-ready and remote access.
     pub const EFA: Self = Self {
         name: "sim-efa",
+        naming: Naming::Node,
         capabilities: Capabilities::LENDS_REGISTERED
             .union(Capabilities::READ)
             .union(Capabilities::WRITE)

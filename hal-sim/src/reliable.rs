@@ -6,7 +6,7 @@ use std::sync::MutexGuard;
 use std::time::Duration;
 
 use cambric_hal::{
-    Address, Capabilities, Device, Direction, Error, Full, Incident, Instant, Lent, Memory, Path,
+    Address, Capabilities, Device, Direction, Error, Full, Incident, Instant, Lent, Memory,
     PeerFault, PeerSlot, Policy, Registration, Route, Sink, Token, Transfer, Verdict, View, Wait,
 };
 
@@ -70,7 +70,7 @@ impl Reliable {
             return connection.slot;
         }
         drop(world);
-        let slot = sink.accept(&Path::Node(node));
+        let slot = sink.accept(&self.profile.naming.path(node));
         match slot {
             Some(slot) => self.world().bind(self.id, slot, node, Some(end)),
             None => self.world().hang_up(end, Some(PeerFault::Full)),
@@ -212,7 +212,7 @@ impl Device for Reliable {
     }
 
     fn open(&mut self, peer: PeerSlot, address: &Address) -> Result<(), Error> {
-        let node = |path| if let Path::Node(node) = path { Some(node) } else { None };
+        let node = |path| self.profile.naming.node(path);
         let to = address.paths().find_map(node).ok_or(PeerFault::Unreachable)?;
         let mut world = self.world();
         let Some(port) = world.living(self.id) else { return Ok(()) };

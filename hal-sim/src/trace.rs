@@ -46,7 +46,7 @@ pub struct Record {
 
 impl Record {
     /// How many bytes of a packet are kept.
-    pub const HEAD: usize = 64;
+    pub const HEAD: usize = 128;
 
     /// The first bytes of the packet.
     pub fn head(&self) -> &[u8] {
