@@ -1,0 +1,76 @@
+//! The TCP device's greeting and its stream of frames. How the bytes are cut must not matter.
+#![no_main]
+
+// These know nothing of sockets, and are private, so they are compiled in.
+#[allow(dead_code, unused_imports)]
+#[path = "../../../std-shim/src/device/tcp/greeting.rs"]
+mod greeting;
+#[allow(dead_code, unused_imports)]
+#[path = "../../../std-shim/src/device/tcp/stream/mod.rs"]
+mod stream;
+
+use std::cell::Cell;
+
+use cambric::memory;
+use cambric_fuzz::{Auditor, Script};
+use cambric_hal::{Address, Path, PeerFault, View, ViewMut};
+use greeting::{Answering, Calling, Greeting};
+use stream::{Ended, Inbox, Stream};
+
+/// Yields its bytes at most `step` at a time, and then ends.
+struct Trickle<'a> {
+    left: Cell<&'a [u8]>,
+    step: usize,
+}
+
+impl Stream for Trickle<'_> {
+    fn read(&self, mut first: ViewMut<'_>, mut second: ViewMut<'_>) -> Result<usize, Ended> {
+        let ready = View::from(self.left.get()).take(self.step);
+        let count = first.copy_from(ready) + second.copy_from(ready.skip(first.len()));
+        self.left.set(&self.left.get()[count..]);
+        if count == 0 { Err(Ended) } else { Ok(count) }
+    }
+
+    fn write(&self, _: [View<'_>; 3]) -> Result<usize, Ended> {
+        Err(Ended)
+    }
+}
+
+/// All the bytes that a stream delivers, and how it ends.
+fn delivered(bytes: &[u8], step: usize) -> (Vec<u8>, PeerFault) {
+    let (mut inbox, mut sink) = (Inbox::new(PeerFault::Reset).unwrap(), Auditor::default());
+    let (stream, slot) = (Trickle { left: bytes.into(), step }, sink.open_slot().unwrap());
+    loop {
+        if let Err(fault) = inbox.receive(&stream, slot, &mut step.min(8), &mut sink) {
+            return (sink.heard.into_iter().flat_map(|(_, bytes)| bytes).collect(), fault);
+        }
+    }
+}
+
+/// Feeds a greeting until the bytes end or `goes_on` says that it has.
+fn greet(mut greeting: Greeting, stream: &Trickle<'_>, goes_on: fn(&mut Greeting, usize) -> bool) {
+    while let Ok(count) = stream.read(greeting.room().into(), (&mut [][..]).into())
+        && goes_on(&mut greeting, count)
+    {}
+}
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    let mut script = Script(input);
+    let (step, padding) = (script.size() + 1, script.size());
+    let trickle = || Trickle { left: script.0.into(), step };
+    let (key, nonce) = (*b"the key of a job", [1; 16]);
+    greet(Greeting::answer(key, nonce), &trickle(), |greeting, count| {
+        let heard = greeting.hear_caller(count);
+        assert!(!matches!(heard, Answering::Admit { .. }), "a stranger was admitted");
+        !matches!(heard, Answering::Refuse(_))
+    });
+    let own = Address::new(Path::Node(1));
+    greet(Greeting::call(key, nonce, &own, false), &trickle(), |greeting, count| {
+        let heard = greeting.hear_answerer(count);
+        assert_ne!(heard, Calling::Welcome, "a stranger was believed");
+        !matches!(heard, Calling::Refused(_))
+    });
+    // Padding and repeating make long frames, and fill the buffer, from a short input.
+    let bytes = [script.0, &vec![1; padding]].concat().repeat(3);
+    assert_eq!(delivered(&bytes, step + padding / 64), delivered(&bytes, usize::MAX));
+});
