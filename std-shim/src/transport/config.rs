@@ -3,9 +3,9 @@
 use std::fmt;
 use std::str::FromStr;
 
-use cambric_hal::{Error, Incarnation};
+use cambric_hal::{Error, Incarnation, Path};
 
-use crate::device::ip::IpConfig;
+use crate::device::ip::{self, IpConfig};
 use crate::device::rdma::PortConfig;
 use crate::device::{EfaConfig, JobKey};
 
@@ -112,6 +112,22 @@ impl Config {
             verbs: PortConfig::default(),
             efa: EfaConfig::new(Incarnation::from_seed(0)),
         }
+    }
+
+    /// These settings, for an endpoint that peers find at `place`: `shm:NAME`, or `HOST:PORT` with
+    /// a name or address of this host. `0.0.0.0` stands for every IPv4 one, and `[::]` for all.
+    pub fn at(mut self, place: &str) -> Result<Self, Error> {
+        let place = place.trim();
+        match place.split_once(':') {
+            Some((kind, name)) if kind.eq_ignore_ascii_case("shm") => self.name = Some(name.into()),
+            _ => match ip::resolve(place)?.identity() {
+                Path::Ip(socket) => {
+                    (self.ip.bind, self.ip.port) = (Some(socket.ip()), socket.port())
+                }
+                _ => return Err(Error::Invalid("an endpoint listens at shm:NAME or HOST:PORT")),
+            },
+        }
+        Ok(self)
     }
 
     /// The settings for a transport whose UDP or TCP port only this host can reach.

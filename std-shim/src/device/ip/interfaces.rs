@@ -10,16 +10,37 @@ use rustix::net::{self, AddressFamily, SocketAddrAny, SocketFlags, SocketType};
 
 /// One IP address of an interface that is up.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Interface {
-    pub(super) name: String,
-    pub(super) ip: IpAddr,
-    pub(super) mtu: usize,
-    pub(super) has_carrier: bool,
-    pub(super) has_default_route: bool,
+#[non_exhaustive]
+pub struct Interface {
+    /// Its name, such as `eth0`.
+    pub name: String,
+    /// The address.
+    pub ip: IpAddr,
+    /// The most bytes in an IP packet.
+    pub mtu: usize,
+    /// Whether its link is up.
+    pub has_carrier: bool,
+    /// Whether the default IPv4 route leaves by it.
+    pub has_default_route: bool,
 }
 
-/// Empty where the kernel will not tell, as in some sandboxes.
-pub(super) fn list() -> Vec<Interface> {
+impl Interface {
+    /// Its PCI address, such as `0000:3b:00.0`. A virtual interface has none.
+    pub fn pci_address(&self) -> Option<String> {
+        let device = fs::canonicalize(format!("/sys/class/net/{}/device", self.name)).ok()?;
+        let mut names = device.iter().rev().filter_map(|name| name.to_str());
+        names.find(|name| name.split([':', '.']).count() == 4).map(str::to_owned)
+    }
+
+    /// Less for one that is likely to reach more peers.
+    pub(super) fn rank(&self) -> impl Ord + use<> {
+        (!self.has_carrier, self.ip.is_loopback(), !self.has_default_route, self.ip.is_ipv6())
+    }
+}
+
+/// The addresses that an endpoint can use, best first. It is empty where the kernel will not tell,
+/// as in some sandboxes.
+pub fn interfaces() -> Vec<Interface> {
     let routes = fs::read_to_string("/proc/thread-self/net/route").unwrap_or_default();
     let mut first = ptr::null_mut();
     // SAFETY: it writes one pointer.
@@ -29,10 +50,13 @@ pub(super) fn list() -> Vec<Interface> {
     // SAFETY: the entries form a list that ends in null, and last until they are freed.
     let entries = unsafe { iter::successors(first.as_ref(), |entry| entry.ifa_next.as_ref()) };
     // SAFETY: each entry is from `getifaddrs`.
-    let interfaces = entries.filter_map(|entry| unsafe { describe(entry, &routes) }).collect();
+    let mut all: Vec<_> = entries.filter_map(|entry| unsafe { describe(entry, &routes) }).collect();
     // SAFETY: nothing refers to the list any more.
     unsafe { libc::freeifaddrs(first) };
-    interfaces
+    // An address keeps no scope, which a link-local one needs.
+    all.retain(|it| !matches!(it.ip, IpAddr::V6(ip) if ip.is_unicast_link_local()));
+    all.sort_by_key(Interface::rank);
+    all
 }
 
 /// # Safety

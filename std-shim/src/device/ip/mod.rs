@@ -2,10 +2,10 @@
 
 mod interfaces;
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 
-use cambric_hal::Error;
-use interfaces::Interface;
+use cambric_hal::{Address, Error};
+pub use interfaces::{Interface, interfaces};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
 const ETHERNET_MTU: usize = 1500;
@@ -39,12 +39,25 @@ pub struct Placement {
     pub mtu: usize,
 }
 
+/// Parses an address, which may also be `HOST:PORT` with a host's name. Looking that up may block.
+/// Of a host's addresses it takes the first IPv4 one, or else the first.
+pub fn resolve(text: &str) -> Result<Address, Error> {
+    text.parse().or_else(|error| match text.trim().rsplit_once(':') {
+        Some((host, port)) if !host.contains(['/', ':']) && port.parse::<u16>().is_ok() => {
+            let found = text.trim().to_socket_addrs().into_iter().flatten();
+            let best = found.min_by_key(SocketAddr::is_ipv6);
+            best.map(Address::from).ok_or(Error::Invalid("no host has the name in HOST:PORT"))
+        }
+        _ => Err(error),
+    })
+}
+
 impl IpConfig {
     /// Chooses the addresses, from the host's own tables.
     pub fn resolve(&self) -> Result<Placement, Error> {
         let (family, flags) = (AddressFamily::INET6, SocketFlags::CLOEXEC);
         let has_ipv6 = net::socket_with(family, SocketType::DGRAM, flags, None).is_ok();
-        self.choose(&interfaces::list(), has_ipv6)
+        self.choose(&interfaces(), has_ipv6)
     }
 
     fn choose(&self, interfaces: &[Interface], has_ipv6: bool) -> Result<Placement, Error> {
@@ -57,14 +70,10 @@ impl IpConfig {
             self.interface.as_ref().is_none_or(|name| *name == interface.name)
                 && bind.is_none_or(|ip| ip.is_ipv6() || interface.ip.is_ipv4())
                 && exact.is_none_or(|ip| ip == interface.ip)
-                // An address keeps no scope, which a link-local one needs.
-                && !matches!(interface.ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
         };
         let advertised = self.advertise.map(|address| address.ip().to_canonical());
-        let chosen = interfaces.iter().filter(fits).min_by_key(|it| {
-            let unusable = (!it.has_carrier, it.ip.is_loopback());
-            (Some(it.ip) != advertised, unusable, !it.has_default_route, it.ip.is_ipv6())
-        });
+        let chosen =
+            interfaces.iter().filter(fits).min_by_key(|it| (Some(it.ip) != advertised, it.rank()));
         if self.interface.is_some() && chosen.is_none() {
             return Err(Error::Invalid(
                 "the network interface does not exist, is down, or lacks a suitable IP address",
@@ -90,7 +99,6 @@ mod tests {
         let interfaces = [
             ("lo", "127.0.0.1", 65536),
             ("docker0", "172.17.0.1", 1500),
-            ("ib0", "fe80::1", 4092),
             ("ib0", "2001:db8::2", 4092),
             ("eth0", "2001:db8::1", 9000),
             ("eth0", "192.0.2.1", 9000),
@@ -128,8 +136,15 @@ mod tests {
     }
 
     #[test]
+    fn a_host_may_be_given_by_name() {
+        assert_eq!(resolve("localhost:7000"), "127.0.0.1:7000".parse());
+        assert_eq!(resolve("[::1]:7000"), "[::1]:7000".parse());
+        assert!(resolve("localhost:70000").is_err());
+    }
+
+    #[test]
     fn the_host_has_a_loopback_interface() {
         let is_loopback = |it: &Interface| it.ip == Ipv4Addr::LOCALHOST && it.mtu >= ETHERNET_MTU;
-        assert!(interfaces::list().iter().any(is_loopback));
+        assert!(interfaces().iter().any(is_loopback));
     }
 }
