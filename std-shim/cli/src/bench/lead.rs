@@ -1,0 +1,156 @@
+//! The near end: it announces batches of rounds, and times them.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use cambric::{Buffer, Error, Peer, RemoteRegion};
+
+use super::buffers::{self, Sources};
+use super::link::{Link, Station};
+use super::outcome::{Outcome, PERCENTILES, Samples};
+use super::rounds::{self, Messenger, PLAN_TAG, REPLY_TAG};
+use super::workload::{Plan, Test, Workload};
+
+const BATCH_SECONDS: f64 = 0.004;
+/// The shares of a run that go to warming up, to timed batches and to rounds timed one by one.
+const SHARES: [f64; 3] = [0.2, 0.7, 0.1];
+/// The first and last rounds of a batch differ from the rest, so they are not timed.
+const UNTIMED_ROUNDS: u32 = 2;
+
+struct Leader<'a> {
+    station: &'a mut Station,
+    peer: Peer,
+    workload: Workload,
+    sources: Sources,
+    spare: VecDeque<Buffer>,
+    seed: u8,
+}
+
+pub(super) fn measure(
+    station: &mut Station,
+    peer: Peer,
+    workload: Workload,
+    duration: Duration,
+) -> Result<Outcome, Error> {
+    let spare = if workload.is_one_way() { VecDeque::new() } else { buffers::targets(&workload)? };
+    let sources = Sources::new(&workload)?;
+    let mut leader = Leader { station, peer, workload, sources, spare, seed: 0 };
+    let [warm_up, timed, one_by_one] = SHARES.map(|share| duration.mul_f64(share));
+    let (mut rounds, mut operations) = (1, 0);
+    let (mut batches, mut singles) = (Samples::new(), Samples::new());
+    repeat(warm_up, || {
+        let fitting = BATCH_SECONDS / leader.batch(rounds, None)?;
+        rounds = (fitting as u32).clamp(1, (16 * rounds).min(1 << 24));
+        Ok(())
+    })?;
+    repeat(timed, || {
+        operations += u64::from(rounds) * workload.messages() as u64;
+        leader.batch(rounds, None).map(|seconds| batches.record(seconds))
+    })?;
+    repeat(one_by_one, || leader.batch(rounds, Some(&mut singles)).map(drop))?;
+
+    let route =
+        station.domain.reach(station.own.endpoint, peer)?.map_or("none", |route| route.name);
+    let [value] = batches.quantiles(&workload, [0.5]).unwrap_or_default();
+    let percentiles = singles.quantiles(&workload, PERCENTILES.map(|(_, fraction)| fraction));
+    Ok(Outcome { workload, route, value, percentiles, operations })
+}
+
+/// Runs `step` at least once, and until `duration` has passed.
+fn repeat(duration: Duration, mut step: impl FnMut() -> Result<(), Error>) -> Result<(), Error> {
+    let start = Instant::now();
+    step()?;
+    while start.elapsed() < duration {
+        step()?;
+    }
+    Ok(())
+}
+
+/// Returns the seconds that a round took. With `each`, every round is timed by itself too.
+#[inline(always)]
+fn time(
+    rounds: u32,
+    mut each: Option<&mut Samples>,
+    mut round: impl FnMut() -> Result<(), Error>,
+) -> Result<f64, Error> {
+    let mut run = |rounds, mut each: Option<&mut Samples>| {
+        let start = Instant::now();
+        let mut last = start;
+        for _ in 0..rounds {
+            round()?;
+            if let Some(samples) = &mut each {
+                let now = Instant::now();
+                samples.record((now - last).as_secs_f64());
+                last = now;
+            }
+        }
+        Ok::<_, Error>(start.elapsed().as_secs_f64())
+    };
+    run(1, None)?;
+    let seconds = run(rounds, each.take())?;
+    run(1, None)?;
+    Ok(seconds / f64::from(rounds))
+}
+
+impl Leader<'_> {
+    fn batch(&mut self, rounds: u32, each: Option<&mut Samples>) -> Result<f64, Error> {
+        self.seed = self.seed.wrapping_add(1);
+        let plan =
+            Plan { workload: self.workload, rounds: rounds + UNTIMED_ROUNDS, seed: self.seed };
+        let (workload, sources) = (&self.workload, &mut self.sources);
+        let link = &mut Link::new(self.station, self.peer, &mut self.spare);
+        sources.renew(plan.seed);
+        link.receive_note(REPLY_TAG)?;
+        link.inject(PLAN_TAG, &plan.emit())?;
+        link.finish()?;
+
+        let seconds = if workload.test.is_remote_access() {
+            access(link, sources, workload.test, rounds, each)?
+        } else if workload.is_one_way() {
+            let mut messenger = Messenger::new(link, sources, workload);
+            time(rounds, each, || messenger.stream())?
+        } else {
+            let mut messenger = Messenger::new(link, sources, workload);
+            time(rounds, each, || messenger.exchange())?
+        };
+        if !workload.is_one_way() && workload.test != Test::Atomic {
+            rounds::verify(link, sources, workload, plan.rounds)?;
+        }
+        // The far end checks what it got, and says how that went.
+        link.receive_note(REPLY_TAG)?;
+        link.inject(REPLY_TAG, &[])?;
+        link.finish()?;
+        if link.note[0] == 1 {
+            Ok(seconds)
+        } else {
+            Err(Error::Invalid("the data arrived damaged"))
+        }
+    }
+}
+
+fn access(
+    link: &mut Link,
+    sources: &Sources,
+    test: Test,
+    rounds: u32,
+    each: Option<&mut Samples>,
+) -> Result<f64, Error> {
+    let region = RemoteRegion::from_bytes(&link.note)?;
+    match test {
+        Test::Put => {
+            let buffers = link.spare.iter_mut().filter_map(Buffer::as_mut_slice);
+            buffers.for_each(|bytes| bytes.copy_from_slice(sources.bytes()));
+            time(rounds, each, || link.put(&region).and_then(|()| link.finish()))
+        }
+        Test::Get => time(rounds, each, || link.get(&region).and_then(|()| link.finish())),
+        _ => {
+            let mut due = 0..;
+            time(rounds, each, || {
+                link.fetch_add(&region)?;
+                link.finish()?;
+                let is_right = link.fetched == due.next();
+                is_right.then_some(()).ok_or(Error::Invalid("a fetch-and-add found a wrong value"))
+            })
+        }
+    }
+}

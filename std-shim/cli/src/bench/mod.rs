@@ -1,0 +1,148 @@
+//! `cambric bench`. docs/performance.md gives the method, which the race's C harness shares.
+
+mod buffers;
+mod child;
+mod cpus;
+mod follow;
+mod idle;
+mod lead;
+mod link;
+mod outcome;
+mod overhead;
+mod rounds;
+mod workload;
+
+use std::fs::File;
+use std::io::Write;
+use std::time::Duration;
+
+use cambric::{Address, Config, Error, Peer};
+
+pub(crate) use outcome::{Outcome, PERCENTILES};
+pub(crate) use workload::{Test, Workload};
+
+use self::child::FarEnd;
+use self::idle::IdlePeers;
+use self::link::Station;
+use crate::arguments::{Bench, Role};
+use crate::quantity::size_text;
+use crate::report::progress::Bar;
+use crate::report::{json, plot, table};
+use crate::{complain, place, say};
+
+/// How long the far end has to answer at first.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub(crate) fn run(options: &Bench) -> Result<(), String> {
+    match &options.role {
+        Role::Listen(at) => serve(options, &place::listening(options.transport, at)?),
+        Role::Child => {
+            child::end_with_parent();
+            serve(options, &place::local(options.transport))
+        }
+        Role::Both | Role::Connect(_) => report(options),
+    }
+}
+
+fn open(
+    options: &Bench,
+    config: &Config,
+    cpus: Option<[usize; 2]>,
+    end: usize,
+) -> Result<Station, String> {
+    let has_own_cpu = cpus
+        .map_or(options.role != Role::Both && options.role != Role::Child, |[near, far]| {
+            near != far
+        });
+    let station =
+        Station::open(config, has_own_cpu).map_err(|why| place::cannot_open(config, why))?;
+    // Threads that the library has started by now may run anywhere.
+    cpus.map_or(Ok(()), |cpus| cpus::pin(cpus[end]))?;
+    Ok(station)
+}
+
+fn serve(options: &Bench, config: &Config) -> Result<(), String> {
+    let mut station = open(options, config, options.cpus, 1)?;
+    say(&station.address().map_err(|why| why.to_string())?.to_string())?;
+    follow::serve(&mut station, |why| complain(&format!("a client was dropped: {why}")))
+        .map_err(|why| why.to_string())
+}
+
+/// The near end, with all that must live while it measures. Fields are dropped in this order.
+struct Connection {
+    station: Station,
+    peer: Peer,
+    _idle: Option<IdlePeers>,
+    _child: Option<FarEnd>,
+}
+
+impl Connection {
+    fn open(options: &Bench) -> Result<Self, String> {
+        let (config, cpus, address, _child) = match &options.role {
+            Role::Connect(to) => {
+                (Config::new(options.transport), options.cpus, place::address(to)?, None)
+            }
+            _ => {
+                let cpus = options.cpus.or_else(cpus::usual);
+                let (child, address) = FarEnd::start(options.transport, cpus)?;
+                (place::local(options.transport), cpus, address, Some(child))
+            }
+        };
+        let mut station = open(options, &config, cpus, 0)?;
+        let peer = place::reach(&mut station.domain, station.own, &address, CONNECT_TIMEOUT)?.0;
+        let _idle = idle_peers(&config, &address, options.idle_peers)?;
+        Ok(Self { station, peer, _idle, _child })
+    }
+}
+
+fn idle_peers(
+    config: &Config,
+    far_end: &Address,
+    count: usize,
+) -> Result<Option<IdlePeers>, String> {
+    let peers = (count > 0).then(|| IdlePeers::open(config, far_end, count));
+    peers.transpose().map_err(|why| format!("--idle-peers: {why}"))
+}
+
+fn report(options: &Bench) -> Result<(), String> {
+    let cannot_plot =
+        |error| format!("--plot: {}: {error}", options.plot.clone().unwrap_or_default().display());
+    // Opened first, so that a wrong path costs no measuring, and emptied only when there is a plot.
+    let open_plot = |path| File::options().create(true).append(true).open(path);
+    let plot_file = options.plot.as_ref().map(open_plot).transpose().map_err(cannot_plot)?;
+    let needs_far_end = options.workloads.iter().any(|workload| workload.test != Test::Overhead);
+    let mut connection = needs_far_end.then(|| Connection::open(options)).transpose()?;
+
+    let mut outcomes = Vec::new();
+    if !options.is_json {
+        say(&table::heading())?;
+    }
+    for (done, &workload) in options.workloads.iter().enumerate() {
+        let label = format!("{} {}", workload.test.name(), size_text(workload.size as u64));
+        let bar = Bar::show(done, options.workloads.len(), &label);
+        let outcome = measure(options, connection.as_mut(), workload);
+        drop(bar);
+        outcomes.push(outcome.map_err(|why| format!("{label}: {why}"))?);
+        if !options.is_json {
+            say(&table::line(&outcomes[done]))?;
+        }
+    }
+    if options.is_json {
+        say(&json::render(&place::name(options.transport), &outcomes))?;
+    }
+    let Some(mut file) = plot_file else { return Ok(()) };
+    // A pipe or a device cannot be emptied, and need not be.
+    let _ = file.set_len(0);
+    file.write_all(plot::render(&outcomes).as_bytes()).map_err(cannot_plot)
+}
+
+fn measure(
+    options: &Bench,
+    connection: Option<&mut Connection>,
+    workload: Workload,
+) -> Result<Outcome, Error> {
+    match connection.filter(|_| workload.test != Test::Overhead) {
+        Some(near) => lead::measure(&mut near.station, near.peer, workload, options.duration),
+        None => overhead::measure(&place::local(options.transport), workload, options.count),
+    }
+}

@@ -1,0 +1,116 @@
+//! `cambric info`: what this host offers, and how to get what it lacks.
+
+use std::fs;
+
+use cambric::{Config, Domain, Error, Limits};
+use rustix::process::{Resource, getrlimit};
+
+use crate::quantity::size_text;
+use crate::say;
+
+const TRANSPORTS: [&str; 1] = ["shm"];
+const ENOUGH_LOCKED_BYTES: u64 = 64 << 20;
+const ENOUGH_SOCKET_BYTES: u64 = 4 << 20;
+const ENOUGH_FILES: u64 = 1024;
+
+/// A name, its state, and a remark.
+type Line = (&'static str, String, String);
+
+pub(crate) fn run() -> Result<(), String> {
+    let transports = TRANSPORTS.map(|name| match open(name) {
+        Ok(address) => (name, "yes".into(), address),
+        Err(why) => (name, "no".into(), why.to_string()),
+    });
+    let sections = [
+        section("Transports", &transports),
+        section("Host", &host()),
+        section("Default limits of a domain", &limits()),
+    ];
+    say(&sections.join("\n\n"))
+}
+
+fn section(title: &str, lines: &[Line]) -> String {
+    let line = |(name, state, remark): &Line| {
+        format!("\n  {name:<22} {state:<10} {remark}").trim_end().to_owned()
+    };
+    title.to_owned() + &lines.iter().map(line).collect::<String>()
+}
+
+fn open(transport: &str) -> Result<String, Error> {
+    let mut domain = Domain::new()?;
+    let own = domain.open(&Config::new(transport.parse()?))?;
+    Ok(domain.address(own.endpoint)?.to_string())
+}
+
+fn setting(path: &str) -> Option<u64> {
+    fs::read_to_string(path).ok()?.trim().parse().ok()
+}
+
+/// A line for an amount, where `None` is no limit, with `advice` if it is less than `enough`.
+fn amount(
+    name: &'static str,
+    found: Option<u64>,
+    enough: u64,
+    text: fn(u64) -> String,
+    advice: &str,
+) -> Line {
+    let advice = if found.is_some_and(|found| found < enough) { advice } else { "" };
+    (name, found.map_or("unlimited".into(), text), advice.into())
+}
+
+fn host() -> Vec<Line> {
+    let count = |count: u64| count.to_string();
+    let mut lines = vec![
+        amount(
+            "locked memory",
+            getrlimit(Resource::Memlock).current,
+            ENOUGH_LOCKED_BYTES,
+            size_text,
+            "verbs and efa pin their buffers: ulimit -l unlimited",
+        ),
+        amount(
+            "open files",
+            getrlimit(Resource::Nofile).current,
+            ENOUGH_FILES,
+            count,
+            "shm and tcp take one for each peer: ulimit -n 1024",
+        ),
+        amount(
+            "huge pages",
+            setting("/proc/sys/vm/nr_hugepages").or(Some(0)),
+            1,
+            count,
+            "pools use base pages instead: sysctl vm.nr_hugepages=64",
+        ),
+    ];
+    for (name, key) in [("socket receive buffer", "rmem_max"), ("socket send buffer", "wmem_max")] {
+        let advice =
+            format!("udp is faster with more: sysctl net.core.{key}={ENOUGH_SOCKET_BYTES}");
+        lines.push(match setting(&format!("/proc/sys/net/core/{key}")) {
+            None => (name, "unknown".into(), format!("net.core.{key} is not visible from here")),
+            found => amount(name, found, ENOUGH_SOCKET_BYTES, size_text, &advice),
+        });
+    }
+    lines
+}
+
+fn limits() -> Vec<Line> {
+    let limits = Limits::DEFAULT;
+    let counts = [
+        ("endpoints", limits.endpoints),
+        ("addresses", limits.addresses),
+        ("active peers", limits.peers),
+        ("sends", limits.sends),
+        ("receives", limits.receives),
+        ("regions", limits.regions),
+        ("unexpected messages", limits.unexpected_messages),
+    ];
+    let sizes = [
+        ("unexpected bytes", limits.unexpected_bytes as u64),
+        ("longest eager message", limits.eager_bytes.into()),
+        ("longest inject", limits.inject_bytes.into()),
+    ];
+    let counts = counts.map(|(name, count)| (name, count.to_string()));
+    let sizes = sizes.map(|(name, size)| (name, size_text(size)));
+    counts.into_iter().chain(sizes).map(|(name, state)| (name, state, String::new())).collect()
+}
