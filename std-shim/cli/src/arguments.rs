@@ -35,7 +35,7 @@ pub(crate) enum Role {
 pub(crate) struct Bench {
     pub(crate) role: Role,
     pub(crate) workloads: Vec<Workload>,
-    pub(crate) transport: Transport,
+    pub(crate) transport: Option<Transport>,
     pub(crate) duration: Duration,
     pub(crate) is_json: bool,
     pub(crate) plot: Option<PathBuf>,
@@ -47,7 +47,7 @@ pub(crate) struct Bench {
 #[derive(Debug)]
 pub(crate) struct Ping {
     pub(crate) address: String,
-    pub(crate) transport: Transport,
+    pub(crate) transport: Option<Transport>,
     pub(crate) count: usize,
     pub(crate) timeout: Duration,
 }
@@ -101,8 +101,8 @@ impl Words {
         read(self.raw_value(flag)?.to_string_lossy().trim()).map_err(|why| format!("{flag}: {why}"))
     }
 
-    fn transport(&mut self, flag: &str) -> Result<Transport, String> {
-        self.value(flag, |text| text.parse().map_err(|why| format!("`{text}`: {why}")))
+    fn transport(&mut self, flag: &str) -> Result<Option<Transport>, String> {
+        self.value(flag, |text| text.parse().map(Some).map_err(|why| format!("`{text}`: {why}")))
     }
 
     fn count(&mut self, flag: &str, least: usize, most: usize) -> Result<usize, String> {
@@ -150,7 +150,7 @@ fn bench(mut words: Words) -> Result<Bench, String> {
     let mut bench = Bench {
         role: Role::Both,
         workloads: Vec::new(),
-        transport: Transport::default(),
+        transport: None,
         duration: Duration::from_millis(500),
         is_json: false,
         plot: None,
@@ -228,7 +228,7 @@ fn check_combination(tests: &[Test], has: impl Fn(&str) -> bool) -> Result<(), &
 }
 
 fn ping(mut words: Words) -> Result<Ping, String> {
-    let (mut address, mut transport) = (None, Transport::default());
+    let (mut address, mut transport) = (None, None);
     let (mut count, mut timeout) = (3, Duration::from_secs(2));
     while let Some(word) = words.next()? {
         match word {

@@ -2,27 +2,29 @@
 
 use std::fs;
 
-use cambric::{Config, Domain, Error, Limits};
+use cambric::device::{ip, rdma};
+use cambric::{Config, Domain, Error, Limits, Transport};
 use rustix::process::{Resource, getrlimit};
 
 use crate::quantity::size_text;
-use crate::say;
+use crate::{place, say};
 
-const TRANSPORTS: [&str; 1] = ["shm"];
 const ENOUGH_LOCKED_BYTES: u64 = 64 << 20;
 const ENOUGH_SOCKET_BYTES: u64 = 4 << 20;
 const ENOUGH_FILES: u64 = 1024;
 
 /// A name, its state, and a remark.
-type Line = (&'static str, String, String);
+type Line = (String, String, String);
 
 pub(crate) fn run() -> Result<(), String> {
-    let transports = TRANSPORTS.map(|name| match open(name) {
-        Ok(address) => (name, "yes".into(), address),
-        Err(why) => (name, "no".into(), why.to_string()),
+    let config = place::config(None)?;
+    let transports = Transport::ALL.iter().map(|&transport| match open(transport, &config) {
+        Ok(()) => (transport.to_string(), "yes".into(), String::new()),
+        Err(why) => (transport.to_string(), "no".into(), why.to_string()),
     });
     let sections = [
-        section("Transports", &transports),
+        section("Transports", &transports.collect::<Vec<_>>()),
+        section("Devices", &devices()),
         section("Host", &host()),
         section("Default limits of a domain", &limits()),
     ];
@@ -36,10 +38,22 @@ fn section(title: &str, lines: &[Line]) -> String {
     title.to_owned() + &lines.iter().map(line).collect::<String>()
 }
 
-fn open(transport: &str) -> Result<String, Error> {
-    let mut domain = Domain::new()?;
-    let own = domain.open(&Config::new(transport.parse()?))?;
-    Ok(domain.address(own.endpoint)?.to_string())
+fn open(transport: Transport, config: &Config) -> Result<(), Error> {
+    let mut config = config.clone();
+    config.transport = transport;
+    Domain::new()?.open(&place::local(&config)).map(drop)
+}
+
+/// Why there is no RDMA port is said beside its transport.
+fn devices() -> Vec<Line> {
+    let state = |is_up| if is_up { "up" } else { "down" }.to_owned();
+    let interfaces = ip::interfaces()
+        .into_iter()
+        .map(|it| (it.name, state(it.has_carrier), format!("{} mtu {}", it.ip, it.mtu)));
+    let ports = rdma::ports().unwrap_or_default().into_iter();
+    interfaces
+        .chain(ports.map(|port| (port.device.clone(), state(port.active), port.to_string())))
+        .collect()
 }
 
 fn setting(path: &str) -> Option<u64> {
@@ -55,7 +69,7 @@ fn amount(
     advice: &str,
 ) -> Line {
     let advice = if found.is_some_and(|found| found < enough) { advice } else { "" };
-    (name, found.map_or("unlimited".into(), text), advice.into())
+    (name.into(), found.map_or("unlimited".into(), text), advice.into())
 }
 
 fn host() -> Vec<Line> {
@@ -87,7 +101,9 @@ fn host() -> Vec<Line> {
         let advice =
             format!("udp is faster with more: sysctl net.core.{key}={ENOUGH_SOCKET_BYTES}");
         lines.push(match setting(&format!("/proc/sys/net/core/{key}")) {
-            None => (name, "unknown".into(), format!("net.core.{key} is not visible from here")),
+            None => {
+                (name.into(), "unknown".into(), format!("net.core.{key} is not visible from here"))
+            }
             found => amount(name, found, ENOUGH_SOCKET_BYTES, size_text, &advice),
         });
     }
@@ -112,5 +128,9 @@ fn limits() -> Vec<Line> {
     ];
     let counts = counts.map(|(name, count)| (name, count.to_string()));
     let sizes = sizes.map(|(name, size)| (name, size_text(size)));
-    counts.into_iter().chain(sizes).map(|(name, state)| (name, state, String::new())).collect()
+    counts
+        .into_iter()
+        .chain(sizes)
+        .map(|(name, state)| (name.into(), state, String::new()))
+        .collect()
 }

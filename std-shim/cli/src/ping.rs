@@ -2,14 +2,14 @@
 
 use std::time::Instant;
 
-use cambric::{Config, Domain, Error, Options, Peer, Ready, RemoteRegion};
+use cambric::{Domain, Error, Options, Peer, Ready, RemoteRegion};
 
 use crate::arguments::Ping;
 use crate::quantity::number_text;
 use crate::{place, say};
 
 pub(crate) fn run(options: &Ping) -> Result<(), String> {
-    let (address, config) = (place::address(&options.address)?, Config::new(options.transport));
+    let (address, config) = (place::address(&options.address)?, place::config(options.transport)?);
     let cannot_open = |why| place::cannot_open(&config, why);
     let mut domain = Domain::new().map_err(cannot_open)?;
     let own = domain.open(&config).map_err(cannot_open)?;

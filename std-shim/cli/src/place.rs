@@ -1,47 +1,36 @@
-//! Addresses as people give them.
+//! Where endpoints are, and how they are reached.
 
-use std::net::{SocketAddr, ToSocketAddrs};
-
+use std::net::Ipv4Addr;
 use std::time::Duration;
 
+use cambric::device::ip;
 use cambric::{Address, Config, Domain, Error, Peer, Ready, Route, Transport};
-
-/// Looks `HOST:PORT` up. IPv4 is preferred, so that both ends make the same choice.
-pub(crate) fn socket(text: &str) -> Result<SocketAddr, String> {
-    if !text.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok()) {
-        return Err(format!("`{text}` is not HOST:PORT, with a port of at most 65535"));
-    }
-    let found = text.to_socket_addrs().map_err(|error| format!("`{text}`: {error}"))?;
-    found.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| format!("`{text}` has no IP address"))
-}
 
 /// Reads `HOST:PORT`, or any text form of an [`Address`].
 pub(crate) fn address(text: &str) -> Result<Address, String> {
-    match text.parse() {
-        Ok(address) => Ok(address),
-        Err(why) if text.contains('/') => Err(format!("`{text}`: {why}")),
-        Err(_) => socket(text.trim()).map(Address::from),
-    }
+    ip::resolve(text).map_err(|why| format!("`{text}`: {why}"))
 }
 
-pub(crate) fn name(transport: Transport) -> String {
-    format!("{transport:?}").to_lowercase()
-}
-
-/// The settings of an endpoint that only this host needs to reach.
-pub(crate) fn local(transport: Transport) -> Config {
-    Config::new(transport)
-}
-
-/// The settings of an endpoint that others reach at `HOST:PORT` or `shm:NAME`.
-pub(crate) fn listening(transport: Transport, at: &str) -> Result<Config, String> {
-    let mut config = Config::new(transport);
-    config.name = Some(at.strip_prefix("shm:").ok_or("--listen takes shm:NAME")?.into());
+/// The settings in the environment, with the transport of a flag if there was one.
+pub(crate) fn config(transport: Option<Transport>) -> Result<Config, String> {
+    let mut config = Config::from_env().map_err(|why| why.to_string())?;
+    config.transport = transport.unwrap_or(config.transport);
     Ok(config)
 }
 
+/// The settings of one of several endpoints that only this host needs to reach.
+pub(crate) fn local(config: &Config) -> Config {
+    let mut config = config.clone();
+    let uses_ip = !matches!(config.transport, Transport::Verbs | Transport::Efa);
+    if uses_ip && config.ip.interface.is_none() {
+        config.ip.bind.get_or_insert(Ipv4Addr::LOCALHOST.into());
+    }
+    (config.ip.port, config.ip.advertise) = (0, None);
+    config
+}
+
 pub(crate) fn cannot_open(config: &Config, why: Error) -> String {
-    format!("cannot open an endpoint on {}: {why}", name(config.transport))
+    format!("cannot open an endpoint on {}: {why}", config.transport)
 }
 
 /// Inserts an address, and waits for its handshake.

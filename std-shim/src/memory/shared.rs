@@ -5,10 +5,11 @@
 #![allow(unsafe_code)]
 
 use std::alloc::Layout;
-use std::ptr::NonNull;
+use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
+use cambric_core::{Buffer, BufferClass, BufferTraits};
 use cambric_hal::{Error, MemorySource, Pages, ViewMut};
 use rustix::io::Errno;
 use rustix::mm::{self, MremapFlags};
@@ -74,6 +75,22 @@ impl Shared {
     /// The number of bytes.
     pub fn len(&self) -> usize {
         self.0.mapping.len()
+    }
+}
+
+/// Peers change the bytes at any time, so the buffer is copied from and to, and shows no slice.
+impl From<Shared> for Buffer {
+    fn from(shared: Shared) -> Self {
+        static CLASS: BufferClass = BufferClass::new(
+            BufferTraits::WRITABLE.union(BufferTraits::ALIASED),
+            Some(|_, _, owner| {
+                // SAFETY: this is the reference that the buffer owned.
+                drop(unsafe { Arc::<Allocation>::from_raw(ptr::with_exposed_provenance(owner)) })
+            }),
+        );
+        let (start, len) = (shared.start(), shared.len());
+        // SAFETY: the reference keeps the pages mapped, and they are as the class says.
+        unsafe { Self::from_raw(start, len, Arc::into_raw(shared.0).expose_provenance(), &CLASS) }
     }
 }
 

@@ -16,7 +16,7 @@ impl FarEnd {
     ) -> Result<(Self, Address), String> {
         let cannot_start = |error| format!("cannot start the far end: {error}");
         let mut command = Command::new(env::current_exe().map_err(cannot_start)?);
-        command.args(["bench", "--child", "--transport", &crate::place::name(transport)]);
+        command.args(["bench", "--child", "--transport", transport.name()]);
         command.args(cpus.map(|[near, far]| format!("--cpus={near},{far}")));
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut far_end = Self(command.spawn().map_err(cannot_start)?);

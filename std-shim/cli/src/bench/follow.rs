@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use cambric::memory::Shared;
 use cambric::{Access, Buffer, Error, Match, Options, Peer, Region, RegionOptions};
 
 use super::buffers::{self, Sources};
@@ -61,7 +62,7 @@ fn prepare(station: &mut Station, workload: Workload) -> Result<Kit, Error> {
         return Ok(Kit { workload, sources, spare: buffers::targets(&workload)?, region: None });
     }
     let memory = match workload.is_mapped {
-        true => return Err(Error::Unsupported("--mapped")),
+        true => Buffer::from(Shared::new(workload.size)?),
         false => Buffer::from(buffers::zeroed(workload.size)?),
     };
     let region = station.domain.register(memory, RegionOptions::new(Access::all()))?;

@@ -34,13 +34,16 @@ use crate::{complain, place, say};
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(crate) fn run(options: &Bench) -> Result<(), String> {
+    let config = place::config(options.transport)?;
     match &options.role {
-        Role::Listen(at) => serve(options, &place::listening(options.transport, at)?),
+        Role::Listen(at) => {
+            serve(options, &config.at(at).map_err(|why| format!("--listen: `{at}`: {why}"))?)
+        }
         Role::Child => {
             child::end_with_parent();
-            serve(options, &place::local(options.transport))
+            serve(options, &place::local(&config))
         }
-        Role::Both | Role::Connect(_) => report(options),
+        Role::Both | Role::Connect(_) => report(options, &config),
     }
 }
 
@@ -77,15 +80,13 @@ struct Connection {
 }
 
 impl Connection {
-    fn open(options: &Bench) -> Result<Self, String> {
+    fn open(options: &Bench, config: &Config) -> Result<Self, String> {
         let (config, cpus, address, _child) = match &options.role {
-            Role::Connect(to) => {
-                (Config::new(options.transport), options.cpus, place::address(to)?, None)
-            }
+            Role::Connect(to) => (config.clone(), options.cpus, place::address(to)?, None),
             _ => {
                 let cpus = options.cpus.or_else(cpus::usual);
-                let (child, address) = FarEnd::start(options.transport, cpus)?;
-                (place::local(options.transport), cpus, address, Some(child))
+                let (child, address) = FarEnd::start(config.transport, cpus)?;
+                (place::local(config), cpus, address, Some(child))
             }
         };
         let mut station = open(options, &config, cpus, 0)?;
@@ -104,14 +105,14 @@ fn idle_peers(
     peers.transpose().map_err(|why| format!("--idle-peers: {why}"))
 }
 
-fn report(options: &Bench) -> Result<(), String> {
+fn report(options: &Bench, config: &Config) -> Result<(), String> {
     let cannot_plot =
         |error| format!("--plot: {}: {error}", options.plot.clone().unwrap_or_default().display());
     // Opened first, so that a wrong path costs no measuring, and emptied only when there is a plot.
     let open_plot = |path| File::options().create(true).append(true).open(path);
     let plot_file = options.plot.as_ref().map(open_plot).transpose().map_err(cannot_plot)?;
     let needs_far_end = options.workloads.iter().any(|workload| workload.test != Test::Overhead);
-    let mut connection = needs_far_end.then(|| Connection::open(options)).transpose()?;
+    let mut connection = needs_far_end.then(|| Connection::open(options, config)).transpose()?;
 
     let mut outcomes = Vec::new();
     if !options.is_json {
@@ -120,7 +121,7 @@ fn report(options: &Bench) -> Result<(), String> {
     for (done, &workload) in options.workloads.iter().enumerate() {
         let label = format!("{} {}", workload.test.name(), size_text(workload.size as u64));
         let bar = Bar::show(done, options.workloads.len(), &label);
-        let outcome = measure(options, connection.as_mut(), workload);
+        let outcome = measure(options, config, connection.as_mut(), workload);
         drop(bar);
         outcomes.push(outcome.map_err(|why| format!("{label}: {why}"))?);
         if !options.is_json {
@@ -128,7 +129,7 @@ fn report(options: &Bench) -> Result<(), String> {
         }
     }
     if options.is_json {
-        say(&json::render(&place::name(options.transport), &outcomes))?;
+        say(&json::render(config.transport.name(), &outcomes))?;
     }
     let Some(mut file) = plot_file else { return Ok(()) };
     // A pipe or a device cannot be emptied, and need not be.
@@ -138,11 +139,12 @@ fn report(options: &Bench) -> Result<(), String> {
 
 fn measure(
     options: &Bench,
+    config: &Config,
     connection: Option<&mut Connection>,
     workload: Workload,
 ) -> Result<Outcome, Error> {
     match connection.filter(|_| workload.test != Test::Overhead) {
         Some(near) => lead::measure(&mut near.station, near.peer, workload, options.duration),
-        None => overhead::measure(&place::local(options.transport), workload, options.count),
+        None => overhead::measure(&place::local(config), workload, options.count),
     }
 }
