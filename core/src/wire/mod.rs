@@ -7,6 +7,8 @@ mod eager;
 mod handshake;
 mod packet;
 mod request;
+#[cfg(test)]
+mod tests;
 
 pub(crate) use codec::{Header, Iov, Iovs, Stamp};
 pub(crate) use control::{Connect, Control, Farewell, Refusal};

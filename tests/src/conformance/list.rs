@@ -6,6 +6,21 @@
 macro_rules! with_cases {
     ($($receiver:tt)*) => {
         $($receiver)*! {
+            bulk {
+                pages_land_where_they_are_mapped_with_one_completion
+                a_bad_page_refuses_the_whole_write
+                a_scatter_reaches_many_peers_and_names_the_one_that_failed
+                a_paged_write_ends_once_when_cancelled_or_closed
+                a_tally_counts_its_own_immediates_early_and_late
+                a_tally_fails_on_its_deadline_or_its_senders_death
+                a_stuck_endpoint_says_what_each_operation_waits_for
+            }
+            opaque {
+                messages_pass_through_the_bounce_pool
+                regions_are_written_and_read
+                requiring_peer_to_peer_refuses_what_no_device_reaches
+                a_failed_copy_fails_only_its_operation
+            }
             messages {
                 every_size_arrives_when_expected
                 every_size_arrives_when_unexpected

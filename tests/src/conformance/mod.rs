@@ -1,6 +1,8 @@
 //! What every device must do under the engine. Each case is a short script on a fresh [`Rig`].
 
+mod bulk;
 mod messages;
+mod opaque;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::ExitCode;
