@@ -65,7 +65,7 @@ pub use address::AddressVectorKind;
 pub use cambric_hal::{
     Access, AccessFault, Address, Dmabuf, Error, Instant, PeerFault, Route, Wait,
 };
-pub use domain::{Binding, Domain, Ready};
+pub use domain::{BareConfig, BareDomain, Binding, Domain, Ready};
 pub use events::{
     Completion, ConnectionRequest, Count, Counted, ErrorEvent, Errors, Event, Kind, Level, Options,
     PrivateData, Stall, Stats, Usage,

@@ -35,6 +35,8 @@
 //!
 //! The devices check their callers: breaking a rule of the device traits is a panic.
 
+mod dma;
+mod frames;
 mod heap;
 mod lossy;
 mod network;
@@ -46,6 +48,8 @@ mod reliable;
 mod trace;
 mod world;
 
+pub use dma::DmaNic;
+pub use frames::{Nic, Switch};
 pub use heap::Heap;
 pub use lossy::Lossy;
 pub use network::Network;

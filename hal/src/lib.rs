@@ -4,7 +4,8 @@
 //! There are two kinds:
 //!
 //! - A [`Datagram`] device sends frames to a [`Path`] and may lose them: UDP, a verbs UD queue
-//!   pair, an Ethernet driver. It keeps no state per peer.
+//!   pair, an Ethernet driver's [`Frames`] under the core's Ethernet link. It keeps no state
+//!   per peer.
 //! - A [`Device`] delivers every packet once, or reports the peer down: shared memory, TCP, EFA,
 //!   or any `Datagram` under the core's reliable link. The engine drives this trait.
 //!
@@ -21,6 +22,7 @@ mod address_text;
 mod datagram;
 mod device;
 mod error;
+mod frames;
 mod memory;
 mod remote;
 mod time;
@@ -32,6 +34,7 @@ pub use device::{
     Capabilities, Device, Full, Incident, Lent, PeerSlot, Policy, Route, Sink, Token, Verdict, Wait,
 };
 pub use error::{AccessFault, Error, PeerFault};
+pub use frames::{Card, Checksum, Dma, Frames, Owner};
 pub use memory::{Block, MemorySource, Pages};
 pub use remote::{Access, Direction, Dmabuf, Memory, Registration, Transfer};
 pub use time::Instant;

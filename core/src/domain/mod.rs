@@ -2,6 +2,7 @@
 
 mod addresses;
 mod bulk;
+mod bare;
 mod endpoints;
 mod messages;
 mod queues;
@@ -9,6 +10,7 @@ mod remote;
 
 use cambric_hal::{Device, Error, Instant, MemorySource, Wait};
 
+pub use bare::{BareConfig, BareDomain};
 pub use endpoints::{Binding, Ready};
 
 use crate::handles::Endpoint;

@@ -1,7 +1,9 @@
 //! Devices that wrap devices.
 
+mod ethernet;
 mod near_far;
 mod reliable;
 
+pub use ethernet::{DmaConfig, DmaFrames, Ethernet, EthernetConfig};
 pub use near_far::{NearFar, NearFarConfig};
 pub use reliable::{Reliable, ReliableConfig};

@@ -1,0 +1,146 @@
+//! A domain on an Ethernet card, in one block of the caller's memory.
+#![allow(unsafe_code)]
+
+use core::mem::MaybeUninit;
+use core::net::SocketAddrV4;
+
+use cambric_hal::{Error, Frames, Incarnation, MemorySource};
+use siphasher::sip::SipHasher24;
+
+use super::{Domain, Ready};
+use crate::handles::Endpoint;
+use crate::limits::Limits;
+use crate::link::{Ethernet, EthernetConfig, Reliable, ReliableConfig};
+use crate::storage::Arena;
+
+/// A domain whose endpoints are on Ethernet drivers.
+pub type BareDomain<F> = Domain<Reliable<Ethernet<F>>>;
+
+/// All the settings of a domain that has one endpoint on an Ethernet driver, and no heap.
+///
+/// ```
+/// # use core::mem::MaybeUninit;
+/// # use core::net::{Ipv4Addr, SocketAddrV4};
+/// # use cambric_core::BareConfig;
+/// # use cambric_hal_sim::{Interface, Network, Nic, Switch};
+/// # let driver = Switch::new(&Network::new(1)).nic(1, Interface::ETHERNET);
+/// # let seed = 0x5eed;
+/// const CONFIG: BareConfig =
+///     BareConfig::small(SocketAddrV4::new(Ipv4Addr::new(192, 0, 2, 2), 7000), 24);
+/// const SIZE: usize = CONFIG.footprint::<Nic>();
+///
+/// let block = Box::leak(Box::new([MaybeUninit::uninit(); SIZE])); // Or a static.
+/// let (domain, own) = CONFIG.open(block, driver, seed)?;
+/// # Ok::<(), cambric_core::Error>(())
+/// ```
+#[derive(Clone, Copy)]
+#[non_exhaustive]
+pub struct BareConfig {
+    /// The domain's limits.
+    pub limits: Limits,
+    /// The reliable link's buffers and the job's key. Its incarnation, seed and number of peers
+    /// are set on opening.
+    pub link: ReliableConfig,
+    /// The address and the network.
+    pub ethernet: EthernetConfig,
+}
+
+impl BareConfig {
+    /// For a microcontroller with four peers.
+    pub const fn small(address: SocketAddrV4, prefix_len: u8) -> Self {
+        Self {
+            limits: Limits::SMALL,
+            link: ReliableConfig::small(Incarnation::from_seed(0), 0),
+            ethernet: EthernetConfig::small(address, prefix_len),
+        }
+    }
+
+    /// For one core of a server, with 256 peers.
+    pub const fn large(address: SocketAddrV4, prefix_len: u8) -> Self {
+        let mut link = ReliableConfig::new(Incarnation::from_seed(0), 0);
+        (link.window, link.send_buffers, link.receive_buffers) = (1 << 20, 512, 512);
+        let limits = Limits {
+            addresses: 1024,
+            peers: 256,
+            sends: 1024,
+            receives: 1024,
+            pieces: 256,
+            responses: 256,
+            accesses_per_peer: 16,
+            unexpected_messages: 16_384,
+            unexpected_bytes: 8 << 20,
+            eager_bytes: Limits::DEFAULT.eager_bytes,
+            inject_bytes: Limits::DEFAULT.inject_bytes,
+            injects: 256,
+            scratch_bytes: 256 << 10,
+            regions: 256,
+            events: 512,
+            queues: 16,
+            ..Limits::SMALL
+        };
+        Self { limits, link, ethernet: EthernetConfig::new(address, prefix_len) }
+    }
+
+    const fn link(&self) -> ReliableConfig {
+        let mut link = self.link;
+        link.max_peers = self.limits.peers;
+        link
+    }
+
+    /// The size of the block that [`open`](Self::open) needs, however it is aligned.
+    pub const fn footprint<F: Frames>(&self) -> usize {
+        (size_of::<Arena>() + align_of::<Arena>())
+            .saturating_add(BareDomain::<F>::footprint(&self.limits))
+            .saturating_add(Reliable::<Ethernet<F>>::footprint(&self.link()))
+            .saturating_add(Ethernet::<F>::footprint(&self.ethernet))
+    }
+
+    /// Makes a domain in `block`, and opens its endpoint on `frames`. A block that is too small is
+    /// refused as [`NoMemory`](Error::NoMemory), with the size required.
+    ///
+    /// `seed` must differ on every boot, or peers cannot tell that this is a restart.
+    pub fn open<F: Frames>(
+        &self,
+        block: &'static mut [MaybeUninit<u8>],
+        frames: F,
+        seed: u128,
+    ) -> Result<(BareDomain<F>, Ready), Error> {
+        let too_small = Error::NoMemory { needed: self.footprint::<F>() };
+        if block.len() < self.footprint::<F>() {
+            return Err(too_small);
+        }
+        let (front, rest) = block.split_at_mut(size_of::<Arena>() + align_of::<Arena>());
+        // SAFETY: any bytes are a valid `MaybeUninit`, and the other way round.
+        let (_, places, _) = unsafe { front.align_to_mut::<MaybeUninit<Arena>>() };
+        let arena: &'static Arena = places.first_mut().ok_or(too_small)?.write(Arena::empty());
+        arena.provide(rest)?;
+
+        let mut domain = Domain::new(arena, &self.limits, seed)?;
+        let own = domain.open_ready(self.device(arena, frames, seed)?)?;
+        Ok((domain, own))
+    }
+
+    /// Out of line, so that the copies that it makes are off the stack again before the next.
+    #[inline(never)]
+    fn device<F: Frames>(
+        &self,
+        source: &'static dyn MemorySource,
+        frames: F,
+        seed: u128,
+    ) -> Result<Reliable<Ethernet<F>>, Error> {
+        // The incarnation is public, and must say nothing of the seed.
+        let secret = SipHasher24::new_with_key(&seed.to_le_bytes());
+        let mut link = self.link();
+        link.incarnation = Incarnation::from_seed(secret.hash(b"incarnation"));
+        link.seed = u128::from(secret.hash(b"link 0")) << 64 | u128::from(secret.hash(b"link 1"));
+        Reliable::new(source, Ethernet::new(source, frames, &self.ethernet)?, &link)
+    }
+}
+
+impl<F: Frames> BareDomain<F> {
+    /// An endpoint's Ethernet link, to supply neighbours or to reach the driver.
+    pub fn ethernet(&mut self, endpoint: Endpoint) -> Result<&mut Ethernet<F>, Error> {
+        // Only the reliable link holds the engine's buffers, and that stays in place.
+        Ok(self.parts(endpoint)?.1.datagram_mut())
+    }
+}

@@ -1,0 +1,109 @@
+//! Which hardware address each IP address on the network has.
+
+use core::net::{Ipv4Addr, SocketAddrV4};
+use core::time::Duration;
+
+use cambric_hal::{Error, Instant, MemorySource};
+
+use super::wire::Mac;
+use crate::storage::{HashIndex, Table, mix};
+
+/// A neighbour that is being sent to is asked again once it has not been heard for this long.
+const FRESH: Duration = Duration::from_secs(5);
+/// The least time between two requests for one address.
+const ASK_AGAIN: Duration = Duration::from_millis(100);
+
+/// A datagram that waits for an answer. It has room for the reliable link's greeting, so that a
+/// first contact does not wait for a retransmission.
+pub(super) struct Parked {
+    pub(super) to: SocketAddrV4,
+    pub(super) len: u8,
+    pub(super) bytes: [u8; 64],
+}
+
+pub(super) struct Neighbour {
+    ip: Ipv4Addr,
+    pub(super) mac: Option<Mac>,
+    pub(super) parked: Option<Parked>,
+    /// When a send next causes a request: never, if the application supplied the address.
+    ask_at: Instant,
+}
+
+impl Neighbour {
+    fn is_supplied(&self) -> bool {
+        self.ask_at == Instant::NEVER
+    }
+
+    #[inline]
+    pub(super) fn should_ask(&self, now: Instant) -> bool {
+        now >= self.ask_at
+    }
+
+    pub(super) fn asked(&mut self, now: Instant) {
+        self.ask_at = now + ASK_AGAIN;
+    }
+
+    #[inline]
+    pub(super) fn heard(&mut self, mac: Mac, now: Instant) {
+        if !self.is_supplied() {
+            (self.mac, self.ask_at) = (Some(mac), now + FRESH);
+        }
+    }
+
+    pub(super) fn supply(&mut self, mac: Option<Mac>) {
+        (self.mac, self.ask_at) = (mac, mac.map_or(Instant::ZERO, |_| Instant::NEVER));
+    }
+}
+
+pub(super) struct Neighbours {
+    entries: Table<Neighbour>,
+    by_ip: HashIndex,
+    /// The entry that was used last, which is usually the next.
+    latest: usize,
+    /// Where the search for an entry to displace goes on.
+    hand: usize,
+}
+
+fn hash(ip: Ipv4Addr) -> u64 {
+    mix(0, ip.to_bits().into())
+}
+
+impl Neighbours {
+    pub(super) const fn footprint(capacity: u32) -> usize {
+        Table::<Neighbour>::footprint(capacity as usize)
+            .saturating_add(HashIndex::footprint(capacity))
+    }
+
+    pub(super) fn new(source: &'static dyn MemorySource, capacity: u32) -> Result<Self, Error> {
+        let entries = Table::new(source, capacity as usize)?;
+        Ok(Self { entries, by_ip: HashIndex::new(source, capacity)?, latest: 0, hand: 0 })
+    }
+
+    /// The entry for `ip`. With `may_add` it is made, unless every entry was supplied.
+    #[inline]
+    pub(super) fn get(&mut self, ip: Ipv4Addr, may_add: bool) -> Option<&mut Neighbour> {
+        if self.entries.get(self.latest).is_none_or(|entry| entry.ip != ip) {
+            self.latest = self.find(ip).or_else(|| may_add.then(|| self.add(ip))?)?;
+        }
+        self.entries.get_mut(self.latest)
+    }
+
+    fn find(&self, ip: Ipv4Addr) -> Option<usize> {
+        let mut candidates = self.by_ip.candidates(hash(ip)).map(|index| index as usize);
+        candidates.find(|&index| self.entries[index].ip == ip)
+    }
+
+    #[cold]
+    fn add(&mut self, ip: Ipv4Addr) -> Option<usize> {
+        let mut index = self.entries.len();
+        let fresh = Neighbour { ip, mac: None, parked: None, ask_at: Instant::ZERO };
+        if let Err(fresh) = self.entries.push(fresh) {
+            let mut round = (self.hand..index).chain(0..self.hand);
+            index = round.find(|&index| !self.entries[index].is_supplied())?;
+            self.by_ip.remove(index as u32);
+            (self.entries[index], self.hand) = (fresh, index + 1);
+        }
+        self.by_ip.insert(hash(ip), index as u32);
+        Some(index)
+    }
+}
