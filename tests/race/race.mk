@@ -10,7 +10,13 @@ RACE_FLAGS_ucx := -isystem $(RACE_PEERS)/include -L$(RACE_PEERS)/lib -lucp -lucs
 RACE_FLAGS_libfabric := -lfabric
 RACE_DRIVER := target/quick/cambric-race
 
-.PHONY: race race-build race-run race-tools
+SUITES += test-instructions
+
+.PHONY: race race-build race-run race-tools test-instructions
+
+test-instructions: build ## Fail if a message takes 5% more instructions than was recorded
+	tests/tools/need-debian valgrind
+	tests/race/check-instructions
 
 race: race-build ## Race UCX and libfabric, and print a table (ROWS=shm-latency QUICK=1)
 	@$(MAKE) --no-print-directory race-run

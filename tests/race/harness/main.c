@@ -47,7 +47,8 @@ static struct options parse(int argc, char **argv) {
         {"size", required_argument, NULL, 's'},    {"seconds", required_argument, NULL, 't'},
         {"count", required_argument, NULL, 'n'},   {"cpus", required_argument, NULL, 'c'},
         {"network", required_argument, NULL, 'w'}, {"mapped", no_argument, NULL, 'm'},
-        {"masked", no_argument, NULL, 'k'},        {0},
+        {"masked", no_argument, NULL, 'k'},        {"both-ways", no_argument, NULL, 'b'},
+        {"cold", no_argument, NULL, 'o'},          {0},
     };
     struct options options = {{.size = 8, .seconds = 1, .count = 1}, {0, 1}, NULL};
     struct workload *workload = &options.workload;
@@ -58,6 +59,8 @@ static struct options parse(int argc, char **argv) {
         else if (flag == 'w') options.follower_network = optarg;
         else if (flag == 'm') workload->mapped = true;
         else if (flag == 'k') workload->masked = true;
+        else if (flag == 'b') workload->both_ways = true;
+        else if (flag == 'o') workload->cold = true;
         else if (flag != 'c' || sscanf(optarg, "%d,%d", &options.cpus[0], &options.cpus[1]) != 2)
             fail("bad flags");
     }
@@ -127,7 +130,7 @@ static struct timing run_one_thread(const struct options *options) {
 
 /* Converts seconds a round into the test's unit. */
 static double value_of(const struct workload *workload, double seconds) {
-    double messages = (double)window_of(workload);
+    double messages = (double)window_of(workload) * (1 + workload->both_ways);
     switch (workload->test) {
     case LATENCY:
         return seconds * 1e6 / 2;

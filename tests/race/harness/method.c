@@ -5,7 +5,7 @@
 #include <time.h>
 
 enum { PLAN_TAG = 1, REPLY_TAG = 2, KEY_TAG = 3, DATA_TAG = 256 };
-enum { MATCH_DEPTH = 10000, MAX_SAMPLES = 1 << 20 };
+enum { MATCH_DEPTH = 10000, MAX_SAMPLES = 1 << 20, COLD_BYTES = 64 << 20, CACHE_LINE = 64 };
 static const double BATCH_SECONDS = 0.004;
 
 /* The leader announces each batch. No rounds means that the test is over. */
@@ -13,12 +13,19 @@ struct plan {
     uint64_t rounds, seed;
 };
 
+/* Buffers that are used in turn. */
+struct buffers {
+    uint8_t **all;
+    size_t count, turn;
+};
+
 struct end {
     struct link *link;
     struct workload workload;
     size_t window;
-    uint8_t *source;   /* Every send and put is from here. */
-    uint8_t **targets; /* One for each receive of a window. */
+    struct buffers sources; /* Equal copies of the bytes to send: one, unless they are cold. */
+    struct buffers targets; /* At least one for each receive of a window. */
+    uint8_t *source, *target; /* The first of each. */
     uint8_t *exposed;
     uint64_t fetched; /* The value that the next fetch-add must return. */
     uint64_t reply;
@@ -61,6 +68,29 @@ static void verify(const struct end *end, const uint8_t *bytes) {
     if (memcmp(bytes, end->source, end->workload.size)) fail("the data is damaged");
 }
 
+/* Checks the buffers that were used last. */
+static void verify_window(const struct end *end) {
+    const struct buffers *targets = &end->targets;
+    for (size_t i = 0; i < end->window; i++)
+        verify(end, targets->all[(targets->turn + i) % targets->count]);
+}
+
+/* Changes the bytes to send, unless they are cold: writing them would warm them. */
+static void renew(struct end *end, uint64_t seed) {
+    if (!end->workload.cold) fill(end->source, end->workload.size, seed);
+}
+
+static struct buffers make_buffers(size_t count, size_t size) {
+    struct buffers buffers = {allocate(count * sizeof(uint8_t *)), count, 0};
+    for (size_t i = 0; i < count; i++) buffers.all[i] = allocate(size);
+    return buffers;
+}
+
+static inline uint8_t *next_buffer(struct buffers *buffers) {
+    buffers->turn = (buffers->turn ? buffers->turn : buffers->count) - 1;
+    return buffers->all[buffers->turn];
+}
+
 size_t window_of(const struct workload *workload) {
     if (workload->test == MATCH) return MATCH_DEPTH;
     if (workload->test != RATE && workload->test != BANDWIDTH) return 1;
@@ -69,9 +99,14 @@ size_t window_of(const struct workload *workload) {
 
 static struct end make_end(struct link *link, const struct workload *workload) {
     struct end end = {.link = link, .workload = *workload, .window = window_of(workload)};
-    end.source = allocate(workload->size);
-    end.targets = allocate(end.window * sizeof *end.targets);
-    for (size_t i = 0; i < end.window; i++) end.targets[i] = allocate(workload->size);
+    size_t size = workload->size, fitting = COLD_BYTES / (size > CACHE_LINE ? size : CACHE_LINE);
+    size_t copies = !workload->cold ? 1 : fitting > 2 ? fitting : 2;
+    end.sources = make_buffers(copies, size);
+    end.targets = make_buffers(copies > end.window ? copies : end.window, size);
+    end.source = end.sources.all[0];
+    end.target = end.targets.all[0];
+    fill(end.source, size, 0);
+    for (size_t i = 1; i < copies; i++) memcpy(end.sources.all[i], end.source, size);
     return end;
 }
 
@@ -98,7 +133,14 @@ static uint64_t tag_of(const struct end *end, size_t index) {
 static void post_window(struct end *end) {
     uint64_t ignore = end->workload.masked ? DATA_TAG - 1 : 0;
     for (size_t i = 0; i < end->window; i++)
-        link_receive(end->link, end->targets[i], end->workload.size, tag_of(end, i), ignore);
+        link_receive(end->link, next_buffer(&end->targets), end->workload.size, tag_of(end, i),
+                     ignore);
+}
+
+/* Sends in the reverse of the order in which the receives were posted. */
+static inline void send_window(struct end *end) {
+    for (size_t i = end->window; i--;)
+        link_send(end->link, next_buffer(&end->sources), end->workload.size, tag_of(end, i));
 }
 
 static inline void lead_round(struct end *end) {
@@ -108,14 +150,14 @@ static inline void lead_round(struct end *end) {
     uint64_t old;
     switch (end->workload.test) {
     case LATENCY:
-        link_receive(link, end->targets[0], size, DATA_TAG, 0);
-        link_send(link, end->source, size, DATA_TAG);
+        post_window(end);
+        send_window(end);
         break;
     case PUT:
         link_put(link, end->source, size);
         break;
     case GET:
-        link_get(link, end->targets[0], size);
+        link_get(link, end->target, size);
         break;
     case ATOMIC:
         link_fetch_add(link, &one, &old);
@@ -123,8 +165,9 @@ static inline void lead_round(struct end *end) {
         if (old != end->fetched++) fail("a fetch-add returned the wrong value");
         break;
     default:
-        expect_reply(end);
-        for (size_t i = end->window; i--;) link_send(link, end->source, size, tag_of(end, i));
+        if (end->workload.both_ways) post_window(end);
+        else expect_reply(end);
+        send_window(end);
     }
     finish_all(link);
 }
@@ -134,7 +177,7 @@ static inline void lead_round(struct end *end) {
 static double lead_batch(struct end *end, uint64_t rounds, uint64_t seed, struct samples *each) {
     struct plan plan = {rounds + 2, seed};
     enum test test = end->workload.test;
-    fill(end->source, end->workload.size, seed);
+    renew(end, seed);
     expect_reply(end);
     link_send(end->link, &plan, sizeof plan, PLAN_TAG);
     finish_all(end->link);
@@ -154,7 +197,7 @@ static double lead_batch(struct end *end, uint64_t rounds, uint64_t seed, struct
 
     if (is_remote_access(test)) send_reply(end);
     finish_sends(end->link);
-    if (test == LATENCY || test == GET) verify(end, end->targets[0]);
+    if (test == LATENCY || test == GET || end->workload.both_ways) verify_window(end);
     return seconds / (double)rounds;
 }
 
@@ -176,27 +219,29 @@ struct timing lead(struct link *link, const struct workload *workload) {
     }
     for (double stop = now() + workload->seconds * 0.7; !batches.count || now() < stop;)
         record(&batches, lead_batch(&end, rounds, ++seed, NULL));
-    for (double stop = now() + workload->seconds * 0.1; end.window == 1;) {
+    for (double stop = now() + workload->seconds * 0.1; !singles.count || now() < stop;)
         lead_batch(&end, rounds, ++seed, &singles);
-        if (now() >= stop) break;
-    }
 
     struct plan over = {0, 0};
     link_send(link, &over, sizeof over, PLAN_TAG);
     finish_sends(link);
-    return (struct timing){quantile(&batches, 0.5), singles.count ? quantile(&singles, 0.99) : 0};
+    return (struct timing){quantile(&batches, 0.5), quantile(&singles, 0.99)};
 }
 
 static void follow_messages(struct end *end, uint64_t rounds) {
     struct link *link = end->link;
     uint64_t due = link->received_bytes + rounds * end->window * end->workload.size;
-    post_window(end);
+    if (!end->workload.both_ways) post_window(end);
     send_reply(end);
     while (rounds--) {
+        if (end->workload.both_ways) {
+            lead_round(end);
+            continue;
+        }
         finish_all(link);
         if (end->workload.test == LATENCY) {
             /* The answer goes first: the next receive is posted while it travels. */
-            link_send(link, end->source, end->workload.size, DATA_TAG);
+            send_window(end);
             if (rounds) post_window(end);
         } else {
             if (rounds) post_window(end);
@@ -205,7 +250,7 @@ static void follow_messages(struct end *end, uint64_t rounds) {
     }
     finish_sends(link);
     if (link->received_bytes != due) fail("a message had the wrong length");
-    for (size_t i = 0; i < end->window; i++) verify(end, end->targets[i]);
+    verify_window(end);
 }
 
 static void follow_remote_access(struct end *end, uint64_t seed) {
@@ -229,7 +274,7 @@ void follow(struct link *link, const struct workload *workload) {
         link_receive(link, &plan, sizeof plan, PLAN_TAG, 0);
         finish_all(link);
         if (!plan.rounds) return;
-        fill(end.source, workload->size, plan.seed);
+        renew(&end, plan.seed);
         if (end.exposed) follow_remote_access(&end, plan.seed);
         else follow_messages(&end, plan.rounds);
     }
@@ -238,7 +283,7 @@ void follow(struct link *link, const struct workload *workload) {
 /* Callgrind counts the instructions inside this function, which it knows by name. */
 __attribute__((noipa)) void counted_messages(struct end *from, struct end *to, uint64_t count) {
     while (count--) {
-        link_receive(to->link, to->targets[0], to->workload.size, DATA_TAG, 0);
+        link_receive(to->link, to->target, to->workload.size, DATA_TAG, 0);
         link_send(from->link, from->source, from->workload.size, DATA_TAG);
         link_poll(to->link);
         while (to->link->receiving | from->link->sending) {
@@ -252,7 +297,7 @@ double overhead(struct link *from, struct link *to, const struct workload *workl
     struct end sender = make_end(from, workload), receiver = make_end(to, workload);
     from->neighbour = to;
     for (int warm_up = 0; warm_up < 1000; warm_up++) {
-        link_receive(to, receiver.targets[0], workload->size, DATA_TAG, 0);
+        link_receive(to, receiver.target, workload->size, DATA_TAG, 0);
         link_send(from, sender.source, workload->size, DATA_TAG);
         while (to->receiving | from->sending) link_poll(from), link_poll(to);
     }
@@ -260,6 +305,6 @@ double overhead(struct link *from, struct link *to, const struct workload *workl
     double start = now();
     counted_messages(&sender, &receiver, workload->count);
     double seconds = now() - start;
-    verify(&sender, receiver.targets[0]);
+    verify(&sender, receiver.target);
     return seconds / (double)workload->count;
 }

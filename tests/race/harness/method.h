@@ -12,6 +12,8 @@ struct workload {
     double seconds;
     bool mapped;    /* Remote access goes to the library's own memory. */
     bool masked;    /* Matching ignores some bits of the tag. */
+    bool both_ways; /* Each end sends windows to the other. */
+    bool cold;      /* Buffers take turns, so that none is in a cache when it is used. */
     uint64_t count; /* The messages in the overhead test. */
 };
 
@@ -25,7 +27,7 @@ static inline bool is_remote_access(enum test test) {
     return test == PUT || test == GET || test == ATOMIC;
 }
 
-/* The messages in one round. */
+/* The messages that an end sends in one round. */
 size_t window_of(const struct workload *workload);
 struct timing lead(struct link *link, const struct workload *workload);
 void follow(struct link *link, const struct workload *workload);

@@ -11,7 +11,7 @@ const SHM_PEERS: &[Contender] = &[UCX, UCX_CMA, UCX_COPY, FI_SHM, FI_SHM_COPY];
 const TCP_PEERS: &[Contender] = &[UCX_TCP, UCX_TCP_LARGE, FI_TCP];
 const NETWORK_PEERS: &[Contender] = &[UCX_TCP, UCX_TCP_LARGE, FI_TCP, FI_RXD];
 /// Rows with this prefix run only when they are asked for.
-const SWEEP: &str = "sweep";
+pub(crate) const SWEEP: &str = "sweep";
 
 /// One comparison. Rows with the same workload share their runs.
 #[derive(Debug)]
@@ -23,6 +23,14 @@ pub(crate) struct Row {
     pub(crate) rivals: &'static [Contender],
     /// The subject's figure over the rival's: at least this where more is better, else at most.
     pub(crate) target: f64,
+    /// The target is for the subject's figure itself.
+    pub(crate) is_absolute: bool,
+}
+
+impl Row {
+    fn absolute(self) -> Self {
+        Self { is_absolute: true, ..self }
+    }
 }
 
 fn row(
@@ -32,13 +40,13 @@ fn row(
     rivals: &'static [Contender],
     target: f64,
 ) -> Row {
-    Row { name: name.into(), workload, subject, rivals, target }
+    Row { name: name.into(), workload, subject, rivals, target, is_absolute: false }
 }
 
 fn shared_memory() -> Vec<Row> {
     let small = |test| Workload::new(Shm, test, 8);
     let bandwidth = |size| Workload::new(Shm, Bandwidth, size);
-    let mapped = |test| small(test).with("--mapped");
+    let mapped = |test| small(test).with(&["--mapped"]);
     vec![
         row("shm-latency", small(Latency), SHM, SHM_PEERS, 0.95),
         row("shm-latency-bare", small(Latency), SHM, &[BARE_RING], 1.15),
@@ -47,7 +55,7 @@ fn shared_memory() -> Vec<Row> {
         row("shm-bandwidth-4k", bandwidth(4 * KIB), SHM, SHM_PEERS, 1.1),
         row("shm-bandwidth-64k", bandwidth(64 * KIB), SHM, SHM_PEERS, 1.2),
         row("shm-bandwidth-1m", bandwidth(MIB), SHM, SHM_PEERS, 1.2),
-        row("shm-instructions", small(Instructions), SHM, &[UCX_COPY, FI_SHM], 0.35),
+        row("shm-instructions", small(Instructions), SHM, &[UCX_COPY, FI_SHM], 200.0).absolute(),
         row("shm-heap-put", small(Put), SHM, SHM_PEERS, 0.8),
         row("shm-heap-get", small(Get), SHM, SHM_PEERS, 0.8),
         row("shm-heap-fetch-add", small(Atomic), SHM, SHM_PEERS, 0.8),
@@ -55,11 +63,11 @@ fn shared_memory() -> Vec<Row> {
         row("shm-mapped-get", mapped(Get), SHM, &[UCX, UCX_COPY], 1.0),
         row("shm-mapped-fetch-add", mapped(Atomic), SHM, &[UCX, UCX_COPY], 1.0),
         row("shm-match-exact", small(Match), SHM, &[UCX_COPY, FI_SHM], 1.0),
-        row("shm-match-masked", small(Match).with("--masked"), SHM, &[UCX_COPY, FI_SHM], 0.02),
+        row("shm-match-masked", small(Match).with(&["--masked"]), SHM, &[UCX_COPY, FI_SHM], 0.02),
         row("provider-latency", small(Latency), PROVIDER, &[FI_SHM, FI_SHM_COPY], 0.7),
         row("provider-rate", small(Rate), PROVIDER, &[FI_SHM, FI_SHM_COPY], 2.0),
         row("provider-bandwidth-1m", bandwidth(MIB), PROVIDER, &[FI_SHM, FI_SHM_COPY], 1.8),
-        row("provider-instructions", small(Instructions), PROVIDER, &[FI_SHM], 0.34),
+        row("provider-instructions", small(Instructions), PROVIDER, &[FI_SHM], 450.0).absolute(),
     ]
 }
 
@@ -78,13 +86,29 @@ fn network(link: Link, place: &str) -> Vec<Row> {
     ]
 }
 
-/// Sizes from nothing to 64 MiB, in steps of four.
+/// Sizes from nothing to 64 MiB, in steps of four. A row's name is its series and its size.
 fn sweep() -> impl Iterator<Item = Row> {
-    let sizes = || (1..=13).map(|step| 1 << (2 * step));
-    let latencies = [0].into_iter().chain(sizes()).map(|size| (Latency, size));
-    latencies.chain(sizes().map(|size| (Bandwidth, size))).map(|(test, size)| {
-        let name = format!("{SWEEP}-{}-{size:08}", test.name());
-        row(name, Workload::new(Shm, test, size), SHM, SHM_PEERS, 1.0)
+    let series: [(_, _, &[_]); 6] = [
+        ("hot-latency", Latency, &[]),
+        ("hot-one-way", Bandwidth, &[]),
+        ("hot-both-ways", Bandwidth, &["--both-ways"]),
+        ("cold-latency", Latency, &["--cold"]),
+        ("cold-one-way", Bandwidth, &["--cold"]),
+        ("cold-both-ways", Bandwidth, &["--cold", "--both-ways"]),
+    ];
+    series.into_iter().flat_map(|(name, test, flags)| {
+        let sizes =
+            (test == Latency).then_some(0).into_iter().chain((1..=13).map(|step| 1 << (2 * step)));
+        sizes.map(move |size| {
+            let workload = Workload::new(Shm, test, size).with(flags);
+            row(
+                format!("{SWEEP}-{name}-{size:08}"),
+                workload,
+                SHM,
+                &[UCX_CMA, UCX_COPY, FI_SHM],
+                1.0,
+            )
+        })
     })
 }
 

@@ -60,7 +60,7 @@ pub(crate) fn run(
             set_peer_environment(&mut command, interface, settings);
         }
     }
-    command.args([workload.test.name(), "--size", &workload.size.to_string()]).args(workload.flag);
+    command.args([workload.test.name(), "--size", &workload.size.to_string()]).args(workload.flags);
     if counted {
         command.args(["--count", &COUNTED_MESSAGES.to_string()]);
     } else {

@@ -1,9 +1,11 @@
 //! Prints the outcome as Markdown.
 
+use std::collections::BTreeSet;
+
 use crate::contender::Contender;
 use crate::heat::Heat;
 use crate::judge::{Comparison, Sample, Spread, compare};
-use crate::rows::Row;
+use crate::rows::{Row, SWEEP};
 use crate::run::Figure;
 
 /// Three significant digits.
@@ -27,14 +29,46 @@ fn hardest(row: &Row, heat: &Heat) -> Option<(Contender, Comparison)> {
     comparisons?.into_iter().min_by(|a, b| lead(a).total_cmp(&lead(b)))
 }
 
+fn is_met(row: &Row, comparison: &Comparison) -> bool {
+    let figure = if row.is_absolute { comparison.subject.value } else { comparison.ratio.median };
+    if row.workload.test.more_is_better() { figure >= row.target } else { figure <= row.target }
+}
+
+fn heat_of<'a>(row: &Row, heats: &'a [Heat]) -> &'a Heat {
+    heats.iter().find(|heat| heat.workload == row.workload).expect("every row has a heat")
+}
+
+/// The sweep's ratios: a line for each size and a column for each series, with losses in bold.
+fn print_sweep(rows: &[&Row], heats: &[Heat]) {
+    let series_of =
+        |row: &Row| row.name.rsplit_once('-').map(|name| name.0[SWEEP.len() + 1..].to_owned());
+    let mut series: Vec<_> = rows.iter().filter_map(|row| series_of(row)).collect();
+    series.dedup();
+    println!("\n| Bytes | {} |\n|--:|{}", series.join(" | "), "---|".repeat(series.len()));
+    for size in rows.iter().map(|row| row.workload.size).collect::<BTreeSet<_>>() {
+        let cell = |name| {
+            let row = rows
+                .iter()
+                .find(|row| row.workload.size == size && series_of(row).as_ref() == Some(name))?;
+            let (_, comparison) = hardest(row, heat_of(row, heats))?;
+            let stress = if is_met(row, &comparison) { "" } else { "**" };
+            Some(format!("{stress}{:.2}{stress}", comparison.ratio.median))
+        };
+        let cells: Vec<_> = series.iter().map(|name| cell(name).unwrap_or_default()).collect();
+        println!("| {size} | {} |", cells.join(" | "));
+    }
+}
+
 fn line(row: &Row, heat: &Heat) -> String {
     let test = row.workload.test;
-    let target = format!("{} {}", if test.more_is_better() { "≥" } else { "≤" }, row.target);
+    let mut target = format!("{} {}", if test.more_is_better() { "≥" } else { "≤" }, row.target);
+    if row.is_absolute {
+        target = format!("{target} {}", test.unit());
+    }
     let Some((rival, comparison)) = hardest(row, heat) else {
         return format!("| {} | | | | | {target} | **did not run** |", row.name);
     };
     let Spread { low, median, high } = comparison.ratio;
-    let met = if test.more_is_better() { median >= row.target } else { median <= row.target };
     let cells = [
         row.name.clone(),
         cell(comparison.subject, test.unit()),
@@ -46,7 +80,7 @@ fn line(row: &Row, heat: &Heat) -> String {
             pairs => format!("{}-{} ({pairs})", short(low), short(high)),
         },
         target,
-        if met { "met" } else { "**missed**" }.into(),
+        if is_met(row, &comparison) { "met" } else { "**missed**" }.into(),
     ];
     format!("| {} |", cells.join(" | "))
 }
@@ -55,8 +89,11 @@ pub(crate) fn print_ratios(rows: &[Row], heats: &[Heat]) {
     println!("| Row | Cambric | Best rival | Ratio | Quartiles (pairs) | Target | Outcome |");
     println!("|---|---|---|---|---|---|---|");
     for row in rows {
-        let heat = heats.iter().find(|heat| heat.workload == row.workload);
-        println!("{}", line(row, heat.expect("every row has a heat")));
+        println!("{}", line(row, heat_of(row, heats)));
+    }
+    let sweep: Vec<_> = rows.iter().filter(|row| row.name.starts_with(SWEEP)).collect();
+    if !sweep.is_empty() {
+        print_sweep(&sweep, heats);
     }
     let samples = heats.iter().flat_map(|heat| &heat.entries).flat_map(|entry| &entry.1).flatten();
     let probes = samples.map(|sample| sample.crossing_nanos[0]).filter(|&nanos| nanos > 0.0);

@@ -64,16 +64,16 @@ pub(crate) struct Workload {
     pub(crate) link: Link,
     pub(crate) test: Test,
     pub(crate) size: usize,
-    /// A further flag that both programs take.
-    pub(crate) flag: Option<&'static str>,
+    /// Further flags that both programs take.
+    pub(crate) flags: &'static [&'static str],
 }
 
 impl Workload {
     pub(crate) fn new(link: Link, test: Test, size: usize) -> Self {
-        Self { link, test, size, flag: None }
+        Self { link, test, size, flags: &[] }
     }
 
-    pub(crate) fn with(self, flag: &'static str) -> Self {
-        Self { flag: Some(flag), ..self }
+    pub(crate) fn with(self, flags: &'static [&'static str]) -> Self {
+        Self { flags, ..self }
     }
 }
