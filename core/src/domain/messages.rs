@@ -95,6 +95,20 @@ impl<D: Device> Domain<D> {
         Ok(self.engine.peek(index, &wanted).map(|(_, message)| message))
     }
 
+    /// Completes, as [`Kind::Peek`], once a message that `wanted` accepts has
+    /// come. The message stays for a [`claim`](Self::claim) or a receive, which may beat the caller
+    /// to it. It counts against the limit on receives, and fails as a receive would.
+    pub fn await_message(
+        &mut self,
+        endpoint: Endpoint,
+        wanted: Match,
+        options: Options,
+    ) -> Result<Operation, Error> {
+        let index = self.engine.posting_endpoint(endpoint)?;
+        let (shape, buffer) = ((Kind::Peek, 0), Buffer::empty());
+        Ok(self.engine.post_intricate_receive(index, wanted, shape, buffer, options)?)
+    }
+
     /// As [`peek`](Self::peek), and sets the message aside so that no other receive gets it.
     pub fn claim(
         &mut self,

@@ -31,6 +31,8 @@ pub enum Kind {
     MultiReceive,
     /// A deferred change to a counter. It brings no completion.
     Count,
+    /// The message that was awaited has come, and is still to be received.
+    Peek,
 }
 
 /// The end of an operation: there is exactly one for each that was accepted.

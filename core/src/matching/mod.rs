@@ -105,8 +105,14 @@ impl Match {
         Self { tag: op.tag, ignore: op.ignore, source: op.peer, class: Class::of(op) }
     }
 
+    /// Whether it takes a message with this tag from this peer.
+    pub fn matches(&self, tag: Option<u64>, from: Peer) -> bool {
+        self.class == Class::of_message(tag) && self.accepts(tag.unwrap_or(0), from)
+    }
+
+    /// The one peer that it takes messages from, if it names one.
     #[inline]
-    pub(crate) fn source(&self) -> Option<Peer> {
+    pub fn source(&self) -> Option<Peer> {
         Some(self.source).filter(|&source| source != ANYONE)
     }
 

@@ -183,7 +183,9 @@ impl Engine {
                 self.unlink(op);
                 return Some(op);
             }
-            if self.has_room_for(op, envelope.len) {
+            if self.ops[op].kind == Kind::Peek {
+                self.finish(op, Ok(()));
+            } else if self.has_room_for(op, envelope.len) {
                 return self.cut_piece(op, envelope.len);
             }
         }
@@ -229,6 +231,9 @@ impl Engine {
 
     /// Gives a receive a message that was stored.
     pub(super) fn adopt(&mut self, op: u32, arrival: u32) {
+        if self.ops[op].kind == Kind::Peek {
+            return self.finish(op, Ok(()));
+        }
         let session = self.session_of(arrival);
         let record = &mut self.arrivals[arrival];
         let (peer, prefix, received) = (record.peer, usize::from(record.prefix), record.received);

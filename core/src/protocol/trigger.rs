@@ -81,7 +81,7 @@ impl Engine {
                     None => {}
                 }
             }
-            Kind::Receive | Kind::MultiReceive | Kind::Tally => self.start_receive(op),
+            Kind::Receive | Kind::MultiReceive | Kind::Tally | Kind::Peek => self.start_receive(op),
             _ => match self.session_to(record.endpoint, record.peer) {
                 Ok(session) => {
                     self.enqueue(op, session);
