@@ -82,3 +82,4 @@ pub use memory::{
 pub use protocol::{
     Atomic, Awaited, EndpointKind, EndpointOptions, PageMap, Peeked, Pending, Scatter,
 };
+pub use wire::describe_packet;

@@ -3,6 +3,7 @@
 
 mod codec;
 mod control;
+mod describe;
 mod eager;
 mod handshake;
 mod packet;
@@ -12,6 +13,7 @@ mod tests;
 
 pub(crate) use codec::{Header, Iov, Iovs, Stamp};
 pub(crate) use control::{Connect, Control, Farewell, Refusal};
+pub use describe::describe_packet;
 pub(crate) use eager::Eager;
 pub(crate) use handshake::{Features, Greeting, Handshake, Hello, Terms};
 pub(crate) use packet::{Body, Packet};
