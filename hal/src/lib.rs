@@ -25,6 +25,9 @@ mod error;
 mod frames;
 mod memory;
 mod remote;
+#[cfg(feature = "serde")]
+#[doc(hidden)]
+pub mod serde;
 mod time;
 mod view;
 

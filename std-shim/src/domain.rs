@@ -3,7 +3,7 @@
 use std::ops::{Deref, DerefMut};
 use std::time::Duration;
 
-use cambric_core::{Endpoint, Error, Instant, Limits, Ready};
+use cambric_core::{Endpoint, Error, Event, Instant, Limits, PeerFault, Ready, Stall};
 
 use crate::memory::{System, watch};
 use crate::stats::Publisher;
@@ -84,8 +84,15 @@ impl Domain {
         }
     }
 
+    /// Polls at a time that the caller has read, and says whether any packet came.
+    pub(crate) fn poll_at(&mut self, now: Instant) -> bool {
+        self.read_clock(now);
+        self.polls_to_reading = 0;
+        self.core.poll(self.now, BUDGET)
+    }
+
     #[inline]
-    pub(crate) fn read_clock(&mut self, now: Instant) {
+    fn read_clock(&mut self, now: Instant) {
         (self.now, self.polls_to_reading) = (self.now.max(now), POLLS_PER_READING);
         if self.now >= self.publisher.due {
             self.publisher.publish(&self.core, self.now);
@@ -111,10 +118,30 @@ impl Domain {
         self.publish_stats();
         self.core.close_endpoint(endpoint).and(drained)
     }
-}
 
-impl Drop for Domain {
-    fn drop(&mut self) {
+    pub(crate) fn log(&self, event: &Event) {
+        let name = |peer| match self.address_of(peer) {
+            Ok(address) => address.to_string(),
+            Err(_) => "a forgotten peer".into(),
+        };
+        match *event {
+            Event::PeerDown { peer, cause: Error::Peer(PeerFault::Closed), .. } => {
+                log::debug!("{} has closed", name(peer));
+            }
+            Event::PeerDown { peer, cause, .. } => log::warn!("{} is down: {cause}", name(peer)),
+            Event::PeerRestarted { peer, .. } => log::info!("{} has restarted", name(peer)),
+            Event::Stalled { peer, stall: Stall::NoCredit, .. } => {
+                log::warn!("sends to {} are stalled: it is not receiving them", name(peer));
+            }
+            Event::Stalled { peer, .. } => {
+                log::warn!("{} is held back: too many messages await a receive here", name(peer));
+            }
+            _ => {}
+        }
+    }
+
+    /// Shuts every endpoint down, and waits for its sends.
+    pub(crate) fn drain(&mut self) {
         // A forked child has no business saying farewell to its parent's peers.
         if self.process != std::process::id() || std::thread::panicking() {
             return;
@@ -134,6 +161,12 @@ impl Drop for Domain {
         if let Err(error) = drained {
             log::warn!("a domain was dropped before its sends had drained: {error}");
         }
+    }
+}
+
+impl Drop for Domain {
+    fn drop(&mut self) {
+        self.drain();
     }
 }
 

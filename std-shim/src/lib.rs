@@ -23,10 +23,12 @@
 //! Most methods are those of [`cambric_core::Domain`], which `Domain` dereferences to. This crate
 //! adds the [transports](Transport), [`memory`], the clock and waiting.
 
+pub mod capture;
 mod clock;
 pub mod device;
 mod domain;
 pub mod memory;
+mod service;
 mod stats;
 mod transport;
 mod wait;
@@ -42,6 +44,7 @@ pub use cambric_core::{
 };
 pub use cambric_hal::{Incarnation, Path, Policy, View, ViewMut};
 pub use domain::Domain;
+pub use service::{Message, Node, Received};
 pub use stats::StatsReader;
 pub use transport::{AnyDevice, Config, Transport};
 pub use wait::Waker;

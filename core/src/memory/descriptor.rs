@@ -147,6 +147,9 @@ impl FromStr for RemoteRegion {
     }
 }
 
+#[cfg(feature = "serde")]
+cambric_hal::serialize_as_text!(RemoteRegion);
+
 #[cfg(test)]
 mod tests {
     use std::string::ToString;

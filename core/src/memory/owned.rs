@@ -56,6 +56,24 @@ impl From<Vec<Buffer>> for Buffer {
     }
 }
 
+#[cfg(feature = "bytes")]
+impl From<bytes::Bytes> for Buffer {
+    fn from(bytes: bytes::Bytes) -> Self {
+        static CLASS: BufferClass = BufferClass::new(
+            BufferTraits::empty(),
+            Some(|_, _, owner| {
+                let boxed = ptr::with_exposed_provenance_mut::<bytes::Bytes>(owner);
+                // SAFETY: this is the box that the buffer owned.
+                drop(unsafe { Box::from_raw(boxed) })
+            }),
+        );
+        let (start, len) = (NonNull::from(&bytes[..]).cast(), bytes.len());
+        let owner = Box::into_raw(Box::new(bytes)).expose_provenance();
+        // SAFETY: the boxed handle keeps the bytes alive and unchanged, and moving it left them.
+        unsafe { Self::from_raw(start, len, owner, &CLASS) }
+    }
+}
+
 macro_rules! from_arc {
     ($item:ty, $traits:expr) => {
         impl From<Arc<[$item]>> for Buffer {

@@ -97,6 +97,9 @@ pub struct Config {
     pub verbs: PortConfig,
     /// The EFA card and its queues. The incarnation, key and `max_peers` in it are not used.
     pub efa: EfaConfig,
+    /// A file to [capture](crate::capture) packets in. Without one here, `CAMBRIC_PCAP` is used if
+    /// it is set.
+    pub pcap: Option<std::path::PathBuf>,
 }
 
 impl Config {
@@ -111,6 +114,7 @@ impl Config {
             ip: IpConfig::default(),
             verbs: PortConfig::default(),
             efa: EfaConfig::new(Incarnation::from_seed(0)),
+            pcap: None,
         }
     }
 

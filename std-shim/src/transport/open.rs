@@ -10,6 +10,7 @@ use cambric_hal::{Address, Device, Error, Incarnation};
 use super::any::{AnyDevice, Inner};
 use super::boxed::Boxed;
 use super::{Config, Transport};
+use crate::capture::{Capture, Tap};
 use crate::device::Efa;
 use crate::device::ip::IpConfig;
 use crate::device::rdma::{PortChoice, Rdma, RdmaConfig};
@@ -50,7 +51,11 @@ impl AnyDevice {
             }
             _ => Inner::Network(opener.network()?.with_precise_clock()),
         };
-        Ok(Self { inner, _signals: opener.signals, registers_buffers: opener.registers_buffers })
+        let Opener { signals, registers_buffers, .. } = opener;
+        let device = Self { inner, _signals: signals, registers_buffers };
+        let Some(capture) = Capture::open(config.pcap.as_deref())? else { return Ok(device) };
+        let inner = Inner::Network(Boxed::new(Tap::new(device, capture)));
+        Ok(Self { inner, _signals: Vec::new(), registers_buffers })
     }
 }
 

@@ -1,0 +1,106 @@
+//! Sleeping on descriptors until another thread rings.
+#![allow(unsafe_code)]
+
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, Ordering};
+use std::task::Wake;
+use std::time::Duration;
+
+use cambric_core::{Error, Instant};
+use rustix::event::{EventfdFlags, eventfd};
+
+use crate::clock;
+use crate::memory::file::os_error;
+
+const QUIET: u8 = 0;
+const ASLEEP: u8 = 1;
+const RUNG: u8 = 2;
+
+/// Wakes one thread. Ringing costs a system call only while that thread sleeps.
+#[derive(Debug)]
+pub(crate) struct Alarm {
+    state: AtomicU8,
+    signal: OwnedFd,
+}
+
+impl Alarm {
+    pub(crate) fn new() -> Result<Arc<Self>, Error> {
+        let signal = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
+            .map_err(|errno| os_error("cannot open a descriptor to wake a thread by", errno))?;
+        Ok(Arc::new(Self { state: AtomicU8::new(QUIET), signal }))
+    }
+
+    pub(crate) fn ring(&self) {
+        if self.state.swap(RUNG, Ordering::AcqRel) == ASLEEP {
+            // It fails only if the count is at its maximum, when it is readable anyway.
+            let _ = rustix::io::write(&self.signal, &1u64.to_ne_bytes());
+        }
+    }
+
+    /// Whether it has rung since the last call.
+    pub(crate) fn take(&self) -> bool {
+        self.state.load(Ordering::Relaxed) == RUNG && self.change(RUNG, QUIET)
+    }
+
+    fn change(&self, from: u8, to: u8) -> bool {
+        self.state.compare_exchange(from, to, Ordering::AcqRel, Ordering::Acquire).is_ok()
+    }
+
+    /// What goes first in the list given to [`sleep`](Self::sleep).
+    pub(crate) fn entry(&self) -> libc::pollfd {
+        readable(self.signal.as_raw_fd())
+    }
+
+    /// As [`sleep`], but not past a ring that has not been taken.
+    pub(crate) fn sleep(&self, list: &mut [libc::pollfd], until: Instant) -> Result<bool, Error> {
+        if !self.change(QUIET, ASLEEP) {
+            return Ok(true);
+        }
+        let woken = sleep(list, until);
+        self.change(ASLEEP, QUIET);
+        if list[0].revents != 0 {
+            // The state says that it rang. The count only made it readable.
+            let _ = rustix::io::read(&self.signal, &mut [0; 8]);
+        }
+        woken
+    }
+}
+
+impl Wake for Alarm {
+    fn wake(self: Arc<Self>) {
+        self.ring();
+    }
+
+    fn wake_by_ref(self: &Arc<Self>) {
+        self.ring();
+    }
+}
+
+pub(crate) fn readable(fd: RawFd) -> libc::pollfd {
+    libc::pollfd { fd, events: libc::POLLIN, revents: 0 }
+}
+
+/// Says whether a descriptor ended the sleep. A signal may end it early.
+pub(crate) fn sleep(list: &mut [libc::pollfd], until: Instant) -> Result<bool, Error> {
+    let left = until.since(clock::precise()).min(Duration::from_secs(86_400));
+    let timeout = libc::timespec { tv_sec: left.as_secs() as _, tv_nsec: left.subsec_nanos() as _ };
+    // SAFETY: the array and the timeout are valid for the call.
+    let count =
+        unsafe { libc::ppoll(list.as_mut_ptr(), list.len() as _, &timeout, std::ptr::null()) };
+    match std::io::Error::last_os_error().raw_os_error() {
+        Some(code) if count < 0 && code != libc::EINTR => {
+            Err(Error::Device { what: "sleeping on the devices failed", code })
+        }
+        _ => Ok(count > 0),
+    }
+}
+
+/// A descriptor for the same thing as a device's, that may outlive the device.
+#[cfg(feature = "tokio")]
+pub(super) fn duplicate(descriptor: RawFd) -> Result<OwnedFd, Error> {
+    // SAFETY: the caller's node keeps its device open, and duplicating does nothing to it.
+    let descriptor = unsafe { std::os::fd::BorrowedFd::borrow_raw(descriptor) };
+    rustix::io::fcntl_dupfd_cloexec(descriptor, 0)
+        .map_err(|errno| os_error("cannot duplicate the device's descriptor", errno))
+}
