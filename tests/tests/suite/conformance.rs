@@ -19,3 +19,15 @@ mod shm {
     use cambric::{Config, Transport};
     cambric_tests::conformance_tests!(cambric_tests::linux(Config::new(Transport::Shm)));
 }
+
+macro_rules! on_loopback {
+    ($($name:ident: $transport:ident),*) => {$(
+        mod $name {
+            use cambric::{Config, Transport};
+            use cambric_tests::{conformance_tests, linux};
+            conformance_tests!(linux(Config::loopback(Transport::$transport)));
+        }
+    )*};
+}
+
+on_loopback!(udp: Udp, tcp: Tcp, auto: Auto);
