@@ -1,8 +1,18 @@
 //! What every device must do under the engine. Each case is a short script on a fresh [`Rig`].
 
+mod addresses;
+mod atomics;
 mod bulk;
+mod completion;
+mod connections;
+mod counters;
+mod events;
+mod lifecycle;
+mod matching;
 mod messages;
+mod multi_receive;
 mod opaque;
+mod remote;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::ExitCode;
