@@ -13,22 +13,26 @@ use cambric_hal::{
 
 use super::card::Card;
 use super::config::{EfaConfig, Qkeys};
-use super::inbox::Inbox;
+use super::inbox::{Inbox, ring_order};
 use super::outbox::{FIRST_PAUSE, Outbox, Ticket};
 use super::peers::{Peer, Peers, State};
 use super::queues::Queues;
 use super::ring::{Destination, Span, Work};
-use crate::object::MemoryRegion;
+use crate::object::{MemoryRegion, Origin};
 
 /// A payload shorter than this is copied, which is cheaper than a second fetch by the card.
 const MIN_LENT: usize = 512;
 /// How long a sleeper sleeps on a card that cannot interrupt.
 const NAP: Duration = Duration::from_millis(1);
 
+const INHERITED: Error = Error::Unsupported("an EFA endpoint of the parent process");
+
 /// An endpoint on an EFA card: one queue pair that reaches every peer, reliably and in any order.
 ///
 /// The card tells when a peer is gone, by its own clock, so [`Policy::silence_timeout`] has no
 /// effect. A peer's card answers for it while it computes, and even while it is stopped.
+///
+/// A forked child shares its parent's rings, so there it touches none and every peer is down.
 pub struct Efa {
     // Declared first, so that the card lets go before any memory is freed.
     queues: Queues,
@@ -40,6 +44,7 @@ pub struct Efa {
     address: Address,
     qkeys: Qkeys,
     now: Instant,
+    origin: Origin,
     card: Arc<Card>,
 }
 
@@ -68,6 +73,7 @@ impl Efa {
             address: Address::new(path).with_incarnation(config.incarnation),
             qkeys: config.qkeys(),
             now: Instant::ZERO,
+            origin: Origin::here(),
             card,
         })
     }
@@ -84,7 +90,23 @@ impl Efa {
 
     #[inline(always)]
     fn admit(&mut self, peer: PeerSlot) -> Result<Ticket<'_>, Full> {
+        self.check_process().map_err(|_| Full)?;
         self.outbox.admit(&mut self.queues, &mut self.peers, peer)
+    }
+
+    #[inline(always)]
+    fn check_process(&self) -> Result<(), Error> {
+        if self.origin.is_inherited() { Err(INHERITED) } else { Ok(()) }
+    }
+
+    /// Ends all that a forked child inherited.
+    #[cold]
+    fn disown(&mut self, sink: &mut impl Sink) {
+        self.outbox.abandon(INHERITED, &mut self.peers, sink);
+        while let Some(slot) = self.peers.any() {
+            self.close(slot);
+            sink.down(slot, INHERITED);
+        }
     }
 
     /// Reports the failed peers whose packets have all been handed over.
@@ -117,6 +139,7 @@ impl Device for Efa {
     }
 
     fn open(&mut self, slot: PeerSlot, address: &Address) -> Result<(), Error> {
+        self.check_process()?;
         let efa = |path| if let Path::Efa { gid, qpn } = path { Some((gid, qpn)) } else { None };
         let (gid, qpn) = address.paths().find_map(efa).ok_or(PeerFault::Unreachable)?;
         let unnamed = Error::Invalid("an EFA address must have its incarnation, the Q_Key");
@@ -186,11 +209,16 @@ impl Device for Efa {
 
     #[inline]
     fn flush(&mut self) {
-        self.queues.flush_sends();
+        if !self.origin.is_inherited() {
+            self.queues.flush_sends();
+        }
     }
 
     #[inline]
     fn poll(&mut self, now: Instant, budget: usize, sink: &mut impl Sink) {
+        if self.origin.is_inherited() {
+            return self.disown(sink);
+        }
         let Self { queues, outbox, inbox, peers, .. } = self;
         self.now = now;
         queues.flush_sends();
@@ -226,16 +254,19 @@ impl Device for Efa {
         // Anything unfinished finds out just as well.
         if self.peers.get(peer).is_some_and(|peer| peer.unfinished == 0) {
             _ = self.admit(peer).map(Ticket::probe);
-            self.queues.flush_sends();
+            self.flush();
         }
     }
 
     fn is_settled(&mut self, peer: PeerSlot) -> bool {
-        self.queues.flush_sends();
+        self.flush();
         self.peers.get(peer).is_none_or(|peer| peer.unfinished == 0 && peer.state != State::Failed)
     }
 
     fn prepare_wait(&mut self) -> Wait {
+        if self.origin.is_inherited() {
+            return self.peers.any().map_or(Wait::FOREVER, |_| Wait::Ready);
+        }
         self.queues.flush_sends();
         let wake = if self.queues.arm() { Instant::NEVER } else { self.now + NAP };
         let is_reportable =
@@ -252,6 +283,7 @@ impl Device for Efa {
     }
 
     unsafe fn register(&mut self, mut memory: Memory) -> Result<Registration, Error> {
+        self.check_process()?;
         // The kernel refuses rights that the card cannot serve. The engine emulates those.
         memory.remote &= self.card.limits.remote_access();
         // SAFETY: the caller's promise.
@@ -271,12 +303,14 @@ impl Device for Efa {
         what: Transfer,
         token: Token,
     ) -> Result<(), Error> {
+        self.check_process()?;
         let local = span(what.start, what.len, what.local_key);
         let key = u32::try_from(what.remote_key).map_err(|_| cambric_hal::AccessFault::Key)?;
         let remote = Span { address: what.remote_address, len: local.len, key };
         let (work, needs) = match what.direction {
             Direction::Read => (Work::Read { local, remote }, Capabilities::READ),
             Direction::Write { immediate } => {
+                let immediate = immediate.map(ring_order);
                 (Work::Write { local, remote, immediate }, Capabilities::WRITE)
             }
         };

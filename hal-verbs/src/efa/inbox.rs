@@ -12,6 +12,12 @@ use super::queues::Queues;
 use super::ring::{Arrival, Span};
 use crate::object::PacketPool;
 
+/// Turns an immediate into what a ring holds, or back. libfabric hands rdma-core a host-order
+/// number where a big-endian one is due, so its peers must do the same.
+pub(super) fn ring_order(immediate: u32) -> u32 {
+    u32::from_be(immediate)
+}
+
 pub(super) struct Inbox {
     buffers: PacketPool,
     /// What the engine had no room for, oldest first. Once every buffer is here, senders meet
@@ -76,7 +82,7 @@ impl Inbox {
         let packet = self.buffers.view(id.into()).take(len);
         match (peers.find(arrival.origin, arrival.qpn), arrival.immediate) {
             (Some(slot), None) => sink.packet(slot, packet),
-            (Some(slot), Some(data)) => sink.immediate(slot, data, len),
+            (Some(slot), Some(data)) => sink.immediate(slot, ring_order(data), len),
             (None, None) => sink.unidentified(packet),
             (None, Some(_)) => {
                 sink.count(Incident::Dropped);

@@ -291,6 +291,15 @@ impl Outbox {
         }
     }
 
+    /// Ends every request, in a process whose memory the card does not reach.
+    pub(super) fn abandon(&mut self, cause: Error, peers: &mut Peers, sink: &mut impl Sink) {
+        for id in 0..self.requests.len() {
+            if !matches!(self.requests[id].owner, Owner::Nobody) {
+                self.finish(id as u16, Err(cause), peers, sink);
+            }
+        }
+    }
+
     /// Parts a slot from its requests, which end by themselves.
     pub(super) fn orphan(&mut self, slot: PeerSlot, peer: Peer) {
         let is_its = |request: &&mut Request| matches!(request.owner, Owner::Slot(s) if s == slot);

@@ -58,6 +58,11 @@ impl Peers {
         self.slots.get_mut(slot.0 as usize)?.as_mut()
     }
 
+    /// One of the open slots.
+    pub(super) fn any(&self) -> Option<PeerSlot> {
+        self.by_sender.values().next().copied()
+    }
+
     /// Opens a closed slot. A queue pair has only one, or its packets would be ambiguous.
     pub(super) fn insert(&mut self, slot: PeerSlot, peer: Peer) -> Result<(), Error> {
         if slot.0 >= self.max_peers {
