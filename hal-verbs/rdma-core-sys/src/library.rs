@@ -137,6 +137,7 @@ library! {
     }
     optional {
         ibv_is_fork_initialized() -> u32;
+        ibv_reg_dmabuf_mr(*mut ibv_pd, u64, usize, u64, c_int, c_int) -> *mut ibv_mr;
         ibv_qp_to_qp_ex(*mut ibv_qp) -> *mut ibv_qp_ex;
         _ibv_query_gid_ex(*mut ibv_context, u32, u32, *mut ibv_gid_entry, u32, usize) -> c_int;
     }

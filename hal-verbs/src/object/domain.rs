@@ -3,7 +3,7 @@
 use core::ptr::NonNull;
 use std::sync::Arc;
 
-use cambric_hal::{Access, Error, Memory, Registration};
+use cambric_hal::{Access, Dmabuf, Error, Memory, Registration};
 use rdma_core_sys::{
     IBV_ACCESS_LOCAL_WRITE, IBV_ACCESS_REMOTE_READ, IBV_ACCESS_REMOTE_WRITE, ibv_ah, ibv_ah_attr,
     ibv_mr, ibv_pd,
@@ -11,7 +11,7 @@ use rdma_core_sys::{
 
 use super::failure::errno;
 use super::owned::Owned;
-use super::{Context, created};
+use super::{Context, created, page_size};
 
 /// The set of queue pairs and regions that may be used together. Clones share it.
 #[derive(Clone, Debug)]
@@ -53,9 +53,14 @@ pub struct MemoryRegion {
     local_key: u32,
     remote_key: u32,
     address: u64,
+    is_opaque: bool,
 }
 
 impl MemoryRegion {
+    /// Set in the [`Registration::local_key`] of memory that the CPU must not touch, as it would
+    /// for an inline send. The device's own key is the low 32 bits.
+    pub const OPAQUE: u64 = 1 << 63;
+
     /// Registers a range.
     ///
     /// # Safety
@@ -65,12 +70,18 @@ impl MemoryRegion {
         let start = memory.start.as_ptr();
         // SAFETY: the caller vouches for the range, and the new object is ours alone.
         unsafe {
-            let region = (verbs.ibv_reg_mr)(domain.raw(), start.cast(), memory.len, access(memory));
-            let region = created(region, "the RDMA device could not register the memory")?;
+            let region = match memory.dmabuf {
+                Some(dmabuf) => register_dmabuf(domain, memory, dmabuf)?,
+                None => created(
+                    (verbs.ibv_reg_mr)(domain.raw(), start.cast(), memory.len, access(memory)),
+                    "the RDMA device could not register the memory",
+                )?,
+            };
             Ok(Self {
                 local_key: region.as_ref().lkey,
                 remote_key: region.as_ref().rkey,
                 address: start.expose_provenance() as u64,
+                is_opaque: memory.dmabuf.is_some(),
                 _region: Owned::new(region, verbs.ibv_dereg_mr),
                 _domain: domain.clone(),
             })
@@ -85,9 +96,34 @@ impl MemoryRegion {
 
     /// Both keys, and the address that peers give.
     pub fn registration(&self) -> Registration {
-        let (local_key, remote_key) = (self.local_key.into(), self.remote_key.into());
-        Registration { local_key, remote_key, remote_address: self.address }
+        let local_key = u64::from(self.local_key) | if self.is_opaque { Self::OPAQUE } else { 0 };
+        Registration { local_key, remote_key: self.remote_key.into(), remote_address: self.address }
     }
+}
+
+/// Work requests then name the range by the address that it has for its owner.
+///
+/// # Safety
+/// As for [`MemoryRegion::new`].
+unsafe fn register_dmabuf(
+    domain: &ProtectionDomain,
+    memory: Memory,
+    Dmabuf { descriptor, offset }: Dmabuf,
+) -> Result<NonNull<ibv_mr>, Error> {
+    let register = domain.context.verbs().ibv_reg_dmabuf_mr;
+    let register = register.ok_or(Error::Unsupported("a dmabuf before rdma-core 34"))?;
+    let (address, rights) = (memory.start.addr().get() as u64, access(memory) as i32);
+    if !(address ^ offset).is_multiple_of(page_size() as u64) {
+        return Err(Error::Invalid("a range must lie in its page as it does in its dmabuf's"));
+    }
+    // SAFETY: the domain is live, and the caller vouches for the range.
+    let region = unsafe { register(domain.raw(), offset, memory.len, address, descriptor, rights) };
+    NonNull::new(region).ok_or_else(|| {
+        let (code, what) = (errno(), "the RDMA device could not register the dmabuf");
+        let unable = "this RDMA device or kernel cannot register a dmabuf";
+        let is_unable = matches!(code, libc::EOPNOTSUPP | libc::EPROTONOSUPPORT);
+        Error::Device { what: if is_unable { unable } else { what }, code }
+    })
 }
 
 fn access(memory: Memory) -> u32 {

@@ -20,3 +20,8 @@ pub(crate) use failure::{check, created};
 pub use origin::Origin;
 pub use pool::PacketPool;
 pub use queue::{CompletionChannel, CompletionQueue, QueuePair, SharedReceiveQueue};
+
+fn page_size() -> usize {
+    // SAFETY: `sysconf` has no precondition.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}

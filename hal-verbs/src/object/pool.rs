@@ -6,7 +6,7 @@ use core::ptr::NonNull;
 use cambric_hal::{Access, Block, Error, Memory, MemorySource, Pages, View, ViewMut};
 use rdma_core_sys::ibv_sge;
 
-use super::{MemoryRegion, ProtectionDomain};
+use super::{MemoryRegion, ProtectionDomain, page_size};
 
 const CACHE_LINE: usize = 64;
 
@@ -31,11 +31,9 @@ impl PacketPool {
         count: u32,
         size: usize,
     ) -> Result<Self, Error> {
-        // SAFETY: `sysconf` has no precondition.
-        let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
         let stride = size.next_multiple_of(CACHE_LINE);
         let total = stride.checked_mul(count as usize).filter(|&total| total > 0);
-        let layout = total.and_then(|total| Layout::from_size_align(total, page).ok());
+        let layout = total.and_then(|total| Layout::from_size_align(total, page_size()).ok());
         let layout = layout.ok_or(Error::Invalid("a packet pool is empty or too large"))?;
         let block = Block::new(source, layout.pad_to_align(), Pages::Base)?;
         // SAFETY: the block is ours, and outlives the region.

@@ -35,6 +35,8 @@ pub(crate) struct Settings {
     pub(crate) unsolicited: bool,
     /// `SOFT_EFA_RINGS`: whether programs may drive the rings, as from rdma-core 59 on.
     pub(crate) rings: bool,
+    /// `SOFT_EFA_CALLS`: whether programs may post by verbs calls. Off, it shows that one does not.
+    pub(crate) calls: bool,
     /// `SOFT_EFA_INTERRUPTS`: whether completion channels work.
     pub(crate) interrupts: bool,
     /// `SOFT_EFA_REORDER`: whether work is shuffled and delayed.
@@ -60,6 +62,7 @@ pub(crate) static SETTINGS: LazyLock<Settings> = LazyLock::new(|| {
         write: switch("WRITE", true),
         unsolicited: switch("UNSOLICITED", false),
         rings: switch("RINGS", true),
+        calls: switch("CALLS", true),
         interrupts: switch("INTERRUPTS", true),
         reorder: switch("REORDER", true),
         not_ready_percent: number("NOT_READY", 0, 0..=100),

@@ -7,6 +7,7 @@ use rdma_core_sys::{
 };
 
 use crate::infiniband::queues::Batch;
+use crate::object::MemoryRegion;
 
 /// A transfer that has been accepted and not yet reported.
 #[derive(Clone, Copy)]
@@ -15,6 +16,7 @@ pub(super) struct Work {
     direction: Direction,
     local: ibv_sge,
     remote: ibv_send_rdma,
+    is_opaque: bool,
 }
 
 impl Work {
@@ -22,9 +24,9 @@ impl Work {
         if !(1..=most).contains(&transfer.len) {
             return Err(Error::Invalid("a transfer is empty or longer than the port allows"));
         }
+        let local_key = transfer.local_key & !MemoryRegion::OPAQUE;
         // A key cut to 32 bits might name another region.
-        let (Ok(lkey), Ok(rkey)) = (transfer.local_key.try_into(), transfer.remote_key.try_into())
-        else {
+        let (Ok(lkey), Ok(rkey)) = (local_key.try_into(), transfer.remote_key.try_into()) else {
             return Err(AccessFault::Key.into());
         };
         let addr = transfer.start.expose_provenance().get() as u64;
@@ -33,12 +35,14 @@ impl Work {
             direction: transfer.direction,
             local: ibv_sge { addr, length: transfer.len as u32, lkey },
             remote: ibv_send_rdma { remote_addr: transfer.remote_address, rkey },
+            is_opaque: local_key != transfer.local_key,
         })
     }
 
     /// Adds its work request to `batch`.
     pub(super) fn describe(&self, id: u64, max_inline: usize, batch: &mut Batch<ibv_send_wr>) {
-        let inline = if self.local.length as usize <= max_inline { IBV_SEND_INLINE } else { 0 };
+        let fits = self.local.length as usize <= max_inline;
+        let inline = if fits && !self.is_opaque { IBV_SEND_INLINE } else { 0 };
         let request = batch.push(self.local);
         (request.wr_id, request.wr.rdma) = (id, self.remote);
         (request.opcode, request.send_flags, request.imm_data) = match self.direction {

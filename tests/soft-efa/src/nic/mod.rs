@@ -8,6 +8,7 @@ mod target;
 mod wire;
 
 use std::collections::{BTreeMap, HashSet};
+use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixListener;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -15,7 +16,6 @@ use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use rustix::buffer::spare_capacity;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, epoll, eventfd, poll};
 
 pub(crate) use completions::CompletionQueue;
@@ -105,15 +105,24 @@ fn watch(socket: impl AsFd) -> io::Result<()> {
     Ok(epoll::add(&ALARM.sockets, socket, data, events)?)
 }
 
+/// Does the card's work on this thread, until every send that was posted has completed.
+pub(crate) fn settle() {
+    let mut nic = lock();
+    while nic.step(Instant::now()) || nic.ports.values().any(|port| port.sends_unfinished > 0) {}
+}
+
+fn ready_sockets() -> HashSet<RawFd> {
+    let mut room = [const { MaybeUninit::uninit() }; 256];
+    let events = epoll::wait(&ALARM.sockets, &mut room, Some(&Timespec::default()));
+    events.iter().flat_map(|(ready, _)| ready.iter()).map(|it| it.data.u64() as RawFd).collect()
+}
+
 fn run() {
-    let mut events = Vec::with_capacity(256);
     let mut last_busy = Instant::now();
     loop {
         ALARM.rung.store(false, Ordering::SeqCst);
-        _ = epoll::wait(&ALARM.sockets, spare_capacity(&mut events), Some(&Timespec::default()));
-        let ready = events.drain(..).map(|event| event.data.u64() as RawFd).collect();
         let (mut nic, now) = (lock(), Instant::now());
-        if nic.step(&ready, now) {
+        if nic.step(now) {
             last_busy = now;
         }
         // A store to a doorbell wakes nobody. Look again soon while there is traffic, and ever
@@ -168,8 +177,8 @@ impl Nic {
     }
 
     /// Does all that can be done now, and says whether that was anything.
-    fn step(&mut self, ready: &HashSet<RawFd>, now: Instant) -> bool {
-        let fetched = self.fetch_sends(now);
+    fn step(&mut self, now: Instant) -> bool {
+        let (ready, fetched) = (&ready_sockets(), self.fetch_sends(now));
         self.serve_callers(ready);
         self.collect_replies(ready, now);
         self.transmit(now);

@@ -220,5 +220,5 @@ macro_rules! unsupported {
         }
     )*};
 }
-unsupported!(ibv_create_cq, ibv_create_qp, ibv_create_srq, ibv_reg_dmabuf_mr);
+unsupported!(ibv_create_cq, ibv_create_qp, ibv_create_srq);
 unsupported!(ibv_destroy_srq, ibv_ack_async_event);

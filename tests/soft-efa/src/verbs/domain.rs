@@ -1,11 +1,11 @@
 //! Protection domains, and the memory regions and address handles in them.
 
 use std::ffi::{c_int, c_void};
-use std::io;
+use std::{io, ptr};
 
 use super::abi::HandleSetup;
 use super::device::Context;
-use super::{export, require, write_sized};
+use super::{export, refuse, require, write_sized};
 use crate::nic::{self, Id, LOCAL_WRITE, REMOTE_READ, REMOTE_WRITE};
 use crate::settings::SETTINGS;
 
@@ -27,6 +27,8 @@ struct Region {
     handle: u32,
     local_key: u32,
     remote_key: u32,
+    /// The card's own view of a dmabuf, with its length.
+    mapping: Option<(*mut c_void, usize)>,
 }
 
 /// `ibv_ah`.
@@ -77,9 +79,43 @@ unsafe extern "C" fn ibv_reg_mr_iova2(
         // SAFETY: the caller keeps the range mapped while it is registered.
         let (local_key, remote_key) =
             unsafe { nic::lock().memory.register(domain.id, address, len, known_as, rights) };
-        let context = domain.context;
-        Box::new(Region { context, domain, start, len, handle: 0, local_key, remote_key })
+        let (context, mapping) = (domain.context, None);
+        Box::new(Region { context, domain, start, len, handle: 0, local_key, remote_key, mapping })
     }))
+}
+
+/// Any file that can be mapped passes for a dmabuf.
+#[unsafe(no_mangle)]
+extern "C" fn ibv_reg_dmabuf_mr(
+    domain: &Domain,
+    offset: usize,
+    len: usize,
+    known_as: u64,
+    descriptor: c_int,
+    rights: u32,
+) -> *mut Region {
+    if !(known_as as usize ^ offset).is_multiple_of(page_size()) {
+        return refuse(libc::EINVAL);
+    }
+    let (whole, protection) = (offset + len, libc::PROT_READ | libc::PROT_WRITE);
+    // SAFETY: the mapping is new, holds the range, and lasts as long as the region.
+    unsafe {
+        let file = libc::mmap(ptr::null_mut(), whole, protection, libc::MAP_SHARED, descriptor, 0);
+        if file == libc::MAP_FAILED {
+            return ptr::null_mut();
+        }
+        let region = ibv_reg_mr_iova2(domain, file.byte_add(offset), len, known_as, rights);
+        match region.as_mut() {
+            Some(region) => region.mapping = Some((file, whole)),
+            None => _ = libc::munmap(file, whole),
+        }
+        region
+    }
+}
+
+fn page_size() -> usize {
+    // SAFETY: the call has no preconditions.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }
 
 fn check_rights(rights: u32) -> Result<(), c_int> {
@@ -95,8 +131,7 @@ fn pin(start: *mut c_void, len: usize, rights: u32) -> Result<(), c_int> {
     require(len > 0, libc::EINVAL)?;
     let writable = rights & LOCAL_WRITE != 0;
     let advice = if writable { libc::MADV_POPULATE_WRITE } else { libc::MADV_POPULATE_READ };
-    // SAFETY: the call has no preconditions.
-    let lead = start.addr() % unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+    let lead = start.addr() % page_size();
     // SAFETY: populating changes no byte.
     let populate = |len| unsafe { libc::madvise(start.wrapping_byte_sub(lead), len, advice) } == 0;
     let kernel_is_too_old = || io::Error::last_os_error().raw_os_error() == Some(libc::EINVAL);
@@ -106,7 +141,8 @@ fn pin(start: *mut c_void, len: usize, rights: u32) -> Result<(), c_int> {
 #[unsafe(no_mangle)]
 extern "C" fn ibv_dereg_mr(region: Box<Region>) -> c_int {
     nic::lock().memory.deregister(region.local_key);
-    0
+    // SAFETY: the card no longer reaches the mapping.
+    region.mapping.map_or(0, |(start, len)| unsafe { libc::munmap(start, len) })
 }
 
 /// Answers that the region has no interconnect ids.

@@ -17,6 +17,13 @@ mod work;
 use std::ffi::c_int;
 use std::ptr;
 
+/// Not part of rdma-core: returns once the card has finished every send of this process. A program
+/// that counts instructions calls it, so that no poll finds nothing.
+#[unsafe(no_mangle)]
+extern "C" fn soft_efa_settle() {
+    crate::nic::settle();
+}
+
 /// Hands an object to C, or sets `errno` and returns null.
 fn export<T>(object: Result<Box<T>, c_int>) -> *mut T {
     object.map_or_else(refuse, Box::into_raw)

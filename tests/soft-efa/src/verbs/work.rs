@@ -11,6 +11,7 @@ use super::domain::Handle;
 use super::pair::{Pair, RESET, SENDING};
 use super::require;
 use crate::entries::{Buffer, KEY_BITS, READ, ReceiveEntry, SEND, SendEntry, WRITE};
+use crate::settings::SETTINGS;
 use crate::{nic, violation};
 
 const SIGNALLED: u32 = 1 << 1;
@@ -59,7 +60,9 @@ unsafe fn list<'a, T>(start: *const T, count: usize) -> &'a [T] {
 }
 
 extern "C" fn start(pair: &mut Pair) {
-    if pair.batch.replace(Batch::default()).is_some() {
+    if !SETTINGS.calls {
+        violation("the program was meant to drive the rings, but posted by a call");
+    } else if pair.batch.replace(Batch::default()).is_some() {
         violation("wr_start was called twice, which deadlocks");
     }
 }
