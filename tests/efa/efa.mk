@@ -10,7 +10,7 @@ SUITES += test-efa
 .PHONY: test-efa efa-tools
 
 test-efa: $(EFA_LIBFABRIC_PEER) ## Test EFA on a software card, and against stock libfabric
-	$(EFA_PEERS) tests/soft-efa/with-soft-efa $(EFA_TEST) --test device --test interoperation -- $(FILTER)
+	$(EFA_PEERS) tests/soft-efa/with-soft-efa $(EFA_TEST) --test suite -- $(FILTER)
 
 efa-tools:
 	@tests/tools/need-debian gcc libfabric-dev

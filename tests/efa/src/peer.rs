@@ -6,7 +6,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
-use std::{env, thread};
+use std::{env, process, thread};
 
 use crate::order::{Order, Reply};
 
@@ -41,11 +41,16 @@ fn setting(name: &str) -> OsString {
 }
 
 impl Software {
-    /// The command that starts it on the software EFA's host number `host`.
+    /// Whether it is one of the two kinds of Cambric.
+    pub fn is_cambric(self) -> bool {
+        matches!(self, Self::CambricRings | Self::CambricVerbs)
+    }
+
+    /// The command that starts it on host number `host` of this thread's own fabric.
     pub fn command(self, host: u8, rdma: Rdma) -> Command {
-        let is_cambric = matches!(self, Self::CambricRings | Self::CambricVerbs);
-        let mut command =
-            Command::new(setting(if is_cambric { "CAMBRIC_PEER" } else { "LIBFABRIC_PEER" }));
+        let program = if self.is_cambric() { "CAMBRIC_PEER" } else { "LIBFABRIC_PEER" };
+        let mut command = Command::new(setting(program));
+        command.env("SOFT_EFA_FABRIC", format!("{}-{:?}", process::id(), thread::current().id()));
         let switch = |on: bool| if on { "1" } else { "0" };
         command.env("SOFT_EFA_HOST", host.to_string()).envs([
             ("SOFT_EFA_READ", switch(rdma != Rdma::Off)),
@@ -55,17 +60,17 @@ impl Software {
         ]);
         match self {
             Self::Libfabric2 => command.env("LD_LIBRARY_PATH", setting("LIBFABRIC_2_DIR")),
-            Self::CambricVerbs => command.arg("--no-rings"),
-            _ => &mut command,
+            Self::CambricRings => command.env("SOFT_EFA_CALLS", "0"),
+            Self::CambricVerbs => command.env("SOFT_EFA_RINGS", "0"),
+            Self::Libfabric1 => &mut command,
         };
         command
     }
 
-    /// What it answers to `insert`: libfabric's version, or whether Cambric has the rings.
+    /// What it answers to `insert`: libfabric's version, or 0.
     fn version(self) -> u64 {
         match self {
-            Self::CambricVerbs => 0,
-            Self::CambricRings => 1,
+            Self::CambricRings | Self::CambricVerbs => 0,
             Self::Libfabric2 => 2 << 16 | 6,
             Self::Libfabric1 => 1 << 16 | 17,
         }
@@ -85,8 +90,21 @@ pub struct Peer {
 impl Peer {
     /// Starts two peers on different hosts, each knowing the other's address.
     pub fn pair(first: Software, second: Software, rdma: Rdma) -> [Self; 2] {
-        let start = |software: Software, host| Self::start(software, software.command(host, rdma));
-        let [mut a, mut b] = [start(first, 1), start(second, 2)];
+        Self::pair_with(first, second, rdma, |_, _| ())
+    }
+
+    /// As [`pair`](Self::pair), after `adjust` has seen each one's command.
+    pub fn pair_with(
+        first: Software,
+        second: Software,
+        rdma: Rdma,
+        adjust: impl Fn(Software, &mut Command),
+    ) -> [Self; 2] {
+        let [mut a, mut b] = [(first, 1), (second, 2)].map(|(software, host)| {
+            let mut command = software.command(host, rdma);
+            adjust(software, &mut command);
+            Self::start(software, command)
+        });
         a.meet(&mut b);
         b.meet(&mut a);
         [a, b]
@@ -143,6 +161,12 @@ impl Peer {
     pub fn run(&mut self, order: Order<'_>) -> Reply {
         let order = self.post(order);
         self.finish(order)
+    }
+
+    /// How many orders have ended by now, without their outcome being asked for.
+    pub fn unclaimed_replies(&mut self) -> usize {
+        self.replies.extend(self.lines.try_iter().filter_map(|line| parse(&line)));
+        self.replies.len()
     }
 
     /// Repeats an order until its reply is `expected`, for effects that follow a completion.

@@ -1,1 +1,24 @@
-//! Suites that run on a verbs device.
+//! Checks of the engine that hold on any RDMA transport. The verbs and EFA suites both run them.
+
+pub mod choice;
+pub mod processes;
+
+/// Makes a `#[test]` of each check, for the transport of this [`Config`](cambric::Config).
+#[macro_export]
+macro_rules! rdma_tests {
+    ($config:expr) => {
+        $crate::rdma_tests!($config;
+            choice::auto_prefers_rdma_to_udp_and_shared_memory_to_both
+            choice::an_ip_address_and_port_lead_to_rdma
+            choice::a_peer_without_rdma_is_reached_by_udp
+            choice::a_peer_that_rdma_does_not_reach_is_reached_by_udp
+            processes::every_operation_on_a_killed_process_ends_once
+        );
+    };
+    ($config:expr; $($module:ident::$check:ident)*) => {$(
+        #[test]
+        fn $check() {
+            $crate::$module::$check(&$config);
+        }
+    )*};
+}

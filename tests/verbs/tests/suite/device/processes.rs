@@ -1,23 +1,13 @@
 //! Peers that are killed, and children that are forked.
 
 use std::io::{BufRead, BufReader};
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 use std::time::Duration;
 
 use cambric_hal::{Access, Device, Direction, Error, PeerFault, Policy, Registration};
+use cambric_tests_verbs::processes::this_test_again;
 
-use crate::node::{ACCEPTED, DIALLED, Node, WRITE, config, noise, run, until};
-
-/// Runs the current test again in a child process, in which this returns `None`.
-pub(crate) fn this_test_again() -> Option<Command> {
-    const ROLE: &str = "CAMBRIC_TEST_IS_CHILD";
-    std::env::var_os(ROLE).is_none().then(|| {
-        let mut command = Command::new(std::env::current_exe().unwrap());
-        command.args(["--exact", std::thread::current().name().unwrap(), "--nocapture"]);
-        command.env(ROLE, "1");
-        command
-    })
-}
+use super::node::{ACCEPTED, DIALLED, Node, WRITE, config, noise, run, until};
 
 #[test]
 fn every_transfer_to_a_killed_peer_ends_once() {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use cambric_hal::{Access, AccessFault, Device, Direction, Error, PeerFault, Token, Wait};
 
-use crate::node::{ACCEPTED, DIALLED, Node, WRITE, is_readable, noise, run, until};
+use super::node::{ACCEPTED, DIALLED, Node, WRITE, is_readable, noise, run, until};
 
 #[test]
 fn both_sides_connect_at_once_and_every_size_is_moved() {

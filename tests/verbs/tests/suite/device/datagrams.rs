@@ -6,7 +6,7 @@ use cambric::memory::System;
 use cambric_hal::{Datagram, DatagramSink, Error, Path, Wait};
 use cambric_hal_verbs::infiniband::{Port, PortConfig, Ud, UdConfig};
 
-use crate::node::{config, is_readable, noise, now, until};
+use super::node::{config, is_readable, noise, now, until};
 
 #[derive(Default)]
 pub(crate) struct Inbox {

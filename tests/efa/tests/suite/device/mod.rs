@@ -1,5 +1,4 @@
 //! The EFA device by itself, with no engine above it.
-#![allow(unsafe_code)]
 
 mod bench;
 
@@ -339,5 +338,30 @@ fn a_sleeper_is_woken_every_time_and_only_then() {
         }
         assert!(a.send(b"early"));
         until(|| b.device.prepare_wait() == Wait::Ready);
+    });
+}
+
+#[test]
+fn a_forked_child_that_uses_and_drops_a_device_leaves_the_rings_alone() {
+    on_card(&[], |config| {
+        let [mut a, mut b] = End::pair(config);
+        a.device.send(PEER, b"batched", View::EMPTY, true).unwrap();
+        let mut status = -1;
+        // SAFETY: the child uses only the device, and leaves without returning.
+        unsafe {
+            let child = libc::fork();
+            if child == 0 {
+                let is_refused =
+                    !a.send(b"child") && a.device.open(OTHER, &somewhere(2, 1)).is_err();
+                let is_down = matches!(a.poll().down[..], [(PEER, Error::Unsupported(_))]);
+                let may_sleep = a.device.prepare_wait() == Wait::FOREVER;
+                drop(a);
+                libc::_exit(i32::from(!(is_refused && is_down && may_sleep)));
+            }
+            libc::waitpid(child, &mut status, 0);
+        }
+        assert_eq!(status, 0);
+        a.settle();
+        until(|| b.poll().packets == [(Some(PEER), b"batched".to_vec())]);
     });
 }

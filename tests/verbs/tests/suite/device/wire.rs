@@ -1,50 +1,16 @@
 //! Two guests, on a wire that loses and reorders packets. Both run each test, in the same order.
 
-use std::io::{BufRead, BufReader, Write};
-use std::net::{TcpListener, TcpStream};
 use std::time::Duration;
 
 use cambric_hal::{Access, Device, Direction, Registration};
 
-use crate::node::{ACCEPTED, DIALLED, Node, config, noise, until};
+use super::node::{ACCEPTED, DIALLED, Node, config, noise, until};
+use crate::partner::Partner;
 
-/// A TCP connection to the other guest, for what tests must agree on.
-pub(crate) struct Partner {
-    pub(crate) is_first: bool,
-    stream: BufReader<TcpStream>,
-}
-
-impl Partner {
-    /// Each test has its own `port`.
-    pub(crate) fn meet(port: u16) -> Self {
-        let guest = std::env::var("CAMBRIC_GUEST").expect("this runs under guest/run-two");
-        let (is_first, place, mut stream) = (guest == "1", ("192.0.2.1", port), None);
-        let listener = is_first.then(|| TcpListener::bind(place).unwrap());
-        listener.iter().for_each(|listener| listener.set_nonblocking(true).unwrap());
-        until(|| {
-            std::thread::sleep(Duration::from_millis(50));
-            stream = match &listener {
-                Some(listener) => listener.accept().ok().map(|(stream, _)| stream),
-                None => TcpStream::connect(place).ok(),
-            };
-            stream.is_some()
-        });
-        let stream = stream.unwrap();
-        stream.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
-        Self { is_first, stream: BufReader::new(stream) }
-    }
-
-    /// Trades a line with the other guest.
-    pub(crate) fn trade(&mut self, ours: impl std::fmt::Display) -> String {
-        self.stream.get_mut().write_all(format!("{ours}\n").as_bytes()).unwrap();
-        (&mut self.stream).lines().next().expect("the other guest failed").unwrap()
-    }
-
-    fn trade_keys(&mut self, ours: Registration) -> Registration {
-        let [remote_key, remote_address] =
-            [ours.remote_key, ours.remote_address].map(|word| self.trade(word).parse().unwrap());
-        Registration { local_key: 0, remote_key, remote_address }
-    }
+fn trade_keys(partner: &mut Partner, ours: Registration) -> Registration {
+    let [remote_key, remote_address] =
+        [ours.remote_key, ours.remote_address].map(|word| partner.trade(word).parse().unwrap());
+    Registration { local_key: 0, remote_key, remote_address }
 }
 
 #[test]
@@ -63,7 +29,7 @@ fn packets_reads_and_writes_all_arrive_once_in_both_directions() {
     let source = node.register(noise(ours, PIECES * PIECE), Access::READ);
     let [written, read] = [(); 2].map(|()| node.register(vec![0; PIECES * PIECE], Access::WRITE));
     let [their_source, their_target] =
-        [source.keys, written.keys].map(|keys| partner.trade_keys(keys));
+        [source.keys, written.keys].map(|keys| trade_keys(&mut partner, keys));
     let address = partner.trade(node.device.address()).parse().unwrap();
     let peer = if partner.is_first { DIALLED } else { ACCEPTED };
     if partner.is_first {

@@ -2,15 +2,16 @@
 //! an interface that leads nowhere.
 
 use std::net::Ipv4Addr;
+use std::os::fd::AsRawFd;
 use std::process::Command;
 use std::time::Duration;
 
 use cambric::device::rdma::{Fabric, PortConfig, Rdma, ports};
-use cambric_hal::{Access, Address, Datagram, Device, Path, Wait};
+use cambric_hal::{Access, Address, Datagram, Device, Dmabuf, Memory, Path, Wait};
+use cambric_tests_verbs::processes::this_test_again;
 
-use crate::datagrams::{Inbox, assert_carries, small};
-use crate::node::{DIALLED, Node, config, is_readable, now, until};
-use crate::processes::this_test_again;
+use super::datagrams::{Inbox, assert_carries, small};
+use super::node::{DIALLED, Node, config, is_readable, now, until};
 
 fn shell(script: &str) {
     assert!(std::path::Path::new("/run/job/script").exists(), "this is not the QEMU guest");
@@ -124,4 +125,18 @@ fn missing_permission_and_locked_memory_are_named() {
     assert!(complaint().contains("/dev/infiniband/uverbs"), "{}", complaint());
     let refusal = node.try_register(vec![0; 1 << 20], Access::empty()).err().unwrap();
     assert!(refusal.to_string().contains("ulimit -l"), "{refusal}");
+}
+
+#[test]
+fn a_device_without_dmabufs_says_so() {
+    let file = std::fs::File::open("/dev/zero").unwrap();
+    let start = std::ptr::NonNull::without_provenance(0x10_0000.try_into().unwrap());
+    let (mut node, mut memory) =
+        (Node::new(&config()), Memory::new(start, 4096, true, Access::all()));
+    for (offset, complaint) in [(0, "cannot register a dmabuf"), (1, "in its page")] {
+        memory.dmabuf = Some(Dmabuf { descriptor: file.as_raw_fd(), offset });
+        // SAFETY: no work names the range.
+        let refusal = unsafe { node.device.register(memory) }.unwrap_err();
+        assert!(refusal.to_string().contains(complaint), "{refusal}");
+    }
 }

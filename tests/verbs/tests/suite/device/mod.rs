@@ -1,0 +1,8 @@
+//! The raw and the composed verbs devices, below the engine.
+
+mod datagrams;
+mod guest;
+pub(crate) mod node;
+mod processes;
+mod transfers;
+mod wire;
