@@ -1,8 +1,8 @@
 //! The public face: a domain checks handles, and hands the engine the right device.
 
 mod addresses;
-mod bulk;
 mod bare;
+mod bulk;
 mod endpoints;
 mod messages;
 mod queues;

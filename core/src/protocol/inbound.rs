@@ -1,7 +1,8 @@
 //! Takes what a device reports, and hands each packet to its exchange.
 
 use cambric_hal::{
-    Address, Error, Incarnation, Incident, Path, PeerSlot, Sink, Token, Verdict, View, ViewMut,
+    Address, Capabilities, Error, Incarnation, Incident, Path, PeerSlot, Sink, Token, Verdict,
+    View, ViewMut,
 };
 
 use super::Engine;
@@ -136,10 +137,16 @@ impl Inbound<'_> {
     fn session_for(&mut self, sender: Address) -> Option<u32> {
         let (engine, endpoint) = (&mut *self.engine, self.endpoint);
         let peer = engine.contact_for(endpoint, sender.identity(), &sender)?;
-        if let Some(session) = engine.find_session(endpoint, peer) {
+        // Under `auto` it may have a session by another device, and paths that it did not take.
+        let is_here = |&session: &u32| {
+            let state = &engine.sessions[session];
+            state.endpoint == endpoint && state.offers(Capabilities::FOREIGN_PEERS)
+        };
+        if let Some(session) = engine.sessions_of(peer).find(is_here) {
             return Some(session);
         }
-        let session = engine.admit(endpoint, sender, SessionFlags::OPEN_DUE)?;
+        let taken = sender.to_efa_bytes().map_or(sender, |raw| Address::from_efa_bytes(&raw));
+        let session = engine.admit(endpoint, taken, SessionFlags::OPEN_DUE)?;
         engine.bind_session(session, peer, false);
         Some(session)
     }
@@ -164,7 +171,10 @@ impl Sink for Inbound<'_> {
         let packet = Packet::parse(packet);
         let session =
             packet.as_ref().and_then(Packet::sender).and_then(|sender| self.session_for(sender));
-        self.dispatch(session, packet.as_ref())
+        match packet {
+            Some(Packet { body: Body::Trigger, .. }) if session.is_none() => Verdict::Taken,
+            _ => self.dispatch(session, packet.as_ref()),
+        }
     }
 
     fn place(

@@ -1,6 +1,6 @@
 //! Gives scheduled sessions their turn with the device. All sending but `eager`'s happens here.
 
-use cambric_hal::{Device, Error, Full, PeerSlot, View, Wait};
+use cambric_hal::{Device, Error, Full, Path, PeerSlot, View, Wait};
 
 use super::handshake::Reply;
 use super::session::{Phase, SessionFlags};
@@ -301,7 +301,8 @@ impl Engine {
                 other = reply.to.filter(|&to| ours.is_some() && Some(to) != address.incarnation());
             }
             (_, Some(ours)) if state.offers(cambric_hal::Capabilities::FOREIGN_PEERS) => {
-                handshake_trigger(&ours, &mut header)
+                let name = self.endpoints[endpoint].address.identity();
+                handshake_trigger(&ours, !matches!(name, Path::Efa { .. }), &mut header)
             }
             _ => return Ok(()),
         }

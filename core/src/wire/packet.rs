@@ -64,6 +64,7 @@ impl<'a> Packet<'a> {
     pub(crate) fn sender(&self) -> Option<Address> {
         match self.body {
             Body::Handshake(bytes) => Some(Handshake::parse(bytes)?.hello?.ok()?.address),
+            Body::Trigger if self.stamp.is_session() => None,
             _ => self.sender.clone().read().map(|raw| Address::from_efa_bytes(&raw)),
         }
     }

@@ -187,9 +187,13 @@ impl AtomicRequest {
 }
 
 /// The packet that makes libfabric, which ignores a handshake from a stranger, send its own.
-pub(crate) fn handshake_trigger(sender: &[u8; 32], header: &mut Header) {
+///
+/// If the sender `has_other_name`, as under `auto`, the packet is marked so that a Cambric peer
+/// does not take the EFA address for a stranger's. The hello that follows has the whole address.
+pub(crate) fn handshake_trigger(sender: &[u8; 32], has_other_name: bool, header: &mut Header) {
+    let flags = flag::ADDRESS | flag_if(has_other_name, flag::SESSION);
     // libfabric declares four bytes more than the address, and so do we.
-    header.start(EAGER_WRITE, flag::ADDRESS).u32(0).u32(36).put(sender).u32(0);
+    header.start(EAGER_WRITE, flags).u32(0).u32(36).put(sender).u32(0);
 }
 
 /// The optional headers that follow a request's own fields.
