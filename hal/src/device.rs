@@ -220,6 +220,18 @@ pub trait Device {
         more: bool,
     ) -> Result<(), Full>;
 
+    /// A shortcut for [`send`](Self::send), where a short packet can be written straight into its
+    /// place. Either `fill` writes all `len` bytes and the packet is sent, or nothing happens.
+    #[inline(always)]
+    fn send_in_place(
+        &mut self,
+        _peer: PeerSlot,
+        _len: usize,
+        _fill: impl FnOnce(ViewMut<'_>),
+    ) -> bool {
+        false
+    }
+
     /// Sends bulk data, without a copy if it can. The packet is not ordered with any other, and
     /// may arrive whole or through [`Sink::place`]. The caller flushes afterwards.
     ///
@@ -246,6 +258,18 @@ pub trait Device {
 
     /// Flushes, runs timers, and reports up to about `budget` packets to `sink`.
     fn poll(&mut self, now: Instant, budget: usize, sink: &mut impl Sink);
+
+    /// A shortcut for [`poll`](Self::poll), which follows unless this says that it left nothing to
+    /// do. It offers packets to `take`, and keeps the first that is not taken.
+    #[inline(always)]
+    fn poll_in_place(
+        &mut self,
+        _now: Instant,
+        _budget: usize,
+        _take: impl FnMut(PeerSlot, View<'_>) -> bool,
+    ) -> bool {
+        false
+    }
 
     /// The engine waits for this peer: check that it lives. Called a few times a second for as
     /// long as that is so. A device whose kernel reports death needs to do nothing.

@@ -144,6 +144,18 @@ impl<'a> ViewMut<'a> {
         Self { start: rest.start, len: rest.len, borrow: PhantomData }
     }
 
+    /// Writes the first `N` bytes and moves past them, if there are that many.
+    #[inline(always)]
+    pub fn write<const N: usize>(&mut self, bytes: [u8; N]) {
+        if let Some(rest) = self.len.checked_sub(N) {
+            // SAFETY: `N` bytes are writable, and a byte array needs no alignment.
+            unsafe {
+                self.start.cast().write(bytes);
+                (self.start, self.len) = (self.start.add(N), rest);
+            }
+        }
+    }
+
     /// Copies as much of `source` as fits, and returns how much that was.
     #[inline(always)]
     pub fn copy_from(&mut self, source: View<'_>) -> usize {
@@ -151,9 +163,16 @@ impl<'a> ViewMut<'a> {
         let (from, to) = (source.start.as_ptr(), self.start.as_ptr());
         // SAFETY: both ranges hold `count` bytes, and each way of copying allows overlap.
         unsafe {
+            if let 8..=16 = count {
+                copy_ends::<u64>(from, to, count);
+                return count;
+            }
             match count {
-                8..=16 => copy_ends::<u64>(from, to, count),
                 17..=32 => copy_ends::<u128>(from, to, count),
+                4..8 => copy_ends::<u32>(from, to, count),
+                2..4 => copy_ends::<u16>(from, to, count),
+                1 => copy_ends::<u8>(from, to, count),
+                0 => {}
                 #[cfg(all(target_arch = "x86_64", target_feature = "sse2"))]
                 1024..=32768 => copy_prefetching(from, to, count),
                 _ => ptr::copy(from, to, count),

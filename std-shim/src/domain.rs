@@ -13,7 +13,7 @@ use crate::{AnyDevice, Config, StatsReader, clock};
 /// Packets taken for each endpoint in one poll.
 const BUDGET: usize = 64;
 /// While packets keep coming, the clock is read only once in this many polls.
-const POLLS_PER_READING: u32 = 16;
+const POLLS_PER_READING: i32 = 64;
 
 /// Owns endpoints and all that they use, and does their work when it is polled or waited on.
 ///
@@ -24,7 +24,7 @@ const POLLS_PER_READING: u32 = 16;
 pub struct Domain {
     core: cambric_core::Domain<AnyDevice>,
     now: Instant,
-    polls_to_reading: u32,
+    polls_to_reading: i32,
     pub(crate) publisher: Publisher,
     pub(crate) sleeper: Sleeper,
     process: u32,
@@ -73,12 +73,12 @@ impl Domain {
 
     /// Takes in packets, runs timers and sends what is due, without blocking. Its timers may run
     /// a few milliseconds late.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&mut self) {
-        if self.polls_to_reading == 0 {
-            self.read_clock(clock::coarse());
-        }
         self.polls_to_reading -= 1;
+        if self.polls_to_reading < 0 {
+            self.read_coarse_clock();
+        }
         if !self.core.poll(self.now, BUDGET) {
             self.polls_to_reading = 0;
         }
@@ -89,6 +89,12 @@ impl Domain {
         self.read_clock(now);
         self.polls_to_reading = 0;
         self.core.poll(self.now, BUDGET)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn read_coarse_clock(&mut self) {
+        self.read_clock(clock::coarse());
     }
 
     #[inline]

@@ -54,6 +54,12 @@ impl Contact {
         (self.session != NONE).then_some(self.session)
     }
 
+    /// Its first session, or an index that no table has.
+    #[inline(always)]
+    pub(crate) fn session_or_none(&self) -> u32 {
+        self.session
+    }
+
     pub(crate) fn set_session(&mut self, session: Option<u32>) {
         self.session = session.unwrap_or(NONE);
     }

@@ -2,11 +2,15 @@
 
 use cambric_hal::{Address, Device, Error, Instant};
 
-use super::Domain;
+use super::{Domain, Port};
 use crate::address::AddressVectorKind;
 use crate::events::{ConnectionRequest, Counted, Quota, Stats, Usage};
 use crate::handles::{AddressVector, CompletionQueue, Counter, Endpoint, EventQueue, Peer};
-use crate::protocol::{EndpointKind, EndpointOptions, Life, Pending, RECEIVE_QUEUE, SEND_QUEUE};
+use crate::matching::FREE_BYTES;
+use crate::protocol::{
+    EndpointKind, EndpointOptions, Life, NO_QUEUE, Pending, RECEIVE_QUEUE, SEND_QUEUE,
+};
+use crate::storage::Handle;
 
 /// Something that an endpoint uses. Several endpoints may share each.
 #[derive(Clone, Copy, Debug)]
@@ -42,10 +46,8 @@ impl<D: Device> Domain<D> {
     /// Opens an endpoint on a device. [`bind`](Self::bind) what it needs, then [`enable`](Self::enable) it.
     pub fn open_endpoint(&mut self, device: D, kind: EndpointKind) -> Result<Endpoint, Error> {
         let endpoint = self.engine.add_endpoint(kind, device.address())?;
-        *self
-            .devices
-            .reach(endpoint.0.index() as usize)
-            .expect("there is a place for each endpoint") = Some(device);
+        let port = self.ports.reach(endpoint.0.index() as usize);
+        port.expect("there is a port for each endpoint").device = Some(device);
         Ok(endpoint)
     }
 
@@ -99,7 +101,10 @@ impl<D: Device> Domain<D> {
                     if matches!(binding, Binding::Sends(_)) { SEND_QUEUE } else { RECEIVE_QUEUE };
                 let found =
                     engine.queues.get_mut(queue.0).ok_or(Error::Stale("completion queue"))?;
-                set(&mut state.queues[side], queue.0.index(), &mut found.bindings)
+                let mut bound = Some(state.queues[side]).filter(|&queue| queue != NO_QUEUE);
+                set(&mut bound, queue.0.index(), &mut found.bindings)?;
+                state.queues[side] = queue.0.index();
+                Ok(())
             }
             Binding::Events(queue) => {
                 set(&mut state.events, queue, &mut engine.events.get(queue)?.bindings)
@@ -131,11 +136,11 @@ impl<D: Device> Domain<D> {
             (state.life == Life::Draining, "the endpoint is shut down"),
             (state.vector.is_none(), "the endpoint has no address vector"),
             (
-                carries_data && state.queues[SEND_QUEUE].is_none(),
+                carries_data && state.queues[SEND_QUEUE] == NO_QUEUE,
                 "the endpoint has no completion queue for sends",
             ),
             (
-                carries_data && state.queues[RECEIVE_QUEUE].is_none(),
+                carries_data && state.queues[RECEIVE_QUEUE] == NO_QUEUE,
                 "the endpoint has no completion queue for receives",
             ),
             (has_connections && state.events.is_none(), "the endpoint has no event queue"),
@@ -144,6 +149,14 @@ impl<D: Device> Domain<D> {
             return Err(Error::Invalid(complaint));
         }
         (state.life, state.takes_posts) = (Life::Enabled, carries_data);
+        let port = &mut self.ports[endpoint.0.index() as usize];
+        port.is_polled = true;
+        if state.takes_shortcuts() {
+            state.shortcut_key = endpoint;
+            if self.engine.limits.inject_bytes as usize >= FREE_BYTES {
+                port.shortcut_key = endpoint;
+            }
+        }
         Ok(())
     }
 
@@ -177,8 +190,12 @@ impl<D: Device> Domain<D> {
     /// An endpoint's statistics.
     pub fn stats(&self, endpoint: Endpoint) -> Result<Stats, Error> {
         let (engine, limits) = (&self.engine, self.limits());
-        let arrivals = &engine.arrivals;
+        let stats = engine.endpoints.get(endpoint.0).ok_or(Error::Stale("endpoint"))?.stats;
+        let (arrivals, (packets, bytes)) =
+            (&engine.arrivals, self.ports[endpoint.0.index() as usize].sent);
         Ok(Stats {
+            packets_sent: stats.packets_sent + packets,
+            bytes_sent: stats.bytes_sent + bytes,
             peers: Usage::new(engine.session_count, engine.sessions.high_water(), limits.peers),
             sends: engine.ops.usage(Quota::Sends),
             receives: engine.ops.usage(Quota::Receives),
@@ -195,7 +212,7 @@ impl<D: Device> Domain<D> {
                 limits.unexpected_messages,
             ),
             unexpected_chunks: engine.payloads.usage(),
-            ..engine.endpoints.get(endpoint.0).ok_or(Error::Stale("endpoint"))?.stats
+            ..stats
         })
     }
 
@@ -258,6 +275,8 @@ impl<D: Device> Domain<D> {
         let (engine, device, index) = self.parts(endpoint)?;
         engine.begin_draining(index, deadline);
         engine.transmit(device, index);
+        let port = &mut self.ports[index as usize];
+        (port.is_polled, port.shortcut_key) = (true, Endpoint(Handle::NONE));
         Ok(())
     }
 
@@ -276,7 +295,7 @@ impl<D: Device> Domain<D> {
         let (engine, _, index) = self.parts(endpoint)?;
         engine.begin_draining(index, Instant::NEVER);
         engine.cut_sessions(index, Error::Cancelled);
-        self.devices[index as usize] = None;
+        self.ports[index as usize] = Port::default();
         self.engine.remove_endpoint(index);
         Ok(())
     }

@@ -1,5 +1,7 @@
 //! Sending and receiving.
 
+use core::hint::cold_path;
+
 use cambric_hal::{Device, Error, View};
 
 use super::{Domain, or_refuse};
@@ -21,9 +23,14 @@ impl<D: Device> Domain<D> {
         buffer: impl Into<Buffer>,
         options: Options,
     ) -> Result<Operation, Refused> {
-        let buffer = buffer.into();
+        let (buffer, tag) = (buffer.into(), tag.into());
+        if self.engine.can_complete_send(&buffer, &options)
+            && self.send_tiny(endpoint, to, tag, buffer.view(0), &options).is_some()
+        {
+            return Ok(self.engine.complete_send((endpoint.0.index(), to), tag, buffer, &options));
+        }
         let (engine, device, index) = or_refuse!(self.posting(endpoint), buffer);
-        engine.post_send(device, (index, to), tag.into(), buffer, &options)
+        engine.post_send(device, (index, to), tag, buffer, options)
     }
 
     /// Sends a copy of `bytes`, up to the limit on inject bytes. Only failure brings a completion.
@@ -36,8 +43,30 @@ impl<D: Device> Domain<D> {
         bytes: &[u8],
         options: Options,
     ) -> Result<(), Error> {
+        let tag = tag.into();
+        if self.send_tiny(endpoint, to, tag, bytes.into(), &options).is_some() {
+            return Ok(());
+        }
+        cold_path();
         let (engine, device, index) = self.posting(endpoint)?;
-        engine.inject(device, (index, to), tag.into(), bytes, &options)
+        engine.inject(device, (index, to), tag, bytes, options)
+    }
+
+    #[inline(always)]
+    fn send_tiny(
+        &mut self,
+        endpoint: Endpoint,
+        to: Peer,
+        tag: Option<u64>,
+        payload: View<'_>,
+        options: &Options,
+    ) -> Option<()> {
+        let index = endpoint.0.index();
+        let port =
+            self.ports.get_mut(index as usize).filter(|port| port.shortcut_key == endpoint)?;
+        self.engine.send_tiny(port.device.as_mut()?, (index, to), tag, payload, options)?;
+        port.sent = (port.sent.0 + 1, port.sent.1 + payload.len() as u64);
+        Some(())
     }
 
     /// Receives the oldest message that `wanted` accepts. A longer message is
@@ -50,9 +79,14 @@ impl<D: Device> Domain<D> {
         buffer: impl Into<Buffer>,
         options: Options,
     ) -> Result<Operation, Refused> {
-        let buffer = buffer.into();
+        let buffer =
+            match self.engine.post_plain_receive(endpoint, &wanted, buffer.into(), &options) {
+                Ok(operation) => return Ok(operation),
+                Err(buffer) => buffer,
+            };
+        cold_path();
         let index = or_refuse!(self.engine.posting_endpoint(endpoint), buffer);
-        self.engine.post_receive(index, wanted, buffer, &options)
+        self.engine.post_receive(index, wanted, (Kind::Receive, 0), buffer, options)
     }
 
     /// Receives many messages into one buffer, end to end. Each completes with its
@@ -75,13 +109,7 @@ impl<D: Device> Domain<D> {
                 buffer,
             });
         }
-        self.engine.post_intricate_receive(
-            index,
-            wanted,
-            (Kind::MultiReceive, min_free),
-            buffer,
-            options,
-        )
+        self.engine.post_receive(index, wanted, (Kind::MultiReceive, min_free), buffer, options)
     }
 
     /// The bytes of a message in a multi-receive buffer, until that buffer's completion is taken.
@@ -106,7 +134,7 @@ impl<D: Device> Domain<D> {
     ) -> Result<Operation, Error> {
         let index = self.engine.posting_endpoint(endpoint)?;
         let (shape, buffer) = ((Kind::Peek, 0), Buffer::empty());
-        Ok(self.engine.post_intricate_receive(index, wanted, shape, buffer, options)?)
+        Ok(self.engine.post_receive(index, wanted, shape, buffer, options)?)
     }
 
     /// As [`peek`](Self::peek), and sets the message aside so that no other receive gets it.

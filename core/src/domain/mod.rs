@@ -8,6 +8,8 @@ mod messages;
 mod queues;
 mod remote;
 
+use core::hint::cold_path;
+
 use cambric_hal::{Device, Error, Instant, MemorySource, Wait};
 
 pub use bare::{BareConfig, BareDomain};
@@ -17,7 +19,7 @@ use crate::handles::Endpoint;
 use crate::limits::Limits;
 use crate::memory::Watcher;
 use crate::protocol::Engine;
-use crate::storage::Table;
+use crate::storage::{Handle, Table};
 
 /// Owns endpoints, address vectors, queues, counters and regions, and does their work when polled.
 ///
@@ -25,15 +27,31 @@ use crate::storage::Table;
 /// Dropping it ends everything at once; [`shut_down`](Self::shut_down) first to drain sends.
 pub struct Domain<D> {
     /// By endpoint index. They are declared first so that they stop before any buffer is dropped.
-    devices: Table<Option<D>>,
+    ports: Table<Port<D>>,
     engine: Engine,
+}
+
+/// An endpoint's device, and beside it what the shortcuts need to know of the endpoint.
+struct Port<D> {
+    device: Option<D>,
+    is_polled: bool,
+    /// The endpoint's handle, while it may send tiny messages in place.
+    shortcut_key: Endpoint,
+    /// The packets and bytes sent that way.
+    sent: (u64, u64),
+}
+
+impl<D> Default for Port<D> {
+    fn default() -> Self {
+        Self { device: None, is_polled: false, shortcut_key: Endpoint(Handle::NONE), sent: (0, 0) }
+    }
 }
 
 impl<D: Device> Domain<D> {
     /// The most bytes that a domain takes from its memory source, with every endpoint open and one
     /// address vector that is a table. What its devices take comes on top.
     pub const fn footprint(limits: &Limits) -> usize {
-        Table::<Option<D>>::footprint(limits.endpoints as usize)
+        Table::<Port<D>>::footprint(limits.endpoints as usize)
             .saturating_add(Engine::footprint(limits))
     }
 
@@ -45,7 +63,7 @@ impl<D: Device> Domain<D> {
         seed: u128,
     ) -> Result<Self, Error> {
         let engine = Engine::new(memory, limits, seed)?;
-        Ok(Self { devices: Table::new(memory, limits.endpoints as usize)?, engine })
+        Ok(Self { ports: Table::new(memory, limits.endpoints as usize)?, engine })
     }
 
     /// The limits that it was made with.
@@ -60,37 +78,69 @@ impl<D: Device> Domain<D> {
 
     /// Takes in up to about `budget` packets for each endpoint, runs timers, and sends what is due.
     /// Nothing happens between polls. It says whether any packet came.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&mut self, now: Instant, budget: usize) -> bool {
         let (engine, mut is_busy) = (&mut self.engine, false);
         engine.now = now;
-        for (endpoint, device) in (0..).zip(self.devices.iter_mut()) {
-            let Some(device) = device else { continue };
-            if engine.endpoints[endpoint].is_polled() {
-                let mut inbound = engine.inbound(endpoint);
-                device.poll(now, budget, &mut inbound);
-                is_busy |= inbound.has_packets;
-            }
-            if now >= engine.next_timer {
-                engine.run_timers();
-            }
-            if engine.endpoints[endpoint].has_work() {
-                engine.transmit(device, endpoint);
-            }
+        // The usual case has no loop, so that it is short enough to be inlined.
+        let is_done = match &mut *self.ports {
+            [Port { device: Some(device), is_polled: true, .. }] => device.poll_in_place(
+                now,
+                budget,
+                #[inline(always)]
+                |from, packet| {
+                    is_busy = true;
+                    engine.receive_tiny(from, packet)
+                },
+            ),
+            _ => false,
+        };
+        if !is_done {
+            cold_path();
+            is_busy |= self.poll_devices(budget);
         }
-        if now >= engine.next_timer {
-            engine.run_timers();
+        if self.engine.has_work || now >= self.engine.next_timer {
+            cold_path();
+            self.do_work();
         }
         is_busy
+    }
+
+    #[inline(never)]
+    fn poll_devices(&mut self, budget: usize) -> bool {
+        let mut is_busy = false;
+        for (endpoint, port) in (0..).zip(self.ports.iter_mut()) {
+            if let Port { device: Some(device), is_polled: true, .. } = port {
+                is_busy |= self.engine.poll_device(device, endpoint, budget);
+            }
+        }
+        is_busy
+    }
+
+    /// Runs the timers, and lets every endpoint send.
+    #[inline(never)]
+    fn do_work(&mut self) {
+        let (engine, mut is_left) = (&mut self.engine, false);
+        engine.run_due_timers();
+        engine.has_work = false;
+        for (endpoint, port) in (0..).zip(self.ports.iter_mut()) {
+            if let Some(device) = &mut port.device
+                && engine.endpoints[endpoint].has_work()
+            {
+                engine.transmit(device, endpoint);
+                is_left |= engine.endpoints[endpoint].has_work();
+            }
+        }
+        engine.has_work |= is_left;
+        engine.run_due_timers();
     }
 
     /// Flushes, arms every device's signal, and says whether and until when the caller may sleep.
     /// It may itself finish operations, so look at the queues between this and sleeping.
     pub fn prepare_wait(&mut self) -> Wait {
         let (engine, mut wait) = (&mut self.engine, Wait::FOREVER);
-        for (endpoint, device) in (0..).zip(self.devices.iter_mut()) {
-            if let Some(device) = device.as_mut().filter(|_| engine.endpoints[endpoint].is_polled())
-            {
+        for (endpoint, port) in (0..).zip(self.ports.iter_mut()) {
+            if let Port { device: Some(device), is_polled: true, .. } = port {
                 wait = wait.min(engine.transmit(device, endpoint)).min(device.prepare_wait());
             }
         }
@@ -102,12 +152,9 @@ impl<D: Device> Domain<D> {
 
     /// An endpoint's device.
     pub fn device(&self, endpoint: Endpoint) -> Result<&D, Error> {
-        let device = self
-            .engine
-            .endpoints
-            .get(endpoint.0)
-            .and(self.devices.get(endpoint.0.index() as usize));
-        device.and_then(Option::as_ref).ok_or(Error::Stale("endpoint"))
+        let device =
+            self.engine.endpoints.get(endpoint.0).and(self.ports.get(endpoint.0.index() as usize));
+        device.and_then(|port| port.device.as_ref()).ok_or(Error::Stale("endpoint"))
     }
 
     /// An endpoint's device, to reach what lies under it. Replacing the device, or sending through
@@ -135,7 +182,7 @@ impl<D: Device> Domain<D> {
 
     #[inline(always)]
     fn parts_at(&mut self, index: u32) -> Result<(&mut Engine, &mut D, u32), Error> {
-        let device = self.devices.get_mut(index as usize).and_then(Option::as_mut);
+        let device = self.ports.get_mut(index as usize).and_then(|port| port.device.as_mut());
         Ok((&mut self.engine, device.ok_or(Error::Stale("endpoint"))?, index))
     }
 }

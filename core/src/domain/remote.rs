@@ -93,7 +93,7 @@ impl<D: Device> Domain<D> {
             return Err(Error::InUse("region"));
         }
         while let Some((endpoint, registration)) = state.registrations.pop() {
-            if let Some(device) = &mut self.devices[endpoint as usize] {
+            if let Some(device) = &mut self.ports[endpoint as usize].device {
                 device.deregister(registration.local_key);
             }
         }

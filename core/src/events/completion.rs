@@ -72,9 +72,14 @@ impl Completion {
     /// Empties a finished record.
     #[inline(always)]
     pub(crate) fn take(operation: Operation, op: &mut Op) -> Self {
+        let mut result = Ok(());
+        if let Some(error) = op.error {
+            core::hint::cold_path();
+            (result, op.error) = (Err(error), None);
+        }
         let is_piece = op.has(OpFlags::PIECE);
         Self {
-            result: op.error.take().map_or(Ok(()), Err),
+            result,
             kind: op.kind,
             context: op.context,
             operation: if is_piece { op.parent } else { operation },

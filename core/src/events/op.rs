@@ -6,7 +6,7 @@ use super::{Kind, Usage};
 use crate::handles::{Operation, Peer};
 use crate::limits::Limits;
 use crate::memory::{Buffer, DeviceKey};
-use crate::storage::{Handle, Link, Linked, Slab};
+use crate::storage::{Handle, Link, Linked, List, Records, Slab};
 use crate::wire::{AtomicRequest, Iovs, Protocol, Receipt};
 
 bitflags::bitflags! {
@@ -55,11 +55,18 @@ bitflags::bitflags! {
         /// The CPU cannot touch its bytes.
         const OPAQUE = 1 << 24;
 
-        const LEVELS = Self::TRANSMIT.bits() | Self::DELIVERY.bits() | Self::COMMIT.bits();
+        /// The options that mean something to a receive, other than its context.
+const OF_RECEIVES = Self::QUIET.bits() | Self::DEADLINE.bits() | Self::DEFERRED.bits();
+const LEVELS = Self::TRANSMIT.bits() | Self::DELIVERY.bits() | Self::COMMIT.bits();
     }
 }
 
 impl OpFlags {
+    #[inline]
+    pub(crate) fn of_tag(tag: Option<u64>) -> Self {
+        if tag.is_some() { Self::TAGGED } else { Self::empty() }
+    }
+
     #[inline]
     pub(crate) fn of_buffer(buffer: &Buffer) -> Self {
         if buffer.is_opaque() { Self::OPAQUE } else { Self::empty() }
@@ -340,11 +347,35 @@ impl Ops {
         Some((Operation(handle), op))
     }
 
+    /// Takes a record that is to hand, unless that would set a high-water mark.
     #[inline(always)]
+    pub(crate) fn reuse(&mut self, quota: Quota) -> Option<(Operation, Records<'_, Op>)> {
+        let free = self.free[quota as usize];
+        if free == self.least_free[quota as usize] {
+            return None;
+        }
+        let mut records = self.slab.records();
+        let handle = records.reuse()?;
+        self.free[quota as usize] = free - 1;
+        Some((Operation(handle), records))
+    }
+
+    #[inline]
     pub(crate) fn release(&mut self, index: u32) -> &mut Op {
         let op = self.slab.release(index);
         self.free[op.quota as usize] += 1;
         op
+    }
+
+    /// Frees the first record of a list, and returns the handle that it had.
+    #[inline(always)]
+    pub(crate) fn release_front(&mut self, list: &mut List) -> Option<(Operation, &mut Op)> {
+        let (mut records, index) = (self.slab.records(), list.front_or_none());
+        records.any(index)?;
+        list.unlink_front(&mut records, index);
+        let (handle, op) = records.release(index);
+        self.free[op.quota as usize] += 1;
+        Some((Operation(handle), op))
     }
 
     pub(crate) fn usage(&self, quota: Quota) -> Usage {

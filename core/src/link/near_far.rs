@@ -156,6 +156,18 @@ impl<N: Device, F: Device> NearFar<N, F> {
         })
     }
 
+    /// The near device, for its in-place shortcuts.
+    #[inline(always)]
+    pub fn near_mut(&mut self) -> &mut N {
+        &mut self.near
+    }
+
+    /// Whether a poll at this time would poll the far device too.
+    #[inline(always)]
+    pub fn is_far_due(&self, now: Instant) -> bool {
+        self.far_stirred || now >= self.far_due
+    }
+
     /// The key that the slot's device knows a registration by.
     fn local_key(&self, peer: PeerSlot, key: u64) -> Option<u64> {
         self.registrations.get(Handle::from_bits(key))?

@@ -11,7 +11,7 @@ mod unexpected;
 
 pub(crate) use arrival::{Arrival, Arrivals, BySession, Content, Standing};
 pub(crate) use posted::{Posted, PostedIndex};
-pub(crate) use store::{Store, Stored, chunks_for};
+pub(crate) use store::{FREE_BYTES, Store, Stored, chunks_for};
 pub(crate) use unexpected::{Unexpected, UnexpectedIndex};
 
 use crate::events::{Kind, Op, OpFlags};
@@ -97,6 +97,12 @@ impl Match {
     pub(crate) fn immediate(data: u32, source: Option<Peer>) -> Self {
         let source = source.unwrap_or(ANYONE);
         Self { source, class: Class::Immediates, ..Self::tag(data.into()) }
+    }
+
+    /// The flags of a receive that asks for this.
+    #[inline]
+    pub(crate) fn flags(&self) -> OpFlags {
+        if self.class == Class::Tagged { OpFlags::TAGGED } else { OpFlags::empty() }
     }
 
     /// What a posted receive asks for.

@@ -7,14 +7,17 @@ use cambric_hal::{Error, MemorySource, View, ViewMut};
 use crate::events::Usage;
 use crate::storage::{Queue, QueueLink, Queued, Slab};
 
-const INLINE: usize = 32;
+/// A payload of up to this many bytes is kept in place, and takes no chunk.
+pub(crate) const FREE_BYTES: usize = 32;
 const CHUNK: usize = 512;
 
 /// How many chunks a payload takes. Credit is counted in these, so it is part of the protocol.
 #[inline]
 pub(crate) const fn chunks_for(len: u64) -> u32 {
+    if len <= FREE_BYTES as u64 {
+        return 0;
+    }
     match len.div_ceil(CHUNK as u64) {
-        _ if len <= INLINE as u64 => 0,
         chunks if chunks > u32::MAX as u64 => u32::MAX,
         chunks => chunks as u32,
     }
@@ -40,7 +43,7 @@ impl Queued for Chunk {
 /// Room for one payload. It must go back to its [`Store`].
 #[derive(Debug, Default)]
 pub(crate) struct Stored {
-    inline: [u8; INLINE],
+    inline: [u8; FREE_BYTES],
     chain: Queue,
 }
 
@@ -146,7 +149,7 @@ mod tests {
     #[test]
     fn pieces_written_in_any_order_read_back_whole() {
         let mut store = Store::new(Heap::leak(), 4 * CHUNK).unwrap();
-        for len in [0, 1, INLINE, INLINE + 1, CHUNK, 3 * CHUNK + 7] {
+        for len in [0, 1, FREE_BYTES, FREE_BYTES + 1, CHUNK, 3 * CHUNK + 7] {
             let bytes: Vec<u8> = (0..len).map(|i| (i % 251) as u8).collect();
             let mut stored = store.reserve(len as u64).unwrap();
             store.write(&mut stored, len / 2, bytes[len / 2..].into());

@@ -290,6 +290,14 @@ impl Buffer {
         unsafe { ViewMut::from_raw(view.start(), view.len()) }
     }
 
+    /// The first `len` bytes, if they are flat and writable.
+    #[inline(always)]
+    pub(crate) fn room_for(&mut self, len: usize) -> Option<ViewMut<'_>> {
+        let fits = len <= self.len && self.class.is_flat_and_writable;
+        // SAFETY: the bytes are writable, and the unique borrow keeps any slice of them away.
+        fits.then(|| unsafe { ViewMut::from_raw(self.start, len) })
+    }
+
     #[cold]
     fn part_at(&self, offset: usize) -> Option<(&Self, View<'_>)> {
         let (left, mut within) = (self.len.checked_sub(offset)?, offset);

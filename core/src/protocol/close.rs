@@ -7,9 +7,11 @@ use cambric_hal::{Device, Error, Full, Instant, PeerFault, PeerSlot, View};
 
 use super::session::{Phase, SessionFlags};
 use super::transmit::Word;
-use super::{EndpointKind, Engine, Life};
+use super::{EndpointKind, Engine, Life, NO_QUEUE};
 use crate::address::ContactFlags;
 use crate::events::Place;
+use crate::handles::Endpoint;
+use crate::storage::Handle;
 use crate::wire::{Control, Farewell};
 
 impl Engine {
@@ -147,6 +149,7 @@ impl Engine {
     pub(crate) fn begin_draining(&mut self, endpoint: u32, deadline: Instant) {
         let state = &mut self.endpoints[endpoint];
         (state.life, state.takes_posts, state.drain_deadline) = (Life::Draining, false, deadline);
+        state.shortcut_key = Endpoint(Handle::NONE);
         self.next_timer = self.next_timer.min(deadline);
         self.abandon_connecting(endpoint);
         self.fail_receives(endpoint, Error::Cancelled, |_| true);
@@ -191,7 +194,11 @@ impl Engine {
             }
         }
         let state = self.endpoints.remove(endpoint);
-        state.queues.into_iter().flatten().for_each(|queue| self.queues[queue].bindings -= 1);
+        state
+            .queues
+            .into_iter()
+            .filter(|&queue| queue != NO_QUEUE)
+            .for_each(|queue| self.queues[queue].bindings -= 1);
         state
             .counters
             .into_iter()

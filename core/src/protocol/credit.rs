@@ -33,6 +33,14 @@ pub(super) struct Grant {
     unsent: u32,
 }
 
+impl Grant {
+    /// Whether `count` can be spent before it is time to give more.
+    #[inline(always)]
+    pub(super) fn can_spare(&self, count: u32) -> bool {
+        u64::from(self.low) + u64::from(count) < self.left.into()
+    }
+}
+
 struct Budget {
     limit: u32,
     used: u32,

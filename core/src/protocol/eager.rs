@@ -1,16 +1,70 @@
 //! The shortcuts for a message that fits one packet. Each either does the whole job or changes
 //! nothing and leaves it to the general path.
+//!
+//! A *tiny* message takes no chunk credit, and on shared memory it is written and read in place.
+//! These paths look each record up once, through `Slab::records`, and call nothing.
 
 use cambric_hal::{Device, PeerSlot, View};
 
-use super::{Engine, RECEIVE_QUEUE};
-use crate::events::{Counted, Kind, OpFlags, Options};
-use crate::handles::Peer;
-use crate::matching::{Class, Match, chunks_for};
+use super::session::{Epoch, Session};
+use super::{Engine, RECEIVE_QUEUE, SEND_QUEUE};
+use crate::events::{Counted, Kind, OpFlags, Options, Place, Quota};
+use crate::handles::{Endpoint, Operation, Peer};
+use crate::matching::{Class, FREE_BYTES, Match, chunks_for};
+use crate::memory::Buffer;
+use crate::storage::Nodes;
 use crate::wire::Eager;
 
+/// The options that need an operation's record before its message leaves.
+const NEEDS_RECORD: OpFlags = OpFlags::LEVELS.union(OpFlags::FENCE).union(OpFlags::DEFERRED);
+
+impl Epoch {
+    #[inline(always)]
+    fn next_header(&self, tag: Option<u64>, options: &Options) -> Eager {
+        Eager { stamp: self.outbound, id: self.next_id[0], tag, data: options.immediate() }
+    }
+
+    #[inline(always)]
+    fn count_message(&mut self) {
+        (self.next_id[0], self.credits) = (self.next_id[0].wrapping_add(1), self.credits - 1);
+    }
+}
+
 impl Engine {
-    /// Hands a message straight to the device, if nothing is ahead of it.
+    /// Writes a tiny message in place, if nothing is ahead of it. The endpoint must be one that
+    /// [takes shortcuts](super::EndpointState::takes_shortcuts), and the caller counts the message.
+    #[inline(always)]
+    pub(crate) fn send_tiny<D: Device>(
+        &mut self,
+        device: &mut D,
+        (endpoint, peer): (u32, Peer),
+        tag: Option<u64>,
+        payload: View<'_>,
+        options: &Options,
+    ) -> Option<()> {
+        if options.flags.intersects(NEEDS_RECORD) || payload.len() > FREE_BYTES {
+            return None;
+        }
+        // Stale records do no harm: a session says whose it is, and shuts its shortcuts as it ends.
+        let session = self.book.contacts.records().any(peer.0.index())?.session_or_none();
+        let state = self.sessions.records().into_any(session)?;
+        let Session { epoch, .. } = state;
+        let is_clear = payload.len() < epoch.direct_len && epoch.credits > 0;
+        if !(is_clear && state.peer == peer && state.endpoint == endpoint) {
+            return None;
+        }
+        let header = epoch.next_header(tag, options);
+        let len = header.len() + payload.len();
+        let is_sent = device.send_in_place(
+            PeerSlot(session),
+            len,
+            #[inline(always)]
+            move |room| _ = header.write(room).copy_from(payload),
+        );
+        is_sent.then(|| epoch.count_message())
+    }
+
+    /// Hands any one-packet message straight to the device, if nothing is ahead of it.
     #[inline(always)]
     pub(super) fn send_directly<D: Device>(
         &mut self,
@@ -19,39 +73,100 @@ impl Engine {
         tag: Option<u64>,
         payload: View<'_>,
         options: &Options,
-    ) -> bool {
-        if options.flags.intersects(OpFlags::LEVELS | OpFlags::FENCE | OpFlags::DEFERRED) {
-            return false;
+    ) -> Option<()> {
+        if options.flags.intersects(NEEDS_RECORD) {
+            return None;
         }
-        let Some(session) = self.find_session(endpoint, peer) else { return false };
+        let session = self.find_session(endpoint, peer)?;
         let epoch = &mut self.sessions[session].epoch;
         if payload.len() >= epoch.direct_len || epoch.credits == 0 {
-            return false;
+            return None;
         }
-        let Some(chunk_credits) = epoch.chunk_credits.checked_sub(chunks_for(payload.len() as u64))
-        else {
-            return false;
-        };
-        let header =
-            Eager { stamp: epoch.outbound, id: epoch.next_id[0], tag, data: options.immediate() }
-                .emit();
-        if device
-            .send(
-                PeerSlot(session),
-                header.as_bytes(),
-                payload,
-                options.flags.contains(OpFlags::MORE),
-            )
-            .is_err()
-        {
-            return false;
-        }
-        epoch.next_id[0] = epoch.next_id[0].wrapping_add(1);
-        (epoch.credits, epoch.chunk_credits) = (epoch.credits - 1, chunk_credits);
-        self.tick_wanted = true;
+        let chunk_credits = epoch.chunk_credits.checked_sub(chunks_for(payload.len() as u64))?;
+        let (header, more) =
+            (epoch.next_header(tag, options).emit(), options.flags.contains(OpFlags::MORE));
+        device.send(PeerSlot(session), header.as_bytes(), payload, more).ok()?;
+        epoch.count_message();
+        (epoch.chunk_credits, self.tick_wanted) = (chunk_credits, true);
         self.count_sent(endpoint, payload.len());
         self.count(endpoint, Counted::SENDS, true);
-        true
+        Some(())
+    }
+
+    /// Whether a send that leaves at once could have its completion.
+    #[inline(always)]
+    pub(crate) fn can_complete_send(&self, buffer: &Buffer, options: &Options) -> bool {
+        buffer.is_flat()
+            && !options.flags.contains(OpFlags::QUIET)
+            && self.ops.has_room(Quota::Sends)
+    }
+
+    /// Queues the completion of a send that has left.
+    #[inline(always)]
+    pub(crate) fn complete_send(
+        &mut self,
+        (endpoint, peer): (u32, Peer),
+        tag: Option<u64>,
+        buffer: Buffer,
+        options: &Options,
+    ) -> Operation {
+        let flags = OpFlags::of_tag(tag) | (options.flags & OpFlags::DATA);
+        let queue = self.endpoints[endpoint].queues[SEND_QUEUE];
+        let (operation, record) =
+            self.ops.acquire(Quota::Sends, Kind::Send, flags).expect("there was room");
+        (record.peer, record.context, record.data) = (peer, options.context, options.data);
+        (record.tag, record.len) = (tag.unwrap_or(0), buffer.len() as u64);
+        record.buffer.fill(buffer);
+        self.queue_completion(operation.0.index(), queue);
+        operation
+    }
+
+    /// Posts a plain receive that no message is waiting for, or hands the buffer back.
+    #[inline(always)]
+    pub(crate) fn post_plain_receive(
+        &mut self,
+        endpoint: Endpoint,
+        wanted: &Match,
+        buffer: Buffer,
+        options: &Options,
+    ) -> Result<Operation, Buffer> {
+        let is_plain =
+            buffer.is_flat_and_writable() && !options.flags.intersects(OpFlags::OF_RECEIVES);
+        let Some(state) = self.endpoints.records().into_any(endpoint.0.index()) else {
+            return Err(buffer);
+        };
+        if !is_plain || state.shortcut_key != endpoint {
+            return Err(buffer);
+        }
+        if let Some(source) = wanted.source() {
+            if self.book.get(source).ok().map(|contact| contact.vector) != state.vector {
+                return Err(buffer);
+            }
+            self.tick_wanted = true;
+        }
+        if !state.unexpected[wanted.class as usize].list.is_empty() {
+            return Err(buffer);
+        }
+        let Some((operation, mut ops)) = self.ops.reuse(Quota::Receives) else {
+            return Err(buffer);
+        };
+        let record = ops.node(operation.0.index());
+        (record.place, record.kind, record.quota) = (Place::Posted, Kind::Receive, Quota::Receives);
+        (record.flags, record.endpoint) = (wanted.flags(), endpoint.0.index());
+        (record.peer, record.context) = (wanted.source, options.context);
+        (record.tag, record.ignore) = (wanted.tag, wanted.ignore);
+        record.buffer.fill(buffer);
+        state.posted[wanted.class as usize].list.push_back(&mut ops, operation.0.index());
+        Ok(operation)
+    }
+
+    /// As [`receive_directly`](Self::receive_directly), for a domain's only endpoint.
+    #[inline(never)]
+    pub(crate) fn receive_tiny(&mut self, from: PeerSlot, packet: View<'_>) -> bool {
+        match Eager::parse_tiny(packet, FREE_BYTES) {
+            Some(message) => self.deliver(0, from, message).is_some(),
+            None => self.receive_other_shapes(0, from, packet),
+        }
     }
 
     /// Puts a message straight into the oldest receive, if it is that one's turn and it fits.
@@ -59,67 +174,63 @@ impl Engine {
     pub(super) fn receive_directly(
         &mut self,
         endpoint: u32,
-        session: u32,
+        from: PeerSlot,
         packet: View<'_>,
     ) -> bool {
         match Eager::parse::<true, false>(packet) {
-            Some((header, payload)) => self.deliver(endpoint, session, header, payload).is_some(),
-            None => self.receive_other_shapes(endpoint, session, packet),
+            Some(message) => self.deliver(endpoint, from, message).is_some(),
+            None => self.receive_other_shapes(endpoint, from, packet),
         }
     }
 
+    #[cold]
     #[inline(never)]
-    fn receive_other_shapes(&mut self, endpoint: u32, session: u32, packet: View<'_>) -> bool {
+    fn receive_other_shapes(&mut self, endpoint: u32, from: PeerSlot, packet: View<'_>) -> bool {
         let parsed = Eager::parse::<true, true>(packet)
+            .or_else(|| Eager::parse::<true, false>(packet))
             .or_else(|| Eager::parse::<false, false>(packet))
             .or_else(|| Eager::parse::<false, true>(packet));
-        parsed.is_some_and(|(header, payload)| {
-            self.deliver(endpoint, session, header, payload).is_some()
-        })
+        parsed.and_then(|message| self.deliver(endpoint, from, message)).is_some()
     }
 
     #[inline(always)]
     fn deliver(
         &mut self,
         endpoint: u32,
-        session: u32,
-        header: Eager,
-        payload: View<'_>,
+        from: PeerSlot,
+        (header, payload): (Eager, View<'_>),
     ) -> Option<()> {
-        self.sessions.handle(session)?;
-        let state = &mut self.sessions[session];
-        let (epoch, chunks) = (&mut state.epoch, chunks_for(payload.len() as u64));
-        let keeps_credit = epoch.messages.left > epoch.messages.low + 1
-            && (chunks == 0 || epoch.chunks.left > epoch.chunks.low.saturating_add(chunks));
+        let Session { epoch, peer, .. } = self.sessions.records().into_any(from.0)?;
+        let chunks = chunks_for(payload.len() as u64);
         if header.stamp != epoch.direct_inbound
             || header.id != epoch.expected_id[0]
-            || !keeps_credit
+            || !epoch.messages.can_spare(1)
+            || (chunks > 0 && !epoch.chunks.can_spare(chunks))
         {
             return None;
         }
-        let endpoint = &mut self.endpoints[endpoint];
-        let posted = &mut endpoint.posted[Class::of_message(header.tag) as usize].list;
-        let (op, tag, queue) =
-            (posted.front()?, header.tag.unwrap_or(0), endpoint.queues[RECEIVE_QUEUE]?);
-        let record = &mut self.ops[op];
+        let state = self.endpoints.records().into_any(endpoint)?;
+        let queue = self.queues.records().into_any(state.queues[RECEIVE_QUEUE])?;
+        let posted = &mut state.posted[Class::of_message(header.tag) as usize].list;
+        let (mut ops, op, tag) =
+            (self.ops.slab.records(), posted.front_or_none(), header.tag.unwrap_or(0));
+        let record = ops.any(op)?;
         let is_plain = !record.has(OpFlags::INTRICATE | OpFlags::INDEXED | OpFlags::UNINDEXABLE);
-        if !is_plain
-            || !Match::of(record).accepts(tag, state.peer)
-            || payload.len() > record.buffer.len()
-        {
+        if !(is_plain && Match::of(record).accepts(tag, *peer)) {
             return None;
         }
-        debug_assert_eq!(record.kind, Kind::Receive);
-        record.buffer.view_mut(0).copy_from(payload);
-        (record.peer, record.tag, record.len) = (state.peer, tag, payload.len() as u64);
-        record.set_data(header.data);
-        epoch.expected_id[0] = header.id.wrapping_add(1);
+        let mut room = record.buffer.room_for(payload.len())?;
+        (record.peer, record.tag, record.len) = (*peer, tag, payload.len() as u64);
+        epoch.expected_id[0] = epoch.expected_id[0].wrapping_add(1);
         epoch.messages.left -= 1;
         epoch.chunks.left -= chunks;
-        endpoint.stats.packets_received += 1;
-        endpoint.stats.bytes_received += payload.len() as u64;
-        posted.pop_front(&mut self.ops.slab);
-        self.queue_completion(op, queue);
+        state.stats.packets_received += 1;
+        state.stats.bytes_received += payload.len() as u64;
+        room.copy_from(payload);
+        record.set_data(header.data);
+        record.place = Place::Finished;
+        posted.unlink_front(&mut ops, op);
+        queue.finished.push_back(&mut ops, op);
         Some(())
     }
 }

@@ -14,6 +14,7 @@ use crate::storage::{Handle, List};
 
 pub(crate) const SEND_QUEUE: usize = 0;
 pub(crate) const RECEIVE_QUEUE: usize = 1;
+pub(crate) const NO_QUEUE: u32 = u32::MAX;
 
 /// What an endpoint is for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -89,7 +90,10 @@ pub(crate) struct EndpointState {
 
     pub(crate) posted: [Posted; Class::COUNT],
     pub(crate) unexpected: [Unexpected; Class::COUNT],
-    pub(crate) queues: [Option<u32>; 2],
+    /// [`NO_QUEUE`] until they are bound.
+    pub(crate) queues: [u32; 2],
+    /// Its own handle, while it [takes shortcuts](Self::takes_shortcuts).
+    pub(crate) shortcut_key: Endpoint,
     /// Sessions with something to send or to ask of the device.
     pub(crate) scheduled: List,
     /// Operations that are over but for a word with the device.
@@ -121,7 +125,8 @@ impl Default for EndpointState {
             counted: Counted::empty(),
             posted: Default::default(),
             unexpected: Default::default(),
-            queues: [None; 2],
+            queues: [NO_QUEUE; 2],
+            shortcut_key: Endpoint(Handle::NONE),
             scheduled: List::new(),
             releasing: List::new(),
             stats: Stats::default(),
@@ -147,9 +152,9 @@ impl EndpointState {
         !(self.scheduled.is_empty() && self.releasing.is_empty())
     }
 
-    #[inline]
-    pub(crate) fn is_polled(&self) -> bool {
-        self.life != Life::Disabled
+    /// Whether it takes posts, and no counter has to hear of its messages.
+    pub(crate) fn takes_shortcuts(&self) -> bool {
+        self.takes_posts && !self.counted.intersects(Counted::SENDS | Counted::RECEIVES)
     }
 
     /// Why it takes no posts.

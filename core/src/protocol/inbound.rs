@@ -1,8 +1,8 @@
 //! Takes what a device reports, and hands each packet to its exchange.
 
 use cambric_hal::{
-    Address, Capabilities, Error, Incarnation, Incident, Path, PeerSlot, Sink, Token, Verdict,
-    View, ViewMut,
+    Address, Capabilities, Device, Error, Incarnation, Incident, Path, PeerSlot, Sink, Token,
+    Verdict, View, ViewMut,
 };
 
 use super::Engine;
@@ -10,16 +10,24 @@ use super::session::{Phase, SessionFlags};
 use crate::wire::{Body, Control, Iovs, Packet};
 
 /// The engine, as one endpoint's device sees it.
-pub(crate) struct Inbound<'a> {
+struct Inbound<'a> {
     engine: &'a mut Engine,
     endpoint: u32,
-    pub(crate) has_packets: bool,
+    has_packets: bool,
 }
 
 impl Engine {
+    /// Takes what a device has to report, and says whether any packet came.
     #[inline]
-    pub(crate) fn inbound(&mut self, endpoint: u32) -> Inbound<'_> {
-        Inbound { engine: self, endpoint, has_packets: false }
+    pub(crate) fn poll_device<D: Device>(
+        &mut self,
+        device: &mut D,
+        endpoint: u32,
+        budget: usize,
+    ) -> bool {
+        let (now, mut inbound) = (self.now, Inbound { engine: self, endpoint, has_packets: false });
+        device.poll(now, budget, &mut inbound);
+        inbound.has_packets
     }
 
     #[cold]
@@ -160,7 +168,7 @@ impl Sink for Inbound<'_> {
     #[inline(always)]
     fn packet(&mut self, from: PeerSlot, packet: View<'_>) -> Verdict {
         self.has_packets = true;
-        if self.engine.receive_directly(self.endpoint, from.0, packet) {
+        if self.engine.receive_directly(self.endpoint, from, packet) {
             Verdict::Taken
         } else {
             self.any_packet(from, packet)

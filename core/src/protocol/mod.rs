@@ -42,7 +42,7 @@ pub use atomic::Atomic;
 pub use batch::{PageMap, Scatter};
 pub use diagnosis::{Awaited, Pending};
 pub use endpoint::{EndpointKind, EndpointOptions};
-pub(crate) use endpoint::{EndpointState, Life, RECEIVE_QUEUE, SEND_QUEUE};
+pub(crate) use endpoint::{EndpointState, Life, NO_QUEUE, RECEIVE_QUEUE, SEND_QUEUE};
 pub use receive::Peeked;
 
 use crate::address::AddressBook;
@@ -97,6 +97,8 @@ pub(crate) struct Engine {
 
     /// Whether a session has joined a schedule since this was last cleared.
     newly_scheduled: bool,
+    /// Whether any endpoint may have something to transmit.
+    pub(crate) has_work: bool,
     pub(crate) session_count: u32,
     /// Where the search for an idle session goes on.
     eviction_hand: u32,
@@ -180,6 +182,7 @@ impl Engine {
             deadlines: List::new(),
             due: List::new(),
             newly_scheduled: false,
+            has_work: false,
             session_count: 0,
             eviction_hand: 0,
             limits: *limits,

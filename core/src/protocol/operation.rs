@@ -10,7 +10,7 @@ use crate::events::{
 };
 use crate::handles::{CompletionQueue, Operation};
 use crate::matching::{Class, chunks_for};
-use crate::storage::mix;
+use crate::storage::{Nodes, mix};
 use crate::wire::{Control, Protocol};
 
 /// Set in the names that we choose. A receive is named after its message, with this bit clear.
@@ -201,7 +201,7 @@ impl Engine {
 
     pub(super) fn await_release(&mut self, op: u32) {
         let record = &mut self.ops[op];
-        record.place = Place::Releasing;
+        (record.place, self.has_work) = (Place::Releasing, true);
         self.endpoints[record.endpoint].releasing.push_back(&mut self.ops.slab, op);
     }
 
@@ -256,9 +256,9 @@ impl Engine {
         };
         let is_wanted = !is_served && !flags.contains(OpFlags::SILENT);
         let is_shown = is_wanted && (error.is_some() || !flags.contains(OpFlags::QUIET));
-        match self.endpoints[endpoint].queues[queue].filter(|_| is_shown) {
-            Some(queue) => self.queue_completion(op, queue),
-            None => self.discard(op),
+        match is_shown {
+            true => self.queue_completion(op, self.endpoints[endpoint].queues[queue]),
+            false => self.discard(op),
         }
         if is_wanted {
             self.count(endpoint, counted, error.is_none());
@@ -270,8 +270,9 @@ impl Engine {
 
     #[inline(always)]
     pub(super) fn queue_completion(&mut self, op: u32, queue: u32) {
-        self.ops[op].place = Place::Finished;
-        self.queues[queue].finished.push_back(&mut self.ops.slab, op);
+        let mut ops = self.ops.slab.records();
+        ops.node(op).place = Place::Finished;
+        self.queues[queue].finished.push_back(&mut ops, op);
     }
 
     fn discard(&mut self, op: u32) {
@@ -308,9 +309,10 @@ impl Engine {
         queue: CompletionQueue,
     ) -> Result<Option<Completion>, Error> {
         let state = self.queues.get_mut(queue.0).ok_or(Error::Stale("completion queue"))?;
-        let Some(op) = state.finished.pop_front(&mut self.ops.slab) else { return Ok(None) };
-        let handle = self.op_handle(op);
-        let completion = Completion::take(Operation(handle), self.ops.release(op));
+        let Some((operation, record)) = self.ops.release_front(&mut state.finished) else {
+            return Ok(None);
+        };
+        let completion = Completion::take(operation, record);
         self.on_record_freed();
         Ok(Some(completion))
     }

@@ -26,53 +26,10 @@ pub struct Peeked {
     pub data: Option<u64>,
 }
 
-/// The options that mean something to a receive, other than its context.
-const RECEIVE_OPTIONS: OpFlags = OpFlags::QUIET.union(OpFlags::DEADLINE).union(OpFlags::DEFERRED);
-
 impl Engine {
-    #[inline(always)]
-    pub(crate) fn post_receive(
-        &mut self,
-        endpoint: u32,
-        wanted: Match,
-        buffer: Buffer,
-        options: &Options,
-    ) -> Result<Operation, Refused> {
-        let state = &self.endpoints[endpoint];
-        let is_plain = buffer.is_flat_and_writable()
-            && !options.flags.intersects(RECEIVE_OPTIONS)
-            && state.counted.is_empty();
-        let is_in_vector =
-            wanted.source().is_none_or(|peer| self.check_peer(endpoint, peer).is_ok());
-        if !(is_plain && is_in_vector && self.ops.has_room(Quota::Receives)) {
-            return self.post_intricate_receive(
-                endpoint,
-                wanted,
-                (Kind::Receive, 0),
-                buffer,
-                *options,
-            );
-        }
-        let operation = self.new_receive(
-            endpoint,
-            &wanted,
-            Kind::Receive,
-            OpFlags::empty(),
-            buffer,
-            options.context,
-        );
-        let op = operation.0.index();
-        if self.endpoints[endpoint].unexpected[wanted.class as usize].list.is_empty() {
-            self.wait_for_message(endpoint, wanted.class, op);
-        } else {
-            self.start_receive(op);
-        }
-        Ok(operation)
-    }
-
     /// Posts any receive. `room` is a multi-receive's least free space, or a tally's count.
     #[inline(never)]
-    pub(crate) fn post_intricate_receive(
+    pub(crate) fn post_receive(
         &mut self,
         endpoint: u32,
         wanted: Match,
@@ -85,8 +42,12 @@ impl Engine {
             return Err(Refused { error, buffer });
         }
 
-        let flags =
-            (options.flags & RECEIVE_OPTIONS) | OpFlags::INTRICATE | OpFlags::of_buffer(&buffer);
+        let mut flags = (options.flags & OpFlags::OF_RECEIVES) | OpFlags::of_buffer(&buffer);
+        let is_plain = flags.is_empty()
+            && kind == Kind::Receive
+            && buffer.is_flat()
+            && self.endpoints[endpoint].takes_shortcuts();
+        flags.set(OpFlags::INTRICATE, !is_plain);
         let operation = self.new_receive(endpoint, &wanted, kind, flags, buffer, options.context);
         let record = &mut self.ops[operation.0.index()];
         (record.len, record.room, record.exchange.holds) = (0, room, 0);
@@ -112,7 +73,7 @@ impl Engine {
         buffer: Buffer,
         context: u64,
     ) -> Operation {
-        let flags = if wanted.class == Class::Tagged { flags | OpFlags::TAGGED } else { flags };
+        let flags = flags | wanted.flags();
         let (operation, record) =
             self.ops.acquire(Quota::Receives, kind, flags).expect("there was room");
         (record.endpoint, record.peer, record.context) = (endpoint, wanted.source, context);
@@ -346,7 +307,7 @@ impl Engine {
             Ok(arrival) => (arrival.endpoint, arrival.class()),
             Err(error) => return Err(Refused { error, buffer }),
         };
-        let flags = if discard { OpFlags::SILENT } else { options.flags & RECEIVE_OPTIONS };
+        let flags = if discard { OpFlags::SILENT } else { options.flags & OpFlags::OF_RECEIVES };
         let flags = flags | OpFlags::of_buffer(&buffer);
         let wanted = Match { class, ..Match::any_tag() };
         let operation =

@@ -4,7 +4,7 @@ use cambric_hal::{Capabilities, Device, Error, Full, PeerSlot, View};
 
 use super::credit::Allowance;
 use super::transmit::Progress;
-use super::{EndpointKind, Engine, SEND_QUEUE};
+use super::{EndpointKind, Engine};
 use crate::events::{Kind, Lane, Op, OpFlags, Options, Quota};
 use crate::handles::{Operation, Peer};
 use crate::matching::chunks_for;
@@ -20,79 +20,41 @@ pub(super) fn whole_lines(packet: usize) -> usize {
     if room > 4096 && room % 4096 < 256 { room & !4095 } else { room & !63 }
 }
 
-fn tag_flag(tag: Option<u64>) -> OpFlags {
-    if tag.is_some() { OpFlags::TAGGED } else { OpFlags::empty() }
-}
-
 impl Engine {
-    #[inline(always)]
+    #[inline(never)]
     pub(crate) fn post_send<D: Device>(
         &mut self,
         device: &mut D,
         to: (u32, Peer),
         tag: Option<u64>,
         buffer: Buffer,
-        options: &Options,
-    ) -> Result<Operation, Refused> {
-        let can_complete =
-            self.ops.has_room(Quota::Sends) && !options.flags.contains(OpFlags::QUIET);
-        if let Some(queue) = self.endpoints[to.0].queues[SEND_QUEUE]
-            && can_complete
-            && buffer.is_flat()
-            && self.send_directly(device, to, tag, buffer.view(0), options)
-        {
-            let flags = tag_flag(tag) | (options.flags & OpFlags::DATA);
-            let (operation, record) =
-                self.ops.acquire(Quota::Sends, Kind::Send, flags).expect("there was room");
-            (record.peer, record.context, record.data) = (to.1, options.context, options.data);
-            (record.tag, record.len) = (tag.unwrap_or(0), buffer.len() as u64);
-            record.buffer.fill(buffer);
-            self.queue_completion(operation.0.index(), queue);
-            return Ok(operation);
-        }
-        self.queue_send(device, to, tag, buffer, *options)
-    }
-
-    #[inline(never)]
-    fn queue_send<D: Device>(
-        &mut self,
-        device: &mut D,
-        to: (u32, Peer),
-        tag: Option<u64>,
-        buffer: Buffer,
         options: Options,
     ) -> Result<Operation, Refused> {
+        if self.can_complete_send(&buffer, &options)
+            && self.send_directly(device, to, tag, buffer.view(0), &options).is_some()
+        {
+            return Ok(self.complete_send(to, tag, buffer, &options));
+        }
         let posted =
             buffer.check(false).and_then(|()| self.new_send(to, tag, buffer.len(), &[], &options));
         self.launch_with(device, posted, buffer, &options)
     }
 
-    #[inline(always)]
+    #[inline(never)]
     pub(crate) fn inject<D: Device>(
         &mut self,
         device: &mut D,
         to: (u32, Peer),
         tag: Option<u64>,
         bytes: &[u8],
-        options: &Options,
+        options: Options,
     ) -> Result<(), Error> {
         if bytes.len() <= self.limits.inject_bytes as usize
-            && self.send_directly(device, to, tag, bytes.into(), options)
+            && self.send_directly(device, to, tag, bytes.into(), &options).is_some()
         {
             return Ok(());
         }
-        self.queue_inject(device, to, tag, bytes, options.quiet())
-    }
-
-    #[inline(never)]
-    fn queue_inject<D: Device>(
-        &mut self,
-        device: &mut D,
-        to: (u32, Peer),
-        tag: Option<u64>,
-        bytes: &[u8],
-        options: Options,
-    ) -> Result<(), Error> {
+        let options = options.quiet();
         let posted = self.new_send(to, tag, bytes.len(), &[bytes], &options);
         Ok(self.launch_with(device, posted, Buffer::empty(), &options).map(drop)?)
     }
@@ -113,7 +75,7 @@ impl Engine {
         let posted = self.new_outgoing(to, Kind::Send, len, copied, options)?;
         let record = &mut self.ops[posted.operation.0.index()];
         record.tag = tag.unwrap_or(0);
-        record.flags.insert(tag_flag(tag));
+        record.flags.insert(OpFlags::of_tag(tag));
         Ok(posted)
     }
 

@@ -416,7 +416,7 @@ impl Engine {
         let state = &mut self.sessions[session];
         if !state.has(SessionFlags::SCHEDULED) {
             state.flags.insert(SessionFlags::SCHEDULED);
-            self.newly_scheduled = true;
+            (self.newly_scheduled, self.has_work) = (true, true);
             self.endpoints[state.endpoint].scheduled.push_back(&mut self.sessions, session);
         }
     }

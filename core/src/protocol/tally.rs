@@ -24,7 +24,7 @@ impl Engine {
             return Err(Error::Invalid("the endpoint's option to tally immediates is off"));
         }
         let shape = (Kind::Tally, count as usize);
-        Ok(self.post_intricate_receive(endpoint, wanted, shape, Buffer::empty(), *options)?)
+        Ok(self.post_receive(endpoint, wanted, shape, Buffer::empty(), *options)?)
     }
 
     /// Counts the immediates that came early, and waits for the rest.

@@ -38,8 +38,15 @@ impl Engine {
         self.next_timer = self.next_timer.min(deadline);
     }
 
+    #[inline]
+    pub(crate) fn run_due_timers(&mut self) {
+        if self.now >= self.next_timer {
+            self.run_timers();
+        }
+    }
+
     #[cold]
-    pub(crate) fn run_timers(&mut self) {
+    fn run_timers(&mut self) {
         while let Some(op) = self.deadlines.front().filter(|&op| self.ops[op].deadline <= self.now)
         {
             self.abandon(op, Error::TimedOut);

@@ -55,7 +55,11 @@ impl Duty {
     fn answer(&mut self, word: &AtomicU32, needed: u32) -> bool {
         compiler_fence(SeqCst);
         let request = word.load(Relaxed);
-        let owed = request != self.answered && request & needed == needed;
+        if request == self.answered {
+            return false;
+        }
+        core::hint::cold_path();
+        let owed = request & needed == needed;
         if owed {
             self.answered = request;
         }

@@ -23,6 +23,13 @@ pub trait Nodes {
 
     /// The node at `index`.
     fn node(&mut self, index: u32) -> &mut Self::Node;
+
+    /// The node that a link names, unless it is the end of its list.
+    #[doc(hidden)]
+    #[inline(always)]
+    fn linked(&mut self, index: u32) -> Option<&mut Self::Node> {
+        some(index).map(|index| self.node(index))
+    }
 }
 
 impl<T> Nodes for [T] {
@@ -206,9 +213,14 @@ impl<Tag> Queue<Tag> {
 
 impl<Tag> List<Tag> {
     /// Appends a node that is in no list with this tag.
-    #[inline]
+    #[inline(always)]
     pub fn push_back(&mut self, nodes: &mut (impl Nodes<Node: Linked<Tag>> + ?Sized), index: u32) {
-        self.splice(nodes, Link { previous: self.last, next: NONE }, index);
+        let previous = mem::replace(&mut self.last, index);
+        *nodes.node(index).link() = Link { previous, next: NONE };
+        match nodes.linked(previous) {
+            Some(before) => before.link().next = index,
+            None => self.first = index,
+        }
     }
 
     /// Prepends a node that is in no list with this tag.
@@ -248,13 +260,13 @@ impl<Tag> List<Tag> {
         next: u32,
         previous: u32,
     ) {
-        match around.previous {
-            NONE => self.first = next,
-            before => nodes.node(before).link().next = next,
+        match nodes.linked(around.previous) {
+            Some(before) => before.link().next = next,
+            None => self.first = next,
         }
-        match around.next {
-            NONE => self.last = previous,
-            after => nodes.node(after).link().previous = previous,
+        match nodes.linked(around.next) {
+            Some(after) => after.link().previous = previous,
+            None => self.last = previous,
         }
     }
 
@@ -272,10 +284,28 @@ impl<Tag> List<Tag> {
         &mut self,
         nodes: &mut (impl Nodes<Node: Linked<Tag>> + ?Sized),
     ) -> Option<u32> {
-        let index = self.front()?;
+        self.front().inspect(|&index| self.unlink_front(nodes, index))
+    }
+
+    /// Removes the first node, which is `index`.
+    #[inline(always)]
+    pub(crate) fn unlink_front(
+        &mut self,
+        nodes: &mut (impl Nodes<Node: Linked<Tag>> + ?Sized),
+        index: u32,
+    ) {
         let next = nodes.node(index).link().next;
-        self.join(nodes, Link { previous: NONE, next }, next, NONE);
-        Some(index)
+        self.first = next;
+        match nodes.linked(next) {
+            Some(after) => after.link().previous = NONE,
+            None => self.last = NONE,
+        }
+    }
+
+    /// The first node, or an index that no table has, which saves a caller who checks it a test.
+    #[inline(always)]
+    pub(crate) fn front_or_none(&self) -> u32 {
+        self.first
     }
 
     /// Removes the last node.

@@ -23,5 +23,6 @@ pub use mailbox::{Mailbox, MailboxConfig, Mailboxes};
 pub use pool::{Pool, PoolConfig};
 pub use regions::{Hooks, PageChoice};
 pub use ring::{Consumer, Producer, Ring, SharedProducer};
+pub(crate) use slab::Records;
 pub use slab::{Handle, Slab};
 pub use table::Table;

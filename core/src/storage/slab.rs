@@ -17,16 +17,21 @@ impl Handle {
     /// A handle that names no record.
     pub const NONE: Self = Self(u64::MAX - 1);
 
+    #[inline(always)]
+    const fn new(index: u32, generation: u32) -> Self {
+        Self((generation as u64) << 32 | index as u64)
+    }
+
     /// The record's place in its slab.
     #[inline]
     pub const fn index(self) -> u32 {
-        (self.0 >> 32) as u32
+        self.0 as u32
     }
 
     /// How many times that place had been taken or released.
     #[inline]
     pub const fn generation(self) -> u32 {
-        self.0 as u32
+        (self.0 >> 32) as u32
     }
 
     /// The handle as a number.
@@ -78,11 +83,9 @@ impl<T: Default> Slab<T> {
         if self.first_free as usize >= self.entries.len() {
             self.grow()?;
         }
-        let index = self.first_free;
-        let entry = self.entries.get_mut(index as usize)?;
-        self.first_free = entry.next_free;
-        entry.generation = entry.generation.wrapping_add(1);
-        Some((Handle(u64::from(index) << 32 | u64::from(entry.generation)), &mut entry.record))
+        let mut records = self.records();
+        let handle = records.reuse()?;
+        Some((handle, records.into_any(handle.index())?))
     }
 
     #[cold]
@@ -110,17 +113,20 @@ impl<T: Default> Slab<T> {
 }
 
 impl<T> Slab<T> {
+    /// Borrows the records for several steps, which can then share one lookup.
+    #[inline(always)]
+    pub(crate) fn records(&mut self) -> Records<'_, T> {
+        Records { entries: &mut self.entries, first_free: &mut self.first_free }
+    }
+
     /// Frees a place, leaving its record for the next [`acquire`](Self::acquire).
     ///
     /// # Panics
     /// If the place is not taken.
     #[inline]
     pub fn release(&mut self, index: u32) -> &mut T {
-        let entry = &mut self.entries[index as usize];
-        assert!(entry.generation % 2 == 1, "released a slab record twice");
-        entry.generation = entry.generation.wrapping_add(1);
-        entry.next_free = mem::replace(&mut self.first_free, index);
-        &mut entry.record
+        assert!(self.handle(index).is_some(), "released a slab record twice");
+        self.records().release(index).1
     }
 
     /// The record that `handle` names, unless it has been released.
@@ -141,7 +147,7 @@ impl<T> Slab<T> {
     #[inline]
     pub fn handle(&self, index: u32) -> Option<Handle> {
         let generation = self.entries.get(index as usize)?.generation;
-        (generation % 2 == 1).then_some(Handle(u64::from(index) << 32 | u64::from(generation)))
+        (generation % 2 == 1).then_some(Handle::new(index, generation))
     }
 
     /// How many records it can hold.
@@ -158,6 +164,62 @@ impl<T> Slab<T> {
     pub fn iter(&self) -> impl Iterator<Item = (u32, &T)> {
         let taken = (0..).zip(self.entries.iter()).filter(|(_, entry)| entry.generation % 2 == 1);
         taken.map(|(index, entry)| (index, &entry.record))
+    }
+}
+
+/// A slab that cannot grow, and whose address and length stay in registers.
+pub(crate) struct Records<'a, T> {
+    entries: &'a mut [Entry<T>],
+    first_free: &'a mut u32,
+}
+
+impl<'a, T> Records<'a, T> {
+    /// The record at `index` even if it has been released, for a caller that can tell by itself.
+    #[inline(always)]
+    pub(crate) fn any(&mut self, index: u32) -> Option<&mut T> {
+        Some(&mut self.entries.get_mut(index as usize)?.record)
+    }
+
+    /// As [`any`](Self::any), for as long as the slab is borrowed.
+    #[inline(always)]
+    pub(crate) fn into_any(self, index: u32) -> Option<&'a mut T> {
+        Some(&mut self.entries.get_mut(index as usize)?.record)
+    }
+
+    /// Takes the place that was released last.
+    #[inline(always)]
+    pub(crate) fn reuse(&mut self) -> Option<Handle> {
+        let index = *self.first_free;
+        let entry = self.entries.get_mut(index as usize)?;
+        *self.first_free = entry.next_free;
+        entry.generation = entry.generation.wrapping_add(1);
+        Some(Handle::new(index, entry.generation))
+    }
+
+    /// Frees a place, and returns the handle that it had and its record.
+    #[inline(always)]
+    pub(crate) fn release(self, index: u32) -> (Handle, &'a mut T) {
+        let entry = &mut self.entries[index as usize];
+        let handle = Handle::new(index, entry.generation);
+        debug_assert!(entry.generation % 2 == 1, "a list holds a released record");
+        entry.generation = entry.generation.wrapping_add(1);
+        entry.next_free = mem::replace(self.first_free, index);
+        (handle, &mut entry.record)
+    }
+}
+
+impl<T> Nodes for Records<'_, T> {
+    type Node = T;
+
+    #[inline(always)]
+    fn node(&mut self, index: u32) -> &mut T {
+        &mut self.entries[index as usize].record
+    }
+
+    /// The end of a list is out of range, so one test serves for both.
+    #[inline(always)]
+    fn linked(&mut self, index: u32) -> Option<&mut T> {
+        self.any(index)
     }
 }
 

@@ -109,7 +109,7 @@ impl<const MAX: usize> Header<MAX> {
 
     #[inline(always)]
     pub(super) fn start(&mut self, kind: u8, flags: u16) -> &mut Self {
-        self.u32(u32::from(kind) | u32::from(VERSION) << 8 | u32::from(flags) << 16)
+        self.u32(first_word(kind, flags))
     }
 
     #[inline(always)]
@@ -143,6 +143,11 @@ impl<const MAX: usize> Header<MAX> {
     pub(crate) fn as_bytes(&self) -> &[u8] {
         &self.bytes[..self.len]
     }
+}
+
+#[inline(always)]
+pub(super) fn first_word(kind: u8, flags: u16) -> u32 {
+    u32::from(kind) | u32::from(VERSION) << 8 | u32::from(flags) << 16
 }
 
 /// `bit` if `set`.

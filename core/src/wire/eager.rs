@@ -1,8 +1,8 @@
 //! The one-packet message, apart from the rest so that its path stays short.
 
-use cambric_hal::View;
+use cambric_hal::{View, ViewMut};
 
-use super::codec::{Header, Reader, Stamp, VERSION, flag, flag_if};
+use super::codec::{Header, Reader, Stamp, first_word, flag, flag_if};
 use super::request::EAGER;
 
 /// The header of a message that fits one packet and asks for no receipt.
@@ -18,14 +18,51 @@ impl Eager {
     const MAX_LEN: usize = 28;
 
     #[inline(always)]
-    pub(crate) fn emit(self) -> Header<{ Self::MAX_LEN }> {
+    pub(crate) fn len(self) -> usize {
+        12 + 8 * (usize::from(self.tag.is_some()) + usize::from(self.data.is_some()))
+    }
+
+    #[inline(always)]
+    fn first_word(self) -> u32 {
         let flags = flag_if(self.tag.is_some(), flag::TAGGED)
             | flag_if(self.data.is_some(), flag::DATA)
             | flag::MESSAGE;
+        first_word(EAGER + u8::from(self.tag.is_some()), flags | self.stamp.flags)
+    }
+
+    #[inline(always)]
+    pub(crate) fn emit(self) -> Header<{ Self::MAX_LEN }> {
         let mut header = Header::new();
-        header.start(EAGER + u8::from(self.tag.is_some()), flags | self.stamp.flags);
-        header.u32(self.id).u64_if(self.tag).u64_if(self.data).u32(self.stamp.connid);
+        header.u32(self.first_word()).u32(self.id);
+        header.u64_if(self.tag).u64_if(self.data).u32(self.stamp.connid);
         header
+    }
+
+    /// As [`emit`](Self::emit), in place. It returns the room that is left.
+    #[inline(always)]
+    pub(crate) fn write(self, mut room: ViewMut<'_>) -> ViewMut<'_> {
+        room.write(self.first_word().to_le_bytes());
+        room.write(self.id.to_le_bytes());
+        if let Some(tag) = self.tag {
+            room.write(tag.to_le_bytes());
+        }
+        if let Some(data) = self.data {
+            room.write(data.to_le_bytes());
+        }
+        room.write(self.stamp.connid.to_le_bytes());
+        room
+    }
+
+    /// Parses the commonest shape: tagged, from a Cambric peer, with at most `longest` bytes.
+    #[inline(always)]
+    pub(crate) fn parse_tiny(packet: View<'_>, longest: usize) -> Option<(Self, View<'_>)> {
+        let shape = Self { stamp: Stamp::session(0), id: 0, tag: Some(0), data: None };
+        let mut reader = Reader(packet);
+        if packet.len().wrapping_sub(shape.len()) > longest || reader.u32()? != shape.first_word() {
+            return None;
+        }
+        let (id, tag, stamp) = (reader.u32()?, Some(reader.u64()?), Stamp::session(reader.u32()?));
+        Some((Self { stamp, id, tag, ..shape }, reader.0))
     }
 
     /// Parses a packet as [`emit`](Self::emit) writes it for the shape given. Anything else,
@@ -39,10 +76,9 @@ impl Eager {
         }
         let mut reader = Reader(packet);
         let flags = flag_if(TAGGED, flag::TAGGED) | flag_if(DATA, flag::DATA) | flag::MESSAGE;
-        let [low, high] = (flags | flag::CONNID | flag::SESSION).to_le_bytes();
-        let first = reader.u32()?;
-        let expected = u32::from_le_bytes([EAGER + u8::from(TAGGED), VERSION, low, high]);
-        if first | u32::from(flag::SESSION) << 16 != expected {
+        let (first, expected) = (reader.u32()?, first_word(EAGER + u8::from(TAGGED), flags));
+        // The caller compares the stamp's flags.
+        if first & !(u32::from(flag::CONNID | flag::SESSION) << 16) != expected {
             return None;
         }
         let (id, tag, data) = (reader.u32()?, reader.u64_if(TAGGED)?, reader.u64_if(DATA)?);

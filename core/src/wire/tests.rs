@@ -76,6 +76,9 @@ fn the_shortcut_writes_and_reads_the_same_bytes() {
     Envelope { id: 1, data: Some(8), ..Envelope::default() }.emit(STAMP, 0, TARGET, &mut header);
     assert_eq!((short.emit().as_bytes(), header.as_bytes()), (&sample[..], &sample[..]));
     assert_eq!(Eager::parse::<false, true>(sample[..].into()).unwrap().0, short);
+    let mut in_place = [0; 20];
+    assert!(short.write(in_place[..].as_mut().into()).is_empty());
+    assert_eq!((&in_place[..], short.len()), (&sample[..], 20));
     assert!(Eager::parse::<true, false>(sample[..].into()).is_none());
 }
 

@@ -15,8 +15,14 @@ use crate::device::signals::Signals;
 /// Any of the Linux devices. [`Domain::open_device`](crate::Domain::open_device) makes one.
 pub struct AnyDevice {
     pub(super) inner: Inner,
+    /// Behind a pointer, so that an `Option` of the whole is told by the device's own tag.
+    pub(super) extras: Box<Extras>,
+}
+
+#[derive(Default)]
+pub(super) struct Extras {
     /// The wait descriptors of devices that join others.
-    pub(super) _signals: Vec<Signals>,
+    pub(super) signals: Vec<Signals>,
     pub(super) registers_buffers: bool,
 }
 
@@ -42,7 +48,7 @@ macro_rules! each {
 impl AnyDevice {
     /// Whether it registers users' buffers, so that watching them pays.
     pub(crate) fn registers_buffers(&self) -> bool {
-        self.registers_buffers
+        self.extras.registers_buffers
     }
 }
 
@@ -67,7 +73,7 @@ impl Device for AnyDevice {
         each!(&self.inner, device => device.route(peer))
     }
 
-    #[inline(always)]
+    #[inline]
     fn send(
         &mut self,
         peer: PeerSlot,
@@ -76,6 +82,21 @@ impl Device for AnyDevice {
         more: bool,
     ) -> Result<(), Full> {
         each!(&mut self.inner, device => device.send(peer, header, payload, more))
+    }
+
+    #[inline(always)]
+    fn send_in_place(
+        &mut self,
+        peer: PeerSlot,
+        len: usize,
+        fill: impl FnOnce(ViewMut<'_>),
+    ) -> bool {
+        let shm = match &mut self.inner {
+            Inner::Shm(shm) => shm,
+            Inner::Auto(both) => both.near_mut(),
+            Inner::Network(_) => return false,
+        };
+        shm.send_in_place(peer, len, fill)
     }
 
     unsafe fn lend(
@@ -102,6 +123,21 @@ impl Device for AnyDevice {
     #[inline(always)]
     fn poll(&mut self, now: Instant, budget: usize, sink: &mut impl Sink) {
         each!(&mut self.inner, device => device.poll(now, budget, sink));
+    }
+
+    #[inline(always)]
+    fn poll_in_place(
+        &mut self,
+        now: Instant,
+        budget: usize,
+        take: impl FnMut(PeerSlot, View<'_>) -> bool,
+    ) -> bool {
+        let shm = match &mut self.inner {
+            Inner::Shm(shm) => shm,
+            Inner::Auto(both) if !both.is_far_due(now) => both.near_mut(),
+            _ => return false,
+        };
+        shm.poll_in_place(now, budget, take)
     }
 
     fn probe(&mut self, peer: PeerSlot) {

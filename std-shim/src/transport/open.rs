@@ -7,7 +7,7 @@ use std::{env, fs};
 use cambric_core::link::{NearFar, NearFarConfig, ReliableConfig};
 use cambric_hal::{Address, Device, Error, Incarnation};
 
-use super::any::{AnyDevice, Inner};
+use super::any::{AnyDevice, Extras, Inner};
 use super::boxed::Boxed;
 use super::{Config, Transport};
 use crate::capture::{Capture, Tap};
@@ -27,8 +27,7 @@ struct Opener<'a> {
     config: &'a Config,
     /// Also has what the other devices need: the incarnation, the key and the most peers.
     link: ReliableConfig,
-    signals: Vec<Signals>,
-    registers_buffers: bool,
+    extras: Extras,
 }
 
 impl AnyDevice {
@@ -37,7 +36,7 @@ impl AnyDevice {
         let incarnation = Incarnation::from_seed(seed as u64);
         let mut link = ReliableConfig::new(incarnation, crate::clock::seed()?);
         (link.key, link.max_peers) = (config.key_bytes()?, max_peers);
-        let mut opener = Opener { config, link, signals: Vec::new(), registers_buffers: false };
+        let mut opener = Opener { config, link, extras: Extras::default() };
         let inner = match config.transport {
             Transport::Shm => Inner::Shm(opener.shm()?),
             Transport::Auto if config.shared_memory => {
@@ -51,11 +50,11 @@ impl AnyDevice {
             }
             _ => Inner::Network(opener.network()?.with_precise_clock()),
         };
-        let Opener { signals, registers_buffers, .. } = opener;
-        let device = Self { inner, _signals: signals, registers_buffers };
+        let registers_buffers = opener.extras.registers_buffers;
+        let device = Self { inner, extras: Box::new(opener.extras) };
         let Some(capture) = Capture::open(config.pcap.as_deref())? else { return Ok(device) };
         let inner = Inner::Network(Boxed::new(Tap::new(device, capture)));
-        Ok(Self { inner, _signals: Vec::new(), registers_buffers })
+        Ok(Self { inner, extras: Box::new(Extras { registers_buffers, ..Extras::default() }) })
     }
 }
 
@@ -70,7 +69,7 @@ impl Opener<'_> {
             Transport::Auto if self.config.rdma => self.any_rdma()?,
             _ => None,
         };
-        self.registers_buffers = rdma.is_some();
+        self.extras.registers_buffers = rdma.is_some();
         match rdma {
             None => self.udp(),
             Some(rdma) if *transport != Transport::Auto && !has_place => Ok(rdma),
@@ -111,7 +110,7 @@ impl Opener<'_> {
     fn watch(&mut self, descriptors: impl IntoIterator<Item = Option<i32>>) -> Result<i32, Error> {
         let signals = Signals::new()?;
         descriptors.into_iter().try_for_each(|descriptor| signals.add(descriptor))?;
-        Ok(self.signals.push_mut(signals).descriptor())
+        Ok(self.extras.signals.push_mut(signals).descriptor())
     }
 
     fn shm(&self) -> Result<Shm, Error> {

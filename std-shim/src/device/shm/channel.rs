@@ -5,7 +5,7 @@ use std::time::Instant;
 use cambric_core::storage::Table;
 use cambric_core::storage::bell::{Duty, Request};
 use cambric_core::storage::record_ring::{Front, Position, Reader, Record, Writer};
-use cambric_hal::{PeerSlot, Sink, Verdict, View};
+use cambric_hal::{PeerSlot, Sink, Verdict, View, ViewMut};
 
 use super::chunks::Held;
 use super::copy::{Tuner, prefetch};
@@ -33,7 +33,7 @@ pub(super) struct Channel {
     pub(super) duty: Duty,
     pub(super) held: Held,
     pub(super) tuner: Tuner,
-    pub(super) imports: Imports,
+    pub(super) imports: Box<Imports>,
     pub(super) connection: u32,
     pub(super) attention: Attention,
     request: Request,
@@ -53,7 +53,7 @@ impl Channel {
             duty: Duty::OWED,
             held: Held::default(),
             tuner: Tuner::new(),
-            imports: Imports::default(),
+            imports: Box::default(),
             connection,
             attention: Attention::Idle,
             request: Request::default(),
@@ -65,11 +65,23 @@ impl Channel {
     /// Puts a packet in the ring, if there is known to be room.
     #[inline(always)]
     pub(super) fn write(&mut self, header: &[u8], payload: View<'_>, marked: bool) -> bool {
-        let len = header.len() + payload.len();
+        self.write_with(
+            header.len() + payload.len(),
+            marked,
+            #[inline(always)]
+            |body| join(body, header, payload),
+        )
+    }
+
+    #[inline(always)]
+    pub(super) fn write_with(
+        &mut self,
+        len: usize,
+        marked: bool,
+        fill: impl FnOnce(ViewMut<'_>),
+    ) -> bool {
         let Some(offset) = self.writer.reserve(&self.outbox.post, len) else { return false };
-        let mut body = self.outbox.body(offset, len);
-        body.copy_from(header.into());
-        body.skip(header.len()).copy_from(payload);
+        fill(self.outbox.body(offset, len));
         self.writer.publish(&self.outbox.post, len, marked);
         true
     }
@@ -94,6 +106,21 @@ impl Channel {
     #[inline(always)]
     pub(super) fn has_records(&self) -> bool {
         !self.reader.is_empty(&self.inbox.post)
+    }
+
+    /// The next packet if it fits one line, or else whether there is none at all.
+    #[inline(always)]
+    pub(super) fn short_front(&self) -> Result<View<'_>, bool> {
+        match self.reader.short_front(&self.inbox.post) {
+            Some(Front::Record(record)) => Ok(self.inbox.body(record)),
+            front => Err(front.is_some()),
+        }
+    }
+
+    /// Moves past the packet that [`short_front`](Self::short_front) gave.
+    #[inline(always)]
+    pub(super) fn pop_short(&mut self) {
+        self.reader = self.reader.past(Record { offset: 0, len: 0, marked: false });
     }
 
     /// Hands packets to `sink` while `budget`, which is not zero, lasts. False if the peer has
@@ -152,6 +179,12 @@ impl Channel {
             self.refused_at.take_if(|&mut at| at != read_up_to).is_some()
         }
     }
+}
+
+#[inline(always)]
+pub(super) fn join(mut body: ViewMut<'_>, header: &[u8], payload: View<'_>) {
+    body.copy_from(header.into());
+    body.skip(header.len()).copy_from(payload);
 }
 
 /// The next record and its packet, where that is not a short one.

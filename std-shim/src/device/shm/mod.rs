@@ -120,6 +120,26 @@ impl Device for Shm {
     }
 
     #[inline(always)]
+    fn send_in_place(
+        &mut self,
+        peer: PeerSlot,
+        len: usize,
+        fill: impl FnOnce(ViewMut<'_>),
+    ) -> bool {
+        self.send_short(peer.0, len, fill)
+    }
+
+    #[inline(always)]
+    fn poll_in_place(
+        &mut self,
+        now: Instant,
+        budget: usize,
+        take: impl FnMut(PeerSlot, View<'_>) -> bool,
+    ) -> bool {
+        self.poll_short(now, budget, take)
+    }
+
+    #[inline(always)]
     fn poll(&mut self, now: Instant, budget: usize, sink: &mut impl Sink) {
         self.poll_rings(now, budget, sink);
     }

@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use cambric_hal::{Instant, PeerFault, PeerSlot, Sink, Wait};
+use cambric_hal::{Instant, PeerFault, PeerSlot, Sink, View, Wait};
 
 use super::Shm;
 use super::channel::{Attention, Channel};
@@ -51,6 +51,40 @@ impl Schedule {
 }
 
 impl Shm {
+    /// Reads the one watched peer's short packets while `take` takes them, and says if that was all.
+    #[inline(always)]
+    pub(super) fn poll_short(
+        &mut self,
+        now: Instant,
+        mut budget: usize,
+        mut take: impl FnMut(PeerSlot, View<'_>) -> bool,
+    ) -> bool {
+        if now >= self.schedule.next_tick || self.segment.bell().is_rung() {
+            return false;
+        }
+        let [slot] = *self.watched else { return self.watched.is_empty() };
+        let Some(channel) = self.channels.get_mut(slot) else { return false };
+        let mut packet = match channel.short_front() {
+            Ok(packet) => packet,
+            Err(is_empty) => return is_empty,
+        };
+        let is_done = loop {
+            if !take(PeerSlot(slot), packet) {
+                break false;
+            }
+            channel.pop_short();
+            packet = match channel.short_front() {
+                Ok(packet) if budget > 1 => packet,
+                front => break !matches!(front, Err(false)),
+            };
+            budget -= 1;
+        };
+        if channel.report() {
+            self.ring(slot);
+        }
+        is_done
+    }
+
     #[inline(always)]
     pub(super) fn poll_rings(&mut self, now: Instant, mut budget: usize, sink: &mut impl Sink) {
         if now >= self.schedule.next_tick {

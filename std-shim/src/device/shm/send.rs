@@ -2,10 +2,10 @@
 
 use cambric_core::storage::bell::Duty;
 use cambric_core::storage::record_ring::{LINE, SHORT};
-use cambric_hal::{Full, View};
+use cambric_hal::{Full, View, ViewMut};
 
 use super::Shm;
-use super::channel::Channel;
+use super::channel::{Channel, join};
 use super::copy::copy;
 use super::layout::{CHUNKS, MAX_PACKET, Pointer};
 use super::message::Message;
@@ -14,7 +14,26 @@ use super::message::Message;
 const RING_PACKET: usize = 576;
 
 impl Shm {
-    /// A packet that fits one line, to a peer that has room and is watching, stays in here.
+    /// Sends a packet that fits one line, if the peer is known to have room.
+    #[inline(always)]
+    pub(super) fn send_short(
+        &mut self,
+        slot: u32,
+        len: usize,
+        fill: impl FnOnce(ViewMut<'_>),
+    ) -> bool {
+        let Some(channel) = self.channels.get_mut(slot).filter(|_| len <= SHORT) else {
+            return false;
+        };
+        if !channel.write_with(len, false, fill) {
+            return false;
+        }
+        if channel.owes_ring() {
+            self.ring(slot);
+        }
+        true
+    }
+
     #[inline(always)]
     pub(super) fn send_packet(
         &mut self,
@@ -22,16 +41,16 @@ impl Shm {
         header: &[u8],
         payload: View<'_>,
     ) -> Result<(), Full> {
-        if SHORT.checked_sub(header.len()).is_some_and(|room| payload.len() <= room)
-            && let Some(channel) = self.channels.get_mut(slot)
-            && channel.write(header, payload, false)
-        {
-            if channel.owes_ring() {
-                self.ring(slot);
-            }
-            return Ok(());
+        let len = header.len() + payload.len();
+        match self.send_short(
+            slot,
+            len,
+            #[inline(always)]
+            |body| join(body, header, payload),
+        ) {
+            true => Ok(()),
+            false => self.send_any(slot, header, payload),
         }
-        self.send_any(slot, header, payload)
     }
 
     #[inline(never)]
