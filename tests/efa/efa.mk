@@ -4,13 +4,17 @@ EFA_TARGET := $(or $(CARGO_TARGET_DIR),$(CURDIR)/target)
 EFA_LIBFABRIC_PEER := $(EFA_TARGET)/efa/libfabric-peer
 EFA_PEERS := LIBFABRIC_PEER=$(EFA_LIBFABRIC_PEER) CAMBRIC_PEER=$(EFA_TARGET)/quick/cambric-efa-peer \
 	LIBFABRIC_2_DIR=$(CURDIR)/target/tools/libfabric/lib
-EFA_TEST := $(CARGO) test --profile quick -p cambric-tests-efa
+EFA_TEST := $(CARGO) test --profile quick -p cambric-tests-efa --test suite
 
 SUITES += test-efa
-.PHONY: test-efa efa-tools
+.PHONY: test-efa test-efa-hardware efa-tools
 
+# The tests mostly wait for each other's threads, so more of them run at once than there are CPUs.
 test-efa: $(EFA_LIBFABRIC_PEER) ## Test EFA on a software card, and against stock libfabric
-	$(EFA_PEERS) tests/soft-efa/with-soft-efa $(EFA_TEST) --test suite -- $(FILTER)
+	$(EFA_PEERS) tests/soft-efa/with-soft-efa $(EFA_TEST) -- --test-threads 6 $(FILTER)
+
+test-efa-hardware: ## Test EFA on this machine's own card
+	$(EFA_TEST) -- --test-threads 1 $(or $(FILTER),::conformance:: ::engine::)
 
 efa-tools:
 	@tests/tools/need-debian gcc libfabric-dev

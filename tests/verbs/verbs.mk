@@ -9,8 +9,8 @@ SUITES += test-verbs
 test-verbs: ## Test InfiniBand and RoCE on Soft-RoCE, in QEMU
 	@tests/tools/need-debian gcc libibverbs-dev
 	$(VERBS_TEST) --test layout -- $(FILTER)
-	$(VERBS_TEST) $(call verbs_runner,run) --test suite -- --test-threads 1 --skip wire:: $(FILTER)
-	$(VERBS_TEST) $(call verbs_runner,run-two) --test suite -- --test-threads 1 wire::
+	$(VERBS_TEST) $(call verbs_runner,run) --test suite -- --test-threads 3 --skip wire:: $(FILTER)
+	$(if $(FILTER),,$(VERBS_TEST) $(call verbs_runner,run-two) --test suite -- wire::)
 
 test-verbs-hardware: ## Test InfiniBand or RoCE on this machine's own port
 	$(VERBS_TEST) --test suite -- --test-threads 1 --skip guest:: --skip wire:: $(FILTER)

@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use cambric::{Atomic, AtomicOp, Buffer, Config, Error, Match, Options, RemoteRegion};
+use cambric::{Atomic, AtomicOp, Buffer, Config, Error, Match, Options, Policy, RemoteRegion};
 use cambric_tests::{Rig, linux, pattern};
 
 /// Runs the current test again in a child process, in which this returns `None`.
@@ -34,7 +34,6 @@ pub fn every_operation_on_a_killed_process_ends_once(rdma: &Config) {
     let (address, region) =
         (address.parse().expect(&line), region.parse::<RemoteRegion>().unwrap());
 
-    node.configure(|options| options.policy.silence_timeout = Some(Duration::from_secs(3)));
     let (endpoint, peer) = (node.endpoint, node.domain().insert(node.addresses, &address).unwrap());
     let (place, plain) = ((&region, 0), Options::new());
     let write = || node.domain().write(endpoint, peer, place, pattern(1, LEN), plain);
@@ -47,6 +46,7 @@ pub fn every_operation_on_a_killed_process_ends_once(rdma: &Config) {
 
     child.kill().unwrap();
     child.wait().unwrap();
+    node.configure(|options| options.policy.silence_timeout = Some(Duration::from_secs(2)));
     let add = Atomic::fetch(AtomicOp::Sum, &[1u64]);
     posted.push(write().unwrap());
     posted.push(node.domain().read(endpoint, peer, place, vec![0; LEN], plain).unwrap());
@@ -57,6 +57,7 @@ pub fn every_operation_on_a_killed_process_ends_once(rdma: &Config) {
         posted.swap_remove(posted.iter().position(|&it| it == done.operation).expect("only once"));
     }
     assert!(matches!(write().map_err(Error::from), Err(Error::Peer(_))));
+    node.configure(|options| options.policy = Policy::DEFAULT);
     node.deliver(&healthy, LEN);
     node.await_empty_pools();
 }

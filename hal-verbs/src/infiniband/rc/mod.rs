@@ -24,7 +24,7 @@ use rdma_core_sys::{
 
 use self::outbound::{Ended, Outbound, failure};
 pub use self::pair::Terminal;
-use self::pair::{Pair, ack_timeout_for};
+use self::pair::{MAX_RETRIES, Pair, ack_timeout_for};
 use self::work::Work;
 use super::Port;
 use super::completions::Completions;
@@ -42,14 +42,18 @@ pub struct ConnectionsConfig {
     pub transfers_per_peer: u32,
     /// How many immediates can arrive between two polls before their writers have to wait.
     pub immediates: u32,
-    /// How long the device waits before it sends a packet again. After seven tries the peer is
-    /// dead. With `None` it is a seventh of the silence timeout, from 70 ms to 5 s.
+    /// How long the device waits before it sends a packet again. With `None` it is an eighth of
+    /// the silence timeout, from 70 ms to 5 s.
     pub ack_timeout: Option<Duration>,
+    /// How often it does so before the peer is dead: at most 7, which to Soft-RoCE means for ever.
+    /// Soft-RoCE needs that on a lossy wire, since it counts tries even while it makes progress.
+    pub retries: u8,
 }
 
 impl Default for ConnectionsConfig {
     fn default() -> Self {
-        Self { transfers: 2048, transfers_per_peer: 128, immediates: 512, ack_timeout: None }
+        let (ack_timeout, retries) = (None, MAX_RETRIES);
+        Self { transfers: 2048, transfers_per_peer: 128, immediates: 512, ack_timeout, retries }
     }
 }
 
@@ -105,6 +109,8 @@ impl Connections {
     pub fn new(port: &Port, config: &ConnectionsConfig) -> Result<Self, Error> {
         if config.transfers.min(config.transfers_per_peer).min(config.immediates) == 0 {
             return Err(Error::Invalid("the depths for RDMA transfers are at least 1"));
+        } else if config.retries > MAX_RETRIES {
+            return Err(Error::Invalid("an RDMA connection has at most 7 retries"));
         }
         let device = port.device();
         if config.immediates > device.max_srq_wr as u32
@@ -269,7 +275,12 @@ impl Connections {
                 self.setups.push_back((from, answer));
             }
             (Setup::Accept(other), Some(pair)) => {
-                match pair.connect(&self.port, remote, other, self.ack_timeout) {
+                match pair.connect(
+                    &self.port,
+                    remote,
+                    other,
+                    (self.ack_timeout, self.config.retries),
+                ) {
                     Ok(()) => outbound.is_connected = true,
                     Err(cause) => outbound.abort(cause, &mut self.ended),
                 }
@@ -348,7 +359,7 @@ impl Connections {
     ) -> Result<Terminal, Error> {
         self.stop_serving(peer);
         let pair = self.make_pair(None)?;
-        pair.connect(&self.port, remote, other, self.ack_timeout)?;
+        pair.connect(&self.port, remote, other, (self.ack_timeout, self.config.retries))?;
         self.writers.insert(pair.terminal.qpn, peer);
         Ok(self.peers[peer.0 as usize].inbound.insert(pair).terminal)
     }

@@ -20,8 +20,8 @@ const MAX_INLINE: u32 = 64;
 /// Queue-pair and packet sequence numbers have 24 bits.
 const NUMBER_MASK: u32 = 0xff_ffff;
 const MAX_READS: i32 = 16;
-/// One less than the field holds, because Soft-RoCE takes 7 to mean for ever.
-const RETRIES: u8 = 6;
+/// The most that the field holds.
+pub(super) const MAX_RETRIES: u8 = 7;
 const RETRY_NOT_READY_FOREVER: u8 = 7;
 /// The code for 0.64 ms.
 const NOT_READY_PAUSE: u8 = 12;
@@ -87,7 +87,7 @@ impl Pair {
         port: &Port,
         remote: Remote,
         other: Terminal,
-        ack_timeout: Duration,
+        (ack_timeout, retries): (Duration, u8),
     ) -> Result<(), Error> {
         let reads = other.reads.clamp(1, self.terminal.reads);
         let mut attributes = ibv_qp_attr {
@@ -100,7 +100,7 @@ impl Pair {
             min_rnr_timer: NOT_READY_PAUSE,
             sq_psn: self.terminal.psn,
             max_rd_atomic: reads,
-            retry_cnt: RETRIES,
+            retry_cnt: retries,
             rnr_retry: RETRY_NOT_READY_FOREVER,
             timeout: timeout_code(ack_timeout),
             ..Default::default()
@@ -118,7 +118,9 @@ impl Pair {
 /// The wait for one acknowledgement, such that all the tries together take about `silence`.
 pub(super) fn ack_timeout_for(silence: Option<Duration>) -> Duration {
     let (shortest, longest) = (Duration::from_millis(70), Duration::from_secs(5));
-    silence.map_or(longest, |silence| silence / (u32::from(RETRIES) + 1)).clamp(shortest, longest)
+    silence
+        .map_or(longest, |silence| silence / (u32::from(MAX_RETRIES) + 1))
+        .clamp(shortest, longest)
 }
 
 /// The field means 4.096 µs times a power of two, except that 0 means never.

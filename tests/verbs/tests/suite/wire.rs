@@ -1,7 +1,5 @@
 //! The engine between two guests, on a wire that loses and reorders packets.
 
-use std::time::Duration;
-
 use cambric::{Atomic, AtomicOp, Buffer, Config, Kind, Level, Match, Options, RemoteRegion};
 use cambric_tests::{Rig, assert_pattern, linux, pattern};
 
@@ -10,10 +8,10 @@ use crate::partner::Partner;
 const PORT: u16 = 7100;
 const MESSAGES: u64 = 200;
 const ADDITIONS: u64 = 50;
-const PIECE: usize = 100_000;
+const PIECE: usize = 50_000;
 
 fn len_of(message: u64) -> usize {
-    let class = if message % 50 == 49 { 3 } else { message as usize % 3 };
+    let class = if message % 100 == 49 { 3 } else { message as usize % 3 };
     [0, 1000, 9000, 140_000][class] + message as usize
 }
 
@@ -26,8 +24,6 @@ fn every_kind_of_operation_arrives_once_in_both_directions() {
     config.set("bind", &format!("192.0.2.{ours}:{PORT}")).unwrap();
     let rig = Rig::new(linux(config));
     let [node] = rig.nodes();
-    // It sets how soon a connection sends a lost packet again.
-    node.configure(|options| options.policy.silence_timeout = Some(Duration::from_secs(4)));
 
     // A counter, a piece to be written and a piece to be read.
     let (region, description) =

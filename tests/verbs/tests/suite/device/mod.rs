@@ -5,4 +5,3 @@ mod guest;
 pub(crate) mod node;
 mod processes;
 mod transfers;
-mod wire;

@@ -10,6 +10,7 @@ use cambric_hal::{
     Access, Device, Direction, Error, Incarnation, Incident, Instant, Memory, Path, PeerSlot,
     Registration, Sink, Token, Transfer, Verdict, View, ViewMut,
 };
+use cambric_tests::LIMITS;
 
 /// The slot that a node dials with, and the first that it gives to a caller.
 pub(crate) const DIALLED: PeerSlot = PeerSlot(0);
@@ -43,10 +44,12 @@ pub(crate) fn noise(seed: u64, len: usize) -> Vec<u8> {
     bytes
 }
 
+/// The queues are short, because filling their buffers is slow under emulation.
 pub(crate) fn config() -> RdmaConfig {
     let link = ReliableConfig::new(Incarnation::from_seed(fastrand::u64(..)), fastrand::u128(..));
     let mut config = RdmaConfig::new(link).unwrap();
-    config.datagrams.receive_depth = 128;
+    (config.datagrams.send_depth, config.datagrams.receive_depth) = (64, 128);
+    config.link.max_peers = LIMITS.peers;
     config
 }
 
@@ -56,7 +59,6 @@ pub(crate) struct Heard {
     pub(crate) packets: Vec<Vec<u8>>,
     pub(crate) immediates: Vec<(PeerSlot, u32, usize)>,
     pub(crate) done: Vec<(u32, Result<(), Error>)>,
-    pub(crate) retransmits: u32,
     pub(crate) down: Vec<(PeerSlot, Error)>,
 }
 
@@ -101,9 +103,7 @@ impl Sink for Heard {
         self.down.push((peer, cause));
     }
 
-    fn count(&mut self, incident: Incident) {
-        self.retransmits += u32::from(incident == Incident::Retransmit);
-    }
+    fn count(&mut self, _: Incident) {}
 }
 
 /// Registered bytes that are never freed, so no device can outlive them.

@@ -30,6 +30,7 @@ fn every_transfer_to_a_killed_peer_ends_once() {
     policy.silence_timeout = None;
     let mut impatient = config();
     impatient.connections.ack_timeout = Some(Duration::from_millis(300));
+    impatient.connections.retries = 3;
     node = Node::new(&impatient);
     node.device.set_policy(policy);
     let write = node.register(noise(1, LEN), Access::empty()).transfer(WRITE, target, 0, LEN);
