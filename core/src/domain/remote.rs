@@ -132,7 +132,7 @@ impl<D: Device> Domain<D> {
 
     /// Writes a buffer at `offset` of a peer's region. It completes once the bytes are there. With
     /// [`Options::data`], the peer gets a completion too.
-    #[inline]
+    #[inline(always)]
     pub fn write(
         &mut self,
         endpoint: Endpoint,
@@ -154,7 +154,7 @@ impl<D: Device> Domain<D> {
     }
 
     /// Writes a copy of `bytes`, up to the limit on inject bytes. Only failure brings a completion.
-    #[inline]
+    #[inline(always)]
     pub fn inject_write(
         &mut self,
         endpoint: Endpoint,
@@ -171,7 +171,7 @@ impl<D: Device> Domain<D> {
     }
 
     /// Fills a buffer from `offset` of a peer's region.
-    #[inline]
+    #[inline(always)]
     pub fn read(
         &mut self,
         endpoint: Endpoint,
@@ -195,7 +195,7 @@ impl<D: Device> Domain<D> {
     /// Applies an atomic at `offset` of a peer's region. Atomics to one peer apply in the order
     /// posted. Fetched values go into `results`, which may be [empty](Buffer::empty) if they fit
     /// the completion's 8 bytes of [`data`](crate::Completion::data).
-    #[inline]
+    #[inline(always)]
     pub fn atomic(
         &mut self,
         endpoint: Endpoint,

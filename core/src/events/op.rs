@@ -54,6 +54,8 @@ bitflags::bitflags! {
         const PART = 1 << 23;
         /// The CPU cannot touch its bytes.
         const OPAQUE = 1 << 24;
+        /// Its request has gone as a brief packet.
+        const BRIEF = 1 << 28;
 
         /// The options that mean something to a receive, other than its context.
 const OF_RECEIVES = Self::QUIET.bits() | Self::DEADLINE.bits() | Self::DEFERRED.bits();

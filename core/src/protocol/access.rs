@@ -1,6 +1,6 @@
 //! What writes, reads and atomics share: posting, the choice of how they travel, and counting.
 
-use cambric_hal::{Access, AccessFault, Capabilities, Device, Error, Full, PeerSlot};
+use cambric_hal::{Access, AccessFault, Capabilities, Device, Error, Full, PeerSlot, View};
 
 use super::Engine;
 use super::bytes::copy_into;
@@ -10,7 +10,7 @@ use super::transmit::{Progress, Word};
 use crate::events::{Count, Counted, Kind, Lane, OpFlags, Options, Place, Step};
 use crate::handles::{Operation, Peer};
 use crate::memory::{Buffer, DeviceKey, Refused, RemoteRegion};
-use crate::wire::{Control, Features, Iov, Iovs, Refusal};
+use crate::wire::{Action, Control, Features, Iov, Iovs, Refusal};
 
 /// The place in a peer's memory that an access is aimed at.
 #[derive(Clone, Copy)]
@@ -23,8 +23,41 @@ pub(crate) struct Target<'a> {
 
 impl Engine {
     /// Posts a write or a read. An injected write has its bytes in `copied`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn post_access<D: Device>(
+        &mut self,
+        device: &mut D,
+        kind: Kind,
+        target: Target<'_>,
+        mut buffer: Buffer,
+        copied: &[&[u8]],
+        options: &Options,
+    ) -> Result<Operation, Refused> {
+        let bytes = copied.first().map_or(buffer.view(0), |&bytes| bytes.into());
+        let (is_plain, rights, action, payload) = match kind {
+            Kind::Read => (buffer.is_flat_and_writable(), Access::READ, Action::Read, View::EMPTY),
+            _ => (buffer.is_flat(), Access::WRITE, Action::Write, bytes),
+        };
+        let fits = copied.is_empty() || bytes.len() <= self.limits.inject_bytes as usize;
+        let mut options = *options;
+        if is_plain
+            && fits
+            && let Some(clear) = self.clear_way(target, bytes.len(), rights, &options)
+        {
+            if let Some(mut memory) = self.mapped_range(device, clear) {
+                match kind {
+                    Kind::Read => buffer.view_mut(0).copy_from(memory.as_view()),
+                    _ => memory.copy_from(payload),
+                };
+                return Ok(self.complete_mapped(clear, (kind, None), buffer, &options));
+            }
+            options = self.send_briefly(device, clear, (action, 0, 0), payload, &options);
+        }
+        self.queue_access(device, kind, target, buffer, copied, &options)
+    }
+
+    #[inline(never)]
+    fn queue_access<D: Device>(
         &mut self,
         device: &mut D,
         kind: Kind,
@@ -76,32 +109,17 @@ impl Engine {
             .map(|at| DeviceKey { address: at.address.wrapping_add(target.offset), ..at });
         (record.offset, record.rights) =
             (usize::try_from(target.offset).unwrap_or(usize::MAX), access);
-        let is_first = session.filter(|&session| {
-            let state = &self.sessions[session];
-            state.outgoing == 0 && state.is_ready() && state.offers(Capabilities::MAPPED)
-        });
-        if located.is_ok() && (is_first.is_none() || region.device.is_none()) {
-            return self.launch_with(device, posted, buffer, options);
+        if let Some(session) = session.filter(|_| record.has(OpFlags::BRIEF)) {
+            record.buffer.fill(buffer);
+            self.await_answer(op, session);
+            return Ok(operation);
         }
+        let Err(fault) = located else { return self.launch_with(device, posted, buffer, options) };
         record.buffer.fill(buffer);
         record.flags.remove(OpFlags::DEADLINE);
-        match located
-            .err()
-            .map(|fault| Err(fault.into()))
-            .or_else(|| self.access_mapped(device, is_first?, op))
-        {
-            Some(result) => {
-                self.ops[op].error = result.err();
-                self.report(op);
-                Ok(operation)
-            }
-            None => {
-                let record = &mut self.ops[op];
-                record.flags.insert(options.flags & OpFlags::DEADLINE);
-                let buffer = record.buffer.take();
-                self.launch_with(device, posted, buffer, options)
-            }
-        }
+        record.error = Some(fault.into());
+        self.report(op);
+        Ok(operation)
     }
 
     /// Does an access by loads and stores, if the peer's region is mapped here.

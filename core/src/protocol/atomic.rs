@@ -13,7 +13,7 @@ use crate::events::{Counted, Kind, OpFlags, Options};
 use crate::handles::Operation;
 use crate::matching::{Content, Stored};
 use crate::memory::{AtomicKind, AtomicOp, Buffer, Datatype, Element, Refused, apply};
-use crate::wire::{AtomicRequest, Control, Header, Iovs, Receipt};
+use crate::wire::{Action, AtomicRequest, Brief, Control, Header, Iovs, Receipt};
 
 /// Bytes applied at a time, through the stack.
 const BLOCK: usize = 64;
@@ -75,7 +75,7 @@ impl<'a> Atomic<'a> {
         Self { kind, op, datatype, operands, compares }
     }
 
-    #[inline]
+    #[inline(always)]
     fn check(&self, results: &Buffer, options: &Options) -> Result<(), Error> {
         let len = self.operands.len();
         let compares = if self.kind == AtomicKind::Compare { len } else { 0 };
@@ -106,7 +106,7 @@ impl<'a> Atomic<'a> {
 }
 
 #[inline]
-fn rights(op: AtomicOp, fetches: bool) -> Access {
+pub(super) fn rights(op: AtomicOp, fetches: bool) -> Access {
     match (op, fetches) {
         (AtomicOp::Read, _) => Access::READ,
         (_, true) => Access::all(),
@@ -115,8 +115,8 @@ fn rights(op: AtomicOp, fetches: bool) -> Access {
 }
 
 /// What a request asks for, if that is valid.
-#[inline]
-fn decode(request: &AtomicRequest) -> Result<(AtomicOp, Datatype), Error> {
+#[inline(always)]
+pub(super) fn decode(request: &AtomicRequest) -> Result<(AtomicOp, Datatype), Error> {
     let kind = match (request.compares, request.fetches) {
         (true, _) => AtomicKind::Compare,
         (_, true) => AtomicKind::Fetch,
@@ -136,8 +136,48 @@ enum Payload<'a> {
 }
 
 impl Engine {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn post_atomic<D: Device>(
+        &mut self,
+        device: &mut D,
+        target: Target<'_>,
+        atomic: Atomic<'_>,
+        mut results: Buffer,
+        options: &Options,
+    ) -> Result<Operation, Refused> {
+        let Atomic { op, datatype, operands, compares, .. } = atomic;
+        let (kind, action) = match atomic.kind {
+            AtomicKind::Plain => (Kind::Atomic, Action::Atomic),
+            AtomicKind::Fetch => (Kind::Fetch, Action::Fetch),
+            AtomicKind::Compare => (Kind::Fetch, Action::Compare),
+        };
+        let (len, total, fetches) =
+            (operands.len(), operands.len() + compares.len(), kind == Kind::Fetch);
+        let (mut bytes, mut options) = ([0; Brief::MAX_BYTES], *options);
+        if total <= bytes.len().min(self.limits.inject_bytes as usize)
+            && results.is_flat_and_writable()
+            && atomic.check(&results, &options).is_ok()
+            && let Some(clear) = self.clear_way(target, len, rights(op, fetches), &options)
+        {
+            if let Some(memory) = self.mapped_range(device, clear)
+                && apply(op, datatype, memory, operands, compares, &mut bytes).is_ok()
+            {
+                let fetched = fetches.then(|| {
+                    results.view_mut(0).copy_from(bytes[..len].into());
+                    u128::from_le_bytes(bytes) as u64
+                });
+                return Ok(self.complete_mapped(clear, (kind, fetched), results, &options));
+            }
+            bytes[..len].copy_from_slice(operands);
+            bytes[len..total].copy_from_slice(compares);
+            let what = (action, datatype as u8, op as u8);
+            options = self.send_briefly(device, clear, what, bytes[..total].into(), &options);
+        }
+        self.queue_atomic(device, target, atomic, results, &options)
+    }
+
+    #[inline(never)]
+    fn queue_atomic<D: Device>(
         &mut self,
         device: &mut D,
         target: Target<'_>,
@@ -212,7 +252,7 @@ impl Engine {
     }
 
     #[inline]
-    fn keep_fetched(&mut self, op: u32, offset: usize, values: View<'_>) {
+    pub(super) fn keep_fetched(&mut self, op: u32, offset: usize, values: View<'_>) {
         if offset == 0 {
             let mut first = [0; 8];
             values.copy_to(&mut first);

@@ -74,6 +74,7 @@ impl Engine {
                 return self.on_atomic(session, request, targets, payload);
             }
             Body::Control(control) => self.on_control(session, control, payload),
+            Body::Answer { name } => self.on_late_answer(session, name, payload),
         }
         Verdict::Taken
     }
@@ -129,16 +130,32 @@ impl Inbound<'_> {
         };
         let verdict = self.engine.on_packet(session, packet);
         if verdict == Verdict::Taken {
-            let stats = &mut self.engine.endpoints[self.endpoint].stats;
-            stats.packets_received += 1;
-            stats.bytes_received += packet.payload.len() as u64;
+            self.count_taken(packet.payload.len());
         }
         verdict
     }
 
     #[inline(never)]
     fn any_packet(&mut self, from: PeerSlot, packet: View<'_>) -> Verdict {
-        self.dispatch(self.session(from), Packet::parse(packet).as_ref())
+        let session = self.session(from);
+        let Some(len) = session.and_then(|session| self.engine.take_briefly(session, packet))
+        else {
+            return self.parse_and_dispatch(session, packet);
+        };
+        self.count_taken(len);
+        Verdict::Taken
+    }
+
+    #[inline(never)]
+    fn parse_and_dispatch(&mut self, session: Option<u32>, packet: View<'_>) -> Verdict {
+        self.dispatch(session, Packet::parse(packet).as_ref())
+    }
+
+    #[inline(always)]
+    fn count_taken(&mut self, len: usize) {
+        let stats = &mut self.engine.endpoints[self.endpoint].stats;
+        stats.packets_received += 1;
+        stats.bytes_received += len as u64;
     }
 
     /// The session of a sender that gave its address, made if there is none.

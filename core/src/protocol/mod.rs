@@ -8,6 +8,7 @@
 mod access;
 mod atomic;
 mod batch;
+mod brief;
 mod bytes;
 mod close;
 mod connect;

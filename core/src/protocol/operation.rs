@@ -170,7 +170,9 @@ impl Engine {
         if record.has(OpFlags::IN_WINDOW) {
             self.sessions[record.exchange.session].epoch.accesses -= 1;
         }
-        record.flags.remove(OpFlags::NAMED | OpFlags::IN_WINDOW | OpFlags::STARTED);
+        record
+            .flags
+            .remove(OpFlags::NAMED | OpFlags::IN_WINDOW | OpFlags::STARTED | OpFlags::BRIEF);
     }
 
     /// Ends an operation. Its completion follows once nothing uses its buffer.

@@ -8,7 +8,7 @@ use super::{Engine, Life};
 use crate::events::Lane;
 use crate::matching::Stored;
 use crate::storage::{QueueLink, Queued};
-use crate::wire::{Control, Header, handshake_trigger};
+use crate::wire::{Answer, Control, Header, handshake_trigger};
 
 /// Packets from one lane of one session in one turn, so that others are not kept waiting.
 const TURN: usize = 64;
@@ -19,6 +19,7 @@ pub(super) const MAX_NOTE_PAYLOAD: usize = if cfg!(target_os = "none") { 1024 } 
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) enum Word {
     Control(Control),
+    Answer(Answer),
     Hello(Reply),
     #[default]
     Trigger,
@@ -258,6 +259,13 @@ impl Engine {
     ) -> Result<(), Full> {
         let Note { word, len, .. } = self.notes[note];
         match word {
+            Word::Answer(answer) => {
+                let state = &self.sessions[session];
+                let (header, bytes) = answer.emit(state.epoch.outbound);
+                device.send(PeerSlot(session), header.as_bytes(), bytes, true)?;
+                self.count_sent(state.endpoint, bytes.len());
+                Ok(())
+            }
             Word::Control(control) if len <= 32 => {
                 let mut payload = [0; 32];
                 if len > 0 {

@@ -35,6 +35,7 @@ pub fn describe_packet(packet: &[u8]) -> impl Display {
                 write!(f, "fetches: {fetches}, {} }}", ranges(targets))
             }
             Body::Control(control) => write!(f, "{control:?}"),
+            Body::Answer { name } => write!(f, "Answer {{ name: {name} }}"),
         }?;
         if payload.is_empty() { Ok(()) } else { write!(f, " + {} bytes", payload.len()) }
     })

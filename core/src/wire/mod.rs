@@ -1,6 +1,7 @@
 //! Packets of EFA RDM protocol version 4 and Cambric's extensions: parse and emit, nothing else.
 //! `docs/protocol.md` gives the layouts.
 
+mod brief;
 mod codec;
 mod control;
 mod describe;
@@ -11,6 +12,7 @@ mod request;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use brief::{Action, Answer, Brief};
 pub(crate) use codec::{Header, Iov, Iovs, Stamp};
 pub(crate) use control::{Connect, Control, Farewell, Refusal};
 pub use describe::describe_packet;

@@ -5,7 +5,7 @@ use cambric_hal::{Address, View};
 use super::codec::{Reader, Stamp, VERSION};
 use super::request::FIRST_REQUEST;
 use super::{AtomicRequest, Control, Envelope, Handshake, ReadRequest, WriteRequest};
-use super::{control, handshake, request};
+use super::{brief, control, handshake, request};
 
 /// A packet whose header has been copied out and checked for length.
 #[derive(Debug)]
@@ -43,6 +43,10 @@ pub(crate) enum Body<'a> {
         targets: View<'a>,
     },
     Control(Control),
+    /// The answer to a brief request.
+    Answer {
+        name: u32,
+    },
 }
 
 impl<'a> Packet<'a> {
@@ -54,6 +58,12 @@ impl<'a> Packet<'a> {
         let (stamp, body) = match kind {
             _ if version != VERSION => return None,
             FIRST_REQUEST.. => return request::parse(kind, flags, reader),
+            brief::BRIEF => return brief::expand(packet),
+            brief::ANSWER => {
+                let (stamp, name, bytes) = brief::Answer::parse(packet)?;
+                reader.0 = bytes;
+                (stamp, Body::Answer { name })
+            }
             handshake::HANDSHAKE => (Stamp::default(), Body::Handshake(packet)),
             _ => control::parse(kind, flags, &mut reader)?,
         };
