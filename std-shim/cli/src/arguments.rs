@@ -19,6 +19,7 @@ pub(crate) enum Command {
     Info,
     Bench(Bench),
     Ping(Ping),
+    Decode(PathBuf),
 }
 
 /// Which ends of a benchmark this process provides.
@@ -135,9 +136,18 @@ pub(crate) fn parse(arguments: impl IntoIterator<Item = OsString>) -> Result<Com
         "version" | "--version" => Ok(Command::Version),
         "info" => words.next()?.map_or(Ok(Command::Info), |word| Err(unknown(word, "info"))),
         "bench" => bench(words).map(Command::Bench),
+        "decode" => decode(words).map(Command::Decode),
         "ping" => ping(words).map(Command::Ping),
-        _ => Err(format!("there is no command `{name}`; the commands are bench, ping and info")),
+        _ => Err(format!(
+            "there is no command `{name}`; the commands are bench, ping, decode and info"
+        )),
     }
+}
+
+fn decode(mut words: Words) -> Result<PathBuf, String> {
+    let path =
+        words.raw_value("decode").map_err(|_| "decode needs a file, or - for standard input")?;
+    words.next()?.map_or(Ok(path.into()), |word| Err(unknown(word, "decode")))
 }
 
 fn cpus(text: &str) -> Result<[usize; 2], String> {

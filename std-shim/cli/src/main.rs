@@ -2,6 +2,7 @@
 
 mod arguments;
 mod bench;
+mod decode;
 mod info;
 mod ping;
 mod place;
@@ -29,6 +30,7 @@ fn run(command: Command) -> Result<(), String> {
     match command {
         Command::Help => say(include_str!("help.txt").trim_end()),
         Command::Version => say(concat!("cambric ", env!("CARGO_PKG_VERSION"))),
+        Command::Decode(path) => decode::run(&path),
         Command::Info => info::run(),
         Command::Bench(options) => bench::run(&options),
         Command::Ping(options) => ping::run(&options),

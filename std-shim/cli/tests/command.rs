@@ -1,0 +1,232 @@
+//! Runs the real binary. No test here judges a speed.
+
+use std::io::{BufRead, BufReader};
+use std::path::Path;
+use std::process::{Child, Command, Output, Stdio};
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::{Value, json};
+
+fn cambric(line: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_cambric"));
+    command.env("CAMBRIC_BIND", "127.0.0.1");
+    command.args(line.split_whitespace()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    command
+}
+
+#[track_caller]
+fn printed(line: &str) -> String {
+    let output = cambric(line).output().unwrap();
+    assert!(output.status.success() && output.stderr.is_empty(), "{line}: {output:?}");
+    String::from_utf8(output.stdout).unwrap()
+}
+
+/// The named fields of each result of a short benchmark.
+#[track_caller]
+fn measured(line: &str, fields: &[&str]) -> Value {
+    let json: Value =
+        serde_json::from_str(&printed(&format!("{line} --json --seconds 5ms"))).unwrap();
+    assert_eq!(json["version"], 1);
+    let results = json["results"].as_array().unwrap().iter();
+    let pick = |result: &Value| {
+        assert!(result["value"].as_f64().unwrap() > 0.0, "{result}");
+        fields.iter().map(|field| result[field].clone()).collect::<Value>()
+    };
+    results.map(pick).collect()
+}
+
+#[track_caller]
+fn assert_complains(output: Output, status: i32, words: &str) {
+    let complaint = String::from_utf8_lossy(&output.stderr);
+    let is_one_line = complaint.starts_with("cambric: ") && complaint.lines().count() == 1;
+    assert!(is_one_line && complaint.contains(words), "expected `{words}`: {output:?}");
+    assert_eq!(output.status.code(), Some(status), "{complaint}");
+}
+
+/// A process that is killed when this is dropped.
+struct Running(Option<Child>);
+
+impl Running {
+    /// Starts a command, and waits for its first line.
+    fn start(line: &str) -> (Self, String) {
+        let mut child = cambric(line).spawn().unwrap();
+        let line = BufReader::new(child.stdout.as_mut().unwrap()).lines().next();
+        (Self(Some(child)), line.expect("it printed nothing").unwrap())
+    }
+
+    fn far_end(&self) -> i32 {
+        let parent = format!("PPid:\t{}\n", self.0.as_ref().unwrap().id());
+        let ids = fs::read_dir("/proc")
+            .unwrap()
+            .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+        let is_child = |id: &i32| {
+            fs::read_to_string(format!("/proc/{id}/status"))
+                .is_ok_and(|status| status.contains(&parent))
+        };
+        { ids }.find(is_child).expect("it has a child")
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.0.take().map(|mut child| child.kill().and_then(|()| child.wait()));
+    }
+}
+
+#[test]
+fn every_test_gives_its_unit_on_every_transport() {
+    let units = [("latency", "us"), ("rate", "Mmsg/s"), ("bandwidth", "GB/s"), ("put", "us")];
+    let units = units.into_iter().chain([("get", "us"), ("atomic", "us"), ("match", "ns")]);
+    let names = units.clone().map(|(test, _)| test).collect::<Vec<_>>().join(" ");
+    for (transport, route) in [("shm", "shm"), ("udp", "udp"), ("tcp", "tcp"), ("auto", "shm")] {
+        let line = format!("bench {names} --size 8 --transport {transport}");
+        let expected = units.clone().map(|(test, unit)| json!([test, unit, transport, route]));
+        assert_eq!(
+            measured(&line, &["test", "unit", "transport", "route"]),
+            expected.collect::<Value>()
+        );
+    }
+}
+
+#[test]
+fn the_variants_run() {
+    assert_eq!(
+        measured("bench put get atomic --mapped", &["mapped"]),
+        json!([[true], [true], [true]])
+    );
+    assert_eq!(measured("bench match --masked --idle-peers 3", &["masked"]), json!([[true]]));
+    let line = "bench bandwidth --size 4M --both-ways --cold";
+    assert_eq!(measured(line, &["both_ways", "cold"]), json!([[true, true]]));
+    assert_eq!(measured("bench overhead --count 500", &["operations"]), json!([[500]]));
+}
+
+#[test]
+fn sizes_and_names_are_read_as_people_type_them() {
+    let sizes = measured("BENCH Latency GET --Transport TCP --size=1,4097,64 KiB,1.5m", &["size"]);
+    assert_eq!(sizes, json!([[1], [4097], [65_536], [1_572_864]].repeat(2)));
+}
+
+#[test]
+fn a_sweep_prints_a_table_and_draws_a_plot() {
+    let file = Path::new(env!("CARGO_TARGET_TMPDIR")).join("sweep.svg");
+    let output =
+        cambric("bench latency --size 0..4 --seconds 2 ms --plot").arg(&file).output().unwrap();
+    let table = String::from_utf8(output.stdout).unwrap();
+    let sizes: Vec<_> = table.lines().filter_map(|line| line.split_whitespace().nth(2)).collect();
+    assert_eq!(sizes, ["size", "0", "1", "2", "4"]);
+    assert_eq!(fs::read_to_string(file).unwrap().matches("<circle").count(), 8);
+}
+
+#[test]
+fn a_wrong_command_line_gets_one_line_that_names_the_fault() {
+    for (line, words) in [
+        ("bnech", "`bnech`"),
+        ("bench speed", "`speed`"),
+        ("bench --sise 8", "--sise"),
+        ("bench --size", "--size needs a value"),
+        ("bench --size --json", "--size needs a value"),
+        ("bench --size 1,024", "`024`"),
+        ("bench --size 5G", "1 GiB"),
+        ("bench atomic --size 4", "size 8"),
+        ("bench --seconds -1", "--seconds"),
+        ("bench --transport pigeon", "`pigeon`"),
+        ("bench --json=yes", "--json"),
+        ("bench latency --mapped", "--mapped"),
+        ("bench --listen a:1 --connect b:1", "exclude"),
+        ("ping", "address"),
+        ("ping a:1 --count 0", "--count"),
+        ("decode", "needs a file"),
+        ("info all", "`all`"),
+    ] {
+        assert_complains(cambric(line).output().unwrap(), 2, words);
+    }
+}
+
+#[test]
+fn what_cannot_be_done_is_said_before_anything_is_measured() {
+    for (line, words) in [
+        ("bench --plot /no/such/folder/x.svg", "/no/such/folder/x.svg"),
+        ("bench --cpus 0,99999", "CPU 99999"),
+        ("bench --connect localhost", "HOST:PORT"),
+        ("ping 127.0.0.1:70000", "`127.0.0.1:70000`"),
+        ("decode /no/such.pcap", "/no/such.pcap"),
+        ("decode Cargo.toml", "Cargo.toml"),
+        ("ping cambric9/ip=127.0.0.1:1", "version"),
+    ] {
+        let output = cambric(line).output().unwrap();
+        assert_eq!(output.stdout, b"", "{line}");
+        assert_complains(output, 1, words);
+    }
+}
+
+#[test]
+fn a_wrong_variable_is_named() {
+    let output = cambric("bench").env("CAMBRIC_PORT", "many").output().unwrap();
+    assert_complains(output, 1, "CAMBRIC_PORT");
+}
+
+#[test]
+fn a_capture_of_a_ping_is_decoded() {
+    let name = format!("shm:decoded-{} --transport shm", std::process::id());
+    let file = Path::new(env!("CARGO_TARGET_TMPDIR")).join("ping.pcap");
+    let _ = fs::remove_file(&file);
+    let _listener = Running::start(&format!("bench --listen {name}"));
+    let mut ping = cambric(&format!("ping {name} --count 2 --timeout 20s"));
+    assert!(ping.env("CAMBRIC_PCAP", &file).output().unwrap().status.success());
+    let text = String::from_utf8(cambric("decode").arg(file).output().unwrap().stdout).unwrap();
+    assert_eq!(text.matches("Refused").count(), 2, "{text}");
+}
+
+#[test]
+fn a_listener_serves_clients_in_turn_and_outlives_one_that_is_killed() {
+    for transport in ["udp", "tcp"] {
+        let flag = format!("--transport {transport}");
+        let (_listener, address) = Running::start(&format!("bench --listen localhost:0 {flag}"));
+        let port = address.split('/').find_map(|part| part.strip_prefix("ip=127.0.0.1:")).unwrap();
+        let doomed = Running::start(&format!("bench rate --seconds 60 --connect {address} {flag}"));
+        thread::sleep(Duration::from_millis(50));
+        drop(doomed);
+        let routes =
+            measured(&format!("bench rate put --connect 127.0.0.1:{port} {flag}"), &["route"]);
+        assert_eq!(routes, json!([[transport], [transport]]));
+
+        let replies = printed(&format!("ping 127.0.0.1:{port} --count 2 --timeout 20s {flag}"));
+        assert_eq!(replies.matches(&format!("by {transport}")).count(), 2, "{replies}");
+        let mut stranger = cambric(&format!("ping {address} --timeout 300ms {flag}"));
+        assert_complains(stranger.env("CAMBRIC_KEY", "another").output().unwrap(), 1, port);
+    }
+}
+
+#[test]
+fn the_death_of_either_end_ends_the_other() {
+    let (mut bench, _) = Running::start("bench latency --seconds 60 --transport shm");
+    kill_process(Pid::from_raw(bench.far_end()).unwrap(), Signal::KILL).unwrap();
+    assert_complains(bench.0.take().unwrap().wait_with_output().unwrap(), 1, "the peer");
+
+    let (bench, _) = Running::start("bench latency --seconds 60 --transport shm");
+    let (status, start) = (format!("/proc/{}/status", bench.far_end()), Instant::now());
+    drop(bench);
+    while fs::read_to_string(&status).is_ok_and(|status| !status.contains("zombie")) {
+        assert!(start.elapsed() < Duration::from_secs(20), "the far end lives on");
+        thread::sleep(Duration::from_millis(10));
+    }
+}
+
+#[test]
+fn info_says_what_is_there_and_help_names_every_command() {
+    let info = printed("info");
+    let words = |name| {
+        info.lines().map(str::split_whitespace).find(|line| line.clone().next() == Some(name))
+    };
+    for transport in ["shm", "udp", "tcp"] {
+        assert_eq!(words(transport).unwrap().nth(1), Some("yes"), "{info}");
+    }
+    assert!(["verbs", "efa", "locked memory", "huge pages"].iter().all(|name| info.contains(name)));
+    assert!(
+        ["bench", "ping", "decode", "info"]
+            .iter()
+            .all(|name| printed("bench --help").contains(name))
+    );
+}
