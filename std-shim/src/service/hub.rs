@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
-use cambric_core::{Completion, Error, Event, Instant, Kind, Operation, Ready, Wait};
+use cambric_core::{Completion, Error, Event, Instant, Operation, Ready, Wait};
 
 use super::attend::{self, Attendants};
 use super::receive::Pickup;
@@ -218,12 +218,10 @@ impl State {
     fn dispatch(&mut self) {
         while let Ok(Some(completion)) = self.domain.next_completion(self.own.completions) {
             self.woken.append(&mut self.held_up);
-            if let Some(slot) = self.slots.get_mut(&completion.operation) {
-                if let Slot::Pending(waker) = mem::replace(slot, Slot::Done(completion)) {
-                    self.woken.extend(waker);
-                }
-            } else if completion.kind == Kind::Immediate {
-                log::warn!("a write's immediate was dropped: a node can only tally immediates");
+            if let Some(slot) = self.slots.get_mut(&completion.operation)
+                && let Slot::Pending(waker) = mem::replace(slot, Slot::Done(completion))
+            {
+                self.woken.extend(waker);
             }
         }
         while let Ok(Some(event)) = self.domain.next_event(self.own.events) {

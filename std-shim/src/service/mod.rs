@@ -15,8 +15,8 @@ use std::task::Poll;
 use std::time::Duration;
 
 use cambric_core::{
-    Access, Address, Buffer, Completion, Endpoint, Error, Event, Match, Operation, Options, Peer,
-    Refused, Region, RegionOptions, RemoteRegion, Stats,
+    Access, Address, Buffer, Completion, Endpoint, Error, Event, Match, Operation, Options,
+    PageMap, Peer, Pending, Refused, Region, RegionOptions, RemoteRegion, Stats,
 };
 
 pub use self::blocking::Received;
@@ -65,7 +65,9 @@ impl Node {
             return Err(Error::Invalid("a node needs a domain that has no endpoint"));
         }
         let own = domain.open(config)?;
-        let address = domain.address(own.endpoint)?;
+        let (address, mut options) = (domain.address(own.endpoint)?, domain.options(own.endpoint)?);
+        options.tally_immediates = true;
+        domain.set_options(own.endpoint, options)?;
         Ok(Self(Arc::new(Owner { hub: Arc::new(Hub::new(domain, own)), address })))
     }
 
@@ -136,6 +138,39 @@ impl Node {
         Ok(read.await?.buffer)
     }
 
+    /// Writes pages of a buffer to pages of a peer's region, counted from the offset. Each carries
+    /// the `immediate`, if there is one, which the peer must [expect](Self::expect_immediates).
+    pub async fn write_pages(
+        &self,
+        to: Peer,
+        at: (&RemoteRegion, u64),
+        pages: PageMap<'_>,
+        immediate: Option<u32>,
+        buffer: impl Into<Buffer>,
+    ) -> Result<Buffer, Refused> {
+        let options = immediate.map_or(Options::new(), |data| Options::new().data(data.into()));
+        let written = self.post(buffer, |domain, endpoint, buffer| {
+            domain.write_pages(endpoint, to, at, pages, buffer, options)
+        });
+        Ok(written.await?.buffer)
+    }
+
+    /// Waits until `count` writes with this immediate have landed, however early, and says how many
+    /// bytes they had. With `from`, only that peer's count, and it fails if the peer does. Dropping
+    /// it forgets those that it had counted.
+    pub async fn expect_immediates(
+        &self,
+        immediate: u32,
+        count: u32,
+        from: Option<Peer>,
+    ) -> Result<usize, Error> {
+        let tally = self.post(Buffer::empty(), |domain, endpoint, buffer| {
+            let posted = domain.expect_immediates(endpoint, immediate, count, from, Options::new());
+            posted.map_err(|error| Refused { error, buffer })
+        });
+        Ok(tally.await?.len)
+    }
+
     /// Runs any operation of [`Domain`] that ends in one completion, so neither a
     /// [quiet](Options::quiet) one nor a multi-receive. `post` is called again while it is refused
     /// as [`Busy`](Error::Busy), and must not use the node.
@@ -194,6 +229,12 @@ impl Node {
     pub fn stats(&self) -> Stats {
         let state = self.hub().lock();
         state.domain.stats(state.own.endpoint).unwrap_or_default()
+    }
+
+    /// The unfinished operations. Each prints as a line that says what it waits for.
+    pub fn pending(&self) -> Vec<Pending> {
+        let state = self.hub().lock();
+        state.domain.pending(state.own.endpoint).map(Iterator::collect).unwrap_or_default()
     }
 
     /// Has a thread do the node's work from now on, so that peers are served while this program

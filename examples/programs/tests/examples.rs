@@ -1,0 +1,101 @@
+//! Runs each example, as its reader would.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::TcpStream;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+const SERVER: &str = env!("CARGO_BIN_EXE_server");
+
+fn on_loopback(program: &str, transport: &str) -> Command {
+    let mut command = Command::new(program);
+    command.env("CAMBRIC_TRANSPORT", transport).env("CAMBRIC_BIND", "127.0.0.1");
+    command
+}
+
+fn output(command: &mut Command) -> String {
+    let output = command.stderr(Stdio::inherit()).output().unwrap();
+    assert!(output.status.success(), "{command:?}: {}", output.status);
+    String::from_utf8(output.stdout).unwrap()
+}
+
+struct Running(Child);
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.0.kill().and_then(|()| self.0.wait()).unwrap();
+    }
+}
+
+#[test]
+fn hello() {
+    assert_eq!(output(&mut Command::new(env!("CARGO_BIN_EXE_hello"))), "hello, world\n");
+}
+
+#[test]
+fn the_store_is_read_and_cannot_be_written() {
+    for transport in ["shm", "udp", "tcp"] {
+        assert_eq!(
+            output(&mut on_loopback(env!("CARGO_BIN_EXE_store"), transport)),
+            "colour: Some(\"green\")\ncolour: Some(\"blue\")\nflavour: None\n\
+             a write: remote access refused: the region does not allow it\n"
+        );
+    }
+}
+
+#[test]
+fn the_cache_survives_its_senders_death() {
+    for transport in ["shm", "udp", "tcp"] {
+        let printed = output(&mut on_loopback(env!("CARGO_BIN_EXE_cache"), transport));
+        assert!(printed.contains("layer 2 is in\nlayer 3 failed: the peer"), "{printed}");
+        assert!(printed.ends_with("layer 7 is in\n128 of 128 pages are right\n"), "{printed}");
+    }
+}
+
+#[test]
+fn the_simulated_client_fails_over() {
+    let printed = output(&mut Command::new(env!("CARGO_BIN_EXE_simulated")));
+    assert_eq!(printed, "200 of 200 runs failed over, and every answer was right\n");
+}
+
+fn scrape(metrics: &str) -> String {
+    let (mut stream, mut page) = (TcpStream::connect(metrics).unwrap(), String::new());
+    stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").unwrap();
+    stream.read_to_string(&mut page).unwrap();
+    page
+}
+
+#[test]
+fn the_server_answers_clients_that_come_and_go_and_forgets_them() {
+    let name = format!("shm:example-{}", std::process::id());
+    for (transport, place) in [("shm", &*name), ("udp", "127.0.0.1:0"), ("tcp", "127.0.0.1:0")] {
+        let mut listen = on_loopback(SERVER, transport);
+        listen.args(["listen", place, "127.0.0.1:0"]).stdout(Stdio::piped());
+        let mut server = Running(listen.spawn().unwrap());
+        let mut lines = BufReader::new(server.0.stdout.take().unwrap()).lines();
+        let mut last_word =
+            || lines.next().unwrap().unwrap().rsplit(' ').next().unwrap().to_owned();
+        let (address, metrics) = (last_word(), last_word());
+        let ask = || {
+            let mut ask = on_loopback(SERVER, transport);
+            ask.args(["ask", &address, "come", "and", "go"]);
+            ask
+        };
+        for _ in 0..5 {
+            assert_eq!(output(&mut ask()), "COME\nAND\nGO\n");
+        }
+        let deadline = Instant::now() + Duration::from_secs(60);
+        while !scrape(&metrics).contains("\ncambric_peers 0\n") {
+            assert!(Instant::now() < deadline, "{transport}: {}", scrape(&metrics));
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        assert!(scrape(&metrics).contains("\ncambric_sent_bytes_total 45\n"));
+
+        // These die at whatever point they have reached.
+        for millis in 0..8 {
+            let _client = Running(ask().stdout(Stdio::null()).spawn().unwrap());
+            std::thread::sleep(Duration::from_millis(millis));
+        }
+        assert_eq!(output(&mut ask()), "COME\nAND\nGO\n");
+    }
+}

@@ -1,0 +1,110 @@
+use std::fs;
+use std::io::ErrorKind;
+use std::path::PathBuf;
+
+use cambric::capture::decode;
+use cambric::{Access, Config, Error, Match, Node, Transport};
+
+use crate::{LONG, TRANSPORTS, run};
+
+fn scratch(name: &str) -> PathBuf {
+    let name = format!("{name}-{}.pcap", std::process::id());
+    let path = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(name);
+    fs::write(&path, []).unwrap();
+    path
+}
+
+fn printed(capture: &[u8]) -> (String, Result<(), String>) {
+    let mut out = Vec::new();
+    let result = decode(capture, &mut out).map_err(|error| {
+        assert_eq!(error.kind(), ErrorKind::InvalidData);
+        error.to_string()
+    });
+    (String::from_utf8(out).unwrap(), result)
+}
+
+/// A short and a long message and a write, between two endpoints that share a file.
+fn conversation(name: &str, transport: Transport) -> Vec<u8> {
+    let (path, mut config) = (scratch(name), Config::loopback(transport));
+    config.pcap = Some(path.clone());
+    let (a, b) = (Node::open(&config).unwrap(), Node::open(&config).unwrap());
+    let (peer, (_, region)) =
+        (a.peer(&b.address()).unwrap(), b.share(vec![0; 9], Access::WRITE).unwrap());
+    std::thread::scope(|scope| {
+        scope.spawn(|| assert_eq!(run(b.receive(Match::tag(8))).unwrap().bytes, [3; 100_000]));
+        a.send_blocking(peer, 7, &[1; 300], LONG).unwrap();
+        a.send_blocking(peer, 8, &[3; 100_000], LONG).unwrap();
+    });
+    a.write_blocking(peer, (&region, 4), b"abc", LONG).unwrap();
+    drop((a, b));
+    let capture = fs::read(&path).unwrap();
+    fs::remove_file(path).unwrap();
+    capture
+}
+
+#[test]
+fn both_ends_show_every_packet_on_every_transport() {
+    for transport in TRANSPORTS {
+        let (text, result) = printed(&conversation("both", transport));
+        assert_eq!(result, Ok(()));
+        for way in [" > ", " < "] {
+            let lines = || text.lines().filter(|line| line.contains(way));
+            for packet in [
+                "Hello { greeting: Offer, address: cambric1/",
+                "protocol: Eager, len: 300, tag: 0x7 } + 300 bytes",
+                "protocol: Long, len: 100000, ",
+                "ClearToSend {",
+                "protocol: Eager, at: 0x4+3 } + 3 bytes",
+            ] {
+                assert!(lines().any(|line| line.contains(packet)), "{way}{packet}:\n{text}");
+            }
+            let data = lines().filter(|line| line.contains(" Data {"));
+            let lens = data.map(|line| line.rsplit(' ').nth(1).unwrap().parse::<usize>().unwrap());
+            assert_eq!(lens.sum::<usize>(), 100_000, "{text}");
+        }
+    }
+}
+
+#[test]
+fn version_1_is_fixed() {
+    let words = [0xa1b2_3c4d, 0x4_0002, 0, 0, 268, 147].into_iter();
+    let note = [1, 0, 16, 16, 0x201, 0xab, u32::MAX, u32::from_le_bytes(*b"hi\x1b\xff")];
+    let packet = [2, 500_000_000, 28, 1028, 0x101, 0xab, 3, 0x000c_0441, 9, 7, 0];
+    let capture: Vec<u8> = words.chain(note).chain(packet).flat_map(u32::to_le_bytes).collect();
+    let text = "  0.000000 000000ab   - hi?\u{fffd}\n  \
+                1.500000 000000ab < 3 Message { id: 9, protocol: Eager, len: 1000, tag: 0x7 } + 1000 bytes\n";
+    assert_eq!(printed(&capture), (text.into(), Ok(())));
+    let (before, error) = printed(&capture[..capture.len() - 1]);
+    assert_eq!((before.lines().count(), error), (1, Err("record 2 is cut short".into())));
+    assert_eq!(printed(&[0; 40]).1, Err("it is not a capture that Cambric wrote".into()));
+}
+
+#[test]
+fn damage_anywhere_gives_lines_or_an_error() {
+    let (capture, mut random) =
+        (conversation("damage", Transport::Shm), fastrand::Rng::with_seed(1));
+    let mut outcomes = [0; 2];
+    for _ in 0..3000 {
+        let mut damaged = capture.clone();
+        for _ in 0..random.usize(1..12) {
+            damaged[random.usize(..capture.len())] = random.u8(..);
+        }
+        outcomes[usize::from(printed(&damaged).1.is_ok())] += 1;
+    }
+    assert!(outcomes.iter().all(|&count| count > 0), "{outcomes:?}");
+}
+
+#[test]
+fn a_file_that_is_no_capture_is_refused_and_left_alone() {
+    let (path, mut config) = (scratch("other"), Config::new(Transport::Shm));
+    config.pcap = Some(path.clone());
+    for contents in ["short", "a letter that is longer than a capture's header"] {
+        fs::write(&path, contents).unwrap();
+        let refusal = Error::Invalid("pcap names a file that is not a capture");
+        assert_eq!(Node::open(&config).err(), Some(refusal));
+        assert_eq!(fs::read_to_string(&path).unwrap(), contents);
+    }
+    config.pcap = Some(path.join("below"));
+    assert!(Node::open(&config).unwrap_err().to_string().contains("cannot be written"));
+    fs::remove_file(path).unwrap();
+}

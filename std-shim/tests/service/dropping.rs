@@ -1,0 +1,135 @@
+//! Futures that are dropped or forgotten at awkward moments.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
+use std::{mem, thread};
+
+use cambric::{Access, Awaited, Error, Match, Node, Peer, Transport};
+
+use crate::{LONG, TRANSPORTS, pair, pattern, poll_once, run, until};
+
+const BIG: usize = 16 << 20;
+
+fn is_moving_bytes(node: &Node) -> bool {
+    node.pending().iter().any(|it| matches!(it.waits_for, Awaited::Bytes(_)))
+}
+
+/// Leaves `a` with a long send that `b` knows of. `a` then does no work until it is told to.
+fn offer(a: &Node, b: &Node, peer: Peer, tag: u64) -> cambric::Operation {
+    b.progress_in_thread().unwrap();
+    a.send_blocking(peer, 0, &[], LONG).unwrap();
+    run(b.receive(Match::tag(0))).unwrap();
+    let send = a.with_domain(|domain, endpoint| {
+        domain.send(endpoint, peer, tag, pattern(BIG, tag), cambric::Options::new()).unwrap()
+    });
+    until(|| b.stats().unexpected_messages.in_use == 1);
+    send
+}
+
+#[test]
+fn receives_dropped_at_random_lose_no_message_and_keep_the_order() {
+    let len_of = |tag: u64| [0, 100, 20_000, 300_000][tag as usize % 4];
+    for transport in TRANSPORTS {
+        let (a, b, peer) = pair(transport);
+        let sender = thread::spawn(move || {
+            for tag in 0..200 {
+                a.send_blocking(peer, tag, &pattern(len_of(tag), tag), LONG).unwrap();
+            }
+        });
+        let (mut random, mut dropped) = (fastrand::Rng::with_seed(1), 0);
+        for tag in 0..200 {
+            let message = loop {
+                let patience = Duration::from_micros(random.u64(..40));
+                match b.block_on(b.receive(Match::any_tag()), patience) {
+                    Err(Error::TimedOut) => dropped += 1,
+                    message => break message.unwrap(),
+                }
+            };
+            assert!(message.tag == tag && message.bytes == pattern(len_of(tag), tag), "{tag}");
+        }
+        b.progress_in_thread().unwrap();
+        sender.join().unwrap();
+        assert!(dropped > 0 && b.pending().is_empty());
+    }
+}
+
+#[test]
+fn a_receive_that_is_already_waiting_takes_over_from_one_that_is_dropped() {
+    let (a, b, peer) = pair(Transport::Shm);
+    offer(&a, &b, peer, 5);
+    let mut first = Box::pin(b.receive(Match::any_tag()));
+    assert!(poll_once(first.as_mut()).is_pending() && is_moving_bytes(&b));
+    thread::scope(|scope| {
+        let second = scope.spawn(|| run(b.receive(Match::tag(5))).unwrap());
+        until(|| b.pending().len() == 2);
+        drop(first);
+        assert!(poll_once(pin!(b.receive(Match::tag(6)))).is_pending());
+        a.progress_in_thread().unwrap();
+        assert!(second.join().unwrap().bytes == pattern(BIG, 5));
+    });
+}
+
+#[test]
+fn a_message_that_its_sender_withdraws_is_passed_over() {
+    let (a, b, peer) = pair(Transport::Shm);
+    let send = offer(&a, &b, peer, 5);
+    let mut receive = pin!(b.receive(Match::any_tag()));
+    assert!(poll_once(receive.as_mut()).is_pending() && is_moving_bytes(&b));
+    assert!(a.with_domain(|domain, _| domain.cancel(send)));
+    a.send_blocking(peer, 6, b"instead", LONG).unwrap();
+    assert_eq!(run(receive).unwrap().bytes, b"instead");
+}
+
+#[test]
+fn a_dropped_send_that_nobody_had_asked_for_is_withdrawn() {
+    let (a, b, peer) = pair(Transport::Shm);
+    b.progress_in_thread().unwrap();
+    let bytes: Arc<[u8]> = pattern(BIG, 1).into();
+    let mut send = Box::pin(a.send(peer, 1, bytes.clone()));
+    assert!(poll_once(send.as_mut()).is_pending());
+    until(|| b.stats().unexpected_messages.in_use == 1);
+    drop(send);
+    until(|| Arc::strong_count(&bytes) == 1 && b.stats().unexpected_messages.in_use == 0);
+}
+
+#[test]
+fn a_read_that_is_dropped_or_forgotten_keeps_its_buffer_until_it_ends() {
+    #[derive(PartialEq)]
+    enum End {
+        Dropped,
+        Forgotten,
+        NodeForgotten,
+    }
+    for end in [End::Dropped, End::Forgotten, End::NodeForgotten] {
+        let (a, b, peer) = pair(Transport::Shm);
+        let (_, remote) = b.share(vec![0xff; BIG], Access::READ).unwrap();
+        // The count of references shows who holds the buffer, and the words how far the read is.
+        let words: Arc<[AtomicU32]> = (0..BIG / 4).map(|_| AtomicU32::new(0)).collect();
+        let filled = || words.iter().filter(|word| word.load(Ordering::Relaxed) != 0).count();
+        let mut read = Box::pin(a.read(peer, (&remote, 0), words.clone()));
+        assert!(poll_once(read.as_mut()).is_pending());
+        // The target works only while the reader cannot, so that it cannot finish at one go.
+        until(|| {
+            a.with_domain(|_, _| b.with_domain(|target, _| target.poll()));
+            filled() > 0
+        });
+        if end == End::Dropped {
+            drop(read)
+        } else {
+            mem::forget(read)
+        }
+        assert!(filled() < words.len() && Arc::strong_count(&words) == 2);
+        if end == End::NodeForgotten {
+            mem::forget(a.clone());
+        }
+
+        b.progress_in_thread().unwrap();
+        until(|| a.pending().is_empty());
+        assert_eq!(filled(), words.len());
+        assert_eq!(Arc::strong_count(&words), if end == End::Dropped { 1 } else { 2 });
+        drop(a);
+        until(|| Arc::strong_count(&words) == if end == End::NodeForgotten { 2 } else { 1 });
+    }
+}

@@ -1,0 +1,154 @@
+use std::pin::pin;
+use std::sync::Mutex;
+use std::thread;
+use std::time::Duration;
+
+use cambric::{Config, Domain, Error, Event, Limits, Match, Node, PeerFault, Transport};
+
+use crate::{LONG, TRANSPORTS, open, pair, pattern, poll_once, run, runtime, until};
+
+async fn echo(node: Node, rounds: u64) {
+    for _ in 0..rounds {
+        let message = node.receive(Match::any_tag()).await.unwrap();
+        node.send(message.from, message.tag, message.bytes).await.unwrap();
+    }
+    node.shut_down(LONG).await.unwrap();
+}
+
+#[test]
+fn any_executor_will_do_whether_the_peer_is_prompt_or_late() {
+    for transport in TRANSPORTS {
+        let (a, b, peer) = pair(transport);
+        let server = thread::spawn(|| run(echo(b, 200)));
+        let mut spare = Vec::with_capacity(200_000);
+        let memory = spare.as_ptr();
+        for round in 0..200 {
+            thread::sleep(Duration::from_micros(round));
+            let sent = run(a.send(peer, round, pattern(round as usize * 1000, round))).unwrap();
+            spare = run(a.receive_into(Match::tag(round), spare)).unwrap().bytes;
+            assert!(*spare == *sent && spare.as_ptr() == memory);
+        }
+        server.join().unwrap();
+    }
+}
+
+#[test]
+fn tasks_of_one_tokio_thread_talk_to_each_other() {
+    for transport in TRANSPORTS {
+        let (a, b, peer) = pair(transport);
+        runtime().block_on(async {
+            a.progress_on_tokio().and(b.progress_on_tokio()).unwrap();
+            let server = tokio::spawn(echo(b, 1000));
+            let calls = (0..1000).map(|tag| {
+                let a = a.clone();
+                tokio::spawn(async move {
+                    tokio::time::sleep(Duration::from_millis(tag % 20)).await;
+                    a.send(peer, tag, pattern(100, tag)).await.unwrap();
+                    a.receive(Match::tag(tag)).await.unwrap().bytes == pattern(100, tag)
+                })
+            });
+            for call in calls.collect::<Vec<_>>() {
+                assert!(tokio::time::timeout(LONG, call).await.unwrap().unwrap());
+            }
+            server.await.unwrap();
+        });
+    }
+}
+
+#[test]
+fn a_node_outlives_its_runtime_and_works_while_that_stands_still() {
+    let ((a, b, peer), runtime) = (pair(Transport::Shm), runtime());
+    assert_eq!(a.progress_on_tokio(), Err(Error::Invalid("this is not a tokio runtime")));
+    runtime.block_on(async { a.progress_on_tokio() }).unwrap();
+    b.progress_in_thread().unwrap();
+    a.send_blocking(peer, 1, &[], LONG).unwrap();
+    let from = run(b.receive(Match::tag(1))).unwrap().from;
+    thread::scope(|scope| {
+        let waiter = scope.spawn(|| run(a.receive(Match::tag(2))).unwrap());
+        until(|| !a.pending().is_empty());
+        drop(runtime);
+        run(b.send(from, 2, "after")).unwrap();
+        assert_eq!(waiter.join().unwrap().bytes, b"after");
+    });
+}
+
+#[test]
+fn futures_wait_their_turn_at_a_limit() {
+    let mut limits = Limits::DEFAULT;
+    (limits.sends, limits.receives) = (2, 1);
+    let open = || Node::open_in(Domain::with_limits(&limits)?, &Config::new(Transport::Shm));
+    let (a, b) = (open().unwrap(), open().unwrap());
+    let peer = a.peer(&b.address()).unwrap();
+    runtime().block_on(async {
+        a.progress_on_tokio().and(b.progress_on_tokio()).unwrap();
+        let (mut sends, mut receives) = (Vec::new(), Vec::new());
+        for tag in 0..30 {
+            let (a, b) = (a.clone(), b.clone());
+            sends.push(tokio::spawn(async move { a.send(peer, tag, pattern(99_000, tag)).await }));
+            receives.push(tokio::spawn(async move { b.receive(Match::any_tag()).await }));
+        }
+        let mut tags = Vec::new();
+        for receive in receives {
+            let message = tokio::time::timeout(LONG, receive).await.unwrap().unwrap().unwrap();
+            assert!(message.bytes == pattern(99_000, message.tag));
+            tags.push(message.tag);
+        }
+        tags.sort();
+        assert!(tags.into_iter().eq(0..30));
+    });
+    assert_eq!(a.stats().sends.high_water, 2);
+}
+
+static LOG: Mutex<Vec<String>> = Mutex::new(Vec::new());
+
+struct Logger;
+
+impl log::Log for Logger {
+    fn enabled(&self, _: &log::Metadata<'_>) -> bool {
+        true
+    }
+
+    fn log(&self, record: &log::Record<'_>) {
+        LOG.lock().unwrap().push(format!("{} {}", record.level(), record.args()));
+    }
+
+    fn flush(&self) {}
+}
+
+#[test]
+fn a_peers_end_fails_what_waits_for_it_and_is_logged() {
+    log::set_logger(&Logger).unwrap();
+    log::set_max_level(log::LevelFilter::Warn);
+    let (a, b, peer) = pair(Transport::Shm);
+    b.progress_in_thread().unwrap();
+    run(a.send(peer, 1, "hello")).unwrap();
+    let (mut directed, mut open) =
+        (pin!(a.receive(Match::tag(2).from(peer))), pin!(a.receive(Match::tag(2))));
+    assert!(poll_once(directed.as_mut()).is_pending() && poll_once(open.as_mut()).is_pending());
+    b.with_domain(|domain, endpoint| domain.close_endpoint(endpoint)).unwrap();
+    let Err(Error::Peer(fault)) = run(directed) else { panic!("the receive did not fail") };
+    assert!(poll_once(open).is_pending());
+    let event = run(a.next_event()).unwrap();
+    assert!(matches!(event, Event::PeerDown { peer: down, .. } if down == peer), "{event:?}");
+    let refused = run(a.send(peer, 1, "again")).unwrap_err();
+    assert!(matches!(refused.error, Error::Peer(_)) && *refused.buffer == *b"again");
+    assert_eq!(fault, PeerFault::Dead);
+    let line = format!("WARN {} is down: {fault}", b.address());
+    assert!(LOG.lock().unwrap().contains(&line), "{:?}", LOG.lock());
+}
+
+#[test]
+fn shutting_down_cancels_receives_and_gives_up_on_a_send_in_time() {
+    let (a, b, peer) = pair(Transport::Shm);
+    b.progress_in_thread().unwrap();
+    let (mut receive, mut send) =
+        (pin!(a.receive(Match::tag(1))), pin!(a.send(peer, 1, vec![0; 1 << 20])));
+    assert!(poll_once(receive.as_mut()).is_pending() && poll_once(send.as_mut()).is_pending());
+    assert_eq!(run(a.shut_down(Duration::from_millis(50))), Err(Error::TimedOut));
+    assert_eq!(run(receive), Err(Error::Invalid("the endpoint is shut down")));
+    assert_eq!(
+        run(send).map_err(|it| (it.error, it.buffer.len())).err(),
+        Some((Error::TimedOut, 1 << 20))
+    );
+    assert_eq!(run(open(Transport::Shm).shut_down(Duration::ZERO)), Ok(()));
+}
