@@ -132,7 +132,7 @@ fn a_peers_end_fails_what_waits_for_it_and_is_logged() {
     assert!(matches!(event, Event::PeerDown { peer: down, .. } if down == peer), "{event:?}");
     let refused = run(a.send(peer, 1, "again")).unwrap_err();
     assert!(matches!(refused.error, Error::Peer(_)) && *refused.buffer == *b"again");
-    assert_eq!(fault, PeerFault::Dead);
+    assert_eq!(fault, PeerFault::Closed);
     let line = format!("WARN {} is down: {fault}", b.address());
     assert!(LOG.lock().unwrap().contains(&line), "{:?}", LOG.lock());
 }
