@@ -8,6 +8,7 @@ RACE_CFLAGS := -O2 -flto -g -Wall -Wextra -Werror
 RACE_FLAGS_ucx := -isystem $(RACE_PEERS)/include -L$(RACE_PEERS)/lib -lucp -lucs
 # Debian's headers, and conda-forge's newer library at run time.
 RACE_FLAGS_libfabric := -lfabric
+RACE_FLAGS_efa := -lfabric
 RACE_DRIVER := target/quick/cambric-race
 
 SUITES += test-instructions
@@ -24,8 +25,10 @@ race: race-build ## Race UCX and libfabric, and print a table (ROWS=shm-latency 
 race-run:
 	@tests/race/isolate $(RACE_DRIVER) $(if $(QUICK),--quick) $(ROWS)
 
-race-build: build $(addprefix $(RACE_DIR)/,ucx libfabric ring udp)
-	$(CARGO) build --profile quick -p cambric-race
+race-build: build $(addprefix $(RACE_DIR)/,ucx libfabric ring udp efa)
+	$(CARGO) build --profile quick -p cambric-race -p cambric-soft-efa
+	$(CARGO) build --release -p cambric-tests-efa --bin cambric-efa-overhead
+	cp target/release/cambric-efa-overhead $(RACE_DIR)
 
 race-tools:
 	@tests/tools/need-debian gcc iproute2 libfabric-dev valgrind

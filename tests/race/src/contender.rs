@@ -56,3 +56,8 @@ pub(crate) const BARE_RING: Contender =
     Contender { name: "bare ring", program: Program::Harness("ring", &[]) };
 pub(crate) const BARE_UDP: Contender =
     Contender { name: "bare UDP", program: Program::Harness("udp", &[]) };
+
+pub(crate) const EFA: Contender =
+    Contender { name: "Cambric efa", program: Program::Harness("cambric-efa-overhead", &[]) };
+pub(crate) const FI_EFA: Contender =
+    Contender { name: "libfabric efa", program: Program::Harness("efa", &["RACE_PROVIDER=efa"]) };

@@ -1,7 +1,7 @@
 //! The rows of the race. To add one, add a line here.
 
 use crate::contender::*;
-use crate::workload::Link::{Loopback, Shm, Veth};
+use crate::workload::Link::{Loopback, Shm, SoftEfa, Veth};
 use crate::workload::Test::*;
 use crate::workload::{Link, Workload};
 
@@ -115,6 +115,13 @@ fn sweep() -> impl Iterator<Item = Row> {
 /// The rows whose names start with one of `prefixes`, or with none all but the sweep.
 pub(crate) fn select(prefixes: &[&str]) -> Result<Vec<Row>, String> {
     let mut rows = shared_memory();
+    rows.push(row(
+        "efa-instructions",
+        Workload::new(SoftEfa, Instructions, 64),
+        EFA,
+        &[FI_EFA],
+        0.25,
+    ));
     rows.extend(network(Loopback, "lo").into_iter().chain(network(Veth, "veth")).chain(sweep()));
     let names = |prefix: &str| rows.iter().any(|row| row.name.starts_with(prefix));
     if let Some(unknown) = prefixes.iter().find(|prefix| !names(prefix)) {

@@ -33,11 +33,11 @@ pub(crate) fn run(
     let Conditions { seconds, cpus: [near, far] } = conditions;
     let (interface, cpus) = (workload.link.interface(), format!("{near},{far}"));
     let counted = workload.test == Test::Instructions;
-    let mut command = Command::new("timeout");
+    let mut command = timeout_on(workload.link);
     command.args(["--kill-after=1", if counted { "120" } else { "20" }]);
     if counted {
         command.args(["valgrind", "--quiet", "--tool=callgrind", "--collect-atstart=no"]);
-        command.arg("--toggle-collect=*counted_messages");
+        command.args(["--toggle-collect=*counted_messages", "--toggle-collect=soft_efa_settle"]);
         command.arg(format!("--callgrind-out-file={COUNTS_FILE}"));
     }
 
@@ -69,6 +69,17 @@ pub(crate) fn run(
 
     let figure = read_figure(&output_of(&mut command)?)?;
     if counted { read_instructions() } else { Ok(figure) }
+}
+
+/// The `timeout` command, in the surroundings that the link needs.
+fn timeout_on(link: Link) -> Command {
+    if link != Link::SoftEfa {
+        return Command::new("timeout");
+    }
+    let mut command = Command::new("tests/soft-efa/with-soft-efa");
+    command.env("SOFT_EFA_LIBRARY", "target/quick/libsoft_efa.so");
+    command.envs([("SOFT_EFA_REORDER", "0"), ("SOFT_EFA_CALLS", "0")]).arg("timeout");
+    command
 }
 
 fn set_peer_environment(command: &mut Command, interface: &str, settings: &[&str]) {

@@ -7,6 +7,8 @@ pub(crate) enum Link {
     Loopback,
     /// A veth with 1,500-byte frames, into a second network namespace.
     Veth,
+    /// The software EFA, whose own instructions are not counted.
+    SoftEfa,
 }
 
 impl Link {
