@@ -118,7 +118,7 @@ impl log::Log for Logger {
 #[test]
 fn a_peers_end_fails_what_waits_for_it_and_is_logged() {
     log::set_logger(&Logger).unwrap();
-    log::set_max_level(log::LevelFilter::Warn);
+    log::set_max_level(log::LevelFilter::Debug);
     let (a, b, peer) = pair(Transport::Shm);
     b.progress_in_thread().unwrap();
     run(a.send(peer, 1, "hello")).unwrap();
@@ -133,7 +133,7 @@ fn a_peers_end_fails_what_waits_for_it_and_is_logged() {
     let refused = run(a.send(peer, 1, "again")).unwrap_err();
     assert!(matches!(refused.error, Error::Peer(_)) && *refused.buffer == *b"again");
     assert_eq!(fault, PeerFault::Closed);
-    let line = format!("WARN {} is down: {fault}", b.address());
+    let line = format!("DEBUG {} has closed", b.address());
     assert!(LOG.lock().unwrap().contains(&line), "{:?}", LOG.lock());
 }
 
