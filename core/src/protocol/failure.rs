@@ -2,7 +2,7 @@
 
 use core::time::Duration;
 
-use cambric_hal::{Error, Incarnation, Instant, PeerFault};
+use cambric_hal::{Capabilities, Error, Incarnation, Instant, PeerFault};
 
 use super::session::{Phase, Session, SessionFlags};
 use super::{Engine, Life};
@@ -111,6 +111,10 @@ impl Engine {
         self.clear_epoch(session);
         self.begin_epoch(session);
         self.sessions[session].flags.remove(SessionFlags::DIALLED);
+        // A device without connections has no other way to learn of it.
+        if self.sessions[session].offers(Capabilities::FOREIGN_PEERS) {
+            self.flag(session, SessionFlags::OPEN_DUE);
+        }
     }
 
     /// Fails a session's operations and, if it was the last hope of its peer, all that waits on that.

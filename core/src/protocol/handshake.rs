@@ -75,6 +75,7 @@ impl Engine {
             device_version: state.route.device_version,
             hello: (!state.is_foreign()).then_some(Ok(Hello {
                 greeting,
+                is_sole: self.find_sibling(session, |_| true).is_none(),
                 token,
                 echo,
                 terms,
@@ -185,7 +186,21 @@ impl Engine {
         (state.epoch.inbound, state.epoch.outbound) =
             (Stamp::session(state.epoch.token), Stamp::session(hello.token));
         (state.epoch.peer_token, state.phase) = (hello.token, Phase::Agreed);
+        if state.epoch.came_second && hello.is_sole {
+            self.supersede_siblings(session);
+        }
         self.flag(session, SessionFlags::ROUTE_DUE);
+    }
+
+    /// The peer gave up the older session, in a partition say, so replies must not take that one.
+    /// It may still hold last words, so it is left for the device to end.
+    fn supersede_siblings(&mut self, session: u32) {
+        let peer = self.sessions[session].peer;
+        if let Some(older) = self.find_sibling(session, Session::is_established) {
+            self.flag(older, SessionFlags::PROBE_DUE);
+            self.unbind_session(session);
+            self.bind_session(session, peer, true);
+        }
     }
 
     /// The peer has the session too, so packets sent now cannot overtake the handshake.
@@ -209,6 +224,8 @@ impl Engine {
             Some(peer) => self.bind_session(session, peer, false),
             None => self.dismiss(session, false),
         }
+        let open = self.find_sibling(session, |other| other.phase == Phase::Open);
+        self.sessions[session].epoch.came_second = open.is_some();
         self.sessions[session].phase != Phase::Parting
     }
 

@@ -106,6 +106,8 @@ pub(super) struct Epoch {
     pub(super) peer_token: u32,
     /// The token on offer to a peer that says it has started again. Only its echo is believed.
     pub(super) candidate: u32,
+    /// Whether the peer dialled this session while another with it was already open here.
+    pub(super) came_second: bool,
     pub(super) incarnation: Option<Incarnation>,
     pub(super) terms: Terms,
     pub(super) features: Features,

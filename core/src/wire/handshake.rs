@@ -54,6 +54,8 @@ pub(crate) struct Terms {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Hello {
     pub(crate) greeting: Greeting,
+    /// Whether the sender has no other session with the receiver.
+    pub(crate) is_sole: bool,
     pub(crate) token: u32,
     /// The last token seen from the receiver, or 0.
     pub(crate) echo: u32,
@@ -86,8 +88,8 @@ impl Handshake {
         features.set(Features::HELLO, hello.is_some());
         header.start(HANDSHAKE, flags | flag::CONNID).u32(ONE_FEATURE_WORD).u64(features.bits());
         header.u64(self.connid.into()).u64_if(host_id).u64_if(device_version);
-        if let Some(Hello { greeting, token, echo, terms, address }) = hello {
-            header.put(&[EXTENSION_VERSION, EXTENSION_VERSION, greeting as u8, 0]);
+        if let Some(Hello { greeting, is_sole, token, echo, terms, address }) = hello {
+            header.put(&[EXTENSION_VERSION, EXTENSION_VERSION, greeting as u8, is_sole.into()]);
             header.u32(token).u32(echo).u32(terms.max_packet).u32(terms.eager_bytes);
             header.u32(terms.accesses).put(address.as_bytes());
         }
@@ -109,7 +111,7 @@ impl Handshake {
 }
 
 fn parse_hello(mut reader: Reader<'_>) -> Option<Result<Hello, OtherVersion>> {
-    let [oldest, newest, greeting, _] = reader.0.read()?;
+    let [oldest, newest, greeting, flags] = reader.0.read()?;
     if !(oldest..=newest).contains(&EXTENSION_VERSION) {
         return Some(Err(OtherVersion));
     }
@@ -119,5 +121,5 @@ fn parse_hello(mut reader: Reader<'_>) -> Option<Result<Hello, OtherVersion>> {
     let terms =
         Terms { max_packet: reader.u32()?, eager_bytes: reader.u32()?, accesses: reader.u32()? };
     let address = Address::from_bytes(&reader.0.read::<{ Address::LEN }>()?).ok()?;
-    Some(Ok(Hello { greeting, token, echo, terms, address }))
+    Some(Ok(Hello { greeting, is_sole: flags & 1 != 0, token, echo, terms, address }))
 }
