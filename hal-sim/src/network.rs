@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use cambric_hal::{Address, Capabilities, Instant, PeerFault, Route};
+use cambric_hal::{Address, Capabilities, Incarnation, Instant, PeerFault, Route};
 
 use crate::lossy::Frame;
 use crate::nic::End;
@@ -44,12 +44,18 @@ impl Network {
     /// # Panics
     /// If the profile describes no legal device.
     pub fn reliable(&self, node: u64, profile: Profile) -> Reliable {
+        self.reliable_as(node, profile, None)
+    }
+
+    /// As [`reliable`](Self::reliable), with a given incarnation, for one of an endpoint's several
+    /// devices.
+    pub fn reliable_as(&self, node: u64, profile: Profile, given: Option<Incarnation>) -> Reliable {
         let ordered = profile.capabilities.contains(Capabilities::ORDERED);
         assert!(profile.connections || !ordered, "an ordered profile needs connections");
         assert!(profile.max_packet.min(profile.max_bulk) >= Route::MIN_PACKET, "packets too small");
         assert!(profile.send_depth.min(profile.receive_depth) > 0, "a queue has no room");
         let mut world = self.world();
-        let id = world.start(node, |incarnation| Port::reliable(node, incarnation, profile));
+        let id = world.start(node, |new| Port::reliable(node, given.unwrap_or(new), profile));
         let address =
             Address::new(profile.naming.path(node)).with_incarnation(world.port(id).incarnation);
         Reliable { network: self.clone(), id, address, profile }

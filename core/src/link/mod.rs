@@ -2,8 +2,10 @@
 
 mod ethernet;
 mod near_far;
+mod rails;
 mod reliable;
 
 pub use ethernet::{DmaConfig, DmaFrames, Ethernet, EthernetConfig};
 pub use near_far::{NearFar, NearFarConfig};
+pub use rails::{Rails, RailsConfig};
 pub use reliable::{Reliable, ReliableConfig};

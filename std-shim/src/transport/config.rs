@@ -100,6 +100,10 @@ pub struct Config {
     /// A file to [capture](crate::capture) packets in. Without one here, `CAMBRIC_PCAP` is used if
     /// it is set.
     pub pcap: Option<std::path::PathBuf>,
+    /// Up to eight devices to [stripe](cambric_core::link::Rails) long transfers over: network
+    /// interfaces or their IP addresses for `udp`, ports for `verbs`, cards for `efa`, and any one
+    /// of those kinds for `auto`. List them in the same order on every host.
+    pub rails: Vec<String>,
 }
 
 impl Config {
@@ -115,6 +119,7 @@ impl Config {
             verbs: PortConfig::default(),
             efa: EfaConfig::new(Incarnation::from_seed(0)),
             pcap: None,
+            rails: Vec::new(),
         }
     }
 

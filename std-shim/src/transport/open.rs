@@ -1,18 +1,20 @@
 //! Opens and joins the devices that a [`Config`] asks for.
 
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 use std::{env, fs};
 
-use cambric_core::link::{NearFar, NearFarConfig, ReliableConfig};
+use cambric_core::link::{NearFar, NearFarConfig, Rails, RailsConfig, ReliableConfig};
 use cambric_hal::{Address, Device, Error, Incarnation};
 
 use super::any::{AnyDevice, Extras, Inner};
 use super::boxed::Boxed;
 use super::{Config, Transport};
 use crate::capture::{Capture, Tap};
+use crate::clock;
 use crate::device::Efa;
-use crate::device::ip::IpConfig;
+use crate::device::ip::{self, IpConfig};
 use crate::device::rdma::{PortChoice, Rdma, RdmaConfig};
 use crate::device::shm::{Shm, ShmConfig};
 use crate::device::signals::Signals;
@@ -34,7 +36,7 @@ impl AnyDevice {
     pub(crate) fn open(config: &Config, max_peers: u32, seed: u128) -> Result<Self, Error> {
         // The incarnation is public, so the link's secrets come from a seed of their own.
         let incarnation = Incarnation::from_seed(seed as u64);
-        let mut link = ReliableConfig::new(incarnation, crate::clock::seed()?);
+        let mut link = ReliableConfig::new(incarnation, clock::seed()?);
         (link.key, link.max_peers) = (config.key_bytes()?, max_peers);
         let mut opener = Opener { config, link, extras: Extras::default() };
         let inner = match config.transport {
@@ -60,38 +62,70 @@ impl AnyDevice {
 
 impl Opener<'_> {
     fn network(&mut self) -> Result<Boxed, Error> {
-        let Config { transport, ip, .. } = self.config;
+        let Config { transport, ip, rails, .. } = self.config;
         let has_place = *ip != IpConfig { traffic_class: ip.traffic_class, ..IpConfig::default() };
+        let has_udp = *transport == Transport::Auto || has_place;
         let rdma = match transport {
             Transport::Tcp => return self.tcp(),
-            Transport::Efa => Some(self.efa()?),
-            Transport::Verbs => Some(self.verbs(has_place)?),
-            Transport::Auto if self.config.rdma => self.any_rdma()?,
+            Transport::Efa => Some(self.efa(has_udp)?),
+            Transport::Verbs => Some(self.verbs(has_udp)?),
+            Transport::Auto if self.config.rdma && !are_interfaces(rails) => self.any_rdma()?,
             _ => None,
         };
         self.extras.registers_buffers = rdma.is_some();
         match rdma {
-            None => self.udp(),
-            Some(rdma) if *transport != Transport::Auto && !has_place => Ok(rdma),
-            Some(rdma) => Ok(Boxed::new(self.join(rdma, self.udp()?, |peer, why| {
-                log::warn!("{peer} is not reached by RDMA, but by UDP: {why}");
-            })?)),
+            None if rails.is_empty() => Udp::bind(ip, &self.link).map(Boxed::new),
+            None => self.udp_rails(),
+            Some(rdma) if !has_udp => Ok(rdma),
+            Some(rdma) => {
+                let udp = Boxed::new(Udp::bind(ip, &self.link)?);
+                Ok(Boxed::new(self.join(rdma, udp, |peer, why| {
+                    log::warn!("{peer} is not reached by RDMA, but by UDP: {why}");
+                })?))
+            }
         }
     }
 
-    /// A card that the settings name must open. Any other is passed over if it does not.
-    fn any_rdma(&self) -> Result<Option<Boxed>, Error> {
-        if self.config.efa.card.is_some() {
-            return self.efa().map(Some);
-        } else if self.config.verbs.choice != PortChoice::default() {
+    /// A device that the settings name must open. Any other is passed over if it does not.
+    fn any_rdma(&mut self) -> Result<Option<Boxed>, Error> {
+        let Config { efa, verbs, rails, .. } = self.config;
+        if efa.card.is_some() {
+            return self.efa(true).map(Some);
+        } else if verbs.choice != PortChoice::default() {
             return self.verbs(true).map(Some);
         } else if !has_rdma_devices() {
             return Ok(None);
         }
-        Ok(self.efa().map(Some).unwrap_or_else(|efa| {
-            let complain = |verbs: &Error| log::warn!("RDMA is not used: {efa}; {verbs}");
-            self.verbs(true).inspect_err(complain).ok()
-        }))
+        match self.efa(true).or_else(|efa| self.verbs(true).map_err(|verbs| (efa, verbs))) {
+            Ok(device) => Ok(Some(device)),
+            Err((efa, verbs)) => {
+                log::warn!("RDMA is not used: {efa}; {verbs}");
+                if rails.is_empty() { Ok(None) } else { Err(verbs) }
+            }
+        }
+    }
+
+    /// Opens one device, or one for each rail. An address has no room for two RDMA paths beside
+    /// UDP's, which then serves as the spare.
+    fn on_rails(
+        &mut self,
+        advertises_spare: bool,
+        open: impl Fn(Option<&str>, ReliableConfig) -> Result<Boxed, Error>,
+    ) -> Result<Boxed, Error> {
+        let names = &self.config.rails;
+        if names.len() <= 1 {
+            return open(names.first().map(String::as_str), self.link);
+        }
+        let mut config = RailsConfig::new(self.link.max_peers, clock::seed()? as u64);
+        let rails = names.iter().map(|name| {
+            let mut link = self.link;
+            (link.max_peers, link.seed) = (config.slots_per_rail(), clock::seed()?);
+            open(Some(name), link).inspect_err(|why| log::error!("rail {name}: {why}"))
+        });
+        let rails = rails.collect::<Result<Vec<_>, _>>()?;
+        config.wait_descriptor = Some(self.watch(rails.iter().map(Device::wait_descriptor))?);
+        config.advertises_spare = advertises_spare;
+        Rails::new(&System, rails, &config).map(Boxed::new)
     }
 
     fn join<N: Device>(
@@ -120,11 +154,26 @@ impl Opener<'_> {
         Shm::new(shm)
     }
 
-    fn udp(&self) -> Result<Boxed, Error> {
-        Udp::bind(&self.config.ip, &self.link).map(Boxed::new)
+    fn udp_rails(&mut self) -> Result<Boxed, Error> {
+        let ip = &self.config.ip;
+        let has_own_address = ip.bind.is_some_and(|ip| !ip.is_unspecified());
+        if has_own_address || ip.interface.is_some() || ip.advertise.is_some() {
+            return Err(Error::Invalid("UDP rails replace bind, interface and advertise"));
+        }
+        self.on_rails(true, |name, link| {
+            let mut ip = ip.clone();
+            match name.map(str::parse) {
+                Some(Ok(address)) => ip.bind = Some(address),
+                _ => ip.interface = name.map(str::to_owned),
+            }
+            Udp::bind(&ip, &link).map(Boxed::new)
+        })
     }
 
     fn tcp(&self) -> Result<Boxed, Error> {
+        if !self.config.rails.is_empty() {
+            return Err(Error::Unsupported("rails on TCP, which cannot tell what has arrived"));
+        }
         let (mut tcp, place) = (TcpConfig::new(self.link.incarnation), self.config.ip.resolve()?);
         (tcp.key, tcp.max_peers) = (self.link.key, self.link.max_peers);
         (tcp.bind, tcp.advertise) = (place.bind, Some(place.advertise));
@@ -132,22 +181,38 @@ impl Opener<'_> {
         Tcp::new(tcp).map(Boxed::new)
     }
 
-    fn verbs(&self, has_fallback: bool) -> Result<Boxed, Error> {
-        let mut rdma = RdmaConfig::new(self.link)?;
-        rdma.link.dial_timeout = has_fallback.then_some(VERBS_DIAL_TIMEOUT);
-        let from_variable = std::mem::replace(&mut rdma.port, self.config.verbs.clone()).choice;
-        if rdma.port.choice == PortChoice::default() {
-            rdma.port.choice = from_variable;
-        }
-        Rdma::new(&rdma).map(Boxed::new)
+    fn verbs(&mut self, has_udp: bool) -> Result<Boxed, Error> {
+        let port = &self.config.verbs;
+        self.on_rails(!has_udp, |name, link| {
+            let mut rdma = RdmaConfig::new(link)?;
+            rdma.link.dial_timeout = has_udp.then_some(VERBS_DIAL_TIMEOUT);
+            let from_variable = std::mem::replace(&mut rdma.port, port.clone()).choice;
+            if let Some(name) = name {
+                rdma.port.choice = name.parse()?;
+            } else if port.choice == PortChoice::default() {
+                rdma.port.choice = from_variable;
+            }
+            Rdma::new(&rdma).map(Boxed::new)
+        })
     }
 
-    fn efa(&self) -> Result<Boxed, Error> {
-        let mut efa = self.config.efa.clone();
-        (efa.key, efa.max_peers) = (self.link.key, self.link.max_peers);
-        efa.incarnation = self.link.incarnation;
-        Efa::new(&System, &efa).map(Boxed::new)
+    fn efa(&mut self, has_udp: bool) -> Result<Boxed, Error> {
+        let settings = &self.config.efa;
+        self.on_rails(!has_udp, |name, link| {
+            let mut efa = settings.clone();
+            (efa.incarnation, efa.key, efa.max_peers) =
+                (link.incarnation, link.key, link.max_peers);
+            efa.card = name.map(str::to_owned).or(efa.card);
+            Efa::new(&System, &efa).map(Boxed::new)
+        })
     }
+}
+
+/// Whether the first rail is named as only UDP's can be.
+fn are_interfaces(rails: &[String]) -> bool {
+    rails.first().is_some_and(|name| {
+        name.parse::<IpAddr>().is_ok() || ip::interfaces().iter().any(|it| it.name == *name)
+    })
 }
 
 /// Looks where libibverbs would, because loading that takes milliseconds and megabytes.

@@ -60,6 +60,8 @@ const SETTINGS: &[Setting] = settings! {
             put(&mut config.ip.traffic_class, number(text))?;
             put(&mut config.verbs.traffic_class, number(text))
         };
+    "rails", "CAMBRIC_RAILS", "a list of devices with commas between, such as eth0,eth1":
+        |config, text| put(&mut config.rails, text.split(',').map(|name| word(name.trim())).collect());
     "verbs-port", "CAMBRIC_VERBS_PORT", "DEVICE[/PORT[/GID_INDEX]], such as mlx5_0/1/3":
         |config, text| put(&mut config.verbs.choice, text.parse().ok());
     "verbs-service-level", "CAMBRIC_VERBS_SERVICE_LEVEL", "a number from 0 to 15":
@@ -140,6 +142,7 @@ impl Config {
     /// | `interface` | A network interface |
     /// | `bind`, `advertise` | `IP` or `IP:PORT` |
     /// | `port`, `traffic-class` | A number, decimal or after `0x` |
+    /// | `rails` | Devices, with commas between |
     /// | `verbs-port` | `DEVICE[/PORT[/GID_INDEX]]` |
     /// | `verbs-service-level`, `verbs-partition` | A number |
     /// | `efa-card` | A name or PCI address |
@@ -203,6 +206,7 @@ mod tests {
             ("port", "65536"),
             ("advertise", "::"),
             ("traffic-class", "-1"),
+            ("rails", "eth0,,eth1"),
             ("verbs-port", "mlx5_0/one"),
             ("verbs-service-level", "16"),
         ] {

@@ -1,0 +1,270 @@
+//! Turns what one rail reports into what the engine hears, and takes the rails' own packets.
+
+use cambric_hal::{
+    Address, Device, Error, Incident, Path, PeerFault, PeerSlot, Sink, Token, Verdict, View,
+    ViewMut,
+};
+
+use super::State;
+use super::bonds::{Bond, Owner};
+use super::dial::{Detour, RETRY};
+use super::wire::{self, Message};
+
+/// A drain stops after this many polls of a rail, each with this budget: more than any queue holds.
+const DRAIN: (usize, usize) = (256, 256);
+
+pub(super) struct Relay<'a, D, S> {
+    pub(super) state: &'a mut State,
+    pub(super) engine: &'a mut S,
+    pub(super) rail: usize,
+    /// The rails before and after this one, unless this poll is itself a drain.
+    pub(super) others: [&'a mut [D]; 2],
+    pub(super) has_news: bool,
+}
+
+impl<D: Device, S: Sink> Relay<'_, D, S> {
+    /// The bond that a leg's packets belong to. An accepted leg that has not joined one leads one.
+    #[inline]
+    fn bond_of(&mut self, leg: PeerSlot) -> Option<u32> {
+        self.has_news = true;
+        let slot = match self.state.bonds.owner(self.rail, leg) {
+            Owner::Bond(slot) => slot,
+            Owner::Unknown => self.admit(leg)?,
+            Owner::Doomed | Owner::Gone => return None,
+        };
+        if !self.state.bonds.all[slot as usize].is_heard {
+            self.hear(slot);
+        }
+        Some(slot)
+    }
+
+    #[cold]
+    fn admit(&mut self, leg: PeerSlot) -> Option<u32> {
+        let bonds = &mut self.state.bonds;
+        let slot = self.engine.accept(&bonds.legs[self.rail][leg.0].address?.identity());
+        let admitted = slot.filter(|slot| bonds.begin(slot.0, self.rail, leg).is_some());
+        if admitted.is_none() {
+            bonds.doom(self.rail, leg);
+            slot.inspect(|&slot| self.engine.down(slot, Error::Limit("the device's max_peers")));
+        }
+        admitted.map(|slot| slot.0)
+    }
+
+    /// The peer has a slot for us now, so it can take a question.
+    #[cold]
+    fn hear(&mut self, slot: u32) {
+        let bond = &mut self.state.bonds.all[slot as usize];
+        bond.is_heard = bond.lead == self.rail;
+        if bond.is_heard && bond.has_spare {
+            self.state.best_lead = bond.lead;
+        }
+        if let Some(due) = bond.next_ask.as_mut().filter(|_| bond.is_heard) {
+            *due = self.state.now + RETRY;
+            self.state.bonds.send_on_lead(slot, Message::Ask);
+        }
+    }
+
+    #[cold]
+    fn take_own(&mut self, leg: Option<PeerSlot>, packet: View<'_>) -> Verdict {
+        self.has_news = true;
+        let taken = Message::parse(packet).and_then(|message| match message {
+            Message::Join { bond, address } => self.join(leg, bond, address),
+            Message::Detour { endpoint, address } => self.detour(endpoint, address),
+            _ => self.bond_of(leg?).and_then(|slot| self.take_message(slot, message)),
+        });
+        if taken.is_none() {
+            self.engine.count(Incident::Dropped);
+        }
+        Verdict::Taken
+    }
+
+    fn take_message(&mut self, slot: u32, message: Message) -> Option<()> {
+        let State { bonds, keyring, addresses, .. } = &mut *self.state;
+        let bond = &mut bonds.all[slot as usize];
+        let (id, lead) = (bond.id, bond.lead);
+        match message {
+            Message::Ask => {
+                for (rail, &address) in
+                    (0..).zip(addresses.iter()).filter(|it| usize::from(it.0) != lead)
+                {
+                    bonds.send_on_lead(slot, Message::Offer { bond: id, rail, address });
+                }
+            }
+            Message::Offer { bond: theirs, rail, address } => {
+                let rail = usize::from(rail);
+                if rail != lead && rail < addresses.len() && bond.joined >> rail & 1 == 0 {
+                    bond.offered |= 1 << rail;
+                    let join = Message::Join { bond: theirs, address: addresses[rail] };
+                    bonds.add_errand(slot, rail, Some(address), Some(join));
+                }
+            }
+            Message::Joined => bond.joined |= u8::from(self.rail != lead) << self.rail,
+            Message::KeysWanted { key } => {
+                bond.knows_keys = true;
+                bonds.send_on_lead(slot, Message::Keys { key, keys: keyring.tell(id, key) });
+            }
+            Message::Keys { key, keys } => {
+                bond.keys_wanted_at = None;
+                keyring.learn(id, key, keys);
+            }
+            Message::Forget { key } => keyring.forget(id, key),
+            Message::Barrier => self.drain(slot),
+            Message::Join { .. } | Message::Detour { .. } => return None,
+        }
+        Some(())
+    }
+
+    fn join(&mut self, leg: Option<PeerSlot>, id: u64, address: Address) -> Option<()> {
+        let (rail, bonds) = (self.rail, &mut self.state.bonds);
+        let slot = bonds.find(id).filter(|&slot| bonds.all[slot as usize].lead != rail);
+        let accepted = leg.filter(|&leg| bonds.owner(rail, leg) == Owner::Unknown);
+        let Some(slot) = slot else {
+            accepted.inspect(|&leg| bonds.doom(rail, leg));
+            return None;
+        };
+        let bond = bonds.all[slot as usize];
+        if let Some(leg) = accepted {
+            bonds.attach(slot, rail, leg);
+            if bond.copied >> rail & 1 == 1 {
+                self.sever(slot, PeerFault::Reset.into());
+                return Some(());
+            }
+        }
+        bonds.all[slot as usize].joined |= 1 << rail;
+        let open = bond.is_connectionless.then_some(address);
+        bonds.add_errand(slot, rail, open, Some(Message::Joined)).then_some(())
+    }
+
+    fn detour(&mut self, endpoint: u64, address: Address) -> Option<()> {
+        let (rail, detours) = (self.rail, &mut self.state.detours);
+        let until = self.state.now + RETRY;
+        detours.retain(|it| it.endpoint != endpoint && self.state.now < it.until);
+        detours.push(Detour { endpoint, rail, address, until }).ok()?;
+        let is_astray = |it: &Bond| it.id != 0 && it.endpoint == endpoint && it.lead != rail;
+        while let Some(slot) = self.state.bonds.all.iter().position(is_astray) {
+            self.sever(slot as u32, PeerFault::Reset.into());
+        }
+        Some(())
+    }
+
+    /// Delivers what has arrived for a bond on its other rails.
+    fn drain(&mut self, slot: u32) {
+        let Some(legs) = self.state.bonds.get(slot).map(|bond| bond.legs) else { return };
+        let [before, after] = &mut self.others;
+        let others = (0..).zip(before.iter_mut()).chain((self.rail + 1..).zip(after.iter_mut()));
+        for (rail, device) in others.filter(|(rail, _)| legs[*rail].is_some()) {
+            let (now, state, engine) = (self.state.now, &mut *self.state, &mut *self.engine);
+            let mut relay =
+                Relay::<D, S> { state, engine, rail, others: [&mut [], &mut []], has_news: true };
+            for _ in 0..DRAIN.0 {
+                if core::mem::take(&mut relay.has_news) {
+                    device.poll(now, DRAIN.1, &mut relay);
+                }
+            }
+        }
+    }
+
+    /// Reports a peer down, after its last words on other rails. Returns whether it was still up.
+    fn sever(&mut self, slot: u32, cause: Error) -> bool {
+        let id = self.state.bonds.all[slot as usize].id;
+        self.drain(slot);
+        let is_up = self.state.bonds.find(id).is_some();
+        if is_up {
+            self.state.bonds.end(slot);
+            self.engine.down(PeerSlot(slot), cause);
+        }
+        is_up
+    }
+
+    fn lose_lead(&mut self, slot: u32, bond: Bond, cause: Error) {
+        let blames_rail = matches!(
+            cause,
+            Error::Peer(PeerFault::Silent | PeerFault::Unreachable) | Error::Device { .. }
+        );
+        if blames_rail && bond.is_heard {
+            self.state.best_lead = usize::from(bond.lead == 0);
+        }
+        if !(blames_rail && bond.has_spare && !bond.is_heard) {
+            self.sever(slot, cause);
+        } else if self.sever(slot, Error::Busy("rails that reach the peer")) {
+            // The engine dials again after `Busy`, and that dial finds which rail has failed.
+            let closed = &mut self.state.bonds.all[slot as usize];
+            (closed.endpoint, closed.lead) = (bond.endpoint, bond.lead);
+        }
+    }
+}
+
+impl<D: Device, S: Sink> Sink for Relay<'_, D, S> {
+    fn accept(&mut self, path: &Path) -> Option<PeerSlot> {
+        self.state.next_sweep = self.state.next_sweep.min(self.state.now + RETRY);
+        self.state.bonds.add_leg(self.rail, Address::new(*path))
+    }
+
+    #[inline]
+    fn packet(&mut self, from: PeerSlot, packet: View<'_>) -> Verdict {
+        if wire::is_own(packet) {
+            return self.take_own(Some(from), packet);
+        }
+        self.bond_of(from).map_or(Verdict::Taken, |slot| self.engine.packet(PeerSlot(slot), packet))
+    }
+
+    fn unidentified(&mut self, packet: View<'_>) -> Verdict {
+        self.has_news = true;
+        if wire::is_own(packet) {
+            self.take_own(None, packet)
+        } else {
+            self.engine.unidentified(packet)
+        }
+    }
+
+    #[inline]
+    fn place(
+        &mut self,
+        from: PeerSlot,
+        header: &[u8],
+        offset: usize,
+        len: usize,
+        fill: impl FnOnce(ViewMut<'_>) -> usize,
+    ) {
+        match self.bond_of(from) {
+            Some(slot) => self.engine.place(PeerSlot(slot), header, offset, len, fill),
+            None => _ = fill(ViewMut::from(&mut [0; 512][..]).take(len)),
+        }
+    }
+
+    fn immediate(&mut self, from: PeerSlot, data: u32, len: usize) -> Verdict {
+        let slot = self.bond_of(from);
+        slot.map_or(Verdict::Taken, |slot| self.engine.immediate(PeerSlot(slot), data, len))
+    }
+
+    fn done(&mut self, token: Token, result: Result<(), Error>) {
+        self.has_news = true;
+        self.engine.done(token, result);
+    }
+
+    fn down(&mut self, leg: PeerSlot, cause: Error) {
+        let (rail, bonds) = (self.rail, &mut self.state.bonds);
+        let slot = match bonds.owner(rail, leg) {
+            Owner::Bond(slot) => slot,
+            Owner::Unknown => return drop(bonds.legs[rail].remove(leg.0)),
+            Owner::Doomed => return bonds.legs[rail][leg.0].owner = Owner::Gone,
+            Owner::Gone => return,
+        };
+        let address = bonds.legs[rail].remove(leg.0).address;
+        let bond = &mut bonds.all[slot as usize];
+        (bond.legs[rail], bond.joined) = (None, bond.joined & !(1 << rail));
+        let bond = *bond;
+        if rail == bond.lead {
+            return self.lose_lead(slot, bond, cause);
+        }
+        // Without connections the peer does not know, and what it sends must still find the bond.
+        let is_mended = !bond.is_connectionless || bonds.add_errand(slot, rail, address, None);
+        if bond.copied >> rail & 1 == 1 || !is_mended {
+            self.sever(slot, cause);
+        }
+    }
+
+    fn count(&mut self, incident: Incident) {
+        self.engine.count(incident);
+    }
+}

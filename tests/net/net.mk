@@ -1,0 +1,11 @@
+# FILTER picks tests by name. Most of them wait for timers, so many run at once.
+
+SUITES += test-net
+.PHONY: test-net
+
+test-net: ## Test UDP and TCP between network namespaces, with loss, NAT and partitions
+	@tests/tools/need-debian iproute2 nftables
+	$(CARGO) test --profile quick -p cambric-tests-net --test namespaces --no-run
+	PATH="$$PATH:/usr/sbin:/sbin" unshare $$([ "$$(id -u)" = 0 ] || echo --map-root-user) --net \
+		$(CARGO) test --offline --quiet --profile quick -p cambric-tests-net --test namespaces -- \
+		--test-threads 16 $(FILTER)

@@ -1,0 +1,20 @@
+//! The network tests that need no privileges: on loopback, and on the simulator.
+
+mod idle_addresses;
+mod liveness;
+mod rails;
+mod reaching;
+
+use cambric::{Config, Transport};
+use cambric_tests_net::{Server, Station};
+
+const IP_TRANSPORTS: [Transport; 2] = [Transport::Udp, Transport::Tcp];
+
+fn server(transport: Transport, settings: &[(&str, &str)]) -> Server {
+    let usual = [("TRANSPORT", transport.name()), ("BIND", "127.0.0.1")];
+    Server::start(env!("CARGO_BIN_EXE_cambric-net-peer"), &[&usual, settings].concat())
+}
+
+fn client(transport: Transport) -> Station {
+    Station::open(&Config::loopback(transport))
+}

@@ -1,0 +1,5 @@
+//! Tests between two hosts with 1,500-byte frames. Each host is a network namespace made here.
+
+mod conformance;
+mod hosts;
+mod routers;
