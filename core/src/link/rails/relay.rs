@@ -246,7 +246,10 @@ impl<D: Device, S: Sink> Sink for Relay<'_, D, S> {
         let (rail, bonds) = (self.rail, &mut self.state.bonds);
         let slot = match bonds.owner(rail, leg) {
             Owner::Bond(slot) => slot,
-            Owner::Unknown => return _ = bonds.legs[rail].remove(leg.0),
+            Owner::Unknown => {
+                bonds.legs[rail].remove(leg.0);
+                return;
+            }
             Owner::Doomed => return bonds.legs[rail][leg.0].owner = Owner::Gone,
             Owner::Gone => return,
         };
