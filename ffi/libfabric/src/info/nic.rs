@@ -1,0 +1,215 @@
+//! The host's NICs, each of which is a domain.
+
+use std::ffi::{CString, c_int};
+use std::fs;
+use std::net::IpAddr;
+
+use cambric::device::{ip, rdma};
+use cambric::{Config, Transport};
+use cambric_hal_verbs::object::{DeviceInfo, DeviceList};
+
+use crate::abi::*;
+use crate::library::c_string;
+use crate::object::{Held, Object, lend};
+use crate::status::{Errno, Result};
+
+const AMAZON: &str = "0x1d0f";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Kind {
+    Memory,
+    Interface,
+    Verbs,
+    Efa,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Nic {
+    pub(super) name: String,
+    /// For an RDMA card, the address of the interface that goes with it.
+    pub(super) ip: Option<IpAddr>,
+    kind: Kind,
+    pci: Option<String>,
+    mtu: usize,
+}
+
+impl Nic {
+    fn new(kind: Kind, name: &str, pci: Option<String>, mtu: usize) -> Self {
+        Self { name: name.into(), ip: None, kind, pci, mtu }
+    }
+
+    pub(super) fn leaves_host(&self) -> bool {
+        self.kind != Kind::Memory
+    }
+
+    fn answers_to(&self, name: Option<&str>) -> bool {
+        name.is_none_or(|name| name == self.name || Some(name) == self.pci.as_deref())
+    }
+}
+
+/// The RDMA cards that the settings allow.
+fn cards(config: &Config) -> Result<Vec<Nic>> {
+    let (efa, verbs) = (config.efa.card.as_deref(), config.verbs.choice.device.as_deref());
+    let is_auto = config.transport == Transport::Auto && config.rdma;
+    let mut cards = Vec::new();
+    if config.transport == Transport::Efa || is_auto && verbs.is_none() {
+        let is_efa = |card: &DeviceInfo<'_>| {
+            let vendor = fs::read_to_string(card.sysfs_path().join("device/vendor"));
+            !card.is_infiniband_or_roce() && vendor.ok().is_none_or(|id| id.trim() == AMAZON)
+        };
+        let describe =
+            |card: DeviceInfo<'_>| Nic::new(Kind::Efa, card.name(), card.pci_address(), 0);
+        let list = DeviceList::new().ok();
+        let found = list.iter().flat_map(DeviceList::iter).filter(is_efa).map(describe);
+        cards.extend(found.filter(|card| card.answers_to(efa)));
+    }
+    if config.transport == Transport::Verbs || is_auto && cards.is_empty() {
+        let ports = rdma::ports().into_iter().flatten().filter(|port| port.active);
+        let found =
+            ports.map(|port| Nic::new(Kind::Verbs, &port.device, port.pci_address, port.mtu));
+        cards.extend(found.filter(|card| card.answers_to(verbs)));
+        cards.dedup_by(|one, other| one.name == other.name);
+    }
+    let is_needed = matches!(config.transport, Transport::Efa | Transport::Verbs)
+        || is_auto && efa.or(verbs).is_some();
+    if is_needed && cards.is_empty() {
+        return Err(
+            Errno::NO_DATA.because("no active RDMA card fits the settings: see `ibv_devices`")
+        );
+    }
+    Ok(cards)
+}
+
+/// MPI spreads ranks over all that are listed, so bridges and loopback are left out unless they
+/// are asked for or there is nothing better.
+fn interfaces(config: &Config, name: Option<&str>, own: Option<IpAddr>, is_ipv6: bool) -> Vec<Nic> {
+    let own = own.or(config.ip.bind.filter(|ip| !ip.is_unspecified()));
+    let is_own =
+        |ip: IpAddr| own.is_none_or(|own| own == ip || own.is_loopback() && ip.is_loopback());
+    let mut found = ip::interfaces();
+    found.retain(|it| {
+        let names = [name, config.ip.interface.as_deref()];
+        is_own(it.ip)
+            && (it.ip.is_ipv6() || !is_ipv6)
+            && names.iter().flatten().all(|name| *name == it.name)
+    });
+    let mut nics: Vec<Nic> = Vec::new();
+    for it in &found {
+        let nic = Nic::new(Kind::Interface, &it.name, it.pci_address(), it.mtu);
+        let is_peer_of = |best: &Nic| {
+            best.pci.is_some()
+                && nic.pci.is_some()
+                && it.has_carrier
+                && it.ip.is_ipv6() == found[0].ip.is_ipv6()
+        };
+        if nics.first().is_none_or(is_peer_of) && nics.iter().all(|known| known.name != nic.name) {
+            nics.push(Nic { ip: own.or(Some(it.ip)), ..nic });
+        }
+    }
+    if let (None, Some(wanted), true) = (name, &config.ip.interface, nics.is_empty()) {
+        log::warn!(
+            "the interface {wanted} does not exist, is down, or lacks a suitable IP address"
+        );
+    }
+    nics
+}
+
+/// The NICs with this name and this address, where those are given, best first.
+pub(super) fn list(
+    config: &Config,
+    name: Option<&str>,
+    own: Option<IpAddr>,
+    is_ipv6: bool,
+) -> Result<Vec<Nic>> {
+    let mut nics = match config.transport {
+        Transport::Shm => vec![Nic::new(Kind::Memory, "shm", None, 0)],
+        _ => cards(config)?,
+    };
+    if nics.is_empty() {
+        return Ok(interfaces(config, name, own, is_ipv6));
+    }
+    let ip = interfaces(config, None, own, is_ipv6).first().and_then(|best| best.ip);
+    nics.retain(|nic| nic.answers_to(name) && (own.is_none() || ip.is_some()));
+    Ok(nics.into_iter().map(|nic| Nic { ip, ..nic }).collect())
+}
+
+/// Makes the settings use the NIC that a domain is named after.
+pub(crate) fn choose_nic(config: &mut Config, name: Option<&str>) -> Result {
+    let unknown = || Errno::INVALID.because("the domain's name is not that of a NIC");
+    let nic = list(config, name, None, false)?.into_iter().next().ok_or_else(unknown)?;
+    match nic.kind {
+        Kind::Memory => {}
+        Kind::Interface => config.ip.interface = Some(nic.name),
+        // Left to itself, `auto` takes the only card, and falls back to UDP if that does not open.
+        _ if config.transport == Transport::Auto && cards(config)?.len() == 1 => {}
+        Kind::Verbs => config.verbs.choice.device = Some(nic.name),
+        Kind::Efa => config.efa.card = Some(nic.name),
+    }
+    Ok(())
+}
+
+/// A NIC as C sees it.
+pub(super) struct Description {
+    nic: Nic,
+    attributes: Box<([fi_device_attr; 1], [fi_bus_attr; 1], [fi_link_attr; 1])>,
+    /// What the attributes point at.
+    _texts: [CString; 3],
+}
+
+fn parse_pci(text: &str) -> Option<fi_pci_attr> {
+    let mut numbers = text.split([':', '.']).map(|part| u16::from_str_radix(part, 16).ok());
+    let domain_id = numbers.next()??;
+    let mut byte = || numbers.next()??.try_into().ok();
+    Some(fi_pci_attr { domain_id, bus_id: byte()?, device_id: byte()?, function_id: byte()? })
+}
+
+impl Description {
+    pub(super) fn of(nic: &Nic) -> Self {
+        let address = nic.ip.map(|ip| ip.to_string()).unwrap_or_default();
+        let texts = [&nic.name, &address, &format!("{:?}", nic.kind)].map(|text| c_string(text));
+        let [name, address, network_type] =
+            texts.each_ref().map(|text| lend(text.as_bytes()).cast());
+        let bus = nic
+            .pci
+            .as_deref()
+            .and_then(parse_pci)
+            .map(|pci| fi_bus_attr { bus_type: FI_BUS_PCI, pci });
+        let link =
+            fi_link_attr { address, mtu: nic.mtu, speed: 0, state: FI_LINK_UP, network_type };
+        let device = fi_device_attr { name, ..Default::default() };
+        Self {
+            nic: nic.clone(),
+            attributes: ([device], [bus.unwrap_or_default()], [link]).into(),
+            _texts: texts,
+        }
+    }
+}
+
+impl Object for Description {
+    type Face = fid_nic;
+    const CLASS: usize = FI_CLASS_NIC;
+
+    fn face(&self, fid: fid) -> fid_nic {
+        let (device, bus, link) = &*self.attributes;
+        fid_nic {
+            fid,
+            device_attr: lend(device),
+            bus_attr: lend(bus),
+            link_attr: lend(link),
+            prov_attr: 0,
+        }
+    }
+
+    fn control(this: &Held<Self>, command: c_int, argument: Ptr<u8>) -> Result {
+        match command {
+            FI_DUP => Held::publish(Self::of(&this.nic), 0, argument.cast()),
+            _ => Err(Errno::NOT_OFFERED),
+        }
+    }
+
+    fn describe(&self) -> Result<String> {
+        let Nic { name, pci, mtu, .. } = &self.nic;
+        let pci = pci.as_deref().unwrap_or("none");
+        Ok(format!("    nic:\n        name: {name}\n        pci: {pci}\n        mtu: {mtu}\n"))
+    }
+}

@@ -1,0 +1,144 @@
+//! Turns a node, a service and the hints' addresses into places where an endpoint can be.
+
+use std::ffi::c_char;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
+
+use cambric::{Address, Config, Transport};
+
+use super::nic::{self, Nic};
+use crate::abi::*;
+use crate::name::{Format, socket_of};
+use crate::status::{Errno, Result};
+
+/// A NIC, with the addresses that its entries carry.
+pub(super) struct Site {
+    pub(super) nic: Nic,
+    pub(super) format: Format,
+    pub(super) source: Option<Address>,
+    pub(super) destination: Option<Address>,
+}
+
+pub(super) struct Request {
+    format: u32,
+    domain: Option<String>,
+    source: Option<Address>,
+    destination: Option<Address>,
+}
+
+fn no_data(reason: impl std::fmt::Display) -> Errno {
+    Errno::NO_DATA.because(reason)
+}
+
+/// The addresses of a host and a port, IPv4 first. A node may also be Cambric's text for an address.
+pub(crate) fn resolve(
+    node: Option<&str>,
+    service: Option<&str>,
+    flags: u64,
+) -> Result<Vec<Address>> {
+    if let Some(address) = node.filter(|_| service.is_none()).and_then(|text| text.parse().ok()) {
+        return Ok(vec![address]);
+    }
+    let bad_port = |_| no_data("a service is a port number from 0 to 65535");
+    let port: u16 = service.map_or(Ok(0), str::parse).map_err(bad_port)?;
+    let pair = |v4: Ipv4Addr, v6: Ipv6Addr| vec![(v4, port).into(), (v6, port).into()];
+    let mut sockets: Vec<SocketAddr> = match node {
+        None if flags & FI_SOURCE != 0 => pair(Ipv4Addr::UNSPECIFIED, Ipv6Addr::UNSPECIFIED),
+        None => pair(Ipv4Addr::LOCALHOST, Ipv6Addr::LOCALHOST),
+        Some(node) if flags & FI_NUMERICHOST != 0 && node.parse::<IpAddr>().is_err() => {
+            return Err(no_data(format_args!("the node {node} is not a numeric address")));
+        }
+        Some(node) => {
+            let found = (node, port).to_socket_addrs();
+            found.map_err(|error| no_data(format_args!("the node {node}: {error}")))?.collect()
+        }
+    };
+    sockets.sort_by_key(SocketAddr::is_ipv6);
+    Ok(sockets.into_iter().map(Address::from).collect())
+}
+
+/// The address from which the kernel would reach `peer`. Connecting a datagram socket sends nothing.
+fn route_to(mut peer: SocketAddr) -> Option<IpAddr> {
+    let any: IpAddr =
+        if peer.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let socket = UdpSocket::bind((any, 0)).ok()?;
+    peer.set_port(peer.port().max(1));
+    socket.connect(peer).and_then(|()| socket.local_addr()).ok().map(|own| own.ip())
+}
+
+impl Request {
+    pub(super) fn new(
+        node: Ptr<c_char>,
+        service: Ptr<c_char>,
+        flags: u64,
+        hints: &fi_info,
+    ) -> Result<Self> {
+        let format = hints.addr_format;
+        let hinted = |start, len| Format::read_any(format, start, len).map_err(|_| Errno::NO_DATA);
+        let (node, service, is_source) = (node.text(), service.text(), flags & FI_SOURCE != 0);
+        let named = match node.is_some() || service.is_some() {
+            false => None,
+            true => {
+                let found = resolve(node.as_deref(), service.as_deref(), flags)?;
+                let fits = |address: &Address| {
+                    Format::ALL.iter().any(|it| it.suits(format) && it.encode(address).is_some())
+                };
+                Some(found.into_iter().find(fits).ok_or(Errno::NO_DATA)?)
+            }
+        };
+        let (source, destination) = match named {
+            Some(_) if is_source => (named, hinted(hints.dest_addr, hints.dest_addrlen)?),
+            Some(_) => (hinted(hints.src_addr, hints.src_addrlen)?, named),
+            None => (
+                hinted(hints.src_addr, hints.src_addrlen)?,
+                hinted(hints.dest_addr, hints.dest_addrlen)?,
+            ),
+        };
+        let domain = hints.domain_attr.get().and_then(|attributes| attributes.name.text());
+        Ok(Self { format, domain, source, destination })
+    }
+
+    pub(super) fn sites(&self, config: &Config) -> Result<Vec<Site>> {
+        let socket = |address: Option<Address>| address.as_ref().and_then(socket_of);
+        let (own, peer) = (socket(self.source), socket(self.destination));
+        let is_chosen =
+            config.ip.interface.is_some() || config.ip.bind.is_some() || self.domain.is_some();
+        let ip = own.map(|own| own.ip()).or_else(|| peer.filter(|_| !is_chosen).and_then(route_to));
+        let hinted_ip = ip.or(peer.map(|peer| peer.ip()));
+        let is_ipv6 = hinted_ip.map_or(self.format == FI_SOCKADDR_IN6, |ip| ip.is_ipv6());
+        let (format, has_ip) =
+            self.choose_format(config.transport, hinted_ip.is_some(), is_ipv6)?;
+        let exact = ip.filter(|ip| !ip.is_unspecified());
+        let site = |nic: Nic| {
+            // A service without a node listens on every interface.
+            let ip = if is_chosen { exact } else { ip }.or(nic.ip).filter(|_| has_ip);
+            let source = ip.map(|ip| SocketAddr::new(ip, own.map_or(0, |own| own.port())).into());
+            Site { nic, format, source, destination: self.destination }
+        };
+        let nics = nic::list(config, self.domain.as_deref(), exact, is_ipv6)?;
+        Ok(nics.into_iter().map(site).collect())
+    }
+
+    /// The format, and whether endpoints listen on an IP address.
+    fn choose_format(
+        &self,
+        transport: Transport,
+        names_ip: bool,
+        is_ipv6: bool,
+    ) -> Result<(Format, bool)> {
+        let sockets = if is_ipv6 { Format::Ipv6 } else { Format::Ipv4 };
+        let choices: &[_] = match transport {
+            Transport::Shm if names_ip => return Err(no_data("shm has no IP address: use auto")),
+            Transport::Shm => &[(Format::Native, false)],
+            Transport::Efa if !names_ip => {
+                &[(Format::Efa, false), (Format::Native, false), (sockets, true)]
+            }
+            Transport::Verbs if !names_ip => &[(Format::Native, false), (sockets, true)],
+            _ => &[(Format::Native, true), (sockets, true)],
+        };
+        let fits = |(format, _): &(Format, bool)| {
+            format.suits(self.format)
+                && self.destination.is_none_or(|it| format.encode(&it).is_some())
+        };
+        choices.iter().copied().find(fits).ok_or(Errno::NO_DATA)
+    }
+}
