@@ -4,7 +4,9 @@
 
 use core::time::Duration;
 
-use crate::{Address, Error, Instant, Memory, Path, Registration, Transfer, View, ViewMut};
+use crate::{
+    Address, Error, Instant, Landed, Memory, Path, Registration, Transfer, View, ViewMut, ZeroCopy,
+};
 
 /// The engine's number for a peer that it is talking to: small, and reused once closed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -174,6 +176,9 @@ pub trait Sink {
     /// arrived.
     fn done(&mut self, token: Token, result: Result<(), Error>);
 
+    /// The device has let go of a buffer that was [posted](ZeroCopy::post) to it.
+    fn landed(&mut self, _token: Token, _outcome: Result<Landed, Error>) {}
+
     /// The peer cannot be reached, and packets to it may be lost. The device has closed the slot,
     /// after handing over every packet that it received on it.
     fn down(&mut self, peer: PeerSlot, cause: Error);
@@ -314,6 +319,11 @@ pub trait Device {
         _token: Token,
     ) -> Result<(), Error> {
         Err(Error::Unsupported("remote access by this device"))
+    }
+
+    /// The device, if it knows zero-copy receive.
+    fn zero_copy(&mut self) -> Option<&mut dyn ZeroCopy> {
+        None
     }
 
     /// The whole of a peer's registration, if it is mapped here, allows `access` and has not been

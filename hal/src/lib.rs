@@ -30,6 +30,7 @@ mod remote;
 pub mod serde;
 mod time;
 mod view;
+mod zero_copy;
 
 pub use address::{Address, Incarnation, Path};
 pub use datagram::{Datagram, DatagramLimits, DatagramSink};
@@ -42,3 +43,4 @@ pub use memory::{Block, MemorySource, Pages};
 pub use remote::{Access, Direction, Dmabuf, Memory, Registration, Transfer};
 pub use time::Instant;
 pub use view::{View, ViewMut};
+pub use zero_copy::{Landed, LandingQueue, ZeroCopy};

@@ -1,5 +1,5 @@
 // An endpoint of unmodified libfabric's efa provider that obeys orders on its standard input.
-// src/order.rs defines the orders and the replies.
+// src/order.rs defines the orders and the replies. With --zero-copy it can send to a peer that has that.
 
 #include <inttypes.h>
 #include <poll.h>
@@ -41,7 +41,7 @@ static void must(ssize_t result, const char *call) {
 }
 #define MUST(call) must(call, #call)
 
-static void open_endpoint(void) {
+static void open_endpoint(bool is_plain) {
     struct fi_info *hints = fi_allocinfo(), *info;
     hints->caps = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC;
     hints->mode = FI_CONTEXT | FI_CONTEXT2;
@@ -54,6 +54,12 @@ static void open_endpoint(void) {
     if (FI_MAJOR(fi_version()) >= 2)
         hints->fabric_attr->name = strdup("efa");
     MUST(fi_getinfo(fi_version(), NULL, NULL, 0, hints, &info));
+    if (is_plain) {
+        // Only such an endpoint asks whether a peer has zero-copy receive before it sends.
+        info->caps &= ~(FI_TAGGED | FI_ATOMIC | FI_DIRECTED_RECV);
+        info->tx_attr->msg_order = info->rx_attr->msg_order = 0;
+        info->ep_attr->max_msg_size = 8192;
+    }
     MUST(fi_fabric(info->fabric_attr, &fabric, NULL));
     MUST(fi_domain(fabric, info, &domain, NULL));
     MUST(fi_av_open(domain, &(struct fi_av_attr){.type = FI_AV_TABLE}, &vector, NULL));
@@ -217,9 +223,9 @@ static struct order *next_order(void) {
     return o;
 }
 
-int main(void) {
+int main(int count, char **arguments) {
     setvbuf(stdout, NULL, _IOLBF, 0);
-    open_endpoint();
+    open_endpoint(count > 1 && !strcmp(arguments[1], "--zero-copy"));
     for (;; progress()) {
         if (poll(&(struct pollfd){.fd = STDIN_FILENO, .events = POLLIN}, 1, 0) == 0) {
             usleep(100);

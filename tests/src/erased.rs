@@ -3,8 +3,8 @@
 #![allow(unsafe_code)]
 
 use cambric_hal::{
-    Access, Address, Device, Error, Full, Incident, Instant, Lent, Memory, Path, PeerSlot, Policy,
-    Registration, Route, Sink, Token, Transfer, Verdict, View, ViewMut, Wait,
+    Access, Address, Device, Error, Full, Incident, Instant, Landed, Lent, Memory, Path, PeerSlot,
+    Policy, Registration, Route, Sink, Token, Transfer, Verdict, View, ViewMut, Wait, ZeroCopy,
 };
 
 /// A device of any type.
@@ -81,6 +81,7 @@ twin! {
     fn is_settled(peer: PeerSlot) -> bool;
     fn prepare_wait() -> Wait;
     fn deregister(local_key: u64);
+    fn zero_copy() -> Option<&mut dyn ZeroCopy>;
     fn mapped(peer: PeerSlot, remote_key: u64, access: Access) -> Option<ViewMut<'_>>;
     unsafe fn lend(
         peer: PeerSlot, header: &[u8], payload: View<'_>, local_key: Option<u64>, token: Token
@@ -111,6 +112,7 @@ twin! {
     fn unidentified(packet: View<'_>) -> Verdict;
     fn immediate(from: PeerSlot, data: u32, len: usize) -> Verdict;
     fn done(token: Token, result: Result<(), Error>);
+    fn landed(token: Token, outcome: Result<Landed, Error>);
     fn down(peer: PeerSlot, cause: Error);
     fn count(incident: Incident);
     {

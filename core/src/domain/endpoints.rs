@@ -44,8 +44,13 @@ pub struct Ready {
 
 impl<D: Device> Domain<D> {
     /// Opens an endpoint on a device. [`bind`](Self::bind) what it needs, then [`enable`](Self::enable) it.
-    pub fn open_endpoint(&mut self, device: D, kind: EndpointKind) -> Result<Endpoint, Error> {
+    pub fn open_endpoint(&mut self, mut device: D, kind: EndpointKind) -> Result<Endpoint, Error> {
+        let landing = device.zero_copy().and_then(|device| device.queue());
+        if landing.is_some() && kind != EndpointKind::Reliable {
+            return Err(Error::Unsupported("zero-copy receive on this kind of endpoint"));
+        }
         let endpoint = self.engine.add_endpoint(kind, device.address())?;
+        self.engine.endpoints[endpoint.0.index()].landing = landing;
         let port = self.ports.reach(endpoint.0.index() as usize);
         port.expect("there is a port for each endpoint").device = Some(device);
         Ok(endpoint)

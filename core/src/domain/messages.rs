@@ -85,8 +85,22 @@ impl<D: Device> Domain<D> {
                 Err(buffer) => buffer,
             };
         cold_path();
-        let index = or_refuse!(self.engine.posting_endpoint(endpoint), buffer);
-        self.engine.post_receive(index, wanted, (Kind::Receive, 0), buffer, options)
+        self.post_any_receive(endpoint, wanted, buffer, options)
+    }
+
+    #[inline(never)]
+    fn post_any_receive(
+        &mut self,
+        endpoint: Endpoint,
+        wanted: Match,
+        buffer: Buffer,
+        options: Options,
+    ) -> Result<Operation, Refused> {
+        let (engine, device, index) = or_refuse!(self.posting(endpoint), buffer);
+        match engine.endpoints[index].landing {
+            Some(_) => engine.post_to_device(device, index, wanted, buffer, options),
+            None => engine.post_receive(index, wanted, (Kind::Receive, 0), buffer, options),
+        }
     }
 
     /// Receives many messages into one buffer, end to end. Each completes with its
@@ -164,7 +178,7 @@ impl<D: Device> Domain<D> {
 
     /// Asks for an operation to end as [`Cancelled`](Error::Cancelled), and says whether it will.
     ///
-    /// It is too late once a receive has matched, or once the peer has a send's bytes or an access's
+    /// It is too late once a receive has matched or is with the device, or once the peer has a send's bytes or an access's
     /// request: those finish as usual. Either way there is exactly one completion.
     pub fn cancel(&mut self, operation: Operation) -> bool {
         self.engine.cancel(operation)

@@ -5,7 +5,7 @@ use core::time::Duration;
 use cambric_hal::{
     Access, Address, Device, Error, Full, Incident, Instant, Lent, Memory, MemorySource, Path,
     PeerFault, PeerSlot, Policy, Registration, Route, Sink, Token, Transfer, Verdict, View,
-    ViewMut, Wait,
+    ViewMut, Wait, ZeroCopy,
 };
 
 use crate::storage::{Handle, HashIndex, Slab, Table, hash_of};
@@ -353,6 +353,12 @@ impl<N: Device, F: Device> Device for NearFar<N, F> {
             Transfer { local_key, remote_key: transfer.remote_key & TRANSFER_KEY, ..transfer };
         // SAFETY: the caller makes the same promise.
         unsafe { either!(self.transfer(peer, transfer, token)) }
+    }
+
+    /// For sending only: neither device may have a queue of its own.
+    fn zero_copy(&mut self) -> Option<&mut dyn ZeroCopy> {
+        self.far_stirred = true;
+        self.near.zero_copy().or_else(|| self.far.zero_copy())
     }
 
     #[inline]

@@ -2,7 +2,7 @@
 
 use core::time::Duration;
 
-use cambric_hal::{Address, Error, Instant, Path, Policy};
+use cambric_hal::{Address, Error, Instant, LandingQueue, Path, Policy};
 
 use super::Engine;
 use super::connect::Connection;
@@ -108,6 +108,8 @@ pub(crate) struct EndpointState {
     pub(crate) sessions: u32,
     pub(crate) options: EndpointOptions,
     pub(crate) address: Address,
+    /// Its device's queue, if it has zero-copy receive.
+    pub(crate) landing: Option<LandingQueue>,
     pub(crate) connection: Connection,
     /// A listener's requests that its user has not taken.
     pub(crate) requests: u32,
@@ -137,6 +139,7 @@ impl Default for EndpointState {
             sessions: 0,
             options: EndpointOptions::DEFAULT,
             address: Address::new(Path::Node(0)),
+            landing: None,
             connection: Connection::None,
             requests: 0,
             drain_deadline: Instant::NEVER,
@@ -152,9 +155,11 @@ impl EndpointState {
         !(self.scheduled.is_empty() && self.releasing.is_empty())
     }
 
-    /// Whether it takes posts, and no counter has to hear of its messages.
+    /// Whether it takes posts, keeps its own receives, and no counter has to hear of its messages.
     pub(crate) fn takes_shortcuts(&self) -> bool {
-        self.takes_posts && !self.counted.intersects(Counted::SENDS | Counted::RECEIVES)
+        self.takes_posts
+            && self.landing.is_none()
+            && !self.counted.intersects(Counted::SENDS | Counted::RECEIVES)
     }
 
     /// Why it takes no posts.

@@ -6,9 +6,9 @@
 
 use cambric_hal::{Address, Capabilities, Incarnation, Path, PeerFault, Route, View};
 
-use super::session::{Phase, Session, SessionFlags};
+use super::session::{Epoch, Phase, Session, SessionFlags};
 use super::transmit::Word;
-use super::{Engine, Life};
+use super::{EndpointKind, Engine, Life};
 use crate::address::ContactFlags;
 use crate::events::Event;
 use crate::handles::Peer;
@@ -29,6 +29,13 @@ pub(super) struct Reply {
     echo: u32,
     /// Whom it answers, which need not be the session's peer.
     pub(super) to: Option<Incarnation>,
+}
+
+impl Epoch {
+    fn learn(&mut self, peer: &Handshake) {
+        (self.features, self.device_version) = (peer.features, peer.device_version);
+        self.landing = peer.landing;
+    }
 }
 
 impl Engine {
@@ -73,6 +80,7 @@ impl Engine {
             connid: address.incarnation().map_or(0, Incarnation::get),
             host_id: state.route.host_id,
             device_version: state.route.device_version,
+            landing: self.endpoints[state.endpoint].landing,
             hello: (!state.is_foreign()).then_some(Ok(Hello {
                 greeting,
                 is_sole: self.find_sibling(session, |_| true).is_none(),
@@ -98,8 +106,7 @@ impl Engine {
             }
             None if self.is_from_foreign(session, Incarnation::new(handshake.connid), None) => {
                 let state = &mut self.sessions[session];
-                (state.epoch.features, state.epoch.device_version) =
-                    (handshake.features, handshake.device_version);
+                state.epoch.learn(&handshake);
                 self.flag(session, SessionFlags::GREETED | SessionFlags::ROUTE_DUE);
             }
             _ => self.drop_packet(session),
@@ -181,8 +188,7 @@ impl Engine {
         let Terms { max_packet, eager_bytes, accesses } = hello.terms;
         let (max_packet, accesses) = (max_packet.max(Route::MIN_PACKET as u32), accesses.max(1));
         state.epoch.terms = Terms { max_packet, eager_bytes, accesses };
-        (state.epoch.features, state.epoch.device_version) =
-            (handshake.features, handshake.device_version);
+        state.epoch.learn(handshake);
         (state.epoch.inbound, state.epoch.outbound) =
             (Stamp::session(state.epoch.token), Stamp::session(hello.token));
         (state.epoch.peer_token, state.phase) = (hello.token, Phase::Agreed);
@@ -291,7 +297,10 @@ impl Engine {
         (contact.address, contact.fault) = (contact.address.with_incarnation(incarnation), None);
         if known.is_some() && known != incarnation {
             contact.flags.remove(ContactFlags::PINNED);
-            self.announce(endpoint, |endpoint| Event::PeerRestarted { endpoint, peer });
+            // To a listener, a client that has an earlier one's address is just another client.
+            if self.endpoints[endpoint].kind != EndpointKind::Listener {
+                self.announce(endpoint, |endpoint| Event::PeerRestarted { endpoint, peer });
+            }
             if was_pinned || self.find_sibling(session, Session::is_established).is_some() {
                 self.fail_operations(session, PeerFault::Restarted.into(), true);
                 self.fail_directed_receives(endpoint, peer, PeerFault::Restarted.into());

@@ -1,8 +1,8 @@
 //! Takes what a device reports, and hands each packet to its exchange.
 
 use cambric_hal::{
-    Address, Capabilities, Device, Error, Incarnation, Incident, Path, PeerSlot, Sink, Token,
-    Verdict, View, ViewMut,
+    Address, Capabilities, Device, Error, Incarnation, Incident, Landed, Path, PeerSlot, Sink,
+    Token, Verdict, View, ViewMut,
 };
 
 use super::Engine;
@@ -61,6 +61,11 @@ impl Engine {
             Body::Handshake(bytes) => self.on_handshake(session, bytes),
             Body::Trigger => self.on_trigger(session, packet),
             _ if !self.is_current(session, packet) => self.drop_packet(session),
+            Body::Message { .. }
+                if self.endpoints[self.sessions[session].endpoint].landing.is_some() =>
+            {
+                self.fail_session(session, super::zero_copy::SENDER_UNAWARE);
+            }
             Body::Message { ref envelope, offset, sources } => {
                 return self.on_message(session, envelope, offset, sources, payload);
             }
@@ -237,6 +242,11 @@ impl Sink for Inbound<'_> {
 
     fn done(&mut self, token: Token, result: Result<(), Error>) {
         self.engine.on_device_done(token.0, result);
+    }
+
+    fn landed(&mut self, token: Token, outcome: Result<Landed, Error>) {
+        self.has_packets = true;
+        self.engine.on_landed(token.0, outcome);
     }
 
     fn down(&mut self, peer: PeerSlot, cause: Error) {

@@ -34,6 +34,7 @@ mod timers;
 mod transmit;
 mod trigger;
 mod write;
+mod zero_copy;
 
 use cambric_hal::{Error, Instant, MemorySource};
 use siphasher::sip::SipHasher24;

@@ -329,6 +329,7 @@ impl Engine {
             {
                 None
             }
+            Kind::Send if self.sessions[session].epoch.landing.is_some() => None,
             Kind::Send => Some(Control::Tombstone { message_id, chunks: chunks_for(unasked) }),
             _ => peer_name.map(|id| Control::Refused { id, refusal: error.into() }),
         };

@@ -255,6 +255,18 @@ impl Engine {
         Ok(())
     }
 
+    /// Posts a receive's buffer to the device's own queue.
+    pub(super) fn give_buffer<D: Device>(&mut self, device: &mut D, op: u32) -> Result<(), Error> {
+        let unfit = Error::Unsupported("zero-copy receive into memory that cannot be registered");
+        let key = self.pin(device, op, true).ok_or(unfit)?;
+        let bytes = self.ops[op].buffer.extent();
+        let device = device.zero_copy().ok_or(unfit)?;
+        // SAFETY: the hold counted below keeps the bytes and their key until the token is back.
+        unsafe { device.post(bytes.start(), bytes.len(), key, Token(op)) }?;
+        self.ops[op].exchange.holds += 1;
+        Ok(())
+    }
+
     /// Reports the operations that are over, once the device has let go of them.
     pub(super) fn release_operations<D: Device>(&mut self, device: &mut D, endpoint: u32) {
         while let Some(op) = self.endpoints[endpoint].releasing.front() {
@@ -273,14 +285,20 @@ impl Engine {
                 self.ops[op].place = Place::Held;
                 continue;
             }
-            match (exchange.pin, &mut self.endpoints[endpoint].cache) {
-                (Pin::Own { key }, _) => device.deregister(key),
-                (Pin::Cached { entry, .. }, Some(cache)) => {
-                    cache.release(entry, &mut ForCache::to_deregister(device))
-                }
-                _ => {}
-            }
+            self.unpin(device, op);
             self.release_without_device(op);
+        }
+    }
+
+    /// Ends the registration of an operation that the device does not hold.
+    pub(super) fn unpin<D: Device>(&mut self, device: &mut D, op: u32) {
+        let record = &self.ops[op];
+        match (record.exchange.pin, &mut self.endpoints[record.endpoint].cache) {
+            (Pin::Own { key }, _) => device.deregister(key),
+            (Pin::Cached { entry, .. }, Some(cache)) => {
+                cache.release(entry, &mut ForCache::to_deregister(device))
+            }
+            _ => {}
         }
     }
 

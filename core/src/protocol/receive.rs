@@ -37,7 +37,10 @@ impl Engine {
         buffer: Buffer,
         options: Options,
     ) -> Result<Operation, Refused> {
-        let checked = wanted.source().map_or(Ok(()), |peer| self.check_peer(endpoint, peer));
+        let checked = match self.endpoints[endpoint].landing {
+            Some(_) if kind != Kind::Tally => Err(super::zero_copy::PLAIN_RECEIVES_ONLY),
+            _ => wanted.source().map_or(Ok(()), |peer| self.check_peer(endpoint, peer)),
+        };
         if let Err(error) = checked.and_then(|()| self.check_receive(&buffer, &options)) {
             return Err(Refused { error, buffer });
         }
@@ -57,14 +60,14 @@ impl Engine {
         Ok(operation)
     }
 
-    fn check_receive(&self, buffer: &Buffer, options: &Options) -> Result<(), Error> {
+    pub(super) fn check_receive(&self, buffer: &Buffer, options: &Options) -> Result<(), Error> {
         buffer.check(true)?;
         self.check_options(options)?;
         if self.ops.has_room(Quota::Receives) { Ok(()) } else { Err(Error::Busy("receives")) }
     }
 
     #[inline(always)]
-    fn new_receive(
+    pub(super) fn new_receive(
         &mut self,
         endpoint: u32,
         wanted: &Match,

@@ -154,6 +154,9 @@ impl Engine {
         session: u32,
         op: u32,
     ) -> Result<Progress, Full> {
+        if let Some(queue) = self.sessions[session].epoch.landing {
+            return self.send_headerless(device, (session, queue), op);
+        }
         let is_first = !self.ops[op].has(OpFlags::STARTED);
         if is_first && self.plan_message(device, session, op) == Progress::Waiting {
             return Ok(Progress::Waiting);

@@ -4,7 +4,7 @@
 use core::iter;
 use core::time::Duration;
 
-use cambric_hal::{Address, Capabilities, Error, Incarnation, Instant, Path, Route};
+use cambric_hal::{Address, Capabilities, Error, Incarnation, Instant, LandingQueue, Path, Route};
 
 use super::credit::Grant;
 use super::transmit::Word;
@@ -112,6 +112,8 @@ pub(super) struct Epoch {
     pub(super) terms: Terms,
     pub(super) features: Features,
     pub(super) device_version: u32,
+    /// Where messages go, if the peer has zero-copy receive.
+    pub(super) landing: Option<LandingQueue>,
     /// Ticks since a greeting or ping that has not been answered.
     pub(super) unanswered: u32,
     /// `next_id[0]` when the peer last showed that it has this session.
@@ -237,6 +239,7 @@ impl Session {
     #[inline]
     pub(super) fn update_shortcuts(&mut self) {
         let clear = self.is_ready()
+            && self.epoch.landing.is_none()
             && self.lane(Lane::Messages).is_empty()
             && self.lane(Lane::Fenced).is_empty();
         let longest = self

@@ -1,6 +1,8 @@
 //! v4's handshake, and the hello that Cambric appends to it.
 
-use cambric_hal::{Address, View};
+use core::num::NonZeroU64;
+
+use cambric_hal::{Address, LandingQueue, View};
 
 use super::codec::{Header, Reader, flag, flag_if};
 
@@ -23,6 +25,8 @@ bitflags::bitflags! {
         const CONNID = 1 << 3;
         const DEVICE_WRITE = 1 << 5;
         const READ_DECLINE = 1 << 6;
+        /// It takes messages only without a header, on a second queue pair.
+        const ZERO_COPY = 1 << 7;
         /// Its device takes immediates without a posted receive, which ours cannot send.
         const UNSOLICITED_IMMEDIATES = 1 << 8;
         /// A hello follows, and with it all of Cambric's extensions.
@@ -74,6 +78,7 @@ pub(crate) struct Handshake {
     pub(crate) connid: u32,
     pub(crate) host_id: u64,
     pub(crate) device_version: u32,
+    pub(crate) landing: Option<LandingQueue>,
     pub(crate) hello: Option<Result<Hello, OtherVersion>>,
 }
 
@@ -82,12 +87,15 @@ impl Handshake {
         let hello = self.hello.and_then(Result::ok);
         let host_id = Some(self.host_id).filter(|&id| id != 0);
         let device_version = Some(self.device_version.into()).filter(|&version| version != 0);
-        let flags =
-            flag_if(host_id.is_some(), HOST_ID) | flag_if(device_version.is_some(), DEVICE_VERSION);
+        let landing = self.landing.map(|queue| queue.0.get());
+        let flags = flag_if(host_id.is_some(), HOST_ID)
+            | flag_if(device_version.is_some(), DEVICE_VERSION)
+            | flag_if(landing.is_some(), USER_RECEIVE_QP);
         let mut features = self.features;
+        features.set(Features::ZERO_COPY, landing.is_some());
         features.set(Features::HELLO, hello.is_some());
         header.start(HANDSHAKE, flags | flag::CONNID).u32(ONE_FEATURE_WORD).u64(features.bits());
-        header.u64(self.connid.into()).u64_if(host_id).u64_if(device_version);
+        header.u64(self.connid.into()).u64_if(host_id).u64_if(device_version).u64_if(landing);
         if let Some(Hello { greeting, is_sole, token, echo, terms, address }) = hello {
             header.put(&[EXTENSION_VERSION, EXTENSION_VERSION, greeting as u8, is_sole.into()]);
             header.u32(token).u32(echo).u32(terms.max_packet).u32(terms.eager_bytes);
@@ -103,10 +111,14 @@ impl Handshake {
         let features = Features::from_bits_truncate(features);
         let mut optional = |bit| Some(reader.u64_if(flags & bit != 0)?.unwrap_or(0));
         let (connid, host_id) = (optional(flag::CONNID)? as u32, optional(HOST_ID)?);
-        let (device_version, _) = (optional(DEVICE_VERSION)? as u32, optional(USER_RECEIVE_QP)?);
+        let (device_version, queue) =
+            (optional(DEVICE_VERSION)? as u32, optional(USER_RECEIVE_QP)?);
+        let landing = NonZeroU64::new(queue)
+            .filter(|_| features.contains(Features::ZERO_COPY))
+            .map(LandingQueue);
         let hello =
             if features.contains(Features::HELLO) { Some(parse_hello(reader)?) } else { None };
-        Some(Self { features, connid, host_id, device_version, hello })
+        Some(Self { features, connid, host_id, device_version, landing, hello })
     }
 }
 

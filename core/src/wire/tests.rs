@@ -169,6 +169,7 @@ fn the_handshake_is_fixed_and_names_another_version() {
         connid: 6,
         host_id: 0,
         device_version: 0xefa1,
+        landing: None,
         hello: Some(Ok(hello)),
     };
     let mut sample = bytes(
@@ -186,4 +187,16 @@ fn the_handshake_is_fixed_and_names_another_version() {
     };
     assert_eq!((with_versions(1, 1), with_versions(1, 9)), (sent, sent));
     assert!(with_versions(2, 9).hello.unwrap().is_err());
+}
+
+#[test]
+fn a_zero_copy_queue_sets_feature_bit_7_and_counts_only_with_it() {
+    let mut sample = bytes("09040480 04000000 8000000000000000 0600000000000000 0100000007000000");
+    let parsed = Handshake::parse(View::from(&sample[..])).unwrap();
+    assert_eq!(parsed.landing.map(|queue| queue.0.get()), Some(7 << 32 | 1));
+    let mut header = Header::new();
+    Handshake { features: Features::empty(), ..parsed }.emit(&mut header);
+    assert_eq!(header.as_bytes(), sample);
+    sample[8] = 0;
+    assert_eq!(Handshake::parse(View::from(&sample[..])).unwrap().landing, None);
 }

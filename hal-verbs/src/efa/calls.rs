@@ -11,6 +11,7 @@ use super::Status;
 use super::card::Card;
 use super::ring::{Arrival, Completion, Destination, Origin, Span, Work};
 use super::setup::Objects;
+use crate::object::{QueuePair, check};
 
 /// The most requests that one call posts or reaps.
 const BATCH: usize = 32;
@@ -91,6 +92,7 @@ impl Calls {
                 Work::Write { remote, immediate: Some(data), .. } => {
                     call!(pair.wr_rdma_write_imm(remote.key, remote.address, data.to_be()));
                 }
+                Work::Message(_, Some(data)) => call!(pair.wr_send_imm(data.to_be())),
                 _ => call!(pair.wr_send()),
             }
             match *work {
@@ -100,7 +102,7 @@ impl Calls {
                 Work::Gather(first, second) => {
                     call!(pair.wr_set_sge_list(2, [sge(first), sge(second)].as_ptr()));
                 }
-                Work::Send(local) | Work::Read { local, .. } | Work::Write { local, .. } => {
+                Work::Send(local) | Work::Message(local, _) | Work::Read { local, .. } | Work::Write { local, .. } => {
                     call!(pair.wr_set_sge(local.key, local.address, local.len));
                 }
             }
@@ -148,6 +150,18 @@ impl Calls {
         if status != 0 {
             log::error!("the EFA queue pair refused receive buffers (code {status})");
         }
+    }
+
+    /// Posts a receive to another queue pair of the same completion queue, at once.
+    ///
+    /// # Safety
+    /// As for [`ReceiveRing::post`](super::ring::ReceiveRing::post).
+    pub(super) unsafe fn post_to(&self, pair: &QueuePair, id: u16, buffer: Span) -> Result<(), Error> {
+        let (wr_id, sg_list) = (RECEIVE | u64::from(id), &mut sge(buffer));
+        let mut request = ibv_recv_wr { wr_id, next: ptr::null_mut(), sg_list, num_sge: 1 };
+        // SAFETY: the pair is live, and the caller vouches for the buffer.
+        let status = unsafe { (self.post_receives)(pair.raw(), &mut request, &mut ptr::null_mut()) };
+        check(status, "the EFA queue pair refused a receive buffer")
     }
 
     pub(super) fn pop(&mut self) -> Option<Completion> {
@@ -200,8 +214,8 @@ impl Calls {
                     }
                     handle => Origin::Handle(handle),
                 };
-                let is_write = call!(queue.read_opcode()) == IBV_WC_RECV_RDMA_WITH_IMM;
-                let immediate = is_write.then(|| u32::from_be(call!(queue.read_imm_data())));
+                let has_one = call!(queue.read_wc_flags()) & IBV_WC_WITH_IMM != 0;
+                let immediate = has_one.then(|| u32::from_be(call!(queue.read_imm_data())));
                 let (qpn, len) = (call!(queue.read_src_qp()) as u16, call!(queue.read_byte_len()));
                 Arrival { origin, qpn, len, immediate }
             });

@@ -23,6 +23,9 @@ pub struct EfaConfig {
     pub low_latency: bool,
     /// Whether to drive the rings directly where rdma-core allows, rather than make verbs calls.
     pub rings: bool,
+    /// Whether messages land straight in the posted buffers, on a second queue pair. They must
+    /// then be untagged and fit one packet, and they keep no order.
+    pub zero_copy: bool,
 }
 
 impl EfaConfig {
@@ -40,6 +43,7 @@ impl EfaConfig {
             receive_depth: 1024,
             low_latency: false,
             rings: true,
+            zero_copy: false,
         }
     }
 

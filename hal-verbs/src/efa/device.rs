@@ -8,12 +8,13 @@ use std::sync::Arc;
 
 use cambric_hal::{
     Address, Capabilities, Device, Direction, Error, Full, Instant, Lent, Memory, MemorySource,
-    Path, PeerFault, PeerSlot, Policy, Registration, Route, Sink, Token, Transfer, View, Wait,
+    Path, PeerFault, PeerSlot, Policy, Registration, Route, Sink, Token, Transfer, View, Wait, ZeroCopy, LandingQueue,
 };
 
 use super::card::Card;
 use super::config::{EfaConfig, Qkeys};
 use super::inbox::{Inbox, ring_order};
+use super::landing::{self, Landing};
 use super::outbox::{FIRST_PAUSE, Outbox, Ticket};
 use super::peers::{Peer, Peers, State};
 use super::queues::Queues;
@@ -38,6 +39,7 @@ pub struct Efa {
     queues: Queues,
     outbox: Outbox,
     inbox: Inbox,
+    landing: Landing,
     peers: Peers,
     failures: Vec<Failure>,
     regions: HashMap<u64, MemoryRegion>,
@@ -66,6 +68,7 @@ impl Efa {
         Ok(Self {
             outbox: Outbox::new(&card, source, queues.depths())?,
             inbox: Inbox::new(&card, source, &mut queues)?,
+            landing: Landing::new(&queues, config.qkeys().of(config.incarnation)?),
             peers: Peers::new(config.max_peers, queues.names_strangers()),
             queues,
             failures: Vec::new(),
@@ -157,7 +160,7 @@ impl Device for Efa {
         self.close(slot);
         let (pause, state) = (FIRST_PAUSE, State::Ready);
         self.peers
-            .insert(slot, Peer { handle, to, unfinished: 0, has_answered: false, pause, state })
+            .insert(slot, Peer { handle, to, landing: to, unfinished: 0, has_answered: false, pause, state })
     }
 
     fn close(&mut self, slot: PeerSlot) {
@@ -219,7 +222,7 @@ impl Device for Efa {
         if self.origin.is_inherited() {
             return self.disown(sink);
         }
-        let Self { queues, outbox, inbox, peers, .. } = self;
+        let Self { queues, outbox, inbox, landing, peers, .. } = self;
         self.now = now;
         queues.flush_sends();
         let mut left = budget;
@@ -233,11 +236,16 @@ impl Device for Efa {
         {
             if let Some(arrival) = done.arrival {
                 left -= 1;
-                inbox.complete(done.id, done.status, arrival, queues, peers, sink);
+                if done.id < landing::FIRST_ID {
+                    inbox.complete(done.id, done.status, arrival, queues, peers, sink);
+                } else {
+                    landing.complete((done.id, done.status), arrival, peers, sink);
+                }
             } else if let Some((slot, cause)) =
                 outbox.complete(done.id, done.status, peers, now, sink)
             {
-                let horizon = queues.depths().receives as usize + before - left;
+                let pairs = 1 + usize::from(landing.queue.is_some());
+                let horizon = pairs * queues.depths().receives as usize + before - left;
                 self.failures.push(Failure { slot, cause, horizon });
             }
         }
@@ -297,6 +305,10 @@ impl Device for Efa {
         self.regions.remove(&local_key);
     }
 
+    fn zero_copy(&mut self) -> Option<&mut dyn ZeroCopy> {
+        Some(self)
+    }
+
     unsafe fn transfer(
         &mut self,
         peer: PeerSlot,
@@ -324,5 +336,28 @@ impl Device for Efa {
         unsafe { ticket.hold(work, token) };
         self.queues.flush_sends();
         Ok(())
+    }
+}
+
+impl ZeroCopy for Efa {
+    fn queue(&self) -> Option<LandingQueue> {
+        self.landing.queue
+    }
+
+    unsafe fn post(&mut self, start: NonNull<u8>, len: usize, local_key: u64, token: Token) -> Result<(), Error> {
+        self.check_process()?;
+        let buffer = span(start, len.min(self.card.route.max_packet), local_key);
+        // SAFETY: the caller's promise.
+        unsafe { self.landing.post(&mut self.queues, buffer, token) }
+    }
+
+    fn send_to(
+        &mut self,
+        (peer, queue): (PeerSlot, LandingQueue),
+        message: View<'_>,
+        data: Option<u32>,
+        token: Token,
+    ) -> Result<(), Full> {
+        self.admit(peer)?.land(queue, message, data.map(ring_order), token)
     }
 }

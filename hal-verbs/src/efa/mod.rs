@@ -20,6 +20,7 @@ with_std! {
     mod config;
     mod device;
     mod inbox;
+    mod landing;
     mod outbox;
     mod peers;
     mod queues;

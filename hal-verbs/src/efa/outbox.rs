@@ -10,14 +10,14 @@ use core::time::Duration;
 use std::sync::Arc;
 
 use cambric_hal::{
-    Error, Full, Incident, Instant, MemorySource, PeerSlot, Sink, Token, View, ViewMut,
+    Error, Full, Incident, Instant, LandingQueue, MemorySource, PeerSlot, Sink, Token, View, ViewMut,
 };
 
-use super::Status;
+use super::{Status, landing};
 use super::card::{Card, Handle};
 use super::peers::{Peer, Peers, State};
 use super::queues::Queues;
-use super::ring::{Destination, Span, Work};
+use super::ring::{Span, Work};
 use super::setup::Depths;
 use crate::object::PacketPool;
 
@@ -201,7 +201,7 @@ impl Outbox {
         let is_harmless = match work {
             // It was meant for another incarnation.
             _ if qkey != peer.to.qkey => true,
-            Work::Read { .. } | Work::Write { .. } => status.spares_peer(),
+            Work::Read { .. } | Work::Write { .. } | Work::Message(..) => status.spares_peer(),
             _ => is_refusal && purpose == Purpose::Probe,
         };
         let is_news = !is_harmless && mem::replace(&mut peer.state, State::Failed) != State::Failed;
@@ -254,8 +254,9 @@ impl Outbox {
                 _ => peer.state = State::Ready,
             }
             let Request { qkey, work, .. } = self.requests[usize::from(id)];
+            let to = peer.destination(&work, qkey);
             // SAFETY: the request still has its place, its memory and its peer's handle.
-            unsafe { queues.post(id, &peer.handle, Destination { qkey, ..peer.to }, work) };
+            unsafe { queues.post(id, &peer.handle, to, work) };
             false
         });
         self.refused = refused;
@@ -263,7 +264,7 @@ impl Outbox {
     }
 
     /// Lets go of a refused packet's payload, if it was recalled, by copying it. Answers `false`
-    /// for a recalled write, which is too long for that.
+    /// for a recalled write or zero-copy message, which is given up.
     fn return_recalled(&mut self, id: u16, sink: &mut impl Sink) -> bool {
         let Request { work, purpose, .. } = self.requests[usize::from(id)];
         let (Purpose::Recalled(token), Work::Gather(header, payload)) = (purpose, work) else {
@@ -317,6 +318,20 @@ impl Ticket<'_> {
         self.copy(header.into(), payload, Purpose::Packet);
     }
 
+    /// Sends a copy of a message to the peer's second queue pair. Such messages wait there for
+    /// the user, so they leave half of the peer's share to its packets.
+    pub(super) fn land(self, to: LandingQueue, message: View<'_>, data: Option<u32>, token: Token) -> Result<(), Full> {
+        if usize::from(self.peer.unfinished) * 4 > self.outbox.free.len() {
+            self.outbox.free.push(self.id);
+            return Err(Full);
+        }
+        self.peer.landing = landing::destination(to, self.peer.to);
+        let message = self.outbox.stage(self.id, 0, message, View::EMPTY);
+        // SAFETY: the buffer is the request's own.
+        unsafe { self.post(Work::Message(message, data), Purpose::Held(token)) };
+        Ok(())
+    }
+
     /// Sends a packet that the peer's card must answer, and the peer ignores.
     pub(super) fn probe(self) {
         self.copy(PROBE[..].into(), View::EMPTY, Purpose::Probe);
@@ -365,7 +380,8 @@ impl Ticket<'_> {
         *request =
             Request { owner: Owner::Slot(self.slot), qkey: self.peer.to.qkey, work, purpose };
         self.peer.unfinished += 1;
+        let to = self.peer.destination(&work, self.peer.to.qkey);
         // SAFETY: there are as many ids as the depth, and the peer or its orphans keep the handle.
-        unsafe { self.queues.post(self.id, &self.peer.handle, self.peer.to, work) }
+        unsafe { self.queues.post(self.id, &self.peer.handle, to, work) }
     }
 }

@@ -8,11 +8,13 @@ use std::time::Duration;
 use cambric_hal::{Error, Instant, PeerSlot};
 
 use super::card::{Gid, Handle};
-use super::ring::{Destination, Origin};
+use super::ring::{Destination, Origin, Work};
 
 pub(super) struct Peer {
     pub(super) handle: Arc<Handle>,
     pub(super) to: Destination,
+    /// Where the last zero-copy message went.
+    pub(super) landing: Destination,
     /// Its requests that are with the card or wait to be sent again.
     pub(super) unfinished: u16,
     /// Whether a request of ours ever reached it.
@@ -20,6 +22,14 @@ pub(super) struct Peer {
     /// How long it is left alone after its next receiver-not-ready.
     pub(super) pause: Duration,
     pub(super) state: State,
+}
+
+impl Peer {
+    /// Where work goes that was posted under this Q_Key.
+    #[inline(always)]
+    pub(super) fn destination(&self, work: &Work, qkey: u32) -> Destination {
+        if let Work::Message(..) = work { self.landing } else { Destination { qkey, ..self.to } }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

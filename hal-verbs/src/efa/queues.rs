@@ -43,6 +43,10 @@ impl Queues {
         self.objects.pair.number() as u16
     }
 
+    pub(super) fn landing_qpn(&self) -> Option<u16> {
+        self.objects.landing.as_ref().map(|pair| pair.number() as u16)
+    }
+
     pub(super) fn depths(&self) -> Depths {
         self.objects.depths
     }
@@ -84,6 +88,24 @@ impl Queues {
                 Driver::Rings(rings) => rings.receives.post(id, buffer),
                 Driver::Calls(calls) => calls.post_receive(id, buffer),
             }
+        }
+    }
+
+    /// Posts a receive to the second queue pair, at once.
+    ///
+    /// # Safety
+    /// As for [`post_receive`](Self::post_receive).
+    pub(super) unsafe fn post_landing(&mut self, id: u16, buffer: Span) -> Result<(), Error> {
+        match (&mut self.driver, &self.objects.landing) {
+            (Driver::Rings(Rings { landing: Some(ring), .. }), _) => {
+                // SAFETY: the caller's promise.
+                unsafe { ring.post(id, buffer) };
+                ring.flush();
+                Ok(())
+            }
+            // SAFETY: the caller's promise.
+            (Driver::Calls(calls), Some(pair)) => unsafe { calls.post_to(pair, id, buffer) },
+            _ => Err(Error::Invalid("the EFA endpoint was opened without zero-copy receive")),
         }
     }
 

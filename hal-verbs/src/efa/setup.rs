@@ -21,6 +21,8 @@ const FIRST_GENERATION: u32 = 0xefa0;
 #[derive(Debug)]
 pub(super) struct Objects {
     pub(super) pair: QueuePair,
+    /// The one for zero-copy receive, which sends nothing.
+    pub(super) landing: Option<QueuePair>,
     pub(super) queue: CompletionQueue,
     /// Older cards cannot interrupt.
     pub(super) channel: Option<CompletionChannel>,
@@ -40,6 +42,7 @@ pub(super) struct Depths {
 pub(super) struct Rings {
     pub(super) sends: SendRing,
     pub(super) receives: ReceiveRing,
+    pub(super) landing: Option<ReceiveRing>,
     pub(super) completions: CompletionRing,
 }
 
@@ -54,9 +57,8 @@ impl Objects {
         };
         let names_strangers = card.limits.has(EFADV_DEVICE_ATTR_CAPS_CQ_WITH_SGID)
             && card.library.efadv_create_cq.is_some();
-        let create = |channel: &Option<_>| {
-            create_queue(card, depths.sends + depths.receives, channel.as_ref(), names_strangers)
-        };
+        let entries = depths.sends + depths.receives * (1 + u32::from(config.zero_copy));
+        let create = |channel: &Option<_>| create_queue(card, entries, channel.as_ref(), names_strangers);
         let mut channel = Some(CompletionChannel::new(card.context())?);
         let queue = create(&channel).or_else(|error| match error {
             Error::Device { code: libc::EOPNOTSUPP, .. } => {
@@ -71,8 +73,10 @@ impl Objects {
         }
         let pair =
             fast.and_then(Result::ok).map_or_else(|| create_pair(card, &queue, depths, 0), Ok)?;
-        activate(card, &pair, config.qkeys().of(config.incarnation)?)?;
-        Ok(Self { pair, queue, channel, depths, names_strangers })
+        let landing = config.zero_copy.then(|| create_pair(card, &queue, Depths { sends: 1, ..depths }, 0));
+        let (landing, qkey) = (landing.transpose()?, config.qkeys().of(config.incarnation)?);
+        landing.iter().chain([&pair]).try_for_each(|pair| activate(card, pair, qkey))?;
+        Ok(Self { pair, landing, queue, channel, depths, names_strangers })
     }
 
     /// The rings, or why verbs calls must do.
@@ -87,17 +91,20 @@ impl Objects {
         if card.route.device_version == FIRST_GENERATION {
             return Err(Error::Unsupported("direct rings on the first generation of EFA"));
         }
-        let (mut queue, [mut sends, mut receives]) =
-            (efadv_cq_attr::default(), [efadv_wq_attr::default(); 2]);
-        // SAFETY: the objects are live, and the sizes are the structures'.
-        unsafe {
-            let what = "rdma-core did not hand out the EFA rings";
-            check(query_queue(self.queue.raw(), &mut queue, size(&queue)), what)?;
-            check(query_pair(self.pair.raw(), &mut sends, &mut receives, size(&sends)), what)?;
-        }
+        let (mut queue, what) = (efadv_cq_attr::default(), "rdma-core did not hand out the EFA rings");
+        // SAFETY: the queue is live, and the size is the structure's.
+        check(unsafe { query_queue(self.queue.raw(), &mut queue, size(&queue)) }, what)?;
         if self.channel.is_some() && queue.doorbell.is_null() {
             return Err(too_old);
         }
+        let rings_of = |pair: &QueuePair| {
+            let [mut sends, mut receives] = [efadv_wq_attr::default(); 2];
+            // SAFETY: the pair is live, and the size is the structures'.
+            let status = unsafe { query_pair(pair.raw(), &mut sends, &mut receives, size(&sends)) };
+            check(status, what).map(|()| (sends, receives))
+        };
+        let (sends, receives) = rings_of(&self.pair)?;
+        let landing = self.landing.as_ref().map(rings_of).transpose()?;
         macro_rules! geometry {
             ($ring:ident) => {
                 Geometry {
@@ -113,6 +120,7 @@ impl Objects {
             Ok(Rings {
                 sends: SendRing::new(geometry!(sends), sends.max_batch)?,
                 receives: ReceiveRing::new(geometry!(receives))?,
+                landing: landing.map(|(_, ring)| ReceiveRing::new(geometry!(ring))).transpose()?,
                 completions: CompletionRing::new(geometry!(queue))?,
             })
         }
@@ -172,7 +180,7 @@ fn create_pair(
         sq_sig_all: 1,
         comp_mask: IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
         pd: card.domain.raw(),
-        send_ops_flags: IBV_QP_EX_WITH_SEND
+        send_ops_flags: IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_SEND_WITH_IMM
             | offered(Access::READ, IBV_QP_EX_WITH_RDMA_READ)
             | offered(
                 Access::WRITE,

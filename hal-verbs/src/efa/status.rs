@@ -11,6 +11,8 @@ impl Status {
     pub const OK: Self = Self(0);
     /// The queue pair has stopped, and the work was not started.
     pub const FLUSHED: Self = Self(1);
+    /// The message did not fit: the card, or at the receiver its buffer.
+    pub const TOO_LONG: Self = Self(6);
     /// The peer had no receive posted. The packet may be sent again.
     pub const NOT_READY: Self = Self(10);
 
@@ -41,9 +43,9 @@ impl Status {
         Error::Device { what, code: self.0.into() }
     }
 
-    /// Whether a read or write that ends so leaves the peer usable.
+    /// Whether a read, a write or a zero-copy message that ends so leaves the peer usable.
     pub fn spares_peer(self) -> bool {
-        matches!(self.0, 3 | 5 | 6 | 7 | 14 | 18)
+        matches!(self.0, 3 | 5 | 6 | 7 | 11 | 14 | 18)
     }
 }
 

@@ -3,8 +3,9 @@
 #![allow(unsafe_code)]
 
 use cambric_hal::{
-    Address, Device, Error, Full, Incarnation, Incident, Instant, Lent, Memory, Path, PeerSlot,
-    Policy, Registration, Route, Sink, Token, Transfer, Verdict, View, ViewMut, Wait,
+    Address, Device, Error, Full, Incarnation, Incident, Instant, Landed, Lent, Memory, Path,
+    PeerSlot, Policy, Registration, Route, Sink, Token, Transfer, Verdict, View, ViewMut, Wait,
+    ZeroCopy,
 };
 
 use super::{Capture, NO_PEER, RECEIVED, SENT};
@@ -111,6 +112,10 @@ impl<D: Device> Device for Tap<D> {
         self.device.deregister(local_key);
     }
 
+    fn zero_copy(&mut self) -> Option<&mut dyn ZeroCopy> {
+        self.device.zero_copy()
+    }
+
     unsafe fn transfer(
         &mut self,
         peer: PeerSlot,
@@ -192,6 +197,14 @@ impl<S: Sink> Sink for TapSink<'_, S> {
             self.capture.note(NO_PEER, format_args!("a transfer failed: {cause}"));
         }
         self.sink.done(token, result);
+    }
+
+    fn landed(&mut self, token: Token, outcome: Result<Landed, Error>) {
+        if let Ok(Landed { from, len, .. }) = outcome {
+            let peer = from.map_or(NO_PEER, |slot| slot.0);
+            self.capture.note(peer, format_args!("{len} bytes landed without a header"));
+        }
+        self.sink.landed(token, outcome);
     }
 
     fn down(&mut self, peer: PeerSlot, cause: Error) {

@@ -5,7 +5,7 @@
 use cambric_core::link::NearFar;
 use cambric_hal::{
     Access, Address, Device, Error, Full, Instant, Lent, Memory, PeerSlot, Policy, Registration,
-    Route, Sink, Token, Transfer, View, ViewMut, Wait,
+    Route, Sink, Token, Transfer, View, ViewMut, Wait, ZeroCopy,
 };
 
 use super::boxed::Boxed;
@@ -173,6 +173,10 @@ impl Device for AnyDevice {
     ) -> Result<(), Error> {
         // SAFETY: the caller's promise is passed on.
         each!(&mut self.inner, device => unsafe { device.transfer(peer, transfer, token) })
+    }
+
+    fn zero_copy(&mut self) -> Option<&mut dyn ZeroCopy> {
+        each!(&mut self.inner, device => device.zero_copy())
     }
 
     #[inline]

@@ -7,8 +7,8 @@
 #![allow(unsafe_code)]
 
 use cambric_hal::{
-    Address, Device, Error, Full, Incident, Instant, Lent, Memory, Path, PeerSlot, Policy,
-    Registration, Route, Sink, Token, Transfer, Verdict, View, ViewMut, Wait,
+    Address, Device, Error, Full, Incident, Instant, Landed, Lent, Memory, Path, PeerSlot, Policy,
+    Registration, Route, Sink, Token, Transfer, Verdict, View, ViewMut, Wait, ZeroCopy,
 };
 
 /// Declares `$object`, which has these methods of `$trait` and can be a trait object, and
@@ -101,6 +101,7 @@ by_pointer! {
         fn is_settled(peer: PeerSlot) -> bool;
         fn prepare_wait() -> Wait;
         fn deregister(local_key: u64);
+        fn zero_copy() -> Option<&mut dyn ZeroCopy>;
     }
     unsafe {
         fn lend(peer: PeerSlot, header: &[u8], payload: View<'_>, key: Option<u64>, token: Token)
@@ -137,6 +138,7 @@ by_pointer! {
         fn unidentified(packet: View<'_>) -> Verdict;
         fn immediate(from: PeerSlot, data: u32, len: usize) -> Verdict;
         fn done(token: Token, result: Result<(), Error>);
+        fn landed(token: Token, outcome: Result<Landed, Error>);
         fn down(peer: PeerSlot, cause: Error);
         fn count(incident: Incident);
     }

@@ -34,6 +34,7 @@ struct Opener<'a> {
 
 impl AnyDevice {
     pub(crate) fn open(config: &Config, max_peers: u32, seed: u128) -> Result<Self, Error> {
+        check_zero_copy(config)?;
         // The incarnation is public, so the link's secrets come from a seed of their own.
         let incarnation = Incarnation::from_seed(seed as u64);
         let mut link = ReliableConfig::new(incarnation, clock::seed()?);
@@ -63,8 +64,7 @@ impl AnyDevice {
 impl Opener<'_> {
     fn network(&mut self) -> Result<Boxed, Error> {
         let Config { transport, ip, rails, .. } = self.config;
-        let has_place = *ip != IpConfig { traffic_class: ip.traffic_class, ..IpConfig::default() };
-        let has_udp = *transport == Transport::Auto || has_place;
+        let has_udp = *transport == Transport::Auto || has_place(ip);
         let rdma = match transport {
             Transport::Tcp => return self.tcp(),
             Transport::Efa => Some(self.efa(has_udp)?),
@@ -206,6 +206,22 @@ impl Opener<'_> {
             Efa::new(&System, &efa).map(Boxed::new)
         })
     }
+}
+
+/// Whether the user said where to listen.
+fn has_place(ip: &IpConfig) -> bool {
+    *ip != IpConfig { traffic_class: ip.traffic_class, ..IpConfig::default() }
+}
+
+/// The card has the posted buffers, so no other device could deliver into them.
+fn check_zero_copy(config: &Config) -> Result<(), Error> {
+    Err(Error::Unsupported(match config {
+        _ if !config.efa.zero_copy => return Ok(()),
+        _ if config.transport != Transport::Efa => "zero-copy receive on any transport but efa",
+        _ if has_place(&config.ip) => "zero-copy receive together with an IP address or port",
+        _ if config.rails.len() > 1 => "zero-copy receive on several rails",
+        _ => return Ok(()),
+    }))
 }
 
 /// Whether the first rail is named as only UDP's can be.

@@ -72,6 +72,8 @@ const SETTINGS: &[Setting] = settings! {
         |config, text| put(&mut config.efa.card, word(text).map(Some));
     "efa-low-latency", "CAMBRIC_EFA_LOW_LATENCY", "on or off":
         |config, text| put(&mut config.efa.low_latency, switch(text));
+    "efa-zero-copy", "CAMBRIC_EFA_ZERO_COPY", "on or off":
+        |config, text| put(&mut config.efa.zero_copy, switch(text));
     "efa-rings", "CAMBRIC_EFA_RINGS", "on or off":
         |config, text| put(&mut config.efa.rings, switch(text));
 };
@@ -146,7 +148,7 @@ impl Config {
     /// | `verbs-port` | `DEVICE[/PORT[/GID_INDEX]]` |
     /// | `verbs-service-level`, `verbs-partition` | A number |
     /// | `efa-card` | A name or PCI address |
-    /// | `efa-low-latency`, `efa-rings` | `on` or `off` |
+    /// | `efa-low-latency`, `efa-rings`, `efa-zero-copy` | `on` or `off` |
     pub fn set(&mut self, name: &str, value: &str) -> Result<(), Error> {
         let name = name.trim().replace('_', "-");
         let setting = SETTINGS.iter().find(|setting| setting.name.eq_ignore_ascii_case(&name));

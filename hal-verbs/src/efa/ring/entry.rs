@@ -53,6 +53,8 @@ pub enum Work {
     Inline(u8, [u8; Work::MAX_INLINE]),
     /// Sends a buffer.
     Send(Span),
+    /// Sends a buffer, perhaps with an immediate.
+    Message(Span, Option<u32>),
     /// Sends two buffers as one packet.
     Gather(Span, Span),
     /// Reads from the peer. The spans are equally long.
@@ -92,6 +94,10 @@ impl Work {
                 (INLINE, len.into(), 0, [[word(0), word(1)], [word(2), word(3)]])
             }
             Self::Send(only) => (0, 1, 0, [only.local_words(), [0; 2]]),
+            Self::Message(only, immediate) => {
+                let kind = if immediate.is_some() { IMMEDIATE } else { 0 };
+                (kind, 1, immediate.unwrap_or(0), [only.local_words(), [0; 2]])
+            }
             Self::Gather(first, second) => (0, 2, 0, [first.local_words(), second.local_words()]),
             Self::Read { local, remote } => {
                 (READ, 1, 0, [remote.remote_words(), local.local_words()])
@@ -128,9 +134,9 @@ pub struct Arrival {
     pub origin: Origin,
     /// The sender's queue pair.
     pub qpn: u16,
-    /// The bytes in the buffer or, with an immediate, those that the peer wrote elsewhere.
+    /// The bytes in the buffer or, after a remote write, those that the peer wrote elsewhere.
     pub len: u32,
-    /// Set if a remote write, and not a packet, used the receive.
+    /// The immediate of a remote write or a [`Work::Message`].
     pub immediate: Option<u32>,
 }
 
@@ -164,7 +170,7 @@ impl Completion {
                 handle => Origin::Handle(handle),
             };
             let len = (head >> 48) as u32 | if is_write { (word(2) as u32) << 16 } else { 0 };
-            let immediate = is_write.then_some((sender >> 32) as u32);
+            let immediate = (head >> 27 & 1 == 1).then_some((sender >> 32) as u32);
             Arrival { origin, qpn: (sender >> 16) as u16, len, immediate }
         });
         Self { id: head as u16, status: Status((head >> 16) as u8), arrival }

@@ -1,6 +1,7 @@
 //! A Cambric endpoint on EFA that obeys orders on its standard input, as `libfabric-peer.c` does.
 //!
 //! `--cramped` gives it room for only 64 unexpected messages, and 8 packets in the card.
+//! `--zero-copy` gives it zero-copy receive.
 
 use std::error::Error;
 use std::sync::mpsc::{self, TryRecvError};
@@ -73,7 +74,7 @@ impl Servant {
                     .copy_to(&mut bytes);
                 [order.len, digest(&bytes), 0, 0]
             }
-            _ => return Ok(self.post(order).map(|()| None)?),
+            _ => return self.post(order).map(|()| None),
         }))
     }
 
@@ -117,6 +118,7 @@ impl Servant {
 fn main() -> Outcome<()> {
     let is_given = |flag| env::args().any(|argument| argument == flag);
     let (mut limits, mut config) = (Limits::DEFAULT, Config::new(Transport::Efa));
+    config.efa.zero_copy = is_given("--zero-copy");
     if is_given("--cramped") {
         (limits.unexpected_messages, config.efa.receive_depth) = (64, 8);
     }

@@ -5,7 +5,9 @@
 mod device;
 mod dmabuf;
 mod interoperation;
+mod rails;
 mod stock_peers;
+mod zero_copy;
 
 use cambric::{Config, Transport};
 

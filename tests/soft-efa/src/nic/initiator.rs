@@ -132,7 +132,7 @@ impl Nic {
             let (from, to, front) = (port.qpn, frame.work.qpn, &payload[..payload.len().min(64)]);
             let front: String = front.iter().map(|byte| format!("{byte:02x}")).collect();
             let (id, kind, len) = (frame.work.id, frame.work.kind, payload.len());
-            let (here, there) = (SETTINGS.host, gid[14]);
+            let (here, there) = (SETTINGS.host, format!("{}/{}", gid[14], gid[15]));
             eprintln!("soft-efa: {here}.{from} > {there}.{to} #{id} {kind:#x} {len} {front}");
         }
         Ok(())
