@@ -162,7 +162,8 @@ fn control_packets_are_fixed() {
 fn the_handshake_is_fixed_and_names_another_version() {
     let address = Address::new(Path::Node(1)).with_incarnation(Incarnation::new(6));
     let terms = Terms { max_packet: 0x200, eager_bytes: 0x400, accesses: 2 };
-    let hello = Hello { greeting: Greeting::Offer, token: 4, echo: 5, terms, address };
+    let hello =
+        Hello { greeting: Greeting::Offer, is_sole: false, token: 4, echo: 5, terms, address };
     let features = Features::RECEIPTS | Features::CONNID | Features::HELLO;
     let sent = Handshake {
         features,
