@@ -17,6 +17,8 @@ pub const LINE: usize = 64;
 pub const BODY: usize = 8;
 /// The longest record that fits one line.
 pub const SHORT: usize = LINE - BODY;
+/// The bytes that a writer claims at once. The reader's prefetcher would take back any more.
+const STRETCH: u32 = 8 * LINE as u32;
 
 // A stamp is the record's position plus its length, if it is short and unmarked, or one of these.
 // The first two have the length in the second word.
@@ -120,6 +122,22 @@ impl Writer {
             code = if marked { MARKED } else { LONG };
         }
         self.stamp(ring, code, span_of(len));
+    }
+
+    /// Whether the last record, of `len` bytes, ran into a new stretch of the ring.
+    #[inline(always)]
+    pub fn begins_stretch(&self, len: usize) -> bool {
+        self.tail % STRETCH < span_of(len)
+    }
+
+    /// Takes the next free lines from the reader's cache, all at once. Record by record, each
+    /// would wait for the one before, since stores leave a core in order. Some processors ignore
+    /// a prefetch here, so it is done by stores that mean nothing.
+    #[inline]
+    pub fn claim_stretch(&self, ring: &impl Lines) {
+        for ahead in (0..STRETCH.min(self.limit.wrapping_sub(self.tail))).step_by(LINE) {
+            ring.words(offset_of(ring, self.tail.wrapping_add(ahead)))[1].store(0, Relaxed);
+        }
     }
 
     #[inline(always)]
@@ -282,6 +300,7 @@ mod tests {
                 }
                 let marked = rng.bool();
                 writer.publish(&ring, len, marked);
+                writer.claim_stretch(&ring);
                 model.push_back(Record { offset, len, marked });
             } else {
                 writer.refresh(&ring, &reported);

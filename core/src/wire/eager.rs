@@ -41,8 +41,7 @@ impl Eager {
     /// As [`emit`](Self::emit), in place. It returns the room that is left.
     #[inline(always)]
     pub(crate) fn write(self, mut room: ViewMut<'_>) -> ViewMut<'_> {
-        room.write(self.first_word().to_le_bytes());
-        room.write(self.id.to_le_bytes());
+        room.write((u64::from(self.first_word()) | u64::from(self.id) << 32).to_le_bytes());
         if let Some(tag) = self.tag {
             room.write(tag.to_le_bytes());
         }

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use cambric_core::storage::Table;
 use cambric_core::storage::bell::{Duty, Request};
-use cambric_core::storage::record_ring::{Front, Position, Reader, Record, Writer};
+use cambric_core::storage::record_ring::{Front, LINE, Position, Reader, Record, Writer};
 use cambric_hal::{PeerSlot, Sink, Verdict, View, ViewMut};
 
 use super::chunks::Held;
@@ -39,6 +39,8 @@ pub(super) struct Channel {
     request: Request,
     /// The reader's position at the last review.
     reviewed: Position,
+    /// The reader's position when the writer last began a stretch.
+    heard: Position,
     /// How far the peer had read when a packet was refused, until the caller is told of room.
     pub(super) refused_at: Option<Position>,
 }
@@ -58,6 +60,7 @@ impl Channel {
             attention: Attention::Idle,
             request: Request::default(),
             reviewed: 0,
+            heard: 0,
             refused_at: None,
         }
     }
@@ -83,7 +86,20 @@ impl Channel {
         let Some(offset) = self.writer.reserve(&self.outbox.post, len) else { return false };
         fill(self.outbox.body(offset, len));
         self.writer.publish(&self.outbox.post, len, marked);
+        if self.writer.begins_stretch(len) {
+            self.claim_if_streaming();
+        }
         true
+    }
+
+    /// A peer that answers each packet is waiting on the next line, so that one is left to it.
+    #[cold]
+    #[inline(never)]
+    fn claim_if_streaming(&mut self) {
+        let before = std::mem::replace(&mut self.heard, self.reader.position());
+        if self.heard.wrapping_sub(before) <= LINE as u32 {
+            self.writer.claim_stretch(&self.outbox.post);
+        }
     }
 
     /// Whether the peer has asked to hear of the record just written.
