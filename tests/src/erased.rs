@@ -90,20 +90,55 @@ twin! {
     unsafe fn transfer(peer: PeerSlot, transfer: Transfer, token: Token) -> Result<(), Error>;
     {
         fn poll(&mut self, now: Instant, budget: usize, sink: &mut dyn DynSink);
+        fn poll_in_place(&mut self, now: Instant, budget: usize, take: Take<'_>) -> bool;
+        fn send_in_place(&mut self, peer: PeerSlot, len: usize, fill: Fill<'_, ()>) -> bool;
     } {
         fn poll(&mut self, now: Instant, budget: usize, sink: &mut dyn DynSink) {
             Device::poll(self, now, budget, &mut ErasedSink(sink));
         }
+
+        fn poll_in_place(&mut self, now: Instant, budget: usize, take: Take<'_>) -> bool {
+            Device::poll_in_place(self, now, budget, take)
+        }
+
+        fn send_in_place(&mut self, peer: PeerSlot, len: usize, fill: Fill<'_, ()>) -> bool {
+            Device::send_in_place(self, peer, len, fill)
+        }
     } {
         fn poll(&mut self, now: Instant, budget: usize, sink: &mut impl Sink) {
             self.0.poll(now, budget, sink);
+        }
+
+        fn poll_in_place(
+            &mut self,
+            now: Instant,
+            budget: usize,
+            mut take: impl FnMut(PeerSlot, View<'_>) -> bool,
+        ) -> bool {
+            self.0.poll_in_place(now, budget, &mut take)
+        }
+
+        fn send_in_place(
+            &mut self,
+            peer: PeerSlot,
+            len: usize,
+            fill: impl FnOnce(ViewMut<'_>),
+        ) -> bool {
+            self.0.send_in_place(peer, len, &mut once(fill))
         }
     }
 }
 
 struct ErasedSink<'a>(&'a mut dyn DynSink);
 
-type Fill<'a> = &'a mut dyn FnMut(ViewMut<'_>) -> usize;
+type Fill<'a, T = usize> = &'a mut dyn FnMut(ViewMut<'_>) -> T;
+type Take<'a> = &'a mut dyn FnMut(PeerSlot, View<'_>) -> bool;
+
+/// An `FnOnce` cannot be called through a reference.
+fn once<T>(fill: impl FnOnce(ViewMut<'_>) -> T) -> impl FnMut(ViewMut<'_>) -> T {
+    let mut fill = Some(fill);
+    move |room| fill.take().expect("`fill` is called once")(room)
+}
 
 twin! {
     DynSink of Sink for ErasedSink<'_>;
@@ -130,9 +165,7 @@ twin! {
             len: usize,
             fill: impl FnOnce(ViewMut<'_>) -> usize,
         ) {
-            let mut fill = Some(fill);
-            let mut once = |room: ViewMut<'_>| fill.take().expect("`fill` is called once")(room);
-            self.0.place(from, header, offset, len, &mut once);
+            self.0.place(from, header, offset, len, &mut once(fill));
         }
     }
 }

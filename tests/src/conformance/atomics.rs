@@ -132,8 +132,12 @@ pub(super) fn atomics_of_several_peers_and_the_cpu_lose_no_update(rig: &Rig) {
         let (word, running) = (word.clone(), Arc::downgrade(&running));
         move || {
             let rounds = std::iter::from_fn(|| running.upgrade()).take(2000);
-            let add = |_| (0..1000).map(|_| word[0].fetch_add(1 << 16, SeqCst)).count() as u64;
-            rounds.map(add).sum::<u64>()
+            let mut added = 0_u64;
+            for _ in rounds.flat_map(|_| 0..1000) {
+                word[0].fetch_add(1 << 16, SeqCst);
+                added += 1;
+            }
+            added
         }
     });
     for node in [&a, &b].repeat(500) {
