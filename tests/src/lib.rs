@@ -18,6 +18,8 @@
 pub mod conformance;
 mod erased;
 mod fabric;
+#[cfg(doctest)]
+mod misuse;
 mod node;
 mod pattern;
 mod rig;

@@ -3,8 +3,10 @@
 mod conformance;
 mod faults;
 mod limits;
+mod linux;
 mod matching_model;
 mod memory;
+mod stock_peer;
 
 use cambric_core::Limits;
 use cambric_hal_sim::Network;

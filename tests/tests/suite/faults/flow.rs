@@ -2,8 +2,10 @@
 
 use std::time::Duration;
 
-use cambric_core::{Counted, EndpointKind, Error, Event, Kind, Match, Options, Stall};
-use cambric_hal_sim::Conditions;
+use cambric_core::{
+    Buffer, Counted, EndpointKind, Error, Event, Kind, Level, Match, Options, PeerFault, Stall,
+};
+use cambric_hal_sim::{Conditions, Profile};
 use cambric_tests::{LIMITS, Link, Rig, Simulated, assert_pattern, pattern};
 
 use crate::{LINKS, limits, on, on_each_link, shared_memory};
@@ -140,6 +142,62 @@ fn comparisons_for_a_match_stay_flat_as_queues_grow() {
         let rig = Rig::new(Simulated::clean(Link::ORDERED));
         let [short, long] = [128, 16_384].map(|count| comparisons(&rig, count, is_expected));
         assert!(long <= short + 1 && long <= 10, "{short} at 128, and {long} at 16,384");
+    }
+}
+
+#[test]
+fn comparisons_stay_flat_under_a_few_masks_too() {
+    let rig = Rig::new(Simulated::clean(Link::ORDERED));
+    let per_match = |count: u64, is_expected: bool| {
+        let deep = limits(|l| (l.receives, l.unexpected_messages) = (20_000, 20_000));
+        let (a, b) = (rig.node(&LIMITS), rig.node(&deep));
+        let noise = |tag: u64| [0, 0xff << 32, 0xf << 48][tag as usize % 3];
+        let receive = |tag| {
+            let wanted = Match::tag(tag).ignoring(noise(tag));
+            b.receive_with(wanted, Buffer::empty(), Options::new().context(tag));
+        };
+        (0..count).filter(|_| is_expected).for_each(receive);
+        (0..count).rev().for_each(|tag| a.inject(&b, tag | noise(tag), &[]));
+        if !is_expected {
+            b.await_unexpected(Match::tag(0));
+            (0..count).for_each(receive);
+        }
+        for got in b.successes(count as usize) {
+            assert_eq!(got.tag, Some(got.context | noise(got.context)));
+        }
+        b.stats().comparisons.div_ceil(count)
+    };
+    for is_expected in [true, false] {
+        let [short, long] = [128, 16_384].map(|count| per_match(count, is_expected));
+        assert!(long <= short + 1 && long <= 20, "{short} at 128, and {long} at 16,384");
+    }
+}
+
+#[test]
+fn a_receiver_that_is_not_ready_is_retried_unless_the_sender_asks_for_an_error() {
+    for retries in [true, false] {
+        let mut shallow = Profile::EFA;
+        shallow.receive_depth = 4;
+        on(Simulated::clean(Link::Reliable(shallow)), |rig, _| {
+            let [a, b] = rig.nodes();
+            a.deliver(&b, 8);
+            rig.settle();
+            a.configure(|options| options.policy.retry_not_ready = retries);
+            b.pause(true);
+            let options = Options::new().level(Level::Transmit);
+            (0..8).for_each(|tag| _ = a.send_with(&b, tag, pattern(tag, 8), options));
+            rig.run_for(Duration::from_millis(100));
+            assert!(a.stats().not_ready > 0);
+            b.pause(false);
+            let results = [(); 8].map(|()| a.next().result);
+            if retries {
+                assert_eq!(results, [Ok(()); 8]);
+                (0..8).for_each(|_| _ = b.receive(Match::any_tag(), 8));
+                (0..8).for_each(|tag| assert_pattern(b.success().bytes(), tag, 8));
+            } else {
+                assert_eq!(results[7], Err(PeerFault::NotReady.into()));
+            }
+        });
     }
 }
 

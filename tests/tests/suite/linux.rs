@@ -1,0 +1,112 @@
+//! What the Linux domain adds to the engine: waits, statistics for other threads, mapped regions.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use cambric::memory::Shared;
+use cambric::{
+    Access, AccessFault, Atomic, AtomicOp, Buffer, Config, Domain, Error, Event, Match, Options,
+    RegionOptions, Transport,
+};
+use cambric_tests::{LIMITS, Rig, assert_pattern, pattern};
+
+use crate::shared_memory;
+
+const PATIENCE: Duration = Duration::from_secs(60);
+
+fn open() -> (Domain, cambric::Ready) {
+    let mut domain = Domain::with_limits(&LIMITS).unwrap();
+    let own = domain.open(&Config::new(Transport::Shm)).unwrap();
+    (domain, own)
+}
+
+#[test]
+fn every_kind_of_wait_times_out_and_can_be_woken() {
+    let (mut domain, own) = open();
+    let (counter, waker) = (domain.open_counter().unwrap(), domain.waker().unwrap());
+    let waits: [&dyn Fn(&mut Domain, Duration) -> Option<Error>; 3] = [
+        &|domain, time| domain.wait_completion(own.completions, time).err(),
+        &|domain, time| domain.wait_event(own.events, time).err(),
+        &|domain, time| domain.wait_count(counter, 1, time).err(),
+    ];
+    for wait in waits {
+        let (start, short) = (Instant::now(), Duration::from_millis(5));
+        assert_eq!(wait(&mut domain, short), Some(Error::TimedOut));
+        assert!(start.elapsed() >= short);
+        thread::scope(|scope| {
+            scope.spawn(|| (thread::sleep(short), waker.wake()));
+            assert_eq!(wait(&mut domain, PATIENCE), Some(Error::Cancelled));
+        });
+    }
+    domain.post_event(own.events, 7, &[]).unwrap();
+    assert!(matches!(domain.wait_event(own.events, PATIENCE), Ok(Event::User { code: 7, .. })));
+}
+
+#[test]
+fn a_peers_write_wakes_a_wait_on_its_regions_counter() {
+    let ((mut a, own), (mut b, target)) = (open(), open());
+    let region = b.register(vec![0; 8], RegionOptions::new(Access::WRITE)).unwrap();
+    let counter = b.open_counter().unwrap();
+    b.count_writes(region, counter).unwrap();
+    let remote = b.describe(region, target.endpoint).unwrap();
+    let peer = a.insert(own.addresses, &b.address(target.endpoint).unwrap()).unwrap();
+    let waiter = thread::spawn(move || {
+        assert_eq!(b.wait_count(counter, 1, PATIENCE).map(|count| count.successes), Ok(1));
+        b.revoke(region).unwrap()
+    });
+    a.write(own.endpoint, peer, (&remote, 0), b"8 bytes!", Options::new()).unwrap();
+    assert_eq!(a.wait_completion(own.completions, PATIENCE).unwrap().result, Ok(()));
+    drop(a);
+    assert_eq!(*waiter.join().unwrap(), *b"8 bytes!");
+}
+
+#[test]
+fn another_thread_reads_statistics_while_the_poller_runs() {
+    let (mut domain, own) = open();
+    let address = domain.address(own.endpoint).unwrap();
+    let myself = domain.insert(own.addresses, &address).unwrap();
+    let (stats, start) = (domain.stats_reader(own.endpoint).unwrap(), Instant::now());
+    let reader = thread::spawn(move || {
+        for _ in 0..3 {
+            let before = stats.read().bytes_received;
+            while stats.read().bytes_received <= before {
+                thread::sleep(Duration::from_millis(1));
+            }
+        }
+    });
+    while !reader.is_finished() {
+        domain.receive(own.endpoint, Match::tag(1), vec![0; 8], Options::new()).unwrap();
+        domain.inject(own.endpoint, myself, 1, &[0; 8], Options::new()).unwrap();
+        domain.wait_completion(own.completions, PATIENCE).unwrap();
+        assert!(start.elapsed() < PATIENCE, "the figures never moved");
+    }
+    reader.join().unwrap();
+}
+
+#[test]
+fn a_mapped_region_is_reached_without_its_owner_until_it_is_revoked() {
+    const LEN: usize = 100_000;
+    let rig = Rig::new(shared_memory());
+    let ([a, b], plain) = (rig.nodes(), Options::new());
+    let shared = Shared::new(LEN + 8).unwrap().into();
+    let (region, remote) = b.expose_with(shared, RegionOptions::new(Access::all()));
+    let write = |at, bytes: Vec<u8>| a.outcome(a.write(&b, (&remote, at), bytes.into(), plain));
+    rig.until_true("the mapping", || {
+        let before = a.stats().packets_sent;
+        write(0, vec![0; 8]).is_ok() && a.stats().packets_sent == before
+    });
+
+    b.pause(true);
+    write(8, pattern(1, LEN)).unwrap();
+    let read = a.outcome(a.read(&b, (&remote, 8), vec![0; LEN].into(), plain));
+    assert_pattern(read.unwrap().bytes(), 1, LEN);
+    let add = || a.atomic(&b, (&remote, 0), Atomic::fetch(AtomicOp::Sum, &[5_u64]), 8, plain);
+    let fetched = [(); 2].map(|()| Buffer::into_vec(a.outcome(add()).unwrap().buffer));
+    assert_eq!(fetched, [0_u64, 5].map(u64::to_ne_bytes));
+
+    b.pause(false);
+    assert_eq!(write(9, pattern(2, LEN)).err(), Some(AccessFault::Range.into()));
+    let returned = b.domain().revoke(region).unwrap();
+    assert_eq!(write(8, pattern(2, LEN)).err(), Some(AccessFault::Key.into()));
+    assert_pattern(&returned.into_vec()[8..], 1, LEN);
+}
