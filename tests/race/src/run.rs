@@ -37,7 +37,7 @@ pub(crate) fn run(
     command.args(["--kill-after=1", if counted { "120" } else { "20" }]);
     if counted {
         command.args(["valgrind", "--quiet", "--tool=callgrind", "--collect-atstart=no"]);
-        command.args(["--toggle-collect=*counted_messages", "--toggle-collect=soft_efa_settle"]);
+        command.args(["--toggle-collect=*counted_messages", "--compress-strings=no"]);
         command.arg(format!("--callgrind-out-file={COUNTS_FILE}"));
     }
 
@@ -117,9 +117,17 @@ fn read_figure(output: &str) -> Result<Figure, String> {
 
 fn read_instructions() -> Result<Figure, String> {
     let counts = fs::read_to_string(COUNTS_FILE).map_err(|error| format!("callgrind: {error}"))?;
-    let total = counts.lines().find_map(|line| line.strip_prefix("totals: ")?.parse::<f64>().ok());
-    let total = total.filter(|&total| total > 0.0).ok_or("callgrind counted nothing")?;
-    Ok(Figure { value: total / f64::from(COUNTED_MESSAGES), p99: None })
+    let total = own_instructions(&counts).ok_or("callgrind counted nothing")?;
+    Ok(Figure { value: total as f64 / f64::from(COUNTED_MESSAGES), p99: None })
+}
+
+/// Callgrind's total, less what the software EFA spent when it was called to catch up.
+fn own_instructions(counts: &str) -> Option<u64> {
+    let total: u64 = counts.lines().find_map(|line| line.strip_prefix("totals: ")?.parse().ok())?;
+    // A call's name is followed by a line with its count, then by one that ends in its cost.
+    let cost = |call: &str| call.lines().nth(1)?.rsplit(' ').next()?.parse::<u64>().ok();
+    let card: u64 = counts.split("cfn=soft_efa_settle\n").skip(1).filter_map(cost).sum();
+    total.checked_sub(card).filter(|&own| own > 0)
 }
 
 /// `cambric bench --listen` at the far end of the veth, until this is dropped.
@@ -141,5 +149,17 @@ impl Drop for Listener {
     fn drop(&mut self) {
         let _ = self.0.kill();
         let _ = self.0.wait();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_software_cards_instructions_are_left_out() {
+        let counts = "fn=a\n0 7\ncfn=soft_efa_settle\ncalls=2 0 \n+3 90\ncfn=b\ncalls=1 0\n0 3\ntotals: 100\n";
+        assert_eq!(own_instructions(counts), Some(10));
+        assert_eq!(own_instructions("totals: 0\n"), None);
     }
 }
