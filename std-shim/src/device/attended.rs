@@ -15,7 +15,9 @@ use rustix::event::{EventfdFlags, eventfd};
 use spin::mutex::{SpinMutex as Mutex, SpinMutexGuard as MutexGuard};
 
 use super::signals::{self, Signals};
+use crate::clock;
 use crate::memory::fork::Descriptor;
+use crate::service::alarm::{Alarm, readable};
 
 /// The thread steps in when a whole tick passes without a poll.
 const TICK: Duration = Duration::from_millis(20);
@@ -26,7 +28,8 @@ const BUDGET: usize = 4096;
 ///
 /// A thread wakes every 20 ms. If there has been no poll since it last did, it
 /// [tends](Reliable::tend) the link: it answers probes, sends what is batched, resends what is
-/// lost and stores what arrives. It never calls the engine.
+/// lost and stores what arrives. It never calls the engine. While the link has nothing to do, the
+/// thread rests until a datagram comes or the owner returns.
 pub struct Attended<D> {
     shared: Arc<Mutex<Shared<D>>>,
     keeper: Option<JoinHandle<()>>,
@@ -45,6 +48,8 @@ struct Shared<D> {
     /// Wakes an owner whose datagrams the thread has taken.
     bell: Descriptor,
     has_rung: bool,
+    /// Ends the thread's rest, while it rests.
+    resting: Option<Arc<Alarm>>,
     is_dropped: bool,
 }
 
@@ -56,14 +61,16 @@ impl<D: Datagram + Send + 'static> Attended<D> {
         signals.add(Some(bell.as_fd().as_raw_fd()))?;
         let (address, unwatched) = (link.address(), link.wait_descriptor());
         let name = link.datagram().limits().name;
-        let shared = Shared { link, polled: None, bell, has_rung: false, is_dropped: false };
+        let shared =
+            Shared { link, polled: None, bell, has_rung: false, resting: None, is_dropped: false };
         let shared = Arc::new(Mutex::new(shared));
-        let kept = Arc::clone(&shared);
+        let (kept, alarm) = (Arc::clone(&shared), Alarm::new()?);
         let builder = thread::Builder::new().name("cambric-link".into());
-        let keeper = without_signals(|| builder.spawn(move || keep(&kept))).map_err(|error| {
-            let code = error.raw_os_error().unwrap_or(0);
-            Error::Device { what: "cannot start the thread that keeps the link alive", code }
-        })?;
+        let keeper =
+            without_signals(|| builder.spawn(move || keep(&kept, &alarm))).map_err(|error| {
+                let code = error.raw_os_error().unwrap_or(0);
+                Error::Device { what: "cannot start the thread that keeps the link alive", code }
+            })?;
         let (keeper, process) = (Some(keeper), process::id());
         Ok(Self { shared, keeper, process, address, name, signals, unwatched })
     }
@@ -85,7 +92,7 @@ fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
     spawned
 }
 
-fn keep(shared: &Mutex<Shared<impl Datagram>>) {
+fn keep(shared: &Mutex<Shared<impl Datagram>>, alarm: &Arc<Alarm>) {
     // The owner's clock is not ours to read, so time is counted on from its last poll.
     let mut last_poll = (Instant::ZERO, time::Instant::now());
     loop {
@@ -95,18 +102,37 @@ fn keep(shared: &Mutex<Shared<impl Datagram>>) {
             return;
         } else if let Some(polled) = shared.polled.take() {
             last_poll = (polled, time::Instant::now());
-        } else if shared.link.tend(last_poll.0 + last_poll.1.elapsed(), BUDGET) && !shared.has_rung
+            continue;
+        }
+        let now = last_poll.0 + last_poll.1.elapsed();
+        if shared.link.tend(now, BUDGET) {
+            shared.has_rung =
+                shared.has_rung || rustix::io::write(&shared.bell, &1_u64.to_ne_bytes()).is_ok();
+        } else if let Wait::Until(due) = shared.link.prepare_wait()
+            && let Some(descriptor) = shared.link.wait_descriptor()
+            && due > now + TICK
         {
-            shared.has_rung = rustix::io::write(&shared.bell, &1_u64.to_ne_bytes()).is_ok();
+            alarm.take();
+            shared.resting = Some(alarm.clone());
+            drop(shared);
+            let until = clock::precise() + due.since(now + TICK);
+            // If it cannot sleep, it keeps ticking.
+            let _ = alarm.sleep(&mut [alarm.entry(), readable(descriptor)], until);
         }
     }
 }
 
 impl<D> Attended<D> {
-    /// `None` in a forked child, if the fork caught the thread at work.
+    /// `None` in a forked child, if the fork caught the thread at work. It ends the thread's rest,
+    /// since any use of the link may leave something to tend.
     #[inline(always)]
     fn lock(&self) -> Option<MutexGuard<'_, Shared<D>>> {
-        self.shared.try_lock().or_else(|| self.wait_for_lock())
+        let mut shared = self.shared.try_lock().or_else(|| self.wait_for_lock())?;
+        if shared.resting.is_some() {
+            std::hint::cold_path();
+            shared.resting.take().inspect(|alarm| alarm.ring());
+        }
+        Some(shared)
     }
 
     /// Sleeps, since the thread may need this core to finish.
