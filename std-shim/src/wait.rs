@@ -13,7 +13,7 @@ use crate::service::alarm::{self, Alarm};
 use crate::{AnyDevice, Domain, clock};
 
 /// A little more than it takes to wake a peer, so that two that answer each other stay awake.
-pub(crate) const SPIN: Duration = Duration::from_micros(50);
+const SPIN: Duration = Duration::from_micros(50);
 
 type Core = cambric_core::Domain<AnyDevice>;
 
@@ -29,13 +29,25 @@ impl Waker {
     }
 }
 
-#[derive(Default)]
 pub(crate) struct Sleeper {
     waker: Option<Waker>,
     descriptors: Vec<libc::pollfd>,
+    pub(crate) spin: Duration,
+}
+
+impl Default for Sleeper {
+    fn default() -> Self {
+        Self { waker: None, descriptors: Vec::new(), spin: SPIN }
+    }
 }
 
 impl Domain {
+    /// Sets how long a wait keeps polling after the last packet, before it sleeps: 50 µs unless
+    /// set. Zero suits a program that shares a core with its peers.
+    pub fn set_spin(&mut self, spin: Duration) {
+        self.sleeper.spin = spin;
+    }
+
     /// A handle by which other threads end this domain's waits.
     pub fn waker(&mut self) -> Result<Waker, Error> {
         if let Some(waker) = &self.sleeper.waker {
@@ -84,12 +96,12 @@ impl Domain {
         if let Some(found) = ready(self)? {
             return Ok(found);
         }
-        let mut now = clock::precise();
-        let (deadline, would_block) = (now + timeout, now + SPIN);
-        let mut spin_until = would_block;
+        let (mut now, spin) = (clock::precise(), self.sleeper.spin);
+        let (deadline, would_block) = (now + timeout, now + spin.min(SPIN));
+        let mut spin_until = now + spin;
         loop {
             if self.poll_at(now) {
-                spin_until = now + SPIN;
+                spin_until = now + spin;
             }
             let wait =
                 if now < spin_until.min(deadline) { Wait::Ready } else { self.prepare_wait() };
@@ -105,7 +117,7 @@ impl Domain {
             if let Wait::Until(time) = wait
                 && self.sleep(time.min(deadline))?
             {
-                spin_until = clock::precise() + SPIN;
+                spin_until = clock::precise() + spin;
             }
             now = clock::precise();
         }

@@ -14,7 +14,6 @@ use cambric_core::{Completion, Error, Event, Instant, Operation, Ready, Wait};
 
 use super::attend::{self, Attendants};
 use super::receive::Pickup;
-use crate::wait::SPIN;
 use crate::{Domain, clock};
 
 const MAX_EVENTS: usize = 1024;
@@ -200,7 +199,7 @@ impl State {
     pub(super) fn turn(&mut self, prepares: bool) -> Wait {
         let now = clock::precise();
         if self.domain.poll_at(now) | mem::take(&mut self.is_stirred) {
-            self.spin_until = now + SPIN;
+            self.spin_until = now + self.domain.sleeper.spin;
         }
         if now >= self.next_retry {
             self.woken.append(&mut self.held_up);
