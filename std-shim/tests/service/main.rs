@@ -4,6 +4,7 @@ mod blocking;
 mod capture;
 mod dropping;
 mod futures;
+mod sleep;
 mod values;
 
 use std::pin::{Pin, pin};
