@@ -28,7 +28,9 @@ impl Drop for Running {
 }
 
 #[test]
-fn hello() {
+fn hello_is_the_readmes_example_and_runs() {
+    let block = format!("```rust\n{}```", include_str!("../src/bin/hello.rs"));
+    assert!(include_str!("../../../README.md").contains(&block), "the README's example differs");
     assert_eq!(output(&mut Command::new(env!("CARGO_BIN_EXE_hello"))), "hello, world\n");
 }
 

@@ -1,0 +1,54 @@
+//! Measures what a service cares about, each between two processes. docs/services.md has the method.
+
+mod paged;
+mod round_trips;
+mod start;
+
+use std::io::{BufRead, BufReader};
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
+
+const PATIENCE: Duration = Duration::from_secs(60);
+
+fn main() -> Result {
+    let arguments: Vec<String> = std::env::args().skip(1).filter(|it| it != "--bench").collect();
+    match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["--echo", medium] => round_trips::echo(medium.parse()?),
+        ["--target"] => paged::target(),
+        ["--greet", transport, address] => start::greet(transport.parse()?, &address.parse()?),
+        ["round-trips"] => round_trips::measure(),
+        ["paged"] => paged::measure(),
+        ["start"] => start::measure(),
+        [] => [round_trips::measure, paged::measure, start::measure].iter().try_for_each(|it| it()),
+        _ => Err("name one of round-trips, paged and start, or none".into()),
+    }
+}
+
+/// This program again, as the other end. It is killed when dropped.
+struct Far(Child);
+
+impl Far {
+    fn start(arguments: &[&str]) -> Result<Self> {
+        let mut command = Command::new(std::env::current_exe()?);
+        Ok(Self(command.args(arguments).stdout(Stdio::piped()).spawn()?))
+    }
+
+    /// The one line that it prints, which says where it is.
+    fn place(&mut self) -> Result<String> {
+        let output = self.0.stdout.take().ok_or("it was read before")?;
+        Ok(BufReader::new(output).lines().next().ok_or("the far end did not start")??)
+    }
+}
+
+impl Drop for Far {
+    fn drop(&mut self) {
+        let _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}
+
+fn median(samples: &mut [f64]) -> f64 {
+    samples.sort_by(f64::total_cmp);
+    samples[samples.len() / 2]
+}

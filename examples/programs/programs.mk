@@ -1,0 +1,6 @@
+# PART is one of round-trips, paged and start. The paged write takes 2 GiB of memory.
+
+.PHONY: bench-service
+
+bench-service: ## Time async round trips against tokio's sockets, paged writes and start-up
+	@$(CARGO) bench --quiet -p cambric-examples --bench service -- $(PART)
