@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use siphasher::sip128::SipHasher24;
+use cambric_core::link::ReliableConfig;
 
 /// Keeps out processes that do not have it. It does not encrypt, and it never prints.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -11,7 +11,7 @@ pub struct JobKey([u8; 16]);
 impl JobKey {
     /// The key for a secret of any length, as in `CAMBRIC_KEY`. The secret should be random.
     pub fn new(secret: impl AsRef<[u8]>) -> Self {
-        Self(SipHasher24::new_with_key(b"cambric job key1").hash(secret.as_ref()).as_bytes())
+        Self(ReliableConfig::key_for(secret.as_ref()))
     }
 
     /// The key as a device's own settings take it.

@@ -3,6 +3,7 @@
 use core::time::Duration;
 
 use cambric_hal::{Error, Incarnation, Route};
+use siphasher::sip128::SipHasher24;
 
 use super::wire::SLOT_BITS;
 
@@ -58,6 +59,11 @@ impl ReliableConfig {
             receive_buffers: 6,
             ..Self::new(incarnation, seed)
         }
+    }
+
+    /// The job's [`key`](Self::key) for a secret of any length, as in `CAMBRIC_KEY`.
+    pub fn key_for(secret: &[u8]) -> [u8; 16] {
+        SipHasher24::new_with_key(b"cambric job key1").hash(secret).as_bytes()
     }
 
     pub(super) const MIN_WINDOW: u32 = 1024;
