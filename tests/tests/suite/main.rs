@@ -1,6 +1,7 @@
 //! The suites that run in one process, as one program so that the engine is linked once.
 
 mod conformance;
+mod ethernet;
 mod faults;
 mod limits;
 mod linux;

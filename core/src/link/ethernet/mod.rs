@@ -4,6 +4,8 @@ mod config;
 mod dma;
 mod loopback;
 mod neighbours;
+#[cfg(test)]
+mod tests;
 mod wire;
 
 use core::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
