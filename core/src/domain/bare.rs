@@ -48,11 +48,18 @@ pub struct BareConfig {
 impl BareConfig {
     /// For a microcontroller with four peers.
     pub const fn small(address: SocketAddrV4, prefix_len: u8) -> Self {
-        Self {
-            limits: Limits::SMALL,
-            link: ReliableConfig::small(Incarnation::from_seed(0), 0),
-            ethernet: EthernetConfig::small(address, prefix_len),
-        }
+        let mut link = ReliableConfig::small(Incarnation::from_seed(0), 0);
+        (link.send_buffers, link.receive_buffers) = (4, 4);
+        let limits = Limits {
+            sends: 4,
+            receives: 4,
+            pieces: 1,
+            responses: 2,
+            accesses_per_peer: 1,
+            unexpected_messages: 4,
+            ..Limits::SMALL
+        };
+        Self { limits, link, ethernet: EthernetConfig::small(address, prefix_len) }
     }
 
     /// For one core of a server, with 256 peers.
@@ -89,7 +96,7 @@ impl BareConfig {
 
     /// The size of the block that [`open`](Self::open) needs, however it is aligned.
     pub const fn footprint<F: Frames>(&self) -> usize {
-        (size_of::<Arena>() + align_of::<Arena>())
+        (room_for::<Arena>() + room_for::<BareDomain<F>>())
             .saturating_add(BareDomain::<F>::footprint(&self.limits))
             .saturating_add(Reliable::<Ethernet<F>>::footprint(&self.link()))
             .saturating_add(Ethernet::<F>::footprint(&self.ethernet))
@@ -98,29 +105,48 @@ impl BareConfig {
     /// Makes a domain in `block`, and opens its endpoint on `frames`. A block that is too small is
     /// refused as [`NoMemory`](Error::NoMemory), with the size required.
     ///
-    /// `seed` must differ on every boot, or peers cannot tell that this is a restart.
+    /// `seed` must differ on every boot, or peers cannot tell that this is a restart. The domain is
+    /// never dropped: [`close_endpoint`](Domain::close_endpoint) stops the driver.
     pub fn open<F: Frames>(
         &self,
         block: &'static mut [MaybeUninit<u8>],
         frames: F,
         seed: u128,
-    ) -> Result<(BareDomain<F>, Ready), Error> {
-        let too_small = Error::NoMemory { needed: self.footprint::<F>() };
+    ) -> Result<(&'static mut BareDomain<F>, Ready), Error> {
         if block.len() < self.footprint::<F>() {
-            return Err(too_small);
+            return Err(Error::NoMemory { needed: self.footprint::<F>() });
         }
-        let (front, rest) = block.split_at_mut(size_of::<Arena>() + align_of::<Arena>());
-        // SAFETY: any bytes are a valid `MaybeUninit`, and the other way round.
-        let (_, places, _) = unsafe { front.align_to_mut::<MaybeUninit<Arena>>() };
-        let arena: &'static Arena = places.first_mut().ok_or(too_small)?.write(Arena::empty());
+        let (arena, rest) = carve(block);
+        let (place, rest) = carve(rest);
+        let arena: &'static Arena = arena.write(Arena::empty());
         arena.provide(rest)?;
-
-        let mut domain = Domain::new(arena, &self.limits, seed)?;
-        let own = domain.open_ready(self.device(arena, frames, seed)?)?;
+        // Each step is out of line, so that its copies are off the stack again before the next.
+        let domain = self.domain(place, arena, seed)?;
+        let own = self.endpoint(domain, arena, frames, seed)?;
         Ok((domain, own))
     }
 
-    /// Out of line, so that the copies that it makes are off the stack again before the next.
+    #[inline(never)]
+    fn domain<F: Frames>(
+        &self,
+        place: &'static mut MaybeUninit<BareDomain<F>>,
+        source: &'static dyn MemorySource,
+        seed: u128,
+    ) -> Result<&'static mut BareDomain<F>, Error> {
+        Domain::new(source, &self.limits, seed).map(|domain| place.write(domain))
+    }
+
+    #[inline(never)]
+    fn endpoint<F: Frames>(
+        &self,
+        domain: &mut BareDomain<F>,
+        source: &'static dyn MemorySource,
+        frames: F,
+        seed: u128,
+    ) -> Result<Ready, Error> {
+        domain.open_ready(self.device(source, frames, seed)?)
+    }
+
     #[inline(never)]
     fn device<F: Frames>(
         &self,
@@ -135,6 +161,18 @@ impl BareConfig {
         link.seed = u128::from(secret.hash(b"link 0")) << 64 | u128::from(secret.hash(b"link 1"));
         Reliable::new(source, Ethernet::new(source, frames, &self.ethernet)?, &link)
     }
+}
+
+const fn room_for<T>() -> usize {
+    size_of::<T>() + align_of::<T>()
+}
+
+/// Takes an aligned place for a `T` from the front of a block that has [room](room_for) for one.
+fn carve<T>(block: &mut [MaybeUninit<u8>]) -> (&mut MaybeUninit<T>, &mut [MaybeUninit<u8>]) {
+    let (front, rest) = block.split_at_mut(room_for::<T>());
+    // SAFETY: any bytes are a valid `MaybeUninit`, and the other way round.
+    let (_, places, _) = unsafe { front.align_to_mut() };
+    (&mut places[0], rest)
 }
 
 impl<F: Frames> BareDomain<F> {
