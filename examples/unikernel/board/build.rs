@@ -1,0 +1,4 @@
+fn main() {
+    println!("cargo::rerun-if-changed=layout.ld");
+    println!("cargo::rustc-link-arg=-T{}/layout.ld", env!("CARGO_MANIFEST_DIR"));
+}

@@ -1,0 +1,99 @@
+//! The settings of a freestanding domain.
+
+use core::ffi::c_char;
+use core::net::{Ipv4Addr, SocketAddrV4};
+
+use cambric_core::link::ReliableConfig;
+use cambric_core::{BareConfig, Error};
+use cambric_hal::Card;
+
+use crate::pointers::{Growable, text};
+
+/// In a configuration: the card finishes UDP checksums, so frames may be `CAMBRIC_FRAME_PARTIAL`.
+pub const CAMBRIC_OFFLOAD_CHECKSUMS: u32 = 1;
+/// In a configuration: something else answers ARP requests for this IP address.
+pub const CAMBRIC_NO_ARP_ANSWERS: u32 = 2;
+
+/// The limits that a freestanding domain starts from.
+#[derive(Clone, Copy, Debug)]
+#[repr(u32)]
+pub enum cambric_profile {
+    /// For a microcontroller: 4 peers, and 4 operations each way.
+    CAMBRIC_SMALL,
+    /// For one core of a server: 256 peers, and 1,024 operations each way.
+    CAMBRIC_LARGE,
+}
+
+/// The settings of a freestanding domain.
+#[derive(Debug)]
+#[repr(C)]
+pub struct cambric_frames_config {
+    /// The size of this structure.
+    pub size: u32,
+    /// A `cambric_profile`.
+    pub profile: u32,
+    /// Any of the configuration flags.
+    pub flags: u32,
+    /// How many frames can arrive between two polls without one being dropped.
+    pub receive_depth: u32,
+    /// Bytes that differ on every boot, and that others cannot guess.
+    pub seed: [u8; 16],
+    /// The card's hardware address.
+    pub mac: [u8; 6],
+    /// The UDP port. Domains that share a card and an IP address differ in this.
+    pub port: u16,
+    /// The IPv4 address.
+    pub ip: [u8; 4],
+    /// Optional: the router to other networks.
+    pub gateway: [u8; 4],
+    /// How many leading bits the addresses on this network share.
+    pub prefix_len: u16,
+    /// Optional: the largest IP packet, if it is not 1,500 bytes.
+    pub mtu: u16,
+    /// Optional: how many peers there can be at once.
+    pub peers: u32,
+    /// Optional: how many sends, writes, reads and atomics.
+    pub sends: u32,
+    /// Optional: how many receives.
+    pub receives: u32,
+    /// Optional: the job's secret, as Linux peers have it in `CAMBRIC_KEY`.
+    pub secret: *const c_char,
+}
+
+// SAFETY: it is `repr(C)`, starts with its size, and holds only numbers and a raw pointer.
+unsafe impl Growable for cambric_frames_config {}
+
+impl cambric_frames_config {
+    /// # Safety
+    /// `secret` is null or a string.
+    pub(super) unsafe fn convert(&self) -> Result<(BareConfig, Card), Error> {
+        if self.flags & !(CAMBRIC_OFFLOAD_CHECKSUMS | CAMBRIC_NO_ARP_ANSWERS) != 0 {
+            return Err(Error::Unsupported("one of the configuration's flags"));
+        }
+        let address = SocketAddrV4::new(self.ip.into(), self.port);
+        let prefix_len = self.prefix_len.try_into().unwrap_or(u8::MAX);
+        let mut config = match self.profile {
+            0 => BareConfig::small(address, prefix_len),
+            1 => BareConfig::large(address, prefix_len),
+            _ => return Err(Error::Invalid("the profile is neither small nor large")),
+        };
+        let BareConfig { limits, link, ethernet, .. } = &mut config;
+        let or = |given, default| if given == 0 { default } else { given };
+        limits.peers = or(self.peers, limits.peers);
+        limits.sends = or(self.sends, limits.sends);
+        limits.receives = or(self.receives, limits.receives);
+        limits.addresses = limits.addresses.max(limits.peers);
+        ethernet.neighbours = ethernet.neighbours.max(limits.peers.saturating_add(1));
+        ethernet.mtu = or(self.mtu.into(), ethernet.mtu.into()) as u16;
+        ethernet.gateway = Some(Ipv4Addr::from(self.gateway)).filter(|ip| !ip.is_unspecified());
+        ethernet.answers_arp = self.flags & CAMBRIC_NO_ARP_ANSWERS == 0;
+        if !self.secret.is_null() {
+            // SAFETY: as the caller promises.
+            link.key = ReliableConfig::key_for(unsafe { text(self.secret) }?.trim().as_bytes());
+        }
+        let mut card = Card::new(self.mac, self.receive_depth as usize);
+        card.mtu = ethernet.mtu.into();
+        card.finishes_checksums = self.flags & CAMBRIC_OFFLOAD_CHECKSUMS != 0;
+        Ok((config, card))
+    }
+}

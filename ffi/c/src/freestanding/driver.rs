@@ -1,0 +1,148 @@
+//! The caller's clock and frames.
+
+use core::ffi::{c_char, c_void};
+use core::{ptr, slice};
+
+use cambric_hal::{Card, Checksum, Error, Frames, Full, Instant, Owner, Wait};
+
+use crate::pointers::Growable;
+
+/// In a received frame: the card has verified its UDP checksum.
+pub const CAMBRIC_FRAME_VERIFIED: u32 = 1;
+/// In a released frame: it is for the application, as it is ARP or another port's or protocol's.
+pub const CAMBRIC_FRAME_FOREIGN: u32 = 2;
+/// In a frame to send: it is UDP from byte 34 on, and bytes 40 and 41 hold the sum of the
+/// pseudo-header, which the card must finish.
+pub const CAMBRIC_FRAME_PARTIAL: u32 = 4;
+
+const BURST: usize = 32;
+
+/// A received Ethernet frame, which the driver lends. This structure never grows.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct cambric_frame {
+    /// Its first byte, which is that of the destination address.
+    pub bytes: *const u8,
+    /// The driver's own name for it, such as an mbuf.
+    pub handle: *mut c_void,
+    /// Its length, without the CRC.
+    pub len: u32,
+    /// Any of the frame flags.
+    pub flags: u32,
+}
+
+/// What a freestanding domain calls. No callback may call the library on the same domain.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct cambric_driver {
+    /// The size of this structure.
+    pub size: u32,
+    /// The first argument of each callback.
+    pub context: *mut c_void,
+    /// Nanoseconds on a clock that never goes back.
+    pub now: Option<unsafe extern "C" fn(context: *mut c_void) -> u64>,
+    /// Queues a frame of `len` bytes and returns where to write it, or null if there is no room.
+    /// The bytes are written by the time of the next callback.
+    pub reserve:
+        Option<unsafe extern "C" fn(context: *mut c_void, len: u32, flags: u32) -> *mut u8>,
+    /// Starts sending what is queued. Every poll calls it, so that it can retry what the card left.
+    pub flush: Option<unsafe extern "C" fn(context: *mut c_void)>,
+    /// Lends up to `most` received frames, and returns how many.
+    pub receive: Option<
+        unsafe extern "C" fn(context: *mut c_void, frames: *mut cambric_frame, most: u32) -> u32,
+    >,
+    /// Takes back all that the last `receive` lent. It may be null.
+    pub release: Option<
+        unsafe extern "C" fn(context: *mut c_void, frames: *const cambric_frame, count: u32),
+    >,
+    /// Hears of a bug in the library, which cannot unwind here. If it is null or returns, the
+    /// thread spins. The one that was given last serves all domains.
+    pub fatal: Option<unsafe extern "C" fn(text: *const c_char)>,
+}
+
+// SAFETY: it is `repr(C)`, starts with its size, and holds only pointers, which may be null.
+unsafe impl Growable for cambric_driver {}
+
+pub(crate) struct Callbacks {
+    driver: cambric_driver,
+    card: Card,
+}
+
+impl cambric_driver {
+    pub(super) fn read_clock(&self) -> Instant {
+        // SAFETY: only a driver that `Callbacks::new` has taken is read.
+        Instant::from_nanos(self.now.map_or(0, |now| unsafe { now(self.context) }))
+    }
+}
+
+impl Callbacks {
+    /// # Safety
+    /// The callbacks do what the header says, for as long as the domain is open.
+    pub(super) unsafe fn new(driver: cambric_driver, card: Card) -> Result<Self, Error> {
+        let cambric_driver {
+            now: Some(_), reserve: Some(_), flush: Some(_), receive: Some(_), ..
+        } = driver
+        else {
+            return Err(Error::Invalid("the driver lacks now, reserve, flush or receive"));
+        };
+        Ok(Self { driver, card })
+    }
+}
+
+impl Frames for Callbacks {
+    fn card(&self) -> Card {
+        self.card
+    }
+
+    #[inline]
+    fn send(
+        &mut self,
+        len: usize,
+        checksum: Checksum,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> Result<(), Full> {
+        let flags = if checksum == Checksum::Partial { CAMBRIC_FRAME_PARTIAL } else { 0 };
+        // SAFETY: the driver returns null, or `len` bytes that are ours until its next callback.
+        unsafe {
+            let start = self.driver.reserve.ok_or(Full)?(self.driver.context, len as u32, flags);
+            fill(ptr::slice_from_raw_parts_mut(start, len).as_mut().ok_or(Full)?);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn flush(&mut self) {
+        if let Some(flush) = self.driver.flush {
+            // SAFETY: `new` was promised that it can be called.
+            unsafe { flush(self.driver.context) }
+        }
+    }
+
+    #[inline]
+    fn receive(&mut self, budget: usize, mut take: impl FnMut(&[u8], bool) -> Owner) {
+        let cambric_driver { context, receive: Some(receive), release, .. } = self.driver else {
+            return;
+        };
+        let mut room = [const { core::mem::MaybeUninit::<cambric_frame>::uninit() }; BURST];
+        let (most, start) = (budget.min(BURST) as u32, room.as_mut_ptr().cast::<cambric_frame>());
+        // SAFETY: the driver fills in as many frames as it says, and lends them until the release.
+        unsafe {
+            let count = receive(context, start, most).min(most);
+            for frame in slice::from_raw_parts_mut(start, count as usize) {
+                let bytes = ptr::slice_from_raw_parts(frame.bytes, frame.len as usize);
+                let is_verified = frame.flags & CAMBRIC_FRAME_VERIFIED != 0;
+                if take(bytes.as_ref().unwrap_or_default(), is_verified) == Owner::Application {
+                    frame.flags |= CAMBRIC_FRAME_FOREIGN;
+                }
+            }
+            if let Some(release) = release.filter(|_| count > 0) {
+                release(context, start, count);
+            }
+        }
+    }
+
+    /// Whether a frame is waiting is for the application to see, as it owns the card.
+    fn prepare_wait(&mut self) -> Wait {
+        Wait::FOREVER
+    }
+}

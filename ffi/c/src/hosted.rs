@@ -1,0 +1,120 @@
+//! A domain on the Linux devices.
+
+use std::ffi::{c_char, c_int};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ptr::NonNull;
+use std::time::Duration;
+
+pub(crate) use cambric::Domain as Backend;
+pub(crate) use cambric::device::ip::resolve as parse_address;
+use cambric::{Config, Error};
+
+use crate::pointers::{Out, text};
+use crate::registry::{self, Entry, cambric_domain, with};
+use crate::status::{PANICKED, cambric_error, cambric_status, report_to};
+
+/// Keeps a panic from reaching the caller.
+#[inline(always)]
+pub(crate) fn guarded<T>(call: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
+    catch_unwind(AssertUnwindSafe(call)).unwrap_or(Err(PANICKED))
+}
+
+/// # Safety
+/// The entry is from [`cambric_open`], and is not used again.
+pub(crate) unsafe fn release(entry: NonNull<Entry>) {
+    // SAFETY: it is a leaked box.
+    drop(unsafe { Box::from_raw(entry.as_ptr()) });
+}
+
+/// # Safety
+/// `settings` is null, or a list of strings that ends in null.
+unsafe fn configure(mut settings: *const *const c_char) -> Result<Config, Error> {
+    let mut config = Config::from_env()?;
+    // SAFETY: the walk stops at the null.
+    unsafe {
+        while let Some(&setting) = settings.as_ref().filter(|setting| !setting.is_null()) {
+            let pair = text(setting)?.split_once('=');
+            let (name, value) = pair.ok_or(Error::Invalid("a setting is NAME=VALUE"))?;
+            config.set(name, value)?;
+            settings = settings.add(1);
+        }
+    }
+    Ok(config)
+}
+
+/// Hosted only: opens a domain on the Linux devices. `settings` is null, or a list of `NAME=VALUE`
+/// that ends in null, as in `{"transport=udp", "bind=192.0.2.1:7000", NULL}`. They override the
+/// `CAMBRIC_*` variables. `error` may be null.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cambric_open(
+    settings: *const *const c_char,
+    domain: *mut cambric_domain,
+    error: *mut cambric_error,
+) -> cambric_status {
+    // SAFETY: the caller keeps the crate's contract, and the entry lives until it is released.
+    unsafe {
+        report_to(error, || {
+            let (out, config) = (Out::new(domain)?, configure(settings)?);
+            let mut backend = Backend::new()?;
+            let own = backend.open(&config)?;
+            let entry = NonNull::from(Box::leak(Box::new(registry::entry(backend, own))));
+            registry::insert(entry).map(|handle| out.set(handle)).inspect_err(|_| release(entry))
+        })
+    }
+}
+
+/// Hosted only: polls, and sleeps when idle, until there is a completion or an event to take. It is
+/// `CAMBRIC_NOT_YET` if the time runs out first.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cambric_wait(domain: cambric_domain, timeout_ns: u64) -> cambric_status {
+    // SAFETY: the caller keeps the crate's contract.
+    unsafe {
+        with(domain, |state| {
+            let own = state.own;
+            let waited = state.backend.wait_for(Duration::from_nanos(timeout_ns), |core| {
+                let has_news =
+                    core.has_completion(own.completions)? || core.has_event(own.events)?;
+                Ok(has_news.then_some(true))
+            });
+            if waited == Err(Error::TimedOut) { Ok(false) } else { waited }
+        })
+    }
+}
+
+/// Hosted only: the descriptor to sleep on after `cambric_prepare_wait`, in an event loop of your
+/// own. It stays the same.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cambric_wait_descriptor(
+    domain: cambric_domain,
+    descriptor: *mut c_int,
+) -> cambric_status {
+    // SAFETY: the caller keeps the crate's contract.
+    unsafe {
+        with(domain, |state| {
+            let (out, found) = (Out::new(descriptor)?, state.backend.wait_descriptors().next());
+            found.map(|found| out.set(found)).ok_or(Error::Unsupported("waiting on this device"))
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::ptr::null_mut;
+
+    use super::*;
+    use crate::cambric_status::{CAMBRIC_INTERNAL, CAMBRIC_OK};
+    use crate::{cambric_close, cambric_poll};
+
+    #[test]
+    fn a_panic_is_an_error_after_which_the_domain_can_only_be_closed() {
+        let (settings, mut domain) =
+            ([c"transport=shm".as_ptr(), std::ptr::null()], cambric_domain { bits: 0 });
+        // SAFETY: the pointers are valid, and there is one thread.
+        unsafe {
+            assert_eq!(cambric_open(settings.as_ptr(), &mut domain, null_mut()), CAMBRIC_OK);
+            assert_eq!(with::<()>(domain, |_| panic!("on purpose")), CAMBRIC_INTERNAL);
+            assert_eq!(cambric_poll(domain), CAMBRIC_INTERNAL);
+            assert_eq!(cambric_close(domain), CAMBRIC_OK);
+        }
+    }
+}

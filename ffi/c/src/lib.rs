@@ -1,0 +1,36 @@
+//! The C API. With the feature `hosted` it has the Linux devices; without, it runs in the caller's
+//! memory on the caller's Ethernet frames, and needs no libc. `docs/c-api.md` is its manual.
+//!
+//! # Safety
+//! Every function takes each pointer as null, or as valid for what the header says of it.
+#![cfg_attr(not(feature = "hosted"), no_std)]
+#![allow(unsafe_code, reason = "every call takes the caller's pointers")]
+#![allow(non_camel_case_types, reason = "these are the header's names")]
+#![allow(clippy::missing_safety_doc, reason = "one contract, above, covers every call")]
+
+mod atomics;
+mod domain;
+#[cfg(not(feature = "hosted"))]
+mod freestanding;
+#[cfg(feature = "hosted")]
+mod hosted;
+mod messages;
+mod pointers;
+mod queues;
+mod regions;
+mod registry;
+mod status;
+mod version;
+
+pub use atomics::*;
+pub use domain::*;
+#[cfg(not(feature = "hosted"))]
+pub use freestanding::*;
+#[cfg(feature = "hosted")]
+pub use hosted::*;
+pub use messages::*;
+pub use queues::*;
+pub use regions::*;
+pub use registry::cambric_domain;
+pub use status::*;
+pub use version::*;

@@ -1,0 +1,152 @@
+//! The caller's pointers, checked as far as they can be.
+
+use core::ffi::{CStr, c_char, c_void};
+use core::fmt::{self, Write};
+use core::mem::MaybeUninit;
+use core::ptr::{self, NonNull};
+use core::slice;
+
+use cambric_core::{Buffer, BufferClass, BufferTraits, Error};
+
+pub(crate) const NULL: Error = Error::Invalid("a pointer that is needed is null");
+
+/// A structure that starts with its size as a `u32`, and to which later versions may append.
+///
+/// # Safety
+/// It is `repr(C)` with no padding at its end. If it is read, any bytes are a valid value.
+pub(crate) unsafe trait Growable: Sized {
+    /// Its size in the first version. Set this when the structure first grows.
+    const FIRST_SIZE: usize = size_of::<Self>();
+}
+
+/// A place for a result, checked before the work that yields it.
+pub(crate) struct Out<T> {
+    place: NonNull<T>,
+    size: usize,
+}
+
+impl<T> Out<T> {
+    /// # Safety
+    /// `place` is null, or can be written until this is dropped.
+    #[inline]
+    pub(crate) unsafe fn new(place: *mut T) -> Result<Self, Error> {
+        Ok(Self { place: NonNull::new(place).ok_or(NULL)?, size: size_of::<T>() })
+    }
+
+    #[inline]
+    pub(crate) fn set(self, value: T) {
+        // SAFETY: the constructor's caller vouched for the place.
+        unsafe { self.place.write_unaligned(value) }
+    }
+}
+
+impl<T: Growable> Out<T> {
+    /// # Safety
+    /// As for [`new`](Self::new), for as many bytes as the structure says it has.
+    #[inline]
+    pub(crate) unsafe fn growable(place: *mut T) -> Result<Self, Error> {
+        let place = NonNull::new(place).ok_or(NULL)?;
+        // SAFETY: it starts with its size.
+        match unsafe { place.cast::<u32>().read_unaligned() } as usize {
+            size if size >= T::FIRST_SIZE => Ok(Self { place, size }),
+            _ => Err(Error::Invalid("a structure's size is not set")),
+        }
+    }
+
+    /// Writes the fields that both versions have, and leaves `size` and any others alone.
+    #[inline]
+    pub(crate) fn fill(self, value: T) {
+        let (from, to) = (ptr::from_ref(&value).cast::<u8>(), self.place.cast::<u8>().as_ptr());
+        let (start, end) = (size_of::<u32>(), self.size.min(size_of::<T>()));
+        // SAFETY: both structures have `end` bytes.
+        unsafe { ptr::copy_nonoverlapping(from.add(start), to.add(start), end - start) }
+    }
+}
+
+/// Reads a structure of any version. Fields that it lacks are zero, as must be those that we lack.
+///
+/// # Safety
+/// `source` is null, or has as many bytes as it says.
+#[inline]
+pub(crate) unsafe fn read<T: Growable>(source: *const T) -> Result<T, Error> {
+    let mut value = MaybeUninit::<T>::zeroed();
+    // SAFETY: only the source's own bytes are read, and any bytes are a valid value.
+    unsafe {
+        let size = Out::growable(source.cast_mut())?.size;
+        if size == size_of::<T>() {
+            return Ok(source.read_unaligned());
+        }
+        let (source, shared) = (source.cast::<u8>(), size.min(size_of::<T>()));
+        if (shared..size).any(|at| source.add(at).read() != 0) {
+            return Err(Error::Unsupported("a field that this version of the library lacks"));
+        }
+        ptr::copy_nonoverlapping(source, value.as_mut_ptr().cast(), shared);
+        Ok(value.assume_init())
+    }
+}
+
+#[inline]
+pub(crate) fn start_of(start: *const c_void, len: usize) -> Result<NonNull<u8>, Error> {
+    if len > isize::MAX as usize || start.addr().checked_add(len).is_none() {
+        return Err(Error::Invalid("a length goes past the end of memory"));
+    }
+    NonNull::new(start.cast_mut().cast()).or((len == 0).then(NonNull::dangling)).ok_or(NULL)
+}
+
+/// # Safety
+/// `start` is null, or has `len` bytes that last for `'a`.
+#[inline]
+pub(crate) unsafe fn bytes<'a>(start: *const c_void, len: usize) -> Result<&'a [u8], Error> {
+    // SAFETY: as the caller promises.
+    Ok(unsafe { slice::from_raw_parts(start_of(start, len)?.as_ptr(), len) })
+}
+
+/// Nothing keeps C from posting the same bytes twice, so they are never seen as a slice.
+pub(crate) static SOURCE: BufferClass = BufferClass::new(BufferTraits::ALIASED, None);
+pub(crate) static TARGET: BufferClass =
+    BufferClass::new(BufferTraits::ALIASED.union(BufferTraits::WRITABLE), None);
+
+/// # Safety
+/// `start` is null, or has `len` bytes that are as `class` says until the buffer is dropped.
+#[inline]
+pub(crate) unsafe fn buffer(
+    start: *const c_void,
+    len: usize,
+    class: &'static BufferClass,
+) -> Result<Buffer, Error> {
+    // SAFETY: as the caller promises.
+    Ok(unsafe { Buffer::from_raw(start_of(start, len)?, len, 0, class) })
+}
+
+/// # Safety
+/// `start` is null, or a string that lasts for `'a`.
+pub(crate) unsafe fn text<'a>(start: *const c_char) -> Result<&'a str, Error> {
+    let start = NonNull::new(start.cast_mut()).ok_or(NULL)?;
+    // SAFETY: it is a string. Volatile reads keep the loop from becoming a call to libc's `strlen`.
+    let bytes = unsafe {
+        let len = (0..).take_while(|&at| start.add(at).read_volatile() != 0).count();
+        slice::from_raw_parts(start.cast().as_ptr(), len + 1)
+    };
+    let text = CStr::from_bytes_with_nul(bytes).ok().and_then(|text| text.to_str().ok());
+    text.ok_or(Error::Invalid("a string is not UTF-8"))
+}
+
+/// Prints as much as fits into a C string, and says whether that was all.
+pub(crate) fn print(target: &mut [MaybeUninit<c_char>], value: &dyn fmt::Display) -> bool {
+    struct Cursor<'a>(slice::IterMut<'a, MaybeUninit<c_char>>);
+
+    impl Write for Cursor<'_> {
+        fn write_str(&mut self, text: &str) -> fmt::Result {
+            text.bytes().try_for_each(|byte| {
+                self.0.next().ok_or(fmt::Error)?.write(byte as c_char);
+                Ok(())
+            })
+        }
+    }
+
+    let Some((last, room)) = target.split_last_mut() else { return false };
+    let mut cursor = Cursor(room.iter_mut());
+    let is_whole = write!(cursor, "{value}").is_ok();
+    cursor.0.next().unwrap_or(last).write(0);
+    is_whole
+}

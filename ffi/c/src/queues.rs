@@ -1,0 +1,153 @@
+//! Completions and events.
+
+use cambric_core::{Event, Kind};
+
+use self::cambric_event_kind::*;
+use self::cambric_kind::*;
+use crate::domain::cambric_peer;
+use crate::messages::CAMBRIC_WITH_DATA;
+use crate::pointers::{Growable, Out};
+use crate::registry::{cambric_domain, with};
+use crate::status::cambric_status::{self, CAMBRIC_OK};
+
+/// What finished.
+#[derive(Clone, Copy, Debug)]
+#[repr(u32)]
+pub enum cambric_kind {
+    /// A send.
+    CAMBRIC_SENT = 1,
+    /// A receive.
+    CAMBRIC_RECEIVED,
+    /// A write to a peer.
+    CAMBRIC_WRITTEN,
+    /// A read from a peer.
+    CAMBRIC_FETCHED,
+    /// An atomic.
+    CAMBRIC_APPLIED,
+    /// A peer's write that carried data. It has no context.
+    CAMBRIC_NOTIFIED,
+}
+
+/// The end of an operation.
+#[derive(Debug)]
+#[repr(C)]
+pub struct cambric_completion {
+    /// The size of this structure.
+    pub size: u32,
+    /// Whether the operation worked.
+    pub status: cambric_status,
+    /// What it was.
+    pub kind: cambric_kind,
+    /// `CAMBRIC_WITH_DATA`, or 0.
+    pub flags: u32,
+    /// The context that it was posted with.
+    pub context: u64,
+    /// The peer, or zero. A sender that was never inserted has a handle too, and can be answered.
+    pub peer: cambric_peer,
+    /// The bytes sent, stored or accessed.
+    pub len: u64,
+    /// The message's tag.
+    pub tag: u64,
+    /// The peer's immediate data. After an atomic that fetches, the first 8 bytes fetched.
+    pub data: u64,
+}
+
+// SAFETY: it is `repr(C)`, starts with its size, and is never read.
+unsafe impl Growable for cambric_completion {}
+
+/// What happened to a peer. Later versions may add kinds.
+#[derive(Clone, Copy, Debug)]
+#[repr(u32)]
+pub enum cambric_event_kind {
+    /// It died, closed or became unreachable, and its operations have failed.
+    CAMBRIC_PEER_DOWN = 1,
+    /// It has restarted, and its handle now names the new process.
+    CAMBRIC_PEER_RESTARTED,
+    /// Messages to or from it are held up until some are received.
+    CAMBRIC_PEER_STALLED,
+}
+
+/// News that belongs to no operation.
+#[derive(Debug)]
+#[repr(C)]
+pub struct cambric_event {
+    /// The size of this structure.
+    pub size: u32,
+    /// What happened.
+    pub kind: cambric_event_kind,
+    /// To whom.
+    pub peer: cambric_peer,
+}
+
+// SAFETY: it is `repr(C)`, starts with its size, and is never read.
+unsafe impl Growable for cambric_event {}
+
+/// Takes the oldest completion, or is `CAMBRIC_NOT_YET`. It does not poll.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cambric_next_completion(
+    domain: cambric_domain,
+    completion: *mut cambric_completion,
+) -> cambric_status {
+    // SAFETY: the caller keeps the crate's contract.
+    unsafe {
+        with(domain, |state| {
+            let out = Out::growable(completion)?;
+            let Some(done) = state.backend.next_completion(state.own.completions)? else {
+                return Ok(false);
+            };
+            out.fill(cambric_completion {
+                size: 0,
+                status: done.result.map_or_else(|error| state.fail(error), |()| CAMBRIC_OK),
+                kind: match done.kind {
+                    Kind::Send => CAMBRIC_SENT,
+                    Kind::Receive => CAMBRIC_RECEIVED,
+                    Kind::Write => CAMBRIC_WRITTEN,
+                    Kind::Read => CAMBRIC_FETCHED,
+                    Kind::Atomic | Kind::Fetch => CAMBRIC_APPLIED,
+                    _ => CAMBRIC_NOTIFIED,
+                },
+                flags: done.data.map_or(0, |_| CAMBRIC_WITH_DATA),
+                context: done.context,
+                peer: cambric_peer::new(done.peer),
+                len: done.len as u64,
+                tag: done.tag.unwrap_or(0),
+                data: done.data.unwrap_or(0),
+            });
+            Ok(true)
+        })
+    }
+}
+
+/// Takes the oldest event, or is `CAMBRIC_NOT_YET`. It does not poll. Events that found no room are
+/// reported once, as `CAMBRIC_LIMIT`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cambric_next_event(
+    domain: cambric_domain,
+    event: *mut cambric_event,
+) -> cambric_status {
+    // SAFETY: the caller keeps the crate's contract.
+    unsafe {
+        with(domain, |state| {
+            let (out, queue) = (Out::growable(event)?, state.own.events);
+            let (kind, peer) = loop {
+                match state.backend.next_event(queue)? {
+                    Some(Event::PeerDown { peer, cause, .. }) => {
+                        state.fail(cause);
+                        break (CAMBRIC_PEER_DOWN, peer);
+                    }
+                    Some(Event::PeerRestarted { peer, .. }) => {
+                        break (CAMBRIC_PEER_RESTARTED, peer);
+                    }
+                    Some(Event::Stalled { peer, .. }) => break (CAMBRIC_PEER_STALLED, peer),
+                    Some(_) => {}
+                    None => {
+                        let failure = state.backend.next_event_error(queue)?;
+                        return failure.map_or(Ok(false), |failure| Err(failure.error));
+                    }
+                }
+            };
+            out.fill(cambric_event { size: 0, kind, peer: cambric_peer::new(Some(peer)) });
+            Ok(true)
+        })
+    }
+}

@@ -1,0 +1,152 @@
+//! Turns a domain's handle into the domain, so that a closed one is an error and not a bad pointer.
+
+use core::cell::RefCell;
+use core::ptr::{self, NonNull};
+use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use core::sync::atomic::{AtomicPtr, AtomicU32};
+
+use cambric_core::storage::Handle;
+use cambric_core::{Error, Ready};
+
+use crate::status::{PANICKED, cambric_status};
+use crate::{Backend, guarded};
+
+/// How many domains can be open at once.
+const CAPACITY: usize = if cfg!(target_pointer_width = "64") { 1024 } else { 16 };
+
+/// One endpoint, with its peers, its regions and its queues. Zero is never a valid handle.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct cambric_domain {
+    /// Opaque.
+    pub bits: u64,
+}
+
+pub(crate) struct State {
+    pub(crate) backend: Backend,
+    pub(crate) own: Ready,
+    pub(crate) last_error: Option<Error>,
+    is_broken: bool,
+}
+
+/// The cell catches a callback that calls back in.
+pub(crate) type Entry = RefCell<State>;
+
+pub(crate) fn entry(backend: Backend, own: Ready) -> Entry {
+    RefCell::new(State { backend, own, last_error: None, is_broken: false })
+}
+
+struct Slot {
+    /// Odd while there is an entry.
+    generation: AtomicU32,
+    entry: AtomicPtr<Entry>,
+}
+
+static SLOTS: [Slot; CAPACITY] =
+    [const { Slot { generation: AtomicU32::new(0), entry: AtomicPtr::new(ptr::null_mut()) } }; _];
+
+const REENTERED: Error = Error::InUse("domain");
+
+/// # Safety
+/// The entry stays valid until [`remove`] returns it, or this fails.
+pub(crate) unsafe fn insert(entry: NonNull<Entry>) -> Result<cambric_domain, Error> {
+    let claim = |slot: &Slot| {
+        slot.entry.compare_exchange(ptr::null_mut(), entry.as_ptr(), AcqRel, Relaxed).is_ok()
+    };
+    let index = SLOTS.iter().position(claim).ok_or(Error::Limit("open domains"))?;
+    let generation = SLOTS[index].generation.fetch_add(1, Release).wrapping_add(1);
+    Ok(cambric_domain { bits: (index as u64) << 32 | u64::from(generation) })
+}
+
+#[inline]
+fn find(domain: cambric_domain) -> Result<(&'static Slot, NonNull<Entry>), Error> {
+    let generation = domain.bits as u32;
+    let is_current =
+        |slot: &&Slot| generation % 2 == 1 && slot.generation.load(Acquire) == generation;
+    let slot = SLOTS.get((domain.bits >> 32) as usize).filter(is_current);
+    slot.and_then(|slot| Some((slot, NonNull::new(slot.entry.load(Acquire))?)))
+        .ok_or(Error::Stale("domain"))
+}
+
+/// Makes the handle stale, and gives its entry up.
+///
+/// # Safety
+/// No other thread is using the domain.
+pub(crate) unsafe fn remove(domain: cambric_domain) -> Result<NonNull<Entry>, Error> {
+    let (slot, entry) = find(domain)?;
+    // SAFETY: the entry is valid while its handle is.
+    unsafe { entry.as_ref() }.try_borrow_mut().map_err(|_| REENTERED)?;
+    slot.generation.fetch_add(1, Release);
+    slot.entry.store(ptr::null_mut(), Release);
+    Ok(entry)
+}
+
+/// Lends a domain's state, even if it is broken.
+///
+/// # Safety
+/// No other thread is using the domain.
+#[inline(always)]
+pub(crate) unsafe fn borrow(
+    domain: cambric_domain,
+    call: impl FnOnce(&mut State) -> cambric_status,
+) -> cambric_status {
+    // SAFETY: the entry is valid while its handle is, and cannot be removed while it is borrowed.
+    let entry = find(domain).map(|(_, entry)| unsafe { entry.as_ref() });
+    match entry.and_then(|entry| entry.try_borrow_mut().map_err(|_| REENTERED)) {
+        Ok(mut state) => call(&mut state),
+        Err(error) => error.into(),
+    }
+}
+
+/// Refuses numbers that the core never hands out, and so does not check: to it, zero is its first
+/// record and `NONE` is any peer.
+#[inline]
+pub(crate) fn issued(bits: u64, what: &'static str) -> Result<u64, Error> {
+    let has_live_generation = Handle::from_bits(bits).generation() % 2 == 1;
+    (has_live_generation && bits != Handle::NONE.to_bits())
+        .then_some(bits)
+        .ok_or(Error::Stale(what))
+}
+
+/// What a call may yield.
+pub(crate) trait Success {
+    fn status(self) -> cambric_status;
+}
+
+impl Success for () {
+    fn status(self) -> cambric_status {
+        cambric_status::CAMBRIC_OK
+    }
+}
+
+/// Whether what was asked for is there.
+impl Success for bool {
+    fn status(self) -> cambric_status {
+        if self { cambric_status::CAMBRIC_OK } else { cambric_status::CAMBRIC_NOT_YET }
+    }
+}
+
+/// Runs a call on a domain, and keeps its error.
+///
+/// # Safety
+/// No other thread is using the domain.
+#[inline(always)]
+pub(crate) unsafe fn with<T: Success>(
+    domain: cambric_domain,
+    call: impl FnOnce(&mut State) -> Result<T, Error>,
+) -> cambric_status {
+    let run = |state: &mut State| {
+        let result = if state.is_broken { Err(PANICKED) } else { guarded(|| call(state)) };
+        result.map(T::status).unwrap_or_else(|error| state.fail(error))
+    };
+    // SAFETY: as the caller promises.
+    unsafe { borrow(domain, run) }
+}
+
+impl State {
+    #[cold]
+    pub(crate) fn fail(&mut self, error: Error) -> cambric_status {
+        (self.last_error, self.is_broken) = (Some(error), error == PANICKED);
+        error.into()
+    }
+}

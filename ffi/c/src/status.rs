@@ -1,0 +1,152 @@
+//! Errors as codes and text.
+
+use core::ffi::c_char;
+use core::mem::MaybeUninit;
+
+use cambric_core::Error;
+
+use self::cambric_status::*;
+use crate::pointers::{Growable, Out, print};
+
+/// How a call or an operation ended. Later versions may add negative codes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(i32)]
+pub enum cambric_status {
+    /// It worked.
+    CAMBRIC_OK = 0,
+    /// Not an error: what was asked for is not there yet.
+    CAMBRIC_NOT_YET = 1,
+    /// A resource is used up for now. Poll, take completions and try again.
+    CAMBRIC_BUSY = -1,
+    /// A limit was reached, and waiting will not help.
+    CAMBRIC_LIMIT = -2,
+    /// An argument is wrong or null.
+    CAMBRIC_INVALID = -3,
+    /// The feature is not offered.
+    CAMBRIC_UNSUPPORTED = -4,
+    /// A handle names something that does not exist.
+    CAMBRIC_STALE = -5,
+    /// Something still uses the object.
+    CAMBRIC_IN_USE = -6,
+    /// There is too little memory.
+    CAMBRIC_NO_MEMORY = -7,
+    /// The peer is gone or will not talk to us.
+    CAMBRIC_PEER = -8,
+    /// The target refused a remote access.
+    CAMBRIC_ACCESS = -9,
+    /// The message was longer than the buffer, which holds its start.
+    CAMBRIC_TRUNCATED = -10,
+    /// The operation was cancelled.
+    CAMBRIC_CANCELLED = -11,
+    /// The peer gave up its half of the operation.
+    CAMBRIC_ABANDONED = -12,
+    /// The time ran out.
+    CAMBRIC_TIMED_OUT = -13,
+    /// The device or the operating system failed.
+    CAMBRIC_DEVICE = -14,
+    /// The library has a bug. The domain can only be closed.
+    CAMBRIC_INTERNAL = -15,
+}
+
+/// What a panic is reported as.
+pub(crate) const PANICKED: Error =
+    Error::Device { what: "the library has a bug, and the domain can only be closed", code: 0 };
+
+impl From<Error> for cambric_status {
+    #[cold]
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Busy(_) => CAMBRIC_BUSY,
+            Error::Limit(_) => CAMBRIC_LIMIT,
+            Error::Invalid(_) => CAMBRIC_INVALID,
+            Error::Unsupported(_) => CAMBRIC_UNSUPPORTED,
+            Error::Stale(_) => CAMBRIC_STALE,
+            Error::InUse(_) => CAMBRIC_IN_USE,
+            Error::NoMemory { .. } => CAMBRIC_NO_MEMORY,
+            Error::Peer(_) => CAMBRIC_PEER,
+            Error::Access(_) => CAMBRIC_ACCESS,
+            Error::Truncated { .. } => CAMBRIC_TRUNCATED,
+            Error::Cancelled => CAMBRIC_CANCELLED,
+            Error::Abandoned => CAMBRIC_ABANDONED,
+            Error::TimedOut => CAMBRIC_TIMED_OUT,
+            _ if error == PANICKED => CAMBRIC_INTERNAL,
+            _ => CAMBRIC_DEVICE,
+        }
+    }
+}
+
+/// An error in full.
+#[derive(Debug)]
+#[repr(C)]
+pub struct cambric_error {
+    /// The size of this structure.
+    pub size: u32,
+    /// Its code.
+    pub status: cambric_status,
+    /// The bytes needed after `CAMBRIC_NO_MEMORY`, or those sent after `CAMBRIC_TRUNCATED`.
+    pub bytes: u64,
+    /// A sentence that names the cause.
+    pub text: [MaybeUninit<c_char>; 240],
+}
+
+// SAFETY: it is `repr(C)`, starts with its size, and is never read.
+unsafe impl Growable for cambric_error {}
+
+impl cambric_error {
+    pub(crate) fn new(error: Option<Error>) -> Self {
+        let bytes = match error {
+            Some(Error::NoMemory { needed }) => needed as u64,
+            Some(Error::Truncated { message_len, .. }) => message_len,
+            _ => 0,
+        };
+        let mut text = [MaybeUninit::zeroed(); _];
+        error.map(|error| print(&mut text, &error));
+        Self { size: 0, status: error.map_or(CAMBRIC_OK, Into::into), bytes, text }
+    }
+}
+
+/// Runs a call that has no domain to keep its error.
+///
+/// # Safety
+/// `error` is null, or can be written.
+pub(crate) unsafe fn report_to(
+    error: *mut cambric_error,
+    call: impl FnOnce() -> Result<(), Error>,
+) -> cambric_status {
+    // SAFETY: as the caller promises.
+    let out = match unsafe { Out::growable(error) } {
+        Err(invalid) if !error.is_null() => return invalid.into(),
+        out => out,
+    };
+    let failure = crate::guarded(call).err();
+    if let Ok(out) = out {
+        out.fill(cambric_error::new(failure));
+    }
+    failure.map_or(CAMBRIC_OK, Into::into)
+}
+
+/// What a status means, as a string that lasts for ever.
+#[unsafe(no_mangle)]
+pub extern "C" fn cambric_status_text(status: i32) -> *const c_char {
+    let texts = [
+        (CAMBRIC_OK, c"success"),
+        (CAMBRIC_NOT_YET, c"not yet"),
+        (CAMBRIC_BUSY, c"busy: poll and try again"),
+        (CAMBRIC_LIMIT, c"a limit was reached"),
+        (CAMBRIC_INVALID, c"an argument is wrong or null"),
+        (CAMBRIC_UNSUPPORTED, c"not supported"),
+        (CAMBRIC_STALE, c"stale handle"),
+        (CAMBRIC_IN_USE, c"still in use"),
+        (CAMBRIC_NO_MEMORY, c"out of memory"),
+        (CAMBRIC_PEER, c"the peer is gone or refuses to talk"),
+        (CAMBRIC_ACCESS, c"remote access refused"),
+        (CAMBRIC_TRUNCATED, c"the message was longer than the buffer"),
+        (CAMBRIC_CANCELLED, c"cancelled"),
+        (CAMBRIC_ABANDONED, c"the peer gave up the transfer"),
+        (CAMBRIC_TIMED_OUT, c"the time ran out"),
+        (CAMBRIC_DEVICE, c"the device failed"),
+        (CAMBRIC_INTERNAL, c"the library has a bug"),
+    ];
+    let found = texts.iter().find(|(code, _)| *code as i32 == status);
+    found.map_or(c"unknown status", |(_, text)| text).as_ptr()
+}

@@ -1,0 +1,206 @@
+// Version 1 of the ABI, on a 64-bit target. Programs that are already built rely on every line, so
+// lines are only ever added. This compiles only while the header agrees, and `exports` checks that
+// the libraries define exactly the functions that are declared here.
+#include <cambric.h>
+
+#define VALUE(name, value) _Static_assert(name == value, #name " has changed")
+#define FIXED(type, size) _Static_assert(sizeof(type) == size, #type " has changed size")
+#define GROWS(type, size) _Static_assert(sizeof(type) >= size, #type " has shrunk")
+#define FIELD(type, offset, name, pointer) \
+    _Static_assert(offsetof(type, name) == offset && _Generic(&((type *)0)->name, pointer: 1, default: 0), \
+                   #type "." #name " has moved or changed type")
+
+VALUE(CAMBRIC_ABI_VERSION / 1000, 1);
+VALUE(CAMBRIC_ADDRESS_SIZE, 256);
+VALUE(CAMBRIC_SMALL_BLOCK_SIZE, 65536);
+VALUE(CAMBRIC_OFFLOAD_CHECKSUMS, 1);
+VALUE(CAMBRIC_NO_ARP_ANSWERS, 2);
+VALUE(CAMBRIC_FRAME_VERIFIED, 1);
+VALUE(CAMBRIC_FRAME_FOREIGN, 2);
+VALUE(CAMBRIC_FRAME_PARTIAL, 4);
+VALUE(CAMBRIC_WITH_DATA, 1);
+VALUE(CAMBRIC_MORE, 2);
+VALUE(CAMBRIC_FENCE, 4);
+VALUE(CAMBRIC_QUIET, 8);
+VALUE(CAMBRIC_DELIVERED, 16);
+VALUE(CAMBRIC_READABLE, 1);
+VALUE(CAMBRIC_WRITABLE, 2);
+VALUE(CAMBRIC_OK, 0);
+VALUE(CAMBRIC_NOT_YET, 1);
+VALUE(CAMBRIC_BUSY, -1);
+VALUE(CAMBRIC_LIMIT, -2);
+VALUE(CAMBRIC_INVALID, -3);
+VALUE(CAMBRIC_UNSUPPORTED, -4);
+VALUE(CAMBRIC_STALE, -5);
+VALUE(CAMBRIC_IN_USE, -6);
+VALUE(CAMBRIC_NO_MEMORY, -7);
+VALUE(CAMBRIC_PEER, -8);
+VALUE(CAMBRIC_ACCESS, -9);
+VALUE(CAMBRIC_TRUNCATED, -10);
+VALUE(CAMBRIC_CANCELLED, -11);
+VALUE(CAMBRIC_ABANDONED, -12);
+VALUE(CAMBRIC_TIMED_OUT, -13);
+VALUE(CAMBRIC_DEVICE, -14);
+VALUE(CAMBRIC_INTERNAL, -15);
+VALUE(CAMBRIC_SENT, 1);
+VALUE(CAMBRIC_RECEIVED, 2);
+VALUE(CAMBRIC_WRITTEN, 3);
+VALUE(CAMBRIC_FETCHED, 4);
+VALUE(CAMBRIC_APPLIED, 5);
+VALUE(CAMBRIC_NOTIFIED, 6);
+VALUE(CAMBRIC_PEER_DOWN, 1);
+VALUE(CAMBRIC_PEER_RESTARTED, 2);
+VALUE(CAMBRIC_PEER_STALLED, 3);
+VALUE(CAMBRIC_MIN, 0);
+VALUE(CAMBRIC_MAX, 1);
+VALUE(CAMBRIC_SUM, 2);
+VALUE(CAMBRIC_PRODUCT, 3);
+VALUE(CAMBRIC_LOGICAL_OR, 4);
+VALUE(CAMBRIC_LOGICAL_AND, 5);
+VALUE(CAMBRIC_BIT_OR, 6);
+VALUE(CAMBRIC_BIT_AND, 7);
+VALUE(CAMBRIC_LOGICAL_XOR, 8);
+VALUE(CAMBRIC_BIT_XOR, 9);
+VALUE(CAMBRIC_LOAD, 10);
+VALUE(CAMBRIC_STORE, 11);
+VALUE(CAMBRIC_SWAP_IF_EQUAL, 12);
+VALUE(CAMBRIC_SWAP_IF_NOT_EQUAL, 13);
+VALUE(CAMBRIC_SWAP_IF_LESS_OR_EQUAL, 14);
+VALUE(CAMBRIC_SWAP_IF_LESS, 15);
+VALUE(CAMBRIC_SWAP_IF_GREATER_OR_EQUAL, 16);
+VALUE(CAMBRIC_SWAP_IF_GREATER, 17);
+VALUE(CAMBRIC_SWAP_MASKED, 18);
+VALUE(CAMBRIC_I8, 0);
+VALUE(CAMBRIC_U8, 1);
+VALUE(CAMBRIC_I16, 2);
+VALUE(CAMBRIC_U16, 3);
+VALUE(CAMBRIC_I32, 4);
+VALUE(CAMBRIC_U32, 5);
+VALUE(CAMBRIC_I64, 6);
+VALUE(CAMBRIC_U64, 7);
+VALUE(CAMBRIC_F32, 8);
+VALUE(CAMBRIC_F64, 9);
+VALUE(CAMBRIC_SMALL, 0);
+VALUE(CAMBRIC_LARGE, 1);
+
+FIXED(cambric_domain, 8);
+FIELD(cambric_domain, 0, bits, uint64_t *);
+
+FIXED(cambric_peer, 8);
+FIELD(cambric_peer, 0, bits, uint64_t *);
+
+FIXED(cambric_descriptor, 48);
+FIELD(cambric_descriptor, 0, bytes, uint8_t (*)[48]);
+
+GROWS(cambric_atomic_request, 40);
+FIELD(cambric_atomic_request, 0, size, uint32_t *);
+FIELD(cambric_atomic_request, 4, op, uint32_t *);
+FIELD(cambric_atomic_request, 8, datatype, uint32_t *);
+FIELD(cambric_atomic_request, 12, count, uint32_t *);
+FIELD(cambric_atomic_request, 16, operands, const void **);
+FIELD(cambric_atomic_request, 24, compares, const void **);
+FIELD(cambric_atomic_request, 32, results, void **);
+
+GROWS(cambric_options, 32);
+FIELD(cambric_options, 0, size, uint32_t *);
+FIELD(cambric_options, 4, flags, uint32_t *);
+FIELD(cambric_options, 8, context, uint64_t *);
+FIELD(cambric_options, 16, data, uint64_t *);
+FIELD(cambric_options, 24, timeout_ns, uint64_t *);
+
+FIXED(cambric_operation, 8);
+FIELD(cambric_operation, 0, bits, uint64_t *);
+
+GROWS(cambric_error, 256);
+FIELD(cambric_error, 0, size, uint32_t *);
+FIELD(cambric_error, 4, status, cambric_status *);
+FIELD(cambric_error, 8, bytes, uint64_t *);
+FIELD(cambric_error, 16, text, char (*)[240]);
+
+GROWS(cambric_frames_config, 72);
+FIELD(cambric_frames_config, 0, size, uint32_t *);
+FIELD(cambric_frames_config, 4, profile, uint32_t *);
+FIELD(cambric_frames_config, 8, flags, uint32_t *);
+FIELD(cambric_frames_config, 12, receive_depth, uint32_t *);
+FIELD(cambric_frames_config, 16, seed, uint8_t (*)[16]);
+FIELD(cambric_frames_config, 32, mac, uint8_t (*)[6]);
+FIELD(cambric_frames_config, 38, port, uint16_t *);
+FIELD(cambric_frames_config, 40, ip, uint8_t (*)[4]);
+FIELD(cambric_frames_config, 44, gateway, uint8_t (*)[4]);
+FIELD(cambric_frames_config, 48, prefix_len, uint16_t *);
+FIELD(cambric_frames_config, 50, mtu, uint16_t *);
+FIELD(cambric_frames_config, 52, peers, uint32_t *);
+FIELD(cambric_frames_config, 56, sends, uint32_t *);
+FIELD(cambric_frames_config, 60, receives, uint32_t *);
+FIELD(cambric_frames_config, 64, secret, const char **);
+
+FIXED(cambric_frame, 24);
+FIELD(cambric_frame, 0, bytes, const uint8_t **);
+FIELD(cambric_frame, 8, handle, void **);
+FIELD(cambric_frame, 16, len, uint32_t *);
+FIELD(cambric_frame, 20, flags, uint32_t *);
+
+GROWS(cambric_driver, 64);
+FIELD(cambric_driver, 0, size, uint32_t *);
+FIELD(cambric_driver, 8, context, void **);
+FIELD(cambric_driver, 16, now, uint64_t (**)(void *));
+FIELD(cambric_driver, 24, reserve, uint8_t *(**)(void *, uint32_t, uint32_t));
+FIELD(cambric_driver, 32, flush, void (**)(void *));
+FIELD(cambric_driver, 40, receive, uint32_t (**)(void *, cambric_frame *, uint32_t));
+FIELD(cambric_driver, 48, release, void (**)(void *, const cambric_frame *, uint32_t));
+FIELD(cambric_driver, 56, fatal, void (**)(const char *));
+
+GROWS(cambric_completion, 56);
+FIELD(cambric_completion, 0, size, uint32_t *);
+FIELD(cambric_completion, 4, status, cambric_status *);
+FIELD(cambric_completion, 8, kind, cambric_kind *);
+FIELD(cambric_completion, 12, flags, uint32_t *);
+FIELD(cambric_completion, 16, context, uint64_t *);
+FIELD(cambric_completion, 24, peer, cambric_peer *);
+FIELD(cambric_completion, 32, len, uint64_t *);
+FIELD(cambric_completion, 40, tag, uint64_t *);
+FIELD(cambric_completion, 48, data, uint64_t *);
+
+GROWS(cambric_event, 16);
+FIELD(cambric_event, 0, size, uint32_t *);
+FIELD(cambric_event, 4, kind, cambric_event_kind *);
+FIELD(cambric_event, 8, peer, cambric_peer *);
+
+FIXED(cambric_region, 8);
+FIELD(cambric_region, 0, bits, uint64_t *);
+
+cambric_status cambric_atomic(cambric_domain, cambric_peer, const cambric_descriptor *, uint64_t,
+    const cambric_atomic_request *, const cambric_options *, cambric_operation *);
+cambric_status cambric_address(cambric_domain, cambric_peer, char *, size_t);
+cambric_status cambric_insert(cambric_domain, const char *, cambric_peer *);
+cambric_status cambric_remove(cambric_domain, cambric_peer);
+cambric_status cambric_poll(cambric_domain);
+cambric_status cambric_prepare_wait(cambric_domain, uint64_t *);
+cambric_status cambric_drain(cambric_domain);
+cambric_status cambric_close(cambric_domain);
+cambric_status cambric_last_error(cambric_domain, cambric_error *);
+cambric_status cambric_block_size(const cambric_frames_config *, size_t *);
+cambric_status cambric_open_frames(const cambric_frames_config *, const cambric_driver *, void *,
+    size_t, cambric_domain *, cambric_error *);
+cambric_status cambric_set_neighbour(cambric_domain, const uint8_t *, const uint8_t *);
+cambric_status cambric_open(const char *const *, cambric_domain *, cambric_error *);
+cambric_status cambric_wait(cambric_domain, uint64_t);
+cambric_status cambric_wait_descriptor(cambric_domain, int *);
+cambric_status cambric_send(cambric_domain, cambric_peer, uint64_t, const void *, size_t,
+    const cambric_options *, cambric_operation *);
+cambric_status cambric_inject(cambric_domain, cambric_peer, uint64_t, const void *, size_t,
+    const cambric_options *);
+cambric_status cambric_receive(cambric_domain, cambric_peer, uint64_t, uint64_t, void *, size_t,
+    const cambric_options *, cambric_operation *);
+cambric_status cambric_cancel(cambric_domain, cambric_operation);
+cambric_status cambric_next_completion(cambric_domain, cambric_completion *);
+cambric_status cambric_next_event(cambric_domain, cambric_event *);
+cambric_status cambric_register(cambric_domain, void *, size_t, uint32_t, cambric_region *,
+    cambric_descriptor *);
+cambric_status cambric_revoke(cambric_domain, cambric_region);
+cambric_status cambric_write(cambric_domain, cambric_peer, const cambric_descriptor *, uint64_t,
+    const void *, size_t, const cambric_options *, cambric_operation *);
+cambric_status cambric_read(cambric_domain, cambric_peer, const cambric_descriptor *, uint64_t,
+    void *, size_t, const cambric_options *, cambric_operation *);
+const char *cambric_status_text(int32_t);
+uint32_t cambric_abi_version(void);

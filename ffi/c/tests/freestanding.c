@@ -1,0 +1,193 @@
+// The suite between two cards on a lossy cable, in virtual time, and the calls that only the
+// freestanding library has.
+#include "suite.h"
+
+enum { DEPTH = 64, LOSE_ONE_IN = 100, TICK_NS = 5000 };
+static const uint64_t PATIENCE_NS = 60000000000;
+
+// The frames that wait for one domain.
+static struct card {
+    uint8_t frames[DEPTH][1514];
+    uint32_t lens[DEPTH], sent, taken, foreign, partial;
+} cards[2];
+
+static uint8_t blocks[2][48 << 20];
+static uint64_t clock_ns, deadline_ns;
+static cambric_profile profile;
+// If it is set, a callback tries to use this domain.
+static cambric_domain *reentered;
+
+static uint64_t now(void *context) {
+    (void)context;
+    return clock_ns += TICK_NS;
+}
+
+static uint8_t *reserve(void *context, uint32_t len, uint32_t flags) {
+    static uint8_t lost[1514];
+    static uint32_t count;
+    struct card *to = &cards[context == &cards[0]];
+    CHECK(len >= 60 && len <= sizeof lost);
+    if (++count % LOSE_ONE_IN == 0 || to->sent - to->taken == DEPTH) return lost;
+    if (count % 37 == 0) return NULL;
+    to->partial += flags == CAMBRIC_FRAME_PARTIAL;
+    to->lens[to->sent % DEPTH] = len;
+    return to->frames[to->sent++ % DEPTH];
+}
+
+static void flush(void *context) {
+    (void)context;
+    if (reentered) {
+        EXPECT(CAMBRIC_IN_USE, cambric_poll(*reentered));
+        EXPECT(CAMBRIC_IN_USE, cambric_close(*reentered));
+        reentered = NULL;
+    }
+}
+
+static uint32_t receive(void *context, cambric_frame *frames, uint32_t most) {
+    struct card *card = context;
+    uint32_t count = 0, flags = card->partial ? CAMBRIC_FRAME_VERIFIED : 0;
+    for (; count < most && card->taken + count != card->sent; count++) {
+        uint32_t at = (card->taken + count) % DEPTH;
+        frames[count] = (cambric_frame){card->frames[at], card, card->lens[at], flags};
+    }
+    return count;
+}
+
+static void release(void *context, const cambric_frame *frames, uint32_t count) {
+    struct card *card = context;
+    for (uint32_t at = 0; at < count; at++, card->taken++) {
+        CHECK(frames[at].handle == card);
+        card->foreign += (frames[at].flags & CAMBRIC_FRAME_FOREIGN) != 0;
+    }
+}
+
+static void fatal(const char *text) {
+    fail(__FILE__, __LINE__, text);
+}
+
+static cambric_driver driver_of(int index) {
+    return (cambric_driver){sizeof(cambric_driver), &cards[index], now, reserve, flush, receive, release, fatal};
+}
+
+static cambric_frames_config config_of(int index) {
+    static uint8_t boots;
+    return (cambric_frames_config){
+        .size = sizeof(cambric_frames_config),
+        .profile = profile,
+        .receive_depth = DEPTH,
+        .seed = {++boots, 1},
+        .mac = {2, 0, 0, 0, 0, 1 + index},
+        .ip = {192, 0, 2, 1 + index},
+        .port = 7000,
+        .prefix_len = 24,
+    };
+}
+
+// Each block is exactly as large as it must be, at every alignment in turn.
+static cambric_domain open_with(int index, const cambric_frames_config *config) {
+    static size_t offset;
+    const cambric_driver driver = driver_of(index);
+    cambric_domain domain;
+    size_t size;
+    OK(cambric_block_size(config, &size));
+    CHECK(size + 64 <= sizeof blocks[index]);
+    cards[index] = (struct card){0};
+    OK(cambric_open_frames(config, &driver, blocks[index] + offset++ % 64, size, &domain, NULL));
+    deadline_ns = clock_ns + PATIENCE_NS;
+    return domain;
+}
+
+cambric_domain open_domain(int index) {
+    const cambric_frames_config config = config_of(index);
+    return open_with(index, &config);
+}
+
+int is_late(void) {
+    return clock_ns > deadline_ns;
+}
+
+static void open_both(cambric_frames_config first, cambric_frames_config second) {
+    cambric_close(alice.domain), cambric_close(bob.domain);
+    alice.domain = open_with(0, &first), bob.domain = open_with(1, &second);
+    introduce();
+}
+
+static void refused(cambric_frames_config config, cambric_driver driver, const char *why) {
+    cambric_error error = CAMBRIC_INIT(cambric_error);
+    cambric_domain domain;
+    CHECK(cambric_open_frames(&config, &driver, blocks[0], sizeof blocks[0], &domain, &error) < 0);
+    CHECK(contains(error.text, why));
+}
+
+static void what_cannot_work_is_refused_by_name(void) {
+    const cambric_frames_config good = config_of(0);
+    cambric_frames_config config;
+    cambric_driver driver = driver_of(0);
+    config = good, config.seed[0] = config.seed[1] = 0, refused(config, driver, "seed");
+    config = good, config.profile = 2, refused(config, driver, "profile");
+    config = good, config.flags = 4, refused(config, driver, "flags");
+    config = good, config.port = 0, refused(config, driver, "port");
+    config = good, config.prefix_len = 256 + 24, refused(config, driver, "prefix");
+    config = good, config.mac[0] = 1, refused(config, driver, "hardware address");
+    config = good, config.peers = UINT32_MAX, refused(config, driver, "memory");
+    driver.receive = NULL, refused(good, driver, "receive");
+}
+
+static void a_small_block_is_refused_with_the_size_needed(void) {
+    const cambric_frames_config config = config_of(0);
+    const cambric_driver driver = driver_of(0);
+    cambric_error error = CAMBRIC_INIT(cambric_error);
+    cambric_domain domain;
+    size_t size;
+    OK(cambric_block_size(&config, &size));
+    EXPECT(CAMBRIC_NO_MEMORY, cambric_open_frames(&config, &driver, blocks[0], size - 1, &domain, &error));
+    CHECK(error.bytes == size && size <= CAMBRIC_SMALL_BLOCK_SIZE);
+    EXPECT(CAMBRIC_INVALID, cambric_open_frames(&config, &driver, NULL, size, &domain, NULL));
+    EXPECT(CAMBRIC_INVALID, cambric_open_frames(&config, NULL, blocks[0], size, &domain, NULL));
+    EXPECT(CAMBRIC_INVALID, cambric_open_frames(NULL, &driver, blocks[0], size, &domain, NULL));
+    EXPECT(CAMBRIC_INVALID, cambric_block_size(&config, NULL));
+}
+
+static void arp_goes_back_to_the_application_and_a_supplied_neighbour_needs_none(void) {
+    open_both(config_of(0), config_of(1));
+    exchange(8);
+    CHECK(cards[0].foreign > 0);
+
+    cambric_frames_config first = config_of(0), second = config_of(1);
+    first.flags = second.flags = CAMBRIC_NO_ARP_ANSWERS | CAMBRIC_OFFLOAD_CHECKSUMS;
+    open_both(first, second);
+    EXPECT(CAMBRIC_INVALID, cambric_set_neighbour(alice.domain, NULL, second.mac));
+    OK(cambric_set_neighbour(alice.domain, second.ip, second.mac));
+    exchange(5000);
+    CHECK(cards[0].foreign + cards[1].foreign == 0 && cards[1].partial > 0);
+}
+
+static void only_peers_with_the_same_secret_talk(void) {
+    cambric_frames_config first = config_of(0), second = config_of(1);
+    first.secret = second.secret = "ours";
+    open_both(first, second);
+    exchange(8);
+
+    second.secret = "theirs";
+    open_both(first, second);
+    OK(cambric_send(alice.domain, alice.other, 0, "", 0, NULL, NULL));
+    CHECK(next(&alice).status == CAMBRIC_PEER);
+}
+
+static void a_callback_cannot_call_back_in(void) {
+    open_both(config_of(0), config_of(1));
+    reentered = &alice.domain;
+    OK(cambric_poll(alice.domain));
+    CHECK(!reentered);
+    exchange(8);
+}
+
+void run(void) {
+    profile = CAMBRIC_LARGE, run_suite();
+    profile = CAMBRIC_SMALL, run_suite();
+    what_cannot_work_is_refused_by_name();
+    a_small_block_is_refused_with_the_size_needed();
+    arp_goes_back_to_the_application_and_a_supplied_neighbour_needs_none();
+    only_peers_with_the_same_secret_talk();
+    a_callback_cannot_call_back_in();
+}

@@ -1,0 +1,296 @@
+#include "suite.h"
+
+enum { LONGEST = 1 << 20 };
+
+struct side alice, bob;
+static const cambric_peer anyone;
+static uint8_t source[LONGEST], target[LONGEST];
+
+static int same(const void *left, const void *right, size_t len) {
+    return __builtin_memcmp(left, right, len) == 0;
+}
+
+int contains(const char *text, const char *part) {
+    for (; *text; text++) {
+        size_t at = 0;
+        while (part[at] && text[at] == part[at]) at++;
+        if (!part[at]) return 1;
+    }
+    return 0;
+}
+
+static int last_error_says(const struct side *side, const char *part) {
+    cambric_error error = CAMBRIC_INIT(cambric_error);
+    OK(cambric_last_error(side->domain, &error));
+    return error.status < 0 && contains(error.text, part);
+}
+
+static void poll_both(void) {
+    CHECK(!is_late());
+    // Either may have been closed.
+    cambric_poll(alice.domain);
+    cambric_poll(bob.domain);
+}
+
+cambric_completion next(const struct side *side) {
+    cambric_completion done = CAMBRIC_INIT(cambric_completion);
+    cambric_status status;
+    while ((status = cambric_next_completion(side->domain, &done)) == CAMBRIC_NOT_YET) poll_both();
+    OK(status);
+    return done;
+}
+
+static cambric_completion finish(const struct side *side, cambric_kind kind) {
+    cambric_completion done = next(side);
+    CHECK(done.status == CAMBRIC_OK && done.kind == kind);
+    return done;
+}
+
+static void insert(struct side *side, const struct side *other) {
+    char address[CAMBRIC_ADDRESS_SIZE];
+    OK(cambric_address(other->domain, anyone, address, sizeof address));
+    OK(cambric_insert(side->domain, address, &side->other));
+}
+
+void introduce(void) {
+    insert(&alice, &bob);
+    insert(&bob, &alice);
+}
+
+static void refill(size_t len) {
+    static uint32_t state = 1;
+    for (size_t at = 0; at < len; at++) source[at] = (state = state * 1664525 + 1013904223) >> 24;
+}
+
+void exchange(size_t len) {
+    refill(len);
+    OK(cambric_send(alice.domain, alice.other, len, source, len, NULL, NULL));
+    OK(cambric_receive(bob.domain, bob.other, len, 0, target, sizeof target, NULL, NULL));
+    cambric_completion done = finish(&bob, CAMBRIC_RECEIVED);
+    CHECK(done.len == len && done.tag == len && done.peer.bits == bob.other.bits);
+    CHECK(same(source, target, len));
+    finish(&alice, CAMBRIC_SENT);
+}
+
+static void messages_arrive_whole(void) {
+    exchange(0);
+    for (size_t len = 1; len <= LONGEST; len *= 4) exchange(len);
+}
+
+static void options_and_masks_are_honoured(void) {
+    cambric_options options = CAMBRIC_INIT(cambric_options);
+    options.context = 42;
+    OK(cambric_receive(bob.domain, anyone, 0x100, 0xff, target, 8, &options, NULL));
+    options.flags = CAMBRIC_WITH_DATA | CAMBRIC_MORE;
+    options.data = 7;
+    OK(cambric_inject(alice.domain, alice.other, 0x200, "other", 5, NULL));
+    OK(cambric_inject(alice.domain, alice.other, 0x1ab, "hello", 5, &options));
+    cambric_completion done = finish(&bob, CAMBRIC_RECEIVED);
+    CHECK(done.context == 42 && done.tag == 0x1ab && same(target, "hello", 5));
+    CHECK(done.flags == CAMBRIC_WITH_DATA && done.data == 7);
+
+    options.flags = 1u << 31;
+    EXPECT(CAMBRIC_UNSUPPORTED, cambric_inject(alice.domain, alice.other, 0, "", 0, &options));
+}
+
+static void a_truncated_message_gives_both_lengths(void) {
+    OK(cambric_inject(alice.domain, alice.other, 1, "0123456789", 10, NULL));
+    OK(cambric_receive(bob.domain, anyone, 1, 0, target, 4, NULL, NULL));
+    cambric_completion done = next(&bob);
+    CHECK(done.status == CAMBRIC_TRUNCATED && done.len == 4 && same(target, "0123", 4));
+    cambric_error error = CAMBRIC_INIT(cambric_error);
+    OK(cambric_last_error(bob.domain, &error));
+    CHECK(error.status == CAMBRIC_TRUNCATED && error.bytes == 10);
+}
+
+static void receives_are_cancelled_or_time_out(void) {
+    cambric_operation operation;
+    OK(cambric_receive(bob.domain, anyone, 1, 0, target, 4, NULL, &operation));
+    OK(cambric_cancel(bob.domain, operation));
+    uint64_t sleep_ns;
+    OK(cambric_prepare_wait(bob.domain, &sleep_ns));
+    CHECK(sleep_ns == 0 && next(&bob).status == CAMBRIC_CANCELLED);
+    EXPECT(CAMBRIC_STALE, cambric_cancel(bob.domain, operation));
+
+    cambric_options options = CAMBRIC_INIT(cambric_options);
+    options.timeout_ns = UINT64_MAX;
+    OK(cambric_receive(bob.domain, anyone, 1, 0, target, 4, &options, NULL));
+    options.context = options.timeout_ns = 1000000;
+    OK(cambric_receive(bob.domain, anyone, 2, 0, target, 4, &options, NULL));
+    cambric_completion done = next(&bob);
+    CHECK(done.status == CAMBRIC_TIMED_OUT && done.context == 1000000);
+}
+
+static void regions_are_written_read_and_revoked(void) {
+    static uint8_t memory[100000];
+    const size_t len = sizeof memory - 3;
+    cambric_region region;
+    cambric_descriptor place;
+    OK(cambric_register(bob.domain, memory, sizeof memory, CAMBRIC_READABLE | CAMBRIC_WRITABLE,
+                        &region, &place));
+    cambric_options options = {.size = sizeof options, .flags = CAMBRIC_WITH_DATA, .data = 9};
+    refill(len);
+    OK(cambric_write(alice.domain, alice.other, &place, 3, source, len, &options, NULL));
+    finish(&alice, CAMBRIC_WRITTEN);
+    CHECK(finish(&bob, CAMBRIC_NOTIFIED).data == 9 && same(source, memory + 3, len));
+    OK(cambric_read(alice.domain, alice.other, &place, 3, target, len, NULL, NULL));
+    CHECK(finish(&alice, CAMBRIC_FETCHED).len == len && same(source, target, len));
+
+    OK(cambric_revoke(bob.domain, region));
+    EXPECT(CAMBRIC_STALE, cambric_revoke(bob.domain, region));
+    OK(cambric_read(alice.domain, alice.other, &place, 0, target, 8, NULL, NULL));
+    CHECK(next(&alice).status == CAMBRIC_ACCESS && last_error_says(&alice, "no region"));
+    EXPECT(CAMBRIC_INVALID, cambric_register(bob.domain, memory, 8, 4, &region, &place));
+}
+
+static void atomics_change_and_fetch(void) {
+    static uint32_t words[2];
+    words[0] = words[1] = 0;
+    const uint32_t operands[] = {5, 6}, compares[] = {10, 0};
+    uint32_t old[2];
+    cambric_region region;
+    cambric_descriptor place;
+    OK(cambric_register(bob.domain, words, sizeof words, CAMBRIC_READABLE | CAMBRIC_WRITABLE,
+                        &region, &place));
+    cambric_atomic_request request = CAMBRIC_INIT(cambric_atomic_request);
+    request.op = CAMBRIC_SUM, request.datatype = CAMBRIC_U32;
+    request.count = 2, request.operands = operands;
+    OK(cambric_atomic(alice.domain, alice.other, &place, 0, &request, NULL, NULL));
+    finish(&alice, CAMBRIC_APPLIED);
+
+    request.results = old;
+    OK(cambric_atomic(alice.domain, alice.other, &place, 0, &request, NULL, NULL));
+    finish(&alice, CAMBRIC_APPLIED);
+    CHECK(old[0] == 5 && old[1] == 6);
+
+    request.op = CAMBRIC_SWAP_IF_EQUAL, request.compares = compares;
+    OK(cambric_atomic(alice.domain, alice.other, &place, 0, &request, NULL, NULL));
+    finish(&alice, CAMBRIC_APPLIED);
+    CHECK(old[0] == 10 && old[1] == 12 && words[0] == 5 && words[1] == 12);
+
+    request.op = 99;
+    EXPECT(CAMBRIC_INVALID, cambric_atomic(alice.domain, alice.other, &place, 0, &request, NULL, NULL));
+}
+
+static void null_pointers_are_errors(void) {
+    const cambric_domain domain = alice.domain;
+    cambric_peer peer = alice.other;
+    cambric_region region;
+    cambric_descriptor place;
+    OK(cambric_register(bob.domain, target, 8, CAMBRIC_WRITABLE, &region, &place));
+    EXPECT(CAMBRIC_INVALID, cambric_address(domain, anyone, NULL, CAMBRIC_ADDRESS_SIZE));
+    EXPECT(CAMBRIC_INVALID, cambric_insert(domain, NULL, &peer));
+    EXPECT(CAMBRIC_INVALID, cambric_insert(domain, "127.0.0.1:7000", NULL));
+    EXPECT(CAMBRIC_INVALID, cambric_prepare_wait(domain, NULL));
+    EXPECT(CAMBRIC_INVALID, cambric_last_error(domain, NULL));
+    EXPECT(CAMBRIC_INVALID, cambric_send(domain, peer, 0, NULL, 1, NULL, NULL));
+    EXPECT(CAMBRIC_INVALID, cambric_inject(domain, peer, 0, NULL, 1, NULL));
+    EXPECT(CAMBRIC_INVALID, cambric_receive(domain, peer, 0, 0, NULL, 1, NULL, NULL));
+    EXPECT(CAMBRIC_INVALID, cambric_next_completion(domain, NULL));
+    EXPECT(CAMBRIC_INVALID, cambric_next_event(domain, NULL));
+    EXPECT(CAMBRIC_INVALID, cambric_register(domain, NULL, 8, CAMBRIC_READABLE, &region, &place));
+    EXPECT(CAMBRIC_INVALID, cambric_register(domain, target, 8, CAMBRIC_READABLE, NULL, &place));
+    EXPECT(CAMBRIC_INVALID, cambric_register(domain, target, 8, CAMBRIC_READABLE, &region, NULL));
+    EXPECT(CAMBRIC_INVALID, cambric_write(domain, peer, NULL, 0, source, 1, NULL, NULL));
+    EXPECT(CAMBRIC_INVALID, cambric_write(domain, peer, &place, 0, NULL, 1, NULL, NULL));
+    EXPECT(CAMBRIC_INVALID, cambric_read(domain, peer, &place, 0, NULL, 1, NULL, NULL));
+    EXPECT(CAMBRIC_INVALID, cambric_atomic(domain, peer, &place, 0, NULL, NULL, NULL));
+    CHECK(last_error_says(&alice, "null"));
+    EXPECT(CAMBRIC_INVALID, cambric_send(domain, peer, 0, source, SIZE_MAX, NULL, NULL));
+    exchange(8);
+}
+
+static void text_that_does_not_fit_is_cut_and_ended(void) {
+    char text[] = "xxxxx";
+    EXPECT(CAMBRIC_NO_MEMORY, cambric_address(alice.domain, alice.other, text, 4));
+    CHECK(text[3] == 0 && text[4] == 'x');
+    for (int status = CAMBRIC_INTERNAL - 1; status <= CAMBRIC_NOT_YET; status++) {
+        CHECK(contains(cambric_status_text(status), "unknown") == (status < CAMBRIC_INTERNAL));
+    }
+}
+
+static void stale_and_invented_handles_are_errors(void) {
+    cambric_region region;
+    cambric_descriptor place;
+    OK(cambric_receive(alice.domain, anyone, 0, 0, NULL, 0, NULL, NULL));
+    OK(cambric_register(alice.domain, target, 8, CAMBRIC_READABLE, &region, &place));
+    const uint64_t invented[] = {0, 2, 1ull << 32 | 77, UINT64_MAX - 1, UINT64_MAX};
+    for (size_t at = 0; at < sizeof invented / sizeof *invented; at++) {
+        const cambric_peer peer = {invented[at]};
+        EXPECT(CAMBRIC_STALE, cambric_poll((cambric_domain){invented[at]}));
+        EXPECT(CAMBRIC_STALE, cambric_inject(alice.domain, peer, 0, "", 0, NULL));
+        if (peer.bits) EXPECT(CAMBRIC_STALE, cambric_receive(alice.domain, peer, 0, 0, NULL, 0, NULL, NULL));
+        EXPECT(CAMBRIC_STALE, cambric_revoke(alice.domain, (cambric_region){invented[at]}));
+        EXPECT(CAMBRIC_STALE, cambric_cancel(alice.domain, (cambric_operation){invented[at]}));
+    }
+    OK(cambric_remove(alice.domain, alice.other));
+    EXPECT(CAMBRIC_STALE, cambric_send(alice.domain, alice.other, 0, "", 0, NULL, NULL));
+
+    const cambric_domain closed = alice.domain;
+    OK(cambric_close(closed));
+    alice.domain = open_domain(0);
+    EXPECT(CAMBRIC_STALE, cambric_poll(closed));
+    EXPECT(CAMBRIC_STALE, cambric_close(closed));
+}
+
+static void a_later_header_works_until_it_asks_for_something_new(void) {
+    struct {
+        cambric_options known;
+        uint64_t added;
+    } options = {.known = {.size = sizeof options, .context = 5}};
+    struct {
+        cambric_completion known;
+        uint64_t added;
+    } done = {.known.size = sizeof done, .added = 77};
+    OK(cambric_send(alice.domain, alice.other, 0, "", 0, &options.known, NULL));
+    while (cambric_next_completion(alice.domain, &done.known) == CAMBRIC_NOT_YET) poll_both();
+    CHECK(done.known.context == 5 && done.known.size == sizeof done && done.added == 77);
+
+    options.added = 1;
+    EXPECT(CAMBRIC_UNSUPPORTED, cambric_send(alice.domain, alice.other, 0, "", 0, &options.known, NULL));
+    options.known.size = 0;
+    EXPECT(CAMBRIC_INVALID, cambric_send(alice.domain, alice.other, 0, "", 0, &options.known, NULL));
+}
+
+static void drain(const struct side *side) {
+    while (cambric_drain(side->domain) == CAMBRIC_NOT_YET) poll_both();
+}
+
+static void a_peer_that_leaves_is_an_event_and_fails_its_operations(void) {
+    exchange(8);
+    OK(cambric_receive(alice.domain, alice.other, 1, 0, target, 8, NULL, NULL));
+    drain(&bob);
+    OK(cambric_close(bob.domain));
+    CHECK(next(&alice).status == CAMBRIC_PEER);
+    cambric_event event = CAMBRIC_INIT(cambric_event);
+    OK(cambric_next_event(alice.domain, &event));
+    CHECK(event.kind == CAMBRIC_PEER_DOWN && event.peer.bits == alice.other.bits);
+    CHECK(last_error_says(&alice, "the peer closed"));
+    EXPECT(CAMBRIC_NOT_YET, cambric_next_event(alice.domain, &event));
+    bob.domain = open_domain(1);
+}
+
+void run_suite(void) {
+    static void (*const cases[])(void) = {
+        messages_arrive_whole,
+        options_and_masks_are_honoured,
+        a_truncated_message_gives_both_lengths,
+        receives_are_cancelled_or_time_out,
+        regions_are_written_read_and_revoked,
+        atomics_change_and_fetch,
+        null_pointers_are_errors,
+        text_that_does_not_fit_is_cut_and_ended,
+        stale_and_invented_handles_are_errors,
+        a_later_header_works_until_it_asks_for_something_new,
+        a_peer_that_leaves_is_an_event_and_fails_its_operations,
+    };
+    CHECK(cambric_abi_version() == CAMBRIC_ABI_VERSION);
+    for (size_t at = 0; at < sizeof cases / sizeof *cases; at++) {
+        alice.domain = open_domain(0), bob.domain = open_domain(1);
+        introduce();
+        cases[at]();
+        drain(&alice), drain(&bob);
+        OK(cambric_close(alice.domain));
+        OK(cambric_close(bob.domain));
+    }
+}

@@ -1,0 +1,16 @@
+BARE_TARGET := $(or $(CARGO_TARGET_DIR),$(CURDIR)/target)
+BARE_TRIPLES := x86_64-unknown-none thumbv7em-none-eabihf riscv32imac-unknown-none-elf
+CROSS_CARGO := tests/bare/cross $(CARGO)
+BARE_CHECK := $(CROSS_CARGO) check -p cambric-hal -p cambric-core $(BARE_TRIPLES:%=--target %)
+
+SUITES += test-targets
+.PHONY: test-targets echo-client
+
+test-targets: board ## Check the core for three bare targets, and link it for Arm with no allocator
+	$(BARE_CHECK)
+	$(BARE_CHECK) --features defmt
+	size -A $(BOARD) | grep -E '^\.(text|rodata|bss) '
+
+echo-client:
+	@tests/tools/need-debian iproute2 nftables ethtool
+	$(CARGO) build --profile quick -p cambric-echo
