@@ -119,7 +119,9 @@ fn both() -> (Both, [Rc<RefCell<Script>>; 2]) {
     let (near, far) = (Scripted("near", NEAR, Rc::default()), Scripted("far", FAR, Rc::default()));
     let mut config = NearFarConfig::new(4);
     config.on_fallback = |_, why| FALLBACKS.with_borrow_mut(|all| all.push(why));
-    (NearFar::new(Heap::leak(), near.clone(), far.clone(), config).unwrap(), [near.2, far.2])
+    // SAFETY: neither device touches memory.
+    let both = unsafe { NearFar::new(Heap::leak(), near.clone(), far.clone(), config) };
+    (both.unwrap(), [near.2, far.2])
 }
 
 fn route_to(both: &mut Both, address: Address) -> Result<&'static str, Error> {

@@ -82,6 +82,12 @@ misuses! {
         view.copy_to(&mut [0; 8]);
     }
 
+    swapping_out_a_link_that_holds_buffers {
+        let swap = |udp: &cambric::device::udp::Udp| ();
+    } then {
+        let swap = |udp: &cambric::device::udp::Udp| udp.with(|link| ());
+    }
+
     taking_the_device_away {
         let device = domain.device(endpoint);
     } then {

@@ -125,7 +125,12 @@ macro_rules! either {
 
 impl<N: Device, F: Device> NearFar<N, F> {
     /// Joins two devices, which must have the same incarnation.
-    pub fn new(
+    ///
+    /// # Safety
+    /// Neither device reports a token that it does not hold. The engine could not tell such a
+    /// report from the other device's, and would free a buffer that the other still uses.
+    #[allow(unsafe_code)]
+    pub unsafe fn new(
         source: &'static dyn MemorySource,
         near: N,
         far: F,

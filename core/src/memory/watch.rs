@@ -4,7 +4,12 @@
 ///
 /// A cache reads the changes before each lookup, and calls [`watch`](Self::watch) before it
 /// registers a range.
-pub trait Watcher: Sync {
+///
+/// # Safety
+/// No change to a watched range goes unreported. A device would go on using the old pages, which
+/// may have moved to other data's addresses.
+#[allow(unsafe_code)]
+pub unsafe trait Watcher: Sync {
     /// Starts watching `len` bytes from the address `start`, until they change. Returns `false`
     /// if it cannot, and then a registration of them must not be kept.
     fn watch(&self, start: usize, len: usize) -> bool;

@@ -153,8 +153,10 @@ impl<D> Attended<D> {
     }
 
     /// Runs `work` on the link, while the thread is kept out. It may not run in a forked child.
+    ///
+    /// It is not public: a caller could swap the link out, and with it the buffers that it holds.
     #[inline(always)]
-    pub fn with<T>(&self, work: impl FnOnce(&mut Reliable<D>) -> T) -> Option<T> {
+    pub(crate) fn with<T>(&self, work: impl FnOnce(&mut Reliable<D>) -> T) -> Option<T> {
         self.lock().map(|mut shared| work(&mut shared.link))
     }
 }

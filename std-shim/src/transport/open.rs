@@ -128,6 +128,7 @@ impl Opener<'_> {
         Rails::new(&System, rails, &config).map(Boxed::new)
     }
 
+    #[allow(unsafe_code)]
     fn join<N: Device>(
         &mut self,
         near: N,
@@ -137,7 +138,8 @@ impl Opener<'_> {
         let mut config = NearFarConfig::new(self.link.max_peers);
         config.wait_descriptor = Some(self.watch([near.wait_descriptor(), far.wait_descriptor()])?);
         config.on_fallback = on_fallback;
-        NearFar::new(&System, near, far, config)
+        // SAFETY: these are our own devices, which report only the tokens that they hold.
+        unsafe { NearFar::new(&System, near, far, config) }
     }
 
     /// One descriptor that is readable when any of these is.

@@ -87,7 +87,9 @@ impl PageWatcher {
     }
 }
 
-impl Watcher for PageWatcher {
+// SAFETY: the kernel queues an event for each change, and any doubt is reported as "everything".
+#[allow(unsafe_code)]
+unsafe impl Watcher for PageWatcher {
     fn watch(&self, start: usize, len: usize) -> bool {
         self.kernel.is_ours() && self.kernel.watch(start, len)
     }

@@ -124,7 +124,9 @@ fn each_failed_write_says_which_it_was_and_spares_its_neighbours() {
 #[derive(Default)]
 struct Unmappings(Mutex<Vec<Range<usize>>>);
 
-impl Watcher for Unmappings {
+// SAFETY: the test frees no buffer that has been registered until it is done with its domain.
+#[allow(unsafe_code)]
+unsafe impl Watcher for Unmappings {
     fn watch(&self, _: usize, _: usize) -> bool {
         true
     }
