@@ -54,6 +54,8 @@ bitflags::bitflags! {
         const PART = 1 << 23;
         /// The CPU cannot touch its bytes.
         const OPAQUE = 1 << 24;
+        /// Its peer has closed, but it still succeeds if the device says that it did.
+        const UNDECIDED = 1 << 25;
         /// Its request has gone as a brief packet.
         const BRIEF = 1 << 28;
 

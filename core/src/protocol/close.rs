@@ -9,10 +9,10 @@ use super::session::{Phase, SessionFlags};
 use super::transmit::Word;
 use super::{EndpointKind, Engine, Life, NO_QUEUE};
 use crate::address::ContactFlags;
-use crate::events::Place;
+use crate::events::{Exchange, Lane, OpFlags, Place, Quota, Step};
 use crate::handles::Endpoint;
 use crate::storage::Handle;
-use crate::wire::{Control, Farewell};
+use crate::wire::{Control, Farewell, Protocol, Receipt};
 
 impl Engine {
     /// Asks some idle peers for their slots back, sparing those that were active since last time.
@@ -68,6 +68,7 @@ impl Engine {
         match farewell {
             Farewell::Closing => {
                 self.sessions[session].flags.remove(SessionFlags::FAREWELL_HEARD);
+                self.spare_what_is_handed_over(session);
                 self.fail_session(session, PeerFault::Closed.into());
             }
             Farewell::Idle if is_retiring => self.flag(session, SessionFlags::FAREWELL_HEARD),
@@ -86,6 +87,26 @@ impl Engine {
                 self.flag(session, SessionFlags::ROUTE_DUE);
             }
             Farewell::Stay => self.drop_packet(session),
+        }
+    }
+
+    /// A peer may close as soon as it has our last bytes, and its farewell may overtake our device's
+    /// report of them. That must not fail the operations that wait for nothing but this report.
+    fn spare_what_is_handed_over(&mut self, session: u32) {
+        let mut next = self.sessions[session].lane(Lane::Waiting).front();
+        while let Some(op) = next {
+            let record = &mut self.ops[op];
+            next = record.link.next();
+            let Exchange { holds, sent, step, protocol, receipt, .. } = record.exchange;
+            if record.quota != Quota::Sends || sent != record.len || holds == 0 {
+                continue;
+            } else if step == Step::Transfer || protocol == Protocol::Eager {
+                // Only the device knows how a transfer or a zero-copy send ended.
+                record.flags.insert(OpFlags::UNDECIDED);
+            } else if receipt == Receipt::Never {
+                // It would have succeeded already, had the device copied its bytes.
+                self.finish(op, Ok(()));
+            }
         }
     }
 

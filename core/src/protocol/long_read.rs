@@ -167,6 +167,11 @@ impl Engine {
         }
         let record = &mut self.ops[op];
         record.exchange.holds -= 1;
+        if result.is_err() {
+            record.flags.remove(OpFlags::UNDECIDED);
+        } else if record.exchange.holds == 0 && record.has(OpFlags::UNDECIDED) {
+            record.error = None;
+        }
         match (record.place, result) {
             (Place::Held, _) if record.exchange.holds == 0 => self.await_release(op),
             (Place::Lane(_), Err(error)) => self.fail_transfer(op, error),

@@ -184,6 +184,28 @@ fn a_restart_during_first_contact_disturbs_no_other_pair() {
 }
 
 #[test]
+fn a_peer_that_closes_as_soon_as_it_has_the_bytes_does_not_fail_their_sender() {
+    for (link, seed) in LINKS.into_iter().flat_map(|link| (0..40).map(move |seed| (link, seed))) {
+        let fabric = Simulated::seeded(link, seed);
+        let conditions = Conditions { reorder: 0.5, ..Conditions::ROUGH };
+        fabric.network.set_conditions(conditions);
+        on(fabric, |rig, _| {
+            let ([a, b], bytes) = (rig.nodes(), pattern(1, 100_000));
+            if seed % 2 == 0 {
+                b.receive(Match::tag(1), bytes.len());
+                a.send(&b, 1, bytes);
+            } else {
+                let (_, remote) = b.expose(vec![0; bytes.len()]);
+                a.write(&b, (&remote, 0), bytes.into(), Options::new().data(1)).unwrap();
+            }
+            b.success();
+            b.close();
+            assert_eq!(a.success().len, 100_000);
+        });
+    }
+}
+
+#[test]
 fn eight_peer_slots_serve_ten_thousand_clients_that_close_or_vanish() {
     on_each_link(|rig, network| {
         let server = rig.node(&limits(|limits| limits.peers = 8));
