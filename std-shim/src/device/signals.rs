@@ -6,6 +6,7 @@ use cambric_hal::Error;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
 
+use crate::memory::file::os_error;
 use crate::memory::fork::Descriptor;
 
 /// A descriptor that is readable while any of those added to it is.
@@ -13,7 +14,7 @@ use crate::memory::fork::Descriptor;
 pub(crate) struct Signals(Descriptor);
 
 pub(crate) fn failure(errno: Errno) -> Error {
-    Error::Device { what: "cannot make a descriptor to wait on", code: errno.raw_os_error() }
+    os_error("cannot make a descriptor to wait on", errno)
 }
 
 impl Signals {

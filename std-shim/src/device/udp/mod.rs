@@ -20,6 +20,7 @@ use socket::{BATCH, Burst, Complaint, MAX_MESSAGE, MAX_PARTS, Socket};
 use super::Attended;
 use super::ip::IpConfig;
 use crate::memory::System;
+use crate::memory::file::os_error;
 
 /// The largest payload that is a whole number of cache lines, which the kernel copies fastest.
 const MAX_DATAGRAM: usize = MAX_MESSAGE - 64;
@@ -77,7 +78,7 @@ fn failure(errno: Errno) -> Error {
         Errno::ACCESS => "binding this UDP port needs privileges",
         _ => "cannot open a UDP socket",
     };
-    Error::Device { what, code: errno.raw_os_error() }
+    os_error(what, errno)
 }
 
 /// The largest UDP payload in a packet of `mtu` bytes.
