@@ -1,0 +1,130 @@
+//! Real processes under stress. `cargo test` runs a short slice, and `make stress` passes `--full`.
+//! Words on the command line choose the scenarios whose names hold them.
+//!
+//! Each scenario runs in a process of its own, which starts this program again for its peers.
+
+mod child;
+mod crowds;
+mod deaths;
+mod exhaustion;
+mod floods;
+mod habits;
+mod scaling;
+mod station;
+mod system;
+
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use cambric::Transport::{self, Shm, Tcp, Udp};
+use child::Child;
+
+/// How one run of a scenario is set.
+#[derive(Clone, Copy)]
+struct Run {
+    transport: Transport,
+    is_full: bool,
+}
+
+impl Run {
+    fn scale<T>(self, short: T, full: T) -> T {
+        if self.is_full { full } else { short }
+    }
+}
+
+/// A name, where it runs, and a script that returns its figures.
+type Scenario = (&'static str, &'static [Transport], fn(Run) -> String);
+
+macro_rules! scenarios {
+    ($($module:ident::$name:ident on $transports:expr,)*) => {
+        &[$((stringify!($name), $transports, $module::$name)),*]
+    };
+}
+
+const ALL: &[Transport] = &[Shm, Udp, Tcp];
+
+const SCENARIOS: &[Scenario] = scenarios! {
+    habits::nothing_is_allocated_after_warm_up on ALL,
+    habits::an_idle_wait_uses_no_cpu on ALL,
+    habits::signals_neither_end_nor_spoil_a_wait on ALL,
+    habits::a_forked_child_cannot_harm_or_close_its_parents_endpoint on ALL,
+    habits::messages_arrive_where_cross_process_copy_is_forbidden on &[Shm],
+    deaths::a_killed_peer_is_noticed_within_100_ms on &[Shm, Tcp],
+    deaths::a_name_is_reopened_after_a_kill_and_nothing_is_left on &[Shm],
+    deaths::kills_and_stops_at_random_moments_lose_nothing_else on ALL,
+    crowds::all_exchange_with_all on ALL,
+    crowds::a_large_job_fits_8_mib_and_1024_descriptors_each on &[Shm],
+    crowds::clients_in_turn_leave_nothing_behind on ALL,
+    floods::unexpected_messages_stay_within_their_limit on ALL,
+    floods::strangers_neither_get_in_nor_take_memory on ALL,
+    exhaustion::running_out_of_descriptors_is_an_error on ALL,
+    exhaustion::running_out_of_memory_is_an_error on ALL,
+    exhaustion::running_out_of_locked_memory_is_an_error on ALL,
+};
+
+/// These compare CPU times, so they are left out of the short slice.
+const TIMED: &[Scenario] = scenarios! {
+    scaling::ten_times_the_peers_cost_ten_times on ALL,
+    scaling::ten_times_the_depth_costs_ten_times on ALL,
+    scaling::ten_times_the_size_costs_ten_times on ALL,
+};
+
+fn main() -> ExitCode {
+    let words: Vec<String> = std::env::args().skip(1).collect();
+    match words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["--as", role, transport, ref arguments @ ..] => {
+            play(role, transport.parse().unwrap(), arguments);
+            ExitCode::SUCCESS
+        }
+        ref words => run_chosen(words),
+    }
+}
+
+fn play(role: &str, transport: Transport, arguments: &[&str]) {
+    match (role, arguments) {
+        ("echo", _) => station::echo(transport, arguments),
+        ("rank", [count, rounds, longest]) => {
+            let [count, rounds, longest] = [count, rounds, longest].map(|n| n.parse().unwrap());
+            crowds::rank(transport, count, rounds, longest);
+        }
+        ("client", [server, ending]) => crowds::client(transport, server, *ending == "close"),
+        ("flood", [target, count, name @ ..]) => {
+            floods::flood(transport, target, count.parse().unwrap(), name.first().copied());
+        }
+        ("measure", [what, amount]) => scaling::measure(transport, what, amount.parse().unwrap()),
+        (name, [scale]) => {
+            let (.., script) = SCENARIOS.iter().chain(TIMED).find(|row| row.0 == name).unwrap();
+            println!("{}", script(Run { transport, is_full: *scale == "full" }));
+        }
+        _ => panic!("no role is `{role}` with {arguments:?}"),
+    }
+}
+
+fn run_chosen(words: &[&str]) -> ExitCode {
+    let is_full = words.contains(&"--full");
+    let filters: Vec<_> = words.iter().filter(|word| !word.starts_with('-')).collect();
+    let (scale, patience) = if is_full { ("full", 1800) } else { ("short", 180) };
+    let mut outcome = ExitCode::SUCCESS;
+    for (name, transports, _) in SCENARIOS.iter().chain(TIMED.iter().filter(|_| is_full)) {
+        for &transport in *transports {
+            let title = format!("{transport}::{name}");
+            if !filters.is_empty() && !filters.iter().any(|filter| title.contains(**filter)) {
+                continue;
+            }
+            let (start, mut scenario) = (Instant::now(), Child::start(name, transport, &[scale]));
+            match scenario.wait(Duration::from_secs(patience)) {
+                Some(status) if status.success() => {
+                    println!("{title} ... ok in {:.1?}: {}", start.elapsed(), scenario.line());
+                }
+                status => {
+                    println!(
+                        "{title} ... {}",
+                        status.map_or("HUNG".into(), |s| format!("FAILED, {s}"))
+                    );
+                    outcome = ExitCode::FAILURE;
+                }
+            }
+        }
+    }
+    outcome
+}
