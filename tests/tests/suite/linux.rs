@@ -24,7 +24,8 @@ fn open() -> (Domain, cambric::Ready) {
 fn every_kind_of_wait_times_out_and_can_be_woken() {
     let (mut domain, own) = open();
     let (counter, waker) = (domain.open_counter().unwrap(), domain.waker().unwrap());
-    let waits: [&dyn Fn(&mut Domain, Duration) -> Option<Error>; 3] = [
+    type Wait<'a> = &'a dyn Fn(&mut Domain, Duration) -> Option<Error>;
+    let waits: [Wait<'_>; 3] = [
         &|domain, time| domain.wait_completion(own.completions, time).err(),
         &|domain, time| domain.wait_event(own.events, time).err(),
         &|domain, time| domain.wait_count(counter, 1, time).err(),
