@@ -189,9 +189,9 @@ impl Port {
         if let Some(handle) = self.enabled() {
             return Ok(handle);
         }
+        // Callers count on a datagram waiting for its receive, as it would in a socket's buffer.
         let kind = match self.kind {
             FI_EP_MSG => EndpointKind::Connected,
-            FI_EP_DGRAM => EndpointKind::Datagram,
             _ => EndpointKind::Reliable,
         };
         let bindings = self.bindings(&mut setup)?;

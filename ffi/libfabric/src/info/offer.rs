@@ -88,7 +88,7 @@ fn domain_attributes(kind: u32, caps: u64) -> fi_domain_attr {
         control_progress: if kind == FI_EP_MSG { FI_PROGRESS_MANUAL } else { FI_PROGRESS_AUTO },
         data_progress: FI_PROGRESS_MANUAL,
         resource_mgmt: FI_RM_ENABLED,
-        av_type: FI_AV_TABLE,
+        av_type: FI_AV_UNSPEC,
         mr_key_size: size_of::<u64>(),
         cq_data_size: size_of::<u64>(),
         cq_cnt: queues,
