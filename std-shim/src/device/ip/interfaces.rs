@@ -77,7 +77,8 @@ unsafe fn describe(entry: &libc::ifaddrs, routes: &str) -> Option<Interface> {
     has(libc::IFF_UP).then_some(Interface {
         ip: SocketAddr::try_from(address).ok()?.ip(),
         mtu,
-        has_carrier: has(libc::IFF_RUNNING),
+        // The first of these follows the second by up to a second.
+        has_carrier: has(libc::IFF_RUNNING | libc::IFF_LOWER_UP),
         has_default_route: routes.lines().any(is_default),
         name,
     })
