@@ -11,9 +11,9 @@ use cambric::{Completion, CompletionQueue, Error, Kind, Peer};
 use crate::abi::*;
 use crate::domain::Domain;
 use crate::gate::{Gate, lock};
-use crate::library::{c_string, library};
-use crate::object::{Held, Object, table};
-use crate::status::{Errno, Required, Result, count, explain, hand_over, status};
+use crate::library::library;
+use crate::object::{Held, Object, lend_mut, table};
+use crate::status::{Errno, Required, Result, count, explain, status};
 use crate::wait::{Interest, Nap, WaitObject, Waitable, block};
 
 pub(crate) struct Completions {
@@ -23,8 +23,8 @@ pub(crate) struct Completions {
     has_kept: AtomicBool,
     /// Entries that come before those in the engine's queue: errors, and the answers to peeks.
     kept: Mutex<VecDeque<Entry>>,
-    /// The text of the error last read, which the caller may point at.
-    error_text: Mutex<Vec<u8>>,
+    /// The failure last read, and room for its text, which the caller may point at.
+    last_failure: Mutex<(Option<Failure>, [c_char; 256])>,
     is_signalled: AtomicBool,
     wait: WaitObject,
     pub(crate) domain: Arc<Held<Domain>>,
@@ -41,6 +41,25 @@ pub(crate) enum Failure {
     Operation(Error),
     /// A peek found nothing.
     NoMessage,
+}
+
+impl Failure {
+    fn errno(self) -> c_int {
+        match self {
+            Self::Operation(error) => Errno::of(error).0,
+            Self::NoMessage => libc::ENOMSG,
+        }
+    }
+
+    /// The bytes that did not fit.
+    fn overflow(self) -> usize {
+        match self {
+            Self::Operation(Error::Truncated { message_len, buffer_len }) => {
+                (message_len - buffer_len) as usize
+            }
+            _ => 0,
+        }
+    }
 }
 
 /// The caller's arrays of entries and, if it wants them, of sources.
@@ -275,7 +294,7 @@ pub(crate) extern "C" fn open(
             format: attributes.format,
             has_kept: false.into(),
             kept: Mutex::default(),
-            error_text: Mutex::default(),
+            last_failure: Mutex::new((None, [0; _])),
             is_signalled: false.into(),
             domain: domain.share(),
         };
@@ -338,31 +357,23 @@ extern "C" fn signal(queue: &Held<Completions>) -> c_int {
     })
 }
 
+/// An error has no data: callers reuse their entry, and would hand a lent pointer back as a buffer.
 extern "C" fn read_error(
     queue: &Held<Completions>,
     out: Ptr<fi_cq_err_entry>,
     _flags: u64,
 ) -> isize {
     count(|| {
-        let (given, interface) = (out.get().required()?, queue.domain.fabric.interface());
+        let (error, interface) = (out.get_mut().required()?, queue.domain.fabric.interface());
         let (entry, source) = queue.gate.enter(|core| queue.take_error(core))?;
-        let (Errno(err), text, olen) = match entry.failure {
-            Some(Failure::Operation(error @ Error::Truncated { message_len, buffer_len })) => {
-                (Errno::of(error), error.to_string(), (message_len - buffer_len) as usize)
-            }
-            Some(Failure::Operation(error)) => (Errno::of(error), error.to_string(), 0),
-            _ => (Errno(libc::ENOMSG), "no message matches".into(), 0),
-        };
-        let mut kept = lock(&queue.error_text);
-        *kept = c_string(&text).into_bytes_with_nul();
-        let (mut err_data, mut err_data_size) = (given.err_data, given.err_data_size);
-        hand_over(&kept, &mut err_data, &mut err_data_size);
-        err_data.at(err_data_size - 1).put(0);
-        let fi_cq_tagged_entry { op_context, flags, len, buf, data, tag } = entry.fields;
-        #[rustfmt::skip]
-        out.put(fi_cq_err_entry {
-            op_context, flags, len, buf, data, tag, olen, err, prov_errno: err, err_data, err_data_size,
-        });
+        let failure = entry.failure.ok_or(Errno::AGAIN)?;
+        lock(&queue.last_failure).0 = Some(failure);
+        (error.olen, error.err, error.prov_errno) =
+            (failure.overflow(), failure.errno(), failure.errno());
+        if interface < version(1, 5) || std::mem::take(&mut error.err_data_size) == 0 {
+            error.err_data = Ptr::NULL;
+        }
+        out.cast().put(entry.fields);
         if interface >= version(1, 20) {
             out.at(1).cast().put(source);
         }
@@ -370,13 +381,21 @@ extern "C" fn read_error(
     })
 }
 
-/// An error's data is its text.
+/// The error last read is explained in full.
 extern "C" fn error_text(
-    _: usize,
+    queue: &Held<Completions>,
     errno: c_int,
-    data: Ptr<c_char>,
+    _data: usize,
     buffer: Ptr<c_char>,
     room: usize,
 ) -> Ptr<c_char> {
-    explain(if data.is_null() { library().error_text(errno) } else { data }, buffer, room)
+    let text = match &mut *lock(&queue.last_failure) {
+        (Some(Failure::Operation(error)), text) if Errno::of(*error).0 == errno => {
+            let lent = lend_mut(text);
+            lent.fill_text(text.len(), &error.to_string());
+            lent
+        }
+        _ => library().error_text(errno),
+    };
+    explain(text, buffer, room)
 }

@@ -12,8 +12,8 @@ use crate::endpoint::passive::Template;
 use crate::fabric::Fabric;
 use crate::gate::{Gate, lock};
 use crate::library::{Info, library};
-use crate::object::{Held, Object, table};
-use crate::status::{Errno, Required, Result, count, explain, hand_over, status};
+use crate::object::{Held, Object, lend, table};
+use crate::status::{Errno, Required, Result, count, explain, status};
 use crate::wait::{Bell, Interest, Nap, WaitObject, Waitable, block};
 
 /// A domain's owner takes no lock, and so wakes nobody when its own poll brings an event.
@@ -37,7 +37,7 @@ struct State {
     entries: VecDeque<Entry>,
     errors: VecDeque<(fi_eq_err_entry, PrivateData)>,
     /// The data of the error last read, which the caller may point at.
-    error_data: Vec<u8>,
+    error_data: PrivateData,
     sleepers: Vec<Weak<Bell>>,
 }
 
@@ -266,10 +266,17 @@ extern "C" fn read_error(
         if flags & FI_PEEK == 0 {
             state.errors.pop_front();
         }
-        state.error_data = data.to_vec();
-        hand_over(&state.error_data, &mut out.err_data, &mut out.err_data_size);
-        *out =
-            fi_eq_err_entry { err_data: out.err_data, err_data_size: out.err_data_size, ..error };
+        state.error_data = data;
+        // A caller that reuses its entry hands back what it was lent, which is no buffer of its own.
+        let (kept, own) = (lend(&state.error_data), out.err_data);
+        let (err_data, err_data_size) = match out.err_data_size {
+            room @ 1.. if !own.is_null() && own.raw() != kept.raw() => {
+                (own, own.fill(room, &state.error_data))
+            }
+            _ if state.error_data.is_empty() => (Ptr::NULL, 0),
+            _ => (kept, state.error_data.len()),
+        };
+        *out = fi_eq_err_entry { err_data, err_data_size, ..error };
         Ok(size_of_val(out))
     })
 }

@@ -159,3 +159,9 @@ pub(crate) fn lend<T>(items: &[T]) -> Ptr<T> {
     // SAFETY: the provider only stores the result for C.
     unsafe { Ptr::new(items.as_ptr()) }
 }
+
+/// As [`lend`], for bytes that are written through the result.
+pub(crate) fn lend_mut<T>(items: &mut [T]) -> Ptr<T> {
+    // SAFETY: the provider uses the result only while it has the items.
+    unsafe { Ptr::new(items.as_mut_ptr()) }
+}

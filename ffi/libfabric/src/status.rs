@@ -7,7 +7,6 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use cambric::{AccessFault, Error, PeerFault, Refused};
 
 use crate::abi::*;
-use crate::object::lend;
 
 /// A positive `FI_E...` number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -111,15 +110,6 @@ pub(crate) fn posted(call: impl FnOnce() -> Result) -> isize {
 /// As [`count`], for a call that returns 0 or an error.
 pub(crate) fn status(call: impl FnOnce() -> Result) -> c_int {
     posted(call) as c_int
-}
-
-/// Stores an error's data in the caller's buffer or, if it gave none, lends it `kept`.
-pub(crate) fn hand_over(kept: &[u8], buffer: &mut Ptr<u8>, room: &mut usize) {
-    (*buffer, *room) = match (*buffer, *room) {
-        (own, room @ 1..) if !own.is_null() => (own, own.fill(room, kept)),
-        _ if kept.is_empty() => (Ptr::NULL, 0),
-        _ => (lend(kept), kept.len()),
-    };
 }
 
 /// Answers `fi_cq_strerror` or `fi_eq_strerror`, in the caller's buffer if it gave one.
