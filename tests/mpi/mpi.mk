@@ -1,0 +1,32 @@
+# FILTER picks jobs by a pattern for their names, such as FILTER='mpich.*8 ranks'.
+
+MPI_DIR := target/mpi
+MPI_TOOLS := $(CURDIR)/target/tools
+MPI_CFLAGS := -O2 -g -Wall -Wextra -Werror -Wno-stringop-overflow -pthread
+MPI_CC_openmpi4 := mpicc.openmpi
+MPI_CC_openmpi5 := OMPI_CC=$(CC) $(MPI_TOOLS)/openmpi/bin/mpicc
+MPI_CC_mpich := MPICH_CC=$(CC) $(MPI_TOOLS)/mpich/bin/mpicc -Wl,-rpath,$(MPI_TOOLS)/mpich/lib
+
+SUITES += test-mpi
+.PHONY: test-mpi mpi-tools open-mpi-tools
+
+test-mpi: provider-quick $(addprefix $(MPI_DIR)/exercise-,openmpi5 openmpi4 mpich) ## Run Open MPI and MPICH on the provider
+	tests/race/isolate tests/mpi/run "$(FILTER)"
+
+open-mpi-tools:
+	@tests/tools/need-debian gcc iproute2
+	@tests/tools/need-conda openmpi openmpi=5.0 mpi4py=4.1 libfabric=2.6 python=3.12 >/dev/null
+
+mpi-tools: open-mpi-tools $(MPI_TOOLS)/netpipe-mpich
+	@tests/tools/need-debian libopenmpi-dev netpipe-openmpi nftables openmpi-bin python3-mpi4py
+	@tests/tools/need-conda mpich mpich=5.0 mpi4py=4.1 libfabric=2.6 python=3.12 >/dev/null
+
+# Debian's NetPIPE knows MPICH's library by another name. Installing it would bring an MPICH that
+# has no libfabric.
+$(MPI_TOOLS)/netpipe-mpich:
+	tests/tools/unpack-debian $@ netpipe-mpich2
+	ln -s ../mpich/lib/libmpi.so.12 $@/libmpich.so.12
+
+$(MPI_DIR)/exercise-%: $(wildcard tests/mpi/exercise/*) | mpi-tools
+	@mkdir -p $(@D)
+	$(MPI_CC_$*) $(MPI_CFLAGS) -o $@ $(filter %.c,$^)
