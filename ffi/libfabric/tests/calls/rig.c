@@ -1,0 +1,140 @@
+/* calls [NAME]: runs the tests whose names contain NAME, each in a process of its own. */
+#include "rig.h"
+
+#include <sched.h>
+#include <stdio.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+enum { MOST_TESTS = 64, SECONDS_FOR_EACH = 60 };
+
+static struct {
+    const char *name;
+    void (*run)(void);
+} tests[MOST_TESTS];
+static int test_count;
+
+struct end a, b;
+
+void list(const char *name, void (*test)(void)) {
+    EXPECT(test_count < MOST_TESTS);
+    tests[test_count].name = name;
+    tests[test_count++].run = test;
+}
+
+void refuted(const char *file, int line, const char *claim, long returned) {
+    fprintf(stderr, "%s:%d: %s gave %ld\n", file, line, claim, returned);
+    _exit(1);
+}
+
+struct fi_info *hints_for(enum fi_ep_type type) {
+    struct fi_info *hints = fi_allocinfo();
+    hints->caps = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC | FI_DIRECTED_RECV | FI_SOURCE | FI_TRIGGER;
+    hints->ep_attr->type = type;
+    hints->fabric_attr->prov_name = strdup("cambric");
+    return hints;
+}
+
+void prepare(struct end *end, struct fi_info *info, enum fi_cq_format format) {
+    struct fi_cq_attr queue = {.format = format, .wait_obj = FI_WAIT_FD};
+    end->info = info;
+    OK(fi_fabric(info->fabric_attr, &end->fabric, NULL));
+    OK(fi_domain(end->fabric, info, &end->domain, NULL));
+    OK(fi_cq_open(end->domain, &queue, &end->queue, NULL));
+    OK(fi_endpoint(end->domain, info, &end->endpoint, end));
+    OK(fi_ep_bind(end->endpoint, &end->queue->fid, FI_TRANSMIT | FI_RECV));
+    if (info->ep_attr->type == FI_EP_MSG) return;
+    OK(fi_av_open(end->domain, &(struct fi_av_attr){.type = FI_AV_TABLE}, &end->addresses, NULL));
+    OK(fi_ep_bind(end->endpoint, &end->addresses->fid, 0));
+}
+
+void prepare_both(enum fi_threading threading, enum fi_cq_format format) {
+    struct fi_info *hints = hints_for(FI_EP_RDM), *info;
+    hints->domain_attr->threading = threading;
+    OK(fi_getinfo(INTERFACE, NULL, NULL, 0, hints, &info));
+    prepare(&a, info, format);
+    prepare(&b, info, format);
+}
+
+static void tell(struct end *end, struct end *about) {
+    char name[FI_NAME_MAX];
+    size_t len = sizeof name;
+    fi_addr_t number;
+    OK(fi_getname(&about->endpoint->fid, name, &len));
+    RETURNS(1, fi_av_insert(end->addresses, name, 1, &number, 0, NULL));
+    EXPECT(number == 0);
+}
+
+void introduce(void) {
+    OK(fi_enable(a.endpoint));
+    OK(fi_enable(b.endpoint));
+    tell(&a, &b);
+    tell(&b, &a);
+}
+
+void open_both(void) {
+    prepare_both(FI_THREAD_DOMAIN, FI_CQ_FORMAT_TAGGED);
+    introduce();
+}
+
+void close_end(struct end *end) {
+    OK(fi_close(&end->endpoint->fid));
+    if (end->addresses) OK(fi_close(&end->addresses->fid));
+    OK(fi_close(&end->queue->fid));
+    OK(fi_close(&end->domain->fid));
+    OK(fi_close(&end->fabric->fid));
+    *end = (struct end){0};
+}
+
+void progress(void) {
+    if (a.queue) fi_cq_read(a.queue, NULL, 0);
+    if (b.queue) fi_cq_read(b.queue, NULL, 0);
+    sched_yield();
+}
+
+struct fi_cq_tagged_entry next_completion(struct end *end) {
+    struct fi_cq_tagged_entry entry;
+    ssize_t read;
+    RETRY(read, fi_cq_read(end->queue, &entry, 1));
+    RETURNS(1, read);
+    return entry;
+}
+
+struct fi_cq_err_entry next_error(struct end *end) {
+    struct fi_cq_tagged_entry entry;
+    struct fi_cq_err_entry error = {0};
+    ssize_t read;
+    RETRY(read, fi_cq_read(end->queue, &entry, 1));
+    RETURNS(-FI_EAVAIL, read);
+    RETURNS(1, fi_cq_readerr(end->queue, &error, 0));
+    return error;
+}
+
+static bool passes(void (*test)(void)) {
+    int status;
+    pid_t child = fork();
+    if (child == 0) {
+        alarm(SECONDS_FOR_EACH);
+        test();
+        _exit(0);
+    }
+    return waitpid(child, &status, 0) == child && status == 0;
+}
+
+int main(int argc, char **argv) {
+    int run = 0, failed = 0;
+    /* Loading libfabric's providers is slow, so it is done before the forks. */
+    struct fi_param *settings;
+    OK(fi_getparams(&settings, &(int){0}));
+    for (int i = 0; i < test_count; i++) {
+        if (argc > 1 && !strstr(tests[i].name, argv[1])) continue;
+        run++;
+        if (passes(tests[i].run)) continue;
+        fprintf(stderr, "FAILED %s\n", tests[i].name);
+        failed++;
+    }
+    uint32_t version = fi_version();
+    printf("%d of %d passed on libfabric %u.%u\n", run - failed, run, FI_MAJOR(version),
+           FI_MINOR(version));
+    return failed || !run;
+}

@@ -1,0 +1,165 @@
+/* Sleeping, threads and connections. */
+#include <poll.h>
+#include <pthread.h>
+#include <sched.h>
+#include <stdatomic.h>
+#include <unistd.h>
+
+#include "rig.h"
+
+enum { THREADS = 4, MESSAGES = 500 };
+
+static pthread_t start(void *(*run)(void *), void *argument) {
+    pthread_t thread;
+    OK(pthread_create(&thread, NULL, run, argument));
+    return thread;
+}
+
+/* It touches only `a`, so that `b` hears of the message by being woken. */
+static void *send_later(void *unused) {
+    struct fi_cq_tagged_entry entry;
+    usleep(50000);
+    OK(fi_send(a.endpoint, "x", 1, NULL, 0, NULL));
+    RETURNS(1, fi_cq_sread(a.queue, &entry, 1, NULL, -1));
+    return unused;
+}
+
+TEST(a_message_wakes_a_wait_descriptor) {
+    struct pollfd watched = {.events = POLLIN};
+    struct fi_cq_tagged_entry entry;
+    char byte = 0;
+    int naps = 0;
+    open_both();
+    OK(fi_control(&b.queue->fid, FI_GETWAIT, &watched.fd));
+    OK(fi_recv(b.endpoint, &byte, 1, NULL, FI_ADDR_UNSPEC, NULL));
+    pthread_t sender = start(send_later, NULL);
+    while (fi_cq_read(b.queue, &entry, 1) != 1)
+        if (fi_trywait(b.fabric, &(struct fid *){&b.queue->fid}, 1) == 0) naps += poll(&watched, 1, -1);
+    EXPECT(byte == 'x' && naps < 200);
+    pthread_join(sender, NULL);
+}
+
+static void *signal_later(void *unused) {
+    usleep(50000);
+    OK(fi_cq_signal(b.queue));
+    return unused;
+}
+
+TEST(a_blocking_read_ends_at_its_timeout_or_a_signal) {
+    struct fi_cq_tagged_entry entry;
+    open_both();
+    RETURNS(-FI_EAGAIN, fi_cq_sread(b.queue, &entry, 1, NULL, 10));
+    start(signal_later, NULL);
+    RETURNS(-FI_EAGAIN, fi_cq_sread(b.queue, &entry, 1, NULL, -1));
+}
+
+/* Any thread may read any other's completion, so each waits on a flag. */
+static void *exchange_on_tag(void *tag) {
+    for (uint64_t number = 0; number < MESSAGES; number++) {
+        atomic_bool has_come = false;
+        uint64_t received;
+        POST(fi_trecv(b.endpoint, &received, 8, NULL, 0, (uintptr_t)tag, 0, &has_come));
+        POST(fi_tinject(a.endpoint, &number, 8, 0, (uintptr_t)tag));
+        while (!has_come) {
+            struct fi_cq_entry entry;
+            if (fi_cq_read(b.queue, &entry, 1) == 1) *(atomic_bool *)entry.op_context = true;
+            else progress();
+        }
+        EXPECT(received == number);
+    }
+    return NULL;
+}
+
+TEST(threads_share_a_thread_safe_domain) {
+    pthread_t threads[THREADS];
+    prepare_both(FI_THREAD_SAFE, FI_CQ_FORMAT_CONTEXT);
+    introduce();
+    for (uintptr_t tag = 0; tag < THREADS; tag++) threads[tag] = start(exchange_on_tag, (void *)tag);
+    for (int i = 0; i < THREADS; i++) pthread_join(threads[i], NULL);
+}
+
+static struct fid_eq *server_events, *client_events;
+static struct fid_pep *listener;
+
+struct event {
+    struct fid *fid;
+    struct fi_info *info;
+    char data[256];
+};
+
+/* Returns the event's kind, or the read's error. */
+static ssize_t next_event(struct fid_eq *queue, struct event *event) {
+    struct fid_eq *other = queue == server_events ? client_events : server_events;
+    uint32_t kind;
+    ssize_t read;
+    while ((read = fi_eq_read(queue, &kind, event, sizeof *event, 0)) == -FI_EAGAIN) {
+        fi_eq_read(other, &kind, event, sizeof *event, FI_PEEK);
+        sched_yield();
+    }
+    return read < 0 ? read : kind;
+}
+
+/* Has `a` dial a listener, and returns the request. */
+static struct fi_info *dial(void) {
+    struct fi_info *hints = hints_for(FI_EP_MSG), *info;
+    struct fi_eq_attr attributes = {.wait_obj = FI_WAIT_UNSPEC};
+    struct fid_fabric *fabric;
+    struct event event;
+    char name[FI_NAME_MAX];
+    hints->domain_attr->threading = FI_THREAD_DOMAIN;
+    OK(fi_getinfo(INTERFACE, NULL, NULL, 0, hints, &info));
+    OK(fi_fabric(info->fabric_attr, &fabric, NULL));
+    OK(fi_eq_open(fabric, &attributes, &server_events, NULL));
+    OK(fi_eq_open(fabric, &attributes, &client_events, NULL));
+    OK(fi_passive_ep(fabric, info, &listener, NULL));
+    OK(fi_pep_bind(listener, &server_events->fid, 0));
+    OK(fi_listen(listener));
+    OK(fi_getname(&listener->fid, name, &(size_t){sizeof name}));
+
+    prepare(&a, info, FI_CQ_FORMAT_TAGGED);
+    OK(fi_ep_bind(a.endpoint, &client_events->fid, 0));
+    OK(fi_connect(a.endpoint, name, "hello", 6));
+    RETURNS(FI_CONNREQ, next_event(server_events, &event));
+    EXPECT(event.fid == &listener->fid && !strcmp(event.data, "hello"));
+    return event.info;
+}
+
+TEST(a_rejection_carries_its_data) {
+    struct fi_eq_err_entry error = {0};
+    struct event event;
+    struct fi_info *request = dial();
+    OK(fi_reject(listener, request->handle, "no", 3));
+    RETURNS(-FI_EAVAIL, next_event(client_events, &event));
+    for (int look = 0; look < 2; look++) {
+        RETURNS(sizeof error, fi_eq_readerr(client_events, &error, FI_PEEK));
+        EXPECT(error.err == FI_ECONNREFUSED && error.context == &a);
+        EXPECT(error.err_data_size == 3 && !strcmp(error.err_data, "no"));
+    }
+}
+
+static void *await_shutdown(void *unused) {
+    struct event event;
+    uint32_t kind;
+    while (fi_eq_read(server_events, &kind, &event, sizeof event, 0) == -FI_EAGAIN) usleep(100);
+    EXPECT(kind == FI_SHUTDOWN && event.fid == &b.endpoint->fid);
+    return unused;
+}
+
+TEST(another_thread_reads_events_while_a_connection_carries_data) {
+    struct event event;
+    prepare(&b, dial(), FI_CQ_FORMAT_TAGGED);
+    OK(fi_ep_bind(b.endpoint, &server_events->fid, 0));
+    OK(fi_accept(b.endpoint, "welcome", 8));
+    RETURNS(FI_CONNECTED, next_event(client_events, &event));
+    EXPECT(event.fid == &a.endpoint->fid && !strcmp(event.data, "welcome"));
+    RETURNS(FI_CONNECTED, next_event(server_events, &event));
+
+    pthread_t reader = start(await_shutdown, NULL);
+    for (uint64_t number = 0, received; number < THREADS * MESSAGES; number++) {
+        OK(fi_recv(b.endpoint, &received, 8, NULL, 0, NULL));
+        POST(fi_inject(a.endpoint, &number, 8, 0));
+        EXPECT(next_completion(&b).len == 8 && received == number);
+    }
+    OK(fi_shutdown(a.endpoint, 0));
+    while (pthread_tryjoin_np(reader, NULL)) progress();
+}
