@@ -121,6 +121,11 @@ impl<D: Device> Domain<D> {
     #[inline(never)]
     fn do_work(&mut self) {
         let (engine, mut is_left) = (&mut self.engine, false);
+        if let Some(endpoint) = engine.answering_endpoint()
+            && let Some(device) = &mut self.ports[endpoint as usize].device
+        {
+            engine.send_first_answer(device);
+        }
         engine.run_due_timers();
         engine.has_work = false;
         for (endpoint, port) in (0..).zip(self.ports.iter_mut()) {

@@ -13,7 +13,7 @@ use super::{EndpointKind, Engine, Life, SEND_QUEUE};
 use crate::events::{Counted, Kind, Lane, OpFlags, Options, Quota};
 use crate::handles::Operation;
 use crate::memory::{AtomicOp, Buffer, apply};
-use crate::wire::{Action, Answer, Brief, Iov, Protocol, Receipt};
+use crate::wire::{Action, Answer, Brief, Iov, Protocol, Receipt, Stamp};
 
 /// The options that leave a shortcut open. Every access completes on delivery anyway.
 const HARMLESS: OpFlags =
@@ -26,6 +26,14 @@ pub(super) struct Clear<'a> {
     session: u32,
     range: Iov,
     rights: Access,
+}
+
+/// An answer that waits for the device's poll to end. It is void if its session ends first.
+#[derive(Clone, Copy)]
+pub(super) struct FirstAnswer {
+    session: u32,
+    stamp: Stamp,
+    answer: Answer,
 }
 
 #[inline]
@@ -207,9 +215,49 @@ impl Engine {
 
 /// The target's side, and the way in for both.
 impl Engine {
-    /// Takes a brief request or an answer, and returns the length of its payload.
+    /// Takes a brief request or an answer, and says whether it did.
+    #[inline(never)]
+    pub(super) fn receive_briefly(
+        &mut self,
+        endpoint: u32,
+        from: PeerSlot,
+        packet: View<'_>,
+    ) -> bool {
+        let is_ours =
+            self.sessions.handle(from.0).is_some() && self.sessions[from.0].endpoint == endpoint;
+        let Some(len) = is_ours.then(|| self.take_briefly(from.0, packet)).flatten() else {
+            return false;
+        };
+        self.count_received(endpoint, len);
+        true
+    }
+
+    /// The endpoint whose device [`send_first_answer`](Self::send_first_answer) needs.
+    #[inline]
+    pub(crate) fn answering_endpoint(&self) -> Option<u32> {
+        self.first_answer.map(|first| self.sessions[first.session].endpoint)
+    }
+
+    /// Sends the poll's first answer ahead of all other work, since its initiator may be spinning.
+    #[inline]
+    pub(crate) fn send_first_answer<D: Device>(&mut self, device: &mut D) {
+        let Some(FirstAnswer { session, stamp, answer }) = self.first_answer.take() else { return };
+        let state = &self.sessions[session];
+        if state.epoch.outbound != stamp {
+            return;
+        }
+        let (header, bytes) = answer.emit(stamp);
+        match state.is_ready()
+            && device.send(PeerSlot(session), header.as_bytes(), bytes, false).is_ok()
+        {
+            true => self.count_sent(state.endpoint, bytes.len()),
+            false => self.note(session, Word::Answer(answer)),
+        }
+    }
+
+    /// Returns the length of the payload.
     #[inline(always)]
-    pub(super) fn take_briefly(&mut self, session: u32, packet: View<'_>) -> Option<usize> {
+    fn take_briefly(&mut self, session: u32, packet: View<'_>) -> Option<usize> {
         let current = self.sessions[session].epoch.direct_inbound;
         if let Some((stamp, name, bytes)) = Answer::parse(packet) {
             return (stamp == current && self.on_answer(session, name, bytes))
@@ -241,7 +289,13 @@ impl Engine {
             }
             _ => self.apply_briefly(session, brief, payload, &mut answer)?,
         };
-        self.note(session, Word::Answer(answer));
+        if self.first_answer.is_some() {
+            self.note(session, Word::Answer(answer));
+        } else {
+            let stamp = self.sessions[session].epoch.outbound;
+            (self.first_answer, self.has_work) =
+                (Some(FirstAnswer { session, stamp, answer }), true);
+        }
         let is_write = matches!(brief.action, Action::Write | Action::Atomic);
         let counted = if is_write { Counted::REMOTE_WRITES } else { Counted::REMOTE_READS };
         let changed = &[target][..usize::from(changes)];

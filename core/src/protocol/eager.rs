@@ -4,11 +4,11 @@
 //! A *tiny* message takes no chunk credit, and on shared memory it is written and read in place.
 //! These paths look each record up once, through `Slab::records`, and call nothing.
 
-use cambric_hal::{Device, PeerSlot, View};
+use cambric_hal::{Device, Full, PeerSlot, View};
 
 use super::session::{Epoch, Session};
 use super::{Engine, RECEIVE_QUEUE, SEND_QUEUE};
-use crate::events::{Counted, Kind, OpFlags, Options, Place, Quota};
+use crate::events::{Counted, Kind, Op, OpFlags, Options, Place, Quota};
 use crate::handles::{Endpoint, Operation, Peer};
 use crate::matching::{Class, FREE_BYTES, Match, chunks_for};
 use crate::memory::Buffer;
@@ -93,6 +93,36 @@ impl Engine {
         Some(())
     }
 
+    /// Sends a tiny message that had to wait its turn, and says whether it was one.
+    #[inline(always)]
+    pub(super) fn send_overdue<D: Device>(
+        &mut self,
+        device: &mut D,
+        session: u32,
+        op: u32,
+    ) -> Result<bool, Full> {
+        let (record, epoch) = (&self.ops[op], &self.sessions[session].epoch);
+        let is_tiny = record.flags & (OpFlags::INLINE | OpFlags::LEVELS | OpFlags::STARTED)
+            == OpFlags::INLINE
+            && record.len <= epoch.terms.eager_bytes.into();
+        if !is_tiny || epoch.credits == 0 {
+            return Ok(false);
+        }
+        const { assert!(Op::INLINE <= FREE_BYTES) };
+        let header = Eager {
+            stamp: epoch.outbound,
+            id: epoch.next_id[0],
+            tag: record.tag(),
+            data: record.data(),
+        };
+        let payload = View::from(&record.inline[..]).take(record.len as usize);
+        device.send(PeerSlot(session), header.emit().as_bytes(), payload, true)?;
+        self.count_sent(record.endpoint, payload.len());
+        self.sessions[session].epoch.count_message();
+        self.finish(op, Ok(()));
+        Ok(true)
+    }
+
     /// Whether a send that leaves at once could have its completion.
     #[inline(always)]
     pub(crate) fn can_complete_send(&self, buffer: &Buffer, options: &Options) -> bool {
@@ -160,12 +190,14 @@ impl Engine {
         Ok(operation)
     }
 
-    /// As [`receive_directly`](Self::receive_directly), for a domain's only endpoint.
+    /// Tries every shortcut on a packet of one line, for a domain's only endpoint.
     #[inline(never)]
     pub(crate) fn receive_tiny(&mut self, from: PeerSlot, packet: View<'_>) -> bool {
         match Eager::parse_tiny(packet, FREE_BYTES) {
             Some(message) => self.deliver(0, from, message).is_some(),
-            None => self.receive_other_shapes(0, from, packet),
+            None => {
+                self.receive_other_shapes(0, from, packet) || self.receive_briefly(0, from, packet)
+            }
         }
     }
 

@@ -30,6 +30,13 @@ impl Engine {
         inbound.has_packets
     }
 
+    #[inline]
+    pub(super) fn count_received(&mut self, endpoint: u32, bytes: usize) {
+        let stats = &mut self.endpoints[endpoint].stats;
+        stats.packets_received += 1;
+        stats.bytes_received += bytes as u64;
+    }
+
     #[cold]
     pub(super) fn drop_packet(&mut self, session: u32) {
         self.endpoints[self.sessions[session].endpoint].stats.dropped += 1;
@@ -135,32 +142,17 @@ impl Inbound<'_> {
         };
         let verdict = self.engine.on_packet(session, packet);
         if verdict == Verdict::Taken {
-            self.count_taken(packet.payload.len());
+            self.engine.count_received(self.endpoint, packet.payload.len());
         }
         verdict
     }
 
     #[inline(never)]
     fn any_packet(&mut self, from: PeerSlot, packet: View<'_>) -> Verdict {
-        let session = self.session(from);
-        let Some(len) = session.and_then(|session| self.engine.take_briefly(session, packet))
-        else {
-            return self.parse_and_dispatch(session, packet);
-        };
-        self.count_taken(len);
-        Verdict::Taken
-    }
-
-    #[inline(never)]
-    fn parse_and_dispatch(&mut self, session: Option<u32>, packet: View<'_>) -> Verdict {
-        self.dispatch(session, Packet::parse(packet).as_ref())
-    }
-
-    #[inline(always)]
-    fn count_taken(&mut self, len: usize) {
-        let stats = &mut self.engine.endpoints[self.endpoint].stats;
-        stats.packets_received += 1;
-        stats.bytes_received += len as u64;
+        if self.engine.receive_briefly(self.endpoint, from, packet) {
+            return Verdict::Taken;
+        }
+        self.dispatch(self.session(from), Packet::parse(packet).as_ref())
     }
 
     /// The session of a sender that gave its address, made if there is none.

@@ -2,8 +2,7 @@
 //!
 //! A device's poll calls into `inbound`, where nothing can be sent because the device is busy.
 //! Handlers only change state and schedule their session; `transmit` then does all the sending.
-//! The one shortcut is a small message, which goes straight to the device and straight into its
-//! receive (`eager`).
+//! Small messages (`eager`) and small remote accesses (`brief`) have shortcuts past all that.
 
 mod access;
 mod atomic;
@@ -53,6 +52,7 @@ use crate::limits::Limits;
 use crate::matching::{Arrivals, PostedIndex, Store, UnexpectedIndex};
 use crate::memory::{Bounce, Cache, Regions, Watcher};
 use crate::storage::{HashIndex, List, Pool, PoolConfig, Slab};
+use brief::FirstAnswer;
 use credit::Budgets;
 use session::Session;
 use transmit::Note;
@@ -81,6 +81,7 @@ pub(crate) struct Engine {
     pub(crate) staging: Pool,
     bounce: Bounce,
     notes: Slab<Note>,
+    first_answer: Option<FirstAnswer>,
     budgets: Budgets,
     /// Immediates that wait for room for their completions.
     backlog: List,
@@ -174,6 +175,7 @@ impl Engine {
             staging: Pool::new(source, staging_config(limits))?,
             bounce: Bounce::new(source, limits.bounce_bytes)?,
             notes: Slab::new(source, limits.notes())?,
+            first_answer: None,
             budgets: Budgets::new(limits),
             backlog: List::new(),
             pieces_wanted: false,

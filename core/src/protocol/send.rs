@@ -142,7 +142,7 @@ impl Engine {
         self.ops[op].buffer.fill(buffer);
         if let (true, Some(session)) = (self.arm(op, options), session) {
             self.enqueue(op, session);
-            self.kick(device, session, options.flags.contains(OpFlags::MORE));
+            self.kick(device, session, op, options.flags.contains(OpFlags::MORE));
         }
         Ok(operation)
     }
@@ -156,6 +156,9 @@ impl Engine {
     ) -> Result<Progress, Full> {
         if let Some(queue) = self.sessions[session].epoch.landing {
             return self.send_headerless(device, (session, queue), op);
+        }
+        if self.send_overdue(device, session, op)? {
+            return Ok(Progress::Made);
         }
         let is_first = !self.ops[op].has(OpFlags::STARTED);
         if is_first && self.plan_message(device, session, op) == Progress::Waiting {

@@ -1,11 +1,11 @@
-//! Gives scheduled sessions their turn with the device. All sending but `eager`'s happens here.
+//! Gives scheduled sessions their turn with the device. All sending but the shortcuts' happens here.
 
 use cambric_hal::{Device, Error, Full, Path, PeerSlot, View, Wait};
 
 use super::handshake::Reply;
 use super::session::{Phase, SessionFlags};
 use super::{Engine, Life};
-use crate::events::Lane;
+use crate::events::{Lane, Place};
 use crate::matching::Stored;
 use crate::storage::{QueueLink, Queued};
 use crate::wire::{Answer, Control, Header, handshake_trigger};
@@ -107,8 +107,14 @@ impl Engine {
 
     /// Sends what it can for an operation that has just been posted.
     #[inline]
-    pub(super) fn kick<D: Device>(&mut self, device: &mut D, session: u32, more: bool) {
-        self.serve(device, session);
+    pub(super) fn kick<D: Device>(&mut self, device: &mut D, session: u32, op: u32, more: bool) {
+        // Behind a message that waits for credit, it cannot leave before the next poll.
+        let is_stuck = self.sessions[session].epoch.credits == 0
+            && self.ops[op].place == Place::Lane(Lane::Messages)
+            && self.ops[op].link.previous().is_some();
+        if !is_stuck {
+            self.serve(device, session);
+        }
         if !more {
             device.flush();
         }

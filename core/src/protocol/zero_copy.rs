@@ -81,9 +81,8 @@ impl Engine {
             record.peer = session.map_or(Peer(Handle::NONE), |slot| self.sessions[slot.0].peer);
             record.len = record.len.min(len as u64);
             record.set_data(data.map(u64::from));
-            let stats = &mut self.endpoints[record.endpoint].stats;
-            stats.packets_received += 1;
-            stats.bytes_received += record.len;
+            let (endpoint, len) = (record.endpoint, record.len as usize);
+            self.count_received(endpoint, len);
         }
         self.await_release(op);
     }
