@@ -11,7 +11,7 @@ include $(wildcard tests/*/*.mk examples/*/*.mk ffi/*/*.mk)
 .PHONY: help build run test lint suites clean
 
 help: ## List the targets
-	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed 's/:.*## /\t/' | expand -t 18
+	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed 's/:.*## /\t/' | expand -t 21
 
 build: ## Build the library and the cambric command
 	$(CARGO) build --release -p cambric-cli
