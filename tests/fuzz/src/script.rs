@@ -39,6 +39,12 @@ impl<'a> Script<'a> {
         let Some(record) = sent.nth(usize::from(self.byte() % 16)) else { return Vec::new() };
         let mut packet = record.head().to_vec();
         packet.resize(record.len, 0);
+        self.alter(&mut packet);
+        packet
+    }
+
+    /// Makes a few changes to a packet.
+    pub fn alter(&mut self, packet: &mut Vec<u8>) {
         for _ in 0..self.byte() % 8 {
             let (change, at) = (self.byte() % 4, usize::from(self.byte()).min(packet.len()));
             match (change, packet.get_mut(at)) {
@@ -50,6 +56,5 @@ impl<'a> Script<'a> {
                 _ => packet.resize(self.size() % 9000, 0),
             }
         }
-        packet
     }
 }
