@@ -1,0 +1,85 @@
+//! The order of matching: messages do not overtake, and the oldest receive that fits wins.
+
+use cambric_core::Kind;
+
+use crate::messages::Message;
+use crate::operations::{Id, Op};
+use crate::world::World;
+
+/// Which messages a receive takes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Wish {
+    pub(crate) tag: Option<u64>,
+    pub(crate) ignore: u64,
+    pub(crate) source: Option<usize>,
+}
+
+impl Wish {
+    pub(crate) fn accepts(&self, from: usize, tag: Option<u64>) -> bool {
+        let masked = |tag: Option<u64>| tag.map(|tag| tag | self.ignore);
+        masked(tag) == masked(self.tag) && self.source.is_none_or(|source| source == from)
+    }
+}
+
+impl World {
+    /// A multi-receive that is out of pieces takes nothing, so it can be passed over.
+    fn keeps_its_turn(&self, receive: Id) -> bool {
+        let Op { kind, station, threshold, .. } = self.ops[receive];
+        let pieces = self.stats(station).map(|stats| stats.pieces);
+        let had_pieces = pieces.is_some_and(|pieces| pieces.high_water < pieces.limit);
+        threshold.is_none() && (kind != Kind::MultiReceive || had_pieces)
+    }
+
+    /// Whether an unexpected message is one that this receive would take.
+    pub(crate) fn overlooked_message(&mut self, receive: Id) -> bool {
+        let station = self.ops[receive].station;
+        let Some(&wish) = self.wishes.get(&receive) else { return false };
+        // A source that has been removed and inserted again is another.
+        let is_same = wish.source.is_none_or(|source| !self.is_broken(station, source));
+        self.takes_posts(station) && is_same && self.keeps_its_turn(receive) && {
+            let wanted = self.wanted(station, wish);
+            let (domain, endpoint) = self.at(station);
+            domain.peek(endpoint, wanted).unwrap().is_some()
+        }
+    }
+
+    fn is_broken(&self, a: usize, b: usize) -> bool {
+        self.trouble[a][b] == crate::faults::Trouble::Broken
+    }
+
+    pub(crate) fn check_order(&self) {
+        let messages = self.messages.range(self.round_start..);
+        let taken: Vec<(Id, &Message, Id)> = messages
+            .filter(|(_, message)| message.is_in_order)
+            .filter_map(|(&id, message)| Some((id, message, message.taker?)))
+            .collect();
+        for &(first, message, taker) in &taken {
+            let (from, label) = (self.ops[first].station, message.label);
+            let could_have = |receive: Id| {
+                receive < taker
+                    && self.ops[receive].station == label.to
+                    && self.ops[taker].threshold.is_none()
+                    && self.wishes[&receive].accepts(from, label.tag)
+                    && self.keeps_its_turn(receive)
+            };
+            for &(second, _, other) in taken.iter().filter(|&&(_, _, other)| could_have(other)) {
+                let is_queued =
+                    |id: Id| self.ops[id].station == from && self.ops[id].threshold.is_none();
+                let follows = second > first && is_queued(first) && is_queued(second);
+                assert!(!follows, "#{second} overtook #{first}, into #{other}");
+                assert!(
+                    second < message.taken_before,
+                    "#{taker} got #{first}, while #{other} was older"
+                );
+            }
+            for &receive in self.wishes.range(self.round_start..).map(|(id, _)| id) {
+                let Op { is_cancelled, cancelled_before, .. } = self.ops[receive];
+                let stayed = is_cancelled && cancelled_before > message.taken_before;
+                assert!(
+                    !(stayed && could_have(receive)),
+                    "#{taker} got #{first}, while #{receive} was older"
+                );
+            }
+        }
+    }
+}
