@@ -7,9 +7,10 @@ use cambric_hal::{Capabilities, Error, Incarnation, Instant, PeerFault};
 use super::session::{Phase, Session, SessionFlags};
 use super::{Engine, Life};
 use crate::address::ContactFlags;
-use crate::events::{Event, Lane, OpFlags, Place};
+use crate::events::{Event, Kind, Lane, OpFlags, Place};
 use crate::handles::Peer;
 use crate::matching::Class;
+use crate::storage::List;
 
 /// Rests between dials double from the first to the longest.
 const FIRST_REST: Duration = Duration::from_millis(1);
@@ -160,12 +161,11 @@ impl Engine {
 
     /// Fails the operations that the peer knows of and, with `all`, the rest too.
     pub(super) fn fail_operations(&mut self, session: u32, cause: Error, all: bool) {
-        // The fenced lane goes first, or emptying the others would lift its fence.
-        for lane in Lane::ALL.into_iter().rev() {
+        for lane in Lane::ALL.into_iter().filter(|&lane| lane != Lane::Fenced) {
             let mut next = self.sessions[session].lane(lane).front();
             while let Some(op) = next {
                 next = self.ops[op].link.next();
-                if all || self.ops[op].has(OpFlags::STARTED) {
+                if self.ops[op].has(OpFlags::STARTED) {
                     self.finish(op, Err(cause));
                 }
             }
@@ -175,6 +175,10 @@ impl Engine {
     pub(super) fn fail_directed_receives(&mut self, endpoint: u32, peer: Peer, cause: Error) {
         if self.endpoints[endpoint].options.fail_directed_receives {
             self.fail_receives(endpoint, cause, |source| source == peer);
+        }
+        // Each end may lift a fence, which moves others to another lane.
+        while all && let Some(op) = self.sessions[session].lanes.iter().find_map(List::front) {
+            self.finish(op, Err(cause));
         }
     }
 

@@ -1,0 +1,31 @@
+//! Faults that the campaign found, each brought about directly, since a seed's meaning changes
+//! with the engine.
+
+use std::time::Duration;
+
+use cambric_core::link::{NearFar, NearFarConfig, Reliable, ReliableConfig};
+use cambric_core::{
+    Address, EndpointOptions, Error, Instant, Kind, Level, Match, Options, PeerFault, Scatter, Wait,
+};
+use cambric_hal::{Device, Path};
+use cambric_hal_sim::{Interface, Naming, Network, Profile};
+use cambric_tests::{Domain, Erased, LIMITS, Link, Rig, Simulated};
+
+fn rig(link: Link) -> (Rig, Network) {
+    let fabric = Simulated::clean(link);
+    let network = fabric.network.clone();
+    (Rig::new(fabric), network)
+}
+
+#[test]
+fn all_that_waits_behind_several_fences_ends_with_its_session() {
+    let [a, b] = rig(Link::ORDERED).0.nodes();
+    a.reach(&b);
+    let (plain, fenced) = (Options::new(), Options::new().fence());
+    for options in [plain.level(Level::Delivery), fenced, plain, fenced, plain] {
+        a.send_with(&b, 1, vec![0; 8], options);
+    }
+    a.assert_quiet();
+    b.kill();
+    (0..5).for_each(|_| assert_eq!(a.failure(), PeerFault::Dead.into()));
+}

@@ -1,0 +1,3 @@
+//! The faults that the campaign has found.
+
+mod findings;
