@@ -174,11 +174,7 @@ impl Engine {
         self.next_timer = self.next_timer.min(deadline);
         self.abandon_connecting(endpoint);
         self.fail_receives(endpoint, Error::Cancelled, |_| true);
-        self.for_each_op_of(endpoint, |engine, op| {
-            if matches!(engine.ops[op].place, Place::Deferred | Place::Due) {
-                engine.finish(op, Err(Error::Cancelled));
-            }
-        });
+        self.fail_deferred(Error::Cancelled, |record| record.endpoint == endpoint);
         self.drop_arrivals_of(endpoint);
         self.for_each_session(|engine, session| {
             if engine.sessions[session].endpoint == endpoint {

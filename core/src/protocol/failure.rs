@@ -247,6 +247,7 @@ impl Engine {
                 self.fail_receives(endpoint, removed, |source| source == peer);
             }
         }
+        self.fail_deferred(removed, |record| record.kind != Kind::Count && record.peer == peer);
         self.book.remove(peer.0.index());
         Ok(())
     }

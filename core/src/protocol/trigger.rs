@@ -5,7 +5,7 @@ use core::iter;
 use cambric_hal::Error;
 
 use super::Engine;
-use crate::events::{Count, Kind, OpFlags, Options, Place, Quota};
+use crate::events::{Count, Kind, Op, OpFlags, Options, Place, Quota};
 use crate::handles::{Counter, Operation, Peer};
 
 impl Engine {
@@ -59,6 +59,21 @@ impl Engine {
             self.start(operation.0.index());
         }
         Ok(operation)
+    }
+
+    /// Fails those operations, among all that are yet to be triggered or started, that are `doomed`.
+    pub(super) fn fail_deferred(&mut self, cause: Error, doomed: impl Fn(&Op) -> bool) {
+        let is_any = self.counters.iter().any(|(_, state)| !state.deferred.is_empty());
+        if !is_any && self.due.is_empty() {
+            return;
+        }
+        // A failure is counted, and so may move others from one list to the other.
+        for op in 0..self.ops.slab.high_water() {
+            let is_waiting = |record: &&Op| matches!(record.place, Place::Deferred | Place::Due);
+            if self.ops.slab.get(self.op_handle(op)).filter(is_waiting).is_some_and(&doomed) {
+                self.finish(op, Err(cause));
+            }
+        }
     }
 
     pub(super) fn start_due(&mut self) {

@@ -29,3 +29,14 @@ fn all_that_waits_behind_several_fences_ends_with_its_session() {
     b.kill();
     (0..5).for_each(|_| assert_eq!(a.failure(), PeerFault::Dead.into()));
 }
+
+#[test]
+fn removing_a_peer_fails_what_is_deferred_for_it() {
+    let [a, b] = rig(Link::ORDERED).0.nodes();
+    let (peer, trigger) = (a.peer(&b), a.domain().open_counter().unwrap());
+    let deferred = Options::new().after(trigger, 1);
+    a.send_with(&b, 1, vec![0; 8], deferred);
+    a.receive_with(Match::any_tag().from(peer), vec![0; 8].into(), deferred);
+    a.domain().remove(peer).unwrap();
+    assert_eq!([a.failure(), a.failure()], [PeerFault::Removed.into(); 2]);
+}
