@@ -78,6 +78,7 @@ impl Engine {
         }
         self.sessions[heir].outgoing += core::mem::take(&mut self.sessions[session].outgoing);
         self.lift_fence(heir);
+        self.schedule(heir);
         self.dismiss(session, false);
         self.on_session_open(heir);
     }

@@ -40,3 +40,16 @@ fn removing_a_peer_fails_what_is_deferred_for_it() {
     a.domain().remove(peer).unwrap();
     assert_eq!([a.failure(), a.failure()], [PeerFault::Removed.into(); 2]);
 }
+
+#[test]
+fn a_send_that_moves_to_the_peers_own_session_leaves_at_once() {
+    let (rig, _) = rig(Link::ORDERED);
+    let a = rig.node(&LIMITS);
+    let absent = a.domain().insert(a.addresses, &Address::new(Path::Node(1))).unwrap();
+    a.try_send(absent, None, vec![0; 8].into(), Options::new()).unwrap();
+    rig.run_for(Duration::from_millis(300));
+    let (b, start) = (rig.node(&LIMITS), rig.now());
+    b.reach(&a);
+    a.success();
+    assert!(rig.now().since(start) < Duration::from_millis(110), "it outlasted the longest rest");
+}
