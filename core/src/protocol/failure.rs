@@ -144,7 +144,11 @@ impl Engine {
             PeerFault::Restarted | PeerFault::Reset => Instant::ZERO,
             // It would go on counting from where we have forgotten, so it is lost until it restarts.
             _ if is_foreign => Instant::NEVER,
-            _ => self.now + retry_after,
+            _ => {
+                self.refuses_until = self.refuses_until.max(self.now + retry_after);
+                self.tick_wanted = true;
+                self.now + retry_after
+            }
         };
         if fault == PeerFault::Restarted && contact.address.to_efa_bytes().is_none() {
             contact.address = contact.address.with_incarnation(None);

@@ -94,6 +94,8 @@ pub(crate) struct Engine {
     next_tick: Instant,
     /// Whether anything may be waiting on a peer.
     tick_wanted: bool,
+    /// Until then some peer is refused, and only a poll can show that its time is up.
+    refuses_until: Instant,
     deadlines: List<ByDeadline>,
     /// Deferred operations whose threshold has been reached.
     due: List,
@@ -183,6 +185,7 @@ impl Engine {
             next_timer: Instant::ZERO,
             next_tick: Instant::ZERO,
             tick_wanted: false,
+            refuses_until: Instant::ZERO,
             deadlines: List::new(),
             due: List::new(),
             newly_scheduled: false,

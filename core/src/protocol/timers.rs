@@ -94,6 +94,7 @@ impl Engine {
     }
 
     fn tick(&mut self) {
+        self.tick_wanted = self.now < self.refuses_until;
         self.for_each_endpoint(|engine, endpoint| {
             engine.tick_connection(endpoint);
             engine.watch_sources(endpoint);

@@ -53,3 +53,21 @@ fn a_send_that_moves_to_the_peers_own_session_leaves_at_once() {
     a.success();
     assert!(rig.now().since(start) < Duration::from_millis(110), "it outlasted the longest rest");
 }
+
+#[test]
+fn a_refusal_ends_for_a_domain_that_is_polled_only_when_it_asks() {
+    let [a, b] = rig(Link::ORDERED).0.nodes();
+    let peer = a.peer(&b);
+    a.send_with(&b, 1, vec![0; 8], Options::new().level(Level::Delivery));
+    a.assert_quiet();
+    b.kill();
+    assert_eq!(a.failure(), PeerFault::Dead.into());
+    let mut domain = a.domain();
+    assert_eq!(domain.reach(a.endpoint, peer), Err(Error::Peer(PeerFault::Dead)));
+    while let Wait::Until(time) = domain.prepare_wait()
+        && time != Instant::NEVER
+    {
+        domain.poll(time, 64);
+    }
+    assert_eq!(domain.reach(a.endpoint, peer), Ok(None));
+}
