@@ -31,6 +31,9 @@ impl Engine {
                 self.rest(session)
             }
             _ => {
+                // From a device that means "dial again", which is now over.
+                let is_busy = matches!(cause, Error::Busy(_));
+                let cause = if is_busy { PeerFault::Unreachable.into() } else { cause };
                 self.report_failure(session, cause);
                 self.dismiss(session, false);
             }
@@ -175,15 +178,15 @@ impl Engine {
                 }
             }
         }
+        // Each end may lift a fence, which moves others to another lane.
+        while all && let Some(op) = self.sessions[session].lanes.iter().find_map(List::front) {
+            self.finish(op, Err(cause));
+        }
     }
 
     pub(super) fn fail_directed_receives(&mut self, endpoint: u32, peer: Peer, cause: Error) {
         if self.endpoints[endpoint].options.fail_directed_receives {
             self.fail_receives(endpoint, cause, |source| source == peer);
-        }
-        // Each end may lift a fence, which moves others to another lane.
-        while all && let Some(op) = self.sessions[session].lanes.iter().find_map(List::front) {
-            self.finish(op, Err(cause));
         }
     }
 

@@ -71,3 +71,26 @@ fn a_refusal_ends_for_a_domain_that_is_polled_only_when_it_asks() {
     }
     assert_eq!(domain.reach(a.endpoint, peer), Ok(None));
 }
+
+#[test]
+fn a_dial_that_runs_out_of_time_on_the_near_path_fails_with_its_peer() {
+    let (rig, network) = rig(Link::ORDERED);
+    let near = network.reliable(1, Profile { naming: Naming::Shm, ..Profile::ORDERED });
+    let config = ReliableConfig::small(near.address().incarnation().unwrap(), 1);
+    let far = Reliable::new(rig.heap(), network.lossy(2, Interface::ETHERNET), &config).unwrap();
+    // SAFETY: the simulator and the link report only the tokens that they hold.
+    #[allow(unsafe_code)]
+    let both = unsafe { NearFar::new(rig.heap(), near, far, NearFarConfig::new(4)) }.unwrap();
+    let mut domain = Domain::new(rig.heap(), &LIMITS, 1).unwrap();
+    let (own, mut options) =
+        (domain.open_ready(Erased::new(both)).unwrap(), EndpointOptions::DEFAULT);
+    options.connect_timeout = Duration::ZERO;
+    domain.set_options(own.endpoint, options).unwrap();
+    let absent = Address::new(Path::Node(3)).with_path(Path::Shm { host: 1, name: 4 }).unwrap();
+    let peer = domain.insert(own.addresses, &absent).unwrap();
+    domain.send(own.endpoint, peer, 1, vec![0; 8], Options::new()).unwrap();
+    network.advance(Duration::from_millis(1));
+    domain.poll(network.now(), 64);
+    let done = domain.next_completion(own.completions).unwrap().unwrap();
+    assert_eq!(done.result, Err(PeerFault::Unreachable.into()));
+}
