@@ -226,9 +226,14 @@ impl Sink for Inbound<'_> {
     fn immediate(&mut self, from: PeerSlot, data: u32, len: usize) -> Verdict {
         let Some(session) = self.session(from) else { return Verdict::Taken };
         self.engine.confirm(session);
-        match self.engine.sessions[session].is_established() {
-            true => self.engine.on_immediate(session, data.into(), len as u64),
-            false => Verdict::Taken,
+        let state = &self.engine.sessions[session];
+        match state.phase {
+            _ if state.is_established() => {
+                self.engine.on_immediate(session, data.into(), len as u64)
+            }
+            // A foreign peer writes once it has our handshake, and the write may overtake its own.
+            Phase::Greeting if state.offers(Capabilities::FOREIGN_PEERS) => Verdict::Later,
+            _ => Verdict::Taken,
         }
     }
 

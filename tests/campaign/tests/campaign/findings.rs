@@ -73,6 +73,25 @@ fn a_refusal_ends_for_a_domain_that_is_polled_only_when_it_asks() {
 }
 
 #[test]
+fn a_stock_peers_immediate_may_overtake_its_handshake() {
+    let (rig, network) = rig(Link::Reliable(Profile { naming: Naming::Efa, ..Profile::EFA }));
+    let [ours, stock] = rig.nodes();
+    let (_, region) = ours.expose(vec![0; 64]);
+    network.hold(ours.number, stock.number, 2);
+    stock.write(&ours, (&region, 0), vec![1; 64].into(), Options::new().data(7)).unwrap();
+    rig.settle();
+    // A handshake without extensions makes the writer behave as libfabric does.
+    let connid = ours.address.incarnation().unwrap().get();
+    let handshake = [0x8000_0409, 4, 0x6b, 0, connid, 0].map(u32::to_le_bytes);
+    network.hold(stock.number, ours.number, 1);
+    network.inject(ours.number, stock.number, handshake.as_flattened());
+    stock.success();
+    network.release(stock.number, ours.number);
+    let done = ours.success();
+    assert_eq!((done.kind, done.data), (Kind::Immediate, Some(7)));
+}
+
+#[test]
 fn a_dial_that_runs_out_of_time_on_the_near_path_fails_with_its_peer() {
     let (rig, network) = rig(Link::ORDERED);
     let near = network.reliable(1, Profile { naming: Naming::Shm, ..Profile::ORDERED });
