@@ -215,10 +215,9 @@ impl Engine {
     /// Hands a write or read to the device, if both ends can do it that way.
     fn access_by_device<D: Device>(&mut self, device: &mut D, session: u32, op: u32) -> bool {
         let (state, record) = (&self.sessions[session], &self.ops[op]);
-        let Some(at) = record.device.filter(|_| !record.has(OpFlags::INLINE | OpFlags::STAGED))
-        else {
-            return false;
-        };
+        // A device moves at least a byte, and only from the user's own buffer.
+        let is_suited = record.len > 0 && !record.has(OpFlags::INLINE | OpFlags::STAGED);
+        let Some(at) = record.device.filter(|_| is_suited) else { return false };
         let is_one_transfer = record.len <= state.route.max_transfer as u64;
         let is_able = match (record.kind, record.data()) {
             (Kind::Read, _) => self.can_read(session),

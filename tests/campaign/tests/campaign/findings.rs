@@ -92,6 +92,16 @@ fn a_stock_peers_immediate_may_overtake_its_handshake() {
 }
 
 #[test]
+fn an_empty_part_of_a_scatter_brings_its_immediate() {
+    let [a, b] = rig(Link::EFA).0.nodes();
+    let (peer, (_, region)) = (a.peer(&b), b.expose(vec![0; 64]));
+    let parts = [0..0, 0..64].map(|bytes| Scatter::new(bytes, peer, (&region, 0)));
+    a.domain().scatter(a.endpoint, &parts, vec![1; 64], Options::new().data(7)).unwrap();
+    a.success();
+    assert_eq!(b.success().len + b.success().len, 64);
+}
+
+#[test]
 fn a_dial_that_runs_out_of_time_on_the_near_path_fails_with_its_peer() {
     let (rig, network) = rig(Link::ORDERED);
     let near = network.reliable(1, Profile { naming: Naming::Shm, ..Profile::ORDERED });
