@@ -143,19 +143,8 @@ impl Engine {
         }
         self.for_each_endpoint(|engine, endpoint| {
             engine.for_each_posted(endpoint, |engine, op| {
-                let record = &engine.ops[op];
-                match record.kind {
-                    _ if engine.pieces_wanted => {}
-                    Kind::MultiReceive => engine.fill_from_unexpected(op),
-                    Kind::Tally => {}
-                    // A message that waited for a buffer now released may be this one's.
-                    _ => {
-                        if let Some(arrival) = engine.find_unexpected(endpoint, &Match::of(record))
-                        {
-                            engine.unlink(op);
-                            engine.adopt(op, arrival);
-                        }
-                    }
+                if engine.ops[op].kind == Kind::MultiReceive && !engine.pieces_wanted {
+                    engine.fill_from_unexpected(op);
                 }
             });
         });

@@ -150,9 +150,31 @@ impl Engine {
             if self.ops[op].kind == Kind::Peek {
                 self.finish(op, Ok(()));
             } else if self.has_room_for(op, envelope.len) {
-                return self.cut_piece(op, envelope.len);
+                let piece = self.cut_piece(op, envelope.len);
+                return piece.or_else(|| self.take_receive_behind(op, message));
             }
         }
+    }
+
+    /// Passes over a multi-receive that is out of pieces. If the message waited instead, a later
+    /// one could overtake it into a receive that accepts both.
+    #[cold]
+    fn take_receive_behind(&mut self, multi: u32, (tag, peer): (u64, Peer)) -> Option<u32> {
+        let mut next = self.ops[multi].link.next();
+        while let Some(op) = next {
+            let record = &self.ops[op];
+            next = record.link.next();
+            match record.kind {
+                _ if !Match::of(record).accepts(tag, peer) => {}
+                Kind::Receive => {
+                    self.unlink(op);
+                    return Some(op);
+                }
+                Kind::Peek => self.finish(op, Ok(())),
+                _ => {}
+            }
+        }
+        None
     }
 
     /// Gives a receive its message. `session` is the sender's, unless that has ended.

@@ -102,6 +102,21 @@ fn an_empty_part_of_a_scatter_brings_its_immediate() {
 }
 
 #[test]
+fn a_multi_receive_without_pieces_lets_no_message_overtake() {
+    let ((rig, _), mut limits) = (rig(Link::ORDERED), LIMITS);
+    limits.pieces = 1;
+    let (a, b) = (rig.node(&LIMITS), rig.node(&limits));
+    b.domain().receive_many(b.endpoint, Match::tag(1), vec![0; 64], 1, Options::new()).unwrap();
+    let any = b.receive(Match::any_tag(), 8);
+    for (tag, byte) in [(1, 1), (1, 2), (2, 3)] {
+        a.inject(&b, tag, &[byte]);
+    }
+    rig.settle();
+    let [_piece, whole] = [b.success(), b.success()];
+    assert_eq!((whole.operation, whole.bytes()), (any, &[2][..]));
+}
+
+#[test]
 fn a_dial_that_runs_out_of_time_on_the_near_path_fails_with_its_peer() {
     let (rig, network) = rig(Link::ORDERED);
     let near = network.reliable(1, Profile { naming: Naming::Shm, ..Profile::ORDERED });
