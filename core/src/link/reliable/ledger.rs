@@ -126,6 +126,13 @@ impl Ledger {
         total_before - total(self)
     }
 
+    /// Whether `echo` is the first to have passed the missing bytes that start at `offset`.
+    #[cold]
+    pub(super) fn is_newly_passed(&self, offset: Seq, echo: Seq) -> bool {
+        let run = self.runs.iter().find(|run| run.offset == offset);
+        run.is_some_and(|run| self.echoed <= run.stamp && run.stamp < echo)
+    }
+
     /// Whether bytes were overtaken that have not been called lost.
     #[inline]
     pub(super) fn has_doubts(&self) -> bool {

@@ -196,7 +196,6 @@ impl Sessions {
         }
         let peer = &mut self.peers[slot as usize];
         peer.vigil.heard = true;
-        peer.echo.flags &= !flag::NO_ROOM;
         if offset < peer.inbox.received {
             bytes = bytes.skip((peer.inbox.received - offset) as usize);
             offset = Some(peer.inbox.received).filter(|_| !bytes.is_empty())?;
@@ -244,7 +243,9 @@ fn learn_of_path(peer: &mut Peer, header: &Header, spans: &[WireSpan], now: Inst
     }
     let echo = Seq(header.echo.get());
     let (seen, in_flight) = (echo - peer.ledger.echoed, peer.ledger.in_flight());
-    if arrived == 0 && seen > 0 && !has(flag::NO_ROOM) {
+    // A peer that is being polled needs no room for the first byte that it lacks.
+    let is_missed = || has(flag::PROMPT) && peer.ledger.is_newly_passed(peer.outbox.acked, echo);
+    if arrived == 0 && seen > 0 && (!has(flag::NO_ROOM) || is_missed()) {
         peer.size.strike(seen + peer.overhead(), now);
     }
     peer.congestion.grow(echo, seen, in_flight, peer.max_payload(), &peer.round_trip);

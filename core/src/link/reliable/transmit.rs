@@ -146,7 +146,7 @@ impl<D: Datagram> Turn<'_, D> {
         }
         if header.flags & flag::UNLISTED == 0 {
             peer.echo.due = None;
-            peer.echo.flags &= !(flag::PROMPT | flag::WHOLE);
+            peer.echo.flags &= !(flag::PROMPT | flag::WHOLE | flag::NO_ROOM);
         }
         Ok(())
     }

@@ -35,7 +35,7 @@ pub(super) mod flag {
     pub(crate) const UNLISTED: u8 = 1 << 1;
     /// The sender has seen datagrams overtake each other.
     pub(crate) const REORDERED: u8 = 1 << 2;
-    /// The sender dropped bytes for want of room, so their size is not to blame.
+    /// Since the last acknowledgement, bytes were dropped for want of room and not for their size.
     pub(crate) const NO_ROOM: u8 = 1 << 3;
     /// The sender has forgotten the session.
     pub(crate) const CLOSE: u8 = 1 << 4;
