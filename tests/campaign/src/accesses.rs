@@ -209,12 +209,6 @@ impl World {
     }
 
     pub(crate) fn on_immediate(&mut self, host: usize, done: &Completion) {
-        // A station that has stopped counting immediates may get those that were meant to be.
-        if done.data == Some(TALLIED.into())
-            && self.stations_of(host).any(|at| self.trouble[at][at] != Trouble::None)
-        {
-            return;
-        }
         let id = done.data.expect("an immediate has data") as u32 as Id;
         let (op, sender) =
             (self.ops[id].clone(), self.station_of(host, done.peer.expect("it has a peer")));

@@ -145,6 +145,7 @@ impl World {
         let outward = if deadline == Instant::NEVER { Trouble::None } else { Trouble::Broken };
         self.upset(station, Trouble::Broken, outward);
         self.stations[station].drain_deadline = Some(deadline);
+        self.forget_claims(station);
         let (domain, endpoint) = self.at(station);
         domain.shut_down(endpoint, deadline).unwrap();
     }

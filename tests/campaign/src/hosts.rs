@@ -71,13 +71,13 @@ pub(crate) struct Station {
 }
 
 impl Station {
-    pub(crate) fn on(host: usize) -> Self {
+    pub(crate) fn on(host: usize, tallies: bool) -> Self {
         Self {
             host,
             endpoint: None,
             address: Address::new(Path::Node(0)),
             is_datagram: false,
-            tallies: false,
+            tallies,
             tallied: 0,
             tally_bounds: Bounds::default(),
             drain_deadline: None,
@@ -153,12 +153,12 @@ impl World {
             self.start_process(host);
         }
         let nic = self.site.nic(station, &self.plan, &mut self.rng);
-        let is_datagram = self.plan.fabric != Fabric::Stock && self.rng.one_in(30);
+        let tallies = self.stations[station].tallies;
+        let is_datagram = self.plan.fabric != Fabric::Stock && !tallies && self.rng.one_in(30);
         let mut options = EndpointOptions::DEFAULT;
         (options.connect_timeout, options.retry_after) =
             (Duration::from_secs(2), self.latency() * 50);
-        (options.tally_immediates, options.fail_directed_receives) =
-            (!is_datagram && self.rng.one_in(5), !self.rng.one_in(5));
+        (options.tally_immediates, options.fail_directed_receives) = (tallies, !self.rng.one_in(5));
         let Process { domain, vector, queue, events, own, served, serving, .. } =
             self.process(host);
         let kind = if is_datagram { EndpointKind::Datagram } else { EndpointKind::Reliable };
@@ -179,11 +179,11 @@ impl World {
         }
         domain.set_options(endpoint, options).unwrap();
         domain.enable(endpoint).unwrap();
-        let (address, tallies) = (domain.address(endpoint).unwrap(), options.tally_immediates);
+        let address = domain.address(endpoint).unwrap();
         note!(self, "{station} opens at {address}: {kind:?}, {options:?}");
         let state = &mut self.stations[station];
         (state.endpoint, state.address, state.drain_deadline) = (Some(endpoint), address, None);
-        (state.is_datagram, state.tallies) = (is_datagram, tallies);
+        state.is_datagram = is_datagram;
     }
 
     /// Closes a station's endpoint at once.
@@ -194,6 +194,7 @@ impl World {
         domain.close_endpoint(endpoint).unwrap();
         self.stations[station].endpoint = None;
         self.upset(station, Trouble::Broken, Trouble::Upset);
+        self.forget_claims(station);
         self.take_news(self.stations[station].host);
         let left =
             self.open_ops().find(|&id| self.ops[id].station == station && !self.ops[id].is_inject);

@@ -193,20 +193,21 @@ impl World {
             let buffer = self.lend(&mut op, &vec![BLANK; len]);
             let outcome = self.process(host).domain.receive_claimed(claim, buffer, options);
             let error = outcome.as_ref().map(drop).map_err(|refused| refused.error);
-            // A claim goes with its endpoint.
-            let outcome = outcome.map(Some).map_err(|_| Error::Busy(""));
-            self.record(op, outcome);
+            self.record_with_buffer(op, outcome);
             error
         };
         self.process(host).wait = None;
         match outcome {
             Ok(()) => {}
             Err(Error::Busy(_)) => self.process(host).claims.push((claim, message)),
-            Err(error) => assert_eq!(
-                self.trouble[station][station],
-                Trouble::Broken,
-                "a claim failed: {error}"
-            ),
+            Err(error) => panic!("a claim failed: {error}"),
+        }
+    }
+
+    /// A station that is closing drops the messages that were claimed there.
+    pub(crate) fn forget_claims(&mut self, station: usize) {
+        if let Some(process) = &mut self.hosts[self.stations[station].host].process {
+            process.claims.retain(|&(_, message)| self.ops[message].peer != Some(station));
         }
     }
 

@@ -132,11 +132,12 @@ fn conditions(rng: &mut Rng, has_frames: bool) -> Conditions {
         jitter: latency * rng.pick(&[0, 1, 3]),
         reorder,
         reorder_delay: latency * 10,
-        full,
+        // A simulated card loses the frames that its cable refuses, and a real one those whose
+        // CRC is wrong.
+        full: if has_frames { 0.0 } else { full },
         not_ready,
         loss,
         duplicate,
-        // A card drops a frame whose CRC is wrong.
         corrupt: if has_frames { 0.0 } else { corrupt },
         path_mtu: rng.pick(&[700, usize::MAX, usize::MAX]),
         reports_errors: !rng.one_in(3),

@@ -52,13 +52,13 @@ pub(crate) struct World {
 }
 
 impl World {
-    pub(crate) fn new(network: Network, plan: Plan, rng: Rng) -> Self {
+    pub(crate) fn new(network: Network, plan: Plan, mut rng: Rng) -> Self {
         network.set_conditions(plan.conditions);
         Self {
             site: Site::new(&network),
             arena: Arena::new(),
             hosts: plan.limits.iter().map(|_| Host::default()).collect(),
-            stations: plan.stations.iter().map(|&host| Station::on(host)).collect(),
+            stations: plan.stations.iter().map(|&host| Station::on(host, rng.one_in(5))).collect(),
             faults: Vec::new(),
             trouble: vec![vec![Trouble::None; plan.stations.len()]; plan.stations.len()],
             ops: Vec::new(),
