@@ -241,6 +241,8 @@ impl Engine {
         let record = &mut self.ops[op];
         (record.remote, record.exchange.step) =
             (Iovs::one(Iov { address: at.address, len: record.len, key: at.key }), Step::Transfer);
+        // It has no id, and the token says whose credit it takes, should it outlast the session.
+        record.exchange.message_id = self.sessions[session].epoch.token;
         self.move_to(op, Lane::Bulk);
         true
     }

@@ -266,10 +266,15 @@ impl Engine {
 
     pub(super) fn on_credit(&mut self, session: u32, messages: u32, chunks: u32, scarce: bool) {
         let state = &mut self.sessions[session];
-        state.epoch.credits = state.epoch.credits.saturating_add(messages);
         state.epoch.chunk_credits = state.epoch.chunk_credits.saturating_add(chunks);
         state.flags.remove(SessionFlags::ASKED);
         state.flags.set(SessionFlags::PEER_SCARCE, scarce);
+        self.add_message_credits(session, messages);
+    }
+
+    pub(super) fn add_message_credits(&mut self, session: u32, count: u32) {
+        let state = &mut self.sessions[session];
+        state.epoch.credits = state.epoch.credits.saturating_add(count);
         if state.has_operations() {
             self.schedule(session);
         }

@@ -4,7 +4,7 @@ use cambric_hal::{Capabilities, Device, Direction, Error, Full};
 
 use super::Engine;
 use super::transmit::Word;
-use crate::events::{Kind, Lane, OpFlags, Pin, Place, Quota, Step};
+use crate::events::{Exchange, Kind, Lane, OpFlags, Pin, Place, Quota, Step};
 use crate::wire::{Control, Envelope, Features, Iovs, Protocol, Receipt};
 
 /// Below this, registering a message's memory costs more than copying it.
@@ -165,6 +165,9 @@ impl Engine {
         if !is_held {
             return;
         }
+        if result.is_err() {
+            self.refund_immediate(op);
+        }
         let record = &mut self.ops[op];
         record.exchange.holds -= 1;
         if result.is_err() {
@@ -183,16 +186,22 @@ impl Engine {
         }
     }
 
+    /// A transfer failed or never left. If it had an immediate, the credit for that is still ours.
+    #[cold]
+    pub(super) fn refund_immediate(&mut self, op: u32) {
+        let record = &self.ops[op];
+        let Exchange { session, step, message_id: token, .. } = record.exchange;
+        if (record.quota, step) == (Quota::Sends, Step::Transfer)
+            && record.has(OpFlags::DATA)
+            && self.sessions.handle(session).is_some()
+            && self.sessions[session].epoch.token == token
+        {
+            self.add_message_credits(session, 1);
+        }
+    }
+
     fn fail_transfer(&mut self, op: u32, error: Error) {
         let record = &self.ops[op];
-        if record.quota == Quota::Sends
-            && record.exchange.step == Step::Transfer
-            && record.has(OpFlags::DATA)
-        {
-            // The immediate never got there, so its credit is still ours.
-            let epoch = &mut self.sessions[record.exchange.session].epoch;
-            epoch.credits = epoch.credits.saturating_add(1);
-        }
         let was_withdrawn = record.kind == Kind::Receive && matches!(error, Error::Access(_));
         self.abandon(op, if was_withdrawn { Error::Abandoned } else { error });
     }

@@ -321,6 +321,9 @@ impl Engine {
 
     /// Ends an operation early, and tells the peer if it has a half to end.
     pub(super) fn abandon(&mut self, op: u32, error: Error) {
+        if self.ops[op].has(OpFlags::STARTED) && self.ops[op].exchange.sent == 0 {
+            self.refund_immediate(op);
+        }
         let record = &self.ops[op];
         let Exchange { session, message_id, peer_name, unasked, .. } = record.exchange;
         let word = match record.kind {

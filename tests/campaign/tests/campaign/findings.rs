@@ -138,3 +138,26 @@ fn a_dial_that_runs_out_of_time_on_the_near_path_fails_with_its_peer() {
     let done = domain.next_completion(own.completions).unwrap().unwrap();
     assert_eq!(done.result, Err(PeerFault::Unreachable.into()));
 }
+
+#[test]
+fn a_write_that_times_out_keeps_the_credit_for_an_immediate_that_never_lands() {
+    let ((rig, network), mut limits) = (rig(Link::EFA), LIMITS);
+    limits.unexpected_messages = 0;
+    let (a, b) = (rig.node(&LIMITS), rig.node(&limits));
+    let (region, remote) = b.expose(vec![0; 64]);
+    b.domain().revoke(region).unwrap();
+    a.deliver(&b, 8);
+    // The first never leaves, and the second is refused after its deadline.
+    for is_jammed in [true, false] {
+        rig.settle();
+        network.jam(a.number, is_jammed);
+        network.hold(a.number, b.number, 1);
+        let options = Options::new().data(7).deadline(rig.now() + Duration::from_millis(1));
+        a.write(&b, (&remote, 0), vec![1; 64].into(), options).unwrap();
+        rig.settle();
+        network.jam(a.number, false);
+        network.release(a.number, b.number);
+        assert_eq!(a.failure(), Error::TimedOut);
+        a.deliver(&b, 8);
+    }
+}
