@@ -52,7 +52,10 @@ impl Engine {
                 .book
                 .get(state.peer)
                 .is_ok_and(|contact| contact.flags.contains(ContactFlags::WATCHED));
-        state.phase == Phase::Open && !is_needed && !is_kept
+        // Sends would go back to the session that it replaced.
+        let has_forerunner =
+            self.find_sibling(session, |other| other.has(SessionFlags::SUPERSEDED)).is_some();
+        state.phase == Phase::Open && !is_needed && !is_kept && !has_forerunner
     }
 
     fn begin_retiring(&mut self, session: u32, flags: SessionFlags) {

@@ -192,21 +192,25 @@ impl Engine {
         (state.epoch.inbound, state.epoch.outbound) =
             (Stamp::session(state.epoch.token), Stamp::session(hello.token));
         (state.epoch.peer_token, state.phase) = (hello.token, Phase::Agreed);
-        if state.epoch.came_second && hello.is_sole {
+        let is_successor = state.epoch.came_second && hello.is_sole;
+        if is_successor && self.find_sibling(session, Session::is_established).is_some() {
             self.supersede_siblings(session);
         }
         self.flag(session, SessionFlags::ROUTE_DUE);
     }
 
-    /// The peer gave up the older session, in a partition say, so replies must not take that one.
-    /// It may still hold last words, so it is left for the device to end.
+    /// The peer gave up its older sessions, in a partition or by restarting, so replies must not
+    /// take those. They may still hold last words, so they are left for the device to end.
     fn supersede_siblings(&mut self, session: u32) {
-        let peer = self.sessions[session].peer;
-        if let Some(older) = self.find_sibling(session, Session::is_established) {
-            self.flag(older, SessionFlags::PROBE_DUE);
-            self.unbind_session(session);
-            self.bind_session(session, peer, true);
+        let is_older =
+            |other: &Session| other.is_established() && !other.has(SessionFlags::SUPERSEDED);
+        while let Some(older) = self.find_sibling(session, is_older) {
+            self.flag(older, SessionFlags::SUPERSEDED | SessionFlags::PROBE_DUE);
+            self.tick_wanted = true;
         }
+        let peer = self.sessions[session].peer;
+        self.unbind_session(session);
+        self.bind_session(session, peer, true);
     }
 
     /// The peer has the session too, so packets sent now cannot overtake the handshake.
@@ -305,9 +309,7 @@ impl Engine {
                 self.fail_operations(session, PeerFault::Restarted.into(), true);
                 self.fail_directed_receives(endpoint, peer, PeerFault::Restarted.into());
             }
-            // Older sessions may still hold last words, so they are left for the device to end.
-            self.unbind_session(session);
-            self.bind_session(session, peer, true);
+            self.supersede_siblings(session);
         }
         let state = &mut self.sessions[session];
         state.epoch.incarnation = incarnation;

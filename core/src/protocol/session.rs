@@ -73,6 +73,8 @@ bitflags::bitflags! {
         const AWAITED = 1 << 21;
         /// A note found no room, so the session must fail at its next turn.
         const OVERFLOWED = 1 << 22;
+        /// The peer has begun another and forgotten this one, which is probed until it ends.
+        const SUPERSEDED = 1 << 23;
 
         const CHORES = Self::CLOSE_DUE.bits() | Self::OPEN_DUE.bits() | Self::ROUTE_DUE.bits()
             | Self::PROBE_DUE.bits();

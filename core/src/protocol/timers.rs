@@ -128,7 +128,7 @@ impl Engine {
             .get(state.peer)
             .is_ok_and(|contact| contact.flags.contains(ContactFlags::WATCHED));
         let is_awaited = is_watched
-            || state.has(SessionFlags::AWAITED)
+            || state.has(SessionFlags::AWAITED | SessionFlags::SUPERSEDED)
             || state.has_operations()
             || state.phase != Phase::Open;
         state.flags.remove(SessionFlags::AWAITED);

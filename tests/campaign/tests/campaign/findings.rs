@@ -161,3 +161,15 @@ fn a_write_that_times_out_keeps_the_credit_for_an_immediate_that_never_lands() {
         a.deliver(&b, 8);
     }
 }
+
+#[test]
+fn the_session_with_an_earlier_incarnation_ends_unprompted() {
+    let (rig, _) = rig(Link::LOSSY);
+    let [a, b] = rig.nodes();
+    b.deliver(&a, 8);
+    let number = b.number;
+    b.kill();
+    let b = rig.restart(number, &LIMITS);
+    b.deliver(&a, 8);
+    rig.until_true("the old session to end", || a.stats().peers.in_use < 2);
+}
