@@ -113,6 +113,17 @@ fn a_smaller_mtu_is_found_though_the_receiver_has_no_room_for_what_comes_early()
 }
 
 #[test]
+fn a_link_sleeps_while_its_device_refuses_an_acknowledgement() {
+    let mut rig = Rig::pair(1, Conditions::CLEAN, CHECKED);
+    rig.network.jam(1, true);
+    rig.nodes[0].queue(0, [8]);
+    rig.pass(10 * MS);
+    let (node, now) = (&mut rig.nodes[1], rig.network.now());
+    node.link.poll(now, 64, &mut node.log);
+    assert!(node.link.prepare_wait() > cambric_hal::Wait::Until(now));
+}
+
+#[test]
 fn a_recalled_payload_returns_at_once_and_still_arrives() {
     let mut rig = Rig::pair(1, Conditions::CLEAN, CHECKED);
     rig.nodes[1].mood = Mood::Stopped;

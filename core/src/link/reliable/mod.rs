@@ -283,8 +283,11 @@ impl<D: Datagram> Device for Reliable<D> {
         if self.tended || self.sessions.has_news() {
             return Wait::Ready;
         }
-        let retry = (!self.sessions.ready.is_empty()).then(|| self.sessions.now + DEVICE_RETRY);
-        let due = self.sessions.timers.next().min(retry.unwrap_or(Instant::NEVER));
+        // An acknowledgement that the device refuses stays overdue, so its timer must not count.
+        let due = match self.sessions.ready.is_empty() {
+            true => self.sessions.timers.next(),
+            false => self.sessions.now + DEVICE_RETRY,
+        };
         self.device.prepare_wait().min(Wait::Until(due))
     }
 
