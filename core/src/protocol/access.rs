@@ -253,9 +253,8 @@ impl Engine {
         self.unlink(op);
         let record = &mut self.ops[op];
         (record.place, record.exchange.sent) = (Place::Lane(Lane::Accesses), 0);
-        let (session, has_data) = (record.exchange.session, record.has(OpFlags::DATA));
+        let session = record.exchange.session;
         let state = &mut self.sessions[session];
-        state.epoch.credits = state.epoch.credits.saturating_add(has_data.into());
         state.lanes[Lane::Accesses as usize].push_front(&mut self.ops.slab, op);
         self.schedule(session);
     }

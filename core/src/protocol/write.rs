@@ -103,6 +103,10 @@ impl Engine {
         let Some(op) =
             self.new_response(session, Kind::Write, request.send_id, request.len, targets.clone())
         else {
+            // Its sender may have given it up by now, so each try is paid for.
+            if request.data.is_some() {
+                self.forfeit_immediate(session);
+            }
             return self.put_off(session, request.send_id);
         };
         self.enter_lane(op, Lane::Waiting);

@@ -11,6 +11,9 @@ use cambric_hal::{Device, Path};
 use cambric_hal_sim::{Interface, Naming, Network, Profile};
 use cambric_tests::{Domain, Erased, LIMITS, Link, Rig, Simulated};
 
+/// Too long for a request to carry.
+const LONG: usize = 100_000;
+
 fn rig(link: Link) -> (Rig, Network) {
     let fabric = Simulated::clean(link);
     let network = fabric.network.clone();
@@ -172,4 +175,19 @@ fn the_session_with_an_earlier_incarnation_ends_unprompted() {
     let b = rig.restart(number, &LIMITS);
     b.deliver(&a, 8);
     rig.until_true("the old session to end", || a.stats().peers.in_use < 2);
+}
+
+#[test]
+fn a_write_that_times_out_while_told_to_ask_again_loses_no_credit() {
+    let ((rig, _), mut limits) = (rig(Link::ORDERED), LIMITS);
+    (limits.responses, limits.unexpected_messages) = (1, 0);
+    let ([a, hog], b) = (rig.nodes(), rig.node(&limits));
+    let (_, remote) = b.expose(vec![0; LONG]);
+    hog.write(&b, (&remote, 0), vec![1; LONG].into(), Options::new()).unwrap();
+    rig.until_true("the write to be taken up", || b.stats().responses.in_use == 1);
+    hog.pause(true);
+    let options = Options::new().data(7).deadline(rig.now() + Duration::from_millis(1));
+    a.write(&b, (&remote, 0), vec![1; LONG].into(), options).unwrap();
+    assert_eq!(a.failure(), Error::TimedOut);
+    a.deliver(&b, 8);
 }
