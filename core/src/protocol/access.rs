@@ -185,9 +185,7 @@ impl Engine {
             return Ok(Progress::Made);
         }
         let epoch = &self.sessions[session].epoch;
-        if epoch.accesses >= epoch.terms.accesses
-            || (has_data && self.allowance(session, 0) == Allowance::Wait)
-        {
+        if epoch.has_full_window() || (has_data && self.allowance(session, 0) == Allowance::Wait) {
             return Ok(Progress::Waiting);
         }
         if !self.access_by_device(device, session, op) {
@@ -255,6 +253,7 @@ impl Engine {
         (record.place, record.exchange.sent) = (Place::Lane(Lane::Accesses), 0);
         let session = record.exchange.session;
         let state = &mut self.sessions[session];
+        state.epoch.is_put_off = true;
         state.lanes[Lane::Accesses as usize].push_front(&mut self.ops.slab, op);
         self.schedule(session);
     }

@@ -130,7 +130,7 @@ impl Engine {
         match (lane, record.kind) {
             (Lane::Fenced, _) => Awaited::Fence,
             (Lane::Messages | Lane::Accesses, _) if !state.is_ready() => Awaited::Handshake,
-            (Lane::Accesses, _) if epoch.accesses >= epoch.terms.accesses => Awaited::AccessWindow,
+            (Lane::Accesses, _) if epoch.has_full_window() => Awaited::AccessWindow,
             (Lane::Messages | Lane::Accesses, _) if epoch.credits == 0 => Awaited::Credit,
             (Lane::Messages | Lane::Accesses | Lane::Bulk, _) => Awaited::Room,
             _ if exchange.holds > 0 || exchange.step == Step::Transfer => Awaited::Device,

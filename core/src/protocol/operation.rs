@@ -168,7 +168,8 @@ impl Engine {
             self.names.remove(op);
         }
         if record.has(OpFlags::IN_WINDOW) {
-            self.sessions[record.exchange.session].epoch.accesses -= 1;
+            let epoch = &mut self.sessions[record.exchange.session].epoch;
+            (epoch.accesses, epoch.is_put_off) = (epoch.accesses - 1, false);
         }
         record
             .flags

@@ -103,6 +103,8 @@ pub(super) struct Epoch {
     pub(super) early: [u32; 2],
     /// Our accesses that the peer has not answered.
     pub(super) accesses: u32,
+    /// The peer had no room for one, so no more go until one of those has ended.
+    pub(super) is_put_off: bool,
 
     pub(super) token: u32,
     pub(super) peer_token: u32,
@@ -122,6 +124,14 @@ pub(super) struct Epoch {
     pub(super) confirmed_id: u32,
     /// The sum of the ids when the search for an idle session last passed.
     pub(super) activity: u32,
+}
+
+impl Epoch {
+    /// Whether the next access must wait for an earlier one to end.
+    #[inline]
+    pub(super) fn has_full_window(&self) -> bool {
+        self.accesses >= if self.is_put_off { 1 } else { self.terms.accesses }
+    }
 }
 
 #[derive(Debug)]

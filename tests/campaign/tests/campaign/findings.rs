@@ -191,3 +191,17 @@ fn a_write_that_times_out_while_told_to_ask_again_loses_no_credit() {
     assert_eq!(a.failure(), Error::TimedOut);
     a.deliver(&b, 8);
 }
+
+#[test]
+fn asking_again_does_not_starve_the_access_that_is_being_served() {
+    let (rig, _) = rig(Link::Reliable(Profile { send_depth: 1, ..Profile::ORDERED }));
+    let mut limits = LIMITS;
+    limits.responses = 1;
+    let (a, b) = (rig.node(&LIMITS), rig.node(&limits));
+    let (_, remote) = b.expose(vec![0; LONG]);
+    for _ in 0..4 {
+        let options = Options::new().deadline(rig.now() + Duration::from_millis(100));
+        a.write(&b, (&remote, 0), vec![1; LONG].into(), options).unwrap();
+    }
+    a.successes(4);
+}
