@@ -136,6 +136,10 @@ impl Engine {
             }
             Greeting::Unknown => self.drop_packet(session),
             _ if hello.echo == epoch.token => self.on_echo(session, handshake, hello),
+            // The peer that we have agreed with answered a stale offer, and has not begun anew.
+            Greeting::Offer if established && hello.token == epoch.peer_token => {
+                self.drop_packet(session)
+            }
             _ if established && hello.echo == epoch.candidate => {
                 let candidate = epoch.candidate;
                 self.replace_epoch(session, to);
@@ -148,7 +152,7 @@ impl Engine {
                     self.reply(session, offer);
                 }
             }
-            Greeting::Offer if hello.echo == 0 && hello.token != epoch.peer_token => {
+            Greeting::Offer if hello.echo == 0 => {
                 self.reply(session, answer(Greeting::Offer, epoch.candidate));
             }
             Greeting::Offer => self.drop_packet(session),

@@ -205,3 +205,27 @@ fn asking_again_does_not_starve_the_access_that_is_being_served() {
     }
     a.successes(4);
 }
+
+#[test]
+fn a_stale_offer_cannot_leave_two_ends_with_different_tokens() {
+    let (rig, network) = rig(Link::EFA);
+    let [a, b] = rig.nodes();
+    let (a_to_b, b_to_a) = (a.peer(&b), b.peer(&a));
+    // `a` gives up a dial whose packets are delayed.
+    network.hold(a.number, b.number, 2);
+    a.domain().reach(a.endpoint, a_to_b).unwrap();
+    a.domain().remove(a_to_b).unwrap();
+    rig.settle();
+    // `b` dials and agrees, and answers the stale offer before `a` has heard that.
+    b.domain().reach(b.endpoint, b_to_a).unwrap();
+    network.hold(b.number, a.number, 1);
+    rig.settle();
+    network.release(a.number, b.number);
+    network.hold(a.number, b.number, 1);
+    for (from, to) in [(&b, &a), (&a, &b)] {
+        rig.settle();
+        network.release(from.number, to.number);
+    }
+    rig.settle();
+    b.deliver(&a, 8);
+}
