@@ -53,6 +53,7 @@ impl Engine {
         let is_wanted = state.has(SessionFlags::DIALLED) || state.has_operations();
         is_passing
             && is_wanted
+            && !state.has(SessionFlags::SUPERSEDED)
             && state.rested < self.endpoints[state.endpoint].options.connect_timeout
     }
 

@@ -196,8 +196,7 @@ impl Engine {
         (state.epoch.inbound, state.epoch.outbound) =
             (Stamp::session(state.epoch.token), Stamp::session(hello.token));
         (state.epoch.peer_token, state.phase) = (hello.token, Phase::Agreed);
-        let is_successor = state.epoch.came_second && hello.is_sole;
-        if is_successor && self.find_sibling(session, Session::is_established).is_some() {
+        if state.epoch.came_second && hello.is_sole {
             self.supersede_siblings(session);
         }
         self.flag(session, SessionFlags::ROUTE_DUE);
@@ -206,15 +205,18 @@ impl Engine {
     /// The peer gave up its older sessions, in a partition or by restarting, so replies must not
     /// take those. They may still hold last words, so they are left for the device to end.
     fn supersede_siblings(&mut self, session: u32) {
-        let is_older =
-            |other: &Session| other.is_established() && !other.has(SessionFlags::SUPERSEDED);
+        // One that is dialling or retiring keeps its place, or what waits on it would be overtaken.
+        let is_older = |other: &Session| {
+            matches!(other.phase, Phase::Agreed | Phase::Open)
+                && !other.has(SessionFlags::SUPERSEDED)
+        };
+        let peer = self.sessions[session].peer;
         while let Some(older) = self.find_sibling(session, is_older) {
             self.flag(older, SessionFlags::SUPERSEDED | SessionFlags::PROBE_DUE);
+            self.unbind_session(older);
+            self.bind_session(older, peer);
             self.tick_wanted = true;
         }
-        let peer = self.sessions[session].peer;
-        self.unbind_session(session);
-        self.bind_session(session, peer, true);
     }
 
     /// The peer has the session too, so packets sent now cannot overtake the handshake.
@@ -235,7 +237,7 @@ impl Engine {
             return true;
         }
         match self.contact_for(endpoint, address.identity(), advertised) {
-            Some(peer) => self.bind_session(session, peer, false),
+            Some(peer) => self.bind_session(session, peer),
             None => self.dismiss(session, false),
         }
         let open = self.find_sibling(session, |other| other.phase == Phase::Open);

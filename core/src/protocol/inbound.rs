@@ -169,7 +169,7 @@ impl Inbound<'_> {
         }
         let taken = sender.to_efa_bytes().map_or(sender, |raw| Address::from_efa_bytes(&raw));
         let session = engine.admit(endpoint, taken, SessionFlags::OPEN_DUE)?;
-        engine.bind_session(session, peer, false);
+        engine.bind_session(session, peer);
         Some(session)
     }
 }

@@ -302,7 +302,7 @@ impl Engine {
             return Err(fault.into());
         }
         let session = self.add_session(endpoint).ok_or(Error::Busy("room for peers"))?;
-        self.bind_session(session, peer, false);
+        self.bind_session(session, peer);
         self.dial(session);
         Ok(session)
     }
@@ -395,11 +395,10 @@ impl Engine {
         self.offer_token(session, 0);
     }
 
-    /// Joins a session to its contact: in front if it is to replace the others for sending.
-    pub(super) fn bind_session(&mut self, session: u32, peer: Peer, in_front: bool) {
-        let last = self.sessions_of(peer).last().filter(|_| !in_front);
+    /// Joins a session to its contact, behind any others. Sends take the first.
+    pub(super) fn bind_session(&mut self, session: u32, peer: Peer) {
+        let last = self.sessions_of(peer).last();
         let contact = &mut self.book.contacts[peer.0.index()];
-        self.sessions[session].sibling = if last.is_none() { contact.session() } else { None };
         match last {
             Some(last) => self.sessions[last].sibling = Some(session),
             None => contact.set_session(Some(session)),

@@ -229,3 +229,20 @@ fn a_stale_offer_cannot_leave_two_ends_with_different_tokens() {
     rig.settle();
     b.deliver(&a, 8);
 }
+
+#[test]
+fn a_restart_lets_nothing_overtake_what_waits_for_a_dial() {
+    let (rig, network) = rig(Link::ORDERED);
+    let [a, b] = rig.nodes();
+    let (peer, number) = (a.peer(&b), b.number);
+    b.kill();
+    let b = rig.restart(number, &LIMITS);
+    network.hold(a.number, b.number, 1);
+    a.try_inject(peer, Some(1), &[], Options::new()).unwrap();
+    b.reach(&a);
+    rig.settle();
+    a.try_inject(peer, Some(2), &[], Options::new()).unwrap();
+    rig.settle();
+    network.release(a.number, b.number);
+    assert_eq!(b.await_unexpected(Match::any_tag()).tag, Some(1));
+}
