@@ -108,7 +108,7 @@ unsafe impl Dma for DmaNic {
         for start in buffer.step_by(LINE).filter(|start| self.dirty[start / LINE]) {
             self.ram[start..][..LINE].fill(JUNK);
         }
-        report.inspect(|_| drop(self.receives.pop_front()))
+        report.inspect(|_| _ = self.receives.pop_front())
     }
 
     unsafe fn post_send(&mut self, address: u64, len: usize, checksum: Checksum) {
