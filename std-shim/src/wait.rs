@@ -10,10 +10,8 @@ use cambric_core::{
 use cambric_hal::Device;
 
 use crate::service::alarm::{self, Alarm};
+use crate::service::spin::{self, Spin};
 use crate::{AnyDevice, Domain, clock};
-
-/// A little more than it takes to wake a peer, so that two that answer each other stay awake.
-const SPIN: Duration = Duration::from_micros(50);
 
 type Core = cambric_core::Domain<AnyDevice>;
 
@@ -29,23 +27,18 @@ impl Waker {
     }
 }
 
+#[derive(Default)]
 pub(crate) struct Sleeper {
     waker: Option<Waker>,
     descriptors: Vec<libc::pollfd>,
-    pub(crate) spin: Duration,
-}
-
-impl Default for Sleeper {
-    fn default() -> Self {
-        Self { waker: None, descriptors: Vec::new(), spin: SPIN }
-    }
+    pub(crate) spin: Spin,
 }
 
 impl Domain {
     /// Sets how long a wait keeps polling after the last packet, before it sleeps: 50 µs unless
-    /// set. Zero suits a program that shares a core with its peers.
+    /// set. Zero trades latency for CPU time.
     pub fn set_spin(&mut self, spin: Duration) {
-        self.sleeper.spin = spin;
+        self.sleeper.spin.length = spin;
     }
 
     /// A handle by which other threads end this domain's waits.
@@ -96,28 +89,33 @@ impl Domain {
         if let Some(found) = ready(self)? {
             return Ok(found);
         }
-        let (mut now, spin) = (clock::precise(), self.sleeper.spin);
-        let (deadline, would_block) = (now + timeout, now + spin.min(SPIN));
-        let mut spin_until = now + spin;
+        let mut now = clock::precise();
+        let (deadline, would_block) = (now + timeout, now + spin::USUAL);
+        self.sleeper.spin.restart(now);
         loop {
             if self.poll_at(now) {
-                spin_until = now + spin;
+                self.sleeper.spin.restart(now);
             }
-            let wait =
-                if now < spin_until.min(deadline) { Wait::Ready } else { self.prepare_wait() };
+            let spins = now < deadline && self.sleeper.spin.is_on(now);
+            let wait = if spins { Wait::Ready } else { self.prepare_wait() };
             if let Some(found) = ready(self)? {
                 return Ok(found);
             }
             if now >= deadline {
                 return Err(Error::TimedOut);
             }
-            if now >= would_block && self.sleeper.waker.as_ref().is_some_and(|it| it.0.take()) {
+            let is_idle = !spins || now >= would_block;
+            if is_idle && self.sleeper.waker.as_ref().is_some_and(|it| it.0.take()) {
                 return Err(Error::Cancelled);
             }
             if let Wait::Until(time) = wait
                 && self.sleep(time.min(deadline))?
             {
-                spin_until = clock::precise() + spin;
+                self.sleeper.spin.restart(clock::precise());
+            } else if self.sleeper.spin.is_fruitless(now)
+                && let Some(until) = spin::give_way()
+            {
+                self.sleeper.spin.pause(until);
             }
             now = clock::precise();
         }

@@ -62,7 +62,7 @@ impl Attendant {
         }
         let is_last = state.attendants.awake == 1;
         let Wait::Until(time) = state.turn(is_last) else {
-            drop(state);
+            self.hub.spin(state);
             // Lets others at the lock.
             (0..4).for_each(|_| hint::spin_loop());
             return Ok(());

@@ -14,6 +14,7 @@ use cambric_core::{Completion, Error, Event, Instant, Operation, Ready, Wait};
 
 use super::attend::{self, Attendants};
 use super::receive::Pickup;
+use super::spin;
 use crate::{Domain, clock};
 
 const MAX_EVENTS: usize = 1024;
@@ -49,7 +50,8 @@ pub(super) struct State {
     next_retry: Instant,
     /// Something has happened since the last turn, so more may follow soon.
     is_stirred: bool,
-    spin_until: Instant,
+    /// The last turn was part of a spin that is finding nothing.
+    is_fruitless: bool,
     /// Woken once the lock is released, since a waker may run anything.
     woken: Vec<Waker>,
 }
@@ -70,7 +72,7 @@ impl Hub {
             held_up: Vec::new(),
             next_retry: Instant::ZERO,
             is_stirred: false,
-            spin_until: Instant::ZERO,
+            is_fruitless: false,
             woken: Vec::new(),
         };
         Self { state: Mutex::new(state), started: AtomicU32::new(1), descriptor }
@@ -79,6 +81,15 @@ impl Hub {
     pub(super) fn lock(&self) -> Locked<'_> {
         // A caller's closure that panics does so between the engine's calls.
         Locked(Some(self.state.lock().unwrap_or_else(PoisonError::into_inner)))
+    }
+
+    /// Releases the lock after a turn that allowed no rest, and perhaps the core too.
+    pub(super) fn spin(&self, state: Locked<'_>) {
+        let is_fruitless = state.is_fruitless && state.woken.is_empty();
+        drop(state);
+        if is_fruitless && let Some(until) = spin::give_way() {
+            self.lock().domain.sleeper.spin.pause(until);
+        }
     }
 
     /// Polls `step` under the lock, and sees to it that somebody does the node's work meanwhile.
@@ -199,12 +210,13 @@ impl State {
     pub(super) fn turn(&mut self, prepares: bool) -> Wait {
         let now = clock::precise();
         if self.domain.poll_at(now) | mem::take(&mut self.is_stirred) {
-            self.spin_until = now + self.domain.sleeper.spin;
+            self.domain.sleeper.spin.restart(now);
         }
+        self.is_fruitless = self.domain.sleeper.spin.is_fruitless(now);
         if now >= self.next_retry {
             self.woken.append(&mut self.held_up);
         }
-        let wait = match (now < self.spin_until, prepares) {
+        let wait = match (self.domain.sleeper.spin.is_on(now), prepares) {
             (true, _) => Wait::Ready,
             (false, true) => self.domain.prepare_wait(),
             (false, false) => Wait::FOREVER,

@@ -6,6 +6,7 @@ mod blocking;
 mod hub;
 mod operation;
 mod receive;
+pub(crate) mod spin;
 #[cfg(feature = "tokio")]
 mod tokio;
 

@@ -76,7 +76,10 @@ impl Task {
         let wait = state.turn(true);
         match wait {
             // The runtime may stop here, with the device unprepared for threads that sleep.
-            Wait::Ready => state.rouse(),
+            Wait::Ready => {
+                state.rouse();
+                self.hub.spin(state);
+            }
             Wait::Until(_) => state.attendants.task = Some(context.waker().clone()),
         }
         Some(wait)
