@@ -13,11 +13,10 @@ type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + 
 const PATIENCE: Duration = Duration::from_secs(60);
 
 fn main() -> Result {
-    let arguments: Vec<String> = std::env::args().skip(1).filter(|it| it != "--bench").collect();
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["--echo", medium] => round_trips::echo(medium.parse()?),
         ["--target"] => paged::target(),
-        ["--greet", transport, address] => start::greet(transport.parse()?, &address.parse()?),
         ["round-trips"] => round_trips::measure(),
         ["paged"] => paged::measure(),
         ["start"] => start::measure(),
@@ -26,12 +25,16 @@ fn main() -> Result {
     }
 }
 
-/// This program again, as the other end. It is killed when dropped.
+/// The other end. It is killed when dropped.
 struct Far(Child);
 
 impl Far {
     fn start(arguments: &[&str]) -> Result<Self> {
-        let mut command = Command::new(std::env::current_exe()?);
+        Self::start_program(env!("CARGO_BIN_NAME"), arguments)
+    }
+
+    fn start_program(name: &str, arguments: &[&str]) -> Result<Self> {
+        let mut command = Command::new(std::env::current_exe()?.with_file_name(name));
         Ok(Self(command.args(arguments).stdout(Stdio::piped()).spawn()?))
     }
 

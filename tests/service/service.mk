@@ -3,4 +3,5 @@
 .PHONY: bench-service
 
 bench-service: ## Time async round trips against tokio's sockets, paged writes and start-up
-	@$(CARGO) bench --quiet -p cambric-examples --bench service -- $(PART)
+	@$(CARGO) build --quiet --release -p cambric-bench-service
+	@target/release/cambric-bench-service $(PART)
