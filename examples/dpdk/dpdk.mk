@@ -14,7 +14,7 @@ SUITES += test-dpdk
 
 test-dpdk: c-staged echo-client ## Test the DPDK example on two queues, with loss and a restart
 	$(MAKE) dpdk-programs
-	tests/bare/versus-linux --faults --expect 'a client left' veth '7000 7001' \
+	CAMBRIC_KEY=shared-with-the-client tests/bare/versus-linux --faults --expect 'a client left' veth '7000 7001' \
 		examples/dpdk/start 2 net_af_packet0,iface=far,qpairs=2 192.0.2.2/24:7000 echo
 	examples/dpdk/measure 0.01 1
 

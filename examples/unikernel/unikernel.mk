@@ -9,6 +9,9 @@ SUITES += test-unikernel
 LINTS += lint-unikernel
 .PHONY: run-unikernel test-unikernel lint-unikernel unikernel board
 
+# The guests have no job key.
+run-unikernel test-unikernel: CAMBRIC_KEY :=
+
 run-unikernel: unikernel echo-client ## Boot the unikernel in QEMU, and run a Linux client against it
 	@tests/bare/versus-linux --expect 'a client left' tap 7000 examples/unikernel/boot pc
 

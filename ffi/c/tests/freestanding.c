@@ -174,6 +174,20 @@ static void only_peers_with_the_same_secret_talk(void) {
     CHECK(next(&alice).status == CAMBRIC_PEER);
 }
 
+static void a_restart_is_an_event_and_the_handle_names_the_new_peer(void) {
+    open_both(config_of(0), config_of(1));
+    exchange(8);
+    OK(cambric_close(bob.domain));
+    bob.domain = open_domain(1);
+    OK(cambric_insert(bob.domain, "192.0.2.1:7000", &bob.other));
+    OK(cambric_send(bob.domain, bob.other, 0, "", 0, NULL, NULL));
+    CHECK(next(&bob).status == CAMBRIC_OK);
+    cambric_event event = CAMBRIC_INIT(cambric_event);
+    while (event.kind != CAMBRIC_PEER_RESTARTED) OK(cambric_next_event(alice.domain, &event));
+    CHECK(event.peer.bits == alice.other.bits);
+    exchange(8);
+}
+
 static void a_callback_cannot_call_back_in(void) {
     open_both(config_of(0), config_of(1));
     reentered = &alice.domain;
@@ -189,5 +203,6 @@ void run(void) {
     a_small_block_is_refused_with_the_size_needed();
     arp_goes_back_to_the_application_and_a_supplied_neighbour_needs_none();
     only_peers_with_the_same_secret_talk();
+    a_restart_is_an_event_and_the_handle_names_the_new_peer();
     a_callback_cannot_call_back_in();
 }

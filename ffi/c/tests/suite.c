@@ -93,6 +93,21 @@ static void options_and_masks_are_honoured(void) {
     EXPECT(CAMBRIC_UNSUPPORTED, cambric_inject(alice.domain, alice.other, 0, "", 0, &options));
 }
 
+static void a_delivered_send_waits_for_its_receive_and_a_fence_for_that(void) {
+    cambric_options options = {.size = sizeof options, .flags = CAMBRIC_DELIVERED | CAMBRIC_QUIET};
+    exchange(8);
+    OK(cambric_send(alice.domain, alice.other, 1, source, 8, &options, NULL));
+    options.flags = CAMBRIC_FENCE, options.context = 2;
+    OK(cambric_send(alice.domain, alice.other, 2, source, 8, &options, NULL));
+    for (int round = 0; round < 1000; round++) poll_both();
+    cambric_completion done = CAMBRIC_INIT(cambric_completion);
+    EXPECT(CAMBRIC_NOT_YET, cambric_next_completion(alice.domain, &done));
+
+    OK(cambric_receive(bob.domain, anyone, 1, 0, target, 8, NULL, NULL));
+    CHECK(finish(&alice, CAMBRIC_SENT).context == 2);
+    EXPECT(CAMBRIC_NOT_YET, cambric_next_completion(alice.domain, &done));
+}
+
 static void a_truncated_message_gives_both_lengths(void) {
     OK(cambric_inject(alice.domain, alice.other, 1, "0123456789", 10, NULL));
     OK(cambric_receive(bob.domain, anyone, 1, 0, target, 4, NULL, NULL));
@@ -274,6 +289,7 @@ void run_suite(void) {
     static void (*const cases[])(void) = {
         messages_arrive_whole,
         options_and_masks_are_honoured,
+        a_delivered_send_waits_for_its_receive_and_a_fence_for_that,
         a_truncated_message_gives_both_lengths,
         receives_are_cancelled_or_time_out,
         regions_are_written_read_and_revoked,
