@@ -22,7 +22,7 @@ bench-dpdk: ## Measure the DPDK example over net_memif, beside the UDP device
 	@tests/tools/need-debian pkgconf iproute2
 	$(MAKE) install PREFIX=$(C_STAGE) DESTDIR=
 	$(MAKE) dpdk-programs
-	examples/dpdk/measure 1 5
+	examples/dpdk/measure 1 3
 
 dpdk-programs: $(DPDK_ROOT)/usr
 	$(C_COMPILE) examples/dpdk/main.c examples/dpdk/queue.c $(DPDK_ROLES) $(C_FREESTANDING) $(DPDK_FLAGS) \
