@@ -1,6 +1,6 @@
 //! The lossy device that the reliable link drives.
 
-use crate::{Full, Instant, Path, View, Wait};
+use crate::{Full, Instant, Path, View, ViewMut, Wait};
 
 /// What a [`Datagram`] device can carry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,6 +27,22 @@ impl DatagramLimits {
 pub trait DatagramSink {
     /// A datagram arrived. Its buffer goes back to the device when this returns.
     fn datagram(&mut self, from: &Path, datagram: &[u8]);
+
+    /// Datagrams arrived together, end to end. Each has `len` bytes, but the last may have fewer.
+    fn datagrams(&mut self, from: &Path, bytes: &[u8], len: usize) {
+        bytes.chunks(len.max(1)).for_each(|datagram| self.datagram(from, datagram));
+    }
+
+    /// A long datagram is still in the device. `datagram` has its length, but only its first 64
+    /// bytes. To spare a copy, the sink may call `read` with a count of those to skip and room for
+    /// all the rest. Unless that answers `true`, the datagram is then reported as usual.
+    fn unread(
+        &mut self,
+        _from: &Path,
+        _datagram: &[u8],
+        _read: impl FnOnce(usize, ViewMut<'_>) -> bool,
+    ) {
+    }
 
     /// The far end says that nothing listens at `to`.
     fn unreachable(&mut self, to: &Path);

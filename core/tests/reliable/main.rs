@@ -3,5 +3,6 @@
 mod delivery;
 mod figures;
 mod liveness;
+mod offload;
 mod rig;
 mod strangers;

@@ -13,7 +13,9 @@ use cambric_hal::{
     Address, Device, Error, Incident, Instant, Lent, Path, PeerSlot, Sink, Token, Verdict, View,
     ViewMut, Wait,
 };
-use cambric_hal_sim::{Conditions, Heap, Interface, Lossy, Network};
+use cambric_hal_sim::{Conditions, Heap, Interface, Network};
+
+use crate::offload::Offloading;
 
 pub(crate) const MS: Duration = Duration::from_millis(1);
 pub(crate) const SECOND: Duration = Duration::from_secs(1);
@@ -58,6 +60,7 @@ pub(crate) struct Log {
     pub(crate) held: usize,
     pub(crate) returns: Vec<Result<(), Error>>,
     pub(crate) incidents: Vec<Incident>,
+    pub(crate) longest_piece: usize,
     /// Slots that may have something to send.
     busy: Vec<usize>,
 }
@@ -106,8 +109,10 @@ impl Sink for Log {
         len: usize,
         fill: impl FnOnce(ViewMut<'_>) -> usize,
     ) {
-        let mut room = [0; 1000];
-        let filled = fill(ViewMut::from(&mut room[..]).take(len));
+        // Some rooms are shorter than a datagram, and some hold several.
+        let (mut room, most) = ([0; 5000], [1000, 5000][parse(header).0 as usize % 2]);
+        let filled = fill(ViewMut::from(&mut room[..most]).take(len));
+        self.longest_piece = self.longest_piece.max(filled);
         self.take(from, header, offset, &room[..filled]);
     }
 
@@ -144,7 +149,7 @@ pub(crate) enum Mood {
 }
 
 pub(crate) struct Node {
-    pub(crate) link: Reliable<Lossy>,
+    pub(crate) link: Reliable<Offloading>,
     pub(crate) log: Log,
     pub(crate) mood: Mood,
     pub(crate) heap: &'static Heap,
@@ -239,8 +244,8 @@ impl Rig {
         (config.max_peers, config.send_buffers, config.receive_buffers) = (128, 1024, 1024);
         adjust(&mut config);
         let heap = Heap::leak();
-        let link = Reliable::new(heap, device, &config).unwrap();
-        assert!(heap.bytes_out() <= Reliable::<Lossy>::footprint(&config));
+        let link = Reliable::new(heap, Offloading::new(device), &config).unwrap();
+        assert!(heap.bytes_out() <= Reliable::<Offloading>::footprint(&config));
         let new = Node { link, log: Log::default(), mood: Mood::Polling, heap, due: Instant::ZERO };
         match self.nodes.get_mut(node) {
             Some(old) => *old = new,

@@ -5,12 +5,14 @@
 //! and lost bytes can be sent again in a smaller size.
 
 mod buffers;
+mod bulk;
 mod config;
 mod congestion;
 mod handshake;
 mod inbox;
 mod ledger;
 mod liveness;
+mod load;
 mod loan;
 mod outbox;
 mod path_size;
@@ -206,8 +208,7 @@ impl<D: Datagram> Device for Reliable<D> {
     ) -> Result<(), Full> {
         let unsent = self.enqueue(peer.0, |outbox, pool| outbox.push(pool, header, payload))?;
         let state = &mut self.sessions.peers[peer.0 as usize];
-        // A peer that was sent something since the last poll is under load: pack for it.
-        if !more && core::mem::replace(&mut state.rushed_at, self.polls) != self.polls {
+        if !more && state.load.is_idle_before_packet(self.polls, self.sessions.now) {
             self.rush(peer.0);
         } else if unsent >= BURST && state.state == State::Open {
             let whole = state.max_payload();

@@ -7,6 +7,7 @@ use cambric_hal::{Error, Instant, Path};
 use super::congestion::Congestion;
 use super::inbox::Inbox;
 use super::ledger::Ledger;
+use super::load::Load;
 use super::outbox::Outbox;
 use super::path_size::PathSize;
 use super::reader::Reader;
@@ -85,8 +86,7 @@ pub(super) struct Peer {
     pub(super) session: Session,
     seats: [Seat; 3],
     pub(super) outbox: Outbox,
-    /// The count of polls when a packet last left at once.
-    pub(super) rushed_at: u64,
+    pub(super) load: Load,
     pub(super) numbers: Numbers,
     pub(super) echo: Echo,
     pub(super) vigil: Vigil,

@@ -17,6 +17,20 @@ pub(super) struct Outlet<'a, S> {
     pub(super) assembly: &'a mut Buffers<()>,
 }
 
+/// What is to come of a bulk payload, short of its last byte.
+pub(super) struct Passage {
+    header: [u8; Route::MAX_BULK_HEADER],
+    header_len: usize,
+    pub(super) offset: usize,
+    pub(super) left: usize,
+}
+
+impl Passage {
+    pub(super) fn header(&self) -> &[u8] {
+        &self.header[..self.header_len]
+    }
+}
+
 /// How far the current packet has been read.
 #[derive(Default)]
 pub(super) struct Reader {
@@ -80,6 +94,20 @@ impl Reader {
             self.clear(outlet.assembly);
         }
         Ok(taken)
+    }
+
+    /// The bulk payload that is being read, if one is.
+    pub(super) fn passage(&self) -> Option<Passage> {
+        let Prefix { len, bulk_header_len } = Prefix::parse(self.prefix);
+        let header_len = bulk_header_len.filter(|&len| len <= Route::MAX_BULK_HEADER)?;
+        let offset = self.read.checked_sub(Prefix::LEN + header_len)?;
+        let left = len.checked_sub(offset + 1)?;
+        Some(Passage { header: self.bulk_header, header_len, offset, left })
+    }
+
+    /// Moves past bytes of the [`passage`](Self::passage) that the caller has placed.
+    pub(super) fn pass(&mut self, len: usize) {
+        self.read += len;
     }
 
     fn assemble(

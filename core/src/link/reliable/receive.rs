@@ -1,6 +1,6 @@
 //! Takes the datagrams of open sessions: their acknowledgements, then their bytes.
 
-use cambric_hal::{DatagramSink, Instant, Path, PeerFault, PeerSlot, Sink, View};
+use cambric_hal::{DatagramSink, Instant, Path, PeerFault, PeerSlot, Sink, View, ViewMut};
 use zerocopy::FromBytes;
 
 use super::handshake::slot_of;
@@ -21,6 +21,21 @@ pub(super) trait Consumer {
 
     /// Delivers them, or returns `false` if they must be stored.
     fn consume(&mut self, sessions: &mut Sessions, slot: u32, bytes: View<'_>) -> bool;
+
+    /// As [`Sessions::take_train`].
+    fn take_train(&mut self, _: &mut Sessions, _leader: &[u8], _rest: &[u8]) -> Option<usize> {
+        None
+    }
+
+    /// As [`Sessions::take_unread`].
+    fn take_unread(
+        &mut self,
+        _: &mut Sessions,
+        _: &Path,
+        _: &[u8],
+        _: impl FnOnce(usize, ViewMut<'_>) -> bool,
+    ) {
+    }
 }
 
 impl<S: Sink> Consumer for &mut S {
@@ -39,6 +54,20 @@ impl<S: Sink> Consumer for &mut S {
             sessions.deliver_stored(slot, *self);
         }
         true
+    }
+
+    fn take_train(&mut self, sessions: &mut Sessions, leader: &[u8], rest: &[u8]) -> Option<usize> {
+        sessions.take_train(leader, rest, *self)
+    }
+
+    fn take_unread(
+        &mut self,
+        sessions: &mut Sessions,
+        from: &Path,
+        datagram: &[u8],
+        read: impl FnOnce(usize, ViewMut<'_>) -> bool,
+    ) {
+        sessions.take_unread(from, datagram, read, *self);
     }
 }
 
@@ -72,6 +101,29 @@ impl<C: Consumer> DatagramSink for Reception<'_, C> {
         self.sessions.counts.dropped += u64::from(used.is_none());
     }
 
+    #[inline]
+    fn datagrams(&mut self, from: &Path, mut bytes: &[u8], len: usize) {
+        while let Some(leader) =
+            bytes.split_off(..len.max(1).min(bytes.len())).filter(|it| !it.is_empty())
+        {
+            self.datagram(from, leader);
+            if bytes.len() >= leader.len() {
+                let count = self.consumer.take_train(self.sessions, leader, bytes).unwrap_or(0);
+                self.arrivals += count;
+                bytes = &bytes[count * leader.len()..];
+            }
+        }
+    }
+
+    fn unread(
+        &mut self,
+        from: &Path,
+        datagram: &[u8],
+        read: impl FnOnce(usize, ViewMut<'_>) -> bool,
+    ) {
+        self.consumer.take_unread(self.sessions, from, datagram, read);
+    }
+
     fn unreachable(&mut self, to: &Path) {
         // The report answers something that we sent, so a peer that owes no answer is spared.
         while let Some(slot) = self.sessions.find(to, Peer::awaits_answer) {
@@ -95,7 +147,7 @@ impl<C: Consumer> DatagramSink for Reception<'_, C> {
 impl Sessions {
     /// `None` means that the datagram was of no use.
     #[inline]
-    fn receive<C: Consumer>(
+    pub(super) fn receive<C: Consumer>(
         &mut self,
         from: &Path,
         header: &Header,

@@ -6,7 +6,6 @@ mod socket;
 #[cfg(test)]
 mod tests;
 
-use std::cell::Cell;
 use std::mem;
 use std::net::{IpAddr, SocketAddr};
 
@@ -26,10 +25,12 @@ use crate::memory::file::os_error;
 const MAX_DATAGRAM: usize = MAX_MESSAGE - 64;
 /// Merging makes every receive dearer, so it is put off until a poll spends this much budget.
 const MERGE_FROM: usize = RECEIVE_BATCH;
-/// From this size on, a datagram is not worth copying into a batch.
+/// From this size on, a datagram is not worth copying, into a batch or out of one.
 const DIRECT: usize = MAX_MESSAGE / 2;
 /// How many messages one call receives, once they are known to be queueing.
 const RECEIVE_BATCH: usize = 4;
+/// How many short messages in a row end the peeking that a long one began.
+const PEEKS: u32 = 4;
 /// This many bytes count against a poll's budget as one more datagram.
 const BYTES_PER_BUDGET: usize = 8192;
 /// The most polls for which queued datagrams go before queued errors.
@@ -57,6 +58,8 @@ pub struct UdpPort {
     room: Box<[u8]>,
     /// Whether the last poll found datagrams, so that more are likely.
     is_busy: bool,
+    /// For how many more messages a long one is expected, which is worth a peek at its header.
+    peeks_left: u32,
     trouble: Trouble,
 }
 
@@ -109,6 +112,7 @@ impl UdpPort {
             room: vec![0; RECEIVE_BATCH * MAX_MESSAGE].into(),
             favourite: Favourite::default(),
             is_busy: false,
+            peeks_left: 0,
             trouble: Trouble { is_queued: false, polls: 0, narrow: Vec::with_capacity(BATCH) },
             socket,
         })
@@ -146,31 +150,20 @@ impl UdpPort {
 
     #[inline]
     fn poll_main(&mut self, budget: usize, sink: &mut impl DatagramSink) {
-        let spent = Cell::new(0);
-        let mut take = |burst: Burst<'_>| {
-            spent.set(spent.get() + 1 + burst.bytes.len() / BYTES_PER_BUDGET);
-            self.favourite.observe(&burst);
-            let from = Path::Ip(burst.peer);
-            burst.bytes.chunks(burst.segment).for_each(|datagram| sink.datagram(&from, datagram));
-        };
         // After a quiet poll, looking for a second message would only delay the answer to this one.
-        let was_busy = mem::take(&mut self.is_busy);
+        let (was_busy, mut spent) = (mem::take(&mut self.is_busy), 0);
         let is_drained = loop {
-            let received = match was_busy {
-                true => self.socket.receive_many(&mut self.room, &mut take),
-                false => {
-                    self.socket.receive(&mut self.room[..MAX_MESSAGE]).map(&mut take).map(|()| 1)
-                }
-            };
+            let (is_batch, is_long) = (was_busy && self.peeks_left == 0, self.peeks_left > 0);
+            let received = self.receive(is_batch, &mut spent, sink);
             self.is_busy |= received.is_ok();
             self.trouble.is_queued |= received.is_err_and(|errno| errno != Errno::AGAIN);
             match received {
-                Ok(RECEIVE_BATCH) if spent.get() < budget => {}
-                Ok(count) => break was_busy && count < RECEIVE_BATCH,
+                Ok(count) if (is_long || count == RECEIVE_BATCH) && spent < budget => {}
+                Ok(count) => break is_batch && count < RECEIVE_BATCH,
                 Err(errno) => break errno == Errno::AGAIN,
             }
         };
-        if spent.get() >= MERGE_FROM && !self.socket.may_merge {
+        if spent >= MERGE_FROM && !self.socket.may_merge {
             self.socket.allow_merging();
         }
         if is_drained {
@@ -180,6 +173,45 @@ impl UdpPort {
         self.trouble.polls += u32::from(self.trouble.is_queued);
         if self.trouble.is_queued && (is_drained || self.trouble.polls > MOST_DEFERRALS) {
             self.report_trouble(sink);
+        }
+    }
+
+    /// Reports one message or a batch, adds their cost to `spent`, and returns how many they were.
+    #[inline]
+    fn receive(
+        &mut self,
+        is_batch: bool,
+        spent: &mut usize,
+        sink: &mut impl DatagramSink,
+    ) -> Result<usize, Errno> {
+        let Self { socket, room, favourite, peeks_left, .. } = self;
+        let is_peeking = *peeks_left > 0;
+        let mut note = |burst: &Burst<'_>| {
+            *spent += 1 + burst.bytes.len() / BYTES_PER_BUDGET;
+            *peeks_left =
+                if burst.segment >= DIRECT { PEEKS } else { peeks_left.saturating_sub(1) };
+            favourite.observe(burst);
+        };
+        if is_peeking {
+            let (burst, mut is_read) = (socket.peek(&mut room[..MAX_MESSAGE])?, false);
+            if burst.bytes.len() >= DIRECT && burst.bytes.len() == burst.segment {
+                sink.unread(&Path::Ip(burst.peer), burst.bytes, |skipped, room| {
+                    is_read = socket.receive_rest(skipped, room);
+                    is_read
+                });
+            }
+            if is_read {
+                note(&burst);
+                return Ok(1);
+            }
+        }
+        let mut take = |burst: Burst<'_>| {
+            note(&burst);
+            sink.datagrams(&Path::Ip(burst.peer), burst.bytes, burst.segment);
+        };
+        match is_batch {
+            true => socket.receive_many(room, take),
+            false => socket.receive(&mut room[..MAX_MESSAGE]).map(&mut take).map(|()| 1),
         }
     }
 

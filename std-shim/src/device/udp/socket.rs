@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd};
 use std::{array, io, mem, ptr, slice};
 
-use cambric_hal::View;
+use cambric_hal::{View, ViewMut};
 use libc::{c_int, iovec, mmsghdr, msghdr, sockaddr_in6};
 use rustix::io::{Errno, Result};
 use rustix::net::{self, AddressFamily, SendFlags, SocketFlags, SocketType, sockopt};
@@ -20,6 +20,9 @@ pub(super) const MAX_PARTS: usize = 24;
 pub(super) const MAX_MESSAGE: usize = 1 << 16;
 /// What is asked for each of the socket's buffers. `net.core.rmem_max` may allow less.
 const BUFFER_BYTES: c_int = 4 << 20;
+
+/// How much of a message a peek reads.
+const FRONT: usize = 64;
 
 /// Datagrams to or from one address: `segment` bytes each, but for a shorter last one.
 #[derive(Clone, Copy, Debug)]
@@ -261,13 +264,39 @@ impl Socket {
             })?;
             return Ok(received(&name, &control, &room[..len]));
         }
-        let mut parts = [iovec { iov_base: room.as_mut_ptr().cast(), iov_len: room.len() }];
-        let mut message = message(&mut name, &mut parts);
-        attach(&mut message, &mut control);
-        // SAFETY: the message points at a name, a control message and `room`, all writable.
-        let len =
-            checked(unsafe { libc::syscall(libc::SYS_recvmsg, self.raw(), &mut message, 0) })?;
+        let len = self.receive_parts((&mut name, &mut control), [(&mut *room).into()], 0)?;
         Ok(received(&name, &control, &room[..len]))
+    }
+
+    /// Describes the next message and leaves it queued. Only its front is put in `room`.
+    pub(super) fn peek<'a>(&self, room: &'a mut [u8]) -> Result<Burst<'a>> {
+        let (mut name, mut control) = zeroed!((sockaddr_in6, Control<c_int>));
+        let (front, flags) = ((&mut room[..FRONT]).into(), libc::MSG_PEEK | libc::MSG_TRUNC);
+        let len = self.receive_parts((&mut name, &mut control), [front], flags)?;
+        Ok(received(&name, &control, &room[..len.min(room.len())]))
+    }
+
+    /// Takes the message that was peeked at, and puts all but `skipped` bytes in `room`.
+    pub(super) fn receive_rest(&self, skipped: usize, room: ViewMut<'_>) -> bool {
+        let ((mut name, mut control), mut front) =
+            (zeroed!((sockaddr_in6, Control<c_int>)), [0; FRONT]);
+        let (len, front) = (skipped + room.len(), ViewMut::from(&mut front[..]).take(skipped));
+        self.receive_parts((&mut name, &mut control), [front, room], 0) == Ok(len)
+    }
+
+    #[inline]
+    fn receive_parts<const N: usize>(
+        &self,
+        (name, control): (&mut sockaddr_in6, &mut Control<c_int>),
+        parts: [ViewMut<'_>; N],
+        flags: c_int,
+    ) -> Result<usize> {
+        let mut parts =
+            parts.map(|room| iovec { iov_base: room.start().as_ptr().cast(), iov_len: room.len() });
+        let mut message = message(name, &mut parts);
+        attach(&mut message, control);
+        // SAFETY: the message points at a name, a control message and views, all writable.
+        checked(unsafe { libc::syscall(libc::SYS_recvmsg, self.raw(), &mut message, flags) })
     }
 
     /// Takes a message into each [`MAX_MESSAGE`] bytes of `room`, and returns how many there were.

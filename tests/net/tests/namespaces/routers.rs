@@ -149,6 +149,17 @@ fn a_narrow_path_works_without_fragments_whether_or_not_the_router_says_so() {
 }
 
 #[test]
+fn bursts_that_the_kernel_keeps_whole_arrive_and_their_loss_is_mended() {
+    let site = Site::losing(5);
+    site.hosts.iter().for_each(|host| host.ip("link set rail0 gso_max_segs 64"));
+    site.router.ip("link set to00 gso_max_segs 64\nlink set to10 gso_max_segs 64");
+    let (_server, mut client, peer) = pair(&site, Transport::Udp, [&[]; 2]);
+    assert_echoes(&mut client, peer);
+    assert_eq!(client.echo(peer, LONGEST), Ok(()));
+    assert!(client.stats().retransmits > 0);
+}
+
+#[test]
 fn tcp_works_over_ipv6() {
     let site = Site::new();
     let (_server, mut client, peer) = pair(&site, Transport::Tcp, [&[], &[("BIND", "fd00:1::1")]]);

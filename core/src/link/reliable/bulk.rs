@@ -1,0 +1,118 @@
+//! Shortcuts for datagrams that only go on with a bulk payload, in order.
+//!
+//! Short ones come as a *train*, for which the engine is asked once where the bytes go. A long
+//! one is read from the device straight to that place.
+
+use cambric_hal::{Path, PeerSlot, Sink, View, ViewMut};
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::handshake::slot_of;
+use super::peer::{Peer, State};
+use super::reader::Passage;
+use super::receive::Consumer;
+use super::sequence::Seq;
+use super::sessions::Sessions;
+use super::wire::{HEADER_LEN, Header, flag, kind};
+
+impl Header {
+    /// The header of the next datagram, if both carry `len` bytes and nothing else has happened.
+    #[inline]
+    fn successor(self, len: usize) -> Self {
+        let [number, offset, stamp] = [(self.number, 1), (self.offset, len), (self.stamp, len)]
+            .map(|(field, step)| field.get().wrapping_add(step as u32).into());
+        Self { number, offset, stamp, ..self }
+    }
+}
+
+impl Peer {
+    /// The payload that a datagram goes on with, if it is of this session and next in every way.
+    fn passage_for(&self, header: &Header) -> Option<Passage> {
+        let is_next = header.kind == kind::DATA
+            && (self.state, self.session.local_id) == (State::Open, header.session.get())
+            && !self.session.checksums
+            && Seq(header.number.get()) == self.echo.number + 1
+            && self.inbox.is_next(Seq(header.offset.get()))
+            && !self.inbox.has_shelves();
+        is_next.then(|| self.reader.passage())?
+    }
+
+    fn pass(&mut self, len: usize) {
+        self.reader.pass(len);
+        self.inbox.pass(len as u32);
+    }
+}
+
+/// Takes bytes that are in their place already.
+struct Placed;
+
+impl Consumer for Placed {
+    const IS_PROMPT: bool = true;
+
+    fn consume(&mut self, sessions: &mut Sessions, slot: u32, bytes: View<'_>) -> bool {
+        sessions.peers[slot as usize].pass(bytes.len());
+        true
+    }
+}
+
+impl Sessions {
+    /// Takes those datagrams at the front of `rest` that say nothing which `leader`, the one just
+    /// taken, did not. Returns how many they were.
+    pub(super) fn take_train(
+        &mut self,
+        leader: &[u8],
+        rest: &[u8],
+        sink: &mut impl Sink,
+    ) -> Option<usize> {
+        let (mut last, body) = Header::read_from_prefix(leader).ok()?;
+        let (slot, len) = (slot_of(last.session.get()), body.len());
+        let peer = self.live(slot).filter(|_| last.flags & (flag::ASK | flag::CLOSE) == 0)?;
+        let passage = peer.passage_for(&last.successor(len))?;
+        let followers = rest.chunks_exact(leader.len()).take(passage.left.checked_div(len)?);
+        let follows = |datagram: &&[u8]| {
+            let next = last.successor(len);
+            datagram.starts_with(next.as_bytes()).then(|| last = next).is_some()
+        };
+        let count = followers.take_while(follows).count();
+        let (mut done, total) = (0, count * len);
+        while done < total {
+            let at = passage.offset + done;
+            sink.place(PeerSlot(slot), passage.header(), at, total - done, |mut room| {
+                let before = done;
+                while !room.is_empty() && done < total {
+                    let body = &rest[done / len * leader.len() + HEADER_LEN..][..len];
+                    let copied = room.copy_from(body[done % len..].into());
+                    (room, done) = (room.skip(copied), done + copied);
+                }
+                done - before
+            });
+        }
+        peer.pass(total);
+        peer.echo.number += count as u32;
+        peer.echo.stamp += total as u32;
+        Some(count)
+    }
+
+    /// Has `read` put a datagram's bytes in their place, if that is one range. Only the header of
+    /// `datagram` is looked at, and nothing is read for a sender that lacks the session's id.
+    pub(super) fn take_unread(
+        &mut self,
+        from: &Path,
+        datagram: &[u8],
+        read: impl FnOnce(usize, ViewMut<'_>) -> bool,
+        sink: &mut impl Sink,
+    ) -> Option<()> {
+        let (header, body) = Header::ref_from_prefix(datagram).ok()?;
+        let (slot, len) = (slot_of(header.session.get()), body.len());
+        let passage = self.live(slot)?.passage_for(header)?;
+        (1..=passage.left).contains(&len).then_some(())?;
+        sink.place(PeerSlot(slot), passage.header(), passage.offset, len, |room| {
+            if room.len() != len || !read(HEADER_LEN, room) {
+                return 0;
+            }
+            let is_taken = self.receive(from, header, datagram, &mut Placed).is_some();
+            self.counts.dropped += u64::from(!is_taken);
+            if is_taken { len } else { 0 }
+        });
+        Some(())
+    }
+}
