@@ -52,6 +52,27 @@ impl<D: Device> Domain<D> {
         engine.inject(device, (index, to), tag, bytes, options)
     }
 
+    /// As [`inject`](Self::inject), for a caller who may not poll afterwards. It is
+    /// [`Busy`](Error::Busy) where the message would be held here until a later poll: for the
+    /// handshake, for credit, or for room in the device.
+    #[inline(always)]
+    pub fn inject_now(
+        &mut self,
+        endpoint: Endpoint,
+        to: Peer,
+        tag: impl Into<Option<u64>>,
+        bytes: &[u8],
+        options: Options,
+    ) -> Result<(), Error> {
+        let tag = tag.into();
+        if self.send_tiny(endpoint, to, tag, bytes.into(), &options).is_some() {
+            return Ok(());
+        }
+        cold_path();
+        let (engine, device, index) = self.posting(endpoint)?;
+        engine.inject_now(device, (index, to), tag, bytes, options)
+    }
+
     #[inline(always)]
     fn send_tiny(
         &mut self,

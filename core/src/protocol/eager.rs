@@ -16,7 +16,8 @@ use crate::storage::Nodes;
 use crate::wire::Eager;
 
 /// The options that need an operation's record before its message leaves.
-const NEEDS_RECORD: OpFlags = OpFlags::LEVELS.union(OpFlags::FENCE).union(OpFlags::DEFERRED);
+pub(super) const NEEDS_RECORD: OpFlags =
+    OpFlags::LEVELS.union(OpFlags::FENCE).union(OpFlags::DEFERRED);
 
 impl Epoch {
     #[inline(always)]

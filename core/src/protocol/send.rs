@@ -3,6 +3,8 @@
 use cambric_hal::{Capabilities, Device, Error, Full, PeerSlot, View};
 
 use super::credit::Allowance;
+use super::eager::NEEDS_RECORD;
+use super::session::Epoch;
 use super::transmit::Progress;
 use super::{EndpointKind, Engine};
 use crate::events::{Kind, Lane, Op, OpFlags, Options, Quota};
@@ -57,6 +59,32 @@ impl Engine {
         let options = options.quiet();
         let posted = self.new_send(to, tag, bytes.len(), &[bytes], &options);
         Ok(self.launch_with(device, posted, Buffer::empty(), &options).map(drop)?)
+    }
+
+    #[inline(never)]
+    pub(crate) fn inject_now<D: Device>(
+        &mut self,
+        device: &mut D,
+        to: (u32, Peer),
+        tag: Option<u64>,
+        bytes: &[u8],
+        options: Options,
+    ) -> Result<(), Error> {
+        if bytes.len() > self.limits.inject_bytes as usize || options.flags.intersects(NEEDS_RECORD)
+        {
+            return self.inject(device, to, tag, bytes, options);
+        } else if self.send_directly(device, to, tag, bytes.into(), &options).is_some() {
+            return Ok(());
+        }
+        let (session, chunks) = (self.session_to(to.0, to.1)?, chunks_for(bytes.len() as u64));
+        let state = &self.sessions[session];
+        let is_behind = !state.is_ready() || !state.lane(Lane::Messages).is_empty();
+        let Epoch { direct_len, credits, chunk_credits, .. } = state.epoch;
+        let is_device_full = bytes.len() < direct_len && credits > 0 && chunks <= chunk_credits;
+        if is_behind || is_device_full || self.allowance(session, chunks) == Allowance::Wait {
+            return Err(Error::Busy("room to send at once"));
+        }
+        self.inject(device, to, tag, bytes, options)
     }
 
     fn new_send(
