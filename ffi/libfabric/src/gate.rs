@@ -1,9 +1,9 @@
 //! Lets one thread at a time into a domain.
 //!
 //! With `FI_THREAD_SAFE` that is a mutex. With `FI_THREAD_DOMAIN` the caller takes turns by itself,
-//! except that an event queue may be read from any thread. There the owner
-//! only marks that it is inside and checks for a visitor, with no lock and no fence. The visitor
-//! pays for both, by having the kernel put a barrier into every running thread.
+//! except that an event queue may be read from any thread. There the owner only marks that it is
+//! inside and checks for a visitor, with no lock and no fence. The visitor pays for both, by having
+//! the kernel put a barrier into every running thread.
 #![allow(unsafe_code)]
 
 use std::cell::UnsafeCell;
@@ -21,8 +21,6 @@ use crate::wait::{Interest, Nap, Sleepers};
 const SHARED: u8 = 1;
 const VISITED: u8 = 2;
 const BROKEN: u8 = 4;
-
-type Turn<'a> = MutexGuard<'a, Sleepers>;
 
 pub(crate) struct Gate {
     owner_is_inside: AtomicBool,
@@ -60,26 +58,27 @@ impl Gate {
     ) -> Result<T> {
         self.owner_is_inside.store(true, Ordering::Relaxed);
         compiler_fence(Ordering::SeqCst);
-        let detours = self.detours.load(Ordering::Acquire);
-        let turn = if detours == 0 { None } else { Some(self.begin_turn()?) };
-        let result = self.run(call);
-        match turn {
-            None => self.owner_is_inside.store(false, Ordering::Release),
-            Some(turn) => self.end_turn(turn),
+        if self.detours.load(Ordering::Acquire) != 0 {
+            std::hint::cold_path();
+            return self.enter_in_turn(call);
         }
+        let result = self.run(call);
+        self.owner_is_inside.store(false, Ordering::Release);
         result
     }
 
-    #[cold]
-    fn begin_turn(&self) -> Result<Turn<'_>> {
+    #[inline(never)]
+    fn enter_in_turn<T>(&self, call: impl FnOnce(&mut cambric::Domain) -> Result<T>) -> Result<T> {
+        let mut sleepers = self.begin_turn()?;
+        let result = self.run(call);
+        self.run(|core| sleepers.review(core));
+        result
+    }
+
+    fn begin_turn(&self) -> Result<MutexGuard<'_, Sleepers>> {
         self.owner_is_inside.store(false, Ordering::Release);
         let turn = lock(&self.mutex);
         self.check().map(|()| turn)
-    }
-
-    #[cold]
-    fn end_turn(&self, mut sleepers: Turn<'_>) {
-        self.run(|core| sleepers.review(core));
     }
 
     /// Runs a call from any thread.

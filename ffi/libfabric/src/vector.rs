@@ -61,8 +61,8 @@ impl Vector {
         let errors = if flags & FI_SYNC_ERR == 0 { Ptr::NULL } else { errors };
         let inserted = addresses.enumerate().filter(|(index, address)| {
             let number = address.and_then(|address| self.insert_one(&address));
-            numbers.at(*index).put(number.map_or(FI_ADDR_NOTAVAIL, u64::from));
-            errors.at(*index).put(number.map_or_else(|errno| errno.0, |_| 0));
+            numbers.put_at(*index, number.map_or(FI_ADDR_NOTAVAIL, u64::from));
+            errors.put_at(*index, number.map_or_else(|errno| errno.0, |_| 0));
             number.is_ok()
         });
         Ok(inserted.count())

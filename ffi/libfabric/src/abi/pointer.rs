@@ -90,9 +90,15 @@ impl<T> Ptr<T> {
     /// Stores a result, unless the caller wants none.
     #[inline]
     pub fn put(self, value: T) {
+        self.put_at(0, value);
+    }
+
+    /// As [`put`](Self::put), at `index` of an array.
+    #[inline]
+    pub fn put_at(self, index: usize, value: T) {
         if !self.is_null() {
             // SAFETY: see the module's note.
-            unsafe { self.0.write_unaligned(value) }
+            unsafe { self.0.add(index).write_unaligned(value) }
         }
     }
 
@@ -102,7 +108,7 @@ impl<T> Ptr<T> {
         T: Copy,
     {
         let count = if self.is_null() { 0 } else { room.min(values.len()) };
-        (0..count).for_each(|index| self.at(index).put(values[index]));
+        (0..count).for_each(|index| self.put_at(index, values[index]));
         count
     }
 }
@@ -122,7 +128,7 @@ impl Ptr<c_char> {
     pub fn fill_text(self, room: usize, text: &str) -> usize {
         let Some(room) = room.checked_sub(1) else { return 0 };
         let len = self.cast().fill(room, text.as_bytes());
-        self.at(len).put(0);
+        self.put_at(len, 0);
         len
     }
 }

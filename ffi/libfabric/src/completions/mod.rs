@@ -1,12 +1,17 @@
 //! Completion queues.
 
+mod entry;
+
 use std::collections::VecDeque;
 use std::ffi::{c_char, c_int};
+use std::hint::cold_path;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, Mutex};
 
-use cambric::{Completion, CompletionQueue, Error, Kind, Peer};
+use cambric::{Completion, CompletionQueue};
+pub(crate) use entry::{Entry, Failure, message_flags};
+use entry::{Format, Room};
 
 use crate::abi::*;
 use crate::domain::Domain;
@@ -30,138 +35,20 @@ pub(crate) struct Completions {
     pub(crate) domain: Arc<Held<Domain>>,
 }
 
-pub(crate) struct Entry {
-    pub(crate) fields: fi_cq_tagged_entry,
-    pub(crate) peer: Option<Peer>,
-    pub(crate) failure: Option<Failure>,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Failure {
-    Operation(Error),
-    /// A peek found nothing.
-    NoMessage,
-}
-
-impl Failure {
-    fn errno(self) -> c_int {
-        match self {
-            Self::Operation(error) => Errno::of(error).0,
-            Self::NoMessage => libc::ENOMSG,
-        }
-    }
-
-    /// The bytes that did not fit.
-    fn overflow(self) -> usize {
-        match self {
-            Self::Operation(Error::Truncated { message_len, buffer_len }) => {
-                (message_len - buffer_len) as usize
-            }
-            _ => 0,
-        }
-    }
-}
-
-/// The caller's arrays of entries and, if it wants them, of sources.
-#[derive(Clone, Copy)]
-struct Room {
-    entries: Ptr<u8>,
-    sources: Ptr<u64>,
-    len: usize,
-}
-
-#[inline(always)]
-pub(crate) fn message_flags(tag: Option<u64>, data: Option<u64>) -> u64 {
-    tag.map_or(FI_MSG, |_| FI_TAGGED) | data.map_or(0, |_| FI_REMOTE_CQ_DATA)
-}
-
-#[inline(always)]
-fn translate(core: &cambric::Domain, done: &Completion) -> fi_cq_tagged_entry {
-    let mut entry = fi_cq_tagged_entry {
-        op_context: done.context as usize,
-        flags: FI_RECV | message_flags(done.tag, done.data),
-        len: done.len,
-        buf: 0,
-        data: done.data.unwrap_or(0),
-        tag: done.tag.unwrap_or(0),
-    };
-    if done.kind == Kind::Receive {
-        if done.offset.is_some() {
-            entry.buf =
-                core.piece(done).map_or(0, |bytes| bytes.start().as_ptr().expose_provenance());
-        }
-        return entry;
-    }
-    (entry.flags, entry.len) = match done.kind {
-        Kind::Send => (FI_SEND | message_flags(done.tag, None), done.len),
-        Kind::Write => (FI_RMA | FI_WRITE, done.len),
-        Kind::Read => (FI_RMA | FI_READ, done.len),
-        Kind::Atomic => (FI_ATOMIC | FI_WRITE, done.len),
-        Kind::Fetch => (FI_ATOMIC | FI_READ, done.len),
-        Kind::Immediate => (FI_RMA | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA, done.len),
-        Kind::MultiReceive => (FI_MULTI_RECV, 0),
-        _ => (0, 0),
-    };
-    entry
-}
-
-fn number_of(core: &cambric::Domain, peer: Option<Peer>) -> u64 {
-    peer.and_then(|peer| core.number_of(peer)).map_or(FI_ADDR_NOTAVAIL, u64::from)
-}
-
 impl Completions {
     #[inline(always)]
-    fn store(&self, core: &cambric::Domain, room: Room, index: usize, entry: &Entry) {
-        let fi_cq_tagged_entry { op_context, flags, len, buf, data, .. } = entry.fields;
-        match self.format {
-            FI_CQ_FORMAT_TAGGED => room.entries.cast().at(index).put(entry.fields),
-            FI_CQ_FORMAT_MSG => {
-                room.entries.cast().at(index).put(fi_cq_msg_entry { op_context, flags, len })
-            }
-            FI_CQ_FORMAT_DATA => room.entries.cast().at(index).put(fi_cq_data_entry {
-                op_context,
-                flags,
-                len,
-                buf,
-                data,
-            }),
-            _ => room.entries.cast().at(index).put(fi_cq_entry { op_context }),
-        }
-        if !room.sources.is_null() {
-            room.sources.at(index).put(number_of(core, entry.peer));
-        }
-    }
-
-    #[inline(always)]
-    fn next(&self, core: &mut cambric::Domain) -> Option<Entry> {
-        let done = core.next_completion(self.handle).ok()??;
-        let failure = done.result.err().map(Failure::Operation);
-        Some(Entry { fields: translate(core, &done), peer: done.peer, failure })
-    }
-
-    #[inline(always)]
-    fn read(&self, room: Room) -> Result<usize> {
-        room.entries.start(room.len).required()?;
+    fn read<F: Format>(&self, entries: Ptr<F>, sources: Ptr<u64>, len: usize) -> Result<usize> {
         let read = self.gate.enter(
             #[inline(always)]
-            |core| {
-                if room.len == 0 || core.has_completion(self.handle) != Ok(true) {
+            move |core| {
+                if len == 0 || entries.is_null() || self.has_kept.load(Relaxed) {
+                    cold_path();
+                    return self.read_kept(core, Room { entries, sources, len });
+                }
+                if core.has_completion(self.handle) != Ok(true) {
                     core.poll();
                 }
-                if self.has_kept.load(Relaxed) || room.len == 0 {
-                    return self.read_kept(core, room);
-                }
-                for index in 0..room.len {
-                    match self.next(core) {
-                        Some(entry) if entry.failure.is_none() => {
-                            self.store(core, room, index, &entry)
-                        }
-                        Some(entry) => return self.stop_at_error(entry, index),
-                        None if index == 0 => return Err(Errno::AGAIN),
-                        None => return Ok(index),
-                    }
-                }
-                Ok(room.len)
+                self.read_finished(core, Room { entries, sources, len })
             },
         );
         if read == Err(Errno::AGAIN) {
@@ -170,15 +57,46 @@ impl Completions {
         read
     }
 
+    /// Reads from the engine's queue, up to the first error.
+    #[inline(always)]
+    fn read_finished<F: Format>(&self, core: &mut cambric::Domain, room: Room<F>) -> Result<usize> {
+        let mut stored = 0;
+        while let Ok(Some(done)) = core.next_completion(self.handle) {
+            if let Some(entry) = Entry::of_message(&done) {
+                room.store(core, stored, &entry);
+            } else if !self.store_other(core, Room { ..room }, stored, done) {
+                return if stored == 0 { Err(Errno(FI_EAVAIL)) } else { Ok(stored) };
+            }
+            stored += 1;
+            if stored == room.len {
+                break;
+            }
+        }
+        if stored == 0 { Err(Errno::AGAIN) } else { Ok(stored) }
+    }
+
+    /// Stores a completion, or keeps it if it is an error.
     #[cold]
-    fn stop_at_error(&self, entry: Entry, stored: usize) -> Result<usize> {
-        self.keep(entry);
-        if stored == 0 { Err(Errno(FI_EAVAIL)) } else { Ok(stored) }
+    #[inline(never)]
+    fn store_other<F: Format>(
+        &self,
+        core: &cambric::Domain,
+        room: Room<F>,
+        index: usize,
+        done: Completion,
+    ) -> bool {
+        match Entry::of(core, &done) {
+            entry @ Entry { failure: Some(_), .. } => self.keep(entry),
+            entry => room.store(core, index, &entry),
+        }
+        done.result.is_ok()
     }
 
     /// With no room it only says whether there is something to read.
-    #[cold]
-    fn read_kept(&self, core: &mut cambric::Domain, room: Room) -> Result<usize> {
+    #[inline(never)]
+    fn read_kept<F: Format>(&self, core: &mut cambric::Domain, room: Room<F>) -> Result<usize> {
+        room.entries.start(room.len).required()?;
+        core.poll();
         let (mut kept, mut stored) = (lock(&self.kept), 0);
         match kept.front() {
             Some(Entry { failure: Some(_), .. }) => return Err(Errno(FI_EAVAIL)),
@@ -188,11 +106,15 @@ impl Completions {
         while let Some(entry) =
             kept.pop_front_if(|entry| stored < room.len && entry.failure.is_none())
         {
-            self.store(core, room, stored, &entry);
+            room.store(core, stored, &entry);
             stored += 1;
         }
         self.has_kept.store(!kept.is_empty(), Relaxed);
         Ok(stored)
+    }
+
+    fn next(&self, core: &mut cambric::Domain) -> Option<Entry> {
+        core.next_completion(self.handle).ok()?.map(|done| Entry::of(core, &done))
     }
 
     fn keep(&self, entry: Entry) {
@@ -225,7 +147,7 @@ impl Completions {
         let mut kept = lock(&self.kept);
         let entry = kept.pop_front_if(|entry| entry.failure.is_some()).ok_or(Errno::AGAIN)?;
         self.has_kept.store(!kept.is_empty(), Relaxed);
-        let source = number_of(core, entry.peer);
+        let source = entry.source(core);
         Ok((entry, source))
     }
 
@@ -250,15 +172,12 @@ impl Object for Completions {
     const CLASS: usize = FI_CLASS_CQ;
 
     fn face(&self, fid: fid) -> fid_cq {
-        let ops = table!(fi_ops_cq {
-            read: read,
-            readfrom: read_from,
-            readerr: read_error,
-            sread: wait,
-            sreadfrom: wait_from,
-            signal: signal,
-            strerror: error_text,
-        });
+        let ops = match self.format {
+            FI_CQ_FORMAT_TAGGED => calls::<fi_cq_tagged_entry>(),
+            FI_CQ_FORMAT_DATA => calls::<fi_cq_data_entry>(),
+            FI_CQ_FORMAT_MSG => calls::<fi_cq_msg_entry>(),
+            _ => calls::<fi_cq_entry>(),
+        };
         fid_cq { fid, ops }
     }
 
@@ -302,26 +221,38 @@ pub(crate) extern "C" fn open(
     })
 }
 
-extern "C" fn read(queue: &Held<Completions>, entries: Ptr<u8>, len: usize) -> isize {
+fn calls<F: Format>() -> Ptr<fi_ops_cq> {
+    table!(fi_ops_cq {
+        read: read::<F>,
+        readfrom: read_from::<F>,
+        readerr: read_error,
+        sread: wait::<F>,
+        sreadfrom: wait_from::<F>,
+        signal: signal,
+        strerror: error_text,
+    })
+}
+
+extern "C" fn read<F: Format>(queue: &Held<Completions>, entries: Ptr<F>, len: usize) -> isize {
     count(
         #[inline(always)]
-        || queue.read(Room { entries, sources: Ptr::NULL, len }),
+        move || queue.read(entries, Ptr::NULL, len),
     )
 }
 
 #[inline(never)]
-extern "C" fn read_from(
+extern "C" fn read_from<F: Format>(
     queue: &Held<Completions>,
-    entries: Ptr<u8>,
+    entries: Ptr<F>,
     len: usize,
     sources: Ptr<u64>,
 ) -> isize {
-    count(|| queue.read(Room { entries, sources, len }))
+    count(|| queue.read(entries, sources, len))
 }
 
-extern "C" fn wait(
+extern "C" fn wait<F: Format>(
     queue: &Held<Completions>,
-    entries: Ptr<u8>,
+    entries: Ptr<F>,
     len: usize,
     condition: usize,
     milliseconds: c_int,
@@ -330,9 +261,9 @@ extern "C" fn wait(
 }
 
 /// A threshold is only a hint, so the first entry ends the wait.
-extern "C" fn wait_from(
+extern "C" fn wait_from<F: Format>(
     queue: &Held<Completions>,
-    entries: Ptr<u8>,
+    entries: Ptr<F>,
     len: usize,
     sources: Ptr<u64>,
     _condition: usize,

@@ -33,7 +33,7 @@ impl Endpoint {
         self.post(
             to,
             #[inline(always)]
-            |core, own, peer| core.send(own, peer, tag, buffer, manner.plain_options()),
+            move |core, own, peer| core.send(own, peer, tag, buffer, manner.plain_options()),
         )
     }
 
@@ -54,10 +54,10 @@ impl Endpoint {
     ) -> Result {
         let bytes = buffers::injected(start, len)?;
         let options = data.map_or(Options::new(), |data| Options::new().data(data));
-        self.post_unattended(
+        self.post(
             to,
             #[inline(always)]
-            |core, own, peer| core.inject(own, peer, tag, bytes, options),
+            move |core, own, peer| core.inject_now(own, peer, tag, bytes, options),
         )
     }
 
@@ -84,7 +84,7 @@ impl Endpoint {
         let buffer = buffers::whole(start, len, &TARGET)?;
         self.gate.enter(
             #[inline(always)]
-            |core| {
+            move |core| {
                 let wanted = self.wanted(core, from, pattern)?;
                 let posted =
                     core.receive(self.port.handle(), wanted, buffer, manner.plain_options());

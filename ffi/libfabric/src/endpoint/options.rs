@@ -94,7 +94,7 @@ impl Endpoint {
     ) -> Result {
         self.gate.enter(
             #[inline(always)]
-            |core| {
+            move |core| {
                 let peer = self.port.peer(core, to)?;
                 post(core, self.port.handle(), peer)
                     .map(drop)
@@ -103,24 +103,17 @@ impl Endpoint {
         )
     }
 
-    /// Runs a post whose caller may never poll for it. The first packets to a peer are a
+    /// Runs an access whose caller may never poll for it. The first packets to a peer are a
     /// handshake, which would then never finish, so until it has the caller must try again.
-    #[inline(always)]
     pub(super) fn post_unattended(
         &self,
         to: u64,
         post: impl FnOnce(&mut cambric::Domain, cambric::Endpoint, Peer) -> Result<(), cambric::Error>,
     ) -> Result {
-        self.post(
-            to,
-            #[inline(always)]
-            |core, handle, peer| {
-                if core.reach(handle, peer)?.is_none() {
-                    return Err(cambric::Error::Busy("open sessions"));
-                }
-                post(core, handle, peer)
-            },
-        )
+        self.post(to, |core, handle, peer| {
+            core.reach(handle, peer)?.ok_or(cambric::Error::Busy("open sessions"))?;
+            post(core, handle, peer)
+        })
     }
 }
 

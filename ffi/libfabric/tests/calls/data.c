@@ -160,3 +160,16 @@ TEST(a_counter_counts_sends_and_triggers_one) {
     OK(fi_cntr_wait(sent, 2, -1));
     EXPECT(!memcmp(bytes, "12", 2) && fi_cntr_read(sent) == 2 && fi_cntr_readerr(sent) == 0);
 }
+
+/* A small MPI_Send is an inject, after which the sender may compute for as long as it likes. */
+TEST(an_inject_that_was_accepted_needs_no_further_call) {
+    int sent = 0, received;
+    open_both();
+    POST(fi_inject(a.endpoint, &sent, sizeof sent, 0));
+    for (sent++; fi_inject(a.endpoint, &sent, sizeof sent, 0) == 0;) sent++;
+    a.queue = NULL;
+    for (int number = 0; number < sent; number++) {
+        OK(fi_recv(b.endpoint, &received, sizeof received, NULL, 0, NULL));
+        EXPECT(next_completion(&b).len == sizeof received && received == number);
+    }
+}
