@@ -8,10 +8,18 @@ MPI_CC_openmpi5 := OMPI_CC=$(CC) $(MPI_TOOLS)/openmpi/bin/mpicc
 MPI_CC_mpich := MPICH_CC=$(CC) $(MPI_TOOLS)/mpich/bin/mpicc -Wl,-rpath,$(MPI_TOOLS)/mpich/lib
 
 SUITES += test-mpi
-.PHONY: test-mpi mpi-tools open-mpi-tools
+.PHONY: test-mpi race-mpi race-mpi-build race-mpi-run mpi-tools open-mpi-tools
 
 test-mpi: provider-quick $(addprefix $(MPI_DIR)/exercise-,openmpi5 openmpi4 mpich) ## Run Open MPI and MPICH on the provider
 	tests/race/isolate tests/mpi/run "$(FILTER)"
+
+race-mpi: race-mpi-build ## Race Open MPI on Cambric against its own shared memory and UCX (ROUNDS=7)
+	@$(MAKE) --no-print-directory race-mpi-run
+
+race-mpi-build: provider $(MPI_DIR)/pingpong
+
+race-mpi-run:
+	@tests/race/isolate tests/mpi/race $(ROUNDS)
 
 open-mpi-tools:
 	@tests/tools/need-debian gcc iproute2
@@ -30,3 +38,7 @@ $(MPI_TOOLS)/netpipe-mpich:
 $(MPI_DIR)/exercise-%: $(wildcard tests/mpi/exercise/*) | mpi-tools
 	@mkdir -p $(@D)
 	$(MPI_CC_$*) $(MPI_CFLAGS) -o $@ $(filter %.c,$^)
+
+$(MPI_DIR)/pingpong: tests/mpi/pingpong.c | open-mpi-tools
+	@mkdir -p $(@D)
+	$(MPI_CC_openmpi5) $(MPI_CFLAGS) -o $@ $<
