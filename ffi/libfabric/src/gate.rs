@@ -60,7 +60,9 @@ impl Gate {
         compiler_fence(Ordering::SeqCst);
         if self.detours.load(Ordering::Acquire) != 0 {
             std::hint::cold_path();
-            return self.enter_in_turn(call);
+            // A new closure, so that only this branch has to put what `call` captures in memory.
+            #[allow(clippy::redundant_closure)]
+            return self.enter_in_turn(move |core| call(core));
         }
         let result = self.run(call);
         self.owner_is_inside.store(false, Ordering::Release);

@@ -53,11 +53,13 @@ impl Endpoint {
         data: Option<u64>,
     ) -> Result {
         let bytes = buffers::injected(start, len)?;
-        let options = data.map_or(Options::new(), |data| Options::new().data(data));
         self.post(
             to,
             #[inline(always)]
-            move |core, own, peer| core.inject_now(own, peer, tag, bytes, options),
+            move |core, own, peer| {
+                let options = data.map_or(Options::new(), |data| Options::new().data(data));
+                core.inject_now(own, peer, tag, bytes, options)
+            },
         )
     }
 
