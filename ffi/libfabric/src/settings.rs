@@ -8,7 +8,7 @@ use crate::library::{Library, library};
 use crate::status::{Errno, Result};
 
 /// Each is also a setting of [`Config`], and overrides the `CAMBRIC_*` variable of that name.
-const OF_THE_DEVICE: [(&str, &str); 6] = [
+const OF_THE_DEVICE: [(&str, &str); 8] = [
     ("transport", "The device: auto, shm, udp, tcp, verbs or efa (default: auto)"),
     (
         "interface",
@@ -16,15 +16,18 @@ const OF_THE_DEVICE: [(&str, &str); 6] = [
     ),
     ("shm", "Whether auto uses shared memory within a host: on or off (default: on)"),
     ("rdma", "Whether auto uses EFA or verbs where the host has one: on or off (default: on)"),
+    ("rails", "The NICs that each endpoint stripes over, with commas between (default: one NIC)"),
+    ("traffic_class", "The IP or RoCE traffic class: 0 to 255 (default: 0)"),
     ("verbs_port", "The InfiniBand or RoCE port: DEVICE[/PORT[/GID_INDEX]] (default: each)"),
     ("efa_card", "The EFA card, by name or PCI address (default: each)"),
 ];
 
-const OF_THE_PROVIDER: [(&str, &str); 3] = [
+const OF_THE_PROVIDER: [(&str, &str); 4] = [
     (
         "timeout",
         "Seconds of silence after which a peer counts as dead, or 0 for never (default: 10)",
     ),
+    ("watch", "Whether a receive directed at a peer fails when it does: on or off (default: on)"),
     (
         "yield",
         "Whether an empty poll yields the CPU, for more ranks than cores: on or off (default: off)",
@@ -43,6 +46,7 @@ pub(crate) fn define(library: &Library) {
 pub(crate) struct Settings {
     pub(crate) config: Config,
     pub(crate) policy: Policy,
+    pub(crate) watches_sources: bool,
     pub(crate) yields: bool,
     pub(crate) prints_stats: bool,
 }
@@ -57,8 +61,13 @@ impl Settings {
         if let Some(timeout) = setting("timeout", seconds)? {
             policy.silence_timeout = Some(timeout).filter(|timeout| !timeout.is_zero());
         }
-        let is_on = |name| setting(name, switch).map(|value| value == Some(true));
-        Ok(Self { config, policy, yields: is_on("yield")?, prints_stats: is_on("stats")? })
+        Ok(Self {
+            config,
+            policy,
+            watches_sources: setting("watch", switch)?.unwrap_or(true),
+            yields: setting("yield", switch)?.unwrap_or(false),
+            prints_stats: setting("stats", switch)?.unwrap_or(false),
+        })
     }
 }
 

@@ -299,6 +299,10 @@ extern "C" fn read_error(
         let (entry, source) = queue.gate.enter(|core| queue.take_error(core))?;
         let failure = entry.failure.ok_or(Errno::AGAIN)?;
         lock(&queue.last_failure).0 = Some(failure);
+        if let Failure::Operation(cause @ cambric::Error::Peer(_)) = failure {
+            // MPI passes on no more than that there was an error.
+            log::warn!("an operation with address {source} failed: {cause}");
+        }
         (error.olen, error.err, error.prov_errno) =
             (failure.overflow(), failure.errno(), failure.errno());
         if interface < version(1, 5) || std::mem::take(&mut error.err_data_size) == 0 {

@@ -251,8 +251,7 @@ pub(super) fn start(
     let has_connections = matches!(kind, EndpointKind::Connected | EndpointKind::Listener);
     let mut options = EndpointOptions::DEFAULT;
     options.policy = domain.settings.policy;
-    // MPI may still cancel a receive from a rank that has finished.
-    options.fail_directed_receives = has_connections;
+    options.fail_directed_receives = has_connections || domain.settings.watches_sources;
     let device = socket.take_device(domain)?;
     domain.gate.enter(|core| {
         let handle = core.open_endpoint(device, kind)?;

@@ -28,7 +28,9 @@ impl Socket {
     fn aim(&mut self, address: &Address) {
         if let Some(place) = socket_of(address) {
             let ip = &mut self.config.ip;
-            (ip.interface, ip.bind) = (None, Some(place.ip()));
+            if self.config.rails.is_empty() {
+                (ip.interface, ip.bind) = (None, Some(place.ip()));
+            }
             ip.port = if place.port() == 0 { ip.port } else { place.port() };
         }
     }

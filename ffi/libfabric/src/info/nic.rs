@@ -139,6 +139,7 @@ pub(crate) fn choose_nic(config: &mut Config, name: Option<&str>) -> Result {
     let nic = list(config, name, None, false)?.into_iter().next().ok_or_else(unknown)?;
     match nic.kind {
         Kind::Memory => {}
+        _ if !config.rails.is_empty() => {}
         Kind::Interface => config.ip.interface = Some(nic.name),
         // Left to itself, `auto` takes the only card, and falls back to UDP if that does not open.
         _ if config.transport == Transport::Auto && cards(config)?.len() == 1 => {}

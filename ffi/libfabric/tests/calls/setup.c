@@ -108,3 +108,13 @@ TEST(a_peer_that_has_gone_is_an_error) {
     EXPECT(posted == -FI_EHOSTUNREACH || posted == -FI_ECONNRESET || posted == -FI_ETIMEDOUT);
     close_end(&a);
 }
+
+/* Open MPI would otherwise wait for ever for a peer that the network cannot reach. */
+TEST(a_receive_from_a_peer_that_has_gone_fails) {
+    char byte;
+    open_both();
+    OK(fi_recv(a.endpoint, &byte, 1, NULL, 0, &byte));
+    close_end(&b);
+    struct fi_cq_err_entry error = next_error(&a);
+    EXPECT(error.op_context == &byte && error.err != FI_ECANCELED);
+}
