@@ -393,10 +393,11 @@ impl Engine {
             let compares = &mut compares[..if request.compares { count } else { 0 }];
             self.read_payload(payload, len + at, compares);
             if let Ok((region, offset)) = self.regions.check(iov, Access::empty()) {
-                // Memory that is read-only cannot change, so copying it reads it atomically.
-                self.regions.view(region).skip(offset).copy_to(&mut previous[..count]);
                 let memory = self.regions.view_mut(region).skip(offset).take(count);
-                if !memory.is_empty() {
+                if memory.is_empty() {
+                    // Memory that is read-only cannot change, so copying it reads it atomically.
+                    self.regions.view(region).skip(offset).copy_to(&mut previous[..count]);
+                } else {
                     apply(
                         op,
                         datatype,
