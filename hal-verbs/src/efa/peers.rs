@@ -100,17 +100,22 @@ impl Peers {
     }
 
     /// The slot of a sender. Its handle may have been made only after the packet arrived.
-    #[inline]
+    #[inline(always)]
     pub(super) fn find(&mut self, origin: Origin, qpn: u16) -> Option<PeerSlot> {
+        match (origin, self.recent) {
+            (Origin::Handle(handle), Some((key, slot))) if key == sender(handle, qpn) => Some(slot),
+            _ => self.look_up(origin, qpn),
+        }
+    }
+
+    #[inline(never)]
+    fn look_up(&mut self, origin: Origin, qpn: u16) -> Option<PeerSlot> {
         let key = match origin {
             Origin::Handle(handle) => sender(handle, qpn),
             Origin::Gid(gid) if self.trusts_gids => sender(self.handles.get(&gid)?.0, qpn),
             Origin::Gid(_) => return None,
         };
-        match self.recent {
-            Some((recent, slot)) if recent == key => Some(slot),
-            _ => self.by_sender.get(&key).copied().inspect(|&slot| self.recent = Some((key, slot))),
-        }
+        self.by_sender.get(&key).copied().inspect(|&slot| self.recent = Some((key, slot)))
     }
 }
 

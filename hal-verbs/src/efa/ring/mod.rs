@@ -10,6 +10,7 @@ mod fence;
 #[cfg(test)]
 mod tests;
 
+use core::array;
 use core::ptr::NonNull;
 
 use cambric_hal::Error;
@@ -63,13 +64,13 @@ impl<const WORDS: usize> Ring<WORDS> {
         }
     }
 
-    /// A word of the entry at the position.
+    /// The words of the entry at the position. Its place is worked out once, since every fence
+    /// would have that done again.
     #[inline(always)]
-    fn word(&self, index: usize) -> VolatilePtr<'_, u64> {
-        assert!(index < WORDS);
+    fn entry(&self) -> [VolatilePtr<'static, u64>; WORDS] {
         let entry = (self.position & (self.entries - 1)) as usize;
-        // SAFETY: the word is inside the ring, which is only ever used through volatile accesses.
-        unsafe { VolatilePtr::new(self.start.add(entry).cast::<u64>().add(index)) }
+        // SAFETY: the words are inside the ring, which is only ever used through volatile accesses.
+        array::from_fn(|index| unsafe { VolatilePtr::new(self.start.add(entry).cast().add(index)) })
     }
 
     #[inline(always)]
@@ -80,7 +81,7 @@ impl<const WORDS: usize> Ring<WORDS> {
     /// Writes a whole entry in order, 8 bytes at a time, as write-combining memory needs.
     #[inline(always)]
     fn push(&mut self, words: [u64; WORDS]) {
-        words.iter().enumerate().for_each(|(index, word)| self.word(index).write(word.to_le()));
+        self.entry().into_iter().zip(words).for_each(|(place, word)| place.write(word.to_le()));
         self.position = self.position.wrapping_add(1);
     }
 
@@ -202,11 +203,11 @@ impl CompletionRing {
         Ok(Self { ring: unsafe { Ring::new(geometry, false) }?, announced: 0, interrupts: 0 })
     }
 
-    /// The first word of the next entry, if the card has written it on this lap.
+    /// The next entry, if the card has written it on this lap.
     #[inline(always)]
-    fn head(&self) -> Option<u64> {
-        let head = u64::from_le(self.ring.word(0).read());
-        (Completion::phase(head) != self.ring.is_on_odd_lap()).then_some(head)
+    fn head(&self) -> Option<[VolatilePtr<'static, u64>; 4]> {
+        let (entry, is_odd) = (self.ring.entry(), self.ring.is_on_odd_lap());
+        (Completion::phase(u64::from_le(entry[0].read())) != is_odd).then_some(entry)
     }
 
     /// Whether no completion waits.
@@ -218,13 +219,12 @@ impl CompletionRing {
     /// Takes the next completion.
     #[inline(always)]
     pub fn pop(&mut self) -> Option<Completion> {
-        self.head()?;
+        let entry = self.head()?;
+        self.ring.position = self.ring.position.wrapping_add(1);
         fence::take_over();
         // Only the phase was sure to be new before the fence, so the first word is read again.
-        let word = |index| u64::from_le(self.ring.word(index).read());
-        let completion = Completion::decode(word(0), word);
-        self.ring.position = self.ring.position.wrapping_add(1);
-        Some(completion)
+        let word = |index: usize| u64::from_le(entry[index].read());
+        Some(Completion::decode(word(0), word))
     }
 
     /// Tells the card which entries it may reuse. Call it before the requests that they ended are
