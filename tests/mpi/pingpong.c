@@ -4,7 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { BATCHES = 41, WARM_UPS = 10 };
+/* Batches are short, so that most of them run without an interruption. */
+enum { BATCHES = 301, WARM_UPS = 50 };
 
 static int by_value(const void *one, const void *other) {
     double difference = *(const double *)one - *(const double *)other;
@@ -12,7 +13,7 @@ static int by_value(const void *one, const void *other) {
 }
 
 static double half_round_trip(int rank, const char *out, char *in, int size) {
-    int trips = 4 + 2000000 / (size + 1000), peer = !rank;
+    int trips = 1 + 200000 / (size + 1000), peer = !rank;
     double start = MPI_Wtime();
     for (int trip = 0; trip < trips; trip++) {
         if (rank == 0) MPI_Send(out, size, MPI_BYTE, peer, 0, MPI_COMM_WORLD);
