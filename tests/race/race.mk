@@ -19,13 +19,13 @@ test-instructions: build ## Fail if a message takes 5% more instructions than wa
 	tests/tools/need-debian valgrind
 	tests/race/check-instructions
 
-race: race-build ## Race UCX and libfabric, and print a table (ROWS=shm-latency QUICK=1)
-	@$(MAKE) --no-print-directory race-run
+race: race-build $(if $(ROWS),,race-mpi-build) ## Race UCX and libfabric, and print a table (ROWS=shm-latency QUICK=1)
+	@$(MAKE) --no-print-directory race-run $(if $(ROWS),,race-mpi-run)
 
 race-run:
 	@tests/race/isolate $(RACE_DRIVER) $(if $(QUICK),--quick) $(ROWS)
 
-race-build: build $(addprefix $(RACE_DIR)/,ucx libfabric ring udp efa)
+race-build: build provider $(addprefix $(RACE_DIR)/,ucx libfabric ring udp efa)
 	$(CARGO) build --profile quick -p cambric-race -p cambric-soft-efa
 	$(CARGO) build --release -p cambric-tests-efa --bin cambric-efa-overhead
 	cp target/release/cambric-efa-overhead $(RACE_DIR)
