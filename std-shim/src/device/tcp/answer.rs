@@ -13,7 +13,7 @@ use super::greeting::{Answer, Answering, Greeting};
 use super::peers::Peer;
 use super::poller::{Interest, Poller, Source};
 use super::socket::Socket;
-use super::{Tcp, failure, ip_path, nonce};
+use super::{Tcp, failure, ip_path, nonce, open_peer};
 use crate::memory::System;
 
 /// How long a stranger has to prove the key, and how long when others are waiting for its place.
@@ -170,6 +170,11 @@ impl Tcp {
         // If this is lost, reading the socket tells.
         let _ = socket.say(greeting.verdict(slot.err().unwrap_or(Answer::Welcome)));
         if let Ok(slot) = slot {
+            // Each end may give up its own call for the other's at the same moment. That is no
+            // death, and the engine dials again after a close.
+            if let Some(peer) = open_peer(&mut self.peers, slot) {
+                peer.inbox.set_early_ending(PeerFault::Closed);
+            }
             self.establish(slot, socket);
         }
     }

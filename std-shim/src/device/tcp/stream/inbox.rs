@@ -46,6 +46,11 @@ impl Inbox {
         Ok(Self { buffer, bulk: Bulk::default(), read_ahead: CAPACITY, ending: early_ending })
     }
 
+    /// Changes the fault for a stream that has had no frame yet.
+    pub(in super::super) fn set_early_ending(&mut self, fault: PeerFault) {
+        self.ending = fault;
+    }
+
     /// Delivers what has arrived. Each packet, and each read of bulk data, takes one from `budget`.
     #[inline]
     pub(in super::super) fn receive(

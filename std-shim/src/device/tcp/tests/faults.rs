@@ -219,3 +219,24 @@ fn running_out_of_descriptors_is_reported_at_both_ends_and_passes() {
         run([&mut a, &mut b], |[_, b]| !b.seen.packets.is_empty());
     })();
 }
+
+#[test]
+fn two_ends_that_each_give_up_their_call_for_the_others_are_not_dead() {
+    let (mut a, mut b) = (Node::new(), Node::new());
+    a.call(&b.tcp.address());
+    b.call(&a.tcp.address());
+    let insist = |node: &mut Node| open_peer(&mut node.tcp.peers, FIRST.0).unwrap().redials = 1;
+    let speak = |node: &mut Node| node.tcp.continue_call(FIRST.0);
+    let challenge = |node: &mut Node| node.tcp.answer_door(&mut node.seen);
+    let welcome = |node: &mut Node| node.tcp.hear_stranger(0, &mut node.seen);
+    let steps: [fn(&mut Node); 5] = [insist, speak, challenge, speak, welcome];
+    for step in steps {
+        [&mut a, &mut b].into_iter().for_each(step);
+        thread::sleep(Duration::from_millis(20));
+    }
+    let has_news = |node: &&mut Node| node.seen.down.len() + node.seen.packets.len() > 0;
+    run([&mut a, &mut b], |nodes| nodes.iter().all(has_news));
+    for (_, cause) in [a.seen.down, b.seen.down].concat() {
+        assert_eq!(cause, PeerFault::Closed.into());
+    }
+}
