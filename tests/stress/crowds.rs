@@ -66,15 +66,16 @@ fn all_to_all(transport: Transport, count: usize, rounds: usize, longest: usize)
 }
 
 pub(crate) fn all_exchange_with_all(run: Run) -> String {
-    let (count, rounds) = (run.scale(6, 64), 20);
+    let (count, rounds) = (run.processes(6, 64), run.scale(3, 20));
     all_to_all(run.transport, count, rounds, 200_000);
     format!("{count} processes, {} messages", count * (count - 1) * rounds)
 }
 
 pub(crate) fn a_large_job_fits_8_mib_and_1024_descriptors_each(run: Run) -> String {
     system::set_limit(libc::RLIMIT_NOFILE, 1024);
-    let count = run.scale(16, 192);
-    let [bytes, descriptors] = all_to_all(run.transport, count, 70, 40_000);
+    // Seventy rounds touch every page of every ring.
+    let (count, rounds) = (run.processes(16, 192), run.scale(2, 70));
+    let [bytes, descriptors] = all_to_all(run.transport, count, rounds, 40_000);
     assert!(0 < bytes && bytes <= 8 * MIB, "{bytes} bytes of shared memory");
     let mebibytes = bytes as f64 / MIB as f64;
     format!("{count} processes, each with at most {mebibytes:.2} MiB and {descriptors} descriptors")

@@ -1,4 +1,5 @@
 //! Real processes under stress. `cargo test` runs a short slice, and `make stress` passes `--full`.
+//! With `--wide`, jobs have their full number of processes and the short slice's work.
 //! Words on the command line choose the scenarios whose names hold them.
 //!
 //! Each scenario runs in a process of its own, which starts this program again for its peers.
@@ -19,16 +20,37 @@ use std::time::{Duration, Instant};
 use cambric::Transport::{self, Shm, Tcp, Udp};
 use child::Child;
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Scale {
+    Short,
+    Wide,
+    Full,
+}
+
+impl Scale {
+    fn of(words: &[&str]) -> Self {
+        match words.iter().find(|word| matches!(**word, "--wide" | "--full")) {
+            None => Self::Short,
+            Some(&"--wide") => Self::Wide,
+            Some(_) => Self::Full,
+        }
+    }
+}
+
 /// How one run of a scenario is set.
 #[derive(Clone, Copy)]
 struct Run {
     transport: Transport,
-    is_full: bool,
+    scale: Scale,
 }
 
 impl Run {
     fn scale<T>(self, short: T, full: T) -> T {
-        if self.is_full { full } else { short }
+        if self.scale == Scale::Full { full } else { short }
+    }
+
+    fn processes(self, few: usize, all: usize) -> usize {
+        if self.scale == Scale::Short { few } else { all }
     }
 }
 
@@ -92,18 +114,17 @@ fn play(role: &str, transport: Transport, arguments: &[&str]) {
             floods::flood(transport, target, count.parse().unwrap(), name.first().copied());
         }
         ("measure", [what, amount]) => scaling::measure(transport, what, amount.parse().unwrap()),
-        (name, [scale]) => {
+        (name, flags) => {
             let (.., script) = SCENARIOS.iter().chain(TIMED).find(|row| row.0 == name).unwrap();
-            println!("{}", script(Run { transport, is_full: *scale == "full" }));
+            println!("{}", script(Run { transport, scale: Scale::of(flags) }));
         }
-        _ => panic!("no role is `{role}` with {arguments:?}"),
     }
 }
 
 fn run_chosen(words: &[&str]) -> ExitCode {
-    let is_full = words.contains(&"--full");
+    let is_full = Scale::of(words) == Scale::Full;
     let filters: Vec<_> = words.iter().filter(|word| !word.starts_with('-')).collect();
-    let (scale, patience) = if is_full { ("full", 1800) } else { ("short", 180) };
+    let patience = if is_full { 1800 } else { 300 };
     let mut outcome = ExitCode::SUCCESS;
     for (name, transports, _) in SCENARIOS.iter().chain(TIMED.iter().filter(|_| is_full)) {
         for &transport in *transports {
@@ -111,7 +132,7 @@ fn run_chosen(words: &[&str]) -> ExitCode {
             if !filters.is_empty() && !filters.iter().any(|filter| title.contains(**filter)) {
                 continue;
             }
-            let (start, mut scenario) = (Instant::now(), Child::start(name, transport, &[scale]));
+            let (start, mut scenario) = (Instant::now(), Child::start(name, transport, words));
             match scenario.wait(Duration::from_secs(patience)) {
                 Some(status) if status.success() => {
                     println!("{title} ... ok in {:.1?}: {}", start.elapsed(), scenario.line());

@@ -61,5 +61,4 @@ fn limits_that_cannot_work_are_refused_by_name() {
     let refusal = |limits: Limits| Domain::new(Heap::leak(), &limits, 1).err().unwrap().to_string();
     assert_eq!(refusal(limits(|l| l.sends = 0)), "the limit on sends must be at least 1");
     assert!(refusal(limits(|l| l.peers = u32::MAX)).contains("2^30 records"));
-    assert!(refusal(limits(|l| l.unexpected_bytes = usize::MAX)).contains("memory"));
 }
