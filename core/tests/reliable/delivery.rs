@@ -117,12 +117,14 @@ fn a_path_with_a_smaller_mtu_works_whether_or_not_routers_say_so() {
 #[test]
 fn a_smaller_mtu_is_found_though_the_receiver_has_no_room_for_what_comes_early() {
     let narrow = Conditions { path_mtu: 700, reports_errors: false, ..Conditions::CLEAN };
-    let mut rig = Rig::new(1, narrow);
-    (0..2).for_each(|node| rig.start(node, CHECKED, |config| config.receive_buffers = 0));
-    rig.connect(0, 1);
-    // The first datagram is too big, and the rest of the packet gets through.
-    rig.nodes[0].queue(0, [1600]);
-    rig.until(SECOND, |rig| rig.talk(1, 0).received == 1);
+    // Each packet fills some datagrams, which are too big, and the rest of it may get through.
+    for len in (1500..4000).step_by(100) {
+        let mut rig = Rig::new(1, narrow);
+        (0..2).for_each(|node| rig.start(node, CHECKED, |config| config.receive_buffers = 0));
+        rig.connect(0, 1);
+        rig.nodes[0].queue(0, [len]);
+        rig.until(SECOND, |rig| rig.talk(1, 0).received == 2);
+    }
 }
 
 #[test]

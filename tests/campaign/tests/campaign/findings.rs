@@ -170,6 +170,7 @@ fn the_session_with_an_earlier_incarnation_ends_unprompted() {
     let (rig, _) = rig(Link::LOSSY);
     let [a, b] = rig.nodes();
     b.deliver(&a, 8);
+    rig.settle();
     let number = b.number;
     b.kill();
     let b = rig.restart(number, &LIMITS);
@@ -179,16 +180,20 @@ fn the_session_with_an_earlier_incarnation_ends_unprompted() {
 
 #[test]
 fn a_write_that_times_out_while_told_to_ask_again_loses_no_credit() {
-    let ((rig, _), mut limits) = (rig(Link::ORDERED), LIMITS);
+    let ((rig, network), mut limits) = (rig(Link::ORDERED), LIMITS);
     (limits.responses, limits.unexpected_messages) = (1, 0);
     let ([a, hog], b) = (rig.nodes(), rig.node(&limits));
     let (_, remote) = b.expose(vec![0; LONG]);
     hog.write(&b, (&remote, 0), vec![1; LONG].into(), Options::new()).unwrap();
     rig.until_true("the write to be taken up", || b.stats().responses.in_use == 1);
     hog.pause(true);
+    a.reach(&b);
+    rig.settle();
+    network.hold(b.number, a.number, 1);
     let options = Options::new().data(7).deadline(rig.now() + Duration::from_millis(1));
     a.write(&b, (&remote, 0), vec![1; LONG].into(), options).unwrap();
     assert_eq!(a.failure(), Error::TimedOut);
+    network.release(b.number, a.number);
     a.deliver(&b, 8);
 }
 
@@ -211,8 +216,8 @@ fn a_stale_offer_cannot_leave_two_ends_with_different_tokens() {
     let (rig, network) = rig(Link::EFA);
     let [a, b] = rig.nodes();
     let (a_to_b, b_to_a) = (a.peer(&b), b.peer(&a));
-    // `a` gives up a dial whose packets are delayed.
-    network.hold(a.number, b.number, 2);
+    // `a` gives up a dial whose offer is delayed.
+    network.hold(a.number, b.number, 1);
     a.domain().reach(a.endpoint, a_to_b).unwrap();
     a.domain().remove(a_to_b).unwrap();
     rig.settle();
