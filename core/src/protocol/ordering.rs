@@ -146,7 +146,7 @@ impl Engine {
     fn store_piece(&mut self, arrival: u32, envelope: &Envelope, offset: u64, payload: View<'_>) {
         let record = &mut self.arrivals[arrival];
         let (session, received) = (record.session, record.received + payload.len() as u64);
-        let Content::Message(first) = &mut record.content else { return };
+        let Content::Message(first) = record.content else { return };
         if (first.len, first.unasked, first.protocol)
             != (envelope.len, envelope.unasked, envelope.protocol)
             || received > first.unasked
@@ -159,18 +159,29 @@ impl Engine {
             payload,
         );
         record.received = received;
-        if received == first.len && matches!(first.protocol, Protocol::Eager | Protocol::Medium) {
-            let is_early = record.standing == Standing::Early
-                && self.sessions[session].epoch.expected_id[MESSAGES] != first.id;
-            if first.receipt == Receipt::OnArrival {
-                first.receipt = Receipt::Never;
-                let receipt = Control::Receipt { send_id: first.send_id, message_id: first.id };
-                self.note(session, Word::Control(receipt));
-            }
-            if !is_early {
-                self.close_arrival(arrival);
-            }
+        let is_early = record.standing == Standing::Early
+            && self.sessions[session].epoch.expected_id[MESSAGES] != first.id;
+        if !is_early {
+            self.secure_if_whole(arrival);
         }
+    }
+
+    /// A stored message that is whole and has had its turn outlasts its session. Only then has it
+    /// arrived, for a sender that asked to be told.
+    fn secure_if_whole(&mut self, arrival: u32) {
+        let Arrival { session, received, ref mut content, .. } = self.arrivals[arrival];
+        let Content::Message(envelope) = content else { return };
+        if received != envelope.len
+            || !matches!(envelope.protocol, Protocol::Eager | Protocol::Medium)
+        {
+            return;
+        }
+        if envelope.receipt == Receipt::OnArrival {
+            envelope.receipt = Receipt::Never;
+            let receipt = Control::Receipt { send_id: envelope.send_id, message_id: envelope.id };
+            self.note(session, Word::Control(receipt));
+        }
+        self.close_arrival(arrival);
     }
 
     /// A packet of a message that has been matched, or given up.
@@ -220,15 +231,11 @@ impl Engine {
     }
 
     fn match_stored(&mut self, arrival: u32, envelope: &Envelope) {
-        let Arrival { endpoint, peer, received, .. } = self.arrivals[arrival];
+        let Arrival { endpoint, peer, .. } = self.arrivals[arrival];
         if let Some(op) = self.take_receive(endpoint, peer, envelope) {
             return self.adopt(op, arrival);
         }
-        if received == envelope.len
-            && matches!(envelope.protocol, Protocol::Eager | Protocol::Medium)
-        {
-            self.close_arrival(arrival);
-        }
+        self.secure_if_whole(arrival);
         self.keep_unexpected(arrival);
     }
 

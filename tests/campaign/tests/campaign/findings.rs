@@ -251,3 +251,16 @@ fn a_restart_lets_nothing_overtake_what_waits_for_a_dial() {
     network.release(a.number, b.number);
     assert_eq!(b.await_unexpected(Match::any_tag()).tag, Some(1));
 }
+
+#[test]
+fn a_message_has_not_arrived_while_an_earlier_one_is_missing() {
+    let (rig, network) = rig(Link::EFA);
+    let [a, b] = rig.nodes();
+    a.deliver(&b, 8);
+    network.hold(a.number, b.number, 1);
+    a.inject(&b, 1, &[]);
+    a.send_with(&b, 2, vec![0; 8], Options::new().level(Level::Transmit));
+    a.assert_quiet();
+    network.release(a.number, b.number);
+    a.success();
+}
