@@ -193,7 +193,11 @@ impl Engine {
         payload: View<'_>,
     ) {
         let Some(op) = self.named(session, envelope.id & !OWN_NAME) else {
-            return self.drop_packet(session);
+            // A receive that ended after it had declined to read had no name to say so by.
+            return match envelope.protocol {
+                Protocol::Resumed => self.disown(session, envelope.send_id),
+                _ => self.drop_packet(session),
+            };
         };
         let record = &self.ops[op];
         let is_same = record.len == envelope.len && record.exchange.unasked == envelope.unasked;

@@ -264,3 +264,18 @@ fn a_message_has_not_arrived_while_an_earlier_one_is_missing() {
     network.release(a.number, b.number);
     a.success();
 }
+
+#[test]
+fn a_send_ends_if_its_receive_times_out_after_declining_to_read() {
+    let (rig, network) = rig(Link::EFA);
+    let [a, b] = rig.nodes();
+    network.limit_registrations(b.number, Some(0));
+    a.send(&b, 1, vec![0; 2 * LONG]);
+    b.await_unexpected(Match::any_tag());
+    network.hold(a.number, b.number, 1);
+    let options = Options::new().deadline(rig.now() + Duration::from_millis(1));
+    b.receive_with(Match::any_tag(), vec![0; 2 * LONG].into(), options);
+    assert_eq!(b.failure(), Error::TimedOut);
+    network.release(a.number, b.number);
+    assert_eq!(a.failure(), Error::Abandoned);
+}
