@@ -30,14 +30,17 @@ impl Engine {
             phase if phase < Phase::Open && self.is_worth_redialling(session, cause) => {
                 self.rest(session)
             }
-            _ => {
-                // From a device that means "dial again", which is now over.
-                let is_busy = matches!(cause, Error::Busy(_));
-                let cause = if is_busy { PeerFault::Unreachable.into() } else { cause };
-                self.report_failure(session, cause);
-                self.dismiss(session, false);
+            // From a device that means "dial again", which is now over.
+            _ if matches!(cause, Error::Busy(_)) => {
+                self.give_up(session, PeerFault::Unreachable.into())
             }
+            _ => self.give_up(session, cause),
         }
+    }
+
+    pub(super) fn give_up(&mut self, session: u32, cause: Error) {
+        self.report_failure(session, cause);
+        self.dismiss(session, false);
     }
 
     fn is_worth_redialling(&self, session: u32, cause: Error) -> bool {

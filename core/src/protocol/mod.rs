@@ -105,6 +105,8 @@ pub(crate) struct Engine {
     /// Whether any endpoint may have something to transmit.
     pub(crate) has_work: bool,
     pub(crate) session_count: u32,
+    /// Whether a peer or a post has found no free slot since the last tick.
+    lacks_slots: bool,
     /// Where the search for an idle session goes on.
     eviction_hand: u32,
     pub(crate) limits: Limits,
@@ -191,6 +193,7 @@ impl Engine {
             newly_scheduled: false,
             has_work: false,
             session_count: 0,
+            lacks_slots: false,
             eviction_hand: 0,
             limits: *limits,
             source,

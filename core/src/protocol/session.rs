@@ -333,6 +333,7 @@ impl Engine {
 
     fn add_session(&mut self, endpoint: u32) -> Option<u32> {
         let Ok(handle) = self.sessions.insert(Session { endpoint, ..Session::default() }) else {
+            self.lacks_slots = true;
             self.retire_idle_sessions();
             return None;
         };

@@ -2,7 +2,7 @@
 
 use core::time::Duration;
 
-use cambric_hal::{Capabilities, Error, Instant};
+use cambric_hal::{Capabilities, Error, Instant, PeerFault};
 
 use super::session::{Phase, SessionFlags};
 use super::transmit::Word;
@@ -100,6 +100,7 @@ impl Engine {
             engine.watch_sources(endpoint);
         });
         self.for_each_session(Self::tick_session);
+        self.lacks_slots = false;
     }
 
     /// Finds the peers that receives are directed at. Doing so here keeps it off the posting path.
@@ -148,6 +149,10 @@ impl Engine {
         match phase {
             Phase::Greeting if !is_wanted && TICK * ticks > patience => {
                 self.dismiss(session, false)
+            }
+            // Without connections a full peer cannot say so, and may be waiting for this very slot.
+            Phase::Greeting if may_be_forgotten && self.lacks_slots && TICK * ticks > patience => {
+                self.give_up(session, PeerFault::Full.into())
             }
             // A peer that is busy computing finds only a few of these waiting.
             _ if !may_be_forgotten || !(ticks <= 2 || ticks.is_multiple_of(8)) => {}

@@ -279,3 +279,13 @@ fn a_send_ends_if_its_receive_times_out_after_declining_to_read() {
     network.release(a.number, b.number);
     assert_eq!(a.failure(), Error::Abandoned);
 }
+
+#[test]
+fn dials_that_hold_the_slots_which_they_wait_for_end() {
+    let ((rig, _), mut limits) = (rig(Link::EFA), LIMITS);
+    limits.peers = 1;
+    let ring = [(); 3].map(|()| rig.node(&limits));
+    (0..3).for_each(|at| _ = ring[at].send(&ring[(at + 1) % 3], 1, vec![0; 8]));
+    let results = ring.each_ref().map(|node| node.next().result);
+    assert!(results.contains(&Err(PeerFault::Full.into())), "{results:?}");
+}
