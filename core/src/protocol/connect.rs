@@ -64,7 +64,10 @@ impl Engine {
         let peer = self.book.insert(vector, address)?;
         let contact = self.book.get_mut(peer)?;
         // Inserting an address again is how a user tells us of a restart, or lifts a refusal.
-        if address.incarnation().is_some() && contact.session().is_none() {
+        // After a failure, another endpoint's idle session says nothing of who is there now.
+        if address.incarnation().is_some()
+            && (contact.session().is_none() || contact.fault.is_some())
+        {
             if contact.address.incarnation() != address.incarnation() {
                 contact.fault = None;
             }

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use cambric_core::link::{NearFar, NearFarConfig, Reliable, ReliableConfig};
 use cambric_core::{
-    Address, EndpointOptions, Error, Instant, Kind, Level, Match, Options, PeerFault, Scatter, Wait,
+    Address, Binding, EndpointKind, EndpointOptions, Error, Instant, Kind, Level, Match, Options,
+    PeerFault, Scatter, Wait,
 };
 use cambric_hal::{Device, Path};
 use cambric_hal_sim::{Interface, Naming, Network, Profile};
@@ -288,4 +289,25 @@ fn dials_that_hold_the_slots_which_they_wait_for_end() {
     (0..3).for_each(|at| _ = ring[at].send(&ring[(at + 1) % 3], 1, vec![0; 8]));
     let results = ring.each_ref().map(|node| node.next().result);
     assert!(results.contains(&Err(PeerFault::Full.into())), "{results:?}");
+}
+
+#[test]
+fn a_restarted_peers_address_is_taken_though_another_endpoint_has_an_old_session() {
+    let (rig, _) = rig(Link::Reliable(Profile { naming: Naming::Efa, ..Profile::EFA }));
+    let [a, b] = rig.nodes();
+    let (peer, number, mut domain) = (a.peer(&b), b.number, a.domain());
+    let other = domain.open_endpoint(rig.device(), EndpointKind::Reliable).unwrap();
+    let queues = [Binding::Sends(a.completions), Binding::Receives(a.completions)];
+    for binding in queues.into_iter().chain([Binding::Addresses(a.addresses)]) {
+        domain.bind(other, binding).unwrap();
+    }
+    domain.enable(other).unwrap();
+    drop(domain);
+    rig.until("a handshake", || a.domain().reach(other, peer).unwrap());
+    rig.run_for(Duration::from_secs(1));
+    b.kill();
+    let b = rig.restart(number, &LIMITS);
+    a.try_send(peer, None, vec![0; 8].into(), Options::new()).unwrap();
+    assert_eq!(a.failure(), PeerFault::Restarted.into());
+    a.deliver(&b, 8);
 }
