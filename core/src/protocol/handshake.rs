@@ -149,6 +149,7 @@ impl Engine {
             Greeting::Offer if !established => {
                 let offer = answer(Greeting::Offer, epoch.token);
                 if self.identify(session, &hello.address) {
+                    self.sessions[session].epoch.incarnation = to;
                     self.reply(session, offer);
                 }
             }
@@ -316,6 +317,15 @@ impl Engine {
                 self.fail_directed_receives(endpoint, peer, PeerFault::Restarted.into());
             }
             self.supersede_siblings(session);
+        }
+        // A dead incarnation's handshake must not finish later, and pass for a restart. If the
+        // other is the living one, it dials again.
+        let is_rival = |other: &Session| {
+            other.phase == Phase::Greeting
+                && other.epoch.incarnation.is_some_and(|it| Some(it) != incarnation)
+        };
+        while let Some(rival) = self.find_sibling(session, is_rival) {
+            self.fail_session(rival, PeerFault::Reset.into());
         }
         let state = &mut self.sessions[session];
         state.epoch.incarnation = incarnation;

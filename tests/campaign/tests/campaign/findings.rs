@@ -311,3 +311,22 @@ fn a_restarted_peers_address_is_taken_though_another_endpoint_has_an_old_session
     assert_eq!(a.failure(), PeerFault::Restarted.into());
     a.deliver(&b, 8);
 }
+
+#[test]
+fn a_dead_incarnations_late_handshake_is_not_a_restart() {
+    let (rig, network) = rig(Link::ORDERED);
+    let [a, b] = rig.nodes();
+    let (peer, number) = (b.peer(&a), b.number);
+    b.domain().reach(b.endpoint, peer).unwrap();
+    network.hold(number, a.number, 1);
+    rig.settle();
+    network.power_off(number);
+    b.kill();
+    let b = rig.restart(number, &LIMITS);
+    b.deliver(&a, 8);
+    while a.try_event().is_some() {}
+    network.release(number, a.number);
+    rig.settle();
+    assert!(a.try_event().is_none());
+    a.deliver(&b, 8);
+}
