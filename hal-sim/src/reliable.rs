@@ -236,6 +236,10 @@ impl Device for Reliable {
         let mut world = self.world();
         let Some(port) = world.living(self.id) else { return Ok(()) };
         let way = Way { from: port.node, to };
+        // Without connections, packets from one node cannot be told apart by slot.
+        if port.slots_of.get(&to).is_some_and(|slots| slots.iter().any(|&slot| slot != peer)) {
+            return Err(Error::Busy("slots for this peer"));
+        }
         match port.peer(peer) {
             Some(_) if self.profile.connections => return Ok(()),
             // What was posted to the old incarnation must not take the new one down.
