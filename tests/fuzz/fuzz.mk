@@ -13,7 +13,8 @@ fuzz: $(FUZZ_TOOL)/bin/cargo-fuzz ## Fuzz each parser for ten minutes
 	@tests/tools/need-debian g++
 	for target in $(FUZZ); do \
 		RUSTC_BOOTSTRAP=1 $< run --fuzz-dir tests/fuzz --codegen-units 16 $$target -- \
-			-max_total_time=$(FUZZ_SECONDS) -timeout=60 -print_final_stats=1 || exit; \
+			-max_total_time=$(FUZZ_SECONDS) -timeout=60 -max_len=1024 -len_control=0 \
+			-print_final_stats=1 || exit; \
 	done
 
 $(FUZZ_TOOL)/bin/cargo-fuzz:
