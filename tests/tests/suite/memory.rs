@@ -77,12 +77,17 @@ fn a_message_beyond_four_gibibytes_arrives() {
     };
     let source: Arc<[u8]> = pattern(2, BLOCK).into();
     let sink: Arc<[AtomicU64]> = (0..BLOCK / 8).map(|_| 0.into()).collect();
-    let [a, b] = Rig::new(shared_memory()).nodes();
+    let rig = Rig::new(shared_memory());
+    let [a, b] = rig.nodes();
     a.send(&b, 1, list(pattern(1, 70_001), &|| source.clone().into(), pattern(3, 70_003)));
     let len = b.await_unexpected(Match::tag(1)).len;
     let room = list(vec![0; 70_001], &|| sink.clone().into(), vec![0; 70_003]);
     b.receive_with(Match::tag(1), room, Options::new());
 
+    // A slow host gets a wait's patience for each part, rather than for the whole.
+    for part in 1..=64 {
+        rig.until_true("more of the message", || b.stats().bytes_received >= part << 26);
+    }
     let got = b.success();
     assert_eq!([len, got.len as u64, a.success().len as u64], [(4 << 30) + 140_004; 3]);
     let parts = got.buffer.parts();
