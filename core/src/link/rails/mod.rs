@@ -83,6 +83,8 @@ struct State {
     detours: heapless::Vec<Detour, 16>,
     /// The rail that the next dial tries first.
     best_lead: usize,
+    /// By bit: the rails that have been offered to any peer. Only on these can a dialler be joining.
+    on_offer: u8,
     now: Instant,
     /// When a transfer stops waiting for keys.
     wake_at: Instant,
@@ -116,6 +118,7 @@ impl<D: Device> Rails<D> {
             addresses,
             detours: heapless::Vec::new(),
             best_lead: 0,
+            on_offer: 0,
             now: Instant::ZERO,
             wake_at: Instant::ZERO,
             next_sweep: Instant::NEVER,

@@ -29,7 +29,10 @@ impl<D: Device, S: Sink> Relay<'_, D, S> {
         self.has_news = true;
         let slot = match self.state.bonds.owner(self.rail, leg) {
             Owner::Bond(slot) => slot,
-            Owner::Unknown => self.admit(leg)?,
+            Owner::Unknown => self.admit(leg).or_else(|| {
+                self.state.bonds.doom(self.rail, leg);
+                None
+            })?,
             Owner::Doomed | Owner::Gone => return None,
         };
         if !self.state.bonds.all[slot as usize].is_heard {
@@ -38,13 +41,13 @@ impl<D: Device, S: Sink> Relay<'_, D, S> {
         Some(slot)
     }
 
+    /// Makes an accepted leg the lead of a new bond, if the engine has room.
     #[cold]
     fn admit(&mut self, leg: PeerSlot) -> Option<u32> {
         let bonds = &mut self.state.bonds;
         let slot = self.engine.accept(&bonds.legs[self.rail][leg.0].address?.identity());
         let admitted = slot.filter(|slot| bonds.begin(slot.0, self.rail, leg).is_some());
         if admitted.is_none() {
-            bonds.doom(self.rail, leg);
             slot.inspect(|&slot| self.engine.down(slot, Error::Limit("the device's max_peers")));
         }
         admitted.map(|slot| slot.0)
@@ -79,7 +82,7 @@ impl<D: Device, S: Sink> Relay<'_, D, S> {
     }
 
     fn take_message(&mut self, slot: u32, message: Message) -> Option<()> {
-        let State { bonds, keyring, addresses, .. } = &mut *self.state;
+        let State { bonds, keyring, addresses, on_offer, .. } = &mut *self.state;
         let bond = &mut bonds.all[slot as usize];
         let (id, lead) = (bond.id, bond.lead);
         match message {
@@ -87,6 +90,7 @@ impl<D: Device, S: Sink> Relay<'_, D, S> {
                 for (rail, &address) in
                     (0..).zip(addresses.iter()).filter(|it| usize::from(it.0) != lead)
                 {
+                    *on_offer |= 1 << rail;
                     bonds.send_on_lead(slot, Message::Offer { bond: id, rail, address });
                 }
             }
@@ -196,8 +200,15 @@ impl<D: Device, S: Sink> Relay<'_, D, S> {
 
 impl<D: Device, S: Sink> Sink for Relay<'_, D, S> {
     fn accept(&mut self, path: &Path) -> Option<PeerSlot> {
-        self.state.next_sweep = self.state.next_sweep.min(self.state.now + RETRY);
-        self.state.bonds.add_leg(self.rail, Address::new(*path))
+        let leg = self.state.bonds.add_leg(self.rail, Address::new(*path))?;
+        if self.state.on_offer >> self.rail & 1 == 1 {
+            self.state.next_sweep = self.state.next_sweep.min(self.state.now + RETRY);
+        } else if self.admit(leg).is_none() {
+            // Only now can the rail tell the dialler that we are full. Later it could merely close.
+            self.state.bonds.legs[self.rail].remove(leg.0);
+            return None;
+        }
+        Some(leg)
     }
 
     #[inline]

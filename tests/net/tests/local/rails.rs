@@ -227,6 +227,22 @@ fn a_peer_whose_first_rail_has_always_been_down_is_reached_on_the_second() {
 }
 
 #[test]
+fn a_dialler_is_told_that_a_peer_is_full() {
+    for (link, counts) in [(Link::LOSSY, &[2][..]), (VERBS, &[2]), (VERBS, &[2, 2, 0])] {
+        let (rig, mut limits) = (Rig::new(OnRails::new(Simulated::clean, link, counts)), LIMITS);
+        limits.peers = 1;
+        let full = rig.node(&limits);
+        let [first, second] = rig.nodes();
+        first.deliver(&full, 8);
+        // A peer that is watched keeps its slot.
+        let peer = full.peer(&first);
+        full.domain().watch(peer, true).unwrap();
+        second.send(&full, 1, vec![0; 8]);
+        assert_eq!(second.failure(), PeerFault::Full.into(), "{link:?}");
+    }
+}
+
+#[test]
 fn what_a_sender_finished_on_any_rail_survives_its_close() {
     for link in [Link::LOSSY, VERBS] {
         let (rig, _, [a, b]) = pair(link, &[2]);
