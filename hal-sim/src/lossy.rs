@@ -13,6 +13,11 @@ use crate::trace::{Fate, Way};
 use crate::world::{Cargo, Event, World};
 use crate::{Interface, Network};
 
+/// How many bytes of an unread datagram the sink can see.
+const PEEKED: usize = 64;
+/// The chance that an unread datagram cannot be read in place after all.
+const READ_FAILS: f64 = 0.1;
+
 /// What travels between lossy devices.
 pub(crate) enum Frame {
     Datagram(Vec<u8>),
@@ -43,6 +48,20 @@ impl Cable {
             sending_until: Instant::ZERO,
             receiving_until: Instant::ZERO,
             inbox: VecDeque::new(),
+        }
+    }
+
+    /// Moves to the end of `run` the datagrams from `node` that can go on with it: those of the
+    /// same length, and then one that is shorter.
+    fn extend_run(&mut self, node: u64, run: &mut Vec<u8>) {
+        let len = run.len();
+        while let Some((from, Frame::Datagram(next) | Frame::Damaged(next))) = self.inbox.front()
+            && *from == node
+            && (1..=len).contains(&next.len())
+            && run.len().is_multiple_of(len)
+        {
+            run.extend(next);
+            self.inbox.pop_front();
         }
     }
 
@@ -170,6 +189,42 @@ impl Lossy {
     pub fn incarnation(&self) -> Incarnation {
         self.network.world().port(self.id).incarnation
     }
+
+    fn chance(&self, chance: f64) -> bool {
+        self.network.world().chance(chance)
+    }
+
+    fn report(&self, node: u64, mut bytes: Vec<u8>, sink: &mut impl DatagramSink) {
+        let (from, len) = (Path::Node(node), bytes.len());
+        if self.chance(self.interface.runs) {
+            if let Some(cable) = self.network.world().cable(self.id) {
+                cable.extend_run(node, &mut bytes);
+            }
+            return sink.datagrams(&from, &bytes, len);
+        }
+        let is_offered = len > PEEKED && self.chance(self.interface.unread);
+        if !(is_offered && self.offer_unread(&from, &bytes, sink)) {
+            sink.datagram(&from, &bytes);
+        }
+    }
+
+    /// Returns whether the sink has read it.
+    fn offer_unread(&self, from: &Path, bytes: &[u8], sink: &mut impl DatagramSink) -> bool {
+        // Every byte that the sink must not look at is wrong.
+        let mut peeked = bytes.to_vec();
+        peeked[PEEKED..].iter_mut().for_each(|byte| *byte = !*byte);
+        let mut is_read = false;
+        sink.unread(from, &peeked, |skipped, mut room| {
+            assert!(skipped <= PEEKED, "`unread` skipped bytes that it had not seen");
+            assert_eq!(skipped + room.len(), bytes.len(), "`unread` gave bad room");
+            is_read = !self.chance(READ_FAILS);
+            if is_read {
+                room.copy_from(bytes[skipped..].into());
+            }
+            is_read
+        });
+        is_read
+    }
 }
 
 impl Datagram for Lossy {
@@ -220,7 +275,7 @@ impl Datagram for Lossy {
         for (node, frame) in std::iter::from_fn(next).take(budget) {
             let path = Path::Node(node);
             match frame {
-                Frame::Datagram(bytes) | Frame::Damaged(bytes) => sink.datagram(&path, &bytes),
+                Frame::Datagram(bytes) | Frame::Damaged(bytes) => self.report(node, bytes, sink),
                 Frame::Unreachable => sink.unreachable(&path),
                 Frame::TooBig(max_datagram) => sink.too_big(&path, max_datagram),
             }

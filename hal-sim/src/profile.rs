@@ -116,6 +116,11 @@ pub struct Interface {
     pub bits_per_second: Option<u64>,
     /// How many bytes the switch port before it can queue. It matters only with a speed.
     pub switch_buffer: usize,
+    /// The chance that a datagram is reported in one run with those of its size and sender that
+    /// wait behind it, through `DatagramSink::datagrams`.
+    pub runs: f64,
+    /// The chance that one of more than 64 bytes is first offered through `DatagramSink::unread`.
+    pub unread: f64,
 }
 
 impl Interface {
@@ -127,6 +132,8 @@ impl Interface {
         checksummed: false,
         bits_per_second: None,
         switch_buffer: 256 << 10,
+        runs: 0.0,
+        unread: 0.0,
     };
 }
 

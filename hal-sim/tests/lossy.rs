@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use cambric_hal::{Datagram, DatagramSink, Full, Path, Wait};
+use cambric_hal::{Datagram, DatagramSink, Full, Path, ViewMut, Wait};
 use cambric_hal_sim::{Conditions, Interface, Lossy, Network};
 
 #[derive(Default)]
@@ -10,11 +10,26 @@ struct Heard {
     datagrams: Vec<Vec<u8>>,
     unreachable: Vec<Path>,
     too_big: Vec<usize>,
+    /// How many datagrams each run had.
+    runs: Vec<usize>,
+    read_in_place: usize,
 }
 
 impl DatagramSink for Heard {
     fn datagram(&mut self, _: &Path, datagram: &[u8]) {
         self.datagrams.push(datagram.to_vec());
+    }
+    fn datagrams(&mut self, _: &Path, bytes: &[u8], len: usize) {
+        self.runs.push(bytes.len().div_ceil(len));
+        self.datagrams.extend(bytes.chunks(len).map(<[u8]>::to_vec));
+    }
+    fn unread(&mut self, _: &Path, seen: &[u8], read: impl FnOnce(usize, ViewMut<'_>) -> bool) {
+        let mut datagram = seen.to_vec();
+        if read(8, (&mut datagram[8..]).into()) {
+            assert!(datagram[..64] == seen[..64] && datagram[64] != seen[64]);
+            self.datagrams.push(datagram);
+            self.read_in_place += 1;
+        }
     }
     fn unreachable(&mut self, to: &Path) {
         self.unreachable.push(*to);
@@ -58,6 +73,30 @@ fn each_fault_comes_at_about_its_rate() {
     assert!((50..150).contains(&damaged(&run(1, corrupt, deep))));
     assert_eq!(damaged(&run(1, corrupt, Interface { checksummed: true, ..deep })), 0);
     assert_eq!(run(1, clean, Interface { receive_depth: 4, ..deep }).len(), 4);
+}
+
+#[test]
+fn a_run_ends_with_its_sender_or_its_length() {
+    let network = Network::new(0);
+    let interface = Interface { runs: 1.0, ..Interface::ETHERNET };
+    let mut nodes = [0, 1, 2].map(|node| network.lossy(node, interface));
+    let sent = [(1, 9), (1, 9), (1, 4), (1, 4), (1, 9), (2, 9), (2, 9)];
+    sent.iter().for_each(|&(from, len)| send(&mut nodes[from], 0, &vec![7; len]));
+    let heard = listen(&network, &mut nodes[0]);
+    assert_eq!(heard.runs, [3, 1, 1, 2]);
+    assert_eq!(heard.datagrams, sent.map(|(_, len)| vec![7; len]));
+}
+
+#[test]
+fn an_unread_datagram_arrives_once_whether_or_not_the_read_works() {
+    let network = Network::new(0);
+    let interface = Interface { unread: 1.0, ..Interface::ETHERNET };
+    let [mut a, mut b] = [1, 2].map(|node| network.lossy(node, interface));
+    let sent: Vec<_> = (0..100).map(|number| vec![number; 100]).collect();
+    sent.iter().for_each(|datagram| send(&mut a, 2, datagram));
+    let heard = listen(&network, &mut b);
+    assert_eq!(heard.datagrams, sent);
+    assert!((75..100).contains(&heard.read_in_place));
 }
 
 #[test]
