@@ -6,8 +6,8 @@ use cambric_core::{Error, Instant, PeerFault};
 
 use crate::journal::{note, reach};
 use crate::memory::forget_released;
-use crate::plan::{Dice, Fabric};
-use crate::site::NEAR;
+use crate::plan::Dice;
+use crate::site::node;
 use crate::world::World;
 
 /// A fault that is over within this time must go unnoticed.
@@ -56,8 +56,8 @@ impl World {
     /// Starts a fault of the network. Only with `may_last` can it outlast a peer's patience.
     pub(crate) fn start_fault(&mut self, a: usize, may_last: bool) {
         let b = self.rng.usize(..self.stations.len());
-        let side = self.rng.pick(&[0, NEAR]) * u64::from(self.plan.fabric == Fabric::NearFar);
-        let (from, to) = (a as u64 + side, b as u64 + side);
+        let device = self.rng.usize(..self.plan.devices());
+        let (from, to) = (node(a, device), node(b, device));
         let is_long = may_last && self.rng.bool();
         let time = if is_long {
             Duration::from_millis(self.rng.u64(..15_000))
@@ -122,7 +122,7 @@ impl World {
         self.take_news(host);
         self.lose_regions(host);
         for station in self.stations_of(host) {
-            for node in [station as u64, station as u64 + NEAR] {
+            for node in self.nodes_of(station) {
                 if powers_off { self.network.power_off(node) } else { self.network.kill(node) }
             }
             self.upset(station, Trouble::Broken, Trouble::Broken);

@@ -1,4 +1,4 @@
-//! Hosts, each with a domain, and their stations, each with an endpoint on a node of its own.
+//! Hosts, each with a domain, and their stations, each with an endpoint on nodes of its own.
 
 use std::time::Duration;
 
@@ -15,7 +15,7 @@ use crate::journal::{note, reach};
 use crate::nic::Nic;
 use crate::operations::Id;
 use crate::plan::{Dice, Fabric};
-use crate::site::station_at;
+use crate::site::{node, station_at};
 use crate::world::World;
 
 #[derive(Default)]
@@ -107,6 +107,10 @@ impl World {
     pub(crate) fn stations_of(&self, host: usize) -> impl Iterator<Item = usize> + use<> {
         let last = self.stations.len() - 1;
         [host].into_iter().chain((last != host && self.stations[last].host == host).then_some(last))
+    }
+
+    pub(crate) fn nodes_of(&self, station: usize) -> impl Iterator<Item = u64> + use<> {
+        (0..self.plan.devices()).map(move |device| node(station, device))
     }
 
     pub(crate) fn takes_posts(&self, station: usize) -> bool {

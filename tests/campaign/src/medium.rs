@@ -31,7 +31,8 @@ fn interface(rng: &mut Rng, shortest: usize) -> Interface {
 
 impl Medium {
     pub(crate) fn bare(network: &Network, node: u64, rng: &mut Rng) -> Self {
-        Self::Bare(network.lossy(node, interface(rng, 512)))
+        let [runs, unread] = [(); 2].map(|()| rng.pick(&[0.0, 0.5, 1.0]));
+        Self::Bare(network.lossy(node, Interface { runs, unread, ..interface(rng, 512) }))
     }
 
     pub(crate) fn framed(

@@ -5,7 +5,7 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use cambric_core::link::{self, NearFar};
+use cambric_core::link::{self, NearFar, Rails};
 use cambric_hal::{
     Access, Address, Device, Error, Full, Incarnation, Instant, Lent, Memory, PeerSlot, Policy,
     Registration, Route, Sink, Token, Transfer, View, ViewMut, Wait,
@@ -24,6 +24,8 @@ pub(crate) enum Card {
     Plain(Reliable),
     Link(Box<link::Reliable<Medium>>),
     Both(Box<NearFar<Reliable, link::Reliable<Medium>>>),
+    PlainRails(Box<Rails<Reliable>>),
+    LinkRails(Box<Rails<link::Reliable<Medium>>>),
 }
 
 pub(crate) struct Nic {
@@ -39,6 +41,8 @@ macro_rules! card {
             Card::Plain(card) => card.$($call)*,
             Card::Link(card) => card.$($call)*,
             Card::Both(card) => card.$($call)*,
+            Card::PlainRails(card) => card.$($call)*,
+            Card::LinkRails(card) => card.$($call)*,
         }
     };
 }

@@ -47,6 +47,8 @@ pub(crate) struct Plan {
     pub(crate) fabric: Fabric,
     /// Whether the reliable link is on the Ethernet link.
     pub(crate) has_frames: bool,
+    /// How many rails the stations have, in turn. One with none has a plain device.
+    pub(crate) rails: [usize; 3],
     pub(crate) profile: Profile,
     pub(crate) conditions: Conditions,
     /// Whether it runs listeners and connections, rather than the general workload.
@@ -64,7 +66,7 @@ pub(crate) struct Plan {
 }
 
 /// Room for every station to dial every other, and for sessions that are ending.
-const ROOM_FOR_ALL: u32 = 48;
+pub(crate) const ROOM_FOR_ALL: u32 = 48;
 
 impl Plan {
     pub(crate) fn new(rng: &mut Rng) -> Self {
@@ -76,9 +78,12 @@ impl Plan {
         stations.extend(rng.one_in(3).then_some(0));
         let is_crowded = fabric != Stock && rng.one_in(4);
         let has_frames = matches!(fabric, Link | NearFar) && rng.one_in(4);
+        let has_rails = matches!(fabric, Reliable | Link) && !has_frames && rng.one_in(4);
         Self {
             fabric,
             has_frames,
+            rails: [(); 3]
+                .map(|()| if has_rails { rng.pick(&[0, 1, 2, 2, 2, 3, 3, 3]) } else { 0 }),
             profile: profile(rng, fabric),
             conditions: conditions(rng, has_frames),
             has_connections: fabric != Stock && rng.one_in(12),
@@ -89,6 +94,15 @@ impl Plan {
             tags: rng.pick(&[1, 3, 3, 8, 64]),
             option_odds: rng.pick(&[4, 10, 10, 1000]),
         }
+    }
+
+    pub(crate) fn has_rails(&self) -> bool {
+        self.rails != [0; 3]
+    }
+
+    /// The most devices that a station has.
+    pub(crate) fn devices(&self) -> usize {
+        self.rails.into_iter().fold(1 + usize::from(self.fabric == Fabric::NearFar), usize::max)
     }
 }
 

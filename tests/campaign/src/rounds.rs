@@ -291,10 +291,8 @@ impl World {
         self.check_areas();
         for station in stations.clone() {
             let cached = self.plan.limits[self.stations[station].host].cached_registrations;
-            assert!(
-                self.network.registrations(station as u64) <= cached as usize,
-                "a registration leaked"
-            );
+            let most = self.nodes_of(station).map(|node| self.network.registrations(node)).max();
+            assert!(most <= Some(cached as usize), "a registration leaked");
         }
         stations.clone().for_each(|station| self.shut_down(station, Instant::NEVER));
         self.wait_for(

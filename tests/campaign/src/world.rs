@@ -18,7 +18,7 @@ use crate::operations::{Id, Op};
 use crate::order::Wish;
 use crate::plan::{Dice, Plan};
 use crate::regions::{Area, Door};
-use crate::site::{NEAR, Site};
+use crate::site::Site;
 
 /// A host that asks to be polled again this many times running, while nothing moves, spins.
 const MAX_IDLE_POLLS: u32 = 2000;
@@ -103,8 +103,8 @@ impl World {
 
     /// Polls a host if it is due, and returns when it next is.
     fn attend(&mut self, host: usize, now: Instant) -> Instant {
-        let nodes = self.stations_of(host).flat_map(|at| [at as u64, at as u64 + NEAR]);
-        let is_signalled = nodes.into_iter().any(|node| self.network.is_signalled(node));
+        let mut nodes = self.stations_of(host).flat_map(|at| self.nodes_of(at));
+        let is_signalled = nodes.any(|node| self.network.is_signalled(node));
         let Host { process: Some(process), computes_until, .. } = &mut self.hosts[host] else {
             return Instant::NEVER;
         };
