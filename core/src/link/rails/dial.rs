@@ -78,7 +78,9 @@ impl<D: Device> Rails<D> {
         (bond.joined, bond.is_heard, bond.keys_wanted_at) = (0, false, None);
         bond.next_ask = bond.next_ask.map(|_| Instant::ZERO);
         self.state.keyring.forget_all(bond.id);
-        self.rails[rail].open(leg, &way.with_incarnation(address.incarnation()))
+        self.rails[rail].open(leg, &way.with_incarnation(address.incarnation()))?;
+        self.announce_detour(slot);
+        Ok(())
     }
 
     /// Without connections, an answer would otherwise take the first rail.

@@ -227,6 +227,22 @@ fn a_peer_whose_first_rail_has_always_been_down_is_reached_on_the_second() {
 }
 
 #[test]
+fn a_peer_that_restarts_is_told_again_which_rail_leads() {
+    let (rig, network, [a, b]) = pair(EFA, &[2]);
+    network.partition(0, 10);
+    a.send(&b, 1, pattern(1, LONG));
+    a.failure();
+    a.deliver(&b, 8);
+    network.heal(0, 10);
+    rig.run_for(2 * SECOND);
+    let number = b.number;
+    b.kill();
+    let b = rig.restart(number, &LIMITS);
+    b.deliver(&a, 8);
+    a.deliver(&b, 8);
+}
+
+#[test]
 fn a_dialler_is_told_that_a_peer_is_full() {
     for (link, counts) in [(Link::LOSSY, &[2][..]), (VERBS, &[2]), (VERBS, &[2, 2, 0])] {
         let (rig, mut limits) = (Rig::new(OnRails::new(Simulated::clean, link, counts)), LIMITS);
