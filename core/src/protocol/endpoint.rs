@@ -114,6 +114,8 @@ pub(crate) struct EndpointState {
     /// A listener's requests that its user has not taken.
     pub(crate) requests: u32,
     pub(crate) drain_deadline: Instant,
+    /// Whether a peer has come to it since it began to close.
+    pub(super) has_turned_away: bool,
     pub(crate) cache: Option<Cache>,
     pub(crate) watch_cursor: u64,
 }
@@ -143,6 +145,7 @@ impl Default for EndpointState {
             connection: Connection::None,
             requests: 0,
             drain_deadline: Instant::NEVER,
+            has_turned_away: false,
             cache: None,
             watch_cursor: 0,
         }

@@ -322,7 +322,9 @@ impl Engine {
         address: Address,
         slot: SessionFlags,
     ) -> Option<u32> {
-        if self.endpoints[endpoint].life != Life::Enabled {
+        let state = &mut self.endpoints[endpoint];
+        if state.life != Life::Enabled {
+            state.has_turned_away |= state.life == Life::Draining;
             return None;
         }
         let session = self.add_session(endpoint)?;

@@ -144,6 +144,7 @@ impl Engine {
         let (phase, is_wanted) =
             (state.phase, state.has(SessionFlags::DIALLED) || state.has_operations());
         let patience = self.endpoints[state.endpoint].options.connect_timeout;
+        let has_turned_away = self.endpoints[state.endpoint].has_turned_away;
         self.tick_wanted = true;
         self.flag(session, SessionFlags::PROBE_DUE);
         match phase {
@@ -153,6 +154,10 @@ impl Engine {
             // Without connections a full peer cannot say so, and may be waiting for this very slot.
             Phase::Greeting if may_be_forgotten && self.lacks_slots && TICK * ticks > patience => {
                 self.give_up(session, PeerFault::Full.into())
+            }
+            // Nor can one that is closing, which may be waiting for us as we are for it.
+            Phase::Greeting if may_be_forgotten && has_turned_away && TICK * ticks > patience => {
+                self.give_up(session, PeerFault::Unreachable.into())
             }
             // A peer that is busy computing finds only a few of these waiting.
             _ if !may_be_forgotten || !(ticks <= 2 || ticks.is_multiple_of(8)) => {}

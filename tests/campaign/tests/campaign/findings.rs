@@ -292,6 +292,16 @@ fn dials_that_hold_the_slots_which_they_wait_for_end() {
 }
 
 #[test]
+fn closing_endpoints_that_dial_each_other_in_a_ring_end() {
+    let ring: [_; 3] = rig(Link::EFA).0.nodes();
+    for (at, node) in ring.iter().enumerate() {
+        node.send(&ring[(at + 1) % 3], 1, vec![0; 8]);
+        node.domain().shut_down(node.endpoint, Instant::NEVER).unwrap();
+    }
+    ring.iter().for_each(|node| assert_eq!(node.failure(), PeerFault::Unreachable.into()));
+}
+
+#[test]
 fn a_restarted_peers_address_is_taken_though_another_endpoint_has_an_old_session() {
     let (rig, _) = rig(Link::Reliable(Profile { naming: Naming::Efa, ..Profile::EFA }));
     let [a, b] = rig.nodes();
