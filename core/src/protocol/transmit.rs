@@ -232,6 +232,10 @@ impl Engine {
             self.credit_sent(session);
         }
         let mut is_cut_short = false;
+        // The peer may be out of room for as long as our answers wait behind our own requests.
+        if self.sessions[session].epoch.is_put_off {
+            is_cut_short |= self.send_lane(device, session, Lane::Bulk, Self::send_bulk)?;
+        }
         if self.sessions[session].is_ready() {
             is_cut_short |= self.send_lane(device, session, Lane::Accesses, Self::send_access)?;
             is_cut_short |= self.send_lane(device, session, Lane::Messages, Self::send_message)?;

@@ -340,3 +340,20 @@ fn a_dead_incarnations_late_handshake_is_not_a_restart() {
     assert!(a.try_event().is_none());
     a.deliver(&b, 8);
 }
+
+#[test]
+fn asking_again_does_not_starve_our_answers_to_that_peer() {
+    let (rig, _) = rig(Link::Reliable(Profile { send_depth: 1, ..Profile::ORDERED }));
+    let mut limits = LIMITS;
+    limits.responses = 1;
+    let ([a, hog], b) = (rig.nodes(), rig.node(&limits));
+    let [(_, at_a), (_, at_b)] = [&a, &b].map(|node| node.expose(vec![0; LONG]));
+    hog.write(&b, (&at_b, 0), vec![1; LONG].into(), Options::new()).unwrap();
+    rig.until_true("the write to be taken up", || b.stats().responses.in_use == 1);
+    hog.pause(true);
+    a.reach(&b);
+    a.read(&b, (&at_b, 0), vec![0; LONG].into(), Options::new()).unwrap();
+    let options = Options::new().deadline(rig.now() + Duration::from_millis(100));
+    b.read(&a, (&at_a, 0), vec![0; LONG].into(), options).unwrap();
+    b.success();
+}
