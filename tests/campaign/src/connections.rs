@@ -106,6 +106,8 @@ impl Scene<'_> {
                     assert!(self.is_stormy, "{node}'s connection ended: {cause}");
                     side.state = State::Ended(cause);
                 }
+                // On a slow enough network the first credit comes late.
+                (Event::Stalled { .. }, State::Connected) => {}
                 (event, state) => panic!("{node} heard {event:?} when it was {state:?}"),
             }
         }
