@@ -201,7 +201,7 @@ pub trait Device {
     /// Binds a closed slot to the peer at `address`. Packets may be offered at once.
     ///
     /// A device without connections is also called with an open slot, when the peer has
-    /// restarted or begun a new session. One with connections ignores such a call.
+    /// restarted, or a session is ended or agreed. One with connections ignores such a call.
     ///
     /// The address may be the device's own. If another slot has the same peer and the device
     /// cannot keep both, it answers [`Error::Busy`], and the engine tries again or merges them.

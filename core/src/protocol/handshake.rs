@@ -201,6 +201,10 @@ impl Engine {
             self.supersede_siblings(session);
         }
         self.flag(session, SessionFlags::ROUTE_DUE);
+        // Until now a device without connections may have heard from a slot that the peer gave up.
+        if self.sessions[session].offers(Capabilities::FOREIGN_PEERS) {
+            self.flag(session, SessionFlags::OPEN_DUE);
+        }
     }
 
     /// The peer gave up its older sessions, in a partition or by restarting, so replies must not

@@ -14,6 +14,10 @@ const MAX_ERRANDS: usize = 4096;
 pub(super) struct Bond {
     /// Its slot in the high half and an odd number in the low. Zero while it is closed.
     pub(super) id: u64,
+    /// What the peer calls it. That changes when its joins are voided, so late ones are too.
+    pub(super) name: u64,
+    /// Whether the peer has asked for offers, and so has rails.
+    pub(super) was_asked: bool,
     pub(super) legs: [Option<PeerSlot>; MAX_RAILS],
     /// The rail of its ordered packets.
     pub(super) lead: usize,
@@ -50,6 +54,13 @@ impl Bond {
             .map(move |step| (turn + step) % MAX_RAILS)
             .filter(move |rail| ready >> rail & 1 == 1)
             .filter_map(move |rail| Some((rail, legs[rail]?)))
+    }
+
+    /// Voids its joins. Whichever end does so last asks anew, and that joins both.
+    pub(super) fn unjoin(&mut self) {
+        self.name = self.name & !0xffff_ffff | u64::from((self.name as u32).wrapping_add(2));
+        (self.joined, self.is_heard, self.keys_wanted_at) = (0, false, None);
+        self.next_ask = (self.next_ask.is_some() || self.was_asked).then_some(Instant::ZERO);
     }
 
     pub(super) fn note_use(&mut self, rail: usize) {
@@ -131,6 +142,12 @@ impl Bonds {
         Some((id >> 32) as u32).filter(|&slot| self.get(slot).is_some_and(|bond| bond.id == id))
     }
 
+    /// The slot of the bond that the peer knows by this name.
+    pub(super) fn named(&self, name: u64) -> Option<u32> {
+        let slot = (name >> 32) as u32;
+        self.get(slot).filter(|bond| bond.name == name).map(|_| slot)
+    }
+
     /// A bond's lead, and its slot there.
     #[inline]
     pub(super) fn lead_of(&self, slot: u32) -> Option<(usize, PeerSlot)> {
@@ -152,7 +169,7 @@ impl Bonds {
     pub(super) fn begin(&mut self, slot: u32, lead: usize, leg: PeerSlot) -> Option<&mut Bond> {
         self.secret = mix(self.secret, 1);
         let id = u64::from(slot) << 32 | self.secret >> 32 | 1;
-        *self.all.reach(slot as usize)? = Bond { id, lead, ..Bond::default() };
+        *self.all.reach(slot as usize)? = Bond { id, name: id, lead, ..Bond::default() };
         self.attach(slot, lead, leg);
         self.get_mut(slot)
     }

@@ -75,8 +75,7 @@ impl<D: Device> Rails<D> {
         let Some(way) = bonds.legs[rail][leg.0].address.filter(|_| bond.is_connectionless) else {
             return Ok(());
         };
-        (bond.joined, bond.is_heard, bond.keys_wanted_at) = (0, false, None);
-        bond.next_ask = bond.next_ask.map(|_| Instant::ZERO);
+        bond.unjoin();
         self.state.keyring.forget_all(bond.id);
         self.rails[rail].open(leg, &way.with_incarnation(address.incarnation()))?;
         self.announce_detour(slot);

@@ -9,6 +9,8 @@ use super::State;
 use super::bonds::{Bond, Owner};
 use super::dial::{Detour, RETRY};
 use super::wire::{self, Message};
+use crate::storage::hash_of;
+use crate::wire::Packet;
 
 /// A drain stops after this many polls of a rail, each with this budget: more than any queue holds.
 const DRAIN: (usize, usize) = (256, 256);
@@ -71,7 +73,7 @@ impl<D: Device, S: Sink> Relay<'_, D, S> {
     fn take_own(&mut self, leg: Option<PeerSlot>, packet: View<'_>) -> Verdict {
         self.has_news = true;
         let taken = Message::parse(packet).and_then(|message| match message {
-            Message::Join { bond, address } => self.join(leg, bond, address),
+            Message::Join { bond, address, from } => self.join(leg, bond, (address, from)),
             Message::Detour { endpoint, address } => self.detour(endpoint, address),
             _ => self.bond_of(leg?).and_then(|slot| self.take_message(slot, message)),
         });
@@ -84,25 +86,28 @@ impl<D: Device, S: Sink> Relay<'_, D, S> {
     fn take_message(&mut self, slot: u32, message: Message) -> Option<()> {
         let State { bonds, keyring, addresses, on_offer, .. } = &mut *self.state;
         let bond = &mut bonds.all[slot as usize];
-        let (id, lead) = (bond.id, bond.lead);
+        let Bond { id, name, lead, .. } = *bond;
         match message {
             Message::Ask => {
+                bond.was_asked = true;
                 for (rail, &address) in
                     (0..).zip(addresses.iter()).filter(|it| usize::from(it.0) != lead)
                 {
                     *on_offer |= 1 << rail;
-                    bonds.send_on_lead(slot, Message::Offer { bond: id, rail, address });
+                    bonds.send_on_lead(slot, Message::Offer { bond: name, rail, address });
                 }
             }
             Message::Offer { bond: theirs, rail, address } => {
                 let rail = usize::from(rail);
                 if rail != lead && rail < addresses.len() && bond.joined >> rail & 1 == 0 {
                     bond.offered |= 1 << rail;
-                    let join = Message::Join { bond: theirs, address: addresses[rail] };
+                    let join = Message::Join { bond: theirs, address: addresses[rail], from: name };
                     bonds.add_errand(slot, rail, Some(address), Some(join));
                 }
             }
-            Message::Joined => bond.joined |= u8::from(self.rail != lead) << self.rail,
+            Message::Joined { bond: ours } => {
+                bond.joined |= u8::from(ours == name && self.rail != lead) << self.rail
+            }
             Message::KeysWanted { key } => {
                 bond.knows_keys = true;
                 bonds.send_on_lead(slot, Message::Keys { key, keys: keyring.tell(id, key) });
@@ -118,9 +123,14 @@ impl<D: Device, S: Sink> Relay<'_, D, S> {
         Some(())
     }
 
-    fn join(&mut self, leg: Option<PeerSlot>, id: u64, address: Address) -> Option<()> {
+    fn join(
+        &mut self,
+        leg: Option<PeerSlot>,
+        name: u64,
+        (address, from): (Address, u64),
+    ) -> Option<()> {
         let (rail, bonds) = (self.rail, &mut self.state.bonds);
-        let slot = bonds.find(id).filter(|&slot| bonds.all[slot as usize].lead != rail);
+        let slot = bonds.named(name).filter(|&slot| bonds.all[slot as usize].lead != rail);
         let accepted = leg.filter(|&leg| bonds.owner(rail, leg) == Owner::Unknown);
         let Some(slot) = slot else {
             accepted.inspect(|&leg| bonds.doom(rail, leg));
@@ -136,7 +146,7 @@ impl<D: Device, S: Sink> Relay<'_, D, S> {
         }
         bonds.all[slot as usize].joined |= 1 << rail;
         let open = bond.is_connectionless.then_some(address);
-        bonds.add_errand(slot, rail, open, Some(Message::Joined)).then_some(())
+        bonds.add_errand(slot, rail, open, Some(Message::Joined { bond: from })).then_some(())
     }
 
     fn detour(&mut self, endpoint: u64, address: Address) -> Option<()> {
@@ -149,6 +159,22 @@ impl<D: Device, S: Sink> Relay<'_, D, S> {
             self.sever(slot as u32, PeerFault::Reset.into());
         }
         Some(())
+    }
+
+    /// Such a greeting would be answered on another rail, and its detour then reset the session.
+    /// The sender repeats both.
+    fn has_overtaken_its_detour(&self, packet: View<'_>) -> bool {
+        let (kind, now) = (self.state.addresses[0].identity(), self.state.now);
+        let sender = Packet::parse(packet).and_then(|packet| packet.sender());
+        let Some(first) =
+            sender.and_then(|sender| sender.paths().find(|path| path.same_kind(&kind)))
+        else {
+            return false;
+        };
+        let endpoint = hash_of(0, &first);
+        let is_announced =
+            |it: &Detour| (it.endpoint, it.rail) == (endpoint, self.rail) && now < it.until;
+        self.rail != 0 && !self.state.detours.iter().any(is_announced)
     }
 
     /// Delivers what has arrived for a bond on its other rails.
@@ -223,6 +249,9 @@ impl<D: Device, S: Sink> Sink for Relay<'_, D, S> {
         self.has_news = true;
         if wire::is_own(packet) {
             self.take_own(None, packet)
+        } else if self.has_overtaken_its_detour(packet) {
+            self.engine.count(Incident::Dropped);
+            Verdict::Taken
         } else {
             self.engine.unidentified(packet)
         }

@@ -37,12 +37,16 @@ pub(super) enum Message {
         rail: u8,
         address: Address,
     },
-    /// Sent on an offered rail, from this address.
+    /// Sent on an offered rail, from this address and the bond `from`.
     Join {
         bond: u64,
         address: Address,
+        from: u64,
     },
-    Joined,
+    /// Answers the join that came from this bond.
+    Joined {
+        bond: u64,
+    },
     /// Asks what the other rails know the first rail's key by.
     KeysWanted {
         key: u64,
@@ -89,7 +93,7 @@ impl Message {
             Self::Ask => (1, 0, 0),
             Self::Offer { bond, rail, .. } => (2, rail, bond),
             Self::Join { bond, .. } => (3, 0, bond),
-            Self::Joined => (4, 0, 0),
+            Self::Joined { bond } => (4, 0, bond),
             Self::KeysWanted { key } => (5, 0, key),
             Self::Keys { key, keys } => (6, keys.rails, key),
             Self::Forget { key } => (7, 0, key),
@@ -108,6 +112,9 @@ impl Message {
             }
             _ => {}
         }
+        if let Self::Join { from, .. } = self {
+            body[Address::LEN..][..8].copy_from_slice(&from.to_le_bytes());
+        }
         let number = number.into();
         zerocopy::transmute!(Packet { mark: MARK, version: VERSION, kind, rails, number, body })
     }
@@ -120,8 +127,11 @@ impl Message {
         Some(match (version == VERSION).then_some(kind)? {
             1 => Self::Ask,
             2 => Self::Offer { bond: number, rail: rails, address: address()? },
-            3 => Self::Join { bond: number, address: address()? },
-            4 => Self::Joined,
+            3 => {
+                let from = u64::from_le_bytes(*body[Address::LEN..].first_chunk()?);
+                Self::Join { bond: number, address: address()?, from }
+            }
+            4 => Self::Joined { bond: number },
             5 => Self::KeysWanted { key: number },
             6 => {
                 let pairs: [[U64; 2]; MAX_RAILS] = zerocopy::transmute!(body);
@@ -158,8 +168,8 @@ mod tests {
         for message in [
             Message::Ask,
             Message::Offer { bond: 1, rail: 2, address },
-            Message::Join { bond: 3, address },
-            Message::Joined,
+            Message::Join { bond: 3, address, from: 9 },
+            Message::Joined { bond: 9 },
             Message::KeysWanted { key: 4 },
             Message::Keys { key: 5, keys: Keys { rails: 6, each } },
             Message::Forget { key: 7 },

@@ -243,6 +243,30 @@ fn a_peer_that_restarts_is_told_again_which_rail_leads() {
 }
 
 #[test]
+fn a_late_detour_does_not_reset_a_session() {
+    let fabric = OnRails::new(Simulated::clean, EFA, &[2]);
+    let network = fabric.plain.network.clone();
+    let rig = Rig::new(fabric);
+    let [a, b, c] = rig.nodes();
+    // Once its first rail has failed, `a` dials on the second.
+    a.deliver(&c, 8);
+    network.partition(0, 20);
+    a.send(&c, 1, pattern(1, LONG));
+    a.failure();
+    network.hold(1, 11, 1);
+    a.send(&b, 1, vec![0; 8]);
+    let peer = b.peer(&a);
+    b.domain().reach(b.endpoint, peer).unwrap();
+    b.receive(Match::tag(2).from(peer), 8);
+    rig.run_for(SECOND / 10);
+    assert_eq!(network.release(1, 11), 1);
+    a.success();
+    a.send(&b, 2, vec![0; 8]);
+    a.success();
+    b.success();
+}
+
+#[test]
 fn a_dialler_is_told_that_a_peer_is_full() {
     for (link, counts) in [(Link::LOSSY, &[2][..]), (VERBS, &[2]), (VERBS, &[2, 2, 0])] {
         let (rig, mut limits) = (Rig::new(OnRails::new(Simulated::clean, link, counts)), LIMITS);
