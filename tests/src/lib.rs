@@ -11,7 +11,8 @@
 //! cambric_tests::conformance_tests!(linux(cambric::Config::default()));
 //!
 //! // Or from a `main`, with the command line as a filter:
-//! # fn open_my_device() -> cambric_hal_sim::Reliable { unimplemented!() }
+//! # use cambric_hal_sim::{Network, Profile};
+//! # fn open_my_device() -> cambric_hal_sim::Reliable { Network::new(1).reliable(0, Profile::EFA) }
 //! conformance::run_all("mine", || |_node| Erased::new(open_my_device()));
 //! ```
 
