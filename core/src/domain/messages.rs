@@ -200,8 +200,9 @@ impl<D: Device> Domain<D> {
 
     /// Asks for an operation to end as [`Cancelled`](Error::Cancelled), and says whether it will.
     ///
-    /// It is too late once a receive has matched or is with the device, or once the peer has a send's bytes or an access's
-    /// request: those finish as usual. Either way there is exactly one completion.
+    /// It is too late once a receive has matched or is with the device, or once the peer has a
+    /// send's bytes or an access's request: those finish as usual. Either way there is exactly one
+    /// completion.
     pub fn cancel(&mut self, operation: Operation) -> bool {
         self.engine.cancel(operation)
     }

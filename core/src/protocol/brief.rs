@@ -2,7 +2,7 @@
 //! packet each way for a few bytes. Each either does its job or changes nothing and leaves it to
 //! the general path.
 
-use cambric_hal::{Access, Capabilities, Device, PeerSlot, View, ViewMut};
+use cambric_hal::{Access, Capabilities, Device, Full, PeerSlot, View, ViewMut};
 
 use super::access::Target;
 use super::atomic::{decode, rights};
@@ -223,9 +223,8 @@ impl Engine {
         from: PeerSlot,
         packet: View<'_>,
     ) -> bool {
-        let is_ours =
-            self.sessions.handle(from.0).is_some() && self.sessions[from.0].endpoint == endpoint;
-        let Some(len) = is_ours.then(|| self.take_briefly(from.0, packet)).flatten() else {
+        let session = self.session_in(endpoint, from);
+        let Some(len) = session.and_then(|session| self.take_briefly(session, packet)) else {
             return false;
         };
         self.count_received(endpoint, len);
@@ -246,13 +245,24 @@ impl Engine {
         if state.epoch.outbound != stamp {
             return;
         }
-        let (header, bytes) = answer.emit(stamp);
-        match state.is_ready()
-            && device.send(PeerSlot(session), header.as_bytes(), bytes, false).is_ok()
-        {
-            true => self.count_sent(state.endpoint, bytes.len()),
-            false => self.note(session, Word::Answer(answer)),
+        if !(state.is_ready() && self.send_answer(device, session, answer, false).is_ok()) {
+            self.note(session, Word::Answer(answer));
         }
+    }
+
+    #[inline(always)]
+    pub(super) fn send_answer<D: Device>(
+        &mut self,
+        device: &mut D,
+        session: u32,
+        answer: Answer,
+        more: bool,
+    ) -> Result<(), Full> {
+        let state = &self.sessions[session];
+        let (header, bytes) = answer.emit(state.epoch.outbound);
+        device.send(PeerSlot(session), header.as_bytes(), bytes, more)?;
+        self.count_sent(state.endpoint, bytes.len());
+        Ok(())
     }
 
     /// Returns the length of the payload.

@@ -120,7 +120,11 @@ impl Engine {
         self.clear_epoch(session);
         self.begin_epoch(session);
         self.sessions[session].flags.remove(SessionFlags::DIALLED);
-        // A device without connections has no other way to learn of it.
+        self.tell_device_of_epoch(session);
+    }
+
+    /// A device without connections has no other way to learn that the peer's slot may be new.
+    pub(super) fn tell_device_of_epoch(&mut self, session: u32) {
         if self.sessions[session].offers(Capabilities::FOREIGN_PEERS) {
             self.flag(session, SessionFlags::OPEN_DUE);
         }

@@ -201,10 +201,8 @@ impl Engine {
             self.supersede_siblings(session);
         }
         self.flag(session, SessionFlags::ROUTE_DUE);
-        // Until now a device without connections may have heard from a slot that the peer gave up.
-        if self.sessions[session].offers(Capabilities::FOREIGN_PEERS) {
-            self.flag(session, SessionFlags::OPEN_DUE);
-        }
+        // Until now the device may have heard from a slot that the peer gave up.
+        self.tell_device_of_epoch(session);
     }
 
     /// The peer gave up its older sessions, in a partition or by restarting, so replies must not

@@ -30,6 +30,13 @@ impl Engine {
         inbound.has_packets
     }
 
+    /// The session in a slot, unless the device has named one that is not its own.
+    #[inline]
+    pub(super) fn session_in(&self, endpoint: u32, slot: PeerSlot) -> Option<u32> {
+        self.sessions.handle(slot.0)?;
+        (self.sessions[slot.0].endpoint == endpoint).then_some(slot.0)
+    }
+
     #[inline]
     pub(super) fn count_received(&mut self, endpoint: u32, bytes: usize) {
         let stats = &mut self.endpoints[endpoint].stats;
@@ -127,11 +134,9 @@ impl Engine {
 }
 
 impl Inbound<'_> {
-    /// The session in a slot, unless the device has named one that is not its own.
     #[inline]
     fn session(&self, slot: PeerSlot) -> Option<u32> {
-        self.engine.sessions.handle(slot.0)?;
-        (self.engine.sessions[slot.0].endpoint == self.endpoint).then_some(slot.0)
+        self.engine.session_in(self.endpoint, slot)
     }
 
     #[inline]

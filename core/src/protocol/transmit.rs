@@ -269,13 +269,7 @@ impl Engine {
     ) -> Result<(), Full> {
         let Note { word, len, .. } = self.notes[note];
         match word {
-            Word::Answer(answer) => {
-                let state = &self.sessions[session];
-                let (header, bytes) = answer.emit(state.epoch.outbound);
-                device.send(PeerSlot(session), header.as_bytes(), bytes, true)?;
-                self.count_sent(state.endpoint, bytes.len());
-                Ok(())
-            }
+            Word::Answer(answer) => self.send_answer(device, session, answer, true),
             Word::Control(control) if len <= 32 => {
                 let mut payload = [0; 32];
                 if len > 0 {
