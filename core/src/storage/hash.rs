@@ -9,13 +9,13 @@ use super::{Link, Linked, List, Table};
 
 /// Folds `word` into a running hash. Start from a seed that peers cannot guess.
 #[inline]
-pub fn mix(hash: u64, word: u64) -> u64 {
+pub(crate) fn mix(hash: u64, word: u64) -> u64 {
     let product = u128::from(hash ^ word) * 0x9e37_79b9_7f4a_7c15;
     product as u64 ^ (product >> 64) as u64
 }
 
 /// Hashes any value with [`mix`].
-pub fn hash_of(seed: u64, value: &impl Hash) -> u64 {
+pub(crate) fn hash_of(seed: u64, value: &impl Hash) -> u64 {
     struct Mixer(u64);
 
     impl Hasher for Mixer {
@@ -55,7 +55,7 @@ impl Linked for Node {
 /// It adds one bucket at a time as it fills (linear hashing), so no insertion pays for a rehash
 /// and a large, empty index touches no memory.
 #[derive(Debug)]
-pub struct HashIndex {
+pub(crate) struct HashIndex {
     nodes: Table<Node>,
     buckets: Table<List>,
     len: usize,
@@ -63,13 +63,13 @@ pub struct HashIndex {
 
 impl HashIndex {
     /// The most bytes that an index takes from an arena.
-    pub const fn footprint(capacity: u32) -> usize {
+    pub(crate) const fn footprint(capacity: u32) -> usize {
         let capacity = capacity as usize;
         Table::<Node>::footprint(capacity).saturating_add(Table::<List>::footprint(capacity))
     }
 
     /// An empty index for record indices below `capacity`.
-    pub fn new(source: &'static dyn MemorySource, capacity: u32) -> Result<Self, Error> {
+    pub(crate) fn new(source: &'static dyn MemorySource, capacity: u32) -> Result<Self, Error> {
         let capacity = capacity as usize;
         let (nodes, buckets) = (Table::new(source, capacity)?, Table::new(source, capacity)?);
         Ok(Self { nodes, buckets, len: 0 })
@@ -86,7 +86,7 @@ impl HashIndex {
     ///
     /// # Panics
     /// If `index` is not below the capacity.
-    pub fn insert(&mut self, hash: u64, index: u32) {
+    pub(crate) fn insert(&mut self, hash: u64, index: u32) {
         self.nodes.reach(index as usize).expect("the index is within capacity").hash = hash as u32;
         self.len += 1;
         if self.len > self.buckets.len() {
@@ -112,7 +112,7 @@ impl HashIndex {
     }
 
     /// Removes a record that is in the index.
-    pub fn remove(&mut self, index: u32) {
+    pub(crate) fn remove(&mut self, index: u32) {
         let bucket = self.bucket_of(self.nodes[index as usize].hash);
         self.buckets[bucket].unlink(&mut *self.nodes, index);
         self.len -= 1;
@@ -120,7 +120,7 @@ impl HashIndex {
 
     /// The records that may have this hash, in the order in which they were inserted.
     #[inline]
-    pub fn candidates(&self, hash: u64) -> impl Iterator<Item = u32> + '_ {
+    pub(crate) fn candidates(&self, hash: u64) -> impl Iterator<Item = u32> + '_ {
         let hash = hash as u32;
         let first = self.buckets.get(self.bucket_of(hash)).and_then(List::front);
         iter::successors(first, |&index| self.nodes[index as usize].link.next())
@@ -128,7 +128,7 @@ impl HashIndex {
     }
 
     /// Removes every record.
-    pub fn clear(&mut self) {
+    pub(crate) fn clear(&mut self) {
         while self.buckets.pop().is_some() {}
         self.len = 0;
     }

@@ -17,7 +17,7 @@ mod sync;
 mod table;
 
 pub use arena::Arena;
-pub use hash::{HashIndex, hash_of, mix};
+pub(crate) use hash::{HashIndex, hash_of, mix};
 pub use list::{Link, Linked, List, Nodes, Queue, QueueLink, Queued};
 pub use mailbox::{Mailbox, MailboxConfig, Mailboxes};
 pub use pool::{Pool, PoolConfig};

@@ -40,10 +40,11 @@ impl Handle {
         self.0
     }
 
-    /// The handle that gave this number.
+    /// The handle that gave this number. A number that none gave, such as 0, names nothing.
     #[inline]
     pub const fn from_bits(bits: u64) -> Self {
-        Self(bits)
+        // A taken record's generation is odd, and so a handle's must be.
+        Self(if Self(bits).generation() % 2 == 1 { bits } else { u64::MAX })
     }
 }
 
@@ -133,14 +134,14 @@ impl<T> Slab<T> {
     #[inline]
     pub fn get(&self, handle: Handle) -> Option<&T> {
         let entry = self.entries.get(handle.index() as usize)?;
-        (entry.generation == handle.generation() | 1).then_some(&entry.record)
+        (entry.generation == handle.generation()).then_some(&entry.record)
     }
 
     /// The record that `handle` names, unless it has been released.
     #[inline]
     pub fn get_mut(&mut self, handle: Handle) -> Option<&mut T> {
         let entry = self.entries.get_mut(handle.index() as usize)?;
-        (entry.generation == handle.generation() | 1).then_some(&mut entry.record)
+        (entry.generation == handle.generation()).then_some(&mut entry.record)
     }
 
     /// The handle of the record at `index`, if that place is taken.
@@ -269,5 +270,15 @@ mod tests {
         assert_eq!(third.index(), first.index());
         assert_eq!([first, second, third].map(|h| slab.get(h)), [None, Some(&'b'), Some(&'c')]);
         assert_eq!(slab.get(Handle::NONE), None);
+    }
+
+    #[test]
+    fn a_number_that_no_handle_gave_finds_nothing() {
+        let mut slab = Slab::new(Heap::leak(), 1).unwrap();
+        let handle = slab.insert('a').unwrap();
+        assert_eq!(slab.get(Handle::from_bits(handle.to_bits())), Some(&'a'));
+        assert_eq!(slab.get(Handle::from_bits(0)), None);
+        slab.remove(0);
+        assert_eq!(slab.get(Handle::from_bits(2 << 32)), None);
     }
 }
