@@ -65,10 +65,10 @@ pub use address::AddressVectorKind;
 pub use cambric_hal::{
     Access, AccessFault, Address, Dmabuf, Error, Instant, PeerFault, Route, Wait,
 };
-pub use domain::{BareConfig, BareDomain, Binding, Domain, Ready};
+pub use domain::{BareConfig, BareDomain, Binding, Domain, ReadyEndpoint};
 pub use events::{
-    Completion, ConnectionRequest, Count, Counted, ErrorEvent, Errors, Event, Kind, Level, Options,
-    PrivateData, Stall, Stats, Usage,
+    Completion, ConnectionRequest, Count, Counted, ErrorCounts, ErrorEvent, Event, Level,
+    OperationKind, Options, PrivateData, Stall, Stats, Usage,
 };
 pub use handles::{
     AddressVector, Claim, CompletionQueue, Counter, Endpoint, EventQueue, Operation, Peer, Region,
@@ -76,8 +76,8 @@ pub use handles::{
 pub use limits::Limits;
 pub use matching::Match;
 pub use memory::{
-    AtomicKind, AtomicOp, Buffer, BufferClass, BufferTraits, Datatype, Element, Key, MemoryKind,
-    PeerToPeer, Refused, RegionOptions, RemoteRegion, Watcher,
+    AtomicKind, AtomicOp, Buffer, BufferClass, BufferTraits, Datatype, Element, KeyChoice,
+    MemoryKind, PeerToPeer, Refused, RegionOptions, RemoteRegion, Watcher,
 };
 pub use protocol::{
     Atomic, Awaited, EndpointKind, EndpointOptions, PageMap, Peeked, Pending, Scatter,

@@ -3,7 +3,7 @@
 use std::ops::{Deref, DerefMut};
 use std::time::Duration;
 
-use cambric_core::{Endpoint, Error, Event, Instant, Limits, PeerFault, Ready, Stall};
+use cambric_core::{Endpoint, Error, Event, Instant, Limits, PeerFault, ReadyEndpoint, Stall};
 
 use crate::memory::{System, watch};
 use crate::stats::Publisher;
@@ -49,7 +49,7 @@ impl Domain {
     }
 
     /// Opens and enables a reliable endpoint with an address vector and queues of its own.
-    pub fn open(&mut self, config: &Config) -> Result<Ready, Error> {
+    pub fn open(&mut self, config: &Config) -> Result<ReadyEndpoint, Error> {
         let device = self.open_device(config)?;
         self.core.open_ready(device)
     }

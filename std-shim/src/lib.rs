@@ -77,10 +77,10 @@ pub use cambric_core::{
     Access, AccessFault, Address, AddressVector, AddressVectorKind, Atomic, AtomicKind, AtomicOp,
     Awaited, Binding, Buffer, BufferClass, BufferTraits, Claim, Completion, CompletionQueue,
     ConnectionRequest, Count, Counted, Counter, Datatype, Dmabuf, Element, Endpoint, EndpointKind,
-    EndpointOptions, Error, ErrorEvent, Errors, Event, EventQueue, Instant, Key, Kind, Level,
-    Limits, Match, MemoryKind, Operation, Options, PageMap, Peeked, Peer, PeerFault, PeerToPeer,
-    Pending, PrivateData, Ready, Refused, Region, RegionOptions, RemoteRegion, Route, Scatter,
-    Stall, Stats, Usage, Wait,
+    EndpointOptions, Error, ErrorCounts, ErrorEvent, Event, EventQueue, Instant, KeyChoice, Level,
+    Limits, Match, MemoryKind, Operation, OperationKind, Options, PageMap, Peeked, Peer, PeerFault,
+    PeerToPeer, Pending, PrivateData, ReadyEndpoint, Refused, Region, RegionOptions, RemoteRegion,
+    Route, Scatter, Stall, Stats, Usage, Wait,
 };
 pub use cambric_hal::{Capabilities, Incarnation, Path, Policy, View, ViewMut};
 pub use domain::Domain;

@@ -13,7 +13,7 @@ macro_rules! misuses {
         concat!(
             "```", $kind, "\n",
             "use cambric_core::*;\n",
-            "fn attempt(mut domain: cambric_tests::Domain, own: Ready, peer: Peer, far: &RemoteRegion) {\n",
+            "fn attempt(mut domain: cambric_tests::Domain, own: ReadyEndpoint, peer: Peer, far: &RemoteRegion) {\n",
             "let (endpoint, plain) = (own.endpoint, Options::new());\n",
             stringify!($($body)*),
             "\n}\n```\n"

@@ -4,8 +4,8 @@ use std::io::{self, Read};
 use std::time::Duration;
 
 use cambric::{
-    Address, Completion, Config, Domain, Error, Kind, Limits, Match, Options, Peer, Ready,
-    Transport,
+    Address, Completion, Config, Domain, Error, Limits, Match, OperationKind, Options, Peer,
+    ReadyEndpoint, Transport,
 };
 use cambric_tests::{assert_pattern, pattern};
 
@@ -32,7 +32,7 @@ pub(crate) fn verify(message: &Completion) -> u64 {
 
 pub(crate) struct Station {
     pub(crate) domain: Domain,
-    pub(crate) own: Ready,
+    pub(crate) own: ReadyEndpoint,
     /// Operations of [`ask`](Self::ask) whose completions are not yet taken.
     pub(crate) unfinished: usize,
     asked: u64,
@@ -92,7 +92,7 @@ impl Station {
     /// Accounts for a completion of [`ask`](Self::ask), and checks its bytes.
     pub(crate) fn settle(&mut self, done: &Completion) -> Result<(), Error> {
         self.unfinished -= 1;
-        if done.kind == Kind::Receive && done.result.is_ok() {
+        if done.kind == OperationKind::Receive && done.result.is_ok() {
             verify(done);
         }
         done.result
@@ -171,7 +171,7 @@ pub(crate) fn echo(transport: Transport, flags: &[&str]) {
     while let Ok(done) = station.wait(Duration::MAX) {
         station.drop_events();
         let mut buffer = done.buffer;
-        if let (Kind::Receive, Ok(()), Some(peer)) = (done.kind, done.result, done.peer) {
+        if let (OperationKind::Receive, Ok(()), Some(peer)) = (done.kind, done.result, done.peer) {
             let (endpoint, answer) = (station.own.endpoint, buffer.with_len(done.len));
             let Err(refused) =
                 station.domain.send(endpoint, peer, done.tag, answer, Options::new())

@@ -7,7 +7,7 @@ use core::net::SocketAddrV4;
 use cambric_hal::{Error, Frames, Incarnation, MemorySource};
 use siphasher::sip::SipHasher24;
 
-use super::{Domain, Ready};
+use super::{Domain, ReadyEndpoint};
 use crate::handles::Endpoint;
 use crate::limits::Limits;
 use crate::link::{Ethernet, EthernetConfig, Reliable, ReliableConfig};
@@ -112,7 +112,7 @@ impl BareConfig {
         block: &'static mut [MaybeUninit<u8>],
         frames: F,
         seed: u128,
-    ) -> Result<(&'static mut BareDomain<F>, Ready), Error> {
+    ) -> Result<(&'static mut BareDomain<F>, ReadyEndpoint), Error> {
         if block.len() < self.footprint::<F>() {
             return Err(Error::NoMemory { needed: self.footprint::<F>() });
         }
@@ -143,7 +143,7 @@ impl BareConfig {
         source: &'static dyn MemorySource,
         frames: F,
         seed: u128,
-    ) -> Result<Ready, Error> {
+    ) -> Result<ReadyEndpoint, Error> {
         domain.open_ready(self.device(source, frames, seed)?)
     }
 

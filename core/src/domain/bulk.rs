@@ -47,7 +47,7 @@ impl<D: Device> Domain<D> {
         engine.post_batch(device, endpoint, parts.iter().cloned(), buffer, &options)
     }
 
-    /// Completes, as a [`Tally`](crate::Kind::Tally) with the bytes written, once `count` writes
+    /// Completes, as a [`Tally`](crate::OperationKind::Tally) with the bytes written, once `count` writes
     /// with the immediate `data` have landed here, in any order and however early.
     ///
     /// With `from`, only that peer's count, and the tally fails if the peer does. It may have a

@@ -31,7 +31,7 @@ pub enum Binding {
 /// An enabled reliable endpoint, and the objects that were made for it.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
-pub struct Ready {
+pub struct ReadyEndpoint {
     /// The endpoint.
     pub endpoint: Endpoint,
     /// Its address vector, a map.
@@ -57,7 +57,7 @@ impl<D: Device> Domain<D> {
     }
 
     /// Opens and enables a reliable endpoint with an address vector and queues of its own.
-    pub fn open_ready(&mut self, device: D) -> Result<Ready, Error> {
+    pub fn open_ready(&mut self, device: D) -> Result<ReadyEndpoint, Error> {
         let endpoint = self.open_endpoint(device, EndpointKind::Reliable)?;
         let parts = (
             self.open_address_vector(AddressVectorKind::Map),
@@ -79,7 +79,7 @@ impl<D: Device> Domain<D> {
         {
             self.bind(endpoint, binding)?;
         }
-        self.enable(endpoint).map(|()| Ready { endpoint, addresses, completions, events })
+        self.enable(endpoint).map(|()| ReadyEndpoint { endpoint, addresses, completions, events })
     }
 
     /// Binds something to an endpoint that is not yet enabled.

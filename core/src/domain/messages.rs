@@ -5,7 +5,7 @@ use core::hint::cold_path;
 use cambric_hal::{Device, Error, View};
 
 use super::{Domain, or_refuse};
-use crate::events::{Completion, Kind, Options};
+use crate::events::{Completion, OperationKind, Options};
 use crate::handles::{Claim, Endpoint, Operation, Peer};
 use crate::matching::Match;
 use crate::memory::{Buffer, Refused};
@@ -120,13 +120,15 @@ impl<D: Device> Domain<D> {
         let (engine, device, index) = or_refuse!(self.posting(endpoint), buffer);
         match engine.endpoints[index].landing {
             Some(_) => engine.post_to_device(device, index, wanted, buffer, options),
-            None => engine.post_receive(index, wanted, (Kind::Receive, 0), buffer, options),
+            None => {
+                engine.post_receive(index, wanted, (OperationKind::Receive, 0), buffer, options)
+            }
         }
     }
 
     /// Receives many messages into one buffer, end to end. Each completes with its
     /// [`offset`](Completion::offset); read it with [`piece`](Self::piece). The buffer comes back
-    /// once, as [`Kind::MultiReceive`], when fewer than `min_free` bytes
+    /// once, as [`OperationKind::MultiReceive`], when fewer than `min_free` bytes
     /// are left or the next message does not fit. While the domain is out of
     /// [`pieces`](crate::Limits::pieces), messages go to later receives that accept them, or wait.
     pub fn receive_many(
@@ -145,7 +147,13 @@ impl<D: Device> Domain<D> {
                 buffer,
             });
         }
-        self.engine.post_receive(index, wanted, (Kind::MultiReceive, min_free), buffer, options)
+        self.engine.post_receive(
+            index,
+            wanted,
+            (OperationKind::MultiReceive, min_free),
+            buffer,
+            options,
+        )
     }
 
     /// The bytes of a message in a multi-receive buffer, until that buffer's completion is taken.
@@ -159,7 +167,7 @@ impl<D: Device> Domain<D> {
         Ok(self.engine.peek(index, &wanted).map(|(_, message)| message))
     }
 
-    /// Completes, as [`Kind::Peek`], once a message that `wanted` accepts has
+    /// Completes, as [`OperationKind::Peek`], once a message that `wanted` accepts has
     /// come. The message stays for a [`claim`](Self::claim) or a receive, which may beat the caller
     /// to it. It counts against the limit on receives, and fails as a receive would.
     pub fn await_message(
@@ -169,7 +177,7 @@ impl<D: Device> Domain<D> {
         options: Options,
     ) -> Result<Operation, Error> {
         let index = self.engine.posting_endpoint(endpoint)?;
-        let (shape, buffer) = ((Kind::Peek, 0), Buffer::empty());
+        let (shape, buffer) = ((OperationKind::Peek, 0), Buffer::empty());
         Ok(self.engine.post_receive(index, wanted, shape, buffer, options)?)
     }
 

@@ -13,7 +13,7 @@ use core::hint::cold_path;
 use cambric_hal::{Device, Error, Instant, MemorySource, Wait};
 
 pub use bare::{BareConfig, BareDomain};
-pub use endpoints::{Binding, Ready};
+pub use endpoints::{Binding, ReadyEndpoint};
 
 use crate::handles::Endpoint;
 use crate::limits::Limits;

@@ -5,9 +5,11 @@ use core::ops::Range;
 use cambric_hal::{Device, Error, View, ViewMut};
 
 use super::{Domain, or_refuse};
-use crate::events::{Counted, Kind, Options};
+use crate::events::{Counted, OperationKind, Options};
 use crate::handles::{Counter, Endpoint, Operation, Peer, Region};
-use crate::memory::{Buffer, DeviceKey, Key, PeerToPeer, Refused, RegionOptions, RemoteRegion};
+use crate::memory::{
+    Buffer, DeviceKey, KeyChoice, PeerToPeer, Refused, RegionOptions, RemoteRegion,
+};
 use crate::protocol::{Atomic, Target};
 
 impl<D: Device> Domain<D> {
@@ -19,7 +21,7 @@ impl<D: Device> Domain<D> {
         options: RegionOptions,
     ) -> Result<Region, Refused> {
         let region = self.engine.regions.add(buffer.into(), options)?;
-        let Key::Device(endpoint) = options.key else { return Ok(region) };
+        let KeyChoice::Device(endpoint) = options.key else { return Ok(region) };
         let keyed = self.parts(endpoint).and_then(|(engine, device, index)| {
             let registration = engine.register_region(device, index, region.0.index())?;
             engine.regions.rekey(region.0.index(), registration)
@@ -145,7 +147,7 @@ impl<D: Device> Domain<D> {
         let (engine, device, endpoint) = or_refuse!(self.posting(endpoint), buffer);
         engine.post_access(
             device,
-            Kind::Write,
+            OperationKind::Write,
             Target { endpoint, peer, region, offset },
             buffer,
             &[],
@@ -166,7 +168,14 @@ impl<D: Device> Domain<D> {
         let (engine, device, endpoint) = self.posting(endpoint)?;
         let target = Target { endpoint, peer, region, offset };
         Ok(engine
-            .post_access(device, Kind::Write, target, Buffer::empty(), &[bytes], &options.quiet())
+            .post_access(
+                device,
+                OperationKind::Write,
+                target,
+                Buffer::empty(),
+                &[bytes],
+                &options.quiet(),
+            )
             .map(drop)?)
     }
 
@@ -184,7 +193,7 @@ impl<D: Device> Domain<D> {
         let (engine, device, endpoint) = or_refuse!(self.posting(endpoint), buffer);
         engine.post_access(
             device,
-            Kind::Read,
+            OperationKind::Read,
             Target { endpoint, peer, region, offset },
             buffer,
             &[],

@@ -10,7 +10,7 @@ use crate::storage::{Handle, List};
 /// What finished.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Kind {
+pub enum OperationKind {
     /// A send.
     Send,
     /// A receive, or one message in a multi-receive buffer.
@@ -42,7 +42,7 @@ pub struct Completion {
     /// Whether it worked.
     pub result: Result<(), Error>,
     /// What it was.
-    pub kind: Kind,
+    pub kind: OperationKind,
     /// The context that it was posted with.
     pub context: u64,
     /// The handle that its post returned. For a message in a multi-receive buffer, the buffer's.

@@ -2,7 +2,7 @@
 
 use cambric_hal::{Access, Error, Incarnation, Instant, MemorySource};
 
-use super::{Kind, Usage};
+use super::{OperationKind, Usage};
 use crate::handles::{Operation, Peer};
 use crate::limits::Limits;
 use crate::memory::{Buffer, DeviceKey};
@@ -187,7 +187,7 @@ pub(crate) struct Exchange {
 pub(crate) struct Op {
     pub(crate) link: Link,
     pub(crate) place: Place,
-    pub(crate) kind: Kind,
+    pub(crate) kind: OperationKind,
     pub(crate) quota: Quota,
     pub(crate) flags: OpFlags,
     pub(crate) endpoint: u32,
@@ -236,7 +236,7 @@ impl Default for Op {
         Self {
             link: Link::default(),
             place: Place::Nowhere,
-            kind: Kind::Send,
+            kind: OperationKind::Send,
             quota: Quota::Sends,
             flags: OpFlags::empty(),
             endpoint: 0,
@@ -337,7 +337,7 @@ impl Ops {
     pub(crate) fn acquire(
         &mut self,
         quota: Quota,
-        kind: Kind,
+        kind: OperationKind,
         flags: OpFlags,
     ) -> Option<(Operation, &mut Op)> {
         let (free, least_free) =

@@ -23,7 +23,7 @@ impl Usage {
 /// Failed operations, by cause.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Errors {
+pub struct ErrorCounts {
     /// The peer was gone, or gave up its half.
     pub peer: u64,
     /// A remote access was refused, by a peer or here.
@@ -38,7 +38,7 @@ pub struct Errors {
     pub other: u64,
 }
 
-impl Errors {
+impl ErrorCounts {
     pub(crate) fn count(&mut self, error: Error) {
         *match error {
             Error::Peer(_) | Error::Abandoned => &mut self.peer,
@@ -76,7 +76,7 @@ pub struct Stats {
     /// Receives and messages compared, other than with the oldest.
     pub comparisons: u64,
     /// Failed operations.
-    pub errors: Errors,
+    pub errors: ErrorCounts,
     /// Peers being talked to.
     pub peers: Usage,
     /// Sends, writes, reads and atomics.

@@ -14,7 +14,7 @@ pub(crate) use posted::{Posted, PostedIndex};
 pub(crate) use store::{FREE_BYTES, Store, Stored, chunks_for};
 pub(crate) use unexpected::{Unexpected, UnexpectedIndex};
 
-use crate::events::{Kind, Op, OpFlags};
+use crate::events::{Op, OpFlags, OperationKind};
 use crate::handles::Peer;
 use crate::storage::{Handle, mix};
 
@@ -42,7 +42,7 @@ impl Class {
     pub(crate) fn of(op: &Op) -> Self {
         match (op.has(OpFlags::TAGGED), op.kind) {
             (true, _) => Self::Tagged,
-            (_, Kind::Tally) => Self::Immediates,
+            (_, OperationKind::Tally) => Self::Immediates,
             _ => Self::Untagged,
         }
     }

@@ -59,7 +59,7 @@ impl RemoteRegion {
     }
 
     /// As [`from_key`](Self::from_key), for a key that the peer's device issued, so that ours can
-    /// use it: a libfabric peer's, or one made with [`Key::Device`](crate::Key::Device).
+    /// use it: a libfabric peer's, or one made with [`KeyChoice::Device`](crate::KeyChoice::Device).
     pub const fn from_device_key(key: u64, address: u64) -> Self {
         Self { device: Some(DeviceKey { key, address }), ..Self::from_key(key, address) }
     }

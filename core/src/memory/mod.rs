@@ -21,5 +21,5 @@ pub use descriptor::RemoteRegion;
 pub(crate) use kind::{Extent, describe};
 pub use kind::{MemoryKind, PeerToPeer};
 pub(crate) use region::Regions;
-pub use region::{Key, RegionOptions};
+pub use region::{KeyChoice, RegionOptions};
 pub use watch::Watcher;

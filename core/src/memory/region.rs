@@ -16,7 +16,7 @@ const MAX_DEVICES: usize = 2;
 /// Who chooses a region's key.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Key {
+pub enum KeyChoice {
     /// The domain, so that it cannot be guessed.
     #[default]
     Random,
@@ -30,7 +30,7 @@ pub enum Key {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct RegionOptions {
     access: Access,
-    pub(crate) key: Key,
+    pub(crate) key: KeyChoice,
     virtual_addresses: bool,
 }
 
@@ -38,12 +38,12 @@ impl RegionOptions {
     /// A random key, and addresses that are offsets. Atomics need both rights if they fetch and
     /// change.
     pub const fn new(access: Access) -> Self {
-        Self { access, key: Key::Random, virtual_addresses: false }
+        Self { access, key: KeyChoice::Random, virtual_addresses: false }
     }
 
     /// Sets who chooses the key.
     #[must_use]
-    pub const fn key(self, key: Key) -> Self {
+    pub const fn key(self, key: KeyChoice) -> Self {
         Self { key, ..self }
     }
 
@@ -136,7 +136,7 @@ impl Regions {
             Ok(region) => {
                 self.opaque += u32::from(buffer.is_opaque());
                 let state = &mut self.slab[region.0.index()];
-                state.allows_devices = !matches!(options.key, Key::Chosen(_));
+                state.allows_devices = !matches!(options.key, KeyChoice::Chosen(_));
                 (state.buffer, state.owner) = (buffer, region.0.index());
                 Ok(region)
             }
@@ -154,7 +154,7 @@ impl Regions {
         if range.start > range.end || range.end > len {
             return Err(Error::Invalid("the window is not inside its region"));
         }
-        if matches!(options.key, Key::Device(_)) {
+        if matches!(options.key, KeyChoice::Device(_)) {
             return Err(Error::Unsupported("a window with a device's key"));
         }
         let buffer = self.slab[owner].buffer.take();
@@ -171,9 +171,9 @@ impl Regions {
 
     fn insert(&mut self, bytes: Extent<'_>, options: RegionOptions) -> Result<Region, Error> {
         let key = match options.key {
-            Key::Chosen(key) if self.find(key).is_some() => return Err(Error::InUse("key")),
-            Key::Chosen(key) => key,
-            Key::Random | Key::Device(_) => self.unused_key(),
+            KeyChoice::Chosen(key) if self.find(key).is_some() => return Err(Error::InUse("key")),
+            KeyChoice::Chosen(key) => key,
+            KeyChoice::Random | KeyChoice::Device(_) => self.unused_key(),
         };
         let address = if options.virtual_addresses { bytes.start().addr().get() as u64 } else { 0 };
         let (len, access) = (bytes.len(), options.access);

@@ -7,7 +7,7 @@ use super::bytes::copy_into;
 use super::credit::Allowance;
 use super::send::Posted;
 use super::transmit::{Progress, Word};
-use crate::events::{Count, Counted, Kind, Lane, OpFlags, Options, Place, Step};
+use crate::events::{Count, Counted, Lane, OpFlags, OperationKind, Options, Place, Step};
 use crate::handles::{Operation, Peer};
 use crate::memory::{Buffer, DeviceKey, Refused, RemoteRegion};
 use crate::wire::{Action, Control, Features, Iov, Iovs, Refusal};
@@ -27,7 +27,7 @@ impl Engine {
     pub(crate) fn post_access<D: Device>(
         &mut self,
         device: &mut D,
-        kind: Kind,
+        kind: OperationKind,
         target: Target<'_>,
         mut buffer: Buffer,
         copied: &[&[u8]],
@@ -35,7 +35,9 @@ impl Engine {
     ) -> Result<Operation, Refused> {
         let bytes = copied.first().map_or(buffer.view(0), |&bytes| bytes.into());
         let (is_plain, rights, action, payload) = match kind {
-            Kind::Read => (buffer.is_flat_and_writable(), Access::READ, Action::Read, View::EMPTY),
+            OperationKind::Read => {
+                (buffer.is_flat_and_writable(), Access::READ, Action::Read, View::EMPTY)
+            }
             _ => (buffer.is_flat(), Access::WRITE, Action::Write, bytes),
         };
         let fits = copied.is_empty() || bytes.len() <= self.limits.inject_bytes as usize;
@@ -46,7 +48,7 @@ impl Engine {
         {
             if let Some(mut memory) = self.mapped_range(device, clear) {
                 match kind {
-                    Kind::Read => buffer.view_mut(0).copy_from(memory.as_view()),
+                    OperationKind::Read => buffer.view_mut(0).copy_from(memory.as_view()),
                     _ => memory.copy_from(payload),
                 };
                 return Ok(self.complete_mapped(clear, (kind, None), buffer, &options));
@@ -60,16 +62,16 @@ impl Engine {
     fn queue_access<D: Device>(
         &mut self,
         device: &mut D,
-        kind: Kind,
+        kind: OperationKind,
         target: Target<'_>,
         buffer: Buffer,
         copied: &[&[u8]],
         options: &Options,
     ) -> Result<Operation, Refused> {
         let len = copied.first().map_or(buffer.len(), |bytes| bytes.len());
-        let checked = match kind == Kind::Read && options.flags.contains(OpFlags::DATA) {
+        let checked = match kind == OperationKind::Read && options.flags.contains(OpFlags::DATA) {
             true => Err(Error::Invalid("a read carries no immediate data")),
-            false => buffer.check(kind == Kind::Read),
+            false => buffer.check(kind == OperationKind::Read),
         };
         let posted = checked.and_then(|()| {
             self.new_outgoing((target.endpoint, target.peer), kind, len, copied, options)
@@ -78,7 +80,7 @@ impl Engine {
             device,
             posted,
             target,
-            if kind == Kind::Read { Access::READ } else { Access::WRITE },
+            if kind == OperationKind::Read { Access::READ } else { Access::WRITE },
             buffer,
             options,
         )
@@ -145,14 +147,14 @@ impl Engine {
             return Some(Err(AccessFault::Range.into()));
         }
         let stats = &mut self.endpoints[state.endpoint].stats;
-        *(if record.kind == Kind::Read {
+        *(if record.kind == OperationKind::Read {
             &mut stats.bytes_received
         } else {
             &mut stats.bytes_sent
         }) += record.len;
         match record.kind {
-            Kind::Read => copy_into(&mut self.ops, op, 0, memory.as_view()),
-            Kind::Write => {
+            OperationKind::Read => copy_into(&mut self.ops, op, 0, memory.as_view()),
+            OperationKind::Write => {
                 while !memory.is_empty() {
                     let copied = memory.copy_from(self.source(op, (len - memory.len()) as u64));
                     memory = memory.skip(copied);
@@ -189,12 +191,15 @@ impl Engine {
             return Ok(Progress::Waiting);
         }
         if !self.access_by_device(device, session, op) {
-            let may_go =
-                if kind == Kind::Write { self.load_source(op) } else { self.may_use_packets(op) };
+            let may_go = if kind == OperationKind::Write {
+                self.load_source(op)
+            } else {
+                self.may_use_packets(op)
+            };
             let is_sent = match kind {
                 _ if !may_go => Ok(false),
-                Kind::Write => self.request_write(device, session, op).map(|()| true),
-                Kind::Read => self.request_read(device, session, op).map(|()| true),
+                OperationKind::Write => self.request_write(device, session, op).map(|()| true),
+                OperationKind::Read => self.request_read(device, session, op).map(|()| true),
                 _ => self.request_atomic(device, session, op),
             };
             if !is_sent? {
@@ -218,13 +223,13 @@ impl Engine {
         let Some(at) = record.device.filter(|_| is_suited) else { return false };
         let is_one_transfer = record.len <= state.route.max_transfer as u64;
         let is_able = match (record.kind, record.data()) {
-            (Kind::Read, _) => self.can_read(session),
-            (Kind::Write, None) => {
+            (OperationKind::Read, _) => self.can_read(session),
+            (OperationKind::Write, None) => {
                 state.offers(Capabilities::WRITE)
                     && (!state.is_foreign()
                         || state.epoch.features.contains(Features::DEVICE_WRITE))
             }
-            (Kind::Write, Some(data)) => {
+            (OperationKind::Write, Some(data)) => {
                 state.epoch.features & (Features::DEVICE_WRITE | Features::UNSOLICITED_IMMEDIATES)
                     == Features::DEVICE_WRITE
                     && state.offers(Capabilities::WRITE_IMMEDIATE)
@@ -233,7 +238,7 @@ impl Engine {
             }
             _ => false,
         };
-        if !is_able || self.pin(device, op, record.kind == Kind::Read).is_none() {
+        if !is_able || self.pin(device, op, record.kind == OperationKind::Read).is_none() {
             return false;
         }
         let record = &mut self.ops[op];
@@ -310,7 +315,7 @@ impl Engine {
     pub(super) fn count_served(&mut self, op: u32) {
         let record = &self.ops[op];
         match record.kind {
-            Kind::Read => self.count_remote(record.endpoint, Counted::REMOTE_READS, &[]),
+            OperationKind::Read => self.count_remote(record.endpoint, Counted::REMOTE_READS, &[]),
             _ => self.count_remote(
                 record.endpoint,
                 Counted::REMOTE_WRITES,
@@ -324,7 +329,7 @@ impl Engine {
     pub(super) fn new_response(
         &mut self,
         session: u32,
-        kind: Kind,
+        kind: OperationKind,
         peer_name: u32,
         len: u64,
         targets: Iovs,

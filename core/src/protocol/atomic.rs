@@ -9,7 +9,7 @@ use super::bytes::copy_into;
 use super::ordering::{ATOMICS, MESSAGES};
 
 use super::transmit::{MAX_NOTE_PAYLOAD, Word};
-use crate::events::{Counted, Kind, OpFlags, Options};
+use crate::events::{Counted, OpFlags, OperationKind, Options};
 use crate::handles::Operation;
 use crate::matching::{Content, Stored};
 use crate::memory::{AtomicKind, AtomicOp, Buffer, Datatype, Element, Refused, apply};
@@ -147,12 +147,12 @@ impl Engine {
     ) -> Result<Operation, Refused> {
         let Atomic { op, datatype, operands, compares, .. } = atomic;
         let (kind, action) = match atomic.kind {
-            AtomicKind::Plain => (Kind::Atomic, Action::Atomic),
-            AtomicKind::Fetch => (Kind::Fetch, Action::Fetch),
-            AtomicKind::Compare => (Kind::Fetch, Action::Compare),
+            AtomicKind::Plain => (OperationKind::Atomic, Action::Atomic),
+            AtomicKind::Fetch => (OperationKind::Fetch, Action::Fetch),
+            AtomicKind::Compare => (OperationKind::Fetch, Action::Compare),
         };
         let (len, total, fetches) =
-            (operands.len(), operands.len() + compares.len(), kind == Kind::Fetch);
+            (operands.len(), operands.len() + compares.len(), kind == OperationKind::Fetch);
         let (mut bytes, mut options) = ([0; Brief::MAX_BYTES], *options);
         if total <= bytes.len().min(self.limits.inject_bytes as usize)
             && results.is_flat_and_writable()
@@ -187,8 +187,10 @@ impl Engine {
     ) -> Result<Operation, Refused> {
         let (fetches, compares) =
             (atomic.kind != AtomicKind::Plain, atomic.kind == AtomicKind::Compare);
-        let (kind, copied) =
-            (if fetches { Kind::Fetch } else { Kind::Atomic }, [atomic.operands, atomic.compares]);
+        let (kind, copied) = (
+            if fetches { OperationKind::Fetch } else { OperationKind::Atomic },
+            [atomic.operands, atomic.compares],
+        );
         let posted = atomic.check(&results, options).and_then(|()| {
             self.new_outgoing(
                 (target.endpoint, target.peer),
@@ -237,13 +239,14 @@ impl Engine {
         let record = &mut self.ops[op];
         record.exchange.sent = record.len;
         record.exchange.receipt =
-            if record.kind == Kind::Atomic { Receipt::OnDelivery } else { Receipt::Never };
+            if record.kind == OperationKind::Atomic { Receipt::OnDelivery } else { Receipt::Never };
         Ok(true)
     }
 
     pub(super) fn on_atomic_response(&mut self, session: u32, recv_id: u32, values: View<'_>) {
-        let is_awaited =
-            |&op: &u32| self.ops[op].kind == Kind::Fetch && self.ops[op].len == values.len() as u64;
+        let is_awaited = |&op: &u32| {
+            self.ops[op].kind == OperationKind::Fetch && self.ops[op].len == values.len() as u64
+        };
         let Some(op) = self.named(session, recv_id).filter(is_awaited) else {
             return self.drop_packet(session);
         };

@@ -8,7 +8,7 @@ use core::ops::Range;
 use cambric_hal::{Access, Device, Error};
 
 use super::{Engine, Target};
-use crate::events::{Exchange, Kind, OpFlags, Options, Pin, Place, Quota};
+use crate::events::{Exchange, OpFlags, OperationKind, Options, Pin, Place, Quota};
 use crate::handles::{Operation, Peer};
 use crate::memory::{Buffer, Refused, RemoteRegion};
 use crate::storage::Handle;
@@ -102,7 +102,7 @@ impl Engine {
         };
         let flags = OpFlags::BATCH | (options.flags & (OpFlags::QUIET | OpFlags::DATA));
         let (operation, record) =
-            self.ops.acquire(Quota::Sends, Kind::Write, flags).expect("there was room");
+            self.ops.acquire(Quota::Sends, OperationKind::Write, flags).expect("there was room");
         let mut peers = parts.clone().map(|part| part.peer);
         let peer = peers.next().filter(|&first| peers.all(|peer| peer == first));
         (record.endpoint, record.peer) = (endpoint, peer.unwrap_or(Peer(Handle::NONE)));
@@ -169,7 +169,8 @@ impl Engine {
         options: &Options,
     ) {
         let endpoint = self.ops[batch.0.index()].endpoint;
-        let posted = self.new_outgoing((endpoint, peer), Kind::Write, bytes.len(), &[], options);
+        let posted =
+            self.new_outgoing((endpoint, peer), OperationKind::Write, bytes.len(), &[], options);
         if let Ok(posted) = &posted {
             let record = &mut self.ops[posted.operation.0.index()];
             (record.parent, record.start, record.room) = (batch, bytes.start, bytes.len());

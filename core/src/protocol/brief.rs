@@ -10,7 +10,7 @@ use super::bytes::copy_into;
 use super::ordering::ATOMICS;
 use super::transmit::Word;
 use super::{EndpointKind, Engine, Life, SEND_QUEUE};
-use crate::events::{Counted, Kind, Lane, OpFlags, Options, Quota};
+use crate::events::{Counted, Lane, OpFlags, OperationKind, Options, Quota};
 use crate::handles::Operation;
 use crate::memory::{AtomicOp, Buffer, apply};
 use crate::wire::{Action, Answer, Brief, Iov, Protocol, Receipt, Stamp};
@@ -37,8 +37,12 @@ pub(super) struct FirstAnswer {
 }
 
 #[inline]
-fn counted(kind: Kind) -> Counted {
-    if matches!(kind, Kind::Read | Kind::Fetch) { Counted::READS } else { Counted::WRITES }
+fn counted(kind: OperationKind) -> Counted {
+    if matches!(kind, OperationKind::Read | OperationKind::Fetch) {
+        Counted::READS
+    } else {
+        Counted::WRITES
+    }
 }
 
 /// The initiator's side.
@@ -89,7 +93,7 @@ impl Engine {
     pub(super) fn complete_mapped(
         &mut self,
         Clear { target, range, .. }: Clear<'_>,
-        (kind, fetched): (Kind, Option<u64>),
+        (kind, fetched): (OperationKind, Option<u64>),
         buffer: Buffer,
         options: &Options,
     ) -> Operation {
@@ -101,7 +105,7 @@ impl Engine {
         record.buffer.fill(buffer);
         let state = &mut self.endpoints[target.endpoint];
         match kind {
-            Kind::Read => state.stats.bytes_received += range.len,
+            OperationKind::Read => state.stats.bytes_received += range.len,
             _ => state.stats.bytes_sent += range.len,
         }
         self.report_access(operation.0.index(), target.endpoint, kind, options.flags);
@@ -110,7 +114,7 @@ impl Engine {
 
     /// As `report`, for an access that has succeeded and holds nothing but its buffer.
     #[inline(always)]
-    fn report_access(&mut self, op: u32, endpoint: u32, kind: Kind, flags: OpFlags) {
+    fn report_access(&mut self, op: u32, endpoint: u32, kind: OperationKind, flags: OpFlags) {
         let queue = self.endpoints[endpoint].queues[SEND_QUEUE];
         if flags.contains(OpFlags::QUIET) || self.queues.handle(queue).is_none() {
             return self.report(op);
@@ -164,8 +168,10 @@ impl Engine {
         record.flags.insert(OpFlags::IN_WINDOW | OpFlags::STARTED);
         let exchange = &mut record.exchange;
         match record.kind {
-            Kind::Read => (exchange.protocol, exchange.granted) = (Protocol::Long, record.len),
-            Kind::Fetch => exchange.sent = record.len,
+            OperationKind::Read => {
+                (exchange.protocol, exchange.granted) = (Protocol::Long, record.len)
+            }
+            OperationKind::Fetch => exchange.sent = record.len,
             _ => (exchange.sent, exchange.receipt) = (record.len, Receipt::OnDelivery),
         }
         let state = &mut self.sessions[session];
@@ -193,8 +199,8 @@ impl Engine {
             return false;
         }
         match kind {
-            Kind::Read => copy_into(&mut self.ops, op, 0, bytes),
-            Kind::Fetch => self.keep_fetched(op, 0, bytes),
+            OperationKind::Read => copy_into(&mut self.ops, op, 0, bytes),
+            OperationKind::Fetch => self.keep_fetched(op, 0, bytes),
             _ => {}
         }
         let state = &mut self.sessions[session];

@@ -3,7 +3,7 @@
 use core::fmt;
 
 use super::Engine;
-use crate::events::{Kind, Lane, Op, OpFlags, Place, Quota, Step};
+use crate::events::{Lane, Op, OpFlags, OperationKind, Place, Quota, Step};
 use crate::handles::{Operation, Peer};
 use crate::storage::Handle;
 use crate::wire::Protocol;
@@ -15,7 +15,7 @@ pub struct Pending {
     /// The handle that its post returned. For a part of a paged write or scatter, the whole's.
     pub operation: Operation,
     /// What it is.
-    pub kind: Kind,
+    pub kind: OperationKind,
     /// The context that it was posted with.
     pub context: u64,
     /// Its peer, if it has one yet.
@@ -113,7 +113,9 @@ impl Engine {
         Some(match record.place {
             Place::Deferred => Awaited::Threshold(record.order),
             Place::Due | Place::Releasing => Awaited::Poll,
-            Place::Posted if record.kind == Kind::Tally => Awaited::Immediates(record.room as u32),
+            Place::Posted if record.kind == OperationKind::Tally => {
+                Awaited::Immediates(record.room as u32)
+            }
             Place::Posted => Awaited::Message,
             Place::Lane(lane) => self.awaited_in(lane, record),
             Place::Held if record.has(OpFlags::ATTACHED) => Awaited::Device,
@@ -134,8 +136,12 @@ impl Engine {
             (Lane::Messages | Lane::Accesses, _) if epoch.credits == 0 => Awaited::Credit,
             (Lane::Messages | Lane::Accesses | Lane::Bulk, _) => Awaited::Room,
             _ if exchange.holds > 0 || exchange.step == Step::Transfer => Awaited::Device,
-            (_, Kind::Send) if is_unmatched || record.has(OpFlags::DELIVERY) => Awaited::Receive,
-            (_, Kind::Receive | Kind::Read) => Awaited::Bytes(record.len - exchange.received),
+            (_, OperationKind::Send) if is_unmatched || record.has(OpFlags::DELIVERY) => {
+                Awaited::Receive
+            }
+            (_, OperationKind::Receive | OperationKind::Read) => {
+                Awaited::Bytes(record.len - exchange.received)
+            }
             _ => Awaited::Answer,
         }
     }

@@ -8,7 +8,7 @@ use cambric_hal::{Device, Full, PeerSlot, View};
 
 use super::session::{Epoch, Session};
 use super::{Engine, RECEIVE_QUEUE, SEND_QUEUE};
-use crate::events::{Counted, Kind, Op, OpFlags, Options, Place, Quota};
+use crate::events::{Counted, Op, OpFlags, OperationKind, Options, Place, Quota};
 use crate::handles::{Endpoint, Operation, Peer};
 use crate::matching::{Class, FREE_BYTES, Match, chunks_for};
 use crate::memory::Buffer;
@@ -144,7 +144,7 @@ impl Engine {
         let flags = OpFlags::of_tag(tag) | (options.flags & OpFlags::DATA);
         let queue = self.endpoints[endpoint].queues[SEND_QUEUE];
         let (operation, record) =
-            self.ops.acquire(Quota::Sends, Kind::Send, flags).expect("there was room");
+            self.ops.acquire(Quota::Sends, OperationKind::Send, flags).expect("there was room");
         (record.peer, record.context, record.data) = (peer, options.context, options.data);
         (record.tag, record.len) = (tag.unwrap_or(0), buffer.len() as u64);
         record.buffer.fill(buffer);
@@ -182,7 +182,8 @@ impl Engine {
             return Err(buffer);
         };
         let record = ops.node(operation.0.index());
-        (record.place, record.kind, record.quota) = (Place::Posted, Kind::Receive, Quota::Receives);
+        (record.place, record.kind, record.quota) =
+            (Place::Posted, OperationKind::Receive, Quota::Receives);
         (record.flags, record.endpoint) = (wanted.flags(), endpoint.0.index());
         (record.peer, record.context) = (wanted.source, options.context);
         (record.tag, record.ignore) = (wanted.tag, wanted.ignore);

@@ -7,7 +7,7 @@ use cambric_hal::{Capabilities, Error, Incarnation, Instant, PeerFault};
 use super::session::{Phase, Session, SessionFlags};
 use super::{Engine, Life};
 use crate::address::ContactFlags;
-use crate::events::{Event, Kind, Lane, OpFlags, Place};
+use crate::events::{Event, Lane, OpFlags, OperationKind, Place};
 use crate::handles::Peer;
 use crate::matching::Class;
 use crate::storage::List;
@@ -263,7 +263,9 @@ impl Engine {
                 self.fail_receives(endpoint, removed, |source| source == peer);
             }
         }
-        self.fail_deferred(removed, |record| record.kind != Kind::Count && record.peer == peer);
+        self.fail_deferred(removed, |record| {
+            record.kind != OperationKind::Count && record.peer == peer
+        });
         self.book.remove(peer.0.index());
         Ok(())
     }

@@ -5,7 +5,7 @@ use cambric_hal::{Device, Full, View};
 
 use super::Engine;
 use super::transmit::{Progress, Word};
-use crate::events::{Exchange, Kind, Lane, Op, Place, Quota, Step};
+use crate::events::{Exchange, Lane, Op, OperationKind, Place, Quota, Step};
 use crate::wire::{Control, Protocol, Refusal};
 
 /// A transfer goes to the back of its lane after this many bytes, so a huge one shares the link.
@@ -15,14 +15,17 @@ impl Op {
     fn has_the_bytes(&self) -> bool {
         matches!(
             (self.quota, self.kind),
-            (Quota::Sends, Kind::Send | Kind::Write) | (Quota::Responses, Kind::Read)
+            (Quota::Sends, OperationKind::Send | OperationKind::Write)
+                | (Quota::Responses, OperationKind::Read)
         )
     }
 
     fn takes_the_bytes(&self) -> bool {
         matches!(
             (self.quota, self.kind),
-            (_, Kind::Receive) | (Quota::Sends, Kind::Read) | (Quota::Responses, Kind::Write)
+            (_, OperationKind::Receive)
+                | (Quota::Sends, OperationKind::Read)
+                | (Quota::Responses, OperationKind::Write)
         )
     }
 

@@ -4,7 +4,7 @@ use cambric_hal::{Capabilities, Device, Direction, Error, Full};
 
 use super::Engine;
 use super::transmit::Word;
-use crate::events::{Exchange, Kind, Lane, OpFlags, Pin, Place, Quota, Step};
+use crate::events::{Exchange, Lane, OpFlags, OperationKind, Pin, Place, Quota, Step};
 use crate::wire::{Control, Envelope, Features, Iovs, Protocol, Receipt};
 
 /// Below this, registering a message's memory costs more than copying it.
@@ -57,8 +57,11 @@ impl Engine {
             self.on_transferred(op);
             return Ok(());
         }
-        let (is_write, data, remote) =
-            (record.kind == Kind::Write && !is_fetch, record.data(), record.remote.at(sent));
+        let (is_write, data, remote) = (
+            record.kind == OperationKind::Write && !is_fetch,
+            record.data(),
+            record.remote.at(sent),
+        );
         let is_able = is_write || self.sessions[session].offers(Capabilities::READ);
         let key = is_able.then(|| self.pin(device, op, !is_write)).flatten();
         let (Some(key), Some(remote)) = (key, remote) else {
@@ -153,7 +156,8 @@ impl Engine {
 
     fn exposed(&self, session: u32, send_id: u32) -> Option<u32> {
         self.named(session, send_id).filter(|&op| {
-            self.ops[op].kind == Kind::Send && self.ops[op].exchange.protocol == Protocol::Read
+            self.ops[op].kind == OperationKind::Send
+                && self.ops[op].exchange.protocol == Protocol::Read
         })
     }
 
@@ -202,7 +206,8 @@ impl Engine {
 
     fn fail_transfer(&mut self, op: u32, error: Error) {
         let record = &self.ops[op];
-        let was_withdrawn = record.kind == Kind::Receive && matches!(error, Error::Access(_));
+        let was_withdrawn =
+            record.kind == OperationKind::Receive && matches!(error, Error::Access(_));
         self.abandon(op, if was_withdrawn { Error::Abandoned } else { error });
     }
 

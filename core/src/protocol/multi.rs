@@ -4,12 +4,12 @@
 use cambric_hal::{Verdict, View};
 
 use super::{Engine, Life};
-use crate::events::{Kind, OpFlags, Place, Quota};
+use crate::events::{OpFlags, OperationKind, Place, Quota};
 use crate::handles::{Operation, Peer};
 use crate::matching::{Content, Match, Standing};
 
 impl Engine {
-    fn take_piece(&mut self, endpoint: u32, kind: Kind, flags: OpFlags) -> Option<u32> {
+    fn take_piece(&mut self, endpoint: u32, kind: OperationKind, flags: OpFlags) -> Option<u32> {
         let piece =
             if self.pieces_wanted { None } else { self.ops.acquire(Quota::Pieces, kind, flags) };
         let Some((operation, record)) = piece else {
@@ -35,7 +35,7 @@ impl Engine {
     pub(super) fn cut_piece(&mut self, multi: u32, len: u64) -> Option<u32> {
         let record = &self.ops[multi];
         let (flags, context) = ((record.flags & OpFlags::TAGGED) | OpFlags::PIECE, record.context);
-        let piece = self.take_piece(record.endpoint, Kind::Receive, flags)?;
+        let piece = self.take_piece(record.endpoint, OperationKind::Receive, flags)?;
         let parent = Operation(self.ops.slab.handle(multi)?);
         let record = &mut self.ops[multi];
         let offset = record.len as usize;
@@ -83,8 +83,11 @@ impl Engine {
         operation: Operation,
         offset: usize,
     ) -> Option<View<'_>> {
-        let record =
-            self.ops.slab.get(operation.0).filter(|record| record.kind == Kind::MultiReceive)?;
+        let record = self
+            .ops
+            .slab
+            .get(operation.0)
+            .filter(|record| record.kind == OperationKind::MultiReceive)?;
         Some(record.buffer.view(offset))
     }
 
@@ -117,7 +120,7 @@ impl Engine {
     }
 
     fn complete_immediate(&mut self, endpoint: u32, peer: Peer, data: u64, len: u64) -> bool {
-        let Some(op) = self.take_piece(endpoint, Kind::Immediate, OpFlags::DATA) else {
+        let Some(op) = self.take_piece(endpoint, OperationKind::Immediate, OpFlags::DATA) else {
             return false;
         };
         let record = &mut self.ops[op];
@@ -143,7 +146,7 @@ impl Engine {
         }
         self.for_each_endpoint(|engine, endpoint| {
             engine.for_each_posted(endpoint, |engine, op| {
-                if engine.ops[op].kind == Kind::MultiReceive && !engine.pieces_wanted {
+                if engine.ops[op].kind == OperationKind::MultiReceive && !engine.pieces_wanted {
                     engine.fill_from_unexpected(op);
                 }
             });

@@ -6,7 +6,7 @@ use super::session::SessionFlags;
 use super::transmit::Word;
 use super::{Engine, Life, RECEIVE_QUEUE, SEND_QUEUE};
 use crate::events::{
-    Completion, Count, Counted, Exchange, Kind, Lane, OpFlags, Options, Pin, Place, Quota,
+    Completion, Count, Counted, Exchange, Lane, OpFlags, OperationKind, Options, Pin, Place, Quota,
 };
 use crate::handles::{CompletionQueue, Operation};
 use crate::matching::{Class, chunks_for};
@@ -69,7 +69,7 @@ impl Engine {
         self.sessions[session].outgoing += 1;
         self.enter_lane(
             op,
-            if self.ops[op].kind == Kind::Send { Lane::Messages } else { Lane::Accesses },
+            if self.ops[op].kind == OperationKind::Send { Lane::Messages } else { Lane::Accesses },
         );
     }
 
@@ -195,7 +195,9 @@ impl Engine {
             {
                 return self.await_release(op);
             }
-        } else if self.ops[op].kind == Kind::MultiReceive && self.ops[op].exchange.holds > 0 {
+        } else if self.ops[op].kind == OperationKind::MultiReceive
+            && self.ops[op].exchange.holds > 0
+        {
             self.ops[op].place = Place::Held;
             return;
         }
@@ -237,7 +239,7 @@ impl Engine {
         if flags.contains(OpFlags::STAGED) {
             self.staging.release(record.staged).expect("the operation had this buffer");
         }
-        if kind == Kind::Count {
+        if kind == OperationKind::Count {
             return self.discard(op);
         }
         if flags.contains(OpFlags::PART) {
@@ -251,10 +253,10 @@ impl Engine {
             }
         }
         let (queue, counted) = match kind {
-            Kind::Send => (SEND_QUEUE, Counted::SENDS),
-            Kind::Write | Kind::Atomic => (SEND_QUEUE, Counted::WRITES),
-            Kind::Read | Kind::Fetch => (SEND_QUEUE, Counted::READS),
-            Kind::Receive => (RECEIVE_QUEUE, Counted::RECEIVES),
+            OperationKind::Send => (SEND_QUEUE, Counted::SENDS),
+            OperationKind::Write | OperationKind::Atomic => (SEND_QUEUE, Counted::WRITES),
+            OperationKind::Read | OperationKind::Fetch => (SEND_QUEUE, Counted::READS),
+            OperationKind::Receive => (RECEIVE_QUEUE, Counted::RECEIVES),
             _ => (RECEIVE_QUEUE, Counted::empty()),
         };
         let is_wanted = !is_served && !flags.contains(OpFlags::SILENT);
@@ -333,8 +335,10 @@ impl Engine {
             {
                 None
             }
-            Kind::Send if self.sessions[session].epoch.landing.is_some() => None,
-            Kind::Send => Some(Control::Tombstone { message_id, chunks: chunks_for(unasked) }),
+            OperationKind::Send if self.sessions[session].epoch.landing.is_some() => None,
+            OperationKind::Send => {
+                Some(Control::Tombstone { message_id, chunks: chunks_for(unasked) })
+            }
             _ => peer_name.map(|id| Control::Refused { id, refusal: error.into() }),
         };
         self.finish(op, Err(error));
@@ -351,7 +355,7 @@ impl Engine {
             Place::Deferred | Place::Due | Place::Posted => true,
             Place::Lane(_) if !record.has(OpFlags::STARTED) => true,
             // A long message that nobody has asked for yet can still be taken back.
-            Place::Lane(Lane::Waiting) if record.kind == Kind::Send => {
+            Place::Lane(Lane::Waiting) if record.kind == OperationKind::Send => {
                 let exchange = &record.exchange;
                 let is_unasked = matches!(exchange.protocol, Protocol::Long | Protocol::Read)
                     && exchange.peer_name.is_none();
@@ -369,8 +373,8 @@ impl Engine {
     pub(super) fn on_refused(&mut self, session: u32, name: u32, refusal: crate::wire::Refusal) {
         let Some(op) = self.named(session, name) else { return self.drop_packet(session) };
         let record = &self.ops[op];
-        let can_retry =
-            matches!(record.kind, Kind::Write | Kind::Read) && record.has(OpFlags::IN_WINDOW);
+        let can_retry = matches!(record.kind, OperationKind::Write | OperationKind::Read)
+            && record.has(OpFlags::IN_WINDOW);
         match refusal {
             crate::wire::Refusal::Retry if can_retry && record.exchange.peer_name.is_none() => {
                 self.retry_access(op)

@@ -5,7 +5,7 @@ use cambric_hal::{Access, Device, Full, PeerSlot, Verdict, View};
 
 use super::Engine;
 use super::transmit::Word;
-use crate::events::{Kind, Lane, OpFlags, Step};
+use crate::events::{Lane, OpFlags, OperationKind, Step};
 use crate::wire::{Control, Header, Iovs, Protocol, ReadRequest};
 
 /// A request's window has 32 bits, so a longer read is granted in steps.
@@ -43,7 +43,7 @@ impl Engine {
         let is_opaque = self.regions.opaque > 0
             && targets.as_slice().iter().any(|&iov| self.regions.extent_of(iov).kind().is_some());
         let Some(op) =
-            self.new_response(session, Kind::Read, request.recv_id, request.len, targets)
+            self.new_response(session, OperationKind::Read, request.recv_id, request.len, targets)
         else {
             return self.put_off(session, request.recv_id);
         };
@@ -112,7 +112,7 @@ impl Engine {
     ) {
         match self
             .data_target(session, recv_id, 0, payload.len())
-            .filter(|&op| self.ops[op].kind == Kind::Read)
+            .filter(|&op| self.ops[op].kind == OperationKind::Read)
         {
             Some(op) => {
                 self.ops[op].exchange.peer_name = Some(send_id);

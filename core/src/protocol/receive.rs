@@ -6,7 +6,7 @@ use super::Engine;
 use super::bytes::{copy_into, extent};
 use super::operation::OWN_NAME;
 use super::transmit::Word;
-use crate::events::{Kind, Lane, OpFlags, Options, Place, Quota};
+use crate::events::{Lane, OpFlags, OperationKind, Options, Place, Quota};
 use crate::handles::{Claim, Operation, Peer};
 use crate::matching::{Class, Content, Match, Standing};
 use crate::memory::{Buffer, Refused};
@@ -33,12 +33,12 @@ impl Engine {
         &mut self,
         endpoint: u32,
         wanted: Match,
-        (kind, room): (Kind, usize),
+        (kind, room): (OperationKind, usize),
         buffer: Buffer,
         options: Options,
     ) -> Result<Operation, Refused> {
         let checked = match self.endpoints[endpoint].landing {
-            Some(_) if kind != Kind::Tally => Err(super::zero_copy::PLAIN_RECEIVES_ONLY),
+            Some(_) if kind != OperationKind::Tally => Err(super::zero_copy::PLAIN_RECEIVES_ONLY),
             _ => wanted.source().map_or(Ok(()), |peer| self.check_peer(endpoint, peer)),
         };
         if let Err(error) = checked.and_then(|()| self.check_receive(&buffer, &options)) {
@@ -47,7 +47,7 @@ impl Engine {
 
         let mut flags = (options.flags & OpFlags::OF_RECEIVES) | OpFlags::of_buffer(&buffer);
         let is_plain = flags.is_empty()
-            && kind == Kind::Receive
+            && kind == OperationKind::Receive
             && buffer.is_flat()
             && self.endpoints[endpoint].takes_shortcuts();
         flags.set(OpFlags::INTRICATE, !is_plain);
@@ -71,7 +71,7 @@ impl Engine {
         &mut self,
         endpoint: u32,
         wanted: &Match,
-        kind: Kind,
+        kind: OperationKind,
         flags: OpFlags,
         buffer: Buffer,
         context: u64,
@@ -98,10 +98,10 @@ impl Engine {
         let record = &self.ops[op];
         let (endpoint, wanted) = (record.endpoint, Match::of(record));
         self.tick_wanted = true;
-        if record.kind == Kind::Tally {
+        if record.kind == OperationKind::Tally {
             return self.start_tally(op);
         }
-        if record.kind == Kind::MultiReceive {
+        if record.kind == OperationKind::MultiReceive {
             self.wait_for_message(endpoint, wanted.class, op);
             return self.fill_from_unexpected(op);
         }
@@ -143,11 +143,11 @@ impl Engine {
         loop {
             let message = (envelope.tag.unwrap_or(0), peer);
             let op = self.find_posted(endpoint, Class::of_message(envelope.tag), message)?;
-            if self.ops[op].kind == Kind::Receive {
+            if self.ops[op].kind == OperationKind::Receive {
                 self.unlink(op);
                 return Some(op);
             }
-            if self.ops[op].kind == Kind::Peek {
+            if self.ops[op].kind == OperationKind::Peek {
                 self.finish(op, Ok(()));
             } else if self.has_room_for(op, envelope.len) {
                 let piece = self.cut_piece(op, envelope.len);
@@ -166,11 +166,11 @@ impl Engine {
             next = record.link.next();
             match record.kind {
                 _ if !Match::of(record).accepts(tag, peer) => {}
-                Kind::Receive => {
+                OperationKind::Receive => {
                     self.unlink(op);
                     return Some(op);
                 }
-                Kind::Peek => self.finish(op, Ok(())),
+                OperationKind::Peek => self.finish(op, Ok(())),
                 _ => {}
             }
         }
@@ -217,7 +217,7 @@ impl Engine {
 
     /// Gives a receive a message that was stored.
     pub(super) fn adopt(&mut self, op: u32, arrival: u32) {
-        if self.ops[op].kind == Kind::Peek {
+        if self.ops[op].kind == OperationKind::Peek {
             return self.finish(op, Ok(()));
         }
         let session = self.session_of(arrival);
@@ -255,10 +255,10 @@ impl Engine {
         let is_fetching =
             record.has(OpFlags::ATTACHED) && record.exchange.protocol == Protocol::Read;
         match (record.exchange.received == record.len && !is_fetching, record.kind) {
-            (true, Kind::Receive) => self.finish_receive(op),
-            (true, Kind::Write) => self.finish_served_write(op),
+            (true, OperationKind::Receive) => self.finish_receive(op),
+            (true, OperationKind::Write) => self.finish_served_write(op),
             (true, _) => self.finish(op, Ok(())),
-            (false, Kind::Read) => self.renew_read_window(op),
+            (false, OperationKind::Read) => self.renew_read_window(op),
             (false, _) => {}
         }
     }
@@ -335,8 +335,14 @@ impl Engine {
         let flags = if discard { OpFlags::SILENT } else { options.flags & OpFlags::OF_RECEIVES };
         let flags = flags | OpFlags::of_buffer(&buffer);
         let wanted = Match { class, ..Match::any_tag() };
-        let operation =
-            self.new_receive(endpoint, &wanted, Kind::Receive, flags, buffer, options.context);
+        let operation = self.new_receive(
+            endpoint,
+            &wanted,
+            OperationKind::Receive,
+            flags,
+            buffer,
+            options.context,
+        );
         self.arm(operation.0.index(), options);
         self.adopt(operation.0.index(), claim.0.index());
         Ok(operation)

@@ -7,7 +7,7 @@ use super::eager::NEEDS_RECORD;
 use super::session::Epoch;
 use super::transmit::Progress;
 use super::{EndpointKind, Engine};
-use crate::events::{Kind, Lane, Op, OpFlags, Options, Quota};
+use crate::events::{Lane, Op, OpFlags, OperationKind, Options, Quota};
 use crate::handles::{Operation, Peer};
 use crate::matching::chunks_for;
 use crate::memory::{Buffer, Refused};
@@ -100,7 +100,7 @@ impl Engine {
         {
             return Err(Error::Limit("a datagram is at most the eager limit"));
         }
-        let posted = self.new_outgoing(to, Kind::Send, len, copied, options)?;
+        let posted = self.new_outgoing(to, OperationKind::Send, len, copied, options)?;
         let record = &mut self.ops[posted.operation.0.index()];
         record.tag = tag.unwrap_or(0);
         record.flags.insert(OpFlags::of_tag(tag));
@@ -112,7 +112,7 @@ impl Engine {
     pub(super) fn new_outgoing(
         &mut self,
         (endpoint, peer): (u32, Peer),
-        kind: Kind,
+        kind: OperationKind,
         len: usize,
         copied: &[&[u8]],
         options: &Options,

@@ -7,7 +7,7 @@
 use cambric_hal::{Error, Verdict};
 
 use super::Engine;
-use crate::events::{Kind, Options};
+use crate::events::{OperationKind, Options};
 use crate::handles::{Operation, Peer};
 use crate::matching::{Class, Content, Match};
 use crate::memory::Buffer;
@@ -23,7 +23,7 @@ impl Engine {
         if !self.endpoints[endpoint].options.tally_immediates {
             return Err(Error::Invalid("the endpoint's option to tally immediates is off"));
         }
-        let shape = (Kind::Tally, count as usize);
+        let shape = (OperationKind::Tally, count as usize);
         Ok(self.post_receive(endpoint, wanted, shape, Buffer::empty(), *options)?)
     }
 

@@ -5,7 +5,7 @@ use core::iter;
 use cambric_hal::Error;
 
 use super::Engine;
-use crate::events::{Count, Kind, Op, OpFlags, Options, Place, Quota};
+use crate::events::{Count, Op, OpFlags, OperationKind, Options, Place, Quota};
 use crate::handles::{Counter, Operation, Peer};
 
 impl Engine {
@@ -50,8 +50,10 @@ impl Engine {
         self.check_options(options)?;
         self.counters.get(counter.0).ok_or(Error::Stale("counter"))?;
         let flags = if sets { options.flags | OpFlags::SETS } else { options.flags };
-        let (operation, record) =
-            self.ops.acquire(Quota::Sends, Kind::Count, flags).ok_or(Error::Busy("sends"))?;
+        let (operation, record) = self
+            .ops
+            .acquire(Quota::Sends, OperationKind::Count, flags)
+            .ok_or(Error::Busy("sends"))?;
         // It has no endpoint or peer, and keeps its counter in the peer's place.
         (record.endpoint, record.peer) = (u32::MAX, Peer(counter.0));
         (record.len, record.data) = (count.successes, count.errors);
@@ -86,7 +88,7 @@ impl Engine {
     fn start(&mut self, op: u32) {
         let record = &self.ops[op];
         match record.kind {
-            Kind::Count => {
+            OperationKind::Count => {
                 let (counter, sets) = (record.peer.0, record.has(OpFlags::SETS));
                 let count = Count { successes: record.len, errors: record.data };
                 self.finish(op, Ok(()));
@@ -96,7 +98,10 @@ impl Engine {
                     None => {}
                 }
             }
-            Kind::Receive | Kind::MultiReceive | Kind::Tally | Kind::Peek => self.start_receive(op),
+            OperationKind::Receive
+            | OperationKind::MultiReceive
+            | OperationKind::Tally
+            | OperationKind::Peek => self.start_receive(op),
             _ => match self.session_to(record.endpoint, record.peer) {
                 Ok(session) => {
                     self.enqueue(op, session);

@@ -5,7 +5,7 @@ use cambric_hal::{Access, Device, Error, Full, PeerSlot, Verdict, View};
 use super::Engine;
 
 use super::transmit::Word;
-use crate::events::{Counted, Kind, Lane, OpFlags, Pin};
+use crate::events::{Counted, Lane, OpFlags, OperationKind, Pin};
 use crate::wire::{Control, Header, Iovs, Protocol, Receipt, WriteRequest};
 
 impl Engine {
@@ -100,9 +100,13 @@ impl Engine {
         sources: View<'_>,
         payload: View<'_>,
     ) -> Verdict {
-        let Some(op) =
-            self.new_response(session, Kind::Write, request.send_id, request.len, targets.clone())
-        else {
+        let Some(op) = self.new_response(
+            session,
+            OperationKind::Write,
+            request.send_id,
+            request.len,
+            targets.clone(),
+        ) else {
             // Its sender may have given it up by now, so each try is paid for.
             if request.data.is_some() {
                 self.forfeit_immediate(session);

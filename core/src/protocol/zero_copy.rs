@@ -9,7 +9,7 @@ use cambric_hal::{Device, Error, Full, Landed, LandingQueue, PeerSlot, Token};
 
 use super::Engine;
 use super::transmit::Progress;
-use crate::events::{Exchange, Kind, Lane, OpFlags, Options, Place};
+use crate::events::{Exchange, Lane, OpFlags, OperationKind, Options, Place};
 use crate::handles::{Operation, Peer};
 use crate::matching::{Class, Match};
 use crate::memory::{Buffer, Refused};
@@ -52,8 +52,14 @@ impl Engine {
         }
         let flags = options.flags & OpFlags::QUIET | OpFlags::of_buffer(&buffer);
         let len = buffer.len() as u64;
-        let operation =
-            self.new_receive(endpoint, &wanted, Kind::Receive, flags, buffer, options.context);
+        let operation = self.new_receive(
+            endpoint,
+            &wanted,
+            OperationKind::Receive,
+            flags,
+            buffer,
+            options.context,
+        );
         let (op, record) = (operation.0.index(), &mut self.ops[operation.0.index()]);
         // It has no session. If the endpoint closes before a message lands, this error stands.
         record.exchange = Exchange { session: u32::MAX, ..Exchange::default() };
@@ -70,7 +76,7 @@ impl Engine {
     /// The device has let go of a receive's buffer.
     pub(super) fn on_landed(&mut self, op: u32, outcome: Result<Landed, Error>) {
         let is_posted = self.ops.slab.handle(op).is_some()
-            && (self.ops[op].place, self.ops[op].kind) == (Place::Held, Kind::Receive);
+            && (self.ops[op].place, self.ops[op].kind) == (Place::Held, OperationKind::Receive);
         if !is_posted {
             return;
         }
@@ -130,6 +136,6 @@ impl Engine {
     fn has_send_under_way(&self, session: u32) -> bool {
         let first = self.sessions[session].lane(Lane::Waiting).front();
         iter::successors(first, |&op| self.ops[op].link.next())
-            .any(|op| self.ops[op].kind == Kind::Send)
+            .any(|op| self.ops[op].kind == OperationKind::Send)
     }
 }

@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use cambric::{Config, Domain, Error, Peer, Ready, Transport};
+use cambric::{Config, Domain, Error, Peer, ReadyEndpoint, Transport};
 
 /// How long an example waits for anything.
 pub const WAIT: Duration = Duration::from_secs(30);
 
 /// A domain with one endpoint, and that endpoint as its own peer.
-pub fn talk_to_myself() -> Result<(Domain, Ready, Peer), Error> {
+pub fn talk_to_myself() -> Result<(Domain, ReadyEndpoint, Peer), Error> {
     let mut domain = Domain::new()?;
     let own = domain.open(&Config::new(Transport::Shm))?;
     let address = domain.address(own.endpoint)?;

@@ -1,6 +1,6 @@
 //! Completions and events.
 
-use cambric_core::{Event, Kind};
+use cambric_core::{Event, OperationKind};
 
 use self::cambric_event_kind::*;
 use self::cambric_kind::*;
@@ -99,11 +99,11 @@ pub unsafe extern "C" fn cambric_next_completion(
                 size: 0,
                 status: done.result.map_or_else(|error| state.fail(error), |()| CAMBRIC_OK),
                 kind: match done.kind {
-                    Kind::Send => CAMBRIC_SENT,
-                    Kind::Receive => CAMBRIC_RECEIVED,
-                    Kind::Write => CAMBRIC_WRITTEN,
-                    Kind::Read => CAMBRIC_FETCHED,
-                    Kind::Atomic | Kind::Fetch => CAMBRIC_APPLIED,
+                    OperationKind::Send => CAMBRIC_SENT,
+                    OperationKind::Receive => CAMBRIC_RECEIVED,
+                    OperationKind::Write => CAMBRIC_WRITTEN,
+                    OperationKind::Read => CAMBRIC_FETCHED,
+                    OperationKind::Atomic | OperationKind::Fetch => CAMBRIC_APPLIED,
                     _ => CAMBRIC_NOTIFIED,
                 },
                 flags: done.data.map_or(0, |_| CAMBRIC_WITH_DATA),

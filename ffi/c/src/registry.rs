@@ -6,7 +6,7 @@ use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicPtr, AtomicU32};
 
 use cambric_core::storage::Handle;
-use cambric_core::{Error, Ready};
+use cambric_core::{Error, ReadyEndpoint};
 
 use crate::status::{PANICKED, cambric_status};
 use crate::{Backend, guarded};
@@ -24,7 +24,7 @@ pub struct cambric_domain {
 
 pub(crate) struct State {
     pub(crate) backend: Backend,
-    pub(crate) own: Ready,
+    pub(crate) own: ReadyEndpoint,
     pub(crate) last_error: Option<Error>,
     is_broken: bool,
 }
@@ -32,7 +32,7 @@ pub(crate) struct State {
 /// The cell catches a callback that calls back in.
 pub(crate) type Entry = RefCell<State>;
 
-pub(crate) fn entry(backend: Backend, own: Ready) -> Entry {
+pub(crate) fn entry(backend: Backend, own: ReadyEndpoint) -> Entry {
     RefCell::new(State { backend, own, last_error: None, is_broken: false })
 }
 

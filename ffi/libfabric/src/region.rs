@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, Mutex};
 
-use cambric::{Access, Key, RegionOptions, RemoteRegion};
+use cambric::{Access, KeyChoice, RegionOptions, RemoteRegion};
 
 use crate::abi::*;
 use crate::buffers::{self, TARGET};
@@ -77,9 +77,9 @@ impl Region {
         }
         let options = RegionOptions::new(self.access);
         let options = match (self.domain.keys, state.endpoint) {
-            (Keys::Chosen, _) => options.key(Key::Chosen(self.key)),
-            (Keys::Random, _) => options.key(Key::Chosen(self.key)).virtual_addresses(),
-            (Keys::Device, Some(endpoint)) => options.key(Key::Device(endpoint)),
+            (Keys::Chosen, _) => options.key(KeyChoice::Chosen(self.key)),
+            (Keys::Random, _) => options.key(KeyChoice::Chosen(self.key)).virtual_addresses(),
+            (Keys::Device, Some(endpoint)) => options.key(KeyChoice::Device(endpoint)),
             (Keys::Device, None) => return Ok(FI_KEY_NOTAVAIL),
         };
         self.domain.gate.enter(|core| {

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use cambric::{Domain, Error, Options, Peer, Ready, RemoteRegion};
+use cambric::{Domain, Error, Options, Peer, ReadyEndpoint, RemoteRegion};
 
 use crate::arguments::Ping;
 use crate::quantity::number_text;
@@ -32,7 +32,12 @@ pub(crate) fn run(options: &Ping) -> Result<(), String> {
 }
 
 /// Reads from a region that does not exist: the peer's engine refuses, and its program sees nothing.
-fn round_trip(domain: &mut Domain, own: Ready, peer: Peer, options: &Ping) -> Result<(), Error> {
+fn round_trip(
+    domain: &mut Domain,
+    own: ReadyEndpoint,
+    peer: Peer,
+    options: &Ping,
+) -> Result<(), Error> {
     let nowhere = RemoteRegion::from_key(u64::MAX, 0);
     domain.read(own.endpoint, peer, (&nowhere, 0), vec![0], Options::new())?;
     match domain.wait_completion(own.completions, options.timeout)?.result {

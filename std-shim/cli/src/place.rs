@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use cambric::device::ip;
-use cambric::{Address, Config, Domain, Error, Peer, Ready, Route, Transport};
+use cambric::{Address, Config, Domain, Error, Peer, ReadyEndpoint, Route, Transport};
 
 /// Reads `HOST:PORT`, or any text form of an [`Address`].
 pub(crate) fn address(text: &str) -> Result<Address, String> {
@@ -36,7 +36,7 @@ pub(crate) fn cannot_open(config: &Config, why: Error) -> String {
 /// Inserts an address, and waits for its handshake.
 pub(crate) fn reach(
     domain: &mut Domain,
-    own: Ready,
+    own: ReadyEndpoint,
     address: &Address,
     timeout: Duration,
 ) -> Result<(Peer, Route), String> {

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
-use cambric_core::{Completion, Error, Event, Instant, Operation, Ready, Wait};
+use cambric_core::{Completion, Error, Event, Instant, Operation, ReadyEndpoint, Wait};
 
 use super::attend::{self, Attendants};
 use super::receive::Pickup;
@@ -37,7 +37,7 @@ enum Slot {
 
 pub(super) struct State {
     pub(super) domain: Domain,
-    pub(super) own: Ready,
+    pub(super) own: ReadyEndpoint,
     pub(super) attendants: Attendants,
     /// Messages whose receive was dropped after it had taken them, oldest first.
     pub(super) abandoned: VecDeque<Pickup>,
@@ -57,7 +57,7 @@ pub(super) struct State {
 }
 
 impl Hub {
-    pub(super) fn new(domain: Domain, own: Ready) -> Self {
+    pub(super) fn new(domain: Domain, own: ReadyEndpoint) -> Self {
         let descriptor = domain.wait_descriptors().next();
         let state = State {
             domain,

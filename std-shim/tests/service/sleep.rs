@@ -6,7 +6,7 @@ use std::sync::mpsc;
 use std::time::{Duration, Instant};
 use std::{env, fs, hint, thread};
 
-use cambric::{Address, Config, Domain, Match, Node, Options, Peer, Ready, Transport};
+use cambric::{Address, Config, Domain, Match, Node, Options, Peer, ReadyEndpoint, Transport};
 use tokio::runtime::Runtime;
 
 use crate::{LONG, open, run, runtime};
@@ -23,7 +23,7 @@ enum Way {
 }
 
 enum Waiter {
-    Domain(Box<Domain>, Ready),
+    Domain(Box<Domain>, ReadyEndpoint),
     Blocking(Node),
     AnyExecutor(Node),
     Tokio(Node, Runtime),

@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use cambric_core::{Access, Completion, Error, Kind, Options, PageMap, RemoteRegion, Scatter};
+use cambric_core::{
+    Access, Completion, Error, OperationKind, Options, PageMap, RemoteRegion, Scatter,
+};
 
 use crate::atomics::CELLS;
 use crate::faults::Trouble;
@@ -69,7 +71,7 @@ impl World {
         !self.scopes.values().any(|other| other.area == *area && meets(&other.range))
     }
 
-    pub(crate) fn access_any(&mut self, station: usize, kind: Kind) {
+    pub(crate) fn access_any(&mut self, station: usize, kind: OperationKind) {
         let (to, is_odd) = (self.other_than(station), self.is_odd());
         let Some((door, remote)) = self.door_at(to, is_odd) else { return };
         let open = self.doors[door].range.clone();
@@ -80,7 +82,7 @@ impl World {
             true => open.end - len + 1,
             false => self.rng.usize(first..=open.end - len),
         };
-        let rights = if kind == Kind::Read { Access::READ } else { Access::WRITE };
+        let rights = if kind == OperationKind::Read { Access::READ } else { Access::WRITE };
         let Some(mut aim) = self.aim(door, start..start + len, rights) else { return };
         if !(aim.must_fail || self.is_free(&aim.scope)) {
             return;
@@ -88,7 +90,7 @@ impl World {
         let draft = self.vary(self.draft(kind, station, Some(to), len));
         let target = (&remote, (start - open.start) as u64);
         let posted = match kind {
-            Kind::Read => self.read(draft, target),
+            OperationKind::Read => self.read(draft, target),
             _ => self.write(draft, target, &mut aim),
         };
         let Some(id) = posted else { return };
@@ -194,7 +196,7 @@ impl World {
             assert!(!aim.was_overtaken, "a message that was fenced behind #{id} overtook it");
             self.add_to_bounds(id, &aim, |bounds| &mut bounds.least);
             let shadow = &mut self.areas[area].shadow[range];
-            if op.kind == Kind::Read {
+            if op.kind == OperationKind::Read {
                 assert!(self.arena.read(&op.block, 0..op.len) == shadow, "#{id} read wrong bytes");
             } else {
                 shadow.copy_from_slice(pattern(id, op.len));
@@ -203,7 +205,10 @@ impl World {
         }
         // Any other write that failed may yet land, so its bytes stay unknown.
         let never_started = op.is_cancelled && aim.parts == 1;
-        if op.kind == Kind::Read || never_started || (result.is_ok() && !aim.owes_immediate) {
+        if op.kind == OperationKind::Read
+            || never_started
+            || (result.is_ok() && !aim.owes_immediate)
+        {
             self.scopes.remove(&id);
         }
     }
@@ -232,7 +237,8 @@ impl World {
             return;
         };
         let is_ahead = |op: &Op| {
-            (op.kind, op.station, op.peer, op.threshold) == (Kind::Write, station, Some(to), None)
+            (op.kind, op.station, op.peer, op.threshold)
+                == (OperationKind::Write, station, Some(to), None)
         };
         let ahead: Vec<Id> =
             self.open_ops().filter(|&id| id < message && is_ahead(&self.ops[id])).collect();
@@ -246,7 +252,7 @@ impl World {
     /// Waits for one counted immediate, or with `at_once` takes one only if it has come.
     pub(crate) fn expect_immediate(&mut self, station: usize, at_once: bool) {
         if self.stations[station].tallies {
-            let (op, options) = self.draft(Kind::Tally, station, None, 0);
+            let (op, options) = self.draft(OperationKind::Tally, station, None, 0);
             let (domain, endpoint) = self.at(station);
             let outcome = domain.expect_immediates(endpoint, TALLIED, 1, None, options);
             if let Some(id) = self.record(op, outcome.map(Some)).filter(|_| at_once) {

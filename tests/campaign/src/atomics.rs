@@ -2,7 +2,7 @@
 //! in the order posted. All stations add to one shared word, each atomic with a bit of its own.
 
 use cambric_core::{
-    Access, Atomic, AtomicKind, AtomicOp, Buffer, Completion, Datatype, Error, Kind,
+    Access, Atomic, AtomicKind, AtomicOp, Buffer, Completion, Datatype, Error, OperationKind,
 };
 
 use crate::accesses::Scope;
@@ -124,8 +124,12 @@ impl World {
         };
         let Some(mut aim) = self.aim(door, start..start + len, rights) else { return };
         aim.must_fail |= !start.is_multiple_of(change.datatype.size());
-        let draft =
-            self.draft(if fetches { Kind::Fetch } else { Kind::Atomic }, station, Some(to), len);
+        let draft = self.draft(
+            if fetches { OperationKind::Fetch } else { OperationKind::Atomic },
+            station,
+            Some(to),
+            len,
+        );
         let (mut op, options) = self.vary(draft);
         if op.threshold.is_some() && start > 0 {
             return;
@@ -179,7 +183,11 @@ impl World {
             let took_effect = self.took_effect(id);
             if took_effect == Some(true) {
                 assert!(!aim.must_fail, "#{id} should have been refused");
-                assert_eq!(change.fetched.is_some(), self.ops[id].kind == Kind::Fetch, "#{id}");
+                assert_eq!(
+                    change.fetched.is_some(),
+                    self.ops[id].kind == OperationKind::Fetch,
+                    "#{id}"
+                );
                 self.add_to_bounds(id, &aim, |bounds| &mut bounds.least);
             }
             let lane = 8 + self.ops[id].station * LANE;

@@ -128,7 +128,7 @@ impl Scene<'_> {
         }
         while let Some(done) = side.domain.next_completion(side.queue).unwrap() {
             side.unfinished -= 1;
-            if done.kind == cambric_core::Kind::Receive && done.result.is_ok() {
+            if done.kind == cambric_core::OperationKind::Receive && done.result.is_ok() {
                 assert_eq!(done.bytes(), words(other), "{node} received another's message");
                 side.has_heard = true;
             }

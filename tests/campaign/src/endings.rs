@@ -1,18 +1,18 @@
 //! Judges completions: one for each operation, with an error only for a reason, and counted.
 
-use cambric_core::{Completion, Counted, Error, Instant, Kind};
+use cambric_core::{Completion, Counted, Error, Instant, OperationKind};
 
 use crate::faults::Trouble;
 use crate::journal::{note, reach};
 use crate::operations::{End, Id, Op};
 use crate::world::World;
 
-fn counted(kind: Kind) -> Counted {
+fn counted(kind: OperationKind) -> Counted {
     match kind {
-        Kind::Send => Counted::SENDS,
-        Kind::Receive => Counted::RECEIVES,
-        Kind::Write | Kind::Atomic => Counted::WRITES,
-        Kind::Read | Kind::Fetch => Counted::READS,
+        OperationKind::Send => Counted::SENDS,
+        OperationKind::Receive => Counted::RECEIVES,
+        OperationKind::Write | OperationKind::Atomic => Counted::WRITES,
+        OperationKind::Read | OperationKind::Fetch => Counted::READS,
         _ => Counted::empty(),
     }
 }
@@ -31,8 +31,8 @@ impl World {
             note!(self, "host {host} takes {done:?}");
             self.process(host).wait = None;
             match done.kind {
-                Kind::Immediate => self.on_immediate(host, &done),
-                Kind::Receive if done.offset.is_some() => {
+                OperationKind::Immediate => self.on_immediate(host, &done),
+                OperationKind::Receive if done.offset.is_some() => {
                     self.count(host, Counted::RECEIVES, done.result.is_ok());
                     self.on_received(done.context as Id, &done);
                 }
@@ -58,7 +58,10 @@ impl World {
             let counted = op.counted();
             let process = self.process(host);
             process.unseen -= u64::from(process.own.1.intersects(counted));
-        } else if !matches!(op.kind, Kind::Atomic | Kind::Fetch | Kind::Tally) {
+        } else if !matches!(
+            op.kind,
+            OperationKind::Atomic | OperationKind::Fetch | OperationKind::Tally
+        ) {
             assert_eq!(done.buffer.len(), op.len, "#{id} did not return its buffer");
         }
         self.end(id, done.result, Some(&done));
@@ -84,11 +87,11 @@ impl World {
             );
         }
         match (op.kind, done) {
-            (Kind::Send, _) => self.on_sent(id),
-            (Kind::Receive, Some(done)) => self.on_received(id, done),
-            (Kind::Tally, _) => self.on_tallied(id),
-            (Kind::Write | Kind::Read, _) => self.on_accessed(id, result),
-            (Kind::Fetch, Some(done)) => self.on_fetched(id, done),
+            (OperationKind::Send, _) => self.on_sent(id),
+            (OperationKind::Receive, Some(done)) => self.on_received(id, done),
+            (OperationKind::Tally, _) => self.on_tallied(id),
+            (OperationKind::Write | OperationKind::Read, _) => self.on_accessed(id, result),
+            (OperationKind::Fetch, Some(done)) => self.on_fetched(id, done),
             _ => {}
         }
         // Its record may be another's by now, which a stale handle must not cancel.
@@ -135,7 +138,8 @@ impl World {
             Error::Busy(_) => {
                 let scratch =
                     peer.map(|peer| self.plan.limits[self.stations[peer].host].scratch_bytes);
-                matches!(op.kind, Kind::Atomic | Kind::Fetch) && scratch <= Some(512)
+                matches!(op.kind, OperationKind::Atomic | OperationKind::Fetch)
+                    && scratch <= Some(512)
             }
             _ => false,
         }
@@ -147,15 +151,17 @@ impl World {
         let Some(peer) = peer else { return true };
         let gave_up = |other: &Op| {
             let is_other_half = match op.kind {
-                Kind::Send => other.kind == Kind::Receive,
-                _ => other.kind == Kind::Send && other.peer == Some(op.station),
+                OperationKind::Send => other.kind == OperationKind::Receive,
+                _ => other.kind == OperationKind::Send && other.peer == Some(op.station),
             };
             is_other_half && other.station == peer && (other.is_cancelled || other.deadline <= now)
         };
-        matches!(op.kind, Kind::Send | Kind::Receive | Kind::MultiReceive)
-            && (self.stations[peer].is_datagram
-                || self.trouble[op.station][peer] != Trouble::None
-                || self.ops[self.round_start..].iter().any(gave_up))
+        matches!(
+            op.kind,
+            OperationKind::Send | OperationKind::Receive | OperationKind::MultiReceive
+        ) && (self.stations[peer].is_datagram
+            || self.trouble[op.station][peer] != Trouble::None
+            || self.ops[self.round_start..].iter().any(gave_up))
     }
 
     fn count(&mut self, host: usize, kind: Counted, succeeded: bool) {

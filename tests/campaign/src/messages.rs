@@ -1,6 +1,6 @@
 //! Sends and receives: every message arrives once, whole, in a receive that asked for it.
 
-use cambric_core::{Completion, Error, Kind, Level, Match, Options, Peeked, Peer};
+use cambric_core::{Completion, Error, Level, Match, OperationKind, Options, Peeked, Peer};
 
 use crate::faults::Trouble;
 use crate::journal::{note, reach};
@@ -65,7 +65,7 @@ impl World {
         varies: bool,
     ) -> Id {
         let (id, peer) = (self.ops.len(), self.peer(station, to));
-        let draft = self.draft(Kind::Send, station, Some(to), len);
+        let draft = self.draft(OperationKind::Send, station, Some(to), len);
         let (mut op, mut options) = if varies { self.vary(draft) } else { draft };
         let tag = (!self.rng.one_in(6)).then(|| self.rng.u64(..self.plan.tags));
         let mut label = Label { to, tag, data: None, len: len as u64 };
@@ -113,7 +113,8 @@ impl World {
 
     pub(crate) fn receive_any(&mut self, station: usize) {
         let len = if self.is_odd() { self.length() } else { self.plan.longest };
-        let (wish, draft) = (self.any_wish(station), self.draft(Kind::Receive, station, None, len));
+        let (wish, draft) =
+            (self.any_wish(station), self.draft(OperationKind::Receive, station, None, len));
         let draft = self.vary(draft);
         self.receive(draft, wish);
     }
@@ -121,7 +122,7 @@ impl World {
     pub(crate) fn receive_many(&mut self, station: usize) {
         let len = self.rng.size(3 * self.plan.longest);
         let (wish, draft) =
-            (self.any_wish(station), self.draft(Kind::MultiReceive, station, None, len));
+            (self.any_wish(station), self.draft(OperationKind::MultiReceive, station, None, len));
         let draft = self.vary(draft);
         self.receive(draft, wish);
     }
@@ -134,7 +135,7 @@ impl World {
         let buffer = self.lend(&mut op, &blank);
         let (domain, endpoint) = self.at(op.station);
         let outcome = match op.kind {
-            Kind::Receive => domain.receive(endpoint, wanted, buffer, options),
+            OperationKind::Receive => domain.receive(endpoint, wanted, buffer, options),
             _ => domain.receive_many(endpoint, wanted, buffer, min_free, options),
         };
         self.record_with_buffer(op, outcome).map(|id| self.wishes.insert(id, wish)).is_some()
@@ -147,14 +148,17 @@ impl World {
             let host = self.stations[station].host;
             while let Some(seen) =
                 self.process(host).domain.peek(endpoint.unwrap(), wanted).unwrap()
-                && self.receive(self.draft(Kind::Receive, station, None, seen.len as usize), wish)
-            {
-            }
+                && self.receive(
+                    self.draft(OperationKind::Receive, station, None, seen.len as usize),
+                    wish,
+                )
+            {}
         }
     }
 
     pub(crate) fn await_message(&mut self, station: usize) {
-        let (wish, draft) = (self.any_wish(station), self.draft(Kind::Peek, station, None, 0));
+        let (wish, draft) =
+            (self.any_wish(station), self.draft(OperationKind::Peek, station, None, 0));
         let (wanted, (op, options)) = (self.wanted(station, wish), self.vary(draft));
         let (domain, endpoint) = self.at(station);
         let outcome = domain.await_message(endpoint, wanted, options);
@@ -170,7 +174,8 @@ impl World {
         let Some((claim, seen)) = domain.claim(endpoint, wanted).unwrap() else { return };
         reach("a message was claimed");
         // A claim takes its turn among receives.
-        let (id, (mut op, _)) = (self.ops.len(), self.draft(Kind::Receive, station, None, 0));
+        let (id, (mut op, _)) =
+            (self.ops.len(), self.draft(OperationKind::Receive, station, None, 0));
         note!(self, "#{id} claims {seen:?}, for {wish:?}");
         op.end = Some(End { result: Some(Ok(())), before: id });
         self.ops.push(op);
@@ -189,7 +194,7 @@ impl World {
             note!(self, "{station} discards #{message}");
             self.process(host).domain.discard(claim)
         } else {
-            let (mut op, options) = self.draft(Kind::Receive, station, None, len);
+            let (mut op, options) = self.draft(OperationKind::Receive, station, None, len);
             let buffer = self.lend(&mut op, &vec![BLANK; len]);
             let outcome = self.process(host).domain.receive_claimed(claim, buffer, options);
             let error = outcome.as_ref().map(drop).map_err(|refused| refused.error);

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use cambric_core::{Buffer, Count, Error, Instant, Kind, Operation, Options, Refused};
+use cambric_core::{Buffer, Count, Error, Instant, Operation, OperationKind, Options, Refused};
 
 use crate::journal::{note, reach};
 use crate::memory::{Block, Shape, next_released};
@@ -14,7 +14,7 @@ pub(crate) type Id = usize;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Op {
-    pub(crate) kind: Kind,
+    pub(crate) kind: OperationKind,
     pub(crate) station: usize,
     pub(crate) peer: Option<usize>,
     pub(crate) len: usize,
@@ -63,7 +63,13 @@ impl fmt::Display for Op {
 impl Op {
     /// Whether it waits for a peer to act, and so may never end by itself.
     pub(crate) fn is_passive(&self) -> bool {
-        matches!(self.kind, Kind::Receive | Kind::MultiReceive | Kind::Tally | Kind::Peek)
+        matches!(
+            self.kind,
+            OperationKind::Receive
+                | OperationKind::MultiReceive
+                | OperationKind::Tally
+                | OperationKind::Peek
+        )
     }
 
     pub(crate) fn has_succeeded(&self) -> bool {
@@ -85,7 +91,7 @@ impl World {
     /// Describes the next operation, with no options.
     pub(crate) fn draft(
         &self,
-        kind: Kind,
+        kind: OperationKind,
         station: usize,
         peer: Option<usize>,
         len: usize,
@@ -122,7 +128,9 @@ impl World {
             let threshold = *op.threshold.insert(self.trigger_count(host) + ahead);
             options = options.after(self.process(host).trigger, threshold);
         }
-        if matches!(op.kind, Kind::Send | Kind::Write | Kind::Atomic) && self.is_odd() {
+        if matches!(op.kind, OperationKind::Send | OperationKind::Write | OperationKind::Atomic)
+            && self.is_odd()
+        {
             (op.is_quiet, options) = (true, options.quiet());
         }
         if self.is_odd() {
@@ -138,11 +146,17 @@ impl World {
 
     /// Gives a draft a buffer that holds `bytes`, now and then as a list or as opaque memory.
     pub(crate) fn lend(&mut self, op: &mut Op, bytes: &[u8]) -> Buffer {
-        let is_bulk = matches!(op.kind, Kind::Send | Kind::Receive | Kind::Write | Kind::Read);
+        let is_bulk = matches!(
+            op.kind,
+            OperationKind::Send
+                | OperationKind::Receive
+                | OperationKind::Write
+                | OperationKind::Read
+        );
         op.is_opaque = is_bulk && self.picks_opaque(op.station);
         let shape = match op.is_opaque {
             true => Shape::Opaque,
-            false if op.kind != Kind::MultiReceive && self.is_odd() => {
+            false if op.kind != OperationKind::MultiReceive && self.is_odd() => {
                 Shape::List(self.rng.usize(..=bytes.len()))
             }
             false => Shape::Flat,
@@ -172,7 +186,9 @@ impl World {
         let limits = &self.plan.limits[host];
         let is_due = match error {
             Error::Busy(_) => true,
-            Error::Limit(_) if self.stations[op.station].is_datagram && op.kind == Kind::Send => {
+            Error::Limit(_)
+                if self.stations[op.station].is_datagram && op.kind == OperationKind::Send =>
+            {
                 true
             }
             Error::Limit(_) => 2 * op.len > limits.inject_bytes as usize || limits.sends < 3,

@@ -1,6 +1,6 @@
 //! The order of matching: messages do not overtake, and the oldest receive that fits wins.
 
-use cambric_core::Kind;
+use cambric_core::OperationKind;
 
 use crate::messages::Message;
 use crate::operations::{Id, Op};
@@ -27,7 +27,7 @@ impl World {
         let Op { kind, station, threshold, .. } = self.ops[receive];
         let pieces = self.stats(station).map(|stats| stats.pieces);
         let had_pieces = pieces.is_some_and(|pieces| pieces.high_water < pieces.limit);
-        threshold.is_none() && (kind != Kind::MultiReceive || had_pieces)
+        threshold.is_none() && (kind != OperationKind::MultiReceive || had_pieces)
     }
 
     /// Whether an unexpected message is one that this receive would take.

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use cambric_core::{Access, Error, Key, Region, RegionOptions, RemoteRegion};
+use cambric_core::{Access, Error, KeyChoice, Region, RegionOptions, RemoteRegion};
 
 use crate::atomics::CELLS;
 use crate::hosts::Serving;
@@ -49,8 +49,11 @@ impl World {
     fn region_options(&mut self) -> (Access, RegionOptions) {
         let all = Access::all();
         let access = self.rng.pick(&[Access::READ, Access::WRITE, all, all, all, all]);
-        let key =
-            if self.rng.one_in(5) { Key::Chosen(self.doors.len() as u64) } else { Key::Random };
+        let key = if self.rng.one_in(5) {
+            KeyChoice::Chosen(self.doors.len() as u64)
+        } else {
+            KeyChoice::Random
+        };
         let options = RegionOptions::new(access).key(key);
         (access, if self.rng.one_in(4) { options.virtual_addresses() } else { options })
     }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use cambric_core::{Instant, Kind, Level, Stats};
+use cambric_core::{Instant, Level, OperationKind, Stats};
 
 use crate::faults::Trouble;
 use crate::hosts::Process;
@@ -36,8 +36,8 @@ const ACTIONS: &[Action] = {
         (3, Calm, World::await_message),
         (6, Calm, World::claim),
         (6, Calm, World::redeem_claim),
-        (20, Calm, |world, station| world.access_any(station, Kind::Write)),
-        (14, Calm, |world, station| world.access_any(station, Kind::Read)),
+        (20, Calm, |world, station| world.access_any(station, OperationKind::Write)),
+        (14, Calm, |world, station| world.access_any(station, OperationKind::Read)),
         (20, Calm, World::atomic_any),
         (3, Calm, |world, station| world.expect_immediate(station, false)),
         (3, Calm, World::register),

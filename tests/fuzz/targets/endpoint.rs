@@ -5,7 +5,7 @@
 use std::time::Duration;
 
 use cambric_core::{
-    Access, Atomic, AtomicOp, Domain, Level, Limits, Match, Options, Peer, Ready, Region,
+    Access, Atomic, AtomicOp, Domain, Level, Limits, Match, Options, Peer, ReadyEndpoint, Region,
     RegionOptions, RemoteRegion,
 };
 use cambric_fuzz::{HEAP, Script};
@@ -13,7 +13,7 @@ use cambric_hal_sim::{Naming, Network, Profile, Reliable};
 
 struct Node {
     domain: Domain<Reliable>,
-    own: Ready,
+    own: ReadyEndpoint,
     regions: [Region; 2],
     unfinished: usize,
 }
@@ -61,7 +61,8 @@ impl Node {
 
     fn take_completions(&mut self) {
         while let Some(done) = self.domain.next_completion(self.own.completions).unwrap() {
-            let was_posted = done.offset.is_none() && done.kind != cambric_core::Kind::Immediate;
+            let was_posted =
+                done.offset.is_none() && done.kind != cambric_core::OperationKind::Immediate;
             self.unfinished -= usize::from(was_posted);
         }
     }

@@ -5,8 +5,8 @@ use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use cambric::{
-    Address, Completion, Config, Domain, EndpointOptions, Error, Kind, Match, Options, Peer, Ready,
-    Stats,
+    Address, Completion, Config, Domain, EndpointOptions, Error, Match, OperationKind, Options,
+    Peer, ReadyEndpoint, Stats,
 };
 
 /// How long anything may take before it counts as a hang.
@@ -19,7 +19,7 @@ pub struct Station {
     /// The domain.
     pub domain: Domain,
     /// The endpoint.
-    pub own: Ready,
+    pub own: ReadyEndpoint,
     requests: u8,
 }
 
@@ -89,8 +89,8 @@ impl Station {
             pending.iter().for_each(|it| _ = self.domain.cancel(it.operation));
         }
         [first, self.next()].into_iter().try_for_each(|done| {
-            let is_right =
-                done.kind != Kind::Receive || done.bytes() == self.pattern(done.buffer.len());
+            let is_right = done.kind != OperationKind::Receive
+                || done.bytes() == self.pattern(done.buffer.len());
             done.result.map(|()| assert!(is_right, "the reply differs from the request"))
         })
     }
@@ -99,7 +99,7 @@ impl Station {
     pub fn assert_no_reply_for(&mut self, time: Duration) {
         let endpoint = self.own.endpoint;
         let ended = self.domain.wait_for(time, |domain| {
-            Ok(domain.pending(endpoint)?.all(|it| it.kind != Kind::Receive).then_some(()))
+            Ok(domain.pending(endpoint)?.all(|it| it.kind != OperationKind::Receive).then_some(()))
         });
         assert_eq!(ended, Err(Error::TimedOut));
     }
@@ -114,13 +114,13 @@ impl Station {
 
     /// Sends every message back. Its tag is the milliseconds to let pass first, without polling.
     pub fn serve(&mut self) -> ! {
-        let Ready { endpoint, completions, .. } = self.own;
+        let ReadyEndpoint { endpoint, completions, .. } = self.own;
         let mut room = vec![0; LONGEST].into();
         loop {
             self.domain.receive(endpoint, Match::any_tag(), room, Options::new()).unwrap();
             let request = loop {
                 match self.domain.wait_completion(completions, PATIENCE) {
-                    Ok(done) if done.kind == Kind::Receive => break done,
+                    Ok(done) if done.kind == OperationKind::Receive => break done,
                     _ => {}
                 }
             };

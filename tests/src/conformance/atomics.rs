@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use cambric_core::{
-    Access, AccessFault, Atomic, AtomicKind, AtomicOp, Datatype, Error, Kind, Options,
+    Access, AccessFault, Atomic, AtomicKind, AtomicOp, Datatype, Error, OperationKind, Options,
     RegionOptions, RemoteRegion,
 };
 
@@ -119,7 +119,7 @@ pub(super) fn atomics_apply_in_the_order_posted(rig: &Rig) {
         a.atomic(&b, (&remote, 0), Atomic::fetch(AtomicOp::Write, &next), 0, options).unwrap();
     }
     for done in a.successes(300) {
-        assert_eq!((done.kind, done.data), (Kind::Fetch, Some(done.context)));
+        assert_eq!((done.kind, done.data), (OperationKind::Fetch, Some(done.context)));
     }
 }
 
@@ -144,7 +144,9 @@ pub(super) fn atomics_of_several_peers_and_the_cpu_lose_no_update(rig: &Rig) {
         let add = Atomic::apply(AtomicOp::Sum, &[1_u64]);
         node.atomic(&target, (&remote, 0), add, 0, Options::new()).unwrap();
     }
-    assert!([a, b].iter().flat_map(|node| node.successes(500)).all(|d| d.kind == Kind::Atomic));
+    assert!(
+        [a, b].iter().flat_map(|node| node.successes(500)).all(|d| d.kind == OperationKind::Atomic)
+    );
     drop(running);
     let by_cpu = cpu.join().unwrap();
     assert_eq!(word[0].load(SeqCst), (by_cpu << 16) + 1000);

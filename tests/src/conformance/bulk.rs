@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use cambric_core::{
-    AccessFault, Awaited, Error, Kind, Match, Operation, Options, PageMap, Peer, RemoteRegion,
-    Scatter,
+    AccessFault, Awaited, Error, Match, Operation, OperationKind, Options, PageMap, Peer,
+    RemoteRegion, Scatter,
 };
 
 use crate::{LIMITS, Node, Rig, assert_pattern, pattern};
@@ -38,7 +38,10 @@ pub(super) fn pages_land_where_they_are_mapped_with_one_completion(rig: &Rig) {
         let pages = PageMap::new(size, &from, &to);
         let posted = write_pages((&a, &b), &remote, pages, source.clone(), Options::new());
         let done = a.outcome(posted).unwrap();
-        assert_eq!((done.kind, done.len, done.peer), (Kind::Write, 6 * size, Some(a.peer(&b))));
+        assert_eq!(
+            (done.kind, done.len, done.peer),
+            (OperationKind::Write, 6 * size, Some(a.peer(&b)))
+        );
         assert_eq!(*done.buffer, source);
 
         let mut expected = vec![0; 8 * size];
@@ -125,14 +128,14 @@ pub(super) fn a_tally_counts_its_own_immediates_early_and_late(rig: &Rig) {
     b.assert_quiet();
     write(&[3, 2, 2], 7);
     let done = b.outcome(Ok(tally)).unwrap();
-    assert_eq!((done.kind, done.context, done.data), (Kind::Tally, 5, Some(7)));
+    assert_eq!((done.kind, done.context, done.data), (OperationKind::Tally, 5, Some(7)));
     assert_eq!(done.len, 4 * 20_000);
     assert_pattern(&b.contents(region), 1, 4 * 20_000);
     for (data, count) in [(8, 1), (7, 1), (9, 0)] {
         b.outcome(Ok(expect(&b, data, count, Some(b.peer(&a)), Options::new()))).unwrap();
     }
     write(&[0], 1 << 32);
-    assert_eq!(b.success().kind, Kind::Immediate);
+    assert_eq!(b.success().kind, OperationKind::Immediate);
     b.await_empty_pools();
 }
 

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use cambric_core::{
-    AddressVectorKind, Binding, Buffer, EndpointKind, EndpointOptions, Error, Instant, Kind, Match,
-    Options,
+    AddressVectorKind, Binding, Buffer, EndpointKind, EndpointOptions, Error, Instant, Match,
+    OperationKind, Options,
 };
 
 use super::CLASSES;
@@ -44,7 +44,7 @@ pub(super) fn endpoints_share_an_address_vector_and_keep_queues_apart(rig: &Rig)
         domain.send(endpoint, peer, tag, vec![0; 8], Options::new()).unwrap();
     }
     drop(domain);
-    assert!(a.successes(2).iter().all(|done| done.kind == Kind::Send));
+    assert!(a.successes(2).iter().all(|done| done.kind == OperationKind::Send));
 
     let senders = [1, 2].map(|tag| b.await_unexpected(Match::tag(tag)).peer);
     assert_ne!(senders[0], senders[1]);

@@ -1,6 +1,6 @@
 //! Sending and receiving.
 
-use cambric_core::{Buffer, Error, Kind, Match, Options};
+use cambric_core::{Buffer, Error, Match, OperationKind, Options};
 
 use super::{CLASSES, SIZES};
 use crate::{LIMITS, Rig, assert_pattern, pattern};
@@ -49,12 +49,12 @@ pub(super) fn completions_describe_their_operations(rig: &Rig) {
         let send = a.try_send(to_b, tag, bytes.into(), options).unwrap();
 
         let got = b.success();
-        assert_eq!((got.kind, got.operation, got.context), (Kind::Receive, receive, 1));
+        assert_eq!((got.kind, got.operation, got.context), (OperationKind::Receive, receive, 1));
         assert_eq!((got.peer, got.tag, got.data, got.offset), (Some(from_a), tag, data, None));
         assert_eq!(got.buffer.len(), len + 1);
         assert_pattern(got.bytes(), 3, len);
         let sent = a.success();
-        assert_eq!((sent.kind, sent.operation, sent.context), (Kind::Send, send, 2));
+        assert_eq!((sent.kind, sent.operation, sent.context), (OperationKind::Send, send, 2));
         assert_eq!((sent.peer, sent.len, sent.buffer.as_ptr()), (Some(to_b), len, start));
     }
 }
@@ -121,7 +121,7 @@ pub(super) fn an_endpoint_sends_to_itself(rig: &Rig) {
         a.send(&a, 1, pattern(1, len));
         a.receive(Match::tag(1).from(a.peer(&a)), len);
         let both = a.successes(2);
-        let got = both.iter().find(|done| done.kind == Kind::Receive).unwrap();
+        let got = both.iter().find(|done| done.kind == OperationKind::Receive).unwrap();
         assert_pattern(got.bytes(), 1, len);
     }
     a.close();
@@ -182,7 +182,7 @@ pub(super) fn four_nodes_exchange_all_to_all(rig: &Rig) {
             b.receive_with(Match::tag(1).from(b.peer(a)), vec![0; len].into(), options);
         }
         for done in nodes.iter().flat_map(|node| node.successes(6)) {
-            if done.kind == Kind::Receive {
+            if done.kind == OperationKind::Receive {
                 assert_pattern(done.bytes(), done.context, len);
             }
         }

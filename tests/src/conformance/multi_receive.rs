@@ -1,6 +1,6 @@
 //! Many messages into one buffer.
 
-use cambric_core::{Completion, Error, Kind, Match, Operation, Options};
+use cambric_core::{Completion, Error, Match, Operation, OperationKind, Options};
 
 use crate::{LIMITS, Node, Rig, assert_pattern, pattern};
 
@@ -29,12 +29,12 @@ pub(super) fn messages_lie_end_to_end_until_too_little_is_free(rig: &Rig) {
         let buffer = post(&b, total + 99, 100);
         for got in b.successes(lengths.len()) {
             let tag = got.tag.unwrap();
-            assert_eq!((got.kind, got.operation, got.context), (Kind::Receive, buffer, 9));
+            assert_eq!((got.kind, got.operation, got.context), (OperationKind::Receive, buffer, 9));
             assert_eq!(got.offset, Some(lengths[..tag as usize].iter().sum()));
             assert_pattern(&bytes_of(&b, &got), tag, lengths[tag as usize]);
         }
         let released = b.success();
-        assert_eq!((released.kind, released.operation), (Kind::MultiReceive, buffer));
+        assert_eq!((released.kind, released.operation), (OperationKind::MultiReceive, buffer));
         assert_eq!((released.len, released.buffer.len()), (total, total + 99));
         a.successes(lengths.len());
     }
@@ -47,7 +47,8 @@ pub(super) fn a_message_that_does_not_fit_goes_to_the_next_buffer(rig: &Rig) {
     a.inject(&b, 1, &[1; 60]);
     a.inject(&b, 2, &[2; 100]);
     let order: Vec<_> = b.successes(4).iter().map(|done| (done.kind, done.operation)).collect();
-    let each = buffers.map(|buffer| [(Kind::Receive, buffer), (Kind::MultiReceive, buffer)]);
+    let each = buffers
+        .map(|buffer| [(OperationKind::Receive, buffer), (OperationKind::MultiReceive, buffer)]);
     assert_eq!(order, each.concat());
 }
 
@@ -59,7 +60,7 @@ pub(super) fn only_a_message_longer_than_the_whole_buffer_is_truncated(rig: &Rig
         let got = b.next();
         assert_eq!(got.result, Err(Error::Truncated { message_len: len as u64, buffer_len: 100 }));
         assert_pattern(&bytes_of(&b, &got), 1, 100);
-        assert_eq!(b.success().kind, Kind::MultiReceive);
+        assert_eq!(b.success().kind, OperationKind::MultiReceive);
         a.success();
     }
 }
@@ -87,7 +88,7 @@ pub(super) fn messages_wait_in_order_for_room_for_their_completions(rig: &Rig) {
     }
     rig.settle();
     let done = b.successes(52);
-    let released = done.iter().filter(|done| done.kind == Kind::MultiReceive);
+    let released = done.iter().filter(|done| done.kind == OperationKind::MultiReceive);
     let bytes: Vec<u8> = released.flat_map(|done| done.bytes().to_vec()).collect();
     assert_eq!(bytes, Vec::from_iter(0..50));
 }

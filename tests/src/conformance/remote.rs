@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use cambric_core::{
-    Access, AccessFault, Buffer, Error, Key, Kind, Options, RegionOptions, RemoteRegion,
+    Access, AccessFault, Buffer, Error, KeyChoice, OperationKind, Options, RegionOptions,
+    RemoteRegion,
 };
 
 use super::messages::in_parts;
@@ -34,7 +35,10 @@ pub(super) fn writes_of_every_size_change_only_their_range(rig: &Rig) {
         for (seed, remote) in (1..).zip(both_ways(remote)) {
             let posted = a.write(&b, (&remote, 3), pattern(seed, len).into(), Options::new());
             let done = a.outcome(posted).unwrap();
-            assert_eq!((done.kind, done.len, done.peer), (Kind::Write, len, Some(a.peer(&b))));
+            assert_eq!(
+                (done.kind, done.len, done.peer),
+                (OperationKind::Write, len, Some(a.peer(&b)))
+            );
             let contents = b.contents(region);
             assert_pattern(&contents[3..][..len], seed, len);
             assert_eq!([&contents[..3], &contents[len + 3..]], [[0xee; 3]; 2]);
@@ -84,7 +88,7 @@ pub(super) fn an_immediate_is_reported_once_its_bytes_are_there(rig: &Rig) {
                 .unwrap();
             let got = b.success();
             assert_pattern(&b.contents(region)[..len], data, len);
-            assert_eq!((got.kind, got.peer), (Kind::Immediate, Some(from_a)));
+            assert_eq!((got.kind, got.peer), (OperationKind::Immediate, Some(from_a)));
             assert_eq!((got.data, got.len), (Some(data), len));
             a.success();
         }
@@ -115,7 +119,7 @@ pub(super) fn a_wrong_key_range_or_right_fails_alone_and_changes_nothing(rig: &R
 
 pub(super) fn keys_are_chosen_or_random_and_addresses_offsets_or_virtual(rig: &Rig) {
     let [a, b] = rig.nodes();
-    let chosen = OPEN.key(Key::Chosen(42));
+    let chosen = OPEN.key(KeyChoice::Chosen(42));
     b.expose_with(vec![1, 2, 3].into(), chosen);
     assert_eq!(get(&a, &b, (&RemoteRegion::from_key(42, 0), 1), 2), Ok(vec![2, 3]));
     let twice = b.domain().register(vec![4], chosen).unwrap_err();

@@ -14,7 +14,7 @@ use crate::shared_memory;
 
 const PATIENCE: Duration = Duration::from_secs(60);
 
-fn open() -> (Domain, cambric::Ready) {
+fn open() -> (Domain, cambric::ReadyEndpoint) {
     let mut domain = Domain::with_limits(&LIMITS).unwrap();
     let own = domain.open(&Config::new(Transport::Shm)).unwrap();
     (domain, own)

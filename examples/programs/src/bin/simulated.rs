@@ -5,7 +5,9 @@
 
 use std::time::Duration;
 
-use cambric_core::{Domain, Error, Instant, Kind, Limits, Match, Options, Peer, Ready, Wait};
+use cambric_core::{
+    Domain, Error, Instant, Limits, Match, OperationKind, Options, Peer, ReadyEndpoint, Wait,
+};
 use cambric_hal::Device;
 use cambric_hal_sim::{Conditions, Heap, Network, Profile};
 
@@ -14,7 +16,7 @@ const PATIENCE: Duration = Duration::from_millis(50);
 
 struct Member<D> {
     domain: Domain<D>,
-    own: Ready,
+    own: ReadyEndpoint,
 }
 
 impl<D: Device> Member<D> {
@@ -61,8 +63,10 @@ impl<D: Device> Client<D> {
         self.member.domain.poll(now, 64);
         while let Some(done) = self.member.domain.next_completion(self.member.own.completions)? {
             match (done.kind, done.result, done.bytes().try_into()) {
-                (Kind::Receive, Ok(()), Ok(bytes)) => self.answers.push(u64::from_le_bytes(bytes)),
-                (Kind::Receive, ..) => {
+                (OperationKind::Receive, Ok(()), Ok(bytes)) => {
+                    self.answers.push(u64::from_le_bytes(bytes))
+                }
+                (OperationKind::Receive, ..) => {
                     self.replicas.rotate_left(1);
                     self.failovers += 1;
                 }

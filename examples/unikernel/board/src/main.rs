@@ -10,7 +10,7 @@ use core::convert::Infallible;
 use core::mem::MaybeUninit;
 use core::net::{Ipv4Addr, SocketAddrV4};
 
-use cambric_core::{BareConfig, BareDomain, Error, Ready, Wait};
+use cambric_core::{BareConfig, BareDomain, Error, ReadyEndpoint, Wait};
 use cambric_echo::{CLIENTS, Echo, News};
 
 use lan9118::Lan9118;
@@ -36,7 +36,7 @@ fn run(memory: &'static mut Memory) -> Result<Infallible, Error> {
 
 fn serve(
     domain: &mut BareDomain<Lan9118>,
-    own: Ready,
+    own: ReadyEndpoint,
     region: &'static mut [u8],
     buffers: &'static mut [u8],
 ) -> Result<Infallible, Error> {

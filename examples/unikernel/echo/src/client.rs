@@ -5,8 +5,8 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use cambric::{
-    AccessFault, Address, Atomic, AtomicOp, Buffer, Completion, Config, Domain, Error, Event, Kind,
-    Match, Options, Peer, Ready, RemoteRegion, Transport,
+    AccessFault, Address, Atomic, AtomicOp, Buffer, Completion, Config, Domain, Error, Event,
+    Match, OperationKind, Options, Peer, ReadyEndpoint, RemoteRegion, Transport,
 };
 use cambric_echo::{CLIENTS, DESCRIBE, DESCRIPTION_LEN};
 
@@ -34,7 +34,7 @@ fn lengths(longest: usize) -> impl Iterator<Item = usize> {
 
 struct Client {
     domain: Domain,
-    own: Ready,
+    own: ReadyEndpoint,
     server: Peer,
     region: RemoteRegion,
     longest: usize,
@@ -74,7 +74,7 @@ impl Client {
         posted?;
         let second = self.next()?;
         first.result.and(second.result)?;
-        Ok(if first.kind == Kind::Receive { first } else { second }.bytes().to_vec())
+        Ok(if first.kind == OperationKind::Receive { first } else { second }.bytes().to_vec())
     }
 
     fn greet(&mut self) -> Outcome {

@@ -3,8 +3,8 @@
 #![no_std]
 
 use cambric_core::{
-    Access, Buffer, Completion, Domain, Error, Event, Kind, Match, Options, Ready, RegionOptions,
-    RemoteRegion,
+    Access, Buffer, Completion, Domain, Error, Event, Match, OperationKind, Options, ReadyEndpoint,
+    RegionOptions, RemoteRegion,
 };
 use cambric_hal::Device;
 
@@ -30,7 +30,7 @@ pub enum News {
 /// The service. Each of its buffers takes a message, carries it back, and takes the next.
 #[derive(Debug)]
 pub struct Echo {
-    own: Ready,
+    own: ReadyEndpoint,
     region: RemoteRegion,
 }
 
@@ -38,7 +38,7 @@ impl Echo {
     /// Opens `region` to peers, and makes a buffer for each client out of `buffers`.
     pub fn start(
         domain: &mut Domain<impl Device>,
-        own: Ready,
+        own: ReadyEndpoint,
         region: &'static mut [u8],
         buffers: &'static mut [u8],
     ) -> Result<Self, Error> {
@@ -87,7 +87,7 @@ impl Echo {
         report: &mut impl FnMut(News),
     ) -> Option<Buffer> {
         let Completion { result, kind, peer, tag, mut len, mut buffer, .. } = done;
-        let (Ok(()), Kind::Receive, Some(peer)) = (result, kind, peer) else {
+        let (Ok(()), OperationKind::Receive, Some(peer)) = (result, kind, peer) else {
             result.unwrap_or_else(|error| report(News::Failed(error)));
             // A peer's write with immediate data completes here too, and brings no buffer.
             return (buffer.capacity() > 0).then_some(buffer);

@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 
-use cambric::{Completion, Error, Kind, Peer};
+use cambric::{Completion, Error, OperationKind, Peer};
 
 use crate::abi::*;
 use crate::status::Errno;
@@ -49,8 +49,8 @@ impl Entry {
     #[inline(always)]
     pub(super) fn of_message(done: &Completion) -> Option<Self> {
         let flags = match (&done.result, done.kind, done.offset) {
-            (Ok(()), Kind::Receive, None) => FI_RECV | message_flags(done.tag, done.data),
-            (Ok(()), Kind::Send, _) => FI_SEND | message_flags(done.tag, None),
+            (Ok(()), OperationKind::Receive, None) => FI_RECV | message_flags(done.tag, done.data),
+            (Ok(()), OperationKind::Send, _) => FI_SEND | message_flags(done.tag, None),
             _ => return None,
         };
         Some(Self { fields: fields_of(done, flags), peer: done.peer, failure: None })
@@ -58,14 +58,14 @@ impl Entry {
 
     pub(super) fn of(core: &cambric::Domain, done: &Completion) -> Self {
         let flags = match done.kind {
-            Kind::Receive => FI_RECV | message_flags(done.tag, done.data),
-            Kind::Send => FI_SEND | message_flags(done.tag, None),
-            Kind::Write => FI_RMA | FI_WRITE,
-            Kind::Read => FI_RMA | FI_READ,
-            Kind::Atomic => FI_ATOMIC | FI_WRITE,
-            Kind::Fetch => FI_ATOMIC | FI_READ,
-            Kind::Immediate => FI_RMA | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA,
-            Kind::MultiReceive => FI_MULTI_RECV,
+            OperationKind::Receive => FI_RECV | message_flags(done.tag, done.data),
+            OperationKind::Send => FI_SEND | message_flags(done.tag, None),
+            OperationKind::Write => FI_RMA | FI_WRITE,
+            OperationKind::Read => FI_RMA | FI_READ,
+            OperationKind::Atomic => FI_ATOMIC | FI_WRITE,
+            OperationKind::Fetch => FI_ATOMIC | FI_READ,
+            OperationKind::Immediate => FI_RMA | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA,
+            OperationKind::MultiReceive => FI_MULTI_RECV,
             _ => 0,
         };
         let fields = fi_cq_tagged_entry {

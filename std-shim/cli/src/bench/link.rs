@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::thread;
 
 use cambric::{
-    Address, Atomic, AtomicOp, Buffer, Completion, Domain, Error, Kind, Match, Options, Peer,
-    Ready, RemoteRegion,
+    Address, Atomic, AtomicOp, Buffer, Completion, Domain, Error, Match, OperationKind, Options,
+    Peer, ReadyEndpoint, RemoteRegion,
 };
 
 /// The context of the receive that takes a reply or a region's descriptor, rather than data.
@@ -17,7 +17,7 @@ const POLLS_PER_YIELD: u32 = 64;
 /// A domain with one endpoint.
 pub(super) struct Station {
     pub(super) domain: Domain,
-    pub(super) own: Ready,
+    pub(super) own: ReadyEndpoint,
     /// Whether the other end is known to run on another CPU.
     pub(super) has_own_cpu: bool,
 }
@@ -179,12 +179,12 @@ impl<'a> Link<'a> {
         done.result?;
         self.unfinished -= 1;
         match done.kind {
-            Kind::Receive if done.context == NOTE => self.note = done.buffer,
-            Kind::Receive | Kind::Read | Kind::Write => {
+            OperationKind::Receive if done.context == NOTE => self.note = done.buffer,
+            OperationKind::Receive | OperationKind::Read | OperationKind::Write => {
                 self.received_bytes += done.len as u64;
                 self.spare.push_back(done.buffer);
             }
-            Kind::Fetch => self.fetched = done.data,
+            OperationKind::Fetch => self.fetched = done.data,
             _ => {}
         }
         Ok(())

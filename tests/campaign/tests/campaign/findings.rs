@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use cambric_core::link::{NearFar, NearFarConfig, Reliable, ReliableConfig};
 use cambric_core::{
-    Address, Binding, EndpointKind, EndpointOptions, Error, Instant, Kind, Level, Match, Options,
-    PeerFault, Scatter, Wait,
+    Address, Binding, EndpointKind, EndpointOptions, Error, Instant, Level, Match, OperationKind,
+    Options, PeerFault, Scatter, Wait,
 };
 use cambric_hal::{Device, Path};
 use cambric_hal_sim::{Interface, Naming, Network, Profile};
@@ -92,7 +92,7 @@ fn a_stock_peers_immediate_may_overtake_its_handshake() {
     stock.success();
     network.release(stock.number, ours.number);
     let done = ours.success();
-    assert_eq!((done.kind, done.data), (Kind::Immediate, Some(7)));
+    assert_eq!((done.kind, done.data), (OperationKind::Immediate, Some(7)));
 }
 
 #[test]

@@ -7,14 +7,14 @@
 use std::error::Error;
 use std::time::Instant;
 
-use cambric::{Buffer, Config, Domain, Match, Options, Peer, Ready, Transport};
+use cambric::{Buffer, Config, Domain, Match, Options, Peer, ReadyEndpoint, Transport};
 use cambric_tests_efa::order::pattern;
 
 const WARM_UP_MESSAGES: usize = 1000;
 
 struct Pair {
-    sender: (Domain, Ready),
-    receiver: (Domain, Ready),
+    sender: (Domain, ReadyEndpoint),
+    receiver: (Domain, ReadyEndpoint),
     peer: Peer,
     settle: extern "C" fn(),
 }
@@ -51,7 +51,7 @@ fn number_after(flag: &str) -> Result<usize, Box<dyn Error>> {
     Ok(word.ok_or(format!("{flag} needs a number"))?.parse()?)
 }
 
-fn open() -> Result<(Domain, Ready), cambric::Error> {
+fn open() -> Result<(Domain, ReadyEndpoint), cambric::Error> {
     let mut domain = Domain::new()?;
     let own = domain.open(&Config::new(Transport::Efa))?;
     Ok((domain, own))

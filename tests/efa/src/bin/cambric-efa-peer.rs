@@ -9,8 +9,9 @@ use std::time::Duration;
 use std::{env, io, thread};
 
 use cambric::{
-    Access, Address, Atomic, AtomicKind, AtomicOp, Completion, Config, Datatype, Domain, Key, Kind,
-    Level, Limits, Match, Options, Peer, Ready, Region, RegionOptions, RemoteRegion, Transport,
+    Access, Address, Atomic, AtomicKind, AtomicOp, Completion, Config, Datatype, Domain, KeyChoice,
+    Level, Limits, Match, OperationKind, Options, Peer, ReadyEndpoint, Region, RegionOptions,
+    RemoteRegion, Transport,
 };
 use cambric_tests_efa::order::{DELIVERED, FETCH, Order, Reply, TAGGED, WITH_DATA};
 use cambric_tests_efa::order::{digest, pattern};
@@ -19,7 +20,7 @@ type Outcome<T> = Result<T, Box<dyn Error>>;
 
 struct Servant {
     domain: Domain,
-    own: Ready,
+    own: ReadyEndpoint,
     peer: Option<Peer>,
     /// The last region exposed, and the address of its first byte.
     exposed: Option<(Region, u64)>,
@@ -35,8 +36,8 @@ fn print(id: u64, outcome: Outcome<Reply>) {
 fn report(done: &Completion) {
     let (len, sum) = (done.len as u64, digest(done.bytes()));
     let reply = match done.kind {
-        Kind::Immediate => [len, 0, 0, done.data.unwrap_or(0)],
-        Kind::Receive => [len, sum, done.tag.unwrap_or(0), done.data.unwrap_or(0)],
+        OperationKind::Immediate => [len, 0, 0, done.data.unwrap_or(0)],
+        OperationKind::Receive => [len, sum, done.tag.unwrap_or(0), done.data.unwrap_or(0)],
         _ => [len, sum, 0, 0],
     };
     print(done.context, done.result.map(|()| reply).map_err(Into::into));
@@ -45,7 +46,7 @@ fn report(done: &Completion) {
 impl Servant {
     /// Carries an order out, and returns its reply unless a completion will bring that.
     fn obey(&mut self, order: Order<'_>) -> Outcome<Option<Reply>> {
-        let Ready { endpoint, addresses, .. } = self.own;
+        let ReadyEndpoint { endpoint, addresses, .. } = self.own;
         Ok(Some(match order.verb {
             "address" => {
                 let bytes = self.domain.address(endpoint)?.to_efa_bytes().ok_or("not on EFA")?;
@@ -58,7 +59,7 @@ impl Servant {
                 [0; 4]
             }
             "expose" => {
-                let options = RegionOptions::new(Access::all()).key(Key::Device(endpoint));
+                let options = RegionOptions::new(Access::all()).key(KeyChoice::Device(endpoint));
                 let region = self.domain.register(pattern(order.seed, order.len), options);
                 let region = region.map_err(|refused| refused.error)?;
                 let remote = self.domain.describe(region, endpoint)?;

@@ -4,7 +4,7 @@ use std::os::fd::RawFd;
 use std::time::Duration;
 
 use cambric_core::link::{Rails, RailsConfig, Reliable, ReliableConfig};
-use cambric_core::{Kind, Match, Options};
+use cambric_core::{Match, OperationKind, Options};
 use cambric_hal::{Capabilities, Error, Incarnation, Instant, PeerFault};
 use cambric_hal_sim::{Heap, Naming, Network, Profile};
 use cambric_tests::{Erased, Fabric, LIMITS, Link, Node, Rig, Simulated, assert_pattern, pattern};
@@ -164,7 +164,7 @@ fn a_batch_is_flushed_on_every_rail_by_polling_alone() {
                         .unwrap();
                 }
                 let arrived = b.successes(count as usize);
-                assert!(arrived.iter().all(|done| done.kind == Kind::Immediate));
+                assert!(arrived.iter().all(|done| done.kind == OperationKind::Immediate));
                 let pages = arrived.iter().fold(0, |pages, done| pages | 1 << done.data.unwrap());
                 assert_eq!(pages, (1 << count) - 1);
                 a.successes(count as usize);

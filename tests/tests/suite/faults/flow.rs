@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use cambric_core::{
-    Buffer, Counted, EndpointKind, Error, Event, Kind, Level, Match, Options, PeerFault, Stall,
+    Buffer, Counted, EndpointKind, Error, Event, Level, Match, OperationKind, Options, PeerFault,
+    Stall,
 };
 use cambric_hal_sim::{Conditions, Profile};
 use cambric_tests::{LIMITS, Link, Rig, Simulated, assert_pattern, pattern};
@@ -102,7 +103,7 @@ fn a_completion_queue_that_is_not_read_holds_posts_and_peers_back() {
         assert_eq!((a.stats().pieces.in_use, b.stats().sends.in_use), (8, 100));
 
         let (sends, writes): (Vec<_>, Vec<_>) =
-            a.successes(108).into_iter().partition(|done| done.kind == Kind::Send);
+            a.successes(108).into_iter().partition(|done| done.kind == OperationKind::Send);
         let mut immediates: Vec<_> = writes.iter().map(|done| done.data.unwrap()).collect();
         immediates.sort_unstable();
         assert!(

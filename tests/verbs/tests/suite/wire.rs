@@ -1,6 +1,8 @@
 //! The engine between two guests, on a wire that loses and reorders packets.
 
-use cambric::{Atomic, AtomicOp, Buffer, Config, Kind, Level, Match, Options, RemoteRegion};
+use cambric::{
+    Atomic, AtomicOp, Buffer, Config, Level, Match, OperationKind, Options, RemoteRegion,
+};
 use cambric_tests::{Rig, assert_pattern, linux, pattern};
 
 use crate::partner::Partner;
@@ -50,10 +52,12 @@ fn every_kind_of_operation_arrives_once_in_both_directions() {
     for done in node.successes((2 * MESSAGES + ADDITIONS + 3) as usize) {
         let number = done.context;
         match done.kind {
-            Kind::Receive => assert_pattern(done.bytes(), theirs << 32 | number, len_of(number)),
-            Kind::Read => assert_pattern(done.bytes(), theirs, PIECE),
-            Kind::Fetch => assert_eq!(done.data, Some(number)),
-            Kind::Immediate => assert_eq!((done.data, done.len), (Some(theirs), PIECE)),
+            OperationKind::Receive => {
+                assert_pattern(done.bytes(), theirs << 32 | number, len_of(number))
+            }
+            OperationKind::Read => assert_pattern(done.bytes(), theirs, PIECE),
+            OperationKind::Fetch => assert_eq!(done.data, Some(number)),
+            OperationKind::Immediate => assert_eq!((done.data, done.len), (Some(theirs), PIECE)),
             _ => {}
         }
     }
