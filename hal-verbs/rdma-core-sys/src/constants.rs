@@ -10,26 +10,14 @@ constants! {
         IBV_WC_LOC_PROT_ERR = 4,
         IBV_WC_WR_FLUSH_ERR = 5,
         IBV_WC_BAD_RESP_ERR = 7,
-        IBV_WC_LOC_ACCESS_ERR = 8,
         IBV_WC_REM_INV_REQ_ERR = 9,
         IBV_WC_REM_ACCESS_ERR = 10,
         IBV_WC_REM_OP_ERR = 11,
         IBV_WC_RETRY_EXC_ERR = 12,
         IBV_WC_RNR_RETRY_EXC_ERR = 13,
-        IBV_WC_REM_INV_RD_REQ_ERR = 15,
-        IBV_WC_REM_ABORT_ERR = 16,
-        IBV_WC_FATAL_ERR = 19,
-        IBV_WC_RESP_TIMEOUT_ERR = 20,
-        IBV_WC_GENERAL_ERR = 21,
     }
 
-    "ibv_wc.opcode": u32 {
-        IBV_WC_SEND = 0,
-        IBV_WC_RDMA_WRITE = 1,
-        IBV_WC_RDMA_READ = 2,
-        IBV_WC_RECV = 128,
-        IBV_WC_RECV_RDMA_WITH_IMM = 129,
-    }
+    "ibv_wc.opcode": u32 { IBV_WC_RECV_RDMA_WITH_IMM = 129 }
 
     "ibv_wc.wc_flags": u32 {
         IBV_WC_GRH = 1,
@@ -39,11 +27,8 @@ constants! {
     "ibv_cq_init_attr_ex.wc_flags": u64 {
         IBV_WC_EX_WITH_BYTE_LEN = 1,
         IBV_WC_EX_WITH_IMM = 1 << 1,
-        IBV_WC_EX_WITH_QP_NUM = 1 << 2,
         IBV_WC_EX_WITH_SRC_QP = 1 << 3,
         IBV_WC_EX_WITH_SLID = 1 << 4,
-        IBV_WC_EX_WITH_SL = 1 << 5,
-        IBV_WC_EX_WITH_DLID_PATH_BITS = 1 << 6,
     }
 
     "ibv_reg_mr": u32 {
@@ -73,7 +58,6 @@ constants! {
 
     "ibv_modify_qp": i32 {
         IBV_QP_STATE = 1,
-        IBV_QP_CUR_STATE = 1 << 1,
         IBV_QP_ACCESS_FLAGS = 1 << 3,
         IBV_QP_PKEY_INDEX = 1 << 4,
         IBV_QP_PORT = 1 << 5,
@@ -96,84 +80,42 @@ constants! {
         IBV_QPS_INIT = 1,
         IBV_QPS_RTR = 2,
         IBV_QPS_RTS = 3,
-        IBV_QPS_SQD = 4,
-        IBV_QPS_SQE = 5,
-        IBV_QPS_ERR = 6,
     }
 
     "ibv_send_wr.opcode": u32 {
         IBV_WR_RDMA_WRITE = 0,
         IBV_WR_RDMA_WRITE_WITH_IMM = 1,
         IBV_WR_SEND = 2,
-        IBV_WR_SEND_WITH_IMM = 3,
         IBV_WR_RDMA_READ = 4,
     }
 
     "send_flags": u32 {
-        IBV_SEND_FENCE = 1,
         IBV_SEND_SIGNALED = 1 << 1,
-        IBV_SEND_SOLICITED = 1 << 2,
         IBV_SEND_INLINE = 1 << 3,
     }
 
-    "ibv_is_fork_initialized": u32 {
-        IBV_FORK_DISABLED = 0,
-        IBV_FORK_ENABLED = 1,
-        IBV_FORK_UNNEEDED = 2,
-    }
+    "ibv_is_fork_initialized": u32 { IBV_FORK_DISABLED = 0 }
 
     "ibv_async_event.event_type": u32 {
         IBV_EVENT_CQ_ERR = 0,
-        IBV_EVENT_QP_FATAL = 1,
-        IBV_EVENT_QP_REQ_ERR = 2,
-        IBV_EVENT_QP_ACCESS_ERR = 3,
         IBV_EVENT_COMM_EST = 4,
         IBV_EVENT_DEVICE_FATAL = 8,
         IBV_EVENT_PORT_ACTIVE = 9,
         IBV_EVENT_PORT_ERR = 10,
         IBV_EVENT_LID_CHANGE = 11,
-        IBV_EVENT_PKEY_CHANGE = 12,
-        IBV_EVENT_SM_CHANGE = 13,
         IBV_EVENT_SRQ_ERR = 14,
-        IBV_EVENT_SRQ_LIMIT_REACHED = 15,
         IBV_EVENT_QP_LAST_WQE_REACHED = 16,
-        IBV_EVENT_CLIENT_REREGISTER = 17,
         IBV_EVENT_GID_CHANGE = 18,
     }
 
-    "ibv_gid_entry.gid_type": u32 {
-        IBV_GID_TYPE_IB = 0,
-        IBV_GID_TYPE_ROCE_V1 = 1,
-        IBV_GID_TYPE_ROCE_V2 = 2,
-    }
+    "ibv_gid_entry.gid_type": u32 { IBV_GID_TYPE_ROCE_V1 = 1 }
 
-    "ibv_port_attr.state": u32 {
-        IBV_PORT_DOWN = 1,
-        IBV_PORT_INIT = 2,
-        IBV_PORT_ARMED = 3,
-        IBV_PORT_ACTIVE = 4,
-    }
+    "ibv_port_attr.state": u32 { IBV_PORT_ACTIVE = 4 }
 
     "ibv_port_attr.link_layer": u8 {
-        IBV_LINK_LAYER_UNSPECIFIED = 0,
         IBV_LINK_LAYER_INFINIBAND = 1,
         IBV_LINK_LAYER_ETHERNET = 2,
     }
 
-    "ibv_port_attr.flags": u8 {
-        IBV_QPF_GRH_REQUIRED = 1,
-    }
-
-    "enum ibv_mtu": u32 {
-        IBV_MTU_256 = 1,
-        IBV_MTU_512 = 2,
-        IBV_MTU_1024 = 3,
-        IBV_MTU_2048 = 4,
-        IBV_MTU_4096 = 5,
-    }
-
-    "ibv_device.transport_type": i32 {
-        IBV_TRANSPORT_IB = 0,
-        IBV_TRANSPORT_IWARP = 1,
-    }
+    "ibv_device.transport_type": i32 { IBV_TRANSPORT_IB = 0 }
 }

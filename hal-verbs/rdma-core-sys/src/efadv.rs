@@ -21,12 +21,9 @@ structs! {
 
     efadv_cq_init_attr { comp_mask: u64, wc_flags: u64 }
 
-    /// `wc_is_unsolicited` is there only if the queue was made with
-    /// [`EFADV_WC_EX_WITH_IS_UNSOLICITED`].
     efadv_cq {
         comp_mask: u64,
         wc_read_sgid: call!((*mut efadv_cq, *mut ibv_gid) -> c_int),
-        wc_is_unsolicited: call!((*mut efadv_cq) -> bool),
     }
 
     efadv_wq_attr {
@@ -47,17 +44,9 @@ constants! {
         EFADV_DEVICE_ATTR_CAPS_RNR_RETRY = 1 << 1,
         EFADV_DEVICE_ATTR_CAPS_CQ_WITH_SGID = 1 << 2,
         EFADV_DEVICE_ATTR_CAPS_RDMA_WRITE = 1 << 3,
-        EFADV_DEVICE_ATTR_CAPS_UNSOLICITED_WRITE_RECV = 1 << 4,
     }
 
     "efadv_qp_init_attr.driver_qp_type": u32 { EFADV_QP_DRIVER_TYPE_SRD = 0 }
 
-    "efadv_qp_init_attr.flags": u16 { EFADV_QP_FLAGS_UNSOLICITED_WRITE_RECV = 1 }
-
-    "efadv_cq_init_attr.wc_flags": u64 {
-        EFADV_WC_EX_WITH_SGID = 1,
-        EFADV_WC_EX_WITH_IS_UNSOLICITED = 1 << 1,
-    }
-
-    "efadv_wq_attr.caps": u16 { EFADV_WQ_CAPS_64_BIT_REQ_ID = 1 }
+    "efadv_cq_init_attr.wc_flags": u64 { EFADV_WC_EX_WITH_SGID = 1 }
 }

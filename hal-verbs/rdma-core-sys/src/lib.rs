@@ -1,5 +1,7 @@
 //! Bindings to libibverbs and libefa, opened at run time.
 //!
+//! It serves `cambric-hal-verbs`, and may change with any release of that.
+//!
 //! Building needs no C headers and no library, and a program starts on a machine without
 //! rdma-core. Names are C's, so rdma-core's manual pages are the reference.
 //!

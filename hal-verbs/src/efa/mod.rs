@@ -5,27 +5,11 @@
 //! [`Device`](cambric_hal::Device). It uses the rings where rdma-core hands them out, and verbs
 //! calls otherwise.
 
+#[cfg(feature = "std")]
+mod device;
 pub mod ring;
 mod status;
 
+#[cfg(feature = "std")]
+pub use device::{CardInfo, Efa, EfaConfig, cards};
 pub use status::Status;
-
-macro_rules! with_std {
-    ($($item:item)*) => { $(#[cfg(feature = "std")] $item)* };
-}
-
-with_std! {
-    mod calls;
-    mod card;
-    mod config;
-    mod device;
-    mod inbox;
-    mod landing;
-    mod outbox;
-    mod peers;
-    mod queues;
-    mod setup;
-
-    pub use config::EfaConfig;
-    pub use device::Efa;
-}

@@ -4,7 +4,7 @@ use core::sync::atomic::{AtomicU8, Ordering};
 use std::os::fd::RawFd;
 use std::sync::{Arc, OnceLock};
 
-use cambric_hal::{Error, Path};
+use cambric_hal::{Error, Memory, Path};
 use rdma_core_sys::{
     IBV_EVENT_COMM_EST, IBV_EVENT_CQ_ERR, IBV_EVENT_DEVICE_FATAL, IBV_EVENT_GID_CHANGE,
     IBV_EVENT_LID_CHANGE, IBV_EVENT_PORT_ACTIVE, IBV_EVENT_PORT_ERR, IBV_EVENT_QP_LAST_WQE_REACHED,
@@ -13,7 +13,7 @@ use rdma_core_sys::{
 
 use super::discovery::list_ports;
 use super::{Fabric, PortChoice, PortInfo, ports};
-use crate::object::{DeviceList, Origin, ProtectionDomain};
+use crate::object::{DeviceList, MemoryRegion, Origin, ProtectionDomain};
 
 /// Which port to open, and how the fabric should treat its packets.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -78,7 +78,17 @@ impl Port {
         &self.0.info
     }
 
-    /// The domain in which memory is registered for this port's queue pairs.
+    /// Makes memory reachable by this port's queue pairs.
+    ///
+    /// # Safety
+    /// The range stays valid, and allows the access described, until the region is dropped.
+    #[allow(unsafe_code)]
+    pub unsafe fn register(&self, memory: Memory) -> Result<MemoryRegion, Error> {
+        // SAFETY: the caller's promise.
+        unsafe { MemoryRegion::new(self.domain(), memory) }
+    }
+
+    /// The domain of its queue pairs and regions.
     pub fn domain(&self) -> &ProtectionDomain {
         &self.0.domain
     }
@@ -146,8 +156,8 @@ impl Port {
     /// and is dealt with there.
     pub(super) fn take_events(&self) {
         let (info, context) = (&self.0.info, self.0.domain.context());
-        while let Some(event) = context.next_event() {
-            match event.kind {
+        while let Some(kind) = context.next_event() {
+            match kind {
                 IBV_EVENT_DEVICE_FATAL => {
                     self.fail(failure("the RDMA device failed or was removed: see `dmesg`"));
                 }

@@ -21,15 +21,6 @@ pub struct Context {
     context: Arc<Owned<ibv_context>>,
 }
 
-/// Something that the device reported outside any completion.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct AsyncEvent {
-    /// An `IBV_EVENT_` constant.
-    pub kind: u32,
-    /// The address of the queue concerned, or the port's number.
-    pub element: usize,
-}
-
 impl Context {
     pub(super) fn open(info: DeviceInfo<'_>) -> Result<Self, Error> {
         let DeviceInfo { verbs, device } = info;
@@ -113,8 +104,8 @@ impl Context {
         Some(unsafe { (*self.raw()).async_fd }).filter(|&descriptor| descriptor >= 0)
     }
 
-    /// Takes and acknowledges the next asynchronous event, if one waits. It is a system call.
-    pub fn next_event(&self) -> Option<AsyncEvent> {
+    /// Acknowledges the next asynchronous event, and gives its `IBV_EVENT_` kind. It is a system call.
+    pub fn next_event(&self) -> Option<u32> {
         self.async_descriptor()?;
         let mut event = ibv_async_event::default();
         // SAFETY: the context is open, and the event is acknowledged once.
@@ -124,7 +115,7 @@ impl Context {
             }
             (self.verbs.ibv_ack_async_event)(&mut event);
         }
-        Some(AsyncEvent { kind: event.event_type, element: event.element.addr() })
+        Some(event.event_type)
     }
 }
 

@@ -13,7 +13,7 @@ mod owned;
 mod pool;
 mod queue;
 
-pub use context::{AsyncEvent, Context};
+pub use context::Context;
 pub use discovery::{DeviceInfo, DeviceList};
 pub use domain::{AddressHandle, MemoryRegion, ProtectionDomain};
 pub(crate) use failure::{check, created};

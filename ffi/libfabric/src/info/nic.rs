@@ -1,19 +1,17 @@
 //! The host's NICs, each of which is a domain.
 
 use std::ffi::{CString, c_int};
-use std::fs;
+
 use std::net::IpAddr;
 
 use cambric::device::{ip, rdma};
 use cambric::{Config, Transport};
-use cambric_hal_verbs::object::{DeviceInfo, DeviceList};
+use cambric_hal_verbs::efa;
 
 use crate::abi::*;
 use crate::library::c_string;
 use crate::object::{Held, Object, lend};
 use crate::status::{Errno, Result};
-
-const AMAZON: &str = "0x1d0f";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Kind {
@@ -53,14 +51,8 @@ fn cards(config: &Config) -> Result<Vec<Nic>> {
     let is_auto = config.transport == Transport::Auto && config.rdma;
     let mut cards = Vec::new();
     if config.transport == Transport::Efa || is_auto && verbs.is_none() {
-        let is_efa = |card: &DeviceInfo<'_>| {
-            let vendor = fs::read_to_string(card.sysfs_path().join("device/vendor"));
-            !card.is_infiniband_or_roce() && vendor.ok().is_none_or(|id| id.trim() == AMAZON)
-        };
-        let describe =
-            |card: DeviceInfo<'_>| Nic::new(Kind::Efa, card.name(), card.pci_address(), 0);
-        let list = DeviceList::new().ok();
-        let found = list.iter().flat_map(DeviceList::iter).filter(is_efa).map(describe);
+        let found = efa::cards().into_iter().flatten();
+        let found = found.map(|card| Nic::new(Kind::Efa, &card.name, card.pci_address, 0));
         cards.extend(found.filter(|card| card.answers_to(efa)));
     }
     if config.transport == Transport::Verbs || is_auto && cards.is_empty() {

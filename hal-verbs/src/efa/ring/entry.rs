@@ -48,6 +48,7 @@ pub struct Destination {
 
 /// What a send entry does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Work {
     /// Sends the first so many of these bytes, which travel in the entry.
     Inline(u8, [u8; Work::MAX_INLINE]),
@@ -124,11 +125,12 @@ pub enum Origin {
 
 impl Origin {
     /// The handle number that stands for none.
-    pub const NO_HANDLE: u16 = 0xffff;
+    pub(crate) const NO_HANDLE: u16 = 0xffff;
 }
 
 /// A receive that was used up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Arrival {
     /// The sender's card.
     pub origin: Origin,
@@ -142,6 +144,7 @@ pub struct Arrival {
 
 /// The end of one request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Completion {
     /// The id that it was posted with.
     pub id: u16,

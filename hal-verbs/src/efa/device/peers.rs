@@ -8,7 +8,7 @@ use std::time::Duration;
 use cambric_hal::{Error, Instant, PeerSlot};
 
 use super::card::{Gid, Handle};
-use super::ring::{Destination, Origin, Work};
+use crate::efa::ring::{Destination, Origin, Work};
 
 pub(super) struct Peer {
     pub(super) handle: Arc<Handle>,

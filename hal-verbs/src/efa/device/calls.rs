@@ -7,10 +7,10 @@ use std::collections::VecDeque;
 use cambric_hal::Error;
 use rdma_core_sys::*;
 
-use super::Status;
 use super::card::Card;
-use super::ring::{Arrival, Completion, Destination, Origin, Span, Work};
 use super::setup::Objects;
+use crate::efa::Status;
+use crate::efa::ring::{Arrival, Completion, Destination, Origin, Span, Work};
 use crate::object::{QueuePair, check};
 
 /// The most requests that one call posts or reaps.
@@ -69,7 +69,7 @@ impl Calls {
     }
 
     /// # Safety
-    /// As for [`SendRing::post`](super::ring::SendRing::post), and `handle` is that of `to`.
+    /// As for [`SendRing::post`](crate::efa::ring::SendRing::post), and `handle` is that of `to`.
     pub(super) unsafe fn post(
         &mut self,
         id: u16,
@@ -102,7 +102,10 @@ impl Calls {
                 Work::Gather(first, second) => {
                     call!(pair.wr_set_sge_list(2, [sge(first), sge(second)].as_ptr()));
                 }
-                Work::Send(local) | Work::Message(local, _) | Work::Read { local, .. } | Work::Write { local, .. } => {
+                Work::Send(local)
+                | Work::Message(local, _)
+                | Work::Read { local, .. }
+                | Work::Write { local, .. } => {
                     call!(pair.wr_set_sge(local.key, local.address, local.len));
                 }
             }
@@ -125,7 +128,7 @@ impl Calls {
     }
 
     /// # Safety
-    /// As for [`ReceiveRing::post`](super::ring::ReceiveRing::post).
+    /// As for [`ReceiveRing::post`](crate::efa::ring::ReceiveRing::post).
     pub(super) unsafe fn post_receive(&mut self, id: u16, buffer: Span) {
         self.receives.push((id, buffer));
         if self.receives.len() == BATCH {
@@ -155,12 +158,18 @@ impl Calls {
     /// Posts a receive to another queue pair of the same completion queue, at once.
     ///
     /// # Safety
-    /// As for [`ReceiveRing::post`](super::ring::ReceiveRing::post).
-    pub(super) unsafe fn post_to(&self, pair: &QueuePair, id: u16, buffer: Span) -> Result<(), Error> {
+    /// As for [`ReceiveRing::post`](crate::efa::ring::ReceiveRing::post).
+    pub(super) unsafe fn post_to(
+        &self,
+        pair: &QueuePair,
+        id: u16,
+        buffer: Span,
+    ) -> Result<(), Error> {
         let (wr_id, sg_list) = (RECEIVE | u64::from(id), &mut sge(buffer));
         let mut request = ibv_recv_wr { wr_id, next: ptr::null_mut(), sg_list, num_sge: 1 };
         // SAFETY: the pair is live, and the caller vouches for the buffer.
-        let status = unsafe { (self.post_receives)(pair.raw(), &mut request, &mut ptr::null_mut()) };
+        let status =
+            unsafe { (self.post_receives)(pair.raw(), &mut request, &mut ptr::null_mut()) };
         check(status, "the EFA queue pair refused a receive buffer")
     }
 

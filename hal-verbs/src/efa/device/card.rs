@@ -14,7 +14,32 @@ pub(super) type Gid = [u8; 16];
 
 /// An EFA has one port.
 pub(super) const PORT: u8 = 1;
+const AMAZON: &str = "0x1d0f";
 const HOST_ID_FILE: &str = "/sys/devices/virtual/dmi/id/board_asset_tag";
+
+/// An EFA card of this machine.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct CardInfo {
+    /// Its name, such as `rdmap0s6`.
+    pub name: String,
+    /// Its PCI address.
+    pub pci_address: Option<String>,
+}
+
+/// The machine's EFA cards, without opening any. The error says why there is no RDMA device at all.
+pub fn cards() -> Result<Vec<CardInfo>, Error> {
+    let describe = |device: DeviceInfo<'_>| CardInfo {
+        name: device.name().into(),
+        pci_address: device.pci_address(),
+    };
+    Ok(DeviceList::new()?.iter().filter(is_efa).map(describe).collect())
+}
+
+fn is_efa(device: &DeviceInfo<'_>) -> bool {
+    let vendor = fs::read_to_string(device.sysfs_path().join("device/vendor"));
+    !device.is_infiniband_or_roce() && vendor.ok().is_none_or(|id| id.trim() == AMAZON)
+}
 
 #[derive(Debug)]
 pub(super) struct Card {
@@ -68,7 +93,7 @@ impl Card {
         let library = Efadv::get().map_err(|_| Error::Device { what, code: 0 })?;
         let is_wanted = |device: &DeviceInfo<'_>| match wanted {
             Some(name) => device.name() == name || device.pci_address().as_deref() == Some(name),
-            None => !device.is_infiniband_or_roce(),
+            None => is_efa(device),
         };
         let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
         open.retain(|card| card.upgrade().is_some_and(|card| card.process == process::id()));

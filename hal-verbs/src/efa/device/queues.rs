@@ -8,8 +8,8 @@ use cambric_hal::Error;
 use super::EfaConfig;
 use super::calls::Calls;
 use super::card::{Card, Handle};
-use super::ring::{Completion, Destination, Span, Work};
 use super::setup::{Depths, Objects, Rings};
+use crate::efa::ring::{Completion, Destination, Span, Work};
 use crate::object::CompletionChannel;
 
 pub(super) struct Queues {

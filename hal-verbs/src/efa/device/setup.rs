@@ -8,7 +8,7 @@ use rdma_core_sys::*;
 
 use super::EfaConfig;
 use super::card::{Card, PORT, size};
-use super::ring::{CompletionRing, Geometry, ReceiveRing, SendRing, Work};
+use crate::efa::ring::{CompletionRing, Geometry, ReceiveRing, SendRing, Work};
 use crate::object::{CompletionChannel, CompletionQueue, QueuePair, check, created};
 
 const LOW_LATENCY_LEVEL: u8 = 8;
@@ -58,7 +58,8 @@ impl Objects {
         let names_strangers = card.limits.has(EFADV_DEVICE_ATTR_CAPS_CQ_WITH_SGID)
             && card.library.efadv_create_cq.is_some();
         let entries = depths.sends + depths.receives * (1 + u32::from(config.zero_copy));
-        let create = |channel: &Option<_>| create_queue(card, entries, channel.as_ref(), names_strangers);
+        let create =
+            |channel: &Option<_>| create_queue(card, entries, channel.as_ref(), names_strangers);
         let mut channel = Some(CompletionChannel::new(card.context())?);
         let queue = create(&channel).or_else(|error| match error {
             Error::Device { code: libc::EOPNOTSUPP, .. } => {
@@ -73,7 +74,8 @@ impl Objects {
         }
         let pair =
             fast.and_then(Result::ok).map_or_else(|| create_pair(card, &queue, depths, 0), Ok)?;
-        let landing = config.zero_copy.then(|| create_pair(card, &queue, Depths { sends: 1, ..depths }, 0));
+        let landing =
+            config.zero_copy.then(|| create_pair(card, &queue, Depths { sends: 1, ..depths }, 0));
         let (landing, qkey) = (landing.transpose()?, config.qkeys().of(config.incarnation)?);
         landing.iter().chain([&pair]).try_for_each(|pair| activate(card, pair, qkey))?;
         Ok(Self { pair, landing, queue, channel, depths, names_strangers })
@@ -91,7 +93,8 @@ impl Objects {
         if card.route.device_version == FIRST_GENERATION {
             return Err(Error::Unsupported("direct rings on the first generation of EFA"));
         }
-        let (mut queue, what) = (efadv_cq_attr::default(), "rdma-core did not hand out the EFA rings");
+        let (mut queue, what) =
+            (efadv_cq_attr::default(), "rdma-core did not hand out the EFA rings");
         // SAFETY: the queue is live, and the size is the structure's.
         check(unsafe { query_queue(self.queue.raw(), &mut queue, size(&queue)) }, what)?;
         if self.channel.is_some() && queue.doorbell.is_null() {
@@ -180,7 +183,8 @@ fn create_pair(
         sq_sig_all: 1,
         comp_mask: IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
         pd: card.domain.raw(),
-        send_ops_flags: IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_SEND_WITH_IMM
+        send_ops_flags: IBV_QP_EX_WITH_SEND
+            | IBV_QP_EX_WITH_SEND_WITH_IMM
             | offered(Access::READ, IBV_QP_EX_WITH_RDMA_READ)
             | offered(
                 Access::WRITE,

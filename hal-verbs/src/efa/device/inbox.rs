@@ -5,11 +5,11 @@ use core::mem;
 
 use cambric_hal::{Error, Incident, MemorySource, PeerSlot, Sink, Verdict};
 
-use super::Status;
 use super::card::Card;
 use super::peers::Peers;
 use super::queues::Queues;
-use super::ring::{Arrival, Span};
+use crate::efa::Status;
+use crate::efa::ring::{Arrival, Span};
 use crate::object::PacketPool;
 
 /// Turns an immediate into what a ring holds, or back. libfabric hands rdma-core a host-order

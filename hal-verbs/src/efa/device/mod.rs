@@ -1,24 +1,37 @@
 //! One SRD queue pair as a [`Device`].
 #![allow(unsafe_code)]
 
+mod calls;
+mod card;
+mod config;
+mod inbox;
+mod landing;
+mod outbox;
+mod peers;
+mod queues;
+mod setup;
+
 use core::ptr::NonNull;
 use core::time::Duration;
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use cambric_hal::{
-    Address, Capabilities, Device, Direction, Error, Full, Instant, Lent, Memory, MemorySource,
-    Path, PeerFault, PeerSlot, Policy, Registration, Route, Sink, Token, Transfer, View, Wait, ZeroCopy, LandingQueue,
+    Address, Capabilities, Device, Direction, Error, Full, Instant, LandingQueue, Lent, Memory,
+    MemorySource, Path, PeerFault, PeerSlot, Policy, Registration, Route, Sink, Token, Transfer,
+    View, Wait, ZeroCopy,
 };
 
-use super::card::Card;
-use super::config::{EfaConfig, Qkeys};
-use super::inbox::{Inbox, ring_order};
-use super::landing::{self, Landing};
-use super::outbox::{FIRST_PAUSE, Outbox, Ticket};
-use super::peers::{Peer, Peers, State};
-use super::queues::Queues;
-use super::ring::{Destination, Span, Work};
+use self::card::Card;
+pub use self::card::{CardInfo, cards};
+pub use self::config::EfaConfig;
+use self::config::Qkeys;
+use self::inbox::{Inbox, ring_order};
+use self::landing::Landing;
+use self::outbox::{FIRST_PAUSE, Outbox, Ticket};
+use self::peers::{Peer, Peers, State};
+use self::queues::Queues;
+use crate::efa::ring::{Destination, Span, Work};
 use crate::object::{MemoryRegion, Origin};
 
 /// A payload shorter than this is copied, which is cheaper than a second fetch by the card.
@@ -159,8 +172,10 @@ impl Device for Efa {
         }
         self.close(slot);
         let (pause, state) = (FIRST_PAUSE, State::Ready);
-        self.peers
-            .insert(slot, Peer { handle, to, landing: to, unfinished: 0, has_answered: false, pause, state })
+        self.peers.insert(
+            slot,
+            Peer { handle, to, landing: to, unfinished: 0, has_answered: false, pause, state },
+        )
     }
 
     fn close(&mut self, slot: PeerSlot) {
@@ -344,7 +359,13 @@ impl ZeroCopy for Efa {
         self.landing.queue
     }
 
-    unsafe fn post(&mut self, start: NonNull<u8>, len: usize, local_key: u64, token: Token) -> Result<(), Error> {
+    unsafe fn post(
+        &mut self,
+        start: NonNull<u8>,
+        len: usize,
+        local_key: u64,
+        token: Token,
+    ) -> Result<(), Error> {
         self.check_process()?;
         let buffer = span(start, len.min(self.card.route.max_packet), local_key);
         // SAFETY: the caller's promise.

@@ -10,15 +10,17 @@ use core::time::Duration;
 use std::sync::Arc;
 
 use cambric_hal::{
-    Error, Full, Incident, Instant, LandingQueue, MemorySource, PeerSlot, Sink, Token, View, ViewMut,
+    Error, Full, Incident, Instant, LandingQueue, MemorySource, PeerSlot, Sink, Token, View,
+    ViewMut,
 };
 
-use super::{Status, landing};
 use super::card::{Card, Handle};
+use super::landing;
 use super::peers::{Peer, Peers, State};
 use super::queues::Queues;
-use super::ring::{Span, Work};
 use super::setup::Depths;
+use crate::efa::Status;
+use crate::efa::ring::{Span, Work};
 use crate::object::PacketPool;
 
 pub(super) const FIRST_PAUSE: Duration = Duration::from_micros(50);
@@ -320,7 +322,13 @@ impl Ticket<'_> {
 
     /// Sends a copy of a message to the peer's second queue pair. Such messages wait there for
     /// the user, so they leave half of the peer's share to its packets.
-    pub(super) fn land(self, to: LandingQueue, message: View<'_>, data: Option<u32>, token: Token) -> Result<(), Full> {
+    pub(super) fn land(
+        self,
+        to: LandingQueue,
+        message: View<'_>,
+        data: Option<u32>,
+        token: Token,
+    ) -> Result<(), Full> {
         if usize::from(self.peer.unfinished) * 4 > self.outbox.free.len() {
             self.outbox.free.push(self.id);
             return Err(Full);

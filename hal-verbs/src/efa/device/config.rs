@@ -3,7 +3,7 @@
 use cambric_hal::{Error, Incarnation};
 use siphasher::sip::SipHasher13;
 
-/// The settings of an [`Efa`](super::Efa).
+/// The settings of an [`Efa`](crate::efa::Efa).
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct EfaConfig {

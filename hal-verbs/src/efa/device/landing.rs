@@ -5,11 +5,11 @@ use core::num::NonZeroU64;
 
 use cambric_hal::{Error, Landed, LandingQueue, Sink, Token};
 
-use super::Status;
 use super::inbox::ring_order;
 use super::peers::Peers;
 use super::queues::Queues;
-use super::ring::{Arrival, Destination, Span};
+use crate::efa::Status;
+use crate::efa::ring::{Arrival, Destination, Span};
 
 /// Request ids from this one on are the second queue pair's, which shares the completion queue.
 pub(super) const FIRST_ID: u16 = 1 << 15;
