@@ -44,11 +44,6 @@ impl DmaNic {
         }
     }
 
-    /// As [`Nic::take_passed_on`].
-    pub fn take_passed_on(&mut self) -> Vec<Vec<u8>> {
-        self.nic.take_passed_on()
-    }
-
     fn buffer(&self, address: u64, len: usize) -> Range<usize> {
         let start = address.checked_sub(BASE).map(|offset| offset as usize);
         let range = start.map(|start| start..start + len).filter(|at| at.end <= self.ram.len());
@@ -128,10 +123,6 @@ unsafe impl Dma for DmaNic {
             self.finished += 1;
         }
         self.nic.flush();
-    }
-
-    fn pass_on(&mut self, frame: &[u8]) {
-        self.nic.pass_on(frame);
     }
 
     fn prepare_wait(&mut self) -> Wait {

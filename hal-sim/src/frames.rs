@@ -47,7 +47,7 @@ impl Switch {
         card.mtu = interface.max_datagram - FRAME_HEADER;
         card.finishes_checksums = interface.checksummed;
         let cable = self.network.lossy(node.into(), interface);
-        Nic { switch: self.clone(), node, card, cable, passed_on: Vec::new() }
+        Nic { switch: self.clone(), node, card, cable }
     }
 
     /// As [`nic`](Self::nic), for a card with descriptor rings behind caches that are not coherent.
@@ -56,30 +56,13 @@ impl Switch {
     }
 }
 
-/// A simulated driver of [`Frames`], made by [`Switch::nic`].
+/// A simulated driver of [`Frames`], made by [`Switch::nic`]. It drops the application's frames.
 #[derive(Debug)]
 pub struct Nic {
     switch: Switch,
     node: u32,
     card: Card,
     cable: Lossy,
-    passed_on: Vec<Vec<u8>>,
-}
-
-impl Nic {
-    /// How many of the application's frames a card keeps. Later ones are dropped.
-    pub const MAX_PASSED_ON: usize = 64;
-
-    /// Takes the frames that were handed back as the application's.
-    pub fn take_passed_on(&mut self) -> Vec<Vec<u8>> {
-        std::mem::take(&mut self.passed_on)
-    }
-
-    pub(crate) fn pass_on(&mut self, frame: &[u8]) {
-        if self.passed_on.len() < Self::MAX_PASSED_ON {
-            self.passed_on.push(frame.to_vec());
-        }
-    }
 }
 
 fn finish_checksum(frame: &mut [u8]) {
@@ -133,14 +116,9 @@ impl Frames for Nic {
     }
 
     fn receive(&mut self, budget: usize, mut take: impl FnMut(&[u8], bool) -> Owner) {
-        let (is_verified, mut others) = (self.card.finishes_checksums, Vec::new());
-        let mut arrivals = Arrivals(|frame: &[u8]| {
-            if take(frame, is_verified) == Owner::Application {
-                others.push(frame.to_vec());
-            }
-        });
+        let is_verified = self.card.finishes_checksums;
+        let mut arrivals = Arrivals(|frame: &[u8]| _ = take(frame, is_verified));
         self.cable.poll(Instant::ZERO, budget, &mut arrivals);
-        others.iter().for_each(|frame| self.pass_on(frame));
     }
 
     fn prepare_wait(&mut self) -> Wait {

@@ -40,12 +40,12 @@ mod frames;
 mod heap;
 mod lossy;
 mod network;
-mod nic;
 mod pinned;
 mod port;
 mod profile;
 mod reliable;
 mod trace;
+mod work;
 mod world;
 
 pub use dma::DmaNic;

@@ -7,9 +7,9 @@ use std::time::Duration;
 use cambric_hal::{Address, Capabilities, Incarnation, Instant, PeerFault, Route};
 
 use crate::lossy::Frame;
-use crate::nic::End;
 use crate::port::{Item, Origin, Port};
 use crate::trace::Way;
+use crate::work::End;
 use crate::world::World;
 use crate::{Conditions, Fate, Interface, Lossy, Profile, Record, Reliable, Totals};
 

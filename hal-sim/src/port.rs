@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, VecDeque};
 use cambric_hal::{Error, Incarnation, Incident, Instant, PeerSlot, Policy, Token, Wait};
 
 use crate::lossy::Cable;
-use crate::nic::{End, WorkId};
 use crate::pinned::Pins;
+use crate::work::{End, WorkId};
 use crate::{Interface, Profile};
 
 /// Numbers the devices of a network. A restart makes a new one.

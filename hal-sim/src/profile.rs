@@ -1,4 +1,4 @@
-//! What devices and links are like. Change a preset with `..`, so that new fields do no harm.
+//! What devices and links are like.
 
 use std::time::Duration;
 
@@ -37,6 +37,8 @@ impl Naming {
 
 /// The shape of a [`Reliable`](crate::Reliable) device. Nodes that talk must agree on
 /// `connections`.
+///
+/// It may gain fields, so start from a preset: `Profile { send_depth: 4, ..Profile::EFA }`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Profile {
     /// The route's name.
@@ -102,6 +104,8 @@ impl Profile {
 }
 
 /// The shape of a [`Lossy`](crate::Lossy) device.
+///
+/// It may gain fields, so start from a preset: `Interface { runs: 0.5, ..Interface::ETHERNET }`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Interface {
     /// The largest datagram.
@@ -138,6 +142,8 @@ impl Interface {
 }
 
 /// What the way from one node to another does to packets. A chance runs from 0 to 1.
+///
+/// It may gain fields, so start from a preset: `Conditions { loss: 0.1, ..Conditions::CLEAN }`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Conditions {
     /// The least time that a packet takes.

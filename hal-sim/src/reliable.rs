@@ -11,10 +11,10 @@ use cambric_hal::{
     ViewMut, Wait,
 };
 
-use crate::nic::{End, Job};
 use crate::pinned::{Reach, Span};
 use crate::port::{Item, Origin, PortId};
 use crate::trace::Way;
+use crate::work::{End, Job};
 use crate::world::World;
 use crate::{Network, Profile};
 

@@ -8,9 +8,9 @@ use cambric_hal::{Error, Incarnation, Instant, PeerFault};
 
 use crate::Conditions;
 use crate::lossy::Frame;
-use crate::nic::{Connection, End, Work, WorkId};
 use crate::port::{Port, PortId};
 use crate::trace::{Fate, Trace, Way};
+use crate::work::{Connection, End, Work, WorkId};
 
 /// Something on its way from one node to another.
 pub(crate) enum Cargo {

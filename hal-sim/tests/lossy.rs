@@ -100,6 +100,17 @@ fn an_unread_datagram_arrives_once_whether_or_not_the_read_works() {
 }
 
 #[test]
+fn a_way_with_conditions_of_its_own_leaves_the_way_back_alone() {
+    let network = Network::new(0);
+    let [mut a, mut b] = [1, 2].map(|node| network.lossy(node, Interface::ETHERNET));
+    network.set_way(1, 2, Conditions { loss: 1.0, ..Conditions::CLEAN });
+    send(&mut a, 2, b"there");
+    send(&mut b, 1, b"back");
+    assert!(listen(&network, &mut b).datagrams.is_empty());
+    assert_eq!(listen(&network, &mut a).datagrams, [b"back"]);
+}
+
+#[test]
 fn the_seed_decides_the_run() {
     let run = |seed| run(seed, Conditions { full: 0.0, ..Conditions::ROUGH }, Interface::ETHERNET);
     assert_eq!(run(5), run(5));
