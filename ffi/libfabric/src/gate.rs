@@ -58,25 +58,26 @@ impl Gate {
     ) -> Result<T> {
         self.owner_is_inside.store(true, Ordering::Relaxed);
         compiler_fence(Ordering::SeqCst);
-        if self.detours.load(Ordering::Acquire) != 0 {
-            std::hint::cold_path();
-            // A new closure, so that only this branch has to put what `call` captures in memory.
-            #[allow(clippy::redundant_closure)]
-            return self.enter_in_turn(move |core| call(core));
+        let turn = match self.detours.load(Ordering::Acquire) {
+            0 => None,
+            _ => Some(self.begin_turn()?),
+        };
+        let result = self.run(call);
+        match turn {
+            None => self.owner_is_inside.store(false, Ordering::Release),
+            Some(turn) => self.end_turn(turn),
         }
-        let result = self.run(call);
-        self.owner_is_inside.store(false, Ordering::Release);
         result
     }
 
+    #[cold]
     #[inline(never)]
-    fn enter_in_turn<T>(&self, call: impl FnOnce(&mut cambric::Domain) -> Result<T>) -> Result<T> {
-        let mut sleepers = self.begin_turn()?;
-        let result = self.run(call);
+    fn end_turn(&self, mut sleepers: MutexGuard<'_, Sleepers>) {
         self.run(|core| sleepers.review(core));
-        result
     }
 
+    #[cold]
+    #[inline(never)]
     fn begin_turn(&self) -> Result<MutexGuard<'_, Sleepers>> {
         self.owner_is_inside.store(false, Ordering::Release);
         let turn = lock(&self.mutex);
@@ -141,5 +142,36 @@ impl Drop for BreaksOnPanic<'_> {
     fn drop(&mut self) {
         self.0.detours.fetch_or(BROKEN, Ordering::SeqCst);
         self.0.owner_is_inside.store(false, Ordering::Release);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::status::status;
+
+    #[test]
+    fn a_panic_is_an_error_and_shuts_every_thread_out() {
+        type Call = fn(&Gate, fn()) -> Result;
+        let enter: Call = |gate, call| {
+            gate.enter(|_| {
+                call();
+                Ok(())
+            })
+        };
+        let visit: Call = |gate, call| {
+            gate.visit(|_, _| {
+                call();
+                Ok(())
+            })
+        };
+        for (is_shared, fatal) in [(false, enter), (true, enter), (false, visit), (true, visit)] {
+            let gate = Gate::new(cambric::Domain::new().unwrap(), is_shared);
+            assert_eq!(status(|| fatal(&gate, || ())), 0);
+            assert_eq!(status(|| fatal(&gate, || panic!("on purpose"))), -FI_EOTHER);
+            let is_refused = |call: Call| call(&gate, || unreachable!()) == Err(Errno(FI_EOTHER));
+            assert!(is_refused(enter));
+            assert!(std::thread::scope(|scope| scope.spawn(|| is_refused(visit)).join().unwrap()));
+        }
     }
 }

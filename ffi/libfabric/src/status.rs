@@ -92,10 +92,12 @@ impl<T> Required<T> for Option<T> {
 /// Runs a call from C that returns a count, so that no panic leaves it.
 #[inline(always)]
 pub(crate) fn count(call: impl FnOnce() -> Result<usize>) -> isize {
-    match catch_unwind(AssertUnwindSafe(call)).unwrap_or(Err(Errno(FI_EOTHER))) {
-        Ok(count) => count as isize,
-        Err(errno) => -(errno.0 as isize),
-    }
+    // A plain number crosses the catch in a register, where a `Result` would go through memory.
+    let number = AssertUnwindSafe(
+        #[inline(always)]
+        || call().map_or_else(|errno| -(errno.0 as isize), |count| count as isize),
+    );
+    catch_unwind(number).unwrap_or(-FI_EOTHER as isize)
 }
 
 /// As [`count`], for a call that posts an operation.

@@ -2,8 +2,10 @@
 
 use std::ffi::{c_char, c_int};
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
-use cambric::{Address, AddressVector, AddressVectorKind, Peer};
+use cambric::{Address, AddressVector, AddressVectorKind, Limits, Peer};
 
 use crate::abi::*;
 use crate::domain::Domain;
@@ -14,6 +16,7 @@ use crate::status::{Errno, Required, Result, count, status};
 
 pub(crate) struct Vector {
     pub(crate) table: AddressVector,
+    pub(crate) peers: Arc<Peers>,
     pub(crate) domain: Arc<Held<Domain>>,
 }
 
@@ -37,9 +40,26 @@ impl Object for Vector {
     }
 }
 
-#[inline(always)]
-pub(crate) fn peer_at(core: &cambric::Domain, table: AddressVector, number: u64) -> Option<Peer> {
-    core.peer_at(table, number.try_into().ok()?)
+/// The engine's handle for each `fi_addr_t`, or zero, so that a post finds its peer with one load.
+pub(crate) struct Peers([AtomicU64; Limits::DEFAULT.addresses as usize]);
+
+impl Peers {
+    /// Its pages are committed only as they are used.
+    #[allow(unsafe_code)]
+    fn new() -> Arc<Self> {
+        // SAFETY: zero is a valid integer.
+        unsafe { Arc::new_zeroed().assume_init() }
+    }
+
+    #[inline(always)]
+    pub(crate) fn get(&self, number: u64) -> Option<Peer> {
+        let bits = self.0.get(usize::try_from(number).ok()?)?.load(Relaxed);
+        (bits != 0).then(|| Peer::from_bits(bits))
+    }
+
+    fn set(&self, number: u64, peer: Option<Peer>) {
+        self.0[number as usize].store(peer.map_or(0, Peer::to_bits), Relaxed);
+    }
 }
 
 #[cold]
@@ -74,12 +94,14 @@ impl Vector {
         }
         self.domain.gate.enter(|core| {
             let peer = core.insert(self.table, address)?;
-            core.number_of(peer).ok_or(Errno::INVALID)
+            let number = core.number_of(peer).ok_or(Errno::INVALID)?;
+            self.peers.set(number.into(), Some(peer));
+            Ok(number)
         })
     }
 
-    fn peer(&self, core: &cambric::Domain, number: u64) -> Result<Peer> {
-        peer_at(core, self.table, number).ok_or_else(|| unknown(number))
+    fn peer(&self, number: u64) -> Result<Peer> {
+        self.peers.get(number).ok_or_else(|| unknown(number))
     }
 }
 
@@ -99,7 +121,7 @@ pub(crate) extern "C" fn open(
         }
         let kind = AddressVectorKind::Table;
         let table = domain.gate.enter(|core| Ok(core.open_address_vector(kind)?))?;
-        Held::publish(Vector { table, domain: domain.share() }, context, out)
+        Held::publish(Vector { table, peers: Peers::new(), domain: domain.share() }, context, out)
     })
 }
 
@@ -135,8 +157,9 @@ extern "C" fn insert_service(
 extern "C" fn remove(vector: &Held<Vector>, numbers: Ptr<u64>, count: usize, flags: u64) -> c_int {
     let remove = |&number: &u64| {
         vector.domain.gate.enter(|core| {
-            let peer = vector.peer(core, number)?;
-            Ok(core.remove(peer)?)
+            core.remove(vector.peer(number)?)?;
+            vector.peers.set(number, None);
+            Ok(())
         })
     };
     status(|| match flags {
@@ -153,7 +176,7 @@ extern "C" fn look_up(
 ) -> c_int {
     status(|| {
         let address =
-            vector.domain.gate.enter(|core| Ok(core.address_of(vector.peer(core, number)?)?))?;
+            vector.domain.gate.enter(|core| Ok(core.address_of(vector.peer(number)?)?))?;
         // Unlike `fi_getname`, it cuts an address short without an error.
         match vector.domain.format.write(&address, buffer, room) {
             Err(Errno(FI_ETOOSMALL)) => Ok(()),

@@ -38,7 +38,7 @@ constants! {
         FI_EP_MSG = 1, FI_EP_DGRAM = 2, FI_EP_RDM = 3,
     }
     "fi_av_type": u32 {
-        FI_AV_UNSPEC = 0, FI_AV_MAP = 1, FI_AV_TABLE = 2,
+        FI_AV_UNSPEC = 0,  FI_AV_TABLE = 2,
     }
     "fi_progress": u32 {
         FI_PROGRESS_AUTO = 1, FI_PROGRESS_MANUAL = 2,

@@ -76,7 +76,9 @@ impl<T> Ptr<T> {
     #[inline]
     pub fn start(self, count: usize) -> Option<NonNull<T>> {
         NonNull::new(self.0).or_else(|| {
+            // As a branch it costs two instructions, and as conditional moves seven.
             std::hint::cold_path();
+            std::hint::black_box(());
             (count == 0).then(NonNull::dangling)
         })
     }

@@ -56,7 +56,7 @@ impl Endpoint {
         let buffer = if writes {
             buffers::outgoing(local, manner.flags)?
         } else {
-            manner.flags &= !FI_REMOTE_CQ_DATA;
+            manner.data = None;
             buffers::list(local, &TARGET)?
         };
         let (buffer, region, options) =

@@ -116,7 +116,7 @@ impl Endpoint {
         let (atomic, region) =
             (Atomic::untyped(lists.kind, op, datatype, &operands, &compares), self.remote(target));
         let options =
-            self.options(manner.unwrap_or(Manner { flags: 0, context: Ptr::NULL, data: 0 }))?;
+            self.options(manner.unwrap_or(Manner { flags: 0, context: Ptr::NULL, data: None }))?;
         let post = |core: &mut cambric::Domain, own, peer| {
             core.atomic(own, peer, (&region, 0), atomic, results, options)
                 .map(drop)

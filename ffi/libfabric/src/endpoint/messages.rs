@@ -1,16 +1,17 @@
 //! Sending and receiving, with tags and without.
 
+use std::hint::cold_path;
 use std::sync::atomic::Ordering::Relaxed;
 
-use cambric::{Claim, Match, Options, Peeked};
+use cambric::{Claim, Match, Peeked};
 
-use super::options::{Manner, refusal};
+use super::options::{Manner, plain_options, refusal};
 use super::{Endpoint, Side};
 use crate::abi::*;
 use crate::buffers::{self, SOURCE, TARGET, one, parts};
 use crate::completions::{Entry, Failure, message_flags};
 use crate::gate::lock;
-use crate::object::{Held, table};
+use crate::object::{Held, lend, table};
 use crate::status::{Errno, Required, Result, posted};
 
 /// A tag, and the bits of it that a receive ignores.
@@ -24,16 +25,25 @@ impl Endpoint {
         len: usize,
         to: u64,
         tag: Option<u64>,
-        manner: Manner,
-    ) -> Result {
-        if !manner.is_plain() {
-            return self.send_list(&one(start, len), to, tag, manner);
-        }
-        let buffer = buffers::whole(start, len, &SOURCE)?;
-        self.post(
-            to,
+        context: Ptr<u8>,
+        data: Option<u64>,
+    ) -> isize {
+        posted(
             #[inline(always)]
-            move |core, own, peer| core.send(own, peer, tag, buffer, manner.plain_options()),
+            || {
+                let manner = || self.default_manner(Side::Send, context, data);
+                if !manner().is_plain() {
+                    cold_path();
+                    return self.send_list(&one(start, len), to, tag, manner());
+                }
+                let (buffer, options) =
+                    (buffers::whole(start, len, &SOURCE)?, plain_options(context, data));
+                self.post(
+                    to,
+                    #[inline(always)]
+                    move |core, own, peer| core.send(own, peer, tag, buffer, options),
+                )
+            },
         )
     }
 
@@ -57,8 +67,7 @@ impl Endpoint {
             to,
             #[inline(always)]
             move |core, own, peer| {
-                let options = data.map_or(Options::new(), |data| Options::new().data(data));
-                core.inject_now(own, peer, tag, bytes, options)
+                core.inject_now(own, peer, tag, bytes, plain_options(Ptr::NULL, data))
             },
         )
     }
@@ -78,18 +87,15 @@ impl Endpoint {
         len: usize,
         from: u64,
         pattern: Pattern,
-        manner: Manner,
+        context: Ptr<u8>,
     ) -> Result {
-        if !manner.is_plain() {
-            return self.receive_list(&one(start, len), from, pattern, manner);
-        }
-        let buffer = buffers::whole(start, len, &TARGET)?;
+        let (buffer, options) =
+            (buffers::whole(start, len, &TARGET)?, plain_options(context, None));
         self.gate.enter(
             #[inline(always)]
             move |core| {
                 let wanted = self.wanted(core, from, pattern)?;
-                let posted =
-                    core.receive(self.port.handle(), wanted, buffer, manner.plain_options());
+                let posted = core.receive(self.port.handle(), wanted, buffer, options);
                 posted.map(drop).map_err(|refused| refusal(core, refused.into()))
             },
         )
@@ -137,8 +143,10 @@ impl Endpoint {
                 claimed.map(|(claim, message)| core.discard(claim).map(|()| message)).transpose()?
             } else if has(FI_CLAIM) {
                 let place = context.cast::<u64>().get_mut().required()?;
-                core.claim(own, wanted)?
-                    .map(|(claim, message)| (*place = claim.to_bits(), message).1)
+                core.claim(own, wanted)?.map(|(claim, message)| {
+                    *place = claim.to_bits();
+                    message
+                })
             } else {
                 core.peek(own, wanted)?
             };
@@ -184,10 +192,14 @@ macro_rules! calls {
                 this: &This, start: Bytes, len: usize, _: usize, from: u64,
                 $($tag: u64, $ignore: u64,)? context: Bytes,
             ) -> isize {
-                let manner = this.default_manner(Side::Receive, context, None);
-                posted(#[inline(always)] || this.receive(start, len, from, some!($(($tag, $ignore))?), manner))
+                if !this.default_manner(Side::Receive, context, None).is_plain() {
+                    return recvv(this, lend(&one(start, len)), 0, 1, from, $($tag, $ignore,)? context);
+                }
+                posted(#[inline(always)] || this.receive(start, len, from, some!($(($tag, $ignore))?), context))
             }
 
+            #[cold]
+            #[inline(never)]
             extern "C" fn recvv(
                 this: &This, list: Ptr<iovec>, _: usize, count: usize, from: u64,
                 $($tag: u64, $ignore: u64,)? context: Bytes,
@@ -208,16 +220,14 @@ macro_rules! calls {
             extern "C" fn send(
                 this: &This, start: Bytes, len: usize, _: usize, to: u64, $($tag: u64,)? context: Bytes,
             ) -> isize {
-                let manner = this.default_manner(Side::Send, context, None);
-                posted(#[inline(always)] || this.send(start, len, to, some!($($tag)?), manner))
+                this.send(start, len, to, some!($($tag)?), context, None)
             }
 
             extern "C" fn senddata(
                 this: &This, start: Bytes, len: usize, _: usize, data: u64, to: u64,
                 $($tag: u64,)? context: Bytes,
             ) -> isize {
-                let manner = this.default_manner(Side::Send, context, Some(data));
-                posted(#[inline(always)] || this.send(start, len, to, some!($($tag)?), manner))
+                this.send(start, len, to, some!($($tag)?), context, Some(data))
             }
 
             extern "C" fn sendv(

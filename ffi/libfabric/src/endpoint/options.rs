@@ -27,42 +27,40 @@ pub(crate) const RECEIVE_FLAGS: u64 = FI_COMPLETION | FI_MULTI_RECV | FI_TRIGGER
 pub(super) struct Manner {
     pub(super) flags: u64,
     pub(super) context: Ptr<u8>,
-    /// It is sent if the flags have `FI_REMOTE_CQ_DATA`.
-    pub(super) data: u64,
+    pub(super) data: Option<u64>,
 }
 
 impl Manner {
     /// Whether it is a post that needs nothing but a completion and perhaps immediate data.
     #[inline(always)]
     pub(super) fn is_plain(self) -> bool {
-        self.flags & !(FI_INJECT_COMPLETE | FI_REMOTE_CQ_DATA) == FI_COMPLETION
+        self.flags & !FI_INJECT_COMPLETE == FI_COMPLETION
     }
+}
 
-    #[inline(always)]
-    pub(super) fn plain_options(self) -> Options {
-        let options = Options::new().context(self.context.raw().expose_provenance() as u64);
-        if self.flags & FI_REMOTE_CQ_DATA == 0 { options } else { options.data(self.data) }
-    }
+#[inline(always)]
+pub(super) fn plain_options(context: Ptr<u8>, data: Option<u64>) -> Options {
+    let options = Options::new().context(context.raw().expose_provenance() as u64);
+    data.map_or(options, |data| options.data(data))
 }
 
 impl Endpoint {
     /// The manner of a call that has flags of its own.
     #[inline(always)]
     pub(super) fn manner(&self, side: Side, flags: u64, context: Ptr<u8>, data: u64) -> Manner {
+        let data = (flags & FI_REMOTE_CQ_DATA != 0).then_some(data);
         Manner { flags: flags | self.port.implied_flags(side), context, data }
     }
 
     #[inline(always)]
     pub(super) fn default_manner(&self, side: Side, context: Ptr<u8>, data: Option<u64>) -> Manner {
-        let flags =
-            self.defaults(side) & !FI_REMOTE_CQ_DATA | data.map_or(0, |_| FI_REMOTE_CQ_DATA);
-        self.manner(side, flags, context, data.unwrap_or(0))
+        Manner { flags: self.defaults(side) | self.port.implied_flags(side), context, data }
     }
 
     pub(super) fn options(&self, manner: Manner) -> Result<Options> {
         let has = |flags| manner.flags & flags != 0;
         // libfabric's delivery is to the peer's endpoint. Its match is into a receive.
-        let mut options = manner.plain_options().level(match () {
+        let mut options = plain_options(manner.context, manner.data).level(match () {
             _ if has(FI_COMMIT_COMPLETE) => Level::Commit,
             _ if has(FI_MATCH_COMPLETE) => Level::Delivery,
             _ if has(FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE) => Level::Transmit,
@@ -131,7 +129,9 @@ extern "C" fn cancel(this: &Held<Endpoint>, context: usize) -> isize {
     posted(|| {
         this.gate.enter(|core| {
             let found = core.pending(this.port.handle())?.find(|it| it.context == context as u64);
-            found.map(|pending| core.cancel(pending.operation));
+            if let Some(pending) = found {
+                core.cancel(pending.operation);
+            }
             Ok(())
         })
     })

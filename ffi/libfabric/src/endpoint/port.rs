@@ -2,9 +2,9 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
-use cambric::{Address, AddressVector, Binding, Counted, EndpointKind, EndpointOptions};
+use cambric::{Address, Binding, Counted, EndpointKind, EndpointOptions};
 use cambric::{Error, EventQueue, Peer, Stats};
 
 use super::Side;
@@ -18,7 +18,7 @@ use crate::events::{Events, Source};
 use crate::gate::lock;
 use crate::object::Held;
 use crate::status::{Errno, Required, Result};
-use crate::vector::{Vector, peer_at, unknown};
+use crate::vector::{Peers, Vector, unknown};
 
 /// The bits of a handle that names nothing, so that posts fail until there is one.
 const NOTHING: u64 = u64::MAX - 1;
@@ -35,7 +35,8 @@ const COUNTED: [(u64, Counted); 6] = [
 /// What posts read is in atomics, so that they take no lock.
 pub(super) struct Port {
     handle: AtomicU64,
-    table: AtomicU64,
+    /// Its address vector's, once it is enabled. A connected endpoint has none.
+    peers: OnceLock<Arc<Peers>>,
     /// `FI_COMPLETION`, on a side where it is not selective.
     implied_flags: [AtomicU64; 2],
     pub(super) min_multi_recv: AtomicUsize,
@@ -80,7 +81,7 @@ impl Port {
         };
         Ok(Self {
             handle: NOTHING.into(),
-            table: NOTHING.into(),
+            peers: OnceLock::new(),
             implied_flags: Default::default(),
             min_multi_recv: MIN_MULTI_RECV.into(),
             heeds_source: info.caps & FI_DIRECTED_RECV != 0 && kind != FI_EP_MSG,
@@ -107,12 +108,13 @@ impl Port {
     /// The peer with this address, or a connected endpoint's only one.
     #[inline(always)]
     pub(super) fn peer(&self, core: &cambric::Domain, number: u64) -> Result<Peer> {
-        match peer_at(core, AddressVector::from_bits(self.table.load(Relaxed)), number) {
+        match self.peers.get().and_then(|peers| peers.get(number)) {
             Some(peer) => Ok(peer),
             None => self.peer_outside_table(core, number),
         }
     }
 
+    #[cold]
     #[inline(never)]
     fn peer_outside_table(&self, core: &cambric::Domain, number: u64) -> Result<Peer> {
         match (self.enabled(), self.kind) {
@@ -177,9 +179,7 @@ impl Port {
                 .ok_or_else(|| Errno(FI_ENOEQ).because("the endpoint has no event queue"))?;
         } else {
             let lacking = || Errno(FI_ENOAV).because("the endpoint has no address vector");
-            let table = setup.vector.as_ref().ok_or_else(lacking)?.table;
-            self.table.store(table.to_bits(), Relaxed);
-            bindings.push(Binding::Addresses(table));
+            bindings.push(Binding::Addresses(setup.vector.as_ref().ok_or_else(lacking)?.table));
         }
         Ok(bindings)
     }
@@ -197,6 +197,9 @@ impl Port {
         let bindings = self.bindings(&mut setup)?;
         let (handle, queue) = start(&self.domain, &mut setup.socket, kind, &bindings)?;
         self.handle.store(handle.to_bits(), Relaxed);
+        if let Some(vector) = setup.vector.as_ref().filter(|_| self.kind != FI_EP_MSG) {
+            self.peers.get_or_init(|| vector.peers.clone());
+        }
         if let Some((queue, events)) = queue.zip(setup.events.clone()) {
             let gate = self.domain.gate.clone();
             events.add_source(Source { gate, queue, identity, template: None, has_ended: false });

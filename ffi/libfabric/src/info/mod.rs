@@ -70,3 +70,15 @@ fn describe(kind: u32, site: &Site) -> Result<Info> {
     info.nic = Held::give_away(nic::Description::of(&site.nic), 0).cast();
     Ok(entry)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// No libfabric has started the provider here, so reading its settings panics.
+    #[test]
+    fn a_panic_does_not_reach_c() {
+        assert!(std::panic::catch_unwind(Settings::read).is_err());
+        assert_eq!(getinfo(version(1, 17), Ptr::NULL, Ptr::NULL, 0, None, Ptr::NULL), -FI_EOTHER);
+    }
+}

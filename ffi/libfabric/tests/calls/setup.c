@@ -100,6 +100,21 @@ TEST(bad_calls_are_refused_and_do_no_harm) {
     EXPECT(next_completion(&b).len == 5 && !strcmp(bytes, "fine"));
 }
 
+TEST(a_removed_address_is_refused_until_it_is_inserted_again) {
+    char name[FI_NAME_MAX], byte;
+    fi_addr_t number = 0;
+    open_both();
+    OK(fi_av_lookup(a.addresses, number, name, &(size_t){sizeof name}));
+    OK(fi_av_remove(a.addresses, &number, 1, 0));
+    RETURNS(-FI_EINVAL, fi_av_remove(a.addresses, &number, 1, 0));
+    RETURNS(-FI_EINVAL, fi_inject(a.endpoint, "x", 1, number));
+    RETURNS(-FI_EINVAL, fi_inject(a.endpoint, "x", 1, 1ull << 40));
+    RETURNS(1, fi_av_insert(a.addresses, name, 1, &number, 0, NULL));
+    OK(fi_recv(b.endpoint, &byte, 1, NULL, 0, NULL));
+    POST(fi_inject(a.endpoint, "y", 1, number));
+    EXPECT(next_completion(&b).len == 1 && byte == 'y');
+}
+
 TEST(a_peer_that_has_gone_is_an_error) {
     ssize_t posted;
     open_both();
