@@ -12,7 +12,7 @@ enum { CLIENTS = 4, LONGEST = 1 << 20, REGION_SIZE = 64 + CLIENTS * LONGEST };
 enum { DESCRIBE = 0 };
 
 struct description {
-    cambric_descriptor region;
+    cambric_remote_region region;
     uint64_t longest;
 };
 
@@ -24,7 +24,7 @@ static void listen_on(cambric_domain domain, void *buffer) {
 
 static void answer(cambric_domain domain, cambric_completion done, const struct description *own) {
     void *buffer = (void *)(uintptr_t)done.context;
-    if (done.status == CAMBRIC_OK && done.kind == CAMBRIC_RECEIVED) {
+    if (done.status == CAMBRIC_OK && done.kind == CAMBRIC_KIND_RECEIVE) {
         if (done.tag == DESCRIBE) memcpy(buffer, own, done.len = sizeof *own);
         const cambric_options options = {.size = sizeof options, .context = done.context};
         done.status = cambric_send(domain, done.peer, done.tag, buffer, done.len, &options, NULL);
@@ -49,7 +49,7 @@ _Noreturn void echo(cambric_domain domain) {
         must(domain, cambric_poll(domain));
         while (cambric_next_completion(domain, &done) == CAMBRIC_OK) answer(domain, done, &own);
         while (cambric_next_event(domain, &event) == CAMBRIC_OK) {
-            if (event.kind == CAMBRIC_PEER_DOWN) puts("a client left");
+            if (event.kind == CAMBRIC_EVENT_PEER_DOWN) puts("a client left");
         }
     }
 }

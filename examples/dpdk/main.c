@@ -10,7 +10,7 @@ static const char USAGE[] = "usage: cambric-dpdk EAL-OPTIONS -- IP/PREFIX:PORT "
 
 static struct card card;
 static cambric_frames_config shared = {
-    .size = sizeof shared, .profile = CAMBRIC_LARGE, .receive_depth = QUEUE_DEPTH};
+    .size = sizeof shared, .profile = CAMBRIC_PROFILE_LARGE, .receive_depth = QUEUE_DEPTH};
 static char **role;
 static int role_count;
 

@@ -92,7 +92,7 @@ static double time_rounds(struct leader *leader, int messages, double seconds) {
 
 void lead(cambric_domain domain, const char *address, double seconds) {
     struct leader leader = {.domain = domain};
-    must(domain, cambric_insert(domain, address, &leader.follower));
+    must(domain, cambric_insert_peer(domain, address, &leader.follower));
     run_round(&leader, WINDOW, ANSWER);
     double latency = time_rounds(&leader, 1, seconds) / 2;
     double rate = WINDOW / time_rounds(&leader, WINDOW, seconds);

@@ -17,7 +17,7 @@ int main(void) {
     char address[CAMBRIC_ADDRESS_SIZE], text[64];
     cambric_peer peer, nobody = {0};
     check(cambric_address(domain, nobody, address, sizeof address)); // Give this to a peer.
-    check(cambric_insert(domain, address, &peer));
+    check(cambric_insert_peer(domain, address, &peer));
 
     check(cambric_receive(domain, peer, 7, 0, text, sizeof text, NULL, NULL));
     check(cambric_inject(domain, peer, 7, "hello, world", 12, NULL));

@@ -76,7 +76,7 @@ enum cambric_status
     // A resource is used up for now. Poll, take completions and try again.
     CAMBRIC_BUSY = -1,
     // A limit was reached, and waiting will not help.
-    CAMBRIC_LIMIT = -2,
+    CAMBRIC_LIMIT_REACHED = -2,
     // An argument is wrong or null.
     CAMBRIC_INVALID = -3,
     // The feature is not offered.
@@ -88,9 +88,9 @@ enum cambric_status
     // There is too little memory.
     CAMBRIC_NO_MEMORY = -7,
     // The peer is gone or will not talk to us.
-    CAMBRIC_PEER = -8,
+    CAMBRIC_PEER_FAILED = -8,
     // The target refused a remote access.
-    CAMBRIC_ACCESS = -9,
+    CAMBRIC_ACCESS_REFUSED = -9,
     // The message was longer than the buffer, which holds its start.
     CAMBRIC_TRUNCATED = -10,
     // The operation was cancelled.
@@ -100,7 +100,7 @@ enum cambric_status
     // The time ran out.
     CAMBRIC_TIMED_OUT = -13,
     // The device or the operating system failed.
-    CAMBRIC_DEVICE = -14,
+    CAMBRIC_DEVICE_FAILED = -14,
     // The library has a bug. The domain can only be closed.
     CAMBRIC_INTERNAL = -15,
 };
@@ -108,24 +108,24 @@ enum cambric_status
 typedef int32_t cambric_status;
 #endif // __cplusplus
 
-// What finished.
+// What finished. Later versions may add kinds, for calls that they add.
 enum cambric_kind
 #ifdef __cplusplus
   : uint32_t
 #endif // __cplusplus
  {
     // A send.
-    CAMBRIC_SENT = 1,
+    CAMBRIC_KIND_SEND = 1,
     // A receive.
-    CAMBRIC_RECEIVED,
+    CAMBRIC_KIND_RECEIVE,
     // A write to a peer.
-    CAMBRIC_WRITTEN,
+    CAMBRIC_KIND_WRITE,
     // A read from a peer.
-    CAMBRIC_FETCHED,
+    CAMBRIC_KIND_READ,
     // An atomic.
-    CAMBRIC_APPLIED,
+    CAMBRIC_KIND_ATOMIC,
     // A peer's write that carried data. It has no context.
-    CAMBRIC_NOTIFIED,
+    CAMBRIC_KIND_IMMEDIATE,
 };
 #ifndef __cplusplus
 typedef uint32_t cambric_kind;
@@ -137,12 +137,13 @@ enum cambric_event_kind
   : uint32_t
 #endif // __cplusplus
  {
-    // It died, closed or became unreachable, and its operations have failed.
-    CAMBRIC_PEER_DOWN = 1,
+    // It died, closed or became unreachable, and its operations have failed. `cambric_last_error`
+    // gives the cause.
+    CAMBRIC_EVENT_PEER_DOWN = 1,
     // It has restarted, and its handle now names the new process.
-    CAMBRIC_PEER_RESTARTED,
+    CAMBRIC_EVENT_PEER_RESTARTED,
     // Messages to or from it are held up until some are received.
-    CAMBRIC_PEER_STALLED,
+    CAMBRIC_EVENT_PEER_STALLED,
 };
 #ifndef __cplusplus
 typedef uint32_t cambric_event_kind;
@@ -206,9 +207,9 @@ enum cambric_profile
 #endif // __cplusplus
  {
     // For a microcontroller: 4 peers, and 4 operations each way.
-    CAMBRIC_SMALL,
+    CAMBRIC_PROFILE_SMALL,
     // For one core of a server: 256 peers, and 1,024 operations each way.
-    CAMBRIC_LARGE,
+    CAMBRIC_PROFILE_LARGE,
 };
 #ifndef __cplusplus
 typedef uint32_t cambric_profile;
@@ -230,7 +231,7 @@ typedef struct {
 typedef struct {
     // Opaque.
     uint8_t bytes[48];
-} cambric_descriptor;
+} cambric_remote_region;
 
 // An atomic operation on one or more values, each of which changes atomically.
 typedef struct {
@@ -254,7 +255,7 @@ typedef struct {
 typedef struct {
     // The size of this structure.
     uint32_t size;
-    // Any of the flags above.
+    // Any of `CAMBRIC_WITH_DATA`, `MORE`, `FENCE`, `QUIET` and `DELIVERED`.
     uint32_t flags;
     // A number that the completion hands back.
     uint64_t context;
@@ -288,7 +289,7 @@ typedef struct {
     uint32_t size;
     // A `cambric_profile`.
     uint32_t profile;
-    // Any of the configuration flags.
+    // Either or both of `CAMBRIC_OFFLOAD_CHECKSUMS` and `CAMBRIC_NO_ARP_ANSWERS`.
     uint32_t flags;
     // How many frames can arrive between two polls without one being dropped.
     uint32_t receive_depth;
@@ -324,7 +325,7 @@ typedef struct {
     void *handle;
     // Its length, without the CRC.
     uint32_t len;
-    // Any of the frame flags.
+    // The driver may set `CAMBRIC_FRAME_VERIFIED`, and the library `CAMBRIC_FRAME_FOREIGN`.
     uint32_t flags;
 } cambric_frame;
 
@@ -395,7 +396,7 @@ extern "C" {
 // Applies an atomic at `offset` of a peer's region. Those to one peer apply in the order posted.
 cambric_status cambric_atomic(cambric_domain domain,
                               cambric_peer peer,
-                              const cambric_descriptor *descriptor,
+                              const cambric_remote_region *remote,
                               uint64_t offset,
                               const cambric_atomic_request *request,
                               const cambric_options *options,
@@ -405,10 +406,10 @@ cambric_status cambric_atomic(cambric_domain domain,
 cambric_status cambric_address(cambric_domain domain, cambric_peer peer, char *text, size_t size);
 
 // Makes a peer of the text of an address, or of `IP:PORT`. Nothing is sent until it is used.
-cambric_status cambric_insert(cambric_domain domain, const char *address, cambric_peer *peer);
+cambric_status cambric_insert_peer(cambric_domain domain, const char *address, cambric_peer *peer);
 
 // Removes a peer. Its unfinished operations fail, and its handle goes stale.
-cambric_status cambric_remove(cambric_domain domain, cambric_peer peer);
+cambric_status cambric_remove_peer(cambric_domain domain, cambric_peer peer);
 
 // Takes in packets, runs timers and sends what is due, without blocking.
 cambric_status cambric_poll(cambric_domain domain);
@@ -421,8 +422,8 @@ cambric_status cambric_prepare_wait(cambric_domain domain, uint64_t *nanoseconds
 // it again for as long as it is `CAMBRIC_NOT_YET`; after that, closing loses nothing.
 cambric_status cambric_drain(cambric_domain domain);
 
-// Closes a domain, and frees every buffer and block that it was lent. A hosted domain first drains
-// for up to 5 seconds.
+// Closes a domain, and lets go of every buffer and block that it was lent. A hosted domain first
+// drains for up to 5 seconds.
 cambric_status cambric_close(cambric_domain domain);
 
 // Describes the latest error of a call on the domain, or of a completion or event taken from it.
@@ -499,16 +500,16 @@ cambric_status cambric_cancel(cambric_domain domain, cambric_operation operation
 cambric_status cambric_next_completion(cambric_domain domain, cambric_completion *completion);
 
 // Takes the oldest event, or is `CAMBRIC_NOT_YET`. It does not poll. Events that found no room are
-// reported once, as `CAMBRIC_LIMIT`.
+// reported once, as `CAMBRIC_LIMIT_REACHED`.
 cambric_status cambric_next_event(cambric_domain domain, cambric_event *event);
 
-// Opens memory to whoever has its descriptor, until it is revoked or the domain is closed.
+// Opens memory to whoever has its `remote`, until it is revoked or the domain is closed.
 cambric_status cambric_register(cambric_domain domain,
                                 void *memory,
                                 size_t len,
                                 uint32_t rights,
                                 cambric_region *region,
-                                cambric_descriptor *descriptor);
+                                cambric_remote_region *remote);
 
 // Ends all access to a region. An access that was under way fails.
 cambric_status cambric_revoke(cambric_domain domain, cambric_region region);
@@ -516,7 +517,7 @@ cambric_status cambric_revoke(cambric_domain domain, cambric_region region);
 // Writes at `offset` of a peer's region. It completes once the bytes are there.
 cambric_status cambric_write(cambric_domain domain,
                              cambric_peer peer,
-                             const cambric_descriptor *descriptor,
+                             const cambric_remote_region *remote,
                              uint64_t offset,
                              const void *source,
                              size_t len,
@@ -526,7 +527,7 @@ cambric_status cambric_write(cambric_domain domain,
 // Reads from `offset` of a peer's region.
 cambric_status cambric_read(cambric_domain domain,
                             cambric_peer peer,
-                            const cambric_descriptor *descriptor,
+                            const cambric_remote_region *remote,
                             uint64_t offset,
                             void *room,
                             size_t len,

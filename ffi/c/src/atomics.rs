@@ -7,7 +7,7 @@ use cambric_core::{Atomic, AtomicKind, AtomicOp, Datatype, Error};
 use crate::domain::cambric_peer;
 use crate::messages::{cambric_operation, cambric_options, post};
 use crate::pointers::{Growable, TARGET, buffer, bytes, read};
-use crate::regions::{cambric_descriptor, remote};
+use crate::regions::{cambric_remote_region, parse};
 use crate::registry::cambric_domain;
 use crate::status::cambric_status;
 
@@ -88,7 +88,7 @@ unsafe impl Growable for cambric_atomic_request {}
 pub unsafe extern "C" fn cambric_atomic(
     domain: cambric_domain,
     peer: cambric_peer,
-    descriptor: *const cambric_descriptor,
+    remote: *const cambric_remote_region,
     offset: u64,
     request: *const cambric_atomic_request,
     options: *const cambric_options,
@@ -111,7 +111,7 @@ pub unsafe extern "C" fn cambric_atomic(
             let (operands, compares) = (bytes(operands, len)?, bytes(compares, compares_len)?);
             let atomic = Atomic::untyped(kind, op, datatype, operands, compares);
             let (place, results) =
-                ((&remote(descriptor)?, offset), buffer(results, results_len, &TARGET)?);
+                ((&parse(remote)?, offset), buffer(results, results_len, &TARGET)?);
             Ok(Some(backend.atomic(endpoint, peer.get()?, place, atomic, results, options)?))
         })
     }

@@ -57,7 +57,7 @@ pub unsafe extern "C" fn cambric_address(
 
 /// Makes a peer of the text of an address, or of `IP:PORT`. Nothing is sent until it is used.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn cambric_insert(
+pub unsafe extern "C" fn cambric_insert_peer(
     domain: cambric_domain,
     address: *const c_char,
     peer: *mut cambric_peer,
@@ -75,7 +75,7 @@ pub unsafe extern "C" fn cambric_insert(
 
 /// Removes a peer. Its unfinished operations fail, and its handle goes stale.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn cambric_remove(
+pub unsafe extern "C" fn cambric_remove_peer(
     domain: cambric_domain,
     peer: cambric_peer,
 ) -> cambric_status {
@@ -134,8 +134,8 @@ pub unsafe extern "C" fn cambric_drain(domain: cambric_domain) -> cambric_status
     }
 }
 
-/// Closes a domain, and frees every buffer and block that it was lent. A hosted domain first drains
-/// for up to 5 seconds.
+/// Closes a domain, and lets go of every buffer and block that it was lent. A hosted domain first
+/// drains for up to 5 seconds.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cambric_close(domain: cambric_domain) -> cambric_status {
     // SAFETY: the caller keeps the crate's contract, and the registry has given the entry up.

@@ -36,7 +36,7 @@ pub struct cambric_operation {
 pub struct cambric_options {
     /// The size of this structure.
     pub size: u32,
-    /// Any of the flags above.
+    /// Any of `CAMBRIC_WITH_DATA`, `MORE`, `FENCE`, `QUIET` and `DELIVERED`.
     pub flags: u32,
     /// A number that the completion hands back.
     pub context: u64,

@@ -10,22 +10,22 @@ use crate::pointers::{Growable, Out};
 use crate::registry::{cambric_domain, with};
 use crate::status::cambric_status::{self, CAMBRIC_OK};
 
-/// What finished.
+/// What finished. Later versions may add kinds, for calls that they add.
 #[derive(Clone, Copy, Debug)]
 #[repr(u32)]
 pub enum cambric_kind {
     /// A send.
-    CAMBRIC_SENT = 1,
+    CAMBRIC_KIND_SEND = 1,
     /// A receive.
-    CAMBRIC_RECEIVED,
+    CAMBRIC_KIND_RECEIVE,
     /// A write to a peer.
-    CAMBRIC_WRITTEN,
+    CAMBRIC_KIND_WRITE,
     /// A read from a peer.
-    CAMBRIC_FETCHED,
+    CAMBRIC_KIND_READ,
     /// An atomic.
-    CAMBRIC_APPLIED,
+    CAMBRIC_KIND_ATOMIC,
     /// A peer's write that carried data. It has no context.
-    CAMBRIC_NOTIFIED,
+    CAMBRIC_KIND_IMMEDIATE,
 }
 
 /// The end of an operation.
@@ -59,12 +59,13 @@ unsafe impl Growable for cambric_completion {}
 #[derive(Clone, Copy, Debug)]
 #[repr(u32)]
 pub enum cambric_event_kind {
-    /// It died, closed or became unreachable, and its operations have failed.
-    CAMBRIC_PEER_DOWN = 1,
+    /// It died, closed or became unreachable, and its operations have failed. `cambric_last_error`
+    /// gives the cause.
+    CAMBRIC_EVENT_PEER_DOWN = 1,
     /// It has restarted, and its handle now names the new process.
-    CAMBRIC_PEER_RESTARTED,
+    CAMBRIC_EVENT_PEER_RESTARTED,
     /// Messages to or from it are held up until some are received.
-    CAMBRIC_PEER_STALLED,
+    CAMBRIC_EVENT_PEER_STALLED,
 }
 
 /// News that belongs to no operation.
@@ -99,12 +100,12 @@ pub unsafe extern "C" fn cambric_next_completion(
                 size: 0,
                 status: done.result.map_or_else(|error| state.fail(error), |()| CAMBRIC_OK),
                 kind: match done.kind {
-                    OperationKind::Send => CAMBRIC_SENT,
-                    OperationKind::Receive => CAMBRIC_RECEIVED,
-                    OperationKind::Write => CAMBRIC_WRITTEN,
-                    OperationKind::Read => CAMBRIC_FETCHED,
-                    OperationKind::Atomic | OperationKind::Fetch => CAMBRIC_APPLIED,
-                    _ => CAMBRIC_NOTIFIED,
+                    OperationKind::Send => CAMBRIC_KIND_SEND,
+                    OperationKind::Receive => CAMBRIC_KIND_RECEIVE,
+                    OperationKind::Write => CAMBRIC_KIND_WRITE,
+                    OperationKind::Read => CAMBRIC_KIND_READ,
+                    OperationKind::Atomic | OperationKind::Fetch => CAMBRIC_KIND_ATOMIC,
+                    _ => CAMBRIC_KIND_IMMEDIATE,
                 },
                 flags: done.data.map_or(0, |_| CAMBRIC_WITH_DATA),
                 context: done.context,
@@ -119,7 +120,7 @@ pub unsafe extern "C" fn cambric_next_completion(
 }
 
 /// Takes the oldest event, or is `CAMBRIC_NOT_YET`. It does not poll. Events that found no room are
-/// reported once, as `CAMBRIC_LIMIT`.
+/// reported once, as `CAMBRIC_LIMIT_REACHED`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cambric_next_event(
     domain: cambric_domain,
@@ -133,12 +134,12 @@ pub unsafe extern "C" fn cambric_next_event(
                 match state.backend.next_event(queue)? {
                     Some(Event::PeerDown { peer, cause, .. }) => {
                         state.fail(cause);
-                        break (CAMBRIC_PEER_DOWN, peer);
+                        break (CAMBRIC_EVENT_PEER_DOWN, peer);
                     }
                     Some(Event::PeerRestarted { peer, .. }) => {
-                        break (CAMBRIC_PEER_RESTARTED, peer);
+                        break (CAMBRIC_EVENT_PEER_RESTARTED, peer);
                     }
-                    Some(Event::Stalled { peer, .. }) => break (CAMBRIC_PEER_STALLED, peer),
+                    Some(Event::Stalled { peer, .. }) => break (CAMBRIC_EVENT_PEER_STALLED, peer),
                     Some(_) => {}
                     None => {
                         let failure = state.backend.next_event_error(queue)?;

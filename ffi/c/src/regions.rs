@@ -26,19 +26,19 @@ pub struct cambric_region {
 /// What a peer needs to reach a region. Send it as it is: it has a version, and no byte order.
 #[derive(Debug)]
 #[repr(C)]
-pub struct cambric_descriptor {
+pub struct cambric_remote_region {
     /// Opaque.
     pub bytes: [u8; 48],
 }
 
 /// # Safety
-/// `descriptor` is null or valid.
-pub(crate) unsafe fn remote(descriptor: *const cambric_descriptor) -> Result<RemoteRegion, Error> {
+/// `remote` is null or valid.
+pub(crate) unsafe fn parse(remote: *const cambric_remote_region) -> Result<RemoteRegion, Error> {
     // SAFETY: as the caller promises.
-    RemoteRegion::from_bytes(unsafe { bytes(descriptor.cast(), size_of::<cambric_descriptor>()) }?)
+    RemoteRegion::from_bytes(unsafe { bytes(remote.cast(), size_of::<cambric_remote_region>()) }?)
 }
 
-/// Opens memory to whoever has its descriptor, until it is revoked or the domain is closed.
+/// Opens memory to whoever has its `remote`, until it is revoked or the domain is closed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cambric_register(
     domain: cambric_domain,
@@ -46,12 +46,12 @@ pub unsafe extern "C" fn cambric_register(
     len: usize,
     rights: u32,
     region: *mut cambric_region,
-    descriptor: *mut cambric_descriptor,
+    remote: *mut cambric_remote_region,
 ) -> cambric_status {
     // SAFETY: the caller keeps the crate's contract.
     unsafe {
         with(domain, |state| {
-            let (region_out, descriptor_out) = (Out::new(region)?, Out::new(descriptor)?);
+            let (region_out, remote_out) = (Out::new(region)?, Out::new(remote)?);
             let (access, class) = match rights {
                 CAMBRIC_READABLE => (Access::READ, &SOURCE),
                 CAMBRIC_WRITABLE => (Access::WRITE, &TARGET),
@@ -65,7 +65,7 @@ pub unsafe extern "C" fn cambric_register(
             let described = state.backend.describe(region, state.own.endpoint);
             let described = described.inspect_err(|_| drop(state.backend.revoke(region)))?;
             region_out.set(cambric_region { bits: region.to_bits() });
-            descriptor_out.set(cambric_descriptor { bytes: described.to_bytes() });
+            remote_out.set(cambric_remote_region { bytes: described.to_bytes() });
             Ok(())
         })
     }
@@ -90,7 +90,7 @@ pub unsafe extern "C" fn cambric_revoke(
 pub unsafe extern "C" fn cambric_write(
     domain: cambric_domain,
     peer: cambric_peer,
-    descriptor: *const cambric_descriptor,
+    remote: *const cambric_remote_region,
     offset: u64,
     source: *const c_void,
     len: usize,
@@ -100,7 +100,7 @@ pub unsafe extern "C" fn cambric_write(
     // SAFETY: the caller keeps the crate's contract.
     unsafe {
         post(domain, options, operation, |backend, endpoint, options| {
-            let (place, source) = ((&remote(descriptor)?, offset), buffer(source, len, &SOURCE)?);
+            let (place, source) = ((&parse(remote)?, offset), buffer(source, len, &SOURCE)?);
             Ok(Some(backend.write(endpoint, peer.get()?, place, source, options)?))
         })
     }
@@ -111,7 +111,7 @@ pub unsafe extern "C" fn cambric_write(
 pub unsafe extern "C" fn cambric_read(
     domain: cambric_domain,
     peer: cambric_peer,
-    descriptor: *const cambric_descriptor,
+    remote: *const cambric_remote_region,
     offset: u64,
     room: *mut c_void,
     len: usize,
@@ -121,7 +121,7 @@ pub unsafe extern "C" fn cambric_read(
     // SAFETY: the caller keeps the crate's contract.
     unsafe {
         post(domain, options, operation, |backend, endpoint, options| {
-            let (place, room) = ((&remote(descriptor)?, offset), buffer(room, len, &TARGET)?);
+            let (place, room) = ((&parse(remote)?, offset), buffer(room, len, &TARGET)?);
             Ok(Some(backend.read(endpoint, peer.get()?, place, room, options)?))
         })
     }

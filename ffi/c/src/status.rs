@@ -19,7 +19,7 @@ pub enum cambric_status {
     /// A resource is used up for now. Poll, take completions and try again.
     CAMBRIC_BUSY = -1,
     /// A limit was reached, and waiting will not help.
-    CAMBRIC_LIMIT = -2,
+    CAMBRIC_LIMIT_REACHED = -2,
     /// An argument is wrong or null.
     CAMBRIC_INVALID = -3,
     /// The feature is not offered.
@@ -31,9 +31,9 @@ pub enum cambric_status {
     /// There is too little memory.
     CAMBRIC_NO_MEMORY = -7,
     /// The peer is gone or will not talk to us.
-    CAMBRIC_PEER = -8,
+    CAMBRIC_PEER_FAILED = -8,
     /// The target refused a remote access.
-    CAMBRIC_ACCESS = -9,
+    CAMBRIC_ACCESS_REFUSED = -9,
     /// The message was longer than the buffer, which holds its start.
     CAMBRIC_TRUNCATED = -10,
     /// The operation was cancelled.
@@ -43,7 +43,7 @@ pub enum cambric_status {
     /// The time ran out.
     CAMBRIC_TIMED_OUT = -13,
     /// The device or the operating system failed.
-    CAMBRIC_DEVICE = -14,
+    CAMBRIC_DEVICE_FAILED = -14,
     /// The library has a bug. The domain can only be closed.
     CAMBRIC_INTERNAL = -15,
 }
@@ -57,20 +57,20 @@ impl From<Error> for cambric_status {
     fn from(error: Error) -> Self {
         match error {
             Error::Busy(_) => CAMBRIC_BUSY,
-            Error::Limit(_) => CAMBRIC_LIMIT,
+            Error::Limit(_) => CAMBRIC_LIMIT_REACHED,
             Error::Invalid(_) => CAMBRIC_INVALID,
             Error::Unsupported(_) => CAMBRIC_UNSUPPORTED,
             Error::Stale(_) => CAMBRIC_STALE,
             Error::InUse(_) => CAMBRIC_IN_USE,
             Error::NoMemory { .. } => CAMBRIC_NO_MEMORY,
-            Error::Peer(_) => CAMBRIC_PEER,
-            Error::Access(_) => CAMBRIC_ACCESS,
+            Error::Peer(_) => CAMBRIC_PEER_FAILED,
+            Error::Access(_) => CAMBRIC_ACCESS_REFUSED,
             Error::Truncated { .. } => CAMBRIC_TRUNCATED,
             Error::Cancelled => CAMBRIC_CANCELLED,
             Error::Abandoned => CAMBRIC_ABANDONED,
             Error::TimedOut => CAMBRIC_TIMED_OUT,
             _ if error == PANICKED => CAMBRIC_INTERNAL,
-            _ => CAMBRIC_DEVICE,
+            _ => CAMBRIC_DEVICE_FAILED,
         }
     }
 }
@@ -132,19 +132,19 @@ pub extern "C" fn cambric_status_text(status: i32) -> *const c_char {
         (CAMBRIC_OK, c"success"),
         (CAMBRIC_NOT_YET, c"not yet"),
         (CAMBRIC_BUSY, c"busy: poll and try again"),
-        (CAMBRIC_LIMIT, c"a limit was reached"),
+        (CAMBRIC_LIMIT_REACHED, c"a limit was reached"),
         (CAMBRIC_INVALID, c"an argument is wrong or null"),
         (CAMBRIC_UNSUPPORTED, c"not supported"),
         (CAMBRIC_STALE, c"stale handle"),
         (CAMBRIC_IN_USE, c"still in use"),
         (CAMBRIC_NO_MEMORY, c"out of memory"),
-        (CAMBRIC_PEER, c"the peer is gone or refuses to talk"),
-        (CAMBRIC_ACCESS, c"remote access refused"),
+        (CAMBRIC_PEER_FAILED, c"the peer is gone or refuses to talk"),
+        (CAMBRIC_ACCESS_REFUSED, c"remote access refused"),
         (CAMBRIC_TRUNCATED, c"the message was longer than the buffer"),
         (CAMBRIC_CANCELLED, c"cancelled"),
         (CAMBRIC_ABANDONED, c"the peer gave up the transfer"),
         (CAMBRIC_TIMED_OUT, c"the time ran out"),
-        (CAMBRIC_DEVICE, c"the device failed"),
+        (CAMBRIC_DEVICE_FAILED, c"the device failed"),
         (CAMBRIC_INTERNAL, c"the library has a bug"),
     ];
     let found = texts.iter().find(|(code, _)| *code as i32 == status);

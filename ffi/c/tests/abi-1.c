@@ -28,29 +28,29 @@ VALUE(CAMBRIC_WRITABLE, 2);
 VALUE(CAMBRIC_OK, 0);
 VALUE(CAMBRIC_NOT_YET, 1);
 VALUE(CAMBRIC_BUSY, -1);
-VALUE(CAMBRIC_LIMIT, -2);
+VALUE(CAMBRIC_LIMIT_REACHED, -2);
 VALUE(CAMBRIC_INVALID, -3);
 VALUE(CAMBRIC_UNSUPPORTED, -4);
 VALUE(CAMBRIC_STALE, -5);
 VALUE(CAMBRIC_IN_USE, -6);
 VALUE(CAMBRIC_NO_MEMORY, -7);
-VALUE(CAMBRIC_PEER, -8);
-VALUE(CAMBRIC_ACCESS, -9);
+VALUE(CAMBRIC_PEER_FAILED, -8);
+VALUE(CAMBRIC_ACCESS_REFUSED, -9);
 VALUE(CAMBRIC_TRUNCATED, -10);
 VALUE(CAMBRIC_CANCELLED, -11);
 VALUE(CAMBRIC_ABANDONED, -12);
 VALUE(CAMBRIC_TIMED_OUT, -13);
-VALUE(CAMBRIC_DEVICE, -14);
+VALUE(CAMBRIC_DEVICE_FAILED, -14);
 VALUE(CAMBRIC_INTERNAL, -15);
-VALUE(CAMBRIC_SENT, 1);
-VALUE(CAMBRIC_RECEIVED, 2);
-VALUE(CAMBRIC_WRITTEN, 3);
-VALUE(CAMBRIC_FETCHED, 4);
-VALUE(CAMBRIC_APPLIED, 5);
-VALUE(CAMBRIC_NOTIFIED, 6);
-VALUE(CAMBRIC_PEER_DOWN, 1);
-VALUE(CAMBRIC_PEER_RESTARTED, 2);
-VALUE(CAMBRIC_PEER_STALLED, 3);
+VALUE(CAMBRIC_KIND_SEND, 1);
+VALUE(CAMBRIC_KIND_RECEIVE, 2);
+VALUE(CAMBRIC_KIND_WRITE, 3);
+VALUE(CAMBRIC_KIND_READ, 4);
+VALUE(CAMBRIC_KIND_ATOMIC, 5);
+VALUE(CAMBRIC_KIND_IMMEDIATE, 6);
+VALUE(CAMBRIC_EVENT_PEER_DOWN, 1);
+VALUE(CAMBRIC_EVENT_PEER_RESTARTED, 2);
+VALUE(CAMBRIC_EVENT_PEER_STALLED, 3);
 VALUE(CAMBRIC_MIN, 0);
 VALUE(CAMBRIC_MAX, 1);
 VALUE(CAMBRIC_SUM, 2);
@@ -80,8 +80,8 @@ VALUE(CAMBRIC_I64, 6);
 VALUE(CAMBRIC_U64, 7);
 VALUE(CAMBRIC_F32, 8);
 VALUE(CAMBRIC_F64, 9);
-VALUE(CAMBRIC_SMALL, 0);
-VALUE(CAMBRIC_LARGE, 1);
+VALUE(CAMBRIC_PROFILE_SMALL, 0);
+VALUE(CAMBRIC_PROFILE_LARGE, 1);
 
 FIXED(cambric_domain, 8);
 FIELD(cambric_domain, 0, bits, uint64_t *);
@@ -89,8 +89,8 @@ FIELD(cambric_domain, 0, bits, uint64_t *);
 FIXED(cambric_peer, 8);
 FIELD(cambric_peer, 0, bits, uint64_t *);
 
-FIXED(cambric_descriptor, 48);
-FIELD(cambric_descriptor, 0, bytes, uint8_t (*)[48]);
+FIXED(cambric_remote_region, 48);
+FIELD(cambric_remote_region, 0, bytes, uint8_t (*)[48]);
 
 GROWS(cambric_atomic_request, 40);
 FIELD(cambric_atomic_request, 0, size, uint32_t *);
@@ -169,11 +169,11 @@ FIELD(cambric_event, 8, peer, cambric_peer *);
 FIXED(cambric_region, 8);
 FIELD(cambric_region, 0, bits, uint64_t *);
 
-cambric_status cambric_atomic(cambric_domain, cambric_peer, const cambric_descriptor *, uint64_t,
+cambric_status cambric_atomic(cambric_domain, cambric_peer, const cambric_remote_region *, uint64_t,
     const cambric_atomic_request *, const cambric_options *, cambric_operation *);
 cambric_status cambric_address(cambric_domain, cambric_peer, char *, size_t);
-cambric_status cambric_insert(cambric_domain, const char *, cambric_peer *);
-cambric_status cambric_remove(cambric_domain, cambric_peer);
+cambric_status cambric_insert_peer(cambric_domain, const char *, cambric_peer *);
+cambric_status cambric_remove_peer(cambric_domain, cambric_peer);
 cambric_status cambric_poll(cambric_domain);
 cambric_status cambric_prepare_wait(cambric_domain, uint64_t *);
 cambric_status cambric_drain(cambric_domain);
@@ -196,11 +196,11 @@ cambric_status cambric_cancel(cambric_domain, cambric_operation);
 cambric_status cambric_next_completion(cambric_domain, cambric_completion *);
 cambric_status cambric_next_event(cambric_domain, cambric_event *);
 cambric_status cambric_register(cambric_domain, void *, size_t, uint32_t, cambric_region *,
-    cambric_descriptor *);
+    cambric_remote_region *);
 cambric_status cambric_revoke(cambric_domain, cambric_region);
-cambric_status cambric_write(cambric_domain, cambric_peer, const cambric_descriptor *, uint64_t,
+cambric_status cambric_write(cambric_domain, cambric_peer, const cambric_remote_region *, uint64_t,
     const void *, size_t, const cambric_options *, cambric_operation *);
-cambric_status cambric_read(cambric_domain, cambric_peer, const cambric_descriptor *, uint64_t,
+cambric_status cambric_read(cambric_domain, cambric_peer, const cambric_remote_region *, uint64_t,
     void *, size_t, const cambric_options *, cambric_operation *);
 const char *cambric_status_text(int32_t);
 uint32_t cambric_abi_version(void);

@@ -171,7 +171,7 @@ static void only_peers_with_the_same_secret_talk(void) {
     second.secret = "theirs";
     open_both(first, second);
     OK(cambric_send(alice.domain, alice.other, 0, "", 0, NULL, NULL));
-    CHECK(next(&alice).status == CAMBRIC_PEER);
+    CHECK(next(&alice).status == CAMBRIC_PEER_FAILED);
 }
 
 static void a_restart_is_an_event_and_the_handle_names_the_new_peer(void) {
@@ -179,11 +179,11 @@ static void a_restart_is_an_event_and_the_handle_names_the_new_peer(void) {
     exchange(8);
     OK(cambric_close(bob.domain));
     bob.domain = open_domain(1);
-    OK(cambric_insert(bob.domain, "192.0.2.1:7000", &bob.other));
+    OK(cambric_insert_peer(bob.domain, "192.0.2.1:7000", &bob.other));
     OK(cambric_send(bob.domain, bob.other, 0, "", 0, NULL, NULL));
     CHECK(next(&bob).status == CAMBRIC_OK);
     cambric_event event = CAMBRIC_INIT(cambric_event);
-    while (event.kind != CAMBRIC_PEER_RESTARTED) OK(cambric_next_event(alice.domain, &event));
+    while (event.kind != CAMBRIC_EVENT_PEER_RESTARTED) OK(cambric_next_event(alice.domain, &event));
     CHECK(event.peer.bits == alice.other.bits);
     exchange(8);
 }
@@ -197,8 +197,8 @@ static void a_callback_cannot_call_back_in(void) {
 }
 
 void run(void) {
-    profile = CAMBRIC_LARGE, run_suite();
-    profile = CAMBRIC_SMALL, run_suite();
+    profile = CAMBRIC_PROFILE_LARGE, run_suite();
+    profile = CAMBRIC_PROFILE_SMALL, run_suite();
     what_cannot_work_is_refused_by_name();
     a_small_block_is_refused_with_the_size_needed();
     arp_goes_back_to_the_application_and_a_supplied_neighbour_needs_none();

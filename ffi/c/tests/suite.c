@@ -49,7 +49,7 @@ static cambric_completion finish(const struct side *side, cambric_kind kind) {
 static void insert(struct side *side, const struct side *other) {
     char address[CAMBRIC_ADDRESS_SIZE];
     OK(cambric_address(other->domain, anyone, address, sizeof address));
-    OK(cambric_insert(side->domain, address, &side->other));
+    OK(cambric_insert_peer(side->domain, address, &side->other));
 }
 
 void introduce(void) {
@@ -66,10 +66,10 @@ void exchange(size_t len) {
     refill(len);
     OK(cambric_send(alice.domain, alice.other, len, source, len, NULL, NULL));
     OK(cambric_receive(bob.domain, bob.other, len, 0, target, sizeof target, NULL, NULL));
-    cambric_completion done = finish(&bob, CAMBRIC_RECEIVED);
+    cambric_completion done = finish(&bob, CAMBRIC_KIND_RECEIVE);
     CHECK(done.len == len && done.tag == len && done.peer.bits == bob.other.bits);
     CHECK(same(source, target, len));
-    finish(&alice, CAMBRIC_SENT);
+    finish(&alice, CAMBRIC_KIND_SEND);
 }
 
 static void messages_arrive_whole(void) {
@@ -85,7 +85,7 @@ static void options_and_masks_are_honoured(void) {
     options.data = 7;
     OK(cambric_inject(alice.domain, alice.other, 0x200, "other", 5, NULL));
     OK(cambric_inject(alice.domain, alice.other, 0x1ab, "hello", 5, &options));
-    cambric_completion done = finish(&bob, CAMBRIC_RECEIVED);
+    cambric_completion done = finish(&bob, CAMBRIC_KIND_RECEIVE);
     CHECK(done.context == 42 && done.tag == 0x1ab && same(target, "hello", 5));
     CHECK(done.flags == CAMBRIC_WITH_DATA && done.data == 7);
 
@@ -104,7 +104,7 @@ static void a_delivered_send_waits_for_its_receive_and_a_fence_for_that(void) {
     EXPECT(CAMBRIC_NOT_YET, cambric_next_completion(alice.domain, &done));
 
     OK(cambric_receive(bob.domain, anyone, 1, 0, target, 8, NULL, NULL));
-    CHECK(finish(&alice, CAMBRIC_SENT).context == 2);
+    CHECK(finish(&alice, CAMBRIC_KIND_SEND).context == 2);
     EXPECT(CAMBRIC_NOT_YET, cambric_next_completion(alice.domain, &done));
 }
 
@@ -140,21 +140,21 @@ static void regions_are_written_read_and_revoked(void) {
     static uint8_t memory[100000];
     const size_t len = sizeof memory - 3;
     cambric_region region;
-    cambric_descriptor place;
+    cambric_remote_region place;
     OK(cambric_register(bob.domain, memory, sizeof memory, CAMBRIC_READABLE | CAMBRIC_WRITABLE,
                         &region, &place));
     cambric_options options = {.size = sizeof options, .flags = CAMBRIC_WITH_DATA, .data = 9};
     refill(len);
     OK(cambric_write(alice.domain, alice.other, &place, 3, source, len, &options, NULL));
-    finish(&alice, CAMBRIC_WRITTEN);
-    CHECK(finish(&bob, CAMBRIC_NOTIFIED).data == 9 && same(source, memory + 3, len));
+    finish(&alice, CAMBRIC_KIND_WRITE);
+    CHECK(finish(&bob, CAMBRIC_KIND_IMMEDIATE).data == 9 && same(source, memory + 3, len));
     OK(cambric_read(alice.domain, alice.other, &place, 3, target, len, NULL, NULL));
-    CHECK(finish(&alice, CAMBRIC_FETCHED).len == len && same(source, target, len));
+    CHECK(finish(&alice, CAMBRIC_KIND_READ).len == len && same(source, target, len));
 
     OK(cambric_revoke(bob.domain, region));
     EXPECT(CAMBRIC_STALE, cambric_revoke(bob.domain, region));
     OK(cambric_read(alice.domain, alice.other, &place, 0, target, 8, NULL, NULL));
-    CHECK(next(&alice).status == CAMBRIC_ACCESS && last_error_says(&alice, "no region"));
+    CHECK(next(&alice).status == CAMBRIC_ACCESS_REFUSED && last_error_says(&alice, "no region"));
     EXPECT(CAMBRIC_INVALID, cambric_register(bob.domain, memory, 8, 4, &region, &place));
 }
 
@@ -164,23 +164,23 @@ static void atomics_change_and_fetch(void) {
     const uint32_t operands[] = {5, 6}, compares[] = {10, 0};
     uint32_t old[2];
     cambric_region region;
-    cambric_descriptor place;
+    cambric_remote_region place;
     OK(cambric_register(bob.domain, words, sizeof words, CAMBRIC_READABLE | CAMBRIC_WRITABLE,
                         &region, &place));
     cambric_atomic_request request = CAMBRIC_INIT(cambric_atomic_request);
     request.op = CAMBRIC_SUM, request.datatype = CAMBRIC_U32;
     request.count = 2, request.operands = operands;
     OK(cambric_atomic(alice.domain, alice.other, &place, 0, &request, NULL, NULL));
-    finish(&alice, CAMBRIC_APPLIED);
+    finish(&alice, CAMBRIC_KIND_ATOMIC);
 
     request.results = old;
     OK(cambric_atomic(alice.domain, alice.other, &place, 0, &request, NULL, NULL));
-    finish(&alice, CAMBRIC_APPLIED);
+    finish(&alice, CAMBRIC_KIND_ATOMIC);
     CHECK(old[0] == 5 && old[1] == 6);
 
     request.op = CAMBRIC_SWAP_IF_EQUAL, request.compares = compares;
     OK(cambric_atomic(alice.domain, alice.other, &place, 0, &request, NULL, NULL));
-    finish(&alice, CAMBRIC_APPLIED);
+    finish(&alice, CAMBRIC_KIND_ATOMIC);
     CHECK(old[0] == 10 && old[1] == 12 && words[0] == 5 && words[1] == 12);
 
     request.op = 99;
@@ -191,11 +191,11 @@ static void null_pointers_are_errors(void) {
     const cambric_domain domain = alice.domain;
     cambric_peer peer = alice.other;
     cambric_region region;
-    cambric_descriptor place;
+    cambric_remote_region place;
     OK(cambric_register(bob.domain, target, 8, CAMBRIC_WRITABLE, &region, &place));
     EXPECT(CAMBRIC_INVALID, cambric_address(domain, anyone, NULL, CAMBRIC_ADDRESS_SIZE));
-    EXPECT(CAMBRIC_INVALID, cambric_insert(domain, NULL, &peer));
-    EXPECT(CAMBRIC_INVALID, cambric_insert(domain, "127.0.0.1:7000", NULL));
+    EXPECT(CAMBRIC_INVALID, cambric_insert_peer(domain, NULL, &peer));
+    EXPECT(CAMBRIC_INVALID, cambric_insert_peer(domain, "127.0.0.1:7000", NULL));
     EXPECT(CAMBRIC_INVALID, cambric_prepare_wait(domain, NULL));
     EXPECT(CAMBRIC_INVALID, cambric_last_error(domain, NULL));
     EXPECT(CAMBRIC_INVALID, cambric_send(domain, peer, 0, NULL, 1, NULL, NULL));
@@ -226,7 +226,7 @@ static void text_that_does_not_fit_is_cut_and_ended(void) {
 
 static void stale_and_invented_handles_are_errors(void) {
     cambric_region region;
-    cambric_descriptor place;
+    cambric_remote_region place;
     OK(cambric_receive(alice.domain, anyone, 0, 0, NULL, 0, NULL, NULL));
     OK(cambric_register(alice.domain, target, 8, CAMBRIC_READABLE, &region, &place));
     const uint64_t invented[] = {0, 2, 1ull << 32 | 77, UINT64_MAX - 1, UINT64_MAX};
@@ -238,7 +238,7 @@ static void stale_and_invented_handles_are_errors(void) {
         EXPECT(CAMBRIC_STALE, cambric_revoke(alice.domain, (cambric_region){invented[at]}));
         EXPECT(CAMBRIC_STALE, cambric_cancel(alice.domain, (cambric_operation){invented[at]}));
     }
-    OK(cambric_remove(alice.domain, alice.other));
+    OK(cambric_remove_peer(alice.domain, alice.other));
     EXPECT(CAMBRIC_STALE, cambric_send(alice.domain, alice.other, 0, "", 0, NULL, NULL));
 
     const cambric_domain closed = alice.domain;
@@ -276,10 +276,10 @@ static void a_peer_that_leaves_is_an_event_and_fails_its_operations(void) {
     OK(cambric_receive(alice.domain, alice.other, 1, 0, target, 8, NULL, NULL));
     drain(&bob);
     OK(cambric_close(bob.domain));
-    CHECK(next(&alice).status == CAMBRIC_PEER);
+    CHECK(next(&alice).status == CAMBRIC_PEER_FAILED);
     cambric_event event = CAMBRIC_INIT(cambric_event);
     OK(cambric_next_event(alice.domain, &event));
-    CHECK(event.kind == CAMBRIC_PEER_DOWN && event.peer.bits == alice.other.bits);
+    CHECK(event.kind == CAMBRIC_EVENT_PEER_DOWN && event.peer.bits == alice.other.bits);
     CHECK(last_error_says(&alice, "the peer closed"));
     EXPECT(CAMBRIC_NOT_YET, cambric_next_event(alice.domain, &event));
     bob.domain = open_domain(1);

@@ -19,9 +19,9 @@ pub const CAMBRIC_NO_ARP_ANSWERS: u32 = 2;
 #[repr(u32)]
 pub enum cambric_profile {
     /// For a microcontroller: 4 peers, and 4 operations each way.
-    CAMBRIC_SMALL,
+    CAMBRIC_PROFILE_SMALL,
     /// For one core of a server: 256 peers, and 1,024 operations each way.
-    CAMBRIC_LARGE,
+    CAMBRIC_PROFILE_LARGE,
 }
 
 /// The settings of a freestanding domain.
@@ -32,7 +32,7 @@ pub struct cambric_frames_config {
     pub size: u32,
     /// A `cambric_profile`.
     pub profile: u32,
-    /// Any of the configuration flags.
+    /// Either or both of `CAMBRIC_OFFLOAD_CHECKSUMS` and `CAMBRIC_NO_ARP_ANSWERS`.
     pub flags: u32,
     /// How many frames can arrive between two polls without one being dropped.
     pub receive_depth: u32,

@@ -27,7 +27,7 @@ pub struct cambric_frame {
     pub handle: *mut c_void,
     /// Its length, without the CRC.
     pub len: u32,
-    /// Any of the frame flags.
+    /// The driver may set `CAMBRIC_FRAME_VERIFIED`, and the library `CAMBRIC_FRAME_FOREIGN`.
     pub flags: u32,
 }
 
