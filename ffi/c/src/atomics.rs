@@ -112,7 +112,7 @@ pub unsafe extern "C" fn cambric_atomic(
             let atomic = Atomic::untyped(kind, op, datatype, operands, compares);
             let (place, results) =
                 ((&parse(remote)?, offset), buffer(results, results_len, &TARGET)?);
-            Ok(Some(backend.atomic(endpoint, peer.get()?, place, atomic, results, options)?))
+            Ok(Some(backend.atomic(endpoint, peer.get(), place, atomic, results, options)?))
         })
     }
 }

@@ -6,7 +6,7 @@ use core::slice;
 use cambric_core::{Error, Instant, Peer, Wait};
 
 use crate::pointers::{Out, print, start_of, text};
-use crate::registry::{self, cambric_domain, issued, with};
+use crate::registry::{self, cambric_domain, with};
 use crate::status::{cambric_error, cambric_status};
 use crate::{guarded, parse_address, release};
 
@@ -27,8 +27,8 @@ impl cambric_peer {
     }
 
     #[inline]
-    pub(crate) fn get(self) -> Result<Peer, Error> {
-        issued(self.bits, "peer").map(Peer::from_bits)
+    pub(crate) fn get(self) -> Peer {
+        Peer::from_bits(self.bits)
     }
 }
 
@@ -45,7 +45,7 @@ pub unsafe extern "C" fn cambric_address(
         with(domain, |state| {
             let address = match peer.bits {
                 0 => state.backend.address(state.own.endpoint)?,
-                _ => state.backend.address_of(peer.get()?)?,
+                _ => state.backend.address_of(peer.get())?,
             };
             let room =
                 slice::from_raw_parts_mut(start_of(text.cast(), size)?.cast().as_ptr(), size);
@@ -80,7 +80,7 @@ pub unsafe extern "C" fn cambric_remove_peer(
     peer: cambric_peer,
 ) -> cambric_status {
     // SAFETY: the caller keeps the crate's contract.
-    unsafe { with(domain, |state| state.backend.remove(peer.get()?)) }
+    unsafe { with(domain, |state| state.backend.remove(peer.get())) }
 }
 
 /// Takes in packets, runs timers and sends what is due, without blocking.

@@ -8,7 +8,7 @@ use cambric_core::{Endpoint, Error, Level, Match, Operation, Options};
 use crate::Backend;
 use crate::domain::cambric_peer;
 use crate::pointers::{Growable, Out, SOURCE, TARGET, buffer, bytes, read};
-use crate::registry::{cambric_domain, issued, with};
+use crate::registry::{cambric_domain, with};
 use crate::status::cambric_status;
 
 /// In options: send `data`. In a completion: `data` is set.
@@ -115,7 +115,7 @@ pub unsafe extern "C" fn cambric_send(
     unsafe {
         post(domain, options, operation, |backend, endpoint, options| {
             let message = buffer(message, len, &SOURCE)?;
-            Ok(Some(backend.send(endpoint, to.get()?, tag, message, options)?))
+            Ok(Some(backend.send(endpoint, to.get(), tag, message, options)?))
         })
     }
 }
@@ -134,7 +134,7 @@ pub unsafe extern "C" fn cambric_inject(
     // SAFETY: the caller keeps the crate's contract.
     unsafe {
         post(domain, options, core::ptr::null_mut(), |backend, endpoint, options| {
-            backend.inject(endpoint, to.get()?, tag, bytes(message, len)?, options).map(|()| None)
+            backend.inject(endpoint, to.get(), tag, bytes(message, len)?, options).map(|()| None)
         })
     }
 }
@@ -156,7 +156,11 @@ pub unsafe extern "C" fn cambric_receive(
     unsafe {
         post(domain, options, operation, |backend, endpoint, options| {
             let wanted = Match::tag(tag).ignoring(ignore);
-            let wanted = if from.bits == 0 { wanted } else { wanted.from(from.get()?) };
+            let wanted = if from.bits == 0 { wanted } else { wanted.from(from.get()) };
+            // To the core, one number that is no peer's stands for anyone.
+            if from.bits != 0 && wanted.source().is_none() {
+                return Err(Error::Stale("peer"));
+            }
             Ok(Some(backend.receive(endpoint, wanted, buffer(room, len, &TARGET)?, options)?))
         })
     }
@@ -172,8 +176,7 @@ pub unsafe extern "C" fn cambric_cancel(
     // SAFETY: the caller keeps the crate's contract.
     unsafe {
         with(domain, |state| {
-            let is_cancelled =
-                state.backend.cancel(Operation::from_bits(issued(operation.bits, "operation")?));
+            let is_cancelled = state.backend.cancel(Operation::from_bits(operation.bits));
             is_cancelled.then_some(()).ok_or(Error::Stale("pending operation"))
         })
     }

@@ -7,7 +7,7 @@ use cambric_core::{Access, Error, Region, RegionOptions, RemoteRegion};
 use crate::domain::cambric_peer;
 use crate::messages::{cambric_operation, cambric_options, post};
 use crate::pointers::{Out, SOURCE, TARGET, buffer, bytes};
-use crate::registry::{cambric_domain, issued, with};
+use crate::registry::{cambric_domain, with};
 use crate::status::cambric_status;
 
 /// Peers may read the region.
@@ -78,11 +78,7 @@ pub unsafe extern "C" fn cambric_revoke(
     region: cambric_region,
 ) -> cambric_status {
     // SAFETY: the caller keeps the crate's contract.
-    unsafe {
-        with(domain, |state| {
-            state.backend.revoke(Region::from_bits(issued(region.bits, "region")?)).map(drop)
-        })
-    }
+    unsafe { with(domain, |state| state.backend.revoke(Region::from_bits(region.bits)).map(drop)) }
 }
 
 /// Writes at `offset` of a peer's region. It completes once the bytes are there.
@@ -101,7 +97,7 @@ pub unsafe extern "C" fn cambric_write(
     unsafe {
         post(domain, options, operation, |backend, endpoint, options| {
             let (place, source) = ((&parse(remote)?, offset), buffer(source, len, &SOURCE)?);
-            Ok(Some(backend.write(endpoint, peer.get()?, place, source, options)?))
+            Ok(Some(backend.write(endpoint, peer.get(), place, source, options)?))
         })
     }
 }
@@ -122,7 +118,7 @@ pub unsafe extern "C" fn cambric_read(
     unsafe {
         post(domain, options, operation, |backend, endpoint, options| {
             let (place, room) = ((&parse(remote)?, offset), buffer(room, len, &TARGET)?);
-            Ok(Some(backend.read(endpoint, peer.get()?, place, room, options)?))
+            Ok(Some(backend.read(endpoint, peer.get(), place, room, options)?))
         })
     }
 }

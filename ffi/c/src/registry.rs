@@ -5,7 +5,6 @@ use core::ptr::{self, NonNull};
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicPtr, AtomicU32};
 
-use cambric_core::storage::Handle;
 use cambric_core::{Error, ReadyEndpoint};
 
 use crate::status::{PANICKED, cambric_status};
@@ -96,16 +95,6 @@ pub(crate) unsafe fn borrow(
         Ok(mut state) => call(&mut state),
         Err(error) => error.into(),
     }
-}
-
-/// Refuses numbers that the core never hands out, and so does not check: to it, zero is its first
-/// record and `NONE` is any peer.
-#[inline]
-pub(crate) fn issued(bits: u64, what: &'static str) -> Result<u64, Error> {
-    let has_live_generation = Handle::from_bits(bits).generation() % 2 == 1;
-    (has_live_generation && bits != Handle::NONE.to_bits())
-        .then_some(bits)
-        .ok_or(Error::Stale(what))
 }
 
 /// What a call may yield.
