@@ -52,9 +52,12 @@ impl Peers {
     }
 
     #[inline(always)]
-    pub(crate) fn get(&self, number: u64) -> Option<Peer> {
-        let bits = self.0.get(usize::try_from(number).ok()?)?.load(Relaxed);
-        (bits != 0).then(|| Peer::from_bits(bits))
+    pub(crate) fn get(&self, number: u64) -> Result<Peer> {
+        let place = usize::try_from(number).ok().and_then(|number| self.0.get(number));
+        match place.map(|place| place.load(Relaxed)) {
+            Some(bits @ 1..) => Ok(Peer::from_bits(bits)),
+            _ => Err(unknown(number)),
+        }
     }
 
     fn set(&self, number: u64, peer: Option<Peer>) {
@@ -63,7 +66,7 @@ impl Peers {
 }
 
 #[cold]
-pub(crate) fn unknown(number: u64) -> Errno {
+fn unknown(number: u64) -> Errno {
     Errno::INVALID.because(format_args!("address {number} is not in the address vector"))
 }
 
@@ -98,10 +101,6 @@ impl Vector {
             self.peers.set(number.into(), Some(peer));
             Ok(number)
         })
-    }
-
-    fn peer(&self, number: u64) -> Result<Peer> {
-        self.peers.get(number).ok_or_else(|| unknown(number))
     }
 }
 
@@ -157,7 +156,7 @@ extern "C" fn insert_service(
 extern "C" fn remove(vector: &Held<Vector>, numbers: Ptr<u64>, count: usize, flags: u64) -> c_int {
     let remove = |&number: &u64| {
         vector.domain.gate.enter(|core| {
-            core.remove(vector.peer(number)?)?;
+            core.remove(vector.peers.get(number)?)?;
             vector.peers.set(number, None);
             Ok(())
         })
@@ -176,7 +175,7 @@ extern "C" fn look_up(
 ) -> c_int {
     status(|| {
         let address =
-            vector.domain.gate.enter(|core| Ok(core.address_of(vector.peer(number)?)?))?;
+            vector.domain.gate.enter(|core| Ok(core.address_of(vector.peers.get(number)?)?))?;
         // Unlike `fi_getname`, it cuts an address short without an error.
         match vector.domain.format.write(&address, buffer, room) {
             Err(Errno(FI_ETOOSMALL)) => Ok(()),

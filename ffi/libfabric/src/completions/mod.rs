@@ -21,6 +21,9 @@ use crate::object::{Held, Object, lend_mut, table};
 use crate::status::{Errno, Required, Result, count, explain, status};
 use crate::wait::{Interest, Nap, WaitObject, Waitable, block};
 
+/// What a read returns when it finds no entry.
+const NOTHING: isize = -libc::EAGAIN as isize;
+
 pub(crate) struct Completions {
     gate: Arc<Gate>,
     pub(crate) handle: CompletionQueue,
@@ -37,24 +40,34 @@ pub(crate) struct Completions {
 
 impl Completions {
     #[inline(always)]
-    fn read<F: Format>(&self, entries: Ptr<F>, sources: Ptr<u64>, len: usize) -> Result<usize> {
-        let read = self.gate.enter(
+    fn read<F: Format>(&self, entries: Ptr<F>, sources: Ptr<u64>, len: usize) -> isize {
+        let read = count(
             #[inline(always)]
-            move |core| {
-                if len == 0 || entries.is_null() || self.has_kept.load(Relaxed) {
-                    cold_path();
-                    return self.read_kept(core, Room { entries, sources, len });
-                }
-                if core.has_completion(self.handle) != Ok(true) {
-                    core.poll();
-                }
-                self.read_finished(core, Room { entries, sources, len })
+            || {
+                self.gate.enter(
+                    #[inline(always)]
+                    move |core| self.poll_and_read(core, Room { entries, sources, len }),
+                )
             },
         );
-        if read == Err(Errno::AGAIN) {
+        if read == NOTHING {
             self.domain.idle();
         }
         read
+    }
+
+    #[inline(always)]
+    fn poll_and_read<F: Format>(&self, core: &mut cambric::Domain, room: Room<F>) -> Result<usize> {
+        if room.len == 0 || room.entries.is_null() || self.has_kept.load(Relaxed) {
+            cold_path();
+            // Copies, so that only this branch has to keep the room and the result in memory.
+            let stored = self.read_kept(core, Room { ..room })?;
+            return Ok(stored);
+        }
+        if core.has_completion(self.handle) != Ok(true) {
+            core.poll();
+        }
+        self.read_finished(core, room)
     }
 
     /// Reads from the engine's queue, up to the first error.
@@ -234,10 +247,7 @@ fn calls<F: Format>() -> Ptr<fi_ops_cq> {
 }
 
 extern "C" fn read<F: Format>(queue: &Held<Completions>, entries: Ptr<F>, len: usize) -> isize {
-    count(
-        #[inline(always)]
-        move || queue.read(entries, Ptr::NULL, len),
-    )
+    queue.read(entries, Ptr::NULL, len)
 }
 
 #[inline(never)]
@@ -247,7 +257,7 @@ extern "C" fn read_from<F: Format>(
     len: usize,
     sources: Ptr<u64>,
 ) -> isize {
-    count(|| queue.read(entries, sources, len))
+    queue.read(entries, sources, len)
 }
 
 extern "C" fn wait<F: Format>(
@@ -269,7 +279,6 @@ extern "C" fn wait_from<F: Format>(
     _condition: usize,
     milliseconds: c_int,
 ) -> isize {
-    const NOTHING: isize = -libc::EAGAIN as isize;
     let attempt = || match read_from(queue, entries, len, sources) {
         NOTHING if !queue.is_signalled.swap(false, SeqCst) => Err(Errno::AGAIN),
         outcome => Ok(outcome),

@@ -77,7 +77,7 @@ impl Endpoint {
         let wanted =
             pattern.map_or(Match::untagged(), |(tag, ignore)| Match::tag(tag).ignoring(ignore));
         let is_directed = from != FI_ADDR_UNSPEC && self.port.heeds_source;
-        Ok(if is_directed { wanted.from(self.port.peer(core, from)?) } else { wanted })
+        Ok(if is_directed { wanted.from(self.port.enabled()?.peer(core, from)?) } else { wanted })
     }
 
     #[inline(always)]
@@ -94,8 +94,9 @@ impl Endpoint {
         self.gate.enter(
             #[inline(always)]
             move |core| {
-                let wanted = self.wanted(core, from, pattern)?;
-                let posted = core.receive(self.port.handle(), wanted, buffer, options);
+                let (own, wanted) =
+                    (self.port.enabled()?.handle, self.wanted(core, from, pattern)?);
+                let posted = core.receive(own, wanted, buffer, options);
                 posted.map(drop).map_err(|refused| refusal(core, refused.into()))
             },
         )
@@ -108,7 +109,7 @@ impl Endpoint {
         }
         let (buffer, options) = (buffers::list(parts, &TARGET)?, self.options(manner)?);
         self.gate.enter(|core| {
-            let (own, wanted) = (self.port.handle(), self.wanted(core, from, pattern));
+            let (own, wanted) = (self.port.enabled()?.handle, self.wanted(core, from, pattern));
             let posted = if manner.flags & FI_CLAIM != 0 {
                 core.receive_claimed(claim_in(manner.context)?, buffer, options)
             } else if manner.flags & FI_MULTI_RECV != 0 && pattern.is_none() {
@@ -137,7 +138,7 @@ impl Endpoint {
                 return Ok(core.discard(claim_in(context)?).map(|()| entry)?);
             }
             core.poll();
-            let (own, wanted) = (self.port.handle(), self.wanted(core, from, pattern)?);
+            let (own, wanted) = (self.port.enabled()?.handle, self.wanted(core, from, pattern)?);
             let found = if has(FI_DISCARD) {
                 let claimed = core.claim(own, wanted)?;
                 claimed.map(|(claim, message)| core.discard(claim).map(|()| message)).transpose()?

@@ -64,7 +64,7 @@ impl Endpoint {
 
     pub(crate) fn enabled_in(&self, domain: &Domain) -> Result<cambric::Endpoint> {
         domain.check_owns(&self.port.domain)?;
-        self.port.enabled().ok_or_else(|| Errno::BAD_STATE.because("the endpoint is not enabled"))
+        Ok(self.port.enabled()?.handle)
     }
 
     fn first(this: &Held<Self>) -> &Held<Self> {

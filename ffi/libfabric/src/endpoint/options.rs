@@ -93,10 +93,9 @@ impl Endpoint {
         self.gate.enter(
             #[inline(always)]
             move |core| {
-                let peer = self.port.peer(core, to)?;
-                post(core, self.port.handle(), peer)
-                    .map(drop)
-                    .map_err(|error| refusal(core, error.into()))
+                let own = self.port.enabled()?;
+                let peer = own.peer(core, to)?;
+                post(core, own.handle, peer).map(drop).map_err(|error| refusal(core, error.into()))
             },
         )
     }
@@ -128,7 +127,8 @@ pub(super) fn refusal(core: &mut cambric::Domain, errno: Errno) -> Errno {
 extern "C" fn cancel(this: &Held<Endpoint>, context: usize) -> isize {
     posted(|| {
         this.gate.enter(|core| {
-            let found = core.pending(this.port.handle())?.find(|it| it.context == context as u64);
+            let found =
+                core.pending(this.port.enabled()?.handle)?.find(|it| it.context == context as u64);
             if let Some(pending) = found {
                 core.cancel(pending.operation);
             }

@@ -18,10 +18,8 @@ use crate::events::{Events, Source};
 use crate::gate::lock;
 use crate::object::Held;
 use crate::status::{Errno, Required, Result};
-use crate::vector::{Peers, Vector, unknown};
+use crate::vector::{Peers, Vector};
 
-/// The bits of a handle that names nothing, so that posts fail until there is one.
-const NOTHING: u64 = u64::MAX - 1;
 const MIN_MULTI_RECV: usize = 16 << 10;
 const COUNTED: [(u64, Counted); 6] = [
     (FI_SEND, Counted::SENDS),
@@ -32,11 +30,9 @@ const COUNTED: [(u64, Counted); 6] = [
     (FI_REMOTE_READ, Counted::REMOTE_READS),
 ];
 
-/// What posts read is in atomics, so that they take no lock.
+/// What posts read needs no lock.
 pub(super) struct Port {
-    handle: AtomicU64,
-    /// Its address vector's, once it is enabled. A connected endpoint has none.
-    peers: OnceLock<Arc<Peers>>,
+    enabled: OnceLock<Enabled>,
     /// `FI_COMPLETION`, on a side where it is not selective.
     implied_flags: [AtomicU64; 2],
     pub(super) min_multi_recv: AtomicUsize,
@@ -44,6 +40,30 @@ pub(super) struct Port {
     pub(super) kind: u32,
     pub(super) setup: Mutex<Setup>,
     pub(super) domain: Arc<Held<Domain>>,
+}
+
+/// An endpoint that the engine has.
+pub(super) struct Enabled {
+    pub(super) handle: cambric::Endpoint,
+    /// Its address vector's. A connected endpoint has none.
+    peers: Option<Arc<Peers>>,
+}
+
+impl Enabled {
+    /// The peer with this address, or a connected endpoint's only one.
+    #[inline(always)]
+    pub(super) fn peer(&self, core: &cambric::Domain, number: u64) -> Result<Peer> {
+        match &self.peers {
+            Some(peers) => peers.get(number),
+            None => self.connected_peer(core),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn connected_peer(&self, core: &cambric::Domain) -> Result<Peer> {
+        core.connected_peer(self.handle).map_err(|why| Errno(libc::ENOTCONN).because(why))
+    }
 }
 
 pub(super) struct Setup {
@@ -80,8 +100,7 @@ impl Port {
             socket, queues, request, counters, events: None, peer: None, vector: None, source: None,
         };
         Ok(Self {
-            handle: NOTHING.into(),
-            peers: OnceLock::new(),
+            enabled: OnceLock::new(),
             implied_flags: Default::default(),
             min_multi_recv: MIN_MULTI_RECV.into(),
             heeds_source: info.caps & FI_DIRECTED_RECV != 0 && kind != FI_EP_MSG,
@@ -92,38 +111,13 @@ impl Port {
     }
 
     #[inline(always)]
-    pub(super) fn handle(&self) -> cambric::Endpoint {
-        cambric::Endpoint::from_bits(self.handle.load(Relaxed))
-    }
-
-    pub(super) fn enabled(&self) -> Option<cambric::Endpoint> {
-        Some(self.handle()).filter(|handle| handle.to_bits() != NOTHING)
+    pub(super) fn enabled(&self) -> Result<&Enabled> {
+        self.enabled.get().ok_or_else(|| Errno::BAD_STATE.because("the endpoint is not enabled"))
     }
 
     #[inline(always)]
     pub(super) fn implied_flags(&self, side: Side) -> u64 {
         self.implied_flags[side as usize].load(Relaxed)
-    }
-
-    /// The peer with this address, or a connected endpoint's only one.
-    #[inline(always)]
-    pub(super) fn peer(&self, core: &cambric::Domain, number: u64) -> Result<Peer> {
-        match self.peers.get().and_then(|peers| peers.get(number)) {
-            Some(peer) => Ok(peer),
-            None => self.peer_outside_table(core, number),
-        }
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn peer_outside_table(&self, core: &cambric::Domain, number: u64) -> Result<Peer> {
-        match (self.enabled(), self.kind) {
-            (None, _) => Err(Errno::BAD_STATE.because("the endpoint is not enabled")),
-            (Some(handle), FI_EP_MSG) => {
-                core.connected_peer(handle).map_err(|why| Errno(libc::ENOTCONN).because(why))
-            }
-            _ => Err(unknown(number)),
-        }
     }
 
     pub(super) fn bind(&self, other: Ptr<fid>, flags: u64) -> Result {
@@ -133,7 +127,7 @@ impl Port {
             place.is_none().then(|| *place = Some(value)).ok_or_else(taken)
         }
         let mut setup = lock(&self.setup);
-        if self.enabled().is_some() {
+        if self.enabled.get().is_some() {
             Err(Errno::BAD_STATE.because("an endpoint is bound before it is enabled"))
         } else if let Some(vector) = Held::<Vector>::recognise(other) {
             self.domain.check_owns(&vector.domain)?;
@@ -186,8 +180,8 @@ impl Port {
 
     pub(super) fn enable(&self, identity: (usize, usize)) -> Result<cambric::Endpoint> {
         let mut setup = lock(&self.setup);
-        if let Some(handle) = self.enabled() {
-            return Ok(handle);
+        if let Some(enabled) = self.enabled.get() {
+            return Ok(enabled.handle);
         }
         // Callers count on a datagram waiting for its receive, as it would in a socket's buffer.
         let kind = match self.kind {
@@ -196,10 +190,8 @@ impl Port {
         };
         let bindings = self.bindings(&mut setup)?;
         let (handle, queue) = start(&self.domain, &mut setup.socket, kind, &bindings)?;
-        self.handle.store(handle.to_bits(), Relaxed);
-        if let Some(vector) = setup.vector.as_ref().filter(|_| self.kind != FI_EP_MSG) {
-            self.peers.get_or_init(|| vector.peers.clone());
-        }
+        let vector = setup.vector.as_ref().filter(|_| self.kind != FI_EP_MSG);
+        self.enabled.get_or_init(|| Enabled { handle, peers: vector.map(|it| it.peers.clone()) });
         if let Some((queue, events)) = queue.zip(setup.events.clone()) {
             let gate = self.domain.gate.clone();
             events.add_source(Source { gate, queue, identity, template: None, has_ended: false });
@@ -210,7 +202,8 @@ impl Port {
 
     /// Drains the sends. What is then unfinished is dropped without a completion.
     pub(super) fn close(&self) -> Result {
-        let (setup, Some(handle)) = (lock(&self.setup), self.enabled()) else { return Ok(()) };
+        let setup = lock(&self.setup);
+        let Some(&Enabled { handle, .. }) = self.enabled.get() else { return Ok(()) };
         if let Some(((_, fid), events)) = setup.source.zip(setup.events.as_ref()) {
             events.remove_source(fid);
         }

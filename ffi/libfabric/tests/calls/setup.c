@@ -81,7 +81,7 @@ TEST(bad_calls_are_refused_and_do_no_harm) {
     prepare_both(FI_THREAD_DOMAIN, FI_CQ_FORMAT_TAGGED);
     RETURNS(-FI_EOPBADSTATE, fi_send(a.endpoint, bytes, 1, NULL, 0, NULL));
     RETURNS(-FI_EOPBADSTATE, fi_inject(a.endpoint, bytes, 1, 0));
-    EXPECT(fi_recv(a.endpoint, bytes, 1, NULL, FI_ADDR_UNSPEC, NULL) < 0);
+    RETURNS(-FI_EOPBADSTATE, fi_recv(a.endpoint, bytes, 1, NULL, FI_ADDR_UNSPEC, NULL));
     RETURNS(-FI_EDOMAIN, fi_ep_bind(a.endpoint, &b.queue->fid, FI_RECV));
     introduce();
     RETURNS(-FI_EOPBADSTATE, fi_ep_bind(a.endpoint, &a.queue->fid, FI_RECV));
