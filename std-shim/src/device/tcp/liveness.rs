@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use cambric_hal::{PeerFault, Sink, View};
+use cambric_hal::{Instant, PeerFault, Sink, View};
 
 use super::peers::Stage;
 use super::socket::Debt;
@@ -14,7 +14,36 @@ use super::{Tcp, open_peer};
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(50);
 /// A kernel may hold an acknowledgement back for 200 ms.
-const SHORTEST_TIMEOUT: Duration = Duration::from_millis(300);
+const TIME_TO_ANSWER: Duration = Duration::from_millis(300);
+
+/// The wait for an answer from a peer's kernel.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Vigil {
+    since: Instant,
+    /// Our kernel's count of tries when the timeout had passed, and when it last stood at that.
+    overdue: Option<(u8, Instant)>,
+}
+
+impl Vigil {
+    const fn new(since: Instant) -> Self {
+        Self { since, overdue: None }
+    }
+
+    /// The kernel asks ever more rarely, so the path may have healed since it last did. A peer is
+    /// silent only if a try *after* the timeout gets no answer either.
+    fn is_in_vain(&mut self, timeout: Duration, tries: u8, now: Instant) -> bool {
+        if now.since(self.since) <= timeout {
+            return false;
+        }
+        match self.overdue {
+            Some((before, at)) if tries != before => now.since(at) > TIME_TO_ANSWER,
+            _ => {
+                self.overdue = Some((tries, now));
+                false
+            }
+        }
+    }
+}
 
 impl Tcp {
     /// Gives the peer's kernel something to acknowledge, unless it has that already.
@@ -34,6 +63,7 @@ impl Tcp {
         self.doorway.check_timers(self.now, &self.poller, sink);
         for _ in 0..self.watched.len() {
             if let Some(slot) = self.watched.pop() {
+                self.repeat_call(slot);
                 self.check_peer(slot);
             }
         }
@@ -43,24 +73,27 @@ impl Tcp {
         let Some(peer) = open_peer(&mut self.peers, slot) else { return };
         let (debt, fault) = match &peer.stage {
             Stage::Established(socket) => (socket.debt(), PeerFault::Silent),
-            Stage::Connecting(socket) => (socket.debt(), PeerFault::Unreachable),
+            Stage::Connecting(call) => (call.first.debt(), PeerFault::Unreachable),
             Stage::Greeting(socket, _) => (socket.debt(), PeerFault::Unreachable),
             &Stage::Paused(until) if self.now < until => return self.watched.insert(slot),
             Stage::Paused(_) => return self.dial(slot).unwrap_or_else(|own| self.fail(slot, own)),
             Stage::Failed(_) => return,
         };
-        let Debt::Due(unheard) = debt else {
-            peer.owing_since = None;
+        let Debt::Due { unheard, tries } = debt else {
+            peer.vigil = None;
             if debt == Debt::Deferred || self.dialled.contains(slot) {
                 self.watched.insert(slot);
             }
             return;
         };
         self.watched.insert(slot);
-        let owing = self.now.since(*peer.owing_since.get_or_insert(self.now));
-        if unheard < owing {
-            peer.owing_since = Some(self.now);
-        } else if self.policy.silence_timeout.is_some_and(|most| owing > most.max(SHORTEST_TIMEOUT))
+        let vigil = peer.vigil.get_or_insert(Vigil::new(self.now));
+        if unheard < self.now.since(vigil.since) {
+            *vigil = Vigil::new(self.now);
+        } else if self
+            .policy
+            .silence_timeout
+            .is_some_and(|most| vigil.is_in_vain(most, tries, self.now))
             && !self.backlogged.contains(slot)
         {
             self.fail(slot, fault.into());

@@ -197,6 +197,8 @@ impl Device for Tcp {
 
     fn set_policy(&mut self, policy: Policy) {
         self.policy = policy;
+        let sockets = self.peers.iter().flatten().filter_map(|peer| peer.stage.socket());
+        sockets.for_each(|socket| socket.retry_within(policy.silence_timeout));
     }
 
     fn open(&mut self, peer: PeerSlot, address: &Address) -> Result<(), Error> {

@@ -5,7 +5,9 @@ use std::net::SocketAddr;
 use cambric_core::storage::{Link, Linked, List, Table};
 use cambric_hal::{Error, Instant, PeerFault};
 
+use super::dial::Call;
 use super::greeting::Greeting;
+use super::liveness::Vigil;
 use super::socket::Socket;
 use super::stream::{Inbox, Outbox};
 use crate::memory::System;
@@ -14,7 +16,7 @@ use crate::memory::System;
 #[derive(Debug)]
 pub(super) enum Stage {
     /// The kernel is connecting.
-    Connecting(Socket),
+    Connecting(Call),
     /// The hello has been said.
     Greeting(Socket, Greeting),
     /// The call is made again at this time, unless the peer's own call comes first.
@@ -22,6 +24,17 @@ pub(super) enum Stage {
     Established(Socket),
     /// The next poll reports this.
     Failed(Error),
+}
+
+impl Stage {
+    pub(super) fn socket(&self) -> Option<&Socket> {
+        match self {
+            Self::Connecting(Call { first: socket, .. })
+            | Self::Greeting(socket, _)
+            | Self::Established(socket) => Some(socket),
+            Self::Paused(_) | Self::Failed(_) => None,
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -38,8 +51,8 @@ pub(super) struct Peer {
     pub(super) was_refused: bool,
     /// The count of polls when the socket was last written.
     pub(super) written_at: u64,
-    /// When its kernel was first seen to owe the answer that it owes now.
-    pub(super) owing_since: Option<Instant>,
+    /// The wait for the answer that its kernel owes.
+    pub(super) vigil: Option<Vigil>,
 }
 
 impl Peer {
@@ -53,7 +66,7 @@ impl Peer {
             is_blocked: false,
             was_refused: false,
             written_at: u64::MAX,
-            owing_since: None,
+            vigil: None,
         })
     }
 }

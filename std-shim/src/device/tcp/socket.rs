@@ -3,6 +3,7 @@
 
 use std::mem::{self, MaybeUninit};
 use std::net::{IpAddr, SocketAddr};
+use std::ops::RangeInclusive;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::time::Duration;
 use std::{io, slice};
@@ -16,6 +17,9 @@ use crate::memory::fork::Descriptor;
 
 const FLAGS: SocketFlags = SocketFlags::NONBLOCK.union(SocketFlags::CLOEXEC);
 const SYN_SENT: u8 = 2;
+/// The option that bounds the pause between retransmissions, from Linux 6.15, and its range.
+const TCP_RTO_MAX_MS: libc::c_int = 44;
+const LONGEST_PAUSE: RangeInclusive<Duration> = Duration::from_secs(1)..=Duration::from_secs(120);
 
 /// What the peer's kernel owes us.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,8 +28,13 @@ pub(super) enum Debt {
     None,
     /// It has answered everything so far, but has no room for the rest.
     Deferred,
-    /// It owes an answer, and last gave one this long ago.
-    Due(Duration),
+    /// It owes an answer.
+    Due {
+        /// The time since its last one.
+        unheard: Duration,
+        /// How often our kernel has asked again.
+        tries: u8,
+    },
 }
 
 #[derive(Debug)]
@@ -70,7 +79,8 @@ impl Socket {
     pub(super) fn dial(from: IpAddr, to: SocketAddr, traffic_class: u8) -> Result<Self> {
         let socket = Self::new(to.ip(), traffic_class)?;
         if !from.is_unspecified() && !from.is_loopback() && from.is_ipv4() == to.is_ipv4() {
-            socket.share_ports();
+            // This leaves the choice of a port to `connect`, which can use one for many peers.
+            socket.prefer(libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1);
             net::bind(&socket, &SocketAddr::new(from, 0))?;
         }
         match net::connect(&socket, &to) {
@@ -79,11 +89,31 @@ impl Socket {
         }
     }
 
-    /// Leaves the choice of a port to `connect`, which can use one port for many peers.
-    fn share_ports(&self) {
-        let (option, on) = (libc::IP_BIND_ADDRESS_NO_PORT, &1_i32 as *const i32);
-        // SAFETY: the option is an `int`. A refusal only costs ports.
-        unsafe { libc::setsockopt(self.raw(), libc::IPPROTO_IP, option, on.cast(), 4) };
+    /// Sets an option that we can do without.
+    fn prefer(&self, level: libc::c_int, option: libc::c_int, value: libc::c_int) {
+        let (value, len) = ((&raw const value).cast(), size_of_val(&value) as _);
+        // SAFETY: the value is an `int`, and is only read.
+        unsafe { libc::setsockopt(self.raw(), level, option, value, len) };
+    }
+
+    /// Has the kernel retransmit several times within `timeout`, where it can. It gives up by
+    /// itself after 15 times, so a shorter pause would cut the timeout short.
+    pub(super) fn retry_within(&self, timeout: Option<Duration>) {
+        let pause = timeout.map_or(Duration::MAX, |timeout| timeout / 8);
+        let pause = pause.clamp(*LONGEST_PAUSE.start(), *LONGEST_PAUSE.end());
+        self.prefer(libc::IPPROTO_TCP, TCP_RTO_MAX_MS, pause.as_millis() as _);
+    }
+
+    /// Has the kernel ask for a sign of life every second, while we have no bytes to ask with.
+    pub(super) fn set_keep_alive(&self, is_on: bool) {
+        if is_on {
+            let options =
+                [(libc::TCP_KEEPIDLE, 1), (libc::TCP_KEEPINTVL, 1), (libc::TCP_KEEPCNT, 127)];
+            options
+                .into_iter()
+                .for_each(|(option, value)| self.prefer(libc::IPPROTO_TCP, option, value));
+        }
+        self.prefer(libc::SOL_SOCKET, libc::SO_KEEPALIVE, is_on.into());
     }
 
     fn raw(&self) -> i32 {
@@ -117,10 +147,11 @@ impl Socket {
         // A receiver whose window is shut answers probes and resends ever more rarely, and may
         // skip one probe, so only what was sent after its last answer counts against it.
         let is_resent = info.tcpi_unacked > 0 && info.tcpi_last_data_sent < info.tcpi_last_ack_recv;
+        let tries = info.tcpi_retransmits.wrapping_add(info.tcpi_probes);
         if info.tcpi_state == SYN_SENT {
-            Debt::Due(Duration::MAX)
+            Debt::Due { unheard: Duration::MAX, tries }
         } else if is_resent || info.tcpi_probes > 1 {
-            Debt::Due(Duration::from_millis(info.tcpi_last_ack_recv.into()))
+            Debt::Due { unheard: Duration::from_millis(info.tcpi_last_ack_recv.into()), tries }
         } else if queued > 0 {
             Debt::Deferred
         } else {
@@ -183,6 +214,8 @@ impl AsFd for Socket {
 impl Drop for Socket {
     /// A child that is about to `exec` still has a copy, so closing alone would not hang up.
     fn drop(&mut self) {
+        // A closed socket gives up as soon as its pause is the longest.
+        self.retry_within(None);
         let _ = net::shutdown(&*self, net::Shutdown::Both);
     }
 }

@@ -71,6 +71,28 @@ fn a_partition_delays_until_the_timeout_then_fails_and_heals() {
     }
 }
 
+/// TCP's retransmissions come at doubling intervals, so for one of these timeouts or another, none
+/// falls between the healing and the timeout.
+#[test]
+fn a_partition_that_heals_just_before_the_timeout_only_delays() {
+    let survives = |timeout: Duration| {
+        let site = Site::new();
+        let (_server, mut client, peer) = pair(&site, Transport::Tcp, [&[]; 2]);
+        client.echo(peer, 8).unwrap();
+        client.set_silence_timeout(Some(timeout));
+        site.set_partitioned(true);
+        client.request(peer, 8, Duration::ZERO).unwrap();
+        client.assert_no_reply_for(timeout * 7 / 10);
+        site.set_partitioned(false);
+        assert_eq!(client.reply(), Ok(()), "{timeout:?}");
+    };
+    std::thread::scope(|scope| {
+        for millis in [2000, 2500, 3200] {
+            scope.spawn(move || survives(Duration::from_millis(millis)));
+        }
+    });
+}
+
 #[test]
 fn a_killed_process_is_reported_across_the_router_with_no_timeout_set() {
     for transport in TRANSPORTS {

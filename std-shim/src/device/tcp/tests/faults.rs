@@ -172,6 +172,44 @@ fn a_call_that_no_kernel_answers_is_unreachable() {
 }
 
 #[test]
+fn a_host_that_fails_while_its_process_owes_a_greeting_is_unreachable() {
+    let (listener, place) = Socket::listen((Ipv4Addr::LOCALHOST, 0).into(), 0).unwrap();
+    let mut a = Node::new();
+    a.tcp.set_policy(impatient());
+    a.call(&place.into());
+    run([&mut a], |[a]| {
+        let stage = &open_peer(&mut a.tcp.peers, FIRST.0).unwrap().stage;
+        matches!(stage, Stage::Greeting(socket, _) if socket.debt() == Debt::None)
+    });
+    let (accepted, _) = listener.accept().unwrap();
+    deafen(&accepted);
+    run([&mut a], |[a]| !a.seen.down.is_empty());
+    assert_eq!(a.seen.down, [(FIRST.0, PeerFault::Unreachable.into())]);
+}
+
+#[test]
+fn a_call_gets_through_although_its_first_socket_hears_nothing() {
+    let (listener, place) = Socket::listen((Ipv4Addr::LOCALHOST, 0).into(), 0).unwrap();
+    deafen(&listener);
+    let mut a = Node::new();
+    a.call(&place.into());
+    deafen(open_peer(&mut a.tcp.peers, FIRST.0).unwrap().stage.socket().unwrap());
+
+    // SAFETY: the option takes an `int`, which it ignores.
+    unsafe {
+        let unused = (&0_i32 as *const i32).cast();
+        libc::setsockopt(
+            listener.as_fd().as_raw_fd(),
+            libc::SOL_SOCKET,
+            libc::SO_DETACH_FILTER,
+            unused,
+            4,
+        )
+    };
+    run([&mut a], |_| listener.accept().is_ok());
+}
+
+#[test]
 fn a_forked_child_cannot_speak_on_or_close_its_parents_connection() {
     let (a, mut b) = pair();
     let mut owned = Some(a);
