@@ -74,6 +74,10 @@ pub(super) enum Owner {
     /// It was accepted, and its first packet will say what it is for.
     Unknown,
     Bond(u32),
+    /// The engine had no slot for it. It is told so once no rail is being polled.
+    Unwelcome,
+    /// It has been told, and is closed once that has arrived.
+    Refused,
     /// It is to be closed once no rail is being polled.
     Doomed,
     /// It was doomed, and then its rail closed it.
@@ -182,7 +186,11 @@ impl Bonds {
     }
 
     pub(super) fn doom(&mut self, rail: usize, leg: PeerSlot) {
-        self.legs[rail][leg.0].owner = Owner::Doomed;
+        self.dismiss(rail, leg, Owner::Doomed);
+    }
+
+    pub(super) fn dismiss(&mut self, rail: usize, leg: PeerSlot, fate: Owner) {
+        self.legs[rail][leg.0].owner = fate;
         // There is a place for every leg.
         let _ = self.doomed.push((rail, leg));
     }

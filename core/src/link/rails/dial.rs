@@ -4,9 +4,9 @@ use core::time::Duration;
 
 use cambric_hal::{Address, Capabilities, Device, Error, Instant, PeerFault, PeerSlot, View};
 
-use super::Rails;
 use super::bonds::{Errand, Owner};
 use super::wire::Message;
+use super::{Rails, State};
 use crate::storage::hash_of;
 
 /// How often a rail that is missing is tried again, and a leg that has said nothing is probed.
@@ -120,7 +120,12 @@ impl<D: Device> Rails<D> {
     pub(super) fn tidy(&mut self) {
         let bonds = &mut self.state.bonds;
         while let Some((rail, leg)) = bonds.doomed.pop() {
-            if bonds.legs[rail].remove(leg.0).owner == Owner::Doomed {
+            let owner = &mut bonds.legs[rail][leg.0].owner;
+            if *owner == Owner::Unwelcome
+                && self.rails[rail].send(leg, &Message::Full.emit(), View::EMPTY, false).is_ok()
+            {
+                *owner = Owner::Refused;
+            } else if bonds.legs[rail].remove(leg.0).owner != Owner::Gone {
                 self.rails[rail].close(leg);
             }
         }
@@ -158,14 +163,22 @@ impl<D: Device> Rails<D> {
         sent.is_err().then_some(Errand { bond, rail, open: None, send })
     }
 
-    /// A dialler that died before its first packet is found only by a probe.
+    /// Looks after legs that have no bond. A dialler that died before its first packet is found
+    /// only by a probe, and one without rails does not understand its refusal.
     #[cold]
-    pub(super) fn probe_unknown_legs(&mut self) {
-        self.state.next_sweep = Instant::NEVER;
-        for (rail, legs) in self.rails.iter_mut().zip(self.state.bonds.legs.iter()) {
-            for (leg, _) in legs.iter().filter(|(_, leg)| leg.owner == Owner::Unknown) {
-                rail.probe(PeerSlot(leg));
-                self.state.next_sweep = self.state.now + RETRY;
+    pub(super) fn sweep(&mut self) {
+        let State { bonds, next_sweep, now, .. } = &mut self.state;
+        *next_sweep = Instant::NEVER;
+        for (rail, device) in self.rails.iter_mut().enumerate() {
+            for leg in (0..bonds.legs[rail].high_water()).map(PeerSlot) {
+                match bonds.owner(rail, leg) {
+                    Owner::Refused if device.is_settled(leg) => bonds.doom(rail, leg),
+                    Owner::Unknown | Owner::Refused => {
+                        device.probe(leg);
+                        *next_sweep = *now + RETRY;
+                    }
+                    _ => {}
+                }
             }
         }
     }

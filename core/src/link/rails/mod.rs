@@ -227,11 +227,11 @@ impl<D: Device> Device for Rails<D> {
                 &mut Relay { state, engine, rail, others, has_news: false },
             );
         }
+        if now >= self.state.next_sweep {
+            self.sweep();
+        }
         if !self.state.bonds.doomed.is_empty() || !self.state.bonds.errands.is_empty() {
             self.tidy();
-        }
-        if now >= self.state.next_sweep {
-            self.probe_unknown_legs();
         }
     }
 
@@ -259,7 +259,7 @@ impl<D: Device> Device for Rails<D> {
 
     fn prepare_wait(&mut self) -> Wait {
         let own = Some(self.state.wake_at).filter(|&at| at > self.state.now);
-        let own = Wait::Until(own.unwrap_or(Instant::NEVER));
+        let own = Wait::Until(own.unwrap_or(Instant::NEVER).min(self.state.next_sweep));
         self.rails.iter_mut().map(D::prepare_wait).fold(own, Wait::min)
     }
 

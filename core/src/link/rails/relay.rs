@@ -32,10 +32,10 @@ impl<D: Device, S: Sink> Relay<'_, D, S> {
         let slot = match self.state.bonds.owner(self.rail, leg) {
             Owner::Bond(slot) => slot,
             Owner::Unknown => self.admit(leg).or_else(|| {
-                self.state.bonds.doom(self.rail, leg);
+                self.state.bonds.dismiss(self.rail, leg, Owner::Unwelcome);
                 None
             })?,
-            Owner::Doomed | Owner::Gone => return None,
+            Owner::Unwelcome | Owner::Refused | Owner::Doomed | Owner::Gone => return None,
         };
         if !self.state.bonds.all[slot as usize].is_heard {
             self.hear(slot);
@@ -118,7 +118,8 @@ impl<D: Device, S: Sink> Relay<'_, D, S> {
             }
             Message::Forget { key } => keyring.forget(id, key),
             Message::Barrier => self.drain(slot),
-            Message::Join { .. } | Message::Detour { .. } => return None,
+            Message::Full if self.rail == lead => _ = self.sever(slot, PeerFault::Full.into()),
+            Message::Full | Message::Join { .. } | Message::Detour { .. } => return None,
         }
         Some(())
     }
@@ -230,7 +231,7 @@ impl<D: Device, S: Sink> Sink for Relay<'_, D, S> {
         if self.state.on_offer >> self.rail & 1 == 1 {
             self.state.next_sweep = self.state.next_sweep.min(self.state.now + RETRY);
         } else if self.admit(leg).is_none() {
-            // Only now can the rail tell the dialler that we are full. Later it could merely close.
+            // The rail itself tells the dialler that we are full, which one without rails understands.
             self.state.bonds.legs[self.rail].remove(leg.0);
             return None;
         }
@@ -286,11 +287,11 @@ impl<D: Device, S: Sink> Sink for Relay<'_, D, S> {
         let (rail, bonds) = (self.rail, &mut self.state.bonds);
         let slot = match bonds.owner(rail, leg) {
             Owner::Bond(slot) => slot,
-            Owner::Unknown => {
+            Owner::Unknown | Owner::Refused => {
                 bonds.legs[rail].remove(leg.0);
                 return;
             }
-            Owner::Doomed => return bonds.legs[rail][leg.0].owner = Owner::Gone,
+            Owner::Unwelcome | Owner::Doomed => return bonds.legs[rail][leg.0].owner = Owner::Gone,
             Owner::Gone => return,
         };
         let address = bonds.legs[rail].remove(leg.0).address;

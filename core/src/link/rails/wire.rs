@@ -66,6 +66,8 @@ pub(super) enum Message {
         endpoint: u64,
         address: Address,
     },
+    /// The engine has no slot for the dialler.
+    Full,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -99,6 +101,7 @@ impl Message {
             Self::Forget { key } => (7, 0, key),
             Self::Barrier => (8, 0, 0),
             Self::Detour { endpoint, .. } => (9, 0, endpoint),
+            Self::Full => (10, 0, 0),
         };
         let mut body = [0; BODY_LEN];
         match self {
@@ -141,6 +144,7 @@ impl Message {
             7 => Self::Forget { key: number },
             8 => Self::Barrier,
             9 => Self::Detour { endpoint: number, address: address()? },
+            10 => Self::Full,
             _ => return None,
         })
     }
@@ -174,6 +178,7 @@ mod tests {
             Message::Keys { key: 5, keys: Keys { rails: 6, each } },
             Message::Forget { key: 7 },
             Message::Barrier,
+            Message::Full,
             Message::Detour { endpoint: 8, address },
         ] {
             let mut bytes = message.emit();

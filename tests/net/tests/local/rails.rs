@@ -283,6 +283,29 @@ fn a_dialler_is_told_that_a_peer_is_full() {
 }
 
 #[test]
+fn a_dialler_on_a_rail_that_is_offered_for_joining_is_told_that_a_peer_is_full() {
+    for link in [Link::LOSSY, VERBS] {
+        let fabric = OnRails::new(Simulated::clean, link, &[2]);
+        fabric.plain.network.partition(0, 20);
+        let (rig, mut limits) = (Rig::new(fabric), LIMITS);
+        limits.peers = 1;
+        let full = rig.node(&limits);
+        let [first, second] = rig.nodes();
+        first.deliver(&full, 8);
+        let peer = full.peer(&first);
+        full.domain().watch(peer, true).unwrap();
+        // More refusals than a rail has slots, so each must give its own back.
+        second.configure(|it| it.retry_after = Duration::ZERO);
+        for _ in 0..2 * LIMITS.peers {
+            second.send(&full, 1, vec![0; 8]);
+            assert_eq!(second.failure(), PeerFault::Full.into(), "{link:?}");
+        }
+        full.domain().watch(peer, false).unwrap();
+        second.deliver(&full, 8);
+    }
+}
+
+#[test]
 fn what_a_sender_finished_on_any_rail_survives_its_close() {
     for link in [Link::LOSSY, VERBS] {
         let (rig, _, [a, b]) = pair(link, &[2]);
