@@ -2,7 +2,7 @@
 
 use cambric_hal::{Incident, PeerFault};
 use cambric_hal_sim::{Conditions, Fate, Record};
-use siphasher::sip::SipHasher13;
+use siphasher::sip::SipHasher24;
 
 use crate::rig::{CHECKED, MS, Rig};
 
@@ -26,7 +26,7 @@ fn sent(rig: &Rig) -> Vec<Record> {
 /// Mends the checksum of a greeting.
 fn reseal(greeting: &mut [u8]) {
     let (body, sum) = greeting.split_last_chunk_mut().unwrap();
-    *sum = (SipHasher13::new().hash(body) as u32).to_le_bytes();
+    *sum = (SipHasher24::new().hash(body) as u32).to_le_bytes();
 }
 
 /// What node 1 answers to a datagram from the outsider.

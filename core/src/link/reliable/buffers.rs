@@ -33,7 +33,7 @@ impl<T: Default> Buffers<T> {
     #[inline]
     pub(super) fn take(&mut self, record: T) -> Option<u32> {
         let index = self.records.insert(record).ok()?.index();
-        self.bytes.reach((index as usize + 1) * self.size - 1);
+        extend(&mut self.bytes, (index as usize + 1) * self.size);
         Some(index)
     }
 
@@ -51,4 +51,9 @@ impl<T: Default> Buffers<T> {
     pub(super) fn bytes_mut(&mut self, index: u32) -> &mut [u8] {
         &mut self.bytes[index as usize * self.size..][..self.size]
     }
+}
+
+#[inline(never)]
+fn extend(bytes: &mut Table<u8>, len: usize) {
+    bytes.reach(len - 1);
 }

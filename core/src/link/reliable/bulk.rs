@@ -7,7 +7,7 @@ use cambric_hal::{Path, PeerSlot, Sink, View, ViewMut};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::handshake::slot_of;
-use super::peer::{Peer, State};
+use super::peer::Peer;
 use super::reader::Passage;
 use super::receive::Consumer;
 use super::sequence::Seq;
@@ -28,7 +28,8 @@ impl Peer {
     /// The payload that a datagram goes on with, if it is of this session and next in every way.
     fn passage_for(&self, header: &Header) -> Option<Passage> {
         let is_next = header.kind == kind::DATA
-            && (self.state, self.session.local_id) == (State::Open, header.session.get())
+            && self.is_open()
+            && self.session.local_id == header.session.get()
             && !self.session.checksums
             && Seq(header.number.get()) == self.echo.number + 1
             && self.inbox.is_next(Seq(header.offset.get()))
@@ -110,7 +111,7 @@ impl Sessions {
                 return 0;
             }
             let is_taken = self.receive(from, header, datagram, &mut Placed).is_some();
-            self.counts.dropped += u64::from(!is_taken);
+            self.counts.dropped += usize::from(!is_taken);
             if is_taken { len } else { 0 }
         });
         Some(())

@@ -53,9 +53,8 @@ impl Congestion {
         };
         // A window that is not being used proves nothing about the path.
         if in_flight >= self.window / 4 {
-            let growth =
-                u64::from(step) * u64::from(seen.min(self.window)) / u64::from(self.window);
-            self.window = (self.window + growth as u32).min(self.max_window);
+            let growth = share(step, seen.min(self.window), self.window);
+            self.window = (self.window + growth).min(self.max_window);
         }
     }
 
@@ -72,14 +71,21 @@ impl Congestion {
             let floor = (self.window / 2).max(datagram).min(self.max_window);
             let (unqueued, latest) = (unqueued(round_trip), round_trip.latest);
             if latest > unqueued {
-                let share = u64::from(self.window) * u64::from(unqueued) / u64::from(latest);
-                self.window = share as u32;
+                self.window = share(self.window, unqueued, latest);
             }
             Episode { until: next, floor }
         });
         self.window = self.window.saturating_sub(len).max(episode.floor);
         self.episode = Some(episode);
     }
+}
+
+/// `value * part / whole`, where `part` is at most `whole`, to about 15 bits. It spares a 32-bit
+/// processor the routine for long division.
+fn share(value: u32, part: u32, whole: u32) -> u32 {
+    let shift = 16_u32.saturating_sub(whole.leading_zeros());
+    let fraction = (part >> shift << 16) / (whole >> shift);
+    ((u64::from(value) * u64::from(fraction)) >> 16) as u32
 }
 
 /// The longest round trip that shows no queue.

@@ -4,16 +4,18 @@
 //! so the acceptor remembers nothing until the dialler has shown that it holds the key and
 //! receives at that address.
 
-use core::hash::{Hash, Hasher};
+use core::hash::Hasher;
 
 use cambric_hal::{
-    Datagram, DatagramLimits, Error, Full, Instant, MemorySource, Path, PeerFault, Route, Sink,
+    Address, Datagram, DatagramLimits, Error, Full, Instant, MemorySource, Path, PeerFault, Route,
+    Sink,
 };
 use siphasher::sip::SipHasher24;
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use super::ReliableConfig;
 use super::congestion::Congestion;
+use super::nanos::Nanos;
 use super::path_size::PathSize;
 use super::peer::{Peer, Session, State, Vigil};
 use super::sessions::Sessions;
@@ -63,7 +65,8 @@ impl Door {
             wants_checksum: u16::from(!limits.checksummed).into(),
         };
         let mut secret = SipHasher24::new_with_key(&config.seed.to_le_bytes());
-        (config.key, config.incarnation).hash(&mut secret);
+        secret.write(&config.key);
+        secret.write(config.incarnation.get().as_bytes());
         Ok(Self {
             key: config.key,
             secret,
@@ -75,20 +78,20 @@ impl Door {
         })
     }
 
-    fn secret_hash(&self, value: impl Hash) -> u64 {
+    fn secret_hash(&self, parts: &[&[u8]]) -> u64 {
         let mut hasher = self.secret;
-        value.hash(&mut hasher);
+        parts.iter().for_each(|part| hasher.write(part));
         hasher.finish()
     }
 
     pub(super) fn random(&mut self) -> u64 {
         self.draws += 1;
-        self.secret_hash(self.draws)
+        self.secret_hash(&[self.draws.as_bytes()])
     }
 
     fn cookie(&self, from: &Path, session: u64, now: Instant, age: u64) -> u64 {
         let period = (now.as_nanos() >> COOKIE_PERIOD_BITS).wrapping_sub(age);
-        self.secret_hash((from, session, period)) | 1
+        self.secret_hash(&[Address::new(*from).as_bytes(), [session, period].as_bytes()]) | 1
     }
 
     pub(super) fn greeting(&self, kind: u8, session: u64, value: u64) -> Greeting {
@@ -197,11 +200,11 @@ impl Sessions {
 
     fn receive_hello(&mut self, from: &Path, hello: Greeting) {
         let session = hello.preamble.session.get();
-        let cookies = [0, 1].map(|age| self.door.cookie(from, session, self.now, age));
+        let cookie = |age| self.door.cookie(from, session, self.now, age);
         let known = |peer: &Peer| peer.session.accepted && peer.session.remote_id == session;
         let waiting = |(_, other): &(Path, Greeting)| other.preamble.session.get() == session;
-        let reply = if !cookies.contains(&hello.value.get()) {
-            self.door.greeting(kind::CHALLENGE, session, cookies[0])
+        let reply = if (0..2).all(|age| cookie(age) != hello.value.get()) {
+            self.door.greeting(kind::CHALLENGE, session, cookie(0))
         } else if let Some(slot) = self.find(from, known) {
             self.door.greeting(kind::WELCOME, session, self.peers[slot as usize].session.local_id)
         } else if !self.door.callers.iter().any(waiting)
@@ -217,10 +220,10 @@ impl Sessions {
 
     fn receive_challenge(&mut self, challenge: &Greeting) -> Option<()> {
         let slot = self.dialler(challenge.preamble.session.get())?;
-        let (peer, answer) =
-            (&mut self.peers[slot as usize], State::Dialling(challenge.value.get()));
-        peer.vigil.silence = core::time::Duration::ZERO;
-        if core::mem::replace(&mut peer.state, answer) != answer {
+        let (peer, cookie) = (&mut self.peers[slot as usize], challenge.value.get());
+        peer.vigil.silence = Nanos(0);
+        if !matches!(peer.state, State::Dialling(known) if known == cookie) {
+            peer.state = State::Dialling(cookie);
             (peer.vigil, peer.numbers.must_ask) =
                 (Vigil { probing: true, ..Vigil::default() }, true);
             self.ready.join(&mut self.peers, slot);
@@ -234,7 +237,7 @@ impl Sessions {
             self.fail(self.dialler(session)?, Reason::fault(refusal.reason));
             return Some(());
         }
-        let refused = |peer: &Peer| peer.state == State::Open && peer.session.remote_id == session;
+        let refused = |peer: &Peer| peer.is_open() && peer.session.remote_id == session;
         let slot = self.find(from, refused)?;
         let same = self.peers[slot as usize].session.incarnation == refusal.incarnation.get();
         self.fail(slot, if same { PeerFault::Reset } else { PeerFault::Restarted });

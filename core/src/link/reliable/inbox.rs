@@ -4,6 +4,7 @@ use cambric_hal::View;
 
 use super::buffers::Buffers;
 use super::sequence::{Seq, Span, Spans};
+use super::shuffle;
 use crate::storage::{Link, Linked, List};
 
 /// A buffer for the stream's bytes from `start` on, of which only received ones mean anything.
@@ -52,8 +53,9 @@ impl Inbox {
     #[inline]
     fn extend(&mut self, received: Seq) {
         self.received = received;
-        while self.spans.first().is_some_and(|span| span.start <= self.received) {
-            self.received = self.received.later(self.spans.remove(0).end);
+        while let Some(&span) = self.spans.first().filter(|span| span.start <= self.received) {
+            self.received = self.received.later(span.end);
+            shuffle::remove(&mut self.spans, 0);
         }
     }
 
@@ -88,11 +90,11 @@ impl Inbox {
 
     fn list(&mut self, mut new: Span) -> bool {
         let place = self.spans.iter().take_while(|span| span.end < new.start).count();
-        while self.spans.get(place).is_some_and(|span| span.start <= new.end) {
-            let old = self.spans.remove(place);
+        while let Some(&old) = self.spans.get(place).filter(|span| span.start <= new.end) {
+            shuffle::remove(&mut self.spans, place);
             new = Span { start: new.start.earlier(old.start), end: new.end.later(old.end) };
         }
-        self.spans.insert(place, new).is_ok()
+        shuffle::insert(&mut self.spans, place, new).is_ok()
     }
 
     fn shelf_for(&mut self, pool: &mut Buffers<Shelf>, at: Seq) -> Option<u32> {

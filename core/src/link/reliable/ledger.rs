@@ -6,6 +6,7 @@
 //! while nothing is lost the whole ledger is one entry.
 
 use super::sequence::{MAX_SPANS, Seq, Span};
+use super::shuffle;
 
 /// Unacknowledged bytes that were sent one after another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,7 +63,7 @@ impl Ledger {
         if again {
             self.runs[0].trim(offset + len);
             if self.runs[0].len == 0 {
-                self.runs.remove(0);
+                shuffle::remove(&mut self.runs, 0);
             }
         }
         let run = Run { stamp: self.stamp, offset, len };
@@ -114,11 +115,11 @@ impl Ledger {
             if before.len >= run.len || after.len == run.len {
                 // The span lies outside the run.
             } else if before.len == 0 && after.len == 0 {
-                self.runs.remove(index);
+                shuffle::remove(&mut self.runs, index);
                 continue;
             } else if before.len == 0 || after.len == 0 {
                 self.runs[index] = if before.len == 0 { after } else { before };
-            } else if self.has_room() && self.runs.insert(index + 1, after).is_ok() {
+            } else if self.has_room() && shuffle::insert(&mut self.runs, index + 1, after).is_ok() {
                 self.runs[index] = before;
             }
             index += 1;

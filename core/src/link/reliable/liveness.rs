@@ -3,17 +3,17 @@
 //! A timeout resends no data. It sends an empty datagram, whose answer shows exactly what is
 //! missing, so a peer that is merely slow is never sent anything twice.
 
-use core::time::Duration;
-
 use cambric_hal::{Instant, PeerFault};
 
-use super::peer::{Peer, State};
+use super::nanos::Nanos;
+use super::peer::Peer;
 use super::sessions::Sessions;
 
 /// Backing off stops here, so that a healed path is noticed soon.
-const LONGEST_BACKOFF: Duration = Duration::from_millis(200);
+const LONGEST_BACKOFF: Nanos = Nanos::micros(200_000);
+const SHORTEST_PATIENCE: Nanos = Nanos::micros(100);
 /// A peer is asked at least this often before it is called silent.
-const FEWEST_TRIES: u32 = 8;
+const FEWEST_TRIES: u64 = 8;
 
 impl Sessions {
     /// Starts the clock for peers that have begun to wait since it was last read.
@@ -29,10 +29,10 @@ impl Sessions {
         let timeout = self.timeout_of(slot);
         let peer = &mut self.peers[slot as usize];
         if peer.vigil.timer.is_none() && peer.awaits_answer() {
-            peer.vigil.timer = Some((self.now, self.now + patience(peer, timeout)));
+            peer.vigil.timer = Some((self.now, patience(peer, timeout).after(self.now)));
         }
         if peer.vigil.doubt.is_none() && peer.ledger.has_doubts() {
-            let due = self.now + peer.round_trip.reordering();
+            let due = peer.round_trip.reordering().after(self.now);
             peer.vigil.doubt = Some((due, peer.ledger.echoed));
         }
         self.timers.ring_by(slot, peer.deadline());
@@ -46,10 +46,10 @@ impl Sessions {
     }
 
     #[inline]
-    fn timeout_of(&self, slot: u32) -> Option<Duration> {
-        match self.peers[slot as usize].state {
-            State::Open => self.silence_timeout,
-            _ => self.dial_timeout.into_iter().chain(self.silence_timeout).min(),
+    fn timeout_of(&self, slot: u32) -> Nanos {
+        match self.peers[slot as usize].is_open() {
+            true => self.silence_timeout,
+            false => self.silence_timeout.min(self.dial_timeout),
         }
     }
 
@@ -68,11 +68,12 @@ impl Sessions {
         }
         if let Some((since, _)) = peer.vigil.timer.take_if(|(_, due)| *due <= now) {
             (peer.vigil.tries, peer.numbers.must_ask) = (peer.vigil.tries.saturating_add(1), true);
-            if let Some(timeout) = timeout {
+            if timeout != Nanos::FOREVER {
                 // Time in which we did not poll says little about the peer.
-                peer.vigil.silence += now.since(since).min(timeout / (FEWEST_TRIES / 2));
+                peer.vigil.silence.0 +=
+                    Nanos::between(since, now).0.min(timeout.0 / (FEWEST_TRIES / 2));
                 if peer.vigil.silence >= timeout {
-                    let open = peer.state == State::Open;
+                    let open = peer.is_open();
                     self.fail(slot, if open { PeerFault::Silent } else { PeerFault::Unreachable });
                 }
             }
@@ -106,12 +107,8 @@ impl Sessions {
 
 /// How long to wait before asking again.
 #[inline]
-fn patience(peer: &Peer, timeout: Option<Duration>) -> Duration {
+fn patience(peer: &Peer, timeout: Nanos) -> Nanos {
     let first = peer.round_trip.timeout();
-    if peer.vigil.tries == 0 && first < Duration::from_millis(2) {
-        return first;
-    }
-    let backed_off = (first * (1 << peer.vigil.tries.min(16))).min(LONGEST_BACKOFF.max(first));
-    let longest = timeout.map_or(Duration::MAX, |timeout| timeout / FEWEST_TRIES);
-    backed_off.min(longest).max(Duration::from_micros(100))
+    let backed_off = Nanos(first.0 << peer.vigil.tries.min(16)).min(LONGEST_BACKOFF.max(first));
+    backed_off.min(Nanos(timeout.0 / FEWEST_TRIES)).max(SHORTEST_PATIENCE)
 }

@@ -1,13 +1,13 @@
 //! Whether a packet leaves at once, or waits to share a datagram.
 
-use core::time::Duration;
-
 use cambric_hal::Instant;
+
+use super::nanos::Nanos;
 
 /// This many packets between two polls are a burst.
 const BURST: u32 = 8;
 /// Another burst is expected for this long after one.
-const LULL: Duration = Duration::from_micros(100);
+const LULL: Nanos = Nanos::micros(100);
 
 /// What a peer was sent since a poll.
 #[derive(Default)]
@@ -20,14 +20,14 @@ pub(super) struct Load {
 impl Load {
     /// Counts a packet. The peer is idle unless this follows another since the last poll, or
     /// comes hard on the heels of a burst.
-    #[inline(always)]
+    #[inline]
     pub(super) fn is_idle_before_packet(&mut self, polls: u64, now: Instant) -> bool {
         if self.poll.0 == polls {
             self.packets = self.packets.saturating_add(1);
             return false;
         }
         let before = core::mem::replace(self, Self { poll: (polls, now), packets: 1 });
-        before.packets < BURST || now >= before.poll.1 + LULL
+        before.packets < BURST || now >= LULL.after(before.poll.1)
     }
 }
 

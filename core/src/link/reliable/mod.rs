@@ -11,9 +11,11 @@ mod congestion;
 mod handshake;
 mod inbox;
 mod ledger;
+mod line;
 mod liveness;
 mod load;
 mod loan;
+mod nanos;
 mod outbox;
 mod path_size;
 mod peer;
@@ -22,11 +24,10 @@ mod receive;
 mod round_trip;
 mod sequence;
 mod sessions;
+mod shuffle;
 mod timers;
 mod transmit;
 mod wire;
-
-use core::time::Duration;
 
 use cambric_hal::{
     Address, Capabilities, Datagram, Device, Error, Full, Incarnation, Instant, Lent, MemorySource,
@@ -35,15 +36,16 @@ use cambric_hal::{
 
 pub use self::config::ReliableConfig;
 use self::loan::Loan;
-use self::outbox::{Outbox, SendPool};
+use self::nanos::Nanos;
 use self::peer::State;
 use self::receive::{Absent, Consumer, Reception};
 use self::sessions::Sessions;
+use self::wire::Prefix;
 
 /// Queued bytes leave without waiting for a flush once there are this many.
 const BURST: u32 = 64 << 10;
 /// How soon to try again when the device was full.
-const DEVICE_RETRY: Duration = Duration::from_micros(50);
+const DEVICE_RETRY: Nanos = Nanos::micros(50);
 
 /// A reliable, ordered [`Device`] on top of a lossy [`Datagram`] device.
 ///
@@ -130,23 +132,24 @@ impl<D: Datagram> Reliable<D> {
         self.sessions.set_timers();
     }
 
-    /// Lets `push` add to a peer's stream, and returns how many bytes are then unsent.
-    #[inline(always)]
+    /// Adds a packet to a peer's stream, or the front of a bulk one.
+    #[inline]
     fn enqueue(
         &mut self,
         slot: u32,
-        push: impl FnOnce(&mut Outbox, &mut SendPool) -> Result<(), Full>,
-    ) -> Result<u32, Full> {
+        prefix: Prefix,
+        header: &[u8],
+        payload: View<'_>,
+    ) -> Result<(), Full> {
         let Sessions { peers, send_pool, ready, window, .. } = &mut self.sessions;
         let outbox =
             &mut peers.get_mut(slot as usize).filter(|peer| peer.is_live()).ok_or(Full)?.outbox;
-        if outbox.queued() > *window || push(outbox, send_pool).is_err() {
+        if outbox.queued() > *window || outbox.push(send_pool, prefix, header, payload).is_err() {
             self.relieve(slot);
             return Err(Full);
         }
-        let unsent = outbox.unsent();
         ready.join(peers, slot);
-        Ok(unsent)
+        Ok(())
     }
 
     #[inline(never)]
@@ -169,13 +172,13 @@ impl<D: Datagram> Device for Reliable<D> {
     }
 
     fn set_policy(&mut self, policy: Policy) {
-        self.sessions.silence_timeout = policy.silence_timeout;
+        self.sessions.silence_timeout = policy.silence_timeout.into();
     }
 
     fn open(&mut self, peer: PeerSlot, address: &Address) -> Result<(), Error> {
         let path = address.paths().find(|path| self.device.reaches(path));
         let state = self.sessions.peers.reach(peer.0 as usize).ok_or(Sessions::NO_SLOT)?.state;
-        if state == State::Closed {
+        if matches!(state, State::Closed) {
             self.sessions.dial(peer.0, path.ok_or(PeerFault::Unreachable)?);
         }
         Ok(())
@@ -198,7 +201,7 @@ impl<D: Datagram> Device for Reliable<D> {
         route
     }
 
-    #[inline(always)]
+    #[inline]
     fn send(
         &mut self,
         peer: PeerSlot,
@@ -206,11 +209,12 @@ impl<D: Datagram> Device for Reliable<D> {
         payload: View<'_>,
         more: bool,
     ) -> Result<(), Full> {
-        let unsent = self.enqueue(peer.0, |outbox, pool| outbox.push(pool, header, payload))?;
+        let prefix = Prefix { len: header.len() + payload.len(), bulk_header_len: None };
+        self.enqueue(peer.0, prefix, header, payload)?;
         let state = &mut self.sessions.peers[peer.0 as usize];
         if !more && state.load.is_idle_before_packet(self.polls, self.sessions.now) {
             self.rush(peer.0);
-        } else if unsent >= BURST && state.state == State::Open {
+        } else if state.outbox.unsent() >= BURST && state.is_open() {
             let whole = state.max_payload();
             let _ = self.sessions.transmit(&mut self.device, peer.0, whole);
         }
@@ -229,9 +233,11 @@ impl<D: Datagram> Device for Reliable<D> {
         if header.len() + payload.len() <= self.route(peer).max_packet {
             return self.send(peer, header, payload, true).map(|()| Lent::Copied);
         }
+        let prefix = Prefix { len: payload.len(), bulk_header_len: Some(header.len()) };
+        self.enqueue(peer.0, prefix, header, View::EMPTY)?;
+        let Sessions { peers, send_pool, .. } = &mut self.sessions;
         // SAFETY: the caller makes the same promise.
-        let loan = unsafe { Loan::new(payload, token) };
-        self.enqueue(peer.0, |outbox, pool| outbox.push_loan(pool, header, loan))?;
+        peers[peer.0 as usize].outbox.attach(send_pool, unsafe { Loan::new(payload, token) });
         Ok(Lent::Held)
     }
 
@@ -287,7 +293,7 @@ impl<D: Datagram> Device for Reliable<D> {
         // An acknowledgement that the device refuses stays overdue, so its timer must not count.
         let due = match self.sessions.ready.is_empty() {
             true => self.sessions.timers.next(),
-            false => self.sessions.now + DEVICE_RETRY,
+            false => DEVICE_RETRY.after(self.sessions.now),
         };
         self.device.prepare_wait().min(Wait::Until(due))
     }

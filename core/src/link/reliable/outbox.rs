@@ -109,40 +109,15 @@ impl Outbox {
         self.end - self.acked
     }
 
-    /// Appends a copy of a packet.
+    /// Appends a copy of a packet, or of the front of a bulk one.
     #[inline]
     pub(super) fn push(
-        &mut self,
-        pool: &mut SendPool,
-        header: &[u8],
-        payload: View<'_>,
-    ) -> Result<(), Full> {
-        let prefix = Prefix { len: header.len() + payload.len(), bulk_header_len: None };
-        self.append(pool, prefix, header, payload).map(drop)
-    }
-
-    /// Appends a bulk packet, whose payload stays where it is.
-    pub(super) fn push_loan(
-        &mut self,
-        pool: &mut SendPool,
-        header: &[u8],
-        loan: Loan,
-    ) -> Result<(), Full> {
-        let prefix = Prefix { len: loan.len() as usize, bulk_header_len: Some(header.len()) };
-        let index = self.append(pool, prefix, header, View::EMPTY)?;
-        self.end += loan.len();
-        pool.buffers.records[index].loan = Some(loan);
-        Ok(())
-    }
-
-    #[inline(always)]
-    fn append(
         &mut self,
         pool: &mut SendPool,
         prefix: Prefix,
         header: &[u8],
         payload: View<'_>,
-    ) -> Result<u32, Full> {
+    ) -> Result<(), Full> {
         let len = Prefix::LEN + header.len() + payload.len();
         let last = self.pieces.back().filter(|&last| {
             let piece = &pool.buffers.records[last];
@@ -163,7 +138,14 @@ impl Outbox {
         rest.copy_from(header.into());
         rest.skip(header.len()).copy_from(payload);
         self.end += len as u32;
-        Ok(index)
+        Ok(())
+    }
+
+    /// Completes the bulk packet whose front was just pushed. Its payload stays where it is.
+    pub(super) fn attach(&mut self, pool: &mut SendPool, loan: Loan) {
+        let last = self.pieces.back().expect("the front has a piece");
+        self.end += loan.len();
+        pool.buffers.records[last].loan = Some(loan);
     }
 
     #[inline(never)]

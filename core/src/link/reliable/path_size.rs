@@ -4,16 +4,15 @@
 //! that probes are answered while nothing else arrives. Heavy congestion can look the same, so the
 //! full size is soon tried again, and ever more rarely if it keeps failing.
 
-use core::time::Duration;
-
 use cambric_hal::Instant;
 
+use super::nanos::Nanos;
 use super::wire::MIN_DATAGRAM;
 
 /// UDP payloads that fit jumbo frames, InfiniBand, Ethernet, tunnels and every IPv6 path.
 const STEPS: [u32; 6] = [8952, 4048, 1452, 1352, 1232, MIN_DATAGRAM];
 const STRIKES: u8 = 6;
-const FIRST_RETRY: Duration = Duration::from_millis(2);
+const FIRST_RETRY: Nanos = Nanos::micros(2000);
 /// The wait before a retry is four times longer for each failure up to this: half a minute.
 const MOST_FAILURES: u8 = 7;
 
@@ -35,7 +34,7 @@ impl PathSize {
     }
 
     pub(super) fn limit(&mut self, size: u32, now: Instant) {
-        self.retry_at = now + FIRST_RETRY * 4_u32.pow(self.failures.into());
+        self.retry_at = Nanos(FIRST_RETRY.0 << (2 * self.failures)).after(now);
         self.failures = MOST_FAILURES.min(self.failures + u8::from(self.current == self.agreed));
         (self.current, self.strikes) = (size, 0);
     }

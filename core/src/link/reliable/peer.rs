@@ -1,22 +1,21 @@
 //! What the link knows of one peer.
 
-use core::time::Duration;
-
-use cambric_hal::{Error, Instant, Path};
+use cambric_hal::{Instant, Path, PeerFault};
 
 use super::congestion::Congestion;
 use super::inbox::Inbox;
 use super::ledger::Ledger;
+use super::line::Seats;
 use super::load::Load;
+use super::nanos::Nanos;
 use super::outbox::Outbox;
 use super::path_size::PathSize;
 use super::reader::Reader;
 use super::round_trip::RoundTrip;
 use super::sequence::Seq;
 use super::wire::{CHECKSUM_LEN, HEADER_LEN};
-use crate::storage::{Link, Linked, List};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(super) enum State {
     #[default]
     Closed,
@@ -24,7 +23,7 @@ pub(super) enum State {
     Dialling(u64),
     Open,
     /// Failed, and yet to be reported.
-    Down(Error),
+    Down(PeerFault),
 }
 
 /// What the handshake settled.
@@ -70,7 +69,7 @@ pub(super) struct Vigil {
     /// When the last datagram that awaits one left, and when to send another.
     pub(super) timer: Option<(Instant, Instant)>,
     pub(super) tries: u32,
-    pub(super) silence: Duration,
+    pub(super) silence: Nanos,
     /// Whether a sign of life is awaited, even with nothing to acknowledge.
     pub(super) probing: bool,
     /// Whether bytes arrived since the engine last asked about the peer.
@@ -84,7 +83,7 @@ pub(super) struct Peer {
     pub(super) state: State,
     pub(super) path: Option<Path>,
     pub(super) session: Session,
-    seats: [Seat; 3],
+    pub(super) seats: Seats,
     pub(super) outbox: Outbox,
     pub(super) load: Load,
     pub(super) numbers: Numbers,
@@ -99,6 +98,10 @@ pub(super) struct Peer {
 }
 
 impl Peer {
+    #[inline]
+    pub(super) fn is_open(&self) -> bool {
+        matches!(self.state, State::Open)
+    }
     #[inline]
     pub(super) fn is_live(&self) -> bool {
         matches!(self.state, State::Open | State::Dialling(_))
@@ -126,48 +129,5 @@ impl Peer {
         let probe = self.vigil.timer.map_or(Instant::NEVER, |(_, due)| due);
         let doubt = self.vigil.doubt.map_or(Instant::NEVER, |(due, _)| due);
         probe.min(doubt).min(self.echo.due.unwrap_or(Instant::NEVER))
-    }
-}
-
-#[derive(Default)]
-struct Seat {
-    link: Link,
-    taken: bool,
-}
-
-/// A queue of peers, each in it at most once. `SEAT` tells the queues apart.
-#[derive(Default)]
-pub(super) struct Line<const SEAT: usize>(List<Line<SEAT>>);
-
-impl<const SEAT: usize> Linked<Line<SEAT>> for Peer {
-    #[inline]
-    fn link(&mut self) -> &mut Link {
-        &mut self.seats[SEAT].link
-    }
-}
-
-impl<const SEAT: usize> Line<SEAT> {
-    #[inline]
-    pub(super) fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
-    #[inline]
-    pub(super) fn join(&mut self, peers: &mut [Peer], slot: u32) {
-        if !core::mem::replace(&mut peers[slot as usize].seats[SEAT].taken, true) {
-            self.0.push_back(peers, slot);
-        }
-    }
-
-    #[inline]
-    pub(super) fn leave(&mut self, peers: &mut [Peer], slot: u32) {
-        if core::mem::take(&mut peers[slot as usize].seats[SEAT].taken) {
-            self.0.unlink(peers, slot);
-        }
-    }
-
-    #[inline]
-    pub(super) fn pop(&mut self, peers: &mut [Peer]) -> Option<u32> {
-        self.0.front().inspect(|&slot| self.leave(peers, slot))
     }
 }

@@ -4,7 +4,7 @@ use cambric_hal::{DatagramSink, Instant, Path, PeerFault, PeerSlot, Sink, View, 
 use zerocopy::FromBytes;
 
 use super::handshake::slot_of;
-use super::peer::{Peer, State, Vigil};
+use super::peer::{Peer, Vigil};
 use super::reader::Outlet;
 use super::round_trip::ACK_DELAY;
 use super::sequence::{MAX_SPANS, Seq, Span};
@@ -98,7 +98,7 @@ impl<C: Consumer> DatagramSink for Reception<'_, C> {
             }
             _ => self.sessions.receive_greeting(from, datagram),
         };
-        self.sessions.counts.dropped += u64::from(used.is_none());
+        self.sessions.counts.dropped += usize::from(used.is_none());
     }
 
     #[inline]
@@ -127,7 +127,7 @@ impl<C: Consumer> DatagramSink for Reception<'_, C> {
     fn unreachable(&mut self, to: &Path) {
         // The report answers something that we sent, so a peer that owes no answer is spared.
         while let Some(slot) = self.sessions.find(to, Peer::awaits_answer) {
-            let open = self.sessions.peers[slot as usize].state == State::Open;
+            let open = self.sessions.peers[slot as usize].is_open();
             self.sessions.fail(slot, if open { PeerFault::Dead } else { PeerFault::Unreachable });
         }
     }
@@ -162,7 +162,7 @@ impl Sessions {
             }
             return None;
         };
-        (peer.state == State::Open).then_some(())?;
+        peer.is_open().then_some(())?;
         let body = if peer.session.checksums { wire::verified(datagram)? } else { datagram };
         let (bytes, spans) = match body.get(HEADER_LEN..)? {
             bytes if header.kind == kind::DATA => (bytes, &[][..]),
@@ -192,7 +192,7 @@ impl Sessions {
             peer.echo.due = Some(now);
             self.ready.join(&mut self.peers, slot);
         } else if !bytes.is_empty() && peer.echo.due.is_none() {
-            peer.echo.due = Some(now + ACK_DELAY);
+            peer.echo.due = Some(ACK_DELAY.after(now));
             self.stirred.join(&mut self.peers, slot);
         }
         if header.flags & flag::CLOSE != 0 {

@@ -1,13 +1,12 @@
 //! Measures the time to a peer and back.
 
-use core::time::Duration;
-
 use cambric_hal::Instant;
 
+use super::nanos::Nanos;
 use super::sequence::Seq;
 
 /// How long an acknowledgement that was not asked for waits for a datagram to ride on.
-pub(super) const ACK_DELAY: Duration = Duration::from_micros(100);
+pub(super) const ACK_DELAY: Nanos = Nanos::micros(100);
 
 /// The timeout until there is a measurement.
 const FIRST_TIMEOUT_NANOS: u32 = 1_000_000;
@@ -44,12 +43,12 @@ impl RoundTrip {
         if let Some(&(_, sent)) = seen {
             self.timed.retain(|(number, _)| *number > echoed);
             if promptly {
-                self.add(now.as_nanos().saturating_sub(sent.as_nanos()));
+                self.add(Nanos::between(sent, now));
             }
         }
     }
 
-    fn add(&mut self, nanos: u64) {
+    fn add(&mut self, Nanos(nanos): Nanos) {
         let mut sample = nanos.clamp(1, LONGEST_NANOS.into()) as u32;
         if !self.is_known() {
             (self.smoothed, self.deviation, self.shortest) = (sample, sample / 2, sample);
@@ -67,16 +66,16 @@ impl RoundTrip {
 
     /// How long to wait for an acknowledgement before probing.
     #[inline]
-    pub(super) fn timeout(&self) -> Duration {
+    pub(super) fn timeout(&self) -> Nanos {
         let nanos = match self.smoothed {
             0 => FIRST_TIMEOUT_NANOS,
             smoothed => smoothed + (4 * self.deviation).max(smoothed / 4),
         };
-        Duration::from_nanos(u64::from(nanos) + const { ACK_DELAY.as_nanos() as u64 * 3 / 2 })
+        Nanos(u64::from(nanos) + ACK_DELAY.0 * 3 / 2)
     }
 
     /// How long an overtaken datagram may still arrive, on a path that reorders.
-    pub(super) fn reordering(&self) -> Duration {
-        Duration::from_nanos((self.smoothed / 2 + self.deviation).into())
+    pub(super) fn reordering(&self) -> Nanos {
+        Nanos((self.smoothed / 2 + self.deviation).into())
     }
 }

@@ -1,17 +1,18 @@
 //! The link's state apart from its device, and how a slot begins and ends.
 
-use core::time::Duration;
-
 use cambric_hal::{
-    DatagramLimits, Error, Incident, Instant, MemorySource, Path, PeerSlot, Policy, Sink,
+    Address, DatagramLimits, Error, Incident, Instant, MemorySource, Path, PeerFault, PeerSlot,
+    Policy, Sink,
 };
 
 use super::ReliableConfig;
 use super::buffers::Buffers;
 use super::handshake::Door;
 use super::inbox::Shelf;
+use super::line::{Duty, Line};
+use super::nanos::Nanos;
 use super::outbox::SendPool;
-use super::peer::{Line, Peer, State};
+use super::peer::{Peer, State};
 use super::timers::Timers;
 use crate::storage::{HashIndex, Table, hash_of};
 
@@ -20,18 +21,18 @@ pub(super) struct Sessions {
     by_path: HashIndex,
     path_seed: u64,
     /// Peers that may have something to send.
-    pub(super) ready: Line<0>,
+    pub(super) ready: Line,
     /// Peers that sent or heard something, and whose timers the next reading of the clock sets.
-    pub(super) stirred: Line<1>,
+    pub(super) stirred: Line,
     /// Peers with stored bytes or a failure to report.
-    pub(super) news: Line<2>,
+    pub(super) news: Line,
     pub(super) timers: Timers,
     pub(super) send_pool: SendPool,
     pub(super) shelves: Buffers<Shelf>,
     pub(super) assembly: Buffers<()>,
     pub(super) door: Door,
-    pub(super) silence_timeout: Option<Duration>,
-    pub(super) dial_timeout: Option<Duration>,
+    pub(super) silence_timeout: Nanos,
+    pub(super) dial_timeout: Nanos,
     pub(super) window: u32,
     /// The time of the last poll.
     pub(super) now: Instant,
@@ -41,9 +42,9 @@ pub(super) struct Sessions {
 /// Incidents that are yet to be reported.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) struct Counts {
-    pub(super) retransmits: u64,
-    pub(super) dropped: u64,
-    pub(super) strangers: u64,
+    pub(super) retransmits: usize,
+    pub(super) dropped: usize,
+    pub(super) strangers: usize,
 }
 
 impl Sessions {
@@ -69,16 +70,16 @@ impl Sessions {
             peers: Table::new(source, peers as usize)?,
             by_path: HashIndex::new(source, peers)?,
             path_seed: door.random(),
-            ready: Line::default(),
-            stirred: Line::default(),
-            news: Line::default(),
+            ready: Line::new(Duty::Transmit),
+            stirred: Line::new(Duty::SetTimer),
+            news: Line::new(Duty::Report),
             timers: Timers::new(source, peers as usize)?,
             send_pool: SendPool::new(source, config)?,
             shelves: Buffers::new(source, config.receive_buffers, size)?,
             assembly: Buffers::new(source, peers, size)?,
             door,
-            silence_timeout: Policy::DEFAULT.silence_timeout,
-            dial_timeout: config.dial_timeout,
+            silence_timeout: Policy::DEFAULT.silence_timeout.into(),
+            dial_timeout: config.dial_timeout.into(),
             window: config.window,
             now: Instant::ZERO,
             counts: Counts::default(),
@@ -91,9 +92,13 @@ impl Sessions {
         self.peers.get_mut(slot as usize).filter(|peer| peer.is_live())
     }
 
+    fn hash(&self, path: &Path) -> u64 {
+        hash_of(self.path_seed, Address::new(*path).as_bytes())
+    }
+
     /// The first live peer at `path` that is `wanted`.
     pub(super) fn find(&self, path: &Path, wanted: impl Fn(&Peer) -> bool) -> Option<u32> {
-        self.by_path.candidates(hash_of(self.path_seed, path)).find(|&slot| {
+        self.by_path.candidates(self.hash(path)).find(|&slot| {
             let peer = &self.peers[slot as usize];
             peer.is_live() && peer.path == Some(*path) && wanted(peer)
         })
@@ -104,15 +109,15 @@ impl Sessions {
             self.by_path.remove(slot);
         }
         if let Some(path) = path {
-            self.by_path.insert(hash_of(self.path_seed, &path), slot);
+            self.by_path.insert(self.hash(&path), slot);
         }
     }
 
     /// Stops talking to a peer. The next poll reports it.
     #[cold]
-    pub(super) fn fail(&mut self, slot: u32, cause: impl Into<Error>) {
+    pub(super) fn fail(&mut self, slot: u32, cause: PeerFault) {
         if let Some(peer) = self.live(slot) {
-            peer.state = State::Down(cause.into());
+            peer.state = State::Down(cause);
             self.news.join(&mut self.peers, slot);
         }
     }
@@ -147,7 +152,8 @@ impl Sessions {
     fn report_news(&mut self, sink: &mut impl Sink) {
         while let Some(slot) = self.news.pop(&mut self.peers) {
             self.deliver_stored(slot, sink);
-            if let State::Down(cause) = self.peers[slot as usize].state {
+            if let State::Down(fault) = self.peers[slot as usize].state {
+                let cause = fault.into();
                 self.forget(slot, cause);
                 self.send_pool.report_returns(sink);
                 sink.down(PeerSlot(slot), cause);
@@ -158,8 +164,13 @@ impl Sessions {
             self.admit_callers(sink);
         }
         let Counts { retransmits, dropped, strangers } = core::mem::take(&mut self.counts);
-        (0..retransmits).for_each(|_| sink.count(Incident::Retransmit));
-        (0..dropped).for_each(|_| sink.count(Incident::Dropped));
-        (0..strangers).for_each(|_| sink.count(Incident::Stranger));
+        let incidents = [
+            (retransmits, Incident::Retransmit),
+            (dropped, Incident::Dropped),
+            (strangers, Incident::Stranger),
+        ];
+        for &(count, incident) in &incidents {
+            (0..count).for_each(|_| sink.count(incident));
+        }
     }
 }

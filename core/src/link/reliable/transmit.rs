@@ -30,14 +30,14 @@ impl Sessions {
         least: u32,
     ) -> Result<(), Full> {
         let peer = &mut self.peers[slot as usize];
-        let result = match (peer.state, peer.path) {
+        let result = match (peer.state, &peer.path) {
             (State::Open, _) => {
                 let mut turn = Turn { device, pool: &self.send_pool, now: self.now };
                 turn.send_all(peer, least, &mut self.counts.retransmits)
             }
             (State::Dialling(cookie), Some(path)) if peer.numbers.must_ask => {
                 let hello = self.door.greeting(kind::HELLO, peer.session.local_id, cookie);
-                send_greeting(device, &path, &hello).map(|()| peer.numbers.must_ask = false)
+                send_greeting(device, path, &hello).map(|()| peer.numbers.must_ask = false)
             }
             _ => return Ok(()),
         };
@@ -48,7 +48,7 @@ impl Sessions {
     /// Tells an open peer that its session is over. If that is lost, it finds out by asking.
     pub(super) fn send_close(&mut self, device: &mut impl Datagram, slot: u32) {
         let peer = &mut self.peers[slot as usize];
-        if peer.state == State::Open {
+        if peer.is_open() {
             let _ =
                 Turn { device, pool: &self.send_pool, now: self.now }.send_ack(peer, flag::CLOSE);
         }
@@ -63,7 +63,12 @@ struct Turn<'a, D> {
 
 impl<D: Datagram> Turn<'_, D> {
     #[inline]
-    fn send_all(&mut self, peer: &mut Peer, least: u32, retransmits: &mut u64) -> Result<(), Full> {
+    fn send_all(
+        &mut self,
+        peer: &mut Peer,
+        least: u32,
+        retransmits: &mut usize,
+    ) -> Result<(), Full> {
         while may_send(peer) {
             if let Some(lost) = peer.ledger.next_lost() {
                 self.resend(peer, lost)?;

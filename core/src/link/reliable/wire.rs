@@ -3,7 +3,7 @@
 use core::hash::Hasher;
 
 use cambric_hal::{PeerFault, View};
-use siphasher::sip::{SipHasher13, SipHasher24};
+use siphasher::sip::SipHasher24;
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
@@ -127,7 +127,9 @@ pub(super) struct Greeting {
 impl Greeting {
     pub(super) fn signature_by(&self, key: &[u8; 16]) -> U64 {
         let signed = &self.as_bytes()[..core::mem::offset_of!(Self, signature)];
-        SipHasher24::new_with_key(key).hash(signed).into()
+        let mut hasher = SipHasher24::new_with_key(key);
+        hasher.write(signed);
+        hasher.finish().into()
     }
 }
 
@@ -154,7 +156,7 @@ impl Reason {
 
 /// The checksum of `parts`, end to end.
 pub(super) fn checksum(parts: &[View<'_>]) -> [u8; CHECKSUM_LEN] {
-    let (mut hasher, mut copy) = (SipHasher13::new(), [0; 128]);
+    let (mut hasher, mut copy) = (SipHasher24::new(), [0; 128]);
     for mut part in parts.iter().copied() {
         while !part.is_empty() {
             let copied = part.copy_to(&mut copy);
