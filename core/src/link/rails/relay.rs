@@ -118,7 +118,11 @@ impl<D: Device, S: Sink> Relay<'_, D, S> {
             }
             Message::Forget { key } => keyring.forget(id, key),
             Message::Barrier => self.drain(slot),
-            Message::Full if self.rail == lead => _ = self.sever(slot, PeerFault::Full.into()),
+            Message::Full if self.rail == lead => {
+                // The engine dials again, and must not wait out a dead rail each time.
+                self.state.best_lead = lead;
+                self.sever(slot, PeerFault::Full.into());
+            }
             Message::Full | Message::Join { .. } | Message::Detour { .. } => return None,
         }
         Some(())
