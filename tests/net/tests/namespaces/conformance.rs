@@ -82,16 +82,22 @@ static CLEAN: LazyLock<Site> = LazyLock::new(Site::new);
 static LOSING_1: LazyLock<Site> = LazyLock::new(|| Site::losing(1));
 static LOSING_10: LazyLock<Site> = LazyLock::new(|| Site::losing(10));
 /// Partitioned and healed every few milliseconds, so that even a short case meets both.
-static FLAPPING: LazyLock<Site> = LazyLock::new(|| {
-    thread::spawn(|| {
+static FLAPPING: LazyLock<Site> = LazyLock::new(|| flapping(&FLAPPING, 1));
+/// A kernel tries only a dozen times within the silence timeout. If half of all tries failed, one
+/// loss in a few thousand would rightly end in `Silent`.
+static FLAPPING_RARELY: LazyLock<Site> = LazyLock::new(|| flapping(&FLAPPING_RARELY, 8));
+
+/// The site is whole for `whole_per_cut` times as long as it is partitioned.
+fn flapping(site: &'static LazyLock<Site>, whole_per_cut: u64) -> Site {
+    thread::spawn(move || {
         let mut random = fastrand::Rng::with_seed(1);
-        for is_partitioned in [true, false].into_iter().cycle() {
-            FLAPPING.set_partitioned(is_partitioned);
-            thread::sleep(Duration::from_millis(random.u64(1..10)));
+        for (is_partitioned, scale) in [(true, 1), (false, whole_per_cut)].into_iter().cycle() {
+            site.set_partitioned(is_partitioned);
+            thread::sleep(Duration::from_millis(scale * random.u64(1..10)));
         }
     });
     Site::new()
-});
+}
 
 macro_rules! suites {
     ($($name:ident: $transport:ident on $site:ident;)*) => {$(
@@ -110,5 +116,5 @@ suites! {
     tcp: Tcp on CLEAN;
     tcp_1_percent: Tcp on LOSING_1;
     tcp_10_percent: Tcp on LOSING_10;
-    tcp_partitions: Tcp on FLAPPING;
+    tcp_partitions: Tcp on FLAPPING_RARELY;
 }
