@@ -42,6 +42,7 @@ extern crate std;
 // Layers, lowest first. None imports from a later one.
 pub mod storage;
 
+mod features;
 mod handles;
 mod limits;
 

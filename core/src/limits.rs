@@ -115,7 +115,7 @@ impl Limits {
         if let Some((_, complaint)) = needed.iter().find(|(limit, _)| *limit == 0) {
             return Err(Error::Invalid(complaint));
         }
-        let tables = [self.operations(), self.arrivals(), self.notes(), self.contacts()];
+        let tables = [self.operations(), self.notes(), self.contacts(), self.injects];
         if tables.iter().any(|&records| records > 1 << 30) {
             return Err(Error::Invalid("the limits add up to a table of more than 2^30 records"));
         }

@@ -212,11 +212,17 @@ impl Address {
         if raw.0[0] != Self::VERSION {
             return Err(Error::Invalid("the address has an unknown version"));
         }
-        let damaged = Error::Invalid("the address is damaged");
-        let mut paths = raw.paths();
-        let first = Self::new(paths.next().ok_or(damaged)?).with_incarnation(raw.incarnation());
-        let rebuilt = paths.try_fold(first, Self::with_path)?;
-        if rebuilt == raw { Ok(rebuilt) } else { Err(damaged) }
+        // One address has one form, so that its bytes can be compared and hashed.
+        let (mut rest, mut count) = (&raw.0[Self::FIRST_PATH..], 0);
+        while rest.iter().any(|&byte| byte != 0) || count == 0 {
+            match Path::decode(&mut rest) {
+                Some(Path::Ip(socket)) if socket.ip() != socket.ip().to_canonical() => None,
+                path => path,
+            }
+            .ok_or(Error::Invalid("the address is damaged"))?;
+            count += 1;
+        }
+        Ok(raw)
     }
 
     /// Reads libfabric's 32-byte EFA address: GID, queue pair, padding, connid, padding.
@@ -282,6 +288,9 @@ mod tests {
             bad[at] = byte;
             assert!(Address::from_bytes(&bad).is_err(), "byte {at} = {byte}");
         }
+        let mut mapped = *Address::new(Path::Ip("[::1:0]:1".parse().unwrap())).as_bytes();
+        mapped[16..18].fill(0xff);
+        assert!(Address::from_bytes(&mapped).is_err(), "an IPv4 address in IPv6's form");
     }
 
     #[test]

@@ -157,12 +157,16 @@ impl<'a> ViewMut<'a> {
     }
 
     /// Copies as much of `source` as fits, and returns how much that was.
-    #[inline(always)]
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
     pub fn copy_from(&mut self, source: View<'_>) -> usize {
         let count = self.len.min(source.len);
         let (from, to) = (source.start.as_ptr(), self.start.as_ptr());
         // SAFETY: both ranges hold `count` bytes, and each way of copying allows overlap.
         unsafe {
+            if cfg!(target_pointer_width = "32") {
+                copy_compactly(from, to, count);
+                return count;
+            }
             if let 8..=16 = count {
                 copy_ends::<u64>(from, to, count);
                 return count;
@@ -179,6 +183,23 @@ impl<'a> ViewMut<'a> {
             }
         }
         count
+    }
+}
+
+/// Copies without `memmove`, which takes 1.5 KB of a microcontroller's flash.
+///
+/// # Safety
+/// Both ranges hold `count` bytes.
+unsafe fn copy_compactly(from: *const u8, to: *mut u8, count: usize) {
+    // SAFETY: every byte lies within `count`, and the quick copy runs only on disjoint ranges.
+    unsafe {
+        if from.addr().abs_diff(to.addr()) >= count {
+            return ptr::copy_nonoverlapping(from, to, count);
+        }
+        for step in 0..count {
+            let at = if to.addr() < from.addr() { step } else { count - 1 - step };
+            to.add(at).write_volatile(from.add(at).read_volatile());
+        }
     }
 }
 
@@ -265,6 +286,18 @@ mod tests {
             assert_eq!(View::from(&source[3..][..len]).copy_to(&mut target[1..]), len);
             assert_eq!(target[1..=len], source[3..][..len]);
             assert_eq!(target.iter().filter(|&&byte| byte != 0).count(), len);
+        }
+    }
+
+    #[test]
+    fn the_compact_copy_allows_overlap() {
+        for (from, to) in [(0, 3), (3, 0), (0, 8), (2, 2)] {
+            let mut bytes: [u8; 16] = core::array::from_fn(|i| i as u8);
+            let (mut expected, start) = (bytes, bytes.as_mut_ptr());
+            // SAFETY: both ranges lie within the array.
+            unsafe { copy_compactly(start.add(from), start.add(to), 8) };
+            expected.copy_within(from..from + 8, to);
+            assert_eq!(bytes, expected);
         }
     }
 

@@ -1,10 +1,11 @@
 //! Address vectors, and the reverse lookup from a path to its entry.
 
-use cambric_hal::{Address, Error, Instant, MemorySource, Path, PeerFault};
+use cambric_hal::{Address, Error, Instant, Path, PeerFault};
 
+use crate::features::RDMA;
 use crate::handles::{AddressVector, Peer};
 use crate::limits::Limits;
-use crate::storage::{HashIndex, Link, Linked, List, Slab, Table, hash_of};
+use crate::storage::{HashIndex, Link, Linked, List, Slab, Supply, Table, hash_of};
 
 const NONE: u32 = u32::MAX;
 
@@ -64,6 +65,11 @@ impl Contact {
         self.session = session.unwrap_or(NONE);
     }
 
+    /// There the incarnation is the Q_Key, so the last one known is the only way to reach it.
+    pub(crate) fn is_on_efa(&self) -> bool {
+        RDMA && self.address.to_efa_bytes().is_some()
+    }
+
     pub(crate) fn is_inserted(&self) -> bool {
         self.flags.contains(ContactFlags::INSERTED)
     }
@@ -120,20 +126,16 @@ impl AddressBook {
             .saturating_add(Table::<u32>::footprint(limits.addresses as usize))
     }
 
-    pub(crate) fn new(
-        source: &'static dyn MemorySource,
-        limits: &Limits,
-        seed: u64,
-    ) -> Result<Self, Error> {
-        Ok(Self {
-            contacts: Slab::new(source, limits.contacts())?,
-            vectors: Slab::new(source, limits.endpoints.min(u16::MAX.into()))?,
-            by_identity: HashIndex::new(source, limits.contacts())?,
+    pub(crate) fn reserve(supply: &mut Supply, limits: &Limits, seed: u64) -> Self {
+        Self {
+            contacts: Slab::reserve(supply, limits.contacts()),
+            vectors: Slab::reserve(supply, limits.endpoints.min(u16::MAX.into())),
+            by_identity: HashIndex::reserve(supply, limits.contacts()),
             departed: List::new(),
             free_addresses: limits.addresses,
             free_strangers: limits.strangers(),
             seed,
-        })
+        }
     }
 
     /// Opens a table if given room for its numbers, or else a map.

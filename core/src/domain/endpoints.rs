@@ -5,6 +5,7 @@ use cambric_hal::{Address, Device, Error, Instant};
 use super::{Domain, Port};
 use crate::address::AddressVectorKind;
 use crate::events::{ConnectionRequest, Counted, Quota, Stats, Usage};
+use crate::features::{COUNTERS, NEED_BULK, NEED_CONNECTIONS, NEED_COUNTERS, NEED_RDMA};
 use crate::handles::{AddressVector, CompletionQueue, Counter, Endpoint, EventQueue, Peer};
 use crate::matching::FREE_BYTES;
 use crate::protocol::{
@@ -46,11 +47,15 @@ impl<D: Device> Domain<D> {
     /// Opens an endpoint on a device. [`bind`](Self::bind) what it needs, then [`enable`](Self::enable) it.
     pub fn open_endpoint(&mut self, mut device: D, kind: EndpointKind) -> Result<Endpoint, Error> {
         let landing = device.zero_copy().and_then(|device| device.queue());
-        if landing.is_some() && kind != EndpointKind::Reliable {
-            return Err(Error::Unsupported("zero-copy receive on this kind of endpoint"));
+        match (kind, landing) {
+            (EndpointKind::Reliable, Some(_)) => NEED_RDMA?,
+            (_, Some(_)) => {
+                return Err(Error::Unsupported("zero-copy receive on this kind of endpoint"));
+            }
+            (EndpointKind::Connected | EndpointKind::Listener, None) => NEED_CONNECTIONS?,
+            _ => {}
         }
-        let endpoint = self.engine.add_endpoint(kind, device.address())?;
-        self.engine.endpoints[endpoint.0.index()].landing = landing;
+        let endpoint = self.engine.add_endpoint(kind, device.address(), landing)?;
         let port = self.ports.reach(endpoint.0.index() as usize);
         port.expect("there is a port for each endpoint").device = Some(device);
         Ok(endpoint)
@@ -58,21 +63,21 @@ impl<D: Device> Domain<D> {
 
     /// Opens and enables a reliable endpoint with an address vector and queues of its own.
     pub fn open_ready(&mut self, device: D) -> Result<ReadyEndpoint, Error> {
+        // Asking first leaves nothing to undo.
+        let engine = &self.engine;
+        let room = [
+            (engine.book.vectors.is_full(), "address vectors"),
+            (engine.queues.is_full(), "completion queues"),
+            (engine.events.queues.is_full(), "event queues"),
+        ];
+        if let Some((_, what)) =
+            room.into_iter().find(|(is_full, _)| *is_full && !engine.endpoints.is_full())
+        {
+            return Err(Error::Limit(what));
+        }
         let endpoint = self.open_endpoint(device, EndpointKind::Reliable)?;
-        let parts = (
-            self.open_address_vector(AddressVectorKind::Map),
-            self.open_queue(),
-            self.open_event_queue(),
-        );
-        let (Ok(addresses), Ok(completions), Ok(events)) = parts else {
-            self.close_endpoint(endpoint)?;
-            let undone = [
-                parts.0.and_then(|vector| self.close_address_vector(vector)),
-                parts.1.and_then(|queue| self.close_queue(queue)),
-                parts.2.and_then(|queue| self.close_event_queue(queue)),
-            ];
-            return Err(undone.into_iter().find_map(Result::err).unwrap_or(Error::Limit("queues")));
-        };
+        let addresses = self.open_address_vector(AddressVectorKind::Map)?;
+        let (completions, events) = (self.open_queue()?, self.open_event_queue()?);
         use Binding::{Addresses, Events, Receives, Sends};
         for binding in
             [Addresses(addresses), Sends(completions), Receives(completions), Events(events)]
@@ -114,6 +119,7 @@ impl<D: Device> Domain<D> {
             Binding::Events(queue) => {
                 set(&mut state.events, queue, &mut engine.events.get(queue)?.bindings)
             }
+            Binding::Counter(..) if !COUNTERS => NEED_COUNTERS,
             Binding::Counter(_, kinds) if state.counted.intersects(kinds) => {
                 Err(Error::Invalid("the endpoint already counts one of these kinds"))
             }
@@ -135,8 +141,7 @@ impl<D: Device> Domain<D> {
     pub fn enable(&mut self, endpoint: Endpoint) -> Result<(), Error> {
         let state = self.engine.endpoint(endpoint)?;
         let carries_data = state.kind != EndpointKind::Listener;
-        let has_connections =
-            matches!(state.kind, EndpointKind::Connected | EndpointKind::Listener);
+
         let lacks = [
             (state.life == Life::Draining, "the endpoint is shut down"),
             (state.vector.is_none(), "the endpoint has no address vector"),
@@ -148,7 +153,10 @@ impl<D: Device> Domain<D> {
                 carries_data && state.queues[RECEIVE_QUEUE] == NO_QUEUE,
                 "the endpoint has no completion queue for receives",
             ),
-            (has_connections && state.events.is_none(), "the endpoint has no event queue"),
+            (
+                state.kind.has_connections() && state.events.is_none(),
+                "the endpoint has no event queue",
+            ),
         ];
         if let Some((_, complaint)) = lacks.into_iter().find(|(is_lacking, _)| *is_lacking) {
             return Err(Error::Invalid(complaint));
@@ -186,6 +194,9 @@ impl<D: Device> Domain<D> {
         options: EndpointOptions,
     ) -> Result<(), Error> {
         let (engine, device, index) = self.parts(endpoint)?;
+        if options.tally_immediates {
+            NEED_BULK?;
+        }
         device.set_policy(options.policy);
         engine.endpoints[index].options = options;
         engine.want_ticks();

@@ -6,6 +6,7 @@ use cambric_hal::{Device, Error, View};
 
 use super::{Domain, or_refuse};
 use crate::events::{Completion, OperationKind, Options};
+use crate::features::{FAST_PATHS, NEED_BULK};
 use crate::handles::{Claim, Endpoint, Operation, Peer};
 use crate::matching::Match;
 use crate::memory::{Buffer, Refused};
@@ -24,7 +25,8 @@ impl<D: Device> Domain<D> {
         options: Options,
     ) -> Result<Operation, Refused> {
         let (buffer, tag) = (buffer.into(), tag.into());
-        if self.engine.can_complete_send(&buffer, &options)
+        if FAST_PATHS
+            && self.engine.can_complete_send(&buffer, &options)
             && self.send_tiny(endpoint, to, tag, buffer.view(0), &options).is_some()
         {
             return Ok(self.engine.complete_send((endpoint.0.index(), to), tag, buffer, &options));
@@ -83,8 +85,10 @@ impl<D: Device> Domain<D> {
         options: &Options,
     ) -> Option<()> {
         let index = endpoint.0.index();
-        let port =
-            self.ports.get_mut(index as usize).filter(|port| port.shortcut_key == endpoint)?;
+        let port = self
+            .ports
+            .get_mut(index as usize)
+            .filter(|port| FAST_PATHS && port.shortcut_key == endpoint)?;
         self.engine.send_tiny(port.device.as_mut()?, (index, to), tag, payload, options)?;
         port.sent = (port.sent.0 + 1, port.sent.1 + payload.len() as u64);
         Some(())
@@ -118,7 +122,7 @@ impl<D: Device> Domain<D> {
         options: Options,
     ) -> Result<Operation, Refused> {
         let (engine, device, index) = or_refuse!(self.posting(endpoint), buffer);
-        match engine.endpoints[index].landing {
+        match engine.endpoints[index].landing() {
             Some(_) => engine.post_to_device(device, index, wanted, buffer, options),
             None => {
                 engine.post_receive(index, wanted, (OperationKind::Receive, 0), buffer, options)
@@ -140,7 +144,7 @@ impl<D: Device> Domain<D> {
         options: Options,
     ) -> Result<Operation, Refused> {
         let buffer = buffer.into();
-        let index = or_refuse!(self.engine.posting_endpoint(endpoint), buffer);
+        let index = or_refuse!(NEED_BULK.and(self.engine.posting_endpoint(endpoint)), buffer);
         if !buffer.is_flat() {
             return Err(Refused {
                 error: Error::Invalid("a multi-receive buffer is not a list or opaque"),

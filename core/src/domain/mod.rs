@@ -15,11 +15,12 @@ use cambric_hal::{Device, Error, Instant, MemorySource, Wait};
 pub use bare::{BareConfig, BareDomain};
 pub use endpoints::{Binding, ReadyEndpoint};
 
+use crate::features::FAST_PATHS;
 use crate::handles::Endpoint;
 use crate::limits::Limits;
 use crate::memory::Watcher;
 use crate::protocol::Engine;
-use crate::storage::{Handle, Table};
+use crate::storage::{Handle, Supply, Table};
 
 /// Owns endpoints, address vectors, queues, counters and regions, and does their work when polled.
 ///
@@ -62,8 +63,11 @@ impl<D: Device> Domain<D> {
         limits: &Limits,
         seed: u128,
     ) -> Result<Self, Error> {
-        let engine = Engine::new(memory, limits, seed)?;
-        Ok(Self { ports: Table::new(memory, limits.endpoints as usize)?, engine })
+        limits.check()?;
+        Supply::build(memory, |supply| Self {
+            ports: Table::reserve(supply, limits.endpoints as usize),
+            engine: Engine::reserve(supply, limits, seed),
+        })
     }
 
     /// The limits that it was made with.
@@ -84,15 +88,16 @@ impl<D: Device> Domain<D> {
         engine.now = now;
         // The usual case has no loop, so that it is short enough to be inlined.
         let is_done = match &mut *self.ports {
-            [Port { device: Some(device), is_polled: true, .. }] => device.poll_in_place(
-                now,
-                budget,
-                #[inline(always)]
-                |from, packet| {
-                    is_busy = true;
-                    engine.receive_tiny(from, packet)
-                },
-            ),
+            [Port { device: Some(device), is_polled: true, .. }] if FAST_PATHS => device
+                .poll_in_place(
+                    now,
+                    budget,
+                    #[inline(always)]
+                    |from, packet| {
+                        is_busy = true;
+                        engine.receive_tiny(from, packet)
+                    },
+                ),
             _ => false,
         };
         if !is_done {
@@ -121,7 +126,8 @@ impl<D: Device> Domain<D> {
     #[inline(never)]
     fn do_work(&mut self) {
         let (engine, mut is_left) = (&mut self.engine, false);
-        if let Some(endpoint) = engine.answering_endpoint()
+        if FAST_PATHS
+            && let Some(endpoint) = engine.answering_endpoint()
             && let Some(device) = &mut self.ports[endpoint as usize].device
         {
             engine.send_first_answer(device);

@@ -4,6 +4,7 @@ use cambric_hal::{Device, Error};
 
 use super::Domain;
 use crate::events::{Completion, Count, CounterState, ErrorEvent, Event, Options, PrivateData};
+use crate::features::{CONNECTIONS, NEED_COUNTERS};
 use crate::handles::{CompletionQueue, Counter, EventQueue, Operation};
 
 impl<D: Device> Domain<D> {
@@ -44,6 +45,7 @@ impl<D: Device> Domain<D> {
 
     /// Opens a counter at zero.
     pub fn open_counter(&mut self) -> Result<Counter, Error> {
+        NEED_COUNTERS?;
         self.engine
             .counters
             .insert(Default::default())
@@ -129,7 +131,8 @@ impl<D: Device> Domain<D> {
     /// Takes the oldest event.
     pub fn next_event(&mut self, queue: EventQueue) -> Result<Option<Event>, Error> {
         let event = self.engine.events.pop_event(queue)?;
-        if let Some(Event::ConnectionRequest { listener, .. }) = event
+        if CONNECTIONS
+            && let Some(Event::ConnectionRequest { listener, .. }) = event
             && let Ok(state) = self.engine.endpoint(listener)
         {
             state.requests -= 1;

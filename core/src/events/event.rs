@@ -3,11 +3,11 @@
 use core::ops::Deref;
 use core::{fmt, mem};
 
-use cambric_hal::{Address, Error, MemorySource, View};
+use cambric_hal::{Address, Error, View};
 
 use crate::handles::{Endpoint, EventQueue, Peer};
 use crate::limits::Limits;
-use crate::storage::{Queue, QueueLink, Queued, Slab};
+use crate::storage::{Queue, QueueLink, Queued, Slab, Supply};
 
 /// Up to 256 bytes that go with a connection step or a user's event.
 #[derive(Clone, Default, PartialEq, Eq)]
@@ -132,11 +132,11 @@ impl EventQueues {
             .saturating_add(Slab::<Entry>::footprint(limits.events))
     }
 
-    pub(crate) fn new(source: &'static dyn MemorySource, limits: &Limits) -> Result<Self, Error> {
-        Ok(Self {
-            queues: Slab::new(source, limits.endpoints)?,
-            entries: Slab::new(source, limits.events)?,
-        })
+    pub(crate) fn reserve(supply: &mut Supply, limits: &Limits) -> Self {
+        Self {
+            queues: Slab::reserve(supply, limits.endpoints),
+            entries: Slab::reserve(supply, limits.events),
+        }
     }
 
     pub(crate) fn get(&mut self, queue: EventQueue) -> Result<&mut EventQueueState, Error> {

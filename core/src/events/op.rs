@@ -1,12 +1,13 @@
 //! The record that an operation lives in, from its post until its completion is taken.
 
-use cambric_hal::{Access, Error, Incarnation, Instant, MemorySource};
+use cambric_hal::{Access, Error, Incarnation, Instant};
 
 use super::{OperationKind, Usage};
+use crate::features::{BULK, COUNTERS, FAST_PATHS, RDMA};
 use crate::handles::{Operation, Peer};
 use crate::limits::Limits;
 use crate::memory::{Buffer, DeviceKey};
-use crate::storage::{Handle, Link, Linked, List, Records, Slab};
+use crate::storage::{Handle, Link, Linked, List, Records, Slab, Supply};
 use crate::wire::{AtomicRequest, Iovs, Protocol, Receipt};
 
 bitflags::bitflags! {
@@ -57,15 +58,32 @@ bitflags::bitflags! {
         /// Its peer has closed, but it still succeeds if the device says that it did.
         const UNDECIDED = 1 << 25;
         /// Its request has gone as a brief packet.
-        const BRIEF = 1 << 28;
+        const BRIEF = 1 << 26;
 
         /// The options that mean something to a receive, other than its context.
-const OF_RECEIVES = Self::QUIET.bits() | Self::DEADLINE.bits() | Self::DEFERRED.bits();
-const LEVELS = Self::TRANSMIT.bits() | Self::DELIVERY.bits() | Self::COMMIT.bits();
+        const OF_RECEIVES = Self::QUIET.bits() | Self::DEADLINE.bits() | Self::DEFERRED.bits();
+        const LEVELS = Self::TRANSMIT.bits() | Self::DELIVERY.bits() | Self::COMMIT.bits();
     }
 }
 
 impl OpFlags {
+    /// The flags that no operation has, because their feature is not built.
+    const UNBUILT: Self = Self::empty()
+        .unless(BULK, Self::PIECE.union(Self::BATCH).union(Self::PART))
+        .unless(COUNTERS, Self::DEFERRED)
+        .unless(FAST_PATHS, Self::INDEXED.union(Self::UNINDEXABLE).union(Self::BRIEF))
+        .unless(RDMA, Self::OPAQUE.union(Self::UNDECIDED));
+
+    const fn unless(self, is_built: bool, flags: Self) -> Self {
+        if is_built { self } else { self.union(flags) }
+    }
+
+    /// Whether any of `flags` is set.
+    #[inline(always)]
+    pub(crate) fn has(self, flags: Self) -> bool {
+        self.bits() & flags.bits() & !Self::UNBUILT.bits() != 0
+    }
+
     #[inline]
     pub(crate) fn of_tag(tag: Option<u64>) -> Self {
         if tag.is_some() { Self::TAGGED } else { Self::empty() }
@@ -157,6 +175,28 @@ pub(crate) enum Pin {
         key: u64,
         region: u32,
     },
+}
+
+impl Pin {
+    /// The device's key to the memory, if that is registered.
+    #[inline]
+    pub(crate) fn key(self) -> Option<u64> {
+        match self {
+            Self::Own { key } | Self::Cached { key, .. } | Self::Region { key, .. } if RDMA => {
+                Some(key)
+            }
+            _ => None,
+        }
+    }
+
+    /// The region that is kept from being revoked.
+    #[inline]
+    pub(crate) fn region(self) -> Option<u32> {
+        match self {
+            Self::Region { region, .. } if RDMA => Some(region),
+            _ => None,
+        }
+    }
 }
 
 /// The state of an operation that takes more than one step with a peer.
@@ -272,9 +312,14 @@ impl Default for Op {
 impl Op {
     pub(crate) const INLINE: usize = 32;
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn has(&self, flags: OpFlags) -> bool {
-        self.flags.intersects(flags)
+        self.flags.has(flags)
+    }
+
+    #[inline]
+    pub(crate) fn is_multi_receive(&self) -> bool {
+        BULK && self.kind == OperationKind::MultiReceive
     }
 
     #[inline]
@@ -321,10 +366,10 @@ pub(crate) struct Ops {
 }
 
 impl Ops {
-    pub(crate) fn new(source: &'static dyn MemorySource, limits: &Limits) -> Result<Self, Error> {
-        let slab = Slab::new(source, limits.operations())?;
+    pub(crate) fn reserve(supply: &mut Supply, limits: &Limits) -> Self {
+        let slab = Slab::reserve(supply, limits.operations());
         let limits = [limits.sends, limits.receives, limits.pieces, limits.responses];
-        Ok(Self { slab, free: limits, least_free: limits, limits })
+        Self { slab, free: limits, least_free: limits, limits }
     }
 
     #[inline]

@@ -1,10 +1,8 @@
 //! The record of something that has arrived and cannot be dealt with yet.
 
-use cambric_hal::{Error, MemorySource};
-
 use super::{ANYONE, Class, Stored};
 use crate::handles::Peer;
-use crate::storage::{HashIndex, Link, Linked, Slab, mix};
+use crate::storage::{HashIndex, Link, Linked, Slab, Supply, mix};
 use crate::wire::{AtomicRequest, Envelope};
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -136,13 +134,9 @@ impl Arrivals {
         Slab::<Arrival>::footprint(capacity).saturating_add(HashIndex::footprint(capacity))
     }
 
-    pub(crate) fn new(
-        source: &'static dyn MemorySource,
-        capacity: u32,
-        seed: u64,
-    ) -> Result<Self, Error> {
-        let (slab, open) = (Slab::new(source, capacity)?, HashIndex::new(source, capacity)?);
-        Ok(Self { slab, in_use: 0, open, seed })
+    pub(crate) fn reserve(supply: &mut Supply, capacity: u32, seed: u64) -> Self {
+        let (slab, open) = (Slab::reserve(supply, capacity), HashIndex::reserve(supply, capacity));
+        Self { slab, in_use: 0, open, seed }
     }
 
     fn hash(&self, session: u32, sequence: u64) -> u64 {

@@ -2,12 +2,11 @@
 
 use core::iter;
 
-use cambric_hal::{Error, MemorySource};
-
 use super::{Class, FRONT, Mask, Match};
 use crate::events::{Op, OpFlags};
+use crate::features::FAST_PATHS;
 use crate::handles::Peer;
-use crate::storage::{HashIndex, List, Slab};
+use crate::storage::{HashIndex, List, Slab, Supply};
 
 /// How many distinct masks are matched in constant time. More are matched by a scan.
 const MASKS: usize = 8;
@@ -19,8 +18,8 @@ pub(crate) struct PostedIndex {
 }
 
 impl PostedIndex {
-    pub(crate) fn new(source: &'static dyn MemorySource, operations: u32) -> Result<Self, Error> {
-        Ok(Self { by_match: HashIndex::new(source, operations)?, next_order: 0 })
+    pub(crate) fn reserve(supply: &mut Supply, operations: u32) -> Self {
+        Self { by_match: HashIndex::reserve(supply, operations), next_order: 0 }
     }
 }
 
@@ -59,8 +58,10 @@ impl Posted {
             }
             next = ops[next?].link.next();
         }
-        self.index_the_rest(ops, index);
-        if self.unindexable > 0 {
+        if FAST_PATHS {
+            self.index_the_rest(ops, index);
+        }
+        if !FAST_PATHS || self.unindexable > 0 {
             return self.iter(ops).find(|&op| accepts(ops, op));
         }
         let oldest_by_mask = self.masks.iter().filter_map(|(mask, _)| {

@@ -2,10 +2,10 @@
 
 use core::iter;
 
-use cambric_hal::{Error, MemorySource, View, ViewMut};
+use cambric_hal::{View, ViewMut};
 
 use crate::events::Usage;
-use crate::storage::{Queue, QueueLink, Queued, Slab};
+use crate::storage::{Queue, QueueLink, Queued, Slab, Supply};
 
 /// A payload of up to this many bytes is kept in place, and takes no chunk.
 pub(crate) const FREE_BYTES: usize = 32;
@@ -62,12 +62,12 @@ impl Store {
         Slab::<Chunk>::footprint(Self::capacity_for(bytes))
     }
 
-    pub(crate) fn new(source: &'static dyn MemorySource, bytes: usize) -> Result<Self, Error> {
-        Ok(Self { chunks: Slab::new(source, Self::capacity_for(bytes))?, in_use: 0 })
+    pub(crate) fn reserve(supply: &mut Supply, bytes: usize) -> Self {
+        Self { chunks: Slab::reserve(supply, Self::capacity_for(bytes)), in_use: 0 }
     }
 
     #[inline]
-    pub(crate) fn reserve(&mut self, len: u64) -> Option<Stored> {
+    pub(crate) fn take(&mut self, len: u64) -> Option<Stored> {
         let (count, mut stored) = (chunks_for(len), Stored::default());
         if count > self.chunks.capacity() - self.in_use {
             return None;
@@ -148,10 +148,10 @@ mod tests {
 
     #[test]
     fn pieces_written_in_any_order_read_back_whole() {
-        let mut store = Store::new(Heap::leak(), 4 * CHUNK).unwrap();
+        let mut store = Supply::build(Heap::leak(), |it| Store::reserve(it, 4 * CHUNK)).unwrap();
         for len in [0, 1, FREE_BYTES, FREE_BYTES + 1, CHUNK, 3 * CHUNK + 7] {
             let bytes: Vec<u8> = (0..len).map(|i| (i % 251) as u8).collect();
-            let mut stored = store.reserve(len as u64).unwrap();
+            let mut stored = store.take(len as u64).unwrap();
             store.write(&mut stored, len / 2, bytes[len / 2..].into());
             store.write(&mut stored, 0, bytes[..len / 2].into());
             let mut back = vec![0; len - len / 3];
@@ -159,7 +159,7 @@ mod tests {
             assert_eq!(back, bytes[len / 3..]);
             assert_eq!(store.release(&mut stored), chunks_for(len as u64));
         }
-        assert!(store.reserve(4 * CHUNK as u64 + 1).is_none());
+        assert!(store.take(4 * CHUNK as u64 + 1).is_none());
         assert_eq!(store.usage().in_use, 0);
     }
 }

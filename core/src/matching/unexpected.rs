@@ -2,10 +2,9 @@
 
 use core::iter;
 
-use cambric_hal::{Error, MemorySource};
-
 use super::{Arrival, FRONT, Mask, Match};
-use crate::storage::{HashIndex, List, Slab};
+use crate::features::FAST_PATHS;
+use crate::storage::{HashIndex, List, Slab, Supply};
 
 /// How many distinct masks are matched in constant time. Each needs every message indexed anew.
 const MASKS: usize = 4;
@@ -20,9 +19,8 @@ impl UnexpectedIndex {
         HashIndex::footprint(arrivals).saturating_mul(MASKS)
     }
 
-    pub(crate) fn new(source: &'static dyn MemorySource, arrivals: u32) -> Result<Self, Error> {
-        let index = || HashIndex::new(source, arrivals);
-        Ok(Self([index()?, index()?, index()?, index()?]))
+    pub(crate) fn reserve(supply: &mut Supply, arrivals: u32) -> Self {
+        Self(core::array::from_fn(|_| HashIndex::reserve(supply, arrivals)))
     }
 }
 
@@ -57,7 +55,8 @@ impl Unexpected {
             next = arrivals[next?].link.next();
         }
         let mask = wanted.mask();
-        let Some(slot) = self.slot_for(mask, arrivals, indices) else {
+        let Some(slot) = FAST_PATHS.then(|| self.slot_for(mask, arrivals, indices)).flatten()
+        else {
             let mut rest = iter::successors(next, |&at| arrivals[at].link.next());
             return rest.find(|&at| accepts(&arrivals[at]));
         };
@@ -116,7 +115,7 @@ impl Unexpected {
         self.list.unlink(arrivals, at);
         let indexed = core::mem::take(&mut arrivals[at].indexed);
         (0..MASKS)
-            .filter(|slot| indexed & 1 << slot != 0)
+            .filter(|slot| FAST_PATHS && indexed & 1 << slot != 0)
             .for_each(|slot| indices.0[slot].remove(at));
         if self.list.is_empty() {
             self.masks.clear();

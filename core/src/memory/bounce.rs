@@ -1,9 +1,9 @@
 //! The host memory through which opaque bytes pass when no device can reach them.
 
-use cambric_hal::{Error, MemorySource, View, ViewMut};
+use cambric_hal::{Error, View, ViewMut};
 
 use super::Extent;
-use crate::storage::{Handle, Table};
+use crate::storage::{Handle, Supply, Table};
 
 const SLOTS: usize = 8;
 
@@ -29,8 +29,8 @@ impl Bounce {
         Table::<u8>::footprint(bytes)
     }
 
-    pub(crate) fn new(source: &'static dyn MemorySource, bytes: usize) -> Result<Self, Error> {
-        Ok(Self { bytes: Table::new(source, bytes)?, loads: [NO_LOAD; SLOTS] })
+    pub(crate) fn reserve(supply: &mut Supply, bytes: usize) -> Self {
+        Self { bytes: Table::reserve(supply, bytes), loads: [NO_LOAD; SLOTS] }
     }
 
     fn slot_len(&self) -> usize {

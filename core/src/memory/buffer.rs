@@ -11,6 +11,7 @@ use core::{fmt, mem, slice};
 use cambric_hal::{Error, View, ViewMut};
 
 use super::{Extent, MemoryKind};
+use crate::features::{NEED_RDMA, RDMA};
 
 bitflags::bitflags! {
     /// What is true of the memory behind a [`Buffer`].
@@ -226,6 +227,7 @@ impl Buffer {
             class if self.is_list() && !class.is_flat => {
                 Err(Error::Invalid("a list of buffers holds a list or opaque memory"))
             }
+            BufferClass { kind: Some(_), .. } if !RDMA => NEED_RDMA,
             class if to_write && !class.traits.contains(BufferTraits::WRITABLE) => {
                 Err(Error::Invalid("the buffer is read-only"))
             }
@@ -240,7 +242,7 @@ impl Buffer {
 
     #[inline]
     pub(crate) fn is_opaque(&self) -> bool {
-        self.class.kind.is_some()
+        RDMA && self.class.kind.is_some()
     }
 
     /// Where the bytes are, unless it is a list.

@@ -5,6 +5,7 @@ use core::fmt;
 use core::marker::PhantomData;
 use core::ptr::NonNull;
 
+use crate::features::RDMA;
 use cambric_hal::{Access, Dmabuf, Error, Memory};
 
 /// A kind of memory that only its own copy routines, or a device, can reach.
@@ -90,7 +91,7 @@ impl Extent<'_> {
     }
 
     pub(crate) fn kind(self) -> Option<&'static dyn MemoryKind> {
-        self.kind
+        self.kind.filter(|_| RDMA)
     }
 
     pub(crate) fn skip(self, count: usize) -> Self {

@@ -2,12 +2,12 @@
 
 use core::ops::Range;
 
-use cambric_hal::{Access, AccessFault, Error, MemorySource, Registration, View, ViewMut};
+use cambric_hal::{Access, AccessFault, Error, Registration, View, ViewMut};
 use siphasher::sip::SipHasher24;
 
 use super::{Buffer, BufferTraits, Extent, Refused};
 use crate::handles::{Counter, Endpoint, Region};
-use crate::storage::{HashIndex, Slab, mix};
+use crate::storage::{HashIndex, Slab, Supply, mix};
 use crate::wire::Iov;
 
 /// How many endpoints' devices can reach one region directly. Others use packets.
@@ -97,13 +97,10 @@ impl Regions {
         Slab::<RegionState>::footprint(capacity).saturating_add(HashIndex::footprint(capacity))
     }
 
-    pub(crate) fn new(
-        source: &'static dyn MemorySource,
-        capacity: u32,
-        key_secret: SipHasher24,
-    ) -> Result<Self, Error> {
-        let (slab, by_key) = (Slab::new(source, capacity)?, HashIndex::new(source, capacity)?);
-        Ok(Self {
+    pub(crate) fn reserve(supply: &mut Supply, capacity: u32, key_secret: SipHasher24) -> Self {
+        let (slab, by_key) =
+            (Slab::reserve(supply, capacity), HashIndex::reserve(supply, capacity));
+        Self {
             slab,
             counted: 0,
             opaque: 0,
@@ -111,7 +108,7 @@ impl Regions {
             hash_seed: key_secret.hash(b"hash"),
             key_secret,
             keys_made: 0,
-        })
+        }
     }
 
     pub(crate) fn get(&mut self, region: Region) -> Result<&mut RegionState, Error> {

@@ -1,16 +1,19 @@
 //! What writes, reads and atomics share: posting, the choice of how they travel, and counting.
 
-use cambric_hal::{Access, AccessFault, Capabilities, Device, Error, Full, PeerSlot, View};
+use cambric_hal::{
+    Access, AccessFault, Capabilities, Device, Error, Full, PeerSlot, Verdict, View,
+};
 
 use super::Engine;
 use super::bytes::copy_into;
 use super::credit::Allowance;
 use super::send::Posted;
 use super::transmit::{Progress, Word};
-use crate::events::{Count, Counted, Lane, OpFlags, OperationKind, Options, Place, Step};
+use crate::events::{Count, Counted, Lane, OpFlags, OperationKind, Options, Place, Quota, Step};
+use crate::features::{COUNTERS, FAST_PATHS, RDMA};
 use crate::handles::{Operation, Peer};
 use crate::memory::{Buffer, DeviceKey, Refused, RemoteRegion};
-use crate::wire::{Action, Control, Features, Iov, Iovs, Refusal};
+use crate::wire::{Action, Control, Features, Iov, Iovs, Protocol, Refusal};
 
 /// The place in a peer's memory that an access is aimed at.
 #[derive(Clone, Copy)]
@@ -42,7 +45,8 @@ impl Engine {
         };
         let fits = copied.is_empty() || bytes.len() <= self.limits.inject_bytes as usize;
         let mut options = *options;
-        if is_plain
+        if FAST_PATHS
+            && is_plain
             && fits
             && let Some(clear) = self.clear_way(target, bytes.len(), rights, &options)
         {
@@ -69,7 +73,7 @@ impl Engine {
         options: &Options,
     ) -> Result<Operation, Refused> {
         let len = copied.first().map_or(buffer.len(), |bytes| bytes.len());
-        let checked = match kind == OperationKind::Read && options.flags.contains(OpFlags::DATA) {
+        let checked = match kind == OperationKind::Read && options.flags.has(OpFlags::DATA) {
             true => Err(Error::Invalid("a read carries no immediate data")),
             false => buffer.check(kind == OperationKind::Read),
         };
@@ -219,7 +223,7 @@ impl Engine {
     fn access_by_device<D: Device>(&mut self, device: &mut D, session: u32, op: u32) -> bool {
         let (state, record) = (&self.sessions[session], &self.ops[op]);
         // A device moves at least a byte, and only from the user's own buffer.
-        let is_suited = record.len > 0 && !record.has(OpFlags::INLINE | OpFlags::STAGED);
+        let is_suited = RDMA && record.len > 0 && !record.has(OpFlags::INLINE | OpFlags::STAGED);
         let Some(at) = record.device.filter(|_| is_suited) else { return false };
         let is_one_transfer = record.len <= state.route.max_transfer as u64;
         let is_able = match (record.kind, record.data()) {
@@ -299,7 +303,7 @@ impl Engine {
     #[inline]
     pub(super) fn count_remote(&mut self, endpoint: u32, counted: Counted, changed: &[Iov]) {
         self.count(endpoint, counted, true);
-        if self.regions.counted > 0 {
+        if COUNTERS && self.regions.counted > 0 {
             for &iov in changed {
                 let region = self
                     .regions
@@ -334,25 +338,20 @@ impl Engine {
         len: u64,
         targets: Iovs,
     ) -> Option<u32> {
-        let (operation, record) =
-            self.ops.acquire(crate::events::Quota::Responses, kind, OpFlags::STARTED)?;
+        let (operation, record) = self.ops.acquire(Quota::Responses, kind, OpFlags::STARTED)?;
         let (op, state) = (operation.0.index(), &self.sessions[session]);
         (record.endpoint, record.peer, record.len, record.remote) =
             (state.endpoint, state.peer, len, targets);
         self.attach(op, session);
         self.name_anew(op, session);
         let exchange = &mut self.ops[op].exchange;
-        (exchange.peer_name, exchange.protocol) = (Some(peer_name), crate::wire::Protocol::Long);
+        (exchange.peer_name, exchange.protocol) = (Some(peer_name), Protocol::Long);
         Some(op)
     }
 
     /// There is no record for an access: a Cambric peer asks again, and any other is held back.
-    pub(super) fn put_off(&mut self, session: u32, id: u32) -> cambric_hal::Verdict {
+    pub(super) fn put_off(&mut self, session: u32, id: u32) -> Verdict {
         self.refuse(session, Some(id), Refusal::Retry);
-        if self.sessions[session].is_foreign() {
-            cambric_hal::Verdict::Later
-        } else {
-            cambric_hal::Verdict::Taken
-        }
+        if self.sessions[session].is_foreign() { Verdict::Later } else { Verdict::Taken }
     }
 }

@@ -1,15 +1,18 @@
 //! Atomics: one request, applied in the order posted, and one answer.
 
-use cambric_hal::{Access, AccessFault, Device, Error, Full, PeerSlot, Verdict, View, ViewMut};
+use cambric_hal::{
+    Access, AccessFault, Device, Error, Full, PeerSlot, Route, Verdict, View, ViewMut,
+};
 use zerocopy::IntoBytes;
 
 use super::Engine;
 use super::access::Target;
 use super::bytes::copy_into;
-use super::ordering::{ATOMICS, MESSAGES};
+use super::ordering::{ATOMICS, MESSAGES, sequence};
 
 use super::transmit::{MAX_NOTE_PAYLOAD, Word};
 use crate::events::{Counted, OpFlags, OperationKind, Options};
+use crate::features::FAST_PATHS;
 use crate::handles::Operation;
 use crate::matching::{Content, Stored};
 use crate::memory::{AtomicKind, AtomicOp, Buffer, Datatype, Element, Refused, apply};
@@ -92,7 +95,7 @@ impl<'a> Atomic<'a> {
             _ if len > Self::MAX_LEN => {
                 Error::Limit("an atomic has at most 1,024 bytes of operands")
             }
-            _ if options.flags.contains(OpFlags::DATA) => {
+            _ if options.flags.has(OpFlags::DATA) => {
                 Error::Unsupported("immediate data on an atomic")
             }
             _ if results.is_opaque() => ON_OPAQUE,
@@ -154,7 +157,8 @@ impl Engine {
         let (len, total, fetches) =
             (operands.len(), operands.len() + compares.len(), kind == OperationKind::Fetch);
         let (mut bytes, mut options) = ([0; Brief::MAX_BYTES], *options);
-        if total <= bytes.len().min(self.limits.inject_bytes as usize)
+        if FAST_PATHS
+            && total <= bytes.len().min(self.limits.inject_bytes as usize)
             && results.is_flat_and_writable()
             && atomic.check(&results, &options).is_ok()
             && let Some(clear) = self.clear_way(target, len, rights(op, fetches), &options)
@@ -310,12 +314,7 @@ impl Engine {
                 );
                 self.pass_turn(session, run);
             }
-            Some(_)
-                if self
-                    .arrivals
-                    .find(session, super::ordering::sequence(run, request.id))
-                    .is_none() =>
-            {
+            Some(_) if self.arrivals.find(session, sequence(run, request.id)).is_none() => {
                 return self.keep_early_atomic(session, request, targets, payload);
             }
             _ => self.drop_packet(session),
@@ -341,7 +340,7 @@ impl Engine {
         else {
             return self.no_room(session);
         };
-        match self.scratch.reserve(len as u64) {
+        match self.scratch.take(len as u64) {
             Some(mut stored) => {
                 self.scratch.write(&mut stored, 0, targets);
                 self.scratch.write(&mut stored, targets.len(), payload);
@@ -447,8 +446,8 @@ impl Engine {
     ) -> Result<(AtomicOp, Datatype, usize, Stored), Error> {
         let (op, datatype) = decode(request)?;
         self.check_targets(session, targets, 0, rights(op, request.fetches))?;
-        let longest = MAX_NOTE_PAYLOAD
-            .min(self.sessions[session].max_packet().max(cambric_hal::Route::MIN_PACKET));
+        let longest =
+            MAX_NOTE_PAYLOAD.min(self.sessions[session].max_packet().max(Route::MIN_PACKET));
         let len =
             targets.total().and_then(|len| usize::try_from(len).ok()).ok_or(AccessFault::Range)?;
         let carried = match payload {
@@ -477,7 +476,7 @@ impl Engine {
         }
         let results = self
             .scratch
-            .reserve(if request.fetches { len as u64 } else { 0 })
+            .take(if request.fetches { len as u64 } else { 0 })
             .ok_or(Error::Busy("scratch"))?;
         Ok((op, datatype, len, results))
     }

@@ -8,7 +8,8 @@ use core::ops::Range;
 use cambric_hal::{Access, Device, Error};
 
 use super::{Engine, Target};
-use crate::events::{Exchange, OpFlags, OperationKind, Options, Pin, Place, Quota};
+use crate::events::{Exchange, Op, OpFlags, OperationKind, Options, Place, Quota};
+use crate::features::NEED_BULK;
 use crate::handles::{Operation, Peer};
 use crate::memory::{Buffer, Refused, RemoteRegion};
 use crate::storage::Handle;
@@ -121,7 +122,7 @@ impl Engine {
                 each.flags.remove(OpFlags::FENCE);
             }
         }
-        if !options.flags.contains(OpFlags::MORE) {
+        if !options.flags.has(OpFlags::MORE) {
             device.flush();
         }
         self.let_go_of_batch(operation.0.index());
@@ -136,6 +137,7 @@ impl Engine {
         buffer: &Buffer,
         options: &Options,
     ) -> Result<u64, Error> {
+        NEED_BULK?;
         self.check_options(options)?;
         self.check_connected(endpoint)?;
         buffer.check(false)?;
@@ -145,7 +147,7 @@ impl Engine {
                 return Err(Error::Invalid("a page or part lies outside its buffer"));
             }
             region.locate(offset, bytes.len() as u64, Access::WRITE)?;
-            match options.flags.contains(OpFlags::DEFERRED) {
+            match options.flags.has(OpFlags::DEFERRED) {
                 true => self.check_peer(endpoint, peer)?,
                 false => self.session_to(endpoint, peer).map(drop)?,
             }
@@ -196,8 +198,8 @@ impl Engine {
     fn let_go_of_batch(&mut self, batch: u32) {
         let exchange = &mut self.ops[batch].exchange;
         exchange.holds -= 1;
-        match (exchange.holds, exchange.pin) {
-            (0, Pin::None | Pin::Failed) => self.report(batch),
+        match (exchange.holds, exchange.pin.key()) {
+            (0, None) => self.report(batch),
             (0, _) => self.await_release(batch),
             _ => {}
         }
@@ -208,8 +210,7 @@ impl Engine {
         let mut any = false;
         for op in 0..self.ops.slab.high_water() {
             let part = Operation(self.op_handle(op));
-            let is_part =
-                |record: &crate::events::Op| record.has(OpFlags::PART) && record.parent == batch;
+            let is_part = |record: &Op| record.has(OpFlags::PART) && record.parent == batch;
             any |= self.ops.slab.get(part.0).is_some_and(is_part) && self.cancel(part);
         }
         any

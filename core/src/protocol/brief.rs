@@ -116,7 +116,7 @@ impl Engine {
     #[inline(always)]
     fn report_access(&mut self, op: u32, endpoint: u32, kind: OperationKind, flags: OpFlags) {
         let queue = self.endpoints[endpoint].queues[SEND_QUEUE];
-        if flags.contains(OpFlags::QUIET) || self.queues.handle(queue).is_none() {
+        if flags.has(OpFlags::QUIET) || self.queues.handle(queue).is_none() {
             return self.report(op);
         }
         self.queue_completion(op, queue);
@@ -146,8 +146,7 @@ impl Engine {
         let id = if is_atomic { state.epoch.next_id[ATOMICS] } else { 0 };
         let brief =
             Brief { action, name: self.next_name(session), id, datatype, op, target: range };
-        let (header, more) =
-            (brief.emit(state.epoch.outbound), options.flags.contains(OpFlags::MORE));
+        let (header, more) = (brief.emit(state.epoch.outbound), options.flags.has(OpFlags::MORE));
         if device.send(PeerSlot(session), header.as_bytes(), payload, more).is_ok() {
             if is_atomic {
                 self.sessions[session].epoch.next_id[ATOMICS] = id.wrapping_add(1);
@@ -195,7 +194,7 @@ impl Engine {
         let record = &mut self.ops[op];
         let (kind, flags, endpoint) = (record.kind, record.flags, record.endpoint);
         let due = if counted(kind) == Counted::READS { record.len } else { 0 };
-        if !flags.contains(OpFlags::BRIEF) || bytes.len() as u64 != due {
+        if !flags.has(OpFlags::BRIEF) || bytes.len() as u64 != due {
             return false;
         }
         match kind {

@@ -7,7 +7,8 @@ use cambric_hal::{Error, View, ViewMut};
 
 use super::Engine;
 use super::transmit::MAX_NOTE_PAYLOAD;
-use crate::events::{Op, OpFlags, Ops, Pin, Quota};
+use crate::events::{Op, OpFlags, Ops, Quota};
+use crate::features::RDMA;
 use crate::memory::{Extent, PeerToPeer, Regions};
 use crate::storage::Handle;
 
@@ -28,8 +29,8 @@ pub(super) fn span(record: &Op, op: u32, offset: u64) -> (u32, usize, usize) {
 /// Where an operation's bytes are from `offset` on. A list has no such place.
 pub(super) fn extent<'a>(ops: &'a Ops, regions: &'a Regions, op: u32, offset: u64) -> Extent<'a> {
     let record = &ops[op];
-    match (record.quota, record.exchange.pin) {
-        (Quota::Responses, Pin::Region { region, .. }) => {
+    match (record.quota, record.exchange.pin.region()) {
+        (Quota::Responses, Some(region)) => {
             regions.extent(region).skip(record.start).skip(offset as usize)
         }
         (Quota::Responses, _) => {
@@ -64,11 +65,11 @@ impl Engine {
     pub(super) fn source(&self, op: u32, offset: u64) -> View<'_> {
         let record = &self.ops[op];
         let copy = match record.flags {
-            flags if flags.contains(OpFlags::INLINE) => &record.inline,
-            flags if flags.contains(OpFlags::STAGED) => {
+            flags if flags.has(OpFlags::INLINE) => &record.inline,
+            flags if flags.has(OpFlags::STAGED) => {
                 self.staging.get(record.staged).unwrap_or_default()
             }
-            flags if flags.contains(OpFlags::OPAQUE) => {
+            flags if flags.has(OpFlags::OPAQUE) => {
                 return self.bounce.loaded(self.op_handle(op), offset);
             }
             _ => {
@@ -122,8 +123,8 @@ impl Engine {
     #[inline]
     fn room(&mut self, op: u32, offset: u64) -> Result<ViewMut<'_>, Error> {
         let record = &self.ops[op];
-        Ok(match (record.quota, record.exchange.pin) {
-            (Quota::Responses, Pin::Region { region, .. }) => {
+        Ok(match (record.quota, record.exchange.pin.region()) {
+            (Quota::Responses, Some(region)) => {
                 self.regions.view_mut(region).skip(record.start).skip(offset as usize)
             }
             (Quota::Responses, _) => {
@@ -139,7 +140,9 @@ impl Engine {
         let count = bytes.len() as u64;
         while !bytes.is_empty() {
             let stored = match self.room(op, offset).map(|mut room| room.copy_from(bytes)) {
-                Ok(0) => self.bounce.copy(extent(&self.ops, &self.regions, op, offset), bytes),
+                Ok(0) if RDMA => {
+                    self.bounce.copy(extent(&self.ops, &self.regions, op, offset), bytes)
+                }
                 stored => stored,
             };
             match stored {

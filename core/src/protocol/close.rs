@@ -230,7 +230,7 @@ impl Engine {
             .for_each(|queue| self.events.queues[queue.0.index()].bindings -= 1);
         if let Some(vector) = state.vector {
             self.book.vectors[vector.into()].endpoints -= 1;
-            if matches!(state.kind, EndpointKind::Connected | EndpointKind::Listener) {
+            if state.kind.has_connections() {
                 self.book.close(vector);
             }
         }

@@ -5,12 +5,13 @@ use core::time::Duration;
 
 use cambric_hal::{Address, Error, PeerFault, View};
 
-use super::session::Phase;
+use super::session::{Phase, SessionFlags};
 use super::timers::TICK;
 use super::transmit::Word;
-use super::{EndpointKind, Engine};
+use super::{EndpointKind, Engine, Life};
 use crate::address::ContactFlags;
 use crate::events::{ConnectionRequest, ErrorEvent, Event, PrivateData};
+use crate::features::CONNECTIONS;
 use crate::handles::Peer;
 use crate::wire::{Connect, Control};
 
@@ -79,8 +80,9 @@ impl Engine {
 
     pub(super) fn on_session_open(&mut self, session: u32) {
         let state = &self.sessions[session];
-        if let Connection::Pending { step, peer, nonce, data, is_sent, .. } =
-            &mut self.endpoints[state.endpoint].connection
+        if CONNECTIONS
+            && let Connection::Pending { step, peer, nonce, data, is_sent, .. } =
+                &mut self.endpoints[state.endpoint].connection
             && (*peer, *is_sent, state.phase) == (state.peer, false, Phase::Open)
         {
             *is_sent = true;
@@ -103,7 +105,7 @@ impl Engine {
         data: &[u8],
     ) -> Result<(), Error> {
         let mut stored =
-            self.scratch.reserve(data.len() as u64).ok_or(Error::Busy("scratch memory"))?;
+            self.scratch.take(data.len() as u64).ok_or(Error::Busy("scratch memory"))?;
         self.scratch.write(&mut stored, 0, data.into());
         self.note_with(
             session,
@@ -145,6 +147,14 @@ impl Engine {
         nonce: u64,
         payload: View<'_>,
     ) {
+        if !self.endpoints[self.sessions[session].endpoint].kind.has_connections() {
+            return match step {
+                Connect::Request | Connect::Accept => {
+                    self.send_bare_step(session, Connect::Reject, nonce)
+                }
+                _ => self.drop_packet(session),
+            };
+        }
         let Some(data) = PrivateData::copied(payload) else { return self.drop_packet(session) };
         let (endpoint, from) = (self.sessions[session].endpoint, self.sessions[session].peer);
         let sent = match self.endpoints[endpoint].connection {
@@ -179,7 +189,7 @@ impl Engine {
         let state = &mut self.endpoints[endpoint];
         let Some(queue) = state
             .events
-            .filter(|_| state.kind == EndpointKind::Listener && state.life == super::Life::Enabled)
+            .filter(|_| state.kind == EndpointKind::Listener && state.life == Life::Enabled)
         else {
             return self.send_bare_step(session, Connect::Reject, nonce);
         };
@@ -213,8 +223,7 @@ impl Engine {
         }
     }
 
-    /// Says whether the endpoint is one whose user hears of connections rather than of peers.
-    pub(super) fn on_peer_lost(&mut self, endpoint: u32, lost: Peer, cause: Error) -> bool {
+    pub(super) fn on_peer_lost(&mut self, endpoint: u32, lost: Peer, cause: Error) {
         let state = &mut self.endpoints[endpoint];
         match state.connection {
             // A listener may close as soon as it has handed the request on.
@@ -232,7 +241,6 @@ impl Engine {
             }
             _ => {}
         }
-        matches!(self.endpoints[endpoint].kind, EndpointKind::Connected | EndpointKind::Listener)
     }
 
     pub(super) fn tick_connection(&mut self, endpoint: u32) {
@@ -243,7 +251,7 @@ impl Engine {
         if is_late {
             self.fail_connection(endpoint, Error::TimedOut, PrivateData::default());
         } else if let Some(session) = self.find_session(endpoint, peer) {
-            self.sessions[session].flags.insert(super::session::SessionFlags::AWAITED);
+            self.sessions[session].flags.insert(SessionFlags::AWAITED);
         }
     }
 
@@ -259,13 +267,10 @@ impl Engine {
     pub(super) fn takes_messages_from(&self, session: u32) -> bool {
         let session = &self.sessions[session];
         let state = &self.endpoints[session.endpoint];
-        match (state.kind, &state.connection) {
-            (EndpointKind::Reliable | EndpointKind::Datagram, _) => true,
-            (
-                _,
-                Connection::Connected(peer)
-                | Connection::Pending { step: Connect::Accept, peer, .. },
-            ) => *peer == session.peer,
+        match state.connection {
+            _ if !state.kind.has_connections() => true,
+            Connection::Connected(peer)
+            | Connection::Pending { step: Connect::Accept, peer, .. } => peer == session.peer,
             _ => false,
         }
     }
@@ -274,7 +279,7 @@ impl Engine {
     #[inline]
     pub(super) fn check_connected(&self, endpoint: u32) -> Result<(), Error> {
         match self.endpoints[endpoint].kind {
-            EndpointKind::Connected => self.connected_peer(endpoint).map(drop),
+            EndpointKind::Connected if CONNECTIONS => self.connected_peer(endpoint).map(drop),
             _ => Ok(()),
         }
     }

@@ -9,6 +9,7 @@ use cambric_hal::{Device, Full, PeerSlot, View};
 use super::session::{Epoch, Session};
 use super::{Engine, RECEIVE_QUEUE, SEND_QUEUE};
 use crate::events::{Counted, Op, OpFlags, OperationKind, Options, Place, Quota};
+use crate::features::FAST_PATHS;
 use crate::handles::{Endpoint, Operation, Peer};
 use crate::matching::{Class, FREE_BYTES, Match, chunks_for};
 use crate::memory::Buffer;
@@ -43,7 +44,7 @@ impl Engine {
         payload: View<'_>,
         options: &Options,
     ) -> Option<()> {
-        if options.flags.intersects(NEEDS_RECORD) || payload.len() > FREE_BYTES {
+        if options.flags.has(NEEDS_RECORD) || payload.len() > FREE_BYTES {
             return None;
         }
         // Stale records do no harm: a session says whose it is, and shuts its shortcuts as it ends.
@@ -75,7 +76,7 @@ impl Engine {
         payload: View<'_>,
         options: &Options,
     ) -> Option<()> {
-        if options.flags.intersects(NEEDS_RECORD) {
+        if options.flags.has(NEEDS_RECORD) {
             return None;
         }
         let session = self.find_session(endpoint, peer)?;
@@ -85,7 +86,7 @@ impl Engine {
         }
         let chunk_credits = epoch.chunk_credits.checked_sub(chunks_for(payload.len() as u64))?;
         let (header, more) =
-            (epoch.next_header(tag, options).emit(), options.flags.contains(OpFlags::MORE));
+            (epoch.next_header(tag, options).emit(), options.flags.has(OpFlags::MORE));
         device.send(PeerSlot(session), header.as_bytes(), payload, more).ok()?;
         epoch.count_message();
         (epoch.chunk_credits, self.tick_wanted) = (chunk_credits, true);
@@ -127,9 +128,7 @@ impl Engine {
     /// Whether a send that leaves at once could have its completion.
     #[inline(always)]
     pub(crate) fn can_complete_send(&self, buffer: &Buffer, options: &Options) -> bool {
-        buffer.is_flat()
-            && !options.flags.contains(OpFlags::QUIET)
-            && self.ops.has_room(Quota::Sends)
+        buffer.is_flat() && !options.flags.has(OpFlags::QUIET) && self.ops.has_room(Quota::Sends)
     }
 
     /// Queues the completion of a send that has left.
@@ -161,12 +160,11 @@ impl Engine {
         buffer: Buffer,
         options: &Options,
     ) -> Result<Operation, Buffer> {
-        let is_plain =
-            buffer.is_flat_and_writable() && !options.flags.intersects(OpFlags::OF_RECEIVES);
+        let is_plain = buffer.is_flat_and_writable() && !options.flags.has(OpFlags::OF_RECEIVES);
         let Some(state) = self.endpoints.records().into_any(endpoint.0.index()) else {
             return Err(buffer);
         };
-        if !is_plain || state.shortcut_key != endpoint {
+        if !(FAST_PATHS && is_plain) || state.shortcut_key != endpoint {
             return Err(buffer);
         }
         if let Some(source) = wanted.source() {

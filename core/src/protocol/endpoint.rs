@@ -7,6 +7,7 @@ use cambric_hal::{Address, Error, Instant, LandingQueue, Path, Policy};
 use super::Engine;
 use super::connect::Connection;
 use crate::events::{Counted, Event, Stats};
+use crate::features::{CONNECTIONS, RDMA};
 use crate::handles::{Counter, Endpoint, EventQueue};
 use crate::matching::{Class, Posted, Unexpected};
 use crate::memory::{Cache, PeerToPeer};
@@ -108,8 +109,7 @@ pub(crate) struct EndpointState {
     pub(crate) sessions: u32,
     pub(crate) options: EndpointOptions,
     pub(crate) address: Address,
-    /// Its device's queue, if it has zero-copy receive.
-    pub(crate) landing: Option<LandingQueue>,
+    landing: Option<LandingQueue>,
     pub(crate) connection: Connection,
     /// A listener's requests that its user has not taken.
     pub(crate) requests: u32,
@@ -152,7 +152,21 @@ impl Default for EndpointState {
     }
 }
 
+impl EndpointKind {
+    /// Whether its user hears of connections rather than of peers.
+    #[inline]
+    pub(crate) fn has_connections(self) -> bool {
+        CONNECTIONS && matches!(self, Self::Connected | Self::Listener)
+    }
+}
+
 impl EndpointState {
+    /// Its device's queue, if it has zero-copy receive.
+    #[inline]
+    pub(crate) fn landing(&self) -> Option<LandingQueue> {
+        self.landing.filter(|_| RDMA)
+    }
+
     #[inline]
     pub(crate) fn has_work(&self) -> bool {
         !(self.scheduled.is_empty() && self.releasing.is_empty())
@@ -181,13 +195,14 @@ impl Engine {
         &mut self,
         kind: EndpointKind,
         address: Address,
+        landing: Option<LandingQueue>,
     ) -> Result<Endpoint, Error> {
-        let mut state = EndpointState { kind, address, ..EndpointState::default() };
+        let mut state = EndpointState { kind, address, landing, ..EndpointState::default() };
         for class in 0..Class::COUNT {
             (state.posted[class].seed, state.unexpected[class].seed) = (self.draw(), self.draw());
         }
         let handle = self.endpoints.insert(state).map_err(|_| Error::Limit("endpoints"))?;
-        if matches!(kind, EndpointKind::Connected | EndpointKind::Listener) {
+        if kind.has_connections() {
             // It still has peers, so it gets an address vector of its own.
             let vector = self
                 .book

@@ -161,14 +161,13 @@ impl Engine {
                 self.now + retry_after
             }
         };
-        if fault == PeerFault::Restarted && contact.address.to_efa_bytes().is_none() {
+        if fault == PeerFault::Restarted && !contact.is_on_efa() {
             contact.address = contact.address.with_incarnation(None);
         }
         self.fail_directed_receives(endpoint, peer, cause);
-        if self.on_peer_lost(endpoint, peer, cause) {
-            return;
-        }
-        if fault == PeerFault::Restarted {
+        if self.endpoints[endpoint].kind.has_connections() {
+            self.on_peer_lost(endpoint, peer, cause);
+        } else if fault == PeerFault::Restarted {
             self.announce(endpoint, |endpoint| Event::PeerRestarted { endpoint, peer });
         } else if is_news {
             self.announce(endpoint, |endpoint| Event::PeerDown { endpoint, peer, cause });

@@ -11,6 +11,7 @@ use super::transmit::Word;
 use super::{EndpointKind, Engine, Life};
 use crate::address::ContactFlags;
 use crate::events::Event;
+use crate::features::RDMA;
 use crate::handles::Peer;
 use crate::storage::Handle;
 use crate::wire::{Features, Greeting, Handshake, Hello, Packet, Stamp, Terms};
@@ -80,7 +81,7 @@ impl Engine {
             connid: address.incarnation().map_or(0, Incarnation::get),
             host_id: state.route.host_id,
             device_version: state.route.device_version,
-            landing: self.endpoints[state.endpoint].landing,
+            landing: self.endpoints[state.endpoint].landing(),
             hello: (!state.is_foreign()).then_some(Ok(Hello {
                 greeting,
                 is_sole: self.find_sibling(session, |_| true).is_none(),
@@ -104,7 +105,9 @@ impl Engine {
                     self.offer_token(session, 0);
                 }
             }
-            None if self.is_from_foreign(session, Incarnation::new(handshake.connid), None) => {
+            None if RDMA
+                && self.is_from_foreign(session, Incarnation::new(handshake.connid), None) =>
+            {
                 let state = &mut self.sessions[session];
                 state.epoch.learn(&handshake);
                 self.flag(session, SessionFlags::GREETED | SessionFlags::ROUTE_DUE);

@@ -7,7 +7,9 @@ use cambric_hal::{
 
 use super::Engine;
 use super::session::{Phase, SessionFlags};
-use crate::wire::{Body, Control, Iovs, Packet};
+use super::zero_copy::SENDER_UNAWARE;
+use crate::features::{FAST_PATHS, RDMA};
+use crate::wire::{Body, Control, Iovs, Packet, Stamp, parse_data_header};
 
 /// The engine, as one endpoint's device sees it.
 struct Inbound<'a> {
@@ -51,21 +53,28 @@ impl Engine {
 
     /// Whether a packet belongs to the session as it is now.
     #[inline]
-    fn is_current(&mut self, session: u32, packet: &Packet<'_>) -> bool {
+    fn is_current(
+        &mut self,
+        session: u32,
+        stamp: Stamp,
+        sender: impl FnOnce() -> Option<Address>,
+    ) -> bool {
         let state = &self.sessions[session];
-        if packet.stamp == state.epoch.inbound && state.is_established() {
+        if stamp == state.epoch.inbound && state.is_established() {
             if state.phase == Phase::Agreed {
                 self.confirm(session);
             }
             return true;
         }
-        let sender = packet.sender();
-        let claimed = packet
-            .stamp
+        if !RDMA || stamp.is_session() {
+            return false;
+        }
+        let sender = sender();
+        let claimed = stamp
             .connid()
             .and_then(Incarnation::new)
             .or(sender.and_then(|sender| sender.incarnation()));
-        !packet.stamp.is_session() && self.is_from_foreign(session, claimed, sender)
+        self.is_from_foreign(session, claimed, sender)
     }
 
     #[inline]
@@ -73,12 +82,15 @@ impl Engine {
         let payload = packet.payload;
         match packet.body {
             Body::Handshake(bytes) => self.on_handshake(session, bytes),
+            Body::Trigger if !RDMA => {}
             Body::Trigger => self.on_trigger(session, packet),
-            _ if !self.is_current(session, packet) => self.drop_packet(session),
+            _ if !self.is_current(session, packet.stamp, || packet.sender()) => {
+                self.drop_packet(session)
+            }
             Body::Message { .. }
-                if self.endpoints[self.sessions[session].endpoint].landing.is_some() =>
+                if self.endpoints[self.sessions[session].endpoint].landing().is_some() =>
             {
-                self.fail_session(session, super::zero_copy::SENDER_UNAWARE);
+                self.fail_session(session, SENDER_UNAWARE);
             }
             Body::Message { ref envelope, offset, sources } => {
                 return self.on_message(session, envelope, offset, sources, payload);
@@ -93,6 +105,7 @@ impl Engine {
                 return self.on_atomic(session, request, targets, payload);
             }
             Body::Control(control) => self.on_control(session, control, payload),
+            Body::Answer { .. } if !FAST_PATHS => self.drop_packet(session),
             Body::Answer { name } => self.on_late_answer(session, name, payload),
         }
         Verdict::Taken
@@ -116,6 +129,9 @@ impl Engine {
             Control::Data { .. }
             | Control::ReadResponse { .. }
             | Control::AtomicResponse { .. } => self.drop_packet(session),
+            Control::EndOfRead { .. } | Control::ReadDeclined { .. } if !RDMA => {
+                self.drop_packet(session)
+            }
             Control::EndOfRead { send_id, .. } => self.on_end_of_read(session, send_id),
             Control::ReadDeclined { send_id, .. } => self.on_read_declined(session, send_id),
             Control::Receipt { send_id, .. } => self.on_receipt(session, send_id),
@@ -154,7 +170,7 @@ impl Inbound<'_> {
 
     #[inline(never)]
     fn any_packet(&mut self, from: PeerSlot, packet: View<'_>) -> Verdict {
-        if self.engine.receive_briefly(self.endpoint, from, packet) {
+        if FAST_PATHS && self.engine.receive_briefly(self.endpoint, from, packet) {
             return Verdict::Taken;
         }
         self.dispatch(self.session(from), Packet::parse(packet).as_ref())
@@ -187,7 +203,7 @@ impl Sink for Inbound<'_> {
     #[inline(always)]
     fn packet(&mut self, from: PeerSlot, packet: View<'_>) -> Verdict {
         self.has_packets = true;
-        if self.engine.receive_directly(self.endpoint, from, packet) {
+        if FAST_PATHS && self.engine.receive_directly(self.endpoint, from, packet) {
             Verdict::Taken
         } else {
             self.any_packet(from, packet)
@@ -212,16 +228,12 @@ impl Sink for Inbound<'_> {
         len: usize,
         fill: impl FnOnce(ViewMut<'_>) -> usize,
     ) {
-        let target =
-            self.session(from).zip(Packet::parse(header.into())).and_then(|(session, packet)| {
-                let Body::Control(Control::Data { recv_id, offset: start, .. }) = packet.body
-                else {
-                    return None;
-                };
-                let at = start.checked_add(offset as u64)?;
-                self.engine.is_current(session, &packet).then_some(())?;
-                Some((self.engine.data_target(session, recv_id, at, len)?, at))
-            });
+        let target = self.session(from).and_then(|session| {
+            let (stamp, recv_id, start) = parse_data_header(header)?;
+            let at = start.checked_add(offset as u64)?;
+            self.engine.is_current(session, stamp, || None).then_some(())?;
+            Some((self.engine.data_target(session, recv_id, at, len)?, at))
+        });
         let filled = self.engine.place_data(target, len, fill);
         let stats = &mut self.engine.endpoints[self.endpoint].stats;
         stats.packets_received += u64::from(offset == 0 && filled > 0);

@@ -6,6 +6,7 @@ use cambric_hal::{Device, Full, View};
 use super::Engine;
 use super::transmit::{Progress, Word};
 use crate::events::{Exchange, Lane, Op, OperationKind, Place, Quota, Step};
+use crate::features::RDMA;
 use crate::wire::{Control, Protocol, Refusal};
 
 /// A transfer goes to the back of its lane after this many bytes, so a huge one shares the link.
@@ -88,10 +89,12 @@ impl Engine {
     ) -> Result<Progress, Full> {
         let Op { quota, exchange: Exchange { step, granted, sent, .. }, .. } = self.ops[op];
         let sent = match (step, quota) {
-            (Step::Transfer, _) => {
+            (Step::Transfer, _) if RDMA => {
                 return self.start_transfer(device, session, op).map(|()| Progress::Made);
             }
-            (Step::Resume, _) => return self.resume(device, session, op).map(|()| Progress::Made),
+            (Step::Resume, _) if RDMA => {
+                return self.resume(device, session, op).map(|()| Progress::Made);
+            }
             (Step::Data, _) if granted <= sent => 0,
             _ if !self.load_source(op) => return Ok(Progress::Made),
             (_, Quota::Responses) => match self.send_read_data(device, session, op)? {

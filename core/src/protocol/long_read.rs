@@ -4,8 +4,9 @@ use cambric_hal::{Capabilities, Device, Direction, Error, Full};
 
 use super::Engine;
 use super::transmit::Word;
-use crate::events::{Exchange, Lane, OpFlags, OperationKind, Pin, Place, Quota, Step};
-use crate::wire::{Control, Envelope, Features, Iovs, Protocol, Receipt};
+use crate::events::{Exchange, Lane, OpFlags, OperationKind, Place, Quota, Step};
+use crate::features::RDMA;
+use crate::wire::{Control, Envelope, Features, Iov, Iovs, Protocol, Receipt};
 
 /// Below this, registering a message's memory costs more than copying it.
 const MIN_READ_MESSAGE: u64 = 128 << 10;
@@ -78,8 +79,7 @@ impl Engine {
         } else {
             Direction::Read
         };
-        match self.transfer(device, session, op, direction, key, crate::wire::Iov { len, ..remote })
-        {
+        match self.transfer(device, session, op, direction, key, Iov { len, ..remote }) {
             Ok(()) => {
                 let stats = &mut self.endpoints[self.sessions[session].endpoint].stats;
                 *(if is_write { &mut stats.bytes_sent } else { &mut stats.bytes_received }) += len;
@@ -182,7 +182,9 @@ impl Engine {
         match (record.place, result) {
             (Place::Held, _) if record.exchange.holds == 0 => self.await_release(op),
             (Place::Lane(_), Err(error)) => self.fail_transfer(op, error),
-            (Place::Lane(Lane::Waiting), Ok(())) if record.exchange.step == Step::Transfer => {
+            (Place::Lane(Lane::Waiting), Ok(()))
+                if RDMA && record.exchange.step == Step::Transfer =>
+            {
                 self.on_transferred(op)
             }
             (Place::Lane(Lane::Waiting), Ok(())) => self.finish_if_sent(op),
@@ -195,7 +197,8 @@ impl Engine {
     pub(super) fn refund_immediate(&mut self, op: u32) {
         let record = &self.ops[op];
         let Exchange { session, step, message_id: token, .. } = record.exchange;
-        if (record.quota, step) == (Quota::Sends, Step::Transfer)
+        if RDMA
+            && (record.quota, step) == (Quota::Sends, Step::Transfer)
             && record.has(OpFlags::DATA)
             && self.sessions.handle(session).is_some()
             && self.sessions[session].epoch.token == token
@@ -226,7 +229,7 @@ impl Engine {
                 self.note(session, Word::Control(end));
                 self.on_bytes_in(op, rest);
             }
-            None if exchange.holds == 0 && !matches!(exchange.pin, Pin::Region { .. }) => {
+            None if exchange.holds == 0 && exchange.pin.region().is_none() => {
                 self.finish(op, Ok(()))
             }
             None => {}

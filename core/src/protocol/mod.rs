@@ -35,7 +35,7 @@ mod trigger;
 mod write;
 mod zero_copy;
 
-use cambric_hal::{Error, Instant, MemorySource};
+use cambric_hal::{Instant, MemorySource};
 use siphasher::sip::SipHasher24;
 
 pub(crate) use access::Target;
@@ -51,7 +51,7 @@ use crate::events::{ByDeadline, CounterState, EventQueues, Op, Ops, QueueState};
 use crate::limits::Limits;
 use crate::matching::{Arrivals, PostedIndex, Store, UnexpectedIndex};
 use crate::memory::{Bounce, Cache, Regions, Watcher};
-use crate::storage::{HashIndex, List, Pool, PoolConfig, Slab};
+use crate::storage::{HashIndex, List, Pool, PoolConfig, Slab, Supply};
 use brief::FirstAnswer;
 use credit::Budgets;
 use session::Session;
@@ -152,33 +152,29 @@ impl Engine {
         total
     }
 
-    pub(crate) fn new(
-        source: &'static dyn MemorySource,
-        limits: &Limits,
-        seed: u128,
-    ) -> Result<Self, Error> {
-        limits.check()?;
+    /// The limits have been checked.
+    pub(crate) fn reserve(supply: &mut Supply, limits: &Limits, seed: u128) -> Self {
         let secret = SipHasher24::new_with_key(&seed.to_le_bytes());
         let hash_seed = secret.hash(b"tables");
         let key_secret = SipHasher24::new_with_keys(secret.hash(b"keys 0"), secret.hash(b"keys 1"));
-        Ok(Self {
-            ops: Ops::new(source, limits)?,
-            sessions: Slab::new(source, limits.peers)?,
-            book: AddressBook::new(source, limits, hash_seed)?,
-            endpoints: Slab::new(source, limits.endpoints)?,
-            queues: Slab::new(source, limits.queues)?,
-            counters: Slab::new(source, limits.queues)?,
-            events: EventQueues::new(source, limits)?,
-            regions: Regions::new(source, limits.regions, key_secret)?,
-            names: HashIndex::new(source, limits.operations())?,
-            posted_index: PostedIndex::new(source, limits.operations())?,
-            arrivals: Arrivals::new(source, limits.arrivals(), hash_seed)?,
-            unexpected_index: UnexpectedIndex::new(source, limits.arrivals())?,
-            payloads: Store::new(source, limits.unexpected_bytes)?,
-            scratch: Store::new(source, limits.scratch_bytes)?,
-            staging: Pool::new(source, staging_config(limits))?,
-            bounce: Bounce::new(source, limits.bounce_bytes)?,
-            notes: Slab::new(source, limits.notes())?,
+        Self {
+            ops: Ops::reserve(supply, limits),
+            sessions: Slab::reserve(supply, limits.peers),
+            book: AddressBook::reserve(supply, limits, hash_seed),
+            endpoints: Slab::reserve(supply, limits.endpoints),
+            queues: Slab::reserve(supply, limits.queues),
+            counters: Slab::reserve(supply, limits.queues),
+            events: EventQueues::reserve(supply, limits),
+            regions: Regions::reserve(supply, limits.regions, key_secret),
+            names: HashIndex::reserve(supply, limits.operations()),
+            posted_index: PostedIndex::reserve(supply, limits.operations()),
+            arrivals: Arrivals::reserve(supply, limits.arrivals(), hash_seed),
+            unexpected_index: UnexpectedIndex::reserve(supply, limits.arrivals()),
+            payloads: Store::reserve(supply, limits.unexpected_bytes),
+            scratch: Store::reserve(supply, limits.scratch_bytes),
+            staging: Pool::reserve(supply, staging_config(limits), ()),
+            bounce: Bounce::reserve(supply, limits.bounce_bytes),
+            notes: Slab::reserve(supply, limits.notes()),
             first_answer: None,
             budgets: Budgets::new(limits),
             backlog: List::new(),
@@ -196,12 +192,12 @@ impl Engine {
             lacks_slots: false,
             eviction_hand: 0,
             limits: *limits,
-            source,
+            source: supply.source,
             watcher: None,
             secret,
             draws: 0,
             hash_seed,
-        })
+        }
     }
 
     /// A number that peers cannot predict.

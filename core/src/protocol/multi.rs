@@ -5,6 +5,7 @@ use cambric_hal::{Verdict, View};
 
 use super::{Engine, Life};
 use crate::events::{OpFlags, OperationKind, Place, Quota};
+use crate::features::BULK;
 use crate::handles::{Operation, Peer};
 use crate::matching::{Content, Match, Standing};
 
@@ -98,7 +99,7 @@ impl Engine {
         }
         let (endpoint, peer) = (self.sessions[session].endpoint, self.sessions[session].peer);
         let state = &self.endpoints[endpoint];
-        if state.options.tally_immediates && u32::try_from(data).is_ok() {
+        if BULK && state.options.tally_immediates && u32::try_from(data).is_ok() {
             return self.tally(session, peer, data, len);
         }
         if state.life != Life::Enabled || self.complete_immediate(endpoint, peer, data, len) {
@@ -146,7 +147,7 @@ impl Engine {
         }
         self.for_each_endpoint(|engine, endpoint| {
             engine.for_each_posted(endpoint, |engine, op| {
-                if engine.ops[op].kind == OperationKind::MultiReceive && !engine.pieces_wanted {
+                if engine.ops[op].is_multi_receive() && !engine.pieces_wanted {
                     engine.fill_from_unexpected(op);
                 }
             });

@@ -2,16 +2,16 @@
 
 use cambric_hal::{Error, PeerFault};
 
-use super::session::SessionFlags;
 use super::transmit::Word;
 use super::{Engine, Life, RECEIVE_QUEUE, SEND_QUEUE};
 use crate::events::{
-    Completion, Count, Counted, Exchange, Lane, OpFlags, OperationKind, Options, Pin, Place, Quota,
+    Completion, Count, Counted, Exchange, Lane, OpFlags, OperationKind, Options, Place, Quota,
 };
+use crate::features::COUNTERS;
 use crate::handles::{CompletionQueue, Operation};
 use crate::matching::{Class, chunks_for};
 use crate::storage::{Nodes, mix};
-use crate::wire::{Control, Protocol};
+use crate::wire::{Control, Protocol, Refusal};
 
 /// Set in the names that we choose. A receive is named after its message, with this bit clear.
 pub(super) const OWN_NAME: u32 = 1 << 31;
@@ -20,7 +20,7 @@ impl Engine {
     /// Refuses options that cannot be honoured.
     #[inline]
     pub(super) fn check_options(&self, options: &Options) -> Result<(), Error> {
-        if options.flags.contains(OpFlags::COMMIT) {
+        if options.flags.has(OpFlags::COMMIT) {
             return Err(Error::Unsupported("the commit completion level"));
         }
         if options.flags.contains(OpFlags::DEFERRED)
@@ -34,13 +34,13 @@ impl Engine {
     /// Applies a new operation's deadline and trigger, and says whether it may start now.
     #[inline]
     pub(super) fn arm(&mut self, op: u32, options: &Options) -> bool {
-        if options.flags.contains(OpFlags::DEADLINE) {
+        if options.flags.has(OpFlags::DEADLINE) {
             self.add_deadline(op, options.deadline);
         }
-        if options.flags.contains(OpFlags::DEFERRED) {
+        if options.flags.has(OpFlags::DEFERRED) {
             self.defer(op, options.counter, options.threshold);
         }
-        !options.flags.contains(OpFlags::DEFERRED)
+        !options.flags.has(OpFlags::DEFERRED)
     }
 
     #[inline]
@@ -117,6 +117,7 @@ impl Engine {
                 &mut self.posted_index,
                 op,
             ),
+            Place::Deferred | Place::Due if !COUNTERS => {}
             Place::Deferred => self.counters[counter].deferred.unlink(ops, op),
             Place::Due => self.due.unlink(ops, op),
             Place::Releasing => self.endpoints[endpoint].releasing.unlink(ops, op),
@@ -191,13 +192,10 @@ impl Engine {
         if self.ops[op].has(OpFlags::ATTACHED) {
             self.detach(op, was_fenced);
             let record = &mut self.ops[op];
-            if record.exchange.holds > 0 || !matches!(record.exchange.pin, Pin::None | Pin::Failed)
-            {
+            if record.exchange.holds > 0 || record.exchange.pin.key().is_some() {
                 return self.await_release(op);
             }
-        } else if self.ops[op].kind == OperationKind::MultiReceive
-            && self.ops[op].exchange.holds > 0
-        {
+        } else if self.ops[op].is_multi_receive() && self.ops[op].exchange.holds > 0 {
             self.ops[op].place = Place::Held;
             return;
         }
@@ -236,13 +234,13 @@ impl Engine {
             (record.endpoint, record.kind, record.flags, record.error);
         let (is_served, parent, peer) =
             (record.quota == Quota::Responses, record.parent.0.index(), record.peer);
-        if flags.contains(OpFlags::STAGED) {
+        if flags.has(OpFlags::STAGED) {
             self.staging.release(record.staged).expect("the operation had this buffer");
         }
-        if kind == OperationKind::Count {
+        if COUNTERS && kind == OperationKind::Count {
             return self.discard(op);
         }
-        if flags.contains(OpFlags::PART) {
+        if flags.has(OpFlags::PART) {
             self.discard(op);
             return self.on_part_finished(parent, peer, error);
         }
@@ -259,8 +257,8 @@ impl Engine {
             OperationKind::Receive => (RECEIVE_QUEUE, Counted::RECEIVES),
             _ => (RECEIVE_QUEUE, Counted::empty()),
         };
-        let is_wanted = !is_served && !flags.contains(OpFlags::SILENT);
-        let is_shown = is_wanted && (error.is_some() || !flags.contains(OpFlags::QUIET));
+        let is_wanted = !is_served && !flags.has(OpFlags::SILENT);
+        let is_shown = is_wanted && (error.is_some() || !flags.has(OpFlags::QUIET));
         match is_shown {
             true => self.queue_completion(op, self.endpoints[endpoint].queues[queue]),
             false => self.discard(op),
@@ -268,7 +266,7 @@ impl Engine {
         if is_wanted {
             self.count(endpoint, counted, error.is_none());
         }
-        if flags.contains(OpFlags::PIECE) {
+        if flags.has(OpFlags::PIECE) {
             self.on_piece_finished(parent);
         }
     }
@@ -298,7 +296,8 @@ impl Engine {
     #[inline]
     pub(super) fn count(&mut self, endpoint: u32, counted: Counted, succeeded: bool) {
         let state = &self.endpoints[endpoint];
-        if state.counted.intersects(counted)
+        if COUNTERS
+            && state.counted.intersects(counted)
             && let Some(counter) = state.counters[counted.bits().trailing_zeros() as usize]
         {
             self.add_count(
@@ -330,12 +329,8 @@ impl Engine {
         let record = &self.ops[op];
         let Exchange { session, message_id, peer_name, unasked, .. } = record.exchange;
         let word = match record.kind {
-            _ if !record.has(OpFlags::STARTED)
-                || self.sessions[session].has(SessionFlags::FOREIGN) =>
-            {
-                None
-            }
-            OperationKind::Send if self.sessions[session].epoch.landing.is_some() => None,
+            _ if !record.has(OpFlags::STARTED) || self.sessions[session].is_foreign() => None,
+            OperationKind::Send if self.sessions[session].landing().is_some() => None,
             OperationKind::Send => {
                 Some(Control::Tombstone { message_id, chunks: chunks_for(unasked) })
             }
@@ -370,16 +365,16 @@ impl Engine {
     }
 
     /// The peer will not serve an operation, or has given up its half.
-    pub(super) fn on_refused(&mut self, session: u32, name: u32, refusal: crate::wire::Refusal) {
+    pub(super) fn on_refused(&mut self, session: u32, name: u32, refusal: Refusal) {
         let Some(op) = self.named(session, name) else { return self.drop_packet(session) };
         let record = &self.ops[op];
         let can_retry = matches!(record.kind, OperationKind::Write | OperationKind::Read)
             && record.has(OpFlags::IN_WINDOW);
         match refusal {
-            crate::wire::Refusal::Retry if can_retry && record.exchange.peer_name.is_none() => {
+            Refusal::Retry if can_retry && record.exchange.peer_name.is_none() => {
                 self.retry_access(op)
             }
-            crate::wire::Refusal::Retry => self.fail_session(session, PeerFault::Misbehaved.into()),
+            Refusal::Retry => self.fail_session(session, PeerFault::Misbehaved.into()),
             _ => self.finish(op, Err(refusal.into())),
         }
     }

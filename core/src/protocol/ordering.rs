@@ -6,6 +6,7 @@ use super::operation::OWN_NAME;
 use super::transmit::Word;
 use super::{EndpointKind, Engine, Life};
 use crate::events::OpFlags;
+use crate::features::RDMA;
 use crate::matching::{Arrival, Content, Standing, chunks_for};
 use crate::wire::{Control, Envelope, Protocol, Receipt, Refusal};
 
@@ -83,7 +84,7 @@ impl Engine {
         };
         let record = &mut self.arrivals[arrival];
         (record.stored, record.prefix) =
-            (self.payloads.reserve(stored_len).expect("credit covers it"), sources.len() as u8);
+            (self.payloads.take(stored_len).expect("credit covers it"), sources.len() as u8);
         self.payloads.write(&mut record.stored, 0, sources);
         let is_whole = payload.len() as u64 == envelope.len
             && matches!(envelope.protocol, Protocol::Eager | Protocol::Medium);
@@ -202,7 +203,7 @@ impl Engine {
         let record = &self.ops[op];
         let is_same = record.len == envelope.len && record.exchange.unasked == envelope.unasked;
         match envelope.protocol {
-            Protocol::Resumed => self.on_resumed(op, envelope),
+            Protocol::Resumed if RDMA => self.on_resumed(op, envelope),
             Protocol::Medium | Protocol::Read
                 if is_same && payload.len() as u64 <= record.len - record.exchange.received =>
             {

@@ -17,6 +17,7 @@ use super::bytes::{extent, span};
 use super::send::whole_lines;
 use super::session::SessionFlags;
 use crate::events::{OpFlags, Pin, Place, Quota};
+use crate::features::{NEED_RDMA, RDMA};
 use crate::memory::{
     BufferTraits, Cache, DeviceKey, Extent, MemoryKind, PeerToPeer, Registrar, Watcher, describe,
 };
@@ -72,10 +73,7 @@ impl Engine {
             self.ops[op].exchange.pin =
                 self.register_locally(device, op, writable).unwrap_or(Pin::Failed);
         }
-        match self.ops[op].exchange.pin {
-            Pin::Own { key } | Pin::Cached { key, .. } | Pin::Region { key, .. } => Some(key),
-            Pin::None | Pin::Failed => None,
-        }
+        self.ops[op].exchange.pin.key()
     }
 
     fn register_locally<D: Device>(
@@ -164,6 +162,7 @@ impl Engine {
         endpoint: u32,
         region: u32,
     ) -> Result<Registration, Error> {
+        NEED_RDMA?;
         let (state, bytes) = (&self.regions.slab[region], self.regions.extent(region));
         if let Some(registration) = state.registration(endpoint) {
             return Ok(registration);
@@ -285,7 +284,9 @@ impl Engine {
                 self.ops[op].place = Place::Held;
                 continue;
             }
-            self.unpin(device, op);
+            if RDMA {
+                self.unpin(device, op);
+            }
             self.release_without_device(op);
         }
     }
@@ -308,7 +309,7 @@ impl Engine {
         let record = &self.ops[op];
         if record.has(OpFlags::ATTACHED) || record.place == Place::Releasing {
             self.unlink(op);
-            if let Pin::Region { region, .. } = self.ops[op].exchange.pin {
+            if let Some(region) = self.ops[op].exchange.pin.region() {
                 self.regions.slab[region].users -= 1;
             }
             self.report(op);

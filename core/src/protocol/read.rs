@@ -4,8 +4,10 @@
 use cambric_hal::{Access, Device, Full, PeerSlot, Verdict, View};
 
 use super::Engine;
+use super::send::whole_lines;
 use super::transmit::Word;
 use crate::events::{Lane, OpFlags, OperationKind, Step};
+use crate::features::RDMA;
 use crate::wire::{Control, Header, Iovs, Protocol, ReadRequest};
 
 /// A request's window has 32 bits, so a longer read is granted in steps.
@@ -40,7 +42,8 @@ impl Engine {
             self.refuse(session, Some(request.recv_id), error.into());
             return Verdict::Taken;
         }
-        let is_opaque = self.regions.opaque > 0
+        let is_opaque = RDMA
+            && self.regions.opaque > 0
             && targets.as_slice().iter().any(|&iov| self.regions.extent_of(iov).kind().is_some());
         let Some(op) =
             self.new_response(session, OperationKind::Read, request.recv_id, request.len, targets)
@@ -71,7 +74,7 @@ impl Engine {
         let room = if record.len <= (packet - Control::MAX_LEN) as u64 {
             packet
         } else {
-            super::send::whole_lines(packet)
+            whole_lines(packet)
         };
         let payload = match record
             .remote

@@ -6,7 +6,9 @@ use super::Engine;
 use super::bytes::{copy_into, extent};
 use super::operation::OWN_NAME;
 use super::transmit::Word;
+use super::zero_copy::PLAIN_RECEIVES_ONLY;
 use crate::events::{Lane, OpFlags, OperationKind, Options, Place, Quota};
+use crate::features::{BULK, RDMA};
 use crate::handles::{Claim, Operation, Peer};
 use crate::matching::{Class, Content, Match, Standing};
 use crate::memory::{Buffer, Refused};
@@ -37,8 +39,8 @@ impl Engine {
         buffer: Buffer,
         options: Options,
     ) -> Result<Operation, Refused> {
-        let checked = match self.endpoints[endpoint].landing {
-            Some(_) if kind != OperationKind::Tally => Err(super::zero_copy::PLAIN_RECEIVES_ONLY),
+        let checked = match self.endpoints[endpoint].landing() {
+            Some(_) if kind != OperationKind::Tally => Err(PLAIN_RECEIVES_ONLY),
             _ => wanted.source().map_or(Ok(()), |peer| self.check_peer(endpoint, peer)),
         };
         if let Err(error) = checked.and_then(|()| self.check_receive(&buffer, &options)) {
@@ -98,10 +100,10 @@ impl Engine {
         let record = &self.ops[op];
         let (endpoint, wanted) = (record.endpoint, Match::of(record));
         self.tick_wanted = true;
-        if record.kind == OperationKind::Tally {
+        if BULK && record.kind == OperationKind::Tally {
             return self.start_tally(op);
         }
-        if record.kind == OperationKind::MultiReceive {
+        if record.is_multi_receive() {
             self.wait_for_message(endpoint, wanted.class, op);
             return self.fill_from_unexpected(op);
         }
@@ -149,7 +151,7 @@ impl Engine {
             }
             if self.ops[op].kind == OperationKind::Peek {
                 self.finish(op, Ok(()));
-            } else if self.has_room_for(op, envelope.len) {
+            } else if BULK && self.has_room_for(op, envelope.len) {
                 let piece = self.cut_piece(op, envelope.len);
                 return piece.or_else(|| self.take_receive_behind(op, message));
             }
@@ -210,8 +212,8 @@ impl Engine {
     pub(super) fn ask_for_rest(&mut self, op: u32, protocol: Protocol, sources: View<'_>) {
         match protocol {
             Protocol::Long => self.grant_rest(op),
-            Protocol::Read => self.fetch(op, Iovs::parse(sources)),
-            Protocol::Eager | Protocol::Medium | Protocol::Resumed => {}
+            Protocol::Read if RDMA => self.fetch(op, Iovs::parse(sources)),
+            _ => {}
         }
     }
 
@@ -324,7 +326,7 @@ impl Engine {
     ) -> Result<Operation, Refused> {
         let arrival =
             self.arrivals.slab.get(claim.0).filter(|arrival| arrival.standing == Standing::Claimed);
-        let checked = match options.flags.contains(OpFlags::DEFERRED) {
+        let checked = match options.flags.has(OpFlags::DEFERRED) {
             true => Err(Error::Unsupported("deferring the receive of a claimed message")),
             false => self.check_receive(&buffer, options),
         };

@@ -8,6 +8,7 @@ use super::session::Epoch;
 use super::transmit::Progress;
 use super::{EndpointKind, Engine};
 use crate::events::{Lane, Op, OpFlags, OperationKind, Options, Quota};
+use crate::features::FAST_PATHS;
 use crate::handles::{Operation, Peer};
 use crate::matching::chunks_for;
 use crate::memory::{Buffer, Refused};
@@ -32,7 +33,8 @@ impl Engine {
         buffer: Buffer,
         options: Options,
     ) -> Result<Operation, Refused> {
-        if self.can_complete_send(&buffer, &options)
+        if FAST_PATHS
+            && self.can_complete_send(&buffer, &options)
             && self.send_directly(device, to, tag, buffer.view(0), &options).is_some()
         {
             return Ok(self.complete_send(to, tag, buffer, &options));
@@ -70,8 +72,7 @@ impl Engine {
         bytes: &[u8],
         options: Options,
     ) -> Result<(), Error> {
-        if bytes.len() > self.limits.inject_bytes as usize || options.flags.intersects(NEEDS_RECORD)
-        {
+        if bytes.len() > self.limits.inject_bytes as usize || options.flags.has(NEEDS_RECORD) {
             return self.inject(device, to, tag, bytes, options);
         } else if self.send_directly(device, to, tag, bytes.into(), &options).is_some() {
             return Ok(());
@@ -126,7 +127,7 @@ impl Engine {
         if !self.ops.has_room(Quota::Sends) {
             return Err(Error::Busy("sends"));
         }
-        let session = match options.flags.contains(OpFlags::DEFERRED) {
+        let session = match options.flags.has(OpFlags::DEFERRED) {
             true => self.check_peer(endpoint, peer).map(|()| None)?,
             false => Some(self.session_to(endpoint, peer)?),
         };
@@ -170,7 +171,7 @@ impl Engine {
         self.ops[op].buffer.fill(buffer);
         if let (true, Some(session)) = (self.arm(op, options), session) {
             self.enqueue(op, session);
-            self.kick(device, session, op, options.flags.contains(OpFlags::MORE));
+            self.kick(device, session, op, options.flags.has(OpFlags::MORE));
         }
         Ok(operation)
     }
@@ -182,10 +183,10 @@ impl Engine {
         session: u32,
         op: u32,
     ) -> Result<Progress, Full> {
-        if let Some(queue) = self.sessions[session].epoch.landing {
+        if let Some(queue) = self.sessions[session].landing() {
             return self.send_headerless(device, (session, queue), op);
         }
-        if self.send_overdue(device, session, op)? {
+        if FAST_PATHS && self.send_overdue(device, session, op)? {
             return Ok(Progress::Made);
         }
         let is_first = !self.ops[op].has(OpFlags::STARTED);
@@ -229,6 +230,7 @@ impl Engine {
             Allowance::Wait => return Progress::Waiting,
             allowance => is_short && allowance == Allowance::Whole,
         };
+        let name = self.next_name(session);
         let is_read = !goes_whole && self.expose(device, session, op);
         let state = &self.sessions[session];
         let fits =
@@ -236,8 +238,8 @@ impl Engine {
         let record = &mut self.ops[op];
         let is_durable = state.offers(Capabilities::DURABLE) && goes_whole;
         record.exchange.receipt = match record.flags {
-            flags if flags.contains(OpFlags::DELIVERY) => Receipt::OnDelivery,
-            flags if !flags.contains(OpFlags::TRANSMIT) || is_durable => Receipt::Never,
+            flags if flags.has(OpFlags::DELIVERY) => Receipt::OnDelivery,
+            flags if !flags.has(OpFlags::TRANSMIT) || is_durable => Receipt::Never,
             _ if state.is_foreign() => Receipt::OnDelivery,
             _ => Receipt::OnArrival,
         };
@@ -248,8 +250,7 @@ impl Engine {
             (false, _) => Protocol::Long,
         };
         record.exchange.unasked = if goes_whole { len } else { 0 };
-        (record.exchange.message_id, record.exchange.name) =
-            (state.epoch.next_id[0], state.next_name | super::operation::OWN_NAME);
+        (record.exchange.message_id, record.exchange.name) = (state.epoch.next_id[0], name);
         Progress::Made
     }
 

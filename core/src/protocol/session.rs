@@ -11,6 +11,7 @@ use super::transmit::Word;
 use super::{Engine, Life};
 use crate::address::ContactFlags;
 use crate::events::Lane;
+use crate::features::{FAST_PATHS, RDMA};
 use crate::handles::Peer;
 use crate::matching::BySession;
 use crate::storage::{Handle, Link, Linked, List, Queue};
@@ -116,7 +117,6 @@ pub(super) struct Epoch {
     pub(super) terms: Terms,
     pub(super) features: Features,
     pub(super) device_version: u32,
-    /// Where messages go, if the peer has zero-copy receive.
     pub(super) landing: Option<LandingQueue>,
     /// Ticks since a greeting or ping that has not been answered.
     pub(super) unanswered: u32,
@@ -212,12 +212,19 @@ impl Session {
 
     #[inline]
     pub(super) fn is_foreign(&self) -> bool {
-        self.has(SessionFlags::FOREIGN)
+        RDMA && self.has(SessionFlags::FOREIGN)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn offers(&self, capability: Capabilities) -> bool {
-        self.route.capabilities.contains(capability)
+        let is_built = RDMA || capability == Capabilities::DURABLE;
+        is_built && self.route.capabilities.contains(capability)
+    }
+
+    /// Where messages go, if the peer has zero-copy receive.
+    #[inline]
+    pub(super) fn landing(&self) -> Option<LandingQueue> {
+        self.epoch.landing.filter(|_| RDMA)
     }
 
     #[inline]
@@ -250,6 +257,9 @@ impl Session {
     /// Opens or shuts the shortcuts of `eager`, after anything that bears on them has changed.
     #[inline]
     pub(super) fn update_shortcuts(&mut self) {
+        if !FAST_PATHS {
+            return;
+        }
         let clear = self.is_ready()
             && self.epoch.landing.is_none()
             && self.lane(Lane::Messages).is_empty()
@@ -381,9 +391,8 @@ impl Engine {
     /// Opens the slot afresh to the contact's address, and greets.
     pub(super) fn dial(&mut self, session: u32) {
         let contact = &self.book.contacts[self.sessions[session].peer.0.index()];
-        // On EFA the incarnation is the Q_Key, so the last one known is the only hope.
-        let keeps = contact.flags.contains(ContactFlags::PINNED)
-            || contact.address.to_efa_bytes().is_some();
+
+        let keeps = contact.flags.contains(ContactFlags::PINNED) || contact.is_on_efa();
         let address = if keeps { contact.address } else { contact.address.with_incarnation(None) };
         self.sessions[session].flags.remove(SessionFlags::UPGRADED);
         self.dial_address(session, address);

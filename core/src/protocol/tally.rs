@@ -8,6 +8,7 @@ use cambric_hal::{Error, Verdict};
 
 use super::Engine;
 use crate::events::{OperationKind, Options};
+use crate::features::NEED_BULK;
 use crate::handles::{Operation, Peer};
 use crate::matching::{Class, Content, Match};
 use crate::memory::Buffer;
@@ -20,6 +21,7 @@ impl Engine {
         count: u32,
         options: &Options,
     ) -> Result<Operation, Error> {
+        NEED_BULK?;
         if !self.endpoints[endpoint].options.tally_immediates {
             return Err(Error::Invalid("the endpoint's option to tally immediates is off"));
         }

@@ -8,7 +8,7 @@ use super::session::{Phase, SessionFlags};
 use super::transmit::Word;
 use super::{Engine, Life};
 use crate::address::ContactFlags;
-use crate::events::{ByDeadline, Event, Lane, Stall};
+use crate::events::{ByDeadline, Event, Lane, Quota, Stall};
 use crate::matching::Match;
 use crate::storage::Linked;
 use crate::wire::Greeting;
@@ -68,9 +68,7 @@ impl Engine {
     }
 
     fn next_deadline(&self) -> Instant {
-        if !self.due.is_empty()
-            || (self.pieces_wanted && self.ops.has_room(crate::events::Quota::Pieces))
-        {
+        if !self.due.is_empty() || (self.pieces_wanted && self.ops.has_room(Quota::Pieces)) {
             return Instant::ZERO;
         }
         let drains = self.endpoints.iter().map(|(_, state)| state.drain_deadline);
@@ -96,7 +94,9 @@ impl Engine {
     fn tick(&mut self) {
         self.tick_wanted = self.now < self.refuses_until;
         self.for_each_endpoint(|engine, endpoint| {
-            engine.tick_connection(endpoint);
+            if engine.endpoints[endpoint].kind.has_connections() {
+                engine.tick_connection(endpoint);
+            }
             engine.watch_sources(endpoint);
         });
         self.for_each_session(Self::tick_session);

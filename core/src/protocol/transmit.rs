@@ -1,11 +1,12 @@
 //! Gives scheduled sessions their turn with the device. All sending but the shortcuts' happens here.
 
-use cambric_hal::{Device, Error, Full, Path, PeerSlot, View, Wait};
+use cambric_hal::{Capabilities, Device, Error, Full, Path, PeerFault, PeerSlot, View, Wait};
 
 use super::handshake::Reply;
 use super::session::{Phase, SessionFlags};
 use super::{Engine, Life};
 use crate::events::{Lane, Place};
+use crate::features::{FAST_PATHS, NEED_RDMA, RDMA};
 use crate::matching::Stored;
 use crate::storage::{QueueLink, Queued};
 use crate::wire::{Answer, Control, Header, handshake_trigger};
@@ -198,11 +199,18 @@ impl Engine {
         }
         if !state.has(SessionFlags::SLOT_OPEN) {
             state.flags.remove(SessionFlags::LINGERS);
-            self.fail_session(session, cambric_hal::PeerFault::Unreachable.into());
+            self.fail_session(session, PeerFault::Unreachable.into());
             return Some(Wait::Ready);
         }
         if chores.contains(SessionFlags::ROUTE_DUE) || phase == Phase::Greeting {
             state.route = device.route(slot);
+            if let (true, Err(cause)) =
+                (state.route.capabilities.contains(Capabilities::FOREIGN_PEERS), NEED_RDMA)
+            {
+                state.flags.remove(SessionFlags::LINGERS);
+                self.fail_session(session, cause);
+                return Some(Wait::Ready);
+            }
         }
         if chores.contains(SessionFlags::PROBE_DUE) {
             device.probe(slot);
@@ -269,6 +277,7 @@ impl Engine {
     ) -> Result<(), Full> {
         let Note { word, len, .. } = self.notes[note];
         match word {
+            Word::Answer(_) if !FAST_PATHS => Ok(()),
             Word::Answer(answer) => self.send_answer(device, session, answer, true),
             Word::Control(control) if len <= 32 => {
                 let mut payload = [0; 32];
@@ -306,13 +315,13 @@ impl Engine {
         let (state, slot, mut header) = (&self.sessions[session], PeerSlot(session), Header::new());
         let (endpoint, address) = (state.endpoint, state.address);
         let mut other = None;
-        match (word, self.endpoints[endpoint].address.to_efa_bytes()) {
+        match (word, RDMA.then(|| self.endpoints[endpoint].address.to_efa_bytes()).flatten()) {
             (Word::Hello(reply), ours) => {
                 self.compose_handshake(session, reply).emit(&mut header);
                 // On EFA an answer reaches only the incarnation whose Q_Key it carries.
                 other = reply.to.filter(|&to| ours.is_some() && Some(to) != address.incarnation());
             }
-            (_, Some(ours)) if state.offers(cambric_hal::Capabilities::FOREIGN_PEERS) => {
+            (_, Some(ours)) if state.offers(Capabilities::FOREIGN_PEERS) => {
                 let name = self.endpoints[endpoint].address.identity();
                 handshake_trigger(&ours, !matches!(name, Path::Efa { .. }), &mut header)
             }

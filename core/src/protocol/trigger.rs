@@ -6,6 +6,7 @@ use cambric_hal::Error;
 
 use super::Engine;
 use crate::events::{Count, Op, OpFlags, OperationKind, Options, Place, Quota};
+use crate::features::COUNTERS;
 use crate::handles::{Counter, Operation, Peer};
 
 impl Engine {
@@ -66,7 +67,7 @@ impl Engine {
     /// Fails those operations, among all that are yet to be triggered or started, that are `doomed`.
     pub(super) fn fail_deferred(&mut self, cause: Error, doomed: impl Fn(&Op) -> bool) {
         let is_any = self.counters.iter().any(|(_, state)| !state.deferred.is_empty());
-        if !is_any && self.due.is_empty() {
+        if !COUNTERS || (!is_any && self.due.is_empty()) {
             return;
         }
         // A failure is counted, and so may move others from one list to the other.
@@ -79,7 +80,7 @@ impl Engine {
     }
 
     pub(super) fn start_due(&mut self) {
-        while let Some(op) = self.due.front() {
+        while COUNTERS && let Some(op) = self.due.front() {
             self.unlink(op);
             self.start(op);
         }

@@ -6,7 +6,8 @@ use super::Engine;
 
 use super::transmit::Word;
 use crate::events::{Counted, Lane, OpFlags, OperationKind, Pin};
-use crate::wire::{Control, Header, Iovs, Protocol, Receipt, WriteRequest};
+use crate::features::RDMA;
+use crate::wire::{Control, Header, Iov, Iovs, Protocol, Receipt, WriteRequest};
 
 impl Engine {
     pub(super) fn request_write<D: Device>(
@@ -61,7 +62,7 @@ impl Engine {
         for &iov in targets.as_slice() {
             let stored = match self.regions.writable(iov).map_or(0, |mut room| room.copy_from(rest))
             {
-                0 => self.bounce.copy(self.regions.extent_of(iov), rest),
+                0 if RDMA => self.bounce.copy(self.regions.extent_of(iov), rest),
                 copied => Ok(copied),
             };
             match stored {
@@ -120,7 +121,7 @@ impl Engine {
             (request.protocol, payload.len() as u64);
         record.exchange.receipt =
             if request.receipt { Receipt::OnDelivery } else { Receipt::Never };
-        if request.protocol == Protocol::Read {
+        if RDMA && request.protocol == Protocol::Read {
             self.pin_target(op);
         }
         self.ask_for_rest(op, request.protocol, sources);
@@ -145,10 +146,9 @@ impl Engine {
     pub(super) fn finish_served_write(&mut self, op: u32) {
         self.send_receipt(op);
         let record = &mut self.ops[op];
-        if let Pin::Region { region, .. } = record.exchange.pin {
+        if let Some(region) = record.exchange.pin.region() {
             let state = &self.regions.slab[region];
-            record.remote =
-                Iovs::one(crate::wire::Iov { address: state.address, len: 0, key: state.key });
+            record.remote = Iovs::one(Iov { address: state.address, len: 0, key: state.key });
         }
         let (session, data, len) = (record.exchange.session, record.data(), record.len);
         record.flags.remove(OpFlags::DATA);

@@ -39,7 +39,7 @@ impl Engine {
         buffer: Buffer,
         options: Options,
     ) -> Result<Operation, Refused> {
-        let is_timed = options.flags.intersects(OpFlags::DEADLINE | OpFlags::DEFERRED);
+        let is_timed = options.flags.has(OpFlags::DEADLINE | OpFlags::DEFERRED);
         let checked = refuse([
             (wanted.class != Class::of_message(None), "a tag with zero-copy receive"),
             (wanted.source().is_some(), "choosing the sender with zero-copy receive"),

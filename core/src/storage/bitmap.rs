@@ -1,8 +1,6 @@
 //! A set of free indices that yields the lowest first.
 
-use cambric_hal::{Error, MemorySource};
-
-use super::Table;
+use super::{Supply, Table};
 
 #[derive(Debug)]
 pub(super) struct Bitmap {
@@ -16,9 +14,9 @@ impl Bitmap {
         Table::<u32>::footprint(capacity.div_ceil(u32::BITS) as usize)
     }
 
-    pub(super) fn new(source: &'static dyn MemorySource, capacity: u32) -> Result<Self, Error> {
-        let words = Table::new(source, capacity.div_ceil(u32::BITS) as usize)?;
-        Ok(Self { words, first_word: 0 })
+    pub(super) fn reserve(supply: &mut Supply, capacity: u32) -> Self {
+        let words = Table::reserve(supply, capacity.div_ceil(u32::BITS) as usize);
+        Self { words, first_word: 0 }
     }
 
     /// Adds an index below the capacity. False if it was there already.

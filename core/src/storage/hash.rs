@@ -5,7 +5,7 @@ use core::{iter, mem};
 
 use cambric_hal::{Error, MemorySource};
 
-use super::{Link, Linked, List, Table};
+use super::{Link, Linked, List, Supply, Table};
 
 /// Folds `word` into a running hash. Start from a seed that peers cannot guess.
 #[inline]
@@ -70,9 +70,12 @@ impl HashIndex {
 
     /// An empty index for record indices below `capacity`.
     pub(crate) fn new(source: &'static dyn MemorySource, capacity: u32) -> Result<Self, Error> {
-        let capacity = capacity as usize;
-        let (nodes, buckets) = (Table::new(source, capacity)?, Table::new(source, capacity)?);
-        Ok(Self { nodes, buckets, len: 0 })
+        Supply::build(source, |supply| Self::reserve(supply, capacity))
+    }
+
+    pub(crate) fn reserve(supply: &mut Supply, capacity: u32) -> Self {
+        let nodes = Table::reserve(supply, capacity as usize);
+        Self { nodes, buckets: Table::reserve(supply, capacity as usize), len: 0 }
     }
 
     #[inline]

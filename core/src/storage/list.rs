@@ -26,7 +26,7 @@ pub trait Nodes {
 
     /// The node that a link names, unless it is the end of its list.
     #[doc(hidden)]
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     fn linked(&mut self, index: u32) -> Option<&mut Self::Node> {
         some(index).map(|index| self.node(index))
     }
@@ -213,7 +213,7 @@ impl<Tag> Queue<Tag> {
 
 impl<Tag> List<Tag> {
     /// Appends a node that is in no list with this tag.
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub fn push_back(&mut self, nodes: &mut (impl Nodes<Node: Linked<Tag>> + ?Sized), index: u32) {
         let previous = mem::replace(&mut self.last, index);
         *nodes.node(index).link() = Link { previous, next: NONE };
@@ -240,7 +240,7 @@ impl<Tag> List<Tag> {
         self.splice(nodes, Link { previous: previous.unwrap_or(NONE), next }, index);
     }
 
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     fn splice(
         &mut self,
         nodes: &mut (impl Nodes<Node: Linked<Tag>> + ?Sized),
@@ -252,7 +252,7 @@ impl<Tag> List<Tag> {
     }
 
     /// Points the neighbours in `around` at `next` and `previous`.
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     fn join(
         &mut self,
         nodes: &mut (impl Nodes<Node: Linked<Tag>> + ?Sized),
@@ -288,7 +288,7 @@ impl<Tag> List<Tag> {
     }
 
     /// Removes the first node, which is `index`.
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(crate) fn unlink_front(
         &mut self,
         nodes: &mut (impl Nodes<Node: Linked<Tag>> + ?Sized),
@@ -303,7 +303,7 @@ impl<Tag> List<Tag> {
     }
 
     /// The first node, or an index that no table has, which saves a caller who checks it a test.
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(crate) fn front_or_none(&self) -> u32 {
         self.first
     }

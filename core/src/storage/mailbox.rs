@@ -8,7 +8,7 @@ use cambric_hal::{Error, MemorySource, Pages};
 
 use super::bitmap::Bitmap;
 use super::regions::Regions;
-use super::{Hooks, PageChoice};
+use super::{Hooks, PageChoice, Supply};
 
 /// The shape of [`Mailboxes`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -86,12 +86,14 @@ impl<H: Hooks<Handle: Copy>> Mailboxes<H> {
             return Err(Error::Invalid("a slab's alignment must be a power of two"));
         }
         let most = config.per_slab.checked_mul(config.max_slabs);
-        Ok(Self {
+        let most = most.ok_or(Error::Limit("fewer than 2^32 mailboxes"))?;
+        config.pages.check(source)?;
+        Supply::build(source, |supply| Self {
             id: fresh_id(),
-            free: Bitmap::new(source, most.ok_or(Error::Limit("fewer than 2^32 mailboxes"))?)?,
+            free: Bitmap::reserve(supply, most),
             in_use: 0,
             config,
-            slabs: Regions::new(source, config.max_slabs, config.pages, hooks)?,
+            slabs: Regions::reserve(supply, config.max_slabs, config.pages, hooks),
         })
     }
 

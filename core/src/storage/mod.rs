@@ -13,6 +13,7 @@ mod pool;
 mod regions;
 mod ring;
 mod slab;
+mod supply;
 mod sync;
 mod table;
 
@@ -25,4 +26,5 @@ pub use regions::{Hooks, PageChoice};
 pub use ring::{Consumer, Producer, Ring, SharedProducer};
 pub(crate) use slab::Records;
 pub use slab::{Handle, Slab};
+pub(crate) use supply::Supply;
 pub use table::Table;

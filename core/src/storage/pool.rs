@@ -8,7 +8,7 @@ use cambric_hal::{Error, MemorySource};
 
 use super::bitmap::Bitmap;
 use super::regions::Regions;
-use super::{Hooks, PageChoice, Table};
+use super::{Hooks, PageChoice, Supply, Table};
 
 const NONE: u32 = u32::MAX;
 const TAKEN: u32 = u32::MAX - 1;
@@ -117,19 +117,25 @@ impl<H: Hooks> Pool<H> {
         hooks: H,
     ) -> Result<Self, Error> {
         config.check()?;
-        let mut pool = Self {
-            entries: Table::new(source, config.max_buffers as usize)?,
-            first_free: NONE,
-            free_in_order: Bitmap::new(source, config.ordered_buffers())?,
-            in_use: 0,
-            high_water: 0,
-            config,
-            regions: Regions::new(source, config.regions(), config.pages, hooks)?,
-        };
+        config.pages.check(source)?;
+        let mut pool = Supply::build(source, |supply| Self::reserve(supply, config, hooks))?;
         while config.fixed && pool.regions.len() < config.regions() {
             pool.grow()?;
         }
         Ok(pool)
+    }
+
+    /// Makes a pool that has yet to grow, from settings that are known to be sound.
+    pub(crate) fn reserve(supply: &mut Supply, config: PoolConfig, hooks: H) -> Self {
+        Self {
+            entries: Table::reserve(supply, config.max_buffers as usize),
+            first_free: NONE,
+            free_in_order: Bitmap::reserve(supply, config.ordered_buffers()),
+            in_use: 0,
+            high_water: 0,
+            config,
+            regions: Regions::reserve(supply, config.regions(), config.pages, hooks),
+        }
     }
 
     /// Takes a buffer. Fails with [`Error::Busy`] at the maximum, and with the source's or the

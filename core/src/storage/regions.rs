@@ -4,7 +4,7 @@ use core::alloc::Layout;
 
 use cambric_hal::{Block, Error, MemorySource, Pages};
 
-use super::Table;
+use super::{Supply, Table};
 
 /// Told when a [`Pool`](super::Pool) or [`Mailboxes`](super::Mailboxes) takes or gives up a
 /// block, so that it can be registered with a device. `()` does nothing.
@@ -44,6 +44,17 @@ pub enum PageChoice {
     RequireHuge(usize),
 }
 
+impl PageChoice {
+    pub(super) fn check(self, source: &dyn MemorySource) -> Result<(), Error> {
+        match self {
+            Self::RequireHuge(size) if !source.huge_page_sizes().contains(&size) => {
+                Err(Error::Unsupported("huge pages of this size"))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
 pub(super) struct Regions<H: Hooks> {
     blocks: Table<(Block, H::Handle)>,
     source: &'static dyn MemorySource,
@@ -56,17 +67,8 @@ impl<H: Hooks> Regions<H> {
         Table::<(Block, H::Handle)>::footprint(count as usize)
     }
 
-    pub(super) fn new(
-        source: &'static dyn MemorySource,
-        count: u32,
-        pages: PageChoice,
-        hooks: H,
-    ) -> Result<Self, Error> {
-        if matches!(pages, PageChoice::RequireHuge(size) if !source.huge_page_sizes().contains(&size))
-        {
-            return Err(Error::Unsupported("huge pages of this size"));
-        }
-        Ok(Self { blocks: Table::new(source, count as usize)?, source, pages, hooks })
+    pub(super) fn reserve(supply: &mut Supply, count: u32, pages: PageChoice, hooks: H) -> Self {
+        Self { blocks: Table::reserve(supply, count as usize), source: supply.source, pages, hooks }
     }
 
     pub(super) fn len(&self) -> u32 {

@@ -5,7 +5,7 @@ use core::ops::{Index, IndexMut};
 
 use cambric_hal::{Error, MemorySource};
 
-use super::{Nodes, Table};
+use super::{Nodes, Supply, Table};
 
 const NONE: u32 = u32::MAX;
 
@@ -74,8 +74,11 @@ impl<T: Default> Slab<T> {
 
     /// An empty slab with room for `capacity` records.
     pub fn new(source: &'static dyn MemorySource, capacity: u32) -> Result<Self, Error> {
-        let entries = Table::new(source, capacity.min(NONE - 1) as usize)?;
-        Ok(Self { entries, first_free: NONE })
+        Supply::build(source, |supply| Self::reserve(supply, capacity))
+    }
+
+    pub(crate) fn reserve(supply: &mut Supply, capacity: u32) -> Self {
+        Self { entries: Table::reserve(supply, capacity.min(NONE - 1) as usize), first_free: NONE }
     }
 
     /// Takes a record as it was left when it was last released, which saves rewriting it.
@@ -99,9 +102,13 @@ impl<T: Default> Slab<T> {
     /// Stores a record, or hands it back if the slab is full.
     #[inline]
     pub fn insert(&mut self, record: T) -> Result<Handle, T> {
-        let Some((handle, place)) = self.acquire() else { return Err(record) };
-        *place = record;
-        Ok(handle)
+        if let Some(handle) = self.records().reuse() {
+            self[handle.index()] = record;
+            return Ok(handle);
+        }
+        let handle = Handle::new(self.high_water(), 1);
+        let entry = Entry { generation: handle.generation(), next_free: NONE, record };
+        self.entries.push(entry).map(|()| handle).map_err(|entry| entry.record)
     }
 
     /// Frees a place and returns its record.
@@ -154,6 +161,11 @@ impl<T> Slab<T> {
     /// How many records it can hold.
     pub fn capacity(&self) -> u32 {
         self.entries.capacity() as u32
+    }
+
+    /// Whether it holds as many as it can.
+    pub fn is_full(&self) -> bool {
+        self.first_free == NONE && self.entries.len() == self.entries.capacity()
     }
 
     /// The most records it has held at once. Every index in use is below this.

@@ -6,7 +6,9 @@ use core::marker::PhantomData;
 use core::ops::{Deref, DerefMut};
 use core::{ptr, slice};
 
-use cambric_hal::{Block, Error, MemorySource, Pages};
+use cambric_hal::{Block, Error, MemorySource};
+
+use super::Supply;
 
 /// A vector in one block that never moves. Memory past its length is not touched, so where pages
 /// are committed lazily it costs only what has been used.
@@ -27,10 +29,13 @@ impl<T> Table<T> {
 
     /// An empty table with room for `capacity` items.
     pub fn new(source: &'static dyn MemorySource, capacity: usize) -> Result<Self, Error> {
-        let layout =
-            Layout::array::<T>(capacity).map_err(|_| Error::NoMemory { needed: usize::MAX })?;
-        let block = Block::new(source, layout, Pages::Base)?;
-        Ok(Self { block, len: 0, capacity, owns: PhantomData })
+        Supply::build(source, |supply| Self::reserve(supply, capacity))
+    }
+
+    #[inline(never)]
+    pub(crate) fn reserve(supply: &mut Supply, capacity: usize) -> Self {
+        let (block, capacity) = supply.block(Layout::new::<T>(), capacity);
+        Self { block, len: 0, capacity, owns: PhantomData }
     }
 
     /// How many items it can hold.

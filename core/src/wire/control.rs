@@ -3,7 +3,7 @@
 use cambric_hal::{AccessFault, Error};
 
 use super::Body;
-use super::codec::{Header, Reader, Stamp, flag, flag_if};
+use super::codec::{Header, Reader, Stamp, VERSION, flag, flag_if};
 
 const CLEAR_TO_SEND: u8 = 3;
 const DATA: u8 = 4;
@@ -236,8 +236,8 @@ pub(super) fn parse<'a>(kind: u8, flags: u16, r: &mut Reader<'a>) -> Option<(Sta
             (first, Control::ClearToSend { send_id, recv_id, window, for_read })
         }
         DATA => {
-            let data = Control::Data { recv_id: first, len: r.u64()?, offset: r.u64()? };
-            (r.u64_if(flags & flag::CONNID != 0)?.unwrap_or(0) as u32, data)
+            let (connid, offset, len) = parse_data(flags, r)?;
+            (connid, Control::Data { recv_id: first, len, offset })
         }
         READ_RESPONSE => {
             (first, Control::ReadResponse { recv_id: r.u32()?, send_id: r.u32()?, len: r.u64()? })
@@ -258,6 +258,24 @@ pub(super) fn parse<'a>(kind: u8, flags: u16, r: &mut Reader<'a>) -> Option<(Sta
         _ => return None,
     };
     Some((Stamp::new(flags, connid), Body::Control(control)))
+}
+
+/// The connid, offset and length that follow a data packet's `recv_id`.
+#[inline]
+fn parse_data(flags: u16, r: &mut Reader<'_>) -> Option<(u32, u64, u64)> {
+    let (len, offset) = (r.u64()?, r.u64()?);
+    Some((r.u64_if(flags & flag::CONNID != 0)?.unwrap_or(0) as u32, offset, len))
+}
+
+/// Parses the header of a data packet, whose payload comes apart from it. It returns the stamp,
+/// the `recv_id` and the offset.
+#[inline]
+pub(crate) fn parse_data_header(header: &[u8]) -> Option<(Stamp, u32, u64)> {
+    let reader = &mut Reader(header.into());
+    let [DATA, VERSION, low, high] = reader.u32()?.to_le_bytes() else { return None };
+    let (flags, recv_id) = (u16::from_le_bytes([low, high]), reader.u32()?);
+    let (connid, offset, _) = parse_data(flags, reader)?;
+    Some((Stamp::new(flags, connid), recv_id, offset))
 }
 
 fn parse_extension(kind: u8, r: &mut Reader<'_>) -> Option<Control> {

@@ -14,7 +14,7 @@ mod tests;
 
 pub(crate) use brief::{Action, Answer, Brief};
 pub(crate) use codec::{Header, Iov, Iovs, Stamp};
-pub(crate) use control::{Connect, Control, Farewell, Refusal};
+pub(crate) use control::{Connect, Control, Farewell, Refusal, parse_data_header};
 pub use describe::describe_packet;
 pub(crate) use eager::Eager;
 pub(crate) use handshake::{Features, Greeting, Handshake, Hello, Terms};

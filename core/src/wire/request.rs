@@ -4,6 +4,7 @@ use cambric_hal::View;
 
 use super::codec::{Header, Iov, Reader, Stamp, flag, flag_if};
 use super::{Body, Packet};
+use crate::features::RDMA;
 
 pub(super) const FIRST_REQUEST: u8 = 64;
 
@@ -222,6 +223,7 @@ impl<'a> Trailer<'a> {
 #[inline]
 pub(super) fn parse(kind: u8, flags: u16, reader: Reader<'_>) -> Option<Packet<'_>> {
     match kind {
+        LONG_READ..=LONG_READ_WRITE | RUNT_READ.. if !RDMA => None,
         EAGER..EAGER_WRITE | LONG_READ..LONG_READ_WRITE => {
             parse_message(kind & !1, kind, flags, reader)
         }

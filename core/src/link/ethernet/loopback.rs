@@ -1,9 +1,9 @@
 //! Datagrams that a link sends to itself, which no switch would bring back.
 
-use cambric_hal::{Error, Full, MemorySource, View};
+use cambric_hal::{Full, View};
 
 use super::{EthernetConfig, gather};
-use crate::storage::Table;
+use crate::storage::{Supply, Table};
 
 /// Datagrams end to end, each after its length.
 pub(super) struct Loopback {
@@ -21,11 +21,8 @@ impl Loopback {
         Table::<u8>::footprint(capacity(config))
     }
 
-    pub(super) fn new(
-        source: &'static dyn MemorySource,
-        config: &EthernetConfig,
-    ) -> Result<Self, Error> {
-        Ok(Self { bytes: Table::new(source, capacity(config))?, used: 0 })
+    pub(super) fn reserve(supply: &mut Supply, config: &EthernetConfig) -> Self {
+        Self { bytes: Table::reserve(supply, capacity(config)), used: 0 }
     }
 
     #[inline]

@@ -21,6 +21,7 @@ pub use self::dma::{DmaConfig, DmaFrames};
 use self::loopback::Loopback;
 use self::neighbours::{Neighbours, Parked};
 use self::wire::{Mac, Parsed, Station};
+use crate::storage::Supply;
 
 /// How soon to try a chore again when the driver was full.
 const DRIVER_RETRY: Duration = Duration::from_micros(100);
@@ -79,10 +80,13 @@ impl<F: Frames> Ethernet<F> {
         let max_datagram = card.mtu.min(config.mtu.into()) - wire::PACKET_HEADERS;
         let mut limits = DatagramLimits::new("ethernet", max_datagram, card.receive_depth);
         limits.checksummed = true;
+        let (neighbours, loopback) = Supply::build(source, |supply| {
+            (Neighbours::reserve(supply, config.neighbours), Loopback::reserve(supply, config))
+        })?;
         let mut host = Host {
             config: *config,
             own: Station { mac: card.mac, address: config.address },
-            neighbours: Neighbours::new(source, config.neighbours)?,
+            neighbours,
             chores: heapless::Deque::new(),
             now: Instant::ZERO,
         };
@@ -91,7 +95,7 @@ impl<F: Frames> Ethernet<F> {
             host.plan(Chore::Arp(*config.address.ip(), None));
         }
         let checksum = if card.finishes_checksums { Checksum::Partial } else { Checksum::Complete };
-        Ok(Self { frames, host, loopback: Loopback::new(source, config)?, limits, checksum })
+        Ok(Self { frames, host, loopback, limits, checksum })
     }
 
     /// The driver.

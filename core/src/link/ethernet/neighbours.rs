@@ -3,10 +3,10 @@
 use core::net::{Ipv4Addr, SocketAddrV4};
 use core::time::Duration;
 
-use cambric_hal::{Error, Instant, MemorySource};
+use cambric_hal::Instant;
 
 use super::wire::Mac;
-use crate::storage::{HashIndex, Table, mix};
+use crate::storage::{HashIndex, Supply, Table, mix};
 
 /// A neighbour that is being sent to is asked again once it has not been heard for this long.
 const FRESH: Duration = Duration::from_secs(5);
@@ -74,9 +74,9 @@ impl Neighbours {
             .saturating_add(HashIndex::footprint(capacity))
     }
 
-    pub(super) fn new(source: &'static dyn MemorySource, capacity: u32) -> Result<Self, Error> {
-        let entries = Table::new(source, capacity as usize)?;
-        Ok(Self { entries, by_ip: HashIndex::new(source, capacity)?, latest: 0, hand: 0 })
+    pub(super) fn reserve(supply: &mut Supply, capacity: u32) -> Self {
+        let entries = Table::reserve(supply, capacity as usize);
+        Self { entries, by_ip: HashIndex::reserve(supply, capacity), latest: 0, hand: 0 }
     }
 
     /// The entry for `ip`. With `may_add` it is made, unless every entry was supplied.

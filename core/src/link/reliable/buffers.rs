@@ -1,8 +1,6 @@
 //! Buffers of one size, each with a record that says what it holds.
 
-use cambric_hal::{Error, MemorySource};
-
-use crate::storage::{Slab, Table};
+use crate::storage::{Slab, Supply, Table};
 
 pub(super) struct Buffers<T> {
     pub(super) records: Slab<T>,
@@ -16,13 +14,9 @@ impl<T: Default> Buffers<T> {
         bytes.saturating_add(Slab::<T>::footprint(count))
     }
 
-    pub(super) fn new(
-        source: &'static dyn MemorySource,
-        count: u32,
-        size: usize,
-    ) -> Result<Self, Error> {
-        let bytes = Table::new(source, size.saturating_mul(count as usize))?;
-        Ok(Self { records: Slab::new(source, count)?, bytes, size })
+    pub(super) fn reserve(supply: &mut Supply, count: u32, size: usize) -> Self {
+        let bytes = Table::reserve(supply, size.saturating_mul(count as usize));
+        Self { records: Slab::reserve(supply, count), bytes, size }
     }
 
     #[inline]

@@ -7,8 +7,7 @@
 use core::hash::Hasher;
 
 use cambric_hal::{
-    Address, Datagram, DatagramLimits, Error, Full, Instant, MemorySource, Path, PeerFault, Route,
-    Sink,
+    Address, Datagram, DatagramLimits, Error, Full, Instant, Path, PeerFault, Route, Sink,
 };
 use siphasher::sip::SipHasher24;
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
@@ -22,7 +21,7 @@ use super::sessions::Sessions;
 use super::wire::{
     self, Greeting, MIN_DATAGRAM, Preamble, Reason, SLOT_BITS, Terms, VERSION, kind,
 };
-use crate::storage::Table;
+use crate::storage::{Supply, Table};
 
 /// A cookie is good for one or two periods of 2³³ ns, which is 8.6 s.
 const COOKIE_PERIOD_BITS: u32 = 33;
@@ -49,11 +48,11 @@ impl Door {
         2 * Table::<(Path, Greeting)>::footprint(config.max_replies())
     }
 
-    pub(super) fn new(
-        source: &'static dyn MemorySource,
+    pub(super) fn reserve(
+        supply: &mut Supply,
         config: &ReliableConfig,
         limits: DatagramLimits,
-    ) -> Result<Self, Error> {
+    ) -> Self {
         let short = |count: usize| u16::try_from(count).unwrap_or(u16::MAX);
         // A quarter of the device's frames is left for acknowledgements and probes.
         let frames = (limits.receive_depth - limits.receive_depth / 4).clamp(1, 8192);
@@ -67,15 +66,15 @@ impl Door {
         let mut secret = SipHasher24::new_with_key(&config.seed.to_le_bytes());
         secret.write(&config.key);
         secret.write(config.incarnation.get().as_bytes());
-        Ok(Self {
+        Self {
             key: config.key,
             secret,
             draws: 0,
             incarnation: config.incarnation.get(),
             terms,
-            replies: Table::new(source, config.max_replies())?,
-            callers: Table::new(source, config.max_replies())?,
-        })
+            replies: Table::reserve(supply, config.max_replies()),
+            callers: Table::reserve(supply, config.max_replies()),
+        }
     }
 
     fn secret_hash(&self, parts: &[&[u8]]) -> u64 {

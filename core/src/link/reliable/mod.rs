@@ -41,6 +41,7 @@ use self::peer::State;
 use self::receive::{Absent, Consumer, Reception};
 use self::sessions::Sessions;
 use self::wire::Prefix;
+use crate::storage::Supply;
 
 /// Queued bytes leave without waiting for a flush once there are this many.
 const BURST: u32 = 64 << 10;
@@ -79,9 +80,11 @@ impl<D: Datagram> Reliable<D> {
         if limits.max_datagram < wire::MIN_DATAGRAM as usize {
             return Err(Error::Unsupported("a device whose datagrams are below 512 bytes"));
         }
-        let sessions = Sessions::new(source, config, limits)?;
         let (name, incarnation) = (limits.name, config.incarnation);
-        Ok(Self { device, sessions, name, incarnation, tended: false, polls: 1 })
+        Supply::build(source, |supply| {
+            let sessions = Sessions::reserve(supply, config, limits);
+            Self { device, sessions, name, incarnation, tended: false, polls: 1 }
+        })
     }
 
     /// The device underneath.

@@ -2,14 +2,14 @@
 
 use core::iter;
 
-use cambric_hal::{Error, Full, MemorySource, Sink, Token, View, ViewMut};
+use cambric_hal::{Error, Full, Sink, Token, View, ViewMut};
 
 use super::ReliableConfig;
 use super::buffers::Buffers;
 use super::loan::Loan;
 use super::sequence::Seq;
 use super::wire::Prefix;
-use crate::storage::{Link, Linked, List};
+use crate::storage::{Link, Linked, List, Supply};
 
 /// The parts of one datagram.
 pub(super) type Parts<'a> = heapless::Vec<View<'a>, 20>;
@@ -59,13 +59,10 @@ impl SendPool {
         Buffers::<Piece>::footprint(count, size)
     }
 
-    pub(super) fn new(
-        source: &'static dyn MemorySource,
-        config: &ReliableConfig,
-    ) -> Result<Self, Error> {
+    pub(super) fn reserve(supply: &mut Supply, config: &ReliableConfig) -> Self {
         let (count, size) = Self::shape(config);
-        let buffers = Buffers::new(source, count, size)?;
-        Ok(Self { buffers, spare: config.send_buffers, returned: List::new() })
+        let buffers = Buffers::reserve(supply, count, size);
+        Self { buffers, spare: config.send_buffers, returned: List::new() }
     }
 
     #[inline]

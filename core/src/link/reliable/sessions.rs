@@ -1,8 +1,7 @@
 //! The link's state apart from its device, and how a slot begins and ends.
 
 use cambric_hal::{
-    Address, DatagramLimits, Error, Incident, Instant, MemorySource, Path, PeerFault, PeerSlot,
-    Policy, Sink,
+    Address, DatagramLimits, Error, Incident, Instant, Path, PeerFault, PeerSlot, Policy, Sink,
 };
 
 use super::ReliableConfig;
@@ -14,7 +13,7 @@ use super::nanos::Nanos;
 use super::outbox::SendPool;
 use super::peer::{Peer, State};
 use super::timers::Timers;
-use crate::storage::{HashIndex, Table, hash_of};
+use crate::storage::{HashIndex, Supply, Table, hash_of};
 
 pub(super) struct Sessions {
     pub(super) peers: Table<Peer>,
@@ -59,31 +58,31 @@ impl Sessions {
             .saturating_add(Door::footprint(config))
     }
 
-    pub(super) fn new(
-        source: &'static dyn MemorySource,
+    pub(super) fn reserve(
+        supply: &mut Supply,
         config: &ReliableConfig,
         limits: DatagramLimits,
-    ) -> Result<Self, Error> {
+    ) -> Self {
         let (peers, size) = (config.max_peers, config.max_packet as usize);
-        let mut door = Door::new(source, config, limits)?;
-        Ok(Self {
-            peers: Table::new(source, peers as usize)?,
-            by_path: HashIndex::new(source, peers)?,
+        let mut door = Door::reserve(supply, config, limits);
+        Self {
+            peers: Table::reserve(supply, peers as usize),
+            by_path: HashIndex::reserve(supply, peers),
             path_seed: door.random(),
             ready: Line::new(Duty::Transmit),
             stirred: Line::new(Duty::SetTimer),
             news: Line::new(Duty::Report),
-            timers: Timers::new(source, peers as usize)?,
-            send_pool: SendPool::new(source, config)?,
-            shelves: Buffers::new(source, config.receive_buffers, size)?,
-            assembly: Buffers::new(source, peers, size)?,
+            timers: Timers::reserve(supply, peers as usize),
+            send_pool: SendPool::reserve(supply, config),
+            shelves: Buffers::reserve(supply, config.receive_buffers, size),
+            assembly: Buffers::reserve(supply, peers, size),
             door,
             silence_timeout: Policy::DEFAULT.silence_timeout.into(),
             dial_timeout: config.dial_timeout.into(),
             window: config.window,
             now: Instant::ZERO,
             counts: Counts::default(),
-        })
+        }
     }
 
     /// The peer in `slot`, if it is dialling or open.

@@ -1,8 +1,8 @@
 //! One alarm for each slot, in a binary heap.
 
-use cambric_hal::{Error, Instant, MemorySource};
+use cambric_hal::Instant;
 
-use crate::storage::Table;
+use crate::storage::{Supply, Table};
 
 pub(super) struct Timers {
     heap: Table<(Instant, u32)>,
@@ -15,8 +15,8 @@ impl Timers {
         Table::<(Instant, u32)>::footprint(slots) + Table::<Option<u32>>::footprint(slots)
     }
 
-    pub(super) fn new(source: &'static dyn MemorySource, slots: usize) -> Result<Self, Error> {
-        Ok(Self { heap: Table::new(source, slots)?, places: Table::new(source, slots)? })
+    pub(super) fn reserve(supply: &mut Supply, slots: usize) -> Self {
+        Self { heap: Table::reserve(supply, slots), places: Table::reserve(supply, slots) }
     }
 
     #[inline]
@@ -90,7 +90,7 @@ mod tests {
     #[test]
     fn each_slot_rings_once_at_its_earliest_time() {
         let mut random = fastrand::Rng::with_seed(1);
-        let mut timers = Timers::new(Heap::leak(), 100).unwrap();
+        let mut timers = Supply::build(Heap::leak(), |it| Timers::reserve(it, 100)).unwrap();
         let mut earliest = [u64::MAX; 100];
         for slot in (0..100).cycle().take(500) {
             let due = random.u64(..1000);

@@ -1,0 +1,23 @@
+//! Which optional parts are built. `Cargo.toml` says what each is.
+//!
+//! The engine tests these constants instead of using `#[cfg]`, so every build is checked by the
+//! compiler in full, and the optimiser drops what cannot be reached.
+
+use cambric_hal::Error;
+
+pub(crate) const BULK: bool = cfg!(feature = "bulk");
+pub(crate) const CONNECTIONS: bool = cfg!(feature = "connections");
+pub(crate) const COUNTERS: bool = cfg!(feature = "counters");
+pub(crate) const FAST_PATHS: bool = cfg!(feature = "fast-paths");
+pub(crate) const RDMA: bool = cfg!(feature = "rdma");
+
+const fn need(is_built: bool, what: &'static str) -> Result<(), Error> {
+    if is_built { Ok(()) } else { Err(Error::Unsupported(what)) }
+}
+
+pub(crate) const NEED_BULK: Result<(), Error> = need(BULK, "this, without the `bulk` feature");
+pub(crate) const NEED_CONNECTIONS: Result<(), Error> =
+    need(CONNECTIONS, "this, without the `connections` feature");
+pub(crate) const NEED_COUNTERS: Result<(), Error> =
+    need(COUNTERS, "this, without the `counters` feature");
+pub(crate) const NEED_RDMA: Result<(), Error> = need(RDMA, "this, without the `rdma` feature");
