@@ -27,11 +27,17 @@ impl Waker {
     }
 }
 
-#[derive(Default)]
 pub(crate) struct Sleeper {
     waker: Option<Waker>,
     descriptors: Vec<libc::pollfd>,
     pub(crate) spin: Spin,
+}
+
+impl Default for Sleeper {
+    fn default() -> Self {
+        // The first sleep may come long after warm-up, and should not allocate then.
+        Self { waker: None, descriptors: Vec::with_capacity(8), spin: Spin::default() }
+    }
 }
 
 impl Domain {
