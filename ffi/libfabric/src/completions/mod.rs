@@ -39,14 +39,16 @@ pub(crate) struct Completions {
 }
 
 impl Completions {
+    /// Each of its callers passes a closure of its own, since only one with a single caller is sure
+    /// to be inlined through the catch.
     #[inline(always)]
-    fn read<F: Format>(&self, entries: Ptr<F>, sources: Ptr<u64>, len: usize) -> isize {
+    fn read<F: Format>(&self, room: impl FnOnce() -> Room<F>) -> isize {
         let read = count(
             #[inline(always)]
             || {
                 self.gate.enter(
                     #[inline(always)]
-                    move |core| self.poll_and_read(core, Room { entries, sources, len }),
+                    move |core| self.poll_and_read(core, room()),
                 )
             },
         );
@@ -247,7 +249,7 @@ fn calls<F: Format>() -> Ptr<fi_ops_cq> {
 }
 
 extern "C" fn read<F: Format>(queue: &Held<Completions>, entries: Ptr<F>, len: usize) -> isize {
-    queue.read(entries, Ptr::NULL, len)
+    queue.read(|| Room { entries, sources: Ptr::NULL, len })
 }
 
 #[inline(never)]
@@ -257,7 +259,7 @@ extern "C" fn read_from<F: Format>(
     len: usize,
     sources: Ptr<u64>,
 ) -> isize {
-    queue.read(entries, sources, len)
+    queue.read(|| Room { entries, sources, len })
 }
 
 extern "C" fn wait<F: Format>(
