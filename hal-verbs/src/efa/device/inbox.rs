@@ -1,6 +1,7 @@
 //! Receive buffers: posted, filled, offered to the engine, and posted again.
 #![allow(unsafe_code)]
 
+use core::hint::cold_path;
 use core::mem;
 
 use cambric_hal::{Error, Incident, MemorySource, PeerSlot, Sink, Verdict};
@@ -72,6 +73,7 @@ impl Inbox {
             self.has_changed = true;
             self.post(id, queues);
         } else {
+            cold_path();
             self.deferred.push((id, arrival));
         }
     }

@@ -5,11 +5,9 @@ use core::num::NonZeroU64;
 
 use cambric_hal::{Error, Landed, LandingQueue, Sink, Token};
 
-use super::inbox::ring_order;
-use super::peers::Peers;
 use super::queues::Queues;
 use crate::efa::Status;
-use crate::efa::ring::{Arrival, Destination, Span};
+use crate::efa::ring::{Destination, Span};
 
 /// Request ids from this one on are the second queue pair's, which shares the completion queue.
 pub(super) const FIRST_ID: u16 = 1 << 15;
@@ -56,19 +54,15 @@ impl Landing {
     #[inline(never)]
     pub(super) fn complete(
         &mut self,
-        (id, status): (u16, Status),
-        arrival: Arrival,
-        peers: &mut Peers,
+        id: u16,
+        status: Status,
+        landed: Landed,
         sink: &mut impl Sink,
     ) {
         let Some(&token) = self.tokens.get(usize::from(id - FIRST_ID)) else { return };
         self.free.push(id - FIRST_ID);
         let outcome = match status {
-            Status::OK => Ok(Landed {
-                from: peers.find(arrival.origin, arrival.qpn),
-                len: arrival.len as usize,
-                data: arrival.immediate.map(ring_order),
-            }),
+            Status::OK => Ok(landed),
             Status::TOO_LONG => {
                 let what = "the message was longer than its zero-copy buffer, and is lost";
                 Err(Error::Device { what, code: status.0.into() })

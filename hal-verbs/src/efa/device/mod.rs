@@ -17,9 +17,9 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use cambric_hal::{
-    Address, Capabilities, Device, Direction, Error, Full, Instant, LandingQueue, Lent, Memory,
-    MemorySource, Path, PeerFault, PeerSlot, Policy, Registration, Route, Sink, Token, Transfer,
-    View, Wait, ZeroCopy,
+    Address, Capabilities, Device, Direction, Error, Full, Instant, Landed, LandingQueue, Lent,
+    Memory, MemorySource, Path, PeerFault, PeerSlot, Policy, Registration, Route, Sink, Token,
+    Transfer, View, Wait, ZeroCopy,
 };
 
 use self::card::Card;
@@ -31,7 +31,7 @@ use self::landing::Landing;
 use self::outbox::{FIRST_PAUSE, Outbox, Ticket};
 use self::peers::{Peer, Peers, State};
 use self::queues::Queues;
-use crate::efa::ring::{Destination, Span, Work};
+use crate::efa::ring::{Completion, Destination, Span, Work};
 use crate::object::{MemoryRegion, Origin};
 
 /// A payload shorter than this is copied, which is cheaper than a second fetch by the card.
@@ -113,6 +113,39 @@ impl Efa {
     #[inline(always)]
     fn check_process(&self) -> Result<(), Error> {
         if self.origin.is_inherited() { Err(INHERITED) } else { Ok(()) }
+    }
+
+    /// Deals with completions until `budget` of them were receives, and returns how many were.
+    /// Sends cost no budget: there are only so many, and none is posted meanwhile.
+    #[inline(always)]
+    fn take_completions(&mut self, budget: usize, sink: &mut impl Sink) -> usize {
+        let Self { queues, outbox, inbox, landing, peers, failures, now, .. } = self;
+        let mut polled = 0;
+        while polled < budget
+            && queues.pop(
+                #[inline(always)]
+                |queues, Completion { id, status, arrival }| {
+                    if let Some(arrival) = arrival {
+                        polled += 1;
+                        if id < landing::FIRST_ID {
+                            inbox.complete(id, status, arrival, queues, peers, sink);
+                        } else {
+                            let from = peers.find(arrival.origin, arrival.qpn);
+                            let data = arrival.immediate.map(ring_order);
+                            let landed = Landed { from, len: arrival.len as usize, data };
+                            landing.complete(id, status, landed, sink);
+                        }
+                    } else if let Some((slot, cause)) =
+                        outbox.complete(id, status, peers, *now, sink)
+                    {
+                        let pairs = 1 + usize::from(landing.queue.is_some());
+                        let horizon = pairs * queues.depths().receives as usize + polled;
+                        failures.push(Failure { slot, cause, horizon });
+                    }
+                },
+            )
+        {}
+        polled
     }
 
     /// Ends all that a forked child inherited.
@@ -237,36 +270,16 @@ impl Device for Efa {
         if self.origin.is_inherited() {
             return self.disown(sink);
         }
-        let Self { queues, outbox, inbox, landing, peers, .. } = self;
         self.now = now;
-        queues.flush_sends();
+        self.queues.flush_sends();
         let mut left = budget;
-        if inbox.has_deferred() {
-            left = inbox.offer_again(left, queues, peers, sink);
+        if self.inbox.has_deferred() {
+            left = self.inbox.offer_again(left, &mut self.queues, &mut self.peers, sink);
         }
-        let before = left;
-        // Sends cost no budget: there are only so many, and none is posted meanwhile.
-        while left > 0
-            && let Some(done) = queues.pop()
-        {
-            if let Some(arrival) = done.arrival {
-                left -= 1;
-                if done.id < landing::FIRST_ID {
-                    inbox.complete(done.id, done.status, arrival, queues, peers, sink);
-                } else {
-                    landing.complete((done.id, done.status), arrival, peers, sink);
-                }
-            } else if let Some((slot, cause)) =
-                outbox.complete(done.id, done.status, peers, now, sink)
-            {
-                let pairs = 1 + usize::from(landing.queue.is_some());
-                let horizon = pairs * queues.depths().receives as usize + before - left;
-                self.failures.push(Failure { slot, cause, horizon });
-            }
-        }
-        queues.replenish();
+        let polled = self.take_completions(left, sink);
+        self.queues.replenish();
         if !self.failures.is_empty() {
-            self.report_failures(before - left, sink);
+            self.report_failures(polled, sink);
         }
         if now >= self.outbox.due {
             self.outbox.retry(&mut self.queues, &mut self.peers, now, sink);

@@ -102,19 +102,26 @@ impl Peers {
     /// The slot of a sender. Its handle may have been made only after the packet arrived.
     #[inline(always)]
     pub(super) fn find(&mut self, origin: Origin, qpn: u16) -> Option<PeerSlot> {
-        match (origin, self.recent) {
-            (Origin::Handle(handle), Some((key, slot))) if key == sender(handle, qpn) => Some(slot),
-            _ => self.look_up(origin, qpn),
+        let handle = match origin {
+            Origin::Handle(handle) => handle,
+            Origin::Gid(gid) => self.handle_of(u128::from_ne_bytes(gid))?,
+        };
+        let key = sender(handle, qpn);
+        match self.recent {
+            Some((recent, slot)) if recent == key => Some(slot),
+            _ => self.look_up(key),
         }
     }
 
+    /// The GID comes as a number, so that no packet's origin has to be kept in memory.
+    #[cold]
     #[inline(never)]
-    fn look_up(&mut self, origin: Origin, qpn: u16) -> Option<PeerSlot> {
-        let key = match origin {
-            Origin::Handle(handle) => sender(handle, qpn),
-            Origin::Gid(gid) if self.trusts_gids => sender(self.handles.get(&gid)?.0, qpn),
-            Origin::Gid(_) => return None,
-        };
+    fn handle_of(&self, gid: u128) -> Option<u16> {
+        self.handles.get(&gid.to_ne_bytes()).filter(|_| self.trusts_gids).map(|used| used.0)
+    }
+
+    #[inline(never)]
+    fn look_up(&mut self, key: u32) -> Option<PeerSlot> {
         self.by_sender.get(&key).copied().inspect(|&slot| self.recent = Some((key, slot)))
     }
 }

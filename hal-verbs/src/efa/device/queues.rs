@@ -1,6 +1,7 @@
 //! One queue pair, driven through its rings or through verbs calls.
 #![allow(unsafe_code)]
 
+use core::hint::cold_path;
 use std::os::fd::RawFd;
 
 use cambric_hal::Error;
@@ -129,12 +130,22 @@ impl Queues {
         }
     }
 
+    /// Gives the next completion to `take`, and says whether there was one. Returned, it would go
+    /// through memory.
     #[inline(always)]
-    pub(super) fn pop(&mut self) -> Option<Completion> {
+    pub(super) fn pop(&mut self, take: impl FnOnce(&mut Self, Completion)) -> bool {
         match &mut self.driver {
-            Driver::Rings(rings) => rings.completions.pop(),
-            Driver::Calls(calls) => calls.pop(),
+            Driver::Rings(rings) => {
+                let Some(done) = rings.completions.pop() else { return false };
+                take(self, done);
+            }
+            Driver::Calls(calls) => {
+                cold_path();
+                let Some(done) = calls.pop() else { return false };
+                take(self, done);
+            }
         }
+        true
     }
 
     #[inline]
