@@ -2,15 +2,16 @@
 
 use std::collections::HashMap;
 use std::os::fd::BorrowedFd;
-use std::process::Command;
+
 use std::ptr::NonNull;
 use std::sync::LazyLock;
 use std::time::Duration;
-use std::{env, thread, time};
+use std::{thread, time};
 
 use cambric::memory::System;
 use cambric_hal::*;
 use cambric_hal_verbs::efa::{Efa, EfaConfig};
+use cambric_tests_verbs::processes::this_test_again;
 use rustix::event::{PollFd, PollFlags, poll};
 
 pub(crate) const PEER: PeerSlot = PeerSlot(3);
@@ -18,7 +19,7 @@ pub(crate) const PEER: PeerSlot = PeerSlot(3);
 /// Runs `test` through the rings and through verbs calls, in a process of its own whose card has
 /// these `SOFT_EFA_` settings.
 pub(crate) fn on_card(settings: &[(&str, u32)], test: impl Fn(&EfaConfig)) {
-    if env::var_os("CAMBRIC_TEST_CHILD").is_some() {
+    let Some(mut child) = this_test_again() else {
         let mut config = EfaConfig::new(Incarnation::from_seed(0));
         (config.send_depth, config.receive_depth) = (32, 16);
         for rings in [true, false] {
@@ -26,10 +27,7 @@ pub(crate) fn on_card(settings: &[(&str, u32)], test: impl Fn(&EfaConfig)) {
             test(&config);
         }
         return;
-    }
-    let name = thread::current().name().expect("a test's thread has its name").to_owned();
-    let mut child = Command::new(env::current_exe().unwrap());
-    child.args(["--exact", &name]).env("CAMBRIC_TEST_CHILD", "1");
+    };
     child.env("SOFT_EFA_FABRIC", format!("{}-{}", std::process::id(), fastrand::u32(..)));
     child.envs(settings.iter().map(|(name, to)| (format!("SOFT_EFA_{name}"), to.to_string())));
     let output = child.output().unwrap();
