@@ -266,6 +266,38 @@ fn a_late_detour_does_not_reset_a_session() {
     b.success();
 }
 
+/// A card without connections sends on a rail whether or not the receiver still knows the sender.
+#[test]
+fn a_join_does_not_outlive_the_peers_record_of_it() {
+    let fabric = OnRails::new(Simulated::clean, EFA, &[2]);
+    let network = fabric.plain.network.clone();
+    let rig = Rig::new(fabric);
+    let [a, b] = rig.nodes();
+    // They meet and join by a repeated greeting, and part while the first one is still on its way.
+    network.hold(10, 0, 2);
+    let peers = [a.peer(&b), b.peer(&a)];
+    b.domain().reach(b.endpoint, peers[1]).unwrap();
+    rig.run_for(SECOND * 6 / 10);
+    a.domain().remove(peers[0]).unwrap();
+    b.domain().remove(peers[1]).unwrap();
+    rig.run_for(SECOND / 5);
+    assert_eq!(network.release(10, 0), 2);
+    rig.run_for(SECOND);
+
+    for (from, to) in [(&a, &b), (&b, &a)] {
+        let (_, remote) = to.expose(vec![0; 4096]);
+        // The first batch finds out the second rail's key, if that rail counts as joined.
+        for _ in 0..2 {
+            for data in 0..8 {
+                from.write(to, (&remote, 0), vec![1; 4096].into(), Options::new().data(data))
+                    .unwrap();
+            }
+            from.successes(8);
+            to.successes(8);
+        }
+    }
+}
+
 #[test]
 fn a_dialler_is_told_that_a_peer_is_full() {
     for (link, counts) in [(Link::LOSSY, &[2][..]), (VERBS, &[2]), (VERBS, &[2, 2, 0])] {
