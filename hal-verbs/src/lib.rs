@@ -7,7 +7,6 @@
 //! |---|---|
 //! | [`efa`] | A reliable [`Device`](cambric_hal::Device) on Amazon's Elastic Fabric Adapter |
 //! | `infiniband` | Finds ports. Its lossy [`Datagram`](cambric_hal::Datagram) device needs the core's reliable link, and its connections read and write peers' memory. |
-//! | `object` | Safe owners of the libibverbs objects that both use |
 //!
 //! rdma-core is loaded at run time, so building needs no C library, and on a host without it
 //! opening a device gives an error. Without the `std` feature, only [`efa::ring`] is built.
@@ -17,4 +16,4 @@ pub mod efa;
 #[cfg(feature = "std")]
 pub mod infiniband;
 #[cfg(feature = "std")]
-pub mod object;
+mod object;

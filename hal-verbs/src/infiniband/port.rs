@@ -89,7 +89,7 @@ impl Port {
     }
 
     /// The domain of its queue pairs and regions.
-    pub fn domain(&self) -> &ProtectionDomain {
+    pub(super) fn domain(&self) -> &ProtectionDomain {
         &self.0.domain
     }
 

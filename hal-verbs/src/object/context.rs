@@ -16,7 +16,7 @@ use super::{DeviceInfo, check};
 
 /// An open device. Clones share it.
 #[derive(Clone, Debug)]
-pub struct Context {
+pub(crate) struct Context {
     verbs: &'static Ibverbs,
     context: Arc<Owned<ibv_context>>,
 }
@@ -41,31 +41,31 @@ impl Context {
 
     /// The library's functions.
     #[inline]
-    pub fn verbs(&self) -> &'static Ibverbs {
+    pub(crate) fn verbs(&self) -> &'static Ibverbs {
         self.verbs
     }
 
     /// The C object, valid while this lives.
     #[inline]
-    pub fn raw(&self) -> *mut ibv_context {
+    pub(crate) fn raw(&self) -> *mut ibv_context {
         self.context.raw()
     }
 
     /// The provider's data path.
     #[inline]
-    pub fn ops(&self) -> &ibv_context_ops {
+    pub(crate) fn ops(&self) -> &ibv_context_ops {
         // SAFETY: the table lives as long as the context, and is fixed once that is open.
         unsafe { &(*self.raw()).ops }
     }
 
     /// The device's name and place.
-    pub fn info(&self) -> DeviceInfo<'_> {
+    pub(crate) fn info(&self) -> DeviceInfo<'_> {
         // SAFETY: an open context keeps its device alive.
         DeviceInfo { verbs: self.verbs, device: unsafe { &*(*self.raw()).device } }
     }
 
     /// The device's limits.
-    pub fn attributes(&self) -> Result<ibv_device_attr, Error> {
+    pub(crate) fn attributes(&self) -> Result<ibv_device_attr, Error> {
         let mut attributes = ibv_device_attr::default();
         // SAFETY: the context is open and `attributes` is writable.
         let status = unsafe { (self.verbs.ibv_query_device)(self.raw(), &mut attributes) };
@@ -73,7 +73,7 @@ impl Context {
     }
 
     /// The state of a port. Ports count from 1.
-    pub fn port(&self, port: u8) -> Result<ibv_port_attr, Error> {
+    pub(crate) fn port(&self, port: u8) -> Result<ibv_port_attr, Error> {
         let mut attributes = ibv_port_attr::default();
         // SAFETY: the context is open and `attributes` is writable.
         let status = unsafe { (self.verbs.ibv_query_port)(self.raw(), port, &mut attributes) };
@@ -81,7 +81,7 @@ impl Context {
     }
 
     /// An entry of a port's GID table. An unused one is all zeros.
-    pub fn gid(&self, port: u8, index: u8) -> Result<[u8; 16], Error> {
+    pub(crate) fn gid(&self, port: u8, index: u8) -> Result<[u8; 16], Error> {
         let mut gid = ibv_gid::default();
         // SAFETY: the context is open and `gid` is writable.
         let status =
@@ -90,7 +90,7 @@ impl Context {
     }
 
     /// The type and network interface of a GID, where rdma-core is new enough to tell.
-    pub fn gid_entry(&self, port: u8, index: u8) -> Option<ibv_gid_entry> {
+    pub(crate) fn gid_entry(&self, port: u8, index: u8) -> Option<ibv_gid_entry> {
         let (query, mut entry) = (self.verbs._ibv_query_gid_ex?, ibv_gid_entry::default());
         let size = size_of_val(&entry);
         // SAFETY: the context is open and `entry` has `size` writable bytes.
@@ -99,13 +99,13 @@ impl Context {
     }
 
     /// The descriptor that is readable while an asynchronous event waits.
-    pub fn async_descriptor(&self) -> Option<RawFd> {
+    pub(crate) fn async_descriptor(&self) -> Option<RawFd> {
         // SAFETY: the context is open.
         Some(unsafe { (*self.raw()).async_fd }).filter(|&descriptor| descriptor >= 0)
     }
 
     /// Acknowledges the next asynchronous event, and gives its `IBV_EVENT_` kind. It is a system call.
-    pub fn next_event(&self) -> Option<u32> {
+    pub(crate) fn next_event(&self) -> Option<u32> {
         self.async_descriptor()?;
         let mut event = ibv_async_event::default();
         // SAFETY: the context is open, and the event is acknowledged once.

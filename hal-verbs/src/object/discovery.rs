@@ -14,14 +14,14 @@ use super::failure::{NO_DEVICE, errno, load_failure, open_failure};
 
 /// The devices that libibverbs has a provider for. There is at least one.
 #[derive(Debug)]
-pub struct DeviceList {
+pub(crate) struct DeviceList {
     verbs: &'static Ibverbs,
     devices: NonNull<[*mut ibv_device]>,
 }
 
 impl DeviceList {
     /// Loads libibverbs and asks it. The error says what the machine lacks.
-    pub fn new() -> Result<Self, Error> {
+    pub(crate) fn new() -> Result<Self, Error> {
         let verbs = Ibverbs::get().map_err(load_failure)?;
         protect_from_fork(verbs);
         let mut count = 0;
@@ -33,7 +33,7 @@ impl DeviceList {
     }
 
     /// Each device.
-    pub fn iter(&self) -> impl Iterator<Item = DeviceInfo<'_>> {
+    pub(crate) fn iter(&self) -> impl Iterator<Item = DeviceInfo<'_>> {
         // SAFETY: the list and its devices live until it is freed, and do not change.
         let devices = unsafe { self.devices.as_ref().iter().map(|&device| &*device) };
         devices.map(|device| DeviceInfo { verbs: self.verbs, device })
@@ -62,36 +62,36 @@ fn protect_from_fork(verbs: &Ibverbs) {
 
 /// A device that has not been opened.
 #[derive(Clone, Copy)]
-pub struct DeviceInfo<'a> {
+pub(crate) struct DeviceInfo<'a> {
     pub(super) verbs: &'static Ibverbs,
     pub(super) device: &'a ibv_device,
 }
 
 impl<'a> DeviceInfo<'a> {
     /// The kernel's name for it, such as `mlx5_0`.
-    pub fn name(self) -> &'a str {
+    pub(crate) fn name(self) -> &'a str {
         text(&self.device.name)
     }
 
     /// Its folder in sysfs.
-    pub fn sysfs_path(self) -> &'a Path {
+    pub(crate) fn sysfs_path(self) -> &'a Path {
         Path::new(text(&self.device.ibdev_path))
     }
 
     /// Its PCI address, such as `0000:3b:00.0`. A software device has none.
-    pub fn pci_address(self) -> Option<String> {
+    pub(crate) fn pci_address(self) -> Option<String> {
         let target = self.sysfs_path().join("device").canonicalize().ok()?;
         let name = target.file_name()?.to_str()?;
         (name.split([':', '.']).count() == 4).then(|| name.to_owned())
     }
 
     /// Whether it speaks InfiniBand's transport, as RoCE does and iWARP and EFA do not.
-    pub fn is_infiniband_or_roce(self) -> bool {
+    pub(crate) fn is_infiniband_or_roce(self) -> bool {
         self.device.transport_type == IBV_TRANSPORT_IB
     }
 
     /// Opens it.
-    pub fn open(self) -> Result<Context, Error> {
+    pub(crate) fn open(self) -> Result<Context, Error> {
         Context::open(self)
     }
 

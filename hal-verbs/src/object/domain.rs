@@ -15,14 +15,14 @@ use super::{Context, created, page_size};
 
 /// The set of queue pairs and regions that may be used together. Clones share it.
 #[derive(Clone, Debug)]
-pub struct ProtectionDomain {
+pub(crate) struct ProtectionDomain {
     domain: Arc<Owned<ibv_pd>>,
     context: Context,
 }
 
 impl ProtectionDomain {
     /// A new domain on an open device.
-    pub fn new(context: &Context) -> Result<Self, Error> {
+    pub(crate) fn new(context: &Context) -> Result<Self, Error> {
         let verbs = context.verbs();
         // SAFETY: the context is open, and the new object is ours alone.
         let domain = unsafe {
@@ -35,12 +35,12 @@ impl ProtectionDomain {
 
     /// Its device.
     #[inline]
-    pub fn context(&self) -> &Context {
+    pub(crate) fn context(&self) -> &Context {
         &self.context
     }
 
     /// The C object, valid while this lives.
-    pub fn raw(&self) -> *mut ibv_pd {
+    pub(crate) fn raw(&self) -> *mut ibv_pd {
         self.domain.raw()
     }
 }
@@ -59,13 +59,13 @@ pub struct MemoryRegion {
 impl MemoryRegion {
     /// Set in the [`Registration::local_key`] of memory that the CPU must not touch, as it would
     /// for an inline send. The device's own key is the low 32 bits.
-    pub const OPAQUE: u64 = 1 << 63;
+    pub(crate) const OPAQUE: u64 = 1 << 63;
 
     /// Registers a range.
     ///
     /// # Safety
     /// The range stays valid, and allows the access described, until the region is dropped.
-    pub unsafe fn new(domain: &ProtectionDomain, memory: Memory) -> Result<Self, Error> {
+    pub(crate) unsafe fn new(domain: &ProtectionDomain, memory: Memory) -> Result<Self, Error> {
         let verbs = domain.context.verbs();
         let start = memory.start.as_ptr();
         // SAFETY: the caller vouches for the range, and the new object is ours alone.
@@ -90,7 +90,7 @@ impl MemoryRegion {
 
     /// The key for our own work requests.
     #[inline]
-    pub fn local_key(&self) -> u32 {
+    pub(crate) fn local_key(&self) -> u32 {
         self.local_key
     }
 
@@ -137,14 +137,14 @@ fn access(memory: Memory) -> u32 {
 
 /// A route to another port. It must outlive the sends that name it.
 #[derive(Debug)]
-pub struct AddressHandle {
+pub(crate) struct AddressHandle {
     handle: Owned<ibv_ah>,
     _domain: ProtectionDomain,
 }
 
 impl AddressHandle {
     /// Makes a handle. The error is an [`Error::Device`] with the `errno`.
-    pub fn new(domain: &ProtectionDomain, mut route: ibv_ah_attr) -> Result<Self, Error> {
+    pub(crate) fn new(domain: &ProtectionDomain, mut route: ibv_ah_attr) -> Result<Self, Error> {
         let verbs = domain.context.verbs();
         // SAFETY: the domain is live.
         let handle = NonNull::new(unsafe { (verbs.ibv_create_ah)(domain.raw(), &mut route) });
@@ -157,7 +157,7 @@ impl AddressHandle {
 
     /// The C object, valid while this lives.
     #[inline]
-    pub fn raw(&self) -> *mut ibv_ah {
+    pub(crate) fn raw(&self) -> *mut ibv_ah {
         self.handle.raw()
     }
 }

@@ -13,13 +13,14 @@ mod owned;
 mod pool;
 mod queue;
 
-pub use context::Context;
-pub use discovery::{DeviceInfo, DeviceList};
-pub use domain::{AddressHandle, MemoryRegion, ProtectionDomain};
+pub(crate) use context::Context;
+pub(crate) use discovery::{DeviceInfo, DeviceList};
+pub use domain::MemoryRegion;
+pub(crate) use domain::{AddressHandle, ProtectionDomain};
 pub(crate) use failure::{check, created};
-pub use origin::Origin;
-pub use pool::PacketPool;
-pub use queue::{CompletionChannel, CompletionQueue, QueuePair, SharedReceiveQueue};
+pub(crate) use origin::Origin;
+pub(crate) use pool::PacketPool;
+pub(crate) use queue::{CompletionChannel, CompletionQueue, QueuePair, SharedReceiveQueue};
 
 fn page_size() -> usize {
     // SAFETY: `sysconf` has no precondition.

@@ -8,11 +8,11 @@ static GENERATION: AtomicU32 = AtomicU32::new(0);
 
 /// The process that something was made in.
 #[derive(Clone, Copy, Debug)]
-pub struct Origin(u32);
+pub(crate) struct Origin(u32);
 
 impl Origin {
     /// This process.
-    pub fn here() -> Self {
+    pub(crate) fn here() -> Self {
         extern "C" fn in_child() {
             GENERATION.fetch_add(1, Ordering::Relaxed);
         }
@@ -24,7 +24,7 @@ impl Origin {
 
     /// Whether this is a child of that process. It must then leave the device's queues alone.
     #[inline]
-    pub fn is_inherited(self) -> bool {
+    pub(crate) fn is_inherited(self) -> bool {
         self.0 != GENERATION.load(Ordering::Relaxed)
     }
 }

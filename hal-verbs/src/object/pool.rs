@@ -14,7 +14,7 @@ const CACHE_LINE: usize = 64;
 ///
 /// The block is whole pages, so hiding it from a forked child hides nothing else.
 #[derive(Debug)]
-pub struct PacketPool {
+pub(crate) struct PacketPool {
     // Declared first, so that the device lets go before the block is freed.
     region: MemoryRegion,
     block: Block,
@@ -25,7 +25,7 @@ pub struct PacketPool {
 
 impl PacketPool {
     /// `count` zeroed buffers of `size` bytes, each on its own cache lines.
-    pub fn new(
+    pub(crate) fn new(
         domain: &ProtectionDomain,
         source: &'static dyn MemorySource,
         count: u32,
@@ -47,19 +47,19 @@ impl PacketPool {
 
     /// How many buffers there are.
     #[inline]
-    pub fn count(&self) -> u32 {
+    pub(crate) fn count(&self) -> u32 {
         self.count
     }
 
     /// The key that covers them all.
     #[inline]
-    pub fn local_key(&self) -> u32 {
+    pub(crate) fn local_key(&self) -> u32 {
         self.region.local_key()
     }
 
     /// The first byte of a buffer. Like the methods below, it panics if there is no such buffer.
     #[inline]
-    pub fn start(&self, index: u32) -> NonNull<u8> {
+    pub(crate) fn start(&self, index: u32) -> NonNull<u8> {
         assert!(index < self.count);
         // SAFETY: the block holds `count` strides.
         unsafe { self.block.start().add(index as usize * self.stride) }
@@ -67,21 +67,21 @@ impl PacketPool {
 
     /// A whole buffer, for reading.
     #[inline]
-    pub fn view(&self, index: u32) -> View<'_> {
+    pub(crate) fn view(&self, index: u32) -> View<'_> {
         // SAFETY: the buffer is initialised and lives as long as the pool.
         unsafe { View::from_raw(self.start(index), self.size) }
     }
 
     /// A whole buffer, for writing.
     #[inline]
-    pub fn view_mut(&mut self, index: u32) -> ViewMut<'_> {
+    pub(crate) fn view_mut(&mut self, index: u32) -> ViewMut<'_> {
         // SAFETY: the buffer lives as long as the pool, which is borrowed uniquely.
         unsafe { ViewMut::from_raw(self.start(index), self.size) }
     }
 
     /// Describes up to `len` bytes of a buffer to the device.
     #[inline]
-    pub fn sge(&self, index: u32, len: usize) -> ibv_sge {
+    pub(crate) fn sge(&self, index: u32, len: usize) -> ibv_sge {
         let addr = self.start(index).expose_provenance().get() as u64;
         ibv_sge { addr, length: len.min(self.size) as u32, lkey: self.local_key() }
     }

@@ -16,14 +16,14 @@ use super::{Context, ProtectionDomain, check, created};
 
 /// A descriptor that turns readable when an armed completion queue gets an entry. Clones share it.
 #[derive(Clone, Debug)]
-pub struct CompletionChannel {
+pub(crate) struct CompletionChannel {
     channel: Arc<Owned<ibv_comp_channel>>,
     context: Context,
 }
 
 impl CompletionChannel {
     /// A new channel, whose descriptor never blocks.
-    pub fn new(context: &Context) -> Result<Self, Error> {
+    pub(crate) fn new(context: &Context) -> Result<Self, Error> {
         let verbs = context.verbs();
         // SAFETY: the context is open, and the new object is ours alone.
         let channel = unsafe {
@@ -36,12 +36,12 @@ impl CompletionChannel {
     }
 
     /// The C object, valid while this lives.
-    pub fn raw(&self) -> *mut ibv_comp_channel {
+    pub(crate) fn raw(&self) -> *mut ibv_comp_channel {
         self.channel.raw()
     }
 
     /// The descriptor to wait on.
-    pub fn descriptor(&self) -> RawFd {
+    pub(crate) fn descriptor(&self) -> RawFd {
         // SAFETY: the channel is live.
         unsafe { (*self.raw()).fd }
     }
@@ -49,7 +49,7 @@ impl CompletionChannel {
     /// Takes and acknowledges every waiting event, and says whether there was one.
     ///
     /// To sleep safely: drain, arm each queue, poll each once more, then wait.
-    pub fn drain(&self) -> bool {
+    pub(crate) fn drain(&self) -> bool {
         let verbs = self.context.verbs();
         let (mut queue, mut user, mut any) = (ptr::null_mut(), ptr::null_mut(), false);
         // SAFETY: the channel is live, and a queue cannot be destroyed before its events have
@@ -66,7 +66,7 @@ impl CompletionChannel {
 
 /// Where the device reports finished work. Clones share it.
 #[derive(Clone, Debug)]
-pub struct CompletionQueue {
+pub(crate) struct CompletionQueue {
     queue: Arc<Owned<ibv_cq>>,
     _channel: Option<CompletionChannel>,
     context: Context,
@@ -74,7 +74,7 @@ pub struct CompletionQueue {
 
 impl CompletionQueue {
     /// A queue with room for at least `entries`, which signals `channel`.
-    pub fn new(channel: &CompletionChannel, entries: u32) -> Result<Self, Error> {
+    pub(crate) fn new(channel: &CompletionChannel, entries: u32) -> Result<Self, Error> {
         let context = &channel.context;
         let create = context.verbs().ibv_create_cq;
         // SAFETY: the context and channel are live, and the new object is ours alone.
@@ -89,7 +89,7 @@ impl CompletionQueue {
     ///
     /// # Safety
     /// `queue` was made on `context` with `channel`, and nothing else destroys it.
-    pub unsafe fn from_raw(
+    pub(crate) unsafe fn from_raw(
         context: &Context,
         channel: Option<&CompletionChannel>,
         queue: NonNull<ibv_cq>,
@@ -101,12 +101,12 @@ impl CompletionQueue {
 
     /// The C object, valid while this lives.
     #[inline]
-    pub fn raw(&self) -> *mut ibv_cq {
+    pub(crate) fn raw(&self) -> *mut ibv_cq {
         self.queue.raw()
     }
 
     /// Asks for one event on the channel at the next entry. Entries already there cause none.
-    pub fn arm(&self) -> Result<(), Error> {
+    pub(crate) fn arm(&self) -> Result<(), Error> {
         let arm = self.context.ops().req_notify_cq;
         // SAFETY: the queue is live.
         let status = arm.map_or(libc::EOPNOTSUPP, |arm| unsafe { arm(self.raw(), 0) });
@@ -115,7 +115,7 @@ impl CompletionQueue {
 
     /// Moves waiting entries into `room`, oldest first, and says how many.
     #[inline]
-    pub fn poll(&self, room: &mut [ibv_wc]) -> Result<usize, Error> {
+    pub(crate) fn poll(&self, room: &mut [ibv_wc]) -> Result<usize, Error> {
         let count = self.context.ops().poll_cq.map_or(-1, |poll| {
             // SAFETY: the queue is live, and `room` holds that many entries.
             unsafe { poll(self.raw(), room.len() as i32, room.as_mut_ptr()) }
@@ -127,7 +127,7 @@ impl CompletionQueue {
 
 /// A send queue and a receive queue. Dropping it ends all its access to memory.
 #[derive(Debug)]
-pub struct QueuePair {
+pub(crate) struct QueuePair {
     pair: Owned<ibv_qp>,
     _queues: [CompletionQueue; 2],
     domain: ProtectionDomain,
@@ -138,7 +138,7 @@ impl QueuePair {
     ///
     /// # Safety
     /// `pair` was made in `domain` with these send and receive queues, and nothing else destroys it.
-    pub unsafe fn from_raw(
+    pub(crate) unsafe fn from_raw(
         domain: &ProtectionDomain,
         queues: [&CompletionQueue; 2],
         pair: NonNull<ibv_qp>,
@@ -150,18 +150,18 @@ impl QueuePair {
 
     /// The C object, valid while this lives.
     #[inline]
-    pub fn raw(&self) -> *mut ibv_qp {
+    pub(crate) fn raw(&self) -> *mut ibv_qp {
         self.pair.raw()
     }
 
     /// Its number.
-    pub fn number(&self) -> u32 {
+    pub(crate) fn number(&self) -> u32 {
         // SAFETY: the pair is live.
         unsafe { (*self.raw()).qp_num }
     }
 
     /// Applies the attributes that `mask` names, which usually include a new state.
-    pub fn modify(&self, mut attributes: ibv_qp_attr, mask: i32) -> Result<(), Error> {
+    pub(crate) fn modify(&self, mut attributes: ibv_qp_attr, mask: i32) -> Result<(), Error> {
         let modify = self.domain.context().verbs().ibv_modify_qp;
         // SAFETY: the pair is live, and the attributes hold no pointer.
         let status = unsafe { modify(self.raw(), &mut attributes, mask) };
@@ -171,7 +171,7 @@ impl QueuePair {
 
 /// Receives that many queue pairs draw on. It must be dropped after them.
 #[derive(Debug)]
-pub struct SharedReceiveQueue {
+pub(crate) struct SharedReceiveQueue {
     queue: Owned<ibv_srq>,
     depth: u32,
     domain: ProtectionDomain,
@@ -179,7 +179,7 @@ pub struct SharedReceiveQueue {
 
 impl SharedReceiveQueue {
     /// An empty queue with room for at least `depth` receives.
-    pub fn new(domain: &ProtectionDomain, depth: u32) -> Result<Self, Error> {
+    pub(crate) fn new(domain: &ProtectionDomain, depth: u32) -> Result<Self, Error> {
         let verbs = domain.context().verbs();
         let attr = ibv_srq_attr { max_wr: depth, max_sge: 1, srq_limit: 0 };
         let mut init = ibv_srq_init_attr { attr, ..Default::default() };
@@ -193,18 +193,18 @@ impl SharedReceiveQueue {
     }
 
     /// The C object, valid while this lives.
-    pub fn raw(&self) -> *mut ibv_srq {
+    pub(crate) fn raw(&self) -> *mut ibv_srq {
         self.queue.raw()
     }
 
     /// How many receives it has room for.
-    pub fn depth(&self) -> u32 {
+    pub(crate) fn depth(&self) -> u32 {
         self.depth
     }
 
     /// Posts `count` receives without a buffer, which is all that an immediate needs. It stops
     /// early if the queue is full.
-    pub fn post_empty(&self, count: u32) {
+    pub(crate) fn post_empty(&self, count: u32) {
         let Some(post) = self.domain.context().ops().post_srq_recv else { return };
         let mut list = [ibv_recv_wr::default(); 16];
         let (first, len) = (list.as_mut_ptr(), list.len());

@@ -15,11 +15,11 @@ use cambric_hal::{
     Address, Capabilities, Datagram, Device, Error, Full, Instant, Lent, Memory, PeerSlot, Policy,
     Registration, Route, Sink, Token, Transfer, View, Wait,
 };
-use cambric_hal_verbs::infiniband::{Connections, Port, Ud};
+use cambric_hal_verbs::infiniband::{Connections, MemoryRegion, Port, Ud};
 pub use cambric_hal_verbs::infiniband::{
     ConnectionsConfig, Fabric, PortChoice, PortConfig, PortInfo, UdConfig, ports,
 };
-use cambric_hal_verbs::object::MemoryRegion;
+
 use rustix::event::epoll;
 
 use self::relay::Relay;
@@ -228,7 +228,7 @@ impl Device for Rdma {
     unsafe fn register(&mut self, memory: Memory) -> Result<Registration, Error> {
         self.port.fault().map_or(Ok(()), Err)?;
         // SAFETY: the region is dropped by `deregister`, or with the device.
-        let region = unsafe { MemoryRegion::new(self.port.domain(), memory)? };
+        let region = unsafe { self.port.register(memory)? };
         let registration = region.registration();
         self.regions.insert(registration.local_key, region);
         Ok(registration)
