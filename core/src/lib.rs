@@ -64,7 +64,8 @@ mod domain;
 
 pub use address::AddressVectorKind;
 pub use cambric_hal::{
-    Access, AccessFault, Address, Dmabuf, Error, Instant, PeerFault, Route, Wait,
+    Access, AccessFault, Address, Dmabuf, Error, Instant, PeerFault, Policy, Route, View, ViewMut,
+    Wait,
 };
 pub use domain::{BareConfig, BareDomain, Binding, Domain, ReadyEndpoint};
 pub use events::{

@@ -179,8 +179,13 @@ impl Address {
     }
 
     /// The same paths with another incarnation, or with none.
-    pub fn with_incarnation(mut self, incarnation: impl Into<Option<Incarnation>>) -> Self {
-        let number = incarnation.into().map_or(0, Incarnation::get);
+    pub fn with_incarnation(self, incarnation: impl Into<Option<Incarnation>>) -> Self {
+        self.with_number(incarnation.into().map_or(0, Incarnation::get))
+    }
+
+    // Inlined, it turns into calls to `memmove`, which a microcontroller can otherwise do without.
+    #[inline(never)]
+    fn with_number(mut self, number: u32) -> Self {
         self.0[1..Self::FIRST_PATH].copy_from_slice(&number.to_le_bytes());
         self
     }

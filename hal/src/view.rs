@@ -172,14 +172,13 @@ impl<'a> ViewMut<'a> {
                 return count;
             }
             match count {
-                17..=32 => copy_ends::<u128>(from, to, count),
-                4..8 => copy_ends::<u32>(from, to, count),
-                2..4 => copy_ends::<u16>(from, to, count),
+                65.. => ptr::copy(from, to, count),
+                33.. => copy_ends::<[u128; 2]>(from, to, count),
+                17.. => copy_ends::<u128>(from, to, count),
+                4.. => copy_ends::<u32>(from, to, count),
+                2.. => copy_ends::<u16>(from, to, count),
                 1 => copy_ends::<u8>(from, to, count),
                 0 => {}
-                #[cfg(all(target_arch = "x86_64", target_feature = "sse2"))]
-                1024..=32768 => copy_prefetching(from, to, count),
-                _ => ptr::copy(from, to, count),
             }
         }
         count
@@ -219,35 +218,6 @@ unsafe fn copy_ends<T>(from: *const u8, to: *mut u8, count: usize) {
     }
 }
 
-/// Copies a long packet. Its lines are usually in another core's cache, where fetching ahead is
-/// up to twice as fast as `memmove`.
-///
-/// # Safety
-/// Both ranges hold `count` bytes, and `count` is at least 64.
-#[cfg(all(target_arch = "x86_64", target_feature = "sse2"))]
-#[inline(never)]
-unsafe fn copy_prefetching(from: *const u8, to: *mut u8, count: usize) {
-    use core::arch::x86_64::{__m128i, _MM_HINT_T0, _mm_prefetch};
-
-    const AHEAD: usize = 1024;
-    let last = count - 64;
-    // SAFETY: every line lies within `count` bytes, and the loop runs only on disjoint ranges.
-    unsafe {
-        if from.addr().abs_diff(to.addr()) < count {
-            return ptr::copy(from, to, count);
-        }
-        let copy_line = |at| {
-            let line = from.add(at).cast::<[__m128i; 4]>().read_unaligned();
-            to.add(at).cast::<[__m128i; 4]>().write_unaligned(line);
-        };
-        for at in (0..last).step_by(64) {
-            _mm_prefetch::<_MM_HINT_T0>(from.add(last.min(at + AHEAD)).cast());
-            copy_line(at);
-        }
-        copy_line(last);
-    }
-}
-
 impl<'a> From<&'a [u8]> for View<'a> {
     #[inline]
     fn from(bytes: &'a [u8]) -> Self {
@@ -268,24 +238,13 @@ mod tests {
 
     #[test]
     fn every_length_copies_exactly_what_fits() {
-        let source: [u8; 48] = core::array::from_fn(|i| i as u8 + 1);
-        for len in 0..=48 {
-            let mut target = [0; 40];
+        let source: [u8; 80] = core::array::from_fn(|i| i as u8 + 1);
+        for len in 0..=80 {
+            let mut target = [0; 72];
             let copied = View::from(&source[..len]).copy_to(&mut target);
-            assert_eq!(copied, len.min(40));
+            assert_eq!(copied, len.min(72));
             assert_eq!(target[..copied], source[..copied]);
             assert!(target[copied..].iter().all(|&byte| byte == 0));
-        }
-    }
-
-    #[test]
-    fn long_copies_are_exact_too() {
-        let source: std::vec::Vec<u8> = (0..40_000).map(|i| (i % 251) as u8 + 1).collect();
-        for len in (1000..1200).chain(32_760..32_770) {
-            let mut target = std::vec![0; len + 64];
-            assert_eq!(View::from(&source[3..][..len]).copy_to(&mut target[1..]), len);
-            assert_eq!(target[1..=len], source[3..][..len]);
-            assert_eq!(target.iter().filter(|&&byte| byte != 0).count(), len);
         }
     }
 

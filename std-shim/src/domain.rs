@@ -1,5 +1,6 @@
 //! The core's domain, with the kernel's memory, clock and devices.
 
+use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::time::Duration;
 
@@ -167,6 +168,12 @@ impl Domain {
         if let Err(error) = drained {
             log::warn!("a domain was dropped before its sends had drained: {error}");
         }
+    }
+}
+
+impl fmt::Debug for Domain {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.core.fmt(f)
     }
 }
 

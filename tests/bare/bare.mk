@@ -6,9 +6,10 @@ BARE_CHECK := $(CROSS_CARGO) check -p cambric-hal -p cambric-core $(BARE_TRIPLES
 SUITES += test-targets
 .PHONY: test-targets echo-client
 
-test-targets: board ## Check the core for three bare targets, and link it for Arm with no allocator
+test-targets: board ## Check the core for three bare targets and without its features, and link it for Arm
 	$(BARE_CHECK)
 	$(BARE_CHECK) --features defmt
+	$(CARGO) test -p cambric-core --no-default-features --test lean
 	size -A $(BOARD) | grep -E '^\.(text|rodata|bss) '
 
 echo-client:

@@ -43,7 +43,7 @@ impl Node {
         let endpoint = domain.open_endpoint(rig.device_at(number), kind).unwrap();
         let addresses = domain.open_address_vector(AddressVectorKind::Map).unwrap();
         let (completions, events) =
-            (domain.open_queue().unwrap(), domain.open_event_queue().unwrap());
+            (domain.open_completion_queue().unwrap(), domain.open_event_queue().unwrap());
         if matches!(kind, EndpointKind::Reliable | EndpointKind::Datagram) {
             domain.bind(endpoint, Binding::Addresses(addresses)).unwrap();
         }

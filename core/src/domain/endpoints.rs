@@ -77,7 +77,7 @@ impl<D: Device> Domain<D> {
         }
         let endpoint = self.open_endpoint(device, EndpointKind::Reliable)?;
         let addresses = self.open_address_vector(AddressVectorKind::Map)?;
-        let (completions, events) = (self.open_queue()?, self.open_event_queue()?);
+        let (completions, events) = (self.open_completion_queue()?, self.open_event_queue()?);
         use Binding::{Addresses, Events, Receives, Sends};
         for binding in
             [Addresses(addresses), Sends(completions), Receives(completions), Events(events)]

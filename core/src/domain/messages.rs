@@ -10,7 +10,7 @@ use crate::features::{FAST_PATHS, NEED_BULK};
 use crate::handles::{Claim, Endpoint, Operation, Peer};
 use crate::matching::Match;
 use crate::memory::{Buffer, Refused};
-use crate::protocol::Peeked;
+use crate::protocol::{Patience, Peeked};
 
 impl<D: Device> Domain<D> {
     /// Sends a buffer, with a tag or with `None`. Messages from one endpoint to one peer are
@@ -45,13 +45,7 @@ impl<D: Device> Domain<D> {
         bytes: &[u8],
         options: Options,
     ) -> Result<(), Error> {
-        let tag = tag.into();
-        if self.send_tiny(endpoint, to, tag, bytes.into(), &options).is_some() {
-            return Ok(());
-        }
-        cold_path();
-        let (engine, device, index) = self.posting(endpoint)?;
-        engine.inject(device, (index, to), tag, bytes, options)
+        self.send_copy((endpoint, to), tag.into(), bytes, options, Patience::Hold)
     }
 
     /// As [`inject`](Self::inject), for a caller who may not poll afterwards. It is
@@ -66,13 +60,24 @@ impl<D: Device> Domain<D> {
         bytes: &[u8],
         options: Options,
     ) -> Result<(), Error> {
-        let tag = tag.into();
+        self.send_copy((endpoint, to), tag.into(), bytes, options, Patience::Refuse)
+    }
+
+    #[inline(always)]
+    fn send_copy(
+        &mut self,
+        (endpoint, to): (Endpoint, Peer),
+        tag: Option<u64>,
+        bytes: &[u8],
+        options: Options,
+        patience: Patience,
+    ) -> Result<(), Error> {
         if self.send_tiny(endpoint, to, tag, bytes.into(), &options).is_some() {
             return Ok(());
         }
         cold_path();
         let (engine, device, index) = self.posting(endpoint)?;
-        engine.inject_now(device, (index, to), tag, bytes, options)
+        engine.inject(device, (index, to), tag, bytes, options, patience)
     }
 
     #[inline(always)]

@@ -8,6 +8,7 @@ mod messages;
 mod queues;
 mod remote;
 
+use core::fmt;
 use core::hint::cold_path;
 
 use cambric_hal::{Device, Error, Instant, MemorySource, Wait};
@@ -84,8 +85,8 @@ impl<D: Device> Domain<D> {
     /// Nothing happens between polls. It says whether any packet came.
     #[inline(always)]
     pub fn poll(&mut self, now: Instant, budget: usize) -> bool {
-        let (engine, mut is_busy) = (&mut self.engine, false);
-        engine.now = now;
+        let engine = &mut self.engine;
+        (engine.now, engine.has_packets) = (now, false);
         // The usual case has no loop, so that it is short enough to be inlined.
         let is_done = match &mut *self.ports {
             [Port { device: Some(device), is_polled: true, .. }] if FAST_PATHS => device
@@ -93,33 +94,31 @@ impl<D: Device> Domain<D> {
                     now,
                     budget,
                     #[inline(always)]
-                    |from, packet| {
-                        is_busy = true;
-                        engine.receive_tiny(from, packet)
+                    move |from, packet| {
+                        engine.has_packets = true;
+                        engine.receive_in_place(from, packet)
                     },
                 ),
             _ => false,
         };
         if !is_done {
             cold_path();
-            is_busy |= self.poll_devices(budget);
+            self.poll_devices(budget);
         }
         if self.engine.has_work || now >= self.engine.next_timer {
             cold_path();
             self.do_work();
         }
-        is_busy
+        self.engine.has_packets
     }
 
     #[inline(never)]
-    fn poll_devices(&mut self, budget: usize) -> bool {
-        let mut is_busy = false;
+    fn poll_devices(&mut self, budget: usize) {
         for (endpoint, port) in (0..).zip(self.ports.iter_mut()) {
             if let Port { device: Some(device), is_polled: true, .. } = port {
-                is_busy |= self.engine.poll_device(device, endpoint, budget);
+                self.engine.poll_device(device, endpoint, budget);
             }
         }
-        is_busy
     }
 
     /// Runs the timers, and lets every endpoint send.
@@ -195,6 +194,14 @@ impl<D: Device> Domain<D> {
     fn parts_at(&mut self, index: u32) -> Result<(&mut Engine, &mut D, u32), Error> {
         let device = self.ports.get_mut(index as usize).and_then(|port| port.device.as_mut());
         Ok((&mut self.engine, device.ok_or(Error::Stale("endpoint"))?, index))
+    }
+}
+
+impl<D: Device> fmt::Debug for Domain<D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let devices = self.ports.iter().filter_map(|port| port.device.as_ref());
+        f.write_str("Domain")?;
+        f.debug_list().entries(devices.map(D::address)).finish()
     }
 }
 

@@ -9,7 +9,7 @@ use crate::handles::{CompletionQueue, Counter, EventQueue, Operation};
 
 impl<D: Device> Domain<D> {
     /// Opens a completion queue. It has no size, since it is made of the finished operations.
-    pub fn open_queue(&mut self) -> Result<CompletionQueue, Error> {
+    pub fn open_completion_queue(&mut self) -> Result<CompletionQueue, Error> {
         self.engine
             .queues
             .insert(Default::default())
@@ -18,7 +18,7 @@ impl<D: Device> Domain<D> {
     }
 
     /// Closes a queue that no endpoint is bound to, dropping any completions left in it.
-    pub fn close_queue(&mut self, queue: CompletionQueue) -> Result<(), Error> {
+    pub fn close_completion_queue(&mut self, queue: CompletionQueue) -> Result<(), Error> {
         if self.engine.queues.get(queue.0).is_some_and(|state| state.bindings > 0) {
             return Err(Error::InUse("completion queue"));
         }

@@ -2,7 +2,7 @@
 
 use cambric_hal::Error;
 
-use super::{Op, OpFlags};
+use super::{Counted, Op, OpFlags};
 use crate::handles::{Operation, Peer};
 use crate::memory::Buffer;
 use crate::storage::{Handle, List};
@@ -33,6 +33,20 @@ pub enum OperationKind {
     Count,
     /// The message that was awaited has come, and is still to be received.
     Peek,
+}
+
+impl OperationKind {
+    /// What a counter counts it as, if anything.
+    #[inline]
+    pub(crate) fn counted(self) -> Counted {
+        match self {
+            Self::Send => Counted::SENDS,
+            Self::Receive => Counted::RECEIVES,
+            Self::Write | Self::Atomic => Counted::WRITES,
+            Self::Read | Self::Fetch => Counted::READS,
+            _ => Counted::empty(),
+        }
+    }
 }
 
 /// The end of an operation: there is exactly one for each that was accepted.

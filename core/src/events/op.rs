@@ -223,29 +223,32 @@ pub(crate) struct Exchange {
     pub(crate) unasked: u64,
 }
 
+/// What a small message needs comes first, and fills two cache lines.
 #[derive(Debug)]
+#[repr(C)]
 pub(crate) struct Op {
     pub(crate) link: Link,
     pub(crate) place: Place,
     pub(crate) kind: OperationKind,
     pub(crate) quota: Quota,
+    /// While indexed, the place of its mask among its queue's.
+    pub(crate) mask: u8,
     pub(crate) flags: OpFlags,
     pub(crate) endpoint: u32,
+    pub(crate) counter: u32,
     /// For a posted receive, the source asked for, if any.
     pub(crate) peer: Peer,
     pub(crate) context: u64,
     pub(crate) tag: u64,
     pub(crate) ignore: u64,
-    pub(crate) data: u64,
     /// The whole length of the message or access. In a multi-receive, the bytes given out.
     pub(crate) len: u64,
     pub(crate) buffer: Buffer,
-    /// `None` whenever the record is free.
-    pub(crate) error: Option<Error>,
-
     /// While deferred, the threshold. While indexed, its age among posted receives.
     pub(crate) order: u64,
-    pub(crate) counter: u32,
+    /// `None` whenever the record is free.
+    pub(crate) error: Option<Error>,
+    pub(crate) data: u64,
     pub(crate) deadline: Instant,
     deadline_link: Link,
     /// How many bytes were copied, and where to.
@@ -278,6 +281,7 @@ impl Default for Op {
             place: Place::Nowhere,
             kind: OperationKind::Send,
             quota: Quota::Sends,
+            mask: 0,
             flags: OpFlags::empty(),
             endpoint: 0,
             peer: Peer(Handle::NONE),

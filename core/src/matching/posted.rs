@@ -52,23 +52,28 @@ impl Posted {
             Match::of(&ops[op]).accepts(tag, source)
         };
         let mut next = self.list.front();
-        for _ in 0..FRONT {
+        // Once there is an index, the rest of the front is no quicker to try.
+        for _ in 0..if self.masks.is_empty() { FRONT } else { 1 } {
             if accepts(ops, next?) {
                 return next;
             }
             next = ops[next?].link.next();
         }
-        if FAST_PATHS {
+        if FAST_PATHS && !ops[self.list.back()?].has(OpFlags::INDEXED) {
             self.index_the_rest(ops, index);
         }
         if !FAST_PATHS || self.unindexable > 0 {
             return self.iter(ops).find(|&op| accepts(ops, op));
         }
-        let oldest_by_mask = self.masks.iter().filter_map(|(mask, _)| {
+        let mut oldest: Option<u32> = None;
+        for (mask, _) in self.masks.iter().filter(|(_, count)| *count > 0) {
             let mut candidates = index.by_match.candidates(mask.hash(self.seed, tag, source));
-            candidates.find(|&op| self.holds(&ops[op], ops) && accepts(ops, op))
-        });
-        oldest_by_mask.min_by_key(|&op| ops[op].order)
+            let found = candidates.find(|&op| self.holds(&ops[op], ops) && accepts(ops, op));
+            if found.is_some_and(|op| oldest.is_none_or(|other| ops[op].order < ops[other].order)) {
+                oldest = found;
+            }
+        }
+        oldest
     }
 
     /// Tells this queue's receives from others' that share their hash.
@@ -78,6 +83,7 @@ impl Posted {
         })
     }
 
+    #[inline(never)]
     fn index_the_rest(&mut self, ops: &mut Slab<Op>, index: &mut PostedIndex) {
         let newest_first = iter::successors(self.list.back(), |&op| ops[op].link.previous());
         let mut next = newest_first
@@ -86,7 +92,8 @@ impl Posted {
         while let Some(at) = next {
             let op = &mut ops[at];
             let mask = Match::of(op).mask();
-            if self.count_mask(mask) {
+            if let Some(place) = self.count_mask(mask) {
+                op.mask = place as u8;
                 index.by_match.insert(mask.hash(self.seed, op.tag, op.peer), at);
                 index.next_order += 1;
                 op.order = index.next_order;
@@ -99,12 +106,14 @@ impl Posted {
         }
     }
 
-    fn count_mask(&mut self, mask: Mask) -> bool {
-        match self.masks.iter_mut().find(|(known, _)| *known == mask) {
-            Some((_, count)) => *count += 1,
-            None => return self.masks.push((mask, 1)).is_ok(),
-        }
-        true
+    /// Counts a receive with this mask, and returns the mask's place, if it has or gets one.
+    fn count_mask(&mut self, mask: Mask) -> Option<usize> {
+        let known = self.masks.iter().position(|&(known, _)| known == mask);
+        let place = known
+            .or_else(|| self.masks.iter().position(|&(_, count)| count == 0))
+            .or_else(|| self.masks.push((mask, 0)).ok().map(|()| self.masks.len() - 1))?;
+        self.masks[place] = (mask, self.masks[place].1 + 1);
+        Some(place)
     }
 
     pub(crate) fn remove(&mut self, ops: &mut Slab<Op>, index: &mut PostedIndex, at: u32) {
@@ -112,11 +121,10 @@ impl Posted {
         let op = &mut ops[at];
         if op.has(OpFlags::INDEXED) {
             index.by_match.remove(at);
-            let mask = Match::of(op).mask();
-            self.masks.retain_mut(|(known, count)| {
-                *count -= u32::from(*known == mask);
-                *count > 0
-            });
+            self.masks[usize::from(op.mask)].1 -= 1;
+            if self.list.is_empty() {
+                self.masks.clear();
+            }
         }
         self.unindexable -= u32::from(op.has(OpFlags::UNINDEXABLE));
         op.flags.remove(OpFlags::INDEXED | OpFlags::UNINDEXABLE);

@@ -17,7 +17,7 @@ pub(crate) const fn chunks_for(len: u64) -> u32 {
     if len <= FREE_BYTES as u64 {
         return 0;
     }
-    match len.div_ceil(CHUNK as u64) {
+    match (len - 1) / CHUNK as u64 + 1 {
         chunks if chunks > u32::MAX as u64 => u32::MAX,
         chunks => chunks as u32,
     }

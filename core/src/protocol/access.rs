@@ -249,7 +249,9 @@ impl Engine {
         (record.remote, record.exchange.step) =
             (Iovs::one(Iov { address: at.address, len: record.len, key: at.key }), Step::Transfer);
         // It has no id, and the token says whose credit it takes, should it outlast the session.
-        record.exchange.message_id = self.sessions[session].epoch.token;
+        let epoch = &mut self.sessions[session].epoch;
+        record.exchange.message_id = epoch.token;
+        epoch.has_sent_immediate |= record.has(OpFlags::DATA);
         self.move_to(op, Lane::Bulk);
         true
     }

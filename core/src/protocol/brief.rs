@@ -6,10 +6,10 @@ use cambric_hal::{Access, Capabilities, Device, Full, PeerSlot, View, ViewMut};
 
 use super::access::Target;
 use super::atomic::{decode, rights};
-use super::bytes::copy_into;
+
 use super::ordering::ATOMICS;
 use super::transmit::Word;
-use super::{EndpointKind, Engine, Life, SEND_QUEUE};
+use super::{Engine, Life, SEND_QUEUE};
 use crate::events::{Counted, Lane, OpFlags, OperationKind, Options, Quota};
 use crate::handles::Operation;
 use crate::memory::{AtomicOp, Buffer, apply};
@@ -36,13 +36,26 @@ pub(super) struct FirstAnswer {
     answer: Answer,
 }
 
-#[inline]
-fn counted(kind: OperationKind) -> Counted {
-    if matches!(kind, OperationKind::Read | OperationKind::Fetch) {
-        Counted::READS
-    } else {
-        Counted::WRITES
-    }
+/// Sends a packet of one line, in place if the device can.
+#[inline(always)]
+fn send<const N: usize>(
+    device: &mut impl Device,
+    session: u32,
+    header: [u8; N],
+    payload: View<'_>,
+    more: bool,
+) -> Result<(), Full> {
+    let payload = payload.take(Brief::MAX_BYTES);
+    let is_sent = device.send_in_place(
+        PeerSlot(session),
+        N + payload.len(),
+        #[inline(always)]
+        move |mut room| {
+            room.write(header);
+            room.copy_from(payload);
+        },
+    );
+    if is_sent { Ok(()) } else { device.send(PeerSlot(session), &header, payload, more) }
 }
 
 /// The initiator's side.
@@ -63,8 +76,7 @@ impl Engine {
             && state.lane(Lane::Fenced).is_empty()
             && target.region.incarnation.is_none_or(|it| Some(it) == state.epoch.incarnation)
             && self.ops.has_room(Quota::Sends)
-            && (self.endpoints[target.endpoint].kind != EndpointKind::Connected
-                || self.check_connected(target.endpoint).is_ok());
+            && self.check_connected(target.endpoint).is_ok();
         let range = target.region.locate(target.offset, len as u64, rights).ok()?;
         is_clear.then_some(Clear { target, session, range, rights })
     }
@@ -116,11 +128,11 @@ impl Engine {
     #[inline(always)]
     fn report_access(&mut self, op: u32, endpoint: u32, kind: OperationKind, flags: OpFlags) {
         let queue = self.endpoints[endpoint].queues[SEND_QUEUE];
-        if flags.has(OpFlags::QUIET) || self.queues.handle(queue).is_none() {
+        if flags.has(OpFlags::QUIET) {
             return self.report(op);
         }
         self.queue_completion(op, queue);
-        self.count(endpoint, counted(kind), true);
+        self.count(endpoint, kind.counted(), true);
     }
 
     /// Sends an access before it has a record, which is then made while the packet travels. It
@@ -138,7 +150,7 @@ impl Engine {
         let is_brief = (range.len as usize).max(payload.len()) <= Brief::MAX_BYTES
             && target.region.device.is_none()
             && !state.is_foreign()
-            && state.epoch.accesses < state.epoch.terms.accesses;
+            && !state.epoch.has_full_window();
         if !is_brief {
             return options;
         }
@@ -147,7 +159,7 @@ impl Engine {
         let brief =
             Brief { action, name: self.next_name(session), id, datatype, op, target: range };
         let (header, more) = (brief.emit(state.epoch.outbound), options.flags.has(OpFlags::MORE));
-        if device.send(PeerSlot(session), header.as_bytes(), payload, more).is_ok() {
+        if send(device, session, header, payload, more).is_ok() {
             if is_atomic {
                 self.sessions[session].epoch.next_id[ATOMICS] = id.wrapping_add(1);
             }
@@ -193,12 +205,12 @@ impl Engine {
         let Some(op) = self.named(session, name) else { return false };
         let record = &mut self.ops[op];
         let (kind, flags, endpoint) = (record.kind, record.flags, record.endpoint);
-        let due = if counted(kind) == Counted::READS { record.len } else { 0 };
+        let due = if kind.counted() == Counted::READS { record.len } else { 0 };
         if !flags.has(OpFlags::BRIEF) || bytes.len() as u64 != due {
             return false;
         }
         match kind {
-            OperationKind::Read => copy_into(&mut self.ops, op, 0, bytes),
+            OperationKind::Read => _ = record.buffer.view_mut(0).copy_from(bytes),
             OperationKind::Fetch => self.keep_fetched(op, 0, bytes),
             _ => {}
         }
@@ -265,7 +277,7 @@ impl Engine {
     ) -> Result<(), Full> {
         let state = &self.sessions[session];
         let (header, bytes) = answer.emit(state.epoch.outbound);
-        device.send(PeerSlot(session), header.as_bytes(), bytes, more)?;
+        send(device, session, header, bytes, more)?;
         self.count_sent(state.endpoint, bytes.len());
         Ok(())
     }

@@ -61,9 +61,11 @@ impl Budget {
     /// Refills a grant, to at least `wanted` if the budget allows.
     fn top_up(&mut self, grant: &mut Grant, wanted: u32) {
         self.used -= mem::replace(&mut grant.booked, grant.left) - grant.left;
-        let while_plentiful = if self.used < self.limit / 4 { self.limit / 256 } else { 0 };
-        let first = self.share.max(while_plentiful).clamp(1, self.max_window / 4);
-        grant.window = grant.window.max(wanted).saturating_mul(2).clamp(first, self.max_window);
+        // While little is used, windows start wider and may grow to take a long burst.
+        let spare = if self.used < self.limit / 4 { self.limit } else { 0 };
+        let first = self.share.max(spare / 256).clamp(1, self.max_window / 4);
+        let widest = self.max_window.max(spare / 32);
+        grant.window = grant.window.max(wanted).saturating_mul(2).clamp(first, widest);
         let fair = grant.window.saturating_sub(grant.left).min(self.free().div_ceil(4));
         let needed =
             Some(wanted.saturating_sub(grant.left)).filter(|&needed| needed <= self.free());

@@ -14,13 +14,32 @@ use crate::handles::{Endpoint, Operation, Peer};
 use crate::matching::{Class, FREE_BYTES, Match, chunks_for};
 use crate::memory::Buffer;
 use crate::storage::Nodes;
-use crate::wire::Eager;
+use crate::wire::{Brief, Eager};
 
 /// The options that need an operation's record before its message leaves.
 pub(super) const NEEDS_RECORD: OpFlags =
     OpFlags::LEVELS.union(OpFlags::FENCE).union(OpFlags::DEFERRED);
 
+impl Eager {
+    #[inline(always)]
+    fn send_in_place<D: Device>(self, device: &mut D, slot: PeerSlot, payload: View<'_>) -> bool {
+        device.send_in_place(
+            slot,
+            self.len() + payload.len(),
+            #[inline(always)]
+            move |room| _ = self.write(room).copy_from(payload),
+        )
+    }
+}
+
 impl Epoch {
+    /// The chunks that a message takes, if it may go straight to the device.
+    #[inline(always)]
+    pub(super) fn direct_chunks(&self, len: usize) -> Option<u32> {
+        let is_clear = len < self.direct_len && self.credits > 0;
+        is_clear.then(|| chunks_for(len as u64)).filter(|&chunks| chunks <= self.chunk_credits)
+    }
+
     #[inline(always)]
     fn next_header(&self, tag: Option<u64>, options: &Options) -> Eager {
         Eager { stamp: self.outbound, id: self.next_id[0], tag, data: options.immediate() }
@@ -51,18 +70,12 @@ impl Engine {
         let session = self.book.contacts.records().any(peer.0.index())?.session_or_none();
         let state = self.sessions.records().into_any(session)?;
         let Session { epoch, .. } = state;
-        let is_clear = payload.len() < epoch.direct_len && epoch.credits > 0;
+        let is_clear = epoch.direct_chunks(payload.len()).is_some();
         if !(is_clear && state.peer == peer && state.endpoint == endpoint) {
             return None;
         }
-        let header = epoch.next_header(tag, options);
-        let len = header.len() + payload.len();
-        let is_sent = device.send_in_place(
-            PeerSlot(session),
-            len,
-            #[inline(always)]
-            move |room| _ = header.write(room).copy_from(payload),
-        );
+        let is_sent =
+            epoch.next_header(tag, options).send_in_place(device, PeerSlot(session), payload);
         is_sent.then(|| epoch.count_message())
     }
 
@@ -81,15 +94,14 @@ impl Engine {
         }
         let session = self.find_session(endpoint, peer)?;
         let epoch = &mut self.sessions[session].epoch;
-        if payload.len() >= epoch.direct_len || epoch.credits == 0 {
-            return None;
+        let chunks = epoch.direct_chunks(payload.len())?;
+        let (slot, header) = (PeerSlot(session), epoch.next_header(tag, options));
+        if !header.send_in_place(device, slot, payload) {
+            let more = options.flags.has(OpFlags::MORE);
+            device.send(slot, header.emit().as_bytes(), payload, more).ok()?;
         }
-        let chunk_credits = epoch.chunk_credits.checked_sub(chunks_for(payload.len() as u64))?;
-        let (header, more) =
-            (epoch.next_header(tag, options).emit(), options.flags.has(OpFlags::MORE));
-        device.send(PeerSlot(session), header.as_bytes(), payload, more).ok()?;
         epoch.count_message();
-        (epoch.chunk_credits, self.tick_wanted) = (chunk_credits, true);
+        (epoch.chunk_credits, self.tick_wanted) = (epoch.chunk_credits - chunks, true);
         self.count_sent(endpoint, payload.len());
         self.count(endpoint, Counted::SENDS, true);
         Some(())
@@ -190,18 +202,16 @@ impl Engine {
         Ok(operation)
     }
 
-    /// Tries every shortcut on a packet of one line, for a domain's only endpoint.
+    /// Tries every shortcut on a packet, for a domain's only endpoint.
     #[inline(never)]
-    pub(crate) fn receive_tiny(&mut self, from: PeerSlot, packet: View<'_>) -> bool {
+    pub(crate) fn receive_in_place(&mut self, from: PeerSlot, packet: View<'_>) -> bool {
         match Eager::parse_tiny(packet, FREE_BYTES) {
-            Some(message) => self.deliver(0, from, message).is_some(),
-            None => {
-                self.receive_other_shapes(0, from, packet) || self.receive_briefly(0, from, packet)
-            }
+            Some(message) => self.deliver(0, from, message, Search::Oldest).is_some(),
+            None => self.receive_directly(0, from, packet),
         }
     }
 
-    /// Puts a message straight into the oldest receive, if it is that one's turn and it fits.
+    /// Tries every shortcut on a packet, and says whether one took it.
     #[inline(always)]
     pub(super) fn receive_directly(
         &mut self,
@@ -209,28 +219,26 @@ impl Engine {
         from: PeerSlot,
         packet: View<'_>,
     ) -> bool {
-        match Eager::parse::<true, false>(packet) {
-            Some(message) => self.deliver(endpoint, from, message).is_some(),
-            None => self.receive_other_shapes(endpoint, from, packet),
+        match Brief::is_either(packet) {
+            true => self.receive_briefly(endpoint, from, packet),
+            false => self.receive_whole(endpoint, from, packet),
         }
     }
 
-    #[cold]
     #[inline(never)]
-    fn receive_other_shapes(&mut self, endpoint: u32, from: PeerSlot, packet: View<'_>) -> bool {
-        let parsed = Eager::parse::<true, true>(packet)
-            .or_else(|| Eager::parse::<true, false>(packet))
-            .or_else(|| Eager::parse::<false, false>(packet))
-            .or_else(|| Eager::parse::<false, true>(packet));
-        parsed.and_then(|message| self.deliver(endpoint, from, message)).is_some()
+    fn receive_whole(&mut self, endpoint: u32, from: PeerSlot, packet: View<'_>) -> bool {
+        let Some(message) = Eager::parse(packet) else { return false };
+        self.deliver(endpoint, from, message, Search::All).is_some()
     }
 
+    /// Puts a message straight into a plain receive, if it is the message's turn and it fits.
     #[inline(always)]
     fn deliver(
         &mut self,
         endpoint: u32,
         from: PeerSlot,
         (header, payload): (Eager, View<'_>),
+        search: Search,
     ) -> Option<()> {
         let Session { epoch, peer, .. } = self.sessions.records().into_any(from.0)?;
         let chunks = chunks_for(payload.len() as u64);
@@ -243,16 +251,25 @@ impl Engine {
         }
         let state = self.endpoints.records().into_any(endpoint)?;
         let queue = self.queues.records().into_any(state.queues[RECEIVE_QUEUE])?;
-        let posted = &mut state.posted[Class::of_message(header.tag) as usize].list;
-        let (mut ops, op, tag) =
-            (self.ops.slab.records(), posted.front_or_none(), header.tag.unwrap_or(0));
-        let record = ops.any(op)?;
-        let is_plain = !record.has(OpFlags::INTRICATE | OpFlags::INDEXED | OpFlags::UNINDEXABLE);
-        if !(is_plain && Match::of(record).accepts(tag, *peer)) {
-            return None;
+        let posted = &mut state.posted[Class::of_message(header.tag) as usize];
+        let (mut op, tag) = (posted.list.front_or_none(), header.tag.unwrap_or(0));
+        let mut ops = self.ops.slab.records();
+        let oldest = ops.any(op)?;
+        let is_oldest = !oldest.has(OpFlags::INTRICATE | OpFlags::INDEXED | OpFlags::UNINDEXABLE)
+            && Match::of(oldest).accepts(tag, *peer);
+        if !is_oldest {
+            let (slab, index) = (&mut self.ops.slab, &mut self.posted_index);
+            let comparisons = &mut state.stats.comparisons;
+            op = match search {
+                Search::Oldest => return None,
+                Search::All => posted.find(slab, index, (tag, *peer), comparisons)?,
+            };
+            ops = slab.records();
         }
+        let record = ops.any(op).filter(|it| is_oldest || !it.has(OpFlags::INTRICATE))?;
         let mut room = record.buffer.room_for(payload.len())?;
         (record.peer, record.tag, record.len) = (*peer, tag, payload.len() as u64);
+        record.place = Place::Finished;
         epoch.expected_id[0] = epoch.expected_id[0].wrapping_add(1);
         epoch.messages.left -= 1;
         epoch.chunks.left -= chunks;
@@ -260,9 +277,19 @@ impl Engine {
         state.stats.bytes_received += payload.len() as u64;
         room.copy_from(payload);
         record.set_data(header.data);
-        record.place = Place::Finished;
-        posted.unlink_front(&mut ops, op);
+        if is_oldest {
+            posted.list.unlink_front(&mut ops, op);
+        } else {
+            posted.remove(&mut self.ops.slab, &mut self.posted_index, op);
+            ops = self.ops.slab.records();
+        }
         queue.finished.push_back(&mut ops, op);
         Some(())
     }
+}
+
+/// Which receives a shortcut looks at.
+enum Search {
+    Oldest,
+    All,
 }

@@ -15,21 +15,13 @@ use crate::wire::{Body, Control, Iovs, Packet, Stamp, parse_data_header};
 struct Inbound<'a> {
     engine: &'a mut Engine,
     endpoint: u32,
-    has_packets: bool,
 }
 
 impl Engine {
-    /// Takes what a device has to report, and says whether any packet came.
+    /// Takes what a device has to report.
     #[inline]
-    pub(crate) fn poll_device<D: Device>(
-        &mut self,
-        device: &mut D,
-        endpoint: u32,
-        budget: usize,
-    ) -> bool {
-        let (now, mut inbound) = (self.now, Inbound { engine: self, endpoint, has_packets: false });
-        device.poll(now, budget, &mut inbound);
-        inbound.has_packets
+    pub(crate) fn poll_device<D: Device>(&mut self, device: &mut D, endpoint: u32, budget: usize) {
+        device.poll(self.now, budget, &mut Inbound { engine: self, endpoint });
     }
 
     /// The session in a slot, unless the device has named one that is not its own.
@@ -170,9 +162,6 @@ impl Inbound<'_> {
 
     #[inline(never)]
     fn any_packet(&mut self, from: PeerSlot, packet: View<'_>) -> Verdict {
-        if FAST_PATHS && self.engine.receive_briefly(self.endpoint, from, packet) {
-            return Verdict::Taken;
-        }
         self.dispatch(self.session(from), Packet::parse(packet).as_ref())
     }
 
@@ -202,7 +191,7 @@ impl Sink for Inbound<'_> {
 
     #[inline(always)]
     fn packet(&mut self, from: PeerSlot, packet: View<'_>) -> Verdict {
-        self.has_packets = true;
+        self.engine.has_packets = true;
         if FAST_PATHS && self.engine.receive_directly(self.endpoint, from, packet) {
             Verdict::Taken
         } else {
@@ -259,7 +248,7 @@ impl Sink for Inbound<'_> {
     }
 
     fn landed(&mut self, token: Token, outcome: Result<Landed, Error>) {
-        self.has_packets = true;
+        self.engine.has_packets = true;
         self.engine.on_landed(token.0, outcome);
     }
 

@@ -45,6 +45,7 @@ pub use diagnosis::{Awaited, Pending};
 pub use endpoint::{EndpointKind, EndpointOptions};
 pub(crate) use endpoint::{EndpointState, Life, NO_QUEUE, RECEIVE_QUEUE, SEND_QUEUE};
 pub use receive::Peeked;
+pub(crate) use send::Patience;
 
 use crate::address::AddressBook;
 use crate::events::{ByDeadline, CounterState, EventQueues, Op, Ops, QueueState};
@@ -104,6 +105,8 @@ pub(crate) struct Engine {
     newly_scheduled: bool,
     /// Whether any endpoint may have something to transmit.
     pub(crate) has_work: bool,
+    /// Whether this poll has brought a packet.
+    pub(crate) has_packets: bool,
     pub(crate) session_count: u32,
     /// Whether a peer or a post has found no free slot since the last tick.
     lacks_slots: bool,
@@ -188,6 +191,7 @@ impl Engine {
             due: List::new(),
             newly_scheduled: false,
             has_work: false,
+            has_packets: false,
             session_count: 0,
             lacks_slots: false,
             eviction_hand: 0,

@@ -250,13 +250,9 @@ impl Engine {
                 record.len = 0;
             }
         }
-        let (queue, counted) = match kind {
-            OperationKind::Send => (SEND_QUEUE, Counted::SENDS),
-            OperationKind::Write | OperationKind::Atomic => (SEND_QUEUE, Counted::WRITES),
-            OperationKind::Read | OperationKind::Fetch => (SEND_QUEUE, Counted::READS),
-            OperationKind::Receive => (RECEIVE_QUEUE, Counted::RECEIVES),
-            _ => (RECEIVE_QUEUE, Counted::empty()),
-        };
+        let counted = kind.counted();
+        let is_outgoing = counted.intersects(Counted::SENDS | Counted::WRITES | Counted::READS);
+        let queue = if is_outgoing { SEND_QUEUE } else { RECEIVE_QUEUE };
         let is_wanted = !is_served && !flags.has(OpFlags::SILENT);
         let is_shown = is_wanted && (error.is_some() || !flags.has(OpFlags::QUIET));
         match is_shown {
@@ -293,12 +289,17 @@ impl Engine {
     }
 
     /// Tells the endpoint's counter for this kind of operation, if it has one.
-    #[inline]
+    #[inline(always)]
     pub(super) fn count(&mut self, endpoint: u32, counted: Counted, succeeded: bool) {
-        let state = &self.endpoints[endpoint];
-        if COUNTERS
-            && state.counted.intersects(counted)
-            && let Some(counter) = state.counters[counted.bits().trailing_zeros() as usize]
+        if COUNTERS && self.endpoints[endpoint].counted.intersects(counted) {
+            self.tell_counter(endpoint, counted, succeeded);
+        }
+    }
+
+    #[inline(never)]
+    fn tell_counter(&mut self, endpoint: u32, counted: Counted, succeeded: bool) {
+        if let Some(counter) =
+            self.endpoints[endpoint].counters[counted.bits().trailing_zeros() as usize]
         {
             self.add_count(
                 counter.0.index(),

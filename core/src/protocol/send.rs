@@ -4,7 +4,7 @@ use cambric_hal::{Capabilities, Device, Error, Full, PeerSlot, View};
 
 use super::credit::Allowance;
 use super::eager::NEEDS_RECORD;
-use super::session::Epoch;
+
 use super::transmit::Progress;
 use super::{EndpointKind, Engine};
 use crate::events::{Lane, Op, OpFlags, OperationKind, Options, Quota};
@@ -21,6 +21,13 @@ use crate::wire::{Envelope, Header, Iov, Protocol, Receipt};
 pub(super) fn whole_lines(packet: usize) -> usize {
     let room = packet - Envelope::MAX_LEN;
     if room > 4096 && room % 4096 < 256 { room & !4095 } else { room & !63 }
+}
+
+/// What becomes of an inject that cannot leave at once.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Patience {
+    Hold,
+    Refuse,
 }
 
 impl Engine {
@@ -52,40 +59,45 @@ impl Engine {
         tag: Option<u64>,
         bytes: &[u8],
         options: Options,
+        patience: Patience,
     ) -> Result<(), Error> {
-        if bytes.len() <= self.limits.inject_bytes as usize
-            && self.send_directly(device, to, tag, bytes.into(), &options).is_some()
-        {
+        let fits = bytes.len() <= self.limits.inject_bytes as usize;
+        if fits && self.send_directly(device, to, tag, bytes.into(), &options).is_some() {
             return Ok(());
         }
-        let options = options.quiet();
-        let posted = self.new_send(to, tag, bytes.len(), &[bytes], &options);
-        Ok(self.launch_with(device, posted, Buffer::empty(), &options).map(drop)?)
+        if patience == Patience::Refuse && fits && !options.flags.has(NEEDS_RECORD) {
+            self.check_not_held(to, bytes.len())?;
+        }
+        self.queue_inject(device, to, tag, bytes, &options.quiet())
     }
 
     #[inline(never)]
-    pub(crate) fn inject_now<D: Device>(
+    fn queue_inject<D: Device>(
         &mut self,
         device: &mut D,
         to: (u32, Peer),
         tag: Option<u64>,
         bytes: &[u8],
-        options: Options,
+        options: &Options,
     ) -> Result<(), Error> {
-        if bytes.len() > self.limits.inject_bytes as usize || options.flags.has(NEEDS_RECORD) {
-            return self.inject(device, to, tag, bytes, options);
-        } else if self.send_directly(device, to, tag, bytes.into(), &options).is_some() {
-            return Ok(());
-        }
-        let (session, chunks) = (self.session_to(to.0, to.1)?, chunks_for(bytes.len() as u64));
+        let posted = self.new_send(to, tag, bytes.len(), &[bytes], options);
+        Ok(self.launch_with(device, posted, Buffer::empty(), options).map(drop)?)
+    }
+
+    /// Refuses a message that has not gone directly, unless that was only for its length.
+    #[cold]
+    fn check_not_held(&mut self, (endpoint, peer): (u32, Peer), len: usize) -> Result<(), Error> {
+        let session = self.session_to(endpoint, peer)?;
         let state = &self.sessions[session];
         let is_behind = !state.is_ready() || !state.lane(Lane::Messages).is_empty();
-        let Epoch { direct_len, credits, chunk_credits, .. } = state.epoch;
-        let is_device_full = bytes.len() < direct_len && credits > 0 && chunks <= chunk_credits;
-        if is_behind || is_device_full || self.allowance(session, chunks) == Allowance::Wait {
+        let is_device_full = state.epoch.direct_chunks(len).is_some();
+        if is_behind
+            || is_device_full
+            || self.allowance(session, chunks_for(len as u64)) == Allowance::Wait
+        {
             return Err(Error::Busy("room to send at once"));
         }
-        self.inject(device, to, tag, bytes, options)
+        Ok(())
     }
 
     fn new_send(

@@ -11,7 +11,7 @@ use super::transmit::Word;
 use super::{Engine, Life};
 use crate::address::ContactFlags;
 use crate::events::Lane;
-use crate::features::{FAST_PATHS, RDMA};
+use crate::features::RDMA;
 use crate::handles::Peer;
 use crate::matching::BySession;
 use crate::storage::{Handle, Link, Linked, List, Queue};
@@ -122,6 +122,8 @@ pub(super) struct Epoch {
     pub(super) unanswered: u32,
     /// `next_id[0]` when the peer last showed that it has this session.
     pub(super) confirmed_id: u32,
+    /// Whether the device has carried an immediate to it since then.
+    pub(super) has_sent_immediate: bool,
     /// The sum of the ids when the search for an idle session last passed.
     pub(super) activity: u32,
 }
@@ -257,9 +259,6 @@ impl Session {
     /// Opens or shuts the shortcuts of `eager`, after anything that bears on them has changed.
     #[inline]
     pub(super) fn update_shortcuts(&mut self) {
-        if !FAST_PATHS {
-            return;
-        }
         let clear = self.is_ready()
             && self.epoch.landing.is_none()
             && self.lane(Lane::Messages).is_empty()
@@ -393,7 +392,8 @@ impl Engine {
         let contact = &self.book.contacts[self.sessions[session].peer.0.index()];
 
         let keeps = contact.flags.contains(ContactFlags::PINNED) || contact.is_on_efa();
-        let address = if keeps { contact.address } else { contact.address.with_incarnation(None) };
+        let address =
+            contact.address.with_incarnation(contact.address.incarnation().filter(|_| keeps));
         self.sessions[session].flags.remove(SessionFlags::UPGRADED);
         self.dial_address(session, address);
     }

@@ -135,7 +135,9 @@ impl Engine {
         state.flags.remove(SessionFlags::AWAITED);
         // Without connections, nothing tells us that the peer has forgotten the session.
         let may_be_forgotten = state.offers(Capabilities::FOREIGN_PEERS) && !state.is_foreign();
-        let has_sent = may_be_forgotten && state.epoch.confirmed_id != state.epoch.next_id[0];
+        let has_sent = may_be_forgotten
+            && (state.epoch.confirmed_id != state.epoch.next_id[0]
+                || state.epoch.has_sent_immediate);
         if !(is_awaited || has_sent || (may_be_forgotten && state.epoch.unanswered > 0)) {
             return;
         }
@@ -144,19 +146,19 @@ impl Engine {
         let (phase, is_wanted) =
             (state.phase, state.has(SessionFlags::DIALLED) || state.has_operations());
         let patience = self.endpoints[state.endpoint].options.connect_timeout;
+        let is_late = Instant::from_nanos(TICK.as_nanos() as u64 * u64::from(ticks))
+            > Instant::ZERO + patience;
         let has_turned_away = self.endpoints[state.endpoint].has_turned_away;
         self.tick_wanted = true;
         self.flag(session, SessionFlags::PROBE_DUE);
         match phase {
-            Phase::Greeting if !is_wanted && TICK * ticks > patience => {
-                self.dismiss(session, false)
-            }
+            Phase::Greeting if !is_wanted && is_late => self.dismiss(session, false),
             // Without connections a full peer cannot say so, and may be waiting for this very slot.
-            Phase::Greeting if may_be_forgotten && self.lacks_slots && TICK * ticks > patience => {
+            Phase::Greeting if may_be_forgotten && self.lacks_slots && is_late => {
                 self.give_up(session, PeerFault::Full.into())
             }
             // Nor can one that is closing, which may be waiting for us as we are for it.
-            Phase::Greeting if may_be_forgotten && has_turned_away && TICK * ticks > patience => {
+            Phase::Greeting if may_be_forgotten && has_turned_away && is_late => {
                 self.give_up(session, PeerFault::Unreachable.into())
             }
             // A peer that is busy computing finds only a few of these waiting.
@@ -167,7 +169,7 @@ impl Engine {
             }
             Phase::Agreed | Phase::Open | Phase::Retiring => {
                 let epoch = &mut self.sessions[session].epoch;
-                epoch.confirmed_id = epoch.next_id[0];
+                (epoch.confirmed_id, epoch.has_sent_immediate) = (epoch.next_id[0], false);
                 self.greet(session, Greeting::Ping);
             }
             _ => {}

@@ -59,6 +59,8 @@ pub(crate) struct HashIndex {
     nodes: Table<Node>,
     buckets: Table<List>,
     len: usize,
+    /// Covers every bucket's number.
+    mask: u32,
 }
 
 impl HashIndex {
@@ -75,14 +77,13 @@ impl HashIndex {
 
     pub(crate) fn reserve(supply: &mut Supply, capacity: u32) -> Self {
         let nodes = Table::reserve(supply, capacity as usize);
-        Self { nodes, buckets: Table::reserve(supply, capacity as usize), len: 0 }
+        Self { nodes, buckets: Table::reserve(supply, capacity as usize), len: 0, mask: 0 }
     }
 
     #[inline]
     fn bucket_of(&self, hash: u32) -> usize {
-        let mask = self.buckets.len().next_power_of_two() - 1;
-        let bucket = hash as usize & mask;
-        if bucket < self.buckets.len() { bucket } else { bucket & (mask >> 1) }
+        let bucket = (hash & self.mask) as usize;
+        if bucket < self.buckets.len() { bucket } else { (hash & self.mask >> 1) as usize }
     }
 
     /// Adds a record that is not in the index.
@@ -107,6 +108,7 @@ impl HashIndex {
     fn split(&mut self) {
         let added = self.buckets.len();
         if self.buckets.push(List::new()).is_ok() && added > 0 {
+            self.mask |= added as u32;
             let mut twin = mem::take(&mut self.buckets[added - (1 << added.ilog2())]);
             while let Some(index) = twin.pop_front(&mut *self.nodes) {
                 self.file(index);
@@ -133,7 +135,7 @@ impl HashIndex {
     /// Removes every record.
     pub(crate) fn clear(&mut self) {
         while self.buckets.pop().is_some() {}
-        self.len = 0;
+        (self.len, self.mask) = (0, 0);
     }
 }
 

@@ -1,7 +1,10 @@
 //! Containers that need no heap. They take their memory from a
 //! [`MemorySource`](cambric_hal::MemorySource) and can be used without the rest of the crate.
 
+// These two serve the `cambric` crate's shared memory, and may change in any release.
+#[doc(hidden)]
 pub mod bell;
+#[doc(hidden)]
 pub mod record_ring;
 
 mod arena;

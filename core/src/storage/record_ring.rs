@@ -52,7 +52,7 @@ fn code_at(ring: &impl Lines, position: Position) -> u32 {
 
 #[inline(always)]
 const fn span_of(len: usize) -> u32 {
-    (if len <= SHORT { LINE } else { (BODY + len).next_multiple_of(LINE) }) as u32
+    (if len <= SHORT { LINE } else { (BODY + len + LINE - 1) & !(LINE - 1) }) as u32
 }
 
 /// The writing end.

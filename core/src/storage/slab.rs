@@ -48,7 +48,9 @@ impl Handle {
     }
 }
 
+/// In this order, so that the generation shares a cache line with the front of its record.
 #[derive(Debug, Default)]
+#[repr(C)]
 struct Entry<T> {
     /// Odd while the record is taken.
     generation: u32,

@@ -41,17 +41,23 @@ fn parse_start(kind: u8, reader: &mut Reader<'_>) -> Option<(Stamp, u16)> {
 }
 
 impl Brief {
+    /// Whether a packet is a brief request or an answer.
+    #[inline(always)]
+    pub(crate) fn is_either(mut packet: View<'_>) -> bool {
+        matches!(packet.read(), Some([BRIEF | ANSWER]))
+    }
+
     /// The most bytes that a request or its answer carries.
     pub(crate) const MAX_BYTES: usize = 16;
     const LEN: usize = 16 + Iov::LEN;
 
     #[inline(always)]
-    pub(crate) fn emit(self, stamp: Stamp) -> Header<{ Self::LEN }> {
+    pub(crate) fn emit(self, stamp: Stamp) -> [u8; Self::LEN] {
         let details = self.action as u16 | u16::from(self.datatype) << 3 | u16::from(self.op) << 7;
         let mut header = Header::new();
         header.start(BRIEF, stamp.flags | details).u32(stamp.connid).u32(self.name).u32(self.id);
         header.iov(self.target);
-        header
+        header.into_array()
     }
 
     #[inline(always)]
@@ -117,10 +123,10 @@ pub(crate) struct Answer {
 
 impl Answer {
     #[inline(always)]
-    pub(crate) fn emit(&self, stamp: Stamp) -> (Header<12>, View<'_>) {
+    pub(crate) fn emit(&self, stamp: Stamp) -> ([u8; 12], View<'_>) {
         let mut header = Header::new();
         header.start(ANSWER, stamp.flags).u32(stamp.connid).u32(self.name);
-        (header, View::from(&self.bytes[..]).take(self.len.into()))
+        (header.into_array(), View::from(&self.bytes[..]).take(self.len.into()))
     }
 
     /// The stamp, the name and the bytes.
@@ -141,7 +147,7 @@ mod tests {
         let brief = Brief { action: Action::Compare, name: 1, id: 2, datatype: 7, op: 17, target };
         let words = [0xc8bc_0436_u32, 9, 1, 2, 3, 0, 8, 0, 4, 0].map(u32::to_le_bytes);
         let golden = words.as_flattened();
-        assert_eq!(brief.emit(stamp).as_bytes(), golden);
+        assert_eq!(brief.emit(stamp), golden);
         assert_eq!(Brief::parse(golden.into()).map(|it| (it.0, it.1)), Some((stamp, brief)));
         assert!((0..golden.len()).all(|len| Packet::parse(golden[..len].into()).is_none()));
         let Body::Atomic { request, targets } = Packet::parse(golden.into()).unwrap().body else {
@@ -151,7 +157,7 @@ mod tests {
         assert_eq!(crate::wire::Iovs::parse(targets).as_slice(), [target]);
 
         let golden = [55, 4, 0, 0xc0, 9, 0, 0, 0, 1, 0, 0, 0];
-        assert_eq!(Answer { name: 1, ..Answer::default() }.emit(stamp).0.as_bytes(), golden);
+        assert_eq!(Answer { name: 1, ..Answer::default() }.emit(stamp).0, golden);
         assert!(matches!(Packet::parse(golden[..].into()).unwrap().body, Body::Answer { name: 1 }));
     }
 }

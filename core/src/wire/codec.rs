@@ -102,56 +102,63 @@ pub(crate) struct Header<const MAX: usize = { Route::MAX_HEADER }> {
 }
 
 impl<const MAX: usize> Header<MAX> {
-    #[inline]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(crate) fn new() -> Self {
         Self { bytes: [0; MAX], len: 0 }
     }
 
-    #[inline]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(super) fn start(&mut self, kind: u8, flags: u16) -> &mut Self {
         self.u32(first_word(kind, flags))
     }
 
-    #[inline]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(super) fn put(&mut self, field: &[u8]) -> &mut Self {
         self.bytes[self.len..][..field.len()].copy_from_slice(field);
         self.len += field.len();
         self
     }
 
-    #[inline]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(super) fn u32(&mut self, field: u32) -> &mut Self {
         self.put(&field.to_le_bytes())
     }
 
-    #[inline]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(super) fn u64(&mut self, field: u64) -> &mut Self {
         self.put(&field.to_le_bytes())
     }
 
-    #[inline]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(super) fn u64_if(&mut self, field: Option<u64>) -> &mut Self {
         if let Some(field) = field { self.u64(field) } else { self }
     }
 
-    #[inline]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(super) fn iov(&mut self, iov: Iov) -> &mut Self {
         self.u64(iov.address).u64(iov.len).u64(iov.key)
     }
 
-    #[inline]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(crate) fn as_bytes(&self) -> &[u8] {
         &self.bytes[..self.len]
     }
+
+    /// The bytes of a header that always has the full length.
+    #[inline(always)]
+    pub(super) fn into_array(self) -> [u8; MAX] {
+        debug_assert_eq!(self.len, MAX);
+        self.bytes
+    }
 }
 
-#[inline]
+#[cfg_attr(feature = "fast-paths", inline(always))]
 pub(super) fn first_word(kind: u8, flags: u16) -> u32 {
     u32::from(kind) | u32::from(VERSION) << 8 | u32::from(flags) << 16
 }
 
 /// `bit` if `set`.
-#[inline]
+#[cfg_attr(feature = "fast-paths", inline(always))]
 pub(super) const fn flag_if(set: bool, bit: u16) -> u16 {
     if set { bit } else { 0 }
 }

@@ -52,36 +52,34 @@ impl Eager {
         room
     }
 
-    /// Parses the commonest shape: tagged, from a Cambric peer, with at most `longest` bytes.
+    /// Parses the commonest shapes: tagged, from a Cambric peer, with at most `longest` bytes
+    /// of payload and data.
     #[inline(always)]
     pub(crate) fn parse_tiny(packet: View<'_>, longest: usize) -> Option<(Self, View<'_>)> {
         let shape = Self { stamp: Stamp::session(0), id: 0, tag: Some(0), data: None };
         let mut reader = Reader(packet);
-        if packet.len().wrapping_sub(shape.len()) > longest || reader.u32()? != shape.first_word() {
+        if packet.len().wrapping_sub(shape.len()) > longest {
             return None;
         }
-        let (id, tag, stamp) = (reader.u32()?, Some(reader.u64()?), Stamp::session(reader.u32()?));
-        Some((Self { stamp, id, tag, ..shape }, reader.0))
+        let (first, id, tag) = (reader.u32()?, reader.u32()?, Some(reader.u64()?));
+        let data = match first {
+            _ if first == shape.first_word() => None,
+            _ if first == (Self { data: Some(0), ..shape }).first_word() => Some(reader.u64()?),
+            _ => return None,
+        };
+        Some((Self { stamp: Stamp::session(reader.u32()?), id, tag, data }, reader.0))
     }
 
-    /// Parses a packet as [`emit`](Self::emit) writes it for the shape given. Anything else,
-    /// valid or not, is left to the full parser.
+    /// Parses a packet as [`emit`](Self::emit) writes it. Anything else, valid or not, is left to
+    /// the full parser.
     #[inline(always)]
-    pub(crate) fn parse<const TAGGED: bool, const DATA: bool>(
-        packet: View<'_>,
-    ) -> Option<(Self, View<'_>)> {
-        if packet.len() < 12 + 8 * (usize::from(TAGGED) + usize::from(DATA)) {
-            return None;
-        }
+    pub(crate) fn parse(packet: View<'_>) -> Option<(Self, View<'_>)> {
         let mut reader = Reader(packet);
-        let flags = flag_if(TAGGED, flag::TAGGED) | flag_if(DATA, flag::DATA) | flag::MESSAGE;
-        let (first, expected) = (reader.u32()?, first_word(EAGER + u8::from(TAGGED), flags));
-        // The caller compares the stamp's flags.
-        if first & !(u32::from(flag::CONNID | flag::SESSION) << 16) != expected {
-            return None;
-        }
-        let (id, tag, data) = (reader.u32()?, reader.u64_if(TAGGED)?, reader.u64_if(DATA)?);
-        let stamp = Stamp::new((first >> 16) as u16, reader.u32()?);
-        Some((Self { stamp, id, tag, data }, reader.0))
+        let (first, id) = (reader.u32()?, reader.u32()?);
+        let flags = (first >> 16) as u16;
+        let tag = reader.u64_if(flags & flag::TAGGED != 0)?;
+        let data = reader.u64_if(flags & flag::DATA != 0)?;
+        let header = Self { stamp: Stamp::new(flags, reader.u32()?), id, tag, data };
+        (first == header.first_word()).then_some((header, reader.0))
     }
 }

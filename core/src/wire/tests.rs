@@ -75,11 +75,11 @@ fn the_shortcut_writes_and_reads_the_same_bytes() {
     let mut header = Header::new();
     Envelope { id: 1, data: Some(8), ..Envelope::default() }.emit(STAMP, 0, TARGET, &mut header);
     assert_eq!((short.emit().as_bytes(), header.as_bytes()), (&sample[..], &sample[..]));
-    assert_eq!(Eager::parse::<false, true>(sample[..].into()).unwrap().0, short);
+    assert_eq!(Eager::parse(sample[..].into()).unwrap().0, short);
     let mut in_place = [0; 20];
     assert!(short.write(in_place[..].as_mut().into()).is_empty());
     assert_eq!((&in_place[..], short.len()), (&sample[..], 20));
-    assert!(Eager::parse::<true, false>(sample[..].into()).is_none());
+    assert!(Eager::parse_tiny(sample[..].into(), 32).is_none());
 }
 
 #[test]

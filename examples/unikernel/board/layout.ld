@@ -1,6 +1,6 @@
 /* The board has megabytes. These sizes are ceilings: a program that outgrows one does not link. */
 MEMORY {
-    FLASH (rx) : ORIGIN = 0x00000000, LENGTH = 176K
+    FLASH (rx) : ORIGIN = 0x00000000, LENGTH = 96K
     RAM (rw) : ORIGIN = 0x20000000, LENGTH = 64K
 }
 

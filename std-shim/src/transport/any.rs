@@ -50,6 +50,18 @@ impl AnyDevice {
     pub(crate) fn registers_buffers(&self) -> bool {
         self.extras.registers_buffers
     }
+
+    /// Out of line, so that a network device does not pay for saving its registers.
+    #[inline(never)]
+    fn send_nearby(
+        &mut self,
+        peer: PeerSlot,
+        header: &[u8],
+        payload: View<'_>,
+        more: bool,
+    ) -> Result<(), Full> {
+        each!(&mut self.inner, device => device.send(peer, header, payload, more))
+    }
 }
 
 impl Device for AnyDevice {
@@ -73,7 +85,7 @@ impl Device for AnyDevice {
         each!(&self.inner, device => device.route(peer))
     }
 
-    #[inline]
+    #[inline(always)]
     fn send(
         &mut self,
         peer: PeerSlot,
@@ -81,7 +93,10 @@ impl Device for AnyDevice {
         payload: View<'_>,
         more: bool,
     ) -> Result<(), Full> {
-        each!(&mut self.inner, device => device.send(peer, header, payload, more))
+        match &mut self.inner {
+            Inner::Network(device) => device.send(peer, header, payload, more),
+            _ => self.send_nearby(peer, header, payload, more),
+        }
     }
 
     #[inline(always)]
@@ -179,7 +194,7 @@ impl Device for AnyDevice {
         each!(&mut self.inner, device => device.zero_copy())
     }
 
-    #[inline]
+    #[inline(always)]
     fn mapped(&mut self, peer: PeerSlot, remote_key: u64, access: Access) -> Option<ViewMut<'_>> {
         each!(&mut self.inner, device => device.mapped(peer, remote_key, access))
     }

@@ -61,7 +61,8 @@ impl Scene<'_> {
         let mut domain = Domain::new(self.site.heap, &limits, self.rng.u64(..).into()).unwrap();
         domain.poll(self.network.now(), 1);
         let endpoint = domain.open_endpoint(nic, kind).unwrap();
-        let (queue, events) = (domain.open_queue().unwrap(), domain.open_event_queue().unwrap());
+        let (queue, events) =
+            (domain.open_completion_queue().unwrap(), domain.open_event_queue().unwrap());
         for binding in [Binding::Sends(queue), Binding::Receives(queue), Binding::Events(events)] {
             domain.bind(endpoint, binding).unwrap();
         }

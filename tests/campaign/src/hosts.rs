@@ -129,7 +129,7 @@ impl World {
             wait: None,
             idle_polls: 0,
             vector: domain.open_address_vector(kind).unwrap(),
-            queue: domain.open_queue().unwrap(),
+            queue: domain.open_completion_queue().unwrap(),
             events: domain.open_event_queue().unwrap(),
             peers: vec![None; self.stations.len()],
             claims: Vec::new(),

@@ -7,7 +7,7 @@ use cambric_core::link::{Reliable, ReliableConfig};
 use cambric_fuzz::{Auditor, HEAP, Script};
 use cambric_hal::{Address, Device, Incarnation, Lent, Path, PeerSlot, Token};
 use cambric_hal_sim::{Interface, Lossy, Network};
-use siphasher::sip::{SipHasher13, SipHasher24};
+use siphasher::sip::{SipHasher24, SipHasher24};
 
 static PAYLOAD: [u8; 1 << 16] = [7; 1 << 16];
 
@@ -65,7 +65,7 @@ fn sealed(mut datagram: Vec<u8>) -> Vec<u8> {
         datagram[36..44].copy_from_slice(&signature.to_le_bytes());
     }
     if let Some((body, checksum)) = datagram.split_last_chunk_mut() {
-        *checksum = (SipHasher13::new().hash(body) as u32).to_le_bytes();
+        *checksum = (SipHasher24::new().hash(body) as u32).to_le_bytes();
     }
     datagram
 }

@@ -33,7 +33,7 @@ pub(super) fn endpoints_share_an_address_vector_and_keep_queues_apart(rig: &Rig)
     let [a, b] = rig.nodes();
     let (peer, mut domain) = (a.peer(&b), a.domain());
     let second = domain.open_endpoint(rig.device(), EndpointKind::Reliable).unwrap();
-    let receives = domain.open_queue().unwrap();
+    let receives = domain.open_completion_queue().unwrap();
     use Binding::{Addresses, Receives, Sends};
     for binding in [Addresses(a.addresses), Sends(a.completions), Receives(receives)] {
         domain.bind(second, binding).unwrap();
@@ -62,7 +62,7 @@ pub(super) fn what_is_in_use_cannot_be_closed_and_what_is_closed_is_stale(rig: &
     assert_eq!(domain.options(a.endpoint), Ok(options));
     let close_all = |domain: &mut crate::Domain| {
         let vector = domain.close_address_vector(a.addresses);
-        [vector, domain.close_queue(a.completions), domain.close_event_queue(a.events)]
+        [vector, domain.close_completion_queue(a.completions), domain.close_event_queue(a.events)]
     };
     let names = ["address vector", "completion queue", "event queue"];
     assert_eq!(close_all(&mut domain), names.map(|name| Err(Error::InUse(name))));

@@ -32,7 +32,7 @@ fn each_kind_of_object_is_refused_past_its_limit() {
     fills(1, "endpoints", |_| domain.open_endpoint(rig.device(), EndpointKind::Reliable));
     fills(1, "address vectors", |_| domain.open_address_vector(AddressVectorKind::Map));
     fills(1, "event queues", |_| domain.open_event_queue());
-    fills(2, "completion queues", |_| domain.open_queue());
+    fills(2, "completion queues", |_| domain.open_completion_queue());
     fills(3, "counters", |_| domain.open_counter());
     fills(3, "addresses", |n| domain.insert(a.addresses, &Address::new(Path::Node(100 + n))));
     fills(5, "regions", |_| Ok(domain.register(vec![0], RegionOptions::new(Access::READ))?));

@@ -201,7 +201,7 @@ impl Object for Completions {
     }
 
     fn close(&self) -> Result {
-        self.gate.enter(|core| Ok(core.close_queue(self.handle)?))
+        self.gate.enter(|core| Ok(core.close_completion_queue(self.handle)?))
     }
 }
 
@@ -223,7 +223,7 @@ pub(crate) extern "C" fn open(
         };
         let queue = Completions {
             wait: WaitObject::new(attributes.wait_obj)?,
-            handle: domain.gate.enter(|core| Ok(core.open_queue()?))?,
+            handle: domain.gate.enter(|core| Ok(core.open_completion_queue()?))?,
             gate: domain.gate.clone(),
             format: attributes.format,
             has_kept: false.into(),

@@ -5,10 +5,10 @@ use std::time::Instant;
 use cambric_core::storage::Table;
 use cambric_core::storage::bell::{Duty, Request};
 use cambric_core::storage::record_ring::{Front, LINE, Position, Reader, Record, Writer};
-use cambric_hal::{PeerSlot, Sink, Verdict, View, ViewMut};
+use cambric_hal::{View, ViewMut};
 
 use super::chunks::Held;
-use super::copy::{Tuner, prefetch};
+use super::copy::{Tuner, claim, prefetch};
 use super::direct::Imports;
 use super::layout::{Inbox, Outbox};
 
@@ -21,6 +21,17 @@ pub(super) enum Attention {
     Asked(Instant),
     /// It will ring the bell.
     Idle,
+}
+
+/// Why reading stopped.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Stop {
+    /// The ring is empty, or the budget is spent.
+    Done,
+    /// A packet was not taken, and stays.
+    Refused,
+    /// The peer has written nonsense.
+    Corrupt,
 }
 
 #[derive(Debug)]
@@ -124,49 +135,75 @@ impl Channel {
         !self.reader.is_empty(&self.inbox.post)
     }
 
-    /// The next packet if it fits one line, or else whether there is none at all.
-    #[inline(always)]
-    pub(super) fn short_front(&self) -> Result<View<'_>, bool> {
-        match self.reader.short_front(&self.inbox.post) {
-            Some(Front::Record(record)) => Ok(self.inbox.body(record)),
-            front => Err(front.is_some()),
-        }
-    }
-
-    /// Moves past the packet that [`short_front`](Self::short_front) gave.
-    #[inline(always)]
-    pub(super) fn pop_short(&mut self) {
-        self.reader = self.reader.past(Record { offset: 0, len: 0, marked: false });
-    }
-
-    /// Hands packets to `sink` while `budget`, which is not zero, lasts. False if the peer has
-    /// written nonsense. [`report`](Self::report) must follow.
+    /// Offers packets to `take` while `budget`, which is not zero, lasts. [`report`](Self::report)
+    /// must follow.
     #[inline(always)]
     pub(super) fn read(
         &mut self,
-        slot: PeerSlot,
         budget: &mut usize,
-        sink: &mut impl Sink,
-    ) -> bool {
+        mut take: impl FnMut(View<'_>) -> bool,
+    ) -> Stop {
         let Self { inbox, outbox, reader, .. } = self;
         loop {
             let (packet, after) = match reader.short_front(&inbox.post) {
                 Some(Front::Record(record)) => (inbox.body(record), reader.past(record)),
-                Some(_) => return true,
+                Some(_) => return Stop::Done,
                 None => match long_front(reader, inbox, outbox) {
                     Ok((record, packet)) => (packet, reader.past(record)),
-                    Err(front) => return front != Front::Corrupt,
+                    Err(Front::Corrupt) => return Stop::Corrupt,
+                    Err(_) => return Stop::Done,
                 },
             };
-            if sink.packet(slot, packet) == Verdict::Later {
-                return true;
+            if !take(packet) {
+                return Stop::Refused;
             }
             *reader = after;
             *budget -= 1;
             if *budget == 0 {
-                return true;
+                return Stop::Done;
             }
         }
+    }
+
+    /// As [`read`](Self::read), in less code for packets of one line. It says whether it is done.
+    #[inline(always)]
+    pub(super) fn drain(
+        &mut self,
+        first: Record,
+        mut budget: usize,
+        mut take: impl FnMut(View<'_>) -> bool,
+    ) -> bool {
+        let mut record = first;
+        while take(self.inbox.body(record)) {
+            self.reader = self.reader.past(record);
+            match self.short_front() {
+                Some(Front::Record(next)) if budget > 1 => (record, budget) = (next, budget - 1),
+                front => return front.is_some(),
+            }
+        }
+        false
+    }
+
+    /// The next record, unless it is longer than a line.
+    #[inline(always)]
+    pub(super) fn short_front(&self) -> Option<Front> {
+        self.reader.short_front(&self.inbox.post)
+    }
+
+    #[inline(never)]
+    pub(super) fn drain_long(
+        &mut self,
+        mut budget: usize,
+        take: impl FnMut(View<'_>) -> bool,
+    ) -> bool {
+        self.read(&mut budget, take) == Stop::Done
+    }
+
+    /// Starts to take the line that an answer would go in from the peer, who is watching it. That
+    /// lasts about as long as dealing with a packet, and so the two overlap.
+    #[inline(always)]
+    pub(super) fn prepare_answer(&mut self) {
+        claim(self.outbox.body(self.writer.position(), 0));
     }
 
     /// Lets the peer reuse what has been read. True if it has asked to hear of that.
@@ -204,21 +241,23 @@ pub(super) fn join(mut body: ViewMut<'_>, header: &[u8], payload: View<'_>) {
 }
 
 /// The next record and its packet, where that is not a short one.
-#[inline(never)]
+#[inline(always)]
 fn long_front<'a>(
     reader: &mut Reader,
     inbox: &'a Inbox,
     outbox: &Outbox,
 ) -> Result<(Record, View<'a>), Front> {
-    // Long packets take time, and their sender may be waiting for the last one's room.
-    reader.report(&outbox.post.control().consumed.0);
     let mut front = reader.front(&inbox.post);
     if front == Front::Skipped {
         front = reader.front(&inbox.post);
     }
     let Front::Record(record) = front else { return Err(front) };
     let packet = inbox.packet(record).ok_or(Front::Corrupt)?;
-    prefetch(packet);
+    if record.marked {
+        // Long packets take time, and their sender may be waiting for the last one's room.
+        reader.report(&outbox.post.control().consumed.0);
+        prefetch(packet);
+    }
     Ok((record, packet))
 }
 

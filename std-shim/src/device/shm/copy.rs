@@ -21,29 +21,29 @@ pub(super) enum Stores {
 }
 
 /// Copies as much of `source` as fits. The bytes are visible before any later store.
-#[inline]
+#[inline(always)]
 pub(super) fn copy(mut target: ViewMut<'_>, source: View<'_>, stores: Stores) {
-    let lines = copy_lines(target.reborrow(), source, stores);
-    target.skip(lines).copy_from(source.skip(lines));
+    let streamed =
+        if stores == Stores::Streaming { stream_lines(target.reborrow(), source) } else { 0 };
+    target.skip(streamed).copy_from(source.skip(streamed));
 }
 
-/// Copies whole lines from the front, where the processor has a better way than `memcpy`, and
-/// returns how many bytes that was.
+/// Streams whole lines from the front, where the processor can, and returns how many bytes.
 #[cfg(target_arch = "x86_64")]
-#[inline]
-fn copy_lines(target: ViewMut<'_>, source: View<'_>, stores: Stores) -> usize {
+#[inline(never)]
+fn stream_lines(target: ViewMut<'_>, source: View<'_>) -> usize {
     let (to, from) = (target.start().as_ptr(), source.start().as_ptr());
     if !is_x86_feature_detected!("avx") || !to.addr().is_multiple_of(64) {
         return 0;
     }
     let len = target.len().min(source.len()) / 64 * 64;
     // SAFETY: both views hold `len` bytes, and the other conditions were just checked.
-    unsafe { copy_avx(to, from, len, stores) };
+    unsafe { stream_avx(to, from, len) };
     len
 }
 
 #[cfg(not(target_arch = "x86_64"))]
-fn copy_lines(_: ViewMut<'_>, _: View<'_>, _: Stores) -> usize {
+fn stream_lines(_: ViewMut<'_>, _: View<'_>) -> usize {
     0
 }
 
@@ -51,40 +51,14 @@ fn copy_lines(_: ViewMut<'_>, _: View<'_>, _: Stores) -> usize {
 /// The processor has AVX, both ranges hold `len` bytes, and `to` and `len` are multiples of 64.
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx")]
-unsafe fn copy_avx(to: *mut u8, from: *const u8, len: usize, stores: Stores) {
-    use std::arch::asm;
-    use std::arch::x86_64::{
-        _mm_sfence, _mm256_loadu_si256, _mm256_store_si256, _mm256_stream_si256,
-    };
-
-    // SAFETY: every access is to a line below `len`, and the fence follows the streaming stores.
+unsafe fn stream_avx(to: *mut u8, from: *const u8, len: usize) {
+    use std::arch::x86_64::{_mm_sfence, _mm256_loadu_si256, _mm256_stream_si256};
+    // SAFETY: every access is below `len`, and the fence follows the streaming stores.
     unsafe {
-        let claim = |at| asm!("prefetchw [{}]", in(reg) to.add(at), options(nostack, readonly, preserves_flags));
-        let halves = |at| {
-            [at, at + 32].map(|at| (to.add(at).cast(), _mm256_loadu_si256(from.add(at).cast())))
-        };
-        let lines = (0..len).step_by(64);
-        match stores {
-            Stores::Cached => {
-                (0..len.min(AHEAD)).step_by(64).for_each(claim);
-                for at in lines {
-                    if at + AHEAD < len {
-                        claim(at + AHEAD);
-                    }
-                    for (place, bytes) in halves(at) {
-                        _mm256_store_si256(place, bytes);
-                    }
-                }
-            }
-            Stores::Streaming => {
-                for at in lines {
-                    for (place, bytes) in halves(at) {
-                        _mm256_stream_si256(place, bytes);
-                    }
-                }
-                _mm_sfence();
-            }
+        for at in (0..len).step_by(32) {
+            _mm256_stream_si256(to.add(at).cast(), _mm256_loadu_si256(from.add(at).cast()));
         }
+        _mm_sfence();
     }
 }
 
@@ -101,6 +75,19 @@ pub(super) fn prefetch(packet: View<'_>) {
 
 #[cfg(not(target_arch = "x86_64"))]
 pub(super) fn prefetch(_: View<'_>) {}
+
+/// Starts to take a line from the other core, to write it.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+pub(super) fn claim(line: ViewMut<'_>) {
+    // SAFETY: the instruction never faults, and an x86-64 processor that lacks it ignores it.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) line.start().as_ptr(), options(nostack, readonly, preserves_flags));
+    }
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+pub(super) fn claim(_: ViewMut<'_>) {}
 
 /// Packets are timed this many bytes at once: enough to go round a peer's share of the pool.
 const LAP: usize = 1 << 20;

@@ -126,7 +126,7 @@ impl Device for Shm {
         len: usize,
         fill: impl FnOnce(ViewMut<'_>),
     ) -> bool {
-        self.send_short(peer.0, len, fill)
+        self.send_in_ring(peer.0, len, fill)
     }
 
     #[inline(always)]
@@ -136,7 +136,7 @@ impl Device for Shm {
         budget: usize,
         take: impl FnMut(PeerSlot, View<'_>) -> bool,
     ) -> bool {
-        self.poll_short(now, budget, take)
+        self.poll_one_ring(now, budget, take)
     }
 
     #[inline(always)]

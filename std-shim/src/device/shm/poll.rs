@@ -5,10 +5,11 @@
 
 use std::time::Duration;
 
-use cambric_hal::{Instant, PeerFault, PeerSlot, Sink, View, Wait};
+use cambric_core::storage::record_ring::Front;
+use cambric_hal::{Instant, PeerFault, PeerSlot, Sink, Verdict, View, Wait};
 
 use super::Shm;
-use super::channel::{Attention, Channel};
+use super::channel::{Attention, Channel, Stop};
 use super::layout::Inbox;
 
 /// How often the sockets and the watched peers are looked over.
@@ -51,12 +52,12 @@ impl Schedule {
 }
 
 impl Shm {
-    /// Reads the one watched peer's short packets while `take` takes them, and says if that was all.
+    /// Reads the one watched peer's packets while `take` takes them, and says if that was all.
     #[inline(always)]
-    pub(super) fn poll_short(
+    pub(super) fn poll_one_ring(
         &mut self,
         now: Instant,
-        mut budget: usize,
+        budget: usize,
         mut take: impl FnMut(PeerSlot, View<'_>) -> bool,
     ) -> bool {
         if now >= self.schedule.next_tick || self.segment.bell().is_rung() {
@@ -64,20 +65,15 @@ impl Shm {
         }
         let [slot] = *self.watched else { return self.watched.is_empty() };
         let Some(channel) = self.channels.get_mut(slot) else { return false };
-        let mut packet = match channel.short_front() {
-            Ok(packet) => packet,
-            Err(is_empty) => return is_empty,
-        };
-        let is_done = loop {
-            if !take(PeerSlot(slot), packet) {
-                break false;
-            }
-            channel.pop_short();
-            packet = match channel.short_front() {
-                Ok(packet) if budget > 1 => packet,
-                front => break !matches!(front, Err(false)),
-            };
-            budget -= 1;
+        let front = channel.short_front();
+        if front == Some(Front::Empty) {
+            return true;
+        }
+        channel.prepare_answer();
+        let take = move |packet: View<'_>| take(PeerSlot(slot), packet);
+        let is_done = match front {
+            Some(Front::Record(first)) => channel.drain(first, budget, take),
+            _ => channel.drain_long(budget.max(1), take),
         };
         if channel.report() {
             self.ring(slot);
@@ -101,11 +97,16 @@ impl Shm {
             if !channel.has_records() {
                 continue;
             }
-            let honest = channel.read(PeerSlot(slot), &mut budget, sink);
+            channel.prepare_answer();
+            let stop = channel.read(
+                &mut budget,
+                #[inline(always)]
+                |packet| sink.packet(PeerSlot(slot), packet) == Verdict::Taken,
+            );
             if channel.report() {
                 self.ring(slot);
             }
-            if !honest {
+            if stop == Stop::Corrupt {
                 self.distrust(slot);
             }
             if budget == 0 {

@@ -14,15 +14,15 @@ use super::message::Message;
 const RING_PACKET: usize = 576;
 
 impl Shm {
-    /// Sends a packet that fits one line, if the peer is known to have room.
+    /// Sends a packet that goes in the ring, if the peer is known to have room.
     #[inline(always)]
-    pub(super) fn send_short(
+    pub(super) fn send_in_ring(
         &mut self,
         slot: u32,
         len: usize,
         fill: impl FnOnce(ViewMut<'_>),
     ) -> bool {
-        let Some(channel) = self.channels.get_mut(slot).filter(|_| len <= SHORT) else {
+        let Some(channel) = self.channels.get_mut(slot).filter(|_| len <= RING_PACKET) else {
             return false;
         };
         if !channel.write_with(len, false, fill) {
@@ -42,15 +42,14 @@ impl Shm {
         payload: View<'_>,
     ) -> Result<(), Full> {
         let len = header.len() + payload.len();
-        match self.send_short(
-            slot,
-            len,
-            #[inline(always)]
-            |body| join(body, header, payload),
-        ) {
-            true => Ok(()),
-            false => self.send_any(slot, header, payload),
-        }
+        let is_sent = len <= SHORT
+            && self.send_in_ring(
+                slot,
+                len,
+                #[inline(always)]
+                |body| join(body, header, payload),
+            );
+        if is_sent { Ok(()) } else { self.send_any(slot, header, payload) }
     }
 
     #[inline(never)]
