@@ -185,7 +185,7 @@ fn memory_is_registered_with_every_device_that_can_or_with_none() {
     let memory = Memory::new(NonNull::dangling(), 1, true, Access::READ);
     // SAFETY: neither device touches the memory.
     let register = |both: &mut Both| unsafe { both.register(memory) };
-    let receipt = |local_key, remote_key| Registration { local_key, remote_key, remote_address: 0 };
+    let receipt = |local_key, remote_key| Registration::new(local_key, (remote_key, 0));
     assert!(matches!(register(&mut both), Err(Error::Unsupported(_))));
 
     near.borrow_mut().registration = Some(Ok(receipt(1, 7 << 32)));

@@ -102,7 +102,7 @@ impl Pins {
         let Memory { writable, remote, .. } = memory;
         let pin = Pin { span, writable, remote, remote_key, holders: 0, orphans: BTreeMap::new() };
         self.pins.insert(local_key, pin);
-        Registration { local_key, remote_key, remote_address: Self::base(remote_key) }
+        Registration::new(local_key, (remote_key, Self::base(remote_key)))
     }
 
     /// Remote addresses owe nothing to virtual ones, so that runs repeat and mix-ups show.

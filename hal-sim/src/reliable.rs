@@ -417,7 +417,8 @@ impl Device for Reliable {
         transfer: Transfer,
         token: Token,
     ) -> Result<(), Error> {
-        let Transfer { direction, start, len, local_key, remote_address, remote_key } = transfer;
+        let Transfer { direction, start, len, local_key, remote_address, remote_key, .. } =
+            transfer;
         let needed = match direction {
             Direction::Read => Capabilities::READ,
             Direction::Write { immediate: None } => Capabilities::WRITE,

@@ -83,7 +83,8 @@ impl Node {
         let local_key = self.register(local, Access::empty()).unwrap().local_key;
         let Registration { remote_address, remote_key, .. } = remote;
         let (start, len) = (local.cast(), local.len());
-        let transfer = Transfer { direction, start, len, local_key, remote_address, remote_key };
+        let transfer =
+            Transfer::new(direction, (start, len, local_key), (remote_key, remote_address));
         // SAFETY: every caller's bytes come from `leak`.
         unsafe { self.0.transfer(SLOT, transfer, Token(0)) }.unwrap();
     }
@@ -246,10 +247,14 @@ fn transfers_need_no_poll_at_the_target_and_respect_keys_ranges_and_rights() {
     b.0.open(SLOT, &a.0.address()).unwrap();
     let (target, write) = (leak(0, 16), Direction::Write { immediate: Some(7) });
     let good = b.register(target, Access::WRITE).unwrap();
-    let at = |offset| Registration { remote_address: good.remote_address + offset, ..good };
+    let at = |offset| Registration::new(0, (good.remote_key, good.remote_address + offset));
     a.transfer(write, leak(1, 8), at(8));
     a.transfer(write, leak(2, 8), at(9));
-    a.transfer(write, leak(3, 8), Registration { remote_key: good.remote_key ^ 1 << 20, ..good });
+    a.transfer(
+        write,
+        leak(3, 8),
+        Registration::new(0, (good.remote_key ^ 1 << 20, good.remote_address)),
+    );
     a.transfer(Direction::Read, leak(4, 8), good);
     run(&network, 1, &mut [&mut a]);
     let faults = [AccessFault::Range, AccessFault::Key, AccessFault::Rights];

@@ -48,6 +48,7 @@ impl Memory {
 
 /// A device's receipt for registered memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Registration {
     /// Names the registration to the device that made it.
     pub local_key: u64,
@@ -55,6 +56,13 @@ pub struct Registration {
     pub remote_key: u64,
     /// The address that peers give for its first byte.
     pub remote_address: u64,
+}
+
+impl Registration {
+    /// A receipt for memory that peers know by `(remote_key, remote_address)`.
+    pub const fn new(local_key: u64, (remote_key, remote_address): (u64, u64)) -> Self {
+        Self { local_key, remote_key, remote_address }
+    }
 }
 
 /// Which way a [`Transfer`] moves bytes.
@@ -71,6 +79,7 @@ pub enum Direction {
 
 /// A remote read or write.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct Transfer {
     /// Which way the bytes move.
     pub direction: Direction,
@@ -84,4 +93,15 @@ pub struct Transfer {
     pub remote_address: u64,
     /// The peer's [`Registration::remote_key`].
     pub remote_key: u64,
+}
+
+impl Transfer {
+    /// Moves the bytes at `(start, len, local_key)` to or from `(remote_key, remote_address)`.
+    pub const fn new(
+        direction: Direction,
+        (start, len, local_key): (NonNull<u8>, usize, u64),
+        (remote_key, remote_address): (u64, u64),
+    ) -> Self {
+        Self { direction, start, len, local_key, remote_address, remote_key }
+    }
 }

@@ -13,6 +13,7 @@ pub struct LandingQueue(pub NonZeroU64);
 
 /// A message that is in a posted buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Landed {
     /// Its sender, if that has a slot.
     pub from: Option<PeerSlot>,
@@ -20,6 +21,13 @@ pub struct Landed {
     pub len: usize,
     /// Its immediate data.
     pub data: Option<u32>,
+}
+
+impl Landed {
+    /// Describes a message of `len` bytes.
+    pub const fn new(from: Option<PeerSlot>, len: usize, data: Option<u32>) -> Self {
+        Self { from, len, data }
+    }
 }
 
 /// What a [`Device`](crate::Device) does for zero-copy receive, at either end. Such messages are

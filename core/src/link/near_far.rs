@@ -334,7 +334,7 @@ impl<N: Device, F: Device> Device for NearFar<N, F> {
         let local_key = stored.inspect_err(|_| self.release(keys))?.to_bits();
         let [near, far] = both.map(Result::unwrap_or_default);
         let remote_address = near.remote_address | far.remote_address;
-        Ok(Registration { local_key, remote_key: near.remote_key | far.remote_key, remote_address })
+        Ok(Registration::new(local_key, (near.remote_key | far.remote_key, remote_address)))
     }
 
     fn deregister(&mut self, local_key: u64) {
@@ -348,14 +348,13 @@ impl<N: Device, F: Device> Device for NearFar<N, F> {
     unsafe fn transfer(
         &mut self,
         peer: PeerSlot,
-        transfer: Transfer,
+        mut transfer: Transfer,
         token: Token,
     ) -> Result<(), Error> {
         let unregistered =
             Error::Unsupported("a transfer of memory that this route has not registered");
-        let local_key = self.local_key(peer, transfer.local_key).ok_or(unregistered)?;
-        let transfer =
-            Transfer { local_key, remote_key: transfer.remote_key & TRANSFER_KEY, ..transfer };
+        transfer.local_key = self.local_key(peer, transfer.local_key).ok_or(unregistered)?;
+        transfer.remote_key &= TRANSFER_KEY;
         // SAFETY: the caller makes the same promise.
         unsafe { either!(self.transfer(peer, transfer, token)) }
     }

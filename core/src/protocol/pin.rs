@@ -239,14 +239,8 @@ impl Engine {
             .ok()
             .filter(|&len| len <= bytes.len())
             .ok_or(Error::Invalid("the transfer is longer than its buffer"))?;
-        let transfer = Transfer {
-            direction,
-            start: bytes.start(),
-            len,
-            local_key,
-            remote_address: remote.address,
-            remote_key: remote.key,
-        };
+        let transfer =
+            Transfer::new(direction, (bytes.start(), len, local_key), (remote.key, remote.address));
         // SAFETY: the range is within the pinned bytes, which the hold counted below keeps, and
         // which nothing refers to while the operation has them.
         unsafe { device.transfer(PeerSlot(session), transfer, Token(op)) }?;

@@ -82,7 +82,7 @@ impl Engine {
         }
         let record = &mut self.ops[op];
         (record.error, record.exchange.holds) = (outcome.err(), 0);
-        if let Ok(Landed { from, len, data }) = outcome {
+        if let Ok(Landed { from, len, data, .. }) = outcome {
             let session = from.filter(|slot| self.sessions.handle(slot.0).is_some());
             record.peer = session.map_or(Peer(Handle::NONE), |slot| self.sessions[slot.0].peer);
             record.len = record.len.min(len as u64);

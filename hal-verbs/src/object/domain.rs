@@ -97,7 +97,7 @@ impl MemoryRegion {
     /// Both keys, and the address that peers give.
     pub fn registration(&self) -> Registration {
         let local_key = u64::from(self.local_key) | if self.is_opaque { Self::OPAQUE } else { 0 };
-        Registration { local_key, remote_key: self.remote_key.into(), remote_address: self.address }
+        Registration::new(local_key, (self.remote_key.into(), self.address))
     }
 }
 

@@ -186,7 +186,7 @@ impl Device for Nic {
         let owner = self.address().incarnation();
         let key = u64::from(owner.map_or(0, Incarnation::get)) << 32 | u64::from(self.last_key);
         mappings.borrow_mut().insert(key, (owner, memory));
-        Ok(Registration { local_key: key, remote_key: key, remote_address: 0 })
+        Ok(Registration::new(key, (key, 0)))
     }
 
     fn deregister(&mut self, local_key: u64) {

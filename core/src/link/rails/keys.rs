@@ -71,7 +71,7 @@ impl Keyring {
             Error::Limit("the rails' max_registrations")
         })?;
         self.index.insert(mix(0, first.remote_key), handle.index());
-        Ok(Registration { local_key: handle.to_bits(), ..first })
+        Ok(Registration::new(handle.to_bits(), (first.remote_key, first.remote_address)))
     }
 
     /// Returns the registration's remote key, and who must forget it.

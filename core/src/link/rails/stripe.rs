@@ -62,9 +62,9 @@ impl<D: Device> Rails<D> {
             let fits = whole.len <= self.rails[rail].route(leg).max_transfer;
             let local_key = self.state.keyring.local_key(whole.local_key, rail).filter(|_| fits);
             let Some(local_key) = local_key else { continue };
-            let remote_address = whole.remote_address.wrapping_add(keys.each[rail].shift);
-            let transfer =
-                Transfer { local_key, remote_key: keys.each[rail].key, remote_address, ..whole };
+            let mut transfer = whole;
+            (transfer.local_key, transfer.remote_key) = (local_key, keys.each[rail].key);
+            transfer.remote_address = whole.remote_address.wrapping_add(keys.each[rail].shift);
             // SAFETY: the caller makes the same promise.
             match unsafe { self.rails[rail].transfer(leg, transfer, token) } {
                 Ok(()) => {

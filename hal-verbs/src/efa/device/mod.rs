@@ -132,7 +132,7 @@ impl Efa {
                         } else {
                             let from = peers.find(arrival.origin, arrival.qpn);
                             let data = arrival.immediate.map(ring_order);
-                            let landed = Landed { from, len: arrival.len as usize, data };
+                            let landed = Landed::new(from, arrival.len as usize, data);
                             landing.complete(id, status, landed, sink);
                         }
                     } else if let Some((slot, cause)) =

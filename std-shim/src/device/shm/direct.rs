@@ -56,7 +56,7 @@ impl Exports {
         self.serial = self.serial.wrapping_add(1);
         let key = key_of(self.serial, handle.index());
         *place = Some(Region { key, access: memory.remote, export });
-        Ok(Registration { local_key: key, remote_key: key, remote_address: 0 })
+        Ok(Registration::new(key, (key, 0)))
     }
 
     fn get(&mut self, key: u64) -> Option<&mut Region> {

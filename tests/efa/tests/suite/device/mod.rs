@@ -299,7 +299,7 @@ fn reads_and_writes_obey_keys_and_a_refusal_spares_the_peer() {
         let mut run = |direction, Registration { remote_key, remote_address, .. }| {
             let (start, len, local_key) = (local.start(), LEN, ours.local_key);
             let transfer =
-                Transfer { direction, start, len, local_key, remote_address, remote_key };
+                Transfer::new(direction, (start, len, local_key), (remote_key, remote_address));
             token += 1;
             // SAFETY: the memory lives for ever.
             unsafe { a.device.transfer(PEER, transfer, Token(token)) }.unwrap();
@@ -309,7 +309,7 @@ fn reads_and_writes_obey_keys_and_a_refusal_spares_the_peer() {
         let (write, refused) = (Direction::Write { immediate: None }, Err(AccessFault::Key.into()));
         assert_eq!(run(write, readable), refused);
         assert_eq!(run(Direction::Read, writable), refused);
-        let beyond = Registration { remote_address: writable.remote_address + 1, ..writable };
+        let beyond = Registration::new(0, (writable.remote_key, writable.remote_address + 1));
         assert_eq!(run(write, beyond), refused);
         assert_eq!(run(write, writable), Ok(()));
         assert_eq!(bytes(target), pattern(1, LEN as u64));

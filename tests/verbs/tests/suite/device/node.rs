@@ -132,7 +132,7 @@ impl Region {
         let start = unsafe { self.bytes.cast().add(at) };
         let (local_key, remote_key) = (self.keys.local_key, remote.remote_key);
         let remote_address = remote.remote_address + at as u64;
-        Transfer { direction, start, len, local_key, remote_address, remote_key }
+        Transfer::new(direction, (start, len, local_key), (remote_key, remote_address))
     }
 }
 

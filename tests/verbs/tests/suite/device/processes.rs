@@ -23,7 +23,7 @@ fn every_transfer_to_a_killed_peer_ends_once() {
     let line = BufReader::new(peer.stderr.take().unwrap()).lines().next().unwrap().unwrap();
     let words: Vec<_> = line.split(' ').collect();
     let [remote_key, remote_address] = [1, 2].map(|at| words[at].parse().expect(&line));
-    let target = Registration { local_key: 0, remote_key, remote_address };
+    let target = Registration::new(0, (remote_key, remote_address));
 
     // With no silence timeout, only the connection can tell of the death.
     let mut policy = Policy::DEFAULT;
