@@ -5,6 +5,7 @@
 
 use cambric_hal::{Device, Error, Full, Instant, PeerFault, PeerSlot, View};
 
+use super::ordering::MESSAGES;
 use super::session::{Phase, SessionFlags};
 use super::transmit::Word;
 use super::{EndpointKind, Engine, Life, NO_QUEUE};
@@ -32,8 +33,9 @@ impl Engine {
             let session = self.eviction_hand;
             let state = &mut self.sessions[session];
             let epoch = &mut state.epoch;
-            let activity =
-                epoch.next_id[0].wrapping_add(epoch.expected_id[0]).wrapping_add(state.next_name);
+            let activity = epoch.next_id[MESSAGES]
+                .wrapping_add(epoch.expected_id[MESSAGES])
+                .wrapping_add(state.next_name);
             if core::mem::replace(&mut epoch.activity, activity) == activity
                 && self.is_idle(session)
             {

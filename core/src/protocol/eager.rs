@@ -6,6 +6,7 @@
 
 use cambric_hal::{Device, Full, PeerSlot, View};
 
+use super::ordering::MESSAGES;
 use super::session::{Epoch, Session};
 use super::{Engine, RECEIVE_QUEUE, SEND_QUEUE};
 use crate::events::{Counted, Op, OpFlags, OperationKind, Options, Place, Quota};
@@ -42,12 +43,13 @@ impl Epoch {
 
     #[inline(always)]
     fn next_header(&self, tag: Option<u64>, options: &Options) -> Eager {
-        Eager { stamp: self.outbound, id: self.next_id[0], tag, data: options.immediate() }
+        Eager { stamp: self.outbound, id: self.next_id[MESSAGES], tag, data: options.immediate() }
     }
 
     #[inline(always)]
     fn count_message(&mut self) {
-        (self.next_id[0], self.credits) = (self.next_id[0].wrapping_add(1), self.credits - 1);
+        (self.next_id[MESSAGES], self.credits) =
+            (self.next_id[MESSAGES].wrapping_add(1), self.credits - 1);
     }
 }
 
@@ -125,7 +127,7 @@ impl Engine {
         const { assert!(Op::INLINE <= FREE_BYTES) };
         let header = Eager {
             stamp: epoch.outbound,
-            id: epoch.next_id[0],
+            id: epoch.next_id[MESSAGES],
             tag: record.tag(),
             data: record.data(),
         };
@@ -243,7 +245,7 @@ impl Engine {
         let Session { epoch, peer, .. } = self.sessions.records().into_any(from.0)?;
         let chunks = chunks_for(payload.len() as u64);
         if header.stamp != epoch.direct_inbound
-            || header.id != epoch.expected_id[0]
+            || header.id != epoch.expected_id[MESSAGES]
             || !epoch.messages.can_spare(1)
             || (chunks > 0 && !epoch.chunks.can_spare(chunks))
         {
@@ -270,7 +272,7 @@ impl Engine {
         let mut room = record.buffer.room_for(payload.len())?;
         (record.peer, record.tag, record.len) = (*peer, tag, payload.len() as u64);
         record.place = Place::Finished;
-        epoch.expected_id[0] = epoch.expected_id[0].wrapping_add(1);
+        epoch.expected_id[MESSAGES] = epoch.expected_id[MESSAGES].wrapping_add(1);
         epoch.messages.left -= 1;
         epoch.chunks.left -= chunks;
         state.stats.packets_received += 1;

@@ -6,6 +6,7 @@
 
 mod access;
 mod atomic;
+mod atomic_target;
 mod batch;
 mod brief;
 mod bytes;
@@ -21,11 +22,14 @@ mod inbound;
 mod long_cts;
 mod long_read;
 mod multi;
+mod names;
 mod operation;
 mod ordering;
 mod pin;
 mod read;
 mod receive;
+mod report;
+mod roster;
 mod send;
 mod session;
 mod tally;

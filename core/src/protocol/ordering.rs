@@ -2,7 +2,7 @@
 
 use cambric_hal::{Error, PeerFault, Verdict, View};
 
-use super::operation::OWN_NAME;
+use super::names::OWN_NAME;
 use super::transmit::Word;
 use super::{EndpointKind, Engine, Life};
 use crate::events::OpFlags;

@@ -4,7 +4,7 @@ use cambric_hal::{Error, View};
 
 use super::Engine;
 use super::bytes::{copy_into, extent};
-use super::operation::OWN_NAME;
+use super::names::OWN_NAME;
 use super::transmit::Word;
 use super::zero_copy::PLAIN_RECEIVES_ONLY;
 use crate::events::{Lane, OpFlags, OperationKind, Options, Place, Quota};

@@ -4,6 +4,7 @@ use cambric_hal::{Capabilities, Device, Error, Full, PeerSlot, View};
 
 use super::credit::Allowance;
 use super::eager::NEEDS_RECORD;
+use super::ordering::MESSAGES;
 
 use super::transmit::Progress;
 use super::{EndpointKind, Engine};
@@ -218,7 +219,7 @@ impl Engine {
         );
         if is_first {
             let epoch = &mut self.sessions[session].epoch;
-            epoch.next_id[0] = epoch.next_id[0].wrapping_add(1);
+            epoch.next_id[MESSAGES] = epoch.next_id[MESSAGES].wrapping_add(1);
             epoch.credits -= 1;
             epoch.chunk_credits -= chunks_for(exchange.unasked);
             record.flags.insert(OpFlags::STARTED);
@@ -262,7 +263,7 @@ impl Engine {
             (false, _) => Protocol::Long,
         };
         record.exchange.unasked = if goes_whole { len } else { 0 };
-        (record.exchange.message_id, record.exchange.name) = (state.epoch.next_id[0], name);
+        (record.exchange.message_id, record.exchange.name) = (state.epoch.next_id[MESSAGES], name);
         Progress::Made
     }
 

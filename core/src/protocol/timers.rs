@@ -4,6 +4,7 @@ use core::time::Duration;
 
 use cambric_hal::{Capabilities, Error, Instant, PeerFault};
 
+use super::ordering::MESSAGES;
 use super::session::{Phase, SessionFlags};
 use super::transmit::Word;
 use super::{Engine, Life};
@@ -136,7 +137,7 @@ impl Engine {
         // Without connections, nothing tells us that the peer has forgotten the session.
         let may_be_forgotten = state.offers(Capabilities::FOREIGN_PEERS) && !state.is_foreign();
         let has_sent = may_be_forgotten
-            && (state.epoch.confirmed_id != state.epoch.next_id[0]
+            && (state.epoch.confirmed_id != state.epoch.next_id[MESSAGES]
                 || state.epoch.has_sent_immediate);
         if !(is_awaited || has_sent || (may_be_forgotten && state.epoch.unanswered > 0)) {
             return;
@@ -169,7 +170,7 @@ impl Engine {
             }
             Phase::Agreed | Phase::Open | Phase::Retiring => {
                 let epoch = &mut self.sessions[session].epoch;
-                (epoch.confirmed_id, epoch.has_sent_immediate) = (epoch.next_id[0], false);
+                (epoch.confirmed_id, epoch.has_sent_immediate) = (epoch.next_id[MESSAGES], false);
                 self.greet(session, Greeting::Ping);
             }
             _ => {}
