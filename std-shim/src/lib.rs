@@ -70,6 +70,7 @@ mod domain;
 pub mod memory;
 mod service;
 mod stats;
+mod thread;
 mod transport;
 mod wait;
 
@@ -86,5 +87,7 @@ pub use cambric_hal::{Capabilities, Incarnation, Path, Policy, View, ViewMut};
 pub use domain::Domain;
 pub use service::{Message, Node, Received};
 pub use stats::StatsReader;
+#[doc(hidden)]
+pub use transport::Erased;
 pub use transport::{AnyDevice, Config, Transport};
 pub use wait::Waker;

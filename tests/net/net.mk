@@ -8,4 +8,4 @@ test-net: ## Test UDP and TCP between network namespaces, with loss, NAT and par
 	$(CARGO) test --profile quick -p cambric-tests-net --test namespaces --no-run
 	PATH="$$PATH:/usr/sbin:/sbin" unshare $$([ "$$(id -u)" = 0 ] || echo --map-root-user) --net \
 		$(CARGO) test --offline --quiet --profile quick -p cambric-tests-net --test namespaces -- \
-		--test-threads 16 $(FILTER)
+		--test-threads 32 $(FILTER)

@@ -3,7 +3,7 @@
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
-use std::time::{self, Duration};
+use std::time::Duration;
 use std::{mem, process};
 
 use cambric_core::link::Reliable;
@@ -17,7 +17,7 @@ use spin::mutex::{SpinMutex as Mutex, SpinMutexGuard as MutexGuard};
 use super::signals::{self, Signals};
 use crate::clock;
 use crate::memory::fork::Descriptor;
-use crate::service::alarm::{Alarm, readable};
+use crate::wait::alarm::{Alarm, readable};
 
 /// The thread steps in when a whole tick passes without a poll.
 const TICK: Duration = Duration::from_millis(20);
@@ -33,6 +33,8 @@ const BUDGET: usize = 4096;
 pub struct Attended<D> {
     shared: Arc<Mutex<Shared<D>>>,
     keeper: Option<JoinHandle<()>>,
+    /// Ends the thread's rest.
+    alarm: Arc<Alarm>,
     process: u32,
     address: Address,
     name: &'static str,
@@ -48,8 +50,7 @@ struct Shared<D> {
     /// Wakes an owner whose datagrams the thread has taken.
     bell: Descriptor,
     has_rung: bool,
-    /// Ends the thread's rest, while it rests.
-    resting: Option<Arc<Alarm>>,
+    is_resting: bool,
     is_dropped: bool,
 }
 
@@ -61,50 +62,43 @@ impl<D: Datagram + Send + 'static> Attended<D> {
         signals.add(Some(bell.as_fd().as_raw_fd()))?;
         let (address, unwatched) = (link.address(), link.wait_descriptor());
         let name = link.datagram().limits().name;
-        let shared =
-            Shared { link, polled: None, bell, has_rung: false, resting: None, is_dropped: false };
+        let shared = Shared {
+            link,
+            polled: None,
+            bell,
+            has_rung: false,
+            is_resting: false,
+            is_dropped: false,
+        };
         let shared = Arc::new(Mutex::new(shared));
-        let (kept, alarm) = (Arc::clone(&shared), Alarm::new()?);
-        let builder = thread::Builder::new().name("cambric-link".into());
-        let keeper =
-            without_signals(|| builder.spawn(move || keep(&kept, &alarm))).map_err(|error| {
-                let code = error.raw_os_error().unwrap_or(0);
-                Error::Device { what: "cannot start the thread that keeps the link alive", code }
-            })?;
+        let alarm = Alarm::new()?;
+        let (kept, heard) = (Arc::clone(&shared), Arc::clone(&alarm));
+        let work = Box::new(move || keep(&kept, &heard));
+        let keeper = crate::thread::spawn("cambric-link", work).map_err(|error| {
+            let code = error.raw_os_error().unwrap_or(0);
+            Error::Device { what: "cannot start the thread that keeps the link alive", code }
+        })?;
         let (keeper, process) = (Some(keeper), process::id());
-        Ok(Self { shared, keeper, process, address, name, signals, unwatched })
+        Ok(Self { shared, keeper, alarm, process, address, name, signals, unwatched })
     }
 }
 
-/// Runs `spawn` with signals blocked, so that the new thread takes none of the program's.
-#[allow(unsafe_code)]
-fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
-    // SAFETY: a signal set is plain bits.
-    let (mut all, mut before) = unsafe { mem::zeroed() };
-    // SAFETY: both sets are valid.
-    unsafe {
-        libc::sigfillset(&mut all);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
-    }
-    let spawned = spawn();
-    // SAFETY: the set is valid.
-    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut()) };
-    spawned
-}
-
-fn keep(shared: &Mutex<Shared<impl Datagram>>, alarm: &Arc<Alarm>) {
+fn keep(guarded: &Mutex<Shared<impl Datagram>>, alarm: &Alarm) {
     // The owner's clock is not ours to read, so time is counted on from its last poll.
-    let mut last_poll = (Instant::ZERO, time::Instant::now());
+    let mut last_poll = (Instant::ZERO, clock::precise());
     loop {
-        thread::park_timeout(TICK);
-        let Some(mut shared) = shared.try_lock() else { continue };
+        if alarm.sleep(&mut [alarm.entry()], clock::precise() + TICK).is_err() {
+            thread::sleep(TICK);
+        }
+        alarm.take();
+        let Some(mut shared) = guarded.try_lock() else { continue };
         if shared.is_dropped {
             return;
         } else if let Some(polled) = shared.polled.take() {
-            last_poll = (polled, time::Instant::now());
+            last_poll = (polled, clock::precise());
             continue;
         }
-        let now = last_poll.0 + last_poll.1.elapsed();
+        let now = last_poll.0 + clock::precise().since(last_poll.1);
         if shared.link.tend(now, BUDGET) {
             shared.has_rung =
                 shared.has_rung || rustix::io::write(&shared.bell, &1_u64.to_ne_bytes()).is_ok();
@@ -112,12 +106,19 @@ fn keep(shared: &Mutex<Shared<impl Datagram>>, alarm: &Arc<Alarm>) {
             && let Some(descriptor) = shared.link.wait_descriptor()
             && due > now + TICK
         {
-            alarm.take();
-            shared.resting = Some(alarm.clone());
+            shared.is_resting = true;
             drop(shared);
             let until = clock::precise() + due.since(now + TICK);
             // If it cannot sleep, it keeps ticking.
             let _ = alarm.sleep(&mut [alarm.entry(), readable(descriptor)], until);
+            // An owner that has returned gets a whole tick. One that is leaving is not kept that long.
+            alarm.take();
+            if let Some(mut shared) = guarded.try_lock() {
+                shared.is_resting = false;
+                if shared.is_dropped {
+                    return;
+                }
+            }
         }
     }
 }
@@ -128,9 +129,10 @@ impl<D> Attended<D> {
     #[inline(always)]
     fn lock(&self) -> Option<MutexGuard<'_, Shared<D>>> {
         let mut shared = self.shared.try_lock().or_else(|| self.wait_for_lock())?;
-        if shared.resting.is_some() {
+        if shared.is_resting {
             std::hint::cold_path();
-            shared.resting.take().inspect(|alarm| alarm.ring());
+            shared.is_resting = false;
+            self.alarm.ring();
         }
         Some(shared)
     }
@@ -258,7 +260,7 @@ impl<D> Drop for Attended<D> {
         if let Some((keeper, mut shared)) = keeper.zip(self.lock()) {
             shared.is_dropped = true;
             drop(shared);
-            keeper.thread().unpark();
+            self.alarm.ring();
             let _ = keeper.join();
         }
     }

@@ -8,12 +8,13 @@
 
 use std::cell::Cell;
 use std::mem::ManuallyDrop;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::ptr::{self, NonNull};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
 struct Guarded {
-    descriptors: Vec<RawFd>,
+    /// By number.
+    descriptors: Vec<bool>,
     /// Addresses and lengths.
     mappings: Vec<(usize, usize)>,
 }
@@ -54,13 +55,15 @@ extern "C" fn in_child() {
         // SAFETY: the range stays mapped, and its owner expects its bytes to change at any time.
         unsafe { libc::mmap(start, len, rights, flags, -1, 0) };
     }
-    let Some(&first) = guarded.descriptors.first() else { return };
+    let descriptors =
+        (0..).zip(&guarded.descriptors).filter_map(|(number, &it)| it.then_some(number));
+    let Some(first) = descriptors.clone().next() else { return };
     // SAFETY: the child has one thread, and each of these numbers is open again before it goes on.
     unsafe {
         // Closing one first leaves room for the stand-in, even at the descriptor limit.
         libc::close(first);
         let inert = libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK);
-        for &descriptor in &guarded.descriptors {
+        for descriptor in descriptors {
             libc::dup3(inert, descriptor, libc::O_CLOEXEC);
         }
         if inert != first {
@@ -78,7 +81,11 @@ impl Descriptor {
     pub(crate) fn open<E>(open: impl FnOnce() -> Result<OwnedFd, E>) -> Result<Self, E> {
         let mut guarded = guarded();
         let descriptor = open()?;
-        guarded.descriptors.push(descriptor.as_raw_fd());
+        let number = descriptor.as_raw_fd() as usize;
+        if guarded.descriptors.len() <= number {
+            guarded.descriptors.resize(number + 1, false);
+        }
+        guarded.descriptors[number] = true;
         Ok(Self(ManuallyDrop::new(descriptor)))
     }
 }
@@ -92,7 +99,7 @@ impl AsFd for Descriptor {
 impl Drop for Descriptor {
     fn drop(&mut self) {
         let mut guarded = guarded();
-        guarded.descriptors.retain(|&number| number != self.0.as_raw_fd());
+        guarded.descriptors[self.0.as_raw_fd() as usize] = false;
         // SAFETY: it is never used again.
         unsafe { ManuallyDrop::drop(&mut self.0) }
     }

@@ -5,6 +5,8 @@ pub(crate) mod fork;
 pub(crate) mod shared;
 mod system;
 pub(crate) mod watch;
+mod zeroed;
 
 pub use shared::Shared;
 pub use system::System;
+pub(crate) use zeroed::Zeroed;

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::alloc::Layout;
+use std::path::Path;
 use std::ptr::{self, NonNull};
 use std::sync::LazyLock;
 
@@ -70,18 +71,13 @@ unsafe impl MemorySource for System {
 
     fn huge_page_sizes(&self) -> &[usize] {
         static SIZES: LazyLock<Vec<usize>> = LazyLock::new(|| {
-            let entries = std::fs::read_dir("/sys/kernel/mm/hugepages").into_iter().flatten();
-            let mut sizes: Vec<_> =
-                entries.filter_map(|entry| huge_size(entry.ok()?.file_name().to_str()?)).collect();
-            sizes.sort_unstable();
-            sizes
+            let folder =
+                |size: usize| format!("/sys/kernel/mm/hugepages/hugepages-{}kB", size >> 10);
+            let sizes = (16..usize::BITS.min(35)).map(|shift| 1 << shift);
+            sizes.filter(|&size| Path::new(&folder(size)).exists()).collect()
         });
         &SIZES
     }
-}
-
-fn huge_size(folder: &str) -> Option<usize> {
-    folder.strip_prefix("hugepages-")?.strip_suffix("kB")?.parse::<usize>().ok()?.checked_mul(1024)
 }
 
 #[cfg(test)]
@@ -112,7 +108,8 @@ mod tests {
     }
 
     #[test]
-    fn huge_page_sizes_come_from_the_kernels_folder_names() {
-        assert_eq!((huge_size("hugepages-2048kB"), huge_size("other")), (Some(2 << 20), None));
+    fn every_huge_page_size_of_the_kernels_is_found() {
+        let folders = std::fs::read_dir("/sys/kernel/mm/hugepages").map_or(0, Iterator::count);
+        assert_eq!(System.huge_page_sizes().len(), folders);
     }
 }

@@ -5,14 +5,15 @@
 //! rouses a thread, unless one is awake. A task is always roused and never relied on, because its
 //! runtime may not be running.
 
+use std::hint;
 use std::sync::Arc;
 use std::task::Waker;
-use std::{hint, thread};
 
 use cambric_core::{Error, Instant, Wait};
 
-use super::alarm::{Alarm, readable};
 use super::hub::{Hub, State};
+use crate::thread;
+use crate::wait::alarm::{Alarm, readable};
 
 #[derive(Default)]
 pub(super) struct Attendants {
@@ -116,7 +117,7 @@ pub(super) fn start_thread(hub: &Arc<Hub>, state: &mut State) -> Result<(), Erro
         }
         attendant.hub.lock().attendants.has_background = false;
     };
-    thread::Builder::new().name("cambric-node".into()).spawn(work).map_err(|error| {
+    thread::spawn("cambric-node", Box::new(work)).map_err(|error| {
         let code = error.raw_os_error().unwrap_or(0);
         Error::Device { what: "cannot start a thread to do a node's work", code }
     })?;

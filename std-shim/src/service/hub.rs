@@ -14,7 +14,7 @@ use cambric_core::{Completion, Error, Event, Instant, Operation, ReadyEndpoint, 
 
 use super::attend::{self, Attendants};
 use super::receive::Pickup;
-use super::spin;
+use crate::wait::spin;
 use crate::{Domain, clock};
 
 const MAX_EVENTS: usize = 1024;
@@ -57,6 +57,7 @@ pub(super) struct State {
 }
 
 impl Hub {
+    #[inline(never)]
     pub(super) fn new(domain: Domain, own: ReadyEndpoint) -> Self {
         let descriptor = domain.wait_descriptors().next();
         let state = State {
@@ -78,6 +79,7 @@ impl Hub {
         Self { state: Mutex::new(state), started: AtomicU32::new(1), descriptor }
     }
 
+    #[inline(never)]
     pub(super) fn lock(&self) -> Locked<'_> {
         // A caller's closure that panics does so between the engine's calls.
         Locked(Some(self.state.lock().unwrap_or_else(PoisonError::into_inner)))
@@ -126,6 +128,11 @@ impl State {
     /// Starts waiting for an operation that has just been posted, and sends it on its way.
     pub(super) fn track(&mut self, operation: Operation) {
         self.slots.insert(operation, Slot::Pending(None));
+        self.poll_and_stir();
+    }
+
+    #[inline(never)]
+    fn poll_and_stir(&mut self) {
         self.domain.poll();
         self.stir();
     }
@@ -152,8 +159,7 @@ impl State {
         if let Some(Slot::Pending(waker)) = self.slots.remove(&operation) {
             self.woken.extend(waker);
             self.domain.cancel(operation);
-            self.domain.poll();
-            self.stir();
+            self.poll_and_stir();
         }
     }
 
@@ -272,6 +278,7 @@ impl DerefMut for Locked<'_> {
 }
 
 impl Drop for Locked<'_> {
+    #[inline(never)]
     fn drop(&mut self) {
         // The list is taken only when it is long, so the usual wake allocates nothing.
         let last_two = [self.woken.pop(), self.woken.pop()];

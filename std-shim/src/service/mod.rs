@@ -1,12 +1,11 @@
 //! [`Node`]: one endpoint behind a handle that threads and tasks share.
 
-pub(crate) mod alarm;
 mod attend;
 mod blocking;
 mod hub;
 mod operation;
 mod receive;
-pub(crate) mod spin;
+
 #[cfg(feature = "tokio")]
 mod tokio;
 
@@ -61,6 +60,7 @@ impl Node {
     }
 
     /// Opens a node in a domain that has no endpoint yet, to choose its limits.
+    #[inline(never)]
     pub fn open_in(mut domain: Domain, config: &Config) -> Result<Self, Error> {
         if domain.endpoints().next().is_some() {
             return Err(Error::Invalid("a node needs a domain that has no endpoint"));

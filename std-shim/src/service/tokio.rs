@@ -12,9 +12,10 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::runtime::Handle;
 
+use super::Node;
 use super::hub::Hub;
-use super::{Node, alarm};
 use crate::clock;
+use crate::wait::alarm;
 
 const LONGEST_SLEEP: Duration = Duration::from_secs(86_400);
 

@@ -7,15 +7,15 @@
 #![allow(unsafe_code)]
 
 use cambric_hal::{
-    Address, Device, Error, Full, Incident, Instant, Landed, Lent, Memory, Path, PeerSlot, Policy,
-    Registration, Route, Sink, Token, Transfer, Verdict, View, ViewMut, Wait, ZeroCopy,
+    Access, Address, Device, Error, Full, Incident, Instant, Landed, Lent, Memory, Path, PeerSlot,
+    Policy, Registration, Route, Sink, Token, Transfer, Verdict, View, ViewMut, Wait, ZeroCopy,
 };
 
 /// Declares `$object`, which has these methods of `$trait` and can be a trait object, and
 /// implements `$trait` for `$pointer` with it. The blocks hold the methods that must differ.
 macro_rules! by_pointer {
     (
-        $object:ident for $trait:ident, $pointer:ty, $field:tt;
+        $object:ident for $trait:ident, $(<$parameter:ident>)? as $pointer:ty, $field:tt;
         shared { $(fn $get:ident($($key:ident: $key_type:ty),*) -> $got:ty;)* }
         safe { $(fn $name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)?;)* }
         unsafe { $(fn $risky:ident($($input:ident: $input_type:ty),*) -> $output:ty;)* }
@@ -23,7 +23,7 @@ macro_rules! by_pointer {
         inward { $($inward:tt)* }
         outward { $($outward:tt)* }
     ) => {
-        trait $object {
+        pub trait $object {
             $(fn $get(&self, $($key: $key_type),*) -> $got;)*
             $(fn $name(&mut self, $($argument: $type),*) $(-> $result)?;)*
             $(unsafe fn $risky(&mut self, $($input: $input_type),*) -> $output;)*
@@ -44,7 +44,9 @@ macro_rules! by_pointer {
             $($inward)*
         }
 
-        impl $trait for $pointer {
+        // A method that is added to the trait with a default must be forwarded too.
+#[warn(clippy::missing_trait_methods)]
+impl$(<$parameter: $object + ?Sized>)? $trait for $pointer {
             $(#[inline] fn $get(&self, $($key: $key_type),*) -> $got {
                 self.$field.$get($($key),*)
             })*
@@ -60,17 +62,27 @@ macro_rules! by_pointer {
     };
 }
 
-/// Any network device.
-pub(super) struct Boxed {
-    device: Box<dyn DeviceObject + Send>,
+/// A device of any type. The test suites use it too, so that they compile the engine only once.
+pub struct Erased<O: ?Sized = dyn DeviceObject> {
+    device: Box<O>,
     reads_clock: bool,
 }
 
-impl Boxed {
-    pub(super) fn new(device: impl Device + Send + 'static) -> Self {
+/// Any network device.
+pub(super) type Boxed = Erased<dyn DeviceObject + Send>;
+
+impl Erased {
+    /// Wraps a device.
+    pub fn new(device: impl Device + 'static) -> Self {
         Self { device: Box::new(device), reads_clock: false }
     }
+}
 
+pub(super) fn boxed(device: impl Device + Send + 'static) -> Boxed {
+    Erased { device: Box::new(device), reads_clock: false }
+}
+
+impl<O: DeviceObject + ?Sized> Erased<O> {
     /// A domain's time may be milliseconds old, and a network's timers are in microseconds.
     pub(super) fn with_precise_clock(self) -> Self {
         Self { reads_clock: true, ..self }
@@ -84,7 +96,7 @@ impl Boxed {
 }
 
 by_pointer! {
-    DeviceObject for Device, Boxed, device;
+    DeviceObject for Device, <O> as Erased<O>, device;
     shared {
         fn address() -> Address;
         fn route(peer: PeerSlot) -> Route;
@@ -102,6 +114,7 @@ by_pointer! {
         fn prepare_wait() -> Wait;
         fn deregister(local_key: u64);
         fn zero_copy() -> Option<&mut dyn ZeroCopy>;
+        fn mapped(peer: PeerSlot, remote_key: u64, access: Access) -> Option<ViewMut<'_>>;
     }
     unsafe {
         fn lend(peer: PeerSlot, header: &[u8], payload: View<'_>, key: Option<u64>, token: Token)
@@ -111,10 +124,20 @@ by_pointer! {
     }
     declared {
         fn poll(&mut self, now: Instant, budget: usize, sink: &mut dyn SinkObject);
+        fn poll_in_place(&mut self, now: Instant, budget: usize, take: Take<'_>) -> bool;
+        fn send_in_place(&mut self, peer: PeerSlot, len: usize, fill: Fill<'_, ()>) -> bool;
     }
     inward {
         fn poll(&mut self, now: Instant, budget: usize, sink: &mut dyn SinkObject) {
             Device::poll(self, now, budget, &mut AnySink(sink));
+        }
+
+        fn poll_in_place(&mut self, now: Instant, budget: usize, take: Take<'_>) -> bool {
+            Device::poll_in_place(self, now, budget, take)
+        }
+
+        fn send_in_place(&mut self, peer: PeerSlot, len: usize, fill: Fill<'_, ()>) -> bool {
+            Device::send_in_place(self, peer, len, fill)
         }
     }
     outward {
@@ -122,15 +145,40 @@ by_pointer! {
         fn poll(&mut self, now: Instant, budget: usize, sink: &mut impl Sink) {
             self.poll_into(now, budget, sink);
         }
+
+        fn poll_in_place(
+            &mut self,
+            now: Instant,
+            budget: usize,
+            mut take: impl FnMut(PeerSlot, View<'_>) -> bool,
+        ) -> bool {
+            self.device.poll_in_place(now, budget, &mut take)
+        }
+
+        fn send_in_place(
+            &mut self,
+            peer: PeerSlot,
+            len: usize,
+            fill: impl FnOnce(ViewMut<'_>),
+        ) -> bool {
+            self.device.send_in_place(peer, len, &mut once(fill))
+        }
     }
 }
 
 struct AnySink<'a>(&'a mut dyn SinkObject);
 
-type Fill<'a> = &'a mut dyn FnMut(ViewMut<'_>) -> usize;
+type Fill<'a, T = usize> = &'a mut dyn FnMut(ViewMut<'_>) -> T;
+type Take<'a> = &'a mut dyn FnMut(PeerSlot, View<'_>) -> bool;
+
+/// An `FnOnce` cannot be called through a reference.
+fn once<T: Default>(fill: impl FnOnce(ViewMut<'_>) -> T) -> impl FnMut(ViewMut<'_>) -> T {
+    let mut fill = Some(fill);
+    move |room| fill.take().map(|fill| fill(room)).unwrap_or_default()
+}
 
 by_pointer! {
-    SinkObject for Sink, AnySink<'_>, 0;
+    SinkObject for Sink, as AnySink<'_>, 0;
     shared {}
     safe {
         fn accept(path: &Path) -> Option<PeerSlot>;
@@ -161,8 +209,7 @@ by_pointer! {
             len: usize,
             fill: impl FnOnce(ViewMut<'_>) -> usize,
         ) {
-            let mut fill = Some(fill);
-            self.0.place(from, header, offset, len, &mut |room| fill.take().map_or(0, |it| it(room)));
+            self.0.place(from, header, offset, len, &mut once(fill));
         }
     }
 }

@@ -7,4 +7,5 @@ mod open;
 mod settings;
 
 pub use any::AnyDevice;
+pub use boxed::Erased;
 pub use config::{Config, Transport};

@@ -1,15 +1,19 @@
 //! Opens and joins the devices that a [`Config`] asks for.
+//!
+//! Each kind is opened out of line. Inlined, their frames would add up to pages of stack, and the
+//! code of those not in use would lie among that of the rest: both stay resident.
 
+use std::env;
 use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
-use std::{env, fs};
 
 use cambric_core::link::{NearFar, NearFarConfig, Rails, RailsConfig, ReliableConfig};
 use cambric_hal::{Address, Device, Error, Incarnation};
+use rustix::fs::{self, Dir, Mode, OFlags};
 
 use super::any::{AnyDevice, Extras, Inner};
-use super::boxed::Boxed;
+use super::boxed::{Boxed, boxed};
 use super::{Config, Transport};
 use crate::capture::{Capture, Tap};
 use crate::clock;
@@ -33,6 +37,7 @@ struct Opener<'a> {
 }
 
 impl AnyDevice {
+    #[inline(never)]
     pub(crate) fn open(config: &Config, max_peers: u32, seed: u128) -> Result<Self, Error> {
         check_zero_copy(config)?;
         // The incarnation is public, so the link's secrets come from a seed of their own.
@@ -56,7 +61,7 @@ impl AnyDevice {
         let registers_buffers = opener.extras.registers_buffers;
         let device = Self { inner, extras: Box::new(opener.extras) };
         let Some(capture) = Capture::open(config.pcap.as_deref())? else { return Ok(device) };
-        let inner = Inner::Network(Boxed::new(Tap::new(device, capture)));
+        let inner = Inner::Network(boxed(Tap::new(device, capture)));
         Ok(Self { inner, extras: Box::new(Extras { registers_buffers, ..Extras::default() }) })
     }
 }
@@ -74,12 +79,12 @@ impl Opener<'_> {
         };
         self.extras.registers_buffers = rdma.is_some();
         match rdma {
-            None if rails.is_empty() => Udp::bind(ip, &self.link).map(Boxed::new),
+            None if rails.is_empty() => Udp::bind(ip, &self.link).map(boxed),
             None => self.udp_rails(),
             Some(rdma) if !has_udp => Ok(rdma),
             Some(rdma) => {
-                let udp = Boxed::new(Udp::bind(ip, &self.link)?);
-                Ok(Boxed::new(self.join(rdma, udp, |peer, why| {
+                let udp = boxed(Udp::bind(ip, &self.link)?);
+                Ok(boxed(self.join(rdma, udp, |peer, why| {
                     log::warn!("{peer} is not reached by RDMA, but by UDP: {why}");
                 })?))
             }
@@ -87,6 +92,7 @@ impl Opener<'_> {
     }
 
     /// A device that the settings name must open. Any other is passed over if it does not.
+    #[inline(never)]
     fn any_rdma(&mut self) -> Result<Option<Boxed>, Error> {
         let Config { efa, verbs, rails, .. } = self.config;
         if efa.card.is_some() {
@@ -125,7 +131,7 @@ impl Opener<'_> {
         let rails = rails.collect::<Result<Vec<_>, _>>()?;
         config.wait_descriptor = Some(self.watch(rails.iter().map(Device::wait_descriptor))?);
         config.advertises_spare = advertises_spare;
-        Rails::new(&System, rails, &config).map(Boxed::new)
+        Rails::new(&System, rails, &config).map(boxed)
     }
 
     #[allow(unsafe_code)]
@@ -149,6 +155,7 @@ impl Opener<'_> {
         Ok(self.extras.signals.push_mut(signals).descriptor())
     }
 
+    #[inline(never)]
     fn shm(&self) -> Result<Shm, Error> {
         let mut shm = ShmConfig::new(self.link.incarnation);
         (shm.key, shm.max_peers) = (self.link.key, self.link.max_peers);
@@ -156,6 +163,7 @@ impl Opener<'_> {
         Shm::new(shm)
     }
 
+    #[inline(never)]
     fn udp_rails(&mut self) -> Result<Boxed, Error> {
         let ip = &self.config.ip;
         let has_own_address = ip.bind.is_some_and(|ip| !ip.is_unspecified());
@@ -168,21 +176,23 @@ impl Opener<'_> {
                 Some(Ok(address)) => ip.bind = Some(address),
                 _ => ip.interface = name.map(str::to_owned),
             }
-            Udp::bind(&ip, &link).map(Boxed::new)
+            Udp::bind(&ip, &link).map(boxed)
         })
     }
 
+    #[inline(never)]
     fn tcp(&self) -> Result<Boxed, Error> {
         if !self.config.rails.is_empty() {
             return Err(Error::Unsupported("rails on TCP, which cannot tell what has arrived"));
         }
-        let (mut tcp, place) = (TcpConfig::new(self.link.incarnation), self.config.ip.resolve()?);
+        let (mut tcp, place) = (TcpConfig::new(self.link.incarnation), self.config.ip.place()?);
         (tcp.key, tcp.max_peers) = (self.link.key, self.link.max_peers);
         (tcp.bind, tcp.advertise) = (place.bind, Some(place.advertise));
         tcp.traffic_class = self.config.ip.traffic_class;
-        Tcp::new(tcp).map(Boxed::new)
+        Tcp::new(tcp).map(boxed)
     }
 
+    #[inline(never)]
     fn verbs(&mut self, has_udp: bool) -> Result<Boxed, Error> {
         let port = &self.config.verbs;
         self.on_rails(!has_udp, |name, link| {
@@ -194,10 +204,11 @@ impl Opener<'_> {
             } else if port.choice == PortChoice::default() {
                 rdma.port.choice = from_variable;
             }
-            Rdma::new(&rdma).map(Boxed::new)
+            Rdma::new(&rdma).map(boxed)
         })
     }
 
+    #[inline(never)]
     fn efa(&mut self, has_udp: bool) -> Result<Boxed, Error> {
         let settings = &self.config.efa;
         self.on_rails(!has_udp, |name, link| {
@@ -205,7 +216,7 @@ impl Opener<'_> {
             (efa.incarnation, efa.key, efa.max_peers) =
                 (link.incarnation, link.key, link.max_peers);
             efa.card = name.map(str::to_owned).or(efa.card);
-            Efa::new(&System, &efa).map(Boxed::new)
+            Efa::new(&System, &efa).map(boxed)
         })
     }
 }
@@ -229,12 +240,16 @@ fn check_zero_copy(config: &Config) -> Result<(), Error> {
 /// Whether the first rail is named as only UDP's can be.
 fn are_interfaces(rails: &[String]) -> bool {
     rails.first().is_some_and(|name| {
-        name.parse::<IpAddr>().is_ok() || ip::interfaces().iter().any(|it| it.name == *name)
+        name.parse::<IpAddr>().is_ok()
+            || ip::unsorted_interfaces().iter().any(|it| it.name == *name)
     })
 }
 
 /// Looks where libibverbs would, because loading that takes milliseconds and megabytes.
 fn has_rdma_devices() -> bool {
     let sysfs = PathBuf::from(env::var_os("SYSFS_PATH").unwrap_or("/sys".into()));
-    fs::read_dir(sysfs.join("class/infiniband")).is_ok_and(|mut devices| devices.next().is_some())
+    let (flags, mode) = (OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty());
+    // Unlike the standard library's, this listing has `.` and `..`, and stays out of the C library.
+    let entries = fs::open(sysfs.join("class/infiniband"), flags, mode).and_then(Dir::new);
+    entries.is_ok_and(|entries| entries.flatten().count() > 2)
 }

@@ -14,6 +14,21 @@ use super::sequence::Seq;
 use super::sessions::Sessions;
 use super::wire::{HEADER_LEN, Header, flag, kind};
 
+/// How far ahead of a train's copying its target is fetched.
+const AHEAD: usize = 4096;
+
+/// A datagram is too short for the processor to see that a long range is being written.
+#[inline]
+#[allow(unsafe_code)]
+fn prefetch(_lines: View<'_>) {
+    #[cfg(all(target_arch = "x86_64", target_feature = "sse"))]
+    for at in (0.._lines.len()).step_by(64) {
+        use core::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: a prefetch reads nothing.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(_lines.skip(at).start().as_ptr().cast()) };
+    }
+}
+
 impl Header {
     /// The header of the next datagram, if both carry `len` bytes and nothing else has happened.
     #[inline]
@@ -81,6 +96,7 @@ impl Sessions {
                 let before = done;
                 while !room.is_empty() && done < total {
                     let body = &rest[done / len * leader.len() + HEADER_LEN..][..len];
+                    prefetch(room.as_view().skip(AHEAD).take(len));
                     let copied = room.copy_from(body[done % len..].into());
                     (room, done) = (room.skip(copied), done + copied);
                 }

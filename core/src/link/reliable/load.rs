@@ -20,7 +20,7 @@ pub(super) struct Load {
 impl Load {
     /// Counts a packet. The peer is idle unless this follows another since the last poll, or
     /// comes hard on the heels of a burst.
-    #[inline]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(super) fn is_idle_before_packet(&mut self, polls: u64, now: Instant) -> bool {
         if self.poll.0 == polls {
             self.packets = self.packets.saturating_add(1);

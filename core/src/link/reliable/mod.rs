@@ -136,7 +136,7 @@ impl<D: Datagram> Reliable<D> {
     }
 
     /// Adds a packet to a peer's stream, or the front of a bulk one.
-    #[inline]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     fn enqueue(
         &mut self,
         slot: u32,
@@ -204,7 +204,7 @@ impl<D: Datagram> Device for Reliable<D> {
         route
     }
 
-    #[inline]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     fn send(
         &mut self,
         peer: PeerSlot,

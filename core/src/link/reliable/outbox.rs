@@ -107,7 +107,7 @@ impl Outbox {
     }
 
     /// Appends a copy of a packet, or of the front of a bulk one.
-    #[inline]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(super) fn push(
         &mut self,
         pool: &mut SendPool,

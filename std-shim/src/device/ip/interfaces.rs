@@ -1,12 +1,12 @@
 //! The host's network interfaces. Reading them sends nothing.
-#![allow(unsafe_code)]
 
 use std::ffi::CStr;
-use std::net::{IpAddr, SocketAddr};
-use std::os::fd::AsRawFd;
-use std::{fs, iter, mem, ptr};
+use std::fs;
+use std::net::IpAddr;
 
-use rustix::net::{self, AddressFamily, SocketAddrAny, SocketFlags, SocketType};
+use rustix::net::AddressFamily;
+
+use super::netlink::{self, Row};
 
 /// One IP address of an interface that is up.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -41,58 +41,70 @@ impl Interface {
 /// The addresses that an endpoint can use, best first. It is empty where the kernel will not tell,
 /// as in some sandboxes.
 pub fn interfaces() -> Vec<Interface> {
-    let routes = fs::read_to_string("/proc/thread-self/net/route").unwrap_or_default();
-    let mut first = ptr::null_mut();
-    // SAFETY: it writes one pointer.
-    if unsafe { libc::getifaddrs(&mut first) } != 0 {
-        return Vec::new();
-    }
-    // SAFETY: the entries form a list that ends in null, and last until they are freed.
-    let entries = unsafe { iter::successors(first.as_ref(), |entry| entry.ifa_next.as_ref()) };
-    // SAFETY: each entry is from `getifaddrs`.
-    let mut all: Vec<_> = entries.filter_map(|entry| unsafe { describe(entry, &routes) }).collect();
-    // SAFETY: nothing refers to the list any more.
-    unsafe { libc::freeifaddrs(first) };
-    // An address keeps no scope, which a link-local one needs.
-    all.retain(|it| !matches!(it.ip, IpAddr::V6(ip) if ip.is_unicast_link_local()));
+    let mut all = unsorted();
     all.sort_by_key(Interface::rank);
     all
 }
 
-/// # Safety
-/// `entry` is from `getifaddrs`.
-unsafe fn describe(entry: &libc::ifaddrs, routes: &str) -> Option<Interface> {
-    // SAFETY: an entry has a name, and either no address or one as long as its family says.
-    let (name, address) = unsafe {
-        let len = match entry.ifa_addr.as_ref()?.sa_family.into() {
-            libc::AF_INET => size_of::<libc::sockaddr_in>(),
-            libc::AF_INET6 => size_of::<libc::sockaddr_in6>(),
-            _ => return None,
-        };
-        (CStr::from_ptr(entry.ifa_name), SocketAddrAny::read(entry.ifa_addr.cast(), len as u32))
-    };
-    let has = |flag: libc::c_int| entry.ifa_flags & flag as u32 != 0;
-    let (mtu, name) = (mtu_of(name)?, name.to_string_lossy().into_owned());
-    let is_default = |route: &str| route.split_whitespace().take(2).eq([&*name, "00000000"]);
-    has(libc::IFF_UP).then_some(Interface {
-        ip: SocketAddr::try_from(address).ok()?.ip(),
-        mtu,
-        // The first of these follows the second by up to a second.
-        has_carrier: has(libc::IFF_RUNNING | libc::IFF_LOWER_UP),
-        has_default_route: routes.lines().any(is_default),
-        name,
-    })
+pub(crate) fn unsorted() -> Vec<Interface> {
+    let (mut exits, mut links, mut all) = (Vec::new(), Vec::new(), Vec::new());
+    let (ipv4, any) = (AddressFamily::INET, AddressFamily::UNSPEC);
+    let _ = netlink::dump(libc::RTM_GETROUTE, ipv4, |row| exits.extend(default_exit(&row)));
+    let _ = netlink::dump(libc::RTM_GETLINK, any, |row| links.extend(Link::parse(&row, &exits)));
+    let _ = netlink::dump(libc::RTM_GETADDR, any, |row| all.extend(describe(&row, &links)));
+    all
 }
 
-fn mtu_of(name: &CStr) -> Option<usize> {
-    let socket =
-        net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None);
-    // SAFETY: zeros are a valid request.
-    let mut request: libc::ifreq = unsafe { mem::zeroed() };
-    iter::zip(&mut request.ifr_name, name.to_bytes()).for_each(|(to, &from)| *to = from as _);
-    // SAFETY: the request has a terminated name, and the call fills in this member of its union.
-    unsafe {
-        let status = libc::ioctl(socket.as_ref().ok()?.as_raw_fd(), libc::SIOCGIFMTU, &mut request);
-        usize::try_from(request.ifr_ifru.ifru_mtu).ok().filter(|_| status == 0)
+/// The index of the link that a default route leaves by: the first, if it has several.
+fn default_exit(route: &Row<'_, 12>) -> Option<[u8; 4]> {
+    let [_, 0, _, _, libc::RT_TABLE_MAIN, ..] = *route.fixed else { return None };
+    let first_hop = || route.attribute(libc::RTA_MULTIPATH)?.get(4..);
+    route.attribute(libc::RTA_OIF).or_else(first_hop)?.first_chunk().copied()
+}
+
+/// An interface that is up, apart from its addresses.
+struct Link {
+    index: [u8; 4],
+    name: String,
+    mtu: usize,
+    has_carrier: bool,
+    has_default_route: bool,
+}
+
+impl Link {
+    fn parse(row: &Row<'_, 16>, default_exits: &[[u8; 4]]) -> Option<Self> {
+        let [_, index, flags, _] = *row.fixed.as_chunks().0 else { return None };
+        let has = |flag: libc::c_int| i32::from_ne_bytes(flags) & flag != 0;
+
+        has(libc::IFF_UP).then_some(Self {
+            index,
+            mtu: u32::from_ne_bytes(*row.attribute(libc::IFLA_MTU)?.first_chunk()?) as usize,
+            // The first of these follows the second by up to a second.
+            has_carrier: has(libc::IFF_RUNNING | libc::IFF_LOWER_UP),
+            has_default_route: default_exits.contains(&index),
+            name: text(row.attribute(libc::IFLA_IFNAME)?)?,
+        })
     }
+}
+
+fn describe(row: &Row<'_, 8>, links: &[Link]) -> Option<Interface> {
+    let link = links.iter().find(|link| row.fixed.ends_with(&link.index))?;
+    // On a point-to-point link the second of these is the other end's.
+    let ip = row.attribute(libc::IFA_LOCAL).or(row.attribute(libc::IFA_ADDRESS))?;
+    let ip = match row.fixed[0].into() {
+        libc::AF_INET => IpAddr::from(*ip.first_chunk::<4>()?),
+        libc::AF_INET6 => IpAddr::from(*ip.first_chunk::<16>()?),
+        _ => return None,
+    };
+    // An address keeps no scope, which a link-local one needs.
+    if matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local()) {
+        return None;
+    }
+    let name = row.attribute(libc::IFA_LABEL).and_then(text).unwrap_or_else(|| link.name.clone());
+    let Link { mtu, has_carrier, has_default_route, .. } = *link;
+    Some(Interface { name, ip, mtu, has_carrier, has_default_route })
+}
+
+fn text(terminated: &[u8]) -> Option<String> {
+    Some(CStr::from_bytes_until_nul(terminated).ok()?.to_string_lossy().into_owned())
 }

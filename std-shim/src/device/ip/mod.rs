@@ -1,10 +1,12 @@
 //! Where a UDP or TCP device listens, and which address it gives its peers.
 
 mod interfaces;
+mod netlink;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 
 use cambric_hal::{Address, Error};
+pub(crate) use interfaces::unsorted as unsorted_interfaces;
 pub use interfaces::{Interface, interfaces};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
@@ -29,14 +31,13 @@ pub struct IpConfig {
 
 /// What an [`IpConfig`] comes to on this host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Placement {
+pub(crate) struct Placement {
     /// What to bind.
-    pub bind: SocketAddr,
+    pub(crate) bind: SocketAddr,
     /// What to give peers. Port 0 stands for the one bound.
-    pub advertise: SocketAddr,
+    pub(crate) advertise: SocketAddr,
     /// The MTU of the interface that peers are expected on.
-    pub mtu: usize,
+    pub(crate) mtu: usize,
 }
 
 /// Parses an address, which may also be `HOST:PORT` with a host's name. Looking that up may block.
@@ -54,10 +55,10 @@ pub fn resolve(text: &str) -> Result<Address, Error> {
 
 impl IpConfig {
     /// Chooses the addresses, from the host's own tables.
-    pub fn resolve(&self) -> Result<Placement, Error> {
+    pub(crate) fn place(&self) -> Result<Placement, Error> {
         let (family, flags) = (AddressFamily::INET6, SocketFlags::CLOEXEC);
         let has_ipv6 = net::socket_with(family, SocketType::DGRAM, flags, None).is_ok();
-        self.choose(&interfaces(), has_ipv6)
+        self.choose(&unsorted_interfaces(), has_ipv6)
     }
 
     fn choose(&self, interfaces: &[Interface], has_ipv6: bool) -> Result<Placement, Error> {

@@ -118,6 +118,7 @@ impl Tcp {
         let Ok(nonce) = nonce() else { return };
         let Some((handle, place)) = self.doorway.strangers.acquire() else { return };
         let index = handle.index();
+        socket.stop_pacing_if_near();
         socket.retry_within(self.policy.silence_timeout);
         let is_heard = self.poller.set(&socket, Source::Stranger(index), Interest::Input).is_ok();
         let greeting = Greeting::answer(self.config.key, nonce);

@@ -105,7 +105,7 @@ impl Tcp {
     }
 
     fn say_hello(&self, slot: u32, call: Call, insists: bool) -> Result<Option<Stage>, Error> {
-        let nonce = nonce().map_err(failure)?;
+        let nonce = nonce()?;
         let greeting = Greeting::call(self.config.key, nonce, &self.address, insists);
         let is_said = |socket: &Socket| match socket.write([
             greeting.hello().into(),
@@ -121,6 +121,7 @@ impl Tcp {
             Call { latest: Some(latest), .. } if is_said(&latest)? => latest,
             call => return Ok(Some(Stage::Connecting(call))),
         };
+        socket.stop_pacing_if_near();
         // The peer may not answer for as long as it computes, and its host may fail meanwhile.
         socket.set_keep_alive(true);
         self.poller.set(&socket, Source::Peer(slot), Interest::Input).map_err(failure)?;

@@ -184,10 +184,8 @@ fn failure(errno: Errno) -> Error {
     Error::Device { what, code: errno.raw_os_error() }
 }
 
-fn nonce() -> Result<[u8; 16], Errno> {
-    let mut nonce = [0; 16];
-    let draw = || rustix::rand::getrandom(&mut nonce, rustix::rand::GetRandomFlags::empty());
-    rustix::io::retry_on_intr(draw).map(|_| nonce)
+fn nonce() -> Result<[u8; 16], Error> {
+    crate::clock::seed().map(u128::to_ne_bytes)
 }
 
 impl Device for Tcp {

@@ -17,6 +17,8 @@ use crate::memory::fork::Descriptor;
 
 const FLAGS: SocketFlags = SocketFlags::NONBLOCK.union(SocketFlags::CLOEXEC);
 const SYN_SENT: u8 = 2;
+/// A peer is near if its round trip takes fewer microseconds than this.
+const NEAR_MICROS: u32 = 500;
 /// The option that bounds the pause between retransmissions, from Linux 6.15, and its range.
 const TCP_RTO_MAX_MS: libc::c_int = 44;
 const LONGEST_PAUSE: RangeInclusive<Duration> = Duration::from_secs(1)..=Duration::from_secs(120);
@@ -134,16 +136,28 @@ impl Socket {
         let _ = sockopt::set_tcp_quickack(self, true);
     }
 
-    pub(super) fn debt(&self) -> Debt {
+    fn info(&self) -> libc::tcp_info {
         // SAFETY: the structure is all integers.
         let mut info: libc::tcp_info = unsafe { mem::zeroed() };
-        let (mut len, mut queued) = (size_of_val(&info) as libc::socklen_t, 0_i32);
-        // SAFETY: the kernel writes at most `len` bytes and one `int`. A failure leaves zeros.
-        unsafe {
-            let info = (&raw mut info).cast();
-            libc::getsockopt(self.raw(), libc::IPPROTO_TCP, libc::TCP_INFO, info, &mut len);
-            libc::ioctl(self.raw(), libc::TIOCOUTQ, &mut queued);
+        let (room, mut len) = ((&raw mut info).cast(), size_of_val(&info) as libc::socklen_t);
+        // SAFETY: the kernel writes at most `len` bytes. A failure leaves zeros.
+        unsafe { libc::getsockopt(self.raw(), libc::IPPROTO_TCP, libc::TCP_INFO, room, &mut len) };
+        info
+    }
+
+    /// BBR sets a timer for each segment, which on a short, fast path costs more than the segment.
+    /// Reno is the one other choice that needs no privileges.
+    pub(super) fn stop_pacing_if_near(&self) {
+        let is_bbr = sockopt::tcp_congestion(self).is_ok_and(|name| name.starts_with("bbr"));
+        if is_bbr && (1..NEAR_MICROS).contains(&self.info().tcpi_rtt) {
+            let _ = sockopt::set_tcp_congestion(self, "reno");
         }
+    }
+
+    pub(super) fn debt(&self) -> Debt {
+        let (info, mut queued) = (self.info(), 0_i32);
+        // SAFETY: the kernel writes one `int`, or nothing.
+        unsafe { libc::ioctl(self.raw(), libc::TIOCOUTQ, &mut queued) };
         // A receiver whose window is shut answers probes and resends ever more rarely, and may
         // skip one probe, so only what was sent after its last answer counts against it.
         let is_resent = info.tcpi_unacked > 0 && info.tcpi_last_data_sent < info.tcpi_last_ack_recv;

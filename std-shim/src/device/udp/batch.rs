@@ -2,9 +2,10 @@
 
 use std::net::SocketAddr;
 
-use cambric_hal::View;
+use cambric_hal::{Error, View};
 
 use super::socket::{BATCH, Burst, MAX_MESSAGE};
+use crate::memory::Zeroed;
 
 /// The most that the kernel segments at once: in datagrams, and in bytes under an IPv6 header.
 const MAX_SEGMENTS: usize = 64;
@@ -33,14 +34,18 @@ impl Group {
 #[derive(Debug)]
 pub(super) struct Batch {
     /// One burst's worth, so that the kernel reads what is still in the cache.
-    bytes: Box<[u8]>,
+    bytes: Zeroed,
     groups: Vec<Group>,
     pub(super) may_segment: bool,
 }
 
 impl Batch {
-    pub(super) fn new(may_segment: bool) -> Self {
-        Self { bytes: vec![0; MAX_MESSAGE].into(), groups: Vec::with_capacity(BATCH), may_segment }
+    pub(super) fn new(may_segment: bool) -> Result<Self, Error> {
+        Ok(Self {
+            bytes: Zeroed::new(MAX_MESSAGE)?,
+            groups: Vec::with_capacity(BATCH),
+            may_segment,
+        })
     }
 
     #[inline]
@@ -83,7 +88,7 @@ mod tests {
 
     #[test]
     fn a_burst_is_equal_datagrams_to_one_peer_and_a_shorter_last() {
-        let mut batch = Batch::new(true);
+        let mut batch = Batch::new(true).unwrap();
         for (port, len) in [(1, 100), (1, 100), (1, 40), (1, 40), (1, 50), (2, 50)] {
             assert!(batch.push(
                 ([127, 0, 0, 1], port).into(),

@@ -12,10 +12,10 @@ use rustix::io::Errno;
 
 use super::socket::{Burst, Socket};
 
-/// This many short datagrams in a row make a peer the favourite.
+/// This many short messages in a row make a peer the favourite.
 pub(super) const STREAK: u32 = 256;
-/// Longer ones gain more from batches and offload.
-const SHORT: usize = 1024;
+/// Longer ones gain more from being read in batches, or straight into their place.
+const SHORT: usize = 16 << 10;
 /// How long the main socket goes unread meanwhile.
 const NEGLECT: Duration = Duration::from_micros(25);
 
@@ -26,6 +26,10 @@ pub(super) struct Favourite {
     socket: Option<Socket>,
     /// The socket gets nothing new, and is closed once it has been read.
     is_retired: bool,
+    /// The socket has run dry, so nothing is left that came from others before it was connected.
+    is_purged: bool,
+    /// Whether the last poll found a message, so that more are likely.
+    is_busy: bool,
     main_due: Instant,
 }
 
@@ -45,7 +49,7 @@ impl Favourite {
     pub(super) fn promote(&mut self, main: &Socket) {
         if self.streak >= STREAK && self.socket.is_none() {
             self.socket = self.peer.and_then(|peer| main.connected_twin(peer).ok());
-            (self.streak, self.is_retired) = (0, false);
+            (self.streak, self.is_retired, self.is_purged) = (0, false, false);
         }
     }
 
@@ -59,41 +63,52 @@ impl Favourite {
         self.socket.is_some()
     }
 
-    /// Returns whether the datagram has left.
+    /// Lets `send` use the socket if `to` is the favourite, and returns whether that worked.
     #[inline]
-    pub(super) fn send(&mut self, to: SocketAddr, datagram: &[u8]) -> bool {
+    pub(super) fn send<T>(
+        &mut self,
+        to: SocketAddr,
+        send: impl FnOnce(&Socket) -> Result<T, Errno>,
+    ) -> bool {
         let socket = self.socket.as_ref().filter(|_| !self.is_retired && self.peer == Some(to));
-        let sent = socket.map(|socket| socket.send_connected(datagram));
-        if let Some(Err(_)) = sent {
-            self.retire();
-        }
-        sent == Some(Ok(()))
+        let Some(socket) = socket else { return false };
+        send(socket).inspect_err(|_| _ = self.retire()).is_ok()
     }
 
-    /// Reports what has arrived, and returns whether the main socket is to be read too.
+    /// Reports what has arrived, and returns whether the main socket is to be read too. A datagram of
+    /// `whole` bytes is probably one of several, which the main socket learns to merge.
     #[inline]
     pub(super) fn poll(
         &mut self,
         now: Instant,
         budget: usize,
+        whole: usize,
         room: &mut [u8],
         sink: &mut impl DatagramSink,
     ) -> bool {
         // A caller that does not spin is given all that there is.
-        let is_main_due = now >= self.main_due;
+        let (is_main_due, was_busy) = (now >= self.main_due, std::mem::take(&mut self.is_busy));
         for _ in 0..budget.max(1) {
             let Some(socket) = &self.socket else { return true };
-            match socket.receive(room) {
-                Ok(Burst { peer, bytes, .. }) => {
-                    sink.datagram(&Path::Ip(peer), bytes);
-                    if bytes.len() > SHORT {
+            let received = match self.peer.filter(|_| self.is_purged && !self.is_retired) {
+                Some(peer) => socket.receive_from(peer, room),
+                None => socket.receive(room),
+            };
+            match received {
+                Ok(Burst { peer, bytes, segment }) => {
+                    sink.datagrams(&Path::Ip(peer), bytes, segment);
+                    self.is_busy = true;
+                    if bytes.len() > SHORT || bytes.len() >= whole && !socket.may_merge {
                         self.retire();
-                    } else if !is_main_due && !self.is_retired {
+                    } else if !is_main_due && !was_busy && !self.is_retired {
                         return false;
                     }
                 }
                 Err(Errno::AGAIN | Errno::NOTSOCK) if self.is_retired => self.socket = None,
-                Err(Errno::AGAIN) => break,
+                Err(Errno::AGAIN) => {
+                    self.is_purged = true;
+                    break;
+                }
                 Err(_) => _ = self.retire(),
             }
         }

@@ -18,12 +18,13 @@ use socket::{BATCH, Burst, Complaint, MAX_MESSAGE, MAX_PARTS, Socket};
 
 use super::Attended;
 use super::ip::IpConfig;
-use crate::memory::System;
 use crate::memory::file::os_error;
+use crate::memory::{System, Zeroed};
 
 /// The largest payload that is a whole number of cache lines, which the kernel copies fastest.
 const MAX_DATAGRAM: usize = MAX_MESSAGE - 64;
-/// Merging makes every receive dearer, so it is put off until a poll spends this much budget.
+/// Merging makes every receive dearer, so it is put off until a datagram is as long as can be, or
+/// a poll spends this much budget.
 const MERGE_FROM: usize = RECEIVE_BATCH;
 /// From this size on, a datagram is not worth copying, into a batch or out of one.
 const DIRECT: usize = MAX_MESSAGE / 2;
@@ -55,11 +56,13 @@ pub struct UdpPort {
     limits: DatagramLimits,
     batch: Batch,
     favourite: Favourite,
-    room: Box<[u8]>,
+    room: Zeroed,
     /// Whether the last poll found datagrams, so that more are likely.
     is_busy: bool,
     /// For how many more messages a long one is expected, which is worth a peek at its header.
     peeks_left: u32,
+    /// Whether a datagram of the largest size has come.
+    has_seen_whole: bool,
     trouble: Trouble,
 }
 
@@ -92,7 +95,7 @@ fn payload_of(mtu: usize, ip: IpAddr) -> usize {
 impl UdpPort {
     /// Binds a port.
     pub fn bind(config: &IpConfig) -> Result<Self, Error> {
-        let place = config.resolve()?;
+        let place = config.place()?;
         let socket = Socket::bind(place.bind, config.traffic_class).map_err(failure)?;
         let mut advertised = place.advertise;
         if advertised.port() == 0 {
@@ -108,11 +111,12 @@ impl UdpPort {
             bound: place.bind.ip(),
             advertised,
             limits,
-            batch: Batch::new(socket.can_segment()),
-            room: vec![0; RECEIVE_BATCH * MAX_MESSAGE].into(),
+            batch: Batch::new(socket.can_segment())?,
+            room: Zeroed::new(RECEIVE_BATCH * MAX_MESSAGE)?,
             favourite: Favourite::default(),
             is_busy: false,
             peeks_left: 0,
+            has_seen_whole: false,
             trouble: Trouble { is_queued: false, polls: 0, narrow: Vec::with_capacity(BATCH) },
             socket,
         })
@@ -123,14 +127,15 @@ impl UdpPort {
         let mut next = 0;
         while next < batch.len() {
             let burst = batch.burst(next);
-            let is_single = next + 1 == batch.len() && burst.bytes.len() <= burst.segment;
-            if is_single && favourite.send(burst.peer, burst.bytes) {
-                break;
-            }
-            let sent = trouble.attempt(|| match is_single {
+            let is_last = next + 1 == batch.len();
+            let send = |socket: &Socket| match is_last && burst.bytes.len() <= burst.segment {
                 true => socket.send(burst.peer, burst.bytes).map(|()| 1),
                 false => socket.send_bursts((next..batch.len()).map(|index| batch.burst(index))),
-            });
+            };
+            if is_last && favourite.send(burst.peer, send) {
+                break;
+            }
+            let sent = trouble.attempt(|| send(socket));
             next += sent.unwrap_or(1);
             // An error that ends a call early is not returned.
             trouble.is_queued |= next < batch.len();
@@ -163,7 +168,7 @@ impl UdpPort {
                 Err(errno) => break errno == Errno::AGAIN,
             }
         };
-        if spent >= MERGE_FROM && !self.socket.may_merge {
+        if (spent >= MERGE_FROM || self.has_seen_whole) && !self.socket.may_merge {
             self.socket.allow_merging();
         }
         if is_drained {
@@ -184,12 +189,13 @@ impl UdpPort {
         spent: &mut usize,
         sink: &mut impl DatagramSink,
     ) -> Result<usize, Errno> {
-        let Self { socket, room, favourite, peeks_left, .. } = self;
+        let Self { socket, room, favourite, peeks_left, has_seen_whole, limits, .. } = self;
         let is_peeking = *peeks_left > 0;
         let mut note = |burst: &Burst<'_>| {
             *spent += 1 + burst.bytes.len() / BYTES_PER_BUDGET;
             *peeks_left =
                 if burst.segment >= DIRECT { PEEKS } else { peeks_left.saturating_sub(1) };
+            *has_seen_whole |= burst.bytes.len() >= limits.max_datagram;
             favourite.observe(burst);
         };
         if is_peeking {
@@ -283,7 +289,10 @@ impl Datagram for UdpPort {
         let len = parts.iter().map(|part| part.len()).sum();
         if len >= DIRECT && parts.len() <= MAX_PARTS {
             self.flush();
-            if let Err(errno) = self.trouble.attempt(|| self.socket.send_parts(to, parts)) {
+            let send = |socket: &Socket| socket.send_parts(to, parts);
+            if !self.favourite.send(to, send)
+                && let Err(errno) = self.trouble.attempt(|| send(&self.socket))
+            {
                 self.trouble.is_refusal_to_segment(errno, to, len);
             }
         } else if !self.batch.push(to, parts, len) {
@@ -303,7 +312,8 @@ impl Datagram for UdpPort {
     #[inline]
     fn poll(&mut self, now: Instant, budget: usize, sink: &mut impl DatagramSink) {
         self.flush();
-        if self.favourite.poll(now, budget, &mut self.room[..MAX_MESSAGE], sink) {
+        let (whole, room) = (self.limits.max_datagram, &mut self.room[..MAX_MESSAGE]);
+        if self.favourite.poll(now, budget, whole, room, sink) {
             self.poll_main(budget, sink);
         }
     }

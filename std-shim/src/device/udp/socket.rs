@@ -8,7 +8,7 @@ use std::{array, io, mem, ptr, slice};
 use cambric_hal::{View, ViewMut};
 use libc::{c_int, iovec, mmsghdr, msghdr, sockaddr_in6};
 use rustix::io::{Errno, Result};
-use rustix::net::{self, AddressFamily, SendFlags, SocketFlags, SocketType, sockopt};
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
 
 use crate::memory::fork::Descriptor;
 
@@ -51,13 +51,15 @@ struct Control<T> {
 pub(super) struct Socket {
     descriptor: Descriptor,
     pub(super) may_merge: bool,
+    /// Whom it is connected to. All that it sends goes there.
+    peer: Option<SocketAddr>,
 }
 
 fn open(is_ipv6: bool) -> Result<Socket> {
     let family = if is_ipv6 { AddressFamily::INET6 } else { AddressFamily::INET };
     let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
     let descriptor = Descriptor::open(|| net::socket_with(family, SocketType::DGRAM, flags, None))?;
-    Ok(Socket { descriptor, may_merge: false })
+    Ok(Socket { descriptor, may_merge: false, peer: None })
 }
 
 /// The MTU of the kernel's route to `to`. Connecting a UDP socket sends nothing.
@@ -138,7 +140,7 @@ impl Socket {
         if at.is_ipv6() && peer.is_ipv4() {
             at.set_ip(Ipv4Addr::UNSPECIFIED.into());
         }
-        let twin = Self::unbound(at.is_ipv6(), sockopt::ip_tos(&self.descriptor)?)?;
+        let mut twin = Self::unbound(at.is_ipv6(), sockopt::ip_tos(&self.descriptor)?)?;
         // The port is shared only for this moment, and only with our own user.
         let share = |on| {
             [self, &twin]
@@ -148,6 +150,10 @@ impl Socket {
         let bound = share(true).and_then(|()| net::bind(&twin.descriptor, &at));
         share(false).and(bound)?;
         net::connect(&twin.descriptor, &peer)?;
+        twin.peer = Some(peer);
+        if self.may_merge {
+            twin.allow_merging();
+        }
         Ok(twin)
     }
 
@@ -205,12 +211,19 @@ impl Socket {
     /// Sends one datagram by the cheapest call.
     #[inline]
     pub(super) fn send(&self, to: SocketAddr, datagram: &[u8]) -> Result<()> {
-        net::sendto(&self.descriptor, datagram, SendFlags::empty(), &to).map(drop)
+        match self.peer {
+            Some(_) => net::send(&self.descriptor, datagram, SendFlags::empty()).map(drop),
+            None => net::sendto(&self.descriptor, datagram, SendFlags::empty(), &to).map(drop),
+        }
     }
 
-    #[inline]
-    pub(super) fn send_connected(&self, datagram: &[u8]) -> Result<()> {
-        net::send(&self.descriptor, datagram, SendFlags::empty()).map(drop)
+    /// Naming the peer of a connected socket would have the kernel look for its route again.
+    fn outgoing(&self, name: &mut sockaddr_in6, parts: &mut [iovec]) -> msghdr {
+        let mut message = message(name, parts);
+        if self.peer.is_some() {
+            (message.msg_name, message.msg_namelen) = (ptr::null_mut(), 0);
+        }
+        message
     }
 
     /// Sends one datagram of at most [`MAX_PARTS`] parts.
@@ -218,7 +231,7 @@ impl Socket {
         let mut parts: [_; MAX_PARTS] =
             array::from_fn(|at| part(*views.get(at).unwrap_or(&View::EMPTY)));
         let mut name = name_of(to);
-        let message = message(&mut name, &mut parts[..views.len()]);
+        let message = self.outgoing(&mut name, &mut parts[..views.len()]);
         // SAFETY: the message points at a name and at readable views.
         checked(unsafe { libc::syscall(libc::SYS_sendmsg, self.raw(), &message, 0) }).map(drop)
     }
@@ -230,7 +243,7 @@ impl Socket {
         let mut count = 0;
         for ((name, bytes, control), burst) in slots.iter_mut().zip(bursts) {
             (*name, *bytes) = (name_of(burst.peer), part(burst.bytes.into()));
-            messages[count].msg_hdr = message(name, slice::from_mut(bytes));
+            messages[count].msg_hdr = self.outgoing(name, slice::from_mut(bytes));
             if burst.bytes.len() > burst.segment {
                 let header = &mut control.header;
                 (header.cmsg_level, header.cmsg_type) = (libc::SOL_UDP, libc::UDP_SEGMENT);
@@ -266,6 +279,20 @@ impl Socket {
         }
         let len = self.receive_parts((&mut name, &mut control), [(&mut *room).into()], 0)?;
         Ok(received(&name, &control, &room[..len]))
+    }
+
+    /// Takes one message, where all are known to come from `peer`.
+    #[inline]
+    pub(super) fn receive_from<'a>(
+        &self,
+        peer: SocketAddr,
+        room: &'a mut [u8],
+    ) -> Result<Burst<'a>> {
+        if self.may_merge {
+            return self.receive(room);
+        }
+        let (len, _) = net::recv(&self.descriptor, &mut *room, RecvFlags::empty())?;
+        Ok(Burst { peer, bytes: &room[..len], segment: len.max(1) })
     }
 
     /// Describes the next message and leaves it queued. Only its front is put in `room`.

@@ -138,6 +138,23 @@ fn a_favourite_yields_to_bulk_to_other_peers_and_to_a_wait_and_loses_nothing() {
 }
 
 #[test]
+fn a_favourite_trades_bursts_once_they_are_merged() {
+    let (mut a, mut b) = (port("127.0.0.1"), port("127.0.0.1"));
+    [&mut a, &mut b].into_iter().for_each(|port| port.socket.allow_merging());
+    befriend(&mut a, &mut b);
+    let trade = |from: &mut UdpPort, to: &mut UdpPort| {
+        let sent = [1000, 1000, 7].map(|len| (from.path(), vec![len as u8; len]));
+        sent.iter().for_each(|(_, bytes)| from.send(&to.path(), &[bytes[..].into()]).unwrap());
+        from.flush();
+        assert_eq!(poll_until(to, |seen| seen.datagrams.len() == 3).datagrams, sent);
+    };
+    trade(&mut a, &mut b);
+    trade(&mut b, &mut a);
+    assert!(a.favourite.is_chosen());
+    exchange(&mut a, &mut b);
+}
+
+#[test]
 fn settings_reach_the_socket_and_a_taken_port_is_named() {
     let mut config = IpConfig { traffic_class: 0x28, ..config("127.0.0.1", "192.0.2.7") };
     let first = UdpPort::bind(&config).unwrap();

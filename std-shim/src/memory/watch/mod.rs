@@ -47,16 +47,18 @@ impl PageWatcher {
         let history = Mutex::new(History { ranges: [(0, 0); HISTORY], count: 0 });
         let watcher = Self { kernel: Userfault::open()?, history, running: Barrier::new(2) };
         let watcher = &*Box::leak(Box::new(watcher));
-        thread::Builder::new().name("cambric-watch".into()).stack_size(128 << 10).spawn(|| {
-            userfault::block_signals();
-            // A thread that is starting frees memory, and would wait for itself if that were
-            // watched.
-            watcher.running.wait();
-            loop {
-                watcher.kernel.wait();
-                watcher.record();
-            }
-        })?;
+        crate::thread::spawn(
+            "cambric-watch",
+            Box::new(|| {
+                // A thread that is starting frees memory, and would wait for itself if that were
+                // watched.
+                watcher.running.wait();
+                loop {
+                    watcher.kernel.wait();
+                    watcher.record();
+                }
+            }),
+        )?;
         watcher.running.wait();
         Ok(watcher)
     }

@@ -3,7 +3,7 @@
 
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::{io, mem, ptr};
+use std::{io, ptr};
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous};
@@ -111,15 +111,5 @@ fn control<const N: usize>(
     match unsafe { libc::ioctl(descriptor.as_raw_fd(), request, fields.as_mut_ptr()) } {
         0 => Ok(()),
         _ => Err(io::Error::last_os_error()),
-    }
-}
-
-/// Leaves the process's signals to its own threads.
-pub(super) fn block_signals() {
-    // SAFETY: the set is plain data, and both calls get valid pointers.
-    unsafe {
-        let mut all = mem::zeroed();
-        libc::sigfillset(&mut all);
-        libc::pthread_sigmask(libc::SIG_BLOCK, &all, ptr::null_mut());
     }
 }

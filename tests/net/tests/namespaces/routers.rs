@@ -3,6 +3,7 @@
 use std::sync::Mutex;
 use std::time::Duration;
 
+use cambric::device::ip;
 use cambric::{Config, Error, Peer, PeerFault, Transport};
 use cambric_tests_net::{LONGEST, Server, Station};
 
@@ -179,6 +180,25 @@ fn bursts_that_the_kernel_keeps_whole_arrive_and_their_loss_is_mended() {
     assert_echoes(&mut client, peer);
     assert_eq!(client.echo(peer, LONGEST), Ok(()));
     assert!(client.stats().retransmits > 0);
+}
+
+#[test]
+fn a_host_lists_its_interfaces_best_first() {
+    let site = Site::new();
+    site.hosts[0].ip("link set rail1 mtu 1400
+    route del default
+    route add default nexthop via 10.1.0.2 nexthop via 10.1.0.3
+    address add 10.2.0.1 peer 10.2.0.2 dev rail0");
+    let line = |it: ip::Interface| format!("{} {} {}", it.name, it.ip, it.mtu);
+    let expected = [
+        "rail1 10.1.0.1 1400",
+        "rail0 10.0.0.1 1500",
+        "rail0 10.2.0.1 1500",
+        "rail0 fd00::1 1500",
+        "lo 127.0.0.1 65536",
+        "lo ::1 65536",
+    ];
+    assert_eq!(ip::interfaces().into_iter().map(line).collect::<Vec<_>>(), expected);
 }
 
 #[test]

@@ -1,39 +1,27 @@
 //! A queue of bytes that stays in one piece.
-#![allow(unsafe_code)]
 
-use std::alloc::Layout;
-use std::slice;
+use cambric_hal::{Error, View, ViewMut};
 
-use cambric_hal::{Block, Error, Pages, View, ViewMut};
-
-use crate::memory::System;
+use crate::memory::Zeroed;
 
 /// It starts again from its first byte whenever it is empty, so a connection that carries only
 /// small messages touches one page.
 #[derive(Debug)]
 pub(super) struct Buffer {
-    block: Block,
+    all: Zeroed,
     start: usize,
     end: usize,
 }
 
 impl Buffer {
     pub(super) fn new(capacity: usize) -> Result<Self, Error> {
-        let layout = Layout::from_size_align(capacity, 64).expect("a buffer is at most a few MiB");
-        Ok(Self { block: Block::new(&System, layout, Pages::Base)?, start: 0, end: 0 })
-    }
-
-    #[inline]
-    fn all(&mut self) -> &mut [u8] {
-        // SAFETY: `System` maps zeroed pages, and the block is borrowed uniquely.
-        unsafe { slice::from_raw_parts_mut(self.block.start().as_ptr(), self.block.size()) }
+        Ok(Self { all: Zeroed::new(capacity)?, start: 0, end: 0 })
     }
 
     /// The bytes that are queued.
     #[inline]
     pub(super) fn bytes(&self) -> &[u8] {
-        // SAFETY: as in `all`, and `start <= end <= size`.
-        unsafe { slice::from_raw_parts(self.block.start().as_ptr().add(self.start), self.len()) }
+        &self.all[self.start..self.end]
     }
 
     #[inline]
@@ -54,18 +42,17 @@ impl Buffer {
     /// The room after the queued bytes, unless it cannot be made `needed` bytes long.
     #[inline]
     pub(super) fn room(&mut self, needed: usize) -> Option<&mut [u8]> {
-        if self.block.size() - self.end < needed {
+        if self.all.len() - self.end < needed {
             self.make_room(needed)?;
         }
-        let end = self.end;
-        Some(&mut self.all()[end..])
+        Some(&mut self.all[self.end..])
     }
 
     #[cold]
     fn make_room(&mut self, needed: usize) -> Option<()> {
         let (queued, len) = (self.start..self.end, self.len());
-        (len + needed <= self.block.size()).then(|| {
-            self.all().copy_within(queued, 0);
+        (len + needed <= self.all.len()).then(|| {
+            self.all.copy_within(queued, 0);
             (self.start, self.end) = (0, len);
         })
     }
@@ -73,7 +60,7 @@ impl Buffer {
     /// Queues bytes that were written into the room.
     #[inline]
     pub(super) fn commit(&mut self, count: usize) {
-        assert!(count <= self.block.size() - self.end);
+        assert!(count <= self.all.len() - self.end);
         self.end += count;
     }
 

@@ -129,3 +129,22 @@ fn a_talkative_peer_does_not_starve_a_new_one() {
         b.seen.packets.drain(..).any(|(slot, _)| slot == ACCEPTED.0 + 1)
     });
 }
+
+#[test]
+fn a_near_peer_is_not_paced() {
+    use rustix::net::sockopt::{set_tcp_congestion, tcp_congestion};
+
+    let (listener, place) = Socket::listen((Ipv4Addr::LOCALHOST, 0).into(), 0).unwrap();
+    // A kernel without BBR keeps what it has.
+    let has_bbr = set_tcp_congestion(&listener, "bbr").is_ok();
+    let expected = if has_bbr { "reno".into() } else { tcp_congestion(&listener).unwrap() };
+    // A busy host can make any one handshake slow.
+    let is_as_expected = |_| {
+        let _caller = std::net::TcpStream::connect(place).unwrap();
+        listener.accept().is_ok_and(|(socket, _)| {
+            socket.stop_pacing_if_near();
+            tcp_congestion(&socket).unwrap() == expected
+        })
+    };
+    assert!((0..100).any(is_as_expected));
+}

@@ -1,5 +1,8 @@
 //! Blocking waits: a short spin, then a sleep on the devices' descriptors.
 
+pub(crate) mod alarm;
+pub(crate) mod spin;
+
 use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,8 +12,8 @@ use cambric_core::{
 };
 use cambric_hal::Device;
 
-use crate::service::alarm::{self, Alarm};
-use crate::service::spin::{self, Spin};
+use self::alarm::Alarm;
+use self::spin::Spin;
 use crate::{AnyDevice, Domain, clock};
 
 type Core = cambric_core::Domain<AnyDevice>;

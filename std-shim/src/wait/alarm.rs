@@ -98,7 +98,7 @@ pub(crate) fn sleep(list: &mut [libc::pollfd], until: Instant) -> Result<bool, E
 
 /// A descriptor for the same thing as a device's, that may outlive the device.
 #[cfg(feature = "tokio")]
-pub(super) fn duplicate(descriptor: RawFd) -> Result<OwnedFd, Error> {
+pub(crate) fn duplicate(descriptor: RawFd) -> Result<OwnedFd, Error> {
     // SAFETY: the caller's node keeps its device open, and duplicating does nothing to it.
     let descriptor = unsafe { std::os::fd::BorrowedFd::borrow_raw(descriptor) };
     rustix::io::fcntl_dupfd_cloexec(descriptor, 0)
