@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use cambric_core::link::{NearFar, NearFarConfig, Reliable, ReliableConfig};
 use cambric_core::{
-    Address, Binding, EndpointKind, EndpointOptions, Error, Instant, Level, Match, OperationKind,
-    Options, PeerFault, Scatter, Wait,
+    Address, Binding, EndpointKind, EndpointOptions, Error, Event, Instant, Level, Match,
+    OperationKind, Options, PeerFault, Scatter, Wait,
 };
 use cambric_hal::{Device, Path};
 use cambric_hal_sim::{Interface, Naming, Network, Profile};
@@ -356,4 +356,33 @@ fn asking_again_does_not_starve_our_answers_to_that_peer() {
     let options = Options::new().deadline(rig.now() + Duration::from_millis(100));
     b.read(&a, (&at_a, 0), vec![0; LONG].into(), options).unwrap();
     b.success();
+}
+
+#[test]
+fn a_writer_finds_out_that_its_target_has_forgotten_it() {
+    let (rig, network) = rig(Link::Reliable(Profile { naming: Naming::Efa, ..Profile::EFA }));
+    let [a, b] = rig.nodes();
+    a.configure(|options| options.retry_after = Duration::ZERO);
+    // A late greeting makes `b` begin anew, so that it gives `a` up without a farewell.
+    let peer = b.peer(&a);
+    b.domain().reach(b.endpoint, peer).unwrap();
+    network.hold(a.number, b.number, 1);
+    rig.run_for(Duration::from_millis(600));
+    network.release(a.number, b.number);
+    for _ in 0..2 {
+        let peer = b.peer(&a);
+        b.domain().remove(peer).unwrap();
+        (0..4).for_each(|_| rig.step());
+    }
+    rig.run_for(Duration::from_secs(1));
+
+    let (_, remote) = b.expose(vec![0; 8]);
+    let arrived = [1, 2].map(|data| {
+        a.outcome(a.write(&b, (&remote, 0), vec![1; 8].into(), Options::new().data(data))).unwrap();
+        rig.run_for(Duration::from_secs(1));
+        b.try_next().and_then(|done| done.data)
+    });
+    // The card has finished the first before anyone could know.
+    assert_eq!(arrived, [None, Some(2)]);
+    assert!(matches!(a.try_event(), Some(Event::PeerDown { .. })));
 }
