@@ -6,7 +6,7 @@ use std::ops::Range;
 use cambric_core::storage::record_ring::Position;
 use cambric_core::storage::{Queue, QueueLink, Queued};
 
-use super::layout::{CHUNK, CHUNKS};
+use super::layout::{CHUNK, CHUNKS, NARROW_CHUNKS};
 
 /// The most chunks that one peer holds.
 const SHARE: u32 = 32;
@@ -47,11 +47,31 @@ pub(super) struct Chunks {
     all: [Chunk; CHUNKS as usize],
     /// The one freed first is taken first: its lines are the least likely to be in a reader's cache.
     free: VecDeque<u32>,
+    /// Chunks from this one on are put out of use as they are freed.
+    end: u32,
+    /// How many of those are still held.
+    stragglers: u32,
 }
 
 impl Chunks {
     pub(super) fn new() -> Self {
-        Self { all: [Chunk::default(); CHUNKS as usize], free: (0..CHUNKS).collect() }
+        Self {
+            all: [Chunk::default(); CHUNKS as usize],
+            free: (0..CHUNKS).collect(),
+            end: CHUNKS,
+            stragglers: 0,
+        }
+    }
+
+    /// Stops using all but the first [`NARROW_CHUNKS`]. True once the last of the rest is free.
+    pub(super) fn narrow(&mut self) -> bool {
+        if self.end == CHUNKS {
+            let before = self.free.len();
+            self.free.retain(|&index| index < NARROW_CHUNKS);
+            self.end = NARROW_CHUNKS;
+            self.stragglers = CHUNKS - NARROW_CHUNKS - (before - self.free.len()) as u32;
+        }
+        self.stragglers == 0
     }
 
     pub(super) fn is_exhausted(&self) -> bool {
@@ -107,7 +127,10 @@ impl Chunks {
         {
             held.chunks.pop_front(&mut self.all[..]);
             held.count -= 1;
-            self.free.push_back(index);
+            match index < self.end {
+                true => self.free.push_back(index),
+                false => self.stragglers -= 1,
+            }
         }
     }
 }

@@ -22,7 +22,10 @@ pub(super) const VERSION: u16 = 1;
 pub(super) const MAX_PEERS: u32 = 1 << 18;
 pub(super) const MAX_PACKET: usize = (16 << 10) + Route::MAX_HEADER;
 pub(super) const RING: usize = 32 << 10;
-pub(super) const CHUNKS: u32 = 63;
+/// Twice a core's cache: a line that has left the reader's is much quicker to write again.
+pub(super) const CHUNKS: u32 = 127;
+/// The chunks that an endpoint with many peers keeps, so that its memory stays in bounds.
+pub(super) const NARROW_CHUNKS: u32 = 63;
 /// An odd number of lines, so that short packets in many chunks spread over the cache's sets.
 pub(super) const CHUNK: usize = MAX_PACKET + 2 * LINE;
 
@@ -274,6 +277,17 @@ impl Segment {
         unsafe { ViewMut::from_raw(self.front.start().add(BELL), POOL) }
     }
 
+    /// Gives back the pages of the chunks past the first [`NARROW_CHUNKS`], which are out of use.
+    pub(super) fn narrow_pool(&mut self) {
+        let kept = NARROW_CHUNKS as usize * CHUNK;
+        // Failing costs only memory.
+        let _ = self.file().erase(BELL + kept, POOL - kept);
+    }
+
+    pub(super) fn mailboxes_in_use(&self) -> u32 {
+        self.mailboxes.in_use()
+    }
+
     /// A zeroed mailbox.
     pub(super) fn allocate(&mut self) -> Result<(Place, Outbox), Error> {
         let mailbox = self.mailboxes.allocate()?;
@@ -301,7 +315,7 @@ mod tests {
 
     #[test]
     fn the_version_1_layout_is_fixed() {
-        assert_eq!((VERSION, BELL, POOL, RING, MAX_PACKET), (1, 65536, 1_114_112, 32768, 16576));
+        assert_eq!((VERSION, BELL, POOL, RING, MAX_PACKET), (1, 65536, 2_162_688, 32768, 16576));
         assert_eq!([offset_of!(BellLayout, asleep), offset_of!(BellLayout, words)], [4, 8]);
         assert_eq!([offset_of!(Control, request), offset_of!(Control, closed)], [128, 256]);
         assert_eq!(Pointer { offset: 0x0201, len: 0x0403 }.to_bytes(), [1, 2, 0, 0, 3, 4, 0, 0]);

@@ -48,6 +48,7 @@ pub struct Shm {
     schedule: Schedule,
     segment: Segment,
     chunks: Chunks,
+    is_pool_narrow: bool,
     // Regions are revoked before peers hear the hang-up.
     exports: Exports,
     // The name is free before they hear it, too.
@@ -74,6 +75,7 @@ impl Shm {
             schedule,
             segment: Segment::new(max_connections)?,
             chunks: Chunks::new(),
+            is_pool_narrow: false,
             exports: Exports::new()?,
             connections: Connections(Slab::new(&System, max_connections)?),
             chores: Chores::default(),

@@ -138,6 +138,7 @@ impl Shm {
         if now >= self.schedule.next_review {
             self.schedule.next_review = now + TICK;
             self.review();
+            self.fit_pool();
         }
         if std::mem::take(&mut self.schedule.stirred) {
             self.schedule.eager_until = now + EAGERNESS;

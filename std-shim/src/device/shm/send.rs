@@ -12,6 +12,8 @@ use super::message::Message;
 
 /// Longer packets would soon fill the ring, so they use it only when the pool is exhausted.
 const RING_PACKET: usize = 576;
+/// With these peers' mailboxes, the whole pool stays under 8 MiB.
+pub(super) const WIDE_POOL_PEERS: u32 = 128;
 
 impl Shm {
     /// Sends a packet that goes in the ring, if the peer is known to have room.
@@ -98,12 +100,27 @@ impl Shm {
     fn find_room(&mut self, slot: u32) {
         self.reclaim(slot);
         if self.chunks.is_exhausted() {
-            let mut last = slot;
-            for chunk in 0..CHUNKS {
-                let holder = self.chunks.holder(chunk);
-                if std::mem::replace(&mut last, holder) != holder {
-                    self.reclaim(holder);
-                }
+            self.reclaim_all();
+        }
+    }
+
+    fn reclaim_all(&mut self) {
+        let mut last = None;
+        for chunk in 0..CHUNKS {
+            let holder = self.chunks.holder(chunk);
+            if last.replace(holder) != Some(holder) {
+                self.reclaim(holder);
+            }
+        }
+    }
+
+    /// Trades half of the pool for mailboxes, for good, once there are many of those.
+    pub(super) fn fit_pool(&mut self) {
+        if !self.is_pool_narrow && self.segment.mailboxes_in_use() > WIDE_POOL_PEERS {
+            self.reclaim_all();
+            self.is_pool_narrow = self.chunks.narrow();
+            if self.is_pool_narrow {
+                self.segment.narrow_pool();
             }
         }
     }

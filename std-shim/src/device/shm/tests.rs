@@ -353,6 +353,33 @@ fn stopped_peers_that_hold_the_whole_pool_starve_nobody() {
 }
 
 #[test]
+fn many_peers_halve_the_pool_once_its_packets_are_read() {
+    let (mut a, mut b) = pair();
+    let pool_bytes = |end: &End| {
+        let used = rustix::fs::fstat(end.shm.segment.file()).unwrap().st_blocks as usize * 512;
+        used - end.shm.segment.mailboxes_in_use() as usize * rustix::param::page_size()
+    };
+    let stream = |a: &mut End, b: &mut End, count: u8| {
+        for number in 0..count {
+            assert!(a.send(DIALLED, &[number; MAX_PACKET]));
+            b.poll();
+            assert_eq!(b.received(), [[number; MAX_PACKET]]);
+        }
+    };
+    stream(&mut a, &mut b, 250);
+    assert!(a.send(DIALLED, &[7; MAX_PACKET]) && pool_bytes(&a) > 2 << 20);
+
+    let other = End::new();
+    (1..=send::WIDE_POOL_PEERS).for_each(|slot| a.dial(PeerSlot(slot), &other));
+    a.poll();
+    b.poll();
+    assert_eq!(b.received(), [[7; MAX_PACKET]]);
+    a.poll();
+    stream(&mut a, &mut b, 250);
+    assert!(pool_bytes(&a) < 1200 << 10, "{} bytes", pool_bytes(&a));
+}
+
+#[test]
 fn a_peer_that_scribbles_on_its_memory_harms_only_its_own_link() {
     let mut caught = 0;
     for seed in 0..100 {
