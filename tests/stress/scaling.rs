@@ -1,6 +1,8 @@
 //! Time and memory at ten times the usual load. Each measurement is a fresh process that has all
 //! the endpoints, so that its CPU time is the whole work and waiting costs little.
 
+use std::collections::VecDeque;
+
 use cambric::{Buffer, Match, Options, Transport};
 use cambric_tests::pattern;
 
@@ -10,7 +12,7 @@ use crate::station::Station;
 use crate::system::{self, Footprint};
 
 /// How much more than tenfold is put down to caches and noise. Quadratic work would be a hundredfold.
-const MOST: f64 = 25.0;
+const MOST: f64 = 18.0;
 
 /// Polls a pair until the receiver has had `count` completions, and returns the last one's buffer.
 fn take(receiver: &mut Station, sender: &mut Station, count: usize) -> Buffer {
@@ -37,18 +39,19 @@ pub(crate) fn measure(transport: Transport, what: &str, amount: usize) {
     let mut clients: Vec<_> = (0..peers).map(|_| Station::new(transport)).collect();
     let (bytes, quiet): (std::sync::Arc<[u8]>, _) =
         (pattern(1, size).into(), Options::new().quiet());
-    let mut rooms: Vec<Buffer> = (0..peers * depth * 4).map(|_| vec![1; size].into()).collect();
+    let mut rooms: VecDeque<Buffer> =
+        (0..peers * depth * 4).map(|_| vec![1; size].into()).collect();
     let (before, start) = (Footprint::own(), system::cpu_time());
     let mut last = Buffer::empty();
     for _ in 0..4 {
         for client in &mut clients {
             let to = client.insert(&server.address());
             for tag in 0..depth as u64 {
-                server.receive(Match::tag(tag), rooms.pop().unwrap());
+                server.receive(Match::tag(tag), rooms.pop_back().unwrap());
                 client.send(to, depth as u64 - 1 - tag, bytes.clone().into(), quiet).unwrap();
             }
             // The buffer is kept, since freeing a large one would hide growth.
-            rooms.insert(0, std::mem::replace(&mut last, take(&mut server, client, depth)));
+            rooms.push_front(std::mem::replace(&mut last, take(&mut server, client, depth)));
         }
     }
     let time = system::cpu_time() - start;
