@@ -102,7 +102,8 @@ fn keep(guarded: &Mutex<Shared<impl Datagram>>, alarm: &Alarm) {
         if shared.link.tend(now, BUDGET) {
             shared.has_rung =
                 shared.has_rung || rustix::io::write(&shared.bell, &1_u64.to_ne_bytes()).is_ok();
-        } else if let Wait::Until(due) = shared.link.prepare_wait()
+        }
+        if let Wait::Until(due) = shared.link.prepare_rest()
             && let Some(descriptor) = shared.link.wait_descriptor()
             && due > now + TICK
         {
@@ -111,7 +112,7 @@ fn keep(guarded: &Mutex<Shared<impl Datagram>>, alarm: &Alarm) {
             let until = clock::precise() + due.since(now + TICK);
             // If it cannot sleep, it keeps ticking.
             let _ = alarm.sleep(&mut [alarm.entry(), readable(descriptor)], until);
-            // An owner that has returned gets a whole tick. One that is leaving is not kept that long.
+            // An owner that has returned gets a whole tick, unless it came to drop the link.
             alarm.take();
             if let Some(mut shared) = guarded.try_lock() {
                 shared.is_resting = false;

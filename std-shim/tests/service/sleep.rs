@@ -224,6 +224,13 @@ fn idle_endpoints_use_no_cpu() {
             sleepers.push((caller.clone(), peer, echo));
         }
     }
+    // Nobody polls this one, so its link's thread has news that it cannot hand over.
+    let (sender, unpolled, peer) = crate::pair(Transport::Udp);
+    thread::scope(|scope| {
+        scope.spawn(|| unpolled.receive_blocking(Match::tag(GO_ON), &mut [], LONG).unwrap());
+        sender.send_blocking(peer, GO_ON, &[], LONG).unwrap();
+    });
+    sender.send_blocking(peer, GO_ON, &[], LONG).unwrap();
     await_stillness();
     for (caller, peer, echo) in sleepers {
         caller.send_blocking(peer, STOP, &[], LONG).unwrap();

@@ -115,6 +115,18 @@ impl<D: Datagram> Reliable<D> {
         self.tended || self.sessions.has_news()
     }
 
+    /// As [`prepare_wait`](Device::prepare_wait), for whoever [tends](Self::tend) the link. What
+    /// only a poll can deal with does not keep that one awake.
+    pub fn prepare_rest(&mut self) -> Wait {
+        self.finish();
+        // An acknowledgement that the device refuses stays overdue, so its timer must not count.
+        let due = match self.sessions.ready.is_empty() {
+            true => self.sessions.timers.next(),
+            false => DEVICE_RETRY.after(self.sessions.now),
+        };
+        self.device.prepare_wait().min(Wait::Until(due))
+    }
+
     #[inline]
     fn receive(&mut self, now: Instant, budget: usize, consumer: impl Consumer) -> usize {
         self.polls += 1;
@@ -289,16 +301,11 @@ impl<D: Datagram> Device for Reliable<D> {
     }
 
     fn prepare_wait(&mut self) -> Wait {
-        self.finish();
         if self.tended || self.sessions.has_news() {
+            self.finish();
             return Wait::Ready;
         }
-        // An acknowledgement that the device refuses stays overdue, so its timer must not count.
-        let due = match self.sessions.ready.is_empty() {
-            true => self.sessions.timers.next(),
-            false => DEVICE_RETRY.after(self.sessions.now),
-        };
-        self.device.prepare_wait().min(Wait::Until(due))
+        self.prepare_rest()
     }
 
     fn wait_descriptor(&self) -> Option<i32> {
