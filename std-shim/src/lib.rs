@@ -90,4 +90,4 @@ pub use stats::StatsReader;
 #[doc(hidden)]
 pub use transport::Erased;
 pub use transport::{AnyDevice, Config, Transport};
-pub use wait::Waker;
+pub use wait::Interrupter;

@@ -118,10 +118,10 @@ impl Station {
 
     /// Has a wait end as cancelled once the parent closes our input.
     pub(crate) fn wake_when_dismissed(&mut self) {
-        let waker = self.domain.waker().unwrap();
+        let interrupter = self.domain.interrupter().unwrap();
         std::thread::spawn(move || {
             while io::stdin().read(&mut [0]).is_ok_and(|count| count > 0) {}
-            waker.wake();
+            interrupter.interrupt();
         });
     }
 

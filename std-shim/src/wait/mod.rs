@@ -20,18 +20,18 @@ type Core = cambric_core::Domain<AnyDevice>;
 
 /// Ends a domain's wait from another thread.
 #[derive(Clone, Debug)]
-pub struct Waker(Arc<Alarm>);
+pub struct Interrupter(Arc<Alarm>);
 
-impl Waker {
+impl Interrupter {
     /// Makes the wait that is under way, or else the next one that would block, return
     /// [`Cancelled`](Error::Cancelled).
-    pub fn wake(&self) {
+    pub fn interrupt(&self) {
         self.0.ring();
     }
 }
 
 pub(crate) struct Sleeper {
-    waker: Option<Waker>,
+    interrupter: Option<Interrupter>,
     descriptors: Vec<libc::pollfd>,
     pub(crate) spin: Spin,
 }
@@ -39,7 +39,7 @@ pub(crate) struct Sleeper {
 impl Default for Sleeper {
     fn default() -> Self {
         // The first sleep may come long after warm-up, and should not allocate then.
-        Self { waker: None, descriptors: Vec::with_capacity(8), spin: Spin::default() }
+        Self { interrupter: None, descriptors: Vec::with_capacity(8), spin: Spin::default() }
     }
 }
 
@@ -51,15 +51,15 @@ impl Domain {
     }
 
     /// A handle by which other threads end this domain's waits.
-    pub fn waker(&mut self) -> Result<Waker, Error> {
-        if let Some(waker) = &self.sleeper.waker {
-            return Ok(waker.clone());
+    pub fn interrupter(&mut self) -> Result<Interrupter, Error> {
+        if let Some(interrupter) = &self.sleeper.interrupter {
+            return Ok(interrupter.clone());
         }
-        Ok(self.sleeper.waker.insert(Waker(Alarm::new()?)).clone())
+        Ok(self.sleeper.interrupter.insert(Interrupter(Alarm::new()?)).clone())
     }
 
     /// Waits for the next completion. Like every wait, it polls meanwhile, uses no CPU when idle,
-    /// and ends in [`TimedOut`](Error::TimedOut) or, if [woken](Waker), [`Cancelled`](Error::Cancelled).
+    /// and ends in [`TimedOut`](Error::TimedOut) or, if [interrupted](Interrupter), [`Cancelled`](Error::Cancelled).
     pub fn wait_completion(
         &mut self,
         queue: CompletionQueue,
@@ -114,7 +114,7 @@ impl Domain {
                 return Err(Error::TimedOut);
             }
             let is_idle = !spins || now >= would_block;
-            if is_idle && self.sleeper.waker.as_ref().is_some_and(|it| it.0.take()) {
+            if is_idle && self.sleeper.interrupter.as_ref().is_some_and(|it| it.0.take()) {
                 return Err(Error::Cancelled);
             }
             if let Wait::Until(time) = wait
@@ -130,15 +130,15 @@ impl Domain {
         }
     }
 
-    /// A wait that a waker does not end.
+    /// A wait that an interrupter does not end.
     pub(crate) fn wait_through_wakes(
         &mut self,
         timeout: Duration,
         ready: impl FnMut(&mut Core) -> Result<Option<()>, Error>,
     ) -> Result<(), Error> {
-        let waker = self.sleeper.waker.take();
+        let interrupter = self.sleeper.interrupter.take();
         let result = self.wait_for(timeout, ready);
-        self.sleeper.waker = waker;
+        self.sleeper.interrupter = interrupter;
         result
     }
 
@@ -153,7 +153,7 @@ impl Domain {
     fn sleep(&mut self, until: Instant) -> Result<bool, Error> {
         self.publish_stats();
         let mut descriptors = std::mem::take(&mut self.sleeper.descriptors);
-        let alarm = self.sleeper.waker.as_ref().map(|waker| &waker.0);
+        let alarm = self.sleeper.interrupter.as_ref().map(|interrupter| &interrupter.0);
         descriptors.clear();
         descriptors.extend(alarm.map(|alarm| alarm.entry()));
         descriptors.extend(self.wait_descriptors().map(alarm::readable));

@@ -23,7 +23,7 @@ fn open() -> (Domain, cambric::ReadyEndpoint) {
 #[test]
 fn every_kind_of_wait_times_out_and_can_be_woken() {
     let (mut domain, own) = open();
-    let (counter, waker) = (domain.open_counter().unwrap(), domain.waker().unwrap());
+    let (counter, interrupter) = (domain.open_counter().unwrap(), domain.interrupter().unwrap());
     type Wait<'a> = &'a dyn Fn(&mut Domain, Duration) -> Option<Error>;
     let waits: [Wait<'_>; 3] = [
         &|domain, time| domain.wait_completion(own.completions, time).err(),
@@ -35,7 +35,7 @@ fn every_kind_of_wait_times_out_and_can_be_woken() {
         assert_eq!(wait(&mut domain, short), Some(Error::TimedOut));
         assert!(start.elapsed() >= short);
         thread::scope(|scope| {
-            scope.spawn(|| (thread::sleep(short), waker.wake()));
+            scope.spawn(|| (thread::sleep(short), interrupter.interrupt()));
             assert_eq!(wait(&mut domain, PATIENCE), Some(Error::Cancelled));
         });
     }

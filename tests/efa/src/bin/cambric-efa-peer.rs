@@ -124,14 +124,15 @@ fn main() -> Outcome<()> {
         (limits.unexpected_messages, config.efa.receive_depth) = (64, 8);
     }
     let mut domain = Domain::with_limits(&limits)?;
-    let (own, waker, (sender, lines)) = (domain.open(&config)?, domain.waker()?, mpsc::channel());
+    let (own, interrupter, (sender, lines)) =
+        (domain.open(&config)?, domain.interrupter()?, mpsc::channel());
     thread::spawn(move || {
         for line in io::stdin().lines().map_while(Result::ok) {
             _ = sender.send(line);
-            waker.wake();
+            interrupter.interrupt();
         }
         drop(sender);
-        waker.wake();
+        interrupter.interrupt();
     });
 
     let mut servant = Servant { domain, own, peer: None, exposed: None };
