@@ -17,7 +17,6 @@
 //! ```
 
 pub mod conformance;
-mod erased;
 mod fabric;
 #[cfg(doctest)]
 mod misuse;
@@ -25,7 +24,7 @@ mod node;
 mod pattern;
 mod rig;
 
-pub use erased::Erased;
+pub use cambric::Erased;
 pub use fabric::{Fabric, Link, Simulated, linux};
 pub use node::Node;
 pub use pattern::{assert_pattern, pattern};
