@@ -41,6 +41,8 @@ impl Domain {
     }
 
     /// A domain with these limits.
+    // Inlined, its large frame would stay under the frames that open a device.
+    #[inline(never)]
     pub fn with_limits(limits: &Limits) -> Result<Self, Error> {
         let mut core = cambric_core::Domain::new(&System, limits, clock::seed()?)?;
         let now = clock::precise();

@@ -3,6 +3,7 @@
 use std::hash::Hasher;
 
 use cambric_hal::{Error, Incarnation, Path};
+use rustix::fs::{self, Mode, OFlags};
 use siphasher::sip::SipHasher13;
 
 use crate::memory::file::os_error;
@@ -73,7 +74,10 @@ pub(super) fn random() -> Result<u64, Error> {
 fn this_host() -> u64 {
     let mut hasher = SipHasher13::new();
     // Without /proc every host looks alike, and a dial to another finds nobody.
-    hasher.write(&std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default());
-    hasher.write_u64(rustix::fs::stat("/proc/thread-self/ns/net").map_or(0, |net| net.st_ino));
+    let boot = fs::open("/proc/sys/kernel/random/boot_id", OFlags::CLOEXEC, Mode::empty());
+    let mut id = [0; 64];
+    let len = boot.and_then(|file| rustix::io::read(file, &mut id)).unwrap_or(0);
+    hasher.write(&id[..len]);
+    hasher.write_u64(fs::stat("/proc/thread-self/ns/net").map_or(0, |net| net.st_ino));
     hasher.finish().max(1)
 }
