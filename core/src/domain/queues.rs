@@ -3,7 +3,10 @@
 use cambric_hal::{Device, Error};
 
 use super::Domain;
-use crate::events::{Completion, Count, CounterState, ErrorEvent, Event, Options, PrivateData};
+use crate::events::{
+    Completion, Count, CounterState, ErrorEvent, Event, OpFlags, OperationKind, Options,
+    PrivateData,
+};
 use crate::features::{CONNECTIONS, NEED_COUNTERS};
 use crate::handles::{CompletionQueue, Counter, EventQueue, Operation};
 
@@ -31,6 +34,21 @@ impl<D: Device> Domain<D> {
     #[inline(always)]
     pub fn next_completion(&mut self, queue: CompletionQueue) -> Result<Option<Completion>, Error> {
         self.engine.take_completion(queue)
+    }
+
+    /// Takes the oldest completion only if it is the success of a send, or of a receive into a
+    /// buffer of its own. Where that is known, most of a completion never has to be copied.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn next_message_completion(&mut self, queue: CompletionQueue) -> Option<Completion> {
+        let finished = &self.engine.queues.get(queue.0)?.finished;
+        let record = self.engine.ops.slab.records().into_any(finished.front_or_none())?;
+        let is_message = matches!(record.kind, OperationKind::Send | OperationKind::Receive);
+        if !is_message || record.error.is_some() || record.has(OpFlags::PIECE) {
+            return None;
+        }
+        let done = self.engine.take_completion(queue).ok()??;
+        Some(Completion { result: Ok(()), offset: None, ..done })
     }
 
     /// Whether a completion is waiting.

@@ -47,19 +47,17 @@ pub(crate) fn message_flags(tag: Option<u64>, data: Option<u64>) -> u64 {
 impl Entry {
     /// For a send, or a receive into a buffer of its own, that has worked.
     #[inline(always)]
-    pub(super) fn of_message(done: &Completion) -> Option<Self> {
-        let flags = match (&done.result, done.kind, done.offset) {
-            (Ok(()), OperationKind::Receive, None) => FI_RECV | message_flags(done.tag, done.data),
-            (Ok(()), OperationKind::Send, _) => FI_SEND | message_flags(done.tag, None),
-            _ => return None,
+    pub(super) fn of_message(done: &Completion) -> Self {
+        let flags = match done.kind {
+            OperationKind::Receive => FI_RECV | message_flags(done.tag, done.data),
+            _ => FI_SEND | message_flags(done.tag, None),
         };
-        Some(Self { fields: fields_of(done, flags), peer: done.peer, failure: None })
+        Self { fields: fields_of(done, flags), peer: done.peer, failure: None }
     }
 
     pub(super) fn of(core: &cambric::Domain, done: &Completion) -> Self {
         let flags = match done.kind {
-            OperationKind::Receive => FI_RECV | message_flags(done.tag, done.data),
-            OperationKind::Send => FI_SEND | message_flags(done.tag, None),
+            OperationKind::Receive | OperationKind::Send => Self::of_message(done).fields.flags,
             OperationKind::Write => FI_RMA | FI_WRITE,
             OperationKind::Read => FI_RMA | FI_READ,
             OperationKind::Atomic => FI_ATOMIC | FI_WRITE,

@@ -9,7 +9,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, Mutex};
 
-use cambric::{Completion, CompletionQueue};
+use cambric::CompletionQueue;
 pub(crate) use entry::{Entry, Failure, message_flags};
 use entry::{Format, Room};
 
@@ -66,45 +66,39 @@ impl Completions {
             let stored = self.read_kept(core, Room { ..room })?;
             return Ok(stored);
         }
-        if core.has_completion(self.handle) != Ok(true) {
+        let has_finished = |core: &cambric::Domain| core.has_completion(self.handle) == Ok(true);
+        if !has_finished(core) {
             core.poll();
         }
-        self.read_finished(core, room)
-    }
-
-    /// Reads from the engine's queue, up to the first error.
-    #[inline(always)]
-    fn read_finished<F: Format>(&self, core: &mut cambric::Domain, room: Room<F>) -> Result<usize> {
         let mut stored = 0;
-        while let Ok(Some(done)) = core.next_completion(self.handle) {
-            if let Some(entry) = Entry::of_message(&done) {
-                room.store(core, stored, &entry);
-            } else if !self.store_other(core, Room { ..room }, stored, done) {
-                return if stored == 0 { Err(Errno(FI_EAVAIL)) } else { Ok(stored) };
-            }
+        while let Some(done) = core.next_message_completion(self.handle) {
+            room.store(core, stored, &Entry::of_message(&done));
             stored += 1;
             if stored == room.len {
                 break;
             }
         }
-        if stored == 0 { Err(Errno::AGAIN) } else { Ok(stored) }
+        match stored {
+            0 if !has_finished(core) => Err(Errno::AGAIN),
+            0 => Ok(self.read_finished(core, Room { ..room })?),
+            _ => Ok(stored),
+        }
     }
 
-    /// Stores a completion, or keeps it if it is an error.
-    #[cold]
+    /// Reads any kind of entry from the engine's queue, up to the first error.
     #[inline(never)]
-    fn store_other<F: Format>(
-        &self,
-        core: &cambric::Domain,
-        room: Room<F>,
-        index: usize,
-        done: Completion,
-    ) -> bool {
-        match Entry::of(core, &done) {
-            entry @ Entry { failure: Some(_), .. } => self.keep(entry),
-            entry => room.store(core, index, &entry),
+    fn read_finished<F: Format>(&self, core: &mut cambric::Domain, room: Room<F>) -> Result<usize> {
+        for stored in 0..room.len {
+            match self.next(core) {
+                Some(entry @ Entry { failure: None, .. }) => room.store(core, stored, &entry),
+                Some(failed) => {
+                    self.keep(failed);
+                    return if stored == 0 { Err(Errno(FI_EAVAIL)) } else { Ok(stored) };
+                }
+                None => return Ok(stored),
+            }
         }
-        done.result.is_ok()
+        Ok(room.len)
     }
 
     /// With no room it only says whether there is something to read.
