@@ -301,11 +301,8 @@ impl<D: Datagram> Device for Reliable<D> {
     }
 
     fn prepare_wait(&mut self) -> Wait {
-        if self.tended || self.sessions.has_news() {
-            self.finish();
-            return Wait::Ready;
-        }
-        self.prepare_rest()
+        let wait = self.prepare_rest();
+        if self.tended || self.sessions.has_news() { Wait::Ready } else { wait }
     }
 
     fn wait_descriptor(&self) -> Option<i32> {
