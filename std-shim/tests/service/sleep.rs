@@ -226,10 +226,7 @@ fn idle_endpoints_use_no_cpu() {
     }
     // Nobody polls this one, so its link's thread has news that it cannot hand over.
     let (sender, unpolled, peer) = crate::pair(Transport::Udp);
-    thread::scope(|scope| {
-        scope.spawn(|| unpolled.receive_blocking(Match::tag(GO_ON), &mut [], LONG).unwrap());
-        sender.send_blocking(peer, GO_ON, &[], LONG).unwrap();
-    });
+    unpolled.block_on(sender.send(peer, GO_ON, ""), LONG).unwrap();
     sender.send_blocking(peer, GO_ON, &[], LONG).unwrap();
     await_stillness();
     for (caller, peer, echo) in sleepers {
