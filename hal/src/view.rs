@@ -172,8 +172,7 @@ impl<'a> ViewMut<'a> {
                 return count;
             }
             match count {
-                65.. => ptr::copy(from, to, count),
-                33.. => copy_ends::<[u128; 2]>(from, to, count),
+                33.. => ptr::copy(from, to, count),
                 17.. => copy_ends::<u128>(from, to, count),
                 4.. => copy_ends::<u32>(from, to, count),
                 2.. => copy_ends::<u16>(from, to, count),

@@ -4,6 +4,8 @@
 //! A *tiny* message takes no chunk credit, and on shared memory it is written and read in place.
 //! These paths look each record up once, through `Slab::records`, and call nothing.
 
+use core::hint::cold_path;
+
 use cambric_hal::{Device, Full, PeerSlot, View};
 
 use super::ordering::MESSAGES;
@@ -207,7 +209,7 @@ impl Engine {
     /// Tries every shortcut on a packet, for a domain's only endpoint.
     #[inline(never)]
     pub(crate) fn receive_in_place(&mut self, from: PeerSlot, packet: View<'_>) -> bool {
-        match Eager::parse_tiny(packet, FREE_BYTES) {
+        match Eager::parse_tagged(packet, FREE_BYTES) {
             Some(message) => self.deliver(0, from, message, Search::Oldest).is_some(),
             None => self.receive_directly(0, from, packet),
         }
@@ -229,6 +231,14 @@ impl Engine {
 
     #[inline(never)]
     fn receive_whole(&mut self, endpoint: u32, from: PeerSlot, packet: View<'_>) -> bool {
+        match Eager::parse_tagged(packet, isize::MAX as usize) {
+            Some(message) => self.deliver(endpoint, from, message, Search::All).is_some(),
+            None => self.receive_other_shapes(endpoint, from, packet),
+        }
+    }
+
+    #[inline(never)]
+    fn receive_other_shapes(&mut self, endpoint: u32, from: PeerSlot, packet: View<'_>) -> bool {
         let Some(message) = Eager::parse(packet) else { return false };
         self.deliver(endpoint, from, message, Search::All).is_some()
     }
@@ -260,6 +270,7 @@ impl Engine {
         let is_oldest = !oldest.has(OpFlags::INTRICATE | OpFlags::INDEXED | OpFlags::UNINDEXABLE)
             && Match::of(oldest).accepts(tag, *peer);
         if !is_oldest {
+            cold_path();
             let (slab, index) = (&mut self.ops.slab, &mut self.posted_index);
             let comparisons = &mut state.stats.comparisons;
             op = match search {
@@ -282,6 +293,7 @@ impl Engine {
         if is_oldest {
             posted.list.unlink_front(&mut ops, op);
         } else {
+            cold_path();
             posted.remove(&mut self.ops.slab, &mut self.posted_index, op);
             ops = self.ops.slab.records();
         }

@@ -55,7 +55,7 @@ impl Eager {
     /// Parses the commonest shapes: tagged, from a Cambric peer, with at most `longest` bytes
     /// of payload and data.
     #[inline(always)]
-    pub(crate) fn parse_tiny(packet: View<'_>, longest: usize) -> Option<(Self, View<'_>)> {
+    pub(crate) fn parse_tagged(packet: View<'_>, longest: usize) -> Option<(Self, View<'_>)> {
         let shape = Self { stamp: Stamp::session(0), id: 0, tag: Some(0), data: None };
         let mut reader = Reader(packet);
         if packet.len().wrapping_sub(shape.len()) > longest {

@@ -79,7 +79,7 @@ fn the_shortcut_writes_and_reads_the_same_bytes() {
     let mut in_place = [0; 20];
     assert!(short.write(in_place[..].as_mut().into()).is_empty());
     assert_eq!((&in_place[..], short.len()), (&sample[..], 20));
-    assert!(Eager::parse_tiny(sample[..].into(), 32).is_none());
+    assert!(Eager::parse_tagged(sample[..].into(), 32).is_none());
 }
 
 #[test]
