@@ -7,7 +7,7 @@ use cambric_core::link::{Reliable, ReliableConfig};
 use cambric_fuzz::{Auditor, HEAP, Script};
 use cambric_hal::{Address, Device, Incarnation, Lent, Path, PeerSlot, Token};
 use cambric_hal_sim::{Interface, Lossy, Network};
-use siphasher::sip::{SipHasher24, SipHasher24};
+use siphasher::sip::SipHasher24;
 
 static PAYLOAD: [u8; 1 << 16] = [7; 1 << 16];
 

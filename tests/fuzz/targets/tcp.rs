@@ -8,10 +8,18 @@ mod greeting;
 #[allow(dead_code, unused_imports)]
 #[path = "../../../std-shim/src/device/tcp/stream/mod.rs"]
 mod stream;
+#[allow(dead_code)]
+#[path = "../../../std-shim/src/memory/zeroed.rs"]
+mod zeroed;
+
+/// What those files take from the library's module of this name.
+mod memory {
+    pub(crate) use crate::zeroed::Zeroed;
+}
 
 use std::cell::Cell;
 
-use cambric::memory;
+use cambric::memory::System;
 use cambric_fuzz::{Auditor, Script};
 use cambric_hal::{Address, Path, PeerFault, View, ViewMut};
 use greeting::{Answering, Calling, Greeting};
