@@ -4,13 +4,14 @@ use std::time::Instant;
 
 use cambric_core::storage::Table;
 use cambric_core::storage::bell::{Duty, Request};
-use cambric_core::storage::record_ring::{Front, LINE, Position, Reader, Record, Writer};
+use cambric_core::storage::record_ring::{BODY, Front, LINE, Position, Reader, Record, Writer};
 use cambric_hal::{View, ViewMut};
 
 use super::chunks::Held;
 use super::copy::{Tuner, claim, prefetch};
 use super::direct::Imports;
 use super::layout::{Inbox, Outbox};
+use super::send::RING_PACKET;
 
 /// How we learn of a peer's next record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -190,12 +191,21 @@ impl Channel {
         self.reader.short_front(&self.inbox.post)
     }
 
+    /// As [`drain`](Self::drain), from a record that is longer than a line.
     #[inline(never)]
     pub(super) fn drain_long(
         &mut self,
         mut budget: usize,
         take: impl FnMut(View<'_>) -> bool,
     ) -> bool {
+        if let Front::Record(record @ Record { marked: false, .. }) =
+            { self.reader }.front(&self.inbox.post)
+        {
+            // Its other lines cross together, and so do those of an answer of the same length.
+            prefetch(self.inbox.body(record));
+            let later_lines = (LINE..BODY + record.len.min(RING_PACKET)).step_by(LINE);
+            later_lines.for_each(|ahead| self.claim_ahead(ahead as u32));
+        }
         self.read(&mut budget, take) == Stop::Done
     }
 
@@ -203,7 +213,12 @@ impl Channel {
     /// lasts about as long as dealing with a packet, and so the two overlap.
     #[inline(always)]
     pub(super) fn prepare_answer(&mut self) {
-        claim(self.outbox.body(self.writer.position(), 0));
+        self.claim_ahead(0);
+    }
+
+    #[inline(always)]
+    fn claim_ahead(&mut self, ahead: u32) {
+        claim(self.outbox.body(self.writer.position().wrapping_add(ahead), 0));
     }
 
     /// Lets the peer reuse what has been read. True if it has asked to hear of that.

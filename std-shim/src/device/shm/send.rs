@@ -11,7 +11,7 @@ use super::layout::{CHUNKS, MAX_PACKET, Pointer};
 use super::message::Message;
 
 /// Longer packets would soon fill the ring, so they use it only when the pool is exhausted.
-const RING_PACKET: usize = 576;
+pub(super) const RING_PACKET: usize = 576;
 /// With these peers' mailboxes, the whole pool stays under 8 MiB.
 pub(super) const WIDE_POOL_PEERS: u32 = 128;
 
