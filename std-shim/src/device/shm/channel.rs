@@ -8,10 +8,11 @@ use cambric_core::storage::record_ring::{BODY, Front, LINE, Position, Reader, Re
 use cambric_hal::{View, ViewMut};
 
 use super::chunks::Held;
-use super::copy::{Tuner, claim, prefetch};
+use super::copy::{claim, prefetch};
 use super::direct::Imports;
 use super::layout::{Inbox, Outbox};
 use super::send::RING_PACKET;
+use super::tuner::Tuner;
 
 /// How we learn of a peer's next record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

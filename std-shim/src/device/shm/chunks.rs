@@ -11,6 +11,15 @@ use super::layout::{CHUNK, CHUNKS, NARROW_CHUNKS};
 /// The most chunks that one peer holds.
 const SHARE: u32 = 32;
 
+/// When a freed chunk is taken again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Reuse {
+    /// A peer goes round only its share, which leaves a small cache to the buffers.
+    Soon,
+    /// It goes round the pool: a line that has left the reader's cache is quicker to write again.
+    Late,
+}
+
 #[derive(Clone, Copy, Debug, Default)]
 struct Chunk {
     link: QueueLink,
@@ -45,7 +54,7 @@ impl Held {
 #[derive(Debug)]
 pub(super) struct Chunks {
     all: [Chunk; CHUNKS as usize],
-    /// The one freed first is taken first: its lines are the least likely to be in a reader's cache.
+    /// In the order in which they were freed.
     free: VecDeque<u32>,
     /// Chunks from this one on are put out of use as they are freed.
     end: u32,
@@ -91,13 +100,18 @@ impl Chunks {
         slot: u32,
         record: Position,
         span: usize,
+        reuse: Reuse,
         held: &mut Held,
     ) -> Option<usize> {
         let index = match held.chunks.back() {
             Some(newest) if held.room.len() >= span => newest,
             _ if held.count == SHARE => return None,
             _ => {
-                let index = self.free.pop_front()?;
+                let passed_over = match reuse {
+                    Reuse::Soon => self.free.len().saturating_sub((SHARE - held.count) as usize),
+                    Reuse::Late => 0,
+                };
+                let index = self.free.remove(passed_over)?;
                 held.chunks.push_back(&mut self.all[..], index);
                 held.count += 1;
                 held.room = index as usize * CHUNK..(index as usize + 1) * CHUNK;
@@ -131,6 +145,29 @@ impl Chunks {
                 true => self.free.push_back(index),
                 false => self.stragglers -= 1,
             }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    #[test]
+    fn a_peer_goes_round_its_share_or_the_whole_pool_and_never_holds_a_chunk_twice() {
+        for (reuse, expected) in [(Reuse::Soon, SHARE), (Reuse::Late, CHUNKS)] {
+            let (mut chunks, mut held) = (Chunks::new(), Held::default());
+            let mut used = BTreeSet::new();
+            for _ in 0..8 {
+                let taken = std::iter::from_fn(|| chunks.take(0, 0, CHUNK, reuse, &mut held));
+                let taken: BTreeSet<_> = taken.collect();
+                assert_eq!(taken.len(), SHARE as usize);
+                used.extend(taken);
+                chunks.release(&mut held);
+            }
+            assert_eq!(used.len(), expected as usize);
         }
     }
 }

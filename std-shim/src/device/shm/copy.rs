@@ -1,12 +1,9 @@
-//! Two ways to copy a payload into the pool, and the choice between them.
+//! Two ways to copy a payload into the pool, and hints that move lines between cores early.
 //!
 //! Between cores that share a cache, ordinary stores are fastest. Between dies or sockets each of
 //! them must first take its line back from the reader, and streaming stores, which go straight to
-//! memory, are nearly twice as fast. Threads move, and a virtual machine hides where its cores
-//! are, so each link times both now and then.
+//! memory, are up to twice as fast.
 #![allow(unsafe_code)]
-
-use std::time::Instant;
 
 use cambric_hal::{View, ViewMut};
 
@@ -89,82 +86,6 @@ pub(super) fn claim(line: ViewMut<'_>) {
 #[cfg(not(target_arch = "x86_64"))]
 pub(super) fn claim(_: ViewMut<'_>) {}
 
-/// Packets are timed this many bytes at once: enough to go round a peer's share of the pool.
-const LAP: usize = 1 << 20;
-/// A method is judged by the better of the last two laps of a run, which ignores one interruption
-/// and the cost of changing over. A trial is this many laps.
-const TRIAL_LAPS: u32 = 3;
-/// The laps between trials, once the answer has stopped changing.
-const LONGEST_RUN: u32 = 384;
-
-/// Chooses the stores for one link, by the time that passes for each byte sent.
-///
-/// That time includes the reader's part. Where something else sets the pace the two look alike,
-/// and ordinary stores are kept.
-#[derive(Debug)]
-pub(super) struct Tuner {
-    pub(super) stores: Stores,
-    bytes: usize,
-    lap_started: Instant,
-    /// The last lap's nanoseconds a byte.
-    last_cost: f32,
-    laps_left: u32,
-    run_laps: u32,
-    /// During a trial, what the other method cost.
-    to_beat: Option<f32>,
-}
-
-impl Tuner {
-    pub(super) fn new() -> Self {
-        Self {
-            stores: Stores::Cached,
-            bytes: 0,
-            lap_started: Instant::now(),
-            last_cost: f32::INFINITY,
-            laps_left: TRIAL_LAPS,
-            run_laps: TRIAL_LAPS,
-            to_beat: None,
-        }
-    }
-
-    #[inline]
-    pub(super) fn count(&mut self, len: usize) {
-        self.bytes += len;
-        if self.bytes >= LAP {
-            let now = Instant::now();
-            let cost = (now - self.lap_started).as_nanos() as f32 / self.bytes as f32;
-            (self.bytes, self.lap_started) = (0, now);
-            self.end_lap(cost);
-        }
-    }
-
-    #[cold]
-    fn end_lap(&mut self, cost: f32) {
-        let best = cost.min(std::mem::replace(&mut self.last_cost, cost));
-        self.laps_left -= 1;
-        if self.laps_left > 0 {
-            return;
-        }
-        // Streaming must be clearly better, since it also costs memory bandwidth.
-        let (cost, other) = match self.stores {
-            Stores::Cached => (best, Stores::Streaming),
-            Stores::Streaming => (best * 1.15, Stores::Cached),
-        };
-        match self.to_beat.take() {
-            None => (self.stores, self.to_beat, self.laps_left) = (other, Some(cost), TRIAL_LAPS),
-            Some(rival) if cost < rival => self.start_run(4 * TRIAL_LAPS),
-            Some(_) => {
-                self.stores = other;
-                self.start_run(LONGEST_RUN.min(4 * self.run_laps));
-            }
-        }
-    }
-
-    fn start_run(&mut self, laps: u32) {
-        (self.run_laps, self.laps_left) = (laps, laps);
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -180,24 +101,6 @@ mod tests {
             copy(target[at..].as_mut().into(), source.into(), stores);
             assert_eq!(target[at..][..source.len()], *source);
             assert_eq!(target.iter().filter(|&&byte| byte != 0).count(), source.len());
-        }
-    }
-
-    #[test]
-    fn the_tuner_follows_the_faster_stores_and_prefers_cached_ones_in_a_tie() {
-        let mut tuner = Tuner::new();
-        for (streaming_cost, expected) in [
-            (0.6, Stores::Streaming),
-            (0.95, Stores::Cached),
-            (0.6, Stores::Streaming),
-            (2.0, Stores::Cached),
-        ] {
-            let laps = (0..4000).filter(|lap| {
-                let cost = if tuner.stores == Stores::Streaming { streaming_cost } else { 1.0 };
-                tuner.end_lap(if lap % 7 == 0 { 50.0 } else { cost });
-                tuner.stores == expected
-            });
-            assert!(laps.count() > 3500);
         }
     }
 }

@@ -22,7 +22,7 @@ pub(super) const VERSION: u16 = 1;
 pub(super) const MAX_PEERS: u32 = 1 << 18;
 pub(super) const MAX_PACKET: usize = (16 << 10) + Route::MAX_HEADER;
 pub(super) const RING: usize = 32 << 10;
-/// Twice a core's cache: a line that has left the reader's is much quicker to write again.
+/// Twice a core's cache, so that a chunk can leave the reader's before it is written again.
 pub(super) const CHUNKS: u32 = 127;
 /// The chunks that an endpoint with many peers keeps, so that its memory stays in bounds.
 pub(super) const NARROW_CHUNKS: u32 = 63;

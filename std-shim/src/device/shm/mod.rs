@@ -14,6 +14,7 @@ mod send;
 mod socket;
 #[cfg(test)]
 mod tests;
+mod tuner;
 
 use std::fmt;
 use std::sync::atomic::Ordering;

@@ -9,6 +9,7 @@ use super::channel::{Channel, join};
 use super::copy::copy;
 use super::layout::{CHUNKS, MAX_PACKET, Pointer};
 use super::message::Message;
+use super::tuner::Method;
 
 /// Longer packets would soon fill the ring, so they use it only when the pool is exhausted.
 pub(super) const RING_PACKET: usize = 576;
@@ -85,13 +86,14 @@ impl Shm {
         // The payload starts on a line, whatever the header's length.
         let padding = header.len().wrapping_neg() % LINE;
         let span = (padding + len).next_multiple_of(LINE);
-        let Some(start) = self.chunks.take(slot, record, span, &mut channel.held) else {
+        let Method { stores, reuse } = channel.tuner.method;
+        let Some(start) = self.chunks.take(slot, record, span, reuse, &mut channel.held) else {
             return false;
         };
         let offset = start + padding;
         let mut packet = self.segment.pool().skip(offset);
         packet.copy_from(header.into());
-        copy(packet.skip(header.len()), payload, channel.tuner.stores);
+        copy(packet.skip(header.len()), payload, stores);
         channel.tuner.count(len);
         channel.write(&Pointer { offset, len }.to_bytes(), View::EMPTY, true)
     }

@@ -359,14 +359,15 @@ fn many_peers_halve_the_pool_once_its_packets_are_read() {
         let used = rustix::fs::fstat(end.shm.segment.file()).unwrap().st_blocks as usize * 512;
         used - end.shm.segment.mailboxes_in_use() as usize * rustix::param::page_size()
     };
-    let stream = |a: &mut End, b: &mut End, count: u8| {
-        for number in 0..count {
+    let stream = |a: &mut End, b: &mut End, count: u32| {
+        for number in (0..count).map(|number| number as u8) {
             assert!(a.send(DIALLED, &[number; MAX_PACKET]));
             b.poll();
             assert_eq!(b.received(), [[number; MAX_PACKET]]);
         }
     };
-    stream(&mut a, &mut b, 250);
+    // Long enough for the tuner to try going round the whole pool.
+    stream(&mut a, &mut b, 1200);
     assert!(a.send(DIALLED, &[7; MAX_PACKET]) && pool_bytes(&a) > 2 << 20);
 
     let other = End::new();
@@ -375,7 +376,7 @@ fn many_peers_halve_the_pool_once_its_packets_are_read() {
     b.poll();
     assert_eq!(b.received(), [[7; MAX_PACKET]]);
     a.poll();
-    stream(&mut a, &mut b, 250);
+    stream(&mut a, &mut b, 4000);
     assert!(pool_bytes(&a) < 1200 << 10, "{} bytes", pool_bytes(&a));
 }
 
