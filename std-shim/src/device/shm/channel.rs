@@ -197,29 +197,32 @@ impl Channel {
     pub(super) fn drain_long(
         &mut self,
         mut budget: usize,
-        take: impl FnMut(View<'_>) -> bool,
+        mut take: impl FnMut(View<'_>) -> bool,
     ) -> bool {
-        if let Front::Record(record @ Record { marked: false, .. }) =
-            { self.reader }.front(&self.inbox.post)
-        {
+        let Self { inbox, outbox, reader, writer, .. } = self;
+        let (record, packet) = match long_front(reader, inbox, outbox) {
+            Ok(found) => found,
+            Err(front) => return front != Front::Corrupt,
+        };
+        if !record.marked {
             // Its other lines cross together, and so do those of an answer of the same length.
-            prefetch(self.inbox.body(record));
-            let later_lines = (LINE..BODY + record.len.min(RING_PACKET)).step_by(LINE);
-            later_lines.for_each(|ahead| self.claim_ahead(ahead as u32));
+            prefetch(packet);
+            for line in 1..(BODY + record.len.min(RING_PACKET)).div_ceil(LINE) {
+                claim(outbox.body(writer.position().wrapping_add((line * LINE) as u32), 0));
+            }
         }
-        self.read(&mut budget, take) == Stop::Done
+        if !take(packet) {
+            return false;
+        }
+        (*reader, budget) = (reader.past(record), budget.saturating_sub(1));
+        budget == 0 || !self.has_records() || self.read(&mut budget, take) == Stop::Done
     }
 
     /// Starts to take the line that an answer would go in from the peer, who is watching it. That
     /// lasts about as long as dealing with a packet, and so the two overlap.
     #[inline(always)]
     pub(super) fn prepare_answer(&mut self) {
-        self.claim_ahead(0);
-    }
-
-    #[inline(always)]
-    fn claim_ahead(&mut self, ahead: u32) {
-        claim(self.outbox.body(self.writer.position().wrapping_add(ahead), 0));
+        claim(self.outbox.body(self.writer.position(), 0));
     }
 
     /// Lets the peer reuse what has been read. True if it has asked to hear of that.

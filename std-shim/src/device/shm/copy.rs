@@ -61,12 +61,15 @@ unsafe fn stream_avx(to: *mut u8, from: *const u8, len: usize) {
 
 /// Starts to fetch the front of a packet, so that its header and payload arrive together.
 #[cfg(target_arch = "x86_64")]
-#[inline]
+#[inline(always)]
 pub(super) fn prefetch(packet: View<'_>) {
-    for at in (0..packet.len().min(AHEAD) + 63).step_by(64) {
-        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+    use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+    let start = packet.start().as_ptr();
+    let (mut line, end) = (start.map_addr(|at| at & !63), start.addr() + packet.len().min(AHEAD));
+    while line.addr() < end {
         // SAFETY: every x86-64 processor has the instruction, and it never faults.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(packet.skip(at).start().as_ptr().cast()) };
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(line.cast()) };
+        line = line.wrapping_add(64);
     }
 }
 

@@ -1,5 +1,7 @@
 //! Regions that peers map: ours, which we grant when asked, and theirs, which we ask for.
 
+use std::hint::cold_path;
+
 use cambric_core::storage::Slab;
 use cambric_hal::{Access, Error, Memory, Registration, ViewMut};
 
@@ -76,37 +78,40 @@ struct Entry {
     patience: u32,
 }
 
+impl Entry {
+    #[inline(always)]
+    fn allows(&self, key: u64, access: Access) -> bool {
+        let is_live = self.import.as_ref().is_some_and(|import| !import.is_revoked());
+        self.key == key && self.access.contains(access) && is_live
+    }
+
+    /// Notes a use of a region that is not mapped for it. True if it is time to ask the peer.
+    #[cold]
+    fn miss(&mut self, key: u64) -> bool {
+        self.import.take_if(|import| import.is_revoked());
+        if self.import.is_some() {
+            // The key or the access is wrong.
+            return false;
+        }
+        let due = self.key != key || self.patience == 0;
+        (self.key, self.patience) = (key, if due { PATIENCE } else { self.patience - 1 });
+        due
+    }
+}
+
 /// One peer's regions, by index.
 #[derive(Debug, Default)]
 pub(super) struct Imports(Vec<Entry>);
 
 impl Imports {
     #[inline(always)]
-    fn has(&self, key: u64, access: Access) -> bool {
-        self.0.get(index_of(key) as usize).is_some_and(|entry| {
-            let live = entry.import.as_ref().is_some_and(|import| !import.is_revoked());
-            entry.key == key && entry.access.contains(access) && live
-        })
-    }
-
-    #[inline(always)]
-    fn view(&mut self, key: u64) -> Option<ViewMut<'_>> {
-        Some(self.0.get_mut(index_of(key) as usize)?.import.as_mut()?.view())
-    }
-
-    /// Notes a use of a region that is not mapped for it. True if it is time to ask the peer.
-    fn miss(&mut self, key: u64) -> bool {
+    fn entry(&mut self, key: u64) -> &mut Entry {
         let index = index_of(key) as usize;
-        self.0.resize_with(self.0.len().max(index + 1), Entry::default);
-        let entry = &mut self.0[index];
-        entry.import.take_if(|import| import.is_revoked());
-        if entry.import.is_some() {
-            // The key or the access is wrong.
-            return false;
+        if index >= self.0.len() {
+            cold_path();
+            self.0.resize_with(index + 1, Entry::default);
         }
-        let due = entry.key != key || entry.patience == 0;
-        (entry.key, entry.patience) = (key, if due { PATIENCE } else { entry.patience - 1 });
-        due
+        &mut self.0[index]
     }
 
     /// Takes a grant or a revocation of a region that was asked for.
@@ -124,23 +129,18 @@ impl Imports {
 impl Shm {
     #[inline(always)]
     pub(super) fn import(&mut self, slot: u32, key: u64, access: Access) -> Option<ViewMut<'_>> {
-        if self.channels.get(slot)?.imports.has(key, access) {
-            return self.channels.get_mut(slot)?.imports.view(key);
+        let channel = self.channels.get_mut(slot)?;
+        let entry = channel.imports.entry(key);
+        if entry.allows(key, access) {
+            return entry.import.as_mut().map(Import::view);
         }
-        self.fetch(slot, key);
-        None
-    }
-
-    #[cold]
-    fn fetch(&mut self, slot: u32, key: u64) {
-        if let Some(channel) = self.channels.get_mut(slot)
-            && channel.inbox.is_mapped()
-            && self.connections[channel.connection].greeted
-            && channel.imports.miss(key)
-        {
-            self.connections[channel.connection].socket.tell(Message::Fetch { key });
+        cold_path();
+        let connection = &mut self.connections[channel.connection];
+        if channel.inbox.is_mapped() && connection.greeted && entry.miss(key) {
+            connection.socket.tell(Message::Fetch { key });
             self.schedule.stir();
         }
+        None
     }
 
     pub(super) fn grant(&mut self, id: u32, key: u64) {

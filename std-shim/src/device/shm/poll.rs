@@ -73,7 +73,7 @@ impl Shm {
         let take = move |packet: View<'_>| take(PeerSlot(slot), packet);
         let is_done = match front {
             Some(Front::Record(first)) => channel.drain(first, budget, take),
-            _ => channel.drain_long(budget.max(1), take),
+            _ => channel.drain_long(budget, take),
         };
         if channel.report() {
             self.ring(slot);
