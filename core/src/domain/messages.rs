@@ -10,7 +10,7 @@ use crate::features::{FAST_PATHS, NEED_BULK};
 use crate::handles::{Claim, Endpoint, Operation, Peer};
 use crate::matching::Match;
 use crate::memory::{Buffer, Refused};
-use crate::protocol::{Patience, Peeked};
+use crate::protocol::{Patience, Peeked, Reach};
 
 impl<D: Device> Domain<D> {
     /// Sends a buffer, with a tag or with `None`. Messages from one endpoint to one peer are
@@ -27,7 +27,8 @@ impl<D: Device> Domain<D> {
         let (buffer, tag) = (buffer.into(), tag.into());
         if FAST_PATHS
             && self.engine.can_complete_send(&buffer, &options)
-            && self.send_tiny(endpoint, to, tag, buffer.view(0), &options).is_some()
+            && (self.send_tiny((endpoint, to), tag, buffer.view(0), &options)
+                || self.send_packet((endpoint, to), tag, buffer.view(0), &{ options }))
         {
             return Ok(self.engine.complete_send((endpoint.0.index(), to), tag, buffer, &options));
         }
@@ -72,10 +73,16 @@ impl<D: Device> Domain<D> {
         options: Options,
         patience: Patience,
     ) -> Result<(), Error> {
-        if self.send_tiny(endpoint, to, tag, bytes.into(), &options).is_some() {
+        if self.send_tiny((endpoint, to), tag, bytes.into(), &options) {
             return Ok(());
         }
         cold_path();
+        if FAST_PATHS
+            && bytes.len() <= self.engine.limits.inject_bytes as usize
+            && self.send_packet((endpoint, to), tag, bytes.into(), &{ options })
+        {
+            return Ok(());
+        }
         let (engine, device, index) = self.posting(endpoint)?;
         engine.inject(device, (index, to), tag, bytes, options, patience)
     }
@@ -83,18 +90,47 @@ impl<D: Device> Domain<D> {
     #[inline(always)]
     fn send_tiny(
         &mut self,
-        endpoint: Endpoint,
-        to: Peer,
+        to: (Endpoint, Peer),
         tag: Option<u64>,
         payload: View<'_>,
         options: &Options,
+    ) -> bool {
+        self.send_at_once(to, tag, payload, options, Reach::Tiny).is_some()
+    }
+
+    #[inline(never)]
+    fn send_packet(
+        &mut self,
+        to: (Endpoint, Peer),
+        tag: Option<u64>,
+        payload: View<'_>,
+        options: &Options,
+    ) -> bool {
+        self.send_at_once(to, tag, payload, options, Reach::Packet).is_some()
+    }
+
+    #[inline(always)]
+    fn send_at_once(
+        &mut self,
+        (endpoint, to): (Endpoint, Peer),
+        tag: Option<u64>,
+        payload: View<'_>,
+        options: &Options,
+        reach: Reach,
     ) -> Option<()> {
         let index = endpoint.0.index();
         let port = self
             .ports
             .get_mut(index as usize)
             .filter(|port| FAST_PATHS && port.shortcut_key == endpoint)?;
-        self.engine.send_tiny(port.device.as_mut()?, (index, to), tag, payload, options)?;
+        self.engine.send_at_once(
+            port.device.as_mut()?,
+            (index, to),
+            tag,
+            payload,
+            options,
+            reach,
+        )?;
         port.sent = (port.sent.0 + 1, port.sent.1 + payload.len() as u64);
         Some(())
     }

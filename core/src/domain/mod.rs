@@ -37,7 +37,7 @@ pub struct Domain<D> {
 struct Port<D> {
     device: Option<D>,
     is_polled: bool,
-    /// The endpoint's handle, while it may send tiny messages in place.
+    /// The endpoint's handle, while it may send by the shortcuts.
     shortcut_key: Endpoint,
     /// The packets and bytes sent that way.
     sent: (u64, u64),

@@ -23,6 +23,18 @@ use crate::wire::{Brief, Eager};
 pub(super) const NEEDS_RECORD: OpFlags =
     OpFlags::LEVELS.union(OpFlags::FENCE).union(OpFlags::DEFERRED);
 
+/// Past this, a device does better to copy a payload in its own way.
+const IN_PLACE_BYTES: usize = 512;
+
+/// Which messages a shortcut sends.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Reach {
+    /// Tiny ones that can be written in place. It is short enough to inline into the caller.
+    Tiny,
+    /// Any that fit one packet.
+    Packet,
+}
+
 impl Eager {
     #[inline(always)]
     fn send_in_place<D: Device>(self, device: &mut D, slot: PeerSlot, payload: View<'_>) -> bool {
@@ -43,9 +55,31 @@ impl Epoch {
         is_clear.then(|| chunks_for(len as u64)).filter(|&chunks| chunks <= self.chunk_credits)
     }
 
+    /// Hands a message to the device and takes its credit, if nothing is ahead of it.
     #[inline(always)]
-    fn next_header(&self, tag: Option<u64>, options: &Options) -> Eager {
-        Eager { stamp: self.outbound, id: self.next_id[MESSAGES], tag, data: options.immediate() }
+    fn send_whole<D: Device>(
+        &mut self,
+        (device, slot): (&mut D, PeerSlot),
+        tag: Option<u64>,
+        payload: View<'_>,
+        options: &Options,
+        reach: Reach,
+    ) -> Option<()> {
+        let chunks = self.direct_chunks(payload.len())?;
+        let (id, data) = (self.next_id[MESSAGES], options.immediate());
+        let header = Eager { stamp: self.outbound, id, tag, data };
+        let suits_place =
+            reach == Reach::Tiny || (FREE_BYTES + 1..=IN_PLACE_BYTES).contains(&payload.len());
+        if !(suits_place && header.send_in_place(device, slot, payload)) {
+            if reach == Reach::Tiny {
+                return None;
+            }
+            let more = options.flags.has(OpFlags::MORE);
+            device.send(slot, header.emit().as_bytes(), payload, more).ok()?;
+        }
+        self.count_message();
+        self.chunk_credits -= chunks;
+        Some(())
     }
 
     #[inline(always)]
@@ -56,34 +90,33 @@ impl Epoch {
 }
 
 impl Engine {
-    /// Writes a tiny message in place, if nothing is ahead of it. The endpoint must be one that
+    /// Sends a message by its peer's first session. The endpoint must be one that
     /// [takes shortcuts](super::EndpointState::takes_shortcuts), and the caller counts the message.
     #[inline(always)]
-    pub(crate) fn send_tiny<D: Device>(
+    pub(crate) fn send_at_once<D: Device>(
         &mut self,
         device: &mut D,
         (endpoint, peer): (u32, Peer),
         tag: Option<u64>,
         payload: View<'_>,
         options: &Options,
+        reach: Reach,
     ) -> Option<()> {
-        if options.flags.has(NEEDS_RECORD) || payload.len() > FREE_BYTES {
+        if options.flags.has(NEEDS_RECORD) || (reach == Reach::Tiny && payload.len() > FREE_BYTES) {
             return None;
         }
         // Stale records do no harm: a session says whose it is, and shuts its shortcuts as it ends.
         let session = self.book.contacts.records().any(peer.0.index())?.session_or_none();
         let state = self.sessions.records().into_any(session)?;
-        let Session { epoch, .. } = state;
-        let is_clear = epoch.direct_chunks(payload.len()).is_some();
-        if !(is_clear && state.peer == peer && state.endpoint == endpoint) {
+        if !(state.peer == peer && state.endpoint == endpoint) {
             return None;
         }
-        let is_sent =
-            epoch.next_header(tag, options).send_in_place(device, PeerSlot(session), payload);
-        is_sent.then(|| epoch.count_message())
+        state.epoch.send_whole((device, PeerSlot(session)), tag, payload, options, reach)?;
+        self.tick_wanted |= reach == Reach::Packet;
+        Some(())
     }
 
-    /// Hands any one-packet message straight to the device, if nothing is ahead of it.
+    /// As [`send_at_once`](Self::send_at_once), for any endpoint and session.
     #[inline(always)]
     pub(super) fn send_directly<D: Device>(
         &mut self,
@@ -97,15 +130,9 @@ impl Engine {
             return None;
         }
         let session = self.find_session(endpoint, peer)?;
-        let epoch = &mut self.sessions[session].epoch;
-        let chunks = epoch.direct_chunks(payload.len())?;
-        let (slot, header) = (PeerSlot(session), epoch.next_header(tag, options));
-        if !header.send_in_place(device, slot, payload) {
-            let more = options.flags.has(OpFlags::MORE);
-            device.send(slot, header.emit().as_bytes(), payload, more).ok()?;
-        }
-        epoch.count_message();
-        (epoch.chunk_credits, self.tick_wanted) = (epoch.chunk_credits - chunks, true);
+        let to = (device, PeerSlot(session));
+        self.sessions[session].epoch.send_whole(to, tag, payload, options, Reach::Packet)?;
+        self.tick_wanted = true;
         self.count_sent(endpoint, payload.len());
         self.count(endpoint, Counted::SENDS, true);
         Some(())

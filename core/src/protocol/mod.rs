@@ -46,6 +46,7 @@ pub(crate) use access::Target;
 pub use atomic::Atomic;
 pub use batch::{PageMap, Scatter};
 pub use diagnosis::{Awaited, Pending};
+pub(crate) use eager::Reach;
 pub use endpoint::{EndpointKind, EndpointOptions};
 pub(crate) use endpoint::{EndpointState, Life, NO_QUEUE, RECEIVE_QUEUE, SEND_QUEUE};
 pub use receive::Peeked;
