@@ -24,6 +24,13 @@ pub(super) fn whole_lines(packet: usize) -> usize {
     if room > 4096 && room % 4096 < 256 { room & !4095 } else { room & !63 }
 }
 
+/// Cuts `len` bytes into as few pieces as `room` allows, all about as long. The receiver then
+/// copies one while the sender copies the next.
+#[inline]
+fn even_piece(len: usize, room: usize) -> usize {
+    len.div_ceil(len.div_ceil(room).max(1)).next_multiple_of(64)
+}
+
 /// What becomes of an inject that cannot leave at once.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Patience {
@@ -296,7 +303,7 @@ impl Engine {
         let room = if exchange.protocol == Protocol::Eager {
             usize::MAX
         } else {
-            whole_lines(state.max_packet())
+            even_piece(exchange.unasked as usize, whole_lines(state.max_packet()))
         };
         let payload = self
             .source(op, exchange.sent)
@@ -333,4 +340,21 @@ impl Engine {
 pub(super) struct Posted {
     pub(super) operation: Operation,
     pub(super) session: Option<u32>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{even_piece, whole_lines};
+
+    #[test]
+    fn even_pieces_fit_a_packet_and_take_no_more_packets() {
+        for room in [512, 1400, 8928, 16_500].map(whole_lines) {
+            for len in 1..=70_000 {
+                let piece = even_piece(len, room);
+                assert!(piece <= room, "{len} bytes, with room for {room}");
+                assert_eq!(len.div_ceil(piece), len.div_ceil(room), "{len} bytes in {room}");
+            }
+        }
+        assert_eq!(even_piece(17_000, 16_384), 8512);
+    }
 }
