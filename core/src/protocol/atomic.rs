@@ -156,10 +156,10 @@ impl Engine {
             if let Some(memory) = self.mapped_range(device, clear)
                 && apply(op, datatype, memory, operands, compares, &mut bytes).is_ok()
             {
-                let fetched = fetches.then(|| {
+                if fetches && !results.is_empty() {
                     results.view_mut(0).copy_from(bytes[..len].into());
-                    u128::from_le_bytes(bytes) as u64
-                });
+                }
+                let fetched = fetches.then_some(u128::from_le_bytes(bytes) as u64);
                 return Ok(self.complete_mapped(clear, (kind, fetched), results, &options));
             }
             bytes[..len].copy_from_slice(operands);
