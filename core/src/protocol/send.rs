@@ -300,10 +300,10 @@ impl Engine {
         });
         let mut header = Header::new();
         envelope.emit(state.epoch.outbound, exchange.sent, exposed, &mut header);
-        let room = if exchange.protocol == Protocol::Eager {
-            usize::MAX
-        } else {
+        let room = if exchange.protocol == Protocol::Medium {
             even_piece(exchange.unasked as usize, whole_lines(state.max_packet()))
+        } else {
+            usize::MAX
         };
         let payload = self
             .source(op, exchange.sent)
