@@ -81,6 +81,8 @@ pub enum PeerFault {
     WrongVersion,
     /// It broke the protocol.
     Misbehaved,
+    /// Contact broke while messages were on their way, and some that were reported sent may be lost.
+    Lost,
 }
 
 /// Why a remote access was refused.
@@ -137,6 +139,7 @@ impl fmt::Display for PeerFault {
             Self::Rejected => "the peer rejected the connection",
             Self::WrongKey => "the peer has another job key or user",
             Self::WrongVersion => "the peer speaks another protocol version",
+            Self::Lost => "contact with the peer broke, and earlier messages may be lost",
             Self::Misbehaved => "the peer broke the protocol",
         })
     }

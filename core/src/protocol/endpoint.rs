@@ -41,6 +41,8 @@ pub struct EndpointOptions {
     /// How long to keep dialling a peer that has not started or has no room, and how long a
     /// connection may take to make.
     pub connect_timeout: Duration,
+    /// Whether to keep dialling a bare name at which nothing listens yet. If not, that fails at once.
+    pub await_listener: bool,
     /// How long after a peer has failed posts to it are refused, before one dials it again.
     pub retry_after: Duration,
     /// Whether a receive directed at a peer fails when that peer does.
@@ -59,6 +61,7 @@ impl EndpointOptions {
     pub const DEFAULT: Self = Self {
         policy: Policy::DEFAULT,
         connect_timeout: Duration::from_secs(30),
+        await_listener: true,
         retry_after: Duration::from_secs(1),
         fail_directed_receives: true,
         backlog: 128,

@@ -46,7 +46,9 @@ impl Engine {
     fn is_worth_redialling(&self, session: u32, cause: Error) -> bool {
         let state = &self.sessions[session];
         let Ok(contact) = self.book.get(state.peer) else { return false };
-        let has_not_started = contact.address.incarnation().is_none() && contact.fault.is_none();
+        let has_not_started = contact.address.incarnation().is_none()
+            && contact.fault.is_none()
+            && self.endpoints[state.endpoint].options.await_listener;
         let is_passing = match cause {
             Error::Busy(_)
             | Error::Peer(PeerFault::Full | PeerFault::Reset | PeerFault::Closed) => true,
