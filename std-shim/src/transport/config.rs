@@ -90,6 +90,9 @@ pub struct Config {
     pub rdma: bool,
     /// The job's key, which peers must share. Without one here, `CAMBRIC_KEY` is used if it is set.
     pub key: Option<JobKey>,
+    /// Whether to admit anyone who can reach the port. Otherwise a peer needs this endpoint's full
+    /// address, or the job's key. A key, if there is one, is needed either way.
+    pub admit_anyone: bool,
     /// Where UDP or TCP listens. `verbs` and `efa` listen on UDP as well if this names an
     /// interface, an address or a port, so that they can be found at `IP:PORT`.
     pub ip: IpConfig,
@@ -115,6 +118,7 @@ impl Config {
             shared_memory: true,
             rdma: true,
             key: None,
+            admit_anyone: false,
             ip: IpConfig::default(),
             verbs: PortConfig::default(),
             efa: EfaConfig::new(Incarnation::from_seed(0)),

@@ -44,6 +44,7 @@ impl AnyDevice {
         let incarnation = Incarnation::from_seed(seed as u64);
         let mut link = ReliableConfig::new(incarnation, clock::seed()?);
         (link.key, link.max_peers) = (config.key_bytes()?, max_peers);
+        link.admit_anyone = config.admit_anyone;
         let mut opener = Opener { config, link, extras: Extras::default() };
         let inner = match config.transport {
             Transport::Shm => Inner::Shm(opener.shm()?),

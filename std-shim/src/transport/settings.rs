@@ -40,6 +40,8 @@ const SETTINGS: &[Setting] = settings! {
         |config, text| put(&mut config.rdma, switch(text));
     "key", "CAMBRIC_KEY", "a secret of one or more characters":
         |config, text| put(&mut config.key, word(text).map(|secret| Some(JobKey::new(secret))));
+    "admit", "CAMBRIC_ADMIT", "invited or anyone":
+        |config, text| put(&mut config.admit_anyone, is_anyone(text));
     "interface", "CAMBRIC_INTERFACE", "the name of a network interface, such as eth0":
         |config, text| put(&mut config.ip.interface, word(text).map(Some));
     "bind", "CAMBRIC_BIND", "IP or IP:PORT":
@@ -94,6 +96,14 @@ fn switch(text: &str) -> Option<bool> {
     }
 }
 
+fn is_anyone(text: &str) -> Option<bool> {
+    match text.to_ascii_lowercase().as_str() {
+        "anyone" => Some(true),
+        "invited" => Some(false),
+        _ => None,
+    }
+}
+
 fn number<T: TryFrom<u32>>(text: &str) -> Option<T> {
     let hexadecimal = text.strip_prefix("0x").or(text.strip_prefix("0X"));
     let parsed = hexadecimal.map_or(text.parse(), |digits| u32::from_str_radix(digits, 16));
@@ -141,6 +151,7 @@ impl Config {
     /// | `transport` | `auto`, `shm`, `udp`, `tcp`, `verbs` or `efa` |
     /// | `shm`, `rdma` | `on` or `off` |
     /// | `key` | The job's secret |
+    /// | `admit` | `invited` or `anyone` |
     /// | `interface` | A network interface |
     /// | `bind`, `advertise` | `IP` or `IP:PORT` |
     /// | `port`, `traffic-class` | A number, decimal or after `0x` |
@@ -204,6 +215,7 @@ mod tests {
             ("transport", "pigeon"),
             ("shm", "maybe"),
             ("key", ""),
+            ("admit", "some"),
             ("bind", "1.2.3"),
             ("port", "65536"),
             ("advertise", "::"),

@@ -18,6 +18,8 @@ pub struct ReliableConfig {
     pub seed: u128,
     /// The job's key, or zeros.
     pub key: [u8; 16],
+    /// Whether to admit a dialler that has neither the full address nor a job's key.
+    pub admit_anyone: bool,
     /// Slots are below this, which is at most 2²⁰.
     pub max_peers: u32,
     /// The largest packet that is copied, from 512 to 65,535 bytes. Buffers have this size.
@@ -40,6 +42,7 @@ impl ReliableConfig {
             incarnation,
             seed,
             key: [0; 16],
+            admit_anyone: false,
             max_peers: 16384,
             max_packet: 8192 + Route::MAX_HEADER as u32,
             window: 4 << 20,
