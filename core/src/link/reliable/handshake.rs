@@ -14,13 +14,12 @@ use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use super::ReliableConfig;
 use super::congestion::Congestion;
+use super::greeting::{Greeting, Preamble, Reason, Terms};
 use super::nanos::Nanos;
 use super::path_size::PathSize;
 use super::peer::{Peer, Session, State, Vigil};
 use super::sessions::Sessions;
-use super::wire::{
-    self, Greeting, MIN_DATAGRAM, Preamble, Reason, SLOT_BITS, Terms, VERSION, kind,
-};
+use super::wire::{self, MIN_DATAGRAM, SLOT_BITS, VERSION, kind};
 use crate::storage::{Supply, Table};
 
 /// A cookie is good for one or two periods of 2³³ ns, which is 8.6 s.
@@ -116,7 +115,12 @@ impl Door {
         let _ = self.replies.push((*to, greeting));
     }
 
-    pub(super) fn refuse(&mut self, to: &Path, session: u64, reason: Reason) {
+    /// Says that there is no such session here.
+    pub(super) fn disown(&mut self, to: &Path, session: u64) {
+        self.refuse(to, session, Reason::NoSession);
+    }
+
+    fn refuse(&mut self, to: &Path, session: u64, reason: Reason) {
         let mut refusal = self.unsigned(kind::REFUSAL, session);
         refusal.preamble.reason = reason as u8;
         self.reply(to, refusal);

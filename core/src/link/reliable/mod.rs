@@ -8,6 +8,7 @@ mod buffers;
 mod bulk;
 mod config;
 mod congestion;
+mod greeting;
 mod handshake;
 mod inbox;
 mod ledger;

@@ -9,7 +9,7 @@ use super::reader::Outlet;
 use super::round_trip::ACK_DELAY;
 use super::sequence::{MAX_SPANS, Seq, Span};
 use super::sessions::Sessions;
-use super::wire::{self, HEADER_LEN, Header, Reason, WireSpan, flag, kind};
+use super::wire::{self, HEADER_LEN, Header, WireSpan, flag, kind};
 
 /// A datagram that this many have overtaken is dropped, before its offset can wrap around.
 const MAX_OVERTAKERS: u32 = 1 << 14;
@@ -158,7 +158,7 @@ impl Sessions {
         let slot = slot_of(session);
         let Some(peer) = self.live(slot).filter(|peer| peer.session.local_id == session) else {
             if header.flags & flag::CLOSE == 0 {
-                self.door.refuse(from, session, Reason::NoSession);
+                self.door.disown(from, session);
             }
             return None;
         };
