@@ -75,8 +75,10 @@ pub enum PeerFault {
     NotReady,
     /// It rejected the connection.
     Rejected,
-    /// It has another job key, or belongs to another user.
+    /// It has another job key or secret, or belongs to another user.
     WrongKey,
+    /// It admits only those that have its full address, or a job's key.
+    Uninvited,
     /// It shares no protocol version with us.
     WrongVersion,
     /// It broke the protocol.
@@ -137,7 +139,11 @@ impl fmt::Display for PeerFault {
             Self::Full => "the peer has no room for another peer",
             Self::NotReady => "the peer was not ready to receive",
             Self::Rejected => "the peer rejected the connection",
-            Self::WrongKey => "the peer has another job key or user",
+            Self::WrongKey => "the peer has another job key, secret or user",
+            Self::Uninvited => {
+                "the peer is closed to strangers: use its full address, give both ends a key \
+                 (CAMBRIC_KEY), or open it with admit=anyone"
+            }
             Self::WrongVersion => "the peer speaks another protocol version",
             Self::Lost => "contact with the peer broke, and earlier messages may be lost",
             Self::Misbehaved => "the peer broke the protocol",

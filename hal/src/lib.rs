@@ -14,11 +14,10 @@
 //! references, because a peer or a NIC may be changing them.
 #![no_std]
 
-#[cfg(test)]
+#[cfg(any(test, feature = "std"))]
 extern crate std;
 
 mod address;
-mod address_text;
 mod datagram;
 mod device;
 mod error;
@@ -32,7 +31,7 @@ mod time;
 mod view;
 mod zero_copy;
 
-pub use address::{Address, Incarnation, Path};
+pub use address::{Address, Incarnation, Path, Secret};
 pub use datagram::{Datagram, DatagramLimits, DatagramSink};
 pub use device::{
     Capabilities, Device, Full, Incident, Lent, PeerSlot, Policy, Route, Sink, Token, Verdict, Wait,

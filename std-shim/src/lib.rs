@@ -83,7 +83,7 @@ pub use cambric_core::{
     PeerToPeer, Pending, PrivateData, ReadyEndpoint, Refused, Region, RegionOptions, RemoteRegion,
     Route, Scatter, Stall, Stats, Usage, Wait,
 };
-pub use cambric_hal::{Capabilities, Incarnation, Path, Policy, View, ViewMut};
+pub use cambric_hal::{Capabilities, Incarnation, Path, Policy, Secret, View, ViewMut};
 pub use domain::Domain;
 pub use service::{Message, Node, Received};
 pub use stats::StatsReader;

@@ -34,9 +34,8 @@ impl Errno {
             Error::Peer(PeerFault::Rejected | PeerFault::Full) => libc::ECONNREFUSED,
             Error::Peer(PeerFault::Unreachable) => libc::EHOSTUNREACH,
             Error::Peer(PeerFault::Silent) | Error::TimedOut => libc::ETIMEDOUT,
-            Error::Peer(PeerFault::WrongKey) | Error::Access(AccessFault::Key) => {
-                libc::EKEYREJECTED
-            }
+            Error::Peer(PeerFault::WrongKey | PeerFault::Uninvited)
+            | Error::Access(AccessFault::Key) => libc::EKEYREJECTED,
             Error::Peer(PeerFault::WrongVersion | PeerFault::Misbehaved) => libc::EPROTO,
             Error::Peer(_) => libc::ECONNRESET,
             Error::Access(_) => libc::EACCES,

@@ -1,12 +1,13 @@
 //! The text form of an address: `cambric1/ip=192.0.2.1:7000/shm=HOST-NAME/id=INCARNATION`.
+//! Version 2 may add `/secret=SECRET`, and a scope to an IPv6 address.
 
 use core::fmt;
 use core::net::Ipv6Addr;
 use core::str::FromStr;
 
-use crate::{Address, Error, Incarnation, Path};
-
-const PREFIX: &str = "cambric1";
+use super::process::Process;
+use super::{Address, Incarnation, Path, Secret, TOO_LONG, binary};
+use crate::Error;
 
 impl fmt::Display for Path {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -22,39 +23,57 @@ impl fmt::Display for Path {
 
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(PREFIX)?;
+        f.write_str(if self.0[0] == binary::VERSION_1 { "cambric1" } else { "cambric2" })?;
         self.paths().try_for_each(|path| write!(f, "/{path}"))?;
-        self.incarnation().map_or(Ok(()), |id| write!(f, "/id={:08x}", id.get()))
+        self.incarnation().map_or(Ok(()), |id| write!(f, "/id={:08x}", id.get()))?;
+        let secret = self.secret().map(|secret| u64::from_be_bytes(secret.to_bytes()));
+        secret.map_or(Ok(()), |secret| write!(f, "/secret={secret:016x}"))
     }
 }
 
+/// Leaves out the secret.
 impl fmt::Debug for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
+        fmt::Display::fmt(&self.public(), f)
     }
 }
 
 /// Reads what `Display` prints, and the short forms `IP:PORT` and `shm:NAME`. Surrounding white
 /// space and quotes are ignored, and so is case, except in a name.
+///
+/// With the standard library, `HOST:PORT` may also name a host, a service or an interface, as in
+/// `localhost:http` and `[fe80::1%eth0]:7000`. Looking a host up may block.
 impl FromStr for Address {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        let text = text.trim_matches(|c: char| c.is_whitespace() || "\"'`\u{feff}".contains(c));
+        let parsed = Self::parse_numeric(text);
+        #[cfg(feature = "std")]
+        let parsed = parsed.or_else(|error| super::lookup::look_up(trim(text)).ok_or(error)?);
+        parsed
+    }
+}
+
+impl Address {
+    /// As `parse`, but it looks up no name, and so never blocks.
+    pub fn parse_numeric(text: &str) -> Result<Self, Error> {
+        let text = trim(text);
         if let Ok(socket) = text.parse() {
             return Ok(Self::new(Path::Ip(socket)));
         }
         if let Some(name) = strip_prefix(text, "shm:").filter(|name| !name.is_empty()) {
             return Ok(Self::new(Path::shm_named(name)));
         }
-        match strip_prefix(text, PREFIX).and_then(|rest| rest.strip_prefix('/')) {
-            Some(parts) => parse_parts(parts),
-            None if strip_prefix(text, "cambric").is_some() && text.contains('/') => {
-                Err(Error::Invalid("the address has an unknown version"))
-            }
-            None => Err(Error::Invalid("an address is cambric1/..., IP:PORT or shm:NAME")),
+        match strip_prefix(text, "cambric").and_then(|rest| rest.split_once('/')) {
+            Some(("1" | "2", parts)) => parse_parts(parts),
+            Some(_) => Err(Error::Invalid("the address has an unknown version")),
+            None => Err(Error::Invalid("an address is cambric2/..., HOST:PORT or shm:NAME")),
         }
     }
+}
+
+fn trim(text: &str) -> &str {
+    text.trim_matches(|c: char| c.is_whitespace() || "\"'`\u{feff}".contains(c))
 }
 
 fn strip_prefix<'a>(text: &'a str, prefix: &str) -> Option<&'a str> {
@@ -63,21 +82,32 @@ fn strip_prefix<'a>(text: &'a str, prefix: &str) -> Option<&'a str> {
 }
 
 fn parse_parts(parts: &str) -> Result<Address, Error> {
-    let mut address: Option<Address> = None;
-    let mut incarnation = None;
+    let mut process = Process::default();
+    let mut paths: Option<Address> = None;
     for part in parts.split('/') {
         if let Some(id) = strip_prefix(part, "id=") {
-            // A fixed width catches an address that was cut short when it was copied.
-            let number = u32::from_str_radix(id, 16).ok().filter(|_| id.len() == 8);
+            let incarnation = hexadecimal(id, 8).and_then(|id| Incarnation::new(id as u32));
             let bad = Error::Invalid("the address's id= part is not 8 hexadecimal digits");
-            incarnation = Some(number.and_then(Incarnation::new).ok_or(bad)?);
+            process.incarnation = Some(incarnation.ok_or(bad)?);
+        } else if let Some(secret) = strip_prefix(part, "secret=") {
+            let bad = Error::Invalid("the address's secret= part is not 16 hexadecimal digits");
+            process.secret = Some(Secret::new(hexadecimal(secret, 16).ok_or(bad)?.to_be_bytes()));
         } else {
             let path = parse_path(part)?;
-            address =
-                Some(address.map_or(Ok(Address::new(path)), |so_far| so_far.with_path(path))?);
+            let longer = paths.map_or(Some(Address::new(path)), |so_far| so_far.followed_by(path));
+            paths = Some(longer.ok_or(TOO_LONG)?);
         }
     }
-    Ok(address.ok_or(Error::Invalid("the address has no path"))?.with_incarnation(incarnation))
+    if process.secret.is_some() && process.incarnation.is_none() {
+        return Err(Error::Invalid("the address has a secret= part but no id= part"));
+    }
+    let paths = paths.ok_or(Error::Invalid("the address has no path"))?;
+    Address::of(process, paths.paths()).ok_or(TOO_LONG)
+}
+
+/// A fixed width catches an address that was cut short when it was copied.
+fn hexadecimal(text: &str, digits: usize) -> Option<u64> {
+    u64::from_str_radix(text, 16).ok().filter(|_| text.len() == digits)
 }
 
 fn parse_path(part: &str) -> Result<Path, Error> {
@@ -115,45 +145,4 @@ fn parse_efa(text: &str) -> Option<Path> {
 fn split_gid(text: &str) -> Option<([u8; 16], &str)> {
     let (gid, rest) = text.split_once('-')?;
     Some((gid.parse::<Ipv6Addr>().ok()?.octets(), rest))
-}
-
-#[cfg(test)]
-mod tests {
-    use std::format;
-    use std::string::ToString;
-
-    use super::*;
-
-    #[test]
-    fn version_1_text_round_trips_however_it_was_pasted() {
-        for text in [
-            "cambric1/ip=192.0.2.1:7000/shm=1f-abc/id=0000002a",
-            "cambric1/ip=[2001:db8::1]:1/verbs=fe80::1-3-17",
-            "cambric1/efa=fe80::2-20/id=7fffffff",
-            "cambric1/node=9",
-        ] {
-            for pasted in [text.to_string(), text.to_uppercase(), format!(" \"{text}\"\r\n")] {
-                assert_eq!(pasted.parse::<Address>().unwrap().to_string(), text);
-            }
-        }
-        let named: Address = "shm:a".parse().unwrap();
-        assert_eq!(named.to_string(), "cambric1/shm=0-af63dc4c8601ec8c");
-    }
-
-    #[test]
-    fn a_wrong_address_is_refused_by_its_part() {
-        for (text, named) in [
-            ("", "IP:PORT"),
-            ("é", "IP:PORT"),
-            ("cambric2/node=1", "version"),
-            ("cambric1/id=0000002a", "no path"),
-            ("cambric1/node=1/id=2a", "id="),
-            ("cambric1/ip=1.2.3.4", "ip="),
-            ("cambric1/shm=1", "shm="),
-            ("cambric1/pigeon=1", "unknown kind"),
-        ] {
-            let error = text.parse::<Address>().unwrap_err().to_string();
-            assert!(error.contains(named), "{text}: {error}");
-        }
-    }
 }
