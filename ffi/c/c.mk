@@ -8,6 +8,10 @@ C_PKG_CONFIG := PKG_CONFIG_PATH=$(C_STAGE)/lib/pkgconfig pkg-config --cflags --l
 C_COMPILE := $(CC) -O2 -Wall -Wextra -Werror
 C_HOSTED := $$($(C_PKG_CONFIG) cambric) -Wl,-rpath,$(C_STAGE)/lib
 C_FREESTANDING := $$($(C_PKG_CONFIG) cambric-freestanding)
+C_SUITE := $(addprefix ffi/c/tests/,rig.c basics.c serving.c regions.c kinds.c)
+C_NO_LIBC := $(C_COMPILE) -nostdlib -static -ffreestanding -fno-stack-protector \
+	ffi/c/tests/freestanding.c ffi/c/tests/runtime.c $(C_SUITE)
+C_NO_LTO := $(C_STAGE)/no-lto
 CBINDGEN := target/tools/cbindgen/bin/cbindgen
 
 SUITES += test-c
@@ -29,11 +33,16 @@ test-c: c-staged ## Test both C libraries as installed, one of them with no libc
 	$(CXX) -Wall -Wextra -Werror -x c++ $(C_STAGE)/include/cambric.h -fsyntax-only
 	$(C_COMPILE) ffi/c/examples/hello.c $(C_HOSTED) -o $(C_STAGE)/hello
 	$(C_STAGE)/hello | grep -x 'hello, world'
-	$(C_COMPILE) ffi/c/tests/hosted.c ffi/c/tests/suite.c $(C_HOSTED) -o $(C_STAGE)/hosted
+	$(C_COMPILE) ffi/c/tests/hosted.c $(C_SUITE) $(C_HOSTED) -o $(C_STAGE)/hosted
 	$(C_STAGE)/hosted
-	$(C_COMPILE) -nostdlib -static -ffreestanding -fno-stack-protector -o $(C_STAGE)/freestanding \
-		ffi/c/tests/freestanding.c ffi/c/tests/runtime.c ffi/c/tests/suite.c $(C_FREESTANDING)
+	$(C_COMPILE) ffi/c/tests/dmabuf.c $(C_SUITE) $(C_HOSTED) -o $(C_STAGE)/dmabuf
+	tests/soft-efa/with-soft-efa $(C_STAGE)/dmabuf
+	$(C_NO_LIBC) $(C_FREESTANDING) -o $(C_STAGE)/freestanding
 	$(C_STAGE)/freestanding
+	$(CARGO) rustc -p cambric-c --config 'profile.dev.panic="abort"' --crate-type staticlib --no-default-features
+	PREFIX=$(C_NO_LTO) DESTDIR= ffi/c/install $(C_STAGE)/lib/$(C_SONAME) $(C_BUILT)/debug/libcambric_c.a
+	$(C_NO_LIBC) -I$(C_NO_LTO)/include $(C_NO_LTO)/lib/libcambric-freestanding.a -o $(C_NO_LTO)/freestanding
+	$(C_NO_LTO)/freestanding
 
 lint-c: $(CBINDGEN)
 	$(CBINDGEN) --quiet --config ffi/c/cbindgen.toml ffi/c/src/lib.rs | diff -u ffi/c/include/cambric.h -

@@ -4,9 +4,9 @@ use core::ffi::c_void;
 
 use cambric_core::{Atomic, AtomicKind, AtomicOp, Datatype, Error};
 
-use crate::domain::cambric_peer;
-use crate::messages::{cambric_operation, cambric_options, post};
-use crate::pointers::{Growable, TARGET, buffer, bytes, read};
+use crate::peers::cambric_peer;
+use crate::pointers::{Growable, bytes, read};
+use crate::post::{cambric_operation, cambric_options, post};
 use crate::regions::{cambric_remote_region, parse};
 use crate::registry::cambric_domain;
 use crate::status::cambric_status;
@@ -96,7 +96,8 @@ pub unsafe extern "C" fn cambric_atomic(
 ) -> cambric_status {
     // SAFETY: the caller keeps the crate's contract.
     unsafe {
-        post(domain, options, operation, |backend, endpoint, options| {
+        post(domain, options, operation, |backend, endpoint, options, memory| {
+            memory.require_host()?;
             let cambric_atomic_request { op, datatype, count, operands, compares, results, .. } =
                 read(request)?;
             let op = AtomicOp::from_code(op).ok_or(Error::Invalid("no atomic has this number"))?;
@@ -111,7 +112,7 @@ pub unsafe extern "C" fn cambric_atomic(
             let (operands, compares) = (bytes(operands, len)?, bytes(compares, compares_len)?);
             let atomic = Atomic::untyped(kind, op, datatype, operands, compares);
             let (place, results) =
-                ((&parse(remote)?, offset), buffer(results, results_len, &TARGET)?);
+                ((&parse(remote)?, offset), memory.target(results, results_len)?);
             Ok(Some(backend.atomic(endpoint, peer.get(), place, atomic, results, options)?))
         })
     }

@@ -1,86 +1,23 @@
-//! A domain's peers, its progress and its end.
+//! A domain's progress and its end.
 
-use core::ffi::c_char;
-use core::slice;
+use core::time::Duration;
 
-use cambric_core::{Error, Instant, Peer, Wait};
+use cambric_core::{Domain, Error, Instant, ReadyEndpoint, Wait};
+use cambric_hal::Device;
 
-use crate::pointers::{Out, print, start_of, text};
+use crate::pointers::Out;
 use crate::registry::{self, cambric_domain, with};
 use crate::status::{cambric_error, cambric_status};
-use crate::{guarded, parse_address, release};
+use crate::{guarded, release};
 
-/// Room for the text of any address, with its closing zero.
-pub const CAMBRIC_ADDRESS_SIZE: usize = 256;
-
-/// A peer of one domain. Zero is never a valid handle.
-#[derive(Clone, Copy, Debug)]
-#[repr(C)]
-pub struct cambric_peer {
-    /// Opaque. Two handles name the same peer if this is equal.
-    pub bits: u64,
-}
-
-impl cambric_peer {
-    pub(crate) fn new(peer: Option<Peer>) -> Self {
-        Self { bits: peer.map_or(0, Peer::to_bits) }
-    }
-
-    #[inline]
-    pub(crate) fn get(self) -> Peer {
-        Peer::from_bits(self.bits)
-    }
-}
-
-/// Writes the text of a peer's address or, for a zero peer, the domain's own.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn cambric_address(
-    domain: cambric_domain,
-    peer: cambric_peer,
-    text: *mut c_char,
-    size: usize,
-) -> cambric_status {
-    // SAFETY: the caller keeps the crate's contract.
-    unsafe {
-        with(domain, |state| {
-            let address = match peer.bits {
-                0 => state.backend.address(state.own.endpoint)?,
-                _ => state.backend.address_of(peer.get())?,
-            };
-            let room =
-                slice::from_raw_parts_mut(start_of(text.cast(), size)?.cast().as_ptr(), size);
-            let too_small = Error::NoMemory { needed: CAMBRIC_ADDRESS_SIZE };
-            print(room, &address).then_some(()).ok_or(too_small)
-        })
-    }
-}
-
-/// Makes a peer of the text of an address, or of `IP:PORT`. Nothing is sent until it is used.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn cambric_insert_peer(
-    domain: cambric_domain,
-    address: *const c_char,
-    peer: *mut cambric_peer,
-) -> cambric_status {
-    // SAFETY: the caller keeps the crate's contract.
-    unsafe {
-        with(domain, |state| {
-            let (out, address) = (Out::new(peer)?, parse_address(text(address)?)?);
-            let peer = state.backend.insert(state.own.addresses, &address)?;
-            out.set(cambric_peer::new(Some(peer)));
-            Ok(())
-        })
-    }
-}
-
-/// Removes a peer. Its unfinished operations fail, and its handle goes stale.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn cambric_remove_peer(
-    domain: cambric_domain,
-    peer: cambric_peer,
-) -> cambric_status {
-    // SAFETY: the caller keeps the crate's contract.
-    unsafe { with(domain, |state| state.backend.remove(peer.get())) }
+/// Whether a sleeper should wake: there is something to take, or draining has ended.
+pub(crate) fn has_news<D: Device>(
+    core: &Domain<D>,
+    own: ReadyEndpoint,
+    is_draining: bool,
+) -> Result<bool, Error> {
+    let has_drained = is_draining && core.is_drained(own.endpoint) != Ok(false);
+    Ok(has_drained || core.has_completion(own.completions)? || core.has_event(own.events)?)
 }
 
 /// Takes in packets, runs timers and sends what is due, without blocking.
@@ -105,10 +42,10 @@ pub unsafe extern "C" fn cambric_prepare_wait(
     // SAFETY: the caller keeps the crate's contract.
     unsafe {
         with(domain, |state| {
-            let (out, backend, own) = (Out::new(nanoseconds)?, &mut state.backend, state.own);
-            let wait = backend.prepare_wait();
-            let has_news =
-                backend.has_completion(own.completions)? || backend.has_event(own.events)?;
+            let (out, backend, drain) =
+                (Out::new(nanoseconds)?, &mut state.backend, state.drain_by);
+            let wait = backend.prepare_wait().min(drain.map_or(Wait::FOREVER, Wait::Until));
+            let has_news = has_news(backend, state.own, drain.is_some())?;
             out.set(match wait {
                 Wait::Until(Instant::NEVER) if !has_news => u64::MAX,
                 Wait::Until(time) if !has_news => {
@@ -122,24 +59,46 @@ pub unsafe extern "C" fn cambric_prepare_wait(
 }
 
 /// Stops taking posts, cancels receives, lets sends finish and then tells the peers. Poll and call
-/// it again for as long as it is `CAMBRIC_NOT_YET`; after that, closing loses nothing.
+/// it again for as long as it is `CAMBRIC_NOT_YET`. After `CAMBRIC_OK`, closing loses nothing.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cambric_drain(domain: cambric_domain) -> cambric_status {
     // SAFETY: the caller keeps the crate's contract.
+    unsafe { cambric_drain_within(domain, u64::MAX) }
+}
+
+/// As `cambric_drain`, but `CAMBRIC_TIMED_OUT` once `timeout_ns` have passed and a peer has yet to
+/// confirm. The earliest deadline stands, so each call of a loop may give the same timeout.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cambric_drain_within(
+    domain: cambric_domain,
+    timeout_ns: u64,
+) -> cambric_status {
+    // SAFETY: the caller keeps the crate's contract.
     unsafe {
         with(domain, |state| {
-            state.backend.shut_down(state.own.endpoint, Instant::NEVER)?;
-            state.backend.is_drained(state.own.endpoint)
+            let (endpoint, now) = (state.own.endpoint, state.backend.now());
+            if state.drain_by.is_none() {
+                state.backend.shut_down(endpoint, Instant::NEVER)?;
+            }
+            let deadline = state.drain_by.get_or_insert(Instant::NEVER);
+            *deadline = (now + Duration::from_nanos(timeout_ns)).min(*deadline);
+            match state.backend.is_drained(endpoint)? {
+                false if now >= *deadline => Err(Error::TimedOut),
+                is_drained => Ok(is_drained),
+            }
         })
     }
 }
 
 /// Closes a domain, and lets go of every buffer and block that it was lent. A hosted domain first
-/// drains for up to 5 seconds.
+/// drains, for up to 5 seconds or until its deadline. A freestanding one cannot wait.
+///
+/// It is an error, such as `CAMBRIC_TIMED_OUT`, if something that was sent may not have arrived.
+/// The domain is closed all the same, unless that error is `CAMBRIC_IN_USE`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cambric_close(domain: cambric_domain) -> cambric_status {
     // SAFETY: the caller keeps the crate's contract, and the registry has given the entry up.
-    let closed = guarded(|| unsafe { registry::remove(domain).map(|entry| release(entry)) });
+    let closed = guarded(|| unsafe { release(registry::remove(domain)?) });
     closed.map_or_else(Into::into, |()| cambric_status::CAMBRIC_OK)
 }
 

@@ -2,15 +2,18 @@
 
 use std::ffi::{c_char, c_int};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::ptr::NonNull;
+use std::ptr::{self, NonNull};
 use std::time::Duration;
 
 pub(crate) use cambric::Domain as Backend;
 pub(crate) use cambric::device::ip::resolve as parse_address;
-use cambric::{Config, Error};
+use cambric::{Config, Error, Limits};
 
+use crate::counters::cambric_counter;
+use crate::domain::has_news;
+use crate::limits::{self, cambric_limits};
 use crate::pointers::{Out, text};
-use crate::registry::{self, Entry, cambric_domain, with};
+use crate::registry::{self, Entry, State, cambric_domain, with};
 use crate::status::{PANICKED, cambric_error, cambric_status, report_to};
 
 /// Keeps a panic from reaching the caller.
@@ -19,11 +22,38 @@ pub(crate) fn guarded<T>(call: impl FnOnce() -> Result<T, Error>) -> Result<T, E
     catch_unwind(AssertUnwindSafe(call)).unwrap_or(Err(PANICKED))
 }
 
+/// Drains and frees a domain.
+///
 /// # Safety
 /// The entry is from [`cambric_open`], and is not used again.
-pub(crate) unsafe fn release(entry: NonNull<Entry>) {
+pub(crate) unsafe fn release(entry: NonNull<Entry>) -> Result<(), Error> {
     // SAFETY: it is a leaked box.
-    drop(unsafe { Box::from_raw(entry.as_ptr()) });
+    let mut entry = unsafe { Box::from_raw(entry.as_ptr()) };
+    let state = entry.get_mut();
+    if state.is_broken {
+        return Err(PANICKED);
+    }
+    // The peers of a forked child are its parent's, and must hear nothing.
+    if state.process != std::process::id() {
+        return Ok(());
+    }
+    let timeout = within_drain(state, Backend::LINGER);
+    state.backend.close(state.own.endpoint, timeout)
+}
+
+/// Cuts a timeout short at the deadline for draining.
+fn within_drain(state: &State, timeout: Duration) -> Duration {
+    let Some(deadline) = state.drain_by else { return timeout };
+    let left = deadline.as_nanos().saturating_sub(state.backend.now().as_nanos());
+    timeout.min(Duration::from_nanos(left))
+}
+
+/// Whether a wait ended before its time ran out.
+fn came_in_time<T>(waited: Result<T, Error>) -> Result<bool, Error> {
+    match waited {
+        Err(Error::TimedOut) => Ok(false),
+        waited => waited.map(|_| true),
+    }
 }
 
 /// # Safety
@@ -51,32 +81,61 @@ pub unsafe extern "C" fn cambric_open(
     domain: *mut cambric_domain,
     error: *mut cambric_error,
 ) -> cambric_status {
+    // SAFETY: the caller keeps the crate's contract.
+    unsafe { cambric_open_with_limits(settings, ptr::null(), domain, error) }
+}
+
+/// Hosted only: as `cambric_open`, with other `limits` than the defaults unless that is null.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cambric_open_with_limits(
+    settings: *const *const c_char,
+    limits: *const cambric_limits,
+    domain: *mut cambric_domain,
+    error: *mut cambric_error,
+) -> cambric_status {
     // SAFETY: the caller keeps the crate's contract, and the entry lives until it is released.
     unsafe {
         report_to(error, || {
             let (out, config) = (Out::new(domain)?, configure(settings)?);
-            let mut backend = Backend::new()?;
+            let mut backend = Backend::with_limits(&limits::change(Limits::DEFAULT, limits)?)?;
             let own = backend.open(&config)?;
             let entry = NonNull::from(Box::leak(Box::new(registry::entry(backend, own))));
-            registry::insert(entry).map(|handle| out.set(handle)).inspect_err(|_| release(entry))
+            registry::insert(entry)
+                .map(|handle| out.set(handle))
+                .inspect_err(|_| _ = release(entry))
         })
     }
 }
 
-/// Hosted only: polls, and sleeps when idle, until there is a completion or an event to take. It is
-/// `CAMBRIC_NOT_YET` if the time runs out first.
+/// Hosted only: polls, and sleeps when idle, until there is a completion or an event to take, or
+/// draining has ended. It is `CAMBRIC_NOT_YET` if this time, or that for draining, runs out first.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cambric_wait(domain: cambric_domain, timeout_ns: u64) -> cambric_status {
     // SAFETY: the caller keeps the crate's contract.
     unsafe {
         with(domain, |state| {
-            let own = state.own;
-            let waited = state.backend.wait_for(Duration::from_nanos(timeout_ns), |core| {
-                let has_news =
-                    core.has_completion(own.completions)? || core.has_event(own.events)?;
-                Ok(has_news.then_some(true))
-            });
-            if waited == Err(Error::TimedOut) { Ok(false) } else { waited }
+            let (own, is_draining) = (state.own, state.drain_by.is_some());
+            let timeout = within_drain(state, Duration::from_nanos(timeout_ns));
+            let ready = |core: &mut _| Ok(has_news(core, own, is_draining)?.then_some(()));
+            came_in_time(state.backend.wait_for(timeout, ready))
+        })
+    }
+}
+
+/// Hosted only: polls, and sleeps when idle, until a counter's successes and errors together reach
+/// `total`. It is `CAMBRIC_NOT_YET` if the time runs out first.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cambric_wait_counter(
+    domain: cambric_domain,
+    counter: cambric_counter,
+    total: u64,
+    timeout_ns: u64,
+) -> cambric_status {
+    // SAFETY: the caller keeps the crate's contract.
+    unsafe {
+        with(domain, |state| {
+            let timeout = Duration::from_nanos(timeout_ns);
+            came_in_time(state.backend.wait_count(counter.get(), total, timeout))
         })
     }
 }
@@ -102,7 +161,7 @@ mod tests {
     use std::ptr::null_mut;
 
     use super::*;
-    use crate::cambric_status::{CAMBRIC_INTERNAL, CAMBRIC_OK};
+    use crate::cambric_status::{CAMBRIC_INTERNAL, CAMBRIC_OK, CAMBRIC_STALE};
     use crate::{cambric_close, cambric_poll};
 
     #[test]
@@ -114,7 +173,8 @@ mod tests {
             assert_eq!(cambric_open(settings.as_ptr(), &mut domain, null_mut()), CAMBRIC_OK);
             assert_eq!(with::<()>(domain, |_| panic!("on purpose")), CAMBRIC_INTERNAL);
             assert_eq!(cambric_poll(domain), CAMBRIC_INTERNAL);
-            assert_eq!(cambric_close(domain), CAMBRIC_OK);
+            assert_eq!(cambric_close(domain), CAMBRIC_INTERNAL);
+            assert_eq!(cambric_poll(domain), CAMBRIC_STALE);
         }
     }
 }

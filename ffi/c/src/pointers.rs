@@ -6,7 +6,7 @@ use core::mem::MaybeUninit;
 use core::ptr::{self, NonNull};
 use core::slice;
 
-use cambric_core::{Buffer, BufferClass, BufferTraits, Error};
+use cambric_core::Error;
 
 pub(crate) const NULL: Error = Error::Invalid("a pointer that is needed is null");
 
@@ -51,6 +51,15 @@ impl<T: Growable> Out<T> {
             size if size >= T::FIRST_SIZE => Ok(Self { place, size }),
             _ => Err(Error::Invalid("a structure's size is not set")),
         }
+    }
+
+    /// The structure `index` places on, in an array that starts with this one.
+    ///
+    /// # Safety
+    /// The array has such a structure, which can be written.
+    pub(crate) unsafe fn nth(&self, index: usize) -> Self {
+        // SAFETY: as the caller promises.
+        Self { place: unsafe { self.place.byte_add(index * self.size) }, size: self.size }
     }
 
     /// Writes the fields that both versions have, and leaves `size` and any others alone.
@@ -101,21 +110,14 @@ pub(crate) unsafe fn bytes<'a>(start: *const c_void, len: usize) -> Result<&'a [
     Ok(unsafe { slice::from_raw_parts(start_of(start, len)?.as_ptr(), len) })
 }
 
-/// Nothing keeps C from posting the same bytes twice, so they are never seen as a slice.
-pub(crate) static SOURCE: BufferClass = BufferClass::new(BufferTraits::ALIASED, None);
-pub(crate) static TARGET: BufferClass =
-    BufferClass::new(BufferTraits::ALIASED.union(BufferTraits::WRITABLE), None);
-
 /// # Safety
-/// `start` is null, or has `len` bytes that are as `class` says until the buffer is dropped.
-#[inline]
-pub(crate) unsafe fn buffer(
-    start: *const c_void,
-    len: usize,
-    class: &'static BufferClass,
-) -> Result<Buffer, Error> {
-    // SAFETY: as the caller promises.
-    Ok(unsafe { Buffer::from_raw(start_of(start, len)?, len, 0, class) })
+/// `start` is null, or has `count` numbers that last for `'a`.
+pub(crate) unsafe fn numbers<'a>(start: *const u32, count: usize) -> Result<&'a [u32], Error> {
+    // SAFETY: as the caller promises, and any bytes are a number.
+    match unsafe { bytes(start.cast(), count.saturating_mul(size_of::<u32>()))?.align_to() } {
+        ([], numbers, _) => Ok(numbers),
+        _ => Err(Error::Invalid("a list of numbers is not aligned")),
+    }
 }
 
 /// # Safety

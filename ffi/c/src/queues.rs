@@ -1,12 +1,15 @@
 //! Completions and events.
 
+use core::mem::offset_of;
+
 use cambric_core::{Event, OperationKind};
 
 use self::cambric_event_kind::*;
 use self::cambric_kind::*;
-use crate::domain::cambric_peer;
-use crate::messages::CAMBRIC_WITH_DATA;
+use crate::faults::cambric_fault::{self, CAMBRIC_FAULT_NONE};
+use crate::peers::cambric_peer;
 use crate::pointers::{Growable, Out};
+use crate::post::{CAMBRIC_WITH_DATA, cambric_operation};
 use crate::registry::{cambric_domain, with};
 use crate::status::cambric_status::{self, CAMBRIC_OK};
 
@@ -16,7 +19,7 @@ use crate::status::cambric_status::{self, CAMBRIC_OK};
 pub enum cambric_kind {
     /// A send.
     CAMBRIC_KIND_SEND = 1,
-    /// A receive.
+    /// A receive, or one message of `cambric_receive_many`.
     CAMBRIC_KIND_RECEIVE,
     /// A write to a peer.
     CAMBRIC_KIND_WRITE,
@@ -26,6 +29,29 @@ pub enum cambric_kind {
     CAMBRIC_KIND_ATOMIC,
     /// A peer's write that carried data. It has no context.
     CAMBRIC_KIND_IMMEDIATE,
+    /// The message of `cambric_await_message` has come, and is still to be received.
+    CAMBRIC_KIND_AWAITED,
+    /// The room of `cambric_receive_many` is the caller's again.
+    CAMBRIC_KIND_ROOM_RELEASED,
+    /// The writes of `cambric_expect_immediates` have landed.
+    CAMBRIC_KIND_TALLY,
+}
+
+impl From<OperationKind> for cambric_kind {
+    #[inline]
+    fn from(kind: OperationKind) -> Self {
+        match kind {
+            OperationKind::Send => CAMBRIC_KIND_SEND,
+            OperationKind::Receive => CAMBRIC_KIND_RECEIVE,
+            OperationKind::Write => CAMBRIC_KIND_WRITE,
+            OperationKind::Read => CAMBRIC_KIND_READ,
+            OperationKind::Atomic | OperationKind::Fetch => CAMBRIC_KIND_ATOMIC,
+            OperationKind::Peek => CAMBRIC_KIND_AWAITED,
+            OperationKind::MultiReceive => CAMBRIC_KIND_ROOM_RELEASED,
+            OperationKind::Tally => CAMBRIC_KIND_TALLY,
+            _ => CAMBRIC_KIND_IMMEDIATE,
+        }
+    }
 }
 
 /// The end of an operation.
@@ -50,17 +76,26 @@ pub struct cambric_completion {
     pub tag: u64,
     /// The peer's immediate data. After an atomic that fetches, the first 8 bytes fetched.
     pub data: u64,
+    /// The handle that its post gave, which is stale once its last completion is taken.
+    pub operation: cambric_operation,
+    /// Where a message of `cambric_receive_many` starts in its room.
+    pub offset: u64,
+    /// The cause, after `CAMBRIC_PEER_FAILED` or `CAMBRIC_ACCESS_REFUSED`.
+    pub fault: cambric_fault,
+    /// Always 0.
+    pub reserved: u32,
 }
 
 // SAFETY: it is `repr(C)`, starts with its size, and is never read.
-unsafe impl Growable for cambric_completion {}
+unsafe impl Growable for cambric_completion {
+    const FIRST_SIZE: usize = offset_of!(Self, operation);
+}
 
 /// What happened to a peer. Later versions may add kinds.
 #[derive(Clone, Copy, Debug)]
 #[repr(u32)]
 pub enum cambric_event_kind {
-    /// It died, closed or became unreachable, and its operations have failed. `cambric_last_error`
-    /// gives the cause.
+    /// It died, closed or became unreachable, and its operations have failed.
     CAMBRIC_EVENT_PEER_DOWN = 1,
     /// It has restarted, and its handle now names the new process.
     CAMBRIC_EVENT_PEER_RESTARTED,
@@ -78,10 +113,16 @@ pub struct cambric_event {
     pub kind: cambric_event_kind,
     /// To whom.
     pub peer: cambric_peer,
+    /// What the operations of a peer that is down failed with. Otherwise `CAMBRIC_OK`.
+    pub status: cambric_status,
+    /// Why it is down or stalled.
+    pub fault: cambric_fault,
 }
 
 // SAFETY: it is `repr(C)`, starts with its size, and is never read.
-unsafe impl Growable for cambric_event {}
+unsafe impl Growable for cambric_event {
+    const FIRST_SIZE: usize = offset_of!(Self, status);
+}
 
 /// Takes the oldest completion, or is `CAMBRIC_NOT_YET`. It does not poll.
 #[unsafe(no_mangle)]
@@ -99,20 +140,17 @@ pub unsafe extern "C" fn cambric_next_completion(
             out.fill(cambric_completion {
                 size: 0,
                 status: done.result.map_or_else(|error| state.fail(error), |()| CAMBRIC_OK),
-                kind: match done.kind {
-                    OperationKind::Send => CAMBRIC_KIND_SEND,
-                    OperationKind::Receive => CAMBRIC_KIND_RECEIVE,
-                    OperationKind::Write => CAMBRIC_KIND_WRITE,
-                    OperationKind::Read => CAMBRIC_KIND_READ,
-                    OperationKind::Atomic | OperationKind::Fetch => CAMBRIC_KIND_ATOMIC,
-                    _ => CAMBRIC_KIND_IMMEDIATE,
-                },
+                kind: done.kind.into(),
                 flags: done.data.map_or(0, |_| CAMBRIC_WITH_DATA),
                 context: done.context,
                 peer: cambric_peer::new(done.peer),
                 len: done.len as u64,
                 tag: done.tag.unwrap_or(0),
                 data: done.data.unwrap_or(0),
+                operation: cambric_operation { bits: done.operation.to_bits() },
+                offset: done.offset.unwrap_or(0) as u64,
+                fault: cambric_fault::of(done.result.err()),
+                reserved: 0,
             });
             Ok(true)
         })
@@ -130,16 +168,18 @@ pub unsafe extern "C" fn cambric_next_event(
     unsafe {
         with(domain, |state| {
             let (out, queue) = (Out::growable(event)?, state.own.events);
-            let (kind, peer) = loop {
+            let (kind, peer, status, fault) = loop {
                 match state.backend.next_event(queue)? {
                     Some(Event::PeerDown { peer, cause, .. }) => {
-                        state.fail(cause);
-                        break (CAMBRIC_EVENT_PEER_DOWN, peer);
+                        let fault = cambric_fault::of(Some(cause));
+                        break (CAMBRIC_EVENT_PEER_DOWN, peer, state.fail(cause), fault);
                     }
                     Some(Event::PeerRestarted { peer, .. }) => {
-                        break (CAMBRIC_EVENT_PEER_RESTARTED, peer);
+                        break (CAMBRIC_EVENT_PEER_RESTARTED, peer, CAMBRIC_OK, CAMBRIC_FAULT_NONE);
                     }
-                    Some(Event::Stalled { peer, .. }) => break (CAMBRIC_EVENT_PEER_STALLED, peer),
+                    Some(Event::Stalled { peer, stall, .. }) => {
+                        break (CAMBRIC_EVENT_PEER_STALLED, peer, CAMBRIC_OK, stall.into());
+                    }
                     Some(_) => {}
                     None => {
                         let failure = state.backend.next_event_error(queue)?;
@@ -147,7 +187,8 @@ pub unsafe extern "C" fn cambric_next_event(
                     }
                 }
             };
-            out.fill(cambric_event { size: 0, kind, peer: cambric_peer::new(Some(peer)) });
+            let peer = cambric_peer::new(Some(peer));
+            out.fill(cambric_event { size: 0, kind, peer, status, fault });
             Ok(true)
         })
     }

@@ -5,7 +5,7 @@ use core::ptr::{self, NonNull};
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicPtr, AtomicU32};
 
-use cambric_core::{Error, ReadyEndpoint};
+use cambric_core::{Error, Instant, ReadyEndpoint};
 
 use crate::status::{PANICKED, cambric_status};
 use crate::{Backend, guarded};
@@ -25,14 +25,27 @@ pub(crate) struct State {
     pub(crate) backend: Backend,
     pub(crate) own: ReadyEndpoint,
     pub(crate) last_error: Option<Error>,
-    is_broken: bool,
+    /// The deadline, once draining has begun.
+    pub(crate) drain_by: Option<Instant>,
+    pub(crate) is_broken: bool,
+    /// The process that opened it.
+    #[cfg(feature = "hosted")]
+    pub(crate) process: u32,
 }
 
 /// The cell catches a callback that calls back in.
 pub(crate) type Entry = RefCell<State>;
 
 pub(crate) fn entry(backend: Backend, own: ReadyEndpoint) -> Entry {
-    RefCell::new(State { backend, own, last_error: None, is_broken: false })
+    RefCell::new(State {
+        backend,
+        own,
+        last_error: None,
+        drain_by: None,
+        is_broken: false,
+        #[cfg(feature = "hosted")]
+        process: std::process::id(),
+    })
 }
 
 struct Slot {
@@ -135,7 +148,8 @@ pub(crate) unsafe fn with<T: Success>(
 impl State {
     #[cold]
     pub(crate) fn fail(&mut self, error: Error) -> cambric_status {
-        (self.last_error, self.is_broken) = (Some(error), error == PANICKED);
+        self.last_error = Some(error);
+        self.is_broken = error == PANICKED;
         error.into()
     }
 }

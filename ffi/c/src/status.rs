@@ -1,11 +1,12 @@
 //! Errors as codes and text.
 
 use core::ffi::c_char;
-use core::mem::MaybeUninit;
+use core::mem::{MaybeUninit, offset_of};
 
 use cambric_core::Error;
 
 use self::cambric_status::*;
+use crate::faults::cambric_fault;
 use crate::pointers::{Growable, Out, print};
 
 /// How a call or an operation ended. Later versions may add negative codes.
@@ -87,10 +88,16 @@ pub struct cambric_error {
     pub bytes: u64,
     /// A sentence that names the cause.
     pub text: [MaybeUninit<c_char>; 240],
+    /// The cause, after `CAMBRIC_PEER_FAILED` or `CAMBRIC_ACCESS_REFUSED`.
+    pub fault: cambric_fault,
+    /// After `CAMBRIC_DEVICE_FAILED`: the `errno`, the vendor's status or a copy hook's result, or 0.
+    pub code: i32,
 }
 
 // SAFETY: it is `repr(C)`, starts with its size, and is never read.
-unsafe impl Growable for cambric_error {}
+unsafe impl Growable for cambric_error {
+    const FIRST_SIZE: usize = offset_of!(Self, fault);
+}
 
 impl cambric_error {
     pub(crate) fn new(error: Option<Error>) -> Self {
@@ -101,7 +108,12 @@ impl cambric_error {
         };
         let mut text = [MaybeUninit::zeroed(); _];
         error.map(|error| print(&mut text, &error));
-        Self { size: 0, status: error.map_or(CAMBRIC_OK, Into::into), bytes, text }
+        let code = match error {
+            Some(Error::Device { code, .. }) => code,
+            _ => 0,
+        };
+        let status = error.map_or(CAMBRIC_OK, Into::into);
+        Self { size: 0, status, bytes, text, fault: cambric_fault::of(error), code }
     }
 }
 

@@ -204,3 +204,224 @@ cambric_status cambric_read(cambric_domain, cambric_peer, const cambric_remote_r
     void *, size_t, const cambric_options *, cambric_operation *);
 const char *cambric_status_text(int32_t);
 uint32_t cambric_abi_version(void);
+
+// Since 1.1.
+VALUE(CAMBRIC_TALLY_IMMEDIATES, 1);
+VALUE(CAMBRIC_FAIL_FAST, 2);
+VALUE(CAMBRIC_KEEP_RECEIVES, 4);
+VALUE(CAMBRIC_TRANSMITTED, 32);
+VALUE(CAMBRIC_FAULT_NONE, 0);
+VALUE(CAMBRIC_FAULT_UNREACHABLE, 1);
+VALUE(CAMBRIC_FAULT_DEAD, 2);
+VALUE(CAMBRIC_FAULT_SILENT, 3);
+VALUE(CAMBRIC_FAULT_RESTARTED, 4);
+VALUE(CAMBRIC_FAULT_RESET, 5);
+VALUE(CAMBRIC_FAULT_CLOSED, 6);
+VALUE(CAMBRIC_FAULT_REMOVED, 7);
+VALUE(CAMBRIC_FAULT_FULL, 8);
+VALUE(CAMBRIC_FAULT_NOT_READY, 9);
+VALUE(CAMBRIC_FAULT_REJECTED, 10);
+VALUE(CAMBRIC_FAULT_WRONG_KEY, 11);
+VALUE(CAMBRIC_FAULT_WRONG_VERSION, 12);
+VALUE(CAMBRIC_FAULT_MISBEHAVED, 13);
+VALUE(CAMBRIC_FAULT_LOST, 14);
+VALUE(CAMBRIC_FAULT_NO_REGION, 64);
+VALUE(CAMBRIC_FAULT_RANGE, 65);
+VALUE(CAMBRIC_FAULT_RIGHTS, 66);
+VALUE(CAMBRIC_FAULT_ALIGNMENT, 67);
+VALUE(CAMBRIC_FAULT_NO_CREDIT, 128);
+VALUE(CAMBRIC_FAULT_UNEXPECTED_FULL, 129);
+VALUE(CAMBRIC_KIND_AWAITED, 7);
+VALUE(CAMBRIC_KIND_ROOM_RELEASED, 8);
+VALUE(CAMBRIC_KIND_TALLY, 9);
+VALUE(CAMBRIC_AWAITS_OTHER, 0);
+VALUE(CAMBRIC_AWAITS_THRESHOLD, 1);
+VALUE(CAMBRIC_AWAITS_POLL, 2);
+VALUE(CAMBRIC_AWAITS_MESSAGE, 3);
+VALUE(CAMBRIC_AWAITS_IMMEDIATES, 4);
+VALUE(CAMBRIC_AWAITS_FENCE, 5);
+VALUE(CAMBRIC_AWAITS_HANDSHAKE, 6);
+VALUE(CAMBRIC_AWAITS_CREDIT, 7);
+VALUE(CAMBRIC_AWAITS_ACCESSES, 8);
+VALUE(CAMBRIC_AWAITS_ROOM, 9);
+VALUE(CAMBRIC_AWAITS_RECEIVE, 10);
+VALUE(CAMBRIC_AWAITS_ANSWER, 11);
+VALUE(CAMBRIC_AWAITS_BYTES, 12);
+VALUE(CAMBRIC_AWAITS_DEVICE, 13);
+VALUE(CAMBRIC_P2P_PREFERRED, 0);
+VALUE(CAMBRIC_P2P_REQUIRED, 1);
+VALUE(CAMBRIC_P2P_DISABLED, 2);
+
+FIXED(cambric_counter, 8);
+FIELD(cambric_counter, 0, bits, uint64_t *);
+
+FIXED(cambric_memory_kind, 8);
+FIELD(cambric_memory_kind, 0, bits, uint64_t *);
+
+GROWS(cambric_options, 56);
+FIELD(cambric_options, 32, after, cambric_counter *);
+FIELD(cambric_options, 40, threshold, uint64_t *);
+FIELD(cambric_options, 48, memory, cambric_memory_kind *);
+
+GROWS(cambric_message, 40);
+FIELD(cambric_message, 0, size, uint32_t *);
+FIELD(cambric_message, 4, flags, uint32_t *);
+FIELD(cambric_message, 8, peer, cambric_peer *);
+FIELD(cambric_message, 16, len, uint64_t *);
+FIELD(cambric_message, 24, tag, uint64_t *);
+FIELD(cambric_message, 32, data, uint64_t *);
+
+FIXED(cambric_claim, 8);
+FIELD(cambric_claim, 0, bits, uint64_t *);
+
+FIXED(cambric_count, 16);
+FIELD(cambric_count, 0, successes, uint64_t *);
+FIELD(cambric_count, 8, errors, uint64_t *);
+
+GROWS(cambric_error, 264);
+FIELD(cambric_error, 256, fault, cambric_fault *);
+FIELD(cambric_error, 260, code, int32_t *);
+
+GROWS(cambric_limits, 96);
+FIELD(cambric_limits, 0, size, uint32_t *);
+FIELD(cambric_limits, 4, addresses, uint32_t *);
+FIELD(cambric_limits, 8, peers, uint32_t *);
+FIELD(cambric_limits, 12, sends, uint32_t *);
+FIELD(cambric_limits, 16, receives, uint32_t *);
+FIELD(cambric_limits, 20, pieces, uint32_t *);
+FIELD(cambric_limits, 24, responses, uint32_t *);
+FIELD(cambric_limits, 28, accesses_per_peer, uint32_t *);
+FIELD(cambric_limits, 32, unexpected_messages, uint32_t *);
+FIELD(cambric_limits, 36, eager_bytes, uint32_t *);
+FIELD(cambric_limits, 40, inject_bytes, uint32_t *);
+FIELD(cambric_limits, 44, injects, uint32_t *);
+FIELD(cambric_limits, 48, regions, uint32_t *);
+FIELD(cambric_limits, 52, counters, uint32_t *);
+FIELD(cambric_limits, 56, events, uint32_t *);
+FIELD(cambric_limits, 60, cached_registrations, uint32_t *);
+FIELD(cambric_limits, 64, cached_bytes, size_t *);
+FIELD(cambric_limits, 72, unexpected_bytes, size_t *);
+FIELD(cambric_limits, 80, scratch_bytes, size_t *);
+FIELD(cambric_limits, 88, bounce_bytes, size_t *);
+
+GROWS(cambric_frames_config, 80);
+FIELD(cambric_frames_config, 72, limits, const cambric_limits **);
+
+GROWS(cambric_memory_hooks, 40);
+FIELD(cambric_memory_hooks, 0, size, uint32_t *);
+FIELD(cambric_memory_hooks, 8, context, void **);
+FIELD(cambric_memory_hooks, 16, copy_to_host, int (**)(void *, void *, const void *, size_t));
+FIELD(cambric_memory_hooks, 24, copy_from_host, int (**)(void *, void *, const void *, size_t));
+FIELD(cambric_memory_hooks, 32, dmabuf, int (**)(void *, const void *, size_t, uint64_t *));
+
+GROWS(cambric_pages, 32);
+FIELD(cambric_pages, 0, size, uint32_t *);
+FIELD(cambric_pages, 4, count, uint32_t *);
+FIELD(cambric_pages, 8, page_size, size_t *);
+FIELD(cambric_pages, 16, from, const uint32_t **);
+FIELD(cambric_pages, 24, to, const uint32_t **);
+
+GROWS(cambric_pending, 256);
+FIELD(cambric_pending, 0, size, uint32_t *);
+FIELD(cambric_pending, 4, kind, cambric_kind *);
+FIELD(cambric_pending, 8, awaits, cambric_awaited *);
+FIELD(cambric_pending, 12, reserved, uint32_t *);
+FIELD(cambric_pending, 16, amount, uint64_t *);
+FIELD(cambric_pending, 24, operation, cambric_operation *);
+FIELD(cambric_pending, 32, context, uint64_t *);
+FIELD(cambric_pending, 40, peer, cambric_peer *);
+FIELD(cambric_pending, 48, tag, uint64_t *);
+FIELD(cambric_pending, 56, text, char (*)[200]);
+
+GROWS(cambric_policy, 40);
+FIELD(cambric_policy, 0, size, uint32_t *);
+FIELD(cambric_policy, 4, flags, uint32_t *);
+FIELD(cambric_policy, 8, peer_to_peer, uint32_t *);
+FIELD(cambric_policy, 12, reserved, uint32_t *);
+FIELD(cambric_policy, 16, silence_timeout_ns, uint64_t *);
+FIELD(cambric_policy, 24, connect_timeout_ns, uint64_t *);
+FIELD(cambric_policy, 32, retry_after_ns, uint64_t *);
+
+GROWS(cambric_completion, 80);
+FIELD(cambric_completion, 56, operation, cambric_operation *);
+FIELD(cambric_completion, 64, offset, uint64_t *);
+FIELD(cambric_completion, 72, fault, cambric_fault *);
+FIELD(cambric_completion, 76, reserved, uint32_t *);
+
+GROWS(cambric_event, 24);
+FIELD(cambric_event, 16, status, cambric_status *);
+FIELD(cambric_event, 20, fault, cambric_fault *);
+
+GROWS(cambric_region_options, 24);
+FIELD(cambric_region_options, 0, size, uint32_t *);
+FIELD(cambric_region_options, 4, rights, uint32_t *);
+FIELD(cambric_region_options, 8, counter, cambric_counter *);
+FIELD(cambric_region_options, 16, memory, cambric_memory_kind *);
+
+FIXED(cambric_usage, 12);
+FIELD(cambric_usage, 0, in_use, uint32_t *);
+FIELD(cambric_usage, 4, high_water, uint32_t *);
+FIELD(cambric_usage, 8, limit, uint32_t *);
+
+GROWS(cambric_stats, 208);
+FIELD(cambric_stats, 0, size, uint32_t *);
+FIELD(cambric_stats, 4, peers, cambric_usage *);
+FIELD(cambric_stats, 16, sends, cambric_usage *);
+FIELD(cambric_stats, 28, receives, cambric_usage *);
+FIELD(cambric_stats, 40, pieces, cambric_usage *);
+FIELD(cambric_stats, 52, responses, cambric_usage *);
+FIELD(cambric_stats, 64, injects, cambric_usage *);
+FIELD(cambric_stats, 76, unexpected_messages, cambric_usage *);
+FIELD(cambric_stats, 88, packets_sent, uint64_t *);
+FIELD(cambric_stats, 96, packets_received, uint64_t *);
+FIELD(cambric_stats, 104, bytes_sent, uint64_t *);
+FIELD(cambric_stats, 112, bytes_received, uint64_t *);
+FIELD(cambric_stats, 120, retransmits, uint64_t *);
+FIELD(cambric_stats, 128, not_ready, uint64_t *);
+FIELD(cambric_stats, 136, dropped, uint64_t *);
+FIELD(cambric_stats, 144, strangers, uint64_t *);
+FIELD(cambric_stats, 152, stalls, uint64_t *);
+FIELD(cambric_stats, 160, peer_errors, uint64_t *);
+FIELD(cambric_stats, 168, access_errors, uint64_t *);
+FIELD(cambric_stats, 176, truncated, uint64_t *);
+FIELD(cambric_stats, 184, cancelled, uint64_t *);
+FIELD(cambric_stats, 192, timed_out, uint64_t *);
+FIELD(cambric_stats, 200, other_errors, uint64_t *);
+
+cambric_status cambric_peek(cambric_domain, cambric_peer, uint64_t, uint64_t, cambric_message *);
+cambric_status cambric_claim_message(cambric_domain, cambric_peer, uint64_t, uint64_t,
+    cambric_message *, cambric_claim *);
+cambric_status cambric_await_message(cambric_domain, cambric_peer, uint64_t, uint64_t,
+    const cambric_options *, cambric_operation *);
+cambric_status cambric_receive_claimed(cambric_domain, cambric_claim, void *, size_t,
+    const cambric_options *, cambric_operation *);
+cambric_status cambric_discard(cambric_domain, cambric_claim);
+cambric_status cambric_open_counter(cambric_domain, cambric_counter *);
+cambric_status cambric_close_counter(cambric_domain, cambric_counter);
+cambric_status cambric_read_counter(cambric_domain, cambric_counter, cambric_count *);
+cambric_status cambric_set_counter(cambric_domain, cambric_counter, cambric_count);
+cambric_status cambric_add_to_counter(cambric_domain, cambric_counter, cambric_count);
+cambric_status cambric_drain_within(cambric_domain, uint64_t);
+cambric_status cambric_open_with_limits(const char *const *, const cambric_limits *, cambric_domain *,
+    cambric_error *);
+cambric_status cambric_wait_counter(cambric_domain, cambric_counter, uint64_t, uint64_t);
+cambric_status cambric_get_limits(cambric_domain, cambric_limits *);
+cambric_status cambric_define_memory(const cambric_memory_hooks *, cambric_memory_kind *,
+    cambric_error *);
+cambric_status cambric_receive_many(cambric_domain, cambric_peer, uint64_t, uint64_t, void *, size_t,
+    size_t, const cambric_options *, cambric_operation *);
+cambric_status cambric_write_pages(cambric_domain, cambric_peer, const cambric_remote_region *,
+    uint64_t, const cambric_pages *, const void *, size_t, const cambric_options *,
+    cambric_operation *);
+cambric_status cambric_expect_immediates(cambric_domain, cambric_peer, uint32_t, uint32_t,
+    const cambric_options *, cambric_operation *);
+cambric_status cambric_reach(cambric_domain, cambric_peer);
+cambric_status cambric_watch(cambric_domain, cambric_peer, uint32_t);
+cambric_status cambric_list_pending(cambric_domain, cambric_pending *, size_t, size_t *);
+cambric_status cambric_get_policy(cambric_domain, cambric_policy *);
+cambric_status cambric_set_policy(cambric_domain, const cambric_policy *);
+cambric_status cambric_register_with(cambric_domain, void *, size_t, const cambric_region_options *,
+    cambric_region *, cambric_remote_region *);
+cambric_status cambric_open_window(cambric_domain, cambric_region, size_t, size_t,
+    const cambric_region_options *, cambric_region *, cambric_remote_region *);
+cambric_status cambric_get_stats(cambric_domain, cambric_stats *);

@@ -97,8 +97,9 @@ static cambric_domain open_with(int index, const cambric_frames_config *config) 
     return domain;
 }
 
-cambric_domain open_domain(int index) {
-    const cambric_frames_config config = config_of(index);
+cambric_domain open_limited(int index, const cambric_limits *limits) {
+    cambric_frames_config config = config_of(index);
+    config.limits = limits;
     return open_with(index, &config);
 }
 
@@ -125,7 +126,7 @@ static void what_cannot_work_is_refused_by_name(void) {
     cambric_driver driver = driver_of(0);
     config = good, config.seed[0] = config.seed[1] = 0, refused(config, driver, "seed");
     config = good, config.profile = 2, refused(config, driver, "profile");
-    config = good, config.flags = 4, refused(config, driver, "flags");
+    config = good, config.flags = 1u << 31, refused(config, driver, "flags");
     config = good, config.port = 0, refused(config, driver, "port");
     config = good, config.prefix_len = 256 + 24, refused(config, driver, "prefix");
     config = good, config.mac[0] = 1, refused(config, driver, "hardware address");
@@ -174,10 +175,53 @@ static void only_peers_with_the_same_secret_talk(void) {
     CHECK(next(&alice).status == CAMBRIC_PEER_FAILED);
 }
 
+static void a_watched_peer_that_falls_silent_is_down_after_the_timeout(void) {
+    const cambric_policy policy = {.size = sizeof policy, .silence_timeout_ns = 1000000000};
+    open_both(config_of(0), config_of(1));
+    OK(cambric_set_policy(alice.domain, &policy));
+    OK(cambric_watch(alice.domain, alice.other, 1));
+    UNTIL_DONE(cambric_reach(alice.domain, alice.other));
+    cambric_close(bob.domain);
+    const uint64_t start_ns = clock_ns;
+    const cambric_event event = next_event(&alice);
+    CHECK(event.kind == CAMBRIC_EVENT_PEER_DOWN && event.fault == CAMBRIC_FAULT_SILENT);
+    CHECK(clock_ns - start_ns > 900000000 && clock_ns - start_ns < 5000000000);
+}
+
+static void a_transmitted_send_waits_for_the_peer_to_have_it(void) {
+    const cambric_options options = {.size = sizeof options, .flags = CAMBRIC_TRANSMITTED};
+    cambric_completion done = CAMBRIC_INIT(cambric_completion);
+    open_both(config_of(0), config_of(1));
+    exchange(8);
+    OK(cambric_send(alice.domain, alice.other, 1, source, 8, &options, NULL));
+    for (int round = 0; round < 100; round++) OK(cambric_poll(alice.domain));
+    EXPECT(CAMBRIC_NOT_YET, cambric_next_completion(alice.domain, &done));
+    finish(&alice, CAMBRIC_KIND_SEND);
+}
+
+static void a_stall_says_at_each_end_who_is_behind(void) {
+    open_both(config_of(0), config_of(1));
+    for (int round = 0; round < 1000; round++) {
+        cambric_inject(alice.domain, alice.other, 1, "", 0, NULL);
+        poll_both();
+    }
+    const cambric_event sender = next_event(&alice), receiver = next_event(&bob);
+    CHECK(sender.kind == CAMBRIC_EVENT_PEER_STALLED && sender.fault == CAMBRIC_FAULT_NO_CREDIT);
+    CHECK(receiver.kind == CAMBRIC_EVENT_PEER_STALLED && receiver.fault == CAMBRIC_FAULT_UNEXPECTED_FULL);
+}
+
+static void a_version_1_0_configuration_has_no_limits(void) {
+    cambric_frames_config config = config_of(0);
+    config.size = 72;
+    config.limits = (const cambric_limits *)8;
+    open_both(config, config_of(1));
+    exchange(8);
+}
+
 static void a_restart_is_an_event_and_the_handle_names_the_new_peer(void) {
     open_both(config_of(0), config_of(1));
     exchange(8);
-    OK(cambric_close(bob.domain));
+    EXPECT(CAMBRIC_TIMED_OUT, cambric_close(bob.domain));
     bob.domain = open_domain(1);
     OK(cambric_insert_peer(bob.domain, "192.0.2.1:7000", &bob.other));
     OK(cambric_send(bob.domain, bob.other, 0, "", 0, NULL, NULL));
@@ -204,5 +248,9 @@ void run(void) {
     arp_goes_back_to_the_application_and_a_supplied_neighbour_needs_none();
     only_peers_with_the_same_secret_talk();
     a_restart_is_an_event_and_the_handle_names_the_new_peer();
+    a_watched_peer_that_falls_silent_is_down_after_the_timeout();
+    a_transmitted_send_waits_for_the_peer_to_have_it();
+    a_stall_says_at_each_end_who_is_behind();
+    a_version_1_0_configuration_has_no_limits();
     a_callback_cannot_call_back_in();
 }

@@ -1,12 +1,14 @@
 //! The settings of a freestanding domain.
 
 use core::ffi::c_char;
+use core::mem::offset_of;
 use core::net::{Ipv4Addr, SocketAddrV4};
 
 use cambric_core::link::ReliableConfig;
 use cambric_core::{BareConfig, Error};
 use cambric_hal::Card;
 
+use crate::limits::{self, cambric_limits};
 use crate::pointers::{Growable, text};
 
 /// In a configuration: the card finishes UDP checksums, so frames may be `CAMBRIC_FRAME_PARTIAL`.
@@ -58,14 +60,18 @@ pub struct cambric_frames_config {
     pub receives: u32,
     /// Optional: the job's secret, as Linux peers have it in `CAMBRIC_KEY`.
     pub secret: *const c_char,
+    /// Optional: any other limits. They override the profile and the three above.
+    pub limits: *const cambric_limits,
 }
 
-// SAFETY: it is `repr(C)`, starts with its size, and holds only numbers and a raw pointer.
-unsafe impl Growable for cambric_frames_config {}
+// SAFETY: it is `repr(C)`, starts with its size, and holds only numbers and raw pointers.
+unsafe impl Growable for cambric_frames_config {
+    const FIRST_SIZE: usize = offset_of!(Self, limits);
+}
 
 impl cambric_frames_config {
     /// # Safety
-    /// `secret` is null or a string.
+    /// `secret` and `limits` are null or valid.
     pub(super) unsafe fn convert(&self) -> Result<(BareConfig, Card), Error> {
         if self.flags & !(CAMBRIC_OFFLOAD_CHECKSUMS | CAMBRIC_NO_ARP_ANSWERS) != 0 {
             return Err(Error::Unsupported("one of the configuration's flags"));
@@ -82,6 +88,8 @@ impl cambric_frames_config {
         limits.peers = or(self.peers, limits.peers);
         limits.sends = or(self.sends, limits.sends);
         limits.receives = or(self.receives, limits.receives);
+        // SAFETY: as the caller promises.
+        *limits = unsafe { limits::change(*limits, self.limits) }?;
         limits.addresses = limits.addresses.max(limits.peers);
         ethernet.neighbours = ethernet.neighbours.max(limits.peers.saturating_add(1));
         ethernet.mtu = or(self.mtu.into(), ethernet.mtu.into()) as u16;

@@ -88,8 +88,22 @@ fn panic(panic: &core::panic::PanicInfo<'_>) -> ! {
     }
 }
 
-/// The domain owns nothing outside its block, and the driver holds none of that.
-pub(crate) unsafe fn release(_: NonNull<Entry>) {}
+/// A hosted target's `core` is built to unwind, and names this unless LTO strips that out. Nothing
+/// calls it.
+///
+/// cbindgen:ignore
+#[unsafe(no_mangle)]
+extern "C" fn rust_eh_personality() {}
+
+/// Says whether a domain had drained. It owns nothing outside its block, so there is nothing to free.
+///
+/// # Safety
+/// The entry is from [`cambric_open_frames`], and is not used again.
+pub(crate) unsafe fn release(mut entry: NonNull<Entry>) -> Result<(), Error> {
+    // SAFETY: it is in the block, which is ours until this returns.
+    let state = unsafe { entry.as_mut() }.get_mut();
+    state.backend.is_drained(state.own.endpoint)?.then_some(()).ok_or(Error::TimedOut)
+}
 
 const fn block_size(config: &BareConfig) -> usize {
     config.footprint::<Callbacks>().saturating_add(FRONT)

@@ -1,76 +1,5 @@
+// Messages, remote access and the handling of mistakes.
 #include "suite.h"
-
-enum { LONGEST = 1 << 20 };
-
-struct side alice, bob;
-static const cambric_peer anyone;
-static uint8_t source[LONGEST], target[LONGEST];
-
-static int same(const void *left, const void *right, size_t len) {
-    return __builtin_memcmp(left, right, len) == 0;
-}
-
-int contains(const char *text, const char *part) {
-    for (; *text; text++) {
-        size_t at = 0;
-        while (part[at] && text[at] == part[at]) at++;
-        if (!part[at]) return 1;
-    }
-    return 0;
-}
-
-static int last_error_says(const struct side *side, const char *part) {
-    cambric_error error = CAMBRIC_INIT(cambric_error);
-    OK(cambric_last_error(side->domain, &error));
-    return error.status < 0 && contains(error.text, part);
-}
-
-static void poll_both(void) {
-    CHECK(!is_late());
-    // Either may have been closed.
-    cambric_poll(alice.domain);
-    cambric_poll(bob.domain);
-}
-
-cambric_completion next(const struct side *side) {
-    cambric_completion done = CAMBRIC_INIT(cambric_completion);
-    cambric_status status;
-    while ((status = cambric_next_completion(side->domain, &done)) == CAMBRIC_NOT_YET) poll_both();
-    OK(status);
-    return done;
-}
-
-static cambric_completion finish(const struct side *side, cambric_kind kind) {
-    cambric_completion done = next(side);
-    CHECK(done.status == CAMBRIC_OK && done.kind == kind);
-    return done;
-}
-
-static void insert(struct side *side, const struct side *other) {
-    char address[CAMBRIC_ADDRESS_SIZE];
-    OK(cambric_address(other->domain, anyone, address, sizeof address));
-    OK(cambric_insert_peer(side->domain, address, &side->other));
-}
-
-void introduce(void) {
-    insert(&alice, &bob);
-    insert(&bob, &alice);
-}
-
-static void refill(size_t len) {
-    static uint32_t state = 1;
-    for (size_t at = 0; at < len; at++) source[at] = (state = state * 1664525 + 1013904223) >> 24;
-}
-
-void exchange(size_t len) {
-    refill(len);
-    OK(cambric_send(alice.domain, alice.other, len, source, len, NULL, NULL));
-    OK(cambric_receive(bob.domain, bob.other, len, 0, target, sizeof target, NULL, NULL));
-    cambric_completion done = finish(&bob, CAMBRIC_KIND_RECEIVE);
-    CHECK(done.len == len && done.tag == len && done.peer.bits == bob.other.bits);
-    CHECK(same(source, target, len));
-    finish(&alice, CAMBRIC_KIND_SEND);
-}
 
 static void messages_arrive_whole(void) {
     exchange(0);
@@ -99,13 +28,11 @@ static void a_delivered_send_waits_for_its_receive_and_a_fence_for_that(void) {
     OK(cambric_send(alice.domain, alice.other, 1, source, 8, &options, NULL));
     options.flags = CAMBRIC_FENCE, options.context = 2;
     OK(cambric_send(alice.domain, alice.other, 2, source, 8, &options, NULL));
-    for (int round = 0; round < 1000; round++) poll_both();
-    cambric_completion done = CAMBRIC_INIT(cambric_completion);
-    EXPECT(CAMBRIC_NOT_YET, cambric_next_completion(alice.domain, &done));
+    expect_quiet(&alice);
 
     OK(cambric_receive(bob.domain, anyone, 1, 0, target, 8, NULL, NULL));
     CHECK(finish(&alice, CAMBRIC_KIND_SEND).context == 2);
-    EXPECT(CAMBRIC_NOT_YET, cambric_next_completion(alice.domain, &done));
+    expect_quiet(&alice);
 }
 
 static void a_truncated_message_gives_both_lengths(void) {
@@ -113,8 +40,7 @@ static void a_truncated_message_gives_both_lengths(void) {
     OK(cambric_receive(bob.domain, anyone, 1, 0, target, 4, NULL, NULL));
     cambric_completion done = next(&bob);
     CHECK(done.status == CAMBRIC_TRUNCATED && done.len == 4 && same(target, "0123", 4));
-    cambric_error error = CAMBRIC_INIT(cambric_error);
-    OK(cambric_last_error(bob.domain, &error));
+    const cambric_error error = last_error(&bob);
     CHECK(error.status == CAMBRIC_TRUNCATED && error.bytes == 10);
 }
 
@@ -210,6 +136,21 @@ static void null_pointers_are_errors(void) {
     EXPECT(CAMBRIC_INVALID, cambric_write(domain, peer, &place, 0, NULL, 1, NULL, NULL));
     EXPECT(CAMBRIC_INVALID, cambric_read(domain, peer, &place, 0, NULL, 1, NULL, NULL));
     EXPECT(CAMBRIC_INVALID, cambric_atomic(domain, peer, &place, 0, NULL, NULL, NULL));
+    cambric_message message = CAMBRIC_INIT(cambric_message);
+    size_t count;
+    EXPECT(CAMBRIC_INVALID, cambric_peek(domain, peer, 0, 0, NULL));
+    EXPECT(CAMBRIC_INVALID, cambric_claim_message(domain, peer, 0, 0, &message, NULL));
+    EXPECT(CAMBRIC_INVALID, cambric_receive_many(domain, peer, 0, 0, NULL, 8, 1, NULL, NULL));
+    EXPECT(CAMBRIC_INVALID, cambric_register_with(domain, target, 8, NULL, &region, &place));
+    EXPECT(CAMBRIC_INVALID, cambric_open_window(bob.domain, region, 0, 8, NULL, &region, &place));
+    EXPECT(CAMBRIC_INVALID, cambric_write_pages(domain, peer, &place, 0, NULL, source, 8, NULL, NULL));
+    EXPECT(CAMBRIC_INVALID, cambric_open_counter(domain, NULL));
+    EXPECT(CAMBRIC_INVALID, cambric_get_limits(domain, NULL));
+    EXPECT(CAMBRIC_INVALID, cambric_get_policy(domain, NULL));
+    EXPECT(CAMBRIC_INVALID, cambric_set_policy(domain, NULL));
+    EXPECT(CAMBRIC_INVALID, cambric_get_stats(domain, NULL));
+    EXPECT(CAMBRIC_INVALID, cambric_list_pending(domain, NULL, 1, &count));
+    EXPECT(CAMBRIC_INVALID, cambric_list_pending(domain, NULL, 0, NULL));
     CHECK(last_error_says(&alice, "null"));
     EXPECT(CAMBRIC_INVALID, cambric_send(domain, peer, 0, source, SIZE_MAX, NULL, NULL));
     exchange(8);
@@ -234,9 +175,16 @@ static void stale_and_invented_handles_are_errors(void) {
         const cambric_peer peer = {invented[at]};
         EXPECT(CAMBRIC_STALE, cambric_poll((cambric_domain){invented[at]}));
         EXPECT(CAMBRIC_STALE, cambric_inject(alice.domain, peer, 0, "", 0, NULL));
-        if (peer.bits) EXPECT(CAMBRIC_STALE, cambric_receive(alice.domain, peer, 0, 0, NULL, 0, NULL, NULL));
         EXPECT(CAMBRIC_STALE, cambric_revoke(alice.domain, (cambric_region){invented[at]}));
         EXPECT(CAMBRIC_STALE, cambric_cancel(alice.domain, (cambric_operation){invented[at]}));
+        EXPECT(CAMBRIC_STALE, cambric_watch(alice.domain, peer, 1));
+        EXPECT(CAMBRIC_STALE, cambric_discard(alice.domain, (cambric_claim){invented[at]}));
+        EXPECT(CAMBRIC_STALE, cambric_close_counter(alice.domain, (cambric_counter){invented[at]}));
+        if (!peer.bits) continue;
+        const cambric_options options = {.size = sizeof options, .after = {invented[at]}};
+        EXPECT(CAMBRIC_STALE, cambric_send(alice.domain, alice.other, 0, "", 0, &options, NULL));
+        EXPECT(CAMBRIC_STALE, cambric_receive(alice.domain, peer, 0, 0, NULL, 0, NULL, NULL));
+        EXPECT(CAMBRIC_STALE, cambric_await_message(alice.domain, peer, 0, 0, NULL, NULL));
     }
     OK(cambric_remove_peer(alice.domain, alice.other));
     EXPECT(CAMBRIC_STALE, cambric_send(alice.domain, alice.other, 0, "", 0, NULL, NULL));
@@ -267,26 +215,40 @@ static void a_later_header_works_until_it_asks_for_something_new(void) {
     EXPECT(CAMBRIC_INVALID, cambric_send(alice.domain, alice.other, 0, "", 0, &options.known, NULL));
 }
 
-static void drain(const struct side *side) {
-    while (cambric_drain(side->domain) == CAMBRIC_NOT_YET) poll_both();
+static void version_1_0_structures_are_neither_read_nor_written_past_their_end(void) {
+    const cambric_options options = {.size = 32, .context = 5, .after = {77}, .memory = {77}};
+    cambric_completion done = {.size = 56, .operation = {77}};
+    OK(cambric_send(alice.domain, alice.other, 0, "", 0, &options, NULL));
+    UNTIL_DONE(cambric_next_completion(alice.domain, &done));
+    CHECK(done.status == CAMBRIC_OK && done.context == 5 && done.operation.bits == 77);
+
+    cambric_event event = {.size = 16, .status = 77};
+    cambric_error error = {.size = 256, .fault = 77};
+    close_side(&bob);
+    UNTIL_DONE(cambric_next_event(alice.domain, &event));
+    OK(cambric_last_error(alice.domain, &error));
+    CHECK(event.peer.bits == alice.other.bits && event.status == 77);
+    CHECK(error.status == CAMBRIC_PEER_FAILED && error.fault == 77);
+    bob.domain = open_domain(1);
 }
 
 static void a_peer_that_leaves_is_an_event_and_fails_its_operations(void) {
     exchange(8);
     OK(cambric_receive(alice.domain, alice.other, 1, 0, target, 8, NULL, NULL));
-    drain(&bob);
+    UNTIL_DONE(cambric_drain(bob.domain));
     OK(cambric_close(bob.domain));
-    CHECK(next(&alice).status == CAMBRIC_PEER_FAILED);
+    const cambric_completion done = next(&alice);
+    CHECK(done.status == CAMBRIC_PEER_FAILED && done.fault == CAMBRIC_FAULT_CLOSED);
     cambric_event event = CAMBRIC_INIT(cambric_event);
     OK(cambric_next_event(alice.domain, &event));
     CHECK(event.kind == CAMBRIC_EVENT_PEER_DOWN && event.peer.bits == alice.other.bits);
-    CHECK(last_error_says(&alice, "the peer closed"));
+    CHECK(last_error_says(&alice, "the peer closed") && last_error(&alice).fault == CAMBRIC_FAULT_CLOSED);
     EXPECT(CAMBRIC_NOT_YET, cambric_next_event(alice.domain, &event));
     bob.domain = open_domain(1);
 }
 
-void run_suite(void) {
-    static void (*const cases[])(void) = {
+void run_basics(void) {
+    static test_case *const cases[] = {
         messages_arrive_whole,
         options_and_masks_are_honoured,
         a_delivered_send_waits_for_its_receive_and_a_fence_for_that,
@@ -298,15 +260,9 @@ void run_suite(void) {
         text_that_does_not_fit_is_cut_and_ended,
         stale_and_invented_handles_are_errors,
         a_later_header_works_until_it_asks_for_something_new,
+        version_1_0_structures_are_neither_read_nor_written_past_their_end,
         a_peer_that_leaves_is_an_event_and_fails_its_operations,
+        NULL,
     };
-    CHECK(cambric_abi_version() == CAMBRIC_ABI_VERSION);
-    for (size_t at = 0; at < sizeof cases / sizeof *cases; at++) {
-        alice.domain = open_domain(0), bob.domain = open_domain(1);
-        introduce();
-        cases[at]();
-        drain(&alice), drain(&bob);
-        OK(cambric_close(alice.domain));
-        OK(cambric_close(bob.domain));
-    }
+    run_cases(NULL, cases);
 }
