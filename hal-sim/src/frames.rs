@@ -106,9 +106,8 @@ impl Frames for Nic {
         }
         let is_for = |&node: &u32| frame[0] & 1 == 1 || frame[..6] == Switch::mac(node);
         let nodes = self.switch.nodes().clone();
-        let mut receivers = nodes.into_iter().filter(is_for).filter(|&node| node != self.node);
-        receivers
-            .try_for_each(|node| self.cable.send(&Path::Node(node.into()), &[frame[..].into()]))
+        let receivers = nodes.into_iter().filter(is_for).filter(|&node| node != self.node);
+        self.cable.send_to_each(receivers.map(u64::from), &frame)
     }
 
     fn flush(&mut self) {

@@ -194,6 +194,28 @@ impl Lossy {
         self.network.world().chance(chance)
     }
 
+    /// Sends to all of `nodes` or to none, as a switch makes the copies of a broadcast.
+    pub(crate) fn send_to_each(
+        &mut self,
+        nodes: impl IntoIterator<Item = u64>,
+        bytes: &[u8],
+    ) -> Result<(), Full> {
+        let mut world = self.network.world();
+        for (index, to) in nodes.into_iter().enumerate() {
+            let way = Way { from: self.node, to };
+            let refused = index == 0 && world.refuses_send(self.id, way);
+            let Some(cable) = world.cable(self.id) else { break };
+            if refused || index == 0 && cable.leaving >= self.interface.send_depth {
+                cable.awaited = true;
+                return Err(Full);
+            }
+            cable.leaving += 1;
+            cable.batch.push((way, bytes.to_vec()));
+            world.note(way, Fate::Sent, bytes);
+        }
+        Ok(())
+    }
+
     fn report(&self, node: u64, mut bytes: Vec<u8>, sink: &mut impl DatagramSink) {
         let (from, len) = (Path::Node(node), bytes.len());
         if self.chance(self.interface.runs) {
@@ -247,21 +269,9 @@ impl Datagram for Lossy {
         let Path::Node(to) = *to else { panic!("sent to {to:?}, which is not a node") };
         let len = parts.iter().map(|part| part.len()).sum();
         assert!(len <= self.interface.max_datagram, "sent a datagram of {len} bytes");
-        let (mut world, way) = (self.network.world(), Way { from: self.node, to });
-        let refused = world.refuses_send(self.id, way);
-        let Some(cable) = world.cable(self.id) else { return Ok(()) };
-        if refused || cable.leaving >= self.interface.send_depth {
-            cable.awaited = true;
-            return Err(Full);
-        }
         let mut bytes = vec![0; len];
         parts.iter().fold(0, |at, part| at + part.copy_to(&mut bytes[at..]));
-        world.note(way, Fate::Sent, &bytes);
-        if let Some(cable) = world.cable(self.id) {
-            cable.leaving += 1;
-            cable.batch.push((way, bytes));
-        }
-        Ok(())
+        self.send_to_each([to], &bytes)
     }
 
     fn flush(&mut self) {

@@ -164,3 +164,23 @@ fn datagrams_can_be_cut_held_and_injected() {
     assert_eq!(listen(&network, &mut b).datagrams, [b"held"]);
     assert!(network.trace().last().unwrap().to_string().contains("1 > 2  Arrived"));
 }
+
+#[test]
+fn a_broadcast_reaches_more_cards_than_a_send_queue_holds() {
+    use cambric_hal::{Checksum, Frames, Owner};
+
+    let network = Network::new(1);
+    let switch = cambric_hal_sim::Switch::new(&network);
+    let mut cards: Vec<_> = (0..300).map(|node| switch.nic(node, Interface::ETHERNET)).collect();
+    cards[0].send(60, Checksum::Complete, |frame| frame.fill(0xff)).unwrap();
+    cards[0].flush();
+    network.advance(Duration::from_millis(1));
+    let mut heard = 0;
+    for card in &mut cards {
+        card.receive(8, |_, _| {
+            heard += 1;
+            Owner::Endpoint
+        });
+    }
+    assert_eq!(heard, 299);
+}

@@ -20,6 +20,24 @@ pub(crate) fn spawn(name: &str, work: Box<dyn FnOnce() + Send>) -> io::Result<Jo
     spawned
 }
 
+/// Lets this thread wake on time, even on a core where another computes. From Linux 6.12 the thread
+/// with the shortest slice goes first. Neither request needs a privilege.
+pub(crate) fn ask_for_short_turns() {
+    const SHORTEST_SLICE_NANOS: u64 = 100_000;
+    let _ = rustix::thread::set_current_timer_slack(std::num::NonZero::new(1000));
+    let size = size_of::<libc::sched_attr>();
+    // SAFETY: the structure is all integers, and the kernel is told its size.
+    unsafe {
+        let mut settings: libc::sched_attr = mem::zeroed();
+        if libc::syscall(libc::SYS_sched_getattr, 0, &mut settings, size, 0) == 0
+            && settings.sched_policy == libc::SCHED_OTHER as u32
+        {
+            settings.sched_runtime = SHORTEST_SLICE_NANOS;
+            libc::syscall(libc::SYS_sched_setattr, 0, &settings, 0);
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use std::sync::mpsc;

@@ -1,10 +1,12 @@
 //! Devices that wrap devices.
 
+mod cork;
 mod ethernet;
 mod near_far;
 mod rails;
 mod reliable;
 
+pub use cork::Cork;
 pub use ethernet::{DmaConfig, DmaFrames, Ethernet, EthernetConfig};
 pub use near_far::{NearFar, NearFarConfig};
 pub use rails::{Rails, RailsConfig};

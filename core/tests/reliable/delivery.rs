@@ -87,16 +87,16 @@ fn a_ping_pong_is_one_datagram_each_way() {
 }
 
 #[test]
-fn the_first_packet_leaves_at_once_and_the_rest_share_datagrams() {
+fn the_first_packets_leave_at_once_and_the_rest_share_datagrams() {
     let mut rig = Rig::pair(1, Conditions::CLEAN, CHECKED);
     let before = rig.network.totals().sent;
     for number in 1..=64 {
         let (header, payload) = (header(number, 8), payload(number, 8).into());
         rig.nodes[0].link.send(PeerSlot(0), &header, payload, false).unwrap();
-        assert_eq!(rig.network.totals().sent, before + 1);
+        assert_eq!(rig.network.totals().sent, before + u64::from(number.min(3)));
     }
     rig.until(MS, |rig| rig.talk(1, 0).received == 65);
-    assert_eq!(rig.network.totals().sent, before + 2);
+    assert_eq!(rig.network.totals().sent, before + 4);
 }
 
 #[test]

@@ -9,6 +9,6 @@ pub(crate) mod signals;
 pub mod tcp;
 pub mod udp;
 
-pub use attended::Attended;
+pub use attended::{Attended, Tend};
 pub use cambric_hal_verbs::efa::{Efa, EfaConfig};
 pub use key::JobKey;

@@ -190,7 +190,7 @@ impl Opener<'_> {
         (tcp.key, tcp.max_peers) = (self.link.key, self.link.max_peers);
         (tcp.bind, tcp.advertise) = (place.bind, Some(place.advertise));
         tcp.traffic_class = self.config.ip.traffic_class;
-        Tcp::new(tcp).map(boxed)
+        crate::device::Attended::new(Tcp::new(tcp)?).map(boxed)
     }
 
     #[inline(never)]

@@ -14,7 +14,6 @@ mod inbox;
 mod ledger;
 mod line;
 mod liveness;
-mod load;
 mod loan;
 mod nanos;
 mod outbox;
@@ -128,6 +127,17 @@ impl<D: Datagram> Reliable<D> {
         self.device.prepare_wait().min(Wait::Until(due))
     }
 
+    /// Whether a packet that was accepted for `peer` has yet to leave.
+    #[inline]
+    pub fn has_unsent(&self, peer: PeerSlot) -> bool {
+        self.sessions.peers.get(peer.0 as usize).is_some_and(|peer| peer.outbox.unsent() != 0)
+    }
+
+    /// Whether every connected peer has acknowledged all that was accepted for it.
+    pub fn is_drained(&self) -> bool {
+        self.sessions.peers.iter().all(|peer| !peer.is_open() || peer.outbox.queued() == 0)
+    }
+
     #[inline]
     fn receive(&mut self, now: Instant, budget: usize, consumer: impl Consumer) -> usize {
         self.polls += 1;
@@ -228,7 +238,7 @@ impl<D: Datagram> Device for Reliable<D> {
         let prefix = Prefix { len: header.len() + payload.len(), bulk_header_len: None };
         self.enqueue(peer.0, prefix, header, payload)?;
         let state = &mut self.sessions.peers[peer.0 as usize];
-        if !more && state.load.is_idle_before_packet(self.polls, self.sessions.now) {
+        if !more && !state.cork.holds(self.polls, self.sessions.now) {
             self.rush(peer.0);
         } else if state.outbox.unsent() >= BURST && state.is_open() {
             let whole = state.max_payload();

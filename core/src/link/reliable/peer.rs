@@ -6,7 +6,6 @@ use super::congestion::Congestion;
 use super::inbox::Inbox;
 use super::ledger::Ledger;
 use super::line::Seats;
-use super::load::Load;
 use super::nanos::Nanos;
 use super::outbox::Outbox;
 use super::path_size::PathSize;
@@ -14,6 +13,7 @@ use super::reader::Reader;
 use super::round_trip::RoundTrip;
 use super::sequence::Seq;
 use super::wire::{CHECKSUM_LEN, HEADER_LEN};
+use crate::link::Cork;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) enum State {
@@ -85,7 +85,7 @@ pub(super) struct Peer {
     pub(super) session: Session,
     pub(super) seats: Seats,
     pub(super) outbox: Outbox,
-    pub(super) load: Load,
+    pub(super) cork: Cork,
     pub(super) numbers: Numbers,
     pub(super) echo: Echo,
     pub(super) vigil: Vigil,

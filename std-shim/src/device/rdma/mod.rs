@@ -57,7 +57,7 @@ impl RdmaConfig {
 
 /// The reliable [`Device`] on an InfiniBand or RoCE port.
 pub struct Rdma {
-    link: Attended<Ud>,
+    link: Attended<Reliable<Ud>>,
     connections: Connections,
     /// By local key.
     regions: HashMap<u64, MemoryRegion>,

@@ -69,17 +69,35 @@ impl Tcp {
         }
     }
 
+    /// What the kernel of an established peer owes. One that has left bytes unanswered is asked
+    /// every second, so that the end of an outage is soon noticed.
+    pub(super) fn check_debt(&mut self, slot: u32) -> Option<Debt> {
+        let peer = open_peer(&mut self.peers, slot)?;
+        let Stage::Established(socket) = &peer.stage else { return None };
+        let debt = socket.debt();
+        let is_hurried = matches!(debt, Debt::Due { is_probing: false, .. });
+        if std::mem::replace(&mut peer.is_hurried, is_hurried) != is_hurried {
+            match is_hurried {
+                true => socket.retry_every_second(),
+                false => socket.retry_within(self.policy.silence_timeout),
+            }
+        }
+        peer.vigil.take_if(|_| debt == Debt::None);
+        Some(if debt == Debt::None && !peer.outbox.is_empty() { Debt::Deferred } else { debt })
+    }
+
     fn check_peer(&mut self, slot: u32) {
+        let established = self.check_debt(slot);
         let Some(peer) = open_peer(&mut self.peers, slot) else { return };
         let (debt, fault) = match &peer.stage {
-            Stage::Established(socket) => (socket.debt(), PeerFault::Silent),
+            Stage::Established(_) => (established.unwrap_or(Debt::None), PeerFault::Silent),
             Stage::Connecting(call) => (call.first.debt(), PeerFault::Unreachable),
             Stage::Greeting(socket, _) => (socket.debt(), PeerFault::Unreachable),
             &Stage::Paused(until) if self.now < until => return self.watched.insert(slot),
             Stage::Paused(_) => return self.dial(slot).unwrap_or_else(|own| self.fail(slot, own)),
             Stage::Failed(_) => return,
         };
-        let Debt::Due { unheard, tries } = debt else {
+        let Debt::Due { unheard, tries, .. } = debt else {
             peer.vigil = None;
             if debt == Debt::Deferred || self.dialled.contains(slot) {
                 self.watched.insert(slot);

@@ -76,6 +76,8 @@ impl TcpConfig {
 }
 
 /// A reliable, ordered [`Device`] with one TCP connection for each peer.
+///
+/// A burst leaves at the next flush or poll. [`Attended`](super::Attended) bounds that wait.
 #[derive(Debug)]
 pub struct Tcp {
     config: TcpConfig,
@@ -312,6 +314,36 @@ impl Device for Tcp {
 
     fn wait_descriptor(&self) -> Option<i32> {
         Some(self.poller.descriptor())
+    }
+}
+
+impl super::Tend for Tcp {
+    #[inline]
+    fn has_unsent(&self, peer: PeerSlot) -> bool {
+        let peer = self.peers.get(peer.0 as usize).and_then(Option::as_ref);
+        peer.is_some_and(|peer| !peer.outbox.is_empty())
+    }
+
+    fn tend(&mut self, now: Instant) -> bool {
+        self.now = self.now.max(now);
+        self.flush();
+        for _ in 0..self.watched.len() {
+            let Some(slot) = self.watched.pop() else { break };
+            self.try_write(slot);
+            if self.check_debt(slot) != Some(Debt::None) {
+                self.watched.insert(slot);
+            }
+        }
+        self.has_new_room || self.backlogged.len() + self.finished.len() > 0
+    }
+
+    fn prepare_rest(&mut self) -> (Wait, Option<i32>) {
+        (if self.is_drained() { Wait::FOREVER } else { Wait::Ready }, None)
+    }
+
+    fn is_drained(&mut self) -> bool {
+        let mut peers = self.watched.iter().filter_map(|slot| self.peers[slot as usize].as_ref());
+        !peers.any(|peer| matches!(&peer.stage, Stage::Established(it) if !it.is_reset()))
     }
 }
 

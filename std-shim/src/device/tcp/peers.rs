@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 
+use cambric_core::link::Cork;
 use cambric_core::storage::{Link, Linked, List, Table};
 use cambric_hal::{Error, Instant, PeerFault};
 
@@ -49,8 +50,9 @@ pub(super) struct Peer {
     pub(super) is_blocked: bool,
     /// The engine was told `Full`, and is waiting for room.
     pub(super) was_refused: bool,
-    /// The count of polls when the socket was last written.
-    pub(super) written_at: u64,
+    pub(super) cork: Cork,
+    /// Whether its kernel has been told to retransmit every second.
+    pub(super) is_hurried: bool,
     /// The wait for the answer that its kernel owes.
     pub(super) vigil: Option<Vigil>,
 }
@@ -65,7 +67,8 @@ impl Peer {
             outbox: Outbox::new()?,
             is_blocked: false,
             was_refused: false,
-            written_at: u64::MAX,
+            cork: Cork::default(),
+            is_hurried: false,
             vigil: None,
         })
     }

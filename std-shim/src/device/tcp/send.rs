@@ -16,8 +16,7 @@ const WRITE_THROUGH: usize = 32 << 10;
 const FULL_BATCH: usize = 60 << 10;
 
 impl Tcp {
-    /// The first packet after a poll goes out at once. Those that follow it are a sign of load,
-    /// and wait for the next flush or poll so that they share a segment.
+    /// The packets of a burst wait for the next flush or poll, so that they share a segment.
     #[inline]
     pub(super) fn send_packet(
         &mut self,
@@ -41,7 +40,8 @@ impl Tcp {
         }
         peer.outbox.push(Frame::Packet { len }, header, payload)?;
         peer.was_refused = was_refused;
-        if !more && peer.written_at != self.polls || peer.outbox.copied_len() >= FULL_BATCH {
+        let is_held = more || peer.cork.holds(self.polls, self.now);
+        if !is_held || peer.outbox.copied_len() >= FULL_BATCH {
             self.write(slot);
         } else {
             self.batched.insert(slot);
@@ -101,7 +101,6 @@ impl Tcp {
 
     fn after_write(&mut self, slot: u32, outcome: Result<Writing, Ended>) {
         let Some(peer) = open_peer(&mut self.peers, slot) else { return };
-        peer.written_at = self.polls;
         self.has_new_room |= outcome == Ok(Writing::Done) && mem::take(&mut peer.was_refused);
         self.watched.insert(slot);
         // A socket that has ended counts as full. Its reader reports it, after the last packet.

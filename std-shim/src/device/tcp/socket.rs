@@ -17,6 +17,7 @@ use crate::memory::fork::Descriptor;
 
 const FLAGS: SocketFlags = SocketFlags::NONBLOCK.union(SocketFlags::CLOEXEC);
 const SYN_SENT: u8 = 2;
+const CLOSED: u8 = 7;
 /// A peer is near if its round trip takes fewer microseconds than this.
 const NEAR_MICROS: u32 = 500;
 /// The option that bounds the pause between retransmissions, from Linux 6.15, and its range.
@@ -36,6 +37,8 @@ pub(super) enum Debt {
         unheard: Duration,
         /// How often our kernel has asked again.
         tries: u8,
+        /// Whether it asks with empty probes, of which it sends only 15 whatever it is told.
+        is_probing: bool,
     },
 }
 
@@ -104,6 +107,13 @@ impl Socket {
         let pause = timeout.map_or(Duration::MAX, |timeout| timeout / 8);
         let pause = pause.clamp(*LONGEST_PAUSE.start(), *LONGEST_PAUSE.end());
         self.prefer(libc::IPPROTO_TCP, TCP_RTO_MAX_MS, pause.as_millis() as _);
+        self.prefer(libc::IPPROTO_TCP, libc::TCP_USER_TIMEOUT, 0);
+    }
+
+    /// Has the kernel retransmit as often as it will, and leave it to us to give up.
+    pub(super) fn retry_every_second(&self) {
+        self.prefer(libc::IPPROTO_TCP, libc::TCP_USER_TIMEOUT, libc::c_int::MAX);
+        self.prefer(libc::IPPROTO_TCP, TCP_RTO_MAX_MS, LONGEST_PAUSE.start().as_millis() as _);
     }
 
     /// Has the kernel ask for a sign of life every second, while we have no bytes to ask with.
@@ -154,6 +164,10 @@ impl Socket {
         }
     }
 
+    pub(super) fn is_reset(&self) -> bool {
+        self.info().tcpi_state == CLOSED
+    }
+
     pub(super) fn debt(&self) -> Debt {
         let (info, mut queued) = (self.info(), 0_i32);
         // SAFETY: the kernel writes one `int`, or nothing.
@@ -163,9 +177,10 @@ impl Socket {
         let is_resent = info.tcpi_unacked > 0 && info.tcpi_last_data_sent < info.tcpi_last_ack_recv;
         let tries = info.tcpi_retransmits.wrapping_add(info.tcpi_probes);
         if info.tcpi_state == SYN_SENT {
-            Debt::Due { unheard: Duration::MAX, tries }
+            Debt::Due { unheard: Duration::MAX, tries, is_probing: false }
         } else if is_resent || info.tcpi_probes > 1 {
-            Debt::Due { unheard: Duration::from_millis(info.tcpi_last_ack_recv.into()), tries }
+            let unheard = Duration::from_millis(info.tcpi_last_ack_recv.into());
+            Debt::Due { unheard, tries, is_probing: !is_resent }
         } else if queued > 0 {
             Debt::Deferred
         } else {

@@ -38,7 +38,7 @@ const BYTES_PER_BUDGET: usize = 8192;
 const MOST_DEFERRALS: u32 = 64;
 
 /// The reliable UDP [`Device`](cambric_hal::Device).
-pub type Udp = Attended<UdpPort>;
+pub type Udp = Attended<Reliable<UdpPort>>;
 
 impl Udp {
     /// Binds a port, and puts the reliable link and its thread on top.

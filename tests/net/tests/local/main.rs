@@ -1,6 +1,7 @@
 //! The network tests that need no privileges: on loopback, and on the simulator.
 
 mod idle_addresses;
+mod leaving;
 mod liveness;
 mod rails;
 mod reaching;

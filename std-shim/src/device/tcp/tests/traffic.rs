@@ -36,8 +36,8 @@ fn an_idle_link_sends_at_once_and_a_loaded_one_batches_until_a_flush() {
     let (mut a, mut b) = pair();
     a.poll();
     (0..10).for_each(|_| a.say(FIRST, b"x"));
-    run([&mut b], |[b]| !b.seen.packets.is_empty());
-    assert_eq!(b.seen.packets.len(), 1);
+    run([&mut b], |[b]| b.seen.packets.len() >= 3);
+    assert_eq!(b.seen.packets.len(), 3);
     a.tcp.flush();
     run([&mut b], |[b]| b.seen.packets.len() == 10);
 }

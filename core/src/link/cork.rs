@@ -1,0 +1,52 @@
+//! Whether a packet leaves at once, or waits to share a datagram or a segment.
+
+use cambric_hal::Instant;
+
+/// This many packets between two polls leave at once.
+const FEW: u32 = 3;
+/// This many are a burst.
+const BURST: u32 = 8;
+/// Another burst is expected for this long after one.
+const LULL_NANOS: u64 = 100_000;
+
+/// Tells a few packets to a peer, which should leave at once, from a burst, which should wait for
+/// the next flush.
+#[derive(Debug, Default)]
+pub struct Cork {
+    /// The count of polls when the last packet came, and the time of that poll.
+    polls: u64,
+    polled_at: Instant,
+    packets: u32,
+    expects_burst: bool,
+}
+
+impl Cork {
+    /// Counts a packet, given how many polls there have been and the time of the last.
+    #[inline]
+    pub fn holds(&mut self, polls: u64, now: Instant) -> bool {
+        if self.polls != polls {
+            let lull = now.as_nanos().wrapping_sub(self.polled_at.as_nanos());
+            let expects_burst = self.packets >= BURST && lull < LULL_NANOS;
+            *self = Self { polls, polled_at: now, packets: 0, expects_burst };
+        }
+        self.packets = self.packets.saturating_add(1);
+        self.expects_burst || self.packets > FEW
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_recent_burst_holds_the_first_packets_after_a_poll() {
+        let mut cork = Cork::default();
+        let mut leave_at_once = |poll, micros: u64, packets| {
+            let now = Instant::from_nanos(1000 * micros);
+            (0..packets).filter(|_| !cork.holds(poll, now)).count()
+        };
+        let rounds = [(1, 0, 7), (2, 10, 8), (3, 20, 8), (4, 120, 8), (5, 130, 1), (6, 140, 1)];
+        let at_once = rounds.map(|(poll, micros, packets)| leave_at_once(poll, micros, packets));
+        assert_eq!(at_once, [3, 3, 0, 3, 0, 1]);
+    }
+}

@@ -1,0 +1,181 @@
+//! The thread that stands in for a link's owner, and what the two share.
+
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+use std::{mem, thread};
+
+use cambric_hal::{Error, Instant, Wait};
+use rustix::event::{EventfdFlags, eventfd};
+use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
+use spin::mutex::SpinMutex;
+
+use super::Tend;
+use crate::clock;
+use crate::device::signals;
+use crate::memory::fork::Descriptor;
+use crate::wait::alarm::{self, readable};
+
+/// How long a packet may wait for others. The thread has the rest of 200 µs to wake and send it.
+const LONGEST_HOLD: Duration = Duration::from_micros(100);
+/// A timer that is nearer than this is put off, so that it does not cut a stream of bursts short.
+const SHORTEST_HOLD: Duration = Duration::from_micros(30);
+/// The thread looks this often whether the owner still polls: soon after a burst, then more rarely.
+const FIRST_TICK: Duration = Duration::from_millis(1);
+const TICK: Duration = Duration::from_millis(20);
+/// How soon it tries again when packets wait and the owner is inside a call.
+const RETRY: Duration = Duration::from_micros(20);
+
+pub(super) struct Keeper<L> {
+    pub(super) state: SpinMutex<State<L>>,
+    /// Whether packets have been held back since the owner last polled or flushed.
+    is_holding: AtomicBool,
+    is_dismissed: AtomicBool,
+    /// Wakes the thread. While the owner keeps putting it off, the thread costs nothing.
+    timer: Descriptor,
+    /// Wakes an owner whose packets the thread has taken.
+    bell: Descriptor,
+}
+
+pub(super) struct State<L> {
+    pub(super) link: L,
+    /// The time of the last poll, until the thread has noticed it.
+    polled: Option<Instant>,
+    /// The last poll that it has noticed, by the owner's clock and by ours.
+    noticed: (Instant, Instant),
+    timer_due: Instant,
+    has_rung: bool,
+    /// Whether the thread has stopped ticking.
+    is_resting: bool,
+}
+
+impl<L> State<L> {
+    /// The owner's clock is not ours to read, so time is counted on from its last poll. Returns
+    /// whether there has been one since the last call, too.
+    pub(super) fn read_clock(&mut self) -> (Instant, bool) {
+        let now = clock::precise();
+        let polled = self.polled.take().inspect(|&polled| self.noticed = (polled, now));
+        (self.noticed.0 + now.since(self.noticed.1), polled.is_some())
+    }
+}
+
+impl<L> Keeper<L> {
+    pub(super) fn new(link: L) -> Result<Self, Error> {
+        let bell = || eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
+        let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
+        let timer = || time::timerfd_create(TimerfdClockId::Monotonic, flags);
+        let state = State {
+            link,
+            polled: None,
+            noticed: (Instant::ZERO, clock::precise()),
+            timer_due: Instant::ZERO,
+            has_rung: false,
+            is_resting: false,
+        };
+        Ok(Self {
+            state: SpinMutex::new(state),
+            is_holding: AtomicBool::new(false),
+            is_dismissed: AtomicBool::new(false),
+            timer: Descriptor::open(timer).map_err(signals::failure)?,
+            bell: Descriptor::open(bell).map_err(signals::failure)?,
+        })
+    }
+
+    pub(super) fn bell(&self) -> i32 {
+        self.bell.as_fd().as_raw_fd()
+    }
+
+    fn wake_in(&self, time: Duration) {
+        let it_value = Timespec { tv_sec: 0, tv_nsec: time.subsec_nanos().into() };
+        let once = Itimerspec { it_interval: Timespec::default(), it_value };
+        // It fails only in a forked child, which has no thread to wake.
+        let _ = time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &once);
+    }
+
+    /// Any use of the link may leave something to tend, and so ends the thread's rest.
+    #[inline]
+    pub(super) fn note_use(&self, state: &mut State<L>) {
+        if state.is_resting {
+            std::hint::cold_path();
+            state.is_resting = false;
+            state.timer_due = Instant::ZERO;
+            self.wake_in(TICK);
+        }
+    }
+
+    /// A packet waits for the owner's next poll, which may never come.
+    #[inline]
+    pub(super) fn note_hold(&self, state: &mut State<L>) {
+        if !self.is_holding.load(Ordering::Relaxed) {
+            self.is_holding.store(true, Ordering::SeqCst);
+            let now = clock::precise();
+            if state.timer_due < now + SHORTEST_HOLD {
+                state.timer_due = now + LONGEST_HOLD;
+                self.wake_in(LONGEST_HOLD);
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn note_flush(&self) {
+        self.is_holding.store(false, Ordering::Relaxed);
+    }
+
+    #[inline]
+    pub(super) fn note_poll(&self, state: &mut State<L>, now: Instant) {
+        if mem::take(&mut state.has_rung) {
+            let _ = rustix::io::read(&self.bell, &mut [0; 8]);
+        }
+        state.polled = Some(now);
+        self.note_flush();
+    }
+
+    pub(super) fn dismiss(&self) {
+        self.is_dismissed.store(true, Ordering::SeqCst);
+        self.wake_in(Duration::from_nanos(1));
+    }
+}
+
+impl<L: Tend> Keeper<L> {
+    /// The thread's work, until it is dismissed.
+    pub(super) fn run(&self) {
+        crate::thread::ask_for_short_turns();
+        let mut tick = TICK;
+        let mut rest = (tick, None);
+        while !self.is_dismissed.load(Ordering::SeqCst) {
+            let has_expired = self.sleep(rest.0, rest.1);
+            tick = if has_expired { FIRST_TICK } else { TICK.min(4 * tick) };
+            rest = match self.state.try_lock() {
+                Some(mut state) => self.look(&mut state).unwrap_or((tick, None)),
+                None if self.is_holding.load(Ordering::SeqCst) => (RETRY, None),
+                None => (tick, None),
+            };
+        }
+    }
+
+    /// Returns whether the timer ended the sleep.
+    fn sleep(&self, time: Duration, descriptor: Option<i32>) -> bool {
+        let mut list = [self.timer.as_fd().as_raw_fd(), descriptor.unwrap_or(-1)].map(readable);
+        if alarm::sleep(&mut list, clock::precise() + time).is_err() {
+            thread::sleep(time.min(FIRST_TICK));
+        }
+        list[0].revents != 0 && rustix::io::read(&self.timer, &mut [0; 8]).is_ok()
+    }
+
+    /// Tends the link if its owner is away, and returns how long to rest then, and on what.
+    fn look(&self, state: &mut State<L>) -> Option<(Duration, Option<i32>)> {
+        let (now, has_polled) = state.read_clock();
+        state.is_resting = false;
+        if self.is_holding.swap(false, Ordering::SeqCst) {
+            state.link.flush();
+        } else if has_polled {
+            return None;
+        }
+        if state.link.tend(now) && !state.has_rung {
+            state.has_rung = rustix::io::write(&self.bell, &1_u64.to_ne_bytes()).is_ok();
+        }
+        let (Wait::Until(due), descriptor) = state.link.prepare_rest() else { return None };
+        state.is_resting = true;
+        Some((due.since(now).max(RETRY), descriptor))
+    }
+}

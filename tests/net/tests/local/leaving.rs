@@ -1,0 +1,83 @@
+//! What was posted leaves, whether its sender computes or exits.
+
+use std::process::Command;
+use std::time::{Duration, Instant};
+use std::{env, process};
+
+use cambric::{Address, Match, Options, Peer, Transport};
+use cambric_tests_net::{PATIENCE, Station};
+
+use crate::{IP_TRANSPORTS, client};
+
+const SMALL: &[u8] = b"12345678";
+
+/// Polls `station`, and `other` if there is one, until a message comes.
+fn receive(station: &mut Station, mut other: Option<&mut Station>) {
+    let (own, start) = (station.own, Instant::now());
+    station.domain.receive(own.endpoint, Match::any_tag(), vec![0; 1000], Options::new()).unwrap();
+    loop {
+        other.iter_mut().for_each(|other| other.domain.poll());
+        match station.domain.wait_completion(own.completions, Duration::from_millis(1)) {
+            Ok(done) => return done.result.unwrap(),
+            Err(_) => assert!(start.elapsed() < PATIENCE, "a message never left"),
+        }
+    }
+}
+
+fn send(station: &mut Station, to: Peer, bytes: &'static [u8]) {
+    station.domain.send(station.own.endpoint, to, 0, bytes, Options::new()).unwrap();
+}
+
+fn send_and_wait(station: &mut Station, to: Peer, bytes: &'static [u8]) {
+    send(station, to, bytes);
+    let done = station.domain.wait_completion(station.own.completions, PATIENCE);
+    done.unwrap().result.unwrap();
+}
+
+#[test]
+fn a_burst_arrives_although_its_sender_never_polls_again() {
+    for transport in IP_TRANSPORTS {
+        let (mut sender, mut receiver) = (client(transport), client(transport));
+        let peer = sender.insert(receiver.domain.address(receiver.own.endpoint).unwrap());
+        for _ in 0..3 {
+            send(&mut sender, peer, SMALL);
+            receive(&mut receiver, Some(&mut sender));
+        }
+        for count in [3, 12] {
+            let mut times = [(); 9].map(|()| {
+                sender.domain.poll();
+                let start = Instant::now();
+                (0..count).for_each(|_| send(&mut sender, peer, SMALL));
+                (0..count).for_each(|_| receive(&mut receiver, None));
+                start.elapsed()
+            });
+            times.sort();
+            println!("{transport}: {count} messages, median {:?}", times[4]);
+        }
+    }
+}
+
+/// The test starts itself again as the sender, with the transport and address in this variable.
+const SEND_TO: &str = "LEAVING_SEND_TO";
+
+#[test]
+fn completed_sends_arrive_after_their_process_has_exited() {
+    const COUNT: usize = 200;
+    if let Some((transport, address)) = env::var(SEND_TO).unwrap_or_default().split_once(' ') {
+        let mut sender = client(transport.parse::<Transport>().unwrap());
+        let peer = sender.insert(address.parse::<Address>().unwrap());
+        (0..COUNT).for_each(|_| send_and_wait(&mut sender, peer, &[7; 1000]));
+        process::exit(0);
+    }
+    for transport in IP_TRANSPORTS {
+        let mut receiver = client(transport);
+        let address = receiver.domain.address(receiver.own.endpoint).unwrap();
+        let mut sender = Command::new(env::current_exe().unwrap())
+            .arg("completed_sends_arrive_after_their_process_has_exited")
+            .env(SEND_TO, format!("{transport} {address}"))
+            .spawn()
+            .unwrap();
+        (0..COUNT).for_each(|_| receive(&mut receiver, None));
+        assert!(sender.wait().unwrap().success());
+    }
+}
