@@ -72,6 +72,33 @@ fn a_partition_delays_until_the_timeout_then_fails_and_heals() {
     }
 }
 
+#[test]
+#[ignore = "it takes a minute: make test-net FILTER='--ignored outage'"]
+fn traffic_resumes_soon_after_an_outage_of_a_minute() {
+    let resumes = |transport, timeout| {
+        let site = Site::new();
+        let (_server, mut client, peer) = pair(&site, transport, [&[]; 2]);
+        client.set_silence_timeout(timeout);
+        client.echo(peer, 8).unwrap();
+        // The server would give up a client that owes it an acknowledgement.
+        std::thread::sleep(SECOND);
+        site.set_partitioned(true);
+        client.request(peer, 8, Duration::ZERO).unwrap();
+        client.assert_no_reply_for(60 * SECOND);
+        site.set_partitioned(false);
+        let healed = std::time::Instant::now();
+        assert_eq!(client.reply(), Ok(()), "{transport}");
+        assert!(healed.elapsed() < 5 * SECOND, "{transport}: {:?}", healed.elapsed());
+    };
+    std::thread::scope(|scope| {
+        for transport in TRANSPORTS {
+            for timeout in [None, Some(300 * SECOND)] {
+                scope.spawn(move || resumes(transport, timeout));
+            }
+        }
+    });
+}
+
 /// TCP's retransmissions come at doubling intervals, so for one of these timeouts or another, none
 /// falls between the healing and the timeout.
 #[test]
