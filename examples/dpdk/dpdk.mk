@@ -7,7 +7,7 @@ DPDK_LIBRARIES = $(DPDK_ROOT)/usr/lib/$(DPDK_MACHINE)
 DPDK_FLAGS = -isystem $(DPDK_ROOT)/usr/include/dpdk -isystem $(DPDK_ROOT)/usr/include/$(DPDK_MACHINE)/dpdk \
 	-include rte_config.h -march=native -L$(DPDK_LIBRARIES) \
 	-Wl,--no-as-needed,--disable-new-dtags,-rpath,$(DPDK_LIBRARIES) $(addprefix -lrte_,$(subst -,_,$(DPDK_PARTS)))
-DPDK_ROLES := $(addprefix examples/dpdk/,roles.c echo.c measure.c)
+DPDK_ROLES := $(addprefix examples/dpdk/,roles.c server.c measure.c)
 
 SUITES += test-dpdk
 .PHONY: test-dpdk bench-dpdk dpdk-programs
@@ -16,6 +16,9 @@ test-dpdk: c-staged echo-client ## Test the DPDK example on two queues, with los
 	$(MAKE) dpdk-programs
 	CAMBRIC_KEY=shared-with-the-client tests/bare/versus-linux --faults --expect 'a client left' veth '7000 7001' \
 		examples/dpdk/start 2 net_af_packet0,iface=far,qpairs=2 192.0.2.2/24:7000 echo
+	examples/dpdk/check
+	$(C_COMPILE) examples/dpdk/queue-test.c examples/dpdk/queue.c $(C_FREESTANDING) $(DPDK_FLAGS) -o $(C_STAGE)/queue-test
+	$(C_STAGE)/queue-test --no-huge -m 16 --no-pci --no-shconf --no-telemetry --log-level error
 	examples/dpdk/measure 0.01 1
 
 bench-dpdk: ## Measure the DPDK example over net_memif, beside the UDP device
@@ -25,7 +28,7 @@ bench-dpdk: ## Measure the DPDK example over net_memif, beside the UDP device
 	examples/dpdk/measure 1 3
 
 dpdk-programs: $(DPDK_ROOT)/usr
-	$(C_COMPILE) examples/dpdk/main.c examples/dpdk/queue.c $(DPDK_ROLES) $(C_FREESTANDING) $(DPDK_FLAGS) \
+	$(C_COMPILE) $(addprefix examples/dpdk/,main.c card.c queue.c) $(DPDK_ROLES) $(C_FREESTANDING) $(DPDK_FLAGS) \
 		-o $(C_STAGE)/cambric-dpdk
 	$(C_COMPILE) examples/dpdk/udp.c $(DPDK_ROLES) $(C_HOSTED) -o $(C_STAGE)/cambric-udp
 

@@ -1,103 +1,90 @@
 // Cambric on DPDK's first port. Each lcore has a queue, a domain and a UDP port of its own, and all
 // share one IP address.
+#include <arpa/inet.h>
 #include <rte_malloc.h>
 #include <sys/random.h>
 
-#include "queue.h"
+#include "card.h"
 #include "roles.h"
 
-static const char USAGE[] = "usage: cambric-dpdk EAL-OPTIONS -- IP/PREFIX:PORT " ROLES_USAGE "\n";
-
 static struct card card;
-static cambric_frames_config shared = {
-    .size = sizeof shared, .profile = CAMBRIC_PROFILE_LARGE, .receive_depth = QUEUE_DEPTH};
+static cambric_frames_config shared = {.size = sizeof shared, .profile = CAMBRIC_PROFILE_LARGE};
 static char **role;
 static int role_count;
 
-static void check(int result, const char *what) {
-    if (result < 0) rte_exit(1, "%s: %s\n", what, rte_strerror(-result));
+static _Noreturn void refuse(const char *why) {
+    fprintf(stderr, "%s\nusage: cambric-dpdk EAL-OPTIONS -- [--gateway IP] [--mtu BYTES] IP/PREFIX:PORT ROLE\n"
+                    "roles: " ROLES_USAGE "\n", why);
+    exit(2);
 }
 
-static void *present(void *made, const char *what) {
-    if (!made) rte_exit(1, "there is no memory for %s\n", what);
-    return made;
+static uint16_t parse_number(const char *text, long least, long most, const char *complaint) {
+    char *end;
+    const long number = strtol(text, &end, 10);
+    if (end == text || *end || number < least || number > most) refuse(complaint);
+    return number;
 }
 
-static int parse_place(const char *text) {
-    unsigned parts[6];
-    char rest;
-    if (sscanf(text, "%3u.%3u.%3u.%3u/%2u:%5u%c", &parts[0], &parts[1], &parts[2], &parts[3], &parts[4],
-               &parts[5], &rest) != 6) return 0;
-    for (int at = 0; at < 4; at++) shared.ip[at] = parts[at];
-    shared.prefix_len = parts[4], card.first_udp_port = parts[5];
-    return (parts[0] | parts[1] | parts[2] | parts[3]) <= UINT8_MAX && parts[5] + rte_lcore_count() <= 1 << 16;
+static void parse_ip(const char *text, uint8_t ip[4], const char *complaint) {
+    if (inet_pton(AF_INET, text, ip) != 1) refuse(complaint);
 }
 
-static void set_up_queue(uint16_t index) {
-    char name[RTE_RING_NAMESIZE];
-    snprintf(name, sizeof name, "forwarded %u", index);
-    struct rte_ring *ring = present(rte_ring_create(name, QUEUE_DEPTH, SOCKET_ID_ANY, 0), "a ring");
-    card.queues[index] = (struct queue){.card = &card, .index = index, .forwarded = ring};
-    int socket = rte_socket_id();
-    check(rte_eth_rx_queue_setup(card.port, index, QUEUE_DEPTH, socket, NULL, card.pool), "a receive queue");
-    check(rte_eth_tx_queue_setup(card.port, index, QUEUE_DEPTH, socket, NULL), "a send queue");
+static void parse_place(const char *text) {
+    char ip[INET_ADDRSTRLEN], prefix[4];
+    int port_at = 0;
+    sscanf(text, "%15[^/]/%3[^:]:%n", ip, prefix, &port_at);
+    if (!port_at) refuse("the place is not IP/PREFIX:PORT");
+    parse_ip(ip, shared.ip, "the address is not an IPv4 one");
+    shared.prefix_len = parse_number(prefix, 0, 32, "the prefix is not from 0 to 32");
+    shared.port = parse_number(text + port_at, 1, 65536 - rte_lcore_count(), "some lcore's port is not from 1 to 65535");
 }
 
-static void start_card(void) {
-    card.port = rte_eth_find_next(0), card.queue_count = rte_lcore_count();
-    if (card.queue_count > MAX_QUEUES) rte_exit(1, "there are more than %d lcores\n", MAX_QUEUES);
-    struct rte_eth_dev_info info;
-    check(rte_eth_dev_info_get(card.port, &info), "finding a port");
-
-    struct rte_eth_conf conf = {
-        .rxmode.offloads = info.rx_offload_capa & RTE_ETH_RX_OFFLOAD_UDP_CKSUM,
-        .txmode.offloads = info.tx_offload_capa & RTE_ETH_TX_OFFLOAD_UDP_CKSUM,
-        .rx_adv_conf.rss_conf.rss_hf = info.flow_type_rss_offloads & RTE_ETH_RSS_UDP,
-    };
-    if (conf.rx_adv_conf.rss_conf.rss_hf) conf.rxmode.mq_mode = RTE_ETH_MQ_RX_RSS;
-    if (conf.txmode.offloads) shared.flags |= CAMBRIC_OFFLOAD_CHECKSUMS;
-    check(rte_eth_dev_configure(card.port, card.queue_count, card.queue_count, &conf), "a queue for each lcore");
-
-    unsigned mbufs = 4 * QUEUE_DEPTH * card.queue_count;
-    card.pool = rte_pktmbuf_pool_create("frames", mbufs, 256, 0, RTE_MBUF_DEFAULT_BUF_SIZE, rte_socket_id());
-    present(card.pool, "the mbufs");
-    for (uint16_t index = 0; index < card.queue_count; index++) set_up_queue(index);
-    check(rte_eth_dev_start(card.port), "starting the port");
-
-    struct rte_ether_addr mac;
-    check(rte_eth_macaddr_get(card.port, &mac), "the port's address");
-    memcpy(shared.mac, mac.addr_bytes, sizeof shared.mac);
+static void parse(int count, char **words) {
+    for (; count >= 2 && words[0][0] == '-'; count -= 2, words += 2) {
+        if (!strcmp(words[0], "--gateway")) {
+            parse_ip(words[1], shared.gateway, "the gateway is not an IPv4 address");
+        } else if (!strcmp(words[0], "--mtu")) {
+            shared.mtu = parse_number(words[1], 576, UINT16_MAX, "the MTU is not from 576 to 65535");
+        } else {
+            refuse("an option is neither --gateway nor --mtu");
+        }
+    }
+    if (count < 2) refuse("a place and a role are needed");
+    parse_place(words[0]);
+    role = words + 1;
+    role_count = count - 1;
 }
 
 static int run_lcore(void *unused) {
     (void)unused;
     struct queue *queue = &card.queues[rte_lcore_index(-1)];
     cambric_frames_config config = shared;
-    config.port = card.first_udp_port + queue->index;
+    config.port += queue->index;
     config.secret = getenv("CAMBRIC_KEY");
     if (queue->index > 0) config.flags |= CAMBRIC_NO_ARP_ANSWERS;
-    if (getentropy(config.seed, sizeof config.seed) < 0) check(-errno, "drawing a seed");
+    if (getentropy(config.seed, sizeof config.seed) < 0) rte_exit(1, "drawing a seed: %s\n", strerror(errno));
 
     const cambric_driver driver = queue_driver(queue);
     cambric_error error = CAMBRIC_INIT(cambric_error);
     cambric_domain domain;
-    size_t size = 0;
+    size_t size = 1;
+    // If this fails, opening says why.
     cambric_block_size(&config, &size);
-    void *block = present(rte_malloc(NULL, size, 0), "a domain");
+    void *block = rte_malloc(NULL, size, 0);
+    if (!block) rte_exit(1, "there is no memory for a domain of %zu bytes\n", size);
     if (cambric_open_frames(&config, &driver, block, size, &domain, &error) < 0) rte_exit(1, "%s\n", error.text);
     return play(domain, role_count, role);
 }
 
 int main(int count, char **words) {
-    int used = rte_eal_init(count, words);
-    if (used < 0 || count - used < 3 || !parse_place(words[used + 1])) {
-        fputs(USAGE, stderr);
-        return 2;
-    }
-    role = words + used + 2, role_count = count - used - 2;
-    start_card();
+    const int used = rte_eal_init(count, words);
+    if (used < 0) refuse("DPDK did not start");
+    parse(count - used - 1, words + used + 1);
+    start_card(&card, &shared);
     rte_eal_mp_remote_launch(run_lcore, NULL, SKIP_MAIN);
     int status = run_lcore(NULL);
-    rte_eal_mp_wait_lcore();
+    unsigned lcore;
+    RTE_LCORE_FOREACH_WORKER(lcore) status |= rte_eal_wait_lcore(lcore);
+    stop_card(&card);
     return status;
 }

@@ -27,13 +27,6 @@ static void verify(uint64_t number, uint64_t expected) {
     exit(1);
 }
 
-static cambric_completion next(cambric_domain domain) {
-    cambric_completion done = CAMBRIC_INIT(cambric_completion);
-    while (must(domain, cambric_next_completion(domain, &done)) == CAMBRIC_NOT_YET) cambric_poll(domain);
-    must(domain, done.status);
-    return done;
-}
-
 static void tell(cambric_domain domain, cambric_peer to, enum tag tag, uint64_t number) {
     static const cambric_options more = {.size = sizeof more, .flags = CAMBRIC_MORE};
     const cambric_options *options = tag == COUNT ? &more : NULL;
@@ -49,7 +42,7 @@ static void expect(cambric_domain domain, cambric_peer from, uint64_t *room) {
     must(domain, cambric_receive(domain, from, 0, UINT64_MAX, room, sizeof *room, &options, NULL));
 }
 
-void follow(cambric_domain domain) {
+int follow(cambric_domain domain) {
     static _Thread_local uint64_t rooms[2 * WINDOW];
     const cambric_peer anyone = {0};
     for (int at = 0; at < 2 * WINDOW; at++) expect(domain, anyone, &rooms[at]);
@@ -58,7 +51,7 @@ void follow(cambric_domain domain) {
         uint64_t *room = (uint64_t *)(uintptr_t)done.context;
         verify(*room, number);
         if (done.tag != COUNT) tell(domain, done.peer, ANSWER, number);
-        if (done.tag == STOP) return;
+        if (done.tag == STOP) return leave(domain);
         expect(domain, anyone, room);
     }
 }
@@ -84,13 +77,14 @@ static double time_rounds(struct leader *leader, int messages, double seconds) {
     do {
         for (int round = 0; round < ROUNDS_PER_BATCH; round++) run_round(leader, messages, ANSWER);
         double now = seconds_now();
-        times[batches++] = (now - start) / ROUNDS_PER_BATCH, start = now;
+        times[batches++] = (now - start) / ROUNDS_PER_BATCH;
+        start = now;
     } while (start < end && batches < MAX_BATCHES);
     qsort(times, batches, sizeof *times, compare);
     return times[batches / 2];
 }
 
-void lead(cambric_domain domain, const char *address, double seconds) {
+int lead(cambric_domain domain, const char *address, double seconds) {
     struct leader leader = {.domain = domain};
     must(domain, cambric_insert_peer(domain, address, &leader.follower));
     run_round(&leader, WINDOW, ANSWER);
@@ -98,4 +92,5 @@ void lead(cambric_domain domain, const char *address, double seconds) {
     double rate = WINDOW / time_rounds(&leader, WINDOW, seconds);
     run_round(&leader, 1, STOP);
     printf("latency %.3f us, rate %.2f Mmsg/s\n", latency * 1e6, rate / 1e6);
+    return leave(domain);
 }

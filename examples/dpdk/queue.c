@@ -12,12 +12,30 @@ static uint64_t now(void *context) {
     return (unsigned __int128)rte_rdtsc() * nanos_per_cycle >> 32;
 }
 
+static void take_out(struct queue *queue, uint16_t first, uint16_t count) {
+    queue->unsent_count -= count;
+    memmove(queue->unsent + first, queue->unsent + first + count, (queue->unsent_count - first) * sizeof(void *));
+}
+
+// Lets the card's driver mend what its offloads need. A frame that it refuses is as one that is lost.
+static void prepare(struct queue *queue) {
+    for (;;) {
+        queue->prepared_count += rte_eth_tx_prepare(queue->card->port, queue->index, queue->unsent + queue->prepared_count,
+                                                    queue->unsent_count - queue->prepared_count);
+        if (queue->prepared_count == queue->unsent_count) return;
+        if (!queue->has_complained) fprintf(stderr, "the port refuses a frame: %s\n", rte_strerror(rte_errno));
+        queue->has_complained = 1;
+        rte_pktmbuf_free(queue->unsent[queue->prepared_count]);
+        take_out(queue, queue->prepared_count, 1);
+    }
+}
+
 static void flush(void *context) {
     struct queue *queue = context;
     if (!queue->unsent_count) return;
-    uint16_t sent = rte_eth_tx_burst(queue->card->port, queue->index, queue->unsent, queue->unsent_count);
-    queue->unsent_count -= sent;
-    memmove(queue->unsent, queue->unsent + sent, queue->unsent_count * sizeof *queue->unsent);
+    prepare(queue);
+    take_out(queue, 0, rte_eth_tx_burst(queue->card->port, queue->index, queue->unsent, queue->unsent_count));
+    queue->prepared_count = queue->unsent_count;
 }
 
 static uint8_t *reserve(void *context, uint32_t len, uint32_t flags) {
@@ -27,10 +45,18 @@ static uint8_t *reserve(void *context, uint32_t len, uint32_t flags) {
     if (!mbuf) return NULL;
     if (flags & CAMBRIC_FRAME_PARTIAL) {
         mbuf->ol_flags = RTE_MBUF_F_TX_IPV4 | RTE_MBUF_F_TX_UDP_CKSUM;
-        mbuf->l2_len = sizeof(struct rte_ether_hdr), mbuf->l3_len = sizeof(struct rte_ipv4_hdr);
+        mbuf->l2_len = sizeof(struct rte_ether_hdr);
+        mbuf->l3_len = sizeof(struct rte_ipv4_hdr);
     }
     queue->unsent[queue->unsent_count++] = mbuf;
     return (uint8_t *)rte_pktmbuf_append(mbuf, len);
+}
+
+// NONE means that the bytes are sound though the sum was never finished, as in a frame from the
+// hypervisor of a virtio card.
+static int is_verified(const struct rte_mbuf *mbuf) {
+    const uint64_t checksum = mbuf->ol_flags & RTE_MBUF_F_RX_L4_CKSUM_MASK;
+    return checksum == RTE_MBUF_F_RX_L4_CKSUM_GOOD || checksum == RTE_MBUF_F_RX_L4_CKSUM_NONE;
 }
 
 static uint32_t receive(void *context, cambric_frame *frames, uint32_t most) {
@@ -43,9 +69,8 @@ static uint32_t receive(void *context, cambric_frame *frames, uint32_t most) {
     count += rte_eth_rx_burst(queue->card->port, queue->index, mbufs + count, most - count);
     for (uint32_t at = 0; at < count; at++) {
         struct rte_mbuf *mbuf = mbufs[at];
-        int is_verified = (mbuf->ol_flags & RTE_MBUF_F_RX_L4_CKSUM_MASK) == RTE_MBUF_F_RX_L4_CKSUM_GOOD;
         frames[at] = (cambric_frame){rte_pktmbuf_mtod(mbuf, uint8_t *), mbuf, mbuf->data_len,
-                                     is_verified ? CAMBRIC_FRAME_VERIFIED : 0};
+                                     is_verified(mbuf) ? CAMBRIC_FRAME_VERIFIED : 0};
     }
     return count;
 }

@@ -5,7 +5,7 @@
 #include <cambric.h>
 #include <rte_ethdev.h>
 
-enum { BURST = 32, QUEUE_DEPTH = 1024, MAX_QUEUES = 16 };
+enum { BURST = 32, MAX_QUEUES = 16 };
 
 struct queue {
     struct card *card;
@@ -14,8 +14,10 @@ struct queue {
     struct rte_ring *forwarded;
     // How many of the frames that are now lent came from there.
     uint32_t lent_forwarded;
+    // The first `prepared_count` of these are ready for the card, which had no room for them.
     struct rte_mbuf *unsent[BURST];
-    uint16_t unsent_count;
+    uint16_t unsent_count, prepared_count;
+    int has_complained;
 } __rte_cache_aligned;
 
 // Queue N serves UDP port `first_udp_port` + N.

@@ -4,19 +4,28 @@
 
 #include <cambric.h>
 
-#define ROLES_USAGE "echo | follow | lead IP:PORT SECONDS"
+#define ROLES_USAGE "echo | ask IP:PORT TEXT | follow | lead IP:PORT SECONDS"
 
-// Ends the program, with the library's words for it, if a call has failed.
+// How long a message waits for its peer.
+#define PATIENCE_NS 30000000000
+
+// The library's words for the error that a call, a completion or an event has just given.
+cambric_error explain(cambric_domain domain, cambric_status status);
+// Ends the program, with those words, if a call has failed.
 cambric_status must(cambric_domain domain, cambric_status status);
+// Polls until there is a completion, which must be a success.
+cambric_completion next(cambric_domain domain);
+// Drains and closes the domain. It returns 1 if something may not have arrived, and otherwise 0.
+int leave(cambric_domain domain);
 
-// Runs the role that the words name, in a poll loop. It returns 2 if they name none.
+// Runs the role that the words name, and returns the program's status: 2 if they name none.
 int play(cambric_domain domain, int count, char **words);
 
-// Sends each tagged message back, and opens a region to reads, writes and atomics.
-_Noreturn void echo(cambric_domain domain);
+// Answers requests until SIGINT or SIGTERM. SIGUSR1 has it say how it is doing.
+int serve(cambric_domain domain);
 
 // The two ends of a measurement of latency and rate.
-void lead(cambric_domain domain, const char *address, double seconds);
-void follow(cambric_domain domain);
+int lead(cambric_domain domain, const char *address, double seconds);
+int follow(cambric_domain domain);
 
 #endif
