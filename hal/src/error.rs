@@ -28,6 +28,8 @@ pub enum Error {
     Peer(PeerFault),
     /// The target refused a remote access, and its memory is unchanged.
     Access(AccessFault),
+    /// The server did not answer a request.
+    Request(RequestFault),
     /// The message was longer than the buffer, which holds its prefix.
     Truncated {
         /// The length that was sent.
@@ -37,6 +39,8 @@ pub enum Error {
     },
     /// The operation was cancelled here, or its endpoint closed.
     Cancelled,
+    /// The endpoint has been shut down, and takes no more operations.
+    ShutDown,
     /// The peer gave up its half of the operation.
     Abandoned,
     /// The deadline passed.
@@ -102,6 +106,19 @@ pub enum AccessFault {
     Alignment,
 }
 
+/// Why a server did not answer a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "defmt", derive(defmt::Format))]
+#[non_exhaustive]
+pub enum RequestFault {
+    /// Its program saw the request, and refused or dropped it.
+    Refused,
+    /// The body is longer than its limit. Its program never saw the request.
+    TooLong,
+    /// It has stopped admitting requests. Its program never saw this one.
+    NotAdmitting,
+}
+
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -114,10 +131,12 @@ impl fmt::Display for Error {
             Self::NoMemory { needed } => write!(f, "out of memory: {needed} bytes are needed"),
             Self::Peer(fault) => fault.fmt(f),
             Self::Access(fault) => write!(f, "remote access refused: {fault}"),
+            Self::Request(fault) => fault.fmt(f),
             Self::Truncated { message_len, buffer_len } => {
                 write!(f, "a message of {message_len} bytes was cut to {buffer_len}")
             }
             Self::Cancelled => f.write_str("cancelled"),
+            Self::ShutDown => f.write_str("the endpoint is shut down"),
             Self::Abandoned => f.write_str("the peer gave up the transfer"),
             Self::TimedOut => f.write_str("the deadline passed"),
             Self::Device { what, code: 0 } => f.write_str(what),
@@ -158,6 +177,16 @@ impl fmt::Display for AccessFault {
             Self::Range => "the range is outside the region",
             Self::Rights => "the region does not allow it",
             Self::Alignment => "the target is not aligned to its type",
+        })
+    }
+}
+
+impl fmt::Display for RequestFault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Refused => "the server refused the request",
+            Self::TooLong => "the request is longer than the server's limit",
+            Self::NotAdmitting => "the server has stopped admitting requests",
         })
     }
 }

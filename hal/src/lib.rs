@@ -22,6 +22,8 @@ mod datagram;
 mod device;
 mod error;
 mod frames;
+#[cfg(feature = "std")]
+mod io;
 mod memory;
 mod remote;
 #[cfg(feature = "serde")]
@@ -36,7 +38,7 @@ pub use datagram::{Datagram, DatagramLimits, DatagramSink};
 pub use device::{
     Capabilities, Device, Full, Incident, Lent, PeerSlot, Policy, Route, Sink, Token, Verdict, Wait,
 };
-pub use error::{AccessFault, Error, PeerFault};
+pub use error::{AccessFault, Error, PeerFault, RequestFault};
 pub use frames::{Card, Checksum, Dma, Frames, Owner};
 pub use memory::{Block, MemorySource, Pages};
 pub use remote::{Access, Direction, Dmabuf, Memory, Registration, Transfer};

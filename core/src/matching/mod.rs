@@ -23,7 +23,7 @@ const FRONT: usize = 4;
 const ANYONE: Peer = Peer(Handle::NONE);
 
 /// What is matched only with its own sort, in queues of its own.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Class {
     Untagged,
     Tagged,
@@ -54,7 +54,7 @@ impl Class {
 /// # use cambric_core::Match;
 /// let low_byte_is_seven = Match::tag(7).ignoring(!0xff);
 /// ```
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[must_use]
 pub struct Match {
     pub(crate) tag: u64,

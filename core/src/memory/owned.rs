@@ -1,9 +1,14 @@
 //! Buffers that own memory on the caller's heap.
 #![allow(unsafe_code)]
 
+#[cfg(feature = "std")]
+extern crate std;
+
 use alloc::boxed::Box;
+use alloc::string::String;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
+use core::any::{Any, TypeId};
 use core::mem::ManuallyDrop;
 use core::ptr::{self, NonNull};
 use core::sync::atomic::AtomicU32;
@@ -56,21 +61,104 @@ impl From<Vec<Buffer>> for Buffer {
     }
 }
 
+impl From<String> for Buffer {
+    fn from(text: String) -> Self {
+        text.into_bytes().into()
+    }
+}
+
+impl From<Arc<Vec<u8>>> for Buffer {
+    fn from(bytes: Arc<Vec<u8>>) -> Self {
+        Self::from_owner_by(bytes, |bytes| NonNull::from(&bytes[..]), &OWNER)
+    }
+}
+
 #[cfg(feature = "bytes")]
 impl From<bytes::Bytes> for Buffer {
     fn from(bytes: bytes::Bytes) -> Self {
-        static CLASS: BufferClass = BufferClass::new(
-            BufferTraits::empty(),
-            Some(|_, _, owner| {
-                let boxed = ptr::with_exposed_provenance_mut::<bytes::Bytes>(owner);
-                // SAFETY: this is the box that the buffer owned.
-                drop(unsafe { Box::from_raw(boxed) })
-            }),
-        );
-        let (start, len) = (NonNull::from(&bytes[..]).cast(), bytes.len());
-        let owner = Box::into_raw(Box::new(bytes)).expose_provenance();
-        // SAFETY: the boxed handle keeps the bytes alive and unchanged, and moving it left them.
-        unsafe { Self::from_raw(start, len, owner, &CLASS) }
+        Self::from_owner(bytes)
+    }
+}
+
+#[cfg(feature = "bytes")]
+impl From<bytes::BytesMut> for Buffer {
+    fn from(bytes: bytes::BytesMut) -> Self {
+        Self::from_owner_mut(bytes)
+    }
+}
+
+/// A leaked box. No reference to it is made while a buffer has its bytes, which may be inside it.
+struct Owner {
+    value: *mut (dyn Any + Send),
+    kind: TypeId,
+}
+
+/// In both, `owner` is the address of a leaked `Box<Owner>`.
+static OWNER: BufferClass = BufferClass::new(BufferTraits::empty(), Some(release_owner));
+static WRITABLE_OWNER: BufferClass = BufferClass::new(BufferTraits::WRITABLE, Some(release_owner));
+
+/// # Safety
+/// `owner` is that of a buffer of one of the two classes, which the caller gives up.
+unsafe fn unbox_owner(owner: usize) -> Box<dyn Any + Send> {
+    // SAFETY: as the caller promises.
+    unsafe { Box::from_raw(Box::from_raw(ptr::with_exposed_provenance_mut::<Owner>(owner)).value) }
+}
+
+unsafe fn release_owner(_: NonNull<u8>, _: usize, owner: usize) {
+    // SAFETY: the buffer is being dropped.
+    drop(unsafe { unbox_owner(owner) });
+}
+
+impl Buffer {
+    /// The bytes of any owner, such as a memory map, to send or write from. The owner is dropped
+    /// with the buffer, unless it is [taken back](Self::into_owner).
+    pub fn from_owner(owner: impl AsRef<[u8]> + Send + 'static) -> Self {
+        Self::from_owner_by(owner, |owner| NonNull::from((*owner).as_ref()), &OWNER)
+    }
+
+    /// As [`from_owner`](Self::from_owner), for bytes that can also be received or read into.
+    pub fn from_owner_mut(owner: impl AsMut<[u8]> + Send + 'static) -> Self {
+        Self::from_owner_by(owner, |owner| NonNull::from(owner.as_mut()), &WRITABLE_OWNER)
+    }
+
+    /// `bytes_of` borrows from the owner as `class` needs: uniquely, if that is writable.
+    fn from_owner_by<T: Send + 'static>(
+        owner: T,
+        bytes_of: fn(&mut T) -> NonNull<[u8]>,
+        class: &'static BufferClass,
+    ) -> Self {
+        let value = Box::into_raw(Box::new(owner));
+        // SAFETY: the box was just made.
+        let bytes = bytes_of(unsafe { &mut *value });
+        let owner = Box::new(Owner { value, kind: TypeId::of::<T>() });
+        let owner = Box::into_raw(owner).expose_provenance();
+        // SAFETY: nothing moves or uses the owner while the buffer lives, so the borrow lasts.
+        unsafe { Self::from_raw(bytes.cast(), bytes.len(), owner, class) }
+    }
+
+    /// The owner that the buffer was made from, if it is a `T`: a `Bytes`, a `BytesMut`, an
+    /// `Arc<Vec<u8>>`, or whatever was given to [`from_owner`](Self::from_owner).
+    pub fn into_owner<T: 'static>(self) -> Result<T, Self> {
+        let capacity = self.capacity();
+        let ((start, len, owner), class) = match self.into_raw(&OWNER) {
+            Ok(parts) => (parts, &OWNER),
+            Err(buffer) => (buffer.into_raw(&WRITABLE_OWNER)?, &WRITABLE_OWNER),
+        };
+        // SAFETY: the box is alive.
+        if unsafe { (*ptr::with_exposed_provenance::<Owner>(owner)).kind } != TypeId::of::<T>() {
+            // SAFETY: this is the buffer that was just taken apart.
+            return Err(unsafe { Self::from_raw(start, capacity, owner, class) }.with_len(len));
+        }
+        // SAFETY: the buffer is gone.
+        let owner = unsafe { unbox_owner(owner) };
+        Ok(*owner.downcast().unwrap_or_else(|_| unreachable!("it is a `T`")))
+    }
+}
+
+#[cfg(feature = "std")]
+impl From<super::Refused> for std::io::Error {
+    fn from(refused: super::Refused) -> Self {
+        refused.error.into()
     }
 }
 
@@ -145,5 +233,21 @@ mod tests {
         assert_eq!(list().into_vec(), [4, 5, 6]);
         assert_eq!(*list().into_parts()[1], [6]);
         assert_eq!(Arc::strong_count(&shared), 1);
+    }
+
+    #[test]
+    fn any_owner_lends_its_bytes_and_comes_back_only_as_what_it_is() {
+        let mut buffer = Buffer::from_owner_mut([1_u8, 2, 3]).with_len(2);
+        buffer.as_mut_slice().unwrap()[1] = 7;
+        let buffer = buffer.into_owner::<Vec<u8>>().unwrap_err();
+        assert_eq!((&*buffer, buffer.capacity()), (&[1, 7][..], 3));
+        assert_eq!(buffer.into_owner::<[u8; 3]>().unwrap(), [1, 7, 3]);
+
+        let shared = Arc::new(vec![4, 5]);
+        let mut buffer = Buffer::from(shared.clone());
+        assert!(buffer.as_ptr() == shared.as_ptr() && buffer.as_mut_slice().is_none());
+        drop(buffer);
+        assert_eq!(Arc::strong_count(&shared), 1);
+        assert_eq!(Buffer::from(String::from("text")).into_vec(), b"text");
     }
 }

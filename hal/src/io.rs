@@ -1,0 +1,44 @@
+//! Errors as the standard library has them.
+
+use std::io::{self, ErrorKind};
+
+use crate::{AccessFault, Error, PeerFault, RequestFault};
+
+/// The nearest [`ErrorKind`]. [`downcast`](io::Error::downcast) gives the error back.
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        let kind = match error {
+            Error::Busy(_) => ErrorKind::WouldBlock,
+            Error::Limit(_) | Error::Request(RequestFault::TooLong) => ErrorKind::QuotaExceeded,
+            Error::Invalid(_) | Error::Access(AccessFault::Range | AccessFault::Alignment) => {
+                ErrorKind::InvalidInput
+            }
+            Error::Unsupported(_) => ErrorKind::Unsupported,
+            Error::Stale(_) => ErrorKind::NotFound,
+            Error::InUse(_) => ErrorKind::ResourceBusy,
+            Error::NoMemory { .. } => ErrorKind::OutOfMemory,
+            Error::Peer(fault) => kind_of(fault),
+            Error::Access(_) => ErrorKind::PermissionDenied,
+            Error::Request(_) => ErrorKind::ConnectionRefused,
+            Error::Truncated { .. } => ErrorKind::InvalidData,
+            Error::ShutDown => ErrorKind::NotConnected,
+            Error::Abandoned => ErrorKind::ConnectionAborted,
+            Error::TimedOut => ErrorKind::TimedOut,
+            // `Interrupted` would have callers retry, and a device's code may not be an `errno`.
+            _ => ErrorKind::Other,
+        };
+        Self::new(kind, error)
+    }
+}
+
+fn kind_of(fault: PeerFault) -> ErrorKind {
+    match fault {
+        PeerFault::Dead | PeerFault::Restarted | PeerFault::Reset | PeerFault::Lost => {
+            ErrorKind::ConnectionReset
+        }
+        PeerFault::Closed | PeerFault::Removed => ErrorKind::BrokenPipe,
+        PeerFault::Silent => ErrorKind::TimedOut,
+        PeerFault::Misbehaved => ErrorKind::InvalidData,
+        _ => ErrorKind::ConnectionRefused,
+    }
+}
