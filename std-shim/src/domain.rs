@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use cambric_core::{Endpoint, Error, Event, Instant, Limits, PeerFault, ReadyEndpoint, Stall};
 
-use crate::memory::{System, watch};
+use crate::memory::{System, fork, watch};
 use crate::stats::Publisher;
-use crate::wait::Sleeper;
+use crate::wait::Waits;
 use crate::{AnyDevice, Config, StatsReader, clock};
 
 /// Packets taken for each endpoint in one poll.
@@ -26,9 +26,9 @@ pub struct Domain {
     core: cambric_core::Domain<AnyDevice>,
     now: Instant,
     polls_to_reading: i32,
-    pub(crate) publisher: Publisher,
-    pub(crate) sleeper: Sleeper,
-    process: u32,
+    publisher: Publisher,
+    pub(crate) waits: Waits,
+    generation: u32,
 }
 
 impl Domain {
@@ -47,8 +47,14 @@ impl Domain {
         let mut core = cambric_core::Domain::new(&System, limits, clock::seed()?)?;
         let now = clock::precise();
         core.poll(now, BUDGET);
-        let (publisher, sleeper) = (Publisher::default(), Sleeper::default());
-        Ok(Self { core, now, polls_to_reading: 0, publisher, sleeper, process: std::process::id() })
+        Ok(Self {
+            core,
+            now,
+            polls_to_reading: 0,
+            publisher: Publisher::default(),
+            waits: Waits::default(),
+            generation: fork::count_generations(),
+        })
     }
 
     /// Opens and enables a reliable endpoint with an address vector and queues of its own.
@@ -94,6 +100,18 @@ impl Domain {
         self.core.poll(self.now, BUDGET)
     }
 
+    /// Polls if the kernel has ticked since the last poll, and says whether it did. A caller whose
+    /// operations all end at once would otherwise never learn that its peer has died.
+    #[inline]
+    pub(crate) fn poll_if_due(&mut self) -> bool {
+        let now = clock::coarse();
+        let is_due = now > self.now;
+        if is_due {
+            self.poll_at(now);
+        }
+        is_due
+    }
+
     #[cold]
     #[inline(never)]
     fn read_coarse_clock(&mut self) {
@@ -102,7 +120,8 @@ impl Domain {
 
     #[inline]
     fn read_clock(&mut self, now: Instant) {
-        (self.now, self.polls_to_reading) = (self.now.max(now), POLLS_PER_READING);
+        self.now = self.now.max(now);
+        self.polls_to_reading = POLLS_PER_READING;
         if self.now >= self.publisher.due {
             self.publisher.publish(&self.core, self.now);
         }
@@ -118,19 +137,37 @@ impl Domain {
     }
 
     /// Drains an endpoint's sends for up to `timeout`, tells its peers, and closes it. Every
-    /// operation completes, in queues that stay open. It is [`TimedOut`](Error::TimedOut), and
-    /// closed all the same, if the time was not enough.
+    /// operation completes, in queues that stay open. It is an error, and closed all the same, if
+    /// something may be lost: [`TimedOut`](Error::TimedOut) if the time was not enough.
     pub fn close(&mut self, endpoint: Endpoint, timeout: Duration) -> Result<(), Error> {
-        self.core.shut_down(endpoint, Instant::NEVER)?;
-        let drained =
-            self.wait_through_wakes(timeout, |core| Ok(core.is_drained(endpoint)?.then_some(())));
+        let drained = self.drain(&[endpoint], timeout);
         self.publish_stats();
         self.core.close_endpoint(endpoint).and(drained)
     }
 
+    /// Shuts endpoints down and waits for their sends. It reports the first loss.
+    pub(crate) fn drain(&mut self, endpoints: &[Endpoint], timeout: Duration) -> Result<(), Error> {
+        // A forked child has no business saying farewell to its parent's peers.
+        if self.generation != fork::generation() {
+            return Ok(());
+        }
+        for &endpoint in endpoints {
+            self.core.shut_down(endpoint, Instant::NEVER)?;
+        }
+        let deadline = self.now() + timeout;
+        let mut result = Ok(());
+        for &endpoint in endpoints {
+            let left = deadline.since(self.now());
+            let drained =
+                self.wait(left, None, |core| Ok(core.is_drained(endpoint)?.then_some(())));
+            result = result.and(drained);
+        }
+        result
+    }
+
     pub(crate) fn log(&self, event: &Event) {
         let name = |peer| match self.address_of(peer) {
-            Ok(address) => address.to_string(),
+            Ok(address) => format!("{address:?}"),
             Err(_) => "a forgotten peer".into(),
         };
         match *event {
@@ -148,29 +185,6 @@ impl Domain {
             _ => {}
         }
     }
-
-    /// Shuts every endpoint down, and waits for its sends.
-    pub(crate) fn drain(&mut self) {
-        // A forked child has no business saying farewell to its parent's peers.
-        if self.process != std::process::id() || std::thread::panicking() {
-            return;
-        }
-        let endpoints: Vec<_> = self.core.endpoints().collect();
-        let drained = endpoints
-            .iter()
-            .try_for_each(|&endpoint| self.core.shut_down(endpoint, Instant::NEVER))
-            .and_then(|()| {
-                self.wait_through_wakes(Self::LINGER, |core| {
-                    Ok(endpoints
-                        .iter()
-                        .all(|&endpoint| core.is_drained(endpoint) != Ok(false))
-                        .then_some(()))
-                })
-            });
-        if let Err(error) = drained {
-            log::warn!("a domain was dropped before its sends had drained: {error}");
-        }
-    }
 }
 
 impl fmt::Debug for Domain {
@@ -181,7 +195,13 @@ impl fmt::Debug for Domain {
 
 impl Drop for Domain {
     fn drop(&mut self) {
-        self.drain();
+        if std::thread::panicking() {
+            return;
+        }
+        let endpoints: Vec<_> = self.core.endpoints().collect();
+        if let Err(error) = self.drain(&endpoints, Self::LINGER) {
+            log::warn!("a domain was dropped before its sends had drained: {error}");
+        }
     }
 }
 

@@ -9,7 +9,7 @@
 //! # Blocking calls and futures
 //!
 //! Start with a [`Node`], which threads and tasks share. Its futures work on any executor, and are
-//! safe to drop.
+//! safe to drop. Besides messages it has [requests](Node::call) and [paged transfers](Arena).
 //!
 //! ```
 //! use std::time::Duration;
@@ -58,7 +58,7 @@
 //! | Feature | Adds |
 //! |---|---|
 //! | `tokio` | `Node::progress_on_tokio`, so that a task does a node's work |
-//! | `bytes` | `Bytes` as a [`Buffer`] |
+//! | `bytes` | `Bytes` and `BytesMut` as a [`Buffer`] |
 //! | `serde` | `Serialize` and `Deserialize` for [`Address`] and [`RemoteRegion`] |
 //!
 //! Cambric logs through the `log` crate, and can [`capture`] its packets.
@@ -83,11 +83,15 @@ pub use cambric_core::{
     PeerToPeer, Pending, PrivateData, ReadyEndpoint, Refused, Region, RegionOptions, RemoteRegion,
     Route, Scatter, Stall, Stats, Usage, Wait,
 };
-pub use cambric_hal::{Capabilities, Incarnation, Path, Policy, Secret, View, ViewMut};
+pub use cambric_hal::{
+    Capabilities, Incarnation, Path, Policy, RequestFault, Secret, View, ViewMut,
+};
 pub use domain::Domain;
-pub use service::{Message, Node, Received};
+pub use service::{
+    Arena, Lease, Message, Node, Received, RemotePages, Request, Transfer, Unfinished, Window,
+};
 pub use stats::StatsReader;
 #[doc(hidden)]
 pub use transport::Erased;
 pub use transport::{AnyDevice, Config, Transport};
-pub use wait::Interrupter;
+pub use wait::{Interrupter, Pause, Waiter};

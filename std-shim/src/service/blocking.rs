@@ -1,14 +1,24 @@
-//! Blocking calls. Each copies, so no device or peer ever holds a borrowed slice.
+//! Blocking calls, on borrowed slices.
 
+use std::mem;
 use std::pin::pin;
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use cambric_core::{Error, Match, Peer, RemoteRegion};
+use cambric_core::{Buffer, Error, Match, Options, Peer, RemoteRegion};
 
-use super::attend::Attendant;
-use super::{Message, Node};
+use super::Node;
+use super::backlog::Whole;
+use super::memory::{Room, Staging, lend, lend_mut};
+use super::operation::block_until_returned;
+use super::pollers::Poller;
+use super::state::State;
 use crate::clock;
+
+/// A message of up to this length fits a packet on every route, so it is injected.
+const INJECT_BYTES: usize = 256;
+/// Other threads are not kept waiting for a longer copy than this.
+const LOCKED_COPY_BYTES: usize = 64 << 10;
 
 /// What a blocking receive stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,13 +28,14 @@ pub struct Received {
     pub from: Peer,
     /// The message's tag, or 0 if it has none.
     pub tag: u64,
-    /// How many bytes it had.
+    /// How many bytes were stored.
     pub len: usize,
+    /// How many were sent. It is more only after [`receive_truncating`](Node::receive_truncating).
+    pub message_len: u64,
 }
 
 impl Node {
-    /// Sends a copy of `bytes`. After [`TimedOut`](Error::TimedOut) the message arrives whole or
-    /// not at all.
+    /// Sends `bytes`. After [`TimedOut`](Error::TimedOut) the message arrives whole or not at all.
     pub fn send_blocking(
         &self,
         to: Peer,
@@ -32,33 +43,93 @@ impl Node {
         bytes: &[u8],
         timeout: Duration,
     ) -> Result<(), Error> {
-        self.block_on(self.send(to, tag, bytes.to_vec()), timeout).map(drop)
+        if bytes.len() <= INJECT_BYTES {
+            let mut state = self.hub().lock()?;
+            let (domain, endpoint) = state.driver.posting()?;
+            match domain.inject_now(endpoint, to, tag, bytes, Options::new()) {
+                Err(Error::Busy(_) | Error::Limit(_)) => {}
+                result => return result,
+            }
+        }
+        lend(bytes, |buffer| {
+            block_until_returned(
+                self.hub(),
+                buffer,
+                timeout,
+                |domain, endpoint, buffer, options| domain.send(endpoint, to, tag, buffer, options),
+            )
+        })
     }
 
-    /// Receives the oldest message that `wanted` accepts. Of one that does not fit, the start is
-    /// stored and the error is [`Truncated`](Error::Truncated). A timeout loses no message.
+    /// Receives the first whole message that `wanted` accepts. Of one that does not fit, the start
+    /// is stored, its sender is logged, and the error is [`Truncated`](Error::Truncated). A timeout
+    /// loses no message.
     pub fn receive_blocking(
         &self,
         wanted: Match,
         buffer: &mut [u8],
         timeout: Duration,
     ) -> Result<Received, Error> {
-        let spare = if buffer.len() > Self::MAX_ALLOCATION { buffer.len() } else { 0 };
-        let receive = self.receive_into(wanted, vec![0; spare]);
-        let Message { from, tag, bytes } = self.block_on(receive, timeout)?;
-        let len = bytes.len().min(buffer.len());
-        buffer[..len].copy_from_slice(&bytes[..len]);
-        if len < bytes.len() {
-            return Err(Error::Truncated {
-                message_len: bytes.len() as u64,
-                buffer_len: len as u64,
-            });
+        let received = self.receive_truncating(wanted, buffer, timeout)?;
+        if received.message_len > received.len as u64 {
+            return Err(self.report_truncation(&received));
         }
-        Ok(Received { from, tag, len })
+        Ok(received)
     }
 
-    /// Writes a copy of `bytes` at an offset of a peer's region. After
-    /// [`TimedOut`](Error::TimedOut) it may still take effect.
+    #[cold]
+    fn report_truncation(&self, received: &Received) -> Error {
+        let Received { from, len, message_len, .. } = *received;
+        let error = Error::Truncated { message_len, buffer_len: len as u64 };
+        if let Ok(address) = self.address_of(from) {
+            log::warn!("from {address:?}, {error}");
+        }
+        error
+    }
+
+    /// As [`receive_blocking`](Self::receive_blocking), except that a message that does not fit is
+    /// no error, so that its sender can be told. It takes no more memory than `buffer` has.
+    pub fn receive_truncating(
+        &self,
+        wanted: Match,
+        buffer: &mut [u8],
+        timeout: Duration,
+    ) -> Result<Received, Error> {
+        let hub = self.hub();
+        let mut place = hub.holding(|state, it| state.inbox.leave(wanted, it, &mut state.driver));
+        let (mut is_first, mut long) = (true, None);
+        let received = hub.block(timeout, |state, waker| {
+            if mem::take(&mut is_first) {
+                state.driver.engine().0.poll_at(clock::coarse());
+            }
+            let mut spare = mem::take(&mut state.staging);
+            let mut room = Staging { spare: &mut spare, limit: buffer.len() };
+            let polled = state.poll_receive(wanted, &mut place.held, &mut room, waker);
+            state.staging = spare;
+            let Whole { envelope, buffer: staged, result } = ready!(polled)?;
+            let (from, tag) = (envelope.peer, envelope.tag.unwrap_or(0));
+            let len = staged.len().min(buffer.len());
+            match result {
+                Ok(()) | Err(Error::Truncated { .. }) if len > LOCKED_COPY_BYTES => {
+                    long = Some(staged)
+                }
+                Ok(()) | Err(Error::Truncated { .. }) => {
+                    buffer[..len].copy_from_slice(&staged[..len]);
+                    state.keep_staging(staged);
+                }
+                Err(error) => return Poll::Ready(Err(error)),
+            }
+            Poll::Ready(Ok(Received { from, tag, len, message_len: envelope.len }))
+        })?;
+        if let Some(staged) = long {
+            buffer[..received.len].copy_from_slice(&staged[..received.len]);
+            hub.lock()?.keep_staging(staged);
+        }
+        Ok(received)
+    }
+
+    /// Writes `bytes` at an offset of a peer's region. After [`TimedOut`](Error::TimedOut) it may
+    /// have taken effect, in whole or in part.
     pub fn write_blocking(
         &self,
         to: Peer,
@@ -66,10 +137,17 @@ impl Node {
         bytes: &[u8],
         timeout: Duration,
     ) -> Result<(), Error> {
-        self.block_on(self.write(to, at, bytes.to_vec()), timeout).map(drop)
+        lend(bytes, |buffer| {
+            block_until_returned(
+                self.hub(),
+                buffer,
+                timeout,
+                |domain, endpoint, buffer, options| domain.write(endpoint, to, at, buffer, options),
+            )
+        })
     }
 
-    /// Fills `buffer` from an offset of a peer's region. After an error it is unchanged.
+    /// Fills `buffer` from an offset of a peer's region. After an error it may be partly filled.
     pub fn read_blocking(
         &self,
         from: Peer,
@@ -77,9 +155,16 @@ impl Node {
         buffer: &mut [u8],
         timeout: Duration,
     ) -> Result<(), Error> {
-        let bytes = self.block_on(self.read(from, at, vec![0; buffer.len()]), timeout)?;
-        buffer.copy_from_slice(&bytes);
-        Ok(())
+        lend_mut(buffer, |buffer| {
+            block_until_returned(
+                self.hub(),
+                buffer,
+                timeout,
+                |domain, endpoint, buffer, options| {
+                    domain.read(endpoint, from, at, buffer, options)
+                },
+            )
+        })
     }
 
     /// Runs a future on this thread, doing the node's work while it waits, and drops it if the time
@@ -89,24 +174,25 @@ impl Node {
         future: impl Future<Output = Result<T, E>>,
         timeout: Duration,
     ) -> Result<T, Error> {
-        let attendant = Attendant::join(self.hub(), &mut self.hub().lock())?;
-        let waker = Waker::from(attendant.alarm.clone());
+        let mut poller = Poller::join(self.hub(), &mut *self.hub().lock()?)?;
+        let waker = poller.waker();
         let (mut future, mut context) = (pin!(future), Context::from_waker(&waker));
-        let (mut deadline, mut is_late) = (None, false);
+        poller.begin(timeout);
+        let mut waited = Ok(());
         loop {
             if let Poll::Ready(result) = future.as_mut().poll(&mut context) {
                 return result.map_err(Into::into);
-            } else if is_late {
-                return Err(Error::TimedOut);
             }
-            let deadline = *deadline.get_or_insert_with(|| clock::precise() + timeout);
-            loop {
-                attendant.take_turn(deadline)?;
-                is_late = clock::precise() >= deadline;
-                if attendant.alarm.take() || is_late {
-                    break;
-                }
-            }
+            // After the timeout, the future is polled once more.
+            waited?;
+            waited = poller.wait();
         }
+    }
+}
+
+impl State {
+    #[inline]
+    fn keep_staging(&mut self, buffer: Buffer) {
+        Staging { spare: &mut self.staging, limit: 0 }.put_back(buffer);
     }
 }

@@ -1,28 +1,63 @@
 //! [`Node`]: one endpoint behind a handle that threads and tasks share.
 
-mod attend;
+mod arena;
+mod backlog;
 mod blocking;
+mod calls;
+mod driver;
+mod header;
 mod hub;
+mod inbox;
+mod memory;
 mod operation;
-mod receive;
-
+mod pending;
+mod pollers;
+mod queue;
+mod remote_pages;
+mod request;
+mod requests;
+mod state;
 #[cfg(feature = "tokio")]
 mod tokio;
+mod transfer;
+mod wait_list;
+mod window;
 
-use std::fmt;
 use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
+use std::{fmt, mem};
 
 use cambric_core::{
-    Access, Address, Buffer, Completion, Endpoint, Error, Event, Match, Operation, Options,
-    PageMap, Peer, Pending, Refused, Region, RegionOptions, RemoteRegion, Stats,
+    Access, Address, Buffer, Completion, Endpoint, EndpointOptions, Error, Event, Level, Match,
+    Operation, Options, PageMap, Peer, Refused, Region, RegionOptions, RemoteRegion, Stats,
 };
 
+pub use self::arena::{Arena, Lease};
+use self::backlog::Whole;
 pub use self::blocking::Received;
+use self::calls::Calls;
 use self::hub::Hub;
-pub use self::receive::Message;
-use crate::{Config, Domain};
+use self::operation::Posted;
+pub use self::pending::Unfinished;
+pub use self::remote_pages::RemotePages;
+pub use self::request::Request;
+use self::state::{Life, State};
+pub use self::transfer::Transfer;
+pub use self::window::Window;
+use crate::{Config, Domain, clock};
+
+/// A message that was received.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Message {
+    /// Its sender, which can be answered.
+    pub from: Peer,
+    /// Its tag, or 0 if it has none.
+    pub tag: u64,
+    /// Its bytes.
+    pub bytes: Vec<u8>,
+}
 
 /// An endpoint for blocking calls and futures. Clones share it, and any thread may use one.
 ///
@@ -33,7 +68,7 @@ use crate::{Config, Domain};
 /// which the first future that has to wait starts, or a task of tokio.
 ///
 /// Dropping the last clone waits for unfinished sends, up to [`Domain::LINGER`]. To wait without
-/// blocking, [`shut_down`](Self::shut_down) first.
+/// blocking, and to learn whether all arrived, [`shut_down`](Self::shut_down) first.
 #[derive(Clone)]
 pub struct Node(Arc<Owner>);
 
@@ -45,7 +80,12 @@ struct Owner {
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        self.hub.lock().close();
+        let linger = if self.hub.is_poisoned() { Duration::ZERO } else { Domain::LINGER };
+        match self.hub.lock() {
+            Ok(mut state) => state.drain_and_close(linger),
+            // A forked child leaves alone what another thread may have been changing.
+            Err(_) => mem::forget(self.hub.clone()),
+        }
     }
 }
 
@@ -66,12 +106,34 @@ impl Node {
             return Err(Error::Invalid("a node needs a domain that has no endpoint"));
         }
         let own = domain.open(config)?;
-        let (address, mut options) = (domain.address(own.endpoint)?, domain.options(own.endpoint)?);
+        let address = domain.address(own.endpoint)?;
+        let mut options = domain.options(own.endpoint)?;
         options.tally_immediates = true;
+        options.await_listener = false;
+        options.retry_after = Duration::ZERO;
         domain.set_options(own.endpoint, options)?;
-        Ok(Self(Arc::new(Owner { hub: Arc::new(Hub::new(domain, own)), address })))
+        let hub = Arc::new(Hub::new(State::new(domain, own, Calls::new(clock::seed()?))));
+        Ok(Self(Arc::new(Owner { hub, address })))
     }
 
+    /// Changes the endpoint's options. A node starts with the defaults, except that it counts
+    /// immediates, fails at once where nothing listens, and dials a peer that has failed again
+    /// as soon as it is used.
+    ///
+    /// ```
+    /// # let node = cambric::Node::open(&cambric::Config::new(cambric::Transport::Shm))?;
+    /// node.configure(|options| options.await_listener = true)?; // Wait for a late starter.
+    /// # Ok::<(), cambric::Error>(())
+    /// ```
+    pub fn configure(&self, change: impl FnOnce(&mut EndpointOptions)) -> Result<(), Error> {
+        self.try_with_domain(|domain, endpoint| {
+            let mut options = domain.options(endpoint)?;
+            change(&mut options);
+            domain.set_options(endpoint, options)
+        })
+    }
+
+    #[inline]
     fn hub(&self) -> &Arc<Hub> {
         &self.0.hub
     }
@@ -83,9 +145,14 @@ impl Node {
 
     /// The handle of the peer at an address. Nothing is sent until it is used.
     pub fn peer(&self, address: &Address) -> Result<Peer, Error> {
-        let mut state = self.hub().lock();
-        let addresses = state.own.addresses;
-        state.domain.insert(addresses, address)
+        let mut state = self.hub().lock()?;
+        let addresses = state.driver.own.addresses;
+        state.driver.engine().0.insert(addresses, address)
+    }
+
+    /// Where a peer is.
+    pub fn address_of(&self, peer: Peer) -> Result<Address, Error> {
+        self.hub().lock()?.driver.domain.address_of(peer)
     }
 
     /// Sends a message, and hands the buffer back once it is free. Messages to one peer are
@@ -96,21 +163,45 @@ impl Node {
         tag: u64,
         buffer: impl Into<Buffer>,
     ) -> Result<Buffer, Refused> {
+        self.send_to_level(to, tag, buffer, Level::Inject).await
+    }
+
+    /// As [`send`](Self::send), but it ends only once the message has got as far as `level`.
+    pub async fn send_to_level(
+        &self,
+        to: Peer,
+        tag: u64,
+        buffer: impl Into<Buffer>,
+        level: Level,
+    ) -> Result<Buffer, Refused> {
         let sent = self.post(buffer, |domain, endpoint, buffer| {
-            domain.send(endpoint, to, tag, buffer, Options::new())
+            domain.send(endpoint, to, tag, buffer, Options::new().level(level))
         });
         Ok(sent.await?.buffer)
     }
 
-    /// Receives the oldest message that `wanted` accepts, whatever its length up to
-    /// [`MAX_ALLOCATION`](Self::MAX_ALLOCATION). It fails if `wanted` names a peer and that fails.
-    pub async fn receive(&self, wanted: Match) -> Result<Message, Error> {
-        self.receive_into(wanted, Vec::new()).await
+    /// Receives the first whole message that `wanted` accepts, whatever its length up to
+    /// [`MAX_ALLOCATION`](Self::MAX_ALLOCATION). Each sender's come in the order sent. It fails if
+    /// `wanted` names a peer and that fails.
+    pub fn receive(&self, wanted: Match) -> impl Future<Output = Result<Message, Error>> {
+        self.receive_into(wanted, Vec::new())
     }
 
     /// As [`receive`](Self::receive), reusing the memory of `spare` if the message fits in it.
-    pub async fn receive_into(&self, wanted: Match, spare: Vec<u8>) -> Result<Message, Error> {
-        receive::receive(self.hub(), wanted, spare).await
+    pub async fn receive_into(&self, wanted: Match, mut spare: Vec<u8>) -> Result<Message, Error> {
+        let hub = self.hub();
+        hub.take_turns().await;
+        let mut place = hub.holding(|state, it| state.inbox.leave(wanted, it, &mut state.driver));
+        let whole = hub.wait(|state, waker| {
+            state.poll_receive(wanted, &mut place.held, &mut spare, Some(waker))
+        });
+        let Whole { envelope, buffer, result } = whole.await?;
+        result?;
+        Ok(Message {
+            from: envelope.peer,
+            tag: envelope.tag.unwrap_or(0),
+            bytes: buffer.into_vec(),
+        })
     }
 
     /// Writes a buffer at an offset of a peer's region. It ends once the bytes are there.
@@ -194,78 +285,103 @@ impl Node {
         buffer: impl Into<Buffer>,
         post: impl FnMut(&mut Domain, Endpoint, Buffer) -> Result<Operation, Refused>,
     ) -> Result<Completion, Refused> {
-        operation::run(self.hub(), buffer.into(), post).await
+        Posted::start(self.hub(), buffer.into(), post).await?.finish().await
     }
 
-    /// Opens a buffer to peers, until the [`Region`] is [revoked](cambric_core::Domain::revoke).
+    /// Opens a buffer to peers, until the [`Region`] is [revoked](Self::revoke).
     /// Give them the [`RemoteRegion`]. They are served while the node's work is being done.
     pub fn share(
         &self,
         buffer: impl Into<Buffer>,
         access: Access,
     ) -> Result<(Region, RemoteRegion), Error> {
-        self.with_domain(|domain, endpoint| {
-            let region = domain.register(buffer, RegionOptions::new(access))?;
-            Ok((region, domain.describe(region, endpoint)?))
-        })
+        let buffer = buffer.into();
+        let mut state = self.hub().lock()?;
+        let (domain, endpoint) = state.driver.engine();
+        let shared = domain.register(buffer, RegionOptions::new(access)).and_then(|region| {
+            let described = domain.describe(region, endpoint).map(|remote| (region, remote));
+            described.map_err(|error| Refused {
+                error,
+                buffer: domain.revoke(region).unwrap_or_default(),
+            })
+        });
+        // A refused buffer is dropped without the lock.
+        drop(state);
+        Ok(shared?)
     }
 
-    /// Lends the domain, for all that has no method here: options, regions, a peer's address.
-    /// `call` must not use the node, or open or close an endpoint.
+    /// Ends all access to a region, and returns its buffer.
+    pub fn revoke(&self, region: Region) -> Result<Buffer, Error> {
+        self.try_with_domain(|domain, _| domain.revoke(region))
+    }
+
+    /// Lends the domain, for all that has no method here. `call` must not use the node, drop a
+    /// buffer that does, or open or close an endpoint.
+    ///
+    /// # Panics
+    /// In a forked child, where every other method fails.
     pub fn with_domain<T>(&self, call: impl FnOnce(&mut Domain, Endpoint) -> T) -> T {
-        let mut state = self.hub().lock();
-        let endpoint = state.own.endpoint;
-        let result = call(&mut state.domain, endpoint);
-        state.stir();
-        result
+        let called = self.try_with_domain(|domain, endpoint| Ok(call(domain, endpoint)));
+        called.unwrap_or_else(|error| panic!("{error}"))
+    }
+
+    fn try_with_domain<T>(
+        &self,
+        call: impl FnOnce(&mut Domain, Endpoint) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let mut state = self.hub().lock()?;
+        let (domain, endpoint) = state.driver.engine();
+        call(domain, endpoint)
     }
 
     /// The next news of a peer: its death, its restart or a stall. The last 1,024 are kept, and
     /// each is also logged.
     pub async fn next_event(&self) -> Result<Event, Error> {
-        self.hub().wait(|state, waker| state.poll_event(waker).map(Ok)).await
+        let mut place = self.hub().holding(|state, it| state.events.leave(it, &mut state.driver));
+        let event = self.hub().wait(|state, waker| {
+            match state.events.poll(&mut place.held, waker, &mut state.driver) {
+                Poll::Pending if state.is_closed() => Poll::Ready(Err(Error::ShutDown)),
+                polled => polled.map(Ok),
+            }
+        });
+        event.await
     }
 
     /// The endpoint's statistics.
     pub fn stats(&self) -> Stats {
-        let state = self.hub().lock();
-        state.domain.stats(state.own.endpoint).unwrap_or_default()
-    }
-
-    /// The unfinished operations. Each prints as a line that says what it waits for.
-    pub fn pending(&self) -> Vec<Pending> {
-        let state = self.hub().lock();
-        state.domain.pending(state.own.endpoint).map(Iterator::collect).unwrap_or_default()
+        let Ok(state) = self.hub().lock() else { return Stats::default() };
+        state.driver.domain.stats(state.driver.own.endpoint).unwrap_or(state.stats_at_close)
     }
 
     /// Has a thread do the node's work from now on, so that peers are served while this program
     /// does something else. It does nothing if a thread or a task already does.
     pub fn progress_in_thread(&self) -> Result<(), Error> {
-        attend::start_thread(self.hub(), &mut self.hub().lock())
+        pollers::start_thread(self.hub(), &mut *self.hub().lock()?)
     }
 
-    /// Cancels receives, refuses further operations, lets sends finish and tells the peers. It is
-    /// [`TimedOut`](Error::TimedOut), and shut down all the same, if the time was not enough.
+    /// Ends receives and calls, refuses further operations, lets sends finish, tells the peers, and
+    /// frees the node's name and port. It is an error, and shut down all the same, if something
+    /// that was sent may be lost: [`TimedOut`](Error::TimedOut) if the time was not enough.
     pub async fn shut_down(&self, timeout: Duration) -> Result<(), Error> {
-        let deadline = self.with_domain(|domain, endpoint| {
-            let deadline = domain.now() + timeout;
-            domain.shut_down(endpoint, deadline).map(|()| deadline)
-        })?;
-        let mut is_first = true;
-        let drained = self.hub().wait(|state, waker| {
-            if !state.domain.is_drained(state.own.endpoint)? {
-                is_first = false;
-                return state.retry_later(waker);
+        let hub = self.hub();
+        let mut place =
+            hub.holding(|state, it| state.closers.leave(it, &mut state.driver.deferred));
+        let closed = hub.wait(|state, waker| {
+            if state.life == Life::Open {
+                state.begin_draining(timeout)?;
             }
-            let is_late = !is_first && state.domain.now() >= deadline;
-            Poll::Ready(if is_late { Err(Error::TimedOut) } else { Ok(()) })
+            if let Life::Closed(result) = state.life {
+                return Poll::Ready(result);
+            }
+            state.closers.wait(&mut place.held, waker, &mut state.driver.deferred);
+            Poll::Pending
         });
-        drained.await
+        closed.await
     }
 }
 
 impl fmt::Debug for Node {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Node({})", self.address())
+        write!(f, "Node({:?})", self.address())
     }
 }

@@ -1,21 +1,24 @@
 //! A node's work, done by a task of tokio.
 
 use std::future::poll_fn;
+use std::mem;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use cambric_core::{Error, Instant, Wait};
+use cambric_core::{Error, Instant};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::runtime::Handle;
+use tokio::time::Sleep;
 
 use super::Node;
 use super::hub::Hub;
-use crate::clock;
-use crate::wait::alarm;
+use super::state::State;
+use crate::wait::alarm::{self, Woken};
+use crate::{Waiter, clock};
 
 const LONGEST_SLEEP: Duration = Duration::from_secs(86_400);
 
@@ -30,16 +33,22 @@ impl Node {
         let runtime =
             Handle::try_current().map_err(|_| Error::Invalid("this is not a tokio runtime"))?;
         let hub = self.hub();
-        let descriptor = hub.descriptor.ok_or(Error::Unsupported("waiting on this device"))?;
+        let descriptor = {
+            let state = hub.lock()?;
+            state.driver.check_open()?;
+            let descriptor = state.driver.domain.wait_descriptors().next();
+            alarm::duplicate(descriptor.ok_or(Error::Unsupported("waiting on this device"))?)?
+        };
         #[allow(deprecated, reason = "it is sound for an OwnedFd, and older tokios have no other")]
-        let signal = AsyncFd::with_interest(alarm::duplicate(descriptor)?, Interest::READABLE)
-            .map_err(|error| Error::Device {
+        let signal = AsyncFd::with_interest(descriptor, Interest::READABLE).map_err(|error| {
+            Error::Device {
                 what: "tokio cannot watch the device's descriptor",
                 code: error.raw_os_error().unwrap_or(0),
-            })?;
+            }
+        })?;
         let timer = tokio::time::sleep(LONGEST_SLEEP);
-        if !std::mem::replace(&mut hub.lock().attendants.has_background, true) {
-            runtime.spawn(Task { hub: hub.clone(), signal }.run(timer));
+        if !mem::replace(&mut hub.lock()?.pollers.has_background, true) {
+            runtime.spawn(Task { hub: hub.clone(), signal, waiter: Waiter::new() }.run(timer));
         }
         Ok(())
     }
@@ -48,42 +57,63 @@ impl Node {
 struct Task {
     hub: Arc<Hub>,
     signal: AsyncFd<OwnedFd>,
+    waiter: Waiter,
+}
+
+enum Next {
+    Spin,
+    SleepUntil(Instant),
+    End,
 }
 
 impl Task {
-    async fn run(self, timer: tokio::time::Sleep) {
+    async fn run(mut self, timer: Sleep) {
         let mut timer = pin!(timer);
-        let mut turn_or_sleep = |context: &mut Context<'_>| {
-            let Some(wait) = self.turn(context) else { return Poll::Ready(false) };
-            let Wait::Until(time) = wait else { return Poll::Ready(true) };
-            let left = time.since(clock::precise()).min(LONGEST_SLEEP);
-            timer.as_mut().reset(tokio::time::Instant::now() + left);
+        let mut rings_at = Instant::NEVER;
+        self.waiter.begin(Duration::MAX);
+        let mut round_or_sleep = |context: &mut Context<'_>| {
+            let time = match self.round(context) {
+                Next::Spin => return Poll::Ready(true),
+                Next::SleepUntil(time) => time,
+                Next::End => return Poll::Ready(false),
+            };
+            // A timer that rings early costs less than setting it for every sleep.
+            if time < rings_at || timer.is_elapsed() {
+                let left = time.since(clock::precise()).min(LONGEST_SLEEP);
+                timer.as_mut().reset(tokio::time::Instant::now() + left);
+                rings_at = time;
+            }
             match self.is_signalled(context) || timer.as_mut().poll(context).is_ready() {
                 true => Poll::Ready(true),
                 false => Poll::Pending,
             }
         };
-        while poll_fn(&mut turn_or_sleep).await {
+        while poll_fn(&mut round_or_sleep).await {
             tokio::task::yield_now().await;
         }
     }
 
-    fn turn(&self, context: &Context<'_>) -> Option<Wait> {
-        let mut state = self.hub.lock();
-        if state.is_closed {
-            return None;
+    fn round(&mut self, context: &Context<'_>) -> Next {
+        let Some(mut state) = self.hub.lock().ok().filter(|state| !state.is_closed()) else {
+            return Next::End;
+        };
+        state.pollers.task = None;
+        self.waiter.read_clock();
+        state.poll(&mut self.waiter);
+        state.prepare(&mut self.waiter);
+        if let Some(time) = self.waiter.planned_sleep() {
+            state.pollers.task = Some(context.waker().clone());
+            return Next::SleepUntil(time);
         }
-        state.attendants.task = None;
-        let wait = state.turn(true);
-        match wait {
-            // The runtime may stop here, with the device unprepared for threads that sleep.
-            Wait::Ready => {
-                state.rouse();
-                self.hub.spin(state);
-            }
-            Wait::Until(_) => state.attendants.task = Some(context.waker().clone()),
+        let State { pollers, driver, .. } = &mut *state;
+        // The runtime may stop here, with the device unprepared for threads that sleep.
+        pollers.rouse_thread(&mut driver.deferred);
+        let has_woken_tasks = !driver.deferred.wakers.is_empty();
+        drop(state);
+        if !has_woken_tasks {
+            self.waiter.spin_once();
         }
-        Some(wait)
+        Next::Spin
     }
 
     /// If not, the task is woken when it is.
@@ -93,14 +123,14 @@ impl Task {
         }
         // tokio reports only changes, and the descriptor may never have stopped being readable.
         let mut list = [alarm::readable(self.signal.as_raw_fd())];
-        alarm::sleep(&mut list, Instant::ZERO) == Ok(true)
+        alarm::sleep(&mut list, Instant::ZERO) == Ok(Woken::Descriptor)
     }
 }
 
 impl Drop for Task {
     fn drop(&mut self) {
-        let mut state = self.hub.lock();
-        state.attendants.has_background = false;
+        let Ok(mut state) = self.hub.lock() else { return };
+        state.pollers.has_background = false;
         state.hand_over();
     }
 }

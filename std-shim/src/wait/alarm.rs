@@ -53,9 +53,9 @@ impl Alarm {
     }
 
     /// As [`sleep`], but not past a ring that has not been taken.
-    pub(crate) fn sleep(&self, list: &mut [libc::pollfd], until: Instant) -> Result<bool, Error> {
+    pub(crate) fn sleep(&self, list: &mut [libc::pollfd], until: Instant) -> Result<Woken, Error> {
         if !self.change(QUIET, ASLEEP) {
-            return Ok(true);
+            return Ok(Woken::Descriptor);
         }
         let woken = sleep(list, until);
         self.change(ASLEEP, QUIET);
@@ -81,18 +81,26 @@ pub(crate) fn readable(fd: RawFd) -> libc::pollfd {
     libc::pollfd { fd, events: libc::POLLIN, revents: 0 }
 }
 
-/// Says whether a descriptor ended the sleep. A signal may end it early.
-pub(crate) fn sleep(list: &mut [libc::pollfd], until: Instant) -> Result<bool, Error> {
+/// What ended a sleep.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Woken {
+    Descriptor,
+    Time,
+    Signal,
+}
+
+pub(crate) fn sleep(list: &mut [libc::pollfd], until: Instant) -> Result<Woken, Error> {
     let left = until.since(clock::precise()).min(Duration::from_secs(86_400));
     let timeout = libc::timespec { tv_sec: left.as_secs() as _, tv_nsec: left.subsec_nanos() as _ };
     // SAFETY: the array and the timeout are valid for the call.
     let count =
         unsafe { libc::ppoll(list.as_mut_ptr(), list.len() as _, &timeout, std::ptr::null()) };
-    match std::io::Error::last_os_error().raw_os_error() {
-        Some(code) if count < 0 && code != libc::EINTR => {
-            Err(Error::Device { what: "sleeping on the devices failed", code })
-        }
-        _ => Ok(count > 0),
+    if count >= 0 {
+        return Ok(if count > 0 { Woken::Descriptor } else { Woken::Time });
+    }
+    match std::io::Error::last_os_error().raw_os_error().unwrap_or(0) {
+        libc::EINTR => Ok(Woken::Signal),
+        code => Err(Error::Device { what: "sleeping on the devices failed", code }),
     }
 }
 

@@ -1,45 +1,58 @@
 //! Blocking waits: a short spin, then a sleep on the devices' descriptors.
 
 pub(crate) mod alarm;
-pub(crate) mod spin;
+mod spin;
+mod waiter;
 
+use std::mem;
 use std::os::fd::RawFd;
 use std::sync::Arc;
+use std::task::Waker;
 use std::time::Duration;
 
-use cambric_core::{
-    Completion, CompletionQueue, Count, Counter, Error, Event, EventQueue, Instant, Wait,
-};
+use cambric_core::{Completion, CompletionQueue, Count, Counter, Error, Event, EventQueue};
 use cambric_hal::Device;
 
 use self::alarm::Alarm;
-use self::spin::Spin;
-use crate::{AnyDevice, Domain, clock};
+pub use self::waiter::{Pause, Waiter};
+use crate::{AnyDevice, Domain};
 
 type Core = cambric_core::Domain<AnyDevice>;
 
-/// Ends a domain's wait from another thread.
+/// Ends one thread's wait from another thread.
 #[derive(Clone, Debug)]
 pub struct Interrupter(Arc<Alarm>);
 
 impl Interrupter {
+    /// One for a [`Waiter`] of your own. A domain's waits have [theirs](Domain::interrupter).
+    pub fn new() -> Result<Self, Error> {
+        Alarm::new().map(Self)
+    }
+
     /// Makes the wait that is under way, or else the next one that would block, return
-    /// [`Cancelled`](Error::Cancelled).
+    /// [`Cancelled`](Error::Cancelled). A [`Waiter`]'s pause is [interrupted](Pause::Interrupted).
     pub fn interrupt(&self) {
         self.0.ring();
     }
 }
 
-pub(crate) struct Sleeper {
-    interrupter: Option<Interrupter>,
-    descriptors: Vec<libc::pollfd>,
-    pub(crate) spin: Spin,
+/// Waking it interrupts.
+impl From<Interrupter> for Waker {
+    fn from(interrupter: Interrupter) -> Self {
+        interrupter.0.into()
+    }
 }
 
-impl Default for Sleeper {
+/// What a domain keeps for its own waits.
+pub(crate) struct Waits {
+    spin: Duration,
+    interrupter: Option<Interrupter>,
+    waiter: Waiter,
+}
+
+impl Default for Waits {
     fn default() -> Self {
-        // The first sleep may come long after warm-up, and should not allocate then.
-        Self { interrupter: None, descriptors: Vec::with_capacity(8), spin: Spin::default() }
+        Self { spin: spin::USUAL, interrupter: None, waiter: Waiter::new() }
     }
 }
 
@@ -47,15 +60,15 @@ impl Domain {
     /// Sets how long a wait keeps polling after the last packet, before it sleeps: 50 µs unless
     /// set. Zero trades latency for CPU time.
     pub fn set_spin(&mut self, spin: Duration) {
-        self.sleeper.spin.length = spin;
+        self.waits.spin = spin;
     }
 
     /// A handle by which other threads end this domain's waits.
     pub fn interrupter(&mut self) -> Result<Interrupter, Error> {
-        if let Some(interrupter) = &self.sleeper.interrupter {
+        if let Some(interrupter) = &self.waits.interrupter {
             return Ok(interrupter.clone());
         }
-        Ok(self.sleeper.interrupter.insert(Interrupter(Alarm::new()?)).clone())
+        Ok(self.waits.interrupter.insert(Interrupter::new()?).clone())
     }
 
     /// Waits for the next completion. Like every wait, it polls meanwhile, uses no CPU when idle,
@@ -95,50 +108,34 @@ impl Domain {
         timeout: Duration,
         mut ready: impl FnMut(&mut Core) -> Result<Option<T>, Error>,
     ) -> Result<T, Error> {
+        self.poll_if_due();
         if let Some(found) = ready(self)? {
             return Ok(found);
         }
-        let mut now = clock::precise();
-        let (deadline, would_block) = (now + timeout, now + spin::USUAL);
-        self.sleeper.spin.restart(now);
-        loop {
-            if self.poll_at(now) {
-                self.sleeper.spin.restart(now);
-            }
-            let spins = now < deadline && self.sleeper.spin.is_on(now);
-            let wait = if spins { Wait::Ready } else { self.prepare_wait() };
+        let interrupter = self.waits.interrupter.clone();
+        self.wait(timeout, interrupter.as_ref(), ready)
+    }
+
+    pub(crate) fn wait<T>(
+        &mut self,
+        timeout: Duration,
+        interrupter: Option<&Interrupter>,
+        mut ready: impl FnMut(&mut Core) -> Result<Option<T>, Error>,
+    ) -> Result<T, Error> {
+        let mut waiter = mem::take(&mut self.waits.waiter);
+        waiter.begin(timeout);
+        let mut rounds = || loop {
+            waiter.poll(self);
+            waiter.prepare(self);
             if let Some(found) = ready(self)? {
                 return Ok(found);
             }
-            if now >= deadline {
-                return Err(Error::TimedOut);
-            }
-            let is_idle = !spins || now >= would_block;
-            if is_idle && self.sleeper.interrupter.as_ref().is_some_and(|it| it.0.take()) {
+            if waiter.pause(interrupter.filter(|_| waiter.is_idle()))? == Pause::Interrupted {
                 return Err(Error::Cancelled);
             }
-            if let Wait::Until(time) = wait
-                && self.sleep(time.min(deadline))?
-            {
-                self.sleeper.spin.restart(clock::precise());
-            } else if self.sleeper.spin.is_fruitless(now)
-                && let Some(until) = spin::give_way()
-            {
-                self.sleeper.spin.pause(until);
-            }
-            now = clock::precise();
-        }
-    }
-
-    /// A wait that an interrupter does not end.
-    pub(crate) fn wait_through_wakes(
-        &mut self,
-        timeout: Duration,
-        ready: impl FnMut(&mut Core) -> Result<Option<()>, Error>,
-    ) -> Result<(), Error> {
-        let interrupter = self.sleeper.interrupter.take();
-        let result = self.wait_for(timeout, ready);
-        self.sleeper.interrupter = interrupter;
+        };
+        let result = rounds();
+        self.waits.waiter = waiter;
         result
     }
 
@@ -147,21 +144,5 @@ impl Domain {
     /// endpoint, and it stays the same.
     pub fn wait_descriptors(&self) -> impl Iterator<Item = RawFd> + '_ {
         self.endpoints().filter_map(|endpoint| self.device(endpoint).ok()?.wait_descriptor())
-    }
-
-    /// Says whether a descriptor ended the sleep.
-    fn sleep(&mut self, until: Instant) -> Result<bool, Error> {
-        self.publish_stats();
-        let mut descriptors = std::mem::take(&mut self.sleeper.descriptors);
-        let alarm = self.sleeper.interrupter.as_ref().map(|interrupter| &interrupter.0);
-        descriptors.clear();
-        descriptors.extend(alarm.map(|alarm| alarm.entry()));
-        descriptors.extend(self.wait_descriptors().map(alarm::readable));
-        let woken = match alarm {
-            Some(alarm) => alarm.sleep(&mut descriptors, until),
-            None => alarm::sleep(&mut descriptors, until),
-        };
-        self.sleeper.descriptors = descriptors;
-        woken
     }
 }

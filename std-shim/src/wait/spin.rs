@@ -12,7 +12,7 @@ use cambric_core::Instant;
 use crate::clock;
 
 /// A little more than it takes to wake a peer, so that two that answer each other stay awake.
-pub(crate) const USUAL: Duration = Duration::from_micros(50);
+pub(super) const USUAL: Duration = Duration::from_micros(50);
 /// A peer on a core of its own usually answers within this time.
 const UNSHARED: Duration = Duration::from_micros(2);
 /// Losing the core for longer than this means that something else is computing on it.
@@ -21,40 +21,35 @@ const SLICE: Duration = Duration::from_micros(500);
 const PAUSE_PER_LOSS: u32 = 32;
 const LONGEST_PAUSE: Duration = Duration::from_millis(200);
 
-pub(crate) struct Spin {
-    pub(crate) length: Duration,
+#[derive(Debug, Default)]
+pub(super) struct Spin {
+    pub(super) length: Duration,
     started: Instant,
     paused_until: Instant,
 }
 
-impl Default for Spin {
-    fn default() -> Self {
-        Self { length: USUAL, started: Instant::ZERO, paused_until: Instant::ZERO }
-    }
-}
-
 impl Spin {
     /// Something has happened, so more may follow soon.
-    pub(crate) fn restart(&mut self, now: Instant) {
+    pub(super) fn restart(&mut self, now: Instant) {
         self.started = now;
     }
 
-    pub(crate) fn is_on(&self, now: Instant) -> bool {
+    pub(super) fn is_on(&self, now: Instant) -> bool {
         now < self.started + self.length && now >= self.paused_until
     }
 
     /// Whether it is time to [`give_way`].
-    pub(crate) fn is_fruitless(&self, now: Instant) -> bool {
+    pub(super) fn is_fruitless(&self, now: Instant) -> bool {
         self.is_on(now) && now >= self.started + UNSHARED
     }
 
-    pub(crate) fn pause(&mut self, until: Instant) {
+    pub(super) fn pause(&mut self, until: Instant) {
         self.paused_until = until;
     }
 }
 
 /// Lets others have this core, and says until when to [`pause`](Spin::pause) if they kept it long.
-pub(crate) fn give_way() -> Option<Instant> {
+pub(super) fn give_way() -> Option<Instant> {
     let start = clock::precise();
     thread::yield_now();
     let now = clock::precise();
@@ -71,8 +66,9 @@ mod tests {
 
     #[test]
     fn a_spin_gives_way_then_ends_and_pauses_only_after_a_long_loss() {
-        let (mut spin, at) =
-            (Spin::default(), |micros| Instant::ZERO + Duration::from_micros(micros));
+        let (mut spin, at) = (Spin { length: USUAL, ..Spin::default() }, |micros| {
+            Instant::ZERO + Duration::from_micros(micros)
+        });
         let state = |spin: &Spin, micros| (spin.is_on(at(micros)), spin.is_fruitless(at(micros)));
         spin.restart(at(100));
         assert_eq!(

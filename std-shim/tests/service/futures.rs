@@ -133,7 +133,7 @@ fn a_peers_end_fails_what_waits_for_it_and_is_logged() {
     let refused = run(a.send(peer, 1, "again")).unwrap_err();
     assert!(matches!(refused.error, Error::Peer(_)) && *refused.buffer == *b"again");
     assert_eq!(fault, PeerFault::Closed);
-    let line = format!("DEBUG {} has closed", b.address());
+    let line = format!("DEBUG {:?} has closed", b.address());
     assert!(LOG.lock().unwrap().contains(&line), "{:?}", LOG.lock());
 }
 
@@ -145,7 +145,7 @@ fn shutting_down_cancels_receives_and_gives_up_on_a_send_in_time() {
         (pin!(a.receive(Match::tag(1))), pin!(a.send(peer, 1, vec![0; 1 << 20])));
     assert!(poll_once(receive.as_mut()).is_pending() && poll_once(send.as_mut()).is_pending());
     assert_eq!(run(a.shut_down(Duration::from_millis(50))), Err(Error::TimedOut));
-    assert_eq!(run(receive), Err(Error::Invalid("the endpoint is shut down")));
+    assert_eq!(run(receive), Err(Error::ShutDown));
     assert_eq!(
         run(send).map_err(|it| (it.error, it.buffer.len())).err(),
         Some((Error::TimedOut, 1 << 20))

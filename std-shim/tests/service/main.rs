@@ -3,17 +3,23 @@
 mod blocking;
 mod capture;
 mod dropping;
+mod faults;
 mod futures;
+mod process;
+mod requests;
 mod sleep;
+mod soak;
+mod transfers;
 mod values;
 
+use std::net::{Ipv4Addr, TcpListener};
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use cambric::{Config, Node, Peer, Transport};
+use cambric::{Address, Config, Match, Node, Peer, Transport};
 
 const LONG: Duration = Duration::from_secs(60);
 const TRANSPORTS: [Transport; 3] = [Transport::Shm, Transport::Udp, Transport::Tcp];
@@ -27,6 +33,46 @@ fn pair(transport: Transport) -> (Node, Node, Peer) {
     let (a, b) = (open(transport), open(transport));
     let peer = a.peer(&b.address()).unwrap();
     (a, b, peer)
+}
+
+/// As [`pair`], but they have met, and the second has a thread. The first works only when used.
+fn acquainted(transport: Transport) -> (Node, Node, Peer) {
+    let (a, b, peer) = pair(transport);
+    b.progress_in_thread().unwrap();
+    greet(&a, &b);
+    (a, b, peer)
+}
+
+/// Exchanges a message, and returns the sender's handle for the receiver, which must have a thread.
+fn greet(sender: &Node, receiver: &Node) -> Peer {
+    let peer = sender.peer(&receiver.address()).unwrap();
+    sender.send_blocking(peer, u64::MAX, &[], LONG).unwrap();
+    receiver.receive_blocking(Match::tag(u64::MAX), &mut [], LONG).unwrap();
+    peer
+}
+
+/// The settings of a server that clients find by a bare name, and that name.
+fn well_known(transport: Transport, number: u8) -> (Config, Address) {
+    let place = free_place(transport, number);
+    (listening_at(transport, &place), place.parse().unwrap())
+}
+
+fn free_place(transport: Transport, number: u8) -> String {
+    let [low, high, ..] = std::process::id().to_le_bytes();
+    match transport {
+        Transport::Shm => format!("shm:service-{}-{number}", std::process::id()),
+        // A free port of a loopback address that no other test uses.
+        _ => {
+            let reserved = TcpListener::bind((Ipv4Addr::new(127, number, high, low.max(2)), 0));
+            reserved.unwrap().local_addr().unwrap().to_string()
+        }
+    }
+}
+
+fn listening_at(transport: Transport, place: &str) -> Config {
+    let mut config = Config::loopback(transport).at(place).unwrap();
+    config.admit_anyone = true;
+    config
 }
 
 fn pattern(len: usize, seed: u64) -> Vec<u8> {

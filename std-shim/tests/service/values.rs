@@ -1,8 +1,8 @@
-//! What the optional features add.
+//! Values that convert: to text, to buffers and to the standard library's errors.
 
-use std::fmt;
+use std::{fmt, io};
 
-use cambric::{Access, Address, Match, RemoteRegion, Transport};
+use cambric::{Access, Address, Buffer, Match, PeerFault, RemoteRegion, Transport};
 use serde_core::de::value::{Error, StrDeserializer};
 use serde_core::{Deserialize, Serialize};
 
@@ -21,7 +21,7 @@ fn addresses_and_regions_serialise_as_they_print() {
     assert_eq!(through_serde(&address), (address.to_string(), address));
     assert_eq!(through_serde(&region), (region.to_string(), region));
     let wrong = || StrDeserializer::<Error>::new("pigeon");
-    assert!(Address::deserialize(wrong()).unwrap_err().to_string().contains("IP:PORT"));
+    assert!(Address::deserialize(wrong()).unwrap_err().to_string().contains(":PORT"));
     assert!(RemoteRegion::deserialize(wrong()).is_err());
 }
 
@@ -35,4 +35,26 @@ fn bytes_are_sent_in_place_and_released() {
     drop(sent);
     assert!(bytes.is_unique());
     assert_eq!(run(b.receive(Match::tag(1))).unwrap().bytes, bytes[10..]);
+}
+
+#[test]
+fn any_owner_is_read_into_in_place_and_comes_back() {
+    let (a, b, peer) = pair(Transport::Shm);
+    b.progress_in_thread().unwrap();
+    let (_, remote) = b.share(Buffer::from_owner(*b"shared"), Access::READ).unwrap();
+    let room = bytes::BytesMut::zeroed(6);
+    let start = room.as_ptr();
+    let filled: bytes::BytesMut =
+        run(a.read(peer, (&remote, 0), room)).unwrap().into_owner().unwrap();
+    assert_eq!((filled.as_ptr(), &filled[..]), (start, &b"shared"[..]));
+}
+
+#[test]
+fn errors_become_io_errors_that_keep_their_cause() {
+    let (a, _, peer) = pair(Transport::Shm);
+    let send = || -> io::Result<Buffer> { Ok(run(a.send(peer, 1, String::from("nobody")))?) };
+    let error = send().unwrap_err();
+    assert_eq!(error.kind(), io::ErrorKind::ConnectionRefused);
+    assert_eq!(error.downcast().ok(), Some(cambric::Error::Peer(PeerFault::Unreachable)));
+    assert_eq!(io::Error::from(cambric::Error::TimedOut).kind(), io::ErrorKind::TimedOut);
 }

@@ -1,0 +1,302 @@
+//! Messages that a receive has claimed, but could not finish with.
+//!
+//! A long message is fetched when a receive finds it, and its sender may stall half-way. So it
+//! belongs to no receive until it is whole, and receives look past it to other senders' messages.
+//! To get at those they claim its sender's later ones too, which wait behind it, in order and
+//! still under the sender's credit.
+
+use std::collections::VecDeque;
+
+use cambric_core::{
+    Awaited, Buffer, Claim, Completion, Error, Match, Operation, Options, Peeked, Peer, Refused,
+};
+
+use super::driver::{Client, Driver};
+use super::memory::Room;
+
+/// A receive from anyone fetches no further message while this many bytes are on their way. It
+/// counts only messages up to twice as long, so a slow giant holds up nothing much shorter.
+const MOVING_BYTES: u64 = 256 << 20;
+/// A message that has not advanced in this many reviews is not counted either.
+const STALL_REVIEWS: u32 = 10;
+
+/// A message whose bytes are in `buffer`, as far as they fit.
+pub(super) struct Whole {
+    pub(super) envelope: Peeked,
+    pub(super) buffer: Buffer,
+    /// Why it is not all there, if it is not.
+    pub(super) result: Result<(), Error>,
+}
+
+/// A message that has been set aside in the engine.
+#[derive(Clone, Copy)]
+pub(super) struct Claimed {
+    pub(super) claim: Claim,
+    pub(super) envelope: Peeked,
+}
+
+struct Fetch {
+    operation: Operation,
+    /// The bytes that were still to come at the last review, and for how many that has been so.
+    left: u64,
+    idle_reviews: u32,
+}
+
+enum Stage {
+    Claimed(Claim),
+    Arriving(Fetch),
+    Arrived(Buffer, Result<(), Error>),
+}
+
+struct Held {
+    envelope: Peeked,
+    stage: Stage,
+}
+
+struct Sender {
+    peer: Peer,
+    messages: VecDeque<Held>,
+    /// The lengths of those that are arriving, unless they have stalled.
+    moving: Vec<u64>,
+}
+
+#[derive(Clone, Copy)]
+struct Place {
+    sender: usize,
+    message: usize,
+}
+
+/// Every sender in it has a message.
+#[derive(Default)]
+pub(super) struct Backlog(Vec<Sender>);
+
+impl Backlog {
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Takes the first whole message that `wanted` accepts, here or in the engine, and starts to
+    /// fetch those that it passes. `None` means that there is none yet.
+    #[inline]
+    pub(super) fn take(
+        &mut self,
+        wanted: Match,
+        room: &mut impl Room,
+        driver: &mut Driver,
+    ) -> Result<Option<Whole>, Error> {
+        loop {
+            let whole = if let Some(place) = self.find(wanted, driver) {
+                self.advance(place, room, driver)?
+            } else if let Some(message) = claim(wanted, driver)? {
+                self.admit(message, wanted, room, driver)
+            } else {
+                return Ok(None);
+            };
+            match whole {
+                Some(whole) if whole.is_void(wanted) => room.put_back(whole.buffer),
+                Some(whole) => return Ok(Some(whole)),
+                None => {}
+            }
+        }
+    }
+
+    /// Whether [`take`](Self::take) would find something to do here.
+    pub(super) fn has_work_for(&self, wanted: Match, driver: &Driver) -> bool {
+        self.find(wanted, driver).is_some()
+    }
+
+    /// Of each sender's first message that `wanted` accepts: one that is whole, or else one that
+    /// may be fetched.
+    #[inline]
+    fn find(&self, wanted: Match, driver: &Driver) -> Option<Place> {
+        let mut claimed = None;
+        for (index, sender) in self.0.iter().enumerate() {
+            let Some(message) = sender.first_for(wanted, driver) else { continue };
+            let (held, place) = (&sender.messages[message], Place { sender: index, message });
+            match held.stage {
+                Stage::Arrived(..) => return Some(place),
+                Stage::Claimed(_)
+                    if claimed.is_none() && self.may_fetch(&held.envelope, wanted) =>
+                {
+                    claimed = Some(place);
+                }
+                _ => {}
+            }
+        }
+        claimed
+    }
+
+    fn may_fetch(&self, envelope: &Peeked, wanted: Match) -> bool {
+        let moving = self.0.iter().flat_map(|sender| &sender.moving);
+        wanted.source().is_some()
+            || moving.filter(|&&len| len / 2 <= envelope.len).sum::<u64>() < MOVING_BYTES
+    }
+
+    /// Receives a message that has just been claimed, if it is its turn, or else holds it.
+    #[inline]
+    fn admit(
+        &mut self,
+        message: Claimed,
+        wanted: Match,
+        room: &mut impl Room,
+        driver: &mut Driver,
+    ) -> Option<Whole> {
+        let Claimed { claim, envelope } = message;
+        let is_behind = |sender: &Sender| {
+            sender.peer == envelope.peer && sender.first_for(wanted, driver).is_some()
+        };
+        let is_next =
+            self.is_empty() || (!self.0.iter().any(is_behind) && self.may_fetch(&envelope, wanted));
+        let fetched = if is_next { fetch(message, room, driver).ok() } else { None };
+        match fetched.unwrap_or(Stage::Claimed(claim)) {
+            Stage::Arrived(buffer, result) => Some(Whole { envelope, buffer, result }),
+            stage => {
+                self.push(Held { envelope, stage }, driver);
+                None
+            }
+        }
+    }
+
+    /// Keeps a message that was claimed by mistake, for the receive that wants it.
+    pub(super) fn hold(&mut self, message: Claimed, driver: &mut Driver) {
+        self.push(
+            Held { envelope: message.envelope, stage: Stage::Claimed(message.claim) },
+            driver,
+        );
+    }
+
+    #[cold]
+    fn push(&mut self, held: Held, driver: &mut Driver) {
+        let peer = held.envelope.peer;
+        let index = self.0.iter().position(|sender| sender.peer == peer).unwrap_or_else(|| {
+            self.0.push(Sender { peer, messages: VecDeque::new(), moving: Vec::new() });
+            self.0.len() - 1
+        });
+        if let Stage::Arriving(_) = held.stage {
+            self.0[index].moving.push(held.envelope.len);
+            driver.want_review();
+        }
+        self.0[index].messages.push_back(held);
+    }
+
+    /// Fetches a held message, and takes it out if it is whole.
+    #[cold]
+    fn advance(
+        &mut self,
+        place: Place,
+        room: &mut impl Room,
+        driver: &mut Driver,
+    ) -> Result<Option<Whole>, Error> {
+        let sender = &mut self.0[place.sender];
+        let Held { envelope, stage } = &mut sender.messages[place.message];
+        if let Stage::Claimed(claim) = *stage {
+            *stage = fetch(Claimed { claim, envelope: *envelope }, room, driver)?;
+        }
+        if let Stage::Arriving(_) = stage {
+            sender.moving.push(envelope.len);
+            driver.want_review();
+            return Ok(None);
+        }
+        let Some(Held { envelope, stage: Stage::Arrived(buffer, result) }) =
+            sender.messages.remove(place.message)
+        else {
+            unreachable!("it has arrived")
+        };
+        // The sender goes to the back, so that all take turns.
+        let sender = self.0.remove(place.sender);
+        if !sender.messages.is_empty() {
+            self.0.push(sender);
+        }
+        Ok(Some(Whole { envelope, buffer, result }))
+    }
+
+    /// A fetch has ended. It says of which message.
+    pub(super) fn on_fetched(&mut self, peer: Peer, completion: Completion) -> Option<Peeked> {
+        let sender = self.0.iter_mut().find(|sender| sender.peer == peer)?;
+        let held = sender.messages.iter_mut().find(
+            |held| matches!(&held.stage, Stage::Arriving(it) if it.operation == completion.operation),
+        )?;
+        held.stage = Stage::Arrived(completion.buffer, completion.result);
+        if let Some(index) = sender.moving.iter().position(|&len| len == held.envelope.len) {
+            sender.moving.swap_remove(index);
+        }
+        Some(held.envelope)
+    }
+
+    /// Finds the fetches that have stalled.
+    pub(super) fn review(&mut self, driver: &mut Driver) {
+        if self.0.iter().all(|sender| sender.moving.is_empty()) {
+            return;
+        }
+        let pending = driver.domain.pending(driver.own.endpoint).into_iter().flatten();
+        let left: foldhash::HashMap<_, _> = pending
+            .filter_map(|it| match it.waits_for {
+                Awaited::Bytes(left) => Some((it.operation, left)),
+                _ => None,
+            })
+            .collect();
+        for sender in &mut self.0 {
+            sender.moving.clear();
+            for held in &mut sender.messages {
+                let Stage::Arriving(fetch) = &mut held.stage else { continue };
+                let left = left.get(&fetch.operation).copied().unwrap_or(0);
+                fetch.idle_reviews = if left == fetch.left { fetch.idle_reviews + 1 } else { 0 };
+                fetch.left = left;
+                if fetch.idle_reviews < STALL_REVIEWS {
+                    sender.moving.push(held.envelope.len);
+                }
+            }
+        }
+        driver.want_review();
+    }
+}
+
+impl Sender {
+    fn first_for(&self, wanted: Match, driver: &Driver) -> Option<usize> {
+        if !driver.listens_to(wanted, self.peer) {
+            return None;
+        }
+        self.messages.iter().position(|held| has_tag_for(&held.envelope, wanted))
+    }
+}
+
+pub(super) fn has_tag_for(envelope: &Peeked, wanted: Match) -> bool {
+    wanted.matches(envelope.tag, wanted.source().unwrap_or(envelope.peer))
+}
+
+impl Whole {
+    /// Whether the message will never be whole, through no fault of a peer that `wanted` names.
+    fn is_void(&self, wanted: Match) -> bool {
+        match self.result {
+            Err(Error::Abandoned | Error::Stale(_)) => true,
+            Err(Error::Peer(_)) => wanted.source().is_none(),
+            _ => false,
+        }
+    }
+}
+
+#[inline]
+pub(super) fn claim(wanted: Match, driver: &mut Driver) -> Result<Option<Claimed>, Error> {
+    let claimed = driver.domain.claim(driver.own.endpoint, wanted)?;
+    Ok(claimed.map(|(claim, envelope)| Claimed { claim, envelope }))
+}
+
+/// Starts to receive a message. The only error is [`Busy`](Error::Busy), which leaves the claim.
+#[inline]
+fn fetch(message: Claimed, room: &mut impl Room, driver: &mut Driver) -> Result<Stage, Error> {
+    let buffer = room.buffer_for(message.envelope.len);
+    let operation = match driver.engine().0.receive_claimed(message.claim, buffer, Options::new()) {
+        Ok(operation) => operation,
+        Err(Refused { error: error @ Error::Busy(_), buffer }) => {
+            room.put_back(buffer);
+            return Err(error);
+        }
+        Err(Refused { error, buffer }) => return Ok(Stage::Arrived(buffer, Err(error))),
+    };
+    if let Some(done) = driver.finished_at_once(operation) {
+        return Ok(Stage::Arrived(done.buffer, done.result));
+    }
+    driver.keep_for(Client::Backlog(message.envelope.peer), operation);
+    Ok(Stage::Arriving(Fetch { operation, left: u64::MAX, idle_reviews: 0 }))
+}

@@ -1,0 +1,237 @@
+//! A node's domain, and who owns each of its operations.
+
+use std::collections::VecDeque;
+use std::collections::hash_map::Entry;
+use std::task::{Poll, Waker};
+use std::time::Duration;
+
+use cambric_core::{
+    Buffer, Completion, Endpoint, Error, Instant, Match, Operation, Peer, ReadyEndpoint,
+};
+use foldhash::HashMap;
+
+use crate::{Domain, clock};
+
+/// How soon the node looks again at what no completion will announce.
+const REVIEW: Duration = Duration::from_millis(10);
+
+/// A part of the node that is told when its operation ends.
+#[derive(Clone, Copy)]
+pub(super) enum Client {
+    /// The receives that wait for a message like this.
+    Receives(Match),
+    /// The backlog, which is fetching a message of this sender's.
+    Backlog(Peer),
+    /// This call, which watches its server.
+    Call(u64),
+}
+
+enum Owner {
+    Caller(Option<Waker>),
+    /// The completion waits for its caller.
+    Done(Completion),
+    Client(Client),
+}
+
+/// Work that may run a user's code, and so waits until the lock is released.
+#[derive(Default)]
+pub(super) struct Deferred {
+    pub(super) wakers: Vec<Waker>,
+    pub(super) buffers: Vec<Buffer>,
+}
+
+pub(super) struct Driver {
+    /// To look at. Anything that may give a poll work to do goes through [`engine`](Self::engine).
+    pub(super) domain: Domain,
+    pub(super) own: ReadyEndpoint,
+    pub(super) deferred: Deferred,
+    /// The domain has been used, so it may have completions, and is not prepared for a sleep.
+    pub(super) is_used: bool,
+    pub(super) is_shut_down: bool,
+    pub(super) next_review: Instant,
+    owners: HashMap<Operation, Owner>,
+    for_clients: VecDeque<(Client, Completion)>,
+    /// Callers whose posts were refused as busy, oldest first.
+    held_up: VecDeque<Waker>,
+}
+
+impl Driver {
+    pub(super) fn new(domain: Domain, own: ReadyEndpoint) -> Self {
+        Self {
+            domain,
+            own,
+            deferred: Deferred::default(),
+            is_used: false,
+            is_shut_down: false,
+            next_review: Instant::NEVER,
+            owners: HashMap::default(),
+            for_clients: VecDeque::new(),
+            held_up: VecDeque::new(),
+        }
+    }
+
+    #[inline]
+    pub(super) fn engine(&mut self) -> (&mut Domain, Endpoint) {
+        self.is_used = true;
+        (&mut self.domain, self.own.endpoint)
+    }
+
+    #[inline]
+    pub(super) fn check_open(&self) -> Result<(), Error> {
+        if self.is_shut_down { Err(Error::ShutDown) } else { Ok(()) }
+    }
+
+    /// The engine, with any news of its peers taken in, for a caller's new operation.
+    #[inline]
+    pub(super) fn posting(&mut self) -> Result<(&mut Domain, Endpoint), Error> {
+        self.check_open()?;
+        self.domain.poll_if_due();
+        Ok(self.engine())
+    }
+
+    /// Whether two handles name one process, as a bare name and a sender may.
+    pub(super) fn is_same_peer(&self, one: Peer, other: Peer) -> bool {
+        let process = |peer| self.domain.address_of(peer).ok()?.incarnation();
+        one == other || process(one).is_some_and(|it| Some(it) == process(other))
+    }
+
+    /// Whether `wanted` takes any messages of this sender's.
+    pub(super) fn listens_to(&self, wanted: Match, sender: Peer) -> bool {
+        wanted.source().is_none_or(|source| self.is_same_peer(source, sender))
+    }
+
+    /// The completion of an operation that has just been posted, if that is over already.
+    #[inline]
+    pub(super) fn finished_at_once(&mut self, operation: Operation) -> Option<Completion> {
+        loop {
+            let completion = self.domain.next_completion(self.own.completions).ok()??;
+            if completion.operation == operation {
+                return Some(completion);
+            }
+            self.route(completion);
+        }
+    }
+
+    /// Keeps an operation's completion for [`poll_operation`](Self::poll_operation).
+    pub(super) fn keep_for_caller(&mut self, operation: Operation) {
+        self.owners.insert(operation, Owner::Caller(None));
+    }
+
+    /// Keeps an operation's completion for [`next_for_client`](Self::next_for_client).
+    pub(super) fn keep_for(&mut self, client: Client, operation: Operation) {
+        self.owners.insert(operation, Owner::Client(client));
+    }
+
+    pub(super) fn client_of(&self, operation: Operation) -> Option<Client> {
+        match self.owners.get(&operation)? {
+            Owner::Client(client) => Some(*client),
+            _ => None,
+        }
+    }
+
+    pub(super) fn poll_operation(
+        &mut self,
+        operation: Operation,
+        waker: Option<&Waker>,
+    ) -> Poll<Completion> {
+        let Entry::Occupied(mut entry) = self.owners.entry(operation) else {
+            unreachable!("an operation has an owner until its caller has taken the completion")
+        };
+        if let Owner::Caller(known) = entry.get_mut() {
+            self.deferred.update(known, waker);
+            return Poll::Pending;
+        }
+        let Owner::Done(completion) = entry.remove() else { unreachable!("it is a caller's") };
+        Poll::Ready(completion)
+    }
+
+    /// Stops waiting for an operation, and withdraws it if it can be.
+    pub(super) fn give_up(&mut self, operation: Operation) {
+        match self.owners.remove(&operation) {
+            Some(Owner::Done(completion)) => return self.deferred.discard(completion.buffer),
+            Some(Owner::Caller(waker)) => self.deferred.wakers.extend(waker),
+            _ => {}
+        }
+        self.engine().0.cancel(operation);
+    }
+
+    #[inline]
+    pub(super) fn has_completions(&self) -> bool {
+        !self.for_clients.is_empty() || self.domain.has_completion(self.own.completions) == Ok(true)
+    }
+
+    /// Hands callers their completions, up to the next that is a client's.
+    #[inline]
+    pub(super) fn next_for_client(&mut self) -> Option<(Client, Completion)> {
+        while self.for_clients.is_empty() {
+            let completion = self.domain.next_completion(self.own.completions).ok()??;
+            self.route(completion);
+        }
+        self.for_clients.pop_front()
+    }
+
+    fn route(&mut self, completion: Completion) {
+        // Each completion makes room for one post.
+        self.deferred.wakers.extend(self.held_up.pop_front());
+        let Entry::Occupied(mut entry) = self.owners.entry(completion.operation) else {
+            return self.deferred.discard(completion.buffer);
+        };
+        if let Owner::Client(client) = *entry.get() {
+            entry.remove();
+            self.for_clients.push_back((client, completion));
+        } else if let Owner::Caller(waker) = entry.insert(Owner::Done(completion)) {
+            self.deferred.wakers.extend(waker);
+        }
+    }
+
+    /// Has a caller whose post was refused as busy woken when there may be room.
+    pub(super) fn retry_later<T>(&mut self, waker: Option<&Waker>) -> Poll<T> {
+        if let Some(waker) = waker
+            && !self.held_up.back().is_some_and(|last| last.will_wake(waker))
+        {
+            self.held_up.push_back(waker.clone());
+            self.want_review();
+        }
+        Poll::Pending
+    }
+
+    pub(super) fn want_review(&mut self) {
+        if self.next_review == Instant::NEVER {
+            self.next_review = clock::precise() + REVIEW;
+            // A poller that sleeps must learn of the time.
+            self.is_used = true;
+        }
+    }
+
+    pub(super) fn review(&mut self) {
+        self.next_review = Instant::NEVER;
+        self.deferred.wakers.extend(self.held_up.drain(..));
+    }
+
+    pub(super) fn wake_all(&mut self) {
+        for owner in self.owners.values_mut() {
+            if let Owner::Caller(waker) = owner {
+                self.deferred.wakers.extend(waker.take());
+            }
+        }
+        if !self.held_up.is_empty() {
+            self.deferred.wakers.extend(self.held_up.drain(..));
+        }
+    }
+}
+
+impl Deferred {
+    /// Drops a buffer, whose destructor may use the node.
+    pub(super) fn discard(&mut self, buffer: Buffer) {
+        self.buffers.push(buffer);
+    }
+
+    /// Keeps `waker` in `place`. Dropping the one that it replaces could run any code.
+    pub(super) fn update(&mut self, place: &mut Option<Waker>, waker: Option<&Waker>) {
+        if let Some(waker) = waker
+            && !place.as_ref().is_some_and(|known| known.will_wake(waker))
+        {
+            self.wakers.extend(place.replace(waker.clone()));
+        }
+    }
+}

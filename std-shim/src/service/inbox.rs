@@ -1,0 +1,189 @@
+//! Receives that wait for a message.
+//!
+//! Receives with the same [`Match`] stand in one line, for which one operation of the engine
+//! watches. A message wakes the first of them, which takes it when it runs, and not before: so a
+//! receive that is dropped has taken nothing.
+
+use std::collections::hash_map::Entry;
+use std::task::{Poll, Waker};
+
+use cambric_core::{Completion, Error, Match, Operation, Options, Peeked};
+use foldhash::HashMap;
+
+use super::backlog::{Backlog, Whole, has_tag_for};
+use super::driver::{Client, Driver};
+use super::memory::Room;
+use super::wait_list::{Ticket, WaitList};
+
+#[derive(Default)]
+struct Line {
+    receives: WaitList,
+    /// It ends when a message comes, or the peer that the line names fails.
+    watch: Option<Operation>,
+    /// Such a failure is for the receives before this ticket.
+    failure: Option<(Ticket, Error)>,
+}
+
+#[derive(Default)]
+pub(super) struct Inbox {
+    lines: HashMap<Match, Line>,
+    /// An empty list, which saves the next line an allocation.
+    spare: WaitList,
+    pub(super) backlog: Backlog,
+}
+
+impl Inbox {
+    /// Takes the first whole message that `wanted` accepts. If there is none, and a `waker`, the
+    /// caller stands in line with `ticket`, until this is ready or it [leaves](Self::leave).
+    #[inline]
+    pub(super) fn poll(
+        &mut self,
+        wanted: Match,
+        ticket: &mut Option<Ticket>,
+        room: &mut impl Room,
+        waker: Option<&Waker>,
+        driver: &mut Driver,
+    ) -> Poll<Result<Whole, Error>> {
+        let taken = driver.check_open().and_then(|()| self.backlog.take(wanted, room, driver));
+        let result = match taken {
+            Ok(Some(whole)) => Ok(whole),
+            Err(Error::Busy(_)) => {
+                self.free_a_receive(driver);
+                return driver.retry_later(waker);
+            }
+            Err(error) => Err(error),
+            Ok(None) => match self.wait(wanted, ticket, waker, driver) {
+                Ok(()) => return Poll::Pending,
+                Err(error) => Err(error),
+            },
+        };
+        if let Some(ticket) = ticket.take() {
+            self.leave(wanted, ticket, driver);
+        }
+        Poll::Ready(result)
+    }
+
+    fn wait(
+        &mut self,
+        wanted: Match,
+        ticket: &mut Option<Ticket>,
+        waker: Option<&Waker>,
+        driver: &mut Driver,
+    ) -> Result<(), Error> {
+        let Some(waker) = waker else { return Ok(()) };
+        let line = self.lines.entry(wanted).or_insert_with(|| Line {
+            receives: std::mem::take(&mut self.spare),
+            ..Line::default()
+        });
+        line.check(*ticket)?;
+        line.receives.wait(ticket, waker, &mut driver.deferred);
+        line.watch(wanted, driver);
+        line.check(*ticket)
+    }
+
+    /// Watches count against the limit on receives, and must not keep a message from being taken.
+    #[cold]
+    fn free_a_receive(&mut self, driver: &mut Driver) {
+        if let Some(watch) = self.lines.values_mut().find_map(|line| line.watch.take()) {
+            driver.give_up(watch);
+            driver.want_review();
+        }
+    }
+
+    pub(super) fn leave(&mut self, wanted: Match, ticket: Ticket, driver: &mut Driver) {
+        let Entry::Occupied(mut entry) = self.lines.entry(wanted) else { return };
+        let line = entry.get_mut();
+        line.receives.leave(ticket, &mut driver.deferred);
+        if !line.receives.is_empty() {
+            return line.tend(wanted, &self.backlog, driver);
+        }
+        let line = entry.remove();
+        self.spare = line.receives;
+        if let Some(watch) = line.watch {
+            driver.give_up(watch);
+        }
+    }
+
+    pub(super) fn on_watch_ended(&mut self, wanted: Match, end: &Completion, driver: &mut Driver) {
+        let is_its = |line: &&mut Line| line.watch == Some(end.operation);
+        let Some(line) = self.lines.get_mut(&wanted).filter(is_its) else { return };
+        line.watch = None;
+        match end.result {
+            Ok(()) => line.wake_one(driver),
+            Err(error) => line.fail(error, driver),
+        }
+    }
+
+    /// Tells the lines that accept it of a message in the backlog.
+    pub(super) fn announce(&mut self, envelope: &Peeked, driver: &mut Driver) {
+        for (&wanted, line) in &mut self.lines {
+            if has_tag_for(envelope, wanted) && driver.listens_to(wanted, envelope.peer) {
+                line.wake_one(driver);
+            }
+        }
+    }
+
+    /// Moves on the lines that were held up by a limit, or by a future that nobody polls.
+    pub(super) fn review(&mut self, driver: &mut Driver) {
+        self.backlog.review(driver);
+        for (&wanted, line) in &mut self.lines {
+            line.tend(wanted, &self.backlog, driver);
+        }
+    }
+
+    pub(super) fn wake_all(&mut self, driver: &mut Driver) {
+        for line in self.lines.values_mut() {
+            line.receives.wake_all(&mut driver.deferred);
+        }
+    }
+
+    /// How many receives wait with this match.
+    pub(super) fn waiting_for(&self, wanted: Match) -> usize {
+        self.lines.get(&wanted).map_or(0, |line| line.receives.len())
+    }
+}
+
+impl Line {
+    fn check(&self, ticket: Option<Ticket>) -> Result<(), Error> {
+        match (ticket, self.failure) {
+            (Some(ticket), Some((before, error))) if ticket < before => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    /// Sees to it that the next message wakes somebody.
+    fn tend(&mut self, wanted: Match, backlog: &Backlog, driver: &mut Driver) {
+        if !self.receives.has_sleepers() {
+            return;
+        }
+        if backlog.has_work_for(wanted, driver) {
+            self.wake_one(driver);
+        }
+        self.watch(wanted, driver);
+    }
+
+    fn watch(&mut self, wanted: Match, driver: &mut Driver) {
+        if self.watch.is_some() {
+            return;
+        }
+        let (domain, endpoint) = driver.engine();
+        match domain.await_message(endpoint, wanted, Options::new()) {
+            Ok(watch) => driver.keep_for(Client::Receives(wanted), *self.watch.insert(watch)),
+            Err(Error::Busy(_)) => driver.want_review(),
+            Err(error) => self.fail(error, driver),
+        }
+    }
+
+    fn wake_one(&mut self, driver: &mut Driver) {
+        self.receives.wake_one(&mut driver.deferred);
+        // The one that was woken passes the turn on, unless it is never polled again.
+        if self.receives.has_sleepers() {
+            driver.want_review();
+        }
+    }
+
+    fn fail(&mut self, error: Error, driver: &mut Driver) {
+        self.failure = Some((self.receives.next_ticket(), error));
+        self.receives.wake_all(&mut driver.deferred);
+    }
+}

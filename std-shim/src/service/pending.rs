@@ -1,0 +1,80 @@
+//! Seeing what is stuck.
+
+use std::fmt;
+use std::ops::Deref;
+
+use cambric_core::{Address, Awaited, OperationKind, Pending};
+use foldhash::HashSet;
+
+use super::Node;
+use super::driver::Client;
+use super::state::State;
+
+/// The top of the context of each operation of a paged transfer. The rest numbers the transfer.
+pub(super) const TRANSFER_CONTEXT: u64 = 0x7061_6765 << 32;
+
+/// An operation of a node that has not finished. It dereferences to its [`Pending`], and prints as
+/// a line that says what it waits for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Unfinished {
+    /// The operation.
+    pub pending: Pending,
+    /// Its peer's address.
+    pub address: Option<Address>,
+}
+
+impl Node {
+    /// The unfinished operations: one for each receive that waits, each message that is arriving,
+    /// each call and each transfer.
+    pub fn pending(&self) -> Vec<Unfinished> {
+        self.hub().lock().map(|state| state.unfinished()).unwrap_or_default()
+    }
+}
+
+impl State {
+    fn unfinished(&self) -> Vec<Unfinished> {
+        let domain = &self.driver.domain;
+        let (mut list, mut transfers) = (Vec::new(), HashSet::default());
+        for mut pending in domain.pending(self.driver.own.endpoint).into_iter().flatten() {
+            let count = match self.driver.client_of(pending.operation) {
+                Some(Client::Receives(wanted)) => {
+                    pending.kind = OperationKind::Receive;
+                    self.inbox.waiting_for(wanted)
+                }
+                Some(Client::Call(id)) => {
+                    let Some((tag, first)) = self.calls.progress(id) else { continue };
+                    if pending.kind == OperationKind::Peek {
+                        pending.kind = OperationKind::Send;
+                        pending.waits_for = Awaited::Answer;
+                    }
+                    pending.tag = Some(tag.into());
+                    usize::from(pending.operation == first)
+                }
+                _ if pending.context >> 32 == TRANSFER_CONTEXT >> 32 => {
+                    pending.context &= !TRANSFER_CONTEXT;
+                    usize::from(transfers.insert(pending.context))
+                }
+                _ => 1,
+            };
+            let address = pending.peer.and_then(|peer| domain.address_of(peer).ok());
+            list.extend(std::iter::repeat_n(Unfinished { pending, address }, count));
+        }
+        list
+    }
+}
+
+impl Deref for Unfinished {
+    type Target = Pending;
+
+    fn deref(&self) -> &Pending {
+        &self.pending
+    }
+}
+
+impl fmt::Display for Unfinished {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.pending.fmt(f)?;
+        self.address.map_or(Ok(()), |address| write!(f, "; the peer is at {address:?}"))
+    }
+}

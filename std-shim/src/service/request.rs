@@ -1,0 +1,198 @@
+//! Requests and replies.
+
+use std::fmt;
+use std::task::{Poll, ready};
+
+use cambric_core::{Buffer, Claim, Error, Options, Peer, Refused};
+use cambric_hal::RequestFault;
+
+use super::Node;
+use super::backlog::Claimed;
+use super::header::{Header, Kind};
+use super::memory::{Room, zeroed};
+use super::operation::{Posted, try_post};
+use super::state::State;
+
+/// A client's request, whose body has not been taken yet. Dropping it refuses it.
+pub struct Request {
+    node: Node,
+    from: Peer,
+    header: Header,
+    len: usize,
+    claim: Option<Claim>,
+    is_answered: bool,
+}
+
+impl Node {
+    /// The longest request that a node admits, [unless set](Self::set_request_limit): 4 MiB.
+    pub const DEFAULT_REQUEST_LIMIT: usize = 4 << 20;
+
+    /// Sends a request and waits for its reply. It fails if the server does, or with
+    /// [`Request`](Error::Request) if that refuses.
+    ///
+    /// Dropping the future withdraws the request if that can be done, and a late reply is thrown
+    /// away. Whether the server acted on it is then unknown.
+    pub async fn call(
+        &self,
+        server: Peer,
+        tag: u16,
+        body: impl Into<Buffer>,
+    ) -> Result<Vec<u8>, Error> {
+        let (hub, mut body, mut is_sent) = (self.hub(), body.into(), false);
+        let mut call = hub.holding(|state, header: Header| {
+            if let Some(reply) = state.calls.end(header.id, &mut state.driver) {
+                state.requests.discard(reply, &mut state.driver);
+            }
+        });
+        let answered = hub.wait(|state, waker| {
+            let (calls, driver) = (&mut state.calls, &mut state.driver);
+            state.speaks_requests = true;
+            let header = match call.held.map_or_else(|| calls.begin(server, tag, driver), Ok) {
+                Err(Error::Busy(_)) => return driver.retry_later(Some(waker)),
+                header => *call.held.insert(header?),
+            };
+            if let Poll::Ready(outcome) = calls.poll(header.id, Some(waker), driver) {
+                call.held = None;
+                calls.end(header.id, driver);
+                return Poll::Ready(outcome);
+            }
+            if !is_sent {
+                let options = Options::new().data(header.emit());
+                let send = ready!(try_post(
+                    driver,
+                    &mut body,
+                    |domain, endpoint, body| domain.send(endpoint, server, None, body, options),
+                    Some(waker),
+                ))?;
+                calls.on_sent(header.id, send, driver);
+                is_sent = true;
+            }
+            Poll::Pending
+        });
+        let Claimed { claim, envelope } = answered.await?;
+        let mut reply = hub.holding(|state, it| state.requests.discard(it, &mut state.driver));
+        reply.held = Some(claim);
+        self.fetch(&mut reply.held, Vec::new().buffer_for(envelope.len)).await
+    }
+
+    /// The next request, of any client. It is `None` once the node has
+    /// [stopped admitting](Self::stop_admitting) and those that it had admitted are taken.
+    pub async fn next_request(&self) -> Result<Option<Request>, Error> {
+        let hub = self.hub();
+        hub.take_turns().await;
+        let mut place = hub.holding(|state, it| state.requests.queue.leave(it, &mut state.driver));
+        let next = hub.wait(|state, waker| {
+            state.driver.check_open()?;
+            if !std::mem::replace(&mut state.speaks_requests, true) {
+                state.collect();
+            }
+            match state.requests.queue.poll(&mut place.held, waker, &mut state.driver) {
+                Poll::Pending if !state.requests.is_admitting => Poll::Ready(Ok(None)),
+                polled => polled.map(|request| Ok(Some(request))),
+            }
+        });
+        Ok(next.await?.map(|(header, Claimed { claim, envelope })| Request {
+            node: self.clone(),
+            from: envelope.peer,
+            header,
+            len: envelope.len as usize,
+            claim: Some(claim),
+            is_answered: false,
+        }))
+    }
+
+    /// Sets the longest body of a request. Longer ones are refused as
+    /// [`TooLong`](RequestFault::TooLong), and take no memory.
+    pub fn set_request_limit(&self, bytes: usize) {
+        if let Ok(mut state) = self.hub().lock() {
+            state.requests.limit = bytes;
+        }
+    }
+
+    /// Refuses further requests as [`NotAdmitting`](RequestFault::NotAdmitting). Those that have
+    /// come can still be taken and replied to.
+    pub fn stop_admitting(&self) {
+        let Ok(mut state) = self.hub().lock() else { return };
+        let state = &mut *state;
+        state.speaks_requests = true;
+        state.collect();
+        state.requests.is_admitting = false;
+        state.requests.queue.takers.wake_all(&mut state.driver.deferred);
+    }
+
+    /// Receives a claimed message. The claim is taken once the engine has it.
+    async fn fetch(&self, claim: &mut Option<Claim>, buffer: Buffer) -> Result<Vec<u8>, Error> {
+        let claimed = claim.ok_or(Error::Invalid("the request's body was taken before"))?;
+        let posted = Posted::start(self.hub(), buffer, |domain, _, buffer| {
+            domain.receive_claimed(claimed, buffer, Options::new())
+        });
+        let posted = posted.await?;
+        *claim = None;
+        Ok(posted.finish().await?.buffer.into_vec())
+    }
+}
+
+#[expect(clippy::len_without_is_empty, reason = "a request is more than its body")]
+impl Request {
+    /// The client.
+    pub fn from(&self) -> Peer {
+        self.from
+    }
+
+    /// The tag that the client chose.
+    pub fn tag(&self) -> u16 {
+        self.header.tag
+    }
+
+    /// The length of the body.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Takes the body, once. A long one comes only as fast as its client sends it, so await this
+    /// in a task of the request's own.
+    pub async fn body(&mut self) -> Result<Vec<u8>, Error> {
+        let room = zeroed(self.len)?;
+        self.node.fetch(&mut self.claim, room.into()).await
+    }
+
+    /// Sends the reply to the process that asked, and hands the buffer back once it is free.
+    pub async fn reply(mut self, body: impl Into<Buffer>) -> Result<Buffer, Refused> {
+        let options = Options::new().data(Header { kind: Kind::Reply, ..self.header }.emit());
+        // A long request is not finished at its client until it is taken or thrown away.
+        self.dismiss(false);
+        let sent = self.node.post(body, |domain, endpoint, body| {
+            domain.send(endpoint, self.from, None, body, options)
+        });
+        let sent = sent.await?;
+        self.is_answered = true;
+        Ok(sent.buffer)
+    }
+
+    /// Has the client's call fail as [`Refused`](RequestFault::Refused), without taking the body.
+    pub fn refuse(self) {}
+
+    fn dismiss(&mut self, refuses: bool) {
+        if !refuses && self.claim.is_none() {
+            return;
+        }
+        let Ok(mut state) = self.node.hub().lock() else { return };
+        let State { requests, driver, .. } = &mut *state;
+        match self.claim.take() {
+            Some(claim) if !refuses => requests.discard(claim, driver),
+            claim => requests.refuse(self.from, self.header, claim, RequestFault::Refused, driver),
+        }
+    }
+}
+
+impl Drop for Request {
+    fn drop(&mut self) {
+        self.dismiss(!self.is_answered);
+    }
+}
+
+impl fmt::Debug for Request {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Request(tag {}, {} bytes, from {:?})", self.tag(), self.len, self.from)
+    }
+}

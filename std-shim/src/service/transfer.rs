@@ -1,0 +1,268 @@
+//! Paged reads and writes between a lease and a peer's pages.
+#![allow(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
+use std::{iter, ptr};
+
+use cambric_core::{
+    Buffer, Endpoint, Error, Instant, Level, Operation, Options, Peer, Refused, RemoteRegion,
+    Scatter,
+};
+
+use super::operation::Posted;
+use super::pending::TRANSFER_CONTEXT;
+use super::{Lease, Node, RemotePages};
+use crate::{Domain, clock};
+
+/// How many writes go out with one doorbell.
+const BATCH: usize = 64;
+/// How many reads or writes of one transfer are posted at a time. So transfers share the limit on
+/// sends, and one that is dropped soon stops.
+const IN_FLIGHT: usize = 256;
+
+/// The options of a paged read or write. Without any, it moves whole pages and has no deadline.
+///
+/// ```
+/// # use std::time::Duration;
+/// // Layer 3 of each page here goes to the start of each page there.
+/// let layer = cambric::Transfer::new().part(3 * 4096, 0, 4096).timeout(Duration::from_secs(1));
+/// ```
+#[derive(Debug, Default)]
+#[must_use]
+pub struct Transfer {
+    part: Option<Part>,
+    timeout: Option<Duration>,
+    immediate: Option<u32>,
+    notification: Option<(u64, Buffer)>,
+    level: Level,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Part {
+    local_offset: usize,
+    remote_offset: u64,
+    len: usize,
+}
+
+/// Bytes of the arena, and their place at the peer.
+struct Span<'a> {
+    local: Range<usize>,
+    region: &'a RemoteRegion,
+    offset: u64,
+}
+
+impl Transfer {
+    /// No options.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Moves only `len` bytes of each page, from these offsets in it. The two ends' pages may then
+    /// differ in length.
+    pub fn part(self, local_offset: usize, remote_offset: u64, len: usize) -> Self {
+        Self { part: Some(Part { local_offset, remote_offset, len }), ..self }
+    }
+
+    /// Ends the transfer as [`TimedOut`](Error::TimedOut) if it has not finished this long after
+    /// its start.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout: Some(timeout), ..self }
+    }
+
+    /// Has each page of a write carry an immediate, which the peer must
+    /// [expect](Node::expect_immediates).
+    pub fn immediate(self, immediate: u32) -> Self {
+        Self { immediate: Some(immediate), ..self }
+    }
+
+    /// Sends the peer a message once every page has arrived, and only then.
+    pub fn notify(self, tag: u64, message: impl Into<Buffer>) -> Self {
+        Self { notification: Some((tag, message.into())), ..self }
+    }
+
+    /// How far the notification must get before the transfer ends.
+    pub fn level(self, level: Level) -> Self {
+        Self { level, ..self }
+    }
+
+    /// Pairs the pages up, merging those that follow one another at both ends.
+    fn spans<'a>(
+        &self,
+        lease: &'a Lease,
+        remote: &'a RemotePages,
+    ) -> Result<impl Iterator<Item = Span<'a>> + use<'a>, Error> {
+        let Part { local_offset, remote_offset, len } = self.checked_part(lease, remote)?;
+        let pairs = lease.offsets().zip(remote.pages());
+        let mut pages = pairs
+            .map(move |(local, (region, offset))| Span {
+                local: local + local_offset..local + local_offset + len,
+                region,
+                offset: offset.saturating_add(remote_offset),
+            })
+            .peekable();
+        let merges = self.immediate.is_none();
+        Ok(iter::from_fn(move || {
+            let mut span = pages.next()?;
+            while let Some(next) = pages.next_if(|next| merges && span.is_followed_by(next)) {
+                span.local.end = next.local.end;
+            }
+            Some(span)
+        }))
+    }
+
+    fn checked_part(&self, lease: &Lease, remote: &RemotePages) -> Result<Part, Error> {
+        if lease.len() != remote.len() {
+            return Err(Error::Invalid("the two lists of pages differ in length"));
+        }
+        let Some(part) = self.part else {
+            let whole = Part { local_offset: 0, remote_offset: 0, len: lease.page_len() };
+            let differ =
+                Error::Invalid("the two ends' pages differ in length: name a part of them");
+            return if whole.len as u64 == remote.page_len() { Ok(whole) } else { Err(differ) };
+        };
+        let fits =
+            |offset: u64, page| offset.checked_add(part.len as u64).is_some_and(|it| it <= page);
+        if !fits(part.local_offset as u64, lease.page_len() as u64)
+            || !fits(part.remote_offset, remote.page_len())
+        {
+            return Err(Error::Invalid("the part lies outside a page"));
+        }
+        Ok(part)
+    }
+}
+
+impl Span<'_> {
+    fn is_followed_by(&self, next: &Self) -> bool {
+        self.local.end == next.local.start
+            && ptr::eq(self.region, next.region)
+            && self.offset.checked_add(self.local.len() as u64) == Some(next.offset)
+    }
+}
+
+/// The operations of one transfer. Dropping it withdraws those that can be.
+struct Flight<'a> {
+    node: &'a Node,
+    posted: VecDeque<Posted<'a>>,
+    depth: usize,
+    deadline: Option<Instant>,
+    options: Options,
+}
+
+impl<'a> Flight<'a> {
+    fn new(node: &'a Node, transfer: &Transfer, depth: usize) -> Self {
+        static TRANSFERS: AtomicU32 = AtomicU32::new(0);
+        let number = TRANSFERS.fetch_add(1, Ordering::Relaxed);
+        let options = Options::new().context(TRANSFER_CONTEXT | u64::from(number));
+        let deadline = transfer.timeout.map(|timeout| clock::precise() + timeout);
+        let options = deadline.map_or(options, |deadline| options.deadline(deadline));
+        Self { node, posted: VecDeque::new(), depth, deadline, options }
+    }
+
+    async fn post(
+        &mut self,
+        buffer: Buffer,
+        mut post: impl FnMut(&mut Domain, Endpoint, Buffer, Options) -> Result<Operation, Refused>,
+    ) -> Result<(), Error> {
+        if self.posted.len() == self.depth {
+            // Half at a time, so that the task is woken seldom and the peer is never idle.
+            self.finish_all_but(self.depth / 2).await?;
+        }
+        let (deadline, options) = (self.deadline, self.options);
+        let posted = Posted::start(self.node.hub(), buffer, |domain, endpoint, buffer| {
+            if deadline.is_some_and(|deadline| domain.now() >= deadline) {
+                return Err(Refused { error: Error::TimedOut, buffer });
+            }
+            post(domain, endpoint, buffer, options)
+        });
+        self.posted.push_back(posted.await?);
+        Ok(())
+    }
+
+    async fn finish_all_but(&mut self, count: usize) -> Result<(), Error> {
+        while self.posted.len() > count
+            && let Some(oldest) = self.posted.pop_front()
+        {
+            oldest.finish().await?;
+        }
+        Ok(())
+    }
+
+    async fn finish(mut self, peer: Peer, transfer: Transfer) -> Result<(), Error> {
+        self.finish_all_but(0).await?;
+        let Transfer { notification: Some((tag, message)), level, .. } = transfer else {
+            return Ok(());
+        };
+        let sent = self.post(message, |domain, endpoint, message, options| {
+            domain.send(endpoint, peer, tag, message, options.level(level))
+        });
+        sent.await?;
+        self.finish_all_but(0).await
+    }
+}
+
+impl Node {
+    /// Writes each page of a lease to the peer's page at the same place in its list. It ends once
+    /// all are there. Any number of writes may share a lease.
+    ///
+    /// After an error, or if it is dropped, some pages may have been written. The lease stays
+    /// shared for as long as anything may read it.
+    pub async fn write_lease(
+        &self,
+        to: Peer,
+        source: impl Into<Arc<Lease>>,
+        target: &RemotePages,
+        transfer: Transfer,
+    ) -> Result<(), Error> {
+        let source = source.into();
+        let mut spans = transfer.spans(&source, target)?.peekable();
+        // A batch takes one of the limit on sends for itself, and one for each write.
+        let sends = self.try_with_domain(|domain, _| Ok(domain.limits().sends as usize))?;
+        let batch_len = (sends / 4).clamp(1, BATCH);
+        let mut flight = Flight::new(self, &transfer, IN_FLIGHT / BATCH);
+        while spans.peek().is_some() {
+            let batch: Vec<_> = (spans.by_ref().take(batch_len))
+                .map(|span| Scatter::new(span.local, to, (span.region, span.offset)))
+                .collect();
+            // SAFETY: a scatter only reads, and these spans lie in the lease's pages.
+            let arena = unsafe { source.arena_as_source() };
+            let posted = flight.post(arena, |domain, endpoint, arena, options| {
+                let options = transfer.immediate.map_or(options, |it| options.data(it.into()));
+                domain.scatter(endpoint, &batch, arena, options)
+            });
+            posted.await?;
+        }
+        flight.finish(to, transfer).await
+    }
+
+    /// Fills each page of a lease from the peer's page at the same place in its list.
+    ///
+    /// After an error, or if it is dropped, the pages go back to their arena once nothing can write
+    /// to them any more.
+    pub async fn read_lease(
+        &self,
+        from: Peer,
+        target: Lease,
+        source: &RemotePages,
+        transfer: Transfer,
+    ) -> Result<Lease, Error> {
+        if transfer.immediate.is_some() {
+            return Err(Error::Invalid("a read carries no immediate"));
+        }
+        let target = Arc::new(target);
+        let mut flight = Flight::new(self, &transfer, IN_FLIGHT);
+        for Span { local, region, offset } in transfer.spans(&target, source)? {
+            // SAFETY: the span lies in the lease's pages, and nobody else has the lease.
+            let part = unsafe { target.part_as_target(local) };
+            let posted = flight.post(part, |domain, endpoint, part, options| {
+                domain.read(endpoint, from, (region, offset), part, options)
+            });
+            posted.await?;
+        }
+        flight.finish(from, transfer).await?;
+        Ok(Arc::into_inner(target).expect("every read has handed its buffer back"))
+    }
+}

@@ -1,0 +1,163 @@
+//! Calls, and the server's side of them.
+
+use std::pin::pin;
+use std::time::Duration;
+
+use cambric::{Awaited, Error, Match, Node, Options, Request, RequestFault, Transport};
+
+use crate::{
+    LONG, TRANSPORTS, acquainted, open, pair, pattern, poll_once, run, runtime, until, well_known,
+};
+
+fn next(server: &Node) -> Request {
+    run(server.next_request()).unwrap().unwrap()
+}
+
+fn is_clean(node: &Node) -> bool {
+    let stats = node.stats();
+    let in_use = [stats.unexpected_messages, stats.sends, stats.receives].map(|it| it.in_use);
+    node.pending().is_empty() && in_use == [0; 3]
+}
+
+#[test]
+fn calls_get_their_own_replies_whatever_their_length_and_order() {
+    let len_of = |index: u64| [0, 16, 5000, 200_000][index as usize % 4];
+    for transport in TRANSPORTS {
+        let (client, server, peer) = pair(transport);
+        runtime().block_on(async {
+            client.progress_on_tokio().and(server.progress_on_tokio()).unwrap();
+            let serving = server.clone();
+            tokio::spawn(async move {
+                while let Some(mut request) = serving.next_request().await.unwrap() {
+                    tokio::spawn(async move {
+                        tokio::time::sleep(Duration::from_millis(request.tag().into())).await;
+                        let mut body = request.body().await.unwrap();
+                        body.reverse();
+                        request.reply(body).await.unwrap();
+                    });
+                }
+            });
+            let calls = (0..300).map(|index| {
+                let (client, mut body) = (client.clone(), pattern(len_of(index), index));
+                tokio::spawn(async move {
+                    let reply = client.call(peer, (index % 7) as u16, body.clone()).await.unwrap();
+                    body.reverse();
+                    reply == body
+                })
+            });
+            for call in calls.collect::<Vec<_>>() {
+                assert!(tokio::time::timeout(LONG, call).await.unwrap().unwrap());
+            }
+        });
+    }
+}
+
+#[test]
+fn a_server_sees_a_request_before_its_body_and_may_refuse_it() {
+    let (client, server, peer) = acquainted(Transport::Shm);
+    let mut call = pin!(client.call(peer, 9, vec![1; 1 << 20]));
+    assert!(poll_once(call.as_mut()).is_pending());
+    let request = next(&server);
+    assert_eq!((request.tag(), request.len()), (9, 1 << 20));
+    assert_eq!(Ok(request.from()), server.peer(&client.address()));
+    assert!(server.stats().bytes_received < 4096);
+    request.refuse();
+    assert_eq!(run(call), Err(Error::Request(RequestFault::Refused)));
+
+    let too_long = run(client.call(peer, 9, vec![1; Node::DEFAULT_REQUEST_LIMIT + 1]));
+    assert_eq!(too_long, Err(Error::Request(RequestFault::TooLong)));
+    server.set_request_limit(3);
+    assert_eq!(run(client.call(peer, 9, "four")), Err(Error::Request(RequestFault::TooLong)));
+
+    let mut call = pin!(client.call(peer, 9, "two"));
+    assert!(poll_once(call.as_mut()).is_pending());
+    let mut request = next(&server);
+    assert_eq!(run(request.body()).unwrap(), b"two");
+    assert!(matches!(run(request.body()), Err(Error::Invalid(_))));
+    drop(request);
+    assert_eq!(run(call), Err(Error::Request(RequestFault::Refused)));
+    until(|| is_clean(&client) && is_clean(&server));
+}
+
+#[test]
+fn a_dropped_call_leaves_nothing_behind_and_its_reply_goes_to_nobody() {
+    for (len, is_dropped_early) in [(5, true), (5, false), (1 << 20, true), (1 << 20, false)] {
+        let (client, server, peer) = acquainted(Transport::Shm);
+        let mut call = Some(Box::pin(client.call(peer, 1, "first")));
+        assert!(poll_once(call.as_mut().unwrap().as_mut()).is_pending());
+        let mut reply = pin!(next(&server).reply(vec![1; len]));
+        call.take_if(|_| is_dropped_early);
+        let is_sent = poll_once(reply.as_mut()).is_ready();
+        until(|| is_dropped_early || client.stats().unexpected_messages.in_use == 1);
+        drop(call);
+        assert!(is_sent || run(reply).is_ok());
+
+        let mut call = pin!(client.call(peer, 1, "second"));
+        assert!(poll_once(call.as_mut()).is_pending());
+        run(next(&server).reply("right")).unwrap();
+        assert_eq!(run(call).unwrap(), b"right");
+        until(|| is_clean(&client) && is_clean(&server));
+    }
+}
+
+#[test]
+fn a_call_says_what_it_waits_for_and_fails_when_its_server_is_replaced() {
+    for transport in TRANSPORTS {
+        let ((config, name), client) = (well_known(transport, 3), open(transport));
+        let (server, peer) = (Node::open(&config).unwrap(), client.peer(&name).unwrap());
+        let mut call = pin!(client.call(peer, 7, "question"));
+        assert!(poll_once(call.as_mut()).is_pending());
+        let request = next(&server);
+        until(|| matches!(client.pending()[..], [it] if it.waits_for == Awaited::Answer));
+        let line = client.pending()[0].to_string();
+        let address = client.address_of(peer).unwrap();
+        assert!(line.contains("tag 0x7") && line.ends_with(&format!("{address:?}")), "{line}");
+
+        server.with_domain(|domain, endpoint| domain.close_endpoint(endpoint)).unwrap();
+        let successor = Node::open(&config).unwrap();
+        successor.progress_in_thread().unwrap();
+        assert!(matches!(run(call), Err(Error::Peer(_))), "{transport}");
+        assert!(run(request.reply("late")).is_err());
+    }
+}
+
+#[test]
+fn a_server_stops_admitting_goes_on_replying_and_then_frees_its_port() {
+    for transport in TRANSPORTS {
+        let ((config, name), client) = (well_known(transport, 4), open(transport));
+        let (server, peer) = (Node::open(&config).unwrap(), client.peer(&name).unwrap());
+        server.progress_in_thread().unwrap();
+        let mut admitted = pin!(client.call(peer, 1, "in time"));
+        assert!(poll_once(admitted.as_mut()).is_pending());
+        until(|| server.stats().unexpected_messages.in_use == 1);
+        server.stop_admitting();
+        let late = run(client.call(peer, 1, "too late"));
+        assert_eq!(late, Err(Error::Request(RequestFault::NotAdmitting)));
+        run(next(&server).reply("served")).unwrap();
+        assert!(run(server.next_request()).unwrap().is_none());
+        run(server.shut_down(LONG)).unwrap();
+        assert_eq!(run(admitted).unwrap(), b"served");
+        assert_eq!(run(server.next_request()).err(), Some(Error::ShutDown));
+        Node::open(&config).unwrap();
+    }
+}
+
+#[test]
+fn messages_and_calls_never_take_each_others_place() {
+    let (client, server, peer) = acquainted(Transport::Shm);
+    let (mut tagged, mut untagged) =
+        (pin!(server.receive(Match::any_tag())), pin!(server.receive(Match::untagged())));
+    let mut request = pin!(server.next_request());
+    assert!(poll_once(request.as_mut()).is_pending() && poll_once(untagged.as_mut()).is_pending());
+    let mut call = pin!(client.call(peer, 1, "call"));
+    assert!(poll_once(call.as_mut()).is_pending());
+    let request = run(request).unwrap().unwrap();
+    assert!(poll_once(tagged.as_mut()).is_pending() && poll_once(untagged.as_mut()).is_pending());
+    let plain = client.post("plain", |domain, endpoint, buffer| {
+        domain.send(endpoint, peer, None, buffer, Options::new().data(5))
+    });
+    run(plain).unwrap();
+    assert_eq!(run(untagged).unwrap().bytes, b"plain");
+    run(request.reply("reply")).unwrap();
+    assert_eq!(run(call).unwrap(), b"reply");
+}
