@@ -1,5 +1,6 @@
 //! Measures what a service cares about, each between two processes. docs/services.md has the method.
 
+mod counts;
 mod paged;
 mod round_trips;
 mod start;
@@ -17,6 +18,7 @@ fn main() -> Result {
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["--echo", medium] => round_trips::echo(medium.parse()?),
         ["--target"] => paged::target(),
+        ["--count", way, messages] => counts::run(way, messages.parse()?),
         ["round-trips"] => round_trips::measure(),
         ["paged"] => paged::measure(),
         ["start"] => start::measure(),
