@@ -158,6 +158,8 @@ enum cambric_fault
     CAMBRIC_FAULT_MISBEHAVED,
     // Contact broke, and messages that were reported sent may be lost.
     CAMBRIC_FAULT_LOST,
+    // It admits only those who have its full address or the job's key.
+    CAMBRIC_FAULT_UNINVITED,
     // No region has the access's key: it is wrong, revoked or from before a restart.
     CAMBRIC_FAULT_NO_REGION = 64,
     // Its range is not inside the region.

@@ -38,6 +38,8 @@ pub enum cambric_fault {
     CAMBRIC_FAULT_MISBEHAVED,
     /// Contact broke, and messages that were reported sent may be lost.
     CAMBRIC_FAULT_LOST,
+    /// It admits only those who have its full address or the job's key.
+    CAMBRIC_FAULT_UNINVITED,
     /// No region has the access's key: it is wrong, revoked or from before a restart.
     CAMBRIC_FAULT_NO_REGION = 64,
     /// Its range is not inside the region.
@@ -80,6 +82,7 @@ impl From<PeerFault> for cambric_fault {
             PeerFault::WrongVersion => CAMBRIC_FAULT_WRONG_VERSION,
             PeerFault::Misbehaved => CAMBRIC_FAULT_MISBEHAVED,
             PeerFault::Lost => CAMBRIC_FAULT_LOST,
+            PeerFault::Uninvited => CAMBRIC_FAULT_UNINVITED,
             _ => CAMBRIC_FAULT_NONE,
         }
     }
