@@ -35,9 +35,15 @@ pub(crate) struct SendEntry {
     pub(crate) zeros: [u32; 3],
     /// Inline data, two local buffers, or a remote and then a local buffer.
     pub(crate) body: [Buffer; 2],
+    /// Only a wide entry has this, for more inline data.
+    pub(crate) more: [u64; 8],
 }
 
 impl SendEntry {
+    /// Where the body starts.
+    pub(crate) const BODY: usize = std::mem::offset_of!(Self, body);
+    /// The size of an entry that is not wide.
+    pub(crate) const NARROW: usize = std::mem::offset_of!(Self, more);
     pub(crate) const HAS_IMMEDIATE: u8 = 0x10;
     pub(crate) const INLINE: u8 = 0x20;
     pub(crate) const IS_ENTRY: u8 = 0x80;
@@ -62,7 +68,7 @@ impl SendEntry {
     }
 
     /// Names what is malformed in an entry that was written on a lap with this phase.
-    pub(crate) fn check(&self, phase: u8) -> Result<(), &'static str> {
+    pub(crate) fn check(&self, phase: u8, max_inline: usize) -> Result<(), &'static str> {
         let require = |holds: bool, otherwise| holds.then_some(()).ok_or(otherwise);
         require(self.kind & 0xc0 == Self::IS_ENTRY, "it is not marked as an entry")?;
         require(self.control & 1 == phase, "it has the wrong phase")?;
@@ -72,7 +78,7 @@ impl SendEntry {
             require(!self.is_inline() && self.count == 1, "RDMA takes exactly one buffer")?;
             require(self.body[0].len == self.body[1].len, "its two lengths differ")?;
         } else if self.is_inline() {
-            require(usize::from(self.count) <= size_of_val(&self.body), "too much is inline")?;
+            require(usize::from(self.count) <= max_inline, "too much is inline")?;
         } else {
             require(self.count <= 2, "it has too many buffers")?;
         }
@@ -133,6 +139,7 @@ impl CompletionEntry {
 /// The card's statuses.
 pub(crate) mod status {
     pub(crate) const OK: u8 = 0;
+    pub(crate) const INTERNAL_FAULT: u8 = 2;
     pub(crate) const UNSUPPORTED: u8 = 3;
     pub(crate) const BAD_HANDLE: u8 = 4;
     pub(crate) const BAD_LOCAL_KEY: u8 = 5;
@@ -148,7 +155,8 @@ pub(crate) mod status {
     pub(crate) const FEATURE_MISMATCH: u8 = 18;
 }
 
-const _: () = assert!(size_of::<SendEntry>() == 64 && size_of::<ReceiveEntry>() == 16);
+const _: () = assert!(size_of::<SendEntry>() == 128 && SendEntry::NARROW == 64);
+const _: () = assert!(size_of::<ReceiveEntry>() == 16);
 const _: () = assert!(size_of::<CompletionEntry>() == 32);
 
 #[cfg(test)]
@@ -158,8 +166,8 @@ mod tests {
     #[test]
     fn each_malformed_send_entry_is_named() {
         let good = SendEntry { kind: 0x80, control: 0x1d, count: 1, ..SendEntry::default() };
-        assert_eq!(good.check(1), Ok(()));
-        assert_eq!(good.check(0), Err("it has the wrong phase"));
+        assert_eq!(good.check(1, 32), Ok(()));
+        assert_eq!(good.check(0, 32), Err("it has the wrong phase"));
         let body = [Buffer { len: 8, key: 1 << 24, address: 0 }, Buffer::default()];
         for (entry, fault) in [
             (SendEntry { kind: 0, ..good }, "it is not marked as an entry"),
@@ -171,7 +179,7 @@ mod tests {
             (SendEntry { kind: 0x82, body, ..good }, "its two lengths differ"),
             (SendEntry { body, ..good }, "a key is too wide"),
         ] {
-            assert_eq!(entry.check(1), Err(fault));
+            assert_eq!(entry.check(1, 32), Err(fault));
         }
     }
 }

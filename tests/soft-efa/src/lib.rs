@@ -10,9 +10,11 @@
 //! entry or an overrun ring, aborts the process with the reason.
 //!
 //! It deliberately shares no code with `cambric-hal-verbs`. Start programs with `with-soft-efa`;
-//! `settings.rs` lists the variables that choose the model.
+//! `settings.rs` lists the variables that choose the model, and `meter.rs` those that make it slow
+//! or make it fail.
 
 mod entries;
+mod meter;
 mod nic;
 mod ring;
 mod settings;

@@ -9,22 +9,31 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 /// Entries and a doorbell. Positions count up for ever, and wrap here.
 pub(crate) struct Ring<Entry> {
     words: Box<[AtomicU64]>,
+    /// In bytes. The ring has this much of the front of each entry.
+    pub(crate) entry_size: usize,
     /// The program's position: what it has posted or, for completions, taken.
     pub(crate) doorbell: AtomicU32,
     entry: PhantomData<Entry>,
 }
 
 impl<Entry: FromBytes + IntoBytes + Immutable> Ring<Entry> {
-    const WORDS: usize = size_of::<Entry>() / 8;
-
     /// A zeroed ring of at least `entries`.
     pub(crate) fn new(entries: u32) -> Arc<Self> {
-        let words = (0..entries.next_power_of_two() as usize * Self::WORDS).map(|_| 0.into());
-        Arc::new(Self { words: words.collect(), doorbell: 0.into(), entry: PhantomData })
+        Self::with_entry_size(entries, size_of::<Entry>())
+    }
+
+    pub(crate) fn with_entry_size(entries: u32, entry_size: usize) -> Arc<Self> {
+        let words = (0..entries.next_power_of_two() as usize * entry_size / 8).map(|_| 0.into());
+        Arc::new(Self {
+            words: words.collect(),
+            entry_size,
+            doorbell: 0.into(),
+            entry: PhantomData,
+        })
     }
 
     pub(crate) fn entries(&self) -> u32 {
-        (self.words.len() / Self::WORDS) as u32
+        (self.words.len() * 8 / self.entry_size) as u32
     }
 
     pub(crate) fn start(&self) -> *mut u8 {
@@ -42,7 +51,8 @@ impl<Entry: FromBytes + IntoBytes + Immutable> Ring<Entry> {
     }
 
     fn words_at(&self, position: u32) -> &[AtomicU64] {
-        &self.words[(position % self.entries()) as usize * Self::WORDS..][..Self::WORDS]
+        let words = self.entry_size / 8;
+        &self.words[(position % self.entries()) as usize * words..][..words]
     }
 
     /// Reads the first word, which has the phase, first.

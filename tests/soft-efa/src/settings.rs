@@ -1,13 +1,17 @@
 //! The model of card, chosen by the environment.
 
 use std::env;
+use std::fmt::Debug;
 use std::ops::RangeInclusive;
+use std::str::FromStr;
 use std::sync::LazyLock;
+use std::time::Duration;
 
 use crate::{Gid, violation};
 
 pub(crate) const MAX_MESSAGE: usize = 8928;
 pub(crate) const MAX_INLINE: usize = 32;
+pub(crate) const MAX_WIDE_INLINE: usize = 80;
 pub(crate) const MAX_PAIRS: u16 = 256;
 pub(crate) const MAX_SENDS: u32 = 4096;
 pub(crate) const MAX_RECEIVE_BUFFERS: u32 = 32768;
@@ -33,6 +37,12 @@ pub(crate) struct Settings {
     pub(crate) write: bool,
     /// `SOFT_EFA_UNSOLICITED`: whether an immediate can arrive without using up a receive.
     pub(crate) unsolicited: bool,
+    /// `SOFT_EFA_WIDE`: whether send entries can have 128 bytes.
+    pub(crate) wide: bool,
+    /// `SOFT_EFA_IN_ORDER`: whether each aligned 128 bytes are said to be written in order.
+    pub(crate) in_order: bool,
+    /// `SOFT_EFA_PATIENCE`: the milliseconds that a card may stay silent, as a stopped one does.
+    pub(crate) patience: Duration,
     /// `SOFT_EFA_RINGS`: whether programs may drive the rings, as from rdma-core 59 on.
     pub(crate) rings: bool,
     /// `SOFT_EFA_CALLS`: whether programs may post by verbs calls. Off, it shows that one does not.
@@ -51,28 +61,41 @@ pub(crate) struct Settings {
     pub(crate) trace: bool,
 }
 
+impl Settings {
+    /// The most bytes in the widest send entry.
+    pub(crate) fn max_inline(&self) -> usize {
+        if self.wide { MAX_WIDE_INLINE } else { MAX_INLINE }
+    }
+}
+
 pub(crate) static SETTINGS: LazyLock<Settings> = LazyLock::new(|| {
-    let switch = |name, default: bool| number(name, default.into(), 0..=1) == 1;
+    let switch = |name, default: bool| number(name, u8::from(default), 0..=1) == 1;
     Settings {
         fabric: env::var("SOFT_EFA_FABRIC").unwrap_or_default(),
-        host: number("HOST", 1, 1..=u32::from(ABSENT_HOST) - 1) as u8,
-        cards: number("CARDS", 1, 0..=16) as u8,
+        host: number("HOST", 1, 1..=ABSENT_HOST - 1),
+        cards: number("CARDS", 1, 0..=16),
         generation: number("GENERATION", 2, 0..=4),
         read: switch("READ", true),
         write: switch("WRITE", true),
         unsolicited: switch("UNSOLICITED", false),
+        wide: switch("WIDE", false),
+        in_order: switch("IN_ORDER", false),
+        patience: Duration::from_millis(number("PATIENCE", 10_000, 1..=600_000)),
         rings: switch("RINGS", true),
         calls: switch("CALLS", true),
         interrupts: switch("INTERRUPTS", true),
         reorder: switch("REORDER", true),
         not_ready_percent: number("NOT_READY", 0, 0..=100),
-        max_handles: number("MAX_HANDLES", 1024, 1..=0xfffe) as u16,
+        max_handles: number("MAX_HANDLES", 1024, 1..=0xfffe),
         max_rdma: number("MAX_RDMA", 1 << 30, 1..=1 << 30),
         trace: switch("TRACE", false),
     }
 });
 
-fn number(name: &str, default: u32, range: RangeInclusive<u32>) -> u32 {
+pub(crate) fn number<T>(name: &str, default: T, range: RangeInclusive<T>) -> T
+where
+    T: FromStr + PartialOrd + Debug,
+{
     let Ok(text) = env::var(format!("SOFT_EFA_{name}")) else { return default };
     let number = text.parse().ok().filter(|number| range.contains(number));
     number.unwrap_or_else(|| violation(format!("SOFT_EFA_{name}={text} is not in {range:?}")))

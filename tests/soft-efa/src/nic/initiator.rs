@@ -12,11 +12,10 @@ use zerocopy::IntoBytes;
 use super::wire::{Frame, Stream};
 use super::{Id, LOCAL_WRITE, Nic};
 use crate::entries::{CompletionEntry, READ, SEND, SendEntry, WRITE, status};
+use crate::meter::Charge;
 use crate::settings::{self, ABSENT_HOST, MAX_MESSAGE, SETTINGS};
 use crate::{Gid, violation};
 
-/// How long a card may stay silent. Only that of a stopped process does.
-const PATIENCE: Duration = Duration::from_secs(10);
 const NOT_READY_PAUSE: Duration = Duration::from_micros(50);
 const RETRY_FOR_EVER: u8 = 7;
 const MAX_BACKLOG: usize = 4 << 20;
@@ -44,7 +43,7 @@ struct Link {
 impl Initiator {
     pub(super) fn deadline(&self) -> Option<Instant> {
         let busy = self.links.values().filter(|link| !link.unanswered.is_empty());
-        let timeouts = busy.map(|link| link.silent_since + PATIENCE);
+        let timeouts = busy.map(|link| link.silent_since + SETTINGS.patience);
         self.waiting.iter().map(|work| work.due).chain(timeouts).min()
     }
 }
@@ -53,6 +52,7 @@ impl Nic {
     /// Takes the entries that doorbells have announced, and says whether there were any.
     pub(super) fn fetch_sends(&mut self, now: Instant) -> bool {
         let before = self.initiator.waiting.len();
+        let mut refused = Vec::new();
         for (&id, port) in &mut self.ports {
             let ring = &port.pair.sends;
             let posted = ring.posted_beyond(port.sends_taken);
@@ -62,12 +62,19 @@ impl Nic {
             } else if posted > 0 && !port.pair.can_send {
                 violation("a send was posted before its queue pair was ready");
             }
+            // A doorbell that came by a call has been paid for.
+            let has_rung = posted > 0 && port.pair.driven_directly;
+            let is_refused = has_rung && Charge::Doorbells.pay(1).is_err();
             for _ in 0..posted {
                 let entry = ring.take(port.sends_taken);
-                if let Err(fault) = entry.check(ring.lap(port.sends_taken)) {
+                if let Err(fault) = entry.check(ring.lap(port.sends_taken), port.pair.max_inline) {
                     violation(format!("a send entry is malformed: {fault}: {entry:x?}"));
                 }
                 port.sends_taken = port.sends_taken.wrapping_add(1);
+                if is_refused {
+                    refused.push((id, entry));
+                    continue;
+                }
                 let straggles = SETTINGS.reorder && fastrand::u8(..16) == 0;
                 let delay = Duration::from_micros(if straggles { fastrand::u64(..400) } else { 0 });
                 self.initiator.waiting.push(Work {
@@ -77,6 +84,9 @@ impl Nic {
                     refusals: 0,
                 });
             }
+        }
+        for (port, entry) in refused {
+            self.complete(port, &entry, status::INTERNAL_FAULT);
         }
         self.initiator.waiting.len() > before
     }
@@ -142,7 +152,7 @@ impl Nic {
     fn gather(&self, domain: Id, entry: &SendEntry) -> Result<Vec<u8>, u8> {
         let limit = match entry.operation() {
             SEND if entry.is_inline() => {
-                return Ok(entry.body.as_bytes()[..entry.count.into()].to_vec());
+                return Ok(entry.as_bytes()[SendEntry::BODY..][..entry.count.into()].to_vec());
             }
             SEND => MAX_MESSAGE as u64,
             READ if SETTINGS.read => SETTINGS.max_rdma.into(),
@@ -176,7 +186,8 @@ impl Nic {
                 self.initiator.waiting.extend(link.unanswered.drain().map(|(_, work)| work));
                 return false;
             }
-            let is_silent = !link.unanswered.is_empty() && now >= link.silent_since + PATIENCE;
+            let is_silent =
+                !link.unanswered.is_empty() && now >= link.silent_since + SETTINGS.patience;
             for work in link.unanswered.values().filter(|_| is_silent) {
                 self.complete(work.port, &work.entry, status::STOPPED_ANSWERING);
             }

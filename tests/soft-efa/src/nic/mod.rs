@@ -11,7 +11,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixListener;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 use std::{io, thread};
@@ -36,6 +36,7 @@ pub(crate) struct Pair {
     pub(crate) receives: Arc<Ring<ReceiveEntry>>,
     pub(crate) send_queue: Id,
     pub(crate) receive_queue: Id,
+    pub(crate) max_inline: usize,
     pub(crate) unsolicited: bool,
     pub(crate) qkey: u32,
     pub(crate) not_ready_retries: u8,
@@ -117,7 +118,19 @@ fn ready_sockets() -> HashSet<RawFd> {
     events.iter().flat_map(|(ready, _)| ready.iter()).map(|it| it.data.u64() as RawFd).collect()
 }
 
+/// A card is not one of the program's threads, so this one leaves glibc's count of them.
+#[allow(unsafe_code)]
+fn pass_for_hardware() {
+    // SAFETY: the symbol is null or an integer that glibc changes atomically. This thread never
+    // exits, so it is not taken off again.
+    unsafe {
+        let count = libc::dlsym(libc::RTLD_DEFAULT, c"__nptl_nthreads".as_ptr());
+        count.cast::<AtomicU32>().as_ref().map(|count| count.fetch_sub(1, Ordering::SeqCst));
+    }
+}
+
 fn run() {
+    pass_for_hardware();
     let mut last_busy = Instant::now();
     loop {
         ALARM.rung.store(false, Ordering::SeqCst);

@@ -184,7 +184,7 @@ unsafe extern "C" fn efadv_query_device(_: &Context, to: *mut EfaLimits, len: u3
         max_receives: settings::MAX_RECEIVE_BUFFERS,
         send_buffers: settings::SEND_BUFFERS as u16,
         receive_buffers: settings::RECEIVE_BUFFERS as u16,
-        max_inline: [settings::MAX_INLINE as u16; 2],
+        max_inline: [settings::MAX_INLINE as u16, SETTINGS.max_inline() as u16],
         capabilities: offered.iter().rev().fold(0, |bits, &bit| bits << 1 | u32::from(bit)),
         max_rdma: if SETTINGS.read || SETTINGS.write { SETTINGS.max_rdma } else { 0 },
     };
@@ -222,3 +222,10 @@ macro_rules! unsupported {
 }
 unsupported!(ibv_create_cq, ibv_create_qp, ibv_create_srq);
 unsupported!(ibv_destroy_srq, ibv_ack_async_event);
+
+/// The one partition is the default.
+#[unsafe(no_mangle)]
+extern "C" fn ibv_query_pkey(_context: &Context, port: u8, at: c_int, to: &mut u16) -> c_int {
+    *to = 0xffff;
+    if (port, at) == (1, 0) { 0 } else { -1 }
+}

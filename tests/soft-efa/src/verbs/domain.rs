@@ -6,6 +6,7 @@ use std::{io, ptr};
 use super::abi::HandleSetup;
 use super::device::Context;
 use super::{export, refuse, require, write_sized};
+use crate::meter::Charge;
 use crate::nic::{self, Id, LOCAL_WRITE, REMOTE_READ, REMOTE_WRITE};
 use crate::settings::SETTINGS;
 
@@ -74,7 +75,8 @@ unsafe extern "C" fn ibv_reg_mr_iova2(
     known_as: u64,
     rights: u32,
 ) -> *mut Region {
-    export(check_rights(rights).and_then(|()| pin(start, len, rights)).map(|()| {
+    let pinned = check_rights(rights).and_then(|()| pin(start, len, rights));
+    export(pinned.and_then(|()| charge(start, len)).map(|()| {
         let address = start.expose_provenance();
         // SAFETY: the caller keeps the range mapped while it is registered.
         let (local_key, remote_key) =
@@ -82,6 +84,17 @@ unsafe extern "C" fn ibv_reg_mr_iova2(
         let (context, mapping) = (domain.context, None);
         Box::new(Region { context, domain, start, len, handle: 0, local_key, remote_key, mapping })
     }))
+}
+
+fn charge(start: *mut c_void, len: usize) -> Result<(), c_int> {
+    let locked = locked_bytes(start, len);
+    Charge::Locked.pay(locked)?;
+    Charge::Registrations.pay(1).inspect_err(|_| Charge::Locked.refund(locked))
+}
+
+/// As the kernel does, it counts a page again for each region that has it.
+fn locked_bytes(start: *mut c_void, len: usize) -> u64 {
+    (start.addr() % page_size() + len).next_multiple_of(page_size()) as u64
 }
 
 /// Any file that can be mapped passes for a dmabuf.
@@ -141,6 +154,7 @@ fn pin(start: *mut c_void, len: usize, rights: u32) -> Result<(), c_int> {
 #[unsafe(no_mangle)]
 extern "C" fn ibv_dereg_mr(region: Box<Region>) -> c_int {
     nic::lock().memory.deregister(region.local_key);
+    Charge::Locked.refund(locked_bytes(region.start, region.len));
     // SAFETY: the card no longer reaches the mapping.
     region.mapping.map_or(0, |(start, len)| unsafe { libc::munmap(start, len) })
 }
@@ -155,6 +169,7 @@ unsafe extern "C" fn efadv_query_mr(_region: &Region, to: *mut [u64; 2], len: u3
 #[unsafe(no_mangle)]
 extern "C" fn ibv_create_ah(domain: &Domain, setup: &HandleSetup) -> *mut Handle {
     export(require(setup.port == 1, libc::EINVAL).and_then(|()| {
+        Charge::Handles.pay(1)?;
         let number = nic::lock().handles.create(domain.id, setup.gid)?;
         Ok(Box::new(Handle { context: domain.context, domain, handle: 0, number }))
     }))

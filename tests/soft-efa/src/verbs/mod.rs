@@ -14,7 +14,7 @@ mod pair;
 mod requests;
 mod work;
 
-use std::ffi::c_int;
+use std::ffi::{CStr, c_char, c_int};
 use std::ptr;
 
 /// Not part of rdma-core: returns once the card has finished every send of this process. A program
@@ -22,6 +22,15 @@ use std::ptr;
 #[unsafe(no_mangle)]
 extern "C" fn soft_efa_settle() {
     crate::nic::settle();
+}
+
+/// Not part of rdma-core: what this process has been charged for `registrations`, `handles`,
+/// `doorbells` or `locked` bytes.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn soft_efa_count(name: *const c_char) -> u64 {
+    // SAFETY: the caller gave a C string.
+    let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
+    crate::meter::count(&name).unwrap_or_else(|| crate::violation(format!("{name} is not counted")))
 }
 
 /// Hands an object to C, or sets `errno` and returns null.

@@ -86,12 +86,17 @@ fn check(setup: &PairSetup, efa: &EfaPairSetup) -> Result<(), c_int> {
     require(setup.mask == HAS_DOMAIN || setup.operations & !offered == 0, libc::EOPNOTSUPP)?;
     require(!setup.send_queue.is_null() && !setup.receive_queue.is_null(), libc::EINVAL)?;
     let Depths { sends, receives, send_buffers, receive_buffers, inline } = setup.depths;
-    let fits = sends <= settings::MAX_SENDS
+    // The card has the same bytes for a send ring, however wide its entries.
+    let fits = sends <= settings::MAX_SENDS >> u8::from(is_wide(&setup.depths))
         && send_buffers <= settings::SEND_BUFFERS
         && (1..=settings::RECEIVE_BUFFERS).contains(&receive_buffers)
         && receives <= settings::MAX_RECEIVE_BUFFERS / receive_buffers
-        && inline as usize <= settings::MAX_INLINE;
+        && inline as usize <= SETTINGS.max_inline();
     require(fits, libc::EINVAL)
+}
+
+fn is_wide(depths: &Depths) -> bool {
+    depths.inline as usize > settings::MAX_INLINE
 }
 
 fn create(
@@ -100,7 +105,8 @@ fn create(
     efa: &EfaPairSetup,
 ) -> Result<Box<Pair>, c_int> {
     let depths = &mut setup.depths;
-    let sends = Ring::new(depths.sends.max(32));
+    let sends =
+        Ring::with_entry_size(depths.sends.max(32), SendEntry::NARROW << u8::from(is_wide(depths)));
     let receives = Ring::new(depths.receives * depths.receive_buffers);
     (depths.sends, depths.receives) =
         (sends.entries(), receives.entries() / depths.receive_buffers);
@@ -114,6 +120,7 @@ fn create(
         receives: receives.clone(),
         send_queue,
         receive_queue,
+        max_inline: if is_wide(depths) { settings::MAX_WIDE_INLINE } else { settings::MAX_INLINE },
         unsolicited: efa.flags != 0,
         qkey: 0,
         not_ready_retries: 7,
@@ -197,10 +204,11 @@ extern "C" fn ibv_modify_qp(pair: &mut Pair, change: &PairChange, mask: u32) -> 
     0
 }
 
-/// Answers that the bytes of an operation may land in any order.
+/// A whole operation never lands in order, so the answer is 0 unless capabilities are asked for.
 #[unsafe(no_mangle)]
-extern "C" fn ibv_query_qp_data_in_order(_pair: &Pair, _operation: u32, _flags: u32) -> c_int {
-    0
+extern "C" fn ibv_query_qp_data_in_order(_pair: &Pair, _operation: u32, flags: u32) -> c_int {
+    const ALIGNED_128_BYTES: c_int = 1 << 1;
+    if SETTINGS.in_order && flags & 1 != 0 { ALIGNED_128_BYTES } else { 0 }
 }
 
 #[unsafe(no_mangle)]
@@ -229,7 +237,7 @@ where
     RingLayout {
         mask: 0,
         start: ring.start(),
-        entry_size: size_of::<Entry>() as u32,
+        entry_size: ring.entry_size as u32,
         entries: ring.entries(),
         doorbell: ring.doorbell.as_ptr(),
         max_batch,

@@ -11,6 +11,7 @@ use super::domain::Handle;
 use super::pair::{Pair, RESET, SENDING};
 use super::require;
 use crate::entries::{Buffer, KEY_BITS, READ, ReceiveEntry, SEND, SendEntry, WRITE};
+use crate::meter::Charge;
 use crate::settings::SETTINGS;
 use crate::{nic, violation};
 
@@ -140,7 +141,7 @@ unsafe extern "C" fn set_inline_list(pair: &mut Pair, count: usize, pieces: *con
     let (bytes, limit) = (pieces.collect::<Vec<_>>().concat(), pair.depths.inline as usize);
     amend(pair, |Draft { entry, has_data, .. }| {
         require(bytes.len() <= limit && entry.operation() == SEND, libc::EINVAL)?;
-        entry.body.as_mut_bytes()[..bytes.len()].copy_from_slice(&bytes);
+        entry.as_mut_bytes()[SendEntry::BODY..][..bytes.len()].copy_from_slice(&bytes);
         entry.kind |= SendEntry::INLINE;
         (entry.count, *has_data) = (bytes.len() as u16, true);
         Ok(())
@@ -177,6 +178,8 @@ extern "C" fn complete(pair: &mut Pair) -> c_int {
     let Batch { drafts, error } = std::mem::take(batch(pair));
     pair.batch = None;
     if error != 0 {
+        return error;
+    } else if let Err(error) = Charge::Doorbells.pay(1) {
         return error;
     }
     let queue = &mut pair.sends;
