@@ -96,6 +96,7 @@ fn host() -> Vec<Line> {
             count,
             "pools use base pages instead: sysctl vm.nr_hugepages=64",
         ),
+        watcher(),
     ];
     for (name, key) in [("socket receive buffer", "rmem_max"), ("socket send buffer", "wmem_max")] {
         let advice =
@@ -108,6 +109,14 @@ fn host() -> Vec<Line> {
         });
     }
     lines
+}
+
+fn watcher() -> Line {
+    let (state, remark) = match cambric::memory::check_watcher() {
+        Ok(()) => ("yes", String::new()),
+        Err(why) => ("no", format!("verbs and efa cannot keep a buffer registered: {why}")),
+    };
+    ("memory watcher".into(), state.into(), remark)
 }
 
 fn limits() -> Vec<Line> {

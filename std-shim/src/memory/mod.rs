@@ -9,4 +9,5 @@ mod zeroed;
 
 pub use shared::Shared;
 pub use system::System;
+pub use watch::check_watcher;
 pub(crate) use zeroed::Zeroed;

@@ -140,6 +140,7 @@ impl<L: Tend> Keeper<L> {
     /// The thread's work, until it is dismissed.
     pub(super) fn run(&self) {
         crate::thread::ask_for_short_turns();
+        let _helper = crate::memory::watch::Helper::enter();
         let mut tick = TICK;
         let mut rest = (tick, None);
         while !self.is_dismissed.load(Ordering::SeqCst) {

@@ -1,90 +1,148 @@
 //! Tells registration caches when pages are unmapped, moved or discarded.
 //!
-//! The kernel stops a thread that changes watched memory until the event has been read, so a
-//! thread of ours reads them into a short history. That alone leaves a gap: the pages go before
-//! the event is queued, and another thread may map the same addresses meanwhile. So a reader of
-//! the history first asks the kernel whether any change is under way.
+//! The kernel stops a thread that changes watched memory until the event has been read. A thread
+//! of ours reads it and hands it over through a ring, so it never waits for a lock that the
+//! stopped thread may hold.
+//!
+//! That alone leaves a gap: the pages go before the event is queued, and another thread may map
+//! the same addresses meanwhile. Only the kernel knows that such a change is under way. So a
+//! program with one thread, which cannot meet the gap, makes no system call to learn that nothing
+//! has changed, and a program with more makes one.
 
+mod threads;
 mod userfault;
 
-use std::sync::{Barrier, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::sync::{Barrier, Mutex, OnceLock, PoisonError};
+use std::time::Duration;
 use std::{io, thread};
 
 use cambric_core::Watcher;
+use cambric_core::storage::{Consumer, Producer, Ring};
+use cambric_hal::Error;
 
-use self::userfault::Userfault;
+pub(crate) use self::threads::Helper;
+use self::userfault::{Mode, Userfault};
+use super::System;
 
 /// How many changes are remembered.
 const HISTORY: usize = 512;
-/// How often a reader yields to a change that is under way before it assumes the worst.
-const PATIENCE: usize = 8;
+/// How often a reader pauses for a change that is under way before it assumes the worst.
+const PATIENCE: usize = 20;
+const PAUSE: Duration = Duration::from_micros(20);
 
-/// The process's watcher, started on first use. `None` where userfaultfd is not permitted, on
-/// kernels before 5.18, and in a forked child of a process that had started it.
-pub(crate) fn watcher() -> Option<&'static dyn Watcher> {
-    static WATCHER: OnceLock<Option<&'static PageWatcher>> = OnceLock::new();
-    let started = WATCHER.get_or_init(|| {
-        let note = |error: &_| log::info!("registrations are not cached: userfaultfd: {error}");
-        PageWatcher::start().inspect_err(note).ok()
-    });
-    Some(started.filter(|watcher| watcher.kernel.is_ours())?)
+/// Starts the process's memory watcher, or says why there can be none.
+///
+/// Without one, a NIC's registration of a buffer on the heap cannot be kept after its operation.
+pub fn check_watcher() -> Result<(), Error> {
+    started().map(drop)
 }
 
+/// The process's watcher, started on first use.
+pub(crate) fn watcher() -> Option<&'static dyn Watcher> {
+    Some(started().ok()?)
+}
+
+fn started() -> Result<&'static PageWatcher, Error> {
+    static WATCHER: OnceLock<Result<&'static PageWatcher, Error>> = OnceLock::new();
+    let watcher = (*WATCHER.get_or_init(|| {
+        let started = Userfault::open(Mode::WriteProtect)
+            .or_else(|_| Userfault::open(Mode::Missing))
+            .and_then(PageWatcher::start);
+        started.map_err(failure).inspect_err(|why| log::info!("registrations are not kept: {why}"))
+    }))?;
+    let forked = Error::Unsupported("watching memory in a forked child");
+    watcher.kernel.is_ours().then_some(watcher).ok_or(forked)
+}
+
+fn failure(error: io::Error) -> Error {
+    let code = error.raw_os_error().unwrap_or(0);
+    let what = match code {
+        libc::EPERM | libc::EACCES => {
+            "userfaultfd is not permitted: allow it in the container's seccomp profile, or set \
+             sysctl vm.unprivileged_userfaultfd=1"
+        }
+        libc::ENOSYS => "the kernel has no userfaultfd",
+        _ => "the memory watcher could not be started",
+    };
+    Error::Device { what, code }
+}
+
+/// A range that lost its pages.
+#[derive(Clone, Copy, Default)]
+struct Change {
+    /// Counts from 1.
+    serial: u64,
+    start: usize,
+    len: usize,
+}
+
+/// The latest changes, for readers that each go at their own pace.
 struct History {
-    ranges: [(usize, usize); HISTORY],
-    count: u64,
+    arrivals: Consumer<'static, Change>,
+    changes: [Change; HISTORY],
+}
+
+impl History {
+    /// `None` if the change has been forgotten, or found the ring full.
+    fn get(&mut self, serial: u64) -> Option<Change> {
+        while let Some(change) = self.arrivals.pop() {
+            self.changes[change.serial as usize % HISTORY] = change;
+        }
+        Some(self.changes[serial as usize % HISTORY]).filter(|change| change.serial == serial)
+    }
 }
 
 struct PageWatcher {
     kernel: Userfault,
-    /// Held from reading an event until it is recorded. Nothing may free memory under it.
+    /// Set from before an event is read, which lets its cause go on, until it has been counted.
+    is_reading: AtomicBool,
+    count: AtomicU64,
     history: Mutex<History>,
     running: Barrier,
 }
 
 impl PageWatcher {
-    fn start() -> io::Result<&'static Self> {
-        let history = Mutex::new(History { ranges: [(0, 0); HISTORY], count: 0 });
-        let watcher = Self { kernel: Userfault::open()?, history, running: Barrier::new(2) };
-        let watcher = &*Box::leak(Box::new(watcher));
-        crate::thread::spawn(
-            "cambric-watch",
-            Box::new(|| {
-                // A thread that is starting frees memory, and would wait for itself if that were
-                // watched.
-                watcher.running.wait();
-                loop {
-                    watcher.kernel.wait();
-                    watcher.record();
-                }
-            }),
-        )?;
+    fn start(kernel: Userfault) -> io::Result<&'static Self> {
+        let ring = Ring::new(&System, HISTORY).map_err(io::Error::other)?;
+        let (producer, arrivals) = Box::leak(Box::new(ring)).split();
+        let watcher = &*Box::leak(Box::new(Self {
+            kernel,
+            is_reading: AtomicBool::new(false),
+            count: AtomicU64::new(0),
+            history: Mutex::new(History { arrivals, changes: [Change::default(); HISTORY] }),
+            running: Barrier::new(2),
+        }));
+        crate::thread::spawn("cambric-watch", Box::new(|| watcher.run(producer)))?;
         watcher.running.wait();
         Ok(watcher)
     }
 
-    fn history(&self) -> MutexGuard<'_, History> {
-        self.history.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn record(&self) {
-        let mut history = self.history();
-        while let Some(range) = self.kernel.next_change() {
-            let at = history.count as usize % HISTORY;
-            history.ranges[at] = range;
-            history.count += 1;
+    fn run(&self, mut producer: Producer<'_, Change>) {
+        let _helper = Helper::enter();
+        // A thread that is starting frees memory, and would wait for itself if that were watched.
+        self.running.wait();
+        loop {
+            self.kernel.wait();
+            self.is_reading.store(true, SeqCst);
+            while let Some((start, len)) = self.kernel.next_change() {
+                let serial = self.count.load(SeqCst) + 1;
+                _ = producer.push(Change { serial, start, len });
+                self.count.store(serial, SeqCst);
+            }
+            self.is_reading.store(false, SeqCst);
         }
     }
 
-    /// Whether every change so far has been read from the kernel, after helping a little.
+    /// Whether every change so far has been counted, after waiting a little.
     fn catch_up(&self) -> bool {
         (0..PATIENCE).any(|_| {
-            let quiet = self.kernel.is_quiet();
-            if !quiet {
-                self.record();
-                thread::yield_now();
+            let are_read = threads::is_alone() || self.kernel.is_quiet();
+            let are_counted = are_read && !self.is_reading.load(SeqCst);
+            if !are_counted {
+                thread::sleep(PAUSE);
             }
-            quiet
+            are_counted
         })
     }
 }
@@ -100,16 +158,12 @@ unsafe impl Watcher for PageWatcher {
         if !(self.kernel.is_ours() && self.catch_up()) {
             return changed(0, usize::MAX);
         }
-        let last = self.history().count;
+        let last = self.count.load(SeqCst);
         while *cursor < last {
-            let history = self.history();
-            let ((start, len), next) = match history.count - *cursor > HISTORY as u64 {
-                true => ((0, usize::MAX), history.count),
-                false => (history.ranges[*cursor as usize % HISTORY], *cursor + 1),
-            };
-            drop(history);
-            *cursor = next;
-            changed(start, len);
+            let next = self.history.lock().unwrap_or_else(PoisonError::into_inner).get(*cursor + 1);
+            let change = next.unwrap_or(Change { serial: last, start: 0, len: usize::MAX });
+            *cursor = change.serial;
+            changed(change.start, change.len);
         }
     }
 }

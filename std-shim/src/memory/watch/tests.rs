@@ -1,6 +1,7 @@
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
+use std::io::Read;
 use std::ptr;
 
 use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
@@ -29,6 +30,11 @@ impl Pages {
         pages
     }
 
+    fn bytes(&mut self) -> &mut [u8] {
+        // SAFETY: the pages are ours.
+        unsafe { std::slice::from_raw_parts_mut(self.start.cast(), self.len) }
+    }
+
     fn discard(&self) {
         // SAFETY: the pages are ours.
         unsafe { mm::madvise(self.start, self.len, Advice::LinuxDontNeed) }.unwrap();
@@ -42,56 +48,90 @@ impl Drop for Pages {
     }
 }
 
-/// A watcher that no other test disturbs.
-fn start() -> &'static PageWatcher {
-    PageWatcher::start().expect("this test needs userfaultfd, which some containers forbid")
+/// Runs a test on a watcher of each mode, which no other test disturbs.
+fn in_each_mode(test: impl Fn(&'static PageWatcher)) {
+    let modes = [Mode::WriteProtect, Mode::Missing].map(Userfault::open);
+    // A machine may lack either: the first through its age, and the second for a plain user.
+    let is_privileged = rustix::process::geteuid().is_root();
+    assert!(modes[1].is_ok() || !is_privileged && modes[0].is_ok(), "this needs userfaultfd");
+    modes.into_iter().flatten().for_each(|kernel| test(PageWatcher::start(kernel).unwrap()));
 }
 
 /// The changes since `cursor`, once the threads that made them have finished.
 fn changes(watcher: &PageWatcher, cursor: &mut u64) -> Vec<(usize, usize)> {
     let mut all = Vec::new();
+    while !watcher.catch_up() {}
     watcher.changes(cursor, &mut |start, len| all.push((start, len)));
     all
 }
 
 #[test]
 fn every_way_to_lose_a_page_is_reported_to_every_reader() {
-    let (watcher, cursor, page) = (start(), &mut 0, page_size());
-    let (pages, other) = (Pages::watched(watcher, 3), Pages::map(0, 1, MapFlags::empty()).unwrap());
-    let start = pages.start.addr();
-    // SAFETY: the page is ours. Touching it must not wait for the watcher.
-    unsafe { pages.start.cast::<u8>().write_volatile(1) };
-    other.discard();
-    assert_eq!(changes(watcher, cursor), []);
+    in_each_mode(|watcher| {
+        let (cursor, page) = (&mut 0, page_size());
+        let pages = Pages::watched(watcher, 3);
+        let other = Pages::map(0, 1, MapFlags::empty()).unwrap();
+        let start = pages.start.addr();
+        // SAFETY: the page is ours.
+        unsafe { pages.start.cast::<u8>().write_volatile(1) };
+        other.discard();
+        assert_eq!(changes(watcher, cursor), []);
 
-    pages.discard();
-    assert_eq!(changes(watcher, cursor), [(start, 3 * page)]);
-    std::mem::forget(Pages::map(start + page, 1, MapFlags::FIXED));
-    assert_eq!(changes(watcher, cursor), [(start + page, page)]);
-    let flags = MremapFlags::MAYMOVE | MremapFlags::DONTUNMAP;
-    // SAFETY: both pages are ours.
-    unsafe { mm::mremap_fixed(pages.start, page, page, flags, other.start) }.unwrap();
-    assert_eq!(changes(watcher, cursor), [(start, page)]);
-    drop(pages);
-    assert!(changes(watcher, cursor).contains(&(start, 3 * page)));
-    assert_eq!(changes(watcher, &mut 0).len() as u64, *cursor);
-    assert!(!watcher.watch(0, page) && !watcher.watch(usize::MAX, 2));
+        pages.discard();
+        assert_eq!(changes(watcher, cursor), [(start, 3 * page)]);
+        assert!(watcher.watch(start, 3 * page));
+        std::mem::forget(Pages::map(start + page, 1, MapFlags::FIXED));
+        assert_eq!(changes(watcher, cursor), [(start + page, page)]);
+        let flags = MremapFlags::MAYMOVE | MremapFlags::DONTUNMAP;
+        // SAFETY: both pages are ours.
+        unsafe { mm::mremap_fixed(pages.start, page, page, flags, other.start) }.unwrap();
+        assert_eq!(changes(watcher, cursor), [(start, page)]);
+        drop(pages);
+        assert!(changes(watcher, cursor).contains(&(start, 3 * page)));
+        assert_eq!(changes(watcher, &mut 0).len() as u64, *cursor);
+        assert!(!watcher.watch(0, page) && !watcher.watch(usize::MAX, 2));
+    });
+}
+
+#[test]
+fn pages_that_were_discarded_or_added_serve_the_program_and_the_kernel() {
+    in_each_mode(|watcher| {
+        let mut source = std::fs::File::open("/dev/urandom").unwrap();
+        let mut pages = Pages::watched(watcher, 4);
+        pages.discard();
+        assert!(pages.bytes().iter().all(|&byte| byte == 0));
+        pages.discard();
+        source.read_exact(pages.bytes()).unwrap();
+
+        let before = pages.bytes().to_vec();
+        assert!(watcher.watch(pages.start.addr(), pages.len));
+        // SAFETY: the pages are ours.
+        let grown =
+            unsafe { mm::mremap(pages.start, pages.len, 9 * pages.len, MremapFlags::MAYMOVE) };
+        pages.start = grown.unwrap();
+        pages.len *= 9;
+        let (old, new) = pages.bytes().split_at_mut(before.len());
+        assert!(*old == before && new[0] == 0);
+        source.read_exact(new).unwrap();
+    });
 }
 
 #[test]
 fn a_reader_that_falls_behind_is_told_that_everything_changed() {
-    let (watcher, cursor) = (start(), &mut 0);
-    let pages = Pages::watched(watcher, 1);
-    (0..=HISTORY).for_each(|_| pages.discard());
-    assert_eq!(changes(watcher, cursor), [(0, usize::MAX)]);
-    assert_eq!(changes(watcher, cursor), []);
+    in_each_mode(|watcher| {
+        let cursor = &mut 0;
+        (0..=HISTORY).for_each(|_| drop(Pages::watched(watcher, 1)));
+        assert_eq!(changes(watcher, cursor).last(), Some(&(0, usize::MAX)));
+        assert_eq!(changes(watcher, cursor), []);
+        drop(Pages::watched(watcher, 1));
+        assert_eq!(changes(watcher, &mut 0).last(), Some(&(0, usize::MAX)));
+    });
 }
 
 #[test]
 fn whoever_maps_an_address_again_hears_of_its_unmapping_first() {
     // Far from where the kernel puts other mappings, so that the address is ours to take again.
     const ADDRESS: usize = 0x7000_0000;
-    let (watcher, cursor) = (start(), &mut 0);
     let take = || loop {
         match Pages::map(ADDRESS, 1, MapFlags::FIXED_NOREPLACE) {
             Some(pages) => break std::mem::forget(pages),
@@ -99,16 +139,21 @@ fn whoever_maps_an_address_again_hears_of_its_unmapping_first() {
         }
     };
     take();
-    for round in 0..200 {
-        changes(watcher, cursor);
-        assert!(watcher.watch(ADDRESS, 1));
-        thread::scope(|scope| {
-            let start = || ptr::without_provenance_mut(ADDRESS);
-            scope.spawn(move || drop(Pages { start: start(), len: page_size() }));
-            take();
-            assert!(!changes(watcher, cursor).is_empty(), "round {round}");
-        });
-    }
+    in_each_mode(|watcher| {
+        let cursor = &mut 0;
+        for round in 0..200 {
+            changes(watcher, cursor);
+            assert!(watcher.watch(ADDRESS, 1));
+            thread::scope(|scope| {
+                let start = || ptr::without_provenance_mut(ADDRESS);
+                scope.spawn(move || drop(Pages { start: start(), len: page_size() }));
+                take();
+                let mut has_heard = false;
+                watcher.changes(cursor, &mut |_, _| has_heard = true);
+                assert!(has_heard, "round {round}");
+            });
+        }
+    });
 }
 
 #[test]
