@@ -60,6 +60,8 @@ bitflags::bitflags! {
         const MAPPED = 1 << 6;
         /// The peer may be another implementation of protocol v4.
         const FOREIGN_PEERS = 1 << 7;
+        /// Immediates use up no receive, and pass only between two devices that agree on that.
+        const UNSOLICITED_IMMEDIATES = 1 << 8;
     }
 }
 

@@ -2,9 +2,9 @@
 #![allow(unsafe_code)]
 
 use core::ptr::NonNull;
-use core::{fmt, slice};
+use core::{fmt, mem, slice};
 
-use cambric_hal::{Error, MemorySource};
+use cambric_hal::{Error, MemorySource, Pages};
 
 use super::bitmap::Bitmap;
 use super::regions::Regions;
@@ -151,7 +151,7 @@ impl<H: Hooks> Pool<H> {
             self.first_free
         };
         let entry = &mut self.entries[index as usize];
-        (self.first_free, entry.next) = (entry.next, TAKEN);
+        self.first_free = mem::replace(&mut entry.next, TAKEN);
         self.in_use += 1;
         self.high_water = self.high_water.max(self.in_use);
         Ok(index)
@@ -183,9 +183,15 @@ impl<H: Hooks> Pool<H> {
     }
 
     /// What [`Hooks::added`] returned for the region of a buffer that is out.
+    #[inline]
     pub fn handle(&self, index: u32) -> Option<&H::Handle> {
         self.taken(index)?;
         self.regions.get(index / self.config.per_region).map(|(_, handle)| handle)
+    }
+
+    /// The pages that a region was given.
+    pub fn pages(&self, region: u32) -> Option<Pages> {
+        self.regions.get(region).map(|(block, _)| block.pages())
     }
 
     /// How many buffers are out.
@@ -229,7 +235,7 @@ impl<H: Hooks> Pool<H> {
             block.start().write_bytes(0, block.size());
             slice::from_raw_parts_mut(block.start().as_ptr(), block.size())
         };
-        for (index, buffer) in (first..).zip(region.chunks_exact_mut(stride)) {
+        for (index, buffer) in (first..first + count).zip(region.chunks_exact_mut(stride)) {
             let buffer = &mut buffer[..self.config.buffer_size];
             if let Err(error) = self.regions.hooks.initialise(index, buffer) {
                 while self.entries.len() > first as usize {
@@ -254,8 +260,11 @@ impl<H: Hooks> fmt::Debug for Pool<H> {
 
 #[cfg(test)]
 mod tests {
+    use std::alloc::Layout;
+    use std::boxed::Box;
     use std::cell::Cell;
     use std::collections::BTreeMap;
+    use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
     use cambric_hal::Block;
     use cambric_hal_sim::Heap;
@@ -345,6 +354,41 @@ mod tests {
             drop(pool);
             assert_eq!((heap.bytes_out(), registered.get()), (0, 0));
         }
+    }
+
+    /// Has this many huge pages.
+    struct Reserve(&'static Heap, AtomicU32);
+
+    // SAFETY: every block is the heap's.
+    unsafe impl MemorySource for Reserve {
+        fn allocate(&self, layout: Layout, pages: Pages) -> Result<NonNull<u8>, Error> {
+            if pages != Pages::Base {
+                assert_eq!((layout.size(), layout.align()), (HUGE, HUGE));
+                let taken = self.1.fetch_update(SeqCst, SeqCst, |left| left.checked_sub(1));
+                taken.or(Err(Error::NoMemory { needed: HUGE }))?;
+            }
+            self.0.allocate(layout, Pages::Base)
+        }
+
+        unsafe fn release(&self, start: NonNull<u8>, layout: Layout, _: Pages) {
+            // SAFETY: the caller's promise.
+            unsafe { self.0.release(start, layout, Pages::Base) }
+        }
+    }
+
+    const HUGE: usize = 1 << 16;
+
+    #[test]
+    fn regions_take_whole_huge_pages_until_there_are_none() {
+        let source = Box::leak(Box::new(Reserve(Heap::leak(), 1.into())));
+        let pages = PageChoice::PreferHuge(HUGE);
+        let mut pool =
+            Pool::new(source, PoolConfig { pages, ..PoolConfig::new(999, 2, 4) }).unwrap();
+        assert_eq!(
+            [(); 5].map(|()| pool.acquire().ok()),
+            [Some(0), Some(1), Some(2), Some(3), None]
+        );
+        assert_eq!([pool.pages(0), pool.pages(1)], [Some(Pages::Huge(HUGE)), Some(Pages::Base)]);
     }
 
     #[test]

@@ -12,6 +12,12 @@ pub trait Hooks {
     /// What a registration is known by.
     type Handle;
 
+    /// A power of two that the start and size of each block must be multiples of: the page size,
+    /// say, if registering a block affects all that shares its pages.
+    fn granule(&self) -> usize {
+        1
+    }
+
     /// A block was added. It stays in place until `released`; an error gives it back.
     fn added(&mut self, block: &Block) -> Result<Self::Handle, Error>;
 
@@ -79,16 +85,21 @@ impl<H: Hooks> Regions<H> {
         self.blocks.get(region as usize)
     }
 
-    /// Adds a block of `count` times `stride` bytes. The caller keeps within the capacity.
+    /// Adds a block of at least `count` times `stride` bytes. The caller keeps within the capacity.
     pub(super) fn push(
         &mut self,
         count: u32,
         stride: usize,
         align: usize,
     ) -> Result<&Block, Error> {
-        let layout = Layout::from_size_align(stride.saturating_mul(count as usize), align)
-            .map_err(|_| Error::NoMemory { needed: usize::MAX })?;
-        let take = |pages| Block::new(self.source, layout, pages);
+        let take = |pages| {
+            let granule = if let Pages::Huge(size) = pages { size } else { self.hooks.granule() };
+            let needed = stride.saturating_mul(count as usize);
+            let layout = needed.checked_next_multiple_of(granule);
+            let layout =
+                layout.and_then(|size| Layout::from_size_align(size, align.max(granule)).ok());
+            Block::new(self.source, layout.ok_or(Error::NoMemory { needed })?, pages)
+        };
         let block = match self.pages {
             PageChoice::Base => take(Pages::Base),
             PageChoice::PreferHuge(size) => take(Pages::Huge(size)).or_else(|_| take(Pages::Base)),

@@ -35,6 +35,7 @@ constants! {
         IBV_ACCESS_LOCAL_WRITE = 1,
         IBV_ACCESS_REMOTE_WRITE = 1 << 1,
         IBV_ACCESS_REMOTE_READ = 1 << 2,
+        IBV_ACCESS_RELAXED_ORDERING = 1 << 20,
     }
 
     "qp_type": u32 {

@@ -113,6 +113,7 @@ library! {
         ibv_query_device(*mut ibv_context, *mut ibv_device_attr) -> c_int;
         ibv_query_port(*mut ibv_context, u8, *mut ibv_port_attr) -> c_int;
         ibv_query_gid(*mut ibv_context, u8, c_int, *mut ibv_gid) -> c_int;
+        ibv_query_pkey(*mut ibv_context, u8, c_int, *mut u16) -> c_int;
         ibv_alloc_pd(*mut ibv_context) -> *mut ibv_pd;
         ibv_dealloc_pd(*mut ibv_pd) -> c_int;
         ibv_reg_mr(*mut ibv_pd, *mut c_void, usize, c_uint) -> *mut ibv_mr;
@@ -137,6 +138,8 @@ library! {
     }
     optional {
         ibv_is_fork_initialized() -> u32;
+        ibv_reg_mr_iova2(*mut ibv_pd, *mut c_void, usize, u64, c_uint) -> *mut ibv_mr;
+        ibv_query_qp_data_in_order(*mut ibv_qp, u32, u32) -> c_int;
         ibv_reg_dmabuf_mr(*mut ibv_pd, u64, usize, u64, c_int, c_int) -> *mut ibv_mr;
         ibv_qp_to_qp_ex(*mut ibv_qp) -> *mut ibv_qp_ex;
         _ibv_query_gid_ex(*mut ibv_context, u32, u32, *mut ibv_gid_entry, u32, usize) -> c_int;

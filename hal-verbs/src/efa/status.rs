@@ -23,9 +23,10 @@ impl Status {
             7 => return AccessFault::Key.into(),
             8 | 14 => return PeerFault::Reset.into(),
             9 if has_answered => return PeerFault::Dead.into(),
-            9 | 15 => return PeerFault::Unreachable.into(),
+            // The card says 13 if any process here has had an answer from that host.
+            13 if has_answered => return PeerFault::Silent.into(),
+            9 | 13 | 15 => return PeerFault::Unreachable.into(),
             10 => return PeerFault::NotReady.into(),
-            13 => return PeerFault::Silent.into(),
             1 => "the EFA queue pair stopped, and flushed its work",
             2 => "the EFA queue pair had an internal fault",
             3 => "the EFA card does not support the operation",
@@ -35,17 +36,18 @@ impl Status {
             11 => "the peer's EFA receive buffer is too small",
             12 => "the peer's EFA card gave an unexpected answer",
             18 => {
-                "the peer's EFA queue pair takes immediates unsolicited: \
-                 start libfabric with FI_EFA_USE_UNSOLICITED_WRITE_RECV=0"
+                "only one of the two EFA queue pairs takes immediates unsolicited: give both the \
+                 same efa-unsolicited, or FI_EFA_USE_UNSOLICITED_WRITE_RECV"
             }
             _ => "the EFA card reported an unknown status",
         };
         Error::Device { what, code: self.0.into() }
     }
 
-    /// Whether a read, a write or a zero-copy message that ends so leaves the peer usable.
+    /// Whether a read, a write or a zero-copy message that ends so leaves the peer usable. After
+    /// 14 the peer has no address handle for us, and only a new handshake makes it one.
     pub fn spares_peer(self) -> bool {
-        matches!(self.0, 3 | 5 | 6 | 7 | 11 | 14 | 18)
+        matches!(self.0, 3 | 5 | 6 | 7 | 11 | 18)
     }
 }
 
@@ -67,5 +69,11 @@ mod tests {
     fn a_missing_queue_pair_is_a_death_only_if_it_was_there() {
         assert_eq!(Status(9).error(true), PeerFault::Dead.into());
         assert_eq!(Status(9).error(false), PeerFault::Unreachable.into());
+    }
+
+    #[test]
+    fn a_peer_that_never_answered_is_unreachable_so_that_another_path_is_tried() {
+        assert_eq!(Status(13).error(true), PeerFault::Silent.into());
+        assert_eq!(Status(13).error(false), PeerFault::Unreachable.into());
     }
 }

@@ -40,7 +40,8 @@ impl Completions {
     pub(super) fn peek(&mut self) -> Option<ibv_wc> {
         if self.next == self.len && self.port.fault().is_none() {
             let polled = self.queue.poll(&mut self.batch);
-            (self.next, self.len) = (0, polled.inspect_err(|&e| self.port.fail(e)).unwrap_or(0));
+            self.next = 0;
+            self.len = polled.inspect_err(|&error| self.port.fail(error)).unwrap_or(0);
         }
         (self.next < self.len).then(|| self.batch[self.next])
     }

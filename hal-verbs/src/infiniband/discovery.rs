@@ -1,5 +1,6 @@
 //! Finds ports and their GIDs, and chooses among them.
 
+use core::cmp::Reverse;
 use core::fmt;
 use core::net::Ipv6Addr;
 use core::str::FromStr;
@@ -45,9 +46,18 @@ pub struct PortInfo {
     pub lid: u16,
     /// The most bytes in a packet.
     pub mtu: usize,
+    /// Its speed in Gbit/s, or 0 if that is not known.
+    pub speed: u32,
+    /// Whether it is on the NUMA node of the thread that asked.
+    pub is_near: bool,
 }
 
 impl PortInfo {
+    /// Less for a better port. Every host of a job should come to the same kind and speed.
+    fn rank(&self) -> impl Ord + use<> {
+        Reverse((self.active, self.merit(), self.speed, self.is_near))
+    }
+
     /// Greater for a GID that is likely to reach more peers.
     fn merit(&self) -> u8 {
         match self.fabric {
@@ -84,7 +94,8 @@ impl fmt::Display for PortInfo {
 /// Narrows the choice of a port. As text it is `DEVICE[/PORT[/GID_INDEX]]`.
 ///
 /// Among the active ports that are left, InfiniBand comes first, then RoCE v2 over IPv4, over
-/// global IPv6 and over link-local IPv6, then RoCE v1.
+/// global IPv6 and over link-local IPv6, then RoCE v1. Within a kind the fastest comes first, and
+/// then the one on the calling thread's NUMA node.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct PortChoice {
@@ -121,7 +132,7 @@ impl PortChoice {
         )?;
         let what = "the RDMA port is not active: check its cable and interface, and on InfiniBand \
             that a subnet manager runs";
-        let best = left.into_iter().filter(|info| info.active).rev().max_by_key(|i| i.merit());
+        let best = left.into_iter().filter(|info| info.active).min_by_key(|info| info.rank());
         best.ok_or(Error::Device { what, code: 0 })
     }
 }
@@ -138,7 +149,7 @@ impl FromStr for PortChoice {
     }
 }
 
-/// Every GID of every InfiniBand and RoCE port. If there is none, the error says why.
+/// Every GID of every InfiniBand and RoCE port, the best first. If there is none, the error says why.
 pub fn ports() -> Result<Vec<PortInfo>, Error> {
     let what = "no RDMA device has an InfiniBand or RoCE port with a GID";
     let (mut found, mut failure) = (Vec::new(), Error::Device { what, code: 0 });
@@ -148,12 +159,14 @@ pub fn ports() -> Result<Vec<PortInfo>, Error> {
             failure = error;
         }
     }
+    found.sort_by_key(PortInfo::rank);
     if found.is_empty() { Err(failure) } else { Ok(found) }
 }
 
 pub(super) fn list_ports(context: &Context, found: &mut Vec<PortInfo>) -> Result<(), Error> {
     for port in 1..=context.attributes()?.phys_port_cnt {
         let attributes = context.port(port)?;
+        let (speed, is_near) = (context.info().speed(port), context.info().is_near());
         // An address handle has eight bits for the index.
         for gid_index in (0..=u8::MAX).take(attributes.gid_tbl_len as usize) {
             // An unused InfiniBand entry keeps the subnet's prefix.
@@ -178,6 +191,8 @@ pub(super) fn list_ports(context: &Context, found: &mut Vec<PortInfo>) -> Result
                 gid: gid.into(),
                 lid,
                 mtu: mtu_bytes(attributes.active_mtu),
+                speed,
+                is_near,
             });
         }
     }
@@ -197,7 +212,20 @@ mod tests {
         let (device, gid) = (device.to_owned(), gid.parse().unwrap());
         let pci_address = (device == "roce").then(|| "0000:3b:00.0".to_owned());
         let lid = (fabric == Fabric::InfiniBand).into();
-        PortInfo { device, pci_address, port: 1, active: true, fabric, gid_index, gid, lid, mtu: 0 }
+        let (port, active, mtu, speed, is_near) = (1, true, 0, 100, false);
+        PortInfo {
+            device,
+            pci_address,
+            port,
+            active,
+            fabric,
+            gid_index,
+            gid,
+            lid,
+            mtu,
+            speed,
+            is_near,
+        }
     }
 
     fn machine() -> [PortInfo; 6] {
@@ -225,6 +253,24 @@ mod tests {
         ports[5].active = false;
         assert_eq!(pick("", &ports), Ok(("roce".into(), 3)));
         assert!(pick("ib", &ports).unwrap_err().contains("not active"));
+    }
+
+    #[test]
+    fn kind_counts_before_speed_and_speed_before_nearness() {
+        let port = |name, fabric, speed, is_near| PortInfo {
+            speed,
+            is_near,
+            ..info(name, 0, fabric, "::ffff:192.0.2.1")
+        };
+        let mut ports = vec![
+            port("ethernet", Fabric::RoceV2, 400, true),
+            port("slow", Fabric::InfiniBand, 100, true),
+            port("far", Fabric::InfiniBand, 200, false),
+            port("near", Fabric::InfiniBand, 200, true),
+        ];
+        while !ports.is_empty() {
+            assert_eq!(pick("", &ports).unwrap().0, ports.pop().unwrap().device);
+        }
     }
 
     #[test]

@@ -13,7 +13,7 @@ mod rc;
 mod source;
 mod ud;
 
-pub use crate::object::MemoryRegion;
+pub use crate::object::{MemoryRegion, RelaxedOrdering};
 pub use discovery::{Fabric, PortChoice, PortInfo, ports};
 pub use port::{Port, PortConfig};
 pub use rc::{Connections, ConnectionsConfig, Setup, Terminal};

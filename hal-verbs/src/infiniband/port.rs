@@ -1,6 +1,6 @@
 //! An open port: what its queue pairs share.
 
-use core::sync::atomic::{AtomicU8, Ordering};
+use core::sync::atomic::{AtomicU8, AtomicU32, Ordering};
 use std::os::fd::RawFd;
 use std::sync::{Arc, OnceLock};
 
@@ -13,7 +13,12 @@ use rdma_core_sys::{
 
 use super::discovery::list_ports;
 use super::{Fabric, PortChoice, PortInfo, ports};
-use crate::object::{DeviceList, MemoryRegion, Origin, ProtectionDomain};
+use crate::object::{Context, DeviceList, MemoryRegion, Origin, ProtectionDomain, RelaxedOrdering};
+
+/// DSCP 26 with ECN, which RoCE networks are usually set up to carry without loss.
+const ROCE_TRAFFIC_CLASS: u8 = 106;
+/// The bit of a P_Key that lets its holder talk to every member.
+const FULL_MEMBER: u16 = 0x8000;
 
 /// Which port to open, and how the fabric should treat its packets.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -23,10 +28,14 @@ pub struct PortConfig {
     pub choice: PortChoice,
     /// The service level, from 0 to 15.
     pub service_level: u8,
-    /// The traffic class. On RoCE v2 it is the IP header's DSCP times four.
+    /// The traffic class. On RoCE v2 it is the IP header's DSCP times four, plus 2 for ECN,
+    /// and 0 stands for the host's own setting or else 106.
     pub traffic_class: u8,
-    /// The partition's place in the port's P_Key table.
+    /// The partition's place in the port's P_Key table. 0 stands for the first of which the port
+    /// is a full member, or else a limited one.
     pub partition_index: u16,
+    /// Which memory the NIC may write in any order.
+    pub relaxed_ordering: RelaxedOrdering,
 }
 
 /// An open port, with its own protection domain. Clones share it.
@@ -37,7 +46,10 @@ struct Shared {
     info: PortInfo,
     /// Where the GID is now. An address that is removed and added again may come back elsewhere.
     gid_index: AtomicU8,
+    /// With the traffic class and the partition that are in use.
     config: PortConfig,
+    /// How many peers may send here. Connections count them, and datagrams make room for them.
+    peers: AtomicU32,
     device: ibv_device_attr,
     attributes: ibv_port_attr,
     domain: ProtectionDomain,
@@ -56,17 +68,21 @@ impl Port {
         let device = devices.iter().find(|device| device.name() == info.device);
         let context = device.ok_or(failure("the RDMA device was removed"))?.open()?;
         let attributes = context.port(info.port)?;
-        if config.partition_index >= attributes.pkey_tbl_len {
-            return Err(Error::Invalid("the RDMA port has no partition with that index"));
+        let mut config = config.clone();
+        let keys = (0..attributes.pkey_tbl_len).map(|index| context.partition(info.port, index));
+        config.partition_index = choose_partition(config.partition_index, keys)?;
+        if config.traffic_class == 0 && info.fabric == Fabric::RoceV2 {
+            config.traffic_class = host_traffic_class(&context, info.port);
         }
-        log::debug!("opened {info}");
+        log::debug!("opened {info}: {config:?}");
         Ok(Self(Arc::new(Shared {
             gid_index: info.gid_index.into(),
             info,
-            config: config.clone(),
+            peers: AtomicU32::new(0),
             device: context.attributes()?,
             attributes,
-            domain: ProtectionDomain::new(&context)?,
+            domain: ProtectionDomain::new(&context, config.relaxed_ordering)?,
+            config,
             fault: OnceLock::new(),
             origin: Origin::here(),
         })))
@@ -76,6 +92,11 @@ impl Port {
     #[inline]
     pub fn info(&self) -> &PortInfo {
         &self.0.info
+    }
+
+    /// Its settings, with the traffic class and the partition that the defaults came to.
+    pub fn config(&self) -> &PortConfig {
+        &self.0.config
     }
 
     /// Makes memory reachable by this port's queue pairs.
@@ -132,8 +153,8 @@ impl Port {
         self.0.gid_index.load(Ordering::Relaxed)
     }
 
-    pub(super) fn partition_index(&self) -> u16 {
-        self.0.config.partition_index
+    pub(super) fn peers(&self) -> &AtomicU32 {
+        &self.0.peers
     }
 
     /// The way to another port. It has a global header even on InfiniBand, because that is how a
@@ -193,6 +214,54 @@ impl Port {
     }
 }
 
+fn choose_partition(wanted: u16, keys: impl Iterator<Item = u16>) -> Result<u16, Error> {
+    let mut limited = None;
+    for (index, key) in (0..).zip(keys).filter(|(_, key)| key & !FULL_MEMBER != 0) {
+        match wanted {
+            0 if key & FULL_MEMBER != 0 => return Ok(index),
+            0 => limited = limited.or(Some(index)),
+            _ if index == wanted => return Ok(index),
+            _ => {}
+        }
+    }
+    limited.ok_or(match wanted {
+        0 => failure("the RDMA port is in no partition: check the subnet manager"),
+        _ => Error::Invalid("the RDMA port has no partition with that index"),
+    })
+}
+
+/// NVIDIA's driver shows what the administrator has set.
+fn host_traffic_class(context: &Context, port: u8) -> u8 {
+    let setting = context.info().attribute(&format!("tc/{port}/traffic_class"));
+    setting.and_then(|text| global_traffic_class(&text)).unwrap_or(ROCE_TRAFFIC_CLASS)
+}
+
+fn global_traffic_class(text: &str) -> Option<u8> {
+    text.strip_prefix("Global tclass=")?.split_whitespace().next()?.parse().ok()
+}
+
 fn failure(what: &'static str) -> Error {
     Error::Device { what, code: 0 }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_default_partition_is_the_first_with_full_membership() {
+        let choose = |wanted, keys: &[u16]| choose_partition(wanted, keys.iter().copied()).ok();
+        let keys = [0x7fff, 0x8000, 0x8012, 0x0013, 0x8014];
+        assert_eq!(
+            [0, 1, 3, 5].map(|wanted| choose(wanted, &keys)),
+            [Some(2), None, Some(3), None]
+        );
+        assert_eq!([choose(0, &[0, 0x7fff, 0x13]), choose(0, &[0])], [Some(1), None]);
+    }
+
+    #[test]
+    fn only_a_global_traffic_class_is_taken_from_the_host() {
+        assert_eq!(global_traffic_class("Global tclass=162\nsrc_ip=192.0.2.1,tclass=4"), Some(162));
+        assert_eq!(["", "src_ip=192.0.2.1,tclass=4"].map(global_traffic_class), [None; 2]);
+    }
 }

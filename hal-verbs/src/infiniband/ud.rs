@@ -2,10 +2,13 @@
 #![allow(unsafe_code)]
 
 use core::slice;
+use core::sync::atomic::Ordering;
 use core::time::Duration;
+use std::collections::VecDeque;
 
 use cambric_hal::{
-    Datagram, DatagramLimits, DatagramSink, Error, Full, Instant, MemorySource, Path, View, Wait,
+    Datagram, DatagramLimits, DatagramSink, Error, Full, Instant, MemorySource, Pages, Path, View,
+    Wait,
 };
 use rdma_core_sys::{
     IBV_QP_PKEY_INDEX, IBV_QP_PORT, IBV_QP_QKEY, IBV_QP_SQ_PSN, IBV_QP_STATE, IBV_QPS_INIT,
@@ -20,7 +23,7 @@ use super::discovery::mtu_bytes;
 use super::handles::{Handles, Progress};
 use super::queues::{Batch, create_pair};
 use super::source::{HEADER_LEN, sender_gid};
-use crate::object::{CompletionChannel, PacketPool, QueuePair};
+use crate::object::{CompletionChannel, QueuePair, ReceiveBuffers, SendBuffers};
 
 /// Every Cambric queue pair has this Q_Key, so the device drops other programs' datagrams.
 const Q_KEY: u32 = u32::from_be_bytes(*b"CAM1");
@@ -31,6 +34,8 @@ const MAX_INLINE: u32 = 128;
 const EVENT_PERIOD: Duration = Duration::from_millis(100);
 /// How many destinations without a route are remembered until the next poll.
 const MAX_UNREACHABLE: usize = 64;
+/// How many peers can come between two polls, and send at once, before any datagram is dropped.
+const SPARE_SHARES: u32 = 4;
 
 /// The sizes of a [`Ud`] queue pair.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,15 +43,18 @@ const MAX_UNREACHABLE: usize = 64;
 pub struct UdConfig {
     /// How many datagrams can wait to be sent: a power of two, at least 32.
     pub send_depth: u32,
-    /// How many can arrive between two polls.
+    /// The most receives that are kept posted. A device that allows fewer gets fewer.
     pub receive_depth: u32,
+    /// How many are posted for each peer, which the link lets it fill. So peers cannot overrun the
+    /// queue until there are more than fit in `receive_depth`.
+    pub receives_per_peer: u32,
     /// How many remote ports keep an address handle. It exceeds `send_depth`.
     pub address_handles: u32,
 }
 
 impl Default for UdConfig {
     fn default() -> Self {
-        Self { send_depth: 256, receive_depth: 1024, address_handles: 8192 }
+        Self { send_depth: 256, receive_depth: 8192, receives_per_peer: 64, address_handles: 8192 }
     }
 }
 
@@ -61,16 +69,19 @@ pub struct Ud {
     channel: CompletionChannel,
     max_inline: usize,
 
-    send_buffers: PacketPool,
+    send_buffers: SendBuffers,
+    /// The buffers of the unfinished sends, oldest first.
+    unfinished: VecDeque<u32>,
     sends: Batch<ibv_send_wr>,
     send_completions: Completions,
     handles: Handles,
-    /// The next send uses buffer `sent % send_depth`.
     progress: Progress,
     was_full: bool,
     unreachable: Vec<Path>,
 
-    receive_buffers: PacketPool,
+    receive_buffers: ReceiveBuffers,
+    receive_depth: u32,
+    receives_per_peer: u32,
     receives: Batch<ibv_recv_wr>,
     receive_completions: Completions,
 
@@ -85,14 +96,16 @@ impl Ud {
         config: &UdConfig,
         source: &'static dyn MemorySource,
     ) -> Result<Self, Error> {
-        let UdConfig { send_depth, receive_depth, address_handles } = *config;
+        let UdConfig { send_depth, receive_depth, receives_per_peer, address_handles } = *config;
         if !send_depth.is_power_of_two() || u64::from(send_depth) < 2 * SIGNAL_EVERY {
             return Err(Error::Invalid("the UD send depth is a power of two, at least 32"));
-        } else if receive_depth == 0 {
-            return Err(Error::Invalid("the UD receive depth is at least 1"));
+        } else if receive_depth.min(receives_per_peer) == 0 {
+            return Err(Error::Invalid("the UD receive depths are at least 1"));
         } else if address_handles <= send_depth {
             return Err(Error::Invalid("there must be more address handles than the send depth"));
         }
+        let most = port.device().max_qp_wr.min(port.device().max_cqe).max(1);
+        let receive_depth = receive_depth.min(most as u32);
         let channel = CompletionChannel::new(port.domain().context())?;
         let send_completions = Completions::new(port, &channel, send_depth)?;
         let receive_completions = Completions::new(port, &channel, receive_depth)?;
@@ -112,29 +125,65 @@ impl Ud {
             port: port.clone(),
             channel,
             max_inline,
-            send_buffers: PacketPool::new(port.domain(), source, send_depth, port.info().mtu)?,
+            send_buffers: SendBuffers::new(port.domain(), source, send_depth, port.info().mtu)?,
+            unfinished: VecDeque::with_capacity(send_depth as usize),
             sends: Batch::new(port),
             send_completions,
             handles: Handles::new(port, address_handles as usize),
             progress: Progress::default(),
             was_full: false,
             unreachable: Vec::with_capacity(MAX_UNREACHABLE),
-            receive_buffers: PacketPool::new(port.domain(), source, receive_depth, receive_size)?,
+            receive_buffers: ReceiveBuffers::new(
+                port.domain(),
+                source,
+                receive_depth,
+                receive_size,
+            )?,
+            receive_depth,
+            receives_per_peer: receives_per_peer.min(receive_depth),
             receives: Batch::new(port),
             receive_completions,
             is_broken: false,
             next_event_check: Instant::ZERO,
         };
+        ud.receive_buffers.grow_to(ud.receives_wanted())?;
         ud.start().map(|()| ud)
+    }
+
+    /// How many receives are posted.
+    pub fn receives(&self) -> u32 {
+        self.receive_buffers.all().end
+    }
+
+    /// The pages that its first send buffers and its first receive buffers were given.
+    pub fn pages(&self) -> [Pages; 2] {
+        [self.send_buffers.pages(), self.receive_buffers.pages()]
+    }
+
+    /// A share for each peer, and some for those that are about to become peers.
+    #[inline]
+    fn receives_wanted(&self) -> u32 {
+        let shares = self.port.peers().load(Ordering::Relaxed) + SPARE_SHARES;
+        shares.saturating_mul(self.receives_per_peer).min(self.receive_depth)
+    }
+
+    #[cold]
+    fn add_receives(&mut self) -> Result<(), Error> {
+        let before = self.receives();
+        if let Err(why) = self.receive_buffers.grow_to(self.receives_wanted()) {
+            self.receive_depth = self.receives();
+            log::warn!("further peers will share {} receives: {why}", self.receive_depth);
+        }
+        (before..self.receives()).try_for_each(|buffer| self.repost(buffer))
     }
 
     /// Takes the queue pair from reset to ready, with every receive buffer posted.
     fn start(&mut self) -> Result<(), Error> {
-        let (port_num, pkey_index) = (self.port.info().port, self.port.partition_index());
+        let (port_num, pkey_index) = (self.port.info().port, self.port.config().partition_index);
         let state = |qp_state| ibv_qp_attr { qp_state, ..Default::default() };
         let init = ibv_qp_attr { port_num, pkey_index, qkey: Q_KEY, ..state(IBV_QPS_INIT) };
         self.pair.modify(init, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY)?;
-        for buffer in 0..self.receive_buffers.count() {
+        for buffer in self.receive_buffers.all() {
             self.repost(buffer)?;
         }
         self.post_receives()?;
@@ -150,7 +199,8 @@ impl Ud {
         while self.send_completions.pop().or_else(|| self.receive_completions.pop()).is_some() {}
         self.sends.clear();
         self.receives.clear();
-        (self.progress.finished, self.is_broken) = (self.progress.sent, false);
+        self.finish_sends(self.progress.sent);
+        self.is_broken = false;
         if self.handles.are_stale(&self.port) {
             self.handles.clear(&self.port);
         }
@@ -174,7 +224,7 @@ impl Ud {
 
     #[inline]
     fn repost(&mut self, buffer: u32) -> Result<(), Error> {
-        self.receives.push(self.receive_buffers.sge(buffer, usize::MAX)).wr_id = buffer.into();
+        self.receives.push(self.receive_buffers.sge(buffer)).wr_id = buffer.into();
         if self.receives.is_full() { self.post_receives() } else { Ok(()) }
     }
 
@@ -190,22 +240,32 @@ impl Ud {
     fn reap_sends(&mut self) {
         while let Some(entry) = self.send_completions.pop() {
             if self.succeeded(&entry) {
-                self.progress.finished = entry.wr_id + 1;
+                self.finish_sends(entry.wr_id + 1);
             }
         }
     }
 
+    /// Frees the buffers of the sends before number `end`.
+    fn finish_sends(&mut self, end: u64) {
+        for buffer in self.unfinished.drain(..(end - self.progress.finished) as usize) {
+            self.send_buffers.release(buffer);
+        }
+        self.progress.finished = end;
+    }
+
     #[inline]
     fn has_room(&self) -> bool {
-        self.progress.sent - self.progress.finished < self.send_buffers.count().into()
+        self.send_buffers.available() > 0
     }
 
     #[inline]
     fn deliver(&mut self, entry: &ibv_wc, sink: &mut impl DatagramSink) {
         let (buffer, info) = (entry.wr_id as u32, self.port.info());
-        let view = self.receive_buffers.view(buffer).take(entry.byte_len as usize);
         // SAFETY: the device has finished with the buffer, and gets it back only below.
-        let bytes = unsafe { slice::from_raw_parts(view.start().as_ptr(), view.len()) };
+        let bytes = unsafe {
+            let view = self.receive_buffers.view(buffer, entry.byte_len);
+            slice::from_raw_parts(view.start().as_ptr(), view.len())
+        };
         if entry.wc_flags & IBV_WC_GRH != 0
             && let Some((header, datagram)) = bytes.split_first_chunk()
             && let Some(gid) = sender_gid(header, info.gid)
@@ -255,7 +315,7 @@ impl Datagram for Ud {
     }
 
     fn limits(&self) -> DatagramLimits {
-        let depth = self.receive_buffers.count() as usize;
+        let depth = self.receives_per_peer as usize;
         let mut limits = DatagramLimits::new("verbs", self.port.info().mtu, depth);
         limits.checksummed = true;
         limits
@@ -292,18 +352,18 @@ impl Datagram for Ud {
             }
         };
 
-        let buffer = self.progress.sent as u32 & (self.send_buffers.count() - 1);
-        let (mut room, mut len) = (self.send_buffers.view_mut(buffer), 0);
-        for &part in parts {
-            len += room.reborrow().skip(len).copy_from(part);
-        }
-        debug_assert_eq!(len, parts.iter().map(|part| part.len()).sum(), "longer than the MTU");
-
-        let request = self.sends.push(self.send_buffers.sge(buffer, len));
-        (request.wr_id, request.opcode) = (self.progress.sent, IBV_WR_SEND);
+        let Some(buffer) = self.send_buffers.acquire() else {
+            self.was_full = true;
+            return Err(Full);
+        };
+        self.unfinished.push_back(buffer);
+        let staged = self.send_buffers.stage(buffer, 0, parts);
+        let request = self.sends.push(staged);
+        request.wr_id = self.progress.sent;
+        request.opcode = IBV_WR_SEND;
         request.wr.ud = ibv_send_ud { ah, remote_qpn: qpn, remote_qkey: Q_KEY };
         self.progress.sent += 1;
-        let inline = if len <= self.max_inline { IBV_SEND_INLINE } else { 0 };
+        let inline = if staged.length as usize <= self.max_inline { IBV_SEND_INLINE } else { 0 };
         let signal =
             if self.progress.sent.is_multiple_of(SIGNAL_EVERY) { IBV_SEND_SIGNALED } else { 0 };
         request.send_flags = inline | signal;
@@ -333,6 +393,9 @@ impl Datagram for Ud {
             if self.succeeded(&entry) {
                 self.deliver(&entry, sink);
             }
+        }
+        if self.receives() < self.receives_wanted() {
+            self.add_receives().unwrap_or_else(|cause| self.break_down(cause));
         }
         self.post_receives().unwrap_or_else(|cause| self.break_down(cause));
         if self.is_broken || now >= self.next_event_check || !self.unreachable.is_empty() {

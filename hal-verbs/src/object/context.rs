@@ -89,6 +89,15 @@ impl Context {
         check(status, "the RDMA port's GID could not be read").map(|()| gid.raw)
     }
 
+    /// An entry of a port's P_Key table, or 0.
+    pub(crate) fn partition(&self, port: u8, index: u16) -> u16 {
+        let mut key = 0;
+        // SAFETY: the context is open and `key` is writable.
+        let status =
+            unsafe { (self.verbs.ibv_query_pkey)(self.raw(), port, index.into(), &mut key) };
+        if status == 0 { u16::from_be(key) } else { 0 }
+    }
+
     /// The type and network interface of a GID, where rdma-core is new enough to tell.
     pub(crate) fn gid_entry(&self, port: u8, index: u8) -> Option<ibv_gid_entry> {
         let (query, mut entry) = (self.verbs._ibv_query_gid_ex?, ibv_gid_entry::default());

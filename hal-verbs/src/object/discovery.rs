@@ -1,8 +1,8 @@
 //! The RDMA devices of this machine.
 
-use core::ffi::{CStr, c_char};
-use core::ptr::NonNull;
-use std::fs::File;
+use core::ffi::{CStr, c_char, c_uint};
+use core::ptr::{self, NonNull};
+use std::fs::{self, File};
 use std::path::Path;
 use std::sync::Once;
 
@@ -83,6 +83,27 @@ impl<'a> DeviceInfo<'a> {
         let target = self.sysfs_path().join("device").canonicalize().ok()?;
         let name = target.file_name()?.to_str()?;
         (name.split([':', '.']).count() == 4).then(|| name.to_owned())
+    }
+
+    /// A file of its folder in sysfs, without the line end.
+    pub(crate) fn attribute(self, name: &str) -> Option<String> {
+        Some(fs::read_to_string(self.sysfs_path().join(name)).ok()?.trim_end().to_owned())
+    }
+
+    /// The speed of a port in Gbit/s, or 0 if that is not known.
+    pub(crate) fn speed(self, port: u8) -> u32 {
+        // It reads like `100 Gb/sec (4X EDR)`.
+        let rate = self.attribute(&format!("ports/{port}/rate"));
+        rate.and_then(|rate| rate.split([' ', '.']).next()?.parse().ok()).unwrap_or(0)
+    }
+
+    /// Whether it is known to be on the NUMA node that the calling thread runs on.
+    pub(crate) fn is_near(self) -> bool {
+        let mut node: c_uint = 0;
+        let nothing = ptr::null_mut::<c_uint>();
+        // SAFETY: `node` is writable, and the call takes null for the rest.
+        let status = unsafe { libc::syscall(libc::SYS_getcpu, nothing, &raw mut node, nothing) };
+        status == 0 && self.attribute("device/numa_node") == Some(node.to_string())
     }
 
     /// Whether it speaks InfiniBand's transport, as RoCE does and iWARP and EFA do not.

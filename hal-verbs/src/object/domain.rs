@@ -1,28 +1,63 @@
 //! A protection domain, and the regions and address handles in it.
 
 use core::ptr::NonNull;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use cambric_hal::{Access, Dmabuf, Error, Memory, Registration};
 use rdma_core_sys::{
-    IBV_ACCESS_LOCAL_WRITE, IBV_ACCESS_REMOTE_READ, IBV_ACCESS_REMOTE_WRITE, ibv_ah, ibv_ah_attr,
-    ibv_mr, ibv_pd,
+    IBV_ACCESS_LOCAL_WRITE, IBV_ACCESS_RELAXED_ORDERING, IBV_ACCESS_REMOTE_READ,
+    IBV_ACCESS_REMOTE_WRITE, ibv_ah, ibv_ah_attr, ibv_mr, ibv_pd,
 };
 
 use super::failure::errno;
 use super::owned::Owned;
 use super::{Context, created, page_size};
 
+/// Which memory a NIC may write over PCIe in any order. A completion never overtakes its data.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum RelaxedOrdering {
+    /// On AMD processors, which are slow without it, all that peers cannot write. So a program
+    /// that watches its region for a peer's last write still finds the earlier ones there.
+    #[default]
+    Auto,
+    /// All memory.
+    On,
+    /// None.
+    Off,
+}
+
+impl RelaxedOrdering {
+    fn covers(self, memory: Memory) -> bool {
+        match self {
+            Self::Auto => !memory.remote.contains(Access::WRITE) && is_amd(),
+            Self::On => true,
+            Self::Off => false,
+        }
+    }
+}
+
+fn is_amd() -> bool {
+    static IS_AMD: LazyLock<bool> = LazyLock::new(|| {
+        core::cfg_select! {
+            target_arch = "x86_64" => core::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Auth",
+            _ => false,
+        }
+    });
+    *IS_AMD
+}
+
 /// The set of queue pairs and regions that may be used together. Clones share it.
 #[derive(Clone, Debug)]
 pub(crate) struct ProtectionDomain {
     domain: Arc<Owned<ibv_pd>>,
     context: Context,
+    ordering: RelaxedOrdering,
 }
 
 impl ProtectionDomain {
     /// A new domain on an open device.
-    pub(crate) fn new(context: &Context) -> Result<Self, Error> {
+    pub(crate) fn new(context: &Context, ordering: RelaxedOrdering) -> Result<Self, Error> {
         let verbs = context.verbs();
         // SAFETY: the context is open, and the new object is ours alone.
         let domain = unsafe {
@@ -30,7 +65,7 @@ impl ProtectionDomain {
             let domain = created(domain, "the RDMA device has no protection domain to spare")?;
             Owned::new(domain, verbs.ibv_dealloc_pd)
         };
-        Ok(Self { domain: Arc::new(domain), context: context.clone() })
+        Ok(Self { domain: Arc::new(domain), context: context.clone(), ordering })
     }
 
     /// Its device.
@@ -72,10 +107,7 @@ impl MemoryRegion {
         unsafe {
             let region = match memory.dmabuf {
                 Some(dmabuf) => register_dmabuf(domain, memory, dmabuf)?,
-                None => created(
-                    (verbs.ibv_reg_mr)(domain.raw(), start.cast(), memory.len, access(memory)),
-                    "the RDMA device could not register the memory",
-                )?,
+                None => register_pages(domain, memory)?,
             };
             Ok(Self {
                 local_key: region.as_ref().lkey,
@@ -101,6 +133,27 @@ impl MemoryRegion {
     }
 }
 
+/// # Safety
+/// As for [`MemoryRegion::new`].
+unsafe fn register_pages(
+    domain: &ProtectionDomain,
+    memory: Memory,
+) -> Result<NonNull<ibv_mr>, Error> {
+    let (verbs, start, len) = (domain.context.verbs(), memory.start.as_ptr().cast(), memory.len);
+    let rights = access(domain, memory);
+    // SAFETY: the domain is live, and the caller vouches for the range.
+    let region = unsafe {
+        match verbs.ibv_reg_mr_iova2 {
+            // Only this call passes over a flag that the kernel or the device does not know.
+            Some(register) => register(domain.raw(), start, len, start.addr() as u64, rights),
+            None => {
+                (verbs.ibv_reg_mr)(domain.raw(), start, len, rights & !IBV_ACCESS_RELAXED_ORDERING)
+            }
+        }
+    };
+    created(region, "the RDMA device could not register the memory")
+}
+
 /// Work requests then name the range by the address that it has for its owner.
 ///
 /// # Safety
@@ -112,7 +165,7 @@ unsafe fn register_dmabuf(
 ) -> Result<NonNull<ibv_mr>, Error> {
     let register = domain.context.verbs().ibv_reg_dmabuf_mr;
     let register = register.ok_or(Error::Unsupported("a dmabuf before rdma-core 34"))?;
-    let (address, rights) = (memory.start.addr().get() as u64, access(memory) as i32);
+    let (address, rights) = (memory.start.addr().get() as u64, access(domain, memory) as i32);
     if !(address ^ offset).is_multiple_of(page_size() as u64) {
         return Err(Error::Invalid("a range must lie in its page as it does in its dmabuf's"));
     }
@@ -126,13 +179,14 @@ unsafe fn register_dmabuf(
     })
 }
 
-fn access(memory: Memory) -> u32 {
+fn access(domain: &ProtectionDomain, memory: Memory) -> u32 {
     let flag = |wanted, flag| if wanted { flag } else { 0 };
     // Verbs allows remote writes only together with local ones.
     let remote_write = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_LOCAL_WRITE;
     flag(memory.writable, IBV_ACCESS_LOCAL_WRITE)
         | flag(memory.remote.contains(Access::READ), IBV_ACCESS_REMOTE_READ)
         | flag(memory.remote.contains(Access::WRITE), remote_write)
+        | flag(domain.ordering.covers(memory), IBV_ACCESS_RELAXED_ORDERING)
 }
 
 /// A route to another port. It must outlive the sends that name it.
@@ -159,5 +213,22 @@ impl AddressHandle {
     #[inline]
     pub(crate) fn raw(&self) -> *mut ibv_ah {
         self.handle.raw()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn memory_that_peers_write_keeps_its_order_unless_that_is_waived() {
+        let covered = |ordering: RelaxedOrdering| {
+            [Access::READ, Access::WRITE]
+                .map(|remote| ordering.covers(Memory::new(NonNull::dangling(), 1, true, remote)))
+        };
+        let has_amd = std::fs::read_to_string("/proc/cpuinfo").unwrap().contains("AuthenticAMD");
+        assert_eq!(covered(RelaxedOrdering::Auto), [has_amd, false]);
+        assert_eq!(covered(RelaxedOrdering::On), [true; 2]);
+        assert_eq!(covered(RelaxedOrdering::Off), [false; 2]);
     }
 }

@@ -2,6 +2,7 @@
 
 use core::ffi::c_int;
 use core::ptr::NonNull;
+use std::sync::{Mutex, PoisonError};
 
 use cambric_hal::Error;
 use rdma_core_sys::LoadError;
@@ -51,14 +52,18 @@ fn locked_memory_is_limited() -> bool {
     status == 0 && limit.rlim_cur != libc::RLIM_INFINITY
 }
 
-pub(super) fn load_failure(error: LoadError) -> Error {
-    log::debug!("{error}");
-    let what = match error {
-        LoadError::Library(_) => {
-            "libibverbs is not installed: install rdma-core (on Debian, ibverbs-providers)"
-        }
-        LoadError::Symbol(_) => "libibverbs lacks a function: install a newer rdma-core",
-    };
+pub(crate) fn load_failure(error: LoadError) -> Error {
+    // An error's text lives for ever, and a process meets at most one for each library.
+    static TEXTS: Mutex<Vec<(LoadError, &str)>> = Mutex::new(Vec::new());
+    let mut texts = TEXTS.lock().unwrap_or_else(PoisonError::into_inner);
+    let known = texts.iter().find(|known| known.0 == error).map(|known| known.1);
+    let what = known.unwrap_or_else(|| {
+        let remedy = match error {
+            LoadError::Library(_) => "install rdma-core (on Debian, ibverbs-providers)",
+            LoadError::Symbol(_) => "install a newer one",
+        };
+        texts.push_mut((error, format!("{error}: {remedy}").leak())).1
+    });
     Error::Device { what, code: 0 }
 }
 
@@ -75,6 +80,12 @@ pub(super) fn open_failure(code: i32) -> Error {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_missing_function_is_named() {
+        let text = load_failure(LoadError::Symbol(c"ibv_create_srq")).to_string();
+        assert_eq!(text, "rdma-core lacks ibv_create_srq: install a newer one");
+    }
 
     #[test]
     fn the_lock_limit_is_blamed_only_when_there_is_one() {

@@ -4,22 +4,22 @@
 //! `fork` shares the parent's kernel objects, so dropping an owner there destroys nothing.
 #![allow(unsafe_code)]
 
+mod buffers;
 mod context;
 mod discovery;
 mod domain;
 mod failure;
 mod origin;
 mod owned;
-mod pool;
 mod queue;
 
+pub(crate) use buffers::{ReceiveBuffers, SendBuffers};
 pub(crate) use context::Context;
 pub(crate) use discovery::{DeviceInfo, DeviceList};
-pub use domain::MemoryRegion;
 pub(crate) use domain::{AddressHandle, ProtectionDomain};
-pub(crate) use failure::{check, created};
+pub use domain::{MemoryRegion, RelaxedOrdering};
+pub(crate) use failure::{check, created, load_failure};
 pub(crate) use origin::Origin;
-pub(crate) use pool::PacketPool;
 pub(crate) use queue::{CompletionChannel, CompletionQueue, QueuePair, SharedReceiveQueue};
 
 fn page_size() -> usize {

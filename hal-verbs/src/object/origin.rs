@@ -1,5 +1,7 @@
 //! Tells a forked child from the process that made an object, without a system call.
 
+use core::mem::ManuallyDrop;
+use core::ops::{Deref, DerefMut};
 use core::sync::atomic::{AtomicU32, Ordering};
 use std::sync::Once;
 
@@ -26,5 +28,40 @@ impl Origin {
     #[inline]
     pub(crate) fn is_inherited(self) -> bool {
         self.0 != GENERATION.load(Ordering::Relaxed)
+    }
+}
+
+/// A value that only the process which made it drops. In a child, its addresses may be another's.
+pub(super) struct Local<T> {
+    value: ManuallyDrop<T>,
+    origin: Origin,
+}
+
+impl<T> Local<T> {
+    pub(super) fn new(value: T) -> Self {
+        Self { value: ManuallyDrop::new(value), origin: Origin::here() }
+    }
+}
+
+impl<T> Deref for Local<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.value
+    }
+}
+
+impl<T> DerefMut for Local<T> {
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.value
+    }
+}
+
+impl<T> Drop for Local<T> {
+    fn drop(&mut self) {
+        if !self.origin.is_inherited() {
+            // SAFETY: it is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.value) }
+        }
     }
 }

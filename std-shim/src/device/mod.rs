@@ -10,5 +10,5 @@ pub mod tcp;
 pub mod udp;
 
 pub use attended::{Attended, Tend};
-pub use cambric_hal_verbs::efa::{Efa, EfaConfig};
+pub use cambric_hal_verbs::efa::{CardInfo, Efa, EfaConfig, cards};
 pub use key::JobKey;

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use cambric_hal::{Error, Incarnation, Path};
 
 use crate::device::ip::{self, IpConfig};
-use crate::device::rdma::PortConfig;
+use crate::device::rdma::{ConnectionsConfig, PortConfig, UdConfig};
 use crate::device::{EfaConfig, JobKey};
 
 /// How an endpoint reaches its peers.
@@ -98,6 +98,10 @@ pub struct Config {
     pub ip: IpConfig,
     /// The InfiniBand or RoCE port.
     pub verbs: PortConfig,
+    /// The depths of its queue pair for packets.
+    pub verbs_datagrams: UdConfig,
+    /// The depths and timing of its queue pairs for reads and writes.
+    pub verbs_connections: ConnectionsConfig,
     /// The EFA card and its queues. The incarnation, key and `max_peers` in it are not used.
     pub efa: EfaConfig,
     /// A file to [capture](crate::capture) packets in. Without one here, `CAMBRIC_PCAP` is used if
@@ -121,6 +125,8 @@ impl Config {
             admit_anyone: false,
             ip: IpConfig::default(),
             verbs: PortConfig::default(),
+            verbs_datagrams: UdConfig::default(),
+            verbs_connections: ConnectionsConfig::default(),
             efa: EfaConfig::new(Incarnation::from_seed(0)),
             pcap: None,
             rails: Vec::new(),

@@ -195,9 +195,11 @@ impl Opener<'_> {
 
     #[inline(never)]
     fn verbs(&mut self, has_udp: bool) -> Result<Boxed, Error> {
-        let port = &self.config.verbs;
+        let Config { verbs: port, verbs_datagrams, verbs_connections, .. } = self.config;
         self.on_rails(!has_udp, |name, link| {
             let mut rdma = RdmaConfig::new(link)?;
+            rdma.datagrams = *verbs_datagrams;
+            rdma.connections = *verbs_connections;
             rdma.link.dial_timeout = has_udp.then_some(VERBS_DIAL_TIMEOUT);
             let from_variable = std::mem::replace(&mut rdma.port, port.clone()).choice;
             if let Some(name) = name {

@@ -7,7 +7,8 @@ use std::net::{IpAddr, SocketAddr};
 use cambric_hal::Error;
 
 use super::Config;
-use crate::device::JobKey;
+use crate::device::rdma::RelaxedOrdering;
+use crate::device::{EfaConfig, JobKey};
 
 struct Setting {
     name: &'static str,
@@ -70,12 +71,43 @@ const SETTINGS: &[Setting] = settings! {
         |config, text| put(&mut config.verbs.service_level, number(text).filter(|&it| it < 16));
     "verbs-partition", "CAMBRIC_VERBS_PARTITION", "an index into the port's P_Key table":
         |config, text| put(&mut config.verbs.partition_index, number(text));
+    "verbs-send-depth", "CAMBRIC_VERBS_SEND_DEPTH", "a power of two from 32 to 4096":
+        |config, text| {
+            let is_depth = |it: &u32| it.is_power_of_two() && (32..=4096).contains(it);
+            put(&mut config.verbs_datagrams.send_depth, number(text).filter(is_depth))
+        };
+    "verbs-receive-depth", "CAMBRIC_VERBS_RECEIVE_DEPTH", "a number above 0":
+        |config, text| put(&mut config.verbs_datagrams.receive_depth, depth(text, u32::MAX));
+    "verbs-receives-per-peer", "CAMBRIC_VERBS_RECEIVES_PER_PEER", "a number above 0":
+        |config, text| put(&mut config.verbs_datagrams.receives_per_peer, depth(text, u32::MAX));
+    "verbs-transfers-per-peer", "CAMBRIC_VERBS_TRANSFERS_PER_PEER", "a number above 0":
+        |config, text| put(&mut config.verbs_connections.transfers_per_peer, depth(text, u32::MAX));
+    "verbs-pairs", "CAMBRIC_VERBS_PAIRS", "a number":
+        |config, text| put(&mut config.verbs_connections.pairs, number(text));
+    "verbs-relaxed-ordering", "CAMBRIC_VERBS_RELAXED_ORDERING", "auto, on or off":
+        |config, text| {
+            let auto = text.eq_ignore_ascii_case("auto").then_some(RelaxedOrdering::Auto);
+            let fixed = |is_on| if is_on { RelaxedOrdering::On } else { RelaxedOrdering::Off };
+            put(&mut config.verbs.relaxed_ordering, auto.or(switch(text).map(fixed)))
+        };
     "efa-card", "CAMBRIC_EFA_CARD", "the name or PCI address of an EFA card":
         |config, text| put(&mut config.efa.card, word(text).map(Some));
     "efa-low-latency", "CAMBRIC_EFA_LOW_LATENCY", "on or off":
         |config, text| put(&mut config.efa.low_latency, switch(text));
     "efa-zero-copy", "CAMBRIC_EFA_ZERO_COPY", "on or off":
         |config, text| put(&mut config.efa.zero_copy, switch(text));
+    "efa-send-depth", "CAMBRIC_EFA_SEND_DEPTH", "a number from 1 to 16384":
+        |config, text| put(&mut config.efa.send_depth, depth(text, EfaConfig::MAX_DEPTH));
+    "efa-receive-depth", "CAMBRIC_EFA_RECEIVE_DEPTH", "a number from 1 to 16384":
+        |config, text| put(&mut config.efa.receive_depth, depth(text, EfaConfig::MAX_DEPTH));
+    "efa-rdma", "CAMBRIC_EFA_RDMA", "on or off":
+        |config, text| put(&mut config.efa.device_rdma, switch(text));
+    "efa-unsolicited", "CAMBRIC_EFA_UNSOLICITED", "on or off":
+        |config, text| put(&mut config.efa.unsolicited, switch(text));
+    "efa-wide-entries", "CAMBRIC_EFA_WIDE_ENTRIES", "on or off":
+        |config, text| put(&mut config.efa.wide_entries, switch(text));
+    "efa-in-order-writes", "CAMBRIC_EFA_IN_ORDER_WRITES", "on or off":
+        |config, text| put(&mut config.efa.in_order_writes, switch(text));
     "efa-rings", "CAMBRIC_EFA_RINGS", "on or off":
         |config, text| put(&mut config.efa.rings, switch(text));
 };
@@ -108,6 +140,10 @@ fn number<T: TryFrom<u32>>(text: &str) -> Option<T> {
     let hexadecimal = text.strip_prefix("0x").or(text.strip_prefix("0X"));
     let parsed = hexadecimal.map_or(text.parse(), |digits| u32::from_str_radix(digits, 16));
     parsed.ok()?.try_into().ok()
+}
+
+fn depth(text: &str, most: u32) -> Option<u32> {
+    number(text).filter(|it| (1..=most).contains(it))
 }
 
 /// An address without a port gets port 0.
@@ -158,6 +194,11 @@ impl Config {
     /// | `rails` | Devices, with commas between |
     /// | `verbs-port` | `DEVICE[/PORT[/GID_INDEX]]` |
     /// | `verbs-service-level`, `verbs-partition` | A number |
+    /// | `verbs-send-depth`, `verbs-receive-depth`, `verbs-receives-per-peer` | A number |
+    /// | `verbs-transfers-per-peer`, `verbs-pairs` | A number |
+    /// | `verbs-relaxed-ordering` | `auto`, `on` or `off` |
+    /// | `efa-send-depth`, `efa-receive-depth` | A number |
+    /// | `efa-rdma`, `efa-unsolicited`, `efa-wide-entries`, `efa-in-order-writes` | `on` or `off` |
     /// | `efa-card` | A name or PCI address |
     /// | `efa-low-latency`, `efa-rings`, `efa-zero-copy` | `on` or `off` |
     pub fn set(&mut self, name: &str, value: &str) -> Result<(), Error> {
@@ -223,6 +264,9 @@ mod tests {
             ("rails", "eth0,,eth1"),
             ("verbs-port", "mlx5_0/one"),
             ("verbs-service-level", "16"),
+            ("verbs-send-depth", "100"),
+            ("verbs-relaxed-ordering", "maybe"),
+            ("efa-receive-depth", "0"),
         ] {
             let variable = format!("CAMBRIC_{}", name.to_uppercase().replace('-', "_"));
             let error = with(&[(&variable, value)]).unwrap_err().to_string();

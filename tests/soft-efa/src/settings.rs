@@ -5,7 +5,6 @@ use std::fmt::Debug;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 use std::sync::LazyLock;
-use std::time::Duration;
 
 use crate::{Gid, violation};
 
@@ -41,8 +40,6 @@ pub(crate) struct Settings {
     pub(crate) wide: bool,
     /// `SOFT_EFA_IN_ORDER`: whether each aligned 128 bytes are said to be written in order.
     pub(crate) in_order: bool,
-    /// `SOFT_EFA_PATIENCE`: the milliseconds that a card may stay silent, as a stopped one does.
-    pub(crate) patience: Duration,
     /// `SOFT_EFA_RINGS`: whether programs may drive the rings, as from rdma-core 59 on.
     pub(crate) rings: bool,
     /// `SOFT_EFA_CALLS`: whether programs may post by verbs calls. Off, it shows that one does not.
@@ -80,7 +77,6 @@ pub(crate) static SETTINGS: LazyLock<Settings> = LazyLock::new(|| {
         unsolicited: switch("UNSOLICITED", false),
         wide: switch("WIDE", false),
         in_order: switch("IN_ORDER", false),
-        patience: Duration::from_millis(number("PATIENCE", 10_000, 1..=600_000)),
         rings: switch("RINGS", true),
         calls: switch("CALLS", true),
         interrupts: switch("INTERRUPTS", true),

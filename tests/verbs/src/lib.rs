@@ -1,5 +1,6 @@
 //! Checks of the engine that hold on any RDMA transport. The verbs and EFA suites both run them.
 
+pub mod cache;
 pub mod choice;
 pub mod processes;
 
@@ -8,6 +9,7 @@ pub mod processes;
 macro_rules! rdma_tests {
     ($config:expr) => {
         $crate::rdma_tests!($config;
+            cache::an_address_that_is_mapped_again_gives_its_new_bytes
             choice::auto_prefers_rdma_to_udp_and_shared_memory_to_both
             choice::an_ip_address_and_port_lead_to_rdma
             choice::a_peer_without_rdma_is_reached_by_udp

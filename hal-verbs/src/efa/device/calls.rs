@@ -8,7 +8,7 @@ use cambric_hal::Error;
 use rdma_core_sys::*;
 
 use super::card::Card;
-use super::setup::Objects;
+use super::setup::{Objects, Shape};
 use crate::efa::Status;
 use crate::efa::ring::{Arrival, Completion, Destination, Origin, Span, Work};
 use crate::object::{QueuePair, check};
@@ -30,8 +30,9 @@ macro_rules! call {
 pub(super) struct Calls {
     pair: *mut ibv_qp_ex,
     queue: *mut ibv_cq_ex,
-    /// Null unless the queue names senders that have no handle.
+    /// Null unless the shape needs it.
     efa_queue: *mut efadv_cq,
+    shape: Shape,
     post_receives:
         unsafe extern "C" fn(*mut ibv_qp, *mut ibv_recv_wr, *mut *mut ibv_recv_wr) -> i32,
     /// The requests since `wr_start`.
@@ -53,7 +54,10 @@ impl Calls {
     pub(super) unsafe fn new(card: &Card, objects: &Objects) -> Result<Self, Error> {
         let too_old = Error::Unsupported("EFA before rdma-core 28");
         let extend_pair = card.context().verbs().ibv_qp_to_qp_ex.ok_or(too_old)?;
-        let extend_queue = card.library.efadv_cq_from_ibv_cq_ex.filter(|_| objects.names_strangers);
+        let extend_queue = match objects.shape.needs_efa_queue() {
+            true => Some(card.library.efadv_cq_from_ibv_cq_ex.ok_or(too_old)?),
+            false => None,
+        };
         let queue = objects.queue.raw().cast();
         Ok(Self {
             // SAFETY: the pair is live, and was made with operations.
@@ -61,6 +65,7 @@ impl Calls {
             queue,
             // SAFETY: `efadv_create_cq` made the queue.
             efa_queue: extend_queue.map_or(ptr::null_mut(), |extend| unsafe { extend(queue) }),
+            shape: objects.shape,
             post_receives: card.context().ops().post_recv.ok_or(too_old)?,
             begun: Vec::with_capacity(BATCH),
             receives: Vec::with_capacity(BATCH),
@@ -83,7 +88,8 @@ impl Calls {
             if self.begun.is_empty() {
                 call!(pair.wr_start());
             }
-            ((*pair).wr_id, (*pair).wr_flags) = (id.into(), IBV_SEND_SIGNALED);
+            (*pair).wr_id = id.into();
+            (*pair).wr_flags = IBV_SEND_SIGNALED;
             match *work {
                 Work::Read { remote, .. } => call!(pair.wr_rdma_read(remote.key, remote.address)),
                 Work::Write { remote, immediate: None, .. } => {
@@ -98,6 +104,10 @@ impl Calls {
             match *work {
                 Work::Inline(len, mut bytes) => {
                     call!(pair.wr_set_inline_data(bytes.as_mut_ptr().cast(), len.into()));
+                }
+                Work::Wide(local) => {
+                    let bytes = ptr::with_exposed_provenance_mut(local.address as usize);
+                    call!(pair.wr_set_inline_data(bytes, local.len as usize));
                 }
                 Work::Gather(first, second) => {
                     call!(pair.wr_set_sge_list(2, [sge(first), sge(second)].as_ptr()));
@@ -212,11 +222,12 @@ impl Calls {
                 IBV_WC_SUCCESS => Status::OK,
                 _ => Status(call!(queue.read_vendor_err()).clamp(1, 255) as u8),
             };
-            let arrival = ((*queue).wr_id & RECEIVE != 0).then(|| {
+            let is_unsolicited = self.shape.unsolicited && call!(efa_queue.wc_is_unsolicited());
+            let arrival = (is_unsolicited || (*queue).wr_id & RECEIVE != 0).then(|| {
                 let origin = match call!(queue.read_slid()) as u16 {
                     Origin::NO_HANDLE => {
                         let mut gid = ibv_gid::default();
-                        if !efa_queue.is_null() {
+                        if self.shape.names_strangers {
                             call!(efa_queue.wc_read_sgid(&mut gid));
                         }
                         Origin::Gid(gid.raw)
@@ -226,7 +237,7 @@ impl Calls {
                 let has_one = call!(queue.read_wc_flags()) & IBV_WC_WITH_IMM != 0;
                 let immediate = has_one.then(|| u32::from_be(call!(queue.read_imm_data())));
                 let (qpn, len) = (call!(queue.read_src_qp()) as u16, call!(queue.read_byte_len()));
-                Arrival { origin, qpn, len, immediate }
+                Arrival { origin, qpn, len, immediate, is_unsolicited }
             });
             Completion { id: (*queue).wr_id as u16, status, arrival }
         }

@@ -1,6 +1,7 @@
 //! An open EFA card: its limits, and the address handles that its endpoints share.
 #![allow(unsafe_code)]
 
+use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::{fs, process};
@@ -8,7 +9,10 @@ use std::{fs, process};
 use cambric_hal::{Access, Capabilities, Error, PeerFault, Route};
 use rdma_core_sys::*;
 
-use crate::object::{AddressHandle, Context, DeviceInfo, DeviceList, ProtectionDomain, check};
+use crate::object::{
+    AddressHandle, Context, DeviceInfo, DeviceList, ProtectionDomain, RelaxedOrdering, check,
+    load_failure,
+};
 
 pub(super) type Gid = [u8; 16];
 
@@ -25,20 +29,33 @@ pub struct CardInfo {
     pub name: String,
     /// Its PCI address.
     pub pci_address: Option<String>,
+    /// Its speed in Gbit/s, or 0 if that is not known.
+    pub speed: u32,
+    /// Whether it is on the NUMA node of the thread that asked.
+    pub is_near: bool,
 }
 
-/// The machine's EFA cards, without opening any. The error says why there is no RDMA device at all.
+/// The machine's EFA cards, the fastest and then the nearest first, without opening any. The error
+/// says why there is no RDMA device at all.
 pub fn cards() -> Result<Vec<CardInfo>, Error> {
     let describe = |device: DeviceInfo<'_>| CardInfo {
         name: device.name().into(),
         pci_address: device.pci_address(),
+        speed: device.speed(PORT),
+        is_near: device.is_near(),
     };
-    Ok(DeviceList::new()?.iter().filter(is_efa).map(describe).collect())
+    Ok(best_first(&DeviceList::new()?).filter(is_efa).map(describe).collect())
+}
+
+fn best_first(devices: &DeviceList) -> impl Iterator<Item = DeviceInfo<'_>> {
+    let mut devices: Vec<_> = devices.iter().collect();
+    devices.sort_by_cached_key(|device| Reverse((device.speed(PORT), device.is_near())));
+    devices.into_iter()
 }
 
 fn is_efa(device: &DeviceInfo<'_>) -> bool {
-    let vendor = fs::read_to_string(device.sysfs_path().join("device/vendor"));
-    !device.is_infiniband_or_roce() && vendor.ok().is_none_or(|id| id.trim() == AMAZON)
+    let vendor = device.attribute("device/vendor");
+    !device.is_infiniband_or_roce() && vendor.is_none_or(|id| id == AMAZON)
 }
 
 #[derive(Debug)]
@@ -47,6 +64,7 @@ pub(super) struct Card {
     pub(super) domain: ProtectionDomain,
     pub(super) gid: Gid,
     pub(super) limits: Limits,
+    /// Without the capabilities that depend on an endpoint's settings.
     pub(super) route: Route,
     process: u32,
     handles: Mutex<HashMap<Gid, Weak<Handle>>>,
@@ -58,6 +76,8 @@ pub(super) struct Limits {
     pub(super) receives: u32,
     pub(super) send_buffers: u32,
     pub(super) inline: u32,
+    /// The same, in a wide entry. An older rdma-core leaves it 0.
+    pub(super) wide_inline: u32,
     capabilities: u32,
 }
 
@@ -85,12 +105,11 @@ pub(super) struct Handle {
 }
 
 impl Card {
-    /// The card with this name or PCI address, or the first. A process opens each card once.
+    /// The card with this name or PCI address, or the best. A process opens each card once.
     pub(super) fn open(wanted: Option<&str>) -> Result<Arc<Self>, Error> {
         static OPEN: Mutex<Vec<Weak<Card>>> = Mutex::new(Vec::new());
         let devices = DeviceList::new()?;
-        let what = "libefa is not installed: install rdma-core (on Debian, ibverbs-providers)";
-        let library = Efadv::get().map_err(|_| Error::Device { what, code: 0 })?;
+        let library = Efadv::get().map_err(load_failure)?;
         let is_wanted = |device: &DeviceInfo<'_>| match wanted {
             Some(name) => device.name() == name || device.pci_address().as_deref() == Some(name),
             None => is_efa(device),
@@ -102,7 +121,7 @@ impl Card {
             None => "no RDMA device is an EFA: attach an EFA interface and load the efa module",
         };
         let mut failure = Error::Device { what, code: 0 };
-        for device in devices.iter().filter(is_wanted) {
+        for device in best_first(&devices).filter(is_wanted) {
             let is_it = |card: &Arc<Self>| card.context().info().name() == device.name();
             if let Some(card) = open.iter().filter_map(Weak::upgrade).find(is_it) {
                 return Ok(card);
@@ -131,13 +150,10 @@ impl Card {
             receives: efa.max_rq_wr,
             send_buffers: efa.max_sq_sge.into(),
             inline: efa.inline_buf_size.into(),
+            wide_inline: efa.inline_buf_size_ex.into(),
             capabilities: efa.device_caps,
         };
-        let mut offers = Capabilities::FOREIGN_PEERS | Capabilities::LENDS_REGISTERED;
-        let access = limits.remote_access();
-        offers.set(Capabilities::READ, access.contains(Access::READ));
-        let writes = Capabilities::WRITE | Capabilities::WRITE_IMMEDIATE;
-        offers.set(writes, access.contains(Access::WRITE));
+        let offers = Capabilities::FOREIGN_PEERS | Capabilities::LENDS_REGISTERED;
         // A receive entry has 16 bits for its length.
         let max_packet = context.port(PORT)?.max_msg_sz.min(0xffff) as usize;
         if max_packet < Route::MIN_PACKET {
@@ -147,7 +163,8 @@ impl Card {
         route.max_transfer = efa.max_rdma_size as usize;
         route.device_version = general.vendor_part_id;
         route.host_id = fs::read_to_string(HOST_ID_FILE).map_or(0, |tag| host_id(&tag));
-        let (domain, gid) = (ProtectionDomain::new(context)?, context.gid(PORT, 0)?);
+        let domain = ProtectionDomain::new(context, RelaxedOrdering::Off)?;
+        let gid = context.gid(PORT, 0)?;
         let (process, handles) = (process::id(), Mutex::default());
         Ok(Self { library, domain, gid, limits, route, process, handles })
     }

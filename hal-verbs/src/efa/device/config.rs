@@ -7,7 +7,7 @@ use siphasher::sip::SipHasher13;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct EfaConfig {
-    /// The card's name or PCI address. By default, the first EFA.
+    /// The card's name or PCI address. By default, the first of [`cards`](crate::efa::cards).
     pub card: Option<String>,
     /// This start of the endpoint. Its top bit must be clear.
     pub incarnation: Incarnation,
@@ -15,7 +15,8 @@ pub struct EfaConfig {
     pub key: [u8; 16],
     /// Slots are below this.
     pub max_peers: u32,
-    /// How many sends, reads and writes may be unfinished. Each takes one packet of locked memory.
+    /// How many sends, reads and writes may be unfinished. Locked memory grows to one packet
+    /// for each that ever was at once.
     pub send_depth: u32,
     /// How many receives are kept posted. Each takes one packet of locked memory.
     pub receive_depth: u32,
@@ -26,11 +27,26 @@ pub struct EfaConfig {
     /// Whether messages land straight in the posted buffers, on a second queue pair. They must
     /// then be untagged and fit one packet, and they keep no order.
     pub zero_copy: bool,
+    /// Whether the card reads and writes peers' memory where it can. Otherwise packets do.
+    pub device_rdma: bool,
+    /// Whether an immediate uses up no receive, on a card that offers that. A peer's card sends
+    /// immediates only if it has the same setting. Nothing then holds a writer back, so no more
+    /// than [`MAX_UNSOLICITED`](Self::MAX_UNSOLICITED) may come between two polls.
+    pub unsolicited: bool,
+    /// Whether send entries have 128 bytes, on a card that offers that. A packet of up to 80 bytes
+    /// then travels in its entry, where otherwise only one of 32 does.
+    pub wide_entries: bool,
+    /// Whether opening fails unless the card writes each aligned 128 bytes of a remote write in
+    /// order, so that a program may poll their last word.
+    pub in_order_writes: bool,
 }
 
 impl EfaConfig {
     /// The most that either depth may be. The card's own limits lower it further.
     pub const MAX_DEPTH: u32 = 16384;
+
+    /// The room in the completion queue for unsolicited immediates.
+    pub const MAX_UNSOLICITED: u32 = 16384;
 
     /// The defaults.
     pub fn new(incarnation: Incarnation) -> Self {
@@ -44,6 +60,10 @@ impl EfaConfig {
             low_latency: false,
             rings: true,
             zero_copy: false,
+            device_rdma: true,
+            unsolicited: false,
+            wide_entries: false,
+            in_order_writes: false,
         }
     }
 

@@ -9,9 +9,10 @@ use cambric_hal::{Error, Incident, MemorySource, PeerSlot, Sink, Verdict};
 use super::card::Card;
 use super::peers::Peers;
 use super::queues::Queues;
+use super::span_of;
 use crate::efa::Status;
-use crate::efa::ring::{Arrival, Span};
-use crate::object::PacketPool;
+use crate::efa::ring::Arrival;
+use crate::object::ReceiveBuffers;
 
 /// Turns an immediate into what a ring holds, or back. libfabric hands rdma-core a host-order
 /// number where a big-endian one is due, so its peers must do the same.
@@ -20,7 +21,7 @@ pub(super) fn ring_order(immediate: u32) -> u32 {
 }
 
 pub(super) struct Inbox {
-    buffers: PacketPool,
+    pub(super) buffers: ReceiveBuffers,
     /// What the engine had no room for, oldest first. Once every buffer is here, senders meet
     /// receiver-not-ready.
     deferred: Vec<(u16, Arrival)>,
@@ -35,8 +36,9 @@ impl Inbox {
         source: &'static dyn MemorySource,
         queues: &mut Queues,
     ) -> Result<Self, Error> {
-        let count = queues.depths().receives;
-        let buffers = PacketPool::new(&card.domain, source, count, card.route.max_packet)?;
+        let count = queues.shape().receives;
+        let mut buffers = ReceiveBuffers::new(&card.domain, source, count, card.route.max_packet)?;
+        buffers.grow_to(count)?;
         let inbox =
             Self { buffers, deferred: Vec::with_capacity(count as usize), has_changed: false };
         (0..count).for_each(|id| inbox.post(id as u16, queues));
@@ -46,10 +48,16 @@ impl Inbox {
 
     #[inline(always)]
     fn post(&self, id: u16, queues: &mut Queues) {
-        let buffer = self.buffers.sge(id.into(), usize::MAX);
-        let buffer = Span { address: buffer.addr, len: buffer.length, key: buffer.lkey };
         // SAFETY: there are as many buffers as the depth. Dropping them deregisters them first.
-        unsafe { queues.post_receive(id, buffer) }
+        unsafe { queues.post_receive(id, span_of(self.buffers.sge(id.into()))) }
+    }
+
+    /// Posts the buffer that an arrival used up, if it did.
+    #[inline(always)]
+    fn replace(&self, id: u16, arrival: Arrival, queues: &mut Queues) {
+        if !arrival.is_unsolicited {
+            self.post(id, queues);
+        }
     }
 
     /// Deals with a completed receive.
@@ -67,11 +75,11 @@ impl Inbox {
             sink.count(Incident::Dropped);
             // A queue pair that has stopped would flush the buffer again, for ever.
             if status != Status::FLUSHED {
-                self.post(id, queues);
+                self.replace(id, arrival, queues);
             }
         } else if self.offer(id, arrival, peers, sink) == Verdict::Taken {
             self.has_changed = true;
-            self.post(id, queues);
+            self.replace(id, arrival, queues);
         } else {
             cold_path();
             self.deferred.push((id, arrival));
@@ -81,11 +89,12 @@ impl Inbox {
     #[inline(always)]
     fn offer(&self, id: u16, arrival: Arrival, peers: &mut Peers, sink: &mut impl Sink) -> Verdict {
         let len = arrival.len as usize;
-        let packet = self.buffers.view(id.into()).take(len);
+        // SAFETY: it is called for a packet, which the card has put in this buffer.
+        let packet = || unsafe { self.buffers.view(id.into(), arrival.len) };
         match (peers.find(arrival.origin, arrival.qpn), arrival.immediate) {
-            (Some(slot), None) => sink.packet(slot, packet),
+            (Some(slot), None) => sink.packet(slot, packet()),
             (Some(slot), Some(data)) => sink.immediate(slot, ring_order(data), len),
-            (None, None) => sink.unidentified(packet),
+            (None, None) => sink.unidentified(packet()),
             (None, Some(_)) => {
                 sink.count(Incident::Dropped);
                 Verdict::Taken
@@ -112,11 +121,12 @@ impl Inbox {
             let is_taken = budget > 0 && self.offer(id, arrival, peers, sink) == Verdict::Taken;
             if is_taken {
                 budget -= 1;
-                self.post(id, queues);
+                self.replace(id, arrival, queues);
             }
             !is_taken
         });
-        (self.deferred, self.has_changed) = (deferred, budget < before || budget == 0);
+        self.deferred = deferred;
+        self.has_changed = budget < before || budget == 0;
         budget
     }
 

@@ -32,7 +32,7 @@ impl Landing {
     /// It has no room unless the queues have a second pair.
     pub(super) fn new(queues: &Queues, qkey: u32) -> Self {
         let queue = queues.landing_qpn().and_then(|qpn| name(qpn, qkey));
-        let depth = queue.map_or(0, |_| queues.depths().receives as u16);
+        let depth = queue.map_or(0, |_| queues.shape().receives as u16);
         Self { queue, tokens: vec![Token(0); depth.into()].into(), free: (0..depth).collect() }
     }
 

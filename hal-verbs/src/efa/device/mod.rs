@@ -18,9 +18,10 @@ use std::sync::Arc;
 
 use cambric_hal::{
     Address, Capabilities, Device, Direction, Error, Full, Instant, Landed, LandingQueue, Lent,
-    Memory, MemorySource, Path, PeerFault, PeerSlot, Policy, Registration, Route, Sink, Token,
-    Transfer, View, Wait, ZeroCopy,
+    Memory, MemorySource, Pages, Path, PeerFault, PeerSlot, Policy, Registration, Route, Sink,
+    Token, Transfer, View, Wait, ZeroCopy,
 };
+use rdma_core_sys::ibv_sge;
 
 use self::card::Card;
 pub use self::card::{CardInfo, cards};
@@ -57,6 +58,7 @@ pub struct Efa {
     failures: Vec<Failure>,
     regions: HashMap<u64, MemoryRegion>,
     address: Address,
+    route: Route,
     qkeys: Qkeys,
     now: Instant,
     origin: Origin,
@@ -78,15 +80,18 @@ impl Efa {
         let card = Card::open(config.card.as_deref())?;
         let mut queues = Queues::new(&card, config)?;
         let path = Path::Efa { gid: card.gid, qpn: queues.qpn() };
+        let mut route = card.route;
+        route.capabilities |= queues.shape().capabilities();
         Ok(Self {
-            outbox: Outbox::new(&card, source, queues.depths())?,
+            outbox: Outbox::new(&card, source, queues.shape())?,
             inbox: Inbox::new(&card, source, &mut queues)?,
             landing: Landing::new(&queues, config.qkeys().of(config.incarnation)?),
-            peers: Peers::new(config.max_peers, queues.names_strangers()),
+            peers: Peers::new(config.max_peers, queues.shape().names_strangers),
             queues,
             failures: Vec::new(),
             regions: HashMap::new(),
             address: Address::new(path).with_incarnation(config.incarnation),
+            route,
             qkeys: config.qkeys(),
             now: Instant::ZERO,
             origin: Origin::here(),
@@ -102,6 +107,16 @@ impl Efa {
     /// Whether it drives the rings itself, rather than through verbs calls.
     pub fn has_rings(&self) -> bool {
         self.queues.has_rings()
+    }
+
+    /// The longest packet that travels in its send entry, which spares the card a fetch.
+    pub fn max_inline(&self) -> usize {
+        self.queues.shape().inline as usize
+    }
+
+    /// The pages that its first send buffers and its first receive buffers were given.
+    pub fn pages(&self) -> [Pages; 2] {
+        [self.outbox.buffers.pages(), self.inbox.buffers.pages()]
     }
 
     #[inline(always)]
@@ -127,7 +142,7 @@ impl Efa {
                 |queues, Completion { id, status, arrival }| {
                     if let Some(arrival) = arrival {
                         polled += 1;
-                        if id < landing::FIRST_ID {
+                        if id < landing::FIRST_ID || arrival.is_unsolicited {
                             inbox.complete(id, status, arrival, queues, peers, sink);
                         } else {
                             let from = peers.find(arrival.origin, arrival.qpn);
@@ -139,7 +154,7 @@ impl Efa {
                         outbox.complete(id, status, peers, *now, sink)
                     {
                         let pairs = 1 + usize::from(landing.queue.is_some());
-                        let horizon = pairs * queues.depths().receives as usize + polled;
+                        let horizon = pairs * queues.shape().receives as usize + polled;
                         failures.push(Failure { slot, cause, horizon });
                     }
                 },
@@ -176,6 +191,10 @@ impl Efa {
 
 fn span(start: NonNull<u8>, len: usize, key: u64) -> Span {
     Span { address: start.expose_provenance().get() as u64, len: len as u32, key: key as u32 }
+}
+
+fn span_of(buffer: ibv_sge) -> Span {
+    Span { address: buffer.addr, len: buffer.length, key: buffer.lkey }
 }
 
 impl Device for Efa {
@@ -219,7 +238,7 @@ impl Device for Efa {
     }
 
     fn route(&self, _: PeerSlot) -> Route {
-        self.card.route
+        self.route
     }
 
     #[inline]
@@ -245,7 +264,7 @@ impl Device for Efa {
         local_key: Option<u64>,
         token: Token,
     ) -> Result<Lent, Full> {
-        let can_gather = self.queues.depths().send_buffers > 1 && !header.is_empty();
+        let can_gather = self.queues.shape().send_buffers > 1 && !header.is_empty();
         let Some(key) = local_key.filter(|_| can_gather && payload.len() >= MIN_LENT) else {
             return self.send(peer, header, payload, true).map(|()| Lent::Copied);
         };
@@ -321,7 +340,7 @@ impl Device for Efa {
     unsafe fn register(&mut self, mut memory: Memory) -> Result<Registration, Error> {
         self.check_process()?;
         // The kernel refuses rights that the card cannot serve. The engine emulates those.
-        memory.remote &= self.card.limits.remote_access();
+        memory.remote &= self.queues.shape().remote_access;
         // SAFETY: the caller's promise.
         let region = unsafe { MemoryRegion::new(&self.card.domain, memory) }?;
         let registration = region.registration();
@@ -354,8 +373,8 @@ impl Device for Efa {
                 (Work::Write { local, remote, immediate }, Capabilities::WRITE)
             }
         };
-        if !self.card.route.capabilities.contains(needs) {
-            return Err(Error::Unsupported("this kind of remote access by this EFA card"));
+        if !self.route.capabilities.contains(needs) {
+            return Err(Error::Unsupported("this kind of remote access by this EFA endpoint"));
         } else if what.len > self.card.route.max_transfer {
             return Err(Error::Limit("the EFA card's largest read or write"));
         }

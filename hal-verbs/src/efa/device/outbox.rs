@@ -1,7 +1,7 @@
 //! Sends, reads and writes, from their posting to their end.
 //!
-//! Each has a request id and, under the same number, a registered buffer. A request that meets
-//! receiver-not-ready keeps both, and is posted again after a pause.
+//! Each has a registered buffer, whose number is its request id. A request that meets
+//! receiver-not-ready keeps it, and is posted again after a pause.
 #![allow(unsafe_code)]
 
 use core::mem;
@@ -18,10 +18,11 @@ use super::card::{Card, Handle};
 use super::landing;
 use super::peers::{Peer, Peers, State};
 use super::queues::Queues;
-use super::setup::Depths;
+use super::setup::Shape;
+use super::span_of;
 use crate::efa::Status;
 use crate::efa::ring::{Span, Work};
-use crate::object::PacketPool;
+use crate::object::SendBuffers;
 
 pub(super) const FIRST_PAUSE: Duration = Duration::from_micros(50);
 const LONGEST_PAUSE: Duration = Duration::from_millis(50);
@@ -30,11 +31,9 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(50);
 const PROBE: [u8; 8] = [70, 4, 0, 0, 0, 0, 0, 0];
 
 pub(super) struct Outbox {
-    buffers: PacketPool,
+    pub(super) buffers: SendBuffers,
     requests: Box<[Request]>,
-    free: Vec<u16>,
-    depths: Depths,
-    max_packet: usize,
+    max_inline: usize,
     /// Requests that met receiver-not-ready, and are not with the card.
     refused: Vec<u16>,
     /// When `refused` next needs a look.
@@ -89,18 +88,15 @@ impl Outbox {
     pub(super) fn new(
         card: &Card,
         source: &'static dyn MemorySource,
-        depths: Depths,
+        shape: Shape,
     ) -> Result<Self, Error> {
-        let max_packet = card.route.max_packet;
         let work = Work::Send(Span::default());
         let unused = |_| Request { owner: Owner::Nobody, qkey: 0, work, purpose: Purpose::Packet };
         Ok(Self {
-            buffers: PacketPool::new(&card.domain, source, depths.sends, max_packet)?,
-            requests: (0..depths.sends).map(unused).collect(),
-            free: (0..depths.sends as u16).rev().collect(),
-            depths,
-            max_packet,
-            refused: Vec::with_capacity(depths.sends as usize),
+            buffers: SendBuffers::new(&card.domain, source, shape.sends, card.route.max_packet)?,
+            requests: (0..shape.sends).map(unused).collect(),
+            max_inline: shape.inline as usize,
+            refused: Vec::with_capacity(shape.sends as usize),
             due: Instant::NEVER,
             retry_not_ready: true,
         })
@@ -116,23 +112,18 @@ impl Outbox {
         slot: PeerSlot,
     ) -> Result<Ticket<'a>, Full> {
         let peer = peers.get(slot).ok_or(Full)?;
-        if peer.state != State::Ready || usize::from(peer.unfinished) * 2 >= self.free.len() {
+        if peer.state != State::Ready || u32::from(peer.unfinished) * 2 >= self.buffers.available()
+        {
             return Err(Full);
         }
-        let id = self.free.pop().ok_or(Full)?;
+        let id = self.buffers.acquire().ok_or(Full)? as u16;
         Ok(Ticket { outbox: self, queues, peer, slot, id })
     }
 
-    /// Copies two pieces into a request's buffer, from `offset` on.
+    /// Copies `parts` into a request's buffer, from `offset` on.
     #[inline(always)]
-    fn stage(&mut self, id: u16, offset: usize, first: View<'_>, second: View<'_>) -> Span {
-        let len = offset + first.len() + second.len();
-        debug_assert!(len <= self.max_packet, "a packet of {len} bytes is too long");
-        let mut buffer = self.buffers.view_mut(id.into()).skip(offset);
-        let copied = buffer.copy_from(first);
-        buffer.skip(copied).copy_from(second);
-        let staged = self.buffers.sge(id.into(), len);
-        Span { address: staged.addr, len: staged.length, key: staged.lkey }
+    fn stage(&mut self, id: u16, offset: usize, parts: &[View<'_>]) -> Span {
+        span_of(self.buffers.stage(id.into(), offset, parts))
     }
 
     /// Ends a request that the card has completed. Returns a peer that is down because of it.
@@ -149,7 +140,8 @@ impl Outbox {
             return self.fail(id, status, peers, now, sink);
         }
         if let Some(peer) = self.finish(id, Ok(()), peers, sink) {
-            (peer.has_answered, peer.pause) = (true, FIRST_PAUSE);
+            peer.has_answered = true;
+            peer.pause = FIRST_PAUSE;
         }
         None
     }
@@ -166,7 +158,7 @@ impl Outbox {
         if let Some(token) = request.purpose.token() {
             sink.done(token, result);
         }
-        self.free.push(id);
+        self.buffers.release(id.into());
         let Owner::Slot(slot) = mem::replace(&mut request.owner, Owner::Nobody) else {
             return None;
         };
@@ -275,10 +267,10 @@ impl Outbox {
         let start = NonNull::new(core::ptr::with_exposed_provenance_mut(payload.address as usize));
         // SAFETY: the payload is lent until its token is reported.
         let payload = start.map(|start| unsafe { View::from_raw(start, payload.len as usize) });
-        let whole =
-            self.stage(id, header.len as usize, payload.unwrap_or(View::EMPTY), View::EMPTY);
+        let whole = self.stage(id, header.len as usize, payload.as_slice());
         let request = &mut self.requests[usize::from(id)];
-        (request.work, request.purpose) = (Work::Send(whole), Purpose::Packet);
+        request.work = Work::Send(whole);
+        request.purpose = Purpose::Packet;
         sink.done(token, Ok(()));
         true
     }
@@ -329,12 +321,12 @@ impl Ticket<'_> {
         data: Option<u32>,
         token: Token,
     ) -> Result<(), Full> {
-        if usize::from(self.peer.unfinished) * 4 > self.outbox.free.len() {
-            self.outbox.free.push(self.id);
+        if u32::from(self.peer.unfinished) * 4 > self.outbox.buffers.available() {
+            self.outbox.buffers.release(self.id.into());
             return Err(Full);
         }
         self.peer.landing = landing::destination(to, self.peer.to);
-        let message = self.outbox.stage(self.id, 0, message, View::EMPTY);
+        let message = self.outbox.stage(self.id, 0, &[message]);
         // SAFETY: the buffer is the request's own.
         unsafe { self.post(Work::Message(message, data), Purpose::Held(token)) };
         Ok(())
@@ -348,16 +340,18 @@ impl Ticket<'_> {
     #[inline(always)]
     fn copy(self, header: View<'_>, payload: View<'_>, purpose: Purpose) {
         let len = header.len() + payload.len();
-        if len <= self.outbox.depths.inline as usize {
+        let is_inline = len <= self.outbox.max_inline;
+        if is_inline && len <= Work::MAX_INLINE {
             let mut bytes = [0; Work::MAX_INLINE];
             let copied = header.copy_to(&mut bytes);
             ViewMut::from(&mut bytes[..]).skip(copied).copy_from(payload);
             // SAFETY: the work has no memory.
             unsafe { self.post(Work::Inline(len as u8, bytes), purpose) }
         } else {
-            let packet = self.outbox.stage(self.id, 0, header, payload);
-            // SAFETY: the buffer is the request's own.
-            unsafe { self.post(Work::Send(packet), purpose) }
+            let packet = self.outbox.stage(self.id, 0, &[header, payload]);
+            let work = if is_inline { Work::Wide(packet) } else { Work::Send(packet) };
+            // SAFETY: the buffer is the request's own, and only wide entries hold this much.
+            unsafe { self.post(work, purpose) }
         }
     }
 
@@ -366,7 +360,7 @@ impl Ticket<'_> {
     /// # Safety
     /// The payload stays readable and registered until `token` is reported.
     pub(super) unsafe fn lend(self, header: &[u8], payload: Span, token: Token) {
-        let header = self.outbox.stage(self.id, 0, header.into(), View::EMPTY);
+        let header = self.outbox.stage(self.id, 0, &[header.into()]);
         // SAFETY: the caller's promise.
         unsafe { self.hold(Work::Gather(header, payload), token) }
     }

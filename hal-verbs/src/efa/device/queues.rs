@@ -9,7 +9,7 @@ use cambric_hal::Error;
 use super::EfaConfig;
 use super::calls::Calls;
 use super::card::{Card, Handle};
-use super::setup::{Depths, Objects, Rings};
+use super::setup::{Objects, Rings, Shape};
 use crate::efa::ring::{Completion, Destination, Span, Work};
 use crate::object::CompletionChannel;
 
@@ -48,12 +48,8 @@ impl Queues {
         self.objects.landing.as_ref().map(|pair| pair.number() as u16)
     }
 
-    pub(super) fn depths(&self) -> Depths {
-        self.objects.depths
-    }
-
-    pub(super) fn names_strangers(&self) -> bool {
-        self.objects.names_strangers
+    pub(super) fn shape(&self) -> Shape {
+        self.objects.shape
     }
 
     pub(super) fn has_rings(&self) -> bool {

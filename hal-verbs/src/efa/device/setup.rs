@@ -3,7 +3,7 @@
 
 use core::ptr::{self, NonNull};
 
-use cambric_hal::{Access, Error};
+use cambric_hal::{Access, Capabilities, Error};
 use rdma_core_sys::*;
 
 use super::EfaConfig;
@@ -26,16 +26,64 @@ pub(super) struct Objects {
     pub(super) queue: CompletionQueue,
     /// Older cards cannot interrupt.
     pub(super) channel: Option<CompletionChannel>,
-    pub(super) depths: Depths,
-    pub(super) names_strangers: bool,
+    pub(super) shape: Shape,
 }
 
+/// What the settings ask for, as far as the card offers it.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Depths {
+pub(super) struct Shape {
     pub(super) sends: u32,
     pub(super) receives: u32,
     pub(super) send_buffers: u32,
+    /// The most bytes that travel in a send entry.
     pub(super) inline: u32,
+    /// What the card does for us and for peers.
+    pub(super) remote_access: Access,
+    /// Whether completions give the GID of a sender that has no handle.
+    pub(super) names_strangers: bool,
+    pub(super) unsolicited: bool,
+}
+
+impl Shape {
+    fn new(card: &Card, config: &EfaConfig) -> Self {
+        let limits = card.limits;
+        let is_wide = config.wide_entries && limits.wide_inline > Work::MAX_INLINE as u32;
+        let inline = match is_wide {
+            true => limits.wide_inline.min(Work::MAX_WIDE as u32),
+            false => limits.inline.min(Work::MAX_INLINE as u32),
+        };
+        // rdma-core rounds a depth up to a power of two, which must not pass the limit.
+        let within = |depth: u32, limit: u32| depth.min(1 << limit.max(1).ilog2());
+        let remote_access =
+            if config.device_rdma { limits.remote_access() } else { Access::empty() };
+        let is_offered =
+            |capability| limits.has(capability) && card.library.efadv_create_cq.is_some();
+        Self {
+            sends: within(config.send_depth, limits.sends >> u32::from(is_wide)),
+            receives: within(config.receive_depth, limits.receives),
+            send_buffers: limits.send_buffers.min(2),
+            inline,
+            remote_access,
+            names_strangers: is_offered(EFADV_DEVICE_ATTR_CAPS_CQ_WITH_SGID),
+            unsolicited: config.unsolicited
+                && remote_access.contains(Access::WRITE)
+                && is_offered(EFADV_DEVICE_ATTR_CAPS_UNSOLICITED_WRITE_RECV),
+        }
+    }
+
+    /// Whether the completion queue must be libefa's own kind.
+    pub(super) fn needs_efa_queue(self) -> bool {
+        self.names_strangers || self.unsolicited
+    }
+
+    pub(super) fn capabilities(self) -> Capabilities {
+        let mut offers = Capabilities::empty();
+        offers.set(Capabilities::READ, self.remote_access.contains(Access::READ));
+        let writes = Capabilities::WRITE | Capabilities::WRITE_IMMEDIATE;
+        offers.set(writes, self.remote_access.contains(Access::WRITE));
+        offers.set(Capabilities::UNSOLICITED_IMMEDIATES, self.unsolicited);
+        offers
+    }
 }
 
 #[derive(Debug)]
@@ -48,18 +96,11 @@ pub(super) struct Rings {
 
 impl Objects {
     pub(super) fn new(card: &Card, config: &EfaConfig) -> Result<Self, Error> {
-        let depths = Depths {
-            // rdma-core rounds a depth up to a power of two, which must not pass the limit.
-            sends: config.send_depth.min(1 << card.limits.sends.max(1).ilog2()),
-            receives: config.receive_depth.min(1 << card.limits.receives.max(1).ilog2()),
-            send_buffers: card.limits.send_buffers.min(2),
-            inline: card.limits.inline.min(Work::MAX_INLINE as u32),
-        };
-        let names_strangers = card.limits.has(EFADV_DEVICE_ATTR_CAPS_CQ_WITH_SGID)
-            && card.library.efadv_create_cq.is_some();
-        let entries = depths.sends + depths.receives * (1 + u32::from(config.zero_copy));
-        let create =
-            |channel: &Option<_>| create_queue(card, entries, channel.as_ref(), names_strangers);
+        let shape = Shape::new(card, config);
+        let entries = shape.sends
+            + shape.receives * (1 + u32::from(config.zero_copy))
+            + EfaConfig::MAX_UNSOLICITED * u32::from(shape.unsolicited);
+        let create = |channel: &Option<_>| create_queue(card, entries, channel.as_ref(), shape);
         let mut channel = Some(CompletionChannel::new(card.context())?);
         let queue = create(&channel).or_else(|error| match error {
             Error::Device { code: libc::EOPNOTSUPP, .. } => {
@@ -68,17 +109,22 @@ impl Objects {
             }
             _ => Err(error),
         })?;
-        let fast = config.low_latency.then(|| create_pair(card, &queue, depths, LOW_LATENCY_LEVEL));
+        let fast = config.low_latency.then(|| create_pair(card, &queue, shape, LOW_LATENCY_LEVEL));
         if let Some(Err(error)) = fast {
             log::warn!("EFA uses its default traffic class: {error}");
         }
         let pair =
-            fast.and_then(Result::ok).map_or_else(|| create_pair(card, &queue, depths, 0), Ok)?;
+            fast.and_then(Result::ok).map_or_else(|| create_pair(card, &queue, shape, 0), Ok)?;
         let landing =
-            config.zero_copy.then(|| create_pair(card, &queue, Depths { sends: 1, ..depths }, 0));
+            config.zero_copy.then(|| create_pair(card, &queue, Shape { sends: 1, ..shape }, 0));
         let (landing, qkey) = (landing.transpose()?, config.qkeys().of(config.incarnation)?);
         landing.iter().chain([&pair]).try_for_each(|pair| activate(card, pair, qkey))?;
-        Ok(Self { pair, landing, queue, channel, depths, names_strangers })
+        let is_in_order =
+            || shape.remote_access.contains(Access::WRITE) && writes_in_order(card, &pair);
+        if config.in_order_writes && !is_in_order() {
+            return Err(Error::Unsupported("in-order writes of 128 bytes by this EFA card"));
+        }
+        Ok(Self { pair, landing, queue, channel, shape })
     }
 
     /// The rings, or why verbs calls must do.
@@ -134,7 +180,7 @@ fn create_queue(
     card: &Card,
     entries: u32,
     channel: Option<&CompletionChannel>,
-    names_strangers: bool,
+    shape: Shape,
 ) -> Result<CompletionQueue, Error> {
     let context = card.context().raw();
     let mut setup = ibv_cq_init_attr_ex {
@@ -146,10 +192,13 @@ fn create_queue(
             | IBV_WC_EX_WITH_SLID,
         ..Default::default()
     };
-    let mut efa = efadv_cq_init_attr { wc_flags: EFADV_WC_EX_WITH_SGID, ..Default::default() };
+    let wc_flags = (EFADV_WC_EX_WITH_SGID * u64::from(shape.names_strangers))
+        | (EFADV_WC_EX_WITH_IS_UNSOLICITED * u64::from(shape.unsolicited));
+    let mut efa = efadv_cq_init_attr { wc_flags, ..Default::default() };
+    let create_own = card.library.efadv_create_cq.filter(|_| shape.needs_efa_queue());
     // SAFETY: the context and the channel are live, and the new queue is ours alone.
     unsafe {
-        let queue = if let Some(create) = card.library.efadv_create_cq.filter(|_| names_strangers) {
+        let queue = if let Some(create) = create_own {
             create(context, &mut setup, &mut efa, size(&efa))
         } else {
             let create = verbs_context::of(context).and_then(|calls| (*calls).create_cq_ex);
@@ -163,21 +212,21 @@ fn create_queue(
 fn create_pair(
     card: &Card,
     queue: &CompletionQueue,
-    depths: Depths,
+    shape: Shape,
     service_level: u8,
 ) -> Result<QueuePair, Error> {
     let offered = |access, operations| {
-        if card.limits.remote_access().contains(access) { operations } else { 0 }
+        if shape.remote_access.contains(access) { operations } else { 0 }
     };
     let mut setup = ibv_qp_init_attr_ex {
         send_cq: queue.raw(),
         recv_cq: queue.raw(),
         cap: ibv_qp_cap {
-            max_send_wr: depths.sends,
-            max_recv_wr: depths.receives,
-            max_send_sge: depths.send_buffers,
+            max_send_wr: shape.sends,
+            max_recv_wr: shape.receives,
+            max_send_sge: shape.send_buffers,
             max_recv_sge: 1,
-            max_inline_data: depths.inline,
+            max_inline_data: shape.inline,
         },
         qp_type: IBV_QPT_DRIVER,
         sq_sig_all: 1,
@@ -194,6 +243,7 @@ fn create_pair(
     };
     let mut efa = efadv_qp_init_attr {
         driver_qp_type: EFADV_QP_DRIVER_TYPE_SRD,
+        flags: EFADV_QP_FLAGS_UNSOLICITED_WRITE_RECV * u16::from(shape.unsolicited),
         sl: service_level,
         ..Default::default()
     };
@@ -205,6 +255,15 @@ fn create_pair(
         let pair: NonNull<ibv_qp> = created(pair, what)?;
         Ok(QueuePair::from_raw(&card.domain, [queue, queue], pair))
     }
+}
+
+fn writes_in_order(card: &Card, pair: &QueuePair) -> bool {
+    card.context().verbs().ibv_query_qp_data_in_order.is_some_and(|query| {
+        // SAFETY: the pair is live.
+        let answer =
+            unsafe { query(pair.raw(), IBV_WR_RDMA_WRITE, IBV_QUERY_QP_DATA_IN_ORDER_RETURN_CAPS) };
+        answer as u32 & IBV_QUERY_QP_DATA_IN_ORDER_ALIGNED_128_BYTES != 0
+    })
 }
 
 fn activate(card: &Card, pair: &QueuePair, qkey: u32) -> Result<(), Error> {

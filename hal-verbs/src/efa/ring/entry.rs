@@ -52,6 +52,8 @@ pub struct Destination {
 pub enum Work {
     /// Sends the first so many of these bytes, which travel in the entry.
     Inline(u8, [u8; Work::MAX_INLINE]),
+    /// Sends a short buffer, whose bytes travel in a wide entry.
+    Wide(Span),
     /// Sends a buffer.
     Send(Span),
     /// Sends a buffer, perhaps with an immediate.
@@ -79,7 +81,10 @@ pub enum Work {
 impl Work {
     /// The most bytes that fit in an entry.
     pub const MAX_INLINE: usize = 32;
+    /// The most that fit in a wide one.
+    pub const MAX_WIDE: usize = 80;
 
+    /// The first 64 bytes of its entry, without the bytes of a [`Wide`](Self::Wide).
     #[inline(always)]
     pub(super) fn words(&self, id: u16, to: Destination, phase: bool) -> [u64; 8] {
         const READ: u64 = 1;
@@ -94,6 +99,7 @@ impl Work {
                 let word = |at: usize| u64::from_le_bytes(bytes.as_chunks().0[at]);
                 (INLINE, len.into(), 0, [[word(0), word(1)], [word(2), word(3)]])
             }
+            Self::Wide(only) => (INLINE, only.len.into(), 0, [[0; 2]; 2]),
             Self::Send(only) => (0, 1, 0, [only.local_words(), [0; 2]]),
             Self::Message(only, immediate) => {
                 let kind = if immediate.is_some() { IMMEDIATE } else { 0 };
@@ -128,7 +134,7 @@ impl Origin {
     pub(crate) const NO_HANDLE: u16 = 0xffff;
 }
 
-/// A receive that was used up.
+/// A packet or an immediate that came.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Arrival {
@@ -140,6 +146,8 @@ pub struct Arrival {
     pub len: u32,
     /// The immediate of a remote write or a [`Work::Message`].
     pub immediate: Option<u32>,
+    /// Whether it is an immediate that used up no receive, so that the id means nothing.
+    pub is_unsolicited: bool,
 }
 
 /// The end of one request.
@@ -174,7 +182,8 @@ impl Completion {
             };
             let len = (head >> 48) as u32 | if is_write { (word(2) as u32) << 16 } else { 0 };
             let immediate = (head >> 27 & 1 == 1).then_some((sender >> 32) as u32);
-            Arrival { origin, qpn: (sender >> 16) as u16, len, immediate }
+            let is_unsolicited = head >> 31 & 1 == 1;
+            Arrival { origin, qpn: (sender >> 16) as u16, len, immediate, is_unsolicited }
         });
         Self { id: head as u16, status: Status((head >> 16) as u8), arrival }
     }

@@ -11,10 +11,11 @@ mod fence;
 mod tests;
 
 use core::array;
-use core::ptr::NonNull;
+use core::ptr::{self, NonNull};
 
 use cambric_hal::Error;
 use volatile::VolatilePtr;
+use zerocopy::IntoBytes;
 
 pub use entry::{Arrival, Completion, Destination, Origin, Span, Work};
 
@@ -31,8 +32,9 @@ pub struct Geometry {
     pub doorbell: *mut u32,
 }
 
-/// A position in entries of `WORDS` words.
+/// A position in entries of `WORDS` words. Its layout is the same for all, so code is shared.
 #[derive(Debug)]
+#[repr(C)]
 struct Ring<const WORDS: usize> {
     start: NonNull<[u64; WORDS]>,
     entries: u32,
@@ -95,10 +97,35 @@ impl<const WORDS: usize> Ring<WORDS> {
     }
 }
 
-/// Where sends, reads and writes are posted. It lies on the card, and is never read.
+impl Ring<16> {
+    /// # Safety
+    /// The bytes of a [`Work::Wide`] can be read.
+    #[inline(never)]
+    unsafe fn push_work(&mut self, id: u16, to: Destination, work: &Work) {
+        let mut words = [0; 16];
+        words[..8].copy_from_slice(&work.words(id, to, self.is_on_odd_lap()));
+        if let Work::Wide(span) = work {
+            let inline = &mut words[4..].as_mut_bytes()[..Work::MAX_WIDE][..span.len as usize];
+            let bytes = ptr::with_exposed_provenance(span.address as usize);
+            // SAFETY: the caller's promise.
+            unsafe { inline.as_mut_ptr().copy_from_nonoverlapping(bytes, inline.len()) };
+            words[4..].iter_mut().for_each(|word| *word = u64::from_le(*word));
+        }
+        self.push(words);
+    }
+}
+
+#[derive(Debug)]
+enum Entries {
+    Narrow(Ring<8>),
+    Wide(Ring<16>),
+}
+
+/// Where sends, reads and writes are posted, in entries of 64 or 128 bytes. It lies on the card,
+/// and is never read.
 #[derive(Debug)]
 pub struct SendRing {
-    ring: Ring<8>,
+    entries: Entries,
     max_batch: u32,
     unannounced: u32,
 }
@@ -111,24 +138,34 @@ impl SendRing {
     /// nothing else uses it, for as long as the result is used.
     pub unsafe fn new(geometry: Geometry, max_batch: u32) -> Result<Self, Error> {
         // SAFETY: the caller's promise.
-        let ring = unsafe { Ring::new(geometry, true) }?;
+        let entries = unsafe {
+            match geometry.entry_size {
+                128 => Entries::Wide(Ring::new(geometry, true)?),
+                _ => Entries::Narrow(Ring::new(geometry, true)?),
+            }
+        };
         // Some cards cannot take a whole ring at once.
-        let max_batch = max_batch.min(ring.entries - 1).max(1);
-        Ok(Self { ring, max_batch, unannounced: 0 })
+        let max_batch = max_batch.min(geometry.entries - 1).max(1);
+        Ok(Self { entries, max_batch, unannounced: 0 })
     }
 
     /// Writes an entry. The card may not notice it before [`flush`](Self::flush).
     ///
     /// # Safety
     /// Fewer requests are unfinished than the ring has entries. The card may use the work's local
-    /// memory until its completion.
+    /// memory until its completion. A [`Work::Wide`] goes only to a ring of wide entries, and its
+    /// address is one that the processor can read.
     #[inline(always)]
     pub unsafe fn post(&mut self, id: u16, to: Destination, work: &Work) {
         if self.unannounced == 0 {
             // The last doorbell must not be overtaken by these entries.
             fence::drain_stores();
         }
-        self.ring.push(work.words(id, to, self.ring.is_on_odd_lap()));
+        match &mut self.entries {
+            Entries::Narrow(ring) => ring.push(work.words(id, to, ring.is_on_odd_lap())),
+            // SAFETY: the caller's promise.
+            Entries::Wide(ring) => unsafe { ring.push_work(id, to, &{ *work }) },
+        }
         self.unannounced += 1;
         if self.unannounced == self.max_batch {
             self.flush();
@@ -141,7 +178,10 @@ impl SendRing {
         if self.unannounced != 0 {
             self.unannounced = 0;
             fence::drain_stores();
-            self.ring.ring(0);
+            match &mut self.entries {
+                Entries::Narrow(ring) => ring.ring(0),
+                Entries::Wide(ring) => ring.ring(0),
+            }
         }
     }
 }

@@ -64,6 +64,25 @@ fn send_entries_have_the_cards_layout() {
 }
 
 #[test]
+fn a_wide_entry_carries_80_bytes_and_any_other_work() {
+    let card = Card::default();
+    card.words.iter().for_each(|word| word.set(!0));
+    let bytes: [u8; 80] = core::array::from_fn(|i| i as u8);
+    let span = Span { address: bytes.as_ptr().expose_provenance() as u64, len: 75, key: 0 };
+    // SAFETY: the card and the bytes outlive the ring, and nothing carries the work out.
+    unsafe {
+        let mut ring = SendRing::new(Geometry { entries: 2, ..card.geometry(128) }, 8).unwrap();
+        ring.post(7, TO, &Work::Wide(span));
+        ring.post(8, TO, &Work::Send(LOCAL));
+    }
+    assert_eq!(card.bytes(0), [7, 0, 0xa0, 0x1c, 0x0d, 0x0c, 75, 0]);
+    assert_eq!(card.bytes::<75>(32), bytes[..75]);
+    assert_eq!(card.bytes(107), [0; 21]);
+    assert_eq!(card.bytes(128), [8, 0, 0x80, 0x1c, 0x0d, 0x0c, 1, 0]);
+    assert_eq!(card.bytes(192), [0; 64]);
+}
+
+#[test]
 fn the_doorbell_rings_at_each_full_batch_and_never_for_a_whole_ring() {
     for (max_batch, expected) in [(2, [0, 2, 2, 4, 4]), (99, [0, 0, 3, 3, 3])] {
         let card = Card::default();
@@ -113,15 +132,27 @@ fn completions_are_decoded_once_a_lap() {
     card.put(48, &[0xfe; 16]);
     card.put(
         64,
-        &[3, 0, 0, 0x2d, 0, 0, 1, 0, 5, 0, 9, 0, 4, 3, 2, 1, 2, 0, 0xa5, 0xa5, 0, 0, 0, 0],
+        &[3, 0, 0, 0xad, 0, 0, 1, 0, 5, 0, 9, 0, 4, 3, 2, 1, 2, 0, 0xa5, 0xa5, 0, 0, 0, 0],
     );
     card.put(96, &[4, 0, 0, 0x13, 0, 0, 0, 0]);
 
     assert_eq!(ring.pop(), Some(Completion { id: 1, status: Status::NOT_READY, arrival: None }));
-    let stranger = Arrival { origin: Origin::Gid([0xfe; 16]), qpn: 9, len: 64, immediate: None };
+    let stranger = Arrival {
+        origin: Origin::Gid([0xfe; 16]),
+        qpn: 9,
+        len: 64,
+        immediate: None,
+        is_unsolicited: false,
+    };
     assert_eq!(ring.pop().unwrap().arrival, Some(stranger));
     let immediate = Some(0x0102_0304);
-    let write = Arrival { origin: Origin::Handle(5), qpn: 9, len: 0x2_0001, immediate };
+    let write = Arrival {
+        origin: Origin::Handle(5),
+        qpn: 9,
+        len: 0x2_0001,
+        immediate,
+        is_unsolicited: true,
+    };
     assert_eq!(ring.pop().unwrap().arrival, Some(write));
     assert_eq!(ring.pop(), Some(Completion { id: 4, status: Status::OK, arrival: None }));
     assert!(ring.is_empty());
@@ -140,7 +171,7 @@ fn an_unknown_shape_is_refused() {
     let card = Card::default();
     let good = card.geometry(64);
     for bad in [
-        Geometry { entry_size: 128, ..good },
+        Geometry { entry_size: 256, ..good },
         Geometry { entries: 3, ..good },
         Geometry { entries: 1 << 16, ..good },
         Geometry { doorbell: core::ptr::null_mut(), ..good },

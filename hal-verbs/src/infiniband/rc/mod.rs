@@ -2,20 +2,23 @@
 //!
 //! A connection is made at the first transfer to a peer, and carries transfers one way: the peer
 //! makes its own for the other. So two peers may dial at once, and one's mistake, which stops a
-//! queue pair, cannot fail the other's transfers.
+//! queue pair, cannot fail the other's transfers. One that is idle is given back.
 #![allow(unsafe_code)]
 
 mod outbound;
 mod pair;
 mod work;
 
+use core::mem;
+use core::sync::atomic::Ordering;
 use core::time::Duration;
 use std::collections::{HashMap, VecDeque};
 use std::hash::{BuildHasher, RandomState};
 use std::os::fd::RawFd;
 
 use cambric_hal::{
-    Error, Incident, Path, PeerFault, PeerSlot, Policy, Sink, Token, Transfer, Verdict,
+    Error, Incident, Instant, Path, PeerFault, PeerSlot, Policy, Sink, Token, Transfer, Verdict,
+    Wait,
 };
 use rdma_core_sys::{
     IBV_WC_RECV_RDMA_WITH_IMM, IBV_WC_REM_ACCESS_ERR, IBV_WC_SUCCESS, IBV_WC_WR_FLUSH_ERR,
@@ -31,6 +34,11 @@ use super::completions::Completions;
 use super::handles::Remote;
 use super::queues::Batch;
 use crate::object::{CompletionChannel, SharedReceiveQueue};
+
+/// How long transfers to a peer are refused after a pair could not be made.
+const BACK_OFF: Duration = Duration::from_secs(10);
+const UNAVAILABLE: Error =
+    Error::Unsupported("a transfer to a peer with which no pair can be made");
 
 /// The sizes and timing of [`Connections`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,12 +56,23 @@ pub struct ConnectionsConfig {
     /// How often it does so before the peer is dead: at most 7, which to Soft-RoCE means for ever.
     /// Soft-RoCE needs that on a lossy wire, since it counts tries even while it makes progress.
     pub retries: u8,
+    /// The most queue pairs, of both directions together. Each takes locked memory.
+    pub pairs: u32,
+    /// A connection that carries nothing for between this long and twice as long is given back.
+    pub idle_timeout: Duration,
 }
 
 impl Default for ConnectionsConfig {
     fn default() -> Self {
-        let (ack_timeout, retries) = (None, MAX_RETRIES);
-        Self { transfers: 2048, transfers_per_peer: 128, immediates: 512, ack_timeout, retries }
+        Self {
+            transfers: 2048,
+            transfers_per_peer: 128,
+            immediates: 512,
+            ack_timeout: None,
+            retries: MAX_RETRIES,
+            pairs: 4096,
+            idle_timeout: Duration::from_secs(60),
+        }
     }
 }
 
@@ -66,6 +85,8 @@ pub enum Setup {
     Accept(Terminal),
     /// The sender could not make its end, for this `errno`.
     Refuse(i32),
+    /// The sender has given its connection back.
+    Disconnect,
 }
 
 #[derive(Default)]
@@ -89,6 +110,11 @@ pub struct Connections {
     ack_timeout: Duration,
     next_psn: u32,
     setups: VecDeque<(PeerSlot, Setup)>,
+    /// The time of the last poll.
+    now: Instant,
+    next_sweep: Instant,
+    /// A dial has ended, so a transfer that was told to wait for it should be offered again.
+    has_answer: bool,
 
     batch: Batch<ibv_send_wr>,
     unposted: Vec<PeerSlot>,
@@ -109,6 +135,8 @@ impl Connections {
     pub fn new(port: &Port, config: &ConnectionsConfig) -> Result<Self, Error> {
         if config.transfers.min(config.transfers_per_peer).min(config.immediates) == 0 {
             return Err(Error::Invalid("the depths for RDMA transfers are at least 1"));
+        } else if config.idle_timeout < Duration::from_millis(1) {
+            return Err(Error::Invalid("an RDMA connection's idle timeout is at least 1 ms"));
         } else if config.retries > MAX_RETRIES {
             return Err(Error::Invalid("an RDMA connection has at most 7 retries"));
         }
@@ -133,6 +161,9 @@ impl Connections {
             ack_timeout: Duration::ZERO,
             next_psn: RandomState::new().hash_one(0) as u32,
             setups: VecDeque::new(),
+            now: Instant::ZERO,
+            next_sweep: Instant::NEVER,
+            has_answer: false,
             batch: Batch::new(port),
             unposted: Vec::new(),
             ended: Ended::with_capacity(config.transfers as usize),
@@ -161,7 +192,10 @@ impl Connections {
         if self.peers.len() <= index {
             self.peers.resize_with(index + 1, Peer::default);
         }
-        self.peers[index].remote.get_or_insert((gid, lid));
+        if self.peers[index].remote.is_none() {
+            self.peers[index].remote = Some((gid, lid));
+            self.port.peers().fetch_add(1, Ordering::Relaxed);
+        }
     }
 
     /// The slots that are open.
@@ -172,7 +206,10 @@ impl Connections {
     /// Destroys a slot's connections. Its unfinished transfers are reported with `cause`.
     pub fn close(&mut self, peer: PeerSlot, cause: Error) {
         let Some(record) = self.peers.get_mut(peer.0 as usize) else { return };
-        record.remote = None;
+        if record.remote.take().is_some() {
+            self.port.peers().fetch_sub(1, Ordering::Relaxed);
+        }
+        record.outbound.unavailable_until = Instant::ZERO;
         record.outbound.abort(cause, &mut self.ended);
         self.stop_serving(peer);
         self.setups.retain(|&(to, _)| to != peer);
@@ -189,12 +226,20 @@ impl Connections {
         self.report_transfers(sink);
     }
 
+    /// How many queue pairs there are, of both directions together.
+    pub fn pairs(&self) -> usize {
+        self.completions.queue().pairs()
+    }
+
     /// Whether nothing for the peer is unfinished.
     pub fn is_settled(&self, peer: PeerSlot) -> bool {
         self.peers.get(peer.0 as usize).is_none_or(|record| record.outbound.len() == 0)
     }
 
     /// Posts a transfer if the connection is idle, or else queues it for the next flush.
+    ///
+    /// It is [`Busy`](Error::Busy) while the connection is being made, and
+    /// [`Unsupported`](Error::Unsupported) if either end cannot make it. No byte has then moved.
     ///
     /// # Safety
     /// As for [`Device::transfer`](cambric_hal::Device::transfer).
@@ -206,18 +251,18 @@ impl Connections {
     ) -> Result<(), Error> {
         self.port.fault().map_or(Ok(()), Err)?;
         let work = Work::new(transfer, token, self.max_transfer())?;
-        let record = self.peers.get(peer.0 as usize).filter(|record| record.remote.is_some());
-        let outbound = &record.ok_or(Error::Stale("peer slot"))?.outbound;
-        if self.unreported == self.config.transfers
+        let record = self.peers.get_mut(peer.0 as usize).filter(|record| record.remote.is_some());
+        let outbound = &mut record.ok_or(Error::Stale("peer slot"))?.outbound;
+        outbound.was_used = true;
+        if !outbound.is_connected {
+            return Err(self.await_connection(peer));
+        } else if self.unreported == self.config.transfers
             || outbound.len() == self.config.transfers_per_peer as usize
         {
             return Err(Error::Busy("RDMA work requests"));
         }
         let was_idle = outbound.len() == 0;
-        if outbound.pair.is_none() {
-            self.dial(peer)?;
-        }
-        self.peers[peer.0 as usize].outbound.push(work);
+        outbound.push(work);
         self.unreported += 1;
         self.list(peer);
         if was_idle {
@@ -271,24 +316,33 @@ impl Connections {
                     Err(_) => Setup::Refuse(0),
                 };
                 // One answer a peer, however many times it asks.
-                self.setups.retain(|&(to, step)| to != from || matches!(step, Setup::Connect(_)));
+                let is_answer = |step| matches!(step, Setup::Accept(_) | Setup::Refuse(_));
+                self.setups.retain(|&(to, step)| to != from || !is_answer(step));
                 self.setups.push_back((from, answer));
             }
             (Setup::Accept(other), Some(pair)) => {
-                match pair.connect(
-                    &self.port,
-                    remote,
-                    other,
-                    (self.ack_timeout, self.config.retries),
-                ) {
-                    Ok(()) => outbound.is_connected = true,
-                    Err(cause) => outbound.abort(cause, &mut self.ended),
+                let retries = (self.ack_timeout, self.config.retries);
+                match pair.connect(&self.port, remote, other, retries) {
+                    Ok(()) => {
+                        outbound.is_connected = true;
+                        outbound.was_used = true;
+                        self.list(from);
+                    }
+                    Err(cause) => {
+                        self.back_off(from, cause);
+                        self.setups.push_back((from, Setup::Disconnect));
+                    }
                 }
-                self.list(from);
+                self.has_answer = true;
             }
             (Setup::Refuse(code), Some(_)) => {
                 let what = "the peer could not make an RDMA connection: check its `ulimit -l`";
-                outbound.abort(Error::Device { what, code }, &mut self.ended);
+                self.back_off(from, Error::Device { what, code });
+                self.has_answer = true;
+            }
+            (Setup::Disconnect, _) => {
+                self.report_immediates(sink);
+                self.stop_serving(from);
             }
             (_, None) => sink.count(Incident::Dropped),
         }
@@ -297,7 +351,11 @@ impl Connections {
     /// Flushes, and reports ended transfers and immediates. It stops at a peer whose device no
     /// longer answers, and returns it with the cause; the caller should close that slot.
     #[inline]
-    pub fn poll(&mut self, sink: &mut impl Sink) -> Option<(PeerSlot, PeerFault)> {
+    pub fn poll(&mut self, now: Instant, sink: &mut impl Sink) -> Option<(PeerSlot, PeerFault)> {
+        self.now = now;
+        if now >= self.next_sweep {
+            self.sweep();
+        }
         self.flush();
         let mut lost = None;
         if self.unreported != 0 {
@@ -314,15 +372,17 @@ impl Connections {
         lost
     }
 
-    /// Flushes, arms the queues, and says whether a poll would report something.
-    pub fn arm(&mut self) -> bool {
+    /// Flushes, arms the queues, and says when to poll next.
+    pub fn arm(&mut self) -> Wait {
         self.flush();
         if self.port.fault().is_none() {
             self.channel.drain();
         }
-        !self.ended.is_empty()
+        let has_news = mem::take(&mut self.has_answer)
+            || !self.ended.is_empty()
             || (self.unreported != 0 && self.completions.arm())
-            || (!self.writers.is_empty() && self.immediates.arm())
+            || (!self.writers.is_empty() && self.immediates.arm());
+        if has_news { Wait::Ready } else { Wait::Until(self.next_sweep) }
     }
 
     /// The descriptor that turns readable after [`arm`](Self::arm).
@@ -331,22 +391,63 @@ impl Connections {
     }
 
     fn list(&mut self, peer: PeerSlot) {
-        if !core::mem::replace(&mut self.peers[peer.0 as usize].is_listed, true) {
+        if !mem::replace(&mut self.peers[peer.0 as usize].is_listed, true) {
             self.unposted.push(peer);
         }
     }
 
     fn make_pair(&mut self, depth: Option<u32>) -> Result<Pair, Error> {
+        if self.pairs() >= self.config.pairs as usize {
+            return Err(Error::Limit("the most RDMA connections of an endpoint"));
+        }
         // Far from the last, so that a reused queue-pair number accepts no stale packet.
         self.next_psn = self.next_psn.wrapping_add(0x9e_3779);
         let queues = [self.completions.queue(), self.immediates.queue()];
         Pair::new(&self.port, depth, self.next_psn, queues, &self.receives)
     }
 
+    /// Starts a connection unless one is under way, and says why a transfer cannot go yet.
+    #[cold]
+    fn await_connection(&mut self, peer: PeerSlot) -> Error {
+        let outbound = &self.peers[peer.0 as usize].outbound;
+        if outbound.pair.is_none() && self.now >= outbound.unavailable_until {
+            self.dial(peer).unwrap_or_else(|cause| self.back_off(peer, cause));
+        }
+        match self.peers[peer.0 as usize].outbound.pair {
+            Some(_) => Error::Busy("connected RDMA queue pairs"),
+            None => UNAVAILABLE,
+        }
+    }
+
+    fn back_off(&mut self, peer: PeerSlot, cause: Error) {
+        log::warn!("reads and writes of a peer go in packets for {BACK_OFF:?}: {cause}");
+        let outbound = &mut self.peers[peer.0 as usize].outbound;
+        outbound.abort(cause, &mut self.ended);
+        outbound.unavailable_until = self.now + BACK_OFF;
+    }
+
+    /// Gives back the connections that have carried nothing since the last sweep.
+    #[cold]
+    fn sweep(&mut self) {
+        self.next_sweep = Instant::NEVER;
+        for (slot, Peer { outbound, .. }) in (0..).map(PeerSlot).zip(&mut self.peers) {
+            let is_idle = !mem::take(&mut outbound.was_used) && outbound.len() == 0;
+            if is_idle && outbound.is_connected && self.port.fault().is_none() {
+                outbound.disconnect();
+                self.setups.push_back((slot, Setup::Disconnect));
+            } else if outbound.pair.is_some() {
+                self.next_sweep = self.now + self.config.idle_timeout;
+            }
+        }
+    }
+
     #[cold]
     fn dial(&mut self, peer: PeerSlot) -> Result<(), Error> {
         let pair = self.make_pair(Some(self.config.transfers_per_peer))?;
+        // It must not overtake the end of the last connection, which it implies.
+        self.setups.retain(|&waiting| waiting != (peer, Setup::Disconnect));
         self.setups.push_back((peer, Setup::Connect(pair.terminal)));
+        self.next_sweep = self.next_sweep.min(self.now + self.config.idle_timeout);
         self.peers[peer.0 as usize].outbound.pair = Some(pair);
         Ok(())
     }
@@ -395,7 +496,7 @@ impl Connections {
                 if outbound.len() != 0
                     && let Err(cause) = self.dial(peer)
                 {
-                    self.peers[peer.0 as usize].outbound.abort(cause, &mut self.ended);
+                    self.back_off(peer, cause);
                 }
             }
             _ => outbound.abort(failure(IBV_WC_WR_FLUSH_ERR), &mut self.ended),
@@ -428,7 +529,7 @@ impl Connections {
             self.immediates.advance();
             used += 1;
         }
-        if core::mem::take(&mut self.needs_refill) {
+        if mem::take(&mut self.needs_refill) {
             used = self.receives.depth();
         }
         if used != 0 {

@@ -3,7 +3,7 @@
 
 use std::collections::VecDeque;
 
-use cambric_hal::{AccessFault, Error, PeerFault, PeerSlot, Token};
+use cambric_hal::{AccessFault, Error, Instant, PeerFault, PeerSlot, Token};
 use rdma_core_sys::{
     IBV_WC_BAD_RESP_ERR, IBV_WC_LOC_LEN_ERR, IBV_WC_LOC_PROT_ERR, IBV_WC_LOC_QP_OP_ERR,
     IBV_WC_REM_ACCESS_ERR, IBV_WC_REM_INV_REQ_ERR, IBV_WC_REM_OP_ERR, IBV_WC_RETRY_EXC_ERR,
@@ -21,6 +21,10 @@ pub(super) type Ended = VecDeque<(Token, Result<(), Error>)>;
 pub(super) struct Outbound {
     pub(super) pair: Option<Pair>,
     pub(super) is_connected: bool,
+    /// Whether a transfer has been asked for since the last sweep for idle pairs.
+    pub(super) was_used: bool,
+    /// No pair could be made, and none is tried before this.
+    pub(super) unavailable_until: Instant,
     /// Oldest first. The device finishes them in this order.
     transfers: VecDeque<Work>,
     /// How many of them have been posted.
@@ -89,7 +93,9 @@ impl Outbound {
     /// Destroys the queue pair. What was posted will be posted again on the next.
     pub(super) fn disconnect(&mut self) {
         self.first_serial = self.first_serial.wrapping_add(self.posted);
-        (self.pair, self.is_connected, self.posted) = (None, false, 0);
+        self.pair = None;
+        self.is_connected = false;
+        self.posted = 0;
     }
 
     /// Destroys the queue pair and fails every transfer.

@@ -65,7 +65,7 @@ impl Pair {
         let serves = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE;
         let init = ibv_qp_attr {
             qp_state: IBV_QPS_INIT,
-            pkey_index: port.partition_index(),
+            pkey_index: port.config().partition_index,
             port_num: port.info().port,
             qp_access_flags: depth.map_or(serves, |_| 0),
             ..Default::default()

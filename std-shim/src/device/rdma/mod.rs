@@ -17,7 +17,7 @@ use cambric_hal::{
 };
 use cambric_hal_verbs::infiniband::{Connections, MemoryRegion, Port, Ud};
 pub use cambric_hal_verbs::infiniband::{
-    ConnectionsConfig, Fabric, PortChoice, PortConfig, PortInfo, UdConfig, ports,
+    ConnectionsConfig, Fabric, PortChoice, PortConfig, PortInfo, RelaxedOrdering, UdConfig, ports,
 };
 
 use rustix::event::epoll;
@@ -85,6 +85,16 @@ impl Rdma {
         self.port.info()
     }
 
+    /// The port's settings, with the traffic class and the partition that the defaults came to.
+    pub fn port_config(&self) -> &PortConfig {
+        self.port.config()
+    }
+
+    /// How many queue pairs it has for reads and writes, of both directions together.
+    pub fn pairs(&self) -> usize {
+        self.connections.pairs()
+    }
+
     #[inline]
     fn send_setups(&mut self) {
         let link = &mut self.link;
@@ -114,7 +124,8 @@ impl Rdma {
                 .map(|raw| unsafe { BorrowedFd::borrow_raw(raw) });
             let _ = epoll::delete(all, one);
         }
-        let has_news = self.connections.open_slots().next().is_some() || self.connections.arm();
+        let has_news =
+            self.connections.open_slots().next().is_some() || self.connections.arm() == Wait::Ready;
         if has_news { Wait::Ready } else { Wait::FOREVER }
     }
 }
@@ -194,7 +205,7 @@ impl Device for Rdma {
             budget,
             &mut Relay { connections: &mut self.connections, engine: sink },
         );
-        while let Some((peer, fault)) = self.connections.poll(sink) {
+        while let Some((peer, fault)) = self.connections.poll(now, sink) {
             self.lose(peer, fault.into(), sink);
         }
         self.send_setups();
@@ -216,8 +227,7 @@ impl Device for Rdma {
         let wait = self.link.prepare_wait();
         match self.port.fault() {
             Some(_) => self.wait_after_fault(),
-            None if self.connections.arm() => Wait::Ready,
-            None => wait,
+            None => wait.min(self.connections.arm()),
         }
     }
 
@@ -245,8 +255,8 @@ impl Device for Rdma {
         token: Token,
     ) -> Result<(), Error> {
         // SAFETY: the caller makes the same promise.
-        unsafe { self.connections.transfer(peer, transfer, token)? };
+        let outcome = unsafe { self.connections.transfer(peer, transfer, token) };
         self.send_setups();
-        Ok(())
+        outcome
     }
 }

@@ -19,12 +19,15 @@ const VERSION: u8 = 1;
 const CONNECT: u8 = 1;
 const ACCEPT: u8 = 2;
 const REFUSE: u8 = 3;
+const DISCONNECT: u8 = 4;
+const NOTHING: Terminal = Terminal { qpn: 0, psn: 0, mtu: 0, reads: 0 };
 
 pub(super) fn emit(setup: Setup) -> [u8; LEN] {
     let (kind, Terminal { qpn, psn, mtu, reads }) = match setup {
         Setup::Connect(terminal) => (CONNECT, terminal),
         Setup::Accept(terminal) => (ACCEPT, terminal),
-        Setup::Refuse(code) => (REFUSE, Terminal { qpn: code as u32, psn: 0, mtu: 0, reads: 0 }),
+        Setup::Refuse(code) => (REFUSE, Terminal { qpn: code as u32, ..NOTHING }),
+        Setup::Disconnect => (DISCONNECT, NOTHING),
     };
     let mut packet = [0; LEN];
     packet[..8].copy_from_slice(&MARK);
@@ -49,6 +52,7 @@ pub(super) fn parse(packet: View<'_>) -> Option<Setup> {
         CONNECT => Some(Setup::Connect(Terminal { qpn, psn, mtu, reads })),
         ACCEPT => Some(Setup::Accept(Terminal { qpn, psn, mtu, reads })),
         REFUSE => Some(Setup::Refuse(qpn as i32)),
+        DISCONNECT => Some(Setup::Disconnect),
         _ => None,
     }
 }
@@ -67,7 +71,12 @@ mod tests {
 
     #[test]
     fn each_step_round_trips_and_a_damaged_one_is_refused() {
-        for setup in [Setup::Connect(TERMINAL), Setup::Accept(TERMINAL), Setup::Refuse(12)] {
+        for setup in [
+            Setup::Connect(TERMINAL),
+            Setup::Accept(TERMINAL),
+            Setup::Refuse(12),
+            Setup::Disconnect,
+        ] {
             let packet = emit(setup);
             assert!(is_setup(packet[..].into()) && !is_setup(packet[1..].into()));
             assert_eq!(parse(packet[..].into()), Some(setup));

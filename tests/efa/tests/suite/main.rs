@@ -2,6 +2,7 @@
 //! a real one.
 #![allow(unsafe_code)]
 
+mod charges;
 mod device;
 mod dmabuf;
 mod interoperation;

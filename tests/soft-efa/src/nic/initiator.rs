@@ -16,6 +16,8 @@ use crate::meter::Charge;
 use crate::settings::{self, ABSENT_HOST, MAX_MESSAGE, SETTINGS};
 use crate::{Gid, violation};
 
+/// How long a card may stay silent. Only that of a stopped process does.
+const PATIENCE: Duration = Duration::from_secs(10);
 const NOT_READY_PAUSE: Duration = Duration::from_micros(50);
 const RETRY_FOR_EVER: u8 = 7;
 const MAX_BACKLOG: usize = 4 << 20;
@@ -43,7 +45,7 @@ struct Link {
 impl Initiator {
     pub(super) fn deadline(&self) -> Option<Instant> {
         let busy = self.links.values().filter(|link| !link.unanswered.is_empty());
-        let timeouts = busy.map(|link| link.silent_since + SETTINGS.patience);
+        let timeouts = busy.map(|link| link.silent_since + PATIENCE);
         self.waiting.iter().map(|work| work.due).chain(timeouts).min()
     }
 }
@@ -186,8 +188,7 @@ impl Nic {
                 self.initiator.waiting.extend(link.unanswered.drain().map(|(_, work)| work));
                 return false;
             }
-            let is_silent =
-                !link.unanswered.is_empty() && now >= link.silent_since + SETTINGS.patience;
+            let is_silent = !link.unanswered.is_empty() && now >= link.silent_since + PATIENCE;
             for work in link.unanswered.values().filter(|_| is_silent) {
                 self.complete(work.port, &work.entry, status::STOPPED_ANSWERING);
             }

@@ -1,6 +1,7 @@
 //! The EFA device by itself, with no engine above it.
 
-mod bench;
+pub(crate) mod bench;
+mod features;
 
 use std::time::Duration;
 
@@ -11,15 +12,15 @@ use cambric_tests_efa::order::pattern;
 
 const OTHER: PeerSlot = PeerSlot(0);
 
-fn somewhere(host: u8, qpn: u16) -> Address {
+pub(crate) fn somewhere(host: u8, qpn: u16) -> Address {
     let gid = [0xfe, 0x80, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, host, 0];
     Address::new(Path::Efa { gid, qpn }).with_incarnation(Incarnation::new(1))
 }
 
 /// Sends packets of many sizes through small queues, and checks that each arrives once.
-fn flood(config: &EfaConfig) -> [End; 2] {
+pub(crate) fn flood(config: &EfaConfig) -> [End; 2] {
     let [mut a, mut b] = End::pair(config);
-    let len = |seed| [8, 19, 31, 32, 33, 100, 8928][seed as usize % 7];
+    let len = |seed| [8, 19, 32, 33, 80, 81, 8928][seed as usize % 7];
     let mut sent: Vec<_> = (1..=700).map(|seed| (Some(PEER), pattern(seed, len(seed)))).collect();
     let mut unsent = sent.iter().peekable();
     until(|| {

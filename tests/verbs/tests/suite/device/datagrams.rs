@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use cambric::memory::System;
-use cambric_hal::{Datagram, DatagramSink, Error, Path, Wait};
-use cambric_hal_verbs::infiniband::{Port, PortConfig, Ud, UdConfig};
+use cambric_hal::{Datagram, DatagramSink, Error, Path, PeerSlot, Wait};
+use cambric_hal_verbs::infiniband::{Connections, Port, PortConfig, Ud, UdConfig};
 
 use super::node::{config, is_readable, noise, now, until};
 
@@ -108,5 +108,33 @@ fn impossible_sizes_are_refused() {
     assert!(matches!(refusal(|sizes| sizes.send_depth = 100), Some(Error::Invalid(_))));
     assert!(matches!(refusal(|sizes| sizes.receive_depth = 0), Some(Error::Invalid(_))));
     assert!(matches!(refusal(|sizes| sizes.address_handles = 256), Some(Error::Invalid(_))));
-    assert!(matches!(refusal(|sizes| sizes.receive_depth = u32::MAX), Some(Error::Limit(_))));
+    assert!(matches!(refusal(|sizes| sizes.receives_per_peer = 0), Some(Error::Invalid(_))));
+}
+
+#[test]
+fn each_peer_brings_receives_so_that_all_can_send_their_share_at_once() {
+    const PEERS: u32 = 12;
+    let (port, mut sizes) = (Port::open(&config().port).unwrap(), UdConfig::default());
+    sizes.send_depth = 32;
+    sizes.receive_depth = 256;
+    sizes.receives_per_peer = 8;
+    let mut receiver = Ud::new(&port, &sizes, &System).unwrap();
+    let mut connections = Connections::new(&port, &config().connections).unwrap();
+    let (mut sender, mut inbox) = (small(&config().port), Inbox::default());
+    let (share, before) = (receiver.limits().receive_depth as u32, receiver.receives());
+    (0..PEERS).for_each(|slot| connections.open(PeerSlot(slot), &sender.path()));
+    receiver.poll(now(), 8, &mut inbox);
+    assert!(before < PEERS * share && receiver.receives() == before + PEERS * share);
+
+    for _ in 0..PEERS * share {
+        until(|| sender.send(&receiver.path(), &[b"burst"[..].into()]).is_ok());
+    }
+    sender.flush();
+    until(|| {
+        receiver.poll(now(), 8, &mut inbox);
+        inbox.datagrams.len() as u32 == PEERS * share
+    });
+    (PEERS..99).for_each(|slot| connections.open(PeerSlot(slot), &sender.path()));
+    receiver.poll(now(), 8, &mut inbox);
+    assert_eq!(receiver.receives(), 256);
 }

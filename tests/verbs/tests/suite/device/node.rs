@@ -48,7 +48,8 @@ pub(crate) fn noise(seed: u64, len: usize) -> Vec<u8> {
 pub(crate) fn config() -> RdmaConfig {
     let link = ReliableConfig::new(Incarnation::from_seed(fastrand::u64(..)), fastrand::u128(..));
     let mut config = RdmaConfig::new(link).unwrap();
-    (config.datagrams.send_depth, config.datagrams.receive_depth) = (64, 128);
+    config.datagrams.send_depth = 64;
+    config.datagrams.receive_depth = 128;
     config.link.max_peers = LIMITS.peers;
     config
 }
@@ -149,8 +150,31 @@ impl Node {
         }
     }
 
-    /// Two nodes, the first of which has dialled the second.
+    /// Two nodes that have a connection for transfers in each direction.
     pub(crate) fn pair(adjust: impl Fn(&mut RdmaConfig)) -> (Self, Self) {
+        let (mut a, mut b) = Self::linked(adjust);
+        a.connect(DIALLED, &mut b).unwrap();
+        b.connect(ACCEPTED, &mut a).unwrap();
+        (a, b)
+    }
+
+    /// Reads a byte of `other`'s, as soon as there is a connection.
+    pub(crate) fn connect(&mut self, peer: PeerSlot, other: &mut Self) -> Result<(), Error> {
+        let source = other.register(vec![0], Access::READ).keys;
+        let read = self.register(vec![0], Access::empty()).transfer(Direction::Read, source, 0, 1);
+        let (before, mut outcome) = (self.heard.done.len(), Ok(()));
+        until(|| {
+            other.poll();
+            outcome = self.poll().start(peer, read, 0);
+            !matches!(outcome, Err(Error::Busy(_)))
+        });
+        outcome?;
+        run(self, other, |ours, _| ours.done.len() > before);
+        self.heard.done.remove(before).1
+    }
+
+    /// Two nodes, the first of which has dialled the second.
+    pub(crate) fn linked(adjust: impl Fn(&mut RdmaConfig)) -> (Self, Self) {
         let [mut a, mut b] = [config(), config()].map(|mut config| {
             adjust(&mut config);
             Self::new(&config)

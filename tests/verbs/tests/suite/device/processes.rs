@@ -35,7 +35,7 @@ fn every_transfer_to_a_killed_peer_ends_once() {
     node.device.set_policy(policy);
     let write = node.register(noise(1, LEN), Access::empty()).transfer(WRITE, target, 0, LEN);
     node.device.open(DIALLED, &words[0].parse().unwrap()).unwrap();
-    (0..4).for_each(|token| node.start(DIALLED, write, token).unwrap());
+    (0..4).for_each(|token| until(|| node.poll().start(DIALLED, write, token).is_ok()));
     until(|| node.poll().heard.done.len() == 4);
 
     peer.kill().unwrap();

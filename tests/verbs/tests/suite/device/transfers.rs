@@ -1,13 +1,14 @@
 //! Remote reads and writes over reliable connections.
 
+use std::cell::Cell;
 use std::time::Duration;
 
 use cambric_hal::{Access, AccessFault, Device, Direction, Error, PeerFault, Token, Wait};
 
-use super::node::{ACCEPTED, DIALLED, Node, WRITE, is_readable, noise, run, until};
+use super::node::{ACCEPTED, DIALLED, Node, WRITE, is_readable, noise, now, run, until};
 
 #[test]
-fn both_sides_connect_at_once_and_every_size_is_moved() {
+fn every_size_is_moved_in_both_directions() {
     const LEN: usize = 1 << 20;
     let (mut a, mut b) = Node::pair(|_| {});
     let source = a.register(noise(1, LEN), Access::READ);
@@ -86,6 +87,7 @@ fn a_wrong_local_key_fails_its_transfer_and_the_next_one_reconnects() {
     let mut bad = good;
     bad.local_key ^= 0x10_0000;
     for (token, transfer) in [(0, bad), (1, good)] {
+        a.connect(DIALLED, &mut b).unwrap();
         a.start(DIALLED, transfer, token).unwrap();
         run(&mut a, &mut b, |a, _| a.done.len() > token as usize);
     }
@@ -94,24 +96,65 @@ fn a_wrong_local_key_fails_its_transfer_and_the_next_one_reconnects() {
 }
 
 #[test]
-fn transfers_that_wait_for_a_connection_can_be_recalled_or_closed() {
+fn a_transfer_waits_outside_for_its_connection_and_both_sides_may_dial_at_once() {
+    let (mut a, mut b) = Node::linked(|_| {});
+    let (source, target) =
+        (a.register(vec![7; 30], Access::READ), b.register(vec![0; 30], Access::WRITE));
+    let (write, read) = (WRITE, Direction::Read);
+    let refusals = [
+        a.start(DIALLED, source.transfer(write, target.keys, 0, 30), 0),
+        b.start(ACCEPTED, target.transfer(read, source.keys, 0, 30), 0),
+    ];
+    assert!(refusals.iter().all(|refusal| matches!(refusal, Err(Error::Busy(_)))));
+    a.connect(DIALLED, &mut b).unwrap();
+    b.connect(ACCEPTED, &mut a).unwrap();
+    assert_eq!((a.device.pairs(), b.device.pairs(), target.contents()), (2, 2, vec![0; 30]));
+}
+
+#[test]
+fn queued_transfers_can_be_recalled_or_closed() {
     let (mut a, mut b) = Node::pair(|_| {});
     let (source, target) =
-        (a.register(vec![7; 30], Access::empty()), b.register(vec![0; 30], Access::WRITE));
+        (a.register(vec![7; 30], Access::READ), b.register(vec![0; 30], Access::WRITE));
     let write = |at| source.transfer(WRITE, target.keys, at, 10);
-    (0..2).for_each(|token| a.start(DIALLED, write(token as usize * 10), token).unwrap());
-    a.device.recall(DIALLED, Token(0));
-    assert_eq!(a.poll().heard.done, [(0, Err(Error::Cancelled))]);
-    assert!(!a.device.is_settled(DIALLED));
-    run(&mut a, &mut b, |a, _| a.done.len() == 2);
-    assert_eq!(target.contents(), [[0; 10], [7; 10], [0; 10]].concat());
+    (0..3).for_each(|token| a.start(DIALLED, write(token as usize * 10), token).unwrap());
+    a.device.recall(DIALLED, Token(1));
+    run(&mut a, &mut b, |a, _| a.done.len() == 3);
+    assert_eq!(a.heard.done, [(1, Err(Error::Cancelled)), (0, Ok(())), (2, Ok(()))]);
+    assert_eq!(target.contents(), [[7; 10], [0; 10], [7; 10]].concat());
 
     b.start(ACCEPTED, target.transfer(Direction::Read, source.keys, 0, 1), 9).unwrap();
+    assert!(!b.device.is_settled(ACCEPTED));
     b.device.close(ACCEPTED);
     run(&mut a, &mut b, |a, _| !a.down.is_empty());
     assert_eq!(b.heard.done, [(9, Err(Error::Cancelled))]);
     assert_eq!(a.heard.down, [(DIALLED, PeerFault::Closed.into())]);
     assert_eq!(a.start(DIALLED, write(0), 3), Err(Error::Stale("peer slot")));
+}
+
+#[test]
+fn a_pair_that_either_end_cannot_make_leaves_the_transfer_to_packets_for_a_while() {
+    let is_first = Cell::new(true);
+    let (mut a, mut b) = Node::linked(|config| config.connections.pairs = is_first.take().into());
+    assert!(matches!(b.connect(ACCEPTED, &mut a), Err(Error::Unsupported(_))));
+    assert!(matches!(a.connect(DIALLED, &mut b), Err(Error::Unsupported(_))));
+    assert_eq!((a.device.pairs(), &a.heard.done, &a.heard.down), (0, &vec![], &vec![]));
+
+    let region = a.register(vec![0], Access::WRITE);
+    a.device.poll(now() + Duration::from_secs(11), 64, &mut a.heard);
+    let retried = a.start(DIALLED, region.transfer(WRITE, region.keys, 0, 1), 0);
+    assert!(matches!(retried, Err(Error::Busy(_))));
+}
+
+#[test]
+fn an_idle_pair_is_given_back_at_both_ends_and_made_again() {
+    let (mut a, mut b) =
+        Node::linked(|config| config.connections.idle_timeout = Duration::from_millis(500));
+    for _ in 0..2 {
+        a.connect(DIALLED, &mut b).unwrap();
+        assert_ne!(a.device.prepare_wait(), Wait::FOREVER);
+        until(|| (a.poll().device.pairs(), b.poll().device.pairs()) == (0, 0));
+    }
 }
 
 #[test]

@@ -1,0 +1,206 @@
+//! What Cambric costs a card, by the software card's own counts, and what it does when refused.
+
+use std::ffi::{CStr, c_char};
+use std::time::{Duration, Instant};
+
+use cambric::{Buffer, Config, OperationKind, Transport};
+use cambric_hal::{Access, Device, Error, Pages, PeerSlot, View};
+use cambric_hal_verbs::efa::EfaConfig;
+use cambric_tests_verbs::cache::{Ends, an_address_that_is_mapped_again_gives_its_new_bytes};
+
+use crate::device::bench::{End, PEER, on_card, open, until};
+use crate::device::{flood, somewhere};
+
+const MIB: u64 = 1 << 20;
+
+/// Reads one of the card's counts.
+fn meter(name: &'static CStr) -> impl Fn() -> u64 {
+    // SAFETY: the software card exports this function, which takes a C string.
+    let count: Option<extern "C" fn(*const c_char) -> u64> =
+        unsafe { std::mem::transmute(libc::dlsym(libc::RTLD_DEFAULT, c"soft_efa_count".as_ptr())) };
+    let count = count.expect("the software card is preloaded");
+    move || count(name.as_ptr())
+}
+
+/// By how much `work` raises a count.
+fn cost(name: &'static CStr, work: impl FnOnce()) -> u64 {
+    let before = meter(name)();
+    work();
+    meter(name)() - before
+}
+
+/// Deep enough for three regions of send buffers.
+fn deep(config: &EfaConfig) -> EfaConfig {
+    let mut config = config.clone();
+    config.send_depth = 512;
+    config
+}
+
+/// Queues all the packets that the device takes, for many peers, and says how many that was.
+fn fill(end: &mut End) -> usize {
+    (0..40).for_each(|slot| end.device.open(PeerSlot(slot), &somewhere(7, slot as u16)).unwrap());
+    let mut send = |slot| end.device.send(PeerSlot(slot), b"x", View::EMPTY, true).is_ok();
+    (0..40 * 20).filter(|turn| send(turn % 40)).count()
+}
+
+#[test]
+fn the_send_pool_grows_by_registered_regions_and_all_is_given_back() {
+    on_card(&[], |config| {
+        let mut end = None;
+        assert_eq!(cost(c"registrations", || end = Some(End::new(&deep(config)))), 2);
+        assert!((MIB..3 * MIB).contains(&meter(c"locked")()));
+        assert_eq!(cost(c"registrations", || assert!(fill(end.as_mut().unwrap()) > 400)), 2);
+        assert!((4 * MIB..7 * MIB).contains(&meter(c"locked")()));
+        drop(end);
+        assert_eq!(meter(c"locked")(), 0);
+    });
+}
+
+#[test]
+fn a_pool_that_cannot_grow_makes_do_and_an_endpoint_that_cannot_start_says_so() {
+    on_card(&[("LOCKED_LIMIT", 5 << 19)], |config| {
+        let mut end = End::new(&deep(config));
+        assert!((100..=171).contains(&fill(&mut end)));
+        let refusal = open(&deep(config)).err();
+        assert!(matches!(refusal, Some(Error::Device { code: libc::ENOMEM, .. })), "{refusal:?}");
+        until(|| end.poll().down.len() == 40);
+    });
+}
+
+#[test]
+fn without_huge_pages_the_buffers_are_on_base_pages() {
+    on_card(&[], |config| {
+        let pages = End::new(&deep(config)).device.pages();
+        let reserved = std::fs::read_to_string("/proc/sys/vm/nr_hugepages").unwrap_or_default();
+        assert!(pages[0] == Pages::Base || reserved.trim().parse().unwrap_or(0) > 0);
+        assert_eq!(pages[1], Pages::Base, "so few receives are not worth a huge page");
+    });
+}
+
+#[test]
+fn packets_cost_no_registration_and_a_host_costs_one_handle() {
+    on_card(&[], |config| {
+        let handles = cost(c"handles", || {
+            assert_eq!(cost(c"registrations", || drop(flood(config))), 4);
+        });
+        assert_eq!(handles, 1);
+    });
+}
+
+#[test]
+fn a_batch_rings_the_doorbell_once() {
+    on_card(&[], |config| {
+        let [mut a, _b] = End::pair(config);
+        let doorbells = cost(c"doorbells", || {
+            (0..8).for_each(|_| a.device.send(PEER, b"x", View::EMPTY, true).unwrap());
+            a.settle();
+        });
+        assert_eq!(doorbells, 1);
+    });
+}
+
+#[test]
+fn a_refused_doorbell_takes_its_peer_down_with_the_cause() {
+    on_card(&[("DOORBELLS_LIMIT", 0)], |config| {
+        let [mut a, _b] = End::pair(config);
+        assert!(a.send(b"x"));
+        until(|| !a.poll().down.is_empty());
+        assert!(a.seen.down[0].1.to_string().contains("internal fault"));
+    });
+}
+
+#[test]
+fn a_registration_takes_its_time_and_a_refused_handle_is_named() {
+    on_card(&[("REGISTRATIONS_DELAY", 20_000), ("HANDLES_LIMIT", 0)], |config| {
+        let (mut end, start) = (End::new(config), Instant::now());
+        end.register(vec![0; 8], Access::empty());
+        assert!(start.elapsed() >= Duration::from_millis(20));
+        assert!(matches!(end.device.open(PEER, &somewhere(7, 0)), Err(Error::Limit(_))));
+    });
+}
+
+#[test]
+fn an_address_that_is_mapped_again_is_registered_again() {
+    on_card(&[], |_| {
+        let config = Config::new(Transport::Efa);
+        let opening = cost(c"registrations", || drop(Ends::new(&config, 8)));
+        let all = cost(c"registrations", || {
+            an_address_that_is_mapped_again_gives_its_new_bytes(&config);
+        });
+        assert!(all >= opening + 6, "{all} after {opening}");
+    });
+}
+
+/// From now on, this thread's system calls kill the process, except to read the clock or exit.
+fn forbid_system_calls() {
+    let step = |code: u32, jt, k| libc::sock_filter { code: code as u16, jt, jf: 0, k };
+    let (equals, give) = (libc::BPF_JMP | libc::BPF_JEQ, libc::BPF_RET);
+    let mut steps = [
+        step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
+        step(equals, 2, libc::SYS_exit_group as u32),
+        step(equals, 1, libc::SYS_clock_gettime as u32),
+        step(give, 0, libc::SECCOMP_RET_KILL_PROCESS),
+        step(give, 0, libc::SECCOMP_RET_ALLOW),
+    ];
+    let filter = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
+    // SAFETY: the filter is readable.
+    unsafe {
+        assert_eq!(libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
+        assert_eq!(libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &filter), 0);
+    }
+}
+
+const KINDS: &[OperationKind] = &[OperationKind::Write, OperationKind::Read];
+
+/// Runs `check`, which exits, in a process of one thread that has this many cards.
+fn alone(cards: u32, check: fn(u32) -> !) {
+    on_card(&[("CARDS", cards)], |config| {
+        // Verbs calls make system calls on the software card, though not on a real one.
+        if config.rings {
+            let mut status = -1;
+            // SAFETY: the only other thread waits for this test, and holds no lock.
+            unsafe {
+                match libc::fork() {
+                    0 => check(cards),
+                    child => libc::waitpid(child, &mut status, 0),
+                }
+            };
+            assert_eq!((libc::WTERMSIG(status), libc::WEXITSTATUS(status)), (0, PASSED));
+        }
+    });
+}
+
+const PASSED: i32 = 42;
+
+fn warm_buffers_cost_nothing(cards: u32) -> ! {
+    const SIZES: [usize; 3] = [8, 16 << 10, 1 << 20];
+    let mut config = Config::new(Transport::Efa);
+    config.rails = (0..cards).map(|card| format!("efa_{card}")).collect();
+    let mut ends = Ends::new(&config, SIZES[2]);
+    let mut buffers = SIZES.map(|len| Buffer::from(vec![7; len]));
+    let mut repeat = |times| {
+        for buffer in &mut buffers {
+            for &kind in KINDS.iter().cycle().take(times * KINDS.len()) {
+                *buffer = ends.run(kind, std::mem::take(buffer));
+            }
+        }
+    };
+    repeat(20);
+    let registrations = meter(c"registrations");
+    assert_eq!(cost(c"registrations", || repeat(5)), 0);
+    let before = registrations();
+    forbid_system_calls();
+    repeat(100);
+    // SAFETY: nothing needs to be cleaned up.
+    unsafe { libc::_exit(if registrations() == before { PASSED } else { 1 }) }
+}
+
+#[test]
+fn a_warm_buffer_costs_no_registration_and_no_system_call() {
+    alone(1, warm_buffers_cost_nothing);
+}
+
+#[test]
+fn nor_does_it_on_four_rails() {
+    alone(4, warm_buffers_cost_nothing);
+}

@@ -1,0 +1,108 @@
+//! Two domains that keep their registrations, as a program's do.
+#![allow(unsafe_code)]
+
+use std::ptr::{self, NonNull};
+use std::time::{Duration, Instant};
+
+use cambric::{
+    Access, Buffer, BufferClass, BufferTraits, Completion, Config, Domain, Match, OperationKind,
+    Options, Peer, ReadyEndpoint, Region, RegionOptions, RemoteRegion,
+};
+use cambric_tests::{assert_pattern, pattern};
+
+/// An initiator, and a target with one region.
+pub struct Ends {
+    near: (Domain, ReadyEndpoint),
+    far: (Domain, ReadyEndpoint),
+    peer: Peer,
+    region: (Region, RemoteRegion),
+    /// Where messages go.
+    inbox: Buffer,
+}
+
+impl Ends {
+    /// Opens both, for operations of up to `len` bytes.
+    pub fn new(config: &Config, len: usize) -> Self {
+        let [mut near, mut far] = [(); 2].map(|()| {
+            let mut domain = Domain::new().unwrap();
+            let own = domain.open(config).unwrap();
+            (domain, own)
+        });
+        let peer = near.0.insert(near.1.addresses, &far.0.address(far.1.endpoint).unwrap());
+        let region = far.0.register(vec![0; len], RegionOptions::new(Access::all())).unwrap();
+        let region = (region, far.0.describe(region, far.1.endpoint).unwrap());
+        Self { near, far, peer: peer.unwrap(), region, inbox: vec![0; len].into() }
+    }
+
+    /// Carries out a send, a write or a read, and hands the buffer back. It never sleeps.
+    pub fn run(&mut self, kind: OperationKind, buffer: Buffer) -> Buffer {
+        let ((near, own), plain) = (&mut self.near, Options::new());
+        let place = (&self.region.1, 0);
+        match kind {
+            OperationKind::Write => near.write(own.endpoint, self.peer, place, buffer, plain),
+            OperationKind::Read => near.read(own.endpoint, self.peer, place, buffer, plain),
+            _ => near.send(own.endpoint, self.peer, 1, buffer, plain),
+        }
+        .unwrap();
+        if kind == OperationKind::Send {
+            let inbox = std::mem::take(&mut self.inbox);
+            self.far.0.receive(self.far.1.endpoint, Match::tag(1), inbox, plain).unwrap();
+            self.inbox = self.finish(|ends| &mut ends.far).buffer;
+        }
+        self.finish(|ends| &mut ends.near).buffer
+    }
+
+    fn finish(&mut self, end: fn(&mut Self) -> &mut (Domain, ReadyEndpoint)) -> Completion {
+        let deadline = Instant::now() + Duration::from_secs(60);
+        loop {
+            self.near.0.poll();
+            self.far.0.poll();
+            let (domain, own) = end(self);
+            if let Some(done) = domain.next_completion(own.completions).unwrap() {
+                done.result.unwrap();
+                return done;
+            }
+            assert!(Instant::now() < deadline, "timed out");
+        }
+    }
+
+    /// What the last send or write brought.
+    fn arrived(&mut self, kind: OperationKind) -> Vec<u8> {
+        let mut bytes = self.inbox.to_vec();
+        if kind == OperationKind::Write {
+            self.far.0.view(self.region.0).unwrap().copy_to(&mut bytes);
+        }
+        bytes
+    }
+}
+
+impl Drop for Ends {
+    /// Neither could drain while the other is not polled.
+    fn drop(&mut self) {
+        for (domain, own) in [&mut self.near, &mut self.far] {
+            _ = domain.close_endpoint(own.endpoint);
+        }
+    }
+}
+
+/// A device that pins pages would go on reading the old ones, if the cache kept them.
+pub fn an_address_that_is_mapped_again_gives_its_new_bytes(rdma: &Config) {
+    const LEN: usize = 256 << 10;
+    static LENT: BufferClass = BufferClass::new(BufferTraits::WRITABLE, None);
+    cambric::memory::check_watcher().unwrap();
+    let (mut ends, mut start) = (Ends::new(rdma, LEN), ptr::null_mut::<libc::c_void>());
+    for seed in 1..=6 {
+        let kind = [OperationKind::Write, OperationKind::Send][seed as usize / 4];
+        let fixed = if start.is_null() { 0 } else { libc::MAP_FIXED };
+        let (rights, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | fixed);
+        // SAFETY: the mapping replaces only the last round's, whose buffer is gone.
+        let mut buffer = unsafe {
+            start = libc::mmap(start, LEN, rights, flags | libc::MAP_ANONYMOUS, -1, 0);
+            assert_ne!(start, libc::MAP_FAILED);
+            Buffer::from_raw(NonNull::new(start.cast()).unwrap(), LEN, 0, &LENT)
+        };
+        buffer.as_mut_slice().unwrap().copy_from_slice(&pattern(seed, LEN));
+        ends.run(kind, buffer);
+        assert_pattern(&ends.arrived(kind), seed, LEN);
+    }
+}
