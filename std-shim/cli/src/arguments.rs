@@ -18,6 +18,8 @@ pub(crate) enum Command {
     Version,
     Info,
     Bench(Bench),
+    /// It has a benchmark's ends, and measures as one does.
+    Selftest(Bench),
     Ping(Ping),
     Decode(PathBuf),
 }
@@ -136,10 +138,11 @@ pub(crate) fn parse(arguments: impl IntoIterator<Item = OsString>) -> Result<Com
         "version" | "--version" => Ok(Command::Version),
         "info" => words.next()?.map_or(Ok(Command::Info), |word| Err(unknown(word, "info"))),
         "bench" => bench(words).map(Command::Bench),
+        "selftest" => selftest(words).map(Command::Selftest),
         "decode" => decode(words).map(Command::Decode),
         "ping" => ping(words).map(Command::Ping),
         _ => Err(format!(
-            "there is no command `{name}`; the commands are bench, ping, decode and info"
+            "there is no command `{name}`; the commands are bench, selftest, ping, decode and info"
         )),
     }
 }
@@ -212,6 +215,22 @@ fn bench(mut words: Words) -> Result<Bench, String> {
         }
     }
     Ok(bench)
+}
+
+fn selftest(mut words: Words) -> Result<Bench, String> {
+    let mut line: Vec<OsString> = vec!["latency,rate,bandwidth,put,get,atomic".into()];
+    while let Some(word) = words.next()? {
+        match word {
+            Word::Flag(flag)
+                if ["--transport", "--seconds", "--connect", "--listen"].contains(&&*flag) =>
+            {
+                let value = words.raw_value(&flag)?;
+                line.extend([flag.into(), value]);
+            }
+            other => return Err(unknown(other, "selftest")),
+        }
+    }
+    bench(Words::new(line))
 }
 
 /// Refuses a flag that would otherwise do nothing.

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use cambric::device::{ip, rdma};
+use cambric::device::{cards, ip, rdma};
 use cambric::{Config, Domain, Error, Limits, Transport};
 use rustix::process::{Resource, getrlimit};
 
@@ -31,6 +31,14 @@ pub(crate) fn run() -> Result<(), String> {
     say(&sections.join("\n\n"))
 }
 
+/// What a report needs to say about this host.
+pub(crate) fn host_report() -> String {
+    let kernel = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
+    let (version, machine) = (env!("CARGO_PKG_VERSION"), std::env::consts::ARCH);
+    let title = format!("cambric {version}, Linux {}, {machine}", kernel.trim());
+    section(&title, &[devices(), host()].concat())
+}
+
 fn section(title: &str, lines: &[Line]) -> String {
     let line = |(name, state, remark): &Line| {
         format!("\n  {name:<22} {state:<10} {remark}").trim_end().to_owned()
@@ -50,10 +58,20 @@ fn devices() -> Vec<Line> {
     let interfaces = ip::interfaces()
         .into_iter()
         .map(|it| (it.name, state(it.has_carrier), format!("{} mtu {}", it.ip, it.mtu)));
-    let ports = rdma::ports().unwrap_or_default().into_iter();
-    interfaces
-        .chain(ports.map(|port| (port.device.clone(), state(port.active), port.to_string())))
-        .collect()
+    let ports = rdma::ports().unwrap_or_default().into_iter().map(|port| {
+        let remark = format!("{port}{}", merits(port.speed, port.is_near));
+        (port.device, state(port.active), remark)
+    });
+    let cards = cards().unwrap_or_default().into_iter().map(|card| {
+        let place = card.pci_address.map(|address| format!(" at {address}")).unwrap_or_default();
+        (card.name, state(true), format!("EFA{place}{}", merits(card.speed, card.is_near)))
+    });
+    interfaces.chain(ports).chain(cards).collect()
+}
+
+fn merits(speed: u32, is_near: bool) -> String {
+    let speed = if speed == 0 { String::new() } else { format!(", {speed} Gbit/s") };
+    speed + if is_near { ", on this NUMA node" } else { "" }
 }
 
 fn setting(path: &str) -> Option<u64> {

@@ -8,6 +8,7 @@ mod ping;
 mod place;
 mod quantity;
 mod report;
+mod selftest;
 
 use std::io::{self, ErrorKind, Write};
 use std::process::{self, ExitCode};
@@ -33,6 +34,7 @@ fn run(command: Command) -> Result<(), String> {
         Command::Decode(path) => decode::run(&path),
         Command::Info => info::run(),
         Command::Bench(options) => bench::run(&options),
+        Command::Selftest(options) => selftest::run(&options),
         Command::Ping(options) => ping::run(&options),
     }
 }

@@ -45,6 +45,23 @@ fn assert_complains(output: Output, status: i32, words: &str) {
     assert_eq!(output.status.code(), Some(status), "{complaint}");
 }
 
+#[test]
+fn selftest_checks_measures_and_names_the_route() {
+    let (_far_end, address) = Running::start("selftest --listen 127.0.0.1:0 --transport udp");
+    let report = printed(&format!("selftest --connect {address} --transport udp --seconds 5ms"));
+    let line = |start| report.lines().find(|line| line.starts_with(start)).expect(&report);
+    assert!(line("write and read 4 MiB").contains(" ok     udp "), "{report}");
+    assert!(line("a target that does not poll").ends_with("the target's CPU"), "{report}");
+    assert!(line("bandwidth").contains("GB/s") && line("All ").ends_with("checks passed."));
+    assert_eq!(report.matches("memory watcher").count(), 2, "each host describes itself");
+    assert!(!report.contains(&address), "an address may hold a secret");
+    assert_complains(
+        cambric("selftest --json").output().unwrap(),
+        2,
+        "selftest has no flag --json",
+    );
+}
+
 /// A process that is killed when this is dropped.
 struct Running(Option<Child>);
 

@@ -4,12 +4,13 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use cambric::memory::Shared;
-use cambric::{Access, Buffer, Error, Match, Options, Peer, Region, RegionOptions};
+use cambric::{Access, Buffer, Completion, Error, Match, Options, Peer, Region, RegionOptions};
 
 use super::buffers::{self, Sources};
 use super::link::{Link, Station};
 use super::rounds::{self, Messenger, PLAN_TAG, REPLY_TAG};
 use super::workload::{Plan, Test, Workload};
+use crate::selftest;
 
 /// What a workload needs here. It is kept from one batch to the next.
 struct Kit {
@@ -23,8 +24,12 @@ struct Kit {
 pub(super) fn serve(station: &mut Station, complain: impl Fn(Error)) -> Result<(), Error> {
     let mut kit = None;
     loop {
-        let (peer, plan) = next_plan(station)?;
-        if let Err(error) = plan.and_then(|plan| follow(station, peer, plan, &mut kit)) {
+        let (peer, request) = next_request(station)?;
+        let served = request.result.and_then(|()| match request.bytes() {
+            selftest::far::REQUEST => selftest::far::serve(station, peer),
+            plan => follow(station, peer, Plan::parse(plan).map_err(Error::Invalid)?, &mut kit),
+        });
+        if let Err(error) = served {
             complain(error);
             // This ends its operations here, and its wait for us there.
             let _ = station.domain.remove(peer);
@@ -33,16 +38,14 @@ pub(super) fn serve(station: &mut Station, complain: impl Fn(Error)) -> Result<(
     }
 }
 
-fn next_plan(station: &mut Station) -> Result<(Peer, Result<Plan, Error>), Error> {
+fn next_request(station: &mut Station) -> Result<(Peer, Completion), Error> {
     let Station { domain, own, .. } = station;
     let posted = domain.receive(own.endpoint, Match::tag(PLAN_TAG), vec![0; 64], Options::new())?;
     loop {
         while domain.next_event(own.events)?.is_some() {}
         match domain.wait_completion(own.completions, Duration::from_secs(3600)) {
             Ok(done) if done.operation == posted => {
-                let plan =
-                    done.result.and_then(|()| Plan::parse(done.bytes()).map_err(Error::Invalid));
-                return Ok((done.peer.ok_or(Error::Cancelled)?, plan));
+                return Ok((done.peer.ok_or(Error::Cancelled)?, done));
             }
             // Left over from a client that failed.
             Ok(_) | Err(Error::TimedOut) => {}

@@ -15,9 +15,9 @@ const NOTE: u64 = 1;
 const POLLS_PER_YIELD: u32 = 64;
 
 /// A domain with one endpoint.
-pub(super) struct Station {
-    pub(super) domain: Domain,
-    pub(super) own: ReadyEndpoint,
+pub(crate) struct Station {
+    pub(crate) domain: Domain,
+    pub(crate) own: ReadyEndpoint,
     /// Whether the other end is known to run on another CPU.
     pub(super) has_own_cpu: bool,
 }

@@ -18,12 +18,13 @@ use std::time::Duration;
 
 use cambric::{Address, Config, Error, Peer};
 
+pub(crate) use link::Station;
 pub(crate) use outcome::{Outcome, PERCENTILES};
+pub(crate) use rounds::PLAN_TAG;
 pub(crate) use workload::{Test, Workload};
 
 use self::child::FarEnd;
 use self::idle::IdlePeers;
-use self::link::Station;
 use crate::arguments::{Bench, Role};
 use crate::quantity::size_text;
 use crate::report::progress::Bar;
@@ -72,15 +73,15 @@ fn serve(options: &Bench, config: &Config) -> Result<(), String> {
 }
 
 /// The near end, with all that must live while it measures. Fields are dropped in this order.
-struct Connection {
-    station: Station,
-    peer: Peer,
+pub(crate) struct Connection {
+    pub(crate) station: Station,
+    pub(crate) peer: Peer,
     _idle: Option<IdlePeers>,
     _child: Option<FarEnd>,
 }
 
 impl Connection {
-    fn open(options: &Bench, config: &Config) -> Result<Self, String> {
+    pub(crate) fn open(options: &Bench, config: &Config) -> Result<Self, String> {
         let (config, cpus, address, _child) = match &options.role {
             Role::Connect(to) => (config.clone(), options.cpus, place::address(to)?, None),
             _ => {
@@ -137,7 +138,7 @@ fn report(options: &Bench, config: &Config) -> Result<(), String> {
     file.write_all(plot::render(&outcomes).as_bytes()).map_err(cannot_plot)
 }
 
-fn measure(
+pub(crate) fn measure(
     options: &Bench,
     config: &Config,
     connection: Option<&mut Connection>,

@@ -6,7 +6,7 @@ use super::buffers::Sources;
 use super::link::Link;
 use super::workload::{Test, Workload};
 
-pub(super) const PLAN_TAG: u64 = 1;
+pub(crate) const PLAN_TAG: u64 = 1;
 pub(super) const REPLY_TAG: u64 = 2;
 pub(super) const DATA_TAG: u64 = 256;
 

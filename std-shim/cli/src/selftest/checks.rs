@@ -1,0 +1,145 @@
+//! The checks. Each compares every byte, and may add a remark to its line.
+
+use std::time::Instant;
+
+use cambric::{Atomic, AtomicOp, Error, Level, Options, RemoteRegion};
+
+use super::far::{IMMEDIATE_TAG, LEN, NAP, NAP_TAG};
+use super::session::{Session, Ticket};
+
+type Outcome = Result<&'static str, Error>;
+type Check = fn(&mut Session<'_>) -> Outcome;
+
+const TAG: Option<u64> = Some(0x0123_4567_89ab_cdef);
+const DATA: u64 = 0xa1b2_c3d4;
+const PLAIN: Options = Options::new();
+
+pub(super) const CHECKS: &[(&str, Check)] = &[
+    ("messages of 0 to 256 bytes", |session| echo(session, TAG, 0..=256, PLAIN)),
+    ("messages of 1 to 64 KiB", |session| echo(session, TAG, (10..=16).map(|n| 1 << n), PLAIN)),
+    ("a message of 4 MiB", |session| echo(session, TAG, [LEN], PLAIN)),
+    ("untagged messages", |session| echo(session, None, [8, 300_000], PLAIN)),
+    ("delivery completions", |session| {
+        echo(session, TAG, [8, 300_000], PLAIN.level(Level::Delivery))
+    }),
+    ("the order of mixed sizes", |session| {
+        echo(session, TAG, [8, 20_000, 100, 200_000].into_iter().cycle().take(100), PLAIN)
+    }),
+    ("immediate data", immediate_data),
+    ("unexpected messages", unexpected),
+    ("truncation", truncation),
+    ("write and read 8 bytes", |session| write_and_read(session, 8)),
+    ("write and read 64 KiB", |session| write_and_read(session, 64 << 10)),
+    ("write and read 4 MiB", |session| write_and_read(session, LEN)),
+    ("a write with an immediate", write_with_immediate),
+    ("atomics", atomics),
+    ("a wrong key", wrong_key),
+    ("a target that does not poll", absent_target),
+];
+
+/// Bytes that differ from one seed, and one place, to the next.
+fn pattern(seed: usize, len: usize) -> Vec<u8> {
+    let byte =
+        |at: usize| ((at + (seed << 24) + 1) as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56;
+    (0..len).map(|at| byte(at) as u8).collect()
+}
+
+fn require(holds: bool, otherwise: &'static str) -> Outcome {
+    holds.then_some("").ok_or(Error::Invalid(otherwise))
+}
+
+fn expect_bytes(session: &mut Session<'_>, ticket: Ticket, expected: &[u8]) -> Outcome {
+    require(session.finish(ticket)?.bytes() == expected, "other bytes came than were sent")
+}
+
+/// Has all the messages under way at once.
+fn echo(
+    session: &mut Session<'_>,
+    tag: Option<u64>,
+    sizes: impl IntoIterator<Item = usize>,
+    options: Options,
+) -> Outcome {
+    let mut posted = Vec::new();
+    for (seed, len) in sizes.into_iter().enumerate() {
+        let (bytes, receive) = (pattern(seed, len), session.receive(tag, len)?);
+        posted.push((session.send(tag, bytes.clone(), options)?, receive, bytes));
+    }
+    for (send, receive, bytes) in posted {
+        session.finish(send)?;
+        expect_bytes(session, receive, &bytes)?;
+    }
+    Ok("")
+}
+
+fn immediate_data(session: &mut Session<'_>) -> Outcome {
+    let send = session.send(TAG, vec![1], PLAIN.data(DATA))?;
+    let receive = session.receive(TAG, 1)?;
+    session.finish(send)?;
+    require(session.finish(receive)?.data == Some(DATA), "the immediate data was changed")
+}
+
+fn unexpected(session: &mut Session<'_>) -> Outcome {
+    for len in [8, 300_000] {
+        let send = session.send(TAG, pattern(1, len), PLAIN)?;
+        session.finish(send)?;
+        // Echoes keep their order, so after this one the first has come.
+        session.exchange(0, &[], 0)?;
+        let receive = session.receive(TAG, len)?;
+        expect_bytes(session, receive, &pattern(1, len))?;
+    }
+    Ok("")
+}
+
+fn truncation(session: &mut Session<'_>) -> Outcome {
+    let receive = session.receive(TAG, 10)?;
+    let send = session.send(TAG, pattern(1, 100), PLAIN)?;
+    session.finish(send)?;
+    match session.finish(receive) {
+        Err(Error::Truncated { message_len: 100, buffer_len: 10 }) => Ok(""),
+        other => other.and_then(|_| require(false, "100 bytes were received into 10")),
+    }
+}
+
+fn write_and_read(session: &mut Session<'_>, len: usize) -> Outcome {
+    let write = session.write(pattern(len, len), PLAIN)?;
+    session.finish(write)?;
+    let read = session.read(session.region, len)?;
+    expect_bytes(session, read, &pattern(len, len))
+}
+
+fn write_with_immediate(session: &mut Session<'_>) -> Outcome {
+    let receive = session.receive(Some(IMMEDIATE_TAG), 0)?;
+    let write = session.write(pattern(2, 4096), PLAIN.data(DATA))?;
+    session.finish(write)?;
+    require(session.finish(receive)?.data == Some(DATA), "the immediate was changed")
+}
+
+fn atomics(session: &mut Session<'_>) -> Outcome {
+    session.atomic(Atomic::fetch(AtomicOp::Write, &[40_u64]))?;
+    let found = [
+        session.atomic(Atomic::fetch(AtomicOp::Sum, &[2_u64]))?,
+        session.atomic(Atomic::compare(AtomicOp::SwapIfEqual, &[1_u64], &[41]))?,
+        session.atomic(Atomic::compare(AtomicOp::SwapIfEqual, &[7_u64], &[42]))?,
+        session.atomic(Atomic::fetch(AtomicOp::Max, &[0_u64]))?,
+    ];
+    require(found == [40, 42, 42, 7].map(Some), "an atomic fetched a wrong value")
+}
+
+fn wrong_key(session: &mut Session<'_>) -> Outcome {
+    let read = session.read(RemoteRegion::from_key(u64::MAX, 0), 8)?;
+    match session.finish(read) {
+        Err(Error::Access(_)) => write_and_read(session, 100),
+        other => other.and_then(|_| require(false, "a region that does not exist was read")),
+    }
+}
+
+/// Shows who moves the bytes of a write and a read.
+fn absent_target(session: &mut Session<'_>) -> Outcome {
+    let start = Instant::now();
+    session.exchange(NAP_TAG, &[], NAP_TAG)?;
+    write_and_read(session, 64 << 10)?;
+    Ok(match start.elapsed() < NAP {
+        true => "the device moved the bytes",
+        false => "the bytes waited for the target's CPU",
+    })
+}
