@@ -1,6 +1,6 @@
 //! The lossy device that the reliable link drives.
 
-use crate::{Full, Instant, Path, View, ViewMut, Wait};
+use crate::{Address, Full, Instant, Path, View, ViewMut, Wait};
 
 /// What a [`Datagram`] device can carry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,6 +55,16 @@ pub trait DatagramSink {
 pub trait Datagram {
     /// Where peers reach this device.
     fn path(&self) -> Path;
+
+    /// Adds to its address any other paths by which peers reach it.
+    fn with_further_paths(&self, address: Address) -> Address {
+        address
+    }
+
+    /// A peer's address as this host should dial it.
+    fn localise(&self, address: &Address) -> Address {
+        *address
+    }
 
     /// What it can carry.
     fn limits(&self) -> DatagramLimits;

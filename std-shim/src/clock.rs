@@ -1,6 +1,6 @@
 //! The kernel's monotonic clock, and its entropy.
 
-use cambric_hal::{Error, Instant};
+use cambric_hal::{Error, Instant, Secret};
 use rustix::rand::{GetRandomFlags, getrandom};
 use rustix::time::{ClockId, clock_gettime};
 
@@ -30,4 +30,8 @@ pub(crate) fn seed() -> Result<u128, Error> {
         },
     )?;
     Ok(u128::from_le_bytes(bytes))
+}
+
+pub(crate) fn secret() -> Result<Secret, Error> {
+    seed().map(|seed| Secret::new((seed as u64).to_le_bytes()))
 }

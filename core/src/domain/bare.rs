@@ -38,8 +38,8 @@ pub type BareDomain<F> = Domain<Reliable<Ethernet<F>>>;
 pub struct BareConfig {
     /// The domain's limits.
     pub limits: Limits,
-    /// The reliable link's buffers and the job's key. Its incarnation, seed and number of peers
-    /// are set on opening.
+    /// The reliable link's buffers, and whom it admits: peers that know only `IP:PORT` need its
+    /// `key` or `admit_anyone`. Its incarnation, seed and number of peers are set on opening.
     pub link: ReliableConfig,
     /// The address and the network.
     pub ethernet: EthernetConfig,
@@ -105,8 +105,9 @@ impl BareConfig {
     /// Makes a domain in `block`, and opens its endpoint on `frames`. A block that is too small is
     /// refused as [`NoMemory`](Error::NoMemory), with the size required.
     ///
-    /// `seed` must differ on every boot, or peers cannot tell that this is a restart. The domain is
-    /// never dropped: [`close_endpoint`](Domain::close_endpoint) stops the driver.
+    /// `seed` must differ on every boot, or peers cannot tell that this is a restart, and the
+    /// address's secret is only as hard to guess as it is. The domain is never dropped:
+    /// [`close_endpoint`](Domain::close_endpoint) stops the driver.
     pub fn open<F: Frames>(
         &self,
         block: &'static mut [MaybeUninit<u8>],

@@ -2,6 +2,7 @@
 
 mod cork;
 mod ethernet;
+pub mod handshake;
 mod near_far;
 mod rails;
 mod reliable;

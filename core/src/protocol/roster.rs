@@ -133,7 +133,9 @@ impl Engine {
     pub(super) fn dial(&mut self, session: u32) {
         let contact = &self.book.contacts[self.sessions[session].peer.0.index()];
 
-        let keeps = contact.flags.contains(ContactFlags::PINNED) || contact.is_on_efa();
+        let keeps = contact.flags.contains(ContactFlags::PINNED)
+            || contact.is_on_efa()
+            || contact.address.secret().is_some();
         let address =
             contact.address.with_incarnation(contact.address.incarnation().filter(|_| keeps));
         self.sessions[session].flags.remove(SessionFlags::UPGRADED);

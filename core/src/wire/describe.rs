@@ -47,7 +47,7 @@ fn handshake(f: &mut Formatter<'_>, bytes: View<'_>) -> fmt::Result {
     };
     match hello {
         Some(Ok(hello)) => {
-            write!(f, "Hello {{ greeting: {:?}, address: {} }}", hello.greeting, hello.address)
+            write!(f, "Hello {{ greeting: {:?}, address: {:?} }}", hello.greeting, hello.address)
         }
         Some(Err(_)) => f.write_str("Hello of another version"),
         None => write!(f, "Handshake {{ features: {:#x} }}", features.bits()),

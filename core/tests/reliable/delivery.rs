@@ -8,6 +8,7 @@ use crate::rig::{CHECKED, MS, Mood, Rig, SECOND, header, payload};
 
 fn small(config: &mut ReliableConfig) {
     *config = ReliableConfig::small(config.incarnation, config.seed);
+    config.admit_anyone = true;
 }
 
 /// Sends packets of every kind of size both ways on slot 0.

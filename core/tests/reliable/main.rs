@@ -2,6 +2,7 @@
 
 mod delivery;
 mod figures;
+mod first_contact;
 mod liveness;
 mod offload;
 mod rig;

@@ -242,6 +242,7 @@ impl Rig {
         let device = self.network.lossy(node as u64, interface);
         let mut config = ReliableConfig::new(device.incarnation(), node as u128);
         (config.max_peers, config.send_buffers, config.receive_buffers) = (128, 1024, 1024);
+        config.admit_anyone = true;
         adjust(&mut config);
         let heap = Heap::leak();
         let link = Reliable::new(heap, Offloading::new(device), &config).unwrap();
@@ -255,7 +256,9 @@ impl Rig {
 
     /// Dials, and waits until a packet has crossed. Returns the dialler's slot.
     pub(crate) fn connect(&mut self, from: usize, to: usize) -> usize {
-        let slot = self.nodes[from].dial(to);
+        let (slot, before) = (self.nodes[from].dial(to), self.nodes[to].log.talks.len());
+        // The packet is not to go with the hello, so that it times a round trip.
+        self.until(60 * SECOND, |rig| rig.nodes[to].log.talks.len() > before);
         self.nodes[from].queue(slot, [8]);
         self.settle(from, slot);
         slot

@@ -41,10 +41,10 @@ fn answer(rig: &mut Rig, datagram: &[u8]) -> Option<Record> {
 }
 
 #[test]
-fn version_1_datagrams_are_fixed() {
+fn version_2_datagrams_are_fixed() {
     let hex = |record: &Record| record.head().iter().map(|byte| format!("{byte:02x}")).collect();
     let lines: Vec<String> = recorded().1.iter().map(hex).collect();
-    assert_eq!(lines.join("\n"), include_str!("version-1.hex").trim_end());
+    assert_eq!(lines.join("\n"), include_str!("version-2.hex").trim_end());
 }
 
 #[test]
@@ -74,7 +74,7 @@ fn ends_without_a_common_version_refuse_each_other_by_name() {
     let slot = rig.nodes[0].dial(1);
     rig.pass(MS / 2);
     let mut hello = sent(&rig).pop().unwrap().head().to_vec();
-    hello[2..4].copy_from_slice(&[2, 3]);
+    hello[2..4].copy_from_slice(&[3, 4]);
     reseal(&mut hello);
     let refusal = answer(&mut rig, &hello).unwrap();
     rig.network.inject(1, 0, refusal.head());

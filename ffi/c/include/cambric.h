@@ -25,6 +25,9 @@
 // In a configuration: something else answers ARP requests for this IP address.
 #define CAMBRIC_NO_ARP_ANSWERS 2
 
+// In a configuration: peers need neither the domain's full address nor a job's secret.
+#define CAMBRIC_ADMIT_ANYONE 4
+
 // In a received frame: the card has verified its UDP checksum.
 #define CAMBRIC_FRAME_VERIFIED 1
 
@@ -516,7 +519,7 @@ typedef struct {
     uint32_t size;
     // A `cambric_profile`.
     uint32_t profile;
-    // Either or both of `CAMBRIC_OFFLOAD_CHECKSUMS` and `CAMBRIC_NO_ARP_ANSWERS`.
+    // Any of `CAMBRIC_OFFLOAD_CHECKSUMS`, `CAMBRIC_NO_ARP_ANSWERS` and `CAMBRIC_ADMIT_ANYONE`.
     uint32_t flags;
     // How many frames can arrive between two polls without one being dropped.
     uint32_t receive_depth;

@@ -219,7 +219,9 @@ static void a_version_1_0_configuration_has_no_limits(void) {
 }
 
 static void a_restart_is_an_event_and_the_handle_names_the_new_peer(void) {
-    open_both(config_of(0), config_of(1));
+    cambric_frames_config open = config_of(0);
+    open.flags = CAMBRIC_ADMIT_ANYONE;
+    open_both(open, config_of(1));
     exchange(8);
     EXPECT(CAMBRIC_TIMED_OUT, cambric_close(bob.domain));
     bob.domain = open_domain(1);

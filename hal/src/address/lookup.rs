@@ -1,7 +1,7 @@
 //! `HOST:PORT` with names, by the system's resolver.
 
 use std::fs;
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::vec::Vec;
 
 use super::{Address, Path};
@@ -20,6 +20,12 @@ pub(super) fn look_up(text: &str) -> Option<Result<Address, Error>> {
 fn resolve(host: &str, port: &str) -> Result<Address, Error> {
     let bad_port = Error::Invalid("the PORT of HOST:PORT is neither 0 to 65535 nor a service");
     let port = port.parse().ok().or_else(|| service(port)).ok_or(bad_port)?;
+    // The resolver would read a mistyped `10.0.1` as 10.0.0.1.
+    if host.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.')
+        && host.parse::<IpAddr>().is_err()
+    {
+        return Err(Error::Invalid("the HOST of HOST:PORT is not an IP address"));
+    }
     let mut found: Vec<_> = (host, port).to_socket_addrs().into_iter().flatten().collect();
     found.sort_by_key(SocketAddr::is_ipv6);
     let mut paths = found.into_iter().map(Path::Ip);
@@ -57,6 +63,7 @@ mod tests {
         assert_eq!(first(" localhost:7000\n").unwrap(), "ip=127.0.0.1:7000");
         assert_eq!(first("[fe80::1%lo]:7000").unwrap(), "ip=[fe80::1%1]:7000");
         assert!(first("localhost:70000").unwrap_err().to_string().contains("PORT"));
+        assert!(first("10.0.1:7000").unwrap_err().to_string().contains("HOST"));
         assert!(Address::parse_numeric("localhost:7000").is_err());
     }
 

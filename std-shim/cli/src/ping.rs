@@ -19,9 +19,9 @@ pub(crate) fn run(options: &Ping) -> Result<(), String> {
             (0..options.count).try_for_each(|_| {
                 let start = Instant::now();
                 round_trip(&mut domain, own, peer, options)
-                    .map_err(|why| format!("{address}: {why}"))?;
+                    .map_err(|why| format!("{address:?}: {why}"))?;
                 let micros = number_text(start.elapsed().as_secs_f64() * 1e6);
-                say(&format!("{found} answered by {} in {micros} us", route.name))
+                say(&format!("{found:?} answered by {} in {micros} us", route.name))
             })
         });
     if outcome.is_err() {

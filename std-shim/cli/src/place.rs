@@ -3,12 +3,13 @@
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
-use cambric::device::ip;
 use cambric::{Address, Config, Domain, Error, Peer, ReadyEndpoint, Route, Transport};
 
 /// Reads `HOST:PORT`, or any text form of an [`Address`].
 pub(crate) fn address(text: &str) -> Result<Address, String> {
-    ip::resolve(text).map_err(|why| format!("`{text}`: {why}"))
+    // A mistyped full address still has most of its secret.
+    let shown = text.to_ascii_lowercase().find("/secret").map_or(text, |at| &text[..at]);
+    text.parse().map_err(|why| format!("`{shown}`: {why}"))
 }
 
 /// The settings in the environment, with the transport of a flag if there was one.
@@ -45,9 +46,9 @@ pub(crate) fn reach(
     });
     reached.map_err(|why| match why {
         Error::TimedOut => format!(
-            "no answer from {address} in {timeout:?}: is it listening and polling, on this \
-             transport, with the same CAMBRIC_KEY?"
+            "no answer from {address:?} in {timeout:?}: is it listening and polling, on this \
+             transport?"
         ),
-        _ => format!("cannot reach {address}: {why}"),
+        _ => format!("cannot reach {address:?}: {why}"),
     })
 }

@@ -205,12 +205,14 @@ fn a_listener_serves_clients_in_turn_and_outlives_one_that_is_killed() {
         let doomed = Running::start(&format!("bench rate --seconds 60 --connect {address} {flag}"));
         thread::sleep(Duration::from_millis(50));
         drop(doomed);
-        let routes =
-            measured(&format!("bench rate put --connect 127.0.0.1:{port} {flag}"), &["route"]);
+        let routes = measured(&format!("bench rate put --connect {address} {flag}"), &["route"]);
         assert_eq!(routes, json!([[transport], [transport]]));
 
-        let replies = printed(&format!("ping 127.0.0.1:{port} --count 2 --timeout 20s {flag}"));
+        let replies = printed(&format!("ping {address} --count 2 --timeout 20s {flag}"));
         assert_eq!(replies.matches(&format!("by {transport}")).count(), 2, "{replies}");
+        assert!(address.contains("secret") && !replies.contains("secret"), "{replies}");
+        let mut uninvited = cambric(&format!("ping localhost:{port} --timeout 20s {flag}"));
+        assert_complains(uninvited.output().unwrap(), 1, "admit=anyone");
         let mut stranger = cambric(&format!("ping {address} --timeout 300ms {flag}"));
         assert_complains(stranger.env("CAMBRIC_KEY", "another").output().unwrap(), 1, port);
     }

@@ -20,7 +20,7 @@ pub(crate) struct Tap<D> {
 impl<D: Device> Tap<D> {
     pub(crate) fn new(device: D, mut capture: Capture) -> Self {
         capture.endpoint = device.address().incarnation().map_or(0, Incarnation::get);
-        capture.note(NO_PEER, format_args!("opened {}", device.address()));
+        capture.note(NO_PEER, format_args!("opened {:?}", device.address()));
         Self { device, capture }
     }
 }
@@ -35,7 +35,7 @@ impl<D: Device> Device for Tap<D> {
     }
 
     fn open(&mut self, peer: PeerSlot, address: &Address) -> Result<(), Error> {
-        self.capture.note(peer.0, format_args!("dialling {address}"));
+        self.capture.note(peer.0, format_args!("dialling {address:?}"));
         let opened = self.device.open(peer, address);
         opened.inspect_err(|cause| self.capture.note(peer.0, format_args!("down: {cause}")))
     }

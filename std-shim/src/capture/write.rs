@@ -7,7 +7,7 @@ use std::path::Path;
 use std::time::SystemTime;
 use std::{env, fmt};
 
-use cambric_hal::{Error, View};
+use cambric_hal::{Address, Error, View};
 
 use super::{FILE_HEADER, NOTE, PREFIX_LEN, SNAP_LEN, VERSION};
 
@@ -46,6 +46,7 @@ impl Capture {
         let Some(file) = &mut self.file else { return };
         let (mut bytes, seen) = ([0; SNAP_LEN], parts[0].len() + parts[1].len());
         let kept = parts.iter().fold(0, |at, part| at + part.copy_to(&mut bytes[at..]));
+        scrub(&mut bytes[..kept]);
         let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let [kept_len, whole_len] =
             [kept, seen + unread].map(|len| u32::try_from(PREFIX_LEN + len).unwrap_or(u32::MAX));
@@ -63,6 +64,19 @@ impl Capture {
 
     pub(super) fn note(&mut self, peer: u32, text: fmt::Arguments<'_>) {
         self.packet(NOTE, peer, [text.to_string().as_bytes().into(), View::EMPTY], 0);
+    }
+}
+
+/// Takes the secret out of each address in binary form, such as the one that ends a hello.
+fn scrub(mut bytes: &mut [u8]) {
+    let public = |bytes: &[u8]| Address::from_bytes(bytes).ok().map(|address| address.public());
+    while bytes.len() >= Address::SHORT_LEN {
+        if let Some(address) = bytes.get(..Address::LEN).and_then(public) {
+            bytes[..Address::LEN].copy_from_slice(address.as_bytes());
+        } else if let Some(address) = public(&bytes[..Address::SHORT_LEN]) {
+            bytes[..Address::SHORT_LEN].copy_from_slice(&address.to_short_bytes());
+        }
+        bytes = &mut bytes[1..];
     }
 }
 

@@ -10,6 +10,7 @@ pub struct JobKey([u8; 16]);
 
 impl JobKey {
     /// The key for a secret of any length, as in `CAMBRIC_KEY`. The secret should be random.
+    /// White space around it is ignored, and an empty one is no key.
     pub fn new(secret: impl AsRef<[u8]>) -> Self {
         Self(ReliableConfig::key_for(secret.as_ref()))
     }

@@ -2,10 +2,11 @@
 #![allow(unsafe_code)]
 
 use std::ffi::CStr;
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::{self, NonNull};
 
-use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
+use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags, SeekFrom};
 use rustix::io::{Errno, Result};
 use rustix::mm::{self, MapFlags, ProtFlags};
 
@@ -47,6 +48,17 @@ impl MemoryFile {
     pub(crate) fn erase(&self, offset: usize, len: usize) -> Result<()> {
         let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         fs::fallocate(self, flags, offset as u64, len as u64)
+    }
+
+    /// The first range from `offset` on whose pages have been touched, if any.
+    pub(crate) fn touched_from(&self, offset: usize) -> Option<Range<usize>> {
+        let start = match fs::seek(self, SeekFrom::Data(offset as u64)) {
+            Err(Errno::NXIO) => return None,
+            // Where the kernel will not tell, any page may have been.
+            start => start.unwrap_or(offset as u64),
+        };
+        let end = fs::seek(self, SeekFrom::Hole(start)).map_or(usize::MAX, |end| end as usize);
+        Some(start as usize..end)
     }
 
     /// Maps a range, which must start on a page and lie inside the file.

@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 use std::alloc::Layout;
+use std::ops::Range;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
@@ -32,8 +33,8 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 /// owner polling. They must be trusted: a peer that is given the region maps the whole allocation.
 ///
 /// One region at a time is reached directly; further ones use packets. When that region is
-/// revoked, the whole allocation is copied to fresh pages at the same address, so no other thread
-/// may write to it during that call. A forked child sees zeros. It takes one file descriptor.
+/// revoked, every page that was touched is copied to a fresh one at the same address, so no other
+/// thread may write to it during that call. A forked child sees zeros. It takes one file descriptor.
 #[derive(Debug)]
 pub struct Shared(Arc<Allocation>);
 
@@ -99,27 +100,51 @@ fn new_file(len: usize) -> Result<MemoryFile, Errno> {
 }
 
 impl Allocation {
-    /// Copies the bytes to a fresh file, and maps that in their place.
-    fn move_to_file(&self) -> Result<MemoryFile, Errno> {
+    /// The ranges of the bytes that take memory in `file`. Reading any other would commit it.
+    fn touched(&self, file: &MemoryFile) -> Vec<Range<usize>> {
+        let (len, mut ranges, mut at) = (self.mapping.len(), Vec::new(), 0);
+        while at < len
+            && let Some(range) = file.touched_from(HEADER + at)
+        {
+            at = (range.end - HEADER).min(len);
+            ranges.push((range.start - HEADER).min(at)..at);
+        }
+        ranges
+    }
+
+    /// # Safety
+    /// `copy` has room for the whole allocation, and the ranges are inside that.
+    unsafe fn copy_to(&self, copy: NonNull<u8>, ranges: &[Range<usize>]) {
+        for range in ranges {
+            // SAFETY: as the caller promises.
+            unsafe {
+                let from = self.mapping.start().add(range.start);
+                copy.add(range.start).copy_from_nonoverlapping(from, range.len());
+            }
+        }
+    }
+
+    /// Copies what is `touched` to a fresh file, and maps that in place of the bytes.
+    fn move_to_file(&self, touched: &[Range<usize>]) -> Result<MemoryFile, Errno> {
         let (start, len) = (self.mapping.start(), self.mapping.len());
         let file = new_file(len)?;
         let copy = file.map(HEADER, len, true)?;
         // SAFETY: both mappings hold `len` bytes, and ours unguards its pages when it is dropped.
         unsafe {
-            copy.start().copy_from_nonoverlapping(start, len);
+            self.copy_to(copy.start(), touched);
             file.map_over(start, HEADER, len)?;
         }
         Ok(file)
     }
 
     /// The same with private pages, which need no descriptor.
-    fn move_to_private_pages(&self) -> Option<()> {
+    fn move_to_private_pages(&self, touched: &[Range<usize>]) -> Option<()> {
         let (start, len) = (self.mapping.start(), self.mapping.len());
         let layout = Layout::array::<u8>(len).ok()?;
         let copy = System.allocate(layout, Pages::Base).ok()?;
         // SAFETY: the block holds `len` bytes, and is either moved over our own pages or released.
         unsafe {
-            copy.copy_from_nonoverlapping(start, len);
+            self.copy_to(copy, touched);
             let (from, to) = (copy.as_ptr().cast(), start.as_ptr().cast());
             let moved = mm::mremap_fixed(from, len, len, MremapFlags::MAYMOVE, to);
             moved.map(drop).map_err(|_| System.release(copy, layout, Pages::Base)).ok()
@@ -166,9 +191,10 @@ impl Drop for Export {
         if let Some(old) = file.take_if(|_| self.handed_out) {
             // A failure leaves peers with the old pages, which can no longer harm us.
             let _ = rustix::io::pwrite(&old, &[1], 0);
+            let touched = self.allocation.touched(&old);
             drop(old);
-            file = self.allocation.move_to_file().ok();
-            if file.is_none() && self.allocation.move_to_private_pages().is_none() {
+            file = self.allocation.move_to_file(&touched).ok();
+            if file.is_none() && self.allocation.move_to_private_pages(&touched).is_none() {
                 log::error!("no memory to move a revoked region to: its peers still map it");
             }
         }
@@ -208,6 +234,8 @@ impl Import {
 
 #[cfg(test)]
 mod tests {
+    use std::os::fd::AsFd;
+
     use super::*;
 
     #[test]
@@ -219,12 +247,32 @@ mod tests {
     }
 
     #[test]
+    fn revoking_commits_only_the_pages_that_were_touched() {
+        let (len, marked) = ((1 << 30) + 5, [0, 1 << 29, (1 << 30) + 4]);
+        let shared = Shared::new(len).unwrap();
+        // SAFETY: the bytes are inside the allocation.
+        let byte = |at| unsafe { AtomicU8::from_ptr(shared.start().add(at).as_ptr()) };
+        marked.iter().for_each(|&at| byte(at).store(7, Ordering::Relaxed));
+        let mut export = Export::new(shared.start(), len).unwrap();
+        let old = export.hand_out().unwrap().as_fd().try_clone_to_owned().unwrap();
+        drop(export);
+
+        let new = lock(&shared.0.file).take().unwrap();
+        for file in [old.as_fd(), new.as_fd()] {
+            // A page may be a huge one.
+            assert!(rustix::fs::fstat(file).unwrap().st_blocks * 512 <= 8 << 20);
+        }
+        assert_eq!(marked.map(|at| byte(at).load(Ordering::Relaxed)), [7; 3]);
+    }
+
+    #[test]
     fn without_a_descriptor_to_spare_the_owner_moves_to_private_pages() {
         let shared = Shared::new(5000).unwrap();
         let mut export = Export::new(shared.start(), 5000).unwrap();
         let mut import = Import::new(export.hand_out().unwrap(), 4999, 1).unwrap();
         import.view().copy_from([7].as_slice().into());
-        shared.0.move_to_private_pages().unwrap();
+        let touched = shared.0.touched(export.hand_out().unwrap());
+        shared.0.move_to_private_pages(&touched).unwrap();
         import.view().copy_from([8].as_slice().into());
         // SAFETY: the byte is inside the allocation.
         assert_eq!(unsafe { shared.start().add(4999).read() }, 7);

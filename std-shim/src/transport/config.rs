@@ -3,11 +3,14 @@
 use std::fmt;
 use std::str::FromStr;
 
-use cambric_hal::{Error, Incarnation, Path};
+use cambric_hal::{Error, Incarnation};
 
-use crate::device::ip::{self, IpConfig};
+use crate::device::ip::IpConfig;
 use crate::device::rdma::{ConnectionsConfig, PortConfig, UdConfig};
 use crate::device::{EfaConfig, JobKey};
+
+pub(super) const NO_PORT: Error =
+    Error::Invalid("the shm transport opens no port: it listens only at shm:NAME");
 
 /// How an endpoint reaches its peers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -135,16 +138,20 @@ impl Config {
 
     /// These settings, for an endpoint that peers find at `place`: `shm:NAME`, or `HOST:PORT` with
     /// a name or address of this host. `0.0.0.0` stands for every IPv4 one, and `[::]` for all.
+    ///
+    /// Peers that know only `HOST:PORT` need the job's [`key`](Self::key), unless the endpoint is to
+    /// [`admit_anyone`](Self::admit_anyone).
     pub fn at(mut self, place: &str) -> Result<Self, Error> {
-        let place = place.trim();
-        match place.split_once(':') {
-            Some((kind, name)) if kind.eq_ignore_ascii_case("shm") => self.name = Some(name.into()),
-            _ => match ip::resolve(place)?.identity() {
-                Path::Ip(socket) => {
-                    (self.ip.bind, self.ip.port) = (Some(socket.ip()), socket.port())
-                }
-                _ => return Err(Error::Invalid("an endpoint listens at shm:NAME or HOST:PORT")),
-            },
+        match place.trim().split_once(':') {
+            Some((kind, name)) if kind.eq_ignore_ascii_case("shm") && !name.is_empty() => {
+                self.name = Some(name.into());
+            }
+            _ if self.transport == Transport::Shm => return Err(NO_PORT),
+            _ => {
+                self.ip.port = 0;
+                let bad = Error::Invalid("an endpoint listens at shm:NAME or HOST:PORT");
+                self.ip.listen_at(&place.parse()?).ok_or(bad)?;
+            }
         }
         Ok(self)
     }

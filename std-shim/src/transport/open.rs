@@ -14,16 +14,17 @@ use rustix::fs::{self, Dir, Mode, OFlags};
 
 use super::any::{AnyDevice, Extras, Inner};
 use super::boxed::{Boxed, boxed};
+use super::config::NO_PORT;
 use super::{Config, Transport};
 use crate::capture::{Capture, Tap};
 use crate::clock;
-use crate::device::Efa;
 use crate::device::ip::{self, IpConfig};
 use crate::device::rdma::{PortChoice, Rdma, RdmaConfig};
 use crate::device::shm::{Shm, ShmConfig};
 use crate::device::signals::Signals;
 use crate::device::tcp::{Tcp, TcpConfig};
 use crate::device::udp::Udp;
+use crate::device::{Attended, Efa};
 use crate::memory::System;
 
 /// How long a dial over verbs may take, when UDP can take over.
@@ -31,7 +32,7 @@ const VERBS_DIAL_TIMEOUT: Duration = Duration::from_millis(500);
 
 struct Opener<'a> {
     config: &'a Config,
-    /// Also has what the other devices need: the incarnation, the key and the most peers.
+    /// Also has what the other devices need: the incarnation, whom to admit and the most peers.
     link: ReliableConfig,
     extras: Extras,
 }
@@ -44,16 +45,13 @@ impl AnyDevice {
         let incarnation = Incarnation::from_seed(seed as u64);
         let mut link = ReliableConfig::new(incarnation, clock::seed()?);
         (link.key, link.max_peers) = (config.key_bytes()?, max_peers);
+        link.secret = Some(clock::secret()?);
         link.admit_anyone = config.admit_anyone;
         let mut opener = Opener { config, link, extras: Extras::default() };
         let inner = match config.transport {
+            Transport::Shm if config.ip.port != 0 => return Err(NO_PORT),
             Transport::Shm => Inner::Shm(opener.shm()?),
-            Transport::Auto if config.shared_memory => {
-                let (near, far) = (opener.shm()?, opener.network()?.with_precise_clock());
-                Inner::Auto(opener.join(near, far, |peer, why| {
-                    log::info!("{peer} is not reached by shared memory, but by the network: {why}");
-                })?)
-            }
+            Transport::Auto if config.shared_memory => opener.auto()?,
             _ if config.name.is_some() => {
                 return Err(Error::Invalid("an endpoint's name needs shared memory"));
             }
@@ -68,6 +66,28 @@ impl AnyDevice {
 }
 
 impl Opener<'_> {
+    /// Does without whichever half this host does not allow, unless the settings name a place there.
+    fn auto(&mut self) -> Result<Inner, Error> {
+        let near = match self.shm() {
+            Err(why) if is_denial(why) && self.config.name.is_none() => {
+                log::warn!("shared memory is not used: {why}");
+                return Ok(Inner::Network(self.network()?.with_precise_clock()));
+            }
+            near => near?,
+        };
+        let far = match self.network() {
+            Err(why) if is_denial(why) && !has_place(&self.config.ip) => {
+                log::warn!("the network is not used: {why}");
+                return Ok(Inner::Shm(near));
+            }
+            far => far?.with_precise_clock(),
+        };
+        let joined = self.join(near, far, |peer, why| {
+            log::info!("{peer:?} is not reached by shared memory, but by the network: {why}");
+        });
+        joined.map(Inner::Auto)
+    }
+
     fn network(&mut self) -> Result<Boxed, Error> {
         let Config { transport, ip, rails, .. } = self.config;
         let has_udp = *transport == Transport::Auto || has_place(ip);
@@ -86,7 +106,7 @@ impl Opener<'_> {
             Some(rdma) => {
                 let udp = boxed(Udp::bind(ip, &self.link)?);
                 Ok(boxed(self.join(rdma, udp, |peer, why| {
-                    log::warn!("{peer} is not reached by RDMA, but by UDP: {why}");
+                    log::warn!("{peer:?} is not reached by RDMA, but by UDP: {why}");
                 })?))
             }
         }
@@ -160,6 +180,7 @@ impl Opener<'_> {
     fn shm(&self) -> Result<Shm, Error> {
         let mut shm = ShmConfig::new(self.link.incarnation);
         (shm.key, shm.max_peers) = (self.link.key, self.link.max_peers);
+        shm.secret = self.link.secret;
         shm.name.clone_from(&self.config.name);
         Shm::new(shm)
     }
@@ -189,8 +210,10 @@ impl Opener<'_> {
         let (mut tcp, place) = (TcpConfig::new(self.link.incarnation), self.config.ip.place()?);
         (tcp.key, tcp.max_peers) = (self.link.key, self.link.max_peers);
         (tcp.bind, tcp.advertise) = (place.bind, Some(place.advertise));
+        tcp.secret = self.link.secret;
+        tcp.admit_anyone = self.link.admit_anyone;
         tcp.traffic_class = self.config.ip.traffic_class;
-        crate::device::Attended::new(Tcp::new(tcp)?).map(boxed)
+        Attended::new(Tcp::on_host(tcp, place.host)?).map(boxed)
     }
 
     #[inline(never)]
@@ -222,6 +245,15 @@ impl Opener<'_> {
             Efa::new(&System, &efa).map(boxed)
         })
     }
+}
+
+/// Whether a system call was denied or is missing, as in a sandbox.
+fn is_denial(error: Error) -> bool {
+    use libc::{EACCES, EAFNOSUPPORT, ENOSYS, EPERM, EPROTONOSUPPORT};
+    matches!(
+        error,
+        Error::Device { code: EPERM | EACCES | ENOSYS | EAFNOSUPPORT | EPROTONOSUPPORT, .. }
+    )
 }
 
 /// Whether the user said where to listen.

@@ -2,9 +2,8 @@
 
 use std::env;
 use std::ffi::OsString;
-use std::net::{IpAddr, SocketAddr};
 
-use cambric_hal::Error;
+use cambric_hal::{Address, Error, Path};
 
 use super::Config;
 use crate::device::rdma::RelaxedOrdering;
@@ -45,18 +44,14 @@ const SETTINGS: &[Setting] = settings! {
         |config, text| put(&mut config.admit_anyone, is_anyone(text));
     "interface", "CAMBRIC_INTERFACE", "the name of a network interface, such as eth0":
         |config, text| put(&mut config.ip.interface, word(text).map(Some));
-    "bind", "CAMBRIC_BIND", "IP or IP:PORT":
-        |config, text| {
-            let place = place(text)?;
-            config.ip.bind = Some(place.ip());
-            config.ip.port = if place.port() == 0 { config.ip.port } else { place.port() };
-            Some(())
-        };
+    "bind", "CAMBRIC_BIND", "HOST or HOST:PORT":
+        |config, text| config.ip.listen_at(&place(text)?);
     "port", "CAMBRIC_PORT", "a number from 0 to 65535":
         |config, text| put(&mut config.ip.port, number(text));
-    "advertise", "CAMBRIC_ADVERTISE", "IP or IP:PORT, and not 0.0.0.0 or ::":
-        |config, text| {
-            put(&mut config.ip.advertise, place(text).filter(|it| !it.ip().is_unspecified()).map(Some))
+    "advertise", "CAMBRIC_ADVERTISE", "HOST or HOST:PORT, and not 0.0.0.0 or ::":
+        |config, text| match place(text)?.identity() {
+            Path::Ip(it) if !it.ip().is_unspecified() => put(&mut config.ip.advertise, Some(Some(it))),
+            _ => None,
         };
     "traffic-class", "CAMBRIC_TRAFFIC_CLASS", "a number from 0 to 255":
         |config, text| {
@@ -146,10 +141,14 @@ fn depth(text: &str, most: u32) -> Option<u32> {
     number(text).filter(|it| (1..=most).contains(it))
 }
 
-/// An address without a port gets port 0.
-fn place(text: &str) -> Option<SocketAddr> {
-    let ip = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text);
-    text.parse().ok().or(ip.parse().ok().map(|ip: IpAddr| (ip, 0).into()))
+/// A host without a port gets port 0.
+fn place(text: &str) -> Option<Address> {
+    let is_bare_ipv6 = !text.starts_with('[') && text.matches(':').count() > 1;
+    match text {
+        _ if is_bare_ipv6 => format!("[{text}]:0").parse().ok(),
+        _ if text.ends_with(']') || !text.contains(':') => format!("{text}:0").parse().ok(),
+        _ => text.parse().ok(),
+    }
 }
 
 impl Setting {
@@ -189,7 +188,7 @@ impl Config {
     /// | `key` | The job's secret |
     /// | `admit` | `invited` or `anyone` |
     /// | `interface` | A network interface |
-    /// | `bind`, `advertise` | `IP` or `IP:PORT` |
+    /// | `bind`, `advertise` | `HOST` or `HOST:PORT` |
     /// | `port`, `traffic-class` | A number, decimal or after `0x` |
     /// | `rails` | Devices, with commas between |
     /// | `verbs-port` | `DEVICE[/PORT[/GID_INDEX]]` |
@@ -239,6 +238,7 @@ mod tests {
             ("CAMBRIC_ADVERTISE", "192.0.2.1"),
             ("CAMBRIC_TRAFFIC_CLASS", "0xB8"),
             ("CAMBRIC_KEY", "secret\n"),
+            ("CAMBRIC_ADMIT", "Anyone"),
             ("CAMBRIC_VERBS_PORT", "mlx5_0/1/3"),
         ])
         .unwrap();
@@ -246,7 +246,10 @@ mod tests {
         assert_eq!((config.ip.interface, config.ip.bind), (None, "::1".parse().ok()));
         assert_eq!((config.ip.port, config.ip.advertise), (7000, "192.0.2.1:0".parse().ok()));
         assert_eq!((config.ip.traffic_class, config.verbs.traffic_class), (184, 184));
-        assert_eq!(config.key, Some(JobKey::new("secret")));
+        for secret in ["secret", "secret\r\n"] {
+            assert_eq!(config.key, Some(JobKey::new(secret)));
+        }
+        assert!(config.admit_anyone);
         assert_eq!(config.verbs.choice.gid_index, Some(3));
     }
 

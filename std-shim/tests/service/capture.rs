@@ -36,8 +36,12 @@ fn conversation(name: &str, transport: Transport) -> Vec<u8> {
         a.send_blocking(peer, 8, &[3; 100_000], LONG).unwrap();
     });
     a.write_blocking(peer, (&region, 4), b"abc", LONG).unwrap();
+    let secrets = [a.address(), b.address()].map(|address| address.secret().unwrap().to_bytes());
     drop((a, b));
     let capture = fs::read(&path).unwrap();
+    for secret in [&secrets[0][..], &secrets[1], b"secret="] {
+        assert!(capture.windows(secret.len()).all(|bytes| bytes != secret), "a secret shows");
+    }
     fs::remove_file(path).unwrap();
     capture
 }

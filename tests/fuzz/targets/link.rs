@@ -21,7 +21,8 @@ struct End {
 impl End {
     fn new(network: &Network, node: u64, checksummed: bool) -> Self {
         let device = network.lossy(node, Interface { checksummed, ..Interface::ETHERNET });
-        let config = ReliableConfig::small(Incarnation::from_seed(node), node.into());
+        let mut config = ReliableConfig::small(Incarnation::from_seed(node), node.into());
+        config.admit_anyone = true;
         let link = Reliable::new(*HEAP, device, &config).unwrap();
         let other = Address::new(Path::Node(1 - node));
         Self { link, sink: Auditor::default(), other, tokens_held: 0 }

@@ -20,9 +20,10 @@ mod memory {
 use std::cell::Cell;
 
 use cambric::memory::System;
+use cambric_core::link::handshake::{Answer, Dialler, Listener, Progress, Record};
 use cambric_fuzz::{Auditor, Script};
-use cambric_hal::{Address, Path, PeerFault, View, ViewMut};
-use greeting::{Answering, Calling, Greeting};
+use cambric_hal::{Address, Incarnation, Path, PeerFault, View, ViewMut};
+use greeting::{FrameReader, Speaker};
 use stream::{Ended, Inbox, Stream};
 
 /// Yields its bytes at most `step` at a time, and then ends.
@@ -55,29 +56,32 @@ fn delivered(bytes: &[u8], step: usize) -> (Vec<u8>, PeerFault) {
     }
 }
 
-/// Feeds a greeting until the bytes end or `goes_on` says that it has.
-fn greet(mut greeting: Greeting, stream: &Trickle<'_>, goes_on: fn(&mut Greeting, usize) -> bool) {
-    while let Ok(count) = stream.read(greeting.room().into(), (&mut [][..]).into())
-        && goes_on(&mut greeting, count)
-    {}
+/// The records of the handshake at the front of a stream.
+fn records(speaker: Speaker, stream: Trickle<'_>) -> Vec<Record> {
+    let (mut reader, mut records) = (FrameReader::new(speaker), Vec::new());
+    while let Ok(count) = stream.read(reader.room().into(), (&mut [][..]).into())
+        && let Ok(record) = reader.advance(count)
+    {
+        records.extend(record);
+    }
+    records
 }
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let mut script = Script(input);
     let (step, padding) = (script.size() + 1, script.size());
     let trickle = || Trickle { left: script.0.into(), step };
-    let (key, nonce) = (*b"the key of a job", [1; 16]);
-    greet(Greeting::answer(key, nonce), &trickle(), |greeting, count| {
-        let heard = greeting.hear_caller(count);
-        assert!(!matches!(heard, Answering::Admit { .. }), "a stranger was admitted");
-        !matches!(heard, Answering::Refuse(_))
-    });
-    let own = Address::new(Path::Node(1));
-    greet(Greeting::call(key, nonce, &own, false), &trickle(), |greeting, count| {
-        let heard = greeting.hear_answerer(count);
-        assert_ne!(heard, Calling::Welcome, "a stranger was believed");
-        !matches!(heard, Calling::Refused(_))
-    });
+    let (job_key, incarnation) = (*b"the key of a job", Incarnation::from_seed(1));
+    let listener = Listener { incarnation, secret: None, job_key, admit_anyone: false };
+    for hello in records(Speaker::Dialler, trickle()) {
+        let answer = listener.hear(&hello, |_| true);
+        assert!(matches!(answer, Answer::Refuse(_)), "a stranger was admitted");
+    }
+    let mut dialler = Dialler::new(&Address::new(Path::Node(1)), &job_key, 1);
+    for answer in records(Speaker::Listener, trickle()) {
+        let is_doubted = matches!(dialler.hear(&answer), Progress::Refused(_) | Progress::Unproven);
+        assert!(is_doubted, "a stranger was believed");
+    }
     // Padding and repeating make long frames, and fill the buffer, from a short input.
     let bytes = [script.0, &vec![1; padding]].concat().repeat(3);
     assert_eq!(delivered(&bytes, step + padding / 64), delivered(&bytes, usize::MAX));

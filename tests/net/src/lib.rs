@@ -151,8 +151,12 @@ pub struct Server {
 impl Server {
     /// Runs `cambric-net-peer`, which is at `program`, with only these `CAMBRIC_*` variables.
     pub fn start(program: &str, settings: &[(&str, &str)]) -> Self {
+        Self::start_by(Command::new(program), settings)
+    }
+
+    /// The same, by a command that runs it.
+    pub fn start_by(mut command: Command, settings: &[(&str, &str)]) -> Self {
         let variables = settings.iter().map(|(name, value)| (format!("CAMBRIC_{name}"), value));
-        let mut command = Command::new(program);
         command.env_clear().envs(variables).stdin(Stdio::piped()).stdout(Stdio::piped());
         let mut process = command.spawn().expect("the server starts");
         let mut line = String::new();

@@ -29,9 +29,8 @@ impl<D: Device> Rails<D> {
         let failed = *closed.ok_or(Error::Limit("the device's max_peers"))?;
         let kind = self.address.identity();
         let mut paths = address.paths().filter(|path| path.same_kind(&kind));
-        let ways = [paths.next(), paths.next().filter(|_| self.rails.len() > 1)].map(|path| {
-            path.map(|path| Address::new(path).with_incarnation(address.incarnation()))
-        });
+        let ways = [paths.next(), paths.next().filter(|_| self.rails.len() > 1)]
+            .map(|path| path.map(|path| address.by(path)));
         let endpoint = hash_of(0, &ways[0].ok_or(PeerFault::Unreachable)?.identity());
         let is_second_try = failed.endpoint == endpoint;
         let first = if is_second_try { 1 - failed.lead.min(1) } else { state.best_lead.min(1) };

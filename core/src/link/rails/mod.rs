@@ -38,7 +38,7 @@ pub struct RailsConfig {
     /// device carries; the engine sends a longer one in packets.
     pub stripe: usize,
     /// Whether the address has the second rail's path too, so that peers can get in when the first
-    /// has failed. The two must have the same incarnation.
+    /// has failed. The two must have the same incarnation and secret.
     pub advertises_spare: bool,
     /// The source of bonds' ids. It must differ on every start.
     pub seed: u64,
@@ -107,8 +107,8 @@ impl<D: Device> Rails<D> {
         let addresses: heapless::Vec<_, MAX_RAILS> = rails.iter().map(D::address).collect();
         let mut address = *addresses.first().ok_or(COUNT)?;
         if let Some(spare) = addresses.get(1).filter(|_| config.advertises_spare) {
-            if spare.incarnation() != address.incarnation() {
-                return Err(Error::Invalid("the first two rails have different incarnations"));
+            if (spare.incarnation(), spare.secret()) != (address.incarnation(), address.secret()) {
+                return Err(Error::Invalid("the first two rails differ in incarnation or secret"));
             }
             address = address.with_path(spare.identity())?;
         }

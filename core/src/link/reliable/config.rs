@@ -2,7 +2,7 @@
 
 use core::time::Duration;
 
-use cambric_hal::{Error, Incarnation, Route};
+use cambric_hal::{Error, Incarnation, Route, Secret};
 use siphasher::sip128::SipHasher24;
 
 use super::wire::SLOT_BITS;
@@ -13,9 +13,12 @@ use super::wire::SLOT_BITS;
 pub struct ReliableConfig {
     /// Tells this start of the endpoint from others.
     pub incarnation: Incarnation,
-    /// The source of session ids and cookies. It must differ on every start, and strangers are
+    /// The source of the secret, session ids and cookies. It must differ on every start, and strangers are
     /// kept out only as well as it is unguessable.
     pub seed: u128,
+    /// The secret in the endpoint's full address, if it is not to be drawn from the seed. Devices
+    /// that share an address share this.
+    pub secret: Option<Secret>,
     /// The job's key, or zeros.
     pub key: [u8; 16],
     /// Whether to admit a dialler that has neither the full address nor a job's key.
@@ -41,6 +44,7 @@ impl ReliableConfig {
         Self {
             incarnation,
             seed,
+            secret: None,
             key: [0; 16],
             admit_anyone: false,
             max_peers: 16384,
@@ -64,17 +68,16 @@ impl ReliableConfig {
         }
     }
 
-    /// The job's [`key`](Self::key) for a secret of any length, as in `CAMBRIC_KEY`.
+    /// The job's [`key`](Self::key) for a secret of any length, as in `CAMBRIC_KEY`. White space
+    /// around text is ignored. An empty secret is no key, since anyone could guess it.
     pub fn key_for(secret: &[u8]) -> [u8; 16] {
-        SipHasher24::new_with_key(b"cambric job key1").hash(secret).as_bytes()
+        match str::from_utf8(secret).map_or(secret, |text| text.trim().as_bytes()) {
+            [] => [0; 16],
+            secret => SipHasher24::new_with_key(b"cambric job key1").hash(secret).as_bytes(),
+        }
     }
 
     pub(super) const MIN_WINDOW: u32 = 1024;
-
-    /// How many replies to peers without a slot can wait for the end of a poll.
-    pub(super) const fn max_replies(&self) -> usize {
-        if self.max_peers < 256 { self.max_peers as usize } else { 256 }
-    }
 
     pub(super) fn check(&self) -> Result<(), Error> {
         let complaint = if !(1..=1 << SLOT_BITS).contains(&self.max_peers) {

@@ -8,7 +8,6 @@ mod buffers;
 mod bulk;
 mod config;
 mod congestion;
-mod greeting;
 mod handshake;
 mod inbox;
 mod ledger;
@@ -30,8 +29,8 @@ mod transmit;
 mod wire;
 
 use cambric_hal::{
-    Address, Capabilities, Datagram, Device, Error, Full, Incarnation, Instant, Lent, MemorySource,
-    PeerFault, PeerSlot, Policy, Route, Sink, Token, View, Wait,
+    Address, Capabilities, Datagram, Device, Error, Full, Instant, Lent, MemorySource, PeerFault,
+    PeerSlot, Policy, Route, Sink, Token, View, Wait,
 };
 
 pub use self::config::ReliableConfig;
@@ -41,6 +40,7 @@ use self::peer::State;
 use self::receive::{Absent, Consumer, Reception};
 use self::sessions::Sessions;
 use self::wire::Prefix;
+use super::handshake::Ways;
 use crate::storage::Supply;
 
 /// Queued bytes leave without waiting for a flush once there are this many.
@@ -51,13 +51,12 @@ const DEVICE_RETRY: Nanos = Nanos::micros(50);
 /// A reliable, ordered [`Device`] on top of a lossy [`Datagram`] device.
 ///
 /// It acknowledges selectively, resends what is lost, adapts to congestion and to the path's
-/// MTU, notices dead peers, and admits only peers that hold the job's key. Its memory is
+/// MTU, notices dead peers, and admits only peers that have its full address or the job's key. Its memory is
 /// [fixed](Self::footprint) when it is made.
 pub struct Reliable<D> {
     device: D,
     sessions: Sessions,
     name: &'static str,
-    incarnation: Incarnation,
     /// Whether [`tend`](Self::tend) took datagrams since the last poll.
     tended: bool,
     polls: u64,
@@ -80,10 +79,10 @@ impl<D: Datagram> Reliable<D> {
         if limits.max_datagram < wire::MIN_DATAGRAM as usize {
             return Err(Error::Unsupported("a device whose datagrams are below 512 bytes"));
         }
-        let (name, incarnation) = (limits.name, config.incarnation);
+        let name = limits.name;
         Supply::build(source, |supply| {
             let sessions = Sessions::reserve(supply, config, limits);
-            Self { device, sessions, name, incarnation, tended: false, polls: 1 }
+            Self { device, sessions, name, tended: false, polls: 1 }
         })
     }
 
@@ -194,7 +193,7 @@ impl<D: Datagram> Reliable<D> {
 
 impl<D: Datagram> Device for Reliable<D> {
     fn address(&self) -> Address {
-        Address::new(self.device.path()).with_incarnation(self.incarnation)
+        self.device.with_further_paths(self.sessions.door.address(self.device.path()))
     }
 
     fn set_policy(&mut self, policy: Policy) {
@@ -202,10 +201,10 @@ impl<D: Datagram> Device for Reliable<D> {
     }
 
     fn open(&mut self, peer: PeerSlot, address: &Address) -> Result<(), Error> {
-        let path = address.paths().find(|path| self.device.reaches(path));
+        let ways = Ways::new(&self.device.localise(address), &|path| self.device.reaches(path));
         let state = self.sessions.peers.reach(peer.0 as usize).ok_or(Sessions::NO_SLOT)?.state;
         if matches!(state, State::Closed) {
-            self.sessions.dial(peer.0, path.ok_or(PeerFault::Unreachable)?);
+            self.sessions.dial(peer.0, ways.ok_or(PeerFault::Unreachable)?);
         }
         Ok(())
     }

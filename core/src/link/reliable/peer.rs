@@ -19,8 +19,7 @@ use crate::link::Cork;
 pub(super) enum State {
     #[default]
     Closed,
-    /// Sending `HELLO` with this cookie, which is zero at first.
-    Dialling(u64),
+    Dialling,
     Open,
     /// Failed, and yet to be reported.
     Down(PeerFault),
@@ -33,7 +32,10 @@ pub(super) struct Session {
     pub(super) local_id: u64,
     /// The id in datagrams that go there.
     pub(super) remote_id: u64,
-    pub(super) incarnation: u32,
+    /// Tells this start of the peer from its next.
+    pub(super) start: u32,
+    /// How many bytes of its stream came with its hello.
+    pub(super) early_len: u8,
     /// Whether the peer dialled. If so, we follow it when a NAT gives it another address.
     pub(super) accepted: bool,
     pub(super) checksums: bool,
@@ -104,7 +106,7 @@ impl Peer {
     }
     #[inline]
     pub(super) fn is_live(&self) -> bool {
-        matches!(self.state, State::Open | State::Dialling(_))
+        matches!(self.state, State::Open | State::Dialling)
     }
 
     #[inline]

@@ -127,8 +127,10 @@ impl<C: Consumer> DatagramSink for Reception<'_, C> {
     fn unreachable(&mut self, to: &Path) {
         // The report answers something that we sent, so a peer that owes no answer is spared.
         while let Some(slot) = self.sessions.find(to, Peer::awaits_answer) {
-            let open = self.sessions.peers[slot as usize].is_open();
-            self.sessions.fail(slot, if open { PeerFault::Dead } else { PeerFault::Unreachable });
+            match self.sessions.peers[slot as usize].is_open() {
+                true => self.sessions.fail(slot, PeerFault::Dead),
+                false => self.sessions.fail_hello(slot),
+            }
         }
     }
 

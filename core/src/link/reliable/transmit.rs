@@ -3,7 +3,6 @@
 use cambric_hal::{Datagram, Full, Instant, View};
 use zerocopy::IntoBytes;
 
-use super::handshake::send_greeting;
 use super::ledger::Run;
 use super::outbox::{Parts, SendPool};
 use super::peer::{Peer, State};
@@ -30,15 +29,12 @@ impl Sessions {
         least: u32,
     ) -> Result<(), Full> {
         let peer = &mut self.peers[slot as usize];
-        let result = match (peer.state, &peer.path) {
-            (State::Open, _) => {
+        let result = match peer.state {
+            State::Open => {
                 let mut turn = Turn { device, pool: &self.send_pool, now: self.now };
                 turn.send_all(peer, least, &mut self.counts.retransmits)
             }
-            (State::Dialling(cookie), Some(path)) if peer.numbers.must_ask => {
-                let hello = self.door.greeting(kind::HELLO, peer.session.local_id, cookie);
-                send_greeting(device, path, &hello).map(|()| peer.numbers.must_ask = false)
-            }
+            State::Dialling if peer.numbers.must_ask => self.send_hello(device, slot),
             _ => return Ok(()),
         };
         self.stirred.join(&mut self.peers, slot);

@@ -9,20 +9,14 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::sequence::{Seq, Span};
 
-/// The one version that this build speaks.
-pub(super) const VERSION: u8 = 1;
 /// Every device and path must carry datagrams of this size.
 pub(super) const MIN_DATAGRAM: u32 = 512;
 /// A session id is its owner's slot in this many low bits, and a secret in the rest.
 pub(super) const SLOT_BITS: u32 = 20;
 pub(super) const CHECKSUM_LEN: usize = 4;
 
-/// The first byte of a datagram.
+/// The first byte of a datagram. The handshake has the four below these.
 pub(super) mod kind {
-    pub(crate) const HELLO: u8 = 0xc1;
-    pub(crate) const CHALLENGE: u8 = 0xc2;
-    pub(crate) const WELCOME: u8 = 0xc3;
-    pub(crate) const REFUSAL: u8 = 0xc4;
     pub(crate) const DATA: u8 = 0xc5;
     pub(crate) const ACK: u8 = 0xc6;
 }

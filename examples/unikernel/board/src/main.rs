@@ -16,8 +16,12 @@ use cambric_echo::{CLIENTS, Echo, News};
 use lan9118::Lan9118;
 use peripherals::{Clock, print, print_number};
 
-const CONFIG: BareConfig =
-    BareConfig::small(SocketAddrV4::new(Ipv4Addr::new(192, 0, 2, 2), 7000), 24);
+const CONFIG: BareConfig = {
+    let mut config = BareConfig::small(SocketAddrV4::new(Ipv4Addr::new(192, 0, 2, 2), 7000), 24);
+    // The machine has no way to hand out its address, and serves only its own cable.
+    config.link.admit_anyone = true;
+    config
+};
 
 /// All the RAM that the program has, apart from its stack.
 #[repr(C, align(8))]

@@ -15,6 +15,8 @@ use crate::pointers::{Growable, text};
 pub const CAMBRIC_OFFLOAD_CHECKSUMS: u32 = 1;
 /// In a configuration: something else answers ARP requests for this IP address.
 pub const CAMBRIC_NO_ARP_ANSWERS: u32 = 2;
+/// In a configuration: peers need neither the domain's full address nor a job's secret.
+pub const CAMBRIC_ADMIT_ANYONE: u32 = 4;
 
 /// The limits that a freestanding domain starts from.
 #[derive(Clone, Copy, Debug)]
@@ -34,7 +36,7 @@ pub struct cambric_frames_config {
     pub size: u32,
     /// A `cambric_profile`.
     pub profile: u32,
-    /// Either or both of `CAMBRIC_OFFLOAD_CHECKSUMS` and `CAMBRIC_NO_ARP_ANSWERS`.
+    /// Any of `CAMBRIC_OFFLOAD_CHECKSUMS`, `CAMBRIC_NO_ARP_ANSWERS` and `CAMBRIC_ADMIT_ANYONE`.
     pub flags: u32,
     /// How many frames can arrive between two polls without one being dropped.
     pub receive_depth: u32,
@@ -73,7 +75,9 @@ impl cambric_frames_config {
     /// # Safety
     /// `secret` and `limits` are null or valid.
     pub(super) unsafe fn convert(&self) -> Result<(BareConfig, Card), Error> {
-        if self.flags & !(CAMBRIC_OFFLOAD_CHECKSUMS | CAMBRIC_NO_ARP_ANSWERS) != 0 {
+        if self.flags & !(CAMBRIC_OFFLOAD_CHECKSUMS | CAMBRIC_NO_ARP_ANSWERS | CAMBRIC_ADMIT_ANYONE)
+            != 0
+        {
             return Err(Error::Unsupported("one of the configuration's flags"));
         }
         let address = SocketAddrV4::new(self.ip.into(), self.port);
@@ -95,9 +99,10 @@ impl cambric_frames_config {
         ethernet.mtu = or(self.mtu.into(), ethernet.mtu.into()) as u16;
         ethernet.gateway = Some(Ipv4Addr::from(self.gateway)).filter(|ip| !ip.is_unspecified());
         ethernet.answers_arp = self.flags & CAMBRIC_NO_ARP_ANSWERS == 0;
+        link.admit_anyone = self.flags & CAMBRIC_ADMIT_ANYONE != 0;
         if !self.secret.is_null() {
             // SAFETY: as the caller promises.
-            link.key = ReliableConfig::key_for(unsafe { text(self.secret) }?.trim().as_bytes());
+            link.key = ReliableConfig::key_for(unsafe { text(self.secret) }?.as_bytes());
         }
         let mut card = Card::new(self.mac, self.receive_depth as usize);
         card.mtu = ethernet.mtu.into();

@@ -1,11 +1,14 @@
 //! Where a UDP or TCP device listens, and which address it gives its peers.
 
+mod host;
 mod interfaces;
 mod netlink;
+mod sandboxed;
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use cambric_hal::{Address, Error};
+use cambric_hal::{Address, Error, Path};
+pub(crate) use host::Host;
 pub(crate) use interfaces::unsorted as unsorted_interfaces;
 pub use interfaces::{Interface, interfaces};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
@@ -13,7 +16,7 @@ use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 const ETHERNET_MTU: usize = 1500;
 
 /// An endpoint's place on an IP network. By default it listens on a free port of every
-/// interface, and advertises the address of the one with the default route.
+/// interface, and advertises their addresses, first the one with the default route.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct IpConfig {
@@ -30,7 +33,7 @@ pub struct IpConfig {
 }
 
 /// What an [`IpConfig`] comes to on this host.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Placement {
     /// What to bind.
     pub(crate) bind: SocketAddr,
@@ -38,22 +41,41 @@ pub(crate) struct Placement {
     pub(crate) advertise: SocketAddr,
     /// The MTU of the interface that peers are expected on.
     pub(crate) mtu: usize,
+    pub(crate) host: Host,
 }
 
-/// Parses an address, which may also be `HOST:PORT` with a host's name. Looking that up may block.
-/// Of a host's addresses it takes the first IPv4 one, or else the first.
+/// Parses an address, as `parse` does. Looking up a host's name may block.
 pub fn resolve(text: &str) -> Result<Address, Error> {
-    text.parse().or_else(|error| match text.trim().rsplit_once(':') {
-        Some((host, port)) if !host.contains(['/', ':']) && port.parse::<u16>().is_ok() => {
-            let found = text.trim().to_socket_addrs().into_iter().flatten();
-            let best = found.min_by_key(SocketAddr::is_ipv6);
-            best.map(Address::from).ok_or(Error::Invalid("no host has the name in HOST:PORT"))
-        }
-        _ => Err(error),
-    })
+    text.parse()
+}
+
+pub(crate) fn is_link_local(ip: IpAddr) -> bool {
+    matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
 }
 
 impl IpConfig {
+    /// Listens at `address`: of a name's several, at the first that this host has. Port 0 leaves the
+    /// port as it is. `None` if it has no IP path.
+    pub(crate) fn listen_at(&mut self, address: &Address) -> Option<()> {
+        let sockets = address.paths().filter_map(|path| match path {
+            Path::Ip(socket) => Some(socket),
+            _ => None,
+        });
+        let own = unsorted_interfaces();
+        let socket = sockets.min_by_key(|socket| own.iter().all(|it| it.ip != socket.ip()))?;
+        self.bind = Some(socket.ip());
+        if socket.port() != 0 {
+            self.port = socket.port();
+        }
+        if let SocketAddr::V6(socket) = socket
+            && let Some(scope) =
+                own.iter().find(|it| it.index == socket.scope_id() && it.index != 0)
+        {
+            self.interface = Some(scope.name.clone());
+        }
+        Some(())
+    }
+
     /// Chooses the addresses, from the host's own tables.
     pub(crate) fn place(&self) -> Result<Placement, Error> {
         let (family, flags) = (AddressFamily::INET6, SocketFlags::CLOEXEC);
@@ -84,10 +106,23 @@ impl IpConfig {
         let any =
             if has_ipv6 { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
         let bind = if self.interface.is_some() { own } else { bind.unwrap_or(any) };
+        let mut bind = SocketAddr::new(bind, self.port);
+        if let (SocketAddr::V6(bind), Some(chosen), true) = (&mut bind, chosen, is_link_local(own))
+        {
+            bind.set_scope_id(chosen.index);
+        }
+        let is_everywhere = bind.ip().is_unspecified() && self.advertise.is_none();
+        if is_everywhere && own.is_loopback() {
+            log::warn!(
+                "this host has no network address, so other hosts cannot reach the endpoint"
+            );
+        }
+        let is_further = |it: &Interface| is_everywhere && fits(&it) && it.ip != own;
         Ok(Placement {
-            bind: SocketAddr::new(bind, self.port),
+            bind,
             advertise: self.advertise.unwrap_or(SocketAddr::new(own, 0)),
             mtu: chosen.map_or(ETHERNET_MTU, |it| it.mtu),
+            host: Host::new(interfaces, is_further),
         })
     }
 }
@@ -105,11 +140,9 @@ mod tests {
             ("eth0", "192.0.2.1", 9000),
         ];
         let interfaces = interfaces.map(|(name, ip, mtu)| Interface {
-            name: name.into(),
-            ip: ip.parse().unwrap(),
             mtu,
-            has_carrier: true,
             has_default_route: name == "eth0",
+            ..Interface::plain(name.into(), ip.parse().unwrap(), 1)
         });
         let mut config = IpConfig::default();
         adjust(&mut config);
@@ -134,13 +167,6 @@ mod tests {
         assert!(choose(|it| it.interface = Some("eth9".into())).unwrap_err().contains("interface"));
         let nowhere = choose(|it| it.advertise = "0.0.0.0:1".parse().ok());
         assert!(nowhere.unwrap_err().contains("advertised"));
-    }
-
-    #[test]
-    fn a_host_may_be_given_by_name() {
-        assert_eq!(resolve("localhost:7000"), "127.0.0.1:7000".parse());
-        assert_eq!(resolve("[::1]:7000"), "[::1]:7000".parse());
-        assert!(resolve("localhost:70000").is_err());
     }
 
     #[test]

@@ -2,10 +2,13 @@
 
 use std::hash::Hasher;
 
-use cambric_hal::{Error, Incarnation, Path};
+use cambric_core::link::handshake::Listener;
+use cambric_hal::{Address, Error, Incarnation, Path, Secret};
 use rustix::fs::{self, Mode, OFlags};
+use rustix::io::Errno;
 use siphasher::sip::SipHasher13;
 
+use super::socket::Switchboard;
 use crate::memory::file::os_error;
 
 /// The settings of a [`Shm`](super::Shm).
@@ -16,6 +19,9 @@ pub struct ShmConfig {
     pub incarnation: Incarnation,
     /// Lets peers find the endpoint at [`Path::shm_named`]. Without one, its name is random.
     pub name: Option<String>,
+    /// The secret in the address that it shares with other devices, which then need no room for a
+    /// random name. Processes of the same user are admitted without it.
+    pub secret: Option<Secret>,
     /// Only peers with the same key are talked to. Zeros by default.
     pub key: [u8; 16],
     /// Slots are below this. The default is 16,384, and the limit 262,144.
@@ -28,7 +34,7 @@ pub struct ShmConfig {
 impl ShmConfig {
     /// The defaults.
     pub fn new(incarnation: Incarnation) -> Self {
-        Self { incarnation, name: None, key: [0; 16], max_peers: 16_384, host: None }
+        Self { incarnation, name: None, secret: None, key: [0; 16], max_peers: 16_384, host: None }
     }
 }
 
@@ -41,25 +47,42 @@ impl std::fmt::Debug for ShmConfig {
 pub(super) struct Identity {
     pub(super) host: u64,
     pub(super) name: u64,
-    pub(super) incarnation: Incarnation,
-    key: [u8; 16],
+    secret: Option<Secret>,
+    pub(super) listener: Listener,
 }
 
 impl Identity {
-    pub(super) fn new(config: &ShmConfig) -> Result<Self, Error> {
-        let name = match config.name.as_deref().map(Path::shm_named) {
-            Some(Path::Shm { name, .. }) => name,
+    /// Takes a name, and listens at it.
+    pub(super) fn claim(config: &ShmConfig) -> Result<(Self, Switchboard), Error> {
+        let host = config.host.unwrap_or_else(this_host);
+        if host == 0 {
+            return Err(Error::Invalid("a host identity must not be zero"));
+        }
+        let mut name = match (config.name.as_deref().map(Path::shm_named), config.secret) {
+            (Some(Path::Shm { name, .. }), _) => name,
+            (_, Some(secret)) => secret.shm_name(),
             _ => random()?,
         };
-        match config.host.unwrap_or_else(this_host) {
-            0 => Err(Error::Invalid("a host identity must not be zero")),
-            host => Ok(Self { host, name, incarnation: config.incarnation, key: config.key }),
-        }
+        let switchboard = loop {
+            match Switchboard::listen(name) {
+                Ok(switchboard) => break switchboard,
+                Err(Errno::ADDRINUSE) if config.name.is_none() => name = random()?,
+                Err(Errno::ADDRINUSE) => return Err(Error::InUse("shared-memory name")),
+                Err(errno) => return Err(os_error("cannot listen on a Unix socket", errno)),
+            }
+        };
+        // The kernel vouches for the user, who could read the secret out of this process anyway.
+        let ShmConfig { incarnation, secret, key: job_key, .. } = *config;
+        let listener = Listener { incarnation, secret: None, job_key, admit_anyone: true };
+        Ok((Self { host, name, secret, listener }, switchboard))
     }
 
-    /// What the endpoint called `name` says to show that it has our key.
-    pub(super) fn proof(&self, name: u64) -> u64 {
-        SipHasher13::new_with_key(&self.key).hash(&name.to_le_bytes())
+    pub(super) fn address(&self) -> Address {
+        let path = Path::Shm { host: self.host, name: self.name };
+        match self.secret {
+            Some(secret) => Address::full(path, self.listener.incarnation, secret),
+            None => Address::new(path).with_incarnation(self.listener.incarnation),
+        }
     }
 }
 
@@ -71,13 +94,15 @@ pub(super) fn random() -> Result<u64, Error> {
 }
 
 /// Equal for processes that see the same abstract sockets: one boot, one network namespace.
+///
+/// It has 24 bits, to keep addresses short. Two hosts that look alike only cost a dial in vain.
 fn this_host() -> u64 {
     let mut hasher = SipHasher13::new();
-    // Without /proc every host looks alike, and a dial to another finds nobody.
+    // Without /proc every host looks alike.
     let boot = fs::open("/proc/sys/kernel/random/boot_id", OFlags::CLOEXEC, Mode::empty());
     let mut id = [0; 64];
     let len = boot.and_then(|file| rustix::io::read(file, &mut id)).unwrap_or(0);
     hasher.write(&id[..len]);
     hasher.write_u64(fs::stat("/proc/thread-self/ns/net").map_or(0, |net| net.st_ino));
-    hasher.finish().max(1)
+    (hasher.finish() >> 40).max(1)
 }

@@ -3,6 +3,7 @@
 use std::ops::{Index, IndexMut};
 use std::sync::atomic::Ordering;
 
+use cambric_core::link::handshake::{Caller, Dialler};
 use cambric_core::storage::Slab;
 use cambric_hal::{Error, Incident, PeerFault, PeerSlot, Sink};
 use rustix::io::Errno;
@@ -36,10 +37,23 @@ pub(super) enum Stage {
     Lingering(Held),
 }
 
+/// Our end of the handshake.
+#[derive(Debug)]
+pub(super) enum Role {
+    Dialler {
+        dialler: Dialler,
+        /// Whether the address has a path of another kind.
+        has_fallback: bool,
+    },
+    /// The caller is known once its hello is proven.
+    Listener(Option<Caller>),
+}
+
 #[derive(Debug)]
 pub(super) struct Connection {
     pub(super) socket: Socket,
     pub(super) stage: Stage,
+    pub(super) role: Role,
     pub(super) name: u64,
     pub(super) slot: Option<u32>,
     pub(super) mailbox: Option<Place>,
@@ -58,8 +72,18 @@ impl Connections {
     pub(super) fn add(&mut self, socket: Socket, stage: Stage, name: u64) -> Result<u32, Socket> {
         let Some((handle, place)) = self.0.acquire() else { return Err(socket) };
         let (slot, mailbox, greeted, mergeable, granted) = (None, None, false, false, false);
-        *place =
-            Some(Connection { socket, stage, name, slot, mailbox, greeted, mergeable, granted });
+        let role = Role::Listener(None);
+        *place = Some(Connection {
+            socket,
+            stage,
+            role,
+            name,
+            slot,
+            mailbox,
+            greeted,
+            mergeable,
+            granted,
+        });
         Ok(handle.index())
     }
 
@@ -175,10 +199,9 @@ impl Shm {
         let connection = &self.connections[id];
         match (&connection.stage, connection.slot, message) {
             (Stage::Ending(_) | Stage::Lingering(_), ..) | (.., Message::Wake) => {}
-            (Stage::Dialling | Stage::Called, _, Message::Greeting(greeting)) => {
-                self.greeted_by(id, greeting, file).unwrap_or_else(|cause| self.end(id, cause));
+            (Stage::Dialling | Stage::Called, _, Message::Handshake(record)) => {
+                self.greeted_by(id, &record, file).unwrap_or_else(|cause| self.end(id, cause));
             }
-            (Stage::Dialling, _, Message::Refusal(fault)) => self.end(id, fault.into()),
             (Stage::Offered(_), _, Message::Withdrawal) => self.release(id),
             (Stage::Open, _, Message::Fetch { key }) => self.grant(id, key),
             (Stage::Open, Some(slot), Message::Grant { .. } | Message::Revocation { .. }) => {

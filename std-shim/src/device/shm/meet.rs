@@ -6,13 +6,14 @@
 
 use std::mem;
 
+use cambric_core::link::handshake::{Answer, Dialler, Progress, Record};
 use cambric_core::storage::bell::Duty;
 use cambric_hal::{Address, Error, Path, PeerFault, Sink};
 use rustix::io::Errno;
 
 use super::Shm;
 use super::channel::Channel;
-use super::connection::{BATCH, Stage};
+use super::connection::{BATCH, Role, Stage};
 use super::layout::{Inbox, Outbox};
 use super::message::{Greeting, Message};
 use super::socket::Socket;
@@ -32,6 +33,10 @@ impl Shm {
             self.connections.iter().any(|(_, other)| other.name == name && other.slot.is_some());
         let id = self.connections.add(socket, Stage::Connecting, name).map_err(|_| TOO_MANY)?;
         self.connections[id].mergeable = !linked && name != self.identity.name;
+        self.connections[id].role = Role::Dialler {
+            dialler: Dialler::new(&address.public(), &self.identity.listener.job_key, name),
+            has_fallback: address.paths().any(|path| !matches!(path, Path::Shm { .. })),
+        };
         let outbox = self.connect(id).and_then(|()| self.add_mailbox(id));
         let bound = outbox.and_then(|outbox| self.bind(id, slot, outbox));
         match bound {
@@ -80,12 +85,16 @@ impl Shm {
         };
         let greeting = Greeting {
             name: self.identity.name,
-            proof: self.identity.proof(self.identity.name),
             mailbox: mailbox.offset() as u64,
             number: slot,
             mergeable: connection.mergeable,
         };
-        match connection.socket.send_with(Message::Greeting(greeting), Some(self.segment.file())) {
+        let record = match &connection.role {
+            Role::Dialler { dialler, .. } => dialler.hello(0, greeting.emit()),
+            Role::Listener(Some(caller)) => caller.welcome(greeting.emit()),
+            Role::Listener(None) => return true,
+        };
+        match connection.socket.send_with(Message::Handshake(record), Some(self.segment.file())) {
             // A user may have only as many descriptors in flight as one process may have open.
             Err(Errno::TOOMANYREFS | Errno::AGAIN | Errno::NOMEM | Errno::NOBUFS) => {
                 self.chores.pending = true;
@@ -127,15 +136,34 @@ impl Shm {
         }
     }
 
+    /// What the peer says of itself in its hello or its welcome, if that is proven.
+    fn prove(&mut self, id: u32, record: &Record) -> Result<Greeting, PeerFault> {
+        match &mut self.connections[id].role {
+            Role::Dialler { dialler, has_fallback } => match dialler.hear(record) {
+                Progress::Welcomed(parameters) => Ok(Greeting::parse(parameters)),
+                // The peer may have this name on another host that looks like this one.
+                Progress::Refused(PeerFault::Restarted) if *has_fallback => {
+                    Err(PeerFault::Unreachable)
+                }
+                Progress::Refused(fault) => Err(fault),
+                _ => Err(PeerFault::Misbehaved),
+            },
+            Role::Listener(known) => match self.identity.listener.hear(record, |_| true) {
+                Answer::Refuse(fault) => Err(fault),
+                Answer::Admit(caller) | Answer::Challenge(caller) => {
+                    Ok(Greeting::parse(known.insert(caller).parameters()))
+                }
+            },
+        }
+    }
+
     pub(super) fn greeted_by(
         &mut self,
         id: u32,
-        greeting: Greeting,
+        record: &Record,
         file: Option<MemoryFile>,
     ) -> Result<(), Error> {
-        if greeting.proof != self.identity.proof(greeting.name) {
-            return Err(PeerFault::WrongKey.into());
-        }
+        let greeting = self.prove(id, record)?;
         let file = file.ok_or(PeerFault::Misbehaved)?;
         let inbox =
             Inbox::map(&file, greeting.mailbox, greeting.number).map_err(|errno| match errno {
@@ -236,5 +264,5 @@ pub(super) fn refuse(socket: &Socket, cause: Error) {
             PeerFault::Full
         }
     };
-    socket.tell(Message::Refusal(fault));
+    socket.tell(Message::refusal(fault));
 }

@@ -1,16 +1,18 @@
 //! What two endpoints say on the socket between them. Packets never go this way.
 
+use cambric_core::link::handshake::{self, Parameters, Record};
 use cambric_hal::{Access, PeerFault};
 
-use super::layout::VERSION;
+use super::layout;
 
-/// The first message each way. It comes with the sender's memory file.
+/// Starts every message: the layout's version, then the handshake's.
+const VERSIONS: [u8; 2] = [layout::VERSION as u8, handshake::VERSION];
+
+/// The parameters of a hello or a welcome, which comes with the sender's memory file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Greeting {
     /// The sender's name.
     pub(super) name: u64,
-    /// A hash of that name under the job key.
-    pub(super) proof: u64,
     /// Where the sender's mailbox for the receiver lies in the file.
     pub(super) mailbox: u64,
     /// The number with which to ring the sender's bell.
@@ -19,84 +21,86 @@ pub(super) struct Greeting {
     pub(super) mergeable: bool,
 }
 
+impl Greeting {
+    pub(super) fn emit(self) -> Parameters {
+        to_bytes([
+            self.name,
+            self.mailbox,
+            u64::from(self.number) | u64::from(self.mergeable) << 32,
+        ])
+    }
+
+    pub(super) fn parse(bytes: Parameters) -> Self {
+        let [name, mailbox, last] = to_words(bytes);
+        Self { name, mailbox, number: last as u32, mergeable: last >> 32 != 0 }
+    }
+}
+
+fn to_bytes(words: [u64; 3]) -> [u8; 24] {
+    std::array::from_fn(|at| words[at / 8].to_le_bytes()[at % 8])
+}
+
+fn to_words(bytes: [u8; 24]) -> [u64; 3] {
+    std::array::from_fn(|at| u64::from_le_bytes(bytes.as_chunks().0[at]))
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Message {
-    Greeting(Greeting),
-    /// The answer to a greeting that is turned away.
-    Refusal(PeerFault),
+    /// A hello, a welcome or a refusal. Nothing can be replayed here, so there is no challenge.
+    Handshake(Record),
     /// The dialler has taken the receiver's own dial in place of this one.
     Withdrawal,
     /// The sender has rung the bell of a sleeper.
     Wake,
     /// Asks to map the region with this key. An unknown key gets no answer.
-    Fetch {
-        key: u64,
-    },
+    Fetch { key: u64 },
     /// The region, as a range of the file that comes with it.
-    Grant {
-        key: u64,
-        offset: u64,
-        len: u64,
-        access: Access,
-    },
+    Grant { key: u64, offset: u64, len: u64, access: Access },
     /// The region is gone, and its mapping only wastes memory.
-    Revocation {
-        key: u64,
-    },
+    Revocation { key: u64 },
 }
 
-const REFUSALS: [PeerFault; 4] =
-    [PeerFault::Misbehaved, PeerFault::Full, PeerFault::WrongKey, PeerFault::WrongVersion];
-
 impl Message {
-    /// A version (2 bytes), a kind, a flag, a number (4) and three words (8), little-endian.
-    pub(super) const LEN: usize = 32;
+    /// The versions, a kind and a flag. Then a record, or three words (8), little-endian.
+    pub(super) const LEN: usize = 4 + Record::LEN;
+
+    pub(super) fn refusal(fault: PeerFault) -> Self {
+        Self::Handshake(Record::refusal(0, 0, fault))
+    }
 
     pub(super) fn to_bytes(self) -> [u8; Self::LEN] {
-        let (kind, flag, number, words) = match self {
-            Self::Greeting(Greeting { name, proof, mailbox, number, mergeable }) => {
-                (1, mergeable.into(), number, [name, proof, mailbox])
-            }
-            Self::Refusal(fault) => {
-                (2, REFUSALS.iter().position(|&known| known == fault).unwrap_or(0) as u8, 0, [0; 3])
-            }
-            Self::Withdrawal => (3, 0, 0, [0; 3]),
-            Self::Wake => (4, 0, 0, [0; 3]),
-            Self::Fetch { key } => (5, 0, 0, [key, 0, 0]),
-            Self::Grant { key, offset, len, access } => (6, access.bits(), 0, [key, offset, len]),
-            Self::Revocation { key } => (7, 0, 0, [key, 0, 0]),
+        let framed = |kind, flag, body: &[u8]| {
+            let mut bytes = [0; Self::LEN];
+            bytes[..4].copy_from_slice(&[VERSIONS[0], VERSIONS[1], kind, flag]);
+            bytes[4..][..body.len()].copy_from_slice(body);
+            bytes
         };
-        let first =
-            u64::from(VERSION) | kind << 16 | u64::from(flag) << 24 | u64::from(number) << 32;
-        let words = [first, words[0], words[1], words[2]].map(u64::to_le_bytes);
-        std::array::from_fn(|i| words[i / 8][i % 8])
+        match self {
+            Self::Handshake(record) => framed(1, 0, record.bytes()),
+            Self::Withdrawal => framed(3, 0, &[]),
+            Self::Wake => framed(4, 0, &[]),
+            Self::Fetch { key } => framed(5, 0, &key.to_le_bytes()),
+            Self::Grant { key, offset, len, access } => {
+                framed(6, access.bits(), &to_bytes([key, offset, len]))
+            }
+            Self::Revocation { key } => framed(7, 0, &key.to_le_bytes()),
+        }
     }
 
     pub(super) fn from_bytes(bytes: &[u8]) -> Result<Self, PeerFault> {
-        if bytes.first_chunk().is_some_and(|&version| u16::from_le_bytes(version) != VERSION) {
+        if bytes.first_chunk().is_some_and(|&versions| versions != VERSIONS) {
             return Err(PeerFault::WrongVersion);
         }
-        let (&[first, a, b, c], []) = bytes.as_chunks::<8>() else {
-            return Err(PeerFault::Misbehaved);
-        };
-        let [_, _, kind, flag, number @ ..] = first;
-        let ([a, b, c], number) = ([a, b, c].map(u64::from_le_bytes), u32::from_le_bytes(number));
+        let whole: [u8; Self::LEN] = bytes.try_into().or(Err(PeerFault::Misbehaved))?;
+        let [_, _, kind, flag, body @ ..] = whole;
+        let [key, offset, len] = to_words(std::array::from_fn(|at| body[at]));
         Ok(match kind {
-            1 => Self::Greeting(Greeting {
-                name: a,
-                proof: b,
-                mailbox: c,
-                number,
-                mergeable: flag != 0,
-            }),
-            2 => Self::Refusal(*REFUSALS.get(usize::from(flag)).ok_or(PeerFault::Misbehaved)?),
+            1 => Self::Handshake(Record::parse(&body).ok_or(PeerFault::Misbehaved)?),
             3 => Self::Withdrawal,
             4 => Self::Wake,
-            5 => Self::Fetch { key: a },
-            6 => {
-                Self::Grant { key: a, offset: b, len: c, access: Access::from_bits_truncate(flag) }
-            }
-            7 => Self::Revocation { key: a },
+            5 => Self::Fetch { key },
+            6 => Self::Grant { key, offset, len, access: Access::from_bits_truncate(flag) },
+            7 => Self::Revocation { key },
             _ => return Err(PeerFault::Misbehaved),
         })
     }
@@ -107,26 +111,27 @@ mod tests {
     use super::*;
 
     #[test]
-    fn version_1_messages_are_fixed() {
-        let greeting = Greeting { name: 7, proof: 8, mailbox: 9, number: 6, mergeable: true };
-        for (message, [kind, flag, number, a, b, c]) in [
-            (Message::Greeting(greeting), [1, 1, 6, 7, 8, 9]),
-            (Message::Refusal(PeerFault::WrongKey), [2, 2, 0, 0, 0, 0]),
-            (Message::Withdrawal, [3, 0, 0, 0, 0, 0]),
-            (Message::Wake, [4, 0, 0, 0, 0, 0]),
-            (Message::Fetch { key: 7 }, [5, 0, 0, 7, 0, 0]),
-            (
-                Message::Grant { key: 7, offset: 8, len: 9, access: Access::WRITE },
-                [6, 2, 0, 7, 8, 9],
-            ),
-            (Message::Revocation { key: 7 }, [7, 0, 0, 7, 0, 0]),
+    fn messages_are_fixed() {
+        let grant = Message::Grant { key: 7, offset: 8, len: 9, access: Access::WRITE };
+        for (message, front) in [
+            (Message::refusal(PeerFault::WrongKey), &[1, 0, 0xc4, 3, 2, 2][..]),
+            (Message::Withdrawal, &[3]),
+            (Message::Wake, &[4]),
+            (Message::Fetch { key: 7 }, &[5, 0, 7]),
+            (grant, &[6, 2, 7, 0, 0, 0, 0, 0, 0, 0, 8, 0, 0, 0, 0, 0, 0, 0, 9]),
+            (Message::Revocation { key: 7 }, &[7, 0, 7]),
         ] {
-            let mut bytes = [0; Message::LEN];
-            bytes[..5].copy_from_slice(&[1, 0, kind, flag, number]);
-            [bytes[8], bytes[16], bytes[24]] = [a, b, c];
-            assert_eq!((message.to_bytes(), Message::from_bytes(&bytes)), (bytes, Ok(message)));
+            let mut bytes = [&VERSIONS, front].concat();
+            bytes.resize(Message::LEN, 0);
+            assert_eq!(message.to_bytes()[..], bytes);
+            assert_eq!(Message::from_bytes(&bytes), Ok(message));
             assert_eq!(Message::from_bytes(&bytes[..31]), Err(PeerFault::Misbehaved));
         }
-        assert_eq!(Message::from_bytes(&[2, 0, 1]), Err(PeerFault::WrongVersion));
+    }
+
+    #[test]
+    fn version_1_is_refused_by_name() {
+        let greeting = [&[1, 0, 1][..], &[0; 29]].concat();
+        assert_eq!(Message::from_bytes(&greeting), Err(PeerFault::WrongVersion));
     }
 }

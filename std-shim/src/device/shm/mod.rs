@@ -20,9 +20,8 @@ use std::fmt;
 use std::sync::atomic::Ordering;
 
 use cambric_core::storage::{Slab, Table};
-use cambric_hal::{Access, Address, Capabilities, Device, Error, Full, Instant, Memory, Path};
+use cambric_hal::{Access, Address, Capabilities, Device, Error, Full, Instant, Memory};
 use cambric_hal::{PeerSlot, Registration, Route, Sink, View, ViewMut, Wait};
-use rustix::io::Errno;
 
 use self::channel::Channels;
 use self::chunks::Chunks;
@@ -34,7 +33,6 @@ use self::layout::{MAX_PACKET, MAX_PEERS, Segment};
 use self::poll::Schedule;
 use self::socket::Switchboard;
 use crate::memory::System;
-use crate::memory::file::os_error;
 
 /// The shared-memory [`Device`].
 ///
@@ -67,7 +65,7 @@ impl Shm {
         }
         // A connection has no slot while it opens and while it closes.
         let max_connections = 2 * config.max_peers + 64;
-        let identity = Identity::new(&config)?;
+        let (identity, switchboard) = Identity::claim(&config)?;
         let mut schedule = Schedule::default();
         schedule.stir();
         Ok(Self {
@@ -80,10 +78,7 @@ impl Shm {
             exports: Exports::new()?,
             connections: Connections(Slab::new(&System, max_connections)?),
             chores: Chores::default(),
-            switchboard: Switchboard::listen(identity.name).map_err(|errno| match errno {
-                Errno::ADDRINUSE => Error::InUse("shared-memory name"),
-                _ => os_error("cannot listen on a Unix socket", errno),
-            })?,
+            switchboard,
             identity,
         })
     }
@@ -91,8 +86,7 @@ impl Shm {
 
 impl Device for Shm {
     fn address(&self) -> Address {
-        let Identity { host, name, incarnation, .. } = self.identity;
-        Address::new(Path::Shm { host, name }).with_incarnation(incarnation)
+        self.identity.address()
     }
 
     /// Fails at once with [`PeerFault::Unreachable`](cambric_hal::PeerFault::Unreachable) unless
@@ -189,6 +183,6 @@ impl Drop for Shm {
 
 impl fmt::Debug for Shm {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Shm({})", self.address())
+        write!(f, "Shm({:?})", self.address())
     }
 }

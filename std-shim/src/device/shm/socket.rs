@@ -54,7 +54,20 @@ impl Socket {
 
     /// Abstract names have no permissions, so both ends ask the kernel who the other is.
     pub(super) fn is_our_user(&self) -> bool {
-        net::sockopt::socket_peercred(&self.0).is_ok_and(|peer| peer.uid == geteuid())
+        self.peer().is_some_and(|peer| peer.uid == geteuid().as_raw())
+    }
+
+    /// A peer in another PID namespace has the pid 0, which rustix's type for this cannot hold.
+    #[allow(unsafe_code)]
+    pub(super) fn peer(&self) -> Option<libc::ucred> {
+        let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+        let (room, mut len) = ((&raw mut peer).cast(), size_of_val(&peer) as libc::socklen_t);
+        let socket = self.0.as_fd().as_raw_fd();
+        // SAFETY: the kernel writes at most `len` bytes, and any make a `ucred`.
+        let status = unsafe {
+            libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, room, &mut len)
+        };
+        (status == 0).then_some(peer)
     }
 
     pub(super) fn send_with(&self, message: Message, file: Option<&MemoryFile>) -> Result<()> {
@@ -96,7 +109,7 @@ impl Socket {
         };
         let file = descriptor.ok().and_then(|file| MemoryFile::from_peer(file).ok());
         match Message::from_bytes(&bytes[..received.bytes]) {
-            Ok(Message::Greeting(_)) if received.flags.contains(ReturnFlags::CTRUNC) => {
+            Ok(Message::Handshake(_)) if received.flags.contains(ReturnFlags::CTRUNC) => {
                 Heard::Fault(os_error("", Errno::MFILE))
             }
             Ok(message) => Heard::Message(message, file),
@@ -154,7 +167,7 @@ impl Switchboard {
         let result = accept();
         if matches!(result, Err(Errno::MFILE | Errno::NFILE)) {
             self.spare = None;
-            let refused = accept().map(|caller| caller.tell(Message::Refusal(PeerFault::Full)));
+            let refused = accept().map(|caller| caller.tell(Message::refusal(PeerFault::Full)));
             self.spare = Socket::new().ok();
             refused?;
         }

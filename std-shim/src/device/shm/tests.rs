@@ -5,7 +5,7 @@ use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use cambric_core::storage::record_ring::Lines;
-use cambric_hal::{Incarnation, Incident, PeerFault, Token, Verdict};
+use cambric_hal::{Incarnation, Incident, Path, PeerFault, Token, Verdict};
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 use super::*;

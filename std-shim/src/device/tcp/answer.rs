@@ -1,22 +1,24 @@
-//! Takes calls. A caller is a stranger, with a small record and no buffer, until it proves the key.
+//! Takes calls. A caller is a stranger, with a small record and no buffer, until it is proven.
 
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
+use cambric_core::link::handshake::{Answer, Caller, Record};
 use cambric_core::storage::Slab;
-use cambric_hal::{Address, Error, Incident, Instant, Path, PeerFault, Sink};
+use cambric_hal::{Error, Incident, Instant, Path, PeerFault, Sink};
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::Errno;
 
-use super::greeting::{Answer, Answering, Greeting};
+use super::greeting::{CROSSED, FrameReader, Hello, KEPT, Speaker};
 use super::peers::Peer;
 use super::poller::{Interest, Poller, Source};
 use super::socket::Socket;
-use super::{Tcp, failure, ip_path, nonce, open_peer};
+use super::{Tcp, failure, open_peer};
+use crate::clock;
 use crate::memory::System;
 
-/// How long a stranger has to prove the key, and how long when others are waiting for its place.
+/// How long a stranger has to prove itself, and how long when others are waiting for its place.
 const PATIENCE: Duration = Duration::from_secs(30);
 const PATIENCE_IN_A_CROWD: Duration = Duration::from_millis(500);
 const CALLS_PER_POLL: usize = 32;
@@ -26,7 +28,9 @@ struct Stranger {
     socket: Socket,
     from: SocketAddr,
     since: Instant,
-    greeting: Greeting,
+    hellos: FrameReader,
+    /// Drawn for this connection, so no other's hello has it.
+    cookie: u64,
 }
 
 #[derive(Debug)]
@@ -115,14 +119,14 @@ impl Tcp {
     }
 
     fn meet(&mut self, socket: Socket, from: SocketAddr, sink: &mut impl Sink) {
-        let Ok(nonce) = nonce() else { return };
+        let Ok(random) = clock::seed() else { return };
         let Some((handle, place)) = self.doorway.strangers.acquire() else { return };
         let index = handle.index();
         socket.stop_pacing_if_near();
         socket.retry_within(self.policy.silence_timeout);
         let is_heard = self.poller.set(&socket, Source::Stranger(index), Interest::Input).is_ok();
-        let greeting = Greeting::answer(self.config.key, nonce);
-        *place = Some(Stranger { socket, from, since: self.now, greeting });
+        let (hellos, cookie) = (FrameReader::new(Speaker::Dialler), random as u64 | 1);
+        *place = Some(Stranger { socket, from, since: self.now, hellos, cookie });
         self.doorway.count += 1;
         if is_heard {
             self.hear_stranger(index, sink);
@@ -133,44 +137,60 @@ impl Tcp {
 
     #[cold]
     pub(super) fn hear_stranger(&mut self, index: u32, sink: &mut impl Sink) {
-        let Some(Stranger { socket, greeting, .. }) = self.doorway.stranger(index) else { return };
-        match socket.hear(greeting.room()) {
-            Ok(0) => return,
-            Ok(count) => match greeting.hear_caller(count) {
-                Answering::Wait => return,
-                Answering::Say(challenge) if socket.say(challenge).is_ok() => return,
-                Answering::Say(_) | Answering::Refuse([]) => sink.count(Incident::Stranger),
-                Answering::Refuse(reason) => {
-                    let _ = socket.say(reason);
-                    sink.count(Incident::Stranger);
-                }
-                Answering::Admit { caller, insists } => {
+        let Some(stranger) = self.doorway.stranger(index) else { return };
+        let Ok(count) = stranger.socket.hear(stranger.hellos.room()) else {
+            // A caller whose call crossed ours hangs up like this, so it is not counted.
+            return drop(self.doorway.take(index, &self.poller));
+        };
+        let say = |record| stranger.socket.say(&Speaker::Listener.frame(&record));
+        match stranger.hellos.advance(count) {
+            Ok(None) => return,
+            Ok(Some(hello)) => match self.listener.hear(&hello, |it| it == stranger.cookie) {
+                Answer::Challenge(caller) => match say(caller.challenge(stranger.cookie)) {
+                    Ok(()) => return,
+                    Err(_) => sink.count(Incident::Dropped),
+                },
+                Answer::Admit(caller) => {
                     let Some(stranger) = self.doorway.take(index, &self.poller) else { return };
-                    return self.admit(stranger, &caller, insists, sink);
+                    return self.admit(stranger, &caller, sink);
+                }
+                answer @ Answer::Refuse(fault) => {
+                    let _ = say(Record::refusal(hello.nonce(), hello.label(), fault));
+                    let is_stranger = answer.is_for_stranger();
+                    sink.count(if is_stranger { Incident::Stranger } else { Incident::Dropped });
                 }
             },
-            // A caller whose call crossed ours hangs up like this, so it is not counted.
-            Err(_) => {}
+            Err(fault) => {
+                if fault == PeerFault::WrongVersion {
+                    let _ = say(Record::refusal(0, 0, fault));
+                }
+                sink.count(Incident::Stranger);
+            }
         }
         self.doorway.take(index, &self.poller);
     }
 
-    fn admit(&mut self, stranger: Stranger, caller: &Address, insists: bool, sink: &mut impl Sink) {
-        let Stranger { socket, from, mut greeting, .. } = stranger;
+    fn admit(&mut self, stranger: Stranger, caller: &Caller, sink: &mut impl Sink) {
+        let Stranger { socket, from, .. } = stranger;
+        let Hello { origin, insists } = Hello::parse(caller.parameters());
         // Behind address translation, what a caller advertises may be another's address here.
-        let place = ip_path(caller).filter(|place| place.ip() == from.ip()).unwrap_or(from);
-        let is_for =
-            |&slot: &u32| self.peers[slot as usize].as_ref().is_some_and(|p| p.place == place);
-        let crossed = self.dialled.iter().find(is_for).filter(|_| *caller != self.address);
+        let mut place = from;
+        if origin.place.ip() == from.ip() {
+            place.set_port(origin.place.port());
+        }
+        let is_for_caller = |peer: &Peer| {
+            let wanted = peer.ways.and_then(|ways| ways.address().incarnation());
+            peer.place == place && wanted.is_none_or(|it| it.get() == origin.incarnation)
+        };
+        let is_for = |&slot: &u32| self.peers[slot as usize].as_ref().is_some_and(is_for_caller);
+        let crossed = self.dialled.iter().find(is_for).filter(|_| origin != self.origin);
         let slot = match crossed {
-            Some(_) if !insists && self.address.as_bytes() < caller.as_bytes() => {
-                Err(Answer::Crossed)
-            }
+            Some(_) if !insists && self.origin < origin => Err(caller.welcome(CROSSED)),
             Some(slot) => Ok(slot),
-            None => self.make_slot(place, sink).ok_or(Answer::Full),
+            None => self.make_slot(place, sink).ok_or(caller.refuse(PeerFault::Full)),
         };
         // If this is lost, reading the socket tells.
-        let _ = socket.say(greeting.verdict(slot.err().unwrap_or(Answer::Welcome)));
+        let _ = socket.say(&Speaker::Listener.frame(&slot.err().unwrap_or(caller.welcome(KEPT))));
         if let Ok(slot) = slot {
             // Each end may give up its own call for the other's at the same moment. That is no
             // death, and the engine dials again after a close.

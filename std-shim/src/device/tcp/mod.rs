@@ -1,6 +1,6 @@
 //! TCP, for networks that block UDP.
 //!
-//! One port listens. A peer is dialled when its slot is opened, and each end proves the job's key
+//! One port listens. A peer is dialled when its slot is opened, and each end proves itself
 //! before a packet moves. The kernel answers for a process that is busy, so only silence from the
 //! peer's *kernel* counts as death.
 // The trait's `lend` is unsafe; its promise is passed on to the outbox.
@@ -23,24 +23,28 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use answer::Doorway;
+use cambric_core::link::handshake::{Listener, Ways};
 use cambric_core::storage::Table;
 use cambric_hal::{
     Address, Capabilities, Device, Error, Full, Incarnation, Instant, Lent, Path, PeerFault,
-    PeerSlot, Policy, Route, Sink, Token, View, Wait,
+    PeerSlot, Policy, Route, Secret, Sink, Token, View, Wait,
 };
+use greeting::Origin;
 use peers::{Peer, SlotSet, Stage};
 use poller::Poller;
 use rustix::io::Errno;
 use socket::{Debt, Socket};
 use stream::Frame;
 
+use super::ip::Host;
+use crate::clock;
 use crate::memory::System;
 
 /// The kernel does not signal an acknowledgement, so whoever waits for one looks this often.
 const SETTLE_INTERVAL: Duration = Duration::from_millis(2);
 
 /// The settings of a [`Tcp`] device.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 #[non_exhaustive]
 pub struct TcpConfig {
     /// Tells this start from the last.
@@ -52,11 +56,15 @@ pub struct TcpConfig {
     pub advertise: Option<SocketAddr>,
     /// The IPv4 type of service, or the IPv6 traffic class.
     pub traffic_class: u8,
+    /// The secret in the endpoint's full address, if it is not to be drawn here.
+    pub secret: Option<Secret>,
     /// The job's key, which peers must share.
     pub key: [u8; 16],
+    /// Whether to admit a dialler that has neither the full address nor a job's key.
+    pub admit_anyone: bool,
     /// Slots are below this. Each open one takes a descriptor and at most 512 KiB.
     pub max_peers: u32,
-    /// How many connections may be waiting to prove the key. Further ones wait in the kernel.
+    /// How many connections may be waiting to prove themselves. Further ones wait in the kernel.
     pub max_strangers: u32,
 }
 
@@ -68,10 +76,19 @@ impl TcpConfig {
             bind: (Ipv4Addr::LOCALHOST, 0).into(),
             advertise: None,
             traffic_class: 0,
+            secret: None,
             key: [0; 16],
+            admit_anyone: false,
             max_peers: 16_384,
             max_strangers: 128,
         }
+    }
+}
+
+/// Leaves out the key.
+impl std::fmt::Debug for TcpConfig {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("TcpConfig").field("bind", &self.bind).finish_non_exhaustive()
     }
 }
 
@@ -82,6 +99,9 @@ impl TcpConfig {
 pub struct Tcp {
     config: TcpConfig,
     address: Address,
+    host: Host,
+    listener: Listener,
+    origin: Origin,
     policy: Policy,
     poller: Poller,
     doorway: Doorway,
@@ -111,6 +131,10 @@ pub struct Tcp {
 impl Tcp {
     /// Starts to listen.
     pub fn new(config: TcpConfig) -> Result<Self, Error> {
+        Self::on_host(config, Host::default())
+    }
+
+    pub(crate) fn on_host(config: TcpConfig, host: Host) -> Result<Self, Error> {
         let advertised = config.advertise.unwrap_or(config.bind);
         if advertised.ip().is_unspecified() {
             return Err(Error::Invalid("TCP needs an IP address to bind or to advertise"));
@@ -118,16 +142,20 @@ impl Tcp {
         if config.max_peers == 0 || config.max_strangers == 0 {
             return Err(Error::Invalid("max_peers and max_strangers must be at least 1"));
         }
-        let (listener, bound) =
-            Socket::listen(config.bind, config.traffic_class).map_err(failure)?;
+        let (socket, bound) = Socket::listen(config.bind, config.traffic_class).map_err(failure)?;
         let port = if advertised.port() == 0 { bound.port() } else { advertised.port() };
-        let address = Address::from(SocketAddr::new(advertised.ip(), port));
+        let place = SocketAddr::new(advertised.ip().to_canonical(), port);
+        let TcpConfig { incarnation, key: job_key, admit_anyone, .. } = config;
+        let secret = config.secret.map_or_else(clock::secret, Ok)?;
         let poller = Poller::new().map_err(failure)?;
         Ok(Self {
             config,
-            address: address.with_incarnation(config.incarnation),
+            address: host.with_further_paths(Address::full(Path::Ip(place), incarnation, secret)),
+            host,
+            listener: Listener { incarnation, secret: Some(secret), job_key, admit_anyone },
+            origin: Origin { place, incarnation: incarnation.get() },
             policy: Policy::DEFAULT,
-            doorway: Doorway::new(listener, config.max_strangers, &poller)?,
+            doorway: Doorway::new(socket, config.max_strangers, &poller)?,
             poller,
             peers: Table::new(&System, config.max_peers as usize)?,
             batched: SlotSet::new(config.max_peers)?,
@@ -186,10 +214,6 @@ fn failure(errno: Errno) -> Error {
     Error::Device { what, code: errno.raw_os_error() }
 }
 
-fn nonce() -> Result<[u8; 16], Error> {
-    crate::clock::seed().map(u128::to_ne_bytes)
-}
-
 impl Device for Tcp {
     fn address(&self) -> Address {
         self.address
@@ -202,12 +226,15 @@ impl Device for Tcp {
     }
 
     fn open(&mut self, peer: PeerSlot, address: &Address) -> Result<(), Error> {
-        let place = ip_path(address).ok_or(Error::Invalid("the address has no IP path for TCP"))?;
+        let address = self.host.localise(address);
+        let place =
+            ip_path(&address).ok_or(Error::Invalid("the address has no IP path for TCP"))?;
         let entry = self.peers.reach(peer.0 as usize).ok_or(Error::Limit("max_peers"))?;
         if entry.is_some() {
             return Ok(());
         }
-        *entry = Some(Peer::new(place, PeerFault::Dead)?);
+        let ways = Ways::new(&address, &|path| matches!(path, Path::Ip(_)));
+        *entry = Some(Peer { ways, ..Peer::new(place, PeerFault::Dead)? });
         self.dial(peer.0).inspect_err(|&cause| _ = self.remove(peer.0, cause))
     }
 

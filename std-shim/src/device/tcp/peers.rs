@@ -3,11 +3,11 @@
 use std::net::SocketAddr;
 
 use cambric_core::link::Cork;
+use cambric_core::link::handshake::Ways;
 use cambric_core::storage::{Link, Linked, List, Table};
 use cambric_hal::{Error, Instant, PeerFault};
 
-use super::dial::Call;
-use super::greeting::Greeting;
+use super::dial::{Call, Greeting};
 use super::liveness::Vigil;
 use super::socket::Socket;
 use super::stream::{Inbox, Outbox};
@@ -42,6 +42,8 @@ impl Stage {
 pub(super) struct Peer {
     pub(super) stage: Stage,
     pub(super) place: SocketAddr,
+    /// How it may be called, if we are the one to call.
+    pub(super) ways: Option<Ways>,
     /// How many calls to it have come to nothing.
     pub(super) redials: u8,
     pub(super) inbox: Inbox,
@@ -62,6 +64,7 @@ impl Peer {
         Ok(Self {
             stage: Stage::Paused(Instant::ZERO),
             place,
+            ways: None,
             redials: 0,
             inbox: Inbox::new(early_ending)?,
             outbox: Outbox::new()?,

@@ -13,6 +13,7 @@ use rustix::io::{Errno, IoSlice, Result};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
 
 use super::stream::{Ended, Stream};
+use crate::device::ip;
 use crate::memory::fork::Descriptor;
 
 const FLAGS: SocketFlags = SocketFlags::NONBLOCK.union(SocketFlags::CLOEXEC);
@@ -76,14 +77,16 @@ impl Socket {
     pub(super) fn accept(&self) -> Result<(Self, SocketAddr)> {
         let socket = Self(Descriptor::open(|| net::accept_with(self, FLAGS))?);
         let from = net::getpeername(&socket).ok().flatten();
-        let from = SocketAddr::try_from(from.ok_or(Errno::CONNABORTED)?)?;
-        Ok((socket, (from.ip().to_canonical(), from.port()).into()))
+        let mut from = SocketAddr::try_from(from.ok_or(Errno::CONNABORTED)?)?;
+        from.set_ip(from.ip().to_canonical());
+        Ok((socket, from))
     }
 
     /// Starts to connect, from the address `from` unless that is unspecified or cannot reach `to`.
     pub(super) fn dial(from: IpAddr, to: SocketAddr, traffic_class: u8) -> Result<Self> {
         let socket = Self::new(to.ip(), traffic_class)?;
-        if !from.is_unspecified() && !from.is_loopback() && from.is_ipv4() == to.is_ipv4() {
+        let is_local = from.is_loopback() || ip::is_link_local(from);
+        if !from.is_unspecified() && !is_local && from.is_ipv4() == to.is_ipv4() {
             // This leaves the choice of a port to `connect`, which can use one for many peers.
             socket.prefer(libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1);
             net::bind(&socket, &SocketAddr::new(from, 0))?;

@@ -11,13 +11,15 @@ use std::net::{IpAddr, SocketAddr};
 
 use batch::Batch;
 use cambric_core::link::{Reliable, ReliableConfig};
-use cambric_hal::{Datagram, DatagramLimits, DatagramSink, Error, Full, Instant, Path, View, Wait};
+use cambric_hal::{
+    Address, Datagram, DatagramLimits, DatagramSink, Error, Full, Instant, Path, View, Wait,
+};
 use favourite::Favourite;
 use rustix::io::Errno;
 use socket::{BATCH, Burst, Complaint, MAX_MESSAGE, MAX_PARTS, Socket};
 
 use super::Attended;
-use super::ip::IpConfig;
+use super::ip::{Host, IpConfig};
 use crate::memory::file::os_error;
 use crate::memory::{System, Zeroed};
 
@@ -53,6 +55,7 @@ pub struct UdpPort {
     socket: Socket,
     bound: IpAddr,
     advertised: SocketAddr,
+    host: Host,
     limits: DatagramLimits,
     batch: Batch,
     favourite: Favourite,
@@ -110,6 +113,7 @@ impl UdpPort {
         Ok(Self {
             bound: place.bind.ip(),
             advertised,
+            host: place.host,
             limits,
             batch: Batch::new(socket.can_segment())?,
             room: Zeroed::new(RECEIVE_BATCH * MAX_MESSAGE)?,
@@ -272,6 +276,14 @@ impl Trouble {
 impl Datagram for UdpPort {
     fn path(&self) -> Path {
         Path::Ip(self.advertised)
+    }
+
+    fn with_further_paths(&self, address: Address) -> Address {
+        self.host.with_further_paths(address)
+    }
+
+    fn localise(&self, address: &Address) -> Address {
+        self.host.localise(address)
     }
 
     fn limits(&self) -> DatagramLimits {

@@ -1,7 +1,7 @@
 //! The system calls on a UDP socket.
 #![allow(unsafe_code)]
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 use std::os::fd::{AsFd, AsRawFd};
 use std::{array, io, mem, ptr, slice};
 
@@ -101,11 +101,12 @@ fn part(view: View<'_>) -> iovec {
 /// Reads an address of either family. IPv4 keeps its address where IPv6 has the flow label.
 #[inline]
 fn address_in(name: &sockaddr_in6) -> SocketAddr {
-    let ip = match name.sin6_family.into() {
-        libc::AF_INET => IpAddr::from(name.sin6_flowinfo.to_ne_bytes()),
-        _ => IpAddr::from(name.sin6_addr.s6_addr).to_canonical(),
-    };
-    SocketAddr::new(ip, u16::from_be(name.sin6_port))
+    let (ip, port) = (Ipv6Addr::from(name.sin6_addr.s6_addr), u16::from_be(name.sin6_port));
+    match (name.sin6_family.into(), ip.to_ipv4_mapped()) {
+        (libc::AF_INET, _) => (name.sin6_flowinfo.to_ne_bytes(), port).into(),
+        (_, Some(ip)) => (ip, port).into(),
+        _ => SocketAddrV6::new(ip, port, 0, name.sin6_scope_id).into(),
+    }
 }
 
 /// Writes an address in its own family, which an IPv6 socket takes too.
@@ -113,13 +114,15 @@ fn address_in(name: &sockaddr_in6) -> SocketAddr {
 fn name_of(address: SocketAddr) -> sockaddr_in6 {
     let mut name = zeroed!(sockaddr_in6);
     name.sin6_port = address.port().to_be();
-    match address.ip() {
-        IpAddr::V4(ip) => {
+    match address {
+        SocketAddr::V4(address) => {
             name.sin6_family = libc::AF_INET as _;
-            name.sin6_flowinfo = u32::from_ne_bytes(ip.octets());
+            name.sin6_flowinfo = u32::from_ne_bytes(address.ip().octets());
         }
-        IpAddr::V6(ip) => {
-            (name.sin6_family, name.sin6_addr.s6_addr) = (libc::AF_INET6 as _, ip.octets())
+        SocketAddr::V6(address) => {
+            name.sin6_family = libc::AF_INET6 as _;
+            name.sin6_addr.s6_addr = address.ip().octets();
+            name.sin6_scope_id = address.scope_id();
         }
     }
     name

@@ -82,10 +82,10 @@ fn a_server_that_starts_late_and_then_restarts_is_reached_by_the_same_handle() {
         let peer = client.insert(place.parse().unwrap());
         client.request(peer, 100_000, Duration::ZERO).unwrap();
         client.assert_no_reply_for(SECOND / 10);
-        let first = server(transport, &[("BIND", &place)]);
+        let first = server(transport, &[("BIND", &place), ("ADMIT", "anyone")]);
         assert_eq!(client.reply(), Ok(()), "{transport}");
         drop(first);
-        let _second = server(transport, &[("BIND", &place)]);
+        let _second = server(transport, &[("BIND", &place), ("ADMIT", "anyone")]);
         // What was meant for the first may fail, by name.
         if let Err(error) = client.echo(peer, 8) {
             assert!(

@@ -45,6 +45,7 @@ impl OnRails {
             }
             Link::Lossy(interface) => {
                 let mut config = ReliableConfig::new(incarnation, self.random.u128(..));
+                config.secret = Some(cambric::Secret::new([incarnation.get() as u8; 8]));
                 (config.max_peers, config.send_buffers, config.receive_buffers) = (slots, 256, 256);
                 Erased::new(
                     Reliable::new(Heap::leak(), network.lossy(node, interface), &config).unwrap(),

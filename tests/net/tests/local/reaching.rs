@@ -2,7 +2,7 @@
 
 use std::net::UdpSocket;
 
-use cambric::device::{JobKey, ip};
+use cambric::device::JobKey;
 use cambric::{Config, Domain, Error, Path, PeerFault, Transport};
 use cambric_tests_net::{PATIENCE, Station};
 
@@ -18,9 +18,10 @@ fn a_hosts_name_and_a_port_lead_to_the_best_path_that_both_ends_have() {
         (Udp, Auto, "on", "udp"),
         (Tcp, Tcp, "on", "tcp"),
     ] {
-        let (server, mut client) = (server(theirs, &[("SHM", shm)]), client(ours));
+        let (server, mut client) =
+            (server(theirs, &[("SHM", shm), ("ADMIT", "anyone")]), client(ours));
         let Path::Ip(socket) = server.address.identity() else { panic!("{}", server.address) };
-        let peer = client.insert(ip::resolve(&format!("localhost:{}", socket.port())).unwrap());
+        let peer = client.insert(format!("localhost:{}", socket.port()).parse().unwrap());
         assert_eq!(client.echo(peer, 1 << 20), Ok(()));
         assert_eq!(client.route(peer), route, "{ours} to {theirs} with shm {shm}");
     }
@@ -49,6 +50,24 @@ fn only_the_key_in_the_servers_variable_gets_in() {
             let wanted =
                 if key == Some("sesame") { Ok(()) } else { Err(PeerFault::WrongKey.into()) };
             assert_eq!(client.echo(peer, 8), wanted, "{transport} with {key:?}");
+        }
+    }
+}
+
+#[test]
+fn a_host_and_port_alone_get_in_only_with_a_key_or_where_anyone_may() {
+    for transport in IP_TRANSPORTS.into_iter().chain([Transport::Auto]) {
+        for (setting, wanted) in [
+            (("admit", "invited"), Err(PeerFault::Uninvited.into())),
+            (("admit", "anyone"), Ok(())),
+            (("key", "sesame"), Ok(())),
+        ] {
+            let server = server(transport, &[(&setting.0.to_uppercase(), setting.1)]);
+            let mut config = Config::loopback(transport);
+            config.key = (setting.0 == "key").then(|| JobKey::new("sesame\n"));
+            let mut client = Station::open(&config);
+            let peer = client.insert(server.well_known());
+            assert_eq!(client.echo(peer, 8), wanted, "{transport} with {setting:?}");
         }
     }
 }
@@ -100,5 +119,10 @@ fn settings_that_cannot_work_are_refused_by_name() {
         assert!(error.contains(named), "{setting}={value}: {error}");
     }
     let named = Config::loopback(Transport::Udp).at("shm:name").unwrap();
-    assert!(matches!(Domain::new().unwrap().open(&named), Err(Error::Invalid(_))));
+    let mut with_port = Config::default().at("127.0.0.1:7000").unwrap();
+    with_port.transport = Transport::Shm;
+    for config in [named, with_port] {
+        assert!(matches!(Domain::new().unwrap().open(&config), Err(Error::Invalid(_))));
+    }
+    assert!(matches!(Config::new(Transport::Shm).at("127.0.0.1:7000"), Err(Error::Invalid(_))));
 }

@@ -24,7 +24,8 @@ pub(crate) struct Host {
 }
 
 impl Host {
-    fn new() -> Self {
+    /// Makes a host with no network, and moves this thread there.
+    pub(crate) fn new() -> Self {
         // SAFETY: a new network namespace changes nothing about descriptors.
         unsafe { unshare_unsafe(UnshareFlags::NEWNET) }.expect("privileges: run `make test-net`");
         let namespace = File::open("/proc/thread-self/ns/net").unwrap();
@@ -38,6 +39,11 @@ impl Host {
             move_into_link_name_space(self.namespace.as_fd(), None).unwrap();
         }
         self
+    }
+
+    /// What `ip` calls the host, after `netns`.
+    pub(crate) fn path(&self) -> String {
+        format!("/proc/{}/fd/{}", process::id(), self.namespace.as_raw_fd())
     }
 
     fn run(&self, program: &str, arguments: [&str; 2], script: &str) {
@@ -79,7 +85,7 @@ impl Site {
         for (h, host) in hosts.iter().enumerate() {
             // Otherwise a veth would carry 64 KiB at a time, and loss would take as much.
             let frames = "mtu 1500 gso_max_segs 1";
-            let there = format!("/proc/{}/fd/{}", process::id(), host.namespace.as_raw_fd());
+            let there = host.path();
             let cables = [0, 1].map(|r| {
                 format!(
                     "link add to{h}{r} up {frames} type veth peer name rail{r} {frames} netns {there}

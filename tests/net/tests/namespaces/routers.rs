@@ -10,12 +10,16 @@ use cambric_tests_net::{LONGEST, Server, Station};
 use crate::hosts::Site;
 
 const SECOND: Duration = Duration::from_secs(1);
-const FORWARD: &str = "filter hook forward";
-const TRANSPORTS: [Transport; 2] = [Transport::Auto, Transport::Tcp];
+pub(crate) const FORWARD: &str = "filter hook forward";
+pub(crate) const TRANSPORTS: [Transport; 2] = [Transport::Auto, Transport::Tcp];
 type Settings<'a> = &'a [(&'a str, &'a str)];
 
 /// A server on host 1, and a client on host 0 that knows its address. The thread stays on host 0.
-fn pair(site: &Site, transport: Transport, settings: [Settings<'_>; 2]) -> (Server, Station, Peer) {
+pub(crate) fn pair(
+    site: &Site,
+    transport: Transport,
+    settings: [Settings<'_>; 2],
+) -> (Server, Station, Peer) {
     site.hosts[1].enter();
     let variables = [&[("TRANSPORT", transport.name())], settings[1]].concat();
     let server = Server::start(env!("CARGO_BIN_EXE_cambric-net-peer"), &variables);
@@ -28,7 +32,7 @@ fn pair(site: &Site, transport: Transport, settings: [Settings<'_>; 2]) -> (Serv
 }
 
 #[track_caller]
-fn assert_echoes(client: &mut Station, peer: Peer) {
+pub(crate) fn assert_echoes(client: &mut Station, peer: Peer) {
     for len in [0, 8, 1500, 20_000, 1 << 20] {
         assert_eq!(client.echo(peer, len), Ok(()), "{len} bytes");
     }
@@ -141,7 +145,8 @@ fn clients_behind_a_nat_reach_a_server_by_its_host_and_port() {
         let site = Site::new();
         site.router.filter("nat hook postrouting", "oifname to10 masquerade random");
         site.hosts[1].ip("route del default");
-        let (server, ..) = pair(&site, transport, [&[], &[("INTERFACE", "rail0")]]);
+        let (server, ..) =
+            pair(&site, transport, [&[], &[("INTERFACE", "rail0"), ("ADMIT", "anyone")]]);
         // Behind different NATs, two clients may well advertise the same address.
         let mut config = Config::new(transport);
         config.set("advertise", "192.168.0.2:7000").unwrap();
@@ -258,8 +263,10 @@ fn containers_on_one_host_fall_back_to_udp_and_say_so() {
     let (server, mut client, peer) = pair(&site, Transport::Auto, [&[]; 2]);
     assert_echoes(&mut client, peer);
     assert_eq!(client.route(peer), "udp");
-    let line = format!("{} is not reached by shared memory", server.address);
-    assert!(JOURNAL.0.lock().unwrap().iter().any(|logged| logged.starts_with(&line)));
+    let line = format!("{} is not reached by shared memory", server.address.public());
+    let journal = JOURNAL.0.lock().unwrap();
+    assert!(journal.iter().any(|logged| logged.starts_with(&line)));
+    assert!(journal.iter().all(|logged| !logged.contains("secret=")), "{journal:?}");
 }
 
 #[test]

@@ -81,7 +81,7 @@ fn a_restarted_peer_is_reached_on_the_same_port() {
     let (mut a, b) = pair();
     let place = b.place();
     drop(b);
-    let mut b = Node::with(|config| config.bind = place);
+    let mut b = Node::with(|config| (config.bind, config.admit_anyone) = (place, true));
     run([&mut a], |[a]| !a.seen.down.is_empty());
     a.call(&place.into());
     run([&mut a, &mut b], |[_, b]| !b.seen.packets.is_empty());

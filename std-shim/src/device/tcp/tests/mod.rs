@@ -28,7 +28,7 @@ impl Node {
     }
 
     fn with(change: impl FnOnce(&mut TcpConfig)) -> Self {
-        let seed = u64::from_le_bytes(*nonce().unwrap().first_chunk().unwrap());
+        let seed = clock::seed().unwrap() as u64;
         let mut config = TcpConfig::new(Incarnation::from_seed(seed));
         change(&mut config);
         let (tcp, born) = (Tcp::new(config).unwrap(), std::time::Instant::now());

@@ -26,7 +26,7 @@ fn ipv6_and_an_advertised_address_work() {
     assert_eq!(b.place().ip().to_string(), "127.0.0.2");
     for place in [b.place(), (std::net::Ipv6Addr::LOCALHOST, b.place().port()).into()] {
         let mut a = Node::new();
-        a.call(&place.into());
+        a.call(&b.tcp.address().by(Path::Ip(place)));
         run([&mut a, &mut b], |[_, b]| b.seen.packets.pop().is_some());
     }
 }

@@ -1,0 +1,106 @@
+//! The listener's side. It keeps nothing until a dialler has come back with its cookie.
+
+use cambric_hal::{Path, PeerFault, Sink};
+
+use super::cookies::Use;
+use super::{EarlyBytes, LinkParameters};
+use crate::link::handshake::{Answer, Caller, Record};
+use crate::link::reliable::peer::Peer;
+use crate::link::reliable::receive::Consumer;
+use crate::link::reliable::sessions::Sessions;
+
+/// A proven dialler that waits for a slot.
+pub(super) struct Waiting {
+    from: Path,
+    caller: Caller,
+    parameters: LinkParameters,
+    early: EarlyBytes,
+}
+
+impl Sessions {
+    pub(super) fn receive_hello(
+        &mut self,
+        from: &Path,
+        hello: &Record,
+        early: &[u8],
+    ) -> Option<()> {
+        let (cookies, nonce) = (&self.door.cookies, hello.nonce());
+        let is_fresh = |cookie| cookies.is_fresh(cookie, from, nonce, self.now);
+        match self.door.listener.hear(hello, is_fresh) {
+            answer @ Answer::Refuse(fault) => {
+                self.door.reply(from, Record::refusal(nonce, hello.label(), fault));
+                answer.is_for_stranger().then(|| self.counts.strangers += 1)
+            }
+            Answer::Challenge(caller) => {
+                let cookie = cookies.issue(from, nonce, self.now);
+                self.door.reply(from, caller.challenge(cookie));
+                Some(())
+            }
+            Answer::Admit(caller) => {
+                let parameters = LinkParameters::parse(caller.parameters())?;
+                let early = EarlyBytes::from_slice(early).ok()?;
+                self.queue_caller(Waiting { from: *from, caller, parameters, early });
+                Some(())
+            }
+        }
+    }
+
+    fn queue_caller(&mut self, waiting: Waiting) {
+        let Waiting { from, caller, .. } = waiting;
+        let is_known =
+            |peer: &Peer| peer.session.accepted && peer.session.remote_id == caller.nonce();
+        if let Some(slot) = self.find(&from, is_known) {
+            return self.welcome(slot, &from, &caller);
+        }
+        let is_queued = self.door.callers.iter().any(|it| it.caller.nonce() == caller.nonce());
+        if is_queued || self.door.callers.push(waiting).is_err() {
+            // The engine is not polling. The same challenge again says that we live.
+            self.door.reply(&from, caller.challenge(caller.cookie()));
+        }
+    }
+
+    /// Asks the engine for a slot for each proven dialler.
+    #[cold]
+    pub(in super::super) fn admit_callers(&mut self, sink: &mut impl Sink) {
+        self.door.callers.reverse();
+        while let Some(waiting) = self.door.callers.pop() {
+            if let Err(fault) = self.admit(&waiting, sink) {
+                self.door.reply(&waiting.from, waiting.caller.refuse(fault));
+            }
+        }
+    }
+
+    fn admit(&mut self, waiting: &Waiting, mut sink: &mut impl Sink) -> Result<(), PeerFault> {
+        let Waiting { from, caller, parameters, early } = waiting;
+        // A delayed copy of a hello must not deliver its bytes a second time.
+        let early = match self.door.cookies.use_of(caller.cookie(), caller.nonce()) {
+            Use::First => early.as_slice(),
+            Use::Unknown => &[],
+            Use::Again => return Err(PeerFault::Reset),
+        };
+        let slot = sink.accept(from).ok_or(PeerFault::Full)?;
+        if self.peers.reach(slot.0 as usize).is_none() {
+            sink.down(slot, Self::NO_SLOT);
+            return Err(PeerFault::Full);
+        }
+        self.door.cookies.note_admission(caller.nonce());
+        self.forget(slot.0, PeerFault::Reset.into());
+        self.begin(slot.0);
+        self.set_path(slot.0, Some(*from));
+        self.establish(slot.0, parameters);
+        let peer = &mut self.peers[slot.0 as usize];
+        peer.session.accepted = true;
+        peer.session.early_len = early.len() as u8;
+        // Such a copy has no dialler behind it, which a probe reveals.
+        peer.vigil.probing = true;
+        self.welcome(slot.0, from, caller);
+        sink.consume(self, slot.0, early.into());
+        Ok(())
+    }
+
+    fn welcome(&mut self, slot: u32, to: &Path, caller: &Caller) {
+        let session = &self.peers[slot as usize].session;
+        let parameters = self.door.parameters.emit(session.local_id, session.early_len);
+        self.door.reply(to, caller.welcome(parameters));
+    }
+}

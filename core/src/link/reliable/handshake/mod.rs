@@ -1,0 +1,201 @@
+//! Runs the [handshake](crate::link::handshake) over datagrams, and opens a session at its end.
+//!
+//! A datagram is a record, perhaps the first bytes of the dialler's stream, and a checksum. The
+//! dialler's session id is its nonce.
+
+mod answer;
+mod cookies;
+mod dial;
+mod parameters;
+
+use core::num::Wrapping;
+
+use cambric_hal::{Address, Datagram, DatagramLimits, Error, Full, Path, PeerFault, Secret, View};
+use siphasher::sip::SipHasher24;
+
+use self::answer::Waiting;
+use self::cookies::Cookies;
+use self::dial::Dial;
+use self::parameters::LinkParameters;
+use super::ReliableConfig;
+use super::congestion::Congestion;
+use super::path_size::PathSize;
+use super::peer::{Peer, Session, State, Vigil};
+use super::sessions::Sessions;
+use super::wire::{self, CHECKSUM_LEN, HEADER_LEN, SLOT_BITS};
+use crate::link::handshake::{Listener, Record};
+use crate::storage::{Supply, Table};
+
+/// The first bytes of a dialler's stream, which go with the hello that has the cookie.
+type EarlyBytes = heapless::Vec<u8, { u8::MAX as usize }>;
+
+// A refusal is no larger than anything that can provoke it.
+const _: () = assert!(Record::REFUSAL_LEN + CHECKSUM_LEN <= HEADER_LEN);
+
+pub(super) fn slot_of(session: u64) -> u32 {
+    session as u32 & ((1 << SLOT_BITS) - 1)
+}
+
+/// Numbers that nobody can guess without the link's seed.
+struct Random {
+    hasher: SipHasher24,
+    draws: Wrapping<u64>,
+}
+
+impl Random {
+    fn draw(&mut self) -> u64 {
+        self.draws += 1;
+        self.hasher.hash(&self.draws.0.to_le_bytes())
+    }
+}
+
+/// Deals with peers that have no session.
+pub(super) struct Door {
+    listener: Listener,
+    random: Random,
+    cookies: Cookies,
+    parameters: LinkParameters,
+    /// By slot.
+    dials: Table<Option<Dial>>,
+    /// Answers that wait until the device has finished its poll.
+    replies: Table<(Path, Record)>,
+    /// Proven diallers that wait for a slot.
+    callers: Table<Waiting>,
+}
+
+/// How many answers can wait for the end of a poll.
+const fn max_replies(config: &ReliableConfig) -> usize {
+    if config.max_peers < 256 { config.max_peers as usize } else { 256 }
+}
+
+/// How many diallers can be admitted in one poll.
+const fn max_callers(config: &ReliableConfig) -> usize {
+    max_replies(config).div_ceil(4)
+}
+
+impl Door {
+    pub(super) const fn footprint(config: &ReliableConfig) -> usize {
+        Table::<Option<Dial>>::footprint(config.max_peers as usize)
+            .saturating_add(Table::<(Path, Record)>::footprint(max_replies(config)))
+            .saturating_add(Table::<Waiting>::footprint(max_callers(config)))
+    }
+
+    pub(super) fn reserve(
+        supply: &mut Supply,
+        config: &ReliableConfig,
+        limits: DatagramLimits,
+    ) -> Self {
+        // A seed that repeats still gives each incarnation numbers of its own.
+        let mut random = Random {
+            hasher: SipHasher24::new_with_key(&config.seed.to_le_bytes()),
+            draws: Wrapping(u64::from(config.incarnation.get()) << 32),
+        };
+        let drawn = Secret::new(random.draw().to_le_bytes());
+        Self {
+            listener: Listener {
+                incarnation: config.incarnation,
+                secret: Some(config.secret.unwrap_or(drawn)),
+                job_key: config.key,
+                admit_anyone: config.admit_anyone,
+            },
+            cookies: Cookies::new(SipHasher24::new_with_keys(random.draw(), random.draw())),
+            parameters: LinkParameters::new(config, limits, random.draw() as u32),
+            random,
+            dials: Table::reserve(supply, config.max_peers as usize),
+            replies: Table::reserve(supply, max_replies(config)),
+            callers: Table::reserve(supply, max_callers(config)),
+        }
+    }
+
+    /// The full address of a device at `path`.
+    pub(super) fn address(&self, path: Path) -> Address {
+        let Listener { incarnation, secret, .. } = self.listener;
+        Address::full(path, incarnation, secret.expect("the link has a secret"))
+    }
+
+    pub(super) fn random(&mut self) -> u64 {
+        self.random.draw()
+    }
+
+    fn reply(&mut self, to: &Path, record: Record) {
+        // One that does not fit is as good as lost, and the peer asks again.
+        let _ = self.replies.push((*to, record));
+    }
+
+    /// Says that there is no such session here, and by the label whether we have restarted.
+    pub(super) fn disown(&mut self, to: &Path, session: u64) {
+        self.reply(to, Record::refusal(session, self.parameters.start.get(), PeerFault::Reset));
+    }
+
+    #[inline]
+    pub(super) fn send_replies(&mut self, device: &mut impl Datagram) {
+        while let Some((to, record)) = self.replies.pop() {
+            let _ = send(device, &to, &record, &[]);
+        }
+    }
+
+    #[inline]
+    pub(super) fn has_callers(&self) -> bool {
+        !self.callers.is_empty()
+    }
+}
+
+fn send(device: &mut impl Datagram, to: &Path, record: &Record, early: &[u8]) -> Result<(), Full> {
+    let (record, early): (View<'_>, View<'_>) = (record.bytes().into(), early.into());
+    device.send(to, &[record, early, wire::checksum(&[record, early])[..].into()])
+}
+
+impl Sessions {
+    pub(super) const NO_SLOT: Error = Error::Limit("the link's max_peers");
+
+    /// Takes a datagram that belongs to no open session. `None` means that it was of no use.
+    #[cold]
+    pub(super) fn receive_greeting(&mut self, from: &Path, datagram: &[u8]) -> Option<()> {
+        let body = wire::verified(datagram)?;
+        let record = Record::parse(body)?;
+        if record.is_hello() {
+            self.receive_hello(from, &record, body.get(Record::LEN..).unwrap_or_default())
+        } else {
+            self.receive_answer(&record).or_else(|| self.receive_reset(from, &record))
+        }
+    }
+
+    /// The peer of an open session has no such session.
+    fn receive_reset(&mut self, from: &Path, refusal: &Record) -> Option<()> {
+        refusal.fault().filter(|&fault| fault == PeerFault::Reset)?;
+        let is_refused = |peer: &Peer| peer.is_open() && peer.session.remote_id == refusal.nonce();
+        let slot = self.find(from, is_refused)?;
+        let is_same = self.peers[slot as usize].session.start == refusal.label();
+        self.fail(slot, if is_same { PeerFault::Reset } else { PeerFault::Restarted });
+        Some(())
+    }
+
+    /// Gives a closed slot its session id, and returns that.
+    fn begin(&mut self, slot: u32) -> u64 {
+        let local_id = self.door.random() << SLOT_BITS | u64::from(slot);
+        let max_packet = cambric_hal::Route::MIN_PACKET as u32;
+        self.peers[slot as usize].session = Session { local_id, max_packet, ..Session::default() };
+        local_id
+    }
+
+    fn establish(&mut self, slot: u32, theirs: &LinkParameters) {
+        let ours = &self.door.parameters;
+        let peer = &mut self.peers[slot as usize];
+        peer.session = Session {
+            local_id: peer.session.local_id,
+            remote_id: theirs.session.get(),
+            start: theirs.start.get(),
+            checksums: ours.wants_checksum != 0 || theirs.wants_checksum != 0,
+            window: ours.window.get().min(theirs.window.get()),
+            frames: theirs.frames.get().min(LinkParameters::MAX_FRAMES).into(),
+            max_packet: ours.max_packet.get().min(theirs.max_packet.get()).into(),
+            ..Session::default()
+        };
+        peer.size = PathSize::new(ours.max_datagram.get().min(theirs.max_datagram.get()).into());
+        peer.congestion = Congestion::new(peer.max_payload(), peer.session.window);
+        peer.state = State::Open;
+        peer.vigil = Vigil::default();
+        peer.numbers.must_ask = false;
+        self.ready.join(&mut self.peers, slot);
+    }
+}
