@@ -3,7 +3,7 @@
 use cambric_hal::{Path, PeerFault, Sink};
 
 use super::cookies::Use;
-use super::{EarlyBytes, LinkParameters};
+use super::{EarlyBytes, HAS_EARLY_BYTES, LinkParameters};
 use crate::link::handshake::{Answer, Caller, Record};
 use crate::link::reliable::peer::Peer;
 use crate::link::reliable::receive::Consumer;
@@ -38,7 +38,7 @@ impl Sessions {
             }
             Answer::Admit(caller) => {
                 let parameters = LinkParameters::parse(caller.parameters())?;
-                let early = EarlyBytes::from_slice(early).ok()?;
+                let early = EarlyBytes::from_slice(early).unwrap_or_default();
                 self.queue_caller(Waiting { from: *from, caller, parameters, early });
                 Some(())
             }
@@ -94,7 +94,9 @@ impl Sessions {
         // Such a copy has no dialler behind it, which a probe reveals.
         peer.vigil.probing = true;
         self.welcome(slot.0, from, caller);
-        sink.consume(self, slot.0, early.into());
+        if HAS_EARLY_BYTES {
+            sink.consume(self, slot.0, early.into());
+        }
         Ok(())
     }
 

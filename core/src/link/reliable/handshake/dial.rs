@@ -2,7 +2,7 @@
 
 use cambric_hal::{Datagram, Full, PeerFault, ViewMut};
 
-use super::{EarlyBytes, LinkParameters, send, slot_of};
+use super::{EarlyBytes, HAS_EARLY_BYTES, LinkParameters, send, slot_of};
 use crate::link::handshake::{Dialler, Progress, Record, Ways};
 use crate::link::reliable::nanos::Nanos;
 use crate::link::reliable::outbox::Parts;
@@ -60,7 +60,11 @@ impl Sessions {
         let (hello, path) = (dialler.hello(*way, parameters), ways.path(*way));
         self.set_path(slot, path);
         // The engine's first packets hold our own secret, so they wait until the listener is proven.
-        let early = if is_challenged { self.early_bytes(slot) } else { EarlyBytes::new() };
+        let early = if HAS_EARLY_BYTES && is_challenged {
+            self.early_bytes(slot)
+        } else {
+            EarlyBytes::new()
+        };
         send(device, &path.expect("the way is open"), &hello, &early)?;
         self.peers[slot as usize].numbers.must_ask = false;
         Ok(())
@@ -104,9 +108,12 @@ impl Sessions {
     }
 
     fn open(&mut self, slot: u32, theirs: &LinkParameters) -> Option<()> {
-        let outbox = &mut self.peers[slot as usize].outbox;
-        outbox.sent += Some(u32::from(theirs.early_len)).filter(|&len| len <= outbox.unsent())?;
-        outbox.acknowledge(&mut self.send_pool, outbox.sent);
+        if HAS_EARLY_BYTES {
+            let outbox = &mut self.peers[slot as usize].outbox;
+            outbox.sent +=
+                Some(u32::from(theirs.early_len)).filter(|&len| len <= outbox.unsent())?;
+            outbox.acknowledge(&mut self.send_pool, outbox.sent);
+        }
         self.establish(slot, theirs);
         Some(())
     }

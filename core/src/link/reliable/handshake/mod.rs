@@ -26,8 +26,10 @@ use super::wire::{self, CHECKSUM_LEN, HEADER_LEN, SLOT_BITS};
 use crate::link::handshake::{Listener, Record};
 use crate::storage::{Supply, Table};
 
-/// The first bytes of a dialler's stream, which go with the hello that has the cookie.
-type EarlyBytes = heapless::Vec<u8, { u8::MAX as usize }>;
+/// Whether the first bytes of a dialler's stream go with the hello that has the cookie. That saves a
+/// round trip, and costs a microcontroller more code than it is worth.
+const HAS_EARLY_BYTES: bool = cfg!(feature = "fast-paths");
+type EarlyBytes = heapless::Vec<u8, { if HAS_EARLY_BYTES { u8::MAX as usize } else { 0 } }>;
 
 // A refusal is no larger than anything that can provoke it.
 const _: () = assert!(Record::REFUSAL_LEN + CHECKSUM_LEN <= HEADER_LEN);
