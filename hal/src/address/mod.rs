@@ -106,9 +106,10 @@ impl Address {
         }
     }
 
-    /// The address without its secret, which is safe to show.
+    /// The address without its secret, which is safe to show. With an EFA path it loses its
+    /// incarnation too, since that is the Q_Key.
     pub fn public(&self) -> Self {
-        self.without_secret(self.incarnation())
+        self.without_secret(self.incarnation().filter(|_| self.to_efa_bytes().is_none()))
     }
 
     fn without_secret(&self, incarnation: Option<Incarnation>) -> Self {

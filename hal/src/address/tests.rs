@@ -165,6 +165,7 @@ fn only_the_full_address_shows_the_secret() {
     }
     assert_eq!(format!("{address:?}"), address.public().to_string());
     assert_eq!(address.public().incarnation(), address.incarnation());
+    assert_eq!(full("efa=fe80::2-20").public().incarnation(), None);
     assert_eq!(address.with_incarnation(address.incarnation()), address);
     assert_eq!(address.by(Path::Node(1)), full("node=1"));
 }

@@ -33,8 +33,10 @@ impl Shm {
             self.connections.iter().any(|(_, other)| other.name == name && other.slot.is_some());
         let id = self.connections.add(socket, Stage::Connecting, name).map_err(|_| TOO_MANY)?;
         self.connections[id].mergeable = !linked && name != self.identity.name;
+        // The same user needs no secret.
+        let process = Address::new(address.identity()).with_incarnation(address.incarnation());
         self.connections[id].role = Role::Dialler {
-            dialler: Dialler::new(&address.public(), &self.identity.listener.job_key, name),
+            dialler: Dialler::new(&process, &self.identity.listener.job_key, name),
             has_fallback: address.paths().any(|path| !matches!(path, Path::Shm { .. })),
         };
         let outbox = self.connect(id).and_then(|()| self.add_mailbox(id));
