@@ -17,3 +17,6 @@ pub mod efa;
 pub mod infiniband;
 #[cfg(feature = "std")]
 mod object;
+
+#[cfg(feature = "std")]
+pub use object::Origin;

@@ -28,7 +28,7 @@ pub struct Domain {
     polls_to_reading: i32,
     publisher: Publisher,
     pub(crate) waits: Waits,
-    generation: u32,
+    origin: fork::Origin,
 }
 
 impl Domain {
@@ -53,7 +53,7 @@ impl Domain {
             polls_to_reading: 0,
             publisher: Publisher::default(),
             waits: Waits::default(),
-            generation: fork::count_generations(),
+            origin: fork::Origin::here(),
         })
     }
 
@@ -148,7 +148,7 @@ impl Domain {
     /// Shuts endpoints down and waits for their sends. It reports the first loss.
     pub(crate) fn drain(&mut self, endpoints: &[Endpoint], timeout: Duration) -> Result<(), Error> {
         // A forked child has no business saying farewell to its parent's peers.
-        if self.generation != fork::generation() {
+        if self.origin.is_inherited() {
             return Ok(());
         }
         for &endpoint in endpoints {

@@ -19,7 +19,7 @@ pub(crate) use discovery::{DeviceInfo, DeviceList};
 pub(crate) use domain::{AddressHandle, ProtectionDomain};
 pub use domain::{MemoryRegion, RelaxedOrdering};
 pub(crate) use failure::{check, created, load_failure};
-pub(crate) use origin::Origin;
+pub use origin::Origin;
 pub(crate) use queue::{CompletionChannel, CompletionQueue, QueuePair, SharedReceiveQueue};
 
 fn page_size() -> usize {

@@ -1,4 +1,7 @@
 //! Tells a forked child from the process that made an object, without a system call.
+//!
+//! It is the one such test, here and in the crates above. Process ids would not do: they repeat,
+//! at once in a new PID namespace.
 
 use core::mem::ManuallyDrop;
 use core::ops::{Deref, DerefMut};
@@ -10,11 +13,11 @@ static GENERATION: AtomicU32 = AtomicU32::new(0);
 
 /// The process that something was made in.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Origin(u32);
+pub struct Origin(u32);
 
 impl Origin {
     /// This process.
-    pub(crate) fn here() -> Self {
+    pub fn here() -> Self {
         extern "C" fn in_child() {
             GENERATION.fetch_add(1, Ordering::Relaxed);
         }
@@ -24,9 +27,9 @@ impl Origin {
         Self(GENERATION.load(Ordering::Relaxed))
     }
 
-    /// Whether this is a child of that process. It must then leave the device's queues alone.
+    /// Whether this is a child of that process. It must then leave alone what it inherited.
     #[inline]
-    pub(crate) fn is_inherited(self) -> bool {
+    pub fn is_inherited(self) -> bool {
         self.0 != GENERATION.load(Ordering::Relaxed)
     }
 }

@@ -10,8 +10,9 @@ use std::cell::Cell;
 use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::ptr::{self, NonNull};
-use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
+
+pub(crate) use cambric_hal_verbs::Origin;
 
 struct Guarded {
     /// By number.
@@ -23,20 +24,6 @@ struct Guarded {
 /// Held from the making of a descriptor or mapping until it is listed, and across every fork.
 static GUARDED: Mutex<Guarded> =
     Mutex::new(Guarded { descriptors: Vec::new(), mappings: Vec::new() });
-
-static GENERATION: AtomicU32 = AtomicU32::new(0);
-
-/// A number that differs between a process and the children that it forks.
-#[inline]
-pub(crate) fn generation() -> u32 {
-    GENERATION.load(Ordering::Relaxed)
-}
-
-/// The [`generation`], to compare with later. Forks are counted from the first call on.
-pub(crate) fn count_generations() -> u32 {
-    drop(guarded());
-    generation()
-}
 
 thread_local! {
     static FORKING: Cell<Option<ManuallyDrop<MutexGuard<'static, Guarded>>>> =
@@ -62,7 +49,6 @@ extern "C" fn in_parent() {
 }
 
 extern "C" fn in_child() {
-    GENERATION.fetch_add(1, Ordering::Relaxed);
     let Some(guarded) = FORKING.take().map(ManuallyDrop::into_inner) else { return };
     for &(address, len) in &guarded.mappings {
         let flags = libc::MAP_FIXED | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;

@@ -21,12 +21,12 @@ const STREAK: u32 = 128;
 pub(super) struct Hub {
     state: Mutex<State>,
     started: AtomicU32,
-    generation: u32,
+    origin: fork::Origin,
 }
 
 impl Hub {
     pub(super) fn new(state: State) -> Self {
-        Self { state: state.into(), started: 1.into(), generation: fork::count_generations() }
+        Self { state: state.into(), started: 1.into(), origin: fork::Origin::here() }
     }
 
     /// Whether a panic has come from under the lock.
@@ -37,7 +37,7 @@ impl Hub {
     #[inline]
     pub(super) fn lock(&self) -> Result<Locked<'_>, Error> {
         // In a forked child, the lock may be held by a thread that is not there.
-        if self.generation != fork::generation() {
+        if self.origin.is_inherited() {
             return Err(Error::Unsupported("a node of the parent process"));
         }
         // A caller's closure that panics does so between the engine's calls.

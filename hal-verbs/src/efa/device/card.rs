@@ -3,15 +3,15 @@
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
+use std::fs;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
-use std::{fs, process};
 
 use cambric_hal::{Access, Capabilities, Error, PeerFault, Route};
 use rdma_core_sys::*;
 
 use crate::object::{
-    AddressHandle, Context, DeviceInfo, DeviceList, ProtectionDomain, RelaxedOrdering, check,
-    load_failure,
+    AddressHandle, Context, DeviceInfo, DeviceList, Origin, ProtectionDomain, RelaxedOrdering,
+    check, load_failure,
 };
 
 pub(super) type Gid = [u8; 16];
@@ -66,7 +66,7 @@ pub(super) struct Card {
     pub(super) limits: Limits,
     /// Without the capabilities that depend on an endpoint's settings.
     pub(super) route: Route,
-    process: u32,
+    origin: Origin,
     handles: Mutex<HashMap<Gid, Weak<Handle>>>,
 }
 
@@ -115,7 +115,7 @@ impl Card {
             None => is_efa(device),
         };
         let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
-        open.retain(|card| card.upgrade().is_some_and(|card| card.process == process::id()));
+        open.retain(|card| card.upgrade().is_some_and(|card| !card.origin.is_inherited()));
         let what = match wanted {
             Some(_) => "no EFA card has this name or PCI address: see `ibv_devices`",
             None => "no RDMA device is an EFA: attach an EFA interface and load the efa module",
@@ -165,8 +165,8 @@ impl Card {
         route.host_id = fs::read_to_string(HOST_ID_FILE).map_or(0, |tag| host_id(&tag));
         let domain = ProtectionDomain::new(context, RelaxedOrdering::Off)?;
         let gid = context.gid(PORT, 0)?;
-        let (process, handles) = (process::id(), Mutex::default());
-        Ok(Self { library, domain, gid, limits, route, process, handles })
+        let (origin, handles) = (Origin::here(), Mutex::default());
+        Ok(Self { library, domain, gid, limits, route, origin, handles })
     }
 
     pub(super) fn context(&self) -> &Context {

@@ -3,10 +3,10 @@
 mod exit;
 mod keeper;
 
+use std::mem;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
-use std::{mem, process};
 
 use cambric_core::link::Reliable;
 use cambric_hal::{
@@ -17,6 +17,7 @@ use spin::mutex::SpinMutexGuard;
 
 use self::keeper::{Keeper, State};
 use super::signals::Signals;
+use crate::memory::fork::Origin;
 
 /// The most datagrams that the thread takes while it keeps the owner out.
 const BUDGET: usize = 256;
@@ -66,7 +67,7 @@ impl<D: Datagram> Tend for Reliable<D> {
 pub struct Attended<L> {
     keeper: Arc<Keeper<L>>,
     thread: Option<JoinHandle<()>>,
-    process: u32,
+    origin: Origin,
     address: Address,
     name: &'static str,
     signals: Signals,
@@ -88,8 +89,8 @@ impl<L: Tend + Send + 'static> Attended<L> {
             Error::Device { what: "cannot start the thread that keeps the link alive", code }
         })?;
         exit::drain_at_exit(Arc::<Keeper<L>>::downgrade(&keeper));
-        let (thread, process) = (Some(thread), process::id());
-        Ok(Self { keeper, thread, process, address, name, signals, unwatched })
+        let (thread, origin) = (Some(thread), Origin::here());
+        Ok(Self { keeper, thread, origin, address, name, signals, unwatched })
     }
 }
 
@@ -105,7 +106,7 @@ impl<L> Attended<L> {
     /// Yields and then sleeps, since the thread may need this core to finish.
     #[cold]
     fn wait_for_lock(&self) -> Option<SpinMutexGuard<'_, State<L>>> {
-        (0..).take_while(|_| process::id() == self.process).find_map(|tries: u64| {
+        (0..).take_while(|_| !self.origin.is_inherited()).find_map(|tries: u64| {
             match tries {
                 ..32 => thread::yield_now(),
                 _ => thread::sleep(Duration::from_micros(10)),
@@ -204,7 +205,7 @@ impl<L: Tend> Device for Attended<L> {
 
     fn is_settled(&mut self, peer: PeerSlot) -> bool {
         // A child has nothing of its own to wait for.
-        process::id() != self.process || self.with(|link| link.is_settled(peer)).unwrap_or(true)
+        self.origin.is_inherited() || self.with(|link| link.is_settled(peer)).unwrap_or(true)
     }
 
     fn prepare_wait(&mut self) -> Wait {
@@ -222,7 +223,7 @@ impl<L: Tend> Device for Attended<L> {
 impl<L> Drop for Attended<L> {
     fn drop(&mut self) {
         let thread = self.thread.take();
-        if process::id() != self.process {
+        if self.origin.is_inherited() {
             // The thread was not copied. Its share of the link keeps that from being dropped.
             return mem::forget(thread);
         }
