@@ -8,13 +8,15 @@ LINTS :=
 
 include $(wildcard tests/*/*.mk examples/*/*.mk ffi/*/*.mk)
 
-.PHONY: help build run test lint suites clean
+.PHONY: help build install run test lint suites clean
 
 help: ## List the targets
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed 's/:.*## /\t/' | expand -t 21
 
 build: ## Build the library and the cambric command
 	$(CARGO) build --release -p cambric-cli
+
+install: install-c install-provider ## Install the C libraries and the libfabric provider
 
 run: build ## Exchange verified messages between two processes, and print their speed
 	@for test in latency rate bandwidth; do \

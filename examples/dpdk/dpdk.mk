@@ -23,7 +23,7 @@ test-dpdk: c-staged echo-client ## Test the DPDK example on two queues, with los
 
 bench-dpdk: ## Measure the DPDK example over net_memif, beside the UDP device
 	@tests/tools/need-debian pkgconf iproute2
-	$(MAKE) install PREFIX=$(C_STAGE) DESTDIR=
+	$(MAKE) install-c PREFIX=$(C_STAGE) DESTDIR=
 	$(MAKE) dpdk-programs
 	examples/dpdk/measure 1 3
 

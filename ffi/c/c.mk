@@ -16,9 +16,9 @@ CBINDGEN := target/tools/cbindgen/bin/cbindgen
 
 SUITES += test-c
 LINTS += lint-c
-.PHONY: install c-header test-c lint-c c-staged
+.PHONY: install-c c-header test-c lint-c c-staged
 
-install: ## Install the C libraries, their header and pkg-config files under PREFIX
+install-c: ## Install the C libraries, their header and pkg-config files under PREFIX
 	$(CARGO) rustc -p cambric-c --profile $(C_PROFILE) --crate-type cdylib -- -Clink-arg=-Wl,-soname,$(C_SONAME)
 	$(CARGO) rustc -p cambric-c --profile freestanding --crate-type staticlib --no-default-features
 	PREFIX='$(PREFIX)' DESTDIR='$(DESTDIR)' ffi/c/install \
@@ -50,7 +50,7 @@ lint-c: $(CBINDGEN)
 
 c-staged:
 	@tests/tools/need-debian pkgconf g++
-	$(MAKE) install PREFIX=$(C_STAGE) DESTDIR= C_PROFILE=quick
+	$(MAKE) install-c PREFIX=$(C_STAGE) DESTDIR= C_PROFILE=quick
 
 $(CBINDGEN):
 	$(CARGO) install --quiet --locked --debug --root target/tools/cbindgen cbindgen@0.29.2

@@ -1,30 +1,88 @@
 //! The caller's memory, as buffers that an operation can hold.
 #![allow(unsafe_code)]
 
-use cambric::{Buffer, BufferClass, BufferTraits};
+use std::ptr::{self, NonNull};
+
+use cambric::{Buffer, BufferClass, BufferTraits, MemoryKind};
 
 use crate::abi::*;
-use crate::info::inject_size;
 use crate::status::{Errno, Required, Result};
 
 /// The most parts in one operation's list.
 pub(crate) const MAX_PARTS: usize = 16;
 
-/// Memory to send from. C may read it meanwhile.
-pub(crate) static SOURCE: BufferClass = BufferClass::new(BufferTraits::ALIASED, None);
-/// Memory to receive into, or a region.
-pub(crate) static TARGET: BufferClass =
-    BufferClass::new(BufferTraits::ALIASED.union(BufferTraits::WRITABLE), None);
-
-#[inline(always)]
-pub(crate) fn whole(start: Ptr<u8>, len: usize, class: &'static BufferClass) -> Result<Buffer> {
-    let start = start.start(len).required()?;
-    // SAFETY: libfabric's caller keeps the memory until the operation completes or the region is
-    // closed. Both classes are aliased, so no slice of it is made, and they release nothing.
-    Ok(unsafe { Buffer::from_raw(start, len, 0, class) })
+/// The classes of one kind of the caller's memory. C may use it meanwhile, so both are aliased.
+pub(crate) struct Memory {
+    source: BufferClass,
+    target: BufferClass,
 }
 
-pub(crate) fn one(start: Ptr<u8>, len: usize) -> [iovec; 1] {
+const READABLE: BufferTraits = BufferTraits::ALIASED;
+const WRITABLE: BufferTraits = READABLE.union(BufferTraits::WRITABLE);
+
+pub(crate) static HOST: Memory =
+    Memory { source: BufferClass::new(READABLE, None), target: BufferClass::new(WRITABLE, None) };
+
+impl Memory {
+    pub(crate) fn of_kind(kind: &'static dyn MemoryKind) -> Self {
+        Self {
+            source: BufferClass::of_kind(kind, READABLE, None),
+            target: BufferClass::of_kind(kind, WRITABLE, None),
+        }
+    }
+
+    pub(crate) fn is_host(&self) -> bool {
+        ptr::eq(self, &HOST)
+    }
+
+    /// Bytes to send or write.
+    #[inline(always)]
+    pub(crate) fn source(&'static self, parts: &[iovec]) -> Result<Buffer> {
+        list(parts, &self.source)
+    }
+
+    /// Room to receive or read into, or a region.
+    #[inline(always)]
+    pub(crate) fn target(&'static self, parts: &[iovec]) -> Result<Buffer> {
+        list(parts, &self.target)
+    }
+}
+
+#[inline(always)]
+fn list(parts: &[iovec], class: &'static BufferClass) -> Result<Buffer> {
+    match parts {
+        [only] => whole(only, class),
+        _ => several(parts, class),
+    }
+}
+
+#[inline(never)]
+fn several(parts: &[iovec], class: &'static BufferClass) -> Result<Buffer> {
+    if parts.is_empty() {
+        return Ok(Buffer::empty());
+    }
+    parts.iter().map(|part| whole(part, class)).collect::<Result<Vec<_>>>().map(Buffer::from)
+}
+
+#[inline(always)]
+fn whole(part: &iovec, class: &'static BufferClass) -> Result<Buffer> {
+    let start = part.iov_base.start(part.iov_len).required()?;
+    // SAFETY: libfabric's caller keeps the memory until the operation completes or the region is
+    // closed. Every class is aliased, so no slice of it is made, and releases nothing.
+    Ok(unsafe { Buffer::from_raw(start, part.iov_len, 0, class) })
+}
+
+/// A range that may start at null and end past the last address, cut to what can hold an object.
+pub(crate) fn addressable(range: iovec) -> iovec {
+    let start = range.iov_base.address().max(NonNull::<u8>::dangling().addr().get());
+    let end = range.iov_base.address().saturating_add(range.iov_len).min(isize::MAX as usize);
+    // SAFETY: fi_mr(3) has the caller see to it that whatever is accessed is mapped.
+    let iov_base = unsafe { Ptr::new(ptr::with_exposed_provenance(start)) };
+    iovec { iov_base, iov_len: end.saturating_sub(start) }
+}
+
+#[inline(always)]
+pub(crate) fn one(start: Void, len: usize) -> [iovec; 1] {
     [iovec { iov_base: start, iov_len: len }]
 }
 
@@ -36,37 +94,15 @@ pub(crate) fn parts<'a, T>(list: Ptr<T>, count: usize) -> Result<&'a [T]> {
     list.slice(count).required()
 }
 
-#[inline]
-pub(crate) fn list(parts: &[iovec], class: &'static BufferClass) -> Result<Buffer> {
-    let wrap = |part: &iovec| whole(part.iov_base, part.iov_len, class);
-    match parts {
-        [] => Ok(Buffer::empty()),
-        [only] => wrap(only),
-        _ => parts.iter().map(wrap).collect::<Result<Vec<_>>>().map(Buffer::from),
+pub(crate) fn total_len(parts: &[iovec]) -> usize {
+    parts.iter().fold(0, |sum, part| sum.saturating_add(part.iov_len))
+}
+
+/// A copy of the bytes, which are in the host's memory.
+pub(crate) fn gathered(parts: &[iovec]) -> Result<Vec<u8>> {
+    let mut copy = Vec::with_capacity(total_len(parts));
+    for part in parts {
+        copy.extend_from_slice(part.iov_base.slice(part.iov_len).required()?);
     }
-}
-
-#[inline(always)]
-fn check_inject(len: usize) -> Result {
-    let too_long = || Errno(libc::EMSGSIZE).because("an inject is longer than inject_size");
-    (len <= inject_size()).then_some(()).ok_or_else(too_long)
-}
-
-#[inline(always)]
-pub(crate) fn injected<'a>(start: Ptr<u8>, len: usize) -> Result<&'a [u8]> {
-    check_inject(len)?;
-    start.slice(len).required()
-}
-
-/// The bytes to send or write. With `FI_INJECT` the caller may reuse its own at once.
-#[inline]
-pub(crate) fn outgoing(parts: &[iovec], flags: u64) -> Result<Buffer> {
-    let buffer = list(parts, &SOURCE)?;
-    if flags & FI_INJECT == 0 {
-        return Ok(buffer);
-    }
-    check_inject(buffer.len())?;
-    let mut copy = vec![0; buffer.len()];
-    buffer.copy_to(0, &mut copy);
-    Ok(copy.into())
+    Ok(copy)
 }

@@ -7,10 +7,11 @@ use cambric::Count;
 
 use crate::abi::*;
 use crate::domain::Domain;
-use crate::gate::lock;
+use crate::lock::Interest;
 use crate::object::{Held, Object, table};
 use crate::status::{Errno, Required, Result, status};
-use crate::wait::{Interest, Nap, WaitObject, Waitable, block};
+use crate::sync::lock;
+use crate::wait::{WaitObject, WaitSet, Waitable, block};
 
 pub(crate) struct Counter {
     pub(crate) handle: cambric::Counter,
@@ -24,43 +25,42 @@ pub(crate) struct Counter {
 struct Change<'a>(&'a Counter, &'a Mutex<Count>);
 
 impl Waitable for Change<'_> {
-    fn arm(&self, nap: &mut Nap) -> Result<bool> {
+    fn arm(&self, set: &mut WaitSet) -> Result<bool> {
         let seen = *lock(self.1);
-        self.0.domain.gate.arm(Interest::Change(self.0.handle, seen), nap)
+        self.0.domain.lock.arm(Interest::Change(self.0.handle, seen), set)
     }
 }
 
 impl Object for Counter {
     type Face = fid_cntr;
-    const CLASS: usize = FI_CLASS_CNTR;
+    const CLASSES: &[usize] = &[FI_CLASS_CNTR];
 
-    fn face(&self, fid: fid) -> fid_cntr {
-        let ops = table!(fi_ops_cntr {
-            read: read,
-            readerr: read_errors,
-            add: add,
-            adderr: add_errors,
-            set: set,
-            seterr: set_errors,
-            wait: wait,
-        });
-        fid_cntr { fid, ops }
-    }
-
-    fn control(this: &Held<Self>, command: c_int, argument: Ptr<u8>) -> Result {
+    fn control(this: &Held<Self>, command: c_int, argument: Void) -> Result {
         this.wait.control(command, argument)
     }
 
     fn close(&self) -> Result {
-        self.domain.gate.enter(|core| Ok(core.close_counter(self.handle)?))
+        self.domain.lock.enter(|state| {
+            if state.work().is_some_and(|work| work.waits_on(self.handle)) {
+                return Err(Errno::BUSY.because("a counter cannot close while work waits on it"));
+            }
+            Ok(state.core.close_counter(self.handle)?)
+        })
     }
 }
 
 impl Counter {
+    /// The engine's handle for a counter of this domain.
+    pub(crate) fn handle_in(domain: &Domain, counter: Ptr<fid>) -> Result<cambric::Counter> {
+        let lacking = || Errno::INVALID.because("a trigger or deferred work names no counter");
+        let counter = Held::<Self>::recognise(counter).ok_or_else(lacking)?;
+        domain.check_owns(&counter.domain).map(|()| counter.handle)
+    }
+
     fn poll(&self) -> Result<Count> {
-        self.domain.gate.enter(|core| {
-            core.poll();
-            Ok(core.count(self.handle)?)
+        self.domain.lock.enter(|state| {
+            state.poll();
+            Ok(state.core.count(self.handle)?)
         })
     }
 
@@ -79,11 +79,11 @@ impl Counter {
     /// Changes the count, and starts what that triggers.
     fn change(&self, change: impl FnOnce(&mut Count)) -> c_int {
         status(|| {
-            self.domain.gate.enter(|core| {
-                let mut count = core.count(self.handle)?;
+            self.domain.lock.enter(|state| {
+                let mut count = state.core.count(self.handle)?;
                 change(&mut count);
-                core.set_count(self.handle, count)?;
-                core.poll();
+                state.core.set_count(self.handle, count)?;
+                state.poll();
                 Ok(())
             })
         })
@@ -96,21 +96,30 @@ impl Counter {
 
 pub(crate) extern "C" fn open(
     domain: &Held<Domain>,
-    attributes: Option<&fi_cntr_attr>,
-    out: Ptr<Ptr<fid>>,
-    context: usize,
+    attributes: Ptr<fi_cntr_attr>,
+    out: Out<fid_cntr>,
+    context: Void,
 ) -> c_int {
+    let ops = table!(fi_ops_cntr for Counter {
+        read: read,
+        readerr: read_errors,
+        add: add,
+        adderr: add_errors,
+        set: set,
+        seterr: set_errors,
+        wait: wait,
+    });
     status(|| {
-        let attributes = attributes.required()?;
+        let attributes = attributes.get().required()?;
         if attributes.events != FI_CNTR_EVENTS_COMP {
             return Err(Errno::NOT_OFFERED.because("a counter counts completions"));
         } else if attributes.flags != 0 {
             return Err(Errno::BAD_FLAGS);
         }
         let wait = WaitObject::new(attributes.wait_obj)?;
-        let handle = domain.gate.enter(|core| Ok(core.open_counter()?))?;
+        let handle = domain.lock.enter(|state| Ok(state.core.open_counter()?))?;
         let counter = Counter { handle, seen: Mutex::default(), wait, domain: domain.share() };
-        Held::publish(counter, context, out)
+        Held::publish(counter, fid_cntr { ops, ..Default::default() }, context, out)
     })
 }
 
@@ -135,7 +144,10 @@ extern "C" fn set(counter: &Held<Counter>, value: u64) -> c_int {
 }
 
 extern "C" fn set_errors(counter: &Held<Counter>, value: u64) -> c_int {
-    counter.change(|count| count.errors = value)
+    let changed = counter.change(|count| count.errors = value);
+    // The caller knows of this change, so only waits that are under way end for it.
+    lock(&counter.seen).errors = value;
+    changed
 }
 
 /// An error that the caller has not yet seen ends the wait, even if it came before it.
@@ -147,16 +159,15 @@ extern "C" fn wait(counter: &Held<Counter>, threshold: u64, milliseconds: c_int)
         *lock(&latest) = count;
         match count {
             Count { successes, .. } if successes >= threshold => Ok(()),
-            Count { errors, .. } if errors > known_errors => Err(Errno(FI_EAVAIL)),
+            Count { errors, .. } if errors != known_errors => Err(Errno(FI_EAVAIL)),
             _ => Err(Errno::AGAIN),
         }
     };
-    status(|| match block(&Change(counter, &latest), milliseconds, attempt) {
-        Err(Errno::AGAIN) => Err(Errno(libc::ETIMEDOUT)),
-        Err(errno) => {
+    status(|| {
+        let outcome = block(&Change(counter, &latest), milliseconds, attempt);
+        if outcome == Err(Errno(FI_EAVAIL)) {
             *lock(&counter.seen) = *lock(&latest);
-            Err(errno)
         }
-        Ok(()) => Ok(()),
+        outcome
     })
 }

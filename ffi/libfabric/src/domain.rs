@@ -1,43 +1,87 @@
 //! The domain, which is one [`cambric::Domain`] on one NIC.
 
 use std::ffi::c_int;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
+
+use cambric::Config;
+use cambric::device::JobKey;
 
 use crate::abi::*;
 use crate::events::Events;
 use crate::fabric::Fabric;
-use crate::gate::{Gate, lock};
+use crate::hmem::{HOOKS_NAME, Hooks};
+use crate::info;
+use crate::keys::Keys;
+use crate::lock::DomainLock;
 use crate::name::Format;
-use crate::object::{Held, Object, table};
-use crate::region::Keys;
+use crate::object::{Held, Object};
+use crate::progress::{Courtesy, ProgressThread};
 use crate::settings::Settings;
+use crate::state::State;
 use crate::status::{Errno, Required, Result, status};
-use crate::{completions, counter, endpoint, info, region, vector};
+use crate::sync::lock;
+
+/// Handles `fi_control`, whose commands concern objects that are opened from a domain.
+pub(crate) type Control = fn(&Domain, c_int, Void) -> Result;
 
 pub(crate) struct Domain {
-    pub(crate) gate: Arc<Gate>,
+    pub(crate) lock: Arc<DomainLock>,
     pub(crate) settings: Settings,
     pub(crate) format: Format,
     pub(crate) keys: Keys,
-    /// For endpoints that are bound to none of their own.
+    pub(crate) manages_resources: bool,
+    /// Whether its caller asked for scalable endpoints, and so knows that tags are narrower.
+    pub(crate) is_scalable: bool,
+    /// For endpoints that have none of their own.
+    pub(crate) traffic_class: u32,
     pub(crate) events: Mutex<Option<Arc<Held<Events>>>>,
+    pub(crate) hooks: OnceLock<Hooks>,
     pub(crate) fabric: Arc<Held<Fabric>>,
+    control: Control,
+    courtesy: Courtesy,
+    _thread: Option<ProgressThread>,
 }
 
 impl Domain {
-    /// With `is_shared`, any thread may call it, whatever `info` says.
-    pub(crate) fn new(fabric: &Held<Fabric>, info: &fi_info, is_shared: bool) -> Result<Self> {
+    pub(crate) fn new(fabric: &Held<Fabric>, info: &fi_info, control: Control) -> Result<Self> {
+        let attributes = info.domain_attr.get().required()?;
+        Self::with_threading(fabric, info, attributes.threading, control)
+    }
+
+    /// For a passive endpoint, which any thread may call.
+    pub(crate) fn of_listener(fabric: &Held<Fabric>, info: &fi_info) -> Result<Self> {
+        Self::with_threading(fabric, info, FI_THREAD_SAFE, |_, _, _| Err(Errno::NOT_OFFERED))
+    }
+
+    fn with_threading(
+        fabric: &Held<Fabric>,
+        info: &fi_info,
+        threading: u32,
+        control: Control,
+    ) -> Result<Self> {
         let attributes = info.domain_attr.get().required()?;
         let mut settings = Settings::read()?;
         info::choose_nic(&mut settings.config, attributes.name.text().as_deref())?;
-        let is_shared = is_shared || attributes.threading != FI_THREAD_DOMAIN;
+        authorise(&mut settings.config, attributes.auth_key, attributes.auth_key_size)?;
+        let has_connections = info.ep_attr.get().is_some_and(|it| it.kind == FI_EP_MSG);
+        let is_automatic = attributes.data_progress == FI_PROGRESS_AUTO
+            || has_connections && attributes.control_progress == FI_PROGRESS_AUTO;
+        let is_shared = is_automatic || threading != FI_THREAD_DOMAIN;
+        let lock = Arc::new(DomainLock::new(State::new(&settings.limits)?, is_shared));
         Ok(Self {
-            gate: Gate::new(cambric::Domain::new()?, is_shared).into(),
-            settings,
             format: Format::of(info)?,
+            _thread: is_automatic.then(|| ProgressThread::start(lock.clone())).transpose()?,
+            lock,
+            settings,
             keys: Keys::of(attributes.mr_mode),
+            manages_resources: attributes.resource_mgmt != FI_RM_DISABLED,
+            is_scalable: attributes.max_ep_rx_ctx > 1,
+            traffic_class: attributes.tclass,
             events: Mutex::default(),
+            hooks: OnceLock::new(),
             fabric: fabric.share(),
+            control,
+            courtesy: Courtesy::default(),
         })
     }
 
@@ -47,30 +91,43 @@ impl Domain {
         std::ptr::eq(self, owner).then_some(()).ok_or_else(foreign)
     }
 
-    /// Called when a poll has found nothing.
+    /// Called, outside the lock, when a poll has found nothing.
     #[inline]
     pub(crate) fn idle(&self) {
+        if self.courtesy.is_due() {
+            self.pause();
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn pause(&self) {
+        status(|| {
+            self.lock.enter(|state| {
+                state.log_news();
+                Ok(())
+            })
+        });
         if self.settings.yields {
-            std::thread::yield_now();
+            self.courtesy.give_way();
         }
     }
 }
 
+/// An authorisation key is the job's key, in place of `CAMBRIC_KEY`.
+pub(crate) fn authorise(config: &mut Config, key: Ptr<u8>, len: usize) -> Result {
+    if len > info::MAX_AUTH_KEY {
+        return Err(Errno::INVALID.because("an auth_key has at most 256 bytes"));
+    }
+    if len > 0 && !key.is_null() {
+        config.key = Some(JobKey::new(key.slice(len).required()?));
+    }
+    Ok(())
+}
+
 impl Object for Domain {
     type Face = fid_domain;
-    const CLASS: usize = FI_CLASS_DOMAIN;
-
-    fn face(&self, fid: fid) -> fid_domain {
-        let ops = table!(fi_ops_domain {
-            av_open: vector::open,
-            cq_open: completions::open,
-            cntr_open: counter::open,
-            endpoint: endpoint::open,
-            endpoint2: endpoint::open_with_flags,
-            query_atomic: endpoint::atomics::query,
-        });
-        fid_domain { fid, ops, mr: region::CALLS }
-    }
+    const CLASSES: &[usize] = &[FI_CLASS_DOMAIN];
 
     fn bind(this: &Held<Self>, other: Ptr<fid>, flags: u64) -> Result {
         let queue = Held::<Events>::recognise(other).ok_or(Errno::INVALID)?;
@@ -80,23 +137,16 @@ impl Object for Domain {
         *lock(&this.events) = Some(queue.share());
         Ok(())
     }
-}
 
-pub(crate) extern "C" fn open(
-    fabric: &Held<Fabric>,
-    info: Option<&fi_info>,
-    out: Ptr<Ptr<fid>>,
-    context: usize,
-) -> c_int {
-    status(|| Held::publish(Domain::new(fabric, info.required()?, false)?, context, out))
-}
+    fn control(this: &Held<Self>, command: c_int, argument: Void) -> Result {
+        (this.control)(this, command, argument)
+    }
 
-pub(crate) extern "C" fn open_with_flags(
-    fabric: &Held<Fabric>,
-    info: Option<&fi_info>,
-    out: Ptr<Ptr<fid>>,
-    flags: u64,
-    context: usize,
-) -> c_int {
-    if flags == 0 { open(fabric, info, out, context) } else { -libc::ENOSYS }
+    fn set_calls(&self, name: &str, calls: Void) -> Result {
+        if name != HOOKS_NAME {
+            return Err(Errno::NOT_OFFERED);
+        }
+        let hooks = Hooks::new(calls.cast())?;
+        self.hooks.set(hooks).map_err(|_| Errno::BUSY.because("the domain has its copy functions"))
+    }
 }

@@ -1,20 +1,20 @@
 //! Event queues. Reading one, from any thread, is what moves connections along.
 
 use std::collections::VecDeque;
-use std::ffi::{c_char, c_int};
-use std::sync::{Arc, Mutex, Weak};
+use std::ffi::c_int;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use cambric::{ErrorEvent, Event, EventQueue, PrivateData};
+use cambric::{ConnectionRequest, ErrorEvent, Event, EventQueue, PrivateData};
 
 use crate::abi::*;
-use crate::endpoint::passive::Template;
 use crate::fabric::Fabric;
-use crate::gate::{Gate, lock};
 use crate::library::{Info, library};
-use crate::object::{Held, Object, lend, table};
+use crate::lock::{DomainLock, Interest};
+use crate::object::{Held, Identity, Object, lend, table};
 use crate::status::{Errno, Required, Result, count, explain, status};
-use crate::wait::{Bell, Interest, Nap, WaitObject, Waitable, block};
+use crate::sync::lock;
+use crate::wait::{WaitObject, WaitSet, Waitable, Waker, block_on_queue};
 
 /// A domain's owner takes no lock, and so wakes nobody when its own poll brings an event.
 const LOOK_AGAIN: Duration = Duration::from_millis(50);
@@ -25,30 +25,32 @@ const LEAST_CAPACITY: usize = 1024;
 
 pub(crate) struct Events {
     capacity: usize,
-    state: Mutex<State>,
+    contents: Mutex<Contents>,
     wait: WaitObject,
     _fabric: Arc<Held<Fabric>>,
 }
 
 #[derive(Default)]
-struct State {
+struct Contents {
     /// Those of one domain are together.
     sources: Vec<Source>,
     entries: VecDeque<Entry>,
     errors: VecDeque<(fi_eq_err_entry, PrivateData)>,
     /// The data of the error last read, which the caller may point at.
     error_data: PrivateData,
-    sleepers: Vec<Weak<Bell>>,
+    sleepers: Vec<Waker>,
 }
+
+/// Makes the `fi_info` of an `FI_CONNREQ`.
+pub(crate) type Describe = Box<dyn Fn(&ConnectionRequest) -> Result<Info> + Send>;
 
 /// A connected or passive endpoint.
 pub(crate) struct Source {
-    pub(crate) gate: Arc<Gate>,
+    pub(crate) lock: Arc<DomainLock>,
     pub(crate) queue: EventQueue,
-    /// The endpoint's `fid` and context.
-    pub(crate) identity: (usize, usize),
+    pub(crate) identity: Identity,
     /// For a passive one, what describes its requests.
-    pub(crate) template: Option<Arc<Template>>,
+    pub(crate) describe: Option<Describe>,
     pub(crate) has_ended: bool,
 }
 
@@ -62,11 +64,11 @@ struct Entry {
 
 impl Source {
     fn translate(&mut self, event: Event) -> Result<Option<Entry>> {
-        let fid = Some(self.identity.0);
+        let fid = Some(self.identity.fid);
         let entry = |event, info, data: &[u8]| Some(Entry { event, fid, info, data: data.into() });
-        Ok(match (event, &self.template) {
-            (Event::ConnectionRequest { request, .. }, Some(template)) => {
-                entry(FI_CONNREQ, Some(template.describe(&request)?), &request.data)
+        Ok(match (event, &self.describe) {
+            (Event::ConnectionRequest { request, .. }, Some(describe)) => {
+                entry(FI_CONNREQ, Some(describe(&request)?), &request.data)
             }
             (Event::Connected { data, .. }, _) => entry(FI_CONNECTED, None, &data),
             (Event::Shutdown { .. }, _) => self.end(),
@@ -76,24 +78,30 @@ impl Source {
 
     /// The one `FI_SHUTDOWN` that a connection gets, whichever side ends it first.
     fn end(&mut self) -> Option<Entry> {
-        let entry =
-            Entry { event: FI_SHUTDOWN, fid: Some(self.identity.0), info: None, data: Vec::new() };
+        let entry = Entry {
+            event: FI_SHUTDOWN,
+            fid: Some(self.identity.fid),
+            info: None,
+            data: Vec::new(),
+        };
         (!std::mem::replace(&mut self.has_ended, true)).then_some(entry)
     }
 
     fn failure(&self, failure: ErrorEvent) -> (fi_eq_err_entry, PrivateData) {
-        let ((fid, context), Errno(err)) = (self.identity, failure.error.into());
+        let (fid, context) = (self.identity.fid, self.identity.context.address());
+        let Errno(err) = failure.error.into();
         (fi_eq_err_entry { fid, context, err, prov_errno: err, ..Default::default() }, failure.data)
     }
 }
 
-impl State {
+impl Contents {
     /// Polls each domain, and takes one event from each endpoint. The rest stay with the engine,
     /// so that a listener's backlog bounds them.
     fn gather(&mut self) -> Result {
-        for group in self.sources.chunk_by_mut(|one, other| Arc::ptr_eq(&one.gate, &other.gate)) {
-            group[0].gate.clone().visit(|core, _| {
-                core.poll();
+        for group in self.sources.chunk_by_mut(|one, other| Arc::ptr_eq(&one.lock, &other.lock)) {
+            group[0].lock.clone().visit(|state, _| {
+                state.poll();
+                let core = &mut state.core;
                 for source in group {
                     self.errors
                         .extend(core.next_event_error(source.queue)?.map(|it| source.failure(it)));
@@ -112,43 +120,47 @@ impl State {
     }
 
     fn wake_sleepers(&mut self) {
-        self.sleepers.drain(..).for_each(|bell| Bell::ring(&bell));
+        self.sleepers.drain(..).for_each(|sleeper| sleeper.wake());
     }
 }
 
 impl Events {
     pub(crate) fn add_source(&self, source: Source) {
-        let mut state = lock(&self.state);
-        let place = state.sources.iter().position(|other| Arc::ptr_eq(&other.gate, &source.gate));
-        state.sources.insert(place.unwrap_or(0), source);
-        state.wake_sleepers();
+        let mut contents = lock(&self.contents);
+        let place =
+            contents.sources.iter().position(|other| Arc::ptr_eq(&other.lock, &source.lock));
+        contents.sources.insert(place.unwrap_or(0), source);
+        contents.wake_sleepers();
     }
 
     /// Forgets an endpoint, and the events that name it.
     pub(crate) fn remove_source(&self, fid: usize) {
-        let mut state = lock(&self.state);
-        state.sources.retain(|source| source.identity.0 != fid);
-        state.entries.retain(|entry| entry.fid != Some(fid));
-        state.errors.retain(|(error, _)| error.fid != fid);
+        let mut contents = lock(&self.contents);
+        contents.sources.retain(|source| source.identity.fid != fid);
+        contents.entries.retain(|entry| entry.fid != Some(fid));
+        contents.errors.retain(|(error, _)| error.fid != fid);
     }
 
     pub(crate) fn report_shutdown(&self, fid: usize) {
-        let mut state = lock(&self.state);
-        let entry =
-            state.sources.iter_mut().find(|source| source.identity.0 == fid).and_then(Source::end);
-        state.entries.extend(entry);
-        state.wake_sleepers();
+        let mut contents = lock(&self.contents);
+        let entry = contents
+            .sources
+            .iter_mut()
+            .find(|source| source.identity.fid == fid)
+            .and_then(Source::end);
+        contents.entries.extend(entry);
+        contents.wake_sleepers();
     }
 
-    fn read(&self, event: Ptr<u32>, buffer: Ptr<u8>, room: usize, flags: u64) -> Result<usize> {
-        let mut state = lock(&self.state);
-        if state.is_empty() {
-            state.gather()?;
+    fn read(&self, event: Ptr<u32>, buffer: Void, room: usize, flags: u64) -> Result<usize> {
+        let mut contents = lock(&self.contents);
+        if contents.is_empty() {
+            contents.gather()?;
         }
-        if !state.errors.is_empty() {
+        if !contents.errors.is_empty() {
             return Err(Errno(FI_EAVAIL));
         }
-        let entry = state.entries.front().ok_or(Errno::AGAIN)?;
+        let entry = contents.entries.front().ok_or(Errno::AGAIN)?;
         let head = entry.fid.map_or(0, |_| size_of::<fi_eq_cm_entry>());
         // A connection's data is cut to fit, but what the caller wrote must come back whole.
         if buffer.is_null() || room < entry.fid.map_or(entry.data.len(), |_| head) {
@@ -161,7 +173,7 @@ impl Events {
         event.put(entry.event);
         let len = head + buffer.at(head).fill(room - head, &entry.data);
         if flags & FI_PEEK == 0 {
-            state.entries.pop_front().and_then(|entry| entry.info).map(Info::give_away);
+            contents.entries.pop_front().and_then(|entry| entry.info).map(Info::give_away);
         }
         Ok(len)
     }
@@ -172,17 +184,18 @@ impl Events {
 }
 
 impl Waitable for Events {
-    fn arm(&self, nap: &mut Nap) -> Result<bool> {
-        let (mut state, bell) = (lock(&self.state), nap.bell());
-        state.sleepers.retain(|other| other.strong_count() > 0 && !other.ptr_eq(&bell));
-        state.sleepers.push(bell);
-        let mut may_sleep = state.is_empty();
-        for group in state.sources.chunk_by(|one, other| Arc::ptr_eq(&one.gate, &other.gate)) {
-            may_sleep &= group[0].gate.visit(|core, sleepers| {
-                let is_idle = sleepers.arm(core, Interest::Event(group[0].queue), nap);
-                Ok(is_idle && group.iter().all(|source| core.has_event(source.queue) == Ok(false)))
+    fn arm(&self, set: &mut WaitSet) -> Result<bool> {
+        let (mut contents, waker) = (lock(&self.contents), set.waker());
+        contents.sleepers.retain(|other| other.is_awaited() && !other.is_same(&waker));
+        contents.sleepers.push(waker);
+        let mut may_sleep = contents.is_empty();
+        for group in contents.sources.chunk_by(|one, other| Arc::ptr_eq(&one.lock, &other.lock)) {
+            may_sleep &= group[0].lock.visit(|state, sleepers| {
+                let is_idle = sleepers.arm(state, Interest::Event(group[0].queue), set);
+                Ok(is_idle
+                    && group.iter().all(|source| state.core.has_event(source.queue) == Ok(false)))
             })?;
-            nap.shorten(LOOK_AGAIN);
+            set.shorten(LOOK_AGAIN);
         }
         Ok(may_sleep)
     }
@@ -190,46 +203,42 @@ impl Waitable for Events {
 
 impl Object for Events {
     type Face = fid_eq;
-    const CLASS: usize = FI_CLASS_EQ;
+    const CLASSES: &[usize] = &[FI_CLASS_EQ];
 
-    fn face(&self, fid: fid) -> fid_eq {
-        let ops = table!(fi_ops_eq {
-            read: read,
-            readerr: read_error,
-            write: write,
-            sread: wait,
-            strerror: error_text,
-        });
-        fid_eq { fid, ops }
-    }
-
-    fn control(this: &Held<Self>, command: c_int, argument: Ptr<u8>) -> Result {
+    fn control(this: &Held<Self>, command: c_int, argument: Void) -> Result {
         this.wait.control(command, argument)
     }
 }
 
 pub(crate) extern "C" fn open(
     fabric: &Held<Fabric>,
-    attributes: Option<&fi_eq_attr>,
-    out: Ptr<Ptr<fid>>,
-    context: usize,
+    attributes: Ptr<fi_eq_attr>,
+    out: Out<fid_eq>,
+    context: Void,
 ) -> c_int {
+    let ops = table!(fi_ops_eq for Events {
+        read: read,
+        readerr: read_error,
+        write: write,
+        sread: wait,
+        strerror: error_text,
+    });
     status(|| {
-        let attributes = attributes.required()?;
+        let attributes = attributes.get().required()?;
         let queue = Events {
             capacity: attributes.size.max(LEAST_CAPACITY),
-            state: Mutex::default(),
+            contents: Mutex::default(),
             wait: WaitObject::new(attributes.wait_obj)?,
             _fabric: fabric.share(),
         };
-        Held::publish(queue, context, out)
+        Held::publish(queue, fid_eq { ops, ..Default::default() }, context, out)
     })
 }
 
 extern "C" fn read(
     queue: &Held<Events>,
     event: Ptr<u32>,
-    buffer: Ptr<u8>,
+    buffer: Void,
     room: usize,
     flags: u64,
 ) -> isize {
@@ -239,7 +248,7 @@ extern "C" fn read(
 extern "C" fn wait(
     queue: &Held<Events>,
     event: Ptr<u32>,
-    buffer: Ptr<u8>,
+    buffer: Void,
     room: usize,
     milliseconds: c_int,
     flags: u64,
@@ -252,29 +261,25 @@ extern "C" fn wait(
         }
         queue.read(event, buffer, room, flags)
     };
-    count(|| block(&**queue, milliseconds, attempt))
+    count(|| block_on_queue(&**queue, milliseconds, attempt))
 }
 
-extern "C" fn read_error(
-    queue: &Held<Events>,
-    out: Option<&mut fi_eq_err_entry>,
-    flags: u64,
-) -> isize {
+extern "C" fn read_error(queue: &Held<Events>, out: Ptr<fi_eq_err_entry>, flags: u64) -> isize {
     count(|| {
-        let (out, mut state) = (out.required()?, lock(&queue.state));
-        let (error, data) = state.errors.front().cloned().ok_or(Errno::AGAIN)?;
+        let (out, mut contents) = (out.get_mut().required()?, lock(&queue.contents));
+        let (error, data) = contents.errors.front().cloned().ok_or(Errno::AGAIN)?;
         if flags & FI_PEEK == 0 {
-            state.errors.pop_front();
+            contents.errors.pop_front();
         }
-        state.error_data = data;
+        contents.error_data = data;
         // A caller that reuses its entry hands back what it was lent, which is no buffer of its own.
-        let (kept, own) = (lend(&state.error_data), out.err_data);
+        let (kept, own) = (lend(&contents.error_data), out.err_data);
         let (err_data, err_data_size) = match out.err_data_size {
             room @ 1.. if !own.is_null() && own.raw() != kept.raw() => {
-                (own, own.fill(room, &state.error_data))
+                (own, own.fill(room, &contents.error_data))
             }
-            _ if state.error_data.is_empty() => (Ptr::NULL, 0),
-            _ => (kept, state.error_data.len()),
+            _ if contents.error_data.is_empty() => (Ptr::NULL, 0),
+            _ => (kept, contents.error_data.len()),
         };
         *out = fi_eq_err_entry { err_data, err_data_size, ..error };
         Ok(size_of_val(out))
@@ -284,27 +289,27 @@ extern "C" fn read_error(
 extern "C" fn write(
     queue: &Held<Events>,
     event: u32,
-    bytes: Ptr<u8>,
+    bytes: Void,
     len: usize,
     _flags: u64,
 ) -> isize {
     count(|| {
-        let (data, mut state) = (bytes.slice(len).required()?.into(), lock(&queue.state));
-        if state.entries.len() >= queue.capacity {
+        let (data, mut contents) = (bytes.slice(len).required()?.into(), lock(&queue.contents));
+        if contents.entries.len() >= queue.capacity {
             return Err(Errno::AGAIN);
         }
-        state.entries.push_back(Entry { event, fid: None, info: None, data });
-        state.wake_sleepers();
+        contents.entries.push_back(Entry { event, fid: None, info: None, data });
+        contents.wake_sleepers();
         Ok(len)
     })
 }
 
 extern "C" fn error_text(
-    _: usize,
+    _: &Held<Events>,
     errno: c_int,
-    _: usize,
-    buffer: Ptr<c_char>,
+    _: Void,
+    buffer: Text,
     room: usize,
-) -> Ptr<c_char> {
+) -> Text {
     explain(library().error_text(errno), buffer, room)
 }

@@ -1,33 +1,53 @@
 //! Cambric as the libfabric provider `cambric`: a translation of libfabric's calls onto
 //! [`cambric::Domain`]. `make provider` leaves it in `target/provider/libcambric-fi.so`.
 //!
-//! Each of libfabric's objects has a module, with the object, its table and the calls in it.
+//! The modules are listed in layers, and none imports from a later one.
 
-// What every object is built on.
+// C's side of things.
 mod abi;
-mod buffers;
-mod gate;
+
+mod status;
+
 mod library;
 mod name;
 mod object;
+mod signals;
+mod sync;
+
+mod buffers;
+mod resolve;
 mod settings;
-mod status;
 mod wait;
+
+// A domain's state, and who may touch it.
+mod state;
+
+mod lock;
+
+mod progress;
+
+// libfabric's objects, each with its table and the calls in it.
+mod fabric;
+mod hmem;
+mod keys;
+
+mod events;
+mod info;
+
+mod domain;
 
 mod completions;
 mod counter;
-mod domain;
-mod endpoint;
-mod events;
-mod fabric;
-mod info;
-mod region;
 mod vector;
 
-use abi::{Call, Field, Layout, Ptr, fi_provider, version};
+mod endpoint;
 
-/// The provider's own version.
-const VERSION: u32 = version(0, 1);
+mod region;
+
+mod open;
+
+use abi::{Field, Layout, Ptr, fi_provider, version};
+
 /// The newest interface that it knows. libfabric passes it over for a caller of a newer one.
 const INTERFACE: u32 = version(2, 6);
 
@@ -37,11 +57,11 @@ const INTERFACE: u32 = version(2, 6);
 extern "C" fn fi_prov_ini() -> *mut fi_provider {
     let start = || {
         let library = library::attach(fi_provider {
-            version: VERSION,
+            version: info::VERSION,
             fi_version: INTERFACE,
             name: Ptr::to_text(c"cambric"),
-            getinfo: Call(info::getinfo as *const ()),
-            fabric: Call(fabric::open as *const ()),
+            getinfo: Some(info::getinfo),
+            fabric: Some(open::fabric),
             ..fi_provider::default()
         })?;
         settings::define(library);

@@ -14,18 +14,18 @@ use crate::abi::*;
 use crate::status::{Errno, Result};
 
 type Provider = *mut fi_provider;
-type Text = *const c_char;
+type CText = *const c_char;
 
 pub(crate) struct Library {
     /// libfabric keeps its notes on the provider in it.
     provider: Box<UnsafeCell<fi_provider>>,
     dupinfo: unsafe extern "C" fn(Ptr<fi_info>) -> Ptr<fi_info>,
     freeinfo: unsafe extern "C" fn(Ptr<fi_info>),
-    strerror: unsafe extern "C" fn(c_int) -> Ptr<c_char>,
-    param_define: unsafe extern "C" fn(Provider, Text, c_int, Text, ...) -> c_int,
-    param_get: unsafe extern "C" fn(Provider, Text, *mut Ptr<c_char>) -> c_int,
+    strerror: unsafe extern "C" fn(c_int) -> Text,
+    param_define: unsafe extern "C" fn(Provider, CText, c_int, CText, ...) -> c_int,
+    param_get: unsafe extern "C" fn(Provider, CText, *mut Text) -> c_int,
     log_enabled: unsafe extern "C" fn(Provider, c_int, c_int) -> c_int,
-    log: unsafe extern "C" fn(Provider, c_int, c_int, Text, c_int, Text, ...),
+    log: unsafe extern "C" fn(Provider, c_int, c_int, CText, c_int, CText, ...),
 }
 
 // SAFETY: only libfabric touches the provider once it is made, and its functions are thread-safe.
@@ -103,7 +103,7 @@ impl Library {
         value.text()
     }
 
-    pub(crate) fn error_text(&self, errno: c_int) -> Ptr<c_char> {
+    pub(crate) fn error_text(&self, errno: c_int) -> Text {
         // SAFETY: it takes any number.
         unsafe { (self.strerror)(errno) }
     }

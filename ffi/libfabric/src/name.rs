@@ -1,6 +1,6 @@
 //! Addresses in the formats that libfabric's callers use.
 
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 
 use cambric::{Address, Path};
 
@@ -32,7 +32,7 @@ impl Format {
 
     pub(crate) const fn len(self) -> usize {
         match self {
-            Self::Native => Address::LEN,
+            Self::Native => Address::SHORT_LEN,
             Self::Efa => 32,
             Self::Ipv4 => size_of::<libc::sockaddr_in>(),
             Self::Ipv6 => size_of::<libc::sockaddr_in6>(),
@@ -54,7 +54,7 @@ impl Format {
     }
 
     /// Reads an address whose length is given, in any format that suits `code`.
-    pub(crate) fn read_any(code: u32, start: Ptr<u8>, len: usize) -> Result<Option<Address>> {
+    pub(crate) fn read_any(code: u32, start: Void, len: usize) -> Result<Option<Address>> {
         let Some(bytes) = start.slice(len).filter(|_| !start.is_null()) else { return Ok(None) };
         let formats = Self::ALL.into_iter().filter(|format| format.suits(code));
         let found = formats.filter(|format| code != FI_FORMAT_UNSPEC || format.len() == len);
@@ -63,7 +63,7 @@ impl Format {
     }
 
     /// Reads the address at `index` of an array.
-    pub(crate) fn read(self, start: Ptr<u8>, index: usize) -> Result<Address> {
+    pub(crate) fn read(self, start: Void, index: usize) -> Result<Address> {
         let bytes = start.at(index * self.len()).slice(self.len()).required()?;
         self.decode(bytes).ok_or_else(|| Errno::INVALID.because("an address is not in addr_format"))
     }
@@ -78,7 +78,9 @@ impl Format {
                 (Ipv4Addr::from(*bytes[4..].first_chunk()?), port).into()
             }
             (Self::Ipv6, libc::AF_INET6) => {
-                SocketAddr::from((Ipv6Addr::from(*bytes[8..].first_chunk::<16>()?), port))
+                let ip = Ipv6Addr::from(*bytes[8..].first_chunk::<16>()?);
+                let scope = u32::from_ne_bytes(*bytes[24..].first_chunk()?);
+                SocketAddr::from(SocketAddrV6::new(ip, port, 0, scope))
             }
             _ => return None,
         };
@@ -90,21 +92,30 @@ impl Format {
         let head =
             |family: i32, port: u16| [(family as u16).to_ne_bytes(), port.to_be_bytes()].concat();
         match (self, socket_of(address)) {
-            (Self::Native, _) => Some(address.as_bytes().into()),
+            (Self::Native, _) => Some(address.to_short_bytes().into()),
             (Self::Efa, _) => address.to_efa_bytes().map(Vec::from),
             (Self::Ipv4, Some(SocketAddr::V4(at))) => {
                 Some([&head(libc::AF_INET, at.port())[..], &at.ip().octets(), &[0; 8]].concat())
             }
             (Self::Ipv6, Some(SocketAddr::V6(at))) => {
                 let head = head(libc::AF_INET6, at.port());
-                Some([&head[..], &[0; 4], &at.ip().octets(), &[0; 4]].concat())
+                Some([&head[..], &[0; 4], &at.ip().octets(), &at.scope_id().to_ne_bytes()].concat())
             }
             _ => None,
         }
     }
 
+    /// The text that `fi_getinfo` and `fi_av_insertsvc` take back as a node.
+    pub(crate) fn text(self, address: &Address) -> String {
+        match (self, socket_of(address)) {
+            (Self::Ipv4, Some(socket)) => format!("fi_sockaddr_in://{socket}"),
+            (Self::Ipv6, Some(socket)) => format!("fi_sockaddr_in6://{socket}"),
+            _ => address.to_string(),
+        }
+    }
+
     /// Stores what fits and the whole length, and fails with `-FI_ETOOSMALL` if that was not all.
-    pub(crate) fn write(self, address: &Address, buffer: Ptr<u8>, room: Ptr<usize>) -> Result {
+    pub(crate) fn write(self, address: &Address, buffer: Void, room: Ptr<usize>) -> Result {
         let lacking = || Errno(libc::EADDRNOTAVAIL).because("the address does not fit addr_format");
         let (bytes, room) = (self.encode(address).ok_or_else(lacking)?, room.get_mut().required()?);
         let stored = buffer.fill(std::mem::replace(room, bytes.len()), &bytes);

@@ -4,37 +4,44 @@
 #![allow(unsafe_code)]
 
 use std::cell::UnsafeCell;
-use std::ffi::{c_char, c_int};
+use std::ffi::c_int;
 use std::ops::Deref;
 use std::sync::Arc;
 
 use crate::abi::*;
 use crate::status::{Errno, Required, Result, count, status};
 
-/// A table with these calls. The rest return `-FI_ENOSYS`.
+/// A table whose calls take an object of this type. The calls left out return `-FI_ENOSYS`.
 macro_rules! table {
-    ($table:ident { $($place:ident: $function:expr),* $(,)? }) => {
-        const {
-            #[allow(clippy::needless_update)]
-            Ptr::to_static(&$table { $($place: Call($function as *const ()),)* ..$table::NOT_OFFERED })
-        }
-    };
+    ($table:ident for $object:ty { $($slot:ident: $function:expr),* $(,)? }) => {{
+        #[allow(clippy::needless_update)]
+        let table: &'static $table<&'static Held<$object>> =
+            &const { $table { $($slot: $function,)* ..$table::NOT_OFFERED } };
+        Ptr::to_static(table).cast::<$table>()
+    }};
 }
 pub(crate) use table;
 
 pub(crate) trait Object: Send + Sync + Sized + 'static {
-    /// What C sees: one of the `fid` structs.
-    type Face: Copy;
-    const CLASS: usize;
+    /// What C sees: a struct that starts with a `fid`.
+    type Face: Copy + Default;
+    /// The classes that objects of this type have, and no others.
+    const CLASSES: &[usize];
 
-    /// The face, with the tables of this kind of object.
-    fn face(&self, fid: fid) -> Self::Face;
+    fn class(&self) -> usize {
+        Self::CLASSES[0]
+    }
 
     fn bind(_this: &Held<Self>, _other: Ptr<fid>, _flags: u64) -> Result {
         Err(Errno::NOT_OFFERED)
     }
 
-    fn control(_this: &Held<Self>, _command: c_int, _argument: Ptr<u8>) -> Result {
+    fn control(_this: &Held<Self>, _command: c_int, _argument: Void) -> Result {
+        Err(Errno::NOT_OFFERED)
+    }
+
+    /// Takes a table of the caller's functions, for `fi_set_ops`.
+    fn set_calls(&self, _name: &str, _calls: Void) -> Result {
         Err(Errno::NOT_OFFERED)
     }
 
@@ -43,7 +50,7 @@ pub(crate) trait Object: Send + Sync + Sized + 'static {
         Err(Errno::NOT_OFFERED)
     }
 
-    /// Runs before it is dropped. An error leaves it open.
+    /// Runs before it is dropped. `-FI_EBUSY` leaves it open, and any other error does not.
     fn close(&self) -> Result {
         Ok(())
     }
@@ -63,31 +70,38 @@ unsafe impl<T: Object> Send for Held<T> {}
 unsafe impl<T: Object> Sync for Held<T> {}
 
 impl<T: Object> Held<T> {
-    const CALLS: Ptr<fi_ops> = table!(fi_ops {
+    const CALLS: &'static fi_ops = &fi_ops {
+        size: size_of::<fi_ops>(),
         close: close::<T>,
         bind: bind::<T>,
         control: control::<T>,
+        ops_open: open_calls,
         tostr: describe::<T>,
-    });
+        ops_set: set_calls::<T>,
+    };
 
-    /// Makes an object C's, until it closes it.
-    pub(crate) fn publish(object: T, context: usize, out: Ptr<Ptr<fid>>) -> Result {
+    /// Makes an object C's, until it closes it. This fills in the face's `fid`.
+    pub(crate) fn publish(object: T, face: T::Face, context: Void, out: Out<T::Face>) -> Result {
         let out = out.get_mut().required()?;
-        *out = Self::give_away(object, context);
+        *out = Self::give_away(object, face, context);
         Ok(())
     }
 
-    pub(crate) fn give_away(object: T, context: usize) -> Ptr<fid> {
-        let face = object.face(fid { fclass: T::CLASS, context, ops: Self::CALLS }).into();
-        // SAFETY: it lasts until it is closed, and every face starts with its `fid`.
-        unsafe { Ptr::new(Arc::into_raw(Arc::new(Self { face, object })).cast()) }
+    pub(crate) fn give_away(object: T, face: T::Face, context: Void) -> Ptr<T::Face> {
+        let head = fid { fclass: object.class(), context, ops: Ptr::to_static(Self::CALLS).cast() };
+        let held = Arc::into_raw(Arc::new(Self { face: face.into(), object }));
+        // SAFETY: it lasts until it is closed, and starts with its face.
+        let face: Ptr<T::Face> = unsafe { Ptr::new(held.cast()) };
+        face.cast().put(head);
+        face
     }
 
-    /// The object, if `fid` is one of this kind and of this provider.
+    /// The object, if `fid` is one of this type and of this provider.
     pub(crate) fn recognise<'a>(fid: Ptr<fid>) -> Option<&'a Self> {
         let head = fid.get()?;
-        let is_ours = head.ops.get()?.ops_set.0 == fi_ops::NOT_OFFERED.ops_set.0;
-        fid.cast().get().filter(|_| is_ours && head.fclass == T::CLASS)
+        let calls = head.ops.cast::<fi_ops>().get()?;
+        let is_ours = std::ptr::fn_addr_eq(calls.ops_open, Self::CALLS.ops_open);
+        fid.cast().get().filter(|_| is_ours && T::CLASSES.contains(&head.fclass))
     }
 
     /// A count that keeps it from being closed.
@@ -108,16 +122,22 @@ impl<T: Object> Held<T> {
         unsafe { Arc::decrement_strong_count(Arc::as_ptr(this)) }
     }
 
-    pub(crate) fn seen(&self) -> Ptr<T::Face> {
+    pub(crate) fn face(&self) -> Ptr<T::Face> {
         // SAFETY: the face lasts as long as the object.
         unsafe { Ptr::new(self.face.get()) }
     }
 
-    /// Its address and its context, by which events name it.
-    pub(crate) fn identity(&self) -> (usize, usize) {
-        let fid = self.seen().cast::<fid>();
-        (fid.raw().expose_provenance(), fid.get().map_or(0, |fid| fid.context))
+    pub(crate) fn identity(&self) -> Identity {
+        let fid = self.face().cast::<fid>();
+        Identity { fid: fid.address(), context: fid.get().map_or(Ptr::NULL, |fid| fid.context) }
     }
+}
+
+/// What events name an object by.
+#[derive(Clone, Copy)]
+pub(crate) struct Identity {
+    pub(crate) fid: usize,
+    pub(crate) context: Void,
 }
 
 impl<T: Object> Deref for Held<T> {
@@ -129,29 +149,51 @@ impl<T: Object> Deref for Held<T> {
     }
 }
 
-extern "C" fn close<T: Object>(this: Ptr<Held<T>>) -> c_int {
+fn held<'a, T: Object>(this: Ptr<fid>) -> Result<&'a Held<T>> {
+    this.cast().get().required()
+}
+
+extern "C" fn close<T: Object>(this: Ptr<fid>) -> c_int {
     status(|| {
-        let held = this.get().required()?.share();
+        let held = held::<T>(this)?.share();
         if Arc::strong_count(&held) > 2 {
-            return Err(Errno(libc::EBUSY).because("an object cannot close while another uses it"));
+            return Err(Errno::BUSY.because("an object cannot close while another uses it"));
         }
-        held.close()?;
-        // SAFETY: C closes an object once.
-        unsafe { Held::take_back(&held) };
-        Ok(())
+        let outcome = held.close();
+        if outcome != Err(Errno::BUSY) {
+            // SAFETY: C closes an object once.
+            unsafe { Held::take_back(&held) };
+        }
+        outcome
     })
 }
 
-extern "C" fn bind<T: Object>(this: &Held<T>, other: Ptr<fid>, flags: u64) -> c_int {
-    status(|| T::bind(this, other, flags))
+extern "C" fn bind<T: Object>(this: Ptr<fid>, other: Ptr<fid>, flags: u64) -> c_int {
+    status(|| T::bind(held(this)?, other, flags))
 }
 
-extern "C" fn control<T: Object>(this: &Held<T>, command: c_int, argument: Ptr<u8>) -> c_int {
-    status(|| T::control(this, command, argument))
+extern "C" fn control<T: Object>(this: Ptr<fid>, command: c_int, argument: Void) -> c_int {
+    status(|| T::control(held(this)?, command, argument))
 }
 
-extern "C" fn describe<T: Object>(this: &Held<T>, buffer: Ptr<c_char>, room: usize) -> c_int {
-    count(|| Ok(buffer.fill_text(room, &this.describe()?))) as c_int
+/// No object has calls beyond libfabric's. Its address marks an object as this provider's.
+#[inline(never)]
+extern "C" fn open_calls(_: Ptr<fid>, _: Text, _: u64, _: Ptr<Void>, _: Void) -> c_int {
+    -libc::ENOSYS
+}
+
+extern "C" fn set_calls<T: Object>(
+    this: Ptr<fid>,
+    name: Text,
+    _flags: u64,
+    calls: Void,
+    _context: Void,
+) -> c_int {
+    status(|| held::<T>(this)?.set_calls(&name.text().required()?, calls))
+}
+
+extern "C" fn describe<T: Object>(this: Ptr<fid>, buffer: Text, room: usize) -> c_int {
+    count(|| Ok(buffer.fill_text(room, &held::<T>(this)?.describe()?))) as c_int
 }
 
 /// Lends C the bytes, which must stay in place for as long as libfabric says that it may use them.

@@ -4,66 +4,38 @@ use std::ffi::c_int;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, Mutex};
 
-use cambric::{Access, KeyChoice, RegionOptions, RemoteRegion};
+use cambric::{Access, Error, KeyChoice, RegionOptions};
 
 use crate::abi::*;
-use crate::buffers::{self, TARGET};
+use crate::buffers::{self, HOST, Memory};
 use crate::counter::Counter;
-use crate::domain::Domain;
+use crate::domain::{Domain, authorise};
 use crate::endpoint::Endpoint;
-use crate::gate::lock;
-use crate::object::{Held, Object, table};
+use crate::keys::Keys;
+use crate::object::{Held, Object, lend, table};
 use crate::status::{Errno, Required, Result, status};
+use crate::sync::lock;
 
-pub(crate) const CALLS: Ptr<fi_ops_mr> =
-    table!(fi_ops_mr { reg: register, regv: register_list, regattr: register_described });
-
-/// Who chooses a domain's keys, and how its regions are addressed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Keys {
-    /// The caller. Addresses are offsets.
-    Chosen,
-    /// The provider, for `FI_MR_BASIC`. Addresses are virtual.
-    Random,
-    /// An endpoint's device, which can then serve the region by itself. Addresses are virtual.
-    Device,
-}
-
-impl Keys {
-    /// The `mr_mode` that a device's keys need.
-    pub(crate) const DEVICE_MODE: c_int =
-        FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_ENDPOINT;
-
-    pub(crate) fn of(mode: c_int) -> Self {
-        match mode {
-            FI_MR_BASIC => Self::Random,
-            Self::DEVICE_MODE => Self::Device,
-            _ => Self::Chosen,
-        }
-    }
-
-    /// The peer's region as if it started at `address`.
-    #[inline]
-    pub(crate) fn remote(self, key: u64, address: u64) -> RemoteRegion {
-        match self {
-            Self::Device => RemoteRegion::from_device_key(key, address),
-            Self::Chosen | Self::Random => RemoteRegion::from_key(key, address),
-        }
-    }
-}
+pub(crate) const CALLS: Ptr<fi_ops_mr> = table!(fi_ops_mr for Domain {
+    reg: register,
+    regv: register_list,
+    regattr: register_described,
+});
 
 struct Region {
-    memory: iovec,
+    range: iovec,
+    memory: &'static Memory,
     access: Access,
     /// Unless a device chooses it.
     key: u64,
-    state: Mutex<State>,
+    bindings: Mutex<Bindings>,
     domain: Arc<Held<Domain>>,
 }
 
 #[derive(Default)]
-struct State {
+struct Bindings {
     open: Option<cambric::Region>,
+    /// It is not held, since callers close the two in either order.
     endpoint: Option<cambric::Endpoint>,
     counter: Option<Arc<Held<Counter>>>,
 }
@@ -71,86 +43,130 @@ struct State {
 impl Region {
     /// Opens it to peers, and returns its key.
     fn enable(&self) -> Result<u64> {
-        let mut state = lock(&self.state);
+        let mut bindings = lock(&self.bindings);
         if self.access.is_empty() {
             return Ok(self.key);
         }
         let options = RegionOptions::new(self.access);
-        let options = match (self.domain.keys, state.endpoint) {
-            (Keys::Chosen, _) => options.key(KeyChoice::Chosen(self.key)),
-            (Keys::Random, _) => options.key(KeyChoice::Chosen(self.key)).virtual_addresses(),
+        let chosen = options.key(KeyChoice::Chosen(self.key));
+        let options = match (self.domain.keys, bindings.endpoint) {
+            // Offsets from null are virtual addresses.
+            (Keys::Chosen, _) if !self.range.iov_base.is_null() => chosen,
+            (Keys::Chosen | Keys::Random, _) => chosen.virtual_addresses(),
             (Keys::Device, Some(endpoint)) => options.key(KeyChoice::Device(endpoint)),
             (Keys::Device, None) => return Ok(FI_KEY_NOTAVAIL),
         };
-        self.domain.gate.enter(|core| {
-            let region = match state.open {
+        self.domain.lock.enter(|state| {
+            let region = match bindings.open {
                 Some(region) => region,
-                None => core.register(buffers::list(&[self.memory], &TARGET)?, options)?,
+                None => self.register(&mut state.core, options)?,
             };
-            state.open = Some(region);
-            match (self.domain.keys, state.endpoint) {
-                (Keys::Device, Some(endpoint)) => Ok(core.describe(region, endpoint)?.key()),
+            bindings.open = Some(region);
+            match (self.domain.keys, bindings.endpoint) {
+                (Keys::Device, Some(endpoint)) => Ok(state.core.describe(region, endpoint)?.key()),
                 _ => Ok(self.key),
             }
         })
     }
+
+    fn register(
+        &self,
+        core: &mut cambric::Domain,
+        options: RegionOptions,
+    ) -> Result<cambric::Region> {
+        let buffer = self.memory.target(&[buffers::addressable(self.range)])?;
+        core.register(buffer, options).map_err(|refused| match refused.error {
+            Error::InUse(_) => Errno(FI_ENOKEY).because("another region has the requested key"),
+            error => error.into(),
+        })
+    }
+
+    fn describe_raw(this: &Held<Self>, wanted: &fi_mr_raw_attr) -> Result {
+        let key = this.face().get().required()?.key.to_ne_bytes();
+        if std::mem::replace(wanted.key_size.get_mut().required()?, key.len()) < key.len() {
+            return Err(Errno(FI_ETOOSMALL));
+        }
+        let is_virtual = this.domain.keys != Keys::Chosen;
+        wanted.base_addr.put(if is_virtual { this.range.iov_base.address() as u64 } else { 0 });
+        wanted.raw_key.fill(key.len(), &key);
+        Ok(())
+    }
+}
+
+/// A raw key is the key's own bytes.
+pub(crate) fn map_raw_key(wanted: &fi_mr_map_raw) -> Result {
+    let bytes = wanted.raw_key.slice(wanted.key_size).required()?.try_into();
+    let bytes = bytes.map_err(|_| Errno::INVALID.because("a raw key has 8 bytes"))?;
+    *wanted.key.get_mut().required()? = u64::from_ne_bytes(bytes);
+    Ok(())
 }
 
 impl Object for Region {
     type Face = fid_mr;
-    const CLASS: usize = FI_CLASS_MR;
-
-    fn face(&self, fid: fid) -> fid_mr {
-        fid_mr { fid, mem_desc: 0, key: FI_KEY_NOTAVAIL }
-    }
+    const CLASSES: &[usize] = &[FI_CLASS_MR];
 
     fn bind(this: &Held<Self>, other: Ptr<fid>, flags: u64) -> Result {
-        let mut state = lock(&this.state);
+        let mut bindings = lock(&this.bindings);
         if let Some(endpoint) = Held::<Endpoint>::recognise(other) {
-            state.endpoint = Some(endpoint.enabled_in(&this.domain)?);
+            if this.domain.keys == Keys::Device {
+                bindings.endpoint = Some(endpoint.enabled_in(&this.domain)?);
+            }
             return Ok(());
         }
         let counter = Held::<Counter>::recognise(other).ok_or(Errno::INVALID)?;
         this.domain.check_owns(&counter.domain)?;
-        let region = state.open.filter(|_| flags == FI_REMOTE_WRITE).ok_or(Errno::BAD_FLAGS)?;
-        this.domain.gate.enter(|core| Ok(core.count_writes(region, counter.handle)?))?;
-        state.counter = Some(counter.share());
+        let region = bindings.open.filter(|_| flags == FI_REMOTE_WRITE).ok_or(Errno::BAD_FLAGS)?;
+        this.domain.lock.enter(|state| Ok(state.core.count_writes(region, counter.handle)?))?;
+        bindings.counter = Some(counter.share());
         Ok(())
     }
 
-    fn control(this: &Held<Self>, command: c_int, _: Ptr<u8>) -> Result {
-        if command != FI_ENABLE {
-            return Err(Errno::NOT_OFFERED);
+    fn control(this: &Held<Self>, command: c_int, argument: Void) -> Result {
+        match command {
+            FI_ENABLE => this.face().get_mut().required()?.key = this.enable()?,
+            FI_GET_RAW_MR => Self::describe_raw(this, argument.cast().get().required()?)?,
+            // Only a device holds on to pages.
+            FI_REFRESH if this.domain.keys != Keys::Device => {}
+            _ => return Err(Errno::NOT_OFFERED),
         }
-        this.seen().get_mut().required()?.key = this.enable()?;
         Ok(())
     }
 
     fn close(&self) -> Result {
-        let Some(region) = lock(&self.state).open else { return Ok(()) };
-        self.domain.gate.enter(|core| Ok(core.revoke(region).map(drop)?))
+        let Some(region) = lock(&self.bindings).open else { return Ok(()) };
+        self.domain.lock.enter(|state| Ok(state.core.revoke(region).map(drop)?))
     }
 }
 
-extern "C" fn register_described(
-    domain: &Held<Domain>,
-    attributes: Ptr<fi_mr_attr>,
-    flags: u64,
-    out: Ptr<Ptr<fid_mr>>,
-) -> c_int {
-    status(|| open(domain, attributes.get().required()?, flags, out))
-}
-
-fn open(domain: &Held<Domain>, wanted: &fi_mr_attr, flags: u64, out: Ptr<Ptr<fid_mr>>) -> Result {
+fn memory_of(domain: &Domain, wanted: &fi_mr_attr) -> Result<&'static Memory> {
     // Older callers' attributes end before `iface`.
-    if domain.fabric.interface() >= version(1, 10) && wanted.iface != FI_HMEM_SYSTEM {
-        return Err(Errno::NOT_OFFERED.because("only the host's memory can be registered"));
-    } else if flags & !FI_RMA_EVENT != 0 {
-        return Err(Errno::BAD_FLAGS);
+    if domain.fabric.interface() < version(1, 10) || wanted.iface == FI_HMEM_SYSTEM {
+        return Ok(&HOST);
     }
-    let &[memory] = wanted.mr_iov.slice(wanted.iov_count).required()? else {
+    let lacking = || Errno::NOT_OFFERED.because("device memory needs fi_hmem_override_ops");
+    Ok(domain.hooks.get().ok_or_else(lacking)?.memory(wanted.iface, wanted.device))
+}
+
+/// Any peer that an endpoint admits can reach any region whose key it has.
+fn check_authorisation(domain: &Domain, wanted: &fi_mr_attr) -> Result {
+    let mut config = domain.settings.config.clone();
+    if domain.fabric.interface() >= version(1, 5) {
+        authorise(&mut config, wanted.auth_key, wanted.auth_key_size)?;
+    }
+    let differs = || Errno(libc::EOPNOTSUPP).because("a region's auth_key must be its domain's");
+    (config.key == domain.settings.config.key).then_some(()).ok_or_else(differs)
+}
+
+fn open(domain: &Held<Domain>, wanted: &fi_mr_attr, flags: u64, out: Out<fid_mr>) -> Result {
+    if flags & !FI_RMA_EVENT != 0 {
+        return Err(Errno::BAD_FLAGS);
+    } else if wanted.offset != 0 {
+        return Err(Errno::INVALID.because("a region's offset must be 0"));
+    }
+    let &[range] = wanted.mr_iov.slice(wanted.iov_count).required()? else {
         return Err(Errno::INVALID.because("a region is one range of memory"));
     };
+    check_authorisation(domain, wanted)?;
     let mut access = Access::empty();
     access.set(Access::READ, wanted.access & FI_REMOTE_READ != 0);
     access.set(Access::WRITE, wanted.access & FI_REMOTE_WRITE != 0);
@@ -158,42 +174,40 @@ fn open(domain: &Held<Domain>, wanted: &fi_mr_attr, flags: u64, out: Ptr<Ptr<fid
         Keys::Random => RandomState::new().hash_one(()),
         Keys::Chosen | Keys::Device => wanted.requested_key,
     };
-    let (state, out) = (Mutex::default(), out.get_mut().required()?);
-    let region = Region { memory, access, key, state, domain: domain.share() };
-    let key = region.enable()?;
-    *out = Held::give_away(region, wanted.context).cast();
-    out.get_mut().required()?.key = key;
+    let (memory, out) = (memory_of(domain, wanted)?, out.get_mut().required()?);
+    let bindings = Mutex::default();
+    let region = Region { range, memory, access, key, bindings, domain: domain.share() };
+    let mem_desc = if memory.is_host() { Ptr::NULL } else { Ptr::to_static(memory).cast() };
+    let face = fid_mr { key: region.enable()?, mem_desc, ..Default::default() };
+    *out = Held::give_away(region, face, wanted.context);
     Ok(())
 }
 
-extern "C" fn register_list(
+extern "C" fn register_described(
     domain: &Held<Domain>,
-    mr_iov: Ptr<iovec>,
-    iov_count: usize,
-    access: u64,
-    _offset: u64,
-    requested_key: u64,
+    attributes: Ptr<fi_mr_attr>,
     flags: u64,
-    out: Ptr<Ptr<fid_mr>>,
-    context: usize,
+    out: Out<fid_mr>,
 ) -> c_int {
-    let wanted =
-        fi_mr_attr { mr_iov, iov_count, access, requested_key, context, ..Default::default() };
+    status(|| open(domain, attributes.get().required()?, flags, out))
+}
+
+#[rustfmt::skip]
+extern "C" fn register_list(
+    domain: &Held<Domain>, mr_iov: Ptr<iovec>, iov_count: usize, access: u64, offset: u64,
+    requested_key: u64, flags: u64, out: Out<fid_mr>, context: Void,
+) -> c_int {
+    let wanted = fi_mr_attr {
+        mr_iov, iov_count, access, offset, requested_key, context, ..Default::default()
+    };
     status(|| open(domain, &wanted, flags, out))
 }
 
+#[rustfmt::skip]
 extern "C" fn register(
-    domain: &Held<Domain>,
-    start: Ptr<u8>,
-    len: usize,
-    access: u64,
-    offset: u64,
-    requested_key: u64,
-    flags: u64,
-    out: Ptr<Ptr<fid_mr>>,
-    context: usize,
+    domain: &Held<Domain>, start: Void, len: usize, access: u64, offset: u64,
+    requested_key: u64, flags: u64, out: Out<fid_mr>, context: Void,
 ) -> c_int {
-    let memory = buffers::one(start, len);
-    let list = crate::object::lend(&memory);
-    register_list(domain, list, 1, access, offset, requested_key, flags, out, context)
+    let range = buffers::one(start, len);
+    register_list(domain, lend(&range), 1, access, offset, requested_key, flags, out, context)
 }

@@ -1,6 +1,6 @@
 //! Errors as libfabric numbers them, and the way back into C.
 
-use std::ffi::{c_char, c_int};
+use std::ffi::c_int;
 use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -16,6 +16,9 @@ pub(crate) type Result<T = (), E = Errno> = std::result::Result<T, E>;
 
 impl Errno {
     pub(crate) const AGAIN: Self = Self(libc::EAGAIN);
+    pub(crate) const BUSY: Self = Self(libc::EBUSY);
+    pub(crate) const INTERRUPTED: Self = Self(libc::EINTR);
+    pub(crate) const TIMED_OUT: Self = Self(libc::ETIMEDOUT);
     pub(crate) const INVALID: Self = Self(libc::EINVAL);
     pub(crate) const NO_DATA: Self = Self(libc::ENODATA);
     pub(crate) const NOT_OFFERED: Self = Self(libc::ENOSYS);
@@ -28,7 +31,6 @@ impl Errno {
             Error::Limit(_) => libc::ENOSPC,
             Error::Invalid(_) | Error::Stale(_) => libc::EINVAL,
             Error::Unsupported(_) => libc::EOPNOTSUPP,
-            Error::InUse("key") => FI_ENOKEY,
             Error::InUse(_) => libc::EBUSY,
             Error::NoMemory { .. } => libc::ENOMEM,
             Error::Peer(PeerFault::Rejected | PeerFault::Full) => libc::ECONNREFUSED,
@@ -114,7 +116,7 @@ pub(crate) fn status(call: impl FnOnce() -> Result) -> c_int {
 }
 
 /// Answers `fi_cq_strerror` or `fi_eq_strerror`, in the caller's buffer if it gave one.
-pub(crate) fn explain(text: Ptr<c_char>, buffer: Ptr<c_char>, room: usize) -> Ptr<c_char> {
+pub(crate) fn explain(text: Text, buffer: Text, room: usize) -> Text {
     let copied = text.text().map_or(0, |text| buffer.fill_text(room, &text));
     if copied > 0 { buffer } else { text }
 }

@@ -1,206 +1,168 @@
-//! Sleeping outside a domain's gate, in a blocking read or on a descriptor in the caller's loop.
+//! Sleeping outside a domain's lock, in a blocking read or on a descriptor in the caller's loop.
 
 use std::ffi::c_int;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
-use cambric::{CompletionQueue, Count, Counter, EventQueue, Wait};
-use rustix::event::{EventfdFlags, PollFd, PollFlags, epoll, eventfd, poll};
+use rustix::event::{EventfdFlags, epoll, eventfd};
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 
 use crate::abi::*;
-use crate::gate::lock;
+use crate::signals::HeldSignals;
 use crate::status::{Errno, Result};
+use crate::sync::lock;
 
 /// About what going to sleep and being woken costs.
 const SPIN: Duration = Duration::from_micros(20);
-const LONGEST_NAP: Duration = Duration::from_secs(86_400);
+const LONGEST_SLEEP: Duration = Duration::from_secs(86_400);
 
-/// Wakes one sleeper from another thread.
-pub(crate) struct Bell(OwnedFd);
+/// Wakes one sleeper from another thread, if it still sleeps.
+pub(crate) struct Waker(Weak<OwnedFd>);
 
-impl Bell {
-    pub(crate) fn ring(bell: &Weak<Self>) {
+impl Waker {
+    pub(crate) fn wake(&self) {
         // It fails only if the count is at its maximum, when it is readable anyway.
-        let _ = bell.upgrade().map(|bell| rustix::io::write(&bell.0, &1u64.to_ne_bytes()));
+        let _ = self.0.upgrade().map(|event| rustix::io::write(&event, &1u64.to_ne_bytes()));
+    }
+
+    pub(crate) fn is_awaited(&self) -> bool {
+        self.0.strong_count() > 0
+    }
+
+    pub(crate) fn is_same(&self, other: &Self) -> bool {
+        self.0.ptr_eq(&other.0)
     }
 }
 
-/// What ends a sleep: the bell, a device's descriptor or the time.
-pub(crate) struct Nap {
-    bell: Arc<Bell>,
+/// What ends a sleep: its waker, a device's descriptor or the time.
+pub(crate) struct WaitSet {
+    event: Arc<OwnedFd>,
     devices: Vec<RawFd>,
     limit: Duration,
 }
 
-impl Nap {
-    fn new() -> Result<Self> {
-        let bell = Bell(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
-        Ok(Self { bell: bell.into(), devices: Vec::new(), limit: LONGEST_NAP })
+impl WaitSet {
+    pub(crate) fn new() -> Result<Self> {
+        let event = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?.into();
+        Ok(Self { event, devices: Vec::new(), limit: LONGEST_SLEEP })
     }
 
     fn arm(&mut self, object: &impl Waitable) -> Result<bool> {
-        let _ = rustix::io::read(&self.bell.0, &mut [0; 8]);
+        let _ = rustix::io::read(&self.event, &mut [0; 8]);
         self.devices.clear();
-        self.limit = LONGEST_NAP;
+        self.limit = LONGEST_SLEEP;
         object.arm(self)
     }
 
-    pub(crate) fn bell(&self) -> Weak<Bell> {
-        Arc::downgrade(&self.bell)
+    pub(crate) fn waker(&self) -> Waker {
+        Waker(Arc::downgrade(&self.event))
+    }
+
+    pub(crate) fn watch(&mut self, devices: impl Iterator<Item = RawFd>) {
+        self.devices.extend(devices);
     }
 
     pub(crate) fn shorten(&mut self, limit: Duration) {
         self.limit = self.limit.min(limit);
     }
 
+    /// Sleeps for up to `limit`, if the object allows it. A signal's handler ends it with `-FI_EINTR`.
+    pub(crate) fn sleep(
+        &mut self,
+        object: &impl Waitable,
+        limit: Duration,
+        signals: &HeldSignals,
+    ) -> Result {
+        let limit = if self.arm(object)? { limit.min(self.limit) } else { Duration::ZERO };
+        signals.poll(self.descriptors(), limit)
+    }
+
     #[allow(unsafe_code)]
     fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        // SAFETY: they are only waited on. One that another thread has closed ends a nap early.
+        // SAFETY: they are only waited on. One that another thread has closed ends a sleep early.
         let devices = self.devices.iter().map(|&raw| unsafe { BorrowedFd::borrow_raw(raw) });
-        devices.chain([self.bell.0.as_fd()])
-    }
-
-    fn timespec(&self) -> Timespec {
-        // A timer takes zero for never.
-        self.limit.max(Duration::from_nanos(1)).try_into().unwrap_or_default()
-    }
-}
-
-/// What a sleeper waits for.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Interest {
-    Completion(CompletionQueue),
-    Change(Counter, Count),
-    Event(EventQueue),
-}
-
-impl Interest {
-    fn has_come(self, core: &cambric::Domain) -> bool {
-        match self {
-            Self::Completion(queue) => core.has_completion(queue) != Ok(false),
-            Self::Change(counter, seen) => core.count(counter) != Ok(seen),
-            Self::Event(queue) => core.has_event(queue) != Ok(false),
-        }
-    }
-}
-
-struct Sleeper {
-    bell: Weak<Bell>,
-    interest: Interest,
-    until: Wait,
-}
-
-/// The threads that sleep on one domain.
-#[derive(Default)]
-pub(crate) struct Sleepers(Vec<Sleeper>);
-
-impl Sleepers {
-    /// Says whether the caller may sleep.
-    pub(crate) fn arm(
-        &mut self,
-        core: &mut cambric::Domain,
-        interest: Interest,
-        nap: &mut Nap,
-    ) -> bool {
-        core.poll();
-        let (wait, bell) = (core.prepare_wait(), nap.bell());
-        self.0.retain(|sleeper| !sleeper.bell.ptr_eq(&bell));
-        self.wake_those_due(core, wait);
-        let (Wait::Until(time), false) = (wait, interest.has_come(core)) else { return false };
-        nap.devices.extend(core.wait_descriptors());
-        nap.shorten(time.since(core.now()));
-        self.0.push(Sleeper { bell, interest, until: wait });
-        true
-    }
-
-    /// Another thread's call may have finished a sleeper's work, or disarmed the devices.
-    #[inline]
-    pub(crate) fn review(&mut self, core: &mut cambric::Domain) {
-        if !self.0.is_empty() {
-            self.0.retain(|sleeper| sleeper.bell.strong_count() > 0);
-            let wait = if self.0.is_empty() { Wait::Ready } else { core.prepare_wait() };
-            self.wake_those_due(core, wait);
-        }
-    }
-
-    fn wake_those_due(&mut self, core: &cambric::Domain, wait: Wait) {
-        let is_due = |sleeper: &mut Sleeper| {
-            wait < sleeper.until
-                || sleeper.interest.has_come(core)
-                || sleeper.bell.strong_count() == 0
-        };
-        self.0.extract_if(.., is_due).for_each(|sleeper| Bell::ring(&sleeper.bell));
-    }
-
-    pub(crate) fn wake_all(&mut self) {
-        self.0.drain(..).for_each(|sleeper| Bell::ring(&sleeper.bell));
+        devices.chain([self.event.as_fd()])
     }
 }
 
 /// A queue or a counter.
 pub(crate) trait Waitable {
-    /// Fills in the nap and says that it may be taken, unless there is something to read.
-    fn arm(&self, nap: &mut Nap) -> Result<bool>;
+    /// Fills in the set and says that the caller may sleep, unless there is something to read.
+    fn arm(&self, set: &mut WaitSet) -> Result<bool>;
 }
 
 /// Repeats `attempt` while it fails with `-FI_EAGAIN`, for up to `milliseconds` unless negative.
+/// It fails with `-FI_ETIMEDOUT` after that, and with `-FI_EINTR` after a signal's handler.
 pub(crate) fn block<T>(
     object: &impl Waitable,
     milliseconds: c_int,
     mut attempt: impl FnMut() -> Result<T>,
 ) -> Result<T> {
     let timeout = u64::try_from(milliseconds).map_or(Duration::MAX, Duration::from_millis);
-    let (start, mut nap) = (Instant::now(), None);
+    let (start, mut sleeper) = (Instant::now(), None);
     loop {
         let waited = match attempt() {
             Err(Errno::AGAIN) => start.elapsed(),
             outcome => return outcome,
         };
-        let left = timeout.checked_sub(waited).ok_or(Errno::AGAIN)?;
-        if waited < SPIN {
-            continue;
-        }
-        let nap = match &mut nap {
-            Some(nap) => nap,
-            None => nap.insert(Nap::new()?),
-        };
-        if nap.arm(object)? {
-            nap.shorten(left);
-            let watch = |descriptor| PollFd::from_borrowed_fd(descriptor, PollFlags::IN);
-            match poll(&mut nap.descriptors().map(watch).collect::<Vec<_>>(), Some(&nap.timespec()))
-            {
-                Ok(_) | Err(rustix::io::Errno::INTR) => {}
-                Err(errno) => return Err(errno.into()),
-            }
+        let left = timeout.checked_sub(waited).ok_or(Errno::TIMED_OUT)?;
+        if waited >= SPIN {
+            let (signals, set) = match &mut sleeper {
+                Some(sleeper) => sleeper,
+                None => sleeper.insert((HeldSignals::new(), WaitSet::new()?)),
+            };
+            set.sleep(object, left, signals)?;
         }
     }
 }
 
-/// One descriptor that is readable when a nap would end.
+/// As [`block`], for a queue, whose reads say no more than that they found nothing.
+pub(crate) fn block_on_queue<T>(
+    queue: &impl Waitable,
+    milliseconds: c_int,
+    attempt: impl FnMut() -> Result<T>,
+) -> Result<T> {
+    match block(queue, milliseconds, attempt) {
+        Err(Errno::TIMED_OUT | Errno::INTERRUPTED) => Err(Errno::AGAIN),
+        outcome => outcome,
+    }
+}
+
+/// One descriptor that is readable when a sleep would end.
 struct Descriptor {
     all: OwnedFd,
     timer: OwnedFd,
-    nap: Nap,
+    set: WaitSet,
 }
 
 impl Descriptor {
     fn new() -> Result<Self> {
         let timer = time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
-        let made =
-            Self { all: epoll::create(epoll::CreateFlags::CLOEXEC)?, timer, nap: Nap::new()? };
+        let all = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        let made = Self { all, timer, set: WaitSet::new()? };
         made.watch_all().map(|()| made)
     }
 
     fn watch_all(&self) -> Result {
-        self.nap.descriptors().chain([self.timer.as_fd()]).try_for_each(|descriptor| {
+        self.set.descriptors().chain([self.timer.as_fd()]).try_for_each(|descriptor| {
             let nothing = epoll::EventData::new_u64(0);
             match epoll::add(&self.all, descriptor, nothing, epoll::EventFlags::IN) {
                 Ok(()) | Err(rustix::io::Errno::EXIST) => Ok(()),
                 Err(errno) => Err(errno.into()),
             }
         })
+    }
+
+    fn arm(&mut self, object: &impl Waitable) -> Result {
+        if !self.set.arm(object)? {
+            return Err(Errno::AGAIN);
+        }
+        // A timer takes zero for never.
+        let it_value = self.set.limit.max(Duration::from_nanos(1)).try_into().unwrap_or_default();
+        let once = Itimerspec { it_interval: Timespec::default(), it_value };
+        time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &once)?;
+        self.watch_all()
     }
 }
 
@@ -231,7 +193,7 @@ impl WaitObject {
         }
     }
 
-    pub(crate) fn control(&self, command: c_int, argument: Ptr<u8>) -> Result {
+    pub(crate) fn control(&self, command: c_int, argument: Void) -> Result {
         let answer = match command {
             FI_GETWAITOBJ => self.kind as c_int,
             FI_GETWAIT => self.with_descriptor(|descriptor| Ok(descriptor.all.as_raw_fd()))?,
@@ -243,16 +205,6 @@ impl WaitObject {
 
     /// Fails with `-FI_EAGAIN` unless the caller may sleep on the descriptor.
     pub(crate) fn try_wait(&self, object: &impl Waitable) -> Result {
-        self.with_descriptor(|descriptor| {
-            if !descriptor.nap.arm(object)? {
-                return Err(Errno::AGAIN);
-            }
-            let once = Itimerspec {
-                it_interval: Timespec::default(),
-                it_value: descriptor.nap.timespec(),
-            };
-            time::timerfd_settime(&descriptor.timer, TimerfdTimerFlags::empty(), &once)?;
-            descriptor.watch_all()
-        })
+        self.with_descriptor(|descriptor| descriptor.arm(object))
     }
 }

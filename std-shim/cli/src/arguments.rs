@@ -22,6 +22,8 @@ pub(crate) enum Command {
     Selftest(Bench),
     Ping(Ping),
     Decode(PathBuf),
+    /// With the launcher, if one was named.
+    Mpi(Option<String>),
 }
 
 /// Which ends of a benchmark this process provides.
@@ -140,9 +142,15 @@ pub(crate) fn parse(arguments: impl IntoIterator<Item = OsString>) -> Result<Com
         "bench" => bench(words).map(Command::Bench),
         "selftest" => selftest(words).map(Command::Selftest),
         "decode" => decode(words).map(Command::Decode),
+        "mpi" => match (words.next()?, words.next()?) {
+            (None, _) => Ok(Command::Mpi(None)),
+            (Some(Word::Plain(launcher)), None) => Ok(Command::Mpi(Some(launcher.trim().into()))),
+            (Some(word @ Word::Flag(_)), _) | (_, Some(word)) => Err(unknown(word, "mpi")),
+        },
         "ping" => ping(words).map(Command::Ping),
         _ => Err(format!(
-            "there is no command `{name}`; the commands are bench, selftest, ping, decode and info"
+            "there is no command `{name}`; the commands are bench, selftest, ping, decode, mpi \
+            and info"
         )),
     }
 }

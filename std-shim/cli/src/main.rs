@@ -4,6 +4,7 @@ mod arguments;
 mod bench;
 mod decode;
 mod info;
+mod mpi;
 mod ping;
 mod place;
 mod quantity;
@@ -33,6 +34,7 @@ fn run(command: Command) -> Result<(), String> {
         Command::Version => say(concat!("cambric ", env!("CARGO_PKG_VERSION"))),
         Command::Decode(path) => decode::run(&path),
         Command::Info => info::run(),
+        Command::Mpi(launcher) => mpi::run(launcher.as_deref()),
         Command::Bench(options) => bench::run(&options),
         Command::Selftest(options) => selftest::run(&options),
         Command::Ping(options) => ping::run(&options),

@@ -25,7 +25,11 @@ void probes(void);
 void cancels(void);
 void absence(void);
 void threads(void);
+void crowd(void);
+void stream(void);
+void burst(void);
 void collectives(void);
 void one_sided(void);
+void windows(void);
 
 #endif

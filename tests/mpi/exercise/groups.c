@@ -97,3 +97,44 @@ void one_sided(void) {
     put_and_get();
     atomics();
 }
+
+static void dynamic_window(void) {
+    char *attached = patterned(BLOCK, -1), *own = patterned(BLOCK, rank);
+    MPI_Aint place, right_place;
+    MPI_Win window;
+    MPI_Win_create_dynamic(MPI_INFO_NULL, WORLD, &window);
+    MPI_Win_attach(window, attached, BLOCK);
+    MPI_Get_address(attached, &place);
+    MPI_Sendrecv(&place, 1, MPI_AINT, left, 0, &right_place, 1, MPI_AINT, right, 0, WORLD, MPI_STATUS_IGNORE);
+    MPI_Win_fence(0, window);
+    MPI_Put(own, BLOCK, MPI_BYTE, right, right_place, BLOCK, MPI_BYTE, window);
+    MPI_Win_fence(0, window);
+    expect_pattern(attached, BLOCK, left);
+    MPI_Win_detach(window, attached);
+    MPI_Win_free(&window);
+    free(attached);
+    free(own);
+}
+
+/* Its bytes bypass the network, but the wrong launch line keeps it from being made. */
+static void shared_window(void) {
+    MPI_Comm host;
+    MPI_Win window;
+    MPI_Aint len;
+    int *own, *first, unit, lowest;
+    MPI_Comm_split_type(WORLD, MPI_COMM_TYPE_SHARED, rank, MPI_INFO_NULL, &host);
+    MPI_Allreduce(&rank, &lowest, 1, MPI_INT, MPI_MIN, host);
+    MPI_Win_allocate_shared(sizeof *own, sizeof *own, MPI_INFO_NULL, host, &own, &window);
+    *own = 100 + rank;
+    MPI_Win_fence(0, window);
+    MPI_Win_shared_query(window, 0, &len, &unit, &first);
+    EXPECT(*first == 100 + lowest);
+    MPI_Win_fence(0, window);
+    MPI_Win_free(&window);
+    MPI_Comm_free(&host);
+}
+
+void windows(void) {
+    dynamic_window();
+    shared_window();
+}

@@ -13,9 +13,10 @@ static const struct {
     const char *name;
     void (*run)(void);
 } PARTS[] = {
-    {"sizes", sizes},     {"wildcards", wildcards},     {"probes", probes},
-    {"cancels", cancels}, {"absence", absence},         {"threads", threads},
-    {"one-sided", one_sided}, {"collectives", collectives},
+    {"sizes", sizes},     {"wildcards", wildcards}, {"probes", probes},
+    {"cancels", cancels}, {"absence", absence},     {"threads", threads},
+    {"crowd", crowd},     {"stream", stream},       {"burst", burst},
+    {"windows", windows}, {"one-sided", one_sided}, {"collectives", collectives},
 };
 
 int rank, ranks, left, right;

@@ -6,7 +6,7 @@
 
 #include "exercise.h"
 
-enum { LONG = 300000, FLOOD = 500, THREADS = 4 };
+enum { LONG = 300000, FLOOD = 500, THREADS = 4, CROWD = 200000 };
 
 static int length_of(const MPI_Status *status) {
     int len;
@@ -128,6 +128,21 @@ void cancels(void) {
     MPI_Barrier(WORLD);
     pass_on(sizeof untouched, 7, true);
     EXPECT(untouched == -1);
+}
+
+/* Rank 0 posts all of its receives before anything is sent. */
+void crowd(void) {
+    char *bytes = patterned(CROWD, rank);
+    MPI_Request *receives = calloc(CROWD, sizeof *receives);
+    for (int i = 0; i < CROWD && rank == 0; i++) MPI_Irecv(&bytes[i], 1, MPI_BYTE, 1, 0, WORLD, &receives[i]);
+    MPI_Barrier(WORLD);
+    for (int i = 0; i < CROWD && rank == 1; i++) MPI_Send(&bytes[i], 1, MPI_BYTE, 0, 0, WORLD);
+    if (rank == 0) {
+        MPI_Waitall(CROWD, receives, MPI_STATUSES_IGNORE);
+        expect_pattern(bytes, CROWD, 1);
+    }
+    free(receives);
+    free(bytes);
 }
 
 /* A rank that computes for longer than FI_CAMBRIC_TIMEOUT is not dead. */

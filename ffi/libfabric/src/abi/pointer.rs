@@ -43,6 +43,12 @@ impl<T> Ptr<T> {
         self.0
     }
 
+    /// The pointer as a number, which C may turn back into it.
+    #[inline]
+    pub fn address(self) -> usize {
+        self.0.expose_provenance()
+    }
+
     #[inline]
     pub fn is_null(self) -> bool {
         self.0.is_null()
@@ -50,7 +56,7 @@ impl<T> Ptr<T> {
 
     /// For a `void *` whose type another argument tells.
     #[inline]
-    pub fn cast<U>(self) -> Ptr<U> {
+    pub const fn cast<U>(self) -> Ptr<U> {
         Ptr(self.0.cast())
     }
 

@@ -1,17 +1,19 @@
-//! Writes and reads.
+//! The calls that write and read.
 
-use cambric::{Options, RemoteRegion};
+use cambric::Counted;
 
-use super::options::Manner;
-use super::{Endpoint, Side};
+use super::handle::Endpoint;
+use super::port::Side;
+use super::transmit::Target;
 use crate::abi::*;
-use crate::buffers::{self, TARGET, one, parts};
+use crate::buffers::{one, parts};
 use crate::object::{Held, table};
+use crate::state::Post;
 use crate::status::{Errno, Required, Result, posted};
 
-type This = Held<Endpoint>;
+type This<'a> = &'a Held<Endpoint>;
 
-pub(super) const CALLS: Ptr<fi_ops_rma> = table!(fi_ops_rma {
+pub(super) const CALLS: Ptr<fi_ops_rma> = table!(fi_ops_rma for Endpoint {
     read: access::<false>,
     readv: access_list::<false>,
     readmsg: access_described::<false>,
@@ -23,14 +25,6 @@ pub(super) const CALLS: Ptr<fi_ops_rma> = table!(fi_ops_rma {
     injectdata: inject_data,
 });
 
-/// A place in a peer's memory.
-#[derive(Clone, Copy)]
-pub(super) struct Target {
-    pub(super) peer: u64,
-    pub(super) address: u64,
-    pub(super) key: u64,
-}
-
 /// The one element of a list of remote ranges.
 pub(super) fn only<T: Copy>(ranges: Ptr<T>, count: usize) -> Result<T> {
     match ranges.slice(count).required()? {
@@ -40,122 +34,76 @@ pub(super) fn only<T: Copy>(ranges: Ptr<T>, count: usize) -> Result<T> {
 }
 
 impl Endpoint {
-    pub(super) fn remote(&self, target: Target) -> RemoteRegion {
-        self.port.domain.keys.remote(target.key, target.address)
-    }
-
-    /// It moves no more than `limit` bytes, which is the length of the remote range.
-    fn access(
-        &self,
-        writes: bool,
-        local: &[iovec],
-        target: Target,
-        limit: usize,
-        mut manner: Manner,
-    ) -> Result {
-        let buffer = if writes {
-            buffers::outgoing(local, manner.flags)?
-        } else {
-            manner.data = None;
-            buffers::list(local, &TARGET)?
-        };
-        let (buffer, region, options) =
-            (buffer.with_len(limit), self.remote(target), self.options(manner)?);
-        self.post(target.peer, |core, own, peer| match writes {
-            true => core.write(own, peer, (&region, 0), buffer, options),
-            false => core.read(own, peer, (&region, 0), buffer, options),
+    fn access(&self, writes: bool, local: &[iovec], range: (Target, usize), post: Post) -> Result {
+        let kind = if writes { Counted::WRITES } else { Counted::READS };
+        self.submit(kind, [local], post, move |port, state, [local], post| match writes {
+            true => port.write(state, local, range, post),
+            false => port.read(state, local, range, post),
         })
     }
 
-    fn inject_write(&self, start: Ptr<u8>, len: usize, target: Target, options: Options) -> Result {
-        let (bytes, region) = (buffers::injected(start, len)?, self.remote(target));
-        self.post_unattended(target.peer, |core, own, peer| {
-            core.inject_write(own, peer, (&region, 0), bytes, options)
-        })
+    pub(super) fn access_message(&self, writes: bool, it: &fi_msg_rma, post: Post) -> Result {
+        let range = only(it.rma_iov, it.rma_iov_count)?;
+        let target = Target { peer: it.addr, address: range.addr, key: range.key };
+        let post = post.with_descriptors(it.desc, it.iov_count);
+        self.access(writes, parts(it.msg_iov, it.iov_count)?, (target, range.len), post)
+    }
+
+    fn inject_write(&self, [part]: [iovec; 1], target: Target, data: Option<u64>) -> Result {
+        self.lock.enter(|state| self.port.inject_write(state, part, target, self.inject_post(data)))
     }
 }
 
+#[rustfmt::skip]
 extern "C" fn access<const WRITES: bool>(
-    this: &This,
-    start: Ptr<u8>,
-    len: usize,
-    _: usize,
-    peer: u64,
-    address: u64,
-    key: u64,
-    context: Ptr<u8>,
+    this: This, start: Void, len: usize, descriptor: Void,
+    peer: u64, address: u64, key: u64, context: Void,
 ) -> isize {
-    let manner = this.default_manner(Side::Send, context, None);
-    posted(|| this.access(WRITES, &one(start, len), Target { peer, address, key }, len, manner))
+    let post = this.default_post(Side::Send, context).with_descriptor(descriptor);
+    posted(|| this.access(WRITES, &one(start, len), (Target { peer, address, key }, len), post))
 }
 
+#[rustfmt::skip]
 extern "C" fn access_list<const WRITES: bool>(
-    this: &This,
-    list: Ptr<iovec>,
-    _: usize,
-    count: usize,
-    peer: u64,
-    address: u64,
-    key: u64,
-    context: Ptr<u8>,
+    this: This, list: Ptr<iovec>, descriptors: Ptr<Void>, count: usize,
+    peer: u64, address: u64, key: u64, context: Void,
 ) -> isize {
-    let (target, manner) =
-        (Target { peer, address, key }, this.default_manner(Side::Send, context, None));
-    posted(|| this.access(WRITES, parts(list, count)?, target, usize::MAX, manner))
+    let post = this.default_post(Side::Send, context).with_descriptors(descriptors, count);
+    let range = (Target { peer, address, key }, usize::MAX);
+    posted(|| this.access(WRITES, parts(list, count)?, range, post))
 }
 
 extern "C" fn access_described<const WRITES: bool>(
-    this: &This,
-    message: Option<&fi_msg_rma>,
+    this: This,
+    message: Ptr<fi_msg_rma>,
     flags: u64,
 ) -> isize {
     posted(|| {
-        let it = message.required()?;
-        let (range, manner) = (
-            only(it.rma_iov, it.rma_iov_count)?,
-            this.manner(Side::Send, flags, it.context, it.data),
-        );
-        let target = Target { peer: it.addr, address: range.addr, key: range.key };
-        this.access(WRITES, parts(it.msg_iov, it.iov_count)?, target, range.len, manner)
+        let it = message.get().required()?;
+        this.access_message(WRITES, it, this.post(Side::Send, flags, it.context, it.data)?)
     })
 }
 
+#[rustfmt::skip]
 extern "C" fn write_data(
-    this: &This,
-    start: Ptr<u8>,
-    len: usize,
-    _: usize,
-    data: u64,
-    peer: u64,
-    address: u64,
-    key: u64,
-    context: Ptr<u8>,
+    this: This, start: Void, len: usize, descriptor: Void, data: u64,
+    peer: u64, address: u64, key: u64, context: Void,
 ) -> isize {
-    let manner = this.default_manner(Side::Send, context, Some(data));
-    posted(|| this.access(true, &one(start, len), Target { peer, address, key }, len, manner))
+    let post = this.default_post(Side::Send, context).with_descriptor(descriptor);
+    let range = (Target { peer, address, key }, len);
+    posted(|| this.access(true, &one(start, len), range, post.with_data(Some(data))))
 }
 
+#[rustfmt::skip]
 extern "C" fn inject(
-    this: &This,
-    start: Ptr<u8>,
-    len: usize,
-    peer: u64,
-    address: u64,
-    key: u64,
+    this: This, start: Void, len: usize, peer: u64, address: u64, key: u64,
 ) -> isize {
-    posted(|| this.inject_write(start, len, Target { peer, address, key }, Options::new()))
+    posted(|| this.inject_write(one(start, len), Target { peer, address, key }, None))
 }
 
+#[rustfmt::skip]
 extern "C" fn inject_data(
-    this: &This,
-    start: Ptr<u8>,
-    len: usize,
-    data: u64,
-    peer: u64,
-    address: u64,
-    key: u64,
+    this: This, start: Void, len: usize, data: u64, peer: u64, address: u64, key: u64,
 ) -> isize {
-    posted(|| {
-        this.inject_write(start, len, Target { peer, address, key }, Options::new().data(data))
-    })
+    posted(|| this.inject_write(one(start, len), Target { peer, address, key }, Some(data)))
 }

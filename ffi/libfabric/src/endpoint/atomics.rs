@@ -3,24 +3,24 @@
 use std::borrow::Cow;
 use std::ffi::c_int;
 
-use cambric::{Atomic, AtomicKind, AtomicOp, Buffer, Datatype, Route};
+use cambric::{Atomic, AtomicKind, AtomicOp, Counted, Datatype};
 
-use super::access::{Target, only};
-use super::options::Manner;
-use super::{Endpoint, Side};
+use super::access::only;
+use super::handle::Endpoint;
+use super::port::Side;
+use super::transmit::Target;
 use crate::abi::*;
-use crate::buffers::{self, TARGET, parts};
+use crate::buffers::{MAX_PARTS, gathered, parts, total_len};
+use crate::domain::Domain;
+use crate::info::MAX_ATOMIC_BYTES;
 use crate::object::{Held, lend, table};
+use crate::state::Post;
 use crate::status::{Errno, Required, Result, posted, status};
 
-type This = Held<Endpoint>;
-type Bytes = Ptr<u8>;
+type This<'a> = &'a Held<Endpoint>;
 type List = Ptr<fi_ioc>;
 
-/// The most bytes of operands and compare values together: what any route takes in one packet.
-pub(crate) const MAX_BYTES: usize = Route::MIN_PACKET - 64;
-
-pub(super) const CALLS: Ptr<fi_ops_atomic> = table!(fi_ops_atomic {
+pub(super) const CALLS: Ptr<fi_ops_atomic> = table!(fi_ops_atomic for Endpoint {
     write: apply,
     writev: apply_list,
     writemsg: apply_described,
@@ -38,7 +38,7 @@ pub(super) const CALLS: Ptr<fi_ops_atomic> = table!(fi_ops_atomic {
 
 /// An atomic's lists, as C gives them. Its kind decides which it has.
 #[derive(Clone, Copy)]
-struct Lists {
+pub(super) struct Lists {
     kind: AtomicKind,
     operands: (List, usize),
     compares: (List, usize),
@@ -46,7 +46,7 @@ struct Lists {
 }
 
 impl Lists {
-    fn plain(operands: (List, usize)) -> Self {
+    pub(super) fn plain(operands: (List, usize)) -> Self {
         Self {
             kind: AtomicKind::Plain,
             operands,
@@ -55,11 +55,15 @@ impl Lists {
         }
     }
 
-    fn fetching(operands: (List, usize), results: (List, usize)) -> Self {
+    pub(super) fn fetching(operands: (List, usize), results: (List, usize)) -> Self {
         Self { kind: AtomicKind::Fetch, results, ..Self::plain(operands) }
     }
 
-    fn comparing(operands: (List, usize), compares: (List, usize), results: (List, usize)) -> Self {
+    pub(super) fn comparing(
+        operands: (List, usize),
+        compares: (List, usize),
+        results: (List, usize),
+    ) -> Self {
         Self { kind: AtomicKind::Compare, operands, compares, results }
     }
 }
@@ -69,64 +73,53 @@ fn decode(kind: AtomicKind, (datatype, op): (u32, u32)) -> Result<(Datatype, Ato
     let found = Datatype::from_code(datatype).zip(AtomicOp::from_code(op));
     let found = found.filter(|&(datatype, op)| op.is_valid(datatype, kind));
     let (datatype, op) = found.ok_or(Errno(libc::EOPNOTSUPP))?;
-    let bytes = if kind == AtomicKind::Compare { MAX_BYTES / 2 } else { MAX_BYTES };
+    let bytes = if kind == AtomicKind::Compare { MAX_ATOMIC_BYTES / 2 } else { MAX_ATOMIC_BYTES };
     Ok((datatype, op, bytes / datatype.size()))
 }
 
-fn elements((list, count): (List, usize)) -> Result<usize> {
-    Ok(parts(list, count)?.iter().fold(0, |sum: usize, part| sum.saturating_add(part.count)))
+/// A list of elements as a list of bytes.
+fn in_bytes(
+    (list, count): (List, usize),
+    size: usize,
+    most: usize,
+) -> Result<heapless::Vec<iovec, MAX_PARTS>> {
+    let bytes = |it: &fi_ioc| iovec { iov_base: it.addr, iov_len: it.count.saturating_mul(size) };
+    let parts: heapless::Vec<_, _> = parts(list, count)?.iter().map(bytes).collect();
+    let too_long = || Errno(libc::EMSGSIZE).because("an atomic has more elements than is valid");
+    (total_len(&parts) <= most * size).then_some(parts).ok_or_else(too_long)
 }
 
-fn gather<'a>((list, count): (List, usize), size: usize) -> Result<Cow<'a, [u8]>> {
-    let bytes = |part: &fi_ioc| part.addr.slice(part.count * size).required();
-    match parts(list, count)? {
-        [only] => bytes(only).map(Cow::from),
-        parts => Ok(parts.iter().map(bytes).collect::<Result<Vec<_>>>()?.concat().into()),
-    }
-}
-
-fn scatter((list, count): (List, usize), size: usize) -> Result<Buffer> {
-    let bytes = |part: &fi_ioc| iovec { iov_base: part.addr, iov_len: part.count * size };
-    match parts(list, count)? {
-        [only] => buffers::list(&[bytes(only)], &TARGET),
-        parts => buffers::list(&parts.iter().map(bytes).collect::<Vec<_>>(), &TARGET),
+fn gather<'a>(parts: &[iovec]) -> Result<Cow<'a, [u8]>> {
+    match parts {
+        [only] => only.iov_base.slice(only.iov_len).required().map(Cow::from),
+        _ => gathered(parts).map(Cow::from),
     }
 }
 
 impl Endpoint {
-    /// Without a manner it is an inject.
-    fn atomic(
-        &self,
-        lists: Lists,
-        codes: (u32, u32),
-        target: Target,
-        manner: Option<Manner>,
-    ) -> Result {
-        let (datatype, op, most) = decode(lists.kind, codes)?;
-        let (size, fetched) = (datatype.size(), elements(lists.results)?);
-        if elements(lists.operands)?.max(elements(lists.compares)?).max(fetched) > most {
-            return Err(Errno(libc::EMSGSIZE).because("an atomic has more elements than is valid"));
-        }
-        // A read has no operands, but the engine takes their number from them.
-        let operands = match op {
-            AtomicOp::Read => Cow::from(&[0; MAX_BYTES][..fetched * size]),
-            _ => gather(lists.operands, size)?,
-        };
-        let (compares, results) = (gather(lists.compares, size)?, scatter(lists.results, size)?);
-        let (atomic, region) =
-            (Atomic::untyped(lists.kind, op, datatype, &operands, &compares), self.remote(target));
-        let options =
-            self.options(manner.unwrap_or(Manner { flags: 0, context: Ptr::NULL, data: None }))?;
-        let post = |core: &mut cambric::Domain, own, peer| {
-            core.atomic(own, peer, (&region, 0), atomic, results, options)
-                .map(drop)
-                .map_err(|it| it.error)
-        };
-        if manner.is_some() {
-            self.post(target.peer, post)
-        } else {
-            self.post_unattended(target.peer, post)
-        }
+    fn atomic(&self, lists: Lists, codes: (u32, u32), target: Target, post: Post) -> Result {
+        let (kind, (datatype, op, most)) = (lists.kind, decode(lists.kind, codes)?);
+        let in_bytes = |list| in_bytes(list, datatype.size(), most);
+        let operands =
+            in_bytes(if op == AtomicOp::Read { (Ptr::NULL, 0) } else { lists.operands })?;
+        let (compares, results) = (in_bytes(lists.compares)?, in_bytes(lists.results)?);
+        let counted = if kind == AtomicKind::Plain { Counted::WRITES } else { Counted::READS };
+        let lists = [&operands[..], &compares, &results];
+        self.submit(
+            counted,
+            lists,
+            post,
+            move |port, state, [operands, compares, results], post| {
+                // A read has no operands, but the engine takes their number from them.
+                let operands = match op {
+                    AtomicOp::Read => Cow::from(&[0; MAX_ATOMIC_BYTES][..total_len(results)]),
+                    _ => gather(operands)?,
+                };
+                let compares = gather(compares)?;
+                let atomic = Atomic::untyped(kind, op, datatype, &operands, &compares);
+                port.atomic(state, (atomic, counted), results, target, post)
+            },
+        )
     }
 
     fn atomic_by_default(
@@ -134,39 +127,38 @@ impl Endpoint {
         lists: Lists,
         codes: (u32, u32),
         target: Target,
-        context: Bytes,
+        context: Void,
     ) -> isize {
-        posted(|| {
-            self.atomic(lists, codes, target, Some(self.default_manner(Side::Send, context, None)))
-        })
+        posted(|| self.atomic(lists, codes, target, self.default_post(Side::Send, context)))
+    }
+
+    pub(super) fn atomic_message(
+        &self,
+        it: &fi_msg_atomic,
+        lists: impl Fn((List, usize)) -> Lists,
+        post: Post,
+    ) -> Result {
+        let range = only(it.rma_iov, it.rma_iov_count)?;
+        let target = Target { peer: it.addr, address: range.addr, key: range.key };
+        self.atomic(lists((it.msg_iov, it.iov_count)), (it.datatype, it.op), target, post)
     }
 
     fn atomic_described(
         &self,
-        message: Option<&fi_msg_atomic>,
+        message: Ptr<fi_msg_atomic>,
         flags: u64,
         lists: impl Fn((List, usize)) -> Lists,
     ) -> isize {
         posted(|| {
-            let it = message.required()?;
-            let (range, manner) = (
-                only(it.rma_iov, it.rma_iov_count)?,
-                self.manner(Side::Send, flags, it.context, it.data),
-            );
-            let target = Target { peer: it.addr, address: range.addr, key: range.key };
-            self.atomic(
-                lists((it.msg_iov, it.iov_count)),
-                (it.datatype, it.op),
-                target,
-                Some(manner),
-            )
+            let it = message.get().required()?;
+            self.atomic_message(it, lists, self.post(Side::Send, flags, it.context, it.data)?)
         })
     }
 }
 
 /// Makes a list of each pointer, for the length of a call.
 fn as_lists<const N: usize, T>(
-    starts: [Bytes; N],
+    starts: [Void; N],
     count: usize,
     call: impl FnOnce([(List, usize); N]) -> T,
 ) -> T {
@@ -176,8 +168,8 @@ fn as_lists<const N: usize, T>(
 
 #[rustfmt::skip]
 extern "C" fn apply(
-    this: &This, operands: Bytes, count: usize, _: usize,
-    peer: u64, address: u64, key: u64, datatype: u32, op: u32, context: Bytes,
+    this: This, operands: Void, count: usize, _: Void,
+    peer: u64, address: u64, key: u64, datatype: u32, op: u32, context: Void,
 ) -> isize {
     as_lists([operands], count, |[operands]| {
         let target = Target { peer, address, key };
@@ -187,32 +179,35 @@ extern "C" fn apply(
 
 #[rustfmt::skip]
 extern "C" fn apply_list(
-    this: &This, operands: List, _: usize, count: usize,
-    peer: u64, address: u64, key: u64, datatype: u32, op: u32, context: Bytes,
+    this: This, operands: List, _: Ptr<Void>, count: usize,
+    peer: u64, address: u64, key: u64, datatype: u32, op: u32, context: Void,
 ) -> isize {
     let lists = Lists::plain((operands, count));
     this.atomic_by_default(lists, (datatype, op), Target { peer, address, key }, context)
 }
 
-extern "C" fn apply_described(this: &This, message: Option<&fi_msg_atomic>, flags: u64) -> isize {
+extern "C" fn apply_described(this: This, message: Ptr<fi_msg_atomic>, flags: u64) -> isize {
     this.atomic_described(message, flags, Lists::plain)
 }
 
 #[rustfmt::skip]
 extern "C" fn inject(
-    this: &This, operands: Bytes, count: usize,
+    this: This, operands: Void, count: usize,
     peer: u64, address: u64, key: u64, datatype: u32, op: u32,
 ) -> isize {
     as_lists([operands], count, |[operands]| {
         let target = Target { peer, address, key };
-        posted(|| this.atomic(Lists::plain(operands), (datatype, op), target, None))
+        posted(|| {
+            this.lock.enter(|state| this.port.reach(state, peer))?;
+            this.atomic(Lists::plain(operands), (datatype, op), target, this.inject_post(None))
+        })
     })
 }
 
 #[rustfmt::skip]
 extern "C" fn fetch(
-    this: &This, operands: Bytes, count: usize, _: usize, results: Bytes, _: usize,
-    peer: u64, address: u64, key: u64, datatype: u32, op: u32, context: Bytes,
+    this: This, operands: Void, count: usize, _: Void, results: Void, _: Void,
+    peer: u64, address: u64, key: u64, datatype: u32, op: u32, context: Void,
 ) -> isize {
     as_lists([operands, results], count, |[operands, results]| {
         let lists = Lists::fetching(operands, results);
@@ -222,9 +217,9 @@ extern "C" fn fetch(
 
 #[rustfmt::skip]
 extern "C" fn fetch_list(
-    this: &This, operands: List, _: usize, count: usize,
-    results: List, _: usize, result_count: usize,
-    peer: u64, address: u64, key: u64, datatype: u32, op: u32, context: Bytes,
+    this: This, operands: List, _: Ptr<Void>, count: usize,
+    results: List, _: Ptr<Void>, result_count: usize,
+    peer: u64, address: u64, key: u64, datatype: u32, op: u32, context: Void,
 ) -> isize {
     let lists = Lists::fetching((operands, count), (results, result_count));
     this.atomic_by_default(lists, (datatype, op), Target { peer, address, key }, context)
@@ -232,8 +227,8 @@ extern "C" fn fetch_list(
 
 #[rustfmt::skip]
 extern "C" fn fetch_described(
-    this: &This, message: Option<&fi_msg_atomic>,
-    results: List, _: usize, result_count: usize, flags: u64,
+    this: This, message: Ptr<fi_msg_atomic>,
+    results: List, _: Ptr<Void>, result_count: usize, flags: u64,
 ) -> isize {
     let lists = |operands| Lists::fetching(operands, (results, result_count));
     this.atomic_described(message, flags, lists)
@@ -241,9 +236,9 @@ extern "C" fn fetch_described(
 
 #[rustfmt::skip]
 extern "C" fn compare(
-    this: &This, operands: Bytes, count: usize, _: usize,
-    compares: Bytes, _: usize, results: Bytes, _: usize,
-    peer: u64, address: u64, key: u64, datatype: u32, op: u32, context: Bytes,
+    this: This, operands: Void, count: usize, _: Void,
+    compares: Void, _: Void, results: Void, _: Void,
+    peer: u64, address: u64, key: u64, datatype: u32, op: u32, context: Void,
 ) -> isize {
     as_lists([operands, compares, results], count, |[operands, compares, results]| {
         let lists = Lists::comparing(operands, compares, results);
@@ -253,9 +248,9 @@ extern "C" fn compare(
 
 #[rustfmt::skip]
 extern "C" fn compare_list(
-    this: &This, operands: List, _: usize, count: usize,
-    compares: List, _: usize, compare_count: usize, results: List, _: usize, result_count: usize,
-    peer: u64, address: u64, key: u64, datatype: u32, op: u32, context: Bytes,
+    this: This, operands: List, _: Ptr<Void>, count: usize,
+    compares: List, _: Ptr<Void>, compare_count: usize, results: List, _: Ptr<Void>, result_count: usize,
+    peer: u64, address: u64, key: u64, datatype: u32, op: u32, context: Void,
 ) -> isize {
     let (compares, results) = ((compares, compare_count), (results, result_count));
     let lists = Lists::comparing((operands, count), compares, results);
@@ -264,8 +259,8 @@ extern "C" fn compare_list(
 
 #[rustfmt::skip]
 extern "C" fn compare_described(
-    this: &This, message: Option<&fi_msg_atomic>, compares: List, _: usize, compare_count: usize,
-    results: List, _: usize, result_count: usize, flags: u64,
+    this: This, message: Ptr<fi_msg_atomic>, compares: List, _: Ptr<Void>, compare_count: usize,
+    results: List, _: Ptr<Void>, result_count: usize, flags: u64,
 ) -> isize {
     let (compares, results) = ((compares, compare_count), (results, result_count));
     this.atomic_described(message, flags, |operands| Lists::comparing(operands, compares, results))
@@ -283,17 +278,12 @@ fn limits(datatype: u32, op: u32, flags: u64) -> Result<fi_atomic_attr> {
         .map(|(datatype, _, count)| fi_atomic_attr { count, size: datatype.size() })
 }
 
-extern "C" fn valid<const FLAGS: u64>(
-    _: usize,
-    datatype: u32,
-    op: u32,
-    count: Ptr<usize>,
-) -> c_int {
+extern "C" fn valid<const FLAGS: u64>(_: This, datatype: u32, op: u32, count: Ptr<usize>) -> c_int {
     status(|| limits(datatype, op, FLAGS).map(|limits| count.put(limits.count)))
 }
 
 pub(crate) extern "C" fn query(
-    _: usize,
+    _: &Held<Domain>,
     datatype: u32,
     op: u32,
     out: Ptr<fi_atomic_attr>,

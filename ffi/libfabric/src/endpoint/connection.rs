@@ -2,16 +2,17 @@
 
 use std::ffi::c_int;
 
-use cambric::{Instant, PrivateData};
+use cambric::Instant;
 
-use super::Endpoint;
+use super::arguments::private_data;
+use super::handle::Endpoint;
 use super::passive::Request;
 use crate::abi::*;
-use crate::gate::lock;
 use crate::object::{Held, table};
-use crate::status::{Errno, Required, Result, status};
+use crate::status::{Errno, Result, status};
+use crate::sync::lock;
 
-pub(super) const CALLS: Ptr<fi_ops_cm> = table!(fi_ops_cm {
+pub(super) const CALLS: Ptr<fi_ops_cm> = table!(fi_ops_cm for Endpoint {
     setname: set_name,
     getname: name,
     getpeer: peer,
@@ -20,26 +21,23 @@ pub(super) const CALLS: Ptr<fi_ops_cm> = table!(fi_ops_cm {
     shutdown: shut_down,
 });
 
-pub(super) fn private_data<'a>(data: Ptr<u8>, len: usize) -> Result<&'a [u8]> {
-    if len > PrivateData::MAX_LEN {
-        return Err(Errno::INVALID.because("connection data is longer than FI_OPT_CM_DATA_SIZE"));
-    }
-    data.slice(len).required()
-}
-
 /// Connecting and accepting enable an endpoint, if the caller has not.
 fn connectable(this: &Held<Endpoint>) -> Result<cambric::Endpoint> {
-    if this.port.kind == FI_EP_MSG { Endpoint::enable(this) } else { Err(Errno::NOT_OFFERED) }
+    if this.port.kind != FI_EP_MSG {
+        return Err(Errno::NOT_OFFERED);
+    }
+    Endpoint::enable(this)?;
+    Ok(this.port.enabled()?.handle)
 }
 
-extern "C" fn set_name(this: &Held<Endpoint>, name: Ptr<u8>, len: usize) -> c_int {
-    status(|| lock(&this.port.setup).socket.set_name(&this.port.domain, name, len))
+extern "C" fn set_name(this: &Held<Endpoint>, name: Void, len: usize) -> c_int {
+    status(|| lock(&this.port.named().setup).socket.set_name(&this.port.domain, name, len))
 }
 
 /// As with sockets, the accepting end goes by the address that its client dialled.
-extern "C" fn name(this: &Held<Endpoint>, buffer: Ptr<u8>, room: Ptr<usize>) -> c_int {
+extern "C" fn name(this: &Held<Endpoint>, buffer: Void, room: Ptr<usize>) -> c_int {
     status(|| {
-        let (mut setup, domain) = (lock(&this.port.setup), &this.port.domain);
+        let (mut setup, domain) = (lock(&this.port.named().setup), &this.port.domain);
         let name = match &setup.request {
             Some(request) => request.listener,
             None => setup.socket.name(domain)?,
@@ -48,30 +46,30 @@ extern "C" fn name(this: &Held<Endpoint>, buffer: Ptr<u8>, room: Ptr<usize>) -> 
     })
 }
 
-extern "C" fn peer(this: &Held<Endpoint>, buffer: Ptr<u8>, room: Ptr<usize>) -> c_int {
+extern "C" fn peer(this: &Held<Endpoint>, buffer: Void, room: Ptr<usize>) -> c_int {
     status(|| {
         let peer = lock(&this.port.setup).peer.ok_or(Errno(libc::ENOTCONN))?;
         this.port.domain.format.write(&peer, buffer, room)
     })
 }
 
-extern "C" fn connect(this: &Held<Endpoint>, address: Ptr<u8>, data: Ptr<u8>, len: usize) -> c_int {
+extern "C" fn connect(this: &Held<Endpoint>, address: Void, data: Void, len: usize) -> c_int {
     status(|| {
         let (handle, data) = (connectable(this)?, private_data(data, len)?);
         let address = this.port.domain.format.read(address, 0)?;
-        this.gate.enter(|core| Ok(core.connect(handle, &address, data)?))?;
+        this.lock.enter(|state| Ok(state.core.connect(handle, &address, data)?))?;
         lock(&this.port.setup).peer = Some(address);
         Ok(())
     })
 }
 
-extern "C" fn accept(this: &Held<Endpoint>, data: Ptr<u8>, len: usize) -> c_int {
+extern "C" fn accept(this: &Held<Endpoint>, data: Void, len: usize) -> c_int {
     status(|| {
         let (handle, data) = (connectable(this)?, private_data(data, len)?);
         let mut setup = lock(&this.port.setup);
         let lacking = || Errno::BAD_STATE.because("the endpoint was not opened from an FI_CONNREQ");
         let request = setup.request.clone().ok_or_else(lacking)?;
-        this.gate.enter(|core| Ok(core.accept(handle, &request.request, data)?))?;
+        this.lock.enter(|state| Ok(state.core.accept(handle, &request.request, data)?))?;
         setup.peer = Some(request.request.address);
         Request::finish(&request);
         Ok(())
@@ -81,9 +79,9 @@ extern "C" fn accept(this: &Held<Endpoint>, data: Ptr<u8>, len: usize) -> c_int 
 extern "C" fn shut_down(this: &Held<Endpoint>, _flags: u64) -> c_int {
     status(|| {
         let handle = connectable(this)?;
-        this.gate.enter(|core| Ok(core.shut_down(handle, Instant::NEVER)?))?;
+        this.lock.enter(|state| Ok(state.core.shut_down(handle, Instant::NEVER)?))?;
         if let Some(events) = &lock(&this.port.setup).events {
-            events.report_shutdown(Endpoint::first(this).identity().0);
+            events.report_shutdown(Endpoint::first(this).identity().fid);
         }
         Ok(())
     })

@@ -1,153 +1,162 @@
-//! Endpoints. A [`Port`] is the endpoint itself, and an [`Endpoint`] one of C's views of it: the
-//! first, or an alias with other default flags.
+//! Endpoints and their contexts. The modules are listed so that none imports from a later one.
 
-mod access;
-pub(crate) mod atomics;
-mod connection;
-mod messages;
-pub(crate) mod options;
-pub(crate) mod passive;
-mod port;
+mod arguments;
+
 mod socket;
 
+pub(crate) mod passive;
+
+mod port;
+
+mod transmit;
+
+mod receive;
+
+mod handle;
+
+mod access;
+mod connection;
+mod messages;
+mod options;
+
+pub(crate) mod atomics;
+
+pub(crate) mod work;
+
 use std::ffi::c_int;
-use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
+
+pub(crate) use handle::Endpoint;
+use handle::SharedTransmit;
+use port::{Port, Role, Side};
 
 use crate::abi::*;
 use crate::domain::Domain;
-use crate::gate::Gate;
-use crate::object::{Held, Object, table};
+use crate::object::{Held, table};
+use crate::state::MAX_LANES;
 use crate::status::{Errno, Required, Result, status};
-use port::Port;
 
-/// Indexes what an endpoint has two of.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Side {
-    Send,
-    Receive,
+fn publish(port: Port, defaults: [u64; 2], out: Out<fid_ep>, context: Void) -> Result {
+    let face = fid_ep {
+        fid: fid::default(),
+        ops: table!(fi_ops_ep for Endpoint {
+            cancel: options::cancel,
+            getopt: options::get_option,
+            setopt: options::set_option,
+            tx_ctx: open_transmit_context,
+            rx_ctx: open_receive_context,
+        }),
+        cm: connection::CALLS,
+        msg: messages::UNTAGGED,
+        tagged: messages::TAGGED,
+        rma: access::CALLS,
+        atomic: atomics::CALLS,
+        collective: table!(fi_ops_collective for Endpoint {}),
+    };
+    Held::publish(Endpoint::new(port, defaults), face, context, out)
 }
 
-impl Side {
-    const BOTH: [(Self, u64); 2] = [(Self::Send, FI_SEND), (Self::Receive, FI_RECV)];
-
-    /// The one side that these flags name, and the rest of them.
-    fn named_by(flags: u64) -> Result<(Self, u64)> {
-        let found = Self::BOTH.into_iter().find(|(_, flag)| flags & (FI_SEND | FI_RECV) == *flag);
-        found.map(|(side, flag)| (side, flags & !flag)).ok_or(Errno::INVALID)
-    }
-}
-
-pub(crate) struct Endpoint {
-    gate: Arc<Gate>,
-    port: Arc<Port>,
-    /// The flags of calls that take none.
-    defaults: [AtomicU64; 2],
-    original: Option<Arc<Held<Endpoint>>>,
-}
-
-impl Endpoint {
-    fn new(port: Arc<Port>, defaults: [u64; 2], original: Option<Arc<Held<Self>>>) -> Self {
-        Self {
-            gate: port.domain.gate.clone(),
-            port,
-            defaults: defaults.map(AtomicU64::new),
-            original,
-        }
-    }
-
-    #[inline(always)]
-    fn defaults(&self, side: Side) -> u64 {
-        self.defaults[side as usize].load(Relaxed)
-    }
-
-    pub(crate) fn enabled_in(&self, domain: &Domain) -> Result<cambric::Endpoint> {
-        domain.check_owns(&self.port.domain)?;
-        Ok(self.port.enabled()?.handle)
-    }
-
-    fn first(this: &Held<Self>) -> &Held<Self> {
-        this.original.as_deref().unwrap_or(this)
-    }
-
-    fn enable(this: &Held<Self>) -> Result<cambric::Endpoint> {
-        this.port.enable(Self::first(this).identity())
-    }
-
-    fn alias(this: &Held<Self>, wanted: &fi_alias) -> Result {
-        let (side, flags) = Side::named_by(wanted.flags)?;
-        let mut defaults = Side::BOTH.map(|(side, _)| this.defaults(side));
-        defaults[side as usize] = flags;
-        let alias = Self::new(this.port.clone(), defaults, Some(Self::first(this).share()));
-        Held::publish(alias, this.identity().1, wanted.fid)
-    }
-}
-
-impl Object for Endpoint {
-    type Face = fid_ep;
-    const CLASS: usize = FI_CLASS_EP;
-
-    fn face(&self, fid: fid) -> fid_ep {
-        fid_ep {
-            fid,
-            ops: options::CALLS,
-            cm: connection::CALLS,
-            msg: messages::UNTAGGED,
-            tagged: messages::TAGGED,
-            rma: access::CALLS,
-            atomic: atomics::CALLS,
-            collective: table!(fi_ops_collective {}),
-        }
-    }
-
-    fn bind(this: &Held<Self>, other: Ptr<fid>, flags: u64) -> Result {
-        this.port.bind(other, flags)
-    }
-
-    fn control(this: &Held<Self>, command: c_int, argument: Ptr<u8>) -> Result {
-        match command {
-            FI_ENABLE => Self::enable(this).map(drop),
-            FI_ALIAS => Self::alias(this, argument.cast().get().required()?),
-            FI_GETOPSFLAG | FI_SETOPSFLAG => {
-                let given: &mut u64 = argument.cast().get_mut().required()?;
-                match Side::named_by(*given)? {
-                    (side, _) if command == FI_GETOPSFLAG => *given = this.defaults(side),
-                    (side, flags) => this.defaults[side as usize].store(flags, Relaxed),
-                }
-                Ok(())
-            }
-            _ => Err(Errno::NOT_OFFERED),
-        }
-    }
-
-    fn close(&self) -> Result {
-        if self.original.is_none() { self.port.close() } else { Ok(()) }
-    }
+fn defaults_of(info: &fi_info) -> [u64; 2] {
+    [
+        info.tx_attr.get().map_or(0, |attributes| attributes.op_flags),
+        info.rx_attr.get().map_or(0, |attributes| attributes.op_flags),
+    ]
 }
 
 pub(crate) extern "C" fn open(
     domain: &Held<Domain>,
-    info: Option<&fi_info>,
-    out: Ptr<Ptr<fid>>,
-    context: usize,
+    info: Ptr<fi_info>,
+    out: Out<fid_ep>,
+    context: Void,
 ) -> c_int {
     status(|| {
-        let info = info.required()?;
-        let defaults = [
-            info.tx_attr.get().map_or(0, |attributes| attributes.op_flags),
-            info.rx_attr.get().map_or(0, |attributes| attributes.op_flags),
-        ];
-        Held::publish(Endpoint::new(Port::new(domain, info)?.into(), defaults, None), context, out)
+        let info = info.get().required()?;
+        publish(Port::new(domain, info, Role::Endpoint)?, defaults_of(info), out, context)
     })
 }
 
 pub(crate) extern "C" fn open_with_flags(
     domain: &Held<Domain>,
-    info: Option<&fi_info>,
-    out: Ptr<Ptr<fid>>,
+    info: Ptr<fi_info>,
+    out: Out<fid_ep>,
     flags: u64,
-    context: usize,
+    context: Void,
 ) -> c_int {
     if flags == 0 { open(domain, info, out, context) } else { -libc::ENOSYS }
+}
+
+pub(crate) extern "C" fn open_scalable(
+    domain: &Held<Domain>,
+    info: Ptr<fi_info>,
+    out: Out<fid_ep>,
+    context: Void,
+) -> c_int {
+    status(|| {
+        let info = info.get().required()?;
+        let attributes = info.ep_attr.get().required()?;
+        let counts = [attributes.tx_ctx_cnt, attributes.rx_ctx_cnt].map(|count| count.max(1));
+        if attributes.kind == FI_EP_MSG {
+            return Err(Errno::NOT_OFFERED.because("a connected endpoint is not scalable"));
+        } else if !domain.is_scalable {
+            return Err(
+                Errno::NOT_OFFERED.because("ask fi_getinfo for FI_NAMED_RX_CTX or contexts")
+            );
+        } else if counts.iter().any(|&count| count > MAX_LANES) {
+            return Err(Errno::INVALID.because("a scalable endpoint has up to 128 contexts a side"));
+        }
+        publish(Port::new(domain, info, Role::Scalable(counts))?, defaults_of(info), out, context)
+    })
+}
+
+fn open_context(
+    parent: &Held<Endpoint>,
+    (side, index): (Side, c_int),
+    flags: Option<u64>,
+    out: Out<fid_ep>,
+    context: Void,
+) -> Result {
+    let port = Port::context(&parent.port, side, index.try_into().unwrap_or(usize::MAX))?;
+    port.bind_to(parent.share(), |_| Ok(()))?;
+    publish(port, [flags.unwrap_or(parent.defaults(side)); 2], out, context)
+}
+
+extern "C" fn open_transmit_context(
+    parent: &Held<Endpoint>,
+    index: c_int,
+    attributes: Ptr<fi_tx_attr>,
+    out: Out<fid_ep>,
+    context: Void,
+) -> c_int {
+    let flags = attributes.get().map(|attributes| attributes.op_flags);
+    status(|| open_context(parent, (Side::Send, index), flags, out, context))
+}
+
+extern "C" fn open_receive_context(
+    parent: &Held<Endpoint>,
+    index: c_int,
+    attributes: Ptr<fi_rx_attr>,
+    out: Out<fid_ep>,
+    context: Void,
+) -> c_int {
+    let flags = attributes.get().map(|attributes| attributes.op_flags);
+    status(|| open_context(parent, (Side::Receive, index), flags, out, context))
+}
+
+pub(crate) extern "C" fn open_shared_transmit(
+    domain: &Held<Domain>,
+    _: Ptr<fi_tx_attr>,
+    out: Out<fid_stx>,
+    context: Void,
+) -> c_int {
+    let face = fid_stx { ops: table!(fi_ops_ep for SharedTransmit {}), ..Default::default() };
+    status(|| Held::publish(SharedTransmit(domain.share()), face, context, out))
+}
+
+pub(crate) extern "C" fn open_shared_receive(
+    domain: &Held<Domain>,
+    attributes: Ptr<fi_rx_attr>,
+    out: Out<fid_ep>,
+    context: Void,
+) -> c_int {
+    let fi_rx_attr { caps, op_flags, .. } = attributes.get().copied().unwrap_or_default();
+    status(|| publish(Port::shared_receive(domain, caps)?, [0, op_flags], out, context))
 }

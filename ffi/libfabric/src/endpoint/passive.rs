@@ -4,21 +4,19 @@ use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
-use cambric::{Address, ConnectionRequest, EndpointKind, EndpointOptions, EventQueue};
+use cambric::{Address, ConnectionRequest, EndpointKind, EndpointOptions};
 
-use super::connection::private_data;
-use super::options::answer;
-use super::port::{start, stop};
-use super::socket::Socket;
+use super::arguments::{answer, private_data};
+use super::socket::{Socket, Started};
 use crate::abi::*;
 use crate::domain::Domain;
 use crate::events::{Events, Source};
 use crate::fabric::Fabric;
-use crate::gate::lock;
 use crate::library::{Info, store};
 use crate::name::Format;
 use crate::object::{Held, Object, table};
 use crate::status::{Errno, Required, Result, status};
+use crate::sync::lock;
 
 /// libfabric opens a server's domain only once a request has come, so it has one of its own.
 pub(super) struct Passive {
@@ -31,8 +29,8 @@ struct State {
     socket: Socket,
     backlog: u32,
     events: Option<Arc<Held<Events>>>,
-    /// The listener, its queue in the engine, and the `fid` that its events name.
-    listening: Option<(cambric::Endpoint, Option<EventQueue>, usize)>,
+    /// The listener, and the `fid` that its events name.
+    listening: Option<(Started, usize)>,
 }
 
 /// The `handle` of an `FI_CONNREQ`. It is C's until it is accepted or rejected.
@@ -44,14 +42,10 @@ pub(super) struct Request {
 
 impl Object for Request {
     type Face = fid;
-    const CLASS: usize = FI_CLASS_CONNREQ;
-
-    fn face(&self, fid: fid) -> fid {
-        fid
-    }
+    const CLASSES: &[usize] = &[FI_CLASS_CONNREQ];
 
     fn close(&self) -> Result {
-        if self.is_answered.swap(true, Ordering::AcqRel) { Err(Errno::BAD_STATE) } else { Ok(()) }
+        if self.is_answered.swap(true, Ordering::AcqRel) { Err(Errno::BUSY) } else { Ok(()) }
     }
 }
 
@@ -66,14 +60,14 @@ impl Request {
 }
 
 /// What a listener's `FI_CONNREQ`s are made from.
-pub(crate) struct Template {
+struct Template {
     info: Info,
     format: Format,
     listener: Address,
 }
 
 impl Template {
-    pub(crate) fn describe(&self, request: &ConnectionRequest) -> Result<Info> {
+    fn describe(&self, request: &ConnectionRequest) -> Result<Info> {
         let mut copy = Info::copy(self.info.0)?;
         let (info, listener) = (copy.first(), self.listener);
         for (address, field, len) in [
@@ -86,7 +80,7 @@ impl Template {
             }
         }
         let request = Request { request: request.clone(), listener, is_answered: false.into() };
-        info.handle = Held::give_away(request, 0);
+        info.handle = Held::give_away(request, fid::default(), Ptr::NULL);
         Ok(copy)
     }
 }
@@ -97,8 +91,9 @@ impl Passive {
     }
 
     fn apply_backlog(&self, state: &State) -> Result {
-        let Some((handle, ..)) = state.listening else { return Ok(()) };
-        self.domain.gate.enter(|core| {
+        let Some((Started { handle, .. }, _)) = state.listening else { return Ok(()) };
+        self.domain.lock.enter(|it| {
+            let core = &mut it.core;
             let mut options = core.options(handle)?;
             options.backlog = state.backlog;
             Ok(core.set_options(handle, options)?)
@@ -108,14 +103,7 @@ impl Passive {
 
 impl Object for Passive {
     type Face = fid_pep;
-    const CLASS: usize = FI_CLASS_PEP;
-
-    fn face(&self, fid: fid) -> fid_pep {
-        let ops = table!(fi_ops_ep { getopt: get_option });
-        let cm =
-            table!(fi_ops_cm { setname: set_name, getname: name, listen: listen, reject: reject });
-        fid_pep { fid, ops, cm }
-    }
+    const CLASSES: &[usize] = &[FI_CLASS_PEP];
 
     fn bind(this: &Held<Self>, other: Ptr<fid>, _flags: u64) -> Result {
         let (queue, mut state) = (Held::<Events>::recognise(other), lock(&this.state));
@@ -125,7 +113,7 @@ impl Object for Passive {
         Ok(())
     }
 
-    fn control(this: &Held<Self>, command: c_int, argument: Ptr<u8>) -> Result {
+    fn control(this: &Held<Self>, command: c_int, argument: Void) -> Result {
         if command != FI_BACKLOG {
             return Err(Errno::NOT_OFFERED);
         }
@@ -136,47 +124,54 @@ impl Object for Passive {
 
     fn close(&self) -> Result {
         let state = lock(&self.state);
-        let Some(((handle, queue, fid), events)) = state.listening.zip(state.events.as_ref())
-        else {
+        let Some(((started, fid), events)) = state.listening.zip(state.events.as_ref()) else {
             return Ok(());
         };
         events.remove_source(fid);
-        self.domain.gate.enter(|core| stop(core, handle, queue))
+        self.domain.lock.enter(|it| started.stop(&mut it.core))
     }
 }
 
 pub(crate) extern "C" fn open(
     fabric: &Held<Fabric>,
     info: Ptr<fi_info>,
-    out: Ptr<Ptr<fid>>,
-    context: usize,
+    out: Out<fid_pep>,
+    context: Void,
 ) -> c_int {
+    let ops = table!(fi_ops_ep for Passive { getopt: get_option });
+    let cm = table!(fi_ops_cm for Passive {
+        setname: set_name,
+        getname: name,
+        listen: listen,
+        reject: reject,
+    });
+    let face = fid_pep { ops, cm, ..Default::default() };
     status(|| {
         let mut copy = Info::copy(info)?;
-        let domain = Domain::new(fabric, info.get().required()?, true)?;
+        let domain = Domain::of_listener(fabric, info.get().required()?)?;
         let (socket, backlog) =
             (Socket::new(&domain, copy.first())?, EndpointOptions::DEFAULT.backlog);
         let state = State { socket, backlog, events: None, listening: None }.into();
-        Held::publish(Passive { info: copy, state, domain }, context, out)
+        Held::publish(Passive { info: copy, state, domain }, face, context, out)
     })
 }
 
 extern "C" fn get_option(
-    _: usize,
+    _: &Held<Passive>,
     level: c_int,
     name: c_int,
-    value: Ptr<usize>,
+    value: Void,
     len: Ptr<usize>,
 ) -> c_int {
     let is_known = (level, name) == (FI_OPT_ENDPOINT, FI_OPT_CM_DATA_SIZE);
     status(|| answer(is_known.then_some(cambric::PrivateData::MAX_LEN), value, len))
 }
 
-extern "C" fn set_name(this: &Held<Passive>, name: Ptr<u8>, len: usize) -> c_int {
+extern "C" fn set_name(this: &Held<Passive>, name: Void, len: usize) -> c_int {
     status(|| lock(&this.state).socket.set_name(&this.domain, name, len))
 }
 
-extern "C" fn name(this: &Held<Passive>, buffer: Ptr<u8>, room: Ptr<usize>) -> c_int {
+extern "C" fn name(this: &Held<Passive>, buffer: Void, room: Ptr<usize>) -> c_int {
     status(|| this.domain.format.write(&lock(&this.state).socket.name(&this.domain)?, buffer, room))
 }
 
@@ -186,21 +181,27 @@ extern "C" fn listen(this: &Held<Passive>) -> c_int {
         let lacking = || Errno(FI_ENOEQ).because("the passive endpoint has no event queue");
         let events = state.events.clone().ok_or_else(lacking)?;
         let (info, listener) = (Info::copy(this.info.0)?, state.socket.name(domain)?);
-        let (handle, queue) = start(domain, &mut state.socket, EndpointKind::Listener, &[])?;
-        state.listening = Some((handle, queue, identity.0));
-        let template = Some(Template { info, format: domain.format, listener }.into());
-        let (gate, queue) = (domain.gate.clone(), queue.ok_or(Errno(FI_ENOEQ))?);
-        events.add_source(Source { gate, queue, identity, template, has_ended: false });
+        let started = state.socket.start(domain, EndpointKind::Listener, &[])?;
+        state.listening = Some((started, identity.fid));
+        let template = Template { info, format: domain.format, listener };
+        events.add_source(Source {
+            lock: domain.lock.clone(),
+            queue: started.events.ok_or(Errno(FI_ENOEQ))?,
+            identity,
+            describe: Some(Box::new(move |request| template.describe(request))),
+            has_ended: false,
+        });
         this.apply_backlog(&state)
     })
 }
 
-extern "C" fn reject(this: &Held<Passive>, handle: Ptr<fid>, data: Ptr<u8>, len: usize) -> c_int {
+extern "C" fn reject(this: &Held<Passive>, handle: Ptr<fid>, data: Void, len: usize) -> c_int {
     status(|| {
-        let (listener, ..) = lock(&this.state).listening.ok_or(Errno::BAD_STATE)?;
+        let (Started { handle: listener, .. }, _) =
+            lock(&this.state).listening.ok_or(Errno::BAD_STATE)?;
         let request = Held::<Request>::recognise(handle).ok_or(Errno::INVALID)?.share();
         let data = private_data(data, len)?;
-        this.domain.gate.enter(|core| Ok(core.reject(listener, &request.request, data)?))?;
+        this.domain.lock.enter(|it| Ok(it.core.reject(listener, &request.request, data)?))?;
         Request::finish(&request);
         Ok(())
     })

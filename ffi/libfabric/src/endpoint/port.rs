@@ -1,24 +1,26 @@
 //! An endpoint's life: bound to what it uses, enabled, and closed.
 
+use std::any::Any;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, OnceLock};
 
-use cambric::{Address, Binding, Counted, EndpointKind, EndpointOptions};
-use cambric::{Error, EventQueue, Peer, Stats};
+use cambric::{Address, AddressVector, Binding, CompletionQueue, Counted, EndpointKind, Stats};
 
-use super::Side;
 use super::passive::{Passive, Request};
-use super::socket::Socket;
+use super::socket::{Socket, Started};
 use crate::abi::*;
-use crate::completions::{Completions, Failure};
+use crate::completions::Completions;
 use crate::counter::Counter;
 use crate::domain::Domain;
 use crate::events::{Events, Source};
-use crate::gate::lock;
-use crate::object::Held;
+use crate::info::ACCESS_ORDERS;
+use crate::object::{Held, Identity};
+use crate::state::{Failure, Lane, MAX_LANES, Member, Peers, Queue, State, Ticket};
+use crate::state::{ROUTED, SHARED, USES_DESCRIPTORS};
 use crate::status::{Errno, Required, Result};
-use crate::vector::{Peers, Vector};
+use crate::sync::lock;
+use crate::vector::Vector;
 
 const MIN_MULTI_RECV: usize = 16 << 10;
 const COUNTED: [(u64, Counted); 6] = [
@@ -29,58 +31,93 @@ const COUNTED: [(u64, Counted); 6] = [
     (FI_REMOTE_WRITE, Counted::REMOTE_WRITES),
     (FI_REMOTE_READ, Counted::REMOTE_READS),
 ];
+const REMOTE: Counted = Counted::REMOTE_WRITES.union(Counted::REMOTE_READS);
+
+/// Indexes what an endpoint has two of.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Side {
+    Send,
+    Receive,
+}
+
+impl Side {
+    pub(super) const BOTH: [(Self, u64); 2] = [(Self::Send, FI_SEND), (Self::Receive, FI_RECV)];
+}
+
+/// Which of libfabric's kinds of `fid_ep` it is.
+pub(super) enum Role {
+    Endpoint,
+    /// It has an address, and only its contexts post. It has this many on each side.
+    Scalable([usize; 2]),
+    /// A context of this scalable endpoint.
+    Context(Arc<Port>, Side, Lane),
+    SharedReceive,
+}
 
 /// What posts read needs no lock.
 pub(super) struct Port {
     enabled: OnceLock<Enabled>,
-    /// `FI_COMPLETION`, on a side where it is not selective.
+    /// What each side adds to its callers' flags, such as `FI_COMPLETION` unless that is selective.
     implied_flags: [AtomicU64; 2],
     pub(super) min_multi_recv: AtomicUsize,
+    pub(super) inject_size: usize,
     pub(super) heeds_source: bool,
+    /// The shared context that takes its receives.
+    pub(super) shared: OnceLock<u64>,
+    pub(super) is_ordered: bool,
+    takes_deferred_work: bool,
+    /// No other has it, and it is not zero.
+    pub(super) number: u64,
     pub(super) kind: u32,
+    pub(super) role: Role,
     pub(super) setup: Mutex<Setup>,
     pub(super) domain: Arc<Held<Domain>>,
 }
 
 /// An endpoint that the engine has.
+#[derive(Clone)]
 pub(super) struct Enabled {
     pub(super) handle: cambric::Endpoint,
-    /// Its address vector's. A connected endpoint has none.
-    peers: Option<Arc<Peers>>,
-}
-
-impl Enabled {
-    /// The peer with this address, or a connected endpoint's only one.
-    #[inline(always)]
-    pub(super) fn peer(&self, core: &cambric::Domain, number: u64) -> Result<Peer> {
-        match &self.peers {
-            Some(peers) => peers.get(number),
-            None => self.connected_peer(core),
-        }
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn connected_peer(&self, core: &cambric::Domain) -> Result<Peer> {
-        core.connected_peer(self.handle).map_err(|why| Errno(libc::ENOTCONN).because(why))
-    }
+    pub(super) peers: Peers,
+    /// A connected endpoint has none.
+    pub(super) vector: Option<AddressVector>,
+    pub(super) context_bits: u32,
+    /// If the router reports its operations.
+    pub(super) route: Option<CompletionQueue>,
+    pub(super) queues: [Option<Arc<Queue>>; 2],
+    counters: Vec<(cambric::Counter, Counted)>,
 }
 
 pub(super) struct Setup {
     pub(super) socket: Socket,
-    pub(super) queues: [Option<Arc<Held<Completions>>>; 2],
     pub(super) events: Option<Arc<Held<Events>>>,
     /// The request that it was opened to accept.
     pub(super) request: Option<Arc<Held<Request>>>,
     pub(super) peer: Option<Address>,
+    queues: [Option<Arc<Queue>>; 2],
     vector: Option<Arc<Held<Vector>>>,
-    counters: Vec<(Arc<Held<Counter>>, Counted)>,
-    /// A connected endpoint's queue in the engine, and the `fid` that its events name.
-    source: Option<(EventQueue, usize)>,
+    counters: Vec<(cambric::Counter, Counted)>,
+    /// What it is bound to, which cannot close before it.
+    bound: Vec<Arc<dyn Any + Send + Sync>>,
+    /// Its endpoint in the engine, and the `fid` that its events name. A context has none.
+    started: Option<(Started, usize)>,
+}
+
+impl Setup {
+    fn new(socket: Socket, request: Option<Arc<Held<Request>>>) -> Self {
+        let (queues, counters, bound) = Default::default();
+        let (events, peer, vector, started) = Default::default();
+        Self { socket, events, request, peer, queues, vector, counters, bound, started }
+    }
+}
+
+fn set<T>(place: &mut Option<T>, value: T) -> Result {
+    let taken = || Errno::INVALID.because("the endpoint already has a binding of this kind");
+    place.is_none().then(|| *place = Some(value)).ok_or_else(taken)
 }
 
 impl Port {
-    pub(super) fn new(domain: &Held<Domain>, info: &fi_info) -> Result<Self> {
+    pub(super) fn new(domain: &Held<Domain>, info: &fi_info, role: Role) -> Result<Self> {
         let kind = info.ep_attr.get().required()?.kind;
         if ![FI_EP_RDM, FI_EP_MSG, FI_EP_DGRAM].contains(&kind) {
             return Err(Errno::INVALID.because("the endpoint's type is unknown"));
@@ -94,20 +131,57 @@ impl Port {
             // The listener has the port in `info`.
             socket.config.ip.port = 0;
         }
-        let (queues, counters) = (Default::default(), Vec::new());
-        #[rustfmt::skip]
-        let setup = Setup {
-            socket, queues, request, counters, events: None, peer: None, vector: None, source: None,
-        };
+        let orders = info.tx_attr.get().map_or(0, |attributes| attributes.msg_order);
         Ok(Self {
-            enabled: OnceLock::new(),
-            implied_flags: Default::default(),
-            min_multi_recv: MIN_MULTI_RECV.into(),
             heeds_source: info.caps & FI_DIRECTED_RECV != 0 && kind != FI_EP_MSG,
+            is_ordered: orders & ACCESS_ORDERS != 0,
             kind,
+            ..Self::with_caps(domain, info.caps, role, Setup::new(socket, request))
+        })
+    }
+
+    pub(super) fn shared_receive(domain: &Held<Domain>, caps: u64) -> Result<Self> {
+        let setup = Setup::new(Socket::new(domain, &fi_info::default())?, None);
+        let port = Self::with_caps(domain, caps, Role::SharedReceive, setup);
+        port.share_receives_with(port.number)?;
+        Ok(port)
+    }
+
+    pub(super) fn context(parent: &Arc<Self>, side: Side, index: usize) -> Result<Self> {
+        match parent.role {
+            Role::Scalable(counts) if index < counts[side as usize].min(MAX_LANES) => {}
+            Role::Scalable(_) => return Err(Errno::INVALID.because("no context has this index")),
+            _ => return Err(Errno::NOT_OFFERED.because("the endpoint is not scalable")),
+        }
+        let setup = Setup::new(Socket::new(&parent.domain, &fi_info::default())?, None);
+        let role = Role::Context(parent.clone(), side, Lane(index as u8));
+        Ok(Self {
+            implied_flags: Side::BOTH.map(|(side, _)| parent.implied_flags(side).into()),
+            heeds_source: parent.heeds_source,
+            is_ordered: parent.is_ordered,
+            kind: parent.kind,
+            ..Self::with_caps(&parent.domain, 0, role, setup)
+        })
+    }
+
+    fn with_caps(domain: &Held<Domain>, caps: u64, role: Role, setup: Setup) -> Self {
+        static NUMBERS: AtomicU64 = AtomicU64::new(1);
+        let implied = if caps & FI_HMEM == 0 { 0 } else { USES_DESCRIPTORS };
+        Self {
+            enabled: OnceLock::new(),
+            implied_flags: [implied.into(), implied.into()],
+            min_multi_recv: MIN_MULTI_RECV.into(),
+            inject_size: domain.settings.limits.inject_bytes as usize,
+            heeds_source: caps & FI_DIRECTED_RECV != 0,
+            shared: OnceLock::new(),
+            is_ordered: false,
+            takes_deferred_work: caps & FI_TRIGGER != 0,
+            number: NUMBERS.fetch_add(1, Relaxed),
+            kind: FI_EP_RDM,
+            role,
             setup: setup.into(),
             domain: domain.share(),
-        })
+        }
     }
 
     #[inline(always)]
@@ -120,104 +194,253 @@ impl Port {
         self.implied_flags[side as usize].load(Relaxed)
     }
 
-    pub(super) fn bind(&self, other: Ptr<fid>, flags: u64) -> Result {
-        fn set<T>(place: &mut Option<T>, value: T) -> Result {
-            let taken =
-                || Errno::INVALID.because("the endpoint already has a binding of this kind");
-            place.is_none().then(|| *place = Some(value)).ok_or_else(taken)
+    fn imply(&self, side: Side, flags: u64) {
+        self.implied_flags[side as usize].fetch_or(flags, Relaxed);
+    }
+
+    /// The one that has its address.
+    pub(super) fn named(&self) -> &Self {
+        if let Role::Context(parent, ..) = &self.role { parent } else { self }
+    }
+
+    /// Where one of its operations of this kind is reported, if the router does that.
+    pub(super) fn ticket(&self, own: &Enabled, kind: Counted) -> Ticket {
+        let side = if kind == Counted::RECEIVES { Side::Receive } else { Side::Send };
+        let counter = own.counters.iter().find(|(_, kinds)| kinds.contains(kind));
+        Ticket {
+            owner: self.number,
+            queue: own.queues[side as usize].clone(),
+            wants_entry: self.implied_flags(side) & FI_COMPLETION != 0,
+            counters: [counter.map(|&(counter, _)| counter), None],
+            blocks: None,
         }
+    }
+
+    /// Runs a step of binding, and keeps `object` open if it works.
+    pub(super) fn bind_to(
+        &self,
+        object: Arc<dyn Any + Send + Sync>,
+        step: impl FnOnce(&mut Setup) -> Result,
+    ) -> Result {
         let mut setup = lock(&self.setup);
         if self.enabled.get().is_some() {
-            Err(Errno::BAD_STATE.because("an endpoint is bound before it is enabled"))
-        } else if let Some(vector) = Held::<Vector>::recognise(other) {
+            return Err(Errno::BAD_STATE.because("an endpoint is bound before it is enabled"));
+        }
+        step(&mut setup).map(|()| setup.bound.push(object))
+    }
+
+    pub(super) fn share_receives_with(&self, context: u64) -> Result {
+        if !matches!(self.role, Role::Endpoint | Role::SharedReceive) {
+            return Err(Errno::INVALID.because("a scalable endpoint has contexts of its own"));
+        }
+        self.shared.set(context).map_err(|_| Errno::INVALID.because("it has a shared context"))?;
+        self.imply(Side::Receive, SHARED);
+        Ok(())
+    }
+
+    pub(super) fn bind(&self, other: Ptr<fid>, flags: u64) -> Result {
+        if let Some(vector) = Held::<Vector>::recognise(other) {
             self.domain.check_owns(&vector.domain)?;
-            set(&mut setup.vector, vector.share())
+            self.bind_to(vector.share(), |setup| set(&mut setup.vector, vector.share()))
         } else if let Some(queue) = Held::<Events>::recognise(other) {
-            set(&mut setup.events, queue.share())
+            self.bind_to(queue.share(), |setup| set(&mut setup.events, queue.share()))
         } else if let Some(counter) = Held::<Counter>::recognise(other) {
             self.domain.check_owns(&counter.domain)?;
-            let kinds = COUNTED.iter().filter(|(flag, _)| flags & flag != 0).map(|&(_, kind)| kind);
-            setup.counters.push((counter.share(), kinds.collect()));
-            Ok(())
+            self.bind_to(counter.share(), |setup| self.bind_counter(setup, counter.handle, flags))
         } else if let Some(queue) = Held::<Completions>::recognise(other) {
             self.domain.check_owns(&queue.domain)?;
-            let implied = if flags & FI_SELECTIVE_COMPLETION == 0 { FI_COMPLETION } else { 0 };
-            Side::BOTH.into_iter().filter(|(_, flag)| flags & flag != 0).try_for_each(
-                |(side, _)| {
-                    set(&mut setup.queues[side as usize], queue.share())?;
-                    self.implied_flags[side as usize].store(implied, Relaxed);
-                    Ok(())
-                },
-            )
+            self.bind_to(queue.share(), |setup| self.bind_queue(setup, &queue.queue, flags))
         } else {
             Err(Errno::INVALID.because("an endpoint binds to vectors, queues and counters"))
         }
     }
 
-    /// Checks that it has what it needs, and lists that for the engine.
-    fn bindings(&self, setup: &mut Setup) -> Result<Vec<Binding>> {
-        // A side without a queue reports only errors, and to the other side's.
-        let any = setup.queues.iter().flatten().next().cloned();
-        let any =
-            any.ok_or_else(|| Errno(FI_ENOCQ).because("the endpoint has no completion queue"))?;
-        let [sends, receives] =
-            setup.queues.each_mut().map(|it| it.get_or_insert(any.clone()).handle);
-        let mut bindings = vec![Binding::Sends(sends), Binding::Receives(receives)];
-        bindings
-            .extend(setup.counters.iter().map(|(it, kinds)| Binding::Counter(it.handle, *kinds)));
-        if self.kind == FI_EP_MSG {
-            setup.events = setup.events.take().or_else(|| lock(&self.domain.events).clone());
-            setup
-                .events
-                .as_ref()
-                .ok_or_else(|| Errno(FI_ENOEQ).because("the endpoint has no event queue"))?;
-        } else {
-            let lacking = || Errno(FI_ENOAV).because("the endpoint has no address vector");
-            bindings.push(Binding::Addresses(setup.vector.as_ref().ok_or_else(lacking)?.table));
+    fn bind_counter(&self, setup: &mut Setup, counter: cambric::Counter, flags: u64) -> Result {
+        let kinds = COUNTED.iter().filter(|(flag, _)| flags & flag != 0).map(|&(_, kind)| kind);
+        let kinds: Counted = kinds.collect();
+        if setup.counters.iter().any(|(_, known)| known.intersects(kinds)) {
+            return Err(Errno::INVALID.because("the endpoint already counts one of these kinds"));
+        } else if matches!(self.role, Role::Context(..)) && kinds.intersects(REMOTE) {
+            return Err(Errno::BAD_FLAGS.because("a scalable endpoint counts accesses as a whole"));
+        } else if matches!(self.role, Role::SharedReceive) {
+            return Err(Errno::INVALID.because("a shared context's endpoints count its receives"));
         }
-        Ok(bindings)
+        setup.counters.push((counter, kinds));
+        Ok(())
     }
 
-    pub(super) fn enable(&self, identity: (usize, usize)) -> Result<cambric::Endpoint> {
+    fn bind_queue(&self, setup: &mut Setup, queue: &Arc<Queue>, flags: u64) -> Result {
+        for (side, _) in Side::BOTH.into_iter().filter(|(_, flag)| flags & flag != 0) {
+            set(&mut setup.queues[side as usize], queue.clone())?;
+            self.imply(side, if flags & FI_SELECTIVE_COMPLETION == 0 { FI_COMPLETION } else { 0 });
+        }
+        Ok(())
+    }
+
+    /// Enabling a context enables its scalable endpoint.
+    pub(super) fn enable(&self, identity: Identity) -> Result {
         let mut setup = lock(&self.setup);
-        if let Some(enabled) = self.enabled.get() {
-            return Ok(enabled.handle);
+        if self.enabled.get().is_some() || matches!(self.role, Role::SharedReceive) {
+            return Ok(());
         }
-        // Callers count on a datagram waiting for its receive, as it would in a socket's buffer.
-        let kind = match self.kind {
-            FI_EP_MSG => EndpointKind::Connected,
-            _ => EndpointKind::Reliable,
+        // A side without a queue reports only errors, and to the other side's.
+        let any = setup.queues.iter().flatten().next();
+        if any.is_none() && !matches!(self.role, Role::Scalable(_)) {
+            return Err(Errno(FI_ENOCQ).because("the endpoint has no completion queue"));
+        }
+        let queues = setup.queues.each_ref().map(|queue| queue.as_ref().or(any).cloned());
+        let own = match &self.role {
+            Role::Context(parent, ..) => {
+                parent.enable(identity)?;
+                Enabled { queues, counters: setup.counters.clone(), ..parent.enabled()?.clone() }
+            }
+            _ => self.start(&mut setup, queues, identity)?,
         };
-        let bindings = self.bindings(&mut setup)?;
-        let (handle, queue) = start(&self.domain, &mut setup.socket, kind, &bindings)?;
-        let vector = setup.vector.as_ref().filter(|_| self.kind != FI_EP_MSG);
-        self.enabled.get_or_init(|| Enabled { handle, peers: vector.map(|it| it.peers.clone()) });
-        if let Some((queue, events)) = queue.zip(setup.events.clone()) {
-            let gate = self.domain.gate.clone();
-            events.add_source(Source { gate, queue, identity, template: None, has_ended: false });
-            setup.source = Some((queue, identity.0));
+        if let Some(route) = own.route {
+            self.domain.lock.enter(|state| self.join_route(state, &own, route))?;
+            Side::BOTH.into_iter().for_each(|(side, _)| self.imply(side, ROUTED));
         }
-        Ok(handle)
+        self.enabled.get_or_init(|| own);
+        Ok(())
+    }
+
+    fn start(
+        &self,
+        setup: &mut Setup,
+        queues: [Option<Arc<Queue>>; 2],
+        identity: Identity,
+    ) -> Result<Enabled> {
+        let vector = self.check_bindings(setup)?;
+        let context_bits = vector.as_ref().map_or(0, |vector| vector.context_bits);
+        let route = self.open_route(context_bits)?;
+        let [sends, receives] =
+            queues.each_ref().map(|queue| route.or(queue.as_ref().map(|queue| queue.handle)));
+        let counters = setup.counters.iter().map(|&(counter, kinds)| {
+            Binding::Counter(counter, if route.is_some() { kinds & REMOTE } else { kinds })
+        });
+        let addresses = vector.as_ref().map(|vector| Binding::Addresses(vector.handle));
+        let bindings = [sends.map(Binding::Sends), receives.map(Binding::Receives), addresses];
+        let bindings: Vec<_> = bindings.into_iter().flatten().chain(counters).collect();
+        // Callers count on a datagram waiting for its receive, as it would in a socket's buffer.
+        let kind = if vector.is_some() { EndpointKind::Reliable } else { EndpointKind::Connected };
+        let started = setup.socket.start(&self.domain, kind, &bindings).inspect_err(|_| {
+            let _ = self.domain.lock.enter(|state| close_route(state, route));
+        })?;
+        setup.started = Some((started, identity.fid));
+        if let Some((queue, events)) = started.events.zip(setup.events.as_ref()) {
+            let lock = self.domain.lock.clone();
+            events.add_source(Source { lock, queue, identity, describe: None, has_ended: false });
+        }
+        Ok(Enabled {
+            handle: started.handle,
+            peers: vector.as_ref().map(|vector| vector.peers.clone()).unwrap_or_default(),
+            vector: vector.map(|vector| vector.handle),
+            context_bits,
+            route,
+            queues,
+            counters: setup.counters.clone(),
+        })
+    }
+
+    /// Checks that it has an event queue if it connects, and returns its address vector if not.
+    fn check_bindings(&self, setup: &mut Setup) -> Result<Option<Arc<Held<Vector>>>> {
+        if self.kind != FI_EP_MSG {
+            let lacking = || Errno(FI_ENOAV).because("the endpoint has no address vector");
+            return setup.vector.clone().map(Some).ok_or_else(lacking);
+        }
+        setup.events = setup.events.take().or_else(|| lock(&self.domain.events).clone());
+        let lacking = || Errno(FI_ENOEQ).because("the endpoint has no event queue");
+        setup.events.as_ref().map(|_| None).ok_or_else(lacking)
+    }
+
+    fn open_route(&self, context_bits: u32) -> Result<Option<CompletionQueue>> {
+        let has_lanes = matches!(self.role, Role::Scalable(_)) || context_bits > 0;
+        if !(has_lanes
+            || self.is_ordered
+            || self.takes_deferred_work
+            || self.shared.get().is_some())
+        {
+            return Ok(None);
+        }
+        self.domain.lock.enter(|state| {
+            let (core, extras, _) = state.extras();
+            extras.router.open(core, has_lanes).map(Some)
+        })
+    }
+
+    fn join_route(&self, state: &mut State, own: &Enabled, queue: CompletionQueue) -> Result {
+        let (extras, [sends, receives]) = (state.extras().1, own.queues.clone());
+        let route = extras.router.get(queue)?;
+        if self.takes(Side::Send) {
+            route.send_queue = route.send_queue.take().or(sends);
+        }
+        if self.takes(Side::Receive) {
+            route.receive_queues.extend(receives.map(|queue| (self.lane(), queue)));
+        }
+        if let Some(&context) = self.shared.get() {
+            let ticket = self.ticket(own, Counted::RECEIVES);
+            extras.shared.get(context).join(Member { endpoint: own.handle, route: queue, ticket });
+        }
+        Ok(())
+    }
+
+    /// Whether operations of this side may be posted to it.
+    pub(super) fn takes(&self, side: Side) -> bool {
+        match self.role {
+            Role::Endpoint => true,
+            Role::Scalable(_) => false,
+            Role::Context(_, own, _) => own == side,
+            Role::SharedReceive => side == Side::Receive,
+        }
+    }
+
+    /// Whether its tags carry a receive context's number.
+    pub(super) fn has_lanes(&self) -> bool {
+        matches!(self.role, Role::Context(..)) || self.enabled().is_ok_and(|it| it.context_bits > 0)
+    }
+
+    pub(super) fn lane(&self) -> Lane {
+        if let Role::Context(_, _, lane) = self.role { lane } else { Lane::default() }
     }
 
     /// Drains the sends. What is then unfinished is dropped without a completion.
     pub(super) fn close(&self) -> Result {
         let setup = lock(&self.setup);
-        let Some(&Enabled { handle, .. }) = self.enabled.get() else { return Ok(()) };
-        if let Some(((_, fid), events)) = setup.source.zip(setup.events.as_ref()) {
+        if let Some(((_, fid), events)) = setup.started.zip(setup.events.as_ref()) {
             events.remove_source(fid);
         }
-        let name = self.domain.gate.enter(|core| {
-            let queues = || setup.queues.iter().flatten();
-            let (name, stats) = (core.address(handle)?, core.stats(handle)?);
-            queues().for_each(|queue| queue.set_aside(core, |_| true));
-            stop(core, handle, setup.source.map(|(queue, _)| queue))?;
-            let cancelled = Some(Failure::Operation(Error::Cancelled));
-            queues().for_each(|queue| queue.set_aside(core, |entry| entry.failure != cancelled));
-            Ok((name, stats))
+        let closed = self.domain.lock.enter(|state| {
+            state.work().map(|work| work.remove(|_, work| work.ticket.owner == self.number));
+            match (self.enabled.get(), setup.started) {
+                (Some(own), Some((started, _))) => return self.stop(state, own, started),
+                (Some(Enabled { route: Some(route), .. }), None) => {
+                    let (core, extras, _) = state.extras();
+                    extras.router.get(*route)?.abandon(core, self.number);
+                }
+                _ if self.shared.get() == Some(&self.number) => {
+                    state.extras().1.shared.close(self.number);
+                }
+                _ => {}
+            }
+            Ok(())
         });
-        self.domain.gate.wake_sleepers();
-        name.map(|(name, stats)| self.print_stats(&name, &stats))
+        self.domain.lock.wake_sleepers();
+        closed
+    }
+
+    fn stop(&self, state: &mut State, own: &Enabled, started: Started) -> Result {
+        let queues = || own.queues.iter().flatten();
+        self.print_stats(&state.core.address(own.handle)?, &state.core.stats(own.handle)?);
+        state.run_extras();
+        queues().for_each(|queue| queue.set_aside(&mut state.core, |_| true));
+        let stopped = started.stop(&mut state.core);
+        for queue in queues() {
+            queue.set_aside(&mut state.core, |entry| entry.failure != Some(Failure::CANCELLED));
+        }
+        if let Some(&context) = self.shared.get() {
+            state.extras().1.shared.get(context).leave(own.handle);
+        }
+        close_route(state, own.route).and(stopped)
     }
 
     fn print_stats(&self, name: &Address, stats: &Stats) {
@@ -229,49 +452,17 @@ impl Port {
             let line = format!(
                 "cambric: transport={} bytes_sent={bytes_sent} bytes_received={bytes_received} \
                 packets_sent={packets_sent} packets_received={packets_received} \
-                retransmits={retransmits} address={name}\n",
+                retransmits={retransmits} address={}\n",
                 self.domain.settings.config.transport,
+                name.public(),
             );
             let _ = std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes());
         }
     }
 }
 
-/// Opens and enables an endpoint in the engine. One that has connections gets an event queue there.
-pub(super) fn start(
-    domain: &Domain,
-    socket: &mut Socket,
-    kind: EndpointKind,
-    bindings: &[Binding],
-) -> Result<(cambric::Endpoint, Option<EventQueue>)> {
-    let has_connections = matches!(kind, EndpointKind::Connected | EndpointKind::Listener);
-    let mut options = EndpointOptions::DEFAULT;
-    options.policy = domain.settings.policy;
-    options.fail_directed_receives = has_connections || domain.settings.watches_sources;
-    let device = socket.take_device(domain)?;
-    domain.gate.enter(|core| {
-        let handle = core.open_endpoint(device, kind)?;
-        let queue = has_connections.then(|| core.open_event_queue()).transpose();
-        let started = queue.and_then(|queue| {
-            let mut all = bindings.iter().copied().chain(queue.map(Binding::Events));
-            all.try_for_each(|binding| core.bind(handle, binding))?;
-            core.set_options(handle, options).and_then(|()| core.enable(handle))
-        });
-        if started.is_err() {
-            stop(core, handle, queue.ok().flatten())?;
-        }
-        Ok((started.map(|()| handle)?, queue?))
-    })
-}
-
-pub(super) fn stop(
-    core: &mut cambric::Domain,
-    handle: cambric::Endpoint,
-    queue: Option<EventQueue>,
-) -> Result {
-    match core.close(handle, cambric::Domain::LINGER) {
-        Err(Error::TimedOut) => log::warn!("an endpoint closed before its sends had drained"),
-        closed => closed?,
-    }
-    queue.map_or(Ok(()), |queue| Ok(core.close_event_queue(queue)?))
+fn close_route(state: &mut State, route: Option<CompletionQueue>) -> Result {
+    let Some(route) = route else { return Ok(()) };
+    let (core, extras, _) = state.extras();
+    extras.router.close(core, route)
 }

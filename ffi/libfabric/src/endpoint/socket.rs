@@ -1,10 +1,11 @@
-//! An endpoint's device, from when its name may still be set until the engine has it.
+//! An endpoint's device: named, handed to the engine, and closed.
 
-use cambric::{Address, AnyDevice, Config, Transport};
+use cambric::{Address, AnyDevice, Binding, Config, EndpointKind, EndpointOptions};
+use cambric::{Error, EventQueue, PeerFault, Transport};
 use cambric_hal::Device;
 
 use crate::abi::*;
-use crate::domain::Domain;
+use crate::domain::{Domain, authorise};
 use crate::name::{Format, socket_of};
 use crate::status::{Errno, Result};
 
@@ -15,33 +16,68 @@ pub(super) struct Socket {
     name: Option<Address>,
 }
 
+/// An endpoint in the engine. One that has connections has an event queue of its own there.
+#[derive(Clone, Copy)]
+pub(super) struct Started {
+    pub(super) handle: cambric::Endpoint,
+    pub(super) events: Option<EventQueue>,
+}
+
+/// The code point that RFC 4594 gives a class of traffic.
+fn dscp_of(class: u32) -> u8 {
+    match class {
+        FI_TC_SCAVENGER => 8,
+        FI_TC_BULK_DATA => 10,
+        FI_TC_LOW_LATENCY => 18,
+        FI_TC_NETWORK_CTRL => 48,
+        _ if class & FI_TC_DSCP != 0 => class as u8 & 63,
+        _ => 0,
+    }
+}
+
 impl Socket {
-    /// At the source address of `info`, if that has one.
+    /// With the source address, key and traffic class of `info`, where it has them.
     pub(super) fn new(domain: &Domain, info: &fi_info) -> Result<Self> {
         let mut socket = Self { config: domain.settings.config.clone(), device: None, name: None };
         if let Some(source) = Format::read_any(info.addr_format, info.src_addr, info.src_addrlen)? {
             socket.aim(&source);
         }
+        if let Some(attributes) = info.ep_attr.get() {
+            authorise(&mut socket.config, attributes.auth_key, attributes.auth_key_size)?;
+        }
+        let class = info.tx_attr.get().map(|attributes| attributes.tclass).filter(|&it| it != 0);
+        socket.classify(class.unwrap_or(domain.traffic_class))?;
         Ok(socket)
     }
 
+    /// A site's own setting wins, since its lossless queue may depend on it.
+    fn classify(&mut self, class: u32) -> Result {
+        self.config.efa.low_latency |= class == FI_TC_LOW_LATENCY;
+        if self.config.ip.traffic_class == 0 && dscp_of(class) != 0 {
+            self.config.set("traffic-class", &(dscp_of(class) << 2).to_string())?;
+        }
+        Ok(())
+    }
+
     fn aim(&mut self, address: &Address) {
-        if let Some(place) = socket_of(address) {
-            let ip = &mut self.config.ip;
-            if self.config.rails.is_empty() {
-                (ip.interface, ip.bind) = (None, Some(place.ip()));
-            }
-            ip.port = if place.port() == 0 { ip.port } else { place.port() };
+        let (Some(place), ip) = (socket_of(address), &mut self.config.ip) else { return };
+        if self.config.rails.is_empty() {
+            ip.interface = None;
+            ip.bind = Some(place.ip());
+        }
+        if place.port() != 0 {
+            ip.port = place.port();
         }
     }
 
-    pub(super) fn set_name(&mut self, domain: &Domain, name: Ptr<u8>, len: usize) -> Result {
+    pub(super) fn set_name(&mut self, domain: &Domain, name: Void, len: usize) -> Result {
         if self.name.is_some() && self.device.is_none() {
             return Err(Errno::BAD_STATE.because("an endpoint is named before it is enabled"));
         }
         let address = Format::read_any(domain.format.code(), name, len)?;
         self.aim(&address.filter(|it| socket_of(it).is_some()).ok_or(Errno::INVALID)?);
-        (self.device, self.name) = (None, None);
+        self.device = None;
+        self.name = None;
         self.name(domain).map(drop)
     }
 
@@ -57,11 +93,11 @@ impl Socket {
         if let Some(name) = self.name {
             return Ok(name);
         }
-        let device = domain.gate.enter(|core| Ok(core.open_device(&self.config)?))?;
+        let device = domain.lock.enter(|state| Ok(state.core.open_device(&self.config)?))?;
         Ok(*self.name.insert(self.device.insert(device).address()))
     }
 
-    pub(super) fn take_device(&mut self, domain: &Domain) -> Result<AnyDevice> {
+    fn take_device(&mut self, domain: &Domain) -> Result<AnyDevice> {
         self.name(domain)?;
         self.device.take().ok_or(Errno::BAD_STATE)
     }
@@ -70,5 +106,64 @@ impl Socket {
     pub(super) fn give_up(&mut self, domain: &Domain) -> Result<Self> {
         let device = Some(self.take_device(domain)?);
         Ok(Self { config: self.config.clone(), device, name: self.name })
+    }
+
+    fn options(&self, domain: &Domain, has_connections: bool) -> EndpointOptions {
+        let (settings, mut options) = (&domain.settings, EndpointOptions::DEFAULT);
+        let timeout = settings.timeout.unwrap_or(std::time::Duration::MAX);
+        options.policy.silence_timeout = settings.timeout;
+        // Only a stock EFA peer can have no buffer ready.
+        options.policy.retry_not_ready =
+            domain.manages_resources || self.config.transport != Transport::Efa;
+        options.fail_directed_receives = has_connections || settings.watches_sources;
+        if has_connections {
+            options.connect_timeout = options.connect_timeout.min(timeout);
+        } else {
+            options.connect_timeout = timeout;
+            // MPI would carry on past a hole, so a failure stays until the address is inserted again.
+            options.retry_after = std::time::Duration::MAX;
+        }
+        options
+    }
+
+    /// Opens and enables an endpoint in the engine.
+    pub(super) fn start(
+        &mut self,
+        domain: &Domain,
+        kind: EndpointKind,
+        bindings: &[Binding],
+    ) -> Result<Started> {
+        let has_connections = matches!(kind, EndpointKind::Connected | EndpointKind::Listener);
+        let (options, device) = (self.options(domain, has_connections), self.take_device(domain)?);
+        domain.lock.enter(|state| {
+            let core = &mut state.core;
+            let mut started = Started { handle: core.open_endpoint(device, kind)?, events: None };
+            let mut start = || {
+                started.events = has_connections.then(|| core.open_event_queue()).transpose()?;
+                core.bind(started.handle, Binding::Events(started.events.unwrap_or(state.news)))?;
+                bindings.iter().try_for_each(|&binding| core.bind(started.handle, binding))?;
+                core.set_options(started.handle, options)?;
+                core.enable(started.handle)
+            };
+            if let Err(error) = start() {
+                return started.stop(core).and(Err(error.into()));
+            }
+            Ok(started)
+        })
+    }
+}
+
+impl Started {
+    /// It fails, and is closed all the same, if sends that have completed may not arrive.
+    pub(super) fn stop(self, core: &mut cambric::Domain) -> Result {
+        let closed = core.close(self.handle, cambric::Domain::LINGER);
+        self.events.map_or(Ok(()), |queue| core.close_event_queue(queue))?;
+        match closed {
+            // fi_endpoint(3) has a close discard unfinished operations.
+            Err(Error::TimedOut) => log::warn!("an endpoint closed before its sends had drained"),
+            Err(Error::Peer(fault)) if fault != PeerFault::Lost => log::warn!("closing: {fault}"),
+            closed => closed?,
+        }
+        Ok(())
     }
 }

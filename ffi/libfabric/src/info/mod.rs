@@ -5,40 +5,38 @@ mod nic;
 mod offer;
 mod place;
 
-use std::ffi::{c_char, c_int};
+use std::ffi::c_int;
 
 pub(crate) use nic::choose_nic;
-pub(crate) use offer::{inject_size, max_message};
-pub(crate) use place::resolve;
+pub(crate) use offer::{ACCESS_ORDERS, MAX_ATOMIC_BYTES, MAX_AUTH_KEY, VERSION, max_message};
 
 use crate::abi::*;
 use crate::library::{Info, store};
-use crate::object::Held;
 use crate::settings::Settings;
 use crate::status::{Errno, Result, status};
 use place::{Request, Site};
 
 pub(crate) extern "C" fn getinfo(
     interface: u32,
-    node: Ptr<c_char>,
-    service: Ptr<c_char>,
+    node: Text,
+    service: Text,
     flags: u64,
-    hints: Option<&fi_info>,
-    out: Ptr<Ptr<fi_info>>,
+    hints: Ptr<fi_info>,
+    out: Out<fi_info>,
 ) -> c_int {
     status(|| {
         if flags & FOR_LAYERING != 0 {
             return Err(Errno::NO_DATA);
         }
-        let config = Settings::read().map_err(|_| Errno::NO_DATA)?.config;
-        let hints = hints.copied().unwrap_or_default();
-        let sites = Request::new(node, service, flags, &hints)?.sites(&config)?;
+        let settings = Settings::read().map_err(|_| Errno::NO_DATA)?;
+        let hints = hints.get().copied().unwrap_or_default();
+        let sites = Request::new(node, service, flags, &hints)?.sites(&settings.config)?;
         let mut entries = Vec::new();
         let wanted = hints.ep_attr.get().map_or(0, |attributes| attributes.kind);
         for kind in offer::KINDS.into_iter().filter(|&kind| wanted == 0 || wanted == kind) {
             for site in &sites {
-                let mut entry = describe(kind, site)?;
-                match hints::apply(&hints, entry.first(), interface, config.transport) {
+                let mut entry = describe(kind, site, &settings)?;
+                match hints::apply(&hints, entry.first(), interface, settings.config.transport) {
                     Ok(()) => entries.push(entry),
                     Err(field) => log::info!("the hints' {field} cannot be met"),
                 }
@@ -54,10 +52,10 @@ pub(crate) extern "C" fn getinfo(
 }
 
 /// All that one kind of endpoint offers at a site.
-fn describe(kind: u32, site: &Site) -> Result<Info> {
+fn describe(kind: u32, site: &Site, settings: &Settings) -> Result<Info> {
     let mut entry = Info::copy(Ptr::NULL)?;
     let info = entry.first();
-    offer::fill(info, kind, site)?;
+    offer::fill(info, kind, site, settings)?;
     info.addr_format = site.format.code();
     if let Some(bytes) = site.source.and_then(|source| site.format.encode(&source)) {
         store(&mut info.src_addr, &bytes)?;
@@ -67,7 +65,7 @@ fn describe(kind: u32, site: &Site) -> Result<Info> {
         store(&mut info.dest_addr, &bytes)?;
         info.dest_addrlen = bytes.len();
     }
-    info.nic = Held::give_away(nic::Description::of(&site.nic), 0).cast();
+    info.nic = nic::Description::give_away(&site.nic);
     Ok(entry)
 }
 
@@ -79,6 +77,9 @@ mod tests {
     #[test]
     fn a_panic_does_not_reach_c() {
         assert!(std::panic::catch_unwind(Settings::read).is_err());
-        assert_eq!(getinfo(version(1, 17), Ptr::NULL, Ptr::NULL, 0, None, Ptr::NULL), -FI_EOTHER);
+        assert_eq!(
+            getinfo(version(1, 17), Ptr::NULL, Ptr::NULL, 0, Ptr::NULL, Ptr::NULL),
+            -FI_EOTHER
+        );
     }
 }

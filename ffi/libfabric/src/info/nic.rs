@@ -1,7 +1,6 @@
 //! The host's NICs, each of which is a domain.
 
 use std::ffi::{CString, c_int};
-
 use std::net::IpAddr;
 
 use cambric::device::{ip, rdma};
@@ -157,7 +156,15 @@ fn parse_pci(text: &str) -> Option<fi_pci_attr> {
 }
 
 impl Description {
-    pub(super) fn of(nic: &Nic) -> Self {
+    pub(super) fn give_away(nic: &Nic) -> Ptr<fid_nic> {
+        let description = Self::of(nic);
+        let (device, bus, link) = &*description.attributes;
+        let (device_attr, bus_attr, link_attr) = (lend(device), lend(bus), lend(link));
+        let face = fid_nic { device_attr, bus_attr, link_attr, ..Default::default() };
+        Held::give_away(description, face, Ptr::NULL)
+    }
+
+    fn of(nic: &Nic) -> Self {
         let address = nic.ip.map(|ip| ip.to_string()).unwrap_or_default();
         let texts = [&nic.name, &address, &format!("{:?}", nic.kind)].map(|text| c_string(text));
         let [name, address, network_type] =
@@ -180,24 +187,14 @@ impl Description {
 
 impl Object for Description {
     type Face = fid_nic;
-    const CLASS: usize = FI_CLASS_NIC;
+    const CLASSES: &[usize] = &[FI_CLASS_NIC];
 
-    fn face(&self, fid: fid) -> fid_nic {
-        let (device, bus, link) = &*self.attributes;
-        fid_nic {
-            fid,
-            device_attr: lend(device),
-            bus_attr: lend(bus),
-            link_attr: lend(link),
-            prov_attr: 0,
-        }
-    }
-
-    fn control(this: &Held<Self>, command: c_int, argument: Ptr<u8>) -> Result {
+    fn control(this: &Held<Self>, command: c_int, argument: Void) -> Result {
         match command {
-            FI_DUP => Held::publish(Self::of(&this.nic), 0, argument.cast()),
-            _ => Err(Errno::NOT_OFFERED),
+            FI_DUP => argument.cast().put(Self::give_away(&this.nic)),
+            _ => return Err(Errno::NOT_OFFERED),
         }
+        Ok(())
     }
 
     fn describe(&self) -> Result<String> {

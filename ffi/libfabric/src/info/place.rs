@@ -1,13 +1,13 @@
 //! Turns a node, a service and the hints' addresses into places where an endpoint can be.
 
-use std::ffi::c_char;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 
 use cambric::{Address, Config, Transport};
 
 use super::nic::{self, Nic};
 use crate::abi::*;
 use crate::name::{Format, socket_of};
+use crate::resolve::resolve;
 use crate::status::{Errno, Result};
 
 /// A NIC, with the addresses that its entries carry.
@@ -29,33 +29,6 @@ fn no_data(reason: impl std::fmt::Display) -> Errno {
     Errno::NO_DATA.because(reason)
 }
 
-/// The addresses of a host and a port, IPv4 first. A node may also be Cambric's text for an address.
-pub(crate) fn resolve(
-    node: Option<&str>,
-    service: Option<&str>,
-    flags: u64,
-) -> Result<Vec<Address>> {
-    if let Some(address) = node.filter(|_| service.is_none()).and_then(|text| text.parse().ok()) {
-        return Ok(vec![address]);
-    }
-    let bad_port = |_| no_data("a service is a port number from 0 to 65535");
-    let port: u16 = service.map_or(Ok(0), str::parse).map_err(bad_port)?;
-    let pair = |v4: Ipv4Addr, v6: Ipv6Addr| vec![(v4, port).into(), (v6, port).into()];
-    let mut sockets: Vec<SocketAddr> = match node {
-        None if flags & FI_SOURCE != 0 => pair(Ipv4Addr::UNSPECIFIED, Ipv6Addr::UNSPECIFIED),
-        None => pair(Ipv4Addr::LOCALHOST, Ipv6Addr::LOCALHOST),
-        Some(node) if flags & FI_NUMERICHOST != 0 && node.parse::<IpAddr>().is_err() => {
-            return Err(no_data(format_args!("the node {node} is not a numeric address")));
-        }
-        Some(node) => {
-            let found = (node, port).to_socket_addrs();
-            found.map_err(|error| no_data(format_args!("the node {node}: {error}")))?.collect()
-        }
-    };
-    sockets.sort_by_key(SocketAddr::is_ipv6);
-    Ok(sockets.into_iter().map(Address::from).collect())
-}
-
 /// The address from which the kernel would reach `peer`. Connecting a datagram socket sends nothing.
 fn route_to(mut peer: SocketAddr) -> Option<IpAddr> {
     let any: IpAddr =
@@ -66,12 +39,7 @@ fn route_to(mut peer: SocketAddr) -> Option<IpAddr> {
 }
 
 impl Request {
-    pub(super) fn new(
-        node: Ptr<c_char>,
-        service: Ptr<c_char>,
-        flags: u64,
-        hints: &fi_info,
-    ) -> Result<Self> {
+    pub(super) fn new(node: Text, service: Text, flags: u64, hints: &fi_info) -> Result<Self> {
         let format = hints.addr_format;
         let hinted = |start, len| Format::read_any(format, start, len).map_err(|_| Errno::NO_DATA);
         let (node, service, is_source) = (node.text(), service.text(), flags & FI_SOURCE != 0);

@@ -96,13 +96,6 @@ TEST(a_multi_receive_buffer_is_released_when_it_runs_low) {
     EXPECT(next_completion(&b).flags == FI_MULTI_RECV);
 }
 
-static struct fid_mr *expose(void *start, size_t len, uint64_t key) {
-    struct fid_mr *region;
-    OK(fi_mr_reg(b.domain, start, len, FI_REMOTE_READ | FI_REMOTE_WRITE, 0, key, 0, &region, NULL));
-    EXPECT(fi_mr_key(region) == key);
-    return region;
-}
-
 TEST(regions_have_chosen_keys_and_are_addressed_by_offset) {
     static char memory[300000], out[200000], in[200000];
     struct fid_mr *other;
@@ -141,26 +134,6 @@ TEST(atomics_apply_in_order_up_to_their_advertised_count) {
     EXPECT(old[0] == 2 && words[0] == 2 && words[1] == 9 && words[most] == 0);
 }
 
-TEST(a_counter_counts_sends_and_triggers_one) {
-    struct fid_cntr *sent;
-    char bytes[2];
-    prepare_both(FI_THREAD_DOMAIN, FI_CQ_FORMAT_TAGGED);
-    OK(fi_cntr_open(a.domain, &(struct fi_cntr_attr){.wait_obj = FI_WAIT_UNSPEC}, &sent, NULL));
-    OK(fi_ep_bind(a.endpoint, &sent->fid, FI_SEND));
-    introduce();
-    for (int i = 0; i < 2; i++) OK(fi_recv(b.endpoint, &bytes[i], 1, NULL, 0, NULL));
-
-    struct fi_triggered_context after_one = {FI_TRIGGER_THRESHOLD, .trigger.threshold = {sent, 1}};
-    struct iovec part = {"2", 1};
-    OK(fi_sendmsg(a.endpoint, &(struct fi_msg){&part, NULL, 1, 0, &after_one, 0}, FI_TRIGGER));
-    RETURNS(-FI_ETIMEDOUT, fi_cntr_wait(sent, 1, 10));
-    POST(fi_inject(a.endpoint, "1", 1, 0));
-    next_completion(&b);
-    next_completion(&b);
-    OK(fi_cntr_wait(sent, 2, -1));
-    EXPECT(!memcmp(bytes, "12", 2) && fi_cntr_read(sent) == 2 && fi_cntr_readerr(sent) == 0);
-}
-
 /* A small MPI_Send is an inject, after which the sender may compute for as long as it likes. */
 TEST(an_inject_that_was_accepted_needs_no_further_call) {
     int sent = 0, received;
@@ -172,4 +145,38 @@ TEST(an_inject_that_was_accepted_needs_no_further_call) {
         OK(fi_recv(b.endpoint, &received, sizeof received, NULL, 0, NULL));
         EXPECT(next_completion(&b).len == sizeof received && received == number);
     }
+}
+
+TEST(a_multi_receive_buffer_is_released_even_if_it_asks_for_no_completion) {
+    char bytes[4];
+    open_both();
+    OK(fi_close(&b.endpoint->fid));
+    OK(fi_endpoint(b.domain, b.info, &b.endpoint, NULL));
+    OK(fi_ep_bind(b.endpoint, &b.queue->fid, FI_RECV | FI_SELECTIVE_COMPLETION));
+    OK(fi_ep_bind(b.endpoint, &b.addresses->fid, 0));
+    OK(fi_enable(b.endpoint));
+    OK(fi_recvmsg(b.endpoint, &(struct fi_msg){&(struct iovec){bytes, 4}, NULL, 1, 0, bytes, 0}, FI_MULTI_RECV));
+    fi_addr_t to = tell(&a, b.endpoint);
+    POST(fi_inject(a.endpoint, "abc", 4, to));
+    while (next_completion(&b).flags != FI_MULTI_RECV) continue;
+    EXPECT(!strcmp(bytes, "abc"));
+}
+
+TEST(only_what_came_in_has_a_source) {
+    struct fi_cq_tagged_entry entry;
+    fi_addr_t source = 0;
+    ssize_t read;
+    open_both();
+    POST(fi_send(a.endpoint, "x", 1, NULL, 0, NULL));
+    RETRY(read, fi_cq_readfrom(a.queue, &entry, 1, &source));
+    EXPECT(read == 1 && source == FI_ADDR_NOTAVAIL);
+}
+
+TEST(limits_are_beyond_a_programs_needs_and_can_be_set) {
+    open_both();
+    for (int tag = 0; tag < 200000; tag++) OK(fi_trecv(b.endpoint, NULL, 0, NULL, 0, tag, 0, NULL));
+    setenv("FI_CAMBRIC_MAX_RECEIVES", " 2\n", 1);
+    open_both();
+    EXPECT(b.info->rx_attr->size == 2);
+    for (int i = 0; i < 3; i++) RETURNS(i < 2 ? 0 : -FI_EAGAIN, fi_recv(b.endpoint, NULL, 0, NULL, 0, NULL));
 }

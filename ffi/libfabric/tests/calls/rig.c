@@ -6,7 +6,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { MOST_TESTS = 64, SECONDS_FOR_EACH = 60 };
+enum { MOST_TESTS = 128, SECONDS_FOR_EACH = 60 };
 
 static struct {
     const char *name;
@@ -29,18 +29,41 @@ void refuted(const char *file, int line, const char *claim, long returned) {
 
 struct fi_info *hints_for(enum fi_ep_type type) {
     struct fi_info *hints = fi_allocinfo();
-    hints->caps = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC | FI_DIRECTED_RECV | FI_SOURCE | FI_TRIGGER;
+    hints->caps = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC | FI_DIRECTED_RECV | FI_SOURCE;
     hints->ep_attr->type = type;
     hints->fabric_attr->prov_name = strdup("cambric");
     return hints;
 }
 
-void prepare(struct end *end, struct fi_info *info, enum fi_cq_format format) {
-    struct fi_cq_attr queue = {.format = format, .wait_obj = FI_WAIT_FD};
+struct fi_info *info_for(struct fi_info *hints) {
+    struct fi_info *info;
+    OK(fi_getinfo(INTERFACE, NULL, NULL, 0, hints, &info));
+    return info;
+}
+
+bool has_ip(void) { return strcmp(getenv("FI_CAMBRIC_TRANSPORT"), "shm"); }
+
+void open_domain(struct end *end, struct fi_info *info) {
     end->info = info;
     OK(fi_fabric(info->fabric_attr, &end->fabric, NULL));
     OK(fi_domain(end->fabric, info, &end->domain, NULL));
-    OK(fi_cq_open(end->domain, &queue, &end->queue, NULL));
+}
+
+struct fid_cq *open_queue(struct end *end, enum fi_cq_format format) {
+    struct fid_cq *queue;
+    OK(fi_cq_open(end->domain, &(struct fi_cq_attr){.format = format, .wait_obj = FI_WAIT_FD}, &queue, NULL));
+    return queue;
+}
+
+struct fid_cntr *open_counter(struct end *end) {
+    struct fid_cntr *counter;
+    OK(fi_cntr_open(end->domain, &(struct fi_cntr_attr){.wait_obj = FI_WAIT_UNSPEC}, &counter, NULL));
+    return counter;
+}
+
+void prepare(struct end *end, struct fi_info *info, enum fi_cq_format format) {
+    open_domain(end, info);
+    end->queue = open_queue(end, format);
     OK(fi_endpoint(end->domain, info, &end->endpoint, end));
     OK(fi_ep_bind(end->endpoint, &end->queue->fid, FI_TRANSMIT | FI_RECV));
     if (info->ep_attr->type == FI_EP_MSG) return;
@@ -49,27 +72,31 @@ void prepare(struct end *end, struct fi_info *info, enum fi_cq_format format) {
 }
 
 void prepare_both(enum fi_threading threading, enum fi_cq_format format) {
-    struct fi_info *hints = hints_for(FI_EP_RDM), *info;
+    struct fi_info *hints = hints_for(FI_EP_RDM);
     hints->domain_attr->threading = threading;
-    OK(fi_getinfo(INTERFACE, NULL, NULL, 0, hints, &info));
-    prepare(&a, info, format);
-    prepare(&b, info, format);
+    prepare(&a, info_for(hints), format);
+    prepare(&b, a.info, format);
 }
 
-static void tell(struct end *end, struct end *about) {
+void prepare_with(struct fi_info *hints) {
+    prepare(&a, info_for(hints), FI_CQ_FORMAT_TAGGED);
+    prepare(&b, a.info, FI_CQ_FORMAT_TAGGED);
+}
+
+fi_addr_t tell(struct end *end, struct fid_ep *about) {
     char name[FI_NAME_MAX];
     size_t len = sizeof name;
     fi_addr_t number;
-    OK(fi_getname(&about->endpoint->fid, name, &len));
+    OK(fi_getname(&about->fid, name, &len));
     RETURNS(1, fi_av_insert(end->addresses, name, 1, &number, 0, NULL));
-    EXPECT(number == 0);
+    return number;
 }
 
 void introduce(void) {
     OK(fi_enable(a.endpoint));
     OK(fi_enable(b.endpoint));
-    tell(&a, &b);
-    tell(&b, &a);
+    OK(tell(&a, b.endpoint));
+    OK(tell(&b, a.endpoint));
 }
 
 void open_both(void) {
@@ -92,12 +119,29 @@ void progress(void) {
     sched_yield();
 }
 
-struct fi_cq_tagged_entry next_completion(struct end *end) {
+struct fid_mr *expose(void *start, size_t len, uint64_t key) {
+    struct fid_mr *region;
+    OK(fi_mr_reg(b.domain, start, len, FI_REMOTE_READ | FI_REMOTE_WRITE, 0, key, 0, &region, NULL));
+    EXPECT(fi_mr_key(region) == key);
+    return region;
+}
+
+struct fi_cq_tagged_entry next_in(struct fid_cq *queue) {
     struct fi_cq_tagged_entry entry;
     ssize_t read;
-    RETRY(read, fi_cq_read(end->queue, &entry, 1));
+    RETRY(read, fi_cq_read(queue, &entry, 1));
     RETURNS(1, read);
     return entry;
+}
+
+struct fi_cq_tagged_entry next_completion(struct end *end) { return next_in(end->queue); }
+
+bool stays_empty(struct fid_cq *queue) {
+    for (int i = 0; i < 20; i++) {
+        progress();
+        usleep(500);
+    }
+    return fi_cq_read(queue, NULL, 0) == -FI_EAGAIN;
 }
 
 struct fi_cq_err_entry next_error(struct end *end) {

@@ -53,16 +53,30 @@ void list(const char *name, void (*test)(void));
 _Noreturn void refuted(const char *file, int line, const char *claim, long returned);
 
 struct fi_info *hints_for(enum fi_ep_type type);
+struct fi_info *info_for(struct fi_info *hints);
+bool has_ip(void);
+void open_domain(struct end *end, struct fi_info *info);
+struct fid_cq *open_queue(struct end *end, enum fi_cq_format format);
+struct fid_cntr *open_counter(struct end *end);
 /* Opens everything but leaves the endpoint disabled. */
 void prepare(struct end *end, struct fi_info *info, enum fi_cq_format format);
 /* Prepares `a` and `b` as reliable endpoints. */
 void prepare_both(enum fi_threading threading, enum fi_cq_format format);
+void prepare_with(struct fi_info *hints);
+/* Inserts an endpoint's name in the end's address vector. */
+fi_addr_t tell(struct end *end, struct fid_ep *about);
 /* Enables `a` and `b`, and gives each the other's address. */
 void introduce(void);
 void open_both(void);
 void close_end(struct end *end);
 
+/* Opens memory of `b` to its peers. */
+struct fid_mr *expose(void *start, size_t len, uint64_t key);
+
 void progress(void);
+struct fi_cq_tagged_entry next_in(struct fid_cq *queue);
+/* Whether a queue has nothing after both ends have polled for a while. */
+bool stays_empty(struct fid_cq *queue);
 struct fi_cq_tagged_entry next_completion(struct end *end);
 struct fi_cq_err_entry next_error(struct end *end);
 

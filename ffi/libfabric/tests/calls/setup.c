@@ -3,8 +3,6 @@
 
 #include "rig.h"
 
-static bool has_ip(void) { return strcmp(getenv("FI_CAMBRIC_TRANSPORT"), "shm"); }
-
 TEST(no_mode_bit_is_demanded_and_no_capability_is_added) {
     struct fi_info *hints = hints_for(FI_EP_UNSPEC), *info;
     unsigned types = 0;
@@ -16,6 +14,7 @@ TEST(no_mode_bit_is_demanded_and_no_capability_is_added) {
         EXPECT(info->mode == 0 && info->domain_attr->mr_mode == 0);
         EXPECT((info->caps & (FI_MSG | FI_TAGGED | FI_RMA | FI_DIRECTED_RECV)) == FI_TAGGED);
         EXPECT(!strcmp(fi_dupinfo(info)->nic->device_attr->name, info->domain_attr->name));
+        EXPECT((int)info->ep_attr->protocol > 0 && info->domain_attr->max_ep_rx_ctx == 1);
         types |= 1u << info->ep_attr->type;
     }
     EXPECT(types == (1u << FI_EP_RDM | 1u << FI_EP_MSG | 1u << FI_EP_DGRAM));
@@ -33,10 +32,10 @@ TEST(hints_that_cannot_be_met_find_nothing) {
     REFUSES(caps |= FI_COLLECTIVE);
     REFUSES(addr_format = FI_ADDR_PSMX2);
     REFUSES(tx_attr->inject_size = 1 << 20);
-    REFUSES(tx_attr->msg_order = FI_ORDER_RAW);
+    REFUSES(tx_attr->msg_order = FI_ORDER_WAS);
     REFUSES(tx_attr->op_flags = FI_COMMIT_COMPLETE);
-    REFUSES(ep_attr->tx_ctx_cnt = FI_SHARED_CONTEXT);
-    REFUSES(domain_attr->data_progress = FI_PROGRESS_AUTO);
+    REFUSES(ep_attr->tx_ctx_cnt = 129);
+    REFUSES(ep_attr->auth_key_size = 257);
     REFUSES(domain_attr->name = strdup("no-such-nic"));
 }
 
@@ -63,12 +62,9 @@ TEST(what_is_not_offered_says_so) {
     struct fid_ep *endpoint;
     open_both();
     RETURNS(-FI_ENOSYS, fi_scalable_ep(a.domain, a.info, &endpoint, NULL));
-    RETURNS(-FI_ENOSYS, fi_srx_context(a.domain, a.info->rx_attr, &endpoint, NULL));
-    RETURNS(-FI_ENOSYS, fi_stx_context(a.domain, a.info->tx_attr, &(struct fid_stx *){0}, NULL));
     RETURNS(-FI_ENOSYS, fi_poll_open(a.domain, &(struct fi_poll_attr){0}, &(struct fid_poll *){0}));
     RETURNS(-FI_ENOSYS, fi_wait_open(a.fabric, &(struct fi_wait_attr){0}, &(struct fid_wait *){0}));
-    RETURNS(-FI_ENOSYS, fi_av_open(a.domain, &(struct fi_av_attr){.name = "x"}, &a.addresses, NULL));
-    RETURNS(-FI_ENOSYS, fi_av_insertsym(a.addresses, "x", 1, "1", 1, NULL, 0, NULL));
+    RETURNS(-FI_ENOSYS, fi_av_open(a.domain, &(struct fi_av_attr){.flags = FI_EVENT}, &a.addresses, NULL));
     RETURNS(-FI_ENOSYS, fi_barrier(a.endpoint, 0, NULL));
     RETURNS(-FI_ENOSYS, fi_join(a.endpoint, NULL, 0, &(struct fid_mc *){0}, NULL));
     RETURNS(-FI_ENOSYS, fi_connect(a.endpoint, "", NULL, 0));
@@ -89,6 +85,8 @@ TEST(bad_calls_are_refused_and_do_no_harm) {
     RETURNS(-FI_EINVAL, fi_send(a.endpoint, NULL, 1, NULL, 0, NULL));
     RETURNS(-FI_EINVAL, fi_sendv(a.endpoint, parts, NULL, 17, 0, NULL));
     RETURNS(-FI_EINVAL, fi_sendmsg(a.endpoint, NULL, 0));
+    RETURNS(-FI_EBADFLAGS, fi_sendmsg(a.endpoint, &(struct fi_msg){0}, FI_MULTICAST));
+    RETURNS(-FI_EBADFLAGS, fi_trecvmsg(a.endpoint, &(struct fi_msg_tagged){0}, FI_DISCARD));
     RETURNS(-FI_EMSGSIZE, fi_inject(a.endpoint, bytes, a.info->tx_attr->inject_size + 1, 0));
     RETURNS(-FI_EINVAL, fi_cq_read(a.queue, NULL, 1));
     RETURNS(-FI_ETOOSMALL, fi_getname(&a.endpoint->fid, bytes, &room));
@@ -98,21 +96,6 @@ TEST(bad_calls_are_refused_and_do_no_harm) {
     OK(fi_recv(b.endpoint, bytes, 8, NULL, 0, NULL));
     POST(fi_inject(a.endpoint, "fine", 5, 0));
     EXPECT(next_completion(&b).len == 5 && !strcmp(bytes, "fine"));
-}
-
-TEST(a_removed_address_is_refused_until_it_is_inserted_again) {
-    char name[FI_NAME_MAX], byte;
-    fi_addr_t number = 0;
-    open_both();
-    OK(fi_av_lookup(a.addresses, number, name, &(size_t){sizeof name}));
-    OK(fi_av_remove(a.addresses, &number, 1, 0));
-    RETURNS(-FI_EINVAL, fi_av_remove(a.addresses, &number, 1, 0));
-    RETURNS(-FI_EINVAL, fi_inject(a.endpoint, "x", 1, number));
-    RETURNS(-FI_EINVAL, fi_inject(a.endpoint, "x", 1, 1ull << 40));
-    RETURNS(1, fi_av_insert(a.addresses, name, 1, &number, 0, NULL));
-    OK(fi_recv(b.endpoint, &byte, 1, NULL, 0, NULL));
-    POST(fi_inject(a.endpoint, "y", 1, number));
-    EXPECT(next_completion(&b).len == 1 && byte == 'y');
 }
 
 TEST(a_peer_that_has_gone_is_an_error) {

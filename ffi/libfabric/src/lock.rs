@@ -1,4 +1,4 @@
-//! Lets one thread at a time into a domain.
+//! Lets one thread at a time into a domain, and wakes those that sleep on it.
 //!
 //! With `FI_THREAD_SAFE` that is a mutex. With `FI_THREAD_DOMAIN` the caller takes turns by itself,
 //! except that an event queue may be read from any thread. There the owner only marks that it is
@@ -9,53 +9,48 @@
 use std::cell::UnsafeCell;
 use std::mem;
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering, compiler_fence};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
+use cambric::{Count, Counter, EventQueue, Wait};
 use rustix::thread::{MembarrierCommand, membarrier};
 
 use crate::abi::FI_EOTHER;
+use crate::state::{Queue, State};
 use crate::status::{Errno, Result};
-use crate::wait::{Interest, Nap, Sleepers};
+use crate::sync::lock;
+use crate::wait::{WaitSet, Waker};
 
 /// Why the owner must take the mutex: always, for now, or because a call has panicked.
 const SHARED: u8 = 1;
 const VISITED: u8 = 2;
 const BROKEN: u8 = 4;
 
-pub(crate) struct Gate {
+pub(crate) struct DomainLock {
     owner_is_inside: AtomicBool,
     detours: AtomicU8,
     mutex: Mutex<Sleepers>,
-    core: UnsafeCell<cambric::Domain>,
+    state: UnsafeCell<State>,
 }
 
 // SAFETY: the domain is reached only by the owner while no visitor is in, or with the mutex held.
-unsafe impl Sync for Gate where cambric::Domain: Send {}
+unsafe impl Sync for DomainLock where State: Send {}
 
-/// Locks a mutex whose data a panic cannot leave unsafe to use.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-impl Gate {
-    /// Where the kernel has no barrier to offer, every gate is shared.
-    pub(crate) fn new(core: cambric::Domain, is_shared: bool) -> Self {
+impl DomainLock {
+    /// Where the kernel has no barrier to offer, every lock is shared.
+    pub(crate) fn new(state: State, is_shared: bool) -> Self {
         let is_owned =
             !is_shared && membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok();
         Self {
             owner_is_inside: false.into(),
             detours: if is_owned { 0 } else { SHARED }.into(),
             mutex: Mutex::default(),
-            core: core.into(),
+            state: state.into(),
         }
     }
 
     /// Runs a call that the threading model covers.
     #[inline(always)]
-    pub(crate) fn enter<T>(
-        &self,
-        call: impl FnOnce(&mut cambric::Domain) -> Result<T>,
-    ) -> Result<T> {
+    pub(crate) fn enter<T>(&self, call: impl FnOnce(&mut State) -> Result<T>) -> Result<T> {
         self.owner_is_inside.store(true, Ordering::Relaxed);
         compiler_fence(Ordering::SeqCst);
         let turn = match self.detours.load(Ordering::Acquire) {
@@ -73,7 +68,7 @@ impl Gate {
     #[cold]
     #[inline(never)]
     fn end_turn(&self, mut sleepers: MutexGuard<'_, Sleepers>) {
-        self.run(|core| sleepers.review(core));
+        self.run(|state| sleepers.review(state));
     }
 
     #[cold]
@@ -87,7 +82,7 @@ impl Gate {
     /// Runs a call from any thread.
     pub(crate) fn visit<T>(
         &self,
-        call: impl FnOnce(&mut cambric::Domain, &mut Sleepers) -> Result<T>,
+        call: impl FnOnce(&mut State, &mut Sleepers) -> Result<T>,
     ) -> Result<T> {
         let mut sleepers = lock(&self.mutex);
         if self.detours.fetch_or(VISITED, Ordering::SeqCst) & SHARED == 0 {
@@ -97,9 +92,9 @@ impl Gate {
             }
         }
         let result = self.check().and_then(|()| {
-            self.run(|core| {
-                let result = call(core, &mut sleepers);
-                sleepers.review(core);
+            self.run(|state| {
+                let result = call(state, &mut sleepers);
+                sleepers.review(state);
                 result
             })
         });
@@ -108,9 +103,9 @@ impl Gate {
     }
 
     /// Prepares the owner to sleep, unless what it waits for has come, and says whether it may.
-    pub(crate) fn arm(&self, interest: Interest, nap: &mut Nap) -> Result<bool> {
+    pub(crate) fn arm(&self, interest: Interest, set: &mut WaitSet) -> Result<bool> {
         let mut sleepers = self.begin_turn()?;
-        Ok(self.run(|core| sleepers.arm(core, interest, nap)))
+        Ok(self.run(|state| sleepers.arm(state, interest, set)))
     }
 
     /// Has every sleeper look again, for what the domain knows nothing of.
@@ -126,22 +121,88 @@ impl Gate {
     }
 
     #[inline(always)]
-    fn run<T>(&self, call: impl FnOnce(&mut cambric::Domain) -> T) -> T {
+    fn run<T>(&self, call: impl FnOnce(&mut State) -> T) -> T {
         let alarm = BreaksOnPanic(self);
         // SAFETY: the caller is the only thread inside, and no call enters twice.
-        let result = call(unsafe { &mut *self.core.get() });
+        let result = call(unsafe { &mut *self.state.get() });
         mem::forget(alarm);
         result
     }
 }
 
 /// A panic may leave the domain half changed, so nothing enters after one.
-struct BreaksOnPanic<'a>(&'a Gate);
+struct BreaksOnPanic<'a>(&'a DomainLock);
 
 impl Drop for BreaksOnPanic<'_> {
     fn drop(&mut self) {
         self.0.detours.fetch_or(BROKEN, Ordering::SeqCst);
         self.0.owner_is_inside.store(false, Ordering::Release);
+    }
+}
+
+/// What a sleeper waits for.
+pub(crate) enum Interest {
+    Completion(Arc<Queue>),
+    Change(Counter, Count),
+    Event(EventQueue),
+    /// Only that the domain needs a poll.
+    Work,
+}
+
+impl Interest {
+    fn has_come(&self, core: &cambric::Domain) -> bool {
+        match *self {
+            Self::Completion(ref queue) => !queue.is_empty(core),
+            Self::Change(counter, seen) => core.count(counter) != Ok(seen),
+            Self::Event(queue) => core.has_event(queue) != Ok(false),
+            Self::Work => false,
+        }
+    }
+}
+
+struct Sleeper {
+    waker: Waker,
+    interest: Interest,
+    until: Wait,
+}
+
+/// The threads that sleep on one domain.
+#[derive(Default)]
+pub(crate) struct Sleepers(Vec<Sleeper>);
+
+impl Sleepers {
+    /// Says whether the caller may sleep.
+    pub(crate) fn arm(&mut self, state: &mut State, interest: Interest, set: &mut WaitSet) -> bool {
+        state.core.poll();
+        let (wait, waker, core) = (state.prepare_wait(), set.waker(), &state.core);
+        self.0.retain(|sleeper| !sleeper.waker.is_same(&waker));
+        self.wake_those_due(core, wait);
+        let (Wait::Until(time), false) = (wait, interest.has_come(core)) else { return false };
+        set.watch(core.wait_descriptors());
+        set.shorten(time.since(core.now()));
+        self.0.push(Sleeper { waker, interest, until: wait });
+        true
+    }
+
+    /// Another thread's call may have finished a sleeper's work, or disarmed the devices.
+    #[inline]
+    fn review(&mut self, state: &mut State) {
+        if !self.0.is_empty() {
+            self.0.retain(|sleeper| sleeper.waker.is_awaited());
+            let wait = if self.0.is_empty() { Wait::Ready } else { state.prepare_wait() };
+            self.wake_those_due(&state.core, wait);
+        }
+    }
+
+    fn wake_those_due(&mut self, core: &cambric::Domain, wait: Wait) {
+        let is_due = |sleeper: &mut Sleeper| {
+            wait < sleeper.until || sleeper.interest.has_come(core) || !sleeper.waker.is_awaited()
+        };
+        self.0.extract_if(.., is_due).for_each(|sleeper| sleeper.waker.wake());
+    }
+
+    fn wake_all(&mut self) {
+        self.0.drain(..).for_each(|sleeper| sleeper.waker.wake());
     }
 }
 
@@ -152,24 +213,24 @@ mod tests {
 
     #[test]
     fn a_panic_is_an_error_and_shuts_every_thread_out() {
-        type Call = fn(&Gate, fn()) -> Result;
-        let enter: Call = |gate, call| {
-            gate.enter(|_| {
+        type Call = fn(&DomainLock, fn()) -> Result;
+        let enter: Call = |lock, call| {
+            lock.enter(|_| {
                 call();
                 Ok(())
             })
         };
-        let visit: Call = |gate, call| {
-            gate.visit(|_, _| {
+        let visit: Call = |lock, call| {
+            lock.visit(|_, _| {
                 call();
                 Ok(())
             })
         };
         for (is_shared, fatal) in [(false, enter), (true, enter), (false, visit), (true, visit)] {
-            let gate = Gate::new(cambric::Domain::new().unwrap(), is_shared);
-            assert_eq!(status(|| fatal(&gate, || ())), 0);
-            assert_eq!(status(|| fatal(&gate, || panic!("on purpose"))), -FI_EOTHER);
-            let is_refused = |call: Call| call(&gate, || unreachable!()) == Err(Errno(FI_EOTHER));
+            let lock = DomainLock::new(State::new(&cambric::Limits::SMALL).unwrap(), is_shared);
+            assert_eq!(status(|| fatal(&lock, || ())), 0);
+            assert_eq!(status(|| fatal(&lock, || panic!("on purpose"))), -FI_EOTHER);
+            let is_refused = |call: Call| call(&lock, || unreachable!()) == Err(Errno(FI_EOTHER));
             assert!(is_refused(enter));
             assert!(std::thread::scope(|scope| scope.spawn(|| is_refused(visit)).join().unwrap()));
         }

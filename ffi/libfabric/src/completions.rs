@@ -1,0 +1,323 @@
+//! Completion queues.
+
+use std::ffi::{c_char, c_int};
+use std::hint::cold_path;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex};
+
+use crate::abi::*;
+use crate::domain::Domain;
+use crate::library::library;
+use crate::lock::{DomainLock, Interest};
+use crate::object::{Held, Object, lend_mut, table};
+use crate::state::{Entry, Failure, Queue, State};
+use crate::status::{Errno, Required, Result, count, explain, status};
+use crate::sync::lock;
+use crate::wait::{WaitObject, WaitSet, Waitable, block_on_queue};
+
+type This<'a> = &'a Held<Completions>;
+
+/// What a read returns when it finds no entry.
+const NOTHING: isize = -libc::EAGAIN as isize;
+
+pub(crate) struct Completions {
+    lock: Arc<DomainLock>,
+    pub(crate) queue: Arc<Queue>,
+    /// The failure last read, and room for its text, which the caller may point at.
+    last_failure: Mutex<(Option<Failure>, [c_char; 256])>,
+    /// `fi_cq_signal` ends every wait that is under way, or else the next one.
+    signals: AtomicU64,
+    is_signalled: AtomicBool,
+    wait: WaitObject,
+    pub(crate) domain: Arc<Held<Domain>>,
+}
+
+/// An entry in a format that a queue can be opened with.
+trait Format {
+    fn of(all: fi_cq_tagged_entry) -> Self;
+}
+
+macro_rules! formats {
+    ($($format:ident { $($field:ident)* })*) => {$(
+        impl Format for $format {
+            #[inline(always)]
+            fn of(all: fi_cq_tagged_entry) -> Self {
+                Self { $($field: all.$field),* }
+            }
+        }
+    )*};
+}
+
+formats! {
+    fi_cq_entry { op_context }
+    fi_cq_msg_entry { op_context flags len }
+    fi_cq_data_entry { op_context flags len buf data }
+    fi_cq_tagged_entry { op_context flags len buf data tag }
+}
+
+/// The caller's arrays of entries and, if it wants them, of sources.
+struct Room<F> {
+    entries: Ptr<F>,
+    sources: Ptr<u64>,
+    len: usize,
+}
+
+impl<F: Format> Room<F> {
+    #[inline(always)]
+    fn store(&self, state: &mut State, index: usize, entry: &Entry) {
+        self.entries.put_at(index, F::of(entry.fields));
+        if !self.sources.is_null() {
+            let is_inbound = entry.fields.flags & (FI_RECV | FI_REMOTE_WRITE) != 0;
+            self.sources.put_at(index, number_of(state, entry.peer.filter(|_| is_inbound)));
+        }
+    }
+}
+
+#[inline(always)]
+fn number_of(state: &mut State, peer: Option<cambric::Peer>) -> u64 {
+    peer.map_or(FI_ADDR_NOTAVAIL, |peer| state.vectors.number_of(&mut state.core, peer))
+}
+
+impl Completions {
+    /// Each of its callers passes a closure of its own, since only one with a single caller is sure
+    /// to be inlined through the catch.
+    #[inline(always)]
+    fn read<F: Format>(&self, room: impl FnOnce() -> Room<F>) -> isize {
+        let read = count(
+            #[inline(always)]
+            || {
+                self.lock.enter(
+                    #[inline(always)]
+                    move |state| self.poll_and_read(state, room()),
+                )
+            },
+        );
+        if read == NOTHING {
+            self.domain.idle();
+        }
+        read
+    }
+
+    #[inline(always)]
+    fn poll_and_read<F: Format>(&self, state: &mut State, room: Room<F>) -> Result<usize> {
+        let queue = &*self.queue;
+        let has_no_room = room.len == 0 || room.entries.is_null();
+        if has_no_room || state.core.has_completion(queue.handle) != Ok(true) {
+            state.poll();
+        }
+        if has_no_room || queue.has_kept() {
+            cold_path();
+            // Copies, so that only this branch has to keep the room and the result in memory.
+            let stored = self.read_kept(state, Room { ..room })?;
+            return Ok(stored);
+        }
+        let mut stored = 0;
+        while let Ok(Some(done)) = state.core.next_completion(queue.handle) {
+            if done.result.is_err() {
+                cold_path();
+                queue.keep(Entry::of(&state.core, &done));
+                return if stored == 0 { Err(Errno(FI_EAVAIL)) } else { Ok(stored) };
+            }
+            let entry = Entry::of(&state.core, &done);
+            room.store(state, stored, &entry);
+            stored += 1;
+            if stored == room.len {
+                break;
+            }
+        }
+        if stored == 0 { Err(Errno::AGAIN) } else { Ok(stored) }
+    }
+
+    /// With no room it only says whether there is something to read.
+    #[inline(never)]
+    fn read_kept<F: Format>(&self, state: &mut State, room: Room<F>) -> Result<usize> {
+        room.entries.start(room.len).required()?;
+        let (mut stored, mut outcome) = (0, Err(Errno::AGAIN));
+        while let Some(entry) = self.queue.take_if(&mut state.core, |entry| {
+            outcome = if entry.failure.is_some() { Err(Errno(FI_EAVAIL)) } else { Ok(0) };
+            outcome.is_ok() && stored < room.len
+        }) {
+            room.store(state, stored, &entry);
+            stored += 1;
+        }
+        if stored == 0 { outcome } else { Ok(stored) }
+    }
+
+    fn is_signalled_since(&self, signals: u64) -> bool {
+        self.is_signalled.load(SeqCst) || self.signals.load(SeqCst) != signals
+    }
+
+    pub(crate) fn try_wait(&self) -> Result {
+        let waiter = Waiter { queue: self, signals: self.signals.load(SeqCst) };
+        match self.is_signalled.swap(false, SeqCst) {
+            true => Err(Errno::AGAIN),
+            false => self.wait.try_wait(&waiter),
+        }
+    }
+}
+
+/// A wait that began after this many signals.
+struct Waiter<'a> {
+    queue: &'a Completions,
+    signals: u64,
+}
+
+impl Waitable for Waiter<'_> {
+    fn arm(&self, set: &mut WaitSet) -> Result<bool> {
+        let Completions { lock, queue, .. } = self.queue;
+        let may_sleep = lock.arm(Interest::Completion(queue.clone()), set)?;
+        Ok(may_sleep && !self.queue.is_signalled_since(self.signals))
+    }
+}
+
+impl Object for Completions {
+    type Face = fid_cq;
+    const CLASSES: &[usize] = &[FI_CLASS_CQ];
+
+    fn control(this: &Held<Self>, command: c_int, argument: Void) -> Result {
+        this.wait.control(command, argument)
+    }
+
+    fn close(&self) -> Result {
+        self.lock.enter(|state| Ok(state.core.close_completion_queue(self.queue.handle)?))
+    }
+}
+
+pub(crate) extern "C" fn open(
+    domain: &Held<Domain>,
+    attributes: Ptr<fi_cq_attr>,
+    out: Out<fid_cq>,
+    context: Void,
+) -> c_int {
+    status(|| {
+        let attributes = attributes.get_mut().required()?;
+        if attributes.flags & !FI_AFFINITY != 0 {
+            return Err(Errno::BAD_FLAGS);
+        }
+        let ops = match attributes.format {
+            FI_CQ_FORMAT_UNSPEC | FI_CQ_FORMAT_CONTEXT => calls::<fi_cq_entry>(),
+            FI_CQ_FORMAT_MSG => calls::<fi_cq_msg_entry>(),
+            FI_CQ_FORMAT_DATA => calls::<fi_cq_data_entry>(),
+            FI_CQ_FORMAT_TAGGED => calls::<fi_cq_tagged_entry>(),
+            _ => return Err(Errno::INVALID.because("the completion format is unknown")),
+        };
+        attributes.format = attributes.format.max(FI_CQ_FORMAT_CONTEXT);
+        let queue = Completions {
+            wait: WaitObject::new(attributes.wait_obj)?,
+            queue: domain.lock.enter(|it| Ok(Queue::new(it.core.open_completion_queue()?)))?.into(),
+            lock: domain.lock.clone(),
+            last_failure: Mutex::new((None, [0; _])),
+            signals: 0.into(),
+            is_signalled: false.into(),
+            domain: domain.share(),
+        };
+        Held::publish(queue, fid_cq { ops, ..Default::default() }, context, out)
+    })
+}
+
+fn calls<F: Format>() -> Ptr<fi_ops_cq> {
+    table!(fi_ops_cq for Completions {
+        read: read::<F>,
+        readfrom: read_from::<F>,
+        readerr: read_error,
+        sread: wait::<F>,
+        sreadfrom: wait_from::<F>,
+        signal: signal,
+        strerror: error_text,
+    })
+}
+
+extern "C" fn read<F: Format>(this: This, entries: Void, len: usize) -> isize {
+    this.read(|| Room { entries: entries.cast::<F>(), sources: Ptr::NULL, len })
+}
+
+#[inline(never)]
+extern "C" fn read_from<F: Format>(
+    this: This,
+    entries: Void,
+    len: usize,
+    sources: Ptr<u64>,
+) -> isize {
+    this.read(|| Room { entries: entries.cast::<F>(), sources, len })
+}
+
+extern "C" fn wait<F: Format>(
+    this: This,
+    entries: Void,
+    len: usize,
+    condition: Void,
+    milliseconds: c_int,
+) -> isize {
+    wait_from::<F>(this, entries, len, Ptr::NULL, condition, milliseconds)
+}
+
+/// A threshold is only a hint, so the first entry ends the wait.
+extern "C" fn wait_from<F: Format>(
+    this: This,
+    entries: Void,
+    len: usize,
+    sources: Ptr<u64>,
+    _condition: Void,
+    milliseconds: c_int,
+) -> isize {
+    let waiter = Waiter { queue: this, signals: this.signals.load(SeqCst) };
+    let attempt = || match read_from::<F>(this, entries, len, sources) {
+        NOTHING if this.is_signalled_since(waiter.signals) => {
+            this.is_signalled.store(false, SeqCst);
+            Err(Errno::INTERRUPTED)
+        }
+        outcome => usize::try_from(outcome).map_err(|_| Errno(-outcome as c_int)),
+    };
+    count(|| block_on_queue(&waiter, milliseconds, attempt))
+}
+
+extern "C" fn signal(this: This) -> c_int {
+    status(|| {
+        this.is_signalled.store(true, SeqCst);
+        this.signals.fetch_add(1, SeqCst);
+        this.lock.wake_sleepers();
+        Ok(())
+    })
+}
+
+/// An error has no data: callers reuse their entry, and would hand a lent pointer back as a buffer.
+extern "C" fn read_error(this: This, out: Ptr<fi_cq_err_entry>, _flags: u64) -> isize {
+    count(|| {
+        let (error, interface) = (out.get_mut().required()?, this.domain.fabric.interface());
+        let (peer, entry) = this.lock.enter(|state| {
+            let entry = this.queue.take_if(&mut state.core, |entry| entry.failure.is_some());
+            entry.map(|entry| (number_of(state, entry.peer), entry)).ok_or(Errno::AGAIN)
+        })?;
+        let failure = entry.failure.ok_or(Errno::AGAIN)?;
+        lock(&this.last_failure).0 = Some(failure);
+        if let Failure::Engine(cause @ cambric::Error::Peer(_)) = failure {
+            // MPI passes on no more than that there was an error.
+            log::warn!("an operation with address {peer} failed: {cause}");
+        }
+        error.olen = failure.overflow();
+        error.err = failure.errno().0;
+        error.prov_errno = error.err;
+        if interface < version(1, 5) || std::mem::take(&mut error.err_data_size) == 0 {
+            error.err_data = Ptr::NULL;
+        }
+        out.cast().put(entry.fields);
+        if interface >= version(1, 20) {
+            out.at(1).cast().put(peer);
+        }
+        Ok(1)
+    })
+}
+
+/// The error last read is explained in full.
+extern "C" fn error_text(this: This, errno: c_int, _data: Void, buffer: Text, room: usize) -> Text {
+    let text = match &mut *lock(&this.last_failure) {
+        (Some(Failure::Engine(error)), text) if Errno::of(*error).0 == errno => {
+            let lent = lend_mut(text);
+            lent.fill_text(text.len(), &error.to_string());
+            lent
+        }
+        _ => library().error_text(errno),
+    };
+    explain(text, buffer, room)
+}

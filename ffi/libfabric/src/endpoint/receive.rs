@@ -1,0 +1,159 @@
+//! Hands receives and peeks to the engine, or to a shared context.
+
+use std::hint::cold_path;
+use std::sync::atomic::Ordering::Relaxed;
+
+use cambric::{Claim, Counted, Match, Peeked};
+
+use super::port::{Enabled, Port, Side};
+use crate::abi::*;
+use crate::state::{Entry, Lane, Pattern, Post, ROUTED, SHARED, State};
+use crate::status::{Errno, Required, Result};
+
+/// What a peek that claims a message leaves in its `fi_context`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Claimed {
+    claim: u64,
+    len: u64,
+}
+
+fn claim_in(post: Post) -> Result<Claimed> {
+    post.context.cast().get().copied().required()
+}
+
+impl Port {
+    #[inline(always)]
+    fn heeded(&self, pattern: Pattern) -> Pattern {
+        Pattern { from: if self.heeds_source { pattern.from } else { FI_ADDR_UNSPEC }, ..pattern }
+    }
+
+    #[inline(always)]
+    fn wanted(
+        &self,
+        state: &mut State,
+        own: &Enabled,
+        pattern: Pattern,
+        post: Post,
+    ) -> Result<Match> {
+        let pattern = if post.has(ROUTED) { self.in_lane(Pattern { ..pattern })? } else { pattern };
+        match self.heeded(pattern).from {
+            FI_ADDR_UNSPEC => Ok(pattern.of_anyone()),
+            from => Ok(pattern.of_anyone().from(own.peer(state, from)?)),
+        }
+    }
+
+    #[cold]
+    fn in_lane(&self, pattern: Pattern) -> Result<Pattern> {
+        self.check_takes(Side::Receive)?;
+        if self.has_lanes() { self.lane().pattern(pattern) } else { Ok(pattern) }
+    }
+
+    /// A receive into one buffer of its own.
+    #[inline(always)]
+    pub(super) fn receive(
+        &self,
+        state: &mut State,
+        parts: &[iovec],
+        pattern: Pattern,
+        post: Post,
+    ) -> Result {
+        if post.has(FI_PEEK | FI_CLAIM | FI_DISCARD | FI_MULTI_RECV | SHARED) {
+            cold_path();
+            return self.receive_otherwise(state, parts, Pattern { ..pattern }, Post { ..post });
+        }
+        let own = self.enabled()?;
+        let (wanted, buffer) =
+            (self.wanted(state, own, pattern, post)?, post.memory().target(parts)?);
+        let answer = state.core.receive(own.handle, wanted, buffer, post.options());
+        self.posted(state, answer, (Counted::RECEIVES, None), post)
+    }
+
+    #[inline(never)]
+    fn receive_otherwise(
+        &self,
+        state: &mut State,
+        parts: &[iovec],
+        pattern: Pattern,
+        post: Post,
+    ) -> Result {
+        if post.has(FI_DISCARD) && !post.has(FI_PEEK | FI_CLAIM) {
+            return Err(Errno::BAD_FLAGS.because("FI_DISCARD goes with FI_PEEK or FI_CLAIM"));
+        } else if let Some(&context) = self.shared.get() {
+            return self.receive_shared(state, context, parts, self.heeded(pattern), post);
+        } else if post.has(FI_PEEK | FI_DISCARD) {
+            return self.peek(state, pattern, post);
+        }
+        let (own, buffer) = (self.enabled()?, post.memory().target(parts)?);
+        let answer = if post.has(FI_CLAIM) {
+            let claim = Claim::from_bits(claim_in(post)?.claim);
+            state.core.receive_claimed(claim, buffer, post.options())
+        } else {
+            let wanted = self.wanted(state, own, pattern, post)?;
+            let min_free = self.min_multi_recv.load(Relaxed);
+            // The buffer's release is reported whatever the flags say.
+            let options = Post { flags: post.flags | FI_COMPLETION, ..post }.options();
+            state.core.receive_many(own.handle, wanted, buffer, min_free, options)
+        };
+        self.posted(state, answer, (Counted::RECEIVES, None), post)
+    }
+
+    fn receive_shared(
+        &self,
+        state: &mut State,
+        context: u64,
+        parts: &[iovec],
+        pattern: Pattern,
+        post: Post,
+    ) -> Result {
+        if post.has(FI_MULTI_RECV) {
+            return Err(Errno::BAD_FLAGS.because("a shared context has no FI_MULTI_RECV"));
+        } else if post.has(FI_PEEK) {
+            state.poll();
+        }
+        let (core, extras, _) = state.extras();
+        let context = extras.shared.get(context);
+        if post.has(FI_PEEK | FI_DISCARD) {
+            return context.peek(core, pattern, post);
+        }
+        context.receive(core, &mut extras.router, (pattern, post.memory().target(parts)?), post)
+    }
+
+    /// Looks at a message, claims it or discards it. The answer is a completion.
+    fn peek(&self, state: &mut State, pattern: Pattern, post: Post) -> Result {
+        let own = self.enabled()?;
+        let queue = own.queues[Side::Receive as usize].as_ref().ok_or(Errno(FI_ENOCQ))?;
+        if queue.kept_len() >= state.core.limits().receives as usize {
+            return Err(Errno::AGAIN);
+        }
+        if !post.has(FI_PEEK) {
+            let claimed = claim_in(post)?;
+            state.core.discard(Claim::from_bits(claimed.claim))?;
+            queue.keep(Entry::discarded(post.context, pattern.tag, claimed.len));
+            return Ok(());
+        }
+        let mut entry = Entry::peeked(post.context, pattern.tag, self.find(state, pattern, post)?);
+        if self.has_lanes() {
+            Lane::strip(&mut entry.fields);
+        }
+        queue.keep(entry);
+        Ok(())
+    }
+
+    fn find(&self, state: &mut State, pattern: Pattern, post: Post) -> Result<Option<Peeked>> {
+        let own = self.enabled()?;
+        let wanted = self.wanted(state, own, pattern, post)?;
+        state.core.poll();
+        if !post.has(FI_CLAIM | FI_DISCARD) {
+            return Ok(state.core.peek(own.handle, wanted)?);
+        } else if !post.has(FI_DISCARD) {
+            post.context.get().required()?;
+        }
+        let Some((claim, message)) = state.core.claim(own.handle, wanted)? else { return Ok(None) };
+        match post.has(FI_DISCARD) {
+            true => state.core.discard(claim)?,
+            false => post.context.cast().put(Claimed { claim: claim.to_bits(), len: message.len }),
+        }
+        Ok(Some(message))
+    }
+}

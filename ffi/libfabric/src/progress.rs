@@ -1,0 +1,129 @@
+//! Polling that does not hog a core, and polling that the caller leaves to the provider.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use crate::lock::{DomainLock, Interest};
+use crate::signals::HeldSignals;
+use crate::status::{Errno, Result, status};
+use crate::wait::{WaitSet, Waitable};
+
+/// With a core to itself, a caller pays for two system calls in this many idle polls.
+const MOST_POLLS: u32 = 1024;
+/// How long the thread leaves a domain to a caller who has polled it.
+const REST: Duration = Duration::from_millis(1);
+
+/// Offers the core up to others: at every idle poll while they take it, and seldom otherwise.
+#[derive(Default)]
+pub(crate) struct Courtesy {
+    // Threads may lose each other's counts, which does no harm.
+    polls_left: AtomicU32,
+    interval: AtomicU32,
+}
+
+impl Courtesy {
+    /// Counts an idle poll, and says whether it is time to [give way](Self::give_way).
+    #[inline]
+    pub(crate) fn is_due(&self) -> bool {
+        let left = self.polls_left.load(Relaxed).checked_sub(1);
+        self.polls_left.store(left.unwrap_or(MOST_POLLS), Relaxed);
+        left.is_none()
+    }
+
+    pub(crate) fn give_way(&self) {
+        let before = preemptions();
+        thread::yield_now();
+        let interval = match preemptions() == before {
+            true => (2 * self.interval.load(Relaxed) + 1).min(MOST_POLLS),
+            false => 0,
+        };
+        self.interval.store(interval, Relaxed);
+        self.polls_left.store(interval, Relaxed);
+    }
+}
+
+/// How often this thread has lost its core while it could have run.
+#[allow(unsafe_code)]
+fn preemptions() -> libc::c_long {
+    // SAFETY: zero is valid for every field, and the call only fills them in.
+    unsafe {
+        let mut usage: libc::rusage = std::mem::zeroed();
+        libc::getrusage(libc::RUSAGE_THREAD, &mut usage);
+        usage.ru_nivcsw
+    }
+}
+
+/// Does a domain's work whenever its caller does not, for `FI_PROGRESS_AUTO`.
+pub(crate) struct ProgressThread {
+    task: Arc<Task>,
+    thread: Option<JoinHandle<()>>,
+    process: u32,
+}
+
+struct Task {
+    lock: Arc<DomainLock>,
+    is_stopped: AtomicBool,
+}
+
+impl Waitable for Task {
+    fn arm(&self, set: &mut WaitSet) -> Result<bool> {
+        Ok(self.lock.arm(Interest::Work, set)? && !self.is_stopped.load(SeqCst))
+    }
+}
+
+impl Task {
+    fn run(&self) -> Result {
+        let (signals, mut set) = (HeldSignals::new(), None);
+        while !self.is_stopped.load(SeqCst) {
+            if self.lock.enter(|state| Ok(state.take_was_polled()))? {
+                // While devices are armed, peers pay a system call to wake a sleeper.
+                set = None;
+                thread::park_timeout(REST);
+                continue;
+            }
+            let set = match &mut set {
+                Some(set) => set,
+                None => set.insert(WaitSet::new()?),
+            };
+            match set.sleep(self, Duration::MAX, &signals) {
+                Ok(()) | Err(Errno::INTERRUPTED) => {}
+                failure => return failure,
+            }
+        }
+        Ok(())
+    }
+}
+
+impl ProgressThread {
+    pub(crate) fn start(lock: Arc<DomainLock>) -> Result<Self> {
+        let task = Arc::new(Task { lock, is_stopped: false.into() });
+        let own = task.clone();
+        let run = move || {
+            if status(|| own.run()) != 0 {
+                log::warn!("a domain's progress thread has stopped");
+            }
+        };
+        // The thread inherits the mask, and so takes none of the program's signals.
+        let _signals = HeldSignals::new();
+        let thread = thread::Builder::new().name("cambric-progress".into()).spawn(run);
+        let refused = |error| Errno(libc::ENOMEM).because(format_args!("progress thread: {error}"));
+        Ok(Self { task, thread: Some(thread.map_err(refused)?), process: std::process::id() })
+    }
+}
+
+impl Drop for ProgressThread {
+    fn drop(&mut self) {
+        match self.thread.take() {
+            Some(thread) if self.process == std::process::id() => {
+                self.task.is_stopped.store(true, SeqCst);
+                self.task.lock.wake_sleepers();
+                let _ = thread.join();
+            }
+            // A forked child has no such thread.
+            thread => std::mem::forget(thread),
+        }
+    }
+}

@@ -1,0 +1,115 @@
+//! What a domain's lock guards: the engine, and the few things that the provider adds to it.
+
+mod entry;
+mod named;
+mod post;
+mod queue;
+mod router;
+mod shared;
+mod vectors;
+mod work;
+
+use std::hint::cold_path;
+use std::time::Duration;
+
+use cambric::{EventQueue, Limits, Wait};
+pub(crate) use entry::{Entry, Failure};
+pub(crate) use named::NamedTable;
+pub(crate) use post::{Pattern, Post, ROUTED, SHARED, USES_DESCRIPTORS, refusal};
+pub(crate) use queue::Queue;
+pub(crate) use router::{Lane, MAX_LANES, Route, Router, TAG_BITS, Ticket};
+pub(crate) use shared::{Member, SharedReceives};
+pub(crate) use vectors::{Peers, Vectors};
+pub(crate) use work::{Trigger, Work, WorkQueue};
+
+use crate::status::{Errno, Result};
+
+pub(crate) struct State {
+    pub(crate) core: cambric::Domain,
+    pub(crate) vectors: Vectors,
+    /// Where endpoints without connections put their news of peers, which is only logged.
+    pub(crate) news: EventQueue,
+    /// Made when it is first needed, so that a domain without it pays one test for each poll.
+    extras: Option<Box<Extras>>,
+    was_polled: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct Extras {
+    pub(crate) router: Router,
+    pub(crate) shared: SharedReceives,
+    pub(crate) work: WorkQueue<State>,
+}
+
+impl State {
+    pub(crate) fn new(limits: &Limits) -> Result<Self> {
+        let mut core = cambric::Domain::with_limits(limits)?;
+        let news = core.open_event_queue()?;
+        Ok(Self { core, vectors: Vectors::default(), news, extras: None, was_polled: false })
+    }
+
+    pub(crate) fn extras(&mut self) -> (&mut cambric::Domain, &mut Extras, &mut Vectors) {
+        (&mut self.core, self.extras.get_or_insert_default(), &mut self.vectors)
+    }
+
+    /// The deferred work, unless there has never been any.
+    pub(crate) fn work(&mut self) -> Option<&mut WorkQueue<Self>> {
+        self.extras.as_mut().map(|extras| &mut extras.work)
+    }
+
+    /// Polls on behalf of the caller.
+    #[inline(always)]
+    pub(crate) fn poll(&mut self) {
+        self.was_polled = true;
+        self.core.poll();
+        if self.extras.is_some() {
+            cold_path();
+            self.run_extras();
+        }
+    }
+
+    pub(crate) fn take_was_polled(&mut self) -> bool {
+        std::mem::take(&mut self.was_polled)
+    }
+
+    /// Arms the devices, and says whether and until when the caller may sleep.
+    pub(crate) fn prepare_wait(&mut self) -> Wait {
+        self.log_news();
+        let wait = self.core.prepare_wait();
+        if self.run_extras() { Wait::Ready } else { wait }
+    }
+
+    /// Says whether any of them did something.
+    #[inline(never)]
+    pub(crate) fn run_extras(&mut self) -> bool {
+        let Some(extras) = &mut self.extras else { return false };
+        let Extras { router, shared, .. } = &mut **extras;
+        let has_matched = shared.match_arrivals(&mut self.core, router, &mut self.vectors);
+        let has_routed = router.route(&mut self.core);
+        has_matched | has_routed | self.start_due_work()
+    }
+
+    /// What cannot start yet stays first in its line, for the next poll.
+    fn start_due_work(&mut self) -> bool {
+        let (mut has_started, mut blocked) = (false, Vec::new());
+        while let Some((place, mut work)) =
+            self.extras.as_mut().and_then(|it| it.work.take_due(&self.core, &blocked))
+        {
+            if (work.start)(self) == Err(Errno::AGAIN) {
+                blocked.push(place.counter());
+                self.extras().1.work.put_back(place, work);
+            } else {
+                has_started = true;
+            }
+        }
+        has_started
+    }
+
+    pub(crate) fn log_news(&mut self) {
+        while self.core.has_event(self.news) == Ok(true) {
+            if let Err(error) = self.core.wait_event(self.news, Duration::ZERO) {
+                log::warn!("{error}");
+            }
+        }
+    }
+}

@@ -1,0 +1,192 @@
+//! Reports operations whose queue or counter the engine cannot know.
+//!
+//! The engine has one queue and one counter for each side of an endpoint. A scalable endpoint has
+//! them for each context, and deferred work for each operation. Such an endpoint completes into a
+//! queue of the router's, and each of its operations has a ticket that says where it goes from there.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use cambric::{Completion, CompletionQueue, Count, Counter, Operation, OperationKind, Peer};
+
+use super::entry::{Entry, Failure};
+use super::post::Pattern;
+use super::queue::Queue;
+use crate::abi::*;
+use crate::status::{Errno, Result};
+
+/// The bits of a tag that are left to the caller of a scalable endpoint.
+pub(crate) const TAG_BITS: u32 = 56;
+pub(crate) const MAX_LANES: usize = 1 << (u64::BITS - TAG_BITS - 1);
+const TAG_MASK: u64 = (1 << TAG_BITS) - 1;
+const UNTAGGED: u64 = 1 << TAG_BITS;
+
+/// One of a scalable endpoint's receive contexts. Its number travels in the top byte of a message's
+/// tag, and in the top half of a write's data. The first is addressed as any endpoint is.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Lane(pub(crate) u8);
+
+impl Lane {
+    pub(crate) fn tag(self, tag: Option<u64>) -> Result<Option<u64>> {
+        if tag.is_some_and(|tag| tag > TAG_MASK) {
+            return Err(Errno::INVALID.because("a tag has bits outside mem_tag_format"));
+        }
+        let lane = u64::from(self.0) << (TAG_BITS + 1);
+        Ok(if lane == 0 { tag } else { Some(lane | tag.unwrap_or(UNTAGGED)) })
+    }
+
+    pub(crate) fn pattern(self, pattern: Pattern) -> Result<Pattern> {
+        let tag = self.tag(pattern.tag.map(|tag| tag & (TAG_MASK | !pattern.ignore)))?;
+        Ok(Pattern { tag, ignore: pattern.ignore & TAG_MASK, ..pattern })
+    }
+
+    pub(crate) fn write_data(self, data: u64) -> u64 {
+        u64::from(self.0) << u32::BITS | u64::from(data as u32)
+    }
+
+    /// Takes the lane back out of an entry.
+    pub(crate) fn strip(fields: &mut fi_cq_tagged_entry) -> Self {
+        if fields.flags & FI_REMOTE_WRITE != 0 {
+            let lane = Self((fields.data >> u32::BITS) as u8);
+            fields.data &= u64::from(u32::MAX);
+            return lane;
+        }
+        if fields.tag & UNTAGGED != 0 {
+            fields.flags ^= FI_TAGGED | FI_MSG;
+        }
+        let lane = Self((fields.tag >> (TAG_BITS + 1)) as u8);
+        fields.tag &= TAG_MASK;
+        lane
+    }
+}
+
+/// Where an operation is reported.
+#[derive(Clone, Default)]
+pub(crate) struct Ticket {
+    /// The endpoint or context that posted it.
+    pub(crate) owner: u64,
+    pub(crate) queue: Option<Arc<Queue>>,
+    /// Whether success brings an entry.
+    pub(crate) wants_entry: bool,
+    pub(crate) counters: [Option<Counter>; 2],
+    /// The peer to which nothing else may be posted until it has finished.
+    pub(crate) blocks: Option<Peer>,
+}
+
+impl Ticket {
+    pub(crate) fn report(&self, core: &mut cambric::Domain, entry: Entry) {
+        let is_release = entry.fields.flags == FI_MULTI_RECV;
+        let has_failed = entry.failure.is_some();
+        if !is_release {
+            self.count(core, has_failed);
+        }
+        if let Some(queue) = &self.queue
+            && (self.wants_entry || has_failed || is_release)
+        {
+            queue.keep(entry);
+        }
+    }
+
+    pub(crate) fn count(&self, core: &mut cambric::Domain, has_failed: bool) {
+        let more = Count { successes: (!has_failed).into(), errors: has_failed.into() };
+        for &counter in self.counters.iter().flatten() {
+            // One that has been closed has nobody to tell.
+            let _ = core.add_count(counter, more);
+        }
+    }
+}
+
+/// The operations of one of the engine's endpoints.
+#[derive(Default)]
+pub(crate) struct Route {
+    has_lanes: bool,
+    tickets: HashMap<Operation, Ticket>,
+    blocked: HashSet<Peer>,
+    /// For what has no ticket: peers' immediates, and the failures of injects.
+    pub(crate) receive_queues: HashMap<Lane, Arc<Queue>>,
+    pub(crate) send_queue: Option<Arc<Queue>>,
+}
+
+impl Route {
+    pub(crate) fn track(&mut self, operation: Operation, ticket: Ticket) {
+        self.blocked.extend(ticket.blocks);
+        self.tickets.insert(operation, ticket);
+    }
+
+    pub(crate) fn is_blocked(&self, peer: Peer) -> bool {
+        self.blocked.contains(&peer)
+    }
+
+    /// Cancels a context's operations, and has them reported nowhere.
+    pub(crate) fn abandon(&mut self, core: &mut cambric::Domain, owner: u64) {
+        for (&operation, ticket) in self.tickets.iter_mut().filter(|(_, it)| it.owner == owner) {
+            core.cancel(operation);
+            *ticket = Ticket { blocks: ticket.blocks, ..Ticket::default() };
+        }
+    }
+
+    fn deliver(&mut self, core: &mut cambric::Domain, done: &Completion) {
+        let mut entry = Entry::of(core, done);
+        let lane = if self.has_lanes { Lane::strip(&mut entry.fields) } else { Lane::default() };
+        let ticket = match done.kind {
+            OperationKind::Immediate => None,
+            // More may come for a multi-receive buffer.
+            _ if done.offset.is_some() => self.tickets.get(&done.operation).cloned(),
+            _ => self.tickets.remove(&done.operation),
+        };
+        let ticket = ticket.unwrap_or_else(|| {
+            let queue = match done.kind {
+                OperationKind::Immediate => self.receive_queues.get(&lane),
+                _ => self.send_queue.as_ref(),
+            };
+            Ticket { queue: queue.cloned(), wants_entry: true, ..Ticket::default() }
+        });
+        if let Some(peer) = ticket.blocks {
+            self.blocked.remove(&peer);
+        }
+        ticket.report(core, entry);
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Router(HashMap<CompletionQueue, Route>);
+
+impl Router {
+    /// Returns the queue to bind the endpoint to, which also names its route.
+    pub(crate) fn open(
+        &mut self,
+        core: &mut cambric::Domain,
+        has_lanes: bool,
+    ) -> Result<CompletionQueue> {
+        let queue = core.open_completion_queue()?;
+        self.0.insert(queue, Route { has_lanes, ..Route::default() });
+        Ok(queue)
+    }
+
+    pub(crate) fn get(&mut self, queue: CompletionQueue) -> Result<&mut Route> {
+        self.0.get_mut(&queue).ok_or(Errno::BAD_STATE)
+    }
+
+    /// Reports what a closed endpoint left behind, except what its closing cancelled.
+    pub(crate) fn close(&mut self, core: &mut cambric::Domain, queue: CompletionQueue) -> Result {
+        let mut route = self.0.remove(&queue).ok_or(Errno::BAD_STATE)?;
+        while let Some(done) = core.next_completion(queue)? {
+            if done.result.err().map(Failure::Engine) != Some(Failure::CANCELLED) {
+                route.deliver(core, &done);
+            }
+        }
+        Ok(core.close_completion_queue(queue)?)
+    }
+
+    /// Says whether there was anything to report.
+    pub(super) fn route(&mut self, core: &mut cambric::Domain) -> bool {
+        let mut has_routed = false;
+        for (&queue, route) in &mut self.0 {
+            while let Ok(Some(done)) = core.next_completion(queue) {
+                route.deliver(core, &done);
+                has_routed = true;
+            }
+        }
+        has_routed
+    }
+}

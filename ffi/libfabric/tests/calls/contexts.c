@@ -1,0 +1,156 @@
+/* Shared contexts and scalable endpoints. */
+#include "rig.h"
+
+enum { CONTEXTS = 3, CONTEXT_BITS = 2 };
+
+static struct fid_ep *shared, *members[CONTEXTS], *senders[CONTEXTS], *receivers[CONTEXTS];
+static struct fid_cq *queues[CONTEXTS];
+static struct fid_cntr *counters[CONTEXTS];
+
+static void enable_receiver(struct fid_ep *endpoint, int index) {
+    queues[index] = open_queue(&b, FI_CQ_FORMAT_TAGGED);
+    counters[index] = open_counter(&b);
+    OK(fi_ep_bind(endpoint, &queues[index]->fid, FI_RECV));
+    OK(fi_ep_bind(endpoint, &counters[index]->fid, FI_RECV));
+    OK(fi_enable(endpoint));
+}
+
+/* `b` gets endpoints that share both contexts. `a` knows each by its index. */
+static void open_members(void) {
+    struct fi_info *hints = hints_for(FI_EP_RDM);
+    struct fid_stx *transmit;
+    prepare(&a, info_for(hints), FI_CQ_FORMAT_TAGGED);
+    OK(fi_enable(a.endpoint));
+    hints->ep_attr->tx_ctx_cnt = hints->ep_attr->rx_ctx_cnt = FI_SHARED_CONTEXT;
+    open_domain(&b, info_for(hints));
+    OK(fi_av_open(b.domain, &(struct fi_av_attr){0}, &b.addresses, NULL));
+    OK(fi_stx_context(b.domain, b.info->tx_attr, &transmit, NULL));
+    OK(fi_srx_context(b.domain, b.info->rx_attr, &shared, NULL));
+    for (int i = 0; i < CONTEXTS; i++) {
+        OK(fi_endpoint(b.domain, b.info, &members[i], NULL));
+        OK(fi_ep_bind(members[i], &b.addresses->fid, 0));
+        OK(fi_ep_bind(members[i], &transmit->fid, 0));
+        OK(fi_ep_bind(members[i], &shared->fid, 0));
+        enable_receiver(members[i], i);
+        RETURNS(i, tell(&a, members[i]));
+    }
+    b.queue = queues[0];
+    OK(tell(&b, a.endpoint));
+    RETURNS(-FI_EBUSY, fi_close(&transmit->fid));
+    RETURNS(-FI_EBUSY, fi_close(&shared->fid));
+}
+
+TEST(a_shared_receive_goes_to_whichever_endpoint_a_message_comes_to) {
+    static char out[100000] = "long", in[CONTEXTS][sizeof out];
+    open_members();
+    for (int i = 0; i < CONTEXTS; i++) OK(fi_recv(shared, in[i], sizeof out, NULL, FI_ADDR_UNSPEC, in[i]));
+    for (int i = 0; i < CONTEXTS; i++) {
+        int member = CONTEXTS - 1 - i;
+        size_t len = i == 1 ? sizeof out : 5;
+        POST(fi_send(a.endpoint, out, len, NULL, member, NULL));
+        struct fi_cq_tagged_entry entry = next_in(queues[member]);
+        EXPECT(entry.op_context == in[i] && entry.len == len && !strcmp(in[i], "long"));
+        EXPECT(fi_cntr_read(counters[member]) == 1);
+    }
+    OK(fi_close(&members[2]->fid));
+}
+
+TEST(a_shared_context_matches_tags_and_sources_and_can_peek_and_cancel) {
+    struct fi_context context;
+    char bytes[8] = "";
+    struct iovec part = {bytes, sizeof bytes};
+    struct fi_msg_tagged wanted = {&part, NULL, 1, 0, 2, 0, &context, 0};
+    open_members();
+    OK(fi_trecv(shared, NULL, 0, NULL, tell(&b, members[0]), 0, ~0ull, &part));
+    OK(fi_trecv(shared, NULL, 0, NULL, 0, 8, 1, NULL));
+    POST(fi_tinject(a.endpoint, "one", 4, 1, 1));
+    POST(fi_tinject(a.endpoint, "two", 4, 1, 2));
+    POST(fi_tinject(a.endpoint, NULL, 0, 1, 9));
+    EXPECT(next_in(queues[1]).tag == 9);
+
+    OK(fi_trecvmsg(shared, &wanted, FI_PEEK | FI_CLAIM));
+    EXPECT(next_in(queues[1]).tag == 2);
+    OK(fi_trecvmsg(shared, &wanted, FI_PEEK));
+    EXPECT(next_error(&b).err == FI_ENOMSG);
+    OK(fi_trecvmsg(shared, &wanted, FI_CLAIM));
+    EXPECT(next_in(queues[1]).len == 4 && !strcmp(bytes, "two"));
+    OK(fi_trecv(shared, bytes, sizeof bytes, NULL, FI_ADDR_UNSPEC, 0, ~0ull, NULL));
+    EXPECT(next_in(queues[1]).tag == 1 && !strcmp(bytes, "one"));
+
+    OK(fi_cancel(&shared->fid, &part));
+    struct fi_cq_err_entry error = next_error(&b);
+    EXPECT(error.err == FI_ECANCELED && error.op_context == &part);
+}
+
+static void open_scalable(struct end *end, struct fi_info *info) {
+    open_domain(end, info);
+    OK(fi_av_open(end->domain, &(struct fi_av_attr){.rx_ctx_bits = CONTEXT_BITS}, &end->addresses, NULL));
+    OK(fi_scalable_ep(end->domain, info, &end->endpoint, NULL));
+    OK(fi_scalable_ep_bind(end->endpoint, &end->addresses->fid, 0));
+}
+
+/* `a` gets transmit contexts, of which only the first reports to `a.queue`, and `b` receive ones. */
+static void open_contexts(struct fid_cq **other_sends) {
+    struct fi_info *hints = hints_for(FI_EP_RDM);
+    hints->caps |= FI_NAMED_RX_CTX;
+    hints->ep_attr->tx_ctx_cnt = hints->ep_attr->rx_ctx_cnt = CONTEXTS;
+    open_scalable(&a, info_for(hints));
+    open_scalable(&b, a.info);
+    a.queue = open_queue(&a, FI_CQ_FORMAT_TAGGED);
+    *other_sends = open_queue(&a, FI_CQ_FORMAT_TAGGED);
+    for (int i = 0; i < CONTEXTS; i++) {
+        OK(fi_tx_context(a.endpoint, i, NULL, &senders[i], NULL));
+        OK(fi_ep_bind(senders[i], &(i ? *other_sends : a.queue)->fid, FI_TRANSMIT));
+        OK(fi_enable(senders[i]));
+        OK(fi_rx_context(b.endpoint, i, NULL, &receivers[i], NULL));
+        enable_receiver(receivers[i], i);
+    }
+    b.queue = queues[0];
+    introduce();
+}
+
+static fi_addr_t context_of_b(int index) { return fi_rx_addr(0, index, CONTEXT_BITS); }
+
+TEST(each_context_of_a_scalable_endpoint_has_its_own_messages_and_queue) {
+    struct fid_cq *other_sends;
+    char plain[CONTEXTS], tagged[CONTEXTS];
+    open_contexts(&other_sends);
+    for (int i = 0; i < CONTEXTS; i++) {
+        OK(fi_trecv(receivers[i], &tagged[i], 1, NULL, 0, ~0ull, ~0ull, NULL));
+        OK(fi_recv(receivers[i], &plain[i], 1, NULL, FI_ADDR_UNSPEC, NULL));
+    }
+    for (int i = CONTEXTS - 1; i >= 0; i--) {
+        POST(fi_send(senders[i], &"abc"[i], 1, NULL, context_of_b(i), &plain[i]));
+        struct fi_cq_tagged_entry sent = next_in(i ? other_sends : a.queue);
+        EXPECT(sent.op_context == &plain[i] && sent.flags == (FI_SEND | FI_MSG));
+        EXPECT(next_in(queues[i]).flags == (FI_RECV | FI_MSG) && plain[i] == "abc"[i]);
+        POST(fi_tinject(senders[0], &"xyz"[i], 1, context_of_b(i), 40 + i));
+        EXPECT(next_in(queues[i]).tag == 40u + i && tagged[i] == "xyz"[i]);
+        EXPECT(fi_cntr_read(counters[i]) == 2);
+    }
+    expose(plain, sizeof plain, 1);
+    POST(fi_inject_writedata(senders[1], "w", 1, 77, context_of_b(2), 0, 1));
+    EXPECT(next_in(queues[2]).data == 77 && plain[0] == 'w');
+    EXPECT(stays_empty(a.queue) && stays_empty(other_sends) && stays_empty(queues[0]));
+}
+
+TEST(a_context_refuses_what_is_not_its_own_and_takes_its_receives_with_it) {
+    struct fid_cq *other_sends;
+    char old = 0, new = 0;
+    open_contexts(&other_sends);
+    EXPECT(a.info->ep_attr->mem_tag_format >> 56 == 0 && a.info->domain_attr->cq_data_size == 4);
+    RETURNS(-FI_EINVAL, fi_tsend(senders[0], "x", 1, NULL, 0, 1ull << 56, NULL));
+    RETURNS(-FI_EOPNOTSUPP, fi_recv(senders[0], &old, 1, NULL, 0, NULL));
+    RETURNS(-FI_EOPNOTSUPP, fi_send(a.endpoint, "x", 1, NULL, 0, NULL));
+    RETURNS(-FI_EINVAL, fi_rx_context(b.endpoint, CONTEXTS, NULL, &shared, NULL));
+    RETURNS(-FI_EBUSY, fi_close(&b.endpoint->fid));
+
+    OK(fi_recv(receivers[1], &old, 1, NULL, 0, NULL));
+    OK(fi_close(&receivers[1]->fid));
+    EXPECT(stays_empty(queues[1]));
+    OK(fi_rx_context(b.endpoint, 1, NULL, &receivers[1], NULL));
+    enable_receiver(receivers[1], 1);
+    OK(fi_recv(receivers[1], &new, 1, NULL, 0, NULL));
+    POST(fi_inject(senders[0], "x", 1, context_of_b(1)));
+    EXPECT(next_in(queues[1]).len == 1 && new == 'x' && old == 0);
+}
