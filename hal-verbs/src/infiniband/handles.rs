@@ -11,7 +11,7 @@ use super::Port;
 use crate::object::AddressHandle;
 
 /// A remote port's GID and LID.
-pub(super) type Remote = ([u8; 16], u16);
+type Remote = ([u8; 16], u16);
 
 /// A RoCE handle holds a MAC address, and an IP address may move to another machine.
 const LIFETIME: Duration = Duration::from_secs(30);

@@ -16,5 +16,5 @@ mod ud;
 pub use crate::object::{MemoryRegion, RelaxedOrdering};
 pub use discovery::{Fabric, PortChoice, PortInfo, ports};
 pub use port::{Port, PortConfig};
-pub use rc::{Connections, ConnectionsConfig, Setup, Terminal};
+pub use rc::{Connections, ConnectionsConfig, Setup};
 pub use ud::{Ud, UdConfig};

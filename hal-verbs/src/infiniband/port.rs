@@ -1,6 +1,6 @@
 //! An open port: what its queue pairs share.
 
-use core::sync::atomic::{AtomicU8, AtomicU32, Ordering};
+use core::sync::atomic::{AtomicU8, Ordering};
 use std::os::fd::RawFd;
 use std::sync::{Arc, OnceLock};
 
@@ -48,8 +48,6 @@ struct Shared {
     gid_index: AtomicU8,
     /// With the traffic class and the partition that are in use.
     config: PortConfig,
-    /// How many peers may send here. Connections count them, and datagrams make room for them.
-    peers: AtomicU32,
     device: ibv_device_attr,
     attributes: ibv_port_attr,
     domain: ProtectionDomain,
@@ -78,7 +76,6 @@ impl Port {
         Ok(Self(Arc::new(Shared {
             gid_index: info.gid_index.into(),
             info,
-            peers: AtomicU32::new(0),
             device: context.attributes()?,
             attributes,
             domain: ProtectionDomain::new(&context, config.relaxed_ordering)?,
@@ -151,10 +148,6 @@ impl Port {
 
     pub(super) fn gid_index(&self) -> u8 {
         self.0.gid_index.load(Ordering::Relaxed)
-    }
-
-    pub(super) fn peers(&self) -> &AtomicU32 {
-        &self.0.peers
     }
 
     /// The way to another port. It has a global header even on InfiniBand, because that is how a

@@ -1,10 +1,11 @@
 //! An unreliable-datagram queue pair.
 #![allow(unsafe_code)]
 
+use core::hint::cold_path;
 use core::slice;
-use core::sync::atomic::Ordering;
 use core::time::Duration;
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use cambric_hal::{
     Datagram, DatagramLimits, DatagramSink, Error, Full, Instant, MemorySource, Pages, Path, View,
@@ -17,12 +18,13 @@ use rdma_core_sys::{
     ibv_send_wr, ibv_wc,
 };
 
-use super::Port;
 use super::completions::Completions;
 use super::discovery::mtu_bytes;
 use super::handles::{Handles, Progress};
 use super::queues::{Batch, create_pair};
+use super::rc::{Listener, is_call};
 use super::source::{HEADER_LEN, sender_gid};
+use super::{Connections, Port};
 use crate::object::{CompletionChannel, QueuePair, ReceiveBuffers, SendBuffers};
 
 /// Every Cambric queue pair has this Q_Key, so the device drops other programs' datagrams.
@@ -85,6 +87,7 @@ pub struct Ud {
     receives: Batch<ibv_recv_wr>,
     receive_completions: Completions,
 
+    listener: Option<Arc<Listener>>,
     is_broken: bool,
     next_event_check: Instant,
 }
@@ -143,11 +146,18 @@ impl Ud {
             receives_per_peer: receives_per_peer.min(receive_depth),
             receives: Batch::new(port),
             receive_completions,
+            listener: None,
             is_broken: false,
             next_event_check: Instant::ZERO,
         };
         ud.receive_buffers.grow_to(ud.receives_wanted())?;
         ud.start().map(|()| ud)
+    }
+
+    /// Has it carry the datagrams that make `connections`, answer those of peers whenever it is
+    /// polled, and post receives for each of their peers.
+    pub fn serve(&mut self, connections: &Connections) {
+        self.listener = Some(connections.listener());
     }
 
     /// How many receives are posted.
@@ -163,7 +173,7 @@ impl Ud {
     /// A share for each peer, and some for those that are about to become peers.
     #[inline]
     fn receives_wanted(&self) -> u32 {
-        let shares = self.port.peers().load(Ordering::Relaxed) + SPARE_SHARES;
+        let shares = self.listener.as_ref().map_or(0, |listener| listener.peers()) + SPARE_SHARES;
         shares.saturating_mul(self.receives_per_peer).min(self.receive_depth)
     }
 
@@ -237,6 +247,14 @@ impl Ud {
         unsafe { self.receives.post(&self.pair) }
     }
 
+    #[inline]
+    fn post_sends(&mut self) {
+        if !self.sends.is_empty() && self.port.fault().is_none() {
+            // SAFETY: a buffer or handle is reused only after `finished` has passed its send.
+            unsafe { self.sends.post(&self.pair) }.unwrap_or_else(|cause| self.break_down(cause));
+        }
+    }
+
     fn reap_sends(&mut self) {
         while let Some(entry) = self.send_completions.pop() {
             if self.succeeded(&entry) {
@@ -272,7 +290,10 @@ impl Ud {
         {
             // On RoCE the field is undefined.
             let lid = if info.lid == 0 { 0 } else { entry.slid };
-            sink.datagram(&Path::Verbs { gid, lid, qpn: entry.src_qp }, datagram);
+            match &self.listener {
+                Some(listener) if is_call(datagram) => listener.receive(datagram),
+                _ => sink.datagram(&Path::Verbs { gid, lid, qpn: entry.src_qp }, datagram),
+            }
         }
         self.repost(buffer).unwrap_or_else(|cause| self.break_down(cause));
     }
@@ -334,7 +355,7 @@ impl Datagram for Ud {
         if self.port.fault().is_some() {
             return Ok(());
         } else if !self.has_room() {
-            self.flush();
+            self.post_sends();
             self.reap_sends();
             self.was_full = !self.has_room();
             if self.was_full {
@@ -368,17 +389,18 @@ impl Datagram for Ud {
             if self.progress.sent.is_multiple_of(SIGNAL_EVERY) { IBV_SEND_SIGNALED } else { 0 };
         request.send_flags = inline | signal;
         if self.sends.is_full() {
-            self.flush();
+            self.post_sends();
         }
         Ok(())
     }
 
     #[inline]
     fn flush(&mut self) {
-        if !self.sends.is_empty() && self.port.fault().is_none() {
-            // SAFETY: a buffer or handle is reused only after `finished` has passed its send.
-            unsafe { self.sends.post(&self.pair) }.unwrap_or_else(|cause| self.break_down(cause));
+        if let Some(calls) = self.listener.as_ref().and_then(|listener| listener.take_outgoing()) {
+            cold_path();
+            calls.iter().for_each(|(to, call)| _ = self.send(to, &[call[..].into()]));
         }
+        self.post_sends();
     }
 
     #[inline]
@@ -398,6 +420,8 @@ impl Datagram for Ud {
             self.add_receives().unwrap_or_else(|cause| self.break_down(cause));
         }
         self.post_receives().unwrap_or_else(|cause| self.break_down(cause));
+        // A call may have been answered.
+        self.flush();
         if self.is_broken || now >= self.next_event_check || !self.unreachable.is_empty() {
             self.tend(now, sink);
         }

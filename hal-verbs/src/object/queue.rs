@@ -105,11 +105,6 @@ impl CompletionQueue {
         self.queue.raw()
     }
 
-    /// How many queue pairs report their sends here, if none reports its receives here too.
-    pub(crate) fn pairs(&self) -> usize {
-        Arc::strong_count(&self.queue) - 1
-    }
-
     /// Asks for one event on the channel at the next entry. Entries already there cause none.
     pub(crate) fn arm(&self) -> Result<(), Error> {
         let arm = self.context.ops().req_notify_cq;

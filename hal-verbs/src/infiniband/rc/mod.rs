@@ -5,40 +5,39 @@
 //! queue pair, cannot fail the other's transfers. One that is idle is given back.
 #![allow(unsafe_code)]
 
+mod call;
+mod dial;
+mod listener;
 mod outbound;
 mod pair;
 mod work;
 
 use core::mem;
-use core::sync::atomic::Ordering;
 use core::time::Duration;
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::hash::{BuildHasher, RandomState};
 use std::os::fd::RawFd;
+use std::sync::Arc;
 
 use cambric_hal::{
-    Error, Incident, Instant, Path, PeerFault, PeerSlot, Policy, Sink, Token, Transfer, Verdict,
-    Wait,
+    Error, Instant, Path, PeerFault, PeerSlot, Policy, Sink, Token, Transfer, Verdict, Wait,
 };
 use rdma_core_sys::{
     IBV_WC_RECV_RDMA_WITH_IMM, IBV_WC_REM_ACCESS_ERR, IBV_WC_SUCCESS, IBV_WC_WR_FLUSH_ERR,
     ibv_send_wr, ibv_wc,
 };
 
-use self::outbound::{Ended, Outbound, failure};
-pub use self::pair::Terminal;
-use self::pair::{MAX_RETRIES, Pair, ack_timeout_for};
+pub(super) use self::call::is_call;
+use self::dial::Dials;
+use self::listener::Callers;
+pub(super) use self::listener::Listener;
+use self::outbound::{Ended, Outbound, State, failure};
+use self::pair::{MAX_RETRIES, Pairs};
 use self::work::Work;
 use super::Port;
 use super::completions::Completions;
-use super::handles::Remote;
 use super::queues::Batch;
 use crate::object::{CompletionChannel, SharedReceiveQueue};
-
-/// How long transfers to a peer are refused after a pair could not be made.
-const BACK_OFF: Duration = Duration::from_secs(10);
-const UNAVAILABLE: Error =
-    Error::Unsupported("a transfer to a peer with which no pair can be made");
 
 /// The sizes and timing of [`Connections`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -76,45 +75,40 @@ impl Default for ConnectionsConfig {
     }
 }
 
-/// A step in making a connection. The owner carries it to the peer, reliably.
+/// What connections tell a peer's. The owner carries it there, reliably.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Setup {
-    /// The sender wants to make transfers. This replaces its earlier connection.
-    Connect(Terminal),
-    /// The sender is ready to serve them.
-    Accept(Terminal),
-    /// The sender could not make its end, for this `errno`.
-    Refuse(i32),
-    /// The sender has given its connection back.
-    Disconnect,
+    /// The secret that lets the peer dial the sender.
+    Ticket(u64),
+    /// The sender has given back its connection with this serial number.
+    Disconnect(u32),
 }
 
 #[derive(Default)]
 struct Peer {
     /// `None` while the slot is closed.
-    remote: Option<Remote>,
+    path: Option<Path>,
+    /// What it shows when it calls us.
+    ticket: u64,
+    /// What we show when we call it.
+    our_ticket: Option<u64>,
+    /// Of our last connection to it.
+    serial: u32,
     outbound: Outbound,
-    inbound: Option<Pair>,
     /// Whether the slot is in `unposted`.
     is_listed: bool,
 }
 
-/// The connections of one port, by peer slot.
+/// The connections of one port, by peer slot. A [`Ud`](super::Ud) must [serve](super::Ud::serve)
+/// them.
 pub struct Connections {
-    // Declared first, because queue pairs must be destroyed before their shared receive queue.
     peers: Vec<Peer>,
-    receives: SharedReceiveQueue,
+    listener: Arc<Listener>,
     port: Port,
     channel: CompletionChannel,
     config: ConnectionsConfig,
-    ack_timeout: Duration,
-    next_psn: u32,
     setups: VecDeque<(PeerSlot, Setup)>,
-    /// The time of the last poll.
-    now: Instant,
-    next_sweep: Instant,
-    /// A dial has ended, so a transfer that was told to wait for it should be offered again.
-    has_answer: bool,
+    dials: Dials,
 
     batch: Batch<ibv_send_wr>,
     unposted: Vec<PeerSlot>,
@@ -122,12 +116,7 @@ pub struct Connections {
     ended: Ended,
     /// Transfers accepted and not yet reported.
     unreported: u32,
-
     immediates: Completions,
-    /// Whose connection each serving queue pair is.
-    writers: HashMap<u32, PeerSlot>,
-    /// A destroyed queue pair may have taken receives with it.
-    needs_refill: bool,
 }
 
 impl Connections {
@@ -149,36 +138,34 @@ impl Connections {
         let receives = SharedReceiveQueue::new(port.domain(), config.immediates)?;
         receives.post_empty(receives.depth());
         let channel = CompletionChannel::new(port.domain().context())?;
-        let mut connections = Self {
+        // Twice the need: entries may outlive their queue pair, and a refill may overshoot.
+        let immediates = Completions::new(port, &channel, receives.depth().saturating_mul(2))?;
+        let completions = Completions::new(port, &channel, config.transfers.saturating_mul(2))?;
+        let pairs = Pairs::new(port, config, [completions.queue(), immediates.queue()], receives);
+        Ok(Self {
             peers: Vec::new(),
-            // Twice the need: entries may outlive their queue pair, and a refill may overshoot.
-            immediates: Completions::new(port, &channel, receives.depth().saturating_mul(2))?,
-            completions: Completions::new(port, &channel, config.transfers.saturating_mul(2))?,
-            receives,
+            listener: Arc::new(Listener::new(pairs)),
             port: port.clone(),
             channel,
             config: *config,
-            ack_timeout: Duration::ZERO,
-            next_psn: RandomState::new().hash_one(0) as u32,
             setups: VecDeque::new(),
-            now: Instant::ZERO,
-            next_sweep: Instant::NEVER,
-            has_answer: false,
+            dials: Dials::new(),
             batch: Batch::new(port),
             unposted: Vec::new(),
+            completions,
             ended: Ended::with_capacity(config.transfers as usize),
             unreported: 0,
-            writers: HashMap::new(),
-            needs_refill: false,
-        };
-        connections.set_policy(Policy::DEFAULT);
-        Ok(connections)
+            immediates,
+        })
+    }
+
+    pub(super) fn listener(&self) -> Arc<Listener> {
+        self.listener.clone()
     }
 
     /// Applies the silence timeout to connections made from now on.
     pub fn set_policy(&mut self, policy: Policy) {
-        self.ack_timeout =
-            self.config.ack_timeout.unwrap_or(ack_timeout_for(policy.silence_timeout));
+        self.listener.pairs.set_policy(policy);
     }
 
     /// The most bytes in one transfer.
@@ -188,30 +175,32 @@ impl Connections {
 
     /// Binds a closed slot to the port that `path` is on. Slots should be small numbers.
     pub fn open(&mut self, peer: PeerSlot, path: &Path) {
-        let (index, &Path::Verbs { gid, lid, .. }) = (peer.0 as usize, path) else { return };
+        let index = peer.0 as usize;
         if self.peers.len() <= index {
             self.peers.resize_with(index + 1, Peer::default);
         }
-        if self.peers[index].remote.is_none() {
-            self.peers[index].remote = Some((gid, lid));
-            self.port.peers().fetch_add(1, Ordering::Relaxed);
+        let record = &mut self.peers[index];
+        if record.path.is_none() {
+            record.path = Some(*path);
+            record.ticket = RandomState::new().hash_one(peer);
+            self.listener.admit(record.ticket, peer, *path);
+            self.setups.push_back((peer, Setup::Ticket(record.ticket)));
         }
     }
 
     /// The slots that are open.
     pub fn open_slots(&self) -> impl Iterator<Item = PeerSlot> {
-        (0..).zip(&self.peers).filter_map(|(index, peer)| peer.remote.map(|_| PeerSlot(index)))
+        (0..).zip(&self.peers).filter_map(|(index, peer)| peer.path.map(|_| PeerSlot(index)))
     }
 
     /// Destroys a slot's connections. Its unfinished transfers are reported with `cause`.
     pub fn close(&mut self, peer: PeerSlot, cause: Error) {
-        let Some(record) = self.peers.get_mut(peer.0 as usize) else { return };
-        if record.remote.take().is_some() {
-            self.port.peers().fetch_sub(1, Ordering::Relaxed);
-        }
-        record.outbound.unavailable_until = Instant::ZERO;
+        let Some(record) = open_peer(&mut self.peers, peer) else { return };
+        record.path = None;
+        record.our_ticket = None;
+        record.serial = 0;
         record.outbound.abort(cause, &mut self.ended);
-        self.stop_serving(peer);
+        self.listener.expel(record.ticket);
         self.setups.retain(|&(to, _)| to != peer);
     }
 
@@ -221,14 +210,14 @@ impl Connections {
             self.completions.advance();
             self.complete(&entry);
         }
-        self.report_immediates(sink);
+        self.serve(sink);
         self.close(peer, cause);
         self.report_transfers(sink);
     }
 
     /// How many queue pairs there are, of both directions together.
     pub fn pairs(&self) -> usize {
-        self.completions.queue().pairs()
+        self.listener.pairs.count()
     }
 
     /// Whether nothing for the peer is unfinished.
@@ -251,10 +240,10 @@ impl Connections {
     ) -> Result<(), Error> {
         self.port.fault().map_or(Ok(()), Err)?;
         let work = Work::new(transfer, token, self.max_transfer())?;
-        let record = self.peers.get_mut(peer.0 as usize).filter(|record| record.remote.is_some());
-        let outbound = &mut record.ok_or(Error::Stale("peer slot"))?.outbound;
+        let outbound =
+            &mut open_peer(&mut self.peers, peer).ok_or(Error::Stale("peer slot"))?.outbound;
         outbound.was_used = true;
-        if !outbound.is_connected {
+        if !matches!(outbound.state, State::Connected(_)) {
             return Err(self.await_connection(peer));
         } else if self.unreported == self.config.transfers
             || outbound.len() == self.config.transfers_per_peer as usize
@@ -293,7 +282,7 @@ impl Connections {
         }
     }
 
-    /// Offers each waiting step to `carry`, and keeps those that it does not take.
+    /// Offers each waiting [`Setup`] to `carry`, and keeps those that it does not take.
     #[inline]
     pub fn send_setups(&mut self, mut carry: impl FnMut(PeerSlot, Setup) -> bool) {
         if !self.setups.is_empty() {
@@ -301,50 +290,15 @@ impl Connections {
         }
     }
 
-    /// Takes a step that a peer sent.
-    pub fn receive_setup(&mut self, from: PeerSlot, setup: Setup, sink: &mut impl Sink) {
-        let record = self.peers.get_mut(from.0 as usize).filter(|_| self.port.fault().is_none());
-        let Some(record) = record else { return };
-        let (Some(remote), outbound) = (record.remote, &mut record.outbound) else { return };
-        let dialling = outbound.pair.as_ref().filter(|_| !outbound.is_connected);
-        match (setup, dialling) {
-            (Setup::Connect(other), _) => {
-                self.report_immediates(sink);
-                let answer = match self.serve(from, remote, other) {
-                    Ok(terminal) => Setup::Accept(terminal),
-                    Err(Error::Device { code, .. }) => Setup::Refuse(code),
-                    Err(_) => Setup::Refuse(0),
-                };
-                // One answer a peer, however many times it asks.
-                let is_answer = |step| matches!(step, Setup::Accept(_) | Setup::Refuse(_));
-                self.setups.retain(|&(to, step)| to != from || !is_answer(step));
-                self.setups.push_back((from, answer));
+    /// Takes what a peer's connections sent.
+    pub fn receive_setup(&mut self, from: PeerSlot, setup: Setup) {
+        let Some(record) = open_peer(&mut self.peers, from) else { return };
+        match setup {
+            Setup::Ticket(ticket) => {
+                record.our_ticket = Some(ticket);
+                self.call(from);
             }
-            (Setup::Accept(other), Some(pair)) => {
-                let retries = (self.ack_timeout, self.config.retries);
-                match pair.connect(&self.port, remote, other, retries) {
-                    Ok(()) => {
-                        outbound.is_connected = true;
-                        outbound.was_used = true;
-                        self.list(from);
-                    }
-                    Err(cause) => {
-                        self.back_off(from, cause);
-                        self.setups.push_back((from, Setup::Disconnect));
-                    }
-                }
-                self.has_answer = true;
-            }
-            (Setup::Refuse(code), Some(_)) => {
-                let what = "the peer could not make an RDMA connection: check its `ulimit -l`";
-                self.back_off(from, Error::Device { what, code });
-                self.has_answer = true;
-            }
-            (Setup::Disconnect, _) => {
-                self.report_immediates(sink);
-                self.stop_serving(from);
-            }
-            (_, None) => sink.count(Incident::Dropped),
+            Setup::Disconnect(serial) => self.listener.hang_up(record.ticket, serial),
         }
     }
 
@@ -352,10 +306,8 @@ impl Connections {
     /// longer answers, and returns it with the cause; the caller should close that slot.
     #[inline]
     pub fn poll(&mut self, now: Instant, sink: &mut impl Sink) -> Option<(PeerSlot, PeerFault)> {
-        self.now = now;
-        if now >= self.next_sweep {
-            self.sweep();
-        }
+        self.serve(sink);
+        self.run_timers(now);
         self.flush();
         let mut lost = None;
         if self.unreported != 0 {
@@ -366,9 +318,6 @@ impl Connections {
             }
             self.report_transfers(sink);
         }
-        if !self.writers.is_empty() || self.needs_refill {
-            self.report_immediates(sink);
-        }
         lost
     }
 
@@ -378,11 +327,12 @@ impl Connections {
         if self.port.fault().is_none() {
             self.channel.drain();
         }
-        let has_news = mem::take(&mut self.has_answer)
+        let has_news = self.dials.take_change()
+            || (self.listener.has_news() && self.port.fault().is_none())
             || !self.ended.is_empty()
             || (self.unreported != 0 && self.completions.arm())
-            || (!self.writers.is_empty() && self.immediates.arm());
-        if has_news { Wait::Ready } else { Wait::Until(self.next_sweep) }
+            || self.immediates.arm();
+        if has_news { Wait::Ready } else { Wait::Until(self.dials.due()) }
     }
 
     /// The descriptor that turns readable after [`arm`](Self::arm).
@@ -393,82 +343,6 @@ impl Connections {
     fn list(&mut self, peer: PeerSlot) {
         if !mem::replace(&mut self.peers[peer.0 as usize].is_listed, true) {
             self.unposted.push(peer);
-        }
-    }
-
-    fn make_pair(&mut self, depth: Option<u32>) -> Result<Pair, Error> {
-        if self.pairs() >= self.config.pairs as usize {
-            return Err(Error::Limit("the most RDMA connections of an endpoint"));
-        }
-        // Far from the last, so that a reused queue-pair number accepts no stale packet.
-        self.next_psn = self.next_psn.wrapping_add(0x9e_3779);
-        let queues = [self.completions.queue(), self.immediates.queue()];
-        Pair::new(&self.port, depth, self.next_psn, queues, &self.receives)
-    }
-
-    /// Starts a connection unless one is under way, and says why a transfer cannot go yet.
-    #[cold]
-    fn await_connection(&mut self, peer: PeerSlot) -> Error {
-        let outbound = &self.peers[peer.0 as usize].outbound;
-        if outbound.pair.is_none() && self.now >= outbound.unavailable_until {
-            self.dial(peer).unwrap_or_else(|cause| self.back_off(peer, cause));
-        }
-        match self.peers[peer.0 as usize].outbound.pair {
-            Some(_) => Error::Busy("connected RDMA queue pairs"),
-            None => UNAVAILABLE,
-        }
-    }
-
-    fn back_off(&mut self, peer: PeerSlot, cause: Error) {
-        log::warn!("reads and writes of a peer go in packets for {BACK_OFF:?}: {cause}");
-        let outbound = &mut self.peers[peer.0 as usize].outbound;
-        outbound.abort(cause, &mut self.ended);
-        outbound.unavailable_until = self.now + BACK_OFF;
-    }
-
-    /// Gives back the connections that have carried nothing since the last sweep.
-    #[cold]
-    fn sweep(&mut self) {
-        self.next_sweep = Instant::NEVER;
-        for (slot, Peer { outbound, .. }) in (0..).map(PeerSlot).zip(&mut self.peers) {
-            let is_idle = !mem::take(&mut outbound.was_used) && outbound.len() == 0;
-            if is_idle && outbound.is_connected && self.port.fault().is_none() {
-                outbound.disconnect();
-                self.setups.push_back((slot, Setup::Disconnect));
-            } else if outbound.pair.is_some() {
-                self.next_sweep = self.now + self.config.idle_timeout;
-            }
-        }
-    }
-
-    #[cold]
-    fn dial(&mut self, peer: PeerSlot) -> Result<(), Error> {
-        let pair = self.make_pair(Some(self.config.transfers_per_peer))?;
-        // It must not overtake the end of the last connection, which it implies.
-        self.setups.retain(|&waiting| waiting != (peer, Setup::Disconnect));
-        self.setups.push_back((peer, Setup::Connect(pair.terminal)));
-        self.next_sweep = self.next_sweep.min(self.now + self.config.idle_timeout);
-        self.peers[peer.0 as usize].outbound.pair = Some(pair);
-        Ok(())
-    }
-
-    fn serve(
-        &mut self,
-        peer: PeerSlot,
-        remote: Remote,
-        other: Terminal,
-    ) -> Result<Terminal, Error> {
-        self.stop_serving(peer);
-        let pair = self.make_pair(None)?;
-        pair.connect(&self.port, remote, other, (self.ack_timeout, self.config.retries))?;
-        self.writers.insert(pair.terminal.qpn, peer);
-        Ok(self.peers[peer.0 as usize].inbound.insert(pair).terminal)
-    }
-
-    fn stop_serving(&mut self, peer: PeerSlot) {
-        if let Some(pair) = self.peers[peer.0 as usize].inbound.take() {
-            self.writers.remove(&pair.terminal.qpn);
-            self.needs_refill = true;
         }
     }
 
@@ -493,10 +367,8 @@ impl Connections {
             // The target stopped at the refused request, so the flushed ones can be made again.
             (_, IBV_WC_REM_ACCESS_ERR) => {
                 outbound.disconnect();
-                if outbound.len() != 0
-                    && let Err(cause) = self.dial(peer)
-                {
-                    self.back_off(peer, cause);
+                if outbound.len() != 0 {
+                    self.dial(peer);
                 }
             }
             _ => outbound.abort(failure(IBV_WC_WR_FLUSH_ERR), &mut self.ended),
@@ -512,28 +384,49 @@ impl Connections {
         }
     }
 
-    /// Receives are replaced only afterwards, so this ends however fast peers write.
-    fn report_immediates(&mut self, sink: &mut impl Sink) {
-        if self.port.fault().is_some() {
+    /// Reports immediates, and takes what the listener has left for us.
+    #[inline]
+    fn serve(&mut self, sink: &mut impl Sink) {
+        if self.immediates.peek().is_none() && !self.listener.has_news() {
             return;
         }
-        let mut used = 0;
-        while let Some(entry) = self.immediates.peek() {
-            if (entry.status, entry.opcode) == (IBV_WC_SUCCESS, IBV_WC_RECV_RDMA_WITH_IMM)
-                && let Some(&from) = self.writers.get(&entry.qp_num)
-                && sink.immediate(from, u32::from_be(entry.imm_data), entry.byte_len as usize)
-                    == Verdict::Later
-            {
-                return self.receives.post_empty(used);
-            }
-            self.immediates.advance();
-            used += 1;
+        let listener = &*self.listener;
+        let Some(mut callers) = listener.callers().filter(|_| self.port.fault().is_none()) else {
+            return;
+        };
+        let mut used = report_immediates(&mut self.immediates, &callers, sink);
+        let mut answers = None;
+        if listener.has_news() && self.immediates.peek().is_none() {
+            answers = Some(listener.take_news(&mut callers));
+            // A destroyed queue pair may have taken receives with it.
+            used = listener.pairs.receives.depth();
         }
-        if mem::take(&mut self.needs_refill) {
-            used = self.receives.depth();
-        }
-        if used != 0 {
-            self.receives.post_empty(used);
+        drop(callers);
+        // Receives are replaced only now, so the report ends however fast peers write.
+        listener.pairs.receives.post_empty(used);
+        for (peer, (serial, step)) in answers.into_iter().flatten() {
+            self.take_answer(peer, serial, step);
         }
     }
+}
+
+fn open_peer(peers: &mut [Peer], slot: PeerSlot) -> Option<&mut Peer> {
+    peers.get_mut(slot.0 as usize).filter(|peer| peer.path.is_some())
+}
+
+/// Returns how many receives they used.
+fn report_immediates(immediates: &mut Completions, callers: &Callers, sink: &mut impl Sink) -> u32 {
+    let mut used = 0;
+    while let Some(entry) = immediates.peek() {
+        if (entry.status, entry.opcode) == (IBV_WC_SUCCESS, IBV_WC_RECV_RDMA_WITH_IMM)
+            && let Some(from) = callers.writer(entry.qp_num)
+            && sink.immediate(from, u32::from_be(entry.imm_data), entry.byte_len as usize)
+                == Verdict::Later
+        {
+            break;
+        }
+        immediates.advance();
+        used += 1;
+    }
+    used
 }

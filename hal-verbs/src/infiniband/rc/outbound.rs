@@ -18,13 +18,23 @@ use crate::infiniband::queues::Batch;
 pub(super) type Ended = VecDeque<(Token, Result<(), Error>)>;
 
 #[derive(Default)]
+pub(super) enum State {
+    #[default]
+    Idle,
+    Dialling {
+        pair: Pair,
+        gives_up: Instant,
+    },
+    Connected(Pair),
+    /// No pair could be made, and none is tried before this time.
+    Unavailable(Instant),
+}
+
+#[derive(Default)]
 pub(super) struct Outbound {
-    pub(super) pair: Option<Pair>,
-    pub(super) is_connected: bool,
+    pub(super) state: State,
     /// Whether a transfer has been asked for since the last sweep for idle pairs.
     pub(super) was_used: bool,
-    /// No pair could be made, and none is tried before this.
-    pub(super) unavailable_until: Instant,
     /// Oldest first. The device finishes them in this order.
     transfers: VecDeque<Work>,
     /// How many of them have been posted.
@@ -52,7 +62,7 @@ impl Outbound {
         peer: PeerSlot,
         batch: &mut Batch<ibv_send_wr>,
     ) -> Result<(), Error> {
-        let Some(pair) = self.pair.as_ref().filter(|_| self.is_connected) else { return Ok(()) };
+        let State::Connected(pair) = &self.state else { return Ok(()) };
         while let Some(work) = self.transfers.get(self.posted as usize) {
             let serial = self.first_serial.wrapping_add(self.posted);
             work.describe(u64::from(peer.0) << 32 | u64::from(serial), pair.max_inline, batch);
@@ -93,8 +103,7 @@ impl Outbound {
     /// Destroys the queue pair. What was posted will be posted again on the next.
     pub(super) fn disconnect(&mut self) {
         self.first_serial = self.first_serial.wrapping_add(self.posted);
-        self.pair = None;
-        self.is_connected = false;
+        self.state = State::Idle;
         self.posted = 0;
     }
 

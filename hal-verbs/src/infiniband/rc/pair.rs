@@ -1,8 +1,11 @@
-//! Makes one reliable queue pair and connects it to another.
+//! Makes reliable queue pairs, and connects them to others.
 
+use core::sync::atomic::{AtomicU8, AtomicU32, Ordering::Relaxed};
 use core::time::Duration;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
 
-use cambric_hal::Error;
+use cambric_hal::{Error, Path, PeerFault, Policy};
 use rdma_core_sys::{
     IBV_ACCESS_REMOTE_READ, IBV_ACCESS_REMOTE_WRITE, IBV_QP_ACCESS_FLAGS, IBV_QP_AV,
     IBV_QP_DEST_QPN, IBV_QP_MAX_DEST_RD_ATOMIC, IBV_QP_MAX_QP_RD_ATOMIC, IBV_QP_MIN_RNR_TIMER,
@@ -11,8 +14,8 @@ use rdma_core_sys::{
     IBV_QPS_RTS, IBV_QPT_RC, ibv_qp_attr, ibv_qp_cap,
 };
 
+use super::ConnectionsConfig;
 use crate::infiniband::Port;
-use crate::infiniband::handles::Remote;
 use crate::infiniband::queues::create_pair;
 use crate::object::{CompletionQueue, QueuePair, SharedReceiveQueue};
 
@@ -28,15 +31,15 @@ const NOT_READY_PAUSE: u8 = 12;
 
 /// What one end of a connection must know of the other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Terminal {
+pub(super) struct Terminal {
     /// The queue pair's number.
-    pub qpn: u32,
+    pub(super) qpn: u32,
     /// The sequence number of its first packet.
-    pub psn: u32,
+    pub(super) psn: u32,
     /// Its port's MTU, as an `IBV_MTU_` constant.
-    pub mtu: u8,
+    pub(super) mtu: u8,
     /// How many reads it can have in progress.
-    pub reads: u8,
+    pub(super) reads: u8,
 }
 
 /// A reliable queue pair.
@@ -44,24 +47,62 @@ pub(super) struct Pair {
     pub(super) queue: QueuePair,
     pub(super) terminal: Terminal,
     pub(super) max_inline: usize,
+    _receives: Arc<SharedReceiveQueue>,
 }
 
-impl Pair {
-    /// An end that posts up to `depth` transfers, or with no depth an end that serves them.
+/// What all the reliable pairs of a port are made from.
+pub(super) struct Pairs {
+    port: Port,
+    /// For transfers, and for immediates.
+    queues: [CompletionQueue; 2],
+    pub(super) receives: Arc<SharedReceiveQueue>,
+    config: ConnectionsConfig,
+    timeout_code: AtomicU8,
+    next_psn: AtomicU32,
+}
+
+impl Pairs {
     pub(super) fn new(
         port: &Port,
-        depth: Option<u32>,
-        psn: u32,
+        config: &ConnectionsConfig,
         queues: [&CompletionQueue; 2],
-        shared: &SharedReceiveQueue,
-    ) -> Result<Self, Error> {
+        receives: SharedReceiveQueue,
+    ) -> Self {
+        let pairs = Self {
+            port: port.clone(),
+            queues: queues.map(Clone::clone),
+            receives: Arc::new(receives),
+            config: *config,
+            timeout_code: AtomicU8::new(0),
+            next_psn: AtomicU32::new(RandomState::new().hash_one(0) as u32),
+        };
+        pairs.set_policy(Policy::DEFAULT);
+        pairs
+    }
+
+    pub(super) fn set_policy(&self, policy: Policy) {
+        let timeout = self.config.ack_timeout.unwrap_or(ack_timeout_for(policy.silence_timeout));
+        self.timeout_code.store(timeout_code(timeout), Relaxed);
+    }
+
+    /// How many there are. Each holds the shared receive queue.
+    pub(super) fn count(&self) -> usize {
+        Arc::strong_count(&self.receives) - 1
+    }
+
+    /// An end that posts up to `depth` transfers, or with no depth an end that serves them.
+    pub(super) fn make(&self, depth: Option<u32>) -> Result<Pair, Error> {
+        if self.count() >= self.config.pairs as usize {
+            return Err(Error::Limit("the most RDMA connections of an endpoint"));
+        }
+        let (port, queues) = (&self.port, self.queues.each_ref());
         let cap = ibv_qp_cap {
             max_send_wr: depth.unwrap_or(1),
             max_send_sge: 1,
             max_inline_data: depth.map_or(0, |_| MAX_INLINE),
             ..Default::default()
         };
-        let (queue, max_inline) = create_pair(port, IBV_QPT_RC, cap, queues, Some(shared))?;
+        let (queue, max_inline) = create_pair(port, IBV_QPT_RC, cap, queues, Some(&self.receives))?;
         let serves = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE;
         let init = ibv_qp_attr {
             qp_state: IBV_QPS_INIT,
@@ -74,49 +115,45 @@ impl Pair {
         let device = port.device();
         let terminal = Terminal {
             qpn: queue.number(),
-            psn: psn & NUMBER_MASK,
+            // Far from the last, so that a reused queue-pair number accepts no stale packet.
+            psn: self.next_psn.fetch_add(0x9e_3779, Relaxed) & NUMBER_MASK,
             mtu: port.attributes().active_mtu as u8,
             reads: device.max_qp_rd_atom.min(device.max_qp_init_rd_atom).clamp(1, MAX_READS) as u8,
         };
-        Ok(Self { queue, terminal, max_inline })
+        Ok(Pair { queue, terminal, max_inline, _receives: self.receives.clone() })
     }
 
-    /// Makes it ready to exchange packets with `other`, on the port `remote`.
-    pub(super) fn connect(
-        &self,
-        port: &Port,
-        remote: Remote,
-        other: Terminal,
-        (ack_timeout, retries): (Duration, u8),
-    ) -> Result<(), Error> {
-        let reads = other.reads.clamp(1, self.terminal.reads);
+    /// Makes `pair` ready to exchange packets with `other`, on the port that `path` is on.
+    pub(super) fn connect(&self, pair: &Pair, path: &Path, other: Terminal) -> Result<(), Error> {
+        let &Path::Verbs { gid, lid, .. } = path else { return Err(PeerFault::Unreachable.into()) };
+        let reads = other.reads.clamp(1, pair.terminal.reads);
         let mut attributes = ibv_qp_attr {
             qp_state: IBV_QPS_RTR,
-            ah_attr: port.route(remote.0, remote.1),
-            path_mtu: other.mtu.clamp(1, self.terminal.mtu).into(),
+            ah_attr: self.port.route(gid, lid),
+            path_mtu: other.mtu.clamp(1, pair.terminal.mtu).into(),
             dest_qp_num: other.qpn & NUMBER_MASK,
             rq_psn: other.psn & NUMBER_MASK,
             max_dest_rd_atomic: reads,
             min_rnr_timer: NOT_READY_PAUSE,
-            sq_psn: self.terminal.psn,
+            sq_psn: pair.terminal.psn,
             max_rd_atomic: reads,
-            retry_cnt: retries,
+            retry_cnt: self.config.retries,
             rnr_retry: RETRY_NOT_READY_FOREVER,
-            timeout: timeout_code(ack_timeout),
+            timeout: self.timeout_code.load(Relaxed),
             ..Default::default()
         };
         let path = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN;
         let receiving = IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
-        self.queue.modify(attributes, IBV_QP_STATE | path | receiving)?;
+        pair.queue.modify(attributes, IBV_QP_STATE | path | receiving)?;
         attributes.qp_state = IBV_QPS_RTS;
         let sending = IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC;
         let retrying = IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_TIMEOUT;
-        self.queue.modify(attributes, IBV_QP_STATE | sending | retrying)
+        pair.queue.modify(attributes, IBV_QP_STATE | sending | retrying)
     }
 }
 
 /// The wait for one acknowledgement, such that all the tries together take about `silence`.
-pub(super) fn ack_timeout_for(silence: Option<Duration>) -> Duration {
+fn ack_timeout_for(silence: Option<Duration>) -> Duration {
     let (shortest, longest) = (Duration::from_millis(70), Duration::from_secs(5));
     silence
         .map_or(longest, |silence| silence / (u32::from(MAX_RETRIES) + 1))

@@ -70,8 +70,9 @@ impl Rdma {
     /// Opens the port. If the machine lacks something, the error says what.
     pub fn new(config: &RdmaConfig) -> Result<Self, Error> {
         let port = Port::open(&config.port)?;
-        let datagrams = Ud::new(&port, &config.datagrams, &System)?;
+        let mut datagrams = Ud::new(&port, &config.datagrams, &System)?;
         let connections = Connections::new(&port, &config.connections)?;
+        datagrams.serve(&connections);
         let watched =
             [datagrams.wait_descriptor(), Some(connections.descriptor()), port.event_descriptor()];
         let link = Attended::new(Reliable::new(&System, datagrams, &config.link)?)?;
@@ -145,6 +146,7 @@ impl Device for Rdma {
         let path = address.paths().find(|path| self.port.reaches(path));
         self.link.open(peer, address)?;
         path.inspect(|path| self.connections.open(peer, path));
+        self.send_setups();
         Ok(())
     }
 
@@ -256,7 +258,10 @@ impl Device for Rdma {
     ) -> Result<(), Error> {
         // SAFETY: the caller makes the same promise.
         let outcome = unsafe { self.connections.transfer(peer, transfer, token) };
-        self.send_setups();
+        if outcome.is_err() {
+            // It may have dialled.
+            self.flush();
+        }
         outcome
     }
 }

@@ -14,7 +14,7 @@ impl<S: Sink> Relay<'_, S> {
     #[cold]
     fn take_setup(&mut self, from: PeerSlot, packet: View<'_>) {
         match setup::parse(packet) {
-            Some(step) => self.connections.receive_setup(from, step, self.engine),
+            Some(setup) => self.connections.receive_setup(from, setup),
             None => self.engine.count(Incident::Dropped),
         }
     }

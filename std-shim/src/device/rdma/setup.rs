@@ -1,39 +1,31 @@
-//! The packets that set up reliable connections. They share the link with the engine's.
+//! The packets that reliable connections exchange. They share the link with the engine's.
 //!
 //! | Bytes | Field |
 //! |---|---|
 //! | 0..8 | [`MARK`] |
 //! | 8 | version |
 //! | 9 | kind |
-//! | 10, 11 | MTU code, reads |
-//! | 12..16 | queue-pair number, or a refusal's `errno`; little-endian |
-//! | 16..20 | first sequence number; little-endian |
+//! | 10..18 | ticket or serial number; little-endian |
 
 use cambric_hal::View;
-use cambric_hal_verbs::infiniband::{Setup, Terminal};
+use cambric_hal_verbs::infiniband::Setup;
 
-const LEN: usize = 20;
+const LEN: usize = 18;
 /// No packet of the engine's has type 0xff.
 const MARK: [u8; 8] = *b"\xffcambrRC";
-const VERSION: u8 = 1;
-const CONNECT: u8 = 1;
-const ACCEPT: u8 = 2;
-const REFUSE: u8 = 3;
-const DISCONNECT: u8 = 4;
-const NOTHING: Terminal = Terminal { qpn: 0, psn: 0, mtu: 0, reads: 0 };
+const VERSION: u8 = 2;
+const TICKET: u8 = 1;
+const DISCONNECT: u8 = 2;
 
 pub(super) fn emit(setup: Setup) -> [u8; LEN] {
-    let (kind, Terminal { qpn, psn, mtu, reads }) = match setup {
-        Setup::Connect(terminal) => (CONNECT, terminal),
-        Setup::Accept(terminal) => (ACCEPT, terminal),
-        Setup::Refuse(code) => (REFUSE, Terminal { qpn: code as u32, ..NOTHING }),
-        Setup::Disconnect => (DISCONNECT, NOTHING),
+    let (kind, number) = match setup {
+        Setup::Ticket(ticket) => (TICKET, ticket),
+        Setup::Disconnect(serial) => (DISCONNECT, serial.into()),
     };
     let mut packet = [0; LEN];
     packet[..8].copy_from_slice(&MARK);
-    packet[8..12].copy_from_slice(&[VERSION, kind, mtu, reads]);
-    packet[12..16].copy_from_slice(&qpn.to_le_bytes());
-    packet[16..].copy_from_slice(&psn.to_le_bytes());
+    packet[8..10].copy_from_slice(&[VERSION, kind]);
+    packet[10..].copy_from_slice(&number.to_le_bytes());
     packet
 }
 
@@ -46,13 +38,9 @@ pub(super) fn is_setup(mut packet: View<'_>) -> bool {
 /// Reads a packet of the device's own. `None` if its version or kind is unknown.
 pub(super) fn parse(packet: View<'_>) -> Option<Setup> {
     let mut fields = packet.skip(MARK.len());
-    let [VERSION, kind, mtu, reads] = fields.read()? else { return None };
-    let (qpn, psn) = (u32::from_le_bytes(fields.read()?), u32::from_le_bytes(fields.read()?));
-    match kind {
-        CONNECT => Some(Setup::Connect(Terminal { qpn, psn, mtu, reads })),
-        ACCEPT => Some(Setup::Accept(Terminal { qpn, psn, mtu, reads })),
-        REFUSE => Some(Setup::Refuse(qpn as i32)),
-        DISCONNECT => Some(Setup::Disconnect),
+    match (fields.read()?, u64::from_le_bytes(fields.read()?)) {
+        ([VERSION, TICKET], ticket) => Some(Setup::Ticket(ticket)),
+        ([VERSION, DISCONNECT], serial) => serial.try_into().ok().map(Setup::Disconnect),
         _ => None,
     }
 }
@@ -61,22 +49,14 @@ pub(super) fn parse(packet: View<'_>) -> Option<Setup> {
 mod tests {
     use super::*;
 
-    const TERMINAL: Terminal = Terminal { qpn: 0x01_0203, psn: 0x04_0506, mtu: 5, reads: 16 };
-
     #[test]
-    fn version_1_bytes_are_fixed() {
-        let golden = b"\xffcambrRC\x01\x01\x05\x10\x03\x02\x01\x00\x06\x05\x04\x00";
-        assert_eq!(&emit(Setup::Connect(TERMINAL)), golden);
+    fn version_2_bytes_are_fixed() {
+        assert_eq!(&emit(Setup::Ticket(0x0102)), b"\xffcambrRC\x02\x01\x02\x01\0\0\0\0\0\0");
     }
 
     #[test]
-    fn each_step_round_trips_and_a_damaged_one_is_refused() {
-        for setup in [
-            Setup::Connect(TERMINAL),
-            Setup::Accept(TERMINAL),
-            Setup::Refuse(12),
-            Setup::Disconnect,
-        ] {
+    fn each_kind_round_trips_and_a_damaged_one_is_refused() {
+        for setup in [Setup::Ticket(!7), Setup::Disconnect(12)] {
             let packet = emit(setup);
             assert!(is_setup(packet[..].into()) && !is_setup(packet[1..].into()));
             assert_eq!(parse(packet[..].into()), Some(setup));

@@ -120,6 +120,7 @@ fn each_peer_brings_receives_so_that_all_can_send_their_share_at_once() {
     sizes.receives_per_peer = 8;
     let mut receiver = Ud::new(&port, &sizes, &System).unwrap();
     let mut connections = Connections::new(&port, &config().connections).unwrap();
+    receiver.serve(&connections);
     let (mut sender, mut inbox) = (small(&config().port), Inbox::default());
     let (share, before) = (receiver.limits().receive_depth as u32, receiver.receives());
     (0..PEERS).for_each(|slot| connections.open(PeerSlot(slot), &sender.path()));

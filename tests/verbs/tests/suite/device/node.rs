@@ -182,6 +182,8 @@ impl Node {
         a.device.open(DIALLED, &b.device.address()).unwrap();
         until(|| a.poll().device.send(DIALLED, b"hello", View::EMPTY, false).is_ok());
         run(&mut a, &mut b, |_, b| b.packets == [b"hello"]);
+        // Then each has sent the other its ticket.
+        until(|| a.poll().device.is_settled(DIALLED) & b.poll().device.is_settled(ACCEPTED));
         (a, b)
     }
 

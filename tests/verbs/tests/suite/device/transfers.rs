@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::time::Duration;
 
-use cambric_hal::{Access, AccessFault, Device, Direction, Error, PeerFault, Token, Wait};
+use cambric_hal::{Access, AccessFault, Device, Direction, Error, PeerFault, Policy, Token, Wait};
 
 use super::node::{ACCEPTED, DIALLED, Node, WRITE, is_readable, noise, now, run, until};
 
@@ -112,6 +112,18 @@ fn a_transfer_waits_outside_for_its_connection_and_both_sides_may_dial_at_once()
 }
 
 #[test]
+fn the_first_transfer_needs_no_poll_by_its_target() {
+    let (mut a, mut b) = Node::linked(|_| {});
+    let (source, target) =
+        (a.register(vec![7; 30], Access::empty()), b.register(vec![0; 30], Access::WRITE));
+    let write = source.transfer(Direction::Write { immediate: Some(5) }, target.keys, 0, 30);
+    until(|| a.poll().start(DIALLED, write, 0).is_ok());
+    until(|| a.poll().heard.done == [(0, Ok(()))]);
+    assert_eq!(target.contents(), [7; 30]);
+    until(|| b.poll().heard.immediates == [(ACCEPTED, 5, 30)]);
+}
+
+#[test]
 fn queued_transfers_can_be_recalled_or_closed() {
     let (mut a, mut b) = Node::pair(|_| {});
     let (source, target) =
@@ -140,7 +152,9 @@ fn a_pair_that_either_end_cannot_make_leaves_the_transfer_to_packets_for_a_while
     assert!(matches!(a.connect(DIALLED, &mut b), Err(Error::Unsupported(_))));
     assert_eq!((a.device.pairs(), &a.heard.done, &a.heard.down), (0, &vec![], &vec![]));
 
-    let region = a.register(vec![0], Access::WRITE);
+    let (region, mut patient) = (a.register(vec![0], Access::WRITE), Policy::DEFAULT);
+    patient.silence_timeout = None;
+    a.device.set_policy(patient);
     a.device.poll(now() + Duration::from_secs(11), 64, &mut a.heard);
     let retried = a.start(DIALLED, region.transfer(WRITE, region.keys, 0, 1), 0);
     assert!(matches!(retried, Err(Error::Busy(_))));
@@ -152,7 +166,6 @@ fn an_idle_pair_is_given_back_at_both_ends_and_made_again() {
         Node::linked(|config| config.connections.idle_timeout = Duration::from_millis(500));
     for _ in 0..2 {
         a.connect(DIALLED, &mut b).unwrap();
-        assert_ne!(a.device.prepare_wait(), Wait::FOREVER);
         until(|| (a.poll().device.pairs(), b.poll().device.pairs()) == (0, 0));
     }
 }
