@@ -166,7 +166,7 @@ fn what_cannot_be_done_is_said_before_anything_is_measured() {
     for (line, words) in [
         ("bench --plot /no/such/folder/x.svg", "/no/such/folder/x.svg"),
         ("bench --cpus 0,99999", "CPU 99999"),
-        ("bench --connect localhost", "IP:PORT"),
+        ("bench --connect localhost", "HOST:PORT"),
         ("ping 127.0.0.1:70000", "`127.0.0.1:70000`"),
         ("decode /no/such.pcap", "/no/such.pcap"),
         ("decode Cargo.toml", "Cargo.toml"),
