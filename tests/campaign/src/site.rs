@@ -38,6 +38,7 @@ fn link_config(incarnation: Incarnation, rng: &mut Rng) -> ReliableConfig {
     let mut config = ReliableConfig::small(incarnation, rng.u64(..).into());
     (config.max_peers, config.max_packet) = (ROOM_FOR_ALL, rng.pick(&[512, 2000]));
     config.admit_anyone = true;
+    config.secret = Some(cambric_hal::Secret::new(u64::from(incarnation.get()).to_le_bytes()));
     config.window = rng.pick(&[1024, 8192, 1 << 16, 1 << 18]);
     (config.send_buffers, config.receive_buffers) = (rng.pick(&[0, 4, 64]), rng.pick(&[0, 4, 64]));
     config

@@ -1,5 +1,12 @@
 //! libfabric's C interface as of release 1.17. Later releases only add to the ends of its structs.
-#![allow(dead_code, non_camel_case_types, unreachable_pub, unsafe_code, unused_imports, unused_macros)]
+#![allow(
+    dead_code,
+    non_camel_case_types,
+    unreachable_pub,
+    unsafe_code,
+    unused_imports,
+    unused_macros
+)]
 
 #[macro_use]
 #[path = "../../../../hal-verbs/rdma-core-sys/src/declare.rs"]
