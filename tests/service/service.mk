@@ -1,4 +1,4 @@
-# PART is one of round-trips, paged and start. The paged transfers take 2 GiB of memory.
+# PART is one of round-trips, paged and start. The paged transfers take 512 MiB of memory.
 
 .PHONY: bench-service count-service soak-service
 

@@ -6,6 +6,7 @@
 //! still under the sender's credit.
 
 use std::collections::VecDeque;
+use std::mem;
 
 use cambric_core::{
     Awaited, Buffer, Claim, Completion, Error, Match, Operation, Options, Peeked, Peer, Refused,
@@ -20,12 +21,12 @@ const MOVING_BYTES: u64 = 256 << 20;
 /// A message that has not advanced in this many reviews is not counted either.
 const STALL_REVIEWS: u32 = 10;
 
-/// A message whose bytes are in `buffer`, as far as they fit.
+/// A message whose bytes are in its receive's [`Room`], as far as they fit.
+#[derive(Clone, Copy)]
 pub(super) struct Whole {
-    pub(super) envelope: Peeked,
-    pub(super) buffer: Buffer,
-    /// Why it is not all there, if it is not.
-    pub(super) result: Result<(), Error>,
+    pub(super) from: Peer,
+    pub(super) tag: u64,
+    pub(super) len: u64,
 }
 
 /// A message that has been set aside in the engine.
@@ -45,7 +46,22 @@ struct Fetch {
 enum Stage {
     Claimed(Claim),
     Arriving(Fetch),
-    Arrived(Buffer, Result<(), Error>),
+    Arrived(Buffer, Ending),
+}
+
+impl Stage {
+    fn arriving(operation: Operation) -> Self {
+        Self::Arriving(Fetch { operation, left: u64::MAX, idle_reviews: 0 })
+    }
+}
+
+/// How the receive of a message ended.
+type Ending = Result<(), Error>;
+
+enum Fetched {
+    /// The buffer is back in its room.
+    Ended(Ending),
+    Begun(Operation),
 }
 
 struct Held {
@@ -86,17 +102,21 @@ impl Backlog {
         driver: &mut Driver,
     ) -> Result<Option<Whole>, Error> {
         loop {
-            let whole = if let Some(place) = self.find(wanted, driver) {
+            let ended = if let Some(place) = self.find(wanted, driver) {
                 self.advance(place, room, driver)?
             } else if let Some(message) = claim(wanted, driver)? {
-                self.admit(message, wanted, room, driver)
+                self.admit(message, wanted, room, driver).map(|result| (message.envelope, result))
             } else {
                 return Ok(None);
             };
-            match whole {
-                Some(whole) if whole.is_void(wanted) => room.put_back(whole.buffer),
-                Some(whole) => return Ok(Some(whole)),
-                None => {}
+            match ended {
+                Some((Peeked { peer, tag, len, .. }, Ok(()) | Err(Error::Truncated { .. }))) => {
+                    return Ok(Some(Whole { from: peer, tag: tag.unwrap_or(0), len }));
+                }
+                // It will never be whole, through no fault of a peer that `wanted` names.
+                Some((_, Err(Error::Abandoned | Error::Stale(_)))) | None => {}
+                Some((_, Err(Error::Peer(_)))) if wanted.source().is_none() => {}
+                Some((_, Err(error))) => return Err(error),
             }
         }
     }
@@ -141,21 +161,23 @@ impl Backlog {
         wanted: Match,
         room: &mut impl Room,
         driver: &mut Driver,
-    ) -> Option<Whole> {
+    ) -> Option<Ending> {
         let Claimed { claim, envelope } = message;
-        let is_behind = |sender: &Sender| {
-            sender.peer == envelope.peer && sender.first_for(wanted, driver).is_some()
+        let is_next = self.is_empty() || self.is_next(&envelope, wanted, driver);
+        let stage = match is_next.then(|| fetch(message, room, driver)) {
+            Some(Ok(Fetched::Ended(ending))) => return Some(ending),
+            Some(Ok(Fetched::Begun(operation))) => Stage::arriving(operation),
+            _ => Stage::Claimed(claim),
         };
-        let is_next =
-            self.is_empty() || (!self.0.iter().any(is_behind) && self.may_fetch(&envelope, wanted));
-        let fetched = if is_next { fetch(message, room, driver).ok() } else { None };
-        match fetched.unwrap_or(Stage::Claimed(claim)) {
-            Stage::Arrived(buffer, result) => Some(Whole { envelope, buffer, result }),
-            stage => {
-                self.push(Held { envelope, stage }, driver);
-                None
-            }
-        }
+        self.push(Held { envelope, stage }, driver);
+        None
+    }
+
+    #[cold]
+    fn is_next(&self, envelope: &Peeked, wanted: Match, driver: &Driver) -> bool {
+        let is_ahead =
+            |it: &Sender| it.peer == envelope.peer && it.first_for(wanted, driver).is_some();
+        !self.0.iter().any(is_ahead) && self.may_fetch(envelope, wanted)
     }
 
     /// Keeps a message that was claimed by mistake, for the receive that wants it.
@@ -187,28 +209,35 @@ impl Backlog {
         place: Place,
         room: &mut impl Room,
         driver: &mut Driver,
-    ) -> Result<Option<Whole>, Error> {
+    ) -> Result<Option<(Peeked, Ending)>, Error> {
         let sender = &mut self.0[place.sender];
-        let Held { envelope, stage } = &mut sender.messages[place.message];
-        if let Stage::Claimed(claim) = *stage {
-            *stage = fetch(Claimed { claim, envelope: *envelope }, room, driver)?;
-        }
-        if let Stage::Arriving(_) = stage {
-            sender.moving.push(envelope.len);
-            driver.want_review();
-            return Ok(None);
-        }
-        let Some(Held { envelope, stage: Stage::Arrived(buffer, result) }) =
-            sender.messages.remove(place.message)
-        else {
-            unreachable!("it has arrived")
+        let held = &mut sender.messages[place.message];
+        let envelope = held.envelope;
+        let ending = match &mut held.stage {
+            Stage::Claimed(claim) => {
+                match fetch(Claimed { claim: *claim, envelope }, room, driver)? {
+                    Fetched::Ended(ending) => ending,
+                    Fetched::Begun(operation) => {
+                        held.stage = Stage::arriving(operation);
+                        sender.moving.push(envelope.len);
+                        driver.want_review();
+                        return Ok(None);
+                    }
+                }
+            }
+            Stage::Arriving(_) => return Ok(None),
+            Stage::Arrived(buffer, ending) => {
+                room.put_back(mem::take(buffer));
+                *ending
+            }
         };
+        sender.messages.remove(place.message);
         // The sender goes to the back, so that all take turns.
         let sender = self.0.remove(place.sender);
         if !sender.messages.is_empty() {
             self.0.push(sender);
         }
-        Ok(Some(Whole { envelope, buffer, result }))
+        Ok(Some((envelope, ending)))
     }
 
     /// A fetch has ended. It says of which message.
@@ -265,17 +294,6 @@ pub(super) fn has_tag_for(envelope: &Peeked, wanted: Match) -> bool {
     wanted.matches(envelope.tag, wanted.source().unwrap_or(envelope.peer))
 }
 
-impl Whole {
-    /// Whether the message will never be whole, through no fault of a peer that `wanted` names.
-    fn is_void(&self, wanted: Match) -> bool {
-        match self.result {
-            Err(Error::Abandoned | Error::Stale(_)) => true,
-            Err(Error::Peer(_)) => wanted.source().is_none(),
-            _ => false,
-        }
-    }
-}
-
 #[inline]
 pub(super) fn claim(wanted: Match, driver: &mut Driver) -> Result<Option<Claimed>, Error> {
     let claimed = driver.domain.claim(driver.own.endpoint, wanted)?;
@@ -284,19 +302,23 @@ pub(super) fn claim(wanted: Match, driver: &mut Driver) -> Result<Option<Claimed
 
 /// Starts to receive a message. The only error is [`Busy`](Error::Busy), which leaves the claim.
 #[inline]
-fn fetch(message: Claimed, room: &mut impl Room, driver: &mut Driver) -> Result<Stage, Error> {
+fn fetch(message: Claimed, room: &mut impl Room, driver: &mut Driver) -> Result<Fetched, Error> {
     let buffer = room.buffer_for(message.envelope.len);
     let operation = match driver.engine().0.receive_claimed(message.claim, buffer, Options::new()) {
         Ok(operation) => operation,
-        Err(Refused { error: error @ Error::Busy(_), buffer }) => {
+        Err(Refused { error, buffer }) => {
             room.put_back(buffer);
-            return Err(error);
+            return if let Error::Busy(_) = error {
+                Err(error)
+            } else {
+                Ok(Fetched::Ended(Err(error)))
+            };
         }
-        Err(Refused { error, buffer }) => return Ok(Stage::Arrived(buffer, Err(error))),
     };
-    if let Some(done) = driver.finished_at_once(operation) {
-        return Ok(Stage::Arrived(done.buffer, done.result));
-    }
-    driver.keep_for(Client::Backlog(message.envelope.peer), operation);
-    Ok(Stage::Arriving(Fetch { operation, left: u64::MAX, idle_reviews: 0 }))
+    let Some(done) = driver.finished_at_once(operation) else {
+        driver.keep_for(Client::Backlog(message.envelope.peer), operation);
+        return Ok(Fetched::Begun(operation));
+    };
+    room.put_back(done.buffer);
+    Ok(Fetched::Ended(done.result))
 }

@@ -5,20 +5,21 @@ use std::pin::pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use cambric_core::{Buffer, Error, Match, Options, Peer, RemoteRegion};
+use cambric_core::{Error, Match, Options, Peer, RemoteRegion};
 
 use super::Node;
 use super::backlog::Whole;
-use super::memory::{Room, Staging, lend, lend_mut};
+use super::memory::{Staging, lend, lend_mut};
 use super::operation::block_until_returned;
 use super::pollers::Poller;
-use super::state::State;
 use crate::clock;
 
 /// A message of up to this length fits a packet on every route, so it is injected.
 const INJECT_BYTES: usize = 256;
 /// Other threads are not kept waiting for a longer copy than this.
 const LOCKED_COPY_BYTES: usize = 64 << 10;
+/// A longer buffer is not kept for the next receive.
+const MAX_STAGING_BYTES: usize = 64 << 20;
 
 /// What a blocking receive stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -89,6 +90,7 @@ impl Node {
 
     /// As [`receive_blocking`](Self::receive_blocking), except that a message that does not fit is
     /// no error, so that its sender can be told. It takes no more memory than `buffer` has.
+    #[inline]
     pub fn receive_truncating(
         &self,
         wanted: Match,
@@ -102,28 +104,23 @@ impl Node {
             if mem::take(&mut is_first) {
                 state.driver.engine().0.poll_at(clock::coarse());
             }
-            let mut spare = mem::take(&mut state.staging);
-            let mut room = Staging { spare: &mut spare, limit: buffer.len() };
-            let polled = state.poll_receive(wanted, &mut place.held, &mut room, waker);
-            state.staging = spare;
-            let Whole { envelope, buffer: staged, result } = ready!(polled)?;
-            let (from, tag) = (envelope.peer, envelope.tag.unwrap_or(0));
+            let (inbox, driver, staged) = state.receiving();
+            let mut room = Staging { buffer: staged, limit: buffer.len() };
+            let Whole { from, tag, len: message_len } =
+                ready!(inbox.poll(wanted, &mut place.held, &mut room, waker, driver))?;
             let len = staged.len().min(buffer.len());
-            match result {
-                Ok(()) | Err(Error::Truncated { .. }) if len > LOCKED_COPY_BYTES => {
-                    long = Some(staged)
-                }
-                Ok(()) | Err(Error::Truncated { .. }) => {
-                    buffer[..len].copy_from_slice(&staged[..len]);
-                    state.keep_staging(staged);
-                }
-                Err(error) => return Poll::Ready(Err(error)),
+            if len > LOCKED_COPY_BYTES || staged.capacity() > MAX_STAGING_BYTES {
+                long = Some(mem::take(staged));
+            } else {
+                buffer[..len].copy_from_slice(&staged[..len]);
             }
-            Poll::Ready(Ok(Received { from, tag, len, message_len: envelope.len }))
+            Poll::Ready(Ok(Received { from, tag, len, message_len }))
         })?;
         if let Some(staged) = long {
             buffer[..received.len].copy_from_slice(&staged[..received.len]);
-            hub.lock()?.keep_staging(staged);
+            if staged.capacity() <= MAX_STAGING_BYTES {
+                hub.lock()?.staging = staged;
+            }
         }
         Ok(received)
     }
@@ -187,12 +184,5 @@ impl Node {
             waited?;
             waited = poller.wait();
         }
-    }
-}
-
-impl State {
-    #[inline]
-    fn keep_staging(&mut self, buffer: Buffer) {
-        Staging { spare: &mut self.staging, limit: 0 }.put_back(buffer);
     }
 }

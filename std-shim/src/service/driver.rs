@@ -1,7 +1,7 @@
 //! A node's domain, and who owns each of its operations.
 
 use std::collections::VecDeque;
-use std::collections::hash_map::Entry;
+use std::mem;
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
@@ -26,11 +26,9 @@ pub(super) enum Client {
     Call(u64),
 }
 
-enum Owner {
-    Caller(Option<Waker>),
-    /// The completion waits for its caller.
+enum Caller {
+    Waiting(Option<Waker>),
     Done(Completion),
-    Client(Client),
 }
 
 /// Work that may run a user's code, and so waits until the lock is released.
@@ -49,7 +47,9 @@ pub(super) struct Driver {
     pub(super) is_used: bool,
     pub(super) is_shut_down: bool,
     pub(super) next_review: Instant,
-    owners: HashMap<Operation, Owner>,
+    callers: HashMap<Operation, Caller>,
+    clients: HashMap<Operation, Client>,
+    /// Completions that were taken on the way to another.
     for_clients: VecDeque<(Client, Completion)>,
     /// Callers whose posts were refused as busy, oldest first.
     held_up: VecDeque<Waker>,
@@ -64,7 +64,8 @@ impl Driver {
             is_used: false,
             is_shut_down: false,
             next_review: Instant::NEVER,
-            owners: HashMap::default(),
+            callers: HashMap::default(),
+            clients: HashMap::default(),
             for_clients: VecDeque::new(),
             held_up: VecDeque::new(),
         }
@@ -101,32 +102,36 @@ impl Driver {
     }
 
     /// The completion of an operation that has just been posted, if that is over already.
-    #[inline]
+    // Inlined, the fields that its caller does not use are never copied.
+    #[inline(always)]
     pub(super) fn finished_at_once(&mut self, operation: Operation) -> Option<Completion> {
         loop {
             let completion = self.domain.next_completion(self.own.completions).ok()??;
             if completion.operation == operation {
                 return Some(completion);
             }
-            self.route(completion);
+            self.set_aside(completion);
         }
+    }
+
+    #[cold]
+    fn set_aside(&mut self, completion: Completion) {
+        let for_client = self.route(completion);
+        self.for_clients.extend(for_client);
     }
 
     /// Keeps an operation's completion for [`poll_operation`](Self::poll_operation).
     pub(super) fn keep_for_caller(&mut self, operation: Operation) {
-        self.owners.insert(operation, Owner::Caller(None));
+        self.callers.insert(operation, Caller::Waiting(None));
     }
 
     /// Keeps an operation's completion for [`next_for_client`](Self::next_for_client).
     pub(super) fn keep_for(&mut self, client: Client, operation: Operation) {
-        self.owners.insert(operation, Owner::Client(client));
+        self.clients.insert(operation, client);
     }
 
     pub(super) fn client_of(&self, operation: Operation) -> Option<Client> {
-        match self.owners.get(&operation)? {
-            Owner::Client(client) => Some(*client),
-            _ => None,
-        }
+        self.clients.get(&operation).copied()
     }
 
     pub(super) fn poll_operation(
@@ -134,23 +139,22 @@ impl Driver {
         operation: Operation,
         waker: Option<&Waker>,
     ) -> Poll<Completion> {
-        let Entry::Occupied(mut entry) = self.owners.entry(operation) else {
-            unreachable!("an operation has an owner until its caller has taken the completion")
-        };
-        if let Owner::Caller(known) = entry.get_mut() {
+        if let Some(Caller::Waiting(known)) = self.callers.get_mut(&operation) {
             self.deferred.update(known, waker);
             return Poll::Pending;
         }
-        let Owner::Done(completion) = entry.remove() else { unreachable!("it is a caller's") };
+        let Some(Caller::Done(completion)) = self.callers.remove(&operation) else {
+            unreachable!("an operation is kept until its caller has taken the completion")
+        };
         Poll::Ready(completion)
     }
 
     /// Stops waiting for an operation, and withdraws it if it can be.
     pub(super) fn give_up(&mut self, operation: Operation) {
-        match self.owners.remove(&operation) {
-            Some(Owner::Done(completion)) => return self.deferred.discard(completion.buffer),
-            Some(Owner::Caller(waker)) => self.deferred.wakers.extend(waker),
-            _ => {}
+        match self.callers.remove(&operation) {
+            Some(Caller::Done(completion)) => return self.deferred.discard(completion.buffer),
+            Some(Caller::Waiting(waker)) => self.deferred.wakers.extend(waker),
+            None => _ = self.clients.remove(&operation),
         }
         self.engine().0.cancel(operation);
     }
@@ -163,25 +167,34 @@ impl Driver {
     /// Hands callers their completions, up to the next that is a client's.
     #[inline]
     pub(super) fn next_for_client(&mut self) -> Option<(Client, Completion)> {
-        while self.for_clients.is_empty() {
-            let completion = self.domain.next_completion(self.own.completions).ok()??;
-            self.route(completion);
+        if !self.for_clients.is_empty() {
+            return self.for_clients.pop_front();
         }
-        self.for_clients.pop_front()
+        loop {
+            let completion = self.domain.next_completion(self.own.completions).ok()??;
+            if let Some(for_client) = self.route(completion) {
+                return Some(for_client);
+            }
+        }
     }
 
-    fn route(&mut self, completion: Completion) {
+    #[inline]
+    fn route(&mut self, completion: Completion) -> Option<(Client, Completion)> {
         // Each completion makes room for one post.
-        self.deferred.wakers.extend(self.held_up.pop_front());
-        let Entry::Occupied(mut entry) = self.owners.entry(completion.operation) else {
-            return self.deferred.discard(completion.buffer);
-        };
-        if let Owner::Client(client) = *entry.get() {
-            entry.remove();
-            self.for_clients.push_back((client, completion));
-        } else if let Owner::Caller(waker) = entry.insert(Owner::Done(completion)) {
-            self.deferred.wakers.extend(waker);
+        if let Some(held_up) = self.held_up.pop_front() {
+            self.deferred.wakers.push(held_up);
         }
+        if let Some(client) = self.clients.remove(&completion.operation) {
+            return Some((client, completion));
+        }
+        let Some(caller) = self.callers.get_mut(&completion.operation) else {
+            self.deferred.discard(completion.buffer);
+            return None;
+        };
+        if let Caller::Waiting(Some(waker)) = mem::replace(caller, Caller::Done(completion)) {
+            self.deferred.wakers.push(waker);
+        }
+        None
     }
 
     /// Has a caller whose post was refused as busy woken when there may be room.
@@ -209,8 +222,8 @@ impl Driver {
     }
 
     pub(super) fn wake_all(&mut self) {
-        for owner in self.owners.values_mut() {
-            if let Owner::Caller(waker) = owner {
+        for caller in self.callers.values_mut() {
+            if let Caller::Waiting(waker) = caller {
                 self.deferred.wakers.extend(waker.take());
             }
         }

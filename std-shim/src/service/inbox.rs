@@ -27,8 +27,8 @@ struct Line {
 #[derive(Default)]
 pub(super) struct Inbox {
     lines: HashMap<Match, Line>,
-    /// An empty list, which saves the next line an allocation.
-    spare: WaitList,
+    /// The line that emptied last. It is kept, since it is the likeliest to be used next.
+    emptied: Option<Match>,
     pub(super) backlog: Backlog,
 }
 
@@ -71,10 +71,7 @@ impl Inbox {
         driver: &mut Driver,
     ) -> Result<(), Error> {
         let Some(waker) = waker else { return Ok(()) };
-        let line = self.lines.entry(wanted).or_insert_with(|| Line {
-            receives: std::mem::take(&mut self.spare),
-            ..Line::default()
-        });
+        let line = self.lines.entry(wanted).or_default();
         line.check(*ticket)?;
         line.receives.wait(ticket, waker, &mut driver.deferred);
         line.watch(wanted, driver);
@@ -91,16 +88,19 @@ impl Inbox {
     }
 
     pub(super) fn leave(&mut self, wanted: Match, ticket: Ticket, driver: &mut Driver) {
-        let Entry::Occupied(mut entry) = self.lines.entry(wanted) else { return };
-        let line = entry.get_mut();
+        let Some(line) = self.lines.get_mut(&wanted) else { return };
         line.receives.leave(ticket, &mut driver.deferred);
         if !line.receives.is_empty() {
             return line.tend(wanted, &self.backlog, driver);
         }
-        let line = entry.remove();
-        self.spare = line.receives;
-        if let Some(watch) = line.watch {
+        if let Some(watch) = line.watch.take() {
             driver.give_up(watch);
+        }
+        if let Some(older) = self.emptied.replace(wanted).filter(|&older| older != wanted)
+            && let Entry::Occupied(entry) = self.lines.entry(older)
+            && entry.get().receives.is_empty()
+        {
+            entry.remove();
         }
     }
 

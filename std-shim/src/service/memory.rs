@@ -10,12 +10,12 @@ use cambric_core::{Buffer, BufferClass, BufferTraits, Error};
 
 use super::Node;
 
-/// Where a receive gets the buffer for a message.
+/// Where a receive gets the buffer for a message, and finds the message afterwards.
 pub(super) trait Room {
     /// One of this length, or a shorter one if the message is to be cut.
     fn buffer_for(&mut self, message_len: u64) -> Buffer;
 
-    /// Takes a buffer that has done its job.
+    /// Takes a buffer that this or another room gave out.
     fn put_back(&mut self, buffer: Buffer);
 }
 
@@ -33,6 +33,7 @@ impl Room for Vec<u8> {
         zeroed(allowed).unwrap_or_default().into()
     }
 
+    #[inline]
     fn put_back(&mut self, buffer: Buffer) {
         *self = buffer.into_vec();
     }
@@ -41,31 +42,24 @@ impl Room for Vec<u8> {
 /// The node's own buffer, from which a blocking receive copies. The caller's slice is never lent
 /// to a receive, because a sender that stalled would keep it past the timeout.
 pub(super) struct Staging<'a> {
-    pub(super) spare: &'a mut Buffer,
+    pub(super) buffer: &'a mut Buffer,
     /// The length of the caller's slice.
     pub(super) limit: usize,
-}
-
-impl Staging<'_> {
-    /// A longer buffer is not kept for the next receive.
-    const MAX_KEPT: usize = 64 << 20;
 }
 
 impl Room for Staging<'_> {
     #[inline]
     fn buffer_for(&mut self, message_len: u64) -> Buffer {
         let len = message_len.min(self.limit as u64) as usize;
-        if len <= self.spare.capacity() {
-            return mem::take(self.spare).with_len(len);
+        if len <= self.buffer.capacity() {
+            return mem::take(self.buffer).with_len(len);
         }
         zeroed(len).unwrap_or_default().into()
     }
 
     #[inline]
     fn put_back(&mut self, buffer: Buffer) {
-        if (self.spare.capacity()..=Self::MAX_KEPT).contains(&buffer.capacity()) {
-            *self.spare = buffer;
-        }
+        *self.buffer = buffer;
     }
 }
 

@@ -38,7 +38,6 @@ use self::backlog::Whole;
 pub use self::blocking::Received;
 use self::calls::Calls;
 use self::hub::Hub;
-use self::operation::Posted;
 pub use self::pending::Unfinished;
 pub use self::remote_pages::RemotePages;
 pub use self::request::Request;
@@ -157,27 +156,26 @@ impl Node {
 
     /// Sends a message, and hands the buffer back once it is free. Messages to one peer are
     /// received in the order in which their futures were first polled, unless a limit holds some up.
-    pub async fn send(
+    pub fn send(
         &self,
         to: Peer,
         tag: u64,
         buffer: impl Into<Buffer>,
-    ) -> Result<Buffer, Refused> {
-        self.send_to_level(to, tag, buffer, Level::Inject).await
+    ) -> impl Future<Output = Result<Buffer, Refused>> {
+        self.send_to_level(to, tag, buffer, Level::Inject)
     }
 
     /// As [`send`](Self::send), but it ends only once the message has got as far as `level`.
-    pub async fn send_to_level(
+    pub fn send_to_level(
         &self,
         to: Peer,
         tag: u64,
         buffer: impl Into<Buffer>,
         level: Level,
-    ) -> Result<Buffer, Refused> {
-        let sent = self.post(buffer, |domain, endpoint, buffer| {
+    ) -> impl Future<Output = Result<Buffer, Refused>> {
+        self.run(buffer.into(), move |domain, endpoint, buffer| {
             domain.send(endpoint, to, tag, buffer, Options::new().level(level))
-        });
-        Ok(sent.await?.buffer)
+        })
     }
 
     /// Receives the first whole message that `wanted` accepts, whatever its length up to
@@ -193,58 +191,54 @@ impl Node {
         hub.take_turns().await;
         let mut place = hub.holding(|state, it| state.inbox.leave(wanted, it, &mut state.driver));
         let whole = hub.wait(|state, waker| {
-            state.poll_receive(wanted, &mut place.held, &mut spare, Some(waker))
+            let (inbox, driver, _) = state.receiving();
+            inbox.poll(wanted, &mut place.held, &mut spare, Some(waker), driver)
         });
-        let Whole { envelope, buffer, result } = whole.await?;
-        result?;
-        Ok(Message {
-            from: envelope.peer,
-            tag: envelope.tag.unwrap_or(0),
-            bytes: buffer.into_vec(),
-        })
+        let Whole { from, tag, len } = whole.await?;
+        if len > spare.len() as u64 {
+            return Err(Error::Truncated { message_len: len, buffer_len: spare.len() as u64 });
+        }
+        Ok(Message { from, tag, bytes: spare })
     }
 
     /// Writes a buffer at an offset of a peer's region. It ends once the bytes are there.
-    pub async fn write(
+    pub fn write(
         &self,
         to: Peer,
         at: (&RemoteRegion, u64),
         buffer: impl Into<Buffer>,
-    ) -> Result<Buffer, Refused> {
-        let written = self.post(buffer, |domain, endpoint, buffer| {
+    ) -> impl Future<Output = Result<Buffer, Refused>> {
+        self.run(buffer.into(), move |domain, endpoint, buffer| {
             domain.write(endpoint, to, at, buffer, Options::new())
-        });
-        Ok(written.await?.buffer)
+        })
     }
 
     /// Fills a buffer from an offset of a peer's region.
-    pub async fn read(
+    pub fn read(
         &self,
         from: Peer,
         at: (&RemoteRegion, u64),
         buffer: impl Into<Buffer>,
-    ) -> Result<Buffer, Refused> {
-        let read = self.post(buffer, |domain, endpoint, buffer| {
+    ) -> impl Future<Output = Result<Buffer, Refused>> {
+        self.run(buffer.into(), move |domain, endpoint, buffer| {
             domain.read(endpoint, from, at, buffer, Options::new())
-        });
-        Ok(read.await?.buffer)
+        })
     }
 
     /// Writes pages of a buffer to pages of a peer's region, counted from the offset. Each carries
     /// the `immediate`, if there is one, which the peer must [expect](Self::expect_immediates).
-    pub async fn write_pages(
+    pub fn write_pages(
         &self,
         to: Peer,
         at: (&RemoteRegion, u64),
         pages: PageMap<'_>,
         immediate: Option<u32>,
         buffer: impl Into<Buffer>,
-    ) -> Result<Buffer, Refused> {
+    ) -> impl Future<Output = Result<Buffer, Refused>> {
         let options = immediate.map_or(Options::new(), |data| Options::new().data(data.into()));
-        let written = self.post(buffer, |domain, endpoint, buffer| {
+        self.run(buffer.into(), move |domain, endpoint, buffer| {
             domain.write_pages(endpoint, to, at, pages, buffer, options)
-        });
-        Ok(written.await?.buffer)
+        })
     }
 
     /// Waits until `count` writes with this immediate have landed, however early, and says how many
@@ -285,7 +279,20 @@ impl Node {
         buffer: impl Into<Buffer>,
         post: impl FnMut(&mut Domain, Endpoint, Buffer) -> Result<Operation, Refused>,
     ) -> Result<Completion, Refused> {
-        Posted::start(self.hub(), buffer.into(), post).await?.finish().await
+        let mut noted = None;
+        let buffer = operation::run(self.hub(), buffer.into(), post, |it| noted = Some(it)).await?;
+        let mut completion = noted.expect("it has succeeded");
+        completion.buffer = buffer;
+        Ok(completion)
+    }
+
+    /// As [`post`](Self::post), for a caller that needs only the buffer.
+    fn run(
+        &self,
+        buffer: Buffer,
+        post: impl FnMut(&mut Domain, Endpoint, Buffer) -> Result<Operation, Refused>,
+    ) -> impl Future<Output = Result<Buffer, Refused>> {
+        operation::run(self.hub(), buffer, post, drop)
     }
 
     /// Opens a buffer to peers, until the [`Region`] is [revoked](Self::revoke).

@@ -1,5 +1,5 @@
 //! One posted operation, as its caller sees it. The domain owns the buffer, so dropping or
-//! forgetting this frees nothing that a device may be using.
+//! forgetting a future frees nothing that a device may be using.
 
 use std::mem;
 use std::sync::Arc;
@@ -11,18 +11,6 @@ use cambric_core::{Buffer, Completion, Endpoint, Error, Operation, Options, Refu
 use super::driver::Driver;
 use super::hub::Hub;
 use crate::{Domain, clock};
-
-enum Stage {
-    Running(Operation),
-    Done(Completion),
-    Taken,
-}
-
-/// Dropping it withdraws the operation, if that can be done.
-pub(super) struct Posted<'a> {
-    hub: &'a Arc<Hub>,
-    stage: Stage,
-}
 
 /// Posts, or leaves `buffer` where it is.
 #[inline]
@@ -44,62 +32,55 @@ pub(super) fn try_post(
     }
 }
 
-impl Stage {
-    #[inline]
-    fn of(operation: Operation, driver: &mut Driver) -> Self {
-        let Some(completion) = driver.finished_at_once(operation) else {
+/// Posts an operation unless it is `running`, and yields its completion.
+#[inline]
+fn advance(
+    driver: &mut Driver,
+    running: &mut Option<Operation>,
+    buffer: &mut Buffer,
+    post: impl FnOnce(&mut Domain, Endpoint, Buffer) -> Result<Operation, Refused>,
+    waker: Option<&Waker>,
+) -> Poll<Result<Completion, Error>> {
+    let operation = match *running {
+        Some(operation) => operation,
+        None => {
+            let operation = ready!(try_post(driver, buffer, post, waker))?;
+            if let Some(completion) = driver.finished_at_once(operation) {
+                return Poll::Ready(Ok(completion));
+            }
             driver.keep_for_caller(operation);
-            return Self::Running(operation);
-        };
-        Self::Done(completion)
-    }
+            *running.insert(operation)
+        }
+    };
+    let completion = ready!(driver.poll_operation(operation, waker));
+    *running = None;
+    Poll::Ready(Ok(completion))
 }
 
-impl<'a> Posted<'a> {
-    /// Posts, waiting for as long as that is refused as busy.
-    pub(super) async fn start(
-        hub: &'a Arc<Hub>,
-        mut buffer: Buffer,
-        mut post: impl FnMut(&mut Domain, Endpoint, Buffer) -> Result<Operation, Refused>,
-    ) -> Result<Self, Refused> {
-        let posted = hub.wait(|state, waker| {
-            let driver = &mut state.driver;
-            try_post(driver, &mut buffer, &mut post, Some(waker)).map_ok(|it| Stage::of(it, driver))
-        });
-        match posted.await {
-            Ok(stage) => Ok(Self { hub, stage }),
-            Err(error) => Err(Refused { error, buffer }),
-        }
-    }
-
-    pub(super) async fn finish(mut self) -> Result<Completion, Refused> {
-        // Not before the post, which would change the order of messages.
-        self.hub.take_turns().await;
-        if let Stage::Running(operation) = self.stage {
-            let finished = self
-                .hub
-                .wait(|state, waker| state.driver.poll_operation(operation, Some(waker)).map(Ok));
-            let refuse = |error| Refused { error, buffer: Buffer::empty() };
-            self.stage = Stage::Done(finished.await.map_err(refuse)?);
-        }
-        let Stage::Done(completion) = mem::replace(&mut self.stage, Stage::Taken) else {
-            unreachable!("it is finished once")
-        };
-        match completion.result {
-            Ok(()) => Ok(completion),
-            Err(error) => Err(Refused { error, buffer: completion.buffer }),
-        }
-    }
-}
-
-impl Drop for Posted<'_> {
-    #[inline]
-    fn drop(&mut self) {
-        if let Stage::Running(operation) = self.stage
-            && let Ok(mut state) = self.hub.lock()
-        {
-            state.driver.give_up(operation);
-        }
+/// Posts, as soon as that is not refused as busy, and waits. Dropping the future withdraws the
+/// operation if that can be done. `note` sees the completion, whose buffer is then handed back.
+pub(super) async fn run(
+    hub: &Arc<Hub>,
+    mut buffer: Buffer,
+    mut post: impl FnMut(&mut Domain, Endpoint, Buffer) -> Result<Operation, Refused>,
+    mut note: impl FnMut(Completion),
+) -> Result<Buffer, Refused> {
+    let mut running = hub.holding(|state, operation| state.driver.give_up(operation));
+    let finished = hub.wait(|state, waker| {
+        let polled =
+            advance(&mut state.driver, &mut running.held, &mut buffer, &mut post, Some(waker));
+        let mut completion = ready!(polled)?;
+        mem::swap(&mut buffer, &mut completion.buffer);
+        let result = completion.result;
+        note(completion);
+        Poll::Ready(result)
+    });
+    let result = finished.await;
+    // Not before the post, which would change the order of messages.
+    hub.take_turns().await;
+    match result {
+        Ok(()) => Ok(buffer),
+        Err(error) => Err(Refused { error, buffer }),
     }
 }
 
@@ -112,22 +93,16 @@ pub(super) fn block_until_returned(
     mut post: impl FnMut(&mut Domain, Endpoint, Buffer, Options) -> Result<Operation, Refused>,
 ) -> Result<(), Error> {
     let deadline = clock::precise() + timeout;
+    let options = Options::new().deadline(deadline);
     let (mut running, mut is_retry) = (None, false);
     hub.block(Duration::MAX, |state, waker| {
-        let driver = &mut state.driver;
-        if let Some(operation) = running {
-            return driver.poll_operation(operation, waker).map(|done| done.result);
-        } else if mem::replace(&mut is_retry, true) && clock::precise() >= deadline {
-            return Poll::Ready(Err(Error::TimedOut));
+        if running.is_none() {
+            if mem::replace(&mut is_retry, true) && clock::precise() >= deadline {
+                return Poll::Ready(Err(Error::TimedOut));
+            }
+            state.pollers.reserve_seat()?;
         }
-        state.pollers.reserve_seat()?;
-        let options = Options::new().deadline(deadline);
         let post = |domain: &mut _, endpoint, buffer| post(domain, endpoint, buffer, options);
-        let operation = ready!(try_post(driver, &mut buffer, post, waker))?;
-        if let Stage::Done(done) = Stage::of(operation, driver) {
-            return Poll::Ready(done.result);
-        }
-        running = Some(operation);
-        driver.poll_operation(operation, waker).map(|done| done.result)
+        advance(&mut state.driver, &mut running, &mut buffer, post, waker).map(|done| done?.result)
     })
 }

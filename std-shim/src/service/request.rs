@@ -10,7 +10,7 @@ use super::Node;
 use super::backlog::Claimed;
 use super::header::{Header, Kind};
 use super::memory::{Room, zeroed};
-use super::operation::{Posted, try_post};
+use super::operation::try_post;
 use super::state::State;
 
 /// A client's request, whose body has not been taken yet. Dropping it refuses it.
@@ -123,12 +123,10 @@ impl Node {
     /// Receives a claimed message. The claim is taken once the engine has it.
     async fn fetch(&self, claim: &mut Option<Claim>, buffer: Buffer) -> Result<Vec<u8>, Error> {
         let claimed = claim.ok_or(Error::Invalid("the request's body was taken before"))?;
-        let posted = Posted::start(self.hub(), buffer, |domain, _, buffer| {
-            domain.receive_claimed(claimed, buffer, Options::new())
+        let received = self.run(buffer, |domain, _, buffer| {
+            domain.receive_claimed(claimed, buffer, Options::new()).inspect(|_| *claim = None)
         });
-        let posted = posted.await?;
-        *claim = None;
-        Ok(posted.finish().await?.buffer.into_vec())
+        Ok(received.await?.into_vec())
     }
 }
 
@@ -161,12 +159,12 @@ impl Request {
         let options = Options::new().data(Header { kind: Kind::Reply, ..self.header }.emit());
         // A long request is not finished at its client until it is taken or thrown away.
         self.dismiss(false);
-        let sent = self.node.post(body, |domain, endpoint, body| {
+        let sent = self.node.run(body.into(), |domain, endpoint, body| {
             domain.send(endpoint, self.from, None, body, options)
         });
         let sent = sent.await?;
         self.is_answered = true;
-        Ok(sent.buffer)
+        Ok(sent)
     }
 
     /// Has the client's call fail as [`Refused`](RequestFault::Refused), without taking the body.

@@ -1,20 +1,18 @@
 //! The parts of a node, and the flow of news between them.
 
-use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use cambric_core::{Buffer, Error, Event, Instant, Match, ReadyEndpoint, Stats};
 
-use super::backlog::{self, Backlog, Whole};
+use super::backlog::{self, Backlog};
 use super::calls::Calls;
 use super::driver::{Client, Driver};
 use super::header::{Header, Kind};
 use super::inbox::Inbox;
-use super::memory::Room;
 use super::pollers::Pollers;
 use super::queue::Queue;
 use super::requests::Requests;
-use super::wait_list::{Ticket, WaitList};
+use super::wait_list::WaitList;
 use crate::Domain;
 
 const MAX_EVENTS: usize = 1024;
@@ -62,19 +60,13 @@ impl State {
         }
     }
 
-    /// As [`Inbox::poll`], which is never shown a request or a reply.
+    /// The inbox, which is never shown a request or a reply, with what a receive needs beside it.
     #[inline]
-    pub(super) fn poll_receive(
-        &mut self,
-        wanted: Match,
-        ticket: &mut Option<Ticket>,
-        room: &mut impl Room,
-        waker: Option<&Waker>,
-    ) -> Poll<Result<Whole, Error>> {
+    pub(super) fn receiving(&mut self) -> (&mut Inbox, &mut Driver, &mut Buffer) {
         if self.speaks_requests {
             self.sort_untagged();
         }
-        self.inbox.poll(wanted, ticket, room, waker, &mut self.driver)
+        (&mut self.inbox, &mut self.driver, &mut self.staging)
     }
 
     /// Hands out all that the engine has to report.
@@ -84,9 +76,10 @@ impl State {
         if self.speaks_requests {
             self.sort_untagged();
         }
-        let Driver { domain, own, .. } = &self.driver;
-        if self.driver.has_completions() || domain.has_event(own.events) == Ok(true) {
+        if self.driver.has_completions() {
             self.collect_completions();
+        }
+        if self.driver.domain.has_event(self.driver.own.events) == Ok(true) {
             self.collect_events();
         }
         if let Life::Draining(deadline) = self.life {
@@ -94,6 +87,7 @@ impl State {
         }
     }
 
+    #[inline(never)]
     fn collect_completions(&mut self) {
         let driver = &mut self.driver;
         while let Some((client, completion)) = driver.next_for_client() {
@@ -109,6 +103,7 @@ impl State {
         }
     }
 
+    #[cold]
     fn collect_events(&mut self) {
         let queue = self.driver.own.events;
         while self.driver.domain.has_event(queue) == Ok(true) {
@@ -124,6 +119,7 @@ impl State {
         }
     }
 
+    #[inline(never)]
     fn sort_untagged(&mut self) {
         let driver = &mut self.driver;
         while let Ok(Some(message)) = backlog::claim(Match::untagged(), driver) {

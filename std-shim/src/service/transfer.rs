@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::task::{Poll, ready};
 use std::time::Duration;
 use std::{iter, ptr};
 
@@ -13,7 +14,8 @@ use cambric_core::{
     Scatter,
 };
 
-use super::operation::Posted;
+use super::hub::Hub;
+use super::operation::try_post;
 use super::pending::TRANSFER_CONTEXT;
 use super::{Lease, Node, RemotePages};
 use crate::{Domain, clock};
@@ -145,48 +147,56 @@ impl Span<'_> {
 
 /// The operations of one transfer. Dropping it withdraws those that can be.
 struct Flight<'a> {
-    node: &'a Node,
-    posted: VecDeque<Posted<'a>>,
+    hub: &'a Arc<Hub>,
+    posted: VecDeque<Operation>,
     depth: usize,
     deadline: Option<Instant>,
     options: Options,
 }
 
 impl<'a> Flight<'a> {
-    fn new(node: &'a Node, transfer: &Transfer, depth: usize) -> Self {
+    fn new(hub: &'a Arc<Hub>, transfer: &Transfer, depth: usize) -> Self {
         static TRANSFERS: AtomicU32 = AtomicU32::new(0);
         let number = TRANSFERS.fetch_add(1, Ordering::Relaxed);
         let options = Options::new().context(TRANSFER_CONTEXT | u64::from(number));
         let deadline = transfer.timeout.map(|timeout| clock::precise() + timeout);
         let options = deadline.map_or(options, |deadline| options.deadline(deadline));
-        Self { node, posted: VecDeque::new(), depth, deadline, options }
+        Self { hub, posted: VecDeque::new(), depth, deadline, options }
     }
 
     async fn post(
         &mut self,
-        buffer: Buffer,
+        mut buffer: Buffer,
         mut post: impl FnMut(&mut Domain, Endpoint, Buffer, Options) -> Result<Operation, Refused>,
     ) -> Result<(), Error> {
         if self.posted.len() == self.depth {
             // Half at a time, so that the task is woken seldom and the peer is never idle.
             self.finish_all_but(self.depth / 2).await?;
         }
-        let (deadline, options) = (self.deadline, self.options);
-        let posted = Posted::start(self.node.hub(), buffer, |domain, endpoint, buffer| {
-            if deadline.is_some_and(|deadline| domain.now() >= deadline) {
-                return Err(Refused { error: Error::TimedOut, buffer });
+        self.hub.take_turns().await;
+        let posted = self.hub.wait(|state, waker| {
+            if self.deadline.is_some_and(|deadline| clock::precise() >= deadline) {
+                return Poll::Ready(Err(Error::TimedOut));
             }
-            post(domain, endpoint, buffer, options)
+            let post =
+                |domain: &mut _, endpoint, buffer| post(domain, endpoint, buffer, self.options);
+            let operation = ready!(try_post(&mut state.driver, &mut buffer, post, Some(waker)))?;
+            state.driver.keep_for_caller(operation);
+            self.posted.push_back(operation);
+            Poll::Ready(Ok(()))
         });
-        self.posted.push_back(posted.await?);
-        Ok(())
+        posted.await
     }
 
     async fn finish_all_but(&mut self, count: usize) -> Result<(), Error> {
-        while self.posted.len() > count
-            && let Some(oldest) = self.posted.pop_front()
-        {
-            oldest.finish().await?;
+        while self.posted.len() > count {
+            let oldest = self.posted[0];
+            let done = self
+                .hub
+                .wait(|state, waker| state.driver.poll_operation(oldest, Some(waker)).map(Ok));
+            let result = done.await?.result;
+            self.posted.pop_front();
+            result?;
         }
         Ok(())
     }
@@ -201,6 +211,17 @@ impl<'a> Flight<'a> {
         });
         sent.await?;
         self.finish_all_but(0).await
+    }
+}
+
+impl Drop for Flight<'_> {
+    fn drop(&mut self) {
+        if !self.posted.is_empty()
+            && let Ok(mut state) = self.hub.lock()
+        {
+            // The newest first, so that none starts in the place of one that is withdrawn.
+            self.posted.drain(..).rev().for_each(|operation| state.driver.give_up(operation));
+        }
     }
 }
 
@@ -222,7 +243,7 @@ impl Node {
         // A batch takes one of the limit on sends for itself, and one for each write.
         let sends = self.try_with_domain(|domain, _| Ok(domain.limits().sends as usize))?;
         let batch_len = (sends / 4).clamp(1, BATCH);
-        let mut flight = Flight::new(self, &transfer, IN_FLIGHT / BATCH);
+        let mut flight = Flight::new(self.hub(), &transfer, IN_FLIGHT / BATCH);
         while spans.peek().is_some() {
             let batch: Vec<_> = (spans.by_ref().take(batch_len))
                 .map(|span| Scatter::new(span.local, to, (span.region, span.offset)))
@@ -253,7 +274,7 @@ impl Node {
             return Err(Error::Invalid("a read carries no immediate"));
         }
         let target = Arc::new(target);
-        let mut flight = Flight::new(self, &transfer, IN_FLIGHT);
+        let mut flight = Flight::new(self.hub(), &transfer, IN_FLIGHT);
         for Span { local, region, offset } in transfer.spans(&target, source)? {
             // SAFETY: the span lies in the lease's pages, and nobody else has the lease.
             let part = unsafe { target.part_as_target(local) };

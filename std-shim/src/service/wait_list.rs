@@ -1,6 +1,7 @@
 //! Callers that wait for the same thing, and are woken one at a time.
 
 use std::collections::VecDeque;
+use std::mem;
 use std::task::Waker;
 
 use super::driver::Deferred;
@@ -9,41 +10,50 @@ use super::driver::Deferred;
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Ticket(u64);
 
-/// A caller that has been woken keeps its place, without a waker, until it leaves or waits again.
+/// A caller that has been woken keeps its ticket until it leaves, and may wait again with it.
 #[derive(Default)]
 pub(super) struct WaitList {
-    callers: VecDeque<(Ticket, Option<Waker>)>,
+    sleepers: VecDeque<(Ticket, Waker)>,
+    callers: usize,
     next: Ticket,
 }
 
 impl WaitList {
-    /// Joins the list unless `ticket` is in it already.
+    /// Gives the caller a ticket unless it has one.
     pub(super) fn wait(
         &mut self,
         ticket: &mut Option<Ticket>,
         waker: &Waker,
         later: &mut Deferred,
     ) {
-        if let Some(place) = ticket.and_then(|ticket| self.place_of(ticket)) {
-            return later.update(&mut self.callers[place].1, Some(waker));
+        let Some(ticket) = *ticket else {
+            self.sleepers.push_back((*ticket.insert(self.next), waker.clone()));
+            self.next.0 += 1;
+            self.callers += 1;
+            return;
+        };
+        match self.place_of(ticket) {
+            Ok(place) if self.sleepers[place].1.will_wake(waker) => {}
+            Ok(place) => {
+                later.wakers.push(mem::replace(&mut self.sleepers[place].1, waker.clone()))
+            }
+            Err(place) => self.sleepers.insert(place, (ticket, waker.clone())),
         }
-        self.callers.push_back((*ticket.insert(self.next), Some(waker.clone())));
-        self.next.0 += 1;
     }
 
     pub(super) fn leave(&mut self, ticket: Ticket, later: &mut Deferred) {
-        if let Some((_, waker)) = self.place_of(ticket).and_then(|place| self.callers.remove(place))
-        {
-            later.wakers.extend(waker);
+        self.callers -= 1;
+        if let Ok(place) = self.place_of(ticket) {
+            later.wakers.extend(self.sleepers.remove(place).map(|(_, waker)| waker));
         }
     }
 
-    fn place_of(&self, ticket: Ticket) -> Option<usize> {
-        // The one that was woken is usually the first.
-        if self.callers.front()?.0 == ticket {
-            return Some(0);
+    fn place_of(&self, ticket: Ticket) -> Result<usize, usize> {
+        // One that was woken is usually older than all that sleep.
+        if self.sleepers.front().is_none_or(|first| ticket < first.0) {
+            return Err(0);
         }
-        self.callers.binary_search_by_key(&ticket, |caller| caller.0).ok()
+        self.sleepers.binary_search_by_key(&ticket, |sleeper| sleeper.0)
     }
 
     /// The ticket that the next caller will get.
@@ -52,24 +62,26 @@ impl WaitList {
     }
 
     pub(super) fn len(&self) -> usize {
-        self.callers.len()
+        self.callers
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        self.callers.is_empty()
+        self.callers == 0
     }
 
     pub(super) fn has_sleepers(&self) -> bool {
-        self.callers.iter().rev().any(|(_, waker)| waker.is_some())
+        !self.sleepers.is_empty()
     }
 
     pub(super) fn wake_one(&mut self, later: &mut Deferred) {
-        later.wakers.extend(self.callers.iter_mut().find_map(|(_, waker)| waker.take()));
+        if let Some((_, waker)) = self.sleepers.pop_front() {
+            later.wakers.push(waker);
+        }
     }
 
     pub(super) fn wake_all(&mut self, later: &mut Deferred) {
-        for (_, waker) in &mut self.callers {
-            later.wakers.extend(waker.take());
+        while self.has_sleepers() {
+            self.wake_one(later);
         }
     }
 }

@@ -1,9 +1,10 @@
 //! Messages of 16 bytes between two nodes of one thread, for callgrind to count.
 
+use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::task::{Context, Poll, Wake, Waker};
 
 use cambric::{Config, Error, Match, Node, Peer, Transport};
@@ -44,21 +45,37 @@ struct Pair {
     peer: Peer,
 }
 
-/// The least that an executor can be: it knows the last task that was woken.
+/// The least that an executor can be: a list of the tasks that were woken.
 #[derive(Default)]
 struct Executor {
-    due: AtomicUsize,
+    due: Mutex<VecDeque<usize>>,
     waker: OnceLock<Waker>,
 }
-
-const NOBODY: usize = usize::MAX;
 
 struct Task(Arc<Executor>, usize);
 
 impl Wake for Task {
     fn wake(self: Arc<Self>) {
-        self.0.due.store(self.1, Ordering::Relaxed);
-        self.0.waker.get().inspect(|waker| waker.wake_by_ref());
+        self.0.schedule(self.1);
+    }
+}
+
+/// What is in a function of this name is left out of the count.
+#[inline(never)]
+fn uncounted_executor<T>(work: impl FnOnce() -> T) -> T {
+    std::hint::black_box(work())
+}
+
+impl Executor {
+    fn schedule(&self, task: usize) {
+        uncounted_executor(|| {
+            self.due.lock().expect("nothing panics").push_back(task);
+            self.waker.get().inspect(|waker| waker.wake_by_ref());
+        });
+    }
+
+    fn next_due(&self) -> Option<usize> {
+        uncounted_executor(|| self.due.lock().expect("nothing panics").pop_front())
     }
 }
 
@@ -96,16 +113,13 @@ impl Pair {
             (work, Waker::from(Arc::new(Task(executor.clone(), index))))
         };
         let mut tasks: Vec<_> = (0..tasks).map(task).collect();
-        let (mut sent, mut unstarted) = (0, 0..tasks.len());
-        executor.due.store(NOBODY, Ordering::Relaxed);
+        let mut sent = 0;
+        (0..tasks.len()).for_each(|task| executor.schedule(task));
         Box::new(move |messages| {
             let goal = sent + messages;
             let run = poll_fn(|context| {
                 executor.waker.get_or_init(|| context.waker().clone());
-                let due = || {
-                    Some(executor.due.swap(NOBODY, Ordering::Relaxed)).filter(|&it| it != NOBODY)
-                };
-                while let Some(index) = due().or_else(|| unstarted.next()) {
+                while let Some(index) = executor.next_due() {
                     let (work, waker) = &mut tasks[index];
                     if let Poll::Ready(error) = work.as_mut().poll(&mut Context::from_waker(waker))
                     {
@@ -120,7 +134,7 @@ impl Pair {
                 }
                 Poll::Pending
             });
-            Ok(self.receiver.block_on(run, PATIENCE * 10)?)
+            Ok(self.receiver.block_on(run, PATIENCE)?)
         })
     }
 

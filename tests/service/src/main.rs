@@ -16,8 +16,8 @@ const PATIENCE: Duration = Duration::from_secs(60);
 fn main() -> Result {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-        ["--echo", medium] => round_trips::echo(medium.parse()?),
-        ["--target"] => paged::target(),
+        ["--echo", medium, len] => round_trips::echo(medium.parse()?, len.parse()?),
+        ["--target", transport] => paged::target(transport.parse()?),
         ["--count", way, messages] => counts::run(way, messages.parse()?),
         ["round-trips"] => round_trips::measure(),
         ["paged"] => paged::measure(),

@@ -1,5 +1,6 @@
 //! Async round trips, against tokio's own sockets.
 
+use std::fs;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener as StdListener, UnixStream as StdStream};
 use std::time::{Duration, Instant};
@@ -10,7 +11,7 @@ use tokio::net::{TcpListener, TcpStream, UnixStream};
 
 use crate::{Far, PATIENCE, Result, median};
 
-const LEN: usize = 64;
+const LENS: [usize; 5] = [16, 4 << 10, 64 << 10, 1 << 20, 32 << 20];
 const TURNS: usize = 5;
 const TURN: Duration = Duration::from_millis(300);
 
@@ -56,49 +57,74 @@ fn undelayed(stream: TcpStream) -> Result<TcpStream> {
     Ok(stream)
 }
 
+/// Of one round trip, in microseconds.
+struct Cost {
+    time: f64,
+    /// At both ends together.
+    cpu: f64,
+}
+
+/// What a turn talks to.
+struct Echo {
+    process: u32,
+    len: usize,
+}
+
 pub(crate) fn measure() -> Result {
-    let mut times = MEDIA.map(|_| Vec::new());
-    for _ in 0..TURNS {
-        for (index, (_, medium)) in MEDIA.into_iter().enumerate() {
-            let mut far = Far::start(&["--echo", &index.to_string()])?;
-            times[index].push(on_tokio(call(medium, far.place()?))?);
+    for len in LENS {
+        let mut samples = MEDIA.map(|_| [Vec::new(), Vec::new()]);
+        for _ in 0..TURNS {
+            for (index, (_, medium)) in MEDIA.into_iter().enumerate() {
+                let mut far = Far::start(&["--echo", &index.to_string(), &len.to_string()])?;
+                let cost = on_tokio(call(medium, far.place()?, Echo { process: far.0.id(), len }))?;
+                samples[index][0].push(cost.time);
+                samples[index][1].push(cost.cpu);
+            }
         }
+        let costs = samples.map(|both| both.map(|mut samples| median(&mut samples)));
+        let [[unix, _], [tcp, tcp_cpu], ..] = costs;
+        println!("| Round trip of {len} bytes | µs | Of Unix | Of TCP | CPU time, of TCP's |");
+        println!("|---|---|---|---|---|");
+        for ((name, _), [time, cpu]) in MEDIA.into_iter().zip(costs) {
+            let (of_unix, of_tcp, cpu) = (time / unix, time / tcp, cpu / tcp_cpu);
+            println!("| {name} | {time:.2} | {of_unix:.2} | {of_tcp:.2} | {cpu:.2} |");
+        }
+        println!();
     }
-    let times = times.map(|mut times| median(&mut times));
-    println!("| Round trip of {LEN} bytes | µs | Of Unix | Of TCP |\n|---|---|---|---|");
-    for ((name, _), time) in MEDIA.into_iter().zip(times) {
-        println!("| {name} | {time:.2} | {:.2} | {:.2} |", time / times[0], time / times[1]);
-    }
-    println!();
     Ok(())
 }
 
-async fn call(medium: Medium, place: String) -> Result<f64> {
+async fn call(medium: Medium, place: String, echo: Echo) -> Result<Cost> {
     match medium {
         Medium::Unix => {
             let name = SocketAddr::from_abstract_name(place)?;
-            call_stream(for_tokio(StdStream::connect_addr(&name)?)?).await
+            call_stream(for_tokio(StdStream::connect_addr(&name)?)?, echo).await
         }
-        Medium::Tcp => call_stream(undelayed(TcpStream::connect(place).await?)?).await,
+        Medium::Tcp => call_stream(undelayed(TcpStream::connect(place).await?)?, echo).await,
         Medium::Cambric { transport, spins } => {
             let node = open(transport, spins)?;
             let peer = node.peer(&place.parse()?)?;
             let round_trip = async |bytes| {
                 let mut spare = node.send(peer, 0, bytes).await?.into_vec();
-                spare.clear();
+                // So that an echo that stored nothing is found out.
+                spare[0] ^= 0xff;
                 Ok(node.receive_into(Match::tag(0), spare).await?.bytes)
             };
-            time(round_trip).await
+            time(round_trip, echo).await
         }
     }
 }
 
 /// A buffer with room to spare, as a server's has, shows tokio that the socket is drained. That
 /// saves it a system call.
-async fn read_message(stream: &mut (impl AsyncRead + Unpin), bytes: &mut Vec<u8>) -> Result {
+async fn read_message(
+    stream: &mut (impl AsyncRead + Unpin),
+    bytes: &mut Vec<u8>,
+    len: usize,
+) -> Result {
     bytes.clear();
-    bytes.reserve(2 * LEN);
-    while bytes.len() < LEN {
+    bytes.reserve(2 * len);
+    while bytes.len() < len {
         if stream.read_buf(bytes).await? == 0 {
             // The echo is killed in a moment, and should not complain first.
             std::future::pending::<()>().await;
@@ -107,33 +133,51 @@ async fn read_message(stream: &mut (impl AsyncRead + Unpin), bytes: &mut Vec<u8>
     Ok(())
 }
 
-async fn call_stream(mut stream: impl AsyncRead + AsyncWrite + Unpin) -> Result<f64> {
+async fn call_stream(mut stream: impl AsyncRead + AsyncWrite + Unpin, echo: Echo) -> Result<Cost> {
+    let len = echo.len;
     let round_trip = async |mut bytes: Vec<u8>| {
         stream.write_all(&bytes).await?;
-        read_message(&mut stream, &mut bytes).await.map(|()| bytes)
+        read_message(&mut stream, &mut bytes, len).await.map(|()| bytes)
     };
-    time(round_trip).await
+    time(round_trip, echo).await
 }
 
-/// The mean round trip in microseconds, after a warm-up as long as a tenth of the turn.
-async fn time(mut round_trip: impl AsyncFnMut(Vec<u8>) -> Result<Vec<u8>>) -> Result<f64> {
-    let (mut bytes, mut mean) = (vec![0; LEN], 0.0);
-    for length in [TURN / 10, TURN] {
-        let (start, mut count) = (Instant::now(), 0_u32);
-        while start.elapsed() < length {
-            for stamp in 0..50 {
-                bytes.fill(stamp);
-                bytes = round_trip(bytes).await?;
-                assert_eq!(bytes, [stamp; LEN]);
-                count += 1;
-            }
+/// The microseconds that all threads of both ends have run for.
+fn cpu_time(echo: &Echo) -> Result<f64> {
+    let mut nanos = 0;
+    for process in [std::process::id(), echo.process] {
+        for thread in fs::read_dir(format!("/proc/{process}/task"))? {
+            let figures = fs::read_to_string(thread?.path().join("schedstat"))?;
+            nanos += figures.split(' ').next().unwrap_or_default().parse::<u64>()?;
         }
-        mean = start.elapsed().as_secs_f64() * 1e6 / f64::from(count);
     }
-    Ok(mean)
+    Ok(nanos as f64 / 1e3)
 }
 
-pub(crate) fn echo(index: usize) -> Result {
+/// The mean, after a warm-up as long as a tenth of the turn. Both ends of each echo are checked.
+async fn time(
+    mut round_trip: impl AsyncFnMut(Vec<u8>) -> Result<Vec<u8>>,
+    echo: Echo,
+) -> Result<Cost> {
+    let (mut bytes, last) = (vec![1; echo.len], echo.len - 1);
+    let mut cost = Cost { time: 0.0, cpu: 0.0 };
+    for length in [TURN / 10, TURN] {
+        let (cpu_before, start, mut count) = (cpu_time(&echo)?, Instant::now(), 0_u32);
+        while start.elapsed() < length {
+            let stamp = count as u8;
+            bytes[0] = stamp;
+            bytes[last] = stamp;
+            bytes = round_trip(bytes).await?;
+            assert_eq!((bytes.len(), bytes[0], bytes[last]), (echo.len, stamp, stamp));
+            count += 1;
+        }
+        cost.time = start.elapsed().as_secs_f64() * 1e6 / f64::from(count);
+        cost.cpu = (cpu_time(&echo)? - cpu_before) / f64::from(count);
+    }
+    Ok(cost)
+}
+
+pub(crate) fn echo(index: usize, len: usize) -> Result {
     let (_, medium) = *MEDIA.get(index).ok_or("there is no such medium")?;
     on_tokio(async {
         match medium {
@@ -141,22 +185,22 @@ pub(crate) fn echo(index: usize) -> Result {
                 let name = format!("cambric-bench-{}", std::process::id());
                 let listener = StdListener::bind_addr(&SocketAddr::from_abstract_name(&name)?)?;
                 println!("{name}");
-                echo_stream(for_tokio(listener.accept()?.0)?).await
+                echo_stream(for_tokio(listener.accept()?.0)?, len).await
             }
             Medium::Tcp => {
                 let listener = TcpListener::bind("127.0.0.1:0").await?;
                 println!("{}", listener.local_addr()?);
-                echo_stream(undelayed(listener.accept().await?.0)?).await
+                echo_stream(undelayed(listener.accept().await?.0)?, len).await
             }
             Medium::Cambric { transport, spins } => echo_messages(open(transport, spins)?).await,
         }
     })
 }
 
-async fn echo_stream(mut stream: impl AsyncRead + AsyncWrite + Unpin) -> Result {
+async fn echo_stream(mut stream: impl AsyncRead + AsyncWrite + Unpin, len: usize) -> Result {
     let mut bytes = Vec::new();
     loop {
-        read_message(&mut stream, &mut bytes).await?;
+        read_message(&mut stream, &mut bytes, len).await?;
         stream.write_all(&bytes).await?;
     }
 }
