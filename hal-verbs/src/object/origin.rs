@@ -1,7 +1,6 @@
 //! Tells a forked child from the process that made an object, without a system call.
 //!
-//! It is the one such test, here and in the crates above. Process ids would not do: they repeat,
-//! at once in a new PID namespace.
+//! A process id would not do: ids repeat, at once in a new PID namespace.
 
 use core::mem::ManuallyDrop;
 use core::ops::{Deref, DerefMut};
