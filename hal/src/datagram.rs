@@ -14,12 +14,15 @@ pub struct DatagramLimits {
     pub receive_depth: usize,
     /// Whether damaged datagrams are dropped before they get here.
     pub checksummed: bool,
+    /// Whether nothing but the time between polls delays a datagram in this host. If that holds at
+    /// both ends, queues are kept to microseconds, and otherwise to milliseconds.
+    pub is_prompt: bool,
 }
 
 impl DatagramLimits {
     /// The limits of a device that checks nothing. Set the other fields as they apply.
     pub const fn new(name: &'static str, max_datagram: usize, receive_depth: usize) -> Self {
-        Self { name, max_datagram, receive_depth, checksummed: false }
+        Self { name, max_datagram, receive_depth, checksummed: false, is_prompt: false }
     }
 }
 
@@ -43,6 +46,13 @@ pub trait DatagramSink {
         _read: impl FnOnce(usize, ViewMut<'_>) -> bool,
     ) {
     }
+
+    /// A router has marked this datagram for congestion (ECN). It is reported as usual too, and
+    /// only its first 64 bytes are looked at here.
+    fn marked(&mut self, _datagram: &[u8]) {}
+
+    /// A datagram was dropped for its checksum or its length.
+    fn damaged(&mut self) {}
 
     /// The far end says that nothing listens at `to`.
     fn unreachable(&mut self, to: &Path);
@@ -74,6 +84,10 @@ pub trait Datagram {
 
     /// Copies one datagram, `parts` end to end, out or into a batch that the next flush sends.
     fn send(&mut self, to: &Path, parts: &[View<'_>]) -> Result<(), Full>;
+
+    /// The `receive_depth` at `to` allows only `in_flight` bytes at a time, and that is what limits
+    /// the speed. A device may tell its user so.
+    fn held_back(&mut self, _to: &Path, _in_flight: usize) {}
 
     /// Sends what has been batched.
     fn flush(&mut self);

@@ -8,6 +8,8 @@ use crate::{Error, Full, Wait};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Card {
+    /// The transport's name, for people.
+    pub name: &'static str,
     /// Its hardware address.
     pub mac: [u8; 6],
     /// The most bytes that follow a frame's 14-byte header.
@@ -21,7 +23,7 @@ pub struct Card {
 impl Card {
     /// A card for 1,500-byte packets, with no offload. Set the other fields as they apply.
     pub const fn new(mac: [u8; 6], receive_depth: usize) -> Self {
-        Self { mac, mtu: 1500, receive_depth, finishes_checksums: false }
+        Self { name: "ethernet", mac, mtu: 1500, receive_depth, finishes_checksums: false }
     }
 }
 
@@ -69,6 +71,11 @@ pub trait Frames {
     /// ever polled keeps the default.
     fn prepare_wait(&mut self) -> Wait {
         Wait::Ready
+    }
+
+    /// Under an operating system, the descriptor that turns readable when a frame comes.
+    fn wait_descriptor(&self) -> Option<i32> {
+        None
     }
 }
 

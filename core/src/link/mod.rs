@@ -8,7 +8,7 @@ mod rails;
 mod reliable;
 
 pub use cork::Cork;
-pub use ethernet::{DmaConfig, DmaFrames, Ethernet, EthernetConfig};
+pub use ethernet::{DmaConfig, DmaFrames, Drops, Ethernet, EthernetConfig, Ipv6Config};
 pub use near_far::{NearFar, NearFarConfig};
 pub use rails::{Rails, RailsConfig};
 pub use reliable::{Reliable, ReliableConfig};

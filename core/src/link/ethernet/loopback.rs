@@ -2,7 +2,8 @@
 
 use cambric_hal::{Full, View};
 
-use super::{EthernetConfig, gather};
+use super::EthernetConfig;
+use super::emit::gather;
 use crate::storage::{Supply, Table};
 
 /// Datagrams end to end, each after its length.

@@ -4,11 +4,12 @@
 
 extern crate std;
 
+use core::net::SocketAddrV4;
 use std::collections::VecDeque;
 use std::vec;
 use std::vec::Vec;
 
-use cambric_hal::{Card, Dma};
+use cambric_hal::{Card, Dma, Owner};
 use cambric_hal_sim::{DmaNic, Heap, Interface, Network, Switch};
 use smoltcp::phy::ChecksumCapabilities;
 use smoltcp::wire::{
@@ -18,6 +19,14 @@ use smoltcp::wire::{
 
 use super::wire::BROADCAST;
 use super::*;
+
+mod extras;
+
+#[derive(Clone, Copy)]
+struct Station {
+    mac: Mac,
+    address: SocketAddrV4,
+}
 
 const fn station(host: u8, port: u16) -> Station {
     let address = SocketAddrV4::new(Ipv4Addr::new(192, 0, 2, host), port);
@@ -63,6 +72,7 @@ enum Heard {
     Datagram(Path, Vec<u8>),
     Unreachable(Path),
     TooBig(Path, usize),
+    Marked,
 }
 
 #[derive(Default)]
@@ -71,6 +81,10 @@ struct Ear(Vec<Heard>);
 impl DatagramSink for Ear {
     fn datagram(&mut self, from: &Path, datagram: &[u8]) {
         self.0.push(Heard::Datagram(*from, datagram.to_vec()));
+    }
+
+    fn marked(&mut self, _: &[u8]) {
+        self.0.push(Heard::Marked);
     }
 
     fn unreachable(&mut self, to: &Path) {
