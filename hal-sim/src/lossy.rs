@@ -22,6 +22,8 @@ const READ_FAILS: f64 = 0.1;
 pub(crate) enum Frame {
     Datagram(Vec<u8>),
     Damaged(Vec<u8>),
+    /// Precedes a datagram that the switch has marked, with its front.
+    Mark(Vec<u8>),
     Unreachable,
     TooBig(usize),
 }
@@ -147,6 +149,10 @@ impl World {
                 return self.note(way, Fate::Overflowed, bytes);
             }
             cable.receiving_until = through;
+            if Some(through.since(now)) > cable.time_for(cable.interface.marks_above) {
+                let mark = Frame::Mark(bytes.iter().take(PEEKED).copied().collect());
+                self.schedule(through, Event::Switched(way, mark));
+            }
             return self.schedule(through, Event::Switched(way, frame));
         }
         self.receive_frame(way, frame);
@@ -258,6 +264,7 @@ impl Datagram for Lossy {
         let Interface { max_datagram, receive_depth, checksummed, .. } = self.interface;
         let mut limits = DatagramLimits::new("sim-lossy", max_datagram, receive_depth);
         limits.checksummed = checksummed;
+        limits.is_prompt = true;
         limits
     }
 
@@ -286,6 +293,7 @@ impl Datagram for Lossy {
             let path = Path::Node(node);
             match frame {
                 Frame::Datagram(bytes) | Frame::Damaged(bytes) => self.report(node, bytes, sink),
+                Frame::Mark(front) => sink.marked(&front),
                 Frame::Unreachable => sink.unreachable(&path),
                 Frame::TooBig(max_datagram) => sink.too_big(&path, max_datagram),
             }

@@ -120,6 +120,8 @@ pub struct Interface {
     pub bits_per_second: Option<u64>,
     /// How many bytes the switch port before it can queue. It matters only with a speed.
     pub switch_buffer: usize,
+    /// The port marks a datagram for congestion (ECN) if more bytes than this are queued.
+    pub marks_above: usize,
     /// The chance that a datagram is reported in one run with those of its size and sender that
     /// wait behind it, through `DatagramSink::datagrams`.
     pub runs: f64,
@@ -136,6 +138,7 @@ impl Interface {
         checksummed: false,
         bits_per_second: None,
         switch_buffer: 256 << 10,
+        marks_above: usize::MAX,
         runs: 0.0,
         unread: 0.0,
     };

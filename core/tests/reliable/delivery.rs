@@ -181,6 +181,28 @@ fn stalled_peers_leave_buffers_for_a_healthy_one() {
 }
 
 #[test]
+fn a_stopped_peer_takes_only_a_small_share_of_the_buffers() {
+    let mut rig = Rig::pair(1, Conditions::CLEAN, CHECKED);
+    rig.nodes[1].mood = Mood::Stopped;
+    rig.nodes[0].queue(0, [8000; 1000]);
+    rig.pass(MS);
+    assert!(rig.talk(0, 0).sent < 40, "it holds {} of 1,024", rig.talk(0, 0).sent);
+}
+
+#[test]
+fn a_peer_that_computes_with_its_buffers_full_is_not_sent_to_over_and_over() {
+    let mut rig = Rig::pair(1, Conditions::CLEAN, CHECKED);
+    rig.nodes[1].mood = Mood::Computing;
+    rig.nodes[0].queue(0, [500_000; 30]);
+    rig.pass(2 * SECOND);
+    let before = rig.network.totals().sent;
+    rig.pass(SECOND);
+    assert!(rig.network.totals().sent - before <= 20);
+    rig.nodes[1].mood = Mood::Polling;
+    rig.until(50 * MS, |rig| rig.talk(1, 0).received == 31);
+}
+
+#[test]
 fn wrong_settings_are_refused_by_name() {
     let refusal = |interface, adjust: fn(&mut ReliableConfig)| {
         let device = Network::new(1).lossy(0, interface);

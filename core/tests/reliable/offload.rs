@@ -8,11 +8,12 @@ pub(crate) struct Offloading {
     polls: u64,
     /// How many datagrams its sink has read by itself.
     pub(crate) read_in_place: usize,
+    pub(crate) is_held_back: bool,
 }
 
 impl Offloading {
     pub(crate) fn new(device: Lossy) -> Self {
-        Self { device, polls: 0, read_in_place: 0 }
+        Self { device, polls: 0, read_in_place: 0, is_held_back: false }
     }
 }
 
@@ -60,6 +61,10 @@ impl<S: DatagramSink> DatagramSink for Merger<'_, S> {
         }
     }
 
+    fn marked(&mut self, datagram: &[u8]) {
+        self.sink.marked(datagram);
+    }
+
     fn unreachable(&mut self, to: &Path) {
         self.hand_over();
         self.sink.unreachable(to);
@@ -86,6 +91,10 @@ impl Datagram for Offloading {
 
     fn send(&mut self, to: &Path, parts: &[View<'_>]) -> Result<(), Full> {
         self.device.send(to, parts)
+    }
+
+    fn held_back(&mut self, _: &Path, _: usize) {
+        self.is_held_back = true;
     }
 
     fn flush(&mut self) {

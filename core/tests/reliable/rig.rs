@@ -19,6 +19,7 @@ use crate::offload::Offloading;
 
 pub(crate) const MS: Duration = Duration::from_millis(1);
 pub(crate) const SECOND: Duration = Duration::from_secs(1);
+pub(crate) const PING: usize = 8;
 /// A device that spares the tests the link's checksum.
 pub(crate) const CHECKED: Interface = Interface { checksummed: true, ..Interface::ETHERNET };
 
@@ -50,6 +51,9 @@ pub(crate) struct Talk {
     pub(crate) received: u32,
     pub(crate) received_bytes: usize,
     pub(crate) down: Option<Error>,
+    /// The least number that the next packet, and the next bulk packet, can have.
+    least: [u32; 2],
+    bulk_offset: usize,
 }
 
 #[derive(Default)]
@@ -57,10 +61,14 @@ pub(crate) struct Log {
     pub(crate) talks: Vec<Talk>,
     pub(crate) refuses: bool,
     pub(crate) echoes: bool,
+    /// How many packets of [`PING`] bytes have come. Those are echoed if `answers_pings`.
+    pub(crate) pings: u32,
+    pub(crate) answers_pings: bool,
     pub(crate) held: usize,
     pub(crate) returns: Vec<Result<(), Error>>,
     pub(crate) incidents: Vec<Incident>,
     pub(crate) longest_piece: usize,
+    pub(crate) bytes: usize,
     /// Slots that may have something to send.
     busy: Vec<usize>,
 }
@@ -70,14 +78,23 @@ impl Log {
         self.incidents.iter().filter(|&&other| other == incident).count()
     }
 
-    fn take(&mut self, from: PeerSlot, header: &[u8], offset: usize, bytes: &[u8]) {
+    /// Takes a packet, or a piece of a bulk one, which packets may overtake.
+    fn take(&mut self, from: PeerSlot, header: &[u8], piece: Option<usize>, bytes: &[u8]) {
         let ((number, len), talk) = (parse(header), &mut self.talks[from.0 as usize]);
-        assert_eq!((number, talk.down), (talk.received, None), "a packet is out of turn");
+        let (least, offset) = (&mut talk.least[usize::from(piece.is_some())], piece.unwrap_or(0));
+        assert!(number >= *least && talk.down.is_none(), "a packet is out of turn");
+        if piece.is_some() {
+            assert_eq!(offset, talk.bulk_offset, "a piece is out of turn");
+            talk.bulk_offset = (offset + bytes.len()) % len;
+        }
         assert!(bytes == &payload(number, len)[offset..][..bytes.len()], "a packet is damaged");
         talk.received_bytes += bytes.len();
+        self.bytes += bytes.len();
         if offset + bytes.len() == len {
             talk.received += 1;
-            if self.echoes {
+            *least = number + 1;
+            self.pings += u32::from(len == PING);
+            if self.echoes || self.answers_pings && len == PING {
                 talk.to_send.push_back(len);
                 self.busy.push(from.0 as usize);
             }
@@ -97,7 +114,7 @@ impl Sink for Log {
         let mut bytes = vec![0; packet.len()];
         packet.copy_to(&mut bytes);
         assert_eq!(parse(&bytes).1, bytes.len() - 8, "a packet has the wrong length");
-        self.take(from, &bytes, 0, &bytes[8..]);
+        self.take(from, &bytes, None, &bytes[8..]);
         Verdict::Taken
     }
 
@@ -113,7 +130,7 @@ impl Sink for Log {
         let (mut room, most) = ([0; 5000], [1000, 5000][parse(header).0 as usize % 2]);
         let filled = fill(ViewMut::from(&mut room[..most]).take(len));
         self.longest_piece = self.longest_piece.max(filled);
-        self.take(from, header, offset, &room[..filled]);
+        self.take(from, header, Some(offset), &room[..filled]);
     }
 
     fn unidentified(&mut self, _: View<'_>) -> Verdict {
@@ -166,6 +183,12 @@ impl Node {
 
     pub(crate) fn queue(&mut self, slot: usize, lens: impl IntoIterator<Item = usize>) {
         self.log.talks[slot].to_send.extend(lens);
+        self.log.busy.push(slot);
+    }
+
+    /// As [`queue`](Self::queue), ahead of what is queued already.
+    pub(crate) fn send_first(&mut self, slot: usize, len: usize) {
+        self.log.talks[slot].to_send.push_front(len);
         self.log.busy.push(slot);
     }
 

@@ -102,9 +102,9 @@ fn noise_gets_no_state_and_no_larger_reply() {
 /// The next datagram of the session from node 0, with no bytes in it yet.
 fn next_datagram(sent: &[Record]) -> Vec<u8> {
     let data = sent.iter().rfind(|record| record.from == 0).unwrap().head();
-    let mut next = data[..32].to_vec();
+    let mut next = data[..44].to_vec();
     add(&mut next, 4, 1);
-    add(&mut next, 16, data.len() as u32 - 32);
+    add(&mut next, 16, data.len() as u32 - 44);
     next
 }
 

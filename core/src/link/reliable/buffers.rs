@@ -6,6 +6,7 @@ pub(super) struct Buffers<T> {
     pub(super) records: Slab<T>,
     bytes: Table<u8>,
     size: usize,
+    left: u32,
 }
 
 impl<T: Default> Buffers<T> {
@@ -16,7 +17,7 @@ impl<T: Default> Buffers<T> {
 
     pub(super) fn reserve(supply: &mut Supply, count: u32, size: usize) -> Self {
         let bytes = Table::reserve(supply, size.saturating_mul(count as usize));
-        Self { records: Slab::reserve(supply, count), bytes, size }
+        Self { records: Slab::reserve(supply, count), bytes, size, left: count }
     }
 
     #[inline]
@@ -24,16 +25,20 @@ impl<T: Default> Buffers<T> {
         self.size
     }
 
-    #[inline]
+    pub(super) fn left(&self) -> u32 {
+        self.left
+    }
+
     pub(super) fn take(&mut self, record: T) -> Option<u32> {
         let index = self.records.insert(record).ok()?.index();
-        extend(&mut self.bytes, (index as usize + 1) * self.size);
+        self.bytes.reach((index as usize + 1) * self.size - 1);
+        self.left -= 1;
         Some(index)
     }
 
-    #[inline]
-    pub(super) fn release(&mut self, index: u32) {
-        self.records.release(index);
+    pub(super) fn release(&mut self, index: u32) -> T {
+        self.left += 1;
+        self.records.remove(index)
     }
 
     #[inline]
@@ -45,9 +50,4 @@ impl<T: Default> Buffers<T> {
     pub(super) fn bytes_mut(&mut self, index: u32) -> &mut [u8] {
         &mut self.bytes[index as usize * self.size..][..self.size]
     }
-}
-
-#[inline(never)]
-fn extend(bytes: &mut Table<u8>, len: usize) {
-    bytes.reach(len - 1);
 }

@@ -46,9 +46,9 @@ impl Peer {
             && self.is_open()
             && self.session.local_id == header.session.get()
             && !self.session.checksums
-            && Seq(header.number.get()) == self.echo.number + 1
+            && Seq(header.number.get()) == self.acks.number + 1
             && self.inbox.is_next(Seq(header.offset.get()))
-            && !self.inbox.has_shelves();
+            && !self.inbox.has_stored();
         is_next.then(|| self.reader.passage())?
     }
 
@@ -104,8 +104,13 @@ impl Sessions {
             });
         }
         peer.pass(total);
-        peer.echo.number += count as u32;
-        peer.echo.stamp += total as u32;
+        let (number, stamp) = (Seq(last.number.get()), Seq(last.stamp.get()));
+        peer.acks.advance(
+            number,
+            stamp,
+            peer.inbox.received + total.wrapping_neg() as u32,
+            total as u32,
+        );
         Some(count)
     }
 

@@ -1,82 +1,309 @@
-//! How many bytes may be on their way to a peer.
+//! How many bytes may be on their way to a peer, and how fast they leave.
 //!
-//! The window grows by addition and shrinks by multiplication, which is what makes senders share
-//! a link fairly. How far it shrinks depends on the queue that the round trip reveals: a loss
-//! behind a long queue halves it, and a loss on an empty path costs only the bytes lost.
+//! Once a round trip, the shortest time that a full datagram took is compared with the shortest
+//! ever. The difference, less the hosts' own delay, is the queue. As in Swift, a queue above the
+//! target shrinks cwnd in proportion, down to a fraction of a datagram, which the pacer makes of
+//! time. Marks by routers shrink it as in DCTCP. A loss shrinks it by as much as there is a queue,
+//! so random loss costs only the bytes lost.
 
-use super::round_trip::RoundTrip;
+use cambric_hal::Instant;
+
+use super::nanos::Nanos;
 use super::sequence::Seq;
 
-const FIRST_WINDOW_DATAGRAMS: u32 = 10;
+const FIRST_CWND_DATAGRAMS: u32 = 10;
+/// The queue that is aimed at, beside a sixth of the empty path's round trip.
+const TARGET_NANOS: u32 = 6000;
+/// How much longer a queue a window of one datagram may keep.
+const LEEWAY_NANOS: u32 = 8000;
+/// The queue that the pacer reckons with, whatever the last datagram has met.
+const STEADY_NANOS: u32 = 20_000;
+/// What an operating system may add to a round trip, unseen.
+const SCHEDULING_NANOS: u32 = 2_000_000;
+/// A longer path is probably shared with TCP, which fills any queue that others leave empty.
+const LONG_PATH_NANOS: u32 = 2_000_000;
+/// The shortest round trip is forgotten after this, in case the route has changed.
+const BASE_LIFE: Nanos = Nanos::micros(10_000_000);
+/// On a long path, the pacer lets this much time's worth leave together.
+const BURST_NANOS: u32 = 1_000_000;
 
 #[derive(Default)]
 pub(super) struct Congestion {
-    pub(super) window: u32,
-    max_window: u32,
-    /// Set by the first loss, which ends the doubling.
-    episode: Option<Episode>,
+    pub(super) cwnd: u32,
+    max_cwnd: u32,
+    /// What cwnd grows by in a round trip.
+    step: u32,
+    is_slow_start: bool,
+    /// The round trip of the empty path, and when that is forgotten.
+    base_nanos: u32,
+    base_expiry: Instant,
+    /// The last round trip, and the queue in it.
+    nanos: u32,
+    queue_nanos: u32,
+    /// Whether both hosts can tell their own delay.
+    pub(super) is_prompt: bool,
+    /// How many rounds in a row have shown no queue.
+    empty_rounds: u8,
+    /// Counts the cuts that delay has caused.
+    cuts: u8,
+    /// For how many more rounds a loss keeps the growth low.
+    wary_rounds: u8,
+    round: Round,
+    /// Bytes with an earlier stamp were sent before cwnd last shrank.
+    recovery_end: Seq,
+    /// The least that it shrinks to because of them.
+    floor: u32,
+    pub(super) pacer: Pacer,
 }
 
-/// The losses of one round trip.
+#[derive(Default)]
+struct Round {
+    /// It ends when a byte with this stamp has arrived.
+    end: Seq,
+    /// The shortest round trip, and the queue in it.
+    shortest: Option<(u32, u32)>,
+    lost: u32,
+    is_marked: bool,
+    /// Whether what was taken for the empty path has turned out to have had a queue.
+    has_drained: bool,
+}
+
+/// What a peer's congestion control is told of its stream.
 #[derive(Clone, Copy)]
-struct Episode {
-    /// Bytes with an earlier stamp were sent before the window shrank.
-    until: Seq,
-    floor: u32,
+pub(super) struct Flight {
+    /// The stamp of the next byte to be sent.
+    pub(super) stamp: Seq,
+    /// The most stream bytes in a datagram.
+    pub(super) datagram: u32,
 }
 
 impl Congestion {
-    pub(super) fn new(datagram: u32, max_window: u32) -> Self {
-        let window = (FIRST_WINDOW_DATAGRAMS * datagram).min(max_window);
-        Self { window, max_window, episode: None }
+    pub(super) fn new(datagram: u32, max_cwnd: u32) -> Self {
+        let cwnd = (FIRST_CWND_DATAGRAMS * datagram).min(max_cwnd);
+        Self { cwnd, max_cwnd, step: cwnd, is_slow_start: true, ..Self::default() }
     }
 
-    /// The peer has seen everything before `echoed`: `seen` more bytes of `in_flight`.
-    #[inline]
-    pub(super) fn grow(
-        &mut self,
-        echoed: Seq,
-        seen: u32,
-        in_flight: u32,
-        datagram: u32,
-        round_trip: &RoundTrip,
-    ) {
-        let step = match &mut self.episode {
-            Some(episode) if echoed <= episode.until => return,
-            Some(episode) => {
-                // Keeps the mark from falling so far behind that it wraps.
-                episode.until = episode.until.later(echoed + self.max_window.wrapping_neg());
-                let empty_path = round_trip.latest <= unqueued(round_trip);
-                if empty_path { datagram.max(self.window / 16) } else { datagram }
-            }
-            None => self.window,
-        };
-        // A window that is not being used proves nothing about the path.
-        if in_flight >= self.window / 4 {
-            let growth = share(step, seen.min(self.window), self.window);
-            self.window = (self.window + growth).min(self.max_window);
+    /// A full datagram took `nanos`, of which the hosts and reordering may account for `host_nanos`.
+    pub(super) fn on_sample(&mut self, nanos: u32, host_nanos: u32, now: Instant) {
+        let host_nanos = if self.is_prompt { host_nanos } else { 0 };
+        if nanos <= self.base_nanos || now >= self.base_expiry {
+            let noise = nanos / 32 + host_nanos + 1000;
+            self.round.has_drained |= self.is_prompt && nanos + noise < self.base_nanos;
+            self.base_nanos = nanos;
+            self.base_expiry = BASE_LIFE.after(now);
+        }
+        if self.is_slow_start && self.is_fine_grained() && nanos > 2 * self.base_nanos + host_nanos
+        {
+            self.step = 0;
+        }
+        if self.round.shortest.is_none_or(|(shortest, _)| nanos < shortest) {
+            self.round.shortest = Some((nanos, nanos.saturating_sub(self.base_nanos + host_nanos)));
         }
     }
 
-    /// `len` bytes that were sent at `stamp` are lost, and `next` is the stamp of the next byte.
-    pub(super) fn shrink(
-        &mut self,
-        stamp: Seq,
-        next: Seq,
-        len: u32,
-        datagram: u32,
-        round_trip: &RoundTrip,
-    ) {
-        let episode = self.episode.filter(|episode| stamp < episode.until).unwrap_or_else(|| {
-            let floor = (self.window / 2).max(datagram).min(self.max_window);
-            let (unqueued, latest) = (unqueued(round_trip), round_trip.latest);
-            if latest > unqueued {
-                self.window = share(self.window, unqueued, latest);
+    /// The peer's echo has moved from `before` to `echo`, and it has said that `lost` bytes are.
+    #[inline]
+    pub(super) fn on_echo(&mut self, before: Seq, echo: Seq, lost: u32, flight: Flight) {
+        // A window that is not being used proves nothing about the path.
+        if flight.stamp - before >= self.cwnd / 4 {
+            self.grow(echo, (echo - before).saturating_sub(lost), flight);
+        } else {
+            self.round.end = flight.stamp;
+            self.recovery_end = echo;
+        }
+    }
+
+    fn grow(&mut self, echo: Seq, seen: u32, flight: Flight) {
+        self.cwnd = self.max_cwnd.min(self.cwnd + share(self.step, seen.min(self.cwnd), self.cwnd));
+        if echo > self.round.end {
+            // Keeps the mark from falling so far behind that it wraps.
+            self.recovery_end =
+                self.recovery_end.later(self.round.end + self.max_cwnd.wrapping_neg());
+            self.end_round(flight);
+        }
+    }
+
+    fn end_round(&mut self, flight: Flight) {
+        let next = Round { end: flight.stamp, ..Round::default() };
+        let round = core::mem::replace(&mut self.round, next);
+        if let Some((nanos, queue_nanos)) = round.shortest {
+            self.nanos = nanos;
+            self.queue_nanos = queue_nanos;
+            // A smaller window may keep a longer queue, so the largest give way first.
+            let leeway =
+                (LEEWAY_NANOS * root(flight.datagram) / root(self.cwnd)).min(4 * LEEWAY_NANOS);
+            let target = self.target() + if self.is_prompt { leeway } else { SCHEDULING_NANOS };
+            if (self.queue_nanos > target || round.has_drained) && !self.is_long() {
+                self.start_recovery(flight);
+                // A sender that began behind a queue takes it for part of the path, until a deep
+                // cut shortens it. Then it halves until the queue is gone.
+                let is_deep = round.has_drained || self.cuts.is_multiple_of(16);
+                let excess = if is_deep { nanos } else { (self.queue_nanos - target) / 4 };
+                self.cuts = self.cuts.wrapping_add(1);
+                self.shrink(share(self.cwnd, excess, nanos).max(self.cwnd / 16));
             }
-            Episode { until: next, floor }
+        }
+        self.is_slow_start &= round.lost <= self.cwnd / 8 + 2 * flight.datagram;
+        // Growing by the root of cwnd is what brings senders to equal shares.
+        let fair = root(self.cwnd.max(flight.datagram / 4)) * root(flight.datagram) / 48;
+        let has_queue = self.has_queue() || round.is_marked;
+        self.empty_rounds = if has_queue { 0 } else { self.empty_rounds.saturating_add(1) };
+        self.step = match has_queue {
+            true if self.is_slow_start => self.cwnd / 4,
+            false if self.is_slow_start => self.cwnd,
+            true if !self.is_fine_grained() => flight.datagram,
+            true => fair,
+            false if !self.is_fine_grained() => flight.datagram.max(self.cwnd / 16),
+            false if self.empty_rounds < 8 => fair,
+            false => fair.max(self.cwnd / 16),
+        };
+        // A queue that never empties looks like none, and only its losses give it away.
+        if self.wary_rounds > 0 && self.is_fine_grained() && !self.is_slow_start {
+            self.step = self.step.min(self.cwnd / 16);
+        }
+        self.wary_rounds = self.wary_rounds.saturating_sub(1);
+        self.set_pace(flight.datagram);
+    }
+
+    /// `len` bytes that were sent at `stamp` are lost.
+    pub(super) fn on_loss(&mut self, stamp: Seq, len: u32, flight: Flight) {
+        self.round.lost = self.round.lost.saturating_add(len);
+        self.wary_rounds = 8;
+        if stamp >= self.recovery_end {
+            let is_slow_start = self.is_slow_start;
+            self.start_recovery(flight);
+            if self.has_queue() {
+                self.shrink(share(self.cwnd, self.queue_nanos - self.least_queue(), self.nanos));
+            } else {
+                self.floor = self.floor.max(self.cwnd.min(flight.datagram / 4));
+                self.is_slow_start = is_slow_start && self.cwnd >= 4 * flight.datagram;
+            }
+        }
+        if self.round.lost > self.floor.max(2 * flight.datagram) && self.is_fine_grained() {
+            // Most of a window is gone, and halving would take several more such rounds.
+            self.floor = self.floor.min(flight.datagram / 4);
+            self.is_slow_start = false;
+        }
+        self.shrink(len);
+        self.set_pace(flight.datagram);
+    }
+
+    /// Routers have marked `count` more datagrams, up to the one with the stamp `echo`.
+    pub(super) fn on_marks(&mut self, echo: Seq, count: u16, flight: Flight) {
+        if echo > self.recovery_end {
+            self.start_recovery(flight);
+        }
+        self.round.is_marked = true;
+        // Outside a datacenter, one mark means as much as a loss does to TCP.
+        self.shrink(if self.is_long() {
+            self.cwnd
+        } else {
+            flight.datagram / 4 * u32::from(count)
         });
-        self.window = self.window.saturating_sub(len).max(episode.floor);
-        self.episode = Some(episode);
+    }
+
+    /// Whether cwnd has grown to `bytes`, and the path shows no queue.
+    #[inline]
+    pub(super) fn could_carry(&self, bytes: u32) -> bool {
+        self.cwnd >= bytes && self.nanos != 0 && !self.has_queue()
+    }
+
+    fn start_recovery(&mut self, flight: Flight) {
+        self.recovery_end = flight.stamp;
+        let least = if self.is_fine_grained() { flight.datagram / 32 } else { 2 * flight.datagram };
+        self.floor = least.max(self.cwnd / 2).min(self.cwnd);
+        self.is_slow_start = false;
+    }
+
+    fn shrink(&mut self, bytes: u32) {
+        self.cwnd = self.cwnd.saturating_sub(bytes).max(self.floor);
+        if !self.is_slow_start {
+            self.step = self.step.min(self.cwnd / 4);
+        }
+    }
+
+    fn target(&self) -> u32 {
+        TARGET_NANOS + self.base_nanos / 6
+    }
+
+    /// Less than this may be noise.
+    fn least_queue(&self) -> u32 {
+        BURST_NANOS.min(self.target() / 2)
+    }
+
+    fn has_queue(&self) -> bool {
+        self.queue_nanos > self.least_queue()
+    }
+
+    /// Whether round trips are so short, and so well known, that less than a datagram in each makes sense.
+    fn is_fine_grained(&self) -> bool {
+        self.is_prompt && !self.is_long()
+    }
+
+    fn is_long(&self) -> bool {
+        self.base_nanos >= LONG_PATH_NANOS
+    }
+
+    /// Acknowledgements space out the datagrams of most windows well enough.
+    fn set_pace(&mut self, datagram: u32) {
+        // Following each round trip in full would bunch senders together.
+        let nanos = if self.is_fine_grained() {
+            self.base_nanos + STEADY_NANOS + self.queue_nanos.min(100_000) / 4
+        } else {
+            self.nanos
+        };
+        let even = match self.cwnd.checked_sub(datagram) {
+            Some(_) => share(nanos, datagram, self.cwnd),
+            None => (nanos / 16).saturating_mul(16 * datagram / self.cwnd),
+        };
+        let is_short = self.cwnd < self.max_cwnd.min(4 * datagram);
+        self.pacer.interval_nanos = match self.is_long() {
+            _ if is_short => even,
+            true if self.is_slow_start => even / 3,
+            true => even - even / 4,
+            false => 0,
+        };
+        self.pacer.burst_nanos = match is_short {
+            true => 0,
+            false => BURST_NANOS.max(self.pacer.interval_nanos.saturating_mul(4)),
+        };
+    }
+}
+
+/// Spaces datagrams out in time.
+#[derive(Default)]
+pub(super) struct Pacer {
+    /// The time for a full datagram, or zero if there is no pacing.
+    interval_nanos: u32,
+    /// How much unused time can be made up for.
+    burst_nanos: u32,
+    release: Instant,
+}
+
+impl Pacer {
+    /// How many full datagrams may leave.
+    pub(super) fn allowance(&self, now: Instant) -> u32 {
+        let unused = Nanos::between(self.release, now).0.min(self.burst_nanos.into()) as u32;
+        unused.checked_div(self.interval_nanos).map_or(u32::MAX, |count| count + 1)
+    }
+
+    #[inline]
+    pub(super) fn is_holding(&self, now: Instant) -> bool {
+        now < self.release
+    }
+
+    /// When a sender that it holds should come back.
+    pub(super) fn deadline(&self) -> Instant {
+        Nanos((self.burst_nanos / 2).into()).after(self.release)
+    }
+
+    #[inline]
+    pub(super) fn charge(&mut self, len: u32, datagram: u32, now: Instant) {
+        if self.interval_nanos != 0 {
+            let earliest = now.as_nanos().saturating_sub(self.burst_nanos.into());
+            let time = Nanos(share(self.interval_nanos, len, datagram).into());
+            self.release = time.after(self.release.max(Instant::from_nanos(earliest)));
+        }
     }
 }
 
@@ -88,7 +315,8 @@ fn share(value: u32, part: u32, whole: u32) -> u32 {
     ((u64::from(value) * u64::from(fraction)) >> 16) as u32
 }
 
-/// The longest round trip that shows no queue.
-fn unqueued(round_trip: &RoundTrip) -> u32 {
-    round_trip.shortest + round_trip.shortest / 4
+/// The square root of a positive number to within 7%, without the table that `isqrt` takes.
+fn root(value: u32) -> u32 {
+    let half = value.ilog2().div_ceil(2);
+    ((1 << half) + (value >> half)) / 2
 }

@@ -1,20 +1,23 @@
-//! The stream from one peer: what has arrived, and bytes that cannot be delivered yet.
+//! The stream from one peer: how far it has arrived, and bytes that cannot be delivered yet.
+
+use core::iter;
 
 use cambric_hal::View;
 
 use super::buffers::Buffers;
-use super::sequence::{Seq, Span, Spans};
-use super::shuffle;
+use super::sequence::{Horizon, Range, Seq};
+use super::wire::Sack;
 use crate::storage::{Link, Linked, List};
 
-/// A buffer for the stream's bytes from `start` on, of which only received ones mean anything.
-#[derive(Default)]
-pub(super) struct Shelf {
+/// A reassembly buffer, which holds the stream from `start` up to `end`.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Stored {
     link: Link,
     start: Seq,
+    end: Seq,
 }
 
-impl Linked for Shelf {
+impl Linked for Stored {
     fn link(&mut self) -> &mut Link {
         &mut self.link
     }
@@ -25,10 +28,9 @@ pub(super) struct Inbox {
     delivered: Seq,
     /// The start of the first gap.
     pub(super) received: Seq,
-    /// What has arrived beyond it.
-    pub(super) spans: Spans,
-    /// In ascending order, a whole number of buffers apart.
-    shelves: List,
+    /// In ascending order. None overlap.
+    stored: List,
+    held: u32,
 }
 
 impl Inbox {
@@ -39,102 +41,110 @@ impl Inbox {
     }
 
     #[inline]
-    pub(super) fn has_shelves(&self) -> bool {
-        !self.shelves.is_empty()
+    pub(super) fn has_stored(&self) -> bool {
+        !self.stored.is_empty()
     }
 
-    /// Notes that the next `len` bytes were delivered straight from their datagram.
+    /// Notes that the next `len` bytes were delivered straight from their datagram. What is stored
+    /// must then be [drained](Self::drain).
     #[inline]
     pub(super) fn pass(&mut self, len: u32) {
         self.delivered += len;
-        self.extend(self.delivered);
-    }
-
-    #[inline]
-    fn extend(&mut self, received: Seq) {
-        self.received = received;
-        while let Some(&span) = self.spans.first().filter(|span| span.start <= self.received) {
-            self.received = self.received.later(span.end);
-            shuffle::remove(&mut self.spans, 0);
-        }
+        self.received = self.delivered;
     }
 
     /// Keeps bytes that start at or after the first gap. Returns whether all of them fitted.
     pub(super) fn store(
         &mut self,
-        pool: &mut Buffers<Shelf>,
+        pool: &mut Buffers<Stored>,
         window: u32,
         start: Seq,
         bytes: View<'_>,
     ) -> bool {
-        let end = start + bytes.len() as u32;
-        let touches = |span: &Span| span.start <= end && start <= span.end;
-        let listable =
-            start == self.received || !self.spans.is_full() || self.spans.iter().any(touches);
-        if start - self.delivered > window || end - self.delivered > window || !listable {
-            return false;
+        let (mut at, end) = (start, start + bytes.len() as u32);
+        let mut last = self.stored.back();
+        while let Some(later) = last.map(|it| pool.records[it]).filter(|it| it.start > start) {
+            last = later.link.previous();
         }
-        let mut at = start;
-        while let Some(shelf) = (at != end).then(|| self.shelf_for(pool, at)).flatten() {
-            let skip = (at - pool.records[shelf].start) as usize;
-            let room = &mut pool.bytes_mut(shelf)[skip..];
-            at += bytes.skip((at - start) as usize).copy_to(room) as u32;
+        let first = last;
+        while at < end && end - self.delivered <= window {
+            let before = last.map(|index| pool.records[index]);
+            let next = before.map_or(self.stored.front(), |before| before.link.next());
+            let until = next.map_or(end, |next| pool.records[next].start.earlier(end));
+            match last.zip(before) {
+                Some((_, before)) if at < before.end => at = before.end,
+                _ if at == until => last = next,
+                Some((index, it)) if at == it.end && ((at - it.start) as usize) < pool.size() => {
+                    let room = &mut pool.bytes_mut(index)[(at - it.start) as usize..];
+                    let rest = bytes.take((until - start) as usize).skip((at - start) as usize);
+                    at += rest.copy_to(room) as u32;
+                    pool.records[index].end = at;
+                }
+                // A peer never takes more than half of what is left.
+                _ if self.held > pool.left() => break,
+                _ => {
+                    let empty = Stored { link: Link::default(), start: at, end: at };
+                    let Some(index) = pool.take(empty) else { break };
+                    self.stored.insert_after(&mut pool.records, last, index);
+                    self.held += 1;
+                    last = Some(index);
+                }
+            }
         }
-        if start == self.received {
-            self.extend(at);
-        } else if at != start {
-            return self.list(Span { start, end: at }) && at == end;
+        for stored in walk(pool, first.or(self.stored.front())) {
+            if stored.start > self.received {
+                break;
+            }
+            self.received = self.received.later(stored.end);
         }
-        at == end
+        at >= end
     }
 
-    fn list(&mut self, mut new: Span) -> bool {
-        let place = self.spans.iter().take_while(|span| span.end < new.start).count();
-        while let Some(&old) = self.spans.get(place).filter(|span| span.start <= new.end) {
-            shuffle::remove(&mut self.spans, place);
-            new = Span { start: new.start.earlier(old.start), end: new.end.later(old.end) };
+    /// What has arrived beyond the first gap and before `horizon`. Ranges that do not fit will
+    /// be sent again, which is quicker than learning of their gaps a few at a time.
+    #[cold]
+    pub(super) fn sack(&self, pool: &Buffers<Stored>, horizon: Horizon) -> Sack {
+        let mut sack = Sack::from_iter([horizon.into()]);
+        let mut last_end = None;
+        for Stored { start, end, .. } in walk(pool, self.stored.front()) {
+            if let Some(last) = sack.last_mut().filter(|_| last_end == Some(start)) {
+                last[1] = end.0.into();
+            } else if end <= self.received {
+                continue;
+            } else if start >= horizon.offset || sack.push(Range { start, end }.into()).is_err() {
+                break;
+            }
+            last_end = Some(end);
         }
-        shuffle::insert(&mut self.spans, place, new).is_ok()
-    }
-
-    fn shelf_for(&mut self, pool: &mut Buffers<Shelf>, at: Seq) -> Option<u32> {
-        let size = pool.size() as i32;
-        let anchor = self.shelves.back().map_or(at, |last| pool.records[last].start);
-        let start = anchor + ((at - anchor).cast_signed().div_euclid(size) * size).cast_unsigned();
-        let mut before = self.shelves.back();
-        while let Some(shelf) = before.filter(|&shelf| pool.records[shelf].start > start) {
-            before = pool.records[shelf].link.previous();
-        }
-        if before.is_some_and(|shelf| pool.records[shelf].start == start) {
-            return before;
-        }
-        let shelf = pool.take(Shelf { link: Link::default(), start })?;
-        self.shelves.insert_after(&mut pool.records, before, shelf);
-        Some(shelf)
+        sack
     }
 
     /// Hands over the stored bytes that no gap precedes, and frees their buffers.
-    pub(super) fn drain(&mut self, pool: &mut Buffers<Shelf>, mut deliver: impl FnMut(View<'_>)) {
-        while let Some(shelf) = self.shelves.front() {
-            let start = pool.records[shelf].start;
-            let end = start + pool.size() as u32;
-            let until = end.earlier(self.received);
-            if start <= self.delivered && self.delivered < until {
-                let range = (self.delivered - start) as usize..(until - start) as usize;
-                deliver(pool.bytes(shelf)[range].into());
-                self.delivered = until;
+    pub(super) fn drain(&mut self, pool: &mut Buffers<Stored>, mut deliver: impl FnMut(View<'_>)) {
+        while let Some(index) = self.stored.front()
+            && let Stored { start, end, .. } = pool.records[index]
+            && start <= self.delivered
+        {
+            if self.delivered < end {
+                let range = (self.delivered - start) as usize..(end - start) as usize;
+                deliver(pool.bytes(index)[range].into());
+                self.delivered = end;
             }
-            if end > self.delivered && !self.spans.is_empty() {
-                break;
-            }
-            self.shelves.pop_front(&mut pool.records);
-            pool.release(shelf);
+            self.stored.pop_front(&mut pool.records);
+            self.held -= 1;
+            pool.release(index);
         }
+        self.received = self.delivered;
     }
 
-    pub(super) fn clear(&mut self, pool: &mut Buffers<Shelf>) {
-        while let Some(shelf) = self.shelves.pop_front(&mut pool.records) {
-            pool.release(shelf);
+    pub(super) fn clear(&mut self, pool: &mut Buffers<Stored>) {
+        while let Some(index) = self.stored.pop_front(&mut pool.records) {
+            pool.release(index);
         }
     }
+}
+
+fn walk(pool: &Buffers<Stored>, first: Option<u32>) -> impl Iterator<Item = Stored> {
+    let at = |index: Option<u32>| index.map(|index| pool.records[index]);
+    iter::successors(at(first), move |stored| at(stored.link.next()))
 }

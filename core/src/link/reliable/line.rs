@@ -7,12 +7,11 @@ use crate::storage::{Link, Linked, List, Nodes};
 #[derive(Clone, Copy)]
 pub(super) enum Duty {
     Transmit,
-    SetTimer,
     Report,
 }
 
 /// A peer's place in each line.
-pub(super) type Seats = [Seat; 3];
+pub(super) type Seats = [Seat; 2];
 
 #[derive(Default)]
 pub(super) struct Seat {

@@ -16,32 +16,28 @@ const SHORTEST_PATIENCE: Nanos = Nanos::micros(100);
 const FEWEST_TRIES: u64 = 8;
 
 impl Sessions {
-    /// Starts the clock for peers that have begun to wait since it was last read.
-    #[inline(always)]
-    pub(super) fn set_timers(&mut self) {
-        while let Some(slot) = self.stirred.pop(&mut self.peers) {
-            self.set_timer(slot);
+    /// Starts a peer's probe timer if it should run and does not.
+    #[inline]
+    pub(super) fn watch(&mut self, slot: u32) {
+        let peer = &self.peers[slot as usize];
+        if peer.vigil.due.is_none() && peer.awaits_answer() {
+            self.start_probe_timer(slot);
         }
     }
 
     #[inline(never)]
-    fn set_timer(&mut self, slot: u32) {
-        let timeout = self.timeout_of(slot);
-        let peer = &mut self.peers[slot as usize];
-        if peer.vigil.timer.is_none() && peer.awaits_answer() {
-            peer.vigil.timer = Some((self.now, patience(peer, timeout).after(self.now)));
-        }
-        if peer.vigil.doubt.is_none() && peer.ledger.has_doubts() {
-            let due = peer.round_trip.reordering().after(self.now);
-            peer.vigil.doubt = Some((due, peer.ledger.echoed));
-        }
-        self.timers.ring_by(slot, peer.deadline());
+    fn start_probe_timer(&mut self, slot: u32) {
+        let due = patience(&self.peers[slot as usize], self.timeout_of(slot)).after(self.now);
+        let vigil = &mut self.peers[slot as usize].vigil;
+        vigil.since = self.now;
+        vigil.due = Some(due);
+        self.timers.ring_by(slot, due);
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn run_timers(&mut self) {
         while let Some(slot) = self.timers.pop(self.now) {
-            self.ring(slot, self.now);
+            self.ring(slot);
         }
     }
 
@@ -54,32 +50,48 @@ impl Sessions {
     }
 
     #[inline(never)]
-    fn ring(&mut self, slot: u32, now: Instant) {
-        let timeout = self.timeout_of(slot);
+    fn ring(&mut self, slot: u32) {
         let peer = &mut self.peers[slot as usize];
         if !peer.is_live() {
             return;
         }
-        if let Some((_, stamp)) = peer.vigil.doubt.take_if(|(due, _)| *due <= now) {
-            peer.ledger.give_up_before(stamp);
-        }
+        peer.acks.run_reorder_timer(peer.inbox.received, self.now);
+        peer.outbox.trim(&mut self.send_pool);
         if peer.outbox.recalling {
             peer.outbox.copy_recalled(&mut self.send_pool);
         }
-        if let Some((since, _)) = peer.vigil.timer.take_if(|(_, due)| *due <= now) {
-            (peer.vigil.tries, peer.numbers.must_ask) = (peer.vigil.tries.saturating_add(1), true);
-            if timeout != Nanos::FOREVER {
-                // Time in which we did not poll says little about the peer.
-                peer.vigil.silence.0 +=
-                    Nanos::between(since, now).0.min(timeout.0 / (FEWEST_TRIES / 2));
-                if peer.vigil.silence >= timeout {
-                    let open = peer.is_open();
-                    self.fail(slot, if open { PeerFault::Silent } else { PeerFault::Unreachable });
-                }
+        if peer.vigil.due.take_if(|due| *due <= self.now).is_some() && peer.awaits_answer() {
+            self.run_probe_timer(slot);
+        }
+        // An acknowledgement that is due keeps the peer ready until it has left.
+        let peer = &self.peers[slot as usize];
+        self.timers.ring_by(slot, peer.vigil.due.unwrap_or(Instant::NEVER));
+        self.timers.ring_by(slot, peer.acks.deadline(self.now));
+        self.ready.join(&mut self.peers, slot);
+    }
+
+    fn run_probe_timer(&mut self, slot: u32) {
+        let timeout = self.timeout_of(slot);
+        let peer = &mut self.peers[slot as usize];
+        let (waited, patience) =
+            (Nanos::between(peer.vigil.since, self.now), patience(peer, timeout));
+        if waited < patience {
+            peer.vigil.due = Some(patience.after(peer.vigil.since));
+            return;
+        }
+        // A send bears the time of the poll before it. If that is long ago, it may be fresh.
+        let is_certain = peer.vigil.tries > 0 || waited.0 <= 2 * patience.0;
+        peer.vigil.tries = peer.vigil.tries.saturating_add(1);
+        peer.numbers.must_ask |= is_certain;
+        if is_certain && timeout != Nanos::FOREVER {
+            // Time in which we did not poll says little about the peer.
+            peer.vigil.silence.0 += waited.0.min(timeout.0 / (FEWEST_TRIES / 2));
+            if peer.vigil.silence >= timeout {
+                let open = peer.is_open();
+                self.fail(slot, if open { PeerFault::Silent } else { PeerFault::Unreachable });
             }
         }
-        self.ready.join(&mut self.peers, slot);
-        self.stirred.join(&mut self.peers, slot);
+        self.start_probe_timer(slot);
     }
 
     /// Asks for a sign of life, unless the peer has just given one.
@@ -88,7 +100,8 @@ impl Sessions {
             && !core::mem::take(&mut peer.vigil.heard)
             && !peer.awaits_answer()
         {
-            (peer.vigil.probing, peer.numbers.must_ask) = (true, true);
+            peer.vigil.probing = true;
+            peer.numbers.must_ask = true;
             self.ready.join(&mut self.peers, slot);
         }
     }
@@ -96,8 +109,8 @@ impl Sessions {
     /// Has the peer acknowledge what it was sent without the usual delay.
     pub(super) fn hurry(&mut self, slot: u32) {
         if let Some(peer) = self.live(slot)
-            && peer.outbox.unsent() == 0
-            && peer.numbers.asked.1 != peer.ledger.stamp
+            && !peer.has_backlog()
+            && peer.numbers.asked.1 != peer.sent.stamp
         {
             peer.numbers.must_ask = true;
             self.ready.join(&mut self.peers, slot);
@@ -106,7 +119,6 @@ impl Sessions {
 }
 
 /// How long to wait before asking again.
-#[inline]
 fn patience(peer: &Peer, timeout: Nanos) -> Nanos {
     let first = peer.round_trip.timeout();
     let backed_off = Nanos(first.0 << peer.vigil.tries.min(16)).min(LONGEST_BACKOFF.max(first));

@@ -5,12 +5,16 @@ use core::ptr::NonNull;
 
 use cambric_hal::{Token, View};
 
-/// Whoever holds a loan must drop it before reporting its token.
+/// All or part of a payload. Whoever holds the last part must drop it, and the others, before
+/// reporting its token.
 pub(super) struct Loan {
     start: NonNull<u8>,
-    len: u32,
+    pub(super) len: u32,
+    /// Where this part starts in the payload.
+    pub(super) offset: u32,
     pub(super) token: Token,
-    pub(super) recalled: bool,
+    pub(super) is_last: bool,
+    pub(super) is_recalled: bool,
 }
 
 // SAFETY: the memory is only read, and its lender's promise holds on every thread.
@@ -20,17 +24,22 @@ impl Loan {
     /// # Safety
     /// `payload` stays readable until `token` is reported or the link is dropped.
     pub(super) unsafe fn new(payload: View<'_>, token: Token) -> Self {
-        Self { start: payload.start(), len: payload.len() as u32, token, recalled: false }
+        let (start, len) = (payload.start(), payload.len() as u32);
+        Self { start, len, offset: 0, token, is_last: true, is_recalled: false }
     }
 
-    #[inline]
-    pub(super) fn len(&self) -> u32 {
-        self.len
+    /// Takes the first `len` bytes off, as a part of their own.
+    pub(super) fn split_front(&mut self, len: u32) -> Self {
+        let front = Self { len, is_last: false, ..*self };
+        self.len -= len;
+        self.offset += len;
+        front
     }
 
     #[inline]
     pub(super) fn view(&self) -> View<'_> {
-        // SAFETY: the loan exists, so its token has not been reported.
-        unsafe { View::from_raw(self.start, self.len as usize) }
+        // SAFETY: this part exists, so its token has not been reported.
+        let so_far = unsafe { View::from_raw(self.start, (self.offset + self.len) as usize) };
+        so_far.skip(self.offset as usize)
     }
 }

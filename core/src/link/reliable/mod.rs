@@ -4,13 +4,14 @@
 //! datagrams wherever they are full. So small packets share a datagram, large ones span several,
 //! and lost bytes can be sent again in a smaller size.
 
+mod acks;
 mod buffers;
 mod bulk;
 mod config;
 mod congestion;
+mod feedback;
 mod handshake;
 mod inbox;
-mod ledger;
 mod line;
 mod liveness;
 mod loan;
@@ -21,6 +22,7 @@ mod peer;
 mod reader;
 mod receive;
 mod round_trip;
+mod sent_map;
 mod sequence;
 mod sessions;
 mod shuffle;
@@ -39,12 +41,13 @@ use self::nanos::Nanos;
 use self::peer::State;
 use self::receive::{Absent, Consumer, Reception};
 use self::sessions::Sessions;
-use self::wire::Prefix;
 use super::handshake::Ways;
 use crate::storage::Supply;
 
 /// Queued bytes leave without waiting for a flush once there are this many.
 const BURST: u32 = 64 << 10;
+/// A peer may have this many bytes waiting for its cwnd, or as many as that, in shared buffers.
+const BACKLOG: u32 = 256 << 10;
 /// How soon to try again when the device was full.
 const DEVICE_RETRY: Nanos = Nanos::micros(50);
 
@@ -118,7 +121,7 @@ impl<D: Datagram> Reliable<D> {
     /// only a poll can deal with does not keep that one awake.
     pub fn prepare_rest(&mut self) -> Wait {
         self.finish();
-        // An acknowledgement that the device refuses stays overdue, so its timer must not count.
+        self.sessions.host_delay.has_rested = true;
         let due = match self.sessions.ready.is_empty() {
             true => self.sessions.timers.next(),
             false => DEVICE_RETRY.after(self.sessions.now),
@@ -141,53 +144,28 @@ impl<D: Datagram> Reliable<D> {
     fn receive(&mut self, now: Instant, budget: usize, consumer: impl Consumer) -> usize {
         self.polls += 1;
         let sessions = &mut self.sessions;
+        sessions.host_delay.note_poll(sessions.now, now);
         sessions.now = sessions.now.max(now);
         sessions.transmit_ready(&mut self.device);
-        sessions.set_timers();
         let mut reception = Reception { sessions, consumer, arrivals: 0 };
         self.device.poll(now, budget, &mut reception);
         reception.sessions.run_timers();
         reception.arrivals
     }
 
-    /// Leaves nothing unsent and no timer unset.
+    /// Leaves nothing unsent.
+    #[inline]
     fn finish(&mut self) {
         self.sessions.door.send_replies(&mut self.device);
         self.flush();
-        self.sessions.set_timers();
-    }
-
-    /// Adds a packet to a peer's stream, or the front of a bulk one.
-    #[cfg_attr(feature = "fast-paths", inline(always))]
-    fn enqueue(
-        &mut self,
-        slot: u32,
-        prefix: Prefix,
-        header: &[u8],
-        payload: View<'_>,
-    ) -> Result<(), Full> {
-        let Sessions { peers, send_pool, ready, window, .. } = &mut self.sessions;
-        let outbox =
-            &mut peers.get_mut(slot as usize).filter(|peer| peer.is_live()).ok_or(Full)?.outbox;
-        if outbox.queued() > *window || outbox.push(send_pool, prefix, header, payload).is_err() {
-            self.relieve(slot);
-            return Err(Full);
-        }
-        ready.join(peers, slot);
-        Ok(())
-    }
-
-    #[inline(never)]
-    fn rush(&mut self, slot: u32) {
-        let _ = self.sessions.transmit(&mut self.device, slot, 1);
-        self.device.flush();
     }
 
     /// Sends what a full outbox holds, so that it is acknowledged and makes room.
     #[cold]
-    fn relieve(&mut self, slot: u32) {
-        let _ = self.sessions.transmit(&mut self.device, slot, 1);
+    fn relieve(&mut self, slot: u32) -> Full {
         self.sessions.hurry(slot);
+        let _ = self.sessions.transmit(&mut self.device, slot, 1);
+        Full
     }
 }
 
@@ -226,7 +204,7 @@ impl<D: Datagram> Device for Reliable<D> {
         route
     }
 
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    #[inline]
     fn send(
         &mut self,
         peer: PeerSlot,
@@ -234,13 +212,24 @@ impl<D: Datagram> Device for Reliable<D> {
         payload: View<'_>,
         more: bool,
     ) -> Result<(), Full> {
-        let prefix = Prefix { len: header.len() + payload.len(), bulk_header_len: None };
-        self.enqueue(peer.0, prefix, header, payload)?;
-        let state = &mut self.sessions.peers[peer.0 as usize];
-        if !more && !state.cork.holds(self.polls, self.sessions.now) {
-            self.rush(peer.0);
-        } else if state.outbox.unsent() >= BURST && state.is_open() {
-            let whole = state.max_payload();
+        let Sessions { peers, send_pool, ready, window, now, .. } = &mut self.sessions;
+        let state = peers.get_mut(peer.0 as usize).filter(|peer| peer.is_live()).ok_or(Full)?;
+        let outbox = &mut state.outbox;
+        if outbox.end - outbox.acked > *window
+            || outbox.unsent() > BACKLOG.max(state.congestion.cwnd)
+            || outbox.push(send_pool, header, payload).is_err()
+        {
+            return Err(self.relieve(peer.0));
+        }
+        if !more && !state.cork.holds(self.polls, *now) {
+            let _ = self.sessions.transmit(&mut self.device, peer.0, 1);
+            self.device.flush();
+            return Ok(());
+        }
+        let whole =
+            (state.outbox.unsent() >= BURST && state.is_open()).then(|| state.max_payload());
+        ready.join(peers, peer.0);
+        if let Some(whole) = whole {
             let _ = self.sessions.transmit(&mut self.device, peer.0, whole);
         }
         Ok(())
@@ -258,11 +247,14 @@ impl<D: Datagram> Device for Reliable<D> {
         if header.len() + payload.len() <= self.route(peer).max_packet {
             return self.send(peer, header, payload, true).map(|()| Lent::Copied);
         }
-        let prefix = Prefix { len: payload.len(), bulk_header_len: Some(header.len()) };
-        self.enqueue(peer.0, prefix, header, View::EMPTY)?;
-        let Sessions { peers, send_pool, .. } = &mut self.sessions;
+        let Sessions { peers, send_pool, ready, window, .. } = &mut self.sessions;
+        let state = peers.get_mut(peer.0 as usize).filter(|peer| peer.is_live()).ok_or(Full)?;
         // SAFETY: the caller makes the same promise.
-        peers[peer.0 as usize].outbox.attach(send_pool, unsafe { Loan::new(payload, token) });
+        let loan = unsafe { Loan::new(payload, token) };
+        if state.outbox.queued() > *window || state.outbox.lend(send_pool, header, loan).is_err() {
+            return Err(self.relieve(peer.0));
+        }
+        ready.join(peers, peer.0);
         Ok(Lent::Held)
     }
 
@@ -289,9 +281,7 @@ impl<D: Datagram> Device for Reliable<D> {
         }
         self.receive(now, budget, &mut *sink);
         self.sessions.report(sink);
-        // Timers can wait for the next poll, and the answer to what just arrived cannot.
-        self.sessions.door.send_replies(&mut self.device);
-        self.flush();
+        self.finish();
     }
 
     fn probe(&mut self, peer: PeerSlot) {
@@ -301,7 +291,7 @@ impl<D: Datagram> Device for Reliable<D> {
     fn is_settled(&mut self, peer: PeerSlot) -> bool {
         let now = self.sessions.now;
         let Some(state) = self.sessions.peers.get_mut(peer.0 as usize) else { return true };
-        state.echo.due = state.echo.due.map(|_| now);
+        state.acks.due = state.acks.due.map(|_| now);
         let settled = state.outbox.queued() == 0;
         if state.is_live() {
             self.relieve(peer.0);

@@ -1,8 +1,9 @@
 //! The stream to one peer, from its first unacknowledged byte to its last queued one.
+//!
+//! A bulk payload waits outside the stream, and joins it in chunks that can leave at once. So a
+//! packet that is sent later has no bulk data ahead of it but what is on the wire.
 
-use core::iter;
-
-use cambric_hal::{Error, Full, Sink, Token, View, ViewMut};
+use cambric_hal::{Error, Full, Route, Sink, Token, View, ViewMut};
 
 use super::ReliableConfig;
 use super::buffers::Buffers;
@@ -28,7 +29,7 @@ struct Piece {
 impl Piece {
     #[inline]
     fn end(&self) -> Seq {
-        self.start + self.copied + self.loan.as_ref().map_or(0, Loan::len)
+        self.start + self.copied + self.loan.as_ref().map_or(0, |loan| loan.len)
     }
 }
 
@@ -73,7 +74,7 @@ impl SendPool {
     #[inline]
     pub(super) fn report_returns(&mut self, sink: &mut impl Sink) {
         while let Some(index) = self.returned.pop_front(&mut self.buffers.records) {
-            let piece = self.buffers.records.remove(index);
+            let piece = self.buffers.release(index);
             if let Some(token) = piece.loan.map(|loan| loan.token) {
                 sink.done(token, piece.failure.map_or(Ok(()), Err));
             }
@@ -84,6 +85,9 @@ impl SendPool {
 #[derive(Default)]
 pub(super) struct Outbox {
     pieces: List,
+    /// Pieces with bulk payloads that have yet to join the stream, and their length.
+    bulk: List,
+    bulk_len: u32,
     held: u32,
     /// The piece that was last sent from, which spares new bytes a search.
     cursor: Option<u32>,
@@ -103,65 +107,122 @@ impl Outbox {
 
     #[inline]
     pub(super) fn queued(&self) -> u32 {
-        self.end - self.acked
+        self.end - self.acked + self.bulk_len
     }
 
-    /// Appends a copy of a packet, or of the front of a bulk one.
+    #[inline]
+    pub(super) fn has_bulk(&self) -> bool {
+        !self.bulk.is_empty()
+    }
+
+    /// Appends a copy of a packet.
     #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(super) fn push(
         &mut self,
         pool: &mut SendPool,
-        prefix: Prefix,
         header: &[u8],
         payload: View<'_>,
     ) -> Result<(), Full> {
-        let len = Prefix::LEN + header.len() + payload.len();
+        let prefix = Prefix { len: header.len() + payload.len(), bulk_header_len: None };
+        let len = Prefix::LEN + prefix.len;
         let last = self.pieces.back().filter(|&last| {
             let piece = &pool.buffers.records[last];
             piece.loan.is_none() && piece.copied as usize + len <= pool.buffers.size()
         });
-        let index = match last {
-            Some(last) => last,
-            // The more an outbox holds, the sooner it is refused: stalled peers leave some over.
-            None if self.held > pool.spare => return Err(Full),
-            None => self.insert(pool, self.pieces.back(), self.end).ok_or(Full)?,
-        };
+        let index = last.or_else(|| self.add_piece(pool)).ok_or(Full)?;
         let piece = &mut pool.buffers.records[index];
         let at = piece.copied as usize;
         piece.copied += len as u32;
-        let (front, rest) = pool.buffers.bytes_mut(index)[at..at + len].split_at_mut(Prefix::LEN);
-        front.copy_from_slice(&prefix.emit());
-        let mut rest = ViewMut::from(rest);
-        rest.copy_from(header.into());
-        rest.skip(header.len()).copy_from(payload);
+        let mut room = ViewMut::from(&mut pool.buffers.bytes_mut(index)[at..at + len]);
+        room.write(prefix.emit());
+        room.copy_from(header.into());
+        room.skip(header.len()).copy_from(payload);
         self.end += len as u32;
         Ok(())
     }
 
-    /// Completes the bulk packet whose front was just pushed. Its payload stays where it is.
-    pub(super) fn attach(&mut self, pool: &mut SendPool, loan: Loan) {
-        let last = self.pieces.back().expect("the front has a piece");
-        self.end += loan.len();
-        pool.buffers.records[last].loan = Some(loan);
-    }
-
     #[inline(never)]
-    fn insert(&mut self, pool: &mut SendPool, after: Option<u32>, start: Seq) -> Option<u32> {
-        let index = pool.buffers.take(Piece { start, ..Piece::default() })?;
-        pool.spare -= u32::from(self.held > 0);
-        self.held += 1;
-        self.pieces.insert_after(&mut pool.buffers.records, after, index);
+    fn add_piece(&mut self, pool: &mut SendPool) -> Option<u32> {
+        let index = self.take_share(pool)?;
+        self.append(pool, index);
         Some(index)
     }
 
-    #[inline]
-    fn remove(&mut self, pool: &mut SendPool, index: u32, failure: Option<Error>) {
-        self.pieces.unlink(&mut pool.buffers.records, index);
+    /// Queues a bulk packet. Its payload stays where it is.
+    pub(super) fn lend(
+        &mut self,
+        pool: &mut SendPool,
+        header: &[u8],
+        loan: Loan,
+    ) -> Result<(), Full> {
+        self.trim(pool);
+        let index = self.take_share(pool).ok_or(Full)?;
+        let at = Prefix::LEN + Prefix::OFFSET_LEN;
+        let copied = at + View::from(header).copy_to(&mut pool.buffers.bytes_mut(index)[at..]);
+        self.bulk_len += loan.len;
+        let piece = &mut pool.buffers.records[index];
+        piece.copied = copied as u32;
+        piece.loan = Some(loan);
+        self.bulk.push_back(&mut pool.buffers.records, index);
+        Ok(())
+    }
+
+    /// Adds bulk data to the stream, until it has `unsent` bytes to send.
+    pub(super) fn admit(&mut self, pool: &mut SendPool, unsent: u32) {
+        while let Some(mut index) = self.bulk.front()
+            && let Piece { copied, loan: Some(Loan { len, .. }), .. } = pool.buffers.records[index]
+            && let Some(room @ 1..) = unsent.checked_sub(self.unsent() + copied)
+        {
+            // With no buffer for a chunk, the payload joins whole.
+            match (room < len).then(|| self.take_share(pool)).flatten() {
+                Some(chunk) => {
+                    let mut front = [0; Prefix::LEN + Prefix::OFFSET_LEN + Route::MAX_BULK_HEADER];
+                    View::from(pool.buffers.bytes(index)).copy_to(&mut front);
+                    View::from(&front[..]).copy_to(pool.buffers.bytes_mut(chunk));
+                    let loan = pool.buffers.records[index].loan.as_mut();
+                    let loan = loan.map(|loan| loan.split_front(room));
+                    pool.buffers.records[chunk] = Piece { copied, loan, ..Piece::default() };
+                    index = chunk;
+                }
+                None => _ = self.bulk.pop_front(&mut pool.buffers.records),
+            }
+            if let Some(Loan { len, offset, .. }) = pool.buffers.records[index].loan {
+                let bulk_header_len = Some(copied as usize - Prefix::LEN);
+                let mut front = ViewMut::from(pool.buffers.bytes_mut(index));
+                front.write(Prefix { len: len as usize, bulk_header_len }.emit());
+                front.write(offset.to_le_bytes());
+                self.bulk_len -= len;
+            }
+            self.append(pool, index);
+        }
+    }
+
+    fn append(&mut self, pool: &mut SendPool, index: u32) {
+        let piece = &mut pool.buffers.records[index];
+        piece.start = self.end;
+        self.end = piece.end();
+        self.pieces.push_back(&mut pool.buffers.records, index);
+    }
+
+    /// The more an outbox holds, the sooner it is refused: stalled peers leave some over.
+    fn take_share(&mut self, pool: &mut SendPool) -> Option<u32> {
+        (self.held <= pool.spare).then(|| self.take(pool))?
+    }
+
+    fn take(&mut self, pool: &mut SendPool) -> Option<u32> {
+        let index = pool.buffers.take(Piece::default())?;
+        pool.spare -= u32::from(self.held > 0);
+        self.held += 1;
+        Some(index)
+    }
+
+    fn remove_first(&mut self, pool: &mut SendPool, failure: Option<Error>) {
+        let Some(index) = self.pieces.pop_front(&mut pool.buffers.records) else { return };
         self.held -= 1;
         pool.spare += u32::from(self.held > 0);
         self.cursor = self.cursor.filter(|&cursor| cursor != index);
         let piece = &mut pool.buffers.records[index];
-        if piece.loan.is_some() {
+        if piece.loan.as_ref().is_some_and(|loan| loan.is_last) {
             piece.failure = failure;
             pool.returned.push_back(&mut pool.buffers.records, index);
         } else {
@@ -197,7 +258,7 @@ impl Outbox {
                 let count = piece.end().earlier(end) - at;
                 parts.extend([loan.view().skip((at - lent_from) as usize).take(count as usize)]);
                 at += count;
-                ends_loan |= at == piece.end();
+                ends_loan |= loan.is_last && at == piece.end();
             }
             if offset == self.sent {
                 self.cursor = Some(index);
@@ -206,44 +267,58 @@ impl Outbox {
         (at - offset, ends_loan)
     }
 
-    /// Lets go of everything before `acked`.
+    /// Lets go of everything before `acked`, but keeps an empty buffer for the next packet.
     #[inline]
     pub(super) fn acknowledge(&mut self, pool: &mut SendPool, acked: Seq) {
         self.acked = acked;
-        while let Some(first) = self.pieces.front()
-            && pool.buffers.records[first].end() <= acked
+        while let Some(first) = self.pieces.front().map(|first| &mut pool.buffers.records[first])
+            && first.end() <= acked
         {
-            self.remove(pool, first, None);
+            if first.loan.is_none() && first.link.next().is_none() && self.bulk.is_empty() {
+                first.start = acked;
+                first.copied = 0;
+                return;
+            }
+            self.remove_first(pool, None);
+        }
+    }
+
+    /// Gives back a buffer that was kept.
+    pub(super) fn trim(&mut self, pool: &mut SendPool) {
+        if self.acked == self.end {
+            self.remove_first(pool, None);
         }
     }
 
     /// Lets go of everything, and fails the loans with `cause`.
     pub(super) fn clear(&mut self, pool: &mut SendPool, cause: Error) {
-        while let Some(first) = self.pieces.front() {
-            self.remove(pool, first, Some(cause));
+        self.admit(pool, u32::MAX);
+        while !self.pieces.is_empty() {
+            self.remove_first(pool, Some(cause));
         }
     }
 
     /// Marks the loans under `token` for [`copy_recalled`](Self::copy_recalled).
     pub(super) fn recall(&mut self, pool: &mut SendPool, token: Token) {
+        self.admit(pool, u32::MAX);
         let mut next = self.pieces.front();
         while let Some(piece) = next.map(|index| &mut pool.buffers.records[index]) {
             if let Some(loan) = piece.loan.as_mut().filter(|loan| loan.token == token) {
-                loan.recalled = true;
+                loan.is_recalled = true;
             }
             next = piece.link.next();
         }
     }
 
-    /// Replaces recalled loans with copies, as far as there are buffers.
+    /// Replaces recalled loans with copies, in order, as far as there are buffers.
     pub(super) fn copy_recalled(&mut self, pool: &mut SendPool) {
         self.recalling = false;
         let mut next = self.pieces.front();
-        while let Some(index) = next {
+        while let Some(index) = next.filter(|_| !self.recalling) {
             let piece = &pool.buffers.records[index];
             next = piece.link.next();
-            if piece.loan.as_ref().is_some_and(|loan| loan.recalled) {
-                self.recalling |= self.copy_loan(pool, index).is_none();
+            if piece.loan.as_ref().is_some_and(|loan| loan.is_recalled) {
+                self.recalling = self.copy_loan(pool, index).is_none();
             }
         }
     }
@@ -251,26 +326,28 @@ impl Outbox {
     fn copy_loan(&mut self, pool: &mut SendPool, index: u32) -> Option<()> {
         let size = pool.buffers.size();
         let piece = &pool.buffers.records[index];
-        let (mut start, len) = (piece.start + piece.copied, piece.loan.as_ref()?.len() as usize);
-        // One more buffer carries the token to the next poll.
-        let needed = len.div_ceil(size) + 1;
-        let records = &pool.buffers.records;
-        let unreported = iter::successors(pool.returned.front(), |&at| records[at].link.next());
-        if needed + unreported.count() > pool.spare as usize {
+        let (mut start, len) = (piece.start + piece.copied, piece.loan.as_ref()?.len as usize);
+        // One more buffer carries the token to the next poll. A quarter is left for other peers.
+        let needed = len.div_ceil(size) as u32 + 1;
+        if needed > pool.spare.min(pool.buffers.left()).saturating_sub(self.held / 4) {
             return None;
         }
         let loan = pool.buffers.records[index].loan.take()?;
         let mut last = index;
         for at in (0..len).step_by(size) {
-            last = self.insert(pool, Some(last), start)?;
-            let copied = loan.view().skip(at).copy_to(pool.buffers.bytes_mut(last)) as u32;
-            pool.buffers.records[last].copied = copied;
+            let copy = self.take(pool)?;
+            let copied = loan.view().skip(at).copy_to(pool.buffers.bytes_mut(copy)) as u32;
+            pool.buffers.records[copy] = Piece { start, copied, ..Piece::default() };
+            self.pieces.insert_after(&mut pool.buffers.records, Some(last), copy);
+            last = copy;
             start += copied;
         }
-        let receipt =
-            Piece { loan: Some(loan), failure: Some(Error::Cancelled), ..Piece::default() };
-        let receipt = pool.buffers.take(receipt)?;
-        pool.returned.push_back(&mut pool.buffers.records, receipt);
+        if loan.is_last {
+            let failure = Some(Error::Cancelled);
+            let receipt = Piece { loan: Some(loan), failure, ..Piece::default() };
+            let receipt = pool.buffers.take(receipt)?;
+            pool.returned.push_back(&mut pool.buffers.records, receipt);
+        }
         Some(())
     }
 }

@@ -22,7 +22,7 @@ pub(super) struct PathSize {
     /// The largest that both ends take.
     pub(super) agreed: u32,
     retry_at: Instant,
-    /// How many acknowledgements in a row showed only loss.
+    /// How often in a row the first byte that the peer lacks was lost.
     strikes: u8,
     /// How often the agreed size was given up since it last got through.
     failures: u8,
@@ -39,7 +39,7 @@ impl PathSize {
         (self.current, self.strikes) = (size, 0);
     }
 
-    /// All that was sent is lost, in datagrams of at most `size` bytes.
+    /// The first byte that the peer lacks is lost, in a datagram of at most `size` bytes.
     pub(super) fn strike(&mut self, size: u32, now: Instant) {
         self.strikes = self.strikes.saturating_add(1);
         if self.strikes >= STRIKES

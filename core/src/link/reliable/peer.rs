@@ -2,15 +2,16 @@
 
 use cambric_hal::{Instant, Path, PeerFault};
 
-use super::congestion::Congestion;
+use super::acks::Acks;
+use super::congestion::{Congestion, Flight};
 use super::inbox::Inbox;
-use super::ledger::Ledger;
 use super::line::Seats;
 use super::nanos::Nanos;
 use super::outbox::Outbox;
 use super::path_size::PathSize;
 use super::reader::Reader;
 use super::round_trip::RoundTrip;
+use super::sent_map::SentMap;
 use super::sequence::Seq;
 use super::wire::{CHECKSUM_LEN, HEADER_LEN};
 use crate::link::Cork;
@@ -53,31 +54,23 @@ pub(super) struct Numbers {
     pub(super) asked: (Seq, Seq),
     /// Whether the next one is to ask, and to leave even if it is empty.
     pub(super) must_ask: bool,
-}
-
-/// What the next acknowledgement says, beside the state of the inbox.
-#[derive(Default)]
-pub(super) struct Echo {
-    pub(super) number: Seq,
-    pub(super) stamp: Seq,
-    pub(super) flags: u8,
-    /// When it must leave, if it is owed.
-    pub(super) due: Option<Instant>,
+    /// How many of them the peer has said were marked by a router.
+    pub(super) marks: u16,
 }
 
 /// The wait for an answer.
 #[derive(Default)]
 pub(super) struct Vigil {
-    /// When the last datagram that awaits one left, and when to send another.
-    pub(super) timer: Option<(Instant, Instant)>,
+    /// When the peer last answered, or was asked.
+    pub(super) since: Instant,
+    /// When to look at that again. It is not moved for each answer.
+    pub(super) due: Option<Instant>,
     pub(super) tries: u32,
     pub(super) silence: Nanos,
     /// Whether a sign of life is awaited, even with nothing to acknowledge.
     pub(super) probing: bool,
     /// Whether bytes arrived since the engine last asked about the peer.
     pub(super) heard: bool,
-    /// When to call lost what is missing from before this stamp.
-    pub(super) doubt: Option<(Instant, Seq)>,
 }
 
 #[derive(Default)]
@@ -89,14 +82,14 @@ pub(super) struct Peer {
     pub(super) outbox: Outbox,
     pub(super) cork: Cork,
     pub(super) numbers: Numbers,
-    pub(super) echo: Echo,
+    pub(super) acks: Acks,
     pub(super) vigil: Vigil,
     pub(super) congestion: Congestion,
     pub(super) size: PathSize,
     pub(super) round_trip: RoundTrip,
     pub(super) reader: Reader,
     pub(super) inbox: Inbox,
-    pub(super) ledger: Ledger,
+    pub(super) sent: SentMap,
 }
 
 impl Peer {
@@ -111,7 +104,7 @@ impl Peer {
 
     #[inline]
     pub(super) fn awaits_answer(&self) -> bool {
-        self.outbox.acked != self.outbox.sent || self.ledger.in_flight() != 0 || self.vigil.probing
+        self.outbox.acked != self.outbox.sent || self.sent.in_flight() != 0 || self.vigil.probing
     }
 
     /// The bytes of a datagram that are not the stream's.
@@ -123,13 +116,17 @@ impl Peer {
     /// The most stream bytes in a datagram.
     #[inline]
     pub(super) fn max_payload(&self) -> u32 {
-        self.size.current - self.overhead()
+        (self.size.current - self.overhead()).min(self.session.window / 2)
     }
 
     #[inline]
-    pub(super) fn deadline(&self) -> Instant {
-        let probe = self.vigil.timer.map_or(Instant::NEVER, |(_, due)| due);
-        let doubt = self.vigil.doubt.map_or(Instant::NEVER, |(due, _)| due);
-        probe.min(doubt).min(self.echo.due.unwrap_or(Instant::NEVER))
+    pub(super) fn flight(&self) -> Flight {
+        Flight { stamp: self.sent.stamp, datagram: self.max_payload() }
+    }
+
+    /// Whether it has lost, new or bulk bytes to send.
+    #[inline]
+    pub(super) fn has_backlog(&self) -> bool {
+        self.outbox.unsent() != 0 || self.outbox.has_bulk() || self.sent.next_lost().is_some()
     }
 }

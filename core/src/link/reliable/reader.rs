@@ -5,6 +5,9 @@ use cambric_hal::{PeerSlot, Route, Sink, View};
 use super::buffers::Buffers;
 use super::wire::Prefix;
 
+/// What follows the prefix of a chunk: its offset in the payload, and the bulk header.
+type ChunkHeader = [u8; Prefix::OFFSET_LEN + Route::MAX_BULK_HEADER];
+
 /// The stream holds something that no correct peer sends.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Malformed;
@@ -17,9 +20,9 @@ pub(super) struct Outlet<'a, S> {
     pub(super) assembly: &'a mut Buffers<()>,
 }
 
-/// What is to come of a bulk payload, short of its last byte.
+/// What is to come of a chunk, short of its last byte.
 pub(super) struct Passage {
-    header: [u8; Route::MAX_BULK_HEADER],
+    header: ChunkHeader,
     header_len: usize,
     pub(super) offset: usize,
     pub(super) left: usize,
@@ -27,18 +30,23 @@ pub(super) struct Passage {
 
 impl Passage {
     pub(super) fn header(&self) -> &[u8] {
-        &self.header[..self.header_len]
+        &self.header[Prefix::OFFSET_LEN..self.header_len]
     }
 }
 
 /// How far the current packet has been read.
-#[derive(Default)]
 pub(super) struct Reader {
     prefix: [u8; Prefix::LEN],
-    bulk_header: [u8; Route::MAX_BULK_HEADER],
+    bulk_header: ChunkHeader,
     /// How many of its bytes have been read, the prefix included.
     read: usize,
     buffer: Option<u32>,
+}
+
+impl Default for Reader {
+    fn default() -> Self {
+        Self { prefix: [0; _], bulk_header: [0; _], read: 0, buffer: None }
+    }
 }
 
 impl Reader {
@@ -66,7 +74,7 @@ impl Reader {
     }
 
     /// Takes what belongs to one part of a packet, and returns how much that was.
-    #[inline]
+    #[inline(never)]
     fn feed_part(
         &mut self,
         bytes: View<'_>,
@@ -80,7 +88,7 @@ impl Reader {
                 let header = self.bulk_header.get_mut(..header_len).ok_or(Malformed)?;
                 match at.checked_sub(header_len) {
                     None => bytes.copy_to(&mut header[at..]),
-                    Some(at) => place(header, at, bytes.take(prefix.len - at), outlet),
+                    Some(at) => place(header, at, bytes.take(prefix.len - at), outlet)?,
                 }
             }
         };
@@ -96,13 +104,14 @@ impl Reader {
         Ok(taken)
     }
 
-    /// The bulk payload that is being read, if one is.
+    /// The chunk that is being read, if one is.
     pub(super) fn passage(&self) -> Option<Passage> {
         let Prefix { len, bulk_header_len } = Prefix::parse(self.prefix);
-        let header_len = bulk_header_len.filter(|&len| len <= Route::MAX_BULK_HEADER)?;
-        let offset = self.read.checked_sub(Prefix::LEN + header_len)?;
-        let left = len.checked_sub(offset + 1)?;
-        Some(Passage { header: self.bulk_header, header_len, offset, left })
+        let header_len = bulk_header_len?;
+        let (start, _) = split_offset(self.bulk_header.get(..header_len)?)?;
+        let at = self.read.checked_sub(Prefix::LEN + header_len)?;
+        let left = len.checked_sub(at + 1)?;
+        Some(Passage { header: self.bulk_header, header_len, offset: start + at, left })
     }
 
     /// Moves past bytes of the [`passage`](Self::passage) that the caller has placed.
@@ -130,12 +139,25 @@ impl Reader {
     }
 }
 
+/// No payload is as long as 2²⁴ bytes, so that sums of offsets fit.
+fn split_offset(chunk_header: &[u8]) -> Option<(usize, &[u8])> {
+    let (offset, header) = chunk_header.split_first_chunk()?;
+    let offset = u32::from_le_bytes(*offset);
+    (offset < 1 << 24).then_some((offset as usize, header))
+}
+
 #[inline]
-fn place(header: &[u8], at: usize, bytes: View<'_>, outlet: &mut Outlet<'_, impl Sink>) -> usize {
+fn place(
+    chunk_header: &[u8],
+    at: usize,
+    bytes: View<'_>,
+    outlet: &mut Outlet<'_, impl Sink>,
+) -> Result<usize, Malformed> {
+    let (start, header) = split_offset(chunk_header).ok_or(Malformed)?;
     let mut placed = bytes.len();
-    outlet.sink.place(outlet.slot, header, at, bytes.len(), |mut room| {
+    outlet.sink.place(outlet.slot, header, start + at, bytes.len(), |mut room| {
         placed = room.copy_from(bytes);
         placed
     });
-    placed
+    Ok(placed)
 }

@@ -1,15 +1,15 @@
 //! Takes the datagrams of open sessions: their acknowledgements, then their bytes.
 
-use cambric_hal::{DatagramSink, Instant, Path, PeerFault, PeerSlot, Sink, View, ViewMut};
+use cambric_hal::{DatagramSink, Path, PeerFault, PeerSlot, Sink, View, ViewMut};
 use zerocopy::FromBytes;
 
+use super::acks::ACK_DELAY;
 use super::handshake::slot_of;
-use super::peer::{Peer, Vigil};
+use super::peer::Peer;
 use super::reader::Outlet;
-use super::round_trip::ACK_DELAY;
-use super::sequence::{MAX_SPANS, Seq, Span};
+use super::sequence::Seq;
 use super::sessions::Sessions;
-use super::wire::{self, HEADER_LEN, Header, WireSpan, flag, kind};
+use super::wire::{self, HEADER_LEN, Header, Pair, flag, kind};
 
 /// A datagram that this many have overtaken is dropped, before its offset can wrap around.
 const MAX_OVERTAKERS: u32 = 1 << 14;
@@ -50,7 +50,7 @@ impl<S: Sink> Consumer for &mut S {
         peer.inbox.pass(bytes.len() as u32);
         if fed.is_err() {
             sessions.condemn(slot);
-        } else if peer.inbox.has_shelves() {
+        } else if peer.inbox.has_stored() {
             sessions.deliver_stored(slot, *self);
         }
         true
@@ -124,6 +124,19 @@ impl<C: Consumer> DatagramSink for Reception<'_, C> {
         self.consumer.take_unread(self.sessions, from, datagram, read);
     }
 
+    fn marked(&mut self, datagram: &[u8]) {
+        if let Ok((header, _)) = Header::ref_from_prefix(datagram)
+            && let Some(peer) = self.sessions.live(slot_of(header.session.get()))
+            && peer.session.local_id == header.session.get()
+        {
+            peer.acks.marks = peer.acks.marks.wrapping_add(1);
+        }
+    }
+
+    fn damaged(&mut self) {
+        self.sessions.counts.dropped += 1;
+    }
+
     fn unreachable(&mut self, to: &Path) {
         // The report answers something that we sent, so a peer that owes no answer is spared.
         while let Some(slot) = self.sessions.find(to, Peer::awaits_answer) {
@@ -156,7 +169,7 @@ impl Sessions {
         datagram: &[u8],
         consumer: &mut C,
     ) -> Option<()> {
-        let (session, now) = (header.session.get(), self.now);
+        let (session, now, window) = (header.session.get(), self.now, self.window);
         let slot = slot_of(session);
         let Some(peer) = self.live(slot).filter(|peer| peer.session.local_id == session) else {
             if header.flags & flag::CLOSE == 0 {
@@ -166,84 +179,72 @@ impl Sessions {
         };
         peer.is_open().then_some(())?;
         let body = if peer.session.checksums { wire::verified(datagram)? } else { datagram };
-        let (bytes, spans) = match body.get(HEADER_LEN..)? {
+        let (bytes, sack) = match body.get(HEADER_LEN..)? {
             bytes if header.kind == kind::DATA => (bytes, &[][..]),
-            spans => (&[][..], <[WireSpan]>::ref_from_bytes(spans).ok()?),
+            sack => (&[][..], <[Pair]>::ref_from_bytes(sack).ok()?),
         };
-        let (number, stamp) = (Seq(header.number.get()), Seq(header.stamp.get()));
-        let mut urgent = header.flags & flag::ASK != 0;
-        if number > peer.echo.number {
-            self.take_acknowledgement(slot, header, spans)?;
+        let [number, stamp, offset] =
+            [header.number, header.stamp, header.offset].map(|it| Seq(it.get()));
+        let (end, received) = (offset + bytes.len() as u32, peer.inbox.received);
+        (end - received <= window || received - end <= window).then_some(())?;
+        if number > peer.acks.number {
+            self.take_acknowledgement(slot, header, sack)?;
             let peer = &mut self.peers[slot as usize];
-            peer.echo.flags |= u8::from(urgent && C::IS_PROMPT) * flag::PROMPT;
-            peer.echo.flags |= u8::from(datagram.len() == peer.size.agreed as usize) * flag::WHOLE;
-            urgent |= stamp - peer.echo.stamp != bytes.len() as u32;
-            (peer.echo.number, peer.echo.stamp) = (number, stamp);
+            peer.acks.advance(number, stamp, offset, bytes.len() as u32);
+            peer.acks.flags |= u8::from(datagram.len() == peer.size.agreed as usize) * flag::WHOLE;
             if peer.session.accepted && peer.path.as_ref() != Some(from) {
                 self.set_path(slot, Some(*from));
             }
-        } else if (1..MAX_OVERTAKERS).contains(&(peer.echo.number - number)) {
-            peer.echo.flags |= flag::REORDERED;
-            urgent |= !bytes.is_empty();
-        } else {
+        } else if !(1..MAX_OVERTAKERS).contains(&(peer.acks.number - number)) {
             return None;
+        } else if end > received && !bytes.is_empty() {
+            peer.acks.note_late(stamp);
         }
-        let used = self.take_bytes(slot, Seq(header.offset.get()), bytes.into(), consumer);
-        let peer = &mut self.peers[slot as usize];
-        if urgent || used.is_none() {
-            peer.echo.due = Some(now);
-            self.ready.join(&mut self.peers, slot);
-        } else if !bytes.is_empty() && peer.echo.due.is_none() {
-            peer.echo.due = Some(ACK_DELAY.after(now));
-            self.stirred.join(&mut self.peers, slot);
+        let used = self.take_bytes(slot, offset, bytes.into(), consumer);
+        let acks = &mut self.peers[slot as usize].acks;
+        if header.flags & (flag::ASK | flag::CLOSE) != 0 {
+            self.answer(slot, header, C::IS_PROMPT);
+        } else if !bytes.is_empty() && acks.due.is_none() {
+            acks.due = Some(ACK_DELAY.after(now));
+            self.timers.ring_by(slot, ACK_DELAY.after(now));
         }
-        if header.flags & flag::CLOSE != 0 {
-            self.fail(slot, PeerFault::Closed);
+        if self.peers[slot as usize].acks.has_new_gap {
+            self.note_gap(slot);
         }
         used
     }
 
-    /// Takes what the peer's newest datagram says of our stream, unless that is impossible.
-    #[inline]
-    fn take_acknowledgement(
-        &mut self,
-        slot: u32,
-        header: &Header,
-        spans: &[WireSpan],
-    ) -> Option<()> {
-        let peer = &mut self.peers[slot as usize];
-        let (acked, echo, sent) =
-            (Seq(header.ack.get()), Seq(header.echo.get()), peer.numbers.sent);
-        let behind = (sent.0 as u16).wrapping_sub(header.echo_number.get());
-        let possible = acked.is_within(peer.outbox.acked, peer.outbox.sent)
-            && echo.is_within(peer.ledger.echoed, peer.ledger.stamp)
-            && ascend(spans, acked, peer.outbox.sent);
-        possible.then_some(())?;
+    /// Takes a datagram's wish for an acknowledgement, or its goodbye.
+    fn answer(&mut self, slot: u32, header: &Header, is_prompt: bool) {
+        if header.flags & flag::CLOSE != 0 {
+            return self.fail(slot, PeerFault::Closed);
+        }
+        let Peer { acks, inbox, .. } = &mut self.peers[slot as usize];
+        acks.due = Some(self.now);
+        if is_prompt {
+            acks.time = header.time.get();
+            acks.flags |= flag::TIMED;
+        }
+        // A probe asks what is missing, whatever its sender has been told before.
+        acks.has_new_gap |=
+            header.kind == kind::ACK && !acks.is_stalled && inbox.received < acks.newest.offset;
+        self.ready.join(&mut self.peers, slot);
+    }
 
-        let echoed = sent + u32::from(behind).wrapping_neg();
-        // Only a new echo, or the session's first datagram, shows that the peer hears us.
-        let is_first = peer.echo.number == Seq::default();
-        if core::mem::replace(&mut peer.numbers.echoed, echoed) != echoed || is_first {
-            peer.vigil =
-                Vigil { heard: peer.vigil.heard, doubt: peer.vigil.doubt, ..Vigil::default() };
-            peer.numbers.asked.0 = peer.numbers.asked.0.later(echoed);
-            peer.round_trip.stop(echoed, header.flags & flag::PROMPT != 0, self.now);
-        }
-        peer.outbox.acknowledge(&mut self.send_pool, acked);
-        learn_of_path(peer, header, spans, self.now);
-        if peer.outbox.queued() != 0 || peer.awaits_answer() {
-            self.ready.join(&mut self.peers, slot);
-        }
-        Some(())
+    #[cold]
+    fn note_gap(&mut self, slot: u32) {
+        let acks = &mut self.peers[slot as usize].acks;
+        acks.start_reorder_timer(self.now);
+        self.timers.ring_by(slot, acks.deadline(self.now));
     }
 
     #[inline]
-    fn take_bytes(
+    fn take_bytes<C: Consumer>(
         &mut self,
         slot: u32,
         mut offset: Seq,
         mut bytes: View<'_>,
-        consumer: &mut impl Consumer,
+        consumer: &mut C,
     ) -> Option<()> {
         if bytes.is_empty() {
             return Some(());
@@ -257,22 +258,32 @@ impl Sessions {
         if peer.inbox.is_next(offset) && consumer.consume(self, slot, bytes) {
             return Some(());
         }
+        self.store(slot, offset, bytes, C::IS_PROMPT)
+    }
+
+    #[inline(never)]
+    fn store(&mut self, slot: u32, offset: Seq, bytes: View<'_>, is_prompt: bool) -> Option<()> {
         let peer = &mut self.peers[slot as usize];
-        let deliverable = offset == peer.inbox.received;
-        let stored = peer.inbox.store(&mut self.shelves, self.window, offset, bytes);
-        peer.echo.flags |= u8::from(!stored) * flag::NO_ROOM;
-        if deliverable {
+        let is_deliverable = offset == peer.inbox.received;
+        let is_stored = peer.inbox.store(&mut self.reassembly, self.window, offset, bytes);
+        peer.acks.has_new_gap |= !is_stored && is_prompt;
+        peer.acks.is_stalled |= !is_stored && !is_prompt;
+        if is_deliverable || peer.acks.is_stalled {
             self.news.join(&mut self.peers, slot);
         }
-        stored.then_some(())
+        is_stored.then_some(())
     }
 
     /// Delivers the bytes that had to wait for a gap to close, or for a poll.
     pub(super) fn deliver_stored(&mut self, slot: u32, sink: &mut impl Sink) {
-        let Peer { inbox, reader, .. } = &mut self.peers[slot as usize];
+        let Peer { inbox, reader, acks, .. } = &mut self.peers[slot as usize];
         let mut outlet = Outlet { slot: PeerSlot(slot), sink, assembly: &mut self.assembly };
         let mut fed = Ok(());
-        inbox.drain(&mut self.shelves, |bytes| fed = reader.feed(bytes, &mut outlet));
+        inbox.drain(&mut self.reassembly, |bytes| fed = reader.feed(bytes, &mut outlet));
+        if core::mem::take(&mut acks.is_stalled) {
+            acks.has_new_gap = true;
+            self.note_gap(slot);
+        }
         if fed.is_err() {
             self.condemn(slot);
         }
@@ -282,39 +293,4 @@ impl Sessions {
         self.counts.dropped += 1;
         self.fail(slot, PeerFault::Misbehaved);
     }
-}
-
-/// Updates the ledger, and draws conclusions about loss, congestion and size.
-#[inline]
-fn learn_of_path(peer: &mut Peer, header: &Header, spans: &[WireSpan], now: Instant) {
-    let has = |flag| header.flags & flag != 0;
-    let arrived = peer.ledger.acknowledge(peer.outbox.acked, spans.iter().map(|&span| span.into()));
-    if arrived > 0 {
-        peer.size.progress(has(flag::WHOLE), now);
-    }
-    if has(flag::UNLISTED) {
-        return;
-    }
-    let echo = Seq(header.echo.get());
-    let (seen, in_flight) = (echo - peer.ledger.echoed, peer.ledger.in_flight());
-    // A peer that is being polled needs no room for the first byte that it lacks.
-    let is_missed = || has(flag::PROMPT) && peer.ledger.is_newly_passed(peer.outbox.acked, echo);
-    if arrived == 0 && seen > 0 && (!has(flag::NO_ROOM) || is_missed()) {
-        peer.size.strike(seen + peer.overhead(), now);
-    }
-    peer.congestion.grow(echo, seen, in_flight, peer.max_payload(), &peer.round_trip);
-    (peer.ledger.echoed, peer.numbers.asked.1) = (echo, peer.numbers.asked.1.later(echo));
-    if !has(flag::REORDERED) {
-        peer.ledger.give_up_before(echo);
-    }
-}
-
-/// Whether the spans ascend from `acked` to at most `sent`.
-#[inline]
-fn ascend(spans: &[WireSpan], acked: Seq, sent: Seq) -> bool {
-    let follow = |last: Seq, Span { start, end }| {
-        (start != last && start.is_within(last, sent) && end.is_within(start, sent)).then_some(end)
-    };
-    spans.len() <= MAX_SPANS
-        && spans.iter().map(|&span| span.into()).try_fold(acked, follow).is_some()
 }

@@ -64,13 +64,17 @@ impl Sub for Seq {
 
 /// The bytes of a stream from `start` up to `end`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Span {
+pub(super) struct Range {
     pub(super) start: Seq,
     pub(super) end: Seq,
 }
 
-/// How many separate spans a receiver keeps beyond its first gap.
-pub(super) const MAX_SPANS: usize = 32;
+/// How many ranges a SACK lists.
+pub(super) const MAX_RANGES: usize = 32;
 
-/// Spans in ascending order, with a gap before each.
-pub(super) type Spans = heapless::Vec<Span, MAX_SPANS>;
+/// The bytes that were sent before `stamp`, and lie before `offset` in the stream.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Horizon {
+    pub(super) stamp: Seq,
+    pub(super) offset: Seq,
+}

@@ -7,12 +7,14 @@ use cambric_hal::{
 use super::ReliableConfig;
 use super::buffers::Buffers;
 use super::handshake::Door;
-use super::inbox::Shelf;
+use super::inbox::Stored;
 use super::line::{Duty, Line};
 use super::nanos::Nanos;
 use super::outbox::SendPool;
 use super::peer::{Peer, State};
+use super::round_trip::HostDelay;
 use super::timers::Timers;
+use super::wire::flag;
 use crate::storage::{HashIndex, Supply, Table, hash_of};
 
 pub(super) struct Sessions {
@@ -21,13 +23,11 @@ pub(super) struct Sessions {
     path_seed: u64,
     /// Peers that may have something to send.
     pub(super) ready: Line,
-    /// Peers that sent or heard something, and whose timers the next reading of the clock sets.
-    pub(super) stirred: Line,
     /// Peers with stored bytes or a failure to report.
     pub(super) news: Line,
     pub(super) timers: Timers,
     pub(super) send_pool: SendPool,
-    pub(super) shelves: Buffers<Shelf>,
+    pub(super) reassembly: Buffers<Stored>,
     pub(super) assembly: Buffers<()>,
     pub(super) door: Door,
     pub(super) silence_timeout: Nanos,
@@ -35,6 +35,9 @@ pub(super) struct Sessions {
     pub(super) window: u32,
     /// The time of the last poll.
     pub(super) now: Instant,
+    pub(super) host_delay: HostDelay,
+    /// [`SCHEDULED`](flag::SCHEDULED), if that holds of this end.
+    pub(super) own_flags: u8,
     pub(super) counts: Counts,
 }
 
@@ -53,7 +56,7 @@ impl Sessions {
             .saturating_add(HashIndex::footprint(peers))
             .saturating_add(Timers::footprint(peers as usize))
             .saturating_add(SendPool::footprint(config))
-            .saturating_add(Buffers::<Shelf>::footprint(config.receive_buffers, size))
+            .saturating_add(Buffers::<Stored>::footprint(config.receive_buffers, size))
             .saturating_add(Buffers::<()>::footprint(peers, size))
             .saturating_add(Door::footprint(config))
     }
@@ -70,17 +73,18 @@ impl Sessions {
             by_path: HashIndex::reserve(supply, peers),
             path_seed: door.random(),
             ready: Line::new(Duty::Transmit),
-            stirred: Line::new(Duty::SetTimer),
             news: Line::new(Duty::Report),
             timers: Timers::reserve(supply, peers as usize),
             send_pool: SendPool::reserve(supply, config),
-            shelves: Buffers::reserve(supply, config.receive_buffers, size),
+            reassembly: Buffers::reserve(supply, config.receive_buffers, size),
             assembly: Buffers::reserve(supply, peers, size),
             door,
             silence_timeout: Policy::DEFAULT.silence_timeout.into(),
             dial_timeout: config.dial_timeout.into(),
             window: config.window,
             now: Instant::ZERO,
+            host_delay: HostDelay::default(),
+            own_flags: u8::from(!limits.is_prompt) * flag::SCHEDULED,
             counts: Counts::default(),
         }
     }
@@ -124,12 +128,11 @@ impl Sessions {
     /// Frees all that a slot holds. Its loans fail with `cause`.
     pub(super) fn forget(&mut self, slot: u32, cause: Error) {
         self.ready.leave(&mut self.peers, slot);
-        self.stirred.leave(&mut self.peers, slot);
         self.news.leave(&mut self.peers, slot);
         self.set_path(slot, None);
         let peer = &mut self.peers[slot as usize];
         peer.outbox.clear(&mut self.send_pool, cause);
-        peer.inbox.clear(&mut self.shelves);
+        peer.inbox.clear(&mut self.reassembly);
         peer.reader.clear(&mut self.assembly);
         *peer = Peer::default();
     }

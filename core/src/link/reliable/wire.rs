@@ -7,7 +7,7 @@ use siphasher::sip::SipHasher24;
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::sequence::{Seq, Span};
+use super::sequence::{Horizon, MAX_RANGES, Range, Seq};
 
 /// Every device and path must carry datagrams of this size.
 pub(super) const MIN_DATAGRAM: u32 = 512;
@@ -25,21 +25,17 @@ pub(super) mod kind {
 pub(super) mod flag {
     /// Acknowledge this without delay.
     pub(crate) const ASK: u8 = 1;
-    /// The sender holds spans that this datagram does not list, so its echo proves no loss.
-    pub(crate) const UNLISTED: u8 = 1 << 1;
-    /// The sender has seen datagrams overtake each other.
-    pub(crate) const REORDERED: u8 = 1 << 2;
-    /// Since the last acknowledgement, bytes were dropped for want of room and not for their size.
-    pub(crate) const NO_ROOM: u8 = 1 << 3;
+    /// [`echo_time`](super::Header::echo_time) answers an `ASK` promptly, and so times a round trip.
+    pub(crate) const TIMED: u8 = 1 << 1;
+    /// The sender runs under an operating system, which delays it by more than it can tell.
+    pub(crate) const SCHEDULED: u8 = 1 << 2;
+    /// A datagram of the largest agreed size has arrived since the last acknowledgement.
+    pub(crate) const WHOLE: u8 = 1 << 3;
     /// The sender has forgotten the session.
     pub(crate) const CLOSE: u8 = 1 << 4;
-    /// This is the prompt answer to an `ASK`, and so it times a round trip.
-    pub(crate) const PROMPT: u8 = 1 << 5;
-    /// A datagram of the largest agreed size has arrived since the last acknowledgement.
-    pub(crate) const WHOLE: u8 = 1 << 6;
 }
 
-/// Starts `DATA`, where stream bytes follow, and `ACK`, where spans do.
+/// Starts `DATA`, where stream bytes follow, and `ACK`, where a [`Sack`] may.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub(super) struct Header {
@@ -59,24 +55,41 @@ pub(super) struct Header {
     pub(super) ack: U32,
     /// The `stamp` of the highest `number` received.
     pub(super) echo: U32,
+    /// The sender's clock, which only the sender reads.
+    pub(super) time: U32,
+    /// The `time` of the last datagram that asked for an acknowledgement.
+    pub(super) echo_time: U32,
+    /// How many microseconds the sender's polling, and reordering, may have added to that.
+    pub(super) host_delay: U16,
+    /// Counts the datagrams received that a router had marked for congestion.
+    pub(super) marks: U16,
 }
 
 pub(super) const HEADER_LEN: usize = size_of::<Header>();
 
-/// A [`Span`] in an `ACK`.
-pub(super) type WireSpan = [U32; 2];
+/// A [`Horizon`] or a [`Range`].
+pub(super) type Pair = [U32; 2];
 
-impl From<Span> for WireSpan {
-    fn from(span: Span) -> Self {
-        [span.start.0.into(), span.end.0.into()]
-    }
+/// A horizon, and then the ranges before it that have arrived beyond the first gap, ascending.
+pub(super) type Sack = heapless::Vec<Pair, { 1 + MAX_RANGES }>;
+
+macro_rules! as_pair {
+    ($($type:ident { $first:ident, $second:ident })*) => {$(
+        impl From<$type> for Pair {
+            fn from(it: $type) -> Self {
+                [it.$first.0.into(), it.$second.0.into()]
+            }
+        }
+
+        impl From<Pair> for $type {
+            fn from([first, second]: Pair) -> Self {
+                Self { $first: Seq(first.get()), $second: Seq(second.get()) }
+            }
+        }
+    )*};
 }
 
-impl From<WireSpan> for Span {
-    fn from([start, end]: WireSpan) -> Self {
-        Self { start: Seq(start.get()), end: Seq(end.get()) }
-    }
-}
+as_pair!(Horizon { stamp, offset } Range { start, end });
 
 /// The checksum of `parts`, end to end.
 pub(super) fn checksum(parts: &[View<'_>]) -> [u8; CHECKSUM_LEN] {
@@ -100,14 +113,15 @@ pub(super) fn verified(datagram: &[u8]) -> Option<&[u8]> {
 /// Comes before each packet in the stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Prefix {
-    /// The packet's length; of a bulk packet, the payload's.
+    /// The packet's length; of a chunk of a bulk packet, the length of its share of the payload.
     pub(super) len: usize,
-    /// Marks a bulk packet, whose payload is placed piece by piece.
+    /// Marks a chunk. It counts the bulk header, and the offset in the payload that comes before it.
     pub(super) bulk_header_len: Option<usize>,
 }
 
 impl Prefix {
     pub(super) const LEN: usize = 4;
+    pub(super) const OFFSET_LEN: usize = 4;
 
     #[inline]
     pub(super) fn parse(bytes: [u8; Self::LEN]) -> Self {
@@ -122,4 +136,4 @@ impl Prefix {
     }
 }
 
-const _: () = assert!(HEADER_LEN == 32);
+const _: () = assert!(HEADER_LEN == 44);

@@ -73,7 +73,7 @@ impl Batch {
     #[inline]
     pub(super) fn burst(&self, index: usize) -> Burst<'_> {
         let Group { to, start, segment, len, .. } = self.groups[index];
-        Burst { peer: to, bytes: &self.bytes[start..start + len], segment }
+        Burst { peer: to, bytes: &self.bytes[start..start + len], segment, is_marked: false }
     }
 
     #[inline]

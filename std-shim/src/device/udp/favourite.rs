@@ -7,7 +7,7 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use cambric_hal::{DatagramSink, Instant, Path};
+use cambric_hal::{DatagramSink, Instant};
 use rustix::io::Errno;
 
 use super::socket::{Burst, Socket};
@@ -95,8 +95,8 @@ impl Favourite {
                 None => socket.receive(room),
             };
             match received {
-                Ok(Burst { peer, bytes, segment }) => {
-                    sink.datagrams(&Path::Ip(peer), bytes, segment);
+                Ok(burst @ Burst { bytes, .. }) => {
+                    burst.report(sink);
                     self.is_busy = true;
                     if bytes.len() > SHORT || bytes.len() >= whole && !socket.may_merge {
                         self.retire();

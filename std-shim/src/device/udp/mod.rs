@@ -66,6 +66,8 @@ pub struct UdpPort {
     peeks_left: u32,
     /// Whether a datagram of the largest size has come.
     has_seen_whole: bool,
+    /// Whether the log has said that a peer's receive buffer is too small.
+    has_advised: bool,
     trouble: Trouble,
 }
 
@@ -121,6 +123,7 @@ impl UdpPort {
             is_busy: false,
             peeks_left: 0,
             has_seen_whole: false,
+            has_advised: false,
             trouble: Trouble { is_queued: false, polls: 0, narrow: Vec::with_capacity(BATCH) },
             socket,
         })
@@ -212,12 +215,13 @@ impl UdpPort {
             }
             if is_read {
                 note(&burst);
+                burst.report_marks(sink);
                 return Ok(1);
             }
         }
         let mut take = |burst: Burst<'_>| {
             note(&burst);
-            sink.datagrams(&Path::Ip(burst.peer), burst.bytes, burst.segment);
+            burst.report(sink);
         };
         match is_batch {
             true => socket.receive_many(room, take),
@@ -327,6 +331,16 @@ impl Datagram for UdpPort {
         let (whole, room) = (self.limits.max_datagram, &mut self.room[..MAX_MESSAGE]);
         if self.favourite.poll(now, budget, whole, room, sink) {
             self.poll_main(budget, sink);
+        }
+    }
+
+    fn held_back(&mut self, to: &Path, in_flight: usize) {
+        if !mem::replace(&mut self.has_advised, true) {
+            log::info!(
+                "{to} takes only {} KiB at a time, and the path could carry more: \
+                 raise net.core.rmem_max there",
+                in_flight >> 10
+            );
         }
     }
 

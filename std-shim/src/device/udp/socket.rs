@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 use std::os::fd::{AsFd, AsRawFd};
 use std::{array, io, mem, ptr, slice};
 
-use cambric_hal::{View, ViewMut};
+use cambric_hal::{DatagramSink, Path, View, ViewMut};
 use libc::{c_int, iovec, mmsghdr, msghdr, sockaddr_in6};
 use rustix::io::{Errno, Result};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
@@ -21,6 +21,9 @@ pub(super) const MAX_MESSAGE: usize = 1 << 16;
 /// What is asked for each of the socket's buffers. `net.core.rmem_max` may allow less.
 const BUFFER_BYTES: c_int = 4 << 20;
 
+/// The bits of a traffic class that are ECN's. A router sets both.
+const ECN: u8 = 3;
+
 /// How much of a message a peek reads.
 const FRONT: usize = 64;
 
@@ -30,6 +33,23 @@ pub(super) struct Burst<'a> {
     pub(super) peer: SocketAddr,
     pub(super) bytes: &'a [u8],
     pub(super) segment: usize,
+    /// Whether a router has marked them for congestion.
+    pub(super) is_marked: bool,
+}
+
+impl Burst<'_> {
+    #[inline]
+    pub(super) fn report(&self, sink: &mut impl DatagramSink) {
+        self.report_marks(sink);
+        sink.datagrams(&Path::Ip(self.peer), self.bytes, self.segment);
+    }
+
+    #[inline]
+    pub(super) fn report_marks(&self, sink: &mut impl DatagramSink) {
+        if self.is_marked {
+            self.bytes.chunks(self.segment).for_each(|datagram| sink.marked(datagram));
+        }
+    }
 }
 
 /// What a router or host said about a datagram.
@@ -40,11 +60,37 @@ pub(super) enum Complaint {
     Other,
 }
 
-/// Room for one control message.
+/// The control message that has the kernel cut a message into datagrams.
 #[repr(C)]
-struct Control<T> {
+struct Segmentation {
     header: libc::cmsghdr,
-    value: T,
+    len: u16,
+}
+
+/// Room for the kernel's control messages: by default, a segment's length and a traffic class.
+#[repr(C, align(8))]
+struct Control<const N: usize = 48>([u8; N]);
+
+impl<const N: usize> Control<N> {
+    /// The level, type and value of each message. The room must have started as zeros.
+    #[inline]
+    fn messages(&self) -> impl Iterator<Item = ((c_int, c_int), &[u8])> {
+        let mut rest = &self.0[..];
+        std::iter::from_fn(move || {
+            let (header, after) = rest.split_at_checked(size_of::<libc::cmsghdr>())?;
+            // SAFETY: these are as many bytes as a header has, and any bytes make one.
+            let header = unsafe { header.as_ptr().cast::<libc::cmsghdr>().read_unaligned() };
+            let len: usize = header.cmsg_len as _;
+            let value = after.get(..len.checked_sub(size_of_val(&header))?)?;
+            rest =
+                after.get(value.len().next_multiple_of(size_of::<usize>())..).unwrap_or_default();
+            Some(((header.cmsg_level, header.cmsg_type), value))
+        })
+    }
+}
+
+fn number(bytes: &[u8]) -> u32 {
+    bytes.first_chunk().map_or(0, |&bytes| u32::from_ne_bytes(bytes))
 }
 
 #[derive(Debug)]
@@ -89,7 +135,7 @@ fn message(name: &mut sockaddr_in6, parts: &mut [iovec]) -> msghdr {
     message
 }
 
-fn attach<T>(message: &mut msghdr, control: &mut Control<T>) {
+fn attach<T>(message: &mut msghdr, control: &mut T) {
     message.msg_controllen = size_of_val(control) as _;
     message.msg_control = ptr::from_mut(control).cast();
 }
@@ -167,7 +213,7 @@ impl Socket {
 
     fn unbound(is_ipv6: bool, traffic_class: u8) -> Result<Self> {
         use libc::{IPPROTO_IP as IP, IPPROTO_IPV6 as IPV6, SOL_SOCKET};
-        let socket = open(is_ipv6)?;
+        let mut socket = open(is_ipv6)?;
         socket.set(IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_DO)?;
         socket.set(IP, libc::IP_RECVERR, 1)?;
         socket.set(IP, libc::IP_TOS, traffic_class.into())?;
@@ -176,6 +222,12 @@ impl Socket {
             socket.set(IPV6, libc::IPV6_MTU_DISCOVER, libc::IPV6_PMTUDISC_DO)?;
             socket.set(IPV6, libc::IPV6_RECVERR, 1)?;
             socket.set(IPV6, libc::IPV6_TCLASS, traffic_class.into())?;
+        }
+        if traffic_class & ECN != 0 {
+            socket.set(IP, libc::IP_RECVTOS, 1)?;
+            is_ipv6.then(|| socket.set(IPV6, libc::IPV6_RECVTCLASS, 1)).transpose()?;
+            // Only then are control messages read.
+            socket.allow_merging();
         }
         socket.set(SOL_SOCKET, libc::SO_RCVBUF, BUFFER_BYTES)?;
         socket.set(SOL_SOCKET, libc::SO_SNDBUF, BUFFER_BYTES)?;
@@ -241,7 +293,7 @@ impl Socket {
 
     /// Sends the first [`BATCH`] bursts or fewer, and returns how many left.
     pub(super) fn send_bursts<'a>(&self, bursts: impl Iterator<Item = Burst<'a>>) -> Result<usize> {
-        let mut slots = zeroed!([(sockaddr_in6, iovec, Control<u16>); BATCH]);
+        let mut slots = zeroed!([(sockaddr_in6, iovec, Segmentation); BATCH]);
         let mut messages = zeroed!([mmsghdr; BATCH]);
         let mut count = 0;
         for ((name, bytes, control), burst) in slots.iter_mut().zip(bursts) {
@@ -251,7 +303,7 @@ impl Socket {
                 let header = &mut control.header;
                 (header.cmsg_level, header.cmsg_type) = (libc::SOL_UDP, libc::UDP_SEGMENT);
                 header.cmsg_len = (size_of_val(header) + size_of::<u16>()) as _;
-                control.value = burst.segment as u16;
+                control.len = burst.segment as u16;
                 attach(&mut messages[count].msg_hdr, control);
             }
             count += 1;
@@ -263,7 +315,7 @@ impl Socket {
     /// Takes one message.
     #[inline]
     pub(super) fn receive<'a>(&self, room: &'a mut [u8]) -> Result<Burst<'a>> {
-        let (mut name, mut control) = zeroed!((sockaddr_in6, Control<c_int>));
+        let (mut name, mut control) = zeroed!((sockaddr_in6, Control));
         if !self.may_merge {
             let (start, mut name_len) = (room.as_mut_ptr(), size_of_val(&name) as libc::socklen_t);
             // SAFETY: `room` and the name are writable, and as long as is said.
@@ -295,12 +347,12 @@ impl Socket {
             return self.receive(room);
         }
         let (len, _) = net::recv(&self.descriptor, &mut *room, RecvFlags::empty())?;
-        Ok(Burst { peer, bytes: &room[..len], segment: len.max(1) })
+        Ok(Burst { peer, bytes: &room[..len], segment: len.max(1), is_marked: false })
     }
 
     /// Describes the next message and leaves it queued. Only its front is put in `room`.
     pub(super) fn peek<'a>(&self, room: &'a mut [u8]) -> Result<Burst<'a>> {
-        let (mut name, mut control) = zeroed!((sockaddr_in6, Control<c_int>));
+        let (mut name, mut control) = zeroed!((sockaddr_in6, Control));
         let (front, flags) = ((&mut room[..FRONT]).into(), libc::MSG_PEEK | libc::MSG_TRUNC);
         let len = self.receive_parts((&mut name, &mut control), [front], flags)?;
         Ok(received(&name, &control, &room[..len.min(room.len())]))
@@ -308,8 +360,7 @@ impl Socket {
 
     /// Takes the message that was peeked at, and puts all but `skipped` bytes in `room`.
     pub(super) fn receive_rest(&self, skipped: usize, room: ViewMut<'_>) -> bool {
-        let ((mut name, mut control), mut front) =
-            (zeroed!((sockaddr_in6, Control<c_int>)), [0; FRONT]);
+        let ((mut name, mut control), mut front) = (zeroed!((sockaddr_in6, Control)), [0; FRONT]);
         let (len, front) = (skipped + room.len(), ViewMut::from(&mut front[..]).take(skipped));
         self.receive_parts((&mut name, &mut control), [front, room], 0) == Ok(len)
     }
@@ -317,7 +368,7 @@ impl Socket {
     #[inline]
     fn receive_parts<const N: usize>(
         &self,
-        (name, control): (&mut sockaddr_in6, &mut Control<c_int>),
+        (name, control): (&mut sockaddr_in6, &mut Control),
         parts: [ViewMut<'_>; N],
         flags: c_int,
     ) -> Result<usize> {
@@ -335,7 +386,7 @@ impl Socket {
         room: &mut [u8],
         mut take: impl FnMut(Burst<'_>),
     ) -> Result<usize> {
-        let mut slots = zeroed!([(sockaddr_in6, iovec, Control<c_int>); BATCH]);
+        let mut slots = zeroed!([(sockaddr_in6, iovec, Control); BATCH]);
         let mut messages = zeroed!([mmsghdr; BATCH]);
         let mut count = 0;
         for ((name, bytes, control), room) in slots.iter_mut().zip(room.chunks_mut(MAX_MESSAGE)) {
@@ -358,26 +409,37 @@ impl Socket {
 
     /// Takes the oldest entry of the error queue.
     pub(super) fn complaint(&self) -> Option<Complaint> {
-        // The error is followed by the address of whoever reported it.
-        #[repr(C)]
-        struct Report(libc::sock_extended_err, sockaddr_in6);
-        let (mut name, mut control) = zeroed!((sockaddr_in6, Control<Report>));
+        let (mut name, mut control) = zeroed!((sockaddr_in6, Control<128>));
         let mut message = message(&mut name, &mut []);
         attach(&mut message, &mut control);
         // SAFETY: the message points at a name and a control message, both writable.
         let status = unsafe { libc::recvmsg(self.raw(), &mut message, libc::MSG_ERRQUEUE) };
-        let (to, error) = (address_in(&name), control.value.0);
-        (status >= 0).then_some(match error.ee_errno as c_int {
-            libc::ECONNREFUSED => Complaint::Refused(to),
-            libc::EMSGSIZE => Complaint::TooBig { to, mtu: error.ee_info as usize },
+        let is_error = |kind| {
+            matches!(kind, (libc::SOL_IP, libc::IP_RECVERR) | (libc::SOL_IPV6, libc::IPV6_RECVERR))
+        };
+        let error = control.messages().find(|&(kind, _)| is_error(kind)).map_or(&[][..], |it| it.1);
+        let info =
+            error.get(mem::offset_of!(libc::sock_extended_err, ee_info)..).unwrap_or_default();
+        (status >= 0).then_some(match number(error) as c_int {
+            libc::ECONNREFUSED => Complaint::Refused(address_in(&name)),
+            libc::EMSGSIZE => {
+                Complaint::TooBig { to: address_in(&name), mtu: number(info) as usize }
+            }
             _ => Complaint::Other,
         })
     }
 }
 
 #[inline]
-fn received<'a>(name: &sockaddr_in6, control: &Control<c_int>, bytes: &'a [u8]) -> Burst<'a> {
-    let is_merged = control.header.cmsg_type == libc::UDP_GRO;
-    let segment = if is_merged { control.value as usize } else { bytes.len() };
-    Burst { peer: address_in(name), bytes, segment: segment.max(1) }
+fn received<'a>(name: &sockaddr_in6, control: &Control, bytes: &'a [u8]) -> Burst<'a> {
+    let (mut segment, mut class) = (bytes.len(), 0);
+    for message in control.messages() {
+        match message {
+            ((libc::SOL_UDP, libc::UDP_GRO), value) => segment = number(value) as usize,
+            ((libc::SOL_IP, libc::IP_TOS), &[value]) => class = value,
+            ((libc::SOL_IPV6, libc::IPV6_TCLASS), value) => class = number(value) as u8,
+            _ => {}
+        }
+    }
+    Burst { peer: address_in(name), bytes, segment: segment.max(1), is_marked: class & ECN == ECN }
 }

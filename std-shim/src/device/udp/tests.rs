@@ -14,6 +14,7 @@ use super::*;
 struct Seen {
     datagrams: Vec<(Path, Vec<u8>)>,
     unreachable: Vec<Path>,
+    marked: usize,
 }
 
 impl DatagramSink for Seen {
@@ -23,6 +24,10 @@ impl DatagramSink for Seen {
 
     fn unreachable(&mut self, to: &Path) {
         self.unreachable.push(*to);
+    }
+
+    fn marked(&mut self, _: &[u8]) {
+        self.marked += 1;
     }
 
     fn too_big(&mut self, _: &Path, _: usize) {
@@ -70,6 +75,24 @@ fn datagrams_keep_their_bounds_and_their_sender_in_each_family() {
         exchange(&mut port(ip), &mut dual);
     }
     assert!(!port("127.0.0.1").reaches(&port("::1").path()));
+}
+
+#[test]
+fn a_port_with_ecn_reports_marks_and_still_hears_errors() {
+    for ip in ["127.0.0.1", "::1"] {
+        // No router is needed where the sender sets both bits itself.
+        let with = |traffic_class| UdpPort::bind(&IpConfig { traffic_class, ..config(ip, ip) });
+        let mut to = with(2).unwrap();
+        for (class, marks) in [(2, 0), (3, 5)] {
+            let mut from = with(class).unwrap();
+            (0..5).for_each(|_| from.send(&to.path(), &[View::from(&[7; 100][..])]).unwrap());
+            from.flush();
+            assert_eq!(poll_until(&mut to, |seen| seen.datagrams.len() == 5).marked, marks, "{ip}");
+        }
+        let closed = port(ip).path();
+        to.send(&closed, &[View::from(&[7][..])]).unwrap();
+        assert_eq!(poll_until(&mut to, |seen| !seen.unreachable.is_empty()).unreachable, [closed]);
+    }
 }
 
 #[allow(unsafe_code)]
