@@ -82,6 +82,7 @@ struct Entry {
     start: NonNull<u8>,
     /// The next free buffer, `NONE` or `TAKEN`.
     next: u32,
+    region: u32,
 }
 
 // SAFETY: an entry points into a block that the same pool owns.
@@ -142,19 +143,24 @@ impl<H: Hooks> Pool<H> {
     /// hooks' error if a growth fails, which leaves the pool as it was.
     #[inline]
     pub fn acquire(&mut self) -> Result<u32, Error> {
-        if self.in_use as usize == self.entries.len() {
-            self.grow()?;
+        let mut index = self.first_free;
+        if index as usize >= self.entries.len() {
+            index = self.find_free()?;
         }
-        let index = if self.config.ordered {
-            self.free_in_order.take_lowest().unwrap_or(NONE)
-        } else {
-            self.first_free
-        };
         let entry = &mut self.entries[index as usize];
         self.first_free = mem::replace(&mut entry.next, TAKEN);
         self.in_use += 1;
         self.high_water = self.high_water.max(self.in_use);
         Ok(index)
+    }
+
+    /// Finds a buffer when the list is empty, as that of an ordered pool always is.
+    #[cold]
+    fn find_free(&mut self) -> Result<u32, Error> {
+        if self.in_use as usize == self.entries.len() {
+            self.grow()?;
+        }
+        Ok(self.free_in_order.take_lowest().unwrap_or(self.first_free))
     }
 
     /// Gives a buffer back. Fails if it is not out.
@@ -169,7 +175,7 @@ impl<H: Hooks> Pool<H> {
     /// The bytes of a buffer that is out.
     #[inline]
     pub fn get(&self, index: u32) -> Option<&[u8]> {
-        let start = self.taken(index)?;
+        let start = self.taken(index)?.start;
         // SAFETY: the buffer is initialised, and lives as long as the pool.
         Some(unsafe { slice::from_raw_parts(start.as_ptr(), self.config.buffer_size) })
     }
@@ -177,7 +183,7 @@ impl<H: Hooks> Pool<H> {
     /// The bytes of a buffer that is out.
     #[inline]
     pub fn get_mut(&mut self, index: u32) -> Option<&mut [u8]> {
-        let start = self.taken(index)?;
+        let start = self.taken(index)?.start;
         // SAFETY: as in `get`, and the pool is borrowed uniquely.
         Some(unsafe { slice::from_raw_parts_mut(start.as_ptr(), self.config.buffer_size) })
     }
@@ -185,8 +191,7 @@ impl<H: Hooks> Pool<H> {
     /// What [`Hooks::added`] returned for the region of a buffer that is out.
     #[inline]
     pub fn handle(&self, index: u32) -> Option<&H::Handle> {
-        self.taken(index)?;
-        self.regions.get(index / self.config.per_region).map(|(_, handle)| handle)
+        self.regions.get(self.taken(index)?.region).map(|(_, handle)| handle)
     }
 
     /// The pages that a region was given.
@@ -206,9 +211,8 @@ impl<H: Hooks> Pool<H> {
     }
 
     #[inline]
-    fn taken(&self, index: u32) -> Option<NonNull<u8>> {
-        let entry = self.entries.get(index as usize)?;
-        (entry.next == TAKEN).then_some(entry.start)
+    fn taken(&self, index: u32) -> Option<&Entry> {
+        self.entries.get(index as usize).filter(|entry| entry.next == TAKEN)
     }
 
     #[inline]
@@ -229,13 +233,14 @@ impl<H: Hooks> Pool<H> {
         if count == 0 {
             return Err(Error::Busy("pool buffers"));
         }
+        let region = self.regions.len();
         let block = self.regions.push(count, stride, self.config.align)?;
         // SAFETY: the block is new and the pool's alone, and is zeroed before it is viewed.
-        let region = unsafe {
+        let bytes = unsafe {
             block.start().write_bytes(0, block.size());
             slice::from_raw_parts_mut(block.start().as_ptr(), block.size())
         };
-        for (index, buffer) in (first..first + count).zip(region.chunks_exact_mut(stride)) {
+        for (index, buffer) in (first..first + count).zip(bytes.chunks_exact_mut(stride)) {
             let buffer = &mut buffer[..self.config.buffer_size];
             if let Err(error) = self.regions.hooks.initialise(index, buffer) {
                 while self.entries.len() > first as usize {
@@ -244,7 +249,7 @@ impl<H: Hooks> Pool<H> {
                 self.regions.pop();
                 return Err(error);
             }
-            let entry = Entry { start: NonNull::from(buffer).cast(), next: NONE };
+            let entry = Entry { start: NonNull::from(buffer).cast(), next: NONE, region };
             assert!(self.entries.push(entry).is_ok(), "grew past the last buffer");
         }
         (first..first + count).rev().for_each(|index| self.free(index));

@@ -75,6 +75,7 @@ impl Calls {
 
     /// # Safety
     /// As for [`SendRing::post`](crate::efa::ring::SendRing::post), and `handle` is that of `to`.
+    #[inline(never)]
     pub(super) unsafe fn post(
         &mut self,
         id: u16,

@@ -109,6 +109,7 @@ impl Inbox {
 
     /// Offers what was deferred, until `budget` have been taken. Returns what is left of that.
     #[cold]
+    #[inline(never)]
     pub(super) fn offer_again(
         &mut self,
         mut budget: usize,

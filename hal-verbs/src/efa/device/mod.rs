@@ -11,6 +11,7 @@ mod peers;
 mod queues;
 mod setup;
 
+use core::hint::cold_path;
 use core::ptr::NonNull;
 use core::time::Duration;
 use std::collections::HashMap;
@@ -133,38 +134,51 @@ impl Efa {
     /// Deals with completions until `budget` of them were receives, and returns how many were.
     /// Sends cost no budget: there are only so many, and none is posted meanwhile.
     #[inline(always)]
-    fn take_completions(&mut self, budget: usize, sink: &mut impl Sink) -> usize {
+    fn take_completions(
+        &mut self,
+        pop: impl Fn(&mut Queues) -> Option<Completion>,
+        budget: usize,
+        sink: &mut impl Sink,
+    ) -> usize {
         let Self { queues, outbox, inbox, landing, peers, failures, now, .. } = self;
         let mut polled = 0;
         while polled < budget
-            && queues.pop(
-                #[inline(always)]
-                |queues, Completion { id, status, arrival }| {
-                    if let Some(arrival) = arrival {
-                        polled += 1;
-                        if id < landing::FIRST_ID || arrival.is_unsolicited {
-                            inbox.complete(id, status, arrival, queues, peers, sink);
-                        } else {
-                            let from = peers.find(arrival.origin, arrival.qpn);
-                            let data = arrival.immediate.map(ring_order);
-                            let landed = Landed::new(from, arrival.len as usize, data);
-                            landing.complete(id, status, landed, sink);
-                        }
-                    } else if let Some((slot, cause)) =
-                        outbox.complete(id, status, peers, *now, sink)
-                    {
-                        let pairs = 1 + usize::from(landing.queue.is_some());
-                        let horizon = pairs * queues.shape().receives as usize + polled;
-                        failures.push(Failure { slot, cause, horizon });
-                    }
-                },
-            )
-        {}
+            && let Some(Completion { id, status, arrival }) = pop(queues)
+        {
+            if let Some(arrival) = arrival {
+                polled += 1;
+                if id < landing::FIRST_ID || arrival.is_unsolicited {
+                    inbox.complete(id, status, arrival, queues, peers, sink);
+                } else {
+                    cold_path();
+                    let from = peers.find(arrival.origin, arrival.qpn);
+                    let data = arrival.immediate.map(ring_order);
+                    landing.complete(
+                        id,
+                        status,
+                        Landed::new(from, arrival.len as usize, data),
+                        sink,
+                    );
+                }
+            } else if let Some((slot, cause)) = outbox.complete(id, status, peers, *now, sink) {
+                cold_path();
+                let pairs = 1 + usize::from(landing.queue.is_some());
+                let horizon = pairs * queues.shape().receives as usize + polled;
+                failures.push(Failure { slot, cause, horizon });
+            }
+        }
         polled
+    }
+
+    /// Out of line, it leaves the registers to the loop over the rings.
+    #[inline(never)]
+    fn take_completions_by_call(&mut self, budget: usize, sink: &mut impl Sink) -> usize {
+        self.take_completions(Queues::pop_by_call, budget, sink)
     }
 
     /// Ends all that a forked child inherited.
     #[cold]
+    #[inline(never)]
     fn disown(&mut self, sink: &mut impl Sink) {
         self.outbox.abandon(INHERITED, &mut self.peers, sink);
         while let Some(slot) = self.peers.any() {
@@ -175,6 +189,7 @@ impl Efa {
 
     /// Reports the failed peers whose packets have all been handed over.
     #[cold]
+    #[inline(never)]
     fn report_failures(&mut self, polled: usize, sink: &mut impl Sink) {
         let polled = if self.queues.is_empty() { usize::MAX } else { polled };
         for failure in &mut self.failures {
@@ -295,7 +310,10 @@ impl Device for Efa {
         if self.inbox.has_deferred() {
             left = self.inbox.offer_again(left, &mut self.queues, &mut self.peers, sink);
         }
-        let polled = self.take_completions(left, sink);
+        let polled = match self.queues.has_rings() {
+            true => self.take_completions(Queues::pop_from_ring, left, sink),
+            false => self.take_completions_by_call(left, sink),
+        };
         self.queues.replenish();
         if !self.failures.is_empty() {
             self.report_failures(polled, sink);

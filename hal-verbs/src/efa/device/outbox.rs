@@ -81,7 +81,7 @@ pub(super) struct Ticket<'a> {
     queues: &'a mut Queues,
     peer: &'a mut Peer,
     slot: PeerSlot,
-    id: u16,
+    id: u32,
 }
 
 impl Outbox {
@@ -116,14 +116,14 @@ impl Outbox {
         {
             return Err(Full);
         }
-        let id = self.buffers.acquire().ok_or(Full)? as u16;
+        let id = self.buffers.acquire().ok_or(Full)?;
         Ok(Ticket { outbox: self, queues, peer, slot, id })
     }
 
     /// Copies `parts` into a request's buffer, from `offset` on.
     #[inline(always)]
-    fn stage(&mut self, id: u16, offset: usize, parts: &[View<'_>]) -> Span {
-        span_of(self.buffers.stage(id.into(), offset, parts))
+    fn stage(&mut self, id: u32, offset: usize, parts: &[View<'_>]) -> Span {
+        span_of(self.buffers.stage(id, offset, parts))
     }
 
     /// Ends a request that the card has completed. Returns a peer that is down because of it.
@@ -168,6 +168,7 @@ impl Outbox {
     }
 
     #[cold]
+    #[inline(never)]
     fn fail(
         &mut self,
         id: u16,
@@ -216,6 +217,7 @@ impl Outbox {
 
     /// Posts refused requests whose pause is over, and ends those that are no longer wanted.
     #[cold]
+    #[inline(never)]
     pub(super) fn retry(
         &mut self,
         queues: &mut Queues,
@@ -267,7 +269,7 @@ impl Outbox {
         let start = NonNull::new(core::ptr::with_exposed_provenance_mut(payload.address as usize));
         // SAFETY: the payload is lent until its token is reported.
         let payload = start.map(|start| unsafe { View::from_raw(start, payload.len as usize) });
-        let whole = self.stage(id, header.len as usize, payload.as_slice());
+        let whole = self.stage(id.into(), header.len as usize, payload.as_slice());
         let request = &mut self.requests[usize::from(id)];
         request.work = Work::Send(whole);
         request.purpose = Purpose::Packet;
@@ -322,7 +324,7 @@ impl Ticket<'_> {
         token: Token,
     ) -> Result<(), Full> {
         if u32::from(self.peer.unfinished) * 4 > self.outbox.buffers.available() {
-            self.outbox.buffers.release(self.id.into());
+            self.outbox.buffers.release(self.id);
             return Err(Full);
         }
         self.peer.landing = landing::destination(to, self.peer.to);
@@ -340,8 +342,11 @@ impl Ticket<'_> {
     #[inline(always)]
     fn copy(self, header: View<'_>, payload: View<'_>, purpose: Purpose) {
         let len = header.len() + payload.len();
-        let is_inline = len <= self.outbox.max_inline;
-        if is_inline && len <= Work::MAX_INLINE {
+        if len > self.outbox.max_inline {
+            let packet = self.outbox.stage(self.id, 0, &[header, payload]);
+            // SAFETY: the buffer is the request's own.
+            unsafe { self.post(Work::Send(packet), purpose) }
+        } else if len <= Work::MAX_INLINE {
             let mut bytes = [0; Work::MAX_INLINE];
             let copied = header.copy_to(&mut bytes);
             ViewMut::from(&mut bytes[..]).skip(copied).copy_from(payload);
@@ -349,9 +354,8 @@ impl Ticket<'_> {
             unsafe { self.post(Work::Inline(len as u8, bytes), purpose) }
         } else {
             let packet = self.outbox.stage(self.id, 0, &[header, payload]);
-            let work = if is_inline { Work::Wide(packet) } else { Work::Send(packet) };
             // SAFETY: the buffer is the request's own, and only wide entries hold this much.
-            unsafe { self.post(work, purpose) }
+            unsafe { self.post(Work::Wide(packet), purpose) }
         }
     }
 
@@ -378,12 +382,12 @@ impl Ticket<'_> {
     /// The work's local memory lasts until the request is finished.
     #[inline(always)]
     unsafe fn post(self, work: Work, purpose: Purpose) {
-        let request = &mut self.outbox.requests[usize::from(self.id)];
+        let request = &mut self.outbox.requests[self.id as usize];
         *request =
             Request { owner: Owner::Slot(self.slot), qkey: self.peer.to.qkey, work, purpose };
         self.peer.unfinished += 1;
         let to = self.peer.destination(&work, self.peer.to.qkey);
         // SAFETY: there are as many ids as the depth, and the peer or its orphans keep the handle.
-        unsafe { self.queues.post(self.id, &self.peer.handle, to, work) }
+        unsafe { self.queues.post(self.id as u16, &self.peer.handle, to, work) }
     }
 }

@@ -1,7 +1,6 @@
 //! One queue pair, driven through its rings or through verbs calls.
 #![allow(unsafe_code)]
 
-use core::hint::cold_path;
 use std::os::fd::RawFd;
 
 use cambric_hal::Error;
@@ -52,6 +51,7 @@ impl Queues {
         self.objects.shape
     }
 
+    #[inline]
     pub(super) fn has_rings(&self) -> bool {
         matches!(self.driver, Driver::Rings(_))
     }
@@ -126,22 +126,17 @@ impl Queues {
         }
     }
 
-    /// Gives the next completion to `take`, and says whether there was one. Returned, it would go
-    /// through memory.
+    /// The next completion of the rings, if it drives them.
     #[inline(always)]
-    pub(super) fn pop(&mut self, take: impl FnOnce(&mut Self, Completion)) -> bool {
-        match &mut self.driver {
-            Driver::Rings(rings) => {
-                let Some(done) = rings.completions.pop() else { return false };
-                take(self, done);
-            }
-            Driver::Calls(calls) => {
-                cold_path();
-                let Some(done) = calls.pop() else { return false };
-                take(self, done);
-            }
-        }
-        true
+    pub(super) fn pop_from_ring(&mut self) -> Option<Completion> {
+        let Driver::Rings(rings) = &mut self.driver else { return None };
+        rings.completions.pop()
+    }
+
+    /// The next completion by verbs calls, if it makes them.
+    pub(super) fn pop_by_call(&mut self) -> Option<Completion> {
+        let Driver::Calls(calls) = &mut self.driver else { return None };
+        calls.pop()
     }
 
     #[inline]

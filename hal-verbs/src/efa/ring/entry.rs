@@ -1,5 +1,7 @@
 //! What goes into the rings and what comes out, as little-endian 64-bit words.
 
+use core::hint::cold_path;
+
 use crate::efa::Status;
 
 /// A range of registered memory, here or at a peer.
@@ -171,19 +173,32 @@ impl Completion {
     /// Decodes an entry, fetching only those of its further words that matter.
     #[inline(always)]
     pub(super) fn decode(head: u64, word: impl Fn(usize) -> u64) -> Self {
-        let (is_receive, is_write) = (head >> 25 & 3 == 2, head >> 28 & 7 == 2);
-        let arrival = is_receive.then(|| {
+        const IS_RECEIVE: u64 = 2 << 25;
+        const HAS_IMMEDIATE: u64 = 1 << 27;
+        const IS_WRITE: u64 = 2 << 28;
+        const IS_UNSOLICITED: u64 = 1 << 31;
+
+        let arrival = (head & IS_RECEIVE != 0).then(|| {
             let sender = word(1);
-            let origin = match sender as u16 {
-                Origin::NO_HANDLE => {
-                    Origin::Gid((u128::from(word(3)) << 64 | u128::from(word(2))).to_le_bytes())
-                }
-                handle => Origin::Handle(handle),
+            let mut arrival = Arrival {
+                origin: Origin::Handle(sender as u16),
+                qpn: (sender >> 16) as u16,
+                len: (head >> 48) as u32,
+                immediate: None,
+                is_unsolicited: false,
             };
-            let len = (head >> 48) as u32 | if is_write { (word(2) as u32) << 16 } else { 0 };
-            let immediate = (head >> 27 & 1 == 1).then_some((sender >> 32) as u32);
-            let is_unsolicited = head >> 31 & 1 == 1;
-            Arrival { origin, qpn: (sender >> 16) as u16, len, immediate, is_unsolicited }
+            if sender as u16 == Origin::NO_HANDLE {
+                cold_path();
+                let gid = u128::from(word(3)) << 64 | u128::from(word(2));
+                arrival.origin = Origin::Gid(gid.to_le_bytes());
+            }
+            if head & (HAS_IMMEDIATE | IS_WRITE | IS_UNSOLICITED) != 0 {
+                cold_path();
+                arrival.immediate = (head & HAS_IMMEDIATE != 0).then_some((sender >> 32) as u32);
+                arrival.len |= if head & IS_WRITE != 0 { (word(2) as u32) << 16 } else { 0 };
+                arrival.is_unsolicited = head & IS_UNSOLICITED != 0;
+            }
+            arrival
         });
         Self { id: head as u16, status: Status((head >> 16) as u8), arrival }
     }
