@@ -117,7 +117,9 @@ impl Batch<ibv_send_wr> {
         // SAFETY: `link` passes pointers into the batch, and the caller vouches for the rest.
         let status = unsafe {
             let first = self.link(|at, buffer, next| {
-                ((*at).sg_list, (*at).num_sge, (*at).next) = (buffer, 1, next);
+                (*at).sg_list = buffer;
+                (*at).num_sge = 1;
+                (*at).next = next;
             });
             let mut refused = ptr::null_mut();
             self.ops.post_send.map_or(UNSUPPORTED, |post| post(pair.raw(), first, &mut refused))
@@ -136,7 +138,9 @@ impl Batch<ibv_recv_wr> {
         // SAFETY: `link` passes pointers into the batch, and the caller vouches for the rest.
         let status = unsafe {
             let first = self.link(|at, buffer, next| {
-                ((*at).sg_list, (*at).num_sge, (*at).next) = (buffer, 1, next);
+                (*at).sg_list = buffer;
+                (*at).num_sge = 1;
+                (*at).next = next;
             });
             let mut refused = ptr::null_mut();
             self.ops.post_recv.map_or(UNSUPPORTED, |post| post(pair.raw(), first, &mut refused))

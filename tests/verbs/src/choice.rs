@@ -13,7 +13,8 @@ fn nodes<const N: usize>(configs: [Config; N]) -> (Rig, [Node; N]) {
 /// `auto`, as if the peers were on other hosts.
 fn remote_auto(rdma: &Config) -> Config {
     let mut config = rdma.clone();
-    (config.transport, config.shared_memory) = (Transport::Auto, false);
+    config.transport = Transport::Auto;
+    config.shared_memory = false;
     config.ip = Config::loopback(Transport::Auto).ip;
     config
 }
@@ -59,6 +60,7 @@ pub fn an_ip_address_and_port_lead_to_rdma(rdma: &Config) {
     for transport in [Transport::Auto, rdma.transport] {
         let mut config = remote_auto(rdma);
         config.transport = transport;
+        config.set("key", "a bare address needs one").unwrap();
         let (rig, [client, server]) = nodes([config.clone(), config]);
         let Path::Ip(place) = server.address.identity() else { panic!("{}", server.address) };
         let typed = place.to_string().parse().unwrap();

@@ -44,13 +44,17 @@ impl Work {
         let fits = self.local.length as usize <= max_inline;
         let inline = if fits && !self.is_opaque { IBV_SEND_INLINE } else { 0 };
         let request = batch.push(self.local);
-        (request.wr_id, request.wr.rdma) = (id, self.remote);
-        (request.opcode, request.send_flags, request.imm_data) = match self.direction {
+        let (opcode, flags, immediate) = match self.direction {
             Direction::Read => (IBV_WR_RDMA_READ, 0, 0),
             Direction::Write { immediate: None } => (IBV_WR_RDMA_WRITE, inline, 0),
             Direction::Write { immediate: Some(data) } => {
                 (IBV_WR_RDMA_WRITE_WITH_IMM, inline, data.to_be())
             }
         };
+        request.wr_id = id;
+        request.wr.rdma = self.remote;
+        request.opcode = opcode;
+        request.send_flags = flags;
+        request.imm_data = immediate;
     }
 }

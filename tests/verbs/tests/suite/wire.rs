@@ -24,6 +24,7 @@ fn every_kind_of_operation_arrives_once_in_both_directions() {
     let (ours, theirs) = if partner.is_first { (1, 2) } else { (2, 1) };
     let mut config = Config::default();
     config.set("bind", &format!("192.0.2.{ours}:{PORT}")).unwrap();
+    config.set("key", "a bare address needs one").unwrap();
     let rig = Rig::new(linux(config));
     let [node] = rig.nodes();
 
