@@ -174,3 +174,29 @@ fn a_forked_child_caches_nothing() {
     }
     assert_eq!(status, 0);
 }
+
+#[test]
+fn a_forked_child_counts_only_its_own_helpers() {
+    watcher().expect("this test needs userfaultfd, which some containers forbid");
+    assert!(!threads::is_alone(), "the harness has a thread too");
+    // SAFETY: the name is a C string.
+    let is_counted =
+        unsafe { !libc::dlsym(libc::RTLD_DEFAULT, c"__nptl_nthreads".as_ptr()).is_null() };
+    let mut status = -1;
+    // SAFETY: the child only starts a thread before it exits.
+    unsafe {
+        let child = libc::fork();
+        if child == 0 {
+            extern "C" fn idle(_: *mut c_void) -> *mut c_void {
+                loop {
+                    thread::sleep(Duration::from_secs(1));
+                }
+            }
+            let was_alone = threads::is_alone();
+            libc::pthread_create(&mut 0, ptr::null(), idle, ptr::null_mut());
+            libc::_exit((was_alone != is_counted || threads::is_alone()).into());
+        }
+        libc::waitpid(child, &mut status, 0);
+    }
+    assert_eq!(status, 0);
+}

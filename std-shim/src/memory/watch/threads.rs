@@ -1,8 +1,8 @@
 //! Tells, without a system call, whether the program has only one thread.
 #![allow(unsafe_code)]
 
-use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+use std::sync::{LazyLock, Once};
 
 static HELPERS: AtomicU32 = AtomicU32::new(0);
 
@@ -11,6 +11,12 @@ pub(crate) struct Helper(());
 
 impl Helper {
     pub(crate) fn enter() -> Self {
+        extern "C" fn in_child() {
+            HELPERS.store(0, SeqCst);
+        }
+        static HOOK: Once = Once::new();
+        // SAFETY: the handler only changes an atomic.
+        HOOK.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
         HELPERS.fetch_add(1, SeqCst);
         Self(())
     }
