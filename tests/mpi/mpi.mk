@@ -14,7 +14,7 @@ SUITES += test-mpi
 .PHONY: test-mpi race-mpi race-mpi-build race-mpi-run mpi-tools open-mpi-tools
 
 test-mpi: provider-quick $(addprefix $(MPI_DIR)/,stranger $(addprefix exercise-,openmpi5 openmpi4 mpich intel)) ## Run Open MPI, MPICH and Intel MPI on the provider
-	$(CARGO) build --profile quick -p cambric-cli
+	$(CARGO) build --profile quick -p cambric-cli -p cambric-soft-efa
 	tests/race/isolate tests/mpi/run "$(FILTER)"
 
 race-mpi: race-mpi-build ## Race Open MPI on Cambric against its own shared memory and UCX (ROUNDS=7)

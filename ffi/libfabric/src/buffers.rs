@@ -1,6 +1,7 @@
 //! The caller's memory, as buffers that an operation can hold.
 #![allow(unsafe_code)]
 
+use std::hint::cold_path;
 use std::ptr::{self, NonNull};
 
 use cambric::{Buffer, BufferClass, BufferTraits, MemoryKind};
@@ -41,7 +42,19 @@ impl Memory {
         list(parts, &self.source)
     }
 
-    /// Room to receive or read into, or a region.
+    /// Room for a message. Callers who expect an empty one post null with any length, which is none.
+    #[inline(always)]
+    pub(crate) fn room(&'static self, parts: &[iovec]) -> Result<Buffer> {
+        match parts {
+            [only] if only.iov_base.is_null() => {
+                cold_path();
+                Ok(Buffer::empty())
+            }
+            _ => self.target(parts),
+        }
+    }
+
+    /// Room to read into, or a region.
     #[inline(always)]
     pub(crate) fn target(&'static self, parts: &[iovec]) -> Result<Buffer> {
         list(parts, &self.target)

@@ -102,31 +102,34 @@ impl Completions {
     #[inline(always)]
     fn poll_and_read<F: Format>(&self, state: &mut State, room: Room<F>) -> Result<usize> {
         let queue = &*self.queue;
-        let has_no_room = room.len == 0 || room.entries.is_null();
-        if has_no_room || state.core.has_completion(queue.handle) != Ok(true) {
-            state.poll();
-        }
-        if has_no_room || queue.has_kept() {
+        if room.len == 0 || room.entries.is_null() || queue.has_kept() {
             cold_path();
+            state.poll();
             // Copies, so that only this branch has to keep the room and the result in memory.
-            let stored = self.read_kept(state, Room { ..room })?;
-            return Ok(stored);
+            return self.read_kept(state, Room { ..room });
+        }
+        if state.core.has_completion(queue.handle) != Ok(true) {
+            state.poll();
         }
         let mut stored = 0;
         while let Ok(Some(done)) = state.core.next_completion(queue.handle) {
-            if done.result.is_err() {
-                cold_path();
-                queue.keep(Entry::of(&state.core, &done));
-                return if stored == 0 { Err(Errno(FI_EAVAIL)) } else { Ok(stored) };
-            }
             let entry = Entry::of(&state.core, &done);
+            if entry.failure.is_some() {
+                cold_path();
+                queue.keep(Entry { ..entry });
+                break;
+            }
             room.store(state, stored, &entry);
             stored += 1;
             if stored == room.len {
-                break;
+                return Ok(stored);
             }
         }
-        if stored == 0 { Err(Errno::AGAIN) } else { Ok(stored) }
+        match stored {
+            0 if queue.has_kept() => self.read_kept(state, Room { ..room }),
+            0 => Err(Errno::AGAIN),
+            _ => Ok(stored),
+        }
     }
 
     /// With no room it only says whether there is something to read.

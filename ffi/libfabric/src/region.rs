@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, Mutex};
 
-use cambric::{Access, Error, KeyChoice, RegionOptions};
+use cambric::{Access, Error, KeyChoice, RegionOptions, Transport};
 
 use crate::abi::*;
 use crate::buffers::{self, HOST, Memory};
@@ -34,7 +34,8 @@ struct Region {
 
 #[derive(Default)]
 struct Bindings {
-    open: Option<cambric::Region>,
+    /// With the key that peers use.
+    open: Option<(cambric::Region, u64)>,
     /// It is not held, since callers close the two in either order.
     endpoint: Option<cambric::Endpoint>,
     counter: Option<Arc<Held<Counter>>>,
@@ -47,33 +48,52 @@ impl Region {
         if self.access.is_empty() {
             return Ok(self.key);
         }
-        let options = RegionOptions::new(self.access);
-        let chosen = options.key(KeyChoice::Chosen(self.key));
-        let options = match (self.domain.keys, bindings.endpoint) {
-            // Offsets from null are virtual addresses.
-            (Keys::Chosen, _) if !self.range.iov_base.is_null() => chosen,
-            (Keys::Chosen | Keys::Random, _) => chosen.virtual_addresses(),
-            (Keys::Device, Some(endpoint)) => options.key(KeyChoice::Device(endpoint)),
-            (Keys::Device, None) => return Ok(FI_KEY_NOTAVAIL),
-        };
-        self.domain.lock.enter(|state| {
-            let region = match bindings.open {
-                Some(region) => region,
-                None => self.register(&mut state.core, options)?,
-            };
-            bindings.open = Some(region);
-            match (self.domain.keys, bindings.endpoint) {
-                (Keys::Device, Some(endpoint)) => Ok(state.core.describe(region, endpoint)?.key()),
-                _ => Ok(self.key),
+        if let Some((_, key)) = bindings.open {
+            return Ok(key);
+        } else if self.domain.keys == Keys::Device && bindings.endpoint.is_none() {
+            return Ok(FI_KEY_NOTAVAIL);
+        }
+        let open = self.domain.lock.enter(|state| match bindings.endpoint {
+            Some(endpoint) => self.register_with_device(&mut state.core, endpoint),
+            None => self
+                .register(
+                    &mut state.core,
+                    KeyChoice::Chosen(self.key),
+                    self.domain.keys == Keys::Random,
+                )
+                .map(|it| (it, self.key)),
+        })?;
+        Ok(bindings.open.insert(open).1)
+    }
+
+    fn register_with_device(
+        &self,
+        core: &mut cambric::Domain,
+        endpoint: cambric::Endpoint,
+    ) -> Result<(cambric::Region, u64)> {
+        match self.register(core, KeyChoice::Device(endpoint), true) {
+            Ok(region) => Ok((region, core.describe(region, endpoint)?.key())),
+            // A stock peer knows no other way to reach it.
+            Err(errno) if self.domain.settings.config.transport == Transport::Efa => Err(errno),
+            Err(_) => {
+                log::warn!("the NIC cannot serve a region, so its owner's polls will");
+                let key = Keys::for_software(random());
+                self.register(core, KeyChoice::Chosen(key), true).map(|region| (region, key))
             }
-        })
+        }
     }
 
     fn register(
         &self,
         core: &mut cambric::Domain,
-        options: RegionOptions,
+        key: KeyChoice,
+        is_virtual: bool,
     ) -> Result<cambric::Region> {
+        let mut options = RegionOptions::new(self.access).key(key);
+        // Offsets from null are virtual addresses too.
+        if is_virtual || self.range.iov_base.is_null() {
+            options = options.virtual_addresses();
+        }
         let buffer = self.memory.target(&[buffers::addressable(self.range)])?;
         core.register(buffer, options).map_err(|refused| match refused.error {
             Error::InUse(_) => Errno(FI_ENOKEY).because("another region has the requested key"),
@@ -81,16 +101,33 @@ impl Region {
         })
     }
 
+    fn revoke(&self, bindings: &mut Bindings) -> Result {
+        if let Some((region, _)) = bindings.open {
+            self.domain.lock.enter(|state| Ok(state.core.revoke(region)?))?;
+            bindings.open = None;
+        }
+        Ok(())
+    }
+
+    /// An endpoint that it is bound to has the last word.
+    fn keys(&self) -> Keys {
+        lock(&self.bindings).endpoint.map_or(self.domain.keys, |_| Keys::Device)
+    }
+
     fn describe_raw(this: &Held<Self>, wanted: &fi_mr_raw_attr) -> Result {
         let key = this.face().get().required()?.key.to_ne_bytes();
         if std::mem::replace(wanted.key_size.get_mut().required()?, key.len()) < key.len() {
             return Err(Errno(FI_ETOOSMALL));
         }
-        let is_virtual = this.domain.keys != Keys::Chosen;
+        let is_virtual = this.keys() != Keys::Chosen;
         wanted.base_addr.put(if is_virtual { this.range.iov_base.address() as u64 } else { 0 });
         wanted.raw_key.fill(key.len(), &key);
         Ok(())
     }
+}
+
+fn random() -> u64 {
+    RandomState::new().hash_one(())
 }
 
 /// A raw key is the key's own bytes.
@@ -108,14 +145,17 @@ impl Object for Region {
     fn bind(this: &Held<Self>, other: Ptr<fid>, flags: u64) -> Result {
         let mut bindings = lock(&this.bindings);
         if let Some(endpoint) = Held::<Endpoint>::recognise(other) {
-            if this.domain.keys == Keys::Device {
+            if endpoint.keys() == Keys::Device && bindings.endpoint.is_none() {
                 bindings.endpoint = Some(endpoint.enabled_in(&this.domain)?);
+                // Its domain's mode may have opened it already, under the caller's key.
+                this.revoke(&mut bindings)?;
             }
             return Ok(());
         }
         let counter = Held::<Counter>::recognise(other).ok_or(Errno::INVALID)?;
         this.domain.check_owns(&counter.domain)?;
-        let region = bindings.open.filter(|_| flags == FI_REMOTE_WRITE).ok_or(Errno::BAD_FLAGS)?;
+        let (region, _) =
+            bindings.open.filter(|_| flags == FI_REMOTE_WRITE).ok_or(Errno::BAD_FLAGS)?;
         this.domain.lock.enter(|state| Ok(state.core.count_writes(region, counter.handle)?))?;
         bindings.counter = Some(counter.share());
         Ok(())
@@ -126,15 +166,14 @@ impl Object for Region {
             FI_ENABLE => this.face().get_mut().required()?.key = this.enable()?,
             FI_GET_RAW_MR => Self::describe_raw(this, argument.cast().get().required()?)?,
             // Only a device holds on to pages.
-            FI_REFRESH if this.domain.keys != Keys::Device => {}
+            FI_REFRESH if this.keys() != Keys::Device => {}
             _ => return Err(Errno::NOT_OFFERED),
         }
         Ok(())
     }
 
     fn close(&self) -> Result {
-        let Some(region) = lock(&self.bindings).open else { return Ok(()) };
-        self.domain.lock.enter(|state| Ok(state.core.revoke(region).map(drop)?))
+        self.revoke(&mut lock(&self.bindings))
     }
 }
 
@@ -171,7 +210,7 @@ fn open(domain: &Held<Domain>, wanted: &fi_mr_attr, flags: u64, out: Out<fid_mr>
     access.set(Access::READ, wanted.access & FI_REMOTE_READ != 0);
     access.set(Access::WRITE, wanted.access & FI_REMOTE_WRITE != 0);
     let key = match domain.keys {
-        Keys::Random => RandomState::new().hash_one(()),
+        Keys::Random => random(),
         Keys::Chosen | Keys::Device => wanted.requested_key,
     };
     let (memory, out) = (memory_of(domain, wanted)?, out.get_mut().required()?);

@@ -12,6 +12,7 @@ use crate::abi::*;
 use crate::buffers::one;
 use crate::counter::Counter;
 use crate::domain::Domain;
+use crate::keys::Keys;
 use crate::lock::DomainLock;
 use crate::object::{Held, Object, lend};
 use crate::state::{
@@ -21,6 +22,8 @@ use crate::status::{Errno, Required, Result};
 
 /// The flags that only the provider sets.
 const INTERNAL: u64 = ROUTED | SHARED | USES_DESCRIPTORS;
+/// The flags that mean nothing among an endpoint's defaults.
+const NO_DEFAULTS: u64 = INTERNAL | FI_REMOTE_CQ_DATA;
 
 /// One of C's views of a [`Port`]: the first, or an alias with other default flags.
 pub(crate) struct Endpoint {
@@ -43,19 +46,23 @@ impl Side {
     /// The one side that these flags name, and the rest of them.
     fn named_by(flags: u64) -> Result<(Self, u64)> {
         let found = Self::BOTH.into_iter().find(|(_, flag)| flags & (FI_SEND | FI_RECV) == *flag);
-        found.map(|(side, flag)| (side, flags & !flag & !INTERNAL)).ok_or(Errno::INVALID)
+        found.map(|(side, flag)| (side, flags & !flag & !NO_DEFAULTS)).ok_or(Errno::INVALID)
     }
 }
 
 impl Endpoint {
     pub(super) fn new(port: Port, defaults: [u64; 2]) -> Self {
-        let defaults = defaults.map(|flags| AtomicU64::new(flags & !INTERNAL));
+        let defaults = defaults.map(|flags| AtomicU64::new(flags & !NO_DEFAULTS));
         Self { lock: port.domain.lock.clone(), port: port.into(), defaults, original: None }
     }
 
     #[inline(always)]
     pub(super) fn defaults(&self, side: Side) -> u64 {
         self.defaults[side as usize].load(Relaxed)
+    }
+
+    pub(crate) fn keys(&self) -> Keys {
+        self.port.keys
     }
 
     pub(crate) fn enabled_in(&self, domain: &Domain) -> Result<cambric::Endpoint> {
@@ -82,6 +89,12 @@ impl Endpoint {
         };
         let face = *this.face().get().required()?;
         Held::publish(alias, face, this.identity().context, wanted.fid.cast())
+    }
+
+    /// Whether a post with these flags comes to [`Post::plain`].
+    #[inline(always)]
+    pub(super) fn is_plain(&self, side: Side, flags: u64) -> bool {
+        (flags | self.port.implied_flags(side)) & !FI_INJECT_COMPLETE == FI_COMPLETION
     }
 
     /// The post of a call that takes no flags.
@@ -117,12 +130,9 @@ impl Endpoint {
         start: impl Fn(&Port, &mut State, [&[iovec]; N], Post) -> Result + Send + 'static,
     ) -> Result {
         if post.has(FI_TRIGGER) {
-            return self.defer(kind, lists, Post { ..post }, Box::new(start));
+            return self.defer(kind, lists, post, Box::new(start));
         }
-        self.lock.enter(
-            #[inline(always)]
-            |state| start(&self.port, state, lists, post),
-        )
+        self.lock.enter(|state| start(&self.port, state, lists, post))
     }
 
     #[cold]

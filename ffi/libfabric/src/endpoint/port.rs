@@ -15,6 +15,7 @@ use crate::counter::Counter;
 use crate::domain::Domain;
 use crate::events::{Events, Source};
 use crate::info::ACCESS_ORDERS;
+use crate::keys::Keys;
 use crate::object::{Held, Identity};
 use crate::state::{Failure, Lane, MAX_LANES, Member, Peers, Queue, State, Ticket};
 use crate::state::{ROUTED, SHARED, USES_DESCRIPTORS};
@@ -65,6 +66,7 @@ pub(super) struct Port {
     /// The shared context that takes its receives.
     pub(super) shared: OnceLock<u64>,
     pub(super) is_ordered: bool,
+    pub(super) keys: Keys,
     takes_deferred_work: bool,
     /// No other has it, and it is not zero.
     pub(super) number: u64,
@@ -131,9 +133,12 @@ impl Port {
             // The listener has the port in `info`.
             socket.config.ip.port = 0;
         }
+        // Open MPI opens one domain for two of its parts, each with an mr_mode of its own.
+        let keys = info.domain_attr.get().map(|attributes| Keys::of(attributes.mr_mode));
         let orders = info.tx_attr.get().map_or(0, |attributes| attributes.msg_order);
         Ok(Self {
             heeds_source: info.caps & FI_DIRECTED_RECV != 0 && kind != FI_EP_MSG,
+            keys: if keys == Some(Keys::Device) { Keys::Device } else { domain.keys },
             is_ordered: orders & ACCESS_ORDERS != 0,
             kind,
             ..Self::with_caps(domain, info.caps, role, Setup::new(socket, request))
@@ -159,6 +164,7 @@ impl Port {
             implied_flags: Side::BOTH.map(|(side, _)| parent.implied_flags(side).into()),
             heeds_source: parent.heeds_source,
             is_ordered: parent.is_ordered,
+            keys: parent.keys,
             kind: parent.kind,
             ..Self::with_caps(&parent.domain, 0, role, setup)
         })
@@ -175,6 +181,7 @@ impl Port {
             heeds_source: caps & FI_DIRECTED_RECV != 0,
             shared: OnceLock::new(),
             is_ordered: false,
+            keys: domain.keys,
             takes_deferred_work: caps & FI_TRIGGER != 0,
             number: NUMBERS.fetch_add(1, Relaxed),
             kind: FI_EP_RDM,

@@ -36,7 +36,7 @@ impl Port {
         pattern: Pattern,
         post: Post,
     ) -> Result<Match> {
-        let pattern = if post.has(ROUTED) { self.in_lane(Pattern { ..pattern })? } else { pattern };
+        let pattern = if post.has(ROUTED) { self.in_lane(pattern)? } else { pattern };
         match self.heeded(pattern).from {
             FI_ADDR_UNSPEC => Ok(pattern.of_anyone()),
             from => Ok(pattern.of_anyone().from(own.peer(state, from)?)),
@@ -60,11 +60,11 @@ impl Port {
     ) -> Result {
         if post.has(FI_PEEK | FI_CLAIM | FI_DISCARD | FI_MULTI_RECV | SHARED) {
             cold_path();
-            return self.receive_otherwise(state, parts, Pattern { ..pattern }, Post { ..post });
+            return self.receive_otherwise(state, parts, pattern, post);
         }
         let own = self.enabled()?;
         let (wanted, buffer) =
-            (self.wanted(state, own, pattern, post)?, post.memory().target(parts)?);
+            (self.wanted(state, own, pattern, post)?, post.memory().room(parts)?);
         let answer = state.core.receive(own.handle, wanted, buffer, post.options());
         self.posted(state, answer, (Counted::RECEIVES, None), post)
     }
@@ -84,7 +84,7 @@ impl Port {
         } else if post.has(FI_PEEK | FI_DISCARD) {
             return self.peek(state, pattern, post);
         }
-        let (own, buffer) = (self.enabled()?, post.memory().target(parts)?);
+        let (own, buffer) = (self.enabled()?, post.memory().room(parts)?);
         let answer = if post.has(FI_CLAIM) {
             let claim = Claim::from_bits(claim_in(post)?.claim);
             state.core.receive_claimed(claim, buffer, post.options())
@@ -116,7 +116,7 @@ impl Port {
         if post.has(FI_PEEK | FI_DISCARD) {
             return context.peek(core, pattern, post);
         }
-        context.receive(core, &mut extras.router, (pattern, post.memory().target(parts)?), post)
+        context.receive(core, &mut extras.router, (pattern, post.memory().room(parts)?), post)
     }
 
     /// Looks at a message, claims it or discards it. The answer is a completion.

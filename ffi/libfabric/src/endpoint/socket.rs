@@ -61,7 +61,7 @@ impl Socket {
 
     fn aim(&mut self, address: &Address) {
         let (Some(place), ip) = (socket_of(address), &mut self.config.ip) else { return };
-        if self.config.rails.is_empty() {
+        if self.config.rails.is_empty() && !(place.ip().is_unspecified() && place.port() == 0) {
             ip.interface = None;
             ip.bind = Some(place.ip());
         }

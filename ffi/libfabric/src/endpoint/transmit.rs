@@ -117,7 +117,7 @@ impl Port {
         let operation = answer.map_err(|refused| refusal(&mut state.core, refused.error, false))?;
         if post.has(ROUTED) {
             cold_path();
-            return self.track(state, operation, (kind, peer), Post { ..post });
+            return self.track(state, operation, (kind, peer), post);
         }
         Ok(())
     }
@@ -136,7 +136,7 @@ impl Port {
     }
 
     #[inline(always)]
-    pub(super) fn check_inject(&self, len: usize) -> Result {
+    fn check_inject(&self, len: usize) -> Result {
         let too_long = || Errno(libc::EMSGSIZE).because("an inject is longer than inject_size");
         (len <= self.inject_size).then_some(()).ok_or_else(too_long)
     }
@@ -179,13 +179,15 @@ impl Port {
     pub(super) fn inject(
         &self,
         state: &mut State,
-        bytes: &[u8],
+        part: iovec,
         to: u64,
         tag: Option<u64>,
         post: Post,
     ) -> Result {
+        self.check_inject(part.iov_len)?;
+        let bytes = part.iov_base.slice(part.iov_len).required()?;
         let ends = self.ends(state, to, post)?;
-        let options = Post::new(FI_COMPLETION, Ptr::NULL).with_data(post.data).options();
+        let options = Post::plain(Ptr::NULL).with_data(post.data).options();
         let sent =
             state.core.inject_now(ends.own.handle, ends.peer, ends.tag(tag)?, bytes, options);
         sent.map_err(|error| refusal(&mut state.core, error, true))?;
@@ -212,7 +214,7 @@ impl Port {
 
     #[inline(always)]
     fn remote(&self, target: Target) -> RemoteRegion {
-        self.domain.keys.remote(target.key, target.address)
+        self.keys.remote(target.key, target.address)
     }
 
     /// It moves no more than `limit` bytes, which is the length of the remote range.

@@ -2,8 +2,6 @@
 
 use std::ffi::c_int;
 
-use cambric::Transport;
-
 use super::offer::{
     ACCESS_ORDERS, FABRIC, MAX_AUTH_KEY, ON_REQUEST, OPERATIONS, RECEIVE_CAPS, RECEIVE_FLAGS,
     SEND_CAPS, SEND_FLAGS, VERSION,
@@ -124,7 +122,7 @@ pub(super) fn apply(
     hints: &fi_info,
     info: &mut fi_info,
     interface: u32,
-    transport: Transport,
+    has_card: bool,
 ) -> Verdict {
     let wanted = Wanted::of(hints);
     let caps = caps(hints.caps | wanted.sends.caps | wanted.receives.caps, &wanted, info.caps)?;
@@ -133,7 +131,7 @@ pub(super) fn apply(
     let mut offered = Offered::of(info).ok_or("attributes")?;
     offered.sends.caps = caps & SEND_CAPS;
     offered.receives.caps = caps & RECEIVE_CAPS;
-    let suits_device = transport == Transport::Efa && caps & FI_RMA_EVENT == 0;
+    let suits_device = has_card && caps & FI_RMA_EVENT == 0;
     offered.domain.mr_mode = memory_mode(wanted.domain.mr_mode, interface, suits_device);
     if caps & FI_HMEM != 0 {
         offered.allow_device_memory(&wanted)?;

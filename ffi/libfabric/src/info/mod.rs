@@ -36,7 +36,7 @@ pub(crate) extern "C" fn getinfo(
         for kind in offer::KINDS.into_iter().filter(|&kind| wanted == 0 || wanted == kind) {
             for site in &sites {
                 let mut entry = describe(kind, site, &settings)?;
-                match hints::apply(&hints, entry.first(), interface, settings.config.transport) {
+                match hints::apply(&hints, entry.first(), interface, site.nic.is_card()) {
                     Ok(()) => entries.push(entry),
                     Err(field) => log::info!("the hints' {field} cannot be met"),
                 }

@@ -35,8 +35,17 @@ impl Nic {
         Self { name: name.into(), ip: None, kind, pci, mtu }
     }
 
+    fn memory() -> Self {
+        Self::new(Kind::Memory, "shm", None, 0)
+    }
+
     pub(super) fn leaves_host(&self) -> bool {
         self.kind != Kind::Memory
+    }
+
+    /// Whether it can serve remote accesses by itself.
+    pub(super) fn is_card(&self) -> bool {
+        matches!(self.kind, Kind::Verbs | Kind::Efa)
     }
 
     fn answers_to(&self, name: Option<&str>) -> bool {
@@ -55,7 +64,12 @@ fn cards(config: &Config) -> Result<Vec<Nic>> {
         cards.extend(found.filter(|card| card.answers_to(efa)));
     }
     if config.transport == Transport::Verbs || is_auto && cards.is_empty() {
-        let ports = rdma::ports().into_iter().flatten().filter(|port| port.active);
+        let mut ports: Vec<_> =
+            rdma::ports().into_iter().flatten().filter(|it| it.active).collect();
+        // Ranks are spread over all that are listed, so those must reach each other.
+        let best = ports.first().map(|port| port.fabric).filter(|_| verbs.is_none());
+        ports.retain(|port| best.is_none_or(|fabric| fabric == port.fabric));
+        let ports = ports.into_iter();
         let found =
             ports.map(|port| Nic::new(Kind::Verbs, &port.device, port.pci_address, port.mtu));
         cards.extend(found.filter(|card| card.answers_to(verbs)));
@@ -113,15 +127,26 @@ pub(super) fn list(
     is_ipv6: bool,
 ) -> Result<Vec<Nic>> {
     let mut nics = match config.transport {
-        Transport::Shm => vec![Nic::new(Kind::Memory, "shm", None, 0)],
+        Transport::Shm => vec![Nic::memory()],
         _ => cards(config)?,
     };
     if nics.is_empty() {
-        return Ok(interfaces(config, name, own, is_ipv6));
+        nics = interfaces(config, name, own, is_ipv6);
+        // A host with no network at all still has its own processes to talk to.
+        let is_free = own.is_none() && config.ip.interface.is_none() && config.ip.bind.is_none();
+        if nics.is_empty() && is_free && config.transport == Transport::Auto && config.shared_memory
+        {
+            nics.extend(Some(Nic::memory()).filter(|nic| nic.answers_to(name)));
+        }
+        return Ok(nics);
     }
     let ip = interfaces(config, None, own, is_ipv6).first().and_then(|best| best.ip);
     nics.retain(|nic| nic.answers_to(name) && (own.is_none() || ip.is_some()));
     Ok(nics.into_iter().map(|nic| Nic { ip, ..nic }).collect())
+}
+
+fn is_only(nics: &[Nic], nic: &Nic) -> bool {
+    matches!(nics, [only] if only.name == nic.name)
 }
 
 /// Makes the settings use the NIC that a domain is named after.
@@ -131,6 +156,8 @@ pub(crate) fn choose_nic(config: &mut Config, name: Option<&str>) -> Result {
     match nic.kind {
         Kind::Memory => {}
         _ if !config.rails.is_empty() => {}
+        // With nothing to choose from, an endpoint's address carries every IP address of the host.
+        Kind::Interface if is_only(&list(config, None, None, false)?, &nic) => {}
         Kind::Interface => config.ip.interface = Some(nic.name),
         // Left to itself, `auto` takes the only card, and falls back to UDP if that does not open.
         _ if config.transport == Transport::Auto && cards(config)?.len() == 1 => {}

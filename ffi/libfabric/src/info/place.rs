@@ -29,11 +29,13 @@ fn no_data(reason: impl std::fmt::Display) -> Errno {
     Errno::NO_DATA.because(reason)
 }
 
+fn unspecified(like: IpAddr) -> IpAddr {
+    if like.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() }
+}
+
 /// The address from which the kernel would reach `peer`. Connecting a datagram socket sends nothing.
 fn route_to(mut peer: SocketAddr) -> Option<IpAddr> {
-    let any: IpAddr =
-        if peer.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-    let socket = UdpSocket::bind((any, 0)).ok()?;
+    let socket = UdpSocket::bind((unspecified(peer.ip()), 0)).ok()?;
     peer.set_port(peer.port().max(1));
     socket.connect(peer).and_then(|()| socket.local_addr()).ok().map(|own| own.ip())
 }
@@ -78,7 +80,16 @@ impl Request {
         let exact = ip.filter(|ip| !ip.is_unspecified());
         let site = |nic: Nic| {
             // A service without a node listens on every interface.
-            let ip = if is_chosen { exact } else { ip }.or(nic.ip).filter(|_| has_ip);
+            let ip = if is_chosen { exact } else { ip };
+            // Cambric's own format can carry several addresses, so only its domain narrows them.
+            let usual = nic.ip.map(|ip| {
+                if format == Format::Native && own.is_none() && !nic.is_card() {
+                    unspecified(ip)
+                } else {
+                    ip
+                }
+            });
+            let ip = ip.or(usual).filter(|_| has_ip);
             let source = ip.map(|ip| SocketAddr::new(ip, own.map_or(0, |own| own.port())).into());
             Site { nic, format, source, destination: self.destination }
         };

@@ -43,15 +43,6 @@ fn message_flags(tag: Option<u64>, data: Option<u64>) -> u64 {
     tag.map_or(FI_MSG, |_| FI_TAGGED) | data.map_or(0, |_| FI_REMOTE_CQ_DATA)
 }
 
-#[inline(always)]
-fn flags_of(kind: OperationKind, tag: Option<u64>, data: Option<u64>) -> u64 {
-    match kind {
-        OperationKind::Receive => FI_RECV | message_flags(tag, data),
-        OperationKind::Send => FI_SEND | message_flags(tag, None),
-        _ => other_flags(kind),
-    }
-}
-
 #[inline(never)]
 fn other_flags(kind: OperationKind) -> u64 {
     match kind {
@@ -60,7 +51,6 @@ fn other_flags(kind: OperationKind) -> u64 {
         OperationKind::Atomic => FI_ATOMIC | FI_WRITE,
         OperationKind::Fetch => FI_ATOMIC | FI_READ,
         OperationKind::Immediate => FI_RMA | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA,
-        OperationKind::MultiReceive => FI_MULTI_RECV,
         _ => 0,
     }
 }
@@ -68,11 +58,17 @@ fn other_flags(kind: OperationKind) -> u64 {
 impl Entry {
     #[inline(always)]
     pub(crate) fn of(core: &cambric::Domain, done: &Completion) -> Self {
+        let (flags, len) = match done.kind {
+            OperationKind::Receive => (FI_RECV | message_flags(done.tag, done.data), done.len),
+            OperationKind::Send => (FI_SEND | message_flags(done.tag, None), done.len),
+            OperationKind::MultiReceive => (FI_MULTI_RECV, 0),
+            kind => (other_flags(kind), done.len),
+        };
         let piece = done.offset.and_then(|_| core.piece(done));
         let fields = fi_cq_tagged_entry {
             op_context: done.context as usize,
-            flags: flags_of(done.kind, done.tag, done.data),
-            len: if done.kind == OperationKind::MultiReceive { 0 } else { done.len },
+            flags,
+            len,
             buf: piece.map_or(0, |bytes| bytes.start().as_ptr().expose_provenance()),
             data: done.data.unwrap_or(0),
             tag: done.tag.unwrap_or(0),
@@ -94,7 +90,7 @@ impl Entry {
         };
         let fields = fi_cq_tagged_entry {
             op_context: context.address(),
-            flags: flags_of(OperationKind::Receive, tag, data),
+            flags: FI_RECV | message_flags(tag, data),
             len: len as usize,
             buf: 0,
             data: data.unwrap_or(0),
@@ -114,7 +110,7 @@ impl Entry {
     }
 
     pub(crate) fn failed_receive(context: Void, tag: Option<u64>, failure: Failure) -> Self {
-        let mut entry = Self::failed(context, flags_of(OperationKind::Receive, tag, None), failure);
+        let mut entry = Self::failed(context, FI_RECV | message_flags(tag, None), failure);
         entry.fields.tag = tag.unwrap_or(0);
         entry
     }

@@ -35,6 +35,12 @@ impl Post {
         Self { flags, context, data: None, descriptor: Ptr::NULL, work: Ptr::NULL }
     }
 
+    /// One that asks for nothing but its completion.
+    #[inline(always)]
+    pub(crate) fn plain(context: Void) -> Self {
+        Self::new(FI_COMPLETION, context)
+    }
+
     #[inline(always)]
     pub(crate) fn with_data(self, data: Option<u64>) -> Self {
         Self { data, ..self }
@@ -70,13 +76,10 @@ impl Post {
     pub(crate) fn options(self) -> Options {
         let options = Options::new().context(self.context.address() as u64);
         let mut options = self.data.map_or(options, |data| options.data(data));
-        if self.flags & !FI_INJECT_COMPLETE != FI_COMPLETION {
-            options = options.level(self.level());
-            options = if self.has(FI_COMPLETION | ROUTED) { options } else { options.quiet() };
-            options = if self.has(FI_FENCE) { options.fence() } else { options };
-            options = if self.has(FI_MORE) { options.more() } else { options };
-        }
-        options
+        options = options.level(self.level());
+        options = if self.has(FI_COMPLETION | ROUTED) { options } else { options.quiet() };
+        options = if self.has(FI_FENCE) { options.fence() } else { options };
+        if self.has(FI_MORE) { options.more() } else { options }
     }
 
     /// libfabric's delivery is to the peer's endpoint. Its match is into a receive.

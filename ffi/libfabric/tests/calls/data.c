@@ -49,6 +49,13 @@ TEST(an_error_entry_can_be_reused_and_is_not_overrun) {
     EXPECT(strstr(text, "10"));
 }
 
+TEST(a_null_buffer_has_no_room) {
+    open_both();
+    OK(fi_recv(b.endpoint, NULL, 100, NULL, 0, NULL));
+    POST(fi_inject(a.endpoint, "x", 1, 0));
+    EXPECT(next_error(&b).olen == 1);
+}
+
 TEST(a_cancel_finds_its_receive_by_context) {
     char bytes[2] = {0};
     open_both();

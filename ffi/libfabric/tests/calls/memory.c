@@ -56,6 +56,31 @@ TEST(accesses_keep_the_order_that_was_asked_for) {
     EXPECT(stays_empty(a.queue));
 }
 
+TEST(a_card_serves_a_region_while_its_owner_does_not_poll) {
+    enum { LEN = 100000, DEVICE_MODE = FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_ENDPOINT };
+    static char memory[LEN], out[LEN] = "written", in[LEN];
+    struct fi_info *hints = hints_for(FI_EP_RDM);
+    struct fid_mr *region;
+    hints->domain_attr->mr_mode = DEVICE_MODE;
+    prepare_with(hints);
+    RETURNS(getenv("SOFT_EFA_FABRIC") ? DEVICE_MODE : 0, a.info->domain_attr->mr_mode);
+    if (!a.info->domain_attr->mr_mode) return;
+    introduce();
+    OK(fi_mr_reg(b.domain, memory, LEN, FI_REMOTE_READ | FI_REMOTE_WRITE, 0, 0, 0, &region, NULL));
+    OK(fi_mr_bind(region, &b.endpoint->fid, 0));
+    OK(fi_mr_enable(region));
+    for (int round = 0; round < 2; round++) {
+        out[LEN - 1] = 1 + round;
+        POST(fi_write(a.endpoint, out, LEN, NULL, 0, (uintptr_t)memory, fi_mr_key(region), NULL));
+        next_completion(&a);
+        POST(fi_read(a.endpoint, in, LEN, NULL, 0, (uintptr_t)memory, fi_mr_key(region), NULL));
+        next_completion(&a);
+        EXPECT(!memcmp(in, out, LEN) && !memcmp(memory, out, LEN));
+        /* The first round has shaken hands. Within a host the owner's polls do the work. */
+        if (getenv("FI_CAMBRIC_SHM")) b.queue = NULL;
+    }
+}
+
 /* A stand-in for a device, whose addresses the CPU cannot follow. */
 enum { DEVICE_BYTES = 300000, DEVICE_NUMBER = 5 };
 static char device[2 * DEVICE_BYTES], *const DEVICE_START = (char *)(1ull << 50);

@@ -167,9 +167,10 @@ static bool passes(void (*test)(void)) {
 
 int main(int argc, char **argv) {
     int run = 0, failed = 0;
-    /* Loading libfabric's providers is slow, so it is done before the forks. */
+    /* Loading libfabric's providers is slow, so it is done before the forks. That would start the
+     * software card's thread, which a child lacks. */
     struct fi_param *settings;
-    OK(fi_getparams(&settings, &(int){0}));
+    if (!getenv("SOFT_EFA_FABRIC")) OK(fi_getparams(&settings, &(int){0}));
     for (int i = 0; i < test_count; i++) {
         if (argc > 1 && !strstr(tests[i].name, argv[1])) continue;
         run++;
