@@ -25,6 +25,8 @@ pub(crate) struct Counter {
 struct Change<'a>(&'a Counter, &'a Mutex<Count>);
 
 impl Waitable for Change<'_> {
+    const ENDS_AT_SIGNAL: bool = false;
+
     fn arm(&self, set: &mut WaitSet) -> Result<bool> {
         let seen = *lock(self.1);
         self.0.domain.lock.arm(Interest::Change(self.0.handle, seen), set)

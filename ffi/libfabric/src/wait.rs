@@ -88,17 +88,20 @@ impl WaitSet {
 
 /// A queue or a counter.
 pub(crate) trait Waitable {
+    /// Whether a signal's handler ends a blocking call, with `-FI_EINTR`.
+    const ENDS_AT_SIGNAL: bool = true;
+
     /// Fills in the set and says that the caller may sleep, unless there is something to read.
     fn arm(&self, set: &mut WaitSet) -> Result<bool>;
 }
 
 /// Repeats `attempt` while it fails with `-FI_EAGAIN`, for up to `milliseconds` unless negative.
-/// It fails with `-FI_ETIMEDOUT` after that, and with `-FI_EINTR` after a signal's handler.
-pub(crate) fn block<T>(
-    object: &impl Waitable,
+/// It fails with `-FI_ETIMEDOUT` after that.
+pub(crate) fn block<T: Waitable, Found>(
+    object: &T,
     milliseconds: c_int,
-    mut attempt: impl FnMut() -> Result<T>,
-) -> Result<T> {
+    mut attempt: impl FnMut() -> Result<Found>,
+) -> Result<Found> {
     let timeout = u64::try_from(milliseconds).map_or(Duration::MAX, Duration::from_millis);
     let (start, mut sleeper) = (Instant::now(), None);
     loop {
@@ -112,7 +115,10 @@ pub(crate) fn block<T>(
                 Some(sleeper) => sleeper,
                 None => sleeper.insert((HeldSignals::new(), WaitSet::new()?)),
             };
-            set.sleep(object, left, signals)?;
+            match set.sleep(object, left, signals) {
+                Err(Errno::INTERRUPTED) if !T::ENDS_AT_SIGNAL => {}
+                slept => slept?,
+            }
         }
     }
 }

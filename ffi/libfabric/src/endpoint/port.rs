@@ -299,7 +299,10 @@ impl Port {
         let own = match &self.role {
             Role::Context(parent, ..) => {
                 parent.enable(identity)?;
-                Enabled { queues, counters: setup.counters.clone(), ..parent.enabled()?.clone() }
+                let shared = parent.enabled()?.clone();
+                // The first that fits is used, so its own come before the whole endpoint's.
+                let counters = [&setup.counters[..], &shared.counters].concat();
+                Enabled { queues, counters, ..shared }
             }
             _ => self.start(&mut setup, queues, identity)?,
         };

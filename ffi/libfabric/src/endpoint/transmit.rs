@@ -72,8 +72,10 @@ impl Port {
         let own = self.enabled()?;
         self.check_takes(Side::Send)?;
         if self.is_ordered && self.route(state)?.is_blocked(peer) {
-            // The router runs in the caller's next read, which fi_msg(3) asks for.
-            state.core.poll();
+            // Some callers try again without polling.
+            let (core, extras, _) = state.extras();
+            core.poll();
+            extras.router.route(core);
             return Err(Errno::AGAIN);
         }
         let Some(lane) = to.checked_shr(u64::BITS - own.context_bits) else { return Ok(None) };

@@ -179,7 +179,7 @@ impl Router {
     }
 
     /// Says whether there was anything to report.
-    pub(super) fn route(&mut self, core: &mut cambric::Domain) -> bool {
+    pub(crate) fn route(&mut self, core: &mut cambric::Domain) -> bool {
         let mut has_routed = false;
         for (&queue, route) in &mut self.0 {
             while let Ok(Some(done)) = core.next_completion(queue) {

@@ -58,6 +58,28 @@ TEST(a_node_and_a_service_become_addresses) {
     RETURNS(-FI_EADDRINUSE, fi_enable(b.endpoint));
 }
 
+static bool has_socket_of_class(int wanted) {
+    for (int descriptor = 0, class; descriptor < 100; descriptor++)
+        if (!getsockopt(descriptor, IPPROTO_IP, IP_TOS, &class, &(socklen_t){sizeof class}) && class == wanted)
+            return true;
+    return false;
+}
+
+TEST(a_traffic_class_marks_packets_unless_the_site_has_chosen_one) {
+    struct fi_info *hints = hints_for(FI_EP_RDM);
+    if (strcmp(getenv("FI_CAMBRIC_TRANSPORT"), "udp")) return;
+    hints->domain_attr->tclass = FI_TC_SCAVENGER;
+    prepare(&a, info_for(hints), FI_CQ_FORMAT_TAGGED);
+    hints->tx_attr->tclass = fi_tc_dscp_set(46);
+    prepare(&b, info_for(hints), FI_CQ_FORMAT_TAGGED);
+    introduce();
+    EXPECT(has_socket_of_class(8 << 2) && has_socket_of_class(46 << 2));
+    setenv("FI_CAMBRIC_TRAFFIC_CLASS", "104", 1);
+    prepare_with(hints);
+    introduce();
+    EXPECT(has_socket_of_class(104));
+}
+
 TEST(what_is_not_offered_says_so) {
     struct fid_ep *endpoint;
     open_both();
