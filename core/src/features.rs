@@ -10,6 +10,7 @@ pub(crate) const CONNECTIONS: bool = cfg!(feature = "connections");
 pub(crate) const COUNTERS: bool = cfg!(feature = "counters");
 pub(crate) const DROP_COUNTERS: bool = cfg!(feature = "drop-counters");
 pub(crate) const IPV6: bool = cfg!(feature = "ipv6");
+pub(crate) const SHORT_QUEUES: bool = cfg!(feature = "short-queues");
 pub(crate) const PING: bool = cfg!(feature = "ping");
 pub(crate) const VLAN: bool = cfg!(feature = "vlan");
 pub(crate) const FAST_PATHS: bool = cfg!(feature = "fast-paths");

@@ -3,14 +3,21 @@ BARE_TRIPLES := x86_64-unknown-none thumbv7em-none-eabihf riscv32imac-unknown-no
 CROSS_CARGO := tests/bare/cross $(CARGO)
 BARE_CHECK := $(CROSS_CARGO) check -p cambric-hal -p cambric-core $(BARE_TRIPLES:%=--target %)
 
-SUITES += test-targets
-.PHONY: test-targets echo-client
+SUITES += test-targets test-frames
+.PHONY: test-targets test-frames frame-costs echo-client
 
 test-targets: board ## Check the core for three bare targets and without its features, and link it for Arm
 	$(BARE_CHECK)
 	$(BARE_CHECK) --features defmt
 	$(CARGO) test -p cambric-core --no-default-features --test lean
 	size -A $(BOARD) | grep -E '^\.(text|rodata|bss) '
+
+test-frames: frame-costs ## Count the instructions of messages in Ethernet frames
+	@tests/tools/need-debian valgrind
+	tests/bare/count-frames
+
+frame-costs:
+	$(CARGO) build --release -p cambric-core --example frame_costs
 
 echo-client:
 	@tests/tools/need-debian iproute2 nftables ethtool

@@ -1,9 +1,11 @@
 //! What the link makes of a busy, lossy or tiny network, in virtual time.
 
+use std::collections::VecDeque;
 use std::iter;
 use std::time::Duration;
 
-use cambric_hal_sim::{Conditions, Interface};
+use cambric_hal::{Datagram, Instant, Path};
+use cambric_hal_sim::{Conditions, Fate, Interface, Lossy};
 
 use crate::rig::{CHECKED, MS, PING, Rig, SECOND};
 
@@ -171,6 +173,66 @@ fn a_long_lossy_path_is_filled_in_every_run() {
         let (share, _) = flood.measure(|rig| rig.pass(10 * SECOND));
         println!("100 Mbit/s, 50 ms, {buffer} B: {share:.3} of the link");
         assert!(share >= 0.85);
+    }
+}
+
+/// A model of TCP Reno, 25 ms away, whose datagrams share node 0's switch port.
+#[derive(Default)]
+struct Reno {
+    cwnd: f64,
+    in_flight: usize,
+    /// When the sender learns each datagram's fate, and whether it arrived.
+    news: VecDeque<(Instant, bool)>,
+    recovery_end: Option<Instant>,
+    arrived: usize,
+}
+
+impl Reno {
+    const NODE: u64 = 99;
+
+    fn pass_a_millisecond(&mut self, rig: &mut Rig, device: &mut Lossy) {
+        let now = rig.network.now();
+        while let Some((_, has_arrived)) = self.news.pop_front_if(|(at, _)| *at <= now) {
+            self.in_flight -= 1;
+            self.arrived += usize::from(has_arrived);
+            if has_arrived {
+                self.cwnd += self.recovery_end.map_or(1.0, |_| 1.0 / self.cwnd);
+            } else if self.recovery_end.is_none_or(|end| end <= now) {
+                self.cwnd = (self.cwnd / 2.0).max(2.0);
+                self.recovery_end = Some(now + 100 * MS);
+            }
+        }
+        rig.network.keep_trace(200);
+        for _ in 0..10 {
+            for _ in 0..(self.cwnd as usize).saturating_sub(self.in_flight).min(2) {
+                device.send(&Path::Node(0), &[[0; CHECKED.max_datagram][..].into()]).unwrap();
+                self.in_flight += 1;
+            }
+            device.flush();
+            rig.pass(MS / 10);
+        }
+        let own = rig
+            .network
+            .trace()
+            .into_iter()
+            .filter(|record| record.from == Self::NODE && record.at > now);
+        let fates = own.filter(|record| matches!(record.fate, Fate::Arrived | Fate::Overflowed));
+        self.news.extend(fates.map(|record| (record.at + 25 * MS, record.fate == Fate::Arrived)));
+    }
+}
+
+#[test]
+fn a_long_path_is_shared_with_a_model_of_tcp() {
+    for buffer in [128 << 10, 625_000, 2 << 20] {
+        let rig = Rig::new(1, Conditions { latency: 25 * MS, ..Conditions::CLEAN });
+        let mut flood = Flood::start(rig, 1, cable(GIGA / 10, buffer), Duration::ZERO);
+        let mut device = flood.rig.network.lossy(Reno::NODE, CHECKED);
+        let mut reno = Reno { cwnd: 10.0, ..Reno::default() };
+        let (ours, _) = flood
+            .measure(|rig| (0..30_000).for_each(|_| reno.pass_a_millisecond(rig, &mut device)));
+        let theirs = (reno.arrived * CHECKED.max_datagram) as f64 / 30.0 / flood.bytes_per_second;
+        println!("{buffer} B: {ours:.3} of the link, and {theirs:.3} for Reno");
+        assert!(ours >= 0.15 && theirs >= 0.15);
     }
 }
 

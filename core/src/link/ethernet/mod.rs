@@ -134,11 +134,14 @@ impl<F: Frames> Ethernet<F> {
     /// A datagram with nowhere to go is as good as lost, and holds up no other peer.
     #[inline]
     fn send_to(&mut self, to: Socket, parts: &[View<'_>]) -> Result<(), Full> {
-        let (host, len) = (&mut self.host, parts.iter().map(|part| part.len()).sum());
-        if len > self.limits.max_datagram {
+        let (host, most) = (&mut self.host, self.limits.max_datagram);
+        let Some(spare) = parts.iter().try_fold(most, |left, part| left.checked_sub(part.len()))
+        else {
             host.count(|drops| &mut drops.too_long);
             return Ok(());
-        } else if host.routes.get(to, host.now).is_some() {
+        };
+        let len = most - spare;
+        if host.routes.get(to, host.now).is_some() {
             // The usual case.
         } else if to == host.own.socket {
             return self.loopback.push(parts, len);
@@ -203,8 +206,10 @@ impl<F: Frames> Datagram for Ethernet<F> {
         own.socket_of(path).is_some_and(|to| own.is_host(to.ip) && own.next_hop(to.ip).is_some())
     }
 
+    #[inline]
     fn send(&mut self, to: &Path, parts: &[View<'_>]) -> Result<(), Full> {
-        self.host.own.socket_of(to).map_or(Ok(()), |to| self.send_to(to, parts))
+        let Some(to) = self.host.own.socket_of(to) else { return Ok(()) };
+        self.send_to(to, parts)
     }
 
     #[inline]

@@ -5,6 +5,7 @@ use cambric_hal::Instant;
 use super::EthernetConfig;
 use super::emit::Template;
 use super::interface::Socket;
+use crate::features::FAST_PATHS;
 use crate::storage::{Supply, Table};
 
 #[derive(Clone, Copy)]
@@ -15,11 +16,16 @@ pub(super) struct Route {
     pub(super) template: Template,
 }
 
-/// Each place has one entry where it may be, which the last user has.
+/// Each place has one entry where it may be, which the last user has. Without `fast-paths` there
+/// is only one, which is made afresh for each frame.
 pub(super) struct Routes(Table<Route>);
 
 const fn capacity(config: &EthernetConfig) -> usize {
-    if config.neighbours < 256 { 1 << (config.neighbours | 1).ilog2() } else { 256 }
+    match config.neighbours {
+        _ if !FAST_PATHS => 1,
+        count @ ..256 => 1 << (count | 1).ilog2(),
+        _ => 256,
+    }
 }
 
 impl Routes {
@@ -39,17 +45,19 @@ impl Routes {
     #[inline]
     pub(super) fn entry(&mut self, to: Socket) -> &mut Route {
         let index = (to.ip as usize).wrapping_add(17 * usize::from(to.port)) & (self.0.len() - 1);
-        &mut self.0[index]
+        &mut self.0[if FAST_PATHS { index } else { 0 }]
     }
 
     /// The headers for `to`, unless they have to be made again.
     #[inline]
     pub(super) fn get(&mut self, to: Socket, now: Instant) -> Option<&Template> {
         let route = self.entry(to);
-        (route.to == to && now < route.expiry).then_some(&route.template)
+        (FAST_PATHS && route.to == to && now < route.expiry).then_some(&route.template)
     }
 
     pub(super) fn clear(&mut self) {
-        self.0.iter_mut().for_each(|route| route.expiry = Instant::ZERO);
+        if FAST_PATHS {
+            self.0.iter_mut().for_each(|route| route.expiry = Instant::ZERO);
+        }
     }
 }

@@ -6,12 +6,12 @@
 use cambric_hal::{Path, PeerSlot, Sink, View, ViewMut};
 use zerocopy::{FromBytes, IntoBytes};
 
+use super::connections::Connections;
 use super::handshake::slot_of;
 use super::peer::Peer;
-use super::reader::Passage;
+use super::reader::Chunk;
 use super::receive::Consumer;
 use super::sequence::Seq;
-use super::sessions::Sessions;
 use super::wire::{HEADER_LEN, Header, flag, kind};
 
 /// How far ahead of a train's copying its target is fetched.
@@ -40,20 +40,20 @@ impl Header {
 }
 
 impl Peer {
-    /// The payload that a datagram goes on with, if it is of this session and next in every way.
-    fn passage_for(&self, header: &Header) -> Option<Passage> {
+    /// The chunk that a datagram goes on with, if it is of this connection and next in every way.
+    fn chunk_for(&self, header: &Header) -> Option<Chunk> {
         let is_next = header.kind == kind::DATA
             && self.is_open()
-            && self.session.local_id == header.session.get()
-            && !self.session.checksums
+            && self.negotiated.local_id == header.connection.get()
+            && !self.negotiated.checksums
             && Seq(header.number.get()) == self.acks.number + 1
             && self.inbox.is_next(Seq(header.offset.get()))
             && !self.inbox.has_stored();
-        is_next.then(|| self.reader.passage())?
+        (is_next && self.reader.chunk.left > 0).then_some(self.reader.chunk)
     }
 
     fn pass(&mut self, len: usize) {
-        self.reader.pass(len);
+        self.reader.chunk.pass(len);
         self.inbox.pass(len as u32);
     }
 }
@@ -64,13 +64,13 @@ struct Placed;
 impl Consumer for Placed {
     const IS_PROMPT: bool = true;
 
-    fn consume(&mut self, sessions: &mut Sessions, slot: u32, bytes: View<'_>) -> bool {
-        sessions.peers[slot as usize].pass(bytes.len());
+    fn consume(&mut self, connections: &mut Connections, slot: u32, bytes: View<'_>) -> bool {
+        connections.peers[slot as usize].pass(bytes.len());
         true
     }
 }
 
-impl Sessions {
+impl Connections {
     /// Takes those datagrams at the front of `rest` that say nothing which `leader`, the one just
     /// taken, did not. Returns how many they were.
     pub(super) fn take_train(
@@ -80,10 +80,10 @@ impl Sessions {
         sink: &mut impl Sink,
     ) -> Option<usize> {
         let (mut last, body) = Header::read_from_prefix(leader).ok()?;
-        let (slot, len) = (slot_of(last.session.get()), body.len());
+        let (slot, len) = (slot_of(last.connection.get()), body.len());
         let peer = self.live(slot).filter(|_| last.flags & (flag::ASK | flag::CLOSE) == 0)?;
-        let passage = peer.passage_for(&last.successor(len))?;
-        let followers = rest.chunks_exact(leader.len()).take(passage.left.checked_div(len)?);
+        let chunk = peer.chunk_for(&last.successor(len))?;
+        let followers = rest.chunks_exact(leader.len()).take(chunk.left.checked_div(len)?);
         let follows = |datagram: &&[u8]| {
             let next = last.successor(len);
             datagram.starts_with(next.as_bytes()).then(|| last = next).is_some()
@@ -91,8 +91,8 @@ impl Sessions {
         let count = followers.take_while(follows).count();
         let (mut done, total) = (0, count * len);
         while done < total {
-            let at = passage.offset + done;
-            sink.place(PeerSlot(slot), passage.header(), at, total - done, |mut room| {
+            let at = chunk.offset + done;
+            sink.place(PeerSlot(slot), chunk.header(), at, total - done, |mut room| {
                 let before = done;
                 while !room.is_empty() && done < total {
                     let body = &rest[done / len * leader.len() + HEADER_LEN..][..len];
@@ -115,7 +115,7 @@ impl Sessions {
     }
 
     /// Has `read` put a datagram's bytes in their place, if that is one range. Only the header of
-    /// `datagram` is looked at, and nothing is read for a sender that lacks the session's id.
+    /// `datagram` is looked at, and nothing is read for a sender that lacks the connection's id.
     pub(super) fn take_unread(
         &mut self,
         from: &Path,
@@ -124,10 +124,10 @@ impl Sessions {
         sink: &mut impl Sink,
     ) -> Option<()> {
         let (header, body) = Header::ref_from_prefix(datagram).ok()?;
-        let (slot, len) = (slot_of(header.session.get()), body.len());
-        let passage = self.live(slot)?.passage_for(header)?;
-        (1..=passage.left).contains(&len).then_some(())?;
-        sink.place(PeerSlot(slot), passage.header(), passage.offset, len, |room| {
+        let (slot, len) = (slot_of(header.connection.get()), body.len());
+        let chunk = self.live(slot)?.chunk_for(header)?;
+        (1..=chunk.left).contains(&len).then_some(())?;
+        sink.place(PeerSlot(slot), chunk.header(), chunk.offset, len, |room| {
             if room.len() != len || !read(HEADER_LEN, room) {
                 return 0;
             }

@@ -13,7 +13,7 @@ use super::wire::SLOT_BITS;
 pub struct ReliableConfig {
     /// Tells this start of the endpoint from others.
     pub incarnation: Incarnation,
-    /// The source of the secret, session ids and cookies. It must differ on every start, and strangers are
+    /// The source of the secret, connection ids and cookies. It must differ on every start, and strangers are
     /// kept out only as well as it is unguessable.
     pub seed: u128,
     /// The secret in the endpoint's full address, if it is not to be drawn from the seed. Devices

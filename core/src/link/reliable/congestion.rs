@@ -5,11 +5,14 @@
 //! target shrinks cwnd in proportion, down to a fraction of a datagram, which the pacer makes of
 //! time. Marks by routers shrink it as in DCTCP. A loss shrinks it by as much as there is a queue,
 //! so random loss costs only the bytes lost.
+//!
+//! Without the `short-queues` feature nothing is measured, and any loss halves cwnd, as in Reno.
 
 use cambric_hal::Instant;
 
 use super::nanos::Nanos;
 use super::sequence::Seq;
+use crate::features::SHORT_QUEUES;
 
 const FIRST_CWND_DATAGRAMS: u32 = 10;
 /// The queue that is aimed at, beside a sixth of the empty path's round trip.
@@ -30,6 +33,8 @@ const BURST_NANOS: u32 = 1_000_000;
 #[derive(Default)]
 pub(super) struct Congestion {
     pub(super) cwnd: u32,
+    /// After how many bytes to ask for an acknowledgement: at once, until there has been one.
+    pub(super) ask_every: u32,
     max_cwnd: u32,
     /// What cwnd grows by in a round trip.
     step: u32,
@@ -111,6 +116,7 @@ impl Congestion {
             self.round.end = flight.stamp;
             self.recovery_end = echo;
         }
+        self.set_ask_every();
     }
 
     fn grow(&mut self, echo: Seq, seen: u32, flight: Flight) {
@@ -126,6 +132,10 @@ impl Congestion {
     fn end_round(&mut self, flight: Flight) {
         let next = Round { end: flight.stamp, ..Round::default() };
         let round = core::mem::replace(&mut self.round, next);
+        if !SHORT_QUEUES {
+            self.step = if self.is_slow_start { self.cwnd } else { flight.datagram };
+            return;
+        }
         if let Some((nanos, queue_nanos)) = round.shortest {
             self.nanos = nanos;
             self.queue_nanos = queue_nanos;
@@ -167,6 +177,12 @@ impl Congestion {
 
     /// `len` bytes that were sent at `stamp` are lost.
     pub(super) fn on_loss(&mut self, stamp: Seq, len: u32, flight: Flight) {
+        if !SHORT_QUEUES {
+            if stamp >= self.recovery_end {
+                self.start_recovery(flight);
+            }
+            return self.shrink(self.cwnd);
+        }
         self.round.lost = self.round.lost.saturating_add(len);
         self.wary_rounds = 8;
         if stamp >= self.recovery_end {
@@ -205,7 +221,11 @@ impl Congestion {
     /// Whether cwnd has grown to `bytes`, and the path shows no queue.
     #[inline]
     pub(super) fn could_carry(&self, bytes: u32) -> bool {
-        self.cwnd >= bytes && self.nanos != 0 && !self.has_queue()
+        SHORT_QUEUES && self.cwnd >= bytes && self.nanos != 0 && !self.has_queue()
+    }
+
+    fn set_ask_every(&mut self) {
+        self.ask_every = (self.cwnd / 8).max(self.cwnd.min(16 << 10) / 4);
     }
 
     fn start_recovery(&mut self, flight: Flight) {
@@ -217,6 +237,7 @@ impl Congestion {
 
     fn shrink(&mut self, bytes: u32) {
         self.cwnd = self.cwnd.saturating_sub(bytes).max(self.floor);
+        self.set_ask_every();
         if !self.is_slow_start {
             self.step = self.step.min(self.cwnd / 4);
         }
@@ -237,7 +258,7 @@ impl Congestion {
 
     /// Whether round trips are so short, and so well known, that less than a datagram in each makes sense.
     fn is_fine_grained(&self) -> bool {
-        self.is_prompt && !self.is_long()
+        SHORT_QUEUES && self.is_prompt && !self.is_long()
     }
 
     fn is_long(&self) -> bool {
@@ -283,13 +304,17 @@ pub(super) struct Pacer {
 impl Pacer {
     /// How many full datagrams may leave.
     pub(super) fn allowance(&self, now: Instant) -> u32 {
+        if self.is_holding(now) {
+            return 0;
+        }
         let unused = Nanos::between(self.release, now).0.min(self.burst_nanos.into()) as u32;
-        unused.checked_div(self.interval_nanos).map_or(u32::MAX, |count| count + 1)
+        let count = unused.checked_div(self.interval_nanos).filter(|_| SHORT_QUEUES);
+        count.map_or(u32::MAX, |count| count + 1)
     }
 
     #[inline]
     pub(super) fn is_holding(&self, now: Instant) -> bool {
-        now < self.release
+        SHORT_QUEUES && now < self.release
     }
 
     /// When a sender that it holds should come back.
@@ -299,9 +324,11 @@ impl Pacer {
 
     #[inline]
     pub(super) fn charge(&mut self, len: u32, datagram: u32, now: Instant) {
-        if self.interval_nanos != 0 {
+        if SHORT_QUEUES && self.interval_nanos != 0 {
             let earliest = now.as_nanos().saturating_sub(self.burst_nanos.into());
-            let time = Nanos(share(self.interval_nanos, len, datagram).into());
+            let whole = u64::from(self.interval_nanos) * u64::from(len / datagram);
+            let time =
+                Nanos(whole + u64::from(share(self.interval_nanos, len % datagram, datagram)));
             self.release = time.after(self.release.max(Instant::from_nanos(earliest)));
         }
     }

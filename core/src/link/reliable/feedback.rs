@@ -2,18 +2,31 @@
 
 use cambric_hal::Instant;
 
+use super::connections::Connections;
 use super::nanos::Nanos;
 use super::peer::Peer;
 use super::sequence::{Horizon, MAX_RANGES, Range, Seq};
-use super::sessions::Sessions;
 use super::wire::{Header, Pair, flag};
+use crate::features::SHORT_QUEUES;
 
 /// The low bit of a time that we send: the datagram is full, and the time is fresh.
 pub(super) const MEASURES_QUEUE: u32 = 1;
 
-impl Sessions {
-    /// Takes the acknowledgement in the peer's newest datagram, unless that is impossible.
+impl Peer {
+    /// Whether data from the peer says anything of our stream that it has not said before.
     #[inline]
+    pub(super) fn is_news(&self, header: &Header) -> bool {
+        header.echo_number.get() != self.numbers.echoed.0 as u16
+            || header.ack.get() != self.outbox.acked.0
+            || header.echo.get() != self.sent.echoed.0
+            || header.flags & flag::TIMED != 0
+            || self.probe_timer.probing
+    }
+}
+
+impl Connections {
+    /// Takes the acknowledgement in the peer's newest datagram, unless that is impossible.
+    #[inline(never)]
     pub(super) fn take_acknowledgement(
         &mut self,
         slot: u32,
@@ -29,13 +42,13 @@ impl Sessions {
 
         let behind = (peer.numbers.sent.0 as u16).wrapping_sub(header.echo_number.get());
         let echoed = peer.numbers.sent + u32::from(behind).wrapping_neg();
-        // Only a new echo, or the session's first datagram, shows that the peer hears us.
+        // Only a new echo, or the connection's first datagram, shows that the peer hears us.
         if echoed != peer.numbers.echoed || peer.acks.number == Seq::default() {
             peer.numbers.echoed = echoed;
             peer.numbers.asked.0 = peer.numbers.asked.0.later(echoed);
-            peer.vigil.since = self.now;
-            peer.vigil.silence = Nanos(0);
-            peer.vigil.probing = false;
+            peer.probe_timer.since = self.now;
+            peer.probe_timer.silence = Nanos(0);
+            peer.probe_timer.probing = false;
         }
         if header.flags & flag::TIMED != 0 {
             peer.congestion.is_prompt = (header.flags | self.own_flags) & flag::SCHEDULED == 0;
@@ -48,7 +61,7 @@ impl Sessions {
         }
         let (before, mut lost) = (peer.sent.echoed, 0);
         peer.sent.echoed = echo;
-        if !sack.is_empty() || header.marks.get() != peer.numbers.marks {
+        if !sack.is_empty() || SHORT_QUEUES && header.marks.get() != peer.numbers.marks {
             lost = take_bad_news(peer, header, sack, self.now);
         }
         let has_moved = echo != before;
@@ -57,10 +70,10 @@ impl Sessions {
             peer.numbers.asked.1 = peer.numbers.asked.1.later(echo);
         }
         // Probes go on backing off for a peer that answers them and takes nothing.
-        let is_backed_off = peer.vigil.tries > 0 && (has_moved || !peer.awaits_answer());
+        let is_backed_off = peer.probe_timer.tries > 0 && (has_moved || !peer.awaits_answer());
         if is_backed_off {
-            peer.vigil.tries = 0;
-            peer.vigil.due = None;
+            peer.probe_timer.tries = 0;
+            peer.probe_timer.due = None;
         }
         if is_backed_off || peer.has_backlog() {
             self.ready.join(&mut self.peers, slot);
@@ -72,8 +85,8 @@ impl Sessions {
 fn take_time(peer: &mut Peer, header: &Header, own_delay: u32, now: Instant) {
     let time = header.echo_time.get();
     let nanos = peer.round_trip.add((now.as_nanos() as u32).wrapping_sub(time & !MEASURES_QUEUE));
-    if time & MEASURES_QUEUE != 0 {
-        let theirs = 1000 * u32::from(header.host_delay.get());
+    if SHORT_QUEUES && time & MEASURES_QUEUE != 0 {
+        let theirs = u32::from(header.host_delay.get()) << 10;
         // Ours counts twice: before the datagram left, and after its answer came.
         let host_nanos = 2 * own_delay + theirs;
         peer.congestion.on_sample(nanos, host_nanos, now);
@@ -94,7 +107,7 @@ fn take_bad_news(peer: &mut Peer, header: &Header, sack: &[Pair], now: Instant) 
             total += lost.len;
         }
     }
-    if let count @ 1.. = header.marks.get().wrapping_sub(peer.numbers.marks) {
+    if SHORT_QUEUES && let count @ 1.. = header.marks.get().wrapping_sub(peer.numbers.marks) {
         peer.numbers.marks = header.marks.get();
         peer.congestion.on_marks(peer.sent.echoed, count, flight);
     }

@@ -9,6 +9,7 @@ mod buffers;
 mod bulk;
 mod config;
 mod congestion;
+mod connections;
 mod feedback;
 mod handshake;
 mod inbox;
@@ -24,7 +25,6 @@ mod receive;
 mod round_trip;
 mod sent_map;
 mod sequence;
-mod sessions;
 mod shuffle;
 mod timers;
 mod transmit;
@@ -36,12 +36,14 @@ use cambric_hal::{
 };
 
 pub use self::config::ReliableConfig;
+use self::connections::Connections;
 use self::loan::Loan;
 use self::nanos::Nanos;
 use self::peer::State;
 use self::receive::{Absent, Consumer, Reception};
-use self::sessions::Sessions;
+use self::transmit::Tail;
 use super::handshake::Ways;
+use crate::features::FAST_PATHS;
 use crate::storage::Supply;
 
 /// Queued bytes leave without waiting for a flush once there are this many.
@@ -58,7 +60,7 @@ const DEVICE_RETRY: Nanos = Nanos::micros(50);
 /// [fixed](Self::footprint) when it is made.
 pub struct Reliable<D> {
     device: D,
-    sessions: Sessions,
+    connections: Connections,
     name: &'static str,
     /// Whether [`tend`](Self::tend) took datagrams since the last poll.
     tended: bool,
@@ -68,7 +70,7 @@ pub struct Reliable<D> {
 impl<D: Datagram> Reliable<D> {
     /// The most bytes that a link takes from an arena.
     pub const fn footprint(config: &ReliableConfig) -> usize {
-        Sessions::footprint(config)
+        Connections::footprint(config)
     }
 
     /// Wraps `device`, which must carry datagrams of at least 512 bytes.
@@ -84,8 +86,8 @@ impl<D: Datagram> Reliable<D> {
         }
         let name = limits.name;
         Supply::build(source, |supply| {
-            let sessions = Sessions::reserve(supply, config, limits);
-            Self { device, sessions, name, tended: false, polls: 1 }
+            let connections = Connections::reserve(supply, config, limits);
+            Self { device, connections, name, tended: false, polls: 1 }
         })
     }
 
@@ -114,17 +116,17 @@ impl<D: Datagram> Reliable<D> {
             }
         }
         self.finish();
-        self.tended || self.sessions.has_news()
+        self.tended || self.connections.has_news()
     }
 
     /// As [`prepare_wait`](Device::prepare_wait), for whoever [tends](Self::tend) the link. What
     /// only a poll can deal with does not keep that one awake.
     pub fn prepare_rest(&mut self) -> Wait {
         self.finish();
-        self.sessions.host_delay.has_rested = true;
-        let due = match self.sessions.ready.is_empty() {
-            true => self.sessions.timers.next(),
-            false => DEVICE_RETRY.after(self.sessions.now),
+        self.connections.host_delay.has_rested = true;
+        let due = match self.connections.ready.is_empty() {
+            true => self.connections.timers.next(),
+            false => DEVICE_RETRY.after(self.connections.now),
         };
         self.device.prepare_wait().min(Wait::Until(due))
     }
@@ -132,74 +134,77 @@ impl<D: Datagram> Reliable<D> {
     /// Whether a packet that was accepted for `peer` has yet to leave.
     #[inline]
     pub fn has_unsent(&self, peer: PeerSlot) -> bool {
-        self.sessions.peers.get(peer.0 as usize).is_some_and(|peer| peer.outbox.unsent() != 0)
+        self.connections.peers.get(peer.0 as usize).is_some_and(|peer| peer.outbox.unsent() != 0)
     }
 
     /// Whether every connected peer has acknowledged all that was accepted for it.
     pub fn is_drained(&self) -> bool {
-        self.sessions.peers.iter().all(|peer| !peer.is_open() || peer.outbox.queued() == 0)
+        self.connections.peers.iter().all(|peer| !peer.is_open() || peer.outbox.queued() == 0)
     }
 
     #[inline]
     fn receive(&mut self, now: Instant, budget: usize, consumer: impl Consumer) -> usize {
         self.polls += 1;
-        let sessions = &mut self.sessions;
-        sessions.host_delay.note_poll(sessions.now, now);
-        sessions.now = sessions.now.max(now);
-        sessions.transmit_ready(&mut self.device);
-        let mut reception = Reception { sessions, consumer, arrivals: 0 };
+        let connections = &mut self.connections;
+        connections.host_delay.note_poll(connections.now, now);
+        connections.now = connections.now.max(now);
+        connections.transmit_ready(&mut self.device);
+        let mut reception = Reception { connections, consumer, arrivals: 0 };
         self.device.poll(now, budget, &mut reception);
-        reception.sessions.run_timers();
+        reception.connections.run_timers();
         reception.arrivals
     }
 
     /// Leaves nothing unsent.
     #[inline]
     fn finish(&mut self) {
-        self.sessions.door.send_replies(&mut self.device);
+        self.connections.admission.send_replies(&mut self.device);
         self.flush();
     }
 
     /// Sends what a full outbox holds, so that it is acknowledged and makes room.
     #[cold]
     fn relieve(&mut self, slot: u32) -> Full {
-        self.sessions.hurry(slot);
-        let _ = self.sessions.transmit(&mut self.device, slot, 1);
+        self.connections.hurry(slot);
+        let _ = self.connections.transmit(&mut self.device, slot, Tail::Send);
         Full
     }
 }
 
 impl<D: Datagram> Device for Reliable<D> {
     fn address(&self) -> Address {
-        self.device.with_further_paths(self.sessions.door.address(self.device.path()))
+        self.device.with_further_paths(self.connections.admission.address(self.device.path()))
     }
 
     fn set_policy(&mut self, policy: Policy) {
-        self.sessions.silence_timeout = policy.silence_timeout.into();
+        self.connections.silence_timeout = policy.silence_timeout.into();
     }
 
     fn open(&mut self, peer: PeerSlot, address: &Address) -> Result<(), Error> {
         let ways = Ways::new(&self.device.localise(address), &|path| self.device.reaches(path));
-        let state = self.sessions.peers.reach(peer.0 as usize).ok_or(Sessions::NO_SLOT)?.state;
+        let state =
+            self.connections.peers.reach(peer.0 as usize).ok_or(Connections::NO_SLOT)?.state;
         if matches!(state, State::Closed) {
-            self.sessions.dial(peer.0, ways.ok_or(PeerFault::Unreachable)?);
+            self.connections.dial(peer.0, ways.ok_or(PeerFault::Unreachable)?);
         }
         Ok(())
     }
 
     fn close(&mut self, peer: PeerSlot) {
-        if (peer.0 as usize) < self.sessions.peers.len() {
-            self.sessions.send_close(&mut self.device, peer.0);
-            self.sessions.forget(peer.0, Error::Cancelled);
+        if (peer.0 as usize) < self.connections.peers.len() {
+            self.connections.send_close(&mut self.device, peer.0);
+            self.connections.forget(peer.0, Error::Cancelled);
             self.device.flush();
         }
     }
 
     fn route(&self, peer: PeerSlot) -> Route {
         let mut route = Route::new(self.name, Capabilities::ORDERED, Route::MIN_PACKET);
-        if let Some(session) = self.sessions.peers.get(peer.0 as usize).map(|peer| &peer.session) {
-            route.max_packet = route.max_packet.max(session.max_packet as usize);
-            route.max_bulk = (session.window as usize / 4).clamp(route.max_packet, 1 << 20);
+        if let Some(negotiated) =
+            self.connections.peers.get(peer.0 as usize).map(|peer| &peer.negotiated)
+        {
+            route.max_packet = route.max_packet.max(negotiated.max_packet as usize);
+            route.max_bulk = (negotiated.window as usize / 4).clamp(route.max_packet, 1 << 20);
         }
         route
     }
@@ -212,7 +217,7 @@ impl<D: Datagram> Device for Reliable<D> {
         payload: View<'_>,
         more: bool,
     ) -> Result<(), Full> {
-        let Sessions { peers, send_pool, ready, window, now, .. } = &mut self.sessions;
+        let Connections { peers, send_pool, ready, window, now, .. } = &mut self.connections;
         let state = peers.get_mut(peer.0 as usize).filter(|peer| peer.is_live()).ok_or(Full)?;
         let outbox = &mut state.outbox;
         if outbox.end - outbox.acked > *window
@@ -222,15 +227,14 @@ impl<D: Datagram> Device for Reliable<D> {
             return Err(self.relieve(peer.0));
         }
         if !more && !state.cork.holds(self.polls, *now) {
-            let _ = self.sessions.transmit(&mut self.device, peer.0, 1);
+            let _ = self.connections.transmit(&mut self.device, peer.0, Tail::Send);
             self.device.flush();
             return Ok(());
         }
-        let whole =
-            (state.outbox.unsent() >= BURST && state.is_open()).then(|| state.max_payload());
+        let is_long = state.outbox.unsent() >= BURST;
         ready.join(peers, peer.0);
-        if let Some(whole) = whole {
-            let _ = self.sessions.transmit(&mut self.device, peer.0, whole);
+        if FAST_PATHS && is_long {
+            let _ = self.connections.transmit(&mut self.device, peer.0, Tail::Hold);
         }
         Ok(())
     }
@@ -247,7 +251,7 @@ impl<D: Datagram> Device for Reliable<D> {
         if header.len() + payload.len() <= self.route(peer).max_packet {
             return self.send(peer, header, payload, true).map(|()| Lent::Copied);
         }
-        let Sessions { peers, send_pool, ready, window, .. } = &mut self.sessions;
+        let Connections { peers, send_pool, ready, window, .. } = &mut self.connections;
         let state = peers.get_mut(peer.0 as usize).filter(|peer| peer.is_live()).ok_or(Full)?;
         // SAFETY: the caller makes the same promise.
         let loan = unsafe { Loan::new(payload, token) };
@@ -261,7 +265,7 @@ impl<D: Datagram> Device for Reliable<D> {
     /// The payload is copied and still delivered, and its token reports [`Error::Cancelled`]. If
     /// the send buffers cannot hold it, the copy is made when they can.
     fn recall(&mut self, peer: PeerSlot, token: Token) {
-        let Sessions { peers, send_pool, .. } = &mut self.sessions;
+        let Connections { peers, send_pool, .. } = &mut self.connections;
         if let Some(peer) = peers.get_mut(peer.0 as usize) {
             peer.outbox.recall(send_pool, token);
             peer.outbox.copy_recalled(send_pool);
@@ -270,27 +274,27 @@ impl<D: Datagram> Device for Reliable<D> {
 
     #[inline]
     fn flush(&mut self) {
-        self.sessions.transmit_ready(&mut self.device);
+        self.connections.transmit_ready(&mut self.device);
         self.device.flush();
     }
 
     #[inline]
     fn poll(&mut self, now: Instant, budget: usize, sink: &mut impl Sink) {
         if core::mem::take(&mut self.tended) {
-            self.sessions.report(sink);
+            self.connections.report(sink);
         }
         self.receive(now, budget, &mut *sink);
-        self.sessions.report(sink);
+        self.connections.report(sink);
         self.finish();
     }
 
     fn probe(&mut self, peer: PeerSlot) {
-        self.sessions.probe(peer.0);
+        self.connections.probe(peer.0);
     }
 
     fn is_settled(&mut self, peer: PeerSlot) -> bool {
-        let now = self.sessions.now;
-        let Some(state) = self.sessions.peers.get_mut(peer.0 as usize) else { return true };
+        let now = self.connections.now;
+        let Some(state) = self.connections.peers.get_mut(peer.0 as usize) else { return true };
         state.acks.due = state.acks.due.map(|_| now);
         let settled = state.outbox.queued() == 0;
         if state.is_live() {
@@ -302,7 +306,7 @@ impl<D: Datagram> Device for Reliable<D> {
 
     fn prepare_wait(&mut self) -> Wait {
         let wait = self.prepare_rest();
-        if self.tended || self.sessions.has_news() { Wait::Ready } else { wait }
+        if self.tended || self.connections.has_news() { Wait::Ready } else { wait }
     }
 
     fn wait_descriptor(&self) -> Option<i32> {

@@ -10,12 +10,10 @@ use super::buffers::Buffers;
 use super::loan::Loan;
 use super::sequence::Seq;
 use super::wire::Prefix;
+use crate::features::{FAST_PATHS, SHORT_QUEUES};
 use crate::storage::{Link, Linked, List, Supply};
 
-/// The parts of one datagram.
-pub(super) type Parts<'a> = heapless::Vec<View<'a>, 20>;
-
-/// A stretch of the stream: the bytes in one buffer, then perhaps a loan.
+/// Part of the stream: the bytes in one buffer, then perhaps a loan.
 #[derive(Default)]
 struct Piece {
     link: Link,
@@ -89,7 +87,7 @@ pub(super) struct Outbox {
     bulk: List,
     bulk_len: u32,
     held: u32,
-    /// The piece that was last sent from, which spares new bytes a search.
+    /// The piece that was last sent from, which spares the next bytes a search.
     cursor: Option<u32>,
     /// Whether a recalled loan waits for buffers to be copied into.
     pub(super) recalling: bool,
@@ -174,7 +172,7 @@ impl Outbox {
             && let Some(room @ 1..) = unsent.checked_sub(self.unsent() + copied)
         {
             // With no buffer for a chunk, the payload joins whole.
-            match (room < len).then(|| self.take_share(pool)).flatten() {
+            match (SHORT_QUEUES && room < len).then(|| self.take_share(pool)).flatten() {
                 Some(chunk) => {
                     let mut front = [0; Prefix::LEN + Prefix::OFFSET_LEN + Route::MAX_BULK_HEADER];
                     View::from(pool.buffers.bytes(index)).copy_to(&mut front);
@@ -230,41 +228,27 @@ impl Outbox {
         }
     }
 
-    /// Adds up to `len` queued bytes from `offset` on to `parts`, and leaves room for one more
-    /// part. Returns how many it added, and whether they complete a loan.
-    #[inline(always)]
-    pub(super) fn gather<'a>(
-        &mut self,
-        pool: &'a SendPool,
-        offset: Seq,
-        len: u32,
-        parts: &mut Parts<'a>,
-    ) -> (u32, bool) {
+    /// The queued bytes from `offset` on that lie together in memory, and whether they end a loan.
+    #[inline]
+    pub(super) fn stretch<'a>(&mut self, pool: &'a SendPool, offset: Seq) -> (View<'a>, bool) {
         let records = &pool.buffers.records;
         let cursor = self.cursor.filter(|&cursor| records[cursor].start <= offset);
         let mut next = cursor.or(self.pieces.front());
-        let (mut at, end, mut ends_loan) = (offset, offset + len, false);
-        while let Some(index) = next.filter(|_| at != end && parts.len() + 3 <= parts.capacity()) {
+        while let Some(index) = next {
             let piece = &records[index];
+            let at = offset - piece.start;
+            self.cursor = next;
+            if at < piece.copied {
+                return (
+                    pool.buffers.bytes(index)[at as usize..piece.copied as usize].into(),
+                    false,
+                );
+            } else if let Some(loan) = piece.loan.as_ref().filter(|it| at - piece.copied < it.len) {
+                return (loan.view().skip((at - piece.copied) as usize), loan.is_last);
+            }
             next = piece.link.next();
-            let lent_from = piece.start + piece.copied;
-            if at < lent_from {
-                let count = lent_from.earlier(end) - at;
-                let bytes = &pool.buffers.bytes(index)[(at - piece.start) as usize..];
-                parts.extend([View::from(bytes).take(count as usize)]);
-                at += count;
-            }
-            if let Some(loan) = piece.loan.as_ref().filter(|_| at != end && at < piece.end()) {
-                let count = piece.end().earlier(end) - at;
-                parts.extend([loan.view().skip((at - lent_from) as usize).take(count as usize)]);
-                at += count;
-                ends_loan |= loan.is_last && at == piece.end();
-            }
-            if offset == self.sent {
-                self.cursor = Some(index);
-            }
         }
-        (at - offset, ends_loan)
+        (View::EMPTY, false)
     }
 
     /// Lets go of everything before `acked`, but keeps an empty buffer for the next packet.
@@ -274,7 +258,11 @@ impl Outbox {
         while let Some(first) = self.pieces.front().map(|first| &mut pool.buffers.records[first])
             && first.end() <= acked
         {
-            if first.loan.is_none() && first.link.next().is_none() && self.bulk.is_empty() {
+            if FAST_PATHS
+                && first.loan.is_none()
+                && first.link.next().is_none()
+                && self.bulk.is_empty()
+            {
                 first.start = acked;
                 first.copied = 0;
                 return;
@@ -285,7 +273,7 @@ impl Outbox {
 
     /// Gives back a buffer that was kept.
     pub(super) fn trim(&mut self, pool: &mut SendPool) {
-        if self.acked == self.end {
+        if FAST_PATHS && self.acked == self.end {
             self.remove_first(pool, None);
         }
     }

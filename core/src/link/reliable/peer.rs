@@ -28,7 +28,7 @@ pub(super) enum State {
 
 /// What the handshake settled.
 #[derive(Default)]
-pub(super) struct Session {
+pub(super) struct Negotiated {
     /// The id in datagrams that come here.
     pub(super) local_id: u64,
     /// The id in datagrams that go there.
@@ -60,7 +60,7 @@ pub(super) struct Numbers {
 
 /// The wait for an answer.
 #[derive(Default)]
-pub(super) struct Vigil {
+pub(super) struct ProbeTimer {
     /// When the peer last answered, or was asked.
     pub(super) since: Instant,
     /// When to look at that again. It is not moved for each answer.
@@ -77,13 +77,13 @@ pub(super) struct Vigil {
 pub(super) struct Peer {
     pub(super) state: State,
     pub(super) path: Option<Path>,
-    pub(super) session: Session,
+    pub(super) negotiated: Negotiated,
     pub(super) seats: Seats,
     pub(super) outbox: Outbox,
     pub(super) cork: Cork,
     pub(super) numbers: Numbers,
     pub(super) acks: Acks,
-    pub(super) vigil: Vigil,
+    pub(super) probe_timer: ProbeTimer,
     pub(super) congestion: Congestion,
     pub(super) size: PathSize,
     pub(super) round_trip: RoundTrip,
@@ -104,19 +104,21 @@ impl Peer {
 
     #[inline]
     pub(super) fn awaits_answer(&self) -> bool {
-        self.outbox.acked != self.outbox.sent || self.sent.in_flight() != 0 || self.vigil.probing
+        self.outbox.acked != self.outbox.sent
+            || self.sent.in_flight() != 0
+            || self.probe_timer.probing
     }
 
     /// The bytes of a datagram that are not the stream's.
     #[inline]
     pub(super) fn overhead(&self) -> u32 {
-        (HEADER_LEN + if self.session.checksums { CHECKSUM_LEN } else { 0 }) as u32
+        (HEADER_LEN + if self.negotiated.checksums { CHECKSUM_LEN } else { 0 }) as u32
     }
 
     /// The most stream bytes in a datagram.
     #[inline]
     pub(super) fn max_payload(&self) -> u32 {
-        (self.size.current - self.overhead()).min(self.session.window / 2)
+        (self.size.current - self.overhead()).min(self.negotiated.window / 2)
     }
 
     #[inline]

@@ -5,8 +5,9 @@ use cambric_hal::{PeerSlot, Route, Sink, View};
 use super::buffers::Buffers;
 use super::wire::Prefix;
 
-/// What follows the prefix of a chunk: its offset in the payload, and the bulk header.
-type ChunkHeader = [u8; Prefix::OFFSET_LEN + Route::MAX_BULK_HEADER];
+/// The most bytes that come before a payload: the prefix, a chunk's offset, and a bulk header.
+const LONGEST_FRONT: usize = HEADER_START + Route::MAX_BULK_HEADER;
+const HEADER_START: usize = Prefix::LEN + Prefix::OFFSET_LEN;
 
 /// The stream holds something that no correct peer sends.
 #[derive(Clone, Copy, Debug)]
@@ -20,33 +21,43 @@ pub(super) struct Outlet<'a, S> {
     pub(super) assembly: &'a mut Buffers<()>,
 }
 
-/// What is to come of a chunk, short of its last byte.
-pub(super) struct Passage {
-    header: ChunkHeader,
-    header_len: usize,
+/// The front of the current packet, and what is to come of it if it is a chunk.
+#[derive(Clone, Copy)]
+pub(super) struct Chunk {
+    front: [u8; LONGEST_FRONT],
+    front_len: usize,
+    /// Where in the payload the next byte belongs.
     pub(super) offset: usize,
     pub(super) left: usize,
 }
 
-impl Passage {
+impl Chunk {
+    #[inline]
     pub(super) fn header(&self) -> &[u8] {
-        &self.header[Prefix::OFFSET_LEN..self.header_len]
+        &self.front[HEADER_START..self.front_len]
+    }
+
+    /// Moves past bytes that have been placed.
+    #[inline]
+    pub(super) fn pass(&mut self, len: usize) {
+        self.offset += len;
+        self.left -= len;
+    }
+}
+
+impl Default for Chunk {
+    fn default() -> Self {
+        Self { front: [0; _], front_len: 0, offset: 0, left: 0 }
     }
 }
 
 /// How far the current packet has been read.
+#[derive(Default)]
 pub(super) struct Reader {
-    prefix: [u8; Prefix::LEN],
-    bulk_header: ChunkHeader,
-    /// How many of its bytes have been read, the prefix included.
+    pub(super) chunk: Chunk,
+    /// How many bytes of a front or a packet have been read, the prefix included.
     read: usize,
     buffer: Option<u32>,
-}
-
-impl Default for Reader {
-    fn default() -> Self {
-        Self { prefix: [0; _], bulk_header: [0; _], read: 0, buffer: None }
-    }
 }
 
 impl Reader {
@@ -59,7 +70,16 @@ impl Reader {
     ) -> Result<(), Malformed> {
         while !bytes.is_empty() {
             let mut rest = bytes;
-            if self.read == 0
+            if self.chunk.left > 0 {
+                let (piece, chunk) = (bytes.take(self.chunk.left), &mut self.chunk);
+                let mut placed = piece.len();
+                outlet.sink.place(outlet.slot, chunk.header(), chunk.offset, placed, |mut room| {
+                    placed = room.copy_from(piece);
+                    placed
+                });
+                chunk.pass(placed);
+                bytes = bytes.skip(placed);
+            } else if self.read == 0
                 && let Some(Prefix { len, bulk_header_len: None }) = rest.read().map(Prefix::parse)
                 && len <= rest.len().min(outlet.assembly.size())
             {
@@ -80,43 +100,39 @@ impl Reader {
         bytes: View<'_>,
         outlet: &mut Outlet<'_, impl Sink>,
     ) -> Result<usize, Malformed> {
-        let prefix = Prefix::parse(self.prefix);
-        let taken = match (self.read.checked_sub(Prefix::LEN), prefix.bulk_header_len) {
-            (None, _) => bytes.copy_to(&mut self.prefix[self.read..]),
-            (Some(at), None) => self.assemble(at, prefix.len, bytes, outlet.assembly)?,
-            (Some(at), Some(header_len)) => {
-                let header = self.bulk_header.get_mut(..header_len).ok_or(Malformed)?;
-                match at.checked_sub(header_len) {
-                    None => bytes.copy_to(&mut header[at..]),
-                    Some(at) => place(header, at, bytes.take(prefix.len - at), outlet)?,
-                }
+        let front = &mut self.chunk.front;
+        let prefix =
+            |front: &[u8; LONGEST_FRONT]| Prefix::parse(*front.first_chunk().expect("it has room"));
+        let taken = match (self.read.checked_sub(Prefix::LEN), prefix(front)) {
+            (None, _) => bytes.copy_to(&mut front[self.read..Prefix::LEN]),
+            (Some(at), Prefix { len, bulk_header_len: None }) => {
+                self.assemble(at, len, bytes, outlet.assembly)?
+            }
+            (_, Prefix { bulk_header_len: Some(len), .. }) => {
+                let room = front.get_mut(self.read..Prefix::LEN + len);
+                bytes.copy_to(room.filter(|_| len >= Prefix::OFFSET_LEN).ok_or(Malformed)?)
             }
         };
         self.read += taken;
-        let Prefix { len, bulk_header_len } = Prefix::parse(self.prefix);
-        if self.read == Prefix::LEN + bulk_header_len.unwrap_or(0) + len {
-            if bulk_header_len.is_none() {
+        match prefix(&self.chunk.front) {
+            Prefix { len, bulk_header_len: None } if self.read == Prefix::LEN + len => {
                 let packet = self.buffer.map_or(&[][..], |at| &outlet.assembly.bytes(at)[..len]);
                 let _ = outlet.sink.packet(outlet.slot, packet.into());
+                self.clear(outlet.assembly);
             }
-            self.clear(outlet.assembly);
+            Prefix { len, bulk_header_len: Some(header_len @ Prefix::OFFSET_LEN..) }
+                if self.read == Prefix::LEN + header_len =>
+            {
+                let [_, _, _, _, a, b, c, d, ..] = self.chunk.front;
+                // No payload is as long as 2²⁴ bytes, so that sums of offsets fit.
+                (d == 0).then_some(()).ok_or(Malformed)?;
+                self.chunk.offset = u32::from_le_bytes([a, b, c, 0]) as usize;
+                self.chunk.front_len = core::mem::take(&mut self.read);
+                self.chunk.left = len;
+            }
+            _ => {}
         }
         Ok(taken)
-    }
-
-    /// The chunk that is being read, if one is.
-    pub(super) fn passage(&self) -> Option<Passage> {
-        let Prefix { len, bulk_header_len } = Prefix::parse(self.prefix);
-        let header_len = bulk_header_len?;
-        let (start, _) = split_offset(self.bulk_header.get(..header_len)?)?;
-        let at = self.read.checked_sub(Prefix::LEN + header_len)?;
-        let left = len.checked_sub(at + 1)?;
-        Some(Passage { header: self.bulk_header, header_len, offset: start + at, left })
-    }
-
-    /// Moves past bytes of the [`passage`](Self::passage) that the caller has placed.
-    pub(super) fn pass(&mut self, len: usize) {
-        self.read += len;
     }
 
     fn assemble(
@@ -137,27 +153,4 @@ impl Reader {
             assembly.release(buffer);
         }
     }
-}
-
-/// No payload is as long as 2²⁴ bytes, so that sums of offsets fit.
-fn split_offset(chunk_header: &[u8]) -> Option<(usize, &[u8])> {
-    let (offset, header) = chunk_header.split_first_chunk()?;
-    let offset = u32::from_le_bytes(*offset);
-    (offset < 1 << 24).then_some((offset as usize, header))
-}
-
-#[inline]
-fn place(
-    chunk_header: &[u8],
-    at: usize,
-    bytes: View<'_>,
-    outlet: &mut Outlet<'_, impl Sink>,
-) -> Result<usize, Malformed> {
-    let (start, header) = split_offset(chunk_header).ok_or(Malformed)?;
-    let mut placed = bytes.len();
-    outlet.sink.place(outlet.slot, header, start + at, bytes.len(), |mut room| {
-        placed = room.copy_from(bytes);
-        placed
-    });
-    Ok(placed)
 }

@@ -1,15 +1,16 @@
-//! Takes the datagrams of open sessions: their acknowledgements, then their bytes.
+//! Takes the datagrams of open connections: their acknowledgements, then their bytes.
 
 use cambric_hal::{DatagramSink, Path, PeerFault, PeerSlot, Sink, View, ViewMut};
 use zerocopy::FromBytes;
 
 use super::acks::ACK_DELAY;
+use super::connections::Connections;
 use super::handshake::slot_of;
 use super::peer::Peer;
 use super::reader::Outlet;
 use super::sequence::Seq;
-use super::sessions::Sessions;
 use super::wire::{self, HEADER_LEN, Header, Pair, flag, kind};
+use crate::features::FAST_PATHS;
 
 /// A datagram that this many have overtaken is dropped, before its offset can wrap around.
 const MAX_OVERTAKERS: u32 = 1 << 14;
@@ -20,17 +21,17 @@ pub(super) trait Consumer {
     const IS_PROMPT: bool;
 
     /// Delivers them, or returns `false` if they must be stored.
-    fn consume(&mut self, sessions: &mut Sessions, slot: u32, bytes: View<'_>) -> bool;
+    fn consume(&mut self, connections: &mut Connections, slot: u32, bytes: View<'_>) -> bool;
 
-    /// As [`Sessions::take_train`].
-    fn take_train(&mut self, _: &mut Sessions, _leader: &[u8], _rest: &[u8]) -> Option<usize> {
+    /// As [`Connections::take_train`].
+    fn take_train(&mut self, _: &mut Connections, _leader: &[u8], _rest: &[u8]) -> Option<usize> {
         None
     }
 
-    /// As [`Sessions::take_unread`].
+    /// As [`Connections::take_unread`].
     fn take_unread(
         &mut self,
-        _: &mut Sessions,
+        _: &mut Connections,
         _: &Path,
         _: &[u8],
         _: impl FnOnce(usize, ViewMut<'_>) -> bool,
@@ -42,32 +43,37 @@ impl<S: Sink> Consumer for &mut S {
     const IS_PROMPT: bool = true;
 
     #[inline]
-    fn consume(&mut self, sessions: &mut Sessions, slot: u32, bytes: View<'_>) -> bool {
-        let peer = &mut sessions.peers[slot as usize];
-        let assembly = &mut sessions.assembly;
+    fn consume(&mut self, connections: &mut Connections, slot: u32, bytes: View<'_>) -> bool {
+        let peer = &mut connections.peers[slot as usize];
+        let assembly = &mut connections.assembly;
         let mut outlet = Outlet { slot: PeerSlot(slot), sink: *self, assembly };
         let fed = peer.reader.feed(bytes, &mut outlet);
         peer.inbox.pass(bytes.len() as u32);
         if fed.is_err() {
-            sessions.condemn(slot);
+            connections.condemn(slot);
         } else if peer.inbox.has_stored() {
-            sessions.deliver_stored(slot, *self);
+            connections.deliver_stored(slot, *self);
         }
         true
     }
 
-    fn take_train(&mut self, sessions: &mut Sessions, leader: &[u8], rest: &[u8]) -> Option<usize> {
-        sessions.take_train(leader, rest, *self)
+    fn take_train(
+        &mut self,
+        connections: &mut Connections,
+        leader: &[u8],
+        rest: &[u8],
+    ) -> Option<usize> {
+        connections.take_train(leader, rest, *self)
     }
 
     fn take_unread(
         &mut self,
-        sessions: &mut Sessions,
+        connections: &mut Connections,
         from: &Path,
         datagram: &[u8],
         read: impl FnOnce(usize, ViewMut<'_>) -> bool,
     ) {
-        sessions.take_unread(from, datagram, read, *self);
+        connections.take_unread(from, datagram, read, *self);
     }
 }
 
@@ -77,13 +83,13 @@ pub(super) struct Absent;
 impl Consumer for Absent {
     const IS_PROMPT: bool = false;
 
-    fn consume(&mut self, _: &mut Sessions, _: u32, _: View<'_>) -> bool {
+    fn consume(&mut self, _: &mut Connections, _: u32, _: View<'_>) -> bool {
         false
     }
 }
 
 pub(super) struct Reception<'a, C> {
-    pub(super) sessions: &'a mut Sessions,
+    pub(super) connections: &'a mut Connections,
     pub(super) consumer: C,
     pub(super) arrivals: usize,
 }
@@ -94,11 +100,11 @@ impl<C: Consumer> DatagramSink for Reception<'_, C> {
         self.arrivals += 1;
         let used = match Header::ref_from_prefix(datagram) {
             Ok((header, _)) if matches!(header.kind, kind::DATA | kind::ACK) => {
-                self.sessions.receive(from, header, datagram, &mut self.consumer)
+                self.connections.receive(from, header, datagram, &mut self.consumer)
             }
-            _ => self.sessions.receive_greeting(from, datagram),
+            _ => self.connections.receive_greeting(from, datagram),
         };
-        self.sessions.counts.dropped += usize::from(used.is_none());
+        self.connections.counts.dropped += usize::from(used.is_none());
     }
 
     #[inline]
@@ -108,7 +114,7 @@ impl<C: Consumer> DatagramSink for Reception<'_, C> {
         {
             self.datagram(from, leader);
             if bytes.len() >= leader.len() {
-                let count = self.consumer.take_train(self.sessions, leader, bytes).unwrap_or(0);
+                let count = self.consumer.take_train(self.connections, leader, bytes).unwrap_or(0);
                 self.arrivals += count;
                 bytes = &bytes[count * leader.len()..];
             }
@@ -121,45 +127,45 @@ impl<C: Consumer> DatagramSink for Reception<'_, C> {
         datagram: &[u8],
         read: impl FnOnce(usize, ViewMut<'_>) -> bool,
     ) {
-        self.consumer.take_unread(self.sessions, from, datagram, read);
+        self.consumer.take_unread(self.connections, from, datagram, read);
     }
 
     fn marked(&mut self, datagram: &[u8]) {
         if let Ok((header, _)) = Header::ref_from_prefix(datagram)
-            && let Some(peer) = self.sessions.live(slot_of(header.session.get()))
-            && peer.session.local_id == header.session.get()
+            && let Some(peer) = self.connections.live(slot_of(header.connection.get()))
+            && peer.negotiated.local_id == header.connection.get()
         {
             peer.acks.marks = peer.acks.marks.wrapping_add(1);
         }
     }
 
     fn damaged(&mut self) {
-        self.sessions.counts.dropped += 1;
+        self.connections.counts.dropped += 1;
     }
 
     fn unreachable(&mut self, to: &Path) {
         // The report answers something that we sent, so a peer that owes no answer is spared.
-        while let Some(slot) = self.sessions.find(to, Peer::awaits_answer) {
-            match self.sessions.peers[slot as usize].is_open() {
-                true => self.sessions.fail(slot, PeerFault::Dead),
-                false => self.sessions.fail_hello(slot),
+        while let Some(slot) = self.connections.find(to, Peer::awaits_answer) {
+            match self.connections.peers[slot as usize].is_open() {
+                true => self.connections.fail(slot, PeerFault::Dead),
+                false => self.connections.fail_hello(slot),
             }
         }
     }
 
     fn too_big(&mut self, to: &Path, max_datagram: usize) {
         let size = max_datagram.clamp(wire::MIN_DATAGRAM as usize, u16::MAX.into()) as u32;
-        let sessions = &mut *self.sessions;
-        while let Some(slot) = sessions.find(to, |peer| peer.size.current > size) {
-            let peer = &mut sessions.peers[slot as usize];
-            peer.size.limit(size, sessions.now);
+        let connections = &mut *self.connections;
+        while let Some(slot) = connections.find(to, |peer| peer.size.current > size) {
+            let peer = &mut connections.peers[slot as usize];
+            peer.size.limit(size, connections.now);
             peer.numbers.must_ask = true;
-            sessions.ready.join(&mut sessions.peers, slot);
+            connections.ready.join(&mut connections.peers, slot);
         }
     }
 }
 
-impl Sessions {
+impl Connections {
     /// `None` means that the datagram was of no use.
     #[inline]
     pub(super) fn receive<C: Consumer>(
@@ -169,16 +175,17 @@ impl Sessions {
         datagram: &[u8],
         consumer: &mut C,
     ) -> Option<()> {
-        let (session, now, window) = (header.session.get(), self.now, self.window);
-        let slot = slot_of(session);
-        let Some(peer) = self.live(slot).filter(|peer| peer.session.local_id == session) else {
+        let (connection, now, window) = (header.connection.get(), self.now, self.window);
+        let slot = slot_of(connection);
+        let Some(peer) = self.live(slot).filter(|peer| peer.negotiated.local_id == connection)
+        else {
             if header.flags & flag::CLOSE == 0 {
-                self.door.disown(from, session);
+                self.admission.disown(from, connection);
             }
             return None;
         };
         peer.is_open().then_some(())?;
-        let body = if peer.session.checksums { wire::verified(datagram)? } else { datagram };
+        let body = if peer.negotiated.checksums { wire::verified(datagram)? } else { datagram };
         let (bytes, sack) = match body.get(HEADER_LEN..)? {
             bytes if header.kind == kind::DATA => (bytes, &[][..]),
             sack => (&[][..], <[Pair]>::ref_from_bytes(sack).ok()?),
@@ -188,11 +195,15 @@ impl Sessions {
         let (end, received) = (offset + bytes.len() as u32, peer.inbox.received);
         (end - received <= window || received - end <= window).then_some(())?;
         if number > peer.acks.number {
-            self.take_acknowledgement(slot, header, sack)?;
+            let is_plain = FAST_PATHS && header.kind == kind::DATA && header.flags & flag::ASK == 0;
+            if !is_plain || peer.is_news(header) {
+                self.take_acknowledgement(slot, header, sack)?;
+            }
             let peer = &mut self.peers[slot as usize];
             peer.acks.advance(number, stamp, offset, bytes.len() as u32);
             peer.acks.flags |= u8::from(datagram.len() == peer.size.agreed as usize) * flag::WHOLE;
-            if peer.session.accepted && peer.path.as_ref() != Some(from) {
+            // A dialler that a NAT has moved hears nothing, and so it soon asks.
+            if !is_plain && peer.negotiated.accepted && peer.path.as_ref() != Some(from) {
                 self.set_path(slot, Some(*from));
             }
         } else if !(1..MAX_OVERTAKERS).contains(&(peer.acks.number - number)) {
@@ -250,7 +261,7 @@ impl Sessions {
             return Some(());
         }
         let peer = &mut self.peers[slot as usize];
-        peer.vigil.heard = true;
+        peer.probe_timer.heard = true;
         if offset < peer.inbox.received {
             bytes = bytes.skip((peer.inbox.received - offset) as usize);
             offset = Some(peer.inbox.received).filter(|_| !bytes.is_empty())?;

@@ -4,6 +4,7 @@ use cambric_hal::Instant;
 
 use super::acks::ACK_DELAY;
 use super::nanos::Nanos;
+use crate::features::SHORT_QUEUES;
 
 /// The timeout until there is a measurement.
 const FIRST_TIMEOUT_NANOS: u32 = 1_000_000;
@@ -19,14 +20,10 @@ pub(super) struct RoundTrip {
 }
 
 impl RoundTrip {
-    pub(super) fn is_known(&self) -> bool {
-        self.smoothed != 0
-    }
-
     /// Takes a measurement, and returns it as far as it is believable.
     pub(super) fn add(&mut self, nanos: u32) -> u32 {
         let measured = nanos.clamp(1, LONGEST_NANOS);
-        if !self.is_known() {
+        if self.smoothed == 0 {
             *self = Self { smoothed: measured, deviation: measured / 2 };
         }
         // An end that was not polling makes a round trip look as long as its absence. So the
@@ -62,8 +59,11 @@ impl HostDelay {
     /// A gap between polls is remembered for four times its length. A sleeper wakes for a datagram.
     #[inline]
     pub(super) fn note_poll(&mut self, last: Instant, now: Instant) {
-        let gap = Nanos::between(last, now).0.min(LONGEST_GAP_NANOS) as u32;
+        if !SHORT_QUEUES {
+            return;
+        }
+        let gap = now.as_nanos().wrapping_sub(last.as_nanos()).min(LONGEST_GAP_NANOS) as u32;
         let counted = if core::mem::take(&mut self.has_rested) { 0 } else { gap };
-        self.nanos = self.nanos.saturating_sub(gap.div_ceil(4)).max(counted);
+        self.nanos = self.nanos.saturating_sub(gap / 4 + 1).max(counted);
     }
 }

@@ -4,37 +4,47 @@ use cambric_hal::{Datagram, Full, Instant, View};
 use zerocopy::IntoBytes;
 
 use super::buffers::Buffers;
+use super::connections::{Connections, Counts};
 use super::feedback::MEASURES_QUEUE;
 use super::inbox::Stored;
-use super::outbox::{Parts, SendPool};
-use super::peer::{Peer, State};
+use super::outbox::SendPool;
+use super::peer::{Numbers, Peer, State};
 use super::round_trip::HostDelay;
-use super::sent_map::Run;
 use super::sequence::Seq;
-use super::sessions::{Counts, Sessions};
 use super::wire::{self, Header, flag, kind};
+use crate::features::SHORT_QUEUES;
 
-impl Sessions {
+/// The most parts in a datagram, its header and checksum included.
+const MAX_PARTS: usize = 20;
+
+/// What becomes of new bytes that do not fill a datagram.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Tail {
+    Send,
+    Hold,
+}
+
+impl Connections {
     /// Serves the peers that are ready, until the device is full.
     #[inline]
     pub(super) fn transmit_ready(&mut self, device: &mut impl Datagram) {
         while let Some(slot) = self.ready.pop(&mut self.peers) {
-            if self.transmit(device, slot, 1).is_err() {
+            if self.transmit(device, slot, Tail::Send).is_err() {
                 break;
             }
         }
     }
 
-    /// Sends all that the windows allow, but leaves fewer than `least` new bytes for later.
+    /// Sends all that the windows allow.
     pub(super) fn transmit(
         &mut self,
         device: &mut impl Datagram,
         slot: u32,
-        least: u32,
+        tail: Tail,
     ) -> Result<(), Full> {
         let peer = &mut self.peers[slot as usize];
         let result = match peer.state {
-            State::Open => self.turn(device, slot).send_all(least),
+            State::Open => self.turn(device, slot).send_all(tail),
             State::Dialling if peer.numbers.must_ask => self.send_hello(device, slot),
             _ => return Ok(()),
         };
@@ -46,7 +56,7 @@ impl Sessions {
         result.inspect_err(|Full| self.ready.join(&mut self.peers, slot))
     }
 
-    /// Tells an open peer that its session is over. If that is lost, it finds out by asking.
+    /// Tells an open peer that its connection is over. If that is lost, it finds out by asking.
     pub(super) fn send_close(&mut self, device: &mut impl Datagram, slot: u32) {
         if self.peers[slot as usize].is_open() {
             let _ = self.turn(device, slot).send_ack(flag::CLOSE);
@@ -81,24 +91,21 @@ struct Turn<'a, D> {
 
 impl<D: Datagram> Turn<'_, D> {
     #[inline]
-    fn send_all(&mut self, least: u32) -> Result<(), Full> {
-        let most = self.peer.max_payload();
+    fn send_all(&mut self, tail: Tail) -> Result<(), Full> {
         while self.peer.has_backlog() {
-            let lost = self.peer.sent.next_lost();
-            if lost.is_none() && self.peer.outbox.has_bulk() && self.peer.outbox.unsent() < most {
+            let (lost, most) = (self.peer.sent.next_lost(), self.peer.max_payload());
+            if lost.is_none() && self.peer.outbox.has_bulk() {
                 self.admit_bulk(most);
             }
-            let (peer, outbox) = (&*self.peer, &self.peer.outbox);
-            let len = lost.map_or(outbox.unsent(), |lost| lost.len).min(most);
-            let has_room = || {
-                outbox.unsent() >= least
-                    && outbox.sent - outbox.acked + len <= peer.session.window
-                    && peer.sent.has_room()
+            let peer = &*self.peer;
+            let (offset, len) = match lost {
+                Some(lost) => (lost.offset, lost.len),
+                None => (peer.outbox.sent, new_bytes(peer, tail, most)),
             };
-            if !may_send(peer, len, most, self.now) || lost.is_none() && !has_room() {
-                break;
+            match allowance(peer, len, most, self.now) {
+                0 => break,
+                len => self.send_data(offset, len, most)?,
             }
-            self.send_data(lost, len, most)?;
         }
         if self.peer.numbers.must_ask {
             self.send_ack(flag::ASK)
@@ -110,83 +117,106 @@ impl<D: Datagram> Turn<'_, D> {
     }
 
     /// Fills as many datagrams with bulk data as can leave now.
+    #[inline(never)]
     fn admit_bulk(&mut self, most: u32) {
-        let Peer { outbox, congestion, numbers, session, sent, path, .. } = self.peer;
-        let depth = session.frames * most;
+        let Peer { outbox, congestion, negotiated, path, .. } = &*self.peer;
+        let depth = negotiated.frames * most;
         if congestion.could_carry(3 * depth)
             && let Some(path) = path
         {
             self.device.held_back(path, depth as usize);
         }
-        if !congestion.pacer.is_holding(self.now) {
-            let datagrams = (congestion.cwnd.saturating_sub(sent.in_flight()).div_ceil(most))
-                .min(session.frames.saturating_sub(numbers.sent - numbers.echoed))
-                .max((sent.in_flight() == 0).into())
-                .min((session.window - (outbox.sent - outbox.acked)) / most)
-                .min(congestion.pacer.allowance(self.now));
-            outbox.admit(self.pool, datagrams * most);
-        }
+        let room = (negotiated.window - (outbox.sent - outbox.acked)) / most * most;
+        let len = if SHORT_QUEUES { allowance(self.peer, room, most, self.now) } else { u32::MAX };
+        self.peer.outbox.admit(self.pool, len);
     }
 
-    /// Sends up to `len` bytes of the stream: those that were `lost`, or else new ones.
+    /// Sends `len` bytes of the stream, new or lost, in datagrams of `most`.
     #[inline]
-    fn send_data(&mut self, lost: Option<Run>, len: u32, most: u32) -> Result<(), Full> {
-        let offset = lost.map_or(self.peer.outbox.sent, |lost| lost.offset);
-        let (mut header, sum);
-        let mut parts = Parts::new();
-        parts.extend([View::EMPTY]);
-        let (len, ends_loan) = self.peer.outbox.gather(self.pool, offset, len, &mut parts);
-        let asks = lost.is_some() || ends_loan || should_ask(self.peer, len);
-        header = self.header(kind::DATA, u8::from(asks) * flag::ASK, offset, len);
-        if len >= most - most / 8 && !self.host_delay.has_rested {
-            header.time |= MEASURES_QUEUE;
+    fn send_data(&mut self, offset: Seq, len: u32, most: u32) -> Result<(), Full> {
+        let mut header = self.header(kind::DATA, 0, offset);
+        let (is_new, peer) = (offset == self.peer.outbox.sent, &mut *self.peer);
+        let (mut stretch, mut ends_loan) = (View::EMPTY, false);
+        let (mut done, mut result, time) = (0, Ok(()), header.time.get());
+        while done < len && result.is_ok() {
+            let (mut parts, sum) = (heapless::Vec::<View<'_>, MAX_PARTS>::new(), &mut [0; _]);
+            let _ = parts.push(View::EMPTY);
+            let (wanted, mut size, mut asks) = (most.min(len - done), 0, false);
+            while size < wanted && parts.len() + 1 < MAX_PARTS {
+                if stretch.is_empty() {
+                    (stretch, ends_loan) = peer.outbox.stretch(self.pool, offset + done + size);
+                }
+                let part = stretch.take((wanted - size) as usize);
+                stretch = stretch.skip(part.len());
+                size += part.len() as u32;
+                asks |= ends_loan && stretch.is_empty();
+                let _ = parts.push(part);
+            }
+            let stamp = peer.sent.stamp + done + size;
+            let is_last = done + size == len;
+            asks |= should_ask(peer, stamp) || is_last && (!is_new || peer.numbers.must_ask);
+            header.flags = self.own_flags | peer.acks.flags;
+            if asks {
+                let is_measure =
+                    SHORT_QUEUES && size >= most - most / 8 && !self.host_delay.has_rested;
+                header.flags |= flag::ASK;
+                header.time = (time | (u32::from(is_measure) * MEASURES_QUEUE)).into();
+            }
+            header.number = (peer.numbers.sent + 1).0.into();
+            header.offset = (offset + done).0.into();
+            header.stamp = stamp.0.into();
+            parts[0] = header.as_bytes().into();
+            if peer.negotiated.checksums {
+                *sum = wire::checksum(&parts);
+                let _ = parts.push(sum[..].into());
+            }
+            result = send(self.device, peer, &header, &parts).map(|()| done += size);
         }
-        parts[0] = header.as_bytes().into();
-        if self.peer.session.checksums {
-            sum = wire::checksum(&parts);
-            parts.extend([sum[..].into()]);
+        if done == 0 {
+            return result;
         }
-        send(self.device, self.peer, &header, &parts)?;
-        drop(parts);
-        let peer = &mut *self.peer;
-        peer.congestion.pacer.charge(len, most, self.now);
-        if lost.is_some() {
-            peer.sent.record_again(offset, len);
-            self.counts.retransmits += 1;
-            return Ok(());
+        peer.congestion.pacer.charge(done, most, self.now);
+        // Data has no room for a SACK.
+        if peer.acks.lost(peer.inbox.received).is_none() {
+            peer.acks.due = None;
         }
-        if peer.outbox.acked == offset {
-            peer.vigil.since = self.now;
+        if is_new {
+            if peer.outbox.acked == offset {
+                peer.probe_timer.since = self.now;
+            }
+            peer.sent.record(offset, done);
+            peer.outbox.sent += done;
+        } else {
+            peer.sent.record_again(offset, done);
+            self.counts.retransmits += done.div_ceil(most) as usize;
         }
-        peer.sent.record(offset, len);
-        peer.outbox.sent += len;
-        Ok(())
+        result
     }
 
     #[inline(never)]
     fn send_ack(&mut self, flags: u8) -> Result<(), Full> {
-        let header = self.header(kind::ACK, flags, self.peer.outbox.sent, 0);
-        let Peer { acks, inbox, session, .. } = self.peer;
+        let header = self.header(kind::ACK, flags, self.peer.outbox.sent);
+        let Peer { acks, inbox, negotiated, .. } = self.peer;
         let sack = acks.lost(inbox.received).map(|horizon| inbox.sack(self.reassembly, horizon));
         let mut parts = [header.as_bytes().into(), View::EMPTY, View::EMPTY];
         sack.iter().for_each(|sack| parts[1] = sack.as_bytes().into());
-        let sum = session.checksums.then(|| wire::checksum(&parts));
+        let sum = negotiated.checksums.then(|| wire::checksum(&parts));
         sum.iter().for_each(|sum| parts[2] = sum[..].into());
-        send(self.device, self.peer, &header, &parts)
+        send(self.device, self.peer, &header, &parts).map(|()| self.peer.acks.due = None)
     }
 
     #[inline]
-    fn header(&self, kind: u8, flags: u8, offset: Seq, len: u32) -> Header {
-        let Peer { acks, numbers, session, sent, inbox, .. } = &*self.peer;
-        let host_delay = (self.host_delay.nanos + acks.reorder_nanos).div_ceil(1000);
+    fn header(&self, kind: u8, flags: u8, offset: Seq) -> Header {
+        let Peer { acks, numbers, negotiated, sent, inbox, .. } = &*self.peer;
+        let host_delay = (self.host_delay.nanos + acks.reorder_nanos) >> 10;
         Header {
             kind,
             flags: flags | acks.flags | self.own_flags,
             echo_number: (acks.number.0 as u16).into(),
             number: (numbers.sent + 1).0.into(),
-            session: session.remote_id.into(),
+            connection: negotiated.remote_id.into(),
             offset: offset.0.into(),
-            stamp: (sent.stamp + len).0.into(),
+            stamp: sent.stamp.0.into(),
             ack: inbox.received.0.into(),
             echo: acks.newest.stamp.0.into(),
             time: (self.now.as_nanos() as u32 & !MEASURES_QUEUE).into(),
@@ -205,39 +235,49 @@ fn send(
     parts: &[View<'_>],
 ) -> Result<(), Full> {
     device.send(peer.path.as_ref().ok_or(Full)?, parts)?;
-    let Peer { numbers, acks, inbox, .. } = peer;
+    let Peer { numbers, acks, .. } = peer;
     numbers.sent += 1;
     if header.flags & flag::ASK != 0 {
         numbers.asked = (numbers.sent, Seq(header.stamp.get()));
         numbers.must_ask = false;
     }
     acks.flags = 0;
-    // Data has no room for a SACK.
-    if acks.lost(inbox.received).is_none() || header.kind == kind::ACK {
-        acks.due = None;
-    }
     Ok(())
 }
 
-/// Whether the path has room for `len` more bytes, and the peer a frame. A short datagram may
-/// go beyond cwnd and the pacer by a little, so that it does not wait for bulk data to arrive.
+/// How many new bytes the peer has room for.
 #[inline]
-fn may_send(peer: &Peer, len: u32, most: u32, now: Instant) -> bool {
-    let (in_flight, congestion) = (peer.sent.in_flight(), &peer.congestion);
-    let has_frame = peer.numbers.sent - peer.numbers.echoed < peer.session.frames;
-    (has_frame || in_flight == 0)
-        && match len <= most / 4 {
-            true => in_flight < congestion.cwnd + 2 * most,
-            false => in_flight < congestion.cwnd && !congestion.pacer.is_holding(now),
-        }
+fn new_bytes(peer: &Peer, tail: Tail, most: u32) -> u32 {
+    let (unsent, room) =
+        (peer.outbox.unsent(), peer.negotiated.window - (peer.outbox.sent - peer.outbox.acked));
+    match peer.sent.has_room() {
+        true if unsent <= room && tail == Tail::Send => unsent,
+        true => unsent.min(room) / most * most,
+        false => 0,
+    }
 }
 
-/// Whether waiting for an acknowledgement to ride on the peer's data could stall us.
+/// How many of `len` bytes the path has room for, and the peer frames. A short datagram may go
+/// beyond cwnd and the pacer by a little, so that it does not wait for bulk data to arrive.
 #[inline]
-fn should_ask(peer: &Peer, len: u32) -> bool {
-    let ((number, stamp), cwnd) = (peer.numbers.asked, peer.congestion.cwnd);
-    peer.sent.stamp + len - stamp >= (cwnd / 8).max(cwnd.min(16 << 10) / 4)
-        || peer.numbers.sent + 1 - number >= peer.session.frames.div_ceil(2)
-        || !peer.round_trip.is_known()
-        || peer.numbers.must_ask && len == peer.outbox.unsent()
+fn allowance(peer: &Peer, len: u32, most: u32, now: Instant) -> u32 {
+    let (in_flight, congestion) = (peer.sent.in_flight(), &peer.congestion);
+    let frames = peer.negotiated.frames.saturating_sub(peer.numbers.sent - peer.numbers.echoed);
+    let datagrams = match len <= most / 4 {
+        true => (in_flight < congestion.cwnd + 2 * most).into(),
+        false => {
+            let unpaced = congestion.cwnd.saturating_sub(in_flight).div_ceil(most);
+            unpaced.min(congestion.pacer.allowance(now))
+        }
+    };
+    len.min(datagrams.min(frames.max((in_flight == 0).into())) * most)
+}
+
+/// Whether waiting for an acknowledgement to ride on the peer's data could stall us, once the
+/// bytes before `stamp` have left.
+#[inline]
+fn should_ask(peer: &Peer, stamp: Seq) -> bool {
+    let Numbers { sent, asked, .. } = peer.numbers;
+    stamp - asked.1 >= peer.congestion.ask_every
+        || 2 * (sent + 1 - asked.0) >= peer.negotiated.frames
 }

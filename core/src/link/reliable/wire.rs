@@ -11,7 +11,7 @@ use super::sequence::{Horizon, MAX_RANGES, Range, Seq};
 
 /// Every device and path must carry datagrams of this size.
 pub(super) const MIN_DATAGRAM: u32 = 512;
-/// A session id is its owner's slot in this many low bits, and a secret in the rest.
+/// A connection id is its owner's slot in this many low bits, and a secret in the rest.
 pub(super) const SLOT_BITS: u32 = 20;
 pub(super) const CHECKSUM_LEN: usize = 4;
 
@@ -27,11 +27,11 @@ pub(super) mod flag {
     pub(crate) const ASK: u8 = 1;
     /// [`echo_time`](super::Header::echo_time) answers an `ASK` promptly, and so times a round trip.
     pub(crate) const TIMED: u8 = 1 << 1;
-    /// The sender runs under an operating system, which delays it by more than it can tell.
+    /// The sender cannot tell how long it delays datagrams, as under an operating system.
     pub(crate) const SCHEDULED: u8 = 1 << 2;
     /// A datagram of the largest agreed size has arrived since the last acknowledgement.
     pub(crate) const WHOLE: u8 = 1 << 3;
-    /// The sender has forgotten the session.
+    /// The sender has forgotten the connection.
     pub(crate) const CLOSE: u8 = 1 << 4;
 }
 
@@ -43,10 +43,10 @@ pub(super) struct Header {
     pub(super) flags: u8,
     /// The low bits of the highest `number` received.
     pub(super) echo_number: U16,
-    /// Counts every datagram of the session.
+    /// Counts every datagram of the connection.
     pub(super) number: U32,
     /// The id that the receiver chose.
-    pub(super) session: U64,
+    pub(super) connection: U64,
     /// Where in the stream the bytes belong.
     pub(super) offset: U32,
     /// Counts every stream byte sent, these and repeats included.
@@ -59,7 +59,7 @@ pub(super) struct Header {
     pub(super) time: U32,
     /// The `time` of the last datagram that asked for an acknowledgement.
     pub(super) echo_time: U32,
-    /// How many microseconds the sender's polling, and reordering, may have added to that.
+    /// How long, in units of 1,024 ns, the sender's polling, and reordering, may have added to that.
     pub(super) host_delay: U16,
     /// Counts the datagrams received that a router had marked for congestion.
     pub(super) marks: U16,

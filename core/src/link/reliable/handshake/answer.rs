@@ -5,9 +5,9 @@ use cambric_hal::{Path, PeerFault, Sink};
 use super::cookies::Use;
 use super::{EarlyBytes, HAS_EARLY_BYTES, LinkParameters};
 use crate::link::handshake::{Answer, Caller, Record};
+use crate::link::reliable::connections::Connections;
 use crate::link::reliable::peer::Peer;
 use crate::link::reliable::receive::Consumer;
-use crate::link::reliable::sessions::Sessions;
 
 /// A proven dialler that waits for a slot.
 pub(super) struct Waiting {
@@ -17,23 +17,23 @@ pub(super) struct Waiting {
     early: EarlyBytes,
 }
 
-impl Sessions {
+impl Connections {
     pub(super) fn receive_hello(
         &mut self,
         from: &Path,
         hello: &Record,
         early: &[u8],
     ) -> Option<()> {
-        let (cookies, nonce) = (&self.door.cookies, hello.nonce());
+        let (cookies, nonce) = (&self.admission.cookies, hello.nonce());
         let is_fresh = |cookie| cookies.is_fresh(cookie, from, nonce, self.now);
-        match self.door.listener.hear(hello, is_fresh) {
+        match self.admission.listener.hear(hello, is_fresh) {
             answer @ Answer::Refuse(fault) => {
-                self.door.reply(from, Record::refusal(nonce, hello.label(), fault));
+                self.admission.reply(from, Record::refusal(nonce, hello.label(), fault));
                 answer.is_for_stranger().then(|| self.counts.strangers += 1)
             }
             Answer::Challenge(caller) => {
                 let cookie = cookies.issue(from, nonce, self.now);
-                self.door.reply(from, caller.challenge(cookie));
+                self.admission.reply(from, caller.challenge(cookie));
                 Some(())
             }
             Answer::Admit(caller) => {
@@ -48,24 +48,24 @@ impl Sessions {
     fn queue_caller(&mut self, waiting: Waiting) {
         let Waiting { from, caller, .. } = waiting;
         let is_known =
-            |peer: &Peer| peer.session.accepted && peer.session.remote_id == caller.nonce();
+            |peer: &Peer| peer.negotiated.accepted && peer.negotiated.remote_id == caller.nonce();
         if let Some(slot) = self.find(&from, is_known) {
             return self.welcome(slot, &from, &caller);
         }
-        let is_queued = self.door.callers.iter().any(|it| it.caller.nonce() == caller.nonce());
-        if is_queued || self.door.callers.push(waiting).is_err() {
+        let is_queued = self.admission.callers.iter().any(|it| it.caller.nonce() == caller.nonce());
+        if is_queued || self.admission.callers.push(waiting).is_err() {
             // The engine is not polling. The same challenge again says that we live.
-            self.door.reply(&from, caller.challenge(caller.cookie()));
+            self.admission.reply(&from, caller.challenge(caller.cookie()));
         }
     }
 
     /// Asks the engine for a slot for each proven dialler.
     #[cold]
     pub(in super::super) fn admit_callers(&mut self, sink: &mut impl Sink) {
-        self.door.callers.reverse();
-        while let Some(waiting) = self.door.callers.pop() {
+        self.admission.callers.reverse();
+        while let Some(waiting) = self.admission.callers.pop() {
             if let Err(fault) = self.admit(&waiting, sink) {
-                self.door.reply(&waiting.from, waiting.caller.refuse(fault));
+                self.admission.reply(&waiting.from, waiting.caller.refuse(fault));
             }
         }
     }
@@ -73,7 +73,7 @@ impl Sessions {
     fn admit(&mut self, waiting: &Waiting, mut sink: &mut impl Sink) -> Result<(), PeerFault> {
         let Waiting { from, caller, parameters, early } = waiting;
         // A delayed copy of a hello must not deliver its bytes a second time.
-        let early = match self.door.cookies.use_of(caller.cookie(), caller.nonce()) {
+        let early = match self.admission.cookies.use_of(caller.cookie(), caller.nonce()) {
             Use::First => early.as_slice(),
             Use::Unknown => &[],
             Use::Again => return Err(PeerFault::Reset),
@@ -83,16 +83,16 @@ impl Sessions {
             sink.down(slot, Self::NO_SLOT);
             return Err(PeerFault::Full);
         }
-        self.door.cookies.note_admission(caller.nonce());
+        self.admission.cookies.note_admission(caller.nonce());
         self.forget(slot.0, PeerFault::Reset.into());
         self.begin(slot.0);
         self.set_path(slot.0, Some(*from));
         self.establish(slot.0, parameters);
         let peer = &mut self.peers[slot.0 as usize];
-        peer.session.accepted = true;
-        peer.session.early_len = early.len() as u8;
+        peer.negotiated.accepted = true;
+        peer.negotiated.early_len = early.len() as u8;
         // Such a copy has no dialler behind it, which a probe reveals.
-        peer.vigil.probing = true;
+        peer.probe_timer.probing = true;
         self.welcome(slot.0, from, caller);
         if HAS_EARLY_BYTES {
             sink.consume(self, slot.0, early.into());
@@ -101,8 +101,8 @@ impl Sessions {
     }
 
     fn welcome(&mut self, slot: u32, to: &Path, caller: &Caller) {
-        let session = &self.peers[slot as usize].session;
-        let parameters = self.door.parameters.emit(session.local_id, session.early_len);
-        self.door.reply(to, caller.welcome(parameters));
+        let negotiated = &self.peers[slot as usize].negotiated;
+        let parameters = self.admission.parameters.emit(negotiated.local_id, negotiated.early_len);
+        self.admission.reply(to, caller.welcome(parameters));
     }
 }

@@ -1,13 +1,12 @@
 //! The dialler's side. Its hellos take the peer's paths in turn, until one is answered.
 
-use cambric_hal::{Datagram, Full, PeerFault, ViewMut};
+use cambric_hal::{Datagram, Full, PeerFault};
 
 use super::{EarlyBytes, HAS_EARLY_BYTES, LinkParameters, send, slot_of};
 use crate::link::handshake::{Dialler, Progress, Record, Ways};
+use crate::link::reliable::connections::Connections;
 use crate::link::reliable::nanos::Nanos;
-use crate::link::reliable::outbox::Parts;
-use crate::link::reliable::peer::{State, Vigil};
-use crate::link::reliable::sessions::Sessions;
+use crate::link::reliable::peer::{ProbeTimer, State};
 
 pub(super) struct Dial {
     dialler: Dialler,
@@ -16,12 +15,12 @@ pub(super) struct Dial {
     way: u32,
 }
 
-impl Sessions {
-    /// Starts a session in a closed slot.
+impl Connections {
+    /// Starts a connection in a closed slot.
     pub(in super::super) fn dial(&mut self, slot: u32, ways: Ways) {
         let nonce = self.begin(slot);
-        let dialler = Dialler::new(ways.address(), &self.door.listener.job_key, nonce);
-        *self.door.dials.reach(slot as usize).expect("there is a dial for each slot") =
+        let dialler = Dialler::new(ways.address(), &self.admission.listener.job_key, nonce);
+        *self.admission.dials.reach(slot as usize).expect("there is a dial for each slot") =
             Some(Dial { dialler, ways, way: 0 });
         self.peers[slot as usize].state = State::Dialling;
         self.call_again(slot);
@@ -30,14 +29,14 @@ impl Sessions {
     /// Has the next hello leave at once, and starts the wait for its answer afresh.
     fn call_again(&mut self, slot: u32) {
         let peer = &mut self.peers[slot as usize];
-        peer.vigil = Vigil { probing: true, ..Vigil::default() };
+        peer.probe_timer = ProbeTimer { probing: true, ..ProbeTimer::default() };
         peer.numbers.must_ask = true;
         self.ready.join(&mut self.peers, slot);
     }
 
     fn dial_of(&mut self, slot: u32) -> Option<&mut Dial> {
         let is_dialling = matches!(self.peers.get(slot as usize)?.state, State::Dialling);
-        self.door.dials.get_mut(slot as usize)?.as_mut().filter(|_| is_dialling)
+        self.admission.dials.get_mut(slot as usize)?.as_mut().filter(|_| is_dialling)
     }
 
     #[cold]
@@ -46,7 +45,8 @@ impl Sessions {
         device: &mut impl Datagram,
         slot: u32,
     ) -> Result<(), Full> {
-        let parameters = self.door.parameters.emit(self.peers[slot as usize].session.local_id, 0);
+        let parameters =
+            self.admission.parameters.emit(self.peers[slot as usize].negotiated.local_id, 0);
         let now = self.now;
         let Some(Dial { dialler, ways, way }) = self.dial_of(slot) else { return Ok(()) };
         let is_challenged = dialler.is_challenged();
@@ -73,18 +73,17 @@ impl Sessions {
     /// A copy of the front of the stream, which counts as sent only if the welcome says so.
     fn early_bytes(&mut self, slot: u32) -> EarlyBytes {
         let outbox = &mut self.peers[slot as usize].outbox;
-        let (mut parts, mut early) = (Parts::new(), EarlyBytes::new());
-        let most = outbox.unsent().min(early.capacity() as u32);
-        let (len, _) = outbox.gather(&self.send_pool, outbox.sent, most, &mut parts);
-        let _ = early.resize(len as usize, 0);
-        parts.iter().fold(0, |at, &part| at + ViewMut::from(&mut early[at..]).copy_from(part));
+        let (front, _) = outbox.stretch(&self.send_pool, outbox.sent);
+        let mut early = EarlyBytes::new();
+        let _ = early.resize(front.len().min(early.capacity()), 0);
+        front.copy_to(&mut early);
         early
     }
 
     /// Takes a listener's answer. `None` means that no dial awaits it.
     pub(super) fn receive_answer(&mut self, answer: &Record) -> Option<()> {
         let (slot, way) = (slot_of(answer.nonce()), answer.label());
-        self.live(slot).filter(|peer| peer.session.local_id == answer.nonce())?;
+        self.live(slot).filter(|peer| peer.negotiated.local_id == answer.nonce())?;
         let dial = self.dial_of(slot)?;
         if dial.dialler.is_challenged() && way != dial.way {
             // An earlier hello got through by another way as well.
@@ -97,7 +96,7 @@ impl Sessions {
                 dial.way = way;
                 self.call_again(slot);
             }
-            Progress::Waiting => self.peers[slot as usize].vigil.silence = Nanos(0),
+            Progress::Waiting => self.peers[slot as usize].probe_timer.silence = Nanos(0),
             Progress::Welcomed(parameters) => {
                 self.open(slot, &LinkParameters::parse(parameters)?)?
             }

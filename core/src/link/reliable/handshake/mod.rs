@@ -1,7 +1,7 @@
-//! Runs the [handshake](crate::link::handshake) over datagrams, and opens a session at its end.
+//! Runs the [handshake](crate::link::handshake) over datagrams, and opens a connection at its end.
 //!
 //! A datagram is a record, perhaps the first bytes of the dialler's stream, and a checksum. The
-//! dialler's session id is its nonce.
+//! dialler's connection id is its nonce.
 
 mod answer;
 mod cookies;
@@ -19,9 +19,9 @@ use self::dial::Dial;
 use self::parameters::LinkParameters;
 use super::ReliableConfig;
 use super::congestion::Congestion;
+use super::connections::Connections;
 use super::path_size::PathSize;
-use super::peer::{Peer, Session, State, Vigil};
-use super::sessions::Sessions;
+use super::peer::{Negotiated, Peer, ProbeTimer, State};
 use super::wire::{self, CHECKSUM_LEN, HEADER_LEN, SLOT_BITS};
 use crate::link::handshake::{Listener, Record};
 use crate::storage::{Supply, Table};
@@ -34,8 +34,8 @@ type EarlyBytes = heapless::Vec<u8, { if HAS_EARLY_BYTES { u8::MAX as usize } el
 // A refusal is no larger than anything that can provoke it.
 const _: () = assert!(Record::REFUSAL_LEN + CHECKSUM_LEN <= HEADER_LEN);
 
-pub(super) fn slot_of(session: u64) -> u32 {
-    session as u32 & ((1 << SLOT_BITS) - 1)
+pub(super) fn slot_of(connection: u64) -> u32 {
+    connection as u32 & ((1 << SLOT_BITS) - 1)
 }
 
 /// Numbers that nobody can guess without the link's seed.
@@ -51,8 +51,8 @@ impl Random {
     }
 }
 
-/// Deals with peers that have no session.
-pub(super) struct Door {
+/// Deals with peers that have no connection.
+pub(super) struct Admission {
     listener: Listener,
     random: Random,
     cookies: Cookies,
@@ -75,7 +75,7 @@ const fn max_callers(config: &ReliableConfig) -> usize {
     max_replies(config).div_ceil(4)
 }
 
-impl Door {
+impl Admission {
     pub(super) const fn footprint(config: &ReliableConfig) -> usize {
         Table::<Option<Dial>>::footprint(config.max_peers as usize)
             .saturating_add(Table::<(Path, Record)>::footprint(max_replies(config)))
@@ -124,9 +124,9 @@ impl Door {
         let _ = self.replies.push((*to, record));
     }
 
-    /// Says that there is no such session here, and by the label whether we have restarted.
-    pub(super) fn disown(&mut self, to: &Path, session: u64) {
-        self.reply(to, Record::refusal(session, self.parameters.start.get(), PeerFault::Reset));
+    /// Says that there is no such connection here, and by the label whether we have restarted.
+    pub(super) fn disown(&mut self, to: &Path, connection: u64) {
+        self.reply(to, Record::refusal(connection, self.parameters.start.get(), PeerFault::Reset));
     }
 
     #[inline]
@@ -147,10 +147,10 @@ fn send(device: &mut impl Datagram, to: &Path, record: &Record, early: &[u8]) ->
     device.send(to, &[record, early, wire::checksum(&[record, early])[..].into()])
 }
 
-impl Sessions {
+impl Connections {
     pub(super) const NO_SLOT: Error = Error::Limit("the link's max_peers");
 
-    /// Takes a datagram that belongs to no open session. `None` means that it was of no use.
+    /// Takes a datagram that belongs to no open connection. `None` means that it was of no use.
     #[cold]
     pub(super) fn receive_greeting(&mut self, from: &Path, datagram: &[u8]) -> Option<()> {
         let body = wire::verified(datagram)?;
@@ -162,41 +162,43 @@ impl Sessions {
         }
     }
 
-    /// The peer of an open session has no such session.
+    /// The peer of an open connection has no such connection.
     fn receive_reset(&mut self, from: &Path, refusal: &Record) -> Option<()> {
         refusal.fault().filter(|&fault| fault == PeerFault::Reset)?;
-        let is_refused = |peer: &Peer| peer.is_open() && peer.session.remote_id == refusal.nonce();
+        let is_refused =
+            |peer: &Peer| peer.is_open() && peer.negotiated.remote_id == refusal.nonce();
         let slot = self.find(from, is_refused)?;
-        let is_same = self.peers[slot as usize].session.start == refusal.label();
+        let is_same = self.peers[slot as usize].negotiated.start == refusal.label();
         self.fail(slot, if is_same { PeerFault::Reset } else { PeerFault::Restarted });
         Some(())
     }
 
-    /// Gives a closed slot its session id, and returns that.
+    /// Gives a closed slot its connection id, and returns that.
     fn begin(&mut self, slot: u32) -> u64 {
-        let local_id = self.door.random() << SLOT_BITS | u64::from(slot);
+        let local_id = self.admission.random() << SLOT_BITS | u64::from(slot);
         let max_packet = cambric_hal::Route::MIN_PACKET as u32;
-        self.peers[slot as usize].session = Session { local_id, max_packet, ..Session::default() };
+        self.peers[slot as usize].negotiated =
+            Negotiated { local_id, max_packet, ..Negotiated::default() };
         local_id
     }
 
     fn establish(&mut self, slot: u32, theirs: &LinkParameters) {
-        let ours = &self.door.parameters;
+        let ours = &self.admission.parameters;
         let peer = &mut self.peers[slot as usize];
-        peer.session = Session {
-            local_id: peer.session.local_id,
-            remote_id: theirs.session.get(),
+        peer.negotiated = Negotiated {
+            local_id: peer.negotiated.local_id,
+            remote_id: theirs.connection.get(),
             start: theirs.start.get(),
             checksums: ours.wants_checksum != 0 || theirs.wants_checksum != 0,
             window: ours.window.get().min(theirs.window.get()),
             frames: theirs.frames.get().min(LinkParameters::MAX_FRAMES).into(),
             max_packet: ours.max_packet.get().min(theirs.max_packet.get()).into(),
-            ..Session::default()
+            ..Negotiated::default()
         };
         peer.size = PathSize::new(ours.max_datagram.get().min(theirs.max_datagram.get()).into());
-        peer.congestion = Congestion::new(peer.max_payload(), peer.session.window);
+        peer.congestion = Congestion::new(peer.max_payload(), peer.negotiated.window);
         peer.state = State::Open;
-        peer.vigil = Vigil::default();
+        peer.probe_timer = ProbeTimer::default();
         peer.numbers.must_ask = false;
         self.ready.join(&mut self.peers, slot);
     }

@@ -12,7 +12,7 @@ use crate::link::reliable::wire::MIN_DATAGRAM;
 #[repr(C)]
 pub(super) struct LinkParameters {
     /// The id in datagrams that go to this end.
-    pub(super) session: U64,
+    pub(super) connection: U64,
     /// Tells one start of this end from the next. Strangers get to see it, so it is not the
     /// incarnation, which on EFA is the Q_Key.
     pub(super) start: U32,
@@ -36,7 +36,7 @@ impl LinkParameters {
         // A quarter of the device's frames is left for acknowledgements and probes.
         let frames = short(limits.receive_depth - limits.receive_depth / 4);
         Self {
-            session: 0.into(),
+            connection: 0.into(),
             start: start.into(),
             window: config.window.into(),
             frames: frames.clamp(1, Self::MAX_FRAMES).into(),
@@ -47,11 +47,11 @@ impl LinkParameters {
         }
     }
 
-    pub(super) fn emit(self, session: u64, early_len: u8) -> Parameters {
-        zerocopy::transmute!(Self { session: session.into(), early_len, ..self })
+    pub(super) fn emit(self, connection: u64, early_len: u8) -> Parameters {
+        zerocopy::transmute!(Self { connection: connection.into(), early_len, ..self })
     }
 
-    /// `None` if no session could work with them.
+    /// `None` if no connection could work with them.
     pub(super) fn parse(bytes: Parameters) -> Option<Self> {
         let parsed: Self = zerocopy::transmute!(bytes);
         let is_workable = parsed.window.get() >= ReliableConfig::MIN_WINDOW

@@ -6,7 +6,7 @@ use cambric_hal::{
 
 use super::ReliableConfig;
 use super::buffers::Buffers;
-use super::handshake::Door;
+use super::handshake::Admission;
 use super::inbox::Stored;
 use super::line::{Duty, Line};
 use super::nanos::Nanos;
@@ -15,9 +15,10 @@ use super::peer::{Peer, State};
 use super::round_trip::HostDelay;
 use super::timers::Timers;
 use super::wire::flag;
+use crate::features::SHORT_QUEUES;
 use crate::storage::{HashIndex, Supply, Table, hash_of};
 
-pub(super) struct Sessions {
+pub(super) struct Connections {
     pub(super) peers: Table<Peer>,
     by_path: HashIndex,
     path_seed: u64,
@@ -29,7 +30,7 @@ pub(super) struct Sessions {
     pub(super) send_pool: SendPool,
     pub(super) reassembly: Buffers<Stored>,
     pub(super) assembly: Buffers<()>,
-    pub(super) door: Door,
+    pub(super) admission: Admission,
     pub(super) silence_timeout: Nanos,
     pub(super) dial_timeout: Nanos,
     pub(super) window: u32,
@@ -49,7 +50,7 @@ pub(super) struct Counts {
     pub(super) strangers: usize,
 }
 
-impl Sessions {
+impl Connections {
     pub(super) const fn footprint(config: &ReliableConfig) -> usize {
         let (peers, size) = (config.max_peers, config.max_packet as usize);
         (Table::<Peer>::footprint(peers as usize))
@@ -58,7 +59,7 @@ impl Sessions {
             .saturating_add(SendPool::footprint(config))
             .saturating_add(Buffers::<Stored>::footprint(config.receive_buffers, size))
             .saturating_add(Buffers::<()>::footprint(peers, size))
-            .saturating_add(Door::footprint(config))
+            .saturating_add(Admission::footprint(config))
     }
 
     pub(super) fn reserve(
@@ -67,24 +68,24 @@ impl Sessions {
         limits: DatagramLimits,
     ) -> Self {
         let (peers, size) = (config.max_peers, config.max_packet as usize);
-        let mut door = Door::reserve(supply, config, limits);
+        let mut admission = Admission::reserve(supply, config, limits);
         Self {
             peers: Table::reserve(supply, peers as usize),
             by_path: HashIndex::reserve(supply, peers),
-            path_seed: door.random(),
+            path_seed: admission.random(),
             ready: Line::new(Duty::Transmit),
             news: Line::new(Duty::Report),
             timers: Timers::reserve(supply, peers as usize),
             send_pool: SendPool::reserve(supply, config),
             reassembly: Buffers::reserve(supply, config.receive_buffers, size),
             assembly: Buffers::reserve(supply, peers, size),
-            door,
+            admission,
             silence_timeout: Policy::DEFAULT.silence_timeout.into(),
             dial_timeout: config.dial_timeout.into(),
             window: config.window,
             now: Instant::ZERO,
             host_delay: HostDelay::default(),
-            own_flags: u8::from(!limits.is_prompt) * flag::SCHEDULED,
+            own_flags: u8::from(!(SHORT_QUEUES && limits.is_prompt)) * flag::SCHEDULED,
             counts: Counts::default(),
         }
     }
@@ -139,7 +140,7 @@ impl Sessions {
 
     #[inline]
     pub(super) fn has_news(&self) -> bool {
-        !self.news.is_empty() || self.send_pool.has_returns() || self.door.has_callers()
+        !self.news.is_empty() || self.send_pool.has_returns() || self.admission.has_callers()
     }
 
     /// Tells the sink what happened, apart from packets that went straight to it.
@@ -162,7 +163,7 @@ impl Sessions {
             }
         }
         self.send_pool.report_returns(sink);
-        if self.door.has_callers() {
+        if self.admission.has_callers() {
             self.admit_callers(sink);
         }
         let Counts { retransmits, dropped, strangers } = core::mem::take(&mut self.counts);
