@@ -93,5 +93,5 @@ pub use service::{
 pub use stats::StatsReader;
 #[doc(hidden)]
 pub use transport::Erased;
-pub use transport::{AnyDevice, Config, Transport};
+pub use transport::{AnyDevice, Config, Driver, Transport};
 pub use wait::{Interrupter, Pause, Waiter};

@@ -1,4 +1,5 @@
 # FILTER picks tests by name. Most of them wait for timers, so many run at once.
+# Only the true root may load an XDP program, so others skip those tests.
 
 SUITES += test-net
 .PHONY: test-net
@@ -8,4 +9,4 @@ test-net: ## Test UDP and TCP between network namespaces, with loss, NAT and par
 	$(CARGO) test --profile quick -p cambric-tests-net --test namespaces --no-run
 	PATH="$$PATH:/usr/sbin:/sbin" unshare $$([ "$$(id -u)" = 0 ] || echo --map-root-user) --net \
 		$(CARGO) test --offline --quiet --profile quick -p cambric-tests-net --test namespaces -- \
-		--test-threads 32 $(FILTER)
+		--test-threads 32 $$([ "$$(id -u)" = 0 ] || echo --skip xdp::) $(FILTER)

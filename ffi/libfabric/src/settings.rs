@@ -9,7 +9,7 @@ use crate::status::{Errno, Result};
 
 /// Each is also a setting of [`Config`], and overrides the `CAMBRIC_*` variable of that name.
 const OF_THE_DEVICE: [(&str, &str); 9] = [
-    ("transport", "The device: auto, shm, udp, tcp, verbs or efa (default: auto)"),
+    ("transport", "The device: auto, shm, udp, tcp, verbs, efa or xdp (default: auto)"),
     (
         "interface",
         "The network interface for UDP and TCP (default: each PCI one, or else the best)",

@@ -18,7 +18,9 @@ type Line = (String, String, String);
 
 pub(crate) fn run() -> Result<(), String> {
     let config = place::config(None)?;
-    let transports = Transport::ALL.iter().map(|&transport| match open(transport, &config) {
+    // Opening xdp may reset a card.
+    let harmless = Transport::ALL.iter().filter(|&&transport| transport != Transport::Xdp);
+    let transports = harmless.map(|&transport| match open(transport, &config) {
         Ok(()) => (transport.to_string(), "yes".into(), String::new()),
         Err(why) => (transport.to_string(), "no".into(), why.to_string()),
     });

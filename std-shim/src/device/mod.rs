@@ -8,6 +8,7 @@ pub mod shm;
 pub(crate) mod signals;
 pub mod tcp;
 pub mod udp;
+pub mod xdp;
 
 pub use attended::{Attended, Tend};
 pub use cambric_hal_verbs::efa::{CardInfo, Efa, EfaConfig, cards};

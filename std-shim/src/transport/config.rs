@@ -29,11 +29,14 @@ pub enum Transport {
     Verbs,
     /// Amazon's Elastic Fabric Adapter.
     Efa,
+    /// UDP past the kernel's stack, on AF_XDP, with shared memory for processes on this host.
+    Xdp,
 }
 
 impl Transport {
     /// Every transport, whether or not this host has it.
-    pub const ALL: &[Self] = &[Self::Auto, Self::Shm, Self::Udp, Self::Tcp, Self::Verbs, Self::Efa];
+    pub const ALL: &[Self] =
+        &[Self::Auto, Self::Shm, Self::Udp, Self::Tcp, Self::Verbs, Self::Efa, Self::Xdp];
 
     /// The name that it prints as, and is parsed from.
     pub const fn name(self) -> &'static str {
@@ -44,6 +47,7 @@ impl Transport {
             Self::Tcp => "tcp",
             Self::Verbs => "verbs",
             Self::Efa => "efa",
+            Self::Xdp => "xdp",
         }
     }
 }
@@ -61,7 +65,7 @@ impl FromStr for Transport {
         let found = Self::ALL.iter().find(|it| it.name().eq_ignore_ascii_case(name.trim()));
         found
             .copied()
-            .ok_or(Error::Invalid("the transport must be auto, shm, udp, tcp, verbs or efa"))
+            .ok_or(Error::Invalid("the transport must be auto, shm, udp, tcp, verbs, efa or xdp"))
     }
 }
 
@@ -87,7 +91,7 @@ pub struct Config {
     /// A name by which processes on this host reach the endpoint, as `shm:NAME`. It needs shared
     /// memory.
     pub name: Option<String>,
-    /// Whether `auto` uses shared memory. It does by default.
+    /// Whether `auto` and `xdp` use shared memory. They do by default.
     pub shared_memory: bool,
     /// Whether `auto` uses EFA or verbs, where the host has one. It does by default.
     pub rdma: bool,
@@ -99,6 +103,8 @@ pub struct Config {
     /// Where UDP or TCP listens. `verbs` and `efa` listen on UDP as well if this names an
     /// interface, an address or a port, so that they can be found at `IP:PORT`.
     pub ip: IpConfig,
+    /// Your own Ethernet driver, for `auto` or `udp` to use in place of the kernel and of RDMA.
+    pub driver: Option<super::Driver>,
     /// The InfiniBand or RoCE port.
     pub verbs: PortConfig,
     /// The depths of its queue pair for packets.
@@ -127,6 +133,7 @@ impl Config {
             key: None,
             admit_anyone: false,
             ip: IpConfig::default(),
+            driver: None,
             verbs: PortConfig::default(),
             verbs_datagrams: UdConfig::default(),
             verbs_connections: ConnectionsConfig::default(),

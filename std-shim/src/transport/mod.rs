@@ -3,9 +3,11 @@
 mod any;
 mod boxed;
 mod config;
+mod driver;
 mod open;
 mod settings;
 
 pub use any::AnyDevice;
 pub use boxed::Erased;
 pub use config::{Config, Transport};
+pub use driver::Driver;

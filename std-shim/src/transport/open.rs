@@ -15,7 +15,7 @@ use rustix::fs::{self, Dir, Mode, OFlags};
 use super::any::{AnyDevice, Extras, Inner};
 use super::boxed::{Boxed, boxed};
 use super::config::NO_PORT;
-use super::{Config, Transport};
+use super::{Config, Transport, driver};
 use crate::capture::{Capture, Tap};
 use crate::clock;
 use crate::device::ip::{self, IpConfig};
@@ -24,6 +24,7 @@ use crate::device::shm::{Shm, ShmConfig};
 use crate::device::signals::Signals;
 use crate::device::tcp::{Tcp, TcpConfig};
 use crate::device::udp::Udp;
+use crate::device::xdp::Xdp;
 use crate::device::{Attended, Efa};
 use crate::memory::System;
 
@@ -41,6 +42,7 @@ impl AnyDevice {
     #[inline(never)]
     pub(crate) fn open(config: &Config, max_peers: u32, seed: u128) -> Result<Self, Error> {
         check_zero_copy(config)?;
+        check_driver(config)?;
         // The incarnation is public, so the link's secrets come from a seed of their own.
         let incarnation = Incarnation::from_seed(seed as u64);
         let mut link = ReliableConfig::new(incarnation, clock::seed()?);
@@ -51,7 +53,7 @@ impl AnyDevice {
         let inner = match config.transport {
             Transport::Shm if config.ip.port != 0 => return Err(NO_PORT),
             Transport::Shm => Inner::Shm(opener.shm()?),
-            Transport::Auto if config.shared_memory => opener.auto()?,
+            Transport::Auto | Transport::Xdp if config.shared_memory => opener.auto()?,
             _ if config.name.is_some() => {
                 return Err(Error::Invalid("an endpoint's name needs shared memory"));
             }
@@ -76,7 +78,11 @@ impl Opener<'_> {
             near => near?,
         };
         let far = match self.network() {
-            Err(why) if is_denial(why) && !has_place(&self.config.ip) => {
+            Err(why)
+                if is_denial(why)
+                    && !has_place(&self.config.ip)
+                    && self.config.driver.is_none() =>
+            {
                 log::warn!("the network is not used: {why}");
                 return Ok(Inner::Shm(near));
             }
@@ -89,10 +95,14 @@ impl Opener<'_> {
     }
 
     fn network(&mut self) -> Result<Boxed, Error> {
-        let Config { transport, ip, rails, .. } = self.config;
+        let Config { transport, ip, rails, driver, .. } = self.config;
+        if let Some(driver) = driver {
+            return driver.open(&self.link);
+        }
         let has_udp = *transport == Transport::Auto || has_place(ip);
         let rdma = match transport {
             Transport::Tcp => return self.tcp(),
+            Transport::Xdp => return self.xdp(),
             Transport::Efa => Some(self.efa(has_udp)?),
             Transport::Verbs => Some(self.verbs(has_udp)?),
             Transport::Auto if self.config.rdma && !are_interfaces(rails) => self.any_rdma()?,
@@ -217,6 +227,12 @@ impl Opener<'_> {
     }
 
     #[inline(never)]
+    fn xdp(&self) -> Result<Boxed, Error> {
+        let (frames, place) = Xdp::open(&self.config.ip)?;
+        driver::stack(frames, &place, &self.link)
+    }
+
+    #[inline(never)]
     fn verbs(&mut self, has_udp: bool) -> Result<Boxed, Error> {
         let Config { verbs: port, verbs_datagrams, verbs_connections, .. } = self.config;
         self.on_rails(!has_udp, |name, link| {
@@ -259,6 +275,17 @@ fn is_denial(error: Error) -> bool {
 /// Whether the user said where to listen.
 fn has_place(ip: &IpConfig) -> bool {
     *ip != IpConfig { traffic_class: ip.traffic_class, ..IpConfig::default() }
+}
+
+fn check_driver(config: &Config) -> Result<(), Error> {
+    let Config { transport, driver, rails, .. } = config;
+    if driver.is_some() && !matches!(transport, Transport::Auto | Transport::Udp) {
+        Err(Error::Invalid("a driver of your own needs the auto or udp transport"))
+    } else if (driver.is_some() || *transport == Transport::Xdp) && !rails.is_empty() {
+        Err(Error::Unsupported("rails on xdp, or on a driver of your own"))
+    } else {
+        Ok(())
+    }
 }
 
 /// The card has the posted buffers, so no other device could deliver into them.

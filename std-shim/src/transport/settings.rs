@@ -32,7 +32,7 @@ macro_rules! settings {
 }
 
 const SETTINGS: &[Setting] = settings! {
-    "transport", "CAMBRIC_TRANSPORT", "auto, shm, udp, tcp, verbs or efa":
+    "transport", "CAMBRIC_TRANSPORT", "auto, shm, udp, tcp, verbs, efa or xdp":
         |config, text| put(&mut config.transport, text.parse().ok());
     "shm", "CAMBRIC_SHM", "on or off":
         |config, text| put(&mut config.shared_memory, switch(text));
@@ -183,7 +183,7 @@ impl Config {
     ///
     /// | Name | Value |
     /// |---|---|
-    /// | `transport` | `auto`, `shm`, `udp`, `tcp`, `verbs` or `efa` |
+    /// | `transport` | `auto`, `shm`, `udp`, `tcp`, `verbs`, `efa` or `xdp` |
     /// | `shm`, `rdma` | `on` or `off` |
     /// | `key` | The job's secret |
     /// | `admit` | `invited` or `anyone` |

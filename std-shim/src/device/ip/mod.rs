@@ -1,5 +1,6 @@
 //! Where a UDP or TCP device listens, and which address it gives its peers.
 
+mod attachment;
 mod host;
 mod interfaces;
 mod netlink;
@@ -7,6 +8,7 @@ mod sandboxed;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
+pub(crate) use attachment::Attachment;
 use cambric_hal::{Address, Error, Path};
 pub(crate) use host::Host;
 pub(crate) use interfaces::unsorted as unsorted_interfaces;

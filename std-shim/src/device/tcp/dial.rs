@@ -89,7 +89,7 @@ impl Tcp {
             Some(((first_way, Ok(first)), peer)) => {
                 let call = Call { first, first_way, later: Vec::new(), repeat_at: None };
                 peer.stage = Stage::Connecting(call);
-                peer.vigil = None;
+                peer.silence = None;
                 self.dialled.insert(slot);
                 self.watched.insert(slot);
                 Ok(())
@@ -201,7 +201,7 @@ impl Tcp {
         if let Some(peer) = open_peer(&mut self.peers, slot) {
             socket.retry_within(self.policy.silence_timeout);
             peer.stage = Stage::Established(socket);
-            peer.vigil = None;
+            peer.silence = None;
             self.dialled.remove(slot);
             self.listen_to(slot);
             self.write(slot);

@@ -18,13 +18,13 @@ const TIME_TO_ANSWER: Duration = Duration::from_millis(300);
 
 /// The wait for an answer from a peer's kernel.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Vigil {
+pub(super) struct Silence {
     since: Instant,
     /// Our kernel's count of tries when the timeout had passed, and when it last stood at that.
     overdue: Option<(u8, Instant)>,
 }
 
-impl Vigil {
+impl Silence {
     const fn new(since: Instant) -> Self {
         Self { since, overdue: None }
     }
@@ -82,7 +82,7 @@ impl Tcp {
                 false => socket.retry_within(self.policy.silence_timeout),
             }
         }
-        peer.vigil.take_if(|_| debt == Debt::None);
+        peer.silence.take_if(|_| debt == Debt::None);
         Some(if debt == Debt::None && !peer.outbox.is_empty() { Debt::Deferred } else { debt })
     }
 
@@ -98,20 +98,20 @@ impl Tcp {
             Stage::Failed(_) => return,
         };
         let Debt::Due { unheard, tries, .. } = debt else {
-            peer.vigil = None;
+            peer.silence = None;
             if debt == Debt::Deferred || self.dialled.contains(slot) {
                 self.watched.insert(slot);
             }
             return;
         };
         self.watched.insert(slot);
-        let vigil = peer.vigil.get_or_insert(Vigil::new(self.now));
-        if unheard < self.now.since(vigil.since) {
-            *vigil = Vigil::new(self.now);
+        let silence = peer.silence.get_or_insert(Silence::new(self.now));
+        if unheard < self.now.since(silence.since) {
+            *silence = Silence::new(self.now);
         } else if self
             .policy
             .silence_timeout
-            .is_some_and(|most| vigil.is_in_vain(most, tries, self.now))
+            .is_some_and(|most| silence.is_in_vain(most, tries, self.now))
             && !self.backlogged.contains(slot)
         {
             self.fail(slot, fault.into());

@@ -8,7 +8,7 @@ use cambric_core::storage::{Link, Linked, List, Table};
 use cambric_hal::{Error, Instant, PeerFault};
 
 use super::dial::{Call, Greeting};
-use super::liveness::Vigil;
+use super::liveness::Silence;
 use super::socket::Socket;
 use super::stream::{Inbox, Outbox};
 use crate::memory::System;
@@ -56,7 +56,7 @@ pub(super) struct Peer {
     /// Whether its kernel has been told to retransmit every second.
     pub(super) is_hurried: bool,
     /// The wait for the answer that its kernel owes.
-    pub(super) vigil: Option<Vigil>,
+    pub(super) silence: Option<Silence>,
 }
 
 impl Peer {
@@ -72,7 +72,7 @@ impl Peer {
             was_refused: false,
             cork: Cork::default(),
             is_hurried: false,
-            vigil: None,
+            silence: None,
         })
     }
 }

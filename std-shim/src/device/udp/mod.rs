@@ -82,7 +82,7 @@ struct Trouble {
     narrow: Vec<(SocketAddr, usize)>,
 }
 
-fn failure(errno: Errno) -> Error {
+pub(super) fn failure(errno: Errno) -> Error {
     let what = match errno {
         Errno::ADDRINUSE => "the UDP port is in use",
         Errno::ADDRNOTAVAIL => "the address to bind is not one of this host's",

@@ -3,6 +3,7 @@
 mod idle_addresses;
 mod leaving;
 mod liveness;
+mod own_driver;
 mod rails;
 mod reaching;
 

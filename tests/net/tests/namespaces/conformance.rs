@@ -14,7 +14,7 @@ use cambric_tests::{Erased, Fabric, LIMITS};
 use crate::hosts::{Host, Site};
 
 /// A device that does its work on its own host, since one thread runs every node.
-struct Hosted(AnyDevice, Host);
+pub(crate) struct Hosted(pub(crate) AnyDevice, pub(crate) Host);
 
 impl Hosted {
     fn there(&mut self) -> &mut AnyDevice {

@@ -5,3 +5,4 @@ mod conformance;
 mod hosts;
 mod routers;
 mod sandboxes;
+mod xdp;

@@ -1,0 +1,59 @@
+//! What the kernel knows of an IPv4 address, for a device that writes its own frames.
+
+use std::net::Ipv4Addr;
+
+use rustix::io::Errno;
+use rustix::net::AddressFamily;
+
+use super::interfaces::text;
+use super::netlink::{self, Row};
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Attachment {
+    pub(crate) index: u32,
+    pub(crate) prefix_len: u8,
+    /// `None` if the interface is not Ethernet.
+    pub(crate) mac: Option<[u8; 6]>,
+    pub(crate) is_veth: bool,
+    /// The most receive queues that it can have in use.
+    pub(crate) queues: u32,
+    /// The router of the best default route by this interface.
+    pub(crate) gateway: Option<Ipv4Addr>,
+}
+
+fn word<const N: usize>(row: &Row<'_, N>, attribute: u16) -> Option<[u8; 4]> {
+    row.attribute(attribute)?.first_chunk().copied()
+}
+
+impl Attachment {
+    pub(crate) fn of(ip: Ipv4Addr) -> Result<Self, Errno> {
+        let mut found = Self::default();
+        netlink::dump(libc::RTM_GETADDR, AddressFamily::INET, |row: Row<'_, 8>| {
+            if word(&row, libc::IFA_LOCAL) == Some(ip.octets()) {
+                let [_, prefix_len, _, _, index @ ..] = *row.fixed;
+                found = Self { index: u32::from_ne_bytes(index), prefix_len, ..found };
+            }
+        })?;
+        let index = found.index.to_ne_bytes();
+        netlink::dump(libc::RTM_GETLINK, AddressFamily::UNSPEC, |row: Row<'_, 16>| {
+            if row.fixed[4..8] == index && row.fixed[2..4] == libc::ARPHRD_ETHER.to_ne_bytes() {
+                found.mac = row.attribute(libc::IFLA_ADDRESS).and_then(|mac| mac.try_into().ok());
+                found.queues = word(&row, libc::IFLA_NUM_RX_QUEUES).map_or(1, u32::from_ne_bytes);
+                // The kind is the first attribute in there.
+                let kind = row.attribute(libc::IFLA_LINKINFO).and_then(|info| text(info.get(4..)?));
+                found.is_veth = kind.is_some_and(|kind| kind == "veth");
+            }
+        })?;
+        let mut routers = Vec::new();
+        netlink::dump(libc::RTM_GETROUTE, AddressFamily::INET, |row: Row<'_, 12>| {
+            if let [_, 0, _, _, libc::RT_TABLE_MAIN, ..] = *row.fixed
+                && word(&row, libc::RTA_OIF) == Some(index)
+            {
+                let metric = word(&row, libc::RTA_PRIORITY).map_or(0, u32::from_ne_bytes);
+                routers.extend(word(&row, libc::RTA_GATEWAY).map(|router| (metric, router)));
+            }
+        })?;
+        found.gateway = routers.into_iter().min().map(|(_, router)| router.into());
+        Ok(found)
+    }
+}
