@@ -46,3 +46,101 @@ handles! {
     /// An unexpected message that has been set aside for its claimant.
     Claim,
 }
+
+macro_rules! ids {
+    ($($(#[$doc:meta])* $name:ident,)*) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub(crate) struct $name(pub(crate) u32);
+
+        #[allow(dead_code, reason = "not every kind is ever absent")]
+        impl $name {
+            /// An index that no table has.
+            pub(crate) const NONE: Self = Self(u32::MAX);
+
+            #[inline]
+            pub(crate) fn some(self) -> Option<Self> {
+                (self != Self::NONE).then_some(self)
+            }
+        }
+
+        impl Default for $name {
+            fn default() -> Self {
+                Self::NONE
+            }
+        }
+    )*};
+}
+
+// Inside, whoever has an index keeps its record alive, so it needs no generation.
+ids! {
+    /// An endpoint's place in its domain.
+    EndpointId,
+    /// An entry of the address book.
+    ContactId,
+    /// A connection, and its slot in the device.
+    ConnectionId,
+    /// An operation's record.
+    OpId,
+    /// A transfer's record, and its token in the device.
+    TransferId,
+    /// The record of something that arrived and is kept.
+    ArrivalId,
+}
+
+/// Lets a slab of these records be indexed by their id.
+macro_rules! indexed_by {
+    ($record:ty, $id:ty) => {
+        impl core::ops::Index<$id> for $crate::storage::Slab<$record> {
+            type Output = $record;
+
+            #[inline]
+            fn index(&self, id: $id) -> &$record {
+                &self[id.0]
+            }
+        }
+
+        impl core::ops::IndexMut<$id> for $crate::storage::Slab<$record> {
+            #[inline]
+            fn index_mut(&mut self, id: $id) -> &mut $record {
+                &mut self[id.0]
+            }
+        }
+    };
+}
+pub(crate) use indexed_by;
+
+impl Peer {
+    pub(crate) const NONE: Self = Self(Handle::NONE);
+
+    #[inline]
+    pub(crate) fn some(self) -> Option<Self> {
+        (self != Self::NONE).then_some(self)
+    }
+
+    #[inline]
+    pub(crate) fn id(self) -> ContactId {
+        ContactId(self.0.index())
+    }
+}
+
+impl Default for Peer {
+    /// A handle that names no peer.
+    fn default() -> Self {
+        Self::NONE
+    }
+}
+
+impl Endpoint {
+    #[inline]
+    pub(crate) fn id(self) -> EndpointId {
+        EndpointId(self.0.index())
+    }
+}
+
+impl Operation {
+    #[inline]
+    pub(crate) fn id(self) -> OpId {
+        OpId(self.0.index())
+    }
+}

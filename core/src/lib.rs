@@ -45,6 +45,8 @@ pub mod storage;
 mod features;
 mod handles;
 mod limits;
+mod stats;
+mod trace;
 
 mod wire;
 
@@ -54,7 +56,8 @@ mod memory;
 
 mod address;
 
-mod events;
+mod event;
+mod operation;
 
 mod matching;
 
@@ -68,10 +71,7 @@ pub use cambric_hal::{
     Wait,
 };
 pub use domain::{BareConfig, BareDomain, Binding, Domain, ReadyEndpoint};
-pub use events::{
-    Completion, ConnectionRequest, Count, Counted, ErrorCounts, ErrorEvent, Event, Level,
-    OperationKind, Options, PrivateData, Stall, Stats, Usage,
-};
+pub use event::{ConnectionRequest, ErrorEvent, Event, PrivateData, Stall};
 pub use handles::{
     AddressVector, Claim, CompletionQueue, Counter, Endpoint, EventQueue, Operation, Peer, Region,
 };
@@ -81,7 +81,9 @@ pub use memory::{
     AtomicKind, AtomicOp, Buffer, BufferClass, BufferTraits, Datatype, Element, KeyChoice,
     MemoryKind, PeerToPeer, Refused, RegionOptions, RemoteRegion, Watcher,
 };
+pub use operation::{Completion, Count, Counted, Level, OperationKind, Options};
 pub use protocol::{
     Atomic, Awaited, EndpointKind, EndpointOptions, PageMap, Peeked, Pending, Scatter,
 };
+pub use stats::{ErrorCounts, Stats, Usage};
 pub use wire::describe_packet;

@@ -2,7 +2,8 @@
 
 use cambric_hal::Error;
 
-/// How much a domain may hold. Its tables are reserved at these sizes and touched as they fill.
+/// How much a domain may hold. Its tables grow up to these sizes as they fill or, if the memory
+/// source cannot grow a block, are taken whole at the start.
 ///
 /// Start from [`DEFAULT`](Self::DEFAULT) or [`SMALL`](Self::SMALL) and change fields.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,6 +18,7 @@ pub struct Limits {
     /// Peers being talked to at once, by all endpoints. Idle ones make room for new ones.
     pub peers: u32,
     /// Sends, writes, reads and atomics that are posted or whose completion is not yet taken.
+    /// While stopped peers hold them, the others share a further sixteenth, and likewise of injects.
     pub sends: u32,
     /// Receives that are posted or whose completion is not yet taken.
     pub receives: u32,
@@ -26,7 +28,7 @@ pub struct Limits {
     pub responses: u32,
     /// Writes, reads and atomics that one peer may have under way here.
     pub accesses_per_peer: u32,
-    /// Messages held because they are unexpected or out of order. Each peer can always have one.
+    /// Messages held because they are unexpected or out of order. Each peer can always have a few.
     pub unexpected_messages: u32,
     /// Payload bytes held for them, in units of 512. Up to 32 bytes a message are free.
     pub unexpected_bytes: usize,
@@ -115,7 +117,7 @@ impl Limits {
         if let Some((_, complaint)) = needed.iter().find(|(limit, _)| *limit == 0) {
             return Err(Error::Invalid(complaint));
         }
-        let tables = [self.operations(), self.notes(), self.contacts(), self.injects];
+        let tables = [self.transfers(), self.control_packets(), self.contacts(), self.injects];
         if tables.iter().any(|&records| records > 1 << 30) {
             return Err(Error::Invalid("the limits add up to a table of more than 2^30 records"));
         }
@@ -123,23 +125,50 @@ impl Limits {
     }
 
     pub(crate) const fn operations(&self) -> u32 {
-        let posted = self.sends.saturating_add(self.receives);
-        posted.saturating_add(self.pieces).saturating_add(self.responses)
+        let sends = self.sends.saturating_add(spare(self.sends));
+        sends.saturating_add(self.receives).saturating_add(self.pieces)
     }
 
-    /// Accesses that all peers together may have under way here.
-    pub(crate) const fn accesses(&self) -> u32 {
-        self.peers.saturating_mul(self.accesses_per_peer)
+    pub(crate) const fn transfers(&self) -> u32 {
+        self.operations().saturating_add(self.responses)
+    }
+
+    /// The messages that each peer may have held beyond the limit, so that none can be shut out.
+    pub(crate) const fn messages_per_peer(&self) -> u32 {
+        match self.unexpected_messages.checked_div(self.peers.saturating_mul(4)) {
+            None | Some(0) => 1,
+            Some(16..) => 16,
+            Some(share) => share,
+        }
+    }
+
+    /// The chunks of payload that may be held.
+    pub(crate) const fn chunks(&self) -> u32 {
+        chunks_in(self.unexpected_bytes)
+    }
+
+    /// The chunks that each peer may have held beyond that.
+    pub(crate) const fn chunks_per_peer(&self) -> u32 {
+        match self.chunks().checked_div(self.peers.saturating_mul(4)) {
+            None => 0,
+            Some(8..) => 8,
+            Some(share) => share,
+        }
+    }
+
+    pub(crate) const fn all_chunks(&self) -> u32 {
+        self.chunks().saturating_add(self.peers.saturating_mul(self.chunks_per_peer()))
     }
 
     pub(crate) const fn arrivals(&self) -> u32 {
-        self.unexpected_messages.saturating_add(self.peers).saturating_add(self.accesses())
+        let each = self.messages_per_peer().saturating_add(self.accesses_per_peer);
+        self.unexpected_messages.saturating_add(self.peers.saturating_mul(each))
     }
 
-    /// An answer for each access and each message credit, a last word for each operation, and a
-    /// few greetings for each peer.
-    pub(crate) const fn notes(&self) -> u32 {
-        let words = self.operations().saturating_add(self.peers.saturating_mul(3));
+    /// An answer for each access and each message credit, a last word for each transfer, and a few
+    /// hellos for each peer.
+    pub(crate) const fn control_packets(&self) -> u32 {
+        let words = self.transfers().saturating_add(self.peers.saturating_mul(3));
         self.arrivals().saturating_add(words)
     }
 
@@ -148,9 +177,22 @@ impl Limits {
         self.peers.saturating_mul(2)
     }
 
+    /// Each address may be a name, with the process that it stands for beside it.
     pub(crate) const fn contacts(&self) -> u32 {
-        self.addresses.saturating_add(self.strangers())
+        self.addresses.saturating_mul(2).saturating_add(self.strangers())
     }
+}
+
+/// How far past a limit on sends or injects peers may go while others hold it.
+pub(crate) const fn spare(limit: u32) -> u32 {
+    limit / 16
+}
+
+/// The unit in which payloads are stored, and credit for them is counted.
+pub(crate) const CHUNK: usize = 512;
+
+pub(crate) const fn chunks_in(bytes: usize) -> u32 {
+    if bytes / CHUNK > 1 << 30 { 1 << 30 } else { (bytes / CHUNK) as u32 }
 }
 
 impl Default for Limits {

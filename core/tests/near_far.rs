@@ -8,7 +8,7 @@ use std::rc::Rc;
 use cambric_core::link::{NearFar, NearFarConfig};
 use cambric_hal::{
     Access, Address, Capabilities, Device, Error, Full, Incident, Instant, Memory, Path, PeerFault,
-    PeerSlot, Registration, Route, Sink, Token, Verdict, View, ViewMut, Wait,
+    PeerSlot, Rdma, Registration, Route, Sink, Token, Verdict, View, ViewMut, Wait,
 };
 use cambric_hal_sim::Heap;
 
@@ -60,6 +60,12 @@ impl Device for Scripted {
         Wait::FOREVER
     }
 
+    fn rdma(&mut self) -> Option<&mut dyn Rdma> {
+        Some(self)
+    }
+}
+
+impl Rdma for Scripted {
     unsafe fn register(&mut self, _: Memory) -> Result<Registration, Error> {
         self.2.borrow().registration.unwrap_or(Err(Error::Unsupported("registration")))
     }

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use cambric_hal::{
     Address, Capabilities, Device, Direction, Error, Full, Incident, Instant, Lent, Memory,
-    PeerFault, PeerSlot, Policy, Registration, Route, Sink, Token, Transfer, Verdict, View,
-    ViewMut, Wait,
+    PeerFault, PeerSlot, Policy, Rdma, Registration, Route, Sink, Token, Transfer, Verdict, View,
+    Wait,
 };
 
 use crate::pinned::{Reach, Span};
@@ -57,24 +57,6 @@ impl Reliable {
         }
         world.post(self.id, slot, job, bytes(), held);
         Ok(true)
-    }
-
-    /// Like shared memory, a connection on which packets are ordered has the shortcuts.
-    fn works_in_place(&self) -> bool {
-        self.profile.connections && self.profile.capabilities.contains(Capabilities::ORDERED)
-    }
-
-    /// A copy of the next thing to report, if that is a packet which may be taken in place.
-    fn first_packet(&self) -> Option<(PeerSlot, Origin, Vec<u8>)> {
-        let mut world = self.world();
-        let first = world.living(self.id).filter(|_| self.works_in_place())?.inbox.front()?;
-        let Item::Packet { from: from @ Origin::Connection(end), ref bytes, lent_header: None } =
-            *first
-        else {
-            return None;
-        };
-        let bytes = bytes.clone();
-        Some((world.connection(end).slot?, from, bytes))
     }
 
     /// The slot of a sender, after asking the sink to accept a new connection.
@@ -280,21 +262,6 @@ impl Device for Reliable {
         Ok(())
     }
 
-    fn send_in_place(
-        &mut self,
-        peer: PeerSlot,
-        len: usize,
-        fill: impl FnOnce(ViewMut<'_>),
-    ) -> bool {
-        let filled = || {
-            let mut bytes = vec![0xdb; len];
-            fill(bytes.as_mut_slice().into());
-            bytes
-        };
-        let is_sent = self.works_in_place() && self.post(peer, Job::Send, filled, None) == Ok(true);
-        is_sent.then(|| self.flush()).is_some()
-    }
-
     unsafe fn lend(
         &mut self,
         peer: PeerSlot,
@@ -350,23 +317,6 @@ impl Device for Reliable {
         }
     }
 
-    fn poll_in_place(
-        &mut self,
-        _: Instant,
-        budget: usize,
-        mut take: impl FnMut(PeerSlot, View<'_>) -> bool,
-    ) -> bool {
-        for _ in 0..budget {
-            let Some((slot, from, bytes)) = self.first_packet() else { break };
-            if !take(slot, bytes.as_slice().into()) {
-                break;
-            }
-            self.world().port(self.id).inbox.pop_front();
-            self.consumed(from);
-        }
-        false
-    }
-
     fn probe(&mut self, peer: PeerSlot) {
         let mut world = self.world();
         if world.living(self.id).is_some_and(|port| !port.open_peer(peer).probing) {
@@ -391,6 +341,12 @@ impl Device for Reliable {
         port.arm(!port.inbox.is_empty(), until)
     }
 
+    fn rdma(&mut self) -> Option<&mut dyn Rdma> {
+        Some(self)
+    }
+}
+
+impl Rdma for Reliable {
     unsafe fn register(&mut self, memory: Memory) -> Result<Registration, Error> {
         if !self.profile.registers() || memory.dmabuf.is_some() {
             return Err(Error::Unsupported("memory registration on this device"));

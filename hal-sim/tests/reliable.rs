@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use cambric_hal::{
     Access, AccessFault, Device, Direction, Error, Full, Incident, Lent, Memory, Path, PeerFault,
-    PeerSlot, Policy, Registration, Sink, Token, Transfer, Verdict, View, ViewMut, Wait,
+    PeerSlot, Policy, Rdma, Registration, Sink, Token, Transfer, Verdict, View, ViewMut, Wait,
 };
 use cambric_hal_sim::{Conditions, Network, Profile, Reliable};
 

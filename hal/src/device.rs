@@ -1,12 +1,10 @@
 //! The reliable packet device that the engine drives.
-// The trait declares unsafe methods; their default bodies touch no memory.
+// The trait declares an unsafe method; its default body only copies.
 #![allow(unsafe_code)]
 
 use core::time::Duration;
 
-use crate::{
-    Address, Error, Instant, Landed, Memory, Path, Registration, Transfer, View, ViewMut, ZeroCopy,
-};
+use crate::{Address, Error, Instant, Landed, Path, Rdma, View, ViewMut};
 
 /// The engine's number for a peer that it is talking to: small, and reused once closed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -50,13 +48,13 @@ bitflags::bitflags! {
         const DURABLE = 1 << 1;
         /// [`Device::lend`] avoids a copy only for registered memory.
         const LENDS_REGISTERED = 1 << 2;
-        /// [`Device::transfer`] reads.
+        /// [`Rdma::transfer`] reads.
         const READ = 1 << 3;
-        /// [`Device::transfer`] writes.
+        /// [`Rdma::transfer`] writes.
         const WRITE = 1 << 4;
-        /// [`Device::transfer`] writes with an immediate.
+        /// [`Rdma::transfer`] writes with an immediate.
         const WRITE_IMMEDIATE = 1 << 5;
-        /// [`Device::mapped`] may reach the peer's regions.
+        /// [`Rdma::mapped`] may reach the peer's regions.
         const MAPPED = 1 << 6;
         /// The peer may be another implementation of protocol v4.
         const FOREIGN_PEERS = 1 << 7;
@@ -77,7 +75,7 @@ pub struct Route {
     pub max_packet: usize,
     /// The most bytes, header included, that [`Device::lend`] takes.
     pub max_bulk: usize,
-    /// The most bytes in one [`Device::transfer`].
+    /// The most bytes in one [`Rdma::transfer`].
     pub max_transfer: usize,
     /// The device version for the handshake (EFA's part id), or 0.
     pub device_version: u32,
@@ -171,14 +169,14 @@ pub trait Sink {
         fill: impl FnOnce(ViewMut<'_>) -> usize,
     );
 
-    /// A peer's [`Transfer`] wrote `len` bytes here and carried `data`.
+    /// A peer's [`Transfer`](crate::Transfer) wrote `len` bytes here and carried `data`.
     fn immediate(&mut self, from: PeerSlot, data: u32, len: usize) -> Verdict;
 
     /// The device has let go of a held payload or a transfer's memory. `Ok` means that the bytes
     /// arrived.
     fn done(&mut self, token: Token, result: Result<(), Error>);
 
-    /// The device has let go of a buffer that was [posted](ZeroCopy::post) to it.
+    /// The device has let go of a buffer that was [posted](crate::ZeroCopy::post) to it.
     fn landed(&mut self, _token: Token, _outcome: Result<Landed, Error>) {}
 
     /// The peer cannot be reached, and packets to it may be lost. The device has closed the slot,
@@ -203,7 +201,7 @@ pub trait Device {
     /// Binds a closed slot to the peer at `address`. Packets may be offered at once.
     ///
     /// A device without connections is also called with an open slot, when the peer has
-    /// restarted, or a session is ended or agreed. One with connections ignores such a call.
+    /// restarted, or a connection is ended or agreed. One with connections ignores such a call.
     ///
     /// The address may be the device's own. If another slot has the same peer and the device
     /// cannot keep both, it answers [`Error::Busy`], and the engine tries again or merges them.
@@ -226,18 +224,6 @@ pub trait Device {
         payload: View<'_>,
         more: bool,
     ) -> Result<(), Full>;
-
-    /// A shortcut for [`send`](Self::send), where a short packet can be written straight into its
-    /// place. Either `fill` writes all `len` bytes and the packet is sent, or nothing happens.
-    #[inline(always)]
-    fn send_in_place(
-        &mut self,
-        _peer: PeerSlot,
-        _len: usize,
-        _fill: impl FnOnce(ViewMut<'_>),
-    ) -> bool {
-        false
-    }
 
     /// Sends bulk data, without a copy if it can. The packet is not ordered with any other, and
     /// may arrive whole or through [`Sink::place`]. The caller flushes afterwards.
@@ -266,18 +252,6 @@ pub trait Device {
     /// Flushes, runs timers, and reports up to about `budget` packets to `sink`.
     fn poll(&mut self, now: Instant, budget: usize, sink: &mut impl Sink);
 
-    /// A shortcut for [`poll`](Self::poll), which follows unless this says that it left nothing to
-    /// do. It offers packets to `take`, and keeps the first that is not taken.
-    #[inline(always)]
-    fn poll_in_place(
-        &mut self,
-        _now: Instant,
-        _budget: usize,
-        _take: impl FnMut(PeerSlot, View<'_>) -> bool,
-    ) -> bool {
-        false
-    }
-
     /// The engine waits for this peer: check that it lives. Called a few times a second for as
     /// long as that is so. A device whose kernel reports death needs to do nothing.
     fn probe(&mut self, _peer: PeerSlot) {}
@@ -297,45 +271,8 @@ pub trait Device {
         None
     }
 
-    /// Makes memory reachable by the device and, as `memory.remote` says, by peers.
-    ///
-    /// # Safety
-    /// The range stays valid, and allows the access described, until it is deregistered or the
-    /// device is dropped.
-    unsafe fn register(&mut self, _memory: Memory) -> Result<Registration, Error> {
-        Err(Error::Unsupported("memory registration on this device"))
-    }
-
-    /// Ends a registration that no held token uses. On return no peer can reach the memory.
-    fn deregister(&mut self, _local_key: u64) {}
-
-    /// Starts a remote read or write, which ends in [`Sink::done`]. [`Error::Busy`] means later.
-    ///
-    /// # Safety
-    /// The local range stays valid and registered until `token` is reported or the device is
-    /// dropped, and for a read no reference to it is used meanwhile.
-    unsafe fn transfer(
-        &mut self,
-        _peer: PeerSlot,
-        _transfer: Transfer,
-        _token: Token,
-    ) -> Result<(), Error> {
-        Err(Error::Unsupported("remote access by this device"))
-    }
-
-    /// The device, if it knows zero-copy receive.
-    fn zero_copy(&mut self) -> Option<&mut dyn ZeroCopy> {
-        None
-    }
-
-    /// The whole of a peer's registration, if it is mapped here, allows `access` and has not been
-    /// revoked. After `None` the engine uses packets; the device may map it for next time.
-    fn mapped(
-        &mut self,
-        _peer: PeerSlot,
-        _remote_key: u64,
-        _access: crate::Access,
-    ) -> Option<ViewMut<'_>> {
+    /// The device's remote memory access, if it has any.
+    fn rdma(&mut self) -> Option<&mut dyn Rdma> {
         None
     }
 }

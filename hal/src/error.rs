@@ -43,6 +43,8 @@ pub enum Error {
     ShutDown,
     /// The peer gave up its half of the operation.
     Abandoned,
+    /// It did not start, because an operation before its fence had failed.
+    Fenced,
     /// The deadline passed.
     TimedOut,
     /// The device or the operating system failed.
@@ -119,6 +121,17 @@ pub enum RequestFault {
     NotAdmitting,
 }
 
+impl Error {
+    /// [`Unsupported`](Self::Unsupported), for the first of these conditions that holds.
+    #[doc(hidden)]
+    pub fn unsupported_if<const N: usize>(
+        conditions: [(bool, &'static str); N],
+    ) -> Result<(), Self> {
+        let failed = conditions.into_iter().find(|(holds, _)| *holds);
+        failed.map_or(Ok(()), |(_, what)| Err(Self::Unsupported(what)))
+    }
+}
+
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -138,6 +151,7 @@ impl fmt::Display for Error {
             Self::Cancelled => f.write_str("cancelled"),
             Self::ShutDown => f.write_str("the endpoint is shut down"),
             Self::Abandoned => f.write_str("the peer gave up the transfer"),
+            Self::Fenced => f.write_str("an operation before the fence failed"),
             Self::TimedOut => f.write_str("the deadline passed"),
             Self::Device { what, code: 0 } => f.write_str(what),
             Self::Device { what, code } => write!(f, "{what} (code {code})"),

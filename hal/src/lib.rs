@@ -25,6 +25,7 @@ mod frames;
 #[cfg(feature = "std")]
 mod io;
 mod memory;
+mod rdma;
 mod remote;
 #[cfg(feature = "serde")]
 #[doc(hidden)]
@@ -41,6 +42,7 @@ pub use device::{
 pub use error::{AccessFault, Error, PeerFault, RequestFault};
 pub use frames::{Card, Checksum, Dma, Frames, Owner};
 pub use memory::{Block, MemorySource, Pages};
+pub use rdma::Rdma;
 pub use remote::{Access, Direction, Dmabuf, Memory, Registration, Transfer};
 pub use time::Instant;
 pub use view::{View, ViewMut};

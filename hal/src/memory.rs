@@ -19,8 +19,7 @@ pub enum Pages {
 
 /// Hands out large blocks: a static arena on bare metal, mapped pages on Linux.
 ///
-/// Tables ask for their full size at once and touch it only as they fill, so a source that
-/// commits pages lazily makes a generous limit free.
+/// A table asks for its full size at once, unless the source can grow it as it fills.
 ///
 /// # Safety
 /// A block must fit its layout, overlap no other, and stay valid until it is released.
@@ -34,13 +33,32 @@ pub unsafe trait MemorySource: Sync {
     /// The block came from `allocate` on this source with the same arguments, and is unused.
     unsafe fn release(&self, start: NonNull<u8>, layout: Layout, pages: Pages);
 
+    /// Whether [`grow`](Self::grow) can work. If so, tables start small.
+    fn can_grow(&self) -> bool {
+        false
+    }
+
+    /// Enlarges a block of base pages to `size` bytes, keeping its contents. It may move.
+    ///
+    /// # Safety
+    /// The block came from this source with this layout, and no pointer into it is used again if
+    /// this succeeds.
+    unsafe fn grow(
+        &self,
+        _start: NonNull<u8>,
+        _layout: Layout,
+        _size: usize,
+    ) -> Option<NonNull<u8>> {
+        None
+    }
+
     /// The huge-page sizes on offer, smallest first.
     fn huge_page_sizes(&self) -> &[usize] {
         &[]
     }
 }
 
-/// An uninitialised block that returns to its source when dropped. It never moves.
+/// An uninitialised block that returns to its source when dropped.
 pub struct Block {
     start: NonNull<u8>,
     layout: Layout,
@@ -65,6 +83,18 @@ impl Block {
             _ => source.allocate(layout, pages)?,
         };
         Ok(Self { start, layout, pages, source })
+    }
+
+    /// Enlarges it to `size` bytes, if its source can. It may move, which nothing else makes it do.
+    pub fn grow(&mut self, size: usize) -> Option<()> {
+        let layout = Layout::from_size_align(size, self.layout.align()).ok()?;
+        if self.size() == 0 || size <= self.size() || self.pages != Pages::Base {
+            return None;
+        }
+        // SAFETY: it is this source's block, and its old start is forgotten here.
+        self.start = unsafe { self.source.grow(self.start, self.layout, size) }?;
+        self.layout = layout;
+        Some(())
     }
 
     /// The first byte.

@@ -26,7 +26,7 @@ pub struct Memory {
     /// What peers may do to it through the device.
     pub remote: Access,
     /// Set if the CPU cannot touch the range. A device that cannot register it this way refuses,
-    /// and one that does is only ever asked to [transfer](crate::Device::transfer) it.
+    /// and one that does is only ever asked to [transfer](crate::Rdma::transfer) it.
     pub dmabuf: Option<Dmabuf>,
 }
 

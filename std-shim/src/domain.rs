@@ -45,7 +45,8 @@ impl Domain {
     #[inline(never)]
     pub fn with_limits(limits: &Limits) -> Result<Self, Error> {
         let mut core = cambric_core::Domain::new(&System, limits, clock::seed()?)?;
-        let now = clock::precise();
+        let (now, origin) = (clock::precise(), fork::Origin::here());
+        core.watch_forks(origin.forks());
         core.poll(now, BUDGET);
         Ok(Self {
             core,
@@ -53,7 +54,7 @@ impl Domain {
             polls_to_reading: 0,
             publisher: Publisher::default(),
             waits: Waits::default(),
-            origin: fork::Origin::here(),
+            origin,
         })
     }
 

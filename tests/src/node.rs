@@ -103,8 +103,13 @@ impl Node {
 
     /// Its handle for another node, which this inserts.
     pub fn peer(&self, other: &Self) -> Peer {
-        let connected = self.domain().connected_peer(self.endpoint);
-        connected.unwrap_or_else(|_| self.domain().insert(self.addresses, &other.address).unwrap())
+        let mut domain = self.domain();
+        // Inserting it again would lift a refusal.
+        let known = domain
+            .connected_peer(self.endpoint)
+            .ok()
+            .or(domain.find(self.addresses, &other.address));
+        known.unwrap_or_else(|| domain.insert(self.addresses, &other.address).unwrap())
     }
 
     /// Waits for the handshake with another node.

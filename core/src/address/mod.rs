@@ -1,129 +1,52 @@
-//! Address vectors, and the reverse lookup from a path to its entry.
+//! The address book: processes, the bare names that stand for them, and the handles of both.
+
+mod contact;
+mod vector;
+
+use core::iter;
 
 use cambric_hal::{Address, Error, Instant, Path, PeerFault};
+pub(crate) use contact::{Contact, ContactFlags};
+pub use vector::AddressVectorKind;
+use vector::Vector;
 
-use crate::features::RDMA;
-use crate::handles::{AddressVector, Peer};
+use crate::handles::{AddressVector, ContactId, Peer};
 use crate::limits::Limits;
-use crate::storage::{HashIndex, Link, Linked, List, Slab, Supply, Table, hash_of};
-
-const NONE: u32 = u32::MAX;
-
-/// How an address vector's entries are named.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum AddressVectorKind {
-    /// By handle only.
-    Map,
-    /// Also by a small number: each new entry takes the lowest that is free.
-    Table,
-}
-
-/// An address, and the little that is remembered of its peer between sessions.
-#[derive(Debug)]
-pub(crate) struct Contact {
-    pub(crate) address: Address,
-    /// Posts are refused with `fault` until then.
-    pub(crate) down_until: Instant,
-    /// The first of its sessions, which are chained.
-    session: u32,
-    /// An inserted contact's number in a table, or a stranger's count of uses.
-    number_or_uses: u32,
-    /// A stranger's place among those that nothing uses.
-    link: Link,
-    pub(crate) vector: u16,
-    /// How its last session failed, unless one has opened since.
-    pub(crate) fault: Option<PeerFault>,
-    pub(crate) flags: ContactFlags,
-}
-
-bitflags::bitflags! {
-    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-    pub(crate) struct ContactFlags: u8 {
-        /// The user inserted it. Otherwise it is a stranger: a sender that we merely met.
-        const INSERTED = 1;
-        /// Operations are meant for the incarnation in its address, and no other.
-        const PINNED = 1 << 1;
-        /// Its death is to be noticed even when nothing waits for it.
-        const WATCHED = 1 << 2;
-    }
-}
-
-impl Contact {
-    #[inline]
-    pub(crate) fn session(&self) -> Option<u32> {
-        (self.session != NONE).then_some(self.session)
-    }
-
-    /// Its first session, or an index that no table has.
-    #[inline(always)]
-    pub(crate) fn session_or_none(&self) -> u32 {
-        self.session
-    }
-
-    pub(crate) fn set_session(&mut self, session: Option<u32>) {
-        self.session = session.unwrap_or(NONE);
-    }
-
-    /// There the incarnation is the Q_Key, so the last one known is the only way to reach it.
-    pub(crate) fn is_on_efa(&self) -> bool {
-        RDMA && self.address.to_efa_bytes().is_some()
-    }
-
-    pub(crate) fn is_inserted(&self) -> bool {
-        self.flags.contains(ContactFlags::INSERTED)
-    }
-}
-
-impl Default for Contact {
-    fn default() -> Self {
-        Self {
-            address: Address::new(Path::Node(0)),
-            down_until: Instant::ZERO,
-            session: NONE,
-            number_or_uses: 0,
-            link: Link::default(),
-            vector: 0,
-            fault: None,
-            flags: ContactFlags::empty(),
-        }
-    }
-}
-
-impl Linked for Contact {
-    fn link(&mut self) -> &mut Link {
-        &mut self.link
-    }
-}
-
-#[derive(Debug, Default)]
-pub(crate) struct Vector {
-    /// In a table, the contact with each number.
-    numbers: Option<Table<u32>>,
-    /// No number below this is free.
-    lowest_free: u32,
-    pub(crate) endpoints: u32,
-}
+use crate::storage::{HashIndex, List, Slab, Supply, Table, hash_of, mix};
 
 /// Every address vector of a domain.
 pub(crate) struct AddressBook {
     pub(crate) contacts: Slab<Contact>,
     pub(crate) vectors: Slab<Vector>,
+    /// Processes by incarnation, and names by path.
     by_identity: HashIndex,
+    /// The process that was last seen at each path.
+    residents: HashIndex,
     /// Strangers that nothing uses, oldest first. They stay until their place is needed, so that
     /// a completion can still name a sender that has left.
     departed: List,
     free_addresses: u32,
-    free_strangers: u32,
+    /// How many more may depart before the oldest is forgotten.
+    free_departures: u32,
     seed: u64,
+}
+
+/// Whether two addresses are those of one process, or are one name.
+fn is_same(a: &Address, b: &Address) -> bool {
+    match a.incarnation() {
+        None => b.incarnation().is_none() && a.identity() == b.identity(),
+        known if known != b.incarnation() => false,
+        _ if a.secret().is_some() && b.secret().is_some() => a.secret() == b.secret(),
+        _ => a.paths().any(|path| b.paths().any(|it| it == path)),
+    }
 }
 
 impl AddressBook {
     pub(crate) const fn footprint(limits: &Limits) -> usize {
         Slab::<Contact>::footprint(limits.contacts())
-            .saturating_add(HashIndex::footprint(limits.contacts()))
+            .saturating_add(HashIndex::footprint(limits.contacts()).saturating_mul(2))
             .saturating_add(Slab::<Vector>::footprint(limits.endpoints))
-            .saturating_add(Table::<u32>::footprint(limits.addresses as usize))
+            .saturating_add(Table::<ContactId>::footprint(limits.addresses as usize))
     }
 
     pub(crate) fn reserve(supply: &mut Supply, limits: &Limits, seed: u64) -> Self {
@@ -131,34 +54,41 @@ impl AddressBook {
             contacts: Slab::reserve(supply, limits.contacts()),
             vectors: Slab::reserve(supply, limits.endpoints.min(u16::MAX.into())),
             by_identity: HashIndex::reserve(supply, limits.contacts()),
+            residents: HashIndex::reserve(supply, limits.contacts()),
             departed: List::new(),
             free_addresses: limits.addresses,
-            free_strangers: limits.strangers(),
+            free_departures: limits.strangers(),
             seed,
         }
     }
 
     /// Opens a table if given room for its numbers, or else a map.
-    pub(crate) fn open(&mut self, numbers: Option<Table<u32>>) -> Result<AddressVector, Error> {
+    pub(crate) fn open(
+        &mut self,
+        numbers: Option<Table<ContactId>>,
+    ) -> Result<AddressVector, Error> {
         let vector = Vector { numbers, ..Vector::default() };
         self.vectors.insert(vector).map(AddressVector).map_err(|_| Error::Limit("address vectors"))
     }
 
     /// Closes a vector that no endpoint uses.
     pub(crate) fn close(&mut self, vector: u16) {
-        for index in 0..self.contacts.high_water() {
-            if self.contacts.handle(index).is_some() && self.contacts[index].vector == vector {
-                self.remove(index);
+        // Removing them all leaves only strangers that nothing uses.
+        for visit in [Self::remove, Self::forget] {
+            let mut from = 0;
+            while let Some(index) = self.contacts.next_taken(from) {
+                from = index + 1;
+                if self.contacts[index].vector == vector {
+                    visit(self, ContactId(index));
+                }
             }
         }
         self.vectors.remove(vector.into());
     }
 
     pub(crate) fn vector(&self, vector: AddressVector) -> Result<u16, Error> {
-        self.vectors
-            .get(vector.0)
-            .map(|_| vector.0.index() as u16)
-            .ok_or(Error::Stale("address vector"))
+        self.vectors.get(vector.0).ok_or(Error::Stale("address vector"))?;
+        Ok(vector.0.index() as u16)
     }
 
     #[inline]
@@ -166,140 +96,237 @@ impl AddressBook {
         self.contacts.get(peer.0).ok_or(Error::Stale("peer"))
     }
 
-    pub(crate) fn get_mut(&mut self, peer: Peer) -> Result<&mut Contact, Error> {
-        self.contacts.get_mut(peer.0).ok_or(Error::Stale("peer"))
+    #[inline]
+    pub(crate) fn handle(&self, contact: ContactId) -> Peer {
+        Peer(self.contacts.handle_of(contact.0))
     }
 
-    pub(crate) fn find(&self, vector: u16, identity: Path) -> Option<Peer> {
-        let mut candidates = self.by_identity.candidates(hash_of(self.seed, &(vector, identity)));
-        let found = candidates.find(|&index| {
-            let contact = &self.contacts[index];
-            contact.vector == vector && contact.address.identity() == identity
-        });
-        self.contacts.handle(found?).map(Peer)
+    fn hash(&self, vector: u16, address: &Address) -> u64 {
+        match address.incarnation() {
+            Some(incarnation) => {
+                mix(self.seed, u64::from(vector) << 32 | u64::from(incarnation.get()))
+            }
+            None => hash_of(self.seed, &(vector, address.identity())),
+        }
     }
 
-    fn add(&mut self, vector: u16, address: Address) -> Option<Peer> {
-        let handle =
-            self.contacts.insert(Contact { address, vector, ..Contact::default() }).ok()?;
-        self.by_identity.insert(hash_of(self.seed, &(vector, address.identity())), handle.index());
-        Some(Peer(handle))
+    pub(crate) fn find(&self, vector: u16, address: &Address) -> Option<ContactId> {
+        let mut candidates = self.by_identity.candidates(self.hash(vector, address)).map(ContactId);
+        candidates.find(|&it| self[it].vector == vector && is_same(&self[it].address, address))
     }
 
-    /// Inserts an address. If its identity is known already, that entry keeps its handle.
+    /// The contact with this address, made as a stranger if there is none and there is room.
+    pub(crate) fn meet(&mut self, vector: u16, address: &Address) -> Option<ContactId> {
+        if let Some(known) = self.find(vector, address) {
+            return Some(known);
+        }
+        if self.contacts.make_room().is_none() {
+            self.forget(ContactId(self.departed.front()?));
+        }
+        self.by_identity.make_room(self.contacts.make_room()?)?;
+        let id = ContactId(self.contacts.insert(Contact::new(vector, *address)).ok()?.index());
+        self[id].process = id;
+        self.by_identity.insert(self.hash(vector, address), id.0);
+        self.depart(id);
+        Some(id)
+    }
+
+    /// Inserts an address. One that is known already keeps its handle.
     pub(crate) fn insert(&mut self, vector: u16, address: &Address) -> Result<Peer, Error> {
-        let known = self.find(vector, address.identity());
-        if let Some(peer) = known.filter(|peer| self.contacts[peer.0.index()].is_inserted()) {
-            return Ok(peer);
-        }
         let full = Error::Limit("addresses");
-        self.free_addresses = self.free_addresses.checked_sub(1).ok_or(full)?;
-        let peer = match known {
-            Some(stranger) => {
-                self.forget_stranger(stranger.0.index());
-                stranger
-            }
-            None => self.add(vector, *address).ok_or(full)?,
-        };
-        let number = self.vectors[vector.into()].number(peer.0.index());
-        let contact = &mut self.contacts[peer.0.index()];
-        contact.number_or_uses = number;
-        contact.flags.insert(ContactFlags::INSERTED);
-        Ok(peer)
-    }
-
-    /// Remembers a sender that is not in the vector, if there is room.
-    pub(crate) fn meet(&mut self, vector: u16, address: Address) -> Option<Peer> {
-        if self.free_strangers == 0 {
-            self.remove(self.departed.front()?);
+        let id = self.meet(vector, address).ok_or(full)?;
+        if !self[id].has(ContactFlags::INSERTED) {
+            let free = self.free_addresses.checked_sub(1).ok_or(full)?;
+            self[id].number = self.vectors[u32::from(vector)].number(id).ok_or(full)?;
+            self.free_addresses = free;
+            self.hold(id);
+            self[id].flags.insert(ContactFlags::INSERTED);
+            self.set_address(id, address);
         }
-        let peer = self.add(vector, address)?;
-        self.free_strangers -= 1;
-        self.departed.push_back(&mut self.contacts, peer.0.index());
-        Some(peer)
+        let process = self[id].process;
+        self[process].lift_refusal();
+        Ok(self.handle(id))
     }
 
-    fn forget_stranger(&mut self, index: u32) {
-        if self.contacts[index].number_or_uses == 0 {
-            self.departed.unlink(&mut self.contacts, index);
+    /// Makes a contact's handle stale. A process stays known for as long as anything uses it.
+    pub(crate) fn remove(&mut self, id: ContactId) {
+        if self[id].process != id {
+            self.resolve(id, id);
         }
-        self.free_strangers += 1;
-    }
-
-    pub(crate) fn remove(&mut self, index: u32) {
-        let contact = &self.contacts[index];
-        if contact.is_inserted() {
-            self.vectors[contact.vector.into()].free_number(contact.number_or_uses);
+        self.contacts.renew(id.0);
+        let contact = &mut self.contacts[id];
+        // Whoever inserts it again starts afresh.
+        contact.down_until = Instant::ZERO;
+        contact.fault.take_if(|_| contact.address.incarnation().is_none());
+        let was_inserted = contact.has(ContactFlags::INSERTED);
+        contact.flags.remove(ContactFlags::INSERTED | ContactFlags::WATCHED);
+        if was_inserted {
+            self.vectors[u32::from(contact.vector)].free_number(contact.number);
             self.free_addresses += 1;
-        } else {
-            self.forget_stranger(index);
-        }
-        self.by_identity.remove(index);
-        self.contacts.release(index);
-    }
-
-    /// Keeps a stranger from being forgotten until the matching [`let_go`](Self::let_go).
-    pub(crate) fn hold(&mut self, peer: Peer) {
-        if let Some(contact) =
-            self.contacts.get_mut(peer.0).filter(|contact| !contact.is_inserted())
-        {
-            contact.number_or_uses += 1;
-            if contact.number_or_uses == 1 {
-                self.departed.unlink(&mut self.contacts, peer.0.index());
-            }
+            self.let_go(id);
         }
     }
 
-    pub(crate) fn let_go(&mut self, peer: Peer) {
-        if let Some(contact) =
-            self.contacts.get_mut(peer.0).filter(|contact| !contact.is_inserted())
-        {
-            contact.number_or_uses -= 1;
-            if contact.number_or_uses == 0 {
-                self.departed.push_back(&mut self.contacts, peer.0.index());
-            }
+    /// Keeps a contact from being forgotten until the matching [`let_go`](Self::let_go).
+    #[inline]
+    pub(crate) fn hold(&mut self, id: ContactId) {
+        self[id].uses += 1;
+        if self[id].uses == 1 {
+            self.return_from_departure(id);
         }
+    }
+
+    #[inline]
+    pub(crate) fn let_go(&mut self, id: ContactId) {
+        self[id].uses -= 1;
+        if self[id].uses == 0 {
+            self.depart(id);
+        }
+    }
+
+    #[cold]
+    fn depart(&mut self, id: ContactId) {
+        if let (0, Some(oldest)) = (self.free_departures, self.departed.front()) {
+            self.forget(ContactId(oldest));
+        }
+        self.departed.push_back(&mut self.contacts, id.0);
+        self.free_departures -= 1;
+    }
+
+    #[cold]
+    fn return_from_departure(&mut self, id: ContactId) {
+        self.departed.unlink(&mut self.contacts, id.0);
+        self.free_departures += 1;
+    }
+
+    /// Frees a contact that nothing uses.
+    fn forget(&mut self, id: ContactId) {
+        self.return_from_departure(id);
+        self.by_identity.remove(id.0);
+        self.unsettle(id);
+        self.contacts.release(id.0);
+    }
+
+    /// Makes `name` stand for `process` or, given itself, for nobody.
+    pub(crate) fn resolve(&mut self, name: ContactId, process: ContactId) {
+        let former = core::mem::replace(&mut self[name].process, process);
+        if former != name {
+            let mut chain = iter::once(former).chain(self.names(former));
+            let before = chain.find(|&it| self[it].next_name == name).unwrap_or(former);
+            drop(chain);
+            self[before].next_name = core::mem::take(&mut self[name].next_name);
+            self.let_go(former);
+        }
+        if process != name {
+            let last = self.names(process).last().unwrap_or(process);
+            self[last].next_name = name;
+            self.hold(process);
+        }
+    }
+
+    /// The names that stand for a process, oldest first.
+    pub(crate) fn names(&self, process: ContactId) -> impl Iterator<Item = ContactId> + '_ {
+        iter::successors(self.next_name(process), |&name| self.next_name(name))
+    }
+
+    pub(crate) fn next_name(&self, contact: ContactId) -> Option<ContactId> {
+        self[contact].next_name.some()
+    }
+
+    /// The handle by which the user knows a process: its own, unless only a name was inserted.
+    #[inline]
+    pub(crate) fn sender(&self, process: ContactId) -> Peer {
+        let contact = &self[process];
+        let name = contact.next_name.some().filter(|_| !contact.has(ContactFlags::INSERTED));
+        self.handle(name.unwrap_or(process))
+    }
+
+    pub(crate) fn is_watched(&self, process: ContactId) -> bool {
+        iter::once(process).chain(self.names(process)).any(|it| self[it].has(ContactFlags::WATCHED))
+    }
+
+    /// The process that was last seen at a path.
+    pub(crate) fn resident(&self, vector: u16, path: Path) -> Option<ContactId> {
+        let mut candidates = self.residents.candidates(hash_of(self.seed, &(vector, path)));
+        let is_there = |it: &Contact| it.vector == vector && it.address.identity() == path;
+        candidates.find(|&index| is_there(&self.contacts[index])).map(ContactId)
+    }
+
+    /// Notes that a process has been seen at its first path, and returns any other that was.
+    pub(crate) fn settle(&mut self, process: ContactId) -> Option<ContactId> {
+        if self[process].has(ContactFlags::RESIDENT) {
+            return None;
+        }
+        let (vector, path) = (self[process].vector, self[process].address.identity());
+        let former = self.resident(vector, path);
+        self.residents.make_room(process.0)?;
+        self[process].flags.insert(ContactFlags::RESIDENT);
+        self.residents.insert(hash_of(self.seed, &(vector, path)), process.0);
+        self.unsettle(former?);
+        self[former?].flags.insert(ContactFlags::DISPLACED);
+        former
+    }
+
+    fn unsettle(&mut self, process: ContactId) {
+        if self[process].has(ContactFlags::RESIDENT) {
+            self[process].flags.remove(ContactFlags::RESIDENT);
+            self.residents.remove(process.0);
+        }
+    }
+
+    /// Whether a process has failed, or another has its place.
+    pub(crate) fn has_died(&self, process: ContactId) -> bool {
+        let contact = &self[process];
+        contact.has(ContactFlags::DISPLACED)
+            || contact.fault.is_some_and(|it| it != PeerFault::Closed)
+    }
+
+    pub(crate) fn stands_for(&self, peer: Peer, process: ContactId) -> bool {
+        self.get(peer).is_ok_and(|contact| contact.process == process)
+    }
+
+    /// Keeps what a stranger says of itself, which may be more than was known.
+    pub(crate) fn learn_address(&mut self, process: ContactId, advertised: &Address) {
+        let is_fuller = advertised.paths().count() > self[process].address.paths().count()
+            || self[process].address.secret().is_none();
+        if is_fuller && !self[process].has(ContactFlags::INSERTED) && !self[process].is_name() {
+            self.set_address(process, advertised);
+        }
+    }
+
+    /// Gives a contact another address with the same incarnation.
+    fn set_address(&mut self, id: ContactId, address: &Address) {
+        if address.identity() != self[id].address.identity() {
+            self.unsettle(id);
+        }
+        self[id].address = *address;
     }
 
     #[inline]
     pub(crate) fn number_of(&self, peer: Peer) -> Option<u32> {
-        let contact = self.contacts.get(peer.0).filter(|contact| contact.is_inserted())?;
-        Some(contact.number_or_uses).filter(|&number| number != NONE)
+        let contact = self.contacts.get(peer.0).filter(|it| it.has(ContactFlags::INSERTED))?;
+        Some(contact.number).filter(|&number| number != u32::MAX)
     }
 
     #[inline]
     pub(crate) fn numbered(&self, vector: AddressVector, number: u32) -> Option<Peer> {
-        let index = *self.vectors.get(vector.0)?.numbers.as_ref()?.get(number as usize)?;
-        self.contacts.handle(index).map(Peer)
+        let contact = self.vectors.get(vector.0)?.numbers.as_ref()?.get(number as usize)?;
+        self.contacts.handle(contact.0).map(Peer)
     }
 }
 
-impl Vector {
-    fn number(&mut self, contact: u32) -> u32 {
-        let Some(numbers) = &mut self.numbers else { return NONE };
-        let free =
-            (self.lowest_free as usize..numbers.len()).find(|&number| numbers[number] == NONE);
-        let number = free.unwrap_or(numbers.len());
-        *numbers.reach(number).expect("a table has room for every address") = contact;
-        self.lowest_free = number as u32 + 1;
-        number as u32
-    }
+impl core::ops::Index<ContactId> for AddressBook {
+    type Output = Contact;
 
-    fn free_number(&mut self, number: u32) {
-        if let Some(numbers) = &mut self.numbers {
-            numbers[number as usize] = NONE;
-            self.lowest_free = self.lowest_free.min(number);
-        }
+    #[inline]
+    fn index(&self, contact: ContactId) -> &Contact {
+        &self.contacts[contact]
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn an_idle_address_costs_at_most_128_bytes() {
-        let cost = |addresses| AddressBook::footprint(&Limits { addresses, ..Limits::SMALL });
-        assert!(cost(100_001) - cost(1) <= 100_000 * 128);
+impl core::ops::IndexMut<ContactId> for AddressBook {
+    #[inline]
+    fn index_mut(&mut self, contact: ContactId) -> &mut Contact {
+        &mut self.contacts[contact]
     }
 }

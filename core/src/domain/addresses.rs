@@ -5,32 +5,39 @@ use cambric_hal::{Address, Device, Error, Route};
 use super::Domain;
 use crate::address::{AddressVectorKind, ContactFlags};
 use crate::handles::{AddressVector, Endpoint, Peer};
-use crate::storage::Table;
+use crate::storage::{Supply, Table};
 
 impl<D: Device> Domain<D> {
     /// Opens an empty address vector.
     pub fn open_address_vector(&mut self, kind: AddressVectorKind) -> Result<AddressVector, Error> {
         let engine = &mut self.engine;
-        let numbers = (kind == AddressVectorKind::Table)
-            .then(|| Table::new(engine.source, engine.limits.addresses as usize));
-        engine.book.open(numbers.transpose()?)
+        let numbers = (kind == AddressVectorKind::Table).then(|| {
+            Supply::build(engine.pools.source, |it| {
+                Table::reserve(it.growing(), engine.pools.limits.addresses as usize)
+            })
+        });
+        engine.pools.book.open(numbers.transpose()?)
     }
 
     /// Closes an address vector that no endpoint is bound to.
     pub fn close_address_vector(&mut self, vector: AddressVector) -> Result<(), Error> {
-        let book = &mut self.engine.book;
+        let book = &mut self.engine.pools.book;
         let index = book.vector(vector)?;
-        if book.vectors[index.into()].endpoints > 0 {
+        if book.vectors[u32::from(index)].endpoints > 0 {
             return Err(Error::InUse("address vector"));
         }
         book.close(index);
         Ok(())
     }
 
-    /// Inserts an address. Nothing is sent until the peer is used. An address whose first path is
-    /// already known, even only as a sender, yields the same handle as before.
+    /// Inserts an address. Nothing is sent until the peer is used.
+    ///
+    /// A full address names one process for ever, and yields the handle that the process already
+    /// has, even only as a sender. A bare name stands for whichever process is found there, and
+    /// moves on to a successor once an operation has failed to say so. Inserting either again lets
+    /// the next post dial a peer that has failed.
     pub fn insert(&mut self, vector: AddressVector, address: &Address) -> Result<Peer, Error> {
-        let index = self.engine.book.vector(vector)?;
+        let index = self.engine.pools.book.vector(vector)?;
         self.engine.insert_address(index, address)
     }
 
@@ -43,58 +50,68 @@ impl<D: Device> Domain<D> {
         addresses.into_iter().map(move |bytes| self.insert(vector, &Address::from_bytes(bytes)?))
     }
 
-    /// Removes a peer. Its unfinished operations fail, and its handle goes stale.
+    /// Forgets a handle, and fails the operations that were posted with it, other than injects.
+    /// What the peer sends still arrives, under a new handle.
     pub fn remove(&mut self, peer: Peer) -> Result<(), Error> {
         self.engine.remove_peer(peer)
     }
 
-    /// A peer's address, with the incarnation last seen there.
+    /// A peer's address, or for a bare name that of the process last seen there.
     pub fn address_of(&self, peer: Peer) -> Result<Address, Error> {
-        self.engine.book.get(peer).map(|contact| contact.address)
+        let book = &self.engine.pools.book;
+        book.get(peer).map(|contact| book[contact.process].address)
     }
 
-    /// The peer that was inserted with this address's first path.
+    /// Whether two handles are known to stand for one process.
+    #[inline]
+    pub fn is_same_peer(&self, a: Peer, b: Peer) -> bool {
+        let book = &self.engine.pools.book;
+        a == b || book.get(a).is_ok_and(|contact| book.stands_for(b, contact.process))
+    }
+
+    /// The inserted peer that has this address, or is a name for its process.
     pub fn find(&self, vector: AddressVector, address: &Address) -> Option<Peer> {
-        let book = &self.engine.book;
-        book.find(book.vector(vector).ok()?, address.identity())
-            .filter(|&peer| self.is_inserted(peer))
+        let book = &self.engine.pools.book;
+        let found = book.find(book.vector(vector).ok()?, address)?;
+        Some(book.sender(found)).filter(|&peer| self.is_inserted(peer))
     }
 
     /// Whether a peer was inserted, rather than only met as a sender. One that was only met is
     /// forgotten some time after it has left, when its place is needed.
     #[inline]
     pub fn is_inserted(&self, peer: Peer) -> bool {
-        self.engine.book.get(peer).is_ok_and(|contact| contact.is_inserted())
+        self.engine.pools.book.get(peer).is_ok_and(|contact| contact.has(ContactFlags::INSERTED))
     }
 
     /// A peer's number in its table.
     #[inline]
     pub fn number_of(&self, peer: Peer) -> Option<u32> {
-        self.engine.book.number_of(peer)
+        self.engine.pools.book.number_of(peer)
     }
 
     /// The peer with this number in a table.
     #[inline]
     pub fn peer_at(&self, table: AddressVector, number: u32) -> Option<Peer> {
-        self.engine.book.numbered(table, number)
+        self.engine.pools.book.numbered(table, number)
     }
 
     /// Starts the handshake with a peer, which its first operation would otherwise do, and
     /// returns the route once that is done.
     pub fn reach(&mut self, endpoint: Endpoint, peer: Peer) -> Result<Option<Route>, Error> {
         let (engine, device, index) = self.posting(endpoint)?;
-        if engine.route_to(index, peer).is_none() {
-            engine.session_to(index, peer)?;
+        let connection = engine.connect(index, peer)?;
+        if engine.route_of(connection).is_none() {
             engine.transmit(device, index);
         }
-        Ok(engine.route_to(index, peer))
+        Ok(engine.route_of(connection))
     }
 
     /// Has a peer's death reported even when no operation waits for it, for as long as it has a
-    /// session: see [`reach`](Self::reach).
+    /// connection: see [`reach`](Self::reach).
     pub fn watch(&mut self, peer: Peer, watched: bool) -> Result<(), Error> {
-        self.engine.book.get_mut(peer)?.flags.set(ContactFlags::WATCHED, watched);
-        self.engine.want_ticks();
+        self.engine.pools.book.get(peer)?;
+        self.engine.pools.book[peer.id()].flags.set(ContactFlags::WATCHED, watched);
+        self.engine.pools.agenda.wants_tick = true;
         Ok(())
     }
 }

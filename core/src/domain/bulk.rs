@@ -3,10 +3,11 @@
 use cambric_hal::{Device, Error};
 
 use super::{Domain, or_refuse};
-use crate::events::Options;
+use crate::features::NEED_BULK;
 use crate::handles::{Endpoint, Operation, Peer};
 use crate::matching::Match;
 use crate::memory::{Buffer, Refused, RemoteRegion};
+use crate::operation::{Contributors, Detail, Options};
 use crate::protocol::{PageMap, Scatter};
 
 impl<D: Device> Domain<D> {
@@ -50,10 +51,11 @@ impl<D: Device> Domain<D> {
     /// Completes, as a [`Tally`](crate::OperationKind::Tally) with the bytes written, once `count` writes
     /// with the immediate `data` have landed here, in any order and however early.
     ///
-    /// With `from`, only that peer's count, and the tally fails if the peer does. It may have a
+    /// With `from`, only that peer's count, and the tally fails if the peer does. Without, it
+    /// fails if one that it has counted dies, so that no successor makes up the number. It may have a
     /// deadline, and can be cancelled; what it had counted is then forgotten. The endpoint must be
     /// set to [`tally_immediates`](crate::EndpointOptions::tally_immediates) before the first
-    /// arrives. Each early one is held as an unexpected message is.
+    /// arrives. One sender's early ones of equal length are held as one unexpected message.
     pub fn expect_immediates(
         &mut self,
         endpoint: Endpoint,
@@ -62,7 +64,20 @@ impl<D: Device> Domain<D> {
         from: impl Into<Option<Peer>>,
         options: Options,
     ) -> Result<Operation, Error> {
-        let index = self.engine.posting_endpoint(endpoint)?;
-        self.engine.post_tally(index, Match::immediate(data, from.into()), count, &options)
+        let index = self.engine.posting(endpoint)?;
+        NEED_BULK?;
+        if !self.engine.endpoints[index].options.tally_immediates {
+            return Err(Error::Invalid("the endpoint's option to tally immediates is off"));
+        }
+        let tally = Detail::Tally { lacking: count, contributors: Contributors::Nobody };
+        let wanted = Match::immediate(data, from.into());
+        Ok(self.engine.post_watcher(index, wanted, tally, Buffer::empty(), options)?)
+    }
+
+    /// Drops the immediates with this `data` that no tally has taken, as when their request has
+    /// been given up. It returns how many there were.
+    pub fn forget_immediates(&mut self, endpoint: Endpoint, data: u32) -> Result<u64, Error> {
+        let index = self.engine.posting(endpoint)?;
+        Ok(self.engine.forget_immediates(index, data))
     }
 }

@@ -4,14 +4,12 @@ use cambric_hal::{Address, Device, Error, Instant};
 
 use super::{Domain, Port};
 use crate::address::AddressVectorKind;
-use crate::events::{ConnectionRequest, Counted, Quota, Stats, Usage};
+use crate::event::ConnectionRequest;
 use crate::features::{COUNTERS, NEED_BULK, NEED_CONNECTIONS, NEED_COUNTERS, NEED_RDMA};
 use crate::handles::{AddressVector, CompletionQueue, Counter, Endpoint, EventQueue, Peer};
-use crate::matching::FREE_BYTES;
-use crate::protocol::{
-    EndpointKind, EndpointOptions, Life, NO_QUEUE, Pending, RECEIVE_QUEUE, SEND_QUEUE,
-};
-use crate::storage::Handle;
+use crate::operation::{Counted, NO_QUEUE, Quota};
+use crate::protocol::{EndpointKind, EndpointOptions, Life, Peeked, Pending};
+use crate::stats::{Stats, Usage};
 
 /// Something that an endpoint uses. Several endpoints may share each.
 #[derive(Clone, Copy, Debug)]
@@ -46,7 +44,7 @@ pub struct ReadyEndpoint {
 impl<D: Device> Domain<D> {
     /// Opens an endpoint on a device. [`bind`](Self::bind) what it needs, then [`enable`](Self::enable) it.
     pub fn open_endpoint(&mut self, mut device: D, kind: EndpointKind) -> Result<Endpoint, Error> {
-        let landing = device.zero_copy().and_then(|device| device.queue());
+        let landing = device.rdma().and_then(|rdma| rdma.zero_copy()?.queue());
         match (kind, landing) {
             (EndpointKind::Reliable, Some(_)) => NEED_RDMA?,
             (_, Some(_)) => {
@@ -55,9 +53,11 @@ impl<D: Device> Domain<D> {
             (EndpointKind::Connected | EndpointKind::Listener, None) => NEED_CONNECTIONS?,
             _ => {}
         }
+        let index = self.engine.endpoints.make_room();
+        let port =
+            index.and_then(|it| self.ports.reach(it as usize)).ok_or(Error::Limit("endpoints"))?;
         let endpoint = self.engine.add_endpoint(kind, device.address(), landing)?;
-        let port = self.ports.reach(endpoint.0.index() as usize);
-        port.expect("there is a port for each endpoint").device = Some(device);
+        port.device = Some(device);
         Ok(endpoint)
     }
 
@@ -66,9 +66,9 @@ impl<D: Device> Domain<D> {
         // Asking first leaves nothing to undo.
         let engine = &self.engine;
         let room = [
-            (engine.book.vectors.is_full(), "address vectors"),
-            (engine.queues.is_full(), "completion queues"),
-            (engine.events.queues.is_full(), "event queues"),
+            (engine.pools.book.vectors.is_full(), "address vectors"),
+            (engine.pools.ops.queues.is_full(), "completion queues"),
+            (engine.pools.events.queues.is_full(), "event queues"),
         ];
         if let Some((_, what)) =
             room.into_iter().find(|(is_full, _)| *is_full && !engine.endpoints.is_full())
@@ -87,52 +87,69 @@ impl<D: Device> Domain<D> {
         self.enable(endpoint).map(|()| ReadyEndpoint { endpoint, addresses, completions, events })
     }
 
-    /// Binds something to an endpoint that is not yet enabled.
+    /// Binds something to an endpoint that is not yet enabled. A counter can be bound later too.
     pub fn bind(&mut self, endpoint: Endpoint, binding: Binding) -> Result<(), Error> {
         fn set<T>(place: &mut Option<T>, value: T, bindings: &mut u32) -> Result<(), Error> {
             if place.is_some() {
                 return Err(Error::Invalid("the endpoint already has a binding of this kind"));
             }
-            (*place, *bindings) = (Some(value), *bindings + 1);
+            *place = Some(value);
+            *bindings += 1;
             Ok(())
         }
         let engine = &mut self.engine;
         let state = engine.endpoints.get_mut(endpoint.0).ok_or(Error::Stale("endpoint"))?;
-        if state.life != Life::Disabled {
+        if state.life != Life::Disabled && !matches!(binding, Binding::Counter(..)) {
             return Err(Error::Invalid("an endpoint is bound before it is enabled"));
         }
         match binding {
             Binding::Addresses(vector) => {
-                let index = engine.book.vector(vector)?;
-                set(&mut state.vector, index, &mut engine.book.vectors[index.into()].endpoints)
+                let index = engine.pools.book.vector(vector)?;
+                set(
+                    &mut state.vector,
+                    index,
+                    &mut engine.pools.book.vectors[u32::from(index)].endpoints,
+                )
             }
             Binding::Sends(queue) | Binding::Receives(queue) => {
-                let side =
-                    if matches!(binding, Binding::Sends(_)) { SEND_QUEUE } else { RECEIVE_QUEUE };
-                let found =
-                    engine.queues.get_mut(queue.0).ok_or(Error::Stale("completion queue"))?;
-                let mut bound = Some(state.queues[side]).filter(|&queue| queue != NO_QUEUE);
+                let reporting = &mut state.reporting;
+                let side = if matches!(binding, Binding::Sends(_)) {
+                    &mut reporting.sends
+                } else {
+                    &mut reporting.receives
+                };
+                let found = engine
+                    .pools
+                    .ops
+                    .queues
+                    .get_mut(queue.0)
+                    .ok_or(Error::Stale("completion queue"))?;
+                let mut bound = Some(*side).filter(|&queue| queue != NO_QUEUE);
                 set(&mut bound, queue.0.index(), &mut found.bindings)?;
-                state.queues[side] = queue.0.index();
+                *side = queue.0.index();
                 Ok(())
             }
             Binding::Events(queue) => {
-                set(&mut state.events, queue, &mut engine.events.get(queue)?.bindings)
+                set(&mut state.events, queue, &mut engine.pools.events.get(queue)?.bindings)
             }
             Binding::Counter(..) if !COUNTERS => NEED_COUNTERS,
-            Binding::Counter(_, kinds) if state.counted.intersects(kinds) => {
+            Binding::Counter(_, kinds) if state.reporting.counted.intersects(kinds) => {
                 Err(Error::Invalid("the endpoint already counts one of these kinds"))
             }
             Binding::Counter(counter, kinds) => {
-                let found = engine.counters.get_mut(counter.0).ok_or(Error::Stale("counter"))?;
-                state.counted |= kinds & Counted::all();
-                (kinds & Counted::all()).iter().try_for_each(|kind| {
-                    set(
-                        &mut state.counters[kind.bits().trailing_zeros() as usize],
-                        counter,
-                        &mut found.bindings,
-                    )
-                })
+                let found = engine
+                    .pools
+                    .ops
+                    .counters
+                    .states
+                    .get_mut(counter.0)
+                    .ok_or(Error::Stale("counter"))?;
+                for kind in (kinds & Counted::all()).iter() {
+                    state.reporting.counted |= kind;
+                    state.reporting.counters[kind.index()] = counter.0.index();
+                    found.bindings += 1;
+                }
+                Ok(())
             }
         }
     }
@@ -146,11 +163,11 @@ impl<D: Device> Domain<D> {
             (state.life == Life::Draining, "the endpoint is shut down"),
             (state.vector.is_none(), "the endpoint has no address vector"),
             (
-                carries_data && state.queues[SEND_QUEUE] == NO_QUEUE,
+                carries_data && state.reporting.sends == NO_QUEUE,
                 "the endpoint has no completion queue for sends",
             ),
             (
-                carries_data && state.queues[RECEIVE_QUEUE] == NO_QUEUE,
+                carries_data && state.reporting.receives == NO_QUEUE,
                 "the endpoint has no completion queue for receives",
             ),
             (
@@ -161,15 +178,8 @@ impl<D: Device> Domain<D> {
         if let Some((_, complaint)) = lacks.into_iter().find(|(is_lacking, _)| *is_lacking) {
             return Err(Error::Invalid(complaint));
         }
-        (state.life, state.takes_posts) = (Life::Enabled, carries_data);
-        let port = &mut self.ports[endpoint.0.index() as usize];
-        port.is_polled = true;
-        if state.takes_shortcuts() {
-            state.shortcut_key = endpoint;
-            if self.engine.limits.inject_bytes as usize >= FREE_BYTES {
-                port.shortcut_key = endpoint;
-            }
-        }
+        state.life = if carries_data { Life::Enabled } else { Life::Listening };
+        self.ports[endpoint.0.index() as usize].is_polled = true;
         Ok(())
     }
 
@@ -199,42 +209,49 @@ impl<D: Device> Domain<D> {
         }
         device.set_policy(options.policy);
         engine.endpoints[index].options = options;
-        engine.want_ticks();
+        engine.pools.agenda.wants_tick = true;
         Ok(())
     }
 
     /// An endpoint's statistics.
     pub fn stats(&self, endpoint: Endpoint) -> Result<Stats, Error> {
-        let (engine, limits) = (&self.engine, self.limits());
-        let stats = engine.endpoints.get(endpoint.0).ok_or(Error::Stale("endpoint"))?.stats;
-        let (arrivals, (packets, bytes)) =
-            (&engine.arrivals, self.ports[endpoint.0.index() as usize].sent);
+        let state = self.engine.endpoints.get(endpoint.0).ok_or(Error::Stale("endpoint"))?;
+        let (pools, limits) = (&self.engine.pools, self.limits());
+        let (staging, arrivals) = (&pools.staging, &pools.arrivals);
         Ok(Stats {
-            packets_sent: stats.packets_sent + packets,
-            bytes_sent: stats.bytes_sent + bytes,
-            peers: Usage::new(engine.session_count, engine.sessions.high_water(), limits.peers),
-            sends: engine.ops.usage(Quota::Sends),
-            receives: engine.ops.usage(Quota::Receives),
-            pieces: engine.ops.usage(Quota::Pieces),
-            responses: engine.ops.usage(Quota::Responses),
+            comparisons: state.matcher.comparisons(),
+            errors: state.reporting.errors,
+            peers: self.engine.connection_usage(),
+            sends: pools.ops.usage(Quota::Sends),
+            receives: pools.ops.usage(Quota::Receives),
+            pieces: pools.ops.usage(Quota::Pieces),
+            responses: pools.transfers.served,
             injects: Usage::new(
-                engine.staging.in_use(),
-                engine.staging.high_water(),
+                staging.in_use().min(limits.injects),
+                staging.high_water().min(limits.injects),
                 limits.injects,
             ),
             unexpected_messages: Usage::new(
                 arrivals.in_use,
-                arrivals.slab.high_water(),
+                arrivals.records.high_water(),
                 limits.unexpected_messages,
             ),
-            unexpected_chunks: engine.payloads.usage(),
-            ..stats
+            unexpected_chunks: Usage { limit: limits.chunks(), ..pools.payloads.usage() },
+            ..state.stats
         })
     }
 
     /// An endpoint's unfinished operations, each with what it waits for.
     pub fn pending(&self, endpoint: Endpoint) -> Result<impl Iterator<Item = Pending> + '_, Error> {
-        self.device(endpoint).map(|_| self.engine.pending(endpoint.0.index()))
+        self.device(endpoint).map(|_| self.engine.pending(endpoint.id()))
+    }
+
+    /// The messages that await a receive at an endpoint, oldest first: untagged, and then tagged.
+    pub fn unexpected(
+        &self,
+        endpoint: Endpoint,
+    ) -> Result<impl Iterator<Item = Peeked> + '_, Error> {
+        self.device(endpoint).map(|_| self.engine.unexpected(endpoint.id()))
     }
 
     /// Asks the listener at `address` for a connection, with up to 256 bytes of `data`. The outcome
@@ -247,7 +264,7 @@ impl<D: Device> Domain<D> {
         data: &[u8],
     ) -> Result<(), Error> {
         let (engine, device, index) = self.posting(endpoint)?;
-        engine.connect(index, address, None, data)?;
+        engine.pair(index, address, None, data)?;
         engine.transmit(device, index);
         Ok(())
     }
@@ -260,7 +277,7 @@ impl<D: Device> Domain<D> {
         data: &[u8],
     ) -> Result<(), Error> {
         let (engine, device, index) = self.posting(endpoint)?;
-        engine.connect(index, &request.address, Some(request.nonce), data)?;
+        engine.pair(index, &request.address, Some(request.nonce), data)?;
         engine.transmit(device, index);
         Ok(())
     }
@@ -281,7 +298,7 @@ impl<D: Device> Domain<D> {
     /// The other end of a connected endpoint, or why there is none.
     pub fn connected_peer(&self, endpoint: Endpoint) -> Result<Peer, Error> {
         self.device(endpoint)?;
-        self.engine.connected_peer(endpoint.0.index())
+        self.engine.endpoints[endpoint.id()].paired_peer()
     }
 
     /// Starts closing an endpoint in good order. It takes no more posts, its receives are
@@ -291,18 +308,14 @@ impl<D: Device> Domain<D> {
         let (engine, device, index) = self.parts(endpoint)?;
         engine.begin_draining(index, deadline);
         engine.transmit(device, index);
-        let port = &mut self.ports[index as usize];
-        (port.is_polled, port.shortcut_key) = (true, Endpoint(Handle::NONE));
+        self.ports[index.0 as usize].is_polled = true;
         Ok(())
     }
 
-    /// Whether an endpoint has no peers left, so that closing it loses nothing.
+    /// Whether an endpoint has no peers left. If one that has been shut down has none, but
+    /// something that it sent may not have arrived, this is the error that says why.
     pub fn is_drained(&self, endpoint: Endpoint) -> Result<bool, Error> {
-        self.engine
-            .endpoints
-            .get(endpoint.0)
-            .map(|state| state.sessions == 0)
-            .ok_or(Error::Stale("endpoint"))
+        self.engine.endpoints.get(endpoint.0).ok_or(Error::Stale("endpoint"))?.is_drained()
     }
 
     /// Closes an endpoint now, and drops its device. Whatever was unfinished completes as
@@ -310,8 +323,8 @@ impl<D: Device> Domain<D> {
     pub fn close_endpoint(&mut self, endpoint: Endpoint) -> Result<(), Error> {
         let (engine, _, index) = self.parts(endpoint)?;
         engine.begin_draining(index, Instant::NEVER);
-        engine.cut_sessions(index, Error::Cancelled);
-        self.ports[index as usize] = Port::default();
+        engine.cut_connections(index, Error::Cancelled);
+        self.ports[index.0 as usize] = Port::default();
         self.engine.remove_endpoint(index);
         Ok(())
     }

@@ -9,19 +9,18 @@ mod queues;
 mod remote;
 
 use core::fmt;
-use core::hint::cold_path;
+use core::sync::atomic::AtomicU32;
 
 use cambric_hal::{Device, Error, Instant, MemorySource, Wait};
 
 pub use bare::{BareConfig, BareDomain};
 pub use endpoints::{Binding, ReadyEndpoint};
 
-use crate::features::FAST_PATHS;
-use crate::handles::Endpoint;
+use crate::handles::{Endpoint, EndpointId};
 use crate::limits::Limits;
 use crate::memory::Watcher;
 use crate::protocol::Engine;
-use crate::storage::{Handle, Supply, Table};
+use crate::storage::{Supply, Table};
 
 /// Owns endpoints, address vectors, queues, counters and regions, and does their work when polled.
 ///
@@ -33,19 +32,14 @@ pub struct Domain<D> {
     engine: Engine,
 }
 
-/// An endpoint's device, and beside it what the shortcuts need to know of the endpoint.
 struct Port<D> {
     device: Option<D>,
     is_polled: bool,
-    /// The endpoint's handle, while it may send by the shortcuts.
-    shortcut_key: Endpoint,
-    /// The packets and bytes sent that way.
-    sent: (u64, u64),
 }
 
 impl<D> Default for Port<D> {
     fn default() -> Self {
-        Self { device: None, is_polled: false, shortcut_key: Endpoint(Handle::NONE), sent: (0, 0) }
+        Self { device: None, is_polled: false }
     }
 }
 
@@ -57,7 +51,7 @@ impl<D: Device> Domain<D> {
             .saturating_add(Engine::footprint(limits))
     }
 
-    /// Makes an empty domain. Keys and session tokens come from `seed`, which must differ on
+    /// Makes an empty domain. Keys and connection tokens come from `seed`, which must differ on
     /// every start and be unknown to others.
     pub fn new(
         memory: &'static dyn MemorySource,
@@ -66,98 +60,85 @@ impl<D: Device> Domain<D> {
     ) -> Result<Self, Error> {
         limits.check()?;
         Supply::build(memory, |supply| Self {
-            ports: Table::reserve(supply, limits.endpoints as usize),
+            ports: Table::reserve(supply.growing(), limits.endpoints as usize),
             engine: Engine::reserve(supply, limits, seed),
         })
     }
 
     /// The limits that it was made with.
     pub fn limits(&self) -> &Limits {
-        &self.engine.limits
+        &self.engine.pools.limits
     }
 
     /// Lets device registrations of any memory be kept, not only of permanent memory.
     pub fn watch_memory(&mut self, watcher: &'static dyn Watcher) {
-        self.engine.watcher = Some(watcher);
+        self.engine.pools.watcher = Some(watcher);
+    }
+
+    /// Refuses sends once `forks` has changed, as it is to in a forked child.
+    #[doc(hidden)]
+    pub fn watch_forks(&mut self, forks: &'static AtomicU32) {
+        self.engine.watch_forks(forks);
     }
 
     /// Takes in up to about `budget` packets for each endpoint, runs timers, and sends what is due.
     /// Nothing happens between polls. It says whether any packet came.
-    #[inline(always)]
+    #[inline]
     pub fn poll(&mut self, now: Instant, budget: usize) -> bool {
         let engine = &mut self.engine;
-        (engine.now, engine.has_packets) = (now, false);
-        // The usual case has no loop, so that it is short enough to be inlined.
-        let is_done = match &mut *self.ports {
-            [Port { device: Some(device), is_polled: true, .. }] if FAST_PATHS => device
-                .poll_in_place(
-                    now,
-                    budget,
-                    #[inline(always)]
-                    move |from, packet| {
-                        engine.has_packets = true;
-                        engine.receive_in_place(from, packet)
-                    },
-                ),
-            _ => false,
-        };
-        if !is_done {
-            cold_path();
-            self.poll_devices(budget);
-        }
-        if self.engine.has_work || now >= self.engine.next_timer {
-            cold_path();
-            self.do_work();
-        }
-        self.engine.has_packets
-    }
-
-    #[inline(never)]
-    fn poll_devices(&mut self, budget: usize) {
-        for (endpoint, port) in (0..).zip(self.ports.iter_mut()) {
-            if let Port { device: Some(device), is_polled: true, .. } = port {
-                self.engine.poll_device(device, endpoint, budget);
+        engine.pools.now = now;
+        engine.pools.agenda.has_packets = false;
+        for (index, port) in (0..).zip(self.ports.iter_mut()) {
+            if let Port { device: Some(device), is_polled: true } = port {
+                engine.poll_device(device, EndpointId(index), budget);
             }
         }
+        if now >= engine.pools.agenda.due {
+            self.do_work();
+        }
+        self.engine.pools.agenda.has_packets
     }
 
     /// Runs the timers, and lets every endpoint send.
     #[inline(never)]
     fn do_work(&mut self) {
-        let (engine, mut is_left) = (&mut self.engine, false);
-        if FAST_PATHS
-            && let Some(endpoint) = engine.answering_endpoint()
-            && let Some(device) = &mut self.ports[endpoint as usize].device
-        {
-            engine.send_first_answer(device);
-        }
-        engine.run_due_timers();
-        engine.has_work = false;
-        for (endpoint, port) in (0..).zip(self.ports.iter_mut()) {
-            if let Some(device) = &mut port.device
-                && engine.endpoints[endpoint].has_work()
+        let engine = &mut self.engine;
+        engine.catch_up();
+        let mut is_left = false;
+        for (index, port) in (0..).zip(self.ports.iter_mut()) {
+            if let Some(device) =
+                port.device.as_mut().filter(|_| engine.endpoints[index].has_work())
             {
-                engine.transmit(device, endpoint);
-                is_left |= engine.endpoints[endpoint].has_work();
+                engine.transmit(device, EndpointId(index));
+                is_left |= engine.endpoints[index].has_work();
             }
         }
-        engine.has_work |= is_left;
-        engine.run_due_timers();
+        // One endpoint's turn can give work to another.
+        engine.plan(is_left || engine.pools.agenda.has_scheduled);
+        engine.pools.agenda.has_scheduled = false;
     }
 
     /// Flushes, arms every device's signal, and says whether and until when the caller may sleep.
     /// It may itself finish operations, so look at the queues between this and sleeping.
     pub fn prepare_wait(&mut self) -> Wait {
         let (engine, mut wait) = (&mut self.engine, Wait::FOREVER);
-        for (endpoint, port) in (0..).zip(self.ports.iter_mut()) {
-            if let Port { device: Some(device), is_polled: true, .. } = port {
-                wait = wait.min(engine.transmit(device, endpoint)).min(device.prepare_wait());
+        engine.catch_up();
+        for (index, port) in (0..).zip(self.ports.iter_mut()) {
+            if let Port { device: Some(device), is_polled: true } = port {
+                wait =
+                    wait.min(engine.transmit(device, EndpointId(index))).min(device.prepare_wait());
             }
         }
         match wait.min(Wait::Until(engine.wake_time())) {
-            Wait::Until(time) if time <= engine.now => Wait::Ready,
+            Wait::Until(time) if time <= engine.pools.now => Wait::Ready,
             wait => wait,
         }
+    }
+
+    /// Panics unless the domain's state agrees with itself. It takes time for each record.
+    #[doc(hidden)]
+    pub fn check(&self) {
+        self.engine.check();
     }
 
     /// An endpoint's device.
@@ -177,23 +158,22 @@ impl<D: Device> Domain<D> {
         Ok(self.parts(endpoint)?.1)
     }
 
-    #[inline]
-    fn parts(&mut self, endpoint: Endpoint) -> Result<(&mut Engine, &mut D, u32), Error> {
+    fn parts(&mut self, endpoint: Endpoint) -> Result<(&mut Engine, &mut D, EndpointId), Error> {
         self.engine.endpoint(endpoint)?;
-        self.parts_at(endpoint.0.index())
+        self.parts_at(endpoint.id())
     }
 
     /// As `parts`, for an endpoint that takes posts.
     #[inline(always)]
-    fn posting(&mut self, endpoint: Endpoint) -> Result<(&mut Engine, &mut D, u32), Error> {
-        let index = self.engine.posting_endpoint(endpoint)?;
-        self.parts_at(index)
+    fn posting(&mut self, endpoint: Endpoint) -> Result<(&mut Engine, &mut D, EndpointId), Error> {
+        let id = self.engine.posting(endpoint)?;
+        self.parts_at(id)
     }
 
-    #[inline(always)]
-    fn parts_at(&mut self, index: u32) -> Result<(&mut Engine, &mut D, u32), Error> {
-        let device = self.ports.get_mut(index as usize).and_then(|port| port.device.as_mut());
-        Ok((&mut self.engine, device.ok_or(Error::Stale("endpoint"))?, index))
+    #[inline]
+    fn parts_at(&mut self, id: EndpointId) -> Result<(&mut Engine, &mut D, EndpointId), Error> {
+        let device = self.ports.get_mut(id.0 as usize).and_then(|port| port.device.as_mut());
+        Ok((&mut self.engine, device.ok_or(Error::Stale("endpoint"))?, id))
     }
 }
 

@@ -3,17 +3,17 @@
 use cambric_hal::{Device, Error};
 
 use super::Domain;
-use crate::events::{
-    Completion, Count, CounterState, ErrorEvent, Event, OpFlags, OperationKind, Options,
-    PrivateData,
-};
+use crate::event::{ErrorEvent, Event, PrivateData};
 use crate::features::{CONNECTIONS, NEED_COUNTERS};
 use crate::handles::{CompletionQueue, Counter, EventQueue, Operation};
+use crate::operation::{Completion, Count, Options};
 
 impl<D: Device> Domain<D> {
     /// Opens a completion queue. It has no size, since it is made of the finished operations.
     pub fn open_completion_queue(&mut self) -> Result<CompletionQueue, Error> {
         self.engine
+            .pools
+            .ops
             .queues
             .insert(Default::default())
             .map(CompletionQueue)
@@ -22,39 +22,26 @@ impl<D: Device> Domain<D> {
 
     /// Closes a queue that no endpoint is bound to, dropping any completions left in it.
     pub fn close_completion_queue(&mut self, queue: CompletionQueue) -> Result<(), Error> {
-        if self.engine.queues.get(queue.0).is_some_and(|state| state.bindings > 0) {
+        if self.engine.pools.ops.queues.get(queue.0).is_some_and(|state| state.bindings > 0) {
             return Err(Error::InUse("completion queue"));
         }
         while self.next_completion(queue)?.is_some() {}
-        self.engine.queues.release(queue.0.index());
+        self.engine.pools.ops.queues.release(queue.0.index());
         Ok(())
     }
 
     /// Takes the oldest completion. Errors come in order with the rest.
     #[inline(always)]
     pub fn next_completion(&mut self, queue: CompletionQueue) -> Result<Option<Completion>, Error> {
-        self.engine.take_completion(queue)
-    }
-
-    /// Takes the oldest completion only if it is the success of a send, or of a receive into a
-    /// buffer of its own. Where that is known, most of a completion never has to be copied.
-    #[doc(hidden)]
-    #[inline(always)]
-    pub fn next_message_completion(&mut self, queue: CompletionQueue) -> Option<Completion> {
-        let finished = &self.engine.queues.get(queue.0)?.finished;
-        let record = self.engine.ops.slab.records().into_any(finished.front_or_none())?;
-        let is_message = matches!(record.kind, OperationKind::Send | OperationKind::Receive);
-        if !is_message || record.error.is_some() || record.has(OpFlags::PIECE) {
-            return None;
-        }
-        let done = self.engine.take_completion(queue).ok()??;
-        Some(Completion { result: Ok(()), offset: None, ..done })
+        self.engine.pools.ops.take_completion(queue)
     }
 
     /// Whether a completion is waiting.
     #[inline]
     pub fn has_completion(&self, queue: CompletionQueue) -> Result<bool, Error> {
         self.engine
+            .pools
+            .ops
             .queues
             .get(queue.0)
             .map(|state| !state.finished.is_empty())
@@ -65,7 +52,10 @@ impl<D: Device> Domain<D> {
     pub fn open_counter(&mut self) -> Result<Counter, Error> {
         NEED_COUNTERS?;
         self.engine
+            .pools
+            .ops
             .counters
+            .states
             .insert(Default::default())
             .map(Counter)
             .map_err(|_| Error::Limit("counters"))
@@ -73,23 +63,19 @@ impl<D: Device> Domain<D> {
 
     /// Closes a counter that nothing is bound to or waits on.
     pub fn close_counter(&mut self, counter: Counter) -> Result<(), Error> {
-        let state = self.counter(counter)?;
+        let state = self.engine.pools.ops.counters.get(counter)?;
         if state.bindings > 0 || !state.deferred.is_empty() {
             return Err(Error::InUse("counter"));
         }
-        self.engine.counters.release(counter.0.index());
+        self.engine.pools.ops.counters.states.release(counter.0.index());
         Ok(())
-    }
-
-    #[inline]
-    fn counter(&self, counter: Counter) -> Result<&CounterState, Error> {
-        self.engine.counters.get(counter.0).ok_or(Error::Stale("counter"))
     }
 
     /// Reads a counter.
     #[inline]
     pub fn count(&self, counter: Counter) -> Result<Count, Error> {
-        self.counter(counter).map(|state| state.count)
+        let state = self.engine.pools.ops.counters.states.get(counter.0);
+        state.map(|state| state.count).ok_or(Error::Stale("counter"))
     }
 
     /// Adds to a counter. Operations that this triggers start at the next poll.
@@ -99,8 +85,10 @@ impl<D: Device> Domain<D> {
 
     /// Sets a counter. Operations that this triggers start at the next poll.
     pub fn set_count(&mut self, counter: Counter, count: Count) -> Result<(), Error> {
-        self.counter(counter)?;
-        self.engine.set_count(counter.0.index(), count);
+        let pools = &mut self.engine.pools;
+        pools.ops.counters.get(counter)?;
+        pools.ops.counters.set(&mut pools.ops.records, counter, count);
+        pools.agenda.hurry();
         Ok(())
     }
 
@@ -129,6 +117,7 @@ impl<D: Device> Domain<D> {
     /// Opens an event queue.
     pub fn open_event_queue(&mut self) -> Result<EventQueue, Error> {
         self.engine
+            .pools
             .events
             .queues
             .insert(Default::default())
@@ -138,17 +127,17 @@ impl<D: Device> Domain<D> {
 
     /// Closes an event queue that no endpoint is bound to, dropping what is left in it.
     pub fn close_event_queue(&mut self, queue: EventQueue) -> Result<(), Error> {
-        if self.engine.events.get(queue)?.bindings > 0 {
+        if self.engine.pools.events.get(queue)?.bindings > 0 {
             return Err(Error::InUse("event queue"));
         }
         while self.next_event(queue)?.is_some() || self.next_event_error(queue)?.is_some() {}
-        self.engine.events.queues.release(queue.0.index());
+        self.engine.pools.events.queues.release(queue.0.index());
         Ok(())
     }
 
     /// Takes the oldest event.
     pub fn next_event(&mut self, queue: EventQueue) -> Result<Option<Event>, Error> {
-        let event = self.engine.events.pop_event(queue)?;
+        let event = self.engine.pools.events.pop_event(queue)?;
         if CONNECTIONS
             && let Some(Event::ConnectionRequest { listener, .. }) = event
             && let Ok(state) = self.engine.endpoint(listener)
@@ -160,21 +149,24 @@ impl<D: Device> Domain<D> {
 
     /// Looks at the oldest event without taking it.
     pub fn peek_event(&self, queue: EventQueue) -> Result<Option<&Event>, Error> {
-        self.engine.events.peek(queue)
+        self.engine.pools.events.peek(queue)
     }
 
     /// Takes the oldest error. Errors are kept apart from events.
     pub fn next_event_error(&mut self, queue: EventQueue) -> Result<Option<ErrorEvent>, Error> {
-        self.engine.events.pop_error(queue)
+        self.engine.pools.events.pop_error(queue)
     }
 
     /// Whether an event or an error is waiting.
     pub fn has_event(&self, queue: EventQueue) -> Result<bool, Error> {
-        self.engine.events.has_entries(queue)
+        self.engine.pools.events.has_entries(queue)
     }
 
     /// Queues an [`Event::User`] with up to 256 bytes of `data`.
     pub fn post_event(&mut self, queue: EventQueue, code: u64, data: &[u8]) -> Result<(), Error> {
-        self.engine.events.try_push(queue, Ok(Event::User { code, data: PrivateData::new(data)? }))
+        self.engine
+            .pools
+            .events
+            .try_push(queue, Ok(Event::User { code, data: PrivateData::new(data)? }))
     }
 }

@@ -5,11 +5,11 @@ use core::ops::Range;
 use cambric_hal::{Device, Error, View, ViewMut};
 
 use super::{Domain, or_refuse};
-use crate::events::{Counted, OperationKind, Options};
 use crate::handles::{Counter, Endpoint, Operation, Peer, Region};
 use crate::memory::{
     Buffer, DeviceKey, KeyChoice, PeerToPeer, Refused, RegionOptions, RemoteRegion,
 };
+use crate::operation::{Counted, Options};
 use crate::protocol::{Atomic, Target};
 
 impl<D: Device> Domain<D> {
@@ -20,11 +20,11 @@ impl<D: Device> Domain<D> {
         buffer: impl Into<Buffer>,
         options: RegionOptions,
     ) -> Result<Region, Refused> {
-        let region = self.engine.regions.add(buffer.into(), options)?;
+        let region = self.engine.pools.regions.add(buffer.into(), options)?;
         let KeyChoice::Device(endpoint) = options.key else { return Ok(region) };
         let keyed = self.parts(endpoint).and_then(|(engine, device, index)| {
-            let registration = engine.register_region(device, index, region.0.index())?;
-            engine.regions.rekey(region.0.index(), registration)
+            let registration = engine.context(index).register_region(device, region.0.index())?;
+            engine.pools.regions.rekey(region.0.index(), registration)
         });
         keyed
             .map(|()| region)
@@ -39,21 +39,29 @@ impl<D: Device> Domain<D> {
         range: Range<usize>,
         options: RegionOptions,
     ) -> Result<Region, Error> {
-        self.engine.regions.add_window(region, range, options)
+        self.engine.pools.regions.add_window(region, range, options)
     }
 
     /// Counts peers' writes and atomics that change a region. Do this before describing it.
     pub fn count_writes(&mut self, region: Region, counter: Counter) -> Result<(), Error> {
-        let state = self.engine.regions.get(region)?;
-        let found = self.engine.counters.get_mut(counter.0).ok_or(Error::Stale("counter"))?;
+        let state = self.engine.pools.regions.get(region)?;
+        let found = self
+            .engine
+            .pools
+            .ops
+            .counters
+            .states
+            .get_mut(counter.0)
+            .ok_or(Error::Stale("counter"))?;
         if state.counter.is_some() || !state.registrations.is_empty() {
             return Err(Error::Invalid(
                 "a region gets one counter, before any device can reach it",
             ));
         }
-        (state.counter, state.allows_devices) = (Some(counter), false);
+        state.counter = Some(counter);
+        state.allows_devices = false;
         found.bindings += 1;
-        self.engine.regions.counted += 1;
+        self.engine.pools.regions.counted += 1;
         Ok(())
     }
 
@@ -62,19 +70,20 @@ impl<D: Device> Domain<D> {
     pub fn describe(&mut self, region: Region, endpoint: Endpoint) -> Result<RemoteRegion, Error> {
         let (engine, device, index) = self.parts(endpoint)?;
         let is_counted = engine.endpoints[index]
+            .reporting
             .counted
             .intersects(Counted::REMOTE_WRITES | Counted::REMOTE_READS);
-        let may_register = engine.regions.get(region)?.allows_devices && !is_counted;
+        let may_register = engine.pools.regions.get(region)?.allows_devices && !is_counted;
         let is_required = engine.endpoints[index].options.peer_to_peer == PeerToPeer::Required
-            && engine.regions.extent(region.0.index()).kind().is_some();
+            && engine.pools.regions.extent(region.0.index()).kind().is_some();
         let registered = match may_register {
-            true => engine.register_region(device, index, region.0.index()),
+            true => engine.context(index).register_region(device, region.0.index()),
             false => Err(Error::Invalid(
                 "no device can reach a window, or a region that is counted or has a chosen key",
             )),
         };
         let registration = if is_required { Some(registered?) } else { registered.ok() };
-        let state = engine.regions.get(region)?;
+        let state = engine.pools.regions.get(region)?;
         Ok(RemoteRegion {
             key: state.key,
             address: state.address,
@@ -90,26 +99,26 @@ impl<D: Device> Domain<D> {
     /// that was under way fails. It is [`InUse`](Error::InUse) while it has windows, or while the
     /// device is reading into it for a libfabric peer.
     pub fn revoke(&mut self, region: Region) -> Result<Buffer, Error> {
-        let state = self.engine.regions.get(region)?;
+        let state = self.engine.pools.regions.get(region)?;
         if state.users > 0 {
             return Err(Error::InUse("region"));
         }
         while let Some((endpoint, registration)) = state.registrations.pop() {
-            if let Some(device) = &mut self.ports[endpoint as usize].device {
-                device.deregister(registration.local_key);
+            if let Some(rdma) = self.ports[endpoint.0 as usize].device.as_mut().and_then(D::rdma) {
+                rdma.deregister(registration.local_key);
             }
         }
         if let Some(counter) = state.counter {
-            self.engine.counters[counter.0.index()].bindings -= 1;
-            self.engine.regions.counted -= 1;
+            self.engine.pools.ops.counters.states[counter.0.index()].bindings -= 1;
+            self.engine.pools.regions.counted -= 1;
         }
-        Ok(self.engine.regions.remove(region.0.index()))
+        Ok(self.engine.pools.regions.remove(region.0.index()))
     }
 
     #[inline]
     fn check_visible(&mut self, region: Region) -> Result<(), Error> {
-        self.engine.regions.get(region)?;
-        match self.engine.regions.extent(region.0.index()).kind() {
+        self.engine.pools.regions.get(region)?;
+        match self.engine.pools.regions.extent(region.0.index()).kind() {
             Some(_) => Err(Error::Unsupported("a view of memory that the CPU cannot touch")),
             None => Ok(()),
         }
@@ -119,17 +128,17 @@ impl<D: Device> Domain<D> {
     #[inline]
     pub fn view(&mut self, region: Region) -> Result<View<'_>, Error> {
         self.check_visible(region)?;
-        Ok(self.engine.regions.view(region.0.index()))
+        Ok(self.engine.pools.regions.view(region.0.index()))
     }
 
     /// A region's bytes, to copy into. A peer may be reading or changing them.
     #[inline]
     pub fn view_mut(&mut self, region: Region) -> Result<ViewMut<'_>, Error> {
         self.check_visible(region)?;
-        if !self.engine.regions.is_writable(region.0.index()) {
+        if !self.engine.pools.regions.is_writable(region.0.index()) {
             return Err(Error::Invalid("the region is read-only"));
         }
-        Ok(self.engine.regions.view_mut(region.0.index()))
+        Ok(self.engine.pools.regions.view_mut(region.0.index()))
     }
 
     /// Writes a buffer at `offset` of a peer's region. It completes once the bytes are there. With
@@ -145,14 +154,7 @@ impl<D: Device> Domain<D> {
     ) -> Result<Operation, Refused> {
         let buffer = buffer.into();
         let (engine, device, endpoint) = or_refuse!(self.posting(endpoint), buffer);
-        engine.post_access(
-            device,
-            OperationKind::Write,
-            Target { endpoint, peer, region, offset },
-            buffer,
-            &[],
-            &options,
-        )
+        engine.post_write(device, Target { endpoint, peer, region, offset }, buffer, None, options)
     }
 
     /// Writes a copy of `bytes`, up to the limit on inject bytes. Only failure brings a completion.
@@ -168,14 +170,7 @@ impl<D: Device> Domain<D> {
         let (engine, device, endpoint) = self.posting(endpoint)?;
         let target = Target { endpoint, peer, region, offset };
         Ok(engine
-            .post_access(
-                device,
-                OperationKind::Write,
-                target,
-                Buffer::empty(),
-                &[bytes],
-                &options.quiet(),
-            )
+            .post_write(device, target, Buffer::empty(), Some(bytes), options.quiet())
             .map(drop)?)
     }
 
@@ -191,14 +186,7 @@ impl<D: Device> Domain<D> {
     ) -> Result<Operation, Refused> {
         let buffer = buffer.into();
         let (engine, device, endpoint) = or_refuse!(self.posting(endpoint), buffer);
-        engine.post_access(
-            device,
-            OperationKind::Read,
-            Target { endpoint, peer, region, offset },
-            buffer,
-            &[],
-            &options,
-        )
+        engine.post_read(device, Target { endpoint, peer, region, offset }, buffer, options)
     }
 
     /// Applies an atomic at `offset` of a peer's region. Atomics to one peer apply in the order
@@ -221,7 +209,7 @@ impl<D: Device> Domain<D> {
             Target { endpoint, peer, region, offset },
             atomic,
             buffer,
-            &options,
+            options,
         )
     }
 }

@@ -4,7 +4,7 @@ use core::time::Duration;
 
 use cambric_hal::{
     Access, Address, Device, Error, Full, Incident, Instant, Lent, Memory, MemorySource, Path,
-    PeerFault, PeerSlot, Policy, Registration, Route, Sink, Token, Transfer, Verdict, View,
+    PeerFault, PeerSlot, Policy, Rdma, Registration, Route, Sink, Token, Transfer, Verdict, View,
     ViewMut, Wait, ZeroCopy,
 };
 
@@ -161,27 +161,23 @@ impl<N: Device, F: Device> NearFar<N, F> {
         })
     }
 
-    /// The near device, for its in-place shortcuts.
-    #[inline(always)]
-    pub fn near_mut(&mut self) -> &mut N {
-        &mut self.near
-    }
-
-    /// Whether a poll at this time would poll the far device too.
-    #[inline(always)]
-    pub fn is_far_due(&self, now: Instant) -> bool {
-        self.far_stirred || now >= self.far_due
-    }
-
     /// The key that the slot's device knows a registration by.
     fn local_key(&self, peer: PeerSlot, key: u64) -> Option<u64> {
         self.registrations.get(Handle::from_bits(key))?
             [usize::from(self.slots.side(peer) != Side::Near)]
     }
 
+    fn rdma_of(&mut self, peer: PeerSlot) -> Option<&mut dyn Rdma> {
+        if self.slots.side(peer) == Side::Near {
+            return self.near.rdma();
+        }
+        self.far_stirred = true;
+        self.far.rdma()
+    }
+
     fn release(&mut self, [near, far]: [Option<u64>; 2]) {
-        near.inspect(|&key| self.near.deregister(key));
-        far.inspect(|&key| self.far.deregister(key));
+        near.inspect(|&key| self.near.rdma().deregister(key));
+        far.inspect(|&key| self.far.rdma().deregister(key));
     }
 
     #[inline(never)]
@@ -318,9 +314,16 @@ impl<N: Device, F: Device> Device for NearFar<N, F> {
         self.config.wait_descriptor
     }
 
+    fn rdma(&mut self) -> Option<&mut dyn Rdma> {
+        Some(self)
+    }
+}
+
+#[allow(unsafe_code)]
+impl<N: Device, F: Device> Rdma for NearFar<N, F> {
     unsafe fn register(&mut self, memory: Memory) -> Result<Registration, Error> {
         // SAFETY: the caller makes the same promise.
-        let both = unsafe { [self.near.register(memory), self.far.register(memory)] };
+        let both = unsafe { [self.near.rdma().register(memory), self.far.rdma().register(memory)] };
         let keys = both.map(|side| side.ok().map(|registration| registration.local_key));
         // A device that can register must do so, or its peers would be handed a useless key.
         let refusal = both
@@ -356,18 +359,22 @@ impl<N: Device, F: Device> Device for NearFar<N, F> {
         transfer.local_key = self.local_key(peer, transfer.local_key).ok_or(unregistered)?;
         transfer.remote_key &= TRANSFER_KEY;
         // SAFETY: the caller makes the same promise.
-        unsafe { either!(self.transfer(peer, transfer, token)) }
+        unsafe { self.rdma_of(peer).transfer(peer, transfer, token) }
     }
 
     /// For sending only: neither device may have a queue of its own.
     fn zero_copy(&mut self) -> Option<&mut dyn ZeroCopy> {
         self.far_stirred = true;
-        self.near.zero_copy().or_else(|| self.far.zero_copy())
+        self.near.rdma().and_then(|near| near.zero_copy()).or_else(|| self.far.rdma()?.zero_copy())
     }
 
     #[inline]
     fn mapped(&mut self, peer: PeerSlot, remote_key: u64, access: Access) -> Option<ViewMut<'_>> {
-        either!(self.mapped(peer, remote_key & !TRANSFER_KEY, access))
+        let key = remote_key & !TRANSFER_KEY;
+        match self.slots.side(peer) {
+            Side::Near => self.near.rdma()?.mapped(peer, key, access),
+            _ => self.far.rdma()?.mapped(peer, key, access),
+        }
     }
 }
 

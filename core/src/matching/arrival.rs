@@ -1,108 +1,91 @@
 //! The record of something that has arrived and cannot be dealt with yet.
 
-use super::{ANYONE, Class, Stored};
-use crate::handles::Peer;
+use super::{Class, Stored};
+use crate::handles::{ArrivalId, ConnectionId, ContactId, EndpointId, indexed_by};
 use crate::storage::{HashIndex, Link, Linked, Slab, Supply, mix};
 use crate::wire::{AtomicRequest, Envelope};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) enum Content {
-    /// Its payload is `prefix` bytes of source ranges, then the bytes that came unasked.
-    Message(Envelope),
+    /// Its payload is `prefix` bytes of source ranges, then the eager bytes.
+    Message { envelope: Envelope, prefix: u8, received: u64 },
     /// Its payload, `len` bytes of scratch, is `prefix` bytes of target ranges, then the operands.
-    Atomic { request: AtomicRequest, len: u32 },
+    Atomic { request: AtomicRequest, prefix: u8, len: u32 },
     /// An atomic that was refused. It still takes its turn.
     RefusedAtomic,
-    /// A write's immediate data.
-    Immediate { data: u64, len: u64 },
+    /// `count` writes with this immediate data, of `each` bytes.
+    Immediates { data: u64, count: u32, each: u64 },
     /// A message that will never be whole. It still takes its turn.
     #[default]
     Tombstone,
 }
 
-/// What an arrival waits for.
+impl Content {
+    #[inline]
+    pub(crate) fn is_atomic(&self) -> bool {
+        matches!(self, Self::Atomic { .. } | Self::RefusedAtomic)
+    }
+}
+
+/// Which of the matcher's lists an arrival is on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Standing {
-    /// Its turn. It is on no list but its session's.
+    /// None: its turn has not come.
     #[default]
-    Early,
-    /// A receive.
+    Unlisted,
     Unexpected,
-    /// The receive of the user who claimed it.
     Claimed,
-    /// Room for its completion.
+    /// It waits for room for its completion.
     Backlogged,
 }
 
-#[derive(Debug)]
+/// The connection that something came by. The token tells whether the slot is still that one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Origin {
+    pub(crate) connection: ConnectionId,
+    pub(crate) token: u32,
+}
+
+#[derive(Debug, Default)]
 pub(crate) struct Arrival {
     pub(crate) link: Link,
-    session_link: Link,
+    connection_link: Link,
     pub(crate) standing: Standing,
-    /// Whether it is on its session's list and can be found by `sequence`: while it is early or
-    /// its sender has more to do with it.
-    pub(crate) is_open: bool,
     /// One bit for each index of unexpected messages that has it.
     pub(super) indexed: u8,
-    pub(crate) prefix: u8,
-    pub(crate) endpoint: u32,
-    pub(crate) session: u32,
-    /// The session's token, which tells whether the slot is still that session.
-    pub(crate) token: u32,
-    /// Its id, and above that 1 if the id counts atomics alone.
-    pub(crate) sequence: u64,
-    pub(crate) peer: Peer,
-    pub(crate) received: u64,
+    pub(crate) endpoint: EndpointId,
+    pub(crate) origin: Origin,
+    pub(crate) source: ContactId,
+    /// What it is found by while it is open: early, or with more to come from its sender.
+    sequence: Option<u64>,
     pub(crate) content: Content,
     pub(crate) stored: Stored,
 }
+
+indexed_by!(Arrival, ArrivalId);
 
 impl Arrival {
     #[inline]
     pub(super) fn tag(&self) -> u64 {
         match &self.content {
-            Content::Message(envelope) => envelope.tag.unwrap_or(0),
-            Content::Immediate { data, .. } => *data,
+            Content::Message { envelope, .. } => envelope.tag.unwrap_or(0),
+            Content::Immediates { data, .. } => *data,
             _ => 0,
         }
     }
 
+    #[inline]
     pub(crate) fn class(&self) -> Class {
         match &self.content {
-            Content::Message(envelope) => Class::of_message(envelope.tag),
-            Content::Immediate { .. } => Class::Immediates,
+            Content::Message { envelope, .. } => Class::of_message(envelope.tag),
+            Content::Immediates { .. } => Class::Immediates,
             _ => Class::Untagged,
         }
     }
 
-    pub(crate) fn new(
-        endpoint: u32,
-        (session, token): (u32, u32),
-        peer: Peer,
-        content: Content,
-    ) -> Self {
-        Self { endpoint, session, token, peer, content, ..Self::default() }
-    }
-}
-
-impl Default for Arrival {
-    fn default() -> Self {
-        Self {
-            link: Link::default(),
-            session_link: Link::default(),
-            standing: Standing::Early,
-            is_open: false,
-            indexed: 0,
-            prefix: 0,
-            endpoint: 0,
-            session: 0,
-            token: 0,
-            sequence: 0,
-            peer: ANYONE,
-            received: 0,
-            content: Content::Tombstone,
-            stored: Stored::default(),
-        }
+    #[inline]
+    pub(crate) fn is_open(&self) -> bool {
+        self.sequence.is_some()
     }
 }
 
@@ -113,17 +96,17 @@ impl Linked for Arrival {
     }
 }
 
-/// Tags a session's list of open arrivals.
-pub(crate) struct BySession;
+/// Tags a connection's list of open arrivals.
+pub(crate) struct ByConnection;
 
-impl Linked<BySession> for Arrival {
+impl Linked<ByConnection> for Arrival {
     fn link(&mut self) -> &mut Link {
-        &mut self.session_link
+        &mut self.connection_link
     }
 }
 
 pub(crate) struct Arrivals {
-    pub(crate) slab: Slab<Arrival>,
+    pub(crate) records: Slab<Arrival>,
     pub(crate) in_use: u32,
     open: HashIndex,
     seed: u64,
@@ -135,43 +118,48 @@ impl Arrivals {
     }
 
     pub(crate) fn reserve(supply: &mut Supply, capacity: u32, seed: u64) -> Self {
-        let (slab, open) = (Slab::reserve(supply, capacity), HashIndex::reserve(supply, capacity));
-        Self { slab, in_use: 0, open, seed }
+        let records = Slab::reserve(supply, capacity);
+        Self { records, in_use: 0, open: HashIndex::reserve(supply, capacity), seed }
     }
 
-    fn hash(&self, session: u32, sequence: u64) -> u64 {
-        mix(mix(self.seed, session.into()), sequence)
+    fn hash(&self, connection: ConnectionId, sequence: u64) -> u64 {
+        mix(mix(self.seed, connection.0.into()), sequence)
     }
 
-    pub(crate) fn open(&mut self, index: u32, sequence: u64) {
-        let arrival = &mut self.slab[index];
-        (arrival.is_open, arrival.sequence) = (true, sequence);
-        let session = arrival.session;
-        self.open.insert(self.hash(session, sequence), index);
+    /// Lets an arrival be found by its sequence number, if there is memory for that.
+    pub(crate) fn open(&mut self, arrival: ArrivalId, sequence: u64) -> Option<()> {
+        self.open.make_room(arrival.0)?;
+        self.records[arrival].sequence = Some(sequence);
+        self.open.insert(self.hash(self.records[arrival].origin.connection, sequence), arrival.0);
+        Some(())
     }
 
-    pub(crate) fn close(&mut self, index: u32) {
-        self.slab[index].is_open = false;
-        self.open.remove(index);
+    pub(crate) fn close(&mut self, arrival: ArrivalId) {
+        self.records[arrival].sequence = None;
+        self.open.remove(arrival.0);
     }
 
-    pub(crate) fn find(&self, session: u32, sequence: u64) -> Option<u32> {
-        self.open.candidates(self.hash(session, sequence)).find(|&index| {
-            (self.slab[index].session, self.slab[index].sequence) == (session, sequence)
-        })
+    pub(crate) fn find(&self, connection: ConnectionId, sequence: u64) -> Option<ArrivalId> {
+        let found = self.open.candidates(self.hash(connection, sequence)).find(|&index| {
+            let record = &self.records[index];
+            (record.origin.connection, record.sequence) == (connection, Some(sequence))
+        });
+        found.map(ArrivalId)
     }
 }
 
-impl core::ops::Index<u32> for Arrivals {
+impl core::ops::Index<ArrivalId> for Arrivals {
     type Output = Arrival;
 
-    fn index(&self, index: u32) -> &Arrival {
-        &self.slab[index]
+    #[inline]
+    fn index(&self, arrival: ArrivalId) -> &Arrival {
+        &self.records[arrival]
     }
 }
 
-impl core::ops::IndexMut<u32> for Arrivals {
-    fn index_mut(&mut self, index: u32) -> &mut Arrival {
-        &mut self.slab[index]
+impl core::ops::IndexMut<ArrivalId> for Arrivals {
+    #[inline]
+    fn index_mut(&mut self, arrival: ArrivalId) -> &mut Arrival {
+        &mut self.records[arrival]
     }
 }

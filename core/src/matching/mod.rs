@@ -5,22 +5,21 @@
 //! masked matches take constant time.
 
 mod arrival;
+mod matcher;
 mod posted;
 mod store;
 mod unexpected;
 
-pub(crate) use arrival::{Arrival, Arrivals, BySession, Content, Standing};
-pub(crate) use posted::{Posted, PostedIndex};
+pub(crate) use arrival::{Arrival, Arrivals, ByConnection, Content, Origin, Standing};
+pub(crate) use matcher::{MatchIndex, Matcher};
 pub(crate) use store::{FREE_BYTES, Store, Stored, chunks_for};
-pub(crate) use unexpected::{Unexpected, UnexpectedIndex};
 
-use crate::events::{Op, OpFlags, OperationKind};
-use crate::handles::Peer;
-use crate::storage::{Handle, mix};
+use crate::handles::{ContactId, Peer};
+use crate::operation::{Op, OpFlags, OperationKind};
+use crate::storage::mix;
 
 /// How many entries are tried in order before an index is used.
 const FRONT: usize = 4;
-const ANYONE: Peer = Peer(Handle::NONE);
 
 /// What is matched only with its own sort, in queues of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -73,7 +72,7 @@ impl Match {
     /// Messages with this tag, from anyone.
     #[inline]
     pub const fn tag(tag: u64) -> Self {
-        Self { tag, ignore: 0, source: ANYONE, class: Class::Tagged }
+        Self { tag, ignore: 0, source: Peer::NONE, class: Class::Tagged }
     }
 
     /// Messages with any tag, from anyone.
@@ -95,7 +94,7 @@ impl Match {
     }
 
     pub(crate) fn immediate(data: u32, source: Option<Peer>) -> Self {
-        let source = source.unwrap_or(ANYONE);
+        let source = source.unwrap_or(Peer::NONE);
         Self { source, class: Class::Immediates, ..Self::tag(data.into()) }
     }
 
@@ -105,31 +104,44 @@ impl Match {
         if self.class == Class::Tagged { OpFlags::TAGGED } else { OpFlags::empty() }
     }
 
-    /// What a posted receive asks for.
-    #[inline]
-    pub(crate) fn of(op: &Op) -> Self {
-        Self { tag: op.tag, ignore: op.ignore, source: op.peer, class: Class::of(op) }
-    }
-
-    /// Whether it takes a message with this tag from this peer.
+    /// Whether it takes a message with this tag whose sender has this handle.
     pub fn matches(&self, tag: Option<u64>, from: Peer) -> bool {
-        self.class == Class::of_message(tag) && self.accepts(tag.unwrap_or(0), from)
+        self.class == Class::of_message(tag)
+            && (self.tag ^ tag.unwrap_or(0)) & !self.ignore == 0
+            && self.source().is_none_or(|source| source == from)
     }
 
     /// The one peer that it takes messages from, if it names one.
     #[inline]
     pub fn source(&self) -> Option<Peer> {
-        Some(self.source).filter(|&source| source != ANYONE)
+        self.source.some()
+    }
+}
+
+/// A [`Match`] whose source, if it has one, is a process rather than one of its names.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Filter {
+    pub(crate) tag: u64,
+    pub(crate) ignore: u64,
+    pub(crate) source: ContactId,
+}
+
+impl Filter {
+    /// What a receive asks for.
+    #[inline]
+    pub(crate) fn of(op: &Op) -> Self {
+        Self { tag: op.tag, ignore: op.ignore, source: op.source }
     }
 
     /// An untagged message counts as having tag 0.
     #[inline]
-    pub(crate) fn accepts(&self, tag: u64, source: Peer) -> bool {
-        (self.tag ^ tag) & !self.ignore == 0 && (self.source == ANYONE || self.source == source)
+    pub(crate) fn accepts(self, tag: u64, source: ContactId) -> bool {
+        (self.tag ^ tag) & !self.ignore == 0
+            && (self.source == ContactId::NONE || self.source == source)
     }
 
-    fn mask(&self) -> Mask {
-        Mask { ignore: self.ignore, directed: self.source != ANYONE }
+    fn mask(self) -> Mask {
+        Mask { ignore: self.ignore, directed: self.source != ContactId::NONE }
     }
 }
 
@@ -143,8 +155,8 @@ struct Mask {
 impl Mask {
     /// Equal for a receive with this mask and every message that it accepts.
     #[inline]
-    fn hash(self, seed: u64, tag: u64, source: Peer) -> u64 {
-        let source = if self.directed { source.to_bits() } else { 0 };
+    fn hash(self, seed: u64, tag: u64, source: ContactId) -> u64 {
+        let source = if self.directed { source.0.into() } else { 0 };
         mix(mix(seed ^ self.ignore, tag & !self.ignore), source)
     }
 }

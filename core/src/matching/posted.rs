@@ -2,131 +2,211 @@
 
 use core::iter;
 
-use super::{Class, FRONT, Mask, Match};
-use crate::events::{Op, OpFlags};
+use super::{Class, FRONT, Filter, Mask};
 use crate::features::FAST_PATHS;
-use crate::handles::Peer;
-use crate::storage::{HashIndex, List, Slab, Supply};
+use crate::handles::{ContactId, OpId};
+use crate::operation::{Op, OpFlags};
+use crate::storage::{HashIndex, List, Slab, Supply, Table, mix};
 
 /// How many distinct masks are matched in constant time. More are matched by a scan.
 const MASKS: usize = 8;
 
+/// What is known of an indexed receive.
+#[derive(Clone, Copy, Debug, Default)]
+struct Entry {
+    age: u64,
+    /// The place of its mask among its queue's, if that found one.
+    mask: Option<u8>,
+}
+
 /// The index that a domain's posted queues share.
-pub(crate) struct PostedIndex {
+pub(super) struct PostedIndex {
     by_match: HashIndex,
-    next_order: u64,
+    by_source: HashIndex,
+    entries: Table<Entry>,
+    next_age: u64,
 }
 
 impl PostedIndex {
-    pub(crate) fn reserve(supply: &mut Supply, operations: u32) -> Self {
-        Self { by_match: HashIndex::reserve(supply, operations), next_order: 0 }
+    pub(super) const fn footprint(operations: u32) -> usize {
+        let operations = if FAST_PATHS { operations } else { 0 };
+        let entries = Table::<Entry>::footprint(operations as usize);
+        HashIndex::footprint(operations).saturating_mul(2).saturating_add(entries)
+    }
+
+    pub(super) fn reserve(supply: &mut Supply, operations: u32) -> Self {
+        let operations = if FAST_PATHS { operations } else { 0 };
+        Self {
+            by_match: HashIndex::reserve(supply, operations),
+            by_source: HashIndex::reserve(supply, operations),
+            entries: Table::reserve(supply, operations as usize),
+            next_age: 0,
+        }
+    }
+
+    fn make_room(&mut self, op: u32) -> Option<()> {
+        self.entries.reach(op as usize)?;
+        self.by_match.make_room(op).and(self.by_source.make_room(op))
     }
 }
 
 /// One endpoint's receives of one class. Those that are indexed come first.
 #[derive(Debug, Default)]
-pub(crate) struct Posted {
-    pub(crate) list: List,
+pub(super) struct Posted {
+    pub(super) list: List,
     /// Differs between queues.
-    pub(crate) seed: u64,
+    pub(super) seed: u64,
     /// Each mask in the index, and how many receives have it.
     masks: heapless::Vec<(Mask, u32), MASKS>,
-    unindexable: u32,
+    /// Indexed receives whose mask found no place.
+    maskless: u32,
+    pub(super) comparisons: u64,
 }
 
 impl Posted {
-    pub(crate) fn iter<'a>(&self, ops: &'a Slab<Op>) -> impl Iterator<Item = u32> + use<'a> {
+    fn iter<'a>(&self, ops: &'a Slab<Op>) -> impl Iterator<Item = u32> + use<'a> {
         iter::successors(self.list.front(), |&index| ops[index].link.next())
     }
 
     /// The oldest receive that accepts a message.
-    pub(crate) fn find(
+    #[inline(always)]
+    pub(super) fn find(
         &mut self,
         ops: &mut Slab<Op>,
         index: &mut PostedIndex,
-        (tag, source): (u64, Peer),
-        comparisons: &mut u64,
+        tag: u64,
+        source: ContactId,
+    ) -> Option<OpId> {
+        let oldest = self.list.front_or_none();
+        if Filter::of(ops.at(oldest)?).accepts(tag, source) {
+            return Some(OpId(oldest));
+        }
+        self.search(ops, index, tag, source).map(OpId)
+    }
+
+    #[inline(never)]
+    fn search(
+        &mut self,
+        ops: &mut Slab<Op>,
+        index: &mut PostedIndex,
+        tag: u64,
+        source: ContactId,
     ) -> Option<u32> {
-        let mut accepts = |ops: &Slab<Op>, op: u32| {
-            *comparisons += 1;
-            Match::of(&ops[op]).accepts(tag, source)
-        };
-        let mut next = self.list.front();
         // Once there is an index, the rest of the front is no quicker to try.
-        for _ in 0..if self.masks.is_empty() { FRONT } else { 1 } {
-            if accepts(ops, next?) {
+        let mut next = self.list.front();
+        for _ in 0..if self.masks.is_empty() { FRONT } else { 0 } {
+            self.comparisons += 1;
+            if Filter::of(&ops[next?]).accepts(tag, source) {
                 return next;
             }
             next = ops[next?].link.next();
         }
-        if FAST_PATHS && !ops[self.list.back()?].has(OpFlags::INDEXED) {
-            self.index_the_rest(ops, index);
+        let is_indexed = self.index_the_rest(ops, index).is_some() && self.maskless == 0;
+        let (first, mut receives) = (&ops[self.list.front()?], self.iter(ops));
+        let mut accepts = |&op: &u32| {
+            self.comparisons += 1;
+            is_beside(&ops[op], first) && Filter::of(&ops[op]).accepts(tag, source)
+        };
+        if !is_indexed {
+            return receives.find(accepts);
         }
-        if !FAST_PATHS || self.unindexable > 0 {
-            return self.iter(ops).find(|&op| accepts(ops, op));
-        }
-        let mut oldest: Option<u32> = None;
-        for (mask, _) in self.masks.iter().filter(|(_, count)| *count > 0) {
-            let mut candidates = index.by_match.candidates(mask.hash(self.seed, tag, source));
-            let found = candidates.find(|&op| self.holds(&ops[op], ops) && accepts(ops, op));
-            if found.is_some_and(|op| oldest.is_none_or(|other| ops[op].order < ops[other].order)) {
-                oldest = found;
-            }
-        }
-        oldest
+        let masks = self.masks.iter().filter(|(_, count)| *count > 0);
+        let hashes = masks.map(|(mask, _)| mask.hash(self.seed, tag, source));
+        let found = hashes.filter_map(|hash| index.by_match.candidates(hash).find(&mut accepts));
+        found.min_by_key(|&op| index.entries[op as usize].age)
     }
 
-    /// Tells this queue's receives from others' that share their hash.
-    fn holds(&self, op: &Op, ops: &Slab<Op>) -> bool {
-        self.list.front().is_some_and(|first| {
-            op.endpoint == ops[first].endpoint && Class::of(op) == Class::of(&ops[first])
-        })
+    /// The oldest receive that is directed at `source`, and for which `wanted` holds.
+    pub(super) fn find_directed(
+        &mut self,
+        ops: &mut Slab<Op>,
+        index: &mut PostedIndex,
+        source: ContactId,
+        wanted: impl Fn(&Op) -> bool,
+    ) -> Option<OpId> {
+        let is_indexed = self.index_the_rest(ops, index).is_some();
+        let first = &ops[self.list.front()?];
+        let fits = |&op: &u32| {
+            let record = &ops[op];
+            record.source == source && is_beside(record, first) && wanted(record)
+        };
+        let found = match is_indexed {
+            true => index.by_source.candidates(mix(self.seed, source.0.into())).find(fits),
+            false => self.iter(ops).find(fits),
+        };
+        found.map(OpId)
     }
 
-    #[inline(never)]
-    fn index_the_rest(&mut self, ops: &mut Slab<Op>, index: &mut PostedIndex) {
+    /// Indexes the receives that have been posted since last time, if that can be done.
+    fn index_the_rest(&mut self, ops: &mut Slab<Op>, index: &mut PostedIndex) -> Option<()> {
+        if !FAST_PATHS {
+            return None;
+        }
         let newest_first = iter::successors(self.list.back(), |&op| ops[op].link.previous());
-        let mut next = newest_first
-            .take_while(|&op| !ops[op].has(OpFlags::INDEXED | OpFlags::UNINDEXABLE))
-            .last();
+        let mut next = newest_first.take_while(|&op| !ops[op].has(OpFlags::INDEXED)).last();
         while let Some(at) = next {
+            index.make_room(at)?;
             let op = &mut ops[at];
-            let mask = Match::of(op).mask();
-            if let Some(place) = self.count_mask(mask) {
-                op.mask = place as u8;
-                index.by_match.insert(mask.hash(self.seed, op.tag, op.peer), at);
-                index.next_order += 1;
-                op.order = index.next_order;
-                op.flags.insert(OpFlags::INDEXED);
-            } else {
-                self.unindexable += 1;
-                op.flags.insert(OpFlags::UNINDEXABLE);
+            let mask = Filter::of(op).mask();
+            let place = self.count_mask(mask);
+            index.next_age += 1;
+            index.entries[at as usize] = Entry { age: index.next_age, mask: place };
+            index.by_match.insert(mask.hash(self.seed, op.tag, op.source), at);
+            if mask.directed {
+                index.by_source.insert(mix(self.seed, op.source.0.into()), at);
             }
+            self.maskless += u32::from(place.is_none());
+            op.flags.insert(OpFlags::INDEXED);
             next = op.link.next();
         }
+        Some(())
     }
 
     /// Counts a receive with this mask, and returns the mask's place, if it has or gets one.
-    fn count_mask(&mut self, mask: Mask) -> Option<usize> {
+    fn count_mask(&mut self, mask: Mask) -> Option<u8> {
         let known = self.masks.iter().position(|&(known, _)| known == mask);
         let place = known
             .or_else(|| self.masks.iter().position(|&(_, count)| count == 0))
             .or_else(|| self.masks.push((mask, 0)).ok().map(|()| self.masks.len() - 1))?;
         self.masks[place] = (mask, self.masks[place].1 + 1);
-        Some(place)
+        Some(place as u8)
     }
 
-    pub(crate) fn remove(&mut self, ops: &mut Slab<Op>, index: &mut PostedIndex, at: u32) {
-        self.list.unlink(ops, at);
-        let op = &mut ops[at];
-        if op.has(OpFlags::INDEXED) {
-            index.by_match.remove(at);
-            self.masks[usize::from(op.mask)].1 -= 1;
-            if self.list.is_empty() {
-                self.masks.clear();
-            }
+    #[inline(always)]
+    pub(super) fn remove(&mut self, ops: &mut Slab<Op>, index: &mut PostedIndex, op: OpId) {
+        self.list.unlink(ops, op.0);
+        if ops[op].has(OpFlags::INDEXED) {
+            self.unindex(&mut ops[op], index, op.0);
         }
-        self.unindexable -= u32::from(op.has(OpFlags::UNINDEXABLE));
-        op.flags.remove(OpFlags::INDEXED | OpFlags::UNINDEXABLE);
     }
+
+    #[inline(never)]
+    fn unindex(&mut self, op: &mut Op, index: &mut PostedIndex, at: u32) {
+        op.flags.remove(OpFlags::INDEXED);
+        index.by_match.remove(at);
+        if op.source != ContactId::NONE {
+            index.by_source.remove(at);
+        }
+        match index.entries[at as usize].mask {
+            Some(place) => self.masks[usize::from(place)].1 -= 1,
+            None => self.maskless -= 1,
+        }
+        if self.list.is_empty() {
+            self.masks.clear();
+        }
+    }
+
+    /// Empties the index, so that receives can be given another source.
+    pub(super) fn unindex_all(&mut self, ops: &mut Slab<Op>, index: &mut PostedIndex) {
+        let mut next = self.list.front();
+        while let Some(at) = next.filter(|&at| ops[at].has(OpFlags::INDEXED)) {
+            self.unindex(&mut ops[at], index, at);
+            next = ops[at].link.next();
+        }
+    }
+}
+
+/// Tells one queue's receives from others' that share their hash.
+fn is_beside(op: &Op, other: &Op) -> bool {
+    op.endpoint == other.endpoint && Class::of(op) == Class::of(other)
 }

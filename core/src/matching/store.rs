@@ -4,12 +4,12 @@ use core::iter;
 
 use cambric_hal::{View, ViewMut};
 
-use crate::events::Usage;
+use crate::limits::CHUNK;
+use crate::stats::Usage;
 use crate::storage::{Queue, QueueLink, Queued, Slab, Supply};
 
 /// A payload of up to this many bytes is kept in place, and takes no chunk.
 pub(crate) const FREE_BYTES: usize = 32;
-const CHUNK: usize = 512;
 
 /// How many chunks a payload takes. Credit is counted in these, so it is part of the protocol.
 #[inline]
@@ -47,42 +47,57 @@ pub(crate) struct Stored {
     chain: Queue,
 }
 
+impl From<[u8; FREE_BYTES]> for Stored {
+    fn from(inline: [u8; FREE_BYTES]) -> Self {
+        Self { inline, chain: Queue::new() }
+    }
+}
+
 pub(crate) struct Store {
     chunks: Slab<Chunk>,
     in_use: u32,
 }
 
 impl Store {
-    /// How many chunks a store of this size has.
-    pub(crate) const fn capacity_for(bytes: usize) -> u32 {
-        if bytes / CHUNK > 1 << 30 { 1 << 30 } else { (bytes / CHUNK) as u32 }
+    pub(crate) const fn footprint(chunks: u32) -> usize {
+        Slab::<Chunk>::footprint(chunks)
     }
 
-    pub(crate) const fn footprint(bytes: usize) -> usize {
-        Slab::<Chunk>::footprint(Self::capacity_for(bytes))
+    pub(crate) fn reserve(supply: &mut Supply, chunks: u32) -> Self {
+        Self { chunks: Slab::reserve(supply, chunks), in_use: 0 }
     }
 
-    pub(crate) fn reserve(supply: &mut Supply, bytes: usize) -> Self {
-        Self { chunks: Slab::reserve(supply, Self::capacity_for(bytes)), in_use: 0 }
-    }
-
+    /// Gives `stored`, which has no chunks, room for `len` bytes.
     #[inline]
-    pub(crate) fn take(&mut self, len: u64) -> Option<Stored> {
-        let (count, mut stored) = (chunks_for(len), Stored::default());
+    pub(crate) fn take(&mut self, stored: &mut Stored, len: u64) -> Option<()> {
+        match chunks_for(len) {
+            0 => Some(()),
+            count => self.take_chunks(stored, count),
+        }
+    }
+
+    fn take_chunks(&mut self, stored: &mut Stored, count: u32) -> Option<()> {
         if count > self.chunks.capacity() - self.in_use {
             return None;
         }
         for _ in 0..count {
-            let (chunk, _) = self.chunks.acquire()?;
+            let Some((chunk, _)) = self.chunks.acquire() else {
+                self.release(stored);
+                return None;
+            };
             stored.chain.push_back(&mut self.chunks, chunk.index());
+            self.in_use += 1;
         }
-        self.in_use += count;
-        Some(stored)
+        Some(())
     }
 
     /// Frees the chunks, and returns how many there were.
     #[inline]
     pub(crate) fn release(&mut self, stored: &mut Stored) -> u32 {
+        if stored.chain.is_empty() { 0 } else { self.release_chunks(stored) }
+    }
+
+    fn release_chunks(&mut self, stored: &mut Stored) -> u32 {
         let mut count = 0;
         while let Some(chunk) = stored.chain.pop_front(&mut self.chunks) {
             self.chunks.release(chunk);
@@ -92,12 +107,26 @@ impl Store {
         count
     }
 
+    /// The first `len` bytes, if they are in one piece.
+    #[inline]
+    pub(crate) fn contiguous<'a>(&'a self, stored: &'a Stored, len: usize) -> Option<&'a [u8]> {
+        match stored.chain.front() {
+            None => stored.inline.get(..len),
+            Some(chunk) => self.chunks[chunk].bytes.get(..len),
+        }
+    }
+
     /// Copies in as much of `bytes` as fits from `offset` on.
-    pub(crate) fn write(&mut self, stored: &mut Stored, offset: usize, mut bytes: View<'_>) {
+    #[inline]
+    pub(crate) fn write(&mut self, stored: &mut Stored, offset: usize, bytes: View<'_>) {
         if stored.chain.is_empty() {
             ViewMut::from(&mut stored.inline[..]).skip(offset).copy_from(bytes);
-            return;
+        } else {
+            self.write_chunks(stored, offset, bytes);
         }
+    }
+
+    fn write_chunks(&mut self, stored: &Stored, offset: usize, mut bytes: View<'_>) {
         let (mut next, mut within) = (self.chain(stored).nth(offset / CHUNK), offset % CHUNK);
         while let Some(index) = next.filter(|_| !bytes.is_empty()) {
             let chunk = &mut self.chunks[index];
@@ -148,10 +177,11 @@ mod tests {
 
     #[test]
     fn pieces_written_in_any_order_read_back_whole() {
-        let mut store = Supply::build(Heap::leak(), |it| Store::reserve(it, 4 * CHUNK)).unwrap();
+        let mut store = Supply::build(Heap::leak(), |it| Store::reserve(it, 4)).unwrap();
         for len in [0, 1, FREE_BYTES, FREE_BYTES + 1, CHUNK, 3 * CHUNK + 7] {
             let bytes: Vec<u8> = (0..len).map(|i| (i % 251) as u8).collect();
-            let mut stored = store.take(len as u64).unwrap();
+            let mut stored = Stored::default();
+            store.take(&mut stored, len as u64).unwrap();
             store.write(&mut stored, len / 2, bytes[len / 2..].into());
             store.write(&mut stored, 0, bytes[..len / 2].into());
             let mut back = vec![0; len - len / 3];
@@ -159,7 +189,7 @@ mod tests {
             assert_eq!(back, bytes[len / 3..]);
             assert_eq!(store.release(&mut stored), chunks_for(len as u64));
         }
-        assert!(store.take(4 * CHUNK as u64 + 1).is_none());
+        assert!(store.take(&mut Stored::default(), 4 * CHUNK as u64 + 1).is_none());
         assert_eq!(store.usage().in_use, 0);
     }
 }

@@ -2,8 +2,9 @@
 
 use core::iter;
 
-use super::{Arrival, FRONT, Mask, Match};
+use super::{Arrival, FRONT, Filter, Mask};
 use crate::features::FAST_PATHS;
+use crate::handles::ArrivalId;
 use crate::storage::{HashIndex, List, Slab, Supply};
 
 /// How many distinct masks are matched in constant time. Each needs every message indexed anew.
@@ -16,10 +17,11 @@ pub(crate) struct UnexpectedIndex([HashIndex; MASKS]);
 
 impl UnexpectedIndex {
     pub(crate) const fn footprint(arrivals: u32) -> usize {
-        HashIndex::footprint(arrivals).saturating_mul(MASKS)
+        HashIndex::footprint(if FAST_PATHS { arrivals } else { 0 }).saturating_mul(MASKS)
     }
 
     pub(crate) fn reserve(supply: &mut Supply, arrivals: u32) -> Self {
+        let arrivals = if FAST_PATHS { arrivals } else { 0 };
         Self(core::array::from_fn(|_| HashIndex::reserve(supply, arrivals)))
     }
 }
@@ -32,40 +34,59 @@ pub(crate) struct Unexpected {
     pub(crate) seed: u64,
     masks: heapless::Vec<Mask, MASKS>,
     scans: usize,
+    pub(super) comparisons: u64,
 }
 
 impl Unexpected {
     /// The oldest message that `wanted` accepts.
-    pub(crate) fn find(
+    #[inline(always)]
+    pub(super) fn find(
         &mut self,
         arrivals: &mut Slab<Arrival>,
         indices: &mut UnexpectedIndex,
-        wanted: &Match,
-        comparisons: &mut u64,
+        wanted: Filter,
+    ) -> Option<ArrivalId> {
+        let oldest = self.list.front()?;
+        if wanted.accepts(arrivals[oldest].tag(), arrivals[oldest].source) {
+            return Some(ArrivalId(oldest));
+        }
+        self.search(arrivals, indices, wanted).map(ArrivalId)
+    }
+
+    #[inline(never)]
+    fn search(
+        &mut self,
+        arrivals: &mut Slab<Arrival>,
+        indices: &mut UnexpectedIndex,
+        wanted: Filter,
     ) -> Option<u32> {
-        let mut accepts = |arrival: &Arrival| {
-            *comparisons += 1;
-            wanted.accepts(arrival.tag(), arrival.peer)
-        };
-        let mut next = self.list.front();
+        let (mut next, mask) = (self.list.front(), wanted.mask());
         for _ in 0..FRONT {
-            if accepts(&arrivals[next?]) {
+            let arrival = &arrivals[next?];
+            self.comparisons += 1;
+            if wanted.accepts(arrival.tag(), arrival.source) {
                 return next;
             }
-            next = arrivals[next?].link.next();
+            next = arrival.link.next();
         }
-        let mask = wanted.mask();
-        let Some(slot) = FAST_PATHS.then(|| self.slot_for(mask, arrivals, indices)).flatten()
-        else {
-            let mut rest = iter::successors(next, |&at| arrivals[at].link.next());
-            return rest.find(|&at| accepts(&arrivals[at]));
-        };
-        self.index_the_rest(slot, arrivals, &mut indices.0[slot]);
-        let endpoint = arrivals[self.list.front()?].endpoint;
-        indices.0[slot].candidates(mask.hash(self.seed, wanted.tag, wanted.source)).find(|&at| {
+        let slot = FAST_PATHS.then(|| self.slot_for(mask, arrivals, indices)).flatten();
+        let slot = slot.filter(|&at| indices.0[at].make_room(arrivals.high_water() - 1).is_some());
+        if let Some(slot) = slot {
+            self.index_the_rest(slot, arrivals, &mut indices.0[slot]);
+        }
+        let first = &arrivals[self.list.front()?];
+        let accepts = |&at: &u32| {
             let arrival = &arrivals[at];
-            arrival.endpoint == endpoint && arrival.class() == wanted.class && accepts(arrival)
-        })
+            self.comparisons += 1;
+            (arrival.endpoint, arrival.class()) == (first.endpoint, first.class())
+                && wanted.accepts(arrival.tag(), arrival.source)
+        };
+        match slot {
+            Some(slot) => indices.0[slot]
+                .candidates(mask.hash(self.seed, wanted.tag, wanted.source))
+                .find(accepts),
+            None => iter::successors(next, |&at| arrivals[at].link.next()).find(accepts),
+        }
     }
 
     fn slot_for(
@@ -100,22 +121,30 @@ impl Unexpected {
         let mut next = newest_first.take_while(|&at| arrivals[at].indexed & 1 << slot == 0).last();
         while let Some(at) = next {
             let arrival = &mut arrivals[at];
-            index.insert(self.masks[slot].hash(self.seed, arrival.tag(), arrival.peer), at);
+            index.insert(self.masks[slot].hash(self.seed, arrival.tag(), arrival.source), at);
             arrival.indexed |= 1 << slot;
             next = arrival.link.next();
         }
     }
 
-    pub(crate) fn remove(
+    #[inline(always)]
+    pub(super) fn remove(
         &mut self,
         arrivals: &mut Slab<Arrival>,
         indices: &mut UnexpectedIndex,
-        at: u32,
+        ArrivalId(at): ArrivalId,
     ) {
         self.list.unlink(arrivals, at);
-        let indexed = core::mem::take(&mut arrivals[at].indexed);
+        if FAST_PATHS && !self.masks.is_empty() {
+            self.unindex(&mut arrivals[at], indices, at);
+        }
+    }
+
+    #[inline(never)]
+    fn unindex(&mut self, arrival: &mut Arrival, indices: &mut UnexpectedIndex, at: u32) {
+        let indexed = core::mem::take(&mut arrival.indexed);
         (0..MASKS)
-            .filter(|slot| FAST_PATHS && indexed & 1 << slot != 0)
+            .filter(|slot| indexed & 1 << slot != 0)
             .for_each(|slot| indices.0[slot].remove(at));
         if self.list.is_empty() {
             self.masks.clear();

@@ -42,7 +42,7 @@ impl Bounce {
         if len == 0 {
             return Err(Error::Limit("bounce bytes, of which opaque memory needs some"));
         }
-        self.bytes.reach((slot + 1) * len - 1);
+        self.bytes.reach((slot + 1) * len - 1).ok_or(Error::NoMemory { needed: len })?;
         self.loads[slot] = NO_LOAD;
         Ok(&mut self.bytes[slot * len..][..len])
     }

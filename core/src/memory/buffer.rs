@@ -1,6 +1,7 @@
 //! Owned memory that an operation can keep for as long as a device needs it.
 #![allow(unsafe_code)]
 
+use core::cell::Cell;
 use core::ops::Deref;
 use core::ptr::{self, NonNull};
 use core::sync::atomic::AtomicU32;
@@ -94,8 +95,8 @@ static STATIC_LIST: BufferClass = BufferClass::list(None);
 /// | `&'static [AtomicU32]`, `Arc<[AtomicU64]>`, ... | yes | a region that you keep using, or that serves several domains |
 /// | `&'static mut [Buffer]`, `Vec<Buffer>` | if all parts do | scatter and gather |
 ///
-/// It dereferences to its bytes, except that a list, or aliased or opaque memory, shows none: use
-/// [`parts`](Self::parts) or [`copy_to`](Self::copy_to) for those.
+/// It dereferences to its bytes. A list, or aliased or opaque memory, is no slice, and panics if
+/// it is used as one: use [`parts`](Self::parts) or [`copy_to`](Self::copy_to) for those.
 pub struct Buffer {
     start: NonNull<u8>,
     len: usize,
@@ -103,6 +104,10 @@ pub struct Buffer {
     owner: usize,
     class: &'static BufferClass,
 }
+
+/// The part of a list that was used last, and where it starts. The next is then found at once.
+#[derive(Debug, Default)]
+pub(crate) struct Cursor(Cell<(usize, usize)>);
 
 // SAFETY: every constructor requires memory, and an owner, that any thread may use and release.
 unsafe impl Send for Buffer {}
@@ -204,13 +209,7 @@ impl Buffer {
         if self.is_opaque() {
             return self.extent().skip(offset).copy_to(target).unwrap_or(0);
         }
-        let mut copied = 0;
-        loop {
-            match self.view(offset.saturating_add(copied)).copy_to(&mut target[copied..]) {
-                0 => return copied,
-                count => copied += count,
-            }
-        }
+        self.gather(offset, target.into())
     }
 
     fn flat_parts(&self) -> impl Iterator<Item = &Self> {
@@ -268,48 +267,91 @@ impl Buffer {
         self.class.is_flat_and_writable
     }
 
-    /// The bytes from `offset` to the end of the part that holds it. Opaque memory shows none.
+    /// The bytes, if they are one range that the CPU can touch. Otherwise none.
     #[inline]
-    pub(crate) fn view(&self, offset: usize) -> View<'_> {
-        if !self.class.is_flat {
-            return self.part_at(offset).map_or(View::EMPTY, |(_, view)| view);
-        }
-        // SAFETY: the buffer's bytes are initialised and outlive the borrow.
-        unsafe { View::from_raw(self.start, self.len) }.skip(offset)
-    }
-
-    /// As [`view`](Self::view), but empty where the bytes are read-only.
-    #[inline]
-    pub(crate) fn view_mut(&mut self, offset: usize) -> ViewMut<'_> {
-        let view = match self.class {
-            BufferClass { is_flat_and_writable: true, .. } => self.view(offset),
-            _ => match self.part_at(offset) {
-                Some((part, view)) if part.class.is_flat_and_writable => view,
-                _ => View::EMPTY,
-            },
-        };
-        // SAFETY: the bytes are writable, and the unique borrow keeps any slice of them away.
-        unsafe { ViewMut::from_raw(view.start(), view.len()) }
+    pub(crate) fn flat(&self) -> View<'_> {
+        let len = if self.class.is_flat { self.len } else { 0 };
+        // SAFETY: a flat buffer's bytes are initialised and outlive the borrow.
+        unsafe { View::from_raw(self.start, len) }
     }
 
     /// The first `len` bytes, if they are flat and writable.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn room_for(&mut self, len: usize) -> Option<ViewMut<'_>> {
         let fits = len <= self.len && self.class.is_flat_and_writable;
         // SAFETY: the bytes are writable, and the unique borrow keeps any slice of them away.
         fits.then(|| unsafe { ViewMut::from_raw(self.start, len) })
     }
 
-    #[cold]
-    fn part_at(&self, offset: usize) -> Option<(&Self, View<'_>)> {
-        let (left, mut within) = (self.len.checked_sub(offset)?, offset);
-        for part in self.flat_parts() {
-            if within < part.len {
-                return Some((part, part.view(within).take(left)));
-            }
-            within -= part.len;
+    /// The bytes from `offset` to the end of the part that holds it. Opaque memory shows none.
+    #[inline]
+    pub(crate) fn view(&self, offset: usize, cursor: &Cursor) -> View<'_> {
+        self.part_at(offset, cursor).map_or(View::EMPTY, |(_, view)| view)
+    }
+
+    /// As [`view`](Self::view), but empty where the bytes are read-only.
+    #[inline]
+    pub(crate) fn view_mut(&mut self, offset: usize, cursor: &Cursor) -> ViewMut<'_> {
+        let view = match self.part_at(offset, cursor) {
+            Some((part, view)) if part.class.is_flat_and_writable => view,
+            _ => View::EMPTY,
+        };
+        // SAFETY: the bytes are writable, and the unique borrow keeps any slice of them away.
+        unsafe { ViewMut::from_raw(view.start(), view.len()) }
+    }
+
+    #[inline]
+    fn part_at(&self, offset: usize, cursor: &Cursor) -> Option<(&Self, View<'_>)> {
+        if self.class.is_flat {
+            return Some((self, self.flat().skip(offset)));
         }
-        None
+        self.seek(offset, cursor)
+    }
+
+    #[cold]
+    fn seek(&self, offset: usize, cursor: &Cursor) -> Option<(&Self, View<'_>)> {
+        let (left, parts) = (self.len.checked_sub(offset)?, self.parts());
+        let (mut index, mut start) = cursor.0.get();
+        while start > offset {
+            index -= 1;
+            start -= parts.get(index)?.flat().len();
+        }
+        while offset - start >= parts.get(index)?.flat().len() {
+            start += parts[index].flat().len();
+            index += 1;
+        }
+        cursor.0.set((index, start));
+        Some((&parts[index], parts[index].flat().skip(offset - start).take(left)))
+    }
+
+    /// Copies bytes from `offset` on into `target`, and returns how many there were.
+    #[inline]
+    pub(crate) fn gather(&self, offset: usize, mut target: ViewMut<'_>) -> usize {
+        if self.class.is_flat {
+            return target.copy_from(self.flat().skip(offset));
+        }
+        let (cursor, mut copied) = (Cursor::default(), 0);
+        loop {
+            let part = self.view(offset.saturating_add(copied), &cursor);
+            match target.reborrow().skip(copied).copy_from(part) {
+                0 => return copied,
+                count => copied += count,
+            }
+        }
+    }
+
+    /// Copies in as much of `bytes` as fits from `offset` on, and returns how much that was.
+    #[inline]
+    pub(crate) fn scatter(&mut self, offset: usize, bytes: View<'_>, cursor: &Cursor) -> usize {
+        let mut copied = 0;
+        loop {
+            let count =
+                self.view_mut(offset.saturating_add(copied), cursor).copy_from(bytes.skip(copied));
+            copied += count;
+            if count == 0 || copied == bytes.len() {
+                return copied;
+            }
+        }
     }
 
     /// Stores `buffer` in a place that holds an empty one, without the check that a drop needs.
@@ -354,9 +396,11 @@ impl Deref for Buffer {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        if self.class.traits.contains(BufferTraits::ALIASED) {
-            return &[];
-        }
+        // An empty slice would pass for the bytes, and they would be lost without a sign.
+        assert!(
+            self.len == 0 || !self.class.traits.contains(BufferTraits::ALIASED),
+            "a list, or aliased or opaque memory, is no slice: use `parts` or `copy_to`"
+        );
         // SAFETY: the bytes are initialised, and nothing writes them during the borrow.
         unsafe { slice::from_raw_parts(self.start.as_ptr(), self.len) }
     }
@@ -461,13 +505,14 @@ mod tests {
         let list = Buffer::from(Vec::leak(parts)).with_len(4);
         let mut copy = [0; 8];
         assert_eq!(list.copy_to(1, &mut copy), 3);
-        assert_eq!((&copy[..3], list.capacity(), &*list), (&b"bcd"[..], 5, &[][..]));
+        assert_eq!((&copy[..3], list.capacity()), (&b"bcd"[..], 5));
     }
 
     #[test]
     fn read_only_bytes_are_never_written() {
         let mut list = Buffer::from(Vec::leak(vec![leaked(b"ab"), "cd".into()]));
-        assert_eq!((list.view_mut(0).len(), list.view_mut(2).len()), (2, 0));
+        let cursor = Cursor::default();
+        assert_eq!((list.view_mut(0, &cursor).len(), list.view_mut(2, &cursor).len()), (2, 0));
         assert_eq!(list.check(false), Ok(()));
         assert_eq!(list.check(true), Err(Error::Invalid("the buffer is read-only")));
         assert!(Buffer::from("cd").as_mut_slice().is_none() && list.as_mut_slice().is_none());

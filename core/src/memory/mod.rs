@@ -14,6 +14,7 @@ mod watch;
 pub(crate) use atomic::apply;
 pub use atomic::{AtomicKind, AtomicOp, Datatype, Element};
 pub(crate) use bounce::Bounce;
+pub(crate) use buffer::Cursor;
 pub use buffer::{Buffer, BufferClass, BufferTraits, Refused};
 pub(crate) use cache::{Cache, Registrar};
 pub(crate) use descriptor::DeviceKey;

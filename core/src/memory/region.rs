@@ -5,8 +5,8 @@ use core::ops::Range;
 use cambric_hal::{Access, AccessFault, Error, Registration, View, ViewMut};
 use siphasher::sip::SipHasher24;
 
-use super::{Buffer, BufferTraits, Extent, Refused};
-use crate::handles::{Counter, Endpoint, Region};
+use super::{Buffer, BufferTraits, Cursor, Extent, Refused};
+use crate::handles::{Counter, Endpoint, EndpointId, Region};
 use crate::storage::{HashIndex, Slab, Supply, mix};
 use crate::wire::Iov;
 
@@ -68,14 +68,13 @@ pub(crate) struct RegionState {
     pub(crate) counter: Option<Counter>,
     /// Whether a device may be let at it.
     pub(crate) allows_devices: bool,
-    /// By endpoint index.
-    pub(crate) registrations: heapless::Vec<(u32, Registration), MAX_DEVICES>,
+    pub(crate) registrations: heapless::Vec<(EndpointId, Registration), MAX_DEVICES>,
     /// Windows onto it, and device reads into it.
     pub(crate) users: u32,
 }
 
 impl RegionState {
-    pub(crate) fn registration(&self, endpoint: u32) -> Option<Registration> {
+    pub(crate) fn registration(&self, endpoint: EndpointId) -> Option<Registration> {
         self.registrations.iter().find(|(with, _)| *with == endpoint).map(|&(_, found)| found)
     }
 }
@@ -175,7 +174,9 @@ impl Regions {
         let address = if options.virtual_addresses { bytes.start().addr().get() as u64 } else { 0 };
         let (len, access) = (bytes.len(), options.access);
         let state = RegionState { len, key, address, access, ..RegionState::default() };
-        let handle = self.slab.insert(state).map_err(|_| Error::Limit("regions"))?;
+        let full = Error::Limit("regions");
+        self.slab.make_room().and_then(|index| self.by_key.make_room(index)).ok_or(full)?;
+        let handle = self.slab.insert(state).map_err(|_| full)?;
         self.by_key.insert(mix(self.hash_seed, key), handle.index());
         Ok(Region(handle))
     }
@@ -231,7 +232,7 @@ impl Regions {
     #[inline]
     pub(crate) fn view(&self, index: u32) -> View<'_> {
         let state = &self.slab[index];
-        self.slab[state.owner].buffer.view(state.offset).take(state.len)
+        self.slab[state.owner].buffer.flat().skip(state.offset).take(state.len)
     }
 
     pub(crate) fn extent(&self, index: u32) -> Extent<'_> {
@@ -250,7 +251,7 @@ impl Regions {
     #[inline]
     pub(crate) fn view_mut(&mut self, index: u32) -> ViewMut<'_> {
         let RegionState { owner, offset, len, .. } = self.slab[index];
-        self.slab[owner].buffer.view_mut(offset).take(len)
+        self.slab[owner].buffer.view_mut(offset, &Cursor::default()).take(len)
     }
 
     pub(crate) fn is_writable(&self, index: u32) -> bool {

@@ -86,10 +86,16 @@ impl HashIndex {
         if bucket < self.buckets.len() { bucket } else { (hash & self.mask >> 1) as usize }
     }
 
+    /// Makes sure that a record with this index can be added.
+    #[inline]
+    pub(crate) fn make_room(&mut self, index: u32) -> Option<()> {
+        self.nodes.reach(index as usize).map(drop)
+    }
+
     /// Adds a record that is not in the index.
     ///
     /// # Panics
-    /// If `index` is not below the capacity.
+    /// If there is no [room](Self::make_room) for it.
     pub(crate) fn insert(&mut self, hash: u64, index: u32) {
         self.nodes.reach(index as usize).expect("the index is within capacity").hash = hash as u32;
         self.len += 1;

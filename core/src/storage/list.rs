@@ -26,7 +26,7 @@ pub trait Nodes {
 
     /// The node that a link names, unless it is the end of its list.
     #[doc(hidden)]
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    #[inline]
     fn linked(&mut self, index: u32) -> Option<&mut Self::Node> {
         some(index).map(|index| self.node(index))
     }
@@ -98,6 +98,14 @@ impl Default for Link {
 pub trait Linked<Tag = ()> {
     /// Its link.
     fn link(&mut self) -> &mut Link;
+}
+
+/// A table of bare links lists records that are kept elsewhere.
+impl Linked for Link {
+    #[inline]
+    fn link(&mut self) -> &mut Link {
+        self
+    }
 }
 
 macro_rules! list_head {
@@ -213,7 +221,7 @@ impl<Tag> Queue<Tag> {
 
 impl<Tag> List<Tag> {
     /// Appends a node that is in no list with this tag.
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    #[inline]
     pub fn push_back(&mut self, nodes: &mut (impl Nodes<Node: Linked<Tag>> + ?Sized), index: u32) {
         let previous = mem::replace(&mut self.last, index);
         *nodes.node(index).link() = Link { previous, next: NONE };
@@ -240,7 +248,7 @@ impl<Tag> List<Tag> {
         self.splice(nodes, Link { previous: previous.unwrap_or(NONE), next }, index);
     }
 
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    #[inline]
     fn splice(
         &mut self,
         nodes: &mut (impl Nodes<Node: Linked<Tag>> + ?Sized),
@@ -252,7 +260,7 @@ impl<Tag> List<Tag> {
     }
 
     /// Points the neighbours in `around` at `next` and `previous`.
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    #[inline]
     fn join(
         &mut self,
         nodes: &mut (impl Nodes<Node: Linked<Tag>> + ?Sized),
@@ -288,7 +296,7 @@ impl<Tag> List<Tag> {
     }
 
     /// Removes the first node, which is `index`.
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    #[inline]
     pub(crate) fn unlink_front(
         &mut self,
         nodes: &mut (impl Nodes<Node: Linked<Tag>> + ?Sized),
@@ -303,7 +311,7 @@ impl<Tag> List<Tag> {
     }
 
     /// The first node, or an index that no table has, which saves a caller who checks it a test.
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    #[inline]
     pub(crate) fn front_or_none(&self) -> u32 {
         self.first
     }

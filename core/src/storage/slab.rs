@@ -17,7 +17,7 @@ impl Handle {
     /// A handle that names no record.
     pub const NONE: Self = Self(u64::MAX - 1);
 
-    #[inline(always)]
+    #[inline]
     const fn new(index: u32, generation: u32) -> Self {
         Self((generation as u64) << 32 | index as u64)
     }
@@ -66,6 +66,7 @@ struct Entry<T> {
 pub struct Slab<T> {
     entries: Table<Entry<T>>,
     first_free: u32,
+    first_generation: u32,
 }
 
 impl<T: Default> Slab<T> {
@@ -80,37 +81,44 @@ impl<T: Default> Slab<T> {
     }
 
     pub(crate) fn reserve(supply: &mut Supply, capacity: u32) -> Self {
-        Self { entries: Table::reserve(supply, capacity.min(NONE - 1) as usize), first_free: NONE }
+        let entries = Table::reserve(supply, capacity.min(NONE - 1) as usize);
+        Self { entries, first_free: NONE, first_generation: supply.first_generation }
+    }
+
+    /// Makes sure that the next [`acquire`](Self::acquire) succeeds, and gives its index.
+    #[inline]
+    pub(crate) fn make_room(&mut self) -> Option<u32> {
+        if self.first_free as usize >= self.entries.len() {
+            self.grow()?;
+        }
+        Some(self.first_free)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn grow(&mut self) -> Option<()> {
+        let generation = self.first_generation - 1;
+        self.entries.push(Entry { generation, next_free: NONE, record: T::default() }).ok()?;
+        self.first_free = self.entries.len() as u32 - 1;
+        Some(())
     }
 
     /// Takes a record as it was left when it was last released, which saves rewriting it.
     #[inline]
     pub fn acquire(&mut self) -> Option<(Handle, &mut T)> {
-        if self.first_free as usize >= self.entries.len() {
-            self.grow()?;
-        }
-        let mut records = self.records();
-        let handle = records.reuse()?;
-        Some((handle, records.into_any(handle.index())?))
-    }
-
-    #[cold]
-    fn grow(&mut self) -> Option<()> {
-        self.entries.push(Entry { next_free: NONE, ..Entry::default() }).ok()?;
-        self.first_free = self.entries.len() as u32 - 1;
-        Some(())
+        let index = self.make_room()?;
+        let entry = self.entries.get_mut(index as usize)?;
+        self.first_free = entry.next_free;
+        entry.generation = entry.generation.wrapping_add(1);
+        Some((Handle::new(index, entry.generation), &mut entry.record))
     }
 
     /// Stores a record, or hands it back if the slab is full.
     #[inline]
     pub fn insert(&mut self, record: T) -> Result<Handle, T> {
-        if let Some(handle) = self.records().reuse() {
-            self[handle.index()] = record;
-            return Ok(handle);
-        }
-        let handle = Handle::new(self.high_water(), 1);
-        let entry = Entry { generation: handle.generation(), next_free: NONE, record };
-        self.entries.push(entry).map(|()| handle).map_err(|entry| entry.record)
+        let Some((handle, place)) = self.acquire() else { return Err(record) };
+        *place = record;
+        Ok(handle)
     }
 
     /// Frees a place and returns its record.
@@ -123,12 +131,6 @@ impl<T: Default> Slab<T> {
 }
 
 impl<T> Slab<T> {
-    /// Borrows the records for several steps, which can then share one lookup.
-    #[inline(always)]
-    pub(crate) fn records(&mut self) -> Records<'_, T> {
-        Records { entries: &mut self.entries, first_free: &mut self.first_free }
-    }
-
     /// Frees a place, leaving its record for the next [`acquire`](Self::acquire).
     ///
     /// # Panics
@@ -136,7 +138,48 @@ impl<T> Slab<T> {
     #[inline]
     pub fn release(&mut self, index: u32) -> &mut T {
         assert!(self.handle(index).is_some(), "released a slab record twice");
-        self.records().release(index).1
+        self.release_taken(index).1
+    }
+
+    /// Frees a place that is known to be taken, and returns the handle that it had.
+    #[inline]
+    pub(crate) fn release_taken(&mut self, index: u32) -> (Handle, &mut T) {
+        let entry = &mut self.entries[index as usize];
+        let handle = Handle::new(index, entry.generation);
+        debug_assert!(entry.generation % 2 == 1, "released a slab record twice");
+        entry.generation = entry.generation.wrapping_add(1);
+        entry.next_free = mem::replace(&mut self.first_free, index);
+        (handle, &mut entry.record)
+    }
+
+    /// Makes a record's handle stale, and keeps the record.
+    pub(crate) fn renew(&mut self, index: u32) {
+        let entry = &mut self.entries[index as usize];
+        entry.generation = entry.generation.wrapping_add(2);
+    }
+
+    /// The record at `index`, taken or not. The end of a list is out of range, so one test serves
+    /// for both.
+    #[inline]
+    pub(crate) fn at(&self, index: u32) -> Option<&T> {
+        Some(&self.entries.get(index as usize)?.record)
+    }
+
+    /// As [`at`](Self::at).
+    #[inline]
+    pub(crate) fn at_mut(&mut self, index: u32) -> Option<&mut T> {
+        Some(&mut self.entries.get_mut(index as usize)?.record)
+    }
+
+    /// The handle of a record that is known to be taken.
+    #[inline]
+    pub(crate) fn handle_of(&self, index: u32) -> Handle {
+        Handle::new(index, self.entries[index as usize].generation)
+    }
+
+    /// The first place in use from `index` on. It serves loops that change the slab.
+    pub(crate) fn next_taken(&self, index: u32) -> Option<u32> {
+        (index..self.high_water()).find(|&index| self.handle(index).is_some())
     }
 
     /// The record that `handle` names, unless it has been released.
@@ -182,62 +225,6 @@ impl<T> Slab<T> {
     }
 }
 
-/// A slab that cannot grow, and whose address and length stay in registers.
-pub(crate) struct Records<'a, T> {
-    entries: &'a mut [Entry<T>],
-    first_free: &'a mut u32,
-}
-
-impl<'a, T> Records<'a, T> {
-    /// The record at `index` even if it has been released, for a caller that can tell by itself.
-    #[inline(always)]
-    pub(crate) fn any(&mut self, index: u32) -> Option<&mut T> {
-        Some(&mut self.entries.get_mut(index as usize)?.record)
-    }
-
-    /// As [`any`](Self::any), for as long as the slab is borrowed.
-    #[inline(always)]
-    pub(crate) fn into_any(self, index: u32) -> Option<&'a mut T> {
-        Some(&mut self.entries.get_mut(index as usize)?.record)
-    }
-
-    /// Takes the place that was released last.
-    #[inline(always)]
-    pub(crate) fn reuse(&mut self) -> Option<Handle> {
-        let index = *self.first_free;
-        let entry = self.entries.get_mut(index as usize)?;
-        *self.first_free = entry.next_free;
-        entry.generation = entry.generation.wrapping_add(1);
-        Some(Handle::new(index, entry.generation))
-    }
-
-    /// Frees a place, and returns the handle that it had and its record.
-    #[inline(always)]
-    pub(crate) fn release(self, index: u32) -> (Handle, &'a mut T) {
-        let entry = &mut self.entries[index as usize];
-        let handle = Handle::new(index, entry.generation);
-        debug_assert!(entry.generation % 2 == 1, "a list holds a released record");
-        entry.generation = entry.generation.wrapping_add(1);
-        entry.next_free = mem::replace(self.first_free, index);
-        (handle, &mut entry.record)
-    }
-}
-
-impl<T> Nodes for Records<'_, T> {
-    type Node = T;
-
-    #[inline(always)]
-    fn node(&mut self, index: u32) -> &mut T {
-        &mut self.entries[index as usize].record
-    }
-
-    /// The end of a list is out of range, so one test serves for both.
-    #[inline(always)]
-    fn linked(&mut self, index: u32) -> Option<&mut T> {
-        self.any(index)
-    }
-}
-
 impl<T> Index<u32> for Slab<T> {
     type Output = T;
 
@@ -264,6 +251,11 @@ impl<T> Nodes for Slab<T> {
     #[inline]
     fn node(&mut self, index: u32) -> &mut T {
         &mut self[index]
+    }
+
+    #[inline]
+    fn linked(&mut self, index: u32) -> Option<&mut T> {
+        self.at_mut(index)
     }
 }
 

@@ -11,7 +11,14 @@ use cambric_hal::{Block, Error, MemorySource, Pages};
 pub(crate) struct Supply {
     pub(crate) source: &'static dyn MemorySource,
     refusal: Option<Error>,
+    /// Whether tables may start small, and move as they grow.
+    grows: bool,
+    /// The generation of each slab record's first handle.
+    pub(super) first_generation: u32,
 }
+
+/// What a table that can grow starts with.
+const FIRST_BYTES: usize = 4096;
 
 impl Supply {
     /// Returns what `make` makes, unless a block was refused.
@@ -20,7 +27,7 @@ impl Supply {
         source: &'static dyn MemorySource,
         make: impl FnOnce(&mut Self) -> T,
     ) -> Result<T, Error> {
-        let mut supply = Self { source, refusal: None };
+        let mut supply = Self { source, refusal: None, grows: false, first_generation: 1 };
         let made = make(&mut supply);
         match supply.refusal {
             None => Ok(made),
@@ -28,9 +35,24 @@ impl Supply {
         }
     }
 
-    /// A block for `count` items, and that count. From the first refusal on, it is for none.
+    /// Lets tables start small where the source can grow them. Nothing may point into one.
+    pub(crate) fn growing(&mut self) -> &mut Self {
+        self.grows = self.source.can_grow();
+        self
+    }
+
+    /// Makes slabs refuse the handles of others that have another salt.
+    pub(crate) fn salted(&mut self, salt: u32) -> &mut Self {
+        self.first_generation = salt | 1;
+        self
+    }
+
+    /// A block for up to `count` items, and how many it holds. From the first refusal on, it is for none.
     #[inline(never)]
     pub(super) fn block(&mut self, item: Layout, mut count: usize) -> (Block, usize) {
+        if self.grows {
+            count = count.min(FIRST_BYTES.div_ceil(item.size().max(1)));
+        }
         loop {
             count = if self.refusal.is_some() { 0 } else { count };
             let size = item.size().saturating_mul(count);

@@ -10,12 +10,14 @@ use cambric_hal::{Block, Error, MemorySource};
 
 use super::Supply;
 
-/// A vector in one block that never moves. Memory past its length is not touched, so where pages
-/// are committed lazily it costs only what has been used.
+/// A vector in one block. Memory past its length is not touched, so where pages are committed
+/// lazily it costs only what has been used. One made by [`new`](Self::new) never moves.
 #[derive(Debug)]
 pub struct Table<T> {
     block: Block,
     len: usize,
+    /// How many items the block holds, which is below the capacity until it has grown.
+    room: usize,
     capacity: usize,
     owns: PhantomData<T>,
 }
@@ -34,8 +36,8 @@ impl<T> Table<T> {
 
     #[inline(never)]
     pub(crate) fn reserve(supply: &mut Supply, capacity: usize) -> Self {
-        let (block, capacity) = supply.block(Layout::new::<T>(), capacity);
-        Self { block, len: 0, capacity, owns: PhantomData }
+        let (block, room) = supply.block(Layout::new::<T>(), capacity);
+        Self { block, len: 0, room, capacity, owns: PhantomData }
     }
 
     /// How many items it can hold.
@@ -46,13 +48,21 @@ impl<T> Table<T> {
     /// Appends an item, or hands it back if the table is full.
     #[inline]
     pub fn push(&mut self, item: T) -> Result<(), T> {
-        if self.len == self.capacity {
+        if self.len == self.room && self.grow().is_none() {
             return Err(item);
         }
-        // SAFETY: the block has room for `capacity` items, and this place is vacant.
+        // SAFETY: the block has `room` for items, and this place is vacant.
         unsafe { self.block.start().cast::<T>().add(self.len).write(item) };
         self.len += 1;
         Ok(())
+    }
+
+    #[cold]
+    fn grow(&mut self) -> Option<()> {
+        let room = self.room.saturating_mul(2).min(self.capacity);
+        self.block.grow(room.checked_mul(size_of::<T>())?)?;
+        self.room = room;
+        Some(())
     }
 
     /// Removes the last item.
@@ -69,10 +79,21 @@ impl<T> Table<T> {
     where
         T: Default,
     {
+        if index >= self.len {
+            self.fill_to(index)?;
+        }
+        self.get_mut(index)
+    }
+
+    #[cold]
+    fn fill_to(&mut self, index: usize) -> Option<()>
+    where
+        T: Default,
+    {
         while self.len <= index && index < self.capacity {
             self.push(T::default()).ok()?;
         }
-        self.get_mut(index)
+        Some(())
     }
 }
 

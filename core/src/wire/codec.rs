@@ -21,12 +21,12 @@ pub(super) mod flag {
     pub(crate) const RECEIPT_ON_ARRIVAL: u16 = 0x1000;
     /// This request repeats one whose remote read was declined.
     pub(crate) const RESUMED: u16 = 0x2000;
-    /// Extension: the connid field holds the receiver's session token.
-    pub(crate) const SESSION: u16 = 0x4000;
+    /// Extension: the connid field holds the receiver's connection token.
+    pub(crate) const TOKEN: u16 = 0x4000;
     pub(crate) const CONNID: u16 = 0x8000;
 }
 
-/// Says which session a packet belongs to: its connid field, and the flags that explain it.
+/// Says which connection a packet belongs to: its connid field, and the flags that explain it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Stamp {
     pub(super) connid: u32,
@@ -34,12 +34,9 @@ pub(crate) struct Stamp {
 }
 
 impl Stamp {
-    /// Equal to the stamp of no packet.
-    pub(crate) const NONE: Self = Self { connid: 0, flags: 1 };
-
     /// Between Cambric peers: the token that the receiver chose.
-    pub(crate) const fn session(token: u32) -> Self {
-        Self { connid: token, flags: flag::CONNID | flag::SESSION }
+    pub(crate) const fn token(token: u32) -> Self {
+        Self { connid: token, flags: flag::CONNID | flag::TOKEN }
     }
 
     /// As plain v4 has it: the sender's incarnation.
@@ -49,11 +46,11 @@ impl Stamp {
 
     #[inline]
     pub(super) fn new(flags: u16, connid: u32) -> Self {
-        Self { connid, flags: flags & (flag::CONNID | flag::SESSION) }
+        Self { connid, flags: flags & (flag::CONNID | flag::TOKEN) }
     }
 
-    pub(crate) fn is_session(self) -> bool {
-        self.flags & flag::SESSION != 0
+    pub(crate) fn is_token(self) -> bool {
+        self.flags & flag::TOKEN != 0
     }
 
     /// The connid, if the packet had one.
@@ -102,63 +99,56 @@ pub(crate) struct Header<const MAX: usize = { Route::MAX_HEADER }> {
 }
 
 impl<const MAX: usize> Header<MAX> {
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    #[inline]
     pub(crate) fn new() -> Self {
         Self { bytes: [0; MAX], len: 0 }
     }
 
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    #[inline]
     pub(super) fn start(&mut self, kind: u8, flags: u16) -> &mut Self {
         self.u32(first_word(kind, flags))
     }
 
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    #[inline]
     pub(super) fn put(&mut self, field: &[u8]) -> &mut Self {
         self.bytes[self.len..][..field.len()].copy_from_slice(field);
         self.len += field.len();
         self
     }
 
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    #[inline]
     pub(super) fn u32(&mut self, field: u32) -> &mut Self {
         self.put(&field.to_le_bytes())
     }
 
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    #[inline]
     pub(super) fn u64(&mut self, field: u64) -> &mut Self {
         self.put(&field.to_le_bytes())
     }
 
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    #[inline]
     pub(super) fn u64_if(&mut self, field: Option<u64>) -> &mut Self {
         if let Some(field) = field { self.u64(field) } else { self }
     }
 
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    #[inline]
     pub(super) fn iov(&mut self, iov: Iov) -> &mut Self {
         self.u64(iov.address).u64(iov.len).u64(iov.key)
     }
 
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    #[inline]
     pub(crate) fn as_bytes(&self) -> &[u8] {
         &self.bytes[..self.len]
     }
-
-    /// The bytes of a header that always has the full length.
-    #[inline(always)]
-    pub(super) fn into_array(self) -> [u8; MAX] {
-        debug_assert_eq!(self.len, MAX);
-        self.bytes
-    }
 }
 
-#[cfg_attr(feature = "fast-paths", inline(always))]
+#[inline]
 pub(super) fn first_word(kind: u8, flags: u16) -> u32 {
     u32::from(kind) | u32::from(VERSION) << 8 | u32::from(flags) << 16
 }
 
 /// `bit` if `set`.
-#[cfg_attr(feature = "fast-paths", inline(always))]
+#[inline]
 pub(super) const fn flag_if(set: bool, bit: u16) -> u16 {
     if set { bit } else { 0 }
 }

@@ -1,11 +1,11 @@
-//! Packets that continue or end an exchange, and those that run a session.
+//! Packets that continue or end an exchange, and those that run a connection.
 
 use cambric_hal::{AccessFault, Error};
 
 use super::Body;
 use super::codec::{Header, Reader, Stamp, VERSION, flag, flag_if};
 
-const CLEAR_TO_SEND: u8 = 3;
+const CTS: u8 = 3;
 const DATA: u8 = 4;
 const READ_RESPONSE: u8 = 5;
 const END_OF_READ: u8 = 7;
@@ -13,19 +13,23 @@ const ATOMIC_RESPONSE: u8 = 8;
 const RECEIPT: u8 = 10;
 const READ_DECLINED: u8 = 11;
 
-// Extensions. Each starts with the session token.
+// Extensions. Each starts with the connection token.
 const CREDIT: u8 = 48;
 const CREDIT_WANTED: u8 = 49;
 const TOMBSTONE: u8 = 50;
 const REFUSED: u8 = 51;
-const FAREWELL: u8 = 52;
+const DISCONNECT: u8 = 52;
 const CONNECT: u8 = 53;
+const CREDIT_RECALL: u8 = 56;
+const CREDIT_RETURN: u8 = 57;
+const ECHO: u8 = 58;
+const LOSS: u8 = 59;
 
 /// A packet other than a request or a handshake. A `send_id` names the operation that has the
 /// bytes, and a `recv_id` the one that takes them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Control {
-    ClearToSend {
+    Cts {
         send_id: u32,
         recv_id: u32,
         window: u64,
@@ -68,6 +72,18 @@ pub(crate) enum Control {
     CreditWanted {
         chunks: u32,
     },
+    /// Credit is short here: give back what is not being used.
+    CreditRecall,
+    CreditReturn {
+        messages: u32,
+        chunks: u32,
+    },
+    /// Asks for a receipt, as proof that the receiver still has this connection.
+    Echo {
+        send_id: u32,
+    },
+    /// An earlier connection broke, and messages on it may be lost.
+    Loss,
     /// The rest of this message will never come. It was charged `chunks`.
     Tombstone {
         message_id: u32,
@@ -78,7 +94,7 @@ pub(crate) enum Control {
         id: u32,
         refusal: Refusal,
     },
-    Farewell(Farewell),
+    Disconnect(Disconnect),
     /// A step in making a connection. The payload is the private data.
     Connect {
         step: Connect,
@@ -122,11 +138,11 @@ codes! {
 }
 
 codes! {
-    /// The ways to end a session, and to decline to.
-    Farewell {
+    /// The ways to end a connection, and to decline to.
+    Disconnect {
         /// I have nothing under way and would like my slot back. It is also the consent.
         Idle = 1,
-        /// I still need the session.
+        /// I still need the connection.
         Stay = 2,
         /// My endpoint is closing.
         Closing = 3,
@@ -181,8 +197,8 @@ impl Control {
     pub(crate) fn emit(self, stamp: Stamp) -> Header<{ Self::MAX_LEN }> {
         let (Stamp { connid, flags }, mut header) = (stamp, Header::new());
         match self {
-            Self::ClearToSend { send_id, recv_id, window, for_read } => {
-                header.start(CLEAR_TO_SEND, flags | flag_if(for_read, flag::READ_WINDOW));
+            Self::Cts { send_id, recv_id, window, for_read } => {
+                header.start(CTS, flags | flag_if(for_read, flag::READ_WINDOW));
                 header.u32(connid).u32(send_id).u32(recv_id).u64(window)
             }
             Self::Data { recv_id, len, offset } => {
@@ -209,14 +225,20 @@ impl Control {
             Self::CreditWanted { chunks } => {
                 header.start(CREDIT_WANTED, flags).u32(connid).u32(chunks)
             }
+            Self::CreditRecall => header.start(CREDIT_RECALL, flags).u32(connid).u32(0),
+            Self::CreditReturn { messages, chunks } => {
+                header.start(CREDIT_RETURN, flags).u32(connid).u32(messages).u32(chunks)
+            }
+            Self::Echo { send_id } => header.start(ECHO, flags).u32(connid).u32(send_id),
+            Self::Loss => header.start(LOSS, flags).u32(connid).u32(0),
             Self::Tombstone { message_id, chunks } => {
                 header.start(TOMBSTONE, flags).u32(connid).u32(message_id).u32(chunks)
             }
             Self::Refused { id, refusal } => {
                 header.start(REFUSED, flags).u32(connid).u32(id).u32(refusal as u32)
             }
-            Self::Farewell(farewell) => {
-                header.start(FAREWELL, flags).u32(connid).u32(farewell as u32)
+            Self::Disconnect(reason) => {
+                header.start(DISCONNECT, flags).u32(connid).u32(reason as u32)
             }
             Self::Connect { step, nonce } => {
                 header.start(CONNECT, flags).u32(connid).u32(step as u32).u64(nonce)
@@ -230,10 +252,10 @@ impl Control {
 pub(super) fn parse<'a>(kind: u8, flags: u16, r: &mut Reader<'a>) -> Option<(Stamp, Body<'a>)> {
     let first = r.u32()?;
     let (connid, control) = match kind {
-        CLEAR_TO_SEND => {
+        CTS => {
             let (send_id, recv_id, window) = (r.u32()?, r.u32()?, r.u64()?);
             let for_read = flags & flag::READ_WINDOW != 0;
-            (first, Control::ClearToSend { send_id, recv_id, window, for_read })
+            (first, Control::Cts { send_id, recv_id, window, for_read })
         }
         DATA => {
             let (connid, offset, len) = parse_data(flags, r)?;
@@ -254,7 +276,7 @@ pub(super) fn parse<'a>(kind: u8, flags: u16, r: &mut Reader<'a>) -> Option<(Sta
             let (_, recv_id, len) = (r.u32()?, r.u32()?, r.u64()?);
             (first, Control::AtomicResponse { recv_id, len })
         }
-        _ if flags & flag::SESSION != 0 => (first, parse_extension(kind, r)?),
+        _ if flags & flag::TOKEN != 0 => (first, parse_extension(kind, r)?),
         _ => return None,
     };
     Some((Stamp::new(flags, connid), Body::Control(control)))
@@ -283,13 +305,17 @@ fn parse_extension(kind: u8, r: &mut Reader<'_>) -> Option<Control> {
     Some(match kind {
         CREDIT => Control::Credit { messages: first, chunks: r.u32()?, scarce: r.u32()? & 1 != 0 },
         CREDIT_WANTED => Control::CreditWanted { chunks: first },
+        CREDIT_RECALL => Control::CreditRecall,
+        CREDIT_RETURN => Control::CreditReturn { messages: first, chunks: r.u32()? },
+        ECHO => Control::Echo { send_id: first },
+        LOSS => Control::Loss,
         TOMBSTONE => Control::Tombstone { message_id: first, chunks: r.u32()? },
         // A reason added later must still end the operation.
         REFUSED => {
             let refusal = Refusal::from_code(r.u32()?).unwrap_or(Refusal::Abandoned);
             Control::Refused { id: first, refusal }
         }
-        FAREWELL => Control::Farewell(Farewell::from_code(first)?),
+        DISCONNECT => Control::Disconnect(Disconnect::from_code(first)?),
         CONNECT => Control::Connect { step: Connect::from_code(first)?, nonce: r.u64()? },
         _ => return None,
     })

@@ -4,7 +4,9 @@ use core::fmt::{self, Display, Formatter};
 
 use cambric_hal::View;
 
-use super::{AtomicRequest, Body, Envelope, Handshake, Iovs, Packet, Receipt};
+use super::codec::{Reader, VERSION};
+use super::handshake::OtherVersion;
+use super::{AtomicRequest, Body, Compact, Envelope, Handshake, Iovs, Packet, Receipt};
 
 /// Says in one line what a packet holds, as the engine's own parser reads it. Any bytes will do.
 ///
@@ -15,6 +17,15 @@ use super::{AtomicRequest, Body, Envelope, Handshake, Iovs, Packet, Receipt};
 /// ```
 pub fn describe_packet(packet: &[u8]) -> impl Display {
     fmt::from_fn(move |f| {
+        if let Some((Compact { tag, data }, payload)) = Compact::parse(packet.into()) {
+            write!(f, "Message {{ protocol: Eager, len: {}", payload.len())?;
+            tag.map_or(Ok(()), |tag| write!(f, ", tag: {tag:#x}"))?;
+            close_with_data(f, data)?;
+            return bytes(f, payload);
+        }
+        if let Some(described) = short_rma(f, Reader(packet.into())) {
+            return described;
+        }
         let Some(Packet { body, payload, .. }) = Packet::parse(packet.into()) else {
             return write!(f, "malformed, starting {:02x?}", &packet[..packet.len().min(8)]);
         };
@@ -35,10 +46,38 @@ pub fn describe_packet(packet: &[u8]) -> impl Display {
                 write!(f, "fetches: {fetches}, {} }}", ranges(targets))
             }
             Body::Control(control) => write!(f, "{control:?}"),
-            Body::Answer { name } => write!(f, "Answer {{ name: {name} }}"),
         }?;
-        if payload.is_empty() { Ok(()) } else { write!(f, " + {} bytes", payload.len()) }
+        bytes(f, payload)
     })
+}
+
+fn bytes(f: &mut Formatter<'_>, payload: View<'_>) -> fmt::Result {
+    if payload.is_empty() { Ok(()) } else { write!(f, " + {} bytes", payload.len()) }
+}
+
+/// Types 54 and 55 are no longer sent, but stored captures have them.
+fn short_rma(f: &mut Formatter<'_>, mut reader: Reader<'_>) -> Option<fmt::Result> {
+    let ([kind @ (54 | 55), VERSION, low, high], _, name) =
+        (reader.0.read()?, reader.u32()?, reader.u32()?)
+    else {
+        return None;
+    };
+    let described = if kind == 55 {
+        write!(f, "Answer {{ name: {name} }}")
+    } else {
+        let (flags, id, at) = (u16::from_le_bytes([low, high]), reader.u32()?, reader.iovs(1)?);
+        let (at, datatype, op) = (ranges(at), flags >> 3 & 0xf, flags >> 7 & 0x1f);
+        match flags & 7 {
+            0 => write!(f, "Write {{ send_id: {name}, protocol: Eager, {at} }}"),
+            1 => write!(f, "Read {{ recv_id: {name}, {at} }}"),
+            action => write!(
+                f,
+                "Atomic {{ id: {id}, op: {op}, datatype: {datatype}, fetches: {}, {at} }}",
+                action > 2
+            ),
+        }
+    };
+    Some(described.and_then(|()| bytes(f, reader.0)))
 }
 
 fn handshake(f: &mut Formatter<'_>, bytes: View<'_>) -> fmt::Result {
@@ -46,8 +85,8 @@ fn handshake(f: &mut Formatter<'_>, bytes: View<'_>) -> fmt::Result {
         return f.write_str("malformed handshake");
     };
     match hello {
-        Some(Ok(hello)) => {
-            write!(f, "Hello {{ greeting: {:?}, address: {:?} }}", hello.greeting, hello.address)
+        Some(Ok(hello) | Err(OtherVersion(Some(hello)))) => {
+            write!(f, "Hello {{ kind: {:?}, address: {:?} }}", hello.kind, hello.address)
         }
         Some(Err(_)) => f.write_str("Hello of another version"),
         None => write!(f, "Handshake {{ features: {:#x} }}", features.bits()),
@@ -63,7 +102,7 @@ fn message(f: &mut Formatter<'_>, envelope: &Envelope, offset: u64) -> fmt::Resu
     if *receipt != Receipt::Never {
         write!(f, ", receipt: {receipt:?}")?;
     }
-    if *receipt != Receipt::Never || envelope.unasked < *len {
+    if *receipt != Receipt::Never || envelope.eager_len < *len {
         write!(f, ", send_id: {}", envelope.send_id)?;
     }
     envelope.tag.map_or(Ok(()), |tag| write!(f, ", tag: {tag:#x}"))?;

@@ -14,7 +14,7 @@ const USER_RECEIVE_QP: u16 = 0x4;
 const ONE_FEATURE_WORD: u32 = 4;
 
 /// The version of the extensions. A hello gives the oldest and newest that its sender speaks.
-const EXTENSION_VERSION: u8 = 1;
+const EXTENSION_VERSION: u8 = 2;
 
 bitflags::bitflags! {
     /// What an endpoint announces that it can do.
@@ -36,20 +36,20 @@ bitflags::bitflags! {
 
 /// What the sender of a hello wants.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Greeting {
-    /// A session: it offers its token.
+pub(crate) enum HelloKind {
+    /// A connection: it offers its token.
     Offer = 1,
     /// Nothing: it has seen its token echoed, and has taken ours.
     Agreed = 2,
-    /// To hear `Agreed`, as proof that we still have the session.
+    /// To hear `Agreed`, as proof that we still have the connection.
     Ping = 3,
-    /// Nothing: it has no session with the holder of the echoed token.
+    /// Nothing: it has no connection with the holder of the echoed token.
     Unknown = 4,
 }
 
 /// The limits that an endpoint asks its peers to keep.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Terms {
+pub(crate) struct Parameters {
     pub(crate) max_packet: u32,
     pub(crate) eager_bytes: u32,
     pub(crate) accesses: u32,
@@ -57,19 +57,22 @@ pub(crate) struct Terms {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Hello {
-    pub(crate) greeting: Greeting,
-    /// Whether the sender has no other session with the receiver.
+    pub(crate) kind: HelloKind,
+    /// Whether the sender has no other connection with the receiver.
     pub(crate) is_sole: bool,
+    /// Whether it is an offer on a connected, ordered link, and the sender will dial no other path.
+    pub(crate) is_final: bool,
     pub(crate) token: u32,
     /// The last token seen from the receiver, or 0.
     pub(crate) echo: u32,
-    pub(crate) terms: Terms,
+    pub(crate) parameters: Parameters,
     pub(crate) address: Address,
 }
 
-/// The sender speaks no version of the extensions that we do.
+/// The sender speaks no version of the extensions that we do. A hello of version 1 can still be
+/// read, for the sake of stored captures.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct OtherVersion;
+pub(crate) struct OtherVersion(pub(super) Option<Hello>);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Handshake {
@@ -96,10 +99,15 @@ impl Handshake {
         features.set(Features::HELLO, hello.is_some());
         header.start(HANDSHAKE, flags | flag::CONNID).u32(ONE_FEATURE_WORD).u64(features.bits());
         header.u64(self.connid.into()).u64_if(host_id).u64_if(device_version).u64_if(landing);
-        if let Some(Hello { greeting, is_sole, token, echo, terms, address }) = hello {
-            header.put(&[EXTENSION_VERSION, EXTENSION_VERSION, greeting as u8, is_sole.into()]);
-            header.u32(token).u32(echo).u32(terms.max_packet).u32(terms.eager_bytes);
-            header.u32(terms.accesses).put(address.as_bytes());
+        if let Some(Hello { kind, is_sole, is_final, token, echo, parameters, address }) = hello {
+            header.put(&[
+                EXTENSION_VERSION,
+                EXTENSION_VERSION,
+                kind as u8,
+                u8::from(is_sole) | u8::from(is_final) << 1,
+            ]);
+            header.u32(token).u32(echo).u32(parameters.max_packet).u32(parameters.eager_bytes);
+            header.u32(parameters.accesses).put(address.as_bytes());
         }
     }
 
@@ -123,15 +131,30 @@ impl Handshake {
 }
 
 fn parse_hello(mut reader: Reader<'_>) -> Option<Result<Hello, OtherVersion>> {
-    let [oldest, newest, greeting, flags] = reader.0.read()?;
-    if !(oldest..=newest).contains(&EXTENSION_VERSION) {
-        return Some(Err(OtherVersion));
+    let [oldest, newest, kind, flags] = reader.0.read()?;
+    if (oldest..=newest).contains(&EXTENSION_VERSION) {
+        return parse_fields(kind, flags, reader).map(Ok);
     }
-    let greetings = [Greeting::Offer, Greeting::Agreed, Greeting::Ping, Greeting::Unknown];
-    let greeting = greetings.into_iter().find(|&known| known as u8 == greeting)?;
+    Some(Err(OtherVersion(parse_fields(kind, flags, reader).filter(|_| newest == 1))))
+}
+
+fn parse_fields(kind: u8, flags: u8, mut reader: Reader<'_>) -> Option<Hello> {
+    let kinds = [HelloKind::Offer, HelloKind::Agreed, HelloKind::Ping, HelloKind::Unknown];
+    let kind = kinds.into_iter().find(|&known| known as u8 == kind)?;
     let (token, echo) = (reader.u32()?, reader.u32()?);
-    let terms =
-        Terms { max_packet: reader.u32()?, eager_bytes: reader.u32()?, accesses: reader.u32()? };
+    let parameters = Parameters {
+        max_packet: reader.u32()?,
+        eager_bytes: reader.u32()?,
+        accesses: reader.u32()?,
+    };
     let address = Address::from_bytes(&reader.0.read::<{ Address::LEN }>()?).ok()?;
-    Some(Ok(Hello { greeting, is_sole: flags & 1 != 0, token, echo, terms, address }))
+    Some(Hello {
+        kind,
+        is_sole: flags & 1 != 0,
+        is_final: flags & 2 != 0,
+        token,
+        echo,
+        parameters,
+        address,
+    })
 }

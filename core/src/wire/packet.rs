@@ -5,7 +5,7 @@ use cambric_hal::{Address, View};
 use super::codec::{Reader, Stamp, VERSION};
 use super::request::FIRST_REQUEST;
 use super::{AtomicRequest, Control, Envelope, Handshake, ReadRequest, WriteRequest};
-use super::{brief, control, handshake, request};
+use super::{control, handshake, request};
 
 /// A packet whose header has been copied out and checked for length.
 #[derive(Debug)]
@@ -43,10 +43,6 @@ pub(crate) enum Body<'a> {
         targets: View<'a>,
     },
     Control(Control),
-    /// The answer to a brief request.
-    Answer {
-        name: u32,
-    },
 }
 
 impl<'a> Packet<'a> {
@@ -58,12 +54,6 @@ impl<'a> Packet<'a> {
         let (stamp, body) = match kind {
             _ if version != VERSION => return None,
             FIRST_REQUEST.. => return request::parse(kind, flags, reader),
-            brief::BRIEF => return brief::expand(packet),
-            brief::ANSWER => {
-                let (stamp, name, bytes) = brief::Answer::parse(packet)?;
-                reader.0 = bytes;
-                (stamp, Body::Answer { name })
-            }
             handshake::HANDSHAKE => (Stamp::default(), Body::Handshake(packet)),
             _ => control::parse(kind, flags, &mut reader)?,
         };
@@ -74,7 +64,7 @@ impl<'a> Packet<'a> {
     pub(crate) fn sender(&self) -> Option<Address> {
         match self.body {
             Body::Handshake(bytes) => Some(Handshake::parse(bytes)?.hello?.ok()?.address),
-            Body::Trigger if self.stamp.is_session() => None,
+            Body::Trigger if self.stamp.is_token() => None,
             _ => self.sender.clone().read().map(|raw| Address::from_efa_bytes(&raw)),
         }
     }

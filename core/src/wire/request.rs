@@ -3,13 +3,13 @@
 use cambric_hal::View;
 
 use super::codec::{Header, Iov, Reader, Stamp, flag, flag_if};
-use super::{Body, Packet};
+use super::{Body, Compact, Packet};
 use crate::features::RDMA;
 
 pub(super) const FIRST_REQUEST: u8 = 64;
 
 // Each message type is followed by its tagged twin.
-pub(super) const EAGER: u8 = 64;
+const EAGER: u8 = 64;
 const MEDIUM: u8 = 66;
 const LONG: u8 = 68;
 const LONG_READ: u8 = 128;
@@ -42,8 +42,8 @@ pub(crate) enum Protocol {
     /// In several requests, each with the whole envelope.
     Medium,
     /// In data packets, once the receiver says that it is clear to send.
-    Long,
-    /// As `Long`, after the receiver declined to read them.
+    Rendezvous,
+    /// As `Rendezvous`, after the receiver declined to read them.
     Resumed,
     /// The receiver reads them.
     Read,
@@ -70,7 +70,7 @@ pub(crate) struct Envelope {
     pub(crate) data: Option<u64>,
     pub(crate) len: u64,
     /// How many bytes, from the start, come without being asked for.
-    pub(crate) unasked: u64,
+    pub(crate) eager_len: u64,
     pub(crate) protocol: Protocol,
     pub(crate) receipt: Receipt,
 }
@@ -79,16 +79,41 @@ impl Envelope {
     /// The longest header of a message that carries bytes.
     pub(crate) const MAX_LEN: usize = 52;
 
+    /// The envelope of a message that is one packet and asks for no receipt.
+    #[inline]
+    pub(crate) fn eager(id: u32, Compact { tag, data }: Compact, len: usize) -> Self {
+        Self { id, tag, data, len: len as u64, eager_len: len as u64, ..Self::default() }
+    }
+
+    /// Whether all of its bytes come without being asked for.
+    #[inline]
+    pub(crate) fn is_pushed(&self) -> bool {
+        matches!(self.protocol, Protocol::Eager | Protocol::Medium)
+    }
+
+    /// Whether its sender waits to hear of it.
+    #[inline]
+    pub(crate) fn is_answered(&self) -> bool {
+        self.receipt != Receipt::Never || !self.is_pushed()
+    }
+
     /// Writes the header of the packet whose bytes start at `offset`, or that lends `source`.
-    pub(crate) fn emit(&self, stamp: Stamp, offset: u64, source: Iov, header: &mut Header) {
+    #[inline]
+    pub(crate) fn emit<const N: usize>(
+        &self,
+        stamp: Stamp,
+        offset: u64,
+        source: Iov,
+        header: &mut Header<N>,
+    ) {
         let receipt = self.receipt != Receipt::Never;
         let kind = match (self.protocol, receipt) {
             (Protocol::Eager, false) => EAGER,
             (Protocol::Eager, true) => EAGER_RECEIPT,
             (Protocol::Medium, false) => MEDIUM,
             (Protocol::Medium, true) => MEDIUM_RECEIPT,
-            (Protocol::Long | Protocol::Resumed, false) => LONG,
-            (Protocol::Long | Protocol::Resumed, true) => LONG_RECEIPT,
+            (Protocol::Rendezvous | Protocol::Resumed, false) => LONG,
+            (Protocol::Rendezvous | Protocol::Resumed, true) => LONG_RECEIPT,
             (Protocol::Read, _) => LONG_READ,
         };
         let flags = flag::MESSAGE
@@ -125,10 +150,12 @@ pub(crate) struct WriteRequest {
 impl WriteRequest {
     /// The longest header that [`emit`](Self::emit) writes for an eager write.
     pub(crate) const MAX_EAGER_LEN: usize = 52;
+    /// The longest header of a write, read or atomic.
+    pub(crate) const MAX_LEN: usize = 60;
 
     /// Writes the header of an eager or long write. Ours always ask for a receipt.
     #[inline]
-    pub(crate) fn emit(&self, stamp: Stamp, target: Iov, header: &mut Header) {
+    pub(crate) fn emit<const N: usize>(&self, stamp: Stamp, target: Iov, header: &mut Header<N>) {
         let flags = flag_if(self.data.is_some(), flag::DATA) | stamp.flags;
         if self.protocol == Protocol::Eager {
             header.start(EAGER_WRITE_RECEIPT, flags).u32(1).u32(self.send_id).u32(0);
@@ -151,7 +178,7 @@ pub(crate) struct ReadRequest {
 
 impl ReadRequest {
     #[inline]
-    pub(crate) fn emit(&self, stamp: Stamp, target: Iov, header: &mut Header) {
+    pub(crate) fn emit<const N: usize>(&self, stamp: Stamp, target: Iov, header: &mut Header<N>) {
         header.start(if self.window.is_some() { WINDOWED_READ } else { SHORT_READ }, stamp.flags);
         header.u32(1).u64(self.len).u32(self.recv_id).u32(self.window.unwrap_or(self.len as u32));
         header.iov(target).u32(stamp.connid);
@@ -175,7 +202,7 @@ impl AtomicRequest {
     pub(crate) const LEN: usize = 52;
 
     #[inline]
-    pub(crate) fn emit(&self, stamp: Stamp, target: Iov, header: &mut Header) {
+    pub(crate) fn emit<const N: usize>(&self, stamp: Stamp, target: Iov, header: &mut Header<N>) {
         let kind = match self {
             Self { compares: true, .. } => COMPARE_ATOMIC,
             Self { fetches: true, .. } => FETCH_ATOMIC,
@@ -192,7 +219,7 @@ impl AtomicRequest {
 /// If the sender `has_other_name`, as under `auto`, the packet is marked so that a Cambric peer
 /// does not take the EFA address for a stranger's. The hello that follows has the whole address.
 pub(crate) fn handshake_trigger(sender: &[u8; 32], has_other_name: bool, header: &mut Header) {
-    let flags = flag::ADDRESS | flag_if(has_other_name, flag::SESSION);
+    let flags = flag::ADDRESS | flag_if(has_other_name, flag::TOKEN);
     // libfabric declares four bytes more than the address, and so do we.
     header.start(EAGER_WRITE, flags).u32(0).u32(36).put(sender).u32(0);
 }
@@ -252,18 +279,18 @@ fn parse_message(untagged: u8, kind: u8, flags: u16, mut reader: Reader<'_>) -> 
         EAGER | EAGER_RECEIPT => {}
         MEDIUM | MEDIUM_RECEIPT => {
             (envelope.protocol, envelope.len) = (Protocol::Medium, reader.u64()?);
-            (envelope.unasked, offset) = (envelope.len, reader.u64()?);
+            (envelope.eager_len, offset) = (envelope.len, reader.u64()?);
         }
         LONG | LONG_RECEIPT => {
             let resumed = flags & flag::RESUMED != 0;
-            envelope.protocol = if resumed { Protocol::Resumed } else { Protocol::Long };
+            envelope.protocol = if resumed { Protocol::Resumed } else { Protocol::Rendezvous };
             (envelope.len, envelope.send_id, _) = (reader.u64()?, reader.u32()?, reader.u32()?);
         }
         _ => {
             (envelope.protocol, envelope.len) = (Protocol::Read, reader.u64()?);
             (envelope.send_id, source_count) = (reader.u32()?, reader.u32()?);
             if untagged == RUNT_READ {
-                (offset, envelope.unasked) = (reader.u64()?, reader.u64()?);
+                (offset, envelope.eager_len) = (reader.u64()?, reader.u64()?);
             }
         }
     }
@@ -277,11 +304,11 @@ fn parse_message(untagged: u8, kind: u8, flags: u16, mut reader: Reader<'_>) -> 
     let sources = reader.iovs(source_count)?;
     let carried = reader.0.len() as u64;
     match envelope.protocol {
-        Protocol::Eager => (envelope.len, envelope.unasked) = (carried, carried),
-        Protocol::Long => envelope.unasked = carried,
+        Protocol::Eager => (envelope.len, envelope.eager_len) = (carried, carried),
+        Protocol::Rendezvous => envelope.eager_len = carried,
         Protocol::Medium | Protocol::Resumed | Protocol::Read => {}
     }
-    if offset.checked_add(carried)? > envelope.unasked || envelope.unasked > envelope.len {
+    if offset.checked_add(carried)? > envelope.eager_len || envelope.eager_len > envelope.len {
         return None;
     }
     trailer.packet(Body::Message { envelope, offset, sources }, reader.0)
@@ -299,7 +326,7 @@ fn parse_write(kind: u8, flags: u16, mut reader: Reader<'_>) -> Option<Packet<'_
             (request.len, request.send_id) = (reader.u64()?, reader.u32()?);
             (request.protocol, source_count) = match (kind, reader.u32()?) {
                 (LONG_READ_WRITE, count) => (Protocol::Read, count),
-                _ => (Protocol::Long, 0),
+                _ => (Protocol::Rendezvous, 0),
             };
         }
     }
@@ -310,7 +337,7 @@ fn parse_write(kind: u8, flags: u16, mut reader: Reader<'_>) -> Option<Packet<'_
     let carried = reader.0.len() as u64;
     match request.protocol {
         Protocol::Eager => request.len = carried,
-        Protocol::Long if carried > request.len => return None,
+        Protocol::Rendezvous if carried > request.len => return None,
         Protocol::Read if carried > 0 => return None,
         _ => {}
     }

@@ -1,4 +1,4 @@
-//! The bytes of every packet that we send. Released peers read these, so they never change.
+//! The bytes of every packet that we send. A change here needs a new version of the hello.
 
 use std::string::String;
 use std::vec::Vec;
@@ -7,7 +7,7 @@ use cambric_hal::{Address, Incarnation, Path, View};
 
 use super::*;
 
-const STAMP: Stamp = Stamp::session(0xaabb_ccdd);
+const STAMP: Stamp = Stamp::token(0xaabb_ccdd);
 const TARGET: Iov = Iov { address: 0x11, len: 0x22, key: 0x33 };
 const IOV: &str = "1100000000000000 2200000000000000 3300000000000000";
 
@@ -42,8 +42,8 @@ fn messages_are_fixed() {
             OnDelivery,
             "88040cc0 01000000 0200000000000000 0900000000000000 0000000000000000",
         ),
-        (Long, Never, "45040cc0 01000000 0900000000000000 02000000 20000000"),
-        (Long, OnDelivery, "8a040cc0 01000000 0900000000000000 02000000 20000000"),
+        (Rendezvous, Never, "45040cc0 01000000 0900000000000000 02000000 20000000"),
+        (Rendezvous, OnDelivery, "8a040cc0 01000000 0900000000000000 02000000 20000000"),
         (Resumed, Never, "45040ce0 01000000 0900000000000000 02000000 20000000"),
         (Read, Never, "81040cc0 01000000 0900000000000000 02000000 01000000"),
     ];
@@ -55,7 +55,7 @@ fn messages_are_fixed() {
             tag: Some(7),
             data: None,
             len: if protocol == Eager { 0 } else { 9 },
-            unasked: if protocol == Medium { 9 } else { 0 },
+            eager_len: if protocol == Medium { 9 } else { 0 },
             protocol,
             receipt,
         };
@@ -69,23 +69,22 @@ fn messages_are_fixed() {
 }
 
 #[test]
-fn the_shortcut_writes_and_reads_the_same_bytes() {
-    let short = Eager { stamp: STAMP, id: 1, tag: None, data: Some(8) };
-    let sample = bytes("400406c0 01000000 0800000000000000 ddccbbaa");
-    let mut header = Header::new();
-    Envelope { id: 1, data: Some(8), ..Envelope::default() }.emit(STAMP, 0, TARGET, &mut header);
-    assert_eq!((short.emit().as_bytes(), header.as_bytes()), (&sample[..], &sample[..]));
-    assert_eq!(Eager::parse(sample[..].into()).unwrap().0, short);
-    let mut in_place = [0; 20];
-    assert!(short.write(in_place[..].as_mut().into()).is_empty());
-    assert_eq!((&in_place[..], short.len()), (&sample[..], 20));
-    assert!(Eager::parse_tagged(sample[..].into(), 32).is_none());
+fn compact_headers_are_fixed() {
+    for (sent, hex) in [
+        (Compact { tag: Some(7), data: None }, "21000000 0700000000000000"),
+        (Compact { tag: None, data: Some(8) }, "22000000 0000000000000000 0800000000000000"),
+    ] {
+        let ((header, len), sample) = (sent.emit(), bytes(hex));
+        assert_eq!(header[..len], sample);
+        assert_eq!(Compact::parse(sample[..].into()).unwrap().0, sent);
+        assert!((0..len).all(|len| Compact::parse(sample[..len].into()).is_none()), "{hex}");
+    }
 }
 
 #[test]
 fn accesses_are_fixed() {
     let eager = WriteRequest { send_id: 2, data: Some(8), receipt: true, ..Default::default() };
-    let long = WriteRequest { len: 9, data: None, protocol: Protocol::Long, ..eager };
+    let long = WriteRequest { len: 9, data: None, protocol: Protocol::Rendezvous, ..eager };
     for (sent, hex) in [
         (eager, "8b0402c0 01000000 02000000 00000000 IOV 0800000000000000 ddccbbaa"),
         (long, "8c0400c0 01000000 0900000000000000 02000000 20000000 IOV ddccbbaa"),
@@ -121,7 +120,7 @@ fn control_packets_are_fixed() {
     let (send_id, recv_id, message_id, len, chunks) = (2, 3, 1, 9, 5);
     let samples = [
         (
-            ClearToSend { send_id, recv_id, window: 9, for_read: true },
+            Cts { send_id, recv_id, window: 9, for_read: true },
             "030480c0 ddccbbaa 02000000 03000000 0900000000000000",
         ),
         (
@@ -143,7 +142,7 @@ fn control_packets_are_fixed() {
         (CreditWanted { chunks }, "310400c0 ddccbbaa 05000000"),
         (Tombstone { message_id, chunks }, "320400c0 ddccbbaa 01000000 05000000"),
         (Refused { id: 2, refusal: Refusal::Retry }, "330400c0 ddccbbaa 02000000 06000000"),
-        (Farewell(super::Farewell::Closing), "340400c0 ddccbbaa 03000000"),
+        (Disconnect(super::Disconnect::Closing), "340400c0 ddccbbaa 03000000"),
         (
             Connect { step: super::Connect::Accept, nonce: 9 },
             "350400c0 ddccbbaa 02000000 0900000000000000",
@@ -161,9 +160,16 @@ fn control_packets_are_fixed() {
 #[test]
 fn the_handshake_is_fixed_and_names_another_version() {
     let address = Address::new(Path::Node(1)).with_incarnation(Incarnation::new(6));
-    let terms = Terms { max_packet: 0x200, eager_bytes: 0x400, accesses: 2 };
-    let hello =
-        Hello { greeting: Greeting::Offer, is_sole: false, token: 4, echo: 5, terms, address };
+    let parameters = Parameters { max_packet: 0x200, eager_bytes: 0x400, accesses: 2 };
+    let hello = Hello {
+        kind: HelloKind::Offer,
+        is_sole: false,
+        is_final: false,
+        token: 4,
+        echo: 5,
+        parameters,
+        address,
+    };
     let features = Features::RECEIPTS | Features::CONNID | Features::HELLO;
     let sent = Handshake {
         features,
@@ -175,7 +181,7 @@ fn the_handshake_is_fixed_and_names_another_version() {
     };
     let mut sample = bytes(
         "09040280 04000000 0a00000000000040 0600000000000000 a1ef000000000000
-         01010100 04000000 05000000 00020000 00040000 02000000",
+         02020100 04000000 05000000 00020000 00040000 02000000",
     );
     sample.extend(address.as_bytes());
     let mut header = Header::new();
@@ -186,8 +192,9 @@ fn the_handshake_is_fixed_and_names_another_version() {
         (sample[32], sample[33]) = (oldest, newest);
         Handshake::parse(View::from(&sample[..])).unwrap()
     };
-    assert_eq!((with_versions(1, 1), with_versions(1, 9)), (sent, sent));
-    assert!(with_versions(2, 9).hello.unwrap().is_err());
+    assert_eq!((with_versions(2, 2), with_versions(1, 9)), (sent, sent));
+    assert!(with_versions(1, 1).hello.unwrap().is_err());
+    assert!(with_versions(3, 9).hello.unwrap().is_err());
 }
 
 #[test]

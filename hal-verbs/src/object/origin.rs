@@ -26,6 +26,11 @@ impl Origin {
         Self(GENERATION.load(Ordering::Relaxed))
     }
 
+    /// The count of forks itself, for code that cannot name this type.
+    pub fn forks(self) -> &'static AtomicU32 {
+        &GENERATION
+    }
+
     /// Whether this is a child of that process. It must then leave alone what it inherited.
     #[inline]
     pub fn is_inherited(self) -> bool {

@@ -4,8 +4,8 @@
 
 use cambric_hal::{
     Address, Device, Error, Full, Incarnation, Incident, Instant, Landed, Lent, Memory, Path,
-    PeerSlot, Policy, Registration, Route, Sink, Token, Transfer, Verdict, View, ViewMut, Wait,
-    ZeroCopy,
+    PeerSlot, Policy, Rdma, Registration, Route, Sink, Token, Transfer, Verdict, View, ViewMut,
+    Wait, ZeroCopy,
 };
 
 use super::{Capture, NO_PEER, RECEIVED, SENT};
@@ -103,17 +103,19 @@ impl<D: Device> Device for Tap<D> {
         self.device.wait_descriptor()
     }
 
+    fn rdma(&mut self) -> Option<&mut dyn Rdma> {
+        Some(self)
+    }
+}
+
+impl<D: Device> Rdma for Tap<D> {
     unsafe fn register(&mut self, memory: Memory) -> Result<Registration, Error> {
         // SAFETY: the caller's promise is passed on.
-        unsafe { self.device.register(memory) }
+        unsafe { self.device.rdma().register(memory) }
     }
 
     fn deregister(&mut self, local_key: u64) {
-        self.device.deregister(local_key);
-    }
-
-    fn zero_copy(&mut self) -> Option<&mut dyn ZeroCopy> {
-        self.device.zero_copy()
+        self.device.rdma().deregister(local_key);
     }
 
     unsafe fn transfer(
@@ -123,11 +125,15 @@ impl<D: Device> Device for Tap<D> {
         token: Token,
     ) -> Result<(), Error> {
         // SAFETY: the caller's promise is passed on.
-        unsafe { self.device.transfer(peer, transfer, token) }?;
+        unsafe { self.device.rdma().transfer(peer, transfer, token) }?;
         let Transfer { direction, len, remote_address, .. } = transfer;
         self.capture
             .note(peer.0, format_args!("device {direction:?} at {remote_address:#x}+{len}"));
         Ok(())
+    }
+
+    fn zero_copy(&mut self) -> Option<&mut dyn ZeroCopy> {
+        self.device.rdma()?.zero_copy()
     }
 }
 

@@ -7,11 +7,11 @@ use std::ptr::{self, NonNull};
 use std::sync::LazyLock;
 
 use cambric_hal::{Error, MemorySource, Pages};
-use rustix::mm::{self, MapFlags, ProtFlags};
+use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
 
 /// The [`MemorySource`] of a Linux process: each block is a private mapping of its own.
 ///
-/// Base pages are committed as they are touched, so a generous limit costs only address space.
+/// Base pages are committed as they are touched, and a domain's tables grow as they fill.
 /// A block shares no page with other data, so it can be registered with a NIC, and a forked child
 /// gets a copy that it may drop.
 #[derive(Clone, Copy, Debug, Default)]
@@ -38,6 +38,10 @@ fn map(layout: Layout, pages: Pages) -> Option<NonNull<u8>> {
     let base =
         unsafe { mm::mmap_anonymous(ptr::null_mut(), total, rights, flags | MapFlags::PRIVATE) };
     let base = base.ok()?.cast::<u8>();
+    if pages == Pages::Base {
+        // SAFETY: the advice changes no bytes. Without it, one touch could commit 2 MiB.
+        let _ = unsafe { mm::madvise(base.cast(), total, Advice::LinuxNoHugepage) };
+    }
     let before = base.align_offset(layout.align());
     // SAFETY: both ends are whole pages of the new mapping, outside the block.
     unsafe {
@@ -67,6 +71,20 @@ unsafe impl MemorySource for System {
             // SAFETY: this is the range that `map` kept, and the caller is done with it.
             unsafe { unmap(start.as_ptr(), layout.size().next_multiple_of(page)) }
         }
+    }
+
+    fn can_grow(&self) -> bool {
+        true
+    }
+
+    unsafe fn grow(&self, start: NonNull<u8>, layout: Layout, size: usize) -> Option<NonNull<u8>> {
+        if layout.align() > rustix::param::page_size() {
+            return None;
+        }
+        // SAFETY: this is the range that `map` kept, and the caller forgets where it was.
+        let moved =
+            unsafe { mm::mremap(start.as_ptr().cast(), layout.size(), size, MremapFlags::MAYMOVE) };
+        NonNull::new(moved.ok()?.cast())
     }
 
     fn huge_page_sizes(&self) -> &[usize] {

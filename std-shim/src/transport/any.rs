@@ -4,8 +4,8 @@
 
 use cambric_core::link::NearFar;
 use cambric_hal::{
-    Access, Address, Device, Error, Full, Instant, Lent, Memory, PeerSlot, Policy, Registration,
-    Route, Sink, Token, Transfer, View, ViewMut, Wait, ZeroCopy,
+    Address, Device, Error, Full, Instant, Lent, PeerSlot, Policy, Rdma, Route, Sink, Token, View,
+    Wait,
 };
 
 use super::boxed::Boxed;
@@ -50,18 +50,6 @@ impl AnyDevice {
     pub(crate) fn registers_buffers(&self) -> bool {
         self.extras.registers_buffers
     }
-
-    /// Out of line, so that a network device does not pay for saving its registers.
-    #[inline(never)]
-    fn send_nearby(
-        &mut self,
-        peer: PeerSlot,
-        header: &[u8],
-        payload: View<'_>,
-        more: bool,
-    ) -> Result<(), Full> {
-        each!(&mut self.inner, device => device.send(peer, header, payload, more))
-    }
 }
 
 impl Device for AnyDevice {
@@ -93,25 +81,7 @@ impl Device for AnyDevice {
         payload: View<'_>,
         more: bool,
     ) -> Result<(), Full> {
-        match &mut self.inner {
-            Inner::Network(device) => device.send(peer, header, payload, more),
-            _ => self.send_nearby(peer, header, payload, more),
-        }
-    }
-
-    #[inline(always)]
-    fn send_in_place(
-        &mut self,
-        peer: PeerSlot,
-        len: usize,
-        fill: impl FnOnce(ViewMut<'_>),
-    ) -> bool {
-        let shm = match &mut self.inner {
-            Inner::Shm(shm) => shm,
-            Inner::Auto(both) => both.near_mut(),
-            Inner::Network(_) => return false,
-        };
-        shm.send_in_place(peer, len, fill)
+        each!(&mut self.inner, device => device.send(peer, header, payload, more))
     }
 
     unsafe fn lend(
@@ -140,21 +110,6 @@ impl Device for AnyDevice {
         each!(&mut self.inner, device => device.poll(now, budget, sink));
     }
 
-    #[inline(always)]
-    fn poll_in_place(
-        &mut self,
-        now: Instant,
-        budget: usize,
-        take: impl FnMut(PeerSlot, View<'_>) -> bool,
-    ) -> bool {
-        let shm = match &mut self.inner {
-            Inner::Shm(shm) => shm,
-            Inner::Auto(both) if !both.is_far_due(now) => both.near_mut(),
-            _ => return false,
-        };
-        shm.poll_in_place(now, budget, take)
-    }
-
     fn probe(&mut self, peer: PeerSlot) {
         each!(&mut self.inner, device => device.probe(peer));
     }
@@ -171,31 +126,8 @@ impl Device for AnyDevice {
         each!(&self.inner, device => device.wait_descriptor())
     }
 
-    unsafe fn register(&mut self, memory: Memory) -> Result<Registration, Error> {
-        // SAFETY: the caller's promise is passed on.
-        each!(&mut self.inner, device => unsafe { device.register(memory) })
-    }
-
-    fn deregister(&mut self, local_key: u64) {
-        each!(&mut self.inner, device => device.deregister(local_key));
-    }
-
-    unsafe fn transfer(
-        &mut self,
-        peer: PeerSlot,
-        transfer: Transfer,
-        token: Token,
-    ) -> Result<(), Error> {
-        // SAFETY: the caller's promise is passed on.
-        each!(&mut self.inner, device => unsafe { device.transfer(peer, transfer, token) })
-    }
-
-    fn zero_copy(&mut self) -> Option<&mut dyn ZeroCopy> {
-        each!(&mut self.inner, device => device.zero_copy())
-    }
-
-    #[inline(always)]
-    fn mapped(&mut self, peer: PeerSlot, remote_key: u64, access: Access) -> Option<ViewMut<'_>> {
-        each!(&mut self.inner, device => device.mapped(peer, remote_key, access))
+    #[inline]
+    fn rdma(&mut self) -> Option<&mut dyn Rdma> {
+        each!(&mut self.inner, device => device.rdma())
     }
 }

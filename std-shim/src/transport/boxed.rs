@@ -7,8 +7,8 @@
 #![allow(unsafe_code)]
 
 use cambric_hal::{
-    Access, Address, Device, Error, Full, Incident, Instant, Landed, Lent, Memory, Path, PeerSlot,
-    Policy, Registration, Route, Sink, Token, Transfer, Verdict, View, ViewMut, Wait, ZeroCopy,
+    Address, Device, Error, Full, Incident, Instant, Landed, Lent, Path, PeerSlot, Policy, Rdma,
+    Route, Sink, Token, Verdict, View, ViewMut, Wait,
 };
 
 /// Declares `$object`, which has these methods of `$trait` and can be a trait object, and
@@ -112,33 +112,21 @@ by_pointer! {
         fn probe(peer: PeerSlot);
         fn is_settled(peer: PeerSlot) -> bool;
         fn prepare_wait() -> Wait;
-        fn deregister(local_key: u64);
-        fn zero_copy() -> Option<&mut dyn ZeroCopy>;
-        fn mapped(peer: PeerSlot, remote_key: u64, access: Access) -> Option<ViewMut<'_>>;
+        fn rdma() -> Option<&mut dyn Rdma>;
     }
     unsafe {
         fn lend(peer: PeerSlot, header: &[u8], payload: View<'_>, key: Option<u64>, token: Token)
             -> Result<Lent, Full>;
-        fn register(memory: Memory) -> Result<Registration, Error>;
-        fn transfer(peer: PeerSlot, transfer: Transfer, token: Token) -> Result<(), Error>;
     }
     declared {
         fn poll(&mut self, now: Instant, budget: usize, sink: &mut dyn SinkObject);
-        fn poll_in_place(&mut self, now: Instant, budget: usize, take: Take<'_>) -> bool;
-        fn send_in_place(&mut self, peer: PeerSlot, len: usize, fill: Fill<'_, ()>) -> bool;
     }
     inward {
         fn poll(&mut self, now: Instant, budget: usize, sink: &mut dyn SinkObject) {
             Device::poll(self, now, budget, &mut AnySink(sink));
         }
 
-        fn poll_in_place(&mut self, now: Instant, budget: usize, take: Take<'_>) -> bool {
-            Device::poll_in_place(self, now, budget, take)
-        }
 
-        fn send_in_place(&mut self, peer: PeerSlot, len: usize, fill: Fill<'_, ()>) -> bool {
-            Device::send_in_place(self, peer, len, fill)
-        }
     }
     outward {
         #[inline]
@@ -146,33 +134,16 @@ by_pointer! {
             self.poll_into(now, budget, sink);
         }
 
-        fn poll_in_place(
-            &mut self,
-            now: Instant,
-            budget: usize,
-            mut take: impl FnMut(PeerSlot, View<'_>) -> bool,
-        ) -> bool {
-            self.device.poll_in_place(now, budget, &mut take)
-        }
 
-        fn send_in_place(
-            &mut self,
-            peer: PeerSlot,
-            len: usize,
-            fill: impl FnOnce(ViewMut<'_>),
-        ) -> bool {
-            self.device.send_in_place(peer, len, &mut once(fill))
-        }
     }
 }
 
 struct AnySink<'a>(&'a mut dyn SinkObject);
 
-type Fill<'a, T = usize> = &'a mut dyn FnMut(ViewMut<'_>) -> T;
-type Take<'a> = &'a mut dyn FnMut(PeerSlot, View<'_>) -> bool;
+type Fill<'a> = &'a mut dyn FnMut(ViewMut<'_>) -> usize;
 
 /// An `FnOnce` cannot be called through a reference.
-fn once<T: Default>(fill: impl FnOnce(ViewMut<'_>) -> T) -> impl FnMut(ViewMut<'_>) -> T {
+fn once(fill: impl FnOnce(ViewMut<'_>) -> usize) -> impl FnMut(ViewMut<'_>) -> usize {
     let mut fill = Some(fill);
     move |room| fill.take().map(|fill| fill(room)).unwrap_or_default()
 }

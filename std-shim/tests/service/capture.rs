@@ -54,10 +54,10 @@ fn both_ends_show_every_packet_on_every_transport() {
         for way in [" > ", " < "] {
             let lines = || text.lines().filter(|line| line.contains(way));
             for packet in [
-                "Hello { greeting: Offer, address: cambric1/",
+                "Hello { kind: Offer, address: cambric1/",
                 "protocol: Eager, len: 300, tag: 0x7 } + 300 bytes",
-                "protocol: Long, len: 100000, ",
-                "ClearToSend {",
+                "protocol: Rendezvous, len: 100000, ",
+                "Cts {",
                 "protocol: Eager, at: 0x4+3 } + 3 bytes",
             ] {
                 assert!(lines().any(|line| line.contains(packet)), "{way}{packet}:\n{text}");

@@ -132,6 +132,17 @@ impl World {
             Error::Abandoned => {
                 self.may_lose_peer(op.station, peer, error) || self.may_be_abandoned(id, peer)
             }
+            Error::Fenced => {
+                reach("a fence followed a failure");
+                let has_failed =
+                    |other: &Op| other.end.is_none_or(|end| matches!(end.result, Some(Err(_))));
+                let mut others = self
+                    .ops
+                    .iter()
+                    .enumerate()
+                    .filter(|&(at, it)| at != id && it.station == op.station);
+                op.is_fenced && others.any(|(_, other)| !other.is_passive() && has_failed(other))
+            }
             Error::Access(_) => self.may_be_refused(id),
             Error::Truncated { .. } => is_receive,
             Error::Busy("room for peers") => self.plan.is_crowded && op.threshold.is_some(),
@@ -150,10 +161,10 @@ impl World {
         let (op, now) = (&self.ops[id], self.network.now());
         let Some(peer) = peer else { return true };
         let gave_up = |other: &Op| {
-            let is_other_half = match op.kind {
-                OperationKind::Send => other.kind == OperationKind::Receive,
-                _ => other.kind == OperationKind::Send && other.peer == Some(op.station),
-            };
+            // A receive never gives up a message that it has matched.
+            let is_other_half = op.is_passive()
+                && other.kind == OperationKind::Send
+                && other.peer == Some(op.station);
             is_other_half && other.station == peer && (other.is_cancelled || other.deadline <= now)
         };
         matches!(

@@ -155,7 +155,11 @@ impl World {
         let Some(peer) = self.process(host).peers[other].take() else { return };
         note!(self, "host {host} removes {other}");
         reach("an address was removed");
-        self.stations_of(host).for_each(|own| self.break_pair(own, other));
+        // What was posted with the handle fails, but nobody is hung up on and nothing is lost.
+        for own in self.stations_of(host) {
+            self.trouble[own][other] = self.trouble[own][other].max(Trouble::Upset);
+            self.trouble[other][own] = self.trouble[other][own].max(Trouble::Upset);
+        }
         self.at(station).0.remove(peer).unwrap();
     }
 }

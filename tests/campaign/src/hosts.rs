@@ -1,5 +1,6 @@
 //! Hosts, each with a domain, and their stations, each with an endpoint on nodes of its own.
 
+use std::collections::HashMap;
 use std::time::Duration;
 
 use cambric_core::{
@@ -34,6 +35,8 @@ pub(crate) struct Process {
     pub(crate) queue: CompletionQueue,
     events: EventQueue,
     pub(crate) peers: Vec<Option<Peer>>,
+    /// The life that each handle of a full address stands for.
+    pub(crate) lives: HashMap<Peer, u32>,
     pub(crate) claims: Vec<(Claim, Id)>,
     /// Counts its operations of these kinds, and should stand at `expected`.
     pub(crate) own: (Counter, Counted),
@@ -61,6 +64,8 @@ pub(crate) struct Station {
     pub(crate) host: usize,
     pub(crate) endpoint: Option<Endpoint>,
     pub(crate) address: Address,
+    /// Counts the endpoints that have been at this place.
+    pub(crate) life: u32,
     pub(crate) is_datagram: bool,
     /// Whether it counts immediates, how many it has, and how many it should have.
     pub(crate) tallies: bool,
@@ -76,6 +81,7 @@ impl Station {
             host,
             endpoint: None,
             address: Address::new(Path::Node(0)),
+            life: 0,
             is_datagram: false,
             tallies,
             tallied: 0,
@@ -132,6 +138,7 @@ impl World {
             queue: domain.open_completion_queue().unwrap(),
             events: domain.open_event_queue().unwrap(),
             peers: vec![None; self.stations.len()],
+            lives: HashMap::new(),
             claims: Vec::new(),
             own: (own, Counted::from_bits_truncate(if rng.bool() { rng.u8(..16) } else { 0 })),
             expected,
@@ -188,6 +195,7 @@ impl World {
         let state = &mut self.stations[station];
         (state.endpoint, state.address, state.drain_deadline) = (Some(endpoint), address, None);
         state.is_datagram = is_datagram;
+        state.life += 1;
     }
 
     /// Closes a station's endpoint at once.
@@ -210,8 +218,15 @@ impl World {
         for station in self.stations_of(host) {
             if let Station { endpoint: Some(endpoint), drain_deadline: Some(_), .. } =
                 self.stations[station]
-                && self.process(host).domain.is_drained(endpoint).unwrap()
+                && let drained @ (Ok(true) | Err(_)) =
+                    self.process(host).domain.is_drained(endpoint)
             {
+                if let Err(error) = drained {
+                    reach("a close said that something may be lost");
+                    let has_cause = (0..self.stations.len())
+                        .any(|it| self.may_lose_peer(station, Some(it), error));
+                    assert!(has_cause, "{station} could not deliver: {error}");
+                }
                 self.close(station);
             }
         }
@@ -229,8 +244,22 @@ impl World {
         let is_bare = address.to_efa_bytes().is_none() && self.rng.bool();
         let address = if is_bare { address.with_incarnation(None) } else { address };
         note!(self, "host {host} inserts {address}");
-        let process = self.process(host);
-        *process.peers[other].insert(process.domain.insert(process.vector, &address).unwrap())
+        let (life, process) = (self.stations[other].life, self.process(host));
+        let peer = process.domain.insert(process.vector, &address).unwrap();
+        if !is_bare {
+            assert_eq!(
+                *process.lives.entry(peer).or_insert(life),
+                life,
+                "two processes are one peer"
+            );
+        }
+        process.wait = None;
+        // Until a name has been answered, what is posted with it has no order with other handles'.
+        let is_unanswered = |&name: &Peer| {
+            process.domain.address_of(name).is_ok_and(|address| address.incarnation().is_none())
+        };
+        let peer = process.peers[other].filter(is_unanswered).unwrap_or(peer);
+        *process.peers[other].insert(peer)
     }
 
     pub(crate) fn watch_any(&mut self, station: usize) {

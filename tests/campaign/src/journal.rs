@@ -20,6 +20,24 @@ pub(crate) struct Journal {
     pub(crate) trace: String,
     /// Present while a trace is wanted.
     lines: Option<Vec<(Instant, String)>>,
+    network: Option<Network>,
+}
+
+/// Puts the engine's changes of state in the trace.
+struct EngineLog;
+
+impl log::Log for EngineLog {
+    fn enabled(&self, _: &log::Metadata<'_>) -> bool {
+        is_tracing()
+    }
+
+    fn log(&self, record: &log::Record<'_>) {
+        if let Some(now) = with(|journal| journal.network.as_ref().map(Network::now)).flatten() {
+            add_line(now, record.args().to_string());
+        }
+    }
+
+    fn flush(&self) {}
 }
 
 thread_local! {
@@ -67,9 +85,17 @@ fn catch_panics() {
 
 pub(crate) fn record(seed: u64, traces: bool) -> Journal {
     static HOOK: Once = Once::new();
-    HOOK.call_once(catch_panics);
-    JOURNAL.set(Some(Journal { lines: traces.then(Vec::new), ..Journal::default() }));
+    HOOK.call_once(|| {
+        catch_panics();
+        _ = log::set_logger(&EngineLog);
+        log::set_max_level(log::LevelFilter::Trace);
+    });
     let (network, mut rng) = (Network::new(seed), fastrand::Rng::with_seed(!seed));
+    JOURNAL.set(Some(Journal {
+        lines: traces.then(Vec::new),
+        network: traces.then(|| network.clone()),
+        ..Journal::default()
+    }));
     network.keep_trace(if traces { 1 << 16 } else { 0 });
     let plan = Plan::new(&mut rng);
     add_line(Instant::ZERO, if traces { format!("{plan:?}") } else { String::new() });
@@ -94,8 +120,9 @@ fn trace(lines: Vec<(Instant, String)>, network: &Network) -> String {
         .map(|(at, text)| (at, line(at, format_args!("{text}"))));
     let packets = network.trace().into_iter().map(|record| {
         let Record { at, from, to, fate, len, .. } = record;
-        // The engine's packets have the version 4 in their second byte, and the link's a high first.
-        if matches!(fate, Fate::Read | Fate::Written) || !matches!(record.head(), [..0xc0, 4, ..]) {
+        // The engine's packets are of version 4 or compact, and the link's have a high first byte.
+        let is_engines = matches!(record.head(), [..0xc0, 4, ..] | [0x20..0x24, 0, 0, 0, ..]);
+        if matches!(fate, Fate::Read | Fate::Written) || !is_engines {
             return (at, format!("{record}\n"));
         }
         let mut packet = record.head().to_vec();

@@ -30,8 +30,12 @@ pub(crate) struct Message {
     /// When that was seen, and whether nothing had by then befallen the way that it came.
     pub(crate) taken_before: Id,
     pub(crate) is_in_order: bool,
-    /// A receive that failed may have used it up.
-    may_be_spent: bool,
+    /// The handle that it was sent to.
+    pub(crate) peer: Peer,
+    /// The lives of its sender and of its destination when it was posted.
+    pub(crate) lives: (u32, u32),
+    /// The life that its handle stands for, unless that is a bare name.
+    addressee: Option<u32>,
 }
 
 impl World {
@@ -47,7 +51,8 @@ impl World {
 
     pub(crate) fn send_any(&mut self, station: usize) {
         let (to, len) = (self.other_than(station), self.length());
-        let level = [Level::Transmit, Level::Delivery].into_iter().find(|_| self.is_odd());
+        let level =
+            [Level::Transmit, Level::Arrival, Level::Delivery].into_iter().find(|_| self.is_odd());
         self.send(station, to, len, level.unwrap_or_default(), true);
     }
 
@@ -86,8 +91,11 @@ impl World {
             self.record_with_buffer(op, outcome)
         };
         if posted.is_some() {
-            let (taker, taken_before, is_in_order, may_be_spent) = (None, 0, false, false);
-            let message = Message { label, level, taker, taken_before, is_in_order, may_be_spent };
+            let (taker, taken_before, is_in_order) = (None, 0, false);
+            let lives = (self.stations[station].life, self.stations[to].life);
+            let addressee = self.process(self.stations[station].host).lives.get(&peer).copied();
+            let message =
+                Message { label, level, taker, taken_before, is_in_order, peer, lives, addressee };
             self.messages.insert(id, message);
             self.labels.insert(label, id);
         }
@@ -224,6 +232,11 @@ impl World {
         let (from, host) = (self.ops[id].station, self.stations[label.to].host);
         let sender = self.station_of(host, peer.expect("a message has a sender"));
         assert!(sender.is_none_or(|sender| sender == from), "#{id} came from {sender:?}");
+        let (message, life) = (&self.messages[&id], self.stations[label.to].life);
+        assert!(message.addressee.is_none_or(|it| it == life), "#{id} reached a successor");
+        let (sent_in, named) =
+            (message.lives.0, peer.and_then(|it| self.process(host).lives.get(&it).copied()));
+        assert!(named.is_none_or(|it| it == sent_in), "#{id} was taken for another process's");
         // The receive of a claimed message has no wish of its own.
         let Some(wish) = self.wishes.get(&taker) else { return id };
         assert!(wish.accepts(from, label.tag), "#{taker} did not ask for #{id}");
@@ -255,7 +268,7 @@ impl World {
             }
             Err(error) => {
                 assert!(self.is_excused(id, error, Some(done)), "a piece of #{id} failed: {error}");
-                return self.on_receive_failed(id, done);
+                return;
             }
         };
         let message =
@@ -277,16 +290,6 @@ impl World {
         );
     }
 
-    /// A receive that fails after it has matched takes its message with it.
-    fn on_receive_failed(&mut self, id: Id, done: &Completion) {
-        let is_own_doing = matches!(done.result, Err(Error::TimedOut)) && done.peer.is_some();
-        let (to, tag, data) = (self.ops[id].station, done.tag, done.data);
-        for (_, message) in self.messages.range_mut(self.round_start..) {
-            message.may_be_spent |=
-                is_own_doing && message.label == Label { to, tag, data, ..message.label };
-        }
-    }
-
     /// A send that asked for delivery is in its receive's buffer by the time that it completes.
     pub(crate) fn on_sent(&mut self, id: Id) {
         let Message { level: Level::Delivery, label: Label { to, .. }, .. } = self.messages[&id]
@@ -300,10 +303,7 @@ impl World {
         {
             self.take_news(host);
             let message = &self.messages[&id];
-            assert!(
-                message.taker.is_some() || message.may_be_spent,
-                "#{id} completed before its delivery"
-            );
+            assert!(message.taker.is_some(), "#{id} completed before its delivery");
         }
     }
 
@@ -318,8 +318,7 @@ impl World {
             } else {
                 self.trouble[to][to]
             };
-            let may_be_lost =
-                way == Trouble::Broken || self.stations[to].is_datagram || message.may_be_spent;
+            let may_be_lost = way == Trouble::Broken || self.stations[to].is_datagram;
             op.has_succeeded() && message.taker.is_none() && !may_be_lost
         });
         missing.map(|(&id, _)| id)

@@ -8,7 +8,7 @@ use std::rc::Rc;
 use cambric_core::link::{self, NearFar, Rails};
 use cambric_hal::{
     Access, Address, Device, Error, Full, Incarnation, Instant, Lent, Memory, PeerSlot, Policy,
-    Registration, Route, Sink, Token, Transfer, View, ViewMut, Wait,
+    Rdma, Registration, Route, Sink, Token, Transfer, View, ViewMut, Wait,
 };
 use cambric_hal_sim::Reliable;
 
@@ -120,15 +120,6 @@ impl Device for Nic {
         card!(&mut self.card, send(peer, plain.as_deref().unwrap_or(header), payload, more))
     }
 
-    fn send_in_place(
-        &mut self,
-        peer: PeerSlot,
-        len: usize,
-        fill: impl FnOnce(ViewMut<'_>),
-    ) -> bool {
-        card!(&mut self.card, send_in_place(peer, len, fill))
-    }
-
     unsafe fn lend(
         &mut self,
         peer: PeerSlot,
@@ -154,15 +145,6 @@ impl Device for Nic {
         card!(&mut self.card, poll(now, budget, sink))
     }
 
-    fn poll_in_place(
-        &mut self,
-        now: Instant,
-        budget: usize,
-        take: impl FnMut(PeerSlot, View<'_>) -> bool,
-    ) -> bool {
-        card!(&mut self.card, poll_in_place(now, budget, take))
-    }
-
     fn probe(&mut self, peer: PeerSlot) {
         card!(&mut self.card, probe(peer))
     }
@@ -175,12 +157,18 @@ impl Device for Nic {
         card!(&mut self.card, prepare_wait())
     }
 
+    fn rdma(&mut self) -> Option<&mut dyn Rdma> {
+        Some(self)
+    }
+}
+
+impl Rdma for Nic {
     unsafe fn register(&mut self, mut memory: Memory) -> Result<Registration, Error> {
         // Opaque memory is only pretence here, so the simulator can take it as any other.
         let is_opaque = memory.dmabuf.take().is_some();
         let Some(mappings) = self.mappings.as_ref().filter(|_| !is_opaque) else {
             // SAFETY: the caller makes the same promise.
-            return unsafe { card!(&mut self.card, register(memory)) };
+            return unsafe { card!(&mut self.card, rdma().register(memory)) };
         };
         self.last_key += 1;
         let owner = self.address().incarnation();
@@ -192,7 +180,7 @@ impl Device for Nic {
     fn deregister(&mut self, local_key: u64) {
         match &self.mappings {
             Some(mappings) => _ = mappings.borrow_mut().remove(&local_key),
-            None => card!(&mut self.card, deregister(local_key)),
+            None => card!(&mut self.card, rdma().deregister(local_key)),
         }
     }
 
@@ -203,7 +191,7 @@ impl Device for Nic {
         token: Token,
     ) -> Result<(), Error> {
         // SAFETY: the caller makes the same promise.
-        unsafe { card!(&mut self.card, transfer(peer, transfer, token)) }
+        unsafe { card!(&mut self.card, rdma().transfer(peer, transfer, token)) }
     }
 
     fn mapped(&mut self, _: PeerSlot, remote_key: u64, access: Access) -> Option<ViewMut<'_>> {

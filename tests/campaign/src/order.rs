@@ -2,6 +2,7 @@
 
 use cambric_core::OperationKind;
 
+use crate::journal::reach;
 use crate::messages::Message;
 use crate::operations::{Id, Op};
 use crate::world::World;
@@ -44,7 +45,47 @@ impl World {
     }
 
     fn is_broken(&self, a: usize, b: usize) -> bool {
-        self.trouble[a][b] == crate::faults::Trouble::Broken
+        self.trouble[a][b] != crate::faults::Trouble::None
+    }
+
+    /// If a message that was reported sent never came, none comes after it until a post has failed.
+    pub(crate) fn check_no_silent_hole(&self) {
+        let is_plain = |id: Id| self.ops[id].threshold.is_none();
+        for (&lost, hole) in self.messages.range(self.round_start..) {
+            let (from, to) = (self.ops[lost].station, &self.stations[hole.label.to]);
+            let is_hole = self.ops[lost].has_succeeded() && hole.taker.is_none() && is_plain(lost);
+            if !is_hole || to.is_datagram || to.life != hole.lives.1 {
+                continue;
+            }
+            reach("a message was lost in an outage");
+            let is_to_same = |op: &Op| op.station == from && op.peer == Some(hole.label.to);
+            let tells = |id: &Id| {
+                let op = &self.ops[*id];
+                let has_failed = op.end.is_some_and(|end| matches!(end.result, Some(Err(_))));
+                is_to_same(op) && has_failed && (*id > lost || !is_plain(*id))
+            };
+            // A scatter has many peers, any of which may be the one that refused it.
+            let is_refused_batch = |id: &Id| {
+                self.ops[*id].station == from
+                    && self.ops[*id].handle.is_none()
+                    && self.ops[*id].kind == OperationKind::Write
+            };
+            let told = (self.round_start..self.ops.len())
+                .find(|id| tells(id) || (*id > lost && is_refused_batch(id)));
+            let mut untold = self.messages.range(lost..told.unwrap_or(Id::MAX).max(lost));
+            let after = untold.find(|&(&id, it)| {
+                is_to_same(&self.ops[id])
+                    && is_plain(id)
+                    && it.lives == hole.lives
+                    && it.peer == hole.peer
+                    && it.taker.is_some()
+            });
+            assert_eq!(
+                after.map(|(id, _)| id),
+                None,
+                "a message came after #{lost}, a silent hole"
+            );
+        }
     }
 
     pub(crate) fn check_order(&self) {
@@ -62,10 +103,14 @@ impl World {
                     && self.wishes[&receive].accepts(from, label.tag)
                     && self.keeps_its_turn(receive)
             };
-            for &(second, _, other) in taken.iter().filter(|&&(_, _, other)| could_have(other)) {
+            for &(second, later, other) in taken.iter().filter(|&&(_, _, other)| could_have(other))
+            {
                 let is_queued =
                     |id: Id| self.ops[id].station == from && self.ops[id].threshold.is_none();
-                let follows = second > first && is_queued(first) && is_queued(second);
+                let follows = second > first
+                    && is_queued(first)
+                    && is_queued(second)
+                    && later.peer == message.peer;
                 assert!(!follows, "#{second} overtook #{first}, into #{other}");
                 assert!(
                     second < message.taken_before,

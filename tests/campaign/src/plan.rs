@@ -65,7 +65,7 @@ pub(crate) struct Plan {
     pub(crate) option_odds: u32,
 }
 
-/// Room for every station to dial every other, and for sessions that are ending.
+/// Room for every station to dial every other, and for connections that are ending.
 pub(crate) const ROOM_FOR_ALL: u32 = 48;
 
 impl Plan {
@@ -161,7 +161,7 @@ fn conditions(rng: &mut Rng, has_frames: bool) -> Conditions {
 /// Each capacity is generous or, now and then, at or near the smallest that is legal.
 fn limits(rng: &mut Rng, fabric: Fabric, is_crowded: bool) -> Limits {
     let (mut limits, odds) = (Limits::SMALL, rng.pick(&[2, 4, 1000]));
-    (limits.endpoints, limits.queues, limits.addresses, limits.regions) = (8, 8, 8, 8);
+    (limits.endpoints, limits.queues, limits.addresses, limits.regions) = (8, 8, 256, 8);
     limits.peers = if is_crowded { rng.pick(&[2, 2, 3, ROOM_FOR_ALL]) } else { ROOM_FOR_ALL };
     (limits.cached_registrations, limits.cached_bytes) = (rng.pick(&[0, 2]), 1 << 20);
     limits.bounce_bytes = rng.pick(&[0, 0, 4096, 1 << 16]);

@@ -193,6 +193,7 @@ impl World {
             Self::unfinished,
         );
         self.check_order();
+        self.check_no_silent_hole();
         self.check_atomics();
         self.check_areas();
         (0..self.hosts.len()).for_each(|host| self.check_counters(host));

@@ -119,11 +119,13 @@ impl World {
             process.idle_polls = if is_idle { process.idle_polls + 1 } else { 0 };
             assert!(process.idle_polls < MAX_IDLE_POLLS, "host {host} spins");
             process.wait = None;
+            process.domain.check();
         }
         // Taking completions, or preparing to wait, may each give the other more to do.
         while self.process(host).wait.is_none() {
             let process = self.process(host);
             process.wait = Some(process.domain.prepare_wait());
+            process.domain.check();
             if now >= self.hosts[host].ignores_queue_until {
                 self.take_news(host);
             }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use cambric::{
     Address, Completion, Config, Domain, EndpointOptions, Error, Match, OperationKind, Options,
-    Peer, ReadyEndpoint, Stats,
+    Peer, PeerFault, ReadyEndpoint, Stats,
 };
 
 /// How long anything may take before it counts as a hang.
@@ -126,14 +126,19 @@ impl Station {
             };
             if let (Ok(()), Some(client), Some(tag)) = (request.result, request.peer, request.tag) {
                 std::thread::sleep(Duration::from_millis(tag));
-                // The client may have left.
-                let _ = self.domain.send(
-                    endpoint,
-                    client,
-                    tag,
-                    request.bytes().to_vec(),
-                    Options::new(),
-                );
+                let mut answer = || {
+                    self.domain.send(
+                        endpoint,
+                        client,
+                        tag,
+                        request.bytes().to_vec(),
+                        Options::new(),
+                    )
+                };
+                // The client may have left, or have missed an earlier answer.
+                if answer().is_err_and(|refused| refused.error == PeerFault::Lost.into()) {
+                    let _ = answer();
+                }
             }
             room = request.buffer;
         }

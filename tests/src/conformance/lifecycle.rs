@@ -101,10 +101,11 @@ pub(super) fn a_drain_ends_at_its_deadline(rig: &Rig) {
     let deadline = rig.now() + Duration::from_millis(20);
     a.domain().shut_down(a.endpoint, deadline).unwrap();
     let late = a.try_inject(a.peer(&b), None, &[], Options::new());
-    assert_eq!(late, Err(Error::Invalid("the endpoint is shut down")));
+    assert_eq!(late, Err(Error::ShutDown));
     assert_eq!([a.failure(), a.failure()], [Error::Cancelled, Error::TimedOut]);
     assert!(rig.now() >= deadline);
-    rig.until_true("the drain", || a.domain().is_drained(a.endpoint).unwrap());
+    let loss = rig.until("the drain", || a.domain().is_drained(a.endpoint).err());
+    assert_eq!(loss, Error::TimedOut);
 }
 
 pub(super) fn closing_at_once_returns_every_buffer(rig: &Rig) {

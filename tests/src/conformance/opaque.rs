@@ -77,7 +77,7 @@ pub(super) fn messages_pass_through_the_bounce_pool(rig: &Rig) {
             }
             to.receive_with(Match::tag(1), opaque(vec![0; len]), Options::new());
             let done = to.success();
-            assert!(done.bytes().is_empty());
+            assert_eq!(done.len, len);
             assert_pattern(&done.buffer.into_vec(), 1, len);
             from.success();
         }

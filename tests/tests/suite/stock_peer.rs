@@ -6,7 +6,7 @@
 use std::ptr::NonNull;
 
 use cambric_core::{Access, Error, Match};
-use cambric_hal::{Device, Memory, PeerSlot, Registration};
+use cambric_hal::{Device, Memory, PeerSlot, Rdma, Registration, View};
 use cambric_hal_sim::{Naming, Profile, Reliable};
 use cambric_tests::{Link, Simulated, assert_pattern, pattern};
 
@@ -51,6 +51,7 @@ fn exchange(order: [usize; PIECES], posted_after: usize, room: usize) {
     on(Simulated::clean(Link::Reliable(profile)), |rig, network| {
         let ([receiver], mut sender) = (rig.nodes(), network.reliable(50, profile));
         sender.open(PeerSlot(0), &receiver.address).unwrap();
+        let handshake = [0x0409, 4, 0x6b, 0].map(u32::to_le_bytes);
         let memory = Memory::new(NonNull::from(&readable[..]).cast(), LEN, false, Access::READ);
         // SAFETY: the bytes outlive the device, and do not change.
         let source = unsafe { sender.register(memory) }.unwrap();
@@ -63,6 +64,9 @@ fn exchange(order: [usize; PIECES], posted_after: usize, room: usize) {
                 let (header, piece) = (runt(&sender, source, offset), &message[offset..][..PIECE]);
                 sender.send(PeerSlot(0), &header, piece.into(), false).unwrap();
                 rig.settle();
+                if step == 0 {
+                    sender.send(PeerSlot(0), handshake.as_flattened(), View::EMPTY, false).unwrap();
+                }
             }
         }
         let got = receiver.next();

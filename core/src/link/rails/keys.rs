@@ -4,7 +4,7 @@
 //! rails asks for the other keys when it first needs them, and is told when they end.
 #![allow(unsafe_code)]
 
-use cambric_hal::{Device, Error, Memory, MemorySource, Registration};
+use cambric_hal::{Device, Error, Memory, MemorySource, Rdma, Registration};
 
 use super::MAX_RAILS;
 use super::wire::{Keys, RailKey};
@@ -62,7 +62,7 @@ impl Keyring {
     ) -> Result<Registration, Error> {
         // SAFETY: the caller makes the same promise.
         let mut register =
-            |rail: usize| rails.get_mut(rail).map(|it| unsafe { it.register(memory) });
+            |rail: usize| rails.get_mut(rail).map(|it| unsafe { it.rdma().register(memory) });
         let first = register(0).transpose()?;
         let on = core::array::from_fn(|rail| if rail == 0 { first } else { register(rail)?.ok() });
         let first = first.unwrap_or_default();
@@ -141,6 +141,6 @@ impl Keyring {
 
 fn release(rails: &mut [impl Device], own: &Own) {
     for (rail, registration) in rails.iter_mut().zip(own.on) {
-        registration.inspect(|it| rail.deregister(it.local_key));
+        registration.inspect(|it| rail.rdma().deregister(it.local_key));
     }
 }

@@ -14,7 +14,7 @@ mod wire;
 
 use cambric_hal::{
     Address, Capabilities, Device, Error, Full, Instant, Lent, Memory, MemorySource, PeerSlot,
-    Policy, Registration, Route, Sink, Token, Transfer, View, Wait,
+    Policy, Rdma, Registration, Route, Sink, Token, Transfer, View, Wait,
 };
 
 use self::bonds::Bonds;
@@ -267,6 +267,12 @@ impl<D: Device> Device for Rails<D> {
         self.wait_descriptor
     }
 
+    fn rdma(&mut self) -> Option<&mut dyn Rdma> {
+        Some(self)
+    }
+}
+
+impl<D: Device> Rdma for Rails<D> {
     unsafe fn register(&mut self, memory: Memory) -> Result<Registration, Error> {
         // SAFETY: the caller makes the same promise.
         unsafe { self.state.keyring.register(&mut self.rails, memory) }

@@ -3,7 +3,7 @@
 
 use core::time::Duration;
 
-use cambric_hal::{AccessFault, Device, Error, Full, Lent, PeerSlot, Token, Transfer, View};
+use cambric_hal::{AccessFault, Device, Error, Full, Lent, PeerSlot, Rdma, Token, Transfer, View};
 
 use super::Rails;
 use super::dial::RETRY;
@@ -66,7 +66,7 @@ impl<D: Device> Rails<D> {
             (transfer.local_key, transfer.remote_key) = (local_key, keys.each[rail].key);
             transfer.remote_address = whole.remote_address.wrapping_add(keys.each[rail].shift);
             // SAFETY: the caller makes the same promise.
-            match unsafe { self.rails[rail].transfer(leg, transfer, token) } {
+            match unsafe { self.rails[rail].rdma().transfer(leg, transfer, token) } {
                 Ok(()) => {
                     bond.note_use(rail);
                     return Ok(());

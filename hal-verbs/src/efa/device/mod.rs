@@ -19,8 +19,8 @@ use std::sync::Arc;
 
 use cambric_hal::{
     Address, Capabilities, Device, Direction, Error, Full, Instant, Landed, LandingQueue, Lent,
-    Memory, MemorySource, Pages, Path, PeerFault, PeerSlot, Policy, Registration, Route, Sink,
-    Token, Transfer, View, Wait, ZeroCopy,
+    Memory, MemorySource, Pages, Path, PeerFault, PeerSlot, Policy, Rdma, Registration, Route,
+    Sink, Token, Transfer, View, Wait, ZeroCopy,
 };
 use rdma_core_sys::ibv_sge;
 
@@ -355,6 +355,12 @@ impl Device for Efa {
         self.queues.descriptor()
     }
 
+    fn rdma(&mut self) -> Option<&mut dyn Rdma> {
+        Some(self)
+    }
+}
+
+impl Rdma for Efa {
     unsafe fn register(&mut self, mut memory: Memory) -> Result<Registration, Error> {
         self.check_process()?;
         // The kernel refuses rights that the card cannot serve. The engine emulates those.
@@ -368,10 +374,6 @@ impl Device for Efa {
 
     fn deregister(&mut self, local_key: u64) {
         self.regions.remove(&local_key);
-    }
-
-    fn zero_copy(&mut self) -> Option<&mut dyn ZeroCopy> {
-        Some(self)
     }
 
     unsafe fn transfer(
@@ -401,6 +403,10 @@ impl Device for Efa {
         unsafe { ticket.hold(work, token) };
         self.queues.flush_sends();
         Ok(())
+    }
+
+    fn zero_copy(&mut self) -> Option<&mut dyn ZeroCopy> {
+        Some(self)
     }
 }
 

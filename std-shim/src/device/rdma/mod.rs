@@ -237,6 +237,12 @@ impl Device for Rdma {
         self.link.wait_descriptor()
     }
 
+    fn rdma(&mut self) -> Option<&mut dyn cambric_hal::Rdma> {
+        Some(self)
+    }
+}
+
+impl cambric_hal::Rdma for Rdma {
     unsafe fn register(&mut self, memory: Memory) -> Result<Registration, Error> {
         self.port.fault().map_or(Ok(()), Err)?;
         // SAFETY: the region is dropped by `deregister`, or with the device.

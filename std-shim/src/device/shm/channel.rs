@@ -4,14 +4,13 @@ use std::time::Instant;
 
 use cambric_core::storage::Table;
 use cambric_core::storage::bell::{Duty, Request};
-use cambric_core::storage::record_ring::{BODY, Front, LINE, Position, Reader, Record, Writer};
-use cambric_hal::{View, ViewMut};
+use cambric_core::storage::record_ring::{Front, LINE, Position, Reader, Record, Writer};
+use cambric_hal::View;
 
 use super::chunks::Held;
 use super::copy::{claim, prefetch};
 use super::direct::Imports;
 use super::layout::{Inbox, Outbox};
-use super::send::RING_PACKET;
 use super::tuner::Tuner;
 
 /// How we learn of a peer's next record.
@@ -81,23 +80,11 @@ impl Channel {
     /// Puts a packet in the ring, if there is known to be room.
     #[inline(always)]
     pub(super) fn write(&mut self, header: &[u8], payload: View<'_>, marked: bool) -> bool {
-        self.write_with(
-            header.len() + payload.len(),
-            marked,
-            #[inline(always)]
-            |body| join(body, header, payload),
-        )
-    }
-
-    #[inline(always)]
-    pub(super) fn write_with(
-        &mut self,
-        len: usize,
-        marked: bool,
-        fill: impl FnOnce(ViewMut<'_>),
-    ) -> bool {
+        let len = header.len() + payload.len();
         let Some(offset) = self.writer.reserve(&self.outbox.post, len) else { return false };
-        fill(self.outbox.body(offset, len));
+        let mut body = self.outbox.body(offset, len);
+        body.copy_from(header.into());
+        body.skip(header.len()).copy_from(payload);
         self.writer.publish(&self.outbox.post, len, marked);
         if self.writer.begins_stretch(len) {
             self.claim_if_streaming();
@@ -167,57 +154,6 @@ impl Channel {
         }
     }
 
-    /// As [`read`](Self::read), in less code for packets of one line. It says whether it is done.
-    #[inline(always)]
-    pub(super) fn drain(
-        &mut self,
-        first: Record,
-        mut budget: usize,
-        mut take: impl FnMut(View<'_>) -> bool,
-    ) -> bool {
-        let mut record = first;
-        while take(self.inbox.body(record)) {
-            self.reader = self.reader.past(record);
-            match self.short_front() {
-                Some(Front::Record(next)) if budget > 1 => (record, budget) = (next, budget - 1),
-                front => return front.is_some(),
-            }
-        }
-        false
-    }
-
-    /// The next record, unless it is longer than a line.
-    #[inline(always)]
-    pub(super) fn short_front(&self) -> Option<Front> {
-        self.reader.short_front(&self.inbox.post)
-    }
-
-    /// As [`drain`](Self::drain), from a record that is longer than a line.
-    #[inline(never)]
-    pub(super) fn drain_long(
-        &mut self,
-        mut budget: usize,
-        mut take: impl FnMut(View<'_>) -> bool,
-    ) -> bool {
-        let Self { inbox, outbox, reader, writer, .. } = self;
-        let (record, packet) = match long_front(reader, inbox, outbox) {
-            Ok(found) => found,
-            Err(front) => return front != Front::Corrupt,
-        };
-        if !record.marked {
-            // Its other lines cross together, and so do those of an answer of the same length.
-            prefetch(packet);
-            for line in 1..(BODY + record.len.min(RING_PACKET)).div_ceil(LINE) {
-                claim(outbox.body(writer.position().wrapping_add((line * LINE) as u32), 0));
-            }
-        }
-        if !take(packet) {
-            return false;
-        }
-        (*reader, budget) = (reader.past(record), budget.saturating_sub(1));
-        budget == 0 || !self.has_records() || self.read(&mut budget, take) == Stop::Done
-    }
-
     /// Starts to take the line that an answer would go in from the peer, who is watching it. That
     /// lasts about as long as dealing with a packet, and so the two overlap.
     #[inline(always)]
@@ -251,12 +187,6 @@ impl Channel {
             self.refused_at.take_if(|&mut at| at != read_up_to).is_some()
         }
     }
-}
-
-#[inline(always)]
-pub(super) fn join(mut body: ViewMut<'_>, header: &[u8], payload: View<'_>) {
-    body.copy_from(header.into());
-    body.skip(header.len()).copy_from(payload);
 }
 
 /// The next record and its packet, where that is not a short one.

@@ -20,7 +20,7 @@ use std::fmt;
 use std::sync::atomic::Ordering;
 
 use cambric_core::storage::{Slab, Table};
-use cambric_hal::{Access, Address, Capabilities, Device, Error, Full, Instant, Memory};
+use cambric_hal::{Access, Address, Capabilities, Device, Error, Full, Instant, Memory, Rdma};
 use cambric_hal::{PeerSlot, Registration, Route, Sink, View, ViewMut, Wait};
 
 use self::channel::Channels;
@@ -117,26 +117,6 @@ impl Device for Shm {
     }
 
     #[inline(always)]
-    fn send_in_place(
-        &mut self,
-        peer: PeerSlot,
-        len: usize,
-        fill: impl FnOnce(ViewMut<'_>),
-    ) -> bool {
-        self.send_in_ring(peer.0, len, fill)
-    }
-
-    #[inline(always)]
-    fn poll_in_place(
-        &mut self,
-        now: Instant,
-        budget: usize,
-        take: impl FnMut(PeerSlot, View<'_>) -> bool,
-    ) -> bool {
-        self.poll_one_ring(now, budget, take)
-    }
-
-    #[inline(always)]
     fn poll(&mut self, now: Instant, budget: usize, sink: &mut impl Sink) {
         self.poll_rings(now, budget, sink);
     }
@@ -157,6 +137,12 @@ impl Device for Shm {
         Some(self.switchboard.descriptor())
     }
 
+    fn rdma(&mut self) -> Option<&mut dyn Rdma> {
+        Some(self)
+    }
+}
+
+impl Rdma for Shm {
     /// Succeeds only for a range inside a [`Shared`](crate::memory::Shared) that peers may reach.
     #[expect(unsafe_code, reason = "the trait's signature; the body needs none of its promises")]
     unsafe fn register(&mut self, memory: Memory) -> Result<Registration, Error> {

@@ -5,8 +5,7 @@
 
 use std::time::Duration;
 
-use cambric_core::storage::record_ring::Front;
-use cambric_hal::{Instant, PeerFault, PeerSlot, Sink, Verdict, View, Wait};
+use cambric_hal::{Instant, PeerFault, PeerSlot, Sink, Verdict, Wait};
 
 use super::Shm;
 use super::channel::{Attention, Channel, Stop};
@@ -52,35 +51,6 @@ impl Schedule {
 }
 
 impl Shm {
-    /// Reads the one watched peer's packets while `take` takes them, and says if that was all.
-    #[inline(always)]
-    pub(super) fn poll_one_ring(
-        &mut self,
-        now: Instant,
-        budget: usize,
-        mut take: impl FnMut(PeerSlot, View<'_>) -> bool,
-    ) -> bool {
-        if now >= self.schedule.next_tick || self.segment.bell().is_rung() {
-            return false;
-        }
-        let [slot] = *self.watched else { return self.watched.is_empty() };
-        let Some(channel) = self.channels.get_mut(slot) else { return false };
-        let front = channel.short_front();
-        if front == Some(Front::Empty) {
-            return true;
-        }
-        channel.prepare_answer();
-        let take = move |packet: View<'_>| take(PeerSlot(slot), packet);
-        let is_done = match front {
-            Some(Front::Record(first)) => channel.drain(first, budget, take),
-            _ => channel.drain_long(budget, take),
-        };
-        if channel.report() {
-            self.ring(slot);
-        }
-        is_done
-    }
-
     #[inline(always)]
     pub(super) fn poll_rings(&mut self, now: Instant, mut budget: usize, sink: &mut impl Sink) {
         if now >= self.schedule.next_tick {

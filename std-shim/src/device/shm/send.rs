@@ -1,11 +1,11 @@
 //! The way out: short packets in the peer's ring, long ones in chunks of the pool.
 
 use cambric_core::storage::bell::Duty;
-use cambric_core::storage::record_ring::{LINE, SHORT};
-use cambric_hal::{Full, View, ViewMut};
+use cambric_core::storage::record_ring::LINE;
+use cambric_hal::{Full, View};
 
 use super::Shm;
-use super::channel::{Channel, join};
+use super::channel::Channel;
 use super::copy::copy;
 use super::layout::{CHUNKS, MAX_PACKET, Pointer};
 use super::message::Message;
@@ -17,26 +17,6 @@ pub(super) const RING_PACKET: usize = 576;
 pub(super) const WIDE_POOL_PEERS: u32 = 128;
 
 impl Shm {
-    /// Sends a packet that goes in the ring, if the peer is known to have room.
-    #[inline(always)]
-    pub(super) fn send_in_ring(
-        &mut self,
-        slot: u32,
-        len: usize,
-        fill: impl FnOnce(ViewMut<'_>),
-    ) -> bool {
-        let Some(channel) = self.channels.get_mut(slot).filter(|_| len <= RING_PACKET) else {
-            return false;
-        };
-        if !channel.write_with(len, false, fill) {
-            return false;
-        }
-        if channel.owes_ring() {
-            self.ring(slot);
-        }
-        true
-    }
-
     #[inline(always)]
     pub(super) fn send_packet(
         &mut self,
@@ -44,15 +24,17 @@ impl Shm {
         header: &[u8],
         payload: View<'_>,
     ) -> Result<(), Full> {
-        let len = header.len() + payload.len();
-        let is_sent = len <= SHORT
-            && self.send_in_ring(
-                slot,
-                len,
-                #[inline(always)]
-                |body| join(body, header, payload),
-            );
-        if is_sent { Ok(()) } else { self.send_any(slot, header, payload) }
+        let fits = |_: &&mut Channel| header.len() + payload.len() <= RING_PACKET;
+        let Some(channel) = self.channels.get_mut(slot).filter(fits) else {
+            return self.send_any(slot, header, payload);
+        };
+        if !channel.write(header, payload, false) {
+            return self.send_any(slot, header, payload);
+        }
+        if channel.owes_ring() {
+            self.ring(slot);
+        }
+        Ok(())
     }
 
     #[inline(never)]

@@ -22,7 +22,7 @@ fn rig(link: Link) -> (Rig, Network) {
 }
 
 #[test]
-fn all_that_waits_behind_several_fences_ends_with_its_session() {
+fn all_that_waits_behind_several_fences_ends_with_its_connection() {
     let [a, b] = rig(Link::ORDERED).0.nodes();
     a.reach(&b);
     let (plain, fenced) = (Options::new(), Options::new().fence());
@@ -46,7 +46,7 @@ fn removing_a_peer_fails_what_is_deferred_for_it() {
 }
 
 #[test]
-fn a_send_that_moves_to_the_peers_own_session_leaves_at_once() {
+fn a_send_that_moves_to_the_peers_own_connection_leaves_at_once() {
     let (rig, _) = rig(Link::ORDERED);
     let a = rig.node(&LIMITS);
     let absent = a.domain().insert(a.addresses, &Address::new(Path::Node(1))).unwrap();
@@ -167,7 +167,7 @@ fn a_write_that_times_out_keeps_the_credit_for_an_immediate_that_never_lands() {
 }
 
 #[test]
-fn the_session_with_an_earlier_incarnation_ends_unprompted() {
+fn the_connection_with_an_earlier_incarnation_ends_unprompted() {
     let (rig, _) = rig(Link::LOSSY);
     let [a, b] = rig.nodes();
     b.deliver(&a, 8);
@@ -176,7 +176,7 @@ fn the_session_with_an_earlier_incarnation_ends_unprompted() {
     b.kill();
     let b = rig.restart(number, &LIMITS);
     b.deliver(&a, 8);
-    rig.until_true("the old session to end", || a.stats().peers.in_use < 2);
+    rig.until_true("the old connection to end", || a.stats().peers.in_use < 2);
 }
 
 #[test]
@@ -240,7 +240,8 @@ fn a_stale_offer_cannot_leave_two_ends_with_different_tokens() {
 fn a_restart_lets_nothing_overtake_what_waits_for_a_dial() {
     let (rig, network) = rig(Link::ORDERED);
     let [a, b] = rig.nodes();
-    let (peer, number) = (a.peer(&b), b.number);
+    let (name, number) = (Address::new(b.address.identity()), b.number);
+    let peer = a.domain().insert(a.addresses, &name).unwrap();
     b.kill();
     let b = rig.restart(number, &LIMITS);
     network.hold(a.number, b.number, 1);
@@ -267,7 +268,7 @@ fn a_message_has_not_arrived_while_an_earlier_one_is_missing() {
 }
 
 #[test]
-fn a_send_ends_if_its_receive_times_out_after_declining_to_read() {
+fn a_receive_that_has_declined_to_read_outlasts_its_deadline() {
     let (rig, network) = rig(Link::EFA);
     let [a, b] = rig.nodes();
     network.limit_registrations(b.number, Some(0));
@@ -276,9 +277,9 @@ fn a_send_ends_if_its_receive_times_out_after_declining_to_read() {
     network.hold(a.number, b.number, 1);
     let options = Options::new().deadline(rig.now() + Duration::from_millis(1));
     b.receive_with(Match::any_tag(), vec![0; 2 * LONG].into(), options);
-    assert_eq!(b.failure(), Error::TimedOut);
+    rig.run_for(Duration::from_millis(10));
     network.release(a.number, b.number);
-    assert_eq!(a.failure(), Error::Abandoned);
+    assert_eq!([a.success().len, b.success().len], [2 * LONG; 2]);
 }
 
 #[test]
@@ -302,7 +303,7 @@ fn closing_endpoints_that_dial_each_other_in_a_ring_end() {
 }
 
 #[test]
-fn a_restarted_peers_address_is_taken_though_another_endpoint_has_an_old_session() {
+fn a_restarted_peers_address_is_taken_though_another_endpoint_has_an_old_connection() {
     let (rig, _) = rig(Link::Reliable(Profile { naming: Naming::Efa, ..Profile::EFA }));
     let [a, b] = rig.nodes();
     let (peer, number, mut domain) = (a.peer(&b), b.number, a.domain());
@@ -363,26 +364,21 @@ fn a_writer_finds_out_that_its_target_has_forgotten_it() {
     let (rig, network) = rig(Link::Reliable(Profile { naming: Naming::Efa, ..Profile::EFA }));
     let [a, b] = rig.nodes();
     a.configure(|options| options.retry_after = Duration::ZERO);
-    // A late greeting makes `b` begin anew, so that it gives `a` up without a farewell.
-    let peer = b.peer(&a);
-    b.domain().reach(b.endpoint, peer).unwrap();
-    network.hold(a.number, b.number, 1);
-    rig.run_for(Duration::from_millis(600));
-    network.release(a.number, b.number);
-    for _ in 0..2 {
-        let peer = b.peer(&a);
-        b.domain().remove(peer).unwrap();
-        (0..4).for_each(|_| rig.step());
-    }
+    a.deliver(&b, 8);
     rig.run_for(Duration::from_secs(1));
+    // `b` gives `a` up in an outage of which `a` knows nothing.
+    network.partition(a.number, b.number);
+    b.send_with(&a, 1, vec![0; 8], Options::new().level(Level::Delivery));
+    b.failure();
+    network.heal(a.number, b.number);
 
     let (_, remote) = b.expose(vec![0; 8]);
-    let arrived = [1, 2].map(|data| {
-        a.outcome(a.write(&b, (&remote, 0), vec![1; 8].into(), Options::new().data(data))).unwrap();
-        rig.run_for(Duration::from_secs(1));
-        b.try_next().and_then(|done| done.data)
-    });
-    // The card has finished the first before anyone could know.
-    assert_eq!(arrived, [None, Some(2)]);
+    let write =
+        |data| a.outcome(a.write(&b, (&remote, 0), vec![1; 8].into(), Options::new().data(data)));
+    // The card finishes the first, though its immediate is dropped.
+    assert!(matches!(write(1), Err(Error::Peer(_))));
     assert!(matches!(a.try_event(), Some(Event::PeerDown { .. })));
+    assert_eq!(write(2).err(), Some(PeerFault::Lost.into()));
+    write(3).unwrap();
+    assert_eq!(b.success().data, Some(3));
 }

@@ -60,6 +60,7 @@ fn a_stopped_process_is_silent_only_with_a_timeout_and_is_reached_once_it_runs()
     assert_eq!(client.reply(), Err(PeerFault::Silent.into()));
     signal(Signal::CONT);
     client.set_silence_timeout(None);
+    assert_eq!(client.echo(peer, 8), Err(PeerFault::Lost.into()));
     assert_eq!(client.echo(peer, 100_000), Ok(()));
 }
 

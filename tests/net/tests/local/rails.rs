@@ -202,6 +202,10 @@ fn a_failed_rail_fails_its_own_operations_and_is_left_out_until_it_heals() {
     }
 }
 
+fn hear_of_loss(a: &Node, b: &Node) {
+    assert_eq!(a.try_inject(a.peer(b), None, &[], Options::new()), Err(PeerFault::Lost.into()));
+}
+
 #[test]
 fn a_failed_lead_fails_its_peer_and_later_operations_use_the_rest() {
     for link in LINKS {
@@ -209,6 +213,7 @@ fn a_failed_lead_fails_its_peer_and_later_operations_use_the_rest() {
         network.partition(0, 10);
         a.send(&b, 1, pattern(1, LONG));
         assert_eq!(a.failure(), Error::Peer(PeerFault::Silent), "{link:?}");
+        hear_of_loss(&a, &b);
         a.deliver(&b, 8);
         b.deliver(&a, 8);
         rig.settle();
@@ -233,6 +238,7 @@ fn a_peer_that_restarts_is_told_again_which_rail_leads() {
     network.partition(0, 10);
     a.send(&b, 1, pattern(1, LONG));
     a.failure();
+    hear_of_loss(&a, &b);
     a.deliver(&b, 8);
     network.heal(0, 10);
     rig.run_for(2 * SECOND);

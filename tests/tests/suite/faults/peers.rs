@@ -113,8 +113,12 @@ fn a_restart_is_reported_once_and_the_old_packets_are_dropped() {
         rig.run_for(timeout());
         assert_eq!(a.domain().peek(a.endpoint, Match::any_tag()), Ok(None));
         let events = Vec::from_iter(std::iter::from_fn(|| a.try_event()));
-        assert_eq!(events, [Event::PeerRestarted { endpoint: a.endpoint, peer }]);
-        assert_eq!((a.peer(&new), new.try_event()), (peer, None));
+        assert!(
+            matches!(events[..], [Event::PeerDown { peer: down, .. }] if down == peer),
+            "{events:?}"
+        );
+        assert_ne!(a.peer(&new), peer);
+        assert_eq!(new.try_event(), None);
         a.deliver(&new, 300_000);
 
         new.expose(vec![0; 8]);
@@ -135,6 +139,7 @@ fn first_contact(fabric: Simulated, restart_after: Option<u64>) {
             others.for_each(|other| rank.inject(other, tag, &rank.number.to_le_bytes()));
         };
         ranks.iter().for_each(|rank| greet(rank, &ranks, 1));
+        let first = Vec::from_iter(ranks[..3].iter().map(|rank| rank.peer(&ranks[3])));
         if let Some(steps) = restart_after {
             (0..steps).for_each(|_| rig.step());
             ranks.pop().unwrap().kill();
@@ -149,12 +154,13 @@ fn first_contact(fabric: Simulated, restart_after: Option<u64>) {
             };
             for from in ranks.iter().filter(|from| from.number != rank.number) {
                 match (restart_after, from.number, rank.number) {
-                    (Some(_), 3, _) => assert!(heard(1, from) <= 1 && heard(2, from) == 1),
-                    (Some(_), _, 3) => assert!(heard(1, from) <= 1),
+                    (Some(_), 3, _) => assert_eq!((heard(1, from), heard(2, from)), (0, 1)),
+                    // What was meant for its predecessor must not reach it.
+                    (Some(_), _, 3) => assert_eq!(heard(1, from), 0),
                     _ => assert_eq!(heard(1, from), 1),
                 }
             }
-            let restarted = restart_after.map(|_| rank.peer(&ranks[3]));
+            let restarted = restart_after.and(first.get(rank.number as usize).copied());
             while let Some(event) = rank.try_event() {
                 let (Event::PeerRestarted { peer, .. } | Event::PeerDown { peer, .. }) = event
                 else {

@@ -1,0 +1,177 @@
+//! The record that an operation lives in.
+
+use cambric_hal::{Error, Instant};
+
+use super::{Count, OpFlags, OperationKind};
+use crate::features::BULK;
+use crate::handles::{
+    ContactId, Counter, EndpointId, OpId, Operation, Peer, TransferId, indexed_by,
+};
+use crate::memory::Buffer;
+use crate::storage::{Link, Linked};
+
+/// The limit that an operation counts against. They are separate so that none starves another.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Quota {
+    #[default]
+    Sends,
+    Receives,
+    Pieces,
+    SpareSends,
+}
+
+/// Where an operation is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Place {
+    /// On no list: it is new, or its transfer is under way.
+    #[default]
+    Active,
+    /// On its counter, until that reaches the threshold.
+    Deferred,
+    /// On the list of those that have been triggered.
+    Due,
+    /// With the matcher.
+    Posted,
+    /// Over, but for children that still use its buffer.
+    Held,
+    /// On its completion queue.
+    Finished,
+}
+
+/// Whose immediates a tally has counted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Contributors {
+    Nobody,
+    One(ContactId),
+    Many,
+}
+
+/// What only some operations have.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) enum Detail {
+    #[default]
+    None,
+    /// A message in a multi-receive buffer, or a write of a batch: a range of its parent's buffer.
+    Child {
+        parent: Operation,
+        start: usize,
+        room: usize,
+    },
+    MultiReceive {
+        children: u32,
+        min_free: usize,
+    },
+    Batch {
+        children: u32,
+    },
+    Tally {
+        lacking: u32,
+        contributors: Contributors,
+    },
+    /// A deferred change to a counter.
+    Count {
+        counter: Counter,
+        count: Count,
+        sets: bool,
+    },
+}
+
+/// What a small message needs comes first.
+#[derive(Debug, Default)]
+#[repr(C)]
+pub(crate) struct Op {
+    pub(crate) link: Link,
+    pub(crate) flags: OpFlags,
+    pub(crate) place: Place,
+    pub(crate) kind: OperationKind,
+    pub(crate) quota: Quota,
+    pub(crate) endpoint: EndpointId,
+    /// The one process whose messages a receive takes, if it asked for one.
+    pub(crate) source: ContactId,
+    /// As the user named it or, for a receive from anyone, as the sender is known.
+    pub(crate) peer: Peer,
+    pub(crate) context: u64,
+    pub(crate) tag: u64,
+    pub(crate) ignore: u64,
+    /// The bytes that its completion reports.
+    pub(crate) len: u64,
+    pub(crate) data: u64,
+    pub(crate) buffer: Buffer,
+    pub(crate) posted_at: Instant,
+    // These three are empty whenever the record is free.
+    pub(crate) error: Option<Error>,
+    pub(crate) detail: Detail,
+    pub(crate) transfer: TransferId,
+}
+
+indexed_by!(Op, OpId);
+
+impl Op {
+    #[inline]
+    pub(crate) fn has(&self, flags: OpFlags) -> bool {
+        self.flags.has(flags)
+    }
+
+    #[inline]
+    pub(crate) fn tag(&self) -> Option<u64> {
+        self.has(OpFlags::TAGGED).then_some(self.tag)
+    }
+
+    #[inline]
+    pub(crate) fn data(&self) -> Option<u64> {
+        self.has(OpFlags::DATA).then_some(self.data)
+    }
+
+    #[inline]
+    pub(crate) fn set_data(&mut self, data: Option<u64>) {
+        if let Some(data) = data {
+            self.data = data;
+            self.flags.insert(OpFlags::DATA);
+        }
+    }
+
+    /// Keeps the first error.
+    pub(crate) fn fail(&mut self, error: Error) {
+        self.error.get_or_insert(error);
+        self.flags.insert(OpFlags::INTRICATE);
+    }
+
+    pub(crate) fn set_detail(&mut self, detail: Detail) {
+        self.detail = detail;
+        self.flags.insert(OpFlags::INTRICATE);
+    }
+
+    #[inline]
+    pub(crate) fn parent(&self) -> Option<Operation> {
+        match self.detail {
+            Detail::Child { parent, .. } if BULK => Some(parent),
+            _ => None,
+        }
+    }
+
+    /// How many children still use its buffer, if it can have any.
+    pub(crate) fn children(&mut self) -> Option<&mut u32> {
+        match &mut self.detail {
+            Detail::MultiReceive { children, .. } | Detail::Batch { children } if BULK => {
+                Some(children)
+            }
+            _ => None,
+        }
+    }
+
+    /// The operation whose buffer has its bytes, where they start, and how many there is room for.
+    #[inline]
+    pub(crate) fn span(&self, own: OpId) -> (OpId, usize, usize) {
+        match self.detail {
+            Detail::Child { parent, start, room } if BULK => (parent.id(), start, room),
+            _ => (own, 0, self.buffer.len()),
+        }
+    }
+}
+
+impl Linked for Op {
+    #[inline]
+    fn link(&mut self) -> &mut Link {
+        &mut self.link
+    }
+}

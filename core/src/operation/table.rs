@@ -1,0 +1,207 @@
+//! Every operation of a domain, and the queues that they finish in.
+
+use core::hint::cold_path;
+
+use cambric_hal::{Error, Instant};
+
+use super::{
+    Completion, Counted, Counters, Detail, Op, OpFlags, OperationKind, Options, Place, Quota,
+};
+use crate::features::COUNTERS;
+use crate::handles::{CompletionQueue, OpId, Operation};
+use crate::limits::{Limits, spare};
+use crate::stats::{ErrorCounts, Usage};
+use crate::storage::{Heap, HeapNodes, List, Slab, Supply};
+
+pub(crate) const NO_QUEUE: u32 = u32::MAX;
+
+/// A completion queue: the finished operations themselves, so it cannot overrun.
+#[derive(Debug, Default)]
+pub(crate) struct QueueState {
+    pub(crate) finished: List,
+    pub(crate) bindings: u32,
+}
+
+/// Where one endpoint's operations are reported.
+#[derive(Debug)]
+pub(crate) struct Reporting {
+    /// [`NO_QUEUE`] until they are bound.
+    pub(crate) sends: u32,
+    pub(crate) receives: u32,
+    pub(crate) counted: Counted,
+    /// The counter for each bit of `counted`.
+    pub(crate) counters: [u32; 6],
+    pub(crate) errors: ErrorCounts,
+}
+
+impl Default for Reporting {
+    fn default() -> Self {
+        let (counted, errors) = (Counted::empty(), ErrorCounts::default());
+        Self { sends: NO_QUEUE, receives: NO_QUEUE, counted, counters: [0; 6], errors }
+    }
+}
+
+pub(crate) struct Operations {
+    pub(crate) records: Slab<Op>,
+    usage: [Usage; 4],
+    pub(crate) queues: Slab<QueueState>,
+    pub(crate) counters: Counters,
+    deadlines: Heap,
+    deadline_nodes: HeapNodes,
+}
+
+impl Operations {
+    pub(crate) const fn footprint(limits: &Limits) -> usize {
+        Slab::<Op>::footprint(limits.operations())
+            .saturating_add(Slab::<QueueState>::footprint(limits.queues))
+            .saturating_add(Counters::footprint(limits))
+            .saturating_add(HeapNodes::footprint(limits.operations()))
+    }
+
+    pub(crate) fn reserve(supply: &mut Supply, limits: &Limits) -> Self {
+        Self {
+            records: Slab::reserve(supply, limits.operations()),
+            usage: [limits.sends, limits.receives, limits.pieces, spare(limits.sends)]
+                .map(|it| Usage::new(0, 0, it)),
+            queues: Slab::reserve(supply, limits.queues),
+            counters: Counters::reserve(supply, limits),
+            deadlines: Heap::default(),
+            deadline_nodes: HeapNodes::reserve(supply, limits.operations()),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn usage(&self, quota: Quota) -> Usage {
+        self.usage[quota as usize]
+    }
+
+    /// Takes a record. The caller fills in the fields that its kind has.
+    #[inline(always)]
+    pub(crate) fn acquire(
+        &mut self,
+        quota: Quota,
+        kind: OperationKind,
+        flags: OpFlags,
+    ) -> Option<(Operation, &mut Op)> {
+        let usage = &mut self.usage[quota as usize];
+        if usage.in_use == usage.high_water {
+            cold_path();
+            self.records.make_room().filter(|_| usage.in_use < usage.limit)?;
+            usage.high_water += 1;
+        }
+        let (handle, op) = self.records.acquire()?;
+        usage.in_use += 1;
+        op.flags = flags;
+        op.place = Place::Active;
+        op.kind = kind;
+        op.quota = quota;
+        Some((Operation(handle), op))
+    }
+
+    /// Frees a record that is on no list. Its buffer is still in it.
+    pub(crate) fn release(&mut self, op: OpId) -> &mut Op {
+        let record = self.records.release(op.0);
+        self.usage[record.quota as usize].in_use -= 1;
+        record.error = None;
+        record.detail = Detail::None;
+        record
+    }
+
+    #[inline]
+    pub(crate) fn handle(&self, op: OpId) -> Operation {
+        Operation(self.records.handle_of(op.0))
+    }
+
+    /// Refuses options that cannot be honoured, and makes room for [`arm`](Self::arm).
+    #[inline]
+    pub(crate) fn check(&mut self, op: OpId, options: &Options) -> Result<(), Error> {
+        if options.flags.has(OpFlags::COMMIT) {
+            return Err(Error::Unsupported("the commit completion level"));
+        }
+        if options.flags.has(OpFlags::DEADLINE) {
+            self.deadline_nodes.make_room(op.0).ok_or(Error::Busy("memory for deadlines"))?;
+        }
+        if options.flags.contains(OpFlags::DEFERRED) {
+            self.counters.check_trigger(op, options.counter)?;
+        }
+        Ok(())
+    }
+
+    /// Applies a new operation's deadline and trigger, and says whether it may start now.
+    #[inline]
+    pub(crate) fn arm(&mut self, op: OpId, options: &Options) -> bool {
+        if options.flags.has(OpFlags::DEADLINE) {
+            self.records[op].flags.insert(OpFlags::DEADLINE);
+            self.deadline_nodes.insert(&mut self.deadlines, op.0, options.deadline.as_nanos());
+        }
+        if options.flags.has(OpFlags::DEFERRED) {
+            self.counters.defer(&mut self.records, op, options.counter, options.threshold);
+        }
+        !options.flags.has(OpFlags::DEFERRED)
+    }
+
+    #[inline]
+    pub(crate) fn clear_deadline(&mut self, op: OpId) {
+        let record = &mut self.records[op];
+        if record.has(OpFlags::DEADLINE) {
+            record.flags.remove(OpFlags::DEADLINE);
+            self.deadline_nodes.remove(&mut self.deadlines, op.0);
+        }
+    }
+
+    /// The operation whose deadline is the first.
+    pub(crate) fn first_deadline(&self) -> Option<(OpId, Instant)> {
+        let (op, nanos) = self.deadline_nodes.first(&self.deadlines)?;
+        Some((OpId(op), Instant::from_nanos(nanos)))
+    }
+
+    /// Puts a finished operation on its completion queue.
+    #[inline(always)]
+    pub(crate) fn queue(&mut self, op: OpId, kind: OperationKind, reporting: &Reporting) {
+        let queue = if kind.is_outgoing() { reporting.sends } else { reporting.receives };
+        self.records[op].place = Place::Finished;
+        self.queues[queue].finished.push_back(&mut self.records, op.0);
+    }
+
+    /// Tells the endpoint's counter for this one kind of operation, if it has one. It says whether
+    /// that triggered anything.
+    #[inline(always)]
+    pub(crate) fn count(&mut self, kind: Counted, succeeded: bool, reporting: &Reporting) -> bool {
+        COUNTERS && reporting.counted.intersects(kind) && {
+            let counter = reporting.counters[kind.index()];
+            self.counters.add_one(&mut self.records, counter, succeeded)
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn take_completion(
+        &mut self,
+        queue: CompletionQueue,
+    ) -> Result<Option<Completion>, Error> {
+        let state = self.queues.get_mut(queue.0).ok_or(Error::Stale("completion queue"))?;
+        let first = state.finished.front_or_none();
+        if self.records.at(first).is_none() {
+            return Ok(None);
+        }
+        state.finished.unlink_front(&mut self.records, first);
+        let (handle, record) = self.records.release_taken(first);
+        self.usage[record.quota as usize].in_use -= 1;
+        Ok(Some(Completion::take(Operation(handle), record)))
+    }
+}
+
+impl core::ops::Index<OpId> for Operations {
+    type Output = Op;
+
+    #[inline]
+    fn index(&self, op: OpId) -> &Op {
+        &self.records[op]
+    }
+}
+
+impl core::ops::IndexMut<OpId> for Operations {
+    #[inline]
+    fn index_mut(&mut self, op: OpId) -> &mut Op {
+        &mut self.records[op]
+    }
+}

@@ -1,0 +1,367 @@
+//! Writes, reads and atomics at their initiator: by loads and stores where the region is mapped
+//! here, by the device where both ends can, and otherwise as a request and its answer.
+
+use core::sync::atomic::{Ordering, fence};
+
+use cambric_hal::{AccessFault, Capabilities, Device, Error, Full, View, ViewMut};
+
+use super::bulk::READ_WINDOW;
+use super::credit::Allowance;
+use super::lanes::Progress;
+use super::{Connection, Handled, Reject};
+use crate::features::RDMA;
+use crate::handles::TransferId;
+use crate::memory::{Buffer, Cursor, apply};
+use crate::protocol::atomic::{BLOCK, decode};
+use crate::protocol::context::Context;
+use crate::protocol::transfer::{Access, Action, Lane, Role, Stage};
+use crate::stats::Stats;
+use crate::wire::{
+    AtomicRequest, Control, Features, Header, Iov, Iovs, Protocol, ReadRequest, Receipt, Refusal,
+    WriteRequest,
+};
+
+/// Our side of an access, in memory that the CPU can touch.
+pub(in crate::protocol) struct Local<'a> {
+    /// What an injected write writes, or an atomic's operands and then its compare values.
+    pub(in crate::protocol) copy: Option<&'a [u8]>,
+    /// Otherwise the bytes are here, from `start` on. What is fetched goes here too.
+    pub(in crate::protocol) buffer: &'a mut Buffer,
+    pub(in crate::protocol) start: usize,
+}
+
+/// How an access ended, and the first bytes that it fetched.
+type Outcome = Result<Option<u64>, Error>;
+
+impl Connection {
+    /// Whether a new access has nothing ahead of it, and is meant for this peer.
+    #[inline]
+    pub(in crate::protocol) fn can_start(&self, access: &Access) -> bool {
+        self.is_ready() && self.is_clear(Lane::Accesses) && self.owns(access)
+    }
+
+    #[inline]
+    fn owns(&self, access: &Access) -> bool {
+        access.incarnation.is_none() || access.incarnation == self.remote.incarnation
+    }
+
+    /// Does an access that has no immediate by loads and stores, if its region is mapped here.
+    #[inline(always)]
+    pub(in crate::protocol) fn try_mapped(
+        &self,
+        stats: &mut Stats,
+        link: &mut impl Device,
+        access: &Access,
+        local: Local<'_>,
+    ) -> Option<Outcome> {
+        let key = access.device.filter(|_| access.incarnation.is_some())?.key;
+        // A load or store must not overtake an atomic that is still in a packet.
+        if !self.offers(Capabilities::MAPPED) || self.has_unanswered_accesses() {
+            return None;
+        }
+        let (offset, len) = (usize::try_from(access.offset).ok()?, access.range.len as usize);
+        let mut memory =
+            link.rdma()?.mapped(self.peer_slot(), key, access.rights)?.skip(offset).take(len);
+        if memory.len() < len {
+            return Some(Err(AccessFault::Range.into()));
+        }
+        let mut outcome = Ok(None);
+        match (access.action, local.copy) {
+            (Action::Write, Some(bytes)) => _ = memory.copy_from(bytes.into()),
+            (Action::Write, None) => _ = local.buffer.gather(local.start, memory),
+            (Action::Read, _) => {
+                _ = local.buffer.scatter(local.start, memory.as_view(), &Cursor::default())
+            }
+            (Action::Atomic(request), inputs) => {
+                outcome = apply_mapped(&request, memory, inputs.unwrap_or_default(), local.buffer)
+            }
+        }
+        // Whatever follows, such as a flag that says "done", must not overtake it.
+        fence(Ordering::AcqRel);
+        *(if access.action == Action::Read {
+            &mut stats.bytes_received
+        } else {
+            &mut stats.bytes_sent
+        }) += len as u64;
+        Some(outcome)
+    }
+
+    /// Whether an access with this immediate is the device's to do, given memory that suits it.
+    #[inline]
+    pub(in crate::protocol) fn suits_device(&self, access: &Access, data: Option<u64>) -> bool {
+        let features = self.remote.features;
+        // A device moves at least a byte.
+        RDMA && access.device.is_some()
+            && access.range.len > 0
+            && match (access.action, data) {
+                (Action::Read, _) => self.can_read(),
+                (Action::Write, None) => {
+                    self.offers(Capabilities::WRITE)
+                        && (!self.is_foreign() || features.contains(Features::DEVICE_WRITE))
+                }
+                (Action::Write, Some(data)) => {
+                    self.offers(Capabilities::WRITE_IMMEDIATE)
+                        && features.contains(Features::DEVICE_WRITE)
+                        && features.contains(Features::UNSOLICITED_IMMEDIATES)
+                            == self.offers(Capabilities::UNSOLICITED_IMMEDIATES)
+                        && access.range.len <= self.path.route.max_transfer as u64
+                        && u32::try_from(data).is_ok()
+                }
+                (Action::Atomic(_), _) => false,
+            }
+    }
+
+    /// Whether a request may go now, with all of `copy`.
+    #[inline]
+    pub(in crate::protocol) fn can_request(
+        &self,
+        data: Option<u64>,
+        copy: Option<View<'_>>,
+    ) -> bool {
+        !self.has_full_window()
+            && (data.is_none() || self.credit.covers(0))
+            && copy.is_none_or(|it| self.fits(it))
+    }
+
+    #[inline]
+    fn fits(&self, payload: View<'_>) -> bool {
+        payload.len() <= self.path.max_packet - AtomicRequest::LEN.max(WriteRequest::MAX_EAGER_LEN)
+    }
+
+    /// Sends an access's request, and returns how many bytes went with it. `source` is the first of
+    /// them. [`await_answer`](Self::await_answer) must follow, which can be while the packet travels.
+    #[inline]
+    pub(in crate::protocol) fn send_request(
+        &mut self,
+        stats: &mut Stats,
+        link: &mut impl Device,
+        access: &Access,
+        data: Option<u64>,
+        source: View<'_>,
+    ) -> Result<u64, Full> {
+        let (id, len, stamp) = (self.next_id(), access.range.len, self.remote.outbound);
+        let (mut header, mut payload) = (Header::<{ WriteRequest::MAX_LEN }>::new(), source);
+        match access.action {
+            Action::Write => {
+                let is_whole = source.take(self.path.max_packet - WriteRequest::MAX_EAGER_LEN).len()
+                    as u64
+                    == len;
+                let protocol = if is_whole { Protocol::Eager } else { Protocol::Rendezvous };
+                payload = if is_whole { source } else { View::EMPTY };
+                WriteRequest { send_id: id, len, data, protocol, receipt: true }.emit(
+                    stamp,
+                    access.range,
+                    &mut header,
+                );
+            }
+            Action::Read => {
+                let is_long = len > (self.path.max_packet - Control::MAX_LEN) as u64;
+                let window = is_long.then_some(len.min(READ_WINDOW) as u32);
+                payload = View::EMPTY;
+                ReadRequest { recv_id: id, len, window }.emit(stamp, access.range, &mut header);
+            }
+            Action::Atomic(request) => {
+                let request = AtomicRequest {
+                    id: self.next_number(self.atomic_run()),
+                    answer_id: Some(id),
+                    ..request
+                };
+                request.emit(stamp, access.range, &mut header);
+            }
+        }
+        self.send_packet(stats, link, header.as_bytes(), payload)?;
+        if let Action::Atomic(_) = access.action {
+            self.take_number(self.atomic_run());
+        }
+        if data.is_some() {
+            self.credit.spend(0);
+        }
+        Ok(len.min(payload.len() as u64))
+    }
+
+    /// Takes on a new access whose request has just gone, with `sent` bytes.
+    #[inline]
+    pub(in crate::protocol) fn adopt_request(
+        &mut self,
+        cx: &mut Context<'_>,
+        transfer: TransferId,
+        sent: u64,
+    ) {
+        self.attach(cx, transfer, Lane::Waiting);
+        self.await_answer(cx, transfer, sent);
+    }
+
+    #[inline]
+    fn await_answer(&mut self, cx: &mut Context<'_>, transfer: TransferId, sent: u64) {
+        self.enter_window(cx, transfer);
+        let record = &mut cx.pools.transfers[transfer];
+        record.sent = sent;
+        (record.stage, record.receipt) = match record.action() {
+            Some(Action::Read) => {
+                (Stage::Receiving { granted: record.len.min(READ_WINDOW) }, Receipt::Never)
+            }
+            Some(Action::Atomic(AtomicRequest { fetches: true, .. })) => {
+                (Stage::AwaitingAnswer, Receipt::Never)
+            }
+            _ if sent < record.len => (Stage::AwaitingCts, Receipt::OnDelivery),
+            _ => (Stage::AwaitingAnswer, Receipt::OnDelivery),
+        };
+    }
+
+    /// Starts the first access in the backlog.
+    pub(super) fn send_access(
+        &mut self,
+        cx: &mut Context<'_>,
+        link: &mut impl Device,
+        transfer: TransferId,
+    ) -> Result<Progress, Full> {
+        let record = &cx.pools.transfers[transfer];
+        let (Role::Access(access), op) = (record.role, record.op) else {
+            unreachable!("the lane has only accesses")
+        };
+        let data = cx.pools.ops[op].data();
+        if !self.owns(&access) {
+            return Ok(self.give_up(cx, transfer, AccessFault::Key.into()));
+        }
+        let ((owner, start, _), is_copy) = (cx.pools.ops[op].span(op), record.is_copy());
+        let copy = is_copy.then(|| record.copy(&cx.pools.staging));
+        let local = Local { copy, buffer: &mut cx.pools.ops[owner].buffer, start };
+        if data.is_none()
+            && !record.is_opaque
+            && let Some(outcome) = self.try_mapped(&mut cx.endpoint.stats, link, &access, local)
+        {
+            cx.pools.ops[op].set_data(outcome.unwrap_or(None));
+            self.finish(cx, transfer, outcome.map(drop));
+            return Ok(Progress::Made);
+        }
+        if self.has_full_window() || (data.is_some() && self.allowance(cx, 0) == Allowance::Wait) {
+            return Ok(Progress::Waiting);
+        }
+        if let Some(at) = access.device.filter(|_| !is_copy && self.suits_device(&access, data))
+            && link
+                .rdma()
+                .and_then(|rdma| cx.pin(rdma, transfer, access.action == Action::Read))
+                .is_some()
+        {
+            if data.is_some() {
+                self.credit.spend(0);
+                cx.pools.transfers[transfer].loan.has_credit = true;
+            }
+            let address = at.address.wrapping_add(access.offset);
+            self.begin_rdma(
+                cx,
+                transfer,
+                Iovs::one(Iov { address, len: access.range.len, key: at.key }),
+            );
+            return Ok(Progress::Made);
+        }
+        let checked = match access.action {
+            Action::Write => cx.load_source(transfer),
+            Action::Read => cx.check_packets(transfer),
+            _ if self.fits(cx.pools.source(transfer, 0)) => Ok(()),
+            _ => Err(Error::Limit("an atomic must fit one packet of its route")),
+        };
+        if let Err(error) = checked {
+            return Ok(self.give_up(cx, transfer, error));
+        }
+        let source = cx.pools.source(transfer, 0);
+        let sent = self.send_request(&mut cx.endpoint.stats, link, &access, data, source)?;
+        self.move_to(cx, transfer, Lane::Waiting);
+        self.await_answer(cx, transfer, sent);
+        Ok(Progress::Made)
+    }
+
+    #[inline]
+    pub(super) fn on_read_response(
+        &mut self,
+        cx: &mut Context<'_>,
+        recv_id: u32,
+        send_id: u32,
+        payload: View<'_>,
+    ) -> Handled {
+        let transfer = self.data_target(cx, recv_id, 0, payload.len());
+        let Some(transfer) = transfer.filter(|&it| cx.pools.transfers[it].is_outgoing()) else {
+            return self.disown(cx, send_id);
+        };
+        cx.pools.transfers[transfer].peer_id = Some(send_id);
+        self.deposit(cx, transfer, 0, payload);
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn on_atomic_response(
+        &mut self,
+        cx: &mut Context<'_>,
+        recv_id: u32,
+        values: View<'_>,
+    ) -> Handled {
+        let transfer = cx.pools.transfers.find(self.id, recv_id).ok_or(Reject::Drop)?;
+        let record = &cx.pools.transfers[transfer];
+        let fetches =
+            matches!(record.action(), Some(Action::Atomic(AtomicRequest { fetches: true, .. })));
+        if !fetches || record.len != values.len() as u64 {
+            return Err(Reject::Drop);
+        }
+        let op = &mut cx.pools.ops[record.op];
+        op.set_data(Some(first_word(values)));
+        op.buffer.scatter(0, values, &Cursor::default());
+        self.finish(cx, transfer, Ok(()));
+        Ok(())
+    }
+
+    /// The peer will not serve a transfer, or has given up its half.
+    pub(super) fn on_refused(
+        &mut self,
+        cx: &mut Context<'_>,
+        id: u32,
+        refusal: Refusal,
+    ) -> Handled {
+        let transfer = cx.pools.transfers.find(self.id, id).ok_or(Reject::Drop)?;
+        let record = &cx.pools.transfers[transfer];
+        let can_retry = record.is_in_window
+            && record.peer_id.is_none()
+            && matches!(record.stage, Stage::AwaitingCts | Stage::Receiving { .. });
+        match refusal {
+            Refusal::Retry if can_retry => self.requeue(cx, transfer, true),
+            Refusal::Retry => return Err(Reject::Misbehaved),
+            _ => self.finish(cx, transfer, Err(refusal.into())),
+        }
+        Ok(())
+    }
+}
+
+#[inline]
+fn first_word(values: View<'_>) -> u64 {
+    let mut first = [0; 8];
+    values.copy_to(&mut first);
+    u64::from_le_bytes(first)
+}
+
+/// Applies one of our own atomics to a peer's mapped memory.
+#[inline(always)]
+fn apply_mapped(
+    request: &AtomicRequest,
+    mut memory: ViewMut<'_>,
+    inputs: &[u8],
+    results: &mut Buffer,
+) -> Outcome {
+    let ((op, datatype), (operands, compares)) = (decode(request)?, inputs.split_at(memory.len()));
+    let (cursor, mut first) = (Cursor::default(), None);
+    for (at, operands) in (0..).step_by(BLOCK).zip(operands.chunks(BLOCK)) {
+        let (count, mut previous) = (operands.len(), [0; BLOCK]);
+        let compares = compares.get(at..at + count).unwrap_or_default();
+        apply(
+            op,
+            datatype,
+            memory.reborrow().skip(at).take(count),
+            operands,
+            compares,
+            &mut previous[..count],
+        )?;
+        if request.fetches {
+            first.get_or_insert(first_word(previous[..8].into()));
+            results.scatter(at, previous[..count].into(), &cursor);
+        }
+    }
+    Ok(first)
+}

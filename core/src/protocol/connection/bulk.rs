@@ -1,0 +1,309 @@
+//! Bytes that go in data packets once their receiver is clear for them: long messages, long writes,
+//! and the answers to reads. And what the last byte of any transfer brings about.
+
+use cambric_hal::{Access, Capabilities, Device, Error, Full, View, ViewMut};
+
+use super::{Connection, Handled, Reject};
+use crate::features::{BULK, COUNTERS};
+use crate::handles::TransferId;
+use crate::matching::{Content, Standing};
+use crate::operation::Counted;
+use crate::protocol::context::Context;
+use crate::protocol::control::MAX_PAYLOAD;
+use crate::protocol::transfer::{Bytes, Lane, Role, Stage};
+use crate::wire::{Control, Envelope, Iov, Receipt, Refusal};
+
+/// A transfer goes to the back of its lane after this many bytes, so a huge one shares the link.
+const BYTES_PER_TURN: u64 = 4 << 20;
+/// A read request's window has 32 bits, so a longer read is granted in steps.
+pub(super) const READ_WINDOW: u64 = 1 << 30;
+/// Below this, a device that needs registered memory does better to copy.
+const MIN_LEND_REGISTERED: u64 = 32 << 10;
+
+/// How much of a long payload goes in a packet of this size. Whole cache lines, or whole pages
+/// where little is lost by that, keep every piece as aligned as the buffer is.
+#[inline]
+pub(super) fn whole_lines(packet: usize) -> usize {
+    let room = packet - Envelope::MAX_LEN;
+    if room > 4096 && room % 4096 < 256 { room & !4095 } else { room & !63 }
+}
+
+/// The side that has the bytes.
+impl Connection {
+    pub(super) fn on_cts(
+        &mut self,
+        cx: &mut Context<'_>,
+        send_id: u32,
+        recv_id: u32,
+        window: u64,
+    ) -> Handled {
+        let Some(transfer) = cx.pools.transfers.find(self.id, send_id) else {
+            return self.disown(cx, recv_id);
+        };
+        let record = &mut cx.pools.transfers[transfer];
+        if !matches!(record.stage, Stage::AwaitingCts | Stage::Sending { responds: false, .. }) {
+            return Err(Reject::Drop);
+        }
+        let granted = record.sent.saturating_add(window).min(record.len);
+        record.peer_id = Some(recv_id);
+        record.stage = Stage::Sending { granted, responds: false };
+        let lane = if granted > record.sent { Lane::Bulk } else { Lane::Waiting };
+        self.move_to(cx, transfer, lane);
+        self.schedule(cx);
+        Ok(())
+    }
+
+    /// Tells the peer that its transfer has lost its other half here.
+    pub(super) fn disown(&mut self, cx: &mut Context<'_>, id: u32) -> Handled {
+        self.queue_refusal(cx, id, Refusal::Abandoned);
+        Err(Reject::Drop)
+    }
+
+    /// Sends a transfer's next data packet.
+    pub(super) fn send_data(
+        &mut self,
+        cx: &mut Context<'_>,
+        link: &mut impl Device,
+        transfer: TransferId,
+        granted: u64,
+        responds: bool,
+    ) -> Result<(), Full> {
+        // A read copies straight from its region, which may be revoked at any time.
+        let record = &cx.pools.transfers[transfer];
+        let range =
+            if let Bytes::Ranges(ranges) = &record.bytes { ranges.at(record.sent) } else { None };
+        let is_there =
+            range.map_or(Ok(()), |it| cx.pools.regions.check(it, Access::READ).map(drop));
+        if let Err(error) = is_there.map_err(Error::from).and_then(|()| cx.load_source(transfer)) {
+            self.abandon(cx, transfer, error);
+            return Ok(());
+        }
+        let record = &cx.pools.transfers[transfer];
+        let (sent, total, can_lend) = (record.sent, record.len, record.can_lend());
+        let wants_key =
+            can_lend && total >= MIN_LEND_REGISTERED && self.offers(Capabilities::LENDS_REGISTERED);
+        let key = link.rdma().filter(|_| wants_key).and_then(|rdma| cx.pin(rdma, transfer, false));
+        let (route, packet) = (&self.path.route, self.path.max_packet);
+        let room = match can_lend {
+            true if route.max_bulk > route.max_packet => whole_lines(route.max_bulk),
+            true => whole_lines(route.max_bulk.min(packet)),
+            // A short read's answer must be one packet.
+            false if total <= (packet - Control::MAX_LEN) as u64 => packet,
+            false => whole_lines(packet),
+        };
+        let len = (cx.pools.source(transfer, sent).len().min(room) as u64).min(granted - sent);
+        let record = &cx.pools.transfers[transfer];
+        let recv_id = record.peer_id.unwrap_or(0);
+        let control = match responds {
+            true => Control::ReadResponse { recv_id, send_id: record.id().unwrap_or(0), len },
+            false => Control::Data { recv_id, len, offset: sent },
+        };
+        cx.lend(link, transfer, control.emit(self.remote.outbound).as_bytes(), len as usize, key)?;
+        cx.endpoint.stats.count_sent(len as usize);
+
+        let record = &mut cx.pools.transfers[transfer];
+        record.sent += len;
+        record.stage = Stage::Sending { granted, responds: false };
+        if sent + len == granted {
+            if granted == total && record.is_served() {
+                count_remote(cx, Counted::REMOTE_READS, &[]);
+            }
+            self.move_to(cx, transfer, Lane::Waiting);
+            self.finish_if_sent(cx, transfer);
+        } else if sent / BYTES_PER_TURN != (sent + len) / BYTES_PER_TURN {
+            self.move_to(cx, transfer, Lane::Bulk);
+        }
+        Ok(())
+    }
+
+    /// Finishes a transfer whose bytes have all gone, unless it awaits the peer or the device.
+    #[inline]
+    pub(super) fn finish_if_sent(&mut self, cx: &mut Context<'_>, transfer: TransferId) {
+        let record = &cx.pools.transfers[transfer];
+        if record.sent == record.len && record.loan.holds == 0 && record.receipt == Receipt::Never {
+            self.finish(cx, transfer, Ok(()));
+        }
+    }
+
+    #[inline]
+    pub(super) fn on_receipt(&mut self, cx: &mut Context<'_>, send_id: u32) -> Handled {
+        let transfer = cx.pools.transfers.find(self.id, send_id).ok_or(Reject::Drop)?;
+        let record = &mut cx.pools.transfers[transfer];
+        if !record.is_outgoing() || core::mem::take(&mut record.receipt) == Receipt::Never {
+            return Err(Reject::Drop);
+        }
+        self.finish_if_sent(cx, transfer);
+        Ok(())
+    }
+}
+
+/// The side that takes the bytes.
+impl Connection {
+    /// Clears the peer to send all that is still to come. It goes straight into its buffer, and
+    /// the device has its own flow control, so there is no reason to hold any back.
+    pub(super) fn clear_to_send(&mut self, cx: &mut Context<'_>, transfer: TransferId) {
+        let record = &mut cx.pools.transfers[transfer];
+        record.stage = Stage::Receiving { granted: record.len };
+        if let (Some(send_id), Some(recv_id), window @ 1..) =
+            (record.peer_id, record.id(), record.len - record.eager_len)
+        {
+            self.queue_control(cx, Control::Cts { send_id, recv_id, window, for_read: false });
+        }
+    }
+
+    /// The transfer that a data packet's bytes belong to, if they lie within it.
+    #[inline]
+    pub(in crate::protocol) fn data_target(
+        &self,
+        cx: &Context<'_>,
+        recv_id: u32,
+        offset: u64,
+        len: usize,
+    ) -> Option<TransferId> {
+        let transfer = cx.pools.transfers.find(self.id, recv_id)?;
+        let (record, len) = (&cx.pools.transfers[transfer], len as u64);
+        let fits = offset.checked_add(len)? <= record.len && len <= record.len - record.received;
+        (fits && matches!(record.stage, Stage::Receiving { .. })).then_some(transfer)
+    }
+
+    /// Stores bytes that lie within a transfer.
+    #[inline]
+    pub(super) fn deposit(
+        &mut self,
+        cx: &mut Context<'_>,
+        transfer: TransferId,
+        offset: u64,
+        bytes: View<'_>,
+    ) {
+        match cx.pools.deposit(transfer, offset, bytes) {
+            Ok(()) => self.on_bytes_in(cx, transfer, bytes.len() as u64),
+            Err(error) => self.abandon(cx, transfer, error),
+        }
+    }
+
+    /// Lets the device put up to `len` bytes where they belong, and returns how many it did.
+    pub(in crate::protocol) fn place(
+        &mut self,
+        cx: &mut Context<'_>,
+        transfer: TransferId,
+        offset: u64,
+        len: usize,
+        fill: impl FnOnce(ViewMut<'_>) -> usize,
+    ) -> usize {
+        match cx.pools.room(transfer, offset).map(|room| room.take(len)) {
+            Ok(room) if !room.is_empty() => {
+                let filled = room.len().min(fill(room));
+                if filled > 0 {
+                    self.on_bytes_in(cx, transfer, filled as u64);
+                }
+                filled
+            }
+            _ => through_stack(len, fill, |bytes| self.deposit(cx, transfer, offset, bytes)),
+        }
+    }
+
+    pub(super) fn on_bytes_in(&mut self, cx: &mut Context<'_>, transfer: TransferId, count: u64) {
+        let record = &mut cx.pools.transfers[transfer];
+        record.received += count;
+        match (&record.stage, record.peer_id, record.id()) {
+            (Stage::Rdma(_) | Stage::Declined, ..) => {}
+            _ if record.received == record.len => self.finish_incoming(cx, transfer),
+            (&Stage::Receiving { granted }, Some(send_id), Some(recv_id))
+                if record.received >= granted =>
+            {
+                let window = READ_WINDOW.min(record.len - record.received);
+                record.stage = Stage::Receiving { granted: record.received + window };
+                self.queue_control(cx, Control::Cts { send_id, recv_id, window, for_read: true });
+            }
+            _ => {}
+        }
+    }
+
+    fn finish_incoming(&mut self, cx: &mut Context<'_>, transfer: TransferId) {
+        let record = &cx.pools.transfers[transfer];
+        let (role, op, len) = (record.role, record.op, record.len);
+        if let Some(send_id) = record.peer_id.filter(|_| record.receipt != Receipt::Never) {
+            let message_id = if let Role::Receive { id, .. } = role { id } else { 0 };
+            self.queue_control(cx, Control::Receipt { send_id, message_id });
+        }
+        match (role, &cx.pools.transfers[transfer].bytes) {
+            (Role::Receive { .. }, _) => cx.note_truncation(op),
+            (_, Bytes::Ranges(ranges)) => {
+                count_remote(cx, Counted::REMOTE_WRITES, ranges.clone().as_slice())
+            }
+            (_, &Bytes::Region { region, .. }) => {
+                let state = &cx.pools.regions.slab[region];
+                count_remote(
+                    cx,
+                    Counted::REMOTE_WRITES,
+                    &[Iov { address: state.address, len: 0, key: state.key }],
+                );
+            }
+            _ => {}
+        }
+        self.finish(cx, transfer, Ok(()));
+        if let Role::ServeWrite { data: Some(data) } = role
+            && self.on_immediate(cx, data, len).is_err()
+        {
+            self.doom(cx, Error::Limit("immediates whose completions are not taken"));
+        }
+    }
+
+    /// Reports a write's immediate data, which has cost its sender one credit.
+    pub(in crate::protocol) fn on_immediate(
+        &mut self,
+        cx: &mut Context<'_>,
+        data: u64,
+        len: u64,
+    ) -> Handled {
+        self.check_credit(0)?;
+        let is_tallied =
+            BULK && cx.endpoint.options.tally_immediates && u32::try_from(data).is_ok();
+        let is_done = match is_tallied {
+            _ if !cx.endpoint.is_open() => true,
+            true => cx.tally(self.contact, data, len),
+            false => cx.complete_immediate(self.sender, data, len),
+        };
+        if !is_done {
+            self.check_room(cx, 0)?;
+            let arrival =
+                self.new_arrival(cx, Content::Immediates { data, count: 1, each: len }, 0)?;
+            cx.keep(arrival, if is_tallied { Standing::Unexpected } else { Standing::Backlogged });
+        }
+        self.charge(cx, 0);
+        Ok(())
+    }
+}
+
+/// Has `fill` write up to `len` bytes to the stack, and passes them on.
+#[inline(never)]
+pub(in crate::protocol) fn through_stack(
+    len: usize,
+    fill: impl FnOnce(ViewMut<'_>) -> usize,
+    take: impl FnOnce(View<'_>),
+) -> usize {
+    let mut bytes = [0; MAX_PAYLOAD];
+    let room = ViewMut::from(&mut bytes[..]).take(len);
+    let filled = room.len().min(fill(room));
+    if filled > 0 {
+        take(bytes[..filled].into());
+    }
+    filled
+}
+
+/// Counts a peer's access that has been served. A region's counter counts only changes.
+#[inline]
+pub(super) fn count_remote(cx: &mut Context<'_>, kind: Counted, changed: &[Iov]) {
+    cx.count(kind, true);
+    let pools = &mut *cx.pools;
+    if COUNTERS && pools.regions.counted > 0 {
+        for &range in changed {
+            if let Ok((region, _)) = pools.regions.check(range, Access::empty())
+                && let Some(counter) = pools.regions.slab[region].counter
+                && pools.ops.counters.add_one(&mut pools.ops.records, counter.0.index(), true)
+            {
+                pools.agenda.hurry();
+            }
+        }
+    }
+}

@@ -1,0 +1,394 @@
+//! A transfer's life on its connection: how it joins, moves between lanes, and leaves.
+
+use cambric_hal::Error;
+
+use super::Connection;
+use crate::handles::{OpId, Operation, Peer, TransferId};
+use crate::matching::chunks_for;
+use crate::operation::{Op, OpFlags};
+use crate::protocol::context::Context;
+use crate::protocol::endpoint::Life;
+use crate::protocol::pools::Pools;
+use crate::protocol::transfer::{Lane, Role, Stage, Transfer};
+use crate::storage::List;
+use crate::wire::Control;
+
+/// Set in the ids that we choose. A receive goes by its message's id, with this bit clear.
+pub(super) const OWN_ID: u32 = 1 << 31;
+
+/// What one attempt to send for a transfer came to.
+#[derive(PartialEq, Eq)]
+pub(super) enum Progress {
+    Made,
+    /// Its lane waits for the peer, whose answer will schedule the connection.
+    Waiting,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Lanes {
+    lists: [List; 5],
+    /// Transfers posted here, and how many of those are not behind a fence.
+    posted: u32,
+    unfenced: u32,
+    next_id: u32,
+    next_serial: u64,
+    /// Our accesses that the peer has not answered.
+    unanswered: u32,
+    /// The peer had no room for one, so no more go until one of those has ended.
+    is_put_off: bool,
+    /// The operation that failed last.
+    last_failure: Option<Operation>,
+    /// Fences that were posted after this one fail.
+    doomed_after: Option<u64>,
+}
+
+impl Connection {
+    #[inline]
+    pub(super) fn first_in(&self, lane: Lane) -> Option<TransferId> {
+        self.lanes.lists[lane as usize].front().map(TransferId)
+    }
+
+    /// Whether a new post to this lane would have nothing ahead of it.
+    #[inline]
+    pub(super) fn is_clear(&self, lane: Lane) -> bool {
+        self.first_in(lane).is_none() && self.first_in(Lane::Fenced).is_none()
+    }
+
+    pub(in crate::protocol) fn has_transfers(&self) -> bool {
+        !self.lanes.lists.iter().all(List::is_empty)
+    }
+
+    /// Whether any transfer waits for a turn.
+    #[inline]
+    pub(super) fn has_backlog(&self) -> bool {
+        !(self.is_clear(Lane::Messages)
+            && self.is_clear(Lane::Accesses)
+            && self.first_in(Lane::Bulk).is_none())
+    }
+
+    /// Whether the end of a transfer has freed a fence or an access, after their part of the turn.
+    pub(super) fn can_go_on(&self, cx: &Context<'_>) -> bool {
+        let needs_credit =
+            |it| cx.pools.ops[cx.pools.transfers[it].op].data().is_some() && !self.has_credit();
+        let can_access = self
+            .first_in(Lane::Accesses)
+            .is_some_and(|it| !self.has_full_window() && !needs_credit(it));
+        can_access || (self.lanes.unfenced == 0 && self.first_in(Lane::Fenced).is_some())
+    }
+
+    /// How many operations that were posted here it has.
+    pub(in crate::protocol) fn posted(&self) -> u32 {
+        self.lanes.posted
+    }
+
+    pub(super) fn has_unanswered_accesses(&self) -> bool {
+        self.lanes.unanswered > 0
+    }
+
+    pub(super) fn is_put_off(&self) -> bool {
+        self.lanes.is_put_off
+    }
+
+    /// Whether the next access must wait for an earlier one to end.
+    #[inline]
+    pub(in crate::protocol) fn has_full_window(&self) -> bool {
+        let window = self.remote.parameters.map_or(0, |it| it.accesses);
+        self.lanes.unanswered >= if self.lanes.is_put_off { 1 } else { window }
+    }
+
+    /// The id that [`assign_id`](Self::assign_id) will give next.
+    #[inline]
+    pub(super) fn next_id(&self) -> u32 {
+        self.lanes.next_id | OWN_ID
+    }
+
+    #[inline]
+    pub(super) fn take_id(&mut self) -> u32 {
+        let id = self.next_id();
+        self.lanes.next_id = id.wrapping_add(1);
+        id
+    }
+
+    #[inline]
+    pub(super) fn assign_id(&mut self, cx: &mut Context<'_>, transfer: TransferId) {
+        cx.pools.transfers.set_id(transfer, self.take_id());
+    }
+
+    /// Takes on a transfer, in this lane.
+    #[inline]
+    pub(super) fn attach(&mut self, cx: &mut Context<'_>, transfer: TransferId, lane: Lane) {
+        let record = &mut cx.pools.transfers[transfer];
+        record.origin = self.origin();
+        if record.is_outgoing() {
+            self.lanes.next_serial += 1;
+            record.serial = self.lanes.next_serial;
+            self.lanes.posted += 1;
+            cx.pools.transfers.posted += 1;
+            self.lanes.unfenced += u32::from(lane != Lane::Fenced);
+        }
+        cx.pools.agenda.wants_tick = true;
+        self.move_to(cx, transfer, lane);
+    }
+
+    /// Puts an operation that was posted here in the backlog.
+    pub(in crate::protocol) fn enqueue(&mut self, cx: &mut Context<'_>, transfer: TransferId) {
+        let record = &cx.pools.transfers[transfer];
+        let is_fence = cx.pools.ops[record.op].has(OpFlags::FENCE);
+        let is_untaken = |failure: Operation| cx.pools.ops.records.get(failure.0).is_some();
+        if is_fence && self.lanes.last_failure.is_some_and(is_untaken) {
+            self.lanes.doomed_after.get_or_insert(self.lanes.next_serial);
+        }
+        let is_fenced = is_fence || self.first_in(Lane::Fenced).is_some();
+        let lane = if is_fenced { Lane::Fenced } else { request_lane(record) };
+        self.attach(cx, transfer, lane);
+    }
+
+    /// Lets fenced transfers go, up to the next fence that has something ahead of it.
+    #[inline]
+    pub(super) fn lift_fences(&mut self, cx: &mut Context<'_>) {
+        while let Some(transfer) = self.first_in(Lane::Fenced) {
+            let (record, ops) = (&cx.pools.transfers[transfer], &cx.pools.ops);
+            let is_doomed = match ops[record.op].has(OpFlags::FENCE) {
+                true if self.lanes.unfenced > 0 => return,
+                true => self.lanes.doomed_after.is_some_and(|serial| record.serial > serial),
+                // A batch to one peer has its fence on the first part.
+                false => ops[record.op]
+                    .parent()
+                    .is_some_and(|it| ops[it.id()].error == Some(Error::Fenced)),
+            };
+            if is_doomed {
+                self.finish(cx, transfer, Err(Error::Fenced));
+            } else {
+                self.lanes.unfenced += 1;
+                self.move_to(cx, transfer, request_lane(record));
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn move_to(&mut self, cx: &mut Context<'_>, transfer: TransferId, lane: Lane) {
+        self.unlink(cx, transfer);
+        cx.pools.transfers[transfer].lane = Some(lane);
+        self.lanes.lists[lane as usize].push_back(&mut cx.pools.transfers.records, transfer.0);
+    }
+
+    #[inline]
+    fn unlink(&mut self, cx: &mut Context<'_>, transfer: TransferId) {
+        let Some(lane) = cx.pools.transfers[transfer].lane.take() else { return };
+        let list = &mut self.lanes.lists[lane as usize];
+        list.unlink(&mut cx.pools.transfers.records, transfer.0);
+        if lane == Lane::Fenced && list.is_empty() {
+            self.lanes.doomed_after = None;
+        }
+    }
+
+    /// An access's request has gone under [`next_id`](Self::next_id), and is to be answered.
+    #[inline]
+    pub(super) fn enter_window(&mut self, cx: &mut Context<'_>, transfer: TransferId) {
+        self.assign_id(cx, transfer);
+        cx.pools.transfers[transfer].is_in_window = true;
+        self.lanes.unanswered += 1;
+    }
+
+    #[inline]
+    fn leave_window(&mut self, cx: &mut Context<'_>, transfer: TransferId) {
+        cx.pools.transfers.clear_id(transfer);
+        if core::mem::take(&mut cx.pools.transfers[transfer].is_in_window) {
+            self.lanes.unanswered -= 1;
+            self.lanes.is_put_off = false;
+        }
+    }
+
+    /// Nothing has come of an access, so it goes first again. `is_put_off` if the peer was full.
+    pub(super) fn requeue(&mut self, cx: &mut Context<'_>, transfer: TransferId, is_put_off: bool) {
+        self.leave_window(cx, transfer);
+        self.unlink(cx, transfer);
+        self.lanes.is_put_off |= is_put_off;
+        let record = &mut cx.pools.transfers[transfer];
+        record.stage = Stage::Queued;
+        record.sent = 0;
+        record.lane = Some(Lane::Accesses);
+        self.lanes.lists[Lane::Accesses as usize]
+            .push_front(&mut cx.pools.transfers.records, transfer.0);
+        self.schedule(cx);
+    }
+
+    /// Takes a transfer off the connection.
+    #[inline]
+    fn detach(&mut self, cx: &mut Context<'_>, transfer: TransferId) {
+        let record = &cx.pools.transfers[transfer];
+        if record.is_outgoing() {
+            self.lanes.unfenced -= u32::from(record.lane != Some(Lane::Fenced));
+            self.lanes.posted -= 1;
+            cx.pools.transfers.posted -= 1;
+        }
+        self.leave_window(cx, transfer);
+        self.unlink(cx, transfer);
+    }
+
+    /// Ends a transfer. Its completion follows once nothing uses its buffer.
+    pub(super) fn finish(
+        &mut self,
+        cx: &mut Context<'_>,
+        transfer: TransferId,
+        result: Result<(), Error>,
+    ) {
+        let record = &cx.pools.transfers[transfer];
+        match (record.role, result) {
+            // A write that failed brings no immediate, but its sender has paid for one.
+            (Role::ServeWrite { data: Some(_) }, Err(_)) => self.forfeit_immediate(cx),
+            (_, Ok(()) | Err(Error::Cancelled)) => {}
+            (Role::Send { .. } | Role::Access(_), Err(_)) => {
+                self.note_failure(cx.pools, record.op, record.serial)
+            }
+            _ => {}
+        }
+        self.detach(cx, transfer);
+        let is_blocking = !(self.is_clear(Lane::Accesses) && self.is_clear(Lane::Messages));
+        if is_blocking || cx.endpoint.life == Life::Draining {
+            self.schedule(cx);
+        }
+        cx.end(transfer, result);
+    }
+
+    /// Dooms the fences that follow an operation, until its completion is taken.
+    #[cold]
+    pub(in crate::protocol) fn note_failure(&mut self, pools: &Pools, op: OpId, serial: u64) {
+        self.lanes.last_failure = Some(pools.ops[op].parent().unwrap_or(pools.ops.handle(op)));
+        if self.first_in(Lane::Fenced).is_some() && serial < self.lanes.next_serial {
+            self.lanes.doomed_after =
+                Some(self.lanes.doomed_after.map_or(serial, |it| it.min(serial)));
+        }
+    }
+
+    /// Ends a transfer early, and tells the peer if it has a half to end.
+    pub(in crate::protocol) fn abandon(
+        &mut self,
+        cx: &mut Context<'_>,
+        transfer: TransferId,
+        error: Error,
+    ) {
+        let record = &mut cx.pools.transfers[transfer];
+        let refunds = record.sent == 0 && core::mem::take(&mut record.loan.has_credit);
+        let last_word = match record.role {
+            _ if self.is_foreign() || matches!(record.stage, Stage::Queued | Stage::Landing) => {
+                None
+            }
+            Role::Send { id, .. } => {
+                Some(Control::Tombstone { message_id: id, chunks: chunks_for(record.eager_len) })
+            }
+            _ => record.peer_id.map(|id| Control::Refused { id, refusal: error.into() }),
+        };
+        self.add_message_credit(cx, refunds.into());
+        self.finish(cx, transfer, Err(error));
+        if let Some(control) = last_word {
+            self.queue_control(cx, control);
+        }
+    }
+
+    pub(super) fn give_up(
+        &mut self,
+        cx: &mut Context<'_>,
+        transfer: TransferId,
+        error: Error,
+    ) -> Progress {
+        self.abandon(cx, transfer, error);
+        Progress::Made
+    }
+
+    /// Whether ending a transfer now would lose nothing.
+    pub(in crate::protocol) fn can_cancel(&self, transfer: &Transfer) -> bool {
+        match (&transfer.role, &transfer.stage) {
+            (_, Stage::Queued) => true,
+            // A long message that nobody has asked for yet can still be taken back.
+            (Role::Send { .. }, Stage::AwaitingCts | Stage::Exposed) => !self.is_foreign(),
+            _ => false,
+        }
+    }
+
+    /// Calls `visit` for each transfer, oldest first. It may end that one.
+    pub(in crate::protocol) fn for_each_transfer(
+        &mut self,
+        cx: &mut Context<'_>,
+        visit: &mut dyn FnMut(&mut Self, &mut Context<'_>, TransferId),
+    ) {
+        for lane in Lane::ALL {
+            let mut next = self.first_in(lane);
+            while let Some(transfer) = next {
+                next = cx.pools.transfers[transfer].link.next().map(TransferId);
+                visit(self, cx, transfer);
+            }
+        }
+    }
+
+    /// Abandons the operations posted here for which `doomed` holds.
+    pub(in crate::protocol) fn abandon_where(
+        &mut self,
+        cx: &mut Context<'_>,
+        cause: Error,
+        doomed: impl Fn(&Transfer, &Op) -> bool,
+    ) {
+        self.for_each_transfer(cx, &mut |connection, cx, transfer| {
+            let record = &cx.pools.transfers[transfer];
+            if record.is_outgoing() && doomed(record, &cx.pools.ops[record.op]) {
+                connection.abandon(cx, transfer, cause);
+            }
+        });
+    }
+
+    /// Fails the transfers that the peer knows of and, with `all`, the rest too.
+    pub(in crate::protocol) fn fail_transfers(
+        &mut self,
+        cx: &mut Context<'_>,
+        cause: Error,
+        all: bool,
+    ) {
+        self.for_each_transfer(cx, &mut |connection, cx, transfer| {
+            if all || cx.pools.transfers[transfer].is_started() {
+                connection.finish(cx, transfer, Err(cause));
+            }
+        });
+    }
+
+    /// The handle that its oldest operation was posted with.
+    pub(in crate::protocol) fn first_peer(&self, cx: &Context<'_>) -> Option<Peer> {
+        let transfer = Lane::ALL.into_iter().find_map(|lane| self.first_in(lane))?;
+        Some(cx.pools.ops[cx.pools.transfers[transfer].op.some()?].peer)
+    }
+
+    /// Takes out the next transfer of a backlog that another connection is to carry.
+    pub(in crate::protocol) fn give_up_transfer(
+        &mut self,
+        cx: &mut Context<'_>,
+    ) -> Option<TransferId> {
+        let transfer = Lane::ALL.into_iter().find_map(|lane| self.first_in(lane))?;
+        self.detach(cx, transfer);
+        Some(transfer)
+    }
+
+    /// Panics unless the counts agree with the lanes.
+    pub(super) fn check_lanes(&self, pools: &Pools) {
+        let (mut posted, mut unfenced, mut unanswered) = (0, 0, 0);
+        for lane in Lane::ALL {
+            let mut next = self.first_in(lane);
+            while let Some(transfer) = next.map(|it| &pools.transfers[it]) {
+                assert_eq!((transfer.lane, transfer.origin.connection), (Some(lane), self.id));
+                let is_backlog = !matches!(lane, Lane::Bulk | Lane::Waiting);
+                assert_eq!(is_backlog, matches!(transfer.stage, Stage::Queued | Stage::Pushing));
+                assert!(self.state.is_established() || !transfer.is_started(), "{self:?}");
+                posted += u32::from(transfer.is_outgoing());
+                unfenced += u32::from(transfer.is_outgoing() && lane != Lane::Fenced);
+                unanswered += u32::from(transfer.is_in_window);
+                next = transfer.link.next().map(TransferId);
+            }
+        }
+        assert_eq!(
+            (posted, unfenced, unanswered),
+            (self.lanes.posted, self.lanes.unfenced, self.lanes.unanswered)
+        );
+    }
+}
+
+fn request_lane(transfer: &Transfer) -> Lane {
+    if matches!(transfer.role, Role::Send { .. }) { Lane::Messages } else { Lane::Accesses }
+}

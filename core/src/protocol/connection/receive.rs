@@ -1,0 +1,248 @@
+//! Gives a message to its receive, or stores it until there is one.
+
+use cambric_hal::{Error, View};
+
+use super::arrivals::{release_arrival, turn_away};
+use super::lanes::OWN_ID;
+use super::{Connection, Handled, Reject};
+use crate::features::RDMA;
+use crate::handles::{ArrivalId, OpId, TransferId};
+use crate::matching::{Content, Standing};
+use crate::operation::OperationKind;
+use crate::protocol::context::{Context, NO_MEMORY};
+use crate::protocol::options::EndpointKind;
+use crate::protocol::transfer::{Lane, Role, Stage};
+use crate::wire::{Control, Envelope, Iovs, Protocol, Receipt};
+
+/// One request packet of a message.
+#[derive(Clone, Copy)]
+pub(super) struct Piece<'a> {
+    pub(super) envelope: Envelope,
+    /// The sender's ranges, if the receiver is to read them.
+    pub(super) sources: View<'a>,
+    pub(super) offset: u64,
+    pub(super) payload: View<'a>,
+}
+
+impl Piece<'_> {
+    /// The bytes that storing its message takes.
+    #[inline]
+    pub(super) fn stored_len(&self) -> u64 {
+        self.envelope.eager_len.saturating_add(self.sources.len() as u64)
+    }
+
+    /// Whether nothing more is to pass between the two ends for its message.
+    #[inline]
+    pub(super) fn is_all(&self) -> bool {
+        self.payload.len() as u64 == self.envelope.len && !self.envelope.is_answered()
+    }
+}
+
+impl Connection {
+    /// Gives a receive the first piece of its message.
+    #[inline(always)]
+    pub(super) fn receive(&mut self, cx: &mut Context<'_>, op: OpId, piece: Piece<'_>) {
+        cx.label(op, self.sender, &piece.envelope);
+        if piece.is_all() {
+            cx.deliver(op, piece.payload);
+        } else if let Some(transfer) = self.begin_receive(cx, op, &piece.envelope, piece.sources) {
+            self.deposit(cx, transfer, piece.offset, piece.payload);
+        }
+    }
+
+    /// Takes on a labelled receive, and asks for the part of its message that does not come by
+    /// itself. From here on it has no deadline, which could only lose the message.
+    fn begin_receive(
+        &mut self,
+        cx: &mut Context<'_>,
+        op: OpId,
+        envelope: &Envelope,
+        sources: View<'_>,
+    ) -> Option<TransferId> {
+        cx.pools.ops.clear_deadline(op);
+        let role = Role::Receive { id: envelope.id, protocol: envelope.protocol };
+        let Some((transfer, record)) =
+            cx.pools.transfers.add(self.endpoint, op, role, envelope.len)
+        else {
+            cx.finish(op, Err(NO_MEMORY));
+            self.doom(cx, NO_MEMORY);
+            return None;
+        };
+        cx.pools.ops[op].transfer = transfer;
+        record.is_opaque = cx.pools.ops[op].buffer.is_opaque();
+        record.eager_len = envelope.eager_len;
+        record.receipt = envelope.receipt;
+        record.peer_id = envelope.is_answered().then_some(envelope.send_id);
+        record.stage = Stage::Gathering;
+        self.attach(cx, transfer, Lane::Waiting);
+        cx.pools.transfers.set_id(transfer, envelope.id & !OWN_ID);
+        match envelope.protocol {
+            Protocol::Rendezvous => self.clear_to_send(cx, transfer),
+            Protocol::Read if RDMA => self.begin_rdma(cx, transfer, Iovs::parse(sources)),
+            _ => {}
+        }
+        Some(transfer)
+    }
+
+    /// The receive that has the message with this id.
+    pub(super) fn receive_of(&self, cx: &Context<'_>, message_id: u32) -> Option<TransferId> {
+        cx.pools.transfers.find(self.id, message_id & !OWN_ID)
+    }
+
+    /// A packet of a message that has been matched, or given up.
+    pub(super) fn on_later_piece(&mut self, cx: &mut Context<'_>, piece: Piece<'_>) -> Handled {
+        let envelope = &piece.envelope;
+        let Some(transfer) = self.receive_of(cx, envelope.id) else {
+            // A receive that ended after it had declined to read had no id to say so by.
+            let is_resumed = envelope.protocol == Protocol::Resumed;
+            return if is_resumed { self.disown(cx, envelope.send_id) } else { Err(Reject::Drop) };
+        };
+        let record = &mut cx.pools.transfers[transfer];
+        let belongs = (record.len, record.eager_len) == (envelope.len, envelope.eager_len)
+            && piece.payload.len() as u64 <= record.len - record.received
+            && matches!(record.role, Role::Receive { protocol, .. } if protocol == envelope.protocol);
+        match envelope.protocol {
+            Protocol::Resumed if RDMA && record.stage == Stage::Declined => {
+                record.receipt = envelope.receipt;
+                record.peer_id = Some(envelope.send_id);
+                self.clear_to_send(cx, transfer);
+            }
+            Protocol::Medium | Protocol::Read if belongs => {
+                self.deposit(cx, transfer, piece.offset, piece.payload)
+            }
+            _ => return Err(Reject::Drop),
+        }
+        Ok(())
+    }
+
+    /// Stores the first piece of a message, under its credit.
+    #[inline(always)]
+    pub(super) fn store(
+        &mut self,
+        cx: &mut Context<'_>,
+        piece: Piece<'_>,
+    ) -> Result<ArrivalId, Reject> {
+        let Piece { envelope, sources, offset, payload } = piece;
+        let content = Content::Message {
+            envelope,
+            prefix: sources.len() as u8,
+            received: payload.len() as u64,
+        };
+        let arrival = self.new_arrival(cx, content, piece.stored_len())?;
+        let (payloads, stored) = (&mut cx.pools.payloads, &mut cx.pools.arrivals[arrival].stored);
+        payloads.write(stored, 0, sources);
+        payloads.write(stored, sources.len() + offset as usize, payload);
+        Ok(arrival)
+    }
+
+    /// Adds a further piece to a stored message.
+    pub(super) fn store_more(
+        &mut self,
+        cx: &mut Context<'_>,
+        arrival: ArrivalId,
+        piece: Piece<'_>,
+    ) -> Handled {
+        let record = &mut cx.pools.arrivals[arrival];
+        let Content::Message { envelope, prefix, received } = &mut record.content else {
+            return Ok(());
+        };
+        let shape = |it: &Envelope| (it.len, it.eager_len, it.protocol);
+        if shape(envelope) != shape(&piece.envelope)
+            || piece.payload.len() as u64 > envelope.eager_len - *received
+        {
+            return Err(Reject::Drop);
+        }
+        *received += piece.payload.len() as u64;
+        cx.pools.payloads.write(
+            &mut record.stored,
+            usize::from(*prefix) + piece.offset as usize,
+            piece.payload,
+        );
+        if record.standing != Standing::Unlisted {
+            self.secure_if_whole(cx, arrival);
+        }
+        Ok(())
+    }
+
+    /// A stored message that is whole and has had its turn outlasts its connection. Only then has
+    /// it arrived, for a sender that asked to be told.
+    pub(super) fn secure_if_whole(&mut self, cx: &mut Context<'_>, arrival: ArrivalId) {
+        let Content::Message { envelope, received, .. } = &mut cx.pools.arrivals[arrival].content
+        else {
+            return;
+        };
+        if *received != envelope.len || !envelope.is_pushed() {
+            return;
+        }
+        if envelope.receipt == Receipt::OnArrival {
+            envelope.receipt = Receipt::Never;
+            let receipt = Control::Receipt { send_id: envelope.send_id, message_id: envelope.id };
+            self.queue_control(cx, receipt);
+        }
+        self.close_arrival(cx, arrival);
+    }
+
+    /// Has a stored message whose turn has come wait for a receive.
+    #[inline(always)]
+    pub(super) fn keep_unexpected(&mut self, cx: &mut Context<'_>, arrival: ArrivalId) {
+        if cx.endpoint.kind != EndpointKind::Datagram && cx.endpoint.is_open() {
+            return cx.keep(arrival, Standing::Unexpected);
+        }
+        cx.endpoint.stats.dropped += 1;
+        turn_away(Some(self), &mut cx.reborrow(), arrival);
+    }
+}
+
+/// Gives a receive a message that was stored. `connection` is its sender's, unless that has ended.
+#[inline(always)]
+pub(in crate::protocol) fn adopt(
+    connection: Option<&mut Connection>,
+    cx: &mut Context<'_>,
+    op: OpId,
+    arrival: ArrivalId,
+) {
+    let record = &cx.pools.arrivals[arrival];
+    let sender =
+        connection.as_ref().map_or_else(|| cx.pools.book.sender(record.source), |it| it.sender);
+    match record.content {
+        Content::Message { envelope, received, .. }
+            if received == envelope.len && (connection.is_none() || !envelope.is_answered()) =>
+        {
+            cx.label(op, sender, &envelope);
+            cx.fill_from_store(op, arrival, 0, received as usize);
+            release_arrival(connection, cx, arrival);
+            cx.succeed(op, OperationKind::Receive);
+        }
+        _ => adopt_unfinished(connection, &mut cx.reborrow(), op, arrival),
+    }
+}
+
+/// As [`adopt`], where the sender has more to send or to hear, or has given the message up.
+#[inline(never)]
+fn adopt_unfinished(
+    connection: Option<&mut Connection>,
+    cx: &mut Context<'_>,
+    op: OpId,
+    arrival: ArrivalId,
+) {
+    let record = &cx.pools.arrivals[arrival];
+    let (content, sender) = (record.content, cx.pools.book.sender(record.source));
+    let (connection, envelope, prefix, received) = match (connection, content) {
+        (Some(connection), Content::Message { envelope, prefix, received }) => {
+            (connection, envelope, prefix, received)
+        }
+        (connection, _) => {
+            cx.pools.ops[op].peer = sender;
+            release_arrival(connection, cx, arrival);
+            return cx.finish(op, Err(Error::Abandoned));
+        }
+    };
+    let sources = &mut [0; Iovs::MAX_LEN][..usize::from(prefix)];
+    cx.pools.payloads.read(&record.stored, 0, sources);
+    cx.label(op, sender, &envelope);
+    cx.fill_from_store(op, arrival, sources.len(), envelope.eager_len as usize);
+    release_arrival(Some(connection), cx, arrival);
+    if let Some(transfer) = connection.begin_receive(cx, op, &envelope, (&*sources).into()) {
+        connection.on_bytes_in(cx, transfer, received);
+    }
+}

@@ -1,0 +1,128 @@
+//! A connection's turn with the device: control packets first, then its lanes.
+
+use cambric_hal::{Device, Full};
+
+use super::lanes::Progress;
+use super::{Connection, State};
+use crate::features::RDMA;
+use crate::handles::TransferId;
+use crate::protocol::context::Context;
+use crate::protocol::transfer::{Lane, Stage};
+
+/// Packets from one lane in one turn, so that other connections are not kept waiting.
+const PACKETS_PER_TURN: usize = 64;
+
+/// How a turn ended, unless the device was full.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(in crate::protocol) enum Turn {
+    /// Nothing can go until the peer answers.
+    Done,
+    /// It needs another turn.
+    More,
+    /// Both sides have agreed to end the connection.
+    Concluded,
+}
+
+impl Connection {
+    #[inline]
+    pub(in crate::protocol) fn transmit(
+        &mut self,
+        cx: &mut Context<'_>,
+        link: &mut impl Device,
+    ) -> Result<Turn, Full> {
+        if self.control.has_put_off && self.is_ready() {
+            self.send_ahead_of_refusals(cx, link)?;
+        }
+        self.send_queued_control(cx, link)?;
+        let has_more = match self.state {
+            State::Open => self.send_lanes(cx, link)?,
+            State::Agreed => self.send_credit(cx, link).map(|()| false)?,
+            State::Draining { .. } if self.first_in(Lane::Bulk).is_some() => {
+                self.send_lane(cx, link, Lane::Bulk, Self::send_bulk)?;
+                true
+            }
+            State::Draining { .. } | State::Closed { .. } => {
+                match self.send_disconnect(cx, link)? {
+                    true => return Ok(Turn::Concluded),
+                    false => self.state.is_closed(),
+                }
+            }
+            _ => false,
+        };
+        let has_more =
+            has_more || self.has_control() || self.owes_credit() || !self.slot.actions.is_empty();
+        Ok(if has_more { Turn::More } else { Turn::Done })
+    }
+
+    /// A peer that keeps asking again could otherwise keep the device full of our refusals.
+    #[cold]
+    fn send_ahead_of_refusals(
+        &mut self,
+        cx: &mut Context<'_>,
+        link: &mut impl Device,
+    ) -> Result<(), Full> {
+        let before = cx.endpoint.stats.packets_sent;
+        let outcome = self.send_backlog(cx, link);
+        self.control.has_put_off = outcome.is_err() && cx.endpoint.stats.packets_sent == before;
+        outcome.map(drop)
+    }
+
+    /// Says whether more could go at once.
+    #[inline]
+    fn send_lanes(&mut self, cx: &mut Context<'_>, link: &mut impl Device) -> Result<bool, Full> {
+        self.send_credit(cx, link)?;
+        if !self.has_backlog() || !self.is_ready() {
+            return Ok(false);
+        }
+        self.send_backlog(cx, link)
+    }
+
+    #[inline(never)]
+    fn send_backlog(&mut self, cx: &mut Context<'_>, link: &mut impl Device) -> Result<bool, Full> {
+        self.lift_fences(cx);
+        // The peer may be out of room for as long as our answers wait behind our own requests.
+        let mut has_more =
+            self.is_put_off() && self.send_lane(cx, link, Lane::Bulk, Self::send_bulk)?;
+        has_more |= self.send_lane(cx, link, Lane::Accesses, Self::send_access)?;
+        has_more |= self.send_lane(cx, link, Lane::Messages, Self::send_message)?;
+        has_more |= self.send_lane(cx, link, Lane::Bulk, Self::send_bulk)?;
+        Ok(has_more || self.can_go_on(cx))
+    }
+
+    fn send_lane<D: Device>(
+        &mut self,
+        cx: &mut Context<'_>,
+        link: &mut D,
+        lane: Lane,
+        send: impl Fn(&mut Self, &mut Context<'_>, &mut D, TransferId) -> Result<Progress, Full>,
+    ) -> Result<bool, Full> {
+        for _ in 0..PACKETS_PER_TURN {
+            let Some(transfer) = self.first_in(lane) else { return Ok(false) };
+            if send(self, cx, link, transfer)? == Progress::Waiting {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// Takes the first transfer in the bulk lane one step on.
+    fn send_bulk(
+        &mut self,
+        cx: &mut Context<'_>,
+        link: &mut impl Device,
+        transfer: TransferId,
+    ) -> Result<Progress, Full> {
+        let record = &cx.pools.transfers[transfer];
+        match record.stage {
+            Stage::Sending { granted, responds } => {
+                self.send_data(cx, link, transfer, granted, responds)?
+            }
+            Stage::Rdma(ref remote) if RDMA => {
+                self.continue_rdma(cx, link, transfer, remote.at(record.sent))?
+            }
+            Stage::Reannouncing if RDMA => self.reannounce(cx, link, transfer)?,
+            _ => unreachable!("the bulk lane has only transfers with something to send"),
+        }
+        Ok(Progress::Made)
+    }
+}

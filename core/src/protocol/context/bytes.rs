@@ -1,0 +1,180 @@
+//! Where a transfer's bytes are, and how they get there.
+//!
+//! Opaque memory shows no bytes, so it takes the branch that is otherwise taken only at the end of
+//! a buffer, and costs other memory nothing.
+
+use cambric_hal::{Error, View, ViewMut};
+
+use super::Context;
+use crate::features::RDMA;
+use crate::handles::{OpId, TransferId};
+use crate::memory::{Bounce, Cursor, Extent, PeerToPeer, Regions};
+use crate::operation::Operations;
+use crate::protocol::pools::Pools;
+use crate::protocol::transfer::{Bytes, Transfer};
+
+/// The operation whose buffer has `op`'s bytes from `offset` on, where they start, and their limit.
+#[inline]
+fn span(ops: &Operations, op: OpId, offset: u64) -> (OpId, usize, usize) {
+    let offset = usize::try_from(offset).unwrap_or(usize::MAX);
+    let (owner, start, room) = ops[op].span(op);
+    (owner, start.saturating_add(offset), room.saturating_sub(offset))
+}
+
+fn buffer_extent(ops: &Operations, op: OpId, offset: u64) -> Extent<'_> {
+    let (owner, start, limit) = span(ops, op, offset);
+    ops[owner].buffer.extent().skip(start).take(limit)
+}
+
+/// Where a transfer's bytes are from `offset` on. A list or a copy has no such place.
+fn extent<'a>(
+    ops: &'a Operations,
+    regions: &'a Regions,
+    transfer: &Transfer,
+    offset: u64,
+) -> Extent<'a> {
+    match &transfer.bytes {
+        Bytes::Buffer(_) => buffer_extent(ops, transfer.op, offset),
+        Bytes::Ranges(ranges) => {
+            ranges.at(offset).map_or(Extent::EMPTY, |it| regions.extent_of(it))
+        }
+        &Bytes::Region { region, offset: start } => {
+            regions.extent(region).skip(start).skip(offset as usize)
+        }
+        Bytes::Inline { .. } | Bytes::Staged { .. } => Extent::EMPTY,
+    }
+}
+
+impl Pools {
+    pub(super) fn extent(&self, transfer: TransferId, offset: u64) -> Extent<'_> {
+        extent(&self.ops, &self.regions, &self.transfers[transfer], offset)
+    }
+
+    /// A transfer's outgoing bytes, from `offset` to the end of the part that holds it.
+    #[inline]
+    pub(in crate::protocol) fn source(&self, transfer: TransferId, offset: u64) -> View<'_> {
+        let record = &self.transfers[transfer];
+        match &record.bytes {
+            Bytes::Inline { .. } | Bytes::Staged { .. } => {
+                View::from(record.copy(&self.staging)).skip(offset as usize)
+            }
+            _ if RDMA && record.is_opaque => {
+                self.bounce.loaded(self.transfers.records.handle_of(transfer.0), offset)
+            }
+            Bytes::Buffer(cursor) => {
+                let (owner, start, limit) = span(&self.ops, record.op, offset);
+                self.ops[owner].buffer.view(start, cursor).take(limit)
+            }
+            Bytes::Ranges(ranges) => ranges
+                .at(offset)
+                .and_then(|it| self.regions.readable(it).ok())
+                .unwrap_or(View::EMPTY),
+            Bytes::Region { .. } => View::EMPTY,
+        }
+    }
+
+    /// Where a transfer's incoming bytes go, from `offset` to the end of the part that holds it.
+    /// It is empty past the end of a receive's buffer.
+    #[inline]
+    pub(in crate::protocol) fn room(
+        &mut self,
+        transfer: TransferId,
+        offset: u64,
+    ) -> Result<ViewMut<'_>, Error> {
+        let record = &self.transfers[transfer];
+        Ok(match &record.bytes {
+            Bytes::Ranges(ranges) => {
+                self.regions.writable(ranges.at(offset).unwrap_or_default())?
+            }
+            &Bytes::Region { region, offset: start } => {
+                self.regions.view_mut(region).skip(start).skip(offset as usize)
+            }
+            Bytes::Buffer(cursor) => {
+                let (owner, start, limit) = span(&self.ops, record.op, offset);
+                self.ops[owner].buffer.view_mut(start, cursor).take(limit)
+            }
+            Bytes::Inline { .. } | Bytes::Staged { .. } => ViewMut::from(&mut [][..]),
+        })
+    }
+
+    /// Stores as much of `bytes` as a transfer has room for from `offset` on.
+    #[inline]
+    pub(in crate::protocol) fn deposit(
+        &mut self,
+        transfer: TransferId,
+        mut offset: u64,
+        mut bytes: View<'_>,
+    ) -> Result<(), Error> {
+        while !bytes.is_empty() {
+            let mut copied = self.room(transfer, offset)?.copy_from(bytes);
+            if RDMA && copied == 0 {
+                let to = extent(&self.ops, &self.regions, &self.transfers[transfer], offset);
+                copied = self.bounce.copy(to, bytes)?;
+            }
+            if copied == 0 {
+                break;
+            }
+            offset += copied as u64;
+            bytes = bytes.skip(copied);
+        }
+        Ok(())
+    }
+
+    /// How many bytes a transfer can take.
+    pub(in crate::protocol) fn capacity(&self, transfer: TransferId) -> u64 {
+        let record = &self.transfers[transfer];
+        record.op.some().map_or(record.len, |op| self.ops[op].span(op).2 as u64)
+    }
+}
+
+/// Stores as much of `bytes` as an operation's buffer has room for from `offset` on.
+pub(super) fn fill(
+    ops: &mut Operations,
+    bounce: &mut Bounce,
+    op: OpId,
+    offset: u64,
+    bytes: View<'_>,
+    cursor: &Cursor,
+) -> Result<(), Error> {
+    let (owner, start, limit) = span(ops, op, offset);
+    if ops[owner].buffer.is_opaque() {
+        return bounce.copy(buffer_extent(ops, op, offset), bytes).map(drop);
+    }
+    ops[owner].buffer.scatter(start, bytes.take(limit), cursor);
+    Ok(())
+}
+
+impl Context<'_> {
+    /// Whether only the device may move a transfer's bytes.
+    #[inline]
+    pub(in crate::protocol) fn needs_device(&self, transfer: TransferId) -> bool {
+        let record = &self.pools.transfers[transfer];
+        RDMA && record.is_opaque
+            && record.len > 0
+            && record.op != OpId::NONE
+            && self.endpoint.options.peer_to_peer == PeerToPeer::Required
+    }
+
+    /// Refuses to put a transfer's bytes in packets if its endpoint forbids that.
+    #[inline]
+    pub(in crate::protocol) fn check_packets(&self, transfer: TransferId) -> Result<(), Error> {
+        match self.needs_device(transfer) {
+            true => Err(Error::Unsupported(
+                "peer-to-peer access to this memory, which the endpoint requires",
+            )),
+            false => Ok(()),
+        }
+    }
+
+    /// Makes a transfer's next bytes visible to [`Pools::source`].
+    #[inline]
+    pub(in crate::protocol) fn load_source(&mut self, transfer: TransferId) -> Result<(), Error> {
+        if !(RDMA && self.pools.transfers[transfer].is_opaque) {
+            return Ok(());
+        }
+        self.check_packets(transfer)?;
+        let Pools { ops, regions, transfers, bounce, .. } = self.pools;
+        let (record, handle) = (&transfers[transfer], transfers.records.handle_of(transfer.0));
+        bounce.load(handle, record.sent, extent(ops, regions, record, record.sent))
+    }
+}

@@ -1,0 +1,155 @@
+//! How an operation ends, exactly once.
+//!
+//! Its buffer goes back to its owner only from [`Context::report`]. One that has a transfer gets
+//! there only through [`Context::end`], which waits until the device holds no token and no
+//! registration of that transfer; and a parent only after its last child.
+
+use cambric_hal::Error;
+
+use super::Context;
+use crate::handles::{OpId, TransferId};
+use crate::matching::Class;
+use crate::operation::{Counted, OpFlags, OperationKind, Place};
+use crate::protocol::transfer::{Bytes, Stage};
+
+impl Context<'_> {
+    /// Ends an operation that is on no connection.
+    pub(in crate::protocol) fn finish(&mut self, op: OpId, result: Result<(), Error>) {
+        let ops = &mut self.pools.ops;
+        match ops[op].place {
+            Place::Posted => {
+                let class = Class::of(&ops[op]);
+                self.endpoint.matcher.unpost(&mut ops.records, &mut self.pools.index, class, op);
+            }
+            Place::Deferred | Place::Due => ops.counters.withdraw(&mut ops.records, op),
+            Place::Active | Place::Held | Place::Finished => {}
+        }
+        self.decide(op, result);
+        let record = &mut self.pools.ops[op];
+        let has_children = record.children().is_some_and(|children| *children > 0);
+        record.place = if has_children { Place::Held } else { Place::Active };
+        match record.transfer.some() {
+            _ if has_children => {}
+            Some(transfer) => self.end(transfer, Ok(())),
+            None => self.report(op),
+        }
+    }
+
+    #[inline]
+    fn decide(&mut self, op: OpId, result: Result<(), Error>) {
+        self.pools.ops.clear_deadline(op);
+        if let Err(error) = result {
+            self.pools.ops[op].fail(error);
+        }
+    }
+
+    /// Ends a transfer that is on no lane. Its completion follows once the device has let go.
+    pub(in crate::protocol) fn end(&mut self, transfer: TransferId, result: Result<(), Error>) {
+        let record = &mut self.pools.transfers[transfer];
+        record.stage = Stage::Over { is_undecided: false };
+        let is_lent = record.loan.holds > 0 || record.loan.pin.key().is_some();
+        match (record.op.some(), result) {
+            (Some(op), _) => self.decide(op, result),
+            (None, Err(error)) => self.endpoint.reporting.errors.count(error),
+            (None, Ok(())) => {}
+        }
+        if is_lent { self.await_release(transfer) } else { self.release(transfer) }
+    }
+
+    /// Has the endpoint's next turn with the device take back what that has of a transfer.
+    pub(in crate::protocol) fn await_release(&mut self, transfer: TransferId) {
+        self.endpoint.releasing.push_back(&mut self.pools.transfers.records, transfer.0);
+        self.pools.transfers[transfer].is_releasing = true;
+        self.pools.agenda.hurry();
+    }
+
+    /// Frees a transfer that no device has, and reports its operation.
+    pub(in crate::protocol) fn release(&mut self, transfer: TransferId) {
+        let op = self.free(transfer);
+        if let Some(op) = op {
+            self.report(op);
+        }
+    }
+
+    /// Frees a transfer that no device has, and returns its operation.
+    pub(in crate::protocol) fn free(&mut self, transfer: TransferId) -> Option<OpId> {
+        let transfers = &mut self.pools.transfers;
+        if transfers[transfer].is_releasing {
+            self.endpoint.releasing.unlink(&mut transfers.records, transfer.0);
+        }
+        let record = transfers.records.release(transfer.0);
+        match record.bytes {
+            Bytes::Staged { index, .. } => _ = self.pools.staging.release(index),
+            Bytes::Region { region, .. } => self.pools.regions.slab[region].users -= 1,
+            _ => {}
+        }
+        transfers.served.in_use -= u32::from(record.is_served());
+        record.op.some().inspect(|&op| self.pools.ops[op].transfer = TransferId::NONE)
+    }
+
+    /// Reports an operation of this kind that has succeeded, and is on no list.
+    #[inline(always)]
+    pub(in crate::protocol) fn succeed(&mut self, op: OpId, kind: OperationKind) {
+        const NOT_PLAIN: OpFlags = OpFlags::QUIET
+            .union(OpFlags::SILENT)
+            .union(OpFlags::DEADLINE)
+            .union(OpFlags::HOLDS_SOURCE)
+            .union(OpFlags::INTRICATE);
+        if self.pools.ops[op].has(NOT_PLAIN) {
+            return self.reborrow().finish(op, Ok(()));
+        }
+        self.pools.ops.queue(op, kind, &self.endpoint.reporting);
+        self.count(kind.counted(), true);
+    }
+
+    /// Counts an operation that is over, and queues its completion.
+    fn report(&mut self, op: OpId) {
+        let record = &mut self.pools.ops[op];
+        let (kind, error, parent, peer) = (record.kind, record.error, record.parent(), record.peer);
+        let is_silent = record.has(OpFlags::SILENT);
+        if record.has(OpFlags::HOLDS_SOURCE) {
+            self.pools.book.let_go(record.source);
+        }
+        if let Some(error) = error.filter(|_| !is_silent) {
+            self.endpoint.reporting.errors.count(error);
+            if !matches!(error, Error::Truncated { .. }) {
+                record.len = 0;
+            }
+        }
+        if is_silent || (error.is_none() && record.has(OpFlags::QUIET)) {
+            drop(self.pools.ops.release(op).buffer.take());
+        } else {
+            self.pools.ops.queue(op, kind, &self.endpoint.reporting);
+        }
+        if !is_silent {
+            self.count(kind.counted(), error.is_none());
+        }
+        let Some(parent) = parent else { return };
+        // A batch reports its first error, and the peer that it concerned.
+        let record = &mut self.pools.ops[parent.id()];
+        if let Some(error) = error.filter(|_| is_silent && record.error.is_none()) {
+            record.fail(error);
+            record.peer = peer;
+        }
+        self.let_go_of(parent.id());
+    }
+
+    /// One of a parent's children has ended.
+    pub(in crate::protocol) fn let_go_of(&mut self, parent: OpId) {
+        let record = &mut self.pools.ops[parent];
+        let is_held = record.place == Place::Held;
+        let Some(children) = record.children() else { return };
+        *children -= 1;
+        if *children == 0 && is_held {
+            self.finish(parent, Ok(()));
+        }
+    }
+
+    /// Tells the endpoint's counter for this kind of operation, if it has one.
+    #[inline(always)]
+    pub(in crate::protocol) fn count(&mut self, kind: Counted, succeeded: bool) {
+        if self.pools.ops.count(kind, succeeded, &self.endpoint.reporting) {
+            self.pools.agenda.hurry();
+        }
+    }
+}

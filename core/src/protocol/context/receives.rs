@@ -1,0 +1,325 @@
+//! Pairs what arrives with what is posted: plain receives, multi-receive buffers and tallies.
+//!
+//! A message in a multi-receive buffer, and a peer's immediate, are completions that no post asked
+//! for. They share one pool of *pieces*. When that is empty they wait as arrivals, under credit.
+
+use core::hint::cold_path;
+
+use cambric_hal::{Error, View};
+
+use super::Context;
+use super::bytes::fill;
+use crate::address::ContactFlags;
+use crate::features::BULK;
+use crate::handles::{ArrivalId, ContactId, OpId, Peer};
+use crate::matching::{Class, Content, Filter, Standing};
+use crate::memory::Cursor;
+use crate::operation::{Contributors, Detail, Op, OpFlags, OperationKind, Quota};
+use crate::protocol::pools::Pools;
+use crate::wire::Envelope;
+
+impl Context<'_> {
+    #[inline(always)]
+    pub(in crate::protocol) fn find_posted(
+        &mut self,
+        class: Class,
+        tag: u64,
+        source: ContactId,
+    ) -> Option<OpId> {
+        let Pools { ops, index, .. } = self.pools;
+        self.endpoint.matcher.find_posted(&mut ops.records, index, class, tag, source)
+    }
+
+    #[inline(always)]
+    pub(in crate::protocol) fn find_unexpected(
+        &mut self,
+        class: Class,
+        wanted: Filter,
+    ) -> Option<ArrivalId> {
+        let Pools { arrivals, index, .. } = self.pools;
+        self.endpoint.matcher.find_unexpected(&mut arrivals.records, index, class, wanted)
+    }
+
+    #[inline(always)]
+    pub(in crate::protocol) fn unpost(&mut self, class: Class, op: OpId) {
+        self.endpoint.matcher.unpost(&mut self.pools.ops.records, &mut self.pools.index, class, op);
+    }
+
+    #[inline(always)]
+    pub(in crate::protocol) fn keep(&mut self, arrival: ArrivalId, standing: Standing) {
+        self.endpoint.matcher.keep(&mut self.pools.arrivals.records, arrival, standing);
+    }
+
+    #[inline(always)]
+    pub(in crate::protocol) fn unlist(&mut self, arrival: ArrivalId) {
+        self.endpoint.matcher.unlist(
+            &mut self.pools.arrivals.records,
+            &mut self.pools.index,
+            arrival,
+        );
+    }
+
+    /// Takes the receive, or the piece of a multi-receive, that a message goes into.
+    #[inline(always)]
+    pub(in crate::protocol) fn take_receive(
+        &mut self,
+        source: ContactId,
+        envelope: &Envelope,
+    ) -> Option<OpId> {
+        let (class, tag) = (Class::of_message(envelope.tag), envelope.tag.unwrap_or(0));
+        let op = self.find_posted(class, tag, source)?;
+        if self.pools.ops[op].kind != OperationKind::Receive {
+            cold_path();
+            return self.reborrow().take_from(op, tag, source, envelope.len);
+        }
+        self.unpost(class, op);
+        Some(op)
+    }
+
+    /// Goes on from a posted operation that is no plain receive.
+    #[inline(never)]
+    fn take_from(&mut self, mut op: OpId, tag: u64, source: ContactId, len: u64) -> Option<OpId> {
+        let class = Class::of(&self.pools.ops[op]);
+        // A multi-receive that is out of pieces is passed over. If the message waited instead, a
+        // later one could overtake it into a receive that accepts both.
+        let mut has_passed_over = false;
+        loop {
+            let (kind, next) = (self.pools.ops[op].kind, self.pools.ops[op].link.next());
+            match kind {
+                _ if !Filter::of(&self.pools.ops[op]).accepts(tag, source) => {}
+                OperationKind::Receive => {
+                    self.unpost(class, op);
+                    return Some(op);
+                }
+                OperationKind::Peek => self.finish(op, Ok(())),
+                _ if !BULK || has_passed_over || !self.has_room_for(op, len) => {}
+                _ => match self.cut_piece(op, len) {
+                    Some(piece) => return Some(piece),
+                    None => has_passed_over = true,
+                },
+            }
+            op = if has_passed_over { OpId(next?) } else { self.find_posted(class, tag, source)? };
+        }
+    }
+
+    /// Tells a receive which message it has.
+    #[inline(always)]
+    pub(in crate::protocol) fn label(&mut self, op: OpId, sender: Peer, envelope: &Envelope) {
+        let record = &mut self.pools.ops[op];
+        if record.source == ContactId::NONE {
+            record.peer = sender;
+        }
+        record.tag = envelope.tag.unwrap_or(0);
+        record.len = envelope.len;
+        record.set_data(envelope.data);
+    }
+
+    /// Gives a labelled receive all of its bytes, and completes it.
+    #[inline(always)]
+    pub(in crate::protocol) fn deliver(&mut self, op: OpId, payload: View<'_>) {
+        match self.pools.ops[op].buffer.room_for(payload.len()) {
+            Some(mut room) => _ = room.copy_from(payload),
+            None => self.reborrow().fill_awkwardly(op, payload),
+        }
+        self.succeed(op, OperationKind::Receive);
+    }
+
+    /// Fills a piece, a list, opaque memory, or a buffer that is too short.
+    #[inline(never)]
+    fn fill_awkwardly(&mut self, op: OpId, payload: View<'_>) {
+        let Pools { ops, bounce, .. } = self.pools;
+        if let Err(error) = fill(ops, bounce, op, 0, payload, &Cursor::default()) {
+            ops[op].fail(error);
+        }
+        self.note_truncation(op);
+    }
+
+    /// Copies a stored message's eager bytes, which start at `prefix`, into a receive.
+    #[inline(always)]
+    pub(in crate::protocol) fn fill_from_store(
+        &mut self,
+        op: OpId,
+        arrival: ArrivalId,
+        prefix: usize,
+        len: usize,
+    ) {
+        let Pools { ops, payloads, arrivals, .. } = self.pools;
+        let stored = payloads.contiguous(&arrivals[arrival].stored, len).filter(|_| prefix == 0);
+        match stored.zip(ops[op].buffer.room_for(len)) {
+            Some((bytes, mut room)) => _ = room.copy_from(bytes.into()),
+            None => self.reborrow().fill_from_chunks(op, arrival, prefix, len),
+        }
+    }
+
+    #[inline(never)]
+    fn fill_from_chunks(&mut self, op: OpId, arrival: ArrivalId, prefix: usize, len: usize) {
+        let Pools { ops, payloads, arrivals, bounce, .. } = self.pools;
+        let (cursor, mut offset) = (Cursor::default(), 0);
+        for view in payloads.views(&arrivals[arrival].stored, prefix) {
+            let view = view.take(len - offset);
+            if let Err(error) = fill(ops, bounce, op, offset as u64, view, &cursor) {
+                ops[op].fail(error);
+            }
+            offset += view.len();
+        }
+        self.note_truncation(op);
+    }
+
+    /// Fails a labelled receive whose message is longer than its buffer.
+    pub(in crate::protocol) fn note_truncation(&mut self, op: OpId) {
+        let record = &mut self.pools.ops[op];
+        let (message_len, buffer_len) = (record.len, record.span(op).2 as u64);
+        if message_len > buffer_len {
+            record.len = buffer_len;
+            record.fail(Error::Truncated { message_len, buffer_len });
+        }
+    }
+
+    fn take_piece(&mut self, kind: OperationKind, flags: OpFlags) -> Option<OpId> {
+        let Pools { ops, agenda, now, .. } = self.pools;
+        let piece =
+            if agenda.wants_pieces { None } else { ops.acquire(Quota::Pieces, kind, flags) };
+        let Some((operation, record)) = piece else {
+            agenda.wants_pieces = true;
+            agenda.hurry();
+            return None;
+        };
+        record.endpoint = self.endpoint.id();
+        record.context = 0;
+        record.posted_at = *now;
+        Some(operation.id())
+    }
+
+    /// Whether a message may go into a posted multi-receive. If not, the buffer is released: only
+    /// a message too long for all of it is ever truncated.
+    pub(in crate::protocol) fn has_room_for(&mut self, multi: OpId, len: u64) -> bool {
+        let record = &self.pools.ops[multi];
+        let fits = record.len == 0 || len <= record.buffer.len() as u64 - record.len;
+        if !fits {
+            self.finish(multi, Ok(()));
+        }
+        fits
+    }
+
+    /// Makes a receive for the next `len` bytes of a multi-receive buffer.
+    pub(in crate::protocol) fn cut_piece(&mut self, multi: OpId, len: u64) -> Option<OpId> {
+        let flags = self.pools.ops[multi].flags & OpFlags::TAGGED;
+        let piece = self.take_piece(OperationKind::Receive, flags)?;
+        let parent = self.pools.ops.handle(multi);
+        let record = &mut self.pools.ops[multi];
+        let (context, source, peer, start) =
+            (record.context, record.source, record.peer, record.len as usize);
+        let free = record.buffer.len() - start;
+        let room = len.min(free as u64) as usize;
+        record.len += room as u64;
+        let Detail::MultiReceive { children, min_free } = &mut record.detail else { return None };
+        *children += 1;
+        let is_used_up = free - room < (*min_free).max(1);
+        let record = &mut self.pools.ops[piece];
+        record.context = context;
+        record.source = source;
+        record.peer = peer;
+        record.set_detail(Detail::Child { parent, start, room });
+        if is_used_up {
+            self.finish(multi, Ok(()));
+        }
+        Some(piece)
+    }
+
+    /// Reports a write's immediate data, if there is a piece for it.
+    pub(in crate::protocol) fn complete_immediate(
+        &mut self,
+        sender: Peer,
+        data: u64,
+        len: u64,
+    ) -> bool {
+        let Some(op) = self.take_piece(OperationKind::Immediate, OpFlags::DATA) else {
+            return false;
+        };
+        let record = &mut self.pools.ops[op];
+        record.peer = sender;
+        record.data = data;
+        record.len = len;
+        self.succeed(op, OperationKind::Immediate);
+        true
+    }
+
+    /// Counts an immediate in a tally, or in a record of earlier ones. False if there is neither.
+    pub(in crate::protocol) fn tally(&mut self, source: ContactId, data: u64, len: u64) -> bool {
+        self.pools.book[source].flags.insert(ContactFlags::TALLIED);
+        if let Some(op) = self.find_posted(Class::Immediates, data, source) {
+            if self.add_to_tally(op, source, 1, len) == 0 {
+                self.finish(op, Ok(()));
+            }
+            return true;
+        }
+        let earlier =
+            self.find_unexpected(Class::Immediates, Filter { tag: data, ignore: 0, source });
+        match earlier.map(|arrival| &mut self.pools.arrivals[arrival].content) {
+            Some(Content::Immediates { count, each, .. }) if *each == len && *count < u32::MAX => {
+                *count += 1;
+                true
+            }
+            _ => false,
+        }
+    }
+
+    /// Adds `count` writes of `each` bytes, and returns how many the tally still lacks.
+    pub(in crate::protocol) fn add_to_tally(
+        &mut self,
+        op: OpId,
+        source: ContactId,
+        count: u32,
+        each: u64,
+    ) -> u32 {
+        let record = &mut self.pools.ops[op];
+        record.len = record.len.saturating_add(each.saturating_mul(count.into()));
+        let Detail::Tally { lacking, contributors } = &mut record.detail else { return 0 };
+        *lacking -= count;
+        *contributors = match *contributors {
+            Contributors::Nobody => Contributors::One(source),
+            Contributors::One(only) if only == source => Contributors::One(source),
+            _ => Contributors::Many,
+        };
+        self.pools.agenda.wants_tick = true;
+        *lacking
+    }
+
+    /// Fails the posted operations for which `doomed` holds, and says whether there were any.
+    pub(in crate::protocol) fn fail_posted(
+        &mut self,
+        cause: Error,
+        doomed: impl Fn(&Op) -> bool,
+    ) -> bool {
+        let (mut next, mut any) =
+            (self.endpoint.matcher.next_posted(&self.pools.ops.records, None), false);
+        while let Some(op) = next {
+            next = self.endpoint.matcher.next_posted(&self.pools.ops.records, next);
+            if doomed(&self.pools.ops[op]) {
+                self.finish(op, Err(cause));
+                any = true;
+            }
+        }
+        any
+    }
+
+    /// As [`fail_posted`](Self::fail_posted) for those directed at `source`, without a scan.
+    pub(in crate::protocol) fn fail_directed(
+        &mut self,
+        source: ContactId,
+        cause: Error,
+        doomed: impl Fn(&Op) -> bool,
+    ) -> bool {
+        let mut any = false;
+        while let Some(op) = self.endpoint.matcher.find_directed(
+            &mut self.pools.ops.records,
+            &mut self.pools.index,
+            source,
+            &doomed,
+        ) {
+            self.finish(op, Err(cause));
+            any = true;
+        }
+        any
+    }
+}

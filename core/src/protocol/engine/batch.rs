@@ -1,0 +1,137 @@
+//! Paged writes and scatters: many writes from one buffer, with one doorbell and one completion.
+//!
+//! The batch keeps the buffer. Each of its parts is an ordinary write that borrows a range of it.
+
+use cambric_hal::{Access, Device, Error};
+
+use super::Engine;
+use super::accesses::Target;
+use super::posts::Post;
+use crate::features::NEED_BULK;
+use crate::handles::{EndpointId, Operation, Peer};
+use crate::memory::{Buffer, Refused};
+use crate::operation::{Detail, OpFlags, OperationKind, Options, Place, Quota};
+use crate::protocol::pages::Scatter;
+use crate::protocol::transfer::{Action, Role};
+
+impl Engine {
+    pub(crate) fn post_batch<'a>(
+        &mut self,
+        link: &mut impl Device,
+        endpoint: EndpointId,
+        parts: impl Iterator<Item = Scatter<'a>> + Clone,
+        buffer: Buffer,
+        options: &Options,
+    ) -> Result<Operation, Refused> {
+        let mut peers = parts.clone().map(|part| part.peer);
+        let peer = peers.next().filter(|&first| peers.all(|peer| peer == first));
+        let posted = self.check_batch(endpoint, parts.clone(), &buffer, options).and_then(|len| {
+            let post = Post {
+                endpoint,
+                peer: peer.unwrap_or(Peer::NONE),
+                kind: OperationKind::Write,
+                tag: None,
+                len,
+                options: *options,
+            };
+            Ok((self.acquire(&post)?, post))
+        });
+        let (batch, post) = match posted {
+            Ok(posted) => posted,
+            Err(error) => return Err(Refused { error, buffer }),
+        };
+        self.fill(batch.id(), &post, buffer);
+        self.pools
+            .ops
+            .check(batch.id(), options)
+            .map_err(|error| self.refuse(batch.id(), error))?;
+        // One child is this function, so that the batch outlasts parts that end at once.
+        let record = &mut self.pools.ops[batch.id()];
+        record.set_detail(Detail::Batch { children: 1 });
+        record.place = Place::Held;
+        record.posted_at = self.pools.now;
+
+        let mut each = options.more();
+        each.flags.insert(OpFlags::SILENT);
+        for part in parts {
+            let failed = self.post_part(link, batch, &part, each).err();
+            let record = &mut self.pools.ops[batch.id()];
+            if let Some(error) = failed.filter(|_| record.error.is_none()) {
+                record.fail(error);
+                record.peer = part.peer;
+            }
+            if peer.is_some() {
+                each.flags.remove(OpFlags::FENCE);
+            }
+        }
+        if !options.flags.has(OpFlags::MORE) {
+            link.flush();
+        }
+        self.context(endpoint).let_go_of(batch.id());
+        Ok(batch)
+    }
+
+    /// Checks all of a batch before any of it starts, and returns its length.
+    fn check_batch<'a>(
+        &mut self,
+        endpoint: EndpointId,
+        parts: impl Iterator<Item = Scatter<'a>>,
+        buffer: &Buffer,
+        options: &Options,
+    ) -> Result<usize, Error> {
+        NEED_BULK?;
+        buffer.check(false)?;
+        let (mut len, mut records) = (0usize, 1);
+        for Scatter { bytes, peer, region, offset } in parts {
+            if bytes.start > bytes.end || bytes.end > buffer.len() {
+                return Err(Error::Invalid("a page or part lies outside its buffer"));
+            }
+            region.locate(offset, bytes.len() as u64, Access::WRITE)?;
+            self.way_to(endpoint, peer, options.flags.has(OpFlags::DEFERRED))?;
+            len = len.saturating_add(bytes.len());
+            records += 1;
+        }
+        let sends = self.pools.ops.usage(Quota::Sends);
+        if records > u64::from(sends.limit) {
+            return Err(Error::Limit("sends, of which a batch takes one and one for each part"));
+        } else if records > u64::from(sends.limit - sends.in_use) {
+            return Err(Error::Busy("sends"));
+        }
+        Ok(len)
+    }
+
+    fn post_part(
+        &mut self,
+        link: &mut impl Device,
+        parent: Operation,
+        part: &Scatter<'_>,
+        options: Options,
+    ) -> Result<(), Error> {
+        let record = &self.pools.ops[parent.id()];
+        // Its first part has found its fence broken.
+        if record.error == Some(Error::Fenced) {
+            return Ok(());
+        }
+        let (start, room) = (part.bytes.start, part.bytes.len());
+        let target = Target {
+            endpoint: record.endpoint,
+            peer: part.peer,
+            region: part.region,
+            offset: part.offset,
+        };
+        let (access, post) = (
+            target.aim(Action::Write, room, Access::WRITE)?,
+            target.post(OperationKind::Write, room, options),
+        );
+        let op = self.acquire(&post)?.id();
+        self.fill(op, &post, Buffer::empty());
+        self.pools.ops[op].set_detail(Detail::Child { parent, start, room });
+        if let Some(children) = self.pools.ops[parent.id()].children() {
+            *children += 1;
+        }
+        if let Err(error) = self.queue(link, op, Role::Access(access), &[], &options) {
+            self.context(target.endpoint).finish(op, Err(error));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,170 @@
+//! Says what each unfinished operation is waiting for.
+
+use core::fmt;
+use core::time::Duration;
+
+use super::{Engine, Peeked};
+use crate::handles::{EndpointId, OpId, Operation, Peer};
+use crate::matching::Standing;
+use crate::operation::{Detail, Op, OpFlags, OperationKind, Place};
+use crate::protocol::transfer::{Lane, Stage, Transfer};
+
+/// An operation that has not finished.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Pending {
+    /// The handle that its post returned. For a message in a multi-receive buffer, the buffer's.
+    pub operation: Operation,
+    /// What it is.
+    pub kind: OperationKind,
+    /// The context that it was posted with.
+    pub context: u64,
+    /// Its peer, if it has one yet.
+    pub peer: Option<Peer>,
+    /// Its tag.
+    pub tag: Option<u64>,
+    /// What must happen before it can go on.
+    pub waits_for: Awaited,
+    /// How long it has been there, from the poll before its post to the latest one.
+    pub age: Duration,
+}
+
+/// What an operation waits for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Awaited {
+    /// Its counter to reach this threshold.
+    Threshold(u64),
+    /// The next poll.
+    Poll,
+    /// A message that matches.
+    Message,
+    /// This many more immediates.
+    Immediates(u32),
+    /// Earlier operations, because of a fence.
+    Fence,
+    /// The peer to answer a hello.
+    Handshake,
+    /// The peer to take some of its unexpected messages.
+    Credit,
+    /// The peer to finish earlier writes, reads or atomics.
+    AccessWindow,
+    /// The device to have room, which it has once the peer polls.
+    Room,
+    /// The peer to post a matching receive.
+    Receive,
+    /// The peer to poll and answer.
+    Answer,
+    /// This many more bytes from the peer.
+    Bytes(u64),
+    /// The device to finish with the buffer.
+    Device,
+}
+
+impl fmt::Display for Awaited {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Threshold(count) => return write!(f, "its counter to reach {count}"),
+            Self::Immediates(count) => return write!(f, "{count} more immediates"),
+            Self::Bytes(count) => return write!(f, "{count} more bytes from the peer"),
+            Self::Poll => "the next poll",
+            Self::Message => "a matching message",
+            Self::Fence => "the operations before its fence",
+            Self::Handshake => "the peer to answer a hello",
+            Self::Credit => "the peer to receive some of its unexpected messages",
+            Self::AccessWindow => "the peer to finish earlier accesses",
+            Self::Room => "room in the device",
+            Self::Receive => "the peer to post a matching receive",
+            Self::Answer => "the peer's answer",
+            Self::Device => "the device to finish with its buffer",
+        })
+    }
+}
+
+impl fmt::Display for Pending {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?} (context {}", self.kind, self.context)?;
+        if let Some(tag) = self.tag {
+            write!(f, ", tag {tag:#x}")?;
+        }
+        if let Some(peer) = self.peer {
+            write!(f, ", peer {}", peer.0.index())?;
+        }
+        write!(f, ") waits for {}", self.waits_for)
+    }
+}
+
+impl Engine {
+    /// A paged write or a scatter is listed once, with what its first part waits for.
+    pub(crate) fn pending(&self, endpoint: EndpointId) -> impl Iterator<Item = Pending> + '_ {
+        let ops = &self.pools.ops;
+        let posted_here = ops.records.iter().filter(move |(_, op)| op.endpoint == endpoint);
+        posted_here.filter_map(move |(index, op)| {
+            let id = OpId(index);
+            let waits_for = match op.detail {
+                Detail::Child { .. } if op.kind == OperationKind::Write => None,
+                Detail::Batch { children: 1.. } => {
+                    self.parts_of(ops.handle(id)).find_map(|it| self.awaited(it))
+                }
+                _ => self.awaited(id),
+            };
+            Some(Pending {
+                operation: op.parent().unwrap_or(ops.handle(id)),
+                kind: op.kind,
+                context: op.context,
+                peer: op.peer.some(),
+                tag: op.tag(),
+                waits_for: waits_for?,
+                age: self.pools.now.since(op.posted_at),
+            })
+        })
+    }
+
+    /// The messages that await a receive.
+    pub(crate) fn unexpected(&self, endpoint: EndpointId) -> impl Iterator<Item = Peeked> + '_ {
+        let arrivals = &self.pools.arrivals.records;
+        let fronts = self.endpoints[endpoint].matcher.fronts();
+        fronts
+            .flat_map(|first| {
+                core::iter::successors(Some(&arrivals[first]), |it| {
+                    Some(&arrivals[it.link.next()?])
+                })
+            })
+            .filter(|arrival| arrival.standing == Standing::Unexpected)
+            .filter_map(|arrival| Peeked::of(arrival, &self.pools.book))
+    }
+
+    fn awaited(&self, id: OpId) -> Option<Awaited> {
+        let op = &self.pools.ops[id];
+        Some(match (op.place, op.detail) {
+            (Place::Deferred, _) => Awaited::Threshold(self.pools.ops.counters.threshold(id)),
+            (Place::Due, _) => Awaited::Poll,
+            (Place::Posted, Detail::Tally { lacking, .. }) => Awaited::Immediates(lacking),
+            (Place::Posted, _) => Awaited::Message,
+            (Place::Active, _) => self.awaited_by(op, &self.pools.transfers[op.transfer.some()?]),
+            // A multi-receive that is held waits for pieces, which speak for themselves.
+            (Place::Held | Place::Finished, _) => return None,
+        })
+    }
+
+    fn awaited_by(&self, op: &Op, transfer: &Transfer) -> Awaited {
+        let Some(lane) = transfer.lane else {
+            return if transfer.loan.holds > 0 { Awaited::Device } else { Awaited::Poll };
+        };
+        let connection = &self.connections[transfer.origin.connection];
+        match (lane, &transfer.stage) {
+            (Lane::Fenced, _) => Awaited::Fence,
+            (Lane::Messages | Lane::Accesses, _) if !connection.is_ready() => Awaited::Handshake,
+            (Lane::Accesses, _) if connection.has_full_window() => Awaited::AccessWindow,
+            (Lane::Messages | Lane::Accesses, _) if !connection.has_credit() => Awaited::Credit,
+            (Lane::Messages | Lane::Accesses | Lane::Bulk, _) => Awaited::Room,
+            _ if transfer.loan.holds > 0 => Awaited::Device,
+            (_, Stage::AwaitingCts | Stage::Exposed) if op.kind == OperationKind::Send => {
+                Awaited::Receive
+            }
+            _ if op.kind == OperationKind::Send && op.has(OpFlags::DELIVERY) => Awaited::Receive,
+            _ if transfer.takes_bytes() => Awaited::Bytes(transfer.len - transfer.received),
+            _ => Awaited::Answer,
+        }
+    }
+}

@@ -1,0 +1,318 @@
+//! Takes what a device reports, and hands each packet to its connection.
+
+use cambric_hal::{
+    Address, Capabilities, Device, Error, Incarnation, Incident, Landed, Path, PeerFault, PeerSlot,
+    Sink, Token, Verdict, View, ViewMut,
+};
+
+use super::Engine;
+use super::table::living;
+use crate::features::RDMA;
+use crate::handles::{ConnectionId, EndpointId, TransferId};
+use crate::protocol::connection::{Actions, Handled, Reject, State, through_stack};
+use crate::protocol::context::{Context, NO_MEMORY};
+use crate::protocol::transfer::Stage;
+use crate::wire::{Body, Compact, Control, Packet, Stamp, parse_data_header};
+
+const SENDER_UNAWARE: Error = Error::Unsupported(
+    "messages from a peer that ignores zero-copy receive, as libfabric does before 1.22 or with \
+     tags, atomics or ordering",
+);
+
+/// The engine, as one endpoint's device sees it.
+struct Inbound<'a> {
+    engine: &'a mut Engine,
+    endpoint: EndpointId,
+}
+
+impl Engine {
+    /// Takes what a device has to report.
+    #[inline(always)]
+    pub(crate) fn poll_device(
+        &mut self,
+        link: &mut impl Device,
+        endpoint: EndpointId,
+        budget: usize,
+    ) {
+        link.poll(self.pools.now, budget, &mut Inbound { engine: self, endpoint });
+    }
+
+    /// The connection in a slot, unless the device has named one that is not its own.
+    #[inline]
+    fn in_slot(&self, endpoint: EndpointId, slot: PeerSlot) -> Option<ConnectionId> {
+        self.connections.at(slot.0).filter(|it| it.endpoint == endpoint).map(|it| it.id)
+    }
+
+    /// The transfer that a token names, if this endpoint's device holds it.
+    fn held_by(&self, endpoint: EndpointId, token: Token) -> Option<TransferId> {
+        let record =
+            self.pools.transfers.records.get(self.pools.transfers.records.handle(token.0)?)?;
+        (record.endpoint == endpoint && record.loan.holds > 0).then_some(TransferId(token.0))
+    }
+
+    #[inline(always)]
+    fn on_packet(&mut self, endpoint: EndpointId, from: PeerSlot, packet: View<'_>) -> Verdict {
+        self.pools.agenda.has_packets = true;
+        let connection = self.connections.at_mut(from.0).filter(|it| it.endpoint == endpoint);
+        let (Some(connection), Some((message, payload))) = (connection, Compact::parse(packet))
+        else {
+            return self.on_v4_packet(endpoint, from, packet);
+        };
+        // A connection has given credit only while it is established, so that needs no test here.
+        let mut cx = Context { endpoint: &mut self.endpoints[endpoint], pools: &mut self.pools };
+        cx.endpoint.count_received(payload.len());
+        match connection.on_compact(&mut cx, message, payload) {
+            Ok(()) => Verdict::Taken,
+            Err(reject) => self.reject_packet(endpoint, Some(ConnectionId(from.0)), reject),
+        }
+    }
+
+    #[inline(never)]
+    fn on_v4_packet(&mut self, endpoint: EndpointId, from: PeerSlot, packet: View<'_>) -> Verdict {
+        self.dispatch(endpoint, self.in_slot(endpoint, from), Packet::parse(packet).as_ref())
+    }
+
+    #[inline(always)]
+    fn dispatch(
+        &mut self,
+        endpoint: EndpointId,
+        id: Option<ConnectionId>,
+        packet: Option<&Packet<'_>>,
+    ) -> Verdict {
+        let handled =
+            id.zip(packet).map_or(Err(Reject::Drop), |(id, packet)| self.handle(id, packet));
+        if handled != Err(Reject::Later) {
+            self.endpoints[endpoint].count_received(packet.map_or(0, |it| it.payload.len()));
+        }
+        handled.map_or_else(|reject| self.reject_packet(endpoint, id, reject), |()| Verdict::Taken)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn reject_packet(
+        &mut self,
+        endpoint: EndpointId,
+        id: Option<ConnectionId>,
+        reject: Reject,
+    ) -> Verdict {
+        match (reject, id.filter(|&id| self.connections[id].state().is_established())) {
+            (Reject::Later, _) => return Verdict::Later,
+            (Reject::Misbehaved, Some(id)) => self.fail(id, PeerFault::Misbehaved.into()),
+            (Reject::NoMemory, Some(id)) => self.fail(id, NO_MEMORY),
+            _ => {}
+        }
+        self.endpoints[endpoint].stats.dropped += 1;
+        Verdict::Taken
+    }
+
+    #[inline(always)]
+    fn handle(&mut self, id: ConnectionId, packet: &Packet<'_>) -> Handled {
+        let (connection, stamp) = (&self.connections[id], packet.stamp);
+        let endpoint = connection.endpoint;
+        match packet.body {
+            Body::Handshake(bytes) => return self.on_handshake(id, bytes),
+            Body::Trigger if RDMA => self.on_trigger(id, packet.sender()),
+            Body::Control(Control::Disconnect(reason))
+                if connection.state().is_closed() && connection.remote.inbound == Some(stamp) =>
+            {
+                return self.on_disconnect(id, reason);
+            }
+            _ if !self.is_current(id, stamp, || packet.sender()) => return Err(Reject::Drop),
+            Body::Control(Control::Disconnect(reason)) => return self.on_disconnect(id, reason),
+            Body::Control(Control::Connect { step, nonce }) => {
+                return self.on_connect(id, step, nonce, packet.payload);
+            }
+            Body::Control(Control::Loss) => self.on_loss(id),
+            Body::Message { .. } if self.endpoints[endpoint].landing().is_some() => {
+                self.fail(id, SENDER_UNAWARE)
+            }
+            _ => {
+                let (connection, mut cx) = self.connection(id);
+                return connection.on_packet(&mut cx, packet);
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether a packet belongs to the connection as it is now.
+    #[inline]
+    fn is_current(
+        &mut self,
+        id: ConnectionId,
+        stamp: Stamp,
+        sender: impl FnOnce() -> Option<Address>,
+    ) -> bool {
+        let connection = &self.connections[id];
+        if connection.remote.inbound == Some(stamp) && connection.state().is_established() {
+            if !connection.is_open() {
+                self.confirm(id);
+            }
+            return true;
+        } else if !RDMA || stamp.is_token() {
+            return false;
+        }
+        let sender = sender();
+        let claimed =
+            stamp.connid().and_then(Incarnation::new).or(sender.and_then(|it| it.incarnation()));
+        self.is_from_foreign(id, claimed, sender)
+    }
+
+    /// The connection of a sender that gave its address, made if there is none.
+    fn connection_for(&mut self, endpoint: EndpointId, sender: &Address) -> Option<ConnectionId> {
+        let process = self.pools.book.meet(self.endpoints[endpoint].vector?, sender)?;
+        // Under `auto` it may have a connection by another device, and paths that it did not take.
+        let is_here = |&id: &ConnectionId| {
+            let connection = &self.connections[id];
+            connection.endpoint == endpoint && connection.offers(Capabilities::FOREIGN_PEERS)
+        };
+        if let Some(id) = self.chain(process).find(is_here) {
+            return Some(id);
+        }
+        let by_efa = sender.paths().find(|path| matches!(path, Path::Efa { .. }));
+        let id = self.admit(endpoint, by_efa.map_or(*sender, |path| sender.by(path)))?;
+        self.bind(id, process);
+        let came_second = self.find_sibling(id, |other| other.is_open()).is_some();
+        let connection = &mut self.connections[id];
+        connection.remote.came_second = came_second;
+        connection.slot.actions.insert(Actions::OPEN);
+        Some(id)
+    }
+
+    fn on_device_done(&mut self, transfer: TransferId, result: Result<(), Error>) {
+        let record = &mut self.pools.transfers[transfer];
+        record.loan.holds -= 1;
+        let refunds = core::mem::take(&mut record.loan.has_credit) && result.is_err();
+        let (endpoint, origin, op, is_last) =
+            (record.endpoint, record.origin, record.op, record.loan.holds == 0);
+        let mut cx = Context { endpoint: &mut self.endpoints[endpoint], pools: &mut self.pools };
+        let mut connection = living(&mut self.connections, origin);
+        if let Some(connection) = connection.as_mut().filter(|_| refunds) {
+            connection.add_message_credit(&mut cx, 1);
+        }
+        let record = &mut cx.pools.transfers[transfer];
+        match (&mut record.stage, connection) {
+            (Stage::Over { is_undecided }, _) => {
+                *is_undecided &= result.is_ok();
+                if is_last && *is_undecided {
+                    cx.pools.ops[op].error = None;
+                }
+                if is_last && !record.is_releasing {
+                    cx.await_release(transfer);
+                }
+            }
+            (_, Some(connection)) => connection.on_device_done(&mut cx, transfer, result),
+            // A buffer that was posted to the device ends as `landed`, and only so.
+            (_, None) => record.loan.holds += 1,
+        }
+    }
+}
+
+impl Sink for Inbound<'_> {
+    fn accept(&mut self, path: &Path) -> Option<PeerSlot> {
+        let id = self.engine.admit(self.endpoint, Address::new(*path))?;
+        self.engine.connections[id].slot.is_open = true;
+        Some(PeerSlot(id.0))
+    }
+
+    #[inline(always)]
+    fn packet(&mut self, from: PeerSlot, packet: View<'_>) -> Verdict {
+        self.engine.on_packet(self.endpoint, from, packet)
+    }
+
+    fn unidentified(&mut self, packet: View<'_>) -> Verdict {
+        let packet = Packet::parse(packet).filter(|_| RDMA);
+        let sender = packet.as_ref().and_then(Packet::sender);
+        let id = sender.and_then(|sender| self.engine.connection_for(self.endpoint, &sender));
+        match packet {
+            Some(Packet { body: Body::Trigger, .. }) if id.is_none() => Verdict::Taken,
+            _ => self.engine.dispatch(self.endpoint, id, packet.as_ref()),
+        }
+    }
+
+    fn place(
+        &mut self,
+        from: PeerSlot,
+        header: &[u8],
+        offset: usize,
+        len: usize,
+        fill: impl FnOnce(ViewMut<'_>) -> usize,
+    ) {
+        let engine = &mut *self.engine;
+        let target = engine.in_slot(self.endpoint, from).and_then(|id| {
+            let (stamp, recv_id, start) = parse_data_header(header)?;
+            let at = start
+                .checked_add(offset as u64)
+                .filter(|_| engine.is_current(id, stamp, || None))?;
+            let (connection, cx) = engine.connection(id);
+            Some((id, connection.data_target(&cx, recv_id, at, len)?, at))
+        });
+        let filled = match target {
+            Some((id, transfer, at)) => {
+                let (connection, mut cx) = engine.connection(id);
+                connection.place(&mut cx, transfer, at, len, fill)
+            }
+            None => through_stack(len, fill, |_| {}),
+        };
+        engine.pools.agenda.has_packets = true;
+        let stats = &mut engine.endpoints[self.endpoint].stats;
+        stats.packets_received += u64::from(offset == 0 && filled > 0);
+        stats.bytes_received += filled as u64;
+    }
+
+    fn immediate(&mut self, from: PeerSlot, data: u32, len: usize) -> Verdict {
+        let Some(id) = self.engine.in_slot(self.endpoint, from).filter(|_| RDMA) else {
+            return Verdict::Taken;
+        };
+        self.engine.confirm(id);
+        let (connection, mut cx) = self.engine.connection(id);
+        let handled = match connection.state() {
+            state if state.is_established() => {
+                connection.on_immediate(&mut cx, data.into(), len as u64)
+            }
+            // A foreign peer writes once it has our handshake, and the write may overtake its own.
+            State::Connecting if connection.offers(Capabilities::FOREIGN_PEERS) => {
+                Err(Reject::Later)
+            }
+            _ => Err(Reject::Drop),
+        };
+        handled.map_or_else(
+            |reject| self.engine.reject_packet(self.endpoint, Some(id), reject),
+            |()| Verdict::Taken,
+        )
+    }
+
+    fn done(&mut self, token: Token, result: Result<(), Error>) {
+        if let Some(transfer) = self.engine.held_by(self.endpoint, token) {
+            self.engine.on_device_done(transfer, result);
+        }
+    }
+
+    fn landed(&mut self, token: Token, outcome: Result<Landed, Error>) {
+        if let Some(transfer) = self.engine.held_by(self.endpoint, token) {
+            self.engine.pools.agenda.has_packets = true;
+            self.engine.on_landed(transfer, outcome);
+        }
+    }
+
+    fn down(&mut self, peer: PeerSlot, cause: Error) {
+        let Some(id) = self.engine.in_slot(self.endpoint, peer) else { return };
+        let (connection, mut cx) = self.engine.connection(id);
+        connection.slot.is_open = false;
+        connection.schedule(&mut cx);
+        // A slot that we were about to close anyway says nothing of the next one.
+        if !connection.slot.actions.contains(Actions::CLOSE) {
+            connection.slot.actions.remove(Actions::OPEN);
+            self.engine.fail(id, cause);
+        }
+    }
+
+    fn count(&mut self, incident: Incident) {
+        let stats = &mut self.engine.endpoints[self.endpoint].stats;
+        *match incident {
+            Incident::Retransmit => &mut stats.retransmits,
+            Incident::NotReady => &mut stats.not_ready,
+            Incident::Stranger => &mut stats.strangers,
+            _ => &mut stats.dropped,
+        } += 1;
+    }
+}

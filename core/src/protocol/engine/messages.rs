@@ -1,0 +1,125 @@
+//! Posts sends and injects. A message leaves at once if it can, and otherwise joins the backlog.
+
+use cambric_hal::{Device, Error, View};
+
+use super::Engine;
+use super::posts::Post;
+use crate::handles::{EndpointId, OpId, Operation, Peer};
+use crate::memory::{Buffer, Refused};
+use crate::operation::{Counted, OpFlags, OperationKind, Options};
+use crate::protocol::options::EndpointKind;
+use crate::protocol::transfer::Role;
+use crate::wire::{Compact, Protocol};
+
+/// What becomes of an inject that cannot leave at once.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Patience {
+    Hold,
+    Refuse,
+}
+
+impl Engine {
+    #[inline(always)]
+    fn try_send(&mut self, link: &mut impl Device, post: &Post, payload: View<'_>) -> bool {
+        let Some((connection, cx)) = self.open_way(post.endpoint, post.peer, &post.options) else {
+            return false;
+        };
+        let message = Compact { tag: post.tag, data: post.options.immediate() };
+        cx.pools.agenda.wants_tick = true;
+        connection.try_send(&mut cx.endpoint.stats, link, message, payload, post.options.flags)
+    }
+
+    #[inline(always)]
+    pub(crate) fn post_send(
+        &mut self,
+        link: &mut impl Device,
+        endpoint: EndpointId,
+        peer: Peer,
+        tag: Option<u64>,
+        buffer: Buffer,
+        options: Options,
+    ) -> Result<Operation, Refused> {
+        let post =
+            Post { endpoint, peer, kind: OperationKind::Send, tag, len: buffer.len(), options };
+        let operation = match self.acquire(&post) {
+            Ok(operation) => operation,
+            Err(error) => return Err(Refused { error, buffer }),
+        };
+        let is_sent = buffer.is_flat() && self.try_send(link, &post, buffer.flat());
+        self.fill(operation.id(), &post, buffer);
+        if is_sent {
+            self.context(endpoint).succeed(operation.id(), OperationKind::Send);
+        } else {
+            self.queue_send(link, operation.id(), &[], options)?;
+        }
+        Ok(operation)
+    }
+
+    #[inline(always)]
+    #[expect(clippy::too_many_arguments, reason = "they are the public call's")]
+    pub(crate) fn inject(
+        &mut self,
+        link: &mut impl Device,
+        endpoint: EndpointId,
+        peer: Peer,
+        tag: Option<u64>,
+        bytes: &[u8],
+        options: Options,
+        patience: Patience,
+    ) -> Result<(), Error> {
+        let post =
+            Post { endpoint, peer, kind: OperationKind::Send, tag, len: bytes.len(), options };
+        if bytes.len() <= self.pools.limits.inject_bytes as usize
+            && self.try_send(link, &post, bytes.into())
+        {
+            self.context(endpoint).count(Counted::SENDS, true);
+            return Ok(());
+        }
+        self.queue_inject(link, Post { options: options.quiet(), ..post }, bytes, patience)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn queue_inject(
+        &mut self,
+        link: &mut impl Device,
+        post: Post,
+        bytes: &[u8],
+        patience: Patience,
+    ) -> Result<(), Error> {
+        let could_leave = bytes.len() <= self.pools.limits.inject_bytes as usize
+            && !post.options.flags.has(OpFlags::LEVELS | OpFlags::HELD_BACK);
+        if patience == Patience::Refuse
+            && could_leave
+            && let Some(id) = self.way_to(post.endpoint, post.peer, false)?
+            && let (connection, mut cx) = self.connection(id)
+            && connection.would_hold(&mut cx, bytes.len())
+        {
+            return Err(Error::Busy("room to send at once"));
+        }
+        let op = self.acquire(&post)?.id();
+        self.fill(op, &post, Buffer::empty());
+        Ok(self.queue_send(link, op, &[bytes], post.options)?)
+    }
+
+    #[inline(never)]
+    fn queue_send(
+        &mut self,
+        link: &mut impl Device,
+        op: OpId,
+        copy: &[&[u8]],
+        options: Options,
+    ) -> Result<(), Refused> {
+        let (record, eager_bytes) = (&self.pools.ops[op], self.pools.limits.eager_bytes);
+        let checked = match self.endpoints[record.endpoint].kind {
+            EndpointKind::Datagram if record.len > eager_bytes.into() => {
+                Err(Error::Limit("a datagram is at most the eager limit"))
+            }
+            _ => record.buffer.check(false),
+        };
+        let role = Role::Send { id: 0, protocol: Protocol::Eager, source: None };
+        checked
+            .and_then(|()| self.queue(link, op, role, copy, &options))
+            .map_err(|error| self.refuse(op, error))
+    }
+}

@@ -1,0 +1,282 @@
+//! What every outgoing post shares: its record, its connection, the backlog, and being cancelled.
+
+use cambric_hal::{Device, Error, View};
+
+use super::Engine;
+use super::table::first_of;
+use crate::features::{BULK, CONNECTIONS, COUNTERS};
+use crate::handles::{ConnectionId, Counter, EndpointId, OpId, Operation, Peer, TransferId};
+use crate::memory::Buffer;
+use crate::operation::{Count, Detail, OpFlags, OperationKind, Options, Place, Quota};
+use crate::protocol::connection::Connection;
+use crate::protocol::context::{Context, NO_MEMORY};
+use crate::protocol::options::EndpointKind;
+use crate::protocol::transfer::{Bytes, INLINE, Role};
+
+/// What is known of an outgoing operation when it is posted.
+#[derive(Clone, Copy)]
+pub(super) struct Post {
+    pub(super) endpoint: EndpointId,
+    pub(super) peer: Peer,
+    pub(super) kind: OperationKind,
+    pub(super) tag: Option<u64>,
+    pub(super) len: usize,
+    pub(super) options: Options,
+}
+
+impl Engine {
+    /// The connection that a post can use at once, if there is one.
+    #[inline(always)]
+    pub(super) fn open_way(
+        &mut self,
+        endpoint: EndpointId,
+        peer: Peer,
+        options: &Options,
+    ) -> Option<(&mut Connection, Context<'_>)> {
+        let book = &self.pools.book;
+        let process = &book[book.contacts.get(peer.0)?.process];
+        if options.flags.has(OpFlags::HELD_BACK)
+            || process.untold.contains(endpoint)
+            || self.is_inherited()
+        {
+            return None;
+        }
+        let id = first_of(&self.connections, process.connection, endpoint)?;
+        let cx = Context { endpoint: &mut self.endpoints[endpoint], pools: &mut self.pools };
+        Some((&mut self.connections[id], cx))
+    }
+
+    /// Takes an outgoing operation's record. [`fill`](Self::fill) must follow.
+    #[inline(always)]
+    pub(super) fn acquire(&mut self, post: &Post) -> Result<Operation, Error> {
+        let flags = post.options.record_flags() | OpFlags::of_tag(post.tag);
+        match self.pools.ops.acquire(Quota::Sends, post.kind, flags) {
+            Some((operation, _)) => Ok(operation),
+            None => self
+                .acquire_spare(post.endpoint, post.peer, post.kind, flags)
+                .ok_or(Error::Busy("sends")),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn acquire_spare(
+        &mut self,
+        endpoint: EndpointId,
+        peer: Peer,
+        kind: OperationKind,
+        flags: OpFlags,
+    ) -> Option<Operation> {
+        self.is_crowded_out(endpoint, peer, self.pools.limits.sends).then_some(())?;
+        Some(self.pools.ops.acquire(Quota::SpareSends, kind, flags)?.0)
+    }
+
+    /// Whether other peers hold most of a limit, while this one has little waiting. It may then have
+    /// some of the spare records, so that a peer that has stopped holds up only its own operations.
+    fn is_crowded_out(&self, endpoint: EndpointId, peer: Peer, limit: u32) -> bool {
+        let Ok(process) = self.process_of(endpoint, peer) else { return false };
+        let own = self.find(endpoint, process).map_or(0, |id| self.connections[id].posted());
+        own < 16 && self.pools.transfers.posted - own > limit / 2
+    }
+
+    /// Fills in a new record, which can be done after its packet has left.
+    #[inline(always)]
+    pub(super) fn fill(&mut self, op: OpId, post: &Post, buffer: Buffer) {
+        let record = &mut self.pools.ops[op];
+        record.endpoint = post.endpoint;
+        record.peer = post.peer;
+        record.context = post.options.context;
+        record.tag = post.tag.unwrap_or(0);
+        record.data = post.options.data;
+        record.len = post.len as u64;
+        record.buffer.fill(buffer);
+    }
+
+    /// Refuses a post that cannot go to a peer. Unless it is deferred, this gives its connection.
+    pub(super) fn way_to(
+        &mut self,
+        endpoint: EndpointId,
+        peer: Peer,
+        is_deferred: bool,
+    ) -> Result<Option<ConnectionId>, Error> {
+        if self.is_inherited() {
+            return Err(Error::Invalid("a forked child cannot use its parent's endpoint"));
+        } else if CONNECTIONS && self.endpoints[endpoint].kind == EndpointKind::Connected {
+            self.endpoints[endpoint].paired_peer()?;
+        }
+        let process = self.process_of(endpoint, peer)?;
+        if is_deferred {
+            return Ok(None);
+        }
+        self.check_no_loss(endpoint, process)?;
+        self.connect(endpoint, peer).map(Some)
+    }
+
+    /// Gives an operation its transfer, with a `copy` of the caller's bytes unless that is empty.
+    #[inline]
+    pub(super) fn new_transfer(
+        &mut self,
+        op: OpId,
+        role: Role,
+        copy: &[&[u8]],
+    ) -> Result<TransferId, Error> {
+        let pools = &mut self.pools;
+        let len: usize = copy.iter().map(|part| part.len()).sum();
+        pools.transfers.make_room().ok_or(NO_MEMORY)?;
+        let busy = |error| if let Error::Busy(_) = error { Error::Busy("injects") } else { error };
+        let staged = (len > INLINE).then(|| pools.staging.acquire().map_err(busy)).transpose()?;
+        let record = &pools.ops[op];
+        let is_opaque = pools.ops[record.span(op).0].buffer.is_opaque();
+        let (id, transfer) =
+            pools.transfers.add(record.endpoint, op, role, record.len).ok_or(NO_MEMORY)?;
+        transfer.is_opaque = is_opaque;
+        if !copy.is_empty() {
+            let mut inline = [0; INLINE];
+            let room = staged.and_then(|index| pools.staging.get_mut(index)).unwrap_or(&mut inline);
+            copy.iter().fold(0, |at, &part| at + View::from(part).copy_to(&mut room[at..]));
+            transfer.bytes = match staged {
+                Some(index) => Bytes::Staged { index, len: len as u32 },
+                None => Bytes::Inline { bytes: inline, len: len as u8 },
+            };
+        }
+        pools.ops[op].transfer = id;
+        pools.ops[op].posted_at = pools.now;
+        Ok(id)
+    }
+
+    /// Puts a new operation that has not left at once in its connection's backlog.
+    #[inline(never)]
+    pub(super) fn queue(
+        &mut self,
+        link: &mut impl Device,
+        op: OpId,
+        role: Role,
+        copy: &[&[u8]],
+        options: &Options,
+    ) -> Result<(), Error> {
+        let len: usize = copy.iter().map(|part| part.len()).sum();
+        self.pools.ops.check(op, options)?;
+        if len > self.pools.limits.inject_bytes as usize {
+            return Err(Error::Limit("bytes that one inject or atomic may copy"));
+        }
+        let record = &self.pools.ops[op];
+        let (endpoint, peer, injects) = (record.endpoint, record.peer, self.pools.limits.injects);
+        let id = self.way_to(endpoint, peer, options.flags.has(OpFlags::DEFERRED))?;
+        if len > INLINE
+            && self.pools.staging.in_use() >= injects
+            && !self.is_crowded_out(endpoint, peer, injects)
+        {
+            return Err(Error::Busy("injects"));
+        }
+        let transfer = self.new_transfer(op, role, copy)?;
+        let (true, Some(id)) = (self.arm(op, options), id) else { return Ok(()) };
+        let (connection, mut cx) = self.connection(id);
+        // Behind a message that waits for credit, another cannot leave before the next poll.
+        let is_stuck = connection.lacks_credit() && matches!(role, Role::Send { .. });
+        connection.enqueue(&mut cx, transfer);
+        if !is_stuck {
+            self.take_turn(link, id);
+        }
+        if !options.flags.has(OpFlags::MORE) {
+            link.flush();
+        }
+        Ok(())
+    }
+
+    /// Posts a change to a counter, which waits for its trigger.
+    pub(crate) fn post_count(
+        &mut self,
+        counter: Counter,
+        count: Count,
+        sets: bool,
+        options: &Options,
+    ) -> Result<Operation, Error> {
+        let ops = &mut self.pools.ops;
+        ops.counters.get(counter)?;
+        let (operation, op) = ops
+            .acquire(Quota::Sends, OperationKind::Count, OpFlags::SILENT)
+            .ok_or(Error::Busy("sends"))?;
+        op.endpoint = EndpointId::NONE;
+        op.set_detail(Detail::Count { counter, count, sets });
+        ops.check(operation.id(), options).map_err(|error| self.refuse(operation.id(), error))?;
+        self.arm(operation.id(), options);
+        Ok(operation)
+    }
+
+    /// Starts the operations that have been triggered.
+    pub(super) fn start_due(&mut self) {
+        while let Some(op) = self.pools.ops.counters.first_due() {
+            let ops = &mut self.pools.ops;
+            ops.counters.withdraw(&mut ops.records, op);
+            let (endpoint, peer, transfer) = (ops[op].endpoint, ops[op].peer, ops[op].transfer);
+            if let Detail::Count { counter, count, sets } = ops[op].detail {
+                ops.release(op);
+                if let Ok(state) = ops.counters.get(counter) {
+                    let count = if sets { count } else { state.count.plus(count) };
+                    ops.counters.set(&mut ops.records, counter, count);
+                }
+            } else if transfer == TransferId::NONE {
+                self.start_any_receive(op);
+            } else {
+                match self.way_to(endpoint, peer, false) {
+                    Ok(Some(id)) => {
+                        let (connection, mut cx) = self.connection(id);
+                        connection.enqueue(&mut cx, transfer);
+                        connection.schedule(&mut cx);
+                    }
+                    outcome => self.context(endpoint).finish(op, outcome.map(drop)),
+                }
+            }
+        }
+    }
+
+    /// The unfinished parts of a batch.
+    pub(super) fn parts_of(&self, batch: Operation) -> impl Iterator<Item = OpId> + '_ {
+        let records = self.pools.ops.records.iter();
+        records.filter(move |(_, op)| op.parent() == Some(batch)).map(|(index, _)| OpId(index))
+    }
+
+    /// Ends an operation early with `error`, and says whether it did. Unless it `insists`, that is
+    /// only if nothing is lost. A receive that has its message always finishes.
+    pub(crate) fn stop(&mut self, operation: Operation, error: Error, insists: bool) -> bool {
+        let (op, ops) = (operation.id(), &mut self.pools.ops);
+        let Some(record) = ops.records.get(operation.0) else { return false };
+        let endpoint = record.endpoint;
+        match (record.place, record.detail) {
+            (_, Detail::Count { .. }) if COUNTERS => {
+                ops.counters.withdraw(&mut ops.records, op);
+                ops.release(op);
+            }
+            (Place::Held, Detail::Batch { .. }) if BULK => {
+                return self.stop_parts(operation, error, insists);
+            }
+            (Place::Deferred | Place::Due | Place::Posted, _) => {
+                self.context(endpoint).finish(op, Err(error))
+            }
+            (Place::Active, _) if record.transfer != TransferId::NONE => {
+                let (transfer, state) = (record.transfer, &self.pools.transfers[record.transfer]);
+                if state.lane.is_none() || !state.is_outgoing() {
+                    return false;
+                }
+                let (connection, mut cx) = self.connection(state.origin.connection);
+                if !insists && !connection.can_cancel(&cx.pools.transfers[transfer]) {
+                    return false;
+                }
+                connection.abandon(&mut cx, transfer, error);
+            }
+            _ => return false,
+        }
+        true
+    }
+
+    fn stop_parts(&mut self, batch: Operation, error: Error, insists: bool) -> bool {
+        let (mut from, mut any) = (0, false);
+        while let Some(index) = self.pools.ops.records.next_taken(from) {
+            from = index + 1;
+            let ops = &self.pools.ops;
+            any |= ops[OpId(index)].parent() == Some(batch)
+                && self.stop(ops.handle(OpId(index)), error, insists);
+        }
+        any
+    }
+}

@@ -1,0 +1,493 @@
+//! Posts receives of every kind, and pairs them with what has been stored.
+
+use core::hint::cold_path;
+
+use cambric_hal::{Device, Error, Landed};
+
+use super::Engine;
+use super::table::living;
+use crate::address::{AddressBook, ContactFlags};
+use crate::features::{BULK, RDMA};
+use crate::handles::{ArrivalId, Claim, ContactId, EndpointId, OpId, Operation, Peer, TransferId};
+use crate::matching::{Arrival, Class, Content, Filter, Match, Standing};
+use crate::memory::{Buffer, Refused};
+use crate::operation::{Contributors, Detail, OpFlags, OperationKind, Options, Place, Quota};
+use crate::protocol::connection::{Connection, adopt, release_arrival, turn_away};
+use crate::protocol::context::{Context, NO_MEMORY};
+use crate::protocol::transfer::{Role, Stage};
+
+/// An unexpected message, seen without being received.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Peeked {
+    /// Who sent it.
+    pub peer: Peer,
+    /// Its whole length.
+    pub len: u64,
+    /// Its tag.
+    pub tag: Option<u64>,
+    /// Its immediate data.
+    pub data: Option<u64>,
+    /// Whether all of its bytes are here, so that a receive of it completes at once.
+    pub is_whole: bool,
+}
+
+impl Peeked {
+    #[inline]
+    pub(super) fn of(arrival: &Arrival, book: &AddressBook) -> Option<Self> {
+        let Content::Message { envelope, received, .. } = &arrival.content else { return None };
+        let (peer, is_whole) =
+            (book.sender(arrival.source), *received == envelope.len && envelope.is_pushed());
+        Some(Self { peer, len: envelope.len, tag: envelope.tag, data: envelope.data, is_whole })
+    }
+}
+
+impl Engine {
+    /// What a receive asks for, with its source's handle turned into a process.
+    #[inline(always)]
+    fn filter(&self, endpoint: EndpointId, wanted: &Match) -> Result<Filter, Error> {
+        let source =
+            wanted.source().map_or(Ok(ContactId::NONE), |peer| self.process_of(endpoint, peer))?;
+        Ok(Filter { tag: wanted.tag, ignore: wanted.ignore, source })
+    }
+
+    #[inline(always)]
+    fn new_receive(
+        &mut self,
+        endpoint: EndpointId,
+        wanted: &Match,
+        kind: OperationKind,
+        buffer: Buffer,
+        options: &Options,
+    ) -> Result<Operation, Refused> {
+        let filter = match self.filter(endpoint, wanted) {
+            Ok(filter) => filter,
+            Err(error) => return Err(Refused { error, buffer }),
+        };
+        let (flags, now) = (options.flags & OpFlags::QUIET | wanted.flags(), self.pools.now);
+        let Some((operation, op)) = self.pools.ops.acquire(Quota::Receives, kind, flags) else {
+            return Err(Refused { error: Error::Busy("receives"), buffer });
+        };
+        op.endpoint = endpoint;
+        op.source = filter.source;
+        op.peer = wanted.source;
+        op.context = options.context;
+        op.tag = filter.tag;
+        op.ignore = filter.ignore;
+        op.posted_at = now;
+        op.buffer.fill(buffer);
+        Ok(operation)
+    }
+
+    /// Takes back a new operation, and hands its buffer to the caller.
+    #[cold]
+    pub(super) fn refuse(&mut self, op: OpId, error: Error) -> Refused {
+        Refused { error, buffer: self.pools.ops.release(op).buffer.take() }
+    }
+
+    /// Applies a new operation's deadline and trigger, and says whether it may start now.
+    #[inline]
+    pub(super) fn arm(&mut self, op: OpId, options: &Options) -> bool {
+        if options.flags.has(OpFlags::DEADLINE | OpFlags::DEFERRED) {
+            self.timers.advance_to(options.deadline);
+            self.pools.agenda.due = self.pools.agenda.due.min(options.deadline);
+        }
+        if options.flags.has(OpFlags::DEFERRED) {
+            self.pools.agenda.hurry();
+        }
+        self.pools.ops.arm(op, options)
+    }
+
+    /// Checks a new receive's buffer and options, and says whether it may start now.
+    #[inline(never)]
+    fn arm_receive(&mut self, op: OpId, options: Options) -> Result<bool, Refused> {
+        let checked =
+            self.pools.ops[op].buffer.check(true).and_then(|()| self.pools.ops.check(op, &options));
+        checked.map_err(|error| self.refuse(op, error))?;
+        Ok(self.arm(op, &options))
+    }
+
+    #[inline(always)]
+    pub(crate) fn post_receive(
+        &mut self,
+        endpoint: EndpointId,
+        wanted: Match,
+        buffer: Buffer,
+        options: Options,
+    ) -> Result<Operation, Refused> {
+        let is_plain = buffer.is_flat_and_writable() && !options.flags.has(OpFlags::TIMED);
+        let operation =
+            self.new_receive(endpoint, &wanted, OperationKind::Receive, buffer, &options)?;
+        if is_plain || self.arm_receive(operation.id(), options)? {
+            self.start_receive(endpoint, operation.id(), wanted.class);
+        }
+        Ok(operation)
+    }
+
+    #[inline(always)]
+    fn start_receive(&mut self, endpoint: EndpointId, op: OpId, class: Class) {
+        let filter = Filter::of(&self.pools.ops[op]);
+        match self.context(endpoint).find_unexpected(class, filter) {
+            Some(arrival) => self.adopt(op, arrival),
+            None => self.wait_for_message(endpoint, op, class, filter.source),
+        }
+    }
+
+    #[inline(always)]
+    fn wait_for_message(
+        &mut self,
+        endpoint: EndpointId,
+        op: OpId,
+        class: Class,
+        source: ContactId,
+    ) {
+        self.endpoints[endpoint].matcher.post(&mut self.pools.ops.records, class, op);
+        if let Some(contact) = self.pools.book.contacts.at(source.0) {
+            self.pools.agenda.wants_tick = true;
+            if contact.connection.some().is_none() || !contact.has(ContactFlags::INSERTED) {
+                cold_path();
+                self.await_source(op);
+            }
+        }
+    }
+
+    /// Looks after a receive that is directed at a stranger, a name, or a peer with no connection.
+    #[inline(never)]
+    fn await_source(&mut self, op: OpId) {
+        let (record, book) = (&mut self.pools.ops[op], &mut self.pools.book);
+        // Whatever was inserted fails its receives if it is removed. Nothing else keeps a stranger.
+        if !book[record.peer.id()].has(ContactFlags::INSERTED) {
+            book.hold(record.source);
+            record.flags.insert(OpFlags::HOLDS_SOURCE);
+        }
+        if book[record.source].is_name() || book[record.source].fault.is_some() {
+            self.watch_source(op);
+        }
+    }
+
+    /// Sees to it that a posted receive's source is dialled and probed, or fails the receive.
+    pub(super) fn watch_source(&mut self, op: OpId) {
+        let record = &self.pools.ops[op];
+        let (endpoint, may_fail) =
+            (record.endpoint, self.endpoints[record.endpoint].options.fail_directed_receives);
+        // A name has to be dialled to learn who has it.
+        if !may_fail
+            && record.peer.id() == record.source
+            && !self.pools.book[record.source].is_name()
+        {
+            return;
+        }
+        self.pools.agenda.wants_tick = true;
+        match self.connect(endpoint, record.peer) {
+            Ok(id) => self.connections[id].liveness.is_awaited = true,
+            Err(error) if may_fail && !matches!(error, Error::Busy(_)) => {
+                self.context(endpoint).finish(op, Err(error))
+            }
+            Err(_) => {}
+        }
+    }
+
+    /// What an arrival's handlers are lent: its connection, unless that has ended.
+    #[inline(always)]
+    fn origin_of(&mut self, arrival: ArrivalId) -> (Option<&mut Connection>, Context<'_>) {
+        let Arrival { endpoint, origin, .. } = self.pools.arrivals[arrival];
+        let cx = Context { endpoint: &mut self.endpoints[endpoint], pools: &mut self.pools };
+        (living(&mut self.connections, origin), cx)
+    }
+
+    #[inline(never)]
+    fn adopt(&mut self, op: OpId, arrival: ArrivalId) {
+        let (connection, mut cx) = self.origin_of(arrival);
+        adopt(connection, &mut cx, op, arrival);
+    }
+
+    pub(super) fn drop_arrival(&mut self, arrival: ArrivalId) {
+        let (connection, mut cx) = self.origin_of(arrival);
+        turn_away(connection, &mut cx, arrival);
+    }
+
+    /// Posts a multi-receive, a tally, or a wait for a message.
+    pub(crate) fn post_watcher(
+        &mut self,
+        endpoint: EndpointId,
+        wanted: Match,
+        detail: Detail,
+        buffer: Buffer,
+        options: Options,
+    ) -> Result<Operation, Refused> {
+        let kind = match detail {
+            Detail::Tally { .. } => OperationKind::Tally,
+            _ if self.endpoints[endpoint].landing().is_some() => {
+                let error = Error::Unsupported(
+                    "a multi-receive, or awaiting a message, with zero-copy receive",
+                );
+                return Err(Refused { error, buffer });
+            }
+            Detail::MultiReceive { .. } => OperationKind::MultiReceive,
+            _ => OperationKind::Peek,
+        };
+        let operation = self.new_receive(endpoint, &wanted, kind, buffer, &options)?;
+        let op = &mut self.pools.ops[operation.id()];
+        op.len = 0;
+        op.set_detail(detail);
+        op.set_data((kind == OperationKind::Tally).then_some(wanted.tag));
+        if self.arm_receive(operation.id(), options)? {
+            self.start_any_receive(operation.id());
+        }
+        Ok(operation)
+    }
+
+    /// Starts a receive of any kind, which may have been deferred.
+    pub(super) fn start_any_receive(&mut self, op: OpId) {
+        let record = &mut self.pools.ops[op];
+        let (endpoint, class) = (record.endpoint, Class::of(record));
+        match record.peer.some().map(|peer| self.pools.book.get(peer)) {
+            Some(Ok(contact)) => record.source = contact.process,
+            Some(Err(error)) => return self.context(endpoint).finish(op, Err(error)),
+            None => {}
+        }
+        let (source, handle) = (record.source, self.pools.ops.handle(op));
+        self.endpoints[endpoint].matcher.post(&mut self.pools.ops.records, class, op);
+        self.match_posted(op);
+        if self.is_posted(handle) && source != ContactId::NONE {
+            self.pools.agenda.wants_tick = true;
+            self.await_source(op);
+        }
+    }
+
+    fn is_posted(&self, operation: Operation) -> bool {
+        self.pools.ops.records.get(operation.0).is_some_and(|op| op.place == Place::Posted)
+    }
+
+    /// Gives a posted operation all that it takes of what has been stored.
+    pub(super) fn match_posted(&mut self, op: OpId) {
+        let record = &self.pools.ops[op];
+        let (endpoint, class, filter, handle) =
+            (record.endpoint, Class::of(record), Filter::of(record), self.pools.ops.handle(op));
+        while self.is_posted(handle) {
+            let mut cx = self.context(endpoint);
+            let found = cx.find_unexpected(class, filter);
+            let content = found.map(|arrival| (arrival, cx.pools.arrivals[arrival].content));
+            match (cx.pools.ops[op].detail, content) {
+                (Detail::Tally { lacking: 0, .. }, _) => cx.finish(op, Ok(())),
+                (_, None) => return,
+                (
+                    Detail::Tally { lacking, contributors },
+                    Some((arrival, Content::Immediates { count, each, .. })),
+                ) if BULK => self.tally_stored(
+                    op,
+                    arrival,
+                    count.min(lacking),
+                    each,
+                    count >= lacking && contributors == Contributors::Nobody,
+                ),
+                (
+                    Detail::MultiReceive { .. },
+                    Some((arrival, Content::Message { envelope, .. })),
+                ) if BULK => {
+                    let piece =
+                        cx.has_room_for(op, envelope.len).then(|| cx.cut_piece(op, envelope.len));
+                    let Some(Some(piece)) = piece else { return };
+                    self.adopt(piece, arrival);
+                }
+                (_, Some(_)) if cx.pools.ops[op].kind == OperationKind::Peek => {
+                    cx.finish(op, Ok(()))
+                }
+                (_, Some((arrival, _))) => {
+                    cx.unpost(class, op);
+                    self.adopt(op, arrival);
+                }
+            }
+        }
+    }
+
+    /// Moves `count` early immediates into a tally. Those of a process that has died are added to
+    /// no other's, since its successor may be writing the same pages; they count only if they are
+    /// `all` that the tally wants.
+    fn tally_stored(&mut self, op: OpId, arrival: ArrivalId, count: u32, each: u64, all: bool) {
+        let (connection, mut cx) = self.origin_of(arrival);
+        let source = cx.pools.arrivals[arrival].source;
+        let is_void = !all && cx.pools.ops[op].source != source && cx.pools.book.has_died(source);
+        if !is_void {
+            cx.add_to_tally(op, source, count, each);
+        }
+        match &mut cx.pools.arrivals[arrival].content {
+            Content::Immediates { count: left, .. } if !is_void && *left > count => *left -= count,
+            _ => release_arrival(connection, &mut cx, arrival),
+        }
+    }
+
+    /// Drops the early immediates with this value, and returns how many there were.
+    pub(crate) fn forget_immediates(&mut self, endpoint: EndpointId, data: u32) -> u64 {
+        let (filter, mut total) =
+            (Filter { tag: data.into(), ignore: 0, source: ContactId::NONE }, 0);
+        while let Some(arrival) = self.context(endpoint).find_unexpected(Class::Immediates, filter)
+        {
+            if let Content::Immediates { count, .. } = self.pools.arrivals[arrival].content {
+                total += u64::from(count);
+            }
+            self.drop_arrival(arrival);
+        }
+        total
+    }
+
+    /// Calls `visit` for each posted receive of an endpoint. It may finish that one.
+    pub(super) fn for_each_posted(&mut self, endpoint: EndpointId, visit: fn(&mut Self, OpId)) {
+        let mut next = self.endpoints[endpoint].matcher.next_posted(&self.pools.ops.records, None);
+        while let Some(op) = next {
+            next = self.endpoints[endpoint].matcher.next_posted(&self.pools.ops.records, next);
+            visit(self, op);
+        }
+    }
+
+    /// Gives pieces that have been freed to what has waited longest for them.
+    pub(super) fn resume_pieces(&mut self) {
+        self.pools.agenda.wants_pieces = false;
+        self.for_each_endpoint(|engine, endpoint| {
+            while let Some(arrival) = engine.endpoints[endpoint].matcher.first_backlogged() {
+                let (connection, mut cx) = engine.origin_of(arrival);
+                let Arrival { source, content, .. } = cx.pools.arrivals[arrival];
+                if let Content::Immediates { data, each, .. } = content
+                    && !cx.complete_immediate(cx.pools.book.sender(source), data, each)
+                {
+                    return;
+                }
+                release_arrival(connection, &mut cx, arrival);
+            }
+            engine.for_each_posted(endpoint, |engine, op| {
+                if BULK
+                    && engine.pools.ops[op].kind == OperationKind::MultiReceive
+                    && !engine.pools.agenda.wants_pieces
+                {
+                    engine.match_posted(op);
+                }
+            });
+        });
+    }
+
+    /// Looks at the oldest unexpected message that `wanted` accepts and, if it `claims` it, sets it
+    /// aside.
+    #[inline]
+    pub(crate) fn peek(
+        &mut self,
+        endpoint: EndpointId,
+        wanted: &Match,
+        claims: bool,
+    ) -> Option<(Claim, Peeked)> {
+        let filter = self.filter(endpoint, wanted).ok()?;
+        let mut cx = self.context(endpoint);
+        let Some(arrival) = cx.find_unexpected(wanted.class, filter) else {
+            // Until a name has been dialled, its messages cannot be told from others'.
+            if self.pools.book.contacts.at(filter.source.0).is_some_and(|it| it.is_name()) {
+                _ = self.connect(endpoint, wanted.source);
+            }
+            return None;
+        };
+        if claims {
+            cx.unlist(arrival);
+            cx.keep(arrival, Standing::Claimed);
+        }
+        let mut peeked = Peeked::of(&cx.pools.arrivals[arrival], &cx.pools.book)?;
+        peeked.peer = wanted.source().unwrap_or(peeked.peer);
+        Some((Claim(cx.pools.arrivals.records.handle_of(arrival.0)), peeked))
+    }
+
+    /// Receives a claimed message. With `discards`, not even an error is reported.
+    #[inline]
+    pub(crate) fn receive_claimed(
+        &mut self,
+        claim: Claim,
+        buffer: Buffer,
+        options: Options,
+        discards: bool,
+    ) -> Result<Operation, Refused> {
+        let arrival =
+            self.pools.arrivals.records.get(claim.0).filter(|it| it.standing == Standing::Claimed);
+        let (endpoint, class) = match arrival {
+            _ if options.flags.has(OpFlags::DEFERRED) => {
+                return Err(Refused {
+                    error: Error::Unsupported("deferring the receive of a claimed message"),
+                    buffer,
+                });
+            }
+            Some(arrival) => (arrival.endpoint, arrival.class()),
+            None => return Err(Refused { error: Error::Stale("claim"), buffer }),
+        };
+        let is_plain = buffer.is_flat_and_writable() && !options.flags.has(OpFlags::TIMED);
+        let wanted = Match { class, ..Match::any_tag() };
+        let operation =
+            self.new_receive(endpoint, &wanted, OperationKind::Receive, buffer, &options)?;
+        if !is_plain {
+            self.arm_receive(operation.id(), options)?;
+        }
+        self.pools.ops[operation.id()].flags.set(OpFlags::SILENT, discards);
+        self.adopt(operation.id(), ArrivalId(claim.0.index()));
+        Ok(operation)
+    }
+
+    /// Hands a receive's buffer to a device with zero-copy receive. Its messages have no header,
+    /// and so no tag, order or credit.
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn post_to_device(
+        &mut self,
+        link: &mut impl Device,
+        endpoint: EndpointId,
+        wanted: Match,
+        buffer: Buffer,
+        options: Options,
+    ) -> Result<Operation, Refused> {
+        let checked = Error::unsupported_if([
+            (wanted.class != Class::Untagged, "a tag with zero-copy receive"),
+            (wanted.source().is_some(), "choosing the sender with zero-copy receive"),
+            (
+                options.flags.has(OpFlags::DEADLINE | OpFlags::DEFERRED),
+                "a deadline or trigger with zero-copy receive",
+            ),
+            (buffer.is_list(), "a list of buffers with zero-copy receive"),
+            (buffer.is_empty(), "an empty buffer with zero-copy receive"),
+        ]);
+        if let Err(error) = checked {
+            return Err(Refused { error, buffer });
+        }
+        let len = buffer.len() as u64;
+        let operation =
+            self.new_receive(endpoint, &wanted, OperationKind::Receive, buffer, &options)?;
+        let op = operation.id();
+        self.arm_receive(op, options)?;
+        let mut cx = self.context(endpoint);
+        let Some((transfer, record)) =
+            cx.pools.transfers.add(endpoint, op, Role::Registration, len)
+        else {
+            return Err(self.refuse(op, NO_MEMORY));
+        };
+        record.stage = Stage::Landing;
+        cx.pools.ops[op].transfer = transfer;
+        if let Err(error) = cx.give_buffer(link, transfer) {
+            cx.unpin(link, transfer);
+            cx.free(transfer);
+            return Err(self.refuse(op, error));
+        }
+        Ok(operation)
+    }
+
+    /// The device has let go of a buffer that was posted to it.
+    pub(super) fn on_landed(&mut self, transfer: TransferId, outcome: Result<Landed, Error>) {
+        let record = &mut self.pools.transfers[transfer];
+        if !(RDMA && matches!(record.role, Role::Registration)) {
+            return;
+        }
+        record.loan.holds = 0;
+        let (endpoint, op) = (record.endpoint, &mut self.pools.ops[record.op]);
+        if let Ok(Landed { from, len, data, .. }) = outcome {
+            let connection = from
+                .and_then(|slot| self.connections.at(slot.0))
+                .filter(|it| it.endpoint == endpoint);
+            op.peer = connection.map_or(Peer::NONE, |it| it.sender);
+            op.len = record.len.min(len as u64);
+            op.set_data(data.map(u64::from));
+            self.endpoints[endpoint].count_received(op.len as usize);
+        }
+        self.context(endpoint).end(transfer, outcome.map(drop));
+    }
+}

@@ -1,0 +1,83 @@
+//! The parts of a paged write or a scatter.
+
+use core::iter;
+use core::ops::Range;
+
+use cambric_hal::Error;
+
+use crate::handles::Peer;
+use crate::memory::RemoteRegion;
+
+/// Which pages of a buffer go to which pages of a region.
+///
+/// ```
+/// # use cambric_core::PageMap;
+/// // Page 0 goes to page 7, and page 5 to page 2.
+/// let pages = PageMap::new(64 << 10, &[0, 5], &[7, 2]);
+/// ```
+#[derive(Clone, Copy, Debug)]
+pub struct PageMap<'a> {
+    size: usize,
+    from: &'a [u32],
+    to: &'a [u32],
+}
+
+impl<'a> PageMap<'a> {
+    /// Page `from[i]` goes to page `to[i]`, each of `size` bytes.
+    pub const fn new(size: usize, from: &'a [u32], to: &'a [u32]) -> Self {
+        Self { size, from, to }
+    }
+
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        match (self.size, self.from.len() == self.to.len()) {
+            (0, _) => Err(Error::Invalid("a page has at least one byte")),
+            (_, false) => Err(Error::Invalid("the two lists of pages differ in length")),
+            _ => Ok(()),
+        }
+    }
+
+    /// The writes that it comes to. With `merge`, pages that follow one another on both sides
+    /// are one. A page that no address can reach is left at the end of its space, to be refused.
+    pub(crate) fn parts(
+        self,
+        peer: Peer,
+        (region, offset): (&'a RemoteRegion, u64),
+        merge: bool,
+    ) -> impl Iterator<Item = Scatter<'a>> + Clone {
+        let mut pairs = self.from.iter().zip(self.to).peekable();
+        iter::from_fn(move || {
+            let (&from, &to) = pairs.next()?;
+            let follows = |count: u32, (&next_from, &next_to): (&u32, &u32)| {
+                from.checked_add(count) == Some(next_from) && to.checked_add(count) == Some(next_to)
+            };
+            let mut count = 1;
+            while pairs.next_if(|&next| merge && follows(count, next)).is_some() {
+                count += 1;
+            }
+            let start = self.size.saturating_mul(from as usize);
+            let bytes = start..start.saturating_add(self.size.saturating_mul(count as usize));
+            let offset = offset.saturating_add((self.size as u64).saturating_mul(to.into()));
+            Some(Scatter::new(bytes, peer, (region, offset)))
+        })
+    }
+}
+
+/// One write of a [scatter](crate::Domain::scatter).
+#[derive(Clone, Debug)]
+pub struct Scatter<'a> {
+    pub(crate) bytes: Range<usize>,
+    pub(crate) peer: Peer,
+    pub(crate) region: &'a RemoteRegion,
+    pub(crate) offset: u64,
+}
+
+impl<'a> Scatter<'a> {
+    /// These `bytes` of the buffer go to `offset` of a peer's region.
+    pub const fn new(
+        bytes: Range<usize>,
+        peer: Peer,
+        (region, offset): (&'a RemoteRegion, u64),
+    ) -> Self {
+        Self { bytes, peer, region, offset }
+    }
+}

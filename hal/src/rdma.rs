@@ -1,0 +1,78 @@
+//! What a device does to memory by itself. No message needs any of it.
+
+// The trait declares unsafe methods; their default bodies touch no memory.
+#![allow(unsafe_code)]
+
+use crate::{Access, Error, Memory, PeerSlot, Registration, Token, Transfer, ViewMut, ZeroCopy};
+
+const NO_REGISTRATION: Error = Error::Unsupported("memory registration on this device");
+const NO_TRANSFER: Error = Error::Unsupported("remote access by this device");
+
+/// The optional half of a [`Device`](crate::Device). Each route's
+/// [`Capabilities`](crate::Capabilities) say how much of it reaches that peer.
+pub trait Rdma {
+    /// Makes memory reachable by the device and, as `memory.remote` says, by peers.
+    ///
+    /// # Safety
+    /// The range stays valid, and allows the access described, until it is deregistered or the
+    /// device is dropped.
+    unsafe fn register(&mut self, _memory: Memory) -> Result<Registration, Error> {
+        Err(NO_REGISTRATION)
+    }
+
+    /// Ends a registration that no held token uses. On return no peer can reach the memory.
+    fn deregister(&mut self, _local_key: u64) {}
+
+    /// Starts a remote read or write, which ends in [`Sink::done`](crate::Sink::done). [`Error::Busy`] means later,
+    /// and [`Error::Unsupported`] that packets are to be used.
+    ///
+    /// # Safety
+    /// The local range stays valid and registered until `token` is reported or the device is
+    /// dropped, and for a read no reference to it is used meanwhile.
+    unsafe fn transfer(
+        &mut self,
+        _peer: PeerSlot,
+        _transfer: Transfer,
+        _token: Token,
+    ) -> Result<(), Error> {
+        Err(NO_TRANSFER)
+    }
+
+    /// The device, if it knows zero-copy receive.
+    fn zero_copy(&mut self) -> Option<&mut dyn ZeroCopy> {
+        None
+    }
+
+    /// The whole of a peer's registration, if it is mapped here, allows `access` and has not been
+    /// revoked. After `None` the engine uses packets; the device may map it for next time.
+    fn mapped(
+        &mut self,
+        _peer: PeerSlot,
+        _remote_key: u64,
+        _access: Access,
+    ) -> Option<ViewMut<'_>> {
+        None
+    }
+}
+
+/// Lets a device that wraps others call each alike.
+impl Rdma for Option<&mut dyn Rdma> {
+    unsafe fn register(&mut self, memory: Memory) -> Result<Registration, Error> {
+        // SAFETY: the caller makes the same promise.
+        unsafe { self.as_mut().ok_or(NO_REGISTRATION)?.register(memory) }
+    }
+
+    fn deregister(&mut self, local_key: u64) {
+        self.iter_mut().for_each(|rdma| rdma.deregister(local_key));
+    }
+
+    unsafe fn transfer(
+        &mut self,
+        peer: PeerSlot,
+        transfer: Transfer,
+        token: Token,
+    ) -> Result<(), Error> {
+        // SAFETY: the caller makes the same promise.
+        unsafe { self.as_mut().ok_or(NO_TRANSFER)?.transfer(peer, transfer, token) }
+    }
+}
