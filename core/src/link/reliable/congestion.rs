@@ -11,6 +11,7 @@
 use cambric_hal::Instant;
 
 use super::nanos::Nanos;
+use super::pacer::{Pacer, share};
 use super::sequence::Seq;
 use crate::features::SHORT_QUEUES;
 
@@ -85,7 +86,7 @@ pub(super) struct Flight {
 impl Congestion {
     pub(super) fn new(datagram: u32, max_cwnd: u32) -> Self {
         let cwnd = (FIRST_CWND_DATAGRAMS * datagram).min(max_cwnd);
-        Self { cwnd, max_cwnd, step: cwnd, is_slow_start: true, ..Self::default() }
+        Self { cwnd, max_cwnd, step: cwnd, floor: cwnd / 2, is_slow_start: true, ..Self::default() }
     }
 
     /// A full datagram took `nanos`, of which the hosts and reordering may account for `host_nanos`.
@@ -106,7 +107,7 @@ impl Congestion {
         }
     }
 
-    /// The peer's echo has moved from `before` to `echo`, and it has said that `lost` bytes are.
+    /// The peer's echo has moved from `before` to `echo`, past `lost` bytes that did not arrive.
     #[inline]
     pub(super) fn on_echo(&mut self, before: Seq, echo: Seq, lost: u32, flight: Flight) {
         // A window that is not being used proves nothing about the path.
@@ -114,17 +115,15 @@ impl Congestion {
             self.grow(echo, (echo - before).saturating_sub(lost), flight);
         } else {
             self.round.end = flight.stamp;
-            self.recovery_end = echo;
         }
+        // Keeps the mark from falling so far behind that it wraps.
+        self.recovery_end = self.recovery_end.later(echo + (2 * self.max_cwnd).wrapping_neg());
         self.set_ask_every();
     }
 
     fn grow(&mut self, echo: Seq, seen: u32, flight: Flight) {
         self.cwnd = self.max_cwnd.min(self.cwnd + share(self.step, seen.min(self.cwnd), self.cwnd));
         if echo > self.round.end {
-            // Keeps the mark from falling so far behind that it wraps.
-            self.recovery_end =
-                self.recovery_end.later(self.round.end + self.max_cwnd.wrapping_neg());
             self.end_round(flight);
         }
     }
@@ -256,7 +255,7 @@ impl Congestion {
         self.queue_nanos > self.least_queue()
     }
 
-    /// Whether round trips are so short, and so well known, that less than a datagram in each makes sense.
+    /// Whether round trips are so short and well known that less than a datagram in each will do.
     fn is_fine_grained(&self) -> bool {
         SHORT_QUEUES && self.is_prompt && !self.is_long()
     }
@@ -291,59 +290,38 @@ impl Congestion {
     }
 }
 
-/// Spaces datagrams out in time.
-#[derive(Default)]
-pub(super) struct Pacer {
-    /// The time for a full datagram, or zero if there is no pacing.
-    interval_nanos: u32,
-    /// How much unused time can be made up for.
-    burst_nanos: u32,
-    release: Instant,
-}
-
-impl Pacer {
-    /// How many full datagrams may leave.
-    pub(super) fn allowance(&self, now: Instant) -> u32 {
-        if self.is_holding(now) {
-            return 0;
-        }
-        let unused = Nanos::between(self.release, now).0.min(self.burst_nanos.into()) as u32;
-        let count = unused.checked_div(self.interval_nanos).filter(|_| SHORT_QUEUES);
-        count.map_or(u32::MAX, |count| count + 1)
-    }
-
-    #[inline]
-    pub(super) fn is_holding(&self, now: Instant) -> bool {
-        SHORT_QUEUES && now < self.release
-    }
-
-    /// When a sender that it holds should come back.
-    pub(super) fn deadline(&self) -> Instant {
-        Nanos((self.burst_nanos / 2).into()).after(self.release)
-    }
-
-    #[inline]
-    pub(super) fn charge(&mut self, len: u32, datagram: u32, now: Instant) {
-        if SHORT_QUEUES && self.interval_nanos != 0 {
-            let earliest = now.as_nanos().saturating_sub(self.burst_nanos.into());
-            let whole = u64::from(self.interval_nanos) * u64::from(len / datagram);
-            let time =
-                Nanos(whole + u64::from(share(self.interval_nanos, len % datagram, datagram)));
-            self.release = time.after(self.release.max(Instant::from_nanos(earliest)));
-        }
-    }
-}
-
-/// `value * part / whole`, where `part` is at most `whole`, to about 15 bits. It spares a 32-bit
-/// processor the routine for long division.
-fn share(value: u32, part: u32, whole: u32) -> u32 {
-    let shift = 16_u32.saturating_sub(whole.leading_zeros());
-    let fraction = (part >> shift << 16) / (whole >> shift);
-    ((u64::from(value) * u64::from(fraction)) >> 16) as u32
-}
-
 /// The square root of a positive number to within 7%, without the table that `isqrt` takes.
 fn root(value: u32) -> u32 {
     let half = value.ilog2().div_ceil(2);
     ((1 << half) + (value >> half)) / 2
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_order_of_news_closes_the_window_or_overflows() {
+        for seed in 0..200 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let mut congestion = Congestion::new(1428, 1 << random.u32(12..29));
+            let (mut echo, mut now) = (Seq::default(), Instant::ZERO);
+            congestion.is_prompt = random.bool();
+            for _ in 0..2000 {
+                let mut any = |bits: u32| 1 + (random.u32(..1 << bits) >> random.u32(..bits));
+                let flight = Flight { stamp: echo + any(28), datagram: 256 + any(15) };
+                now = Nanos(any(30).into()).after(now);
+                match any(4) % 4 {
+                    0 => congestion.on_sample(any(28), any(26), now),
+                    1 => congestion.on_marks(echo, any(15) as u16, flight),
+                    2 => congestion.on_loss(echo + any(20).wrapping_neg(), any(20), flight),
+                    _ => {
+                        congestion.on_echo(echo, flight.stamp, 0, flight);
+                        echo = flight.stamp;
+                    }
+                }
+                assert!((8..=congestion.max_cwnd).contains(&congestion.cwnd), "seed {seed}");
+            }
+        }
+    }
 }

@@ -18,6 +18,7 @@ mod liveness;
 mod loan;
 mod nanos;
 mod outbox;
+mod pacer;
 mod path_size;
 mod peer;
 mod reader;
