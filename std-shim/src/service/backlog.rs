@@ -279,6 +279,12 @@ impl Backlog {
         }
         driver.want_review();
     }
+
+    /// The messages that await a receive. One that is arriving is an operation of the engine's.
+    pub(super) fn waiting(&self) -> impl Iterator<Item = Peeked> {
+        let held = self.0.iter().flat_map(|sender| &sender.messages);
+        held.filter(|held| !matches!(held.stage, Stage::Arriving(_))).map(|held| held.envelope)
+    }
 }
 
 impl Sender {
@@ -303,7 +309,7 @@ pub(super) fn claim(wanted: Match, driver: &mut Driver) -> Result<Option<Claimed
 /// Starts to receive a message. The only error is [`Busy`](Error::Busy), which leaves the claim.
 #[inline]
 fn fetch(message: Claimed, room: &mut impl Room, driver: &mut Driver) -> Result<Fetched, Error> {
-    let buffer = room.buffer_for(message.envelope.len);
+    let buffer = room.buffer_for(&message.envelope);
     let operation = match driver.engine().0.receive_claimed(message.claim, buffer, Options::new()) {
         Ok(operation) => operation,
         Err(Refused { error, buffer }) => {

@@ -5,19 +5,17 @@ use std::pin::pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use cambric_core::{Error, Match, Options, Peer, RemoteRegion};
+use cambric_core::{Buffer, Error, Match, Options, Peer, RemoteRegion};
 
 use super::Node;
 use super::backlog::Whole;
-use super::memory::{Staging, lend, lend_mut};
+use super::memory::{Slice, lend, lend_mut};
 use super::operation::block_until_returned;
 use super::pollers::Poller;
 use crate::clock;
 
 /// A message of up to this length fits a packet on every route, so it is injected.
 const INJECT_BYTES: usize = 256;
-/// Other threads are not kept waiting for a longer copy than this.
-const LOCKED_COPY_BYTES: usize = 64 << 10;
 /// A longer buffer is not kept for the next receive.
 const MAX_STAGING_BYTES: usize = 64 << 20;
 
@@ -99,30 +97,33 @@ impl Node {
     ) -> Result<Received, Error> {
         let hub = self.hub();
         let mut place = hub.holding(|state, it| state.inbox.leave(wanted, it, &mut state.driver));
-        let (mut is_first, mut long) = (true, None);
-        let received = hub.block(timeout, |state, waker| {
+        let (mut is_first, mut staged) = (true, None);
+        let Whole { from, tag, len: message_len } = hub.block(timeout, |state, waker| {
             if mem::take(&mut is_first) {
                 state.driver.engine().0.poll_at(clock::coarse());
             }
-            let (inbox, driver, staged) = state.receiving();
-            let mut room = Staging { buffer: staged, limit: buffer.len() };
-            let Whole { from, tag, len: message_len } =
-                ready!(inbox.poll(wanted, &mut place.held, &mut room, waker, driver))?;
-            let len = staged.len().min(buffer.len());
-            if len > LOCKED_COPY_BYTES || staged.capacity() > MAX_STAGING_BYTES {
-                long = Some(mem::take(staged));
-            } else {
-                buffer[..len].copy_from_slice(&staged[..len]);
-            }
-            Poll::Ready(Ok(Received { from, tag, len, message_len }))
+            let (inbox, driver, staging) = state.receiving();
+            let mut room = Slice::new(buffer, staging);
+            let whole = ready!(inbox.poll(wanted, &mut place.held, &mut room, waker, driver))?;
+            staged = room.take_staged();
+            Poll::Ready(Ok(whole))
         })?;
-        if let Some(staged) = long {
-            buffer[..received.len].copy_from_slice(&staged[..received.len]);
-            if staged.capacity() <= MAX_STAGING_BYTES {
-                hub.lock()?.staging = staged;
-            }
+        let len = match staged {
+            Some(staged) => self.unstage(staged, buffer),
+            None => message_len.min(buffer.len() as u64) as usize,
+        };
+        Ok(Received { from, tag, len, message_len })
+    }
+
+    /// Copies a message without the lock, and returns how much of it was stored.
+    fn unstage(&self, staged: Buffer, buffer: &mut [u8]) -> usize {
+        let len = staged.copy_to(0, buffer);
+        if staged.capacity() <= MAX_STAGING_BYTES
+            && let Ok(mut state) = self.hub().lock()
+        {
+            state.staging = staged;
         }
-        Ok(received)
+        len
     }
 
     /// Writes `bytes` at an offset of a peer's region. After [`TimedOut`](Error::TimedOut) it may

@@ -72,7 +72,7 @@ impl Calls {
         driver: &mut Driver,
     ) -> Option<Claim> {
         let awaits_it = |call: &&mut Call| {
-            call.outcome.is_none() && driver.is_same_peer(call.server, message.envelope.peer)
+            call.outcome.is_none() && driver.domain.is_same_peer(call.server, message.envelope.peer)
         };
         let Some(call) = self.calls.get_mut(&header.id).filter(awaits_it) else {
             return Some(message.claim);

@@ -90,15 +90,9 @@ impl Driver {
         Ok(self.engine())
     }
 
-    /// Whether two handles name one process, as a bare name and a sender may.
-    pub(super) fn is_same_peer(&self, one: Peer, other: Peer) -> bool {
-        let process = |peer| self.domain.address_of(peer).ok()?.incarnation();
-        one == other || process(one).is_some_and(|it| Some(it) == process(other))
-    }
-
     /// Whether `wanted` takes any messages of this sender's.
     pub(super) fn listens_to(&self, wanted: Match, sender: Peer) -> bool {
-        wanted.source().is_none_or(|source| self.is_same_peer(source, sender))
+        wanted.source().is_none_or(|source| self.domain.is_same_peer(source, sender))
     }
 
     /// The completion of an operation that has just been posted, if that is over already.
@@ -149,14 +143,14 @@ impl Driver {
         Poll::Ready(completion)
     }
 
-    /// Stops waiting for an operation, and withdraws it if it can be.
+    /// Stops waiting for an operation, and ends it unless it is a receive that has matched.
     pub(super) fn give_up(&mut self, operation: Operation) {
         match self.callers.remove(&operation) {
             Some(Caller::Done(completion)) => return self.deferred.discard(completion.buffer),
             Some(Caller::Waiting(waker)) => self.deferred.wakers.extend(waker),
             None => _ = self.clients.remove(&operation),
         }
-        self.engine().0.cancel(operation);
+        self.engine().0.abort(operation);
     }
 
     #[inline]

@@ -6,14 +6,14 @@ use std::mem;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use cambric_core::{Buffer, BufferClass, BufferTraits, Error};
+use cambric_core::{Buffer, BufferClass, BufferTraits, Error, Peeked};
 
 use super::Node;
 
 /// Where a receive gets the buffer for a message, and finds the message afterwards.
 pub(super) trait Room {
-    /// One of this length, or a shorter one if the message is to be cut.
-    fn buffer_for(&mut self, message_len: u64) -> Buffer;
+    /// One of the message's length, or another if the message is to be cut or is whole.
+    fn buffer_for(&mut self, message: &Peeked) -> Buffer;
 
     /// Takes a buffer that this or another room gave out.
     fn put_back(&mut self, buffer: Buffer);
@@ -23,8 +23,8 @@ pub(super) trait Room {
 /// which frees its sender and reports both lengths.
 impl Room for Vec<u8> {
     #[inline]
-    fn buffer_for(&mut self, message_len: u64) -> Buffer {
-        let len = usize::try_from(message_len).unwrap_or(usize::MAX);
+    fn buffer_for(&mut self, message: &Peeked) -> Buffer {
+        let len = usize::try_from(message.len).unwrap_or(usize::MAX);
         if len <= self.capacity() {
             self.resize(len, 0);
             return mem::take(self).into();
@@ -39,27 +39,59 @@ impl Room for Vec<u8> {
     }
 }
 
-/// The node's own buffer, from which a blocking receive copies. The caller's slice is never lent
-/// to a receive, because a sender that stalled would keep it past the timeout.
-pub(super) struct Staging<'a> {
-    pub(super) buffer: &'a mut Buffer,
-    /// The length of the caller's slice.
-    pub(super) limit: usize,
+/// A blocking receive's slice. Only a whole message goes straight into it, because a sender that
+/// stalled would keep it past the timeout. Any other goes into the node's own buffer first.
+pub(super) struct Slice<'a> {
+    bytes: &'a mut [u8],
+    staging: &'a mut Buffer,
+    is_lent: bool,
+    is_staged: bool,
 }
 
-impl Room for Staging<'_> {
+impl<'a> Slice<'a> {
+    pub(super) fn new(bytes: &'a mut [u8], staging: &'a mut Buffer) -> Self {
+        Self { bytes, staging, is_lent: false, is_staged: false }
+    }
+
+    /// The buffer that has the message, unless that is in the slice.
+    pub(super) fn take_staged(&mut self) -> Option<Buffer> {
+        self.is_staged.then(|| mem::take(self.staging))
+    }
+}
+
+impl Room for Slice<'_> {
     #[inline]
-    fn buffer_for(&mut self, message_len: u64) -> Buffer {
-        let len = message_len.min(self.limit as u64) as usize;
-        if len <= self.buffer.capacity() {
-            return mem::take(self.buffer).with_len(len);
+    fn buffer_for(&mut self, message: &Peeked) -> Buffer {
+        static CLASS: BufferClass = BufferClass::new(BufferTraits::WRITABLE, None);
+        assert!(!self.is_lent);
+        if message.is_whole {
+            self.is_lent = true;
+            let bytes = NonNull::from(&mut *self.bytes);
+            // SAFETY: the borrow is unique, and does not end before the buffer has been put back.
+            return unsafe { Buffer::from_raw(bytes.cast(), bytes.len(), 0, &CLASS) };
+        }
+        let len = message.len.min(self.bytes.len() as u64) as usize;
+        if len <= self.staging.capacity() {
+            return mem::take(self.staging).with_len(len);
         }
         zeroed(len).unwrap_or_default().into()
     }
 
     #[inline]
     fn put_back(&mut self, buffer: Buffer) {
-        *self.buffer = buffer;
+        self.is_staged = !mem::take(&mut self.is_lent);
+        if self.is_staged {
+            *self.staging = buffer;
+        }
+    }
+}
+
+impl Drop for Slice<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.is_lent {
+            outlived();
+        }
     }
 }
 
@@ -118,8 +150,13 @@ impl Loan {
 impl Drop for Loan {
     fn drop(&mut self) {
         if !self.is_over.load(Ordering::Acquire) {
-            eprintln!("cambric: a blocking call ended while the engine had its slice");
-            std::process::abort();
+            outlived();
         }
     }
+}
+
+#[cold]
+fn outlived() -> ! {
+    eprintln!("cambric: a blocking call ended while the engine had its slice");
+    std::process::abort()
 }

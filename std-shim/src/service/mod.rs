@@ -61,7 +61,7 @@ pub struct Message {
 /// An endpoint for blocking calls and futures. Clones share it, and any thread may use one.
 ///
 /// Every future works on any executor and is safe to drop. A dropped receive loses no message; any
-/// other operation is withdrawn if it can be, and otherwise finishes unseen.
+/// other operation is stopped, and may or may not have taken effect.
 ///
 /// Threads that block on a node do its work. Otherwise a [thread](Self::progress_in_thread) does,
 /// which the first future that has to wait starts, or a task of tokio.
@@ -255,6 +255,12 @@ impl Node {
             posted.map_err(|error| Refused { error, buffer })
         });
         Ok(tally.await?.len)
+    }
+
+    /// Drops the early writes with this immediate from the count, as when their request has been
+    /// given up, and says how many there were.
+    pub fn forget_immediates(&self, immediate: u32) -> Result<u64, Error> {
+        self.try_with_domain(|domain, endpoint| domain.forget_immediates(endpoint, immediate))
     }
 
     /// Runs any operation of [`Domain`] that ends in one completion, so neither a

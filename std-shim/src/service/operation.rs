@@ -57,8 +57,8 @@ fn advance(
     Poll::Ready(Ok(completion))
 }
 
-/// Posts, as soon as that is not refused as busy, and waits. Dropping the future withdraws the
-/// operation if that can be done. `note` sees the completion, whose buffer is then handed back.
+/// Posts, as soon as that is not refused as busy, and waits. Dropping the future ends the
+/// operation. `note` sees the completion, whose buffer is then handed back.
 pub(super) async fn run(
     hub: &Arc<Hub>,
     mut buffer: Buffer,

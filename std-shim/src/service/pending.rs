@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::Deref;
 
-use cambric_core::{Address, Awaited, OperationKind, Pending};
+use cambric_core::{Address, Awaited, OperationKind, Peeked, Pending};
 use foldhash::HashSet;
 
 use super::Node;
@@ -29,6 +29,15 @@ impl Node {
     /// each call and each transfer.
     pub fn pending(&self) -> Vec<Unfinished> {
         self.hub().lock().map(|state| state.unfinished()).unwrap_or_default()
+    }
+
+    /// The messages that await a receive, and then the requests that await a server.
+    pub fn unexpected(&self) -> Vec<Peeked> {
+        let Ok(state) = self.hub().lock() else { return Vec::new() };
+        let unclaimed = state.driver.domain.unexpected(state.driver.own.endpoint);
+        let requests = state.requests.queue.items.iter().map(|(_, request)| request.envelope);
+        let messages = state.inbox.backlog.waiting().chain(unclaimed.into_iter().flatten());
+        messages.chain(requests).collect()
     }
 }
 

@@ -72,7 +72,7 @@ impl Node {
         let Claimed { claim, envelope } = answered.await?;
         let mut reply = hub.holding(|state, it| state.requests.discard(it, &mut state.driver));
         reply.held = Some(claim);
-        self.fetch(&mut reply.held, Vec::new().buffer_for(envelope.len)).await
+        self.fetch(&mut reply.held, Vec::new().buffer_for(&envelope)).await
     }
 
     /// The next request, of any client. It is `None` once the node has

@@ -23,7 +23,7 @@ use crate::{Domain, clock};
 /// How many writes go out with one doorbell.
 const BATCH: usize = 64;
 /// How many reads or writes of one transfer are posted at a time. So transfers share the limit on
-/// sends, and one that is dropped soon stops.
+/// sends.
 const IN_FLIGHT: usize = 256;
 
 /// The options of a paged read or write. Without any, it moves whole pages and has no deadline.
@@ -145,7 +145,7 @@ impl Span<'_> {
     }
 }
 
-/// The operations of one transfer. Dropping it withdraws those that can be.
+/// The operations of one transfer. Dropping it ends them.
 struct Flight<'a> {
     hub: &'a Arc<Hub>,
     posted: VecDeque<Operation>,

@@ -6,9 +6,9 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 use std::{mem, thread};
 
-use cambric::{Access, Awaited, Error, Match, Node, Peer, Transport};
+use cambric::{Access, Awaited, Error, Match, Node, PageMap, Peer, Transport};
 
-use crate::{LONG, TRANSPORTS, pair, pattern, poll_once, run, until};
+use crate::{LONG, TRANSPORTS, acquainted, pair, pattern, poll_once, run, until};
 
 const BIG: usize = 16 << 20;
 
@@ -95,7 +95,7 @@ fn a_dropped_send_that_nobody_had_asked_for_is_withdrawn() {
 }
 
 #[test]
-fn a_read_that_is_dropped_or_forgotten_keeps_its_buffer_until_it_ends() {
+fn a_read_that_is_dropped_stops_and_one_that_is_forgotten_keeps_its_buffer() {
     #[derive(PartialEq)]
     enum End {
         Dropped,
@@ -120,16 +120,42 @@ fn a_read_that_is_dropped_or_forgotten_keeps_its_buffer_until_it_ends() {
         } else {
             mem::forget(read)
         }
-        assert!(filled() < words.len() && Arc::strong_count(&words) == 2);
+        let filled_before = filled();
+        assert!(filled_before < words.len());
         if end == End::NodeForgotten {
             mem::forget(a.clone());
         }
 
         b.progress_in_thread().unwrap();
+        // This comes behind whatever the first read had asked for.
+        a.read_blocking(peer, (&remote, 0), &mut vec![0; BIG], LONG).unwrap();
         until(|| a.pending().is_empty());
-        assert_eq!(filled(), words.len());
-        assert_eq!(Arc::strong_count(&words), if end == End::Dropped { 1 } else { 2 });
+        let expected = if end == End::Dropped { (filled_before, 1) } else { (words.len(), 2) };
+        assert_eq!((filled(), Arc::strong_count(&words)), expected);
         drop(a);
         until(|| Arc::strong_count(&words) == if end == End::NodeForgotten { 2 } else { 1 });
+    }
+}
+
+#[test]
+fn a_paged_write_that_is_dropped_sends_nothing_that_is_put_in_its_pages_afterwards() {
+    const PAGE: usize = 256 << 10;
+    for transport in TRANSPORTS {
+        // The target works only once it is given a thread.
+        let (target, node, _) = acquainted(transport);
+        let peer = node.peer(&target.address()).unwrap();
+        let (region, remote) = target.share(vec![0; BIG], Access::all()).unwrap();
+        let words: Arc<[AtomicU32]> = (0..BIG / 4).map(|_| AtomicU32::new(1)).collect();
+        let from = Vec::from_iter(0..(BIG / PAGE) as u32);
+        let to = Vec::from_iter(from.iter().copied().rev());
+        let pages = PageMap::new(PAGE, &from, &to);
+        let write = node.write_pages(peer, (&remote, 0), pages, None, words.clone());
+        assert_eq!(node.block_on(write, Duration::from_millis(10)).err(), Some(Error::TimedOut));
+
+        words.iter().for_each(|word| word.store(2, Ordering::Relaxed));
+        node.progress_in_thread().and(target.progress_in_thread()).unwrap();
+        node.read_blocking(peer, (&remote, 0), &mut [0], LONG).unwrap();
+        until(|| Arc::strong_count(&words) == 1);
+        assert!(!target.revoke(region).unwrap().contains(&2), "{transport}");
     }
 }

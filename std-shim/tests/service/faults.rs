@@ -122,6 +122,8 @@ fn a_stalled_sender_holds_up_only_its_own_later_messages() {
         let early = server.block_on(server.receive(Match::any_tag()), Duration::from_millis(5));
         assert_eq!(early.err(), Some(Error::TimedOut));
 
+        assert_eq!(Vec::from_iter(server.unexpected().iter().map(|it| it.tag)), [Some(2)]);
+
         let healthy = open(transport);
         let peer = healthy.peer(&server.address()).unwrap();
         let giant = if transport == Transport::Shm { 160 << 20 } else { 0 };
@@ -164,6 +166,22 @@ fn a_closed_port_fails_at_once_and_a_blocking_client_is_back_as_soon_as_its_serv
             assert_eq!(run(server.receive(Match::tag(1))).unwrap().bytes, b"hello");
             run(server.shut_down(LONG)).unwrap();
         }
+    }
+}
+
+#[test]
+fn the_receive_for_an_answer_fails_if_the_server_has_restarted_since_the_question() {
+    for transport in TRANSPORTS {
+        let ((config, name), client) = (well_known(transport, 5), open(transport));
+        let (server, peer) = (Node::open(&config).unwrap(), client.peer(&name).unwrap());
+        server.progress_in_thread().unwrap();
+        client.send_blocking(peer, 1, b"question", LONG).unwrap();
+        run(server.receive(Match::tag(1))).unwrap();
+        server.with_domain(|domain, endpoint| domain.close_endpoint(endpoint)).unwrap();
+        let successor = Node::open(&config).unwrap();
+        successor.progress_in_thread().unwrap();
+        let answer = client.receive_blocking(Match::tag(1).from(peer), &mut [], LONG);
+        assert!(matches!(answer, Err(Error::Peer(_))), "{transport}: {answer:?}");
     }
 }
 
@@ -351,18 +369,24 @@ fn shutting_down_reports_sends_that_a_stopped_peer_never_had() {
         say(node.address());
         return assert!(node.receive_blocking(Match::tag(0), &mut [], LONG).is_err());
     }
-    let (node, mut receiver) = (open(Transport::Udp), Process::start("receiver"));
-    let peer = node.peer(&receiver.hear().parse().unwrap()).unwrap();
-    run(node.send_to_level(peer, 1, "heard", Level::Transmit)).unwrap();
-    receiver.signal(libc::SIGSTOP);
-    let tasks = format!("/proc/{}/task", receiver.child.id());
-    let is_stopped = |task: fs::DirEntry| {
-        fs::read_to_string(task.path().join("status")).unwrap().contains("State:\tT")
-    };
-    until(|| fs::read_dir(&tasks).unwrap().map(Result::unwrap).all(is_stopped));
-    node.send_blocking(peer, 1, b"unheard", LONG).unwrap();
-    assert_eq!(run(node.shut_down(Duration::from_millis(100))), Err(Error::TimedOut));
-    assert_eq!(run(node.shut_down(LONG)), Err(Error::TimedOut));
+    // The time runs out first in one case, and the patience with a silent peer in the other.
+    let soon = Duration::from_millis(300);
+    for (timeout, silence) in [(soon, LONG), (LONG, soon)] {
+        let (node, mut receiver) = (open(Transport::Udp), Process::start("receiver"));
+        let peer = node.peer(&receiver.hear().parse().unwrap()).unwrap();
+        run(node.send_to_level(peer, 1, "heard", Level::Transmit)).unwrap();
+        receiver.signal(libc::SIGSTOP);
+        let tasks = format!("/proc/{}/task", receiver.child.id());
+        let is_stopped = |task: fs::DirEntry| {
+            fs::read_to_string(task.path().join("status")).unwrap().contains("State:\tT")
+        };
+        until(|| fs::read_dir(&tasks).unwrap().map(Result::unwrap).all(is_stopped));
+        node.send_blocking(peer, 1, b"unheard", LONG).unwrap();
+        node.configure(|options| options.policy.silence_timeout = Some(silence)).unwrap();
+        let error = run(node.shut_down(timeout)).unwrap_err();
+        assert_eq!(error == Error::TimedOut, timeout == soon, "{error}");
+        assert_eq!(run(node.shut_down(LONG)), Err(error));
+    }
 }
 
 #[test]

@@ -64,7 +64,8 @@ fn parts_of_pages_go_between_strides_and_each_carries_the_immediate() {
     let lease = Arc::new(arena.lease(3).unwrap());
     let middles = Transfer::new().part(1, 1, 2).immediate(9);
     run(a.write_lease(peer, lease.clone(), &remote, middles)).unwrap();
-    assert_eq!(run(b.expect_immediates(9, 3, None)), Ok(6));
+    assert_eq!(run(b.expect_immediates(9, 2, None)), Ok(4));
+    assert_eq!([b.forget_immediates(9), b.forget_immediates(9)], [Ok(1), Ok(0)]);
 
     let lease = Arc::into_inner(lease).unwrap();
     let lease = run(a.read_lease(peer, lease, &remote, Transfer::new().part(2, 0, 2))).unwrap();
