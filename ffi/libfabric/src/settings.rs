@@ -39,11 +39,16 @@ const TIMEOUT: Duration = Duration::from_secs(600);
 /// An atomic's operands are held as an inject's bytes are.
 const LEAST_INJECT_BYTES: u32 = 512;
 
-/// MPI retries for ever at a limit, so those that a program can reach are beyond its memory.
+/// MPI retries for ever at a limit, so they are far beyond what programs need. Tables grow as
+/// they fill.
 const LIMITS: Limits = {
     let mut limits = Limits::DEFAULT;
-    limits.sends = 1 << 22;
-    limits.receives = 1 << 22;
+    limits.sends = 1 << 26;
+    limits.receives = 1 << 26;
+    limits.pieces = 1 << 24;
+    // Any more, and a sender who outruns its receiver would end the job instead of being slowed.
+    limits.unexpected_messages = 1 << 24;
+    limits.unexpected_bytes = 4 << 30;
     limits
 };
 

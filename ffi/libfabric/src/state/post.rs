@@ -88,7 +88,8 @@ impl Post {
         match () {
             _ if self.has(FI_COMMIT_COMPLETE) => Level::Commit,
             _ if self.has(FI_MATCH_COMPLETE) => Level::Delivery,
-            _ if self.has(FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE) => Level::Transmit,
+            _ if self.has(FI_DELIVERY_COMPLETE) => Level::Arrival,
+            _ if self.has(FI_TRANSMIT_COMPLETE) => Level::Transmit,
             _ => Level::Inject,
         }
     }
