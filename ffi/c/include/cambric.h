@@ -16,6 +16,18 @@
 
 #define CAMBRIC_INIT(type) {.size = sizeof(type)}
 
+// For a counter: sends and injects.
+#define CAMBRIC_COUNT_SENDS 1
+
+// For a counter: receives.
+#define CAMBRIC_COUNT_RECEIVES 2
+
+// For a counter: writes, and atomics that fetch nothing.
+#define CAMBRIC_COUNT_WRITES 4
+
+// For a counter: reads, and atomics that fetch.
+#define CAMBRIC_COUNT_READS 8
+
 // A block of this size is enough for the small profile with no limit raised, on any target.
 #define CAMBRIC_SMALL_BLOCK_SIZE 65536
 
@@ -822,6 +834,12 @@ cambric_status cambric_discard(cambric_domain domain, cambric_claim claim);
 
 // Opens a counter at zero.
 cambric_status cambric_open_counter(cambric_domain domain, cambric_counter *counter);
+
+// Has a counter count these `kinds` of the domain's operations from now on, quiet ones too. Each
+// kind can have one counter, which it keeps until the domain is closed.
+cambric_status cambric_count_operations(cambric_domain domain,
+                                        cambric_counter counter,
+                                        uint32_t kinds);
 
 // Closes a counter. It is `CAMBRIC_IN_USE` while it counts something or an operation waits for it.
 cambric_status cambric_close_counter(cambric_domain domain, cambric_counter counter);

@@ -249,6 +249,10 @@ VALUE(CAMBRIC_AWAITS_RECEIVE, 10);
 VALUE(CAMBRIC_AWAITS_ANSWER, 11);
 VALUE(CAMBRIC_AWAITS_BYTES, 12);
 VALUE(CAMBRIC_AWAITS_DEVICE, 13);
+VALUE(CAMBRIC_COUNT_SENDS, 1);
+VALUE(CAMBRIC_COUNT_RECEIVES, 2);
+VALUE(CAMBRIC_COUNT_WRITES, 4);
+VALUE(CAMBRIC_COUNT_READS, 8);
 VALUE(CAMBRIC_P2P_PREFERRED, 0);
 VALUE(CAMBRIC_P2P_REQUIRED, 1);
 VALUE(CAMBRIC_P2P_DISABLED, 2);
@@ -398,6 +402,7 @@ cambric_status cambric_receive_claimed(cambric_domain, cambric_claim, void *, si
     const cambric_options *, cambric_operation *);
 cambric_status cambric_discard(cambric_domain, cambric_claim);
 cambric_status cambric_open_counter(cambric_domain, cambric_counter *);
+cambric_status cambric_count_operations(cambric_domain, cambric_counter, uint32_t);
 cambric_status cambric_close_counter(cambric_domain, cambric_counter);
 cambric_status cambric_read_counter(cambric_domain, cambric_counter, cambric_count *);
 cambric_status cambric_set_counter(cambric_domain, cambric_counter, cambric_count);

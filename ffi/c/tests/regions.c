@@ -89,6 +89,24 @@ static void counted_writes_start_a_send_that_waits_for_them(void) {
     OK(cambric_close_counter(bob.domain, counted.counter));
 }
 
+static void a_counter_counts_its_kinds_of_operation_from_when_it_is_told_to(void) {
+    cambric_counter sent, received;
+    exchange(8);
+    OK(cambric_open_counter(alice.domain, &sent));
+    OK(cambric_open_counter(bob.domain, &received));
+    EXPECT(CAMBRIC_UNSUPPORTED, cambric_count_operations(alice.domain, sent, 16));
+    OK(cambric_count_operations(alice.domain, sent, CAMBRIC_COUNT_SENDS | CAMBRIC_COUNT_WRITES));
+    EXPECT(CAMBRIC_INVALID, cambric_count_operations(alice.domain, sent, CAMBRIC_COUNT_SENDS));
+    OK(cambric_count_operations(bob.domain, received, CAMBRIC_COUNT_RECEIVES));
+    exchange(8);
+    OK(cambric_inject(alice.domain, alice.other, 1, "too long", 8, NULL));
+    OK(cambric_receive(bob.domain, anyone, 1, 0, target, 1, NULL, NULL));
+    CHECK(next(&bob).status == CAMBRIC_TRUNCATED);
+    expect_quiet(&alice);
+    CHECK(read_counter(&alice, sent).successes == 2 && read_counter(&alice, sent).errors == 0);
+    CHECK(read_counter(&bob, received).successes == 1 && read_counter(&bob, received).errors == 1);
+}
+
 static void a_counter_is_set_and_added_to(void) {
     cambric_counter counter;
     OK(cambric_open_counter(bob.domain, &counter));
@@ -104,6 +122,7 @@ void run_regions(void) {
         a_window_lends_part_of_a_closed_region,
         pages_land_in_their_places_and_are_tallied,
         counted_writes_start_a_send_that_waits_for_them,
+        a_counter_counts_its_kinds_of_operation_from_when_it_is_told_to,
         a_counter_is_set_and_added_to,
         NULL,
     };
