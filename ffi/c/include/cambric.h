@@ -122,7 +122,7 @@ enum cambric_status
     CAMBRIC_ACCESS_REFUSED = -9,
     // The message was longer than the buffer, which holds its start.
     CAMBRIC_TRUNCATED = -10,
-    // The operation was cancelled.
+    // The operation was cancelled, or fenced behind one that failed.
     CAMBRIC_CANCELLED = -11,
     // The peer gave up its half of the operation.
     CAMBRIC_ABANDONED = -12,
@@ -268,7 +268,7 @@ enum cambric_event_kind
  {
     // It died, closed or became unreachable, and its operations have failed.
     CAMBRIC_EVENT_PEER_DOWN = 1,
-    // It has restarted, and its handle now names the new process.
+    // It was inserted by a bare name, which a new process has taken, and its handle now names that.
     CAMBRIC_EVENT_PEER_RESTARTED,
     // Messages to or from it are held up until some are received.
     CAMBRIC_EVENT_PEER_STALLED,
@@ -1008,7 +1008,8 @@ cambric_status cambric_expect_immediates(cambric_domain domain,
 // Writes the text of a peer's address or, for a zero peer, the domain's own.
 cambric_status cambric_address(cambric_domain domain, cambric_peer peer, char *text, size_t size);
 
-// Makes a peer of the text of an address, or of `IP:PORT`. Nothing is sent until it is used.
+// Makes a peer of the text of an address, or of `IP:PORT`. Nothing is sent until it is used. A full
+// address is one process for ever, and `IP:PORT` follows a restart.
 cambric_status cambric_insert_peer(cambric_domain domain, const char *address, cambric_peer *peer);
 
 // Removes a peer. Its unfinished operations fail, and its handle goes stale.

@@ -67,7 +67,8 @@ pub unsafe extern "C" fn cambric_address(
     }
 }
 
-/// Makes a peer of the text of an address, or of `IP:PORT`. Nothing is sent until it is used.
+/// Makes a peer of the text of an address, or of `IP:PORT`. Nothing is sent until it is used. A full
+/// address is one process for ever, and `IP:PORT` follows a restart.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cambric_insert_peer(
     domain: cambric_domain,

@@ -97,7 +97,7 @@ unsafe impl Growable for cambric_completion {
 pub enum cambric_event_kind {
     /// It died, closed or became unreachable, and its operations have failed.
     CAMBRIC_EVENT_PEER_DOWN = 1,
-    /// It has restarted, and its handle now names the new process.
+    /// It was inserted by a bare name, which a new process has taken, and its handle now names that.
     CAMBRIC_EVENT_PEER_RESTARTED,
     /// Messages to or from it are held up until some are received.
     CAMBRIC_EVENT_PEER_STALLED,

@@ -37,7 +37,7 @@ pub enum cambric_status {
     CAMBRIC_ACCESS_REFUSED = -9,
     /// The message was longer than the buffer, which holds its start.
     CAMBRIC_TRUNCATED = -10,
-    /// The operation was cancelled.
+    /// The operation was cancelled, or fenced behind one that failed.
     CAMBRIC_CANCELLED = -11,
     /// The peer gave up its half of the operation.
     CAMBRIC_ABANDONED = -12,
@@ -59,7 +59,7 @@ impl From<Error> for cambric_status {
         match error {
             Error::Busy(_) => CAMBRIC_BUSY,
             Error::Limit(_) => CAMBRIC_LIMIT_REACHED,
-            Error::Invalid(_) => CAMBRIC_INVALID,
+            Error::Invalid(_) | Error::ShutDown => CAMBRIC_INVALID,
             Error::Unsupported(_) => CAMBRIC_UNSUPPORTED,
             Error::Stale(_) => CAMBRIC_STALE,
             Error::InUse(_) => CAMBRIC_IN_USE,
@@ -67,7 +67,7 @@ impl From<Error> for cambric_status {
             Error::Peer(_) => CAMBRIC_PEER_FAILED,
             Error::Access(_) => CAMBRIC_ACCESS_REFUSED,
             Error::Truncated { .. } => CAMBRIC_TRUNCATED,
-            Error::Cancelled => CAMBRIC_CANCELLED,
+            Error::Cancelled | Error::Fenced => CAMBRIC_CANCELLED,
             Error::Abandoned => CAMBRIC_ABANDONED,
             Error::TimedOut => CAMBRIC_TIMED_OUT,
             _ if error == PANICKED => CAMBRIC_INTERNAL,

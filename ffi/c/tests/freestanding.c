@@ -218,20 +218,48 @@ static void a_version_1_0_configuration_has_no_limits(void) {
     exchange(8);
 }
 
-static void a_restart_is_an_event_and_the_handle_names_the_new_peer(void) {
-    cambric_frames_config open = config_of(0);
-    open.flags = CAMBRIC_ADMIT_ANYONE;
-    open_both(open, config_of(1));
-    exchange(8);
+static cambric_frames_config admitting_anyone(int index) {
+    cambric_frames_config config = config_of(index);
+    config.flags = CAMBRIC_ADMIT_ANYONE;
+    return config;
+}
+
+// Bob's successor sends Alice a message.
+static void restart_bob(void) {
     EXPECT(CAMBRIC_TIMED_OUT, cambric_close(bob.domain));
-    bob.domain = open_domain(1);
+    const cambric_frames_config config = admitting_anyone(1);
+    bob.domain = open_with(1, &config);
     OK(cambric_insert_peer(bob.domain, "192.0.2.1:7000", &bob.other));
     OK(cambric_send(bob.domain, bob.other, 0, "", 0, NULL, NULL));
-    CHECK(next(&bob).status == CAMBRIC_OK);
-    cambric_event event = CAMBRIC_INIT(cambric_event);
-    while (event.kind != CAMBRIC_EVENT_PEER_RESTARTED) OK(cambric_next_event(alice.domain, &event));
-    CHECK(event.peer.bits == alice.other.bits);
+    finish(&bob, CAMBRIC_KIND_SEND);
+}
+
+static void after_a_restart_a_full_address_is_down_and_its_successor_is_a_new_peer(void) {
+    open_both(admitting_anyone(0), config_of(1));
     exchange(8);
+    restart_bob();
+    OK(cambric_receive(alice.domain, anyone, 0, 0, target, 8, NULL, NULL));
+    const cambric_peer successor = finish(&alice, CAMBRIC_KIND_RECEIVE).peer;
+    const cambric_event event = next_event(&alice);
+    CHECK(event.kind == CAMBRIC_EVENT_PEER_DOWN && event.fault == CAMBRIC_FAULT_RESTARTED);
+    CHECK(event.peer.bits == alice.other.bits && successor.bits != alice.other.bits);
+    EXPECT(CAMBRIC_PEER_FAILED, cambric_send(alice.domain, alice.other, 0, "", 0, NULL, NULL));
+    alice.other = successor;
+    exchange(8);
+}
+
+static void a_bare_name_follows_a_restart_once_a_post_has_failed(void) {
+    open_both(admitting_anyone(0), admitting_anyone(1));
+    OK(cambric_remove_peer(alice.domain, alice.other));
+    OK(cambric_insert_peer(alice.domain, "192.0.2.2:7000", &alice.other));
+    exchange(8);
+    OK(cambric_receive(alice.domain, alice.other, 1, 0, target, 8, NULL, NULL));
+    restart_bob();
+    CHECK(next(&alice).fault == CAMBRIC_FAULT_RESTARTED);
+    CHECK(next_event(&alice).kind == CAMBRIC_EVENT_PEER_DOWN);
+    exchange(8);
+    const cambric_event event = next_event(&alice);
+    CHECK(event.kind == CAMBRIC_EVENT_PEER_RESTARTED && event.peer.bits == alice.other.bits);
 }
 
 static void a_callback_cannot_call_back_in(void) {
@@ -249,7 +277,8 @@ void run(void) {
     a_small_block_is_refused_with_the_size_needed();
     arp_goes_back_to_the_application_and_a_supplied_neighbour_needs_none();
     only_peers_with_the_same_secret_talk();
-    a_restart_is_an_event_and_the_handle_names_the_new_peer();
+    after_a_restart_a_full_address_is_down_and_its_successor_is_a_new_peer();
+    a_bare_name_follows_a_restart_once_a_post_has_failed();
     a_watched_peer_that_falls_silent_is_down_after_the_timeout();
     a_transmitted_send_waits_for_the_peer_to_have_it();
     a_stall_says_at_each_end_who_is_behind();

@@ -29,6 +29,11 @@ static void a_window_lends_part_of_a_closed_region(void) {
     EXPECT(CAMBRIC_IN_USE, cambric_revoke(bob.domain, region));
     OK(cambric_revoke(bob.domain, window));
     EXPECT(CAMBRIC_FAULT_NO_REGION, write_from_alice(&part, 0, 8));
+    const cambric_options fence = {.size = sizeof fence, .flags = CAMBRIC_FENCE};
+    OK(cambric_write(alice.domain, alice.other, &part, 0, source, 8, NULL, NULL));
+    OK(cambric_send(alice.domain, alice.other, 1, source, 8, &fence, NULL));
+    EXPECT(CAMBRIC_ACCESS_REFUSED, next(&alice).status);
+    EXPECT(CAMBRIC_CANCELLED, next(&alice).status);
     OK(cambric_revoke(bob.domain, region));
 }
 

@@ -85,6 +85,7 @@ static void a_drain_and_a_close_that_could_not_deliver_say_so(void) {
     exchange(8);
     OK(cambric_send(alice.domain, alice.other, 1, source, LONGEST, NULL, NULL));
     EXPECT(CAMBRIC_NOT_YET, cambric_drain_within(alice.domain, 20000000));
+    EXPECT(CAMBRIC_INVALID, cambric_send(alice.domain, alice.other, 1, source, 8, NULL, NULL));
     uint64_t sleep_ns;
     OK(cambric_prepare_wait(alice.domain, &sleep_ns));
     CHECK(sleep_ns <= 20000000);
