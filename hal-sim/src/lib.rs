@@ -34,6 +34,13 @@
 //! ```
 //!
 //! The devices check their callers: breaking a rule of the device traits is a panic.
+//! They are also as awkward as the traits allow. A lent payload is read when it arrives, and may
+//! be handed over in pieces, out of order. A packet sent with `more` waits for a flush, and one
+//! that is not settled may be lost when its slot closes. Like a NIC, a device answers probes and
+//! serves remote access while its owner does not poll.
+//!
+//! A reliable device has no speed, job key or direct mapping, and holds at most 65,535
+//! registrations. A killed node's buffers stay allocated until its device is dropped.
 
 mod dma;
 mod frames;

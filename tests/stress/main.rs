@@ -3,6 +3,7 @@
 //! Words on the command line choose the scenarios whose names hold them.
 //!
 //! Each scenario runs in a process of its own, which starts this program again for its peers.
+//! Growth is resident memory that no file on disk backs.
 
 mod child;
 mod crowds;

@@ -1,4 +1,7 @@
 //! What the link makes of a busy, lossy or tiny network, in virtual time.
+//!
+//! Run these with `--nocapture` to print their figures, which are the same on any machine. A share
+//! is that of the link which payload takes, and headers leave 0.97.
 
 use std::collections::VecDeque;
 use std::iter;

@@ -50,15 +50,21 @@ fn report(node: &Node, mut scraper: TcpStream) -> io::Result<()> {
 
 #[cfg(doctest)]
 mod manual {
+    #[doc = include_str!("../../../README.md")]
+    mod readme {}
+
     #[doc = include_str!("../../../docs/guide.md")]
     mod guide {}
 
     #[doc = include_str!("../../../docs/services.md")]
     mod services {}
 
+    #[doc = include_str!("../../../docs/settings.md")]
+    mod settings {}
+
     #[doc = include_str!("../../../docs/debugging.md")]
     mod debugging {}
 
-    #[doc = include_str!("../../../docs/limits.md")]
-    mod limits {}
+    #[doc = include_str!("../../../docs/bare-metal.md")]
+    mod bare_metal {}
 }

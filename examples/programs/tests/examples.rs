@@ -1,7 +1,9 @@
 //! Runs each example, as its reader would.
 
+use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
+use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -32,6 +34,32 @@ fn hello_is_the_readmes_example_and_runs() {
     let block = format!("```rust\n{}```", include_str!("../src/bin/hello.rs"));
     assert!(include_str!("../../../README.md").contains(&block), "the README's example differs");
     assert_eq!(output(&mut Command::new(env!("CARGO_BIN_EXE_hello"))), "hello, world\n");
+}
+
+#[test]
+fn every_example_in_the_manual_is_compiled() {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
+    let read = |name: &str| fs::read_to_string(root.join(name)).unwrap();
+    // `make test-c` compiles and runs this one.
+    let c_example = format!("c\n{}", read("ffi/c/examples/hello.c"));
+    let files = fs::read_dir(root.join("docs")).unwrap();
+    let pages = files.map(|file| format!("docs/{}", file.unwrap().file_name().display()));
+    for page in pages.filter(|name| name.ends_with(".md")).chain(["README.md".into()]) {
+        let is_doctested = include_str!("../src/lib.rs").contains(&format!("/{page}\")]"));
+        for block in read(&page).split("```").skip(1).step_by(2) {
+            match block.lines().next().unwrap() {
+                "rust" => assert!(is_doctested, "src/lib.rs does not list {page}"),
+                "c" => assert_eq!(block, c_example, "{page} has C that nothing compiles"),
+                kind => assert!(["sh", "text", "json"].contains(&kind), "{page}: ```{kind}"),
+            }
+        }
+    }
+}
+
+#[test]
+fn a_message_reaches_device_memory() {
+    let printed = output(&mut Command::new(env!("CARGO_BIN_EXE_device-memory")));
+    assert_eq!(printed, "the card holds weights\n");
 }
 
 #[test]

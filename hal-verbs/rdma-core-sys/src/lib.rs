@@ -5,6 +5,10 @@
 //! Building needs no C headers and no library, and a program starts on a machine without
 //! rdma-core. Names are C's, so rdma-core's manual pages are the reference.
 //!
+//! No published crate would do. `rdma-core-sys` does not compile on current Rust and predates EFA,
+//! `rdma-mummy-sys`, `sideway` and `ibverbs-sys` have no `efadv`, and `ibverbs-sys` and `rdma-sys`
+//! link libibverbs. `make test-verbs` checks each size, offset and constant against C's headers.
+//!
 //! - [`Ibverbs::get`] and [`Efadv::get`] give the exported functions. Those of a library that is
 //!   already in the process, such as one named in `LD_PRELOAD`, come first.
 //! - Calls that are inline in C go through the function pointers of [`ibv_context_ops`],

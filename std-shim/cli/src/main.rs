@@ -1,4 +1,4 @@
-//! The `cambric` command. docs/command.md is its manual.
+//! The `cambric` command. `help.txt` and docs/debugging.md are its manual.
 
 mod arguments;
 mod bench;

@@ -1,5 +1,5 @@
 //! The simulation campaign. A seed picks a cluster, a workload and faults; a model that sees only
-//! the public interface judges all that happens. `docs/testing.md` lists what it checks.
+//! the public interface judges all that happens. `docs/contributing.md` says how to run it.
 
 mod accesses;
 mod atomics;

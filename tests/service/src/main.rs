@@ -1,4 +1,8 @@
-//! Measures what a service cares about, each between two processes. docs/services.md has the method.
+//! Measures what a service cares about, each between two unpinned processes of one host.
+//!
+//! Each figure is a median. Round trips have a single-threaded tokio runtime at each end, and the
+//! rows take turns. Start-up runs from the spawn of a process to the arrival of its first message,
+//! and memory is that process's whole resident set once it is idle.
 
 mod counts;
 mod paged;

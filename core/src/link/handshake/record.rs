@@ -1,4 +1,4 @@
-//! What the two ends say, and how it is signed. `docs/network.md` has the table.
+//! What the two ends say, and how it is signed. `docs/protocol.md` has the layout.
 
 use core::mem::offset_of;
 

@@ -1,5 +1,5 @@
 //! The packets by which two ends set up their rails. They share the rails with the engine's.
-//! `docs/rails.md` has the table.
+//! `docs/protocol.md` has the table.
 
 use cambric_hal::{Address, View};
 use zerocopy::little_endian::U64;

@@ -3,6 +3,9 @@
 //! Packets to a peer are framed into one ordered stream of bytes, and the stream is cut into
 //! datagrams wherever they are full. So small packets share a datagram, large ones span several,
 //! and lost bytes can be sent again in a smaller size.
+//!
+//! A bulk payload is sent, and sent again, from the user's buffer, so it is copied once at each
+//! end. Any other packet is also copied into the buffer that it is resent from.
 
 mod acks;
 mod buffers;

@@ -1,4 +1,4 @@
-//! The link's datagrams, and the framing of packets in its stream. `docs/network.md` has tables.
+//! The link's datagrams, and the framing of packets in its stream. See `docs/protocol.md`.
 
 use core::hash::Hasher;
 

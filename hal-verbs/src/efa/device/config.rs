@@ -26,6 +26,20 @@ pub struct EfaConfig {
     pub rings: bool,
     /// Whether messages land straight in the posted buffers, on a second queue pair. They must
     /// then be untagged and fit one packet, and they keep no order.
+    ///
+    /// Each of these is refused by name:
+    /// - On opening: another transport than `efa`, an IP address or port, several rails, or an
+    ///   endpoint of another kind than reliable.
+    /// - On posting a receive: a tag, a chosen sender, a deadline, a trigger, a list, an empty
+    ///   buffer, memory that cannot be registered, a multi-receive, `await_message`, or more
+    ///   than `receive_depth` receives at once.
+    /// - In a send's completion: a tag, more than one packet, a list, immediate data of more than
+    ///   32 bits, or a sender on rails.
+    ///
+    /// Each buffer is registered through the cache, so reuse them. A libfabric sender must be 1.22
+    /// or later, and opened without tags, atomics, directed receives or send-after-send order,
+    /// with a `max_msg_size` of one packet. Any other sends headers, so its message is dropped and
+    /// it is reported down.
     pub zero_copy: bool,
     /// Whether the card reads and writes peers' memory where it can. Otherwise packets do.
     pub device_rdma: bool,

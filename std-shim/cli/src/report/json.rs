@@ -1,4 +1,6 @@
 //! The outcomes as one line of JSON. Within a version, fields are only ever added.
+//!
+//! docs/debugging.md says what the fields mean.
 
 use crate::bench::{Outcome, PERCENTILES};
 
