@@ -231,7 +231,7 @@ impl Connections {
     /// [`Unsupported`](Error::Unsupported) if either end cannot make it. No byte has then moved.
     ///
     /// # Safety
-    /// As for [`Device::transfer`](cambric_hal::Device::transfer).
+    /// As for [`Rdma::transfer`](cambric_hal::Rdma::transfer).
     pub unsafe fn transfer(
         &mut self,
         peer: PeerSlot,

@@ -8,7 +8,9 @@ use std::time::Duration;
 
 use cambric::device::rdma::{Fabric, PortConfig, Rdma, RelaxedOrdering, UdConfig, ports};
 use cambric::memory::System;
-use cambric_hal::{Access, Address, Datagram, Device, Dmabuf, Memory, Pages, Path, Wait};
+use cambric_hal::{
+    Access, Address, Datagram, Device, Dmabuf, Memory, Pages, Path, Rdma as _, Wait,
+};
 use cambric_hal_verbs::infiniband::{Port, Ud};
 use cambric_tests_verbs::processes::this_test_again;
 

@@ -8,7 +8,7 @@ use cambric::device::rdma::{Rdma, RdmaConfig};
 use cambric_core::link::ReliableConfig;
 use cambric_hal::{
     Access, Device, Direction, Error, Incarnation, Incident, Instant, Memory, Path, PeerSlot,
-    Registration, Sink, Token, Transfer, Verdict, View, ViewMut,
+    Rdma as _, Registration, Sink, Token, Transfer, Verdict, View, ViewMut,
 };
 use cambric_tests::LIMITS;
 

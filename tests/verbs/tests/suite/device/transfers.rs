@@ -3,7 +3,9 @@
 use std::cell::Cell;
 use std::time::Duration;
 
-use cambric_hal::{Access, AccessFault, Device, Direction, Error, PeerFault, Policy, Token, Wait};
+use cambric_hal::{
+    Access, AccessFault, Device, Direction, Error, PeerFault, Policy, Rdma as _, Token, Wait,
+};
 
 use super::node::{ACCEPTED, DIALLED, Node, WRITE, is_readable, noise, now, run, until};
 
