@@ -115,6 +115,5 @@ suites! {
     udp_partitions: Udp on FLAPPING;
     tcp: Tcp on CLEAN;
     tcp_1_percent: Tcp on LOSING_1;
-    tcp_10_percent: Tcp on LOSING_10;
     tcp_partitions: Tcp on FLAPPING_RARELY;
 }

@@ -72,6 +72,7 @@ fn a_partition_delays_until_the_timeout_then_fails_and_heals() {
         assert_eq!(client.echo(peer, 1 << 20), Err(PeerFault::Silent.into()), "{transport}");
         site.set_partitioned(false);
         client.set_silence_timeout(None);
+        assert_eq!(client.echo(peer, 0), Err(PeerFault::Lost.into()), "{transport}");
         assert_echoes(&mut client, peer);
     }
 }
