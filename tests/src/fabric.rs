@@ -117,6 +117,8 @@ impl Fabric for Simulated {
                 let mut config = ReliableConfig::new(incarnation, self.random.u128(..));
                 (config.max_peers, config.send_buffers, config.receive_buffers) =
                     (LIMITS.peers, 256, 256);
+                // As on the other simulated devices, a bare name gets in.
+                config.admit_anyone = true;
                 let link =
                     Reliable::new(Heap::leak(), self.network.lossy(node, interface), &config);
                 Erased::new(link.expect("the link opens"))

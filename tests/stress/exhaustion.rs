@@ -1,10 +1,10 @@
 //! A process at the kernel's limits.
 
-use cambric::{Config, Error, Limits};
+use cambric::{Config, Error, Limits, Transport};
 
 use crate::Run;
 use crate::child::Child;
-use crate::station::Station;
+use crate::station::{LONGEST, Station};
 use crate::system::{self, Footprint, MIB};
 
 /// Opens an endpoint and makes a round trip, under ever wider limits, until that works. Each
@@ -64,4 +64,15 @@ pub(crate) fn running_out_of_memory_is_an_error(run: Run) -> String {
 pub(crate) fn running_out_of_locked_memory_is_an_error(run: Run) -> String {
     let steps = [MIB, 2 * MIB, 4 * MIB, 8 * MIB].into_iter();
     widen(run, libc::RLIMIT_MEMLOCK, steps, &["memory"], system::lock_new_memory)
+}
+
+/// As under `ulimit -v 1000000`, which the server inherits.
+pub(crate) fn a_gigabyte_of_address_space_is_enough(run: Run) -> String {
+    system::set_limit(libc::RLIMIT_AS, 1_000_000 << 10);
+    let (_server, address) = Child::echo(run.transport, &[]);
+    let (mut station, _second) = (Station::new(run.transport), Station::new(Transport::Auto));
+    let server = station.insert(&address);
+    (0..100).for_each(|round| station.ask(server, [8, LONGEST][round % 2]).unwrap());
+    station.settle_all().unwrap();
+    format!("two domains in {} MiB", Footprint::own().address_space / MIB)
 }

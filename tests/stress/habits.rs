@@ -3,12 +3,14 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use cambric::{Access, Atomic, AtomicOp, Buffer, Error, Match, Options, Peer, RegionOptions};
+use cambric::{
+    Access, Atomic, AtomicOp, Buffer, Error, Match, Options, Peer, RegionOptions, Scatter,
+};
 
 use crate::Run;
 use crate::child::Child;
 use crate::station::{LONGEST, PATIENCE, Station};
-use crate::system::{self, ALLOCATIONS, Footprint, INTERRUPTS};
+use crate::system::{self, ALLOCATIONS, Footprint, INTERRUPTS, MIB};
 
 /// A station that has talked to an echo server.
 fn with_server(run: Run, flags: &[&str]) -> (Station, Peer, Child) {
@@ -95,6 +97,29 @@ pub(crate) fn signals_neither_end_nor_spoil_a_wait(run: Run) -> String {
     format!("{} signals", INTERRUPTS.load(Relaxed))
 }
 
+/// Nothing that a forked child posts to a peer may seem to have gone.
+fn expect_refusals(station: &mut Station, peer: Peer) {
+    let (domain, endpoint, plain) = (&mut station.domain, station.own.endpoint, Options::new());
+    let region = domain.register(vec![0; 8], RegionOptions::new(Access::all())).unwrap();
+    let remote = domain.describe(region, endpoint).unwrap();
+    let (place, add) = ((&remote, 0), Atomic::fetch(AtomicOp::Sum, &[1_u64]));
+    let with_buffers = [
+        domain.send(endpoint, peer, 1, "child", plain),
+        domain.write(endpoint, peer, place, "child", plain),
+        domain.read(endpoint, peer, place, vec![0; 8], plain),
+        domain.atomic(endpoint, peer, place, add, vec![0; 8], plain),
+        domain.scatter(endpoint, &[Scatter::new(0..5, peer, place)], "child", plain),
+    ];
+    let injects = [
+        domain.inject(endpoint, peer, 1, b"child", plain),
+        domain.inject_now(endpoint, peer, 1, b"child", plain),
+        domain.inject_write(endpoint, peer, place, b"child", plain),
+    ];
+    for posted in with_buffers.map(|it| Ok(it.map(drop)?)).into_iter().chain(injects) {
+        assert!(matches!(posted, Err(Error::Invalid(why)) if why.contains("fork")), "{posted:?}");
+    }
+}
+
 pub(crate) fn a_forked_child_cannot_harm_or_close_its_parents_endpoint(run: Run) -> String {
     let (station, peer, _server) = with_server(run, &[]);
     let (address, forks) = (station.domain.address_of(peer).unwrap(), run.scale(6, 300));
@@ -104,8 +129,8 @@ pub(crate) fn a_forked_child_cannot_harm_or_close_its_parents_endpoint(run: Run)
         let ended_well = system::in_fork(|| {
             let mut inherited = station.take().unwrap();
             if round % 2 == 0 {
+                expect_refusals(&mut inherited, peer);
                 // Whatever these come to, the parent and its peer must not notice.
-                let _ = inherited.ask(peer, 8);
                 let _ = inherited.wait(Duration::from_millis(2));
                 let _ = inherited.domain.close(inherited.own.endpoint, Duration::from_millis(2));
             }
@@ -127,4 +152,14 @@ pub(crate) fn messages_arrive_where_cross_process_copy_is_forbidden(run: Run) ->
     let (mut station, peer, _server) = with_server(run, &["confined"]);
     station.round_trip(peer, 64).and_then(|()| station.round_trip(peer, LONGEST)).unwrap();
     format!("64 and {LONGEST} bytes, both ways")
+}
+
+/// The host's setting is left alone, so this works out the most that `always` could commit.
+pub(crate) fn huge_pages_for_all_would_leave_an_endpoint_under_3_mb(run: Run) -> String {
+    let measure = || Footprint::own().resident + system::open_to_huge_pages();
+    let before = measure();
+    let (_station, _, _server) = with_server(run, &[]);
+    let grown = measure() - before;
+    assert!(grown < 3_000_000, "{grown} bytes");
+    format!("at most {:.1} MiB", grown as f64 / MIB as f64)
 }

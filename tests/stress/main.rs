@@ -72,6 +72,7 @@ const SCENARIOS: &[Scenario] = scenarios! {
     habits::signals_neither_end_nor_spoil_a_wait on ALL,
     habits::a_forked_child_cannot_harm_or_close_its_parents_endpoint on ALL,
     habits::messages_arrive_where_cross_process_copy_is_forbidden on &[Shm],
+    habits::huge_pages_for_all_would_leave_an_endpoint_under_3_mb on ALL,
     deaths::a_killed_peer_is_noticed_within_100_ms on &[Shm, Tcp],
     deaths::a_name_is_reopened_after_a_kill_and_nothing_is_left on &[Shm],
     deaths::kills_and_stops_at_random_moments_lose_nothing_else on ALL,
@@ -83,6 +84,7 @@ const SCENARIOS: &[Scenario] = scenarios! {
     exhaustion::running_out_of_descriptors_is_an_error on ALL,
     exhaustion::running_out_of_memory_is_an_error on ALL,
     exhaustion::running_out_of_locked_memory_is_an_error on ALL,
+    exhaustion::a_gigabyte_of_address_space_is_enough on ALL,
 };
 
 /// These compare CPU times, so they are left out of the short slice.

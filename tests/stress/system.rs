@@ -100,6 +100,26 @@ pub(crate) fn shared_memory() -> u64 {
     memfds.map(|path| fs::metadata(path).unwrap().blocks() * 512).sum()
 }
 
+/// The bytes of touched anonymous mappings that transparent huge pages could fill.
+pub(crate) fn open_to_huge_pages() -> u64 {
+    const HUGE: u64 = 2 * MIB;
+    let (mut total, mut room, mut is_touched) = (0, 0, false);
+    for line in fs::read_to_string("/proc/self/smaps").unwrap().lines() {
+        match line.split_whitespace().collect::<Vec<_>>()[..] {
+            ["Anonymous:", kib, _] => is_touched = kib != "0",
+            ["VmFlags:", ref flags @ ..] if is_touched && !flags.contains(&"nh") => total += room,
+            [range, _, _, _, inode, ..] if !range.ends_with(':') => {
+                let (start, end) = range.split_once('-').unwrap();
+                let [start, end] = [start, end].map(|it| u64::from_str_radix(it, 16).unwrap());
+                let whole = (end / HUGE).saturating_sub(start.div_ceil(HUGE));
+                room = if inode == "0" { whole * HUGE } else { 0 };
+            }
+            _ => {}
+        }
+    }
+    total
+}
+
 /// The CPU time of all of this process's threads.
 pub(crate) fn cpu_time() -> Duration {
     let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };

@@ -1,13 +1,17 @@
 //! What the Linux domain adds to the engine: waits, statistics for other threads, mapped regions.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use cambric::memory::Shared;
 use cambric::{
-    Access, AccessFault, Atomic, AtomicOp, Buffer, Config, Domain, Error, Event, Match, Options,
-    RegionOptions, Transport,
+    Access, AccessFault, Address, Atomic, AtomicOp, Buffer, Config, Domain, Error, Event, Match,
+    Node, Options, RegionOptions, Transport,
 };
+use cambric_hal::Path;
 use cambric_tests::{LIMITS, Rig, assert_pattern, pattern};
 
 use crate::shared_memory;
@@ -110,4 +114,38 @@ fn a_mapped_region_is_reached_without_its_owner_until_it_is_revoked() {
     let returned = b.domain().revoke(region).unwrap();
     assert_eq!(write(8, pattern(2, LEN)).err(), Some(AccessFault::Key.into()));
     assert_pattern(&returned.into_vec()[8..], 1, LEN);
+}
+
+#[test]
+fn a_peer_that_speaks_first_matches_under_its_name_and_its_port() {
+    let place = format!("shm:suite-{}", std::process::id());
+    let mut config = Config::loopback(Transport::Auto).at(&place).unwrap();
+    config.admit_anyone = true;
+    let [a, b] = [Config::loopback(Transport::Auto), config].map(|it| Node::open(&it).unwrap());
+    b.progress_in_thread().unwrap();
+    a.progress_in_thread().unwrap();
+    let port = b.address().paths().find(|path| matches!(path, Path::Ip(_))).unwrap();
+    for name in [place.parse().unwrap(), Address::new(port), b.address()] {
+        b.send_blocking(b.peer(&a.address()).unwrap(), 1, b"early", PATIENCE).unwrap();
+        let from = Match::tag(1).from(a.peer(&name).unwrap());
+        assert_eq!(a.block_on(a.receive(from), PATIENCE).unwrap().bytes, b"early", "{name}");
+    }
+}
+
+#[test]
+fn bytes_that_were_read_into_no_slice_are_never_passed_off_as_none() {
+    let rig = Rig::new(shared_memory());
+    let [a, b] = rig.nodes();
+    let (_, remote) = b.expose(pattern(1, 16));
+    let list = vec![Buffer::from(vec![0_u8; 8]), vec![0_u8; 8].into()];
+    let words: Arc<[AtomicU64]> = Arc::new([0, 0].map(AtomicU64::new));
+    for buffer in [Buffer::from(list), words.into(), Shared::new(16).unwrap().into()] {
+        let done = a.outcome(a.read(&b, (&remote, 0), buffer, Options::new())).unwrap();
+        let mut copy = [0; 16];
+        assert_eq!(done.buffer.copy_to(0, &mut copy), 16);
+        assert_pattern(&copy, 1, 16);
+        assert!(catch_unwind(AssertUnwindSafe(|| done.buffer.to_vec())).is_err());
+        assert!(catch_unwind(AssertUnwindSafe(|| done.bytes().to_vec())).is_err());
+        assert_pattern(&done.buffer.into_vec(), 1, 16);
+    }
 }

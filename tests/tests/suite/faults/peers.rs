@@ -3,16 +3,11 @@
 use std::time::Duration;
 
 use cambric_core::{Buffer, Error, Event, Limits, Match, Options, PeerFault};
-use cambric_hal::Policy;
 use cambric_hal_sim::{Conditions, Network};
 use cambric_tests::{LIMITS, Link, Node, Rig, Simulated, assert_pattern, pattern};
 
+use super::timeout;
 use crate::{LINKS, limits, on, on_each_link};
-
-/// The silence timeout, and a little for the ticks that notice it.
-fn timeout() -> Duration {
-    Policy::DEFAULT.silence_timeout.unwrap() + Duration::from_secs(2)
-}
 
 fn writes_to_a_dying_peer(rig: &Rig, network: &Network, end: fn(&Network, u64)) {
     let (a, [b, c]) = (rig.node(&limits(|limits| limits.sends = 16)), rig.nodes());
