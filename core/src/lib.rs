@@ -44,6 +44,7 @@ pub mod storage;
 
 mod features;
 mod handles;
+mod hint;
 mod limits;
 mod stats;
 mod trace;

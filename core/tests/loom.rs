@@ -4,7 +4,7 @@
 
 use cambric_core::storage::Ring;
 use cambric_core::storage::bell::{Bell, Duty, Request};
-use cambric_core::storage::record_ring::{Front, LINE, Lines, Reader, Writer};
+use cambric_core::storage::record_ring::{Lines, Reader, UNIT, Writer};
 use cambric_hal_sim::Heap;
 use loom::cell::Cell;
 use loom::sync::atomic::AtomicU32;
@@ -58,7 +58,7 @@ fn many_producers_lose_and_repeat_nothing() {
     });
 }
 
-/// What two processes would share: a ring of two lines, and the reader's bell.
+/// What two processes would share: a ring of two units, and the reader's bell.
 #[derive(Default)]
 struct Shared {
     stamps: [[AtomicU32; 2]; 2],
@@ -71,11 +71,11 @@ struct Shared {
 
 impl Lines for Shared {
     fn size(&self) -> u32 {
-        2 * LINE as u32
+        2 * UNIT as u32
     }
 
     fn words(&self, offset: u32) -> &[AtomicU32; 2] {
-        &self.stamps[offset as usize / LINE]
+        &self.stamps[offset as usize / UNIT]
     }
 }
 
@@ -86,23 +86,18 @@ impl Shared {
 
     fn write(&self, writer: &mut Writer, len: usize) -> Option<()> {
         writer.refresh(self, &self.reported);
-        self.bodies[writer.reserve(self, len)? as usize / LINE].set(len);
-        writer.publish(self, len, false);
+        let room = writer.reserve(self, len)?;
+        self.bodies[room.offset as usize / UNIT].set(len);
+        writer.publish(self, room, false);
         Some(())
     }
 
     fn read(&self, reader: &mut Reader) -> Option<usize> {
-        let body = match reader.front(self) {
-            Front::Record(record) => {
-                *reader = reader.past(record);
-                Some(self.bodies[record.offset as usize / LINE].get())
-            }
-            Front::Empty => return None,
-            Front::Skipped => None,
-            Front::Corrupt => panic!("an honest writer made a corrupt stamp"),
-        };
+        let record = reader.front(self)?;
+        let body = self.bodies[record.offset as usize / UNIT].get();
+        *reader = reader.past(record.len);
         reader.report(&self.reported);
-        body
+        Some(body)
     }
 
     /// Writes a record, and answers a request if there is one. True if there was.
@@ -119,7 +114,7 @@ impl Shared {
 #[test]
 fn records_are_whole_and_their_lines_are_reused_only_when_read() {
     bounded(|| {
-        const LENGTHS: [usize; 3] = [1, LINE, 2];
+        const LENGTHS: [usize; 3] = [1, UNIT, 2];
         let shared = Arc::new(Shared::default());
         let mut reader = Reader::new(&*shared);
         let (theirs, mut writer) = (shared.clone(), Writer::new(&*shared));
@@ -175,12 +170,12 @@ fn a_record_that_races_with_the_request_is_announced_or_found_by_the_last_look()
         let theirs = shared.clone();
         let writer = thread::spawn(move || theirs.announce(5));
         Request::default().make(&shared.request, false);
-        let slept = shared.bell().fall_asleep() && reader.is_empty(&*shared);
+        let slept = shared.bell().fall_asleep() && reader.front(&*shared).is_none();
         // Loom has no clock. The join stands for the time that a store takes to arrive.
         match writer.join().unwrap() {
             true if slept => shared.socket.wait(),
             true => assert!(shared.bell().is_rung()),
-            false => assert!(!reader.is_empty(&*shared)),
+            false => assert!(reader.front(&*shared).is_some()),
         }
     });
 }

@@ -177,12 +177,15 @@ fn an_idle_far_device_is_polled_rarely_but_always_after_a_send_or_a_wait() {
         }
         far.take().polls
     };
-    assert_eq!((far_polls_in(&mut both, 1001), near.take().polls), (21, 1001));
+    assert_eq!((far_polls_in(&mut both, 1001), near.take().polls), (101, 1001));
     both.prepare_wait();
     assert_eq!(far_polls_in(&mut both, 10), 1);
     route_to(&mut both, Address::new(FAR)).unwrap();
     assert_eq!(far_polls_in(&mut both, 1000), 1000);
     assert!(far_polls_in(&mut both, 10_000) < 5000);
+    // The clock that a poll is given may stand still for milliseconds.
+    (0..2000).for_each(|_| both.poll(Instant::ZERO, 1, &mut Deaf::default()));
+    assert!((3..=4).contains(&far.take().polls));
 }
 
 #[test]

@@ -6,6 +6,8 @@ use core::fmt;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[cfg_attr(feature = "defmt", derive(defmt::Format))]
 #[non_exhaustive]
+// With a whole word for its tag, a result that is `Ok` can stay in registers.
+#[repr(u32)]
 pub enum Error {
     /// The named resource is used up for now. Poll, take completions and try again.
     Busy(&'static str),
@@ -49,10 +51,10 @@ pub enum Error {
     TimedOut,
     /// The device or the operating system failed.
     Device {
-        /// What failed and, where it is known, what to do about it.
-        what: &'static str,
         /// The `errno` or vendor status, or 0.
         code: i32,
+        /// What failed and, where it is known, what to do about it.
+        what: &'static str,
     },
 }
 

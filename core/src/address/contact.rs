@@ -3,6 +3,7 @@
 use cambric_hal::{Address, Instant, Path, PeerFault};
 
 use crate::handles::{ConnectionId, ContactId, EndpointId, indexed_by};
+use crate::hint::likely;
 use crate::storage::{Link, Linked};
 
 /// A process, known by an address with its incarnation, or a bare name such as `host:port`.
@@ -70,7 +71,7 @@ impl EndpointSet {
 
     #[inline]
     pub(crate) fn contains(self, endpoint: EndpointId) -> bool {
-        self.0 != 0 && self.0 & Self::bit(endpoint) != 0
+        !likely(self.0 == 0) && self.0 & Self::bit(endpoint) != 0
     }
 
     fn insert(&mut self, endpoint: EndpointId) {
@@ -122,6 +123,12 @@ impl Contact {
         self.fault.is_some_and(Self::is_departure)
     }
 
+    /// Whether it was inserted and has a connection, so that waiting for it takes no care.
+    #[inline]
+    pub(crate) fn is_at_hand(&self) -> bool {
+        self.connection != ConnectionId::NONE && self.has(ContactFlags::INSERTED)
+    }
+
     /// Whether it is in use, and not known to have failed.
     pub(crate) fn is_present(&self) -> bool {
         self.uses > 0 && self.fault.is_none()
@@ -150,7 +157,6 @@ impl Contact {
             self.down_until = Instant::ZERO;
         }
         self.untold.clear_shared();
-        self.unannounced.clear_shared();
     }
 
     /// The `down_until` of a process that no dial can reach again.

@@ -179,7 +179,7 @@ impl<D: Device> Domain<D> {
             return Err(Error::Invalid(complaint));
         }
         state.life = if carries_data { Life::Enabled } else { Life::Listening };
-        self.ports[endpoint.0.index() as usize].is_polled = true;
+        self.ports[endpoint.0.index() as usize].polled_as = endpoint.id();
         Ok(())
     }
 
@@ -308,7 +308,7 @@ impl<D: Device> Domain<D> {
         let (engine, device, index) = self.parts(endpoint)?;
         engine.begin_draining(index, deadline);
         engine.transmit(device, index);
-        self.ports[index.0 as usize].is_polled = true;
+        self.ports[index.0 as usize].polled_as = index;
         Ok(())
     }
 

@@ -5,6 +5,7 @@ use cambric_hal::{Device, Error, View};
 use super::{Domain, or_refuse};
 use crate::features::NEED_BULK;
 use crate::handles::{Claim, Endpoint, Operation, Peer};
+use crate::hint::likely;
 use crate::matching::Match;
 use crate::memory::{Buffer, Refused};
 use crate::operation::{Completion, Detail, OperationKind, Options};
@@ -69,9 +70,9 @@ impl<D: Device> Domain<D> {
     ) -> Result<Operation, Refused> {
         let buffer = buffer.into();
         let id = or_refuse!(self.engine.posting(endpoint), buffer);
-        if self.engine.endpoints[id].landing().is_some() {
+        if !likely(self.engine.endpoints[id].landing().is_none()) {
             let (engine, device, _) = or_refuse!(self.parts_at(id), buffer);
-            return engine.post_to_device(device, id, wanted, buffer, options);
+            return engine.post_to_device(device, id, &{ wanted }, buffer, &{ options });
         }
         self.engine.post_receive(id, wanted, buffer, options)
     }

@@ -17,6 +17,7 @@ pub use bare::{BareConfig, BareDomain};
 pub use endpoints::{Binding, ReadyEndpoint};
 
 use crate::handles::{Endpoint, EndpointId};
+use crate::hint::{likely, rarely};
 use crate::limits::Limits;
 use crate::memory::Watcher;
 use crate::protocol::Engine;
@@ -34,12 +35,13 @@ pub struct Domain<D> {
 
 struct Port<D> {
     device: Option<D>,
-    is_polled: bool,
+    /// Its endpoint, once that takes packets.
+    polled_as: EndpointId,
 }
 
 impl<D> Default for Port<D> {
     fn default() -> Self {
-        Self { device: None, is_polled: false }
+        Self { device: None, polled_as: EndpointId::NONE }
     }
 }
 
@@ -88,12 +90,15 @@ impl<D: Device> Domain<D> {
         let engine = &mut self.engine;
         engine.pools.now = now;
         engine.pools.agenda.has_packets = false;
-        for (index, port) in (0..).zip(self.ports.iter_mut()) {
-            if let Port { device: Some(device), is_polled: true } = port {
-                engine.poll_device(device, EndpointId(index), budget);
-            }
+        for port in self.ports.iter_mut() {
+            let Some(endpoint) = port.polled_as.some() else {
+                rarely(());
+                continue;
+            };
+            let Some(device) = &mut port.device else { continue };
+            engine.poll_device(device, endpoint, now, budget);
         }
-        if now >= engine.pools.agenda.due {
+        if !likely(now < engine.pools.agenda.due) {
             self.do_work();
         }
         self.engine.pools.agenda.has_packets
@@ -123,10 +128,9 @@ impl<D: Device> Domain<D> {
     pub fn prepare_wait(&mut self) -> Wait {
         let (engine, mut wait) = (&mut self.engine, Wait::FOREVER);
         engine.catch_up();
-        for (index, port) in (0..).zip(self.ports.iter_mut()) {
-            if let Port { device: Some(device), is_polled: true } = port {
-                wait =
-                    wait.min(engine.transmit(device, EndpointId(index))).min(device.prepare_wait());
+        for port in self.ports.iter_mut() {
+            if let (Some(device), Some(endpoint)) = (&mut port.device, port.polled_as.some()) {
+                wait = wait.min(engine.transmit(device, endpoint)).min(device.prepare_wait());
             }
         }
         match wait.min(Wait::Until(engine.wake_time())) {
@@ -172,8 +176,10 @@ impl<D: Device> Domain<D> {
 
     #[inline]
     fn parts_at(&mut self, id: EndpointId) -> Result<(&mut Engine, &mut D, EndpointId), Error> {
-        let device = self.ports.get_mut(id.0 as usize).and_then(|port| port.device.as_mut());
-        Ok((&mut self.engine, device.ok_or(Error::Stale("endpoint"))?, id))
+        match self.ports.get_mut(id.0 as usize) {
+            Some(Port { device: Some(device), .. }) => Ok((&mut self.engine, device, id)),
+            _ => rarely(Err(Error::Stale("endpoint"))),
+        }
     }
 }
 

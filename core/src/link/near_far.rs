@@ -12,8 +12,10 @@ use crate::storage::{Handle, HashIndex, Slab, Table, hash_of};
 
 /// The far device is polled every time for this long after it last carried something.
 const BUSY_FOR: Duration = Duration::from_millis(5);
-/// After that it is polled this often, because a poll may cost a system call.
-const IDLE_INTERVAL: Duration = Duration::from_micros(50);
+/// After that it is polled only this often, because a poll may cost a system call.
+const IDLE_INTERVAL: Duration = Duration::from_micros(10);
+/// Or after this many polls, since the time that they are given may be milliseconds old.
+const IDLE_POLLS: i32 = 512;
 /// The half of a remote key that transfers use. Mappings use the other.
 const TRANSFER_KEY: u64 = u32::MAX as u64;
 
@@ -56,7 +58,7 @@ pub struct NearFar<N, F> {
     slots: Slots,
     /// The local keys of each registration, near and far.
     registrations: Slab<[Option<u64>; 2]>,
-    now: Instant,
+    polls_to_far: i32,
     far_busy_until: Instant,
     far_due: Instant,
     /// Whether the far device was given work since it was last polled.
@@ -117,7 +119,7 @@ macro_rules! either {
         if $self.slots.side($peer) == Side::Near {
             $self.near.$method($peer $(, $argument)*)
         } else {
-            $self.far_stirred = true;
+            $self.stir_far();
             $self.far.$method($peer $(, $argument)*)
         }
     };
@@ -154,11 +156,28 @@ impl<N: Device, F: Device> NearFar<N, F> {
             config,
             slots,
             registrations: Slab::new(source, config.max_registrations)?,
-            now: Instant::ZERO,
+            polls_to_far: IDLE_POLLS,
             far_busy_until: Instant::ZERO,
             far_due: Instant::ZERO,
             far_stirred: false,
         })
+    }
+
+    /// The near device, for a caller that knows when the far one has no part in a send or a poll.
+    ///
+    /// # Safety
+    /// The device must stay in place.
+    #[allow(unsafe_code)]
+    #[inline]
+    pub unsafe fn near(&mut self) -> &mut N {
+        &mut self.near
+    }
+
+    /// Counts a poll, and says whether it has to reach the far device.
+    #[inline]
+    pub fn is_far_due(&mut self, now: Instant) -> bool {
+        self.polls_to_far -= 1;
+        self.polls_to_far < 0 || now >= self.far_due
     }
 
     /// The key that the slot's device knows a registration by.
@@ -167,11 +186,18 @@ impl<N: Device, F: Device> NearFar<N, F> {
             [usize::from(self.slots.side(peer) != Side::Near)]
     }
 
+    /// The far device has been given work, so the next poll is to reach it.
+    #[inline]
+    fn stir_far(&mut self) {
+        self.far_stirred = true;
+        self.far_due = Instant::ZERO;
+    }
+
     fn rdma_of(&mut self, peer: PeerSlot) -> Option<&mut dyn Rdma> {
         if self.slots.side(peer) == Side::Near {
             return self.near.rdma();
         }
-        self.far_stirred = true;
+        self.stir_far();
         self.far.rdma()
     }
 
@@ -181,14 +207,14 @@ impl<N: Device, F: Device> NearFar<N, F> {
     }
 
     #[inline(never)]
-    fn poll_far(&mut self, budget: usize, sink: &mut impl Sink) {
+    fn poll_far(&mut self, now: Instant, budget: usize, sink: &mut impl Sink) {
         let mut watch = Watch { sink, slots: &mut self.slots, side: Side::Far, is_busy: false };
-        self.far.poll(self.now, budget, &mut watch);
+        self.far.poll(now, budget, &mut watch);
         if core::mem::take(&mut self.far_stirred) || watch.is_busy {
-            self.far_busy_until = self.now + BUSY_FOR;
+            self.far_busy_until = now + BUSY_FOR;
         }
-        let is_busy = self.now < self.far_busy_until;
-        self.far_due = if is_busy { self.now } else { self.now + IDLE_INTERVAL };
+        self.far_due = if now < self.far_busy_until { now } else { now + IDLE_INTERVAL };
+        self.polls_to_far = IDLE_POLLS;
     }
 }
 
@@ -250,7 +276,7 @@ impl<N: Device, F: Device> Device for NearFar<N, F> {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn send(
         &mut self,
         peer: PeerSlot,
@@ -291,9 +317,8 @@ impl<N: Device, F: Device> Device for NearFar<N, F> {
     fn poll(&mut self, now: Instant, budget: usize, sink: &mut impl Sink) {
         let mut watch = Watch { sink, slots: &mut self.slots, side: Side::Near, is_busy: false };
         self.near.poll(now, budget, &mut watch);
-        if self.far_stirred || now >= self.far_due {
-            self.now = now;
-            self.poll_far(budget, sink);
+        if self.is_far_due(now) {
+            self.poll_far(now, budget, sink);
         }
     }
 
@@ -364,7 +389,7 @@ impl<N: Device, F: Device> Rdma for NearFar<N, F> {
 
     /// For sending only: neither device may have a queue of its own.
     fn zero_copy(&mut self) -> Option<&mut dyn ZeroCopy> {
-        self.far_stirred = true;
+        self.stir_far();
         self.near.rdma().and_then(|near| near.zero_copy()).or_else(|| self.far.rdma()?.zero_copy())
     }
 
@@ -392,7 +417,7 @@ impl<S: Sink> Sink for Watch<'_, S> {
         self.sink.accept(path).inspect(|&peer| self.slots.set(peer, self.side, 0))
     }
 
-    #[inline(always)]
+    #[inline]
     fn packet(&mut self, from: PeerSlot, packet: View<'_>) -> Verdict {
         self.is_busy = true;
         self.sink.packet(from, packet)
@@ -403,7 +428,7 @@ impl<S: Sink> Sink for Watch<'_, S> {
         self.sink.unidentified(packet)
     }
 
-    #[inline(always)]
+    #[inline]
     fn place(
         &mut self,
         from: PeerSlot,

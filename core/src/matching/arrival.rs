@@ -68,7 +68,7 @@ impl Arrival {
     #[inline]
     pub(super) fn tag(&self) -> u64 {
         match &self.content {
-            Content::Message { envelope, .. } => envelope.tag.unwrap_or(0),
+            Content::Message { envelope, .. } => envelope.label.tag,
             Content::Immediates { data, .. } => *data,
             _ => 0,
         }
@@ -77,7 +77,7 @@ impl Arrival {
     #[inline]
     pub(crate) fn class(&self) -> Class {
         match &self.content {
-            Content::Message { envelope, .. } => Class::of_message(envelope.tag),
+            Content::Message { envelope, .. } => Class::of_message(envelope.label.tag()),
             Content::Immediates { .. } => Class::Immediates,
             _ => Class::Untagged,
         }

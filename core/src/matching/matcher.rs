@@ -6,7 +6,7 @@ use super::{Arrival, Class, Filter, Standing};
 use crate::handles::{ArrivalId, ContactId, OpId};
 use crate::limits::Limits;
 use crate::operation::{Op, Place};
-use crate::storage::{List, Slab, Supply, mix};
+use crate::storage::{Link, List, Slab, Supply, mix};
 
 /// The indices that a domain's matchers share.
 pub(crate) struct MatchIndex {
@@ -50,10 +50,43 @@ impl Matcher {
         posted.chain(self.unexpected.iter().map(|queue| queue.comparisons)).sum()
     }
 
-    #[inline(always)]
     pub(crate) fn post(&mut self, ops: &mut Slab<Op>, class: Class, op: OpId) {
-        ops[op].place = Place::Posted;
-        self.posted[class as usize].list.push_back(ops, op.0);
+        self.prepare(&mut ops[op], class);
+        self.append(ops, class, op);
+    }
+
+    /// The first half of a post, for a caller that has the record at hand.
+    #[inline]
+    pub(crate) fn prepare(&self, record: &mut Op, class: Class) {
+        record.place = Place::Posted;
+        record.link = self.posted[class as usize].list.back_link();
+    }
+
+    #[inline]
+    pub(crate) fn append(&mut self, ops: &mut Slab<Op>, class: Class, op: OpId) {
+        self.posted[class as usize].list.append(ops, op.0);
+    }
+
+    /// The oldest receive of a class.
+    #[inline]
+    pub(crate) fn first_posted<'a>(
+        &self,
+        ops: &'a mut Slab<Op>,
+        class: Class,
+    ) -> Option<(OpId, &'a mut Op)> {
+        let oldest = self.posted[class as usize].list.front_or_none();
+        Some((OpId(oldest), ops.at_mut(oldest)?))
+    }
+
+    /// Takes out the oldest receive, which had this link and is in no index.
+    #[inline]
+    pub(crate) fn pass_first(&mut self, ops: &mut Slab<Op>, class: Class, link: Link) {
+        self.posted[class as usize].list.advance(ops, link);
+    }
+
+    #[inline]
+    pub(crate) fn has_unexpected(&self, class: Class) -> bool {
+        !self.unexpected[class as usize].list.is_empty()
     }
 
     /// The oldest receive that accepts a message.
@@ -66,7 +99,7 @@ impl Matcher {
         tag: u64,
         source: ContactId,
     ) -> Option<OpId> {
-        self.posted[class as usize].find(ops, &mut index.posted, tag, source)
+        self.posted[class as usize].find(ops, &mut index.posted, tag, source).map(OpId)
     }
 
     #[inline(always)]

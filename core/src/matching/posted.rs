@@ -69,23 +69,7 @@ impl Posted {
     }
 
     /// The oldest receive that accepts a message.
-    #[inline(always)]
     pub(super) fn find(
-        &mut self,
-        ops: &mut Slab<Op>,
-        index: &mut PostedIndex,
-        tag: u64,
-        source: ContactId,
-    ) -> Option<OpId> {
-        let oldest = self.list.front_or_none();
-        if Filter::of(ops.at(oldest)?).accepts(tag, source) {
-            return Some(OpId(oldest));
-        }
-        self.search(ops, index, tag, source).map(OpId)
-    }
-
-    #[inline(never)]
-    fn search(
         &mut self,
         ops: &mut Slab<Op>,
         index: &mut PostedIndex,
@@ -94,8 +78,8 @@ impl Posted {
     ) -> Option<u32> {
         // Once there is an index, the rest of the front is no quicker to try.
         let mut next = self.list.front();
-        for _ in 0..if self.masks.is_empty() { FRONT } else { 0 } {
-            self.comparisons += 1;
+        for tried in 0..if self.masks.is_empty() { FRONT } else { 1 } {
+            self.comparisons += u64::from(tried > 0);
             if Filter::of(&ops[next?]).accepts(tag, source) {
                 return next;
             }

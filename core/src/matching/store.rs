@@ -8,29 +8,25 @@ use crate::limits::CHUNK;
 use crate::stats::Usage;
 use crate::storage::{Queue, QueueLink, Queued, Slab, Supply};
 
-/// A payload of up to this many bytes is kept in place, and takes no chunk.
+/// The bytes of a payload that take no credit. If there are no more, they are kept in place.
 pub(crate) const FREE_BYTES: usize = 32;
+/// What a chunk holds: any of them may be a payload's only one.
+const ROOM: usize = CHUNK + FREE_BYTES;
 
 /// How many chunks a payload takes. Credit is counted in these, so it is part of the protocol.
 #[inline]
-pub(crate) const fn chunks_for(len: u64) -> u32 {
-    if len <= FREE_BYTES as u64 {
-        return 0;
-    }
-    match (len - 1) / CHUNK as u64 + 1 {
-        chunks if chunks > u32::MAX as u64 => u32::MAX,
-        chunks => chunks as u32,
-    }
+pub(crate) fn chunks_for(len: u64) -> u32 {
+    ((len.min(1 << 39) + (CHUNK - FREE_BYTES - 1) as u64) / CHUNK as u64) as u32
 }
 
 struct Chunk {
     link: QueueLink,
-    bytes: [u8; CHUNK],
+    bytes: [u8; ROOM],
 }
 
 impl Default for Chunk {
     fn default() -> Self {
-        Self { link: QueueLink::default(), bytes: [0; CHUNK] }
+        Self { link: QueueLink::default(), bytes: [0; ROOM] }
     }
 }
 
@@ -117,7 +113,7 @@ impl Store {
     }
 
     /// Copies in as much of `bytes` as fits from `offset` on.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn write(&mut self, stored: &mut Stored, offset: usize, bytes: View<'_>) {
         if stored.chain.is_empty() {
             ViewMut::from(&mut stored.inline[..]).skip(offset).copy_from(bytes);
@@ -127,7 +123,7 @@ impl Store {
     }
 
     fn write_chunks(&mut self, stored: &Stored, offset: usize, mut bytes: View<'_>) {
-        let (mut next, mut within) = (self.chain(stored).nth(offset / CHUNK), offset % CHUNK);
+        let (mut next, mut within) = (self.chain(stored).nth(offset / ROOM), offset % ROOM);
         while let Some(index) = next.filter(|_| !bytes.is_empty()) {
             let chunk = &mut self.chunks[index];
             bytes = bytes.skip(bytes.copy_to(&mut chunk.bytes[within..]));
@@ -146,8 +142,8 @@ impl Store {
         offset: usize,
     ) -> impl Iterator<Item = View<'a>> {
         let inline = stored.chain.is_empty().then(|| View::from(&stored.inline[..]).skip(offset));
-        let mut within = offset % CHUNK;
-        let chunks = self.chain(stored).skip(offset / CHUNK).map(move |index| {
+        let mut within = offset % ROOM;
+        let chunks = self.chain(stored).skip(offset / ROOM).map(move |index| {
             View::from(&self.chunks[index].bytes[core::mem::take(&mut within)..])
         });
         inline.into_iter().chain(chunks)
@@ -189,7 +185,7 @@ mod tests {
             assert_eq!(back, bytes[len / 3..]);
             assert_eq!(store.release(&mut stored), chunks_for(len as u64));
         }
-        assert!(store.take(&mut Stored::default(), 4 * CHUNK as u64 + 1).is_none());
+        assert!(store.take(&mut Stored::default(), (4 * CHUNK + FREE_BYTES + 1) as u64).is_none());
         assert_eq!(store.usage().in_use, 0);
     }
 }

@@ -98,7 +98,13 @@ impl Completion {
         let (mut result, mut operation, mut offset) = (Ok(()), operation, None);
         if op.has(OpFlags::INTRICATE) {
             core::hint::cold_path();
-            result = op.error.take().map_or(Ok(()), Err);
+            result = match op.error.take() {
+                // Seeing its words, the compiler keeps the result in registers.
+                Some(Error::Truncated { message_len, .. }) => {
+                    Err(Error::Truncated { message_len, buffer_len: op.len })
+                }
+                error => error.map_or(Ok(()), Err),
+            };
             if let Detail::Child { parent, start, .. } = core::mem::take(&mut op.detail) {
                 operation = parent;
                 offset = Some(start);

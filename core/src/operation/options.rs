@@ -10,8 +10,8 @@ bitflags::bitflags! {
     /// An operation's options, and which side tables have an entry for it.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
     pub(crate) struct OpFlags: u16 {
-        const DATA = 1;
-        const TAGGED = 1 << 1;
+        const TAGGED = 1;
+        const DATA = 1 << 1;
         const MORE = 1 << 2;
         const QUIET = 1 << 3;
         const FENCE = 1 << 4;
@@ -33,6 +33,8 @@ bitflags::bitflags! {
         const LEVELS = Self::TRANSMIT.bits() | Self::ARRIVAL.bits() | Self::DELIVERY.bits() | Self::COMMIT.bits();
         /// The options that a receive has to look into.
         const TIMED = Self::DEADLINE.bits() | Self::DEFERRED.bits() | Self::COMMIT.bits();
+        /// What makes more of a success than a completion on a queue.
+        const NOT_PLAIN = Self::QUIET.bits() | Self::SILENT.bits() | Self::DEADLINE.bits() | Self::HOLDS_SOURCE.bits() | Self::INDEXED.bits() | Self::INTRICATE.bits();
         /// The options that keep an operation from starting at its post.
         const HELD_BACK = Self::FENCE.bits() | Self::DEFERRED.bits() | Self::COMMIT.bits();
     }

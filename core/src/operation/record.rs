@@ -1,14 +1,16 @@
 //! The record that an operation lives in.
 
-use cambric_hal::{Error, Instant};
+use cambric_hal::{Error, Instant, View};
 
 use super::{Count, OpFlags, OperationKind};
 use crate::features::BULK;
 use crate::handles::{
     ContactId, Counter, EndpointId, OpId, Operation, Peer, TransferId, indexed_by,
 };
+use crate::hint::rarely;
 use crate::memory::Buffer;
-use crate::storage::{Link, Linked};
+use crate::storage::{Link, Linked, QueueLink, Queued};
+use crate::wire::Label;
 
 /// The limit that an operation counts against. They are separate so that none starves another.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -130,6 +132,45 @@ impl Op {
         }
     }
 
+    /// Tells a receive which message it has.
+    #[inline]
+    pub(crate) fn label(&mut self, sender: Peer, label: Label, len: u64) {
+        if self.source == ContactId::NONE {
+            self.peer = sender;
+        }
+        self.tag = label.tag;
+        self.data = label.data;
+        self.flags |= label.data().map_or(OpFlags::empty(), |_| OpFlags::DATA);
+        self.len = len;
+    }
+
+    /// Gives a receive a whole message and marks it finished, unless there is more to it than that.
+    #[inline(always)]
+    pub(crate) fn try_complete(
+        &mut self,
+        sender: Peer,
+        label: Label,
+        payload: View<'_>,
+        accepted: impl FnOnce(),
+    ) -> bool {
+        if self.has(OpFlags::NOT_PLAIN) {
+            return rarely(false);
+        }
+        let Some(mut room) = self.buffer.room_for(payload.len()) else { return rarely(false) };
+        accepted();
+        room.copy_from(payload);
+        self.label(sender, label, payload.len() as u64);
+        self.mark_finished();
+        true
+    }
+
+    /// Readies it for the back of a completion queue.
+    #[inline]
+    pub(crate) fn mark_finished(&mut self) {
+        self.place = Place::Finished;
+        *self.queue_link() = QueueLink::default();
+    }
+
     /// Keeps the first error.
     pub(crate) fn fail(&mut self, error: Error) {
         self.error.get_or_insert(error);
@@ -173,5 +214,12 @@ impl Linked for Op {
     #[inline]
     fn link(&mut self) -> &mut Link {
         &mut self.link
+    }
+}
+
+impl Queued for Op {
+    #[inline]
+    fn queue_link(&mut self) -> &mut QueueLink {
+        self.link.as_queue_link()
     }
 }

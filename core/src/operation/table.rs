@@ -11,14 +11,14 @@ use crate::features::COUNTERS;
 use crate::handles::{CompletionQueue, OpId, Operation};
 use crate::limits::{Limits, spare};
 use crate::stats::{ErrorCounts, Usage};
-use crate::storage::{Heap, HeapNodes, List, Slab, Supply};
+use crate::storage::{Heap, HeapNodes, Queue, Queued, Slab, Supply};
 
 pub(crate) const NO_QUEUE: u32 = u32::MAX;
 
 /// A completion queue: the finished operations themselves, so it cannot overrun.
 #[derive(Debug, Default)]
 pub(crate) struct QueueState {
-    pub(crate) finished: List,
+    pub(crate) finished: Queue,
     pub(crate) bindings: u32,
 }
 
@@ -155,12 +155,11 @@ impl Operations {
         Some((OpId(op), Instant::from_nanos(nanos)))
     }
 
-    /// Puts a finished operation on its completion queue.
-    #[inline(always)]
+    /// Puts an operation that is [marked](Op::mark_finished) on its completion queue.
+    #[inline]
     pub(crate) fn queue(&mut self, op: OpId, kind: OperationKind, reporting: &Reporting) {
         let queue = if kind.is_outgoing() { reporting.sends } else { reporting.receives };
-        self.records[op].place = Place::Finished;
-        self.queues[queue].finished.push_back(&mut self.records, op.0);
+        self.queues[queue].finished.append(&mut self.records, op.0);
     }
 
     /// Tells the endpoint's counter for this one kind of operation, if it has one. It says whether
@@ -183,8 +182,8 @@ impl Operations {
         if self.records.at(first).is_none() {
             return Ok(None);
         }
-        state.finished.unlink_front(&mut self.records, first);
         let (handle, record) = self.records.release_taken(first);
+        state.finished.advance(*record.queue_link());
         self.usage[record.quota as usize].in_use -= 1;
         Ok(Some(Completion::take(Operation(handle), record)))
     }

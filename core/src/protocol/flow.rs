@@ -16,8 +16,9 @@ pub(super) const MAX_CHUNK_WINDOW: u32 = 16_384;
 pub(super) struct Grant {
     /// What it may still send.
     left: u32,
-    /// More is given when `left` has fallen to this.
+    /// More is given when `left` falls below this.
     low: u32,
+    is_low: bool,
     /// What the budget counts as out. It lags `left`, so a matched message touches no budget.
     booked: u32,
     window: u32,
@@ -41,11 +42,28 @@ impl Grant {
         self.unsent = 0;
     }
 
-    /// Takes credit that the peer had, and says whether it is time to give more.
+    /// Takes credit that the peer had.
     #[inline]
-    pub(super) fn spend(&mut self, count: u32) -> bool {
+    pub(super) fn spend(&mut self, count: u32) {
         self.left -= count;
-        self.left <= self.low
+    }
+
+    /// Whether it is time to give more once `count` is spent, or there is not that much.
+    #[inline]
+    pub(super) fn runs_low(&self, count: u32) -> bool {
+        count > self.left - self.low
+    }
+
+    pub(super) fn note_if_low(&mut self, count: u32) {
+        if self.runs_low(count) {
+            self.is_low = true;
+            self.low = 0;
+        }
+    }
+
+    #[inline]
+    pub(super) fn take_low(&mut self) -> bool {
+        self.is_low && mem::take(&mut self.is_low)
     }
 
     /// The peer's stored bytes have been received, or dropped.
@@ -57,6 +75,11 @@ impl Grant {
     /// Lets a peer that knows no credit send whatever finds room.
     pub(super) fn lift(&mut self) {
         self.left = u32::MAX;
+        self.set_low();
+    }
+
+    fn set_low(&mut self) {
+        self.low = self.left.min(self.left / 2 + 1);
     }
 }
 
@@ -123,7 +146,7 @@ impl Budget {
         grant.left += count;
         grant.booked += count;
         grant.unsent += count;
-        grant.low = grant.left / 2;
+        grant.set_low();
     }
 
     /// Whether there is room for what a peer without credit has sent.
@@ -131,7 +154,7 @@ impl Budget {
         count <= self.free().max(self.owed(grant.held))
     }
 
-    /// Moves credit that is about to be spent from what is out to what is stored.
+    /// Moves credit that has just been spent from what is out to what is stored.
     #[inline]
     pub(super) fn store(&mut self, grant: &mut Grant, count: u32) {
         let booked = count.min(grant.booked);
@@ -150,7 +173,7 @@ impl Budget {
     pub(super) fn take_back(&mut self, grant: &mut Grant, count: u32) {
         grant.left -= count.min(grant.left - grant.unsent.min(grant.left));
         grant.window = 0;
-        grant.low = grant.left / 2;
+        grant.set_low();
         self.book(grant);
     }
 

@@ -70,15 +70,26 @@ pub trait Queued<Tag = ()> {
 /// A node's place in a [`List`].
 #[derive(Clone, Copy, Debug)]
 pub struct Link {
-    next: u32,
+    forward: QueueLink,
     previous: u32,
 }
 
 impl Link {
+    #[inline]
+    const fn new(previous: u32, next: u32) -> Self {
+        Self { forward: QueueLink { next }, previous }
+    }
+
     /// The node after this one.
     #[inline]
     pub fn next(self) -> Option<u32> {
-        some(self.next)
+        self.forward.next()
+    }
+
+    /// Lets a node that is in no list join a queue with the same link.
+    #[inline]
+    pub fn as_queue_link(&mut self) -> &mut QueueLink {
+        &mut self.forward
     }
 
     /// The node before this one.
@@ -90,7 +101,7 @@ impl Link {
 
 impl Default for Link {
     fn default() -> Self {
-        Self { next: NONE, previous: NONE }
+        Self::new(NONE, NONE)
     }
 }
 
@@ -135,10 +146,16 @@ macro_rules! list_head {
                 some(self.first)
             }
 
+            /// The first node, or an index that no table has, which saves a caller who checks it a test.
+            #[inline]
+            pub(crate) fn front_or_none(&self) -> u32 {
+                self.first
+            }
+
             /// The last node.
             #[inline]
             pub fn back(&self) -> Option<u32> {
-                some(self.last)
+                self.front().map(|_| self.last)
             }
         }
 
@@ -188,20 +205,37 @@ impl<Tag> Queue<Tag> {
     /// Appends a node that is in no queue with this tag.
     #[inline]
     pub fn push_back(&mut self, nodes: &mut (impl Nodes<Node: Queued<Tag>> + ?Sized), index: u32) {
-        nodes.node(index).queue_link().next = NONE;
-        match mem::replace(&mut self.last, index) {
-            NONE => self.first = index,
-            last => nodes.node(last).queue_link().next = index,
+        *nodes.node(index).queue_link() = QueueLink::default();
+        self.append(nodes, index);
+    }
+
+    /// As [`push_back`](Self::push_back), for a caller that has given the node a default link.
+    #[inline]
+    pub(crate) fn append(
+        &mut self,
+        nodes: &mut (impl Nodes<Node: Queued<Tag>> + ?Sized),
+        index: u32,
+    ) {
+        match self.back() {
+            Some(last) => nodes.node(last).queue_link().next = index,
+            None => self.first = index,
         }
+        self.last = index;
+    }
+
+    /// Removes the first node, for a caller that has its link at hand.
+    #[inline]
+    pub(crate) fn advance(&mut self, front: QueueLink) {
+        self.first = front.next;
     }
 
     /// Prepends a node that is in no queue with this tag.
     #[inline]
     pub fn push_front(&mut self, nodes: &mut (impl Nodes<Node: Queued<Tag>> + ?Sized), index: u32) {
-        nodes.node(index).queue_link().next = mem::replace(&mut self.first, index);
-        if self.last == NONE {
+        if self.is_empty() {
             self.last = index;
         }
+        nodes.node(index).queue_link().next = mem::replace(&mut self.first, index);
     }
 
     /// Removes the first node.
@@ -211,10 +245,7 @@ impl<Tag> Queue<Tag> {
         nodes: &mut (impl Nodes<Node: Queued<Tag>> + ?Sized),
     ) -> Option<u32> {
         let index = self.front()?;
-        self.first = nodes.node(index).queue_link().next;
-        if self.first == NONE {
-            self.last = NONE;
-        }
+        self.advance(*nodes.node(index).queue_link());
         Some(index)
     }
 }
@@ -223,10 +254,25 @@ impl<Tag> List<Tag> {
     /// Appends a node that is in no list with this tag.
     #[inline]
     pub fn push_back(&mut self, nodes: &mut (impl Nodes<Node: Linked<Tag>> + ?Sized), index: u32) {
-        let previous = mem::replace(&mut self.last, index);
-        *nodes.node(index).link() = Link { previous, next: NONE };
-        match nodes.linked(previous) {
-            Some(before) => before.link().next = index,
+        *nodes.node(index).link() = self.back_link();
+        self.append(nodes, index);
+    }
+
+    /// The link of a node that is to be appended.
+    #[inline]
+    pub(crate) fn back_link(&self) -> Link {
+        Link::new(self.last, NONE)
+    }
+
+    /// As [`push_back`](Self::push_back), for a caller that has given the node its link.
+    #[inline]
+    pub(crate) fn append(
+        &mut self,
+        nodes: &mut (impl Nodes<Node: Linked<Tag>> + ?Sized),
+        index: u32,
+    ) {
+        match nodes.linked(mem::replace(&mut self.last, index)) {
+            Some(before) => before.link().forward.next = index,
             None => self.first = index,
         }
     }
@@ -234,7 +280,7 @@ impl<Tag> List<Tag> {
     /// Prepends a node that is in no list with this tag.
     #[inline]
     pub fn push_front(&mut self, nodes: &mut (impl Nodes<Node: Linked<Tag>> + ?Sized), index: u32) {
-        self.splice(nodes, Link { previous: NONE, next: self.first }, index);
+        self.splice(nodes, Link::new(NONE, self.first), index);
     }
 
     /// Puts a node after `previous`, which is in this list, or with `None` at the front.
@@ -244,8 +290,8 @@ impl<Tag> List<Tag> {
         previous: Option<u32>,
         index: u32,
     ) {
-        let next = previous.map_or(self.first, |previous| nodes.node(previous).link().next);
-        self.splice(nodes, Link { previous: previous.unwrap_or(NONE), next }, index);
+        let next = previous.map_or(self.first, |previous| nodes.node(previous).link().forward.next);
+        self.splice(nodes, Link::new(previous.unwrap_or(NONE), next), index);
     }
 
     #[inline]
@@ -269,10 +315,10 @@ impl<Tag> List<Tag> {
         previous: u32,
     ) {
         match nodes.linked(around.previous) {
-            Some(before) => before.link().next = next,
+            Some(before) => before.link().forward.next = next,
             None => self.first = next,
         }
-        match nodes.linked(around.next) {
+        match nodes.linked(around.forward.next) {
             Some(after) => after.link().previous = previous,
             None => self.last = previous,
         }
@@ -283,7 +329,7 @@ impl<Tag> List<Tag> {
     pub fn unlink(&mut self, nodes: &mut (impl Nodes<Node: Linked<Tag>> + ?Sized), index: u32) {
         let link = *nodes.node(index).link();
         debug_assert!(link.previous != NONE || self.first == index, "the node is in another list");
-        self.join(nodes, link, link.next, link.previous);
+        self.join(nodes, link, link.forward.next, link.previous);
     }
 
     /// Removes the first node.
@@ -292,28 +338,22 @@ impl<Tag> List<Tag> {
         &mut self,
         nodes: &mut (impl Nodes<Node: Linked<Tag>> + ?Sized),
     ) -> Option<u32> {
-        self.front().inspect(|&index| self.unlink_front(nodes, index))
+        self.front().inspect(|&index| self.unlink(nodes, index))
     }
 
-    /// Removes the first node, which is `index`.
+    /// Removes the first node, for a caller that has its link at hand.
     #[inline]
-    pub(crate) fn unlink_front(
+    pub(crate) fn advance(
         &mut self,
         nodes: &mut (impl Nodes<Node: Linked<Tag>> + ?Sized),
-        index: u32,
+        front: Link,
     ) {
-        let next = nodes.node(index).link().next;
+        let next = front.forward.next;
         self.first = next;
         match nodes.linked(next) {
             Some(after) => after.link().previous = NONE,
             None => self.last = NONE,
         }
-    }
-
-    /// The first node, or an index that no table has, which saves a caller who checks it a test.
-    #[inline]
-    pub(crate) fn front_or_none(&self) -> u32 {
-        self.first
     }
 
     /// Removes the last node.

@@ -6,6 +6,7 @@ use core::ops::{Index, IndexMut};
 use cambric_hal::{Error, MemorySource};
 
 use super::{Nodes, Supply, Table};
+use crate::hint::rarely;
 
 const NONE: u32 = u32::MAX;
 
@@ -52,10 +53,18 @@ impl Handle {
 #[derive(Debug, Default)]
 #[repr(C)]
 struct Entry<T> {
+    /// Its own while it is taken, so that these two are its handle. Otherwise the next free one's.
+    index: u32,
     /// Odd while the record is taken.
     generation: u32,
-    next_free: u32,
     record: T,
+}
+
+impl<T> Entry<T> {
+    #[inline]
+    fn handle(&self) -> Handle {
+        Handle::new(self.index, self.generation)
+    }
 }
 
 /// A bounded set of records, each known by an index that lasts until it is released.
@@ -98,7 +107,7 @@ impl<T: Default> Slab<T> {
     #[inline(never)]
     fn grow(&mut self) -> Option<()> {
         let generation = self.first_generation - 1;
-        self.entries.push(Entry { generation, next_free: NONE, record: T::default() }).ok()?;
+        self.entries.push(Entry { generation, index: NONE, record: T::default() }).ok()?;
         self.first_free = self.entries.len() as u32 - 1;
         Some(())
     }
@@ -108,7 +117,7 @@ impl<T: Default> Slab<T> {
     pub fn acquire(&mut self) -> Option<(Handle, &mut T)> {
         let index = self.make_room()?;
         let entry = self.entries.get_mut(index as usize)?;
-        self.first_free = entry.next_free;
+        self.first_free = mem::replace(&mut entry.index, index);
         entry.generation = entry.generation.wrapping_add(1);
         Some((Handle::new(index, entry.generation), &mut entry.record))
     }
@@ -145,10 +154,10 @@ impl<T> Slab<T> {
     #[inline]
     pub(crate) fn release_taken(&mut self, index: u32) -> (Handle, &mut T) {
         let entry = &mut self.entries[index as usize];
-        let handle = Handle::new(index, entry.generation);
+        let handle = entry.handle();
         debug_assert!(entry.generation % 2 == 1, "released a slab record twice");
         entry.generation = entry.generation.wrapping_add(1);
-        entry.next_free = mem::replace(&mut self.first_free, index);
+        entry.index = mem::replace(&mut self.first_free, index);
         (handle, &mut entry.record)
     }
 
@@ -174,7 +183,7 @@ impl<T> Slab<T> {
     /// The handle of a record that is known to be taken.
     #[inline]
     pub(crate) fn handle_of(&self, index: u32) -> Handle {
-        Handle::new(index, self.entries[index as usize].generation)
+        self.entries[index as usize].handle()
     }
 
     /// The first place in use from `index` on. It serves loops that change the slab.
@@ -185,15 +194,19 @@ impl<T> Slab<T> {
     /// The record that `handle` names, unless it has been released.
     #[inline]
     pub fn get(&self, handle: Handle) -> Option<&T> {
-        let entry = self.entries.get(handle.index() as usize)?;
-        (entry.generation == handle.generation()).then_some(&entry.record)
+        match self.entries.get(handle.index() as usize) {
+            Some(entry) if entry.handle() == handle => Some(&entry.record),
+            _ => rarely(None),
+        }
     }
 
     /// The record that `handle` names, unless it has been released.
     #[inline]
     pub fn get_mut(&mut self, handle: Handle) -> Option<&mut T> {
-        let entry = self.entries.get_mut(handle.index() as usize)?;
-        (entry.generation == handle.generation()).then_some(&mut entry.record)
+        match self.entries.get_mut(handle.index() as usize) {
+            Some(entry) if entry.handle() == handle => Some(&mut entry.record),
+            _ => rarely(None),
+        }
     }
 
     /// The handle of the record at `index`, if that place is taken.

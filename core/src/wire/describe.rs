@@ -6,7 +6,7 @@ use cambric_hal::View;
 
 use super::codec::{Reader, VERSION};
 use super::handshake::OtherVersion;
-use super::{AtomicRequest, Body, Compact, Envelope, Handshake, Iovs, Packet, Receipt};
+use super::{AtomicRequest, Body, Envelope, Handshake, Iovs, Label, Packet, Receipt};
 
 /// Says in one line what a packet holds, as the engine's own parser reads it. Any bytes will do.
 ///
@@ -17,10 +17,9 @@ use super::{AtomicRequest, Body, Compact, Envelope, Handshake, Iovs, Packet, Rec
 /// ```
 pub fn describe_packet(packet: &[u8]) -> impl Display {
     fmt::from_fn(move |f| {
-        if let Some((Compact { tag, data }, payload)) = Compact::parse(packet.into()) {
+        if let Some((label, payload)) = Label::parse_compact(packet.into()) {
             write!(f, "Message {{ protocol: Eager, len: {}", payload.len())?;
-            tag.map_or(Ok(()), |tag| write!(f, ", tag: {tag:#x}"))?;
-            close_with_data(f, data)?;
+            close_with_label(f, label)?;
             return bytes(f, payload);
         }
         if let Some(described) = short_rma(f, Reader(packet.into())) {
@@ -105,8 +104,12 @@ fn message(f: &mut Formatter<'_>, envelope: &Envelope, offset: u64) -> fmt::Resu
     if *receipt != Receipt::Never || envelope.eager_len < *len {
         write!(f, ", send_id: {}", envelope.send_id)?;
     }
-    envelope.tag.map_or(Ok(()), |tag| write!(f, ", tag: {tag:#x}"))?;
-    close_with_data(f, envelope.data)
+    close_with_label(f, envelope.label)
+}
+
+fn close_with_label(f: &mut Formatter<'_>, label: Label) -> fmt::Result {
+    label.tag().map_or(Ok(()), |tag| write!(f, ", tag: {tag:#x}"))?;
+    close_with_data(f, label.data())
 }
 
 fn close_with_data(f: &mut Formatter<'_>, data: Option<u64>) -> fmt::Result {

@@ -3,7 +3,7 @@
 use cambric_hal::View;
 
 use super::codec::{Header, Iov, Reader, Stamp, flag, flag_if};
-use super::{Body, Compact, Packet};
+use super::{Body, Label, Packet};
 use crate::features::RDMA;
 
 pub(super) const FIRST_REQUEST: u8 = 64;
@@ -66,8 +66,7 @@ pub(crate) struct Envelope {
     pub(crate) id: u32,
     /// The sender's name for its operation, if it expects an answer.
     pub(crate) send_id: u32,
-    pub(crate) tag: Option<u64>,
-    pub(crate) data: Option<u64>,
+    pub(crate) label: Label,
     pub(crate) len: u64,
     /// How many bytes, from the start, come without being asked for.
     pub(crate) eager_len: u64,
@@ -81,8 +80,8 @@ impl Envelope {
 
     /// The envelope of a message that is one packet and asks for no receipt.
     #[inline]
-    pub(crate) fn eager(id: u32, Compact { tag, data }: Compact, len: usize) -> Self {
-        Self { id, tag, data, len: len as u64, eager_len: len as u64, ..Self::default() }
+    pub(crate) fn eager(id: u32, label: Label, len: usize) -> Self {
+        Self { id, label, len: len as u64, eager_len: len as u64, ..Self::default() }
     }
 
     /// Whether all of its bytes come without being asked for.
@@ -117,11 +116,11 @@ impl Envelope {
             (Protocol::Read, _) => LONG_READ,
         };
         let flags = flag::MESSAGE
-            | flag_if(self.tag.is_some(), flag::TAGGED)
-            | flag_if(self.data.is_some(), flag::DATA)
+            | flag_if(self.label.tag().is_some(), flag::TAGGED)
+            | flag_if(self.label.data().is_some(), flag::DATA)
             | flag_if(self.receipt == Receipt::OnArrival, flag::RECEIPT_ON_ARRIVAL)
             | flag_if(self.protocol == Protocol::Resumed, flag::RESUMED);
-        header.start(kind + u8::from(self.tag.is_some()), flags | stamp.flags).u32(self.id);
+        header.start(kind + u8::from(self.label.tag().is_some()), flags | stamp.flags).u32(self.id);
         match kind {
             EAGER => &mut *header,
             EAGER_RECEIPT => header.u32(self.send_id).u32(0),
@@ -130,7 +129,7 @@ impl Envelope {
             LONG_READ => header.u64(self.len).u32(self.send_id).u32(1),
             _ => header.u64(self.len).u32(self.send_id).u32(CREDIT_REQUEST),
         };
-        header.u64_if(self.tag).u64_if(self.data).u32(stamp.connid);
+        header.u64_if(self.label.tag()).u64_if(self.label.data()).u32(stamp.connid);
         if self.protocol == Protocol::Read {
             header.iov(source);
         }
@@ -298,9 +297,9 @@ fn parse_message(untagged: u8, kind: u8, flags: u16, mut reader: Reader<'_>) -> 
         let on_arrival = flags & flag::RECEIPT_ON_ARRIVAL != 0;
         envelope.receipt = if on_arrival { Receipt::OnArrival } else { Receipt::OnDelivery };
     }
-    envelope.tag = reader.u64_if(kind != untagged)?;
+    let tag = reader.u64_if(kind != untagged)?;
     let trailer = Trailer::parse(flags, &mut reader)?;
-    envelope.data = trailer.data;
+    envelope.label = Label::new(tag, trailer.data);
     let sources = reader.iovs(source_count)?;
     let carried = reader.0.len() as u64;
     match envelope.protocol {

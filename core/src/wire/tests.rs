@@ -52,8 +52,7 @@ fn messages_are_fixed() {
         let sent = Envelope {
             id: 1,
             send_id: if is_unanswered { 0 } else { 2 },
-            tag: Some(7),
-            data: None,
+            label: Label::new(Some(7), None),
             len: if protocol == Eager { 0 } else { 9 },
             eager_len: if protocol == Medium { 9 } else { 0 },
             protocol,
@@ -71,13 +70,13 @@ fn messages_are_fixed() {
 #[test]
 fn compact_headers_are_fixed() {
     for (sent, hex) in [
-        (Compact { tag: Some(7), data: None }, "21000000 0700000000000000"),
-        (Compact { tag: None, data: Some(8) }, "22000000 0000000000000000 0800000000000000"),
+        (Label::new(Some(7), None), "21000000 0700000000000000"),
+        (Label::new(None, Some(8)), "22000000 0000000000000000 0800000000000000"),
     ] {
-        let ((header, len), sample) = (sent.emit(), bytes(hex));
+        let ((header, len), sample) = (sent.emit_compact(), bytes(hex));
         assert_eq!(header[..len], sample);
-        assert_eq!(Compact::parse(sample[..].into()).unwrap().0, sent);
-        assert!((0..len).all(|len| Compact::parse(sample[..len].into()).is_none()), "{hex}");
+        assert_eq!(Label::parse_compact(sample[..].into()).unwrap().0, sent);
+        assert!((0..len).all(|len| Label::parse_compact(sample[..len].into()).is_none()), "{hex}");
     }
 }
 

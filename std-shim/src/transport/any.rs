@@ -2,13 +2,15 @@
 // Forwarding the trait's unsafe methods.
 #![allow(unsafe_code)]
 
+use std::hint::cold_path;
+
 use cambric_core::link::NearFar;
 use cambric_hal::{
     Address, Device, Error, Full, Instant, Lent, PeerSlot, Policy, Rdma, Route, Sink, Token, View,
     Wait,
 };
 
-use super::boxed::Boxed;
+use super::boxed::{AnySink, Boxed, SinkObject};
 use crate::device::shm::Shm;
 use crate::device::signals::Signals;
 
@@ -50,6 +52,34 @@ impl AnyDevice {
     pub(crate) fn registers_buffers(&self) -> bool {
         self.extras.registers_buffers
     }
+
+    /// Its rings are all that most sends and polls need, and the only device quick enough to
+    /// notice a call.
+    #[inline]
+    fn shared_memory(&mut self) -> Option<&mut Shm> {
+        match &mut self.inner {
+            // SAFETY: nothing here replaces the device.
+            Inner::Auto(both) => Some(unsafe { both.near() }),
+            Inner::Shm(shm) => Some(shm),
+            Inner::Network(_) => None,
+        }
+    }
+
+    #[inline(never)]
+    fn send_by_any(
+        &mut self,
+        peer: PeerSlot,
+        header: &[u8],
+        payload: View<'_>,
+        more: bool,
+    ) -> Result<(), Full> {
+        each!(&mut self.inner, device => device.send(peer, header, payload, more))
+    }
+
+    #[inline(never)]
+    fn poll_all(&mut self, now: Instant, budget: usize, sink: &mut dyn SinkObject) {
+        each!(&mut self.inner, device => device.poll(now, budget, &mut AnySink(sink)));
+    }
 }
 
 impl Device for AnyDevice {
@@ -81,7 +111,17 @@ impl Device for AnyDevice {
         payload: View<'_>,
         more: bool,
     ) -> Result<(), Full> {
-        each!(&mut self.inner, device => device.send(peer, header, payload, more))
+        if self.shared_memory().is_some_and(|shm| shm.try_write(peer.0, header, payload)) {
+            return Ok(());
+        }
+        cold_path();
+        // A short header is passed on as a copy, so that above it need never leave its registers.
+        let mut copy = [0; 20];
+        let Some(copy) = copy.get_mut(..header.len()) else {
+            return self.send_by_any(peer, header, payload, more);
+        };
+        copy.copy_from_slice(header);
+        self.send_by_any(peer, copy, payload, more)
     }
 
     unsafe fn lend(
@@ -107,7 +147,17 @@ impl Device for AnyDevice {
 
     #[inline(always)]
     fn poll(&mut self, now: Instant, budget: usize, sink: &mut impl Sink) {
-        each!(&mut self.inner, device => device.poll(now, budget, sink));
+        let is_due = match &mut self.inner {
+            Inner::Auto(both) => both.is_far_due(now),
+            _ => false,
+        };
+        match self.shared_memory() {
+            Some(shm) if !is_due && !shm.is_tick_due(now) => shm.read_rings(budget, sink),
+            _ => {
+                cold_path();
+                self.poll_all(now, budget, sink)
+            }
+        }
     }
 
     fn probe(&mut self, peer: PeerSlot) {

@@ -138,7 +138,7 @@ by_pointer! {
     }
 }
 
-struct AnySink<'a>(&'a mut dyn SinkObject);
+pub(super) struct AnySink<'a>(pub(super) &'a mut dyn SinkObject);
 
 type Fill<'a> = &'a mut dyn FnMut(ViewMut<'_>) -> usize;
 

@@ -12,7 +12,7 @@ pub(super) type OpenArrivals = List<ByConnection>;
 
 impl Connection {
     /// Takes a record with room for `len` bytes. An atomic's are scratch; all else is under credit,
-    /// which the caller then [charges](Self::charge).
+    /// which has been [charged](Self::charge).
     #[inline(always)]
     pub(super) fn new_arrival(
         &mut self,

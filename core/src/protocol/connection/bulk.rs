@@ -256,7 +256,7 @@ impl Connection {
         data: u64,
         len: u64,
     ) -> Handled {
-        self.check_credit(0)?;
+        self.charge(cx, 0)?;
         let is_tallied =
             BULK && cx.endpoint.options.tally_immediates && u32::try_from(data).is_ok();
         let is_done = match is_tallied {
@@ -270,7 +270,6 @@ impl Connection {
                 self.new_arrival(cx, Content::Immediates { data, count: 1, each: len }, 0)?;
             cx.keep(arrival, if is_tallied { Standing::Unexpected } else { Standing::Backlogged });
         }
-        self.charge(cx, 0);
         Ok(())
     }
 }

@@ -1,6 +1,5 @@
 //! A connection's credit, both ways. [`flow`](crate::protocol::flow) has the budgets.
 
-use core::hint::cold_path;
 use core::mem;
 
 use cambric_hal::{Device, Full, View};
@@ -186,6 +185,12 @@ impl Connection {
         cx: &mut Context<'_>,
         link: &mut impl Device,
     ) -> Result<(), Full> {
+        if self.grants.messages.take_low() {
+            self.grant_messages(cx);
+        }
+        if self.grants.chunks.take_low() {
+            self.grant_chunks(cx, 0);
+        }
         if self.grants.is_due {
             let (messages, chunks) = (self.grants.messages.unsent(), self.grants.chunks.unsent());
             let credit = Control::Credit { messages, chunks, scarce: self.grants.is_scarce };
@@ -197,25 +202,39 @@ impl Connection {
         Ok(())
     }
 
-    /// Refuses a message that the peer had no credit for.
+    /// Takes a message's credit, or refuses one that the peer had none for.
     #[inline]
-    pub(super) fn check_credit(&self, chunks: u32) -> Handled {
-        let has_credit = self.grants.messages.left() > 0 && self.grants.chunks.left() >= chunks;
-        if has_credit { Ok(()) } else { Err(Reject::Misbehaved) }
+    pub(super) fn charge(&mut self, cx: &mut Context<'_>, chunks: u32) -> Handled {
+        if !self.has_ample_credit(chunks) {
+            self.note_low_credit(&mut cx.reborrow(), chunks)?;
+        }
+        self.spend_credit(chunks);
+        Ok(())
     }
 
-    /// Takes a message's credit, which has been checked.
-    #[inline(always)]
-    pub(super) fn charge(&mut self, cx: &mut Context<'_>, chunks: u32) {
-        let are_chunks_low = chunks > 0 && self.grants.chunks.spend(chunks);
-        if self.grants.messages.spend(1) {
-            cold_path();
-            self.grant_messages(&mut cx.reborrow());
+    /// Whether a message's credit can be [spent](Self::spend_credit) with no more ado.
+    #[inline]
+    pub(super) fn has_ample_credit(&self, chunks: u32) -> bool {
+        !self.grants.messages.runs_low(1) && (chunks == 0 || !self.grants.chunks.runs_low(chunks))
+    }
+
+    #[inline]
+    pub(super) fn spend_credit(&mut self, chunks: u32) {
+        self.grants.messages.spend(1);
+        self.grants.chunks.spend(chunks);
+    }
+
+    /// More is given at the next turn, once it is known whether this message is stored.
+    #[cold]
+    #[inline(never)]
+    fn note_low_credit(&mut self, cx: &mut Context<'_>, chunks: u32) -> Handled {
+        if self.grants.messages.left() == 0 || self.grants.chunks.left() < chunks {
+            return Err(Reject::Misbehaved);
         }
-        if are_chunks_low {
-            cold_path();
-            self.grant_chunks(&mut cx.reborrow(), 0);
-        }
+        self.grants.messages.note_if_low(1);
+        self.grants.chunks.note_if_low(chunks);
+        self.schedule(cx);
+        Ok(())
     }
 
     /// Refuses to store what a foreign peer has sent, if there is no room. It has no credit to run
@@ -254,9 +273,7 @@ impl Connection {
 
     /// Takes the credit of an immediate that will never come.
     pub(super) fn forfeit_immediate(&mut self, cx: &mut Context<'_>) {
-        if self.grants.messages.left() > 0 {
-            self.charge(cx, 0);
-        }
+        _ = self.charge(cx, 0);
     }
 
     /// Asks an idle peer for its credit, if others could use that.

@@ -8,7 +8,6 @@ use super::{Connection, Handled, Reject};
 use crate::features::RDMA;
 use crate::handles::{ArrivalId, OpId, TransferId};
 use crate::matching::{Content, Standing};
-use crate::operation::OperationKind;
 use crate::protocol::context::{Context, NO_MEMORY};
 use crate::protocol::options::EndpointKind;
 use crate::protocol::transfer::{Lane, Role, Stage};
@@ -42,10 +41,12 @@ impl Connection {
     /// Gives a receive the first piece of its message.
     #[inline(always)]
     pub(super) fn receive(&mut self, cx: &mut Context<'_>, op: OpId, piece: Piece<'_>) {
-        cx.label(op, self.sender, &piece.envelope);
+        let envelope = &piece.envelope;
         if piece.is_all() {
-            cx.deliver(op, piece.payload);
-        } else if let Some(transfer) = self.begin_receive(cx, op, &piece.envelope, piece.sources) {
+            return cx.deliver(op, self.sender, envelope.label, piece.payload);
+        }
+        cx.pools.ops[op].label(self.sender, envelope.label, envelope.len);
+        if let Some(transfer) = self.begin_receive(cx, op, envelope, piece.sources) {
             self.deposit(cx, transfer, piece.offset, piece.payload);
         }
     }
@@ -208,10 +209,8 @@ pub(in crate::protocol) fn adopt(
         Content::Message { envelope, received, .. }
             if received == envelope.len && (connection.is_none() || !envelope.is_answered()) =>
         {
-            cx.label(op, sender, &envelope);
-            cx.fill_from_store(op, arrival, 0, received as usize);
+            cx.deliver_stored(op, sender, &envelope, arrival);
             release_arrival(connection, cx, arrival);
-            cx.succeed(op, OperationKind::Receive);
         }
         _ => adopt_unfinished(connection, &mut cx.reborrow(), op, arrival),
     }
@@ -239,7 +238,7 @@ fn adopt_unfinished(
     };
     let sources = &mut [0; Iovs::MAX_LEN][..usize::from(prefix)];
     cx.pools.payloads.read(&record.stored, 0, sources);
-    cx.label(op, sender, &envelope);
+    cx.pools.ops[op].label(sender, envelope.label, envelope.len);
     cx.fill_from_store(op, arrival, sources.len(), envelope.eager_len as usize);
     release_arrival(Some(connection), cx, arrival);
     if let Some(transfer) = connection.begin_receive(cx, op, &envelope, (&*sources).into()) {

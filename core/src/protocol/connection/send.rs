@@ -8,13 +8,14 @@ use super::credit::Allowance;
 use super::lanes::Progress;
 use super::numbering::Run;
 use crate::handles::TransferId;
+use crate::hint::likely;
 use crate::matching::chunks_for;
 use crate::memory::DeviceKey;
 use crate::operation::OpFlags;
 use crate::protocol::context::Context;
 use crate::protocol::transfer::{Lane, Role, Stage};
 use crate::stats::Stats;
-use crate::wire::{Compact, Envelope, Header, Iov, Protocol, Receipt};
+use crate::wire::{Envelope, Header, Iov, Label, Protocol, Receipt};
 
 /// Below this, registering a message's memory costs more than copying it.
 const MIN_READ_MESSAGE: u64 = 128 << 10;
@@ -32,13 +33,14 @@ impl Connection {
         &mut self,
         stats: &mut Stats,
         link: &mut impl Device,
-        message: Compact,
+        label: Label,
         payload: View<'_>,
         flags: OpFlags,
     ) -> bool {
-        self.is_clear(Lane::Messages)
-            && self.is_eager(payload.len(), flags)
-            && self.send_eager(stats, link, message, payload, flags.has(OpFlags::MORE)).is_ok()
+        likely(self.is_clear(Lane::Messages) && self.is_eager(payload.len(), flags))
+            && likely(
+                self.send_eager(stats, link, label, payload, flags.has(OpFlags::MORE)).is_ok(),
+            )
     }
 
     /// Whether a message may go now as one packet that needs no answer.
@@ -55,15 +57,15 @@ impl Connection {
         &mut self,
         stats: &mut Stats,
         link: &mut impl Device,
-        message: Compact,
+        label: Label,
         payload: View<'_>,
         more: bool,
     ) -> Result<(), Full> {
-        if self.path.is_stream {
-            let (header, len) = message.emit();
+        if likely(self.path.is_stream) {
+            let (header, len) = label.emit_compact();
             link.send(self.peer_slot(), &header[..len], payload, more)?;
         } else {
-            self.send_eager_v4(link, message, payload, more)?;
+            self.send_eager_v4(link, label.tag(), label.data(), payload, more)?;
         }
         self.count_message(chunks_for(payload.len() as u64));
         stats.count_sent(payload.len());
@@ -74,11 +76,13 @@ impl Connection {
     fn send_eager_v4(
         &self,
         link: &mut impl Device,
-        message: Compact,
+        tag: Option<u64>,
+        data: Option<u64>,
         payload: View<'_>,
         more: bool,
     ) -> Result<(), Full> {
-        let envelope = Envelope::eager(self.next_number(Run::Messages), message, payload.len());
+        let envelope =
+            Envelope::eager(self.next_number(Run::Messages), Label::new(tag, data), payload.len());
         let mut header = Header::<{ Envelope::MAX_LEN }>::new();
         envelope.emit(self.remote.outbound, 0, Iov::default(), &mut header);
         link.send(self.peer_slot(), header.as_bytes(), payload, more)
@@ -131,8 +135,8 @@ impl Connection {
         if is_first {
             let (op, whole) = (&cx.pools.ops[record.op], cx.pools.source(transfer, 0));
             if whole.len() as u64 == record.len && self.is_eager(whole.len(), op.flags) {
-                let message = Compact { tag: op.tag(), data: op.data() };
-                self.send_eager(&mut cx.endpoint.stats, link, message, whole, true)?;
+                let label = Label::new(op.tag(), op.data());
+                self.send_eager(&mut cx.endpoint.stats, link, label, whole, true)?;
                 self.finish(cx, transfer, Ok(()));
                 return Ok(Progress::Made);
             }
@@ -229,8 +233,7 @@ impl Connection {
         let envelope = Envelope {
             id,
             send_id: record.id().unwrap_or(self.next_id()),
-            tag: op.tag(),
-            data: op.data(),
+            label: Label::new(op.tag(), op.data()),
             len: record.len,
             eager_len: record.eager_len,
             protocol,

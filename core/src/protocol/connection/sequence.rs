@@ -7,43 +7,60 @@ use super::numbering::Run;
 use super::receive::{Piece, adopt};
 use super::{Connection, Handled, Reject};
 use crate::handles::ArrivalId;
+use crate::hint::likely;
 use crate::matching::{Content, chunks_for};
 use crate::protocol::context::Context;
 use crate::protocol::control::MAX_PAYLOAD;
-use crate::wire::{AtomicRequest, Compact, Envelope, Iovs, Protocol};
+use crate::wire::{AtomicRequest, Envelope, Iovs, Label, Protocol};
 
 impl Connection {
-    /// Takes a message that has no number, since its link keeps the order.
+    /// Delivers the whole message whose turn it is, if it has ample credit and a plain receive.
     #[inline(always)]
+    pub(in crate::protocol) fn try_deliver(
+        &mut self,
+        cx: &mut Context<'_>,
+        label: Label,
+        payload: View<'_>,
+    ) -> bool {
+        let chunks = chunks_for((payload.len() as u32).into());
+        if !likely(self.has_ample_credit(chunks)) {
+            return false;
+        }
+        let (source, sender) = (self.contact, self.sender);
+        cx.try_deliver(source, sender, label, payload, || {
+            self.spend_credit(chunks);
+            self.numbering.pass(Run::Messages);
+        })
+    }
+
+    /// Takes a message that has no number, since its link keeps the order.
+    #[inline]
     pub(in crate::protocol) fn on_compact(
         &mut self,
         cx: &mut Context<'_>,
-        message: Compact,
+        label: Label,
         payload: View<'_>,
     ) -> Handled {
-        let envelope =
-            Envelope::eager(self.numbering.expected(Run::Messages), message, payload.len());
-        self.on_next_message(cx, Piece { envelope, sources: View::EMPTY, offset: 0, payload })
+        self.charge(cx, chunks_for(payload.len() as u64))?;
+        self.numbering.pass(Run::Messages);
+        let envelope = Envelope::eager(0, label, payload.len());
+        self.match_or_store(cx, Piece { envelope, sources: View::EMPTY, offset: 0, payload })
     }
 
-    /// Takes the first piece of the message whose turn it is: matches it, or stores it.
+    /// Takes the first piece of the message whose turn it is.
     #[inline(always)]
-    fn on_next_message(&mut self, cx: &mut Context<'_>, piece: Piece<'_>) -> Handled {
-        let chunks = chunks_for(piece.stored_len());
-        self.check_credit(chunks)?;
+    fn match_or_store(&mut self, cx: &mut Context<'_>, piece: Piece<'_>) -> Handled {
         if let Some(op) = cx.take_receive(self.contact, &piece.envelope) {
             self.receive(cx, op, piece);
-        } else {
-            self.check_room(cx, chunks)?;
-            let arrival = self.store(cx, piece)?;
-            if !piece.is_all() {
-                self.open_arrival(cx, arrival, Run::Messages.sequence(piece.envelope.id))?;
-                self.secure_if_whole(cx, arrival);
-            }
-            self.keep_unexpected(cx, arrival);
+            return Ok(());
         }
-        self.charge(cx, chunks);
-        self.pass_turn(cx, Run::Messages);
+        self.check_room(cx, chunks_for(piece.stored_len()))?;
+        let arrival = self.store(cx, piece)?;
+        if !piece.is_all() {
+            self.open_arrival(cx, arrival, Run::Messages.sequence(piece.envelope.id))?;
+            self.secure_if_whole(cx, arrival);
+        }
+        self.keep_unexpected(cx, arrival);
         Ok(())
     }
 
@@ -53,13 +70,20 @@ impl Connection {
             (Some(arrival), _) => self.store_more(cx, arrival, piece),
             (None, None) => self.on_later_piece(cx, piece),
             (None, Some(_)) if piece.envelope.protocol == Protocol::Resumed => Err(Reject::Drop),
-            (None, Some(0)) => self.on_next_message(cx, piece),
+            (None, Some(0)) => {
+                if !(piece.is_all() && self.try_deliver(cx, piece.envelope.label, piece.payload)) {
+                    self.charge(cx, chunks_for(piece.stored_len()))?;
+                    self.match_or_store(cx, piece)?;
+                    self.numbering.pass(Run::Messages);
+                }
+                self.take_early(cx, Run::Messages);
+                Ok(())
+            }
             (None, Some(_)) => {
                 let chunks = chunks_for(piece.stored_len());
-                self.check_credit(chunks)?;
+                self.charge(cx, chunks)?;
                 self.check_room(cx, chunks)?;
                 let arrival = self.store(cx, piece)?;
-                self.charge(cx, chunks);
                 self.keep_early(cx, arrival, Run::Messages, id)
             }
         }
@@ -84,18 +108,24 @@ impl Connection {
         Ok(())
     }
 
-    /// The number whose turn it was has been dealt with. So, now, can those that came early.
-    #[inline(always)]
+    /// The number whose turn it was has been dealt with.
+    #[inline]
     fn pass_turn(&mut self, cx: &mut Context<'_>, run: Run) {
         self.numbering.pass(run);
+        self.take_early(cx, run);
+    }
+
+    /// Deals with those that came early, and whose turn it now is.
+    #[inline]
+    fn take_early(&mut self, cx: &mut Context<'_>, run: Run) {
         if self.numbering.early[run as usize] > 0 {
-            self.take_early(&mut cx.reborrow(), run);
+            self.take_each_early(&mut cx.reborrow(), run);
         }
     }
 
     #[cold]
     #[inline(never)]
-    fn take_early(&mut self, cx: &mut Context<'_>, run: Run) {
+    fn take_each_early(&mut self, cx: &mut Context<'_>, run: Run) {
         while let Some(arrival) = self.find_open(cx, run, self.numbering.expected(run)) {
             self.numbering.early[run as usize] -= 1;
             match cx.pools.arrivals[arrival].content {
@@ -127,14 +157,12 @@ impl Connection {
                 }
             }
             (None, Some(0)) => {
-                self.check_credit(chunks)?;
-                self.charge(cx, chunks);
+                self.charge(cx, chunks)?;
                 self.pass_turn(cx, Run::Messages);
             }
             (None, Some(_)) => {
-                self.check_credit(chunks)?;
+                self.charge(cx, chunks)?;
                 let arrival = self.new_arrival(cx, Content::Tombstone, 0)?;
-                self.charge(cx, chunks);
                 self.keep_early(cx, arrival, Run::Messages, id)?;
             }
         }

@@ -9,7 +9,7 @@ use cambric_hal::Error;
 use super::Context;
 use crate::handles::{OpId, TransferId};
 use crate::matching::Class;
-use crate::operation::{Counted, OpFlags, OperationKind, Place};
+use crate::operation::{Counted, Op, OpFlags, OperationKind, Place};
 use crate::protocol::transfer::{Bytes, Stage};
 
 impl Context<'_> {
@@ -87,17 +87,26 @@ impl Context<'_> {
         record.op.some().inspect(|&op| self.pools.ops[op].transfer = TransferId::NONE)
     }
 
-    /// Reports an operation of this kind that has succeeded, and is on no list.
+    /// Reports an operation of this kind that has succeeded and is on no list, once `fill` has
+    /// had its record.
     #[inline(always)]
-    pub(in crate::protocol) fn succeed(&mut self, op: OpId, kind: OperationKind) {
-        const NOT_PLAIN: OpFlags = OpFlags::QUIET
-            .union(OpFlags::SILENT)
-            .union(OpFlags::DEADLINE)
-            .union(OpFlags::HOLDS_SOURCE)
-            .union(OpFlags::INTRICATE);
-        if self.pools.ops[op].has(NOT_PLAIN) {
+    pub(in crate::protocol) fn succeed(
+        &mut self,
+        op: OpId,
+        kind: OperationKind,
+        fill: impl FnOnce(&mut Op),
+    ) {
+        let record = &mut self.pools.ops[op];
+        fill(record);
+        if record.has(OpFlags::NOT_PLAIN) {
             return self.reborrow().finish(op, Ok(()));
         }
+        record.mark_finished();
+        self.queue_success(op, kind);
+    }
+
+    #[inline]
+    pub(super) fn queue_success(&mut self, op: OpId, kind: OperationKind) {
         self.pools.ops.queue(op, kind, &self.endpoint.reporting);
         self.count(kind.counted(), true);
     }
@@ -119,6 +128,7 @@ impl Context<'_> {
         if is_silent || (error.is_none() && record.has(OpFlags::QUIET)) {
             drop(self.pools.ops.release(op).buffer.take());
         } else {
+            record.mark_finished();
             self.pools.ops.queue(op, kind, &self.endpoint.reporting);
         }
         if !is_silent {

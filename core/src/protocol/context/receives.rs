@@ -12,11 +12,12 @@ use super::bytes::fill;
 use crate::address::ContactFlags;
 use crate::features::BULK;
 use crate::handles::{ArrivalId, ContactId, OpId, Peer};
+use crate::hint::rarely;
 use crate::matching::{Class, Content, Filter, Standing};
 use crate::memory::Cursor;
 use crate::operation::{Contributors, Detail, Op, OpFlags, OperationKind, Quota};
 use crate::protocol::pools::Pools;
-use crate::wire::Envelope;
+use crate::wire::{Envelope, Label};
 
 impl Context<'_> {
     #[inline(always)]
@@ -59,27 +60,53 @@ impl Context<'_> {
         );
     }
 
-    /// Takes the receive, or the piece of a multi-receive, that a message goes into.
+    /// Completes the oldest receive with a whole message, if that is a plain one and wants it.
+    /// `accepted` is called first, so that little has to be kept across the copy.
     #[inline(always)]
+    pub(in crate::protocol) fn try_deliver(
+        &mut self,
+        source: ContactId,
+        sender: Peer,
+        label: Label,
+        payload: View<'_>,
+        accepted: impl FnOnce(),
+    ) -> bool {
+        let (ops, class) = (&mut self.pools.ops.records, Class::of_message(label.tag()));
+        let Some((op, record)) = self.endpoint.matcher.first_posted(ops, class) else {
+            return rarely(false);
+        };
+        let link = record.link;
+        if !(Filter::of(record).accepts(label.tag, source)
+            && record.try_complete(sender, label, payload, accepted))
+        {
+            return rarely(false);
+        }
+        self.endpoint.matcher.pass_first(ops, class, link);
+        self.queue_success(op, OperationKind::Receive);
+        true
+    }
+
+    /// Takes the receive, or the piece of a multi-receive, that a message goes into.
+    #[inline]
     pub(in crate::protocol) fn take_receive(
         &mut self,
         source: ContactId,
         envelope: &Envelope,
     ) -> Option<OpId> {
-        let (class, tag) = (Class::of_message(envelope.tag), envelope.tag.unwrap_or(0));
-        let op = self.find_posted(class, tag, source)?;
-        if self.pools.ops[op].kind != OperationKind::Receive {
-            cold_path();
-            return self.reborrow().take_from(op, tag, source, envelope.len);
-        }
-        self.unpost(class, op);
-        Some(op)
+        let (class, tag) = (Class::of_message(envelope.label.tag()), envelope.label.tag);
+        self.endpoint.matcher.first_posted(&mut self.pools.ops.records, class)?;
+        self.reborrow().search_receives(class, tag, source, envelope.len)
     }
 
-    /// Goes on from a posted operation that is no plain receive.
     #[inline(never)]
-    fn take_from(&mut self, mut op: OpId, tag: u64, source: ContactId, len: u64) -> Option<OpId> {
-        let class = Class::of(&self.pools.ops[op]);
+    fn search_receives(
+        &mut self,
+        class: Class,
+        tag: u64,
+        source: ContactId,
+        len: u64,
+    ) -> Option<OpId> {
+        let mut op = self.find_posted(class, tag, source)?;
         // A multi-receive that is out of pieces is passed over. If the message waited instead, a
         // later one could overtake it into a receive that accepts both.
         let mut has_passed_over = false;
@@ -102,40 +129,52 @@ impl Context<'_> {
         }
     }
 
-    /// Tells a receive which message it has.
-    #[inline(always)]
-    pub(in crate::protocol) fn label(&mut self, op: OpId, sender: Peer, envelope: &Envelope) {
-        let record = &mut self.pools.ops[op];
-        if record.source == ContactId::NONE {
-            record.peer = sender;
-        }
-        record.tag = envelope.tag.unwrap_or(0);
-        record.len = envelope.len;
-        record.set_data(envelope.data);
-    }
-
-    /// Gives a labelled receive all of its bytes, and completes it.
-    #[inline(always)]
-    pub(in crate::protocol) fn deliver(&mut self, op: OpId, payload: View<'_>) {
-        match self.pools.ops[op].buffer.room_for(payload.len()) {
-            Some(mut room) => _ = room.copy_from(payload),
-            None => self.reborrow().fill_awkwardly(op, payload),
-        }
-        self.succeed(op, OperationKind::Receive);
-    }
-
-    /// Fills a piece, a list, opaque memory, or a buffer that is too short.
+    /// Gives a receive that is on no list a message, all of which is `payload`, and completes it.
     #[inline(never)]
-    fn fill_awkwardly(&mut self, op: OpId, payload: View<'_>) {
+    pub(in crate::protocol) fn deliver(
+        &mut self,
+        op: OpId,
+        sender: Peer,
+        label: Label,
+        payload: View<'_>,
+    ) {
         let Pools { ops, bounce, .. } = self.pools;
+        if ops[op].try_complete(sender, label, payload, || ()) {
+            return self.queue_success(op, OperationKind::Receive);
+        }
+        ops[op].label(sender, label, payload.len() as u64);
         if let Err(error) = fill(ops, bounce, op, 0, payload, &Cursor::default()) {
             ops[op].fail(error);
         }
         self.note_truncation(op);
+        self.finish(op, Ok(()));
     }
 
-    /// Copies a stored message's eager bytes, which start at `prefix`, into a receive.
+    /// As [`deliver`](Self::deliver), for a message that has been stored.
     #[inline(always)]
+    pub(in crate::protocol) fn deliver_stored(
+        &mut self,
+        op: OpId,
+        sender: Peer,
+        envelope: &Envelope,
+        arrival: ArrivalId,
+    ) {
+        let Pools { ops, payloads, arrivals, .. } = self.pools;
+        let (record, len) = (&mut ops[op], envelope.len as usize);
+        if payloads
+            .contiguous(&arrivals[arrival].stored, len)
+            .is_some_and(|it| record.try_complete(sender, envelope.label, it.into(), || ()))
+        {
+            return self.queue_success(op, OperationKind::Receive);
+        }
+        cold_path();
+        record.label(sender, envelope.label, envelope.len);
+        let mut cx = self.reborrow();
+        cx.fill_from_store(op, arrival, 0, len);
+        cx.finish(op, Ok(()));
+    }
+
+    /// Copies a stored message's eager bytes, which start at `prefix`, into a labelled receive.
     pub(in crate::protocol) fn fill_from_store(
         &mut self,
         op: OpId,
@@ -143,16 +182,6 @@ impl Context<'_> {
         prefix: usize,
         len: usize,
     ) {
-        let Pools { ops, payloads, arrivals, .. } = self.pools;
-        let stored = payloads.contiguous(&arrivals[arrival].stored, len).filter(|_| prefix == 0);
-        match stored.zip(ops[op].buffer.room_for(len)) {
-            Some((bytes, mut room)) => _ = room.copy_from(bytes.into()),
-            None => self.reborrow().fill_from_chunks(op, arrival, prefix, len),
-        }
-    }
-
-    #[inline(never)]
-    fn fill_from_chunks(&mut self, op: OpId, arrival: ArrivalId, prefix: usize, len: usize) {
         let Pools { ops, payloads, arrivals, bounce, .. } = self.pools;
         let (cursor, mut offset) = (Cursor::default(), 0);
         for view in payloads.views(&arrivals[arrival].stored, prefix) {
@@ -236,11 +265,11 @@ impl Context<'_> {
         let Some(op) = self.take_piece(OperationKind::Immediate, OpFlags::DATA) else {
             return false;
         };
-        let record = &mut self.pools.ops[op];
-        record.peer = sender;
-        record.data = data;
-        record.len = len;
-        self.succeed(op, OperationKind::Immediate);
+        self.succeed(op, OperationKind::Immediate, |record| {
+            record.peer = sender;
+            record.data = data;
+            record.len = len;
+        });
         true
     }
 

@@ -147,12 +147,16 @@ impl Engine {
         let op = operation.id();
         let start =
             access.ok().and_then(|access| self.try_access(link, &post, &access, &mut buffer, copy));
-        self.fill(op, &post, buffer);
+        if let Some(Start::Done(Ok(fetched))) = start {
+            self.context(post.endpoint).succeed(op, post.kind, |record| {
+                post.fill(record, buffer);
+                record.set_data(fetched);
+            });
+            return Ok(operation);
+        }
+        post.fill(&mut self.pools.ops[op], buffer);
         match (access, start.unwrap_or(Start::Held)) {
-            (_, Start::Done(Ok(fetched))) => {
-                self.pools.ops[op].set_data(fetched);
-                self.context(post.endpoint).succeed(op, post.kind);
-            }
+            (_, Start::Done(Ok(_))) => {}
             (Ok(access), Start::Requested(sent)) => {
                 self.await_answer(link, op, access, sent, post.options)
             }

@@ -40,7 +40,7 @@ impl Engine {
             Ok(posted) => posted,
             Err(error) => return Err(Refused { error, buffer }),
         };
-        self.fill(batch.id(), &post, buffer);
+        post.fill(&mut self.pools.ops[batch.id()], buffer);
         self.pools
             .ops
             .check(batch.id(), options)
@@ -124,7 +124,7 @@ impl Engine {
             target.post(OperationKind::Write, room, options),
         );
         let op = self.acquire(&post)?.id();
-        self.fill(op, &post, Buffer::empty());
+        post.fill(&mut self.pools.ops[op], Buffer::empty());
         self.pools.ops[op].set_detail(Detail::Child { parent, start, room });
         if let Some(children) = self.pools.ops[parent.id()].children() {
             *children += 1;

@@ -4,6 +4,7 @@ use cambric_hal::{Address, Error, LandingQueue};
 
 use super::Engine;
 use crate::handles::{Endpoint, EndpointId, TransferId};
+use crate::hint::likely;
 use crate::operation::NO_QUEUE;
 use crate::protocol::endpoint::{EndpointState, Life};
 use crate::protocol::options::EndpointKind;
@@ -42,7 +43,7 @@ impl Engine {
     #[inline(always)]
     pub(crate) fn posting(&mut self, endpoint: Endpoint) -> Result<EndpointId, Error> {
         let state = self.endpoint(endpoint)?;
-        if state.life == Life::Enabled { Ok(endpoint.id()) } else { Err(state.refusal()) }
+        if likely(state.life == Life::Enabled) { Ok(endpoint.id()) } else { Err(state.refusal()) }
     }
 
     /// Finishes an endpoint whose device has been dropped, and so holds nothing.

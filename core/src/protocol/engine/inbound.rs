@@ -1,29 +1,24 @@
 //! Takes what a device reports, and hands each packet to its connection.
 
 use cambric_hal::{
-    Address, Capabilities, Device, Error, Incarnation, Incident, Landed, Path, PeerFault, PeerSlot,
-    Sink, Token, Verdict, View, ViewMut,
+    Address, Capabilities, Device, Error, Incarnation, Incident, Instant, Landed, Path, PeerFault,
+    PeerSlot, Sink, Token, Verdict, View, ViewMut,
 };
 
 use super::Engine;
 use super::table::living;
 use crate::features::RDMA;
 use crate::handles::{ConnectionId, EndpointId, TransferId};
+use crate::hint::{likely, rarely};
 use crate::protocol::connection::{Actions, Handled, Reject, State, through_stack};
 use crate::protocol::context::{Context, NO_MEMORY};
 use crate::protocol::transfer::Stage;
-use crate::wire::{Body, Compact, Control, Packet, Stamp, parse_data_header};
+use crate::wire::{Body, Control, Label, Packet, Stamp, parse_data_header};
 
 const SENDER_UNAWARE: Error = Error::Unsupported(
     "messages from a peer that ignores zero-copy receive, as libfabric does before 1.22 or with \
      tags, atomics or ordering",
 );
-
-/// The engine, as one endpoint's device sees it.
-struct Inbound<'a> {
-    engine: &'a mut Engine,
-    endpoint: EndpointId,
-}
 
 impl Engine {
     /// Takes what a device has to report.
@@ -32,9 +27,11 @@ impl Engine {
         &mut self,
         link: &mut impl Device,
         endpoint: EndpointId,
+        now: Instant,
         budget: usize,
     ) {
-        link.poll(self.pools.now, budget, &mut Inbound { engine: self, endpoint });
+        self.polled = endpoint;
+        link.poll(now, budget, self);
     }
 
     /// The connection in a slot, unless the device has named one that is not its own.
@@ -50,18 +47,35 @@ impl Engine {
         (record.endpoint == endpoint && record.loan.holds > 0).then_some(TransferId(token.0))
     }
 
-    #[inline(always)]
-    fn on_packet(&mut self, endpoint: EndpointId, from: PeerSlot, packet: View<'_>) -> Verdict {
+    /// Gives a packet to its connection, if it is a message that can be delivered at once.
+    #[inline(never)]
+    fn try_deliver(&mut self, from: PeerSlot, packet: View<'_>) -> bool {
         self.pools.agenda.has_packets = true;
-        let connection = self.connections.at_mut(from.0).filter(|it| it.endpoint == endpoint);
-        let (Some(connection), Some((message, payload))) = (connection, Compact::parse(packet))
-        else {
+        let Some((label, payload)) = Label::parse_compact(packet) else { return rarely(false) };
+        let connection = match self.connections.at_mut(from.0) {
+            Some(connection) if connection.endpoint == self.polled => connection,
+            _ => return rarely(false),
+        };
+        let mut cx = Context { endpoint: &mut self.endpoints[self.polled], pools: &mut self.pools };
+        likely(connection.try_deliver(&mut cx, label, payload)) && {
+            cx.endpoint.count_received(payload.len());
+            true
+        }
+    }
+
+    #[inline(never)]
+    fn on_packet(&mut self, endpoint: EndpointId, from: PeerSlot, packet: View<'_>) -> Verdict {
+        let Some((label, payload)) = Label::parse_compact(packet) else {
             return self.on_v4_packet(endpoint, from, packet);
+        };
+        let Some(connection) = self.connections.at_mut(from.0).filter(|it| it.endpoint == endpoint)
+        else {
+            return self.reject_packet(endpoint, None, Reject::Drop);
         };
         // A connection has given credit only while it is established, so that needs no test here.
         let mut cx = Context { endpoint: &mut self.endpoints[endpoint], pools: &mut self.pools };
         cx.endpoint.count_received(payload.len());
-        match connection.on_compact(&mut cx, message, payload) {
+        match connection.on_compact(&mut cx, label, payload) {
             Ok(()) => Verdict::Taken,
             Err(reject) => self.reject_packet(endpoint, Some(ConnectionId(from.0)), reject),
         }
@@ -207,25 +221,29 @@ impl Engine {
     }
 }
 
-impl Sink for Inbound<'_> {
+impl Sink for Engine {
     fn accept(&mut self, path: &Path) -> Option<PeerSlot> {
-        let id = self.engine.admit(self.endpoint, Address::new(*path))?;
-        self.engine.connections[id].slot.is_open = true;
+        let id = self.admit(self.polled, Address::new(*path))?;
+        self.connections[id].slot.is_open = true;
         Some(PeerSlot(id.0))
     }
 
     #[inline(always)]
     fn packet(&mut self, from: PeerSlot, packet: View<'_>) -> Verdict {
-        self.engine.on_packet(self.endpoint, from, packet)
+        if likely(self.try_deliver(from, packet)) {
+            Verdict::Taken
+        } else {
+            self.on_packet(self.polled, from, packet)
+        }
     }
 
     fn unidentified(&mut self, packet: View<'_>) -> Verdict {
         let packet = Packet::parse(packet).filter(|_| RDMA);
         let sender = packet.as_ref().and_then(Packet::sender);
-        let id = sender.and_then(|sender| self.engine.connection_for(self.endpoint, &sender));
+        let id = sender.and_then(|sender| self.connection_for(self.polled, &sender));
         match packet {
             Some(Packet { body: Body::Trigger, .. }) if id.is_none() => Verdict::Taken,
-            _ => self.engine.dispatch(self.endpoint, id, packet.as_ref()),
+            _ => self.dispatch(self.polled, id, packet.as_ref()),
         }
     }
 
@@ -237,8 +255,8 @@ impl Sink for Inbound<'_> {
         len: usize,
         fill: impl FnOnce(ViewMut<'_>) -> usize,
     ) {
-        let engine = &mut *self.engine;
-        let target = engine.in_slot(self.endpoint, from).and_then(|id| {
+        let (endpoint, engine) = (self.polled, self);
+        let target = engine.in_slot(endpoint, from).and_then(|id| {
             let (stamp, recv_id, start) = parse_data_header(header)?;
             let at = start
                 .checked_add(offset as u64)
@@ -254,17 +272,17 @@ impl Sink for Inbound<'_> {
             None => through_stack(len, fill, |_| {}),
         };
         engine.pools.agenda.has_packets = true;
-        let stats = &mut engine.endpoints[self.endpoint].stats;
+        let stats = &mut engine.endpoints[endpoint].stats;
         stats.packets_received += u64::from(offset == 0 && filled > 0);
         stats.bytes_received += filled as u64;
     }
 
     fn immediate(&mut self, from: PeerSlot, data: u32, len: usize) -> Verdict {
-        let Some(id) = self.engine.in_slot(self.endpoint, from).filter(|_| RDMA) else {
+        let Some(id) = self.in_slot(self.polled, from).filter(|_| RDMA) else {
             return Verdict::Taken;
         };
-        self.engine.confirm(id);
-        let (connection, mut cx) = self.engine.connection(id);
+        self.confirm(id);
+        let (connection, mut cx) = self.connection(id);
         let handled = match connection.state() {
             state if state.is_established() => {
                 connection.on_immediate(&mut cx, data.into(), len as u64)
@@ -276,38 +294,38 @@ impl Sink for Inbound<'_> {
             _ => Err(Reject::Drop),
         };
         handled.map_or_else(
-            |reject| self.engine.reject_packet(self.endpoint, Some(id), reject),
+            |reject| self.reject_packet(self.polled, Some(id), reject),
             |()| Verdict::Taken,
         )
     }
 
     fn done(&mut self, token: Token, result: Result<(), Error>) {
-        if let Some(transfer) = self.engine.held_by(self.endpoint, token) {
-            self.engine.on_device_done(transfer, result);
+        if let Some(transfer) = self.held_by(self.polled, token) {
+            self.on_device_done(transfer, result);
         }
     }
 
     fn landed(&mut self, token: Token, outcome: Result<Landed, Error>) {
-        if let Some(transfer) = self.engine.held_by(self.endpoint, token) {
-            self.engine.pools.agenda.has_packets = true;
-            self.engine.on_landed(transfer, outcome);
+        if let Some(transfer) = self.held_by(self.polled, token) {
+            self.pools.agenda.has_packets = true;
+            self.on_landed(transfer, outcome);
         }
     }
 
     fn down(&mut self, peer: PeerSlot, cause: Error) {
-        let Some(id) = self.engine.in_slot(self.endpoint, peer) else { return };
-        let (connection, mut cx) = self.engine.connection(id);
+        let Some(id) = self.in_slot(self.polled, peer) else { return };
+        let (connection, mut cx) = self.connection(id);
         connection.slot.is_open = false;
         connection.schedule(&mut cx);
         // A slot that we were about to close anyway says nothing of the next one.
         if !connection.slot.actions.contains(Actions::CLOSE) {
             connection.slot.actions.remove(Actions::OPEN);
-            self.engine.fail(id, cause);
+            self.fail(id, cause);
         }
     }
 
     fn count(&mut self, incident: Incident) {
-        let stats = &mut self.engine.endpoints[self.endpoint].stats;
+        let stats = &mut self.endpoints[self.polled].stats;
         *match incident {
             Incident::Retransmit => &mut stats.retransmits,
             Incident::NotReady => &mut stats.not_ready,

@@ -7,9 +7,10 @@ use super::posts::Post;
 use crate::handles::{EndpointId, OpId, Operation, Peer};
 use crate::memory::{Buffer, Refused};
 use crate::operation::{Counted, OpFlags, OperationKind, Options};
+use crate::protocol::context::Context;
 use crate::protocol::options::EndpointKind;
 use crate::protocol::transfer::Role;
-use crate::wire::{Compact, Protocol};
+use crate::wire::{Label, Protocol};
 
 /// What becomes of an inject that cannot leave at once.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -20,13 +21,18 @@ pub(crate) enum Patience {
 
 impl Engine {
     #[inline(always)]
-    fn try_send(&mut self, link: &mut impl Device, post: &Post, payload: View<'_>) -> bool {
-        let Some((connection, cx)) = self.open_way(post.endpoint, post.peer, &post.options) else {
-            return false;
-        };
-        let message = Compact { tag: post.tag, data: post.options.immediate() };
+    fn try_send(
+        &mut self,
+        link: &mut impl Device,
+        post: &Post,
+        payload: View<'_>,
+    ) -> Option<Context<'_>> {
+        let (connection, cx) = self.open_way(post.endpoint, post.peer, &post.options)?;
+        let label = Label::new(post.tag, post.options.immediate());
         cx.pools.agenda.wants_tick = true;
-        connection.try_send(&mut cx.endpoint.stats, link, message, payload, post.options.flags)
+        connection
+            .try_send(&mut cx.endpoint.stats, link, label, payload, post.options.flags)
+            .then_some(cx)
     }
 
     #[inline(always)]
@@ -45,12 +51,13 @@ impl Engine {
             Ok(operation) => operation,
             Err(error) => return Err(Refused { error, buffer }),
         };
-        let is_sent = buffer.is_flat() && self.try_send(link, &post, buffer.flat());
-        self.fill(operation.id(), &post, buffer);
-        if is_sent {
-            self.context(endpoint).succeed(operation.id(), OperationKind::Send);
+        if buffer.is_flat()
+            && let Some(mut cx) = self.try_send(link, &post, buffer.flat())
+        {
+            cx.succeed(operation.id(), OperationKind::Send, |record| post.fill(record, buffer));
         } else {
-            self.queue_send(link, operation.id(), &[], options)?;
+            post.fill(&mut self.pools.ops[operation.id()], buffer);
+            self.queue_send(link, operation.id(), &[], &{ options })?;
         }
         Ok(operation)
     }
@@ -70,9 +77,9 @@ impl Engine {
         let post =
             Post { endpoint, peer, kind: OperationKind::Send, tag, len: bytes.len(), options };
         if bytes.len() <= self.pools.limits.inject_bytes as usize
-            && self.try_send(link, &post, bytes.into())
+            && let Some(mut cx) = self.try_send(link, &post, bytes.into())
         {
-            self.context(endpoint).count(Counted::SENDS, true);
+            cx.count(Counted::SENDS, true);
             return Ok(());
         }
         self.queue_inject(link, Post { options: options.quiet(), ..post }, bytes, patience)
@@ -98,8 +105,8 @@ impl Engine {
             return Err(Error::Busy("room to send at once"));
         }
         let op = self.acquire(&post)?.id();
-        self.fill(op, &post, Buffer::empty());
-        Ok(self.queue_send(link, op, &[bytes], post.options)?)
+        post.fill(&mut self.pools.ops[op], Buffer::empty());
+        Ok(self.queue_send(link, op, &[bytes], &post.options)?)
     }
 
     #[inline(never)]
@@ -108,7 +115,7 @@ impl Engine {
         link: &mut impl Device,
         op: OpId,
         copy: &[&[u8]],
-        options: Options,
+        options: &Options,
     ) -> Result<(), Refused> {
         let (record, eager_bytes) = (&self.pools.ops[op], self.pools.limits.eager_bytes);
         let checked = match self.endpoints[record.endpoint].kind {
@@ -119,7 +126,7 @@ impl Engine {
         };
         let role = Role::Send { id: 0, protocol: Protocol::Eager, source: None };
         checked
-            .and_then(|()| self.queue(link, op, role, copy, &options))
+            .and_then(|()| self.queue(link, op, role, copy, options))
             .map_err(|error| self.refuse(op, error))
     }
 }

@@ -47,6 +47,8 @@ pub(crate) struct Engine {
     pub(crate) endpoints: Slab<EndpointState>,
     connections: Slab<Connection>,
     pub(crate) pools: Pools,
+    /// The endpoint whose device is reporting.
+    polled: EndpointId,
     forks: Forks,
     occupancy: Occupancy,
     timers: Timers,
@@ -81,6 +83,7 @@ impl Engine {
             endpoints: Slab::reserve(supply, limits.endpoints),
             connections: Slab::reserve(supply, limits.peers),
             pools: Pools::reserve(supply, limits, &secret),
+            polled: EndpointId::NONE,
             forks: Forks { count: &NO_FORKS, at_birth: 0 },
             occupancy: Occupancy::default(),
             timers: Timers::default(),

@@ -6,8 +6,9 @@ use super::Engine;
 use super::table::first_of;
 use crate::features::{BULK, CONNECTIONS, COUNTERS};
 use crate::handles::{ConnectionId, Counter, EndpointId, OpId, Operation, Peer, TransferId};
+use crate::hint::likely;
 use crate::memory::Buffer;
-use crate::operation::{Count, Detail, OpFlags, OperationKind, Options, Place, Quota};
+use crate::operation::{Count, Detail, Op, OpFlags, OperationKind, Options, Place, Quota};
 use crate::protocol::connection::Connection;
 use crate::protocol::context::{Context, NO_MEMORY};
 use crate::protocol::options::EndpointKind;
@@ -24,6 +25,20 @@ pub(super) struct Post {
     pub(super) options: Options,
 }
 
+impl Post {
+    /// Fills in a new record, which can be done after its packet has left.
+    #[inline(always)]
+    pub(super) fn fill(&self, record: &mut Op, buffer: Buffer) {
+        record.endpoint = self.endpoint;
+        record.peer = self.peer;
+        record.context = self.options.context;
+        record.tag = self.tag.unwrap_or(0);
+        record.data = self.options.data;
+        record.len = self.len as u64;
+        record.buffer.fill(buffer);
+    }
+}
+
 impl Engine {
     /// The connection that a post can use at once, if there is one.
     #[inline(always)]
@@ -34,11 +49,15 @@ impl Engine {
         options: &Options,
     ) -> Option<(&mut Connection, Context<'_>)> {
         let book = &self.pools.book;
-        let process = &book[book.contacts.get(peer.0)?.process];
+        let mut process = book.contacts.get(peer.0)?;
+        if !likely(process.process == peer.id()) {
+            process = &book[process.process];
+        }
         if options.flags.has(OpFlags::HELD_BACK)
             || process.untold.contains(endpoint)
             || self.is_inherited()
         {
+            core::hint::cold_path();
             return None;
         }
         let id = first_of(&self.connections, process.connection, endpoint)?;
@@ -46,7 +65,7 @@ impl Engine {
         Some((&mut self.connections[id], cx))
     }
 
-    /// Takes an outgoing operation's record. [`fill`](Self::fill) must follow.
+    /// Takes an outgoing operation's record. [`fill`](Post::fill) must follow.
     #[inline(always)]
     pub(super) fn acquire(&mut self, post: &Post) -> Result<Operation, Error> {
         let flags = post.options.record_flags() | OpFlags::of_tag(post.tag);
@@ -77,19 +96,6 @@ impl Engine {
         let Ok(process) = self.process_of(endpoint, peer) else { return false };
         let own = self.find(endpoint, process).map_or(0, |id| self.connections[id].posted());
         own < 16 && self.pools.transfers.posted - own > limit / 2
-    }
-
-    /// Fills in a new record, which can be done after its packet has left.
-    #[inline(always)]
-    pub(super) fn fill(&mut self, op: OpId, post: &Post, buffer: Buffer) {
-        let record = &mut self.pools.ops[op];
-        record.endpoint = post.endpoint;
-        record.peer = post.peer;
-        record.context = post.options.context;
-        record.tag = post.tag.unwrap_or(0);
-        record.data = post.options.data;
-        record.len = post.len as u64;
-        record.buffer.fill(buffer);
     }
 
     /// Refuses a post that cannot go to a peer. Unless it is deferred, this gives its connection.

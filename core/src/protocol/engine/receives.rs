@@ -1,20 +1,20 @@
 //! Posts receives of every kind, and pairs them with what has been stored.
 
-use core::hint::cold_path;
-
 use cambric_hal::{Device, Error, Landed};
 
 use super::Engine;
 use super::table::living;
-use crate::address::{AddressBook, ContactFlags};
+use crate::address::{AddressBook, Contact, ContactFlags};
 use crate::features::{BULK, RDMA};
 use crate::handles::{ArrivalId, Claim, ContactId, EndpointId, OpId, Operation, Peer, TransferId};
-use crate::matching::{Arrival, Class, Content, Filter, Match, Standing};
+use crate::hint::likely;
+use crate::matching::{Arrival, Class, Content, Filter, Match, Matcher, Standing};
 use crate::memory::{Buffer, Refused};
-use crate::operation::{Contributors, Detail, OpFlags, OperationKind, Options, Place, Quota};
+use crate::operation::{Contributors, Detail, Op, OpFlags, OperationKind, Options, Place, Quota};
 use crate::protocol::connection::{Connection, adopt, release_arrival, turn_away};
 use crate::protocol::context::{Context, NO_MEMORY};
 use crate::protocol::transfer::{Role, Stage};
+use crate::wire::Envelope;
 
 /// An unexpected message, seen without being received.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,19 +38,21 @@ impl Peeked {
         let Content::Message { envelope, received, .. } = &arrival.content else { return None };
         let (peer, is_whole) =
             (book.sender(arrival.source), *received == envelope.len && envelope.is_pushed());
-        Some(Self { peer, len: envelope.len, tag: envelope.tag, data: envelope.data, is_whole })
+        let Envelope { label, len, .. } = *envelope;
+        Some(Self { peer, len, tag: label.tag(), data: label.data(), is_whole })
     }
 }
 
 impl Engine {
     /// What a receive asks for, with its source's handle turned into a process.
-    #[inline(always)]
+    #[inline]
     fn filter(&self, endpoint: EndpointId, wanted: &Match) -> Result<Filter, Error> {
         let source =
             wanted.source().map_or(Ok(ContactId::NONE), |peer| self.process_of(endpoint, peer))?;
         Ok(Filter { tag: wanted.tag, ignore: wanted.ignore, source })
     }
 
+    /// Takes a receive's record, and says whether it has posted it too. It does if `waits` holds.
     #[inline(always)]
     fn new_receive(
         &mut self,
@@ -59,13 +61,15 @@ impl Engine {
         kind: OperationKind,
         buffer: Buffer,
         options: &Options,
-    ) -> Result<Operation, Refused> {
+        waits: impl FnOnce(&Op, &Matcher) -> bool,
+    ) -> Result<(Operation, bool), Refused> {
         let filter = match self.filter(endpoint, wanted) {
             Ok(filter) => filter,
             Err(error) => return Err(Refused { error, buffer }),
         };
-        let (flags, now) = (options.flags & OpFlags::QUIET | wanted.flags(), self.pools.now);
-        let Some((operation, op)) = self.pools.ops.acquire(Quota::Receives, kind, flags) else {
+        let (matcher, pools) = (&mut self.endpoints[endpoint].matcher, &mut self.pools);
+        let flags = options.flags & OpFlags::QUIET | wanted.flags();
+        let Some((operation, op)) = pools.ops.acquire(Quota::Receives, kind, flags) else {
             return Err(Refused { error: Error::Busy("receives"), buffer });
         };
         op.endpoint = endpoint;
@@ -74,9 +78,14 @@ impl Engine {
         op.context = options.context;
         op.tag = filter.tag;
         op.ignore = filter.ignore;
-        op.posted_at = now;
+        op.posted_at = pools.now;
         op.buffer.fill(buffer);
-        Ok(operation)
+        let waits = likely(waits(op, matcher));
+        if waits {
+            matcher.prepare(op, wanted.class);
+            matcher.append(&mut pools.ops.records, wanted.class, operation.id());
+        }
+        Ok((operation, waits))
     }
 
     /// Takes back a new operation, and hands its buffer to the caller.
@@ -100,11 +109,11 @@ impl Engine {
 
     /// Checks a new receive's buffer and options, and says whether it may start now.
     #[inline(never)]
-    fn arm_receive(&mut self, op: OpId, options: Options) -> Result<bool, Refused> {
+    fn arm_receive(&mut self, op: OpId, options: &Options) -> Result<bool, Refused> {
         let checked =
-            self.pools.ops[op].buffer.check(true).and_then(|()| self.pools.ops.check(op, &options));
+            self.pools.ops[op].buffer.check(true).and_then(|()| self.pools.ops.check(op, options));
         checked.map_err(|error| self.refuse(op, error))?;
-        Ok(self.arm(op, &options))
+        Ok(self.arm(op, options))
     }
 
     #[inline(always)]
@@ -115,45 +124,41 @@ impl Engine {
         buffer: Buffer,
         options: Options,
     ) -> Result<Operation, Refused> {
-        let is_plain = buffer.is_flat_and_writable() && !options.flags.has(OpFlags::TIMED);
-        let operation =
-            self.new_receive(endpoint, &wanted, OperationKind::Receive, buffer, &options)?;
-        if is_plain || self.arm_receive(operation.id(), options)? {
-            self.start_receive(endpoint, operation.id(), wanted.class);
+        let is_plain =
+            |op: &Op| op.buffer.is_flat_and_writable() && !options.flags.has(OpFlags::TIMED);
+        let is_at_hand = wanted
+            .source()
+            .is_none_or(|peer| self.pools.book.get(peer).is_ok_and(Contact::is_at_hand));
+        let waits = |op: &Op, matcher: &Matcher| {
+            is_plain(op) && is_at_hand && !matcher.has_unexpected(wanted.class)
+        };
+        let (operation, is_posted) =
+            self.new_receive(endpoint, &wanted, OperationKind::Receive, buffer, &options, waits)?;
+        let op = operation.id();
+        if is_posted {
+            self.pools.agenda.wants_tick |= wanted.source().is_some();
+        } else if is_plain(&self.pools.ops[op]) || self.arm_receive(op, &{ options })? {
+            self.match_or_post(endpoint, op, wanted.class);
         }
         Ok(operation)
     }
 
-    #[inline(always)]
-    fn start_receive(&mut self, endpoint: EndpointId, op: OpId, class: Class) {
-        let filter = Filter::of(&self.pools.ops[op]);
-        match self.context(endpoint).find_unexpected(class, filter) {
-            Some(arrival) => self.adopt(op, arrival),
-            None => self.wait_for_message(endpoint, op, class, filter.source),
-        }
-    }
-
-    #[inline(always)]
-    fn wait_for_message(
-        &mut self,
-        endpoint: EndpointId,
-        op: OpId,
-        class: Class,
-        source: ContactId,
-    ) {
-        self.endpoints[endpoint].matcher.post(&mut self.pools.ops.records, class, op);
-        if let Some(contact) = self.pools.book.contacts.at(source.0) {
-            self.pools.agenda.wants_tick = true;
-            if contact.connection.some().is_none() || !contact.has(ContactFlags::INSERTED) {
-                cold_path();
-                self.await_source(op);
-            }
-        }
-    }
-
-    /// Looks after a receive that is directed at a stranger, a name, or a peer with no connection.
     #[inline(never)]
+    fn match_or_post(&mut self, endpoint: EndpointId, op: OpId, class: Class) {
+        let filter = Filter::of(&self.pools.ops[op]);
+        if let Some(arrival) = self.context(endpoint).find_unexpected(class, filter) {
+            let (connection, mut cx) = self.origin_of(arrival);
+            return adopt(connection, &mut cx, op, arrival);
+        }
+        self.endpoints[endpoint].matcher.post(&mut self.pools.ops.records, class, op);
+        if filter.source != ContactId::NONE {
+            self.await_source(op);
+        }
+    }
+
+    /// Looks after a posted receive whose source may be a stranger, a name, or not connected.
     fn await_source(&mut self, op: OpId) {
+        self.pools.agenda.wants_tick = true;
         let (record, book) = (&mut self.pools.ops[op], &mut self.pools.book);
         // Whatever was inserted fails its receives if it is removed. Nothing else keeps a stranger.
         if !book[record.peer.id()].has(ContactFlags::INSERTED) {
@@ -226,12 +231,13 @@ impl Engine {
             Detail::MultiReceive { .. } => OperationKind::MultiReceive,
             _ => OperationKind::Peek,
         };
-        let operation = self.new_receive(endpoint, &wanted, kind, buffer, &options)?;
+        let operation =
+            self.new_receive(endpoint, &wanted, kind, buffer, &options, |_, _| false)?.0;
         let op = &mut self.pools.ops[operation.id()];
         op.len = 0;
         op.set_detail(detail);
         op.set_data((kind == OperationKind::Tally).then_some(wanted.tag));
-        if self.arm_receive(operation.id(), options)? {
+        if self.arm_receive(operation.id(), &options)? {
             self.start_any_receive(operation.id());
         }
         Ok(operation)
@@ -250,7 +256,6 @@ impl Engine {
         self.endpoints[endpoint].matcher.post(&mut self.pools.ops.records, class, op);
         self.match_posted(op);
         if self.is_posted(handle) && source != ContactId::NONE {
-            self.pools.agenda.wants_tick = true;
             self.await_source(op);
         }
     }
@@ -415,10 +420,11 @@ impl Engine {
         };
         let is_plain = buffer.is_flat_and_writable() && !options.flags.has(OpFlags::TIMED);
         let wanted = Match { class, ..Match::any_tag() };
-        let operation =
-            self.new_receive(endpoint, &wanted, OperationKind::Receive, buffer, &options)?;
+        let operation = self
+            .new_receive(endpoint, &wanted, OperationKind::Receive, buffer, &options, |_, _| false)?
+            .0;
         if !is_plain {
-            self.arm_receive(operation.id(), options)?;
+            self.arm_receive(operation.id(), &options)?;
         }
         self.pools.ops[operation.id()].flags.set(OpFlags::SILENT, discards);
         self.adopt(operation.id(), ArrivalId(claim.0.index()));
@@ -433,9 +439,9 @@ impl Engine {
         &mut self,
         link: &mut impl Device,
         endpoint: EndpointId,
-        wanted: Match,
+        wanted: &Match,
         buffer: Buffer,
-        options: Options,
+        options: &Options,
     ) -> Result<Operation, Refused> {
         let checked = Error::unsupported_if([
             (wanted.class != Class::Untagged, "a tag with zero-copy receive"),
@@ -451,8 +457,9 @@ impl Engine {
             return Err(Refused { error, buffer });
         }
         let len = buffer.len() as u64;
-        let operation =
-            self.new_receive(endpoint, &wanted, OperationKind::Receive, buffer, &options)?;
+        let operation = self
+            .new_receive(endpoint, wanted, OperationKind::Receive, buffer, options, |_, _| false)?
+            .0;
         let op = operation.id();
         self.arm_receive(op, options)?;
         let mut cx = self.context(endpoint);

@@ -8,6 +8,7 @@ use cambric_hal::{Address, Error, PeerFault, Route};
 use super::Engine;
 use crate::address::{Contact, ContactFlags};
 use crate::handles::{ConnectionId, ContactId, EndpointId, Peer};
+use crate::hint::rarely;
 use crate::matching::Origin;
 use crate::protocol::connection::{Actions, Connection, Dial};
 use crate::protocol::endpoint::Life;
@@ -34,12 +35,11 @@ pub(super) fn first_of(
     endpoint: EndpointId,
 ) -> Option<ConnectionId> {
     loop {
-        let connection = connections.at(id.0)?;
+        let Some(connection) = connections.at(id.0) else { return rarely(None) };
         if connection.endpoint == endpoint {
             return Some(id);
         }
-        core::hint::cold_path();
-        id = connection.sibling;
+        id = rarely(connection.sibling);
     }
 }
 

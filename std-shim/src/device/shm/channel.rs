@@ -4,14 +4,21 @@ use std::time::Instant;
 
 use cambric_core::storage::Table;
 use cambric_core::storage::bell::{Duty, Request};
-use cambric_core::storage::record_ring::{Front, LINE, Position, Reader, Record, Writer};
+use cambric_core::storage::record_ring::{
+    BODY, MARKED_LEN, Position, Reader, Record, Room, UNIT, Writer,
+};
 use cambric_hal::View;
 
 use super::chunks::Held;
-use super::copy::{claim, prefetch};
+use super::copy::{claim, prefetch, prefetch_line};
 use super::direct::Imports;
-use super::layout::{Inbox, Outbox};
+use super::layout::{Inbox, MAX_PACKET, Outbox};
 use super::tuner::Tuner;
+
+/// In a stream of the shortest records, how far ahead each end fetches lines. Any further, and the
+/// other end would take them back.
+const WRITE_AHEAD: u32 = 320;
+const READ_AHEAD: u32 = 128;
 
 /// How we learn of a peer's next record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,16 +31,8 @@ pub(super) enum Attention {
     Idle,
 }
 
-/// Why reading stopped.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Stop {
-    /// The ring is empty, or the budget is spent.
-    Done,
-    /// A packet was not taken, and stays.
-    Refused,
-    /// The peer has written nonsense.
-    Corrupt,
-}
+/// The peer has written nonsense.
+pub(super) struct Corrupt;
 
 #[derive(Debug)]
 pub(super) struct Channel {
@@ -51,8 +50,8 @@ pub(super) struct Channel {
     request: Request,
     /// The reader's position at the last review.
     reviewed: Position,
-    /// The reader's position when the writer last began a stretch.
-    heard: Position,
+    /// Whether nothing has been read since the last record was written.
+    is_streaming: bool,
     /// How far the peer had read when a packet was refused, until the caller is told of room.
     pub(super) refused_at: Option<Position>,
 }
@@ -72,32 +71,34 @@ impl Channel {
             attention: Attention::Idle,
             request: Request::default(),
             reviewed: 0,
-            heard: 0,
+            is_streaming: false,
             refused_at: None,
         }
     }
 
     /// Puts a packet in the ring, if there is known to be room.
     #[inline(always)]
-    pub(super) fn write(&mut self, header: &[u8], payload: View<'_>, marked: bool) -> bool {
+    pub(super) fn write(&mut self, header: &[u8], payload: View<'_>) -> bool {
         let len = header.len() + payload.len();
-        let Some(offset) = self.writer.reserve(&self.outbox.post, len) else { return false };
-        let mut body = self.outbox.body(offset, len);
-        body.copy_from(header.into());
+        let Some(room) = self.writer.reserve(&self.outbox.post, len) else { return false };
+        let mut body = self.outbox.body(room.offset, len);
+        // In the pieces that a compact header was stored in, or the loads would wait for the stores.
+        let (kind, rest) = header.split_at(header.len().min(4));
+        body.copy_from(kind.into());
+        body.reborrow().skip(kind.len()).copy_from(rest.into());
         body.skip(header.len()).copy_from(payload);
-        self.writer.publish(&self.outbox.post, len, marked);
-        if self.writer.begins_stretch(len) {
-            self.claim_if_streaming();
-        }
+        self.publish(room, false);
         true
     }
 
-    /// A peer that answers each packet is waiting on the next line, so that one is left to it.
-    #[cold]
-    #[inline(never)]
-    fn claim_if_streaming(&mut self) {
-        let before = std::mem::replace(&mut self.heard, self.reader.position());
-        if self.heard.wrapping_sub(before) <= LINE as u32 {
+    #[inline]
+    pub(super) fn publish(&mut self, room: Room, marked: bool) {
+        self.writer.publish(&self.outbox.post, room, marked);
+        // A peer that answers each packet is waiting on the next line, so that one is left to it.
+        if !std::mem::replace(&mut self.is_streaming, true) {
+        } else if room.is_one_unit() {
+            claim(self.outbox.body(room.offset + WRITE_AHEAD, 0));
+        } else if room.begins_stretch() {
             self.writer.claim_stretch(&self.outbox.post);
         }
     }
@@ -118,46 +119,58 @@ impl Channel {
         self.writer.refresh(&self.outbox.post, &self.inbox.post.control().consumed.0);
     }
 
-    /// Whether [`read`](Self::read) has anything to do.
-    #[inline(always)]
-    pub(super) fn has_records(&self) -> bool {
-        !self.reader.is_empty(&self.inbox.post)
+    #[inline]
+    pub(super) fn front(&self) -> Option<Record> {
+        self.reader.front(&self.inbox.post)
     }
 
-    /// Offers packets to `take` while `budget`, which is not zero, lasts. [`report`](Self::report)
-    /// must follow.
+    pub(super) fn has_records(&self) -> bool {
+        self.front().is_some()
+    }
+
+    /// Offers packets to `take`, from the `front` on, while `budget`, which is not zero, lasts.
+    /// [`report`](Self::report) must follow.
     #[inline(always)]
     pub(super) fn read(
         &mut self,
+        mut front: Record,
         budget: &mut usize,
         mut take: impl FnMut(View<'_>) -> bool,
-    ) -> Stop {
-        let Self { inbox, outbox, reader, .. } = self;
+    ) -> Result<(), Corrupt> {
         loop {
-            let (packet, after) = match reader.short_front(&inbox.post) {
-                Some(Front::Record(record)) => (inbox.body(record), reader.past(record)),
-                Some(_) => return Stop::Done,
-                None => match long_front(reader, inbox, outbox) {
-                    Ok((record, packet)) => (packet, reader.past(record)),
-                    Err(Front::Corrupt) => return Stop::Corrupt,
-                    Err(_) => return Stop::Done,
-                },
+            let (packet, len) = match front.len {
+                len @ ..=MAX_PACKET => (self.inbox.body(front), len),
+                _ => (self.pooled(front).ok_or(Corrupt)?, MARKED_LEN),
             };
             if !take(packet) {
-                return Stop::Refused;
+                return Ok(());
             }
-            *reader = after;
+            self.reader = self.reader.past(len);
             *budget -= 1;
-            if *budget == 0 {
-                return Stop::Done;
+            match self.front() {
+                Some(next) if *budget > 0 => front = next,
+                _ => return Ok(()),
+            }
+            if front.len <= UNIT - BODY {
+                prefetch_line(
+                    self.inbox.body(Record { offset: front.offset + READ_AHEAD, len: 0 }),
+                );
             }
         }
+    }
+
+    #[inline(never)]
+    fn pooled(&self, record: Record) -> Option<View<'_>> {
+        // Long packets take time, and their sender may be waiting for the last one's room.
+        self.reader.report(&self.outbox.post.control().consumed.0);
+        self.inbox.pooled(record).inspect(|&packet| prefetch(packet))
     }
 
     /// Starts to take the line that an answer would go in from the peer, who is watching it. That
     /// lasts about as long as dealing with a packet, and so the two overlap.
     #[inline(always)]
     pub(super) fn prepare_answer(&mut self) {
+        self.is_streaming = false;
         claim(self.outbox.body(self.writer.position(), 0));
     }
 
@@ -187,27 +200,6 @@ impl Channel {
             self.refused_at.take_if(|&mut at| at != read_up_to).is_some()
         }
     }
-}
-
-/// The next record and its packet, where that is not a short one.
-#[inline(always)]
-fn long_front<'a>(
-    reader: &mut Reader,
-    inbox: &'a Inbox,
-    outbox: &Outbox,
-) -> Result<(Record, View<'a>), Front> {
-    let mut front = reader.front(&inbox.post);
-    if front == Front::Skipped {
-        front = reader.front(&inbox.post);
-    }
-    let Front::Record(record) = front else { return Err(front) };
-    let packet = inbox.packet(record).ok_or(Front::Corrupt)?;
-    if record.marked {
-        // Long packets take time, and their sender may be waiting for the last one's room.
-        reader.report(&outbox.post.control().consumed.0);
-        prefetch(packet);
-    }
-    Ok((record, packet))
 }
 
 /// The channels, by slot.

@@ -8,7 +8,6 @@
 use cambric_hal::{View, ViewMut};
 
 /// How far ahead lines are fetched from the other core, so that many are on their way at once.
-#[cfg(target_arch = "x86_64")]
 const AHEAD: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,21 +59,22 @@ unsafe fn stream_avx(to: *mut u8, from: *const u8, len: usize) {
 }
 
 /// Starts to fetch the front of a packet, so that its header and payload arrive together.
-#[cfg(target_arch = "x86_64")]
-#[inline(always)]
+#[inline]
 pub(super) fn prefetch(packet: View<'_>) {
+    (0..packet.len().min(AHEAD)).step_by(64).for_each(|at| prefetch_line(packet.skip(at)));
+    prefetch_line(packet.skip(packet.len().min(AHEAD).saturating_sub(1)));
+}
+
+#[cfg(target_arch = "x86_64")]
+#[inline]
+pub(super) fn prefetch_line(line: View<'_>) {
     use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-    let start = packet.start().as_ptr();
-    let (mut line, end) = (start.map_addr(|at| at & !63), start.addr() + packet.len().min(AHEAD));
-    while line.addr() < end {
-        // SAFETY: every x86-64 processor has the instruction, and it never faults.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(line.cast()) };
-        line = line.wrapping_add(64);
-    }
+    // SAFETY: every x86-64 processor has the instruction, and it never faults.
+    unsafe { _mm_prefetch::<_MM_HINT_T0>(line.start().as_ptr().cast()) };
 }
 
 #[cfg(not(target_arch = "x86_64"))]
-pub(super) fn prefetch(_: View<'_>) {}
+pub(super) fn prefetch_line(_: View<'_>) {}
 
 /// Starts to take a line from the other core, to write it.
 #[cfg(target_arch = "x86_64")]

@@ -1,4 +1,4 @@
-//! Version 1 of the shared-memory layout, and every access to it.
+//! The shared-memory layout, and every access to it.
 //!
 //! An endpoint has one memory file: its bell, its pool of chunks, and a mailbox for each peer. A
 //! mailbox holds the ring *to* that peer and our own words about the ring *from* it. So only the
@@ -9,7 +9,7 @@ use std::ptr::NonNull;
 use std::sync::atomic::AtomicU32;
 
 use cambric_core::storage::bell::Bell;
-use cambric_core::storage::record_ring::{BODY, LINE, Lines, Record, SHORT};
+use cambric_core::storage::record_ring::{BODY, LINE, Lines, MARKED_LEN, Record, UNIT};
 use cambric_core::storage::{Hooks, Mailbox, MailboxConfig, Mailboxes};
 use cambric_hal::{Block, Error, Route, View, ViewMut};
 use rustix::io::Errno;
@@ -18,7 +18,7 @@ use crate::memory::System;
 use crate::memory::file::{Mapping, MemoryFile, os_error};
 use crate::memory::fork::unguard_mapping;
 
-pub(super) const VERSION: u16 = 1;
+pub(super) const VERSION: u16 = 2;
 pub(super) const MAX_PEERS: u32 = 1 << 18;
 pub(super) const MAX_PACKET: usize = (16 << 10) + Route::MAX_HEADER;
 pub(super) const RING: usize = 32 << 10;
@@ -45,7 +45,7 @@ struct BellLayout {
     words: [AtomicU32; (MAX_PEERS / u32::BITS) as usize],
 }
 
-/// What follows the ring in a mailbox.
+/// What comes before the ring in a mailbox.
 #[repr(C)]
 pub(super) struct Control {
     /// How far the owner has read the peer's ring.
@@ -56,7 +56,8 @@ pub(super) struct Control {
     pub(super) closed: Word,
 }
 
-const MAILBOX: usize = RING + size_of::<Control>();
+/// A record that starts near the end of the ring runs on past it.
+const MAILBOX: usize = size_of::<Control>() + RING + MAX_PACKET;
 const _: () = assert!(size_of::<BellLayout>() <= BELL && BODY + MAX_PACKET <= RING);
 
 #[inline(always)]
@@ -76,23 +77,23 @@ unsafe impl Send for Post {}
 impl Post {
     #[inline(always)]
     pub(super) fn control(&self) -> &Control {
-        // SAFETY: the words follow the ring. In a peer's mailbox they are only loaded.
-        unsafe { self.0.add(RING).cast().as_ref() }
+        // SAFETY: a mailbox starts with the words. In a peer's they are only loaded.
+        unsafe { self.0.cast().as_ref() }
     }
 
-    /// The start of the line at `offset`, which is forced to be one in the ring.
+    /// The start of the unit at `offset`, which is forced to be one in the ring.
     #[inline(always)]
-    fn line(&self, offset: u32) -> NonNull<u8> {
+    fn unit(&self, offset: u32) -> NonNull<u8> {
         // SAFETY: the mask keeps it inside.
-        unsafe { self.0.add(offset as usize & (RING - LINE)) }
+        unsafe { self.0.add(size_of::<Control>() + (offset as usize & (RING - UNIT))) }
     }
 
     /// The start of a record's bytes, if `len` of them fit.
     #[inline(always)]
     fn body(&self, offset: u32, len: usize) -> NonNull<u8> {
-        assert!(len <= SHORT || len <= RING - BODY - (offset as usize & (RING - LINE)));
-        // SAFETY: the body starts inside the line.
-        unsafe { self.line(offset).add(BODY) }
+        assert!(len <= MAX_PACKET);
+        // SAFETY: the body starts inside the unit.
+        unsafe { self.unit(offset).add(BODY) }
     }
 }
 
@@ -104,8 +105,8 @@ impl Lines for Post {
 
     #[inline(always)]
     fn words(&self, offset: u32) -> &[AtomicU32; 2] {
-        // SAFETY: a line is mapped and aligned. In a peer's mailbox the words are only loaded.
-        unsafe { self.line(offset).cast().as_ref() }
+        // SAFETY: a unit is mapped and aligned. In a peer's mailbox the words are only loaded.
+        unsafe { self.unit(offset).cast().as_ref() }
     }
 }
 
@@ -118,7 +119,7 @@ pub(super) struct Outbox {
 impl Outbox {
     #[inline(always)]
     pub(super) fn body(&mut self, offset: u32, len: usize) -> ViewMut<'_> {
-        // SAFETY: the bytes are inside our writable ring.
+        // SAFETY: the bytes are inside our writable mailbox.
         unsafe { ViewMut::from_raw(self.post.body(offset, len), len) }
     }
 }
@@ -168,17 +169,16 @@ impl Inbox {
 
     #[inline(always)]
     pub(super) fn body(&self, record: Record) -> View<'_> {
-        // SAFETY: the bytes are inside the peer's ring.
+        // SAFETY: the bytes are inside the peer's mailbox.
         unsafe { View::from_raw(self.post.body(record.offset, record.len), record.len) }
     }
 
-    /// The packet that a record holds or, if it is marked, points to in the peer's pool.
+    /// The packet in the peer's pool that a marked record points to.
     #[inline]
-    pub(super) fn packet(&self, record: Record) -> Option<View<'_>> {
-        if !record.marked {
-            return Some(self.body(record)).filter(|packet| packet.len() <= MAX_PACKET);
-        }
-        let Pointer { offset, len } = Pointer::from_bytes(self.body(record).read()?);
+    pub(super) fn pooled(&self, record: Record) -> Option<View<'_>> {
+        let mut body = self.body(Record { len: MARKED_LEN, ..record });
+        let Pointer { offset, len } =
+            Pointer::from_bytes(body.read().filter(|_| record.is_marked(&self.post))?);
         let pool = self.peer.as_ref()?.pool.start();
         // SAFETY: the whole pool is mapped.
         let packet = unsafe { View::from_raw(pool, POOL) }.skip(offset).take(len);
@@ -314,8 +314,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_version_1_layout_is_fixed() {
-        assert_eq!((VERSION, BELL, POOL, RING, MAX_PACKET), (1, 65536, 2_162_688, 32768, 16576));
+    fn the_layout_is_fixed() {
+        assert_eq!((VERSION, BELL, POOL, RING, MAX_PACKET), (2, 65536, 2_162_688, 32768, 16576));
         assert_eq!([offset_of!(BellLayout, asleep), offset_of!(BellLayout, words)], [4, 8]);
         assert_eq!([offset_of!(Control, request), offset_of!(Control, closed)], [128, 256]);
         assert_eq!(Pointer { offset: 0x0201, len: 0x0403 }.to_bytes(), [1, 2, 0, 0, 3, 4, 0, 0]);

@@ -105,7 +105,6 @@ impl Device for Shm {
         Route::new("shm", capabilities, MAX_PACKET)
     }
 
-    #[inline(always)]
     fn send(
         &mut self,
         peer: PeerSlot,
@@ -116,9 +115,11 @@ impl Device for Shm {
         self.send_packet(peer.0, header, payload)
     }
 
-    #[inline(always)]
     fn poll(&mut self, now: Instant, budget: usize, sink: &mut impl Sink) {
-        self.poll_rings(now, budget, sink);
+        if self.is_tick_due(now) {
+            self.tick(now, sink);
+        }
+        self.read_rings(budget, sink);
     }
 
     fn probe(&mut self, peer: PeerSlot) {

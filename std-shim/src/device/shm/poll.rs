@@ -8,7 +8,7 @@ use std::time::Duration;
 use cambric_hal::{Instant, PeerFault, PeerSlot, Sink, Verdict, Wait};
 
 use super::Shm;
-use super::channel::{Attention, Channel, Stop};
+use super::channel::{Attention, Channel};
 use super::layout::Inbox;
 
 /// How often the sockets and the watched peers are looked over.
@@ -51,11 +51,15 @@ impl Schedule {
 }
 
 impl Shm {
+    /// Whether a poll has more to do than [read the rings](Self::read_rings).
+    #[inline]
+    pub(crate) fn is_tick_due(&self, now: Instant) -> bool {
+        now >= self.schedule.next_tick
+    }
+
+    /// Reports packets, and nothing else.
     #[inline(always)]
-    pub(super) fn poll_rings(&mut self, now: Instant, mut budget: usize, sink: &mut impl Sink) {
-        if now >= self.schedule.next_tick {
-            self.tick(now, sink);
-        }
+    pub(crate) fn read_rings(&mut self, mut budget: usize, sink: &mut impl Sink) {
         if self.segment.bell().is_rung() {
             self.answer_bell();
         }
@@ -64,11 +68,10 @@ impl Shm {
         while let Some(&slot) = self.watched.get(index) {
             index += 1;
             let Some(channel) = self.channels.get_mut(slot) else { continue };
-            if !channel.has_records() {
-                continue;
-            }
+            let Some(front) = channel.front() else { continue };
             channel.prepare_answer();
-            let stop = channel.read(
+            let outcome = channel.read(
+                front,
                 &mut budget,
                 #[inline(always)]
                 |packet| sink.packet(PeerSlot(slot), packet) == Verdict::Taken,
@@ -76,10 +79,11 @@ impl Shm {
             if channel.report() {
                 self.ring(slot);
             }
-            if stop == Stop::Corrupt {
+            if outcome.is_err() {
                 self.distrust(slot);
             }
             if budget == 0 {
+                std::hint::cold_path();
                 return self.start_next_poll_at(index);
             }
         }
@@ -101,7 +105,7 @@ impl Shm {
 
     #[cold]
     #[inline(never)]
-    fn tick(&mut self, now: Instant, sink: &mut impl Sink) {
+    pub(super) fn tick(&mut self, now: Instant, sink: &mut impl Sink) {
         self.segment.bell().wake_up();
         (self.schedule.last_tick, self.schedule.next_tick) = (now, now + TICK);
         self.attend(sink);

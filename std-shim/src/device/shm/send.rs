@@ -1,7 +1,7 @@
 //! The way out: short packets in the peer's ring, long ones in chunks of the pool.
 
 use cambric_core::storage::bell::Duty;
-use cambric_core::storage::record_ring::LINE;
+use cambric_core::storage::record_ring::{LINE, MARKED_LEN};
 use cambric_hal::{Full, View};
 
 use super::Shm;
@@ -17,28 +17,25 @@ pub(super) const RING_PACKET: usize = 576;
 pub(super) const WIDE_POOL_PEERS: u32 = 128;
 
 impl Shm {
+    /// Puts a short packet in the ring, if the slot is open here and is known to have room.
     #[inline(always)]
+    pub(crate) fn try_write(&mut self, slot: u32, header: &[u8], payload: View<'_>) -> bool {
+        let Some(channel) = self.channels.get_mut(slot) else { return false };
+        if header.len() + payload.len() > RING_PACKET || !channel.write(header, payload) {
+            return false;
+        }
+        if channel.owes_ring() {
+            self.ring(slot);
+        }
+        true
+    }
+
     pub(super) fn send_packet(
         &mut self,
         slot: u32,
         header: &[u8],
         payload: View<'_>,
     ) -> Result<(), Full> {
-        let fits = |_: &&mut Channel| header.len() + payload.len() <= RING_PACKET;
-        let Some(channel) = self.channels.get_mut(slot).filter(fits) else {
-            return self.send_any(slot, header, payload);
-        };
-        if !channel.write(header, payload, false) {
-            return self.send_any(slot, header, payload);
-        }
-        if channel.owes_ring() {
-            self.ring(slot);
-        }
-        Ok(())
-    }
-
-    #[inline(never)]
-    fn send_any(&mut self, slot: u32, header: &[u8], payload: View<'_>) -> Result<(), Full> {
         assert!(
             header.len() + payload.len() <= MAX_PACKET,
             "a packet is longer than its route allows"
@@ -47,8 +44,7 @@ impl Shm {
             self.find_room(slot);
             self.try_send(slot, header, payload) || self.fall_back(slot, header, payload)
         };
-        // Even a refusal may have left the peer a record that says to skip.
-        if self.channels.get_mut(slot).is_some_and(Channel::owes_ring) {
+        if sent && self.channels.get_mut(slot).is_some_and(Channel::owes_ring) {
             self.ring(slot);
         }
         if sent { Ok(()) } else { Err(Full) }
@@ -59,11 +55,11 @@ impl Shm {
         let Some(channel) = self.channels.get_mut(slot) else { return false };
         let len = header.len() + payload.len();
         if len <= RING_PACKET {
-            return channel.write(header, payload, false);
+            return channel.write(header, payload);
         }
-        if channel.writer.reserve(&channel.outbox.post, Pointer::LEN).is_none() {
+        let Some(room) = channel.writer.reserve(&channel.outbox.post, MARKED_LEN) else {
             return false;
-        }
+        };
         let record = channel.writer.position();
         // The payload starts on a line, whatever the header's length.
         let padding = header.len().wrapping_neg() % LINE;
@@ -77,7 +73,9 @@ impl Shm {
         packet.copy_from(header.into());
         copy(packet.skip(header.len()), payload, stores);
         channel.tuner.count(len);
-        channel.write(&Pointer { offset, len }.to_bytes(), View::EMPTY, true)
+        channel.outbox.body(room.offset, Pointer::LEN).write(Pointer { offset, len }.to_bytes());
+        channel.publish(room, true);
+        true
     }
 
     /// Learns what the peer has read and, if that frees no chunk, what the others have.
@@ -121,7 +119,7 @@ impl Shm {
     /// Any other refusal ends when this peer reads.
     fn fall_back(&mut self, slot: u32, header: &[u8], payload: View<'_>) -> bool {
         let Some(channel) = self.channels.get_mut(slot) else { return false };
-        if channel.held.is_empty() && channel.write(header, payload, false) {
+        if channel.held.is_empty() && channel.write(header, payload) {
             return true;
         }
         if channel.refused_at.replace(channel.read_up_to()).is_none() {

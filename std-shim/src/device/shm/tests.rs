@@ -388,10 +388,14 @@ fn a_peer_that_scribbles_on_its_memory_harms_only_its_own_link() {
         c.dial(DIALLED, &b);
         settle(&mut c, &mut b);
         let channel = a.shm.channels.get_mut(0).unwrap();
-        for offset in (0..layout::RING as u32).step_by(64) {
-            let [stamp, len] = channel.outbox.post.words(offset);
-            stamp.store(layout::RING as u32 + offset + rng.u32(50..64), Ordering::Relaxed);
-            len.store(rng.u32(..) >> rng.u32(..32), Ordering::Relaxed);
+        for offset in (0..layout::RING as u32).step_by(32) {
+            let [stamp, _] = channel.outbox.post.words(offset);
+            stamp.store(
+                layout::RING as u32
+                    + offset
+                    + [rng.u32(..64), rng.u32(..1 << 15), (1 << 15) - 1][rng.usize(..3)],
+                Ordering::Relaxed,
+            );
             let pointer = rng.u64(..) & rng.u64(..) & 0xffff_003f_ffff;
             channel.outbox.body(offset, 8).copy_from(pointer.to_le_bytes().as_slice().into());
         }
