@@ -1,5 +1,6 @@
 //! The core's domain, with the kernel's memory, clock and devices.
 
+use std::collections::VecDeque;
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::time::Duration;
@@ -29,6 +30,8 @@ pub struct Domain {
     publisher: Publisher,
     pub(crate) waits: Waits,
     origin: fork::Origin,
+    /// What `open` has made, oldest first.
+    opened: VecDeque<ReadyEndpoint>,
 }
 
 impl Domain {
@@ -55,13 +58,33 @@ impl Domain {
             publisher: Publisher::default(),
             waits: Waits::default(),
             origin,
+            opened: VecDeque::new(),
         })
     }
 
     /// Opens and enables a reliable endpoint with an address vector and queues of its own.
+    ///
+    /// Those outlast the endpoint, so that its last completions can be taken. Once half the limit
+    /// on endpoints has been opened, this closes those of the oldest that has been closed.
     pub fn open(&mut self, config: &Config) -> Result<ReadyEndpoint, Error> {
         let device = self.open_device(config)?;
-        self.core.open_ready(device)
+        self.reclaim_oldest();
+        let ready = self.core.open_ready(device)?;
+        self.opened.push_back(ready);
+        Ok(ready)
+    }
+
+    fn reclaim_oldest(&mut self) {
+        let (limits, core) = (*self.core.limits(), &mut self.core);
+        if self.opened.len() >= limits.endpoints.min(limits.queues) as usize / 2
+            && let Some(at) = self.opened.iter().position(|it| core.device(it.endpoint).is_err())
+            && let Some(closed) = self.opened.remove(at)
+        {
+            // Each is refused if the user has closed it, or has bound it to another endpoint.
+            _ = core.close_address_vector(closed.addresses);
+            _ = core.close_completion_queue(closed.completions);
+            _ = core.close_event_queue(closed.events);
+        }
     }
 
     /// Opens a device, for an endpoint that you [open](cambric_core::Domain::open_endpoint) and

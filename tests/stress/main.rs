@@ -1,6 +1,7 @@
 //! Real processes under stress. `cargo test` runs a short slice, and `make stress` passes `--full`.
 //! With `--wide`, jobs have their full number of processes and the short slice's work.
-//! Words on the command line choose the scenarios whose names hold them.
+//! Words on the command line choose the scenarios whose names hold them. `--growth` counts
+//! instructions instead.
 //!
 //! Each scenario runs in a process of its own, which starts this program again for its peers.
 //! Growth is resident memory that no file on disk backs.
@@ -10,6 +11,7 @@ mod crowds;
 mod deaths;
 mod exhaustion;
 mod floods;
+mod growth;
 mod habits;
 mod scaling;
 mod station;
@@ -101,6 +103,8 @@ fn main() -> ExitCode {
             play(role, transport.parse().unwrap(), arguments);
             ExitCode::SUCCESS
         }
+        ["--growth", ref filters @ ..] => growth::compare_all(filters),
+        ["--load", name, size] => growth::run(name, size.parse().unwrap()),
         ref words => run_chosen(words),
     }
 }

@@ -55,6 +55,8 @@ bitflags::bitflags! {
         const DISPLACED = 1 << 5;
         /// Some of its immediates have been tallied.
         const TALLIED = 1 << 4;
+        /// Some operation was posted with its handle to wait for a trigger.
+        const DEFERRED = 1 << 6;
     }
 }
 

@@ -117,7 +117,7 @@ impl<D: Device> Domain<D> {
     /// Looks at the oldest unexpected message that `wanted` accepts.
     pub fn peek(&mut self, endpoint: Endpoint, wanted: Match) -> Result<Option<Peeked>, Error> {
         let index = self.engine.posting(endpoint)?;
-        Ok(self.engine.peek(index, &wanted, false).map(|(_, message)| message))
+        Ok(self.engine.peek(index, &wanted, false)?.map(|(_, message)| message))
     }
 
     /// Completes, as [`OperationKind::Peek`], once a message that `wanted` accepts has
@@ -140,7 +140,7 @@ impl<D: Device> Domain<D> {
         wanted: Match,
     ) -> Result<Option<(Claim, Peeked)>, Error> {
         let index = self.engine.posting(endpoint)?;
-        Ok(self.engine.peek(index, &wanted, true))
+        self.engine.peek(index, &wanted, true)
     }
 
     /// Receives a claimed message.

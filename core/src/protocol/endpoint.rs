@@ -79,6 +79,8 @@ pub(super) struct Registrations {
 pub(crate) struct EndpointState {
     pub(crate) handle: Endpoint,
     pub(crate) kind: EndpointKind,
+    /// Some failed operation may be untaken that no connection knows of, and that fences heed.
+    pub(super) has_stray_failures: bool,
     pub(crate) life: Life,
     pub(crate) vector: Option<u16>,
     pub(super) landing: Option<LandingQueue>,
@@ -105,6 +107,7 @@ indexed_by!(EndpointState, EndpointId);
 impl Default for EndpointState {
     fn default() -> Self {
         Self {
+            has_stray_failures: false,
             handle: Endpoint(Handle::NONE),
             kind: EndpointKind::Reliable,
             life: Life::Disabled,

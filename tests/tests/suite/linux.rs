@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 
 use cambric::memory::Shared;
 use cambric::{
-    Access, AccessFault, Address, Atomic, AtomicOp, Buffer, Config, Domain, Error, Event, Match,
-    Node, Options, RegionOptions, Transport,
+    Access, AccessFault, Address, Atomic, AtomicOp, Buffer, Config, Domain, Error, Event, Limits,
+    Match, Node, Options, RegionOptions, Transport,
 };
 use cambric_hal::Path;
 use cambric_tests::{LIMITS, Rig, assert_pattern, pattern};
@@ -114,6 +114,25 @@ fn a_mapped_region_is_reached_without_its_owner_until_it_is_revoked() {
     let returned = b.domain().revoke(region).unwrap();
     assert_eq!(write(8, pattern(2, LEN)).err(), Some(AccessFault::Key.into()));
     assert_pattern(&returned.into_vec()[8..], 1, LEN);
+}
+
+#[test]
+fn a_domain_opens_and_closes_endpoints_without_end() {
+    let mut domain = Domain::new().unwrap();
+    let kept = domain.open(&Config::new(Transport::Shm)).unwrap();
+    let (address, mut previous) = (domain.address(kept.endpoint).unwrap(), None);
+    for _ in 0..Limits::DEFAULT.queues + 100 {
+        let own = domain.open(&Config::new(Transport::Shm)).unwrap();
+        // A completion and an address are left behind each time.
+        domain.insert(own.addresses, &address).unwrap();
+        domain.receive(own.endpoint, Match::any_tag(), vec![0; 8], Options::new()).unwrap();
+        domain.close(own.endpoint, PATIENCE).unwrap();
+        if let Some(queue) = previous.replace(own.completions) {
+            assert_eq!(domain.has_completion(queue), Ok(true), "it was taken back too soon");
+        }
+    }
+    assert_eq!(domain.has_completion(kept.completions), Ok(false));
+    assert!(domain.stats(kept.endpoint).unwrap().receives.in_use < Limits::DEFAULT.endpoints);
 }
 
 #[test]

@@ -43,6 +43,7 @@ impl Connection {
         while let Some(arrival) = self.open_arrivals.front() {
             self.void_arrival(cx, ArrivalId(arrival));
         }
+        self.bequeath_failure(cx);
         // From here on, what it has stored is nobody's.
         self.handshake = Handshake::default();
         self.end_credit(cx);

@@ -5,7 +5,7 @@ use cambric_hal::Error;
 use super::Connection;
 use crate::handles::{OpId, Operation, Peer, TransferId};
 use crate::matching::chunks_for;
-use crate::operation::{Op, OpFlags};
+use crate::operation::{Op, OpFlags, OperationKind};
 use crate::protocol::context::Context;
 use crate::protocol::endpoint::Life;
 use crate::protocol::pools::Pools;
@@ -135,12 +135,34 @@ impl Connection {
         let record = &cx.pools.transfers[transfer];
         let is_fence = cx.pools.ops[record.op].has(OpFlags::FENCE);
         let is_untaken = |failure: Operation| cx.pools.ops.records.get(failure.0).is_some();
-        if is_fence && self.lanes.last_failure.is_some_and(is_untaken) {
+        let has_failed = is_fence && self.lanes.last_failure.is_some_and(is_untaken);
+        if has_failed || (is_fence && cx.endpoint.has_stray_failures && self.has_stray_failure(cx))
+        {
             self.lanes.doomed_after.get_or_insert(self.lanes.next_serial);
         }
         let is_fenced = is_fence || self.first_in(Lane::Fenced).is_some();
-        let lane = if is_fenced { Lane::Fenced } else { request_lane(record) };
+        let lane =
+            if is_fenced { Lane::Fenced } else { request_lane(&cx.pools.transfers[transfer]) };
         self.attach(cx, transfer, lane);
+    }
+
+    /// Whether an operation for this peer has failed elsewhere, and its completion is untaken.
+    #[cold]
+    fn has_stray_failure(&self, cx: &mut Context<'_>) -> bool {
+        use OperationKind::{Atomic, Fetch, Read, Send, Write};
+        let records = cx.pools.ops.records.iter().map(|(_, op)| op);
+        let mut failures = records
+            .filter(|op| op.endpoint == self.endpoint)
+            .filter(|op| matches!(op.kind, Send | Write | Read | Atomic | Fetch))
+            .filter(|op| op.error.is_some_and(|error| error != Error::Cancelled))
+            .peekable();
+        cx.endpoint.has_stray_failures = failures.peek().is_some();
+        failures.any(|op| cx.pools.book.stands_for(op.peer, self.contact))
+    }
+
+    /// The connection is ending, so the next must look for its failures itself.
+    pub(super) fn bequeath_failure(&mut self, cx: &mut Context<'_>) {
+        cx.endpoint.has_stray_failures |= self.lanes.last_failure.take().is_some();
     }
 
     /// Lets fenced transfers go, up to the next fence that has something ahead of it.

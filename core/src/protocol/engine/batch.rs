@@ -25,17 +25,18 @@ impl Engine {
     ) -> Result<Operation, Refused> {
         let mut peers = parts.clone().map(|part| part.peer);
         let peer = peers.next().filter(|&first| peers.all(|peer| peer == first));
-        let posted = self.check_batch(endpoint, parts.clone(), &buffer, options).and_then(|len| {
-            let post = Post {
-                endpoint,
-                peer: peer.unwrap_or(Peer::NONE),
-                kind: OperationKind::Write,
-                tag: None,
-                len,
-                options: *options,
-            };
-            Ok((self.acquire(&post)?, post))
-        });
+        let posted =
+            self.check_batch(endpoint, peer, parts.clone(), &buffer, options).and_then(|len| {
+                let post = Post {
+                    endpoint,
+                    peer: peer.unwrap_or(Peer::NONE),
+                    kind: OperationKind::Write,
+                    tag: None,
+                    len,
+                    options: *options,
+                };
+                Ok((self.acquire(&post)?, post))
+            });
         let (batch, post) = match posted {
             Ok(posted) => posted,
             Err(error) => return Err(Refused { error, buffer }),
@@ -75,6 +76,7 @@ impl Engine {
     fn check_batch<'a>(
         &mut self,
         endpoint: EndpointId,
+        only_peer: Option<Peer>,
         parts: impl Iterator<Item = Scatter<'a>>,
         buffer: &Buffer,
         options: &Options,
@@ -91,10 +93,16 @@ impl Engine {
             len = len.saturating_add(bytes.len());
             records += 1;
         }
-        let sends = self.pools.ops.usage(Quota::Sends);
+        let (sends, spare) =
+            (self.pools.ops.usage(Quota::Sends), self.pools.ops.usage(Quota::SpareSends));
+        // It leaves as many spare records as it takes, in case its own peer stops too.
+        let room = match only_peer.filter(|&it| self.is_crowded_out(endpoint, it, sends.limit)) {
+            Some(_) => sends.limit - sends.in_use + (spare.limit - spare.in_use) / 2,
+            None => sends.limit - sends.in_use,
+        };
         if records > u64::from(sends.limit) {
             return Err(Error::Limit("sends, of which a batch takes one and one for each part"));
-        } else if records > u64::from(sends.limit - sends.in_use) {
+        } else if records > u64::from(room) {
             return Err(Error::Busy("sends"));
         }
         Ok(len)
@@ -123,7 +131,11 @@ impl Engine {
             target.aim(Action::Write, room, Access::WRITE)?,
             target.post(OperationKind::Write, room, options),
         );
-        let op = self.acquire(&post)?.id();
+        // The batch has been checked as a whole, so any record will do.
+        let (ops, flags) = (&mut self.pools.ops, options.record_flags());
+        let mut take = |quota| Some(ops.acquire(quota, post.kind, flags)?.0.id());
+        let op =
+            take(Quota::Sends).or_else(|| take(Quota::SpareSends)).ok_or(Error::Busy("sends"))?;
         post.fill(&mut self.pools.ops[op], Buffer::empty());
         self.pools.ops[op].set_detail(Detail::Child { parent, start, room });
         if let Some(children) = self.pools.ops[parent.id()].children() {

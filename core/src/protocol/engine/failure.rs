@@ -250,7 +250,9 @@ impl Engine {
         self.for_each_endpoint(|engine, endpoint| {
             engine.context(endpoint).fail_directed(process, removed, |op| op.peer == peer);
         });
-        self.fail_deferred(removed, |op| op.peer == peer);
+        if self.pools.book[peer.id()].has(ContactFlags::DEFERRED) {
+            self.fail_deferred(removed, |op| op.peer == peer);
+        }
         self.pools.book.hold(process);
         self.pools.book.remove(peer.id());
         self.refresh_sender(process);

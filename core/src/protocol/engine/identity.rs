@@ -157,6 +157,23 @@ impl Engine {
         self.pools.book.let_go(former);
     }
 
+    /// Moves a name on to a successor that came to us before the name's user had been told. A
+    /// device without connections could not dial it, having one slot for its place.
+    pub(super) fn follow_restart(&mut self, peer: Peer) {
+        let book = &self.pools.book;
+        let Ok(name) = book.get(peer) else { return };
+        let former = &book[name.process];
+        if name.is_name()
+            && former.has(ContactFlags::TOLD)
+            && former.connection.some().is_none()
+            && let Some(resident) = book.resident(name.vector, name.address.identity())
+            && resident != name.process
+            && book[resident].is_present()
+        {
+            self.resolve_name(peer.id(), resident);
+        }
+    }
+
     /// Notes that a process is at its first path, and so that the last one there is not.
     fn settle(&mut self, process: ContactId) {
         let Some(former) = self.pools.book.settle(process) else { return };

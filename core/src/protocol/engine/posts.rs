@@ -92,7 +92,7 @@ impl Engine {
 
     /// Whether other peers hold most of a limit, while this one has little waiting. It may then have
     /// some of the spare records, so that a peer that has stopped holds up only its own operations.
-    fn is_crowded_out(&self, endpoint: EndpointId, peer: Peer, limit: u32) -> bool {
+    pub(super) fn is_crowded_out(&self, endpoint: EndpointId, peer: Peer, limit: u32) -> bool {
         let Ok(process) = self.process_of(endpoint, peer) else { return false };
         let own = self.find(endpoint, process).map_or(0, |id| self.connections[id].posted());
         own < 16 && self.pools.transfers.posted - own > limit / 2
@@ -110,6 +110,7 @@ impl Engine {
         } else if CONNECTIONS && self.endpoints[endpoint].kind == EndpointKind::Connected {
             self.endpoints[endpoint].paired_peer()?;
         }
+        self.follow_restart(peer);
         let process = self.process_of(endpoint, peer)?;
         if is_deferred {
             return Ok(None);
@@ -230,7 +231,10 @@ impl Engine {
                         connection.enqueue(&mut cx, transfer);
                         connection.schedule(&mut cx);
                     }
-                    outcome => self.context(endpoint).finish(op, outcome.map(drop)),
+                    outcome => {
+                        self.endpoints[endpoint].has_stray_failures = true;
+                        self.context(endpoint).finish(op, outcome.map(drop));
+                    }
                 }
             }
         }

@@ -103,6 +103,9 @@ impl Engine {
         }
         if options.flags.has(OpFlags::DEFERRED) {
             self.pools.agenda.hurry();
+            if let Some(contact) = self.pools.book.contacts.get_mut(self.pools.ops[op].peer.0) {
+                contact.flags.insert(ContactFlags::DEFERRED);
+            }
         }
         self.pools.ops.arm(op, options)
     }
@@ -378,23 +381,23 @@ impl Engine {
         endpoint: EndpointId,
         wanted: &Match,
         claims: bool,
-    ) -> Option<(Claim, Peeked)> {
-        let filter = self.filter(endpoint, wanted).ok()?;
+    ) -> Result<Option<(Claim, Peeked)>, Error> {
+        let filter = self.filter(endpoint, wanted)?;
         let mut cx = self.context(endpoint);
         let Some(arrival) = cx.find_unexpected(wanted.class, filter) else {
             // Until a name has been dialled, its messages cannot be told from others'.
             if self.pools.book.contacts.at(filter.source.0).is_some_and(|it| it.is_name()) {
                 _ = self.connect(endpoint, wanted.source);
             }
-            return None;
+            return Ok(None);
         };
         if claims {
             cx.unlist(arrival);
             cx.keep(arrival, Standing::Claimed);
         }
-        let mut peeked = Peeked::of(&cx.pools.arrivals[arrival], &cx.pools.book)?;
-        peeked.peer = wanted.source().unwrap_or(peeked.peer);
-        Some((Claim(cx.pools.arrivals.records.handle_of(arrival.0)), peeked))
+        let claim = Claim(cx.pools.arrivals.records.handle_of(arrival.0));
+        let peeked = Peeked::of(&cx.pools.arrivals[arrival], &cx.pools.book);
+        Ok(peeked.map(|it| (claim, Peeked { peer: wanted.source().unwrap_or(it.peer), ..it })))
     }
 
     /// Receives a claimed message. With `discards`, not even an error is reported.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use cambric_core::{Atomic, AtomicOp, Buffer, Error, Limits, Match, Options};
+use cambric_core::{Atomic, AtomicOp, Buffer, Error, Limits, Match, Options, Scatter};
 use cambric_hal_sim::Network;
 use cambric_tests::{LIMITS, Link, Node, Rig, Simulated, assert_pattern, pattern};
 
@@ -92,6 +92,23 @@ fn nor_do_injects_or_writes() {
             promptly(rig, || use_everything(&a, &healthy));
         });
     }
+}
+
+#[test]
+fn a_batch_for_a_healthy_peer_goes_while_a_stopped_one_holds_the_sends() {
+    on_each_link(|rig, _| {
+        let [a, stopped, healthy] = rig.nodes();
+        a.deliver(&stopped, 8);
+        stopped.pause(true);
+        let quiet = Options::new().quiet();
+        flood(rig, || a.try_send(a.peer(&stopped), Some(1), Buffer::empty(), quiet).map(drop));
+        let (peer, (region, remote)) = (a.peer(&healthy), healthy.expose(vec![0; 32]));
+        let part = |at| Scatter::new(at..at + 1, peer, (&remote, at as u64));
+        let parts = Vec::from_iter((0..32).map(part));
+        let posted = a.domain().scatter(a.endpoint, &parts, pattern(1, 32), Options::new());
+        a.outcome(posted.map_err(Error::from)).unwrap();
+        assert_pattern(&healthy.contents(region), 1, 32);
+    });
 }
 
 #[test]

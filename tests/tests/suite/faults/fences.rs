@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use cambric_core::{AccessFault, Error, Match, Options, RemoteRegion, Scatter};
+use cambric_core::{AccessFault, Error, Match, Options, PeerFault, RemoteRegion, Scatter};
 use cambric_tests::{Node, Rig};
 
+use super::outage;
 use crate::on_each_link;
 
 const DONE: u64 = 7;
@@ -68,6 +69,34 @@ fn so_it_does_after_an_inject_a_batch_a_deadline_or_a_range_that_is_plainly_wron
         rig.settle();
         network.heal(a.number, b.number);
         assert_eq!(expect_fenced(rig, &a, &b), Error::TimedOut);
+    });
+}
+
+#[test]
+fn so_it_does_after_a_write_that_failed_with_its_connection() {
+    on_each_link(|rig, network| {
+        let [a, b] = rig.nodes();
+        let (_, remote) = b.expose(vec![0; 8]);
+        a.reach(&b);
+        network.partition(a.number, b.number);
+        write(&a, &b, (&remote, 0), 8, Options::new());
+        outage(rig, network, &a, &b);
+        assert!(matches!(expect_fenced(rig, &a, &b), Error::Peer(_)));
+    });
+}
+
+#[test]
+fn so_it_does_after_a_triggered_write_that_could_not_start() {
+    on_each_link(|rig, network| {
+        let [a, b] = rig.nodes();
+        let ((_, remote), trigger) = (b.expose(vec![0; 8]), a.domain().open_counter().unwrap());
+        a.reach(&b);
+        network.partition(a.number, b.number);
+        a.inject(&b, 1, &[]);
+        outage(rig, network, &a, &b);
+        write(&a, &b, (&remote, 0), 8, Options::new().after(trigger, 0));
+        rig.settle();
+        assert_eq!(expect_fenced(rig, &a, &b), PeerFault::Lost.into());
     });
 }
 

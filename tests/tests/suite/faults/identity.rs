@@ -1,6 +1,6 @@
 //! A peer is one process, whatever its place and its names, and a handle belongs to one domain.
 
-use cambric_core::{Buffer, Error, Match, Options, Peer};
+use cambric_core::{Buffer, Error, Event, Match, Options, Peer};
 use cambric_hal_sim::Network;
 use cambric_tests::{LIMITS, Node, Rig};
 
@@ -105,6 +105,31 @@ fn five_hundred_clients_at_one_port_have_five_hundred_handles() {
 }
 
 #[test]
+fn a_name_follows_a_restart_but_its_user_is_told_first() {
+    on_each_link(|rig, network| {
+        for end in ENDS {
+            let [client, first] = rig.nodes();
+            let peer = name(&client, &first);
+            send(&client, peer, 1).unwrap();
+            first.await_unexpected(Match::tag(1));
+            let second = succeed(rig, network, first, end);
+            // Even a successor that speaks first does not take the name over unannounced.
+            ask(&second, &client);
+            let results = [2, 3, 4].map(|tag| {
+                let result = send(&client, peer, tag);
+                rig.run_for(timeout());
+                result
+            });
+            let told = results.iter().position(Result::is_err).expect("no operation failed");
+            let first_heard = second.await_unexpected(Match::any_tag()).tag.unwrap();
+            assert!(first_heard > 2 + told as u64, "{first_heard} came after {results:?}");
+            let restarted = Event::PeerRestarted { endpoint: client.endpoint, peer };
+            assert!(events(&client).contains(&restarted));
+        }
+    });
+}
+
+#[test]
 fn a_sender_that_is_named_afterwards_matches_under_every_handle() {
     on_each_link(|rig, _| {
         let [a, b] = rig.nodes();
@@ -175,5 +200,18 @@ fn another_domains_handles_are_stale() {
         );
         assert!(stale(domain.next_completion(a.completions)) && stale(domain.next_event(a.events)));
         assert!(!domain.cancel(receive));
+    });
+}
+
+#[test]
+fn a_peek_for_a_stale_handle_is_an_error_and_not_a_wait_for_ever() {
+    on_each_link(|rig, _| {
+        let [a, b] = rig.nodes();
+        let (foreign, removed) = (b.peer(&a), a.peer(&b));
+        a.domain().remove(removed).unwrap();
+        for wanted in [foreign, removed].map(|peer| Match::any_tag().from(peer)) {
+            assert_eq!(a.domain().peek(a.endpoint, wanted), Err(Error::Stale("peer")));
+            assert_eq!(a.domain().claim(a.endpoint, wanted).err(), Some(Error::Stale("peer")));
+        }
     });
 }
