@@ -171,9 +171,12 @@ impl Op {
         *self.queue_link() = QueueLink::default();
     }
 
-    /// Keeps the first error.
+    /// Keeps the first error, unless that is a truncation.
     pub(crate) fn fail(&mut self, error: Error) {
-        self.error.get_or_insert(error);
+        // A truncated receive holds the start of its message, which one that then fails may not.
+        if matches!(self.error, None | Some(Error::Truncated { .. })) {
+            self.error = Some(error);
+        }
         self.flags.insert(OpFlags::INTRICATE);
     }
 

@@ -9,7 +9,7 @@ use crate::address::{Contact, ContactFlags};
 use crate::event::Event;
 use crate::handles::{ConnectionId, ContactId, EndpointId, OpId, Peer};
 use crate::operation::{Contributors, Detail, Op, Place};
-use crate::protocol::connection::{Actions, Connection, State};
+use crate::protocol::connection::{Actions, Connection, Dial, State};
 use crate::protocol::endpoint::Life;
 use crate::trace::trace;
 use crate::wire::Control;
@@ -25,6 +25,9 @@ impl Engine {
         trace!("connection {} to host {} fails: {:?}", id.0, connection.remote.host_id, cause);
         let has_left =
             matches!(cause, Error::Peer(PeerFault::Closed | PeerFault::Dead | PeerFault::Reset));
+        let has_waited = |dial: Dial| dial.waited >= cx.endpoint.options.connect_timeout;
+        let is_turned_away = matches!(cause, Error::Peer(PeerFault::Closed | PeerFault::Reset))
+            && connection.dial.is_some_and(|dial| !dial.waited.is_zero() && has_waited(dial));
         match connection.state() {
             State::Closed { .. } => {
                 if connection.is_unsettled() {
@@ -34,6 +37,10 @@ impl Engine {
             }
             state if state.has_consent() && has_left => self.conclude(id),
             state if state.is_opening() && self.is_worth_redialling(id, cause) => self.back_off(id),
+            // A crowded peer hangs up on a caller too, and must not be taken for gone.
+            state if state.is_opening() && is_turned_away => {
+                self.give_up(id, PeerFault::Full.into())
+            }
             // From a device that means "dial again", which is now over.
             _ if matches!(cause, Error::Busy(_)) => self.give_up(id, PeerFault::Unreachable.into()),
             _ => self.give_up(id, cause),

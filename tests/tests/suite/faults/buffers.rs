@@ -216,3 +216,17 @@ fn a_domain_that_is_dropped_or_forgotten_mid_read_frees_nothing_in_use() {
         });
     }
 }
+
+#[test]
+fn a_short_receive_whose_sender_gives_up_does_not_claim_to_hold_the_start() {
+    on_each_link(|rig, network| {
+        let [a, b] = rig.nodes();
+        let send = a.send(&b, 1, pattern(1, 100_000));
+        b.await_unexpected(Match::tag(1));
+        network.partition(a.number, b.number);
+        assert!(a.domain().cancel(send));
+        b.receive(Match::tag(1), 64);
+        network.heal(a.number, b.number);
+        assert_eq!([a.failure(), b.failure()], [Error::Cancelled, Error::Abandoned]);
+    });
+}

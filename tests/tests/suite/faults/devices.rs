@@ -1,4 +1,4 @@
-//! A device that is written in safe Rust cannot touch what belongs to another.
+//! Devices, written in safe Rust, that report what they should not or fail every call.
 #![forbid(unsafe_code)]
 
 use cambric_core::{Address, Error, Instant, Match, Options, PeerFault};
@@ -71,5 +71,54 @@ fn another_devices_tokens_and_slots_are_ignored() {
         assert_eq!(domain.has_event(a.events), Ok(false));
         assert_eq!(domain.peek(confused.endpoint, Match::any_tag()), Ok(None));
         assert_eq!(domain.peek(a.endpoint, Match::any_tag()), Ok(None));
+    });
+}
+
+/// Its peers hang up on every call, as a crowded one may.
+#[derive(Default)]
+struct Unwelcome(Vec<PeerSlot>);
+
+impl Device for Unwelcome {
+    fn address(&self) -> Address {
+        Confused.address()
+    }
+
+    fn open(&mut self, peer: PeerSlot, _: &Address) -> Result<(), Error> {
+        self.0.push(peer);
+        Ok(())
+    }
+
+    fn close(&mut self, _: PeerSlot) {}
+
+    fn route(&self, peer: PeerSlot) -> Route {
+        Confused.route(peer)
+    }
+
+    fn send(&mut self, _: PeerSlot, _: &[u8], _: View<'_>, _: bool) -> Result<(), Full> {
+        Ok(())
+    }
+
+    fn poll(&mut self, _: Instant, _: usize, sink: &mut impl Sink) {
+        self.0.drain(..).for_each(|peer| sink.down(peer, PeerFault::Closed.into()));
+    }
+
+    fn is_settled(&mut self, _: PeerSlot) -> bool {
+        true
+    }
+
+    fn prepare_wait(&mut self) -> Wait {
+        if self.0.is_empty() { Wait::FOREVER } else { Wait::Ready }
+    }
+}
+
+#[test]
+fn a_peer_that_keeps_hanging_up_is_full_and_not_gone() {
+    on_each_link(|rig, _| {
+        let [a, b] = rig.nodes();
+        let own = a.domain().open_ready(Erased::new(Unwelcome::default())).unwrap();
+        let peer = a.domain().insert(own.addresses, &b.address).unwrap();
+        a.domain().send(own.endpoint, peer, 1, "hello", Options::new()).unwrap();
+        let done = rig.until("a failure", || a.domain().next_completion(own.completions).unwrap());
+        assert_eq!(done.result, Err(PeerFault::Full.into()));
     });
 }
