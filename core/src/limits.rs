@@ -102,23 +102,20 @@ impl Limits {
     };
 
     pub(crate) fn check(&self) -> Result<(), Error> {
-        let needed = [
-            (self.endpoints, "the limit on endpoints must be at least 1"),
-            (self.queues, "the limit on queues must be at least 1"),
-            (self.peers, "the limit on peers must be at least 1"),
-            (self.sends, "the limit on sends must be at least 1"),
-            (self.receives, "the limit on receives must be at least 1"),
-            (self.pieces, "the limit on pieces must be at least 1"),
-            (self.responses, "the limit on responses must be at least 1"),
-            (self.accesses_per_peer, "the limit on accesses per peer must be at least 1"),
-            (self.inject_bytes, "the limit on inject bytes must be at least 1"),
-            (self.injects, "the limit on injects must be at least 1"),
-        ];
-        if let Some((_, complaint)) = needed.iter().find(|(limit, _)| *limit == 0) {
-            return Err(Error::Invalid(complaint));
-        }
-        let tables = [self.transfers(), self.control_packets(), self.contacts(), self.injects];
-        if tables.iter().any(|&records| records > 1 << 30) {
+        // It has no loop, so that for constant limits the compiler drops it and its text.
+        let need =
+            |limit, complaint| if limit > 0 { Ok(()) } else { Err(Error::Invalid(complaint)) };
+        need(self.endpoints, "the limit on endpoints must be at least 1")?;
+        need(self.queues, "the limit on queues must be at least 1")?;
+        need(self.peers, "the limit on peers must be at least 1")?;
+        need(self.sends, "the limit on sends must be at least 1")?;
+        need(self.receives, "the limit on receives must be at least 1")?;
+        need(self.pieces, "the limit on pieces must be at least 1")?;
+        need(self.responses, "the limit on responses must be at least 1")?;
+        need(self.accesses_per_peer, "the limit on accesses per peer must be at least 1")?;
+        need(self.inject_bytes, "the limit on inject bytes must be at least 1")?;
+        need(self.injects, "the limit on injects must be at least 1")?;
+        if self.control_packets().max(self.contacts()).max(self.injects) > 1 << 30 {
             return Err(Error::Invalid("the limits add up to a table of more than 2^30 records"));
         }
         Ok(())

@@ -8,6 +8,7 @@ use cambric_core::{
     Access, Atomic, AtomicOp, Buffer, Completion, Domain, EndpointKind, Error, Level, Limits,
     Match, Options, Peer, ReadyEndpoint, RegionOptions,
 };
+use cambric_hal::Instant;
 use cambric_hal_sim::{Heap, Network, Profile, Reliable};
 
 struct Pair {
@@ -74,6 +75,7 @@ fn messages_are_matched_beyond_the_front_of_either_queue() {
 }
 
 #[test]
+#[cfg(feature = "accesses")]
 fn writes_atomics_and_reads_go_in_packets() {
     let mut pair = Pair::new(Profile::ORDERED);
     let (endpoint, peer, plain) = (pair.own[0].endpoint, pair.peer, Options::new());
@@ -97,8 +99,13 @@ fn what_is_not_built_is_refused_by_its_features_name() {
     let device = pair.network.reliable(2, Profile::ORDERED);
     let (room, mut options) = (vec![0; 8].leak(), domain.options(endpoint).unwrap());
     options.tally_immediates = true;
+    let region = domain.register(vec![0; 8].leak(), RegionOptions::new(Access::all())).unwrap();
+    let (at, peer) = ((&domain.describe(region, endpoint).unwrap(), 0), pair.peer);
+    let (timed, sum) = (plain.deadline(Instant::NEVER), Atomic::apply(AtomicOp::Sum, &[1_f32]));
     domain.inject(endpoint, pair.peer, 0, b"", plain).unwrap();
     let refusals = [
+        #[cfg(not(feature = "accesses"))]
+        ("accesses", domain.inject_write(endpoint, peer, at, b"x", plain).unwrap_err()),
         (
             "bulk",
             domain.receive_many(endpoint, Match::any_tag(), room, 1, plain).unwrap_err().error,
@@ -107,6 +114,15 @@ fn what_is_not_built_is_refused_by_its_features_name() {
         ("bulk", domain.set_options(endpoint, options).unwrap_err()),
         ("connections", domain.open_endpoint(device, EndpointKind::Listener).unwrap_err()),
         ("counters", domain.open_counter().unwrap_err()),
+        ("deadlines", domain.send(endpoint, peer, 0, Buffer::empty(), timed).unwrap_err().error),
+        (
+            "deadlines",
+            domain.receive(endpoint, Match::tag(0), Buffer::empty(), timed).unwrap_err().error,
+        ),
+        (
+            "floats",
+            domain.atomic(endpoint, peer, at, sum, Buffer::empty(), plain).unwrap_err().error,
+        ),
         ("rdma", pair.completion(0).result.unwrap_err()),
     ];
     for (feature, error) in refusals {

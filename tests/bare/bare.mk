@@ -10,6 +10,7 @@ test-targets: board ## Check the core for three bare targets and without its fea
 	$(BARE_CHECK)
 	$(BARE_CHECK) --features defmt
 	$(CARGO) test -p cambric-core --no-default-features --test lean
+	$(CARGO) test -p cambric-core --no-default-features --features accesses --test lean
 	size -A $(BOARD) | grep -E '^\.(text|rodata|bss) '
 
 test-frames: frame-costs ## Count the instructions of messages in Ethernet frames

@@ -10,6 +10,7 @@ pub(crate) use contact::{Contact, ContactFlags};
 pub use vector::AddressVectorKind;
 use vector::Vector;
 
+use crate::features::FAST_PATHS;
 use crate::handles::{AddressVector, ContactId, Peer};
 use crate::limits::Limits;
 use crate::storage::{HashIndex, List, Slab, Supply, Table, hash_of, mix};
@@ -101,12 +102,16 @@ impl AddressBook {
         Peer(self.contacts.handle_of(contact.0))
     }
 
+    fn hash_path(&self, vector: u16, path: Path) -> u64 {
+        if FAST_PATHS { hash_of(self.seed, &(vector, path)) } else { 0 }
+    }
+
     fn hash(&self, vector: u16, address: &Address) -> u64 {
         match address.incarnation() {
             Some(incarnation) => {
                 mix(self.seed, u64::from(vector) << 32 | u64::from(incarnation.get()))
             }
-            None => hash_of(self.seed, &(vector, address.identity())),
+            None => self.hash_path(vector, address.identity()),
         }
     }
 
@@ -247,7 +252,7 @@ impl AddressBook {
 
     /// The process that was last seen at a path.
     pub(crate) fn resident(&self, vector: u16, path: Path) -> Option<ContactId> {
-        let mut candidates = self.residents.candidates(hash_of(self.seed, &(vector, path)));
+        let mut candidates = self.residents.candidates(self.hash_path(vector, path));
         let is_there = |it: &Contact| it.vector == vector && it.address.identity() == path;
         candidates.find(|&index| is_there(&self.contacts[index])).map(ContactId)
     }
@@ -261,7 +266,7 @@ impl AddressBook {
         let former = self.resident(vector, path);
         self.residents.make_room(process.0)?;
         self[process].flags.insert(ContactFlags::RESIDENT);
-        self.residents.insert(hash_of(self.seed, &(vector, path)), process.0);
+        self.residents.insert(self.hash_path(vector, path), process.0);
         self.unsettle(former?);
         self[former?].flags.insert(ContactFlags::DISPLACED);
         former

@@ -65,15 +65,12 @@ impl<D: Device> Domain<D> {
     pub fn open_ready(&mut self, device: D) -> Result<ReadyEndpoint, Error> {
         // Asking first leaves nothing to undo.
         let engine = &self.engine;
-        let room = [
-            (engine.pools.book.vectors.is_full(), "address vectors"),
-            (engine.pools.ops.queues.is_full(), "completion queues"),
-            (engine.pools.events.queues.is_full(), "event queues"),
-        ];
-        if let Some((_, what)) =
-            room.into_iter().find(|(is_full, _)| *is_full && !engine.endpoints.is_full())
-        {
-            return Err(Error::Limit(what));
+        match &engine.pools {
+            _ if engine.endpoints.is_full() => {}
+            pools if pools.book.vectors.is_full() => return Err(Error::Limit("address vectors")),
+            pools if pools.ops.queues.is_full() => return Err(Error::Limit("completion queues")),
+            pools if pools.events.queues.is_full() => return Err(Error::Limit("event queues")),
+            _ => {}
         }
         let endpoint = self.open_endpoint(device, EndpointKind::Reliable)?;
         let addresses = self.open_address_vector(AddressVectorKind::Map)?;
@@ -158,26 +155,22 @@ impl<D: Device> Domain<D> {
     pub fn enable(&mut self, endpoint: Endpoint) -> Result<(), Error> {
         let state = self.engine.endpoint(endpoint)?;
         let carries_data = state.kind != EndpointKind::Listener;
-
-        let lacks = [
-            (state.life == Life::Draining, "the endpoint is shut down"),
-            (state.vector.is_none(), "the endpoint has no address vector"),
-            (
-                carries_data && state.reporting.sends == NO_QUEUE,
-                "the endpoint has no completion queue for sends",
-            ),
-            (
-                carries_data && state.reporting.receives == NO_QUEUE,
-                "the endpoint has no completion queue for receives",
-            ),
-            (
-                state.kind.has_connections() && state.events.is_none(),
-                "the endpoint has no event queue",
-            ),
-        ];
-        if let Some((_, complaint)) = lacks.into_iter().find(|(is_lacking, _)| *is_lacking) {
-            return Err(Error::Invalid(complaint));
-        }
+        let refuse_if =
+            |is_so, complaint| if is_so { Err(Error::Invalid(complaint)) } else { Ok(()) };
+        refuse_if(state.life == Life::Draining, "the endpoint is shut down")?;
+        refuse_if(state.vector.is_none(), "the endpoint has no address vector")?;
+        refuse_if(
+            carries_data && state.reporting.sends == NO_QUEUE,
+            "the endpoint has no completion queue for sends",
+        )?;
+        refuse_if(
+            carries_data && state.reporting.receives == NO_QUEUE,
+            "the endpoint has no completion queue for receives",
+        )?;
+        refuse_if(
+            state.kind.has_connections() && state.events.is_none(),
+            "the endpoint has no event queue",
+        )?;
         state.life = if carries_data { Life::Enabled } else { Life::Listening };
         self.ports[endpoint.0.index() as usize].polled_as = endpoint.id();
         Ok(())

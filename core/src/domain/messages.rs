@@ -14,7 +14,7 @@ use crate::protocol::{Patience, Peeked};
 impl<D: Device> Domain<D> {
     /// Sends a buffer, with a tag or with `None`. Messages from one endpoint to one peer are
     /// matched in the order posted.
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub fn send(
         &mut self,
         endpoint: Endpoint,
@@ -29,7 +29,7 @@ impl<D: Device> Domain<D> {
     }
 
     /// Sends a copy of `bytes`, up to the limit on inject bytes. Only failure brings a completion.
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub fn inject(
         &mut self,
         endpoint: Endpoint,
@@ -45,7 +45,7 @@ impl<D: Device> Domain<D> {
     /// As [`inject`](Self::inject), for a caller who may not poll afterwards. It is
     /// [`Busy`](Error::Busy) where the message would be held here until a later poll: for the
     /// handshake, for credit, or for room in the device.
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub fn inject_now(
         &mut self,
         endpoint: Endpoint,
@@ -60,7 +60,7 @@ impl<D: Device> Domain<D> {
 
     /// Receives the oldest message that `wanted` accepts. A longer message is
     /// [`Truncated`](Error::Truncated).
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub fn receive(
         &mut self,
         endpoint: Endpoint,

@@ -168,7 +168,7 @@ impl<D: Device> Domain<D> {
     }
 
     /// As `parts`, for an endpoint that takes posts.
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     fn posting(&mut self, endpoint: Endpoint) -> Result<(&mut Engine, &mut D, EndpointId), Error> {
         let id = self.engine.posting(endpoint)?;
         self.parts_at(id)

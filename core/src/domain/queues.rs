@@ -31,7 +31,7 @@ impl<D: Device> Domain<D> {
     }
 
     /// Takes the oldest completion. Errors come in order with the rest.
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub fn next_completion(&mut self, queue: CompletionQueue) -> Result<Option<Completion>, Error> {
         self.engine.pools.ops.take_completion(queue)
     }

@@ -143,7 +143,7 @@ impl<D: Device> Domain<D> {
 
     /// Writes a buffer at `offset` of a peer's region. It completes once the bytes are there. With
     /// [`Options::data`], the peer gets a completion too.
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub fn write(
         &mut self,
         endpoint: Endpoint,
@@ -158,7 +158,7 @@ impl<D: Device> Domain<D> {
     }
 
     /// Writes a copy of `bytes`, up to the limit on inject bytes. Only failure brings a completion.
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub fn inject_write(
         &mut self,
         endpoint: Endpoint,
@@ -175,7 +175,7 @@ impl<D: Device> Domain<D> {
     }
 
     /// Fills a buffer from `offset` of a peer's region.
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub fn read(
         &mut self,
         endpoint: Endpoint,
@@ -192,7 +192,7 @@ impl<D: Device> Domain<D> {
     /// Applies an atomic at `offset` of a peer's region. Atomics to one peer apply in the order
     /// posted. Fetched values go into `results`, which may be [empty](Buffer::empty) if they fit
     /// the completion's 8 bytes of [`data`](crate::Completion::data).
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub fn atomic(
         &mut self,
         endpoint: Endpoint,

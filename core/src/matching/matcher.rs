@@ -3,6 +3,7 @@
 use super::posted::{Posted, PostedIndex};
 use super::unexpected::{Unexpected, UnexpectedIndex};
 use super::{Arrival, Class, Filter, Standing};
+use crate::features::FAST_PATHS;
 use crate::handles::{ArrivalId, ContactId, OpId};
 use crate::limits::Limits;
 use crate::operation::{Op, Place};
@@ -39,7 +40,7 @@ pub(crate) struct Matcher {
 
 impl Matcher {
     pub(crate) fn seed(&mut self, seed: u64) {
-        for class in 0..Class::COUNT {
+        for class in (0..Class::COUNT).filter(|_| FAST_PATHS) {
             self.posted[class].seed = mix(seed, class as u64);
             self.unexpected[class].seed = mix(seed, class as u64);
         }
@@ -90,7 +91,7 @@ impl Matcher {
     }
 
     /// The oldest receive that accepts a message.
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(crate) fn find_posted(
         &mut self,
         ops: &mut Slab<Op>,
@@ -102,7 +103,7 @@ impl Matcher {
         self.posted[class as usize].find(ops, &mut index.posted, tag, source).map(OpId)
     }
 
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(crate) fn unpost(
         &mut self,
         ops: &mut Slab<Op>,
@@ -152,7 +153,7 @@ impl Matcher {
     }
 
     /// The oldest unexpected message that `wanted` accepts.
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(crate) fn find_unexpected(
         &mut self,
         arrivals: &mut Slab<Arrival>,
@@ -163,7 +164,7 @@ impl Matcher {
         self.unexpected[class as usize].find(arrivals, &mut index.unexpected, wanted)
     }
 
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     fn list(&mut self, standing: Standing, class: Class) -> Option<&mut List> {
         match standing {
             Standing::Unlisted => None,
@@ -174,7 +175,7 @@ impl Matcher {
     }
 
     /// Lists an arrival that is on no list.
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(crate) fn keep(
         &mut self,
         arrivals: &mut Slab<Arrival>,
@@ -188,7 +189,7 @@ impl Matcher {
     }
 
     /// Takes an arrival off whichever list it is on.
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(crate) fn unlist(
         &mut self,
         arrivals: &mut Slab<Arrival>,

@@ -9,7 +9,7 @@ use crate::operation::{Op, OpFlags};
 use crate::storage::{HashIndex, List, Slab, Supply, Table, mix};
 
 /// How many distinct masks are matched in constant time. More are matched by a scan.
-const MASKS: usize = 8;
+const MASKS: usize = if FAST_PATHS { 8 } else { 1 };
 
 /// What is known of an indexed receive.
 #[derive(Clone, Copy, Debug, Default)]
@@ -78,7 +78,8 @@ impl Posted {
     ) -> Option<u32> {
         // Once there is an index, the rest of the front is no quicker to try.
         let mut next = self.list.front();
-        for tried in 0..if self.masks.is_empty() { FRONT } else { 1 } {
+        let front = if self.masks.is_empty() { FRONT } else { 1 };
+        for tried in (0..front).filter(|_| FAST_PATHS) {
             self.comparisons += u64::from(tried > 0);
             if Filter::of(&ops[next?]).accepts(tag, source) {
                 return next;
@@ -156,10 +157,10 @@ impl Posted {
         Some(place as u8)
     }
 
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(super) fn remove(&mut self, ops: &mut Slab<Op>, index: &mut PostedIndex, op: OpId) {
         self.list.unlink(ops, op.0);
-        if ops[op].has(OpFlags::INDEXED) {
+        if FAST_PATHS && ops[op].has(OpFlags::INDEXED) {
             self.unindex(&mut ops[op], index, op.0);
         }
     }
@@ -183,7 +184,7 @@ impl Posted {
     /// Empties the index, so that receives can be given another source.
     pub(super) fn unindex_all(&mut self, ops: &mut Slab<Op>, index: &mut PostedIndex) {
         let mut next = self.list.front();
-        while let Some(at) = next.filter(|&at| ops[at].has(OpFlags::INDEXED)) {
+        while let Some(at) = next.filter(|&at| FAST_PATHS && ops[at].has(OpFlags::INDEXED)) {
             self.unindex(&mut ops[at], index, at);
             next = ops[at].link.next();
         }
@@ -192,5 +193,5 @@ impl Posted {
 
 /// Tells one queue's receives from others' that share their hash.
 fn is_beside(op: &Op, other: &Op) -> bool {
-    op.endpoint == other.endpoint && Class::of(op) == Class::of(other)
+    !FAST_PATHS || (op.endpoint == other.endpoint && Class::of(op) == Class::of(other))
 }

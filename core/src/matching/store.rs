@@ -113,7 +113,7 @@ impl Store {
     }
 
     /// Copies in as much of `bytes` as fits from `offset` on.
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(crate) fn write(&mut self, stored: &mut Stored, offset: usize, bytes: View<'_>) {
         if stored.chain.is_empty() {
             ViewMut::from(&mut stored.inline[..]).skip(offset).copy_from(bytes);

@@ -39,7 +39,7 @@ pub(crate) struct Unexpected {
 
 impl Unexpected {
     /// The oldest message that `wanted` accepts.
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(super) fn find(
         &mut self,
         arrivals: &mut Slab<Arrival>,
@@ -61,7 +61,7 @@ impl Unexpected {
         wanted: Filter,
     ) -> Option<u32> {
         let (mut next, mask) = (self.list.front(), wanted.mask());
-        for _ in 0..FRONT {
+        for _ in (0..FRONT).filter(|_| FAST_PATHS) {
             let arrival = &arrivals[next?];
             self.comparisons += 1;
             if wanted.accepts(arrival.tag(), arrival.source) {
@@ -78,7 +78,7 @@ impl Unexpected {
         let accepts = |&at: &u32| {
             let arrival = &arrivals[at];
             self.comparisons += 1;
-            (arrival.endpoint, arrival.class()) == (first.endpoint, first.class())
+            (!FAST_PATHS || (arrival.endpoint, arrival.class()) == (first.endpoint, first.class()))
                 && wanted.accepts(arrival.tag(), arrival.source)
         };
         match slot {
@@ -127,7 +127,7 @@ impl Unexpected {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(super) fn remove(
         &mut self,
         arrivals: &mut Slab<Arrival>,

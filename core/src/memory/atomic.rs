@@ -7,6 +7,8 @@ use core::sync::atomic::{self, Ordering::SeqCst};
 use cambric_hal::{AccessFault, ViewMut};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
+use crate::features::FLOATS;
+
 /// The type of an atomic's elements. Its number is libfabric's, and goes on the wire.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[cfg_attr(feature = "defmt", derive(defmt::Format))]
@@ -138,7 +140,7 @@ impl AtomicOp {
     }
 
     /// Whether it can be used on this type in this form. Swaps are the comparing operations,
-    /// `Read` must fetch, and floats have no bitwise operations.
+    /// `Read` must fetch, and floats have no bitwise operations, nor any without the `floats` feature.
     pub const fn is_valid(self, datatype: Datatype, kind: AtomicKind) -> bool {
         let compares = self as u8 >= Self::SwapIfEqual as u8;
         let fits_kind = match kind {
@@ -147,7 +149,8 @@ impl AtomicOp {
             AtomicKind::Compare => compares,
         };
         let bitwise = matches!(self, Self::BitOr | Self::BitAnd | Self::BitXor | Self::SwapMasked);
-        fits_kind && !(bitwise && matches!(datatype, Datatype::F32 | Datatype::F64))
+        let is_float = matches!(datatype, Datatype::F32 | Datatype::F64);
+        fits_kind && !(is_float && (bitwise || !FLOATS))
     }
 }
 
@@ -218,7 +221,9 @@ words!(u8 AtomicU8 "8", u16 AtomicU16 "16", u32 AtomicU32 "32", u64 AtomicU64 "6
 enum Number {
     Signed(i64),
     Unsigned(u64),
+    #[cfg(feature = "floats")]
     Single(f32),
+    #[cfg(feature = "floats")]
     Double(f64),
 }
 
@@ -230,9 +235,11 @@ impl Number {
             Datatype::I16 => Self::Signed((bits as i16).into()),
             Datatype::I32 => Self::Signed((bits as i32).into()),
             Datatype::I64 => Self::Signed(bits as i64),
-            Datatype::U8 | Datatype::U16 | Datatype::U32 | Datatype::U64 => Self::Unsigned(bits),
+            #[cfg(feature = "floats")]
             Datatype::F32 => Self::Single(f32::from_bits(bits as u32)),
+            #[cfg(feature = "floats")]
             Datatype::F64 => Self::Double(f64::from_bits(bits)),
+            _ => Self::Unsigned(bits),
         }
     }
 }
@@ -246,22 +253,27 @@ fn outcome(
     operand: u64,
     compare: u64,
 ) -> Option<u64> {
+    #[cfg(feature = "floats")]
     use Number::{Double, Single};
     let [zero, old, given, wanted] =
         [0, target, operand, compare].map(|n| Number::new(datatype, n));
     let truth = |holds: bool| match (holds, datatype) {
-        (true, Datatype::F32) => 1_f32.to_bits().into(),
-        (true, Datatype::F64) => 1_f64.to_bits(),
+        (true, Datatype::F32) if FLOATS => 1_f32.to_bits().into(),
+        (true, Datatype::F64) if FLOATS => 1_f64.to_bits(),
         _ => holds.into(),
     };
     let store_if = |holds: bool| holds.then_some(operand);
     match (op, old, given) {
         (AtomicOp::Min, ..) => store_if(given < old),
         (AtomicOp::Max, ..) => store_if(given > old),
+        #[cfg(feature = "floats")]
         (AtomicOp::Sum, Single(a), Single(b)) => Some((a + b).to_bits().into()),
+        #[cfg(feature = "floats")]
         (AtomicOp::Sum, Double(a), Double(b)) => Some((a + b).to_bits()),
         (AtomicOp::Sum, ..) => Some(target.wrapping_add(operand)),
+        #[cfg(feature = "floats")]
         (AtomicOp::Product, Single(a), Single(b)) => Some((a * b).to_bits().into()),
+        #[cfg(feature = "floats")]
         (AtomicOp::Product, Double(a), Double(b)) => Some((a * b).to_bits()),
         (AtomicOp::Product, ..) => Some(target.wrapping_mul(operand)),
         (AtomicOp::LogicalOr, ..) => Some(truth(old != zero || given != zero)),
@@ -297,7 +309,7 @@ elements!(i8 I8, u8 U8, i16 I16, u16 U16, i32 I32, u32 U32, i64 I64, u64 U64, f3
 ///
 /// The slices need no alignment. `previous` may be empty, and so may the inputs that `op` does not
 /// use. Each element changes atomically wherever the CPU has atomics of its width.
-#[inline(always)]
+#[cfg_attr(feature = "fast-paths", inline(always))]
 pub(crate) fn apply(
     op: AtomicOp,
     datatype: Datatype,
@@ -324,7 +336,7 @@ struct Inputs<'a> {
 }
 
 impl Inputs<'_> {
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     fn apply<W: Word + Into<u64>>(
         self,
         target: ViewMut<'_>,

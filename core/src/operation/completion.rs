@@ -93,7 +93,7 @@ impl Completion {
     }
 
     /// Empties a finished record.
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(crate) fn take(operation: Operation, op: &mut Op) -> Self {
         let (mut result, mut operation, mut offset) = (Ok(()), operation, None);
         if op.has(OpFlags::INTRICATE) {

@@ -145,7 +145,7 @@ impl Op {
     }
 
     /// Gives a receive a whole message and marks it finished, unless there is more to it than that.
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(crate) fn try_complete(
         &mut self,
         sender: Peer,

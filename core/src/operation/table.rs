@@ -7,7 +7,7 @@ use cambric_hal::{Error, Instant};
 use super::{
     Completion, Counted, Counters, Detail, Op, OpFlags, OperationKind, Options, Place, Quota,
 };
-use crate::features::COUNTERS;
+use crate::features::{COUNTERS, DEADLINES, NEED_DEADLINES};
 use crate::handles::{CompletionQueue, OpId, Operation};
 use crate::limits::{Limits, spare};
 use crate::stats::{ErrorCounts, Usage};
@@ -50,12 +50,17 @@ pub(crate) struct Operations {
     deadline_nodes: HeapNodes,
 }
 
+/// How many operations may have a deadline.
+const fn timed(limits: &Limits) -> u32 {
+    if DEADLINES { limits.operations() } else { 0 }
+}
+
 impl Operations {
     pub(crate) const fn footprint(limits: &Limits) -> usize {
         Slab::<Op>::footprint(limits.operations())
             .saturating_add(Slab::<QueueState>::footprint(limits.queues))
             .saturating_add(Counters::footprint(limits))
-            .saturating_add(HeapNodes::footprint(limits.operations()))
+            .saturating_add(HeapNodes::footprint(timed(limits)))
     }
 
     pub(crate) fn reserve(supply: &mut Supply, limits: &Limits) -> Self {
@@ -66,7 +71,7 @@ impl Operations {
             queues: Slab::reserve(supply, limits.queues),
             counters: Counters::reserve(supply, limits),
             deadlines: Heap::default(),
-            deadline_nodes: HeapNodes::reserve(supply, limits.operations()),
+            deadline_nodes: HeapNodes::reserve(supply, timed(limits)),
         }
     }
 
@@ -76,7 +81,7 @@ impl Operations {
     }
 
     /// Takes a record. The caller fills in the fields that its kind has.
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(crate) fn acquire(
         &mut self,
         quota: Quota,
@@ -119,6 +124,7 @@ impl Operations {
             return Err(Error::Unsupported("the commit completion level"));
         }
         if options.flags.has(OpFlags::DEADLINE) {
+            NEED_DEADLINES?;
             self.deadline_nodes.make_room(op.0).ok_or(Error::Busy("memory for deadlines"))?;
         }
         if options.flags.contains(OpFlags::DEFERRED) {
@@ -130,7 +136,7 @@ impl Operations {
     /// Applies a new operation's deadline and trigger, and says whether it may start now.
     #[inline]
     pub(crate) fn arm(&mut self, op: OpId, options: &Options) -> bool {
-        if options.flags.has(OpFlags::DEADLINE) {
+        if DEADLINES && options.flags.has(OpFlags::DEADLINE) {
             self.records[op].flags.insert(OpFlags::DEADLINE);
             self.deadline_nodes.insert(&mut self.deadlines, op.0, options.deadline.as_nanos());
         }
@@ -143,7 +149,7 @@ impl Operations {
     #[inline]
     pub(crate) fn clear_deadline(&mut self, op: OpId) {
         let record = &mut self.records[op];
-        if record.has(OpFlags::DEADLINE) {
+        if DEADLINES && record.has(OpFlags::DEADLINE) {
             record.flags.remove(OpFlags::DEADLINE);
             self.deadline_nodes.remove(&mut self.deadlines, op.0);
         }
@@ -151,7 +157,7 @@ impl Operations {
 
     /// The operation whose deadline is the first.
     pub(crate) fn first_deadline(&self) -> Option<(OpId, Instant)> {
-        let (op, nanos) = self.deadline_nodes.first(&self.deadlines)?;
+        let (op, nanos) = self.deadline_nodes.first(&self.deadlines).filter(|_| DEADLINES)?;
         Some((OpId(op), Instant::from_nanos(nanos)))
     }
 
@@ -164,7 +170,7 @@ impl Operations {
 
     /// Tells the endpoint's counter for this one kind of operation, if it has one. It says whether
     /// that triggered anything.
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(crate) fn count(&mut self, kind: Counted, succeeded: bool, reporting: &Reporting) -> bool {
         COUNTERS && reporting.counted.intersects(kind) && {
             let counter = reporting.counters[kind.index()];
@@ -172,7 +178,7 @@ impl Operations {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(crate) fn take_completion(
         &mut self,
         queue: CompletionQueue,

@@ -3,6 +3,7 @@
 use cambric_hal::{Access, Error};
 use zerocopy::IntoBytes;
 
+use crate::features::{FLOATS, NEED_FLOATS};
 use crate::memory::{AtomicKind, AtomicOp, Buffer, Datatype, Element};
 use crate::operation::{OpFlags, Options};
 use crate::wire::AtomicRequest;
@@ -96,6 +97,9 @@ impl<'a> Atomic<'a> {
         let len = self.operands.len();
         let compares = if self.kind == AtomicKind::Compare { len } else { 0 };
         Err(match () {
+            _ if !FLOATS && matches!(self.datatype, Datatype::F32 | Datatype::F64) => {
+                return NEED_FLOATS;
+            }
             _ if !self.op.is_valid(self.datatype, self.kind) => {
                 Error::Unsupported("this atomic operation on this type")
             }

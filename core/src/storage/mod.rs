@@ -9,10 +9,13 @@ pub mod record_ring;
 
 mod arena;
 mod bitmap;
+#[cfg_attr(not(feature = "fast-paths"), allow(dead_code))]
 mod hash;
 mod heap;
 mod list;
 mod mailbox;
+#[cfg(not(feature = "fast-paths"))]
+mod plain_index;
 mod pool;
 mod regions;
 mod ring;
@@ -22,10 +25,14 @@ mod sync;
 mod table;
 
 pub use arena::Arena;
-pub(crate) use hash::{HashIndex, hash_of, mix};
+#[cfg(feature = "fast-paths")]
+pub(crate) use hash::HashIndex;
+pub(crate) use hash::{hash_of, mix};
 pub(crate) use heap::{Heap, HeapNodes};
 pub use list::{Link, Linked, List, Nodes, Queue, QueueLink, Queued};
 pub use mailbox::{Mailbox, MailboxConfig, Mailboxes};
+#[cfg(not(feature = "fast-paths"))]
+pub(crate) use plain_index::HashIndex;
 pub use pool::{Pool, PoolConfig};
 pub use regions::{Hooks, PageChoice};
 pub use ring::{Consumer, Producer, Ring, SharedProducer};

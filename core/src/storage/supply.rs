@@ -1,8 +1,11 @@
 //! Memory for a structure of many tables.
 
 use core::alloc::Layout;
+use core::ptr::NonNull;
 
-use cambric_hal::{Block, Error, MemorySource, Pages};
+use cambric_hal::{Error, MemorySource, Pages};
+
+use crate::features::GROWTH;
 
 /// Hands out blocks, and remembers the first that its source refused.
 ///
@@ -37,7 +40,7 @@ impl Supply {
 
     /// Lets tables start small where the source can grow them. Nothing may point into one.
     pub(crate) fn growing(&mut self) -> &mut Self {
-        self.grows = self.source.can_grow();
+        self.grows = GROWTH && self.source.can_grow();
         self
     }
 
@@ -48,21 +51,22 @@ impl Supply {
     }
 
     /// A block for up to `count` items, and how many it holds. From the first refusal on, it is for none.
-    #[inline(never)]
-    pub(super) fn block(&mut self, item: Layout, mut count: usize) -> (Block, usize) {
-        if self.grows {
+    pub(super) fn block(&mut self, item: Layout, mut count: usize) -> (NonNull<u8>, usize) {
+        if GROWTH && self.grows {
             count = count.min(FIRST_BYTES.div_ceil(item.size().max(1)));
         }
-        loop {
-            count = if self.refusal.is_some() { 0 } else { count };
+        if self.refusal.is_none() {
             let size = item.size().saturating_mul(count);
-            let block = Layout::from_size_align(size, item.align())
-                .map_err(|_| Error::NoMemory { needed: size })
-                .and_then(|layout| Block::new(self.source, layout, Pages::Base));
-            match block {
-                Ok(block) => return (block, count),
+            let start = match Layout::from_size_align(size, item.align()) {
+                _ if size == 0 => Ok(item.dangling_ptr()),
+                Ok(layout) => self.source.allocate(layout, Pages::Base),
+                Err(_) => Err(Error::NoMemory { needed: size }),
+            };
+            match start {
+                Ok(start) => return (start, count),
                 Err(error) => self.refusal = Some(error),
             }
         }
+        (item.dangling_ptr(), 0)
     }
 }

@@ -4,22 +4,72 @@
 use core::alloc::Layout;
 use core::marker::PhantomData;
 use core::ops::{Deref, DerefMut};
-use core::{ptr, slice};
+use core::ptr::{self, NonNull};
+use core::{fmt, slice};
 
-use cambric_hal::{Block, Error, MemorySource};
+use cambric_hal::{Error, MemorySource, Pages};
 
 use super::Supply;
+use crate::features::GROWTH;
 
 /// A vector in one block. Memory past its length is not touched, so where pages are committed
 /// lazily it costs only what has been used. One made by [`new`](Self::new) never moves.
-#[derive(Debug)]
 pub struct Table<T> {
-    block: Block,
+    raw: Raw,
+    owns: PhantomData<T>,
+}
+
+/// The part that is the same for every type of item, so that its code is there only once.
+struct Raw {
+    start: NonNull<u8>,
     len: usize,
     /// How many items the block holds, which is below the capacity until it has grown.
     room: usize,
     capacity: usize,
-    owns: PhantomData<T>,
+    source: &'static dyn MemorySource,
+}
+
+// SAFETY: it owns its block, and its source is `Sync`. `Table::owns` speaks for the items.
+unsafe impl Send for Raw {}
+// SAFETY: likewise.
+unsafe impl Sync for Raw {}
+
+impl Raw {
+    #[inline(never)]
+    fn reserve(supply: &mut Supply, item: Layout, capacity: usize) -> Self {
+        let (start, room) = supply.block(item, capacity);
+        Self { start, len: 0, room, capacity, source: supply.source }
+    }
+
+    /// The block's layout, unless it is empty and so came from no source.
+    fn layout(&self, item: Layout) -> Option<Layout> {
+        Layout::from_size_align(self.room * item.size(), item.align())
+            .ok()
+            .filter(|it| it.size() > 0)
+    }
+
+    /// # Safety
+    /// `item` is what it was reserved with.
+    #[cold]
+    unsafe fn grow(&mut self, item: Layout) -> Option<()> {
+        let room = self.room.saturating_mul(2).min(self.capacity);
+        let size = room.checked_mul(item.size()).filter(|_| room > self.room)?;
+        Layout::from_size_align(size, item.align()).ok()?;
+        // SAFETY: it is this source's block, and its old start is forgotten here.
+        self.start = unsafe { self.source.grow(self.start, self.layout(item)?, size) }?;
+        self.room = room;
+        Some(())
+    }
+
+    /// # Safety
+    /// `item` is what it was reserved with, and the block is not used again.
+    #[inline(never)]
+    unsafe fn release(&mut self, item: Layout) {
+        if let Some(layout) = self.layout(item) {
+            // SAFETY: the source gave the block with this layout.
+            unsafe { self.source.release(self.start, layout, Pages::Base) }
+        }
+    }
 }
 
 impl<T> Table<T> {
@@ -34,42 +84,35 @@ impl<T> Table<T> {
         Supply::build(source, |supply| Self::reserve(supply, capacity))
     }
 
-    #[inline(never)]
+    #[inline(always)]
     pub(crate) fn reserve(supply: &mut Supply, capacity: usize) -> Self {
-        let (block, room) = supply.block(Layout::new::<T>(), capacity);
-        Self { block, len: 0, room, capacity, owns: PhantomData }
+        Self { raw: Raw::reserve(supply, Layout::new::<T>(), capacity), owns: PhantomData }
     }
 
     /// How many items it can hold.
     pub fn capacity(&self) -> usize {
-        self.capacity
+        self.raw.capacity
     }
 
     /// Appends an item, or hands it back if the table is full.
     #[inline]
     pub fn push(&mut self, item: T) -> Result<(), T> {
-        if self.len == self.room && self.grow().is_none() {
+        let is_full = self.raw.len == self.raw.room;
+        // SAFETY: it was reserved for these items.
+        if is_full && !(GROWTH && unsafe { self.raw.grow(Layout::new::<T>()) }.is_some()) {
             return Err(item);
         }
         // SAFETY: the block has `room` for items, and this place is vacant.
-        unsafe { self.block.start().cast::<T>().add(self.len).write(item) };
-        self.len += 1;
+        unsafe { self.raw.start.cast::<T>().add(self.raw.len).write(item) };
+        self.raw.len += 1;
         Ok(())
-    }
-
-    #[cold]
-    fn grow(&mut self) -> Option<()> {
-        let room = self.room.saturating_mul(2).min(self.capacity);
-        self.block.grow(room.checked_mul(size_of::<T>())?)?;
-        self.room = room;
-        Some(())
     }
 
     /// Removes the last item.
     pub fn pop(&mut self) -> Option<T> {
-        self.len = self.len.checked_sub(1)?;
+        self.raw.len = self.raw.len.checked_sub(1)?;
         // SAFETY: this place held an item, and the table no longer counts it.
-        Some(unsafe { self.block.start().cast::<T>().add(self.len).read() })
+        Some(unsafe { self.raw.start.cast::<T>().add(self.raw.len).read() })
     }
 
     /// The item at `index`, after filling the table up to it with defaults. `None` if that is
@@ -79,7 +122,7 @@ impl<T> Table<T> {
     where
         T: Default,
     {
-        if index >= self.len {
+        if index >= self.raw.len {
             self.fill_to(index)?;
         }
         self.get_mut(index)
@@ -90,7 +133,7 @@ impl<T> Table<T> {
     where
         T: Default,
     {
-        while self.len <= index && index < self.capacity {
+        while self.raw.len <= index && index < self.raw.capacity {
             self.push(T::default()).ok()?;
         }
         Some(())
@@ -103,7 +146,7 @@ impl<T> Deref for Table<T> {
     #[inline]
     fn deref(&self) -> &[T] {
         // SAFETY: the first `len` items are initialised.
-        unsafe { slice::from_raw_parts(self.block.start().cast().as_ptr(), self.len) }
+        unsafe { slice::from_raw_parts(self.raw.start.cast().as_ptr(), self.raw.len) }
     }
 }
 
@@ -111,14 +154,23 @@ impl<T> DerefMut for Table<T> {
     #[inline]
     fn deref_mut(&mut self) -> &mut [T] {
         // SAFETY: the first `len` items are initialised, and the table is borrowed uniquely.
-        unsafe { slice::from_raw_parts_mut(self.block.start().cast().as_ptr(), self.len) }
+        unsafe { slice::from_raw_parts_mut(self.raw.start.cast().as_ptr(), self.raw.len) }
     }
 }
 
 impl<T> Drop for Table<T> {
     fn drop(&mut self) {
-        // SAFETY: the items are initialised and never used again.
-        unsafe { ptr::drop_in_place::<[T]>(&mut **self) }
+        // SAFETY: the items are initialised, and neither they nor their block is used again.
+        unsafe {
+            ptr::drop_in_place::<[T]>(&mut **self);
+            self.raw.release(Layout::new::<T>());
+        }
+    }
+}
+
+impl<T> fmt::Debug for Table<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Table({} of {})", self.raw.len, self.raw.capacity)
     }
 }
 

@@ -15,7 +15,7 @@ use super::peer::{Peer, State};
 use super::round_trip::HostDelay;
 use super::timers::Timers;
 use super::wire::flag;
-use crate::features::SHORT_QUEUES;
+use crate::features::{FAST_PATHS, SHORT_QUEUES};
 use crate::storage::{HashIndex, Supply, Table, hash_of};
 
 pub(super) struct Connections {
@@ -97,7 +97,7 @@ impl Connections {
     }
 
     fn hash(&self, path: &Path) -> u64 {
-        hash_of(self.path_seed, Address::new(*path).as_bytes())
+        if FAST_PATHS { hash_of(self.path_seed, Address::new(*path).as_bytes()) } else { 0 }
     }
 
     /// The first live peer at `path` that is `wanted`.
@@ -144,7 +144,7 @@ impl Connections {
     }
 
     /// Tells the sink what happened, apart from packets that went straight to it.
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(super) fn report(&mut self, sink: &mut impl Sink) {
         if self.has_news() || self.counts != Counts::default() {
             self.report_news(sink);

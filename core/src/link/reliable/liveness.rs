@@ -8,6 +8,7 @@ use cambric_hal::{Instant, PeerFault};
 use super::connections::Connections;
 use super::nanos::Nanos;
 use super::peer::Peer;
+use crate::features::LOANS;
 
 /// Backing off stops here, so that a healed path is noticed soon.
 const LONGEST_BACKOFF: Nanos = Nanos::micros(200_000);
@@ -57,7 +58,7 @@ impl Connections {
         }
         peer.acks.run_reorder_timer(peer.inbox.received, self.now);
         peer.outbox.trim(&mut self.send_pool);
-        if peer.outbox.recalling {
+        if LOANS && peer.outbox.recalling {
             peer.outbox.copy_recalled(&mut self.send_pool);
         }
         if peer.probe_timer.due.take_if(|due| *due <= self.now).is_some() && peer.awaits_answer() {

@@ -30,6 +30,7 @@ mod round_trip;
 mod sent_map;
 mod sequence;
 mod shuffle;
+#[cfg_attr(not(feature = "fast-paths"), path = "plain_timers.rs")]
 mod timers;
 mod transmit;
 mod wire;
@@ -47,7 +48,7 @@ use self::peer::State;
 use self::receive::{Absent, Consumer, Reception};
 use self::transmit::Tail;
 use super::handshake::Ways;
-use crate::features::FAST_PATHS;
+use crate::features::{FAST_PATHS, LOANS};
 use crate::storage::Supply;
 
 /// Queued bytes leave without waiting for a flush once there are this many.
@@ -208,7 +209,8 @@ impl<D: Datagram> Device for Reliable<D> {
             self.connections.peers.get(peer.0 as usize).map(|peer| &peer.negotiated)
         {
             route.max_packet = route.max_packet.max(negotiated.max_packet as usize);
-            route.max_bulk = (negotiated.window as usize / 4).clamp(route.max_packet, 1 << 20);
+            let bulk = if LOANS { negotiated.window as usize / 4 } else { 0 };
+            route.max_bulk = bulk.clamp(route.max_packet, 1 << 20);
         }
         route
     }
@@ -230,7 +232,8 @@ impl<D: Datagram> Device for Reliable<D> {
         {
             return Err(self.relieve(peer.0));
         }
-        if !more && !state.cork.holds(self.polls, *now) {
+        let is_held = more || (FAST_PATHS && state.cork.holds(self.polls, *now));
+        if !is_held {
             let _ = self.connections.transmit(&mut self.device, peer.0, Tail::Send);
             self.device.flush();
             return Ok(());
@@ -252,7 +255,7 @@ impl<D: Datagram> Device for Reliable<D> {
         _local_key: Option<u64>,
         token: Token,
     ) -> Result<Lent, Full> {
-        if header.len() + payload.len() <= self.route(peer).max_packet {
+        if !LOANS || header.len() + payload.len() <= self.route(peer).max_packet {
             return self.send(peer, header, payload, true).map(|()| Lent::Copied);
         }
         let Connections { peers, send_pool, ready, window, .. } = &mut self.connections;

@@ -10,7 +10,7 @@ use super::buffers::Buffers;
 use super::loan::Loan;
 use super::sequence::Seq;
 use super::wire::Prefix;
-use crate::features::{FAST_PATHS, SHORT_QUEUES};
+use crate::features::{FAST_PATHS, LOANS, SHORT_QUEUES};
 use crate::storage::{Link, Linked, List, Supply};
 
 /// Part of the stream: the bytes in one buffer, then perhaps a loan.
@@ -26,8 +26,13 @@ struct Piece {
 
 impl Piece {
     #[inline]
+    fn loan(&self) -> Option<&Loan> {
+        self.loan.as_ref().filter(|_| LOANS)
+    }
+
+    #[inline]
     fn end(&self) -> Seq {
-        self.start + self.copied + self.loan.as_ref().map_or(0, |loan| loan.len)
+        self.start + self.copied + self.loan().map_or(0, |loan| loan.len)
     }
 }
 
@@ -66,12 +71,12 @@ impl SendPool {
 
     #[inline]
     pub(super) fn has_returns(&self) -> bool {
-        !self.returned.is_empty()
+        LOANS && !self.returned.is_empty()
     }
 
     #[inline]
     pub(super) fn report_returns(&mut self, sink: &mut impl Sink) {
-        while let Some(index) = self.returned.pop_front(&mut self.buffers.records) {
+        while LOANS && let Some(index) = self.returned.pop_front(&mut self.buffers.records) {
             let piece = self.buffers.release(index);
             if let Some(token) = piece.loan.map(|loan| loan.token) {
                 sink.done(token, piece.failure.map_or(Ok(()), Err));
@@ -110,7 +115,7 @@ impl Outbox {
 
     #[inline]
     pub(super) fn has_bulk(&self) -> bool {
-        !self.bulk.is_empty()
+        LOANS && !self.bulk.is_empty()
     }
 
     /// Appends a copy of a packet.
@@ -125,7 +130,7 @@ impl Outbox {
         let len = Prefix::LEN + prefix.len;
         let last = self.pieces.back().filter(|&last| {
             let piece = &pool.buffers.records[last];
-            piece.loan.is_none() && piece.copied as usize + len <= pool.buffers.size()
+            piece.loan().is_none() && piece.copied as usize + len <= pool.buffers.size()
         });
         let index = last.or_else(|| self.add_piece(pool)).ok_or(Full)?;
         let piece = &mut pool.buffers.records[index];
@@ -167,7 +172,8 @@ impl Outbox {
 
     /// Adds bulk data to the stream, until it has `unsent` bytes to send.
     pub(super) fn admit(&mut self, pool: &mut SendPool, unsent: u32) {
-        while let Some(mut index) = self.bulk.front()
+        while LOANS
+            && let Some(mut index) = self.bulk.front()
             && let Piece { copied, loan: Some(Loan { len, .. }), .. } = pool.buffers.records[index]
             && let Some(room @ 1..) = unsent.checked_sub(self.unsent() + copied)
         {
@@ -220,7 +226,7 @@ impl Outbox {
         pool.spare += u32::from(self.held > 0);
         self.cursor = self.cursor.filter(|&cursor| cursor != index);
         let piece = &mut pool.buffers.records[index];
-        if piece.loan.as_ref().is_some_and(|loan| loan.is_last) {
+        if piece.loan().is_some_and(|loan| loan.is_last) {
             piece.failure = failure;
             pool.returned.push_back(&mut pool.buffers.records, index);
         } else {
@@ -243,7 +249,7 @@ impl Outbox {
                     pool.buffers.bytes(index)[at as usize..piece.copied as usize].into(),
                     false,
                 );
-            } else if let Some(loan) = piece.loan.as_ref().filter(|it| at - piece.copied < it.len) {
+            } else if let Some(loan) = piece.loan().filter(|it| at - piece.copied < it.len) {
                 return (loan.view().skip((at - piece.copied) as usize), loan.is_last);
             }
             next = piece.link.next();
@@ -305,7 +311,7 @@ impl Outbox {
         while let Some(index) = next.filter(|_| !self.recalling) {
             let piece = &pool.buffers.records[index];
             next = piece.link.next();
-            if piece.loan.as_ref().is_some_and(|loan| loan.is_recalled) {
+            if piece.loan().is_some_and(|loan| loan.is_recalled) {
                 self.recalling = self.copy_loan(pool, index).is_none();
             }
         }
@@ -314,7 +320,7 @@ impl Outbox {
     fn copy_loan(&mut self, pool: &mut SendPool, index: u32) -> Option<()> {
         let size = pool.buffers.size();
         let piece = &pool.buffers.records[index];
-        let (mut start, len) = (piece.start + piece.copied, piece.loan.as_ref()?.len as usize);
+        let (mut start, len) = (piece.start + piece.copied, piece.loan()?.len as usize);
         // One more buffer carries the token to the next poll. A quarter is left for other peers.
         let needed = len.div_ceil(size) as u32 + 1;
         if needed > pool.spare.min(pool.buffers.left()).saturating_sub(self.held / 4) {

@@ -9,7 +9,7 @@ use super::bulk::READ_WINDOW;
 use super::credit::Allowance;
 use super::lanes::Progress;
 use super::{Connection, Handled, Reject};
-use crate::features::RDMA;
+use crate::features::{ACCESSES, RDMA};
 use crate::handles::TransferId;
 use crate::memory::{Buffer, Cursor, apply};
 use crate::protocol::atomic::{BLOCK, decode};
@@ -46,7 +46,7 @@ impl Connection {
     }
 
     /// Does an access that has no immediate by loads and stores, if its region is mapped here.
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(in crate::protocol) fn try_mapped(
         &self,
         stats: &mut Stats,
@@ -318,7 +318,8 @@ impl Connection {
     ) -> Handled {
         let transfer = cx.pools.transfers.find(self.id, id).ok_or(Reject::Drop)?;
         let record = &cx.pools.transfers[transfer];
-        let can_retry = record.is_in_window
+        let can_retry = ACCESSES
+            && record.is_in_window
             && record.peer_id.is_none()
             && matches!(record.stage, Stage::AwaitingCts | Stage::Receiving { .. });
         match refusal {
@@ -338,7 +339,7 @@ fn first_word(values: View<'_>) -> u64 {
 }
 
 /// Applies one of our own atomics to a peer's mapped memory.
-#[inline(always)]
+#[cfg_attr(feature = "fast-paths", inline(always))]
 fn apply_mapped(
     request: &AtomicRequest,
     mut memory: ViewMut<'_>,

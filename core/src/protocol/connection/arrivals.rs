@@ -13,7 +13,7 @@ pub(super) type OpenArrivals = List<ByConnection>;
 impl Connection {
     /// Takes a record with room for `len` bytes. An atomic's are scratch; all else is under credit,
     /// which has been [charged](Self::charge).
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(super) fn new_arrival(
         &mut self,
         cx: &mut Context<'_>,
@@ -73,7 +73,7 @@ impl Connection {
 }
 
 /// Frees an arrival. `connection` is the one that it came by, unless that has ended.
-#[inline(always)]
+#[cfg_attr(feature = "fast-paths", inline(always))]
 pub(in crate::protocol) fn release_arrival(
     mut connection: Option<&mut Connection>,
     cx: &mut Context<'_>,

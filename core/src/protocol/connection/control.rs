@@ -169,7 +169,8 @@ impl Connection {
     #[cold]
     fn send_trigger(&self, cx: &mut Context<'_>, link: &mut impl Device) -> Result<(), Full> {
         let own = &cx.endpoint.address;
-        let Some(raw) = own.to_efa_bytes().filter(|_| self.offers(Capabilities::FOREIGN_PEERS))
+        let Some(raw) =
+            self.offers(Capabilities::FOREIGN_PEERS).then(|| own.to_efa_bytes()).flatten()
         else {
             return Ok(());
         };

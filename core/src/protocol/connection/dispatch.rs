@@ -4,7 +4,7 @@ use cambric_hal::View;
 
 use super::receive::Piece;
 use super::{Connection, Handled, Reject};
-use crate::features::RDMA;
+use crate::features::{ACCESSES, RDMA};
 use crate::protocol::context::Context;
 use crate::wire::{Body, Control, Iovs, Packet};
 
@@ -42,10 +42,10 @@ impl Connection {
                     self.data_target(cx, recv_id, offset, payload.len()).ok_or(Reject::Drop)?;
                 self.deposit(cx, transfer, offset, payload);
             }
-            Control::ReadResponse { recv_id, send_id, len } if len == carried => {
+            Control::ReadResponse { recv_id, send_id, len } if ACCESSES && len == carried => {
                 self.on_read_response(cx, recv_id, send_id, payload)?
             }
-            Control::AtomicResponse { recv_id, len } if len == carried => {
+            Control::AtomicResponse { recv_id, len } if ACCESSES && len == carried => {
                 self.on_atomic_response(cx, recv_id, payload)?
             }
             Control::EndOfRead { send_id, .. } if RDMA => self.on_end_of_read(cx, send_id)?,

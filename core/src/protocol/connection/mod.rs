@@ -43,7 +43,7 @@ use self::lanes::Lanes;
 use self::numbering::Numbering;
 use super::context::Context;
 use super::handshake::Handshake;
-use crate::features::RDMA;
+use crate::features::{MULTIPATH, RDMA};
 use crate::handles::{ConnectionId, ContactId, EndpointId, Peer, indexed_by};
 use crate::matching::Origin;
 use crate::trace::trace;
@@ -149,7 +149,7 @@ impl Connection {
     /// one that names another path means that path.
     pub(super) fn may_upgrade(&self) -> bool {
         let is_ip = matches!(self.path.address.identity(), cambric_hal::Path::Ip(_));
-        is_ip && self.dial.is_some_and(|dial| !dial.is_upgraded)
+        MULTIPATH && is_ip && self.dial.is_some_and(|dial| !dial.is_upgraded)
     }
 
     /// The paths of `address` that are of no kind that was dialled.
@@ -168,10 +168,8 @@ impl Connection {
         let address = &mut self.path.address;
         if address.incarnation() != advertised.incarnation() {
             let process = advertised.by(address.identity());
-            *address = address
-                .paths()
-                .skip(1)
-                .fold(process, |all, path| all.with_path(path).unwrap_or(all));
+            let further = address.paths().skip(1).filter(|_| MULTIPATH);
+            *address = further.fold(process, |all, path| all.with_path(path).unwrap_or(all));
         }
     }
 

@@ -6,6 +6,7 @@ use super::arrivals::release_arrival;
 use super::numbering::Run;
 use super::receive::{Piece, adopt};
 use super::{Connection, Handled, Reject};
+use crate::features::{FAST_PATHS, RDMA};
 use crate::handles::ArrivalId;
 use crate::hint::likely;
 use crate::matching::{Content, chunks_for};
@@ -15,7 +16,7 @@ use crate::wire::{AtomicRequest, Envelope, Iovs, Label, Protocol};
 
 impl Connection {
     /// Delivers the whole message whose turn it is, if it has ample credit and a plain receive.
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(in crate::protocol) fn try_deliver(
         &mut self,
         cx: &mut Context<'_>,
@@ -23,7 +24,7 @@ impl Connection {
         payload: View<'_>,
     ) -> bool {
         let chunks = chunks_for((payload.len() as u32).into());
-        if !likely(self.has_ample_credit(chunks)) {
+        if !FAST_PATHS || !likely(self.has_ample_credit(chunks)) {
             return false;
         }
         let (source, sender) = (self.contact, self.sender);
@@ -48,7 +49,7 @@ impl Connection {
     }
 
     /// Takes the first piece of the message whose turn it is.
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     fn match_or_store(&mut self, cx: &mut Context<'_>, piece: Piece<'_>) -> Handled {
         if let Some(op) = cx.take_receive(self.contact, &piece.envelope) {
             self.receive(cx, op, piece);
@@ -79,6 +80,7 @@ impl Connection {
                 self.take_early(cx, Run::Messages);
                 Ok(())
             }
+            (None, Some(_)) if !RDMA => Err(Reject::Misbehaved),
             (None, Some(_)) => {
                 let chunks = chunks_for(piece.stored_len());
                 self.charge(cx, chunks)?;
@@ -118,7 +120,7 @@ impl Connection {
     /// Deals with those that came early, and whose turn it now is.
     #[inline]
     fn take_early(&mut self, cx: &mut Context<'_>, run: Run) {
-        if self.numbering.early[run as usize] > 0 {
+        if RDMA && self.numbering.early[run as usize] > 0 {
             self.take_each_early(&mut cx.reborrow(), run);
         }
     }
@@ -160,6 +162,7 @@ impl Connection {
                 self.charge(cx, chunks)?;
                 self.pass_turn(cx, Run::Messages);
             }
+            (None, Some(_)) if !RDMA => return Err(Reject::Misbehaved),
             (None, Some(_)) => {
                 self.charge(cx, chunks)?;
                 let arrival = self.new_arrival(cx, Content::Tombstone, 0)?;
@@ -184,7 +187,7 @@ impl Connection {
                 self.pass_turn(cx, run);
                 Ok(())
             }
-            (None, Some(_)) => self.keep_early_atomic(cx, request, targets, inputs),
+            (None, Some(_)) if RDMA => self.keep_early_atomic(cx, request, targets, inputs),
             _ => Err(Reject::Drop),
         }
     }

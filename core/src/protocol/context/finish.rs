@@ -7,6 +7,7 @@
 use cambric_hal::Error;
 
 use super::Context;
+use crate::features::{COUNTERS, FAST_PATHS, RDMA};
 use crate::handles::{OpId, TransferId};
 use crate::matching::Class;
 use crate::operation::{Counted, Op, OpFlags, OperationKind, Place};
@@ -21,8 +22,8 @@ impl Context<'_> {
                 let class = Class::of(&ops[op]);
                 self.endpoint.matcher.unpost(&mut ops.records, &mut self.pools.index, class, op);
             }
-            Place::Deferred | Place::Due => ops.counters.withdraw(&mut ops.records, op),
-            Place::Active | Place::Held | Place::Finished => {}
+            Place::Deferred | Place::Due if COUNTERS => ops.counters.withdraw(&mut ops.records, op),
+            _ => {}
         }
         self.decide(op, result);
         let record = &mut self.pools.ops[op];
@@ -80,7 +81,7 @@ impl Context<'_> {
         let record = transfers.records.release(transfer.0);
         match record.bytes {
             Bytes::Staged { index, .. } => _ = self.pools.staging.release(index),
-            Bytes::Region { region, .. } => self.pools.regions.slab[region].users -= 1,
+            Bytes::Region { region, .. } if RDMA => self.pools.regions.slab[region].users -= 1,
             _ => {}
         }
         transfers.served.in_use -= u32::from(record.is_served());
@@ -89,7 +90,7 @@ impl Context<'_> {
 
     /// Reports an operation of this kind that has succeeded and is on no list, once `fill` has
     /// had its record.
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(in crate::protocol) fn succeed(
         &mut self,
         op: OpId,
@@ -98,7 +99,7 @@ impl Context<'_> {
     ) {
         let record = &mut self.pools.ops[op];
         fill(record);
-        if record.has(OpFlags::NOT_PLAIN) {
+        if !FAST_PATHS || record.has(OpFlags::NOT_PLAIN) {
             return self.reborrow().finish(op, Ok(()));
         }
         record.mark_finished();
@@ -156,7 +157,7 @@ impl Context<'_> {
     }
 
     /// Tells the endpoint's counter for this kind of operation, if it has one.
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(in crate::protocol) fn count(&mut self, kind: Counted, succeeded: bool) {
         if self.pools.ops.count(kind, succeeded, &self.endpoint.reporting) {
             self.pools.agenda.hurry();

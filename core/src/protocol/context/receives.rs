@@ -10,7 +10,7 @@ use cambric_hal::{Error, View};
 use super::Context;
 use super::bytes::fill;
 use crate::address::ContactFlags;
-use crate::features::BULK;
+use crate::features::{BULK, FAST_PATHS};
 use crate::handles::{ArrivalId, ContactId, OpId, Peer};
 use crate::hint::rarely;
 use crate::matching::{Class, Content, Filter, Standing};
@@ -20,7 +20,7 @@ use crate::protocol::pools::Pools;
 use crate::wire::{Envelope, Label};
 
 impl Context<'_> {
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(in crate::protocol) fn find_posted(
         &mut self,
         class: Class,
@@ -31,7 +31,7 @@ impl Context<'_> {
         self.endpoint.matcher.find_posted(&mut ops.records, index, class, tag, source)
     }
 
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(in crate::protocol) fn find_unexpected(
         &mut self,
         class: Class,
@@ -41,17 +41,17 @@ impl Context<'_> {
         self.endpoint.matcher.find_unexpected(&mut arrivals.records, index, class, wanted)
     }
 
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(in crate::protocol) fn unpost(&mut self, class: Class, op: OpId) {
         self.endpoint.matcher.unpost(&mut self.pools.ops.records, &mut self.pools.index, class, op);
     }
 
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(in crate::protocol) fn keep(&mut self, arrival: ArrivalId, standing: Standing) {
         self.endpoint.matcher.keep(&mut self.pools.arrivals.records, arrival, standing);
     }
 
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(in crate::protocol) fn unlist(&mut self, arrival: ArrivalId) {
         self.endpoint.matcher.unlist(
             &mut self.pools.arrivals.records,
@@ -62,7 +62,7 @@ impl Context<'_> {
 
     /// Completes the oldest receive with a whole message, if that is a plain one and wants it.
     /// `accepted` is called first, so that little has to be kept across the copy.
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(in crate::protocol) fn try_deliver(
         &mut self,
         source: ContactId,
@@ -139,7 +139,7 @@ impl Context<'_> {
         payload: View<'_>,
     ) {
         let Pools { ops, bounce, .. } = self.pools;
-        if ops[op].try_complete(sender, label, payload, || ()) {
+        if FAST_PATHS && ops[op].try_complete(sender, label, payload, || ()) {
             return self.queue_success(op, OperationKind::Receive);
         }
         ops[op].label(sender, label, payload.len() as u64);
@@ -151,7 +151,7 @@ impl Context<'_> {
     }
 
     /// As [`deliver`](Self::deliver), for a message that has been stored.
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(in crate::protocol) fn deliver_stored(
         &mut self,
         op: OpId,
@@ -161,9 +161,10 @@ impl Context<'_> {
     ) {
         let Pools { ops, payloads, arrivals, .. } = self.pools;
         let (record, len) = (&mut ops[op], envelope.len as usize);
-        if payloads
-            .contiguous(&arrivals[arrival].stored, len)
-            .is_some_and(|it| record.try_complete(sender, envelope.label, it.into(), || ()))
+        if FAST_PATHS
+            && payloads
+                .contiguous(&arrivals[arrival].stored, len)
+                .is_some_and(|it| record.try_complete(sender, envelope.label, it.into(), || ()))
         {
             return self.queue_success(op, OperationKind::Receive);
         }

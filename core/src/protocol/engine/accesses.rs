@@ -4,6 +4,7 @@ use cambric_hal::{AccessFault, Device, Error, View};
 
 use super::Engine;
 use super::posts::Post;
+use crate::features::NEED_ACCESSES;
 use crate::handles::{EndpointId, OpId, Operation, Peer};
 use crate::memory::{Buffer, Refused, RemoteRegion};
 use crate::operation::{OpFlags, OperationKind, Options};
@@ -57,7 +58,7 @@ enum Start {
 
 impl Engine {
     /// Posts a write. An injected one has its bytes in `copy`.
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(crate) fn post_write(
         &mut self,
         link: &mut impl Device,
@@ -77,7 +78,7 @@ impl Engine {
         )
     }
 
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(crate) fn post_read(
         &mut self,
         link: &mut impl Device,
@@ -101,7 +102,7 @@ impl Engine {
         )
     }
 
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(crate) fn post_atomic(
         &mut self,
         link: &mut impl Device,
@@ -130,7 +131,7 @@ impl Engine {
         self.post_access(link, target.post(kind, operands.len(), options), access, results, inputs)
     }
 
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     fn post_access(
         &mut self,
         link: &mut impl Device,
@@ -139,7 +140,7 @@ impl Engine {
         mut buffer: Buffer,
         copy: &[&[u8]],
     ) -> Result<Operation, Refused> {
-        let is_usable = buffer.check(post.kind == OperationKind::Read);
+        let is_usable = NEED_ACCESSES.and_then(|()| buffer.check(post.kind == OperationKind::Read));
         let operation = match is_usable.and_then(|()| self.acquire(&post)) {
             Ok(operation) => operation,
             Err(error) => return Err(Refused { error, buffer }),
@@ -169,7 +170,7 @@ impl Engine {
         Ok(operation)
     }
 
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     fn try_access(
         &mut self,
         link: &mut impl Device,

@@ -40,7 +40,7 @@ impl Engine {
     }
 
     /// Refuses an endpoint that takes no posts.
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(crate) fn posting(&mut self, endpoint: Endpoint) -> Result<EndpointId, Error> {
         let state = self.endpoint(endpoint)?;
         if likely(state.life == Life::Enabled) { Ok(endpoint.id()) } else { Err(state.refusal()) }

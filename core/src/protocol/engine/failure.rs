@@ -7,6 +7,7 @@ use cambric_hal::{Error, Instant, PeerFault};
 use super::Engine;
 use crate::address::{Contact, ContactFlags};
 use crate::event::Event;
+use crate::features::BULK;
 use crate::handles::{ConnectionId, ContactId, EndpointId, OpId, Peer};
 use crate::operation::{Contributors, Detail, Op, Place};
 use crate::protocol::connection::{Actions, Connection, Dial, State};
@@ -210,7 +211,7 @@ impl Engine {
     /// Fails the tallies from anyone that may have counted a dead process's immediates, lest its
     /// successor's make up the number.
     pub(super) fn fail_tallies(&mut self, endpoint: EndpointId, process: ContactId, cause: Error) {
-        if self.pools.book[process].has(ContactFlags::TALLIED) {
+        if BULK && self.pools.book[process].has(ContactFlags::TALLIED) {
             self.context(endpoint).fail_posted(cause, |op| match op.detail {
                 Detail::Tally { contributors, .. } if op.source == ContactId::NONE => {
                     [Contributors::One(process), Contributors::Many].contains(&contributors)

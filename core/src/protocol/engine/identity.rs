@@ -3,13 +3,12 @@
 //! A process's handle is that process for ever. A name moves on to a successor only once something
 //! that was posted with it has failed, so its user is told first.
 
-use core::iter;
-
 use cambric_hal::{Address, Error, Path, PeerFault};
 
 use super::Engine;
 use crate::address::ContactFlags;
 use crate::event::Event;
+use crate::features::MULTIPATH;
 use crate::handles::{ConnectionId, ContactId, Peer};
 use crate::operation::Op;
 use crate::protocol::options::EndpointKind;
@@ -183,27 +182,30 @@ impl Engine {
 
     /// Resolves the inserted names that a process turns out to have.
     fn claim_names(&mut self, process: ContactId, seen: Path, advertised: &Address) {
-        let claimed = advertised.paths().filter(|&path| vouches_for(seen, path));
-        let by_name = if let Path::Shm { name, .. } = seen {
-            Some(Path::Shm { host: 0, name })
-        } else {
-            None
+        self.claim_name(process, seen);
+        if !MULTIPATH {
+            return;
+        }
+        if let Path::Shm { name, .. } = seen {
+            self.claim_name(process, Path::Shm { host: 0, name });
+        }
+        for path in advertised.paths().filter(|&path| vouches_for(seen, path)) {
+            self.claim_name(process, path);
+        }
+    }
+
+    fn claim_name(&mut self, process: ContactId, path: Path) {
+        let book = &self.pools.book;
+        let name = book.find(book[process].vector, &Address::new(path));
+        let Some(name) = name.filter(|&it| it != process && book[it].has(ContactFlags::INSERTED))
+        else {
+            return;
         };
-        for path in iter::once(seen).chain(by_name).chain(claimed) {
-            let book = &self.pools.book;
-            let name = book.find(book[process].vector, &Address::new(path));
-            let Some(name) =
-                name.filter(|&it| it != process && book[it].has(ContactFlags::INSERTED))
-            else {
-                continue;
-            };
-            let former = book[name].process;
-            let is_free = former == name
-                || (book[former].has(ContactFlags::TOLD)
-                    && book[former].connection.some().is_none());
-            if former != process && is_free {
-                self.resolve_name(name, process);
-            }
+        let former = book[name].process;
+        let is_free = former == name
+            || (book[former].has(ContactFlags::TOLD) && book[former].connection.some().is_none());
+        if former != process && is_free {
+            self.resolve_name(name, process);
         }
     }
 }

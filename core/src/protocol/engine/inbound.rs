@@ -7,7 +7,7 @@ use cambric_hal::{
 
 use super::Engine;
 use super::table::living;
-use crate::features::RDMA;
+use crate::features::{FAST_PATHS, RDMA};
 use crate::handles::{ConnectionId, EndpointId, TransferId};
 use crate::hint::{likely, rarely};
 use crate::protocol::connection::{Actions, Handled, Reject, State, through_stack};
@@ -22,7 +22,7 @@ const SENDER_UNAWARE: Error = Error::Unsupported(
 
 impl Engine {
     /// Takes what a device has to report.
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(crate) fn poll_device(
         &mut self,
         link: &mut impl Device,
@@ -51,7 +51,9 @@ impl Engine {
     #[inline(never)]
     fn try_deliver(&mut self, from: PeerSlot, packet: View<'_>) -> bool {
         self.pools.agenda.has_packets = true;
-        let Some((label, payload)) = Label::parse_compact(packet) else { return rarely(false) };
+        let Some((label, payload)) = Label::parse_compact(packet).filter(|_| FAST_PATHS) else {
+            return rarely(false);
+        };
         let connection = match self.connections.at_mut(from.0) {
             Some(connection) if connection.endpoint == self.polled => connection,
             _ => return rarely(false),
@@ -86,7 +88,7 @@ impl Engine {
         self.dispatch(endpoint, self.in_slot(endpoint, from), Packet::parse(packet).as_ref())
     }
 
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     fn dispatch(
         &mut self,
         endpoint: EndpointId,
@@ -119,7 +121,7 @@ impl Engine {
         Verdict::Taken
     }
 
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     fn handle(&mut self, id: ConnectionId, packet: &Packet<'_>) -> Handled {
         let (connection, stamp) = (&self.connections[id], packet.stamp);
         let endpoint = connection.endpoint;
@@ -228,7 +230,7 @@ impl Sink for Engine {
         Some(PeerSlot(id.0))
     }
 
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     fn packet(&mut self, from: PeerSlot, packet: View<'_>) -> Verdict {
         if likely(self.try_deliver(from, packet)) {
             Verdict::Taken

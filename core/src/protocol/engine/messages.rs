@@ -4,6 +4,7 @@ use cambric_hal::{Device, Error, View};
 
 use super::Engine;
 use super::posts::Post;
+use crate::features::FAST_PATHS;
 use crate::handles::{EndpointId, OpId, Operation, Peer};
 use crate::memory::{Buffer, Refused};
 use crate::operation::{Counted, OpFlags, OperationKind, Options};
@@ -20,7 +21,7 @@ pub(crate) enum Patience {
 }
 
 impl Engine {
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     fn try_send(
         &mut self,
         link: &mut impl Device,
@@ -35,7 +36,7 @@ impl Engine {
             .then_some(cx)
     }
 
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(crate) fn post_send(
         &mut self,
         link: &mut impl Device,
@@ -51,7 +52,8 @@ impl Engine {
             Ok(operation) => operation,
             Err(error) => return Err(Refused { error, buffer }),
         };
-        if buffer.is_flat()
+        if FAST_PATHS
+            && buffer.is_flat()
             && let Some(mut cx) = self.try_send(link, &post, buffer.flat())
         {
             cx.succeed(operation.id(), OperationKind::Send, |record| post.fill(record, buffer));
@@ -62,7 +64,7 @@ impl Engine {
         Ok(operation)
     }
 
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     #[expect(clippy::too_many_arguments, reason = "they are the public call's")]
     pub(crate) fn inject(
         &mut self,

@@ -5,7 +5,7 @@ use cambric_hal::{Device, Error, Landed};
 use super::Engine;
 use super::table::living;
 use crate::address::{AddressBook, Contact, ContactFlags};
-use crate::features::{BULK, RDMA};
+use crate::features::{BULK, FAST_PATHS, RDMA};
 use crate::handles::{ArrivalId, Claim, ContactId, EndpointId, OpId, Operation, Peer, TransferId};
 use crate::hint::likely;
 use crate::matching::{Arrival, Class, Content, Filter, Match, Matcher, Standing};
@@ -53,7 +53,7 @@ impl Engine {
     }
 
     /// Takes a receive's record, and says whether it has posted it too. It does if `waits` holds.
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     fn new_receive(
         &mut self,
         endpoint: EndpointId,
@@ -119,7 +119,7 @@ impl Engine {
         Ok(self.arm(op, options))
     }
 
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(crate) fn post_receive(
         &mut self,
         endpoint: EndpointId,
@@ -127,8 +127,9 @@ impl Engine {
         buffer: Buffer,
         options: Options,
     ) -> Result<Operation, Refused> {
-        let is_plain =
-            |op: &Op| op.buffer.is_flat_and_writable() && !options.flags.has(OpFlags::TIMED);
+        let is_plain = |op: &Op| {
+            FAST_PATHS && op.buffer.is_flat_and_writable() && !options.flags.has(OpFlags::TIMED)
+        };
         let is_at_hand = wanted
             .source()
             .is_none_or(|peer| self.pools.book.get(peer).is_ok_and(Contact::is_at_hand));
@@ -196,7 +197,7 @@ impl Engine {
     }
 
     /// What an arrival's handlers are lent: its connection, unless that has ended.
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     fn origin_of(&mut self, arrival: ArrivalId) -> (Option<&mut Connection>, Context<'_>) {
         let Arrival { endpoint, origin, .. } = self.pools.arrivals[arrival];
         let cx = Context { endpoint: &mut self.endpoints[endpoint], pools: &mut self.pools };

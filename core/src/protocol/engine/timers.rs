@@ -7,6 +7,7 @@ use cambric_hal::{Error, Instant, PeerFault};
 
 use super::Engine;
 use crate::event::Stall;
+use crate::features::BULK;
 use crate::handles::{ConnectionId, ContactId};
 use crate::operation::{Contributors, Detail, Quota};
 use crate::protocol::connection::{Actions, State};
@@ -131,7 +132,7 @@ impl Engine {
             engine.for_each_posted(endpoint, |engine, op| match engine.pools.ops[op].detail {
                 _ if engine.pools.ops[op].source != ContactId::NONE => engine.watch_source(op),
                 Detail::Tally { contributors: Contributors::One(process), .. }
-                    if engine.pools.book.contacts.handle(process.0).is_some() =>
+                    if BULK && engine.pools.book.contacts.handle(process.0).is_some() =>
                 {
                     engine.suspect(process)
                 }

@@ -1,9 +1,9 @@
 //! Gives scheduled connections their turns with the device.
 
-use cambric_hal::{Capabilities, Device, Error, Full, PeerFault, PeerSlot, Wait};
+use cambric_hal::{Device, Error, Full, PeerFault, PeerSlot, Wait};
 
 use super::Engine;
-use crate::features::NEED_RDMA;
+use crate::features::{LOANS, NEED_RDMA};
 use crate::handles::{ConnectionId, EndpointId, TransferId};
 use crate::protocol::connection::{Actions, State, Turn};
 use crate::protocol::endpoint::Life;
@@ -18,7 +18,9 @@ impl Engine {
             next = self.pools.schedule_links[index as usize].next();
             wait = wait.min(self.take_turn(link, ConnectionId(index)));
         }
-        while let Some(transfer) = self.endpoints[endpoint].releasing.front().map(TransferId) {
+        while LOANS
+            && let Some(transfer) = self.endpoints[endpoint].releasing.front().map(TransferId)
+        {
             let connection =
                 self.connections.at(self.pools.transfers[transfer].origin.connection.0);
             let slot = connection
@@ -104,7 +106,8 @@ impl Engine {
         }
         if actions.contains(Actions::ROUTE) || connection.state() == State::Connecting {
             connection.path.set_route(link.route(slot), &connection.remote);
-            if connection.path.route.capabilities.contains(Capabilities::FOREIGN_PEERS) {
+            // Only that feature puts packets back in order.
+            if !connection.path.is_stream {
                 NEED_RDMA?;
             }
         }

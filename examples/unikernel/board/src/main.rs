@@ -2,6 +2,7 @@
 #![no_std]
 #![no_main]
 
+mod bytes;
 mod cpu;
 mod lan9118;
 mod peripherals;

@@ -40,10 +40,15 @@ fn print_byte(byte: u8) {
 
 pub fn print_number(label: &str, number: usize) {
     print(label);
-    for place in (0..=number.max(1).ilog10()).rev() {
-        print_byte(b'0' + (number / 10_usize.pow(place) % 10) as u8);
-    }
+    print_digits(number);
     print("\n");
+}
+
+fn print_digits(number: usize) {
+    if number >= 10 {
+        print_digits(number / 10);
+    }
+    print_byte(b'0' + (number % 10) as u8);
 }
 
 /// This board has no random number generator, so whatever loads it leaves 8 fresh bytes here.
