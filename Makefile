@@ -8,7 +8,7 @@ LINTS :=
 
 include $(wildcard tests/*/*.mk examples/*/*.mk ffi/*/*.mk)
 
-.PHONY: help build install run test lint suites clean
+.PHONY: help build install run test lint check suites clean
 
 help: ## List the targets
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed 's/:.*## /\t/' | expand -t 21
@@ -32,6 +32,9 @@ lint: $(LINTS) ## Check formatting, clippy, rustdoc and the scripts
 	RUSTDOCFLAGS='-D warnings' $(CARGO) doc --workspace --no-deps --quiet
 	tests/tools/need-debian shellcheck
 	git grep -lE '^#!.*(ba)?sh$$' -- ':!*.md' | xargs shellcheck
+
+check: lint test ## Run lint, the tests and a short campaign: a few minutes, once built
+	$(MAKE) sim RUNS=500
 
 suites: $(SUITES) ## Run the suites that install system tools
 
