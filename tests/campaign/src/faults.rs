@@ -40,7 +40,7 @@ impl World {
         }
     }
 
-    fn break_pair(&mut self, a: usize, b: usize) {
+    pub(crate) fn break_pair(&mut self, a: usize, b: usize) {
         (self.trouble[a][b], self.trouble[b][a]) = (Trouble::Broken, Trouble::Broken);
     }
 

@@ -37,6 +37,10 @@ pub(crate) struct Process {
     pub(crate) peers: Vec<Option<Peer>>,
     /// The life that each handle of a full address stands for.
     pub(crate) lives: HashMap<Peer, u32>,
+    /// The life that was at each bare name when it was first inserted.
+    names: HashMap<Peer, u32>,
+    /// Whose failure it has heard of since all last recovered, or may have missed hearing of.
+    pub(crate) heard_down: Vec<bool>,
     pub(crate) claims: Vec<(Claim, Id)>,
     /// Counts its operations of these kinds, and should stand at `expected`.
     pub(crate) own: (Counter, Counted),
@@ -139,6 +143,8 @@ impl World {
             events: domain.open_event_queue().unwrap(),
             peers: vec![None; self.stations.len()],
             lives: HashMap::new(),
+            names: HashMap::new(),
+            heard_down: vec![false; self.stations.len()],
             claims: Vec::new(),
             own: (own, Counted::from_bits_truncate(if rng.bool() { rng.u8(..16) } else { 0 })),
             expected,
@@ -226,6 +232,8 @@ impl World {
                     let has_cause = (0..self.stations.len())
                         .any(|it| self.may_lose_peer(station, Some(it), error));
                     assert!(has_cause, "{station} could not deliver: {error}");
+                } else {
+                    self.clean_closes.push((station, self.stations[station].life));
                 }
                 self.close(station);
             }
@@ -246,7 +254,9 @@ impl World {
         note!(self, "host {host} inserts {address}");
         let (life, process) = (self.stations[other].life, self.process(host));
         let peer = process.domain.insert(process.vector, &address).unwrap();
-        if !is_bare {
+        if is_bare {
+            process.names.entry(peer).or_insert(life);
+        } else {
             assert_eq!(
                 *process.lives.entry(peer).or_insert(life),
                 life,
@@ -275,6 +285,12 @@ impl World {
         Some(station_at(self.process(host).domain.address_of(peer).ok()?.identity()))
     }
 
+    fn has_restarted(&mut self, host: usize, name: Peer) -> bool {
+        let first = self.process(host).names.get(&name).copied();
+        let now = self.station_of(host, name).map(|station| self.stations[station].life);
+        first.zip(now).is_some_and(|(first, now)| first < now)
+    }
+
     pub(crate) fn take_events(&mut self, host: usize) {
         let queue = self.process(host).events;
         while let Some(event) = self.process(host).domain.next_event(queue).unwrap() {
@@ -286,6 +302,8 @@ impl World {
                     continue;
                 }
                 Event::PeerDown { peer, cause, .. } => (peer, cause),
+                // A name that is not in use may learn of a restart long after it.
+                Event::PeerRestarted { peer, .. } if self.has_restarted(host, peer) => continue,
                 Event::PeerRestarted { peer, .. } => {
                     (peer, cambric_core::PeerFault::Restarted.into())
                 }
@@ -294,9 +312,15 @@ impl World {
             let other = self.station_of(host, peer);
             let is_due = self.stations_of(host).any(|at| self.may_lose_peer(at, other, cause));
             assert!(is_due, "host {host} was told of a healthy peer: {cause}");
+            let heard = &mut self.process(host).heard_down;
+            match other {
+                Some(other) => heard[other] = true,
+                None => heard.fill(true),
+            }
         }
         while self.process(host).domain.next_event_error(queue).unwrap().is_some() {
             reach("an event queue overflowed");
+            self.process(host).heard_down.fill(true);
         }
     }
 

@@ -18,6 +18,7 @@ mod plan;
 mod regions;
 mod rounds;
 mod site;
+mod stalls;
 mod world;
 
 use std::collections::BTreeMap;

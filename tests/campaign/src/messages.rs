@@ -35,7 +35,7 @@ pub(crate) struct Message {
     /// The lives of its sender and of its destination when it was posted.
     pub(crate) lives: (u32, u32),
     /// The life that its handle stands for, unless that is a bare name.
-    addressee: Option<u32>,
+    pub(crate) addressee: Option<u32>,
 }
 
 impl World {
@@ -135,7 +135,7 @@ impl World {
         self.receive(draft, wish);
     }
 
-    fn receive(&mut self, (mut op, options): (Op, Options), wish: Wish) -> bool {
+    pub(crate) fn receive(&mut self, (mut op, options): (Op, Options), wish: Wish) -> bool {
         let (wanted, min_free) = (self.wanted(op.station, wish), self.rng.size(100));
         note!(self, "#{} asks for {wish:?}", self.ops.len());
         op.peer = wish.source;

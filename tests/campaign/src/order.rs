@@ -1,6 +1,6 @@
 //! The order of matching: messages do not overtake, and the oldest receive that fits wins.
 
-use cambric_core::OperationKind;
+use cambric_core::{Error, OperationKind};
 
 use crate::journal::reach;
 use crate::messages::Message;
@@ -48,7 +48,8 @@ impl World {
         self.trouble[a][b] != crate::faults::Trouble::None
     }
 
-    /// If a message that was reported sent never came, none comes after it until a post has failed.
+    /// If a message that was reported sent never came, none comes after it until a post has failed,
+    /// and the receiver has had an event. Nor does its sender close without a word of it.
     pub(crate) fn check_no_silent_hole(&self) {
         let is_plain = |id: Id| self.ops[id].threshold.is_none();
         for (&lost, hole) in self.messages.range(self.round_start..) {
@@ -72,18 +73,35 @@ impl World {
             };
             let told = (self.round_start..self.ops.len())
                 .find(|id| tells(id) || (*id > lost && is_refused_batch(id)));
-            let mut untold = self.messages.range(lost..told.unwrap_or(Id::MAX).max(lost));
-            let after = untold.find(|&(&id, it)| {
+            let follows = |&(&id, it): &(&Id, &Message)| {
                 is_to_same(&self.ops[id])
                     && is_plain(id)
                     && it.lives == hole.lives
                     && it.peer == hole.peer
                     && it.taker.is_some()
-            });
+            };
+            let after = self.messages.range(lost..told.unwrap_or(Id::MAX).max(lost)).find(follows);
             assert_eq!(
                 after.map(|(id, _)| id),
                 None,
                 "a message came after #{lost}, a silent hole"
+            );
+            // A name may still have stood for a predecessor, whose loss concerns nobody now.
+            if hole.addressee.unwrap_or(1) != to.life {
+                continue;
+            }
+            let is_heard =
+                self.hosts[to.host].process.as_ref().is_none_or(|it| it.heard_down[from]);
+            assert!(
+                is_heard || !self.messages.range(lost..).any(|it| follows(&it)),
+                "a message came after #{lost}, and its receiver was not told of the hole"
+            );
+            let has_failed =
+                |op: &Op| op.end.is_some_and(|end| matches!(end.result, Some(Err(Error::Peer(_)))));
+            let is_told = self.ops[lost..].iter().any(|op| op.station == from && has_failed(op));
+            assert!(
+                is_told || told.is_some() || !self.clean_closes.contains(&(from, hole.lives.0)),
+                "#{lost} was lost, and its sender closed without an error"
             );
         }
     }

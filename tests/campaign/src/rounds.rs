@@ -97,6 +97,13 @@ impl World {
             self.settle();
             self.recover();
         }
+        if let Some(stations) = self.pick_three().filter(|_| self.rng.one_in(4)) {
+            self.meet(stations);
+            self.settle();
+            self.stall(stations);
+            self.settle();
+            self.recover();
+        }
         self.end_run();
     }
 
@@ -283,6 +290,7 @@ impl World {
         }
         (0..self.hosts.len()).for_each(|host| self.take_news(host));
         self.trouble.iter_mut().flatten().for_each(|trouble| *trouble = Trouble::None);
+        (0..self.hosts.len()).for_each(|host| self.process(host).heard_down.fill(false));
     }
 
     /// Closes everything in good order. No memory or registration may be left.

@@ -36,6 +36,8 @@ pub(crate) struct World {
     /// What may have befallen traffic from one station to another since they last recovered.
     pub(crate) trouble: Vec<Vec<Trouble>>,
 
+    /// The stations, and their lives, whose close said that nothing was lost.
+    pub(crate) clean_closes: Vec<(usize, u32)>,
     /// Everything that was ever posted, in order.
     pub(crate) ops: Vec<Op>,
     /// The first operation of this round.
@@ -61,6 +63,7 @@ impl World {
             stations: plan.stations.iter().map(|&host| Station::on(host, rng.one_in(5))).collect(),
             faults: Vec::new(),
             trouble: vec![vec![Trouble::None; plan.stations.len()]; plan.stations.len()],
+            clean_closes: Vec::new(),
             ops: Vec::new(),
             round_start: 0,
             messages: BTreeMap::new(),
