@@ -285,6 +285,13 @@ impl World {
         Some(station_at(self.process(host).domain.address_of(peer).ok()?.identity()))
     }
 
+    /// An idle connection may learn of its process's end long after a successor has been reached.
+    fn is_predecessor(&mut self, host: usize, peer: Peer) -> bool {
+        let Ok(address) = self.process(host).domain.address_of(peer) else { return false };
+        let present = self.stations[station_at(address.identity())].address.incarnation();
+        address.incarnation().is_some_and(|it| Some(it) != present)
+    }
+
     fn has_restarted(&mut self, host: usize, name: Peer) -> bool {
         let first = self.process(host).names.get(&name).copied();
         let now = self.station_of(host, name).map(|station| self.stations[station].life);
@@ -311,6 +318,7 @@ impl World {
             };
             let other = self.station_of(host, peer);
             let is_due = self.stations_of(host).any(|at| self.may_lose_peer(at, other, cause));
+            let is_due = is_due || self.is_predecessor(host, peer);
             assert!(is_due, "host {host} was told of a healthy peer: {cause}");
             let heard = &mut self.process(host).heard_down;
             match other {

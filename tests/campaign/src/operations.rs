@@ -72,6 +72,10 @@ impl Op {
         )
     }
 
+    pub(crate) fn has_lost_peer(&self) -> bool {
+        self.end.is_some_and(|end| matches!(end.result, Some(Err(Error::Peer(_)))))
+    }
+
     pub(crate) fn has_succeeded(&self) -> bool {
         self.end.is_some_and(|end| end.result == Some(Ok(())))
     }

@@ -1,6 +1,6 @@
 //! The order of matching: messages do not overtake, and the oldest receive that fits wins.
 
-use cambric_core::{Error, OperationKind};
+use cambric_core::OperationKind;
 
 use crate::journal::reach;
 use crate::messages::Message;
@@ -58,6 +58,15 @@ impl World {
             if !is_hole || to.is_datagram || to.life != hole.lives.1 {
                 continue;
             }
+            // A name moves on for all the endpoints that share it, once any has been told.
+            let may_be_for_predecessor = hole.addressee.unwrap_or(1) != to.life;
+            let tells_host = |op: &Op| {
+                let is_sharer = self.stations[op.station].host == self.stations[from].host;
+                is_sharer && op.peer == Some(hole.label.to) && op.has_lost_peer()
+            };
+            if may_be_for_predecessor && self.ops[self.round_start..].iter().any(tells_host) {
+                continue;
+            }
             reach("a message was lost in an outage");
             let is_to_same = |op: &Op| op.station == from && op.peer == Some(hole.label.to);
             let tells = |id: &Id| {
@@ -86,8 +95,7 @@ impl World {
                 None,
                 "a message came after #{lost}, a silent hole"
             );
-            // A name may still have stood for a predecessor, whose loss concerns nobody now.
-            if hole.addressee.unwrap_or(1) != to.life {
+            if may_be_for_predecessor {
                 continue;
             }
             let is_heard =
@@ -96,9 +104,8 @@ impl World {
                 is_heard || !self.messages.range(lost..).any(|it| follows(&it)),
                 "a message came after #{lost}, and its receiver was not told of the hole"
             );
-            let has_failed =
-                |op: &Op| op.end.is_some_and(|end| matches!(end.result, Some(Err(Error::Peer(_)))));
-            let is_told = self.ops[lost..].iter().any(|op| op.station == from && has_failed(op));
+            let is_told =
+                self.ops[lost..].iter().any(|op| op.station == from && op.has_lost_peer());
             assert!(
                 is_told || told.is_some() || !self.clean_closes.contains(&(from, hole.lives.0)),
                 "#{lost} was lost, and its sender closed without an error"
