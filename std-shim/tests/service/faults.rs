@@ -8,7 +8,8 @@ use std::time::Duration;
 use std::{fs, mem, thread};
 
 use cambric::{
-    Access, Buffer, Config, Domain, Error, Level, Match, Node, Options, Pause, Transport, Waiter,
+    Access, Atomic, AtomicOp, Buffer, Config, Domain, Endpoint, Error, Level, Match, Node,
+    Operation, Options, Pause, Peer, Refused, RemoteRegion, Transport, Waiter,
 };
 
 use crate::process::{Process, role, say};
@@ -17,7 +18,7 @@ use crate::{
 };
 
 /// Posts a send, after which the node does no more work until it is used again.
-fn post_and_stall(node: &Node, to: cambric::Peer, tag: u64, bytes: Vec<u8>) {
+fn post_and_stall(node: &Node, to: Peer, tag: u64, bytes: Vec<u8>) {
     node.with_domain(|domain, endpoint| domain.send(endpoint, to, tag, bytes, Options::new()))
         .unwrap();
 }
@@ -60,28 +61,59 @@ fn operations_that_end_at_once_still_notice_a_dead_peer() {
     let place = target.hear();
     let (address, region) = place.split_once(' ').unwrap();
     let (address, region) = (address.parse().unwrap(), region.parse().unwrap());
-    let mut domain = Domain::new().unwrap();
-    let own = domain.open(&Config::new(Transport::Shm)).unwrap();
-    let peer = domain.insert(own.addresses, &address).unwrap();
+    // Each way has a domain of its own, so that none learns of the death from another.
+    type Post = fn(&mut Domain, Endpoint, Peer, &RemoteRegion) -> Result<Operation, Refused>;
+    let posts: [Post; 3] = [
+        |domain, own, peer, region| domain.write(own, peer, (region, 0), "bytes", Options::new()),
+        |domain, own, peer, region| {
+            let add = Atomic::fetch(AtomicOp::Sum, &[1_u64]);
+            domain.atomic(own, peer, (region, 8), add, Buffer::empty(), Options::new())
+        },
+        |domain, own, peer, _| domain.send(own, peer, 1, "", Options::new().level(Level::Transmit)),
+    ];
+    let mut by_domain = posts.map(|post| {
+        let (mut domain, region) = (Domain::new().unwrap(), &region);
+        let own = domain.open(&Config::new(Transport::Shm)).unwrap();
+        let peer = domain.insert(own.addresses, &address).unwrap();
+        move || {
+            post(&mut domain, own.endpoint, peer, region)?;
+            domain.wait_completion(own.completions, LONG)?.result
+        }
+    });
     let node = open(Transport::Shm);
-    let node_peer = node.peer(&address).unwrap();
-    let mut write_by_domain = || {
-        domain.write(own.endpoint, peer, (&region, 0), "bytes", Options::new())?;
-        domain.wait_completion(own.completions, LONG)?.result
+    let peer = node.peer(&address).unwrap();
+    let mut call_all = || {
+        let [write, atomic, send] = by_domain.each_mut().map(|call| call());
+        [write, atomic, send, node.write_blocking(peer, (&region, 0), b"bytes", LONG)]
     };
-    let write_by_node = || node.write_blocking(node_peer, (&region, 0), b"bytes", LONG);
     for _ in 0..200 {
-        write_by_domain().and(write_by_node()).unwrap();
+        assert_eq!(call_all(), [Ok(()); 4]);
         thread::sleep(Duration::from_micros(200));
     }
     drop(target);
     // The time of two calls, with more than a tick of the clock before each.
-    let mut results = Vec::new();
-    for _ in 0..2 {
+    let [_, results] = [(); 2].map(|()| {
         thread::sleep(Duration::from_millis(40));
-        results.push([write_by_domain(), write_by_node()]);
-    }
-    assert!(matches!(results[1], [Err(Error::Peer(_)), Err(Error::Peer(_))]), "{results:?}");
+        call_all()
+    });
+    assert!(results.iter().all(|it| matches!(it, Err(Error::Peer(_)))), "{results:?}");
+}
+
+#[test]
+fn another_nodes_peer_and_region_are_stale() {
+    let [a, b, c] = [Transport::Shm; 3].map(open);
+    // Both make the same calls, so their records have the same places.
+    let [(peer, (region, _)), _] = [&a, &b].map(|node| {
+        (node.peer(&c.address()).unwrap(), node.share(vec![0; 8], Access::all()).unwrap())
+    });
+    let results = [
+        b.send_blocking(peer, 1, &[], LONG),
+        b.receive_blocking(Match::tag(1).from(peer), &mut [], LONG).map(drop),
+        run(b.send(peer, 1, "")).map(drop).map_err(Error::from),
+        run(b.receive(Match::tag(1).from(peer))).map(drop),
+        b.revoke(region).map(drop),
+    ];
+    assert!(results.iter().all(|it| matches!(it, Err(Error::Stale(_)))), "{results:?}");
 }
 
 fn peak_kib() -> usize {
