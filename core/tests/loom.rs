@@ -61,7 +61,7 @@ fn many_producers_lose_and_repeat_nothing() {
 /// What two processes would share: a ring of two units, and the reader's bell.
 #[derive(Default)]
 struct Shared {
-    stamps: [[AtomicU32; 2]; 2],
+    stamps: [AtomicU32; 2],
     bodies: [Cell<usize>; 2],
     reported: AtomicU32,
     request: AtomicU32,
@@ -74,7 +74,7 @@ impl Lines for Shared {
         2 * UNIT as u32
     }
 
-    fn words(&self, offset: u32) -> &[AtomicU32; 2] {
+    fn stamp(&self, offset: u32) -> &AtomicU32 {
         &self.stamps[offset as usize / UNIT]
     }
 }

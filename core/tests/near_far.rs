@@ -184,7 +184,7 @@ fn an_idle_far_device_is_polled_rarely_but_always_after_a_send_or_a_wait() {
     assert_eq!(far_polls_in(&mut both, 1000), 1000);
     assert!(far_polls_in(&mut both, 10_000) < 5000);
     // The clock that a poll is given may stand still for milliseconds.
-    (0..2000).for_each(|_| both.poll(Instant::ZERO, 1, &mut Deaf::default()));
+    (0..2000).for_each(|_| both.poll(Instant::from_nanos(12_010_000), 1, &mut Deaf::default()));
     assert!((3..=4).contains(&far.take().polls));
 }
 

@@ -60,6 +60,8 @@ bitflags::bitflags! {
         const FOREIGN_PEERS = 1 << 7;
         /// Immediates use up no receive, and pass only between two devices that agree on that.
         const UNSOLICITED_IMMEDIATES = 1 << 8;
+        /// [`Rdma::fetch_bytes`] may reach what the peer offers. The route must be `ORDERED`.
+        const FETCH = 1 << 9;
     }
 }
 

@@ -3,10 +3,21 @@
 // The trait declares unsafe methods; their default bodies touch no memory.
 #![allow(unsafe_code)]
 
-use crate::{Access, Error, Memory, PeerSlot, Registration, Token, Transfer, ViewMut, ZeroCopy};
+use crate::{
+    Access, Error, Memory, PeerSlot, Registration, Token, Transfer, View, ViewMut, ZeroCopy,
+};
 
 const NO_REGISTRATION: Error = Error::Unsupported("memory registration on this device");
 const NO_TRANSFER: Error = Error::Unsupported("remote access by this device");
+
+/// What a [fetch](Rdma::fetch_bytes) may cost.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Effort {
+    /// Less than packets would.
+    Cheap,
+    /// Whatever it takes.
+    Any,
+}
 
 /// The optional half of a [`Device`](crate::Device). Each route's
 /// [`Capabilities`](crate::Capabilities) say how much of it reaches that peer.
@@ -36,6 +47,30 @@ pub trait Rdma {
         _token: Token,
     ) -> Result<(), Error> {
         Err(NO_TRANSFER)
+    }
+
+    /// Lets one peer [fetch](Self::fetch_bytes) a message's bytes by the key that is returned, if it
+    /// could with that much effort. They stay as they are until the offer is withdrawn.
+    fn offer_bytes(&mut self, _peer: PeerSlot, _bytes: View<'_>, _effort: Effort) -> Option<u64> {
+        None
+    }
+
+    /// Ends an offer, unless it has ended, and says whether the peer had yet to begin a fetch.
+    fn withdraw_bytes(&mut self, _peer: PeerSlot, _key: u64) -> bool {
+        true
+    }
+
+    /// Fills `room` from `address` on, in bytes that a peer offers, and says whether it could. If
+    /// not, `room` may hold anything.
+    fn fetch_bytes(
+        &mut self,
+        _peer: PeerSlot,
+        _key: u64,
+        _address: u64,
+        _room: ViewMut<'_>,
+        _effort: Effort,
+    ) -> bool {
+        false
     }
 
     /// The device, if it knows zero-copy receive.

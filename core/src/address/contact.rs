@@ -125,12 +125,6 @@ impl Contact {
         self.fault.is_some_and(Self::is_departure)
     }
 
-    /// Whether it was inserted and has a connection, so that waiting for it takes no care.
-    #[inline]
-    pub(crate) fn is_at_hand(&self) -> bool {
-        self.connection != ConnectionId::NONE && self.has(ContactFlags::INSERTED)
-    }
-
     /// Whether it is in use, and not known to have failed.
     pub(crate) fn is_present(&self) -> bool {
         self.uses > 0 && self.fault.is_none()

@@ -164,6 +164,13 @@ impl<D: Device> Domain<D> {
     /// send's bytes or an access's request: those finish as usual. Either way there is exactly one
     /// completion.
     pub fn cancel(&mut self, operation: Operation) -> bool {
+        // A peer may have copied a message that it has yet to say a word of.
+        if let Some((endpoint, slot, key)) = self.engine.offer_of(operation)
+            && let Ok((_, device, _)) = self.parts_at(endpoint)
+            && device.rdma().is_some_and(|rdma| !rdma.withdraw_bytes(slot, key))
+        {
+            return false;
+        }
         self.engine.stop(operation, Error::Cancelled, false)
     }
 

@@ -3,9 +3,9 @@
 use core::time::Duration;
 
 use cambric_hal::{
-    Access, Address, Device, Error, Full, Incident, Instant, Lent, Memory, MemorySource, Path,
-    PeerFault, PeerSlot, Policy, Rdma, Registration, Route, Sink, Token, Transfer, Verdict, View,
-    ViewMut, Wait, ZeroCopy,
+    Access, Address, Device, Effort, Error, Full, Incident, Instant, Lent, Memory, MemorySource,
+    Path, PeerFault, PeerSlot, Policy, Rdma, Registration, Route, Sink, Token, Transfer, Verdict,
+    View, ViewMut, Wait, ZeroCopy,
 };
 
 use crate::storage::{Handle, HashIndex, Slab, Table, hash_of};
@@ -385,6 +385,25 @@ impl<N: Device, F: Device> Rdma for NearFar<N, F> {
         transfer.remote_key &= TRANSFER_KEY;
         // SAFETY: the caller makes the same promise.
         unsafe { self.rdma_of(peer).transfer(peer, transfer, token) }
+    }
+
+    fn offer_bytes(&mut self, peer: PeerSlot, bytes: View<'_>, effort: Effort) -> Option<u64> {
+        self.rdma_of(peer)?.offer_bytes(peer, bytes, effort)
+    }
+
+    fn withdraw_bytes(&mut self, peer: PeerSlot, key: u64) -> bool {
+        self.rdma_of(peer).is_none_or(|rdma| rdma.withdraw_bytes(peer, key))
+    }
+
+    fn fetch_bytes(
+        &mut self,
+        peer: PeerSlot,
+        key: u64,
+        address: u64,
+        room: ViewMut<'_>,
+        effort: Effort,
+    ) -> bool {
+        self.rdma_of(peer).is_some_and(|rdma| rdma.fetch_bytes(peer, key, address, room, effort))
     }
 
     /// For sending only: neither device may have a queue of its own.

@@ -3,6 +3,7 @@
 use cambric_hal::{Error, Instant, View};
 
 use super::{Count, OpFlags, OperationKind};
+use crate::address::AddressBook;
 use crate::features::BULK;
 use crate::handles::{
     ContactId, Counter, EndpointId, OpId, Operation, Peer, TransferId, indexed_by,
@@ -162,6 +163,14 @@ impl Op {
         self.label(sender, label, payload.len() as u64);
         self.mark_finished();
         true
+    }
+
+    /// Lets go of a finished receive's source, if it kept that from being forgotten.
+    #[inline]
+    pub(crate) fn release_source(&self, book: &mut AddressBook) {
+        if self.has(OpFlags::HOLDS_SOURCE) {
+            book.let_go(rarely(self.source));
+        }
     }
 
     /// Readies it for the back of a completion queue.

@@ -3,7 +3,7 @@
 
 use cambric_hal::{Incarnation, PeerSlot};
 
-use crate::features::RDMA;
+use crate::features::{LOANS, RDMA};
 use crate::handles::{ConnectionId, EndpointId, OpId, TransferId, indexed_by};
 use crate::limits::Limits;
 use crate::matching::Origin;
@@ -45,9 +45,11 @@ pub(super) enum Role {
         protocol: Protocol,
         source: Option<DeviceKey>,
     },
+    /// `source` is what the sender offers, for as long as that may be fetched.
     Receive {
         id: u32,
         protocol: Protocol,
+        source: Option<DeviceKey>,
     },
     Access(Access),
     ServeRead,
@@ -87,6 +89,8 @@ pub(super) enum Stage {
     Receiving {
         granted: u64,
     },
+    /// The sender offers the bytes, which are copied if that is cheap.
+    Fetching,
     /// We declined to read, and the sender is to announce the message again.
     Declined,
     /// The device moves the bytes to or from these ranges of the peer's.
@@ -167,9 +171,19 @@ pub(super) enum Pin {
     Region {
         key: u64,
     },
+    /// It is not registered, but on offer to the peer.
+    Offered {
+        key: u64,
+    },
 }
 
 impl Pin {
+    /// Whether the device has to be told before the memory goes back.
+    #[inline]
+    pub(super) fn is_held(self) -> bool {
+        RDMA && !matches!(self, Self::None | Self::Failed)
+    }
+
     /// The device's key to the memory, if that is registered.
     #[inline]
     pub(super) fn key(self) -> Option<u64> {
@@ -271,7 +285,7 @@ impl Transfer {
     /// Whether its bytes stay put until it ends. A record may move, a bounce slot be reloaded, and
     /// a region be revoked.
     pub(super) fn can_lend(&self) -> bool {
-        matches!(self.bytes, Bytes::Buffer(_)) && !self.is_opaque
+        LOANS && matches!(self.bytes, Bytes::Buffer(_)) && !self.is_opaque
     }
 
     /// Its copy of the caller's bytes, if it has one.

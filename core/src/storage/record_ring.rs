@@ -15,22 +15,20 @@ use super::sync::AtomicU32;
 
 /// The bytes in a cache line.
 pub const LINE: usize = 64;
-/// Records take whole units, so two of the shortest share a line.
+/// The shortest records take this much, so two share a line.
 pub const UNIT: usize = 32;
 /// Where a record's bytes start.
 pub const BODY: usize = 4;
 /// The length of a marked record.
 pub const MARKED_LEN: usize = UNIT - BODY;
-/// The bytes that a writer claims at once. The reader's prefetcher would take back any more.
-const STRETCH: u32 = 8 * LINE as u32;
 
 /// The memory of a ring, zeroed before its first use.
 pub trait Lines {
     /// The size in bytes: a power of two, from one line to 1 GiB.
     fn size(&self) -> u32;
 
-    /// The first two words of the unit at `offset`, which is below [`size`](Self::size).
-    fn words(&self, offset: u32) -> &[AtomicU32; 2];
+    /// The first word of the unit at `offset`, which is below [`size`](Self::size).
+    fn stamp(&self, offset: u32) -> &AtomicU32;
 }
 
 /// How many bytes have gone by, in whole units. It wraps, and starts at the second lap so that
@@ -44,7 +42,7 @@ fn offset_of(ring: &impl Lines, position: Position) -> u32 {
 
 #[inline]
 fn stamp_at(ring: &impl Lines, position: Position) -> &AtomicU32 {
-    &ring.words(offset_of(ring, position))[0]
+    ring.stamp(offset_of(ring, position))
 }
 
 /// What the stamp at `position` adds to it, if that makes it a record of this lap.
@@ -60,9 +58,16 @@ fn mark(ring: &impl Lines) -> u32 {
     ring.size() - 1
 }
 
+/// The bytes that a record takes. One of several units runs to the end of a line, so that the next
+/// has as few lines to cross as it can.
 #[inline]
-const fn span_of(len: usize) -> usize {
-    (BODY + len + UNIT - 1) & !(UNIT - 1)
+const fn span_of(start: Position, len: usize) -> usize {
+    let within = start as usize % LINE;
+    if len <= UNIT - BODY {
+        UNIT
+    } else {
+        ((within + BODY + len + LINE - 1) & !(LINE - 1)) - within
+    }
 }
 
 /// The writing end.
@@ -84,16 +89,10 @@ pub struct Room {
 }
 
 impl Room {
-    /// Whether the record is as short as any.
+    /// The bytes of the ring that it takes.
     #[inline]
-    pub fn is_one_unit(self) -> bool {
-        self.len as usize <= UNIT - BODY
-    }
-
-    /// Whether the record runs into a new stretch of the ring.
-    #[inline]
-    pub fn begins_stretch(self) -> bool {
-        self.start ^ self.end >= STRETCH
+    pub fn span(self) -> u32 {
+        self.end.wrapping_sub(self.start)
     }
 }
 
@@ -128,7 +127,7 @@ impl Writer {
     /// Room for the next record, of `len` bytes, if there is known to be some.
     #[inline]
     pub fn reserve(&self, ring: &impl Lines, len: usize) -> Option<Room> {
-        let (start, span) = (self.tail, span_of(len));
+        let (start, span) = (self.tail, span_of(self.tail, len));
         let end = start.wrapping_add(span as u32);
         let room = Room { offset: offset_of(ring, start), start, end, len: len as u32 };
         (span <= self.limit.wrapping_sub(start) as usize).then_some(room)
@@ -142,23 +141,11 @@ impl Writer {
         // might pass for a stamp.
         if code_at(ring, room.end).is_some() {
             cold_path();
-            stamp_at(ring, room.end).store(!room.end, Relaxed);
+            stamp_at(ring, room.end).store(room.end.wrapping_sub(1), Relaxed);
         }
         let code = if marked { mark(ring) } else { room.len };
         stamp_at(ring, room.start).store(room.start.wrapping_add(code), Release);
         self.tail = room.end;
-    }
-
-    /// Takes the next free lines from the reader's cache, all at once. Record by record, each
-    /// would wait for the one before, since stores leave a core in order. Some processors ignore
-    /// a prefetch here, so it is done by stores that mean nothing.
-    #[inline]
-    pub fn claim_stretch(&self, ring: &impl Lines) {
-        if self.limit.wrapping_sub(self.tail) >= STRETCH {
-            for ahead in (0..STRETCH).step_by(LINE) {
-                ring.words(offset_of(ring, self.tail.wrapping_add(ahead)))[1].store(0, Relaxed);
-            }
-        }
     }
 }
 
@@ -208,7 +195,7 @@ impl Reader {
     #[inline]
     #[must_use]
     pub fn past(self, len: usize) -> Self {
-        Self { head: self.head.wrapping_add(span_of(len) as u32) }
+        Self { head: self.head.wrapping_add(span_of(self.head, len) as u32) }
     }
 
     /// Lets the writer reuse everything that has been consumed.
@@ -225,14 +212,14 @@ mod tests {
     use super::*;
 
     #[derive(Default)]
-    struct Sixteen([[AtomicU32; 2]; 16]);
+    struct Sixteen([AtomicU32; 16]);
 
     impl Lines for Sixteen {
         fn size(&self) -> u32 {
             512
         }
 
-        fn words(&self, offset: u32) -> &[AtomicU32; 2] {
+        fn stamp(&self, offset: u32) -> &AtomicU32 {
             &self.0[offset as usize / UNIT]
         }
     }
@@ -257,16 +244,15 @@ mod tests {
                 reader = front.map_or(reader, |(_, len, _)| reader.past(len));
                 reader.report(&reported);
             } else if let Some(room) = writer.reserve(&ring, len) {
-                let within = (span_of(len) as u32).min(512 - room.offset);
+                let within = (span_of(writer.position(), len) as u32).min(512 - room.offset);
                 for inner in (0..within).step_by(UNIT).skip(1) {
                     let next_lap = writer.position().wrapping_add(inner + 512);
-                    ring.words(room.offset + inner)[0].store(next_lap, Relaxed);
+                    ring.stamp(room.offset + inner).store(next_lap, Relaxed);
                 }
                 writer.publish(&ring, room, marked);
                 model.push_back((room.offset, len, marked));
             } else {
                 writer.refresh(&ring, &reported);
-                writer.claim_stretch(&ring);
             }
         }
         assert!(reader.position() < start, "the positions wrapped");
@@ -280,7 +266,7 @@ mod tests {
             writer.publish(&ring, writer.reserve(&ring, len).unwrap(), marked);
         }
         assert_eq!(writer.reserve(&ring, 381), None);
-        let stamps = [0, 2, 3].map(|unit| ring.0[unit][0].load(Relaxed));
+        let stamps = [0, 2, 3].map(|unit| ring.0[unit].load(Relaxed));
         assert_eq!(stamps, [512 + 29, 576 + 9, 608 + 511]);
         [0, 513, 672].into_iter().for_each(|position| writer.refresh(&ring, &position.into()));
         assert_eq!(writer.read_up_to(&ring), 512);

@@ -293,8 +293,10 @@ fn parse_message(untagged: u8, kind: u8, flags: u16, mut reader: Reader<'_>) -> 
             }
         }
     }
-    if matches!(untagged, EAGER_RECEIPT | MEDIUM_RECEIPT | LONG_RECEIPT) {
-        let on_arrival = flags & flag::RECEIPT_ON_ARRIVAL != 0;
+    let on_arrival = flags & flag::RECEIPT_ON_ARRIVAL != 0;
+    if matches!(untagged, EAGER_RECEIPT | MEDIUM_RECEIPT | LONG_RECEIPT)
+        || (untagged == LONG_READ && on_arrival)
+    {
         envelope.receipt = if on_arrival { Receipt::OnArrival } else { Receipt::OnDelivery };
     }
     let tag = reader.u64_if(kind != untagged)?;

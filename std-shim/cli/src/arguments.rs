@@ -9,7 +9,7 @@ use cambric::Transport;
 use lexopt::Arg::{Long, Short, Value};
 use lexopt::Parser;
 
-use crate::bench::{Test, Workload};
+use crate::bench::{Shape, Test, Workload};
 use crate::quantity;
 
 #[derive(Debug)]
@@ -46,6 +46,7 @@ pub(crate) struct Bench {
     pub(crate) plot: Option<PathBuf>,
     pub(crate) cpus: Option<[usize; 2]>,
     pub(crate) idle_peers: usize,
+    pub(crate) shape: Shape,
     pub(crate) count: usize,
 }
 
@@ -177,6 +178,7 @@ fn bench(mut words: Words) -> Result<Bench, String> {
         plot: None,
         cpus: None,
         idle_peers: 0,
+        shape: Shape::default(),
         count: 1_000_000,
     };
     let (mut tests, mut sizes, mut flags) = (Vec::new(), Vec::new(), Vec::new());
@@ -201,6 +203,7 @@ fn bench(mut words: Words) -> Result<Bench, String> {
             "--cpus" => bench.cpus = Some(words.value(&flag, cpus)?),
             "--idle-peers" => bench.idle_peers = words.count(&flag, 0, 4096)?,
             "--count" => bench.count = words.count(&flag, 1, 1_000_000_000)?,
+            "--shape" => bench.shape = words.value(&flag, str::parse)?,
             "--mapped" | "--masked" | "--both-ways" | "--cold" => {}
             _ => return Err(unknown(Word::Flag(flag), "bench")),
         }
@@ -214,7 +217,7 @@ fn bench(mut words: Words) -> Result<Bench, String> {
     for test in tests {
         for &size in if sizes.is_empty() { test.usual_sizes() } else { &sizes } {
             let mut workload = Workload::new(test, size);
-            workload.is_mapped = has("--mapped") && test.is_remote_access();
+            workload.is_mapped = has("--mapped") && can_map(test);
             workload.is_masked = has("--masked") && test == Test::Match;
             workload.is_both_ways = has("--both-ways") && test.is_stream();
             workload.is_cold = has("--cold") && (test.is_stream() || test == Test::Latency);
@@ -241,6 +244,10 @@ fn selftest(mut words: Words) -> Result<Bench, String> {
     bench(Words::new(line))
 }
 
+fn can_map(test: Test) -> bool {
+    test.is_remote_access() || test == Test::Bandwidth
+}
+
 /// Refuses a flag that would otherwise do nothing.
 fn check_combination(tests: &[Test], has: impl Fn(&str) -> bool) -> Result<(), &'static str> {
     let has_overhead = tests.contains(&Test::Overhead);
@@ -250,6 +257,7 @@ fn check_combination(tests: &[Test], has: impl Fn(&str) -> bool) -> Result<(), &
         (has("--listen") && has("--plot"), "--plot belongs at the end that connects"),
         (has("--connect") && has_overhead, "--connect does not apply to the overhead test"),
         (has("--count") && !has_overhead, "--count applies only to overhead; use --seconds"),
+        (has("--shape") && !has_overhead, "--shape applies only to overhead"),
         (has("--both-ways") && !has_stream, "--both-ways applies only to rate and bandwidth"),
         (
             has("--cold") && !has_stream && !tests.contains(&Test::Latency),
@@ -257,8 +265,8 @@ fn check_combination(tests: &[Test], has: impl Fn(&str) -> bool) -> Result<(), &
         ),
         (has("--masked") && !tests.contains(&Test::Match), "--masked applies only to match"),
         (
-            has("--mapped") && !tests.iter().any(|test| test.is_remote_access()),
-            "--mapped applies only to put, get and atomic",
+            has("--mapped") && !tests.iter().copied().any(can_map),
+            "--mapped applies only to bandwidth, put, get and atomic",
         ),
     ];
     faults.into_iter().find(|fault| fault.0).map_or(Ok(()), |fault| Err(fault.1))

@@ -113,6 +113,13 @@ fn the_variants_run() {
         measured("bench put get atomic --mapped", &["mapped"]),
         json!([[true], [true], [true]])
     );
+    assert_eq!(measured("bench bandwidth --mapped --size 1M", &["mapped"]), json!([[true]]));
+    for shape in ["send", "Unexpected", "six_peers"] {
+        assert_eq!(
+            measured(&format!("bench overhead --count 99 --shape {shape}"), &["size"]),
+            json!([[8]])
+        );
+    }
     assert_eq!(measured("bench match --masked --idle-peers 3", &["masked"]), json!([[true]]));
     let line = "bench bandwidth --size 4M --both-ways --cold";
     assert_eq!(measured(line, &["both_ways", "cold"]), json!([[true, true]]));
@@ -151,6 +158,7 @@ fn a_wrong_command_line_gets_one_line_that_names_the_fault() {
         ("bench --transport pigeon", "`pigeon`"),
         ("bench --json=yes", "--json"),
         ("bench latency --mapped", "--mapped"),
+        ("bench overhead --shape round", "`round`"),
         ("bench --listen a:1 --connect b:1", "exclude"),
         ("ping", "address"),
         ("ping a:1 --count 0", "--count"),

@@ -20,9 +20,22 @@ pub(crate) struct MemoryFile(Descriptor);
 impl MemoryFile {
     /// A file of `len` zeros, which take memory only once they are touched.
     pub(crate) fn new(label: &CStr, len: usize) -> Result<Self> {
+        let file = Self::unsealed(label, len)?;
+        fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::SEAL)?;
+        Ok(file)
+    }
+
+    /// As [`new`](Self::new), with the only mapping that will ever be able to write to it.
+    pub(crate) fn with_sole_writer(label: &CStr, len: usize) -> Result<(Self, Mapping)> {
+        let file = Self::unsealed(label, len)?;
+        let mapping = file.map(0, len, true)?;
+        fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::FUTURE_WRITE | SealFlags::SEAL)?;
+        Ok((file, mapping))
+    }
+
+    fn unsealed(label: &CStr, len: usize) -> Result<Self> {
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
         let file = Self(Descriptor::open(|| fs::memfd_create(label, flags))?);
-        fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::SEAL)?;
         file.grow(len)?;
         Ok(file)
     }
@@ -158,6 +171,14 @@ pub(crate) fn os_error(what: &'static str, errno: Errno) -> cambric_hal::Error {
         _ => what,
     };
     cambric_hal::Error::Device { what, code: errno.raw_os_error() }
+}
+
+/// Why `len` bytes that a user asked for could not be had.
+pub(crate) fn allocation_error(len: usize, errno: Errno) -> cambric_hal::Error {
+    match errno {
+        Errno::NOMEM => cambric_hal::Error::NoMemory { needed: len },
+        _ => os_error("cannot create shared memory", errno),
+    }
 }
 
 #[cfg(test)]

@@ -16,7 +16,7 @@ use rustix::io::Errno;
 use rustix::mm::{self, MremapFlags};
 
 use super::System;
-use super::file::{Mapping, MemoryFile, os_error};
+use super::file::{Mapping, MemoryFile, allocation_error};
 
 /// The header's size: a multiple of every page size. Its first byte is 1 once revoked.
 const HEADER: usize = 64 << 10;
@@ -55,10 +55,7 @@ impl Shared {
         if len > isize::MAX as usize - HEADER {
             return Err(Error::NoMemory { needed: len });
         }
-        let failed = |errno| match errno {
-            Errno::NOMEM => Error::NoMemory { needed: len },
-            _ => os_error("cannot create shared memory", errno),
-        };
+        let failed = |errno| allocation_error(len, errno);
         let file = new_file(len).map_err(failed)?;
         let mapping = file.map(HEADER, len, true).map_err(failed)?;
         let allocation = Arc::new(Allocation { mapping, file: Mutex::new(Some(file)) });

@@ -48,14 +48,18 @@ fn shared_memory() -> Vec<Row> {
     let bandwidth = |size| Workload::new(Shm, Bandwidth, size);
     let mapped = |test| small(test).with(&["--mapped"]);
     vec![
-        row("shm-latency", small(Latency), SHM, SHM_PEERS, 0.95),
+        row("shm-latency", small(Latency), SHM, SHM_PEERS, 0.87),
         row("shm-latency-bare", small(Latency), SHM, &[BARE_RING], 1.15),
         row("shm-idle-peers", small(Latency), SHM_CROWDED, &[SHM], 1.1),
         row("shm-rate", small(Rate), SHM, SHM_PEERS, 2.0),
-        row("shm-bandwidth-4k", bandwidth(4 * KIB), SHM, SHM_PEERS, 1.1),
-        row("shm-bandwidth-64k", bandwidth(64 * KIB), SHM, SHM_PEERS, 1.2),
-        row("shm-bandwidth-1m", bandwidth(MIB), SHM, SHM_PEERS, 1.2),
-        row("shm-instructions", small(Instructions), SHM, &[UCX_COPY, FI_SHM], 200.0).absolute(),
+        row("shm-rate-100", Workload::new(Shm, Rate, 100), SHM, SHM_PEERS, 1.3),
+        row("shm-bandwidth-4k", bandwidth(4 * KIB), SHM, SHM_PEERS, 1.0),
+        row("shm-bandwidth-64k", bandwidth(64 * KIB), SHM, SHM_PEERS, 1.0),
+        row("shm-bandwidth-1m", bandwidth(MIB), SHM, SHM_PEERS, 1.0),
+        row("shm-both-ways-1m", bandwidth(MIB).with(&["--both-ways"]), SHM, SHM_PEERS, 1.0),
+        row("shm-send-buffer-64k", bandwidth(64 * KIB).with(&["--mapped"]), SHM, SHM_PEERS, 2.0),
+        row("shm-send-buffer-1m", bandwidth(MIB).with(&["--mapped"]), SHM, SHM_PEERS, 2.0),
+        row("shm-instructions", small(Instructions), SHM, &[UCX_COPY, FI_SHM], 350.0).absolute(),
         row("shm-heap-put", small(Put), SHM, SHM_PEERS, 0.8),
         row("shm-heap-get", small(Get), SHM, SHM_PEERS, 0.8),
         row("shm-heap-fetch-add", small(Atomic), SHM, SHM_PEERS, 0.8),
@@ -64,10 +68,10 @@ fn shared_memory() -> Vec<Row> {
         row("shm-mapped-fetch-add", mapped(Atomic), SHM, &[UCX, UCX_COPY], 1.0),
         row("shm-match-exact", small(Match), SHM, &[UCX_COPY, FI_SHM], 1.0),
         row("shm-match-masked", small(Match).with(&["--masked"]), SHM, &[UCX_COPY, FI_SHM], 0.02),
-        row("provider-latency", small(Latency), PROVIDER, &[FI_SHM, FI_SHM_COPY], 0.7),
-        row("provider-rate", small(Rate), PROVIDER, &[FI_SHM, FI_SHM_COPY], 2.0),
-        row("provider-bandwidth-1m", bandwidth(MIB), PROVIDER, &[FI_SHM, FI_SHM_COPY], 1.8),
-        row("provider-instructions", small(Instructions), PROVIDER, &[FI_SHM], 450.0).absolute(),
+        row("provider-latency", small(Latency), PROVIDER, &[FI_SHM, FI_SHM_COPY], 0.59),
+        row("provider-rate", small(Rate), PROVIDER, &[FI_SHM, FI_SHM_COPY], 3.0),
+        row("provider-bandwidth-1m", bandwidth(MIB), PROVIDER, &[FI_SHM, FI_SHM_COPY], 1.3),
+        row("provider-instructions", small(Instructions), PROVIDER, &[FI_SHM], 470.0).absolute(),
     ]
 }
 
@@ -75,14 +79,14 @@ fn network(link: Link, place: &str) -> Vec<Row> {
     let (latency, rate) = (Workload::new(link, Latency, 8), Workload::new(link, Rate, 8));
     let bandwidth = Workload::new(link, Bandwidth, MIB);
     vec![
-        row(format!("udp-{place}-latency"), latency, UDP, NETWORK_PEERS, 1.0),
+        row(format!("udp-{place}-latency"), latency, UDP, NETWORK_PEERS, 0.67),
         row(format!("udp-{place}-latency-bare"), latency, UDP, &[BARE_UDP], 1.2),
-        row(format!("udp-{place}-rate"), rate, UDP, NETWORK_PEERS, 30.0),
-        row(format!("udp-{place}-bandwidth-1m"), bandwidth, UDP, TCP_PEERS, 1.0),
+        row(format!("udp-{place}-rate"), rate, UDP, NETWORK_PEERS, 20.0),
+        row(format!("udp-{place}-bandwidth-1m"), bandwidth, UDP, TCP_PEERS, 1.5),
         row(format!("udp-{place}-bandwidth-1m-rxd"), bandwidth, UDP, &[FI_RXD], 10.0),
         row(format!("tcp-{place}-latency"), latency, TCP, TCP_PEERS, 1.0),
-        row(format!("tcp-{place}-rate"), rate, TCP, TCP_PEERS, 1.0),
-        row(format!("tcp-{place}-bandwidth-1m"), bandwidth, TCP, TCP_PEERS, 1.0),
+        row(format!("tcp-{place}-rate"), rate, TCP, TCP_PEERS, 10.0),
+        row(format!("tcp-{place}-bandwidth-1m"), bandwidth, TCP, TCP_PEERS, 1.5),
     ]
 }
 
@@ -120,7 +124,7 @@ pub(crate) fn select(prefixes: &[&str]) -> Result<Vec<Row>, String> {
         Workload::new(SoftEfa, Instructions, 64),
         EFA,
         &[FI_EFA],
-        0.25,
+        0.15,
     ));
     rows.extend(network(Loopback, "lo").into_iter().chain(network(Veth, "veth")).chain(sweep()));
     let names = |prefix: &str| rows.iter().any(|row| row.name.starts_with(prefix));

@@ -144,8 +144,8 @@ mod tests {
              | **missed** |"
         );
         assert_eq!(
-            outcome("tcp-lo-rate", &[18.0, 8.0, 4.0, 9.0]),
-            "| tcp-lo-rate | 18.0 M/s | 9.00 M/s, libfabric tcp | 2.00 | one pair | ≥ 1 | met |"
+            outcome("tcp-lo-rate", &[99.0, 8.0, 4.0, 9.0]),
+            "| tcp-lo-rate | 99.0 M/s | 9.00 M/s, libfabric tcp | 11.0 | one pair | ≥ 10 | met |"
         );
     }
 

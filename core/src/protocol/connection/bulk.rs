@@ -41,7 +41,10 @@ impl Connection {
             return self.disown(cx, recv_id);
         };
         let record = &mut cx.pools.transfers[transfer];
-        if !matches!(record.stage, Stage::AwaitingCts | Stage::Sending { responds: false, .. }) {
+        let is_offered = record.stage == Stage::Exposed && self.offers(Capabilities::FETCH);
+        if !(is_offered
+            || matches!(record.stage, Stage::AwaitingCts | Stage::Sending { responds: false, .. }))
+        {
             return Err(Reject::Drop);
         }
         let granted = record.sent.saturating_add(window).min(record.len);
@@ -205,8 +208,9 @@ impl Connection {
     pub(super) fn on_bytes_in(&mut self, cx: &mut Context<'_>, transfer: TransferId, count: u64) {
         let record = &mut cx.pools.transfers[transfer];
         record.received += count;
+        self.fetchable.note_progress();
         match (&record.stage, record.peer_id, record.id()) {
-            (Stage::Rdma(_) | Stage::Declined, ..) => {}
+            (Stage::Rdma(_) | Stage::Fetching | Stage::Declined, ..) => {}
             _ if record.received == record.len => self.finish_incoming(cx, transfer),
             (&Stage::Receiving { granted }, Some(send_id), Some(recv_id))
                 if record.received >= granted =>
@@ -219,7 +223,7 @@ impl Connection {
         }
     }
 
-    fn finish_incoming(&mut self, cx: &mut Context<'_>, transfer: TransferId) {
+    pub(super) fn finish_incoming(&mut self, cx: &mut Context<'_>, transfer: TransferId) {
         let record = &cx.pools.transfers[transfer];
         let (role, op, len) = (record.role, record.op, record.len);
         if let Some(send_id) = record.peer_id.filter(|_| record.receipt != Receipt::Never) {

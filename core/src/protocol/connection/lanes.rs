@@ -3,13 +3,14 @@
 use cambric_hal::Error;
 
 use super::Connection;
+use crate::features::ACCESSES;
 use crate::handles::{OpId, Operation, Peer, TransferId};
 use crate::matching::chunks_for;
 use crate::operation::{Op, OpFlags, OperationKind};
 use crate::protocol::context::Context;
 use crate::protocol::endpoint::Life;
 use crate::protocol::pools::Pools;
-use crate::protocol::transfer::{Lane, Role, Stage, Transfer};
+use crate::protocol::transfer::{Lane, Role, Stage, Transfer, Transfers};
 use crate::storage::List;
 use crate::wire::Control;
 
@@ -22,6 +23,34 @@ pub(super) enum Progress {
     Made,
     /// Its lane waits for the peer, whose answer will schedule the connection.
     Waiting,
+}
+
+/// The turns without a packet after which a sender is taken to be computing: some 100 µs.
+const PATIENCE: u32 = 2000;
+
+/// The receives that have asked for packets, and could fetch instead.
+#[derive(Debug, Default)]
+pub(super) struct Fetchable {
+    pub(super) count: u32,
+    pub(super) turns_left: u32,
+}
+
+impl Fetchable {
+    #[inline]
+    pub(super) fn note_progress(&mut self) {
+        self.turns_left = PATIENCE;
+    }
+
+    /// A transfer is leaving its connection, or will wait for packets come what may.
+    #[inline]
+    pub(super) fn forget(&mut self, role: &mut Role, stage: &Stage) {
+        if let Role::Receive { source, .. } = role
+            && source.take().is_some()
+            && *stage != Stage::Fetching
+        {
+            self.count -= 1;
+        }
+    }
 }
 
 #[derive(Debug, Default)]
@@ -46,6 +75,16 @@ impl Connection {
     #[inline]
     pub(super) fn first_in(&self, lane: Lane) -> Option<TransferId> {
         self.lanes.lists[lane as usize].front().map(TransferId)
+    }
+
+    /// The transfers that wait for the peer or the device, oldest first.
+    pub(super) fn waiting<'a>(
+        &self,
+        transfers: &'a Transfers,
+    ) -> impl Iterator<Item = TransferId> + use<'a> {
+        core::iter::successors(self.first_in(Lane::Waiting), |&it| {
+            transfers[it].link.next().map(TransferId)
+        })
     }
 
     /// Whether a new post to this lane would have nothing ahead of it.
@@ -73,7 +112,8 @@ impl Connection {
         let can_access = self
             .first_in(Lane::Accesses)
             .is_some_and(|it| !self.has_full_window() && !needs_credit(it));
-        can_access || (self.lanes.unfenced == 0 && self.first_in(Lane::Fenced).is_some())
+        (ACCESSES && can_access)
+            || (self.lanes.unfenced == 0 && self.first_in(Lane::Fenced).is_some())
     }
 
     /// How many operations that were posted here it has.
@@ -238,7 +278,8 @@ impl Connection {
     /// Takes a transfer off the connection.
     #[inline]
     fn detach(&mut self, cx: &mut Context<'_>, transfer: TransferId) {
-        let record = &cx.pools.transfers[transfer];
+        let record = &mut cx.pools.transfers[transfer];
+        self.fetchable.forget(&mut record.role, &record.stage);
         if record.is_outgoing() {
             self.lanes.unfenced -= u32::from(record.lane != Some(Lane::Fenced));
             self.lanes.posted -= 1;

@@ -15,6 +15,8 @@ mod numbering;
 mod arrivals;
 
 mod bulk;
+
+mod fetch;
 mod rdma;
 
 mod access;
@@ -39,6 +41,7 @@ pub(super) use transmit::Turn;
 use self::arrivals::OpenArrivals;
 use self::control::ControlQueue;
 use self::credit::{Credit, Grants};
+use self::lanes::Fetchable;
 use self::lanes::Lanes;
 use self::numbering::Numbering;
 use super::context::Context;
@@ -78,6 +81,7 @@ pub(crate) struct Connection {
     numbering: Numbering,
     open_arrivals: OpenArrivals,
     lanes: Lanes,
+    fetchable: Fetchable,
     control: ControlQueue,
     pub(super) path: Path,
     pub(super) remote: Remote,

@@ -5,7 +5,7 @@ use cambric_hal::{Capabilities, Device, Direction, Error, Full};
 use super::{Connection, Handled, Reject};
 use crate::handles::TransferId;
 use crate::protocol::context::Context;
-use crate::protocol::transfer::{Action, Lane, Role, Stage};
+use crate::protocol::transfer::{Action, Lane, Pin, Role, Stage};
 use crate::wire::{Control, Features, Iov, Iovs, Protocol, Receipt};
 
 /// The first EFA part cannot read from, or be read by, any other.
@@ -120,8 +120,13 @@ impl Connection {
     }
 
     pub(super) fn on_end_of_read(&mut self, cx: &mut Context<'_>, send_id: u32) -> Handled {
-        let transfer = self.exposed(cx, send_id)?;
-        cx.endpoint.stats.bytes_sent += cx.pools.transfers[transfer].len;
+        // A receiver that has asked for packets may have fetched the rest after all.
+        let is_offered =
+            |&it: &TransferId| matches!(cx.pools.transfers[it].loan.pin, Pin::Offered { .. });
+        let offered = cx.pools.transfers.find(self.id, send_id).filter(is_offered);
+        let transfer = offered.map_or_else(|| self.exposed(cx, send_id), Ok)?;
+        let record = &cx.pools.transfers[transfer];
+        cx.endpoint.stats.bytes_sent += record.len - record.sent;
         self.finish(cx, transfer, Ok(()));
         Ok(())
     }

@@ -1,6 +1,6 @@
 //! Gives a message to its receive, or stores it until there is one.
 
-use cambric_hal::{Error, View};
+use cambric_hal::{Capabilities, Error, View};
 
 use super::arrivals::{release_arrival, turn_away};
 use super::lanes::OWN_ID;
@@ -39,7 +39,7 @@ impl Piece<'_> {
 
 impl Connection {
     /// Gives a receive the first piece of its message.
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(super) fn receive(&mut self, cx: &mut Context<'_>, op: OpId, piece: Piece<'_>) {
         let envelope = &piece.envelope;
         if piece.is_all() {
@@ -61,7 +61,7 @@ impl Connection {
         sources: View<'_>,
     ) -> Option<TransferId> {
         cx.pools.ops.clear_deadline(op);
-        let role = Role::Receive { id: envelope.id, protocol: envelope.protocol };
+        let role = Role::Receive { id: envelope.id, protocol: envelope.protocol, source: None };
         let Some((transfer, record)) =
             cx.pools.transfers.add(self.endpoint, op, role, envelope.len)
         else {
@@ -79,6 +79,9 @@ impl Connection {
         cx.pools.transfers.set_id(transfer, envelope.id & !OWN_ID);
         match envelope.protocol {
             Protocol::Rendezvous => self.clear_to_send(cx, transfer),
+            Protocol::Read if self.offers(Capabilities::FETCH) => {
+                self.begin_fetch(cx, transfer, Iovs::parse(sources).at(0).unwrap_or_default())
+            }
             Protocol::Read if RDMA => self.begin_rdma(cx, transfer, Iovs::parse(sources)),
             _ => {}
         }
@@ -117,7 +120,7 @@ impl Connection {
     }
 
     /// Stores the first piece of a message, under its credit.
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(super) fn store(
         &mut self,
         cx: &mut Context<'_>,
@@ -184,7 +187,7 @@ impl Connection {
     }
 
     /// Has a stored message whose turn has come wait for a receive.
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(super) fn keep_unexpected(&mut self, cx: &mut Context<'_>, arrival: ArrivalId) {
         if cx.endpoint.kind != EndpointKind::Datagram && cx.endpoint.is_open() {
             return cx.keep(arrival, Standing::Unexpected);
@@ -195,7 +198,7 @@ impl Connection {
 }
 
 /// Gives a receive a message that was stored. `connection` is its sender's, unless that has ended.
-#[inline(always)]
+#[cfg_attr(feature = "fast-paths", inline(always))]
 pub(in crate::protocol) fn adopt(
     connection: Option<&mut Connection>,
     cx: &mut Context<'_>,

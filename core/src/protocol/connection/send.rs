@@ -1,19 +1,20 @@
 //! Sends messages: as one packet, as a few, or as an envelope whose bytes follow once it is matched.
 
-use cambric_hal::{Capabilities, Device, Error, Full, LandingQueue, Token, View};
+use cambric_hal::{Capabilities, Device, Effort, Error, Full, LandingQueue, Token, View};
 
 use super::Connection;
 use super::bulk::whole_lines;
 use super::credit::Allowance;
 use super::lanes::Progress;
 use super::numbering::Run;
+use crate::features::RDMA;
 use crate::handles::TransferId;
 use crate::hint::likely;
 use crate::matching::chunks_for;
 use crate::memory::DeviceKey;
 use crate::operation::OpFlags;
 use crate::protocol::context::Context;
-use crate::protocol::transfer::{Lane, Role, Stage};
+use crate::protocol::transfer::{Lane, Pin, Role, Stage};
 use crate::stats::Stats;
 use crate::wire::{Envelope, Header, Iov, Label, Protocol, Receipt};
 
@@ -28,7 +29,7 @@ fn even_piece(len: usize, room: usize) -> usize {
 
 impl Connection {
     /// Sends a new message at once, if nothing is ahead of it and it needs only one packet.
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(in crate::protocol) fn try_send(
         &mut self,
         stats: &mut Stats,
@@ -44,7 +45,7 @@ impl Connection {
     }
 
     /// Whether a message may go now as one packet that needs no answer.
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     fn is_eager(&self, len: usize, flags: OpFlags) -> bool {
         len < self.path.eager_bound
             && self.is_open()
@@ -52,7 +53,7 @@ impl Connection {
             && self.receipt_for(flags, true) == Receipt::Never
     }
 
-    #[inline(always)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     fn send_eager(
         &mut self,
         stats: &mut Stats,
@@ -61,7 +62,7 @@ impl Connection {
         payload: View<'_>,
         more: bool,
     ) -> Result<(), Full> {
-        if likely(self.path.is_stream) {
+        if !RDMA || likely(self.path.is_stream) {
             let (header, len) = label.emit_compact();
             link.send(self.peer_slot(), &header[..len], payload, more)?;
         } else {
@@ -184,7 +185,15 @@ impl Connection {
             Allowance::Wait => return Ok(Progress::Waiting),
             allowance => is_short && allowance == Allowance::Whole,
         };
-        let source = if goes_whole { None } else { self.expose(cx, link, transfer) };
+        let effort = if goes_whole { Effort::Cheap } else { Effort::Any };
+        let source = match cx.pools.transfers[transfer].role {
+            // The device was full when it was planned before.
+            Role::Send { source: Some(source), .. } => Some(source),
+            _ if self.offers(Capabilities::FETCH) => self.offer(cx, link, transfer, effort),
+            _ if goes_whole => None,
+            _ => self.expose(cx, link, transfer),
+        };
+        let goes_whole = goes_whole && source.is_none();
         if source.is_none() {
             cx.load_source(transfer)?;
         }
@@ -199,6 +208,10 @@ impl Connection {
         let record = &mut cx.pools.transfers[transfer];
         record.role = Role::Send { id: self.next_number(Run::Messages), protocol, source };
         record.receipt = self.receipt_for(cx.pools.ops[record.op].flags, goes_whole);
+        if record.receipt != Receipt::Never && matches!(record.loan.pin, Pin::Offered { .. }) {
+            // The only kind that such a request can ask for. With no eager bytes, it means delivery.
+            record.receipt = Receipt::OnArrival;
+        }
         record.eager_len = if goes_whole { len } else { 0 };
         Ok(Progress::Made)
     }
@@ -210,12 +223,10 @@ impl Connection {
         link: &mut impl Device,
         transfer: TransferId,
     ) -> Option<DeviceKey> {
-        let record = &cx.pools.transfers[transfer];
-        match record.role {
-            Role::Send { source: Some(source), .. } => Some(source),
-            _ if record.len < MIN_READ_MESSAGE && !cx.needs_device(transfer) => None,
-            _ => cx.expose(link.rdma().filter(|_| self.can_read())?, transfer),
+        if cx.pools.transfers[transfer].len < MIN_READ_MESSAGE && !cx.needs_device(transfer) {
+            return None;
         }
+        cx.expose(link.rdma().filter(|_| self.can_read())?, transfer)
     }
 
     /// Sends one request packet of a planned message.
@@ -320,9 +331,6 @@ impl Connection {
 
     fn has_message_landing(&self, cx: &Context<'_>) -> bool {
         let transfers = &cx.pools.transfers;
-        core::iter::successors(self.first_in(Lane::Waiting), |&it| {
-            transfers[it].link.next().map(TransferId)
-        })
-        .any(|it| transfers[it].stage == Stage::Landing)
+        self.waiting(transfers).any(|it| transfers[it].stage == Stage::Landing)
     }
 }

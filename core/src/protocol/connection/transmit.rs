@@ -1,10 +1,10 @@
 //! A connection's turn with the device: control packets first, then its lanes.
 
-use cambric_hal::{Device, Full};
+use cambric_hal::{Capabilities, Device, Full};
 
 use super::lanes::Progress;
 use super::{Connection, State};
-use crate::features::RDMA;
+use crate::features::{ACCESSES, RDMA};
 use crate::handles::TransferId;
 use crate::protocol::context::Context;
 use crate::protocol::transfer::{Lane, Stage};
@@ -35,7 +35,7 @@ impl Connection {
         }
         self.send_queued_control(cx, link)?;
         let has_more = match self.state {
-            State::Open => self.send_lanes(cx, link)?,
+            State::Open => self.rescue_receives(cx, link) | self.send_lanes(cx, link)?,
             State::Agreed => self.send_credit(cx, link).map(|()| false)?,
             State::Draining { .. } if self.first_in(Lane::Bulk).is_some() => {
                 self.send_lane(cx, link, Lane::Bulk, Self::send_bulk)?;
@@ -49,6 +49,10 @@ impl Connection {
             }
             _ => false,
         };
+        if self.offers(Capabilities::FETCH) {
+            // The sender of what was fetched is waiting to hear.
+            self.send_queued_control(cx, link)?;
+        }
         let has_more =
             has_more || self.has_control() || self.owes_credit() || !self.slot.actions.is_empty();
         Ok(if has_more { Turn::More } else { Turn::Done })
@@ -81,9 +85,10 @@ impl Connection {
     fn send_backlog(&mut self, cx: &mut Context<'_>, link: &mut impl Device) -> Result<bool, Full> {
         self.lift_fences(cx);
         // The peer may be out of room for as long as our answers wait behind our own requests.
-        let mut has_more =
-            self.is_put_off() && self.send_lane(cx, link, Lane::Bulk, Self::send_bulk)?;
-        has_more |= self.send_lane(cx, link, Lane::Accesses, Self::send_access)?;
+        let mut has_more = ACCESSES
+            && self.is_put_off()
+            && self.send_lane(cx, link, Lane::Bulk, Self::send_bulk)?;
+        has_more |= ACCESSES && self.send_lane(cx, link, Lane::Accesses, Self::send_access)?;
         has_more |= self.send_lane(cx, link, Lane::Messages, Self::send_message)?;
         has_more |= self.send_lane(cx, link, Lane::Bulk, Self::send_bulk)?;
         Ok(has_more || self.can_go_on(cx))
@@ -120,6 +125,7 @@ impl Connection {
             Stage::Rdma(ref remote) if RDMA => {
                 self.continue_rdma(cx, link, transfer, remote.at(record.sent))?
             }
+            Stage::Fetching if RDMA => self.fetch_or_ask(cx, link, transfer),
             Stage::Reannouncing if RDMA => self.reannounce(cx, link, transfer)?,
             _ => unreachable!("the bulk lane has only transfers with something to send"),
         }

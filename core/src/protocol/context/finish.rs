@@ -7,7 +7,7 @@
 use cambric_hal::Error;
 
 use super::Context;
-use crate::features::{COUNTERS, FAST_PATHS, RDMA};
+use crate::features::{COUNTERS, FAST_PATHS, LOANS, RDMA};
 use crate::handles::{OpId, TransferId};
 use crate::matching::Class;
 use crate::operation::{Counted, Op, OpFlags, OperationKind, Place};
@@ -48,7 +48,7 @@ impl Context<'_> {
     pub(in crate::protocol) fn end(&mut self, transfer: TransferId, result: Result<(), Error>) {
         let record = &mut self.pools.transfers[transfer];
         record.stage = Stage::Over { is_undecided: false };
-        let is_lent = record.loan.holds > 0 || record.loan.pin.key().is_some();
+        let is_lent = LOANS && (record.loan.holds > 0 || record.loan.pin.is_held());
         match (record.op.some(), result) {
             (Some(op), _) => self.decide(op, result),
             (None, Err(error)) => self.endpoint.reporting.errors.count(error),
@@ -75,7 +75,7 @@ impl Context<'_> {
     /// Frees a transfer that no device has, and returns its operation.
     pub(in crate::protocol) fn free(&mut self, transfer: TransferId) -> Option<OpId> {
         let transfers = &mut self.pools.transfers;
-        if transfers[transfer].is_releasing {
+        if LOANS && transfers[transfer].is_releasing {
             self.endpoint.releasing.unlink(&mut transfers.records, transfer.0);
         }
         let record = transfers.records.release(transfer.0);
@@ -117,9 +117,7 @@ impl Context<'_> {
         let record = &mut self.pools.ops[op];
         let (kind, error, parent, peer) = (record.kind, record.error, record.parent(), record.peer);
         let is_silent = record.has(OpFlags::SILENT);
-        if record.has(OpFlags::HOLDS_SOURCE) {
-            self.pools.book.let_go(record.source);
-        }
+        record.release_source(&mut self.pools.book);
         if let Some(error) = error.filter(|_| !is_silent) {
             self.endpoint.reporting.errors.count(error);
             if !matches!(error, Error::Truncated { .. }) {

@@ -261,6 +261,9 @@ impl Context<'_> {
         let Some(rdma) = link.rdma().filter(|_| RDMA) else { return };
         match (self.pools.transfers[transfer].loan.pin, &mut self.endpoint.registrations.cache) {
             (Pin::Own { key }, _) => rdma.deregister(key),
+            (Pin::Offered { key }, _) => {
+                _ = rdma.withdraw_bytes(self.pools.transfers[transfer].slot(), key)
+            }
             (Pin::Cached { entry, .. }, Some(cache)) => {
                 let within = NonNull::dangling();
                 cache.release(

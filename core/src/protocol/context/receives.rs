@@ -81,6 +81,7 @@ impl Context<'_> {
         {
             return rarely(false);
         }
+        record.release_source(&mut self.pools.book);
         self.endpoint.matcher.pass_first(ops, class, link);
         self.queue_success(op, OperationKind::Receive);
         true
@@ -140,6 +141,7 @@ impl Context<'_> {
     ) {
         let Pools { ops, bounce, .. } = self.pools;
         if FAST_PATHS && ops[op].try_complete(sender, label, payload, || ()) {
+            ops[op].release_source(&mut self.pools.book);
             return self.queue_success(op, OperationKind::Receive);
         }
         ops[op].label(sender, label, payload.len() as u64);
@@ -166,6 +168,7 @@ impl Context<'_> {
                 .contiguous(&arrivals[arrival].stored, len)
                 .is_some_and(|it| record.try_complete(sender, envelope.label, it.into(), || ()))
         {
+            record.release_source(&mut self.pools.book);
             return self.queue_success(op, OperationKind::Receive);
         }
         cold_path();

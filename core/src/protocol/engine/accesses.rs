@@ -146,8 +146,10 @@ impl Engine {
             Err(error) => return Err(Refused { error, buffer }),
         };
         let op = operation.id();
-        let start =
-            access.ok().and_then(|access| self.try_access(link, &post, &access, &mut buffer, copy));
+        let start = match &access {
+            Ok(access) => self.try_access(link, &post, access, &mut buffer, copy),
+            Err(_) => None,
+        };
         if let Some(Start::Done(Ok(fetched))) = start {
             self.context(post.endpoint).succeed(op, post.kind, |record| {
                 post.fill(record, buffer);

@@ -1,10 +1,10 @@
 //! What every outgoing post shares: its record, its connection, the backlog, and being cancelled.
 
-use cambric_hal::{Device, Error, View};
+use cambric_hal::{Device, Error, PeerSlot, View};
 
 use super::Engine;
 use super::table::first_of;
-use crate::features::{BULK, CONNECTIONS, COUNTERS};
+use crate::features::{BULK, CONNECTIONS, COUNTERS, RDMA};
 use crate::handles::{ConnectionId, Counter, EndpointId, OpId, Operation, Peer, TransferId};
 use crate::hint::likely;
 use crate::memory::Buffer;
@@ -12,7 +12,7 @@ use crate::operation::{Count, Detail, Op, OpFlags, OperationKind, Options, Place
 use crate::protocol::connection::Connection;
 use crate::protocol::context::{Context, NO_MEMORY};
 use crate::protocol::options::EndpointKind;
-use crate::protocol::transfer::{Bytes, INLINE, Role};
+use crate::protocol::transfer::{Bytes, INLINE, Pin, Role, Stage};
 
 /// What is known of an outgoing operation when it is posted.
 #[derive(Clone, Copy)]
@@ -244,6 +244,14 @@ impl Engine {
     pub(super) fn parts_of(&self, batch: Operation) -> impl Iterator<Item = OpId> + '_ {
         let records = self.pools.ops.records.iter();
         records.filter(move |(_, op)| op.parent() == Some(batch)).map(|(index, _)| OpId(index))
+    }
+
+    /// The endpoint, slot and key of what an operation offers to its peer.
+    pub(crate) fn offer_of(&self, operation: Operation) -> Option<(EndpointId, PeerSlot, u64)> {
+        let transfer = self.pools.ops.records.get(operation.0)?.transfer.some().filter(|_| RDMA)?;
+        let record = &self.pools.transfers[transfer];
+        let Pin::Offered { key } = record.loan.pin else { return None };
+        (record.stage == Stage::Exposed).then(|| (record.endpoint, record.slot(), key))
     }
 
     /// Ends an operation early with `error`, and says whether it did. Unless it `insists`, that is

@@ -4,9 +4,11 @@ use cambric_hal::{Device, Error, Landed};
 
 use super::Engine;
 use super::table::living;
-use crate::address::{AddressBook, Contact, ContactFlags};
+use crate::address::{AddressBook, ContactFlags};
 use crate::features::{BULK, FAST_PATHS, RDMA};
-use crate::handles::{ArrivalId, Claim, ContactId, EndpointId, OpId, Operation, Peer, TransferId};
+use crate::handles::{
+    ArrivalId, Claim, ConnectionId, ContactId, EndpointId, OpId, Operation, Peer, TransferId,
+};
 use crate::hint::likely;
 use crate::matching::{Arrival, Class, Content, Filter, Match, Matcher, Standing};
 use crate::memory::{Buffer, Refused};
@@ -130,9 +132,10 @@ impl Engine {
         let is_plain = |op: &Op| {
             FAST_PATHS && op.buffer.is_flat_and_writable() && !options.flags.has(OpFlags::TIMED)
         };
-        let is_at_hand = wanted
-            .source()
-            .is_none_or(|peer| self.pools.book.get(peer).is_ok_and(Contact::is_at_hand));
+        let source = wanted.source().and_then(|peer| self.pools.book.get(peer).ok());
+        // Waiting for a name, or for a peer that has no connection, takes more care.
+        let is_at_hand = source.is_none_or(|it| it.connection != ConnectionId::NONE);
+        let is_stranger = source.is_some_and(|it| !it.has(ContactFlags::INSERTED));
         let waits = |op: &Op, matcher: &Matcher| {
             is_plain(op) && is_at_hand && !matcher.has_unexpected(wanted.class)
         };
@@ -141,6 +144,9 @@ impl Engine {
         let op = operation.id();
         if is_posted {
             self.pools.agenda.wants_tick |= wanted.source().is_some();
+            if is_stranger {
+                self.hold_source(op);
+            }
         } else if is_plain(&self.pools.ops[op]) || self.arm_receive(op, &{ options })? {
             self.match_or_post(endpoint, op, wanted.class);
         }
@@ -163,15 +169,21 @@ impl Engine {
     /// Looks after a posted receive whose source may be a stranger, a name, or not connected.
     fn await_source(&mut self, op: OpId) {
         self.pools.agenda.wants_tick = true;
-        let (record, book) = (&mut self.pools.ops[op], &mut self.pools.book);
-        // Whatever was inserted fails its receives if it is removed. Nothing else keeps a stranger.
-        if !book[record.peer.id()].has(ContactFlags::INSERTED) {
-            book.hold(record.source);
-            record.flags.insert(OpFlags::HOLDS_SOURCE);
+        let Op { peer, source, .. } = self.pools.ops[op];
+        if !self.pools.book[peer.id()].has(ContactFlags::INSERTED) {
+            self.hold_source(op);
         }
-        if book[record.source].is_name() || book[record.source].fault.is_some() {
+        if self.pools.book[source].is_name() || self.pools.book[source].fault.is_some() {
             self.watch_source(op);
         }
+    }
+
+    /// Whatever was inserted fails its receives if it is removed. Nothing else keeps a stranger.
+    #[inline]
+    fn hold_source(&mut self, op: OpId) {
+        let record = &mut self.pools.ops[op];
+        record.flags.insert(OpFlags::HOLDS_SOURCE);
+        self.pools.book.hold(record.source);
     }
 
     /// Sees to it that a posted receive's source is dialled and probed, or fails the receive.

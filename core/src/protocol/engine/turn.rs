@@ -3,7 +3,7 @@
 use cambric_hal::{Device, Error, Full, PeerFault, PeerSlot, Wait};
 
 use super::Engine;
-use crate::features::NEED_RDMA;
+use crate::features::{LOANS, NEED_RDMA};
 use crate::handles::{ConnectionId, EndpointId, TransferId};
 use crate::protocol::connection::{Actions, State, Turn};
 use crate::protocol::endpoint::Life;
@@ -18,7 +18,9 @@ impl Engine {
             next = self.pools.schedule_links[index as usize].next();
             wait = wait.min(self.take_turn(link, ConnectionId(index)));
         }
-        while let Some(transfer) = self.endpoints[endpoint].releasing.front().map(TransferId) {
+        while LOANS
+            && let Some(transfer) = self.endpoints[endpoint].releasing.front().map(TransferId)
+        {
             let connection =
                 self.connections.at(self.pools.transfers[transfer].origin.connection.0);
             let slot = connection

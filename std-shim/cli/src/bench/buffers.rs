@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use cambric::memory::SendBuffer;
 use cambric::{Buffer, Error};
 
 use super::workload::Workload;
@@ -12,9 +13,35 @@ const COLD_BYTES: usize = 64 << 20;
 /// Shorter cold buffers count as this long, which bounds their number.
 const CACHE_LINE: usize = 64;
 
+/// Bytes that many sends can share.
+#[derive(Clone)]
+pub(super) enum Source {
+    Heap(Arc<[u8]>),
+    Mapped(Arc<SendBuffer>),
+}
+
+impl AsRef<[u8]> for Source {
+    #[inline]
+    fn as_ref(&self) -> &[u8] {
+        match self {
+            Self::Heap(bytes) => bytes,
+            Self::Mapped(bytes) => bytes,
+        }
+    }
+}
+
+impl From<Source> for Buffer {
+    fn from(source: Source) -> Self {
+        match source {
+            Source::Heap(bytes) => bytes.into(),
+            mapped => Self::from_owner(mapped),
+        }
+    }
+}
+
 /// Equal copies of the bytes to send.
 pub(super) struct Sources {
-    copies: Vec<Arc<[u8]>>,
+    copies: Vec<Source>,
     turn: usize,
 }
 
@@ -22,24 +49,37 @@ impl Sources {
     pub(super) fn new(workload: &Workload) -> Result<Self, Error> {
         let mut bytes = zeroed(workload.size)?;
         fill(&mut bytes, 0);
-        Ok(Self { copies: (0..cold_count(workload)).map(|_| bytes[..].into()).collect(), turn: 0 })
+        let copy = |_| {
+            if !(workload.is_mapped && workload.test.is_stream()) {
+                return Ok(Source::Heap(bytes[..].into()));
+            }
+            let mut mapped = SendBuffer::new(bytes.len())?;
+            mapped.copy_from_slice(&bytes);
+            Ok(Source::Mapped(mapped.into()))
+        };
+        Ok(Self {
+            copies: (0..cold_count(workload)).map(copy).collect::<Result<_, Error>>()?,
+            turn: 0,
+        })
     }
 
     /// Changes the bytes, unless they are cold: writing them would warm them.
     pub(super) fn renew(&mut self, seed: u8) {
-        if let [only] = &mut self.copies[..] {
-            fill(Arc::make_mut(only), seed);
+        match &mut self.copies[..] {
+            [Source::Heap(only)] => fill(Arc::make_mut(only), seed),
+            [Source::Mapped(only)] => Arc::get_mut(only).map_or((), |bytes| fill(bytes, seed)),
+            _ => {}
         }
     }
 
     #[inline(always)]
-    pub(super) fn next(&mut self) -> &Arc<[u8]> {
+    pub(super) fn next(&mut self) -> &Source {
         self.turn = if self.turn == 0 { self.copies.len() } else { self.turn } - 1;
         &self.copies[self.turn]
     }
 
     pub(super) fn bytes(&self) -> &[u8] {
-        &self.copies[0]
+        self.copies[0].as_ref()
     }
 
     pub(super) fn verify(&self, received: &[u8]) -> Result<(), Error> {

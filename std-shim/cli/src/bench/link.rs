@@ -1,13 +1,14 @@
 //! An endpoint with one peer, and counts of what is under way between them.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 use std::thread;
 
 use cambric::{
     Address, Atomic, AtomicOp, Buffer, Completion, Domain, Error, Match, OperationKind, Options,
     Peer, ReadyEndpoint, RemoteRegion,
 };
+
+use super::buffers::Source;
 
 /// The context of the receive that takes a reply or a region's descriptor, rather than data.
 const NOTE: u64 = 1;
@@ -114,14 +115,14 @@ impl<'a> Link<'a> {
     }
 
     #[inline(always)]
-    pub(super) fn send(&mut self, tag: u64, bytes: &Arc<[u8]>) -> Result<(), Error> {
-        if bytes.len() <= self.inject_bytes {
-            return self.inject(tag, bytes);
+    pub(super) fn send(&mut self, tag: u64, bytes: &Source) -> Result<(), Error> {
+        if bytes.as_ref().len() <= self.inject_bytes {
+            return self.inject(tag, bytes.as_ref());
         }
         self.send_long(tag, bytes.clone())
     }
 
-    fn send_long(&mut self, tag: u64, bytes: Arc<[u8]>) -> Result<(), Error> {
+    fn send_long(&mut self, tag: u64, bytes: Source) -> Result<(), Error> {
         let Station { domain, own, .. } = self.station;
         domain.send(own.endpoint, self.peer, tag, bytes, Options::new())?;
         self.unfinished += 1;

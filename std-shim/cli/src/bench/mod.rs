@@ -20,6 +20,7 @@ use cambric::{Address, Config, Error, Peer};
 
 pub(crate) use link::Station;
 pub(crate) use outcome::{Outcome, PERCENTILES};
+pub(crate) use overhead::Shape;
 pub(crate) use rounds::PLAN_TAG;
 pub(crate) use workload::{Test, Workload};
 
@@ -146,6 +147,6 @@ pub(crate) fn measure(
 ) -> Result<Outcome, Error> {
     match connection.filter(|_| workload.test != Test::Overhead) {
         Some(near) => lead::measure(&mut near.station, near.peer, workload, options.duration),
-        None => overhead::measure(&place::local(config), workload, options.count),
+        None => overhead::measure(&place::local(config), workload, options.shape, options.count),
     }
 }

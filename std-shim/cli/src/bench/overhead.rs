@@ -1,9 +1,9 @@
-//! The cost of a message by itself: both endpoints are in this thread, so nothing waits.
+//! The cost of a message by itself: all endpoints are in this thread, so nothing waits.
 
-use std::sync::Arc;
+use std::str::FromStr;
 use std::time::Instant;
 
-use cambric::{Buffer, Config, Error, Match, Options, Peer};
+use cambric::{Binding, Buffer, Config, Counted, Error, Match, Options, Peer};
 
 use super::buffers::{self, Sources};
 use super::link::Station;
@@ -11,80 +11,227 @@ use super::outcome::Outcome;
 use super::rounds::DATA_TAG;
 use super::workload::Workload;
 
-const WARM_UP_MESSAGES: usize = 1000;
+const WARM_UP_MESSAGES: usize = 1200;
 
-struct Pair {
-    sender: Station,
-    receiver: Station,
-    peer: Peer,
+/// One way in which programs pass a message. Each differs from `plain` in one thing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Shape(usize);
+
+const SHAPES: [&str; 10] = [
+    "plain",
+    "untagged",
+    "directed",
+    "masked",
+    "data",
+    "send",
+    "unexpected",
+    "counters",
+    "two-endpoints",
+    "six-peers",
+];
+
+impl Shape {
+    fn name(self) -> &'static str {
+        SHAPES[self.0]
+    }
 }
 
-pub(super) fn measure(config: &Config, workload: Workload, count: usize) -> Result<Outcome, Error> {
-    let (mut sender, receiver) = (Station::open(config, true)?, Station::open(config, true)?);
-    let peer = sender.domain.insert(sender.own.addresses, &receiver.address()?)?;
-    let mut pair = Pair { sender, receiver, peer };
+impl FromStr for Shape {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let found = SHAPES
+            .iter()
+            .position(|name| name.eq_ignore_ascii_case(&text.trim().replace('_', "-")));
+        found.map(Self).ok_or_else(|| {
+            format!("there is no shape `{text}`; the shapes are {}", SHAPES.join(", "))
+        })
+    }
+}
+
+struct Sender {
+    station: Station,
+    /// The receiver as this end knows it, and this end as the receiver does.
+    receiver: Peer,
+    known_as: Peer,
+    source: Buffer,
+}
+
+struct Party {
+    senders: Vec<Sender>,
+    receiver: Station,
+    targets: Vec<Buffer>,
+}
+
+pub(super) fn measure(
+    config: &Config,
+    workload: Workload,
+    shape: Shape,
+    count: usize,
+) -> Result<Outcome, Error> {
+    let mut party = Party::open(config, workload.size, shape)?;
     let mut sources = Sources::new(&workload)?;
-    let target = buffers::zeroed(workload.size)?.into();
-    let target = pair.messages(sources.next(), target, WARM_UP_MESSAGES)?;
+    party.load(sources.bytes());
+    party.pass(shape, sources.bytes(), WARM_UP_MESSAGES)?;
 
     sources.renew(1);
+    party.load(sources.bytes());
     let start = Instant::now();
-    let target = counted_messages(&mut pair, sources.next(), target, count)?;
+    counted_messages(&mut party, shape, sources.bytes(), count)?;
     let value = workload.value(start.elapsed().as_secs_f64() / count as f64);
-    sources.verify(&target)?;
+    party.targets.iter().try_for_each(|target| sources.verify(target))?;
 
-    let Pair { mut sender, mut receiver, peer } = pair;
-    let route = sender.domain.reach(sender.own.endpoint, peer)?.map_or("none", |route| route.name);
-    // Neither can drain while the other is not polled.
-    sender.domain.close_endpoint(sender.own.endpoint)?;
-    receiver.domain.close_endpoint(receiver.own.endpoint)?;
+    let Party { mut senders, receiver, .. } = party;
+    let Sender { station, receiver: peer, .. } = &mut senders[0];
+    let route =
+        station.domain.reach(station.own.endpoint, *peer)?.map_or("none", |route| route.name);
+    // None can drain while the others are not polled.
+    for mut station in senders.into_iter().map(|it| it.station).chain([receiver]) {
+        station.domain.close_endpoint(station.own.endpoint)?;
+    }
     Ok(Outcome { workload, route, value, percentiles: None, operations: count as u64 })
 }
 
 /// Callgrind counts the instructions inside this function, which it knows by name.
 #[inline(never)]
 fn counted_messages(
-    pair: &mut Pair,
-    source: &Arc<[u8]>,
-    target: Buffer,
+    party: &mut Party,
+    shape: Shape,
+    bytes: &[u8],
     count: usize,
-) -> Result<Buffer, Error> {
+) -> Result<(), Error> {
     // The hint keeps this a call, rather than a jump that callgrind would not see the end of.
-    std::hint::black_box(pair.messages(source, target, count))
+    std::hint::black_box(party.pass(shape, bytes, count))
 }
 
-impl Pair {
-    #[inline(never)]
-    fn messages(
-        &mut self,
-        source: &Arc<[u8]>,
-        mut target: Buffer,
-        count: usize,
-    ) -> Result<Buffer, Error> {
-        let (Self { sender, receiver, peer }, options) = (self, Options::new());
-        for _ in 0..count {
-            receiver.domain.receive(
-                receiver.own.endpoint,
-                Match::tag(DATA_TAG),
-                target,
-                options,
-            )?;
-            sender.domain.inject(sender.own.endpoint, *peer, DATA_TAG, source, options)?;
-            target = loop {
-                receiver.domain.poll();
-                match receiver.domain.next_completion(receiver.own.completions)? {
-                    Some(done) => break done.result.map(|()| done.buffer)?,
-                    None => attend_to(sender)?,
-                }
-            };
+impl Party {
+    fn open(config: &Config, size: usize, shape: Shape) -> Result<Self, Error> {
+        let mut party = Self {
+            senders: Vec::new(),
+            receiver: Station::open(config, true)?,
+            targets: Vec::new(),
+        };
+        let receiver = &mut party.receiver;
+        for _ in 0..if shape.name() == "six-peers" { 6 } else { 1 } {
+            let mut station = Station::open(config, true)?;
+            let peer = station.domain.insert(station.own.addresses, &receiver.address()?)?;
+            let known_as = receiver.domain.insert(receiver.own.addresses, &station.address()?)?;
+            party.senders.push(Sender {
+                station,
+                receiver: peer,
+                known_as,
+                source: Buffer::empty(),
+            });
+            party.targets.push(buffers::zeroed(size)?.into());
         }
-        Ok(target)
+        if shape.name() == "two-endpoints" {
+            receiver.domain.open(config)?;
+        } else if shape.name() == "counters" {
+            for Station { domain, own, .. } in [receiver, &mut party.senders[0].station] {
+                let counter = domain.open_counter()?;
+                domain.bind(
+                    own.endpoint,
+                    Binding::Counter(counter, Counted::SENDS | Counted::RECEIVES),
+                )?;
+            }
+        }
+        Ok(party)
+    }
+
+    fn load(&mut self, bytes: &[u8]) {
+        self.senders.iter_mut().for_each(|sender| sender.source = bytes.to_vec().into());
+    }
+
+    /// Each shape has a loop of its own, as the program that used it would.
+    fn pass(&mut self, shape: Shape, bytes: &[u8], count: usize) -> Result<(), Error> {
+        let rounds = match shape.name() {
+            "untagged" => Self::rounds::<1>,
+            "directed" => Self::rounds::<2>,
+            "masked" => Self::rounds::<3>,
+            "data" => Self::rounds::<4>,
+            "send" => Self::rounds::<5>,
+            "unexpected" => Self::rounds::<6>,
+            _ => Self::rounds::<0>,
+        };
+        rounds(self, bytes, count.div_ceil(self.senders.len()))
+    }
+
+    /// In a round, each sender passes one message.
+    #[inline(never)]
+    fn rounds<const SHAPE: usize>(&mut self, bytes: &[u8], count: usize) -> Result<(), Error> {
+        let (Self { senders, receiver: Station { domain, own, .. }, targets }, shape) =
+            (self, SHAPES[SHAPE]);
+        for _ in 0..count {
+            for sender in senders.iter_mut() {
+                let wanted = match shape {
+                    "untagged" => Match::untagged(),
+                    "directed" => Match::tag(DATA_TAG).from(sender.known_as),
+                    "masked" => Match::tag(DATA_TAG).ignoring(0xff),
+                    _ => Match::tag(DATA_TAG),
+                };
+                if shape == "unexpected" {
+                    sender.send::<SHAPE>(bytes)?;
+                    domain.poll();
+                }
+                domain.receive(
+                    own.endpoint,
+                    wanted,
+                    targets.pop().unwrap_or_default(),
+                    Options::new(),
+                )?;
+                if shape != "unexpected" {
+                    sender.send::<SHAPE>(bytes)?;
+                }
+            }
+            if shape != "unexpected" {
+                domain.poll();
+            }
+            while targets.len() < senders.len() {
+                match domain.next_completion(own.completions)? {
+                    Some(done) => targets.push(done.result.map(|()| done.buffer)?),
+                    None => {
+                        senders.iter_mut().try_for_each(Sender::attend)?;
+                        domain.poll();
+                    }
+                }
+            }
+            while shape == "send" && senders[0].source.len() < bytes.len() {
+                senders[0].take_completion()?;
+            }
+        }
+        Ok(())
     }
 }
 
-/// Lets the sender take in credits. An inject completes only if it has failed.
-#[cold]
-fn attend_to(sender: &mut Station) -> Result<(), Error> {
-    sender.domain.poll();
-    sender.domain.next_completion(sender.own.completions)?.map_or(Ok(()), |done| done.result)
+impl Sender {
+    #[inline(always)]
+    fn send<const SHAPE: usize>(&mut self, bytes: &[u8]) -> Result<(), Error> {
+        let (Station { domain, own, .. }, to, options) =
+            (&mut self.station, self.receiver, Options::new());
+        match SHAPES[SHAPE] {
+            "untagged" => domain.inject(own.endpoint, to, None, bytes, options),
+            "data" => domain.inject(own.endpoint, to, DATA_TAG, bytes, options.data(5)),
+            "send" => Ok(domain
+                .send(own.endpoint, to, DATA_TAG, std::mem::take(&mut self.source), options)
+                .map(drop)?),
+            _ => domain.inject(own.endpoint, to, DATA_TAG, bytes, options),
+        }
+    }
+
+    /// An inject completes only if it has failed.
+    #[inline]
+    fn take_completion(&mut self) -> Result<(), Error> {
+        let Station { domain, own, .. } = &mut self.station;
+        match domain.next_completion(own.completions)? {
+            Some(done) => self.source = done.result.map(|()| done.buffer)?,
+            None => domain.poll(),
+        }
+        Ok(())
+    }
+
+    /// Lets it take in credits.
+    #[cold]
+    fn attend(&mut self) -> Result<(), Error> {
+        self.take_completion()
+    }
 }

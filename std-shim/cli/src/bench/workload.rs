@@ -75,7 +75,7 @@ impl FromStr for Test {
 pub(crate) struct Workload {
     pub(crate) test: Test,
     pub(crate) size: usize,
-    /// Remote access goes to a region that the initiator maps.
+    /// The peer maps the region that it reaches, or the buffers that it is sent.
     pub(crate) is_mapped: bool,
     /// Matching ignores some bits of the tag.
     pub(crate) is_masked: bool,

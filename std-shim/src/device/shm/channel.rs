@@ -1,11 +1,12 @@
 //! The pair of rings behind an open slot.
 
+use std::sync::atomic::{Ordering, fence};
 use std::time::Instant;
 
 use cambric_core::storage::Table;
 use cambric_core::storage::bell::{Duty, Request};
 use cambric_core::storage::record_ring::{
-    BODY, MARKED_LEN, Position, Reader, Record, Room, UNIT, Writer,
+    BODY, LINE, MARKED_LEN, Position, Reader, Record, Room, UNIT, Writer,
 };
 use cambric_hal::View;
 
@@ -13,6 +14,8 @@ use super::chunks::Held;
 use super::copy::{claim, prefetch, prefetch_line};
 use super::direct::Imports;
 use super::layout::{Inbox, MAX_PACKET, Outbox};
+use super::offers::Offers;
+use super::send::RING_PACKET;
 use super::tuner::Tuner;
 
 /// In a stream of the shortest records, how far ahead each end fetches lines. Any further, and the
@@ -45,13 +48,17 @@ pub(super) struct Channel {
     pub(super) held: Held,
     pub(super) tuner: Tuner,
     pub(super) imports: Box<Imports>,
+    pub(super) offers: Box<Offers>,
     pub(super) connection: u32,
     pub(super) attention: Attention,
     request: Request,
     /// The reader's position at the last review.
     reviewed: Position,
-    /// Whether nothing has been read since the last record was written.
-    is_streaming: bool,
+    /// Whether a record has been written since the last was read.
+    has_written: bool,
+    /// The lines beyond its first of the last record that a poll began with. The next, and any
+    /// answer, are likely to be as long.
+    further_lines: u32,
     /// How far the peer had read when a packet was refused, until the caller is told of room.
     pub(super) refused_at: Option<Position>,
 }
@@ -67,13 +74,21 @@ impl Channel {
             held: Held::default(),
             tuner: Tuner::new(),
             imports: Box::default(),
+            offers: Box::default(),
             connection,
             attention: Attention::Idle,
             request: Request::default(),
             reviewed: 0,
-            is_streaming: false,
+            has_written: false,
+            further_lines: 0,
             refused_at: None,
         }
+    }
+
+    /// Tells the peer that we hang up on purpose, and that no offer stands.
+    pub(super) fn close(&self) {
+        self.outbox.post.control().closed.0.store(1, Ordering::Relaxed);
+        fence(Ordering::SeqCst);
     }
 
     /// Puts a packet in the ring, if there is known to be room.
@@ -95,11 +110,20 @@ impl Channel {
     pub(super) fn publish(&mut self, room: Room, marked: bool) {
         self.writer.publish(&self.outbox.post, room, marked);
         // A peer that answers each packet is waiting on the next line, so that one is left to it.
-        if !std::mem::replace(&mut self.is_streaming, true) {
-        } else if room.is_one_unit() {
-            claim(self.outbox.body(room.offset + WRITE_AHEAD, 0));
-        } else if room.begins_stretch() {
-            self.writer.claim_stretch(&self.outbox.post);
+        if std::mem::replace(&mut self.has_written, true) {
+            self.claim_ahead(room);
+        }
+    }
+
+    /// Starts to take the lines for a stream's next records from the reader's cache. Record by record,
+    /// each would wait for the one before, since stores leave a core in order.
+    #[inline]
+    fn claim_ahead(&mut self, last: Room) {
+        if last.span() == UNIT as u32 {
+            return claim(self.outbox.body(last.offset + WRITE_AHEAD, 0));
+        }
+        for ahead in (0..last.span().min(RING_PACKET as u32)).step_by(LINE) {
+            claim(self.outbox.body(self.writer.position().wrapping_add(ahead), 0));
         }
     }
 
@@ -169,9 +193,30 @@ impl Channel {
     /// Starts to take the line that an answer would go in from the peer, who is watching it. That
     /// lasts about as long as dealing with a packet, and so the two overlap.
     #[inline(always)]
-    pub(super) fn prepare_answer(&mut self) {
-        self.is_streaming = false;
+    pub(super) fn prepare_answer(&mut self, asked: Record) {
+        self.has_written = false;
         claim(self.outbox.body(self.writer.position(), 0));
+        self.further_lines = 0;
+        if (LINE - BODY + 1..=RING_PACKET).contains(&asked.len) {
+            self.further_lines = ((BODY + asked.len - 1) / LINE) as u32;
+            self.lines_after(self.writer.position()).for_each(|at| claim(self.outbox.body(at, 0)));
+        }
+    }
+
+    /// Watches all the lines of an answer, so that they cross together and not after the first. In
+    /// a stream that would only take them from their writer.
+    #[inline]
+    pub(super) fn await_record(&self) {
+        if self.has_written {
+            for offset in self.lines_after(self.reader.position()) {
+                prefetch_line(self.inbox.body(Record { offset, len: 0 }));
+            }
+        }
+    }
+
+    #[inline]
+    fn lines_after(&self, first: Position) -> impl Iterator<Item = Position> + use<> {
+        (0..self.further_lines).map(move |line| first.wrapping_add((line + 1) * LINE as u32))
     }
 
     /// Lets the peer reuse what has been read. True if it has asked to hear of that.

@@ -209,6 +209,11 @@ impl Shm {
                     channel.imports.update(message, file);
                 }
             }
+            (Stage::Open, Some(slot), Message::Buffer { address, len }) => {
+                if let Some(channel) = self.channels.get_mut(slot) {
+                    channel.offers.map(address, len, file);
+                }
+            }
             _ => self.end(id, PeerFault::Misbehaved.into()),
         }
     }
@@ -261,7 +266,7 @@ impl Shm {
             return;
         };
         self.watched.retain(|&other| other != slot);
-        channel.outbox.post.control().closed.0.store(1, Ordering::Relaxed);
+        channel.close();
         let connection = &mut self.connections[channel.connection];
         (connection.slot, connection.stage) = (None, Stage::Lingering(channel.held));
         if connection.greeted {

@@ -6,7 +6,7 @@
 #![allow(unsafe_code)]
 
 use std::ptr::NonNull;
-use std::sync::atomic::AtomicU32;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use cambric_core::storage::bell::Bell;
 use cambric_core::storage::record_ring::{BODY, LINE, Lines, MARKED_LEN, Record, UNIT};
@@ -28,6 +28,9 @@ pub(super) const CHUNKS: u32 = 127;
 pub(super) const NARROW_CHUNKS: u32 = 63;
 /// An odd number of lines, so that short packets in many chunks spread over the cache's sets.
 pub(super) const CHUNK: usize = MAX_PACKET + 2 * LINE;
+
+/// How many messages can be on offer to one peer. Further ones go in packets.
+pub(super) const OFFERS: usize = 256;
 
 /// The bell and the pool are multiples of every page size.
 const BELL: usize = 64 << 10;
@@ -54,6 +57,11 @@ pub(super) struct Control {
     pub(super) request: Word,
     /// Set when the owner hangs up on purpose.
     pub(super) closed: Word,
+    /// The keys of the messages that the owner offers, and of the peer's that it has begun to fetch.
+    pub(super) offered: [AtomicU32; OFFERS],
+    pub(super) fetching: [AtomicU32; OFFERS],
+    /// Where the owner has `offered`.
+    pub(super) offered_at: AtomicU64,
 }
 
 /// A record that starts near the end of the ring runs on past it.
@@ -104,8 +112,8 @@ impl Lines for Post {
     }
 
     #[inline(always)]
-    fn words(&self, offset: u32) -> &[AtomicU32; 2] {
-        // SAFETY: a unit is mapped and aligned. In a peer's mailbox the words are only loaded.
+    fn stamp(&self, offset: u32) -> &AtomicU32 {
+        // SAFETY: a unit is mapped and aligned. In a peer's mailbox the word is only loaded.
         unsafe { self.unit(offset).cast().as_ref() }
     }
 }
@@ -292,7 +300,11 @@ impl Segment {
     pub(super) fn allocate(&mut self) -> Result<(Place, Outbox), Error> {
         let mailbox = self.mailboxes.allocate()?;
         let start = self.mailboxes.start(&mailbox).expect("the mailbox is ours");
-        Ok((Place(mailbox), Outbox { post: Post(start) }))
+        let post = Post(start);
+        post.control()
+            .offered_at
+            .store(post.control().offered.as_ptr().addr() as u64, Ordering::Relaxed);
+        Ok((Place(mailbox), Outbox { post }))
     }
 
     /// Frees a mailbox that its peer no longer reads. One that cannot be zeroed stays taken.
@@ -318,6 +330,10 @@ mod tests {
         assert_eq!((VERSION, BELL, POOL, RING, MAX_PACKET), (2, 65536, 2_162_688, 32768, 16576));
         assert_eq!([offset_of!(BellLayout, asleep), offset_of!(BellLayout, words)], [4, 8]);
         assert_eq!([offset_of!(Control, request), offset_of!(Control, closed)], [128, 256]);
+        assert_eq!(
+            [offset_of!(Control, offered), offset_of!(Control, offered_at), size_of::<Control>()],
+            [384, 2432, 2560]
+        );
         assert_eq!(Pointer { offset: 0x0201, len: 0x0403 }.to_bytes(), [1, 2, 0, 0, 3, 4, 0, 0]);
     }
 }

@@ -58,6 +58,8 @@ pub(super) enum Message {
     Grant { key: u64, offset: u64, len: u64, access: Access },
     /// The region is gone, and its mapping only wastes memory.
     Revocation { key: u64 },
+    /// The file that comes with it is a buffer that the sender has at this address.
+    Buffer { address: u64, len: u64 },
 }
 
 impl Message {
@@ -84,6 +86,7 @@ impl Message {
                 framed(6, access.bits(), &to_bytes([key, offset, len]))
             }
             Self::Revocation { key } => framed(7, 0, &key.to_le_bytes()),
+            Self::Buffer { address, len } => framed(8, 0, &to_bytes([address, 0, len])),
         }
     }
 
@@ -101,6 +104,7 @@ impl Message {
             5 => Self::Fetch { key },
             6 => Self::Grant { key, offset, len, access: Access::from_bits_truncate(flag) },
             7 => Self::Revocation { key },
+            8 => Self::Buffer { address: key, len },
             _ => return Err(PeerFault::Misbehaved),
         })
     }
@@ -120,6 +124,7 @@ mod tests {
             (Message::Fetch { key: 7 }, &[5, 0, 7]),
             (grant, &[6, 2, 7, 0, 0, 0, 0, 0, 0, 0, 8, 0, 0, 0, 0, 0, 0, 0, 9]),
             (Message::Revocation { key: 7 }, &[7, 0, 7]),
+            (Message::Buffer { address: 7, len: 0 }, &[8, 0, 7]),
         ] {
             let mut bytes = [&VERSIONS, front].concat();
             bytes.resize(Message::LEN, 0);

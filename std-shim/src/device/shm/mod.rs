@@ -9,6 +9,7 @@ mod direct;
 mod layout;
 mod meet;
 mod message;
+mod offers;
 mod poll;
 mod send;
 mod socket;
@@ -17,13 +18,14 @@ mod tests;
 mod tuner;
 
 use std::fmt;
-use std::sync::atomic::Ordering;
 
 use cambric_core::storage::{Slab, Table};
-use cambric_hal::{Access, Address, Capabilities, Device, Error, Full, Instant, Memory, Rdma};
+use cambric_hal::{
+    Access, Address, Capabilities, Device, Effort, Error, Full, Instant, Memory, Rdma,
+};
 use cambric_hal::{PeerSlot, Registration, Route, Sink, View, ViewMut, Wait};
 
-use self::channel::Channels;
+use self::channel::{Channel, Channels};
 use self::chunks::Chunks;
 use self::config::Identity;
 pub use self::config::ShmConfig;
@@ -101,7 +103,10 @@ impl Device for Shm {
 
     #[inline]
     fn route(&self, _: PeerSlot) -> Route {
-        let capabilities = Capabilities::ORDERED | Capabilities::DURABLE | Capabilities::MAPPED;
+        let capabilities = Capabilities::ORDERED
+            | Capabilities::DURABLE
+            | Capabilities::MAPPED
+            | Capabilities::FETCH;
         Route::new("shm", capabilities, MAX_PACKET)
     }
 
@@ -154,6 +159,25 @@ impl Rdma for Shm {
         self.revoke(local_key);
     }
 
+    fn offer_bytes(&mut self, peer: PeerSlot, bytes: View<'_>, effort: Effort) -> Option<u64> {
+        self.make_offer(peer.0, bytes, effort).map(u64::from)
+    }
+
+    fn withdraw_bytes(&mut self, peer: PeerSlot, key: u64) -> bool {
+        self.withdraw_offer(peer.0, key as u32)
+    }
+
+    fn fetch_bytes(
+        &mut self,
+        peer: PeerSlot,
+        key: u64,
+        address: u64,
+        room: ViewMut<'_>,
+        effort: Effort,
+    ) -> bool {
+        key as u32 != 0 && self.fetch_offered(peer.0, key as u32, address, room, effort).is_some()
+    }
+
     #[inline(always)]
     fn mapped(&mut self, peer: PeerSlot, remote_key: u64, access: Access) -> Option<ViewMut<'_>> {
         self.import(peer.0, remote_key, access)
@@ -162,9 +186,7 @@ impl Rdma for Shm {
 
 impl Drop for Shm {
     fn drop(&mut self) {
-        for channel in self.channels.0.iter().flatten() {
-            channel.outbox.post.control().closed.0.store(1, Ordering::Relaxed);
-        }
+        self.channels.0.iter().flatten().for_each(Channel::close);
     }
 }
 

@@ -68,8 +68,11 @@ impl Shm {
         while let Some(&slot) = self.watched.get(index) {
             index += 1;
             let Some(channel) = self.channels.get_mut(slot) else { continue };
-            let Some(front) = channel.front() else { continue };
-            channel.prepare_answer();
+            let Some(front) = channel.front() else {
+                channel.await_record();
+                continue;
+            };
+            channel.prepare_answer(front);
             let outcome = channel.read(
                 front,
                 &mut budget,
@@ -142,6 +145,7 @@ impl Shm {
     /// Looks at one ring regardless of the bell, which any peer could have scribbled on.
     pub(super) fn glance(&mut self, slot: u32) {
         let Some(channel) = self.channels.get_mut(slot) else { return };
+        channel.offers.unmap_gone();
         self.schedule.room_made |= channel.take_room();
         if channel.has_records() {
             self.watch(slot);

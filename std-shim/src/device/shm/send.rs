@@ -12,7 +12,7 @@ use super::message::Message;
 use super::tuner::Method;
 
 /// Longer packets would soon fill the ring, so they use it only when the pool is exhausted.
-pub(super) const RING_PACKET: usize = 576;
+pub(super) const RING_PACKET: usize = 1084;
 /// With these peers' mailboxes, the whole pool stays under 8 MiB.
 pub(super) const WIDE_POOL_PEERS: u32 = 128;
 

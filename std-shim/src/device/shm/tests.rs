@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::os::fd::BorrowedFd;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use cambric_core::storage::record_ring::Lines;
@@ -389,7 +390,7 @@ fn a_peer_that_scribbles_on_its_memory_harms_only_its_own_link() {
         settle(&mut c, &mut b);
         let channel = a.shm.channels.get_mut(0).unwrap();
         for offset in (0..layout::RING as u32).step_by(32) {
-            let [stamp, _] = channel.outbox.post.words(offset);
+            let stamp = channel.outbox.post.stamp(offset);
             stamp.store(
                 layout::RING as u32
                     + offset
