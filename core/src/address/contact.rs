@@ -76,7 +76,7 @@ impl EndpointSet {
         !likely(self.0 == 0) && self.0 & Self::bit(endpoint) != 0
     }
 
-    fn insert(&mut self, endpoint: EndpointId) {
+    pub(crate) fn insert(&mut self, endpoint: EndpointId) {
         self.0 |= Self::bit(endpoint);
     }
 

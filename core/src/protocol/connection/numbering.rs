@@ -73,6 +73,11 @@ impl Connection {
         self.numbering.next[Run::Messages as usize].saturating_sub(first)
     }
 
+    /// Whether something waits for an earlier packet, which a sender that has gone never sends.
+    pub(in crate::protocol) fn has_gap(&self) -> bool {
+        self.numbering.early != [0; 2]
+    }
+
     /// A number that changes with any traffic.
     pub(in crate::protocol) fn activity(&self) -> u32 {
         let messages =

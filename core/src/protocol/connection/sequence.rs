@@ -107,6 +107,7 @@ impl Connection {
     ) -> Handled {
         self.open_arrival(cx, arrival, run.sequence(number))?;
         self.numbering.early[run as usize] += 1;
+        cx.pools.agenda.wants_tick = true;
         Ok(())
     }
 

@@ -187,6 +187,8 @@ pub(in crate::protocol) struct Liveness {
     pub(in crate::protocol) follows_failure: bool,
     /// What it may have lost has been accounted for already.
     pub(in crate::protocol) has_reported_loss: bool,
+    /// It carried news of another's loss, which may be lost with it in turn.
+    pub(in crate::protocol) has_announced_loss: bool,
     /// How many messages had been sent when all were last known to have arrived, and at the last
     /// ping.
     pub(in crate::protocol) settled: u64,

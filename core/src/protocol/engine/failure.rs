@@ -115,6 +115,7 @@ impl Engine {
         let mattered = !connection.state().is_opening() || connection.is_wanted();
         let is_unsettled = connection.is_unsettled();
         let has_sent = connection.messages_sent() > 0 && !connection.liveness.has_reported_loss;
+        let has_announced = connection.liveness.has_announced_loss;
         connection.fail_transfers(&mut cx, cause, true);
         let Some(process) = connection.contact.some() else { return };
         let is_gone = matches!(cause, Error::Peer(fault) if Contact::is_departure(fault));
@@ -126,11 +127,13 @@ impl Engine {
         // Even what the peer's device has acknowledged may have been dropped with the connection.
         if has_sent {
             cx.pools.book[process].note_loss(endpoint);
+        } else if has_announced {
+            cx.pools.book[process].unannounced.insert(endpoint);
         }
         // Only a connection that was dialled or agreed says that the peer is still there.
         match self.find_sibling(id, |other| other.state().is_established() || other.dial.is_some())
         {
-            Some(other) if has_sent && !is_gone => self.announce_loss(other),
+            Some(other) if (has_sent || has_announced) && !is_gone => self.announce_loss(other),
             None if mattered && self.endpoints[endpoint].is_open() => {
                 self.report_peer_down(endpoint, process, cause);
                 let contact = &mut self.pools.book[process];
@@ -150,6 +153,7 @@ impl Engine {
         if connection.is_open()
             && cx.pools.book[connection.contact].unannounced.take(connection.endpoint)
         {
+            connection.liveness.has_announced_loss = true;
             connection.queue_control(&mut cx, Control::Loss);
         }
     }

@@ -174,6 +174,9 @@ impl Engine {
                 cx.pools.book[process].note_loss(connection.endpoint);
                 connection.liveness.has_reported_loss = true;
             }
+            if core::mem::take(&mut connection.liveness.has_announced_loss) {
+                cx.pools.book[process].unannounced.insert(connection.endpoint);
+            }
             self.bind(older, process);
         }
     }

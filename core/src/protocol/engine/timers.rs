@@ -184,6 +184,7 @@ impl Engine {
             || is_watched
             || connection.liveness.is_superseded
             || connection.has_transfers()
+            || connection.has_gap()
             || !connection.is_open();
         let ticks = connection.liveness.unanswered;
         if !(is_awaited || (may_be_forgotten && (ticks > 0 || connection.liveness.pinged != sent)))

@@ -185,6 +185,45 @@ fn a_receive_for_a_lost_message_fails_unless_it_was_posted_after_news_of_the_fai
 }
 
 #[test]
+fn news_of_a_loss_is_repeated_if_the_connection_that_took_it_fails_too() {
+    on_each_link(|rig, network| {
+        // Dials that cross may leave two connections, of which the second outlives the first.
+        let [a, b] = rig.nodes();
+        a.inject(&b, 0, &[]);
+        b.inject(&a, 0, &[]);
+        rig.settle();
+        network.partition(a.number, b.number);
+        a.inject(&b, 1, &[]);
+        rig.run_for(timeout());
+        // This end never sees the outage.
+        b.pause(true);
+        outage(rig, network, &a, &b);
+        let results =
+            [2, 3].map(|number| a.try_inject(a.peer(&b), Some(number), &[], Options::new()));
+        b.pause(false);
+        b.await_unexpected(Match::tag(3));
+        assert_eq!((results, arrived(&b)), ([Err(LOST), Ok(())], vec![0, 3]));
+        assert!(events(&b).iter().any(|it| matches!(it, Event::PeerDown { cause: LOST, .. })));
+    });
+}
+
+#[test]
+fn a_receiver_that_holds_messages_behind_a_gap_learns_that_their_sender_has_gone() {
+    on(Simulated::clean(Link::EFA), |rig, network| {
+        let [a, b] = rig.nodes();
+        a.deliver(&b, 8);
+        rig.run_for(timeout());
+        network.hold(a.number, b.number, 1);
+        (0..3).for_each(|number| a.inject(&b, number, &[]));
+        rig.settle();
+        assert_eq!(b.stats().unexpected_messages.in_use, 2);
+        a.kill();
+        assert!(matches!(b.event(), Event::PeerDown { .. }));
+        b.await_empty_pools();
+    });
+}
+
+#[test]
 fn shutting_down_in_a_partition_is_an_error_unless_it_heals_in_time() {
     on_each_link(|rig, network| {
         for (patience, heals) in [(1, false), (50, false), (50, true)] {
