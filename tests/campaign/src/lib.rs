@@ -14,6 +14,7 @@ mod messages;
 mod nic;
 mod operations;
 mod order;
+mod outages;
 mod plan;
 mod regions;
 mod rounds;

@@ -1,6 +1,7 @@
 //! The order of matching: messages do not overtake, and the oldest receive that fits wins.
 
 use cambric_core::OperationKind;
+use cambric_hal::Route;
 
 use crate::journal::reach;
 use crate::messages::Message;
@@ -90,11 +91,10 @@ impl World {
                     && it.taker.is_some()
             };
             let after = self.messages.range(lost..told.unwrap_or(Id::MAX).max(lost)).find(follows);
-            assert_eq!(
-                after.map(|(id, _)| id),
-                None,
-                "a message came after #{lost}, a silent hole"
-            );
+            // Without order, later messages may be whole while this one still lacks a packet.
+            let has_pieces = self.ops[lost].len > Route::MIN_PACKET - Route::MAX_HEADER;
+            let after = after.filter(|_| self.plan.is_ordered() || !has_pieces).map(|(id, _)| id);
+            assert_eq!(after, None, "a message came after #{lost}, a silent hole");
             if may_be_for_predecessor {
                 continue;
             }

@@ -100,6 +100,13 @@ impl Plan {
         self.rails != [0; 3]
     }
 
+    /// Whether all packets between two stations arrive in the order sent.
+    pub(crate) fn is_ordered(&self) -> bool {
+        self.fabric == Fabric::Reliable
+            && !self.has_rails()
+            && self.profile.capabilities.contains(Capabilities::ORDERED)
+    }
+
     /// The most devices that a station has.
     pub(crate) fn devices(&self) -> usize {
         self.rails.into_iter().fold(1 + usize::from(self.fabric == Fabric::NearFar), usize::max)

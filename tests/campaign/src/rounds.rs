@@ -97,6 +97,11 @@ impl World {
             self.settle();
             self.recover();
         }
+        if !is_stock && self.rng.one_in(4) {
+            self.stream_through_outage();
+            self.settle();
+            self.recover();
+        }
         if let Some(stations) = self.pick_three().filter(|_| self.rng.one_in(4)) {
             self.meet(stations);
             self.settle();

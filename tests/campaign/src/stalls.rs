@@ -54,7 +54,8 @@ impl World {
             note!(self, "{culprit} floods {server}, which receives none of it");
             reach("a greedy peer filled a host's store");
             self.flood(culprit, server, Level::Inject);
-            self.get_through(bystander, server);
+            // The first few may go on credit that it had before.
+            (0..=self.rng.size(40)).for_each(|_| self.get_through(bystander, server));
         }
     }
 
@@ -73,7 +74,8 @@ impl World {
 
     /// Sends a message to a receive that waits for it.
     fn get_through(&mut self, from: usize, to: usize) {
-        let len = self.length();
+        // A bad link may take seconds over a long one.
+        let len = self.length().min(10_000);
         let send = self.send(from, to, len, Level::Inject, false);
         let message = self.messages.get(&send);
         let tag =
