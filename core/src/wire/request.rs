@@ -2,7 +2,7 @@
 
 use cambric_hal::View;
 
-use super::codec::{Header, Iov, Reader, Stamp, flag, flag_if};
+use super::codec::{Header, Iov, Reader, Stamp, VERSION, flag, flag_if};
 use super::{Body, Label, Packet};
 use crate::features::RDMA;
 
@@ -82,6 +82,22 @@ impl Envelope {
     #[inline]
     pub(crate) fn eager(id: u32, label: Label, len: usize) -> Self {
         Self { id, label, len: len as u64, eager_len: len as u64, ..Self::default() }
+    }
+
+    /// The id, label, stamp and payload of such a message, in the form that it has once the two
+    /// ends know each other.
+    #[inline]
+    pub(crate) fn parse_eager(packet: View<'_>) -> Option<(u32, Label, Stamp, View<'_>)> {
+        let mut reader = Reader(packet);
+        let [kind, version, low, high] = reader.u32()?.to_le_bytes();
+        let flags = u16::from_le_bytes([low, high]);
+        let is_usual = flags & (flag::ADDRESS | flag::CONNID) == flag::CONNID;
+        if kind & !1 != EAGER || version != VERSION || !is_usual {
+            return None;
+        }
+        let (id, tag) = (reader.u32()?, reader.u64_if(kind != EAGER)?);
+        let label = Label::new(tag, reader.u64_if(flags & flag::DATA != 0)?);
+        Some((id, label, Stamp::new(flags, reader.u32()?), reader.0))
     }
 
     /// Whether all of its bytes come without being asked for.

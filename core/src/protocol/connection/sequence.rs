@@ -12,7 +12,7 @@ use crate::hint::likely;
 use crate::matching::{Content, chunks_for};
 use crate::protocol::context::Context;
 use crate::protocol::control::MAX_PAYLOAD;
-use crate::wire::{AtomicRequest, Envelope, Iovs, Label, Protocol};
+use crate::wire::{AtomicRequest, Envelope, Iovs, Label, Protocol, Stamp};
 
 impl Connection {
     /// Delivers the whole message whose turn it is, if it has ample credit and a plain receive.
@@ -32,6 +32,15 @@ impl Connection {
             self.spend_credit(chunks);
             self.numbering.pass(Run::Messages);
         })
+    }
+
+    /// Whether a message with this stamp and number is next, and none is kept open behind it.
+    #[inline]
+    pub(in crate::protocol) fn is_next(&self, stamp: Stamp, id: u32) -> bool {
+        self.is_open()
+            && self.remote.inbound == Some(stamp)
+            && self.numbering.expected(Run::Messages) == id
+            && self.open_arrivals.front().is_none()
     }
 
     /// Takes a message that has no number, since its link keeps the order.

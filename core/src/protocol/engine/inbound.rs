@@ -13,7 +13,7 @@ use crate::hint::{likely, rarely};
 use crate::protocol::connection::{Actions, Handled, Reject, State, through_stack};
 use crate::protocol::context::{Context, NO_MEMORY};
 use crate::protocol::transfer::Stage;
-use crate::wire::{Body, Control, Label, Packet, Stamp, parse_data_header};
+use crate::wire::{Body, Control, Envelope, Label, Packet, Stamp, parse_data_header};
 
 const SENDER_UNAWARE: Error = Error::Unsupported(
     "messages from a peer that ignores zero-copy receive, as libfabric does before 1.22 or with \
@@ -65,9 +65,23 @@ impl Engine {
         }
     }
 
+    /// As [`try_deliver`](Self::try_deliver), on a link whose packets are numbered, such as EFA.
+    #[inline]
+    fn try_deliver_v4(&mut self, from: PeerSlot, packet: View<'_>) -> Option<()> {
+        let (id, label, stamp, payload) = Envelope::parse_eager(packet)?;
+        let connection = self.connections.at_mut(from.0).filter(|it| it.endpoint == self.polled)?;
+        let mut cx = Context { endpoint: &mut self.endpoints[self.polled], pools: &mut self.pools };
+        let is_due = connection.is_next(stamp, id) && cx.endpoint.landing().is_none();
+        (is_due && connection.try_deliver(&mut cx, label, payload))
+            .then(|| cx.endpoint.count_received(payload.len()))
+    }
+
     #[inline(never)]
     fn on_packet(&mut self, endpoint: EndpointId, from: PeerSlot, packet: View<'_>) -> Verdict {
         let Some((label, payload)) = Label::parse_compact(packet) else {
+            if FAST_PATHS && RDMA && self.try_deliver_v4(from, packet).is_some() {
+                return Verdict::Taken;
+            }
             return self.on_v4_packet(endpoint, from, packet);
         };
         let Some(connection) = self.connections.at_mut(from.0).filter(|it| it.endpoint == endpoint)
