@@ -149,7 +149,8 @@ impl Device for AnyDevice {
     fn poll(&mut self, now: Instant, budget: usize, sink: &mut impl Sink) {
         let is_due = match &mut self.inner {
             Inner::Auto(both) => both.is_far_due(now),
-            _ => false,
+            Inner::Shm(_) => false,
+            Inner::Network(device) => return device.poll(now, budget, sink),
         };
         match self.shared_memory() {
             Some(shm) if !is_due && !shm.is_tick_due(now) => shm.read_rings(budget, sink),
