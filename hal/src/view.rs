@@ -145,7 +145,7 @@ impl<'a> ViewMut<'a> {
     }
 
     /// Writes the first `N` bytes and moves past them, if there are that many.
-    #[inline(always)]
+    #[inline]
     pub fn write<const N: usize>(&mut self, bytes: [u8; N]) {
         if let Some(rest) = self.len.checked_sub(N) {
             // SAFETY: `N` bytes are writable, and a byte array needs no alignment.
@@ -205,7 +205,7 @@ unsafe fn copy_compactly(from: *const u8, to: *mut u8, count: usize) {
 ///
 /// # Safety
 /// Both ranges hold `count` bytes, and `count` is from one to two times the size of `T`.
-#[inline(always)]
+#[inline]
 unsafe fn copy_ends<T>(from: *const u8, to: *mut u8, count: usize) {
     let last = count - size_of::<T>();
     // SAFETY: both `T`s lie within `count` bytes.

@@ -168,7 +168,7 @@ impl<D: Device> Domain<D> {
     }
 
     /// As `parts`, for an endpoint that takes posts.
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    #[inline]
     fn posting(&mut self, endpoint: Endpoint) -> Result<(&mut Engine, &mut D, EndpointId), Error> {
         let id = self.engine.posting(endpoint)?;
         self.parts_at(id)

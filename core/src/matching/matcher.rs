@@ -91,7 +91,7 @@ impl Matcher {
     }
 
     /// The oldest receive that accepts a message.
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    #[inline]
     pub(crate) fn find_posted(
         &mut self,
         ops: &mut Slab<Op>,
@@ -103,7 +103,7 @@ impl Matcher {
         self.posted[class as usize].find(ops, &mut index.posted, tag, source).map(OpId)
     }
 
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    #[inline]
     pub(crate) fn unpost(
         &mut self,
         ops: &mut Slab<Op>,
@@ -153,7 +153,7 @@ impl Matcher {
     }
 
     /// The oldest unexpected message that `wanted` accepts.
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    #[inline]
     pub(crate) fn find_unexpected(
         &mut self,
         arrivals: &mut Slab<Arrival>,
@@ -164,7 +164,7 @@ impl Matcher {
         self.unexpected[class as usize].find(arrivals, &mut index.unexpected, wanted)
     }
 
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    #[inline]
     fn list(&mut self, standing: Standing, class: Class) -> Option<&mut List> {
         match standing {
             Standing::Unlisted => None,
@@ -175,7 +175,7 @@ impl Matcher {
     }
 
     /// Lists an arrival that is on no list.
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    #[inline]
     pub(crate) fn keep(
         &mut self,
         arrivals: &mut Slab<Arrival>,
@@ -189,7 +189,7 @@ impl Matcher {
     }
 
     /// Takes an arrival off whichever list it is on.
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    #[inline]
     pub(crate) fn unlist(
         &mut self,
         arrivals: &mut Slab<Arrival>,

@@ -157,7 +157,7 @@ impl Posted {
         Some(place as u8)
     }
 
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    #[inline]
     pub(super) fn remove(&mut self, ops: &mut Slab<Op>, index: &mut PostedIndex, op: OpId) {
         self.list.unlink(ops, op.0);
         if FAST_PATHS && ops[op].has(OpFlags::INDEXED) {

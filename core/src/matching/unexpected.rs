@@ -39,7 +39,7 @@ pub(crate) struct Unexpected {
 
 impl Unexpected {
     /// The oldest message that `wanted` accepts.
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    #[inline]
     pub(super) fn find(
         &mut self,
         arrivals: &mut Slab<Arrival>,
@@ -127,7 +127,7 @@ impl Unexpected {
         }
     }
 
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    #[inline]
     pub(super) fn remove(
         &mut self,
         arrivals: &mut Slab<Arrival>,

@@ -309,7 +309,7 @@ elements!(i8 I8, u8 U8, i16 I16, u16 U16, i32 I32, u32 U32, i64 I64, u64 U64, f3
 ///
 /// The slices need no alignment. `previous` may be empty, and so may the inputs that `op` does not
 /// use. Each element changes atomically wherever the CPU has atomics of its width.
-#[cfg_attr(feature = "fast-paths", inline(always))]
+#[inline]
 pub(crate) fn apply(
     op: AtomicOp,
     datatype: Datatype,
@@ -336,7 +336,7 @@ struct Inputs<'a> {
 }
 
 impl Inputs<'_> {
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    #[inline]
     fn apply<W: Word + Into<u64>>(
         self,
         target: ViewMut<'_>,

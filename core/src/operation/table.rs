@@ -170,7 +170,7 @@ impl Operations {
 
     /// Tells the endpoint's counter for this one kind of operation, if it has one. It says whether
     /// that triggered anything.
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    #[inline]
     pub(crate) fn count(&mut self, kind: Counted, succeeded: bool, reporting: &Reporting) -> bool {
         COUNTERS && reporting.counted.intersects(kind) && {
             let counter = reporting.counters[kind.index()];

@@ -40,18 +40,18 @@ impl Duty {
     pub const OWED: Self = Self { answered: u32::MAX };
 
     /// Whether to ring, after publishing a record.
-    #[inline(always)]
+    #[inline]
     pub fn after_writing(&mut self, word: &AtomicU32) -> bool {
         self.answer(word, 0)
     }
 
     /// Whether to ring, after reporting records as consumed.
-    #[inline(always)]
+    #[inline]
     pub fn after_reading(&mut self, word: &AtomicU32) -> bool {
         self.answer(word, ROOM)
     }
 
-    #[inline(always)]
+    #[inline]
     fn answer(&mut self, word: &AtomicU32, needed: u32) -> bool {
         compiler_fence(SeqCst);
         let request = word.load(Relaxed);
@@ -92,7 +92,7 @@ impl Bell<'_> {
     }
 
     /// Whether there may be something to take.
-    #[inline(always)]
+    #[inline]
     pub fn is_rung(self) -> bool {
         self.summary.load(Relaxed) != 0
     }

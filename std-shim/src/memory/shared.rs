@@ -215,13 +215,13 @@ impl Import {
         Some(Self { mapping, first })
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_revoked(&self) -> bool {
         // SAFETY: the header is mapped, and this process never writes to it.
         unsafe { AtomicU8::from_ptr(self.mapping.start().as_ptr()) }.load(Ordering::Acquire) != 0
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn view(&mut self) -> ViewMut<'_> {
         let len = self.mapping.len() - self.first;
         // SAFETY: the range is the end of a writable mapping, to which no reference is ever made.

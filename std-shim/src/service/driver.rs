@@ -97,7 +97,7 @@ impl Driver {
 
     /// The completion of an operation that has just been posted, if that is over already.
     // Inlined, the fields that its caller does not use are never copied.
-    #[inline(always)]
+    #[inline]
     pub(super) fn finished_at_once(&mut self, operation: Operation) -> Option<Completion> {
         loop {
             let completion = self.domain.next_completion(self.own.completions).ok()??;

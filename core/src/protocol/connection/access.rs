@@ -339,7 +339,7 @@ fn first_word(values: View<'_>) -> u64 {
 }
 
 /// Applies one of our own atomics to a peer's mapped memory.
-#[cfg_attr(feature = "fast-paths", inline(always))]
+#[inline]
 fn apply_mapped(
     request: &AtomicRequest,
     mut memory: ViewMut<'_>,

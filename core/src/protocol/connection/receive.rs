@@ -39,7 +39,7 @@ impl Piece<'_> {
 
 impl Connection {
     /// Gives a receive the first piece of its message.
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    #[inline]
     pub(super) fn receive(&mut self, cx: &mut Context<'_>, op: OpId, piece: Piece<'_>) {
         let envelope = &piece.envelope;
         if piece.is_all() {
@@ -187,7 +187,7 @@ impl Connection {
     }
 
     /// Has a stored message whose turn has come wait for a receive.
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    #[inline]
     pub(super) fn keep_unexpected(&mut self, cx: &mut Context<'_>, arrival: ArrivalId) {
         if cx.endpoint.kind != EndpointKind::Datagram && cx.endpoint.is_open() {
             return cx.keep(arrival, Standing::Unexpected);

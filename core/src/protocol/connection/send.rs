@@ -45,7 +45,7 @@ impl Connection {
     }
 
     /// Whether a message may go now as one packet that needs no answer.
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    #[inline]
     fn is_eager(&self, len: usize, flags: OpFlags) -> bool {
         len < self.path.eager_bound
             && self.is_open()

@@ -155,7 +155,7 @@ impl Context<'_> {
     }
 
     /// Tells the endpoint's counter for this kind of operation, if it has one.
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    #[inline]
     pub(in crate::protocol) fn count(&mut self, kind: Counted, succeeded: bool) {
         if self.pools.ops.count(kind, succeeded, &self.endpoint.reporting) {
             self.pools.agenda.hurry();

@@ -24,7 +24,7 @@ pub(crate) struct Context<'a> {
 
 impl Context<'_> {
     /// A copy for a call that is out of line, so that the original can stay in registers.
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    #[inline]
     pub(super) fn reborrow(&mut self) -> Context<'_> {
         Context { endpoint: self.endpoint, pools: self.pools }
     }

@@ -20,7 +20,7 @@ use crate::protocol::pools::Pools;
 use crate::wire::{Envelope, Label};
 
 impl Context<'_> {
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    #[inline]
     pub(in crate::protocol) fn find_posted(
         &mut self,
         class: Class,
@@ -31,7 +31,7 @@ impl Context<'_> {
         self.endpoint.matcher.find_posted(&mut ops.records, index, class, tag, source)
     }
 
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    #[inline]
     pub(in crate::protocol) fn find_unexpected(
         &mut self,
         class: Class,
@@ -41,17 +41,17 @@ impl Context<'_> {
         self.endpoint.matcher.find_unexpected(&mut arrivals.records, index, class, wanted)
     }
 
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    #[inline]
     pub(in crate::protocol) fn unpost(&mut self, class: Class, op: OpId) {
         self.endpoint.matcher.unpost(&mut self.pools.ops.records, &mut self.pools.index, class, op);
     }
 
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    #[inline]
     pub(in crate::protocol) fn keep(&mut self, arrival: ArrivalId, standing: Standing) {
         self.endpoint.matcher.keep(&mut self.pools.arrivals.records, arrival, standing);
     }
 
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    #[inline]
     pub(in crate::protocol) fn unlist(&mut self, arrival: ArrivalId) {
         self.endpoint.matcher.unlist(
             &mut self.pools.arrivals.records,

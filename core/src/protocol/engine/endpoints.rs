@@ -40,7 +40,7 @@ impl Engine {
     }
 
     /// Refuses an endpoint that takes no posts.
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    #[inline]
     pub(crate) fn posting(&mut self, endpoint: Endpoint) -> Result<EndpointId, Error> {
         let state = self.endpoint(endpoint)?;
         if likely(state.life == Life::Enabled) { Ok(endpoint.id()) } else { Err(state.refusal()) }

@@ -22,7 +22,7 @@ const SENDER_UNAWARE: Error = Error::Unsupported(
 
 impl Engine {
     /// Takes what a device has to report.
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    #[inline]
     pub(crate) fn poll_device(
         &mut self,
         link: &mut impl Device,
@@ -102,7 +102,7 @@ impl Engine {
         self.dispatch(endpoint, self.in_slot(endpoint, from), Packet::parse(packet).as_ref())
     }
 
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    #[inline]
     fn dispatch(
         &mut self,
         endpoint: EndpointId,
@@ -135,7 +135,7 @@ impl Engine {
         Verdict::Taken
     }
 
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    #[inline]
     fn handle(&mut self, id: ConnectionId, packet: &Packet<'_>) -> Handled {
         let (connection, stamp) = (&self.connections[id], packet.stamp);
         let endpoint = connection.endpoint;
@@ -244,7 +244,7 @@ impl Sink for Engine {
         Some(PeerSlot(id.0))
     }
 
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    #[inline]
     fn packet(&mut self, from: PeerSlot, packet: View<'_>) -> Verdict {
         if likely(self.try_deliver(from, packet)) {
             Verdict::Taken

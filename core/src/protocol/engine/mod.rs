@@ -107,7 +107,7 @@ impl Engine {
         self.secret.hash(&self.draws.to_le_bytes())
     }
 
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    #[inline]
     pub(crate) fn context(&mut self, endpoint: EndpointId) -> Context<'_> {
         Context { endpoint: &mut self.endpoints[endpoint], pools: &mut self.pools }
     }

@@ -27,7 +27,7 @@ pub(super) struct Post {
 
 impl Post {
     /// Fills in a new record, which can be done after its packet has left.
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    #[inline]
     pub(super) fn fill(&self, record: &mut Op, buffer: Buffer) {
         record.endpoint = self.endpoint;
         record.peer = self.peer;
@@ -66,7 +66,7 @@ impl Engine {
     }
 
     /// Takes an outgoing operation's record. [`fill`](Post::fill) must follow.
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    #[inline]
     pub(super) fn acquire(&mut self, post: &Post) -> Result<Operation, Error> {
         let flags = post.options.record_flags() | OpFlags::of_tag(post.tag);
         match self.pools.ops.acquire(Quota::Sends, post.kind, flags) {

@@ -209,7 +209,7 @@ impl Engine {
     }
 
     /// What an arrival's handlers are lent: its connection, unless that has ended.
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    #[inline]
     fn origin_of(&mut self, arrival: ArrivalId) -> (Option<&mut Connection>, Context<'_>) {
         let Arrival { endpoint, origin, .. } = self.pools.arrivals[arrival];
         let cx = Context { endpoint: &mut self.endpoints[endpoint], pools: &mut self.pools };

@@ -28,7 +28,7 @@ pub(super) struct Occupancy {
 }
 
 /// The first connection of an endpoint in the chain that starts at `id`.
-#[cfg_attr(feature = "fast-paths", inline(always))]
+#[inline]
 pub(super) fn first_of(
     connections: &Slab<Connection>,
     mut id: ConnectionId,

@@ -72,7 +72,7 @@ impl Sources {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn next(&mut self) -> &Source {
         self.turn = if self.turn == 0 { self.copies.len() } else { self.turn } - 1;
         &self.copies[self.turn]

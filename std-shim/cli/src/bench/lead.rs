@@ -67,7 +67,7 @@ fn repeat(duration: Duration, mut step: impl FnMut() -> Result<(), Error>) -> Re
 }
 
 /// Returns the seconds that a round took. With `each`, every round is timed by itself too.
-#[inline(always)]
+#[inline]
 fn time(
     rounds: u32,
     mut each: Option<&mut Samples>,

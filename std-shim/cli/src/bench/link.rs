@@ -71,7 +71,7 @@ impl<'a> Link<'a> {
     }
 
     /// Receives are directed, so that they fail if the peer does.
-    #[inline(always)]
+    #[inline]
     fn post_receive(&mut self, wanted: Match, buffer: Buffer, context: u64) -> Result<(), Error> {
         let Station { domain, own, .. } = self.station;
         let options = Options::new().context(context);
@@ -80,7 +80,7 @@ impl<'a> Link<'a> {
         Ok(())
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn receive(&mut self, wanted: Match) -> Result<(), Error> {
         let buffer = self.spare.pop_front().unwrap_or_default();
         self.post_receive(wanted, buffer, 0)
@@ -91,7 +91,7 @@ impl<'a> Link<'a> {
         self.post_receive(Match::tag(tag), buffer, NOTE)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn inject(&mut self, tag: u64, bytes: &[u8]) -> Result<(), Error> {
         loop {
             let Station { domain, own, .. } = self.station;
@@ -114,7 +114,7 @@ impl<'a> Link<'a> {
         Ok(())
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn send(&mut self, tag: u64, bytes: &Source) -> Result<(), Error> {
         if bytes.as_ref().len() <= self.inject_bytes {
             return self.inject(tag, bytes.as_ref());
@@ -129,7 +129,7 @@ impl<'a> Link<'a> {
         Ok(())
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn put(&mut self, region: &RemoteRegion) -> Result<(), Error> {
         let Station { domain, own, .. } = self.station;
         let buffer = self.spare.pop_front().unwrap_or_default();
@@ -138,7 +138,7 @@ impl<'a> Link<'a> {
         Ok(())
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn get(&mut self, region: &RemoteRegion) -> Result<(), Error> {
         let Station { domain, own, .. } = self.station;
         let buffer = self.spare.pop_front().unwrap_or_default();
@@ -147,7 +147,7 @@ impl<'a> Link<'a> {
         Ok(())
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn fetch_add(&mut self, region: &RemoteRegion) -> Result<(), Error> {
         let Station { domain, own, .. } = self.station;
         let (add, nothing) = (Atomic::fetch(AtomicOp::Sum, &[1_u64]), Buffer::empty());
@@ -175,7 +175,7 @@ impl<'a> Link<'a> {
         Ok(())
     }
 
-    #[inline(always)]
+    #[inline]
     fn account_for(&mut self, done: Completion) -> Result<(), Error> {
         done.result?;
         self.unfinished -= 1;

@@ -204,7 +204,7 @@ impl Party {
 }
 
 impl Sender {
-    #[inline(always)]
+    #[inline]
     fn send<const SHAPE: usize>(&mut self, bytes: &[u8]) -> Result<(), Error> {
         let (Station { domain, own, .. }, to, options) =
             (&mut self.station, self.receiver, Options::new());

@@ -128,7 +128,7 @@ impl Channel {
     }
 
     /// Whether the peer has asked to hear of the record just written.
-    #[inline(always)]
+    #[inline]
     pub(super) fn owes_ring(&mut self) -> bool {
         self.duty.after_writing(&self.inbox.post.control().request.0)
     }
@@ -192,7 +192,7 @@ impl Channel {
 
     /// Starts to take the line that an answer would go in from the peer, who is watching it. That
     /// lasts about as long as dealing with a packet, and so the two overlap.
-    #[inline(always)]
+    #[inline]
     pub(super) fn prepare_answer(&mut self, asked: Record) {
         self.has_written = false;
         claim(self.outbox.body(self.writer.position(), 0));
@@ -220,7 +220,7 @@ impl Channel {
     }
 
     /// Lets the peer reuse what has been read. True if it has asked to hear of that.
-    #[inline(always)]
+    #[inline]
     pub(super) fn report(&mut self) -> bool {
         self.reader.report(&self.outbox.post.control().consumed.0);
         self.duty.after_reading(&self.inbox.post.control().request.0)
@@ -252,12 +252,12 @@ impl Channel {
 pub(super) struct Channels(pub(super) Table<Option<Channel>>);
 
 impl Channels {
-    #[inline(always)]
+    #[inline]
     pub(super) fn get(&self, slot: u32) -> Option<&Channel> {
         self.0.get(slot as usize)?.as_ref()
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn get_mut(&mut self, slot: u32) -> Option<&mut Channel> {
         self.0.get_mut(slot as usize)?.as_mut()
     }

@@ -19,7 +19,7 @@ pub(super) enum Stores {
 }
 
 /// Copies as much of `source` as fits. The bytes are visible before any later store.
-#[inline(always)]
+#[inline]
 pub(super) fn copy(mut target: ViewMut<'_>, source: View<'_>, stores: Stores) {
     let streamed =
         if stores == Stores::Streaming { stream_lines(target.reborrow(), source) } else { 0 };
@@ -100,7 +100,7 @@ pub(super) fn prefetch_line(_: View<'_>) {}
 
 /// Starts to take a line from the other core, to write it.
 #[cfg(target_arch = "x86_64")]
-#[inline(always)]
+#[inline]
 pub(super) fn claim(line: ViewMut<'_>) {
     // SAFETY: the instruction never faults, and an x86-64 processor that lacks it ignores it.
     unsafe {

@@ -21,7 +21,7 @@ fn key_of(serial: u32, index: u32) -> u64 {
     u64::from(1 << 31 | serial.wrapping_mul(MAX_REGIONS) | index) << 32
 }
 
-#[inline(always)]
+#[inline]
 fn index_of(key: u64) -> u32 {
     (key >> 32) as u32 % MAX_REGIONS
 }
@@ -79,7 +79,7 @@ struct Entry {
 }
 
 impl Entry {
-    #[inline(always)]
+    #[inline]
     fn allows(&self, key: u64, access: Access) -> bool {
         let is_live = self.import.as_ref().is_some_and(|import| !import.is_revoked());
         self.key == key && self.access.contains(access) && is_live
@@ -104,7 +104,7 @@ impl Entry {
 pub(super) struct Imports(Vec<Entry>);
 
 impl Imports {
-    #[inline(always)]
+    #[inline]
     fn entry(&mut self, key: u64) -> &mut Entry {
         let index = index_of(key) as usize;
         if index >= self.0.len() {
@@ -127,7 +127,7 @@ impl Imports {
 }
 
 impl Shm {
-    #[inline(always)]
+    #[inline]
     pub(super) fn import(&mut self, slot: u32, key: u64, access: Access) -> Option<ViewMut<'_>> {
         let channel = self.channels.get_mut(slot)?;
         let entry = channel.imports.entry(key);

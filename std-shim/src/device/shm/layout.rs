@@ -68,7 +68,7 @@ pub(super) struct Control {
 const MAILBOX: usize = size_of::<Control>() + RING + MAX_PACKET;
 const _: () = assert!(size_of::<BellLayout>() <= BELL && BODY + MAX_PACKET <= RING);
 
-#[inline(always)]
+#[inline]
 fn bell_in(mapping: &Mapping) -> Bell<'_> {
     // SAFETY: callers pass a writable mapping of a bell, which holds only atomics.
     let bell = unsafe { mapping.start().cast::<BellLayout>().as_ref() };
@@ -83,21 +83,21 @@ pub(super) struct Post(NonNull<u8>);
 unsafe impl Send for Post {}
 
 impl Post {
-    #[inline(always)]
+    #[inline]
     pub(super) fn control(&self) -> &Control {
         // SAFETY: a mailbox starts with the words. In a peer's they are only loaded.
         unsafe { self.0.cast().as_ref() }
     }
 
     /// The start of the unit at `offset`, which is forced to be one in the ring.
-    #[inline(always)]
+    #[inline]
     fn unit(&self, offset: u32) -> NonNull<u8> {
         // SAFETY: the mask keeps it inside.
         unsafe { self.0.add(size_of::<Control>() + (offset as usize & (RING - UNIT))) }
     }
 
     /// The start of a record's bytes, if `len` of them fit.
-    #[inline(always)]
+    #[inline]
     fn body(&self, offset: u32, len: usize) -> NonNull<u8> {
         assert!(len <= MAX_PACKET);
         // SAFETY: the body starts inside the unit.
@@ -106,12 +106,12 @@ impl Post {
 }
 
 impl Lines for Post {
-    #[inline(always)]
+    #[inline]
     fn size(&self) -> u32 {
         RING as u32
     }
 
-    #[inline(always)]
+    #[inline]
     fn stamp(&self, offset: u32) -> &AtomicU32 {
         // SAFETY: a unit is mapped and aligned. In a peer's mailbox the word is only loaded.
         unsafe { self.unit(offset).cast().as_ref() }
@@ -125,7 +125,7 @@ pub(super) struct Outbox {
 }
 
 impl Outbox {
-    #[inline(always)]
+    #[inline]
     pub(super) fn body(&mut self, offset: u32, len: usize) -> ViewMut<'_> {
         // SAFETY: the bytes are inside our writable mailbox.
         unsafe { ViewMut::from_raw(self.post.body(offset, len), len) }
@@ -175,7 +175,7 @@ impl Inbox {
         self.peer.is_some()
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn body(&self, record: Record) -> View<'_> {
         // SAFETY: the bytes are inside the peer's mailbox.
         unsafe { View::from_raw(self.post.body(record.offset, record.len), record.len) }
@@ -208,7 +208,7 @@ impl Pointer {
         (self.offset as u64 | (self.len as u64) << 32).to_le_bytes()
     }
 
-    #[inline(always)]
+    #[inline]
     fn from_bytes(bytes: [u8; Self::LEN]) -> Self {
         let both = u64::from_le_bytes(bytes);
         Self { offset: both as u32 as usize, len: (both >> 32) as usize }
@@ -274,7 +274,7 @@ impl Segment {
         &self.mailboxes.hooks().file
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn bell(&self) -> Bell<'_> {
         bell_in(&self.front)
     }

@@ -178,7 +178,7 @@ impl Rdma for Shm {
         key as u32 != 0 && self.fetch_offered(peer.0, key as u32, address, room, effort).is_some()
     }
 
-    #[inline(always)]
+    #[inline]
     fn mapped(&mut self, peer: PeerSlot, remote_key: u64, access: Access) -> Option<ViewMut<'_>> {
         self.import(peer.0, remote_key, access)
     }

@@ -50,7 +50,7 @@ impl Shm {
         if sent { Ok(()) } else { Err(Full) }
     }
 
-    #[inline(always)]
+    #[inline]
     fn try_send(&mut self, slot: u32, header: &[u8], payload: View<'_>) -> bool {
         let Some(channel) = self.channels.get_mut(slot) else { return false };
         let len = header.len() + payload.len();
