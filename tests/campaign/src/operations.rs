@@ -30,6 +30,7 @@ pub(crate) struct Op {
     pub(crate) is_inject: bool,
     /// The CPU may not touch its buffer.
     pub(crate) is_opaque: bool,
+    pub(crate) is_list: bool,
     pub(crate) is_cancelled: bool,
     /// If so, the first operation that was posted afterwards.
     pub(crate) cancelled_before: Id,
@@ -113,6 +114,7 @@ impl World {
             is_quiet: false,
             is_inject: false,
             is_opaque: false,
+            is_list: false,
             is_cancelled: false,
             cancelled_before: 0,
             end: None,
@@ -165,6 +167,7 @@ impl World {
             }
             false => Shape::Flat,
         };
+        op.is_list = matches!(shape, Shape::List(_));
         let (block, buffer) = self.arena.lend(self.ops.len(), bytes, shape);
         op.block = block;
         buffer

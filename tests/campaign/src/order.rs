@@ -92,7 +92,8 @@ impl World {
             };
             let after = self.messages.range(lost..told.unwrap_or(Id::MAX).max(lost)).find(follows);
             // Without order, later messages may be whole while this one still lacks a packet.
-            let has_pieces = self.ops[lost].len > Route::MIN_PACKET - Route::MAX_HEADER;
+            let Op { is_list, len, .. } = self.ops[lost];
+            let has_pieces = is_list || len > Route::MIN_PACKET - Route::MAX_HEADER;
             let after = after.filter(|_| self.plan.is_ordered() || !has_pieces).map(|(id, _)| id);
             assert_eq!(after, None, "a message came after #{lost}, a silent hole");
             if may_be_for_predecessor {
