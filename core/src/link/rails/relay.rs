@@ -10,7 +10,7 @@ use super::bonds::{Bond, Owner};
 use super::dial::{Detour, RETRY};
 use super::wire::{self, Message};
 use crate::storage::hash_of;
-use crate::wire::Packet;
+use crate::wire::{Body, Packet};
 
 /// A drain stops after this many polls of a rail, each with this budget: more than any queue holds.
 const DRAIN: (usize, usize) = (256, 256);
@@ -166,6 +166,20 @@ impl<D: Device, S: Sink> Relay<'_, D, S> {
         Some(())
     }
 
+    /// A peer that has forgotten us greets us on the first rail, and would never hear an answer
+    /// on another. If the greeting is merely late, it leads there already and nothing changes.
+    #[cold]
+    fn repeat_detour(&mut self, slot: u32, packet: View<'_>) {
+        let State { bonds, addresses, .. } = &mut *self.state;
+        let Bond { lead, is_connectionless, .. } = bonds.all[slot as usize];
+        let is_hello =
+            Packet::parse(packet).is_some_and(|it| matches!(it.body, Body::Handshake(_)));
+        if is_connectionless && is_hello {
+            let endpoint = hash_of(0, &addresses[0].identity());
+            bonds.send_on_lead(slot, Message::Detour { endpoint, address: addresses[lead] });
+        }
+    }
+
     /// Such a greeting would be answered on another rail, and its detour then reset the session.
     /// The sender repeats both.
     fn has_overtaken_its_detour(&self, packet: View<'_>) -> bool {
@@ -247,7 +261,11 @@ impl<D: Device, S: Sink> Sink for Relay<'_, D, S> {
         if wire::is_own(packet) {
             return self.take_own(Some(from), packet);
         }
-        self.bond_of(from).map_or(Verdict::Taken, |slot| self.engine.packet(PeerSlot(slot), packet))
+        let Some(slot) = self.bond_of(from) else { return Verdict::Taken };
+        if self.rail == 0 && self.state.bonds.all[slot as usize].lead != 0 {
+            self.repeat_detour(slot, packet);
+        }
+        self.engine.packet(PeerSlot(slot), packet)
     }
 
     fn unidentified(&mut self, packet: View<'_>) -> Verdict {

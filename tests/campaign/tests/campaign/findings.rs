@@ -3,14 +3,14 @@
 
 use std::time::Duration;
 
-use cambric_core::link::{NearFar, NearFarConfig, Reliable, ReliableConfig};
+use cambric_core::link::{NearFar, NearFarConfig, Rails, RailsConfig, Reliable, ReliableConfig};
 use cambric_core::{
     Address, Binding, EndpointKind, EndpointOptions, Error, Event, Instant, Level, Match,
     OperationKind, Options, PeerFault, Scatter, Wait,
 };
 use cambric_hal::{Device, Path};
 use cambric_hal_sim::{Interface, Naming, Network, Profile};
-use cambric_tests::{Domain, Erased, LIMITS, Link, Rig, Simulated};
+use cambric_tests::{Domain, Erased, Fabric, LIMITS, Link, Rig, Simulated};
 
 /// Too long for a request to carry.
 const LONG: usize = 100_000;
@@ -381,4 +381,50 @@ fn a_writer_finds_out_that_its_target_has_forgotten_it() {
     assert_eq!(write(2).err(), Some(PeerFault::Lost.into()));
     write(3).unwrap();
     assert_eq!(b.success().data, Some(3));
+}
+
+/// Two rails without connections for each node. The second is at its number plus 100.
+struct TwoRails(Simulated);
+
+impl Fabric for TwoRails {
+    fn open(&mut self, node: u64) -> Erased {
+        let incarnation = Some(cambric_hal::Incarnation::from_seed(node));
+        let rails =
+            [node, node + 100].map(|at| self.0.network.reliable_as(at, Profile::EFA, incarnation));
+        let config = RailsConfig::new(LIMITS.peers, node);
+        Erased::new(Rails::new(cambric_hal_sim::Heap::leak(), rails.into_iter(), &config).unwrap())
+    }
+
+    fn now(&self) -> Instant {
+        self.0.now()
+    }
+
+    fn sleep(&mut self, until: Instant, descriptors: &[Option<i32>]) {
+        self.0.sleep(until, descriptors);
+    }
+
+    fn spin(&mut self) {
+        self.0.spin();
+    }
+}
+
+#[test]
+fn a_peer_that_leads_on_the_second_rail_answers_one_that_has_gone_back_to_the_first() {
+    let fabric = Simulated::clean(Link::EFA);
+    let (network, outage) = (fabric.network.clone(), Duration::from_secs(15));
+    let rig = Rig::new(TwoRails(fabric));
+    let [a, b] = rig.nodes();
+    network.partition(0, 1);
+    a.deliver(&b, 8);
+    network.heal(0, 1);
+    rig.run_for(outage);
+    a.deliver(&b, LONG);
+
+    // Only the sender notices this.
+    network.partition(100, 101);
+    a.inject(&b, 1, &[]);
+    rig.run_for(outage);
+    network.heal(100, 101);
+    assert_eq!(a.try_inject(a.peer(&b), Some(1), &[], Options::new()), Err(PeerFault::Lost.into()));
+    a.deliver(&b, 8);
 }
