@@ -392,7 +392,7 @@ impl Fabric for TwoRails {
         let rails =
             [node, node + 100].map(|at| self.0.network.reliable_as(at, Profile::EFA, incarnation));
         let config = RailsConfig::new(LIMITS.peers, node);
-        Erased::new(Rails::new(cambric_hal_sim::Heap::leak(), rails.into_iter(), &config).unwrap())
+        Erased::new(Rails::new(cambric_hal_sim::Heap::leak(), rails, &config).unwrap())
     }
 
     fn now(&self) -> Instant {
