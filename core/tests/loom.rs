@@ -114,7 +114,7 @@ impl Shared {
 #[test]
 fn records_are_whole_and_their_lines_are_reused_only_when_read() {
     bounded(|| {
-        const LENGTHS: [usize; 3] = [1, UNIT, 2];
+        const LENGTHS: [usize; 3] = [1, 2, UNIT];
         let shared = Arc::new(Shared::default());
         let mut reader = Reader::new(&*shared);
         let (theirs, mut writer) = (shared.clone(), Writer::new(&*shared));
