@@ -95,6 +95,8 @@ impl History {
 
 struct PageWatcher {
     kernel: Userfault,
+    /// If not, no registration is kept while the program has several threads.
+    counts_changes: bool,
     /// Set from before an event is read, which lets its cause go on, until it has been counted.
     is_reading: AtomicBool,
     count: AtomicU64,
@@ -108,6 +110,7 @@ impl PageWatcher {
         let (producer, arrivals) = Box::leak(Box::new(ring)).split();
         let watcher = &*Box::leak(Box::new(Self {
             kernel,
+            counts_changes: Userfault::counts_changes(),
             is_reading: AtomicBool::new(false),
             count: AtomicU64::new(0),
             history: Mutex::new(History { arrivals, changes: [Change::default(); HISTORY] }),
@@ -136,8 +139,12 @@ impl PageWatcher {
 
     /// Whether every change so far has been counted, after waiting a little.
     fn catch_up(&self) -> bool {
+        let is_alone = threads::is_alone();
+        if !is_alone && !self.counts_changes {
+            return false;
+        }
         (0..PATIENCE).any(|_| {
-            let are_read = threads::is_alone() || self.kernel.is_quiet();
+            let are_read = is_alone || self.kernel.is_quiet();
             let are_counted = are_read && !self.is_reading.load(SeqCst);
             if !are_counted {
                 thread::sleep(PAUSE);

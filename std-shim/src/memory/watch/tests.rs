@@ -200,3 +200,13 @@ fn a_forked_child_counts_only_its_own_helpers() {
     }
     assert_eq!(status, 0);
 }
+
+#[test]
+fn an_old_kernel_is_not_trusted_with_several_threads() {
+    for old in ["4.19.0", "5.4.0-150-generic", "5.14.0-427.el9.x86_64", "unknown"] {
+        assert!(!userfault::counts_changes_in(old), "{old}");
+    }
+    for new in ["5.15.0", "5.15-rc1", "6.1.0-13-amd64", "10.0"] {
+        assert!(userfault::counts_changes_in(new), "{new}");
+    }
+}

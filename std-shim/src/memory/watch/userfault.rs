@@ -103,6 +103,11 @@ impl Userfault {
         supplied.is_err_and(|error| error.kind() == io::ErrorKind::AlreadyExists)
     }
 
+    /// Whether [`is_quiet`](Self::is_quiet) is right when several threads make changes at once.
+    pub(super) fn counts_changes() -> bool {
+        rustix::system::uname().release().to_str().is_ok_and(counts_changes_in)
+    }
+
     /// Sleeps until there may be an event.
     pub(super) fn wait(&self) {
         _ = poll(&mut [PollFd::new(&self.descriptor, PollFlags::IN)], None);
@@ -151,6 +156,12 @@ impl Userfault {
         let request = libc::_IOR::<[u64; 2]>(API as u32, number);
         _ = control(&self.descriptor, request, [start as u64, len as u64]);
     }
+}
+
+/// Before 5.15 the kernel kept one flag, which the first of two changes cleared.
+pub(super) fn counts_changes_in(release: &str) -> bool {
+    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|it| it.parse::<u32>().ok());
+    (numbers.next().flatten(), numbers.next().flatten()) >= (Some(5), Some(15))
 }
 
 fn create(flags: libc::c_int) -> io::Result<OwnedFd> {
