@@ -7,8 +7,8 @@ use std::rc::Rc;
 
 use cambric_core::link::{NearFar, NearFarConfig};
 use cambric_hal::{
-    Access, Address, Capabilities, Device, Error, Full, Incident, Instant, Memory, Path, PeerFault,
-    PeerSlot, Rdma, Registration, Route, Sink, Token, Verdict, View, ViewMut, Wait,
+    Access, Address, Capabilities, Device, Error, Full, Incident, Instant, Memory, OwnRdma, Path,
+    PeerFault, PeerSlot, Rdma, Registration, Route, Sink, Token, Verdict, View, ViewMut, Wait,
 };
 use cambric_hal_sim::Heap;
 
@@ -60,8 +60,9 @@ impl Device for Scripted {
         Wait::FOREVER
     }
 
-    fn rdma(&mut self) -> Option<&mut dyn Rdma> {
-        Some(self)
+    fn own_rdma(&mut self) -> Option<OwnRdma<'_, Self>> {
+        // SAFETY: it touches no memory.
+        Some(unsafe { OwnRdma::new(self) })
     }
 }
 

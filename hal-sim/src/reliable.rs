@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use cambric_hal::{
     Address, Capabilities, Device, Direction, Error, Full, Incident, Instant, Lent, Memory,
-    PeerFault, PeerSlot, Policy, Rdma, Registration, Route, Sink, Token, Transfer, Verdict, View,
-    Wait,
+    OwnRdma, PeerFault, PeerSlot, Policy, Rdma, Registration, Route, Sink, Token, Transfer,
+    Verdict, View, Wait,
 };
 
 use crate::pinned::{Reach, Span};
@@ -341,8 +341,9 @@ impl Device for Reliable {
         port.arm(!port.inbox.is_empty(), until)
     }
 
-    fn rdma(&mut self) -> Option<&mut dyn Rdma> {
-        Some(self)
+    fn own_rdma(&mut self) -> Option<OwnRdma<'_, Self>> {
+        // SAFETY: it reports a token only after the copy, and a drop ends its transfers.
+        Some(unsafe { OwnRdma::new(self) })
     }
 }
 

@@ -4,7 +4,7 @@
 
 use core::time::Duration;
 
-use crate::{Address, Error, Instant, Landed, Path, Rdma, View, ViewMut};
+use crate::{Address, Error, Instant, Landed, OwnRdma, Path, View, ViewMut};
 
 /// The engine's number for a peer that it is talking to: small, and reused once closed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -274,7 +274,7 @@ pub trait Device {
     }
 
     /// The device's remote memory access, if it has any.
-    fn rdma(&mut self) -> Option<&mut dyn Rdma> {
+    fn own_rdma(&mut self) -> Option<OwnRdma<'_, Self>> {
         None
     }
 }

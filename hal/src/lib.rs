@@ -42,7 +42,7 @@ pub use device::{
 pub use error::{AccessFault, Error, PeerFault, RequestFault};
 pub use frames::{Card, Checksum, Dma, Frames, Owner};
 pub use memory::{Block, MemorySource, Pages};
-pub use rdma::{Effort, Rdma};
+pub use rdma::{Effort, OwnRdma, Rdma, WithRdma};
 pub use remote::{Access, Direction, Dmabuf, Memory, Registration, Transfer};
 pub use time::Instant;
 pub use view::{View, ViewMut};

@@ -3,8 +3,10 @@
 // The trait declares unsafe methods; their default bodies touch no memory.
 #![allow(unsafe_code)]
 
+use core::marker::PhantomData;
+
 use crate::{
-    Access, Error, Memory, PeerSlot, Registration, Token, Transfer, View, ViewMut, ZeroCopy,
+    Access, Device, Error, Memory, PeerSlot, Registration, Token, Transfer, View, ViewMut, ZeroCopy,
 };
 
 const NO_REGISTRATION: Error = Error::Unsupported("memory registration on this device");
@@ -19,7 +21,7 @@ pub enum Effort {
     Any,
 }
 
-/// The optional half of a [`Device`](crate::Device). Each route's
+/// The optional half of a [`Device`]. Each route's
 /// [`Capabilities`](crate::Capabilities) say how much of it reaches that peer.
 pub trait Rdma {
     /// Makes memory reachable by the device and, as `memory.remote` says, by peers.
@@ -89,6 +91,47 @@ pub trait Rdma {
         None
     }
 }
+
+/// The [`Rdma`] that a device of type `D` answers for.
+///
+/// The engine frees memory on that device's word. So a device that wraps another cannot pass the
+/// inner one's on without vouching for it:
+///
+/// ```compile_fail,E0308
+/// # use cambric_hal::{Device, OwnRdma};
+/// struct Wrapper<D>(D);
+///
+/// fn forward<D: Device>(wrapper: &mut Wrapper<D>) -> Option<OwnRdma<'_, Wrapper<D>>> {
+///     wrapper.0.own_rdma()
+/// }
+/// ```
+pub struct OwnRdma<'a, D: ?Sized> {
+    rdma: &'a mut dyn Rdma,
+    device: PhantomData<&'a mut D>,
+}
+
+impl<'a, D: ?Sized> OwnRdma<'a, D> {
+    /// Vouches for `rdma`.
+    ///
+    /// # Safety
+    /// The device gives the same one for all its life, reports each token only once `rdma` has let
+    /// go of the memory, and ends all of its access to memory when dropped.
+    #[inline]
+    pub unsafe fn new(rdma: &'a mut dyn Rdma) -> Self {
+        Self { rdma, device: PhantomData }
+    }
+}
+
+/// Reaches the [`Rdma`] of any device.
+pub trait WithRdma: Device {
+    /// What [`Device::own_rdma`] vouches for.
+    #[inline]
+    fn rdma(&mut self) -> Option<&mut dyn Rdma> {
+        self.own_rdma().map(|own| own.rdma)
+    }
+}
+
+impl<D: Device + ?Sized> WithRdma for D {}
 
 /// Lets a device that wraps others call each alike.
 impl Rdma for Option<&mut dyn Rdma> {

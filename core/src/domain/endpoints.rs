@@ -1,6 +1,6 @@
 //! Opening, binding, connecting and closing endpoints.
 
-use cambric_hal::{Address, Device, Error, Instant};
+use cambric_hal::{Address, Device, Error, Instant, WithRdma};
 
 use super::{Domain, Port};
 use crate::address::AddressVectorKind;

@@ -1,6 +1,6 @@
 //! Sending and receiving.
 
-use cambric_hal::{Device, Error, View};
+use cambric_hal::{Device, Error, View, WithRdma};
 
 use super::{Domain, or_refuse};
 use crate::features::NEED_BULK;

@@ -2,7 +2,7 @@
 
 use core::ops::Range;
 
-use cambric_hal::{Device, Error, View, ViewMut};
+use cambric_hal::{Device, Error, View, ViewMut, WithRdma};
 
 use super::{Domain, or_refuse};
 use crate::handles::{Counter, Endpoint, Operation, Peer, Region};
@@ -104,7 +104,9 @@ impl<D: Device> Domain<D> {
             return Err(Error::InUse("region"));
         }
         while let Some((endpoint, registration)) = state.registrations.pop() {
-            if let Some(rdma) = self.ports[endpoint.0 as usize].device.as_mut().and_then(D::rdma) {
+            if let Some(rdma) =
+                self.ports[endpoint.0 as usize].device.as_mut().and_then(WithRdma::rdma)
+            {
                 rdma.deregister(registration.local_key);
             }
         }

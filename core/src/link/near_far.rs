@@ -4,8 +4,8 @@ use core::time::Duration;
 
 use cambric_hal::{
     Access, Address, Device, Effort, Error, Full, Incident, Instant, Lent, Memory, MemorySource,
-    Path, PeerFault, PeerSlot, Policy, Rdma, Registration, Route, Sink, Token, Transfer, Verdict,
-    View, ViewMut, Wait, ZeroCopy,
+    OwnRdma, Path, PeerFault, PeerSlot, Policy, Rdma, Registration, Route, Sink, Token, Transfer,
+    Verdict, View, ViewMut, Wait, WithRdma, ZeroCopy,
 };
 
 use crate::storage::{Handle, HashIndex, Slab, Table, hash_of};
@@ -339,8 +339,10 @@ impl<N: Device, F: Device> Device for NearFar<N, F> {
         self.config.wait_descriptor
     }
 
-    fn rdma(&mut self) -> Option<&mut dyn Rdma> {
-        Some(self)
+    #[allow(unsafe_code)]
+    fn own_rdma(&mut self) -> Option<OwnRdma<'_, Self>> {
+        // SAFETY: it owns both devices, and passes on only what they report.
+        Some(unsafe { OwnRdma::new(self) })
     }
 }
 

@@ -3,9 +3,9 @@
 #![allow(unsafe_code)]
 
 use cambric_hal::{
-    Address, Device, Error, Full, Incarnation, Incident, Instant, Landed, Lent, Memory, Path,
-    PeerSlot, Policy, Rdma, Registration, Route, Sink, Token, Transfer, Verdict, View, ViewMut,
-    Wait, ZeroCopy,
+    Address, Device, Error, Full, Incarnation, Incident, Instant, Landed, Lent, Memory, OwnRdma,
+    Path, PeerSlot, Policy, Rdma, Registration, Route, Sink, Token, Transfer, Verdict, View,
+    ViewMut, Wait, WithRdma, ZeroCopy,
 };
 
 use super::{Capture, NO_PEER, RECEIVED, SENT};
@@ -103,8 +103,9 @@ impl<D: Device> Device for Tap<D> {
         self.device.wait_descriptor()
     }
 
-    fn rdma(&mut self) -> Option<&mut dyn Rdma> {
-        Some(self)
+    fn own_rdma(&mut self) -> Option<OwnRdma<'_, Self>> {
+        // SAFETY: it owns the device, and passes on only what that reports.
+        Some(unsafe { OwnRdma::new(self) })
     }
 }
 

@@ -5,23 +5,11 @@ use std::sync::{Mutex, Once, PoisonError, Weak};
 use std::time::Duration;
 use std::{process, thread};
 
-use super::Tend;
-use super::keeper::Keeper;
 use crate::{Domain, clock};
 
 pub(super) trait Drain: Send + Sync {
     /// Moves the link on, and returns whether its peers have all that it has accepted.
     fn drain(&self) -> bool;
-}
-
-impl<L: Tend + Send> Drain for Keeper<L> {
-    fn drain(&self) -> bool {
-        self.state.try_lock().is_some_and(|mut state| {
-            let (now, _) = state.read_clock();
-            state.link.tend(now);
-            state.link.is_drained()
-        })
-    }
 }
 
 /// Each link, with the process that opened it.

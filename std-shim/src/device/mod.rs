@@ -1,8 +1,10 @@
 //! The Linux devices, for programs that compose their own.
 
 mod attended;
+mod exit;
 pub mod ip;
 mod key;
+mod lingering;
 pub mod rdma;
 pub mod shm;
 pub(crate) mod signals;
@@ -13,3 +15,4 @@ pub mod xdp;
 pub use attended::{Attended, Tend};
 pub use cambric_hal_verbs::efa::{CardInfo, Efa, EfaConfig, cards};
 pub use key::JobKey;
+pub(crate) use lingering::Lingering;

@@ -6,8 +6,8 @@ use std::hint::cold_path;
 
 use cambric_core::link::NearFar;
 use cambric_hal::{
-    Address, Device, Error, Full, Instant, Lent, PeerSlot, Policy, Rdma, Route, Sink, Token, View,
-    Wait,
+    Address, Device, Error, Full, Instant, Lent, OwnRdma, PeerSlot, Policy, Route, Sink, Token,
+    View, Wait, WithRdma,
 };
 
 use super::boxed::{AnySink, Boxed, SinkObject};
@@ -178,7 +178,10 @@ impl Device for AnyDevice {
     }
 
     #[inline]
-    fn rdma(&mut self) -> Option<&mut dyn Rdma> {
-        each!(&mut self.inner, device => device.rdma())
+    #[allow(unsafe_code)]
+    fn own_rdma(&mut self) -> Option<OwnRdma<'_, Self>> {
+        let rdma = each!(&mut self.inner, device => device.rdma()?);
+        // SAFETY: it owns the device, and passes on only what that reports.
+        Some(unsafe { OwnRdma::new(rdma) })
     }
 }

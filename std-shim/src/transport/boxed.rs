@@ -7,8 +7,8 @@
 #![allow(unsafe_code)]
 
 use cambric_hal::{
-    Address, Device, Error, Full, Incident, Instant, Landed, Lent, Path, PeerSlot, Policy, Rdma,
-    Route, Sink, Token, Verdict, View, ViewMut, Wait,
+    Address, Device, Error, Full, Incident, Instant, Landed, Lent, OwnRdma, Path, PeerSlot, Policy,
+    Rdma, Route, Sink, Token, Verdict, View, ViewMut, Wait,
 };
 
 /// Declares `$object`, which has these methods of `$trait` and can be a trait object, and
@@ -112,7 +112,6 @@ by_pointer! {
         fn probe(peer: PeerSlot);
         fn is_settled(peer: PeerSlot) -> bool;
         fn prepare_wait() -> Wait;
-        fn rdma() -> Option<&mut dyn Rdma>;
     }
     unsafe {
         fn lend(peer: PeerSlot, header: &[u8], payload: View<'_>, key: Option<u64>, token: Token)
@@ -120,13 +119,16 @@ by_pointer! {
     }
     declared {
         fn poll(&mut self, now: Instant, budget: usize, sink: &mut dyn SinkObject);
+        fn rdma(&mut self) -> Option<&mut dyn Rdma>;
     }
     inward {
         fn poll(&mut self, now: Instant, budget: usize, sink: &mut dyn SinkObject) {
             Device::poll(self, now, budget, &mut AnySink(sink));
         }
 
-
+        fn rdma(&mut self) -> Option<&mut dyn Rdma> {
+            cambric_hal::WithRdma::rdma(self)
+        }
     }
     outward {
         #[inline]
@@ -134,7 +136,11 @@ by_pointer! {
             self.poll_into(now, budget, sink);
         }
 
-
+        #[inline]
+        fn own_rdma(&mut self) -> Option<OwnRdma<'_, Self>> {
+            // SAFETY: it owns the device, and passes on only what that reports.
+            self.device.rdma().map(|rdma| unsafe { OwnRdma::new(rdma) })
+        }
     }
 }
 

@@ -25,7 +25,7 @@ use crate::device::signals::Signals;
 use crate::device::tcp::{Tcp, TcpConfig};
 use crate::device::udp::Udp;
 use crate::device::xdp::Xdp;
-use crate::device::{Attended, Efa};
+use crate::device::{Attended, Efa, Lingering};
 use crate::memory::System;
 
 /// How long a dial over verbs may take, when UDP can take over.
@@ -258,7 +258,7 @@ impl Opener<'_> {
             (efa.incarnation, efa.key, efa.max_peers) =
                 (link.incarnation, link.key, link.max_peers);
             efa.card = name.map(str::to_owned).or(efa.card);
-            Efa::new(&System, &efa).map(boxed)
+            Efa::new(&System, &efa).map(Lingering::new).map(boxed)
         })
     }
 }

@@ -7,8 +7,8 @@ use std::rc::Rc;
 
 use cambric_core::link::{self, NearFar, Rails};
 use cambric_hal::{
-    Access, Address, Device, Error, Full, Incarnation, Instant, Lent, Memory, PeerSlot, Policy,
-    Rdma, Registration, Route, Sink, Token, Transfer, View, ViewMut, Wait,
+    Access, Address, Device, Error, Full, Incarnation, Instant, Lent, Memory, OwnRdma, PeerSlot,
+    Policy, Rdma, Registration, Route, Sink, Token, Transfer, View, ViewMut, Wait, WithRdma,
 };
 use cambric_hal_sim::Reliable;
 
@@ -157,8 +157,9 @@ impl Device for Nic {
         card!(&mut self.card, prepare_wait())
     }
 
-    fn rdma(&mut self) -> Option<&mut dyn Rdma> {
-        Some(self)
+    fn own_rdma(&mut self) -> Option<OwnRdma<'_, Self>> {
+        // SAFETY: it owns the device, whose reports it passes on.
+        Some(unsafe { OwnRdma::new(self) })
     }
 }
 

@@ -4,7 +4,7 @@
 //! rails asks for the other keys when it first needs them, and is told when they end.
 #![allow(unsafe_code)]
 
-use cambric_hal::{Device, Error, Memory, MemorySource, Rdma, Registration};
+use cambric_hal::{Device, Error, Memory, MemorySource, Rdma, Registration, WithRdma};
 
 use super::MAX_RAILS;
 use super::wire::{Keys, RailKey};

@@ -13,8 +13,8 @@ mod stripe;
 mod wire;
 
 use cambric_hal::{
-    Address, Capabilities, Device, Error, Full, Instant, Lent, Memory, MemorySource, PeerSlot,
-    Policy, Rdma, Registration, Route, Sink, Token, Transfer, View, Wait,
+    Address, Capabilities, Device, Error, Full, Instant, Lent, Memory, MemorySource, OwnRdma,
+    PeerSlot, Policy, Rdma, Registration, Route, Sink, Token, Transfer, View, Wait,
 };
 
 use self::bonds::Bonds;
@@ -267,8 +267,9 @@ impl<D: Device> Device for Rails<D> {
         self.wait_descriptor
     }
 
-    fn rdma(&mut self) -> Option<&mut dyn Rdma> {
-        Some(self)
+    fn own_rdma(&mut self) -> Option<OwnRdma<'_, Self>> {
+        // SAFETY: it owns the rails, and reports a token once they all have.
+        Some(unsafe { OwnRdma::new(self) })
     }
 }
 

@@ -3,7 +3,9 @@
 
 use core::time::Duration;
 
-use cambric_hal::{AccessFault, Device, Error, Full, Lent, PeerSlot, Rdma, Token, Transfer, View};
+use cambric_hal::{
+    AccessFault, Device, Error, Full, Lent, PeerSlot, Rdma, Token, Transfer, View, WithRdma,
+};
 
 use super::Rails;
 use super::dial::RETRY;

@@ -3,7 +3,7 @@
 
 use core::sync::atomic::{Ordering, fence};
 
-use cambric_hal::{AccessFault, Capabilities, Device, Error, Full, View, ViewMut};
+use cambric_hal::{AccessFault, Capabilities, Device, Error, Full, View, ViewMut, WithRdma};
 
 use super::bulk::READ_WINDOW;
 use super::credit::Allowance;

@@ -1,7 +1,7 @@
 //! Bytes that go in data packets once their receiver is clear for them: long messages, long writes,
 //! and the answers to reads. And what the last byte of any transfer brings about.
 
-use cambric_hal::{Access, Capabilities, Device, Error, Full, View, ViewMut};
+use cambric_hal::{Access, Capabilities, Device, Error, Full, View, ViewMut, WithRdma};
 
 use super::{Connection, Handled, Reject};
 use crate::features::{BULK, COUNTERS};

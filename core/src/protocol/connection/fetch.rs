@@ -3,7 +3,7 @@
 //! The receiver does so at once where that beats packets. Otherwise it asks for packets, and copies
 //! the rest itself only if those stop coming, so that it finishes while its sender computes.
 
-use cambric_hal::{Capabilities, Device, Effort};
+use cambric_hal::{Capabilities, Device, Effort, WithRdma};
 
 use super::Connection;
 use crate::handles::TransferId;

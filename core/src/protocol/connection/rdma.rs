@@ -1,6 +1,6 @@
 //! Bytes that the device moves: long messages that their receiver reads, and remote access.
 
-use cambric_hal::{Capabilities, Device, Direction, Error, Full};
+use cambric_hal::{Capabilities, Device, Direction, Error, Full, WithRdma};
 
 use super::{Connection, Handled, Reject};
 use crate::handles::TransferId;

@@ -1,6 +1,6 @@
 //! Sends messages: as one packet, as a few, or as an envelope whose bytes follow once it is matched.
 
-use cambric_hal::{Capabilities, Device, Effort, Error, Full, LandingQueue, Token, View};
+use cambric_hal::{Capabilities, Device, Effort, Error, Full, LandingQueue, Token, View, WithRdma};
 
 use super::Connection;
 use super::bulk::whole_lines;

@@ -8,7 +8,7 @@
 use core::ptr::NonNull;
 
 use cambric_hal::{
-    Access, Device, Direction, Error, Full, Lent, PeerSlot, Rdma, Registration, Token,
+    Access, Device, Direction, Error, Full, Lent, PeerSlot, Rdma, Registration, Token, WithRdma,
 };
 
 use super::Context;

@@ -19,8 +19,8 @@ use std::sync::Arc;
 
 use cambric_hal::{
     Address, Capabilities, Device, Direction, Error, Full, Instant, Landed, LandingQueue, Lent,
-    Memory, MemorySource, Pages, Path, PeerFault, PeerSlot, Policy, Rdma, Registration, Route,
-    Sink, Token, Transfer, View, Wait, ZeroCopy,
+    Memory, MemorySource, OwnRdma, Pages, Path, PeerFault, PeerSlot, Policy, Rdma, Registration,
+    Route, Sink, Token, Transfer, View, Wait, ZeroCopy,
 };
 use rdma_core_sys::ibv_sge;
 
@@ -174,6 +174,11 @@ impl Efa {
     #[inline(never)]
     fn take_completions_by_call(&mut self, budget: usize, sink: &mut impl Sink) -> usize {
         self.take_completions(Queues::pop_by_call, budget, sink)
+    }
+
+    /// Whether every packet that was accepted has arrived, or never will.
+    pub fn is_drained(&self) -> bool {
+        self.peers.are_idle()
     }
 
     /// Ends all that a forked child inherited.
@@ -355,8 +360,9 @@ impl Device for Efa {
         self.queues.descriptor()
     }
 
-    fn rdma(&mut self) -> Option<&mut dyn Rdma> {
-        Some(self)
+    fn own_rdma(&mut self) -> Option<OwnRdma<'_, Self>> {
+        // SAFETY: tokens follow the card's completions, and a drop destroys the queues.
+        Some(unsafe { OwnRdma::new(self) })
     }
 }
 

@@ -68,6 +68,11 @@ impl Peers {
         self.slots.get_mut(slot.0 as usize)?.as_mut()
     }
 
+    /// Whether no live peer has a request unfinished.
+    pub(super) fn are_idle(&self) -> bool {
+        self.slots.iter().flatten().all(|peer| peer.unfinished == 0 || peer.state == State::Failed)
+    }
+
     /// One of the open slots.
     pub(super) fn any(&self) -> Option<PeerSlot> {
         self.by_sender.values().next().copied()

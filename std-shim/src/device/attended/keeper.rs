@@ -12,6 +12,7 @@ use spin::mutex::SpinMutex;
 
 use super::Tend;
 use crate::clock;
+use crate::device::exit::Drain;
 use crate::device::signals;
 use crate::memory::fork::Descriptor;
 use crate::wait::alarm::{self, readable};
@@ -178,5 +179,15 @@ impl<L: Tend> Keeper<L> {
         let (Wait::Until(due), descriptor) = state.link.prepare_rest() else { return None };
         state.is_resting = true;
         Some((due.since(now).max(RETRY), descriptor))
+    }
+}
+
+impl<L: Tend + Send> Drain for Keeper<L> {
+    fn drain(&self) -> bool {
+        self.state.try_lock().is_some_and(|mut state| {
+            let (now, _) = state.read_clock();
+            state.link.tend(now);
+            state.link.is_drained()
+        })
     }
 }

@@ -1,6 +1,5 @@
 //! A link with a thread that minds it while its owner computes.
 
-mod exit;
 mod keeper;
 
 use std::mem;
@@ -16,6 +15,7 @@ use cambric_hal::{
 use spin::mutex::SpinMutexGuard;
 
 use self::keeper::{Keeper, State};
+use super::exit;
 use super::signals::Signals;
 use crate::memory::fork::Origin;
 

@@ -12,8 +12,8 @@ use std::os::fd::{BorrowedFd, RawFd};
 
 use cambric_core::link::{Reliable, ReliableConfig};
 use cambric_hal::{
-    Address, Capabilities, Datagram, Device, Error, Full, Instant, Lent, Memory, PeerSlot, Policy,
-    Registration, Route, Sink, Token, Transfer, View, Wait,
+    Address, Capabilities, Datagram, Device, Error, Full, Instant, Lent, Memory, OwnRdma, PeerSlot,
+    Policy, Registration, Route, Sink, Token, Transfer, View, Wait,
 };
 use cambric_hal_verbs::infiniband::{Connections, MemoryRegion, Port, Ud};
 pub use cambric_hal_verbs::infiniband::{
@@ -237,8 +237,9 @@ impl Device for Rdma {
         self.link.wait_descriptor()
     }
 
-    fn rdma(&mut self) -> Option<&mut dyn cambric_hal::Rdma> {
-        Some(self)
+    fn own_rdma(&mut self) -> Option<OwnRdma<'_, Self>> {
+        // SAFETY: tokens follow the card's completions, and a drop destroys the queue pairs.
+        Some(unsafe { OwnRdma::new(self) })
     }
 }
 

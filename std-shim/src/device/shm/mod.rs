@@ -21,7 +21,7 @@ use std::fmt;
 
 use cambric_core::storage::{Slab, Table};
 use cambric_hal::{
-    Access, Address, Capabilities, Device, Effort, Error, Full, Instant, Memory, Rdma,
+    Access, Address, Capabilities, Device, Effort, Error, Full, Instant, Memory, OwnRdma, Rdma,
 };
 use cambric_hal::{PeerSlot, Registration, Route, Sink, View, ViewMut, Wait};
 
@@ -143,8 +143,10 @@ impl Device for Shm {
         Some(self.switchboard.descriptor())
     }
 
-    fn rdma(&mut self) -> Option<&mut dyn Rdma> {
-        Some(self)
+    #[allow(unsafe_code)]
+    fn own_rdma(&mut self) -> Option<OwnRdma<'_, Self>> {
+        // SAFETY: it holds no token, and a drop revokes its registrations.
+        Some(unsafe { OwnRdma::new(self) })
     }
 }
 

@@ -5,6 +5,7 @@
 mod charges;
 mod device;
 mod dmabuf;
+mod exit;
 mod interoperation;
 mod rails;
 mod stock_peers;
