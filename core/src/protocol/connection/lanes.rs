@@ -194,7 +194,7 @@ impl Connection {
         let mut failures = records
             .filter(|op| op.endpoint == self.endpoint)
             .filter(|op| matches!(op.kind, Send | Write | Read | Atomic | Fetch))
-            .filter(|op| op.error.is_some_and(|error| error != Error::Cancelled))
+            .filter(|op| op.error.is_some())
             .peekable();
         cx.endpoint.has_stray_failures = failures.peek().is_some();
         failures.any(|op| cx.pools.book.stands_for(op.peer, self.contact))
@@ -300,7 +300,6 @@ impl Connection {
         match (record.role, result) {
             // A write that failed brings no immediate, but its sender has paid for one.
             (Role::ServeWrite { data: Some(_) }, Err(_)) => self.forfeit_immediate(cx),
-            (_, Ok(()) | Err(Error::Cancelled)) => {}
             (Role::Send { .. } | Role::Access(_), Err(_)) => {
                 self.note_failure(cx.pools, record.op, record.serial)
             }

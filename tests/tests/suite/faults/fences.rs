@@ -73,6 +73,20 @@ fn so_it_does_after_an_inject_a_batch_a_deadline_or_a_range_that_is_plainly_wron
 }
 
 #[test]
+fn so_it_does_after_a_write_that_was_aborted() {
+    on_each_link(|rig, network| {
+        let [a, b] = rig.nodes();
+        let (_, remote) = b.expose(vec![0; 100_000]);
+        a.reach(&b);
+        network.partition(a.number, b.number);
+        let write = a.write(&b, (&remote, 0), vec![1; 100_000].into(), Options::new()).unwrap();
+        assert!(a.domain().abort(write));
+        network.heal(a.number, b.number);
+        assert_eq!(expect_fenced(rig, &a, &b), Error::Cancelled);
+    });
+}
+
+#[test]
 fn so_it_does_after_a_write_that_failed_with_its_connection() {
     on_each_link(|rig, network| {
         let [a, b] = rig.nodes();
