@@ -22,6 +22,15 @@ use super::tuner::Tuner;
 /// other end would take them back.
 const WRITE_AHEAD: u32 = 320;
 const READ_AHEAD: u32 = 128;
+/// How much of a pooled packet is fetched at once, so that its header and payload arrive together.
+const FRONT: usize = 1024;
+/// The next is fetched meanwhile too, unless it is long enough for the processor to see a stream.
+const NEXT_FRONT: usize = 4096;
+const MIDDLING: usize = 12 << 10;
+/// These bytes count as a packet in a poll's budget, so that sending gets its turn in between.
+const BUDGETED_BYTES: usize = 1024;
+/// Watching a longer answer would take its lines from the peer while it writes them.
+const WATCHED_LINES: u32 = 4;
 
 /// How we learn of a peer's next record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -164,7 +173,11 @@ impl Channel {
         loop {
             let (packet, len) = match front.len {
                 len @ ..=MAX_PACKET => (self.inbox.body(front), len),
-                _ => (self.pooled(front).ok_or(Corrupt)?, MARKED_LEN),
+                _ => {
+                    let packet = self.pooled(front).ok_or(Corrupt)?;
+                    *budget = budget.saturating_sub(packet.len() / BUDGETED_BYTES).max(1);
+                    (packet, MARKED_LEN)
+                }
             };
             if !take(packet) {
                 return Ok(());
@@ -187,7 +200,11 @@ impl Channel {
     fn pooled(&self, record: Record) -> Option<View<'_>> {
         // Long packets take time, and their sender may be waiting for the last one's room.
         self.reader.report(&self.outbox.post.control().consumed.0);
-        self.inbox.pooled(record).inspect(|&packet| prefetch(packet))
+        let packet = self.inbox.pooled(record).inspect(|it| prefetch(it.take(FRONT)));
+        let next = self.reader.past(MARKED_LEN).front(&self.inbox.post);
+        let next = next.filter(|it| it.len > MAX_PACKET).and_then(|it| self.inbox.pooled(it));
+        next.filter(|it| it.len() <= MIDDLING).inspect(|it| prefetch(it.take(NEXT_FRONT)));
+        packet
     }
 
     /// Starts to take the line that an answer would go in from the peer, who is watching it. That
@@ -207,7 +224,7 @@ impl Channel {
     /// a stream that would only take them from their writer.
     #[inline]
     pub(super) fn await_record(&self) {
-        if self.has_written {
+        if self.has_written && self.further_lines <= WATCHED_LINES {
             for offset in self.lines_after(self.reader.position()) {
                 prefetch_line(self.inbox.body(Record { offset, len: 0 }));
             }

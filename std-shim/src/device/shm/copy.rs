@@ -9,9 +9,6 @@ use std::{io, ptr};
 
 use cambric_hal::{View, ViewMut};
 
-/// How far ahead lines are fetched from the other core, so that many are on their way at once.
-const AHEAD: usize = 1024;
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Stores {
     Cached,
@@ -80,11 +77,11 @@ pub(super) fn read_from_process(pid: i32, parts: [(u64, ViewMut<'_>); 2]) -> io:
     }
 }
 
-/// Starts to fetch the front of a packet, so that its header and payload arrive together.
+/// Starts to fetch bytes from the other core, so that many lines are on their way at once.
 #[inline]
-pub(super) fn prefetch(packet: View<'_>) {
-    (0..packet.len().min(AHEAD)).step_by(64).for_each(|at| prefetch_line(packet.skip(at)));
-    prefetch_line(packet.skip(packet.len().min(AHEAD).saturating_sub(1)));
+pub(super) fn prefetch(bytes: View<'_>) {
+    (0..bytes.len()).step_by(64).for_each(|at| prefetch_line(bytes.skip(at)));
+    prefetch_line(bytes.skip(bytes.len().saturating_sub(1)));
 }
 
 #[cfg(target_arch = "x86_64")]

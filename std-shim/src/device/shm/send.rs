@@ -70,8 +70,9 @@ impl Shm {
         };
         let offset = start + padding;
         let mut packet = self.segment.pool().skip(offset);
+        copy(packet.reborrow().skip(header.len()), payload, stores);
+        // The header was just stored, so loading it can wait for the last packet's stores to drain.
         packet.copy_from(header.into());
-        copy(packet.skip(header.len()), payload, stores);
         channel.tuner.count(len);
         channel.outbox.body(room.offset, Pointer::LEN).write(Pointer { offset, len }.to_bytes());
         channel.publish(room, true);
