@@ -72,23 +72,20 @@ impl<'a> Link<'a> {
 
     /// Receives are directed, so that they fail if the peer does.
     #[inline]
-    fn post_receive(&mut self, wanted: Match, buffer: Buffer, context: u64) -> Result<(), Error> {
+    pub(super) fn receive(&mut self, wanted: Match) -> Result<(), Error> {
         let Station { domain, own, .. } = self.station;
-        let options = Options::new().context(context);
-        domain.receive(own.endpoint, wanted.from(self.peer), buffer, options)?;
+        let buffer = self.spare.pop_front().unwrap_or_default();
+        domain.receive(own.endpoint, wanted.from(self.peer), buffer, Options::new())?;
         self.unfinished += 1;
         Ok(())
     }
 
-    #[inline]
-    pub(super) fn receive(&mut self, wanted: Match) -> Result<(), Error> {
-        let buffer = self.spare.pop_front().unwrap_or_default();
-        self.post_receive(wanted, buffer, 0)
-    }
-
     pub(super) fn receive_note(&mut self, tag: u64) -> Result<(), Error> {
-        let buffer = std::mem::take(&mut self.note);
-        self.post_receive(Match::tag(tag), buffer, NOTE)
+        let Station { domain, own, .. } = self.station;
+        let (wanted, buffer) = (Match::tag(tag).from(self.peer), std::mem::take(&mut self.note));
+        domain.receive(own.endpoint, wanted, buffer, Options::new().context(NOTE))?;
+        self.unfinished += 1;
+        Ok(())
     }
 
     #[inline]
@@ -108,10 +105,7 @@ impl<'a> Link<'a> {
             thread::yield_now();
         }
         self.station.domain.poll();
-        while let Some(done) = self.station.domain.next_completion(self.station.own.completions)? {
-            self.account_for(done)?;
-        }
-        Ok(())
+        self.take_completions()
     }
 
     #[inline]
@@ -157,19 +151,26 @@ impl<'a> Link<'a> {
     }
 
     /// Takes completions, and polls, until nothing is under way.
-    #[inline(never)]
     pub(super) fn finish(&mut self) -> Result<(), Error> {
         let mut polls = 0_u32;
-        while self.unfinished > 0 {
-            let Station { domain, own, has_own_cpu } = self.station;
-            if let Some(done) = domain.next_completion(own.completions)? {
-                self.account_for(done)?;
-                continue;
+        loop {
+            self.take_completions()?;
+            if self.unfinished == 0 {
+                return Ok(());
             }
-            domain.poll();
+            self.station.domain.poll();
             polls = polls.wrapping_add(1);
-            if !*has_own_cpu && polls.is_multiple_of(POLLS_PER_YIELD) {
+            if !self.station.has_own_cpu && polls.is_multiple_of(POLLS_PER_YIELD) {
                 thread::yield_now();
+            }
+        }
+    }
+
+    fn take_completions(&mut self) -> Result<(), Error> {
+        while let Some(done) = self.station.domain.next_completion(self.station.own.completions)? {
+            self.account_for(done)?;
+            if self.unfinished == 0 {
+                break;
             }
         }
         Ok(())
