@@ -1,7 +1,7 @@
 //! Runs the contenders of one workload in alternation.
 
 use crate::contender::Contender;
-use crate::judge::Sample;
+use crate::judge::{Comparison, Placement, Sample, compare};
 use crate::probe::crossing_nanos;
 use crate::rows::Row;
 use crate::run::{Conditions, run};
@@ -34,7 +34,30 @@ impl Heat {
         heats
     }
 
-    pub(crate) fn record(&self, contender: Contender) -> Option<&Record> {
+    pub(crate) fn of<'a>(row: &Row, heats: &'a [Self]) -> &'a Self {
+        heats.iter().find(|heat| heat.workload == row.workload).expect("every row has a heat")
+    }
+
+    /// The comparison with the rival against which the row's subject does worst. There is none
+    /// unless each rival has a pair.
+    pub(crate) fn hardest(
+        &self,
+        row: &Row,
+        placement: Placement,
+    ) -> Option<(Contender, Comparison)> {
+        let samples = |contender| self.record(contender)?.as_deref().ok();
+        let more_is_better = self.workload.test.more_is_better();
+        let against = |&rival| {
+            Some((
+                rival,
+                compare([samples(row.subject)?, samples(rival)?], placement, more_is_better)?,
+            ))
+        };
+        let comparisons: Option<Vec<_>> = row.rivals.iter().map(against).collect();
+        comparisons?.into_iter().min_by(|a, b| a.1.lead.median.total_cmp(&b.1.lead.median))
+    }
+
+    fn record(&self, contender: Contender) -> Option<&Record> {
         self.entries.iter().find(|entry| entry.0 == contender).map(|entry| &entry.1)
     }
 

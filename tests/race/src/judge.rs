@@ -2,8 +2,23 @@
 
 use crate::run::Figure;
 
-/// Two probes agree if the larger is within this factor of the smaller.
-const AGREEMENT: f64 = 1.4;
+/// A cache line takes longer than this to cross between CPUs that share no cache.
+const FAR_NANOS: f64 = 110.0;
+
+/// How far apart the two CPUs are. The host of a virtual machine changes that as it likes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Placement {
+    Near,
+    Far,
+}
+
+impl Placement {
+    pub(crate) const BOTH: [Self; 2] = [Self::Near, Self::Far];
+
+    fn held_for(self, sample: &Sample) -> bool {
+        sample.crossing_nanos.iter().all(|&nanos| (nanos > FAR_NANOS) == (self == Self::Far))
+    }
+}
 
 /// One run, and the cache-line probes before and after it.
 #[derive(Clone, Copy, Debug)]
@@ -39,16 +54,9 @@ impl Spread {
 pub(crate) struct Comparison {
     pub(crate) subject: Figure,
     pub(crate) rival: Figure,
-    pub(crate) ratio: Spread,
-    /// The rounds in which both ran with the CPUs equally far apart. If there were none, every
-    /// round was used.
-    pub(crate) alike: usize,
-}
-
-fn are_alike(pair: &(&Sample, &Sample)) -> bool {
-    let probes = [pair.0.crossing_nanos, pair.1.crossing_nanos].concat();
-    let nearest = probes.iter().copied().fold(f64::INFINITY, f64::min);
-    probes.iter().all(|&probe| probe <= nearest * AGREEMENT)
+    /// How many times better the subject is.
+    pub(crate) lead: Spread,
+    pub(crate) pairs: usize,
 }
 
 fn median_figure<'a>(samples: impl Iterator<Item = &'a Sample> + Clone) -> Option<Figure> {
@@ -57,18 +65,20 @@ fn median_figure<'a>(samples: impl Iterator<Item = &'a Sample> + Clone) -> Optio
     Some(Figure { value, p99: p99.map(|spread| spread.median) })
 }
 
-/// Compares runs round by round.
-pub(crate) fn compare(subject: &[Sample], rival: &[Sample]) -> Option<Comparison> {
+/// Compares runs round by round, in the rounds when both had this placement.
+pub(crate) fn compare(
+    [subject, rival]: [&[Sample]; 2],
+    placement: Placement,
+    more_is_better: bool,
+) -> Option<Comparison> {
     let mut pairs: Vec<_> = subject.iter().zip(rival).collect();
-    let alike = pairs.iter().filter(|pair| are_alike(pair)).count();
-    if alike > 0 {
-        pairs.retain(are_alike);
-    }
+    pairs.retain(|(a, b)| placement.held_for(a) && placement.held_for(b));
+    let ratios = pairs.iter().map(|(a, b)| a.figure.value / b.figure.value);
     Some(Comparison {
         subject: median_figure(pairs.iter().map(|pair| pair.0))?,
         rival: median_figure(pairs.iter().map(|pair| pair.1))?,
-        ratio: Spread::of(pairs.iter().map(|(a, b)| a.figure.value / b.figure.value))?,
-        alike,
+        lead: Spread::of(ratios.map(|ratio| if more_is_better { ratio } else { ratio.recip() }))?,
+        pairs: pairs.len(),
     })
 }
 
@@ -84,10 +94,12 @@ mod tests {
     fn a_round_in_which_the_cpus_moved_is_left_out() {
         let subject = [sample(1.0, 50.0, 52.0), sample(1.0, 50.0, 50.0), sample(3.0, 240.0, 230.0)];
         let rival = [sample(2.0, 52.0, 55.0), sample(9.0, 50.0, 240.0), sample(4.0, 230.0, 250.0)];
-        let comparison = compare(&subject, &rival).unwrap();
-        assert_eq!((comparison.alike, comparison.ratio.median), (2, 0.625));
-        assert_eq!((comparison.subject.value, comparison.rival.value), (2.0, 3.0));
-        assert_eq!(compare(&subject[1..2], &rival[1..2]).unwrap().alike, 0);
+        let [near, far] = Placement::BOTH.map(|it| compare([&subject, &rival], it, true).unwrap());
+        assert_eq!(
+            [(near.pairs, near.lead.median), (far.pairs, far.lead.median)],
+            [(1, 0.5), (1, 0.75)]
+        );
+        assert!(compare([&subject[1..2], &rival[1..2]], Placement::Near, true).is_none());
     }
 
     #[test]

@@ -90,7 +90,7 @@ fn network(link: Link, place: &str) -> Vec<Row> {
     ]
 }
 
-/// Sizes from nothing to 64 MiB, in steps of four. A row's name is its series and its size.
+/// Odd sizes up to 60 MB, in steps of four. A row's name is its series and its size.
 fn sweep() -> impl Iterator<Item = Row> {
     let series: [(_, _, &[_]); 6] = [
         ("hot-latency", Latency, &[]),
@@ -101,8 +101,7 @@ fn sweep() -> impl Iterator<Item = Row> {
         ("cold-both-ways", Bandwidth, &["--cold", "--both-ways"]),
     ];
     series.into_iter().flat_map(|(name, test, flags)| {
-        let sizes =
-            (test == Latency).then_some(0).into_iter().chain((1..=13).map(|step| 1 << (2 * step)));
+        let sizes = (1..=13).map(|step| (9 * 4_usize.pow(step) / 10) | 1);
         sizes.map(move |size| {
             let workload = Workload::new(Shm, test, size).with(flags);
             row(

@@ -1,11 +1,8 @@
 //! Prints the outcome as Markdown.
 
-use std::collections::BTreeSet;
-
-use crate::contender::Contender;
 use crate::heat::Heat;
-use crate::judge::{Comparison, Sample, Spread, compare};
-use crate::rows::{Row, SWEEP};
+use crate::judge::{Comparison, Placement, Sample, Spread};
+use crate::rows::Row;
 use crate::run::Figure;
 
 /// Three significant digits.
@@ -19,81 +16,52 @@ fn cell(figure: Figure, unit: &str) -> String {
     format!("{} {unit}{tail}", short(figure.value))
 }
 
-/// The comparison with the rival against which the subject does worst.
-fn hardest(row: &Row, heat: &Heat) -> Option<(Contender, Comparison)> {
-    let samples = |contender| heat.record(contender)?.as_deref().ok();
-    let against = |&rival| Some((rival, compare(samples(row.subject)?, samples(rival)?)?));
-    let sign = if row.workload.test.more_is_better() { 1.0 } else { -1.0 };
-    let lead = |entry: &(Contender, Comparison)| sign * entry.1.ratio.median;
-    let comparisons: Option<Vec<_>> = row.rivals.iter().map(against).collect();
-    comparisons?.into_iter().min_by(|a, b| lead(a).total_cmp(&lead(b)))
-}
-
 fn is_met(row: &Row, comparison: &Comparison) -> bool {
-    let figure = if row.is_absolute { comparison.subject.value } else { comparison.ratio.median };
-    if row.workload.test.more_is_better() { figure >= row.target } else { figure <= row.target }
-}
-
-fn heat_of<'a>(row: &Row, heats: &'a [Heat]) -> &'a Heat {
-    heats.iter().find(|heat| heat.workload == row.workload).expect("every row has a heat")
-}
-
-/// The sweep's ratios: a line for each size and a column for each series, with losses in bold.
-fn print_sweep(rows: &[&Row], heats: &[Heat]) {
-    let series_of =
-        |row: &Row| row.name.rsplit_once('-').map(|name| name.0[SWEEP.len() + 1..].to_owned());
-    let mut series: Vec<_> = rows.iter().filter_map(|row| series_of(row)).collect();
-    series.dedup();
-    println!("\n| Bytes | {} |\n|--:|{}", series.join(" | "), "---|".repeat(series.len()));
-    for size in rows.iter().map(|row| row.workload.size).collect::<BTreeSet<_>>() {
-        let cell = |name| {
-            let row = rows
-                .iter()
-                .find(|row| row.workload.size == size && series_of(row).as_ref() == Some(name))?;
-            let (_, comparison) = hardest(row, heat_of(row, heats))?;
-            let stress = if is_met(row, &comparison) { "" } else { "**" };
-            Some(format!("{stress}{:.2}{stress}", comparison.ratio.median))
-        };
-        let cells: Vec<_> = series.iter().map(|name| cell(name).unwrap_or_default()).collect();
-        println!("| {size} | {} |", cells.join(" | "));
-    }
-}
-
-fn line(row: &Row, heat: &Heat) -> String {
-    let test = row.workload.test;
-    let mut target = format!("{} {}", if test.more_is_better() { "≥" } else { "≤" }, row.target);
     if row.is_absolute {
-        target = format!("{target} {}", test.unit());
+        comparison.subject.value <= row.target
+    } else {
+        comparison.lead.median >= least_lead(row)
     }
-    let Some((rival, comparison)) = hardest(row, heat) else {
-        return format!("| {} | | | | | {target} | **did not run** |", row.name);
+}
+
+fn least_lead(row: &Row) -> f64 {
+    if row.workload.test.more_is_better() { row.target } else { row.target.recip() }
+}
+
+fn line(row: &Row, heat: &Heat, placement: Placement) -> Option<String> {
+    let test = row.workload.test;
+    let target = match row.is_absolute {
+        true => format!("≤ {} {}", row.target, test.unit()),
+        false => format!("≥ {}", short(least_lead(row))),
     };
-    let Spread { low, median, high } = comparison.ratio;
+    let (rival, comparison) = heat.hardest(row, placement)?;
+    let Spread { low, median, high } = comparison.lead;
     let cells = [
         row.name.clone(),
+        format!("{placement:?}"),
         cell(comparison.subject, test.unit()),
         format!("{}, {}", cell(comparison.rival, test.unit()), rival.name),
         short(median),
-        match comparison.alike {
-            0 => "no like pair".into(),
+        match comparison.pairs {
             1 => "one pair".into(),
             pairs => format!("{}-{} ({pairs})", short(low), short(high)),
         },
         target,
         if is_met(row, &comparison) { "met" } else { "**missed**" }.into(),
     ];
-    format!("| {} |", cells.join(" | "))
+    Some(format!("| {} |", cells.join(" | ")))
 }
 
 pub(crate) fn print_ratios(rows: &[Row], heats: &[Heat]) {
-    println!("| Row | Cambric | Best rival | Ratio | Quartiles (pairs) | Target | Outcome |");
-    println!("|---|---|---|---|---|---|---|");
+    println!(
+        "| Row | CPUs | Cambric | Best rival | Times better | Quartiles (pairs) | Target | Outcome |"
+    );
+    println!("|---|---|---|---|---|---|---|---|");
     for row in rows {
-        println!("{}", line(row, heat_of(row, heats)));
-    }
-    let sweep: Vec<_> = rows.iter().filter(|row| row.name.starts_with(SWEEP)).collect();
-    if !sweep.is_empty() {
-        print_sweep(&sweep, heats);
+        match Placement::BOTH.map(|placement| line(row, Heat::of(row, heats), placement)) {
+            [None, None] => println!("| {} | | | | | | | **no like pair** |", row.name),
+            lines => lines.iter().flatten().for_each(|line| println!("{line}")),
+        }
     }
     let samples = heats.iter().flat_map(|heat| &heat.entries).flat_map(|entry| &entry.1).flatten();
     let probes = samples.map(|sample| sample.crossing_nanos[0]).filter(|&nanos| nanos > 0.0);
@@ -126,31 +94,32 @@ mod tests {
     use super::*;
     use crate::rows::select;
 
-    fn outcome(name: &str, values: &[f64]) -> String {
+    fn outcome(name: &str, values: &[f64]) -> Option<String> {
         let rows = select(&[name]).unwrap();
         let mut heat = Heat::for_rows(&rows).remove(0);
         for (entry, &value) in heat.entries.iter_mut().zip(values) {
             let figure = Figure { value, p99: None };
             entry.1 = Ok(vec![Sample { figure, crossing_nanos: [50.0; 2] }]);
         }
-        line(&rows[0], &heat)
+        line(&rows[0], &heat, Placement::Near)
     }
 
     #[test]
     fn the_subject_is_judged_against_the_best_rival_whichever_way_is_better() {
         assert_eq!(
-            outcome("tcp-lo-latency", &[5.0, 8.0, 4.0, 9.0]),
-            "| tcp-lo-latency | 5.00 µs | 4.00 µs, UCX tcp, 256K segments | 1.25 | one pair | ≤ 1 \
-             | **missed** |"
+            outcome("tcp-lo-latency", &[5.0, 8.0, 4.0, 9.0]).unwrap(),
+            "| tcp-lo-latency | Near | 5.00 µs | 4.00 µs, UCX tcp, 256K segments | 0.800 | \
+             one pair | ≥ 1.00 | **missed** |"
         );
         assert_eq!(
-            outcome("tcp-lo-rate", &[99.0, 8.0, 4.0, 9.0]),
-            "| tcp-lo-rate | 99.0 M/s | 9.00 M/s, libfabric tcp | 11.0 | one pair | ≥ 10 | met |"
+            outcome("tcp-lo-rate", &[99.0, 8.0, 4.0, 9.0]).unwrap(),
+            "| tcp-lo-rate | Near | 99.0 M/s | 9.00 M/s, libfabric tcp | 11.0 | one pair | \
+             ≥ 10.0 | met |"
         );
     }
 
     #[test]
     fn no_ratio_is_given_when_a_rival_is_missing() {
-        assert!(outcome("tcp-lo-rate", &[18.0, 8.0, 4.0]).contains("did not run"));
+        assert_eq!(outcome("tcp-lo-rate", &[18.0, 8.0, 4.0]), None);
     }
 }
