@@ -62,6 +62,9 @@ mod manual {
     #[doc = include_str!("../../../docs/settings.md")]
     mod settings {}
 
+    #[doc = include_str!("../../../docs/transports.md")]
+    mod transports {}
+
     #[doc = include_str!("../../../docs/debugging.md")]
     mod debugging {}
 
