@@ -4,6 +4,8 @@
 
 use core::time::Duration;
 
+#[cfg(doc)]
+use crate::Rdma;
 use crate::{Address, Error, Instant, Landed, OwnRdma, Path, View, ViewMut};
 
 /// The engine's number for a peer that it is talking to: small, and reused once closed.

@@ -18,11 +18,13 @@ type Line = (String, String, String);
 
 pub(crate) fn run() -> Result<(), String> {
     let config = place::config(None)?;
-    // Opening xdp may reset a card.
-    let harmless = Transport::ALL.iter().filter(|&&transport| transport != Transport::Xdp);
-    let transports = harmless.map(|&transport| match open(transport, &config) {
-        Ok(()) => (transport.to_string(), "yes".into(), String::new()),
-        Err(why) => (transport.to_string(), "no".into(), why.to_string()),
+    let transports = Transport::ALL.iter().map(|&transport| {
+        let (verdict, why) = match transport {
+            Transport::Xdp => ("untried", "opening it may reset a card".into()),
+            _ => open(transport, &config)
+                .map_or_else(|why| ("no", why.to_string()), |()| ("yes", String::new())),
+        };
+        (transport.to_string(), verdict.into(), why)
     });
     let sections = [
         section("Transports", &transports.collect::<Vec<_>>()),

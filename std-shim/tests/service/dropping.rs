@@ -8,7 +8,7 @@ use std::{mem, thread};
 
 use cambric::{Access, Awaited, Error, Match, Node, PageMap, Peer, Transport};
 
-use crate::{LONG, TRANSPORTS, acquainted, pair, pattern, poll_once, run, until};
+use crate::{LONG, TRANSPORTS, acquainted, pair, pattern, poll_once, post_and_stall, run, until};
 
 const BIG: usize = 16 << 20;
 
@@ -21,9 +21,7 @@ fn offer(a: &Node, b: &Node, peer: Peer, tag: u64) -> cambric::Operation {
     b.progress_in_thread().unwrap();
     a.send_blocking(peer, 0, &[], LONG).unwrap();
     run(b.receive(Match::tag(0))).unwrap();
-    let send = a.with_domain(|domain, endpoint| {
-        domain.send(endpoint, peer, tag, pattern(BIG, tag), cambric::Options::new()).unwrap()
-    });
+    let send = post_and_stall(a, peer, tag, pattern(BIG, tag));
     until(|| b.stats().unexpected_messages.in_use == 1);
     send
 }

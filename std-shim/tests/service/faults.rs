@@ -14,14 +14,9 @@ use cambric::{
 
 use crate::process::{Process, role, say};
 use crate::{
-    LONG, TRANSPORTS, acquainted, greet, open, pattern, poll_once, run, until, well_known,
+    LONG, TRANSPORTS, acquainted, greet, open, pattern, poll_once, post_and_stall, run, until,
+    well_known,
 };
-
-/// Posts a send, after which the node does no more work until it is used again.
-fn post_and_stall(node: &Node, to: Peer, tag: u64, bytes: Vec<u8>) {
-    node.with_domain(|domain, endpoint| domain.send(endpoint, to, tag, bytes, Options::new()))
-        .unwrap();
-}
 
 #[test]
 fn completed_sends_arrive_though_their_process_exits_with_the_node_open() {

@@ -28,6 +28,15 @@ fn open(transport: Transport) -> Node {
     Node::open(&Config::loopback(transport)).unwrap()
 }
 
+/// Posts a send, after which the node does no more work until it is used again. The buffer is a
+/// list, which a receiver on shared memory cannot fetch by itself.
+fn post_and_stall(node: &Node, to: Peer, tag: u64, mut bytes: Vec<u8>) -> cambric::Operation {
+    let last = bytes.split_off(bytes.len() - 1);
+    let (list, options) =
+        (Vec::from([bytes, last].map(cambric::Buffer::from)), cambric::Options::new());
+    node.with_domain(|domain, endpoint| domain.send(endpoint, to, tag, list, options)).unwrap()
+}
+
 /// Two nodes, and the first one's handle for the second.
 fn pair(transport: Transport) -> (Node, Node, Peer) {
     let (a, b) = (open(transport), open(transport));
