@@ -41,8 +41,12 @@ extern "C" fn drain_all() {
         links.retain(|(opener, link)| {
             *opener == own && link.upgrade().is_some_and(|it| !it.drain())
         });
-        if links.is_empty() || clock::precise() >= deadline {
+        if links.is_empty() {
             return;
+        } else if clock::precise() >= deadline {
+            return log::error!(
+                "completed sends may be lost: a peer did not take them before the exit"
+            );
         }
         thread::sleep(Duration::from_micros(100));
     }

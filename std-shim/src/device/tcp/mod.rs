@@ -42,6 +42,8 @@ use crate::memory::System;
 
 /// The kernel does not signal an acknowledgement, so whoever waits for one looks this often.
 const SETTLE_INTERVAL: Duration = Duration::from_millis(2);
+/// How often an idle link is looked at, which is well within the time that an exit waits.
+const HOARD_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The settings of a [`Tcp`] device.
 #[derive(Clone, Copy)]
@@ -122,6 +124,8 @@ pub struct Tcp {
     polls: u64,
     now: Instant,
     next_check: Instant,
+    /// Whether the last [`hoard`](Self::hoard) found anything.
+    is_hoarding: bool,
     /// A peer that answered `Full` has room.
     has_new_room: bool,
     /// The engine has been told that a peer is unsettled.
@@ -168,6 +172,7 @@ impl Tcp {
             polls: 0,
             now: Instant::ZERO,
             next_check: Instant::ZERO,
+            is_hoarding: false,
             has_new_room: false,
             is_settling: false,
         })
@@ -361,11 +366,17 @@ impl super::Tend for Tcp {
                 self.watched.insert(slot);
             }
         }
+        self.is_hoarding = self.hoard();
         self.has_new_room || self.backlogged.len() + self.finished.len() > 0
     }
 
     fn prepare_rest(&mut self) -> (Wait, Option<i32>) {
-        (if self.is_drained() { Wait::FOREVER } else { Wait::Ready }, None)
+        let wait = match self.peers.iter().any(Option::is_some) {
+            _ if self.is_hoarding || !self.is_drained() => Wait::Ready,
+            true => Wait::Until(self.now + HOARD_INTERVAL),
+            false => Wait::FOREVER,
+        };
+        (wait, None)
     }
 
     fn is_drained(&mut self) -> bool {

@@ -109,6 +109,27 @@ impl Tcp {
         false
     }
 
+    /// Empties the sockets while nobody polls, and says whether any had something. Bytes that wait
+    /// in a sender's kernel would be lost if it exited.
+    pub(super) fn hoard(&mut self) -> bool {
+        let mut events: Events = [MaybeUninit::uninit(); _];
+        let ready = self.poller.look(&mut events).filter_map(|(source, _)| match source {
+            Source::Peer(slot) => Some(slot),
+            _ => None,
+        });
+        let mut has_read = false;
+        for slot in ready.chain(self.favourite.get()) {
+            if let Some(peer) = open_peer(&mut self.peers, slot)
+                && let Stage::Established(socket) = &peer.stage
+                && peer.inbox.hoard(socket)
+            {
+                self.backlogged.insert(slot);
+                has_read = true;
+            }
+        }
+        has_read
+    }
+
     #[cold]
     pub(super) fn report_down(&mut self, slot: u32, cause: Error, sink: &mut impl Sink) {
         self.remove(slot, cause);

@@ -29,6 +29,20 @@ impl Buffer {
         self.end - self.start
     }
 
+    #[inline]
+    pub(super) fn capacity(&self) -> usize {
+        self.all.len()
+    }
+
+    /// Moves the queued bytes to a buffer of this capacity, if there is memory for one.
+    #[cold]
+    pub(super) fn resize(&mut self, capacity: usize) {
+        if let Ok(mut other) = Self::new(capacity) {
+            other.push(self.bytes().into());
+            *self = other;
+        }
+    }
+
     /// Removes bytes from the front.
     #[inline]
     pub(super) fn consume(&mut self, count: usize) {

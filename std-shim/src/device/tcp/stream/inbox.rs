@@ -6,6 +6,8 @@ use super::buffer::Buffer;
 use super::{Ended, Frame, MAX_PACKET, PREFIX, Stream};
 
 const CAPACITY: usize = 256 << 10;
+/// Well above what a peer's credit lets it send unasked.
+const LARGEST_HOARD: usize = 64 << 20;
 /// After a bulk packet another is likely. Reading only this far ahead leaves its payload in the
 /// stream, from where it can go straight to its place.
 const AFTER_BULK: usize = 256;
@@ -85,6 +87,22 @@ impl Inbox {
         }
     }
 
+    /// Keeps what has arrived for a later [`receive`](Self::receive), and says if there was any.
+    pub(in super::super) fn hoard(&mut self, stream: &impl Stream) -> bool {
+        let before = self.buffer.len();
+        loop {
+            let capacity = self.buffer.capacity();
+            if self.buffer.len() == capacity && capacity < LARGEST_HOARD {
+                self.buffer.resize(2 * capacity);
+            }
+            let read = |room: &mut [u8]| stream.read(room.into(), (&mut [][..]).into());
+            match self.buffer.room(1).map(read) {
+                Some(Ok(count @ 1..)) => self.buffer.commit(count),
+                _ => return self.buffer.len() > before,
+            }
+        }
+    }
+
     /// Delivers one thing from the buffer, if it holds a whole one.
     #[inline]
     fn deliver(&mut self, from: PeerSlot, sink: &mut impl Sink) -> Result<bool, PeerFault> {
@@ -131,6 +149,9 @@ impl Inbox {
     /// Returns how many bytes came, and how many were asked for.
     #[inline]
     fn read_frames(&mut self, stream: &impl Stream) -> Result<(usize, usize), Ended> {
+        if self.buffer.capacity() > CAPACITY {
+            self.buffer.resize(CAPACITY);
+        }
         let limit = self.read_ahead;
         let room = self.buffer.room(MAX_PACKET).expect("it holds less than a frame");
         let asked = room.len().min(limit);
