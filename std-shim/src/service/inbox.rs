@@ -7,8 +7,8 @@
 use std::collections::hash_map::Entry;
 use std::task::{Poll, Waker};
 
-use cambric_core::{Completion, Error, Match, Operation, Options, Peeked};
-use foldhash::HashMap;
+use cambric_core::{Completion, Error, Match, Operation, Options, Peeked, Peer, PeerFault};
+use foldhash::{HashMap, HashSet};
 
 use super::backlog::{Backlog, Whole, has_tag_for};
 use super::driver::{Client, Driver};
@@ -30,6 +30,8 @@ pub(super) struct Inbox {
     /// The line that emptied last. It is kept, since it is the likeliest to be used next.
     emptied: Option<Match>,
     pub(super) backlog: Backlog,
+    /// Senders that have reported a loss, of which no receive has told yet.
+    lossy: HashSet<Peer>,
 }
 
 impl Inbox {
@@ -44,7 +46,8 @@ impl Inbox {
         waker: Option<&Waker>,
         driver: &mut Driver,
     ) -> Poll<Result<Whole, Error>> {
-        let taken = driver.check_open().and_then(|()| self.backlog.take(wanted, room, driver));
+        let is_whole = driver.check_open().and_then(|()| self.check_no_loss(wanted));
+        let taken = is_whole.and_then(|()| self.backlog.take(wanted, room, driver));
         let result = match taken {
             Ok(Some(whole)) => Ok(whole),
             Err(Error::Busy(_)) => {
@@ -61,6 +64,22 @@ impl Inbox {
             self.leave(wanted, ticket, driver);
         }
         Poll::Ready(result)
+    }
+
+    /// Has the next receive that names `sender` fail, so that none crosses the gap unawares.
+    pub(super) fn note_loss(&mut self, sender: Peer, driver: &Driver) {
+        if self.lossy.len() == self.lossy.capacity() {
+            self.lossy.retain(|&peer| driver.domain.address_of(peer).is_ok());
+        }
+        self.lossy.insert(sender);
+    }
+
+    #[inline]
+    fn check_no_loss(&mut self, wanted: Match) -> Result<(), Error> {
+        match !self.lossy.is_empty() && wanted.source().is_some_and(|it| self.lossy.remove(&it)) {
+            true => Err(PeerFault::Lost.into()),
+            false => Ok(()),
+        }
     }
 
     fn wait(

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use cambric_core::{Buffer, Error, Event, Instant, Match, ReadyEndpoint, Stats};
+use cambric_core::{Buffer, Error, Event, Instant, Match, PeerFault, ReadyEndpoint, Stats};
 
 use super::backlog::{self, Backlog};
 use super::calls::Calls;
@@ -109,6 +109,9 @@ impl State {
         while self.driver.domain.has_event(queue) == Ok(true) {
             if let Ok(Some(event)) = self.driver.domain.next_event(queue) {
                 self.driver.domain.log(&event);
+                if let Event::PeerDown { peer, cause: Error::Peer(PeerFault::Lost), .. } = event {
+                    self.inbox.note_loss(peer, &self.driver);
+                }
                 if self.events.items.len() == MAX_EVENTS {
                     self.events.items.pop_front();
                 }

@@ -9,7 +9,7 @@ use std::{fs, mem, thread};
 
 use cambric::{
     Access, Atomic, AtomicOp, Buffer, Config, Domain, Endpoint, Error, Level, Match, Node,
-    Operation, Options, Pause, Peer, Refused, RemoteRegion, Transport, Waiter,
+    Operation, Options, Pause, Peer, PeerFault, Refused, RemoteRegion, Transport, Waiter,
 };
 
 use crate::process::{Process, role, say};
@@ -136,6 +136,61 @@ fn a_gibibyte_into_a_short_buffer_is_cut_in_constant_memory_and_names_its_sender
     });
     assert!(peak_kib() - before < 64 << 10, "{} KiB more", peak_kib() - before);
     say("done");
+}
+
+#[test]
+fn completed_sends_arrive_though_their_receiver_computes_until_the_sender_has_gone() {
+    if let Some([transport, address]) = role().as_deref() {
+        let node = open(transport.parse().unwrap());
+        let peer = node.peer(&address.parse().unwrap()).unwrap();
+        node.send_blocking(peer, 0, &[], LONG).unwrap();
+        node.receive_blocking(Match::tag(0), &mut [], LONG).unwrap();
+        // It sends as many as complete without the receiver's help.
+        let send =
+            |&tag: &u64| node.send_blocking(peer, tag, &pattern(4000, tag), LONG / 100).is_ok();
+        say(&(1..=200).take_while(send).count().to_string());
+        std::process::exit(0);
+    }
+    for transport in TRANSPORTS {
+        let node = open(transport);
+        let mut sender = Process::start(&format!("{transport} {}", node.address()));
+        let peer = node.receive_blocking(Match::tag(0), &mut [], LONG).unwrap().from;
+        node.send_blocking(peer, 0, &[], LONG).unwrap();
+        let count: u64 = sender.hear().parse().unwrap();
+        assert!(sender.child.wait().unwrap().success() && count > 50, "{transport}: {count}");
+        for tag in 1..=count {
+            let message = node.block_on(node.receive(Match::tag(tag)), LONG).unwrap();
+            assert!(message.bytes == pattern(4000, tag), "{transport}");
+        }
+    }
+}
+
+#[test]
+fn a_receive_that_names_its_sender_does_not_cross_a_gap_unawares() {
+    if role().is_some() {
+        let node = open(Transport::Udp);
+        say(&node.address().to_string());
+        let sender = node.receive_blocking(Match::tag(0), &mut [], LONG).unwrap().from;
+        // While the loss is reported, no receive names the sender.
+        node.receive_blocking(Match::tag(2), &mut [], LONG).unwrap();
+        let receive = || node.receive_blocking(Match::tag(1).from(sender), &mut [], LONG).map(drop);
+        assert_eq!([receive(), receive()], [Err(PeerFault::Lost.into()), Ok(())]);
+        return say("told");
+    }
+    let (mut receiver, node) = (Process::start("receiver"), open(Transport::Udp));
+    node.configure(|options| options.policy.silence_timeout = Some(Duration::from_secs(1)))
+        .unwrap();
+    let peer = node.peer(&receiver.hear().parse().unwrap()).unwrap();
+    let deliver =
+        |tag| node.block_on(node.send_to_level(peer, tag, "", Level::Arrival), LONG).map(drop);
+    deliver(0).unwrap();
+    receiver.signal(libc::SIGSTOP);
+    until(|| deliver(3).is_err());
+    receiver.signal(libc::SIGCONT);
+    until(|| deliver(1).is_ok());
+    node.send_blocking(peer, 2, &[], LONG).unwrap();
+    node.progress_in_thread().unwrap();
+    assert_eq!(receiver.hear(), "told");
 }
 
 #[test]
