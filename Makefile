@@ -6,7 +6,7 @@ CARGO ?= cargo
 SUITES :=
 LINTS :=
 
-include $(wildcard tests/*/*.mk examples/*/*.mk ffi/*/*.mk)
+include $(wildcard tests/*/*.mk bench/*/*.mk examples/*/*.mk ffi/*/*.mk)
 
 .PHONY: help build install run test lint check suites clean
 

@@ -22,7 +22,7 @@ test-provider: provider-quick target/provider-quick/calls ## Test the provider u
 	$(CARGO) test --quiet --profile quick -p cambric-libfabric --test layout >target/provider-quick/layout.cpp
 	$(CXX) -std=c++17 -fsyntax-only target/provider-quick/layout.cpp
 	$(CARGO) build --profile quick -p cambric-soft-efa
-	tests/race/isolate ffi/libfabric/tests/run
+	tests/tools/isolate ffi/libfabric/tests/run
 
 provider-tools:
 	@tests/tools/need-debian g++ gcc iproute2 libfabric-bin libfabric-dev

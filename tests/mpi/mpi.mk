@@ -15,7 +15,7 @@ SUITES += test-mpi
 
 test-mpi: provider-quick $(addprefix $(MPI_DIR)/,stranger $(addprefix exercise-,openmpi5 openmpi4 mpich intel)) ## Run Open MPI, MPICH and Intel MPI on the provider
 	$(CARGO) build --profile quick -p cambric-cli -p cambric-soft-efa
-	tests/race/isolate tests/mpi/run "$(FILTER)"
+	tests/tools/isolate tests/mpi/run "$(FILTER)"
 
 race-mpi: race-mpi-build ## Race Open MPI on Cambric against its own shared memory and UCX (ROUNDS=7)
 	@$(MAKE) --no-print-directory race-mpi-run
@@ -23,7 +23,7 @@ race-mpi: race-mpi-build ## Race Open MPI on Cambric against its own shared memo
 race-mpi-build: provider $(MPI_DIR)/pingpong
 
 race-mpi-run:
-	@tests/race/isolate tests/mpi/race $(ROUNDS)
+	@tests/tools/isolate tests/mpi/race $(ROUNDS)
 
 open-mpi-tools:
 	@tests/tools/need-debian gcc iproute2

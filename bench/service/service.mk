@@ -9,7 +9,7 @@ bench-service: ## Time async round trips against tokio's sockets, paged transfer
 count-service: ## Count the instructions of a message through blocking calls and futures
 	tests/tools/need-debian valgrind
 	$(CARGO) build --quiet --release -p cambric-bench-service --bin cambric-bench-service
-	tests/service/count-instructions
+	bench/service/count-instructions
 
 SOAK_ROUNDS ?= 1000
 soak-service: ## Kill, stop and restart a server and its clients, SOAK_ROUNDS times on each transport

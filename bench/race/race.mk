@@ -3,7 +3,7 @@
 
 RACE_DIR := target/race
 RACE_PEERS := $(CURDIR)/target/tools/peers
-RACE_HARNESS := tests/race/harness
+RACE_HARNESS := bench/race/harness
 RACE_CFLAGS := -O2 -flto -g -Wall -Wextra -Werror
 RACE_FLAGS_ucx := -isystem $(RACE_PEERS)/include -L$(RACE_PEERS)/lib -lucp -lucs
 # Debian's headers, and conda-forge's newer library at run time.
@@ -17,13 +17,13 @@ SUITES += test-instructions
 
 test-instructions: build ## Fail if a message takes 5% more instructions than was recorded
 	tests/tools/need-debian valgrind
-	tests/race/check-instructions
+	bench/race/check-instructions
 
 race: race-build $(if $(ROWS),,race-mpi-build) ## Race UCX and libfabric, and print a table (ROWS=shm-latency QUICK=1)
 	@$(MAKE) --no-print-directory race-run $(if $(ROWS),,race-mpi-run)
 
 race-run:
-	@tests/race/isolate $(RACE_DRIVER) $(if $(QUICK),--quick) $(ROWS)
+	@tests/tools/isolate $(RACE_DRIVER) $(if $(QUICK),--quick) $(ROWS)
 
 race-build: build provider $(addprefix $(RACE_DIR)/,ucx libfabric ring udp efa)
 	$(CARGO) build --profile quick -p cambric-race -p cambric-soft-efa
