@@ -14,6 +14,8 @@ use crate::{AnyDevice, Config, StatsReader, clock};
 
 /// Packets taken for each endpoint in one poll.
 const BUDGET: usize = 64;
+/// The most polls that make up for an absence.
+const CATCH_UP_POLLS: u32 = 4;
 /// While packets keep coming, the clock is read only once in this many polls.
 const POLLS_PER_READING: i32 = 64;
 
@@ -124,16 +126,20 @@ impl Domain {
         self.core.poll(self.now, BUDGET)
     }
 
-    /// Polls if the kernel has ticked since the last poll, and says whether it did. A caller whose
-    /// operations all end at once would otherwise never learn that its peer has died.
+    /// Polls if the kernel has ticked since the last poll. A caller whose operations all end at once
+    /// would otherwise never learn that its peer has died.
     #[inline]
-    pub(crate) fn poll_if_due(&mut self) -> bool {
+    pub(crate) fn poll_if_due(&mut self) {
         let now = clock::coarse();
-        let is_due = now > self.now;
-        if is_due {
-            self.poll_at(now);
+        if now > self.now {
+            self.catch_up(now);
         }
-        is_due
+    }
+
+    /// A peer's death shows only once its last packets have been taken.
+    #[cold]
+    fn catch_up(&mut self, now: Instant) {
+        _ = (0..CATCH_UP_POLLS).all(|_| self.poll_at(now));
     }
 
     #[cold]

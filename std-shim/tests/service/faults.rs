@@ -253,7 +253,8 @@ fn a_closed_port_fails_at_once_and_a_blocking_client_is_back_as_soon_as_its_serv
 
 #[test]
 fn the_receive_for_an_answer_fails_if_the_server_has_restarted_since_the_question() {
-    for transport in TRANSPORTS {
+    for (transport, has_noticed) in TRANSPORTS.into_iter().flat_map(|it| [(it, false), (it, true)])
+    {
         let ((config, name), client) = (well_known(transport, 5), open(transport));
         let (server, peer) = (Node::open(&config).unwrap(), client.peer(&name).unwrap());
         server.progress_in_thread().unwrap();
@@ -262,8 +263,37 @@ fn the_receive_for_an_answer_fails_if_the_server_has_restarted_since_the_questio
         server.with_domain(|domain, endpoint| domain.close_endpoint(endpoint)).unwrap();
         let successor = Node::open(&config).unwrap();
         successor.progress_in_thread().unwrap();
+        if has_noticed {
+            client.progress_in_thread().unwrap();
+            client.with_domain(|domain, _| domain.watch(peer, true)).unwrap();
+            run(client.next_event()).unwrap();
+        }
         let answer = client.receive_blocking(Match::tag(1).from(peer), &mut [], LONG);
         assert!(matches!(answer, Err(Error::Peer(_))), "{transport}: {answer:?}");
+    }
+}
+
+#[test]
+fn a_send_fails_if_its_server_was_killed_while_the_client_was_away() {
+    if let Some([transport]) = role().as_deref() {
+        let node = open(transport.parse().unwrap());
+        say(&node.address().to_string());
+        let client = node.receive_blocking(Match::tag(1), &mut [], LONG).unwrap().from;
+        node.send_blocking(client, 2, b"unread", LONG).unwrap();
+        say("answered");
+        return thread::sleep(LONG);
+    }
+    // On UDP, only a packet draws the news.
+    for transport in [Transport::Shm, Transport::Tcp] {
+        let (mut server, client) = (Process::start(&transport.to_string()), open(transport));
+        let peer = client.peer(&server.hear().parse().unwrap()).unwrap();
+        client.send_blocking(peer, 1, &[], LONG).unwrap();
+        server.hear();
+        server.child.kill().and_then(|()| server.child.wait()).unwrap();
+        // Longer than the kernel's tick.
+        thread::sleep(Duration::from_millis(20));
+        let sent = client.send_blocking(peer, 1, &[], LONG);
+        assert!(matches!(sent, Err(Error::Peer(_))), "{transport}: {sent:?}");
     }
 }
 
