@@ -148,7 +148,7 @@ fn completed_sends_arrive_though_their_receiver_computes_until_the_sender_has_go
         // It sends as many as complete without the receiver's help.
         let send =
             |&tag: &u64| node.send_blocking(peer, tag, &pattern(4000, tag), LONG / 100).is_ok();
-        say(&(1..=200).take_while(send).count().to_string());
+        say((1..=200).take_while(send).count().to_string());
         std::process::exit(0);
     }
     for transport in TRANSPORTS {
@@ -169,7 +169,7 @@ fn completed_sends_arrive_though_their_receiver_computes_until_the_sender_has_go
 fn a_receive_that_names_its_sender_does_not_cross_a_gap_unawares() {
     if role().is_some() {
         let node = open(Transport::Udp);
-        say(&node.address().to_string());
+        say(node.address().to_string());
         let sender = node.receive_blocking(Match::tag(0), &mut [], LONG).unwrap().from;
         // While the loss is reported, no receive names the sender.
         node.receive_blocking(Match::tag(2), &mut [], LONG).unwrap();
@@ -277,7 +277,7 @@ fn the_receive_for_an_answer_fails_if_the_server_has_restarted_since_the_questio
 fn a_send_fails_if_its_server_was_killed_while_the_client_was_away() {
     if let Some([transport]) = role().as_deref() {
         let node = open(transport.parse().unwrap());
-        say(&node.address().to_string());
+        say(node.address().to_string());
         let client = node.receive_blocking(Match::tag(1), &mut [], LONG).unwrap().from;
         node.send_blocking(client, 2, b"unread", LONG).unwrap();
         say("answered");
