@@ -134,13 +134,7 @@ impl<D: Device> Domain<D> {
                 Err(Error::Invalid("the endpoint already counts one of these kinds"))
             }
             Binding::Counter(counter, kinds) => {
-                let found = engine
-                    .pools
-                    .ops
-                    .counters
-                    .states
-                    .get_mut(counter.0)
-                    .ok_or(Error::Stale("counter"))?;
+                let found = engine.pools.ops.counters.get(counter)?;
                 for kind in (kinds & Counted::all()).iter() {
                     state.reporting.counted |= kind;
                     state.reporting.counters[kind.index()] = counter.0.index();

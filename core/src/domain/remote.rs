@@ -45,14 +45,7 @@ impl<D: Device> Domain<D> {
     /// Counts peers' writes and atomics that change a region. Do this before describing it.
     pub fn count_writes(&mut self, region: Region, counter: Counter) -> Result<(), Error> {
         let state = self.engine.pools.regions.get(region)?;
-        let found = self
-            .engine
-            .pools
-            .ops
-            .counters
-            .states
-            .get_mut(counter.0)
-            .ok_or(Error::Stale("counter"))?;
+        let found = self.engine.pools.ops.counters.get(counter)?;
         if state.counter.is_some() || !state.registrations.is_empty() {
             return Err(Error::Invalid(
                 "a region gets one counter, before any device can reach it",
