@@ -42,7 +42,8 @@ use crate::memory::System;
 
 /// The kernel does not signal an acknowledgement, so whoever waits for one looks this often.
 const SETTLE_INTERVAL: Duration = Duration::from_millis(2);
-/// How often an idle link is looked at, which is well within the time that an exit waits.
+/// How often the sockets are emptied while news that only a poll can take, such as a caller, keeps
+/// the descriptor readable. It is well within the time that an exit waits.
 const HOARD_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The settings of a [`Tcp`] device.
@@ -371,12 +372,14 @@ impl super::Tend for Tcp {
     }
 
     fn prepare_rest(&mut self) -> (Wait, Option<i32>) {
-        let wait = match self.peers.iter().any(Option::is_some) {
-            _ if self.is_hoarding || !self.is_drained() => Wait::Ready,
-            true => Wait::Until(self.now + HOARD_INTERVAL),
-            false => Wait::FOREVER,
-        };
-        (wait, None)
+        if self.is_hoarding || !self.is_drained() {
+            return (Wait::Ready, None);
+        }
+        self.dismiss_favourite();
+        match self.has_news() {
+            true => (Wait::Until(self.now + HOARD_INTERVAL), None),
+            false => (Wait::FOREVER, self.wait_descriptor()),
+        }
     }
 
     fn is_drained(&mut self) -> bool {

@@ -130,6 +130,11 @@ impl Tcp {
         has_read
     }
 
+    /// Whether the wait descriptor is readable.
+    pub(super) fn has_news(&self) -> bool {
+        self.poller.look(&mut [MaybeUninit::uninit(); _]).next().is_some()
+    }
+
     #[cold]
     pub(super) fn report_down(&mut self, slot: u32, cause: Error, sink: &mut impl Sink) {
         self.remove(slot, cause);
