@@ -69,7 +69,11 @@ impl Capture {
 
 /// Takes the secret out of each address in binary form, such as the one that ends a hello.
 fn scrub(mut bytes: &mut [u8]) {
-    let public = |bytes: &[u8]| Address::from_bytes(bytes).ok().map(|address| address.public());
+    // Other bytes may happen to parse as an address, so only one with a secret is rewritten.
+    let public = |bytes: &[u8]| {
+        let address = Address::from_bytes(bytes).ok()?;
+        address.secret().map(|_| address.public())
+    };
     while bytes.len() >= Address::SHORT_LEN {
         if let Some(address) = bytes.get(..Address::LEN).and_then(public) {
             bytes[..Address::LEN].copy_from_slice(address.as_bytes());
