@@ -1,5 +1,6 @@
 //! The one way in which a thread waits for a domain: a short spin, then a sleep.
 
+use std::os::fd::RawFd;
 use std::time::Duration;
 use std::{hint, thread};
 
@@ -65,7 +66,9 @@ impl Waiter {
     /// A waiter, which serves any number of waits in turn.
     pub fn new() -> Self {
         // The first sleep may come long after warm-up, and should not allocate then.
-        Self { descriptors: Vec::with_capacity(8), ..Self::default() }
+        let mut waiter = Self { descriptors: Vec::with_capacity(8), ..Self::default() };
+        waiter.spin.length = spin::USUAL;
+        waiter
     }
 
     /// Starts a wait.
@@ -96,6 +99,14 @@ impl Waiter {
             self.sleep_until(time);
             self.descriptors.extend(domain.wait_descriptors().map(alarm::readable));
         }
+    }
+
+    /// Stands in for [`poll`](Self::poll) and [`prepare`](Self::prepare), for a caller who waits on
+    /// several domains. Once the [spin](Self::is_spinning) is over, prepare each of them, and give
+    /// their descriptors and the longest that they let you sleep.
+    pub fn sleep_on(&mut self, descriptors: impl IntoIterator<Item = RawFd>, limit: Duration) {
+        self.sleep_until(self.now + limit);
+        self.descriptors.extend(descriptors.into_iter().map(alarm::readable));
     }
 
     /// Spins for a moment, or sleeps if the devices were prepared. It is
@@ -150,7 +161,8 @@ impl Waiter {
         self.now >= self.deadline
     }
 
-    pub(crate) fn is_spinning(&self) -> bool {
+    /// Whether it is too early to prepare for a sleep.
+    pub fn is_spinning(&self) -> bool {
         !self.is_late() && self.spin.is_on(self.now)
     }
 
