@@ -378,7 +378,7 @@ impl Datagram for Ud {
             return Err(Full);
         };
         self.unfinished.push_back(buffer);
-        let staged = self.send_buffers.stage(buffer, 0, parts);
+        let staged = self.send_buffers.stage(buffer, parts);
         let request = self.sends.push(staged);
         request.wr_id = self.progress.sent;
         request.opcode = IBV_WR_SEND;

@@ -109,13 +109,13 @@ impl SendBuffers {
         self.pool.release(index).expect("the buffer is out");
     }
 
-    /// Copies `parts` into a buffer from `offset` on, and describes it up to their end.
-    #[inline(always)]
-    pub(crate) fn stage(&mut self, index: u32, offset: usize, parts: &[View<'_>]) -> ibv_sge {
+    /// Copies `parts` into a buffer, and describes it up to their end.
+    #[inline]
+    pub(crate) fn stage(&mut self, index: u32, parts: &[View<'_>]) -> ibv_sge {
         let lkey = *self.pool.handle(index).expect("the buffer is out");
         let buffer = self.pool.get_mut(index).expect("the buffer is out");
         let addr = buffer.as_mut_ptr().expose_provenance() as u64;
-        let (mut room, mut len) = (ViewMut::from(buffer), offset);
+        let (mut room, mut len) = (ViewMut::from(buffer), 0);
         for &part in parts {
             debug_assert!(len + part.len() <= room.len(), "the packet is too long");
             len += room.reborrow().skip(len).copy_from(part);

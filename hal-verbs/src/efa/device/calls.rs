@@ -8,6 +8,7 @@ use cambric_hal::Error;
 use rdma_core_sys::*;
 
 use super::card::Card;
+use super::queues::{Driver, Mailbox};
 use super::setup::{Objects, Shape};
 use crate::efa::Status;
 use crate::efa::ring::{Arrival, Completion, Destination, Origin, Span, Work};
@@ -82,6 +83,7 @@ impl Calls {
         handle: *mut ibv_ah,
         to: Destination,
         work: &Work,
+        more: bool,
     ) {
         let pair = self.pair;
         // SAFETY: the pair is live, and the calls come in the order of `ibv_wr_post(3)`.
@@ -123,46 +125,8 @@ impl Calls {
             call!(pair.wr_set_ud_addr(handle, to.qpn.into(), to.qkey));
         }
         self.begun.push(id);
-        if self.begun.len() == BATCH {
+        if !more || self.begun.len() == BATCH {
             self.flush_sends();
-        }
-    }
-
-    pub(super) fn flush_sends(&mut self) {
-        let pair = self.pair;
-        // SAFETY: the pair is live and a batch was started.
-        if !self.begun.is_empty() && unsafe { call!(pair.wr_complete()) } != 0 {
-            let failed = |&id| Completion { id, status: REFUSED, arrival: None };
-            self.reaped.extend(self.begun.iter().map(failed));
-        }
-        self.begun.clear();
-    }
-
-    /// # Safety
-    /// As for [`ReceiveRing::post`](crate::efa::ring::ReceiveRing::post).
-    pub(super) unsafe fn post_receive(&mut self, id: u16, buffer: Span) {
-        self.receives.push((id, buffer));
-        if self.receives.len() == BATCH {
-            self.flush_receives();
-        }
-    }
-
-    pub(super) fn flush_receives(&mut self) {
-        let Some(last) = self.receives.len().checked_sub(1) else { return };
-        let mut room = [const { mem::MaybeUninit::<(ibv_recv_wr, ibv_sge)>::uninit() }; BATCH];
-        let first = room.as_mut_ptr().cast::<(ibv_recv_wr, ibv_sge)>();
-        // SAFETY: each request is inside `room`, is written before the call, and points into it.
-        let status = unsafe {
-            for (index, (id, buffer)) in self.receives.drain(..).enumerate() {
-                let (place, wr_id) = (first.add(index), RECEIVE | u64::from(id));
-                let next = if index == last { ptr::null_mut() } else { &raw mut (*place.add(1)).0 };
-                let sg_list = &raw mut (*place).1;
-                place.write((ibv_recv_wr { wr_id, next, sg_list, num_sge: 1 }, sge(buffer)));
-            }
-            (self.post_receives)(self.pair.cast(), &raw mut (*first).0, &mut ptr::null_mut())
-        };
-        if status != 0 {
-            log::error!("the EFA queue pair refused receive buffers (code {status})");
         }
     }
 
@@ -182,19 +146,6 @@ impl Calls {
         let status =
             unsafe { (self.post_receives)(pair.raw(), &mut request, &mut ptr::null_mut()) };
         check(status, "the EFA queue pair refused a receive buffer")
-    }
-
-    pub(super) fn pop(&mut self) -> Option<Completion> {
-        if self.is_empty() { None } else { self.reaped.pop_front() }
-    }
-
-    pub(super) fn is_empty(&mut self) -> bool {
-        if self.reaped.is_empty() {
-            // Polling takes the lock that an open batch holds.
-            self.flush_sends();
-            self.reap();
-        }
-        self.reaped.is_empty()
     }
 
     /// A request's place is free only once the poll has ended, so none is handed out before.
@@ -240,7 +191,58 @@ impl Calls {
                 let (qpn, len) = (call!(queue.read_src_qp()) as u16, call!(queue.read_byte_len()));
                 Arrival { origin, qpn, len, immediate, is_unsolicited }
             });
-            Completion { id: (*queue).wr_id as u16, status, arrival }
+            Completion::new((*queue).wr_id as u16, status, arrival)
+        }
+    }
+}
+
+impl Driver for Calls {
+    fn pop(&mut self) -> Option<Completion> {
+        if self.is_empty() { None } else { self.reaped.pop_front() }
+    }
+
+    fn is_empty(&mut self) -> bool {
+        if self.reaped.is_empty() {
+            // Polling takes the lock that an open batch holds.
+            self.flush_sends();
+            self.reap();
+        }
+        self.reaped.is_empty()
+    }
+
+    fn flush_sends(&mut self) {
+        let pair = self.pair;
+        // SAFETY: the pair is live and a batch was started.
+        if !self.begun.is_empty() && unsafe { call!(pair.wr_complete()) } != 0 {
+            let failed = |&id| Completion::new(id, REFUSED, None);
+            self.reaped.extend(self.begun.iter().map(failed));
+        }
+        self.begun.clear();
+    }
+
+    unsafe fn post_receive(&mut self, id: u16, buffer: &Mailbox) {
+        self.receives.push((id, buffer.span));
+        if self.receives.len() == BATCH {
+            self.replenish();
+        }
+    }
+
+    fn replenish(&mut self) {
+        let Some(last) = self.receives.len().checked_sub(1) else { return };
+        let mut room = [const { mem::MaybeUninit::<(ibv_recv_wr, ibv_sge)>::uninit() }; BATCH];
+        let first = room.as_mut_ptr().cast::<(ibv_recv_wr, ibv_sge)>();
+        // SAFETY: each request is inside `room`, is written before the call, and points into it.
+        let status = unsafe {
+            for (index, (id, buffer)) in self.receives.drain(..).enumerate() {
+                let (place, wr_id) = (first.add(index), RECEIVE | u64::from(id));
+                let next = if index == last { ptr::null_mut() } else { &raw mut (*place.add(1)).0 };
+                let sg_list = &raw mut (*place).1;
+                place.write((ibv_recv_wr { wr_id, next, sg_list, num_sge: 1 }, sge(buffer)));
+            }
+            (self.post_receives)(self.pair.cast(), &raw mut (*first).0, &mut ptr::null_mut())
+        };
+        if status != 0 {
+            log::error!("the EFA queue pair refused receive buffers (code {status})");
         }
     }
 }

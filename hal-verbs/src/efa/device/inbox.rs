@@ -4,14 +4,14 @@
 use core::hint::cold_path;
 use core::mem;
 
-use cambric_hal::{Error, Incident, MemorySource, PeerSlot, Sink, Verdict};
+use cambric_hal::{Error, Incident, MemorySource, PeerSlot, Sink, Verdict, View};
 
 use super::card::Card;
 use super::peers::Peers;
-use super::queues::Queues;
-use super::span_of;
+use super::queues::{Driver, Mailbox, Queues};
+use super::{span_of, start_of};
 use crate::efa::Status;
-use crate::efa::ring::Arrival;
+use crate::efa::ring::{Completion, Receive};
 use crate::object::ReceiveBuffers;
 
 /// Turns an immediate into what a ring holds, or back. libfabric hands rdma-core a host-order
@@ -22,9 +22,11 @@ pub(super) fn ring_order(immediate: u32) -> u32 {
 
 pub(super) struct Inbox {
     pub(super) buffers: ReceiveBuffers,
+    /// By request id.
+    mailboxes: Box<[Mailbox]>,
     /// What the engine had no room for, oldest first. Once every buffer is here, senders meet
     /// receiver-not-ready.
-    deferred: Vec<(u16, Arrival)>,
+    deferred: Vec<Completion>,
     /// Whether the engine has taken something since it was last offered all of `deferred`.
     has_changed: bool,
 }
@@ -39,67 +41,78 @@ impl Inbox {
         let count = queues.shape().receives;
         let mut buffers = ReceiveBuffers::new(&card.domain, source, count, card.route.max_packet)?;
         buffers.grow_to(count)?;
-        let inbox =
-            Self { buffers, deferred: Vec::with_capacity(count as usize), has_changed: false };
-        (0..count).for_each(|id| inbox.post(id as u16, queues));
-        queues.replenish();
-        Ok(inbox)
-    }
-
-    #[inline(always)]
-    fn post(&self, id: u16, queues: &mut Queues) {
-        // SAFETY: there are as many buffers as the depth. Dropping them deregisters them first.
-        unsafe { queues.post_receive(id, span_of(self.buffers.sge(id.into()))) }
-    }
-
-    /// Posts the buffer that an arrival used up, if it did.
-    #[inline(always)]
-    fn replace(&self, id: u16, arrival: Arrival, queues: &mut Queues) {
-        if !arrival.is_unsolicited {
-            self.post(id, queues);
+        let describe = |id: u32| {
+            let span = span_of(buffers.sge(id));
+            Mailbox { entry: Receive::new(id as u16, span), span }
+        };
+        let mailboxes: Box<[_]> = buffers.all().map(describe).collect();
+        for (id, mailbox) in (0..).zip(&mailboxes) {
+            // SAFETY: there are as many buffers as the depth. Dropping them deregisters them first.
+            unsafe { queues.any().post_receive(id, mailbox) };
         }
+        queues.any().replenish();
+        let deferred = Vec::with_capacity(count as usize);
+        Ok(Self { buffers, mailboxes, deferred, has_changed: false })
     }
 
-    /// Deals with a completed receive.
+    /// Whether a completed receive is one of these, or used up none.
+    pub(super) fn owns(&self, done: &Completion) -> bool {
+        usize::from(done.id()) < self.mailboxes.len() || done.arrival().is_unsolicited
+    }
+
+    /// Whether it is one of these, and has brought a packet.
+    #[inline]
+    pub(super) fn has_packet(&self, done: &Completion) -> bool {
+        usize::from(done.id()) < self.mailboxes.len() && done.packet_len().is_some()
+    }
+
+    /// Deals with a completed receive that it [owns](Self::owns).
     #[inline(always)]
     pub(super) fn complete(
         &mut self,
-        id: u16,
-        status: Status,
-        arrival: Arrival,
-        queues: &mut Queues,
+        done: &Completion,
+        driver: &mut (impl Driver + ?Sized),
         peers: &mut Peers,
         sink: &mut impl Sink,
     ) {
-        if status != Status::OK {
-            sink.count(Incident::Dropped);
-            // A queue pair that has stopped would flush the buffer again, for ever.
-            if status != Status::FLUSHED {
-                self.replace(id, arrival, queues);
-            }
-        } else if self.offer(id, arrival, peers, sink) == Verdict::Taken {
+        if self.offer(done, driver, peers, sink) == Verdict::Taken {
             self.has_changed = true;
-            self.replace(id, arrival, queues);
         } else {
             cold_path();
-            self.deferred.push((id, arrival));
+            self.deferred.push(*done);
         }
     }
 
+    /// Offers what arrived to the engine, and posts its buffer again if that takes it.
     #[inline(always)]
-    fn offer(&self, id: u16, arrival: Arrival, peers: &mut Peers, sink: &mut impl Sink) -> Verdict {
-        let len = arrival.len as usize;
-        // SAFETY: it is called for a packet, which the card has put in this buffer.
-        let packet = || unsafe { self.buffers.view(id.into(), arrival.len) };
-        match (peers.find(arrival.origin, arrival.qpn), arrival.immediate) {
-            (Some(slot), None) => sink.packet(slot, packet()),
-            (Some(slot), Some(data)) => sink.immediate(slot, ring_order(data), len),
-            (None, None) => sink.unidentified(packet()),
-            (None, Some(_)) => {
-                sink.count(Incident::Dropped);
-                Verdict::Taken
+    fn offer(
+        &self,
+        done: &Completion,
+        driver: &mut (impl Driver + ?Sized),
+        peers: &mut Peers,
+        sink: &mut impl Sink,
+    ) -> Verdict {
+        let mailbox = self.mailboxes.get(usize::from(done.id()));
+        let (verdict, used) = match mailbox.zip(done.packet_len()) {
+            Some((&Mailbox { span, .. }, len)) => {
+                // SAFETY: the card has put the packet in this buffer, and has finished with it.
+                let packet = unsafe { View::from_raw(start_of(span), len.min(span.len) as usize) };
+                match peers.find(done) {
+                    Some(slot) => (sink.packet(slot, packet), mailbox),
+                    None => (sink.unidentified(packet), mailbox),
+                }
             }
+            // A queue pair that has stopped would flush the buffer again, for ever.
+            None if done.arrival().is_unsolicited || done.status() == Status::FLUSHED => {
+                (offer_immediate(done, peers, sink), None)
+            }
+            None => (offer_immediate(done, peers, sink), mailbox),
+        };
+        if let (Verdict::Taken, Some(mailbox)) = (verdict, used) {
+            // SAFETY: its receive has finished. Dropping the buffers deregisters them first.
+            unsafe { driver.post_receive(done.id(), mailbox) };
         }
+        verdict
     }
 
     #[inline]
@@ -113,17 +126,14 @@ impl Inbox {
     pub(super) fn offer_again(
         &mut self,
         mut budget: usize,
-        queues: &mut Queues,
+        driver: &mut dyn Driver,
         peers: &mut Peers,
         sink: &mut impl Sink,
     ) -> usize {
         let (mut deferred, before) = (mem::take(&mut self.deferred), budget);
-        deferred.retain(|&(id, arrival)| {
-            let is_taken = budget > 0 && self.offer(id, arrival, peers, sink) == Verdict::Taken;
-            if is_taken {
-                budget -= 1;
-                self.replace(id, arrival, queues);
-            }
+        deferred.retain(|done| {
+            let is_taken = budget > 0 && self.offer(done, driver, peers, sink) == Verdict::Taken;
+            budget -= usize::from(is_taken);
             !is_taken
         });
         self.deferred = deferred;
@@ -137,8 +147,18 @@ impl Inbox {
     }
 
     pub(super) fn has_deferred_from(&self, slot: PeerSlot, peers: &mut Peers) -> bool {
-        self.deferred
-            .iter()
-            .any(|(_, arrival)| peers.find(arrival.origin, arrival.qpn) == Some(slot))
+        self.deferred.iter().any(|done| peers.find(done) == Some(slot))
+    }
+}
+
+/// Offers an immediate, or counts what has failed.
+fn offer_immediate(done: &Completion, peers: &mut Peers, sink: &mut impl Sink) -> Verdict {
+    let (status, arrival) = (done.status(), done.arrival());
+    match arrival.immediate.filter(|_| status == Status::OK).zip(peers.find(done)) {
+        Some((data, slot)) => sink.immediate(slot, ring_order(data), arrival.len as usize),
+        None => {
+            sink.count(Incident::Dropped);
+            Verdict::Taken
+        }
     }
 }

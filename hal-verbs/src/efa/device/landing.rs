@@ -10,7 +10,7 @@ use crate::efa::Status;
 use crate::efa::ring::{Destination, Span};
 
 /// Request ids from this one on are the second queue pair's, which shares the completion queue.
-pub(super) const FIRST_ID: u16 = 1 << 15;
+const FIRST_ID: u16 = 1 << 15;
 
 /// A queue pair's number and Q_Key, as protocol v4's handshake has them.
 fn name(qpn: u16, qkey: u32) -> Option<LandingQueue> {
@@ -51,7 +51,6 @@ impl Landing {
             .inspect_err(|_| self.free.push(index))
     }
 
-    #[inline(never)]
     pub(super) fn complete(
         &mut self,
         id: u16,
@@ -59,8 +58,9 @@ impl Landing {
         landed: Landed,
         sink: &mut impl Sink,
     ) {
-        let Some(&token) = self.tokens.get(usize::from(id - FIRST_ID)) else { return };
-        self.free.push(id - FIRST_ID);
+        let index = id.wrapping_sub(FIRST_ID);
+        let Some(&token) = self.tokens.get(usize::from(index)) else { return };
+        self.free.push(index);
         let outcome = match status {
             Status::OK => Ok(landed),
             Status::TOO_LONG => {

@@ -10,17 +10,17 @@ mod outbox;
 mod peers;
 mod queues;
 mod setup;
+mod traffic;
 
-use core::hint::cold_path;
-use core::ptr::NonNull;
+use core::ptr::{self, NonNull};
 use core::time::Duration;
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use cambric_hal::{
-    Address, Capabilities, Device, Direction, Error, Full, Instant, Landed, LandingQueue, Lent,
-    Memory, MemorySource, OwnRdma, Pages, Path, PeerFault, PeerSlot, Policy, Rdma, Registration,
-    Route, Sink, Token, Transfer, View, Wait, ZeroCopy,
+    Address, Capabilities, Device, Direction, Error, Full, Instant, LandingQueue, Lent, Memory,
+    MemorySource, OwnRdma, Pages, Path, PeerFault, PeerSlot, Policy, Rdma, Registration, Route,
+    Sink, Token, Transfer, View, Wait, ZeroCopy,
 };
 use rdma_core_sys::ibv_sge;
 
@@ -30,10 +30,11 @@ pub use self::config::EfaConfig;
 use self::config::Qkeys;
 use self::inbox::{Inbox, ring_order};
 use self::landing::Landing;
-use self::outbox::{FIRST_PAUSE, Outbox, Ticket};
+use self::outbox::{Outbox, Share, Ticket};
 use self::peers::{Peer, Peers, State};
-use self::queues::Queues;
-use crate::efa::ring::{Completion, Destination, Span, Work};
+use self::queues::{AnyDriver, Queues};
+use self::traffic::Traffic;
+use crate::efa::ring::{Destination, Span, Work};
 use crate::object::{MemoryRegion, Origin};
 
 /// A payload shorter than this is copied, which is cheaper than a second fetch by the card.
@@ -52,26 +53,13 @@ const INHERITED: Error = Error::Unsupported("an EFA endpoint of the parent proce
 pub struct Efa {
     // Declared first, so that the card lets go before any memory is freed.
     queues: Queues,
-    outbox: Outbox,
-    inbox: Inbox,
-    landing: Landing,
-    peers: Peers,
-    failures: Vec<Failure>,
+    traffic: Traffic,
     regions: HashMap<u64, MemoryRegion>,
     address: Address,
     route: Route,
     qkeys: Qkeys,
-    now: Instant,
     origin: Origin,
     card: Arc<Card>,
-}
-
-/// A peer that is down, and is not yet reported so.
-struct Failure {
-    slot: PeerSlot,
-    cause: Error,
-    /// How many more completions may still be its packets.
-    horizon: usize,
 }
 
 impl Efa {
@@ -83,18 +71,22 @@ impl Efa {
         let path = Path::Efa { gid: card.gid, qpn: queues.qpn() };
         let mut route = card.route;
         route.capabilities |= queues.shape().capabilities();
-        Ok(Self {
+        let traffic = Traffic {
             outbox: Outbox::new(&card, source, queues.shape())?,
             inbox: Inbox::new(&card, source, &mut queues)?,
             landing: Landing::new(&queues, config.qkeys().of(config.incarnation)?),
             peers: Peers::new(config.max_peers, queues.shape().names_strangers),
-            queues,
             failures: Vec::new(),
+            receives: queues.shape().receives as usize * (1 + usize::from(config.zero_copy)),
+            now: Instant::ZERO,
+        };
+        Ok(Self {
+            queues,
+            traffic,
             regions: HashMap::new(),
             address: Address::new(path).with_incarnation(config.incarnation),
             route,
             qkeys: config.qkeys(),
-            now: Instant::ZERO,
             origin: Origin::here(),
             card,
         })
@@ -117,95 +109,23 @@ impl Efa {
 
     /// The pages that its first send buffers and its first receive buffers were given.
     pub fn pages(&self) -> [Pages; 2] {
-        [self.outbox.buffers.pages(), self.inbox.buffers.pages()]
+        [self.traffic.outbox.buffers.pages(), self.traffic.inbox.buffers.pages()]
     }
 
     #[inline(always)]
-    fn admit(&mut self, peer: PeerSlot) -> Result<Ticket<'_>, Full> {
+    fn admit(&mut self, peer: PeerSlot, share: Share) -> Result<Ticket<'_>, Full> {
         self.check_process().map_err(|_| Full)?;
-        self.outbox.admit(&mut self.queues, &mut self.peers, peer)
+        self.traffic.outbox.admit(&mut self.queues, &mut self.traffic.peers, peer, share)
     }
 
-    #[inline(always)]
+    #[inline]
     fn check_process(&self) -> Result<(), Error> {
         if self.origin.is_inherited() { Err(INHERITED) } else { Ok(()) }
     }
 
-    /// Deals with completions until `budget` of them were receives, and returns how many were.
-    /// Sends cost no budget: there are only so many, and none is posted meanwhile.
-    #[inline(always)]
-    fn take_completions(
-        &mut self,
-        pop: impl Fn(&mut Queues) -> Option<Completion>,
-        budget: usize,
-        sink: &mut impl Sink,
-    ) -> usize {
-        let Self { queues, outbox, inbox, landing, peers, failures, now, .. } = self;
-        let mut polled = 0;
-        while polled < budget
-            && let Some(Completion { id, status, arrival }) = pop(queues)
-        {
-            if let Some(arrival) = arrival {
-                polled += 1;
-                if id < landing::FIRST_ID || arrival.is_unsolicited {
-                    inbox.complete(id, status, arrival, queues, peers, sink);
-                } else {
-                    cold_path();
-                    let from = peers.find(arrival.origin, arrival.qpn);
-                    let data = arrival.immediate.map(ring_order);
-                    landing.complete(
-                        id,
-                        status,
-                        Landed::new(from, arrival.len as usize, data),
-                        sink,
-                    );
-                }
-            } else if let Some((slot, cause)) = outbox.complete(id, status, peers, *now, sink) {
-                cold_path();
-                let pairs = 1 + usize::from(landing.queue.is_some());
-                let horizon = pairs * queues.shape().receives as usize + polled;
-                failures.push(Failure { slot, cause, horizon });
-            }
-        }
-        polled
-    }
-
-    /// Out of line, it leaves the registers to the loop over the rings.
-    #[inline(never)]
-    fn take_completions_by_call(&mut self, budget: usize, sink: &mut impl Sink) -> usize {
-        self.take_completions(Queues::pop_by_call, budget, sink)
-    }
-
     /// Whether every packet that was accepted has arrived, or never will.
     pub fn is_drained(&self) -> bool {
-        self.peers.are_idle()
-    }
-
-    /// Ends all that a forked child inherited.
-    #[cold]
-    #[inline(never)]
-    fn disown(&mut self, sink: &mut impl Sink) {
-        self.outbox.abandon(INHERITED, &mut self.peers, sink);
-        while let Some(slot) = self.peers.any() {
-            self.close(slot);
-            sink.down(slot, INHERITED);
-        }
-    }
-
-    /// Reports the failed peers whose packets have all been handed over.
-    #[cold]
-    #[inline(never)]
-    fn report_failures(&mut self, polled: usize, sink: &mut impl Sink) {
-        let polled = if self.queues.is_empty() { usize::MAX } else { polled };
-        for failure in &mut self.failures {
-            failure.horizon = failure.horizon.saturating_sub(polled);
-        }
-        while let Some(&Failure { slot, cause, .. }) = self.failures.iter().find(|failure| {
-            failure.horizon == 0 && !self.inbox.has_deferred_from(failure.slot, &mut self.peers)
-        }) {
-            self.close(slot);
-            sink.down(slot, cause);
-        }
+        self.traffic.peers.are_idle()
     }
 }
 
@@ -217,13 +137,21 @@ fn span_of(buffer: ibv_sge) -> Span {
     Span { address: buffer.addr, len: buffer.length, key: buffer.lkey }
 }
 
+/// # Safety
+/// The span is of this process's memory.
+#[inline]
+unsafe fn start_of(span: Span) -> NonNull<u8> {
+    // SAFETY: the caller's promise.
+    unsafe { NonNull::new_unchecked(ptr::with_exposed_provenance_mut(span.address as usize)) }
+}
+
 impl Device for Efa {
     fn address(&self) -> Address {
         self.address
     }
 
     fn set_policy(&mut self, policy: Policy) {
-        self.outbox.retry_not_ready = policy.retry_not_ready;
+        self.traffic.outbox.retry_not_ready = policy.retry_not_ready;
     }
 
     fn open(&mut self, slot: PeerSlot, address: &Address) -> Result<(), Error> {
@@ -235,7 +163,7 @@ impl Device for Efa {
         let handle = self.card.handle(gid)?;
         let to = Destination { handle: handle.number, qpn, qkey };
         // Only the Q_Key changes. Earlier requests keep theirs, since it may change back.
-        if let Some(peer) = self.peers.get(slot)
+        if let Some(peer) = self.traffic.peers.get(slot)
             && (peer.to.handle, peer.to.qpn) == (to.handle, to.qpn)
             && (peer.state != State::Failed || peer.to == to)
         {
@@ -243,18 +171,15 @@ impl Device for Efa {
             return Ok(());
         }
         self.close(slot);
-        let (pause, state) = (FIRST_PAUSE, State::Ready);
-        self.peers.insert(
+        let (pauses, state) = (0, State::Ready);
+        self.traffic.peers.insert(
             slot,
-            Peer { handle, to, landing: to, unfinished: 0, has_answered: false, pause, state },
+            Peer { handle, to, landing: to, unfinished: 0, has_answered: false, pauses, state },
         )
     }
 
     fn close(&mut self, slot: PeerSlot) {
-        if let Some(peer) = self.peers.remove(slot) {
-            self.failures.retain(|failure| failure.slot != slot);
-            self.outbox.orphan(slot, peer);
-        }
+        self.traffic.close(slot);
     }
 
     fn route(&self, _: PeerSlot) -> Route {
@@ -269,10 +194,7 @@ impl Device for Efa {
         payload: View<'_>,
         more: bool,
     ) -> Result<(), Full> {
-        self.admit(peer)?.send(header, payload);
-        if !more {
-            self.queues.flush_sends();
-        }
+        self.admit(peer, Share::Third)?.send(header, payload, more);
         Ok(())
     }
 
@@ -288,13 +210,14 @@ impl Device for Efa {
         let Some(key) = local_key.filter(|_| can_gather && payload.len() >= MIN_LENT) else {
             return self.send(peer, header, payload, true).map(|()| Lent::Copied);
         };
+        let payload = span(payload.start(), payload.len(), key);
         // SAFETY: the caller's promise.
-        unsafe { self.admit(peer)?.lend(header, span(payload.start(), payload.len(), key), token) };
+        unsafe { self.admit(peer, Share::Third)?.lend(header, payload, token) };
         Ok(Lent::Held)
     }
 
     fn recall(&mut self, _: PeerSlot, token: Token) {
-        self.outbox.recall(token);
+        self.traffic.outbox.recall(token);
     }
 
     #[inline]
@@ -307,53 +230,42 @@ impl Device for Efa {
     #[inline]
     fn poll(&mut self, now: Instant, budget: usize, sink: &mut impl Sink) {
         if self.origin.is_inherited() {
-            return self.disown(sink);
+            return self.traffic.abandon(INHERITED, sink);
         }
-        self.now = now;
-        self.queues.flush_sends();
-        let mut left = budget;
-        if self.inbox.has_deferred() {
-            left = self.inbox.offer_again(left, &mut self.queues, &mut self.peers, sink);
+        self.traffic.now = now;
+        match &mut self.queues.driver {
+            AnyDriver::Rings(rings) => self.traffic.poll(rings, budget, sink),
+            AnyDriver::Calls(calls) => self.traffic.poll_apart(calls, budget, sink),
         }
-        let polled = match self.queues.has_rings() {
-            true => self.take_completions(Queues::pop_from_ring, left, sink),
-            false => self.take_completions_by_call(left, sink),
-        };
-        self.queues.replenish();
-        if !self.failures.is_empty() {
-            self.report_failures(polled, sink);
-        }
-        if now >= self.outbox.due {
-            self.outbox.retry(&mut self.queues, &mut self.peers, now, sink);
+        let Traffic { outbox, peers, now, .. } = &mut self.traffic;
+        if *now >= outbox.due {
+            outbox.retry(&mut self.queues, peers, *now, sink);
         }
     }
 
     fn probe(&mut self, peer: PeerSlot) {
         // Anything unfinished finds out just as well.
-        if self.peers.get(peer).is_some_and(|peer| peer.unfinished == 0) {
-            _ = self.admit(peer).map(Ticket::probe);
-            self.flush();
+        if self.traffic.peers.get(peer).is_some_and(|peer| peer.unfinished == 0) {
+            _ = self.admit(peer, Share::Third).map(Ticket::probe);
         }
     }
 
     fn is_settled(&mut self, peer: PeerSlot) -> bool {
         self.flush();
-        self.peers.get(peer).is_none_or(|peer| peer.unfinished == 0 && peer.state != State::Failed)
+        self.traffic
+            .peers
+            .get(peer)
+            .is_none_or(|peer| peer.unfinished == 0 && peer.state != State::Failed)
     }
 
     fn prepare_wait(&mut self) -> Wait {
         if self.origin.is_inherited() {
-            return self.peers.any().map_or(Wait::FOREVER, |_| Wait::Ready);
+            return self.traffic.peers.any().map_or(Wait::FOREVER, |_| Wait::Ready);
         }
         self.queues.flush_sends();
-        let wake = if self.queues.arm() { Instant::NEVER } else { self.now + NAP };
-        let is_reportable =
-            |failure: &Failure| !self.inbox.has_deferred_from(failure.slot, &mut self.peers);
-        let has_work = self.failures.iter().any(is_reportable)
-            || !self.queues.is_empty()
-            || self.inbox.is_worth_offering()
-            || self.outbox.due <= self.now;
-        if has_work { Wait::Ready } else { Wait::Until(wake.min(self.outbox.due)) }
+        let wake = if self.queues.arm() { Instant::NEVER } else { self.traffic.now + NAP };
+        let has_work = self.traffic.has_news() || !self.queues.any().is_empty();
+        if has_work { Wait::Ready } else { Wait::Until(wake.min(self.traffic.outbox.due)) }
     }
 
     fn wait_descriptor(&self) -> Option<i32> {
@@ -404,10 +316,10 @@ impl Rdma for Efa {
         } else if what.len > self.card.route.max_transfer {
             return Err(Error::Limit("the EFA card's largest read or write"));
         }
-        let ticket = self.admit(peer).map_err(|Full| Error::Busy("EFA send entries"))?;
+        let ticket =
+            self.admit(peer, Share::Third).map_err(|Full| Error::Busy("EFA send entries"))?;
         // SAFETY: the caller's promise.
-        unsafe { ticket.hold(work, token) };
-        self.queues.flush_sends();
+        unsafe { ticket.hold(work, token, false) };
         Ok(())
     }
 
@@ -418,7 +330,7 @@ impl Rdma for Efa {
 
 impl ZeroCopy for Efa {
     fn queue(&self) -> Option<LandingQueue> {
-        self.landing.queue
+        self.traffic.landing.queue
     }
 
     unsafe fn post(
@@ -431,7 +343,7 @@ impl ZeroCopy for Efa {
         self.check_process()?;
         let buffer = span(start, len.min(self.card.route.max_packet), local_key);
         // SAFETY: the caller's promise.
-        unsafe { self.landing.post(&mut self.queues, buffer, token) }
+        unsafe { self.traffic.landing.post(&mut self.queues, buffer, token) }
     }
 
     fn send_to(
@@ -441,6 +353,7 @@ impl ZeroCopy for Efa {
         data: Option<u32>,
         token: Token,
     ) -> Result<(), Full> {
-        self.admit(peer)?.land(queue, message, data.map(ring_order), token)
+        self.admit(peer, Share::Fifth)?.land(queue, message, data.map(ring_order), token);
+        Ok(())
     }
 }

@@ -1,11 +1,11 @@
 //! Sends, reads and writes, from their posting to their end.
 //!
-//! Each has a registered buffer, whose number is its request id. A request that meets
-//! receiver-not-ready keeps it, and is posted again after a pause.
+//! A request takes a registered buffer from the pool when it is first needed, and keeps it. One
+//! that meets receiver-not-ready is posted again after a pause.
 #![allow(unsafe_code)]
 
+use core::hint::cold_path;
 use core::mem;
-use core::ptr::NonNull;
 use core::time::Duration;
 use std::sync::Arc;
 
@@ -19,21 +19,29 @@ use super::landing;
 use super::peers::{Peer, Peers, State};
 use super::queues::Queues;
 use super::setup::Shape;
-use super::span_of;
+use super::{span_of, start_of};
 use crate::efa::Status;
 use crate::efa::ring::{Span, Work};
 use crate::object::SendBuffers;
 
-pub(super) const FIRST_PAUSE: Duration = Duration::from_micros(50);
+const FIRST_PAUSE: Duration = Duration::from_micros(50);
 const LONGEST_PAUSE: Duration = Duration::from_millis(50);
 
 /// Protocol v4's write to nowhere. A stock peer asks for a handshake with it, and takes it quietly.
 const PROBE: [u8; 8] = [70, 4, 0, 0, 0, 0, 0, 0];
 
+/// The slot of a request that is free, or whose slot has closed.
+const NOBODY: PeerSlot = PeerSlot(u32::MAX);
+
 pub(super) struct Outbox {
     pub(super) buffers: SendBuffers,
-    requests: Box<[Request]>,
-    max_inline: usize,
+    /// By id.
+    requests: Vec<Request>,
+    /// The first free request, or no id if there is none so far.
+    first_free: u16,
+    /// How many are free or may yet be made.
+    available: u32,
+    sizes: Sizes,
     /// Requests that met receiver-not-ready, and are not with the card.
     refused: Vec<u16>,
     /// When `refused` next needs a look.
@@ -41,19 +49,67 @@ pub(super) struct Outbox {
     pub(super) retry_not_ready: bool,
 }
 
-struct Request {
-    owner: Owner,
-    /// The peer's when it was posted.
-    qkey: u32,
-    work: Work,
-    purpose: Purpose,
+/// The most bytes in a buffer, and in a send entry.
+#[derive(Clone, Copy)]
+struct Sizes {
+    buffer: usize,
+    inline: usize,
 }
 
-enum Owner {
-    Nobody,
-    Slot(PeerSlot),
-    /// Its slot has closed. The card may still need the handle.
-    Orphan(#[expect(dead_code, reason = "it is only kept alive")] Arc<Handle>),
+/// How many of the requests that others have left a peer may take, so that peers which have
+/// stalled cannot hold up the rest. The value is how many must stay free for each of its own.
+#[derive(Clone, Copy)]
+pub(super) enum Share {
+    Third = 2,
+    /// For zero-copy messages. They wait for the peer's user, so they leave room for its packets.
+    Fifth = 4,
+}
+
+struct Request {
+    /// As long as what was last copied in.
+    buffer: Span,
+    slot: PeerSlot,
+    /// The peer's when it was posted.
+    qkey: u32,
+    next_free: u16,
+    /// A free request's is `Packet`.
+    purpose: Purpose,
+    /// What it does, if it has a token. Otherwise it sends its buffer.
+    held: Work,
+    /// Once its slot has closed, the handle that the card may still need.
+    orphaned: Option<Arc<Handle>>,
+}
+
+impl Request {
+    /// Copies a header and a payload into the buffer, after its first `kept` bytes.
+    #[inline(always)]
+    fn stage(&mut self, kept: usize, header: View<'_>, payload: View<'_>, sizes: &Sizes) -> Span {
+        let len = kept + header.len() + payload.len();
+        assert!(len <= sizes.buffer, "the packet is too long");
+        self.buffer.len = len as u32;
+        // SAFETY: both parts fit the buffer, which the card does not have.
+        unsafe {
+            let start = start_of(self.buffer).add(kept);
+            ViewMut::from_raw(start, header.len()).copy_from(header);
+            ViewMut::from_raw(start.add(header.len()), payload.len()).copy_from(payload);
+        }
+        self.buffer
+    }
+
+    /// Gives `post` the work that sends its buffer. Each kind has a call of its own, so that none
+    /// has to be told from the others again.
+    #[inline(always)]
+    fn with_packet(&self, sizes: &Sizes, mut post: impl FnMut(Work)) {
+        let (packet, len) = (self.buffer, self.buffer.len as usize);
+        if len > sizes.inline {
+            post(Work::Send(packet));
+        } else if len <= Work::MAX_INLINE {
+            // SAFETY: every buffer is longer than this, and is initialised.
+            post(Work::Inline(len as u8, unsafe { start_of(packet).cast().read() }));
+        } else {
+            post(Work::Wide(packet));
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -77,11 +133,11 @@ impl Purpose {
 
 /// Leave to post one request to a peer.
 pub(super) struct Ticket<'a> {
-    outbox: &'a mut Outbox,
+    request: &'a mut Request,
+    sizes: &'a Sizes,
     queues: &'a mut Queues,
     peer: &'a mut Peer,
-    slot: PeerSlot,
-    id: u32,
+    id: u16,
 }
 
 impl Outbox {
@@ -90,40 +146,64 @@ impl Outbox {
         source: &'static dyn MemorySource,
         shape: Shape,
     ) -> Result<Self, Error> {
-        let work = Work::Send(Span::default());
-        let unused = |_| Request { owner: Owner::Nobody, qkey: 0, work, purpose: Purpose::Packet };
+        let sizes = Sizes { buffer: card.route.max_packet, inline: shape.inline as usize };
         Ok(Self {
-            buffers: SendBuffers::new(&card.domain, source, shape.sends, card.route.max_packet)?,
-            requests: (0..shape.sends).map(unused).collect(),
-            max_inline: shape.inline as usize,
+            buffers: SendBuffers::new(&card.domain, source, shape.sends, sizes.buffer)?,
+            requests: Vec::with_capacity(shape.sends as usize),
+            first_free: u16::MAX,
+            available: shape.sends,
+            sizes,
             refused: Vec::with_capacity(shape.sends as usize),
             due: Instant::NEVER,
             retry_not_ready: true,
         })
     }
 
-    /// Takes a free request. A peer gets at most a third of those that others have left, so that
-    /// peers which have stalled cannot hold up the rest.
+    /// Takes a free request.
     #[inline(always)]
     pub(super) fn admit<'a>(
         &'a mut self,
         queues: &'a mut Queues,
         peers: &'a mut Peers,
         slot: PeerSlot,
+        share: Share,
     ) -> Result<Ticket<'a>, Full> {
         let peer = peers.get(slot).ok_or(Full)?;
-        if peer.state != State::Ready || u32::from(peer.unfinished) * 2 >= self.buffers.available()
-        {
+        if peer.state != State::Ready || peer.unfinished * share as u32 >= self.available {
             return Err(Full);
         }
-        let id = self.buffers.acquire().ok_or(Full)?;
-        Ok(Ticket { outbox: self, queues, peer, slot, id })
+        while usize::from(self.first_free) >= self.requests.len() {
+            self.add_request()?;
+        }
+        let id = self.first_free;
+        let request = &mut self.requests[usize::from(id)];
+        self.first_free = request.next_free;
+        self.available -= 1;
+        peer.unfinished += 1;
+        request.slot = slot;
+        request.qkey = peer.to.qkey;
+        Ok(Ticket { request, sizes: &self.sizes, queues, peer, id })
     }
 
-    /// Copies `parts` into a request's buffer, from `offset` on.
-    #[inline(always)]
-    fn stage(&mut self, id: u32, offset: usize, parts: &[View<'_>]) -> Span {
-        span_of(self.buffers.stage(id, offset, parts))
+    #[cold]
+    #[inline(never)]
+    fn add_request(&mut self) -> Result<(), Full> {
+        let Some(index) = self.buffers.acquire() else {
+            self.available = 0;
+            return Err(Full);
+        };
+        let buffer = span_of(self.buffers.stage(index, &[]));
+        let next_free = mem::replace(&mut self.first_free, self.requests.len() as u16);
+        self.requests.push(Request {
+            buffer,
+            slot: NOBODY,
+            qkey: 0,
+            next_free,
+            purpose: Purpose::Packet,
+            held: Work::Send(buffer),
+            orphaned: None,
+        });
+        Ok(())
     }
 
     /// Ends a request that the card has completed. Returns a peer that is down because of it.
@@ -141,7 +221,7 @@ impl Outbox {
         }
         if let Some(peer) = self.finish(id, Ok(()), peers, sink) {
             peer.has_answered = true;
-            peer.pause = FIRST_PAUSE;
+            peer.pauses = 0;
         }
         None
     }
@@ -155,14 +235,19 @@ impl Outbox {
         sink: &mut impl Sink,
     ) -> Option<&'a mut Peer> {
         let request = &mut self.requests[usize::from(id)];
-        if let Some(token) = request.purpose.token() {
+        request.next_free = mem::replace(&mut self.first_free, id);
+        self.available += 1;
+        let slot = mem::replace(&mut request.slot, NOBODY);
+        if request.purpose != Purpose::Packet
+            && let Some(token) = mem::replace(&mut request.purpose, Purpose::Packet).token()
+        {
             sink.done(token, result);
         }
-        self.buffers.release(id.into());
-        let Owner::Slot(slot) = mem::replace(&mut request.owner, Owner::Nobody) else {
+        let Some(peer) = peers.get(slot) else {
+            cold_path();
+            assert!(request.orphaned.take().is_some(), "the card ended a request twice");
             return None;
         };
-        let peer = peers.get(slot)?;
         peer.unfinished -= 1;
         Some(peer)
     }
@@ -177,9 +262,8 @@ impl Outbox {
         now: Instant,
         sink: &mut impl Sink,
     ) -> Option<(PeerSlot, Error)> {
-        let Request { ref owner, qkey, work, purpose } = self.requests[usize::from(id)];
-        let slot = if let Owner::Slot(slot) = *owner { Some(slot) } else { None };
-        let Some((slot, peer)) = slot.and_then(|slot| Some((slot, peers.get(slot)?))) else {
+        let Request { slot, qkey, held, purpose, .. } = self.requests[usize::from(id)];
+        let Some(peer) = peers.get(slot) else {
             self.finish(id, Err(status.error(true)), peers, sink);
             return None;
         };
@@ -193,10 +277,12 @@ impl Outbox {
             }
         }
         let error = status.error(peer.has_answered);
-        let is_harmless = match work {
+        let is_harmless = match purpose.token().map(|_| held) {
             // It was meant for another incarnation.
             _ if qkey != peer.to.qkey => true,
-            Work::Read { .. } | Work::Write { .. } | Work::Message(..) => status.spares_peer(),
+            Some(Work::Read { .. } | Work::Write { .. } | Work::Message(..)) => {
+                status.spares_peer()
+            }
             _ => is_refusal && purpose == Purpose::Probe,
         };
         let is_news = !is_harmless && mem::replace(&mut peer.state, State::Failed) != State::Failed;
@@ -207,9 +293,10 @@ impl Outbox {
     fn hold_back(&mut self, id: u16, peer: &mut Peer, now: Instant) {
         if peer.state == State::Ready {
             // Senders that were refused together should not come back together.
-            let jitter = peer.pause * (now.as_nanos() % 61) as u32 / 128;
-            peer.state = State::Paused(now + peer.pause + jitter);
-            peer.pause = (peer.pause * 2).min(LONGEST_PAUSE);
+            let pause = (FIRST_PAUSE * (1 << peer.pauses)).min(LONGEST_PAUSE);
+            let jitter = pause * (now.as_nanos() % 61) as u32 / 128;
+            peer.state = State::Paused(now + pause + jitter);
+            peer.pauses += u8::from(pause < LONGEST_PAUSE);
         }
         self.refused.push(id);
         self.due = Instant::ZERO;
@@ -228,11 +315,8 @@ impl Outbox {
         self.due = Instant::NEVER;
         let mut refused = mem::take(&mut self.refused);
         refused.retain(|&id| {
-            let peer = match self.requests[usize::from(id)].owner {
-                Owner::Slot(slot) => peers.get(slot).filter(|peer| peer.state != State::Failed),
-                _ => None,
-            };
-            let Some(peer) = peer else {
+            let slot = self.requests[usize::from(id)].slot;
+            let Some(peer) = peers.get(slot).filter(|peer| peer.state != State::Failed) else {
                 self.finish(id, Err(Error::Cancelled), peers, sink);
                 return false;
             };
@@ -249,10 +333,16 @@ impl Outbox {
                 }
                 _ => peer.state = State::Ready,
             }
-            let Request { qkey, work, .. } = self.requests[usize::from(id)];
-            let to = peer.destination(&work, qkey);
-            // SAFETY: the request still has its place, its memory and its peer's handle.
-            unsafe { queues.post(id, &peer.handle, to, work) };
+            let request = &self.requests[usize::from(id)];
+            let mut post = |work| {
+                let to = peer.destination(&work, request.qkey);
+                // SAFETY: the request still has its place, its memory and its peer's handle.
+                unsafe { queues.post(id, &peer.handle, to, work, true) }
+            };
+            match request.purpose.token() {
+                Some(_) => post(request.held),
+                None => request.with_packet(&self.sizes, post),
+            }
             false
         });
         self.refused = refused;
@@ -262,16 +352,15 @@ impl Outbox {
     /// Lets go of a refused packet's payload, if it was recalled, by copying it. Answers `false`
     /// for a recalled write or zero-copy message, which is given up.
     fn return_recalled(&mut self, id: u16, sink: &mut impl Sink) -> bool {
-        let Request { work, purpose, .. } = self.requests[usize::from(id)];
-        let (Purpose::Recalled(token), Work::Gather(header, payload)) = (purpose, work) else {
-            return !matches!(purpose, Purpose::Recalled(_));
-        };
-        let start = NonNull::new(core::ptr::with_exposed_provenance_mut(payload.address as usize));
-        // SAFETY: the payload is lent until its token is reported.
-        let payload = start.map(|start| unsafe { View::from_raw(start, payload.len as usize) });
-        let whole = self.stage(id.into(), header.len as usize, payload.as_slice());
         let request = &mut self.requests[usize::from(id)];
-        request.work = Work::Send(whole);
+        let (Purpose::Recalled(token), Work::Gather(header, payload)) =
+            (request.purpose, request.held)
+        else {
+            return !matches!(request.purpose, Purpose::Recalled(_));
+        };
+        // SAFETY: the payload is lent until its token is reported.
+        let payload = unsafe { View::from_raw(start_of(payload), payload.len as usize) };
+        request.stage(header.len as usize, View::EMPTY, payload, &self.sizes);
         request.purpose = Purpose::Packet;
         sink.done(token, Ok(()));
         true
@@ -291,7 +380,7 @@ impl Outbox {
     /// Ends every request, in a process whose memory the card does not reach.
     pub(super) fn abandon(&mut self, cause: Error, peers: &mut Peers, sink: &mut impl Sink) {
         for id in 0..self.requests.len() {
-            if !matches!(self.requests[id].owner, Owner::Nobody) {
+            if self.requests[id].slot != NOBODY || self.requests[id].orphaned.is_some() {
                 self.finish(id as u16, Err(cause), peers, sink);
             }
         }
@@ -299,9 +388,10 @@ impl Outbox {
 
     /// Parts a slot from its requests, which end by themselves.
     pub(super) fn orphan(&mut self, slot: PeerSlot, peer: Peer) {
-        let is_its = |request: &&mut Request| matches!(request.owner, Owner::Slot(s) if s == slot);
-        for request in self.requests.iter_mut().filter(is_its).take(peer.unfinished.into()) {
-            request.owner = Owner::Orphan(peer.handle.clone());
+        let its = self.requests.iter_mut().filter(|request| request.slot == slot);
+        for request in its.take(peer.unfinished as usize) {
+            request.slot = NOBODY;
+            request.orphaned = Some(peer.handle.clone());
             self.due = Instant::ZERO;
         }
     }
@@ -310,53 +400,29 @@ impl Outbox {
 impl Ticket<'_> {
     /// Sends a copy of a packet.
     #[inline(always)]
-    pub(super) fn send(self, header: &[u8], payload: View<'_>) {
-        self.copy(header.into(), payload, Purpose::Packet);
+    pub(super) fn send(self, header: &[u8], payload: View<'_>, more: bool) {
+        let Self { request, sizes, queues, peer, id } = self;
+        request.stage(0, header.into(), payload, sizes);
+        request.with_packet(
+            sizes,
+            #[inline(always)]
+            // SAFETY: as in `hold`, and the buffer is the request's own.
+            |work| unsafe { queues.post(id, &peer.handle, peer.to, work, more) },
+        );
     }
 
-    /// Sends a copy of a message to the peer's second queue pair. Such messages wait there for
-    /// the user, so they leave half of the peer's share to its packets.
-    pub(super) fn land(
-        self,
-        to: LandingQueue,
-        message: View<'_>,
-        data: Option<u32>,
-        token: Token,
-    ) -> Result<(), Full> {
-        if u32::from(self.peer.unfinished) * 4 > self.outbox.buffers.available() {
-            self.outbox.buffers.release(self.id);
-            return Err(Full);
-        }
+    /// Sends a copy of a message to the peer's second queue pair.
+    pub(super) fn land(self, to: LandingQueue, message: View<'_>, data: Option<u32>, token: Token) {
         self.peer.landing = landing::destination(to, self.peer.to);
-        let message = self.outbox.stage(self.id, 0, &[message]);
+        let message = self.request.stage(0, View::EMPTY, message, self.sizes);
         // SAFETY: the buffer is the request's own.
-        unsafe { self.post(Work::Message(message, data), Purpose::Held(token)) };
-        Ok(())
+        unsafe { self.hold(Work::Message(message, data), token, true) };
     }
 
     /// Sends a packet that the peer's card must answer, and the peer ignores.
     pub(super) fn probe(self) {
-        self.copy(PROBE[..].into(), View::EMPTY, Purpose::Probe);
-    }
-
-    #[inline(always)]
-    fn copy(self, header: View<'_>, payload: View<'_>, purpose: Purpose) {
-        let len = header.len() + payload.len();
-        if len > self.outbox.max_inline {
-            let packet = self.outbox.stage(self.id, 0, &[header, payload]);
-            // SAFETY: the buffer is the request's own.
-            unsafe { self.post(Work::Send(packet), purpose) }
-        } else if len <= Work::MAX_INLINE {
-            let mut bytes = [0; Work::MAX_INLINE];
-            let copied = header.copy_to(&mut bytes);
-            ViewMut::from(&mut bytes[..]).skip(copied).copy_from(payload);
-            // SAFETY: the work has no memory.
-            unsafe { self.post(Work::Inline(len as u8, bytes), purpose) }
-        } else {
-            let packet = self.outbox.stage(self.id, 0, &[header, payload]);
-            // SAFETY: the buffer is the request's own, and only wide entries hold this much.
-            unsafe { self.post(Work::Wide(packet), purpose) }
-        }
+        self.request.purpose = Purpose::Probe;
+        self.send(&PROBE, View::EMPTY, false);
     }
 
     /// Sends a copy of the header, and the payload from where it is.
@@ -364,30 +430,21 @@ impl Ticket<'_> {
     /// # Safety
     /// The payload stays readable and registered until `token` is reported.
     pub(super) unsafe fn lend(self, header: &[u8], payload: Span, token: Token) {
-        let header = self.outbox.stage(self.id, 0, &[header.into()]);
+        let header = self.request.stage(0, header.into(), View::EMPTY, self.sizes);
         // SAFETY: the caller's promise.
-        unsafe { self.hold(Work::Gather(header, payload), token) }
+        unsafe { self.hold(Work::Gather(header, payload), token, true) }
     }
 
-    /// Posts work on the engine's memory.
+    /// Posts work that ends by reporting `token`.
     ///
     /// # Safety
-    /// That memory stays valid and registered until `token` is reported.
-    pub(super) unsafe fn hold(self, work: Work, token: Token) {
-        // SAFETY: the caller's promise.
-        unsafe { self.post(work, Purpose::Held(token)) }
-    }
-
-    /// # Safety
-    /// The work's local memory lasts until the request is finished.
-    #[inline(always)]
-    unsafe fn post(self, work: Work, purpose: Purpose) {
-        let request = &mut self.outbox.requests[self.id as usize];
-        *request =
-            Request { owner: Owner::Slot(self.slot), qkey: self.peer.to.qkey, work, purpose };
-        self.peer.unfinished += 1;
+    /// Its memory stays valid and registered until then.
+    #[inline]
+    pub(super) unsafe fn hold(self, work: Work, token: Token, more: bool) {
+        self.request.held = work;
+        self.request.purpose = Purpose::Held(token);
         let to = self.peer.destination(&work, self.peer.to.qkey);
         // SAFETY: there are as many ids as the depth, and the peer or its orphans keep the handle.
-        unsafe { self.queues.post(self.id as u16, &self.peer.handle, to, work) }
+        unsafe { self.queues.post(self.id, &self.peer.handle, to, work, more) }
     }
 }

@@ -3,12 +3,11 @@
 use std::collections::hash_map::{Entry, HashMap};
 use std::hash::{BuildHasherDefault, Hasher};
 use std::sync::Arc;
-use std::time::Duration;
 
 use cambric_hal::{Error, Instant, PeerSlot};
 
 use super::card::{Gid, Handle};
-use crate::efa::ring::{Destination, Origin, Work};
+use crate::efa::ring::{Completion, Destination, Origin, Work, sender};
 
 pub(super) struct Peer {
     pub(super) handle: Arc<Handle>,
@@ -16,17 +15,17 @@ pub(super) struct Peer {
     /// Where the last zero-copy message went.
     pub(super) landing: Destination,
     /// Its requests that are with the card or wait to be sent again.
-    pub(super) unfinished: u16,
+    pub(super) unfinished: u32,
     /// Whether a request of ours ever reached it.
     pub(super) has_answered: bool,
-    /// How long it is left alone after its next receiver-not-ready.
-    pub(super) pause: Duration,
+    /// How often it has been paused since a request last reached it.
+    pub(super) pauses: u8,
     pub(super) state: State,
 }
 
 impl Peer {
     /// Where work goes that was posted under this Q_Key.
-    #[inline(always)]
+    #[inline]
     pub(super) fn destination(&self, work: &Work, qkey: u32) -> Destination {
         if let Work::Message(..) = work { self.landing } else { Destination { qkey, ..self.to } }
     }
@@ -48,19 +47,18 @@ pub(super) struct Peers {
     trusts_gids: bool,
     by_sender: HashMap<u32, PeerSlot, BuildHasherDefault<Multiply>>,
     /// The last answer from `by_sender`. Packets come in runs.
-    recent: Option<(u32, PeerSlot)>,
+    recent: (u64, PeerSlot),
     /// The handles in use here, each with its number of slots.
     handles: HashMap<Gid, (u16, u32)>,
 }
 
-fn sender(handle: u16, qpn: u16) -> u32 {
-    u32::from(handle) << 16 | u32::from(qpn)
-}
+/// Matches no sender, which has 32 bits.
+const NO_RECENT: (u64, PeerSlot) = (u64::MAX, PeerSlot(0));
 
 impl Peers {
     pub(super) fn new(max_peers: u32, trusts_gids: bool) -> Self {
         let (slots, by_sender, handles) = Default::default();
-        Self { slots, max_peers, trusts_gids, by_sender, recent: None, handles }
+        Self { slots, max_peers, trusts_gids, by_sender, recent: NO_RECENT, handles }
     }
 
     #[inline]
@@ -95,7 +93,7 @@ impl Peers {
 
     pub(super) fn remove(&mut self, slot: PeerSlot) -> Option<Peer> {
         let peer = self.slots.get_mut(slot.0 as usize)?.take()?;
-        self.recent = None;
+        self.recent = NO_RECENT;
         self.by_sender.remove(&sender(peer.to.handle, peer.to.qpn));
         match self.handles.get_mut(&peer.handle.gid) {
             Some((_, slots @ 2..)) => *slots -= 1,
@@ -104,30 +102,25 @@ impl Peers {
         Some(peer)
     }
 
-    /// The slot of a sender. Its handle may have been made only after the packet arrived.
-    #[inline(always)]
-    pub(super) fn find(&mut self, origin: Origin, qpn: u16) -> Option<PeerSlot> {
-        let handle = match origin {
-            Origin::Handle(handle) => handle,
-            Origin::Gid(gid) => self.handle_of(u128::from_ne_bytes(gid))?,
-        };
-        let key = sender(handle, qpn);
+    /// The slot of the sender of what a receive brought.
+    #[inline]
+    pub(super) fn find(&mut self, done: &Completion) -> Option<PeerSlot> {
         match self.recent {
-            Some((recent, slot)) if recent == key => Some(slot),
-            _ => self.look_up(key),
+            (recent, slot) if recent == done.sender().into() => Some(slot),
+            _ => self.look_up(&{ *done }),
         }
     }
 
-    /// The GID comes as a number, so that no packet's origin has to be kept in memory.
-    #[cold]
+    /// The sender's handle may have been made only after the packet arrived.
     #[inline(never)]
-    fn handle_of(&self, gid: u128) -> Option<u16> {
-        self.handles.get(&gid.to_ne_bytes()).filter(|_| self.trusts_gids).map(|used| used.0)
-    }
-
-    #[inline(never)]
-    fn look_up(&mut self, key: u32) -> Option<PeerSlot> {
-        self.by_sender.get(&key).copied().inspect(|&slot| self.recent = Some((key, slot)))
+    fn look_up(&mut self, done: &Completion) -> Option<PeerSlot> {
+        let arrival = done.arrival();
+        let handle = match arrival.origin {
+            Origin::Handle(handle) => handle,
+            Origin::Gid(gid) => self.handles.get(&gid).filter(|_| self.trusts_gids)?.0,
+        };
+        let key = sender(handle, arrival.qpn);
+        self.by_sender.get(&key).copied().inspect(|&slot| self.recent = (key.into(), slot))
     }
 }
 

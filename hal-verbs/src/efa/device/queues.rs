@@ -9,17 +9,69 @@ use super::EfaConfig;
 use super::calls::Calls;
 use super::card::{Card, Handle};
 use super::setup::{Objects, Rings, Shape};
-use crate::efa::ring::{Completion, Destination, Span, Work};
+use crate::efa::ring::{Completion, Destination, Receive, Span, Work};
 use crate::object::CompletionChannel;
 
-pub(super) struct Queues {
-    driver: Driver,
-    objects: Objects,
+/// A buffer for a packet, in the forms that the rings and verbs calls take.
+#[derive(Clone, Copy)]
+pub(super) struct Mailbox {
+    pub(super) entry: Receive,
+    pub(super) span: Span,
 }
 
-enum Driver {
+/// What a poll does with the queues.
+pub(super) trait Driver {
+    fn pop(&mut self) -> Option<Completion>;
+
+    fn is_empty(&mut self) -> bool;
+
+    /// # Safety
+    /// Fewer receives are unfinished than the depth. The buffer is the card's until its completion
+    /// or until the queues are dropped.
+    unsafe fn post_receive(&mut self, id: u16, buffer: &Mailbox);
+
+    fn flush_sends(&mut self);
+
+    /// Gives the card the completion entries that were taken and then the receives that were posted.
+    fn replenish(&mut self);
+}
+
+impl Driver for Rings {
+    #[inline]
+    fn pop(&mut self) -> Option<Completion> {
+        self.completions.pop()
+    }
+
+    fn is_empty(&mut self) -> bool {
+        self.completions.is_empty()
+    }
+
+    #[inline]
+    unsafe fn post_receive(&mut self, _: u16, buffer: &Mailbox) {
+        // SAFETY: the caller's promise.
+        unsafe { self.receives.post(buffer.entry) }
+    }
+
+    #[inline]
+    fn flush_sends(&mut self) {
+        self.sends.flush();
+    }
+
+    #[inline]
+    fn replenish(&mut self) {
+        self.completions.flush();
+        self.receives.flush();
+    }
+}
+
+pub(super) enum AnyDriver {
     Rings(Rings),
     Calls(Calls),
+}
+
+pub(super) struct Queues {
+    pub(super) driver: AnyDriver,
+    objects: Objects,
 }
 
 impl Queues {
@@ -32,8 +84,8 @@ impl Queues {
                 log::info!("EFA makes verbs calls: {why}");
             }
             match rings {
-                Some(Ok(rings)) => Driver::Rings(rings),
-                _ => Driver::Calls(Calls::new(card, &objects)?),
+                Some(Ok(rings)) => AnyDriver::Rings(rings),
+                _ => AnyDriver::Calls(Calls::new(card, &objects)?),
             }
         };
         Ok(Self { driver, objects })
@@ -53,7 +105,7 @@ impl Queues {
 
     #[inline]
     pub(super) fn has_rings(&self) -> bool {
-        matches!(self.driver, Driver::Rings(_))
+        matches!(self.driver, AnyDriver::Rings(_))
     }
 
     pub(super) fn descriptor(&self) -> Option<RawFd> {
@@ -64,26 +116,19 @@ impl Queues {
     /// Fewer sends are unfinished than the depth. The handle, which is that of `to`, and the
     /// work's local memory last until its completion or until `self` is dropped.
     #[inline(always)]
-    pub(super) unsafe fn post(&mut self, id: u16, handle: &Handle, to: Destination, work: Work) {
+    pub(super) unsafe fn post(
+        &mut self,
+        id: u16,
+        handle: &Handle,
+        to: Destination,
+        work: Work,
+        more: bool,
+    ) {
         // SAFETY: the caller's promise.
         unsafe {
             match &mut self.driver {
-                Driver::Rings(rings) => rings.sends.post(id, to, &work),
-                Driver::Calls(calls) => calls.post(id, handle.object.raw(), to, &{ work }),
-            }
-        }
-    }
-
-    /// # Safety
-    /// Fewer receives are unfinished than the depth. The buffer is the card's until its completion
-    /// or until `self` is dropped.
-    #[inline]
-    pub(super) unsafe fn post_receive(&mut self, id: u16, buffer: Span) {
-        // SAFETY: the caller's promise.
-        unsafe {
-            match &mut self.driver {
-                Driver::Rings(rings) => rings.receives.post(id, buffer),
-                Driver::Calls(calls) => calls.post_receive(id, buffer),
+                AnyDriver::Rings(rings) => rings.sends.post(id, to, &work, more),
+                AnyDriver::Calls(calls) => calls.post(id, handle.object.raw(), to, &{ work }, more),
             }
         }
     }
@@ -91,17 +136,17 @@ impl Queues {
     /// Posts a receive to the second queue pair, at once.
     ///
     /// # Safety
-    /// As for [`post_receive`](Self::post_receive).
+    /// As for [`Driver::post_receive`].
     pub(super) unsafe fn post_landing(&mut self, id: u16, buffer: Span) -> Result<(), Error> {
         match (&mut self.driver, &self.objects.landing) {
-            (Driver::Rings(Rings { landing: Some(ring), .. }), _) => {
+            (AnyDriver::Rings(Rings { landing: Some(ring), .. }), _) => {
                 // SAFETY: the caller's promise.
-                unsafe { ring.post(id, buffer) };
+                unsafe { ring.post(Receive::new(id, buffer)) };
                 ring.flush();
                 Ok(())
             }
             // SAFETY: the caller's promise.
-            (Driver::Calls(calls), Some(pair)) => unsafe { calls.post_to(pair, id, buffer) },
+            (AnyDriver::Calls(calls), Some(pair)) => unsafe { calls.post_to(pair, id, buffer) },
             _ => Err(Error::Invalid("the EFA endpoint was opened without zero-copy receive")),
         }
     }
@@ -109,41 +154,16 @@ impl Queues {
     #[inline]
     pub(super) fn flush_sends(&mut self) {
         match &mut self.driver {
-            Driver::Rings(rings) => rings.sends.flush(),
-            Driver::Calls(calls) => calls.flush_sends(),
+            AnyDriver::Rings(rings) => rings.sends.flush(),
+            AnyDriver::Calls(calls) => calls.flush_sends(),
         }
     }
 
-    /// Gives the card the completion entries that were taken and then the receives that were posted.
-    #[inline]
-    pub(super) fn replenish(&mut self) {
+    /// The driver, for work that can spare an indirect call.
+    pub(super) fn any(&mut self) -> &mut dyn Driver {
         match &mut self.driver {
-            Driver::Rings(rings) => {
-                rings.completions.flush();
-                rings.receives.flush();
-            }
-            Driver::Calls(calls) => calls.flush_receives(),
-        }
-    }
-
-    /// The next completion of the rings, if it drives them.
-    #[inline(always)]
-    pub(super) fn pop_from_ring(&mut self) -> Option<Completion> {
-        let Driver::Rings(rings) = &mut self.driver else { return None };
-        rings.completions.pop()
-    }
-
-    /// The next completion by verbs calls, if it makes them.
-    pub(super) fn pop_by_call(&mut self) -> Option<Completion> {
-        let Driver::Calls(calls) = &mut self.driver else { return None };
-        calls.pop()
-    }
-
-    #[inline]
-    pub(super) fn is_empty(&mut self) -> bool {
-        match &mut self.driver {
-            Driver::Rings(rings) => rings.completions.is_empty(),
-            Driver::Calls(calls) => calls.is_empty(),
+            AnyDriver::Rings(rings) => rings,
+            AnyDriver::Calls(calls) => calls,
         }
     }
 
@@ -152,7 +172,7 @@ impl Queues {
         let Some(channel) = &self.objects.channel else { return false };
         // One arming gives at most one event.
         let was_interrupted = channel.drain();
-        let Driver::Rings(rings) = &mut self.driver else {
+        let AnyDriver::Rings(rings) = &mut self.driver else {
             return self.objects.queue.arm().is_ok();
         };
         if was_interrupted {

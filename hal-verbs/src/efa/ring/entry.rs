@@ -1,8 +1,9 @@
 //! What goes into the rings and what comes out, as little-endian 64-bit words.
 
-use core::hint::cold_path;
-
 use crate::efa::Status;
+
+/// The bit of a send entry's or a completion's first word that flips on each lap.
+pub(super) const PHASE: u64 = 1 << 24;
 
 /// A range of registered memory, here or at a peer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -28,12 +29,19 @@ impl Span {
     fn local_words(self) -> [u64; 2] {
         Self { key: self.key & Self::LOCAL_KEY, ..self }.remote_words()
     }
+}
 
-    /// A whole receive entry: it is both the first and the last of its request.
-    #[inline]
-    pub(super) fn receive_words(self, id: u16) -> [u64; 2] {
-        let marked_key = u64::from(self.key & Self::LOCAL_KEY | 0b11 << 30);
-        [self.address, marked_key << 32 | u64::from(self.len.min(0xffff)) << 16 | u64::from(id)]
+/// A receive, as its ring takes it. A buffer that is posted again and again needs only one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Receive(pub(super) [u64; 2]);
+
+impl Receive {
+    /// Takes a packet into the first 65,535 bytes of `buffer`.
+    pub fn new(id: u16, buffer: Span) -> Self {
+        const FIRST_AND_LAST: u32 = 0b11 << 30;
+        let marked_key = u64::from(buffer.key & Span::LOCAL_KEY | FIRST_AND_LAST);
+        let len = u64::from(buffer.len.min(0xffff));
+        Self([buffer.address, marked_key << 32 | len << 16 | u64::from(id)])
     }
 }
 
@@ -88,7 +96,7 @@ impl Work {
 
     /// The first 64 bytes of its entry, without the bytes of a [`Wide`](Self::Wide).
     #[inline(always)]
-    pub(super) fn words(&self, id: u16, to: Destination, phase: bool) -> [u64; 8] {
+    pub(super) fn words(&self, id: u16, to: Destination, phase: u64) -> [u64; 8] {
         const READ: u64 = 1;
         const WRITE: u64 = 2;
         const IMMEDIATE: u64 = 1 << 4;
@@ -116,8 +124,8 @@ impl Work {
                 (kind, 1u64, immediate.unwrap_or(0), [remote.remote_words(), local.local_words()])
             }
         };
-        let control = (FIRST_LAST_AND_SIGNALLED | u64::from(phase)) << 8 | IS_ENTRY | kind;
-        let head = count << 48 | u64::from(to.qpn) << 32 | control << 16 | u64::from(id);
+        let control = FIRST_LAST_AND_SIGNALLED << 8 | IS_ENTRY | kind;
+        let head = count << 48 | u64::from(to.qpn) << 32 | control << 16 | phase | u64::from(id);
         [head, u64::from(to.handle) << 32 | u64::from(immediate), to.qkey.into(), 0, a, b, c, d]
     }
 }
@@ -152,54 +160,87 @@ pub struct Arrival {
     pub is_unsolicited: bool,
 }
 
-/// The end of one request.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Completion {
-    /// The id that it was posted with.
-    pub id: u16,
-    /// How it ended.
-    pub status: Status,
-    /// What arrived, if it was a receive. It means something only if the status is good.
-    pub arrival: Option<Arrival>,
-}
+/// The end of one request. Each field is decoded only when it is asked for.
+#[derive(Clone, Copy, Debug)]
+pub struct Completion(pub(super) [u64; 4]);
 
 impl Completion {
+    const STATUS: u64 = 0xff << 16;
+    const IS_RECEIVE: u64 = 2 << 25;
+    const HAS_IMMEDIATE: u64 = 1 << 27;
+    const IS_WRITE: u64 = 2 << 28;
+    const IS_UNSOLICITED: u64 = 1 << 31;
+
+    /// The entry that the card writes for a send, or with an arrival for a receive.
+    pub fn new(id: u16, status: Status, arrival: Option<Arrival>) -> Self {
+        let head = u64::from(status.0) << 16 | u64::from(id);
+        let Some(Arrival { origin, qpn, len, immediate, is_unsolicited }) = arrival else {
+            return Self([head, 0, 0, 0]);
+        };
+        let (handle, tail) = match origin {
+            Origin::Handle(handle) => (handle, u128::from(len >> 16)),
+            Origin::Gid(gid) => (Origin::NO_HANDLE, u128::from_le_bytes(gid)),
+        };
+        let flags = (Self::HAS_IMMEDIATE * u64::from(immediate.is_some()))
+            | (Self::IS_WRITE * u64::from(len > 0xffff))
+            | (Self::IS_UNSOLICITED * u64::from(is_unsolicited));
+        let head = u64::from(len) << 48 | flags | Self::IS_RECEIVE | head;
+        let sender = u64::from(immediate.unwrap_or(0)) << 32 | u64::from(sender(handle, qpn));
+        Self([head, sender, tail as u64, (tail >> 64) as u64])
+    }
+
+    /// The id that it was posted with.
     #[inline]
-    pub(super) fn phase(head: u64) -> bool {
-        head >> 24 & 1 == 1
+    pub fn id(&self) -> u16 {
+        self.0[0] as u16
     }
 
-    /// Decodes an entry, fetching only those of its further words that matter.
-    #[inline(always)]
-    pub(super) fn decode(head: u64, word: impl Fn(usize) -> u64) -> Self {
-        const IS_RECEIVE: u64 = 2 << 25;
-        const HAS_IMMEDIATE: u64 = 1 << 27;
-        const IS_WRITE: u64 = 2 << 28;
-        const IS_UNSOLICITED: u64 = 1 << 31;
-
-        let arrival = (head & IS_RECEIVE != 0).then(|| {
-            let sender = word(1);
-            let mut arrival = Arrival {
-                origin: Origin::Handle(sender as u16),
-                qpn: (sender >> 16) as u16,
-                len: (head >> 48) as u32,
-                immediate: None,
-                is_unsolicited: false,
-            };
-            if sender as u16 == Origin::NO_HANDLE {
-                cold_path();
-                let gid = u128::from(word(3)) << 64 | u128::from(word(2));
-                arrival.origin = Origin::Gid(gid.to_le_bytes());
-            }
-            if head & (HAS_IMMEDIATE | IS_WRITE | IS_UNSOLICITED) != 0 {
-                cold_path();
-                arrival.immediate = (head & HAS_IMMEDIATE != 0).then_some((sender >> 32) as u32);
-                arrival.len |= if head & IS_WRITE != 0 { (word(2) as u32) << 16 } else { 0 };
-                arrival.is_unsolicited = head & IS_UNSOLICITED != 0;
-            }
-            arrival
-        });
-        Self { id: head as u16, status: Status((head >> 16) as u8), arrival }
+    /// How it ended.
+    #[inline]
+    pub fn status(&self) -> Status {
+        Status((self.0[0] >> 16) as u8)
     }
+
+    /// Whether it is of a receive or an immediate, rather than of a send, a read or a write.
+    #[inline]
+    pub fn is_receive(&self) -> bool {
+        self.0[0] & Self::IS_RECEIVE != 0
+    }
+
+    /// For a receive that ended well and has no immediate, the bytes in its buffer.
+    #[inline]
+    pub fn packet_len(&self) -> Option<u32> {
+        const OTHER: u64 = Completion::HAS_IMMEDIATE | Completion::IS_UNSOLICITED;
+        (self.0[0] & (Self::STATUS | OTHER) == 0).then_some((self.0[0] >> 48) as u32)
+    }
+
+    /// For a receive, its sender's handle and queue pair as one number: see [`sender`].
+    #[inline]
+    pub fn sender(&self) -> u32 {
+        self.0[1] as u32
+    }
+
+    /// For a receive, all that arrived. It means something only if the status is good.
+    pub fn arrival(&self) -> Arrival {
+        let [head, sender, low, high] = self.0;
+        let origin = match sender as u16 {
+            Origin::NO_HANDLE => {
+                Origin::Gid((u128::from(high) << 64 | u128::from(low)).to_le_bytes())
+            }
+            handle => Origin::Handle(handle),
+        };
+        let upper_len = if head & Self::IS_WRITE != 0 { (low as u32) << 16 } else { 0 };
+        Arrival {
+            origin,
+            qpn: (sender >> 16) as u16,
+            len: upper_len | (head >> 48) as u32,
+            immediate: (head & Self::HAS_IMMEDIATE != 0).then_some((sender >> 32) as u32),
+            is_unsolicited: head & Self::IS_UNSOLICITED != 0,
+        }
+    }
+}
+
+/// What [`Completion::sender`] answers for a queue pair on the card that `handle` leads to.
+pub fn sender(handle: u16, qpn: u16) -> u32 {
+    u32::from(qpn) << 16 | u32::from(handle)
 }

@@ -6,7 +6,7 @@
 macro_rules! fences {
     ($($(#[$note:meta])* $name:ident: $x86:literal, $arm:literal;)*) => {$(
         $(#[$note])*
-        #[inline(always)]
+        #[inline]
         pub(super) fn $name() {
             core::cfg_select! {
                 target_arch = "x86_64" => {

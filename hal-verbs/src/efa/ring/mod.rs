@@ -10,14 +10,15 @@ mod fence;
 #[cfg(test)]
 mod tests;
 
-use core::array;
+use core::hint::cold_path;
 use core::ptr::{self, NonNull};
 
 use cambric_hal::Error;
 use volatile::VolatilePtr;
 use zerocopy::IntoBytes;
 
-pub use entry::{Arrival, Completion, Destination, Origin, Span, Work};
+use entry::PHASE;
+pub use entry::{Arrival, Completion, Destination, Origin, Receive, Span, Work, sender};
 
 /// Where a ring is, and its shape.
 #[derive(Clone, Copy, Debug)]
@@ -32,100 +33,101 @@ pub struct Geometry {
     pub doorbell: *mut u32,
 }
 
-/// A position in entries of `WORDS` words. Its layout is the same for all, so code is shared.
+/// A position in a ring. The caller of each method knows how many words an entry has.
 #[derive(Debug)]
-#[repr(C)]
-struct Ring<const WORDS: usize> {
-    start: NonNull<[u64; WORDS]>,
-    entries: u32,
-    doorbell: Option<NonNull<u32>>,
-    position: u32,
+struct Ring {
+    start: NonNull<u64>,
+    next: NonNull<u64>,
+    end: NonNull<u64>,
+    /// [`PHASE`] on odd laps, and otherwise 0.
+    phase: u64,
+    /// How many entries lie behind, as doorbells count them.
+    position: u16,
 }
 
 // SAFETY: a ring is its memory's only user on this side, and is tied to no thread.
-unsafe impl<const WORDS: usize> Send for Ring<WORDS> {}
+unsafe impl Send for Ring {}
 
-impl<const WORDS: usize> Ring<WORDS> {
+impl Ring {
     /// # Safety
     /// As for [`SendRing::new`].
-    unsafe fn new(geometry: Geometry, needs_doorbell: bool) -> Result<Self, Error> {
-        let Geometry { start, entry_size, entries, doorbell } = geometry;
-        let start = NonNull::new(start.cast::<[u64; WORDS]>()).filter(|start| start.is_aligned());
-        let doorbell = NonNull::new(doorbell);
-        match start {
-            _ if entry_size as usize != WORDS * 8 => Err(Error::Unsupported("this EFA entry size")),
+    unsafe fn new(geometry: Geometry, words: usize) -> Result<Self, Error> {
+        let Geometry { start, entry_size, entries, .. } = geometry;
+        match NonNull::new(start.cast::<u64>()).filter(|start| start.is_aligned()) {
+            _ if entry_size as usize != words * 8 => Err(Error::Unsupported("this EFA entry size")),
             // Doorbells count in 16 bits.
             _ if !entries.is_power_of_two() || entries > 1 << 15 => {
                 Err(Error::Unsupported("this number of entries in an EFA ring"))
             }
-            _ if needs_doorbell && doorbell.is_none() => {
-                Err(Error::Invalid("the EFA ring has no doorbell"))
+            Some(start) => {
+                // SAFETY: the caller promises that the ring is this long.
+                let end = unsafe { start.add(entries as usize * words) };
+                Ok(Self { start, next: start, end, phase: 0, position: 0 })
             }
-            Some(start) => Ok(Self { start, entries, doorbell, position: 0 }),
             None => Err(Error::Invalid("the EFA ring's address is null or not aligned")),
         }
     }
 
-    /// The words of the entry at the position. Its place is worked out once, since every fence
-    /// would have that done again.
-    #[inline(always)]
-    fn entry(&self) -> [VolatilePtr<'static, u64>; WORDS] {
-        let entry = (self.position & (self.entries - 1)) as usize;
-        // SAFETY: the words are inside the ring, which is only ever used through volatile accesses.
-        array::from_fn(|index| unsafe { VolatilePtr::new(self.start.add(entry).cast().add(index)) })
-    }
-
-    #[inline(always)]
-    fn is_on_odd_lap(&self) -> bool {
-        self.position & self.entries != 0
+    /// Moves past an entry, and returns it.
+    ///
+    /// # Safety
+    /// The ring's entries have `WORDS` words.
+    #[inline]
+    unsafe fn advance<const WORDS: usize>(&mut self) -> NonNull<[u64; WORDS]> {
+        let entry = self.next.cast();
+        // SAFETY: a whole entry lies between `next` and `end`.
+        self.next = unsafe { self.next.add(WORDS) };
+        self.position = self.position.wrapping_add(1);
+        if self.next == self.end {
+            cold_path();
+            self.next = self.start;
+            self.phase ^= PHASE;
+        }
+        entry
     }
 
     /// Writes a whole entry in order, 8 bytes at a time, as write-combining memory needs.
-    #[inline(always)]
-    fn push(&mut self, words: [u64; WORDS]) {
-        self.entry().into_iter().zip(words).for_each(|(place, word)| place.write(word.to_le()));
-        self.position = self.position.wrapping_add(1);
-    }
-
-    /// Tells the card the position, and `more` above it.
-    #[inline(always)]
-    fn ring(&mut self, more: u32) {
-        if let Some(doorbell) = self.doorbell {
-            // SAFETY: it is the ring's doorbell.
-            unsafe { VolatilePtr::new(doorbell) }.write((more | self.position & 0xffff).to_le());
-        }
-    }
-}
-
-impl Ring<16> {
+    ///
     /// # Safety
-    /// The bytes of a [`Work::Wide`] can be read.
-    #[inline(never)]
-    unsafe fn push_work(&mut self, id: u16, to: Destination, work: &Work) {
-        let mut words = [0; 16];
-        words[..8].copy_from_slice(&work.words(id, to, self.is_on_odd_lap()));
-        if let Work::Wide(span) = work {
-            let inline = &mut words[4..].as_mut_bytes()[..Work::MAX_WIDE][..span.len as usize];
-            let bytes = ptr::with_exposed_provenance(span.address as usize);
-            // SAFETY: the caller's promise.
-            unsafe { inline.as_mut_ptr().copy_from_nonoverlapping(bytes, inline.len()) };
-            words[4..].iter_mut().for_each(|word| *word = u64::from_le(*word));
+    /// The ring's entries have `WORDS` words.
+    #[inline]
+    unsafe fn push<const WORDS: usize>(&mut self, words: [u64; WORDS]) {
+        // SAFETY: the caller's promise, by which each word is inside the entry.
+        unsafe {
+            let entry = self.advance::<WORDS>().cast::<u64>();
+            for (index, word) in words.into_iter().enumerate() {
+                VolatilePtr::new(entry.add(index)).write(word.to_le());
+            }
         }
-        self.push(words);
     }
 }
 
-#[derive(Debug)]
-enum Entries {
-    Narrow(Ring<8>),
-    Wide(Ring<16>),
+#[derive(Clone, Copy, Debug)]
+struct Doorbell(NonNull<u32>);
+
+// SAFETY: as for its ring.
+unsafe impl Send for Doorbell {}
+
+impl Doorbell {
+    fn of(geometry: Geometry) -> Result<Self, Error> {
+        let lacking = Error::Invalid("the EFA ring has no doorbell");
+        NonNull::new(geometry.doorbell).map(Self).ok_or(lacking)
+    }
+
+    #[inline]
+    fn ring(self, value: u32) {
+        // SAFETY: whoever made the ring that holds it keeps it mapped.
+        unsafe { VolatilePtr::new(self.0) }.write(value.to_le());
+    }
 }
 
 /// Where sends, reads and writes are posted, in entries of 64 or 128 bytes. It lies on the card,
 /// and is never read.
 #[derive(Debug)]
 pub struct SendRing {
-    entries: Entries,
+    ring: Ring,
+    doorbell: Doorbell,
+    is_wide: bool,
     max_batch: u32,
     unannounced: u32,
 }
@@ -137,60 +139,79 @@ impl SendRing {
     /// The geometry is that of a ring of this kind, which is unused so far. It stays mapped, and
     /// nothing else uses it, for as long as the result is used.
     pub unsafe fn new(geometry: Geometry, max_batch: u32) -> Result<Self, Error> {
+        let is_wide = geometry.entry_size == 128;
         // SAFETY: the caller's promise.
-        let entries = unsafe {
-            match geometry.entry_size {
-                128 => Entries::Wide(Ring::new(geometry, true)?),
-                _ => Entries::Narrow(Ring::new(geometry, true)?),
-            }
-        };
+        let ring = unsafe { Ring::new(geometry, if is_wide { 16 } else { 8 }) }?;
         // Some cards cannot take a whole ring at once.
         let max_batch = max_batch.min(geometry.entries - 1).max(1);
-        Ok(Self { entries, max_batch, unannounced: 0 })
+        Ok(Self { ring, doorbell: Doorbell::of(geometry)?, is_wide, max_batch, unannounced: 0 })
     }
 
-    /// Writes an entry. The card may not notice it before [`flush`](Self::flush).
+    /// Writes an entry. With `more`, the card may not notice it before [`flush`](Self::flush).
     ///
     /// # Safety
     /// Fewer requests are unfinished than the ring has entries. The card may use the work's local
     /// memory until its completion. A [`Work::Wide`] goes only to a ring of wide entries, and its
     /// address is one that the processor can read.
     #[inline(always)]
-    pub unsafe fn post(&mut self, id: u16, to: Destination, work: &Work) {
+    pub unsafe fn post(&mut self, id: u16, to: Destination, work: &Work, more: bool) {
         if self.unannounced == 0 {
             // The last doorbell must not be overtaken by these entries.
             fence::drain_stores();
         }
-        match &mut self.entries {
-            Entries::Narrow(ring) => ring.push(work.words(id, to, ring.is_on_odd_lap())),
+        // SAFETY: each arm has the ring's size of entry, and the caller promises the rest.
+        unsafe {
+            match self.is_wide {
+                false => self.ring.push(work.words(id, to, self.ring.phase)),
+                true => self.push_wide(id, to, &{ *work }),
+            }
+        }
+        if more && self.unannounced + 1 < self.max_batch {
+            self.unannounced += 1;
+        } else {
+            self.announce();
+        }
+    }
+
+    /// # Safety
+    /// The entries are wide, and the bytes of a [`Work::Wide`] can be read.
+    #[inline(never)]
+    unsafe fn push_wide(&mut self, id: u16, to: Destination, work: &Work) {
+        let mut words = [0; 16];
+        words[..8].copy_from_slice(&work.words(id, to, self.ring.phase));
+        if let Work::Wide(span) = work {
+            let inline = &mut words[4..].as_mut_bytes()[..Work::MAX_WIDE][..span.len as usize];
+            let bytes = ptr::with_exposed_provenance(span.address as usize);
             // SAFETY: the caller's promise.
-            Entries::Wide(ring) => unsafe { ring.push_work(id, to, &{ *work }) },
+            unsafe { inline.as_mut_ptr().copy_from_nonoverlapping(bytes, inline.len()) };
+            words[4..].iter_mut().for_each(|word| *word = u64::from_le(*word));
         }
-        self.unannounced += 1;
-        if self.unannounced == self.max_batch {
-            self.flush();
-        }
+        // SAFETY: the caller's promise.
+        unsafe { self.ring.push(words) };
     }
 
     /// Rings the doorbell, if anything was posted since it last rang.
     #[inline]
     pub fn flush(&mut self) {
         if self.unannounced != 0 {
-            self.unannounced = 0;
-            fence::drain_stores();
-            match &mut self.entries {
-                Entries::Narrow(ring) => ring.ring(0),
-                Entries::Wide(ring) => ring.ring(0),
-            }
+            self.announce();
         }
+    }
+
+    #[inline]
+    fn announce(&mut self) {
+        self.unannounced = 0;
+        fence::drain_stores();
+        self.doorbell.ring(self.ring.position.into());
     }
 }
 
 /// Where receive buffers are posted.
 #[derive(Debug)]
 pub struct ReceiveRing {
-    ring: Ring<2>,
-    announced: u32,
+    ring: Ring,
+    doorbell: Doorbell,
+    announced: u16,
 }
 
 impl ReceiveRing {
@@ -200,27 +221,29 @@ impl ReceiveRing {
     /// As for [`SendRing::new`].
     pub unsafe fn new(geometry: Geometry) -> Result<Self, Error> {
         // SAFETY: the caller's promise.
-        Ok(Self { ring: unsafe { Ring::new(geometry, true) }?, announced: 0 })
+        let ring = unsafe { Ring::new(geometry, 2) }?;
+        Ok(Self { ring, doorbell: Doorbell::of(geometry)?, announced: 0 })
     }
 
-    /// Writes an entry for the first 65,535 bytes of a buffer, which the card may not notice
-    /// before [`flush`](Self::flush).
+    /// Writes an entry, which the card may not notice before [`flush`](Self::flush).
     ///
     /// # Safety
     /// Fewer receives are unfinished than the ring has entries. The card may write the buffer
     /// until its completion.
     #[inline]
-    pub unsafe fn post(&mut self, id: u16, buffer: Span) {
-        self.ring.push(buffer.receive_words(id));
+    pub unsafe fn post(&mut self, receive: Receive) {
+        // SAFETY: the ring was made for entries of this size.
+        unsafe { self.ring.push(receive.0) };
     }
 
     /// Rings the doorbell, if anything was posted since it last rang.
     #[inline]
     pub fn flush(&mut self) {
-        if self.announced != self.ring.position {
-            self.announced = self.ring.position;
+        let position = self.ring.position;
+        if self.announced != position {
+            self.announced = position;
             fence::hand_over();
-            self.ring.ring(0);
+            self.doorbell.ring(position.into());
         }
     }
 }
@@ -228,43 +251,47 @@ impl ReceiveRing {
 /// Where the card reports finished requests. It needs an entry for each that can be unfinished.
 #[derive(Debug)]
 pub struct CompletionRing {
-    ring: Ring<4>,
-    announced: u32,
+    ring: Ring,
+    doorbell: Option<Doorbell>,
+    announced: u16,
+    /// Their number, in the two bits that the doorbell has for it.
     interrupts: u32,
 }
 
 impl CompletionRing {
+    const INTERRUPT: u32 = 1 << 29;
+    const ARM: u32 = 1 << 31;
+
     /// Takes over a ring.
     ///
     /// # Safety
     /// As for [`SendRing::new`].
     pub unsafe fn new(geometry: Geometry) -> Result<Self, Error> {
         // SAFETY: the caller's promise.
-        Ok(Self { ring: unsafe { Ring::new(geometry, false) }?, announced: 0, interrupts: 0 })
-    }
-
-    /// The next entry, if the card has written it on this lap.
-    #[inline(always)]
-    fn head(&self) -> Option<[VolatilePtr<'static, u64>; 4]> {
-        let (entry, is_odd) = (self.ring.entry(), self.ring.is_on_odd_lap());
-        (Completion::phase(u64::from_le(entry[0].read())) != is_odd).then_some(entry)
+        let ring = unsafe { Ring::new(geometry, 4) }?;
+        Ok(Self { ring, doorbell: Doorbell::of(geometry).ok(), announced: 0, interrupts: 0 })
     }
 
     /// Whether no completion waits.
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.head().is_none()
+        // SAFETY: the word is inside the ring.
+        let head = unsafe { VolatilePtr::new(self.ring.next) }.read();
+        u64::from_le(head) & PHASE == self.ring.phase
     }
 
     /// Takes the next completion.
-    #[inline(always)]
+    #[inline]
     pub fn pop(&mut self) -> Option<Completion> {
-        let entry = self.head()?;
-        self.ring.position = self.ring.position.wrapping_add(1);
+        if self.is_empty() {
+            return None;
+        }
+        // SAFETY: the ring was made for entries of this size.
+        let entry = unsafe { self.ring.advance::<4>() };
         fence::take_over();
-        // Only the phase was sure to be new before the fence, so the first word is read again.
-        let word = |index: usize| u64::from_le(entry[index].read());
-        Some(Completion::decode(word(0), word))
+        // SAFETY: the card has written the entry, and leaves it alone until its next lap. Only the
+        // phase was sure to be new before the fence, so the first word is read again.
+        Some(Completion(unsafe { entry.read() }.map(u64::from_le)))
     }
 
     /// Tells the card which entries it may reuse. Call it before the requests that they ended are
@@ -272,24 +299,27 @@ impl CompletionRing {
     #[inline]
     pub fn flush(&mut self) {
         if self.announced != self.ring.position {
-            self.announce(false);
+            self.announce(0);
         }
     }
 
     /// Asks for one interrupt, as soon as a completion waits.
     pub fn arm(&mut self) {
-        self.announce(true);
+        self.announce(Self::ARM);
     }
 
     /// Notes an interrupt. The card ignores [`arm`](Self::arm) until each has been noted.
     pub fn count_interrupt(&mut self) {
-        self.interrupts = (self.interrupts + 1) % 4;
+        self.interrupts = (self.interrupts + Self::INTERRUPT) & !Self::ARM;
     }
 
     #[inline]
-    fn announce(&mut self, arm: bool) {
-        self.announced = self.ring.position;
-        fence::hand_over();
-        self.ring.ring(u32::from(arm) << 31 | self.interrupts << 29);
+    fn announce(&mut self, arm: u32) {
+        let position = self.ring.position;
+        self.announced = position;
+        if let Some(doorbell) = self.doorbell {
+            fence::hand_over();
+            doorbell.ring(arm | self.interrupts | u32::from(position));
+        }
     }
 }

@@ -25,7 +25,7 @@ impl Card {
         let mut ring = unsafe { SendRing::new(self.geometry(64), max_batch) }.unwrap();
         move |work| match work {
             // SAFETY: nothing carries the work out.
-            Some(work) => unsafe { ring.post(7, TO, &work) },
+            Some(work) => unsafe { ring.post(7, TO, &work, true) },
             None => ring.flush(),
         }
     }
@@ -72,8 +72,8 @@ fn a_wide_entry_carries_80_bytes_and_any_other_work() {
     // SAFETY: the card and the bytes outlive the ring, and nothing carries the work out.
     unsafe {
         let mut ring = SendRing::new(Geometry { entries: 2, ..card.geometry(128) }, 8).unwrap();
-        ring.post(7, TO, &Work::Wide(span));
-        ring.post(8, TO, &Work::Send(LOCAL));
+        ring.post(7, TO, &Work::Wide(span), true);
+        ring.post(8, TO, &Work::Send(LOCAL), true);
     }
     assert_eq!(card.bytes(0), [7, 0, 0xa0, 0x1c, 0x0d, 0x0c, 75, 0]);
     assert_eq!(card.bytes::<75>(32), bytes[..75]);
@@ -111,7 +111,7 @@ fn a_receive_entry_has_the_cards_layout() {
     // SAFETY: the card outlives the ring, and nothing carries the work out.
     unsafe {
         let mut ring = ReceiveRing::new(card.geometry(16)).unwrap();
-        ring.post(0x0102, Span { len: 70_000, ..LOCAL });
+        ring.post(Receive::new(0x0102, Span { len: 70_000, ..LOCAL }));
         assert_eq!(card.doorbell.get(), 0);
         ring.flush();
     }
@@ -122,11 +122,22 @@ fn a_receive_entry_has_the_cards_layout() {
     assert_eq!(card.doorbell.get(), 1);
 }
 
+fn fields(done: Completion) -> (u16, Status, Option<Arrival>) {
+    (done.id(), done.status(), done.is_receive().then(|| done.arrival()))
+}
+
+/// Also checks that an entry which is made from the fields has them too.
+fn pop(ring: &mut CompletionRing) -> Option<(u16, Status, Option<Arrival>)> {
+    let found @ (id, status, arrival) = fields(ring.pop()?);
+    assert_eq!(fields(Completion::new(id, status, arrival)), found);
+    Some(found)
+}
+
 #[test]
 fn completions_are_decoded_once_a_lap() {
     let card = Card::default();
     let mut ring = card.completion_ring();
-    assert_eq!(ring.pop(), None);
+    assert_eq!(pop(&mut ring), None);
     card.put(0, &[1, 0, 10, 0x03, 0, 0, 0, 0]);
     card.put(32, &[2, 0, 0, 0x05, 0, 0, 64, 0, 0xff, 0xff, 9, 0, 0, 0, 0, 0]);
     card.put(48, &[0xfe; 16]);
@@ -136,7 +147,7 @@ fn completions_are_decoded_once_a_lap() {
     );
     card.put(96, &[4, 0, 0, 0x13, 0, 0, 0, 0]);
 
-    assert_eq!(ring.pop(), Some(Completion { id: 1, status: Status::NOT_READY, arrival: None }));
+    assert_eq!(pop(&mut ring), Some((1, Status::NOT_READY, None)));
     let stranger = Arrival {
         origin: Origin::Gid([0xfe; 16]),
         qpn: 9,
@@ -144,7 +155,7 @@ fn completions_are_decoded_once_a_lap() {
         immediate: None,
         is_unsolicited: false,
     };
-    assert_eq!(ring.pop().unwrap().arrival, Some(stranger));
+    assert_eq!(pop(&mut ring), Some((2, Status::OK, Some(stranger))));
     let immediate = Some(0x0102_0304);
     let write = Arrival {
         origin: Origin::Handle(5),
@@ -153,11 +164,11 @@ fn completions_are_decoded_once_a_lap() {
         immediate,
         is_unsolicited: true,
     };
-    assert_eq!(ring.pop().unwrap().arrival, Some(write));
-    assert_eq!(ring.pop(), Some(Completion { id: 4, status: Status::OK, arrival: None }));
+    assert_eq!(pop(&mut ring), Some((3, Status::OK, Some(write))));
+    assert_eq!(pop(&mut ring), Some((4, Status::OK, None)));
     assert!(ring.is_empty());
     card.put(0, &[5, 0, 0, 0x02, 0, 0, 0, 0]);
-    assert_eq!(ring.pop().unwrap().id, 5);
+    assert_eq!(ring.pop().unwrap().id(), 5);
 
     ring.flush();
     assert_eq!(card.doorbell.get(), 5);
