@@ -37,11 +37,12 @@
 //! They are also as awkward as the traits allow. A lent payload is read when it arrives, and may
 //! be handed over in pieces, out of order. A packet sent with `more` waits for a flush, and one
 //! that is not settled may be lost when its slot closes. Like a NIC, a device answers probes and
-//! serves remote access while its owner does not poll.
+//! serves remote access while its owner does not poll, and it counts each [`Charge`].
 //!
 //! A reliable device has no speed, job key or direct mapping, and holds at most 65,535
 //! registrations. A killed node's buffers stay allocated until its device is dropped.
 
+mod charge;
 mod dma;
 mod frames;
 mod heap;
@@ -55,6 +56,7 @@ mod trace;
 mod work;
 mod world;
 
+pub use charge::{Charge, Price};
 pub use dma::DmaNic;
 pub use frames::{Nic, Switch};
 pub use heap::Heap;

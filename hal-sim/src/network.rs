@@ -11,7 +11,7 @@ use crate::port::{Item, Origin, Port};
 use crate::trace::Way;
 use crate::work::End;
 use crate::world::World;
-use crate::{Conditions, Fate, Interface, Lossy, Profile, Record, Reliable, Totals};
+use crate::{Charge, Conditions, Fate, Interface, Lossy, Price, Profile, Record, Reliable, Totals};
 
 /// A network of numbered nodes, with one device on each. Clones are handles on the same network.
 #[derive(Clone)]
@@ -186,6 +186,11 @@ impl Network {
         self.world().host(node).max_registrations = most;
     }
 
+    /// Makes something slow or scarce on a node. It is [free](Price::FREE) until then.
+    pub fn set_price(&self, node: u64, charge: Charge, price: Price) {
+        self.world().meter(node, charge).price = price;
+    }
+
     /// Says that the pages holding `len` bytes from the address `start` are about to be unmapped
     /// or replaced. As on a NIC, registrations made so far keep the old pages.
     pub fn unmap(&self, start: usize, len: usize) {
@@ -231,6 +236,11 @@ impl Network {
     pub fn registrations(&self, node: u64) -> usize {
         let mut world = self.world();
         world.port_at(node).map_or(0, |id| world.port(id).pins.count())
+    }
+
+    /// What a node has been charged, over all the devices that it has had.
+    pub fn charged(&self, node: u64, charge: Charge) -> u64 {
+        self.world().meter(node, charge).count
     }
 
     /// Sets how many records the trace keeps. It starts at 256.

@@ -55,6 +55,11 @@ impl Span {
         (start / PAGE..end.div_ceil(PAGE)).map(share)
     }
 
+    /// The bytes of the pages that it touches.
+    pub(crate) fn locked(self) -> u64 {
+        self.page_offsets().end.next_multiple_of(PAGE) as u64
+    }
+
     fn page_offsets(self) -> Range<usize> {
         let first = self.addresses().start % PAGE;
         first..first + self.len
@@ -118,9 +123,15 @@ impl Pins {
         self.pins.len() >= 0xffff
     }
 
-    pub(crate) fn remove(&mut self, key: u64) {
+    pub(crate) fn locked(&self) -> u64 {
+        self.pins.values().map(|pin| pin.span.locked()).sum()
+    }
+
+    /// Returns the bytes that it had locked.
+    pub(crate) fn remove(&mut self, key: u64) -> u64 {
         let pin = self.pins.remove(&key).expect("deregistered a key that is not registered");
         assert_eq!(pin.holders, 0, "deregistered memory that a held token uses");
+        pin.span.locked()
     }
 
     /// Checks and counts a use of local memory by work that is being posted.

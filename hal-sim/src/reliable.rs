@@ -16,7 +16,7 @@ use crate::port::{Item, Origin, PortId};
 use crate::trace::Way;
 use crate::work::{End, Job};
 use crate::world::World;
-use crate::{Network, Profile};
+use crate::{Charge, Network, Profile};
 
 /// How soon a packet that the sink put off should be offered again.
 const OFFER_AGAIN: Duration = Duration::from_millis(1);
@@ -222,7 +222,12 @@ impl Device for Reliable {
         if port.slots_of.get(&to).is_some_and(|slots| slots.iter().any(|&slot| slot != peer)) {
             return Err(Error::Busy("slots for this peer"));
         }
-        match port.peer(peer) {
+        let needs_handle =
+            !self.profile.connections && port.slots_of.get(&to).is_none_or(Vec::is_empty);
+        if needs_handle && !world.pay(way.from, Charge::Handles, 1) {
+            return Err(Error::Limit("the device has no address handle left"));
+        }
+        match world.port(self.id).peer(peer) {
             Some(_) if self.profile.connections => return Ok(()),
             // What was posted to the old incarnation must not take the new one down.
             Some(_) => world.unbind(self.id, peer, PeerFault::Closed),
@@ -356,16 +361,25 @@ impl Rdma for Reliable {
         let mut world = self.world();
         let (node, salt) = (world.port(self.id).node, world.rng.u16(..));
         let most = world.host(node).max_registrations;
-        let pins = &mut world.port(self.id).pins;
-        if pins.is_full() || most.is_some_and(|most| pins.count() >= most) {
-            return Err(Error::Device { what: "the device cannot register more memory", code: 12 });
-        }
+        let refusal = Error::Device { what: "the device cannot register more memory", code: 12 };
         // SAFETY: the caller keeps the range valid until it is deregistered or the device goes.
-        Ok(pins.insert(unsafe { Span::new(memory.start, memory.len) }, memory, salt))
+        let (span, pins) =
+            (unsafe { Span::new(memory.start, memory.len) }, &world.port(self.id).pins);
+        let is_full = pins.is_full() || most.is_some_and(|most| pins.count() >= most);
+        if is_full || !world.pay(node, Charge::Locked, span.locked()) {
+            return Err(refusal);
+        } else if !world.pay(node, Charge::Registrations, 1) {
+            world.unlock(node, span.locked());
+            return Err(refusal);
+        }
+        Ok(world.port(self.id).pins.insert(span, memory, salt))
     }
 
     fn deregister(&mut self, local_key: u64) {
-        self.world().port(self.id).pins.remove(local_key);
+        let mut world = self.world();
+        let port = world.port(self.id);
+        let (node, locked) = (port.node, port.pins.remove(local_key));
+        world.unlock(node, locked);
     }
 
     unsafe fn transfer(
@@ -399,6 +413,10 @@ impl Rdma for Reliable {
 
 impl Drop for Reliable {
     fn drop(&mut self) {
-        self.world().remove(self.id);
+        let mut world = self.world();
+        let port = world.port(self.id);
+        let (node, locked) = (port.node, port.pins.locked());
+        world.unlock(node, locked);
+        world.remove(self.id);
     }
 }

@@ -8,6 +8,7 @@ use cambric_hal::{
     Access, Capabilities, Direction, Error, Incarnation, Incident, PeerFault, PeerSlot, Token,
 };
 
+use crate::Charge;
 use crate::pinned::Reach;
 use crate::port::{Item, Opening, Origin, Peer, PortId};
 use crate::trace::{Fate, Way};
@@ -211,7 +212,12 @@ impl World {
 
     pub(crate) fn flush(&mut self, id: PortId) {
         let mut batch = mem::take(&mut self.port(id).batch);
-        batch.drain(..).for_each(|work| self.launch(work));
+        let node = self.port(id).node;
+        if batch.is_empty() || self.pay(node, Charge::Doorbells, 1) {
+            batch.drain(..).for_each(|work| self.launch(work));
+        } else {
+            batch.drain(..).for_each(|work| self.finish(work, Err(PeerFault::Reset.into())));
+        }
         self.port(id).batch = batch;
     }
 

@@ -7,6 +7,7 @@ use std::time::Duration;
 use cambric_hal::{Error, Incarnation, Instant, PeerFault};
 
 use crate::Conditions;
+use crate::charge::{Charge, Meter};
 use crate::lossy::Frame;
 use crate::port::{Port, PortId};
 use crate::trace::{Fate, Trace, Way};
@@ -43,6 +44,7 @@ pub(crate) struct Host {
     pub(crate) powered_off: bool,
     pub(crate) jammed: bool,
     pub(crate) max_registrations: Option<usize>,
+    pub(crate) meters: BTreeMap<Charge, Meter>,
 }
 
 pub(crate) struct World {

@@ -5,10 +5,11 @@ use std::ptr::NonNull;
 use std::time::Duration;
 
 use cambric_hal::{
-    Access, AccessFault, Device, Direction, Error, Full, Incident, Lent, Memory, Path, PeerFault,
-    PeerSlot, Policy, Rdma, Registration, Sink, Token, Transfer, Verdict, View, ViewMut, Wait,
+    Access, AccessFault, Address, Device, Direction, Error, Full, Incident, Instant, Lent, Memory,
+    Path, PeerFault, PeerSlot, Policy, Rdma, Registration, Sink, Token, Transfer, Verdict, View,
+    ViewMut, Wait,
 };
-use cambric_hal_sim::{Conditions, Network, Profile, Reliable};
+use cambric_hal_sim::{Charge, Conditions, Network, Price, Profile, Reliable};
 
 const SLOT: PeerSlot = PeerSlot(3);
 
@@ -277,4 +278,33 @@ fn a_registration_keeps_the_pages_that_it_pinned() {
     run(&network, 1, &mut [&mut a]);
     assert_eq!(bytes(copy).iter().filter(|&&byte| byte == 0xaa).count(), 4096);
     assert_eq!((bytes(copy)[0], bytes(copy)[2 * 4096]), (0xbb, 0xaa));
+}
+
+#[test]
+fn each_charge_is_counted_takes_its_time_and_runs_out() {
+    use Charge::*;
+    let (network, mut a, _b) = pair(Profile::EFA);
+    let (delay, memory) = (Duration::from_millis(3), leak(0, 3 * 4096));
+    let locked = (memory.addr().get() % 4096 + memory.len()).next_multiple_of(4096) as u64;
+    let limits = [(Registrations, 2), (Handles, 2), (Doorbells, 1), (Locked, locked)];
+    limits.iter().for_each(|&(charge, limit)| network.set_price(1, charge, Price { delay, limit }));
+    let mut open = |node| a.0.open(PeerSlot(node as u32), &Address::new(Path::Node(node)));
+    assert!(open(7).is_ok() && matches!(open(8), Err(Error::Limit(_))));
+    assert_eq!(network.now(), Instant::ZERO + 2 * delay);
+
+    for _ in 0..2 {
+        let key = a.register(memory, Access::READ).unwrap().local_key;
+        assert!(a.register(leak(0, 1), Access::READ).is_err(), "too much would be locked");
+        assert_eq!(network.charged(1, Locked), locked);
+        a.0.deregister(key);
+    }
+    assert!(a.register(memory, Access::READ).is_err(), "there have been two");
+
+    a.0.send(SLOT, b"1", View::EMPTY, true).and(a.send(2)).unwrap();
+    run(&network, 1, &mut [&mut a]);
+    assert_eq!(a.1.down, []);
+    a.send(3).unwrap();
+    run(&network, 1, &mut [&mut a]);
+    assert_eq!(a.1.down, [PeerFault::Reset.into()]);
+    assert_eq!(limits.map(|(charge, _)| network.charged(1, charge)), [2, 2, 1, 0]);
 }
