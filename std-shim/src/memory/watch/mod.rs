@@ -31,11 +31,12 @@ const HISTORY: usize = 512;
 const PATIENCE: usize = 20;
 const PAUSE: Duration = Duration::from_micros(20);
 
-/// Starts the process's memory watcher, or says why there can be none.
+/// Starts the process's memory watcher, or says why it cannot watch now.
 ///
 /// Without one, a NIC's registration of a buffer on the heap cannot be kept after its operation.
 pub fn check_watcher() -> Result<(), Error> {
-    started().map(drop)
+    let too_old = Error::Unsupported("watching the memory of several threads before Linux 5.15");
+    (started()?.counts_changes || threads::is_alone()).then_some(()).ok_or(too_old)
 }
 
 /// The process's watcher, started on first use.
@@ -48,7 +49,7 @@ fn started() -> Result<&'static PageWatcher, Error> {
     let watcher = (*WATCHER.get_or_init(|| {
         let started = Userfault::open(Mode::WriteProtect)
             .or_else(|_| Userfault::open(Mode::Missing))
-            .and_then(PageWatcher::start);
+            .and_then(|kernel| PageWatcher::start(kernel, Userfault::counts_changes()));
         started.map_err(failure).inspect_err(|why| log::info!("registrations are not kept: {why}"))
     }))?;
     let forked = Error::Unsupported("watching memory in a forked child");
@@ -105,12 +106,12 @@ struct PageWatcher {
 }
 
 impl PageWatcher {
-    fn start(kernel: Userfault) -> io::Result<&'static Self> {
+    fn start(kernel: Userfault, counts_changes: bool) -> io::Result<&'static Self> {
         let ring = Ring::new(&System, HISTORY).map_err(io::Error::other)?;
         let (producer, arrivals) = Box::leak(Box::new(ring)).split();
         let watcher = &*Box::leak(Box::new(Self {
             kernel,
-            counts_changes: Userfault::counts_changes(),
+            counts_changes,
             is_reading: AtomicBool::new(false),
             count: AtomicU64::new(0),
             history: Mutex::new(History { arrivals, changes: [Change::default(); HISTORY] }),
@@ -158,7 +159,8 @@ impl PageWatcher {
 #[allow(unsafe_code)]
 unsafe impl Watcher for PageWatcher {
     fn watch(&self, start: usize, len: usize) -> bool {
-        self.kernel.is_ours() && self.kernel.watch(start, len)
+        let can_tell = self.counts_changes || threads::is_alone();
+        can_tell && self.kernel.is_ours() && self.kernel.watch(start, len)
     }
 
     fn changes(&self, cursor: &mut u64, changed: &mut dyn FnMut(usize, usize)) {

@@ -54,7 +54,7 @@ fn in_each_mode(test: impl Fn(&'static PageWatcher)) {
     // A machine may lack either: the first through its age, and the second for a plain user.
     let is_privileged = rustix::process::geteuid().is_root();
     assert!(modes[1].is_ok() || !is_privileged && modes[0].is_ok(), "this needs userfaultfd");
-    modes.into_iter().flatten().for_each(|kernel| test(PageWatcher::start(kernel).unwrap()));
+    modes.into_iter().flatten().for_each(|kernel| test(PageWatcher::start(kernel, true).unwrap()));
 }
 
 /// The changes since `cursor`, once the threads that made them have finished.
@@ -209,4 +209,15 @@ fn an_old_kernel_is_not_trusted_with_several_threads() {
     for new in ["5.15.0", "5.15-rc1", "6.1.0-13-amd64", "10.0"] {
         assert!(userfault::counts_changes_in(new), "{new}");
     }
+}
+
+#[test]
+fn on_an_old_kernel_a_second_thread_ends_all_keeping() {
+    let kernel = Userfault::open(Mode::WriteProtect).or_else(|_| Userfault::open(Mode::Missing));
+    let watcher = PageWatcher::start(kernel.unwrap(), false).unwrap();
+    let (pages, mut all) = (Pages::map(0, 1, MapFlags::empty()).unwrap(), Vec::new());
+    assert!(!threads::is_alone(), "the harness has a thread too");
+    assert!(!watcher.watch(pages.start.addr(), pages.len));
+    watcher.changes(&mut 0, &mut |start, len| all.push((start, len)));
+    assert_eq!(all, [(0, usize::MAX)]);
 }
