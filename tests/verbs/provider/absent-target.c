@@ -1,0 +1,87 @@
+/* With no setting, the card serves a region whose owner is blocked in a system call. */
+#include <sched.h>
+#include <sys/mount.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "rig.h"
+
+enum { LEN = 2 << 20, PROVIDER_KEYS = FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY };
+
+static char memory[LEN], in[LEN];
+
+struct card {
+    char name[FI_NAME_MAX];
+    uint64_t key;
+};
+
+/* With another boot id, the process is on another host as far as shared memory can tell. */
+static void leave_this_host(void) {
+    OK(unshare(CLONE_NEWNS));
+    OK(mount(NULL, "/", NULL, MS_REC | MS_PRIVATE, NULL));
+    OK(mount("/proc/sys/kernel/random/uuid", "/proc/sys/kernel/random/boot_id", NULL, MS_BIND, NULL));
+}
+
+/* Opens `a` with a region, and returns the key of the other process's. */
+static uint64_t meet(int other, int mode) {
+    struct fi_info *hints = hints_for(FI_EP_RDM);
+    struct fid_mr *region;
+    struct card card = {0};
+    hints->domain_attr->mr_mode = mode;
+    prepare(&a, info_for(hints), FI_CQ_FORMAT_TAGGED);
+    OK(fi_enable(a.endpoint));
+    OK(fi_mr_reg(a.domain, memory, LEN, FI_REMOTE_READ | FI_REMOTE_WRITE, 0, 0, 0, &region, NULL));
+    if (a.info->domain_attr->mr_mode & FI_MR_ENDPOINT) {
+        OK(fi_mr_bind(region, &a.endpoint->fid, 0));
+        OK(fi_mr_enable(region));
+    }
+    card.key = fi_mr_key(region);
+    OK(fi_getname(&a.endpoint->fid, card.name, &(size_t){sizeof card.name}));
+    RETURNS(sizeof card, write(other, &card, sizeof card));
+    RETURNS(sizeof card, read(other, &card, sizeof card));
+    RETURNS(1, fi_av_insert(a.addresses, card.name, 1, NULL, 0, NULL));
+
+    /* First contact needs both to poll. */
+    OK(fi_recv(a.endpoint, NULL, 0, NULL, 0, NULL));
+    POST(fi_send(a.endpoint, NULL, 0, NULL, 0, NULL));
+    for (int i = 0; i < 2; i++) next_completion(&a);
+    return card.key;
+}
+
+static _Noreturn void be_target(int initiator, int mode) {
+    char last;
+    alarm(60);
+    leave_this_host();
+    meet(initiator, mode);
+    RETURNS(1, write(initiator, "", 1));
+    RETURNS(1, read(initiator, &last, 1));
+    EXPECT(memory[0] == last && !memcmp(memory, memory + 1, LEN - 1));
+    _exit(0);
+}
+
+static void write_and_read(int mode) {
+    int ends[2], status;
+    char fill = 0;
+    OK(socketpair(AF_UNIX, SOCK_SEQPACKET, 0, ends));
+    pid_t target = fork();
+    close(ends[target == 0]);
+    if (target == 0) be_target(ends[0], mode);
+
+    uint64_t key = meet(ends[1], mode), start = (uintptr_t)memory;
+    while (recv(ends[1], &fill, 1, MSG_DONTWAIT) < 0) progress();
+    for (size_t len = 8; len <= LEN; len *= 64) {
+        memset(memory, ++fill, len);
+        POST(fi_write(a.endpoint, memory, len, NULL, 0, start, key, NULL));
+        next_completion(&a);
+        POST(fi_read(a.endpoint, in, len, NULL, 0, start, key, NULL));
+        next_completion(&a);
+        EXPECT(!memcmp(in, memory, len));
+    }
+    RETURNS(1, write(ends[1], &fill, 1));
+    EXPECT(waitpid(target, &status, 0) == target && status == 0);
+}
+
+TEST(a_write_and_a_read_finish_while_their_target_does_not_poll) {
+    write_and_read(PROVIDER_KEYS | FI_MR_ENDPOINT);
+}
