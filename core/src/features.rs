@@ -11,6 +11,7 @@ pub(crate) const CONNECTIONS: bool = cfg!(feature = "connections");
 pub(crate) const COUNTERS: bool = cfg!(feature = "counters");
 pub(crate) const DEADLINES: bool = cfg!(feature = "deadlines");
 pub(crate) const DROP_COUNTERS: bool = cfg!(feature = "drop-counters");
+pub(crate) const EVICTION: bool = cfg!(feature = "eviction");
 pub(crate) const FLOATS: bool = cfg!(feature = "floats");
 pub(crate) const GROWTH: bool = cfg!(feature = "growth");
 pub(crate) const MULTIPATH: bool = cfg!(feature = "multipath");
@@ -20,6 +21,8 @@ pub(crate) const PING: bool = cfg!(feature = "ping");
 pub(crate) const VLAN: bool = cfg!(feature = "vlan");
 pub(crate) const FAST_PATHS: bool = cfg!(feature = "fast-paths");
 pub(crate) const RDMA: bool = cfg!(feature = "rdma");
+/// Whether there is an operating system, whose processes fork and exit.
+pub(crate) const HOSTED: bool = cfg!(unix);
 /// Whether a device may keep a send's buffer instead of copying it.
 pub(crate) const LOANS: bool = FAST_PATHS || RDMA;
 

@@ -86,6 +86,8 @@ ids! {
     TransferId,
     /// The record of something that arrived and is kept.
     ArrivalId,
+    /// A chunk of a stored payload.
+    ChunkId,
 }
 
 /// Lets a slab of these records be indexed by their id.

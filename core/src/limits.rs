@@ -40,15 +40,16 @@ pub struct Limits {
     pub injects: u32,
     /// Bytes held for long atomics' results, out-of-order atomics and connection data.
     pub scratch_bytes: usize,
-    /// Host memory through which a [`MemoryKind`](crate::MemoryKind)'s bytes are copied.
+    /// Host memory through which a [`MemoryKind`](crate::MemoryKind)'s bytes are copied. An endpoint
+    /// on a NIC may take twice as much again, for accesses that are not worth a registration.
     pub bounce_bytes: usize,
     /// Regions and windows.
     pub regions: u32,
     /// Events not yet taken, in all event queues.
     pub events: u32,
-    /// Device registrations that each endpoint keeps for reuse.
+    /// Device registrations that each endpoint keeps for reuse, and as many again of regions.
     pub cached_registrations: u32,
-    /// The bytes that those registrations may cover.
+    /// The bytes that those registrations may cover, other than in regions.
     pub cached_bytes: usize,
 }
 

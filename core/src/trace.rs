@@ -1,13 +1,13 @@
-//! One line for each change of state: to `log` on Linux, and to `defmt` on bare metal.
+//! Log lines: to `log` on Linux, and to `defmt` on bare metal.
 
-/// The format must suit both, so it has only `{}` and `{:?}`.
-macro_rules! trace {
-    ($format:literal $(, $value:expr)*) => {{
+/// A line at this level. The format must suit both, so it has only `{}`, `{:?}` and `{:016x}`.
+macro_rules! log {
+    ($level:ident, $format:literal $(, $value:expr)*) => {{
         #[cfg(feature = "log")]
-        log::trace!($format $(, $value)*);
+        ::log::$level!($format $(, $value)*);
         #[cfg(all(feature = "defmt", not(feature = "log")))]
-        defmt::trace!($format $(, $value)*);
+        defmt::$level!($format $(, $value)*);
         $(let _ = &$value;)*
     }};
 }
-pub(crate) use trace;
+pub(crate) use log;

@@ -51,7 +51,11 @@ impl Reliable {
         let (from, peer) = (port.node, port.open_peer(slot));
         let (way, unsettled, end) = (Way { from, to: peer.node }, peer.unsettled, peer.end);
         let unread = end.map_or(0, |end| world.connection(end.other()).unread);
-        if unsettled + unread >= self.profile.send_depth || world.refuses_send(self.id, way) {
+        let has_hung_up = end.is_some_and(|end| world.connection(end).has_heard_hang_up);
+        if has_hung_up
+            || unsettled + unread >= self.profile.send_depth
+            || world.refuses_send(self.id, way)
+        {
             world.port(self.id).open_peer(slot).awaited = true;
             return Err(Full);
         }

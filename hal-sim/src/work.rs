@@ -41,6 +41,8 @@ pub(crate) struct Connection {
     pub(crate) closed: Option<PeerFault>,
     /// Packets that have arrived here and wait for a poll.
     pub(crate) unread: usize,
+    /// News that the other end has closed has come, though no poll may have reported it.
+    pub(crate) has_heard_hang_up: bool,
     sent: u64,
     expected: u64,
     early: BTreeMap<u64, WorkId>,
@@ -154,6 +156,7 @@ impl World {
     }
 
     pub(crate) fn hung_up(&mut self, end: End, fault: PeerFault) {
+        self.connection(end).has_heard_hang_up = true;
         match self.connection(end).port.and_then(|port| self.living(port)) {
             Some(port) => port.report(Item::HangUp(end, fault.into())),
             None => self.hang_up(end, None),
@@ -392,6 +395,8 @@ impl World {
     pub(crate) fn finish(&mut self, id: WorkId, mut result: Result<(), Error>) {
         let Some(work) = self.works.remove(&id) else { return };
         let Some(port) = self.living(work.port) else { return };
+        // As on a NIC, a peer that has never answered was never reached.
+        let is_dial = matches!(work.job, Job::Send | Job::Probe);
         if let Some(peer) = port.still_open(work.opening) {
             match work.job {
                 Job::Probe => peer.probing = false,
@@ -399,6 +404,8 @@ impl World {
             }
             if peer.answered && result == Err(PeerFault::Unreachable.into()) {
                 result = Err(PeerFault::Dead.into());
+            } else if is_dial && !peer.answered && result == Err(PeerFault::Silent.into()) {
+                result = Err(PeerFault::Unreachable.into());
             }
             match result {
                 Err(cause @ Error::Peer(_)) if peer.failure.is_none() => {

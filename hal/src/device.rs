@@ -64,6 +64,8 @@ bitflags::bitflags! {
         const UNSOLICITED_IMMEDIATES = 1 << 8;
         /// [`Rdma::fetch_bytes`] may reach what the peer offers. The route must be `ORDERED`.
         const FETCH = 1 << 9;
+        /// A better route did not answer. Opening a second slot to the peer tries that again.
+        const PROVISIONAL = 1 << 10;
     }
 }
 
@@ -221,6 +223,7 @@ pub trait Device {
     /// Copies a packet out, or into a batch that the next flush or poll sends.
     ///
     /// With `more`, the caller is about to send again. Without it, an idle link does not wait.
+    /// A peer that is known to have hung up is [`Full`] until a poll reports it down.
     fn send(
         &mut self,
         peer: PeerSlot,

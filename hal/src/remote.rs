@@ -25,6 +25,8 @@ pub struct Memory {
     pub writable: bool,
     /// What peers may do to it through the device.
     pub remote: Access,
+    /// Whether peers may map it. If not, they reach it only by transfers, which are cheap to end.
+    pub is_mappable: bool,
     /// Set if the CPU cannot touch the range. A device that cannot register it this way refuses,
     /// and one that does is only ever asked to [transfer](crate::Rdma::transfer) it.
     pub dmabuf: Option<Dmabuf>,
@@ -42,7 +44,7 @@ pub struct Dmabuf {
 impl Memory {
     /// Describes a range. Nothing is promised about it until it is registered.
     pub fn new(start: NonNull<u8>, len: usize, writable: bool, remote: Access) -> Self {
-        Self { start, len, writable, remote, dmabuf: None }
+        Self { start, len, writable, remote, is_mappable: true, dmabuf: None }
     }
 }
 

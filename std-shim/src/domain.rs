@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use cambric_core::{Endpoint, Error, Event, Instant, Limits, PeerFault, ReadyEndpoint, Stall};
 
+use crate::device::exit;
 use crate::memory::{System, fork, watch};
 use crate::stats::Publisher;
 use crate::wait::Waits;
@@ -52,6 +53,7 @@ impl Domain {
         let mut core = cambric_core::Domain::new(&System, limits, clock::seed()?)?;
         let (now, origin) = (clock::precise(), fork::Origin::here());
         core.watch_forks(origin.forks());
+        core.count_held_injects(exit::held_injects());
         core.poll(now, BUDGET);
         Ok(Self {
             core,

@@ -7,6 +7,8 @@ mod limits;
 mod linux;
 mod matching_model;
 mod memory;
+mod migration;
+mod registration;
 mod stock_peer;
 
 use cambric_core::Limits;

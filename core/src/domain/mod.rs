@@ -83,6 +83,12 @@ impl<D: Device> Domain<D> {
         self.engine.watch_forks(forks);
     }
 
+    /// Keeps `count` raised by the number of injects that have yet to leave.
+    #[doc(hidden)]
+    pub fn count_held_injects(&mut self, count: &'static AtomicU32) {
+        self.engine.pools.transfers.held_injects = Some(count);
+    }
+
     /// Takes in up to about `budget` packets for each endpoint, runs timers, and sends what is due.
     /// Nothing happens between polls. It says whether any packet came.
     #[inline]

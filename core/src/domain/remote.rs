@@ -5,6 +5,7 @@ use core::ops::Range;
 use cambric_hal::{Device, Error, View, ViewMut, WithRdma};
 
 use super::{Domain, or_refuse};
+use crate::features::RDMA;
 use crate::handles::{Counter, Endpoint, Operation, Peer, Region};
 use crate::memory::{
     Buffer, DeviceKey, KeyChoice, PeerToPeer, Refused, RegionOptions, RemoteRegion,
@@ -14,13 +15,20 @@ use crate::protocol::{Atomic, Target};
 
 impl<D: Device> Domain<D> {
     /// Opens a buffer to the peers of all of this domain's endpoints, until it is
-    /// [revoked](Self::revoke). To serve several domains, give each an aliased buffer of it.
+    /// [revoked](Self::revoke). To serve several domains, give each an aliased buffer of it. A NIC
+    /// registers it once for all the operations whose buffers lie in it.
     pub fn register(
         &mut self,
         buffer: impl Into<Buffer>,
         options: RegionOptions,
     ) -> Result<Region, Refused> {
         let region = self.engine.pools.regions.add(buffer.into(), options)?;
+        self.forget_registrations(region);
+        self.choose_key(region, options)
+    }
+
+    /// Gives a new region its device's key, if it asks for that.
+    fn choose_key(&mut self, region: Region, options: RegionOptions) -> Result<Region, Refused> {
         let KeyChoice::Device(endpoint) = options.key else { return Ok(region) };
         let keyed = self.parts(endpoint).and_then(|(engine, device, index)| {
             let registration = engine.context(index).register_region(device, region.0.index())?;
@@ -32,14 +40,16 @@ impl<D: Device> Domain<D> {
     }
 
     /// Lends part of a region under a key and rights of its own. Revoking the window takes that
-    /// part back without disturbing the region. Peers reach a window by packets only.
+    /// part back without disturbing the region. A NIC serves a window by a registration of its own,
+    /// and shared memory by packets.
     pub fn window(
         &mut self,
         region: Region,
         range: Range<usize>,
         options: RegionOptions,
     ) -> Result<Region, Error> {
-        self.engine.pools.regions.add_window(region, range, options)
+        let window = self.engine.pools.regions.add_window(region, range, options)?;
+        Ok(self.choose_key(window, options)?)
     }
 
     /// Counts peers' writes and atomics that change a region. Do this before describing it.
@@ -72,7 +82,7 @@ impl<D: Device> Domain<D> {
         let registered = match may_register {
             true => engine.context(index).register_region(device, region.0.index()),
             false => Err(Error::Invalid(
-                "no device can reach a window, or a region that is counted or has a chosen key",
+                "no device can reach a region that is counted or has a chosen key",
             )),
         };
         let registration = if is_required { Some(registered?) } else { registered.ok() };
@@ -107,7 +117,20 @@ impl<D: Device> Domain<D> {
             self.engine.pools.ops.counters.states[counter.0.index()].bindings -= 1;
             self.engine.pools.regions.counted -= 1;
         }
+        self.forget_registrations(region);
         Ok(self.engine.pools.regions.remove(region.0.index()))
+    }
+
+    /// Ends what devices keep of a region's addresses for our own operations.
+    fn forget_registrations(&mut self, region: Region) {
+        let (regions, index) = (&self.engine.pools.regions, region.0.index());
+        let range = regions.extent(index).addresses();
+        let is_owner = RDMA && !regions.is_window(index);
+        for (endpoint, port) in (0..).zip(self.ports.iter_mut()).filter(|_| is_owner) {
+            if let Some(rdma) = port.device.as_mut().and_then(WithRdma::rdma) {
+                self.engine.endpoints[endpoint].registrations.forget_region(rdma, range.clone());
+            }
+        }
     }
 
     #[inline]
@@ -130,7 +153,7 @@ impl<D: Device> Domain<D> {
     #[inline]
     pub fn view_mut(&mut self, region: Region) -> Result<ViewMut<'_>, Error> {
         self.check_visible(region)?;
-        if !self.engine.pools.regions.is_writable(region.0.index()) {
+        if !self.engine.pools.regions.extent(region.0.index()).is_writable() {
             return Err(Error::Invalid("the region is read-only"));
         }
         Ok(self.engine.pools.regions.view_mut(region.0.index()))

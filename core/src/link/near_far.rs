@@ -3,9 +3,9 @@
 use core::time::Duration;
 
 use cambric_hal::{
-    Access, Address, Device, Effort, Error, Full, Incident, Instant, Lent, Memory, MemorySource,
-    OwnRdma, Path, PeerFault, PeerSlot, Policy, Rdma, Registration, Route, Sink, Token, Transfer,
-    Verdict, View, ViewMut, Wait, WithRdma, ZeroCopy,
+    Access, Address, Capabilities, Device, Effort, Error, Full, Incident, Instant, Lent, Memory,
+    MemorySource, OwnRdma, Path, PeerFault, PeerSlot, Policy, Rdma, Registration, Route, Sink,
+    Token, Transfer, Verdict, View, ViewMut, Wait, WithRdma, ZeroCopy,
 };
 
 use crate::storage::{Handle, HashIndex, Slab, Table, hash_of};
@@ -73,43 +73,50 @@ enum Side {
     Far,
 }
 
+#[derive(Clone, Copy, Default)]
+struct Slot {
+    side: Side,
+    /// The hash of the address that it was dialled with, if that has a far path too. Otherwise 0.
+    address: u64,
+    /// The near device took that address, and then could not reach it.
+    has_fallen_back: bool,
+}
+
 struct Slots {
-    sides: Table<Side>,
-    /// The hash of the address that each near slot was opened with, or 0 if it was accepted.
-    dialled: Table<u64>,
-    /// Addresses that the near device took and then could not reach. When full, it starts afresh.
-    unreached: Table<u64>,
-    unreached_index: HashIndex,
+    all: Table<Slot>,
+    /// Those that have fallen back, by address.
+    fallen_back: HashIndex,
 }
 
 impl Slots {
     #[inline]
+    fn get(&self, peer: PeerSlot) -> Slot {
+        self.all.get(peer.0 as usize).copied().unwrap_or_default()
+    }
+
+    #[inline]
     fn side(&self, peer: PeerSlot) -> Side {
-        self.sides.get(peer.0 as usize).copied().unwrap_or_default()
+        self.get(peer).side
     }
 
-    fn set(&mut self, peer: PeerSlot, side: Side, address_hash: u64) {
-        let slot = peer.0 as usize;
-        if let Some(entry) = self.sides.reach(slot).zip(self.dialled.reach(slot)) {
-            (*entry.0, *entry.1) = (side, address_hash);
+    fn set(&mut self, peer: PeerSlot, slot: Slot) {
+        let Some(place) = self.all.reach(peer.0 as usize) else { return };
+        if core::mem::replace(place, slot).has_fallen_back {
+            self.fallen_back.remove(peer.0);
+        }
+        if slot.has_fallen_back {
+            self.fallen_back.insert(slot.address, peer.0);
         }
     }
 
-    fn is_unreached(&self, hash: u64) -> bool {
-        self.unreached_index.candidates(hash).any(|index| self.unreached[index as usize] == hash)
-    }
-
-    /// Returns whether the peer has a far path to try.
-    fn note_unreached(&mut self, peer: PeerSlot) -> bool {
-        let Some(&hash @ 1..) = self.dialled.get(peer.0 as usize) else { return false };
-        if self.unreached.len() == self.unreached.capacity() {
-            while self.unreached.pop().is_some() {}
-            self.unreached_index.clear();
-        }
-        if self.unreached.push(hash).is_ok() {
-            self.unreached_index.insert(hash, self.unreached.len() as u32 - 1);
-        }
-        true
+    /// Whether a slot may be dialled again by its far path. If another is open there already, this
+    /// one was only trying the near path again.
+    fn may_fall_back(&self, peer: PeerSlot) -> bool {
+        let Slot { side, address, .. } = self.get(peer);
+        let mut others = self.fallen_back.candidates(address).map(|it| self.get(PeerSlot(it)));
+        side == Side::Near
+            && address != 0
+            && !others.any(|it| it.address == address && it.side == Side::Far)
     }
 }
 
@@ -142,12 +149,9 @@ impl<N: Device, F: Device> NearFar<N, F> {
             return Err(Error::Invalid("the near and far devices have different incarnations"));
         }
         let address = near.address().paths().try_fold(far.address(), Address::with_path)?;
-        let peers = config.max_peers as usize;
         let slots = Slots {
-            sides: Table::new(source, peers)?,
-            dialled: Table::new(source, peers)?,
-            unreached: Table::new(source, peers)?,
-            unreached_index: HashIndex::new(source, config.max_peers)?,
+            all: Table::new(source, config.max_peers as usize)?,
+            fallen_back: HashIndex::new(source, config.max_peers)?,
         };
         Ok(Self {
             near,
@@ -230,50 +234,55 @@ impl<N: Device, F: Device> Device for NearFar<N, F> {
     }
 
     fn open(&mut self, peer: PeerSlot, address: &Address) -> Result<(), Error> {
-        if self.slots.sides.reach(peer.0 as usize).is_none() {
+        if self.slots.all.reach(peer.0 as usize).is_none() {
             return Err(Error::Limit("the device's max_peers"));
         } else if self.slots.side(peer) != Side::Closed {
             return either!(self.open(peer, address));
         }
         let (own, hash) = (self.near.address(), hash_of(0, address) | 1);
         let is_named = address.paths().any(|path| own.paths().any(|own| own.same_kind(&path)));
+        let before = self.slots.get(peer);
+        let has_fallen_back = before.has_fallen_back && before.address == hash;
         let near = match is_named {
-            true if self.slots.is_unreached(hash) => Some(Err(PeerFault::Unreachable.into())),
+            true if has_fallen_back => Some(Err(PeerFault::Unreachable.into())),
             true => Some(self.near.open(peer, address)),
             false => None,
         };
         let has_far_path = address.paths().any(|path| !own.identity().same_kind(&path));
-        match near {
-            Some(Ok(())) => self.slots.set(peer, Side::Near, if has_far_path { hash } else { 0 }),
+        let side = match near {
+            Some(Ok(())) => Side::Near,
             Some(Err(busy @ Error::Busy(_))) => return Err(busy),
             Some(Err(why)) => {
                 either!(self.open(peer, address))
                     .map_err(|far| if has_far_path { far } else { why })?;
-                self.slots.set(peer, Side::Far, 0);
                 (self.config.on_fallback)(address, why);
+                Side::Far
             }
-            None => {
-                either!(self.open(peer, address))?;
-                self.slots.set(peer, Side::Far, 0);
-            }
-        }
+            None => either!(self.open(peer, address)).map(|()| Side::Far)?,
+        };
+        self.slots.set(
+            peer,
+            Slot { side, address: if has_far_path { hash } else { 0 }, has_fallen_back },
+        );
         Ok(())
     }
 
     fn close(&mut self, peer: PeerSlot) {
         if self.slots.side(peer) != Side::Closed {
             either!(self.close(peer));
-            self.slots.set(peer, Side::Closed, 0);
+            self.slots.set(peer, Slot::default());
         }
     }
 
     #[inline]
     fn route(&self, peer: PeerSlot) -> Route {
-        if self.slots.side(peer) == Side::Near {
-            self.near.route(peer)
-        } else {
-            self.far.route(peer)
+        let slot = self.slots.get(peer);
+        let mut route =
+            if slot.side == Side::Near { self.near.route(peer) } else { self.far.route(peer) };
+        if slot.has_fallen_back {
+            route.capabilities.insert(Capabilities::PROVISIONAL);
         }
+        route
     }
 
     #[inline]
@@ -435,7 +444,9 @@ struct Watch<'a, S> {
 impl<S: Sink> Sink for Watch<'_, S> {
     fn accept(&mut self, path: &Path) -> Option<PeerSlot> {
         self.is_busy = true;
-        self.sink.accept(path).inspect(|&peer| self.slots.set(peer, self.side, 0))
+        self.sink
+            .accept(path)
+            .inspect(|&peer| self.slots.set(peer, Slot { side: self.side, ..Slot::default() }))
     }
 
     #[inline]
@@ -473,9 +484,10 @@ impl<S: Sink> Sink for Watch<'_, S> {
 
     fn down(&mut self, peer: PeerSlot, cause: Error) {
         // The engine dials again after `Busy`, and that dial takes the far device.
-        let falls_back = cause == PeerFault::Unreachable.into() && self.slots.note_unreached(peer);
-        let cause = if falls_back { Error::Busy("near paths to the peer") } else { cause };
-        self.slots.set(peer, Side::Closed, 0);
+        let has_fallen_back =
+            cause == PeerFault::Unreachable.into() && self.slots.may_fall_back(peer);
+        let cause = if has_fallen_back { Error::Busy("near paths to the peer") } else { cause };
+        self.slots.set(peer, Slot { side: Side::Closed, has_fallen_back, ..self.slots.get(peer) });
         self.sink.down(peer, cause);
     }
 

@@ -1,12 +1,13 @@
 //! Keeps payloads that have nowhere to go yet: small ones in place, others in chains of chunks.
 
-use core::iter;
+use core::{iter, mem};
 
 use cambric_hal::{View, ViewMut};
 
+use crate::handles::ChunkId;
 use crate::limits::CHUNK;
 use crate::stats::Usage;
-use crate::storage::{Queue, QueueLink, Queued, Slab, Supply};
+use crate::storage::{Pool, PoolConfig, Supply};
 
 /// The bytes of a payload that take no credit. If there are no more, they are kept in place.
 pub(crate) const FREE_BYTES: usize = 32;
@@ -19,48 +20,44 @@ pub(crate) fn chunks_for(len: u64) -> u32 {
     ((len.min(1 << 39) + (CHUNK - FREE_BYTES - 1) as u64) / CHUNK as u64) as u32
 }
 
-struct Chunk {
-    link: QueueLink,
-    bytes: [u8; ROOM],
-}
-
-impl Default for Chunk {
-    fn default() -> Self {
-        Self { link: QueueLink::default(), bytes: [0; ROOM] }
-    }
-}
-
-impl Queued for Chunk {
-    fn queue_link(&mut self) -> &mut QueueLink {
-        &mut self.link
-    }
-}
+/// A chunk starts with the index of the next.
+const LINK: usize = 4;
 
 /// Room for one payload. It must go back to its [`Store`].
 #[derive(Debug, Default)]
 pub(crate) struct Stored {
     inline: [u8; FREE_BYTES],
-    chain: Queue,
+    first: ChunkId,
 }
 
 impl From<[u8; FREE_BYTES]> for Stored {
     fn from(inline: [u8; FREE_BYTES]) -> Self {
-        Self { inline, chain: Queue::new() }
+        Self { inline, first: ChunkId::NONE }
     }
 }
 
 pub(crate) struct Store {
-    chunks: Slab<Chunk>,
-    in_use: u32,
+    chunks: Pool,
+}
+
+const fn config(chunks: u32) -> PoolConfig {
+    PoolConfig::new(LINK + ROOM, if chunks < 256 { chunks } else { 256 }, chunks)
 }
 
 impl Store {
     pub(crate) const fn footprint(chunks: u32) -> usize {
-        Slab::<Chunk>::footprint(chunks)
+        config(chunks).footprint()
     }
 
     pub(crate) fn reserve(supply: &mut Supply, chunks: u32) -> Self {
-        Self { chunks: Slab::reserve(supply, chunks), in_use: 0 }
+        Self { chunks: Pool::reserve(supply, config(chunks), ()) }
+    }
+
+    /// The next chunk, and this one's room.
+    #[inline]
+    fn chunk(&self, id: ChunkId) -> Option<(ChunkId, &[u8])> {
+        let (&next, room) = self.chunks.get(id.0)?.split_first_chunk()?;
+        Some((ChunkId(u32::from_ne_bytes(next)), room))
     }
 
     /// Gives `stored`, which has no chunks, room for `len` bytes.
@@ -73,16 +70,16 @@ impl Store {
     }
 
     fn take_chunks(&mut self, stored: &mut Stored, count: u32) -> Option<()> {
-        if count > self.chunks.capacity() - self.in_use {
+        if count > self.chunks.capacity() - self.chunks.in_use() {
             return None;
         }
         for _ in 0..count {
-            let Some((chunk, _)) = self.chunks.acquire() else {
+            let Ok(index) = self.chunks.acquire() else {
                 self.release(stored);
                 return None;
             };
-            stored.chain.push_back(&mut self.chunks, chunk.index());
-            self.in_use += 1;
+            let next = mem::replace(&mut stored.first, ChunkId(index));
+            self.chunks.get_mut(index)?[..LINK].copy_from_slice(&next.0.to_ne_bytes());
         }
         Some(())
     }
@@ -90,63 +87,56 @@ impl Store {
     /// Frees the chunks, and returns how many there were.
     #[inline]
     pub(crate) fn release(&mut self, stored: &mut Stored) -> u32 {
-        if stored.chain.is_empty() { 0 } else { self.release_chunks(stored) }
+        if stored.first == ChunkId::NONE { 0 } else { self.release_chunks(stored) }
     }
 
     fn release_chunks(&mut self, stored: &mut Stored) -> u32 {
-        let mut count = 0;
-        while let Some(chunk) = stored.chain.pop_front(&mut self.chunks) {
-            self.chunks.release(chunk);
-            count += 1;
+        let before = self.chunks.in_use();
+        while let Some((next, _)) = self.chunk(stored.first) {
+            _ = self.chunks.release(mem::replace(&mut stored.first, next).0);
         }
-        self.in_use -= count;
-        count
+        before - self.chunks.in_use()
     }
 
     /// The first `len` bytes, if they are in one piece.
     #[inline]
     pub(crate) fn contiguous<'a>(&'a self, stored: &'a Stored, len: usize) -> Option<&'a [u8]> {
-        match stored.chain.front() {
-            None => stored.inline.get(..len),
-            Some(chunk) => self.chunks[chunk].bytes.get(..len),
-        }
+        self.chunk(stored.first).map_or(&stored.inline[..], |(_, room)| room).get(..len)
     }
 
     /// Copies in as much of `bytes` as fits from `offset` on.
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    #[inline]
     pub(crate) fn write(&mut self, stored: &mut Stored, offset: usize, bytes: View<'_>) {
-        if stored.chain.is_empty() {
+        if stored.first == ChunkId::NONE {
             ViewMut::from(&mut stored.inline[..]).skip(offset).copy_from(bytes);
         } else {
-            self.write_chunks(stored, offset, bytes);
+            self.write_chunks(stored.first, offset, bytes);
         }
     }
 
-    fn write_chunks(&mut self, stored: &Stored, offset: usize, mut bytes: View<'_>) {
-        let (mut next, mut within) = (self.chain(stored).nth(offset / ROOM), offset % ROOM);
-        while let Some(index) = next.filter(|_| !bytes.is_empty()) {
-            let chunk = &mut self.chunks[index];
-            bytes = bytes.skip(bytes.copy_to(&mut chunk.bytes[within..]));
-            (next, within) = (chunk.link.next(), 0);
+    fn write_chunks(&mut self, mut id: ChunkId, mut offset: usize, mut bytes: View<'_>) {
+        while !bytes.is_empty()
+            && let Some((next, room)) =
+                self.chunks.get_mut(id.0).and_then(<[u8]>::split_first_chunk_mut)
+        {
+            bytes = bytes.skip(ViewMut::from(room).skip(offset).copy_from(bytes));
+            offset = offset.saturating_sub(ROOM);
+            id = ChunkId(u32::from_ne_bytes(*next));
         }
-    }
-
-    fn chain(&self, stored: &Stored) -> impl Iterator<Item = u32> + use<'_> {
-        iter::successors(stored.chain.front(), |&index| self.chunks[index].link.next())
     }
 
     /// The room from `offset` on, piece by piece. It may run past the payload's end.
     pub(crate) fn views<'a>(
         &'a self,
         stored: &'a Stored,
-        offset: usize,
+        mut offset: usize,
     ) -> impl Iterator<Item = View<'a>> {
-        let inline = stored.chain.is_empty().then(|| View::from(&stored.inline[..]).skip(offset));
-        let mut within = offset % ROOM;
-        let chunks = self.chain(stored).skip(offset / ROOM).map(move |index| {
-            View::from(&self.chunks[index].bytes[core::mem::take(&mut within)..])
-        });
-        inline.into_iter().chain(chunks)
+        let first = self.chunk(stored.first).unwrap_or((ChunkId::NONE, &stored.inline));
+        iter::successors(Some(first), |&(next, _)| self.chunk(next)).map(move |(_, room)| {
+            let view = View::from(room).skip(offset);
+            offset = offset.saturating_sub(ROOM);
+            view
+        })
     }
 
     /// Fills `target` from `offset` on.
@@ -158,7 +148,7 @@ impl Store {
     }
 
     pub(crate) fn usage(&self) -> Usage {
-        Usage::new(self.in_use, self.chunks.high_water(), self.chunks.capacity())
+        Usage::new(self.chunks.in_use(), self.chunks.high_water(), self.chunks.capacity())
     }
 }
 

@@ -24,6 +24,8 @@ bitflags::bitflags! {
         const ALIASED = 1 << 1;
         /// Its pages are never freed, so a device registration of it may be kept.
         const PERMANENT = 1 << 2;
+        /// It is not to be taken for part of a region, even of one that has its address.
+        const UNDESCRIBED = 1 << 3;
     }
 }
 

@@ -2,14 +2,31 @@
 
 use core::ops::Range;
 
-use cambric_hal::{Error, MemorySource};
+use cambric_hal::{Error, MemorySource, Registration};
 
 use crate::storage::{Link, Linked, List, Slab, Table};
 
+/// What a registration is for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    /// Our device reads the memory.
+    #[default]
+    Source,
+    /// Our device reads and writes it.
+    Sink,
+    /// A peer's device reads it. Ours never uses such a registration, so it can be revoked at once.
+    Exposure,
+}
+
+impl Purpose {
+    fn serves(self, other: Self) -> bool {
+        self == other || (self, other) == (Self::Sink, Self::Source)
+    }
+}
+
 /// Makes and ends the registrations that a [`Cache`] holds.
 pub(crate) trait Registrar {
-    /// Registers a range, and returns its local key.
-    fn register(&mut self, start: usize, len: usize, writable: bool) -> Result<u64, Error>;
+    fn register(&mut self, range: Range<usize>, purpose: Purpose) -> Result<Registration, Error>;
 
     fn deregister(&mut self, local_key: u64);
 }
@@ -18,17 +35,21 @@ pub(crate) trait Registrar {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Entry {
     pub(crate) index: u32,
-    pub(crate) local_key: u64,
+    /// Its remote address is that of the range in use.
+    pub(crate) keys: Registration,
 }
 
 #[derive(Debug, Default)]
 struct Record {
     range: Range<usize>,
-    writable: bool,
-    local_key: u64,
+    purpose: Purpose,
+    /// `None` once it has been revoked.
+    keys: Option<Registration>,
     users: u32,
-    /// Invalidated while in use: no lookup finds it, and it ends with its last user.
-    doomed: bool,
+    /// The range that its users use, unless they differ.
+    in_use: Option<Range<usize>>,
+    /// No lookup finds it, and it ends with its last user.
+    is_doomed: bool,
     unused: Link,
 }
 
@@ -50,9 +71,9 @@ struct Reach {
 struct Place {
     start: usize,
     index: u32,
-    /// Of the records up to this one, that which reaches furthest: of all, and of the writable.
-    /// So one binary search finds a covering record, however the ranges overlap.
-    furthest: [Reach; 2],
+    /// Of the records up to this one, that which reaches furthest, for each purpose. So one
+    /// binary search finds a covering record, however the ranges overlap.
+    furthest: [Reach; 3],
 }
 
 /// Registrations by address range, within limits on their number and their bytes.
@@ -88,30 +109,22 @@ impl Cache {
         Ok(Self { records, places, unused, entries: 0, bytes: 0, bytes_in_use: 0, max_bytes })
     }
 
-    /// Takes a registration that covers the range, making one if there is none.
-    ///
-    /// Unused ones are evicted for room, and also when the registrar refuses, since it may have
-    /// run out of what they hold.
-    pub(crate) fn acquire(
-        &mut self,
-        start: usize,
-        len: usize,
-        writable: bool,
-        registrar: &mut impl Registrar,
-    ) -> Result<Entry, Error> {
-        let end = start.checked_add(len).filter(|_| len > 0);
-        let end = end.ok_or(Error::Invalid("a registration needs a range of addresses"))?;
-        let before = self.places.partition_point(|place| place.start <= start);
-        let index = match self.furthest(before)[usize::from(writable)] {
-            reach if reach.end >= end => reach.index,
-            _ => self.insert(start..end, writable, registrar)?,
-        };
-        if self.records[index].users == 0 {
+    /// Takes a registration that covers a range, which is not empty, if there is one.
+    pub(crate) fn find(&mut self, range: Range<usize>, purpose: Purpose) -> Option<Entry> {
+        let before = self.places.partition_point(|place| place.start <= range.start);
+        let Reach { end, index } = self.furthest(before)[purpose as usize];
+        let record = self.records.at_mut(index).filter(|_| end >= range.end)?;
+        let mut keys = record.keys?;
+        keys.remote_address += (range.start - record.range.start) as u64;
+        record.users += 1;
+        if record.users > 1 {
+            record.in_use.take_if(|it| *it != range);
+        } else {
+            record.in_use = Some(range);
+            self.bytes_in_use += record.range.len();
             self.unused.unlink(&mut self.records, index);
-            self.bytes_in_use += self.records[index].range.len();
         }
-        self.records[index].users += 1;
-        Ok(Entry { index, local_key: self.records[index].local_key })
+        Some(Entry { index, keys })
     }
 
     /// Ends one use of an entry.
@@ -120,17 +133,31 @@ impl Cache {
         record.users -= 1;
         if record.users == 0 {
             self.bytes_in_use -= record.range.len();
-            match record.doomed {
+            match record.is_doomed {
                 true => self.end(index, registrar),
                 false => self.unused.push_back(&mut self.records, index),
             }
         }
     }
 
+    /// Shuts peers out of an exposure's range before its user, which still has to release it, gives
+    /// the memory back. Other users of the same range keep the bytes as they are, so there is no
+    /// hurry. Users of other ranges lose the key.
+    pub(crate) fn revoke(&mut self, index: u32, registrar: &mut impl Registrar) {
+        let record = &mut self.records[index];
+        if let Some(keys) = record.keys.take_if(|_| record.in_use.is_none()) {
+            registrar.deregister(keys.local_key);
+        }
+        if !core::mem::replace(&mut record.is_doomed, true) {
+            self.unplace(index);
+        }
+    }
+
     /// Forgets every registration that overlaps the range. Those in use end when released.
     pub(crate) fn invalidate(&mut self, start: usize, len: usize, registrar: &mut impl Registrar) {
         let before = self.places.partition_point(|place| place.start < start.saturating_add(len));
-        let first = self.places[..before].partition_point(|place| place.furthest[0].end <= start);
+        let ends_before = |place: &Place| place.furthest.iter().all(|reach| reach.end <= start);
+        let first = self.places[..before].partition_point(ends_before);
         if len == 0 || first == before {
             return;
         }
@@ -142,7 +169,7 @@ impl Cache {
                 self.places[kept] = place;
                 kept += 1;
             } else if record.users > 0 {
-                record.doomed = true;
+                record.is_doomed = true;
             } else {
                 self.unused.unlink(&mut self.records, place.index);
                 self.end(place.index, registrar);
@@ -155,7 +182,7 @@ impl Cache {
     }
 
     /// The furthest reaches among the first `count` places.
-    fn furthest(&self, count: usize) -> [Reach; 2] {
+    fn furthest(&self, count: usize) -> [Reach; 3] {
         self.places[..count].last().map(|place| place.furthest).unwrap_or_default()
     }
 
@@ -163,8 +190,9 @@ impl Cache {
         let mut furthest = self.furthest(first);
         for place in &mut self.places[first..] {
             let record = &self.records[place.index];
-            for reach in &mut furthest[..=usize::from(record.writable)] {
-                if record.range.end > reach.end {
+            for purpose in [Purpose::Source, Purpose::Sink, Purpose::Exposure] {
+                let reach = &mut furthest[purpose as usize];
+                if record.purpose.serves(purpose) && record.range.end > reach.end {
                     *reach = Reach { end: record.range.end, index: place.index };
                 }
             }
@@ -172,14 +200,17 @@ impl Cache {
         }
     }
 
-    /// Registers a range, as an unused record.
+    /// Registers a range, for [`find`](Self::find) to take.
+    ///
+    /// Unused ones are evicted for room, and also when the registrar refuses, since it may have
+    /// run out of what they hold.
     #[cold]
-    fn insert(
+    pub(crate) fn insert(
         &mut self,
         range: Range<usize>,
-        writable: bool,
+        purpose: Purpose,
         registrar: &mut impl Registrar,
-    ) -> Result<u32, Error> {
+    ) -> Result<(), Error> {
         let (start, len) = (range.start, range.len());
         let out_of_entries = Error::Limit("the registration cache's entries are all in use");
         if len > self.max_bytes - self.bytes_in_use {
@@ -188,15 +219,17 @@ impl Cache {
         while self.entries == self.records.capacity() || len > self.max_bytes - self.bytes {
             self.evict(registrar).ok_or(out_of_entries)?;
         }
-        let local_key = loop {
-            match registrar.register(start, len, writable) {
-                Ok(local_key) => break local_key,
+        let keys = loop {
+            match registrar.register(range.clone(), purpose) {
+                Ok(keys) => break Some(keys),
+                Err(refusal @ Error::Unsupported(_)) => return Err(refusal),
                 Err(refusal) => self.evict(registrar).ok_or(refusal)?,
             }
         };
-        let record = Record { range, writable, local_key, ..Record::default() };
+        let record = Record { range, purpose, keys, ..Record::default() };
         let index = self.records.insert(record).expect("room was made").index();
-        (self.entries, self.bytes) = (self.entries + 1, self.bytes + len);
+        self.entries += 1;
+        self.bytes += len;
         self.unused.push_back(&mut self.records, index);
 
         let at = self.places.partition_point(|place| place.start <= start);
@@ -206,24 +239,30 @@ impl Cache {
         self.places.copy_within(at..last, at + 1);
         self.places[at] = place;
         self.measure_from(at);
-        Ok(index)
+        Ok(())
     }
 
     /// Ends the least recently used of the unused registrations, if there is one.
     fn evict(&mut self, registrar: &mut impl Registrar) -> Option<()> {
         let index = self.unused.pop_front(&mut self.records)?;
-        let at = self.places.iter().position(|place| place.index == index)?;
-        self.places.copy_within(at + 1.., at);
-        self.places.pop();
+        self.unplace(index);
         self.end(index, registrar);
-        self.measure_from(at);
         Some(())
+    }
+
+    fn unplace(&mut self, index: u32) {
+        if let Some(at) = self.places.iter().position(|place| place.index == index) {
+            self.places.copy_within(at + 1.., at);
+            self.places.pop();
+            self.measure_from(at);
+        }
     }
 
     fn end(&mut self, index: u32, registrar: &mut impl Registrar) {
         let record = self.records.remove(index);
-        (self.entries, self.bytes) = (self.entries - 1, self.bytes - record.range.len());
-        registrar.deregister(record.local_key);
+        self.entries -= 1;
+        self.bytes -= record.range.len();
+        record.keys.inspect(|keys| registrar.deregister(keys.local_key));
     }
 }
 

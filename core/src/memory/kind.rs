@@ -3,6 +3,7 @@
 
 use core::fmt;
 use core::marker::PhantomData;
+use core::ops::Range;
 use core::ptr::NonNull;
 
 use crate::features::RDMA;
@@ -73,7 +74,7 @@ impl Extent<'_> {
 
     /// # Safety
     /// The range is as described, and stays so while the extent lives.
-    pub(super) unsafe fn new(
+    pub(crate) unsafe fn new(
         start: NonNull<u8>,
         len: usize,
         kind: Option<&'static dyn MemoryKind>,
@@ -88,6 +89,25 @@ impl Extent<'_> {
 
     pub(crate) fn len(self) -> usize {
         self.len
+    }
+
+    pub(crate) fn addresses(self) -> Range<usize> {
+        self.start.addr().get()..self.start.addr().get().saturating_add(self.len)
+    }
+
+    pub(crate) fn is_writable(self) -> bool {
+        self.is_writable
+    }
+
+    /// Describes the range for a device to register. No peer may map it.
+    pub(crate) fn describe(self, writable: bool, remote: Access) -> Result<Memory, Error> {
+        let mut memory = Memory::new(self.start, self.len, writable, remote);
+        memory.is_mappable = false;
+        if let Some(kind) = self.kind() {
+            let dmabuf = kind.dmabuf(self.start, self.len);
+            memory.dmabuf = Some(dmabuf.ok_or(Error::Unsupported("a dmabuf for this memory"))?);
+        }
+        Ok(memory)
     }
 
     pub(crate) fn kind(self) -> Option<&'static dyn MemoryKind> {
@@ -119,19 +139,4 @@ impl Extent<'_> {
         // SAFETY: `count` bytes lie within the extent, and no reference to them can exist.
         unsafe { kind.copy_from_host(self.start, &source[..count]) }.map(|()| count)
     }
-}
-
-/// Describes a range for a device to register.
-pub(crate) fn describe(
-    (start, len): (NonNull<u8>, usize),
-    kind: Option<&'static dyn MemoryKind>,
-    writable: bool,
-    remote: Access,
-) -> Result<Memory, Error> {
-    let mut memory = Memory::new(start, len, writable, remote);
-    if let Some(kind) = kind {
-        let dmabuf = kind.dmabuf(start, len);
-        memory.dmabuf = Some(dmabuf.ok_or(Error::Unsupported("a dmabuf for this memory"))?);
-    }
-    Ok(memory)
 }

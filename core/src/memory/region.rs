@@ -5,7 +5,8 @@ use core::ops::Range;
 use cambric_hal::{Access, AccessFault, Error, Registration, View, ViewMut};
 use siphasher::sip::SipHasher24;
 
-use super::{Buffer, BufferTraits, Cursor, Extent, Refused};
+use super::{Buffer, Cursor, Extent, Refused};
+use crate::features::RDMA;
 use crate::handles::{Counter, Endpoint, EndpointId, Region};
 use crate::storage::{HashIndex, Slab, Supply, mix};
 use crate::wire::Iov;
@@ -69,6 +70,10 @@ pub(crate) struct RegionState {
     /// Whether a device may be let at it.
     pub(crate) allows_devices: bool,
     pub(crate) registrations: heapless::Vec<(EndpointId, Registration), MAX_DEVICES>,
+    /// Its place in the order in which regions were added.
+    serial: u64,
+    /// A device could not register all of it for our own operations.
+    pub(crate) is_refused: bool,
     /// Windows onto it, and device reads into it.
     pub(crate) users: u32,
 }
@@ -86,14 +91,27 @@ pub(crate) struct Regions {
     /// How many regions are of opaque memory.
     pub(crate) opaque: u32,
     by_key: HashIndex,
+    /// Regions by their [order](order_of), and the aligned range of that size that they start in.
+    by_place: HashIndex,
+    /// A bit for each order that a region has had.
+    orders: u64,
     hash_seed: u64,
     key_secret: SipHasher24,
     keys_made: u64,
+    added: u64,
+}
+
+/// The least power of two that is as long as a region, unless that is empty or stands for all of memory.
+fn order_of(bytes: Extent<'_>) -> Option<u32> {
+    let order = usize::BITS - bytes.len().checked_sub(1)?.leading_zeros();
+    (RDMA && order < 46.min(usize::BITS)).then_some(order)
 }
 
 impl Regions {
     pub(crate) const fn footprint(capacity: u32) -> usize {
-        Slab::<RegionState>::footprint(capacity).saturating_add(HashIndex::footprint(capacity))
+        Slab::<RegionState>::footprint(capacity)
+            .saturating_add(HashIndex::footprint(capacity))
+            .saturating_add(HashIndex::footprint(if RDMA { capacity } else { 0 }))
     }
 
     pub(crate) fn reserve(supply: &mut Supply, capacity: u32, key_secret: SipHasher24) -> Self {
@@ -104,9 +122,12 @@ impl Regions {
             counted: 0,
             opaque: 0,
             by_key,
+            by_place: HashIndex::reserve(supply, if RDMA { capacity } else { 0 }),
+            orders: 0,
             hash_seed: key_secret.hash(b"hash"),
             key_secret,
             keys_made: 0,
+            added: 0,
         }
     }
 
@@ -117,6 +138,31 @@ impl Regions {
     #[inline]
     fn find(&self, key: u64) -> Option<u32> {
         self.by_key.candidates(mix(self.hash_seed, key)).find(|&index| self.slab[index].key == key)
+    }
+
+    fn hash_place(&self, order: u32, cell: usize) -> u64 {
+        mix(self.hash_seed ^ u64::from(order), cell as u64)
+    }
+
+    /// A region that holds these bytes, and is writable if they are to be written. It is the newest,
+    /// since a caller may close that of freed memory late.
+    pub(crate) fn around(&self, bytes: Extent<'_>, writable: bool) -> Option<u32> {
+        let (wanted, least) = (bytes.addresses(), order_of(bytes)?);
+        let last = u64::BITS - self.orders.leading_zeros();
+        let orders = (least..last).filter(|order| self.orders >> order & 1 != 0);
+        let cells = orders.flat_map(|order| {
+            [0, 1].map(|back| self.hash_place(order, (wanted.start >> order).wrapping_sub(back)))
+        });
+        let regions = cells.flat_map(|hash| self.by_place.candidates(hash));
+        let holding = regions.filter(|&index| {
+            let whole = self.extent(index);
+            let holds =
+                whole.addresses().start <= wanted.start && wanted.end <= whole.addresses().end;
+            holds
+                && whole.kind().is_some() == bytes.kind().is_some()
+                && (whole.is_writable() || !writable)
+        });
+        holding.max_by_key(|&index| self.slab[index].serial).filter(|&it| !self.slab[it].is_refused)
     }
 
     pub(crate) fn add(
@@ -131,9 +177,16 @@ impl Regions {
         match usable.and_then(|()| self.insert(buffer.extent(), options)) {
             Ok(region) => {
                 self.opaque += u32::from(buffer.is_opaque());
+                if let Some(order) = order_of(buffer.extent()) {
+                    let cell = buffer.extent().addresses().start >> order;
+                    self.by_place.insert(self.hash_place(order, cell), region.0.index());
+                    self.orders |= 1 << order;
+                }
                 let state = &mut self.slab[region.0.index()];
-                state.allows_devices = !matches!(options.key, KeyChoice::Chosen(_));
-                (state.buffer, state.owner) = (buffer, region.0.index());
+                self.added += u64::from(RDMA);
+                state.serial = self.added;
+                state.buffer = buffer;
+                state.owner = region.0.index();
                 Ok(region)
             }
             Err(error) => Err(Refused { error, buffer }),
@@ -150,9 +203,6 @@ impl Regions {
         if range.start > range.end || range.end > len {
             return Err(Error::Invalid("the window is not inside its region"));
         }
-        if matches!(options.key, KeyChoice::Device(_)) {
-            return Err(Error::Unsupported("a window with a device's key"));
-        }
         let buffer = self.slab[owner].buffer.take();
         let offset = offset + range.start;
         let window = buffer
@@ -160,7 +210,8 @@ impl Regions {
             .and_then(|()| self.insert(buffer.extent().skip(offset).take(range.len()), options));
         self.slab[owner].buffer.fill(buffer);
         let state = &mut self.slab[window?.0.index()];
-        (state.owner, state.offset) = (owner, offset);
+        state.owner = owner;
+        state.offset = offset;
         self.slab[owner].users += 1;
         window
     }
@@ -173,9 +224,15 @@ impl Regions {
         };
         let address = if options.virtual_addresses { bytes.start().addr().get() as u64 } else { 0 };
         let (len, access) = (bytes.len(), options.access);
-        let state = RegionState { len, key, address, access, ..RegionState::default() };
+        let allows_devices = !matches!(options.key, KeyChoice::Chosen(_));
+        let state =
+            RegionState { len, key, address, access, allows_devices, ..RegionState::default() };
         let full = Error::Limit("regions");
-        self.slab.make_room().and_then(|index| self.by_key.make_room(index)).ok_or(full)?;
+        let index = self.slab.make_room().ok_or(full)?;
+        self.by_key.make_room(index).ok_or(full)?;
+        if RDMA {
+            self.by_place.make_room(index).ok_or(full)?;
+        }
         let handle = self.slab.insert(state).map_err(|_| full)?;
         self.by_key.insert(mix(self.hash_seed, key), handle.index());
         Ok(Region(handle))
@@ -209,6 +266,9 @@ impl Regions {
         let state = self.slab.remove(index);
         if state.owner != index {
             self.slab[state.owner].users -= 1;
+        }
+        if order_of(state.buffer.extent()).is_some() {
+            self.by_place.remove(index);
         }
         self.opaque -= u32::from(state.buffer.is_opaque());
         state.buffer
@@ -254,8 +314,8 @@ impl Regions {
         self.slab[owner].buffer.view_mut(offset, &Cursor::default()).take(len)
     }
 
-    pub(crate) fn is_writable(&self, index: u32) -> bool {
-        self.slab[self.slab[index].owner].buffer.traits().contains(BufferTraits::WRITABLE)
+    pub(crate) fn is_window(&self, index: u32) -> bool {
+        self.slab[index].owner != index
     }
 
     /// The bytes that a peer asks to read.

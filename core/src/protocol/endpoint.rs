@@ -9,7 +9,7 @@ use crate::event::PrivateData;
 use crate::features::RDMA;
 use crate::handles::{ContactId, Endpoint, EndpointId, EventQueue, Peer, indexed_by};
 use crate::matching::Matcher;
-use crate::memory::Cache;
+use crate::memory::Registrations;
 use crate::operation::Reporting;
 use crate::stats::Stats;
 use crate::storage::{Handle, List};
@@ -69,13 +69,6 @@ impl Drain {
     }
 }
 
-#[derive(Default)]
-pub(super) struct Registrations {
-    pub(super) cache: Option<Cache>,
-    /// How far the watcher's changes have been applied to the cache.
-    pub(super) watch_cursor: u64,
-}
-
 pub(crate) struct EndpointState {
     pub(crate) handle: Endpoint,
     pub(crate) kind: EndpointKind,
@@ -99,7 +92,7 @@ pub(crate) struct EndpointState {
     /// A listener's requests that its user has not taken.
     pub(crate) requests: u32,
     pub(super) drain: Drain,
-    pub(super) registrations: Registrations,
+    pub(crate) registrations: Registrations,
 }
 
 indexed_by!(EndpointState, EndpointId);

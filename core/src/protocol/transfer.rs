@@ -1,13 +1,16 @@
 //! Transfers: what a connection keeps of an operation that takes more than one step, or of a
 //! peer's access that it serves.
 
+use core::mem;
+use core::sync::atomic::{AtomicU32, Ordering};
+
 use cambric_hal::{Incarnation, PeerSlot};
 
-use crate::features::{LOANS, RDMA};
+use crate::features::{HOSTED, LOANS, RDMA};
 use crate::handles::{ConnectionId, EndpointId, OpId, TransferId, indexed_by};
 use crate::limits::Limits;
 use crate::matching::Origin;
-use crate::memory::{Cursor, DeviceKey};
+use crate::memory::{BounceBuffer, Cached, Cursor, DeviceKey};
 use crate::stats::Usage;
 use crate::storage::{HashIndex, Link, Linked, Pool, Slab, Supply, mix};
 use crate::wire::{AtomicRequest, Iov, Iovs, Protocol, Receipt};
@@ -166,7 +169,15 @@ pub(super) enum Pin {
     },
     Cached {
         key: u64,
-        entry: u32,
+        cached: Cached,
+    },
+    /// Registered for the peer's device alone.
+    Exposed(Cached),
+    /// The device moves a copy of the bytes.
+    Bounced {
+        key: u64,
+        cached: Cached,
+        buffer: BounceBuffer,
     },
     Region {
         key: u64,
@@ -188,7 +199,12 @@ impl Pin {
     #[inline]
     pub(super) fn key(self) -> Option<u64> {
         match self {
-            Self::Own { key } | Self::Cached { key, .. } | Self::Region { key } if RDMA => {
+            Self::Own { key }
+            | Self::Cached { key, .. }
+            | Self::Bounced { key, .. }
+            | Self::Region { key }
+                if RDMA =>
+            {
                 Some(key)
             }
             _ => None,
@@ -226,6 +242,8 @@ pub(crate) struct Transfer {
     pub(super) receipt: Receipt,
     /// It takes one of the accesses that the peer allows.
     pub(super) is_in_window: bool,
+    /// It is an inject, and has yet to leave.
+    is_held: bool,
     /// The CPU cannot touch its bytes.
     pub(super) is_opaque: bool,
     pub(super) len: u64,
@@ -319,6 +337,16 @@ pub(crate) struct Transfers {
     pub(crate) served: Usage,
     /// How many that were posted here wait on connections.
     pub(super) posted: u32,
+    /// Counts the injects that have yet to leave, where the process's exit can see them.
+    pub(crate) held_injects: Option<&'static AtomicU32>,
+}
+
+impl Drop for Transfers {
+    fn drop(&mut self) {
+        if HOSTED {
+            (0..self.records.high_water()).for_each(|index| self.note_left(TransferId(index)));
+        }
+    }
 }
 
 impl Transfers {
@@ -334,6 +362,7 @@ impl Transfers {
             seed,
             served: Usage::new(0, 0, limits.responses),
             posted: 0,
+            held_injects: None,
         }
     }
 
@@ -356,6 +385,20 @@ impl Transfers {
         let (handle, transfer) = self.records.acquire()?;
         *transfer = Transfer { endpoint, op, len, role, ..Transfer::default() };
         Some((TransferId(handle.index()), transfer))
+    }
+
+    pub(super) fn note_held(&mut self, transfer: TransferId) {
+        if let Some(count) = self.held_injects.filter(|_| HOSTED && self[transfer].is_inject()) {
+            self[transfer].is_held = true;
+            count.fetch_add(1, Ordering::Relaxed);
+        }
+    }
+
+    #[inline]
+    pub(super) fn note_left(&mut self, transfer: TransferId) {
+        if HOSTED && self.records.at_mut(transfer.0).is_some_and(|it| mem::take(&mut it.is_held)) {
+            self.held_injects.inspect(|count| _ = count.fetch_sub(1, Ordering::Relaxed));
+        }
     }
 
     #[inline]

@@ -137,12 +137,6 @@ impl HashIndex {
         iter::successors(first, |&index| self.nodes[index as usize].link.next())
             .filter(move |&index| self.nodes[index as usize].hash == hash)
     }
-
-    /// Removes every record.
-    pub(crate) fn clear(&mut self) {
-        while self.buckets.pop().is_some() {}
-        (self.len, self.mask) = (0, 0);
-    }
 }
 
 #[cfg(test)]
@@ -166,10 +160,6 @@ mod tests {
             }
             let expected = model.iter().filter(|entry| entry.1 == hash).map(|entry| entry.0);
             assert!(index.candidates(hash).eq(expected), "step {step}");
-            if step == 5_000 {
-                index.clear();
-                model.clear();
-            }
         }
     }
 }

@@ -4,7 +4,7 @@
 use core::ptr::NonNull;
 use core::{fmt, mem, slice};
 
-use cambric_hal::{Error, MemorySource, Pages};
+use cambric_hal::{Block, Error, MemorySource, Pages};
 
 use super::bitmap::Bitmap;
 use super::regions::Regions;
@@ -194,9 +194,19 @@ impl<H: Hooks> Pool<H> {
         self.regions.get(self.taken(index)?.region).map(|(_, handle)| handle)
     }
 
+    /// The region of a buffer that is out.
+    pub(crate) fn block(&self, index: u32) -> Option<&Block> {
+        self.regions.get(self.taken(index)?.region).map(|(block, _)| block)
+    }
+
     /// The pages that a region was given.
     pub fn pages(&self, region: u32) -> Option<Pages> {
         self.regions.get(region).map(|(block, _)| block.pages())
+    }
+
+    /// The most buffers there will ever be.
+    pub fn capacity(&self) -> u32 {
+        self.config.max_buffers
     }
 
     /// How many buffers are out.
@@ -242,15 +252,17 @@ impl<H: Hooks> Pool<H> {
         };
         for (index, buffer) in (first..first + count).zip(bytes.chunks_exact_mut(stride)) {
             let buffer = &mut buffer[..self.config.buffer_size];
-            if let Err(error) = self.regions.hooks.initialise(index, buffer) {
+            let added = self.regions.hooks.initialise(index, buffer).and_then(|()| {
+                let entry = Entry { start: NonNull::from(buffer).cast(), next: NONE, region };
+                self.entries.push(entry).or(Err(Error::NoMemory { needed: size_of::<Entry>() }))
+            });
+            if let Err(error) = added {
                 while self.entries.len() > first as usize {
                     self.entries.pop();
                 }
                 self.regions.pop();
                 return Err(error);
             }
-            let entry = Entry { start: NonNull::from(buffer).cast(), next: NONE, region };
-            assert!(self.entries.push(entry).is_ok(), "grew past the last buffer");
         }
         (first..first + count).rev().for_each(|index| self.free(index));
         Ok(())

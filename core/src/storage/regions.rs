@@ -106,7 +106,10 @@ impl<H: Hooks> Regions<H> {
             PageChoice::RequireHuge(size) => take(Pages::Huge(size)),
         }?;
         let handle = self.hooks.added(&block)?;
-        assert!(self.blocks.push((block, handle)).is_ok(), "grew past the last region");
+        if let Err((block, handle)) = self.blocks.push((block, handle)) {
+            self.hooks.released(&block, handle);
+            return Err(Error::NoMemory { needed: size_of::<Block>() });
+        }
         Ok(&self.blocks[self.blocks.len() - 1].0)
     }
 

@@ -94,6 +94,7 @@ pub(crate) enum Control {
         id: u32,
         refusal: Refusal,
     },
+    /// The payload is the number of the message that its sender expects next.
     Disconnect(Disconnect),
     /// A step in making a connection. The payload is the private data.
     Connect {
@@ -146,6 +147,8 @@ codes! {
         Stay = 2,
         /// My endpoint is closing.
         Closing = 3,
+        /// You did not answer when I wanted my slot back, so I have taken it.
+        Evicted = 4,
     }
 }
 

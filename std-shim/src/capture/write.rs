@@ -11,6 +11,9 @@ use cambric_hal::{Address, Error, View};
 
 use super::{FILE_HEADER, NOTE, PREFIX_LEN, SNAP_LEN, VERSION};
 
+/// The type and version that a handshake starts with.
+const HANDSHAKE: [u8; 2] = [9, 4];
+
 /// An open capture. Each record is one write, so a crash loses none and writers do not mix.
 pub(crate) struct Capture {
     /// `None` once a write has failed.
@@ -74,6 +77,11 @@ fn scrub(mut bytes: &mut [u8]) {
         let address = Address::from_bytes(bytes).ok()?;
         address.secret().map(|_| address.public())
     };
+    if bytes.starts_with(&HANDSHAKE) {
+        // Its random tokens may parse as one too, and it has only that which ends it.
+        let fields = bytes.len().saturating_sub(Address::LEN);
+        bytes = &mut bytes[fields..];
+    }
     while bytes.len() >= Address::SHORT_LEN {
         if let Some(address) = bytes.get(..Address::LEN).and_then(public) {
             bytes[..Address::LEN].copy_from_slice(address.as_bytes());
@@ -96,4 +104,21 @@ fn append_to(path: &Path) -> io::Result<File> {
     }
     file.unlock()?;
     if header == FILE_HEADER { Ok(file) } else { Err(io::ErrorKind::InvalidData.into()) }
+}
+
+#[cfg(test)]
+mod tests {
+    use cambric_hal::{Incarnation, Path, Secret};
+
+    use super::*;
+
+    #[test]
+    fn a_hello_loses_its_secret_and_nothing_else_whatever_its_tokens() {
+        let address = Address::full(Path::Node(1), Incarnation::from_seed(1), Secret::new([7; _]));
+        // Tokens that happen to look like the start of an address.
+        let fields = [&HANDSHAKE[..], address.as_bytes()].concat();
+        let mut hello = [&fields[..], address.as_bytes()].concat();
+        scrub(&mut hello);
+        assert_eq!(hello, [&fields[..], address.public().as_bytes()].concat());
+    }
 }

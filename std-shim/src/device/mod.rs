@@ -1,7 +1,7 @@
 //! The Linux devices, for programs that compose their own.
 
 mod attended;
-mod exit;
+pub(crate) mod exit;
 pub mod ip;
 mod key;
 mod lingering;

@@ -304,7 +304,8 @@ impl World {
         (0..self.doors.len()).rev().for_each(|door| self.revoke(door));
         self.check_areas();
         for station in stations.clone() {
-            let cached = self.plan.limits[self.stations[station].host].cached_registrations;
+            // As many again may be of bounce buffers.
+            let cached = 2 * self.plan.limits[self.stations[station].host].cached_registrations;
             let most = self.nodes_of(station).map(|node| self.network.registrations(node)).max();
             assert!(most <= Some(cached as usize), "a registration leaked");
         }

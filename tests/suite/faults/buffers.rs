@@ -141,7 +141,7 @@ unsafe impl Watcher for Unmappings {
 #[test]
 fn a_registration_never_outlives_the_pages_that_it_pinned() {
     // The first and last pages stay, since other allocations share them.
-    const LEN: usize = 64 << 10;
+    const LEN: usize = 96 << 10;
     for (replaced, is_watched) in [4096..LEN - 4096, LEN / 2..LEN / 2 + 1]
         .into_iter()
         .flat_map(|range| [(range.clone(), true), (range, false)])

@@ -259,3 +259,45 @@ fn one_client_that_polls_is_enough_to_make_room_among_stopped_ones() {
         }
     });
 }
+
+#[test]
+fn clients_in_every_slot_that_never_poll_make_room_and_lose_nothing() {
+    on(Simulated::clean(Link::ORDERED), |rig, _| evicted_clients_lose_nothing(rig));
+}
+
+#[test]
+fn clients_that_never_poll_make_room_on_the_linux_devices() {
+    use cambric::{Config, Transport};
+    for transport in [Transport::Shm, Transport::Udp] {
+        println!("{transport}");
+        evicted_clients_lose_nothing(&Rig::new(cambric_tests::linux(Config::loopback(transport))));
+    }
+}
+
+fn evicted_clients_lose_nothing(rig: &Rig) {
+    let ((server, clients), [new]) = (full_server(rig), rig.nodes());
+    server.configure(|options| options.policy.silence_timeout = Some(Duration::from_secs(2)));
+    for client in &clients {
+        (0..200).for_each(|number| server.inject(client, 2, &[number]));
+        rig.until_true("all to leave", || server.stats().sends.in_use == 0);
+        client.pause(true);
+    }
+    let start = rig.now();
+    new.deliver(&server, 8);
+    assert!(rig.now().since(start) < Duration::from_secs(10));
+    rig.run_for(Duration::from_millis(100));
+    // Each sends before it has heard of its eviction.
+    clients.iter().for_each(|client| client.inject(&server, 3, b"still here"));
+    for client in &clients {
+        client.pause(false);
+        server.inject(client, 2, &[200]);
+        server.receive(Match::tag(3).from(server.peer(client)), 10);
+        assert_eq!(server.success().bytes(), b"still here");
+        for number in 0..=200 {
+            client.receive(Match::tag(2), 1);
+            assert_eq!(client.success().bytes(), [number]);
+        }
+        client.deliver(&server, 8);
+        assert_eq!((client.try_event(), server.try_event()), (None, None));
+    }
+}

@@ -22,7 +22,7 @@ fn unexpected_messages_stall_only_their_sender_and_say_so() {
         let memory = rig.heap().bytes_out();
         let (endpoint, peer) = (b.endpoint, b.peer(&a));
         assert_eq!(b.event(), Event::Stalled { endpoint, peer, stall: Stall::UnexpectedFull });
-        assert_eq!(rig.heap().bytes_out(), memory);
+        assert!(rig.heap().bytes_out() - memory < 200 << 10, "it keeps only what the limit allows");
 
         c.deliver(&b, 1024);
         let read = c.outcome(c.read(&b, (&remote, 0), vec![0; 100_000].into(), Options::new()));

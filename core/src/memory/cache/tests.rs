@@ -14,13 +14,13 @@ struct Nic {
 }
 
 impl Registrar for Nic {
-    fn register(&mut self, _: usize, _: usize, _: bool) -> Result<u64, Error> {
+    fn register(&mut self, range: Range<usize>, _: Purpose) -> Result<Registration, Error> {
         if self.keys.len() == self.room {
             return Err(REFUSED);
         }
         self.last_key += 1;
         self.keys.push(self.last_key);
-        Ok(self.last_key)
+        Ok(Registration::new(self.last_key, (0, range.start as u64)))
     }
 
     fn deregister(&mut self, local_key: u64) {
@@ -28,10 +28,23 @@ impl Registrar for Nic {
     }
 }
 
+fn acquire(
+    cache: &mut Cache,
+    range: Range<usize>,
+    purpose: Purpose,
+    nic: &mut Nic,
+) -> Result<Entry, Error> {
+    let found = cache.find(range.clone(), purpose);
+    let made = found.map_or_else(|| cache.insert(range.clone(), purpose, nic), |_| Ok(()));
+    let entry = made.map(|()| found.or_else(|| cache.find(range.clone(), purpose)).unwrap())?;
+    assert_eq!(entry.keys.remote_address, range.start as u64);
+    Ok(entry)
+}
+
 struct Known {
     key: u64,
     range: Range<usize>,
-    writable: bool,
+    purpose: Purpose,
     users: u32,
     valid: bool,
 }
@@ -45,13 +58,13 @@ struct Model {
 }
 
 impl Model {
-    fn acquire(&mut self, range: Range<usize>, writable: bool, got: Result<Entry, Error>) {
+    fn acquire(&mut self, range: Range<usize>, purpose: Purpose, got: Result<Entry, Error>) {
         let covers = |known: &&mut Known| {
             let inside = known.range.start <= range.start && range.end <= known.range.end;
-            inside && known.valid && (known.writable || !writable)
+            inside && known.valid && known.purpose.serves(purpose)
         };
         if self.known.iter_mut().any(|known| covers(&known)) {
-            let key = got.expect("a hit").local_key;
+            let key = got.expect("a hit").keys.local_key;
             let hit = self.known.iter_mut().filter(covers).find(|known| known.key == key);
             return hit.expect("a covering registration").users += 1;
         }
@@ -70,8 +83,8 @@ impl Model {
                 None => return assert!(matches!(got, Err(Error::Limit(_)))),
             }
         }
-        let key = got.expect("room").local_key;
-        self.known.push(Known { key, range, writable, users: 1, valid: true });
+        let key = got.expect("room").keys.local_key;
+        self.known.push(Known { key, range, purpose, users: 1, valid: true });
     }
 
     fn release(&mut self, key: u64) {
@@ -105,7 +118,8 @@ fn the_cache_agrees_with_a_plain_model() {
         let mut model = Model { known: Vec::new(), max_entries, max_bytes, room };
         let (nic, mut held) = (&mut Nic { keys: Vec::new(), last_key: 0, room }, Vec::new());
         for _ in 0..300 {
-            let (start, len, writable) = (rng.usize(..100), rng.usize(1..40), rng.bool());
+            let (start, len) = (rng.usize(..100), rng.usize(1..40));
+            let purpose = [Purpose::Source, Purpose::Sink, Purpose::Exposure][rng.usize(..3)];
             match rng.u8(..12) {
                 0 => {
                     cache.invalidate(start, len - 1, nic);
@@ -114,11 +128,11 @@ fn the_cache_agrees_with_a_plain_model() {
                 1..=6 if !held.is_empty() => {
                     let entry: Entry = held.swap_remove(rng.usize(..held.len()));
                     cache.release(entry.index, nic);
-                    model.release(entry.local_key);
+                    model.release(entry.keys.local_key);
                 }
                 _ => {
-                    let got = cache.acquire(start, len, writable, nic);
-                    model.acquire(start..start + len, writable, got);
+                    let got = acquire(&mut cache, start..start + len, purpose, nic);
+                    model.acquire(start..start + len, purpose, got);
                     held.extend(got);
                 }
             }
@@ -131,9 +145,16 @@ fn the_cache_agrees_with_a_plain_model() {
 }
 
 #[test]
-fn an_empty_or_wrapping_range_is_refused() {
-    let nic = &mut Nic { keys: Vec::new(), last_key: 0, room: 1 };
-    let mut cache = Cache::new(Heap::leak(), 1, usize::MAX).unwrap();
-    assert!(matches!(cache.acquire(0, 0, false, nic), Err(Error::Invalid(_))));
-    assert!(matches!(cache.acquire(usize::MAX, 1, false, nic), Err(Error::Invalid(_))));
+fn a_revoked_key_lasts_only_while_its_other_users_keep_the_same_bytes() {
+    for (other, keys_left) in [(0..50, 1), (50..100, 0)] {
+        let nic = &mut Nic { keys: Vec::new(), last_key: 0, room: 9 };
+        let mut cache = Cache::new(Heap::leak(), 9, usize::MAX).unwrap();
+        cache.insert(0..100, Purpose::Exposure, nic).unwrap();
+        let [failed, other] = [0..50, other].map(|it| cache.find(it, Purpose::Exposure).unwrap());
+        cache.revoke(failed.index, nic);
+        cache.release(failed.index, nic);
+        assert_eq!((nic.keys.len(), cache.find(0..50, Purpose::Exposure)), (keys_left, None));
+        cache.release(other.index, nic);
+        assert_eq!((nic.keys.len(), cache.entries), (0, 0));
+    }
 }

@@ -194,6 +194,7 @@ impl Connection {
     #[inline]
     fn await_answer(&mut self, cx: &mut Context<'_>, transfer: TransferId, sent: u64) {
         self.enter_window(cx, transfer);
+        cx.pools.transfers.note_left(transfer);
         let record = &mut cx.pools.transfers[transfer];
         record.sent = sent;
         (record.stage, record.receipt) = match record.action() {
@@ -237,7 +238,7 @@ impl Connection {
         if self.has_full_window() || (data.is_some() && self.allowance(cx, 0) == Allowance::Wait) {
             return Ok(Progress::Waiting);
         }
-        if let Some(at) = access.device.filter(|_| !is_copy && self.suits_device(&access, data))
+        if let Some(at) = access.device.filter(|_| self.suits_device(&access, data))
             && link
                 .rdma()
                 .and_then(|rdma| cx.pin(rdma, transfer, access.action == Action::Read))

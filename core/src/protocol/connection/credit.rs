@@ -119,7 +119,8 @@ impl Connection {
         if self.is_foreign() {
             return self.grant_messages(cx);
         }
-        if cx.admits(self.contact) && self.grants.messages.left() == 0 {
+        let is_admitted = cx.admits(self.contact) && self.liveness.awaits_predecessor.is_none();
+        if is_admitted && self.grants.messages.left() == 0 {
             cx.pools.budgets.chunks.top_up(&mut self.grants.chunks, 0);
             self.grant_messages(cx);
         }

@@ -3,7 +3,7 @@
 
 use cambric_hal::{Device, Error, Full, PeerFault, View};
 
-use super::numbering::Numbering;
+use super::numbering::{Numbering, Run};
 use super::{Actions, Connection, Liveness, Remote, State};
 use crate::handles::ArrivalId;
 use crate::protocol::context::Context;
@@ -76,6 +76,24 @@ impl Connection {
         self.schedule(cx);
     }
 
+    /// Whether it has been asked to end, and only the peer's silence keeps it.
+    pub(in crate::protocol) fn awaits_consent(&self) -> bool {
+        self.state == State::Draining { has_consented: true, peer_consents: false }
+            && self.path.is_stream
+            && !self.has_transfers()
+            && self.open_arrivals.is_empty()
+    }
+
+    /// The payload of a disconnect.
+    pub(in crate::protocol) fn next_expected(&self) -> [u8; 4] {
+        self.numbering.expected(Run::Messages).to_le_bytes()
+    }
+
+    /// Whether a peer whose disconnect has this payload had taken every message by then.
+    pub(in crate::protocol) fn was_caught_up(&self, mut payload: View<'_>) -> bool {
+        payload.read() == Some(self.next_number(Run::Messages).to_le_bytes())
+    }
+
     /// Whether some message that was sent is not known to have arrived.
     pub(in crate::protocol) fn is_unsettled(&self) -> bool {
         self.liveness.settled != self.messages_sent()
@@ -145,7 +163,7 @@ impl Connection {
                 &mut cx.endpoint.stats,
                 link,
                 Control::Disconnect(reason),
-                View::EMPTY,
+                self.next_expected()[..].into(),
             )?;
             link.flush();
             self.set_state(next);

@@ -35,7 +35,7 @@ pub(super) use arrivals::{release_arrival, turn_away};
 pub(super) use bulk::through_stack;
 use cambric_hal::{Address, Capabilities, Error, PeerSlot};
 pub(super) use receive::adopt;
-pub(super) use state::{Actions, Dial, Liveness, Path, Remote, Slot, State};
+pub(super) use state::{Actions, Dial, Liveness, Migration, Path, Remote, Slot, State};
 pub(super) use transmit::Turn;
 
 use self::arrivals::OpenArrivals;
@@ -49,7 +49,7 @@ use super::handshake::Handshake;
 use crate::features::{MULTIPATH, RDMA};
 use crate::handles::{ConnectionId, ContactId, EndpointId, Peer, indexed_by};
 use crate::matching::Origin;
-use crate::trace::trace;
+use crate::trace::log;
 
 /// Why a packet was not taken.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -105,9 +105,13 @@ impl Connection {
     }
 
     pub(super) fn set_state(&mut self, state: State) {
-        trace!(
+        log!(
+            trace,
             "endpoint {} connection {}: {:?} -> {:?}",
-            self.endpoint.0, self.id.0, self.state, state
+            self.endpoint.0,
+            self.id.0,
+            self.state,
+            state
         );
         self.state = state;
     }
@@ -154,6 +158,11 @@ impl Connection {
     pub(super) fn may_upgrade(&self) -> bool {
         let is_ip = matches!(self.path.address.identity(), cambric_hal::Path::Ip(_));
         MULTIPATH && is_ip && self.dial.is_some_and(|dial| !dial.is_upgraded)
+    }
+
+    /// Whether it may end so that a better route can take over.
+    pub(super) fn is_moving(&self) -> bool {
+        MULTIPATH && matches!(self.liveness.migration, Migration::Ready | Migration::Scout)
     }
 
     /// The paths of `address` that are of no kind that was dialled.

@@ -153,9 +153,19 @@ impl Connection {
     }
 
     fn fail_rdma(&mut self, cx: &mut Context<'_>, transfer: TransferId, error: Error) {
-        let is_receive = matches!(cx.pools.transfers[transfer].role, Role::Receive { .. });
-        let was_withdrawn = is_receive && matches!(error, Error::Access(_));
-        self.abandon(cx, transfer, if was_withdrawn { Error::Abandoned } else { error });
+        let record = &mut cx.pools.transfers[transfer];
+        let is_revoked = matches!((record.role, error), (Role::Receive { .. }, Error::Access(_)));
+        let outcome = match record.stage {
+            _ if !is_revoked => Err(error),
+            _ if self.is_foreign() => Err(Error::Abandoned),
+            // The key may have gone for another send's sake. If this one has too, its tombstone follows.
+            Stage::Rdma(_) => {
+                record.sent = record.eager_len;
+                self.fall_back_to_packets(cx, transfer)
+            }
+            _ => Ok(()),
+        };
+        outcome.unwrap_or_else(|error| self.abandon(cx, transfer, error));
     }
 
     /// Every part has been handed over. If every part is done too, so is the transfer.
@@ -174,7 +184,8 @@ impl Connection {
         let has_immediate =
             record.action() == Some(Action::Write) && cx.pools.ops[record.op].data().is_some();
         if !(has_immediate && self.may_be_forgotten()) {
-            return self.finish(cx, transfer, Ok(()));
+            let result = cx.unbounce(transfer);
+            return self.finish(cx, transfer, result);
         }
         // The card takes a write even for a target that has forgotten us, and drops its immediate.
         record.stage = Stage::AwaitingEcho;

@@ -174,6 +174,19 @@ pub(in crate::protocol) struct Dial {
     pub(in crate::protocol) is_upgraded: bool,
 }
 
+/// Moving a peer from a provisional route to a better one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(in crate::protocol) enum Migration {
+    #[default]
+    Untried,
+    /// The better route is to be tried after `left` more ticks of this pause.
+    Due { left: u16, pause: u16 },
+    /// This connection only tries the better route.
+    Scout,
+    /// Another connection has opened beside this one, which is to end as soon as it is quiet.
+    Ready,
+}
+
 /// What the tick remembers of a connection.
 #[derive(Debug, Default)]
 pub(in crate::protocol) struct Liveness {
@@ -183,6 +196,11 @@ pub(in crate::protocol) struct Liveness {
     pub(in crate::protocol) is_awaited: bool,
     /// The peer has begun another and forgotten this one, which is probed until it ends.
     pub(in crate::protocol) is_superseded: bool,
+    /// The peer gets no credit until an older connection is done. This is that one's activity at
+    /// the last tick, once there has been one.
+    pub(in crate::protocol) awaits_predecessor: Option<Option<u32>>,
+    /// How far it is with leaving a provisional route.
+    pub(in crate::protocol) migration: Migration,
     /// The peer had been reported down when this one began, so a loss on an older one is no news.
     pub(in crate::protocol) follows_failure: bool,
     /// What it may have lost has been accounted for already.

@@ -123,7 +123,8 @@ impl Pools {
     /// How many bytes a transfer can take.
     pub(in crate::protocol) fn capacity(&self, transfer: TransferId) -> u64 {
         let record = &self.transfers[transfer];
-        record.op.some().map_or(record.len, |op| self.ops[op].span(op).2 as u64)
+        let op = record.op.some().filter(|_| !record.is_copy());
+        op.map_or(record.len, |op| self.ops[op].span(op).2 as u64)
     }
 }
 

@@ -78,6 +78,7 @@ impl Context<'_> {
         if LOANS && transfers[transfer].is_releasing {
             self.endpoint.releasing.unlink(&mut transfers.records, transfer.0);
         }
+        transfers.note_left(transfer);
         let record = transfers.records.release(transfer.0);
         match record.bytes {
             Bytes::Staged { index, .. } => _ = self.pools.staging.release(index),

@@ -15,37 +15,10 @@ use super::Context;
 use crate::features::{NEED_RDMA, RDMA};
 use crate::handles::TransferId;
 use crate::memory::{
-    BufferTraits, Cache, DeviceKey, Extent, MemoryKind, PeerToPeer, Registrar, Watcher, describe,
+    BufferTraits, Cached, DeviceKey, Extent, MAX_BOUNCED, PeerToPeer, Purpose, Tenure,
 };
 use crate::protocol::transfer::{Pin, Role};
 use crate::wire::Iov;
-
-/// Registers memory for a cache.
-struct ForCache<'a> {
-    rdma: &'a mut dyn Rdma,
-    /// The range being asked for, which is where a pointer to it comes from.
-    within: NonNull<u8>,
-    kind: Option<&'static dyn MemoryKind>,
-    /// It must watch a range before that is registered, unless the range is permanent.
-    watcher: Option<&'static dyn Watcher>,
-    is_watched: bool,
-}
-
-impl Registrar for ForCache<'_> {
-    fn register(&mut self, start: usize, len: usize, writable: bool) -> Result<u64, Error> {
-        self.is_watched = self.watcher.is_none_or(|watcher| watcher.watch(start, len));
-        let start = NonNull::new(self.within.as_ptr().with_addr(start))
-            .ok_or(Error::Invalid("a null buffer"))?;
-        let memory = describe((start, len), self.kind, writable, Access::empty())?;
-        // SAFETY: no peer may reach it, and our own device does so only for an operation that
-        // owns the bytes. The pages are permanent or watched, so a stale entry is never used.
-        unsafe { self.rdma.register(memory) }.map(|done| done.local_key)
-    }
-
-    fn deregister(&mut self, local_key: u64) {
-        self.rdma.deregister(local_key);
-    }
-}
 
 impl Context<'_> {
     /// Registers a transfer's buffer for our own device, once, and returns its local key.
@@ -85,22 +58,33 @@ impl Context<'_> {
         transfer: TransferId,
         writable: bool,
     ) -> Option<Pin> {
-        let record = &self.pools.transfers[transfer];
-        let bytes = self.pools.extent(transfer, 0).take(record.len as usize);
-        let op = record.op.some().filter(|_| self.is_for_device(bytes))?;
-        let (start, len, kind) = (bytes.start(), bytes.len(), bytes.kind());
-        let traits = self.pools.ops[self.pools.ops[op].span(op).0].buffer.traits();
-        let is_permanent = traits.contains(BufferTraits::PERMANENT);
-        let watcher = self.pools.watcher.filter(|_| !is_permanent && kind.is_none());
-        let mut registrar = ForCache { rdma, within: start, kind, watcher, is_watched: true };
-        if (watcher.is_some() || is_permanent)
-            && let Some(pin) = self.register_cached(&mut registrar, len, writable)
-        {
-            return Some(pin);
+        let purpose = if writable { Purpose::Sink } else { Purpose::Source };
+        if let Some((cached, keys)) = self.register_cached(rdma, transfer, purpose) {
+            return Some(Pin::Cached { key: keys.local_key, cached });
         }
-        let memory = describe((start, len), kind, writable, Access::empty()).ok()?;
+        let record = &self.pools.transfers[transfer];
+        let is_short = !record.is_opaque && record.len <= MAX_BOUNCED as u64;
+        match { record.role } {
+            // The device copies packets through buffers of its own.
+            Role::Send { .. } if is_short => return None,
+            Role::Access(access) if is_short && access.device.is_none() => return None,
+            Role::Access(_)
+                if is_short && let Some(pin) = self.bounce(rdma, transfer, writable) =>
+            {
+                return Some(pin);
+            }
+            _ => {}
+        }
+        let memory = self.registrable(transfer)?.describe(writable, Access::empty()).ok()?;
         // SAFETY: the operation owns the bytes until `unpin` has deregistered them.
         Some(Pin::Own { key: unsafe { rdma.register(memory) }.ok()?.local_key })
+    }
+
+    /// The bytes of an operation's transfer, if the device may be asked to register them.
+    fn registrable(&self, transfer: TransferId) -> Option<Extent<'_>> {
+        let record = &self.pools.transfers[transfer];
+        let bytes = record.op.some().map(|_| self.pools.extent(transfer, 0))?;
+        Some(bytes.take(record.len as usize)).filter(|&it| self.is_for_device(it))
     }
 
     /// Whether the endpoint's device may be asked to register these bytes.
@@ -111,45 +95,77 @@ impl Context<'_> {
 
     fn register_cached(
         &mut self,
-        registrar: &mut ForCache<'_>,
-        len: usize,
-        writable: bool,
-    ) -> Option<Pin> {
-        let (state, limits) = (&mut self.endpoint.registrations, &self.pools.limits);
-        if state.cache.is_none() && limits.cached_registrations > 0 {
-            state.cache =
-                Cache::new(self.pools.source, limits.cached_registrations, limits.cached_bytes)
-                    .ok();
+        rdma: &mut dyn Rdma,
+        transfer: TransferId,
+        purpose: Purpose,
+    ) -> Option<(Cached, Registration)> {
+        let (len, pools) = (self.registrable(transfer)?.len(), &*self.pools);
+        let (op, bytes) = (pools.transfers[transfer].op, pools.extent(transfer, 0).take(len));
+        let traits = pools.ops[pools.ops[op].span(op).0].buffer.traits();
+        let is_sole_owner =
+            traits & (BufferTraits::WRITABLE | BufferTraits::ALIASED) == BufferTraits::WRITABLE;
+        let may_be_in_region = !is_sole_owner && !traits.contains(BufferTraits::UNDESCRIBED);
+        let region =
+            may_be_in_region.then(|| pools.regions.around(bytes, purpose == Purpose::Sink));
+        let (registrations, memory) =
+            (&mut self.endpoint.registrations, (pools.source, &pools.limits));
+        if let Some(region) = region.flatten() {
+            let tenure = Tenure::Region(pools.regions.extent(region));
+            let found = registrations.acquire(rdma, memory, bytes, tenure, purpose);
+            self.pools.regions.slab[region].is_refused = matches!(found, Err(Error::Device { .. }));
+            return found.ok();
         }
-        let (cache, start) = (state.cache.as_mut()?, registrar.within.addr().get());
-        if let Some(watcher) = self.pools.watcher {
-            watcher.changes(&mut state.watch_cursor, &mut |start, len| {
-                cache.invalidate(start, len, registrar)
-            });
-        }
-        let entry = cache.acquire(start, len, writable, registrar).ok()?;
-        if !registrar.is_watched {
-            cache.invalidate(start, len, registrar);
-        }
-        Some(Pin::Cached { key: entry.local_key, entry: entry.index })
+        let tenure = match traits.contains(BufferTraits::PERMANENT) {
+            true => Tenure::Permanent,
+            false => Tenure::Watched(pools.watcher.filter(|_| bytes.kind().is_none())?),
+        };
+        pools.watcher.inspect(|&watcher| registrations.catch_up(rdma, watcher));
+        registrations.acquire(rdma, memory, bytes, tenure, purpose).ok()
     }
 
-    /// Lets the peer's device read a send's buffer, until the send ends.
+    /// Takes a bounce buffer for an access, with a copy of its bytes unless it `is_read`.
+    fn bounce(&mut self, rdma: &mut dyn Rdma, transfer: TransferId, is_read: bool) -> Option<Pin> {
+        let (pools, registrations) = (&*self.pools, &mut self.endpoint.registrations);
+        let len = pools.transfers[transfer].len as usize;
+        let (buffer, cached, key) =
+            registrations.take_bounce(rdma, (pools.source, &pools.limits), len)?;
+        let (copy, mut at) = (registrations.bounce(buffer), 0);
+        while !is_read
+            && let copied @ 1.. = pools.source(transfer, at as u64).copy_to(&mut copy[at..len])
+        {
+            at += copied;
+        }
+        Some(Pin::Bounced { key, cached, buffer })
+    }
+
+    /// Gives a read what the device has put in its bounce buffer, if it has one.
+    pub(in crate::protocol) fn unbounce(&mut self, transfer: TransferId) -> Result<(), Error> {
+        let record = &self.pools.transfers[transfer];
+        match record.loan.pin {
+            Pin::Bounced { buffer, .. } if record.takes_bytes() => {
+                let bytes = &self.endpoint.registrations.bounce(buffer)[..record.len as usize];
+                self.pools.deposit(transfer, 0, bytes.into())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Lets the peer's device read a send's buffer. If the send fails, it can no longer.
     pub(in crate::protocol) fn expose(
         &mut self,
         rdma: &mut dyn Rdma,
         transfer: TransferId,
     ) -> Option<DeviceKey> {
-        let bytes = self.pools.extent(transfer, 0);
-        if self.pools.transfers[transfer].loan.pin != Pin::None || !self.is_for_device(bytes) {
-            return None;
-        }
-        let registered = describe((bytes.start(), bytes.len()), bytes.kind(), false, Access::READ)
+        (self.pools.transfers[transfer].loan.pin == Pin::None).then_some(())?;
+        let cached = self.register_cached(rdma, transfer, Purpose::Exposure);
+        let found = cached.map(|(cached, keys)| (Pin::Exposed(cached), keys)).or_else(|| {
+            let memory = self.registrable(transfer)?.describe(false, Access::READ).ok()?;
             // SAFETY: the operation owns the bytes until `unpin` has deregistered them.
-            .and_then(|memory| unsafe { rdma.register(memory) });
-        self.pools.transfers[transfer].loan.pin =
-            registered.map_or(Pin::Failed, |done| Pin::Own { key: done.local_key });
-        registered.ok().map(|done| DeviceKey { key: done.remote_key, address: done.remote_address })
+            let keys = unsafe { rdma.register(memory) }.ok()?;
+            Some((Pin::Own { key: keys.local_key }, keys))
+        });
+        self.pools.transfers[transfer].loan.pin = found.map_or(Pin::Failed, |(pin, _)| pin);
+        found.map(|(_, keys)| DeviceKey { key: keys.remote_key, address: keys.remote_address })
     }
 
     /// Registers a region with the endpoint's device, once.
@@ -170,8 +186,9 @@ impl Context<'_> {
         if !self.is_for_device(bytes) {
             return Err(Error::Invalid("the region is empty, or peer-to-peer access is disabled"));
         }
-        let range = (bytes.start(), bytes.len());
-        let memory = describe(range, bytes.kind(), regions.is_writable(region), state.access)?;
+        let mut memory = bytes.describe(bytes.is_writable(), state.access)?;
+        // A peer that maps a window would map all of its region.
+        memory.is_mappable = !regions.is_window(region);
         // SAFETY: the region owns the bytes and shows no slice of them. Revoking it deregisters
         // them first, and closing the endpoint or the domain drops the device first.
         let registration = unsafe { link.rdma().register(memory) }?;
@@ -193,6 +210,7 @@ impl Context<'_> {
         if !record.can_lend() {
             return link.send(slot, header, payload, true);
         }
+        let key = key.filter(|_| !matches!(record.loan.pin, Pin::Bounced { .. }));
         // SAFETY: they are an operation's buffer, which the hold counted below keeps, with its key.
         let lent = unsafe { link.lend(slot, header, payload, key, Token(transfer.0)) }?;
         self.pools.transfers[transfer].loan.holds += u32::from(lent == Lent::Held);
@@ -209,10 +227,19 @@ impl Context<'_> {
         remote: Iov,
     ) -> Result<(), Error> {
         let record = &self.pools.transfers[transfer];
-        let bytes = self.pools.extent(transfer, record.sent);
-        let len = usize::try_from(remote.len).ok().filter(|&len| len <= bytes.len());
+        let (start, room) = match record.loan.pin {
+            Pin::Bounced { buffer, .. } => {
+                let copy = &mut self.endpoint.registrations.bounce(buffer)[record.sent as usize..];
+                (NonNull::from(&mut *copy).cast(), copy.len())
+            }
+            _ => {
+                let bytes = self.pools.extent(transfer, record.sent);
+                (bytes.start(), bytes.len())
+            }
+        };
+        let len = usize::try_from(remote.len).ok().filter(|&len| len <= room);
         let len = len.ok_or(Error::Invalid("the transfer is longer than its buffer"))?;
-        let local = (bytes.start(), len, local_key);
+        let local = (start, len, local_key);
         let work = cambric_hal::Transfer::new(direction, local, (remote.key, remote.address));
         // SAFETY: the range is within the pinned bytes, which the hold counted below keeps, and
         // which nothing refers to while the operation has them.
@@ -259,17 +286,20 @@ impl Context<'_> {
     /// Ends the registration of a transfer that the device does not hold.
     pub(in crate::protocol) fn unpin(&mut self, link: &mut impl Device, transfer: TransferId) {
         let Some(rdma) = link.rdma().filter(|_| RDMA) else { return };
-        match (self.pools.transfers[transfer].loan.pin, &mut self.endpoint.registrations.cache) {
-            (Pin::Own { key }, _) => rdma.deregister(key),
-            (Pin::Offered { key }, _) => {
-                _ = rdma.withdraw_bytes(self.pools.transfers[transfer].slot(), key)
+        let (record, registrations) =
+            (&self.pools.transfers[transfer], &mut self.endpoint.registrations);
+        match record.loan.pin {
+            Pin::Own { key } => rdma.deregister(key),
+            Pin::Offered { key } => _ = rdma.withdraw_bytes(record.slot(), key),
+            Pin::Cached { cached, .. } => registrations.release(rdma, cached, false),
+            Pin::Bounced { cached, buffer, .. } => {
+                registrations.release(rdma, cached, false);
+                registrations.free_bounce(buffer);
             }
-            (Pin::Cached { entry, .. }, Some(cache)) => {
-                let within = NonNull::dangling();
-                cache.release(
-                    entry,
-                    &mut ForCache { rdma, within, kind: None, watcher: None, is_watched: true },
-                )
+            Pin::Exposed(cached) => {
+                // The receiver of a send that has failed may yet read, and would take any bytes.
+                let has_failed = self.pools.ops[record.op].error.is_some();
+                registrations.release(rdma, cached, has_failed);
             }
             _ => {}
         }

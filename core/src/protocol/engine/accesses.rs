@@ -200,7 +200,7 @@ impl Engine {
         // A copy is gone once the post returns, so all of it has to leave with the request.
         let source = copy.map_or(buffer.flat(), View::from);
         let is_request = connection.can_request(data, copy.map(View::from))
-            && (copy.is_some() || !connection.suits_device(access, data))
+            && !connection.suits_device(access, data)
             && !post.options.flags.has(OpFlags::DEADLINE);
         cx.pools.transfers.make_room().filter(|()| is_request)?;
         connection.send_request(stats, link, access, data, source).ok().map(Start::Requested)

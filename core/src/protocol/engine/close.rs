@@ -1,16 +1,25 @@
 //! Ends connections in good order: idle ones by consent, and all of an endpoint's when it shuts down.
 
-use cambric_hal::{Error, Instant, PeerFault};
+use cambric_hal::{Error, Instant, PeerFault, View};
 
 use super::Engine;
+use crate::features::EVICTION;
 use crate::handles::{ConnectionId, ContactId, EndpointId};
 use crate::protocol::connection::{Handled, Reject, State};
 use crate::protocol::endpoint::{Life, Pairing};
 use crate::wire::{Control, Disconnect};
 
 impl Engine {
-    pub(super) fn on_disconnect(&mut self, id: ConnectionId, reason: Disconnect) -> Handled {
-        let is_idle = reason == Disconnect::Idle && self.is_idle(id);
+    pub(super) fn on_disconnect(
+        &mut self,
+        id: ConnectionId,
+        reason: Disconnect,
+        payload: View<'_>,
+    ) -> Handled {
+        let was_caught_up = EVICTION && self.connections[id].was_caught_up(payload);
+        // Later messages would take any other connection at once, and could overtake the last ones.
+        let is_idle =
+            reason == Disconnect::Idle && self.is_idle(id) && (was_caught_up || self.is_sole(id));
         let (connection, mut cx) = self.connection(id);
         match (reason, connection.state()) {
             (Disconnect::Closing, state) => {
@@ -21,6 +30,13 @@ impl Engine {
                 return Ok(());
             }
             (_, State::Closed { .. }) => return Err(Reject::Drop),
+            (Disconnect::Evicted, _) => {
+                match was_caught_up {
+                    true => self.conclude(id),
+                    false => self.give_up(id, PeerFault::Reset.into()),
+                }
+                return Ok(());
+            }
             (Disconnect::Idle, State::Draining { has_consented, .. }) => {
                 connection.set_state(State::Draining { has_consented, peer_consents: true })
             }
@@ -32,7 +48,19 @@ impl Engine {
             (Disconnect::Stay, _) => return Err(Reject::Drop),
         }
         connection.schedule(&mut cx);
+        self.admit_successors(id);
         Ok(())
+    }
+
+    /// Takes the slot of an idle peer that does not poll. Its device refuses further sends once the
+    /// hang-up has come, so that they wait for the next connection.
+    pub(super) fn evict(&mut self, id: ConnectionId) {
+        let expected = self.connections[id].next_expected();
+        self.dismiss(id, true);
+        let (connection, mut cx) = self.connection(id);
+        let eviction = Control::Disconnect(Disconnect::Evicted);
+        // So short a payload needs no scratch memory.
+        _ = connection.queue_control_with(&mut cx, eviction, expected[..].into());
     }
 
     /// Stops taking posts and messages. Connections end as their transfers finish.

@@ -7,12 +7,12 @@ use cambric_hal::{Error, Instant, PeerFault};
 use super::Engine;
 use crate::address::{Contact, ContactFlags};
 use crate::event::Event;
-use crate::features::BULK;
+use crate::features::{BULK, EVICTION, RDMA};
 use crate::handles::{ConnectionId, ContactId, EndpointId, OpId, Peer};
 use crate::operation::{Contributors, Detail, Op, Place};
 use crate::protocol::connection::{Actions, Connection, Dial, State};
 use crate::protocol::endpoint::Life;
-use crate::trace::trace;
+use crate::trace::log;
 use crate::wire::Control;
 
 /// The waits between dials double from the first to the longest.
@@ -23,7 +23,15 @@ impl Engine {
     /// Ends a connection that cannot go on. If nothing was lost and there is hope, it dials again.
     pub(super) fn fail(&mut self, id: ConnectionId, cause: Error) {
         let (connection, cx) = self.connection(id);
-        trace!("connection {} to host {} fails: {:?}", id.0, connection.remote.host_id, cause);
+        log!(trace, "connection {} fails: {:?}", id.0, cause);
+        if RDMA && connection.remote.host_id != 0 && cause != PeerFault::Closed.into() {
+            log!(
+                warn,
+                "a connection to instance i-0{:016x} fails: {}",
+                connection.remote.host_id,
+                cause
+            );
+        }
         let has_left =
             matches!(cause, Error::Peer(PeerFault::Closed | PeerFault::Dead | PeerFault::Reset));
         let has_waited = |dial: Dial| dial.waited >= cx.endpoint.options.connect_timeout;
@@ -53,11 +61,15 @@ impl Engine {
         self.dismiss(id, false);
     }
 
-    /// Both sides have consented. Operations posted meanwhile get a new connection.
+    /// Both sides have consented. Operations posted meanwhile, or a watch, get a new connection.
     pub(super) fn conclude(&mut self, id: ConnectionId) {
         let (connection, mut cx) = self.connection(id);
         connection.fail_transfers(&mut cx, PeerFault::Reset.into(), false);
-        let Some(peer) = connection.first_peer(&cx) else { return self.dismiss(id, false) };
+        let is_watched =
+            EVICTION && cx.endpoint.is_open() && cx.pools.book.is_watched(connection.contact);
+        let (first, sender) = (connection.first_peer(&cx), connection.sender);
+        let wanted = first.or((is_watched && self.is_sole(id)).then_some(sender));
+        let Some(peer) = wanted else { return self.dismiss(id, false) };
         self.aim(id, peer);
         self.dial(id);
     }

@@ -123,8 +123,7 @@ impl Engine {
             self.confirm(id);
         } else if hello.is_final {
             // The dialler can send at once. We wait to hear from it, since it may have given up.
-            let (connection, mut cx) = self.connection(id);
-            connection.grant_first_credit(&mut cx);
+            self.grant_first_credit(id, false);
         }
         Ok(())
     }
@@ -144,6 +143,7 @@ impl Engine {
         }
         // Until now the device may have heard from a slot that the peer gave up.
         self.reopen_slot(id);
+        self.note_rival(id);
     }
 
     fn learn(&mut self, id: ConnectionId, handshake: &Handshake, parameters: Parameters) {
@@ -183,13 +183,13 @@ impl Engine {
 
     /// The peer has the connection too, so packets sent now cannot overtake the handshake.
     pub(super) fn confirm(&mut self, id: ConnectionId) {
-        let (connection, mut cx) = self.connection(id);
+        let connection = &mut self.connections[id];
         if connection.state() == State::Agreed {
             connection.set_state(State::Open);
-            connection.grant_first_credit(&mut cx);
             if let Some(dial) = &mut connection.dial {
                 dial.waited = core::time::Duration::ZERO;
             }
+            self.grant_first_credit(id, false);
             self.announce_loss(id);
             self.send_pending_step(id);
         }

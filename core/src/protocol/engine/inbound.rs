@@ -145,10 +145,12 @@ impl Engine {
             Body::Control(Control::Disconnect(reason))
                 if connection.state().is_closed() && connection.remote.inbound == Some(stamp) =>
             {
-                return self.on_disconnect(id, reason);
+                return self.on_disconnect(id, reason, packet.payload);
             }
             _ if !self.is_current(id, stamp, || packet.sender()) => return Err(Reject::Drop),
-            Body::Control(Control::Disconnect(reason)) => return self.on_disconnect(id, reason),
+            Body::Control(Control::Disconnect(reason)) => {
+                return self.on_disconnect(id, reason, packet.payload);
+            }
             Body::Control(Control::Connect { step, nonce }) => {
                 return self.on_connect(id, step, nonce, packet.payload);
             }

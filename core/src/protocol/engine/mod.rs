@@ -3,6 +3,7 @@
 
 mod table;
 
+mod migration;
 mod pairing;
 mod receives;
 
@@ -38,9 +39,10 @@ use super::connection::Connection;
 use super::context::Context;
 use super::endpoint::EndpointState;
 use super::pools::Pools;
+use crate::features::HOSTED;
 use crate::handles::{ConnectionId, EndpointId};
 use crate::limits::Limits;
-use crate::memory::Cache;
+use crate::memory::Registrations;
 use crate::storage::{Slab, Supply};
 
 pub(crate) struct Engine {
@@ -66,8 +68,7 @@ impl Engine {
     /// The most bytes taken from the memory source, with every endpoint open and one table of
     /// addresses.
     pub(crate) const fn footprint(limits: &Limits) -> usize {
-        let caches =
-            Cache::footprint(limits.cached_registrations).saturating_mul(limits.endpoints as usize);
+        let caches = Registrations::footprint(limits).saturating_mul(limits.endpoints as usize);
         Pools::footprint(limits)
             .saturating_add(Slab::<Connection>::footprint(limits.peers))
             .saturating_add(Slab::<EndpointState>::footprint(limits.endpoints))
@@ -98,7 +99,7 @@ impl Engine {
 
     #[inline]
     fn is_inherited(&self) -> bool {
-        self.forks.count.load(Ordering::Relaxed) != self.forks.at_birth
+        HOSTED && self.forks.count.load(Ordering::Relaxed) != self.forks.at_birth
     }
 
     /// A number that peers cannot predict.

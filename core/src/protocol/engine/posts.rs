@@ -145,6 +145,7 @@ impl Engine {
                 Some(index) => Bytes::Staged { index, len: len as u32 },
                 None => Bytes::Inline { bytes: inline, len: len as u8 },
             };
+            pools.transfers.note_held(id);
         }
         pools.ops[op].transfer = id;
         pools.ops[op].posted_at = pools.now;

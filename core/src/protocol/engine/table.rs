@@ -7,10 +7,11 @@ use cambric_hal::{Address, Error, PeerFault, Route};
 
 use super::Engine;
 use crate::address::{Contact, ContactFlags};
+use crate::features::EVICTION;
 use crate::handles::{ConnectionId, ContactId, EndpointId, Peer};
 use crate::hint::rarely;
 use crate::matching::Origin;
-use crate::protocol::connection::{Actions, Connection, Dial};
+use crate::protocol::connection::{Actions, Connection, Dial, State};
 use crate::protocol::endpoint::Life;
 use crate::protocol::handshake::{Handshake, Reply};
 use crate::protocol::options::EndpointKind;
@@ -70,6 +71,11 @@ impl Engine {
         wanted: impl Fn(&Connection) -> bool,
     ) -> Option<ConnectionId> {
         self.find_beside(id, self.connections[id].contact, wanted)
+    }
+
+    /// Whether it is the only connection between the two.
+    pub(super) fn is_sole(&self, id: ConnectionId) -> bool {
+        self.find_sibling(id, |_| true).is_none()
     }
 
     /// Another connection of the same endpoint, to `contact`, for which `wanted` holds.
@@ -149,7 +155,7 @@ impl Engine {
         Some(id)
     }
 
-    fn add_connection(&mut self, endpoint: EndpointId) -> Option<ConnectionId> {
+    pub(super) fn add_connection(&mut self, endpoint: EndpointId) -> Option<ConnectionId> {
         let pools = &mut self.pools;
         let index = self.connections.make_room().filter(|&index| {
             pools
@@ -242,7 +248,7 @@ impl Engine {
     }
 
     pub(super) fn send_hello(&mut self, id: ConnectionId, reply: Reply) {
-        let is_sole = self.find_sibling(id, |_| true).is_none();
+        let is_sole = self.is_sole(id);
         let (connection, mut cx) = self.connection(id);
         connection.queue_hello(&mut cx, Reply { is_sole, ..reply });
     }
@@ -300,7 +306,43 @@ impl Engine {
     pub(super) fn dismiss(&mut self, id: ConnectionId, lingers: bool) {
         let (connection, mut cx) = self.connection(id);
         connection.close(&mut cx, lingers);
+        self.admit_successors(id);
         self.disband(id);
+    }
+
+    /// Another connection with the same peer that is ending, but may have messages left to hand over.
+    fn predecessor(&self, id: ConnectionId) -> Option<ConnectionId> {
+        self.find_sibling(id, |other| {
+            other.liveness.is_superseded
+                || matches!(other.state(), State::Draining { peer_consents: false, .. })
+        })
+    }
+
+    /// Lets a new connection's peer send, unless its messages could overtake a predecessor's. Then
+    /// it must wait until that ends, or brings nothing for a whole tick.
+    pub(super) fn grant_first_credit(&mut self, id: ConnectionId, is_tick: bool) {
+        let activity = EVICTION
+            .then(|| self.predecessor(id))
+            .flatten()
+            .map(|it| self.connections[it].activity());
+        let (connection, mut cx) = self.connection(id);
+        let waits = &mut connection.liveness.awaits_predecessor;
+        *waits = match (activity, *waits) {
+            (None, _) => None,
+            (Some(_), None) => Some(None),
+            (Some(_), Some(_)) if !is_tick => *waits,
+            (now, Some(before)) => (now != before).then_some(now),
+        };
+        cx.pools.agenda.wants_tick |= waits.is_some();
+        connection.grant_first_credit(&mut cx);
+    }
+
+    /// A connection has handed over all that it will.
+    pub(super) fn admit_successors(&mut self, id: ConnectionId) {
+        let waits = |other: &Connection| other.liveness.awaits_predecessor.is_some();
+        if EVICTION && let Some(successor) = self.find_sibling(id, waits) {
+            self.grant_first_credit(successor, false);
+        }
     }
 
     /// Moves the backlog of a connection that has started nothing to another.
@@ -356,7 +398,7 @@ impl Engine {
         let connection = &self.connections[id];
         connection.is_quiet()
             && self.endpoints[connection.endpoint].kind != EndpointKind::Connected
-            && !self.pools.book.is_watched(connection.contact)
+            && (connection.is_moving() || !self.pools.book.is_watched(connection.contact))
             // Sends would go back to the connection that it replaced.
             && self.find_sibling(id, |other| other.liveness.is_superseded).is_none()
     }

@@ -7,7 +7,7 @@ use cambric_hal::{Error, Instant, PeerFault};
 
 use super::Engine;
 use crate::event::Stall;
-use crate::features::BULK;
+use crate::features::{BULK, EVICTION};
 use crate::handles::{ConnectionId, ContactId};
 use crate::operation::{Contributors, Detail, Quota};
 use crate::protocol::connection::{Actions, State};
@@ -141,16 +141,27 @@ impl Engine {
         });
         self.for_each_connection(|engine, id| {
             engine.tick_credit(id);
+            engine.tick_migration(id);
             engine.tick_liveness(id);
         });
         self.occupancy.lacks_slots = false;
     }
 
-    /// Recalls idle credit, and reports a peer that has been out of it either way for two ticks.
+    /// Takes back what is idle, and reports a peer that has been out of credit either way for two ticks.
     fn tick_credit(&mut self, id: ConnectionId) {
+        if EVICTION && self.connections[id].liveness.awaits_predecessor.is_some() {
+            self.grant_first_credit(id, true);
+        }
+        let lacks_slots = EVICTION && self.occupancy.lacks_slots;
         let (connection, mut cx) = self.connection(id);
         let activity = connection.activity();
         if mem::replace(&mut connection.liveness.at_tick, activity) == activity {
+            // By then a peer that polls, and cannot get through, has given up its messages anyway.
+            let is_late = |timeout| TICK * connection.liveness.unanswered >= timeout;
+            let timeout = cx.endpoint.options.policy.silence_timeout;
+            if lacks_slots && connection.awaits_consent() && timeout.is_some_and(is_late) {
+                return self.evict(id);
+            }
             connection.recall_credit(&mut cx);
         } else {
             cx.pools.agenda.wants_tick |= cx.pools.budgets.is_crowded();

@@ -96,8 +96,17 @@ impl Channel {
 
     /// Tells the peer that we hang up on purpose, and that no offer stands.
     pub(super) fn close(&self) {
-        self.outbox.post.control().closed.0.store(1, Ordering::Relaxed);
+        self.outbox.post.control().closed.0.store(1, Ordering::Release);
         fence(Ordering::SeqCst);
+    }
+
+    /// Whether the peer has hung up without reading the last record. It is then asked after each.
+    pub(super) fn was_abandoned(&mut self) -> bool {
+        self.inbox.post.control().closed.0.load(Ordering::Acquire) != 0 && {
+            self.duty = Duty::OWED;
+            self.refresh();
+            self.read_up_to() != self.writer.position()
+        }
     }
 
     /// Puts a packet in the ring, if there is known to be room.

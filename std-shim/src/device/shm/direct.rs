@@ -47,8 +47,8 @@ impl Exports {
     }
 
     pub(super) fn add(&mut self, memory: Memory) -> Result<Registration, Error> {
-        if memory.remote.is_empty() {
-            return Err(Error::Unsupported("direct mapping of memory that peers may not reach"));
+        if memory.remote.is_empty() || !memory.is_mappable {
+            return Err(Error::Unsupported("direct mapping of memory that peers may not map"));
         }
         let export = Export::new(memory.start, memory.len)?;
         let (handle, place) = self

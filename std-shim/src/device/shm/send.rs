@@ -24,10 +24,7 @@ impl Shm {
         if header.len() + payload.len() > RING_PACKET || !channel.write(header, payload) {
             return false;
         }
-        if channel.owes_ring() {
-            self.ring(slot);
-        }
-        true
+        !channel.owes_ring() || self.announce(slot)
     }
 
     pub(super) fn send_packet(
@@ -44,10 +41,18 @@ impl Shm {
             self.find_room(slot);
             self.try_send(slot, header, payload) || self.fall_back(slot, header, payload)
         };
-        if sent && self.channels.get_mut(slot).is_some_and(Channel::owes_ring) {
-            self.ring(slot);
+        let owes_ring = sent && self.channels.get_mut(slot).is_some_and(Channel::owes_ring);
+        if sent && (!owes_ring || self.announce(slot)) { Ok(()) } else { Err(Full) }
+    }
+
+    /// Rings for the record just written, unless the peer has hung up without reading it.
+    #[cold]
+    fn announce(&mut self, slot: u32) -> bool {
+        if self.channels.get_mut(slot).is_some_and(Channel::was_abandoned) {
+            return false;
         }
-        if sent { Ok(()) } else { Err(Full) }
+        self.ring(slot);
+        true
     }
 
     #[inline]

@@ -61,6 +61,30 @@ fn a_burst_arrives_although_its_sender_never_polls_again() {
 const SEND_TO: &str = "LEAVING_SEND_TO";
 
 #[test]
+fn an_exit_that_loses_an_inject_fails() {
+    const NAME: &str = "an_exit_that_loses_an_inject_fails";
+    if let Ok(way) = std::env::var(NAME) {
+        let config = cambric::Config::loopback(cambric::Transport::Shm);
+        let mut domain = cambric::Domain::new().unwrap();
+        let own = domain.open(&config).unwrap();
+        let address = domain.address(own.endpoint).unwrap();
+        let peer = domain.insert(own.addresses, &address).unwrap();
+        domain.inject(own.endpoint, peer, 1, b"held", cambric::Options::new()).unwrap();
+        if way == "poll" {
+            let wanted = cambric::Match::tag(1);
+            domain.wait_for(cambric::Domain::LINGER, |it| it.peek(own.endpoint, wanted)).unwrap();
+        }
+        process::exit(0);
+    }
+    for (way, is_lost) in [("poll", false), ("leave", true)] {
+        let mut command = process::Command::new(std::env::current_exe().unwrap());
+        let output = command.arg(NAME).env(NAME, way).output().unwrap();
+        let is_told = String::from_utf8_lossy(&output.stderr).contains("messages are lost");
+        assert_eq!((output.status.success(), is_told), (!is_lost, is_lost), "{output:?}");
+    }
+}
+
+#[test]
 fn completed_sends_arrive_after_their_process_has_exited() {
     const COUNT: usize = 200;
     if let Some((transport, address)) = env::var(SEND_TO).unwrap_or_default().split_once(' ') {
