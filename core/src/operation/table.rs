@@ -178,20 +178,38 @@ impl Operations {
         }
     }
 
-    #[cfg_attr(feature = "fast-paths", inline(always))]
-    pub(crate) fn take_completion(
+    /// A queue's completions, up to the first whose record has any of the flags `until`.
+    #[inline]
+    pub(crate) fn finished(
         &mut self,
         queue: CompletionQueue,
-    ) -> Result<Option<Completion>, Error> {
-        let state = self.queues.get_mut(queue.0).ok_or(Error::Stale("completion queue"))?;
-        let first = state.finished.front_or_none();
-        if self.records.at(first).is_none() {
-            return Ok(None);
-        }
+        until: OpFlags,
+    ) -> Option<Finished<'_>> {
+        let queue = &mut self.queues.get_mut(queue.0)?.finished;
+        Some(Finished { queue, records: &mut self.records, usage: &mut self.usage, until })
+    }
+}
+
+/// Takes completions from one queue.
+pub(crate) struct Finished<'a> {
+    queue: &'a mut Queue,
+    records: &'a mut Slab<Op>,
+    usage: &'a mut [Usage; 4],
+    until: OpFlags,
+}
+
+impl Iterator for Finished<'_> {
+    type Item = Completion;
+
+    #[cfg_attr(feature = "fast-paths", inline(always))]
+    fn next(&mut self) -> Option<Completion> {
+        let first = self.queue.front_or_none();
+        self.records.at(first).filter(|op| !op.has(self.until))?;
         let (handle, record) = self.records.release_taken(first);
-        state.finished.advance(*record.queue_link());
+        let done = Completion::take(Operation(handle), record);
+        self.queue.advance(*record.queue_link());
         self.usage[record.quota as usize].in_use -= 1;
-        Ok(Some(Completion::take(Operation(handle), record)))
+        Some(done)
     }
 }
 
