@@ -74,7 +74,7 @@ impl<D: Device> Domain<D> {
             let (engine, device, _) = or_refuse!(self.parts_at(id), buffer);
             return engine.post_to_device(device, id, &{ wanted }, buffer, &{ options });
         }
-        self.engine.post_receive(id, wanted, buffer, options)
+        self.engine.post_receive(id, wanted, OperationKind::Receive, buffer, options)
     }
 
     /// Receives many messages into one buffer, end to end. Each completes with its
@@ -129,8 +129,27 @@ impl<D: Device> Domain<D> {
         wanted: Match,
         options: Options,
     ) -> Result<Operation, Error> {
-        let index = self.engine.posting(endpoint)?;
-        Ok(self.engine.post_watcher(index, wanted, Detail::None, Buffer::empty(), options)?)
+        Ok(self.await_message_into(endpoint, wanted, Buffer::empty(), options)?)
+    }
+
+    /// As [`await_message`](Self::await_message), except that a message that comes later, whole,
+    /// and while none is unexpected may go straight into `buffer` if it fits. That completes as an
+    /// [`OperationKind::Receive`]. So no sender can keep the buffer, and no message is cut.
+    #[inline]
+    pub fn await_message_into(
+        &mut self,
+        endpoint: Endpoint,
+        wanted: Match,
+        buffer: impl Into<Buffer>,
+        options: Options,
+    ) -> Result<Operation, Refused> {
+        let buffer = buffer.into();
+        let id = or_refuse!(self.engine.posting(endpoint), buffer);
+        if !likely(self.engine.endpoints[id].landing().is_none()) {
+            let error = Error::Unsupported("awaiting a message with zero-copy receive");
+            return Err(Refused { error, buffer });
+        }
+        self.engine.post_receive(id, wanted, OperationKind::Peek, buffer, options)
     }
 
     /// As [`peek`](Self::peek), and sets the message aside so that no other receive gets it.

@@ -4,7 +4,7 @@ use cambric_hal::{Error, Instant, View};
 
 use super::{Count, OpFlags, OperationKind};
 use crate::address::AddressBook;
-use crate::features::BULK;
+use crate::features::{BULK, FAST_PATHS};
 use crate::handles::{
     ContactId, Counter, EndpointId, OpId, Operation, Peer, TransferId, indexed_by,
 };
@@ -162,6 +162,18 @@ impl Op {
         room.copy_from(payload);
         self.label(sender, label, payload.len() as u64);
         self.mark_finished();
+        true
+    }
+
+    /// Turns a wait for a message into its receive, if it has a buffer that the message fits.
+    #[inline]
+    pub(crate) fn become_receive(&mut self, len: u64) -> bool {
+        let fits = len.max(1) <= self.buffer.len() as u64;
+        if !(FAST_PATHS && self.kind == OperationKind::Peek && fits) {
+            return false;
+        }
+        self.kind = OperationKind::Receive;
+        self.flags.remove(OpFlags::INTRICATE);
         true
     }
 

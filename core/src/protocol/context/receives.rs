@@ -17,7 +17,7 @@ use crate::matching::{Class, Content, Filter, Standing};
 use crate::memory::Cursor;
 use crate::operation::{Contributors, Detail, Op, OpFlags, OperationKind, Quota};
 use crate::protocol::pools::Pools;
-use crate::wire::{Envelope, Label};
+use crate::wire::{Envelope, Label, Protocol};
 
 impl Context<'_> {
     #[inline]
@@ -77,6 +77,9 @@ impl Context<'_> {
         };
         let link = record.link;
         if !(Filter::of(record).accepts(label.tag, source)
+            && (!record.has(OpFlags::NOT_PLAIN)
+                || rarely(!self.endpoint.matcher.has_unexpected(class))
+                    && record.become_receive(payload.len() as u64))
             && record.try_complete(sender, label, payload, accepted))
         {
             return rarely(false);
@@ -96,7 +99,8 @@ impl Context<'_> {
     ) -> Option<OpId> {
         let (class, tag) = (Class::of_message(envelope.label.tag()), envelope.label.tag);
         self.endpoint.matcher.first_posted(&mut self.pools.ops.records, class)?;
-        self.reborrow().search_receives(class, tag, source, envelope.len)
+        let is_all = envelope.protocol == Protocol::Eager && !envelope.is_answered();
+        self.reborrow().search_receives(class, tag, source, envelope.len, is_all)
     }
 
     #[inline(never)]
@@ -106,6 +110,7 @@ impl Context<'_> {
         tag: u64,
         source: ContactId,
         len: u64,
+        is_all: bool,
     ) -> Option<OpId> {
         let mut op = self.find_posted(class, tag, source)?;
         // A multi-receive that is out of pieces is passed over. If the message waited instead, a
@@ -119,7 +124,15 @@ impl Context<'_> {
                     self.unpost(class, op);
                     return Some(op);
                 }
-                OperationKind::Peek => self.finish(op, Ok(())),
+                OperationKind::Peek => {
+                    let is_eldest = !self.endpoint.matcher.has_unexpected(class);
+                    if !(is_all && is_eldest && self.pools.ops[op].become_receive(len)) {
+                        self.finish(op, Ok(()));
+                    } else {
+                        self.unpost(class, op);
+                        return Some(op);
+                    }
+                }
                 _ if !BULK || has_passed_over || !self.has_room_for(op, len) => {}
                 _ => match self.cut_piece(op, len) {
                     Some(piece) => return Some(piece),

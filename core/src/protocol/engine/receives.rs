@@ -12,7 +12,9 @@ use crate::handles::{
 use crate::hint::likely;
 use crate::matching::{Arrival, Class, Content, Filter, Match, Matcher, Standing};
 use crate::memory::{Buffer, Refused};
-use crate::operation::{Contributors, Detail, Op, OpFlags, OperationKind, Options, Place, Quota};
+use crate::operation::{
+    Completion, Contributors, Detail, Op, OpFlags, OperationKind, Options, Place, Quota,
+};
 use crate::protocol::connection::{Connection, adopt, release_arrival, turn_away};
 use crate::protocol::context::{Context, NO_MEMORY};
 use crate::protocol::transfer::{Role, Stage};
@@ -42,6 +44,14 @@ impl Peeked {
             (book.sender(arrival.source), *received == envelope.len && envelope.is_pushed());
         let Envelope { label, len, .. } = *envelope;
         Some(Self { peer, len, tag: label.tag(), data: label.data(), is_whole })
+    }
+}
+
+/// The message that a receive has taken whole.
+impl From<&Completion> for Peeked {
+    #[inline]
+    fn from(&Completion { peer, len, tag, data, .. }: &Completion) -> Self {
+        Self { peer: peer.unwrap_or_default(), len: len as u64, tag, data, is_whole: true }
     }
 }
 
@@ -121,11 +131,13 @@ impl Engine {
         Ok(self.arm(op, options))
     }
 
+    /// Posts a receive, or a wait for a message.
     #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(crate) fn post_receive(
         &mut self,
         endpoint: EndpointId,
         wanted: Match,
+        kind: OperationKind,
         buffer: Buffer,
         options: Options,
     ) -> Result<Operation, Refused> {
@@ -140,15 +152,23 @@ impl Engine {
             is_plain(op) && is_at_hand && !matcher.has_unexpected(wanted.class)
         };
         let (operation, is_posted) =
-            self.new_receive(endpoint, &wanted, OperationKind::Receive, buffer, &options, waits)?;
+            self.new_receive(endpoint, &wanted, kind, buffer, &options, waits)?;
         let op = operation.id();
+        if kind == OperationKind::Peek {
+            let record = &mut self.pools.ops[op];
+            record.flags.insert(OpFlags::INTRICATE);
+            record.len = 0;
+        }
         if is_posted {
             self.pools.agenda.wants_tick |= wanted.source().is_some();
             if is_stranger {
                 self.hold_source(op);
             }
         } else if is_plain(&self.pools.ops[op]) || self.arm_receive(op, &{ options })? {
-            self.match_or_post(endpoint, op, wanted.class);
+            match kind {
+                OperationKind::Peek => self.start_any_receive(op),
+                _ => self.match_or_post(endpoint, op, wanted.class),
+            }
         }
         Ok(operation)
     }
@@ -227,7 +247,7 @@ impl Engine {
         turn_away(connection, &mut cx, arrival);
     }
 
-    /// Posts a multi-receive, a tally, or a wait for a message.
+    /// Posts a multi-receive or a tally.
     pub(crate) fn post_watcher(
         &mut self,
         endpoint: EndpointId,
@@ -239,13 +259,10 @@ impl Engine {
         let kind = match detail {
             Detail::Tally { .. } => OperationKind::Tally,
             _ if self.endpoints[endpoint].landing().is_some() => {
-                let error = Error::Unsupported(
-                    "a multi-receive, or awaiting a message, with zero-copy receive",
-                );
+                let error = Error::Unsupported("a multi-receive with zero-copy receive");
                 return Err(Refused { error, buffer });
             }
-            Detail::MultiReceive { .. } => OperationKind::MultiReceive,
-            _ => OperationKind::Peek,
+            _ => OperationKind::MultiReceive,
         };
         let operation =
             self.new_receive(endpoint, &wanted, kind, buffer, &options, |_, _| false)?.0;
