@@ -11,27 +11,19 @@ MPI_CC_mpich := MPICH_CC=$(CC) $(MPI_TOOLS)/mpich/bin/mpicc -Wl,-rpath,$(MPI_TOO
 MPI_CC_intel = $(CC) -I$(MPI_TOOLS)/mpich/include -Wl,--no-as-needed,-rpath,$(MPI_TOOLS)/intel-mpi/lib $(MPI_TOOLS)/intel-mpi/lib/libmpi.so.12
 
 SUITES += test-mpi
-.PHONY: test-mpi race-mpi race-mpi-build race-mpi-run mpi-tools open-mpi-tools
+.PHONY: test-mpi mpi-tools conda-mpi-tools
 
 test-mpi: provider-quick $(addprefix $(MPI_DIR)/,stranger $(addprefix exercise-,openmpi5 openmpi4 mpich intel)) ## Run Open MPI, MPICH and Intel MPI on the provider
 	$(CARGO) build --profile quick -p cambric-cli -p cambric-soft-efa
 	tests/tools/isolate tests/mpi/run "$(FILTER)"
 
-race-mpi: race-mpi-build ## Race Open MPI on Cambric against its own shared memory and UCX (ROUNDS=7)
-	@$(MAKE) --no-print-directory race-mpi-run
-
-race-mpi-build: provider $(MPI_DIR)/pingpong
-
-race-mpi-run:
-	@tests/tools/isolate tests/mpi/race $(ROUNDS)
-
-open-mpi-tools:
+conda-mpi-tools:
 	@tests/tools/need-debian gcc iproute2
 	@tests/tools/need-conda openmpi openmpi=5.0 mpi4py=4.1 libfabric=2.6 python=3.12 >/dev/null
-
-mpi-tools: open-mpi-tools provider-tools $(MPI_TOOLS)/netpipe-mpich
-	@tests/tools/need-debian libopenmpi-dev netpipe-openmpi nftables openmpi-bin python3-mpi4py
 	@tests/tools/need-conda mpich mpich=5.0 mpi4py=4.1 libfabric=2.6 python=3.12 >/dev/null
+
+mpi-tools: conda-mpi-tools provider-tools $(MPI_TOOLS)/netpipe-mpich
+	@tests/tools/need-debian libopenmpi-dev netpipe-openmpi nftables openmpi-bin python3-mpi4py
 	@tests/tools/need-conda intel-mpi impi_rt=2021.17 >/dev/null
 
 # Debian's NetPIPE knows MPICH's library by another name. Installing it would bring an MPICH that
@@ -47,7 +39,3 @@ $(MPI_DIR)/exercise-%: $(wildcard tests/mpi/exercise/*) | mpi-tools
 $(MPI_DIR)/stranger: tests/mpi/stranger.c | provider-tools
 	@mkdir -p $(@D)
 	$(CC) $(MPI_CFLAGS) -o $@ $< -lfabric
-
-$(MPI_DIR)/pingpong: tests/mpi/pingpong.c | open-mpi-tools
-	@mkdir -p $(@D)
-	$(MPI_CC_openmpi5) $(MPI_CFLAGS) -o $@ $<
