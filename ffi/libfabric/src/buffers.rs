@@ -1,7 +1,6 @@
 //! The caller's memory, as buffers that an operation can hold.
 #![allow(unsafe_code)]
 
-use std::hint::cold_path;
 use std::ptr::{self, NonNull};
 
 use cambric::{Buffer, BufferClass, BufferTraits, MemoryKind};
@@ -37,31 +36,36 @@ impl Memory {
     }
 
     /// Bytes to send or write.
-    #[inline(always)]
     pub(crate) fn source(&'static self, parts: &[iovec]) -> Result<Buffer> {
         list(parts, &self.source)
     }
 
+    /// As [`source`](Self::source), for one part that is not null.
+    #[inline]
+    pub(crate) fn one_source(&'static self, part: iovec) -> Option<Buffer> {
+        NonNull::new(part.iov_base.raw()).map(|start| lent(start, part.iov_len, &self.source))
+    }
+
+    /// As [`target`](Self::target), for one part that is not null.
+    #[inline]
+    pub(crate) fn one_target(&'static self, part: iovec) -> Option<Buffer> {
+        NonNull::new(part.iov_base.raw()).map(|start| lent(start, part.iov_len, &self.target))
+    }
+
     /// Room for a message. Callers who expect an empty one post null with any length, which is none.
-    #[inline(always)]
     pub(crate) fn room(&'static self, parts: &[iovec]) -> Result<Buffer> {
         match parts {
-            [only] if only.iov_base.is_null() => {
-                cold_path();
-                Ok(Buffer::empty())
-            }
+            [only] if only.iov_base.is_null() => Ok(Buffer::empty()),
             _ => self.target(parts),
         }
     }
 
     /// Room to read into, or a region.
-    #[inline(always)]
     pub(crate) fn target(&'static self, parts: &[iovec]) -> Result<Buffer> {
         list(parts, &self.target)
     }
 }
 
-#[inline(always)]
 fn list(parts: &[iovec], class: &'static BufferClass) -> Result<Buffer> {
     match parts {
         [only] => whole(only, class),
@@ -69,7 +73,6 @@ fn list(parts: &[iovec], class: &'static BufferClass) -> Result<Buffer> {
     }
 }
 
-#[inline(never)]
 fn several(parts: &[iovec], class: &'static BufferClass) -> Result<Buffer> {
     if parts.is_empty() {
         return Ok(Buffer::empty());
@@ -77,12 +80,14 @@ fn several(parts: &[iovec], class: &'static BufferClass) -> Result<Buffer> {
     parts.iter().map(|part| whole(part, class)).collect::<Result<Vec<_>>>().map(Buffer::from)
 }
 
-#[inline(always)]
 fn whole(part: &iovec, class: &'static BufferClass) -> Result<Buffer> {
-    let start = part.iov_base.start(part.iov_len).required()?;
+    Ok(lent(part.iov_base.start(part.iov_len).required()?, part.iov_len, class))
+}
+
+fn lent(start: NonNull<u8>, len: usize, class: &'static BufferClass) -> Buffer {
     // SAFETY: libfabric's caller keeps the memory until the operation completes or the region is
     // closed. Every class is aliased, so no slice of it is made, and releases nothing.
-    Ok(unsafe { Buffer::from_raw(start, part.iov_len, 0, class) })
+    unsafe { Buffer::from_raw(start, len, 0, class) }
 }
 
 /// A range that may start at null and end past the last address, cut to what can hold an object.
@@ -94,7 +99,6 @@ pub(crate) fn addressable(range: iovec) -> iovec {
     iovec { iov_base, iov_len: end.saturating_sub(start) }
 }
 
-#[inline(always)]
 pub(crate) fn one(start: Void, len: usize) -> [iovec; 1] {
     [iovec { iov_base: start, iov_len: len }]
 }

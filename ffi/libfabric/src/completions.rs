@@ -6,6 +6,8 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
 
+use cambric::Peer;
+
 use crate::abi::*;
 use crate::domain::Domain;
 use crate::library::library;
@@ -19,11 +21,13 @@ use crate::wait::{WaitObject, WaitSet, Waitable, block_on_queue};
 type This<'a> = &'a Held<Completions>;
 
 /// What a read returns when it finds no entry.
-const NOTHING: isize = -libc::EAGAIN as isize;
+const NOTHING: isize = Errno::AGAIN.negated();
 
 pub(crate) struct Completions {
     lock: Arc<DomainLock>,
     pub(crate) queue: Arc<Queue>,
+    /// The queue's, one load nearer.
+    handle: cambric::CompletionQueue,
     /// The failure last read, and room for its text, which the caller may point at.
     last_failure: Mutex<(Option<Failure>, [c_char; 256])>,
     /// `fi_cq_signal` ends every wait that is under way, or else the next one.
@@ -41,7 +45,6 @@ trait Format {
 macro_rules! formats {
     ($($format:ident { $($field:ident)* })*) => {$(
         impl Format for $format {
-            #[inline(always)]
             fn of(all: fi_cq_tagged_entry) -> Self {
                 Self { $($field: all.$field),* }
             }
@@ -64,86 +67,111 @@ struct Room<F> {
 }
 
 impl<F: Format> Room<F> {
-    #[inline(always)]
-    fn store(&self, state: &mut State, index: usize, entry: &Entry) {
+    /// A source is at first the engine's handle, or 0, and must then be
+    /// [numbered](Self::number_sources).
+    #[inline]
+    fn store(&self, index: usize, entry: &Entry) {
         self.entries.put_at(index, F::of(entry.fields));
-        if !self.sources.is_null() {
-            let is_inbound = entry.fields.flags & (FI_RECV | FI_REMOTE_WRITE) != 0;
-            self.sources.put_at(index, number_of(state, entry.peer.filter(|_| is_inbound)));
+        let is_inbound = entry.fields.flags & (FI_RECV | FI_REMOTE_WRITE) != 0;
+        self.sources.put_at(index, entry.peer.filter(|_| is_inbound).map_or(0, Peer::to_bits));
+    }
+
+    #[inline]
+    fn number_sources(&self, state: &mut State, stored: usize) {
+        for source in (0..stored).map_while(|index| self.sources.at(index).get_mut()) {
+            *source = number_of(state, (*source != 0).then(|| Peer::from_bits(*source)));
         }
     }
 }
 
-#[inline(always)]
-fn number_of(state: &mut State, peer: Option<cambric::Peer>) -> u64 {
+#[inline]
+fn number_of(state: &mut State, peer: Option<Peer>) -> u64 {
     peer.map_or(FI_ADDR_NOTAVAIL, |peer| state.vectors.number_of(&mut state.core, peer))
 }
 
 impl Completions {
-    /// Each of its callers passes a closure of its own, since only one with a single caller is sure
-    /// to be inlined through the catch.
+    /// The catch inlines only a closure that has one caller, so each caller has an instance.
     #[inline(always)]
-    fn read<F: Format>(&self, room: impl FnOnce() -> Room<F>) -> isize {
-        let read = count(
+    fn read<F: Format, const IS_SHARED: bool, const HAS_SOURCES: bool>(
+        &self,
+        entries: Void,
+        len: usize,
+        sources: Ptr<u64>,
+    ) -> isize {
+        let sources = if HAS_SOURCES { sources } else { Ptr::NULL };
+        let read = self.lock.try_enter::<IS_SHARED>(
             #[inline(always)]
-            || {
-                self.lock.enter(
-                    #[inline(always)]
-                    move |state| self.poll_and_read(state, room()),
-                )
-            },
+            |state| self.read_usual(state, Room { entries: entries.cast::<F>(), sources, len }),
         );
-        if read == NOTHING {
-            self.domain.idle();
+        match read {
+            None => self.read_any::<F>(entries, len, sources),
+            Some(0) => self.found_nothing(),
+            Some(read) => read,
         }
-        read
     }
 
+    #[inline(never)]
+    fn found_nothing(&self) -> isize {
+        self.domain.idle();
+        NOTHING
+    }
+
+    /// Counts the entries that it has stored, or gives nothing if the next takes more care.
     #[inline(always)]
-    fn poll_and_read<F: Format>(&self, state: &mut State, room: Room<F>) -> Result<usize> {
-        let queue = &*self.queue;
-        if room.len == 0 || room.entries.is_null() || queue.has_kept() {
-            cold_path();
-            state.poll();
-            // Copies, so that only this branch has to keep the room and the result in memory.
-            return self.read_kept(state, Room { ..room });
+    fn read_usual<F: Format>(&self, state: &mut State, room: Room<F>) -> Option<isize> {
+        if room.len == 0 || room.entries.is_null() || self.queue.has_kept() {
+            return None;
         }
-        if state.core.has_completion(queue.handle) != Ok(true) {
-            state.poll();
+        let handle = self.handle;
+        if state.core.has_completion(handle) != Ok(true) {
+            state.poll_engine();
+            if state.has_extras() {
+                cold_path();
+                state.run_extras();
+                (!self.queue.has_kept()).then_some(())?;
+            }
         }
         let mut stored = 0;
-        while let Ok(Some(done)) = state.core.next_completion(queue.handle) {
-            let entry = Entry::of(&state.core, &done);
-            if entry.failure.is_some() {
-                cold_path();
-                queue.keep(Entry { ..entry });
-                break;
-            }
-            room.store(state, stored, &entry);
+        for done in state.core.simple_completions(handle).ok()? {
+            room.store(stored, &Entry::simple(&done));
+            drop(done);
             stored += 1;
             if stored == room.len {
-                return Ok(stored);
+                break;
             }
         }
-        match stored {
-            0 if queue.has_kept() => self.read_kept(state, Room { ..room }),
-            0 => Err(Errno::AGAIN),
-            _ => Ok(stored),
+        if stored == 0 && state.core.has_completion(handle) == Ok(true) {
+            return None;
         }
+        room.number_sources(state, stored);
+        Some(stored as isize)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn read_any<F: Format>(&self, entries: Void, len: usize, sources: Ptr<u64>) -> isize {
+        let room = Room { entries: entries.cast::<F>(), sources, len };
+        let read = count(|| {
+            self.lock.enter(|state| {
+                state.poll();
+                self.read_kept(state, &room)
+            })
+        });
+        if read == NOTHING { self.found_nothing() } else { read }
     }
 
     /// With no room it only says whether there is something to read.
-    #[inline(never)]
-    fn read_kept<F: Format>(&self, state: &mut State, room: Room<F>) -> Result<usize> {
+    fn read_kept<F: Format>(&self, state: &mut State, room: &Room<F>) -> Result<usize> {
         room.entries.start(room.len).required()?;
         let (mut stored, mut outcome) = (0, Err(Errno::AGAIN));
         while let Some(entry) = self.queue.take_if(&mut state.core, |entry| {
             outcome = if entry.failure.is_some() { Err(Errno(FI_EAVAIL)) } else { Ok(0) };
             outcome.is_ok() && stored < room.len
         }) {
-            room.store(state, stored, &entry);
+            room.store(stored, &entry);
             stored += 1;
         }
+        room.number_sources(state, stored);
         if stored == 0 { outcome } else { Ok(stored) }
     }
 
@@ -152,21 +180,21 @@ impl Completions {
     }
 
     pub(crate) fn try_wait(&self) -> Result {
-        let waiter = Waiter { queue: self, signals: self.signals.load(SeqCst) };
+        let reader = Reader { queue: self, signals: self.signals.load(SeqCst) };
         match self.is_signalled.swap(false, SeqCst) {
             true => Err(Errno::AGAIN),
-            false => self.wait.try_wait(&waiter),
+            false => self.wait.try_wait(&reader),
         }
     }
 }
 
-/// A wait that began after this many signals.
-struct Waiter<'a> {
+/// One whose wait began after this many signals.
+struct Reader<'a> {
     queue: &'a Completions,
     signals: u64,
 }
 
-impl Waitable for Waiter<'_> {
+impl Waitable for Reader<'_> {
     fn arm(&self, set: &mut WaitSet) -> Result<bool> {
         let Completions { lock, queue, .. } = self.queue;
         let may_sleep = lock.arm(Interest::Completion(queue.clone()), set)?;
@@ -198,17 +226,21 @@ pub(crate) extern "C" fn open(
         if attributes.flags & !FI_AFFINITY != 0 {
             return Err(Errno::BAD_FLAGS);
         }
+        let is_shared = domain.lock.is_shared();
         let ops = match attributes.format {
-            FI_CQ_FORMAT_UNSPEC | FI_CQ_FORMAT_CONTEXT => calls::<fi_cq_entry>(),
-            FI_CQ_FORMAT_MSG => calls::<fi_cq_msg_entry>(),
-            FI_CQ_FORMAT_DATA => calls::<fi_cq_data_entry>(),
-            FI_CQ_FORMAT_TAGGED => calls::<fi_cq_tagged_entry>(),
+            FI_CQ_FORMAT_UNSPEC | FI_CQ_FORMAT_CONTEXT => calls::<fi_cq_entry>(is_shared),
+            FI_CQ_FORMAT_MSG => calls::<fi_cq_msg_entry>(is_shared),
+            FI_CQ_FORMAT_DATA => calls::<fi_cq_data_entry>(is_shared),
+            FI_CQ_FORMAT_TAGGED => calls::<fi_cq_tagged_entry>(is_shared),
             _ => return Err(Errno::INVALID.because("the completion format is unknown")),
         };
         attributes.format = attributes.format.max(FI_CQ_FORMAT_CONTEXT);
+        let wait = WaitObject::new(attributes.wait_obj)?;
+        let handle = domain.lock.enter(|state| Ok(state.core.open_completion_queue()?))?;
         let queue = Completions {
-            wait: WaitObject::new(attributes.wait_obj)?,
-            queue: domain.lock.enter(|it| Ok(Queue::new(it.core.open_completion_queue()?)))?.into(),
+            wait,
+            queue: Queue::new(handle).into(),
+            handle,
             lock: domain.lock.clone(),
             last_failure: Mutex::new((None, [0; _])),
             signals: 0.into(),
@@ -219,44 +251,51 @@ pub(crate) extern "C" fn open(
     })
 }
 
-fn calls<F: Format>() -> Ptr<fi_ops_cq> {
-    table!(fi_ops_cq for Completions {
-        read: read::<F>,
-        readfrom: read_from::<F>,
-        readerr: read_error,
-        sread: wait::<F>,
-        sreadfrom: wait_from::<F>,
-        signal: signal,
-        strerror: error_text,
-    })
+fn calls<F: Format>(is_shared: bool) -> Ptr<fi_ops_cq> {
+    fn calls<F: Format, const IS_SHARED: bool>() -> Ptr<fi_ops_cq> {
+        table!(fi_ops_cq for Completions {
+            read: read::<F, IS_SHARED>,
+            readfrom: read_from::<F, IS_SHARED>,
+            readerr: read_error,
+            sread: wait::<F, IS_SHARED>,
+            sreadfrom: wait_from::<F, IS_SHARED>,
+            signal: signal,
+            strerror: error_text,
+        })
+    }
+    if is_shared { calls::<F, true>() } else { calls::<F, false>() }
 }
 
-extern "C" fn read<F: Format>(this: This, entries: Void, len: usize) -> isize {
-    this.read(|| Room { entries: entries.cast::<F>(), sources: Ptr::NULL, len })
+extern "C" fn read<F: Format, const IS_SHARED: bool>(
+    this: This,
+    entries: Void,
+    len: usize,
+) -> isize {
+    this.read::<F, IS_SHARED, false>(entries, len, Ptr::NULL)
 }
 
 #[inline(never)]
-extern "C" fn read_from<F: Format>(
+extern "C" fn read_from<F: Format, const IS_SHARED: bool>(
     this: This,
     entries: Void,
     len: usize,
     sources: Ptr<u64>,
 ) -> isize {
-    this.read(|| Room { entries: entries.cast::<F>(), sources, len })
+    this.read::<F, IS_SHARED, true>(entries, len, sources)
 }
 
-extern "C" fn wait<F: Format>(
+extern "C" fn wait<F: Format, const IS_SHARED: bool>(
     this: This,
     entries: Void,
     len: usize,
     condition: Void,
     milliseconds: c_int,
 ) -> isize {
-    wait_from::<F>(this, entries, len, Ptr::NULL, condition, milliseconds)
+    wait_from::<F, IS_SHARED>(this, entries, len, Ptr::NULL, condition, milliseconds)
 }
 
 /// A threshold is only a hint, so the first entry ends the wait.
-extern "C" fn wait_from<F: Format>(
+extern "C" fn wait_from<F: Format, const IS_SHARED: bool>(
     this: This,
     entries: Void,
     len: usize,
@@ -264,15 +303,15 @@ extern "C" fn wait_from<F: Format>(
     _condition: Void,
     milliseconds: c_int,
 ) -> isize {
-    let waiter = Waiter { queue: this, signals: this.signals.load(SeqCst) };
-    let attempt = || match read_from::<F>(this, entries, len, sources) {
-        NOTHING if this.is_signalled_since(waiter.signals) => {
+    let reader = Reader { queue: this, signals: this.signals.load(SeqCst) };
+    let attempt = || match read_from::<F, IS_SHARED>(this, entries, len, sources) {
+        NOTHING if this.is_signalled_since(reader.signals) => {
             this.is_signalled.store(false, SeqCst);
             Err(Errno::INTERRUPTED)
         }
         outcome => usize::try_from(outcome).map_err(|_| Errno(-outcome as c_int)),
     };
-    count(|| block_on_queue(&waiter, milliseconds, attempt))
+    count(|| block_on_queue(&reader, milliseconds, attempt))
 }
 
 extern "C" fn signal(this: This) -> c_int {

@@ -11,7 +11,6 @@ mod status;
 mod library;
 mod name;
 mod object;
-mod signals;
 mod sync;
 
 mod buffers;

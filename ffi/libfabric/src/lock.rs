@@ -7,7 +7,9 @@
 #![allow(unsafe_code)]
 
 use std::cell::UnsafeCell;
+use std::hint::cold_path;
 use std::mem;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering, compiler_fence};
 use std::sync::{Arc, Mutex, MutexGuard};
 
@@ -48,33 +50,74 @@ impl DomainLock {
         }
     }
 
+    pub(crate) fn is_shared(&self) -> bool {
+        self.detours.load(Ordering::Relaxed) & SHARED != 0
+    }
+
     /// Runs a call that the threading model covers.
-    #[inline(always)]
     pub(crate) fn enter<T>(&self, call: impl FnOnce(&mut State) -> Result<T>) -> Result<T> {
-        self.owner_is_inside.store(true, Ordering::Relaxed);
-        compiler_fence(Ordering::SeqCst);
-        let turn = match self.detours.load(Ordering::Acquire) {
-            0 => None,
-            _ => Some(self.begin_turn()?),
-        };
+        let turn = if self.step_in() { None } else { Some(self.begin_turn()?) };
         let result = self.run(call);
         match turn {
-            None => self.owner_is_inside.store(false, Ordering::Release),
+            None => self.step_out(),
             Some(turn) => self.end_turn(turn),
         }
         result
     }
 
-    #[cold]
+    /// As [`enter`](Self::enter), for a whole call from C on a lock that is shared or is not. It
+    /// gives nothing if the caller must enter in that way after all.
+    #[inline(always)]
+    pub(crate) fn try_enter<const IS_SHARED: bool>(
+        &self,
+        call: impl FnOnce(&mut State) -> Option<isize>,
+    ) -> Option<isize> {
+        let answer = catch_unwind(AssertUnwindSafe(
+            #[inline(always)]
+            || {
+                if IS_SHARED {
+                    let turn = self.is_shared().then(|| self.begin_turn())?.ok()?;
+                    let answer = self.run(call);
+                    self.end_turn(turn);
+                    return answer;
+                }
+                self.step_in().then_some(())?;
+                // SAFETY: the owner is the only thread inside, and no call enters twice.
+                let answer = call(unsafe { &mut *self.state.get() });
+                self.step_out();
+                answer
+            },
+        ));
+        answer.unwrap_or_else(|_| {
+            drop(BreaksOnPanic(self));
+            Some(Errno(FI_EOTHER).negated())
+        })
+    }
+
+    /// Says whether the owner is inside, which it is not if it has to take the mutex.
+    #[inline]
+    fn step_in(&self) -> bool {
+        self.owner_is_inside.store(true, Ordering::Relaxed);
+        compiler_fence(Ordering::SeqCst);
+        self.detours.load(Ordering::Acquire) == 0 || {
+            cold_path();
+            self.step_out();
+            false
+        }
+    }
+
+    #[inline]
+    fn step_out(&self) {
+        self.owner_is_inside.store(false, Ordering::Release);
+    }
+
     #[inline(never)]
     fn end_turn(&self, mut sleepers: MutexGuard<'_, Sleepers>) {
         self.run(|state| sleepers.review(state));
     }
 
-    #[cold]
     #[inline(never)]
     fn begin_turn(&self) -> Result<MutexGuard<'_, Sleepers>> {
-        self.owner_is_inside.store(false, Ordering::Release);
         let turn = lock(&self.mutex);
         self.check().map(|()| turn)
     }
@@ -130,13 +173,50 @@ impl DomainLock {
     }
 }
 
+/// A value that the same lock guards as its domain's state.
+pub(crate) struct Guarded<T> {
+    lock: Arc<DomainLock>,
+    value: UnsafeCell<T>,
+}
+
+// SAFETY: the value is reached only from inside the lock.
+unsafe impl<T: Send> Sync for Guarded<T> {}
+
+impl<T> Guarded<T> {
+    pub(crate) fn new(lock: Arc<DomainLock>, value: T) -> Self {
+        Self { lock, value: value.into() }
+    }
+
+    /// Replaces the value with one that is made inside the lock.
+    pub(crate) fn renew(&self, make: impl FnOnce() -> T) -> Result {
+        self.lock.enter(|_| {
+            // SAFETY: the caller is the only thread inside.
+            unsafe { *self.value.get() = make() };
+            Ok(())
+        })
+    }
+
+    /// As [`DomainLock::try_enter`].
+    #[inline(always)]
+    pub(crate) fn try_enter<const IS_SHARED: bool>(
+        &self,
+        call: impl FnOnce(&T, &mut State) -> Option<isize>,
+    ) -> Option<isize> {
+        self.lock.try_enter::<IS_SHARED>(
+            #[inline(always)]
+            // SAFETY: the caller is the only thread inside.
+            |state| call(unsafe { &*self.value.get() }, state),
+        )
+    }
+}
+
 /// A panic may leave the domain half changed, so nothing enters after one.
 struct BreaksOnPanic<'a>(&'a DomainLock);
 
 impl Drop for BreaksOnPanic<'_> {
     fn drop(&mut self) {
         self.0.detours.fetch_or(BROKEN, Ordering::SeqCst);
-        self.0.owner_is_inside.store(false, Ordering::Release);
+        self.0.step_out();
     }
 }
 
@@ -226,12 +306,24 @@ mod tests {
                 Ok(())
             })
         };
-        for (is_shared, fatal) in [(false, enter), (true, enter), (false, visit), (true, visit)] {
+        let try_enter: Call = |lock, call| {
+            let call = |_: &mut State| {
+                call();
+                Some(0)
+            };
+            let answer = match lock.is_shared() {
+                true => lock.try_enter::<true>(call),
+                false => lock.try_enter::<false>(call),
+            };
+            answer.filter(|&it| it == 0).map(drop).ok_or(Errno(FI_EOTHER))
+        };
+        let ways = [enter, visit, try_enter].into_iter();
+        for (is_shared, fatal) in ways.flat_map(|way| [(false, way), (true, way)]) {
             let lock = DomainLock::new(State::new(&cambric::Limits::SMALL).unwrap(), is_shared);
             assert_eq!(status(|| fatal(&lock, || ())), 0);
             assert_eq!(status(|| fatal(&lock, || panic!("on purpose"))), -FI_EOTHER);
             let is_refused = |call: Call| call(&lock, || unreachable!()) == Err(Errno(FI_EOTHER));
-            assert!(is_refused(enter));
+            assert!(is_refused(enter) && is_refused(try_enter));
             assert!(std::thread::scope(|scope| scope.spawn(|| is_refused(visit)).join().unwrap()));
         }
     }

@@ -1,5 +1,6 @@
 //! Polling that does not hog a core, and polling that the caller leaves to the provider.
 
+use std::mem::MaybeUninit;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32};
@@ -7,9 +8,8 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use crate::lock::{DomainLock, Interest};
-use crate::signals::HeldSignals;
 use crate::status::{Errno, Result, status};
-use crate::wait::{WaitSet, Waitable};
+use crate::wait::{WaitSet, Waitable, block};
 
 /// With a core to itself, a caller pays for two system calls in this many idle polls.
 const MOST_POLLS: u32 = 1024;
@@ -69,6 +69,8 @@ struct Task {
 }
 
 impl Waitable for Task {
+    const ENDS_AT_SIGNAL: bool = false;
+
     fn arm(&self, set: &mut WaitSet) -> Result<bool> {
         Ok(self.lock.arm(Interest::Work, set)? && !self.is_stopped.load(SeqCst))
     }
@@ -76,25 +78,35 @@ impl Waitable for Task {
 
 impl Task {
     fn run(&self) -> Result {
-        let (signals, mut set) = (HeldSignals::new(), None);
+        let attempt = || {
+            let is_needed = self.lock.enter(|state| Ok(state.poll_unless_polled()))?;
+            if is_needed && !self.is_stopped.load(SeqCst) { Err(Errno::AGAIN) } else { Ok(()) }
+        };
         while !self.is_stopped.load(SeqCst) {
-            if self.lock.enter(|state| Ok(state.take_was_polled()))? {
-                // While devices are armed, peers pay a system call to wake a sleeper.
-                set = None;
-                thread::park_timeout(REST);
-                continue;
-            }
-            let set = match &mut set {
-                Some(set) => set,
-                None => set.insert(WaitSet::new()?),
-            };
-            match set.sleep(self, Duration::MAX, &signals) {
-                Ok(()) | Err(Errno::INTERRUPTED) => {}
-                failure => return failure,
-            }
+            block(self, -1, attempt)?;
+            // While devices are armed, peers pay a system call to wake a sleeper.
+            thread::park_timeout(REST);
         }
         Ok(())
     }
+}
+
+/// Runs `call` with this thread's signals blocked, so that a thread which it starts takes none.
+#[allow(unsafe_code)]
+fn without_signals<T>(call: impl FnOnce() -> T) -> T {
+    let (mut held, mut before) = (MaybeUninit::zeroed(), MaybeUninit::zeroed());
+    // SAFETY: zero is a valid set, and none of these can fail with these arguments.
+    unsafe {
+        libc::sigfillset(held.as_mut_ptr());
+        for fault in [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE] {
+            libc::sigdelset(held.as_mut_ptr(), fault);
+        }
+        libc::pthread_sigmask(libc::SIG_BLOCK, held.as_ptr(), before.as_mut_ptr());
+    }
+    let result = call();
+    // SAFETY: the set came from the same call.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut()) };
+    result
 }
 
 impl ProgressThread {
@@ -106,9 +118,8 @@ impl ProgressThread {
                 log::warn!("a domain's progress thread has stopped");
             }
         };
-        // The thread inherits the mask, and so takes none of the program's signals.
-        let _signals = HeldSignals::new();
-        let thread = thread::Builder::new().name("cambric-progress".into()).spawn(run);
+        let thread =
+            without_signals(|| thread::Builder::new().name("cambric-progress".into()).spawn(run));
         let refused = |error| Errno(libc::ENOMEM).because(format_args!("progress thread: {error}"));
         Ok(Self { task, thread: Some(thread.map_err(refused)?), process: std::process::id() })
     }
@@ -120,6 +131,7 @@ impl Drop for ProgressThread {
             Some(thread) if self.process == std::process::id() => {
                 self.task.is_stopped.store(true, SeqCst);
                 self.task.lock.wake_sleepers();
+                thread.thread().unpark();
                 let _ = thread.join();
             }
             // A forked child has no such thread.

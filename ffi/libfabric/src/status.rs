@@ -51,6 +51,10 @@ impl Errno {
         })
     }
 
+    pub(crate) const fn negated(self) -> isize {
+        -(self.0 as isize)
+    }
+
     /// Logs the reason, since a number cannot carry it.
     #[cold]
     pub(crate) fn because(self, reason: impl Display) -> Self {
@@ -92,23 +96,18 @@ impl<T> Required<T> for Option<T> {
 }
 
 /// Runs a call from C that returns a count, so that no panic leaves it.
-#[inline(always)]
 pub(crate) fn count(call: impl FnOnce() -> Result<usize>) -> isize {
-    // A plain number crosses the catch in a register, where a `Result` would go through memory.
-    let number = AssertUnwindSafe(
-        #[inline(always)]
-        || call().map_or_else(|errno| -(errno.0 as isize), |count| count as isize),
-    );
-    catch_unwind(number).unwrap_or(-FI_EOTHER as isize)
+    catch_unwind(AssertUnwindSafe(|| number(call()))).unwrap_or(Errno(FI_EOTHER).negated())
+}
+
+/// A count or an error, as C takes it.
+pub(crate) fn number(outcome: Result<usize>) -> isize {
+    outcome.map_or_else(Errno::negated, |count| count as isize)
 }
 
 /// As [`count`], for a call that posts an operation.
-#[inline(always)]
 pub(crate) fn posted(call: impl FnOnce() -> Result) -> isize {
-    count(
-        #[inline(always)]
-        || call().map(|()| 0),
-    )
+    count(|| call().map(|()| 0))
 }
 
 /// As [`count`], for a call that returns 0 or an error.

@@ -3,27 +3,28 @@
 use std::ffi::c_int;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::{Arc, Mutex, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use cambric::{Error, Interrupter, Pause, Waiter};
 use rustix::event::{EventfdFlags, epoll, eventfd};
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 
 use crate::abi::*;
-use crate::signals::HeldSignals;
 use crate::status::{Errno, Result};
 use crate::sync::lock;
 
-/// About what going to sleep and being woken costs.
-const SPIN: Duration = Duration::from_micros(20);
 const LONGEST_SLEEP: Duration = Duration::from_secs(86_400);
 
+type Wake = dyn Fn() + Send + Sync;
+
 /// Wakes one sleeper from another thread, if it still sleeps.
-pub(crate) struct Waker(Weak<OwnedFd>);
+pub(crate) struct Waker(Weak<Wake>);
 
 impl Waker {
     pub(crate) fn wake(&self) {
-        // It fails only if the count is at its maximum, when it is readable anyway.
-        let _ = self.0.upgrade().map(|event| rustix::io::write(&event, &1u64.to_ne_bytes()));
+        if let Some(wake) = self.0.upgrade() {
+            wake();
+        }
     }
 
     pub(crate) fn is_awaited(&self) -> bool {
@@ -37,26 +38,24 @@ impl Waker {
 
 /// What ends a sleep: its waker, a device's descriptor or the time.
 pub(crate) struct WaitSet {
-    event: Arc<OwnedFd>,
+    wake: Arc<Wake>,
     devices: Vec<RawFd>,
     limit: Duration,
 }
 
 impl WaitSet {
-    pub(crate) fn new() -> Result<Self> {
-        let event = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?.into();
-        Ok(Self { event, devices: Vec::new(), limit: LONGEST_SLEEP })
+    fn new(wake: impl Fn() + Send + Sync + 'static) -> Self {
+        Self { wake: Arc::new(wake), devices: Vec::new(), limit: LONGEST_SLEEP }
     }
 
     fn arm(&mut self, object: &impl Waitable) -> Result<bool> {
-        let _ = rustix::io::read(&self.event, &mut [0; 8]);
         self.devices.clear();
         self.limit = LONGEST_SLEEP;
         object.arm(self)
     }
 
     pub(crate) fn waker(&self) -> Waker {
-        Waker(Arc::downgrade(&self.event))
+        Waker(Arc::downgrade(&self.wake))
     }
 
     pub(crate) fn watch(&mut self, devices: impl Iterator<Item = RawFd>) {
@@ -65,24 +64,6 @@ impl WaitSet {
 
     pub(crate) fn shorten(&mut self, limit: Duration) {
         self.limit = self.limit.min(limit);
-    }
-
-    /// Sleeps for up to `limit`, if the object allows it. A signal's handler ends it with `-FI_EINTR`.
-    pub(crate) fn sleep(
-        &mut self,
-        object: &impl Waitable,
-        limit: Duration,
-        signals: &HeldSignals,
-    ) -> Result {
-        let limit = if self.arm(object)? { limit.min(self.limit) } else { Duration::ZERO };
-        signals.poll(self.descriptors(), limit)
-    }
-
-    #[allow(unsafe_code)]
-    fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        // SAFETY: they are only waited on. One that another thread has closed ends a sleep early.
-        let devices = self.devices.iter().map(|&raw| unsafe { BorrowedFd::borrow_raw(raw) });
-        devices.chain([self.event.as_fd()])
     }
 }
 
@@ -102,25 +83,39 @@ pub(crate) fn block<T: Waitable, Found>(
     milliseconds: c_int,
     mut attempt: impl FnMut() -> Result<Found>,
 ) -> Result<Found> {
-    let timeout = u64::try_from(milliseconds).map_or(Duration::MAX, Duration::from_millis);
-    let (start, mut sleeper) = (Instant::now(), None);
+    match attempt() {
+        Err(Errno::AGAIN) if milliseconds == 0 => return Err(Errno::TIMED_OUT),
+        Err(Errno::AGAIN) => {}
+        outcome => return outcome,
+    }
+    // Most waits end while they spin, and never need the descriptor of an interrupter.
+    let (mut waiter, mut sleeper) = (Waiter::new(), None);
+    waiter.begin(u64::try_from(milliseconds).map_or(Duration::MAX, Duration::from_millis));
     loop {
-        let waited = match attempt() {
-            Err(Errno::AGAIN) => start.elapsed(),
-            outcome => return outcome,
-        };
-        let left = timeout.checked_sub(waited).ok_or(Errno::TIMED_OUT)?;
-        if waited >= SPIN {
-            let (signals, set) = match &mut sleeper {
+        if !waiter.is_spinning() {
+            let (_, set) = match &mut sleeper {
                 Some(sleeper) => sleeper,
-                None => sleeper.insert((HeldSignals::new(), WaitSet::new()?)),
+                None => sleeper.insert(new_sleeper()?),
             };
-            match set.sleep(object, left, signals) {
-                Err(Errno::INTERRUPTED) if !T::ENDS_AT_SIGNAL => {}
-                slept => slept?,
+            if set.arm(object)? {
+                waiter.sleep_on(set.devices.drain(..), set.limit);
             }
         }
+        match waiter.pause(sleeper.as_ref().map(|(interrupter, _)| interrupter)) {
+            Err(Error::TimedOut) => return Err(Errno::TIMED_OUT),
+            Ok(Pause::Signalled) if T::ENDS_AT_SIGNAL => return Err(Errno::INTERRUPTED),
+            paused => _ = paused?,
+        }
+        match attempt() {
+            Err(Errno::AGAIN) => {}
+            outcome => return outcome,
+        }
     }
+}
+
+fn new_sleeper() -> Result<(Interrupter, WaitSet)> {
+    let interrupter = Interrupter::new()?;
+    Ok((interrupter.clone(), WaitSet::new(move || interrupter.interrupt())))
 }
 
 /// As [`block`], for a queue, whose reads say no more than that they found nothing.
@@ -139,6 +134,7 @@ pub(crate) fn block_on_queue<T>(
 struct Descriptor {
     all: OwnedFd,
     timer: OwnedFd,
+    event: Arc<OwnedFd>,
     set: WaitSet,
 }
 
@@ -146,12 +142,19 @@ impl Descriptor {
     fn new() -> Result<Self> {
         let timer = time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
         let all = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        let made = Self { all, timer, set: WaitSet::new()? };
+        let event = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
+        let signal = event.clone();
+        // It fails only if the count is at its maximum, when it is readable anyway.
+        let set = WaitSet::new(move || _ = rustix::io::write(&signal, &1u64.to_ne_bytes()));
+        let made = Self { all, timer, event, set };
         made.watch_all().map(|()| made)
     }
 
+    #[allow(unsafe_code)]
     fn watch_all(&self) -> Result {
-        self.set.descriptors().chain([self.timer.as_fd()]).try_for_each(|descriptor| {
+        // SAFETY: they are only waited on. One that another thread has closed is an error.
+        let devices = self.set.devices.iter().map(|&raw| unsafe { BorrowedFd::borrow_raw(raw) });
+        devices.chain([self.event.as_fd(), self.timer.as_fd()]).try_for_each(|descriptor| {
             let nothing = epoll::EventData::new_u64(0);
             match epoll::add(&self.all, descriptor, nothing, epoll::EventFlags::IN) {
                 Ok(()) | Err(rustix::io::Errno::EXIST) => Ok(()),
@@ -161,6 +164,7 @@ impl Descriptor {
     }
 
     fn arm(&mut self, object: &impl Waitable) -> Result {
+        _ = rustix::io::read(&self.event, &mut [0; 8]);
         if !self.set.arm(object)? {
             return Err(Errno::AGAIN);
         }

@@ -81,18 +81,19 @@ impl<T> Ptr<T> {
     /// Where `count` elements start. It may be null only if there are none.
     #[inline]
     pub fn start(self, count: usize) -> Option<NonNull<T>> {
-        NonNull::new(self.0).or_else(|| {
-            // As a branch it costs two instructions, and as conditional moves seven.
-            std::hint::cold_path();
-            std::hint::black_box(());
-            (count == 0).then(NonNull::dangling)
-        })
+        NonNull::new(self.0).or((count == 0).then(NonNull::dangling))
     }
 
     #[inline]
     pub fn slice<'a>(self, count: usize) -> Option<&'a [T]> {
         // SAFETY: see the module's note.
         self.start(count).map(|start| unsafe { slice::from_raw_parts(start.as_ptr(), count) })
+    }
+
+    /// As [`slice`](Self::slice), but nothing if it is null, whatever the count.
+    #[inline]
+    pub fn present<'a>(self, count: usize) -> Option<&'a [T]> {
+        if self.is_null() { None } else { self.slice(count) }
     }
 
     /// Stores a result, unless the caller wants none.

@@ -7,13 +7,14 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use cambric::Counted;
 
+use super::direct::Direct;
 use super::port::{Port, Role, Side};
 use crate::abi::*;
 use crate::buffers::one;
 use crate::counter::Counter;
 use crate::domain::Domain;
 use crate::keys::Keys;
-use crate::lock::DomainLock;
+use crate::lock::{DomainLock, Guarded};
 use crate::object::{Held, Object, lend};
 use crate::state::{
     Entry, Failure, Post, ROUTED, SHARED, State, Ticket, Trigger, USES_DESCRIPTORS, Work,
@@ -27,6 +28,7 @@ const NO_DEFAULTS: u64 = INTERNAL | FI_REMOTE_CQ_DATA;
 
 /// One of C's views of a [`Port`]: the first, or an alias with other default flags.
 pub(crate) struct Endpoint {
+    pub(super) direct: Guarded<Direct>,
     pub(super) lock: Arc<DomainLock>,
     pub(super) port: Arc<Port>,
     /// The flags of calls that take none.
@@ -51,12 +53,12 @@ impl Side {
 }
 
 impl Endpoint {
-    pub(super) fn new(port: Port, defaults: [u64; 2]) -> Self {
+    pub(super) fn new(port: Arc<Port>, defaults: [u64; 2]) -> Self {
         let defaults = defaults.map(|flags| AtomicU64::new(flags & !NO_DEFAULTS));
-        Self { lock: port.domain.lock.clone(), port: port.into(), defaults, original: None }
+        let direct = Guarded::new(port.domain.lock.clone(), Direct::default());
+        Self { direct, lock: port.domain.lock.clone(), port, defaults, original: None }
     }
 
-    #[inline(always)]
     pub(super) fn defaults(&self, side: Side) -> u64 {
         self.defaults[side as usize].load(Relaxed)
     }
@@ -75,36 +77,32 @@ impl Endpoint {
     }
 
     pub(super) fn enable(this: &Held<Self>) -> Result {
-        this.port.enable(Self::first(this).identity())
+        this.port.enable(Self::first(this).identity())?;
+        this.review()
     }
 
     fn alias(this: &Held<Self>, wanted: &fi_alias) -> Result {
         let (side, flags) = Side::named_by(wanted.flags)?;
-        let alias = Self {
-            lock: this.lock.clone(),
-            port: this.port.clone(),
-            defaults: Side::BOTH
-                .map(|(own, _)| if own == side { flags } else { this.defaults(own) }.into()),
-            original: Some(Self::first(this).share()),
-        };
+        let defaults =
+            Side::BOTH.map(|(own, _)| if own == side { flags } else { this.defaults(own) });
+        let original = Some(Self::first(this).share());
+        let alias = Self { original, ..Self::new(this.port.clone(), defaults) };
+        alias.review()?;
         let face = *this.face().get().required()?;
         Held::publish(alias, face, this.identity().context, wanted.fid.cast())
     }
 
-    /// Whether a post with these flags comes to [`Post::plain`].
-    #[inline(always)]
-    pub(super) fn is_plain(&self, side: Side, flags: u64) -> bool {
-        (flags | self.port.implied_flags(side)) & !FI_INJECT_COMPLETE == FI_COMPLETION
+    /// Called whenever its defaults or its port have changed.
+    fn review(&self) -> Result {
+        self.direct.renew(|| Direct::of(&self.port, Side::BOTH.map(|(it, _)| self.defaults(it))))
     }
 
     /// The post of a call that takes no flags.
-    #[inline(always)]
     pub(super) fn default_post(&self, side: Side, context: Void) -> Post {
         Post::new(self.defaults(side) | self.port.implied_flags(side), context)
     }
 
     /// The post of a call that has flags of its own.
-    #[inline(always)]
     pub(super) fn post(&self, side: Side, flags: u64, context: Void, data: u64) -> Result<Post> {
         if flags & (INTERNAL | FI_MULTICAST) != 0 {
             return Err(Errno::BAD_FLAGS.because("an operation has a flag that is not offered"));
@@ -114,14 +112,12 @@ impl Endpoint {
     }
 
     /// The post of an inject, which brings no completion and heeds no default.
-    #[inline(always)]
     pub(super) fn inject_post(&self, data: Option<u64>) -> Post {
         Post::new(self.port.implied_flags(Side::Send) & ROUTED, Ptr::NULL).with_data(data)
     }
 
     /// Runs `start` on these lists of memory, now or at the post's trigger. An atomic has three:
     /// its operands, compare values and results.
-    #[inline(always)]
     pub(super) fn submit<const N: usize>(
         &self,
         kind: Counted,
@@ -237,7 +233,10 @@ impl Object for Endpoint {
                 let given: &mut u64 = argument.cast().get_mut().required()?;
                 match Side::named_by(*given)? {
                     (side, _) if command == FI_GETOPSFLAG => *given = this.defaults(side),
-                    (side, flags) => this.defaults[side as usize].store(flags, Relaxed),
+                    (side, flags) => {
+                        this.defaults[side as usize].store(flags, Relaxed);
+                        this.review()?;
+                    }
                 }
                 Ok(())
             }

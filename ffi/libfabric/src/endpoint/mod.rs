@@ -12,6 +12,8 @@ mod transmit;
 
 mod receive;
 
+mod direct;
+
 mod handle;
 
 mod access;
@@ -36,6 +38,10 @@ use crate::state::MAX_LANES;
 use crate::status::{Errno, Required, Result, status};
 
 fn publish(port: Port, defaults: [u64; 2], out: Out<fid_ep>, context: Void) -> Result {
+    let (msg, tagged) = match port.domain.lock.is_shared() {
+        true => (messages::untagged::<true>(), messages::tagged::<true>()),
+        false => (messages::untagged::<false>(), messages::tagged::<false>()),
+    };
     let face = fid_ep {
         fid: fid::default(),
         ops: table!(fi_ops_ep for Endpoint {
@@ -46,13 +52,13 @@ fn publish(port: Port, defaults: [u64; 2], out: Out<fid_ep>, context: Void) -> R
             rx_ctx: open_receive_context,
         }),
         cm: connection::CALLS,
-        msg: messages::UNTAGGED,
-        tagged: messages::TAGGED,
+        msg,
+        tagged,
         rma: access::CALLS,
         atomic: atomics::CALLS,
         collective: table!(fi_ops_collective for Endpoint {}),
     };
-    Held::publish(Endpoint::new(port, defaults), face, context, out)
+    Held::publish(Endpoint::new(port.into(), defaults), face, context, out)
 }
 
 fn defaults_of(info: &fi_info) -> [u64; 2] {

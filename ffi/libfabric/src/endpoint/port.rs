@@ -57,7 +57,7 @@ pub(super) enum Role {
 
 /// What posts read needs no lock.
 pub(super) struct Port {
-    enabled: OnceLock<Enabled>,
+    pub(super) enabled: OnceLock<Enabled>,
     /// What each side adds to its callers' flags, such as `FI_COMPLETION` unless that is selective.
     implied_flags: [AtomicU64; 2],
     pub(super) min_multi_recv: AtomicUsize,
@@ -191,14 +191,17 @@ impl Port {
         }
     }
 
-    #[inline(always)]
     pub(super) fn enabled(&self) -> Result<&Enabled> {
         self.enabled.get().ok_or_else(|| Errno::BAD_STATE.because("the endpoint is not enabled"))
     }
 
-    #[inline(always)]
     pub(super) fn implied_flags(&self, side: Side) -> u64 {
         self.implied_flags[side as usize].load(Relaxed)
+    }
+
+    /// Whether a post with these flags comes to [`Post::plain`](crate::state::Post::plain).
+    pub(super) fn is_plain(&self, side: Side, flags: u64) -> bool {
+        (flags | self.implied_flags(side)) & !FI_INJECT_COMPLETE == FI_COMPLETION
     }
 
     fn imply(&self, side: Side, flags: u64) {

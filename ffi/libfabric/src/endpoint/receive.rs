@@ -1,6 +1,5 @@
 //! Hands receives and peeks to the engine, or to a shared context.
 
-use std::hint::cold_path;
 use std::sync::atomic::Ordering::Relaxed;
 
 use cambric::{Claim, Counted, Match, Peeked};
@@ -23,12 +22,10 @@ fn claim_in(post: Post) -> Result<Claimed> {
 }
 
 impl Port {
-    #[inline(always)]
     fn heeded(&self, pattern: Pattern) -> Pattern {
         Pattern { from: if self.heeds_source { pattern.from } else { FI_ADDR_UNSPEC }, ..pattern }
     }
 
-    #[inline(always)]
     fn wanted(
         &self,
         state: &mut State,
@@ -50,7 +47,6 @@ impl Port {
     }
 
     /// A receive into one buffer of its own.
-    #[inline(always)]
     pub(super) fn receive(
         &self,
         state: &mut State,
@@ -59,7 +55,6 @@ impl Port {
         post: Post,
     ) -> Result {
         if post.has(FI_PEEK | FI_CLAIM | FI_DISCARD | FI_MULTI_RECV | SHARED) {
-            cold_path();
             return self.receive_otherwise(state, parts, pattern, post);
         }
         let own = self.enabled()?;
@@ -69,7 +64,6 @@ impl Port {
         self.posted(state, answer, (Counted::RECEIVES, None), post)
     }
 
-    #[inline(never)]
     fn receive_otherwise(
         &self,
         state: &mut State,

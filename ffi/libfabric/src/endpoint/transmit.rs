@@ -1,7 +1,5 @@
 //! Hands sends, writes, reads and atomics to the engine.
 
-use std::hint::cold_path;
-
 use cambric::{Atomic, Buffer, Counted, Error, Operation, Peer, Refused, RemoteRegion};
 
 use super::port::{Enabled, Port, Side};
@@ -29,12 +27,10 @@ struct Ends<'a> {
 }
 
 impl Ends<'_> {
-    #[inline(always)]
     fn tag(self, tag: Option<u64>) -> Result<Option<u64>> {
         self.lane.map_or(Ok(tag), |lane| lane.tag(tag))
     }
 
-    #[inline(always)]
     fn write_post(self, post: Post) -> Post {
         post.with_data(post.data.map(|data| self.lane.map_or(data, |lane| lane.write_data(data))))
     }
@@ -42,12 +38,10 @@ impl Ends<'_> {
 
 impl Enabled {
     /// The peer with this address, or a connected endpoint's only one.
-    #[inline(always)]
     pub(super) fn peer(&self, state: &mut State, number: u64) -> Result<Peer> {
         self.peers.get(number).map_or_else(|| self.look_up(state, number), Ok)
     }
 
-    #[inline(never)]
     fn look_up(&self, state: &mut State, number: u64) -> Result<Peer> {
         let Some(vector) = self.vector else {
             let connected = state.core.connected_peer(self.handle);
@@ -58,7 +52,6 @@ impl Enabled {
 }
 
 impl Port {
-    #[inline(always)]
     fn ends(&self, state: &mut State, to: u64, post: Post) -> Result<Ends<'_>> {
         let own = self.enabled()?;
         let peer = own.peer(state, to)?;
@@ -108,7 +101,6 @@ impl Port {
     }
 
     /// Deals with the engine's answer to a post.
-    #[inline(always)]
     pub(super) fn posted(
         &self,
         state: &mut State,
@@ -118,13 +110,11 @@ impl Port {
     ) -> Result {
         let operation = answer.map_err(|refused| refusal(&mut state.core, refused.error, false))?;
         if post.has(ROUTED) {
-            cold_path();
             return self.track(state, operation, (kind, peer), post);
         }
         Ok(())
     }
 
-    #[inline(never)]
     fn track(
         &self,
         state: &mut State,
@@ -137,23 +127,19 @@ impl Port {
         self.route(state).map(|route| route.track(operation, ticket))
     }
 
-    #[inline(always)]
     fn check_inject(&self, len: usize) -> Result {
         let too_long = || Errno(libc::EMSGSIZE).because("an inject is longer than inject_size");
         (len <= self.inject_size).then_some(()).ok_or_else(too_long)
     }
 
     /// The bytes to send or write. With `FI_INJECT` the caller may reuse its own at once.
-    #[inline(always)]
     fn outgoing(&self, parts: &[iovec], post: Post) -> Result<Buffer> {
         if post.has(FI_INJECT) {
-            cold_path();
             return self.copy_of(parts, post.memory().is_host()).map(Buffer::from);
         }
         post.memory().source(parts)
     }
 
-    #[inline(never)]
     pub(super) fn copy_of(&self, parts: &[iovec], is_in_host: bool) -> Result<Vec<u8>> {
         if !is_in_host {
             return Err(Errno::BAD_FLAGS.because("FI_INJECT takes only the host's memory"));
@@ -161,7 +147,6 @@ impl Port {
         self.check_inject(total_len(parts)).and_then(|()| gathered(parts))
     }
 
-    #[inline(always)]
     pub(super) fn send(
         &self,
         state: &mut State,
@@ -177,7 +162,6 @@ impl Port {
     }
 
     /// Its caller may never poll for it, so it leaves at once or not at all.
-    #[inline(always)]
     pub(super) fn inject(
         &self,
         state: &mut State,
@@ -214,7 +198,6 @@ impl Port {
         route.map(drop).map_err(|error| refusal(&mut state.core, error, true))
     }
 
-    #[inline(always)]
     fn remote(&self, target: Target) -> RemoteRegion {
         self.keys.remote(target.key, target.address)
     }

@@ -1,6 +1,6 @@
 //! A completion as libfabric describes it.
 
-use cambric::{Completion, Error, OperationKind, Peeked, Peer};
+use cambric::{Completion, Error, OperationKind, Peeked, Peer, PeerFault};
 
 use crate::abi::*;
 use crate::status::Errno;
@@ -38,42 +38,61 @@ impl Failure {
     }
 }
 
-#[inline(always)]
-fn message_flags(tag: Option<u64>, data: Option<u64>) -> u64 {
-    tag.map_or(FI_MSG, |_| FI_TAGGED) | data.map_or(0, |_| FI_REMOTE_CQ_DATA)
-}
-
-#[inline(never)]
-fn other_flags(kind: OperationKind) -> u64 {
-    match kind {
-        OperationKind::Write => FI_RMA | FI_WRITE,
-        OperationKind::Read => FI_RMA | FI_READ,
-        OperationKind::Atomic => FI_ATOMIC | FI_WRITE,
-        OperationKind::Fetch => FI_ATOMIC | FI_READ,
-        OperationKind::Immediate => FI_RMA | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA,
-        _ => 0,
+/// The flags of each kind of completion, by whether it has a tag (1) and data (2).
+const FLAGS: [[u32; 4]; 16] = {
+    const fn of(kind: u64, if_tagged: u64, if_not: u64, with_data: u64) -> [u32; 4] {
+        let (plain, tagged) = ((kind | if_not) as u32, (kind | if_tagged) as u32);
+        [plain, tagged, plain | with_data as u32, tagged | with_data as u32]
     }
+    let mut all = [[0; 4]; 16];
+    all[OperationKind::Send as usize] = of(FI_SEND, FI_TAGGED, FI_MSG, 0);
+    all[OperationKind::Receive as usize] = of(FI_RECV, FI_TAGGED, FI_MSG, FI_REMOTE_CQ_DATA);
+    all[OperationKind::MultiReceive as usize] = [FI_MULTI_RECV as u32; 4];
+    all[OperationKind::Write as usize] = [(FI_RMA | FI_WRITE) as u32; 4];
+    all[OperationKind::Read as usize] = [(FI_RMA | FI_READ) as u32; 4];
+    all[OperationKind::Atomic as usize] = [(FI_ATOMIC | FI_WRITE) as u32; 4];
+    all[OperationKind::Fetch as usize] = [(FI_ATOMIC | FI_READ) as u32; 4];
+    all[OperationKind::Immediate as usize] =
+        [(FI_RMA | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA) as u32; 4];
+    all
+};
+
+#[inline]
+fn flags(kind: OperationKind, tag: Option<u64>, data: Option<u64>) -> u64 {
+    let form = usize::from(tag.is_some()) | usize::from(data.is_some()) << 1;
+    FLAGS.get(kind as usize).map_or(0, |forms| forms[form].into())
 }
 
 impl Entry {
-    #[inline(always)]
-    pub(crate) fn of(core: &cambric::Domain, done: &Completion) -> Self {
-        let (flags, len) = match done.kind {
-            OperationKind::Receive => (FI_RECV | message_flags(done.tag, done.data), done.len),
-            OperationKind::Send => (FI_SEND | message_flags(done.tag, None), done.len),
-            OperationKind::MultiReceive => (FI_MULTI_RECV, 0),
-            kind => (other_flags(kind), done.len),
-        };
-        let piece = done.offset.and_then(|_| core.piece(done));
+    /// For a success in a buffer of its own.
+    #[inline]
+    pub(crate) fn simple(done: &Completion) -> Self {
         let fields = fi_cq_tagged_entry {
             op_context: done.context as usize,
-            flags,
-            len,
-            buf: piece.map_or(0, |bytes| bytes.start().as_ptr().expose_provenance()),
+            flags: flags(done.kind, done.tag, done.data),
+            len: done.len,
+            buf: 0,
             data: done.data.unwrap_or(0),
             tag: done.tag.unwrap_or(0),
         };
-        Self { fields, peer: done.peer, failure: done.result.err().map(Failure::Engine) }
+        Self { fields, peer: done.peer, failure: None }
+    }
+
+    pub(crate) fn of(core: &cambric::Domain, done: &Completion) -> Self {
+        let mut entry = Self::simple(done);
+        entry.failure = done.result.err().map(Failure::Engine);
+        if done.kind == OperationKind::MultiReceive {
+            entry.fields.len = 0;
+        } else if let Some(piece) = done.offset.and_then(|_| core.piece(done)) {
+            entry.fields.buf = piece.start().as_ptr().expose_provenance();
+        }
+        entry
+    }
+
+    /// Whether it is a receive that was still posted when its peer closed.
+    pub(crate) fn was_spare(&self) -> bool {
+        self.failure == Some(Failure::Engine(Error::Peer(PeerFault::Closed)))
+            && self.fields.flags & (FI_RECV | FI_MULTI_RECV) != 0
     }
 
     /// For an operation that never reached the engine.
@@ -90,7 +109,7 @@ impl Entry {
         };
         let fields = fi_cq_tagged_entry {
             op_context: context.address(),
-            flags: FI_RECV | message_flags(tag, data),
+            flags: flags(OperationKind::Receive, tag, data),
             len: len as usize,
             buf: 0,
             data: data.unwrap_or(0),
@@ -110,7 +129,7 @@ impl Entry {
     }
 
     pub(crate) fn failed_receive(context: Void, tag: Option<u64>, failure: Failure) -> Self {
-        let mut entry = Self::failed(context, FI_RECV | message_flags(tag, None), failure);
+        let mut entry = Self::failed(context, flags(OperationKind::Receive, tag, None), failure);
         entry.fields.tag = tag.unwrap_or(0);
         entry
     }

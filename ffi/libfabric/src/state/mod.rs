@@ -9,7 +9,6 @@ mod shared;
 mod vectors;
 mod work;
 
-use std::hint::cold_path;
 use std::time::Duration;
 
 use cambric::{EventQueue, Limits, Wait};
@@ -58,18 +57,31 @@ impl State {
     }
 
     /// Polls on behalf of the caller.
-    #[inline(always)]
     pub(crate) fn poll(&mut self) {
-        self.was_polled = true;
-        self.core.poll();
-        if self.extras.is_some() {
-            cold_path();
-            self.run_extras();
-        }
+        self.poll_engine();
+        self.run_extras();
     }
 
-    pub(crate) fn take_was_polled(&mut self) -> bool {
-        std::mem::take(&mut self.was_polled)
+    /// The first half of a [`poll`](Self::poll), which is all of it unless it has extras.
+    #[inline]
+    pub(crate) fn poll_engine(&mut self) {
+        self.was_polled = true;
+        self.core.poll();
+    }
+
+    #[inline]
+    pub(crate) fn has_extras(&self) -> bool {
+        self.extras.is_some()
+    }
+
+    /// Polls on behalf of a caller who has not done so since the last time, and says whether it did.
+    pub(crate) fn poll_unless_polled(&mut self) -> bool {
+        let is_needed = !self.was_polled;
+        if is_needed {
+            self.poll();
+        }
+        self.was_polled = false;
+        is_needed
     }
 
     /// Arms the devices, and says whether and until when the caller may sleep.

@@ -30,40 +30,33 @@ pub(crate) struct Post {
 }
 
 impl Post {
-    #[inline(always)]
     pub(crate) fn new(flags: u64, context: Void) -> Self {
         Self { flags, context, data: None, descriptor: Ptr::NULL, work: Ptr::NULL }
     }
 
     /// One that asks for nothing but its completion.
-    #[inline(always)]
     pub(crate) fn plain(context: Void) -> Self {
         Self::new(FI_COMPLETION, context)
     }
 
-    #[inline(always)]
     pub(crate) fn with_data(self, data: Option<u64>) -> Self {
         Self { data, ..self }
     }
 
-    #[inline(always)]
     pub(crate) fn with_descriptor(self, descriptor: Void) -> Self {
         Self { descriptor, ..self }
     }
 
-    #[inline(always)]
     pub(crate) fn with_descriptors(self, list: Ptr<Void>, count: usize) -> Self {
         let first = (self.has(USES_DESCRIPTORS) && count > 0).then(|| list.get().copied());
         self.with_descriptor(first.flatten().unwrap_or(Ptr::NULL))
     }
 
     /// Whether it has any of these flags.
-    #[inline(always)]
     pub(crate) fn has(self, flags: u64) -> bool {
         self.flags & flags != 0
     }
 
-    #[inline(always)]
     pub(crate) fn memory(self) -> &'static Memory {
         if self.has(USES_DESCRIPTORS) {
             self.descriptor.cast().get().unwrap_or(&HOST)
@@ -83,7 +76,6 @@ impl Post {
     }
 
     /// libfabric's delivery is to the peer's endpoint. Its match is into a receive.
-    #[inline(always)]
     fn level(self) -> Level {
         match () {
             _ if self.has(FI_COMMIT_COMPLETE) => Level::Commit,
@@ -106,7 +98,6 @@ pub(crate) struct Pattern {
 
 impl Pattern {
     /// The engine's form of it, for any sender.
-    #[inline(always)]
     pub(crate) fn of_anyone(self) -> Match {
         self.tag.map_or(Match::untagged(), |tag| Match::tag(tag).ignoring(self.ignore))
     }
@@ -119,7 +110,6 @@ impl Pattern {
 
 /// Answers a post that the engine has refused. An inject is refused in the ordinary course of things.
 #[cold]
-#[inline(never)]
 pub(crate) fn refusal(core: &mut cambric::Domain, error: Error, is_inject: bool) -> Errno {
     static REPORTED: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
     // This flushes what came with FI_MORE, and some callers try again without polling.

@@ -22,7 +22,7 @@ impl Queue {
         Self { handle, has_kept: false.into(), kept: Mutex::default() }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn has_kept(&self) -> bool {
         self.has_kept.load(Relaxed)
     }
@@ -40,16 +40,30 @@ impl Queue {
         self.has_kept.store(true, Relaxed);
     }
 
+    /// Keeps the entry that was next in the engine's queue. A peer may send on several connections
+    /// and then close the first, so the receives which that fails go behind whatever has come.
+    fn keep_next(&self, core: &mut cambric::Domain, entry: Entry) {
+        if !entry.was_spare() {
+            return self.keep(entry);
+        }
+        core.poll();
+        let all = std::iter::once(entry).chain(std::iter::from_fn(|| self.next(core)));
+        let (spare, others): (Vec<_>, Vec<_>) = all.partition(Entry::was_spare);
+        others.into_iter().chain(spare).for_each(|entry| self.keep(entry));
+    }
+
     /// Takes the oldest entry if it `is_wanted`.
     pub(crate) fn take_if(
         &self,
         core: &mut cambric::Domain,
         is_wanted: impl FnOnce(&Entry) -> bool,
     ) -> Option<Entry> {
-        let mut kept = lock(&self.kept);
-        if kept.is_empty() {
-            kept.extend(self.next(core));
+        if !self.has_kept()
+            && let Some(entry) = self.next(core)
+        {
+            self.keep_next(core, entry);
         }
+        let mut kept = lock(&self.kept);
         let entry = kept.pop_front_if(|entry| is_wanted(entry));
         self.has_kept.store(!kept.is_empty(), Relaxed);
         entry

@@ -23,10 +23,14 @@ impl Peers {
         Self(unsafe { Arc::new_zeroed_slice(capacity).assume_init() })
     }
 
-    #[inline(always)]
+    /// Where the number has no peer, it may give a handle that the engine refuses.
+    #[inline]
+    pub(crate) fn handle(&self, number: u64) -> Option<Peer> {
+        Some(Peer::from_bits(self.0.get(usize::try_from(number).ok()?)?.load(Relaxed)))
+    }
+
     pub(crate) fn get(&self, number: u64) -> Option<Peer> {
-        let bits = self.0.get(usize::try_from(number).ok()?)?.load(Relaxed);
-        (bits != 0).then(|| Peer::from_bits(bits))
+        self.handle(number).filter(|&peer| peer != Peer::from_bits(0))
     }
 
     fn set(&self, number: u64, peer: Option<Peer>) {

@@ -111,3 +111,26 @@ TEST(a_fence_fails_after_a_failed_write) {
     for (int i = 0; i < 2; i++) next_error(&a);
     EXPECT(stays_empty(b.queue));
 }
+
+TEST(a_peers_closing_fails_a_spare_receive_only_behind_its_messages) {
+    struct fid_ep *second;
+    char spare, byte = 0;
+    open_both();
+    OK(fi_endpoint(b.domain, b.info, &second, NULL));
+    OK(fi_ep_bind(second, &b.queue->fid, FI_TRANSMIT | FI_RECV));
+    OK(fi_ep_bind(second, &b.addresses->fid, 0));
+    OK(fi_enable(second));
+    fi_addr_t to_second = tell(&a, second);
+    POST(fi_inject(a.endpoint, "0", 1, to_second));
+    OK(fi_recv(second, &byte, 1, NULL, 0, &byte));
+    next_completion(&b);
+    POST(fi_inject(a.endpoint, "1", 1, 0));
+    EXPECT(receive_byte(&b, 0) == '1' && stays_empty(a.queue));
+
+    OK(fi_recv(b.endpoint, &spare, 1, NULL, 0, &spare));
+    OK(fi_recv(second, &byte, 1, NULL, 0, &byte));
+    OK(fi_inject(a.endpoint, "2", 1, to_second));
+    close_end(&a);
+    EXPECT(next_completion(&b).op_context == &byte && byte == '2');
+    EXPECT(next_error(&b).op_context == &spare);
+}

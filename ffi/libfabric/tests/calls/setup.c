@@ -138,3 +138,42 @@ TEST(a_receive_from_a_peer_that_has_gone_fails) {
     struct fi_cq_err_entry error = next_error(&a);
     EXPECT(error.op_context == &byte && error.err != FI_ECANCELED);
 }
+
+/* Whether a send and a receive that take their endpoints' default flags bring completions. */
+static bool completes(struct fid_ep *from, struct fid_ep *to) {
+    struct fi_cq_tagged_entry entry;
+    volatile char byte = 0;
+    OK(fi_trecv(to, (char *)&byte, 1, NULL, 0, 7, 0, NULL));
+    POST(fi_tsend(from, "x", 1, NULL, 0, 7, NULL));
+    while (!byte) progress();
+    bool has_sent = !stays_empty(a.queue) && fi_cq_read(a.queue, &entry, 1) == 1;
+    EXPECT(has_sent == (fi_cq_read(b.queue, &entry, 1) == 1));
+    return has_sent;
+}
+
+TEST(default_flags_can_change_and_an_alias_has_its_own) {
+    struct fid_ep *sender = NULL, *receiver = NULL;
+    prepare_both(FI_THREAD_DOMAIN, FI_CQ_FORMAT_TAGGED);
+    for (struct end *end = &a; end; end = end == &a ? &b : NULL) {
+        OK(fi_close(&end->endpoint->fid));
+        OK(fi_endpoint(end->domain, end->info, &end->endpoint, NULL));
+        OK(fi_ep_bind(end->endpoint, &end->queue->fid, FI_TRANSMIT | FI_RECV | FI_SELECTIVE_COMPLETION));
+        OK(fi_ep_bind(end->endpoint, &end->addresses->fid, 0));
+    }
+    introduce();
+    OK(fi_ep_alias(a.endpoint, &sender, FI_TRANSMIT | FI_COMPLETION));
+    OK(fi_ep_alias(b.endpoint, &receiver, FI_RECV | FI_COMPLETION));
+    EXPECT(completes(sender, receiver) && !completes(a.endpoint, b.endpoint));
+    OK(fi_control(&sender->fid, FI_SETOPSFLAG, &(uint64_t){FI_TRANSMIT}));
+    OK(fi_control(&receiver->fid, FI_SETOPSFLAG, &(uint64_t){FI_RECV}));
+    EXPECT(!completes(sender, receiver));
+}
+
+TEST(a_removed_address_takes_no_post) {
+    char byte;
+    open_both();
+    OK(fi_av_remove(a.addresses, &(fi_addr_t){0}, 1, 0));
+    RETURNS(-FI_EINVAL, fi_inject(a.endpoint, "x", 1, 0));
+    RETURNS(-FI_EINVAL, fi_send(a.endpoint, "x", 1, NULL, 0, NULL));
+    RETURNS(-FI_EINVAL, fi_recv(a.endpoint, &byte, 1, NULL, 0, NULL));
+}
