@@ -21,9 +21,20 @@ fn main() -> Result {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["--echo", medium, len] => round_trips::echo(medium.parse()?, len.parse()?),
-        ["--target", transport] => paged::target(transport.parse()?),
+        ["--target", transport, len] => paged::target(transport.parse()?, len.parse()?),
+        [
+            "--race",
+            transport,
+            "bandwidth",
+            "--size",
+            len,
+            way @ ("--read" | "--write"),
+            "--seconds",
+            time,
+        ] => paged::race(transport.parse()?, way == "--read", len.parse()?, time.parse()?),
         ["--count", way, messages] => counts::run(way, messages.parse()?),
         ["round-trips"] => round_trips::measure(),
+        ["round-trips", len] => round_trips::compare(len.parse()?),
         ["paged"] => paged::measure(),
         ["start"] => start::measure(),
         [] => [round_trips::measure, paged::measure, start::measure].iter().try_for_each(|it| it()),

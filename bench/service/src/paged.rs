@@ -1,91 +1,179 @@
-//! Reads and writes of shuffled pages, against contiguous ones of as many bytes.
+//! Reads and writes of shuffled pages: against contiguous ones of as many bytes, and for the race.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use cambric::{Access, Config, Lease, Match, Node, RemotePages, RemoteRegion, Transfer, Transport};
+use cambric::{
+    Access, Buffer, Config, Lease, Match, Node, Peer, RemotePages, RemoteRegion, Transfer,
+    Transport,
+};
 use fastrand::Rng;
+use memmap2::{Advice, MmapMut};
 
 use crate::{Far, PATIENCE, Result, median};
 
 const LEN: usize = 256 << 20;
-const TURNS: usize = 5;
+const TURNS: usize = 7;
 const SHAPES: [(&str, usize); 3] =
     [("Contiguous", LEN), ("Shuffled 64 KiB pages", 64 << 10), ("Shuffled 4 KiB pages", 4 << 10)];
+/// In the race, each end has a pool, of which one transfer moves a part. pages.py has the same.
+const RACE_POOL: usize = 64 << 20;
+const RACE_TRANSFER: usize = 8 << 20;
 
 pub(crate) fn measure() -> Result {
     println!("| 256 MiB | Write, GB/s | Of contiguous | Read, GB/s | Of contiguous |");
     println!("|---|---|---|---|---|");
     for transport in [Transport::Shm, Transport::Tcp] {
-        let mut far = Far::start(&["--target", transport.name()])?;
-        let place = far.place()?;
-        let (address, region) = place.split_once(' ').ok_or("the far end named no region")?;
-        let node = Node::open(&Config::loopback(transport))?;
-        let mut speeds = SHAPES.map(|_| [Vec::new(), Vec::new()]);
+        let link = Link::open(transport, LEN)?;
+        let mut shapes = Vec::new();
+        for (_, page_len) in SHAPES {
+            shapes.push((link.shuffle(page_len, LEN, LEN)?, [Vec::new(), Vec::new()]));
+        }
         for turn in 0..TURNS {
-            for ((_, page_len), [writes, reads]) in SHAPES.into_iter().zip(&mut speeds) {
-                let [write, read] =
-                    there_and_back(&node, address, region.parse()?, page_len, turn)?;
-                writes.push(write);
-                reads.push(read);
+            for (pages, [writes, reads]) in &mut shapes {
+                pages[0].fill(|page| filling(page, turn));
+                writes.push(link.write(&mut pages[0])?);
+                pages[0].fill(|_| 0xff);
+                reads.push(link.read(&mut pages[0])?);
+                pages[0].check(|page| filling(page, turn));
             }
         }
-        let speeds = speeds.map(|ways| ways.map(|mut speeds| median(&mut speeds)));
-        for ((shape, _), [write, read]) in SHAPES.into_iter().zip(speeds) {
-            let (of_write, of_read) = (write / speeds[0][0], read / speeds[0][1]);
-            println!(
-                "| `{transport}`: {shape} | {write:.2} | {of_write:.2} | {read:.2} | {of_read:.2} |"
-            );
+        let [contiguous_writes, contiguous_reads] = shapes[0].1.clone();
+        for ((shape, _), (_, [writes, reads])) in SHAPES.into_iter().zip(shapes) {
+            let (write, read) =
+                (cells(writes, &contiguous_writes), cells(reads, &contiguous_reads));
+            println!("| `{transport}`: {shape} | {write} | {read} |");
         }
     }
     println!();
     Ok(())
 }
 
-/// Writes all pages, reads them back and checks them. It returns the two speeds.
-fn there_and_back(
-    node: &Node,
-    address: &str,
-    region: RemoteRegion,
-    page_len: usize,
-    turn: usize,
-) -> Result<[f64; 2]> {
-    let (peer, mut random) = (node.peer(&address.parse()?)?, Rng::with_seed(turn as u64));
-    let filling = |page: usize| ((page + turn) % 251) as u8;
-    let mut places = Vec::from_iter(0..(LEN / page_len) as u32);
-    random.shuffle(&mut places);
-    let remote = RemotePages::new(region, page_len, &places);
-    let mut lease = shuffled_lease(node, page_len, &mut random)?;
-    lease.pages_mut().enumerate().for_each(|(number, page)| page.fill(filling(number)));
+/// Speeds are compared turn by turn, since a host may move the CPUs between turns.
+fn cells(mut speeds: Vec<f64>, contiguous: &[f64]) -> String {
+    let mut ratios = Vec::from_iter(speeds.iter().zip(contiguous).map(|(it, other)| it / other));
+    format!("{:.2} | {:.2}", median(&mut speeds), median(&mut ratios))
+}
 
-    let (source, start) = (Arc::new(lease), Instant::now());
-    node.block_on(node.write_lease(peer, source.clone(), &remote, Transfer::new()), PATIENCE)?;
-    let writing = start.elapsed();
-
-    let mut lease = Arc::into_inner(source).ok_or("the write has kept its pages")?;
-    lease.pages_mut().for_each(|page| page.fill(0xff));
-    let start = Instant::now();
-    let lease = node.block_on(node.read_lease(peer, lease, &remote, Transfer::new()), PATIENCE)?;
-    let reading = start.elapsed();
-    for (number, page) in lease.pages().enumerate() {
-        assert!(page.iter().all(|&byte| byte == filling(number)), "page {number} is wrong");
+/// One run of the race, which prints what `cambric bench --json` would.
+pub(crate) fn race(transport: Transport, reads: bool, page_len: usize, seconds: f64) -> Result {
+    if !RACE_TRANSFER.is_multiple_of(page_len) {
+        return Err("a page's length must divide 8 MiB".into());
     }
-    Ok([writing, reading].map(|time| LEN as f64 / 1e9 / time.as_secs_f64()))
+    let link = Link::open(transport, RACE_POOL)?;
+    let mut transfers = link.shuffle(page_len, RACE_POOL, RACE_TRANSFER)?;
+    for (number, pages) in transfers.iter_mut().enumerate() {
+        pages.fill(|page| filling(page, number));
+        link.write(pages)?;
+    }
+    let (start, length, mut speeds) =
+        (Instant::now(), Duration::try_from_secs_f64(seconds)?, vec![]);
+    while speeds.len() < 3 || start.elapsed() < length {
+        let pages = &mut transfers[speeds.len() % (RACE_POOL / RACE_TRANSFER)];
+        speeds.push(if reads { link.read(pages) } else { link.write(pages) }?);
+    }
+    for (number, pages) in transfers.iter_mut().enumerate() {
+        pages.fill(|_| 0xff);
+        link.read(pages)?;
+        pages.check(|page| filling(page, number));
+    }
+    println!(r#"{{"version":1,"results":[{{"value":{}}}]}}"#, median(&mut speeds));
+    Ok(())
 }
 
-fn shuffled_lease(node: &Node, page_len: usize, random: &mut Rng) -> Result<Lease> {
-    let arena = node.arena(page_len, LEN / page_len)?;
-    let mut singles = Vec::from_iter(std::iter::from_fn(|| arena.lease(1).ok()));
-    random.shuffle(&mut singles);
-    drop(singles);
-    Ok(arena.lease(LEN / page_len)?)
+fn filling(page: usize, seed: usize) -> u8 {
+    ((page + seed) % 251) as u8
 }
 
-/// It serves one region until it is killed.
-pub(crate) fn target(transport: Transport) -> Result {
+/// The two ends of one transfer.
+struct Pages {
+    /// A transfer has it while it runs.
+    local: Option<Lease>,
+    remote: RemotePages,
+}
+
+impl Pages {
+    fn fill(&mut self, byte_of: impl Fn(usize) -> u8) {
+        let pages = self.local.iter_mut().flat_map(Lease::pages_mut);
+        pages.enumerate().for_each(|(number, page)| page.fill(byte_of(number)));
+    }
+
+    fn check(&self, byte_of: impl Fn(usize) -> u8) {
+        for (number, page) in self.local.iter().flat_map(Lease::pages).enumerate() {
+            let is_even = page[1..] == page[..page.len() - 1];
+            assert!(is_even && page[0] == byte_of(number), "page {number} is wrong");
+        }
+    }
+}
+
+/// A node, and a process that serves it a region.
+struct Link {
+    node: Node,
+    peer: Peer,
+    region: RemoteRegion,
+    _far: Far,
+}
+
+impl Link {
+    fn open(transport: Transport, len: usize) -> Result<Self> {
+        let mut far = Far::start(&["--target", transport.name(), &len.to_string()])?;
+        let place = far.place()?;
+        let (address, region) = place.split_once(' ').ok_or("the far end named no region")?;
+        let node = Node::open(&Config::loopback(transport))?;
+        Ok(Self { peer: node.peer(&address.parse()?)?, node, region: region.parse()?, _far: far })
+    }
+
+    /// Deals out the pages of a pool at each end, at random, to transfers of `each` bytes.
+    fn shuffle(&self, page_len: usize, pool: usize, each: usize) -> Result<Vec<Pages>> {
+        let (arena, mut random) = (self.node.arena(page_len, pool / page_len)?, Rng::with_seed(1));
+        let mut singles = Vec::from_iter(std::iter::from_fn(|| arena.lease(1).ok()));
+        random.shuffle(&mut singles);
+        drop(singles);
+        let mut places = Vec::from_iter(0..(pool / page_len) as u32);
+        random.shuffle(&mut places);
+        let deal = |places: &[u32]| {
+            let remote = RemotePages::new(self.region, page_len, places);
+            Ok(Pages { local: Some(arena.lease(places.len())?), remote })
+        };
+        places.chunks(each / page_len).map(deal).collect()
+    }
+
+    fn write(&self, pages: &mut Pages) -> Result<f64> {
+        timed(pages, |lease, remote| {
+            let source = Arc::new(lease);
+            let write = self.node.write_lease(self.peer, source.clone(), remote, Transfer::new());
+            self.node.block_on(write, PATIENCE)?;
+            Ok(Arc::into_inner(source).ok_or("the write has kept its pages")?)
+        })
+    }
+
+    fn read(&self, pages: &mut Pages) -> Result<f64> {
+        timed(pages, |lease, remote| {
+            let read = self.node.read_lease(self.peer, lease, remote, Transfer::new());
+            Ok(self.node.block_on(read, PATIENCE)?)
+        })
+    }
+}
+
+/// In GB/s.
+fn timed(
+    pages: &mut Pages,
+    transfer: impl FnOnce(Lease, &RemotePages) -> Result<Lease>,
+) -> Result<f64> {
+    let (lease, start) = (pages.local.take().ok_or("a transfer has failed")?, Instant::now());
+    let lease = pages.local.insert(transfer(lease, &pages.remote)?);
+    Ok((lease.len() * lease.page_len()) as f64 / 1e9 / start.elapsed().as_secs_f64())
+}
+
+/// It serves one region, of memory like an arena's, until it is killed.
+pub(crate) fn target(transport: Transport, len: usize) -> Result {
     let node = Node::open(&Config::loopback(transport))?;
-    // Not zeros, so that every page is there before it is timed.
-    let (_, region) = node.share(vec![0xff; LEN], Access::all())?;
+    let mut memory = MmapMut::map_anon(len)?;
+    // A kernel may have no huge pages.
+    let _ = memory.advise(Advice::HugePage);
+    // Every page is there before it is timed.
+    memory.fill(0xff);
+    let (_, region) = node.share(Buffer::from_owner_mut(memory), Access::all())?;
     println!("{} {region}", node.address());
     node.receive_blocking(Match::tag(0), &mut [], PATIENCE * 10)?;
     Ok(())

@@ -1,4 +1,4 @@
-//! Async round trips, against tokio's own sockets.
+//! Round trips through a node, against tokio's own sockets.
 
 use std::fs;
 use std::os::linux::net::SocketAddrExt;
@@ -13,23 +13,30 @@ use crate::{Far, PATIENCE, Result, median};
 
 const LENS: [usize; 5] = [16, 4 << 10, 64 << 10, 1 << 20, 32 << 20];
 const TURNS: usize = 5;
-const TURN: Duration = Duration::from_millis(300);
+const TURN: Duration = Duration::from_millis(200);
 
 #[derive(Clone, Copy)]
 enum Medium {
     Unix,
     Tcp,
-    Cambric { transport: Transport, spins: bool },
+    Cambric {
+        transport: Transport,
+        spins: bool,
+    },
+    /// Blocking calls on TCP, which do not spin.
+    Blocking,
 }
 
-const MEDIA: [(&str, Medium); 7] = [
+const MEDIA: [(&str, Medium); 9] = [
     ("tokio `UnixStream`", Medium::Unix),
     ("tokio `TcpStream`", Medium::Tcp),
     ("`shm`", Medium::Cambric { transport: Transport::Shm, spins: true }),
     ("`udp`", Medium::Cambric { transport: Transport::Udp, spins: true }),
     ("`tcp`", Medium::Cambric { transport: Transport::Tcp, spins: true }),
     ("`shm`, no spin", Medium::Cambric { transport: Transport::Shm, spins: false }),
+    ("`udp`, no spin", Medium::Cambric { transport: Transport::Udp, spins: false }),
     ("`tcp`, no spin", Medium::Cambric { transport: Transport::Tcp, spins: false }),
+    ("`tcp`, blocking, no spin", Medium::Blocking),
 ];
 
 fn on_tokio<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
@@ -42,9 +49,7 @@ fn open(transport: Transport, spins: bool) -> Result<Node> {
     if !spins {
         domain.set_spin(Duration::ZERO);
     }
-    let node = Node::open_in(domain, &Config::loopback(transport))?;
-    node.progress_on_tokio()?;
-    Ok(node)
+    Ok(Node::open_in(domain, &Config::loopback(transport))?)
 }
 
 fn for_tokio(stream: StdStream) -> Result<UnixStream> {
@@ -71,26 +76,31 @@ struct Echo {
 }
 
 pub(crate) fn measure() -> Result {
-    for len in LENS {
-        let mut samples = MEDIA.map(|_| [Vec::new(), Vec::new()]);
-        for _ in 0..TURNS {
-            for (index, (_, medium)) in MEDIA.into_iter().enumerate() {
-                let mut far = Far::start(&["--echo", &index.to_string(), &len.to_string()])?;
-                let cost = on_tokio(call(medium, far.place()?, Echo { process: far.0.id(), len }))?;
-                samples[index][0].push(cost.time);
-                samples[index][1].push(cost.cpu);
-            }
-        }
-        let costs = samples.map(|both| both.map(|mut samples| median(&mut samples)));
-        let [[unix, _], [tcp, tcp_cpu], ..] = costs;
-        println!("| Round trip of {len} bytes | µs | Of Unix | Of TCP | CPU time, of TCP's |");
-        println!("|---|---|---|---|---|");
-        for ((name, _), [time, cpu]) in MEDIA.into_iter().zip(costs) {
-            let (of_unix, of_tcp, cpu) = (time / unix, time / tcp, cpu / tcp_cpu);
-            println!("| {name} | {time:.2} | {of_unix:.2} | {of_tcp:.2} | {cpu:.2} |");
-        }
-        println!();
+    LENS.into_iter().try_for_each(compare)
+}
+
+pub(crate) fn compare(len: usize) -> Result {
+    if len == 0 {
+        return Err("a message has at least one byte".into());
     }
+    let mut samples = MEDIA.map(|_| [Vec::new(), Vec::new()]);
+    for _ in 0..TURNS {
+        for (index, (_, medium)) in MEDIA.into_iter().enumerate() {
+            let mut far = Far::start(&["--echo", &index.to_string(), &len.to_string()])?;
+            let cost = on_tokio(call(medium, far.place()?, Echo { process: far.0.id(), len }))?;
+            samples[index][0].push(cost.time);
+            samples[index][1].push(cost.cpu);
+        }
+    }
+    let costs = samples.map(|both| both.map(|mut samples| median(&mut samples)));
+    let [[unix, _], [tcp, tcp_cpu], ..] = costs;
+    println!("| Round trip of {len} bytes | µs | Of Unix | Of TCP | CPU time, of TCP's |");
+    println!("|---|---|---|---|---|");
+    for ((name, _), [time, cpu]) in MEDIA.into_iter().zip(costs) {
+        let (of_unix, of_tcp, cpu) = (time / unix, time / tcp, cpu / tcp_cpu);
+        println!("| {name} | {time:.2} | {of_unix:.2} | {of_tcp:.2} | {cpu:.2} |");
+    }
+    println!();
     Ok(())
 }
 
@@ -103,12 +113,24 @@ async fn call(medium: Medium, place: String, echo: Echo) -> Result<Cost> {
         Medium::Tcp => call_stream(undelayed(TcpStream::connect(place).await?)?, echo).await,
         Medium::Cambric { transport, spins } => {
             let node = open(transport, spins)?;
+            node.progress_on_tokio()?;
             let peer = node.peer(&place.parse()?)?;
             let round_trip = async |bytes| {
                 let mut spare = node.send(peer, 0, bytes).await?.into_vec();
                 // So that an echo that stored nothing is found out.
                 spare[0] ^= 0xff;
                 Ok(node.receive_into(Match::tag(0), spare).await?.bytes)
+            };
+            time(round_trip, echo).await
+        }
+        Medium::Blocking => {
+            let node = open(Transport::Tcp, false)?;
+            let peer = node.peer(&place.parse()?)?;
+            let round_trip = async |mut bytes: Vec<u8>| {
+                node.send_blocking(peer, 0, &bytes, PATIENCE)?;
+                bytes[0] ^= 0xff;
+                node.receive_blocking(Match::tag(0), &mut bytes, PATIENCE)?;
+                Ok(bytes)
             };
             time(round_trip, echo).await
         }
@@ -193,6 +215,7 @@ pub(crate) fn echo(index: usize, len: usize) -> Result {
                 echo_stream(undelayed(listener.accept().await?.0)?, len).await
             }
             Medium::Cambric { transport, spins } => echo_messages(open(transport, spins)?).await,
+            Medium::Blocking => echo_blocking(&open(Transport::Tcp, false)?, len),
         }
     })
 }
@@ -205,7 +228,17 @@ async fn echo_stream(mut stream: impl AsyncRead + AsyncWrite + Unpin, len: usize
     }
 }
 
+fn echo_blocking(node: &Node, len: usize) -> Result {
+    println!("{}", node.address());
+    let mut bytes = vec![0; len];
+    loop {
+        let message = node.receive_blocking(Match::tag(0), &mut bytes, PATIENCE)?;
+        node.send_blocking(message.from, 0, &bytes[..message.len], PATIENCE)?;
+    }
+}
+
 async fn echo_messages(node: Node) -> Result {
+    node.progress_on_tokio()?;
     println!("{}", node.address());
     let mut spare = Vec::new();
     loop {

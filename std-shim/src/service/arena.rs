@@ -13,7 +13,7 @@ use cambric_core::{Access, Buffer, BufferClass, BufferTraits, Error, Region, Reg
 
 use super::Node;
 use super::hub::Hub;
-use super::memory::zeroed;
+use super::memory::mapped;
 
 /// Memory that is registered with a node once, and [leased](Self::lease) by the page. Clones share it.
 #[derive(Clone)]
@@ -50,7 +50,7 @@ pub struct Lease {
 impl Node {
     /// An arena of zeroed pages, which take memory once they are touched.
     pub fn arena(&self, page_len: usize, pages: usize) -> Result<Arena, Error> {
-        self.arena_in(zeroed(page_len.saturating_mul(pages))?, page_len)
+        self.arena_in(mapped(page_len.saturating_mul(pages))?, page_len)
     }
 
     /// An arena of as many whole pages as a buffer holds, such as a

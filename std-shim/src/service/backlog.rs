@@ -1,4 +1,4 @@
-//! Messages that a receive has claimed, but could not finish with.
+//! Messages that have left the engine's queue, but that no receive has finished with.
 //!
 //! A long message is fetched when a receive finds it, and its sender may stall half-way. So it
 //! belongs to no receive until it is whole, and receives look past it to other senders' messages.
@@ -82,14 +82,60 @@ struct Place {
     message: usize,
 }
 
-/// Every sender in it has a message.
 #[derive(Default)]
-pub(super) struct Backlog(Vec<Sender>);
+pub(super) struct Backlog {
+    /// Messages that came straight into a line's vector, when no other awaited a receive.
+    early: VecDeque<(Peeked, Buffer)>,
+    /// Each has a message.
+    senders: Vec<Sender>,
+}
+
+impl Whole {
+    #[inline]
+    pub(super) fn of(&Peeked { peer, tag, len, .. }: &Peeked) -> Self {
+        Self { from: peer, tag: tag.unwrap_or(0), len }
+    }
+}
 
 impl Backlog {
     #[inline]
     pub(super) fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.early.is_empty() && self.senders.is_empty()
+    }
+
+    pub(super) fn has_early(&self) -> bool {
+        !self.early.is_empty()
+    }
+
+    /// Keeps a message that came when the engine had none, behind any that are here.
+    #[inline]
+    pub(super) fn keep_early(&mut self, envelope: Peeked, bytes: Buffer, driver: &mut Driver) {
+        if self.senders.is_empty() {
+            self.early.push_back((envelope, bytes));
+        } else {
+            self.push(Held { envelope, stage: Stage::Arrived(bytes, Ok(())) }, driver);
+        }
+    }
+
+    /// This comes before [`take`](Self::take), which sees only later messages.
+    #[inline]
+    pub(super) fn take_early(
+        &mut self,
+        wanted: Match,
+        room: &mut impl Room,
+        driver: &Driver,
+    ) -> Option<Whole> {
+        let (envelope, bytes) = match accepts(wanted, &self.early.front()?.0, driver) {
+            true => self.early.pop_front(),
+            false => self.early.remove(self.find_early(wanted, driver)?),
+        }?;
+        room.put_back(bytes);
+        Some(Whole::of(&envelope))
+    }
+
+    #[cold]
+    fn find_early(&self, wanted: Match, driver: &Driver) -> Option<usize> {
+        self.early.iter().position(|(envelope, _)| accepts(wanted, envelope, driver))
     }
 
     /// Takes the first whole message that `wanted` accepts, here or in the engine, and starts to
@@ -102,16 +148,20 @@ impl Backlog {
         driver: &mut Driver,
     ) -> Result<Option<Whole>, Error> {
         loop {
-            let ended = if let Some(place) = self.find(wanted, driver) {
+            let ended = if !self.senders.is_empty()
+                && let Some(place) = self.find(wanted, driver)
+            {
                 self.advance(place, room, driver)?
-            } else if let Some(message) = claim(wanted, driver)? {
+            } else if !driver.has_none_for(wanted)
+                && let Some(message) = claim(wanted, driver)?
+            {
                 self.admit(message, wanted, room, driver).map(|result| (message.envelope, result))
             } else {
                 return Ok(None);
             };
             match ended {
-                Some((Peeked { peer, tag, len, .. }, Ok(()) | Err(Error::Truncated { .. }))) => {
-                    return Ok(Some(Whole { from: peer, tag: tag.unwrap_or(0), len }));
+                Some((envelope, Ok(()) | Err(Error::Truncated { .. }))) => {
+                    return Ok(Some(Whole::of(&envelope)));
                 }
                 // It will never be whole, through no fault of a peer that `wanted` names.
                 Some((_, Err(Error::Abandoned | Error::Stale(_)))) | None => {}
@@ -123,15 +173,14 @@ impl Backlog {
 
     /// Whether [`take`](Self::take) would find something to do here.
     pub(super) fn has_work_for(&self, wanted: Match, driver: &Driver) -> bool {
-        self.find(wanted, driver).is_some()
+        self.find_early(wanted, driver).is_some() || self.find(wanted, driver).is_some()
     }
 
     /// Of each sender's first message that `wanted` accepts: one that is whole, or else one that
     /// may be fetched.
-    #[inline]
     fn find(&self, wanted: Match, driver: &Driver) -> Option<Place> {
         let mut claimed = None;
-        for (index, sender) in self.0.iter().enumerate() {
+        for (index, sender) in self.senders.iter().enumerate() {
             let Some(message) = sender.first_for(wanted, driver) else { continue };
             let (held, place) = (&sender.messages[message], Place { sender: index, message });
             match held.stage {
@@ -148,13 +197,13 @@ impl Backlog {
     }
 
     fn may_fetch(&self, envelope: &Peeked, wanted: Match) -> bool {
-        let moving = self.0.iter().flat_map(|sender| &sender.moving);
+        let moving = self.senders.iter().flat_map(|sender| &sender.moving);
         wanted.source().is_some()
             || moving.filter(|&&len| len / 2 <= envelope.len).sum::<u64>() < MOVING_BYTES
     }
 
     /// Receives a message that has just been claimed, if it is its turn, or else holds it.
-    #[inline]
+    #[inline(never)]
     fn admit(
         &mut self,
         message: Claimed,
@@ -163,7 +212,7 @@ impl Backlog {
         driver: &mut Driver,
     ) -> Option<Ending> {
         let Claimed { claim, envelope } = message;
-        let is_next = self.is_empty() || self.is_next(&envelope, wanted, driver);
+        let is_next = self.senders.is_empty() || self.is_next(&envelope, wanted, driver);
         let stage = match is_next.then(|| fetch(message, room, driver)) {
             Some(Ok(Fetched::Ended(ending))) => return Some(ending),
             Some(Ok(Fetched::Begun(operation))) => Stage::arriving(operation),
@@ -177,7 +226,7 @@ impl Backlog {
     fn is_next(&self, envelope: &Peeked, wanted: Match, driver: &Driver) -> bool {
         let is_ahead =
             |it: &Sender| it.peer == envelope.peer && it.first_for(wanted, driver).is_some();
-        !self.0.iter().any(is_ahead) && self.may_fetch(envelope, wanted)
+        !self.senders.iter().any(is_ahead) && self.may_fetch(envelope, wanted)
     }
 
     /// Keeps a message that was claimed by mistake, for the receive that wants it.
@@ -191,15 +240,16 @@ impl Backlog {
     #[cold]
     fn push(&mut self, held: Held, driver: &mut Driver) {
         let peer = held.envelope.peer;
-        let index = self.0.iter().position(|sender| sender.peer == peer).unwrap_or_else(|| {
-            self.0.push(Sender { peer, messages: VecDeque::new(), moving: Vec::new() });
-            self.0.len() - 1
-        });
+        let index =
+            self.senders.iter().position(|sender| sender.peer == peer).unwrap_or_else(|| {
+                self.senders.push(Sender { peer, messages: VecDeque::new(), moving: Vec::new() });
+                self.senders.len() - 1
+            });
         if let Stage::Arriving(_) = held.stage {
-            self.0[index].moving.push(held.envelope.len);
+            self.senders[index].moving.push(held.envelope.len);
             driver.want_review();
         }
-        self.0[index].messages.push_back(held);
+        self.senders[index].messages.push_back(held);
     }
 
     /// Fetches a held message, and takes it out if it is whole.
@@ -210,7 +260,7 @@ impl Backlog {
         room: &mut impl Room,
         driver: &mut Driver,
     ) -> Result<Option<(Peeked, Ending)>, Error> {
-        let sender = &mut self.0[place.sender];
+        let sender = &mut self.senders[place.sender];
         let held = &mut sender.messages[place.message];
         let envelope = held.envelope;
         let ending = match &mut held.stage {
@@ -233,16 +283,16 @@ impl Backlog {
         };
         sender.messages.remove(place.message);
         // The sender goes to the back, so that all take turns.
-        let sender = self.0.remove(place.sender);
+        let sender = self.senders.remove(place.sender);
         if !sender.messages.is_empty() {
-            self.0.push(sender);
+            self.senders.push(sender);
         }
         Ok(Some((envelope, ending)))
     }
 
     /// A fetch has ended. It says of which message.
     pub(super) fn on_fetched(&mut self, peer: Peer, completion: Completion) -> Option<Peeked> {
-        let sender = self.0.iter_mut().find(|sender| sender.peer == peer)?;
+        let sender = self.senders.iter_mut().find(|sender| sender.peer == peer)?;
         let held = sender.messages.iter_mut().find(
             |held| matches!(&held.stage, Stage::Arriving(it) if it.operation == completion.operation),
         )?;
@@ -255,7 +305,7 @@ impl Backlog {
 
     /// Finds the fetches that have stalled.
     pub(super) fn review(&mut self, driver: &mut Driver) {
-        if self.0.iter().all(|sender| sender.moving.is_empty()) {
+        if self.senders.iter().all(|sender| sender.moving.is_empty()) {
             return;
         }
         let pending = driver.domain.pending(driver.own.endpoint).into_iter().flatten();
@@ -265,7 +315,7 @@ impl Backlog {
                 _ => None,
             })
             .collect();
-        for sender in &mut self.0 {
+        for sender in &mut self.senders {
             sender.moving.clear();
             for held in &mut sender.messages {
                 let Stage::Arriving(fetch) = &mut held.stage else { continue };
@@ -282,8 +332,9 @@ impl Backlog {
 
     /// The messages that await a receive. One that is arriving is an operation of the engine's.
     pub(super) fn waiting(&self) -> impl Iterator<Item = Peeked> {
-        let held = self.0.iter().flat_map(|sender| &sender.messages);
-        held.filter(|held| !matches!(held.stage, Stage::Arriving(_))).map(|held| held.envelope)
+        let held = self.senders.iter().flat_map(|sender| &sender.messages);
+        let held = held.filter(|held| !matches!(held.stage, Stage::Arriving(_)));
+        self.early.iter().map(|(envelope, _)| *envelope).chain(held.map(|held| held.envelope))
     }
 }
 
@@ -296,7 +347,13 @@ impl Sender {
     }
 }
 
-pub(super) fn has_tag_for(envelope: &Peeked, wanted: Match) -> bool {
+#[inline]
+pub(super) fn accepts(wanted: Match, envelope: &Peeked, driver: &Driver) -> bool {
+    has_tag_for(envelope, wanted) && driver.listens_to(wanted, envelope.peer)
+}
+
+#[inline]
+fn has_tag_for(envelope: &Peeked, wanted: Match) -> bool {
     wanted.matches(envelope.tag, wanted.source().unwrap_or(envelope.peer))
 }
 
@@ -309,7 +366,7 @@ pub(super) fn claim(wanted: Match, driver: &mut Driver) -> Result<Option<Claimed
 /// Starts to receive a message. The only error is [`Busy`](Error::Busy), which leaves the claim.
 #[inline]
 fn fetch(message: Claimed, room: &mut impl Room, driver: &mut Driver) -> Result<Fetched, Error> {
-    let buffer = room.buffer_for(&message.envelope);
+    let buffer = room.buffer_for(&message.envelope, &mut driver.staging);
     let operation = match driver.engine().0.receive_claimed(message.claim, buffer, Options::new()) {
         Ok(operation) => operation,
         Err(Refused { error, buffer }) => {
@@ -321,10 +378,12 @@ fn fetch(message: Claimed, room: &mut impl Room, driver: &mut Driver) -> Result<
             };
         }
     };
-    let Some(done) = driver.finished_at_once(operation) else {
+    let Some((buffer, result)) =
+        driver.finished_among_others(operation).map(|it| (it.buffer, it.result))
+    else {
         driver.keep_for(Client::Backlog(message.envelope.peer), operation);
         return Ok(Fetched::Begun(operation));
     };
-    room.put_back(done.buffer);
-    Ok(Fetched::Ended(done.result))
+    room.put_back(buffer);
+    Ok(Fetched::Ended(result))
 }

@@ -1,18 +1,18 @@
 //! Blocking calls, on borrowed slices.
 
-use std::mem;
 use std::pin::pin;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use cambric_core::{Buffer, Error, Match, Options, Peer, RemoteRegion};
 
 use super::Node;
 use super::backlog::Whole;
-use super::memory::{Slice, lend, lend_mut};
-use super::operation::block_until_returned;
+use super::memory::{lend, lend_mut};
+use super::operation::{Post, block_until_returned};
+use super::outbox::Outgoing;
 use super::pollers::Poller;
-use crate::clock;
+use super::receive::Blocking;
 
 /// A message of up to this length fits a packet on every route, so it is injected.
 const INJECT_BYTES: usize = 256;
@@ -44,19 +44,25 @@ impl Node {
     ) -> Result<(), Error> {
         if bytes.len() <= INJECT_BYTES {
             let mut state = self.hub().lock()?;
-            let (domain, endpoint) = state.driver.posting()?;
-            match domain.inject_now(endpoint, to, tag, bytes, Options::new()) {
-                Err(Error::Busy(_) | Error::Limit(_)) => {}
-                result => return result,
+            if !state.driver.holds_sends_to(to) {
+                let (domain, endpoint) = state.driver.posting()?;
+                match domain.inject_now(endpoint, to, tag, bytes, Options::new()) {
+                    Err(Error::Busy(_) | Error::Limit(_)) => {}
+                    result => return result,
+                }
             }
         }
+        self.send_lent(to, tag, bytes, timeout)
+    }
+
+    #[inline(never)]
+    fn send_lent(&self, to: Peer, tag: u64, bytes: &[u8], timeout: Duration) -> Result<(), Error> {
         lend(bytes, |buffer| {
-            block_until_returned(
-                self.hub(),
-                buffer,
-                timeout,
-                |domain, endpoint, buffer, options| domain.send(endpoint, to, tag, buffer, options),
-            )
+            block_until_returned(self.hub(), buffer, timeout, |options| Outgoing {
+                to,
+                tag,
+                options,
+            })
         })
     }
 
@@ -95,19 +101,10 @@ impl Node {
         buffer: &mut [u8],
         timeout: Duration,
     ) -> Result<Received, Error> {
-        let hub = self.hub();
-        let mut place = hub.holding(|state, it| state.inbox.leave(wanted, it, &mut state.driver));
-        let (mut is_first, mut staged) = (true, None);
-        let Whole { from, tag, len: message_len } = hub.block(timeout, |state, waker| {
-            if mem::take(&mut is_first) {
-                state.driver.engine().0.poll_at(clock::coarse());
-            }
-            let (inbox, driver, staging) = state.receiving();
-            let mut room = Slice::new(buffer, staging);
-            let whole = ready!(inbox.poll(wanted, &mut place.held, &mut room, waker, driver))?;
-            staged = room.take_staged();
-            Poll::Ready(Ok(whole))
-        })?;
+        let (Whole { from, tag, len: message_len }, staged) = {
+            let mut receive = Blocking::new(self.hub(), wanted, buffer);
+            (receive.run(timeout)?, receive.take_staged())
+        };
         let len = match staged {
             Some(staged) => self.unstage(staged, buffer),
             None => message_len.min(buffer.len() as u64) as usize,
@@ -120,8 +117,9 @@ impl Node {
         let len = staged.copy_to(0, buffer);
         if staged.capacity() <= MAX_STAGING_BYTES
             && let Ok(mut state) = self.hub().lock()
+            && staged.capacity() > state.driver.staging.capacity()
         {
-            state.staging = staged;
+            state.driver.staging = staged;
         }
         len
     }
@@ -136,12 +134,9 @@ impl Node {
         timeout: Duration,
     ) -> Result<(), Error> {
         lend(bytes, |buffer| {
-            block_until_returned(
-                self.hub(),
-                buffer,
-                timeout,
-                |domain, endpoint, buffer, options| domain.write(endpoint, to, at, buffer, options),
-            )
+            block_until_returned(self.hub(), buffer, timeout, |options| {
+                Post::new(move |domain, own, buffer| domain.write(own, to, at, buffer, options))
+            })
         })
     }
 
@@ -154,14 +149,9 @@ impl Node {
         timeout: Duration,
     ) -> Result<(), Error> {
         lend_mut(buffer, |buffer| {
-            block_until_returned(
-                self.hub(),
-                buffer,
-                timeout,
-                |domain, endpoint, buffer, options| {
-                    domain.read(endpoint, from, at, buffer, options)
-                },
-            )
+            block_until_returned(self.hub(), buffer, timeout, |options| {
+                Post::new(move |domain, own, buffer| domain.read(own, from, at, buffer, options))
+            })
         })
     }
 

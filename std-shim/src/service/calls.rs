@@ -105,7 +105,7 @@ impl Calls {
         let call = self.calls.remove(&id)?;
         driver.give_up(call.watch);
         if let Some(send) = call.send {
-            driver.give_up(send);
+            driver.withdraw(send);
         }
         driver.deferred.wakers.extend(call.waker);
         Some(call.outcome?.ok()?.claim)

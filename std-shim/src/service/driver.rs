@@ -6,30 +6,44 @@ use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use cambric_core::{
-    Buffer, Completion, Endpoint, Error, Instant, Match, Operation, Peer, ReadyEndpoint,
+    Buffer, Completion, Endpoint, Error, Instant, Match, Operation, Peer, ReadyEndpoint, Refused,
 };
 use foldhash::HashMap;
+use slab::Slab;
 
+use super::outbox::{Outbox, Turn};
 use crate::{Domain, clock};
 
 /// How soon the node looks again at what no completion will announce.
 const REVIEW: Duration = Duration::from_millis(10);
 
-/// A part of the node that is told when its operation ends.
+/// A part of the node that is told when its operation ends. Receives and paged transfers have too
+/// many operations for a map, and know theirs by their contexts.
 #[derive(Clone, Copy)]
 pub(super) enum Client {
-    /// The receives that wait for a message like this.
-    Receives(Match),
+    Caller(Caller),
     /// The backlog, which is fetching a message of this sender's.
     Backlog(Peer),
     /// This call, which watches its server.
     Call(u64),
 }
 
-enum Caller {
-    Waiting(Option<Waker>),
-    Done(Completion),
+/// A future or a thread that waits for one operation.
+#[derive(Clone, Copy)]
+pub(super) struct Caller(usize);
+
+pub(super) type Outcome = Result<Completion, Refused>;
+
+pub(super) enum Stage {
+    /// It is a send in the outbox.
+    Held(Turn),
+    Posted(Operation),
+    Ended(Outcome),
 }
+
+/// A completion on its way to a function that is out of line. The copy that this takes lets the
+/// original stay in registers.
+pub(super) struct Aside(pub(super) Completion);
 
 /// Work that may run a user's code, and so waits until the lock is released.
 #[derive(Default)]
@@ -47,12 +61,17 @@ pub(super) struct Driver {
     pub(super) is_used: bool,
     pub(super) is_shut_down: bool,
     pub(super) next_review: Instant,
-    callers: HashMap<Operation, Caller>,
+    /// What blocking receives copy from.
+    pub(super) staging: Buffer,
+    pub(super) outbox: Outbox,
+    callers: Slab<(Stage, Option<Waker>)>,
     clients: HashMap<Operation, Client>,
     /// Completions that were taken on the way to another.
-    for_clients: VecDeque<(Client, Completion)>,
+    set_aside: VecDeque<Completion>,
     /// Callers whose posts were refused as busy, oldest first.
     held_up: VecDeque<Waker>,
+    /// Whether they had the last room that was made, rather than the outbox.
+    had_last_room: bool,
 }
 
 impl Driver {
@@ -64,10 +83,13 @@ impl Driver {
             is_used: false,
             is_shut_down: false,
             next_review: Instant::NEVER,
-            callers: HashMap::default(),
+            staging: Buffer::empty(),
+            outbox: Outbox::default(),
+            callers: Slab::new(),
             clients: HashMap::default(),
-            for_clients: VecDeque::new(),
+            set_aside: VecDeque::new(),
             held_up: VecDeque::new(),
+            had_last_room: false,
         }
     }
 
@@ -90,36 +112,81 @@ impl Driver {
         Ok(self.engine())
     }
 
+    /// Whether the engine has no message that `wanted` accepts.
+    #[inline]
+    pub(super) fn has_none_for(&mut self, wanted: Match) -> bool {
+        matches!(self.domain.peek(self.own.endpoint, wanted), Ok(None))
+    }
+
     /// Whether `wanted` takes any messages of this sender's.
+    #[inline]
     pub(super) fn listens_to(&self, wanted: Match, sender: Peer) -> bool {
         wanted.source().is_none_or(|source| self.domain.is_same_peer(source, sender))
     }
 
-    /// The completion of an operation that has just been posted, if that is over already.
-    // Inlined, the fields that its caller does not use are never copied.
+    /// What `keep` makes of the completion of an operation that has just been posted, if that is
+    /// the first in the queue. Inlined, the fields that it does not use are never copied.
     #[inline]
-    pub(super) fn finished_at_once(&mut self, operation: Operation) -> Option<Completion> {
-        loop {
-            let completion = self.domain.next_completion(self.own.completions).ok()??;
-            if completion.operation == operation {
+    pub(super) fn finished_at_once<T>(
+        &mut self,
+        operation: Operation,
+        keep: impl FnOnce(Completion) -> T,
+    ) -> Option<T> {
+        let completion = self.domain.next_completion(self.own.completions).ok()??;
+        if completion.operation == operation {
+            return Some(keep(completion));
+        }
+        self.set_aside(Aside(completion));
+        None
+    }
+
+    /// The completion of an operation that has just been posted, if that is over already.
+    pub(super) fn finished_among_others(&mut self, operation: Operation) -> Option<Completion> {
+        while self.domain.has_completion(self.own.completions) == Ok(true) {
+            if let Some(completion) = self.finished_at_once(operation, |it| it) {
                 return Some(completion);
             }
-            self.set_aside(completion);
         }
+        None
     }
 
     #[cold]
-    fn set_aside(&mut self, completion: Completion) {
-        let for_client = self.route(completion);
-        self.for_clients.extend(for_client);
+    fn set_aside(&mut self, Aside(completion): Aside) {
+        self.set_aside.push_back(completion);
     }
 
-    /// Keeps an operation's completion for [`poll_operation`](Self::poll_operation).
-    pub(super) fn keep_for_caller(&mut self, operation: Operation) {
-        self.callers.insert(operation, Caller::Waiting(None));
+    #[inline]
+    pub(super) fn has_completions(&self) -> bool {
+        !self.set_aside.is_empty() || self.domain.has_completion(self.own.completions) == Ok(true)
     }
 
-    /// Keeps an operation's completion for [`next_for_client`](Self::next_for_client).
+    #[inline]
+    pub(super) fn take_set_aside(&mut self) -> Option<Completion> {
+        self.set_aside.pop_front()
+    }
+
+    /// Completions have made room for as many posts. Callers that were held up and the outbox
+    /// take turns at it, so that neither starves the other. It says whether the outbox had a turn.
+    #[inline]
+    pub(super) fn share_room(&mut self, posts: usize) -> bool {
+        if posts == 0
+            || (!self.held_up.is_empty() && self.wake_held_up(posts))
+            || self.outbox.is_empty()
+        {
+            return false;
+        }
+        self.resume_sends();
+        true
+    }
+
+    #[cold]
+    fn wake_held_up(&mut self, count: usize) -> bool {
+        self.deferred.wakers.extend(self.held_up.drain(..count.min(self.held_up.len())));
+        self.had_last_room = !self.had_last_room;
+        self.had_last_room
+    }
+
+    /// Has an operation's completion go to `client`.
     pub(super) fn keep_for(&mut self, client: Client, operation: Operation) {
         self.clients.insert(operation, client);
     }
@@ -128,67 +195,69 @@ impl Driver {
         self.clients.get(&operation).copied()
     }
 
-    pub(super) fn poll_operation(
-        &mut self,
-        operation: Operation,
-        waker: Option<&Waker>,
-    ) -> Poll<Completion> {
-        if let Some(Caller::Waiting(known)) = self.callers.get_mut(&operation) {
-            self.deferred.update(known, waker);
-            return Poll::Pending;
-        }
-        let Some(Caller::Done(completion)) = self.callers.remove(&operation) else {
-            unreachable!("an operation is kept until its caller has taken the completion")
-        };
-        Poll::Ready(completion)
+    pub(super) fn take_client(&mut self, operation: Operation) -> Option<Client> {
+        self.clients.remove(&operation)
     }
 
     /// Stops waiting for an operation, and ends it unless it is a receive that has matched.
     pub(super) fn give_up(&mut self, operation: Operation) {
-        match self.callers.remove(&operation) {
-            Some(Caller::Done(completion)) => return self.deferred.discard(completion.buffer),
-            Some(Caller::Waiting(waker)) => self.deferred.wakers.extend(waker),
-            None => _ = self.clients.remove(&operation),
-        }
+        self.clients.remove(&operation);
         self.engine().0.abort(operation);
     }
 
-    #[inline]
-    pub(super) fn has_completions(&self) -> bool {
-        !self.for_clients.is_empty() || self.domain.has_completion(self.own.completions) == Ok(true)
+    /// As [`give_up`](Self::give_up), and the peer is told now. The next poll may be far off, and
+    /// until then a message that will never be whole would hold up those behind it.
+    pub(super) fn withdraw(&mut self, operation: Operation) {
+        self.give_up(operation);
+        self.domain.poll();
     }
 
-    /// Hands callers their completions, up to the next that is a client's.
-    #[inline]
-    pub(super) fn next_for_client(&mut self) -> Option<(Client, Completion)> {
-        if !self.for_clients.is_empty() {
-            return self.for_clients.pop_front();
+    /// A caller for an operation that has just been posted, and may be over.
+    pub(super) fn await_operation(&mut self, operation: Operation) -> Caller {
+        let ended = self.finished_among_others(operation);
+        self.add_caller(ended.map_or(Stage::Posted(operation), |it| Stage::Ended(Ok(it))))
+    }
+
+    pub(super) fn add_caller(&mut self, stage: Stage) -> Caller {
+        let caller = Caller(self.callers.insert((Stage::Held(Turn::default()), None)));
+        self.advance(caller, stage);
+        caller
+    }
+
+    pub(super) fn stage_of(&self, caller: Caller) -> &Stage {
+        &self.callers[caller.0].0
+    }
+
+    pub(super) fn advance(&mut self, caller: Caller, stage: Stage) {
+        match stage {
+            Stage::Held(_) => {}
+            Stage::Posted(operation) => self.keep_for(Client::Caller(caller), operation),
+            Stage::Ended(_) => self.deferred.wakers.extend(self.callers[caller.0].1.take()),
         }
-        loop {
-            let completion = self.domain.next_completion(self.own.completions).ok()??;
-            if let Some(for_client) = self.route(completion) {
-                return Some(for_client);
+        self.callers[caller.0].0 = stage;
+    }
+
+    /// Once this is ready, the caller is gone.
+    pub(super) fn poll_caller(&mut self, caller: Caller, waker: Option<&Waker>) -> Poll<Outcome> {
+        if let (Stage::Held(_) | Stage::Posted(_), known) = &mut self.callers[caller.0] {
+            self.deferred.update(known, waker);
+            return Poll::Pending;
+        }
+        let (Stage::Ended(outcome), _) = self.callers.remove(caller.0) else { unreachable!() };
+        Poll::Ready(outcome)
+    }
+
+    /// Ends a caller's operation, and drops its buffer once that is free.
+    pub(super) fn remove_caller(&mut self, caller: Caller) {
+        let (stage, waker) = self.callers.remove(caller.0);
+        self.deferred.wakers.extend(waker);
+        match stage {
+            Stage::Held(turn) => self.deferred.buffers.extend(self.outbox.withdraw(turn)),
+            Stage::Posted(operation) => self.withdraw(operation),
+            Stage::Ended(Ok(Completion { buffer, .. }) | Err(Refused { buffer, .. })) => {
+                self.deferred.discard(buffer);
             }
         }
-    }
-
-    #[inline]
-    fn route(&mut self, completion: Completion) -> Option<(Client, Completion)> {
-        // Each completion makes room for one post.
-        if let Some(held_up) = self.held_up.pop_front() {
-            self.deferred.wakers.push(held_up);
-        }
-        if let Some(client) = self.clients.remove(&completion.operation) {
-            return Some((client, completion));
-        }
-        let Some(caller) = self.callers.get_mut(&completion.operation) else {
-            self.deferred.discard(completion.buffer);
-            return None;
-        };
-        if let Caller::Waiting(Some(waker)) = mem::replace(caller, Caller::Done(completion)) {
-            self.deferred.wakers.push(waker);
-        }
-        None
     }
 
     /// Has a caller whose post was refused as busy woken when there may be room.
@@ -202,6 +271,7 @@ impl Driver {
         Poll::Pending
     }
 
+    #[inline]
     pub(super) fn want_review(&mut self) {
         if self.next_review == Instant::NEVER {
             self.next_review = clock::precise() + REVIEW;
@@ -213,21 +283,21 @@ impl Driver {
     pub(super) fn review(&mut self) {
         self.next_review = Instant::NEVER;
         self.deferred.wakers.extend(self.held_up.drain(..));
+        self.resume_sends();
     }
 
     pub(super) fn wake_all(&mut self) {
-        for caller in self.callers.values_mut() {
-            if let Caller::Waiting(waker) = caller {
-                self.deferred.wakers.extend(waker.take());
-            }
-        }
-        if !self.held_up.is_empty() {
-            self.deferred.wakers.extend(self.held_up.drain(..));
-        }
+        let waiting = self.callers.iter_mut().filter_map(|(_, (_, waker))| waker.take());
+        self.deferred.wakers.extend(waiting.chain(mem::take(&mut self.held_up)));
     }
 }
 
 impl Deferred {
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        self.wakers.is_empty() && self.buffers.is_empty()
+    }
+
     /// Drops a buffer, whose destructor may use the node.
     pub(super) fn discard(&mut self, buffer: Buffer) {
         self.buffers.push(buffer);

@@ -52,11 +52,17 @@ impl Hub {
         poll_fn(move |context| {
             let mut state = self.lock()?;
             let result = step(&mut state, context.waker());
-            if result.is_pending() && state.pollers.is_empty() {
-                pollers::start_thread(self, &mut state)?;
+            if result.is_pending() {
+                self.see_to_progress(&mut state)?;
             }
             result
         })
+    }
+
+    /// A future has to wait, so somebody must do the node's work.
+    #[inline]
+    pub(super) fn see_to_progress(self: &Arc<Self>, state: &mut State) -> Result<(), Error> {
+        if state.pollers.is_empty() { pollers::start_thread(self, state) } else { Ok(()) }
     }
 
     /// Repeats `step` under the lock, doing the node's work on this thread in between. It is given
@@ -74,12 +80,18 @@ impl Hub {
         }
     }
 
-    /// Now and then lets other tasks run, which a task whose operations end at once never would.
-    pub(super) fn take_turns(&self) -> impl Future<Output = ()> {
+    /// Whether to let other tasks run, which a task whose operations end at once never would.
+    #[inline]
+    pub(super) fn is_turn_over(&self) -> bool {
         // A count that is lost in a race does no harm.
         let started = self.started.load(Ordering::Relaxed);
         self.started.store(started.wrapping_add(1), Ordering::Relaxed);
-        let mut yields = started.is_multiple_of(STREAK);
+        started.is_multiple_of(STREAK)
+    }
+
+    /// Yields if [the turn is over](Self::is_turn_over).
+    pub(super) fn take_turns(&self) -> impl Future<Output = ()> {
+        let mut yields = self.is_turn_over();
         poll_fn(move |context| {
             if !mem::take(&mut yields) {
                 return Poll::Ready(());
@@ -132,32 +144,59 @@ impl DerefMut for Locked<'_> {
 }
 
 impl Drop for Locked<'_> {
-    #[inline(never)]
+    #[inline]
     fn drop(&mut self) {
-        let Some(mut state) = self.0.take() else { return };
-        if state.driver.is_used {
-            let state = &mut *state;
-            state.collect();
-            state.driver.is_used = false;
-            state.pollers.rouse(&mut state.driver.deferred);
-        }
-        let Deferred { wakers, buffers } = &state.driver.deferred;
-        if !(wakers.is_empty() && buffers.is_empty()) {
-            release_and_wake(state);
+        if let Some(state) = self.0.take() {
+            release(state);
         }
     }
 }
 
 #[inline(never)]
-fn release_and_wake(mut state: MutexGuard<'_, State>) {
-    /// A list is taken only when it is long, so the usual wake allocates nothing.
-    fn take_all<T>(list: &mut Vec<T>) -> (Vec<T>, Option<T>, Option<T>) {
-        let (last, before) = (list.pop(), list.pop());
-        (if list.is_empty() { Vec::new() } else { mem::take(list) }, before, last)
+fn release(mut state: MutexGuard<'_, State>) {
+    if state.driver.is_used {
+        if state.has_news() || state.pollers.has_sleepers_to_rouse() {
+            return pass_on_and_release(state);
+        }
+        state.driver.is_used = false;
+        state.pollers.is_stirred = true;
     }
-    let buffers = take_all(&mut state.driver.deferred.buffers);
-    let (wakers, before, last) = take_all(&mut state.driver.deferred.wakers);
+    if !state.driver.deferred.is_empty() {
+        release_and_wake(state);
+    }
+}
+
+#[inline(never)]
+fn pass_on_and_release(mut guard: MutexGuard<'_, State>) {
+    let state = &mut *guard;
+    state.collect();
+    state.driver.is_used = false;
+    state.pollers.rouse(&mut state.driver.deferred);
+    release(guard);
+}
+
+#[inline(never)]
+fn release_and_wake(mut state: MutexGuard<'_, State>) {
+    let deferred = &mut state.driver.deferred;
+    let last = deferred.wakers.pop();
+    if deferred.is_empty() {
+        drop(state)
+    } else {
+        release_and_wake_all(state)
+    }
+    if let Some(waker) = last {
+        waker.wake();
+    }
+}
+
+#[inline(never)]
+fn release_and_wake_all(mut state: MutexGuard<'_, State>) {
+    let deferred = &mut state.driver.deferred;
+    // The lists are taken only when they are long, so that a few wakes allocate nothing.
+    let (buffer, waker) = (deferred.buffers.pop(), deferred.wakers.pop());
+    let Deferred { wakers, buffers } =
+        if deferred.is_empty() { <_>::default() } else { mem::take(deferred) };
     drop(state);
-    drop(buffers);
-    wakers.into_iter().chain(before).chain(last).for_each(Waker::wake);
+    drop((buffers, buffer));
+    wakers.into_iter().chain(waker).for_each(Waker::wake);
 }

@@ -1,69 +1,131 @@
 //! Receives that wait for a message.
 //!
 //! Receives with the same [`Match`] stand in one line, for which one operation of the engine
-//! watches. A message wakes the first of them, which takes it when it runs, and not before: so a
-//! receive that is dropped has taken nothing.
+//! watches, with a vector that one of them brought. A message that comes whole goes straight into
+//! that, and so into the backlog; any other stays in the engine. Either wakes the first in line,
+//! which takes it when it runs, and not before: so a receive that is dropped has taken nothing.
 
-use std::collections::hash_map::Entry;
+use std::mem;
 use std::task::{Poll, Waker};
 
-use cambric_core::{Completion, Error, Match, Operation, Options, Peeked, Peer, PeerFault};
+use cambric_core::{
+    Buffer, Completion, Error, Match, Operation, OperationKind, Options, Peeked, Peer, PeerFault,
+    Refused,
+};
 use foldhash::{HashMap, HashSet};
+use slab::Slab;
 
-use super::backlog::{Backlog, Whole, has_tag_for};
-use super::driver::{Client, Driver};
+use super::backlog::{Backlog, Whole, accepts};
+use super::driver::Driver;
 use super::memory::Room;
 use super::wait_list::{Ticket, WaitList};
 
-#[derive(Default)]
+/// The top of the context of each watch. The rest numbers its line.
+pub(super) const WATCH_CONTEXT: u64 = 0x6c69_6e65 << 32;
+/// The room that a watch has if no receive brought any, and the most that is zeroed for it.
+const USUAL_ROOM: usize = 256;
+
 struct Line {
+    wanted: Match,
+    number: usize,
     receives: WaitList,
+    /// The vectors that they brought, but for one that the watch has.
+    spares: Vec<Vec<u8>>,
     /// It ends when a message comes, or the peer that the line names fails.
     watch: Option<Operation>,
     /// Such a failure is for the receives before this ticket.
     failure: Option<(Ticket, Error)>,
 }
 
+/// Where a receive stands.
+#[derive(Clone, Copy)]
+pub(super) struct Place {
+    line: usize,
+    ticket: Ticket,
+}
+
 #[derive(Default)]
 pub(super) struct Inbox {
-    lines: HashMap<Match, Line>,
-    /// The line that emptied last. It is kept, since it is the likeliest to be used next.
-    emptied: Option<Match>,
+    lines: Slab<Line>,
+    by_match: HashMap<Match, usize>,
+    /// The line that was left last. It is kept even if empty, as the likeliest to be joined next.
+    latest: usize,
+    /// The receives in all lines.
+    waiting: usize,
     pub(super) backlog: Backlog,
     /// Senders that have reported a loss, of which no receive has told yet.
     lossy: HashSet<Peer>,
 }
 
+/// Untagged messages may be requests or replies, so each is looked at before it is received.
+#[inline]
+fn is_tagged(wanted: Match) -> bool {
+    !wanted.matches(None, wanted.source().unwrap_or_default())
+}
+
 impl Inbox {
     /// Takes the first whole message that `wanted` accepts. If there is none, and a `waker`, the
-    /// caller stands in line with `ticket`, until this is ready or it [leaves](Self::leave).
+    /// caller stands in line at `place`, until this is ready or it [leaves](Self::leave).
     #[inline]
     pub(super) fn poll(
         &mut self,
         wanted: Match,
-        ticket: &mut Option<Ticket>,
+        place: &mut Option<Place>,
         room: &mut impl Room,
         waker: Option<&Waker>,
         driver: &mut Driver,
     ) -> Poll<Result<Whole, Error>> {
-        let is_whole = driver.check_open().and_then(|()| self.check_no_loss(wanted));
-        let taken = is_whole.and_then(|()| self.backlog.take(wanted, room, driver));
-        let result = match taken {
-            Ok(Some(whole)) => Ok(whole),
-            Err(Error::Busy(_)) => {
+        let result = match (self.take(wanted, *place, room, driver), waker) {
+            (Ok(Some(whole)), _) => Ok(whole),
+            (Ok(None), None) => return Poll::Pending,
+            (Ok(None), Some(waker)) => {
+                match self.wait(wanted, place, room.spare(), waker, driver) {
+                    Ok(()) => return Poll::Pending,
+                    Err(error) => Err(error),
+                }
+            }
+            (Err(Error::Busy(_)), _) => {
                 self.free_a_receive(driver);
                 return driver.retry_later(waker);
             }
-            Err(error) => Err(error),
-            Ok(None) => match self.wait(wanted, ticket, waker, driver) {
-                Ok(()) => return Poll::Pending,
-                Err(error) => Err(error),
-            },
+            (Err(error), _) => Err(error),
         };
-        if let Some(ticket) = ticket.take() {
-            self.leave(wanted, ticket, driver);
+        if let Some(place) = place.take() {
+            self.leave(place, driver);
         }
         Poll::Ready(result)
+    }
+
+    #[inline]
+    fn take(
+        &mut self,
+        wanted: Match,
+        place: Option<Place>,
+        room: &mut impl Room,
+        driver: &mut Driver,
+    ) -> Result<Option<Whole>, Error> {
+        driver.check_open()?;
+        self.check_no_loss(wanted)?;
+        if let Some(whole) = self.backlog.take_early(wanted, room, driver) {
+            return Ok(Some(whole));
+        }
+        if let Some(place) = place
+            && let Some(spare) = room.spare().filter(|spare| spare.capacity() == 0)
+        {
+            *spare = self.lines[place.line].spares.pop().unwrap_or_default();
+        }
+        self.backlog.take(wanted, room, driver)
+    }
+
+    /// Whether a new receive has only to wait, and a message that went straight to it, outside any
+    /// line, would overtake none.
+    #[inline]
+    pub(super) fn is_clear_for(&self, wanted: Match, driver: &mut Driver) -> bool {
+        self.waiting == 0
+            && self.backlog.is_empty()
+            && is_tagged(wanted)
+            && !wanted.source().is_some_and(|it| !self.lossy.is_empty() && self.lossy.contains(&it))
+            && driver.has_none_for(wanted)
     }
 
     /// Has the next receive that names `sender` fail, so that none crosses the gap unawares.
@@ -75,7 +137,7 @@ impl Inbox {
     }
 
     #[inline]
-    fn check_no_loss(&mut self, wanted: Match) -> Result<(), Error> {
+    pub(super) fn check_no_loss(&mut self, wanted: Match) -> Result<(), Error> {
         match !self.lossy.is_empty() && wanted.source().is_some_and(|it| self.lossy.remove(&it)) {
             true => Err(PeerFault::Lost.into()),
             false => Ok(()),
@@ -85,58 +147,116 @@ impl Inbox {
     fn wait(
         &mut self,
         wanted: Match,
-        ticket: &mut Option<Ticket>,
-        waker: Option<&Waker>,
+        place: &mut Option<Place>,
+        spare: Option<&mut Vec<u8>>,
+        waker: &Waker,
         driver: &mut Driver,
     ) -> Result<(), Error> {
-        let Some(waker) = waker else { return Ok(()) };
-        let line = self.lines.entry(wanted).or_default();
-        line.check(*ticket)?;
-        line.receives.wait(ticket, waker, &mut driver.deferred);
-        line.watch(wanted, driver);
-        line.check(*ticket)
+        let number = place.map_or_else(|| self.line_for(wanted), |place| place.line);
+        let (line, mut ticket) = (&mut self.lines[number], place.map(|place| place.ticket));
+        line.check(ticket)?;
+        self.waiting += usize::from(ticket.is_none());
+        line.receives.wait(&mut ticket, waker, &mut driver.deferred);
+        *place = ticket.map(|ticket| Place { line: number, ticket });
+        if let Some(spare) = spare.filter(|spare| spare.capacity() > 0) {
+            line.spares.push(mem::take(spare));
+        }
+        line.watch(driver);
+        line.check(ticket)
+    }
+
+    fn line_for(&mut self, wanted: Match) -> usize {
+        if self.lines.get(self.latest).is_some_and(|line| line.wanted == wanted) {
+            return self.latest;
+        }
+        *self.by_match.entry(wanted).or_insert_with(|| {
+            let (number, receives, spares) = (self.lines.vacant_key(), <_>::default(), Vec::new());
+            self.lines.insert(Line { wanted, number, receives, spares, watch: None, failure: None })
+        })
     }
 
     /// Watches count against the limit on receives, and must not keep a message from being taken.
     #[cold]
     fn free_a_receive(&mut self, driver: &mut Driver) {
-        if let Some(watch) = self.lines.values_mut().find_map(|line| line.watch.take()) {
-            driver.give_up(watch);
+        if let Some(watch) = self.lines.iter().find_map(|(_, line)| line.watch) {
+            driver.engine().0.cancel(watch);
+        }
+    }
+
+    fn leave(&mut self, place: Place, driver: &mut Driver) {
+        let line = &mut self.lines[place.line];
+        self.waiting -= 1;
+        line.receives.leave(place.ticket, &mut driver.deferred);
+        line.spares.truncate(line.receives.len());
+        match line.watch {
+            _ if !line.receives.is_empty() => line.tend(&self.backlog, driver),
+            Some(watch) => _ = driver.engine().0.cancel(watch),
+            None => {}
+        }
+        if place.line != self.latest {
+            let older = mem::replace(&mut self.latest, place.line);
+            self.remove_if_idle(older);
+        }
+    }
+
+    /// A receive gives up. A message that had come for it is now any other's.
+    pub(super) fn give_up(&mut self, place: Place, driver: &mut Driver) {
+        self.leave(place, driver);
+        if self.backlog.has_early() {
+            self.tend_all(driver);
+        }
+    }
+
+    fn remove_if_idle(&mut self, number: usize) {
+        if self.lines.get(number).is_some_and(|it| it.receives.is_empty() && it.watch.is_none()) {
+            self.by_match.remove(&self.lines.remove(number).wanted);
+        }
+    }
+
+    /// The line whose watch this is, if it is one.
+    #[inline]
+    pub(super) fn line_of(&self, operation: Operation, context: u64) -> Option<usize> {
+        let number = (context ^ WATCH_CONTEXT) as usize;
+        (self.lines.get(number)?.watch == Some(operation)).then_some(number)
+    }
+
+    /// A message has come straight into a line's vector.
+    #[inline(always)]
+    pub(super) fn on_message(&mut self, number: usize, end: Completion, driver: &mut Driver) {
+        let line = &mut self.lines[number];
+        line.watch = None;
+        line.wake_one(driver);
+        self.backlog.keep_early(Peeked::from(&end), end.buffer.with_len(end.len), driver);
+        // If that receive is never polled again, another line may accept the message.
+        if self.waiting > 1 {
             driver.want_review();
         }
     }
 
-    pub(super) fn leave(&mut self, wanted: Match, ticket: Ticket, driver: &mut Driver) {
-        let Some(line) = self.lines.get_mut(&wanted) else { return };
-        line.receives.leave(ticket, &mut driver.deferred);
-        if !line.receives.is_empty() {
-            return line.tend(wanted, &self.backlog, driver);
+    pub(super) fn on_watch_ended(&mut self, number: usize, end: Completion, driver: &mut Driver) {
+        if end.kind == OperationKind::Receive {
+            return self.on_message(number, end, driver);
         }
-        if let Some(watch) = line.watch.take() {
-            driver.give_up(watch);
-        }
-        if let Some(older) = self.emptied.replace(wanted).filter(|&older| older != wanted)
-            && let Entry::Occupied(entry) = self.lines.entry(older)
-            && entry.get().receives.is_empty()
-        {
-            entry.remove();
-        }
-    }
-
-    pub(super) fn on_watch_ended(&mut self, wanted: Match, end: &Completion, driver: &mut Driver) {
-        let is_its = |line: &&mut Line| line.watch == Some(end.operation);
-        let Some(line) = self.lines.get_mut(&wanted).filter(is_its) else { return };
+        let line = &mut self.lines[number];
         line.watch = None;
+        if line.spares.len() < line.receives.len() {
+            line.spares.push(end.buffer.into_vec());
+        }
         match end.result {
+            _ if line.receives.is_empty() => {}
             Ok(()) => line.wake_one(driver),
+            Err(Error::Cancelled) => driver.want_review(),
             Err(error) => line.fail(error, driver),
+        }
+        if number != self.latest {
+            self.remove_if_idle(number);
         }
     }
 
     /// Tells the lines that accept it of a message in the backlog.
     pub(super) fn announce(&mut self, envelope: &Peeked, driver: &mut Driver) {
-        for (&wanted, line) in &mut self.lines {
-            if has_tag_for(envelope, wanted) && driver.listens_to(wanted, envelope.peer) {
+        for (_, line) in &mut self.lines {
+            if accepts(line.wanted, envelope, driver) {
                 line.wake_one(driver);
             }
         }
@@ -145,24 +265,31 @@ impl Inbox {
     /// Moves on the lines that were held up by a limit, or by a future that nobody polls.
     pub(super) fn review(&mut self, driver: &mut Driver) {
         self.backlog.review(driver);
-        for (&wanted, line) in &mut self.lines {
-            line.tend(wanted, &self.backlog, driver);
+        self.tend_all(driver);
+    }
+
+    fn tend_all(&mut self, driver: &mut Driver) {
+        for (_, line) in &mut self.lines {
+            if line.watch.is_none() || !self.backlog.is_empty() {
+                line.tend(&self.backlog, driver);
+            }
         }
     }
 
     pub(super) fn wake_all(&mut self, driver: &mut Driver) {
-        for line in self.lines.values_mut() {
+        for (_, line) in &mut self.lines {
             line.receives.wake_all(&mut driver.deferred);
         }
     }
 
-    /// How many receives wait with this match.
-    pub(super) fn waiting_for(&self, wanted: Match) -> usize {
-        self.lines.get(&wanted).map_or(0, |line| line.receives.len())
+    /// How many receives stand in a line.
+    pub(super) fn waiting_in(&self, number: usize) -> usize {
+        self.lines[number].receives.len()
     }
 }
 
 impl Line {
+    #[inline]
     fn check(&self, ticket: Option<Ticket>) -> Result<(), Error> {
         match (ticket, self.failure) {
             (Some(ticket), Some((before, error))) if ticket < before => Err(error),
@@ -171,28 +298,42 @@ impl Line {
     }
 
     /// Sees to it that the next message wakes somebody.
-    fn tend(&mut self, wanted: Match, backlog: &Backlog, driver: &mut Driver) {
+    fn tend(&mut self, backlog: &Backlog, driver: &mut Driver) {
         if !self.receives.has_sleepers() {
             return;
         }
-        if backlog.has_work_for(wanted, driver) {
+        if !backlog.is_empty() && backlog.has_work_for(self.wanted, driver) {
             self.wake_one(driver);
         }
-        self.watch(wanted, driver);
+        self.watch(driver);
     }
 
-    fn watch(&mut self, wanted: Match, driver: &mut Driver) {
+    fn watch(&mut self, driver: &mut Driver) {
         if self.watch.is_some() {
             return;
         }
+        let room = if is_tagged(self.wanted) { self.take_room() } else { Vec::new() };
+        let options = Options::new().context(WATCH_CONTEXT | self.number as u64);
         let (domain, endpoint) = driver.engine();
-        match domain.await_message(endpoint, wanted, Options::new()) {
-            Ok(watch) => driver.keep_for(Client::Receives(wanted), *self.watch.insert(watch)),
-            Err(Error::Busy(_)) => driver.want_review(),
-            Err(error) => self.fail(error, driver),
+        match domain.await_message_into(endpoint, self.wanted, Buffer::from(room), options) {
+            Ok(watch) => self.watch = Some(watch),
+            Err(Refused { error: Error::Busy(_), buffer }) => {
+                self.spares.push(buffer.into_vec());
+                self.spares.truncate(self.receives.len());
+                driver.want_review();
+            }
+            Err(refused) => self.fail(refused.error, driver),
         }
     }
 
+    fn take_room(&mut self) -> Vec<u8> {
+        let spare = self.spares.pop().filter(|spare| spare.capacity() > 0);
+        let mut room = spare.unwrap_or_else(|| Vec::with_capacity(USUAL_ROOM));
+        room.resize(room.capacity().min(USUAL_ROOM).max(room.len()), 0);
+        room
+    }
+
+    #[inline(always)]
     fn wake_one(&mut self, driver: &mut Driver) {
         self.receives.wake_one(&mut driver.deferred);
         // The one that was woken passes the turn on, unless it is never polled again.
@@ -201,6 +342,7 @@ impl Line {
         }
     }
 
+    #[cold]
     fn fail(&mut self, error: Error, driver: &mut Driver) {
         self.failure = Some((self.receives.next_ticket(), error));
         self.receives.wake_all(&mut driver.deferred);

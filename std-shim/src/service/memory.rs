@@ -2,87 +2,114 @@
 #![allow(unsafe_code)]
 
 use std::alloc::{Layout, alloc_zeroed};
+use std::marker::PhantomData;
 use std::mem;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use cambric_core::{Buffer, BufferClass, BufferTraits, Error, Peeked};
+use rustix::mm::{Advice, madvise};
 
 use super::Node;
+use crate::memory::Zeroed;
 
 /// Where a receive gets the buffer for a message, and finds the message afterwards.
 pub(super) trait Room {
-    /// One of the message's length, or another if the message is to be cut or is whole.
-    fn buffer_for(&mut self, message: &Peeked) -> Buffer;
+    /// One of the message's length, or another if the message is to be cut or is whole. It may be
+    /// the node's `staging` buffer.
+    fn buffer_for(&mut self, message: &Peeked, staging: &mut Buffer) -> Buffer;
 
     /// Takes a buffer that this or another room gave out.
     fn put_back(&mut self, buffer: Buffer);
+
+    /// A vector that the node may have while the receive waits.
+    fn spare(&mut self) -> Option<&mut Vec<u8>>;
 }
 
-/// A caller's spare vector. A message that is too long to allocate for is received as nothing,
-/// which frees its sender and reports both lengths.
+/// A caller's spare vector.
 impl Room for Vec<u8> {
     #[inline]
-    fn buffer_for(&mut self, message: &Peeked) -> Buffer {
+    fn buffer_for(&mut self, message: &Peeked, _: &mut Buffer) -> Buffer {
         let len = usize::try_from(message.len).unwrap_or(usize::MAX);
-        if len <= self.capacity() {
-            self.resize(len, 0);
-            return mem::take(self).into();
+        if len > self.capacity() {
+            return allocate_for(message);
         }
-        let allowed = if len <= Node::MAX_ALLOCATION { len } else { 0 };
-        zeroed(allowed).unwrap_or_default().into()
+        self.resize(len, 0);
+        mem::take(self).into()
     }
 
     #[inline]
     fn put_back(&mut self, buffer: Buffer) {
         *self = buffer.into_vec();
     }
+
+    #[inline]
+    fn spare(&mut self) -> Option<&mut Vec<u8>> {
+        Some(self)
+    }
+}
+
+/// A message that is too long to allocate for is received as nothing, which frees its sender and
+/// reports both lengths.
+pub(super) fn allocate_for(message: &Peeked) -> Buffer {
+    let len = usize::try_from(message.len).ok().filter(|&len| len <= Node::MAX_ALLOCATION);
+    zeroed(len.unwrap_or(0)).unwrap_or_default().into()
 }
 
 /// A blocking receive's slice. Only a whole message goes straight into it, because a sender that
 /// stalled would keep it past the timeout. Any other goes into the node's own buffer first.
 pub(super) struct Slice<'a> {
-    bytes: &'a mut [u8],
-    staging: &'a mut Buffer,
+    bytes: NonNull<[u8]>,
+    borrow: PhantomData<&'a mut [u8]>,
     is_lent: bool,
-    is_staged: bool,
+    /// The buffer that has the message, unless that is in the slice.
+    staged: Option<Buffer>,
 }
 
 impl<'a> Slice<'a> {
-    pub(super) fn new(bytes: &'a mut [u8], staging: &'a mut Buffer) -> Self {
-        Self { bytes, staging, is_lent: false, is_staged: false }
+    pub(super) fn new(bytes: &'a mut [u8]) -> Self {
+        Self { bytes: bytes.into(), borrow: PhantomData, is_lent: false, staged: None }
     }
 
-    /// The buffer that has the message, unless that is in the slice.
+    /// It must be [put back](Room::put_back) before the slice is dropped.
+    #[inline]
+    pub(super) fn lend(&mut self) -> Buffer {
+        static CLASS: BufferClass = BufferClass::new(BufferTraits::WRITABLE, None);
+        assert!(!mem::replace(&mut self.is_lent, true));
+        // SAFETY: the borrow is unique, and does not end before the buffer has been put back.
+        unsafe { Buffer::from_raw(self.bytes.cast(), self.bytes.len(), 0, &CLASS) }
+    }
+
+    #[inline]
     pub(super) fn take_staged(&mut self) -> Option<Buffer> {
-        self.is_staged.then(|| mem::take(self.staging))
+        self.staged.take()
     }
 }
 
 impl Room for Slice<'_> {
     #[inline]
-    fn buffer_for(&mut self, message: &Peeked) -> Buffer {
-        static CLASS: BufferClass = BufferClass::new(BufferTraits::WRITABLE, None);
-        assert!(!self.is_lent);
+    fn buffer_for(&mut self, message: &Peeked, staging: &mut Buffer) -> Buffer {
         if message.is_whole {
-            self.is_lent = true;
-            let bytes = NonNull::from(&mut *self.bytes);
-            // SAFETY: the borrow is unique, and does not end before the buffer has been put back.
-            return unsafe { Buffer::from_raw(bytes.cast(), bytes.len(), 0, &CLASS) };
+            self.staged = None;
+            return self.lend();
         }
         let len = message.len.min(self.bytes.len() as u64) as usize;
-        if len <= self.staging.capacity() {
-            return mem::take(self.staging).with_len(len);
+        if len <= staging.capacity() {
+            return mem::take(staging).with_len(len);
         }
         zeroed(len).unwrap_or_default().into()
     }
 
     #[inline]
     fn put_back(&mut self, buffer: Buffer) {
-        self.is_staged = !mem::take(&mut self.is_lent);
-        if self.is_staged {
-            *self.staging = buffer;
+        if !mem::take(&mut self.is_lent) {
+            self.staged = Some(buffer);
         }
+    }
+
+    #[inline]
+    fn spare(&mut self) -> Option<&mut Vec<u8>> {
+        None
     }
 }
 
@@ -93,6 +120,23 @@ impl Drop for Slice<'_> {
             outlived();
         }
     }
+}
+
+/// Zeroed bytes that start on a page, and lie in huge pages where the kernel has them. So a page of
+/// an arena costs at most one miss in the TLB, and usually none.
+pub(super) fn mapped(len: usize) -> Result<Buffer, Error> {
+    struct Mapping(Zeroed);
+
+    impl AsMut<[u8]> for Mapping {
+        fn as_mut(&mut self) -> &mut [u8] {
+            &mut self.0
+        }
+    }
+
+    let mut bytes = Zeroed::new(len.max(1))?;
+    // SAFETY: the advice changes no bytes.
+    let _ = unsafe { madvise(bytes.as_mut_ptr().cast(), len, Advice::LinuxHugepage) };
+    Ok(Buffer::from_owner_mut(Mapping(bytes)).with_len(len))
 }
 
 /// As `vec![0; len]`, which touches no page of a long one, but without aborting.

@@ -5,14 +5,17 @@ mod backlog;
 mod blocking;
 mod calls;
 mod driver;
+mod flight;
 mod header;
 mod hub;
 mod inbox;
 mod memory;
 mod operation;
+mod outbox;
 mod pending;
 mod pollers;
 mod queue;
+mod receive;
 mod remote_pages;
 mod request;
 mod requests;
@@ -34,11 +37,13 @@ use cambric_core::{
 };
 
 pub use self::arena::{Arena, Lease};
-use self::backlog::Whole;
 pub use self::blocking::Received;
 use self::calls::Calls;
 use self::hub::Hub;
+use self::operation::{Post, Running};
+use self::outbox::Outgoing;
 pub use self::pending::Unfinished;
+use self::receive::Receiving;
 pub use self::remote_pages::RemotePages;
 pub use self::request::Request;
 use self::state::{Life, State};
@@ -155,7 +160,7 @@ impl Node {
     }
 
     /// Sends a message, and hands the buffer back once it is free. Messages to one peer are
-    /// received in the order in which their futures were first polled, unless a limit holds some up.
+    /// received in the order in which their futures were first polled.
     pub fn send(
         &self,
         to: Peer,
@@ -173,9 +178,8 @@ impl Node {
         buffer: impl Into<Buffer>,
         level: Level,
     ) -> impl Future<Output = Result<Buffer, Refused>> {
-        self.run(buffer.into(), move |domain, endpoint, buffer| {
-            domain.send(endpoint, to, tag, buffer, Options::new().level(level))
-        })
+        let send = Outgoing { to, tag, options: Options::new().level(level) };
+        Running::new(self.hub(), send, buffer.into(), buffer_of)
     }
 
     /// Receives the first whole message that `wanted` accepts, whatever its length up to
@@ -186,19 +190,13 @@ impl Node {
     }
 
     /// As [`receive`](Self::receive), reusing the memory of `spare` if the message fits in it.
-    pub async fn receive_into(&self, wanted: Match, mut spare: Vec<u8>) -> Result<Message, Error> {
-        let hub = self.hub();
-        hub.take_turns().await;
-        let mut place = hub.holding(|state, it| state.inbox.leave(wanted, it, &mut state.driver));
-        let whole = hub.wait(|state, waker| {
-            let (inbox, driver, _) = state.receiving();
-            inbox.poll(wanted, &mut place.held, &mut spare, Some(waker), driver)
-        });
-        let Whole { from, tag, len } = whole.await?;
-        if len > spare.len() as u64 {
-            return Err(Error::Truncated { message_len: len, buffer_len: spare.len() as u64 });
-        }
-        Ok(Message { from, tag, bytes: spare })
+    /// Receives that wait at the same time may trade theirs.
+    pub fn receive_into(
+        &self,
+        wanted: Match,
+        spare: Vec<u8>,
+    ) -> impl Future<Output = Result<Message, Error>> {
+        Receiving::new(self.hub(), wanted, spare)
     }
 
     /// Writes a buffer at an offset of a peer's region. It ends once the bytes are there.
@@ -285,11 +283,7 @@ impl Node {
         buffer: impl Into<Buffer>,
         post: impl FnMut(&mut Domain, Endpoint, Buffer) -> Result<Operation, Refused>,
     ) -> Result<Completion, Refused> {
-        let mut noted = None;
-        let buffer = operation::run(self.hub(), buffer.into(), post, |it| noted = Some(it)).await?;
-        let mut completion = noted.expect("it has succeeded");
-        completion.buffer = buffer;
-        Ok(completion)
+        Running::new(self.hub(), Post::new(post), buffer.into(), |completion| completion).await
     }
 
     /// As [`post`](Self::post), for a caller that needs only the buffer.
@@ -298,7 +292,7 @@ impl Node {
         buffer: Buffer,
         post: impl FnMut(&mut Domain, Endpoint, Buffer) -> Result<Operation, Refused>,
     ) -> impl Future<Output = Result<Buffer, Refused>> {
-        operation::run(self.hub(), buffer, post, drop)
+        Running::new(self.hub(), Post::new(post), buffer, buffer_of)
     }
 
     /// Opens a buffer to peers, until the [`Region`] is [revoked](Self::revoke).
@@ -391,6 +385,11 @@ impl Node {
         });
         closed.await
     }
+}
+
+#[inline]
+fn buffer_of(completion: Completion) -> Buffer {
+    completion.buffer
 }
 
 impl fmt::Debug for Node {

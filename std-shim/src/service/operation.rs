@@ -1,16 +1,77 @@
-//! One posted operation, as its caller sees it. The domain owns the buffer, so dropping or
+//! One posted operation, as its caller sees it. The node owns the buffer, so dropping or
 //! forgetting a future frees nothing that a device may be using.
 
 use std::mem;
+use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Poll, Waker, ready};
+use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
 use cambric_core::{Buffer, Completion, Endpoint, Error, Operation, Options, Refused};
 
-use super::driver::Driver;
+use super::driver::{Caller, Driver, Outcome, Stage};
 use super::hub::Hub;
+use super::outbox::Outgoing;
 use crate::{Domain, clock};
+
+pub(super) enum Started {
+    Posted(Operation),
+    Held(Caller),
+}
+
+/// An operation that has yet to be posted.
+pub(super) trait Start {
+    /// Takes `buffer`, unless it is pending or fails.
+    fn start(
+        &mut self,
+        driver: &mut Driver,
+        buffer: &mut Buffer,
+        waker: Option<&Waker>,
+    ) -> Poll<Result<Started, Error>>;
+}
+
+/// Any call that posts. It is made again while it is refused as busy.
+pub(super) struct Post<F>(F);
+
+impl<F: FnMut(&mut Domain, Endpoint, Buffer) -> Result<Operation, Refused>> Post<F> {
+    pub(super) fn new(post: F) -> Self {
+        Self(post)
+    }
+}
+
+impl<F: FnMut(&mut Domain, Endpoint, Buffer) -> Result<Operation, Refused>> Start for Post<F> {
+    fn start(
+        &mut self,
+        driver: &mut Driver,
+        buffer: &mut Buffer,
+        waker: Option<&Waker>,
+    ) -> Poll<Result<Started, Error>> {
+        try_post(driver, buffer, &mut self.0, waker).map_ok(Started::Posted)
+    }
+}
+
+impl Start for Outgoing {
+    #[inline]
+    fn start(
+        &mut self,
+        driver: &mut Driver,
+        buffer: &mut Buffer,
+        _: Option<&Waker>,
+    ) -> Poll<Result<Started, Error>> {
+        let mut bytes = mem::take(buffer);
+        if !driver.holds_sends_to(self.to) {
+            match driver.send(self, bytes) {
+                Ok(operation) => return Poll::Ready(Ok(Started::Posted(operation))),
+                Err(Refused { error: Error::Busy(_), buffer }) => bytes = buffer,
+                Err(refused) => {
+                    *buffer = refused.buffer;
+                    return Poll::Ready(Err(refused.error));
+                }
+            }
+        }
+        Poll::Ready(Ok(Started::Held(driver.hold_send(*self, bytes))))
+    }
+}
 
 /// Posts, or leaves `buffer` where it is.
 #[inline]
@@ -32,77 +93,138 @@ pub(super) fn try_post(
     }
 }
 
-/// Posts an operation unless it is `running`, and yields its completion.
-#[inline]
-fn advance(
-    driver: &mut Driver,
-    running: &mut Option<Operation>,
-    buffer: &mut Buffer,
-    post: impl FnOnce(&mut Domain, Endpoint, Buffer) -> Result<Operation, Refused>,
-    waker: Option<&Waker>,
-) -> Poll<Result<Completion, Error>> {
-    let operation = match *running {
-        Some(operation) => operation,
-        None => {
-            let operation = ready!(try_post(driver, buffer, post, waker))?;
-            if let Some(completion) = driver.finished_at_once(operation) {
-                return Poll::Ready(Ok(completion));
-            }
-            driver.keep_for_caller(operation);
-            *running.insert(operation)
-        }
-    };
-    let completion = ready!(driver.poll_operation(operation, waker));
-    *running = None;
-    Poll::Ready(Ok(completion))
+struct Progress<S> {
+    operation: S,
+    buffer: Buffer,
+    /// It is set from the start to the end, unless those are one step.
+    caller: Option<Caller>,
 }
 
-/// Posts, as soon as that is not refused as busy, and waits. Dropping the future ends the
-/// operation. `note` sees the completion, whose buffer is then handed back.
-pub(super) async fn run(
-    hub: &Arc<Hub>,
-    mut buffer: Buffer,
-    mut post: impl FnMut(&mut Domain, Endpoint, Buffer) -> Result<Operation, Refused>,
-    mut note: impl FnMut(Completion),
-) -> Result<Buffer, Refused> {
-    let mut running = hub.holding(|state, operation| state.driver.give_up(operation));
-    let finished = hub.wait(|state, waker| {
-        let polled =
-            advance(&mut state.driver, &mut running.held, &mut buffer, &mut post, Some(waker));
-        let mut completion = ready!(polled)?;
-        mem::swap(&mut buffer, &mut completion.buffer);
-        let result = completion.result;
-        note(completion);
-        Poll::Ready(result)
-    });
-    let result = finished.await;
-    // Not before the post, which would change the order of messages.
-    hub.take_turns().await;
-    match result {
-        Ok(()) => Ok(buffer),
-        Err(error) => Err(Refused { error, buffer }),
+impl<S: Start> Progress<S> {
+    /// `keep` makes the value of a success.
+    #[inline]
+    fn advance<T>(
+        &mut self,
+        driver: &mut Driver,
+        waker: Option<&Waker>,
+        keep: impl Fn(Completion) -> T,
+    ) -> Poll<Result<T, Refused>> {
+        let conclude = |completion: Completion| match completion.result {
+            Ok(()) => Ok(keep(completion)),
+            Err(error) => Err(Refused { error, buffer: completion.buffer }),
+        };
+        if self.caller.is_none() {
+            match ready!(self.operation.start(driver, &mut self.buffer, waker)) {
+                Ok(Started::Posted(operation)) => {
+                    match driver.finished_at_once(operation, conclude) {
+                        Some(result) => return Poll::Ready(result),
+                        None => self.caller = Some(driver.await_operation(operation)),
+                    }
+                }
+                Ok(Started::Held(caller)) => self.caller = Some(caller),
+                Err(error) => return Poll::Ready(Err(self.refuse(error))),
+            }
+        }
+        self.poll_caller(driver, waker).map(|outcome| outcome.and_then(conclude))
+    }
+
+    #[inline(never)]
+    fn poll_caller(&mut self, driver: &mut Driver, waker: Option<&Waker>) -> Poll<Outcome> {
+        let polled = driver.poll_caller(self.caller.expect("it has started"), waker);
+        self.caller.take_if(|_| polled.is_ready());
+        polled
+    }
+
+    fn refuse(&mut self, error: Error) -> Refused {
+        Refused { error, buffer: mem::take(&mut self.buffer) }
+    }
+}
+
+/// The future of one operation. Dropping it ends that.
+pub(super) struct Running<'a, S, F, T> {
+    hub: &'a Arc<Hub>,
+    progress: Progress<S>,
+    keep: F,
+    /// Its value, while it lets other tasks run.
+    withheld: Option<Box<Result<T, Refused>>>,
+}
+
+impl<'a, S, F: Fn(Completion) -> T, T> Running<'a, S, F, T> {
+    pub(super) fn new(hub: &'a Arc<Hub>, operation: S, buffer: Buffer, keep: F) -> Self {
+        Self { hub, progress: Progress { operation, buffer, caller: None }, keep, withheld: None }
+    }
+}
+
+impl<S, F, T> Unpin for Running<'_, S, F, T> {}
+
+impl<S: Start, F: Fn(Completion) -> T, T> Future for Running<'_, S, F, T> {
+    type Output = Result<T, Refused>;
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        let Self { hub, progress, keep, withheld } = &mut *self;
+        if let Some(result) = withheld.take() {
+            return Poll::Ready(*result);
+        }
+        let is_turn_over = hub.is_turn_over();
+        let mut state = hub.lock().map_err(|error| progress.refuse(error))?;
+        match progress.advance(&mut state.driver, Some(context.waker()), &*keep) {
+            Poll::Pending => {
+                hub.see_to_progress(&mut state).map_err(|error| progress.refuse(error))?;
+            }
+            // Not before the post, which would change the order of messages.
+            Poll::Ready(result) if is_turn_over => {
+                *withheld = Some(Box::new(result));
+                state.driver.deferred.wakers.push(context.waker().clone());
+            }
+            ready => return ready,
+        }
+        Poll::Pending
+    }
+}
+
+impl<S, F, T> Drop for Running<'_, S, F, T> {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(caller) = self.progress.caller {
+            remove_caller(self.hub, caller);
+        }
+    }
+}
+
+#[cold]
+fn remove_caller(hub: &Hub, caller: Caller) {
+    if let Ok(mut state) = hub.lock() {
+        state.driver.remove_caller(caller);
     }
 }
 
 /// Runs an operation on this thread, and returns only once its buffer has come back and has been
-/// dropped. So it is the engine that keeps the timeout, through the options that `post` is given.
-pub(super) fn block_until_returned(
+/// dropped. So it is the engine that keeps the timeout, through the options that `with` is given.
+pub(super) fn block_until_returned<S: Start>(
     hub: &Hub,
-    mut buffer: Buffer,
+    buffer: Buffer,
     timeout: Duration,
-    mut post: impl FnMut(&mut Domain, Endpoint, Buffer, Options) -> Result<Operation, Refused>,
+    with: impl FnOnce(Options) -> S,
 ) -> Result<(), Error> {
     let deadline = clock::precise() + timeout;
-    let options = Options::new().deadline(deadline);
-    let (mut running, mut is_retry) = (None, false);
+    let operation = with(Options::new().deadline(deadline));
+    let (mut progress, mut is_retry) = (Progress { operation, buffer, caller: None }, false);
     hub.block(Duration::MAX, |state, waker| {
-        if running.is_none() {
+        let driver = &mut state.driver;
+        if progress.caller.is_none_or(|it| matches!(driver.stage_of(it), Stage::Held(_))) {
             if mem::replace(&mut is_retry, true) && clock::precise() >= deadline {
+                progress.caller.take().inspect(|&held| driver.remove_caller(held));
                 return Poll::Ready(Err(Error::TimedOut));
             }
-            state.pollers.reserve_seat()?;
+            if progress.caller.is_none() {
+                state.pollers.reserve_seat()?;
+            }
         }
-        let post = |domain: &mut _, endpoint, buffer| post(domain, endpoint, buffer, options);
-        advance(&mut state.driver, &mut running, &mut buffer, post, waker).map(|done| done?.result)
+        let polled = progress.advance(driver, waker, drop);
+        if progress.caller.is_some_and(|it| matches!(driver.stage_of(it), Stage::Held(_))) {
+            return driver.retry_later(waker);
+        }
+        polled.map_err(Error::from)
     })
 }

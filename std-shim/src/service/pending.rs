@@ -8,10 +8,9 @@ use foldhash::HashSet;
 
 use super::Node;
 use super::driver::Client;
+use super::flight::FLIGHT_CONTEXT;
+use super::receive::SLICE_CONTEXT;
 use super::state::State;
-
-/// The top of the context of each operation of a paged transfer. The rest numbers the transfer.
-pub(super) const TRANSFER_CONTEXT: u64 = 0x7061_6765 << 32;
 
 /// An operation of a node that has not finished. It dereferences to its [`Pending`], and prints as
 /// a line that says what it waits for.
@@ -46,10 +45,11 @@ impl State {
         let domain = &self.driver.domain;
         let (mut list, mut transfers) = (Vec::new(), HashSet::default());
         for mut pending in domain.pending(self.driver.own.endpoint).into_iter().flatten() {
+            let line = self.inbox.line_of(pending.operation, pending.context);
             let count = match self.driver.client_of(pending.operation) {
-                Some(Client::Receives(wanted)) => {
-                    pending.kind = OperationKind::Receive;
-                    self.inbox.waiting_for(wanted)
+                _ if line.is_some() || pending.context == SLICE_CONTEXT => {
+                    (pending.kind, pending.context) = (OperationKind::Receive, 0);
+                    line.map_or(1, |line| self.inbox.waiting_in(line))
                 }
                 Some(Client::Call(id)) => {
                     let Some((tag, first)) = self.calls.progress(id) else { continue };
@@ -60,8 +60,8 @@ impl State {
                     pending.tag = Some(tag.into());
                     usize::from(pending.operation == first)
                 }
-                _ if pending.context >> 32 == TRANSFER_CONTEXT >> 32 => {
-                    pending.context &= !TRANSFER_CONTEXT;
+                _ if pending.context >> 32 == FLIGHT_CONTEXT >> 32 => {
+                    pending.context &= !FLIGHT_CONTEXT;
                     usize::from(transfers.insert(pending.context))
                 }
                 _ => 1,

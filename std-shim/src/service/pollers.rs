@@ -41,7 +41,7 @@ pub(super) struct Pollers {
     #[expect(clippy::vec_box, reason = "seats move in and out for every wait")]
     spare_seats: Vec<Box<Seat>>,
     /// Somebody has used the domain since the last round, so packets may follow soon.
-    is_stirred: bool,
+    pub(super) is_stirred: bool,
     /// A thread or a task of the node's own exists.
     pub(super) has_background: bool,
     /// The task, while it sleeps.
@@ -51,6 +51,19 @@ pub(super) struct Pollers {
 impl Pollers {
     pub(super) fn is_empty(&self) -> bool {
         !self.has_background && self.awake == 0 && self.watcher.is_none() && self.asleep.is_empty()
+    }
+
+    #[inline]
+    pub(super) fn spin_if_stirred(&mut self, waiter: &mut Waiter) {
+        if mem::take(&mut self.is_stirred) {
+            waiter.keep_spinning();
+        }
+    }
+
+    #[inline]
+    pub(super) fn has_sleepers_to_rouse(&self) -> bool {
+        self.task.is_some()
+            || (self.awake == 0 && (self.watcher.is_some() || !self.asleep.is_empty()))
     }
 
     #[inline]
@@ -77,12 +90,16 @@ impl Pollers {
     }
 
     /// Makes sure that the next thread to join cannot fail to.
+    #[inline]
     pub(super) fn reserve_seat(&mut self) -> Result<(), Error> {
-        if self.spare_seats.is_empty() {
-            let interrupter = Interrupter::new()?;
-            let waker = interrupter.clone().into();
-            self.spare_seats.push(Box::new(Seat { waiter: Waiter::new(), interrupter, waker }));
-        }
+        if self.spare_seats.is_empty() { self.add_seat() } else { Ok(()) }
+    }
+
+    #[cold]
+    fn add_seat(&mut self) -> Result<(), Error> {
+        let interrupter = Interrupter::new()?;
+        let waker = interrupter.clone().into();
+        self.spare_seats.push(Box::new(Seat { waiter: Waiter::new(), interrupter, waker }));
         Ok(())
     }
 
@@ -115,19 +132,25 @@ impl Pollers {
 
 impl State {
     /// The first half of a poller's round.
+    #[inline]
     pub(super) fn poll(&mut self, waiter: &mut Waiter) {
-        if mem::take(&mut self.pollers.is_stirred) {
-            waiter.keep_spinning();
-        }
+        self.pollers.spin_if_stirred(waiter);
         waiter.poll(&mut self.driver.domain);
+        self.collect();
         if waiter.now() >= self.driver.next_review {
             self.review();
         }
-        self.collect();
     }
 
     /// The second half, which has the waiter plan a sleep if there is nothing to do.
+    #[inline]
     pub(super) fn prepare(&mut self, waiter: &mut Waiter) {
+        if self.driver.is_used || !waiter.is_spinning() {
+            self.prepare_in_full(waiter);
+        }
+    }
+
+    fn prepare_in_full(&mut self, waiter: &mut Waiter) {
         self.collect();
         self.driver.is_used = false;
         if waiter.is_spinning() {
@@ -168,10 +191,13 @@ impl<'a> Poller<'a> {
     }
 
     pub(super) fn begin(&mut self, timeout: Duration) {
-        self.seat().waiter.begin(timeout);
+        let waiter = &mut self.seat().waiter;
+        waiter.begin(timeout);
+        // The last wait may have ended with a sleep planned.
+        waiter.wake_by(Instant::ZERO);
     }
 
-    /// Works until `step` is ready, and leaves.
+    /// Works until `step` is ready, and leaves. It begins with a step, and no poll.
     #[inline(never)]
     pub(super) fn run<T>(
         mut self,
@@ -181,31 +207,34 @@ impl<'a> Poller<'a> {
     ) -> Result<T, Error> {
         self.begin(timeout);
         loop {
-            let Seat { waiter, waker, .. } = self.seat();
-            state.poll(waiter);
-            if let Poll::Ready(result) = step(&mut state, waiter.is_idle().then_some(waker)) {
+            let seat = self.seat();
+            if let Poll::Ready(result) =
+                step(&mut state, seat.waiter.is_idle().then_some(&seat.waker))
+            {
+                // Its own wake-up would only cut the seat's next sleep short.
+                state.driver.deferred.wakers.retain(|waker| !seat.is_woken_by(waker));
                 self.leave(&mut state);
                 return result;
             }
-            (state, _) = self.pause(state)?;
+            self.pause(state)?;
+            state = self.hub.lock()?;
+            state.poll(&mut self.seat().waiter);
         }
     }
 
     /// Works until the [`waker`](Self::waker) is woken, or the time is up.
     pub(super) fn wait(&mut self) -> Result<(), Error> {
-        let mut state = self.hub.lock()?;
         loop {
+            let mut state = self.hub.lock()?;
             state.poll(&mut self.seat().waiter);
-            let pause;
-            (state, pause) = self.pause(state)?;
-            if pause == Pause::Interrupted {
+            if self.pause(state)? == Pause::Interrupted {
                 return Ok(());
             }
         }
     }
 
     /// Spins or sleeps, without the lock.
-    fn pause(&mut self, mut state: Locked<'a>) -> Result<(Locked<'a>, Pause), Error> {
+    fn pause(&mut self, mut state: Locked<'a>) -> Result<Pause, Error> {
         let hub = self.hub;
         let seat = self.seat();
         if state.driver.deferred.wakers.iter().any(|waker| seat.is_woken_by(waker)) {
@@ -221,11 +250,10 @@ impl<'a> Poller<'a> {
         }
         drop(state);
         let paused = seat.waiter.pause(Some(&seat.interrupter));
-        let mut state = hub.lock()?;
         if sleep.is_some() {
-            state.pollers.wake_up(seat);
+            hub.lock()?.pollers.wake_up(seat);
         }
-        Ok((state, paused?))
+        paused
     }
 
     fn leave(&mut self, state: &mut State) {

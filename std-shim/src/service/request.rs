@@ -9,7 +9,7 @@ use cambric_hal::RequestFault;
 use super::Node;
 use super::backlog::Claimed;
 use super::header::{Header, Kind};
-use super::memory::{Room, zeroed};
+use super::memory::{allocate_for, zeroed};
 use super::operation::try_post;
 use super::state::State;
 
@@ -72,7 +72,7 @@ impl Node {
         let Claimed { claim, envelope } = answered.await?;
         let mut reply = hub.holding(|state, it| state.requests.discard(it, &mut state.driver));
         reply.held = Some(claim);
-        self.fetch(&mut reply.held, Vec::new().buffer_for(&envelope)).await
+        self.fetch(&mut reply.held, allocate_for(&envelope)).await
     }
 
     /// The next request, of any client. It is `None` once the node has

@@ -1,12 +1,16 @@
 //! The parts of a node, and the flow of news between them.
 
+use std::mem;
 use std::time::Duration;
 
-use cambric_core::{Buffer, Error, Event, Instant, Match, PeerFault, ReadyEndpoint, Stats};
+use cambric_core::{
+    Buffer, Error, Event, Instant, Match, OperationKind, PeerFault, ReadyEndpoint, Stats,
+};
 
 use super::backlog::{self, Backlog};
 use super::calls::Calls;
-use super::driver::{Client, Driver};
+use super::driver::{Aside, Client, Driver, Stage};
+use super::flight::Flights;
 use super::header::{Header, Kind};
 use super::inbox::Inbox;
 use super::pollers::Pollers;
@@ -30,6 +34,7 @@ pub(super) struct State {
     pub(super) driver: Driver,
     pub(super) inbox: Inbox,
     pub(super) calls: Calls,
+    pub(super) flights: Flights,
     pub(super) requests: Requests,
     pub(super) events: Queue<Event>,
     pub(super) pollers: Pollers,
@@ -38,8 +43,6 @@ pub(super) struct State {
     pub(super) closers: WaitList,
     /// Whether untagged messages are searched for requests and replies.
     pub(super) speaks_requests: bool,
-    /// What blocking receives copy from.
-    pub(super) staging: Buffer,
     pub(super) stats_at_close: Stats,
 }
 
@@ -49,24 +52,33 @@ impl State {
             driver: Driver::new(domain, own),
             inbox: Inbox::default(),
             calls,
+            flights: Flights::default(),
             requests: Requests::default(),
             events: Queue::default(),
             pollers: Pollers::default(),
             life: Life::Open,
             closers: WaitList::default(),
             speaks_requests: false,
-            staging: Buffer::empty(),
             stats_at_close: Stats::default(),
         }
     }
 
-    /// The inbox, which is never shown a request or a reply, with what a receive needs beside it.
+    /// The inbox, which is never shown a request or a reply.
     #[inline]
-    pub(super) fn receiving(&mut self) -> (&mut Inbox, &mut Driver, &mut Buffer) {
+    pub(super) fn receiving(&mut self) -> (&mut Inbox, &mut Driver) {
         if self.speaks_requests {
             self.sort_untagged();
         }
-        (&mut self.inbox, &mut self.driver, &mut self.staging)
+        (&mut self.inbox, &mut self.driver)
+    }
+
+    /// Whether [`collect`](Self::collect) may have something to do.
+    #[inline]
+    pub(super) fn has_news(&self) -> bool {
+        self.driver.has_completions()
+            || self.driver.domain.has_event(self.driver.own.events) == Ok(true)
+            || self.speaks_requests
+            || matches!(self.life, Life::Draining(_))
     }
 
     /// Hands out all that the engine has to report.
@@ -89,17 +101,44 @@ impl State {
 
     #[inline(never)]
     fn collect_completions(&mut self) {
-        let driver = &mut self.driver;
-        while let Some((client, completion)) = driver.next_for_client() {
-            match client {
-                Client::Receives(wanted) => self.inbox.on_watch_ended(wanted, &completion, driver),
-                Client::Call(id) => self.calls.on_completion(id, completion, driver),
-                Client::Backlog(sender) => {
-                    if let Some(envelope) = self.inbox.backlog.on_fetched(sender, completion) {
-                        self.inbox.announce(&envelope, driver);
+        let mut count = 0;
+        while let Some(completion) = self.driver.take_set_aside() {
+            self.route(Aside(completion));
+            count += 1;
+        }
+        loop {
+            let queue = self.driver.own.completions;
+            while let Ok(Some(completion)) = self.driver.domain.next_completion(queue) {
+                match self.inbox.line_of(completion.operation, completion.context) {
+                    Some(line) if completion.kind == OperationKind::Receive => {
+                        self.inbox.on_message(line, completion, &mut self.driver);
                     }
+                    _ => self.route(Aside(completion)),
+                }
+                count += 1;
+            }
+            // What is posted in that room may end at once.
+            if !self.driver.share_room(mem::take(&mut count)) {
+                return;
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn route(&mut self, Aside(completion): Aside) {
+        if let Some(line) = self.inbox.line_of(completion.operation, completion.context) {
+            return self.inbox.on_watch_ended(line, completion, &mut self.driver);
+        }
+        let driver = &mut self.driver;
+        match driver.take_client(completion.operation) {
+            Some(Client::Caller(caller)) => driver.advance(caller, Stage::Ended(Ok(completion))),
+            Some(Client::Call(id)) => self.calls.on_completion(id, completion, driver),
+            Some(Client::Backlog(sender)) => {
+                if let Some(envelope) = self.inbox.backlog.on_fetched(sender, completion) {
+                    self.inbox.announce(&envelope, driver);
                 }
             }
+            None => self.flights.on_completion(completion, &mut driver.deferred),
         }
     }
 
@@ -151,6 +190,7 @@ impl State {
             self.inbox.review(&mut self.driver);
             self.requests.review(&mut self.driver);
         }
+        self.collect();
     }
 
     /// Has every future that waits look again.
@@ -159,6 +199,7 @@ impl State {
         self.inbox.wake_all(&mut self.driver);
         let deferred = &mut self.driver.deferred;
         self.calls.wake_all(deferred);
+        self.flights.wake_all(deferred);
         self.requests.queue.takers.wake_all(deferred);
         self.events.takers.wake_all(deferred);
         self.closers.wake_all(deferred);
@@ -169,6 +210,7 @@ impl State {
         let deadline = domain.now() + timeout;
         domain.shut_down(endpoint, deadline)?;
         self.driver.is_shut_down = true;
+        self.driver.resume_sends();
         self.life = Life::Draining(deadline);
         self.wake_all();
         // With nothing to drain, no timeout is too short.
@@ -205,9 +247,10 @@ impl State {
         self.stats_at_close = domain.stats(endpoint).unwrap_or_default();
         self.life = Life::Closed(domain.close_endpoint(endpoint).and(result));
         self.driver.is_shut_down = true;
+        self.driver.resume_sends();
         self.collect_completions();
         self.inbox.backlog = Backlog::default();
-        self.staging = Buffer::empty();
+        self.driver.staging = Buffer::empty();
         self.wake_all();
         self.pollers.wake_all(&mut self.driver.deferred);
     }

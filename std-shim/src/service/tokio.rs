@@ -48,7 +48,10 @@ impl Node {
         })?;
         let timer = tokio::time::sleep(LONGEST_SLEEP);
         if !mem::replace(&mut hub.lock()?.pollers.has_background, true) {
-            runtime.spawn(Task { hub: hub.clone(), signal, waiter: Waiter::new() }.run(timer));
+            runtime.spawn(
+                Task { hub: hub.clone(), signal, waiter: Waiter::new(), must_poll: true }
+                    .run(timer),
+            );
         }
         Ok(())
     }
@@ -58,6 +61,9 @@ struct Task {
     hub: Arc<Hub>,
     signal: AsyncFd<OwnedFd>,
     waiter: Waiter,
+    /// Otherwise, once the spin is over, it polls only if the descriptor says so. That saves a
+    /// system call each time that another task has used the node.
+    must_poll: bool,
 }
 
 enum Next {
@@ -83,24 +89,32 @@ impl Task {
                 timer.as_mut().reset(tokio::time::Instant::now() + left);
                 rings_at = time;
             }
-            match self.is_signalled(context) || timer.as_mut().poll(context).is_ready() {
-                true => Poll::Ready(true),
-                false => Poll::Pending,
-            }
+            self.must_poll = self.is_readable() || timer.as_mut().poll(context).is_ready();
+            if self.must_poll { Poll::Ready(true) } else { Poll::Pending }
         };
         while poll_fn(&mut round_or_sleep).await {
             tokio::task::yield_now().await;
         }
     }
 
-    fn round(&mut self, context: &Context<'_>) -> Next {
+    fn round(&mut self, context: &mut Context<'_>) -> Next {
+        let is_signalled = self.take_signal(context);
         let Some(mut state) = self.hub.lock().ok().filter(|state| !state.is_closed()) else {
             return Next::End;
         };
         state.pollers.task = None;
         self.waiter.read_clock();
-        state.poll(&mut self.waiter);
-        state.prepare(&mut self.waiter);
+        self.waiter.wake_by(Instant::ZERO);
+        state.pollers.spin_if_stirred(&mut self.waiter);
+        if self.must_poll || is_signalled || self.waiter.is_spinning() {
+            state.poll(&mut self.waiter);
+        }
+        // Tasks that were woken go first: an answer of theirs can carry what a sleep would flush.
+        let has_woken_tasks = !state.driver.deferred.wakers.is_empty();
+        self.must_poll = !has_woken_tasks;
+        if !has_woken_tasks {
+            state.prepare(&mut self.waiter);
+        }
         if let Some(time) = self.waiter.planned_sleep() {
             state.pollers.task = Some(context.waker().clone());
             return Next::SleepUntil(time);
@@ -108,7 +122,6 @@ impl Task {
         let State { pollers, driver, .. } = &mut *state;
         // The runtime may stop here, with the device unprepared for threads that sleep.
         pollers.rouse_thread(&mut driver.deferred);
-        let has_woken_tasks = !driver.deferred.wakers.is_empty();
         drop(state);
         if !has_woken_tasks {
             self.waiter.spin_once();
@@ -116,12 +129,18 @@ impl Task {
         Next::Spin
     }
 
-    /// If not, the task is woken when it is.
-    fn is_signalled(&self, context: &mut Context<'_>) -> bool {
+    /// Whether the descriptor has turned readable. The task is woken when it next does.
+    fn take_signal(&self, context: &mut Context<'_>) -> bool {
+        let mut is_signalled = false;
         while let Poll::Ready(Ok(mut readiness)) = self.signal.poll_read_ready(context) {
             readiness.clear_ready();
+            is_signalled = true;
         }
-        // tokio reports only changes, and the descriptor may never have stopped being readable.
+        is_signalled
+    }
+
+    /// tokio reports only changes, and the descriptor may never have stopped being readable.
+    fn is_readable(&self) -> bool {
         let mut list = [alarm::readable(self.signal.as_raw_fd())];
         alarm::sleep(&mut list, Instant::ZERO) == Ok(Woken::Descriptor)
     }

@@ -1,24 +1,15 @@
 //! Paged reads and writes between a lease and a peer's pages.
 #![allow(unsafe_code)]
 
-use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
-use std::task::{Poll, ready};
 use std::time::Duration;
 use std::{iter, ptr};
 
-use cambric_core::{
-    Buffer, Endpoint, Error, Instant, Level, Operation, Options, Peer, Refused, RemoteRegion,
-    Scatter,
-};
+use cambric_core::{Buffer, Error, Level, Peer, RemoteRegion, Scatter};
 
-use super::hub::Hub;
-use super::operation::try_post;
-use super::pending::TRANSFER_CONTEXT;
+use super::flight::Flight;
 use super::{Lease, Node, RemotePages};
-use crate::{Domain, clock};
 
 /// How many writes go out with one doorbell.
 const BATCH: usize = 64;
@@ -116,6 +107,14 @@ impl Transfer {
         }))
     }
 
+    async fn send_notification(self, flight: &Flight<'_>, peer: Peer) -> Result<(), Error> {
+        let sent =
+            flight.fly(1, self.notification.into_iter(), |domain, own, &tag, bytes, options| {
+                domain.send(own, peer, tag, bytes, options.level(self.level))
+            });
+        sent.await
+    }
+
     fn checked_part(&self, lease: &Lease, remote: &RemotePages) -> Result<Part, Error> {
         if lease.len() != remote.len() {
             return Err(Error::Invalid("the two lists of pages differ in length"));
@@ -145,86 +144,6 @@ impl Span<'_> {
     }
 }
 
-/// The operations of one transfer. Dropping it ends them.
-struct Flight<'a> {
-    hub: &'a Arc<Hub>,
-    posted: VecDeque<Operation>,
-    depth: usize,
-    deadline: Option<Instant>,
-    options: Options,
-}
-
-impl<'a> Flight<'a> {
-    fn new(hub: &'a Arc<Hub>, transfer: &Transfer, depth: usize) -> Self {
-        static TRANSFERS: AtomicU32 = AtomicU32::new(0);
-        let number = TRANSFERS.fetch_add(1, Ordering::Relaxed);
-        let options = Options::new().context(TRANSFER_CONTEXT | u64::from(number));
-        let deadline = transfer.timeout.map(|timeout| clock::precise() + timeout);
-        let options = deadline.map_or(options, |deadline| options.deadline(deadline));
-        Self { hub, posted: VecDeque::new(), depth, deadline, options }
-    }
-
-    async fn post(
-        &mut self,
-        mut buffer: Buffer,
-        mut post: impl FnMut(&mut Domain, Endpoint, Buffer, Options) -> Result<Operation, Refused>,
-    ) -> Result<(), Error> {
-        if self.posted.len() == self.depth {
-            // Half at a time, so that the task is woken seldom and the peer is never idle.
-            self.finish_all_but(self.depth / 2).await?;
-        }
-        self.hub.take_turns().await;
-        let posted = self.hub.wait(|state, waker| {
-            if self.deadline.is_some_and(|deadline| clock::precise() >= deadline) {
-                return Poll::Ready(Err(Error::TimedOut));
-            }
-            let post =
-                |domain: &mut _, endpoint, buffer| post(domain, endpoint, buffer, self.options);
-            let operation = ready!(try_post(&mut state.driver, &mut buffer, post, Some(waker)))?;
-            state.driver.keep_for_caller(operation);
-            self.posted.push_back(operation);
-            Poll::Ready(Ok(()))
-        });
-        posted.await
-    }
-
-    async fn finish_all_but(&mut self, count: usize) -> Result<(), Error> {
-        while self.posted.len() > count {
-            let oldest = self.posted[0];
-            let done = self
-                .hub
-                .wait(|state, waker| state.driver.poll_operation(oldest, Some(waker)).map(Ok));
-            let result = done.await?.result;
-            self.posted.pop_front();
-            result?;
-        }
-        Ok(())
-    }
-
-    async fn finish(mut self, peer: Peer, transfer: Transfer) -> Result<(), Error> {
-        self.finish_all_but(0).await?;
-        let Transfer { notification: Some((tag, message)), level, .. } = transfer else {
-            return Ok(());
-        };
-        let sent = self.post(message, |domain, endpoint, message, options| {
-            domain.send(endpoint, peer, tag, message, options.level(level))
-        });
-        sent.await?;
-        self.finish_all_but(0).await
-    }
-}
-
-impl Drop for Flight<'_> {
-    fn drop(&mut self) {
-        if !self.posted.is_empty()
-            && let Ok(mut state) = self.hub.lock()
-        {
-            // The newest first, so that none starts in the place of one that is withdrawn.
-            self.posted.drain(..).rev().for_each(|operation| state.driver.give_up(operation));
-        }
-    }
-}
-
 impl Node {
     /// Writes each page of a lease to the peer's page at the same place in its list. It ends once
     /// all are there. Any number of writes may share a lease.
@@ -239,24 +158,25 @@ impl Node {
         transfer: Transfer,
     ) -> Result<(), Error> {
         let source = source.into();
-        let mut spans = transfer.spans(&source, target)?.peekable();
+        let mut spans = transfer.spans(&source, target)?;
         // A batch takes one of the limit on sends for itself, and one for each write.
         let sends = self.try_with_domain(|domain, _| Ok(domain.limits().sends as usize))?;
         let batch_len = (sends / 4).clamp(1, BATCH);
-        let mut flight = Flight::new(self.hub(), &transfer, IN_FLIGHT / BATCH);
-        while spans.peek().is_some() {
+        let batches = iter::from_fn(|| {
             let batch: Vec<_> = (spans.by_ref().take(batch_len))
                 .map(|span| Scatter::new(span.local, to, (span.region, span.offset)))
                 .collect();
             // SAFETY: a scatter only reads, and these spans lie in the lease's pages.
-            let arena = unsafe { source.arena_as_source() };
-            let posted = flight.post(arena, |domain, endpoint, arena, options| {
+            (!batch.is_empty()).then(|| (batch, unsafe { source.arena_as_source() }))
+        });
+        let flight = Flight::new(self.hub(), transfer.timeout)?;
+        let written =
+            flight.fly(IN_FLIGHT / BATCH, batches, |domain, own, batch, arena, options| {
                 let options = transfer.immediate.map_or(options, |it| options.data(it.into()));
-                domain.scatter(endpoint, &batch, arena, options)
+                domain.scatter(own, batch, arena, options)
             });
-            posted.await?;
-        }
-        flight.finish(to, transfer).await
+        written.await?;
+        transfer.send_notification(&flight, to).await
     }
 
     /// Fills each page of a lease from the peer's page at the same place in its list.
@@ -274,16 +194,19 @@ impl Node {
             return Err(Error::Invalid("a read carries no immediate"));
         }
         let target = Arc::new(target);
-        let mut flight = Flight::new(self.hub(), &transfer, IN_FLIGHT);
-        for Span { local, region, offset } in transfer.spans(&target, source)? {
+        let mut spans = transfer.spans(&target, source)?;
+        let parts = iter::from_fn(|| {
+            let Span { local, region, offset } = spans.next()?;
             // SAFETY: the span lies in the lease's pages, and nobody else has the lease.
-            let part = unsafe { target.part_as_target(local) };
-            let posted = flight.post(part, |domain, endpoint, part, options| {
-                domain.read(endpoint, from, (region, offset), part, options)
-            });
-            posted.await?;
-        }
-        flight.finish(from, transfer).await?;
+            Some(((region, offset), unsafe { target.part_as_target(local) }))
+        });
+        let flight = Flight::new(self.hub(), transfer.timeout)?;
+        let read = flight.fly(IN_FLIGHT, parts, |domain, own, &at, part, options| {
+            domain.read(own, from, at, part, options)
+        });
+        read.await?;
+        drop(spans);
+        transfer.send_notification(&flight, from).await?;
         Ok(Arc::into_inner(target).expect("every read has handed its buffer back"))
     }
 }

@@ -48,11 +48,17 @@ impl WaitList {
         }
     }
 
+    #[inline]
     fn place_of(&self, ticket: Ticket) -> Result<usize, usize> {
         // One that was woken is usually older than all that sleep.
         if self.sleepers.front().is_none_or(|first| ticket < first.0) {
             return Err(0);
         }
+        self.search(ticket)
+    }
+
+    #[cold]
+    fn search(&self, ticket: Ticket) -> Result<usize, usize> {
         self.sleepers.binary_search_by_key(&ticket, |sleeper| sleeper.0)
     }
 

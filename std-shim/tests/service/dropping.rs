@@ -70,14 +70,71 @@ fn a_receive_that_is_already_waiting_takes_over_from_one_that_is_dropped() {
 }
 
 #[test]
+fn a_message_that_came_for_a_dropped_receive_keeps_its_place_among_its_senders() {
+    // The receive wants tag 1, whose message is the first in one case and not in the other.
+    for (transport, tags) in
+        TRANSPORTS.into_iter().flat_map(|it| [(it, [1, 2, 3]), (it, [2, 1, 3])])
+    {
+        let (a, b, peer) = acquainted(transport);
+        let mut dropped = Box::pin(b.receive(Match::tag(1)));
+        assert!(poll_once(dropped.as_mut()).is_pending());
+        tags.iter().for_each(|&tag| a.send_blocking(peer, tag, &[tag as u8], LONG).unwrap());
+        until(|| b.unexpected().iter().map(|it| it.tag).eq(tags.map(Some)));
+        let mut bytes = [0; 8];
+        let first = b.receive_blocking(Match::any_tag(), &mut bytes, LONG).unwrap();
+        assert_eq!((first.tag, &bytes[..first.len]), (tags[0], &[tags[0] as u8][..]));
+        drop(dropped);
+        for tag in &tags[1..] {
+            assert_eq!(run(b.receive(Match::any_tag())).unwrap().bytes, [*tag as u8]);
+        }
+    }
+}
+
+#[test]
+fn a_wider_receive_gets_the_message_of_one_that_is_dropped_or_forgotten() {
+    for is_dropped in [true, false] {
+        let (a, b, peer) = acquainted(Transport::Shm);
+        let mut narrow = Box::pin(b.receive(Match::tag(1)));
+        assert!(poll_once(narrow.as_mut()).is_pending());
+        thread::scope(|scope| {
+            let wide = scope.spawn(|| run(b.receive(Match::any_tag())).unwrap());
+            until(|| b.pending().len() == 2);
+            a.send_blocking(peer, 1, b"for either", LONG).unwrap();
+            until(|| wide.is_finished() || !b.unexpected().is_empty());
+            if is_dropped {
+                drop(narrow)
+            } else {
+                mem::forget(narrow)
+            }
+            assert_eq!(wide.join().unwrap().bytes, b"for either");
+        });
+    }
+}
+
+#[test]
 fn a_message_that_its_sender_withdraws_is_passed_over() {
     let (a, b, peer) = pair(Transport::Shm);
     let send = offer(&a, &b, peer, 5);
     let mut receive = pin!(b.receive(Match::any_tag()));
     assert!(poll_once(receive.as_mut()).is_pending() && is_moving_bytes(&b));
-    assert!(a.with_domain(|domain, _| domain.cancel(send)));
+    a.with_domain(|domain, _| {
+        assert!(domain.cancel(send));
+        domain.poll();
+    });
     a.send_blocking(peer, 6, b"instead", LONG).unwrap();
     assert_eq!(run(receive).unwrap().bytes, b"instead");
+}
+
+#[test]
+fn a_dropped_send_holds_up_no_later_one_though_its_node_works_no_more() {
+    for transport in TRANSPORTS {
+        let (a, b, peer) = acquainted(transport);
+        let long = a.send(peer, 1, vec![0; BIG]);
+        assert_eq!(a.block_on(long, Duration::from_millis(5)).err(), Some(Error::TimedOut));
+        a.send_blocking(peer, 2, b"later", LONG).unwrap();
+        let message = b.block_on(b.receive(Match::any_tag()), LONG / 6).unwrap();
+        assert_eq!(message.tag, 2, "{transport}");
+    }
 }
 
 #[test]

@@ -99,6 +99,39 @@ fn futures_wait_their_turn_at_a_limit() {
     assert_eq!(a.stats().sends.high_water, 2);
 }
 
+#[test]
+fn sends_that_a_limit_holds_up_keep_the_order_of_their_first_polls() {
+    for transport in TRANSPORTS {
+        let mut limits = Limits::DEFAULT;
+        limits.sends = 2;
+        let a = Node::open_in(Domain::with_limits(&limits).unwrap(), &Config::loopback(transport));
+        let (a, b) = (a.unwrap(), open(transport));
+        let peer = a.peer(&b.address()).unwrap();
+        let len_of = |tag| [300_000, 300_000, 10, 5000][tag as usize % 4];
+        let mut sends = Vec::from_iter(
+            (0..20).map(|tag| Box::pin(a.send(peer, tag, pattern(len_of(tag), tag)))),
+        );
+        // The receiver does no work yet, so none can end.
+        assert!(sends.iter_mut().all(|send| poll_once(send.as_mut()).is_pending()));
+        drop(sends.remove(9));
+        std::mem::forget(sends.remove(5));
+        assert_eq!(
+            a.send_blocking(peer, 99, b"late", Duration::from_millis(1)),
+            Err(Error::TimedOut)
+        );
+        thread::scope(|scope| {
+            scope.spawn(|| a.send_blocking(peer, 20, &pattern(len_of(20), 20), LONG).unwrap());
+            // Each waits for all the others, of which none is polled meanwhile.
+            scope.spawn(|| sends.drain(..).rev().for_each(|send| drop(run(send).unwrap())));
+            for tag in (0..=20).filter(|&tag| tag != 9) {
+                let message = run(b.receive(Match::any_tag())).unwrap();
+                assert_eq!(message.tag, tag, "{transport}");
+                assert!(message.bytes == pattern(len_of(tag), tag));
+            }
+        });
+    }
+}
+
 static LOG: Mutex<Vec<String>> = Mutex::new(Vec::new());
 
 struct Logger;
