@@ -8,9 +8,11 @@ use std::mem::MaybeUninit;
 use std::net::{Ipv4Addr, SocketAddrV4};
 
 use cambric_core::{BareConfig, BareDomain, Buffer, Error, Match, Options, Peer, ReadyEndpoint};
-use cambric_hal::{Card, Checksum, Frames, Full, Instant, Owner};
+use cambric_hal::{Card, Checksum, Frame, Frames, Full, Instant, Owner};
 
 const DEPTH: usize = 512;
+/// The most frames that are lent at once, as in a DPDK driver.
+const BURST: usize = 32;
 const FRAME: usize = 1514;
 /// The time that each poll is taken to last.
 const POLL_NANOS: u64 = 250;
@@ -47,12 +49,21 @@ impl Frames for Port {
     }
 
     fn receive(&mut self, budget: usize, mut take: impl FnMut(&[u8], bool) -> Owner) {
+        self.receive_burst(budget, |burst| Frame::hand_over(burst, &mut take));
+    }
+
+    fn receive_burst(&mut self, budget: usize, mut take: impl FnMut(&mut [Frame<'_>])) {
         let ring = &mut *self.from.borrow_mut();
-        for _ in 0..budget.min(ring.written - ring.read) {
+        if ring.written == ring.read {
+            return;
+        }
+        let mut burst = heapless::Vec::<_, BURST>::new();
+        while ring.read != ring.written && burst.len() < budget.min(BURST) {
             let (len, frame) = &ring.frames[ring.read % DEPTH];
-            take(&frame[..*len], true);
+            let _ = burst.push(Frame::new(&frame[..*len], true));
             ring.read += 1;
         }
+        take(&mut burst);
     }
 }
 

@@ -1,4 +1,8 @@
 //! The lossy device that the reliable link drives.
+// The trait declares an unsafe method; its default body only copies.
+#![allow(unsafe_code)]
+
+use core::ops::Range;
 
 use crate::{Address, Full, Instant, Path, View, ViewMut, Wait};
 
@@ -26,6 +30,15 @@ impl DatagramLimits {
     }
 }
 
+/// What a device may do with a datagram that is given to [`Datagram::send_data`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SendHints {
+    /// Send the payload from where it is, after the call has returned.
+    pub may_hold: bool,
+    /// Send it from another port, so that it may take another path. Nothing answers it there.
+    pub may_spread: bool,
+}
+
 /// Where [`Datagram::poll`] reports what happened.
 pub trait DatagramSink {
     /// A datagram arrived. Its buffer goes back to the device when this returns.
@@ -33,7 +46,19 @@ pub trait DatagramSink {
 
     /// Datagrams arrived together, end to end. Each has `len` bytes, but the last may have fewer.
     fn datagrams(&mut self, from: &Path, bytes: &[u8], len: usize) {
-        bytes.chunks(len.max(1)).for_each(|datagram| self.datagram(from, datagram));
+        let mut rest = bytes;
+        while !rest.is_empty() {
+            let (datagram, after) = rest.split_at(len.clamp(1, rest.len()));
+            self.datagram(from, datagram);
+            let taken = if after.is_empty() { 0 } else { self.train(after.chunks(datagram.len())) };
+            rest = after.get(taken * datagram.len()..).unwrap_or_default();
+        }
+    }
+
+    /// These datagrams came after the one that was just reported. The sink may take some from the
+    /// front, which costs it less, and returns how many. The others are then reported as usual.
+    fn train<'a>(&mut self, _next: impl Iterator<Item = &'a [u8]>) -> usize {
+        0
     }
 
     /// A long datagram is still in the device. `datagram` has its length, but only its first 64
@@ -84,6 +109,27 @@ pub trait Datagram {
 
     /// Copies one datagram, `parts` end to end, out or into a batch that the next flush sends.
     fn send(&mut self, to: &Path, parts: &[View<'_>]) -> Result<(), Full>;
+
+    /// As [`send`](Self::send), for the usual datagram of a connection's data.
+    ///
+    /// # Safety
+    /// With `may_hold`, `payload` stays readable until [`held`](Self::held) has passed it or the
+    /// device is dropped.
+    #[inline]
+    unsafe fn send_data<const N: usize>(
+        &mut self,
+        to: &Path,
+        header: &[u8; N],
+        payload: View<'_>,
+        _hints: SendHints,
+    ) -> Result<(), Full> {
+        self.send(to, &[header[..].into(), payload])
+    }
+
+    /// The payloads that it still holds, numbered in the order in which it took them.
+    fn held(&mut self) -> Range<u64> {
+        0..0
+    }
 
     /// The `receive_depth` at `to` allows only `in_flight` bytes at a time, and that is what limits
     /// the speed. A device may tell its user so.

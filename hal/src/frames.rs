@@ -1,8 +1,8 @@
 //! The Ethernet drivers that the core's Ethernet link drives.
-// `Dma` is an unsafe trait with unsafe methods; its default bodies touch no memory.
+// The traits declare unsafe methods; their default bodies only copy.
 #![allow(unsafe_code)]
 
-use crate::{Error, Full, Wait};
+use crate::{Error, Full, View, Wait};
 
 /// What a network card is and can carry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,12 +18,15 @@ pub struct Card {
     pub receive_depth: usize,
     /// Whether it can finish a [partial](Checksum::Partial) UDP checksum.
     pub finishes_checksums: bool,
+    /// Whether it can send a payload from the user's memory, by [`Frames::gather`].
+    pub gathers: bool,
 }
 
 impl Card {
     /// A card for 1,500-byte packets, with no offload. Set the other fields as they apply.
     pub const fn new(mac: [u8; 6], receive_depth: usize) -> Self {
-        Self { name: "ethernet", mac, mtu: 1500, receive_depth, finishes_checksums: false }
+        let (finishes_checksums, gathers) = (false, false);
+        Self { name: "ethernet", mac, mtu: 1500, receive_depth, finishes_checksums, gathers }
     }
 }
 
@@ -46,6 +49,30 @@ pub enum Owner {
     Application,
 }
 
+/// A received frame in a [burst](Frames::receive_burst).
+#[derive(Clone, Copy, Debug)]
+pub struct Frame<'a> {
+    /// Its bytes.
+    pub bytes: &'a [u8],
+    /// Whether the card has verified its UDP checksum.
+    pub is_verified: bool,
+    /// Whom it is for. The link changes this if that is not the endpoint.
+    pub owner: Owner,
+}
+
+impl<'a> Frame<'a> {
+    /// A frame that has just arrived.
+    #[inline]
+    pub const fn new(bytes: &'a [u8], is_verified: bool) -> Self {
+        Self { bytes, is_verified, owner: Owner::Endpoint }
+    }
+
+    /// Hands a burst to `take` a frame at a time, as [`Frames::receive`] does.
+    pub fn hand_over(burst: &mut [Self], mut take: impl FnMut(&[u8], bool) -> Owner) {
+        burst.iter_mut().for_each(|frame| frame.owner = take(frame.bytes, frame.is_verified));
+    }
+}
+
 /// Sends and receives Ethernet frames in bursts. A frame starts at its destination address and
 /// has no CRC. Its buffer is always the driver's, and is lent only for a call.
 pub trait Frames {
@@ -60,12 +87,49 @@ pub trait Frames {
         fill: impl FnOnce(&mut [u8]),
     ) -> Result<(), Full>;
 
+    /// As [`send`](Self::send), for a frame that goes on with `payload` after those `len` bytes. It
+    /// is called only if the card [`gathers`](Card::gathers).
+    ///
+    /// # Safety
+    /// `payload` stays readable until [`gathering`](Self::gathering) no longer counts the frame, or
+    /// the driver is dropped. The link can promise that only of a driver that is never swapped out
+    /// of it, so one that holds payloads must make its own user promise not to do so.
+    unsafe fn gather(
+        &mut self,
+        len: usize,
+        checksum: Checksum,
+        fill: impl FnOnce(&mut [u8]),
+        payload: View<'_>,
+    ) -> Result<(), Full> {
+        self.send(len + payload.len(), checksum, |frame| {
+            let (front, rest) = frame.split_at_mut(len);
+            fill(front);
+            payload.copy_to(rest);
+        })
+    }
+
+    /// How many of the last frames given to [`gather`](Self::gather) the card may still read.
+    fn gathering(&mut self) -> usize {
+        0
+    }
+
     /// Starts sending what is queued.
     fn flush(&mut self) {}
 
     /// Lends up to `budget` received frames to `take`, each with whether the card has verified its
     /// UDP checksum.
     fn receive(&mut self, budget: usize, take: impl FnMut(&[u8], bool) -> Owner);
+
+    /// As [`receive`](Self::receive), and what the link calls. A driver that can lend several frames
+    /// at once should, since a long message then costs far less.
+    #[inline]
+    fn receive_burst(&mut self, budget: usize, mut take: impl FnMut(&mut [Frame<'_>])) {
+        self.receive(budget, |bytes, is_verified| {
+            let mut burst = [Frame::new(bytes, is_verified)];
+            take(&mut burst);
+            burst[0].owner
+        });
+    }
 
     /// Arms the receive interrupt, and says whether the caller may sleep. A driver that is only
     /// ever polled keeps the default.

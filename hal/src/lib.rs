@@ -35,12 +35,12 @@ mod view;
 mod zero_copy;
 
 pub use address::{Address, Incarnation, Path, Secret};
-pub use datagram::{Datagram, DatagramLimits, DatagramSink};
+pub use datagram::{Datagram, DatagramLimits, DatagramSink, SendHints};
 pub use device::{
     Capabilities, Device, Full, Incident, Lent, PeerSlot, Policy, Route, Sink, Token, Verdict, Wait,
 };
 pub use error::{AccessFault, Error, PeerFault, RequestFault};
-pub use frames::{Card, Checksum, Dma, Frames, Owner};
+pub use frames::{Card, Checksum, Dma, Frame, Frames, Owner};
 pub use memory::{Block, MemorySource, Pages};
 pub use rdma::{Effort, OwnRdma, Rdma, WithRdma};
 pub use remote::{Access, Direction, Dmabuf, Memory, Registration, Transfer};

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use cambric_hal::{Device, Error, Incident, PeerFault, PeerSlot, Policy};
+use cambric_hal::{Device, Error, Incident, Path, PeerFault, PeerSlot, Policy};
 use cambric_hal_sim::Conditions;
 
 use crate::rig::{CHECKED, MS, Mood, Rig, SECOND};
@@ -32,6 +32,17 @@ fn a_killed_peer_is_reported_at_the_next_probe() {
     let mut rig = pair();
     rig.network.kill(1);
     assert_eq!(watch(&mut rig, 0, SECOND), Some((PeerFault::Dead.into(), 100 * MS)));
+}
+
+#[test]
+fn a_late_report_of_a_peers_death_spares_its_successor() {
+    let mut rig = pair();
+    rig.start(1, CHECKED, |_| ());
+    let slot = rig.connect(0, 1);
+    rig.nodes[0].queue(slot, [8]);
+    rig.pass(Duration::ZERO);
+    rig.nodes[0].link.datagram_mut().late_report = Some(Path::Node(1));
+    rig.settle(0, slot);
 }
 
 #[test]

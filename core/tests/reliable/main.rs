@@ -1,5 +1,6 @@
 //! The reliable link on the simulator, without the engine.
 
+mod cards;
 mod delivery;
 mod figures;
 mod first_contact;

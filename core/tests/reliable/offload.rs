@@ -9,11 +9,13 @@ pub(crate) struct Offloading {
     /// How many datagrams its sink has read by itself.
     pub(crate) read_in_place: usize,
     pub(crate) is_held_back: bool,
+    /// The next poll says that nothing listens here.
+    pub(crate) late_report: Option<Path>,
 }
 
 impl Offloading {
     pub(crate) fn new(device: Lossy) -> Self {
-        Self { device, polls: 0, read_in_place: 0, is_held_back: false }
+        Self { device, polls: 0, read_in_place: 0, is_held_back: false, late_report: None }
     }
 }
 
@@ -103,6 +105,7 @@ impl Datagram for Offloading {
 
     fn poll(&mut self, now: Instant, budget: usize, sink: &mut impl DatagramSink) {
         self.polls += 1;
+        self.late_report.take().inspect(|to| sink.unreachable(to));
         let (offers_unread, read_in_place) =
             (self.polls.count_ones() % 2 == 1, &mut self.read_in_place);
         let mut merger = Merger { sink, offers_unread, read_in_place, shape: None, bytes: vec![] };

@@ -170,6 +170,7 @@ pub(crate) struct Node {
     pub(crate) log: Log,
     pub(crate) mood: Mood,
     pub(crate) heap: &'static Heap,
+    pub(crate) footprint: usize,
     due: Instant,
 }
 
@@ -216,6 +217,7 @@ impl Node {
     }
 
     fn turn(&mut self, now: Instant) {
+        assert!(self.heap.bytes_out() <= self.footprint);
         self.due = match self.mood {
             Mood::Stopped => Instant::NEVER,
             Mood::Computing => {
@@ -269,8 +271,8 @@ impl Rig {
         adjust(&mut config);
         let heap = Heap::leak();
         let link = Reliable::new(heap, Offloading::new(device), &config).unwrap();
-        assert!(heap.bytes_out() <= Reliable::<Offloading>::footprint(&config));
-        let new = Node { link, log: Log::default(), mood: Mood::Polling, heap, due: Instant::ZERO };
+        let (footprint, mood) = (Reliable::<Offloading>::footprint(&config), Mood::Polling);
+        let new = Node { link, log: Log::default(), mood, heap, footprint, due: Instant::ZERO };
         match self.nodes.get_mut(node) {
             Some(old) => *old = new,
             None => self.nodes.push(new),

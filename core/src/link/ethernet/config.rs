@@ -18,6 +18,9 @@ pub struct EthernetConfig {
     pub vlan: Option<u16>,
     /// The IP traffic class: DSCP in the top six bits, and ECN in the others.
     pub traffic_class: u8,
+    /// How many further source ports, from its own upwards, its data take turns in. A fabric that
+    /// picks a path by the ports then spreads one connection over several.
+    pub spread: u8,
     /// The largest IP packet, if the card's is not smaller: from 576, or 1,280 with IPv6.
     pub mtu: u16,
     /// How many hardware addresses it remembers. A new one displaces one that was learnt.
@@ -48,6 +51,7 @@ impl EthernetConfig {
             ipv6: None,
             vlan: None,
             traffic_class: 0,
+            spread: 0,
             mtu: 1500,
             neighbours: 1024,
             loopback_depth: 16,

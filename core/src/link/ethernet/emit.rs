@@ -3,7 +3,7 @@
 use cambric_hal::{Checksum, View, ViewMut};
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
-use super::checksum::Sum;
+use super::checksum::{Folded, Sum};
 use super::interface::{Interface, Ip, Mac, Socket};
 use super::wire::{
     self, Arp, BROADCAST, Discovery, FRAME_HEADER, FrameHeader, IcmpHeader, Ipv4Header, Ipv6Header,
@@ -23,7 +23,7 @@ impl Interface {
     /// Where the IP header starts in a frame.
     #[inline]
     pub(super) fn packet_start(&self) -> usize {
-        FRAME_HEADER + self.vlan().map_or(0, |_| TAG_LEN)
+        FRAME_HEADER + TAG_LEN * usize::from(self.vlan().is_some())
     }
 
     #[inline]
@@ -58,16 +58,18 @@ impl Interface {
 pub(super) struct Template {
     bytes: [u8; LONGEST],
     /// Of the IPv4 header, and of the pseudo-header.
-    ip_sum: Sum,
-    pseudo_sum: Sum,
+    ip_sum: Folded,
+    pseudo_sum: Folded,
 }
 
 impl Template {
-    pub(super) const EMPTY: Self = Self { bytes: [0; _], ip_sum: Sum::ZERO, pseudo_sum: Sum::ZERO };
+    pub(super) fn empty() -> Self {
+        Self { bytes: [0; _], ip_sum: Folded::default(), pseudo_sum: Folded::default() }
+    }
 
     /// The ports are used only by UDP.
     pub(super) fn new(own: &Interface, mac: Mac, to: Socket, protocol: u8) -> Self {
-        let mut new = Self::EMPTY;
+        let mut new = Self::empty();
         let kind = if own.is_ipv6() { ether_type::IPV6 } else { ether_type::IPV4 };
         let mut room = own.start_frame(&mut new.bytes, mac, kind);
         let class = if protocol == protocol::UDP { own.traffic_class } else { 0 };
@@ -94,68 +96,113 @@ impl Template {
                 ..Ipv4Header::new_zeroed()
             };
             room.copy_from(ip.as_bytes().into());
-            new.ip_sum = Sum::ZERO.add(ip.as_bytes());
+            new.ip_sum = Sum::ZERO.add(ip.as_bytes()).fold();
             Sum::ZERO.add(&ip.as_bytes()[12..])
         };
         let ports = [own.socket.port, to.port].map(u16::to_be_bytes);
         room.skip(own.ip_header_len()).copy_from(ports.as_flattened().into());
-        new.pseudo_sum = addresses.add_word(protocol.into());
+        new.pseudo_sum = addresses.add_word(protocol.into()).fold();
         new
     }
 
-    #[inline]
-    pub(super) fn mac(&self) -> &[u8] {
-        &self.bytes[..size_of::<Mac>()]
-    }
-
-    /// Writes the headers before a body of `len` bytes, and returns the body, which starts with the
-    /// ports. What follows it in the frame is cleared.
-    #[inline]
-    fn start<'a>(&self, own: &Interface, frame: &'a mut [u8], len: usize) -> &'a mut [u8] {
+    /// Writes the headers before a body of `len` bytes. Returns the first bytes of the body, which
+    /// hold the ports, and the rest of the frame.
+    #[cfg_attr(feature = "fast-paths", inline(always))]
+    fn start<'a>(&self, own: &Interface, frame: &'a mut [u8], len: u16) -> Body<'a> {
+        const ROOM: &str = "a frame has room for its headers";
         frame[..SHORT].copy_from_slice(&self.bytes[..SHORT]);
-        let packet = &mut frame[own.packet_start()..];
-        let rest = if own.is_ipv6() {
-            let start = own.packet_start();
-            View::from(&self.bytes[start..]).copy_to(packet);
-            let (ip, rest) = Ipv6Header::mut_from_prefix(packet).expect("it has room for headers");
-            ip.len = (len as u16).into();
-            rest
+        let start = own.packet_start();
+        if own.is_ipv6() {
+            View::from(&self.bytes[..]).skip(SHORT).copy_to(&mut frame[SHORT..]);
+            let (ip, rest) = Ipv6Header::mut_from_prefix(&mut frame[start..]).expect(ROOM);
+            ip.len = len.into();
+            UdpHeader::mut_from_prefix(rest).expect(ROOM)
         } else {
-            let (ip, rest) = Ipv4Header::mut_from_prefix(packet).expect("it has room for headers");
-            ip.len = ((size_of::<Ipv4Header>() + len) as u16).into();
-            ip.checksum = self.ip_sum.add_word(ip.len.get()).checksum();
-            rest
-        };
-        let (body, padding) = rest.split_at_mut(len);
-        if !padding.is_empty() {
-            padding.fill(0);
+            let (ip, rest) = Ipv4Header::mut_from_prefix(&mut frame[start..]).expect(ROOM);
+            let total = len.wrapping_add(size_of::<Ipv4Header>() as u16);
+            ip.len = total.into();
+            ip.checksum = self.ip_sum.add_word(total).checksum();
+            UdpHeader::mut_from_prefix(rest).expect(ROOM)
         }
-        body
     }
 
-    /// Writes a frame around a datagram of `len` bytes.
-    #[inline]
-    pub(super) fn datagram(
+    /// Writes the headers before a datagram of `len` bytes, with a partial checksum.
+    #[cfg_attr(feature = "fast-paths", inline(always))]
+    pub(super) fn datagram<'a>(
         &self,
         own: &Interface,
-        frame: &mut [u8],
-        parts: &[View<'_>],
+        frame: &'a mut [u8],
         len: usize,
-        checksum: Checksum,
-    ) {
-        let body = self.start(own, frame, UDP_HEADER + len);
-        let sum = self.pseudo_sum.add_word(body.len() as u16);
-        let (udp, datagram) = UdpHeader::mut_from_prefix(body).expect("it has room for headers");
-        udp.len = ((UDP_HEADER + len) as u16).into();
-        gather(parts, datagram);
-        udp.checksum = match checksum {
-            Checksum::Partial => sum.fold().to_ne_bytes(),
-            Checksum::Complete => match sum.add(udp.as_bytes()).add(datagram).checksum() {
-                // Zero would mean that there is none.
-                [0, 0] => [0xff; 2],
-                checksum => checksum,
-            },
+    ) -> Body<'a> {
+        let len = (UDP_HEADER + len) as u16;
+        let (udp, rest) = self.start(own, frame, len);
+        udp.len = len.into();
+        udp.checksum = self.pseudo_sum.add_word(len).partial();
+        (udp, rest)
+    }
+}
+
+type Body<'a> = (&'a mut UdpHeader, &'a mut [u8]);
+
+impl UdpHeader {
+    /// Does what a card does to a partial checksum, given the sum of the datagram.
+    #[inline]
+    pub(super) fn finish(&mut self, datagram: Sum) {
+        self.checksum = match datagram.add(self.as_bytes()).fold().checksum() {
+            // Zero would mean that there is none.
+            [0, 0] => [0xff; 2],
+            checksum => checksum,
         };
+    }
+}
+
+/// A datagram of a header and a payload, on its way into a frame.
+pub(super) struct Data<'a, const N: usize> {
+    pub(super) template: &'a Template,
+    pub(super) own: &'a Interface,
+    pub(super) header: &'a [u8; N],
+    pub(super) payload: View<'a>,
+    /// How far above the interface's own its source port is.
+    pub(super) spread: u8,
+    pub(super) checksum: Checksum,
+}
+
+impl<const N: usize> Data<'_, N> {
+    /// Writes all that comes before the payload, and returns the room for that.
+    #[cfg_attr(feature = "fast-paths", inline(always))]
+    fn start<'a>(&self, frame: &'a mut [u8]) -> Body<'a> {
+        let (udp, rest) = self.template.datagram(self.own, frame, N + self.payload.len());
+        if self.spread != 0 {
+            udp.from += u16::from(self.spread);
+        }
+        let (header, room) = rest.split_first_chunk_mut().expect("the frame is long enough");
+        *header = *self.header;
+        (udp, room)
+    }
+
+    #[inline]
+    pub(super) fn write(self, frame: &mut [u8]) {
+        let (udp, room) = self.start(frame);
+        match self.checksum {
+            Checksum::Partial => _ = self.payload.copy_to(room),
+            Checksum::Complete => {
+                udp.finish(Sum::ZERO.add(self.header).add_copy(self.payload, room))
+            }
+        }
+    }
+
+    /// Writes the front of a frame whose payload the card gathers.
+    pub(super) fn write_front(self, front: &mut [u8]) {
+        let (udp, _) = self.start(front);
+        if self.checksum == Checksum::Complete {
+            let (mut sum, mut rest, mut copy) =
+                (Sum::ZERO.add(self.header), self.payload, [0; 256]);
+            while let len @ 1.. = rest.len().min(copy.len()) {
+                sum = sum.add_copy(rest, &mut copy[..len]);
+                rest = rest.skip(len);
+            }
+            udp.finish(sum);
+        }
     }
 }
 
@@ -184,12 +231,14 @@ fn icmp(
 ) -> usize {
     let protocol = if own.is_ipv6() { protocol::ICMPV6 } else { protocol::ICMP };
     let template = Template::new(own, mac, Socket { ip, port: 0 }, protocol);
-    let body = template.start(own, frame, message.len());
+    template.start(own, frame, message.len() as u16);
+    let (body, padding) = frame[own.body_start()..].split_at_mut(message.len());
+    padding.fill(0);
     body.copy_from_slice(message);
-    body[..4].copy_from_slice([kind, [0; 2]].as_flattened());
-    let pseudo =
-        if own.is_ipv6() { template.pseudo_sum.add_word(body.len() as u16) } else { Sum::ZERO };
-    let checksum = pseudo.add(body).checksum();
+    let pseudo = template.pseudo_sum.add_word(body.len() as u16).partial();
+    let start = if own.is_ipv6() { pseudo } else { [0; 2] };
+    body[..4].copy_from_slice([kind, start].as_flattened());
+    let checksum = Sum::ZERO.add(body).fold().checksum();
     body[2..4].copy_from_slice(&checksum);
     own.body_start() + message.len()
 }

@@ -1,16 +1,17 @@
 //! What an Ethernet link knows of its network: the state that a received frame may change while
 //! the driver is busy lending it.
 
-use cambric_hal::{DatagramSink, Instant, Owner, View};
+use cambric_hal::{DatagramSink, Frame, Instant, Owner, Path, View};
 
 use super::config::{Drops, EthernetConfig};
 use super::emit::{self, Template, gather};
 use super::interface::{Interface, Ip, Mac, Socket, is_unicast};
 use super::neighbours::{Neighbours, Parked};
-use super::parse::{Parsed, parse};
+use super::parse::{self, Arrival, Flaw, Parsed};
 use super::routes::{Route, Routes};
 use super::wire::{FRAME_HEADER, MIN_FRAME, TAG_LEN, UDP_HEADER, protocol};
-use crate::features::{DROP_COUNTERS, PING};
+use crate::features::{DROP_COUNTERS, FAST_PATHS, PING};
+use crate::hint::rarely;
 use crate::storage::{Supply, Table};
 
 /// A frame to send at the next flush.
@@ -99,6 +100,7 @@ impl Host {
             if let Some(mac) = neighbour.mac {
                 return Some((mac, neighbour.ask_at));
             }
+            self.routes.listen();
             let mut parked = Parked { to, len: len as u8, bytes: [0; _] };
             is_dropped = gather(parts, &mut parked.bytes) != len
                 || neighbour.parked.replace(parked).is_some();
@@ -127,43 +129,72 @@ impl Host {
     }
 
     #[inline]
-    pub(super) fn take(
-        &mut self,
-        frame: &[u8],
-        is_verified: bool,
-        sink: &mut impl DatagramSink,
-    ) -> Owner {
-        match parse(frame, &self.own, is_verified) {
-            Some(Parsed::Datagram { from, mac, bytes, is_marked }) => {
-                // A link on a queue that never gets its neighbours' replies can still answer.
-                if self.routes.get(from, self.now).is_none_or(|route| route.mac() != mac) {
-                    self.learn(from.ip, mac, true);
-                }
-                if is_marked {
-                    sink.marked(bytes);
-                }
-                sink.datagram(&self.own.path_of(from), bytes);
-                Owner::Endpoint
+    pub(super) fn take_burst(&mut self, mut burst: &mut [Frame<'_>], sink: &mut impl DatagramSink) {
+        while let Some(frame) = burst.split_off_first_mut() {
+            let opened = match self.own.is_ipv6() {
+                true => self.open::<true>(frame.bytes, frame.is_verified, sink),
+                false => self.open::<false>(frame.bytes, frame.is_verified, sink),
+            };
+            match opened {
+                Ok((ref from, datagram)) => sink.datagram(from, datagram),
+                Err(flaw) => frame.owner = self.take_other(frame.bytes, flaw, sink),
             }
-            other => self.take_other(other, sink),
+            if FAST_PATHS && !burst.is_empty() {
+                let taken = sink.train(burst.iter().map_while(|frame| self.unmarked(frame)));
+                burst = burst.get_mut(taken..).unwrap_or_default();
+            }
         }
     }
 
+    /// The datagram of a frame, unless a router has marked it.
+    #[cfg_attr(feature = "fast-paths", inline(always))]
+    fn unmarked<'a>(&self, frame: &Frame<'a>) -> Option<&'a [u8]> {
+        let arrival = match self.own.is_ipv6() {
+            true => parse::datagram::<true>(frame.bytes, &self.own, frame.is_verified),
+            false => parse::datagram::<false>(frame.bytes, &self.own, frame.is_verified),
+        };
+        arrival.ok().filter(|arrival| !arrival.is_marked).map(|arrival| arrival.bytes)
+    }
+
+    /// The sender and the datagram of a frame, whose headers have then had their say.
+    #[inline]
+    fn open<'a, const IS_IPV6: bool>(
+        &mut self,
+        frame: &'a [u8],
+        is_verified: bool,
+        sink: &mut impl DatagramSink,
+    ) -> Result<(Path, &'a [u8]), Flaw> {
+        let Arrival { from, bytes, is_marked } =
+            parse::datagram::<IS_IPV6>(frame, &self.own, is_verified)?;
+        // A link on a queue that never gets its neighbours' replies can still answer.
+        if let Some(&source @ [mac @ .., _, _]) = frame[size_of::<Mac>()..].first_chunk::<8>()
+            && self.routes.is_news(from.ip, source, self.now)
+        {
+            self.learn(from.ip, mac, true);
+        }
+        if is_marked {
+            sink.marked(rarely(bytes));
+        }
+        Ok((from.path(IS_IPV6), bytes))
+    }
+
     #[cold]
-    fn take_other(&mut self, parsed: Option<Parsed<'_>>, sink: &mut impl DatagramSink) -> Owner {
-        match parsed {
+    fn take_other(&mut self, frame: &[u8], flaw: Flaw, sink: &mut impl DatagramSink) -> Owner {
+        match flaw {
+            Flaw::NotOurs => return self.overhear(frame, sink),
+            Flaw::BadChecksum => self.count(|drops| &mut drops.bad_checksum),
+            Flaw::Truncated => self.count(|drops| &mut drops.truncated),
+        }
+        sink.damaged();
+        Owner::Endpoint
+    }
+
+    fn overhear(&mut self, frame: &[u8], sink: &mut impl DatagramSink) -> Owner {
+        match parse::other(frame, &self.own) {
             Some(Parsed::Unreachable(to)) => sink.unreachable(&self.own.path_of(to)),
             Some(Parsed::TooBig { to, mtu }) => {
                 let headers = self.own.ip_header_len() + UDP_HEADER;
                 sink.too_big(&self.own.path_of(to), mtu.saturating_sub(headers));
-            }
-            Some(Parsed::BadChecksum) => {
-                self.count(|drops| &mut drops.bad_checksum);
-                sink.damaged();
-            }
-            Some(Parsed::Truncated) => {
-                self.count(|drops| &mut drops.truncated);
-                sink.damaged();
             }
             Some(Parsed::Ping { ip, mac, message }) => self.answer_ping((ip, mac), message),
             Some(Parsed::Neighbour { ip, mac, is_to_us, is_request }) => {
@@ -174,7 +205,7 @@ impl Host {
                 }
                 return Owner::Application;
             }
-            Some(Parsed::Datagram { .. }) | None => {
+            None => {
                 self.count(|drops| &mut drops.not_ours);
                 return Owner::Application;
             }

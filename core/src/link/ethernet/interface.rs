@@ -5,7 +5,7 @@ use core::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use cambric_hal::{Error, Path};
 
 use super::EthernetConfig;
-use crate::features::{IPV6, VLAN};
+use crate::features::{FAST_PATHS, IPV6, VLAN};
 
 /// The bits of an address of the link's own version of IP.
 #[cfg(feature = "ipv6")]
@@ -22,10 +22,22 @@ pub(super) struct Socket {
     pub(super) port: u16,
 }
 
+impl Socket {
+    #[inline]
+    pub(super) fn path(self, is_ipv6: bool) -> Path {
+        Path::Ip(match is_ipv6 {
+            true => SocketAddr::new(Ipv6Addr::from_bits(self.ip as _).into(), self.port),
+            false => SocketAddr::new(Ipv4Addr::from_bits(self.ip as _).into(), self.port),
+        })
+    }
+}
+
 pub(super) struct Interface {
     pub(super) mac: Mac,
     pub(super) socket: Socket,
     pub(super) traffic_class: u8,
+    /// How many further ports it sends from.
+    pub(super) spread: u8,
     /// Whether it speaks for its address.
     pub(super) answers: bool,
     is_ipv6: bool,
@@ -54,6 +66,7 @@ impl Interface {
             mac,
             socket: Socket { ip, port: config.address.port() },
             traffic_class: config.traffic_class,
+            spread: if FAST_PATHS { config.spread } else { 0 },
             answers: config.answers_arp,
             is_ipv6: config.ipv6.is_some(),
             vlan: config.vlan,
@@ -70,6 +83,8 @@ impl Interface {
             "the IP address is not that of one host"
         } else if own.socket.port == 0 {
             "the UDP port is 0"
+        } else if own.socket.port.checked_add(own.spread.into()).is_none() {
+            "the ports to spread over go past 65,535"
         } else if !gateway.is_none_or(|ip| own.is_neighbour(ip)) {
             "the gateway is not another host on this network"
         } else if own.vlan().is_some_and(|tag| matches!(tag & 0xfff, 0 | 0xfff)) {
@@ -109,11 +124,8 @@ impl Interface {
     }
 
     #[inline]
-    pub(super) fn path_of(&self, Socket { ip, port }: Socket) -> Path {
-        Path::Ip(match self.is_ipv6() {
-            true => SocketAddr::new(Ipv6Addr::from_bits(ip as _).into(), port),
-            false => SocketAddr::new(Ipv4Addr::from_bits(ip as _).into(), port),
-        })
+    pub(super) fn path_of(&self, socket: Socket) -> Path {
+        socket.path(self.is_ipv6())
     }
 
     fn is_on_link(&self, ip: Ip) -> bool {

@@ -15,21 +15,25 @@ mod tests;
 mod wire;
 
 use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use core::ops::Range;
 use core::time::Duration;
 
 use cambric_hal::{
     Checksum, Datagram, DatagramLimits, DatagramSink, Error, Frames, Full, Instant, MemorySource,
-    Path, View, Wait,
+    Path, SendHints, View, Wait,
 };
 
+use self::checksum::Sum;
 pub use self::config::{Drops, EthernetConfig, Ipv6Config};
 pub use self::dma::{DmaConfig, DmaFrames};
+use self::emit::Data;
 use self::host::{Host, Pending};
-use self::interface::{Interface, Ip, Mac, Socket, is_unicast};
+use self::interface::{Interface, Ip, Mac, is_unicast};
 use self::loopback::Loopback;
 use self::neighbours::Parked;
 use self::wire::{FRAME_HEADER, MIN_FRAME, UDP_HEADER};
-use crate::features::{DROP_COUNTERS, PING};
+use crate::features::{DROP_COUNTERS, FAST_PATHS, PING};
+use crate::hint::{likely, rarely};
 use crate::storage::Supply;
 
 /// How soon to try a pending frame again when the driver was full.
@@ -47,7 +51,14 @@ pub struct Ethernet<F> {
     host: Host,
     loopback: Loopback,
     limits: DatagramLimits,
+    /// The bytes of a frame that come before its datagram.
+    headers_len: u8,
     checksum: Checksum,
+    gathers: bool,
+    /// How many payloads the driver has been given to gather.
+    gathered: u64,
+    /// How far above its own the last port that it spread to is.
+    turn: u8,
 }
 
 impl<F: Frames> Ethernet<F> {
@@ -77,6 +88,7 @@ impl<F: Frames> Ethernet<F> {
         limits.is_prompt = frames.wait_descriptor().is_none();
         let is_offloaded = card.finishes_checksums && own.body_start() == OFFLOAD_START;
         let checksum = if is_offloaded { Checksum::Partial } else { Checksum::Complete };
+        let (headers_len, gathers) = ((own.body_start() + UDP_HEADER) as u8, card.gathers);
         let (mut host, loopback) = Supply::build(source, |supply| {
             (Host::reserve(supply, config, own), Loopback::reserve(supply, config))
         })?;
@@ -84,7 +96,17 @@ impl<F: Frames> Ethernet<F> {
             // This corrects neighbours that knew another card at our address.
             host.plan(Pending::Neighbour(host.own.socket.ip, None));
         }
-        Ok(Self { frames, host, loopback, limits, checksum })
+        Ok(Self {
+            frames,
+            host,
+            loopback,
+            limits,
+            headers_len,
+            checksum,
+            gathers,
+            gathered: 0,
+            turn: 0,
+        })
     }
 
     /// The driver.
@@ -129,32 +151,6 @@ impl<F: Frames> Ethernet<F> {
         self.host.routes.clear();
         self.release(ip);
         Ok(())
-    }
-
-    /// A datagram with nowhere to go is as good as lost, and holds up no other peer.
-    #[inline]
-    fn send_to(&mut self, to: Socket, parts: &[View<'_>]) -> Result<(), Full> {
-        let (host, most) = (&mut self.host, self.limits.max_datagram);
-        let Some(spare) = parts.iter().try_fold(most, |left, part| left.checked_sub(part.len()))
-        else {
-            host.count(|drops| &mut drops.too_long);
-            return Ok(());
-        };
-        let len = most - spare;
-        if host.routes.get(to, host.now).is_some() {
-            // The usual case.
-        } else if to == host.own.socket {
-            return self.loopback.push(parts, len);
-        } else if !host.resolve(to, parts, len) {
-            return Ok(());
-        }
-        let (own, template) = (&host.own, &host.routes.entry(to).template);
-        let frame_len = own.body_start() + UDP_HEADER + len;
-        // A card that sums to the end of the frame would take in the padding.
-        let checksum = if frame_len < MIN_FRAME { Checksum::Complete } else { self.checksum };
-        self.frames.send(frame_len.max(MIN_FRAME), checksum, |frame| {
-            template.datagram(own, frame, parts, len, checksum);
-        })
     }
 
     #[cold]
@@ -206,10 +202,78 @@ impl<F: Frames> Datagram for Ethernet<F> {
         own.socket_of(path).is_some_and(|to| own.is_host(to.ip) && own.next_hop(to.ip).is_some())
     }
 
-    #[inline]
+    /// A datagram with nowhere to go is as good as lost, and holds up no other peer.
+    #[inline(never)]
     fn send(&mut self, to: &Path, parts: &[View<'_>]) -> Result<(), Full> {
-        let Some(to) = self.host.own.socket_of(to) else { return Ok(()) };
-        self.send_to(to, parts)
+        let (host, most) = (&mut self.host, self.limits.max_datagram);
+        let Some(to) = host.own.socket_of(to) else { return Ok(()) };
+        let Some(spare) = parts.iter().try_fold(most, |left, part| left.checked_sub(part.len()))
+        else {
+            host.count(|drops| &mut drops.too_long);
+            return Ok(());
+        };
+        let len = most - spare;
+        if host.routes.get(to, host.now).is_some() {
+            // The usual case.
+        } else if to == host.own.socket {
+            return self.loopback.push(parts, len);
+        } else if !host.resolve(to, parts, len) {
+            return Ok(());
+        }
+        let (own, template) = (&host.own, &host.routes.entry(to).template);
+        let frame_len = usize::from(self.headers_len) + len;
+        // A card that sums to the end of the frame would take in the padding.
+        let checksum = if frame_len < MIN_FRAME { Checksum::Complete } else { self.checksum };
+        self.frames.send(frame_len.max(MIN_FRAME), checksum, |frame| {
+            let (udp, rest) = template.datagram(own, frame, len);
+            let (datagram, padding) = rest.split_at_mut(len);
+            emit::gather(parts, datagram);
+            if checksum == Checksum::Complete {
+                padding.fill(0);
+                udp.finish(Sum::ZERO.add(datagram));
+            }
+        })
+    }
+
+    #[inline]
+    #[allow(unsafe_code)]
+    unsafe fn send_data<const N: usize>(
+        &mut self,
+        to: &Path,
+        header: &[u8; N],
+        payload: View<'_>,
+        hints: SendHints,
+    ) -> Result<(), Full> {
+        let Host { own, routes, now, .. } = &mut self.host;
+        // The header spares the frame padding, and keeps the payload's words aligned for their sum.
+        let suits =
+            FAST_PATHS && N >= MIN_FRAME - OFFLOAD_START - UDP_HEADER && N.is_multiple_of(2);
+        let len = N + payload.len();
+        let socket = own.socket_of(to).filter(|_| suits && len <= self.limits.max_datagram);
+        let Some(template) = socket.and_then(|to| routes.get(to, *now)) else {
+            return self.send(rarely(to), &[header[..].into(), payload]);
+        };
+        if !likely(own.spread == 0) {
+            self.turn = if self.turn < own.spread { self.turn + 1 } else { 0 };
+        }
+        let spread = if hints.may_spread { self.turn } else { 0 };
+        let (front_len, checksum) = (usize::from(self.headers_len) + N, self.checksum);
+        let data = Data { template, own, header, payload, spread, checksum };
+        if !likely(!self.gathers) && hints.may_hold {
+            let fill = |front: &mut [u8]| data.write_front(front);
+            // SAFETY: the caller makes the same promise, and `held` asks the driver.
+            unsafe { self.frames.gather(front_len, checksum, fill, payload) }?;
+            self.gathered += 1;
+            return Ok(());
+        }
+        self.frames.send(front_len + payload.len(), checksum, |frame| data.write(frame))
+    }
+
+    fn held(&mut self) -> Range<u64> {
+        match FAST_PATHS && self.gathers {
+            true => self.gathered.saturating_sub(self.frames.gathering() as u64)..self.gathered,
+            false => 0..0,
+        }
     }
 
     #[inline]
@@ -228,7 +292,7 @@ impl<F: Frames> Datagram for Ethernet<F> {
             let own = self.path();
             self.loopback.drain(|datagram| sink.datagram(&own, datagram));
         }
-        self.frames.receive(budget, |frame, is_verified| self.host.take(frame, is_verified, sink));
+        self.frames.receive_burst(budget, |burst| self.host.take_burst(burst, sink));
         if !self.host.pending.is_empty() {
             self.flush();
         }

@@ -9,19 +9,30 @@ use super::wire::{
     ether_type, icmp, protocol,
 };
 use crate::features::PING;
+use crate::hint::{likely, rarely};
 
 /// The more-fragments bit and the offset.
 const FRAGMENT: u16 = 0x3fff;
 /// The ECN bits of a packet that has met congestion.
 const MARKED: u8 = 3;
 
+/// A datagram for the interface.
+pub(super) struct Arrival<'a> {
+    pub(super) from: Socket,
+    pub(super) bytes: &'a [u8],
+    pub(super) is_marked: bool,
+}
+
+/// Why a frame holds none.
+#[derive(Clone, Copy)]
+pub(super) enum Flaw {
+    NotOurs,
+    BadChecksum,
+    Truncated,
+}
+
+/// What another frame may mean.
 pub(super) enum Parsed<'a> {
-    Datagram {
-        from: Socket,
-        mac: Mac,
-        bytes: &'a [u8],
-        is_marked: bool,
-    },
     /// `ip` is at `mac`, says a packet that `is_to_us` and may be a request.
     Neighbour {
         ip: Ip,
@@ -39,8 +50,6 @@ pub(super) enum Parsed<'a> {
         to: Socket,
         mtu: usize,
     },
-    BadChecksum,
-    Truncated,
 }
 
 /// An IP header of either version.
@@ -55,14 +64,15 @@ struct Packet<'a> {
     /// What follows the header, and how long it says that is.
     rest: &'a [u8],
     len: usize,
-    is_intact: bool,
+    /// All of an IPv4 header, which has a checksum.
+    summed: Option<&'a [u8]>,
 }
 
 impl<'a> Packet<'a> {
     /// `None` for a fragment too.
-    #[inline]
-    fn parse(bytes: &'a [u8], own: &Interface) -> Option<Self> {
-        if own.is_ipv6() {
+    #[cfg_attr(feature = "fast-paths", inline(always))]
+    fn parse(bytes: &'a [u8], is_ipv6: bool) -> Option<Self> {
+        if is_ipv6 {
             let (ip, rest) = Ipv6Header::ref_from_prefix(bytes).ok()?;
             return (ip.version_and_class.get() >> 28 == 6).then(|| Self {
                 from: u128::from_be_bytes(ip.from) as Ip,
@@ -73,15 +83,16 @@ impl<'a> Packet<'a> {
                 class: (ip.version_and_class.get() >> 20) as u8,
                 rest,
                 len: ip.len.get().into(),
-                is_intact: true,
+                summed: None,
             });
         }
-        let (ip, mut rest) = Ipv4Header::ref_from_prefix(bytes).ok()?;
-        let mut sum = Sum::ZERO.add(ip.as_bytes());
-        if ip.version_and_words != 0x45 {
-            let words = ip.version_and_words.checked_sub(0x45).filter(|&words| words <= 10)?;
-            sum = sum.add(rest.split_off(..4 * usize::from(words))?);
-        }
+        let (ip, _) = Ipv4Header::ref_from_prefix(bytes).ok()?;
+        let header_len = match ip.version_and_words {
+            0x45 => size_of::<Ipv4Header>(),
+            longer @ 0x46..=0x4f => rarely(4 * usize::from(longer & 0xf)),
+            _ => return None,
+        };
+        let (header, rest) = bytes.split_at_checked(header_len)?;
         (ip.fragment.get() & FRAGMENT == 0).then(|| Self {
             from: ip.from.get() as Ip,
             to: ip.to.get() as Ip,
@@ -90,53 +101,89 @@ impl<'a> Packet<'a> {
             hops: ip.hops,
             class: ip.class,
             rest,
-            len: usize::from(ip.len.get()).wrapping_sub(bytes.len() - rest.len()),
-            is_intact: sum.is_right(),
+            len: usize::from(ip.len.get()).wrapping_sub(header_len),
+            summed: Some(header),
         })
     }
 
+    #[inline]
+    fn is_intact(&self) -> bool {
+        self.summed.is_none_or(|header| Sum::ZERO.add(header).is_right())
+    }
+
     /// The sum of `body` and of its pseudo-header.
+    #[inline]
     fn sum(&self, body: &[u8]) -> Sum {
         let sum = Sum::ZERO.add(self.addresses).add_word(self.protocol.into());
         sum.add_word(body.len() as u16).add(body)
     }
 }
 
-/// `None` means that the frame is somebody else's.
+/// The header of a frame on the interface's VLAN, the type of its contents, and those.
 #[inline]
-pub(super) fn parse<'a>(frame: &'a [u8], own: &Interface, is_verified: bool) -> Option<Parsed<'a>> {
-    let (header, mut bytes) = FrameHeader::ref_from_prefix(frame).ok()?;
-    let mut kind = header.kind.get();
-    if let Some(vlan) = own.vlan() {
-        let (tag, rest) = Tag::ref_from_prefix(bytes).ok()?;
-        (kind == ether_type::TAGGED && (tag.vlan.get() ^ vlan) & 0xfff == 0).then_some(())?;
-        kind = tag.kind.get();
-        bytes = rest;
-    }
-    if kind != if own.is_ipv6() { ether_type::IPV6 } else { ether_type::IPV4 } {
-        return (kind == ether_type::ARP && !own.is_ipv6()).then(|| parse_arp(bytes, own))?;
-    }
-    let packet = Packet::parse(bytes, own)?;
-    let is_to_us = header.to == own.mac && packet.to == own.socket.ip;
-    if packet.protocol != protocol::UDP {
-        return parse_icmp(bytes, header.from, is_to_us, own);
-    }
-    let (udp, _) = UdpHeader::ref_from_prefix(packet.rest).ok()?;
-    (is_to_us && udp.to.get() == own.socket.port).then_some(())?;
-    let body = packet.rest.get(..packet.len).and_then(|body| body.get(..udp.len.get().into()));
-    let Some((body, bytes)) = body.and_then(|body| Some((body, body.get(UDP_HEADER..)?))) else {
-        return Some(Parsed::Truncated);
-    };
-    let is_unsummed = || udp.checksum == [0; 2] && !own.is_ipv6();
-    if !packet.is_intact || !(is_verified || is_unsummed() || packet.sum(body).is_right()) {
-        return Some(Parsed::BadChecksum);
-    }
-    let from = Socket { ip: packet.from, port: udp.from.get() };
-    let is_marked = packet.class & MARKED == MARKED;
-    Some(Parsed::Datagram { from, mac: header.from, bytes, is_marked })
+fn untag<'a>(frame: &'a [u8], own: &Interface) -> Option<(&'a FrameHeader, u16, &'a [u8])> {
+    let (header, bytes) = FrameHeader::ref_from_prefix(frame).ok()?;
+    let Some(vlan) = own.vlan() else { return Some((header, header.kind.get(), bytes)) };
+    let (tag, bytes) = Tag::ref_from_prefix(rarely(bytes)).ok()?;
+    let is_ours = header.kind.get() == ether_type::TAGGED && (tag.vlan.get() ^ vlan) & 0xfff == 0;
+    is_ours.then_some((header, tag.kind.get(), bytes))
 }
 
-#[cold]
+#[inline]
+fn ip_type(is_ipv6: bool) -> u16 {
+    if is_ipv6 { ether_type::IPV6 } else { ether_type::IPV4 }
+}
+
+#[inline]
+fn require(condition: bool, otherwise: Flaw) -> Result<(), Flaw> {
+    if likely(condition) { Ok(()) } else { Err(otherwise) }
+}
+
+/// The datagram in a frame. A verified UDP checksum vouches for the addresses and the length too.
+#[cfg_attr(feature = "fast-paths", inline(always))]
+pub(super) fn datagram<'a, const IS_IPV6: bool>(
+    frame: &'a [u8],
+    own: &Interface,
+    is_verified: bool,
+) -> Result<Arrival<'a>, Flaw> {
+    let not_ours = || rarely(Flaw::NotOurs);
+    let (header, kind, bytes) = untag(frame, own).ok_or_else(not_ours)?;
+    require(kind == ip_type(IS_IPV6) && header.to[..4] == own.mac[..4], Flaw::NotOurs)?;
+    require(header.to[4..] == own.mac[4..], Flaw::NotOurs)?;
+    let packet = Packet::parse(bytes, IS_IPV6).ok_or_else(not_ours)?;
+    let (udp, _) = UdpHeader::ref_from_prefix(packet.rest).map_err(|_| not_ours())?;
+    require(packet.protocol == protocol::UDP, Flaw::NotOurs)?;
+    require(
+        if IS_IPV6 { packet.to == own.socket.ip } else { packet.to as u32 == own.socket.ip as u32 },
+        Flaw::NotOurs,
+    )?;
+    require(udp.to.get() == own.socket.port, Flaw::NotOurs)?;
+    let len = usize::from(udp.len.get());
+    require(
+        UDP_HEADER <= len && len <= packet.len && packet.len <= packet.rest.len(),
+        Flaw::Truncated,
+    )?;
+    let body = &packet.rest[..len];
+    let (bytes, is_unsummed) = (&body[UDP_HEADER..], || udp.checksum == [0; 2] && !IS_IPV6);
+    if !is_verified {
+        require(
+            packet.is_intact() && (is_unsummed() || packet.sum(body).is_right()),
+            Flaw::BadChecksum,
+        )?;
+    }
+    let from = Socket { ip: packet.from, port: udp.from.get() };
+    Ok(Arrival { from, bytes, is_marked: packet.class & MARKED == MARKED })
+}
+
+/// What a frame that holds no datagram for the interface means to it, if anything.
+pub(super) fn other<'a>(frame: &'a [u8], own: &Interface) -> Option<Parsed<'a>> {
+    match untag(frame, own)? {
+        (_, ether_type::ARP, bytes) if !own.is_ipv6() => parse_arp(bytes, own),
+        (header, kind, bytes) if kind == ip_type(own.is_ipv6()) => parse_icmp(header, bytes, own),
+        _ => None,
+    }
+}
+
 fn parse_arp(bytes: &[u8], own: &Interface) -> Option<Parsed<'static>> {
     let (arp, _) = Arp::ref_from_prefix(bytes).ok()?;
     (arp.format == wire::ARP_FOR_IPV4).then(|| Parsed::Neighbour {
@@ -147,21 +194,14 @@ fn parse_arp(bytes: &[u8], own: &Interface) -> Option<Parsed<'static>> {
     })
 }
 
-#[cold]
-fn parse_icmp<'a>(
-    bytes: &'a [u8],
-    mac: Mac,
-    is_to_us: bool,
-    own: &Interface,
-) -> Option<Parsed<'a>> {
-    let packet = Packet::parse(bytes, own)?;
+fn parse_icmp<'a>(frame: &FrameHeader, bytes: &'a [u8], own: &Interface) -> Option<Parsed<'a>> {
+    let expected = if own.is_ipv6() { protocol::ICMPV6 } else { protocol::ICMP };
+    let packet = Packet::parse(bytes, own.is_ipv6()).filter(|it| it.protocol == expected)?;
+    let (mac, is_to_us) = (frame.from, frame.to == own.mac && packet.to == own.socket.ip);
     let message = packet.rest.get(..packet.len)?;
     let (header, rest) = IcmpHeader::ref_from_prefix(message).ok()?;
-    let (expected, sum) = match own.is_ipv6() {
-        true => (protocol::ICMPV6, packet.sum(message)),
-        false => (protocol::ICMP, Sum::ZERO.add(message)),
-    };
-    (packet.protocol == expected && packet.is_intact && sum.is_right()).then_some(())?;
+    let sum = if own.is_ipv6() { packet.sum(message) } else { Sum::ZERO.add(message) };
+    (packet.is_intact() && sum.is_right()).then_some(())?;
     match (own.is_ipv6(), header.kind) {
         (true, icmp::SOLICITATION | icmp::ADVERTISEMENT) if packet.hops == wire::UNROUTED => {
             let (target, options) = rest.split_first_chunk()?;
@@ -193,9 +233,10 @@ fn parse_icmp<'a>(
 
 /// An error quotes the packet that caused it, which says whose it is.
 fn quoted_peer(quoted: &[u8], own: &Interface) -> Option<Socket> {
-    let packet = Packet::parse(quoted, own)?;
+    let packet = Packet::parse(quoted, own.is_ipv6())?;
     let (udp, _) = UdpHeader::ref_from_prefix(packet.rest).ok()?;
-    let is_ours = Socket { ip: packet.from, port: udp.from.get() } == own.socket;
+    let is_ours = packet.from == own.socket.ip
+        && udp.from.get().wrapping_sub(own.socket.port) <= own.spread.into();
     (is_ours && packet.protocol == protocol::UDP)
         .then(|| Socket { ip: packet.to, port: udp.to.get() })
 }

@@ -7,6 +7,7 @@ use cambric_hal::Instant;
 
 use super::nanos::Nanos;
 use super::sequence::{Horizon, Seq};
+use crate::hint::likely;
 
 /// How long an acknowledgement that was not asked for waits for a datagram to ride on.
 pub(super) const ACK_DELAY: Nanos = Nanos::micros(100);
@@ -40,9 +41,13 @@ impl Acks {
     /// Notes the newest datagram yet, which has `len` bytes from `offset` on.
     #[inline]
     pub(super) fn advance(&mut self, number: Seq, stamp: Seq, offset: Seq, len: u32) {
-        self.has_new_gap |= stamp - self.newest.stamp != len || offset > self.newest.offset;
+        let mut end = offset + len;
+        if !likely(stamp == self.newest.stamp + len && offset == self.newest.offset) {
+            self.has_new_gap |= stamp - self.newest.stamp != len || offset > self.newest.offset;
+            end = end.later(self.newest.offset);
+        }
         self.number = number;
-        self.newest = Horizon { stamp, offset: self.newest.offset.later(offset + len) };
+        self.newest = Horizon { stamp, offset: end };
     }
 
     /// Notes that an overtaken datagram brought new bytes.
@@ -76,7 +81,9 @@ impl Acks {
     /// The horizon for a SACK, if anything before it is still missing.
     #[inline]
     pub(super) fn lost(&mut self, received: Seq) -> Option<Horizon> {
-        self.lost.take_if(|lost| lost.offset <= received);
+        if !likely(self.lost.is_none()) {
+            self.lost.take_if(|lost| lost.offset <= received);
+        }
         self.lost
     }
 

@@ -1,23 +1,28 @@
 //! Buffers of one size, each with a record that says what it holds.
 
-use crate::storage::{Slab, Supply, Table};
+use core::ops::{Index, IndexMut};
+
+use crate::storage::{Nodes, Pool, PoolConfig, Supply, Table};
+
+/// How many buffers a pool takes from its source at a time.
+const PER_REGION: u32 = 16;
+const OUT: &str = "the buffer is out of its pool";
 
 pub(super) struct Buffers<T> {
-    pub(super) records: Slab<T>,
-    bytes: Table<u8>,
+    records: Table<T>,
+    pool: Pool,
     size: usize,
-    left: u32,
 }
 
 impl<T: Default> Buffers<T> {
     pub(super) const fn footprint(count: u32, size: usize) -> usize {
-        let bytes = Table::<u8>::footprint(size.saturating_mul(count as usize));
-        bytes.saturating_add(Slab::<T>::footprint(count))
+        let records = Table::<T>::footprint(count as usize);
+        PoolConfig::new(size, PER_REGION, count).footprint().saturating_add(records)
     }
 
     pub(super) fn reserve(supply: &mut Supply, count: u32, size: usize) -> Self {
-        let bytes = Table::reserve(supply, size.saturating_mul(count as usize));
-        Self { records: Slab::reserve(supply, count), bytes, size, left: count }
+        let pool = Pool::reserve(supply, PoolConfig::new(size, PER_REGION, count), ());
+        Self { records: Table::reserve(supply, count as usize), pool, size }
     }
 
     #[inline]
@@ -25,29 +30,56 @@ impl<T: Default> Buffers<T> {
         self.size
     }
 
+    /// How many more can be taken, if the source has the memory.
     pub(super) fn left(&self) -> u32 {
-        self.left
+        self.pool.capacity() - self.pool.in_use()
     }
 
-    pub(super) fn take(&mut self, record: T) -> Option<u32> {
-        let index = self.records.insert(record).ok()?.index();
-        self.bytes.reach((index as usize + 1) * self.size - 1);
-        self.left -= 1;
+    /// Takes one, with a default record.
+    pub(super) fn take(&mut self) -> Option<u32> {
+        let index = self.pool.acquire().ok()?;
+        *self.records.reach(index as usize)? = T::default();
         Some(index)
     }
 
-    pub(super) fn release(&mut self, index: u32) -> T {
-        self.left += 1;
-        self.records.remove(index)
+    /// Its record stays as it is until the buffer is taken again.
+    pub(super) fn release(&mut self, index: u32) {
+        let released = self.pool.release(index);
+        debug_assert!(released.is_ok(), "{OUT}");
     }
 
     #[inline]
     pub(super) fn bytes(&self, index: u32) -> &[u8] {
-        &self.bytes[index as usize * self.size..][..self.size]
+        self.pool.get(index).expect(OUT)
     }
 
     #[inline]
     pub(super) fn bytes_mut(&mut self, index: u32) -> &mut [u8] {
-        &mut self.bytes[index as usize * self.size..][..self.size]
+        self.pool.get_mut(index).expect(OUT)
+    }
+}
+
+impl<T> Index<u32> for Buffers<T> {
+    type Output = T;
+
+    #[inline]
+    fn index(&self, index: u32) -> &T {
+        &self.records[index as usize]
+    }
+}
+
+impl<T> IndexMut<u32> for Buffers<T> {
+    #[inline]
+    fn index_mut(&mut self, index: u32) -> &mut T {
+        &mut self.records[index as usize]
+    }
+}
+
+impl<T> Nodes for Buffers<T> {
+    type Node = T;
+
+    #[inline]
+    fn node(&mut self, index: u32) -> &mut T {
+        &mut self[index]
     }
 }

@@ -4,15 +4,15 @@
 //! one is read from the device straight to that place.
 
 use cambric_hal::{Path, PeerSlot, Sink, View, ViewMut};
-use zerocopy::{FromBytes, IntoBytes};
+use zerocopy::FromBytes;
 
 use super::connections::Connections;
 use super::handshake::slot_of;
 use super::peer::Peer;
-use super::reader::Chunk;
+use super::reader::Body;
 use super::receive::Consumer;
 use super::sequence::Seq;
-use super::wire::{HEADER_LEN, Header, flag, kind};
+use super::wire::{HEADER_LEN, Header, kind};
 
 /// How far ahead of a train's copying its target is fetched.
 const AHEAD: usize = 4096;
@@ -22,38 +22,52 @@ const AHEAD: usize = 4096;
 #[allow(unsafe_code)]
 fn prefetch(_lines: View<'_>) {
     #[cfg(all(target_arch = "x86_64", target_feature = "sse"))]
-    for at in (0.._lines.len()).step_by(64) {
+    for eight_lines in 0.._lines.len().div_ceil(512) {
         use core::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        // SAFETY: a prefetch reads nothing.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(_lines.skip(at).start().as_ptr().cast()) };
-    }
-}
-
-impl Header {
-    /// The header of the next datagram, if both carry `len` bytes and nothing else has happened.
-    #[inline]
-    fn successor(self, len: usize) -> Self {
-        let [number, offset, stamp] = [(self.number, 1), (self.offset, len), (self.stamp, len)]
-            .map(|(field, step)| field.get().wrapping_add(step as u32).into());
-        Self { number, offset, stamp, ..self }
+        for at in (0..512).step_by(64) {
+            let line = _lines.start().as_ptr().wrapping_add(512 * eight_lines + at);
+            // SAFETY: a prefetch reads nothing.
+            unsafe { _mm_prefetch::<_MM_HINT_T0>(line.cast()) };
+        }
     }
 }
 
 impl Peer {
-    /// The chunk that a datagram goes on with, if it is of this connection and next in every way.
-    fn chunk_for(&self, header: &Header) -> Option<Chunk> {
-        let is_next = header.kind == kind::DATA
-            && self.is_open()
-            && self.negotiated.local_id == header.connection.get()
-            && !self.negotiated.checksums
+    /// Whether a datagram is of this connection, and next in every way.
+    #[inline]
+    fn expects(&self, header: &Header) -> bool {
+        self.negotiated.local_id == header.connection.get()
             && Seq(header.number.get()) == self.acks.number + 1
             && self.inbox.is_next(Seq(header.offset.get()))
-            && !self.inbox.has_stored();
-        (is_next && self.reader.chunk.left > 0).then_some(self.reader.chunk)
     }
 
+    /// The chunk that the next bytes go on with, if they need not be checked or stored first.
+    fn open_chunk(&self) -> Option<Body> {
+        let is_direct = self.is_open() && !self.negotiated.checksums && !self.inbox.has_stored();
+        self.reader.chunk().filter(|_| is_direct).copied()
+    }
+
+    /// Takes a datagram that has the next bytes of the chunk and no news, and returns the bytes.
+    #[inline]
+    fn take_sequel<'a>(&mut self, datagram: &'a [u8]) -> Option<&'a [u8]> {
+        let (header, bytes) = Header::ref_from_prefix(datagram).ok()?;
+        let [number, stamp, offset] =
+            [header.number, header.stamp, header.offset].map(|it| Seq(it.get()));
+        let is_sequel = header.is_plain()
+            && self.expects(header)
+            && !self.is_news(header)
+            && (1..=self.reader.body.left).contains(&bytes.len());
+        is_sequel.then(|| {
+            self.acks.advance(number, stamp, offset, bytes.len() as u32);
+            self.note_size(datagram.len());
+            self.pass(bytes.len());
+            bytes
+        })
+    }
+
+    #[inline]
     fn pass(&mut self, len: usize) {
-        self.reader.chunk.pass(len);
+        self.reader.body.pass(len);
         self.inbox.pass(len as u32);
     }
 }
@@ -64,54 +78,60 @@ struct Placed;
 impl Consumer for Placed {
     const IS_PROMPT: bool = true;
 
-    fn consume(&mut self, connections: &mut Connections, slot: u32, bytes: View<'_>) -> bool {
+    fn consume(&mut self, connections: &mut Connections, slot: u32, bytes: &[u8]) -> bool {
         connections.peers[slot as usize].pass(bytes.len());
         true
     }
 }
 
 impl Connections {
-    /// Takes those datagrams at the front of `rest` that say nothing which `leader`, the one just
-    /// taken, did not. Returns how many they were.
-    pub(super) fn take_train(
+    /// Takes those of the `next` datagrams that only go on with the chunk that a peer's last one was
+    /// part of. Returns how many they were.
+    #[inline(never)]
+    pub(super) fn take_train<'a>(
         &mut self,
-        leader: &[u8],
-        rest: &[u8],
+        slot: u32,
+        next: impl Iterator<Item = &'a [u8]>,
         sink: &mut impl Sink,
-    ) -> Option<usize> {
-        let (mut last, body) = Header::read_from_prefix(leader).ok()?;
-        let (slot, len) = (slot_of(last.connection.get()), body.len());
-        let peer = self.live(slot).filter(|_| last.flags & (flag::ASK | flag::CLOSE) == 0)?;
-        let chunk = peer.chunk_for(&last.successor(len))?;
-        let followers = rest.chunks_exact(leader.len()).take(chunk.left.checked_div(len)?);
-        let follows = |datagram: &&[u8]| {
-            let next = last.successor(len);
-            datagram.starts_with(next.as_bytes()).then(|| last = next).is_some()
+    ) -> usize {
+        let peer = &mut self.peers[slot as usize];
+        // An acknowledgement that is due already will cover them too.
+        let Some(mut chunk) = peer.open_chunk().filter(|_| peer.acks.due.is_some()) else {
+            return 0;
         };
-        let count = followers.take_while(follows).count();
-        let (mut done, total) = (0, count * len);
-        while done < total {
-            let at = chunk.offset + done;
-            sink.place(PeerSlot(slot), chunk.header(), at, total - done, |mut room| {
-                let before = done;
-                while !room.is_empty() && done < total {
-                    let body = &rest[done / len * leader.len() + HEADER_LEN..][..len];
-                    prefetch(room.as_view().skip(AHEAD).take(len));
-                    let copied = room.copy_from(body[done % len..].into());
-                    (room, done) = (room.skip(copied), done + copied);
+        let (mut count, mut bytes) = (0, &[][..]);
+        let mut next = next.peekable();
+        let mut goes_on = next.peek().is_some_and(|first| {
+            Header::ref_from_prefix(first)
+                .is_ok_and(|(header, _)| header.is_plain() && peer.expects(header))
+        });
+        while goes_on && chunk.left > 0 {
+            let mut placed = 0;
+            sink.place(PeerSlot(slot), chunk.header(), chunk.offset, chunk.left, |mut room| {
+                let len = room.len();
+                while !room.is_empty() {
+                    if bytes.is_empty() {
+                        let Some(sequel) = next.next().and_then(|it| peer.take_sequel(it)) else {
+                            goes_on = false;
+                            break;
+                        };
+                        bytes = sequel;
+                        count += 1;
+                    }
+                    prefetch(room.as_view().skip(AHEAD).take(bytes.len()));
+                    let copied = room.copy_from(bytes.into());
+                    room = room.skip(copied);
+                    bytes = &bytes[copied..];
                 }
-                done - before
+                placed = len - room.len();
+                placed
             });
+            chunk.pass(placed);
         }
-        peer.pass(total);
-        let (number, stamp) = (Seq(last.number.get()), Seq(last.stamp.get()));
-        peer.acks.advance(
-            number,
-            stamp,
-            peer.inbox.received + total.wrapping_neg() as u32,
-            total as u32,
-        );
-        Some(count)
+        if peer.acks.has_new_gap {
+            self.note_gap(slot);
+        }
+        count
     }
 
     /// Has `read` put a datagram's bytes in their place, if that is one range. Only the header of
@@ -125,7 +145,10 @@ impl Connections {
     ) -> Option<()> {
         let (header, body) = Header::ref_from_prefix(datagram).ok()?;
         let (slot, len) = (slot_of(header.connection.get()), body.len());
-        let chunk = self.live(slot)?.chunk_for(header)?;
+        let chunk = self
+            .live(slot)
+            .filter(|peer| header.kind == kind::DATA && peer.expects(header))?
+            .open_chunk()?;
         (1..=chunk.left).contains(&len).then_some(())?;
         sink.place(PeerSlot(slot), chunk.header(), chunk.offset, len, |room| {
             if room.len() != len || !read(HEADER_LEN, room) {

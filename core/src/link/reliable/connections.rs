@@ -1,7 +1,8 @@
 //! The link's state apart from its device, and how a slot begins and ends.
 
 use cambric_hal::{
-    Address, DatagramLimits, Error, Incident, Instant, Path, PeerFault, PeerSlot, Policy, Sink,
+    Address, Datagram, DatagramLimits, Error, Incident, Instant, Path, PeerFault, PeerSlot, Policy,
+    Sink,
 };
 
 use super::ReliableConfig;
@@ -43,7 +44,7 @@ pub(super) struct Connections {
 }
 
 /// Incidents that are yet to be reported.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Default)]
 pub(super) struct Counts {
     pub(super) retransmits: usize,
     pub(super) dropped: usize,
@@ -55,7 +56,7 @@ impl Connections {
         let (peers, size) = (config.max_peers, config.max_packet as usize);
         (Table::<Peer>::footprint(peers as usize))
             .saturating_add(HashIndex::footprint(peers))
-            .saturating_add(Timers::footprint(peers as usize))
+            .saturating_add(Timers::footprint(peers))
             .saturating_add(SendPool::footprint(config))
             .saturating_add(Buffers::<Stored>::footprint(config.receive_buffers, size))
             .saturating_add(Buffers::<()>::footprint(peers, size))
@@ -70,12 +71,11 @@ impl Connections {
         let (peers, size) = (config.max_peers, config.max_packet as usize);
         let mut admission = Admission::reserve(supply, config, limits);
         Self {
-            peers: Table::reserve(supply, peers as usize),
             by_path: HashIndex::reserve(supply, peers),
             path_seed: admission.random(),
             ready: Line::new(Duty::Transmit),
             news: Line::new(Duty::Report),
-            timers: Timers::reserve(supply, peers as usize),
+            timers: Timers::reserve(supply, peers),
             send_pool: SendPool::reserve(supply, config),
             reassembly: Buffers::reserve(supply, config.receive_buffers, size),
             assembly: Buffers::reserve(supply, peers, size),
@@ -87,6 +87,8 @@ impl Connections {
             host_delay: HostDelay::default(),
             own_flags: u8::from(!(SHORT_QUEUES && limits.is_prompt)) * flag::SCHEDULED,
             counts: Counts::default(),
+            // This is last, since the other tables must never be refused an entry.
+            peers: Table::reserve(supply.growing(), peers as usize),
         }
     }
 
@@ -94,6 +96,18 @@ impl Connections {
     #[inline]
     pub(super) fn live(&mut self, slot: u32) -> Option<&mut Peer> {
         self.peers.get_mut(slot as usize).filter(|peer| peer.is_live())
+    }
+
+    #[inline]
+    pub(super) fn note_poll(&mut self, now: Instant) {
+        self.now = self.now.max(now);
+        self.host_delay.note_poll(self.now);
+    }
+
+    /// Has the next flush or poll send what the peer is due.
+    #[inline(never)]
+    pub(super) fn schedule(&mut self, slot: u32) {
+        self.ready.join(&mut self.peers, slot);
     }
 
     fn hash(&self, path: &Path) -> u64 {
@@ -118,10 +132,16 @@ impl Connections {
     }
 
     /// Stops talking to a peer. The next poll reports it.
-    #[cold]
     pub(super) fn fail(&mut self, slot: u32, cause: PeerFault) {
-        if let Some(peer) = self.live(slot) {
-            peer.state = State::Down(cause);
+        self.end(slot, Some(cause));
+    }
+
+    /// As [`fail`](Self::fail). Without a fault, it is for want of memory.
+    #[cold]
+    pub(super) fn end(&mut self, slot: u32, fault: Option<PeerFault>) {
+        if let Some(peer) = self.peers.get_mut(slot as usize).filter(|peer| peer.is_live()) {
+            peer.state = State::Down(fault);
+            peer.outbox.seal(&mut self.send_pool);
             self.news.join(&mut self.peers, slot);
         }
     }
@@ -140,29 +160,34 @@ impl Connections {
 
     #[inline]
     pub(super) fn has_news(&self) -> bool {
-        !self.news.is_empty() || self.send_pool.has_returns() || self.admission.has_callers()
+        !self.news.is_empty() | self.send_pool.has_returns() | self.admission.has_callers()
+    }
+
+    /// Whether a poll has anything left to do once it has taken its datagrams.
+    #[inline]
+    pub(super) fn has_chores(&self) -> bool {
+        let Counts { retransmits, dropped, strangers } = self.counts;
+        self.has_news()
+            | !self.ready.is_empty()
+            | self.admission.has_replies()
+            | (retransmits | dropped | strangers != 0)
+            | (self.timers.next() <= self.now)
     }
 
     /// Tells the sink what happened, apart from packets that went straight to it.
-    #[cfg_attr(feature = "fast-paths", inline(always))]
-    pub(super) fn report(&mut self, sink: &mut impl Sink) {
-        if self.has_news() || self.counts != Counts::default() {
-            self.report_news(sink);
-        }
-    }
-
-    #[inline(never)]
-    fn report_news(&mut self, sink: &mut impl Sink) {
+    pub(super) fn report(&mut self, device: &mut impl Datagram, sink: &mut impl Sink) {
         while let Some(slot) = self.news.pop(&mut self.peers) {
             self.deliver_stored(slot, sink);
-            if let State::Down(fault) = self.peers[slot as usize].state {
-                let cause = fault.into();
-                self.forget(slot, cause);
-                self.send_pool.report_returns(sink);
-                sink.down(PeerSlot(slot), cause);
-            }
+            let cause = match self.peers[slot as usize].state {
+                State::Down(Some(fault)) => fault.into(),
+                State::Down(None) => Error::NoMemory { needed: self.assembly.size() },
+                _ => continue,
+            };
+            self.forget(slot, cause);
+            self.send_pool.report_returns(device, sink);
+            sink.down(PeerSlot(slot), cause);
         }
-        self.send_pool.report_returns(sink);
+        self.send_pool.report_returns(device, sink);
         if self.admission.has_callers() {
             self.admit_callers(sink);
         }

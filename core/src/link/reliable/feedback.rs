@@ -19,7 +19,6 @@ impl Peer {
         header.echo_number.get() != self.numbers.echoed.0 as u16
             || header.ack.get() != self.outbox.acked.0
             || header.echo.get() != self.sent.echoed.0
-            || header.flags & flag::TIMED != 0
             || self.probe_timer.probing
     }
 }
@@ -52,7 +51,7 @@ impl Connections {
         }
         if header.flags & flag::TIMED != 0 {
             peer.congestion.is_prompt = (header.flags | self.own_flags) & flag::SCHEDULED == 0;
-            take_time(peer, header, self.host_delay.nanos, self.now);
+            take_time(peer, header, self.host_delay.nanos(self.now), self.now);
         }
         if acked != peer.outbox.acked {
             peer.outbox.acknowledge(&mut self.send_pool, acked);
@@ -76,7 +75,7 @@ impl Connections {
             peer.probe_timer.due = None;
         }
         if is_backed_off || peer.has_backlog() {
-            self.ready.join(&mut self.peers, slot);
+            self.schedule(slot);
         }
         Some(())
     }
@@ -97,9 +96,10 @@ fn take_time(peer: &mut Peer, header: &Header, own_delay: u32, now: Instant) {
 #[cold]
 fn take_bad_news(peer: &mut Peer, header: &Header, sack: &[Pair], now: Instant) -> u32 {
     let mut total = 0;
-    let (flight, overhead) = (peer.flight(), peer.overhead());
+    let (flight, overhead) = (peer.flight(), peer.size.overhead);
     if let [horizon, ranges @ ..] = sack {
-        for lost in peer.sent.take_sack((*horizon).into(), ranges.iter().map(|&it| it.into())) {
+        let ranges = ranges.iter().map(|&it| it.into());
+        for lost in peer.sent.take_sack((*horizon).into(), ranges, peer.outbox.sent) {
             if lost.offset == peer.outbox.acked {
                 peer.size.strike(lost.len + overhead, now);
             }

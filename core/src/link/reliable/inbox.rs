@@ -63,14 +63,14 @@ impl Inbox {
     ) -> bool {
         let (mut at, end) = (start, start + bytes.len() as u32);
         let mut last = self.stored.back();
-        while let Some(later) = last.map(|it| pool.records[it]).filter(|it| it.start > start) {
+        while let Some(later) = last.map(|it| pool[it]).filter(|it| it.start > start) {
             last = later.link.previous();
         }
         let first = last;
         while at < end && end - self.delivered <= window {
-            let before = last.map(|index| pool.records[index]);
+            let before = last.map(|index| pool[index]);
             let next = before.map_or(self.stored.front(), |before| before.link.next());
-            let until = next.map_or(end, |next| pool.records[next].start.earlier(end));
+            let until = next.map_or(end, |next| pool[next].start.earlier(end));
             match last.zip(before) {
                 Some((_, before)) if at < before.end => at = before.end,
                 _ if at == until => last = next,
@@ -78,14 +78,15 @@ impl Inbox {
                     let room = &mut pool.bytes_mut(index)[(at - it.start) as usize..];
                     let rest = bytes.take((until - start) as usize).skip((at - start) as usize);
                     at += rest.copy_to(room) as u32;
-                    pool.records[index].end = at;
+                    pool[index].end = at;
                 }
                 // A peer never takes more than half of what is left.
                 _ if self.held > pool.left() => break,
                 _ => {
-                    let empty = Stored { link: Link::default(), start: at, end: at };
-                    let Some(index) = pool.take(empty) else { break };
-                    self.stored.insert_after(&mut pool.records, last, index);
+                    let Some(index) = pool.take() else { break };
+                    pool[index].start = at;
+                    pool[index].end = at;
+                    self.stored.insert_after(pool, last, index);
                     self.held += 1;
                     last = Some(index);
                 }
@@ -120,17 +121,17 @@ impl Inbox {
     }
 
     /// Hands over the stored bytes that no gap precedes, and frees their buffers.
-    pub(super) fn drain(&mut self, pool: &mut Buffers<Stored>, mut deliver: impl FnMut(View<'_>)) {
+    pub(super) fn drain(&mut self, pool: &mut Buffers<Stored>, mut deliver: impl FnMut(&[u8])) {
         while let Some(index) = self.stored.front()
-            && let Stored { start, end, .. } = pool.records[index]
+            && let Stored { start, end, .. } = pool[index]
             && start <= self.delivered
         {
             if self.delivered < end {
                 let range = (self.delivered - start) as usize..(end - start) as usize;
-                deliver(pool.bytes(index)[range].into());
+                deliver(&pool.bytes(index)[range]);
                 self.delivered = end;
             }
-            self.stored.pop_front(&mut pool.records);
+            self.stored.pop_front(pool);
             self.held -= 1;
             pool.release(index);
         }
@@ -138,13 +139,14 @@ impl Inbox {
     }
 
     pub(super) fn clear(&mut self, pool: &mut Buffers<Stored>) {
-        while let Some(index) = self.stored.pop_front(&mut pool.records) {
+        while let Some(index) = self.stored.pop_front(pool) {
             pool.release(index);
         }
+        self.held = 0;
     }
 }
 
 fn walk(pool: &Buffers<Stored>, first: Option<u32>) -> impl Iterator<Item = Stored> {
-    let at = |index: Option<u32>| index.map(|index| pool.records[index]);
+    let at = |index: Option<u32>| index.map(|index| pool[index]);
     iter::successors(at(first), move |stored| at(stored.link.next()))
 }

@@ -19,6 +19,13 @@ pub(super) struct Seat {
     is_taken: bool,
 }
 
+impl Peer {
+    #[inline]
+    pub(super) fn is_in_line(&self, duty: Duty) -> bool {
+        self.seats[duty as usize].is_taken
+    }
+}
+
 impl Linked for Seat {
     #[inline]
     fn link(&mut self) -> &mut Link {

@@ -68,7 +68,7 @@ impl Connections {
         let peer = &self.peers[slot as usize];
         self.timers.ring_by(slot, peer.probe_timer.due.unwrap_or(Instant::NEVER));
         self.timers.ring_by(slot, peer.acks.deadline(self.now));
-        self.ready.join(&mut self.peers, slot);
+        self.schedule(slot);
     }
 
     fn run_probe_timer(&mut self, slot: u32) {
@@ -103,7 +103,7 @@ impl Connections {
         {
             peer.probe_timer.probing = true;
             peer.numbers.must_ask = true;
-            self.ready.join(&mut self.peers, slot);
+            self.schedule(slot);
         }
     }
 
@@ -114,7 +114,7 @@ impl Connections {
             && peer.numbers.asked.1 != peer.sent.stamp
         {
             peer.numbers.must_ask = true;
-            self.ready.join(&mut self.peers, slot);
+            self.schedule(slot);
         }
     }
 }

@@ -30,7 +30,7 @@ mod round_trip;
 mod sent_map;
 mod sequence;
 mod shuffle;
-#[cfg_attr(not(feature = "fast-paths"), path = "plain_timers.rs")]
+mod tail;
 mod timers;
 mod transmit;
 mod wire;
@@ -42,13 +42,16 @@ use cambric_hal::{
 
 pub use self::config::ReliableConfig;
 use self::connections::Connections;
+use self::line::Duty;
 use self::loan::Loan;
 use self::nanos::Nanos;
-use self::peer::State;
+use self::peer::{Peer, State};
 use self::receive::{Absent, Consumer, Reception};
-use self::transmit::Tail;
+use self::transmit::Remainder;
+use self::wire::flag;
 use super::handshake::Ways;
-use crate::features::{FAST_PATHS, LOANS};
+use crate::features::{FAST_PATHS, GROWTH, LOANS};
+use crate::hint::likely;
 use crate::storage::Supply;
 
 /// Queued bytes leave without waiting for a flush once there are this many.
@@ -62,7 +65,7 @@ const DEVICE_RETRY: Nanos = Nanos::micros(50);
 ///
 /// It acknowledges selectively, resends what is lost, adapts to congestion and to the path's
 /// MTU, notices dead peers, and admits only peers that have its full address or the job's key. Its memory is
-/// [fixed](Self::footprint) when it is made.
+/// [bounded](Self::footprint), and its buffers are taken as they are needed.
 pub struct Reliable<D> {
     device: D,
     connections: Connections,
@@ -113,13 +116,17 @@ impl<D: Datagram> Reliable<D> {
     /// thread, and a program that computes for minutes is not taken for dead.
     pub fn tend(&mut self, now: Instant, budget: usize) -> bool {
         let mut left = budget;
+        self.connections.note_poll(now);
+        self.transmit_ready();
         while let arrivals @ 1.. = self.receive(now, left, Absent) {
             self.tended = true;
             left = left.saturating_sub(arrivals);
+            self.transmit_ready();
             if left == 0 {
                 break;
             }
         }
+        self.connections.run_timers();
         self.finish();
         self.tended || self.connections.has_news()
     }
@@ -128,7 +135,7 @@ impl<D: Datagram> Reliable<D> {
     /// only a poll can deal with does not keep that one awake.
     pub fn prepare_rest(&mut self) -> Wait {
         self.finish();
-        self.connections.host_delay.has_rested = true;
+        self.connections.host_delay.note_rest();
         let due = match self.connections.ready.is_empty() {
             true => self.connections.timers.next(),
             false => DEVICE_RETRY.after(self.connections.now),
@@ -150,29 +157,69 @@ impl<D: Datagram> Reliable<D> {
     #[inline]
     fn receive(&mut self, now: Instant, budget: usize, consumer: impl Consumer) -> usize {
         self.polls += 1;
-        let connections = &mut self.connections;
-        connections.host_delay.note_poll(connections.now, now);
-        connections.now = connections.now.max(now);
-        connections.transmit_ready(&mut self.device);
-        let mut reception = Reception { connections, consumer, arrivals: 0 };
+        let mut reception =
+            Reception { connections: &mut self.connections, consumer, arrivals: 0, last: 0 };
         self.device.poll(now, budget, &mut reception);
-        reception.connections.run_timers();
         reception.arrivals
     }
 
+    /// Does what has come up between two polls.
+    #[cfg_attr(feature = "fast-paths", inline(never))]
+    fn catch_up(&mut self, sink: &mut impl Sink) {
+        if core::mem::take(&mut self.tended) {
+            self.connections.report(&mut self.device, sink);
+        }
+        self.transmit_ready();
+    }
+
+    #[cfg_attr(feature = "fast-paths", inline(never))]
+    fn do_chores(&mut self, sink: &mut impl Sink) {
+        self.connections.run_timers();
+        self.connections.report(&mut self.device, sink);
+        self.finish();
+    }
+
     /// Leaves nothing unsent.
-    #[inline]
     fn finish(&mut self) {
         self.connections.admission.send_replies(&mut self.device);
         self.flush();
     }
 
-    /// Sends what a full outbox holds, so that it is acknowledged and makes room.
+    /// Gives a peer a new buffer for a packet of `len` bytes, unless it has too much queued.
+    #[cfg_attr(feature = "fast-paths", inline(never))]
+    fn make_room(&mut self, slot: u32, len: usize) -> Result<(), Full> {
+        let peer = self.connections.live(slot).ok_or(Full)?;
+        if FAST_PATHS && peer.outbox.unsent() >= BURST {
+            let _ = self.transmit(slot, Remainder::Hold);
+        }
+        let Connections { peers, send_pool, window, assembly, .. } = &mut self.connections;
+        let Peer { outbox, congestion, .. } = &mut peers[slot as usize];
+        if len > assembly.size()
+            || outbox.streamed() > *window
+            || outbox.unsent() > BACKLOG.max(congestion.cwnd)
+            || outbox.add_buffer(send_pool).is_err()
+        {
+            return Err(self.refuse(slot));
+        }
+        Ok(())
+    }
+
     #[cold]
-    fn relieve(&mut self, slot: u32) -> Full {
-        self.connections.hurry(slot);
-        let _ = self.connections.transmit(&mut self.device, slot, Tail::Send);
+    fn refuse(&mut self, slot: u32) -> Full {
+        if GROWTH
+            && self.connections.peers[slot as usize].outbox.is_starved(&self.connections.send_pool)
+        {
+            // No acknowledgement would make room.
+            self.connections.end(slot, None);
+        }
+        self.relieve(slot);
         Full
+    }
+
+    /// Sends what an outbox holds, so that it is acknowledged and makes room.
+    fn relieve(&mut self, slot: u32) {
+        self.connections.hurry(slot);
+        let _ = self.transmit(slot, Remainder::Send);
     }
 }
 
@@ -196,8 +243,11 @@ impl<D: Datagram> Device for Reliable<D> {
     }
 
     fn close(&mut self, peer: PeerSlot) {
-        if (peer.0 as usize) < self.connections.peers.len() {
-            self.connections.send_close(&mut self.device, peer.0);
+        if let Some(state) = self.connections.peers.get(peer.0 as usize) {
+            if state.is_open() {
+                // If this is lost, the peer finds out by asking.
+                let _ = self.send_ack(peer.0, flag::CLOSE);
+            }
             self.connections.forget(peer.0, Error::Cancelled);
             self.device.flush();
         }
@@ -215,7 +265,7 @@ impl<D: Datagram> Device for Reliable<D> {
         route
     }
 
-    #[inline]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     fn send(
         &mut self,
         peer: PeerSlot,
@@ -223,25 +273,19 @@ impl<D: Datagram> Device for Reliable<D> {
         payload: View<'_>,
         more: bool,
     ) -> Result<(), Full> {
-        let Connections { peers, send_pool, ready, window, now, .. } = &mut self.connections;
-        let state = peers.get_mut(peer.0 as usize).filter(|peer| peer.is_live()).ok_or(Full)?;
-        let outbox = &mut state.outbox;
-        if outbox.end - outbox.acked > *window
-            || outbox.unsent() > BACKLOG.max(state.congestion.cwnd)
-            || outbox.push(send_pool, header, payload).is_err()
-        {
-            return Err(self.relieve(peer.0));
-        }
-        let is_held = more || (FAST_PATHS && state.cork.holds(self.polls, *now));
-        if !is_held {
-            let _ = self.connections.transmit(&mut self.device, peer.0, Tail::Send);
+        let state = loop {
+            if let Some(state) = self.connections.peers.get_mut(peer.0 as usize)
+                && likely(state.outbox.push(header, payload).is_ok())
+            {
+                break state;
+            }
+            self.make_room(peer.0, header.len() + payload.len())?;
+        };
+        if !(more || FAST_PATHS && state.cork.holds(self.polls, self.connections.now)) {
+            let _ = self.transmit(peer.0, Remainder::Send);
             self.device.flush();
-            return Ok(());
-        }
-        let is_long = state.outbox.unsent() >= BURST;
-        ready.join(peers, peer.0);
-        if FAST_PATHS && is_long {
-            let _ = self.connections.transmit(&mut self.device, peer.0, Tail::Hold);
+        } else if !likely(state.is_in_line(Duty::Transmit)) {
+            self.connections.schedule(peer.0);
         }
         Ok(())
     }
@@ -258,14 +302,14 @@ impl<D: Datagram> Device for Reliable<D> {
         if !LOANS || header.len() + payload.len() <= self.route(peer).max_packet {
             return self.send(peer, header, payload, true).map(|()| Lent::Copied);
         }
-        let Connections { peers, send_pool, ready, window, .. } = &mut self.connections;
+        let Connections { peers, send_pool, window, .. } = &mut self.connections;
         let state = peers.get_mut(peer.0 as usize).filter(|peer| peer.is_live()).ok_or(Full)?;
         // SAFETY: the caller makes the same promise.
         let loan = unsafe { Loan::new(payload, token) };
         if state.outbox.queued() > *window || state.outbox.lend(send_pool, header, loan).is_err() {
-            return Err(self.relieve(peer.0));
+            return Err(self.refuse(peer.0));
         }
-        ready.join(peers, peer.0);
+        self.connections.schedule(peer.0);
         Ok(Lent::Held)
     }
 
@@ -281,18 +325,20 @@ impl<D: Datagram> Device for Reliable<D> {
 
     #[inline]
     fn flush(&mut self) {
-        self.connections.transmit_ready(&mut self.device);
+        self.transmit_ready();
         self.device.flush();
     }
 
     #[inline]
     fn poll(&mut self, now: Instant, budget: usize, sink: &mut impl Sink) {
-        if core::mem::take(&mut self.tended) {
-            self.connections.report(sink);
+        self.connections.note_poll(now);
+        if !(FAST_PATHS && likely(!self.tended & self.connections.ready.is_empty())) {
+            self.catch_up(sink);
         }
         self.receive(now, budget, &mut *sink);
-        self.connections.report(sink);
-        self.finish();
+        if !(FAST_PATHS && likely(!self.connections.has_chores())) {
+            self.do_chores(sink);
+        }
     }
 
     fn probe(&mut self, peer: PeerSlot) {

@@ -3,14 +3,17 @@
 //! A bulk payload waits outside the stream, and joins it in chunks that can leave at once. So a
 //! packet that is sent later has no bulk data ahead of it but what is on the wire.
 
-use cambric_hal::{Error, Full, Route, Sink, Token, View, ViewMut};
+use core::cell::Cell;
+
+use cambric_hal::{Datagram, Error, Full, Route, Sink, Token, View, ViewMut};
 
 use super::ReliableConfig;
 use super::buffers::Buffers;
 use super::loan::Loan;
 use super::sequence::Seq;
+use super::tail::Tail;
 use super::wire::Prefix;
-use crate::features::{FAST_PATHS, LOANS, SHORT_QUEUES};
+use crate::features::{LOANS, SHORT_QUEUES};
 use crate::storage::{Link, Linked, List, Supply};
 
 /// Part of the stream: the bytes in one buffer, then perhaps a loan.
@@ -18,6 +21,7 @@ use crate::storage::{Link, Linked, List, Supply};
 struct Piece {
     link: Link,
     start: Seq,
+    /// While the buffer is the tail, this is more than it can hold.
     copied: u32,
     loan: Option<Loan>,
     /// Why the loan ended, if not by being acknowledged.
@@ -50,6 +54,8 @@ pub(super) struct SendPool {
     spare: u32,
     /// Pieces whose loans have ended and are yet to be reported.
     returned: List,
+    /// Those that are reported next, once the device has let go of this many payloads.
+    leaving: (List, u64),
 }
 
 impl SendPool {
@@ -66,23 +72,45 @@ impl SendPool {
     pub(super) fn reserve(supply: &mut Supply, config: &ReliableConfig) -> Self {
         let (count, size) = Self::shape(config);
         let buffers = Buffers::reserve(supply, count, size);
-        Self { buffers, spare: config.send_buffers, returned: List::new() }
+        Self {
+            buffers,
+            spare: config.send_buffers,
+            returned: List::new(),
+            leaving: (List::new(), 0),
+        }
     }
 
     #[inline]
     pub(super) fn has_returns(&self) -> bool {
-        LOANS && !self.returned.is_empty()
+        LOANS && !(self.returned.is_empty() & self.leaving.0.is_empty())
     }
 
-    #[inline]
-    pub(super) fn report_returns(&mut self, sink: &mut impl Sink) {
-        while LOANS && let Some(index) = self.returned.pop_front(&mut self.buffers.records) {
-            let piece = self.buffers.release(index);
-            if let Some(token) = piece.loan.map(|loan| loan.token) {
-                sink.done(token, piece.failure.map_or(Ok(()), Err));
+    /// A device may still hold a copy of a datagram that has been acknowledged, or given up.
+    pub(super) fn report_returns(&mut self, device: &mut impl Datagram, sink: &mut impl Sink) {
+        while self.has_returns() {
+            let held = device.held();
+            if self.leaving.0.is_empty() {
+                self.leaving = (core::mem::take(&mut self.returned), held.end);
+            }
+            if held.start < self.leaving.1 {
+                return;
+            }
+            while let Some(index) = self.leaving.0.pop_front(&mut self.buffers) {
+                self.buffers.release(index);
+                let piece = &mut self.buffers[index];
+                if let Some(token) = piece.loan.take().map(|loan| loan.token) {
+                    sink.done(token, piece.failure.map_or(Ok(()), Err));
+                }
             }
         }
     }
+}
+
+/// Bytes of the stream that lie together in memory.
+#[derive(Clone, Copy)]
+pub(super) struct Stretch<'a> {
+    pub(super) bytes: View<'a>,
+    pub(super) is_lent: bool,
 }
 
 #[derive(Default)]
@@ -93,24 +121,36 @@ pub(super) struct Outbox {
     bulk_len: u32,
     held: u32,
     /// The piece that was last sent from, which spares the next bytes a search.
-    cursor: Option<u32>,
+    cursor: Cell<Option<u32>>,
     /// Whether a recalled loan waits for buffers to be copied into.
     pub(super) recalling: bool,
     pub(super) acked: Seq,
     /// The first byte that has never been sent.
     pub(super) sent: Seq,
-    pub(super) end: Seq,
+    /// Its buffer is that of the last piece.
+    tail: Tail,
 }
 
 impl Outbox {
     #[inline]
     pub(super) fn unsent(&self) -> u32 {
-        self.end - self.sent
+        self.tail.end() - self.sent
     }
 
     #[inline]
     pub(super) fn queued(&self) -> u32 {
-        self.end - self.acked + self.bulk_len
+        self.streamed() + self.bulk_len
+    }
+
+    /// How many of the queued bytes have joined the stream.
+    #[inline]
+    pub(super) fn streamed(&self) -> u32 {
+        self.tail.end() - self.acked
+    }
+
+    /// Whether it has no buffer, though the pool's limit allows it one.
+    pub(super) fn is_starved(&self, pool: &SendPool) -> bool {
+        self.held == 0 && pool.buffers.left() > 0
     }
 
     #[inline]
@@ -118,37 +158,36 @@ impl Outbox {
         LOANS && !self.bulk.is_empty()
     }
 
-    /// Appends a copy of a packet.
+    /// Appends a copy of a packet, if the last buffer has room.
     #[cfg_attr(feature = "fast-paths", inline(always))]
-    pub(super) fn push(
-        &mut self,
-        pool: &mut SendPool,
-        header: &[u8],
-        payload: View<'_>,
-    ) -> Result<(), Full> {
+    pub(super) fn push(&mut self, header: &[u8], payload: View<'_>) -> Result<(), Full> {
         let prefix = Prefix { len: header.len() + payload.len(), bulk_header_len: None };
-        let len = Prefix::LEN + prefix.len;
-        let last = self.pieces.back().filter(|&last| {
-            let piece = &pool.buffers.records[last];
-            piece.loan().is_none() && piece.copied as usize + len <= pool.buffers.size()
-        });
-        let index = last.or_else(|| self.add_piece(pool)).ok_or(Full)?;
-        let piece = &mut pool.buffers.records[index];
-        let at = piece.copied as usize;
-        piece.copied += len as u32;
-        let mut room = ViewMut::from(&mut pool.buffers.bytes_mut(index)[at..at + len]);
+        let mut room = self.tail.extend(Prefix::LEN + prefix.len).ok_or(Full)?;
         room.write(prefix.emit());
         room.copy_from(header.into());
         room.skip(header.len()).copy_from(payload);
-        self.end += len as u32;
         Ok(())
     }
 
-    #[inline(never)]
-    fn add_piece(&mut self, pool: &mut SendPool) -> Option<u32> {
-        let index = self.take_share(pool)?;
+    /// Adds an empty buffer, which has room for any packet.
+    #[allow(unsafe_code)]
+    pub(super) fn add_buffer(&mut self, pool: &mut SendPool) -> Result<(), Full> {
+        self.trim(pool);
+        let index = self.take_share(pool).ok_or(Full)?;
         self.append(pool, index);
-        Some(index)
+        pool.buffers[index].copied = pool.buffers.size() as u32 + 1;
+        // SAFETY: a pool's buffers never move, and it lasts as long as its outboxes. A piece is
+        // read or released only once `seal` has taken the buffer from the tail.
+        self.tail = unsafe { Tail::open(self.tail.end(), pool.buffers.bytes_mut(index)) };
+        Ok(())
+    }
+
+    /// Lets nothing more into the last buffer.
+    pub(super) fn seal(&mut self, pool: &mut SendPool) {
+        if let Some((last, used)) = self.pieces.back().zip(self.tail.used()) {
+            pool.buffers[last].copied = used;
+            self.tail = Tail::closed(self.tail.end());
+        }
     }
 
     /// Queues a bulk packet. Its payload stays where it is.
@@ -163,18 +202,20 @@ impl Outbox {
         let at = Prefix::LEN + Prefix::OFFSET_LEN;
         let copied = at + View::from(header).copy_to(&mut pool.buffers.bytes_mut(index)[at..]);
         self.bulk_len += loan.len;
-        let piece = &mut pool.buffers.records[index];
+        let piece = &mut pool.buffers[index];
         piece.copied = copied as u32;
         piece.loan = Some(loan);
-        self.bulk.push_back(&mut pool.buffers.records, index);
+        self.bulk.push_back(&mut pool.buffers, index);
         Ok(())
     }
 
-    /// Adds bulk data to the stream, until it has `unsent` bytes to send.
-    pub(super) fn admit(&mut self, pool: &mut SendPool, unsent: u32) {
+    /// Adds bulk data to the stream, until it has `unsent` bytes to send. Returns whether a payload's
+    /// end is among them.
+    pub(super) fn admit(&mut self, pool: &mut SendPool, unsent: u32) -> bool {
+        let mut has_end = false;
         while LOANS
             && let Some(mut index) = self.bulk.front()
-            && let Piece { copied, loan: Some(Loan { len, .. }), .. } = pool.buffers.records[index]
+            && let Piece { copied, loan: Some(Loan { len, .. }), .. } = pool.buffers[index]
             && let Some(room @ 1..) = unsent.checked_sub(self.unsent() + copied)
         {
             // With no buffer for a chunk, the payload joins whole.
@@ -183,14 +224,14 @@ impl Outbox {
                     let mut front = [0; Prefix::LEN + Prefix::OFFSET_LEN + Route::MAX_BULK_HEADER];
                     View::from(pool.buffers.bytes(index)).copy_to(&mut front);
                     View::from(&front[..]).copy_to(pool.buffers.bytes_mut(chunk));
-                    let loan = pool.buffers.records[index].loan.as_mut();
+                    let loan = pool.buffers[index].loan.as_mut();
                     let loan = loan.map(|loan| loan.split_front(room));
-                    pool.buffers.records[chunk] = Piece { copied, loan, ..Piece::default() };
+                    pool.buffers[chunk] = Piece { copied, loan, ..Piece::default() };
                     index = chunk;
                 }
-                None => _ = self.bulk.pop_front(&mut pool.buffers.records),
+                None => has_end = self.bulk.pop_front(&mut pool.buffers).is_some(),
             }
-            if let Some(Loan { len, offset, .. }) = pool.buffers.records[index].loan {
+            if let Some(Loan { len, offset, .. }) = pool.buffers[index].loan {
                 let bulk_header_len = Some(copied as usize - Prefix::LEN);
                 let mut front = ViewMut::from(pool.buffers.bytes_mut(index));
                 front.write(Prefix { len: len as usize, bulk_header_len }.emit());
@@ -199,87 +240,81 @@ impl Outbox {
             }
             self.append(pool, index);
         }
+        has_end
     }
 
     fn append(&mut self, pool: &mut SendPool, index: u32) {
-        let piece = &mut pool.buffers.records[index];
-        piece.start = self.end;
-        self.end = piece.end();
-        self.pieces.push_back(&mut pool.buffers.records, index);
+        self.seal(pool);
+        let piece = &mut pool.buffers[index];
+        piece.start = self.tail.end();
+        self.tail = Tail::closed(piece.end());
+        self.pieces.push_back(&mut pool.buffers, index);
     }
 
     /// The more an outbox holds, the sooner it is refused: stalled peers leave some over.
     fn take_share(&mut self, pool: &mut SendPool) -> Option<u32> {
-        (self.held <= pool.spare).then(|| self.take(pool))?
-    }
-
-    fn take(&mut self, pool: &mut SendPool) -> Option<u32> {
-        let index = pool.buffers.take(Piece::default())?;
+        let index = (self.held <= pool.spare).then(|| pool.buffers.take())??;
         pool.spare -= u32::from(self.held > 0);
         self.held += 1;
         Some(index)
     }
 
     fn remove_first(&mut self, pool: &mut SendPool, failure: Option<Error>) {
-        let Some(index) = self.pieces.pop_front(&mut pool.buffers.records) else { return };
+        let Some(index) = self.pieces.pop_front(&mut pool.buffers) else { return };
         self.held -= 1;
         pool.spare += u32::from(self.held > 0);
-        self.cursor = self.cursor.filter(|&cursor| cursor != index);
-        let piece = &mut pool.buffers.records[index];
+        self.cursor.update(|cursor| cursor.filter(|&cursor| cursor != index));
+        let piece = &mut pool.buffers[index];
         if piece.loan().is_some_and(|loan| loan.is_last) {
             piece.failure = failure;
-            pool.returned.push_back(&mut pool.buffers.records, index);
+            pool.returned.push_back(&mut pool.buffers, index);
         } else {
             pool.buffers.release(index);
         }
     }
 
-    /// The queued bytes from `offset` on that lie together in memory, and whether they end a loan.
+    /// The bytes from `offset` on, which is short of the stream's end.
     #[inline]
-    pub(super) fn stretch<'a>(&mut self, pool: &'a SendPool, offset: Seq) -> (View<'a>, bool) {
-        let records = &pool.buffers.records;
-        let cursor = self.cursor.filter(|&cursor| records[cursor].start <= offset);
+    pub(super) fn stretch<'a>(&'a self, pool: &'a SendPool, offset: Seq) -> Stretch<'a> {
+        match self.tail.from(offset) {
+            Some(bytes) => Stretch { bytes, is_lent: false },
+            None => self.search(pool, offset),
+        }
+    }
+
+    #[cfg_attr(feature = "fast-paths", inline(never))]
+    fn search<'a>(&self, pool: &'a SendPool, offset: Seq) -> Stretch<'a> {
+        let cursor = self.cursor.get().filter(|&cursor| pool.buffers[cursor].start <= offset);
         let mut next = cursor.or(self.pieces.front());
-        while let Some(index) = next {
-            let piece = &records[index];
+        loop {
+            let index = next.expect("the offset lies in the stream");
+            let piece = &pool.buffers[index];
             let at = offset - piece.start;
-            self.cursor = next;
+            self.cursor.set(next);
             if at < piece.copied {
-                return (
-                    pool.buffers.bytes(index)[at as usize..piece.copied as usize].into(),
-                    false,
-                );
+                let bytes = pool.buffers.bytes(index)[at as usize..piece.copied as usize].into();
+                return Stretch { bytes, is_lent: false };
             } else if let Some(loan) = piece.loan().filter(|it| at - piece.copied < it.len) {
-                return (loan.view().skip((at - piece.copied) as usize), loan.is_last);
+                let bytes = loan.view().skip((at - piece.copied) as usize);
+                return Stretch { bytes, is_lent: true };
             }
             next = piece.link.next();
         }
-        (View::EMPTY, false)
     }
 
-    /// Lets go of everything before `acked`, but keeps an empty buffer for the next packet.
+    /// Lets go of everything before `acked`, but keeps the tail's buffer for the next packet.
     #[inline]
     pub(super) fn acknowledge(&mut self, pool: &mut SendPool, acked: Seq) {
         self.acked = acked;
-        while let Some(first) = self.pieces.front().map(|first| &mut pool.buffers.records[first])
-            && first.end() <= acked
-        {
-            if FAST_PATHS
-                && first.loan.is_none()
-                && first.link.next().is_none()
-                && self.bulk.is_empty()
-            {
-                first.start = acked;
-                first.copied = 0;
-                return;
-            }
+        while self.pieces.front().is_some_and(|first| pool.buffers[first].end() <= acked) {
             self.remove_first(pool, None);
         }
     }
 
     /// Gives back a buffer that was kept.
     pub(super) fn trim(&mut self, pool: &mut SendPool) {
-        if FAST_PATHS && self.acked == self.end {
+        if self.streamed() == 0 {
+            self.seal(pool);
             self.remove_first(pool, None);
         }
     }
@@ -287,6 +322,7 @@ impl Outbox {
     /// Lets go of everything, and fails the loans with `cause`.
     pub(super) fn clear(&mut self, pool: &mut SendPool, cause: Error) {
         self.admit(pool, u32::MAX);
+        self.seal(pool);
         while !self.pieces.is_empty() {
             self.remove_first(pool, Some(cause));
         }
@@ -296,7 +332,7 @@ impl Outbox {
     pub(super) fn recall(&mut self, pool: &mut SendPool, token: Token) {
         self.admit(pool, u32::MAX);
         let mut next = self.pieces.front();
-        while let Some(piece) = next.map(|index| &mut pool.buffers.records[index]) {
+        while let Some(piece) = next.map(|index| &mut pool.buffers[index]) {
             if let Some(loan) = piece.loan.as_mut().filter(|loan| loan.token == token) {
                 loan.is_recalled = true;
             }
@@ -309,7 +345,7 @@ impl Outbox {
         self.recalling = false;
         let mut next = self.pieces.front();
         while let Some(index) = next.filter(|_| !self.recalling) {
-            let piece = &pool.buffers.records[index];
+            let piece = &pool.buffers[index];
             next = piece.link.next();
             if piece.loan().is_some_and(|loan| loan.is_recalled) {
                 self.recalling = self.copy_loan(pool, index).is_none();
@@ -319,29 +355,40 @@ impl Outbox {
 
     fn copy_loan(&mut self, pool: &mut SendPool, index: u32) -> Option<()> {
         let size = pool.buffers.size();
-        let piece = &pool.buffers.records[index];
+        let piece = &pool.buffers[index];
         let (mut start, len) = (piece.start + piece.copied, piece.loan()?.len as usize);
         // One more buffer carries the token to the next poll. A quarter is left for other peers.
         let needed = len.div_ceil(size) as u32 + 1;
         if needed > pool.spare.min(pool.buffers.left()).saturating_sub(self.held / 4) {
             return None;
         }
-        let loan = pool.buffers.records[index].loan.take()?;
+        // The source may still refuse one, so all are taken before anything changes.
+        let mut taken: List = List::new();
+        for _ in 0..needed {
+            let Some(copy) = pool.buffers.take() else {
+                while let Some(copy) = taken.pop_front(&mut pool.buffers) {
+                    pool.buffers.release(copy);
+                }
+                return None;
+            };
+            taken.push_back(&mut pool.buffers, copy);
+        }
+        pool.spare -= needed - 1;
+        self.held += needed - 1;
+        let loan = pool.buffers[index].loan.take()?;
         let mut last = index;
         for at in (0..len).step_by(size) {
-            let copy = self.take(pool)?;
+            let copy = taken.pop_front(&mut pool.buffers)?;
             let copied = loan.view().skip(at).copy_to(pool.buffers.bytes_mut(copy)) as u32;
-            pool.buffers.records[copy] = Piece { start, copied, ..Piece::default() };
-            self.pieces.insert_after(&mut pool.buffers.records, Some(last), copy);
+            pool.buffers[copy] = Piece { start, copied, ..Piece::default() };
+            self.pieces.insert_after(&mut pool.buffers, Some(last), copy);
             last = copy;
             start += copied;
         }
-        if loan.is_last {
-            let failure = Some(Error::Cancelled);
-            let receipt = Piece { loan: Some(loan), failure, ..Piece::default() };
-            let receipt = pool.buffers.take(receipt)?;
-            pool.returned.push_back(&mut pool.buffers.records, receipt);
-        }
+        let receipt = taken.pop_front(&mut pool.buffers)?;
+        let (loan, failure) = (Some(loan).filter(|loan| loan.is_last), Some(Error::Cancelled));
+        pool.buffers[receipt] = Piece { loan, failure, ..Piece::default() };
+        pool.returned.push_back(&mut pool.buffers, receipt);
         Some(())
     }
 }

@@ -21,6 +21,11 @@ pub(super) struct PathSize {
     pub(super) current: u32,
     /// The largest that both ends take.
     pub(super) agreed: u32,
+    /// The bytes of a datagram that are not the stream's, and the most that are.
+    pub(super) overhead: u32,
+    pub(super) payload: u32,
+    /// The peer's window allows no larger payload.
+    ceiling: u32,
     retry_at: Instant,
     /// How often in a row the first byte that the peer lacks was lost.
     strikes: u8,
@@ -29,14 +34,23 @@ pub(super) struct PathSize {
 }
 
 impl PathSize {
-    pub(super) fn new(agreed: u32) -> Self {
-        Self { current: agreed, agreed, ..Self::default() }
+    pub(super) fn new(agreed: u32, overhead: u32, ceiling: u32) -> Self {
+        let mut new = Self { agreed, overhead, ceiling, ..Self::default() };
+        new.set(agreed);
+        new
+    }
+
+    #[inline]
+    fn set(&mut self, size: u32) {
+        self.current = size;
+        self.payload = self.ceiling.min(size - self.overhead);
     }
 
     pub(super) fn limit(&mut self, size: u32, now: Instant) {
         self.retry_at = Nanos(FIRST_RETRY.0 << (2 * self.failures)).after(now);
         self.failures = MOST_FAILURES.min(self.failures + u8::from(self.current == self.agreed));
-        (self.current, self.strikes) = (size, 0);
+        self.strikes = 0;
+        self.set(size);
     }
 
     /// The first byte that the peer lacks is lost, in a datagram of at most `size` bytes.
@@ -56,7 +70,7 @@ impl PathSize {
         if was_whole {
             self.failures = 0;
         } else if now >= self.retry_at {
-            self.current = self.agreed;
+            self.set(self.agreed);
         }
     }
 }

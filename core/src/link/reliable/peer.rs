@@ -13,7 +13,7 @@ use super::reader::Reader;
 use super::round_trip::RoundTrip;
 use super::sent_map::SentMap;
 use super::sequence::Seq;
-use super::wire::{CHECKSUM_LEN, HEADER_LEN};
+use super::wire::flag;
 use crate::link::Cork;
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -22,8 +22,8 @@ pub(super) enum State {
     Closed,
     Dialling,
     Open,
-    /// Failed, and yet to be reported.
-    Down(PeerFault),
+    /// Failed, by a fault or for want of memory, and yet to be reported.
+    Down(Option<PeerFault>),
 }
 
 /// What the handshake settled.
@@ -37,6 +37,8 @@ pub(super) struct Negotiated {
     pub(super) start: u32,
     /// How many bytes of its stream came with its hello.
     pub(super) early_len: u8,
+    /// When no report about an earlier connection can still be on its way.
+    pub(super) matures_at: Instant,
     /// Whether the peer dialled. If so, we follow it when a NAT gives it another address.
     pub(super) accepted: bool,
     pub(super) checksums: bool,
@@ -97,6 +99,7 @@ impl Peer {
     pub(super) fn is_open(&self) -> bool {
         matches!(self.state, State::Open)
     }
+
     #[inline]
     pub(super) fn is_live(&self) -> bool {
         matches!(self.state, State::Open | State::Dialling)
@@ -109,21 +112,23 @@ impl Peer {
             || self.probe_timer.probing
     }
 
-    /// The bytes of a datagram that are not the stream's.
+    /// Notes that a datagram of `len` bytes has come.
     #[inline]
-    pub(super) fn overhead(&self) -> u32 {
-        (HEADER_LEN + if self.negotiated.checksums { CHECKSUM_LEN } else { 0 }) as u32
+    pub(super) fn note_size(&mut self, len: usize) {
+        if len as u32 == self.size.agreed {
+            self.acks.flags |= flag::WHOLE;
+        }
     }
 
-    /// The most stream bytes in a datagram.
+    /// How many new bytes the peer has room for.
     #[inline]
-    pub(super) fn max_payload(&self) -> u32 {
-        (self.size.current - self.overhead()).min(self.negotiated.window / 2)
+    pub(super) fn window_room(&self) -> u32 {
+        self.negotiated.window - (self.outbox.sent - self.outbox.acked)
     }
 
     #[inline]
     pub(super) fn flight(&self) -> Flight {
-        Flight { stamp: self.sent.stamp, datagram: self.max_payload() }
+        Flight { stamp: self.sent.stamp, datagram: self.size.payload }
     }
 
     /// Whether it has lost, new or bulk bytes to send.

@@ -4,14 +4,19 @@ use cambric_hal::{PeerSlot, Route, Sink, View};
 
 use super::buffers::Buffers;
 use super::wire::Prefix;
+use crate::hint::likely;
 
 /// The most bytes that come before a payload: the prefix, a chunk's offset, and a bulk header.
 const LONGEST_FRONT: usize = HEADER_START + Route::MAX_BULK_HEADER;
 const HEADER_START: usize = Prefix::LEN + Prefix::OFFSET_LEN;
 
-/// The stream holds something that no correct peer sends.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Malformed;
+/// Why a stream cannot be read on.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Broken {
+    /// It holds something that no correct peer sends.
+    Malformed,
+    NoMemory,
+}
 
 /// Where a peer's packets go.
 pub(super) struct Outlet<'a, S> {
@@ -21,17 +26,18 @@ pub(super) struct Outlet<'a, S> {
     pub(super) assembly: &'a mut Buffers<()>,
 }
 
-/// The front of the current packet, and what is to come of it if it is a chunk.
+/// The front of the current packet, and what is to come of its body.
 #[derive(Clone, Copy)]
-pub(super) struct Chunk {
+pub(super) struct Body {
     front: [u8; LONGEST_FRONT],
     front_len: usize,
-    /// Where in the payload the next byte belongs.
+    /// Where in the packet, or in a chunk's payload, the next byte belongs.
     pub(super) offset: usize,
     pub(super) left: usize,
 }
 
-impl Chunk {
+impl Body {
+    /// The bulk header of a chunk.
     #[inline]
     pub(super) fn header(&self) -> &[u8] {
         &self.front[HEADER_START..self.front_len]
@@ -45,7 +51,7 @@ impl Chunk {
     }
 }
 
-impl Default for Chunk {
+impl Default for Body {
     fn default() -> Self {
         Self { front: [0; _], front_len: 0, offset: 0, left: 0 }
     }
@@ -54,101 +60,115 @@ impl Default for Chunk {
 /// How far the current packet has been read.
 #[derive(Default)]
 pub(super) struct Reader {
-    pub(super) chunk: Chunk,
-    /// How many bytes of a front or a packet have been read, the prefix included.
+    pub(super) body: Body,
+    /// How many bytes have come of a front that is not yet whole.
     read: usize,
+    /// Where the body is being assembled, unless it is a chunk.
     buffer: Option<u32>,
 }
 
 impl Reader {
-    /// Takes the next bytes of the stream. After an error it refuses all others.
+    /// The chunk that the next byte belongs to.
     #[inline]
+    pub(super) fn chunk(&self) -> Option<&Body> {
+        (self.body.left > 0 && self.buffer.is_none()).then_some(&self.body)
+    }
+
+    /// Takes the next bytes of the stream. After an error it takes no others.
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(super) fn feed(
         &mut self,
-        mut bytes: View<'_>,
+        mut bytes: &[u8],
         outlet: &mut Outlet<'_, impl Sink>,
-    ) -> Result<(), Malformed> {
-        while !bytes.is_empty() {
-            let mut rest = bytes;
-            if self.chunk.left > 0 {
-                let (piece, chunk) = (bytes.take(self.chunk.left), &mut self.chunk);
-                let mut placed = piece.len();
-                outlet.sink.place(outlet.slot, chunk.header(), chunk.offset, placed, |mut room| {
-                    placed = room.copy_from(piece);
-                    placed
-                });
-                chunk.pass(placed);
-                bytes = bytes.skip(placed);
-            } else if self.read == 0
-                && let Some(Prefix { len, bulk_header_len: None }) = rest.read().map(Prefix::parse)
-                && len <= rest.len().min(outlet.assembly.size())
-            {
-                // Only peers without credits are told to wait, and none speaks this link.
-                let _ = outlet.sink.packet(outlet.slot, rest.take(len));
-                bytes = rest.skip(len);
+    ) -> Result<(), Broken> {
+        loop {
+            if self.body.left > 0 {
+                let piece = &bytes[..bytes.len().min(self.body.left)];
+                bytes = &bytes[self.feed_body(piece, outlet)..];
             } else {
-                bytes = bytes.skip(self.feed_part(bytes, outlet)?);
+                while likely(self.read == 0)
+                    && let Some((&prefix, rest)) = bytes.split_first_chunk()
+                    && let Some(len) = Prefix::packet_len(prefix, outlet.assembly.size())
+                    && let Some((packet, rest)) = rest.split_at_checked(len)
+                {
+                    // Only peers without credits are told to wait, and none speaks this link.
+                    let _ = outlet.sink.packet(outlet.slot, packet.into());
+                    bytes = rest;
+                    if bytes.is_empty() {
+                        return Ok(());
+                    }
+                }
+                let outlet = Outlet {
+                    slot: outlet.slot,
+                    sink: &mut *outlet.sink,
+                    assembly: outlet.assembly,
+                };
+                bytes = &bytes[self.feed_front(bytes, outlet)?..];
+            }
+            if bytes.is_empty() {
+                return Ok(());
             }
         }
-        Ok(())
     }
 
-    /// Takes what belongs to one part of a packet, and returns how much that was.
-    #[inline(never)]
-    fn feed_part(
-        &mut self,
-        bytes: View<'_>,
-        outlet: &mut Outlet<'_, impl Sink>,
-    ) -> Result<usize, Malformed> {
-        let front = &mut self.chunk.front;
-        let prefix =
-            |front: &[u8; LONGEST_FRONT]| Prefix::parse(*front.first_chunk().expect("it has room"));
-        let taken = match (self.read.checked_sub(Prefix::LEN), prefix(front)) {
-            (None, _) => bytes.copy_to(&mut front[self.read..Prefix::LEN]),
-            (Some(at), Prefix { len, bulk_header_len: None }) => {
-                self.assemble(at, len, bytes, outlet.assembly)?
-            }
-            (_, Prefix { bulk_header_len: Some(len), .. }) => {
-                let room = front.get_mut(self.read..Prefix::LEN + len);
-                bytes.copy_to(room.filter(|_| len >= Prefix::OFFSET_LEN).ok_or(Malformed)?)
+    /// Takes some of `piece`, which is all of the current body, and returns how much that was.
+    #[cfg_attr(feature = "fast-paths", inline(always))]
+    fn feed_body(&mut self, piece: &[u8], outlet: &mut Outlet<'_, impl Sink>) -> usize {
+        let (body, mut taken) = (&mut self.body, piece.len());
+        let Some(buffer) = self.buffer else {
+            outlet.sink.place(outlet.slot, body.header(), body.offset, taken, |mut room| {
+                taken = room.copy_from(piece.into());
+                taken
+            });
+            body.pass(taken);
+            return taken;
+        };
+        let packet = outlet.assembly.bytes_mut(buffer);
+        packet[body.offset..][..taken].copy_from_slice(piece);
+        body.pass(taken);
+        if body.left == 0 {
+            let _ = outlet.sink.packet(outlet.slot, packet[..body.offset].into());
+            self.clear(outlet.assembly);
+        }
+        taken
+    }
+
+    /// Takes what belongs to the front of a packet, and returns how much that was.
+    #[cfg_attr(feature = "fast-paths", inline(never))]
+    fn feed_front(&mut self, bytes: &[u8], outlet: Outlet<'_, impl Sink>) -> Result<usize, Broken> {
+        let (front, before) = (&mut self.body.front, self.read);
+        // What is copied beyond the front does no harm.
+        let had = before + View::from(bytes).copy_to(&mut front[before..]);
+        let [a, b, c, d, e, f, g, h, ..] = *front;
+        let Prefix { len, bulk_header_len } = Prefix::parse([a, b, c, d]);
+        let front_len = Prefix::LEN + bulk_header_len.unwrap_or(0);
+        let is_sound = match bulk_header_len {
+            _ if had < Prefix::LEN => true,
+            None => len <= outlet.assembly.size(),
+            // No payload is as long as 2²⁴ bytes, so that sums of offsets fit.
+            Some(_) => {
+                matches!(front_len, HEADER_START..=LONGEST_FRONT) && (had < front_len || h == 0)
             }
         };
-        self.read += taken;
-        match prefix(&self.chunk.front) {
-            Prefix { len, bulk_header_len: None } if self.read == Prefix::LEN + len => {
-                let packet = self.buffer.map_or(&[][..], |at| &outlet.assembly.bytes(at)[..len]);
-                let _ = outlet.sink.packet(outlet.slot, packet.into());
-                self.clear(outlet.assembly);
-            }
-            Prefix { len, bulk_header_len: Some(header_len @ Prefix::OFFSET_LEN..) }
-                if self.read == Prefix::LEN + header_len =>
-            {
-                let [_, _, _, _, a, b, c, d, ..] = self.chunk.front;
-                // No payload is as long as 2²⁴ bytes, so that sums of offsets fit.
-                (d == 0).then_some(()).ok_or(Malformed)?;
-                self.chunk.offset = u32::from_le_bytes([a, b, c, 0]) as usize;
-                self.chunk.front_len = core::mem::take(&mut self.read);
-                self.chunk.left = len;
-            }
-            _ => {}
+        if !is_sound {
+            return Err(Broken::Malformed);
+        } else if had < front_len {
+            self.read = had;
+            return Ok(had - before);
         }
-        Ok(taken)
-    }
-
-    fn assemble(
-        &mut self,
-        at: usize,
-        len: usize,
-        bytes: View<'_>,
-        assembly: &mut Buffers<()>,
-    ) -> Result<usize, Malformed> {
-        self.buffer = self.buffer.or_else(|| assembly.take(()));
-        let room = self.buffer.and_then(|buffer| assembly.bytes_mut(buffer).get_mut(at..len));
-        Ok(bytes.copy_to(room.ok_or(Malformed)?))
+        self.body.offset = 0;
+        match bulk_header_len {
+            Some(_) => self.body.offset = u32::from_le_bytes([e, f, g, 0]) as usize,
+            None if len == 0 => _ = outlet.sink.packet(outlet.slot, View::EMPTY),
+            None => self.buffer = Some(outlet.assembly.take().ok_or(Broken::NoMemory)?),
+        }
+        self.body.front_len = front_len;
+        self.body.left = len;
+        self.read = 0;
+        Ok(front_len - before)
     }
 
     pub(super) fn clear(&mut self, assembly: &mut Buffers<()>) {
-        self.read = 0;
         if let Some(buffer) = self.buffer.take() {
             assembly.release(buffer);
         }

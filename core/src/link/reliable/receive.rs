@@ -1,16 +1,17 @@
 //! Takes the datagrams of open connections: their acknowledgements, then their bytes.
 
-use cambric_hal::{DatagramSink, Path, PeerFault, PeerSlot, Sink, View, ViewMut};
+use cambric_hal::{DatagramSink, Path, PeerFault, PeerSlot, Sink, ViewMut};
 use zerocopy::FromBytes;
 
 use super::acks::ACK_DELAY;
 use super::connections::Connections;
 use super::handshake::slot_of;
 use super::peer::Peer;
-use super::reader::Outlet;
+use super::reader::{Broken, Outlet};
 use super::sequence::Seq;
 use super::wire::{self, HEADER_LEN, Header, Pair, flag, kind};
 use crate::features::FAST_PATHS;
+use crate::hint::{likely, rarely};
 
 /// A datagram that this many have overtaken is dropped, before its offset can wrap around.
 const MAX_OVERTAKERS: u32 = 1 << 14;
@@ -21,11 +22,16 @@ pub(super) trait Consumer {
     const IS_PROMPT: bool;
 
     /// Delivers them, or returns `false` if they must be stored.
-    fn consume(&mut self, connections: &mut Connections, slot: u32, bytes: View<'_>) -> bool;
+    fn consume(&mut self, connections: &mut Connections, slot: u32, bytes: &[u8]) -> bool;
 
     /// As [`Connections::take_train`].
-    fn take_train(&mut self, _: &mut Connections, _leader: &[u8], _rest: &[u8]) -> Option<usize> {
-        None
+    fn take_train<'a>(
+        &mut self,
+        _: &mut Connections,
+        _slot: u32,
+        _: impl Iterator<Item = &'a [u8]>,
+    ) -> usize {
+        0
     }
 
     /// As [`Connections::take_unread`].
@@ -42,28 +48,30 @@ pub(super) trait Consumer {
 impl<S: Sink> Consumer for &mut S {
     const IS_PROMPT: bool = true;
 
-    #[inline]
-    fn consume(&mut self, connections: &mut Connections, slot: u32, bytes: View<'_>) -> bool {
+    #[cfg_attr(feature = "fast-paths", inline(always))]
+    fn consume(&mut self, connections: &mut Connections, slot: u32, bytes: &[u8]) -> bool {
         let peer = &mut connections.peers[slot as usize];
         let assembly = &mut connections.assembly;
         let mut outlet = Outlet { slot: PeerSlot(slot), sink: *self, assembly };
-        let fed = peer.reader.feed(bytes, &mut outlet);
         peer.inbox.pass(bytes.len() as u32);
-        if fed.is_err() {
-            connections.condemn(slot);
+        if let Err(broken) = peer.reader.feed(bytes, &mut outlet) {
+            connections.condemn(slot, broken);
         } else if peer.inbox.has_stored() {
             connections.deliver_stored(slot, *self);
         }
         true
     }
 
-    fn take_train(
+    #[inline]
+    fn take_train<'a>(
         &mut self,
         connections: &mut Connections,
-        leader: &[u8],
-        rest: &[u8],
-    ) -> Option<usize> {
-        connections.take_train(leader, rest, *self)
+        slot: u32,
+        next: impl Iterator<Item = &'a [u8]>,
+    ) -> usize {
+        let is_in_chunk =
+            connections.peers.get(slot as usize).is_some_and(|peer| peer.reader.chunk().is_some());
+        if FAST_PATHS && is_in_chunk { connections.take_train(slot, next, *self) } else { 0 }
     }
 
     fn take_unread(
@@ -83,7 +91,7 @@ pub(super) struct Absent;
 impl Consumer for Absent {
     const IS_PROMPT: bool = false;
 
-    fn consume(&mut self, _: &mut Connections, _: u32, _: View<'_>) -> bool {
+    fn consume(&mut self, _: &mut Connections, _: u32, _: &[u8]) -> bool {
         false
     }
 }
@@ -91,34 +99,31 @@ impl Consumer for Absent {
 pub(super) struct Reception<'a, C> {
     pub(super) connections: &'a mut Connections,
     pub(super) consumer: C,
+    /// Counts datagrams while the engine is away.
     pub(super) arrivals: usize,
+    /// The slot that the last datagram named.
+    pub(super) last: u32,
 }
 
 impl<C: Consumer> DatagramSink for Reception<'_, C> {
-    #[inline]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     fn datagram(&mut self, from: &Path, datagram: &[u8]) {
-        self.arrivals += 1;
+        self.arrivals += usize::from(!C::IS_PROMPT);
         let used = match Header::ref_from_prefix(datagram) {
             Ok((header, _)) if matches!(header.kind, kind::DATA | kind::ACK) => {
+                self.last = slot_of(header.connection.get());
                 self.connections.receive(from, header, datagram, &mut self.consumer)
             }
             _ => self.connections.receive_greeting(from, datagram),
         };
-        self.connections.counts.dropped += usize::from(used.is_none());
+        if used.is_none() {
+            self.connections.counts.dropped += rarely(1);
+        }
     }
 
     #[inline]
-    fn datagrams(&mut self, from: &Path, mut bytes: &[u8], len: usize) {
-        while let Some(leader) =
-            bytes.split_off(..len.max(1).min(bytes.len())).filter(|it| !it.is_empty())
-        {
-            self.datagram(from, leader);
-            if bytes.len() >= leader.len() {
-                let count = self.consumer.take_train(self.connections, leader, bytes).unwrap_or(0);
-                self.arrivals += count;
-                bytes = &bytes[count * leader.len()..];
-            }
-        }
+    fn train<'a>(&mut self, next: impl Iterator<Item = &'a [u8]>) -> usize {
+        self.consumer.take_train(self.connections, self.last, next)
     }
 
     fn unread(
@@ -144,8 +149,14 @@ impl<C: Consumer> DatagramSink for Reception<'_, C> {
     }
 
     fn unreachable(&mut self, to: &Path) {
-        // The report answers something that we sent, so a peer that owes no answer is spared.
-        while let Some(slot) = self.connections.find(to, Peer::awaits_answer) {
+        // The report answers something that we sent, so a peer that owes no answer is spared. A new
+        // connection must also be late with one, since the report may be about its predecessor.
+        let now = self.connections.now;
+        let is_meant = |peer: &Peer| {
+            peer.awaits_answer()
+                && (peer.probe_timer.tries > 0 || now >= peer.negotiated.matures_at)
+        };
+        while let Some(slot) = self.connections.find(to, is_meant) {
             match self.connections.peers[slot as usize].is_open() {
                 true => self.connections.fail(slot, PeerFault::Dead),
                 false => self.connections.fail_hello(slot),
@@ -160,7 +171,7 @@ impl<C: Consumer> DatagramSink for Reception<'_, C> {
             let peer = &mut connections.peers[slot as usize];
             peer.size.limit(size, connections.now);
             peer.numbers.must_ask = true;
-            connections.ready.join(&mut connections.peers, slot);
+            connections.schedule(slot);
         }
     }
 }
@@ -175,54 +186,96 @@ impl Connections {
         datagram: &[u8],
         consumer: &mut C,
     ) -> Option<()> {
-        let (connection, now, window) = (header.connection.get(), self.now, self.window);
+        let connection = header.connection.get();
         let slot = slot_of(connection);
-        let Some(peer) = self.live(slot).filter(|peer| peer.negotiated.local_id == connection)
-        else {
-            if header.flags & flag::CLOSE == 0 {
-                self.admission.disown(from, connection);
-            }
+        let is_current =
+            |peer: &&mut Peer| peer.negotiated.local_id == connection && peer.is_open();
+        let Some(mut peer) = self.peers.get_mut(slot as usize).filter(is_current) else {
+            self.disown(from, header);
             return None;
         };
-        peer.is_open().then_some(())?;
-        let body = if peer.negotiated.checksums { wire::verified(datagram)? } else { datagram };
+        let body = match likely(!peer.negotiated.checksums) {
+            true => datagram,
+            false => wire::verified(datagram)?,
+        };
         let (bytes, sack) = match body.get(HEADER_LEN..)? {
-            bytes if header.kind == kind::DATA => (bytes, &[][..]),
+            bytes if likely(header.kind == kind::DATA) => (bytes, &[][..]),
             sack => (&[][..], <[Pair]>::ref_from_bytes(sack).ok()?),
         };
         let [number, stamp, offset] =
             [header.number, header.stamp, header.offset].map(|it| Seq(it.get()));
         let (end, received) = (offset + bytes.len() as u32, peer.inbox.received);
-        (end - received <= window || received - end <= window).then_some(())?;
-        if number > peer.acks.number {
-            let is_plain = FAST_PATHS && header.kind == kind::DATA && header.flags & flag::ASK == 0;
-            if !is_plain || peer.is_news(header) {
+        if !likely(offset == received) && (end - received).min(received - end) > self.window {
+            return None;
+        }
+        if likely(number > peer.acks.number) {
+            if !(FAST_PATHS && likely(header.is_plain() && !peer.is_news(header))) {
                 self.take_acknowledgement(slot, header, sack)?;
+                self.follow(slot, from, header);
+                peer = &mut self.peers[slot as usize];
             }
-            let peer = &mut self.peers[slot as usize];
             peer.acks.advance(number, stamp, offset, bytes.len() as u32);
-            peer.acks.flags |= u8::from(datagram.len() == peer.size.agreed as usize) * flag::WHOLE;
-            // A dialler that a NAT has moved hears nothing, and so it soon asks.
-            if !is_plain && peer.negotiated.accepted && peer.path.as_ref() != Some(from) {
-                self.set_path(slot, Some(*from));
-            }
+            peer.note_size(datagram.len());
         } else if !(1..MAX_OVERTAKERS).contains(&(peer.acks.number - number)) {
             return None;
         } else if end > received && !bytes.is_empty() {
             peer.acks.note_late(stamp);
         }
-        let used = self.take_bytes(slot, offset, bytes.into(), consumer);
+        if !likely(header.is_plain() && peer.acks.due.is_some() && !peer.acks.has_new_gap) {
+            self.plan_answer(slot, header, !bytes.is_empty(), C::IS_PROMPT);
+            peer = &mut self.peers[slot as usize];
+        }
+        if bytes.is_empty() {
+            return Some(());
+        }
+        peer.probe_timer.heard = true;
+        let (offset, bytes) = match offset < received {
+            true => (
+                received,
+                rarely(bytes).get((received - offset) as usize..).filter(|it| !it.is_empty())?,
+            ),
+            false => (offset, bytes),
+        };
+        if likely(peer.inbox.is_next(offset)) && consumer.consume(self, slot, bytes) {
+            return Some(());
+        }
+        self.store(slot, offset, bytes, C::IS_PROMPT)
+    }
+
+    /// Refuses a datagram of a connection that is neither open nor about to be.
+    #[cold]
+    fn disown(&mut self, from: &Path, header: &Header) {
+        let id = header.connection.get();
+        let is_dialling = self.live(slot_of(id)).is_some_and(|peer| peer.negotiated.local_id == id);
+        if !is_dialling && header.flags & flag::CLOSE == 0 {
+            self.admission.disown(from, id);
+        }
+    }
+
+    /// A dialler that a NAT has moved hears nothing, and so it soon asks. Other data may come from
+    /// any port.
+    #[inline]
+    fn follow(&mut self, slot: u32, from: &Path, header: &Header) {
+        let peer = &self.peers[slot as usize];
+        let wants_answer = header.kind == kind::ACK || header.flags & flag::ASK != 0;
+        if wants_answer && peer.negotiated.accepted && peer.path.as_ref() != Some(from) {
+            self.set_path(slot, Some(*from));
+        }
+    }
+
+    /// Decides when a datagram is acknowledged, and when a gap before it counts as a loss.
+    #[cfg_attr(feature = "fast-paths", inline(never))]
+    fn plan_answer(&mut self, slot: u32, header: &Header, has_bytes: bool, is_prompt: bool) {
         let acks = &mut self.peers[slot as usize].acks;
         if header.flags & (flag::ASK | flag::CLOSE) != 0 {
-            self.answer(slot, header, C::IS_PROMPT);
-        } else if !bytes.is_empty() && acks.due.is_none() {
-            acks.due = Some(ACK_DELAY.after(now));
-            self.timers.ring_by(slot, ACK_DELAY.after(now));
+            self.answer(slot, header, is_prompt);
+        } else if has_bytes && acks.due.is_none() {
+            acks.due = Some(ACK_DELAY.after(self.now));
+            self.timers.ring_by(slot, ACK_DELAY.after(self.now));
         }
         if self.peers[slot as usize].acks.has_new_gap {
             self.note_gap(slot);
         }
-        used
     }
 
     /// Takes a datagram's wish for an acknowledgement, or its goodbye.
@@ -239,69 +292,55 @@ impl Connections {
         // A probe asks what is missing, whatever its sender has been told before.
         acks.has_new_gap |=
             header.kind == kind::ACK && !acks.is_stalled && inbox.received < acks.newest.offset;
-        self.ready.join(&mut self.peers, slot);
+        self.schedule(slot);
     }
 
     #[cold]
-    fn note_gap(&mut self, slot: u32) {
+    pub(super) fn note_gap(&mut self, slot: u32) {
         let acks = &mut self.peers[slot as usize].acks;
         acks.start_reorder_timer(self.now);
         self.timers.ring_by(slot, acks.deadline(self.now));
     }
 
-    #[inline]
-    fn take_bytes<C: Consumer>(
-        &mut self,
-        slot: u32,
-        mut offset: Seq,
-        mut bytes: View<'_>,
-        consumer: &mut C,
-    ) -> Option<()> {
-        if bytes.is_empty() {
-            return Some(());
-        }
-        let peer = &mut self.peers[slot as usize];
-        peer.probe_timer.heard = true;
-        if offset < peer.inbox.received {
-            bytes = bytes.skip((peer.inbox.received - offset) as usize);
-            offset = Some(peer.inbox.received).filter(|_| !bytes.is_empty())?;
-        }
-        if peer.inbox.is_next(offset) && consumer.consume(self, slot, bytes) {
-            return Some(());
-        }
-        self.store(slot, offset, bytes, C::IS_PROMPT)
-    }
-
     #[inline(never)]
-    fn store(&mut self, slot: u32, offset: Seq, bytes: View<'_>, is_prompt: bool) -> Option<()> {
+    fn store(&mut self, slot: u32, offset: Seq, bytes: &[u8], is_prompt: bool) -> Option<()> {
         let peer = &mut self.peers[slot as usize];
         let is_deliverable = offset == peer.inbox.received;
-        let is_stored = peer.inbox.store(&mut self.reassembly, self.window, offset, bytes);
+        let is_stored = peer.inbox.store(&mut self.reassembly, self.window, offset, bytes.into());
         peer.acks.has_new_gap |= !is_stored && is_prompt;
         peer.acks.is_stalled |= !is_stored && !is_prompt;
         if is_deliverable || peer.acks.is_stalled {
             self.news.join(&mut self.peers, slot);
         }
+        if !is_stored && is_prompt {
+            self.note_gap(slot);
+        }
         is_stored.then_some(())
     }
 
     /// Delivers the bytes that had to wait for a gap to close, or for a poll.
+    #[inline(never)]
     pub(super) fn deliver_stored(&mut self, slot: u32, sink: &mut impl Sink) {
         let Peer { inbox, reader, acks, .. } = &mut self.peers[slot as usize];
         let mut outlet = Outlet { slot: PeerSlot(slot), sink, assembly: &mut self.assembly };
         let mut fed = Ok(());
-        inbox.drain(&mut self.reassembly, |bytes| fed = reader.feed(bytes, &mut outlet));
+        inbox.drain(&mut self.reassembly, |bytes| {
+            fed = fed.and_then(|()| reader.feed(bytes, &mut outlet))
+        });
         if core::mem::take(&mut acks.is_stalled) {
             acks.has_new_gap = true;
             self.note_gap(slot);
         }
-        if fed.is_err() {
-            self.condemn(slot);
+        if let Err(broken) = fed {
+            self.condemn(slot, broken);
         }
     }
 
-    fn condemn(&mut self, slot: u32) {
+    #[cold]
+    fn condemn(&mut self, slot: u32, broken: Broken) {
+        // What follows in the stream can no longer be told apart.
+        self.peers[slot as usize].inbox.clear(&mut self.reassembly);
         self.counts.dropped += 1;
-        self.fail(slot, PeerFault::Misbehaved);
+        self.end(slot, (broken == Broken::Malformed).then_some(PeerFault::Misbehaved));
     }
 }

@@ -5,12 +5,15 @@ use cambric_hal::Instant;
 use super::acks::ACK_DELAY;
 use super::nanos::Nanos;
 use crate::features::SHORT_QUEUES;
+use crate::hint::likely;
 
 /// The timeout until there is a measurement.
 const FIRST_TIMEOUT_NANOS: u32 = 1_000_000;
 /// Measurements stop here, so that sums of them fit.
 const LONGEST_NANOS: u32 = 500_000_000;
 const LONGEST_GAP_NANOS: u64 = 4_000_000;
+/// A time that is far from any other.
+const RESTED: Instant = Instant::from_nanos(1 << 63);
 
 /// Times are in nanoseconds, and zero before the first measurement.
 #[derive(Default)]
@@ -50,20 +53,39 @@ impl RoundTrip {
 /// How long a datagram may lately have waited for a poll.
 #[derive(Default)]
 pub(super) struct HostDelay {
-    pub(super) nanos: u32,
-    /// Whether the link has prepared to wait since its last poll, so that any time may have passed.
-    pub(super) has_rested: bool,
+    /// The time of the last poll, or `RESTED` if the link has prepared to wait since.
+    polled_at: Instant,
+    /// When the longest gap between polls will have faded away.
+    faded_at: u64,
 }
 
 impl HostDelay {
     /// A gap between polls is remembered for four times its length. A sleeper wakes for a datagram.
     #[inline]
-    pub(super) fn note_poll(&mut self, last: Instant, now: Instant) {
-        if !SHORT_QUEUES {
-            return;
+    pub(super) fn note_poll(&mut self, now: Instant) {
+        if SHORT_QUEUES {
+            let mut gap = now.as_nanos().wrapping_sub(self.polled_at.as_nanos());
+            if !likely(gap <= LONGEST_GAP_NANOS) {
+                gap = if self.has_rested() { 0 } else { LONGEST_GAP_NANOS };
+            }
+            self.polled_at = now;
+            self.faded_at = self.faded_at.max(now.as_nanos().wrapping_add(4 * gap));
         }
-        let gap = now.as_nanos().wrapping_sub(last.as_nanos()).min(LONGEST_GAP_NANOS) as u32;
-        let counted = if core::mem::take(&mut self.has_rested) { 0 } else { gap };
-        self.nanos = self.nanos.saturating_sub(gap / 4 + 1).max(counted);
+    }
+
+    pub(super) fn note_rest(&mut self) {
+        self.polled_at = RESTED;
+    }
+
+    /// Whether any time may have passed since the last poll.
+    #[inline]
+    pub(super) fn has_rested(&self) -> bool {
+        self.polled_at == RESTED
+    }
+
+    /// The delay as of the last poll, which was at `now`.
+    #[inline]
+    pub(super) fn nanos(&self, now: Instant) -> u32 {
+        if SHORT_QUEUES { self.faded_at.wrapping_sub(now.as_nanos()) as u32 / 4 } else { 0 }
     }
 }

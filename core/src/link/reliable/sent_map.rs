@@ -2,10 +2,11 @@
 //!
 //! Every byte sent, for the first time or again, takes the next *stamp*. A receiver names a
 //! [`Horizon`] before which it has stopped waiting, so a lost retransmission is found as quickly
-//! as any other loss, and while nothing is lost the whole map is one entry.
+//! as any other loss, and while nothing is lost the map has no entries.
 
 use super::sequence::{Horizon, MAX_RANGES, Range, Seq};
 use super::shuffle;
+use crate::hint::rarely;
 
 /// Unacknowledged bytes that were sent one after another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,6 +45,8 @@ const RESERVED_RUNS: usize = 4;
 pub(super) struct SentMap {
     /// In the order sent.
     runs: heapless::Vec<Run, MAX_RUNS>,
+    /// The stream's bytes from here on were the last to be sent, once each, and are in no run yet.
+    fresh: Seq,
     /// The stamp of the next byte to be sent.
     pub(super) stamp: Seq,
     pub(super) echoed: Seq,
@@ -62,10 +65,16 @@ impl SentMap {
         self.runs.len() + RESERVED_RUNS < MAX_RUNS
     }
 
+    /// Whether all that is unacknowledged was sent once, and none of it is known to be lost.
+    #[inline]
+    pub(super) fn is_plain(&self) -> bool {
+        self.runs.is_empty()
+    }
+
     /// The lost bytes that come first in the stream.
     #[inline]
     pub(super) fn next_lost(&self) -> Option<Run> {
-        self.horizon.and_then(|horizon| self.first_before(horizon))
+        self.horizon.and_then(|horizon| self.first_before(rarely(horizon)))
     }
 
     #[inline(never)]
@@ -76,21 +85,35 @@ impl SentMap {
 
     /// Notes that new bytes were sent.
     #[inline]
-    pub(super) fn record(&mut self, offset: Seq, len: u32) {
-        let run = Run { stamp: self.stamp, offset, len };
+    pub(super) fn record(&mut self, len: u32) {
         self.stamp += len;
+    }
+
+    /// Notes that the first `len` bytes of [`next_lost`](Self::next_lost) were sent again. New bytes
+    /// have been sent up to `sent`.
+    pub(super) fn record_again(&mut self, offset: Seq, len: u32, sent: Seq) {
+        self.close_run(sent);
+        self.forget(Range { start: offset, end: offset + len });
+        self.stamp += len;
+        self.push(offset, len);
+    }
+
+    fn close_run(&mut self, sent: Seq) {
+        let offset = core::mem::replace(&mut self.fresh, sent);
+        if offset != sent {
+            self.push(offset, sent - offset);
+        }
+    }
+
+    /// Enters the bytes that were stamped last.
+    fn push(&mut self, offset: Seq, len: u32) {
+        let run = Run { stamp: self.stamp + len.wrapping_neg(), offset, len };
         match self.runs.last_mut() {
             Some(last) if last.end() == offset && last.stamp + last.len == run.stamp => {
                 last.len += len;
             }
             _ => self.runs.push(run).unwrap_or_else(|run| self.start_over(run)),
         }
-    }
-
-    /// Notes that the first `len` bytes of [`next_lost`](Self::next_lost) were sent again.
-    pub(super) fn record_again(&mut self, offset: Seq, len: u32) {
-        self.forget(Range { start: offset, end: offset + len });
-        self.record(offset, len);
     }
 
     /// Makes room by calling everything lost. The next acknowledgement corrects that.
@@ -104,7 +127,9 @@ impl SentMap {
     }
 
     /// Forgets the bytes before `acked`.
+    #[inline]
     pub(super) fn acknowledge(&mut self, acked: Seq) {
+        self.fresh = self.fresh.later(acked);
         self.runs.retain_mut(|run| {
             run.trim(acked);
             run.len != 0
@@ -119,7 +144,9 @@ impl SentMap {
         &mut self,
         horizon: Horizon,
         ranges: impl IntoIterator<Item = Range>,
+        sent: Seq,
     ) -> impl Iterator<Item = Run> {
+        self.close_run(sent);
         ranges.into_iter().for_each(|range| self.forget(range));
         let old = self.horizon.replace(horizon);
         self.runs.iter().filter_map(move |run| {
@@ -166,26 +193,29 @@ mod tests {
     #[test]
     fn only_gaps_before_the_horizon_are_lost_and_so_is_a_lost_retransmission() {
         let mut map = SentMap::default();
-        (0..5).for_each(|index| map.record(at(index * 100), 100));
+        (0..5).for_each(|_| map.record(100));
         map.acknowledge(at(100));
-        let sack = |map: &mut SentMap, stamp, end| {
+        let sack = |map: &mut SentMap, stamp, end, sent| {
             let horizon = Horizon { stamp: at(stamp), offset: at(end) };
             let ranges = [Range { start: at(200), end: at(end) }];
-            map.take_sack(horizon, ranges).next().map(|lost| lost.len)
+            map.take_sack(horizon, ranges, at(sent)).next().map(|lost| lost.len)
         };
-        assert_eq!([sack(&mut map, 300, 300), sack(&mut map, 300, 300)], [Some(100), None]);
+        assert_eq!(
+            [sack(&mut map, 300, 300, 500), sack(&mut map, 300, 300, 500)],
+            [Some(100), None]
+        );
         assert_eq!(lost(&map), Some((100, 100)));
-        map.record_again(at(100), 100);
-        map.record(at(500), 100);
+        map.record_again(at(100), 100, at(500));
+        map.record(100);
         assert_eq!(lost(&map), None);
-        assert_eq!(sack(&mut map, 700, 600), Some(100));
+        assert_eq!(sack(&mut map, 700, 600, 600), Some(100));
         assert_eq!(lost(&map), Some((100, 100)));
     }
 
     #[test]
     fn a_full_map_forgets_no_missing_byte() {
         let mut map = SentMap::default();
-        (0..MAX_RUNS as u32 + 1).for_each(|index| map.record(at(index * 10), 5));
+        (0..MAX_RUNS as u32 + 1).for_each(|index| map.record_again(at(index * 10), 5, at(0)));
         assert_eq!(lost(&map), Some((0, MAX_RUNS as u32 * 10 + 5)));
     }
 }

@@ -65,6 +65,15 @@ pub(super) struct Header {
     pub(super) marks: U16,
 }
 
+impl Header {
+    /// Whether it is data that asks nothing of its receiver.
+    #[inline]
+    pub(super) fn is_plain(&self) -> bool {
+        let mask = u16::from_le_bytes([u8::MAX, flag::ASK | flag::TIMED | flag::CLOSE]);
+        u16::from_le_bytes([self.kind, self.flags]) & mask == kind::DATA.into()
+    }
+}
+
 pub(super) const HEADER_LEN: usize = size_of::<Header>();
 
 /// A [`Horizon`] or a [`Range`].
@@ -127,6 +136,12 @@ impl Prefix {
     pub(super) fn parse(bytes: [u8; Self::LEN]) -> Self {
         let len = (u32::from_le_bytes(bytes) & 0xff_ffff) as usize;
         Self { len, bulk_header_len: usize::from(bytes[3]).checked_sub(1) }
+    }
+
+    /// The length of a packet that is no chunk, if that is at most `limit`, which is below 2²⁴.
+    #[inline]
+    pub(super) fn packet_len(bytes: [u8; Self::LEN], limit: usize) -> Option<usize> {
+        Some(u32::from_le_bytes(bytes) as usize).filter(|&len| len <= limit)
     }
 
     #[inline]

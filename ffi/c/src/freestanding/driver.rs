@@ -1,9 +1,10 @@
 //! The caller's clock and frames.
 
 use core::ffi::{c_char, c_void};
+use core::mem::MaybeUninit;
 use core::{ptr, slice};
 
-use cambric_hal::{Card, Checksum, Error, Frames, Full, Instant, Owner, Wait};
+use cambric_hal::{Card, Checksum, Error, Frame, Frames, Full, Instant, Owner, Wait};
 
 use crate::pointers::Growable;
 
@@ -118,26 +119,37 @@ impl Frames for Callbacks {
         }
     }
 
-    #[inline]
     fn receive(&mut self, budget: usize, mut take: impl FnMut(&[u8], bool) -> Owner) {
+        self.receive_burst(budget, |burst| Frame::hand_over(burst, &mut take));
+    }
+
+    #[inline]
+    fn receive_burst(&mut self, budget: usize, mut take: impl FnMut(&mut [Frame<'_>])) {
         let cambric_driver { context, receive: Some(receive), release, .. } = self.driver else {
             return;
         };
-        let mut room = [const { core::mem::MaybeUninit::<cambric_frame>::uninit() }; BURST];
+        let mut room = [const { MaybeUninit::<cambric_frame>::uninit() }; BURST];
         let (most, start) = (budget.min(BURST) as u32, room.as_mut_ptr().cast::<cambric_frame>());
         // SAFETY: the driver fills in as many frames as it says, and lends them until the release.
         unsafe {
             let count = receive(context, start, most).min(most);
-            for frame in slice::from_raw_parts_mut(start, count as usize) {
+            if count == 0 {
+                return;
+            }
+            let lent = slice::from_raw_parts_mut(start, count as usize);
+            let mut burst = [const { MaybeUninit::uninit() }; BURST];
+            for (place, frame) in burst.iter_mut().zip(&*lent) {
                 let bytes = ptr::slice_from_raw_parts(frame.bytes, frame.len as usize);
                 let is_verified = frame.flags & CAMBRIC_FRAME_VERIFIED != 0;
-                if take(bytes.as_ref().unwrap_or_default(), is_verified) == Owner::Application {
-                    frame.flags |= CAMBRIC_FRAME_FOREIGN;
-                }
+                place.write(Frame::new(bytes.as_ref().unwrap_or_default(), is_verified));
             }
-            if let Some(release) = release.filter(|_| count > 0) {
-                release(context, start, count);
+            let burst = burst[..lent.len()].assume_init_mut();
+            take(burst);
+            let Some(release) = release else { return };
+            for (frame, taken) in lent.iter_mut().zip(burst) {
+                frame.flags |= CAMBRIC_FRAME_FOREIGN * u32::from(taken.owner == Owner::Application);
             }
+            release(context, start, count);
         }
     }
 

@@ -1,5 +1,5 @@
 //! Frames are made and read by smoltcp, which shares no code with the link.
-// One test wraps a `Dma` card.
+// One test wraps a `Dma` card, and one calls `send_data`.
 #![allow(unsafe_code)]
 
 extern crate std;
@@ -196,6 +196,12 @@ fn datagrams_of_every_length_are_the_frames_of_another_stack() {
         let datagram: Vec<_> = (0..len).map(|_| random.u8(..)).collect();
         let heard = link.hear(&udp(&THEM, &US, &datagram));
         assert_eq!(link.say(&THEM, &datagram), [udp(&US, &THEM, &datagram)]);
+        if let Some((header, payload)) = datagram.split_first_chunk::<44>() {
+            let hints = SendHints { may_hold: false, may_spread: true };
+            // SAFETY: the payload is not held.
+            unsafe { link.send_data(&path(&THEM), header, payload.into(), hints) }.unwrap();
+            assert_eq!(link.sent(), [udp(&US, &THEM, &datagram)]);
+        }
         assert_eq!(heard, [Heard::Datagram(path(&THEM), datagram)]);
     }
     assert_eq!(link.frames.handed_back, 0);
@@ -306,6 +312,7 @@ fn settings_that_cannot_work_are_refused() {
         at("192.0.2.2:0"),
         EthernetConfig { prefix_len: 33, ..CONFIG },
         EthernetConfig { gateway: Some(Ipv4Addr::new(198, 51, 100, 1)), ..CONFIG },
+        EthernetConfig { spread: 1, ..at("192.0.2.2:65535") },
         EthernetConfig { mtu: 575, ..CONFIG },
         EthernetConfig { neighbours: 0, ..CONFIG },
     ] {

@@ -94,8 +94,8 @@ impl Connections {
         // Such a copy has no dialler behind it, which a probe reveals.
         peer.probe_timer.probing = true;
         self.welcome(slot.0, from, caller);
-        if HAS_EARLY_BYTES {
-            sink.consume(self, slot.0, early.into());
+        if HAS_EARLY_BYTES && !early.is_empty() {
+            sink.consume(self, slot.0, early);
         }
         Ok(())
     }

@@ -6,7 +6,7 @@ use super::{EarlyBytes, HAS_EARLY_BYTES, LinkParameters, send, slot_of};
 use crate::link::handshake::{Dialler, Progress, Record, Ways};
 use crate::link::reliable::connections::Connections;
 use crate::link::reliable::nanos::Nanos;
-use crate::link::reliable::peer::{ProbeTimer, State};
+use crate::link::reliable::peer::{Peer, ProbeTimer, State};
 
 pub(super) struct Dial {
     dialler: Dialler,
@@ -31,7 +31,7 @@ impl Connections {
         let peer = &mut self.peers[slot as usize];
         peer.probe_timer = ProbeTimer { probing: true, ..ProbeTimer::default() };
         peer.numbers.must_ask = true;
-        self.ready.join(&mut self.peers, slot);
+        self.schedule(slot);
     }
 
     fn dial_of(&mut self, slot: u32) -> Option<&mut Dial> {
@@ -71,12 +71,13 @@ impl Connections {
     }
 
     /// A copy of the front of the stream, which counts as sent only if the welcome says so.
-    fn early_bytes(&mut self, slot: u32) -> EarlyBytes {
-        let outbox = &mut self.peers[slot as usize].outbox;
-        let (front, _) = outbox.stretch(&self.send_pool, outbox.sent);
-        let mut early = EarlyBytes::new();
-        let _ = early.resize(front.len().min(early.capacity()), 0);
-        front.copy_to(&mut early);
+    fn early_bytes(&self, slot: u32) -> EarlyBytes {
+        let (outbox, mut early) = (&self.peers[slot as usize].outbox, EarlyBytes::new());
+        if outbox.unsent() != 0 {
+            let front = outbox.stretch(&self.send_pool, outbox.sent).bytes;
+            let _ = early.resize(front.len().min(early.capacity()), 0);
+            front.copy_to(&mut early);
+        }
         early
     }
 
@@ -108,10 +109,11 @@ impl Connections {
 
     fn open(&mut self, slot: u32, theirs: &LinkParameters) -> Option<()> {
         if HAS_EARLY_BYTES {
-            let outbox = &mut self.peers[slot as usize].outbox;
+            let Peer { outbox, sent, .. } = &mut self.peers[slot as usize];
             outbox.sent +=
                 Some(u32::from(theirs.early_len)).filter(|&len| len <= outbox.unsent())?;
             outbox.acknowledge(&mut self.send_pool, outbox.sent);
+            sent.acknowledge(outbox.sent);
         }
         self.establish(slot, theirs);
         Some(())

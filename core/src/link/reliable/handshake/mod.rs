@@ -20,6 +20,7 @@ use self::parameters::LinkParameters;
 use super::ReliableConfig;
 use super::congestion::Congestion;
 use super::connections::Connections;
+use super::nanos::Nanos;
 use super::path_size::PathSize;
 use super::peer::{Negotiated, Peer, ProbeTimer, State};
 use super::wire::{self, CHECKSUM_LEN, HEADER_LEN, SLOT_BITS};
@@ -30,6 +31,9 @@ use crate::storage::{Supply, Table};
 /// round trip, and costs a microcontroller more code than it is worth.
 const HAS_EARLY_BYTES: bool = cfg!(feature = "fast-paths");
 type EarlyBytes = heapless::Vec<u8, { if HAS_EARLY_BYTES { u8::MAX as usize } else { 0 } }>;
+
+/// How late a report that nothing listens may come.
+const REPORT_LIFE: Nanos = Nanos::micros(1_000_000);
 
 // A refusal is no larger than anything that can provoke it.
 const _: () = assert!(Record::REFUSAL_LEN + CHECKSUM_LEN <= HEADER_LEN);
@@ -137,6 +141,11 @@ impl Admission {
     }
 
     #[inline]
+    pub(super) fn has_replies(&self) -> bool {
+        !self.replies.is_empty()
+    }
+
+    #[inline]
     pub(super) fn has_callers(&self) -> bool {
         !self.callers.is_empty()
     }
@@ -189,17 +198,20 @@ impl Connections {
             local_id: peer.negotiated.local_id,
             remote_id: theirs.connection.get(),
             start: theirs.start.get(),
+            matures_at: REPORT_LIFE.after(self.now),
             checksums: ours.wants_checksum != 0 || theirs.wants_checksum != 0,
             window: ours.window.get().min(theirs.window.get()),
             frames: theirs.frames.get().min(LinkParameters::MAX_FRAMES).into(),
             max_packet: ours.max_packet.get().min(theirs.max_packet.get()).into(),
             ..Negotiated::default()
         };
-        peer.size = PathSize::new(ours.max_datagram.get().min(theirs.max_datagram.get()).into());
-        peer.congestion = Congestion::new(peer.max_payload(), peer.negotiated.window);
+        let agreed = ours.max_datagram.get().min(theirs.max_datagram.get()).into();
+        let overhead = HEADER_LEN + CHECKSUM_LEN * usize::from(peer.negotiated.checksums);
+        peer.size = PathSize::new(agreed, overhead as u32, peer.negotiated.window / 2);
+        peer.congestion = Congestion::new(peer.size.payload, peer.negotiated.window);
         peer.state = State::Open;
         peer.probe_timer = ProbeTimer::default();
         peer.numbers.must_ask = false;
-        self.ready.join(&mut self.peers, slot);
+        self.schedule(slot);
     }
 }
