@@ -66,6 +66,8 @@ bitflags::bitflags! {
         const FETCH = 1 << 9;
         /// A better route did not answer. Opening a second slot to the peer tries that again.
         const PROVISIONAL = 1 << 10;
+        /// A packet given to [`Device::lend`] never overtakes one given to [`Device::send`] before it.
+        const LENDS_IN_ORDER = 1 << 11;
     }
 }
 
@@ -232,8 +234,8 @@ pub trait Device {
         more: bool,
     ) -> Result<(), Full>;
 
-    /// Sends bulk data, without a copy if it can. The packet is not ordered with any other, and
-    /// may arrive whole or through [`Sink::place`]. The caller flushes afterwards.
+    /// Sends bulk data, without a copy if it can. The packet need not be ordered with any other,
+    /// and may arrive whole or through [`Sink::place`]. The caller flushes afterwards.
     ///
     /// # Safety
     /// After [`Lent::Held`], `payload` stays readable, and `local_key` registered, until `token`

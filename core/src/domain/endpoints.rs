@@ -10,6 +10,7 @@ use crate::handles::{AddressVector, CompletionQueue, Counter, Endpoint, EventQue
 use crate::operation::{Counted, NO_QUEUE, Quota};
 use crate::protocol::{EndpointKind, EndpointOptions, Life, Peeked, Pending};
 use crate::stats::{Stats, Usage};
+use crate::storage::Handle;
 
 /// Something that an endpoint uses. Several endpoints may share each.
 #[derive(Clone, Copy, Debug)]
@@ -166,7 +167,11 @@ impl<D: Device> Domain<D> {
             "the endpoint has no event queue",
         )?;
         state.life = if carries_data { Life::Enabled } else { Life::Listening };
-        self.ports[endpoint.0.index() as usize].polled_as = endpoint.id();
+        let port = &mut self.ports[endpoint.0.index() as usize];
+        port.polled_as = endpoint.id();
+        if carries_data {
+            port.posted_as = endpoint;
+        }
         Ok(())
     }
 
@@ -295,7 +300,9 @@ impl<D: Device> Domain<D> {
         let (engine, device, index) = self.parts(endpoint)?;
         engine.begin_draining(index, deadline);
         engine.transmit(device, index);
-        self.ports[index.0 as usize].polled_as = index;
+        let port = &mut self.ports[index.0 as usize];
+        port.polled_as = index;
+        port.posted_as = Endpoint(Handle::NONE);
         Ok(())
     }
 

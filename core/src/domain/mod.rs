@@ -21,7 +21,7 @@ use crate::hint::{likely, rarely};
 use crate::limits::Limits;
 use crate::memory::Watcher;
 use crate::protocol::Engine;
-use crate::storage::{Supply, Table};
+use crate::storage::{Handle, Supply, Table};
 
 /// Owns endpoints, address vectors, queues, counters and regions, and does their work when polled.
 ///
@@ -37,11 +37,13 @@ struct Port<D> {
     device: Option<D>,
     /// Its endpoint, once that takes packets.
     polled_as: EndpointId,
+    /// Its endpoint, while that takes posts.
+    posted_as: Endpoint,
 }
 
 impl<D> Default for Port<D> {
     fn default() -> Self {
-        Self { device: None, polled_as: EndpointId::NONE }
+        Self { device: None, polled_as: EndpointId::NONE, posted_as: Endpoint(Handle::NONE) }
     }
 }
 
@@ -176,8 +178,12 @@ impl<D: Device> Domain<D> {
     /// As `parts`, for an endpoint that takes posts.
     #[inline]
     fn posting(&mut self, endpoint: Endpoint) -> Result<(&mut Engine, &mut D, EndpointId), Error> {
-        let id = self.engine.posting(endpoint)?;
-        self.parts_at(id)
+        match self.ports.get_mut(endpoint.0.index() as usize) {
+            Some(Port { device: Some(device), posted_as, .. }) if *posted_as == endpoint => {
+                Ok((&mut self.engine, device, endpoint.id()))
+            }
+            _ => Err(self.engine.refusal(endpoint)),
+        }
     }
 
     #[inline]

@@ -4,7 +4,7 @@
 use core::ptr::NonNull;
 use core::sync::atomic::{self, Ordering::SeqCst};
 
-use cambric_hal::{AccessFault, ViewMut};
+use cambric_hal::{AccessFault, View, ViewMut};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::features::FLOATS;
@@ -305,71 +305,76 @@ macro_rules! elements {
 
 elements!(i8 I8, u8 U8, i16 I16, u16 U16, i32 I32, u32 U32, i64 I64, u64 U64, f32 F32, f64 F64);
 
-/// Applies `op` to each element of `target`, and stores what each held before in `previous`.
-///
-/// The slices need no alignment. `previous` may be empty, and so may the inputs that `op` does not
-/// use. Each element changes atomically wherever the CPU has atomics of its width.
-#[inline]
-pub(crate) fn apply(
-    op: AtomicOp,
-    datatype: Datatype,
-    target: ViewMut<'_>,
-    operands: &[u8],
-    compares: &[u8],
-    previous: &mut [u8],
-) -> Result<(), AccessFault> {
-    let inputs = Inputs { op, datatype, operands, compares };
-    match datatype.size() {
-        8 => inputs.apply(target, previous, |bits| bits),
-        4 => inputs.apply(target, previous, |bits| bits as u32),
-        2 => inputs.apply(target, previous, |bits| bits as u16),
-        _ => inputs.apply(target, previous, |bits| bits as u8),
-    }
-}
-
+/// What an atomic does.
 #[derive(Clone, Copy)]
-struct Inputs<'a> {
-    op: AtomicOp,
-    datatype: Datatype,
-    operands: &'a [u8],
-    compares: &'a [u8],
+pub(crate) struct Inputs<'a> {
+    pub(crate) op: AtomicOp,
+    pub(crate) datatype: Datatype,
+    /// These need no alignment, and may be empty if `op` does not use them.
+    pub(crate) operands: View<'a>,
+    pub(crate) compares: View<'a>,
 }
 
 impl Inputs<'_> {
+    /// Applies it to each element of `target`, and gives `fetched` the offset of each and what it
+    /// held before. An element changes atomically wherever the CPU has atomics of its width.
     #[inline]
-    fn apply<W: Word + Into<u64>>(
+    pub(crate) fn apply(
         self,
         target: ViewMut<'_>,
-        previous: &mut [u8],
-        narrow: impl Fn(u64) -> W,
+        mut fetched: impl FnMut(usize, View<'_>),
     ) -> Result<(), AccessFault> {
-        let (Self { op, datatype, operands, compares }, size) = (self, size_of::<W>());
-        if !target.is_empty() && !(target.start().addr().get() | target.len()).is_multiple_of(size)
-        {
+        let size = self.datatype.size();
+        if !target.is_empty() && (target.start().addr().get() | target.len()) & (size - 1) != 0 {
             return Err(AccessFault::Alignment);
         }
-        let adds = op == AtomicOp::Sum && !matches!(datatype, Datatype::F32 | Datatype::F64);
-        for at in (0..target.len() / size).map(|index| index * size) {
-            let word_of = |bytes: &[u8]| {
-                let word =
-                    bytes.get(at..at + size).and_then(|bytes| W::read_from_bytes(bytes).ok());
-                word.unwrap_or(W::new_zeroed())
-            };
-            let operand = word_of(operands);
-            let change = |old: W| {
-                let compare = word_of(compares).into();
-                outcome(op, datatype, old.into(), operand.into(), compare).map(&narrow)
-            };
+        let mut at = 0;
+        while at < target.len() {
             // SAFETY: the word lies within the target, which is writable and was found aligned.
             let old = unsafe {
                 let place = target.start().add(at);
-                if adds { W::add(place, operand) } else { W::update(place, change) }
+                match size {
+                    8 => self.apply_to::<u64>(place, at, |bits| bits),
+                    4 => self.apply_to(place, at, |bits| bits as u32),
+                    2 => self.apply_to(place, at, |bits| bits as u16),
+                    _ => self.apply_to(place, at, |bits| bits as u8),
+                }
             };
-            if let Some(result) = previous.get_mut(at..at + size) {
-                result.copy_from_slice(old.as_bytes());
-            }
+            fetched(at, old[..size].into());
+            at += size;
         }
         Ok(())
+    }
+
+    /// Returns the bytes that the word had, followed by zeros.
+    ///
+    /// # Safety
+    /// `place` is aligned to the word's size and valid for reads and writes.
+    #[inline]
+    unsafe fn apply_to<W: Word + Into<u64>>(
+        self,
+        place: NonNull<u8>,
+        at: usize,
+        narrow: impl Fn(u64) -> W,
+    ) -> [u8; 8] {
+        let Self { op, datatype, operands, compares } = self;
+        let word_of = |bytes: View<'_>| {
+            let mut word = W::new_zeroed();
+            if bytes.len() >= at + size_of::<W>() {
+                ViewMut::from(word.as_mut_bytes()).copy_from(bytes.skip(at).take(size_of::<W>()));
+            }
+            word
+        };
+        let operand = word_of(operands);
+        let change = |old: W| {
+            outcome(op, datatype, old.into(), operand.into(), word_of(compares).into()).map(&narrow)
+        };
+        let adds = op == AtomicOp::Sum && !matches!(datatype, Datatype::F32 | Datatype::F64);
+        // SAFETY: the caller vouches for the place.
+        let old = unsafe { if adds { W::add(place, operand) } else { W::update(place, change) } };
+        let mut bytes = [0; 8];
+        bytes[..size_of::<W>()].copy_from_slice(old.as_bytes());
+        bytes
     }
 }
 

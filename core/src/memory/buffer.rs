@@ -247,6 +247,7 @@ impl Buffer {
     }
 
     /// Where the bytes are, unless it is a list.
+    #[inline]
     pub(crate) fn extent(&self) -> Extent<'_> {
         let BufferClass { traits, is_list, kind, .. } = *self.class;
         let len = if is_list { 0 } else { self.len };
@@ -275,6 +276,12 @@ impl Buffer {
         let len = if self.class.is_flat { self.len } else { 0 };
         // SAFETY: a flat buffer's bytes are initialised and outlive the borrow.
         unsafe { View::from_raw(self.start, len) }
+    }
+
+    /// The bytes, if they are flat and writable. Otherwise none.
+    #[inline]
+    pub(crate) fn flat_mut(&mut self) -> ViewMut<'_> {
+        self.room_for(self.len).unwrap_or(ViewMut::from(&mut [][..]))
     }
 
     /// The first `len` bytes, if they are flat and writable.

@@ -12,7 +12,7 @@ mod region;
 mod registrations;
 mod watch;
 
-pub(crate) use atomic::apply;
+pub(crate) use atomic::Inputs;
 pub use atomic::{AtomicKind, AtomicOp, Datatype, Element};
 pub(crate) use bounce::Bounce;
 pub(crate) use buffer::Cursor;

@@ -5,7 +5,7 @@ use core::ops::Range;
 use cambric_hal::{Access, AccessFault, Error, Registration, View, ViewMut};
 use siphasher::sip::SipHasher24;
 
-use super::{Buffer, Cursor, Extent, Refused};
+use super::{Buffer, Extent, Refused};
 use crate::features::RDMA;
 use crate::handles::{Counter, Endpoint, EndpointId, Region};
 use crate::storage::{HashIndex, Slab, Supply, mix};
@@ -275,7 +275,7 @@ impl Regions {
     }
 
     /// Checks a peer's access, and returns the region and the offset in it.
-    #[inline]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(crate) fn check(&self, iov: Iov, access: Access) -> Result<(u32, usize), AccessFault> {
         let index = self.find(iov.key).ok_or(AccessFault::Key)?;
         let state = &self.slab[index];
@@ -295,6 +295,7 @@ impl Regions {
         self.slab[state.owner].buffer.flat().skip(state.offset).take(state.len)
     }
 
+    #[inline]
     pub(crate) fn extent(&self, index: u32) -> Extent<'_> {
         let state = &self.slab[index];
         self.slab[state.owner].buffer.extent().skip(state.offset).take(state.len)
@@ -311,7 +312,7 @@ impl Regions {
     #[inline]
     pub(crate) fn view_mut(&mut self, index: u32) -> ViewMut<'_> {
         let RegionState { owner, offset, len, .. } = self.slab[index];
-        self.slab[owner].buffer.view_mut(offset, &Cursor::default()).take(len)
+        self.slab[owner].buffer.flat_mut().skip(offset).take(len)
     }
 
     pub(crate) fn is_window(&self, index: u32) -> bool {
@@ -326,7 +327,7 @@ impl Regions {
     }
 
     /// The bytes that a peer asks to write.
-    #[inline]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(crate) fn writable(&mut self, iov: Iov) -> Result<ViewMut<'_>, AccessFault> {
         let (index, offset) = self.check(iov, Access::WRITE)?;
         Ok(self.view_mut(index).skip(offset).take(iov.len as usize))

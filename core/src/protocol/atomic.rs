@@ -8,8 +8,6 @@ use crate::memory::{AtomicKind, AtomicOp, Buffer, Datatype, Element};
 use crate::operation::{OpFlags, Options};
 use crate::wire::AtomicRequest;
 
-/// Bytes applied at a time, through the stack.
-pub(super) const BLOCK: usize = 64;
 pub(super) const ON_OPAQUE: Error =
     Error::Unsupported("an atomic on memory that the CPU cannot touch");
 

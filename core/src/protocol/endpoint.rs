@@ -146,16 +146,6 @@ impl EndpointState {
         !(self.scheduled.is_empty() && self.releasing.is_empty())
     }
 
-    /// Why it takes no posts.
-    #[cold]
-    pub(super) fn refusal(&self) -> Error {
-        match self.life {
-            Life::Draining => Error::ShutDown,
-            Life::Listening => Error::Invalid("a listener carries no data"),
-            _ => Error::Invalid("the endpoint is not enabled"),
-        }
-    }
-
     /// The other end of a connected endpoint, or why there is none.
     pub(crate) fn paired_peer(&self) -> Result<Peer, Error> {
         match self.pairing {

@@ -1,12 +1,13 @@
 //! Transfers: what a connection keeps of an operation that takes more than one step, or of a
 //! peer's access that it serves.
 
+use core::cell::Cell;
 use core::mem;
 use core::sync::atomic::{AtomicU32, Ordering};
 
 use cambric_hal::{Incarnation, PeerSlot};
 
-use crate::features::{HOSTED, LOANS, RDMA};
+use crate::features::{FAST_PATHS, HOSTED, LOANS, RDMA};
 use crate::handles::{ConnectionId, EndpointId, OpId, TransferId, indexed_by};
 use crate::limits::Limits;
 use crate::matching::Origin;
@@ -272,6 +273,11 @@ impl Transfer {
         self.id
     }
 
+    #[inline]
+    fn is_named(&self, connection: ConnectionId, id: u32) -> bool {
+        self.origin.connection == connection && self.id == Some(id)
+    }
+
     /// Whether it was posted here, to go to the peer.
     #[inline]
     pub(super) fn is_outgoing(&self) -> bool {
@@ -332,6 +338,8 @@ impl Transfer {
 pub(crate) struct Transfers {
     pub(super) records: Slab<Transfer>,
     by_id: HashIndex,
+    /// The last to be given an id or found by it, which the next packet is likely to name.
+    recent: Cell<TransferId>,
     seed: u64,
     /// Those that serve peers.
     pub(crate) served: Usage,
@@ -359,6 +367,7 @@ impl Transfers {
         Self {
             records: Slab::reserve(supply, limits.transfers()),
             by_id: HashIndex::reserve(supply, limits.transfers()),
+            recent: Cell::default(),
             seed,
             served: Usage::new(0, 0, limits.responses),
             posted: 0,
@@ -409,6 +418,7 @@ impl Transfers {
     #[inline]
     pub(super) fn set_id(&mut self, transfer: TransferId, id: u32) {
         self.records[transfer].id = Some(id);
+        self.recent.set(transfer);
         self.by_id.insert(self.hash(self.records[transfer].origin.connection, id), transfer.0);
     }
 
@@ -422,8 +432,18 @@ impl Transfers {
     /// The transfer that a packet names. Ids are not reused, so a late packet finds none.
     #[inline]
     pub(super) fn find(&self, connection: ConnectionId, id: u32) -> Option<TransferId> {
+        match self.records.at(self.recent.get().0) {
+            Some(recent) if FAST_PATHS && recent.is_named(connection, id) => {
+                Some(self.recent.get())
+            }
+            _ => self.search(connection, id),
+        }
+    }
+
+    #[inline(never)]
+    fn search(&self, connection: ConnectionId, id: u32) -> Option<TransferId> {
         let mut candidates = self.by_id.candidates(self.hash(connection, id)).map(TransferId);
-        candidates.find(|&it| (self[it].origin.connection, self[it].id) == (connection, Some(id)))
+        candidates.find(|&it| self[it].is_named(connection, id)).inspect(|&it| self.recent.set(it))
     }
 }
 

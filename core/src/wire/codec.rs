@@ -88,7 +88,7 @@ impl<'a> Reader<'a> {
 
     #[inline]
     pub(super) fn iovs(&mut self, count: u32) -> Option<View<'a>> {
-        self.bytes(Iov::LEN * usize::try_from(count).ok().filter(|&count| count <= MAX_IOVS)?)
+        self.bytes(Iov::LEN * usize::try_from(count).ok().filter(|&count| count <= Iovs::MAX)?)
     }
 }
 
@@ -153,9 +153,6 @@ pub(super) const fn flag_if(set: bool, bit: u16) -> u16 {
     if set { bit } else { 0 }
 }
 
-/// libfabric's limit on the ranges of one operation.
-const MAX_IOVS: usize = 4;
-
 /// A range of a peer's memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Iov {
@@ -174,40 +171,37 @@ struct RawIov {
 
 impl Iov {
     pub(crate) const LEN: usize = size_of::<RawIov>();
+
+    /// The ranges in a packet. They may change between one reading and the next.
+    #[inline]
+    pub(crate) fn all(mut bytes: View<'_>) -> impl Iterator<Item = Self> {
+        core::iter::from_fn(move || {
+            let RawIov { address, len, key } = zerocopy::transmute!(bytes.read::<{ Self::LEN }>()?);
+            Some(Self { address: address.get(), len: len.get(), key: key.get() })
+        })
+    }
 }
 
 /// Ranges that together stand for one run of bytes.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Iovs(heapless::Vec<Iov, MAX_IOVS>);
+pub(crate) struct Iovs(heapless::Vec<Iov, { Iovs::MAX }>);
 
 impl Iovs {
-    pub(crate) const MAX_LEN: usize = MAX_IOVS * Iov::LEN;
+    /// libfabric's limit on the ranges of one operation.
+    pub(crate) const MAX: usize = 4;
+    pub(crate) const MAX_LEN: usize = Self::MAX * Iov::LEN;
 
     pub(crate) fn one(iov: Iov) -> Self {
         Self(heapless::Vec::from_array([iov]))
     }
 
     /// Copies the ranges out of a packet.
-    #[inline]
-    pub(crate) fn parse(mut bytes: View<'_>) -> Self {
-        let mut iovs = Self::default();
-        while let Some(raw) = bytes.read::<{ Iov::LEN }>() {
-            let RawIov { address, len, key } = zerocopy::transmute!(raw);
-            let iov = Iov { address: address.get(), len: len.get(), key: key.get() };
-            if iovs.0.push(iov).is_err() {
-                break;
-            }
-        }
-        iovs
+    pub(crate) fn parse(bytes: View<'_>) -> Self {
+        Self(Iov::all(bytes).take(Self::MAX).collect())
     }
 
     pub(crate) fn as_slice(&self) -> &[Iov] {
         &self.0
-    }
-
-    /// The length of the run, unless it overflows.
-    pub(crate) fn total(&self) -> Option<u64> {
-        self.0.iter().try_fold(0u64, |total, iov| total.checked_add(iov.len))
     }
 
     /// What is left, from `offset` of the run on, of the range that holds that byte.

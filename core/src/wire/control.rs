@@ -2,8 +2,8 @@
 
 use cambric_hal::{AccessFault, Error};
 
-use super::Body;
 use super::codec::{Header, Reader, Stamp, VERSION, flag, flag_if};
+use super::{Body, Packet};
 
 const CTS: u8 = 3;
 const DATA: u8 = 4;
@@ -251,8 +251,9 @@ impl Control {
     }
 }
 
-#[inline]
-pub(super) fn parse<'a>(kind: u8, flags: u16, r: &mut Reader<'a>) -> Option<(Stamp, Body<'a>)> {
+#[cfg_attr(feature = "fast-paths", inline(always))]
+pub(super) fn parse(kind: u8, flags: u16, mut reader: Reader<'_>) -> Option<Packet<'_>> {
+    let r = &mut reader;
     let first = r.u32()?;
     let (connid, control) = match kind {
         CTS => {
@@ -282,7 +283,7 @@ pub(super) fn parse<'a>(kind: u8, flags: u16, r: &mut Reader<'a>) -> Option<(Sta
         _ if flags & flag::TOKEN != 0 => (first, parse_extension(kind, r)?),
         _ => return None,
     };
-    Some((Stamp::new(flags, connid), Body::Control(control)))
+    Some(Packet::of(Stamp::new(flags, connid), Body::Control(control), reader.0))
 }
 
 /// The connid, offset and length that follow a data packet's `recv_id`.

@@ -2,11 +2,10 @@
 
 use cambric_hal::View;
 
-use super::codec::{Header, Iov, Reader, Stamp, VERSION, flag, flag_if};
+use super::codec::{Header, Iov, Reader, Stamp, flag, flag_if};
+use super::handshake::HANDSHAKE;
 use super::{Body, Label, Packet};
-use crate::features::RDMA;
-
-pub(super) const FIRST_REQUEST: u8 = 64;
+use crate::features::{FAST_PATHS, RDMA};
 
 // Each message type is followed by its tagged twin.
 const EAGER: u8 = 64;
@@ -82,22 +81,6 @@ impl Envelope {
     #[inline]
     pub(crate) fn eager(id: u32, label: Label, len: usize) -> Self {
         Self { id, label, len: len as u64, eager_len: len as u64, ..Self::default() }
-    }
-
-    /// The id, label, stamp and payload of such a message, in the form that it has once the two
-    /// ends know each other.
-    #[inline]
-    pub(crate) fn parse_eager(packet: View<'_>) -> Option<(u32, Label, Stamp, View<'_>)> {
-        let mut reader = Reader(packet);
-        let [kind, version, low, high] = reader.u32()?.to_le_bytes();
-        let flags = u16::from_le_bytes([low, high]);
-        let is_usual = flags & (flag::ADDRESS | flag::CONNID) == flag::CONNID;
-        if kind & !1 != EAGER || version != VERSION || !is_usual {
-            return None;
-        }
-        let (id, tag) = (reader.u32()?, reader.u64_if(kind != EAGER)?);
-        let label = Label::new(tag, reader.u64_if(flags & flag::DATA != 0)?);
-        Some((id, label, Stamp::new(flags, reader.u32()?), reader.0))
     }
 
     /// Whether all of its bytes come without being asked for.
@@ -247,7 +230,7 @@ struct Trailer<'a> {
 }
 
 impl<'a> Trailer<'a> {
-    #[inline]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     fn parse(flags: u16, reader: &mut Reader<'a>) -> Option<Self> {
         let size = if flags & flag::ADDRESS != 0 { reader.u32()? } else { 0 };
         let sender = reader.bytes(usize::try_from(size).ok()?)?;
@@ -262,28 +245,64 @@ impl<'a> Trailer<'a> {
     }
 }
 
-#[inline]
-pub(super) fn parse(kind: u8, flags: u16, reader: Reader<'_>) -> Option<Packet<'_>> {
-    match kind {
-        LONG_READ..=LONG_READ_WRITE | RUNT_READ.. if !RDMA => None,
-        EAGER..EAGER_WRITE | LONG_READ..LONG_READ_WRITE => {
-            parse_message(kind & !1, kind, flags, reader)
+/// The kinds of packet that are parsed alike.
+#[derive(Clone, Copy)]
+pub(super) enum Family {
+    /// A message of one packet that wants no answer.
+    Eager,
+    Message,
+    Write,
+    Read,
+    Atomic,
+    Control,
+    /// A handshake, or nothing that we know.
+    Other,
+}
+
+impl Family {
+    #[inline]
+    pub(super) fn of(kind: u8) -> Self {
+        static ALL: [Family; 256] = {
+            let (mut all, mut kind) = ([Family::Other; 256], 0);
+            while kind < all.len() {
+                all[kind] = Family::find(kind as u8);
+                kind += 1;
+            }
+            all
+        };
+        if FAST_PATHS { ALL[usize::from(kind)] } else { Self::find(kind) }
+    }
+
+    const fn find(kind: u8) -> Self {
+        match kind {
+            HANDSHAKE => Self::Other,
+            ..EAGER => Self::Control,
+            LONG_READ..=LONG_READ_WRITE | RUNT_READ.. if !RDMA => Self::Other,
+            EAGER..MEDIUM if RDMA => Self::Eager,
+            EAGER..EAGER_WRITE | LONG_READ..LONG_READ_WRITE => Self::Message,
+            EAGER_RECEIPT..EAGER_WRITE_RECEIPT | RUNT_READ..=146 => Self::Message,
+            EAGER_WRITE | LONG_WRITE | LONG_READ_WRITE | EAGER_WRITE_RECEIPT
+            | LONG_WRITE_RECEIPT => Self::Write,
+            SHORT_READ | WINDOWED_READ => Self::Read,
+            ATOMIC | FETCH_ATOMIC | COMPARE_ATOMIC | ATOMIC_RECEIPT => Self::Atomic,
+            _ => Self::Other,
         }
-        EAGER_RECEIPT..EAGER_WRITE_RECEIPT | RUNT_READ..=146 => {
-            parse_message((kind - 1) | 1, kind, flags, reader)
-        }
-        EAGER_WRITE | LONG_WRITE | LONG_READ_WRITE | EAGER_WRITE_RECEIPT | LONG_WRITE_RECEIPT => {
-            parse_write(kind, flags, reader)
-        }
-        SHORT_READ | WINDOWED_READ => parse_read(kind, flags, reader),
-        ATOMIC | FETCH_ATOMIC | COMPARE_ATOMIC | ATOMIC_RECEIPT => {
-            parse_atomic(kind, flags, reader)
-        }
-        _ => None,
     }
 }
 
+#[cfg_attr(feature = "fast-paths", inline(always))]
+pub(super) fn parse_eager(kind: u8, flags: u16, reader: Reader<'_>) -> Option<Packet<'_>> {
+    parse_message(EAGER, kind, flags, reader)
+}
+
 #[inline]
+pub(super) fn parse_other_message(kind: u8, flags: u16, reader: Reader<'_>) -> Option<Packet<'_>> {
+    // From the first that has a receipt on, the untagged types are odd.
+    let untagged = if kind < EAGER_RECEIPT { kind & !1 } else { (kind - 1) | 1 };
+    parse_message(untagged, kind, flags, reader)
+}
+
+#[cfg_attr(feature = "fast-paths", inline(always))]
 fn parse_message(untagged: u8, kind: u8, flags: u16, mut reader: Reader<'_>) -> Option<Packet<'_>> {
     let mut envelope = Envelope { id: reader.u32()?, ..Envelope::default() };
     let (mut offset, mut source_count) = (0, 0);
@@ -331,8 +350,8 @@ fn parse_message(untagged: u8, kind: u8, flags: u16, mut reader: Reader<'_>) -> 
     trailer.packet(Body::Message { envelope, offset, sources }, reader.0)
 }
 
-#[inline]
-fn parse_write(kind: u8, flags: u16, mut reader: Reader<'_>) -> Option<Packet<'_>> {
+#[cfg_attr(feature = "fast-paths", inline(always))]
+pub(super) fn parse_write(kind: u8, flags: u16, mut reader: Reader<'_>) -> Option<Packet<'_>> {
     let receipt = matches!(kind, EAGER_WRITE_RECEIPT | LONG_WRITE_RECEIPT);
     let mut request = WriteRequest { receipt, ..WriteRequest::default() };
     let (count, mut source_count) = (reader.u32()?, 0);
@@ -363,8 +382,8 @@ fn parse_write(kind: u8, flags: u16, mut reader: Reader<'_>) -> Option<Packet<'_
     trailer.packet(body, reader.0)
 }
 
-#[inline]
-fn parse_read(kind: u8, flags: u16, mut reader: Reader<'_>) -> Option<Packet<'_>> {
+#[cfg_attr(feature = "fast-paths", inline(always))]
+pub(super) fn parse_read(kind: u8, flags: u16, mut reader: Reader<'_>) -> Option<Packet<'_>> {
     let (count, len, recv_id) = (reader.u32()?, reader.u64()?, reader.u32()?);
     let window = Some(reader.u32()?).filter(|_| kind == WINDOWED_READ);
     let targets = reader.iovs(count)?;
@@ -372,8 +391,8 @@ fn parse_read(kind: u8, flags: u16, mut reader: Reader<'_>) -> Option<Packet<'_>
     Trailer::parse(flags, &mut reader)?.packet(body, View::EMPTY)
 }
 
-#[inline]
-fn parse_atomic(kind: u8, flags: u16, mut reader: Reader<'_>) -> Option<Packet<'_>> {
+#[cfg_attr(feature = "fast-paths", inline(always))]
+pub(super) fn parse_atomic(kind: u8, flags: u16, mut reader: Reader<'_>) -> Option<Packet<'_>> {
     let (id, count, datatype, op) = (reader.u32()?, reader.u32()?, reader.u32()?, reader.u32()?);
     let answer_id = Some(reader.u32()?).filter(|_| kind != ATOMIC);
     let (fetches, compares) =

@@ -4,7 +4,8 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 
 use cambric_core::link::{DmaConfig, DmaFrames, Ethernet, EthernetConfig};
 use cambric_hal::{
-    Datagram, DatagramLimits, DatagramSink, Full, Instant, MemorySource, Path, View, Wait,
+    Datagram, DatagramLimits, DatagramSink, Full, Instant, MemorySource, Path, SendHints, View,
+    Wait,
 };
 use cambric_hal_sim::{DmaNic, Interface, Lossy, Network, Switch};
 use fastrand::Rng;
@@ -76,6 +77,18 @@ impl Datagram for Medium {
     #[inline(never)]
     fn send(&mut self, to: &Path, parts: &[View<'_>]) -> Result<(), Full> {
         medium!(self, send(to, parts))
+    }
+
+    #[allow(unsafe_code)]
+    unsafe fn send_data<const N: usize>(
+        &mut self,
+        to: &Path,
+        header: &[u8; N],
+        payload: View<'_>,
+        hints: SendHints,
+    ) -> Result<(), Full> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { medium!(self, send_data(to, header, payload, hints)) }
     }
 
     #[inline(never)]

@@ -4,6 +4,18 @@ use core::sync::atomic::AtomicU32;
 use super::AtomicOp::*;
 use super::*;
 
+fn apply(
+    op: AtomicOp,
+    datatype: Datatype,
+    target: ViewMut<'_>,
+    operands: &[u8],
+    compares: &[u8],
+    previous: &mut [u8],
+) -> Result<(), AccessFault> {
+    let inputs = Inputs { op, datatype, operands: operands.into(), compares: compares.into() };
+    inputs.apply(target, |at, old| _ = ViewMut::from(&mut *previous).skip(at).copy_from(old))
+}
+
 /// What a target holds after one operation. Checks that the old value comes back.
 fn after<T: Element + Debug>(op: AtomicOp, target: T, operand: T, compare: T) -> T {
     let (mut targets, mut previous) = ([target; 3], [operand]);

@@ -11,8 +11,8 @@ use super::lanes::Progress;
 use super::{Connection, Handled, Reject};
 use crate::features::{ACCESSES, RDMA};
 use crate::handles::TransferId;
-use crate::memory::{Buffer, Cursor, apply};
-use crate::protocol::atomic::{BLOCK, decode};
+use crate::memory::{Buffer, Cursor, Inputs};
+use crate::protocol::atomic::decode;
 use crate::protocol::context::Context;
 use crate::protocol::transfer::{Access, Action, Lane, Role, Stage};
 use crate::stats::Stats;
@@ -73,7 +73,8 @@ impl Connection {
                 _ = local.buffer.scatter(local.start, memory.as_view(), &Cursor::default())
             }
             (Action::Atomic(request), inputs) => {
-                outcome = apply_mapped(&request, memory, inputs.unwrap_or_default(), local.buffer)
+                outcome =
+                    apply_mapped(&request, memory, inputs.unwrap_or_default().into(), local.buffer)
             }
         }
         // Whatever follows, such as a flag that says "done", must not overtake it.
@@ -343,27 +344,18 @@ fn first_word(values: View<'_>) -> u64 {
 #[inline]
 fn apply_mapped(
     request: &AtomicRequest,
-    mut memory: ViewMut<'_>,
-    inputs: &[u8],
+    memory: ViewMut<'_>,
+    inputs: View<'_>,
     results: &mut Buffer,
 ) -> Outcome {
-    let ((op, datatype), (operands, compares)) = (decode(request)?, inputs.split_at(memory.len()));
-    let (cursor, mut first) = (Cursor::default(), None);
-    for (at, operands) in (0..).step_by(BLOCK).zip(operands.chunks(BLOCK)) {
-        let (count, mut previous) = (operands.len(), [0; BLOCK]);
-        let compares = compares.get(at..at + count).unwrap_or_default();
-        apply(
-            op,
-            datatype,
-            memory.reborrow().skip(at).take(count),
-            operands,
-            compares,
-            &mut previous[..count],
-        )?;
+    let ((op, datatype), len) = (decode(request)?, memory.len());
+    let (cursor, mut first) = (Cursor::default(), [0; 8]);
+    let inputs = Inputs { op, datatype, operands: inputs.take(len), compares: inputs.skip(len) };
+    inputs.apply(memory, |at, old| {
         if request.fetches {
-            first.get_or_insert(first_word(previous[..8].into()));
-            results.scatter(at, previous[..count].into(), &cursor);
+            ViewMut::from(&mut first[..]).skip(at).copy_from(old);
+            results.scatter(at, old, &cursor);
         }
-    }
-    Ok(first)
+    })?;
+    Ok(request.fetches.then_some(u64::from_le_bytes(first)))
 }

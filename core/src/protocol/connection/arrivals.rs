@@ -1,11 +1,15 @@
 //! What a connection has stored, from its arrival until it is received or dropped.
 
+use cambric_hal::View;
+
+use super::lanes::OWN_ID;
+use super::numbering::Run;
 use super::{Connection, Handled, Reject};
 use crate::handles::ArrivalId;
 use crate::matching::{ByConnection, Content, Standing, chunks_for};
 use crate::protocol::context::Context;
 use crate::storage::List;
-use crate::wire::Refusal;
+use crate::wire::{Control, Receipt, Refusal};
 
 /// Arrivals that are early, or whose sender has more to do with them.
 pub(super) type OpenArrivals = List<ByConnection>;
@@ -60,6 +64,54 @@ impl Connection {
             cx.pools.arrivals.close(arrival);
             self.open_arrivals.unlink(&mut cx.pools.arrivals.records, arrival.0);
         }
+    }
+
+    /// The stored message whose bytes come in data packets with this id, which is its number's low
+    /// bits.
+    pub(super) fn stored_message(&self, cx: &Context<'_>, recv_id: u32) -> Option<ArrivalId> {
+        let find = |number| cx.pools.arrivals.find(self.id, Run::Messages.sequence(number));
+        (recv_id & OWN_ID == 0).then(|| find(recv_id).or_else(|| find(recv_id | OWN_ID)))?
+    }
+
+    /// Adds bytes to a stored message.
+    pub(super) fn store_bytes(
+        &mut self,
+        cx: &mut Context<'_>,
+        arrival: ArrivalId,
+        offset: u64,
+        bytes: View<'_>,
+    ) -> Handled {
+        let record = &mut cx.pools.arrivals[arrival];
+        let Content::Message { envelope, prefix, received } = &mut record.content else {
+            return Ok(());
+        };
+        if bytes.len() as u64 > envelope.eager_len.saturating_sub(offset.max(*received)) {
+            return Err(Reject::Drop);
+        }
+        *received += bytes.len() as u64;
+        cx.pools.payloads.write(&mut record.stored, usize::from(*prefix) + offset as usize, bytes);
+        if record.standing != Standing::Unlisted {
+            self.secure_if_whole(cx, arrival);
+        }
+        Ok(())
+    }
+
+    /// A stored message that is whole and has had its turn outlasts its connection. Only then has
+    /// it arrived, for a sender that asked to be told.
+    pub(super) fn secure_if_whole(&mut self, cx: &mut Context<'_>, arrival: ArrivalId) {
+        let Content::Message { envelope, received, .. } = &mut cx.pools.arrivals[arrival].content
+        else {
+            return;
+        };
+        if *received != envelope.len || !envelope.is_pushed() {
+            return;
+        }
+        if envelope.receipt == Receipt::OnArrival {
+            envelope.receipt = Receipt::Never;
+            let receipt = Control::Receipt { send_id: envelope.send_id, message_id: envelope.id };
+            self.queue_control(cx, receipt);
+        }
+        self.close_arrival(cx, arrival);
     }
 
     /// An open arrival will never be whole. One that is claimed stays, to fail its receive.

@@ -6,6 +6,7 @@ use cambric_hal::{Access, Capabilities, Device, Error, Full, View, ViewMut, With
 use super::{Connection, Handled, Reject};
 use crate::features::{BULK, COUNTERS};
 use crate::handles::TransferId;
+use crate::hint::likely;
 use crate::matching::{Content, Standing};
 use crate::operation::Counted;
 use crate::protocol::context::Context;
@@ -109,7 +110,7 @@ impl Connection {
         record.stage = Stage::Sending { granted, responds: false };
         if sent + len == granted {
             if granted == total && record.is_served() {
-                count_remote(cx, Counted::REMOTE_READS, &[]);
+                count_remote(cx, Counted::REMOTE_READS, []);
             }
             self.move_to(cx, transfer, Lane::Waiting);
             self.finish_if_sent(cx, transfer);
@@ -128,7 +129,7 @@ impl Connection {
         }
     }
 
-    #[inline]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(super) fn on_receipt(&mut self, cx: &mut Context<'_>, send_id: u32) -> Handled {
         let transfer = cx.pools.transfers.find(self.id, send_id).ok_or(Reject::Drop)?;
         let record = &mut cx.pools.transfers[transfer];
@@ -156,7 +157,7 @@ impl Connection {
 
     /// The transfer that a data packet's bytes belong to, if they lie within it.
     #[inline]
-    pub(in crate::protocol) fn data_target(
+    pub(super) fn data_target(
         &self,
         cx: &Context<'_>,
         recv_id: u32,
@@ -166,7 +167,8 @@ impl Connection {
         let transfer = cx.pools.transfers.find(self.id, recv_id)?;
         let (record, len) = (&cx.pools.transfers[transfer], len as u64);
         let fits = offset.checked_add(len)? <= record.len && len <= record.len - record.received;
-        (fits && matches!(record.stage, Stage::Receiving { .. })).then_some(transfer)
+        (fits && matches!(record.stage, Stage::Receiving { .. } | Stage::Gathering))
+            .then_some(transfer)
     }
 
     /// Stores bytes that lie within a transfer.
@@ -184,37 +186,64 @@ impl Connection {
         }
     }
 
+    /// Takes a data packet, whose message may still be waiting for its receive.
+    pub(super) fn on_data(
+        &mut self,
+        cx: &mut Context<'_>,
+        recv_id: u32,
+        offset: u64,
+        bytes: View<'_>,
+    ) -> Handled {
+        let Some(transfer) = self.data_target(cx, recv_id, offset, bytes.len()) else {
+            let arrival = self.stored_message(cx, recv_id).ok_or(Reject::Drop)?;
+            return self.store_bytes(cx, arrival, offset, bytes);
+        };
+        self.deposit(cx, transfer, offset, bytes);
+        Ok(())
+    }
+
     /// Lets the device put up to `len` bytes where they belong, and returns how many it did.
+    #[inline]
     pub(in crate::protocol) fn place(
         &mut self,
         cx: &mut Context<'_>,
-        transfer: TransferId,
+        recv_id: u32,
         offset: u64,
         len: usize,
         fill: impl FnOnce(ViewMut<'_>) -> usize,
     ) -> usize {
-        match cx.pools.room(transfer, offset).map(|room| room.take(len)) {
-            Ok(room) if !room.is_empty() => {
-                let filled = room.len().min(fill(room));
-                if filled > 0 {
-                    self.on_bytes_in(cx, transfer, filled as u64);
-                }
-                filled
-            }
-            _ => through_stack(len, fill, |bytes| self.deposit(cx, transfer, offset, bytes)),
+        if let Some(transfer) = self.data_target(cx, recv_id, offset, len)
+            && let Ok(room) = cx.pools.room(transfer, offset)
+            && likely(!room.is_empty())
+        {
+            let filled = room.len().min(len).min(fill(room.take(len)));
+            self.on_bytes_in(cx, transfer, filled as u64);
+            return filled;
         }
+        let cx = &mut cx.reborrow();
+        through_stack(len, fill, |bytes| _ = self.on_data(cx, recv_id, offset, bytes))
     }
 
+    #[inline]
     pub(super) fn on_bytes_in(&mut self, cx: &mut Context<'_>, transfer: TransferId, count: u64) {
         let record = &mut cx.pools.transfers[transfer];
         record.received += count;
         self.fetchable.note_progress();
+        let due =
+            if let Stage::Receiving { granted } = record.stage { granted } else { record.len };
+        if record.received >= due {
+            self.on_window_in(&mut cx.reborrow(), transfer);
+        }
+    }
+
+    /// All that was asked for has come.
+    #[inline(never)]
+    fn on_window_in(&mut self, cx: &mut Context<'_>, transfer: TransferId) {
+        let record = &mut cx.pools.transfers[transfer];
         match (&record.stage, record.peer_id, record.id()) {
             (Stage::Rdma(_) | Stage::Fetching | Stage::Declined, ..) => {}
             _ if record.received == record.len => self.finish_incoming(cx, transfer),
-            (&Stage::Receiving { granted }, Some(send_id), Some(recv_id))
-                if record.received >= granted =>
-            {
+            (Stage::Receiving { .. }, Some(send_id), Some(recv_id)) => {
                 let window = READ_WINDOW.min(record.len - record.received);
                 record.stage = Stage::Receiving { granted: record.received + window };
                 self.queue_control(cx, Control::Cts { send_id, recv_id, window, for_read: true });
@@ -233,14 +262,14 @@ impl Connection {
         match (role, &cx.pools.transfers[transfer].bytes) {
             (Role::Receive { .. }, _) => cx.note_truncation(op),
             (_, Bytes::Ranges(ranges)) => {
-                count_remote(cx, Counted::REMOTE_WRITES, ranges.clone().as_slice())
+                count_remote(cx, Counted::REMOTE_WRITES, ranges.clone().as_slice().iter().copied())
             }
             (_, &Bytes::Region { region, .. }) => {
                 let state = &cx.pools.regions.slab[region];
                 count_remote(
                     cx,
                     Counted::REMOTE_WRITES,
-                    &[Iov { address: state.address, len: 0, key: state.key }],
+                    [Iov { address: state.address, len: 0, key: state.key }],
                 );
             }
             _ => {}
@@ -296,11 +325,15 @@ pub(in crate::protocol) fn through_stack(
 
 /// Counts a peer's access that has been served. A region's counter counts only changes.
 #[inline]
-pub(super) fn count_remote(cx: &mut Context<'_>, kind: Counted, changed: &[Iov]) {
+pub(super) fn count_remote(
+    cx: &mut Context<'_>,
+    kind: Counted,
+    changed: impl IntoIterator<Item = Iov>,
+) {
     cx.count(kind, true);
     let pools = &mut *cx.pools;
     if COUNTERS && pools.regions.counted > 0 {
-        for &range in changed {
+        for range in changed {
             if let Ok((region, _)) = pools.regions.check(range, Access::empty())
                 && let Some(counter) = pools.regions.slab[region].counter
                 && pools.ops.counters.add_one(&mut pools.ops.records, counter.0.index(), true)

@@ -61,7 +61,7 @@ impl Connection {
     }
 
     /// Queues a packet whose payload is `len` bytes of scratch.
-    #[inline]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(super) fn queue(
         &mut self,
         cx: &mut Context<'_>,

@@ -6,10 +6,10 @@ use super::receive::Piece;
 use super::{Connection, Handled, Reject};
 use crate::features::{ACCESSES, RDMA};
 use crate::protocol::context::Context;
-use crate::wire::{Body, Control, Iovs, Packet};
+use crate::wire::{Body, Control, Packet};
 
 impl Connection {
-    #[inline]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(in crate::protocol) fn on_packet(
         &mut self,
         cx: &mut Context<'_>,
@@ -20,17 +20,17 @@ impl Connection {
             Body::Message { envelope, offset, sources } => {
                 self.on_message(cx, Piece { envelope, sources, offset, payload })
             }
-            Body::Write { ref request, targets, sources } => {
-                self.on_write(cx, request, &Iovs::parse(targets), sources, payload)
+            Body::Write { request, targets, sources } => {
+                self.on_write(cx, request, targets, sources, payload)
             }
-            Body::Read { request, targets } => self.on_read(cx, request, &Iovs::parse(targets)),
+            Body::Read { request, targets } => self.on_read(cx, request, targets),
             Body::Atomic { request, targets } => self.on_atomic(cx, request, targets, payload),
             Body::Control(control) => self.on_control(cx, control, payload),
             Body::Handshake(_) | Body::Trigger => Err(Reject::Drop),
         }
     }
 
-    #[inline]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     fn on_control(&mut self, cx: &mut Context<'_>, control: Control, payload: View<'_>) -> Handled {
         let carried = payload.len() as u64;
         match control {
@@ -38,9 +38,7 @@ impl Connection {
                 self.on_cts(cx, send_id, recv_id, window)?
             }
             Control::Data { recv_id, len, offset } if len == carried => {
-                let transfer =
-                    self.data_target(cx, recv_id, offset, payload.len()).ok_or(Reject::Drop)?;
-                self.deposit(cx, transfer, offset, payload);
+                self.on_data(cx, recv_id, offset, payload)?
             }
             Control::ReadResponse { recv_id, send_id, len } if ACCESSES && len == carried => {
                 self.on_read_response(cx, recv_id, send_id, payload)?

@@ -276,7 +276,7 @@ impl Connection {
     }
 
     /// Takes a transfer off the connection.
-    #[inline]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     fn detach(&mut self, cx: &mut Context<'_>, transfer: TransferId) {
         let record = &mut cx.pools.transfers[transfer];
         self.fetchable.forget(&mut record.role, &record.stage);
@@ -290,27 +290,43 @@ impl Connection {
     }
 
     /// Ends a transfer. Its completion follows once nothing uses its buffer.
+    #[inline]
     pub(super) fn finish(
         &mut self,
         cx: &mut Context<'_>,
         transfer: TransferId,
         result: Result<(), Error>,
     ) {
+        if let Err(error) = result {
+            self.mark_failed(&mut cx.reborrow(), transfer, error);
+        }
+        self.retire(cx.reborrow(), transfer);
+    }
+
+    #[cold]
+    fn mark_failed(&mut self, cx: &mut Context<'_>, transfer: TransferId, error: Error) {
         let record = &cx.pools.transfers[transfer];
-        match (record.role, result) {
+        match record.role {
             // A write that failed brings no immediate, but its sender has paid for one.
-            (Role::ServeWrite { data: Some(_) }, Err(_)) => self.forfeit_immediate(cx),
-            (Role::Send { .. } | Role::Access(_), Err(_)) => {
+            Role::ServeWrite { data: Some(_) } => self.forfeit_immediate(cx),
+            Role::Send { .. } | Role::Access(_) => {
                 self.note_failure(cx.pools, record.op, record.serial)
             }
             _ => {}
         }
+        cx.mark_failed(transfer, error);
+    }
+
+    // A context of its own tells the compiler that nothing else reaches the tables.
+    #[inline(never)]
+    fn retire(&mut self, mut cx: Context<'_>, transfer: TransferId) {
+        let cx = &mut cx;
         self.detach(cx, transfer);
         let is_blocking = !(self.is_clear(Lane::Accesses) && self.is_clear(Lane::Messages));
         if is_blocking || cx.endpoint.life == Life::Draining {
             self.schedule(cx);
         }
-        cx.end(transfer, result);
+        cx.end(transfer);
     }
 
     /// Dooms the fences that follow an operation, until its completion is taken.

@@ -11,7 +11,7 @@ use crate::matching::{Content, Standing};
 use crate::protocol::context::{Context, NO_MEMORY};
 use crate::protocol::options::EndpointKind;
 use crate::protocol::transfer::{Lane, Role, Stage};
-use crate::wire::{Control, Envelope, Iovs, Protocol, Receipt};
+use crate::wire::{Envelope, Iovs, Protocol};
 
 /// One request packet of a message.
 #[derive(Clone, Copy)]
@@ -146,44 +146,13 @@ impl Connection {
         arrival: ArrivalId,
         piece: Piece<'_>,
     ) -> Handled {
-        let record = &mut cx.pools.arrivals[arrival];
-        let Content::Message { envelope, prefix, received } = &mut record.content else {
-            return Ok(());
-        };
         let shape = |it: &Envelope| (it.len, it.eager_len, it.protocol);
-        if shape(envelope) != shape(&piece.envelope)
-            || piece.payload.len() as u64 > envelope.eager_len - *received
-        {
-            return Err(Reject::Drop);
+        match &cx.pools.arrivals[arrival].content {
+            Content::Message { envelope, .. } if shape(envelope) != shape(&piece.envelope) => {
+                Err(Reject::Drop)
+            }
+            _ => self.store_bytes(cx, arrival, piece.offset, piece.payload),
         }
-        *received += piece.payload.len() as u64;
-        cx.pools.payloads.write(
-            &mut record.stored,
-            usize::from(*prefix) + piece.offset as usize,
-            piece.payload,
-        );
-        if record.standing != Standing::Unlisted {
-            self.secure_if_whole(cx, arrival);
-        }
-        Ok(())
-    }
-
-    /// A stored message that is whole and has had its turn outlasts its connection. Only then has
-    /// it arrived, for a sender that asked to be told.
-    pub(super) fn secure_if_whole(&mut self, cx: &mut Context<'_>, arrival: ArrivalId) {
-        let Content::Message { envelope, received, .. } = &mut cx.pools.arrivals[arrival].content
-        else {
-            return;
-        };
-        if *received != envelope.len || !envelope.is_pushed() {
-            return;
-        }
-        if envelope.receipt == Receipt::OnArrival {
-            envelope.receipt = Receipt::Never;
-            let receipt = Control::Receipt { send_id: envelope.send_id, message_id: envelope.id };
-            self.queue_control(cx, receipt);
-        }
-        self.close_arrival(cx, arrival);
     }
 
     /// Has a stored message whose turn has come wait for a receive.

@@ -5,7 +5,7 @@ use cambric_hal::{Capabilities, Device, Effort, Error, Full, LandingQueue, Token
 use super::Connection;
 use super::bulk::whole_lines;
 use super::credit::Allowance;
-use super::lanes::Progress;
+use super::lanes::{OWN_ID, Progress};
 use super::numbering::Run;
 use crate::features::RDMA;
 use crate::handles::TransferId;
@@ -14,7 +14,7 @@ use crate::matching::chunks_for;
 use crate::memory::DeviceKey;
 use crate::operation::OpFlags;
 use crate::protocol::context::Context;
-use crate::protocol::transfer::{Lane, Pin, Role, Stage};
+use crate::protocol::transfer::{Lane, Pin, Role, Stage, Transfer};
 use crate::stats::Stats;
 use crate::wire::{Envelope, Header, Iov, Label, Protocol, Receipt};
 
@@ -150,6 +150,7 @@ impl Connection {
             return Ok(self.give_up(cx, transfer, error));
         }
         let envelope = self.send_envelope(cx, link, transfer)?;
+        let is_lent = self.lends_pieces(&cx.pools.transfers[transfer]);
         if is_first {
             self.count_message(chunks_for(envelope.eager_len));
             if envelope.is_answered() {
@@ -158,6 +159,7 @@ impl Connection {
         }
         let record = &mut cx.pools.transfers[transfer];
         record.stage = match envelope.protocol {
+            _ if is_lent => Stage::Sending { granted: record.len, responds: false },
             _ if record.sent < envelope.eager_len => Stage::Pushing,
             Protocol::Eager | Protocol::Medium => Stage::AwaitingAnswer,
             Protocol::Read => Stage::Exposed,
@@ -165,6 +167,10 @@ impl Connection {
         };
         match record.stage {
             Stage::Pushing => {}
+            Stage::Sending { .. } => {
+                record.peer_id = Some(envelope.id & !OWN_ID);
+                self.move_to(cx, transfer, Lane::Bulk);
+            }
             _ if envelope.is_answered() => self.move_to(cx, transfer, Lane::Waiting),
             _ => self.finish(cx, transfer, Ok(())),
         }
@@ -229,6 +235,14 @@ impl Connection {
         cx.expose(link.rdma().filter(|_| self.can_read())?, transfer)
     }
 
+    /// Whether a medium message's bytes follow its envelope in data packets, which need no copy.
+    fn lends_pieces(&self, transfer: &Transfer) -> bool {
+        transfer.can_lend()
+            && matches!(transfer.role, Role::Send { protocol: Protocol::Medium, .. })
+            && self.path.is_stream
+            && self.path.route.capabilities.contains(Capabilities::LENDS_IN_ORDER)
+    }
+
     /// Sends one request packet of a planned message.
     fn send_envelope(
         &self,
@@ -258,7 +272,9 @@ impl Connection {
         let mut header: Header = Header::new();
         envelope.emit(self.remote.outbound, record.sent, source, &mut header);
         let mut room = (record.eager_len - record.sent) as usize;
-        if protocol == Protocol::Medium {
+        if self.lends_pieces(record) {
+            room = 0;
+        } else if protocol == Protocol::Medium {
             room =
                 room.min(even_piece(record.eager_len as usize, whole_lines(self.path.max_packet)));
         }

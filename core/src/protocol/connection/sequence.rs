@@ -12,7 +12,7 @@ use crate::hint::likely;
 use crate::matching::{Content, chunks_for};
 use crate::protocol::context::Context;
 use crate::protocol::control::MAX_PAYLOAD;
-use crate::wire::{AtomicRequest, Envelope, Iovs, Label, Protocol, Stamp};
+use crate::wire::{AtomicRequest, Envelope, Iovs, Label, Protocol};
 
 impl Connection {
     /// Delivers the whole message whose turn it is, if it has ample credit and a plain receive.
@@ -32,15 +32,6 @@ impl Connection {
             self.spend_credit(chunks);
             self.numbering.pass(Run::Messages);
         })
-    }
-
-    /// Whether a message with this stamp and number is next, and none is kept open behind it.
-    #[inline]
-    pub(in crate::protocol) fn is_next(&self, stamp: Stamp, id: u32) -> bool {
-        self.is_open()
-            && self.remote.inbound == Some(stamp)
-            && self.numbering.expected(Run::Messages) == id
-            && self.open_arrivals.front().is_none()
     }
 
     /// Takes a message that has no number, since its link keeps the order.
@@ -74,19 +65,28 @@ impl Connection {
         Ok(())
     }
 
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(super) fn on_message(&mut self, cx: &mut Context<'_>, piece: Piece<'_>) -> Handled {
+        let is_next = self.numbering.ahead(Run::Messages, piece.envelope.id) == Some(0);
+        if likely(is_next && piece.is_all() && self.open_arrivals.is_empty())
+            && self.try_deliver(cx, piece.envelope.label, piece.payload)
+        {
+            return Ok(());
+        }
+        self.on_piece(&mut cx.reborrow(), piece)
+    }
+
+    #[inline(never)]
+    fn on_piece(&mut self, cx: &mut Context<'_>, piece: Piece<'_>) -> Handled {
         let id = piece.envelope.id;
         match (self.find_open(cx, Run::Messages, id), self.numbering.ahead(Run::Messages, id)) {
             (Some(arrival), _) => self.store_more(cx, arrival, piece),
             (None, None) => self.on_later_piece(cx, piece),
             (None, Some(_)) if piece.envelope.protocol == Protocol::Resumed => Err(Reject::Drop),
             (None, Some(0)) => {
-                if !(piece.is_all() && self.try_deliver(cx, piece.envelope.label, piece.payload)) {
-                    self.charge(cx, chunks_for(piece.stored_len()))?;
-                    self.match_or_store(cx, piece)?;
-                    self.numbering.pass(Run::Messages);
-                }
-                self.take_early(cx, Run::Messages);
+                self.charge(cx, chunks_for(piece.stored_len()))?;
+                self.match_or_store(cx, piece)?;
+                self.pass_turn(cx, Run::Messages);
                 Ok(())
             }
             (None, Some(_)) if !RDMA => Err(Reject::Misbehaved),
@@ -124,20 +124,15 @@ impl Connection {
     #[inline]
     fn pass_turn(&mut self, cx: &mut Context<'_>, run: Run) {
         self.numbering.pass(run);
-        self.take_early(cx, run);
-    }
-
-    /// Deals with those that came early, and whose turn it now is.
-    #[inline]
-    fn take_early(&mut self, cx: &mut Context<'_>, run: Run) {
         if RDMA && self.numbering.early[run as usize] > 0 {
-            self.take_each_early(&mut cx.reborrow(), run);
+            self.take_early(&mut cx.reborrow(), run);
         }
     }
 
+    /// Deals with those that came early, and whose turn it now is.
     #[cold]
     #[inline(never)]
-    fn take_each_early(&mut self, cx: &mut Context<'_>, run: Run) {
+    fn take_early(&mut self, cx: &mut Context<'_>, run: Run) {
         while let Some(arrival) = self.find_open(cx, run, self.numbering.expected(run)) {
             self.numbering.early[run as usize] -= 1;
             match cx.pools.arrivals[arrival].content {
@@ -193,7 +188,7 @@ impl Connection {
         let run = self.atomic_run();
         match (self.find_open(cx, run, request.id), self.numbering.ahead(run, request.id)) {
             (None, Some(0)) => {
-                self.serve_atomic(cx, &request, &Iovs::parse(targets), inputs);
+                self.serve_atomic(cx, &request, targets, inputs);
                 self.pass_turn(cx, run);
                 Ok(())
             }
@@ -249,6 +244,6 @@ impl Connection {
         cx.pools.scratch.read(&cx.pools.arrivals[arrival].stored, 0, bytes);
         release_arrival(Some(self), cx, arrival);
         let (targets, inputs) = bytes.split_at(prefix);
-        self.serve_atomic(cx, request, &Iovs::parse(targets.into()), inputs.into());
+        self.serve_atomic(cx, request, targets.into(), inputs.into());
     }
 }

@@ -7,38 +7,39 @@ use super::{Connection, Handled, Reject};
 use crate::features::RDMA;
 use crate::handles::{OpId, TransferId};
 use crate::matching::{FREE_BYTES, Stored};
-use crate::memory::{AtomicOp, Datatype, apply};
+use crate::memory::{AtomicOp, Inputs};
 use crate::operation::Counted;
-use crate::protocol::atomic::{BLOCK, ON_OPAQUE, decode, rights};
+use crate::protocol::atomic::{ON_OPAQUE, decode, rights};
 use crate::protocol::context::Context;
 use crate::protocol::control::{Header, MAX_PAYLOAD};
+use crate::protocol::pools::Pools;
 use crate::protocol::transfer::{Bytes, Lane, Pin, Role, Stage};
 use crate::wire::{
-    AtomicRequest, Control, Iovs, Protocol, ReadRequest, Receipt, Refusal, WriteRequest,
+    AtomicRequest, Control, Iov, Iovs, Protocol, ReadRequest, Receipt, Refusal, WriteRequest,
 };
 
 impl Connection {
-    /// Checks every range of an access before any of it is done.
-    #[inline]
+    /// Checks all of an access before any of it is done, but for its first `unchecked` ranges.
+    /// Using a range checks it too.
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     fn check_targets(
         &self,
         cx: &Context<'_>,
-        targets: &Iovs,
-        len: u64,
-        rights: Access,
-    ) -> Result<(), Error> {
+        targets: impl Iterator<Item = Iov>,
+        unchecked: usize,
+        (len, rights): (u64, Access),
+    ) -> Result<(), AccessFault> {
         if !cx.admits(self.contact) {
-            return Err(AccessFault::Rights.into());
+            return Err(AccessFault::Rights);
         }
-        targets
-            .as_slice()
-            .iter()
-            .try_for_each(|&range| cx.pools.regions.check(range, rights).map(drop))?;
-        if targets.total().is_some_and(|total| total >= len) {
-            Ok(())
-        } else {
-            Err(AccessFault::Range.into())
+        let mut total = 0_u64;
+        for (index, range) in targets.enumerate() {
+            if index >= unchecked {
+                cx.pools.regions.check(range, rights)?;
+            }
+            total = total.saturating_add(range.len);
         }
+        if total >= len { Ok(()) } else { Err(AccessFault::Range) }
     }
 
     /// Counts an access that is not served, and tells its initiator.
@@ -60,6 +61,13 @@ impl Connection {
         len: u64,
         targets: &Iovs,
     ) -> Result<Option<TransferId>, Reject> {
+        let rights = if matches!(role, Role::ServeRead) { Access::READ } else { Access::WRITE };
+        if let Err(fault) =
+            self.check_targets(cx, targets.as_slice().iter().copied(), 0, (len, rights))
+        {
+            self.refuse(cx, Some(peer_id), fault.into());
+            return Ok(None);
+        }
         let transfers = &mut cx.pools.transfers;
         let has_room = transfers.served.in_use < transfers.served.limit;
         let Some((transfer, record)) =
@@ -81,24 +89,34 @@ impl Connection {
         Ok(Some(transfer))
     }
 
-    #[inline]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(super) fn on_write(
         &mut self,
         cx: &mut Context<'_>,
-        request: &WriteRequest,
-        targets: &Iovs,
+        request: WriteRequest,
+        targets: View<'_>,
         sources: View<'_>,
         payload: View<'_>,
     ) -> Handled {
-        let mut result = self.check_targets(cx, targets, request.len, Access::WRITE);
-        if result.is_ok() && request.protocol != Protocol::Eager {
-            return self.on_long_write(cx, request, targets, sources, payload);
+        if request.protocol != Protocol::Eager {
+            return self.on_long_write(
+                &mut cx.reborrow(),
+                &{ request },
+                &Iovs::parse(targets),
+                sources,
+                payload,
+            );
         }
-        if result.is_ok() && request.data.is_some() {
+        if request.data.is_some() {
             self.check_room(cx, 0)?;
         }
-        result = result.and_then(|()| write_ranges(cx, targets, payload));
-        if let Err(error) = result {
+        let written =
+            match self.check_targets(cx, Iov::all(targets), 1, (request.len, Access::WRITE)) {
+                Ok(()) => write_ranges(cx, targets, payload),
+                Err(fault) => Err(fault.into()),
+            };
+        if let Err(error) = written {
+            let cx = &mut cx.reborrow();
             if request.data.is_some() {
                 self.forfeit_immediate(cx);
             }
@@ -108,8 +126,8 @@ impl Connection {
         if request.receipt {
             self.queue_control(cx, Control::Receipt { send_id: request.send_id, message_id: 0 });
         }
-        count_remote(cx, Counted::REMOTE_WRITES, targets.as_slice());
-        request.data.map_or(Ok(()), |data| self.on_immediate(cx, data, request.len))
+        count_remote(cx, Counted::REMOTE_WRITES, Iov::all(targets));
+        request.data.map_or(Ok(()), |data| self.on_immediate(&mut cx.reborrow(), data, request.len))
     }
 
     #[inline(never)]
@@ -151,27 +169,28 @@ impl Connection {
         Ok(())
     }
 
-    #[inline]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(super) fn on_read(
         &mut self,
         cx: &mut Context<'_>,
-        request: ReadRequest,
-        targets: &Iovs,
+        ReadRequest { recv_id, len, window }: ReadRequest,
+        targets: View<'_>,
     ) -> Handled {
-        let ReadRequest { recv_id, len, window } = request;
-        if let Err(error) = self.check_targets(cx, targets, len, Access::READ) {
-            self.refuse(cx, Some(recv_id), error);
-            return Ok(());
-        }
         // A few bytes fit the control queue, and so need no transfer.
-        let (mut short, first) = ([0; FREE_BYTES], targets.at(0).unwrap_or_default());
+        let mut short = [0; FREE_BYTES];
         if len <= FREE_BYTES as u64
-            && cx.pools.regions.readable(first).is_ok_and(|it| it.copy_to(&mut short) as u64 >= len)
+            && self.check_targets(cx, Iov::all(targets), 1, (len, Access::READ)).is_ok()
+            && let Some(Ok(bytes)) =
+                Iov::all(targets).next().map(|it| cx.pools.regions.readable(it))
+            && bytes.copy_to(&mut short) as u64 >= len
         {
             let response = Control::ReadResponse { recv_id, send_id: self.take_id(), len };
             self.queue(cx, Header::Control(response), short.into(), len as usize);
-            count_remote(cx, Counted::REMOTE_READS, &[]);
-        } else if let Some(transfer) = self.serve(cx, Role::ServeRead, recv_id, len, targets)? {
+            count_remote(cx, Counted::REMOTE_READS, []);
+        } else if let cx = &mut cx.reborrow()
+            && let Some(transfer) =
+                self.serve(cx, Role::ServeRead, recv_id, len, &Iovs::parse(targets))?
+        {
             let granted = window.map_or(len, |window| len.min(window.into()));
             cx.pools.transfers[transfer].stage = Stage::Sending { granted, responds: true };
             self.move_to(cx, transfer, Lane::Bulk);
@@ -186,37 +205,14 @@ impl Connection {
         &mut self,
         cx: &mut Context<'_>,
         request: &AtomicRequest,
-        targets: &Iovs,
+        targets: View<'_>,
         inputs: View<'_>,
     ) {
         let mut results = Stored::default();
-        let (op, datatype, len) =
-            match self.check_atomic(cx, request, targets, inputs, &mut results) {
-                Ok(checked) => checked,
-                Err(error) => return self.refuse(cx, request.answer_id, error),
-            };
-        let (regions, mut at) = (&mut cx.pools.regions, 0);
-        while let Some(range) = targets.at(at as u64)
-            && let Ok((region, offset)) = regions.check(range, Access::empty())
-        {
-            let count = BLOCK.min(range.len as usize);
-            let [mut operands, mut compares, mut previous] = [[0; BLOCK]; 3];
-            let compares = &mut compares[..if request.compares { count } else { 0 }];
-            inputs.skip(at).copy_to(&mut operands[..count]);
-            inputs.skip(len + at).copy_to(compares);
-            let memory = regions.view_mut(region).skip(offset).take(count);
-            if memory.is_empty() {
-                // Memory that is read-only cannot change, so copying it reads it atomically.
-                regions.view(region).skip(offset).copy_to(&mut previous[..count]);
-            } else {
-                apply(op, datatype, memory, &operands[..count], compares, &mut previous[..count])
-                    .expect("alignment was checked");
-            }
-            if request.fetches {
-                cx.pools.scratch.write(&mut results, at, previous[..count].into());
-            }
-            at += count;
-        }
+        let (op, len) = match self.apply_atomic(cx, request, targets, inputs, &mut results) {
+            Ok(applied) => applied,
+            Err(error) => return self.refuse(cx, request.answer_id, error),
+        };
         match request.answer_id {
             Some(recv_id) if request.fetches => {
                 let response = Control::AtomicResponse { recv_id, len: len as u64 };
@@ -228,23 +224,36 @@ impl Connection {
             None => {}
         }
         let kind = if request.fetches { Counted::REMOTE_READS } else { Counted::REMOTE_WRITES };
-        count_remote(cx, kind, if op == AtomicOp::Read { &[] } else { targets.as_slice() });
+        count_remote(cx, kind, Iov::all(targets).filter(|_| op != AtomicOp::Read));
     }
 
     /// Checks all of an atomic, and takes room for its results, before any of it is applied.
     #[inline]
-    fn check_atomic(
+    fn apply_atomic(
         &self,
         cx: &mut Context<'_>,
         request: &AtomicRequest,
-        targets: &Iovs,
+        targets: View<'_>,
         inputs: View<'_>,
         results: &mut Stored,
-    ) -> Result<(AtomicOp, Datatype, usize), Error> {
+    ) -> Result<(AtomicOp, usize), Error> {
         let (op, datatype) = decode(request)?;
-        self.check_targets(cx, targets, 0, rights(op, request.fetches))?;
-        let len =
-            targets.total().and_then(|len| usize::try_from(len).ok()).ok_or(AccessFault::Range)?;
+        if !cx.admits(self.contact) {
+            return Err(AccessFault::Rights.into());
+        }
+        let Pools { regions, scratch, .. } = &mut *cx.pools;
+        let (mut places, mut len) = (heapless::Vec::<_, { Iovs::MAX }>::new(), 0_usize);
+        for range in Iov::all(targets) {
+            let (region, offset) = regions.check(range, rights(op, request.fetches))?;
+            let extent = regions.extent(region).skip(offset);
+            if extent.kind().is_some() {
+                return Err(ON_OPAQUE);
+            } else if (extent.addresses().start | range.len as usize) & (datatype.size() - 1) != 0 {
+                return Err(AccessFault::Alignment.into());
+            }
+            _ = places.push((region, offset, range.len as usize));
+            len = len.saturating_add(range.len as usize);
+        }
         let longest = match request.fetches && !self.is_foreign() {
             true => self.path.max_packet.clamp(Route::MIN_PACKET, MAX_PAYLOAD) - Control::MAX_LEN,
             false => MAX_PAYLOAD,
@@ -253,27 +262,30 @@ impl Connection {
         if is_short || len > longest {
             return Err(AccessFault::Range.into());
         }
-        for &range in targets.as_slice() {
-            let extent = cx.pools.regions.extent_of(range);
-            if extent.kind().is_some() {
-                return Err(ON_OPAQUE);
-            } else if (extent.start().addr().get() | range.len as usize) & (datatype.size() - 1)
-                != 0
-            {
-                return Err(AccessFault::Alignment.into());
-            }
-        }
         let fetched = if request.fetches { len as u64 } else { 0 };
-        cx.pools.scratch.take(results, fetched).ok_or(Error::Busy("scratch"))?;
-        Ok((op, datatype, len))
+        scratch.take(results, fetched).ok_or(Error::Busy("scratch"))?;
+        let mut start = 0;
+        for &(region, offset, count) in &places {
+            let mut keep =
+                |at, old: View<'_>| scratch.write(results, start + at, old.take(fetched as usize));
+            let (operands, compares) = (inputs.skip(start), inputs.skip(len + start));
+            match regions.view_mut(region).skip(offset).take(count) {
+                // Memory that is read-only cannot change, so copying it reads it atomically.
+                memory if memory.is_empty() => {
+                    keep(0, regions.view(region).skip(offset).take(count))
+                }
+                memory => Inputs { op, datatype, operands, compares }.apply(memory, keep)?,
+            }
+            start += count;
+        }
+        Ok((op, len))
     }
 }
 
-/// Copies `bytes` into ranges that have been checked.
-#[inline]
-fn write_ranges(cx: &mut Context<'_>, targets: &Iovs, mut bytes: View<'_>) -> Result<(), Error> {
+#[cfg_attr(feature = "fast-paths", inline(always))]
+fn write_ranges(cx: &mut Context<'_>, targets: View<'_>, mut bytes: View<'_>) -> Result<(), Error> {
     let pools = &mut *cx.pools;
-    for &range in targets.as_slice() {
+    for range in Iov::all(targets) {
         let copied = match pools.regions.writable(range)?.copy_from(bytes) {
             0 if RDMA => pools.bounce.copy(pools.regions.extent_of(range), bytes)?,
             copied => copied,

@@ -25,36 +25,44 @@ impl Context<'_> {
             Place::Deferred | Place::Due if COUNTERS => ops.counters.withdraw(&mut ops.records, op),
             _ => {}
         }
-        self.decide(op, result);
-        let record = &mut self.pools.ops[op];
+        ops.clear_deadline(op);
+        let record = &mut ops[op];
+        result.unwrap_or_else(|error| record.fail(error));
         let has_children = record.children().is_some_and(|children| *children > 0);
         record.place = if has_children { Place::Held } else { Place::Active };
         match record.transfer.some() {
             _ if has_children => {}
-            Some(transfer) => self.end(transfer, Ok(())),
+            Some(transfer) => self.end_apart(transfer, Ok(())),
             None => self.report(op),
         }
     }
 
-    #[inline]
-    fn decide(&mut self, op: OpId, result: Result<(), Error>) {
-        self.pools.ops.clear_deadline(op);
-        if let Err(error) = result {
-            self.pools.ops[op].fail(error);
+    pub(in crate::protocol) fn mark_failed(&mut self, transfer: TransferId, error: Error) {
+        match self.pools.transfers[transfer].op.some() {
+            Some(op) => self.pools.ops[op].fail(error),
+            None => self.endpoint.reporting.errors.count(error),
         }
     }
 
+    /// Ends a transfer that is on no connection.
+    #[inline(never)]
+    pub(in crate::protocol) fn end_apart(
+        &mut self,
+        transfer: TransferId,
+        result: Result<(), Error>,
+    ) {
+        result.unwrap_or_else(|error| self.mark_failed(transfer, error));
+        self.end(transfer);
+    }
+
     /// Ends a transfer that is on no lane. Its completion follows once the device has let go.
-    pub(in crate::protocol) fn end(&mut self, transfer: TransferId, result: Result<(), Error>) {
+    #[cfg_attr(feature = "fast-paths", inline(always))]
+    pub(in crate::protocol) fn end(&mut self, transfer: TransferId) {
         let record = &mut self.pools.transfers[transfer];
         record.stage = Stage::Over { is_undecided: false };
         let is_lent = LOANS && (record.loan.holds > 0 || record.loan.pin.is_held());
-        match (record.op.some(), result) {
-            (Some(op), _) => self.decide(op, result),
-            (None, Err(error)) => self.endpoint.reporting.errors.count(error),
-            (None, Ok(())) => {}
-        }
-        if is_lent { self.await_release(transfer) } else { self.release(transfer) }
+        record.op.some().inspect(|&op| self.pools.ops.clear_deadline(op));
+        if is_lent { self.reborrow().await_release(transfer) } else { self.release(transfer) }
     }
 
     /// Has the endpoint's next turn with the device take back what that has of a transfer.
@@ -65,14 +73,24 @@ impl Context<'_> {
     }
 
     /// Frees a transfer that no device has, and reports its operation.
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(in crate::protocol) fn release(&mut self, transfer: TransferId) {
         let op = self.free(transfer);
-        if let Some(op) = op {
-            self.report(op);
+        match op.map(|op| (op, &mut self.pools.ops[op])) {
+            Some((op, record))
+                if FAST_PATHS && !record.has(OpFlags::NOT_PLAIN | OpFlags::HOLDS_SOURCE) =>
+            {
+                let kind = record.kind;
+                record.mark_finished();
+                self.queue_success(op, kind);
+            }
+            Some((op, _)) => self.reborrow().report(op),
+            None => {}
         }
     }
 
     /// Frees a transfer that no device has, and returns its operation.
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(in crate::protocol) fn free(&mut self, transfer: TransferId) -> Option<OpId> {
         let transfers = &mut self.pools.transfers;
         if LOANS && transfers[transfer].is_releasing {

@@ -64,7 +64,8 @@ impl Context<'_> {
         }
         let record = &self.pools.transfers[transfer];
         let is_short = !record.is_opaque && record.len <= MAX_BOUNCED as u64;
-        match { record.role } {
+        let role = record.role;
+        match role {
             // The device copies packets through buffers of its own.
             Role::Send { .. } if is_short => return None,
             Role::Access(access) if is_short && access.device.is_none() => return None,

@@ -4,7 +4,6 @@ use cambric_hal::{Address, Error, LandingQueue};
 
 use super::Engine;
 use crate::handles::{Endpoint, EndpointId, TransferId};
-use crate::hint::likely;
 use crate::operation::NO_QUEUE;
 use crate::protocol::endpoint::{EndpointState, Life};
 use crate::protocol::options::EndpointKind;
@@ -42,8 +41,22 @@ impl Engine {
     /// Refuses an endpoint that takes no posts.
     #[inline]
     pub(crate) fn posting(&mut self, endpoint: Endpoint) -> Result<EndpointId, Error> {
-        let state = self.endpoint(endpoint)?;
-        if likely(state.life == Life::Enabled) { Ok(endpoint.id()) } else { Err(state.refusal()) }
+        match self.endpoints.get(endpoint.0) {
+            Some(state) if state.life == Life::Enabled => Ok(endpoint.id()),
+            _ => Err(self.refusal(endpoint)),
+        }
+    }
+
+    /// Why an endpoint takes no posts.
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn refusal(&self, endpoint: Endpoint) -> Error {
+        match self.endpoints.get(endpoint.0).map(|state| state.life) {
+            None => Error::Stale("endpoint"),
+            Some(Life::Draining) => Error::ShutDown,
+            Some(Life::Listening) => Error::Invalid("a listener carries no data"),
+            Some(_) => Error::Invalid("the endpoint is not enabled"),
+        }
     }
 
     /// Finishes an endpoint whose device has been dropped, and so holds nothing.
@@ -60,7 +73,7 @@ impl Engine {
                     _ if !releases => record.loan = Loan::default(),
                     Stage::Over { .. } => self.context(endpoint).release(TransferId(index)),
                     Stage::Landing => {
-                        self.context(endpoint).end(TransferId(index), Err(Error::Cancelled))
+                        self.context(endpoint).end_apart(TransferId(index), Err(Error::Cancelled))
                     }
                     _ => {}
                 }

@@ -13,7 +13,7 @@ use crate::hint::{likely, rarely};
 use crate::protocol::connection::{Actions, Handled, Reject, State, through_stack};
 use crate::protocol::context::{Context, NO_MEMORY};
 use crate::protocol::transfer::Stage;
-use crate::wire::{Body, Control, Envelope, Label, Packet, Stamp, parse_data_header};
+use crate::wire::{Body, Control, Label, Packet, Stamp, parse_data_header};
 
 const SENDER_UNAWARE: Error = Error::Unsupported(
     "messages from a peer that ignores zero-copy receive, as libfabric does before 1.22 or with \
@@ -37,7 +37,10 @@ impl Engine {
     /// The connection in a slot, unless the device has named one that is not its own.
     #[inline]
     fn in_slot(&self, endpoint: EndpointId, slot: PeerSlot) -> Option<ConnectionId> {
-        self.connections.at(slot.0).filter(|it| it.endpoint == endpoint).map(|it| it.id)
+        self.connections
+            .at(slot.0)
+            .filter(|it| it.endpoint == endpoint)
+            .map(|_| ConnectionId(slot.0))
     }
 
     /// The transfer that a token names, if this endpoint's device holds it.
@@ -65,89 +68,74 @@ impl Engine {
         }
     }
 
-    /// As [`try_deliver`](Self::try_deliver), on a link whose packets are numbered, such as EFA.
-    #[inline]
-    fn try_deliver_v4(&mut self, from: PeerSlot, packet: View<'_>) -> Option<()> {
-        let (id, label, stamp, payload) = Envelope::parse_eager(packet)?;
-        let connection = self.connections.at_mut(from.0).filter(|it| it.endpoint == self.polled)?;
-        let mut cx = Context { endpoint: &mut self.endpoints[self.polled], pools: &mut self.pools };
-        let is_due = connection.is_next(stamp, id) && cx.endpoint.landing().is_none();
-        (is_due && connection.try_deliver(&mut cx, label, payload))
-            .then(|| cx.endpoint.count_received(payload.len()))
+    #[inline(never)]
+    fn on_packet(&mut self, from: PeerSlot, packet: View<'_>) -> Verdict {
+        if Label::is_compact(packet) {
+            return self.on_compact(from, packet);
+        }
+        Packet::parse_with(
+            packet,
+            (self, from),
+            #[cfg_attr(feature = "fast-paths", inline(always))]
+            |(engine, from), packet| match (engine.in_slot(engine.polled, from), packet) {
+                (Some(id), Some(packet)) => {
+                    let handled = engine.handle(id, &packet);
+                    engine.judge(Some(id), handled, packet.payload.len())
+                }
+                (id, _) => engine.reject_packet(id, Reject::Drop),
+            },
+        )
     }
 
     #[inline(never)]
-    fn on_packet(&mut self, endpoint: EndpointId, from: PeerSlot, packet: View<'_>) -> Verdict {
-        let Some((label, payload)) = Label::parse_compact(packet) else {
-            if FAST_PATHS && RDMA && self.try_deliver_v4(from, packet).is_some() {
-                return Verdict::Taken;
-            }
-            return self.on_v4_packet(endpoint, from, packet);
-        };
-        let Some(connection) = self.connections.at_mut(from.0).filter(|it| it.endpoint == endpoint)
+    fn on_compact(&mut self, from: PeerSlot, packet: View<'_>) -> Verdict {
+        let (Some(id), Some((label, payload))) =
+            (self.in_slot(self.polled, from), Label::parse_compact(packet))
         else {
-            return self.reject_packet(endpoint, None, Reject::Drop);
+            return self.reject_packet(None, Reject::Drop);
         };
         // A connection has given credit only while it is established, so that needs no test here.
-        let mut cx = Context { endpoint: &mut self.endpoints[endpoint], pools: &mut self.pools };
-        cx.endpoint.count_received(payload.len());
-        match connection.on_compact(&mut cx, label, payload) {
-            Ok(()) => Verdict::Taken,
-            Err(reject) => self.reject_packet(endpoint, Some(ConnectionId(from.0)), reject),
-        }
+        let (connection, mut cx) = self.connection(id);
+        let handled = connection.on_compact(&mut cx, label, payload);
+        self.judge(Some(id), handled, payload.len())
     }
 
-    #[inline(never)]
-    fn on_v4_packet(&mut self, endpoint: EndpointId, from: PeerSlot, packet: View<'_>) -> Verdict {
-        self.dispatch(endpoint, self.in_slot(endpoint, from), Packet::parse(packet).as_ref())
-    }
-
+    /// Counts a packet that has been dealt with.
     #[inline]
-    fn dispatch(
-        &mut self,
-        endpoint: EndpointId,
-        id: Option<ConnectionId>,
-        packet: Option<&Packet<'_>>,
-    ) -> Verdict {
-        let handled =
-            id.zip(packet).map_or(Err(Reject::Drop), |(id, packet)| self.handle(id, packet));
+    fn judge(&mut self, id: Option<ConnectionId>, handled: Handled, len: usize) -> Verdict {
         if handled != Err(Reject::Later) {
-            self.endpoints[endpoint].count_received(packet.map_or(0, |it| it.payload.len()));
+            self.endpoints[self.polled].count_received(len);
         }
-        handled.map_or_else(|reject| self.reject_packet(endpoint, id, reject), |()| Verdict::Taken)
+        handled.map_or_else(|reject| self.reject_packet(id, reject), |()| Verdict::Taken)
     }
 
     #[cold]
     #[inline(never)]
-    fn reject_packet(
-        &mut self,
-        endpoint: EndpointId,
-        id: Option<ConnectionId>,
-        reject: Reject,
-    ) -> Verdict {
+    fn reject_packet(&mut self, id: Option<ConnectionId>, reject: Reject) -> Verdict {
         match (reject, id.filter(|&id| self.connections[id].state().is_established())) {
             (Reject::Later, _) => return Verdict::Later,
             (Reject::Misbehaved, Some(id)) => self.fail(id, PeerFault::Misbehaved.into()),
             (Reject::NoMemory, Some(id)) => self.fail(id, NO_MEMORY),
             _ => {}
         }
-        self.endpoints[endpoint].stats.dropped += 1;
+        self.endpoints[self.polled].stats.dropped += 1;
         Verdict::Taken
     }
 
-    #[inline]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     fn handle(&mut self, id: ConnectionId, packet: &Packet<'_>) -> Handled {
         let (connection, stamp) = (&self.connections[id], packet.stamp);
-        let endpoint = connection.endpoint;
         match packet.body {
             Body::Handshake(bytes) => return self.on_handshake(id, bytes),
-            Body::Trigger if RDMA => self.on_trigger(id, packet.sender()),
+            Body::Trigger if RDMA => {
+                self.on_trigger(id, Packet::raw_sender(packet.sender).filter(|_| !stamp.is_token()))
+            }
             Body::Control(Control::Disconnect(reason))
                 if connection.state().is_closed() && connection.remote.inbound == Some(stamp) =>
             {
                 return self.on_disconnect(id, reason, packet.payload);
             }
-            _ if !self.is_current(id, stamp, || packet.sender()) => return Err(Reject::Drop),
+            _ if !self.is_current(id, stamp, packet.sender) => return Err(Reject::Drop),
             Body::Control(Control::Disconnect(reason)) => {
                 return self.on_disconnect(id, reason, packet.payload);
             }
@@ -155,7 +143,7 @@ impl Engine {
                 return self.on_connect(id, step, nonce, packet.payload);
             }
             Body::Control(Control::Loss) => self.on_loss(id),
-            Body::Message { .. } if self.endpoints[endpoint].landing().is_some() => {
+            Body::Message { .. } if self.endpoints[self.polled].landing().is_some() => {
                 self.fail(id, SENDER_UNAWARE)
             }
             _ => {
@@ -166,24 +154,25 @@ impl Engine {
         Ok(())
     }
 
-    /// Whether a packet belongs to the connection as it is now.
+    /// Whether a packet belongs to the connection as it is now. `sender` is the address that it
+    /// gives, if any.
     #[inline]
-    fn is_current(
-        &mut self,
-        id: ConnectionId,
-        stamp: Stamp,
-        sender: impl FnOnce() -> Option<Address>,
-    ) -> bool {
+    fn is_current(&mut self, id: ConnectionId, stamp: Stamp, sender: View<'_>) -> bool {
+        let connection = &self.connections[id];
+        likely(connection.is_open() && connection.remote.inbound == Some(stamp))
+            || self.becomes_current(id, stamp, sender)
+    }
+
+    #[inline(never)]
+    fn becomes_current(&mut self, id: ConnectionId, stamp: Stamp, sender: View<'_>) -> bool {
         let connection = &self.connections[id];
         if connection.remote.inbound == Some(stamp) && connection.state().is_established() {
-            if !connection.is_open() {
-                self.confirm(id);
-            }
+            self.confirm(id);
             return true;
         } else if !RDMA || stamp.is_token() {
             return false;
         }
-        let sender = sender();
+        let sender = Packet::raw_sender(sender);
         let claimed =
             stamp.connid().and_then(Incarnation::new).or(sender.and_then(|it| it.incarnation()));
         self.is_from_foreign(id, claimed, sender)
@@ -251,17 +240,18 @@ impl Sink for Engine {
         if likely(self.try_deliver(from, packet)) {
             Verdict::Taken
         } else {
-            self.on_packet(self.polled, from, packet)
+            self.on_packet(from, packet)
         }
     }
 
     fn unidentified(&mut self, packet: View<'_>) -> Verdict {
-        let packet = Packet::parse(packet).filter(|_| RDMA);
-        let sender = packet.as_ref().and_then(Packet::sender);
+        let parsed = RDMA.then(|| Packet::parse(packet)).flatten();
+        let sender = parsed.as_ref().and_then(Packet::sender);
         let id = sender.and_then(|sender| self.connection_for(self.polled, &sender));
-        match packet {
-            Some(Packet { body: Body::Trigger, .. }) if id.is_none() => Verdict::Taken,
-            _ => self.dispatch(self.polled, id, packet.as_ref()),
+        match (id, parsed) {
+            (None, Some(Packet { body: Body::Trigger, .. })) => Verdict::Taken,
+            (Some(id), _) => self.on_packet(PeerSlot(id.0), packet),
+            (None, _) => self.reject_packet(None, Reject::Drop),
         }
     }
 
@@ -273,26 +263,19 @@ impl Sink for Engine {
         len: usize,
         fill: impl FnOnce(ViewMut<'_>) -> usize,
     ) {
-        let (endpoint, engine) = (self.polled, self);
-        let target = engine.in_slot(endpoint, from).and_then(|id| {
-            let (stamp, recv_id, start) = parse_data_header(header)?;
-            let at = start
-                .checked_add(offset as u64)
-                .filter(|_| engine.is_current(id, stamp, || None))?;
-            let (connection, cx) = engine.connection(id);
-            Some((id, connection.data_target(&cx, recv_id, at, len)?, at))
-        });
-        let filled = match target {
-            Some((id, transfer, at)) => {
-                let (connection, mut cx) = engine.connection(id);
-                connection.place(&mut cx, transfer, at, len, fill)
-            }
-            None => through_stack(len, fill, |_| {}),
+        self.pools.agenda.has_packets = true;
+        let data = self.in_slot(self.polled, from).zip(parse_data_header(header));
+        let Some((id, (_, recv_id, start))) =
+            data.filter(|&(id, (stamp, ..))| self.is_current(id, stamp, View::EMPTY))
+        else {
+            through_stack(len, fill, |_| {});
+            return;
         };
-        engine.pools.agenda.has_packets = true;
-        let stats = &mut engine.endpoints[endpoint].stats;
-        stats.packets_received += u64::from(offset == 0 && filled > 0);
-        stats.bytes_received += filled as u64;
+        let (connection, mut cx) = self.connection(id);
+        let filled =
+            connection.place(&mut cx, recv_id, start.saturating_add(offset as u64), len, fill);
+        cx.endpoint.stats.packets_received += u64::from(offset == 0 && filled > 0);
+        cx.endpoint.stats.bytes_received += filled as u64;
     }
 
     fn immediate(&mut self, from: PeerSlot, data: u32, len: usize) -> Verdict {
@@ -311,10 +294,7 @@ impl Sink for Engine {
             }
             _ => Err(Reject::Drop),
         };
-        handled.map_or_else(
-            |reject| self.reject_packet(self.polled, Some(id), reject),
-            |()| Verdict::Taken,
-        )
+        handled.map_or_else(|reject| self.reject_packet(Some(id), reject), |()| Verdict::Taken)
     }
 
     fn done(&mut self, token: Token, result: Result<(), Error>) {

@@ -528,6 +528,6 @@ impl Engine {
             op.set_data(data.map(u64::from));
             self.endpoints[endpoint].count_received(op.len as usize);
         }
-        self.context(endpoint).end(transfer, outcome.map(drop));
+        self.context(endpoint).end_apart(transfer, outcome.map(drop));
     }
 }
