@@ -134,9 +134,11 @@ fn host() -> Vec<Line> {
 }
 
 fn watcher() -> Line {
+    const UNWATCHED: &str =
+        "outside regions, verbs and efa copy up to 64 KiB and register longer buffers each time";
     let (state, remark) = match cambric::memory::check_watcher() {
         Ok(()) => ("yes", String::new()),
-        Err(why) => ("no", format!("verbs and efa cannot keep a buffer registered: {why}")),
+        Err(why) => ("no", format!("{UNWATCHED}: {why}")),
     };
     ("memory watcher".into(), state.into(), remark)
 }

@@ -54,6 +54,9 @@ pub(crate) struct Settings {
     pub(crate) max_handles: u16,
     /// `SOFT_EFA_MAX_RDMA`: the most bytes in one read or write.
     pub(crate) max_rdma: u32,
+    /// `SOFT_EFA_MOVED`: how many bytes at the front of a read or write are really moved. Keys and
+    /// bounds are still checked for all. It is for tests that count, and need many long transfers.
+    pub(crate) moved: u32,
     /// `SOFT_EFA_TRACE`: whether to print all work and how it ended.
     pub(crate) trace: bool,
 }
@@ -84,6 +87,7 @@ pub(crate) static SETTINGS: LazyLock<Settings> = LazyLock::new(|| {
         not_ready_percent: number("NOT_READY", 0, 0..=100),
         max_handles: number("MAX_HANDLES", 1024, 1..=0xfffe),
         max_rdma: number("MAX_RDMA", 1 << 30, 1..=1 << 30),
+        moved: number("MOVED", u32::MAX, MAX_MESSAGE as u32..=u32::MAX),
         trace: switch("TRACE", false),
     }
 });

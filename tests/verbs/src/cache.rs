@@ -10,6 +10,33 @@ use cambric::{
 };
 use cambric_tests::{assert_pattern, pattern};
 
+/// Every kind of operation that has a buffer.
+pub const KINDS: [OperationKind; 3] =
+    [OperationKind::Send, OperationKind::Write, OperationKind::Read];
+/// One for each way to send: in the entry, one packet, a few, on request, by a read, and in stripes.
+pub const SIZES: [usize; 6] = [8, 4000, 40_000, 100_000, 1 << 20, 64 << 20];
+
+/// Makes a buffer of this length for a domain.
+pub type Source = fn(&mut Domain, usize) -> Buffer;
+
+/// A [`Source`] of vectors.
+pub fn heap(_: &mut Domain, len: usize) -> Buffer {
+    vec![7; len].into()
+}
+
+/// A [`Source`] of parts of regions. It starts a thread, so that a watcher would cost a call.
+pub fn region(domain: &mut Domain, len: usize) -> Buffer {
+    static SHARED: BufferClass =
+        BufferClass::new(BufferTraits::WRITABLE.union(BufferTraits::ALIASED), None);
+    std::thread::spawn(std::thread::park);
+    let start = NonNull::from(vec![0_u8; len + 1].leak()).cast();
+    // SAFETY: the bytes are never freed, and only these aliased buffers reach them.
+    let [whole, part] =
+        [len + 1, len].map(|len| unsafe { Buffer::from_raw(start, len, 0, &SHARED) });
+    domain.register(whole, RegionOptions::new(Access::empty())).unwrap();
+    part
+}
+
 /// An initiator, and a target with one region.
 pub struct Ends {
     near: (Domain, ReadyEndpoint),
@@ -32,6 +59,13 @@ impl Ends {
         let region = far.0.register(vec![0; len], RegionOptions::new(Access::all())).unwrap();
         let region = (region, far.0.describe(region, far.1.endpoint).unwrap());
         Self { near, far, peer: peer.unwrap(), region, inbox: vec![0; len].into() }
+    }
+
+    /// Takes the target's inbox from `source`, and returns a buffer of each size that fits it.
+    pub fn supply(&mut self, source: Source) -> Vec<Buffer> {
+        self.inbox = source(&mut self.far.0, self.inbox.len());
+        let sizes = SIZES.into_iter().filter(|&len| len <= self.inbox.len());
+        sizes.map(|len| source(&mut self.near.0, len)).collect()
     }
 
     /// Carries out a send, a write or a read, and hands the buffer back. It never sleeps.

@@ -11,7 +11,7 @@ fn nodes<const N: usize>(configs: [Config; N]) -> (Rig, [Node; N]) {
 }
 
 /// `auto`, as if the peers were on other hosts.
-fn remote_auto(rdma: &Config) -> Config {
+pub(crate) fn remote_auto(rdma: &Config) -> Config {
     let mut config = rdma.clone();
     config.transport = Transport::Auto;
     config.shared_memory = false;

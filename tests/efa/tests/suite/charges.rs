@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_char};
 use std::time::{Duration, Instant};
 
-use cambric::{Buffer, Config, OperationKind, Transport};
+use cambric::{Config, Transport};
 use cambric_hal::{Access, Device, Error, Pages, PeerSlot, View};
 use cambric_hal_verbs::efa::EfaConfig;
 use cambric_tests_verbs::cache::{Ends, an_address_that_is_mapped_again_gives_its_new_bytes};
@@ -14,7 +14,7 @@ use crate::device::{flood, somewhere};
 const MIB: u64 = 1 << 20;
 
 /// Reads one of the card's counts.
-fn meter(name: &'static CStr) -> impl Fn() -> u64 {
+pub(crate) fn meter(name: &'static CStr) -> impl Fn() -> u64 {
     // SAFETY: the software card exports this function, which takes a C string.
     let count: Option<extern "C" fn(*const c_char) -> u64> =
         unsafe { std::mem::transmute(libc::dlsym(libc::RTLD_DEFAULT, c"soft_efa_count".as_ptr())) };
@@ -129,78 +129,4 @@ fn an_address_that_is_mapped_again_is_registered_again() {
         });
         assert!(all >= opening + 6, "{all} after {opening}");
     });
-}
-
-/// From now on, this thread's system calls kill the process, except to read the clock or exit.
-fn forbid_system_calls() {
-    let step = |code: u32, jt, k| libc::sock_filter { code: code as u16, jt, jf: 0, k };
-    let (equals, give) = (libc::BPF_JMP | libc::BPF_JEQ, libc::BPF_RET);
-    let mut steps = [
-        step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
-        step(equals, 2, libc::SYS_exit_group as u32),
-        step(equals, 1, libc::SYS_clock_gettime as u32),
-        step(give, 0, libc::SECCOMP_RET_KILL_PROCESS),
-        step(give, 0, libc::SECCOMP_RET_ALLOW),
-    ];
-    let filter = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
-    // SAFETY: the filter is readable.
-    unsafe {
-        assert_eq!(libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
-        assert_eq!(libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &filter), 0);
-    }
-}
-
-const KINDS: &[OperationKind] = &[OperationKind::Write, OperationKind::Read];
-
-/// Runs `check`, which exits, in a process of one thread that has this many cards.
-fn alone(cards: u32, check: fn(u32) -> !) {
-    on_card(&[("CARDS", cards)], |config| {
-        // Verbs calls make system calls on the software card, though not on a real one.
-        if config.rings {
-            let mut status = -1;
-            // SAFETY: the only other thread waits for this test, and holds no lock.
-            unsafe {
-                match libc::fork() {
-                    0 => check(cards),
-                    child => libc::waitpid(child, &mut status, 0),
-                }
-            };
-            assert_eq!((libc::WTERMSIG(status), libc::WEXITSTATUS(status)), (0, PASSED));
-        }
-    });
-}
-
-const PASSED: i32 = 42;
-
-fn warm_buffers_cost_nothing(cards: u32) -> ! {
-    const SIZES: [usize; 3] = [8, 16 << 10, 1 << 20];
-    let mut config = Config::new(Transport::Efa);
-    config.rails = (0..cards).map(|card| format!("efa_{card}")).collect();
-    let mut ends = Ends::new(&config, SIZES[2]);
-    let mut buffers = SIZES.map(|len| Buffer::from(vec![7; len]));
-    let mut repeat = |times| {
-        for buffer in &mut buffers {
-            for &kind in KINDS.iter().cycle().take(times * KINDS.len()) {
-                *buffer = ends.run(kind, std::mem::take(buffer));
-            }
-        }
-    };
-    repeat(20);
-    let registrations = meter(c"registrations");
-    assert_eq!(cost(c"registrations", || repeat(5)), 0);
-    let before = registrations();
-    forbid_system_calls();
-    repeat(100);
-    // SAFETY: nothing needs to be cleaned up.
-    unsafe { libc::_exit(if registrations() == before { PASSED } else { 1 }) }
-}
-
-#[test]
-fn a_warm_buffer_costs_no_registration_and_no_system_call() {
-    alone(1, warm_buffers_cost_nothing);
-}
-
-#[test]
-fn nor_does_it_on_four_rails() {
-    alone(4, warm_buffers_cost_nothing);
 }

@@ -9,6 +9,7 @@ mod exit;
 mod interoperation;
 mod rails;
 mod stock_peers;
+mod warm;
 mod zero_copy;
 
 use cambric::{Config, Transport};

@@ -6,6 +6,7 @@ use std::{ptr, slice};
 
 use super::Id;
 use crate::entries::{Buffer, KEY_BITS};
+use crate::settings::SETTINGS;
 
 pub(crate) const LOCAL_WRITE: u32 = 1;
 pub(crate) const REMOTE_WRITE: u32 = 2;
@@ -71,8 +72,9 @@ impl Memory {
     /// Appends a buffer's bytes to `to`, if its key allows that.
     pub(super) fn read(&self, domain: Id, from: Buffer, rights: u32, to: &mut Vec<u8>) -> bool {
         let Some(start) = self.resolve(domain, from, rights) else { return false };
+        let len = from.len.min(SETTINGS.moved) as usize;
         // SAFETY: the range lies in a registered region. Like DMA, the copy may race.
-        to.extend_from_slice(unsafe { slice::from_raw_parts(start, from.len as usize) });
+        to.extend_from_slice(unsafe { slice::from_raw_parts(start, len) });
         true
     }
 

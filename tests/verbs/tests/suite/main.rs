@@ -6,6 +6,7 @@
 
 mod device;
 mod partner;
+mod warm;
 mod wire;
 
 mod conformance {

@@ -1,0 +1,39 @@
+//! Accesses that finish while their target is not polled, so that only its NIC can have served them.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use cambric::{Access, Buffer, Config, Error, Options, RegionOptions};
+use cambric_tests::{Rig, assert_pattern, linux, pattern};
+
+use crate::choice::remote_auto;
+
+/// The rig's domains watch no memory, so short accesses go through bounce buffers.
+pub fn a_window_is_served_by_the_nic_and_its_pages_can_be_used_again(rdma: &Config) {
+    const LEN: usize = 300_000;
+    let rig = Rig::new(linux(remote_auto(rdma)));
+    let [a, b] = rig.nodes();
+    let memory: Arc<[AtomicU64]> = (0..LEN / 8 + 1).map(|_| 0.into()).collect();
+    let (options, plain) = (RegionOptions::new(Access::all()), Options::new());
+    let region = b.domain().register(memory.clone(), options).unwrap();
+    for round in 1..=3_u64 {
+        b.pause(false);
+        a.deliver(&b, 8);
+        rig.settle();
+        b.pause(true);
+        let window = b.domain().window(region, 8..8 + LEN, options).unwrap();
+        let remote = b.describe(window);
+        for len in [8, 60_000, LEN] {
+            a.outcome(a.write(&b, (&remote, 0), pattern(round, len).into(), plain)).unwrap();
+            let read = a.outcome(a.read(&b, (&remote, 0), vec![0; len].into(), plain));
+            assert_pattern(read.unwrap().bytes(), round, len);
+        }
+        a.inject_write(&b, (&remote, 0), &round.to_ne_bytes(), plain).unwrap();
+        rig.until_true("the injected write", || memory[1].load(Relaxed) == round);
+
+        b.domain().revoke(window).unwrap();
+        let late = a.outcome(a.write(&b, (&remote, 0), Buffer::from(vec![9; 8]), plain));
+        assert!(matches!(late, Err(Error::Access(_))), "{late:?}");
+        assert_eq!([0, 1].map(|word| memory[word].load(Relaxed)), [0, round]);
+    }
+}
