@@ -2,7 +2,7 @@
 
 use core::sync::atomic::{AtomicU8, Ordering};
 use std::os::fd::RawFd;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 
 use cambric_hal::{Error, Memory, Path};
 use rdma_core_sys::{
@@ -36,9 +36,15 @@ pub struct PortConfig {
     pub partition_index: u16,
     /// Which memory the NIC may write in any order.
     pub relaxed_ordering: RelaxedOrdering,
+    /// A process's ports that have the same group and device share a protection domain, so a
+    /// peer of any can use the keys of all. The first one's `relaxed_ordering` holds.
+    pub group: Option<u64>,
 }
 
-/// An open port, with its own protection domain. Clones share it.
+/// The ports that are in a group.
+static GROUPED: Mutex<Vec<Weak<Shared>>> = Mutex::new(Vec::new());
+
+/// An open port, with a protection domain that is its own or its group's. Clones share it.
 #[derive(Clone)]
 pub struct Port(Arc<Shared>);
 
@@ -62,27 +68,39 @@ impl Port {
             return Err(Error::Invalid("a service level is from 0 to 15"));
         }
         let info = config.choice.pick(&ports()?)?.clone();
-        let devices = DeviceList::new()?;
-        let device = devices.iter().find(|device| device.name() == info.device);
-        let context = device.ok_or(failure("the RDMA device was removed"))?.open()?;
+        let mut grouped =
+            config.group.map(|_| GROUPED.lock().unwrap_or_else(PoisonError::into_inner));
+        let sibling = grouped.iter_mut().find_map(|all| members(all, config, &info).pop());
+        let domain = match sibling {
+            Some(sibling) => sibling.0.domain.clone(),
+            None => {
+                let devices = DeviceList::new()?;
+                let device = devices.iter().find(|device| device.name() == info.device);
+                let context = device.ok_or(failure("the RDMA device was removed"))?.open()?;
+                ProtectionDomain::new(&context, config.relaxed_ordering)?
+            }
+        };
+        let context = domain.context();
         let attributes = context.port(info.port)?;
         let mut config = config.clone();
         let keys = (0..attributes.pkey_tbl_len).map(|index| context.partition(info.port, index));
         config.partition_index = choose_partition(config.partition_index, keys)?;
         if config.traffic_class == 0 && info.fabric == Fabric::RoceV2 {
-            config.traffic_class = host_traffic_class(&context, info.port);
+            config.traffic_class = host_traffic_class(context, info.port);
         }
         log::debug!("opened {info}: {config:?}");
-        Ok(Self(Arc::new(Shared {
+        let shared = Arc::new(Shared {
             gid_index: info.gid_index.into(),
             info,
             device: context.attributes()?,
             attributes,
-            domain: ProtectionDomain::new(&context, config.relaxed_ordering)?,
+            domain,
             config,
             fault: OnceLock::new(),
             origin: Origin::here(),
-        })))
+        });
+        grouped.iter_mut().for_each(|all| all.push(Arc::downgrade(&shared)));
+        Ok(Self(shared))
     }
 
     /// Which port this is.
@@ -169,22 +187,33 @@ impl Port {
     /// Takes the asynchronous events. A queue pair's own trouble also shows in its completions,
     /// and is dealt with there.
     pub(super) fn take_events(&self) {
-        let (info, context) = (&self.0.info, self.0.domain.context());
-        while let Some(kind) = context.next_event() {
-            match kind {
-                IBV_EVENT_DEVICE_FATAL => {
-                    self.fail(failure("the RDMA device failed or was removed: see `dmesg`"));
-                }
-                IBV_EVENT_CQ_ERR | IBV_EVENT_SRQ_ERR => {
-                    self.fail(failure("a queue of the RDMA device failed: see `dmesg`"));
-                }
-                IBV_EVENT_GID_CHANGE | IBV_EVENT_LID_CHANGE | IBV_EVENT_PORT_ACTIVE => {
-                    self.follow_address();
-                }
-                IBV_EVENT_PORT_ERR => log::warn!("{}: a port went down", info.device),
-                IBV_EVENT_COMM_EST | IBV_EVENT_QP_LAST_WQE_REACHED => {}
-                kind => log::debug!("{}: asynchronous event {kind}", info.device),
+        let Shared { info, config, domain, .. } = &*self.0;
+        while let Some(kind) = domain.context().next_event() {
+            if config.group.is_none() {
+                self.take_event(kind);
+                continue;
             }
+            // A group has one queue of events.
+            let mut grouped = GROUPED.lock().unwrap_or_else(PoisonError::into_inner);
+            members(&mut grouped, config, info).iter().for_each(|port| port.take_event(kind));
+        }
+    }
+
+    fn take_event(&self, kind: u32) {
+        let device = &self.0.info.device;
+        match kind {
+            IBV_EVENT_DEVICE_FATAL => {
+                self.fail(failure("the RDMA device failed or was removed: see `dmesg`"));
+            }
+            IBV_EVENT_CQ_ERR | IBV_EVENT_SRQ_ERR => {
+                self.fail(failure("a queue of the RDMA device failed: see `dmesg`"));
+            }
+            IBV_EVENT_GID_CHANGE | IBV_EVENT_LID_CHANGE | IBV_EVENT_PORT_ACTIVE => {
+                self.follow_address();
+            }
+            IBV_EVENT_PORT_ERR => log::warn!("{device}: a port went down"),
+            IBV_EVENT_COMM_EST | IBV_EVENT_QP_LAST_WQE_REACHED => {}
+            kind => log::debug!("{device}: asynchronous event {kind}"),
         }
     }
 
@@ -205,6 +234,16 @@ impl Port {
             None => log::warn!("{}: the address {} has gone", ours.device, ours.gid),
         }
     }
+}
+
+/// This process's open ports of a group and a device.
+fn members(all: &mut Vec<Weak<Shared>>, config: &PortConfig, info: &PortInfo) -> Vec<Port> {
+    all.retain(|port| port.strong_count() > 0);
+    let is_member = |port: &Arc<Shared>| {
+        (port.config.group, &port.info.device) == (config.group, &info.device)
+            && !port.origin.is_inherited()
+    };
+    all.iter().filter_map(Weak::upgrade).filter(is_member).map(Port).collect()
 }
 
 fn choose_partition(wanted: u16, keys: impl Iterator<Item = u16>) -> Result<u16, Error> {

@@ -53,6 +53,8 @@ pub struct EfaConfig {
     /// Whether opening fails unless the card writes each aligned 128 bytes of a remote write in
     /// order, so that a program may poll their last word.
     pub in_order_writes: bool,
+    /// The same for a message. It needs `zero_copy`, since otherwise the processor copies it.
+    pub in_order_messages: bool,
 }
 
 impl EfaConfig {
@@ -78,6 +80,7 @@ impl EfaConfig {
             unsolicited: false,
             wide_entries: false,
             in_order_writes: false,
+            in_order_messages: false,
         }
     }
 

@@ -119,10 +119,15 @@ impl Objects {
             config.zero_copy.then(|| create_pair(card, &queue, Shape { sends: 1, ..shape }, 0));
         let (landing, qkey) = (landing.transpose()?, config.qkeys().of(config.incarnation)?);
         landing.iter().chain([&pair]).try_for_each(|pair| activate(card, pair, qkey))?;
-        let is_in_order =
-            || shape.remote_access.contains(Access::WRITE) && writes_in_order(card, &pair);
-        if config.in_order_writes && !is_in_order() {
+        let has_writes = shape.remote_access.contains(Access::WRITE);
+        if config.in_order_writes && !(has_writes && is_in_order(card, &pair, IBV_WR_RDMA_WRITE)) {
             return Err(Error::Unsupported("in-order writes of 128 bytes by this EFA card"));
+        }
+        let lands_in_order = |landing| is_in_order(card, landing, IBV_WR_SEND);
+        if config.in_order_messages && !landing.as_ref().is_some_and(lands_in_order) {
+            return Err(Error::Unsupported(
+                "in-order messages of 128 bytes by this EFA card, or without zero-copy receive",
+            ));
         }
         Ok(Self { pair, landing, queue, channel, shape })
     }
@@ -257,11 +262,11 @@ fn create_pair(
     }
 }
 
-fn writes_in_order(card: &Card, pair: &QueuePair) -> bool {
+fn is_in_order(card: &Card, pair: &QueuePair, operation: u32) -> bool {
     card.context().verbs().ibv_query_qp_data_in_order.is_some_and(|query| {
         // SAFETY: the pair is live.
         let answer =
-            unsafe { query(pair.raw(), IBV_WR_RDMA_WRITE, IBV_QUERY_QP_DATA_IN_ORDER_RETURN_CAPS) };
+            unsafe { query(pair.raw(), operation, IBV_QUERY_QP_DATA_IN_ORDER_RETURN_CAPS) };
         answer as u32 & IBV_QUERY_QP_DATA_IN_ORDER_ALIGNED_128_BYTES != 0
     })
 }
