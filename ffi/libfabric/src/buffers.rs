@@ -20,10 +20,25 @@ pub(crate) struct Memory {
 const READABLE: BufferTraits = BufferTraits::ALIASED;
 const WRITABLE: BufferTraits = READABLE.union(BufferTraits::WRITABLE);
 
-pub(crate) static HOST: Memory =
-    Memory { source: BufferClass::new(READABLE, None), target: BufferClass::new(WRITABLE, None) };
+/// What comes without a descriptor. A region at its address may be of memory that has been freed.
+pub(crate) static HOST: Memory = Memory::in_host(BufferTraits::UNDESCRIBED);
+/// What a region of the host's memory describes, if a card has registered it.
+pub(crate) static REGISTERED: Memory = Memory::in_host(BufferTraits::empty());
 
 impl Memory {
+    const fn in_host(traits: BufferTraits) -> Self {
+        Self {
+            source: BufferClass::new(READABLE.union(traits), None),
+            target: BufferClass::new(WRITABLE.union(traits), None),
+        }
+    }
+
+    /// The host's memory that comes with this descriptor, which may be anything.
+    #[inline]
+    pub(crate) fn described_by(descriptor: Void) -> &'static Self {
+        if ptr::addr_eq(descriptor.raw(), &REGISTERED) { &REGISTERED } else { &HOST }
+    }
+
     pub(crate) fn of_kind(kind: &'static dyn MemoryKind) -> Self {
         Self {
             source: BufferClass::of_kind(kind, READABLE, None),
@@ -32,7 +47,7 @@ impl Memory {
     }
 
     pub(crate) fn is_host(&self) -> bool {
-        ptr::eq(self, &HOST)
+        ptr::eq(self, &HOST) || ptr::eq(self, &REGISTERED)
     }
 
     /// Bytes to send or write.

@@ -3,15 +3,15 @@
 use std::ffi::c_int;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use cambric::Config;
 use cambric::device::JobKey;
+use cambric::{Config, Transport};
 
 use crate::abi::*;
 use crate::events::Events;
 use crate::fabric::Fabric;
 use crate::hmem::{HOOKS_NAME, Hooks};
 use crate::info;
-use crate::keys::Keys;
+use crate::keys::{Keys, Registrar};
 use crate::lock::DomainLock;
 use crate::name::Format;
 use crate::object::{Held, Object};
@@ -29,6 +29,9 @@ pub(crate) struct Domain {
     pub(crate) settings: Settings,
     pub(crate) format: Format,
     pub(crate) keys: Keys,
+    /// The transport of its NIC, if that is an RDMA card.
+    pub(crate) card: Option<Transport>,
+    pub(crate) registrar: Option<Registrar>,
     pub(crate) manages_resources: bool,
     /// Whether its caller asked for scalable endpoints, and so knows that tags are narrower.
     pub(crate) is_scalable: bool,
@@ -61,8 +64,13 @@ impl Domain {
     ) -> Result<Self> {
         let attributes = info.domain_attr.get().required()?;
         let mut settings = Settings::read()?;
-        info::choose_nic(&mut settings.config, attributes.name.text().as_deref())?;
+        let card = info::choose_nic(&mut settings.config, attributes.name.text().as_deref())?;
         authorise(&mut settings.config, attributes.auth_key, attributes.auth_key_size)?;
+        let keys = Keys::of(attributes.mr_mode);
+        // A card counts nothing, and a key of one rail is no use on the others.
+        let suits_card = info.caps & FI_RMA_EVENT == 0 && settings.config.rails.is_empty();
+        let registrar = card.filter(|_| keys == Keys::Domain && suits_card);
+        let registrar = registrar.map(|card| Registrar::new(card, &mut settings.config));
         let has_connections = info.ep_attr.get().is_some_and(|it| it.kind == FI_EP_MSG);
         let is_automatic = attributes.data_progress == FI_PROGRESS_AUTO
             || has_connections && attributes.control_progress == FI_PROGRESS_AUTO;
@@ -73,7 +81,9 @@ impl Domain {
             _thread: is_automatic.then(|| ProgressThread::start(lock.clone())).transpose()?,
             lock,
             settings,
-            keys: Keys::of(attributes.mr_mode),
+            keys,
+            card,
+            registrar,
             manages_resources: attributes.resource_mgmt != FI_RM_DISABLED,
             is_scalable: attributes.max_ep_rx_ctx > 1,
             traffic_class: attributes.tclass,

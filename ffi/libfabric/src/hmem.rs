@@ -1,11 +1,15 @@
-//! Device memory, reached through the copy functions that a caller gives its domain.
+//! Device memory, reached through the copy functions that a caller gives its domain, or by a card
+//! through its dmabuf.
 #![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
+use std::ops::Range;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::ptr::NonNull;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex, Weak};
 
 use cambric::{Error, MemoryKind};
+use cambric_hal::Dmabuf;
 
 use crate::abi::*;
 use crate::buffers::{Memory, one};
@@ -41,6 +45,36 @@ impl Hooks {
     }
 }
 
+/// The dmabufs of the regions that are open, oldest first.
+static EXPORTS: Mutex<Vec<Weak<Export>>> = Mutex::new(Vec::new());
+
+/// A range of a device's memory that lies in a dmabuf. Cards reach it while this lives.
+pub(crate) struct Export {
+    device: (u32, u64),
+    addresses: Range<usize>,
+    /// Where the first of them is in the dmabuf.
+    offset: u64,
+    /// A copy, since a card registers it later and the caller may have closed its own.
+    file: OwnedFd,
+}
+
+impl Export {
+    pub(crate) fn new(device: (u32, u64), range: iovec, given: &fi_mr_dmabuf) -> Result<Arc<Self>> {
+        if given.fd < 0 {
+            return Err(Errno(libc::EBADF).because("the dmabuf has no descriptor"));
+        }
+        // SAFETY: the caller keeps it open during the call.
+        let file = rustix::io::fcntl_dupfd_cloexec(unsafe { BorrowedFd::borrow_raw(given.fd) }, 0)?;
+        let start = range.iov_base.address();
+        let addresses = start..start.saturating_add(range.iov_len);
+        let export = Arc::new(Self { device, addresses, offset: given.offset, file });
+        let mut all = lock(&EXPORTS);
+        all.retain(|export| export.strong_count() > 0);
+        all.push(Arc::downgrade(&export));
+        Ok(export)
+    }
+}
+
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Device {
     hooks: Hooks,
@@ -68,5 +102,15 @@ impl MemoryKind for Device {
     unsafe fn copy_from_host(&self, to: NonNull<u8>, from: &[u8]) -> Result<(), Error> {
         let (to, len, copy) = (range(to, from.len()), from.len(), self.hooks.copy_to);
         check(copy(self.interface, self.number, lend(&to), 1, 0, lend(from), len), len)
+    }
+
+    fn dmabuf(&self, start: NonNull<u8>, len: usize) -> Option<Dmabuf> {
+        lock(&EXPORTS).iter().rev().filter_map(Weak::upgrade).find_map(|export| {
+            let skipped = start.addr().get().checked_sub(export.addresses.start)?;
+            let fits = skipped.checked_add(len)? <= export.addresses.len();
+            let offset = export.offset + skipped as u64;
+            (fits && export.device == (self.interface, self.number))
+                .then_some(Dmabuf { descriptor: export.file.as_raw_fd(), offset })
+        })
     }
 }

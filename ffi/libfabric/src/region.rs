@@ -1,4 +1,4 @@
-//! Memory regions. Only those that peers may reach concern the engine.
+//! Memory regions. The engine has those that peers may reach, and with a card all the others.
 
 use std::ffi::c_int;
 use std::hash::{BuildHasher, RandomState};
@@ -7,10 +7,11 @@ use std::sync::{Arc, Mutex};
 use cambric::{Access, Error, KeyChoice, RegionOptions, Transport};
 
 use crate::abi::*;
-use crate::buffers::{self, HOST, Memory};
+use crate::buffers::{self, HOST, Memory, REGISTERED};
 use crate::counter::Counter;
 use crate::domain::{Domain, authorise};
 use crate::endpoint::Endpoint;
+use crate::hmem::Export;
 use crate::keys::Keys;
 use crate::object::{Held, Object, lend, table};
 use crate::status::{Errno, Required, Result, status};
@@ -29,6 +30,7 @@ struct Region {
     /// Unless a device chooses it.
     key: u64,
     bindings: Mutex<Bindings>,
+    _export: Option<Arc<Export>>,
     domain: Arc<Held<Domain>>,
 }
 
@@ -45,23 +47,27 @@ impl Region {
     /// Opens it to peers, and returns its key.
     fn enable(&self) -> Result<u64> {
         let mut bindings = lock(&self.bindings);
-        if self.access.is_empty() {
-            return Ok(self.key);
-        }
+        let Domain { keys, card, registrar, .. } = &**self.domain;
         if let Some((_, key)) = bindings.open {
             return Ok(key);
-        } else if self.domain.keys == Keys::Device && bindings.endpoint.is_none() {
+        } else if self.access.is_empty() && (card.is_none() || self.range.iov_len == 0) {
+            return Ok(self.key);
+        } else if !self.access.is_empty() && *keys == Keys::Device && bindings.endpoint.is_none() {
             return Ok(FI_KEY_NOTAVAIL);
         }
-        let open = self.domain.lock.enter(|state| match bindings.endpoint {
-            Some(endpoint) => self.register_with_device(&mut state.core, endpoint),
-            None => self
-                .register(
-                    &mut state.core,
-                    KeyChoice::Chosen(self.key),
-                    self.domain.keys == Keys::Random,
-                )
-                .map(|it| (it, self.key)),
+        let open = self.domain.lock.enter(|state| {
+            let core = &mut state.core;
+            if self.access.is_empty() {
+                // It is there only so that the card registers it once.
+                return Ok((self.register(core, KeyChoice::Random, false)?, self.key));
+            }
+            match bindings.endpoint.or_else(|| registrar.as_ref()?.endpoint(core)) {
+                Some(endpoint) => self.register_with_device(core, endpoint),
+                None => {
+                    let key = KeyChoice::Chosen(self.key);
+                    Ok((self.register(core, key, *keys == Keys::Domain)?, self.key))
+                }
+            }
         })?;
         Ok(bindings.open.insert(open).1)
     }
@@ -109,9 +115,29 @@ impl Region {
         Ok(())
     }
 
+    /// Has a card register it afresh when it is next the local side of an operation.
+    fn forget_pages(&self) -> Result {
+        let mut bindings = lock(&self.bindings);
+        if self.domain.card.is_none() || bindings.open.is_none() {
+            return Ok(());
+        }
+        self.revoke(&mut bindings)?;
+        let counter = bindings.counter.as_ref().map(|counter| counter.handle);
+        drop(bindings);
+        self.enable()?;
+        let open = lock(&self.bindings).open.zip(counter);
+        open.map_or(Ok(()), |((region, _), counter)| {
+            self.domain.lock.enter(|state| Ok(state.core.count_writes(region, counter)?))
+        })
+    }
+
     /// An endpoint that it is bound to has the last word.
     fn keys(&self) -> Keys {
         lock(&self.bindings).endpoint.map_or(self.domain.keys, |_| Keys::Device)
+    }
+
+    fn has_card_key(&self) -> bool {
+        !self.access.is_empty() && (self.keys() == Keys::Device || self.domain.registrar.is_some())
     }
 
     fn describe_raw(this: &Held<Self>, wanted: &fi_mr_raw_attr) -> Result {
@@ -165,8 +191,8 @@ impl Object for Region {
         match command {
             FI_ENABLE => this.face().get_mut().required()?.key = this.enable()?,
             FI_GET_RAW_MR => Self::describe_raw(this, argument.cast().get().required()?)?,
-            // Only a device holds on to pages.
-            FI_REFRESH if this.keys() != Keys::Device => {}
+            // A card's key would change with its pages.
+            FI_REFRESH if !this.has_card_key() => this.forget_pages()?,
             _ => return Err(Errno::NOT_OFFERED),
         }
         Ok(())
@@ -180,7 +206,7 @@ impl Object for Region {
 fn memory_of(domain: &Domain, wanted: &fi_mr_attr) -> Result<&'static Memory> {
     // Older callers' attributes end before `iface`.
     if domain.fabric.interface() < version(1, 10) || wanted.iface == FI_HMEM_SYSTEM {
-        return Ok(&HOST);
+        return Ok(if domain.card.is_some() { &REGISTERED } else { &HOST });
     }
     let lacking = || Errno::NOT_OFFERED.because("device memory needs fi_hmem_override_ops");
     Ok(domain.hooks.get().ok_or_else(lacking)?.memory(wanted.iface, wanted.device))
@@ -197,26 +223,36 @@ fn check_authorisation(domain: &Domain, wanted: &fi_mr_attr) -> Result {
 }
 
 fn open(domain: &Held<Domain>, wanted: &fi_mr_attr, flags: u64, out: Out<fid_mr>) -> Result {
-    if flags & !FI_RMA_EVENT != 0 {
+    if flags & !(FI_RMA_EVENT | FI_MR_DMABUF) != 0 {
         return Err(Errno::BAD_FLAGS);
     } else if wanted.offset != 0 {
         return Err(Errno::INVALID.because("a region's offset must be 0"));
     }
-    let &[range] = wanted.mr_iov.slice(wanted.iov_count).required()? else {
+    if wanted.iov_count != 1 {
         return Err(Errno::INVALID.because("a region is one range of memory"));
+    }
+    let dmabuf = (flags & FI_MR_DMABUF != 0).then(|| wanted.mr_iov.cast().get().required());
+    let dmabuf: Option<&fi_mr_dmabuf> = dmabuf.transpose()?;
+    let range = match dmabuf {
+        Some(it) => iovec { iov_base: it.base_addr.at(it.offset as usize), iov_len: it.len },
+        None => *wanted.mr_iov.get().required()?,
     };
     check_authorisation(domain, wanted)?;
     let mut access = Access::empty();
     access.set(Access::READ, wanted.access & FI_REMOTE_READ != 0);
     access.set(Access::WRITE, wanted.access & FI_REMOTE_WRITE != 0);
     let key = match domain.keys {
-        Keys::Random => random(),
+        Keys::Domain => Keys::for_software(random()),
         Keys::Chosen | Keys::Device => wanted.requested_key,
     };
     let (memory, out) = (memory_of(domain, wanted)?, out.get_mut().required()?);
+    let exported = dmabuf.filter(|_| !memory.is_host());
+    let _export =
+        exported.map(|it| Export::new((wanted.iface, wanted.device), range, it)).transpose()?;
     let bindings = Mutex::default();
-    let region = Region { range, memory, access, key, bindings, domain: domain.share() };
-    let mem_desc = if memory.is_host() { Ptr::NULL } else { Ptr::to_static(memory).cast() };
+    let region = Region { range, memory, access, key, bindings, _export, domain: domain.share() };
+    let is_described = domain.card.is_some() || !memory.is_host();
+    let mem_desc = if is_described { Ptr::to_static(memory).cast() } else { Ptr::NULL };
     let face = fid_mr { key: region.enable()?, mem_desc, ..Default::default() };
     *out = Held::give_away(region, face, wanted.context);
     Ok(())

@@ -23,7 +23,7 @@ const OF_THE_DEVICE: [(&str, &str); 9] = [
     ("efa_card", "The EFA card, by name or PCI address (default: each)"),
 ];
 
-const OF_THE_PROVIDER: [(&str, &str); 5] = [
+const OF_THE_PROVIDER: [(&str, &str); 6] = [
     (
         "timeout",
         "Seconds of silence after which a peer counts as dead, or 0 for never (default: 600)",
@@ -31,6 +31,10 @@ const OF_THE_PROVIDER: [(&str, &str); 5] = [
     ("watch", "Whether a receive directed at a peer fails when it does: on or off (default: on)"),
     ("yield", "Whether idle polls give way to others on their CPU: on or off (default: on)"),
     ("hmem", "Whether to offer FI_HMEM, through fi_hmem_override_ops: on or off (default: off)"),
+    (
+        "zero_copy",
+        "Whether efa endpoints that need no more get zero-copy receive: on or off (default: on)",
+    ),
     ("stats", "Whether each endpoint prints its counters as it closes: on or off (default: off)"),
 ];
 
@@ -92,6 +96,7 @@ pub(crate) struct Settings {
     pub(crate) watches_sources: bool,
     pub(crate) yields: bool,
     pub(crate) offers_hmem: bool,
+    pub(crate) chooses_zero_copy: bool,
     pub(crate) prints_stats: bool,
 }
 
@@ -110,6 +115,7 @@ impl Settings {
             watches_sources: setting("watch", switch)?.unwrap_or(true),
             yields: setting("yield", switch)?.unwrap_or(true),
             offers_hmem: setting("hmem", switch)?.unwrap_or(false),
+            chooses_zero_copy: setting("zero_copy", switch)?.unwrap_or(true),
             prints_stats: setting("stats", switch)?.unwrap_or(false),
         })
     }

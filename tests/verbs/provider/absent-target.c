@@ -30,9 +30,10 @@ static uint64_t meet(int other, int mode) {
     struct card card = {0};
     hints->domain_attr->mr_mode = mode;
     prepare(&a, info_for(hints), FI_CQ_FORMAT_TAGGED);
-    OK(fi_enable(a.endpoint));
+    RETURNS(mode, a.info->domain_attr->mr_mode);
     OK(fi_mr_reg(a.domain, memory, LEN, FI_REMOTE_READ | FI_REMOTE_WRITE, 0, 0, 0, &region, NULL));
-    if (a.info->domain_attr->mr_mode & FI_MR_ENDPOINT) {
+    OK(fi_enable(a.endpoint));
+    if (mode & FI_MR_ENDPOINT) {
         OK(fi_mr_bind(region, &a.endpoint->fid, 0));
         OK(fi_mr_enable(region));
     }
@@ -56,7 +57,7 @@ static _Noreturn void be_target(int initiator, int mode) {
     meet(initiator, mode);
     RETURNS(1, write(initiator, "", 1));
     RETURNS(1, read(initiator, &last, 1));
-    EXPECT(memory[0] == last && !memcmp(memory, memory + 1, LEN - 1));
+    EXPECT(memory[0] == last && !memcmp(memory, memory + 1, LEN - 9));
     _exit(0);
 }
 
@@ -78,6 +79,11 @@ static void write_and_read(int mode) {
         next_completion(&a);
         EXPECT(!memcmp(in, memory, len));
     }
+    POST(fi_inject_write(a.endpoint, "injected", 8, 0, start + LEN - 8, key));
+    while (memcmp(in, "injected", 8)) {
+        POST(fi_read(a.endpoint, in, 8, NULL, 0, start + LEN - 8, key, NULL));
+        next_completion(&a);
+    }
     RETURNS(1, write(ends[1], &fill, 1));
     EXPECT(waitpid(target, &status, 0) == target && status == 0);
 }
@@ -85,3 +91,7 @@ static void write_and_read(int mode) {
 TEST(a_write_and_a_read_finish_while_their_target_does_not_poll) {
     write_and_read(PROVIDER_KEYS | FI_MR_ENDPOINT);
 }
+
+TEST(so_they_do_if_their_target_binds_no_region_to_its_endpoint) { write_and_read(PROVIDER_KEYS); }
+
+TEST(so_they_do_if_their_target_has_the_basic_mode) { write_and_read(FI_MR_BASIC); }

@@ -85,6 +85,8 @@ constants! {
     }
     "fi_getopt": c_int {
         FI_OPT_ENDPOINT = 0, FI_OPT_MIN_MULTI_RECV = 0, FI_OPT_CM_DATA_SIZE = 1,
+        FI_OPT_FI_HMEM_P2P = 8, FI_HMEM_P2P_ENABLED = 0, FI_HMEM_P2P_REQUIRED = 1,
+        FI_HMEM_P2P_PREFERRED = 2, FI_HMEM_P2P_DISABLED = 3,
     }
     "fi_wait_obj": u32 {
         FI_WAIT_NONE = 0, FI_WAIT_UNSPEC = 1, FI_WAIT_FD = 3, FI_WAIT_YIELD = 5,
@@ -126,3 +128,14 @@ pub const FI_OPT_MAX_ATOMIC_SIZE: c_int = 15;
 pub const FI_OPT_INJECT_MSG_SIZE: c_int = 16;
 pub const FI_OPT_INJECT_RMA_SIZE: c_int = 18;
 pub const FI_OPT_INJECT_ATOMIC_SIZE: c_int = 19;
+pub const FI_MR_DMABUF: u64 = 1 << 40;
+
+// The stock EFA provider's options, each a `bool`.
+const EFA_OPTIONS: c_int = -(0xefa << 16);
+pub const FI_OPT_EFA_EMULATED_READ: c_int = EFA_OPTIONS + 1;
+pub const FI_OPT_EFA_EMULATED_WRITE: c_int = EFA_OPTIONS + 2;
+pub const FI_OPT_EFA_EMULATED_ATOMICS: c_int = EFA_OPTIONS + 3;
+pub const FI_OPT_EFA_USE_DEVICE_RDMA: c_int = EFA_OPTIONS + 4;
+pub const FI_OPT_EFA_SENDRECV_IN_ORDER_ALIGNED_128_BYTES: c_int = EFA_OPTIONS + 5;
+pub const FI_OPT_EFA_WRITE_IN_ORDER_ALIGNED_128_BYTES: c_int = EFA_OPTIONS + 6;
+pub const FI_OPT_EFA_USE_UNSOLICITED_WRITE_RECV: c_int = EFA_OPTIONS + 8;

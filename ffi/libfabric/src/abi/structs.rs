@@ -150,3 +150,13 @@ structs! {
         rest as "trigger.internal[2]": usize,
     }
 }
+
+/// With `FI_MR_DMABUF`, which release 1.20 added, this is what `fi_mr_attr::mr_iov` points to.
+#[repr(C)]
+pub struct fi_mr_dmabuf {
+    pub fd: c_int,
+    pub offset: u64,
+    pub len: usize,
+    /// The address of the dmabuf's first byte.
+    pub base_addr: Void,
+}

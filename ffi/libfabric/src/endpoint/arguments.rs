@@ -12,9 +12,9 @@ pub(super) fn private_data<'a>(data: Void, len: usize) -> Result<&'a [u8]> {
     data.slice(len).required()
 }
 
-pub(super) fn answer(found: Option<usize>, value: Void, len: Ptr<usize>) -> Result {
+pub(super) fn answer<T>(found: Option<T>, value: Void, len: Ptr<usize>) -> Result {
     let found = found.ok_or(Errno(libc::ENOPROTOOPT))?;
-    if std::mem::replace(len.get_mut().required()?, size_of::<usize>()) < size_of::<usize>() {
+    if std::mem::replace(len.get_mut().required()?, size_of::<T>()) < size_of::<T>() {
         return Err(Errno(FI_ETOOSMALL));
     }
     value.cast().put(found);

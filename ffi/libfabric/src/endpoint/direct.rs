@@ -9,7 +9,7 @@ use cambric::{Error, Peer};
 
 use super::port::{Port, Side};
 use crate::abi::*;
-use crate::buffers::HOST;
+use crate::buffers::Memory;
 use crate::state::{Pattern, Peers, Post, ROUTED, State, refusal};
 
 /// What an endpoint's usual posts need of it.
@@ -109,7 +109,8 @@ impl Direct {
         post: Post,
     ) -> Option<isize> {
         self.takes(Side::Send, flags)?;
-        let (peer, buffer) = (self.peer(state, to)?, HOST.one_source(part)?);
+        let peer = self.peer(state, to)?;
+        let buffer = Memory::described_by(post.descriptor).one_source(part)?;
         Some(match state.core.send(self.handle, peer, tag, buffer, post.options()) {
             Ok(_) => 0,
             Err(it) => refused(state, it.error, false),
@@ -126,12 +127,13 @@ impl Direct {
     ) -> Option<isize> {
         self.takes(Side::Receive, flags)?;
         let (handle, wanted, options) = (self.handle, pattern.of_anyone(), post.options());
+        let memory = Memory::described_by(post.descriptor);
         // With a call for each, the engine's tests of the source cost the first nothing.
         let answer = if pattern.from == FI_ADDR_UNSPEC || !self.heeds_source {
-            state.core.receive(handle, wanted, HOST.one_target(part)?, options)
+            state.core.receive(handle, wanted, memory.one_target(part)?, options)
         } else {
             let wanted = wanted.from(self.peers.handle(pattern.from)?);
-            state.core.receive(handle, wanted, HOST.one_target(part)?, options)
+            state.core.receive(handle, wanted, memory.one_target(part)?, options)
         };
         Some(match answer {
             Ok(_) => 0,

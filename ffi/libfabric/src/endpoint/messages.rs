@@ -94,7 +94,7 @@ macro_rules! calls {
                 let part = (iovec { iov_base: start, iov_len: len }, Flags::Defaults);
                 let pattern = Pattern { from, tag: some!($($tag)?), ignore: 0 $(| $ignore)? };
                 usually!(
-                    this.receive(part, pattern, Post::plain(context)),
+                    this.receive(part, pattern, Post::plain(context).with_descriptor(descriptor)),
                     recv_any(this, start, len, descriptor, from, $($tag, $ignore,)? context)
                 )
             }
@@ -124,8 +124,9 @@ macro_rules! calls {
                     Some((it, 1, Some(&part))) if this.port.is_plain(Side::Receive, flags) => {
                         let Message { peer, tag, ignore, .. } = it.into();
                         let pattern = Pattern { from: peer, tag, ignore };
+                        let post = Post::plain(it.context).with_descriptors(it.desc, 1);
                         usually!(
-                            this.receive((part, Flags::Plain), pattern, Post::plain(it.context)),
+                            this.receive((part, Flags::Plain), pattern, post),
                             recvmsg_any(this, Some(it), flags)
                         )
                     }
@@ -146,8 +147,9 @@ macro_rules! calls {
                 $($tag: u64,)? context: Void,
             ) -> isize {
                 let part = (iovec { iov_base: start, iov_len: len }, Flags::Defaults);
+                let post = Post::plain(context).with_descriptor(descriptor);
                 usually!(
-                    this.send(part, (to, some!($($tag)?)), Post::plain(context)),
+                    this.send(part, (to, some!($($tag)?)), post),
                     send_any(this, start, len, descriptor, to, $($tag,)? context)
                 )
             }
@@ -167,8 +169,9 @@ macro_rules! calls {
                 $($tag: u64,)? context: Void,
             ) -> isize {
                 let part = (iovec { iov_base: start, iov_len: len }, Flags::Defaults);
+                let post = Post::plain(context).with_descriptor(descriptor).with_data(Some(data));
                 usually!(
-                    this.send(part, (to, some!($($tag)?)), Post::plain(context).with_data(Some(data))),
+                    this.send(part, (to, some!($($tag)?)), post),
                     senddata_any(this, start, len, descriptor, data, to, $($tag,)? context)
                 )
             }
@@ -203,8 +206,9 @@ macro_rules! calls {
                     Some((it, 1, Some(&part))) if is_plain => {
                         let data = (flags & FI_REMOTE_CQ_DATA != 0).then_some(it.data);
                         let to = (it.addr, some!($(it.$tag)?));
+                        let post = Post::plain(it.context).with_descriptors(it.desc, 1);
                         usually!(
-                            this.send((part, Flags::Plain), to, Post::plain(it.context).with_data(data)),
+                            this.send((part, Flags::Plain), to, post.with_data(data)),
                             sendmsg_any(this, Some(it), flags)
                         )
                     }

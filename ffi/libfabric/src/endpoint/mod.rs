@@ -16,6 +16,8 @@ mod direct;
 
 mod handle;
 
+mod card_options;
+
 mod access;
 mod connection;
 mod messages;

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use cambric::PrivateData;
 
 use super::arguments::answer;
+use super::card_options;
 use super::handle::Endpoint;
 use super::port::Role;
 use crate::abi::*;
@@ -65,7 +66,10 @@ pub(super) extern "C" fn get_option(
         FI_OPT_CM_DATA_SIZE => Some(PrivateData::MAX_LEN),
         _ => size_limit(this, name),
     };
-    status(|| answer(found.filter(|_| level == FI_OPT_ENDPOINT), value, len))
+    status(|| match (level, found) {
+        (FI_OPT_ENDPOINT, None) => card_options::get(&this.port, name, value, len),
+        _ => answer(found.filter(|_| level == FI_OPT_ENDPOINT), value, len),
+    })
 }
 
 pub(super) extern "C" fn set_option(
@@ -93,6 +97,7 @@ pub(super) extern "C" fn set_option(
         }
         // A caller may promise to stay below a limit, which gains nothing here.
         (FI_OPT_ENDPOINT, _, Some(limit)) => (size()? <= limit).then_some(()).ok_or(Errno::INVALID),
+        (FI_OPT_ENDPOINT, ..) => card_options::set(&this.port, name, value, len),
         _ => Err(Errno(libc::ENOPROTOOPT)),
     })
 }

@@ -1,16 +1,18 @@
 //! An endpoint's device: named, handed to the engine, and closed.
 
 use cambric::{Address, AnyDevice, Binding, Config, EndpointKind, EndpointOptions};
-use cambric::{Error, EventQueue, PeerFault, Transport};
+use cambric::{Error, EventQueue, PeerFault, PeerToPeer, Transport};
 use cambric_hal::Device;
 
 use crate::abi::*;
 use crate::domain::{Domain, authorise};
+use crate::info::suits_zero_copy;
 use crate::name::{Format, socket_of};
 use crate::status::{Errno, Result};
 
 pub(super) struct Socket {
     pub(super) config: Config,
+    pub(super) peer_to_peer: PeerToPeer,
     /// It is opened when its name is first needed.
     device: Option<AnyDevice>,
     name: Option<Address>,
@@ -38,7 +40,11 @@ fn dscp_of(class: u32) -> u8 {
 impl Socket {
     /// With the source address, key and traffic class of `info`, where it has them.
     pub(super) fn new(domain: &Domain, info: &fi_info) -> Result<Self> {
-        let mut socket = Self { config: domain.settings.config.clone(), device: None, name: None };
+        let (config, peer_to_peer) = (domain.settings.config.clone(), PeerToPeer::default());
+        let mut socket = Self { config, peer_to_peer, device: None, name: None };
+        // The card has the posted buffers, so there can be no UDP beside it.
+        let has_udp = socket.config.ip.bind.is_some() || socket.config.ip.interface.is_some();
+        socket.config.efa.zero_copy |= suits_zero_copy(info, &domain.settings) && !has_udp;
         if let Some(source) = Format::read_any(info.addr_format, info.src_addr, info.src_addrlen)? {
             socket.aim(&source);
         }
@@ -71,7 +77,7 @@ impl Socket {
     }
 
     pub(super) fn set_name(&mut self, domain: &Domain, name: Void, len: usize) -> Result {
-        if self.name.is_some() && self.device.is_none() {
+        if self.has_started() {
             return Err(Errno::BAD_STATE.because("an endpoint is named before it is enabled"));
         }
         let address = Format::read_any(domain.format.code(), name, len)?;
@@ -87,6 +93,17 @@ impl Socket {
         }
         self.config.shared_memory &= is_permitted;
         Ok(())
+    }
+
+    /// The settings, while a change to them still has an effect.
+    pub(super) fn unopened(&mut self) -> Result<&mut Config> {
+        let late = || Errno::BAD_STATE.because("the option is set before the endpoint is named");
+        self.name.is_none().then_some(&mut self.config).ok_or_else(late)
+    }
+
+    /// Whether the engine has its device, and with it its options.
+    pub(super) fn has_started(&self) -> bool {
+        self.name.is_some() && self.device.is_none()
     }
 
     pub(super) fn name(&mut self, domain: &Domain) -> Result<Address> {
@@ -105,7 +122,7 @@ impl Socket {
     /// Hands the device, and with it the address, to another endpoint.
     pub(super) fn give_up(&mut self, domain: &Domain) -> Result<Self> {
         let device = Some(self.take_device(domain)?);
-        Ok(Self { config: self.config.clone(), device, name: self.name })
+        Ok(Self { config: self.config.clone(), device, ..*self })
     }
 
     fn options(&self, domain: &Domain, has_connections: bool) -> EndpointOptions {
@@ -115,6 +132,7 @@ impl Socket {
         // Only a stock EFA peer can have no buffer ready.
         options.policy.retry_not_ready =
             domain.manages_resources || self.config.transport != Transport::Efa;
+        options.peer_to_peer = self.peer_to_peer;
         options.fail_directed_receives = has_connections || settings.watches_sources;
         if has_connections {
             options.connect_timeout = options.connect_timeout.min(timeout);

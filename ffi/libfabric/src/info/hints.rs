@@ -113,7 +113,7 @@ impl Offered<'_> {
     fn allow_device_memory(&mut self, wanted: &Wanted) -> Verdict {
         self.sends.iov_limit = 1;
         self.receives.iov_limit = 1;
-        self.domain.mr_mode = FI_MR_HMEM;
+        self.domain.mr_mode = self.domain.mr_mode & Keys::DEVICE_MODE | FI_MR_HMEM;
         need(wanted.domain.mr_mode & FI_MR_HMEM != 0, "mr_mode")
     }
 }
@@ -236,7 +236,9 @@ fn memory_mode(allowed: c_int, interface: u32, suits_device: bool) -> c_int {
     match allowed {
         FI_MR_BASIC | FI_MR_SCALABLE => allowed,
         _ if interface < version(1, 5) => FI_MR_SCALABLE,
-        _ if suits_device && allowed & Keys::DEVICE_MODE == Keys::DEVICE_MODE => Keys::DEVICE_MODE,
+        _ if suits_device && allowed & Keys::DOMAIN_MODE == Keys::DOMAIN_MODE => {
+            allowed & Keys::DEVICE_MODE
+        }
         _ => 0,
     }
 }

@@ -4,16 +4,18 @@ mod hints;
 mod nic;
 mod offer;
 mod place;
+mod zero_copy;
 
 use std::ffi::c_int;
 
 pub(crate) use nic::choose_nic;
 pub(crate) use offer::{ACCESS_ORDERS, MAX_ATOMIC_BYTES, MAX_AUTH_KEY, VERSION, max_message};
+pub(crate) use zero_copy::suits_zero_copy;
 
 use crate::abi::*;
 use crate::library::{Info, store};
 use crate::settings::Settings;
-use crate::status::{Errno, Result, status};
+use crate::status::{Errno, Required, Result, status};
 use place::{Request, Site};
 
 pub(crate) extern "C" fn getinfo(
@@ -37,7 +39,12 @@ pub(crate) extern "C" fn getinfo(
             for site in &sites {
                 let mut entry = describe(kind, site, &settings)?;
                 match hints::apply(&hints, entry.first(), interface, site.nic.is_card()) {
-                    Ok(()) => entries.push(entry),
+                    Ok(()) => {
+                        if suits_zero_copy(&hints, &settings) {
+                            zero_copy::narrow(entry.first(), &settings).required()?;
+                        }
+                        entries.push(entry);
+                    }
                     Err(field) => log::info!("the hints' {field} cannot be met"),
                 }
             }

@@ -57,15 +57,15 @@ impl Nic {
 fn cards(config: &Config) -> Result<Vec<Nic>> {
     let (efa, verbs) = (config.efa.card.as_deref(), config.verbs.choice.device.as_deref());
     let is_auto = config.transport == Transport::Auto && config.rdma;
-    let mut cards = Vec::new();
+    let (mut cards, mut failure) = (Vec::new(), None);
     if config.transport == Transport::Efa || is_auto && verbs.is_none() {
-        let found = efa::cards().into_iter().flatten();
+        let found = efa::cards().inspect_err(|&why| failure = Some(why)).into_iter().flatten();
         let found = found.map(|card| Nic::new(Kind::Efa, &card.name, card.pci_address, 0));
         cards.extend(found.filter(|card| card.answers_to(efa)));
     }
     if config.transport == Transport::Verbs || is_auto && cards.is_empty() {
-        let mut ports: Vec<_> =
-            rdma::ports().into_iter().flatten().filter(|it| it.active).collect();
+        let mut ports = rdma::ports().inspect_err(|&why| failure = Some(why)).unwrap_or_default();
+        ports.retain(|port| port.active);
         // Ranks are spread over all that are listed, so those must reach each other.
         let best = ports.first().map(|port| port.fabric).filter(|_| verbs.is_none());
         ports.retain(|port| best.is_none_or(|fabric| fabric == port.fabric));
@@ -78,9 +78,12 @@ fn cards(config: &Config) -> Result<Vec<Nic>> {
     let is_needed = matches!(config.transport, Transport::Efa | Transport::Verbs)
         || is_auto && efa.or(verbs).is_some();
     if is_needed && cards.is_empty() {
-        return Err(
-            Errno::NO_DATA.because("no active RDMA card fits the settings: see `ibv_devices`")
-        );
+        return Err(match failure {
+            Some(why) => Errno::NO_DATA.because(why),
+            None => {
+                Errno::NO_DATA.because("no active RDMA card fits the settings: see `ibv_devices`")
+            }
+        });
     }
     Ok(cards)
 }
@@ -149,8 +152,9 @@ fn is_only(nics: &[Nic], nic: &Nic) -> bool {
     matches!(nics, [only] if only.name == nic.name)
 }
 
-/// Makes the settings use the NIC that a domain is named after.
-pub(crate) fn choose_nic(config: &mut Config, name: Option<&str>) -> Result {
+/// Makes the settings use the NIC that a domain is named after. Returns its transport, if it is an
+/// RDMA card.
+pub(crate) fn choose_nic(config: &mut Config, name: Option<&str>) -> Result<Option<Transport>> {
     let unknown = || Errno::INVALID.because("the domain's name is not that of a NIC");
     let nic = list(config, name, None, false)?.into_iter().next().ok_or_else(unknown)?;
     match nic.kind {
@@ -164,7 +168,11 @@ pub(crate) fn choose_nic(config: &mut Config, name: Option<&str>) -> Result {
         Kind::Verbs => config.verbs.choice.device = Some(nic.name),
         Kind::Efa => config.efa.card = Some(nic.name),
     }
-    Ok(())
+    Ok(match nic.kind {
+        Kind::Verbs => Some(Transport::Verbs),
+        Kind::Efa => Some(Transport::Efa),
+        Kind::Memory | Kind::Interface => None,
+    })
 }
 
 /// A NIC as C sees it.

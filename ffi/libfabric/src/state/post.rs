@@ -23,7 +23,7 @@ pub(crate) struct Post {
     pub(crate) flags: u64,
     pub(crate) context: Void,
     pub(crate) data: Option<u64>,
-    /// That of its first part.
+    /// That of its only part.
     pub(crate) descriptor: Void,
     /// The deferred work that it is, or null.
     pub(crate) work: Ptr<fi_deferred_work>,
@@ -47,8 +47,9 @@ impl Post {
         Self { descriptor, ..self }
     }
 
+    #[inline]
     pub(crate) fn with_descriptors(self, list: Ptr<Void>, count: usize) -> Self {
-        let first = (self.has(USES_DESCRIPTORS) && count > 0).then(|| list.get().copied());
+        let first = (count == 1).then(|| list.get().copied());
         self.with_descriptor(first.flatten().unwrap_or(Ptr::NULL))
     }
 
@@ -61,7 +62,7 @@ impl Post {
         if self.has(USES_DESCRIPTORS) {
             self.descriptor.cast().get().unwrap_or(&HOST)
         } else {
-            &HOST
+            Memory::described_by(self.descriptor)
         }
     }
 

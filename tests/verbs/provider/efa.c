@@ -1,0 +1,249 @@
+/* What the provider does with an EFA card. These need the software one. */
+#include <dlfcn.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <pthread.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "rig.h"
+
+enum { PROVIDER_KEYS = FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY };
+enum { LOCAL = FI_SEND | FI_RECV | FI_READ | FI_WRITE, REMOTE = FI_REMOTE_READ | FI_REMOTE_WRITE };
+/* From libfabric 2's fi_ext.h and fi_domain.h. */
+enum {
+    EMULATED_READ = -(0xefa << 16) + 1,
+    EMULATED_WRITE,
+    EMULATED_ATOMICS,
+    USE_DEVICE_RDMA,
+    MESSAGES_IN_ORDER,
+    WRITES_IN_ORDER,
+};
+#define DMABUF (1ull << 40)
+struct dmabuf {
+    int fd;
+    uint64_t offset;
+    size_t len;
+    void *base;
+};
+
+static struct fi_info *efa_hints(void) {
+    struct fi_info *hints = hints_for(FI_EP_RDM);
+    setenv("FI_CAMBRIC_TRANSPORT", "efa", 1);
+    hints->caps = FI_MSG | FI_RMA;
+    hints->domain_attr->mr_mode = PROVIDER_KEYS;
+    return hints;
+}
+
+static uint64_t registrations(void) {
+    uint64_t (*count)(const char *) = dlsym(RTLD_DEFAULT, "soft_efa_count");
+    return count("registrations");
+}
+
+/* From now on, this thread's system calls kill the process, except to read the clock or exit. */
+static void forbid_system_calls(void) {
+    struct sock_filter steps[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 0),
+        BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_exit_group, 2, 0),
+        BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_clock_gettime, 1, 0),
+        BPF_STMT(BPF_RET, SECCOMP_RET_KILL_PROCESS),
+        BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW),
+    };
+    OK(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0));
+    OK(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){5, steps}));
+}
+
+/* Takes so many completions from the two ends, and never gives way. */
+static void finish(int left) {
+    struct fi_cq_tagged_entry entry;
+    for (int turn = 0; left; turn++) {
+        ssize_t read = fi_cq_read(turn % 2 ? a.queue : b.queue, &entry, 1);
+        EXPECT(read == 1 || read == -FI_EAGAIN);
+        left -= read == 1;
+    }
+}
+
+struct memory {
+    char *start;
+    struct fid_mr *region;
+};
+
+static struct memory registered(struct end *end, size_t len, uint64_t access) {
+    struct memory it = {calloc(1, len), NULL};
+    OK(fi_mr_reg(end->domain, it.start, len, access, 0, 0, 0, &it.region, NULL));
+    if (access & REMOTE && end->info->domain_attr->mr_mode & FI_MR_ENDPOINT) {
+        OK(fi_mr_bind(it.region, &end->endpoint->fid, 0));
+        OK(fi_mr_enable(it.region));
+    }
+    return it;
+}
+
+/* Sends, writes and reads once. */
+static void exchange(struct memory near, struct memory far, size_t len) {
+    void *descriptor = fi_mr_desc(near.region);
+    uint64_t address = (uintptr_t)far.start, key = fi_mr_key(far.region);
+    OK(fi_recv(b.endpoint, far.start, len, fi_mr_desc(far.region), 0, NULL));
+    POST(fi_send(a.endpoint, near.start, len, descriptor, 0, NULL));
+    finish(2);
+    POST(fi_write(a.endpoint, near.start, len, descriptor, 0, address, key, NULL));
+    finish(1);
+    POST(fi_read(a.endpoint, near.start, len, descriptor, 0, address, key, NULL));
+    finish(1);
+}
+
+static void *idle(void *nothing) {
+    for (;;) pause();
+    return nothing;
+}
+
+/* With a second thread, as MPI has, a buffer that came without its descriptor would cost a call. */
+static void descriptors_cost_nothing(struct fi_info *hints) {
+    static const size_t sizes[] = {8, 4 << 10, 64 << 10, 1 << 20, 64 << 20};
+    setenv("FI_CAMBRIC_YIELD", "off", 1);
+    setenv("SOFT_EFA_MOVED", "16384", 1);
+    OK(pthread_create(&(pthread_t){0}, NULL, idle, NULL));
+    prepare_with(hints);
+    introduce();
+    struct memory near = registered(&a, 64 << 20, LOCAL), far = registered(&b, 64 << 20, LOCAL | REMOTE);
+    for (int i = 0; i < 5 * 10; i++) exchange(near, far, sizes[i % 5]);
+    uint64_t before = registrations();
+    forbid_system_calls();
+    for (int i = 0; i < 5 * 100; i++) exchange(near, far, sizes[i / 100]);
+    EXPECT(registrations() == before);
+}
+
+TEST(a_descriptor_costs_no_registration_and_no_system_call) { descriptors_cost_nothing(efa_hints()); }
+
+TEST(a_descriptor_costs_nothing_on_four_rails) {
+    setenv("SOFT_EFA_CARDS", "4", 1);
+    setenv("FI_CAMBRIC_RAILS", "efa_0,efa_1,efa_2,efa_3", 1);
+    struct fi_info *hints = efa_hints();
+    hints->domain_attr->mr_mode |= FI_MR_ENDPOINT;
+    descriptors_cost_nothing(hints);
+}
+
+TEST(a_region_that_outlives_its_memory_gives_no_stale_bytes) {
+    enum { LEN = 2 << 20 };
+    struct fid_mr *stale, *fresh;
+    prepare_with(efa_hints());
+    introduce();
+    struct memory far = registered(&b, LEN, LOCAL | REMOTE);
+    char *start = mmap(NULL, LEN, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    OK(fi_mr_reg(a.domain, start, LEN, LOCAL, 0, 0, 0, &stale, NULL));
+    for (int round = 0; round < 4; round++) {
+        if (round) mmap(start, LEN, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
+        if (round == 2) OK(fi_mr_reg(a.domain, start, LEN, LOCAL, 0, 0, 0, &fresh, NULL));
+        if (round == 3) OK(fi_mr_refresh(fresh, NULL, 0, 0));
+        void *descriptor = round == 1 ? NULL : fi_mr_desc(round ? fresh : stale);
+        memset(start, 'a' + round, LEN);
+        OK(fi_recv(b.endpoint, far.start, LEN, NULL, 0, NULL));
+        POST(fi_send(a.endpoint, start, LEN, descriptor, 0, NULL));
+        finish(2);
+        EXPECT(!memcmp(far.start, start, LEN));
+    }
+}
+
+static int set_switch(struct end *end, int name, bool on) {
+    return fi_setopt(&end->endpoint->fid, FI_OPT_ENDPOINT, name, &on, sizeof on);
+}
+
+static bool is_on(struct end *end, int name) {
+    bool on;
+    OK(fi_getopt(&end->endpoint->fid, FI_OPT_ENDPOINT, name, &on, &(size_t){sizeof on}));
+    return on;
+}
+
+TEST(device_rdma_can_be_switched_off_until_the_endpoint_is_named) {
+    prepare_with(efa_hints());
+    EXPECT(is_on(&a, USE_DEVICE_RDMA) && is_on(&a, EMULATED_ATOMICS));
+    EXPECT(!is_on(&a, EMULATED_READ) && !is_on(&a, EMULATED_WRITE));
+    OK(set_switch(&a, USE_DEVICE_RDMA, false));
+    EXPECT(is_on(&a, EMULATED_READ) && is_on(&a, EMULATED_WRITE));
+    introduce();
+    RETURNS(-FI_EOPBADSTATE, set_switch(&a, USE_DEVICE_RDMA, true));
+    struct memory near = registered(&a, 1 << 20, LOCAL), far = registered(&b, 1 << 20, LOCAL | REMOTE);
+    memset(near.start, 3, 1 << 20);
+    exchange(near, far, 1 << 20);
+    EXPECT(far.start[(1 << 20) - 1] == 3);
+}
+
+static struct fi_info *zero_copy_hints(void) {
+    struct fi_info *hints = efa_hints();
+    hints->mode = FI_MSG_PREFIX;
+    hints->ep_attr->max_msg_size = 4096;
+    return hints;
+}
+
+TEST(a_card_that_keeps_no_order_refuses_to_promise_it) {
+    setenv("SOFT_EFA_IN_ORDER", "0", 1);
+    prepare_with(zero_copy_hints());
+    RETURNS(-FI_EOPNOTSUPP, set_switch(&a, WRITES_IN_ORDER, true));
+    RETURNS(-FI_EOPNOTSUPP, set_switch(&a, MESSAGES_IN_ORDER, true));
+    EXPECT(!is_on(&a, WRITES_IN_ORDER));
+}
+
+TEST(messages_are_promised_in_order_only_if_the_card_places_them) {
+    setenv("SOFT_EFA_IN_ORDER", "1", 1);
+    prepare(&a, info_for(efa_hints()), FI_CQ_FORMAT_TAGGED);
+    prepare(&b, info_for(zero_copy_hints()), FI_CQ_FORMAT_TAGGED);
+    OK(set_switch(&a, WRITES_IN_ORDER, true));
+    RETURNS(-FI_EOPNOTSUPP, set_switch(&a, MESSAGES_IN_ORDER, true));
+    OK(set_switch(&b, MESSAGES_IN_ORDER, true));
+    EXPECT(is_on(&a, WRITES_IN_ORDER) && is_on(&b, MESSAGES_IN_ORDER));
+}
+
+TEST(an_endpoint_that_asks_for_little_has_the_card_fill_its_buffers) {
+    prepare_with(zero_copy_hints());
+    EXPECT(!a.info->mode && !a.info->ep_attr->msg_prefix_size && !(a.info->caps & FI_TAGGED));
+    introduce();
+    struct memory near = registered(&a, 4096, LOCAL), far = registered(&b, 4096, LOCAL | REMOTE);
+    exchange(near, far, 4096);
+    OK(fi_recv(b.endpoint, far.start, 4096, fi_mr_desc(far.region), 0, NULL));
+    POST(fi_inject(a.endpoint, "no poll", 8, 0));
+    while (strcmp(far.start, "no poll")) fi_cq_read(a.queue, NULL, 0);
+    RETURNS(8, next_completion(&b).len);
+}
+
+static ssize_t never_out(void *, size_t, enum fi_hmem_iface, uint64_t, const struct iovec *, size_t, uint64_t) {
+    abort();
+}
+
+static ssize_t never_in(enum fi_hmem_iface, uint64_t, const struct iovec *, size_t, uint64_t, const void *, size_t) {
+    abort();
+}
+
+enum { HALF = 300000 };
+
+/* One half of a file that stands for a dmabuf, at addresses that the CPU cannot follow. */
+static struct memory on_device(struct end *end, int file, int half) {
+    struct fi_hmem_override_ops hooks = {sizeof hooks, never_out, never_in};
+    struct dmabuf part = {dup(file), half * HALF, HALF, (void *)(1ull << 54)};
+    struct fi_mr_attr wanted = {(void *)&part, 1, LOCAL | REMOTE, .iface = FI_HMEM_CUDA};
+    struct memory it = {(char *)part.base + part.offset, NULL};
+    OK(fi_set_ops(&end->domain->fid, FI_SET_OPS_HMEM_OVERRIDE, 0, &hooks, NULL));
+    OK(fi_mr_regattr(end->domain, &wanted, DMABUF, &it.region));
+    close(part.fd);
+    return it;
+}
+
+TEST(the_card_moves_bytes_from_dmabuf_to_dmabuf_when_that_is_required) {
+    struct fi_info *hints = efa_hints();
+    int file = memfd_create("dmabuf", 0), required = FI_HMEM_P2P_REQUIRED;
+    OK(ftruncate(file, 2 * HALF));
+    char *bytes = mmap(NULL, 2 * HALF, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    setenv("FI_CAMBRIC_HMEM", "on", 1);
+    hints->caps |= FI_HMEM;
+    hints->domain_attr->mr_mode |= FI_MR_HMEM;
+    prepare_with(hints);
+    OK(fi_setopt(&a.endpoint->fid, FI_OPT_ENDPOINT, FI_OPT_FI_HMEM_P2P, &required, sizeof required));
+    OK(fi_setopt(&b.endpoint->fid, FI_OPT_ENDPOINT, FI_OPT_FI_HMEM_P2P, &required, sizeof required));
+    introduce();
+    struct memory near = on_device(&a, file, 0), far = on_device(&b, file, 1);
+    for (size_t len = 3; len <= HALF; len *= 10) {
+        memset(bytes, len % 251, len);
+        exchange(near, far, len);
+        EXPECT(bytes[0] == (char)(len % 251) && !memcmp(bytes, bytes + HALF, len));
+    }
+}
