@@ -7,6 +7,7 @@ use cambric::device::JobKey;
 use cambric::{Config, Transport};
 
 use crate::abi::*;
+use crate::courtesy::Courtesy;
 use crate::events::Events;
 use crate::fabric::Fabric;
 use crate::hmem::{HOOKS_NAME, Hooks};
@@ -15,7 +16,7 @@ use crate::keys::{Keys, Registrar};
 use crate::lock::DomainLock;
 use crate::name::Format;
 use crate::object::{Held, Object};
-use crate::progress::{Courtesy, ProgressThread};
+use crate::progress::ProgressThread;
 use crate::settings::Settings;
 use crate::state::State;
 use crate::status::{Errno, Required, Result, status};

@@ -8,6 +8,7 @@ mod abi;
 
 mod status;
 
+mod courtesy;
 mod library;
 mod name;
 mod object;

@@ -1,9 +1,9 @@
-//! Polling that does not hog a core, and polling that the caller leaves to the provider.
+//! Polling that the caller leaves to the provider.
 
 use std::mem::MaybeUninit;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
@@ -11,50 +11,8 @@ use crate::lock::{DomainLock, Interest};
 use crate::status::{Errno, Result, status};
 use crate::wait::{WaitSet, Waitable, block};
 
-/// With a core to itself, a caller pays for two system calls in this many idle polls.
-const MOST_POLLS: u32 = 1024;
 /// How long the thread leaves a domain to a caller who has polled it.
 const REST: Duration = Duration::from_millis(1);
-
-/// Offers the core up to others: at every idle poll while they take it, and seldom otherwise.
-#[derive(Default)]
-pub(crate) struct Courtesy {
-    // Threads may lose each other's counts, which does no harm.
-    polls_left: AtomicU32,
-    interval: AtomicU32,
-}
-
-impl Courtesy {
-    /// Counts an idle poll, and says whether it is time to [give way](Self::give_way).
-    #[inline]
-    pub(crate) fn is_due(&self) -> bool {
-        let left = self.polls_left.load(Relaxed).checked_sub(1);
-        self.polls_left.store(left.unwrap_or(MOST_POLLS), Relaxed);
-        left.is_none()
-    }
-
-    pub(crate) fn give_way(&self) {
-        let before = preemptions();
-        thread::yield_now();
-        let interval = match preemptions() == before {
-            true => (2 * self.interval.load(Relaxed) + 1).min(MOST_POLLS),
-            false => 0,
-        };
-        self.interval.store(interval, Relaxed);
-        self.polls_left.store(interval, Relaxed);
-    }
-}
-
-/// How often this thread has lost its core while it could have run.
-#[allow(unsafe_code)]
-fn preemptions() -> libc::c_long {
-    // SAFETY: zero is valid for every field, and the call only fills them in.
-    unsafe {
-        let mut usage: libc::rusage = std::mem::zeroed();
-        libc::getrusage(libc::RUSAGE_THREAD, &mut usage);
-        usage.ru_nivcsw
-    }
-}
 
 /// Does a domain's work whenever its caller does not, for `FI_PROGRESS_AUTO`.
 pub(crate) struct ProgressThread {
