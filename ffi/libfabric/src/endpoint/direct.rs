@@ -96,7 +96,7 @@ impl Direct {
         let peer = self.peer(state, to)?;
         Some(match state.core.inject_now(self.handle, peer, tag, bytes, options) {
             Ok(()) => 0,
-            Err(error) => refused(state, error, true),
+            Err(error) => refused(state, error),
         })
     }
 
@@ -113,7 +113,7 @@ impl Direct {
         let buffer = Memory::described_by(post.descriptor).one_source(part)?;
         Some(match state.core.send(self.handle, peer, tag, buffer, post.options()) {
             Ok(_) => 0,
-            Err(it) => refused(state, it.error, false),
+            Err(it) => refused(state, it.error),
         })
     }
 
@@ -137,13 +137,13 @@ impl Direct {
         };
         Some(match answer {
             Ok(_) => 0,
-            Err(it) => refused(state, it.error, false),
+            Err(it) => refused(state, it.error),
         })
     }
 }
 
 #[cold]
 #[inline(never)]
-fn refused(state: &mut State, error: Error, is_inject: bool) -> isize {
-    refusal(&mut state.core, error, is_inject).negated()
+fn refused(state: &mut State, error: Error) -> isize {
+    refusal(&mut state.core, error).negated()
 }

@@ -1,12 +1,12 @@
 //! Hands sends, writes, reads and atomics to the engine.
 
-use cambric::{Atomic, Buffer, Counted, Error, Operation, Peer, Refused, RemoteRegion};
+use cambric::{Atomic, Buffer, Counted, Operation, Peer, Refused, RemoteRegion};
 
 use super::port::{Enabled, Port, Side};
 use crate::abi::*;
 use crate::buffers::{gathered, total_len};
 use crate::counter::Counter;
-use crate::state::{Lane, MAX_LANES, Post, ROUTED, State, Ticket, refusal};
+use crate::state::{Lane, MAX_LANES, NOT_AT_ONCE, Post, ROUTED, State, Ticket, refusal};
 use crate::status::{Errno, Required, Result};
 
 /// A place in a peer's memory.
@@ -108,7 +108,7 @@ impl Port {
         (kind, peer): (Counted, Option<Peer>),
         post: Post,
     ) -> Result {
-        let operation = answer.map_err(|refused| refusal(&mut state.core, refused.error, false))?;
+        let operation = answer.map_err(|refused| refusal(&mut state.core, refused.error))?;
         if post.has(ROUTED) {
             return self.track(state, operation, (kind, peer), post);
         }
@@ -176,7 +176,7 @@ impl Port {
         let options = Post::plain(Ptr::NULL).with_data(post.data).options();
         let sent =
             state.core.inject_now(ends.own.handle, ends.peer, ends.tag(tag)?, bytes, options);
-        sent.map_err(|error| refusal(&mut state.core, error, true))?;
+        sent.map_err(|error| refusal(&mut state.core, error))?;
         if post.has(ROUTED) {
             self.count_inject(state, ends.own, Counted::SENDS);
         }
@@ -194,8 +194,8 @@ impl Port {
         let own = self.enabled()?;
         let peer = own.peer(state, to)?;
         let route = state.core.reach(own.handle, peer);
-        let route = route.and_then(|route| route.ok_or(Error::Busy("connections")));
-        route.map(drop).map_err(|error| refusal(&mut state.core, error, true))
+        let route = route.and_then(|route| route.ok_or(NOT_AT_ONCE));
+        route.map(drop).map_err(|error| refusal(&mut state.core, error))
     }
 
     fn remote(&self, target: Target) -> RemoteRegion {
@@ -235,7 +235,7 @@ impl Port {
         let (bytes, options) = (part.iov_base.slice(part.iov_len).required()?, post.options());
         let sent =
             state.core.inject_write(ends.own.handle, ends.peer, (&region, 0), bytes, options);
-        sent.map_err(|error| refusal(&mut state.core, error, true))
+        sent.map_err(|error| refusal(&mut state.core, error))
     }
 
     pub(super) fn read(

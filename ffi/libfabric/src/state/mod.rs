@@ -14,7 +14,7 @@ use std::time::Duration;
 use cambric::{EventQueue, Limits, Wait};
 pub(crate) use entry::{Entry, Failure};
 pub(crate) use named::NamedTable;
-pub(crate) use post::{Pattern, Post, ROUTED, SHARED, USES_DESCRIPTORS, refusal};
+pub(crate) use post::{NOT_AT_ONCE, Pattern, Post, ROUTED, SHARED, USES_DESCRIPTORS, refusal};
 pub(crate) use queue::Queue;
 pub(crate) use router::{Lane, MAX_LANES, Route, Router, TAG_BITS, Ticket};
 pub(crate) use shared::{Member, SharedReceives};

@@ -109,14 +109,17 @@ impl Pattern {
     }
 }
 
-/// Answers a post that the engine has refused. An inject is refused in the ordinary course of things.
+/// How the engine refuses an inject in the ordinary course of things. Its other names are limits.
+pub(crate) const NOT_AT_ONCE: Error = Error::Busy("room to send at once");
+
+/// Answers a post that the engine has refused.
 #[cold]
-pub(crate) fn refusal(core: &mut cambric::Domain, error: Error, is_inject: bool) -> Errno {
+pub(crate) fn refusal(core: &mut cambric::Domain, error: Error) -> Errno {
     static REPORTED: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
     // This flushes what came with FI_MORE, and some callers try again without polling.
     core.poll();
     if let Error::Busy(what) = error
-        && !is_inject
+        && error != NOT_AT_ONCE
         && lock(&REPORTED).insert(what)
     {
         log::warn!(

@@ -187,3 +187,13 @@ TEST(limits_are_beyond_a_programs_needs_and_can_be_set) {
     EXPECT(b.info->rx_attr->size == 2);
     for (int i = 0; i < 3; i++) RETURNS(i < 2 ? 0 : -FI_EAGAIN, fi_recv(b.endpoint, NULL, 0, NULL, 0, NULL));
 }
+
+TEST(an_inject_to_a_peer_beyond_the_limit_must_wait) {
+    struct end third = {0};
+    setenv("FI_CAMBRIC_MAX_PEERS", "1", 1);
+    open_both();
+    prepare(&third, a.info, FI_CQ_FORMAT_TAGGED);
+    OK(fi_enable(third.endpoint));
+    RETURNS(-FI_EAGAIN, fi_inject(a.endpoint, "x", 1, 0));
+    RETURNS(-FI_EAGAIN, fi_inject(a.endpoint, "x", 1, tell(&a, third.endpoint)));
+}
