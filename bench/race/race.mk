@@ -9,26 +9,43 @@ RACE_FLAGS_ucx := -isystem $(RACE_PEERS)/include -L$(RACE_PEERS)/lib -lucp -lucs
 # Debian's headers, and conda-forge's newer library at run time.
 RACE_FLAGS_libfabric := -lfabric
 RACE_FLAGS_efa := -lfabric
+RACE_FLAGS_cambric := -Iffi/c/include -L$(RACE_DIR) -lcambric_c -Wl,-rpath,$(CURDIR)/$(RACE_DIR)
+RACE_ENGINES := target/tools/transfer-engines
 RACE_DRIVER := target/quick/cambric-race
 
 SUITES += test-instructions
 
-.PHONY: race race-build race-run race-tools test-instructions
+.PHONY: race race-build race-run race-c-library race-tools test-instructions
 
 test-instructions: build ## Fail if a message takes 5% more instructions than was recorded
 	tests/tools/need-debian valgrind
 	bench/race/check-instructions
 
-race: race-build $(if $(ROWS),,race-mpi-build) ## Race UCX and libfabric, and print a table (ROWS=shm-latency QUICK=1)
+race: race-build $(if $(ROWS),,race-mpi-build) ## Race UCX, libfabric, NIXL and Mooncake, and print a table (ROWS=shm-latency QUICK=1)
 	@$(MAKE) --no-print-directory race-run $(if $(ROWS),,race-mpi-run)
 
 race-run:
 	@tests/tools/isolate $(RACE_DRIVER) $(if $(QUICK),--quick) $(ROWS)
 
-race-build: build provider $(addprefix $(RACE_DIR)/,ucx libfabric ring udp efa)
+race-build: build provider $(addprefix $(RACE_DIR)/,cambric ucx libfabric ring udp efa) $(RACE_ENGINES)/.installed
+	$(CARGO) build --release -p cambric-bench-service --bin cambric-bench-service
 	$(CARGO) build --profile quick -p cambric-race -p cambric-soft-efa
 	$(CARGO) build --release -p cambric-tests-efa --bin cambric-efa-overhead
 	cp target/release/cambric-efa-overhead $(RACE_DIR)
+
+$(RACE_DIR)/cambric: | race-c-library
+
+race-c-library:
+	$(CARGO) rustc -p cambric-c --release --crate-type cdylib
+	install -D target/release/libcambric_c.so $(RACE_DIR)/libcambric_c.so
+
+# On host memory, neither needs the GPU libraries that it depends on.
+$(RACE_ENGINES)/.installed:
+	@python3 -c 'import ensurepip' 2>/dev/null || tests/tools/need-debian python3-venv
+	python3 -m venv $(@D)
+	$(@D)/bin/pip install --quiet 'numpy==2.*'
+	$(@D)/bin/pip install --quiet --no-deps 'nixl-cu12==1.5.*' 'mooncake-transfer-engine-non-cuda==0.3.*'
+	touch $@
 
 race-tools:
 	@tests/tools/need-debian gcc iproute2 libfabric-dev valgrind

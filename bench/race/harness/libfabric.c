@@ -41,11 +41,6 @@ struct fabric {
         if (status) fail("%s: %s", #call, fi_strerror((int)-status)); \
     } while (0)
 
-static void make_room(struct link *link) {
-    link_poll(link);
-    if (link->neighbour) link_poll(link->neighbour);
-}
-
 void link_prepare(void) {
     if (fi_version() < FI_VERSION(2, 6)) fail("the libfabric that was loaded is older than 2.6");
     if (!getenv("RACE_PROVIDER")) fail("RACE_PROVIDER is not set");

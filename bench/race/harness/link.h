@@ -39,6 +39,8 @@ void link_get(struct link *link, void *buffer, size_t len);
 void link_fetch_add(struct link *link, const uint64_t *addend, uint64_t *old);
 
 _Noreturn void fail(const char *format, ...) __attribute__((format(printf, 1, 2)));
+/* What a back end does before it repeats a post that was refused. */
+void make_room(struct link *link);
 /* Zeroed heap memory whose pages have been touched. */
 void *allocate(size_t len);
 

@@ -17,8 +17,10 @@
 
 #include "method.h"
 
-static const char *const TESTS[] = {"latency", "rate",   "bandwidth", "put",
-                                    "get",     "atomic", "match",     "overhead"};
+static const char *const TESTS[TEST_COUNT] = {
+    "latency", "rate",     "bandwidth", "put",   "get",        "atomic",
+    "match",   "overhead", "quiet",     "burst", "unexpected", "fan-in",
+};
 
 struct options {
     struct workload workload;
@@ -33,6 +35,14 @@ void fail(const char *format, ...) {
     va_end(arguments);
     fputc('\n', stderr);
     _exit(1);
+}
+
+static bool one_cpu;
+
+void make_room(struct link *link) {
+    if (one_cpu) sched_yield();
+    link_poll(link);
+    if (link->neighbour) link_poll(link->neighbour);
 }
 
 void *allocate(size_t len) {
@@ -66,7 +76,8 @@ static struct options parse(int argc, char **argv) {
     }
     if (optind != argc - 1) fail("name one test");
     while (strcmp(TESTS[workload->test], argv[optind]))
-        if (workload->test++ == OVERHEAD) fail("there is no test named %s", argv[optind]);
+        if (++workload->test == TEST_COUNT) fail("there is no test named %s", argv[optind]);
+    one_cpu = workload->one_cpu = options.cpus[0] == options.cpus[1];
     return options;
 }
 
@@ -80,7 +91,7 @@ static void pin(int cpu) {
 /* Swaps blobs with the other end, polling meanwhile in case it still needs this one. */
 static void swap(struct link *link, int socket, struct blob *blob) {
     if (send(socket, blob, sizeof *blob, 0) != sizeof *blob) fail("the other end is gone");
-    while (poll(&(struct pollfd){socket, POLLIN, 0}, 1, 0) < 1) link_poll(link);
+    while (poll(&(struct pollfd){socket, POLLIN, 0}, 1, 0) < 1) link_poll(link), sched_yield();
     if (recv(socket, blob, sizeof *blob, 0) != sizeof *blob) fail("the other end is gone");
 }
 
@@ -91,8 +102,13 @@ static struct timing run_end(int end, int socket, const struct options *options)
     struct link *link = link_open(end, is_remote_access(options->workload.test), &address);
     swap(link, socket, &address);
     link_connect(link, &address);
+    struct link *crowd[SENDERS];
+    for (int i = 0; i < SENDERS && end == 0 && options->workload.test == FAN_IN; i++) {
+        crowd[i] = link_open(end, false, &(struct blob){0});
+        link_connect(crowd[i], &address);
+    }
     swap(link, socket, &address);
-    if (end == 0) timing = lead(link, &options->workload);
+    if (end == 0) timing = lead(link, crowd, &options->workload);
     else follow(link, &options->workload);
     swap(link, socket, &address);
     return timing;
@@ -135,6 +151,8 @@ static double value_of(const struct workload *workload, double seconds) {
     case LATENCY:
         return seconds * 1e6 / 2;
     case RATE:
+    case UNEXPECTED:
+    case FAN_IN:
         return messages / seconds / 1e6;
     case BANDWIDTH:
         return messages * (double)workload->size / seconds / 1e9;

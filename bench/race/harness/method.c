@@ -1,12 +1,14 @@
 #include "method.h"
 
+#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
 
 enum { PLAN_TAG = 1, REPLY_TAG = 2, KEY_TAG = 3, DATA_TAG = 256 };
 enum { MATCH_DEPTH = 10000, MAX_SAMPLES = 1 << 20, COLD_BYTES = 64 << 20, CACHE_LINE = 64 };
-static const double BATCH_SECONDS = 0.004;
+enum { SENDS_EACH = 8, BURST_LEN = 3, POLLS_PER_YIELD = 64 };
+static const double BATCH_SECONDS = 0.004, QUIET_SECONDS = 0.025, BURST_WORK_SECONDS = 0.001;
 
 /* The leader announces each batch. No rounds means that the test is over. */
 struct plan {
@@ -20,7 +22,7 @@ struct buffers {
 };
 
 struct end {
-    struct link *link;
+    struct link *link, **crowd;
     struct workload workload;
     size_t window;
     struct buffers sources; /* Equal copies of the bytes to send: one, unless they are cold. */
@@ -40,6 +42,17 @@ static double now(void) {
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
     return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
+}
+
+/* Keeps the CPU busy, away from the library. */
+static void compute(double seconds) {
+    for (double stop = now() + seconds; now() < stop;) {}
+}
+
+/* How long the leader computes, untimed, before each round. If it does, it only asks, and the
+ * follower sends the data. */
+static double pause_of(enum test test) {
+    return test == QUIET ? QUIET_SECONDS : test == BURST ? 1.5 * BURST_WORK_SECONDS : 0;
 }
 
 static void record(struct samples *samples, double value) {
@@ -93,7 +106,10 @@ static inline uint8_t *next_buffer(struct buffers *buffers) {
 
 size_t window_of(const struct workload *workload) {
     if (workload->test == MATCH) return MATCH_DEPTH;
-    if (workload->test != RATE && workload->test != BANDWIDTH) return 1;
+    if (workload->test == BURST) return BURST_LEN;
+    if (workload->test == FAN_IN) return SENDERS * SENDS_EACH;
+    if (workload->test != RATE && workload->test != BANDWIDTH && workload->test != UNEXPECTED)
+        return 1;
     return workload->size <= 64 << 10 ? 64 : workload->size <= 16 << 20 ? 16 : 4;
 }
 
@@ -110,12 +126,18 @@ static struct end make_end(struct link *link, const struct workload *workload) {
     return end;
 }
 
-static void finish_sends(struct link *link) {
-    while (link->sending) link_poll(link);
+static inline void poll_again(struct end *end, unsigned polls) {
+    link_poll(end->link);
+    if (end->workload.one_cpu && polls % POLLS_PER_YIELD == 0) sched_yield();
 }
 
-static void finish_all(struct link *link) {
-    while (link->receiving | link->sending) link_poll(link);
+static void finish_sends(struct end *end) {
+    for (unsigned polls = 1; end->link->sending; polls++) poll_again(end, polls);
+}
+
+static void finish_all(struct end *end) {
+    struct link *link = end->link;
+    for (unsigned polls = 1; link->receiving | link->sending; polls++) poll_again(end, polls);
 }
 
 static void send_reply(struct end *end) {
@@ -143,6 +165,19 @@ static inline void send_window(struct end *end) {
         link_send(end->link, next_buffer(&end->sources), end->workload.size, tag_of(end, i));
 }
 
+/* The senders take turns, and are polled until the reply has come and their sends are over. */
+static void send_from_crowd(struct end *end) {
+    for (size_t i = 0; i < end->window; i++)
+        link_send(end->crowd[i % SENDERS], end->source, end->workload.size, DATA_TAG);
+    for (uint64_t sending = 1; sending | end->link->receiving; link_poll(end->link)) {
+        sending = 0;
+        for (int i = 0; i < SENDERS; i++) {
+            link_poll(end->crowd[i]);
+            sending |= end->crowd[i]->sending;
+        }
+    }
+}
+
 static inline void lead_round(struct end *end) {
     static const uint64_t one = 1;
     struct link *link = end->link;
@@ -161,15 +196,29 @@ static inline void lead_round(struct end *end) {
         break;
     case ATOMIC:
         link_fetch_add(link, &one, &old);
-        finish_sends(link);
+        finish_sends(end);
         if (old != end->fetched++) fail("a fetch-add returned the wrong value");
+        break;
+    case QUIET:
+    case BURST:
+        post_window(end);
+        send_reply(end);
+        break;
+    case UNEXPECTED:
+        expect_reply(end);
+        send_window(end);
+        send_reply(end);
+        break;
+    case FAN_IN:
+        expect_reply(end);
+        send_from_crowd(end);
         break;
     default:
         if (end->workload.both_ways) post_window(end);
         else expect_reply(end);
         send_window(end);
     }
-    finish_all(link);
+    finish_all(end);
 }
 
 /* Returns the seconds that a round took. The first and last rounds of a batch are not timed, since
@@ -180,11 +229,17 @@ static double lead_batch(struct end *end, uint64_t rounds, uint64_t seed, struct
     renew(end, seed);
     expect_reply(end);
     link_send(end->link, &plan, sizeof plan, PLAN_TAG);
-    finish_all(end->link);
+    finish_all(end);
 
     lead_round(end);
-    double start = now(), last = start;
+    double pause = pause_of(test), paused = 0, start = now(), last = start;
     for (uint64_t round = 0; round < rounds; round++) {
+        if (pause) {
+            double before = now();
+            compute(pause);
+            last = now();
+            paused += last - before;
+        }
         lead_round(end);
         if (each) {
             double time = now();
@@ -192,29 +247,41 @@ static double lead_batch(struct end *end, uint64_t rounds, uint64_t seed, struct
             last = time;
         }
     }
-    double seconds = now() - start;
+    double seconds = now() - start - paused;
     lead_round(end);
 
     if (is_remote_access(test)) send_reply(end);
-    finish_sends(end->link);
-    if (test == LATENCY || test == GET || end->workload.both_ways) verify_window(end);
+    finish_sends(end);
+    if (test == LATENCY || test == GET || end->workload.both_ways || pause) verify_window(end);
     return seconds / (double)rounds;
 }
 
-struct timing lead(struct link *link, const struct workload *workload) {
+/* A test with pauses has too few rounds to warm a link up, so this one goes first. */
+static struct workload warm_up_for(const struct workload *workload) {
+    struct workload latency = *workload;
+    latency.test = LATENCY;
+    latency.seconds /= 10;
+    return latency;
+}
+
+struct timing lead(struct link *link, struct link **crowd, const struct workload *workload) {
+    struct workload warm_up = warm_up_for(workload);
+    if (pause_of(workload->test)) lead(link, NULL, &warm_up);
     struct end end = make_end(link, workload);
+    end.crowd = crowd;
     struct samples batches = {malloc(MAX_SAMPLES * sizeof(double)), 0};
     struct samples singles = {malloc(MAX_SAMPLES * sizeof(double)), 0};
     if (is_remote_access(workload->test)) {
         struct blob key;
         link_receive(link, &key, sizeof key, KEY_TAG, 0);
-        finish_all(link);
+        finish_all(&end);
         link_import(link, &key);
     }
 
     uint64_t rounds = 1, seed = 0;
     for (double stop = now() + workload->seconds * 0.2; !seed || now() < stop;) {
-        double fitting = BATCH_SECONDS / lead_batch(&end, rounds, ++seed, NULL);
+        double fitting =
+            BATCH_SECONDS / (lead_batch(&end, rounds, ++seed, NULL) + pause_of(workload->test));
         rounds = fitting < 1 ? 1 : fitting > 16.0 * (double)rounds ? 16 * rounds : (uint64_t)fitting;
     }
     for (double stop = now() + workload->seconds * 0.7; !batches.count || now() < stop;)
@@ -224,21 +291,31 @@ struct timing lead(struct link *link, const struct workload *workload) {
 
     struct plan over = {0, 0};
     link_send(link, &over, sizeof over, PLAN_TAG);
-    finish_sends(link);
+    finish_sends(&end);
     return (struct timing){quantile(&batches, 0.5), quantile(&singles, 0.99)};
 }
 
 static void follow_messages(struct end *end, uint64_t rounds) {
     struct link *link = end->link;
     uint64_t due = link->received_bytes + rounds * end->window * end->workload.size;
-    if (!end->workload.both_ways) post_window(end);
+    if (!end->workload.both_ways && end->workload.test != UNEXPECTED) post_window(end);
     send_reply(end);
     while (rounds--) {
         if (end->workload.both_ways) {
             lead_round(end);
             continue;
         }
-        finish_all(link);
+        if (end->workload.test == UNEXPECTED) {
+            /* A note follows the window, and only then are its receives posted. */
+            expect_reply(end);
+            due += sizeof end->reply;
+            finish_all(end);
+            post_window(end);
+            finish_all(end);
+            send_reply(end);
+            continue;
+        }
+        finish_all(end);
         if (end->workload.test == LATENCY) {
             /* The answer goes first: the next receive is posted while it travels. */
             send_window(end);
@@ -248,34 +325,48 @@ static void follow_messages(struct end *end, uint64_t rounds) {
             send_reply(end);
         }
     }
-    finish_sends(link);
+    finish_sends(end);
     if (link->received_bytes != due) fail("a message had the wrong length");
     verify_window(end);
+}
+
+static void follow_questions(struct end *end, uint64_t rounds) {
+    send_reply(end);
+    while (rounds--) {
+        expect_reply(end);
+        finish_all(end);
+        send_window(end);
+        if (end->workload.test == BURST) compute(BURST_WORK_SECONDS);
+    }
+    finish_sends(end);
 }
 
 static void follow_remote_access(struct end *end, uint64_t seed) {
     if (end->workload.test == GET) fill(end->exposed, end->workload.size, seed);
     expect_reply(end);
     send_reply(end);
-    finish_all(end->link);
+    finish_all(end);
     if (end->workload.test == PUT) verify(end, end->exposed);
 }
 
 void follow(struct link *link, const struct workload *workload) {
+    struct workload warm_up = warm_up_for(workload);
+    if (pause_of(workload->test)) follow(link, &warm_up);
     struct end end = make_end(link, workload);
     if (is_remote_access(workload->test)) {
         struct blob key;
         end.exposed = link_expose(link, workload->size, workload->mapped, &key);
         link_send(link, &key, sizeof key, KEY_TAG);
-        finish_sends(link);
+        finish_sends(&end);
     }
     for (;;) {
         struct plan plan;
         link_receive(link, &plan, sizeof plan, PLAN_TAG, 0);
-        finish_all(link);
+        finish_all(&end);
         if (!plan.rounds) return;
         renew(&end, plan.seed);
         if (end.exposed) follow_remote_access(&end, plan.seed);
+        else if (pause_of(workload->test)) follow_questions(&end, plan.rounds);
         else follow_messages(&end, plan.rounds);
     }
 }

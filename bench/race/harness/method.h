@@ -4,7 +4,9 @@
 
 #include "link.h"
 
-enum test { LATENCY, RATE, BANDWIDTH, PUT, GET, ATOMIC, MATCH, OVERHEAD };
+enum test { LATENCY, RATE, BANDWIDTH, PUT, GET, ATOMIC, MATCH, OVERHEAD,
+            QUIET, BURST, UNEXPECTED, FAN_IN, TEST_COUNT };
+enum { SENDERS = 24 }; /* Of the fan-in. */
 
 struct workload {
     enum test test;
@@ -14,6 +16,7 @@ struct workload {
     bool masked;    /* Matching ignores some bits of the tag. */
     bool both_ways; /* Each end sends windows to the other. */
     bool cold;      /* Buffers take turns, so that none is in a cache when it is used. */
+    bool one_cpu;   /* The two ends share a CPU, so each yields while it waits. */
     uint64_t count; /* The messages in the overhead test. */
 };
 
@@ -29,7 +32,8 @@ static inline bool is_remote_access(enum test test) {
 
 /* The messages that an end sends in one round. */
 size_t window_of(const struct workload *workload);
-struct timing lead(struct link *link, const struct workload *workload);
+/* `crowd` has the senders of the fan-in. */
+struct timing lead(struct link *link, struct link **crowd, const struct workload *workload);
 void follow(struct link *link, const struct workload *workload);
 /* Seconds for one message between two links of this thread. */
 double overhead(struct link *from, struct link *to, const struct workload *workload);

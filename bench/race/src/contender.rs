@@ -7,12 +7,22 @@ pub(crate) enum Program {
     Cambric(&'static str, &'static [&'static str]),
     /// The C harness with this back end, and settings for its environment.
     Harness(&'static str, &'static [&'static str]),
+    /// A node's paged transfers on this transport.
+    Node(&'static str),
+    /// The Python harness's paged transfers through this rival, and settings for its environment.
+    Python(&'static str, &'static [&'static str]),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Contender {
     pub(crate) name: &'static str,
     pub(crate) program: Program,
+}
+
+impl Contender {
+    pub(crate) fn starts_slowly(self) -> bool {
+        matches!(self.program, Program::Python(..))
+    }
 }
 
 const fn cambric(name: &'static str, transport: &'static str) -> Contender {
@@ -36,6 +46,22 @@ pub(crate) const SHM_CROWDED: Contender = Contender {
 };
 pub(crate) const PROVIDER: Contender =
     libfabric("Cambric provider", &["RACE_PROVIDER=cambric", "FI_CAMBRIC_TRANSPORT=shm"]);
+
+pub(crate) const C_API: Contender = Contender {
+    name: "Cambric in C",
+    program: Program::Harness("cambric", &["RACE_SETTING=transport=shm"]),
+};
+pub(crate) const NODE_SHM: Contender =
+    Contender { name: "Cambric shm", program: Program::Node("shm") };
+pub(crate) const NODE_MAPPED: Contender =
+    Contender { name: "Cambric mapped", program: Program::Node("mapped") };
+pub(crate) const NODE_TCP: Contender =
+    Contender { name: "Cambric tcp", program: Program::Node("tcp") };
+
+pub(crate) const NIXL: Contender =
+    Contender { name: "NIXL", program: Program::Python("nixl", &[]) };
+pub(crate) const MOONCAKE: Contender =
+    Contender { name: "Mooncake", program: Program::Python("mooncake", &[]) };
 
 pub(crate) const UCX: Contender = ucx("UCX default", &[]);
 pub(crate) const UCX_CMA: Contender = ucx("UCX posix,sysv,cma", &["UCX_TLS=posix,sysv,cma"]);

@@ -5,7 +5,10 @@ use crate::judge::{Comparison, Placement, Sample, compare};
 use crate::probe::crossing_nanos;
 use crate::rows::Row;
 use crate::run::{Conditions, run};
-use crate::workload::{Test, Workload};
+use crate::workload::Workload;
+
+/// A heat with a contender that is slow to start runs only once in this many rounds.
+const SLOW_STRIDE: usize = 2;
 
 /// A contender's run in each round, or why it could not run.
 pub(crate) type Record = Result<Vec<Sample>, String>;
@@ -63,13 +66,15 @@ impl Heat {
 
     /// Runs everyone once. Each round starts with another contender.
     pub(crate) fn run_round(&mut self, round: usize, conditions: Conditions) {
-        let counted = self.workload.test == Test::Instructions;
-        if counted && round > 0 {
+        let counted = self.workload.is_counted();
+        let is_slow = self.entries.iter().any(|entry| entry.0.starts_slowly());
+        if (counted && round > 0) || (is_slow && !round.is_multiple_of(SLOW_STRIDE)) {
             return;
         }
         let probe = || if counted { 0.0 } else { crossing_nanos(conditions.cpus) };
         let (mut before, count) = (probe(), self.entries.len());
-        for turn in round..round + count {
+        let first = if is_slow { round / SLOW_STRIDE } else { round };
+        for turn in first..first + count {
             let (contender, record) = &mut self.entries[turn % count];
             let Ok(samples) = record else { continue };
             let outcome = run(*contender, self.workload, conditions);

@@ -1,4 +1,4 @@
-//! Races Cambric against UCX and libfabric. `make race` builds the contenders and runs this inside
+//! Races Cambric against UCX, libfabric, NIXL and Mooncake. `make race` builds the contenders and runs this inside
 //! `isolate`; docs/performance.md gives the method.
 //!
 //! `cambric-race [--quick] [PREFIX,...]` fails if a contender cannot run, but not for a missed
@@ -12,6 +12,8 @@ mod probe;
 mod rows;
 mod run;
 mod table;
+#[path = "../../../std-shim/cli/src/bench/test.rs"]
+mod test;
 mod workload;
 
 use std::env;

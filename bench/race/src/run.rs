@@ -5,9 +5,12 @@ use std::process::{Child, Command, Stdio};
 use std::{env, fs};
 
 use crate::contender::{Contender, Program};
-use crate::workload::{Link, Test, Workload};
+use crate::workload::{Link, Workload};
 
 const CAMBRIC: &str = "target/release/cambric";
+const SERVICE: &str = "target/release/cambric-bench-service";
+const PYTHON: &str = "target/tools/transfer-engines/bin/python";
+const PAGES: &str = "bench/race/harness/pages.py";
 const COUNTS_FILE: &str = "/dev/shm/callgrind.out";
 const COUNTED_MESSAGES: u32 = 20_000;
 
@@ -31,8 +34,9 @@ pub(crate) fn run(
     conditions: Conditions,
 ) -> Result<Figure, String> {
     let Conditions { seconds, cpus: [near, far] } = conditions;
+    let far = if workload.has_one_cpu { near } else { far };
     let (interface, cpus) = (workload.link.interface(), format!("{near},{far}"));
-    let counted = workload.test == Test::Instructions;
+    let counted = workload.is_counted();
     let mut command = timeout_on(workload.link);
     command.args(["--kill-after=1", if counted { "120" } else { "20" }]);
     if counted {
@@ -57,6 +61,14 @@ pub(crate) fn run(
             if workload.link == Link::Veth {
                 command.args(["--network", "/run/netns/far"]);
             }
+            set_peer_environment(&mut command, interface, settings);
+        }
+        // Each end pins itself, and leaves both CPUs to the library's own threads.
+        Program::Node(transport) => {
+            command.args(["taskset", "--cpu-list", &cpus, SERVICE, "--race", transport]);
+        }
+        Program::Python(rival, settings) => {
+            command.args(["taskset", "--cpu-list", &cpus, PYTHON, PAGES, rival]);
             set_peer_environment(&mut command, interface, settings);
         }
     }

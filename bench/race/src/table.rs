@@ -29,9 +29,9 @@ fn least_lead(row: &Row) -> f64 {
 }
 
 fn line(row: &Row, heat: &Heat, placement: Placement) -> Option<String> {
-    let test = row.workload.test;
+    let unit = row.workload.unit();
     let target = match row.is_absolute {
-        true => format!("≤ {} {}", row.target, test.unit()),
+        true => format!("≤ {} {unit}", row.target),
         false => format!("≥ {}", short(least_lead(row))),
     };
     let (rival, comparison) = heat.hardest(row, placement)?;
@@ -39,8 +39,8 @@ fn line(row: &Row, heat: &Heat, placement: Placement) -> Option<String> {
     let cells = [
         row.name.clone(),
         format!("{placement:?}"),
-        cell(comparison.subject, test.unit()),
-        format!("{}, {}", cell(comparison.rival, test.unit()), rival.name),
+        cell(comparison.subject, unit),
+        format!("{}, {}", cell(comparison.rival, unit), rival.name),
         short(median),
         match comparison.pairs {
             1 => "one pair".into(),
@@ -84,7 +84,7 @@ pub(crate) fn print_contenders(rows: &[Row], heats: &[Heat]) -> bool {
         });
         let row = rows.iter().find(|row| row.workload == heat.workload).expect("a heat has a row");
         let entries = entries.collect::<Vec<_>>().join("; ");
-        println!("| {} | {} | {entries} |", row.name, heat.workload.test.unit());
+        println!("| {} | {} | {entries} |", row.name, heat.workload.unit());
     }
     heats.iter().flat_map(|heat| &heat.entries).all(|entry| entry.1.is_ok())
 }
@@ -108,12 +108,12 @@ mod tests {
     fn the_subject_is_judged_against_the_best_rival_whichever_way_is_better() {
         assert_eq!(
             outcome("tcp-lo-latency", &[5.0, 8.0, 4.0, 9.0]).unwrap(),
-            "| tcp-lo-latency | Near | 5.00 µs | 4.00 µs, UCX tcp, 256K segments | 0.800 | \
+            "| tcp-lo-latency | Near | 5.00 us | 4.00 us, UCX tcp, 256K segments | 0.800 | \
              one pair | ≥ 1.00 | **missed** |"
         );
         assert_eq!(
             outcome("tcp-lo-rate", &[99.0, 8.0, 4.0, 9.0]).unwrap(),
-            "| tcp-lo-rate | Near | 99.0 M/s | 9.00 M/s, libfabric tcp | 11.0 | one pair | \
+            "| tcp-lo-rate | Near | 99.0 Mmsg/s | 9.00 Mmsg/s, libfabric tcp | 11.0 | one pair | \
              ≥ 10.0 | met |"
         );
     }

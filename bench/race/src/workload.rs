@@ -1,5 +1,7 @@
 //! What is measured, whoever runs it.
 
+use crate::test::Test;
+
 /// What lies between the two ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Link {
@@ -18,46 +20,9 @@ impl Link {
     }
 }
 
-/// A test of `cambric bench` and of the C harness.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Test {
-    Latency,
-    Rate,
-    Bandwidth,
-    Put,
-    Get,
-    Atomic,
-    Match,
-    /// The overhead test, counted by callgrind.
-    Instructions,
-}
-
 impl Test {
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            Self::Latency => "latency",
-            Self::Rate => "rate",
-            Self::Bandwidth => "bandwidth",
-            Self::Put => "put",
-            Self::Get => "get",
-            Self::Atomic => "atomic",
-            Self::Match => "match",
-            Self::Instructions => "overhead",
-        }
-    }
-
-    pub(crate) fn unit(self) -> &'static str {
-        match self {
-            Self::Latency | Self::Put | Self::Get | Self::Atomic => "µs",
-            Self::Rate => "M/s",
-            Self::Bandwidth => "GB/s",
-            Self::Match => "ns",
-            Self::Instructions => "instr.",
-        }
-    }
-
     pub(crate) fn more_is_better(self) -> bool {
-        matches!(self, Self::Rate | Self::Bandwidth)
+        matches!(self, Self::Rate | Self::Bandwidth | Self::Unexpected | Self::FanIn)
     }
 }
 
@@ -68,14 +33,29 @@ pub(crate) struct Workload {
     pub(crate) size: usize,
     /// Further flags that both programs take.
     pub(crate) flags: &'static [&'static str],
+    /// Both ends run on the same CPU.
+    pub(crate) has_one_cpu: bool,
 }
 
 impl Workload {
     pub(crate) fn new(link: Link, test: Test, size: usize) -> Self {
-        Self { link, test, size, flags: &[] }
+        Self { link, test, size, flags: &[], has_one_cpu: false }
     }
 
     pub(crate) fn with(self, flags: &'static [&'static str]) -> Self {
         Self { flags, ..self }
+    }
+
+    pub(crate) fn on_one_cpu(self) -> Self {
+        Self { has_one_cpu: true, ..self }
+    }
+
+    /// The overhead test is not timed here: callgrind counts its instructions.
+    pub(crate) fn is_counted(self) -> bool {
+        self.test == Test::Overhead
+    }
+
+    pub(crate) fn unit(self) -> &'static str {
+        if self.is_counted() { "instr." } else { self.test.unit() }
     }
 }

@@ -1,7 +1,8 @@
-//! Measures what a service cares about, each between two unpinned processes of one host.
+//! Measures what a service cares about, each between two processes of one host.
 //!
 //! Each figure is a median. Round trips have a single-threaded tokio runtime at each end, and the
-//! rows take turns. Start-up runs from the spawn of a process to the arrival of its first message,
+//! rows take turns. Only paged transfers pin the processes.
+//! Start-up runs from the spawn of a process to the arrival of its first message,
 //! and memory is that process's whole resident set once it is idle.
 
 mod counts;
@@ -21,7 +22,7 @@ fn main() -> Result {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["--echo", medium, len] => round_trips::echo(medium.parse()?, len.parse()?),
-        ["--target", transport, len] => paged::target(transport.parse()?, len.parse()?),
+        ["--target", transport, len] => paged::target(transport, len.parse()?),
         [
             "--race",
             transport,
@@ -31,7 +32,7 @@ fn main() -> Result {
             way @ ("--read" | "--write"),
             "--seconds",
             time,
-        ] => paged::race(transport.parse()?, way == "--read", len.parse()?, time.parse()?),
+        ] => paged::race(transport, way == "--read", len.parse()?, time.parse()?),
         ["--count", way, messages] => counts::run(way, messages.parse()?),
         ["round-trips"] => round_trips::measure(),
         ["round-trips", len] => round_trips::compare(len.parse()?),

@@ -3,12 +3,14 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use cambric::memory::Shared;
 use cambric::{
     Access, Buffer, Config, Lease, Match, Node, Peer, RemotePages, RemoteRegion, Transfer,
     Transport,
 };
 use fastrand::Rng;
 use memmap2::{Advice, MmapMut};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use crate::{Far, PATIENCE, Result, median};
 
@@ -20,15 +22,22 @@ const SHAPES: [(&str, usize); 3] =
 const RACE_POOL: usize = 64 << 20;
 const RACE_TRANSFER: usize = 8 << 20;
 
+/// A transport, or `mapped`: shared memory, with a target whose region the initiator maps.
+fn transport_of(way: &str) -> Result<Transport> {
+    Ok(if way == "mapped" { Transport::Shm } else { way.parse()? })
+}
+
 pub(crate) fn measure() -> Result {
     println!("| 256 MiB | Write, GB/s | Of contiguous | Read, GB/s | Of contiguous |");
     println!("|---|---|---|---|---|");
-    for transport in [Transport::Shm, Transport::Tcp] {
+    for transport in ["shm", "mapped", "tcp"] {
         let link = Link::open(transport, LEN)?;
         let mut shapes = Vec::new();
         for (_, page_len) in SHAPES {
             shapes.push((link.shuffle(page_len, LEN, LEN)?, [Vec::new(), Vec::new()]));
         }
+        // Every page of the target's is there before it is timed.
+        link.write(&mut shapes[0].0[0])?;
         for turn in 0..TURNS {
             for (pages, [writes, reads]) in &mut shapes {
                 pages[0].fill(|page| filling(page, turn));
@@ -56,7 +65,7 @@ fn cells(mut speeds: Vec<f64>, contiguous: &[f64]) -> String {
 }
 
 /// One run of the race, which prints what `cambric bench --json` would.
-pub(crate) fn race(transport: Transport, reads: bool, page_len: usize, seconds: f64) -> Result {
+pub(crate) fn race(transport: &str, reads: bool, page_len: usize, seconds: f64) -> Result {
     if !RACE_TRANSFER.is_multiple_of(page_len) {
         return Err("a page's length must divide 8 MiB".into());
     }
@@ -79,6 +88,15 @@ pub(crate) fn race(transport: Transport, reads: bool, page_len: usize, seconds: 
     }
     println!(r#"{{"version":1,"results":[{{"value":{}}}]}}"#, median(&mut speeds));
     Ok(())
+}
+
+/// Pins this thread to the first or the second CPU that it may use, and returns them all.
+fn pin(end: usize) -> Result<CpuSet> {
+    let (allowed, mut own) = (sched_getaffinity(None)?, CpuSet::new());
+    let cpus = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu));
+    own.set(cpus.cycle().nth(end).ok_or("no CPU is allowed")?);
+    sched_setaffinity(None, &own)?;
+    Ok(allowed)
 }
 
 fn filling(page: usize, seed: usize) -> u8 {
@@ -106,21 +124,29 @@ impl Pages {
     }
 }
 
-/// A node, and a process that serves it a region.
+/// A node, and a process that serves it a region. Each is pinned to a CPU for as long as it lasts.
 struct Link {
     node: Node,
     peer: Peer,
     region: RemoteRegion,
     _far: Far,
+    cpus: CpuSet,
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        let _ = sched_setaffinity(None, &self.cpus);
+    }
 }
 
 impl Link {
-    fn open(transport: Transport, len: usize) -> Result<Self> {
-        let mut far = Far::start(&["--target", transport.name(), &len.to_string()])?;
+    fn open(transport: &str, len: usize) -> Result<Self> {
+        let mut far = Far::start(&["--target", transport, &len.to_string()])?;
         let place = far.place()?;
         let (address, region) = place.split_once(' ').ok_or("the far end named no region")?;
-        let node = Node::open(&Config::loopback(transport))?;
-        Ok(Self { peer: node.peer(&address.parse()?)?, node, region: region.parse()?, _far: far })
+        let node = Node::open(&Config::loopback(transport_of(transport)?))?;
+        let (peer, region) = (node.peer(&address.parse()?)?, region.parse()?);
+        Ok(Self { node, peer, region, _far: far, cpus: pin(0)? })
     }
 
     /// Deals out the pages of a pool at each end, at random, to transfers of `each` bytes.
@@ -165,15 +191,19 @@ fn timed(
     Ok((lease.len() * lease.page_len()) as f64 / 1e9 / start.elapsed().as_secs_f64())
 }
 
-/// It serves one region, of memory like an arena's, until it is killed.
-pub(crate) fn target(transport: Transport, len: usize) -> Result {
-    let node = Node::open(&Config::loopback(transport))?;
-    let mut memory = MmapMut::map_anon(len)?;
-    // A kernel may have no huge pages.
-    let _ = memory.advise(Advice::HugePage);
-    // Every page is there before it is timed.
-    memory.fill(0xff);
-    let (_, region) = node.share(Buffer::from_owner_mut(memory), Access::all())?;
+/// It serves one region until it is killed.
+pub(crate) fn target(transport: &str, len: usize) -> Result {
+    let node = Node::open(&Config::loopback(transport_of(transport)?))?;
+    pin(1)?;
+    let memory = if transport == "mapped" {
+        Buffer::from(Shared::new(len)?)
+    } else {
+        let memory = MmapMut::map_anon(len)?;
+        // A kernel may have no huge pages.
+        let _ = memory.advise(Advice::HugePage);
+        Buffer::from_owner_mut(memory)
+    };
+    let (_, region) = node.share(memory, Access::all())?;
     println!("{} {region}", node.address());
     node.receive_blocking(Match::tag(0), &mut [], PATIENCE * 10)?;
     Ok(())

@@ -96,6 +96,8 @@ impl Drop for Running {
 fn every_test_gives_its_unit_on_every_transport() {
     let units = [("latency", "us"), ("rate", "Mmsg/s"), ("bandwidth", "GB/s"), ("put", "us")];
     let units = units.into_iter().chain([("get", "us"), ("atomic", "us"), ("match", "ns")]);
+    let units = units.chain([("quiet", "us"), ("burst", "us")]);
+    let units = units.chain([("unexpected", "Mmsg/s"), ("fan-in", "Mmsg/s")]);
     let names = units.clone().map(|(test, _)| test).collect::<Vec<_>>().join(" ");
     for (transport, route) in [("shm", "shm"), ("udp", "udp"), ("tcp", "tcp"), ("auto", "shm")] {
         let line = format!("bench {names} --size 8 --transport {transport}");
@@ -154,6 +156,7 @@ fn a_wrong_command_line_gets_one_line_that_names_the_fault() {
         ("bench --size 1,024", "`024`"),
         ("bench --size 5G", "1 GiB"),
         ("bench atomic --size 4", "size 8"),
+        ("bench unexpected --size 5k", "4 KiB"),
         ("bench --seconds -1", "--seconds"),
         ("bench --transport pigeon", "`pigeon`"),
         ("bench --json=yes", "--json"),
@@ -224,6 +227,16 @@ fn a_listener_serves_clients_in_turn_and_outlives_one_that_is_killed() {
         let mut stranger = cambric(&format!("ping {address} --timeout 300ms {flag}"));
         assert_complains(stranger.env("CAMBRIC_KEY", "another").output().unwrap(), 1, port);
     }
+}
+
+#[test]
+fn a_listener_outlives_a_client_that_is_killed_in_the_middle_of_a_fan_in() {
+    let (_listener, address) = Running::start("bench --listen localhost:0 --transport tcp");
+    let flags = format!("--connect {address} --transport tcp");
+    let doomed = Running::start(&format!("bench fan-in --seconds 60 {flags}"));
+    thread::sleep(Duration::from_millis(300));
+    drop(doomed);
+    assert_eq!(measured(&format!("bench rate {flags}"), &["test"]), json!([["rate"]]));
 }
 
 #[test]

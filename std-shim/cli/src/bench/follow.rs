@@ -9,7 +9,8 @@ use cambric::{Access, Buffer, Completion, Error, Match, Options, Peer, Region, R
 use super::buffers::{self, Sources};
 use super::link::{Link, Station};
 use super::rounds::{self, Messenger, PLAN_TAG, REPLY_TAG};
-use super::workload::{Plan, Test, Workload};
+use super::test::Test;
+use super::workload::{BURST_WORK, Plan, Workload};
 use crate::selftest;
 
 /// What a workload needs here. It is kept from one batch to the next.
@@ -90,30 +91,35 @@ fn follow(
     let is_intact = match *region {
         Some(region) => be_accessed(link, sources, plan, region)?,
         None => {
-            take_messages(Messenger::new(link, sources, &plan.workload), plan)?;
-            await_end(link)?;
-            rounds::verify(link, sources, &plan.workload, plan.rounds).is_ok()
+            let workload = &plan.workload;
+            let mut take =
+                |link: &mut Link| take_messages(Messenger::new(link, sources, workload), plan);
+            if workload.test == Test::FanIn { link.watching(take) } else { take(link) }?;
+            link.await_note(REPLY_TAG)?;
+            workload.test.pause().is_some()
+                || rounds::verify(link, sources, workload, plan.rounds).is_ok()
         }
     };
     link.inject(REPLY_TAG, &[is_intact.into()])
-}
-
-fn await_end(link: &mut Link) -> Result<(), Error> {
-    link.receive_note(REPLY_TAG)?;
-    link.finish()
 }
 
 fn take_messages(
     mut messenger: Messenger,
     Plan { workload, rounds, .. }: Plan,
 ) -> Result<(), Error> {
-    if !workload.is_both_ways {
+    let test = workload.test;
+    if !workload.is_both_ways && test != Test::Unexpected && test.pause().is_none() {
         messenger.post_window()?;
     }
     messenger.link.inject(REPLY_TAG, &[])?;
     let mut left = (0..rounds).rev();
     if workload.is_both_ways {
         left.try_for_each(|_| messenger.exchange())
+    } else if test == Test::Unexpected {
+        left.try_for_each(|_| messenger.sink_late())
+    } else if test.pause().is_some() {
+        let work = if test == Test::Burst { BURST_WORK } else { Duration::ZERO };
+        left.try_for_each(|_| messenger.answer(work))
     } else if workload.is_one_way() {
         left.try_for_each(|left| messenger.sink(left == 0))
     } else {
@@ -138,7 +144,7 @@ fn be_accessed(
     domain.view_mut(region)?.copy_from(before.into());
     let descriptor = domain.describe(region, own.endpoint)?;
     link.inject(REPLY_TAG, &descriptor.to_bytes())?;
-    await_end(link)?;
+    link.await_note(REPLY_TAG)?;
 
     let (view, mut copy) = (link.station.domain.view(region)?, [0; 4096]);
     Ok(after.chunks(copy.len()).enumerate().all(|(index, due)| {

@@ -6,10 +6,12 @@ use std::time::{Duration, Instant};
 use cambric::{Buffer, Error, Peer, RemoteRegion};
 
 use super::buffers::{self, Sources};
+use super::crowd::Crowd;
 use super::link::{Link, Station};
 use super::outcome::{Outcome, PERCENTILES, Samples};
 use super::rounds::{self, Messenger, PLAN_TAG, REPLY_TAG};
-use super::workload::{Plan, Test, Workload};
+use super::test::Test;
+use super::workload::{Plan, Workload};
 
 const BATCH_SECONDS: f64 = 0.004;
 /// The shares of a run that go to warming up, to timed batches and to rounds timed one by one.
@@ -20,6 +22,8 @@ const UNTIMED_ROUNDS: u32 = 2;
 struct Leader<'a> {
     station: &'a mut Station,
     peer: Peer,
+    /// Those who send in its place.
+    crowd: Option<Crowd>,
     workload: Workload,
     sources: Sources,
     spare: VecDeque<Buffer>,
@@ -29,17 +33,23 @@ struct Leader<'a> {
 pub(super) fn measure(
     station: &mut Station,
     peer: Peer,
+    crowd: Option<Crowd>,
     workload: Workload,
     duration: Duration,
 ) -> Result<Outcome, Error> {
+    if workload.test.pause().is_some() {
+        // It has too few rounds to warm the link up.
+        measure(station, peer, None, Workload::new(Test::Latency, workload.size), duration / 10)?;
+    }
     let spare = if workload.is_one_way() { VecDeque::new() } else { buffers::targets(&workload)? };
     let sources = Sources::new(&workload)?;
-    let mut leader = Leader { station, peer, workload, sources, spare, seed: 0 };
+    let mut leader = Leader { station, peer, crowd, workload, sources, spare, seed: 0 };
     let [warm_up, timed, one_by_one] = SHARES.map(|share| duration.mul_f64(share));
+    let pause = workload.test.pause().unwrap_or_default();
     let (mut rounds, mut operations) = (1, 0);
     let (mut batches, mut singles) = (Samples::new(), Samples::new());
     repeat(warm_up, || {
-        let fitting = BATCH_SECONDS / leader.batch(rounds, None)?;
+        let fitting = BATCH_SECONDS / (leader.batch(rounds, None)? + pause.as_secs_f64());
         rounds = (fitting as u32).clamp(1, (16 * rounds).min(1 << 24));
         Ok(())
     })?;
@@ -92,6 +102,29 @@ fn time(
     Ok(seconds / f64::from(rounds))
 }
 
+/// As [`time`], with a pause before each timed round.
+fn time_after(
+    pause: Duration,
+    rounds: u32,
+    mut each: Option<&mut Samples>,
+    mut round: impl FnMut() -> Result<(), Error>,
+) -> Result<f64, Error> {
+    round()?;
+    let mut total = 0.0;
+    for _ in 0..rounds {
+        rounds::compute(pause);
+        let start = Instant::now();
+        round()?;
+        let seconds = start.elapsed().as_secs_f64();
+        if let Some(samples) = &mut each {
+            samples.record(seconds);
+        }
+        total += seconds;
+    }
+    round()?;
+    Ok(total / f64::from(rounds))
+}
+
 impl Leader<'_> {
     fn batch(&mut self, rounds: u32, each: Option<&mut Samples>) -> Result<f64, Error> {
         self.seed = self.seed.wrapping_add(1);
@@ -106,12 +139,17 @@ impl Leader<'_> {
 
         let seconds = if workload.test.is_remote_access() {
             access(link, sources, workload.test, rounds, each)?
-        } else if workload.is_one_way() {
-            let mut messenger = Messenger::new(link, sources, workload);
-            time(rounds, each, || messenger.stream())?
         } else {
             let mut messenger = Messenger::new(link, sources, workload);
-            time(rounds, each, || messenger.exchange())?
+            match (&mut self.crowd, workload.test.pause()) {
+                (Some(crowd), _) => time(rounds, each, || messenger.stream_from(crowd)),
+                (_, Some(pause)) => time_after(pause, rounds, each, || messenger.ask()),
+                _ if workload.test == Test::Unexpected => {
+                    time(rounds, each, || messenger.stream_ahead())
+                }
+                _ if workload.is_one_way() => time(rounds, each, || messenger.stream()),
+                _ => time(rounds, each, || messenger.exchange()),
+            }?
         };
         if !workload.is_one_way() && workload.test != Test::Atomic {
             rounds::verify(link, sources, workload, plan.rounds)?;

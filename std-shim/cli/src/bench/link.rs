@@ -70,12 +70,11 @@ impl<'a> Link<'a> {
         }
     }
 
-    /// Receives are directed, so that they fail if the peer does.
     #[inline]
     pub(super) fn receive(&mut self, wanted: Match) -> Result<(), Error> {
         let Station { domain, own, .. } = self.station;
         let buffer = self.spare.pop_front().unwrap_or_default();
-        domain.receive(own.endpoint, wanted.from(self.peer), buffer, Options::new())?;
+        domain.receive(own.endpoint, wanted, buffer, Options::new())?;
         self.unfinished += 1;
         Ok(())
     }
@@ -86,6 +85,11 @@ impl<'a> Link<'a> {
         domain.receive(own.endpoint, wanted, buffer, Options::new().context(NOTE))?;
         self.unfinished += 1;
         Ok(())
+    }
+
+    pub(super) fn await_note(&mut self, tag: u64) -> Result<(), Error> {
+        self.receive_note(tag)?;
+        self.finish()
     }
 
     #[inline]
@@ -152,18 +156,42 @@ impl<'a> Link<'a> {
 
     /// Takes completions, and polls, until nothing is under way.
     pub(super) fn finish(&mut self) -> Result<(), Error> {
+        self.finish_beside(|| ())
+    }
+
+    /// As [`finish`](Self::finish), with other work to do at each poll.
+    #[inline]
+    pub(super) fn finish_beside(&mut self, mut work: impl FnMut()) -> Result<(), Error> {
         let mut polls = 0_u32;
         loop {
             self.take_completions()?;
             if self.unfinished == 0 {
                 return Ok(());
             }
+            work();
             self.station.domain.poll();
             polls = polls.wrapping_add(1);
             if !self.station.has_own_cpu && polls.is_multiple_of(POLLS_PER_YIELD) {
                 thread::yield_now();
             }
         }
+    }
+
+    /// Runs `work`, whose receives from anyone would otherwise wait for a dead peer for ever.
+    pub(super) fn watching(
+        &mut self,
+        work: impl FnOnce(&mut Self) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let Station { domain, own, .. } = self.station;
+        let never = Match::untagged().from(self.peer);
+        let watch = domain.await_message(own.endpoint, never, Options::new())?;
+        let result = work(self);
+        let Station { domain, own, .. } = self.station;
+        let left = Vec::from_iter(domain.pending(own.endpoint)?.filter(|it| it.peer.is_none()));
+        left.iter().for_each(|receive| _ = domain.cancel(receive.operation));
+        domain.cancel(watch);
+        while domain.next_completion(own.completions)?.is_some() {}
+        result
     }
 
     fn take_completions(&mut self) -> Result<(), Error> {

@@ -3,13 +3,14 @@
 mod buffers;
 mod child;
 mod cpus;
+mod crowd;
 mod follow;
-mod idle;
 mod lead;
 mod link;
 mod outcome;
 mod overhead;
 mod rounds;
+mod test;
 mod workload;
 
 use std::fs::File;
@@ -22,10 +23,11 @@ pub(crate) use link::Station;
 pub(crate) use outcome::{Outcome, PERCENTILES};
 pub(crate) use overhead::Shape;
 pub(crate) use rounds::PLAN_TAG;
-pub(crate) use workload::{Test, Workload};
+pub(crate) use test::Test;
+pub(crate) use workload::Workload;
 
 use self::child::FarEnd;
-use self::idle::IdlePeers;
+use self::crowd::Crowd;
 use crate::arguments::{Bench, Role};
 use crate::quantity::size_text;
 use crate::report::progress::Bar;
@@ -77,7 +79,9 @@ fn serve(options: &Bench, config: &Config) -> Result<(), String> {
 pub(crate) struct Connection {
     pub(crate) station: Station,
     pub(crate) peer: Peer,
-    _idle: Option<IdlePeers>,
+    config: Config,
+    address: Address,
+    _idle: Option<Crowd>,
     _child: Option<FarEnd>,
 }
 
@@ -94,16 +98,12 @@ impl Connection {
         let mut station = open(options, &config, cpus, 0)?;
         let peer = place::reach(&mut station.domain, station.own, &address, CONNECT_TIMEOUT)?.0;
         let _idle = idle_peers(&config, &address, options.idle_peers)?;
-        Ok(Self { station, peer, _idle, _child })
+        Ok(Self { station, peer, config, address, _idle, _child })
     }
 }
 
-fn idle_peers(
-    config: &Config,
-    far_end: &Address,
-    count: usize,
-) -> Result<Option<IdlePeers>, String> {
-    let peers = (count > 0).then(|| IdlePeers::open(config, far_end, count));
+fn idle_peers(config: &Config, far_end: &Address, count: usize) -> Result<Option<Crowd>, String> {
+    let peers = (count > 0).then(|| Crowd::open(config, far_end, count));
     peers.transpose().map_err(|why| format!("--idle-peers: {why}"))
 }
 
@@ -146,7 +146,17 @@ pub(crate) fn measure(
     workload: Workload,
 ) -> Result<Outcome, Error> {
     match connection.filter(|_| workload.test != Test::Overhead) {
-        Some(near) => lead::measure(&mut near.station, near.peer, workload, options.duration),
+        Some(near) => {
+            let senders = if workload.test == Test::FanIn { workload::SENDERS } else { 0 };
+            let crowd = (senders > 0).then(|| Crowd::open(&near.config, &near.address, senders));
+            lead::measure(
+                &mut near.station,
+                near.peer,
+                crowd.transpose()?,
+                workload,
+                options.duration,
+            )
+        }
         None => overhead::measure(&place::local(config), workload, options.shape, options.count),
     }
 }

@@ -1,10 +1,14 @@
 //! What each end does in one round of a test.
 
-use cambric::{Error, Match};
+use std::time::{Duration, Instant};
+
+use cambric::{Error, Match, Peer};
 
 use super::buffers::Sources;
+use super::crowd::Crowd;
 use super::link::Link;
-use super::workload::{Test, Workload};
+use super::test::Test;
+use super::workload::Workload;
 
 pub(crate) const PLAN_TAG: u64 = 1;
 pub(super) const REPLY_TAG: u64 = 2;
@@ -18,6 +22,8 @@ pub(super) struct Messenger<'a, 'b> {
     /// How far apart the tags of a window are.
     tag_step: u64,
     ignored: u64,
+    /// Receives name their sender, so that they fail if it does, unless there are many.
+    source: Peer,
 }
 
 impl<'a, 'b> Messenger<'a, 'b> {
@@ -28,14 +34,18 @@ impl<'a, 'b> Messenger<'a, 'b> {
     ) -> Self {
         let tag_step = if workload.test == Test::Match { DATA_TAG } else { 0 };
         let ignored = if workload.is_masked { DATA_TAG - 1 } else { 0 };
-        Self { link, sources, window: workload.window() as u64, tag_step, ignored }
+        let source = if workload.test == Test::FanIn { Peer::default() } else { link.peer };
+        Self { link, sources, window: workload.window() as u64, tag_step, ignored, source }
     }
 
     #[inline(never)]
     pub(super) fn post_window(&mut self) -> Result<(), Error> {
         for index in 0..self.window {
-            self.link
-                .receive(Match::tag(DATA_TAG + index * self.tag_step).ignoring(self.ignored))?;
+            self.link.receive(
+                Match::tag(DATA_TAG + index * self.tag_step)
+                    .ignoring(self.ignored)
+                    .from(self.source),
+            )?;
         }
         Ok(())
     }
@@ -80,6 +90,49 @@ impl<'a, 'b> Messenger<'a, 'b> {
         }
         self.link.inject(REPLY_TAG, &[0; 8])
     }
+
+    /// The near end's round of `unexpected`, in which a note follows the window.
+    pub(super) fn stream_ahead(&mut self) -> Result<(), Error> {
+        self.link.receive_note(REPLY_TAG)?;
+        self.send_window()?;
+        self.link.inject(REPLY_TAG, &[0; 8])?;
+        self.link.finish()
+    }
+
+    /// The far end's round of `unexpected`, which posts its receives only after that note.
+    pub(super) fn sink_late(&mut self) -> Result<(), Error> {
+        self.link.await_note(REPLY_TAG)?;
+        self.post_window()?;
+        self.sink(true)
+    }
+
+    /// The near end's round of `fan-in`.
+    pub(super) fn stream_from(&mut self, crowd: &mut Crowd) -> Result<(), Error> {
+        self.link.receive_note(REPLY_TAG)?;
+        crowd.send(self.window as usize, DATA_TAG, self.sources.bytes())?;
+        self.link.finish_beside(|| crowd.poll())
+    }
+
+    /// The near end's round of `quiet` and `burst`.
+    pub(super) fn ask(&mut self) -> Result<(), Error> {
+        self.post_window()?;
+        self.link.inject(REPLY_TAG, &[0; 8])?;
+        self.link.finish()
+    }
+
+    /// The far end's, in which it computes for a time as soon as it has posted its answers.
+    pub(super) fn answer(&mut self, work: Duration) -> Result<(), Error> {
+        self.link.await_note(REPLY_TAG)?;
+        self.send_window()?;
+        compute(work);
+        Ok(())
+    }
+}
+
+/// Keeps the CPU busy, away from the library.
+pub(super) fn compute(time: Duration) {
+    let start = Instant::now();
+    while start.elapsed() < time {}
 }
 
 /// Checks the lengths of all that `rounds` received, and every byte of the last round.

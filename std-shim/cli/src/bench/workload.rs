@@ -1,50 +1,19 @@
 //! What a benchmark measures, and the message that tells the other end.
 
-use std::str::FromStr;
+use std::time::Duration;
 
+use super::test::Test::{self, *};
 use crate::quantity::MAX_SIZE;
 
 const MATCH_DEPTH: usize = 10_000;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Test {
-    Latency,
-    Rate,
-    Bandwidth,
-    Put,
-    Get,
-    Atomic,
-    Match,
-    Overhead,
-}
-
-use Test::*;
+/// The senders of `fan-in`, and the messages that each sends in a round.
+pub(super) const SENDERS: usize = 24;
+const SENDS_EACH: usize = 8;
+const BURST_LEN: usize = 3;
+/// How long the far end computes after a burst.
+pub(super) const BURST_WORK: Duration = Duration::from_millis(1);
 
 impl Test {
-    const ALL: [Self; 8] = [Latency, Rate, Bandwidth, Put, Get, Atomic, Match, Overhead];
-
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            Latency => "latency",
-            Rate => "rate",
-            Bandwidth => "bandwidth",
-            Put => "put",
-            Get => "get",
-            Atomic => "atomic",
-            Match => "match",
-            Overhead => "overhead",
-        }
-    }
-
-    pub(crate) fn unit(self) -> &'static str {
-        match self {
-            Latency | Put | Get | Atomic => "us",
-            Rate => "Mmsg/s",
-            Bandwidth => "GB/s",
-            Match | Overhead => "ns",
-        }
-    }
-
     pub(crate) fn usual_sizes(self) -> &'static [usize] {
         if self == Bandwidth { &[4 << 10, 64 << 10, 1 << 20] } else { &[8] }
     }
@@ -56,18 +25,15 @@ impl Test {
     pub(crate) fn is_remote_access(self) -> bool {
         matches!(self, Put | Get | Atomic)
     }
-}
 
-impl FromStr for Test {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        Self::ALL.into_iter().find(|test| test.name().eq_ignore_ascii_case(text)).ok_or_else(|| {
-            format!(
-                "there is no test `{text}`; the tests are {}",
-                Self::ALL.map(Self::name).join(", ")
-            )
-        })
+    /// How long the near end computes, untimed, before each round. In such a test it only asks,
+    /// and the far end sends the data.
+    pub(super) fn pause(self) -> Option<Duration> {
+        match self {
+            Quiet => Some(Duration::from_millis(25)),
+            Burst => Some(BURST_WORK * 3 / 2),
+            _ => None,
+        }
     }
 }
 
@@ -92,7 +58,7 @@ impl Workload {
 
     /// Whether only the near end sends data.
     pub(crate) fn is_one_way(&self) -> bool {
-        matches!(self.test, Rate | Bandwidth | Match) && !self.is_both_ways
+        matches!(self.test, Rate | Bandwidth | Match | Unexpected | FanIn) && !self.is_both_ways
     }
 
     pub(crate) fn check(&self) -> Result<(), &'static str> {
@@ -101,6 +67,7 @@ impl Workload {
             (Atomic, size) if size != 8 => Err("the atomic test takes only the size 8"),
             (Put | Get, 0) => Err("a put or get takes a size of at least 1"),
             (Match | Overhead, 4097..) => Err("match and overhead take sizes of up to 4 KiB"),
+            (Unexpected | FanIn, 4097..) => Err("unexpected and fan-in take sizes of up to 4 KiB"),
             _ => Ok(()),
         }
     }
@@ -109,7 +76,9 @@ impl Workload {
     pub(crate) fn window(&self) -> usize {
         match self.test {
             Match => MATCH_DEPTH,
-            Rate | Bandwidth if self.size <= 64 << 10 => 64,
+            Burst => BURST_LEN,
+            FanIn => SENDERS * SENDS_EACH,
+            Rate | Bandwidth | Unexpected if self.size <= 64 << 10 => 64,
             Rate | Bandwidth if self.size <= 16 << 20 => 16,
             Rate | Bandwidth if self.size <= 256 << 20 => 4,
             _ => 1,
@@ -126,9 +95,9 @@ impl Workload {
         let messages = self.messages() as f64;
         match self.test {
             Latency => seconds * 1e6 / 2.0,
-            Rate => messages / seconds / 1e6,
+            Rate | Unexpected | FanIn => messages / seconds / 1e6,
             Bandwidth => messages * self.size as f64 / seconds / 1e9,
-            Put | Get | Atomic => seconds * 1e6,
+            Put | Get | Atomic | Quiet | Burst => seconds * 1e6,
             Match | Overhead => seconds * 1e9 / messages,
         }
     }
@@ -196,7 +165,7 @@ mod tests {
     #[test]
     fn a_plan_that_is_foreign_or_too_large_is_refused() {
         assert!(Plan::parse(&GOLDEN[..11]).is_err());
-        for (at, byte) in [(0, 2), (1, 8), (2, 16), (5, 0), (7, 0x41), (8, 0)] {
+        for (at, byte) in [(0, 2), (1, 12), (2, 16), (5, 0), (7, 0x41), (8, 0)] {
             let mut wrong = GOLDEN;
             wrong[at] = byte;
             assert!(Plan::parse(&wrong).is_err(), "byte {at}");
