@@ -15,6 +15,7 @@ pub(crate) const EVICTION: bool = cfg!(feature = "eviction");
 pub(crate) const FLOATS: bool = cfg!(feature = "floats");
 pub(crate) const GROWTH: bool = cfg!(feature = "growth");
 pub(crate) const MULTIPATH: bool = cfg!(feature = "multipath");
+pub(crate) const POOL_OPTIONS: bool = cfg!(feature = "pool-options");
 pub(crate) const IPV6: bool = cfg!(feature = "ipv6");
 pub(crate) const SHORT_QUEUES: bool = cfg!(feature = "short-queues");
 pub(crate) const PING: bool = cfg!(feature = "ping");
@@ -41,4 +42,6 @@ pub(crate) const NEED_DEADLINES: Result<(), Error> =
     need(DEADLINES, "this, without the `deadlines` feature");
 pub(crate) const NEED_FLOATS: Result<(), Error> =
     need(FLOATS, "this, without the `floats` feature");
+pub(crate) const NEED_POOL_OPTIONS: Result<(), Error> =
+    need(POOL_OPTIONS, "this, without the `pool-options` feature");
 pub(crate) const NEED_RDMA: Result<(), Error> = need(RDMA, "this, without the `rdma` feature");

@@ -24,6 +24,7 @@ mod error;
 mod frames;
 #[cfg(feature = "std")]
 mod io;
+mod keyed;
 mod memory;
 mod rdma;
 mod remote;
@@ -41,6 +42,8 @@ pub use device::{
 };
 pub use error::{AccessFault, Error, PeerFault, RequestFault};
 pub use frames::{Card, Checksum, Dma, Frame, Frames, Owner};
+#[doc(hidden)]
+pub use keyed::Keyed;
 pub use memory::{Block, MemorySource, Pages};
 pub use rdma::{Effort, OwnRdma, Rdma, WithRdma};
 pub use remote::{Access, Direction, Dmabuf, Memory, Registration, Transfer};

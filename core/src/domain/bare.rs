@@ -4,8 +4,7 @@
 use core::mem::MaybeUninit;
 use core::net::SocketAddrV4;
 
-use cambric_hal::{Error, Frames, Incarnation, MemorySource};
-use siphasher::sip::SipHasher24;
+use cambric_hal::{Error, Frames, Incarnation, Keyed, MemorySource};
 
 use super::{Domain, ReadyEndpoint};
 use crate::handles::Endpoint;
@@ -156,10 +155,10 @@ impl BareConfig {
         seed: u128,
     ) -> Result<Reliable<Ethernet<F>>, Error> {
         // The incarnation is public, and must say nothing of the seed.
-        let secret = SipHasher24::new_with_key(&seed.to_le_bytes());
+        let secret = Keyed::new(seed);
         let mut link = self.link();
         link.incarnation = Incarnation::from_seed(secret.hash(b"incarnation"));
-        link.seed = u128::from(secret.hash(b"link 0")) << 64 | u128::from(secret.hash(b"link 1"));
+        link.seed = secret.derive(b'l');
         Reliable::new(source, Ethernet::new(source, frames, &self.ethernet)?, &link)
     }
 }

@@ -7,7 +7,7 @@ use core::sync::atomic::{self, Ordering::SeqCst};
 use cambric_hal::{AccessFault, View, ViewMut};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use crate::features::FLOATS;
+use crate::features::{FAST_PATHS, FLOATS};
 
 /// The type of an atomic's elements. Its number is libfabric's, and goes on the wire.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -219,8 +219,8 @@ words!(u8 AtomicU8 "8", u16 AtomicU16 "16", u32 AtomicU32 "32", u64 AtomicU64 "6
 /// An element widened without loss, so that each operation is compiled once, not once a type.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 enum Number {
-    Signed(i64),
-    Unsigned(u64),
+    /// Signed ones are offset, so that they compare as unsigned.
+    Integer(u64),
     #[cfg(feature = "floats")]
     Single(f32),
     #[cfg(feature = "floats")]
@@ -231,15 +231,14 @@ impl Number {
     /// Reads the low bits of `bits` as a `datatype`.
     fn new(datatype: Datatype, bits: u64) -> Self {
         match datatype {
-            Datatype::I8 => Self::Signed((bits as i8).into()),
-            Datatype::I16 => Self::Signed((bits as i16).into()),
-            Datatype::I32 => Self::Signed((bits as i32).into()),
-            Datatype::I64 => Self::Signed(bits as i64),
+            Datatype::I8 | Datatype::I16 | Datatype::I32 | Datatype::I64 => {
+                Self::Integer(bits ^ 1 << (8 * datatype.size() - 1))
+            }
             #[cfg(feature = "floats")]
             Datatype::F32 => Self::Single(f32::from_bits(bits as u32)),
             #[cfg(feature = "floats")]
             Datatype::F64 => Self::Double(f64::from_bits(bits)),
-            _ => Self::Unsigned(bits),
+            _ => Self::Integer(bits),
         }
     }
 }
@@ -358,24 +357,30 @@ impl Inputs<'_> {
         narrow: impl Fn(u64) -> W,
     ) -> [u8; 8] {
         let Self { op, datatype, operands, compares } = self;
-        let word_of = |bytes: View<'_>| {
-            let mut word = W::new_zeroed();
-            if bytes.len() >= at + size_of::<W>() {
-                ViewMut::from(word.as_mut_bytes()).copy_from(bytes.skip(at).take(size_of::<W>()));
-            }
-            word
-        };
-        let operand = word_of(operands);
+        let operand = element(operands, at, size_of::<W>());
         let change = |old: W| {
-            outcome(op, datatype, old.into(), operand.into(), word_of(compares).into()).map(&narrow)
+            let compare = element(compares, at, size_of::<W>());
+            outcome(op, datatype, old.into(), operand, compare).map(&narrow)
         };
-        let adds = op == AtomicOp::Sum && !matches!(datatype, Datatype::F32 | Datatype::F64);
+        let adds =
+            FAST_PATHS && op == AtomicOp::Sum && !matches!(datatype, Datatype::F32 | Datatype::F64);
         // SAFETY: the caller vouches for the place.
-        let old = unsafe { if adds { W::add(place, operand) } else { W::update(place, change) } };
+        let old =
+            unsafe { if adds { W::add(place, narrow(operand)) } else { W::update(place, change) } };
         let mut bytes = [0; 8];
         bytes[..size_of::<W>()].copy_from_slice(old.as_bytes());
         bytes
     }
+}
+
+/// The element at `at`, or zero if there is none.
+#[inline]
+fn element(elements: View<'_>, at: usize, size: usize) -> u64 {
+    let mut bytes = [0; 8];
+    if elements.len() >= at + size {
+        elements.skip(at).take(size).copy_to(&mut bytes[..size]);
+    }
+    u64::from_ne_bytes(bytes) >> if cfg!(target_endian = "big") { 64 - 8 * size } else { 0 }
 }
 
 #[cfg(test)]

@@ -2,8 +2,7 @@
 
 use core::ops::Range;
 
-use cambric_hal::{Access, AccessFault, Error, Registration, View, ViewMut};
-use siphasher::sip::SipHasher24;
+use cambric_hal::{Access, AccessFault, Error, Keyed, Registration, View, ViewMut};
 
 use super::{Buffer, Extent, Refused};
 use crate::features::RDMA;
@@ -96,7 +95,7 @@ pub(crate) struct Regions {
     /// A bit for each order that a region has had.
     orders: u64,
     hash_seed: u64,
-    key_secret: SipHasher24,
+    key_secret: Keyed,
     keys_made: u64,
     added: u64,
 }
@@ -114,7 +113,7 @@ impl Regions {
             .saturating_add(HashIndex::footprint(if RDMA { capacity } else { 0 }))
     }
 
-    pub(crate) fn reserve(supply: &mut Supply, capacity: u32, key_secret: SipHasher24) -> Self {
+    pub(crate) fn reserve(supply: &mut Supply, capacity: u32, key_secret: Keyed) -> Self {
         let (slab, by_key) =
             (Slab::reserve(supply, capacity), HashIndex::reserve(supply, capacity));
         Self {

@@ -1,7 +1,6 @@
 //! The tables that a domain's endpoints and connections share.
 
-use cambric_hal::{Instant, MemorySource};
-use siphasher::sip::SipHasher24;
+use cambric_hal::{Instant, Keyed, MemorySource};
 
 use super::control::ControlPacket;
 use super::flow::Budgets;
@@ -93,9 +92,9 @@ impl Pools {
     }
 
     /// The limits have been checked.
-    pub(super) fn reserve(supply: &mut Supply, limits: &Limits, secret: &SipHasher24) -> Self {
+    pub(super) fn reserve(supply: &mut Supply, limits: &Limits, secret: &Keyed) -> Self {
         let seed = secret.hash(b"tables");
-        let keys = SipHasher24::new_with_keys(secret.hash(b"keys 0"), secret.hash(b"keys 1"));
+        let keys = Keyed::new(secret.derive(b'k'));
         Self {
             ops: Operations::reserve(supply, limits),
             book: AddressBook::reserve(supply, limits, seed),

@@ -39,3 +39,4 @@ pub use ring::{Consumer, Producer, Ring, SharedProducer};
 pub use slab::{Handle, Slab};
 pub(crate) use supply::Supply;
 pub use table::Table;
+pub(crate) use table::fresh;

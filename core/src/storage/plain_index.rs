@@ -42,8 +42,4 @@ impl HashIndex {
     pub(crate) fn candidates(&self, _hash: u64) -> impl Iterator<Item = u32> + '_ {
         iter::successors(self.records.front(), |&index| self.links[index as usize].next())
     }
-
-    pub(crate) fn clear(&mut self) {
-        self.records = List::new();
-    }
 }

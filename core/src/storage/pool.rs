@@ -9,6 +9,7 @@ use cambric_hal::{Block, Error, MemorySource, Pages};
 use super::bitmap::Bitmap;
 use super::regions::Regions;
 use super::{Hooks, PageChoice, Supply, Table};
+use crate::features::{NEED_POOL_OPTIONS, POOL_OPTIONS};
 
 const NONE: u32 = u32::MAX;
 const TAKEN: u32 = u32::MAX - 1;
@@ -62,7 +63,7 @@ impl PoolConfig {
     }
 
     const fn ordered_buffers(&self) -> u32 {
-        if self.ordered { self.max_buffers } else { 0 }
+        if POOL_OPTIONS && self.ordered { self.max_buffers } else { 0 }
     }
 
     fn check(&self) -> Result<(), Error> {
@@ -72,6 +73,8 @@ impl PoolConfig {
             Err(Error::Invalid("a pool's alignment must be a power of two"))
         } else if self.max_buffers >= TAKEN {
             Err(Error::Limit("a pool holds fewer than 2^32 - 2 buffers"))
+        } else if self.ordered {
+            NEED_POOL_OPTIONS
         } else {
             Ok(())
         }
@@ -160,7 +163,10 @@ impl<H: Hooks> Pool<H> {
         if self.in_use as usize == self.entries.len() {
             self.grow()?;
         }
-        Ok(self.free_in_order.take_lowest().unwrap_or(self.first_free))
+        Ok(POOL_OPTIONS
+            .then(|| self.free_in_order.take_lowest())
+            .flatten()
+            .unwrap_or(self.first_free))
     }
 
     /// Gives a buffer back. Fails if it is not out.
@@ -227,7 +233,7 @@ impl<H: Hooks> Pool<H> {
 
     #[inline]
     fn free(&mut self, index: u32) {
-        if self.config.ordered {
+        if POOL_OPTIONS && self.config.ordered {
             self.entries[index as usize].next = NONE;
             self.free_in_order.insert(index);
         } else {

@@ -5,6 +5,7 @@ use core::alloc::Layout;
 use cambric_hal::{Block, Error, MemorySource, Pages};
 
 use super::{Supply, Table};
+use crate::features::{NEED_POOL_OPTIONS, POOL_OPTIONS};
 
 /// Told when a [`Pool`](super::Pool) or [`Mailboxes`](super::Mailboxes) takes or gives up a
 /// block, so that it can be registered with a device. `()` does nothing.
@@ -56,6 +57,7 @@ impl PageChoice {
             Self::RequireHuge(size) if !source.huge_page_sizes().contains(&size) => {
                 Err(Error::Unsupported("huge pages of this size"))
             }
+            Self::RequireHuge(_) => NEED_POOL_OPTIONS,
             _ => Ok(()),
         }
     }
@@ -101,9 +103,11 @@ impl<H: Hooks> Regions<H> {
             Block::new(self.source, layout.ok_or(Error::NoMemory { needed })?, pages)
         };
         let block = match self.pages {
-            PageChoice::Base => take(Pages::Base),
-            PageChoice::PreferHuge(size) => take(Pages::Huge(size)).or_else(|_| take(Pages::Base)),
-            PageChoice::RequireHuge(size) => take(Pages::Huge(size)),
+            PageChoice::PreferHuge(size) if POOL_OPTIONS => {
+                take(Pages::Huge(size)).or_else(|_| take(Pages::Base))
+            }
+            PageChoice::RequireHuge(size) if POOL_OPTIONS => take(Pages::Huge(size)),
+            _ => take(Pages::Base),
         }?;
         let handle = self.hooks.added(&block)?;
         if let Err((block, handle)) = self.blocks.push((block, handle)) {

@@ -134,10 +134,16 @@ impl<T> Table<T> {
         T: Default,
     {
         while self.raw.len <= index && index < self.raw.capacity {
-            self.push(T::default()).ok()?;
+            self.push(fresh()).ok()?;
         }
         Some(())
     }
+}
+
+/// A default, from one copy of the code. That of a large record is hundreds of bytes of flash.
+#[inline(never)]
+pub(crate) fn fresh<T: Default>() -> T {
+    T::default()
 }
 
 impl<T> Deref for Table<T> {

@@ -6,6 +6,8 @@ use cambric_hal::{Route, View};
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use crate::features::RDMA;
+
 pub(super) const VERSION: u8 = 4;
 
 /// Bits of the flags field.
@@ -187,8 +189,8 @@ impl Iov {
 pub(crate) struct Iovs(heapless::Vec<Iov, { Iovs::MAX }>);
 
 impl Iovs {
-    /// libfabric's limit on the ranges of one operation.
-    pub(crate) const MAX: usize = 4;
+    /// libfabric's limit on the ranges of one operation. Cambric itself sends one.
+    pub(crate) const MAX: usize = if RDMA { 4 } else { 1 };
     pub(crate) const MAX_LEN: usize = Self::MAX * Iov::LEN;
 
     pub(crate) fn one(iov: Iov) -> Self {

@@ -7,6 +7,7 @@ use super::handshake::HANDSHAKE;
 use super::request::Family;
 use super::{AtomicRequest, Control, Envelope, Handshake, ReadRequest, WriteRequest};
 use super::{control, request};
+use crate::features::FAST_PATHS;
 
 /// A packet whose header has been copied out and checked for length.
 #[derive(Debug)]
@@ -48,7 +49,23 @@ pub(crate) enum Body<'a> {
 
 impl<'a> Packet<'a> {
     pub(crate) fn parse(packet: View<'a>) -> Option<Self> {
-        Self::parse_with(packet, (), |(), parsed| parsed)
+        let (first, rest) = split_first_word(packet);
+        Self::parse_as(Family::of(first as u8), first, rest, packet)
+    }
+
+    #[cfg_attr(feature = "fast-paths", inline(always))]
+    fn parse_as(family: Family, first: u32, rest: Reader<'a>, whole: View<'a>) -> Option<Self> {
+        let (kind, flags) = (first as u8, (first >> 16) as u16);
+        match family {
+            Family::Eager => request::parse_eager(kind, flags, rest),
+            Family::Message => request::parse_other_message(kind, flags, rest),
+            Family::Write => request::parse_write(kind, flags, rest),
+            Family::Read => request::parse_read(kind, flags, rest),
+            Family::Atomic => request::parse_atomic(kind, flags, rest),
+            Family::Control => control::parse(kind, flags, rest),
+            Family::Other => (kind == HANDSHAKE)
+                .then(|| Self::of(Stamp::default(), Body::Handshake(whole), View::EMPTY)),
+        }
     }
 
     /// Calls `then` from a function for each family of packets. Inlined there, it need not ask
@@ -63,28 +80,22 @@ impl<'a> Packet<'a> {
         fn apart<'a, C, R>(
             context: C,
             first: u32,
-            rest: Reader<'a>,
-            parse: impl FnOnce(u8, u16, Reader<'a>) -> Option<Packet<'a>>,
+            packet: View<'a>,
+            family: impl FnOnce() -> Family,
             then: impl FnOnce(C, Option<Packet<'a>>) -> R,
         ) -> R {
-            then(context, parse(first as u8, (first >> 16) as u16, rest))
+            then(context, Packet::parse_as(family(), first, Reader(packet.skip(4)), packet))
         }
-        let mut rest = Reader(packet);
-        let first = rest.u32().filter(|it| (it >> 8) as u8 == VERSION).unwrap_or(u32::MAX);
-        // Each closure has one caller, and so is inlined, where a function's shim would be shared.
-        macro_rules! by {
-            ($parse:path, $reader:expr) => {
-                apart(context, first, $reader, |kind, flags, it| $parse(kind, flags, it), then)
-            };
-        }
+        let first = split_first_word(packet).0;
         match Family::of(first as u8) {
-            Family::Eager => by!(request::parse_eager, rest),
-            Family::Message => by!(request::parse_other_message, rest),
-            Family::Write => by!(request::parse_write, rest),
-            Family::Read => by!(request::parse_read, rest),
-            Family::Atomic => by!(request::parse_atomic, rest),
-            Family::Control => by!(control::parse, rest),
-            Family::Other => by!(parse_other, Reader(packet)),
+            _ if !FAST_PATHS => then(context, Self::parse(packet)),
+            Family::Eager => apart(context, first, packet, || Family::Eager, then),
+            Family::Message => apart(context, first, packet, || Family::Message, then),
+            Family::Write => apart(context, first, packet, || Family::Write, then),
+            Family::Read => apart(context, first, packet, || Family::Read, then),
+            Family::Atomic => apart(context, first, packet, || Family::Atomic, then),
+            Family::Control => apart(context, first, packet, || Family::Control, then),
+            Family::Other => apart(context, first, packet, || Family::Other, then),
         }
     }
 
@@ -108,6 +119,9 @@ impl<'a> Packet<'a> {
     }
 }
 
-fn parse_other(kind: u8, _: u16, Reader(whole): Reader<'_>) -> Option<Packet<'_>> {
-    (kind == HANDSHAKE).then(|| Packet::of(Stamp::default(), Body::Handshake(whole), View::EMPTY))
+/// A packet's type, version and flags, and what follows. Another version has a type that is unknown.
+#[inline]
+fn split_first_word(packet: View<'_>) -> (u32, Reader<'_>) {
+    let mut rest = Reader(packet);
+    (rest.u32().filter(|it| (it >> 8) as u8 == VERSION).unwrap_or(u32::MAX), rest)
 }

@@ -3,7 +3,7 @@
 use core::fmt;
 use core::num::NonZeroU32;
 
-use siphasher::sip::SipHasher24;
+use crate::Keyed;
 
 /// Tells one start of an endpoint from the next at the same place. It is protocol v4's connid,
 /// and on EFA the Q_Key.
@@ -57,7 +57,7 @@ impl Secret {
     /// The shared-memory name that takes no room in an address with this secret. Names are public,
     /// so it is too short to single the secret out.
     pub fn shm_name(self) -> u64 {
-        SipHasher24::new_with_key(b"cambric shm name").hash(&self.0) >> 32
+        Keyed::new(u128::from_le_bytes(*b"cambric shm name")).hash(&self.0) >> 32
     }
 }
 

@@ -2,8 +2,7 @@
 
 use core::mem::offset_of;
 
-use cambric_hal::{PeerFault, Secret};
-use siphasher::sip::SipHasher24;
+use cambric_hal::{Keyed, PeerFault, Secret};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
@@ -134,7 +133,8 @@ impl ProofKey {
     }
 
     fn proof_of(&self, record: &Record) -> u64 {
-        SipHasher24::new_with_key(&self.0).hash(&record.as_bytes()[..offset_of!(Record, proof)])
+        Keyed::new(u128::from_le_bytes(self.0))
+            .hash(&record.as_bytes()[..offset_of!(Record, proof)])
     }
 
     pub(super) fn sign(&self, record: Record) -> Record {

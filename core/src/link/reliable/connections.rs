@@ -17,7 +17,7 @@ use super::round_trip::HostDelay;
 use super::timers::Timers;
 use super::wire::flag;
 use crate::features::{FAST_PATHS, SHORT_QUEUES};
-use crate::storage::{HashIndex, Supply, Table, hash_of};
+use crate::storage::{HashIndex, Supply, Table, fresh, hash_of};
 
 pub(super) struct Connections {
     pub(super) peers: Table<Peer>,
@@ -155,7 +155,7 @@ impl Connections {
         peer.outbox.clear(&mut self.send_pool, cause);
         peer.inbox.clear(&mut self.reassembly);
         peer.reader.clear(&mut self.assembly);
-        *peer = Peer::default();
+        *peer = fresh();
     }
 
     #[inline]

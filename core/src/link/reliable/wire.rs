@@ -1,9 +1,6 @@
 //! The link's datagrams, and the framing of packets in its stream. See `docs/protocol.md`.
 
-use core::hash::Hasher;
-
-use cambric_hal::View;
-use siphasher::sip::SipHasher24;
+use cambric_hal::{Keyed, View};
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
@@ -102,7 +99,7 @@ as_pair!(Horizon { stamp, offset } Range { start, end });
 
 /// The checksum of `parts`, end to end.
 pub(super) fn checksum(parts: &[View<'_>]) -> [u8; CHECKSUM_LEN] {
-    let (mut hasher, mut copy) = (SipHasher24::new(), [0; 128]);
+    let (mut hasher, mut copy) = (Keyed::new(0), [0; 128]);
     for mut part in parts.iter().copied() {
         while !part.is_empty() {
             let copied = part.copy_to(&mut copy);
@@ -110,7 +107,7 @@ pub(super) fn checksum(parts: &[View<'_>]) -> [u8; CHECKSUM_LEN] {
             part = part.skip(copied);
         }
     }
-    (hasher.finish() as u32).to_le_bytes()
+    (hasher.hash(&[]) as u32).to_le_bytes()
 }
 
 /// What comes before the checksum that ends `datagram`, if that is right.

@@ -42,7 +42,7 @@ impl Connection {
             return self.disown(cx, recv_id);
         };
         let record = &mut cx.pools.transfers[transfer];
-        let is_offered = record.stage == Stage::Exposed && self.offers(Capabilities::FETCH);
+        let is_offered = self.offers(Capabilities::FETCH) && record.stage == Stage::Exposed;
         if !(is_offered
             || matches!(record.stage, Stage::AwaitingCts | Stage::Sending { responds: false, .. }))
         {

@@ -128,7 +128,7 @@ impl Connection {
         self.liveness.settled = self.messages_sent();
         self.for_each_transfer(cx, &mut |connection, cx, transfer| {
             let record = &cx.pools.transfers[transfer];
-            if record.stage == Stage::AwaitingEcho {
+            if matches!(record.stage, Stage::AwaitingEcho) {
                 connection.finish(cx, transfer, Ok(()));
             } else if !record.is_outgoing() || record.sent != record.len || record.loan.holds == 0 {
             } else if matches!(record.stage, Stage::Rdma(_) | Stage::Landing) {

@@ -46,7 +46,7 @@ impl Fetchable {
     pub(super) fn forget(&mut self, role: &mut Role, stage: &Stage) {
         if let Role::Receive { source, .. } = role
             && source.take().is_some()
-            && *stage != Stage::Fetching
+            && !matches!(stage, Stage::Fetching)
         {
             self.count -= 1;
         }

@@ -28,10 +28,10 @@ mod timers;
 use core::sync::atomic::{AtomicU32, Ordering};
 
 pub(crate) use accesses::Target;
+use cambric_hal::Keyed;
 pub use diagnosis::{Awaited, Pending};
 pub(crate) use messages::Patience;
 pub use receives::Peeked;
-use siphasher::sip::SipHasher24;
 use table::Occupancy;
 use timers::Timers;
 
@@ -54,7 +54,7 @@ pub(crate) struct Engine {
     forks: Forks,
     occupancy: Occupancy,
     timers: Timers,
-    secret: SipHasher24,
+    secret: Keyed,
     draws: u64,
 }
 
@@ -78,7 +78,7 @@ impl Engine {
     /// The limits have been checked.
     pub(crate) fn reserve(supply: &mut Supply, limits: &Limits, seed: u128) -> Self {
         static NO_FORKS: AtomicU32 = AtomicU32::new(0);
-        let secret = SipHasher24::new_with_key(&seed.to_le_bytes());
+        let secret = Keyed::new(seed);
         supply.salted(secret.hash(b"handles") as u32);
         Self {
             endpoints: Slab::reserve(supply, limits.endpoints),

@@ -3,10 +3,7 @@
 //! One is a keyed hash of the dialler's path and nonce and of the time. Its low bits count the
 //! admissions so far, by which a second use shows.
 
-use core::hash::Hasher;
-
-use cambric_hal::{Address, Instant, Path};
-use siphasher::sip::SipHasher24;
+use cambric_hal::{Address, Instant, Keyed, Path};
 use zerocopy::IntoBytes;
 
 /// A cookie is good for one or two periods of 2³³ ns, which is 8.6 s.
@@ -25,22 +22,23 @@ pub(super) enum Use {
 }
 
 pub(super) struct Cookies {
-    hasher: SipHasher24,
+    hasher: Keyed,
     admissions: u64,
     /// The high halves of the nonces that were admitted last.
     recent: [u32; REMEMBERED],
 }
 
 impl Cookies {
-    pub(super) fn new(hasher: SipHasher24) -> Self {
+    pub(super) fn new(hasher: Keyed) -> Self {
         Self { hasher, admissions: 0, recent: [0; REMEMBERED] }
     }
 
     fn make(&self, from: &Path, nonce: u64, period: u64, count: u64) -> u64 {
         let mut hasher = self.hasher;
         hasher.write(Address::new(*from).as_bytes());
-        hasher.write([nonce, period, count & COUNT_MASK].as_bytes());
-        hasher.finish() & !COUNT_MASK | 1 << 63 | count & COUNT_MASK
+        hasher.hash([nonce, period, count & COUNT_MASK].as_bytes()) & !COUNT_MASK
+            | 1 << 63
+            | count & COUNT_MASK
     }
 
     pub(super) fn issue(&self, from: &Path, nonce: u64, now: Instant) -> u64 {

@@ -10,8 +10,9 @@ mod parameters;
 
 use core::num::Wrapping;
 
-use cambric_hal::{Address, Datagram, DatagramLimits, Error, Full, Path, PeerFault, Secret, View};
-use siphasher::sip::SipHasher24;
+use cambric_hal::{
+    Address, Datagram, DatagramLimits, Error, Full, Keyed, Path, PeerFault, Secret, View,
+};
 
 use self::answer::Waiting;
 use self::cookies::Cookies;
@@ -44,7 +45,7 @@ pub(super) fn slot_of(connection: u64) -> u32 {
 
 /// Numbers that nobody can guess without the link's seed.
 struct Random {
-    hasher: SipHasher24,
+    hasher: Keyed,
     draws: Wrapping<u64>,
 }
 
@@ -93,7 +94,7 @@ impl Admission {
     ) -> Self {
         // A seed that repeats still gives each incarnation numbers of its own.
         let mut random = Random {
-            hasher: SipHasher24::new_with_key(&config.seed.to_le_bytes()),
+            hasher: Keyed::new(config.seed),
             draws: Wrapping(u64::from(config.incarnation.get()) << 32),
         };
         let drawn = Secret::new(random.draw().to_le_bytes());
@@ -104,7 +105,7 @@ impl Admission {
                 job_key: config.key,
                 admit_anyone: config.admit_anyone,
             },
-            cookies: Cookies::new(SipHasher24::new_with_keys(random.draw(), random.draw())),
+            cookies: Cookies::new(Keyed::new(random.hasher.derive(b'c'))),
             parameters: LinkParameters::new(config, limits, random.draw() as u32),
             random,
             dials: Table::reserve(supply, config.max_peers as usize),
