@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use cambric_core::link::{Reliable, ReliableConfig};
 use cambric_core::{AddressVectorKind, Buffer, Error, Match, Options};
-use cambric_hal::Incarnation;
+use cambric_hal::{Incarnation, PeerFault};
 use cambric_hal_sim::{Heap, Interface, Network, Profile};
 use cambric_tests::{Domain, Erased, LIMITS, Rig, assert_pattern, pattern};
 
@@ -58,6 +58,8 @@ fn each_allocation_that_fails_gives_an_error_and_leaks_nothing() {
             heap.fail_at(allocation);
             match open_and_run(heap, is_lossy) {
                 Ok(()) => survived += 1,
+                // The endpoint is its own peer, and the end that receives may be the one to run out.
+                Err(Error::Peer(PeerFault::Reset)) if is_lossy => {}
                 Err(error) => assert!(matches!(error, Error::NoMemory { .. }), "{error}"),
             }
             assert_eq!(heap.bytes_out(), 0, "after allocation {allocation} failed");
