@@ -90,8 +90,15 @@ impl<O: DeviceObject + ?Sized> Erased<O> {
 
     #[inline(never)]
     fn poll_into(&mut self, now: Instant, budget: usize, sink: &mut dyn SinkObject) {
-        let now = if self.reads_clock { crate::clock::precise() } else { now };
-        self.device.poll(now, budget, sink);
+        match self.reads_clock {
+            true => self.poll_precisely(budget, sink),
+            false => self.device.poll(now, budget, sink),
+        }
+    }
+
+    #[inline(never)]
+    fn poll_precisely(&mut self, budget: usize, sink: &mut dyn SinkObject) {
+        self.device.poll(crate::clock::precise(), budget, sink);
     }
 }
 

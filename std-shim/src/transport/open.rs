@@ -57,6 +57,8 @@ impl AnyDevice {
             _ if config.name.is_some() => {
                 return Err(Error::Invalid("an endpoint's name needs shared memory"));
             }
+            // The card has the timers, and the device reads the precise clock when it must.
+            Transport::Efa if is_one_card(config) => Inner::Network(opener.network()?),
             _ => Inner::Network(opener.network()?.with_precise_clock()),
         };
         let registers_buffers = opener.extras.registers_buffers;
@@ -258,9 +260,13 @@ impl Opener<'_> {
             (efa.incarnation, efa.key, efa.max_peers) =
                 (link.incarnation, link.key, link.max_peers);
             efa.card = name.map(str::to_owned).or(efa.card);
-            Efa::new(&System, &efa).map(Lingering::new).map(boxed)
+            Efa::new(&System, &efa).map(|efa| boxed(Lingering::new(efa.with_clock(clock::precise))))
         })
     }
+}
+
+fn is_one_card(config: &Config) -> bool {
+    config.driver.is_none() && config.rails.len() <= 1 && !has_place(&config.ip)
 }
 
 /// Whether a system call was denied or is missing, as in a sandbox.

@@ -92,6 +92,12 @@ impl Efa {
         })
     }
 
+    /// Has it read this clock while a peer is not ready. Polls may then give it a coarser time.
+    pub fn with_clock(mut self, clock: fn() -> Instant) -> Self {
+        self.traffic.outbox.clock = Some(clock);
+        self
+    }
+
     /// The name of the card.
     pub fn card_name(&self) -> &str {
         self.card.context().info().name()
@@ -238,7 +244,7 @@ impl Device for Efa {
             AnyDriver::Calls(calls) => self.traffic.poll_apart(calls, budget, sink),
         }
         let Traffic { outbox, peers, now, .. } = &mut self.traffic;
-        if *now >= outbox.due {
+        if outbox.due != Instant::NEVER {
             outbox.retry(&mut self.queues, peers, *now, sink);
         }
     }
@@ -263,7 +269,8 @@ impl Device for Efa {
             return self.traffic.peers.any().map_or(Wait::FOREVER, |_| Wait::Ready);
         }
         self.queues.flush_sends();
-        let wake = if self.queues.arm() { Instant::NEVER } else { self.traffic.now + NAP };
+        let Traffic { outbox, now, .. } = &self.traffic;
+        let wake = if self.queues.arm() { Instant::NEVER } else { outbox.time(*now) + NAP };
         let has_work = self.traffic.has_news() || !self.queues.any().is_empty();
         if has_work { Wait::Ready } else { Wait::Until(wake.min(self.traffic.outbox.due)) }
     }

@@ -47,6 +47,8 @@ pub(super) struct Outbox {
     /// When `refused` next needs a look.
     pub(super) due: Instant,
     pub(super) retry_not_ready: bool,
+    /// What pauses are timed by, if not by the time of a poll.
+    pub(super) clock: Option<fn() -> Instant>,
 }
 
 /// The most bytes in a buffer, and in a send entry.
@@ -156,6 +158,7 @@ impl Outbox {
             refused: Vec::with_capacity(shape.sends as usize),
             due: Instant::NEVER,
             retry_not_ready: true,
+            clock: None,
         })
     }
 
@@ -272,7 +275,7 @@ impl Outbox {
         if is_refusal && purpose != Purpose::Probe {
             sink.count(Incident::NotReady);
             if self.retry_not_ready && peer.state != State::Failed {
-                self.hold_back(id, peer, now);
+                self.hold_back(id, peer, self.time(now));
                 return None;
             }
         }
@@ -288,6 +291,10 @@ impl Outbox {
         let is_news = !is_harmless && mem::replace(&mut peer.state, State::Failed) != State::Failed;
         self.finish(id, Err(error), peers, sink);
         is_news.then_some((slot, error))
+    }
+
+    pub(super) fn time(&self, polled_at: Instant) -> Instant {
+        self.clock.map_or(polled_at, |clock| clock())
     }
 
     fn hold_back(&mut self, id: u16, peer: &mut Peer, now: Instant) {
@@ -312,6 +319,10 @@ impl Outbox {
         now: Instant,
         sink: &mut impl Sink,
     ) {
+        let now = self.time(now);
+        if now < self.due {
+            return;
+        }
         self.due = Instant::NEVER;
         let mut refused = mem::take(&mut self.refused);
         refused.retain(|&id| {
