@@ -8,7 +8,9 @@ use std::cell::RefCell;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use rustix::time::{ClockId, clock_gettime};
 
 /// With a core to itself, a caller pays for two system calls in this many idle polls.
 const MOST_POLLS: u32 = 1024;
@@ -16,10 +18,8 @@ const MOST_POLLS: u32 = 1024;
 const WINDOW: Duration = Duration::from_millis(20);
 /// Others who take the core for longer than this have not given it back of their own accord.
 const SLICE: Duration = Duration::from_micros(500);
-/// How long a thread naps before it tries yielding again.
-const NAPPING: Duration = Duration::from_millis(500);
 /// Running this long between naps bounds what they cost a caller who computes between polls.
-const AWAKE: Duration = Duration::from_micros(15);
+const AWAKE: Duration = Duration::from_micros(10);
 const POLLS_WHILE_NAPPING: u32 = 8;
 
 /// Offers the core up to others: at every idle poll while they take it, and seldom otherwise.
@@ -33,7 +33,7 @@ pub(crate) struct Courtesy {
 /// What the kernel has counted for this thread.
 #[derive(Clone, Copy)]
 struct Usage {
-    at: Instant,
+    at: Duration,
     run_time: Duration,
     preemptions: u32,
     sleeps: u32,
@@ -46,10 +46,25 @@ enum Manner {
         since: Usage,
         preemptions: u32,
     },
-    Napping {
-        until: Instant,
-        woken: Instant,
-    },
+    Napping(Naps),
+}
+
+#[derive(Clone, Copy)]
+struct Naps {
+    until: Duration,
+    /// When it last looked at the traffic, and what that was.
+    looked: Duration,
+    traffic: u64,
+}
+
+fn clock() -> Duration {
+    clock_gettime(ClockId::Monotonic).try_into().unwrap_or_default()
+}
+
+/// All on a host stop napping at once. A rank that tried yielding again while the others napped
+/// would find the core free, and keep it.
+fn next_second(now: Duration) -> Duration {
+    Duration::from_secs(now.as_secs() + 1)
 }
 
 impl Manner {
@@ -68,13 +83,20 @@ impl Courtesy {
         left.is_none()
     }
 
-    pub(crate) fn give_way(&self) {
+    /// `traffic` gives a number that changes with each packet.
+    pub(crate) fn give_way(&self, traffic: impl FnOnce() -> u64) {
         thread_local! {
             static MANNER: RefCell<Manner> = Manner::afresh().into();
         }
         let interval = MANNER.with_borrow_mut(|manner| match *manner {
             Manner::Yielding { since, preemptions } => self.yield_core(manner, since, preemptions),
-            Manner::Napping { until, woken } => nap(manner, until, woken),
+            Manner::Napping(ref mut naps) => {
+                match clock() {
+                    now if now < naps.until => naps.take_if_due(now, traffic),
+                    _ => *manner = Manner::afresh(),
+                }
+                POLLS_WHILE_NAPPING
+            }
         });
         self.interval.store(interval, Relaxed);
         self.polls_left.store(interval, Relaxed);
@@ -86,7 +108,9 @@ impl Courtesy {
         let now = Usage::now();
         let is_over = now.at - since.at >= WINDOW;
         *manner = match is_over && now.was_crowded_since(&since) {
-            true => Manner::Napping { until: now.at + NAPPING, woken: now.at },
+            true => {
+                Manner::Napping(Naps { until: next_second(now.at), looked: now.at, traffic: 0 })
+            }
             false => Manner::Yielding {
                 since: if is_over { now } else { since },
                 preemptions: now.preemptions,
@@ -99,17 +123,18 @@ impl Courtesy {
     }
 }
 
-/// Returns the polls until the next time.
-fn nap(manner: &mut Manner, until: Instant, woken: Instant) -> u32 {
-    let now = Instant::now();
-    if now >= until {
-        *manner = Manner::afresh();
-    } else if now - woken >= AWAKE {
-        // The timer's slack makes it about 50 µs.
-        thread::sleep(Duration::from_micros(1));
-        *manner = Manner::Napping { until, woken: Instant::now() };
+impl Naps {
+    /// A thread whose peers are running on other cores stays awake while their packets come.
+    fn take_if_due(&mut self, now: Duration, traffic: impl FnOnce() -> u64) {
+        if now - self.looked >= AWAKE {
+            let earlier = std::mem::replace(&mut self.traffic, traffic());
+            if self.traffic == earlier {
+                // The timer's slack makes it about 50 µs.
+                thread::sleep(Duration::from_micros(1));
+            }
+            self.looked = clock();
+        }
     }
-    POLLS_WHILE_NAPPING
 }
 
 impl Usage {
@@ -123,7 +148,7 @@ impl Usage {
         };
         let time = |it: libc::timeval| Duration::new(it.tv_sec as _, it.tv_usec as u32 * 1000);
         Self {
-            at: Instant::now(),
+            at: clock(),
             run_time: time(usage.ru_utime) + time(usage.ru_stime),
             preemptions: usage.ru_nivcsw as u32,
             sleeps: usage.ru_nvcsw as u32,

@@ -117,11 +117,12 @@ impl Domain {
             self.lock.enter(|state| {
                 state.log_news();
                 Ok(())
-            })
+            })?;
+            if self.settings.yields {
+                self.courtesy.give_way(|| self.lock.enter(|it| Ok(it.traffic())).unwrap_or(0));
+            }
+            Ok(())
         });
-        if self.settings.yields {
-            self.courtesy.give_way();
-        }
     }
 }
 

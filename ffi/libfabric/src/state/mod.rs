@@ -117,6 +117,12 @@ impl State {
         has_started
     }
 
+    /// The packets that its endpoints have sent and received.
+    pub(crate) fn traffic(&self) -> u64 {
+        let all = self.core.endpoints().filter_map(|endpoint| self.core.stats(endpoint).ok());
+        all.map(|stats| stats.packets_sent + stats.packets_received).sum()
+    }
+
     pub(crate) fn log_news(&mut self) {
         while self.core.has_event(self.news) == Ok(true) {
             if let Err(error) = self.core.wait_event(self.news, Duration::ZERO) {
