@@ -111,5 +111,14 @@ static void fatal(const char *text) {
 }
 
 cambric_driver queue_driver(struct queue *queue) {
-    return (cambric_driver){sizeof(cambric_driver), queue, now, reserve, flush, receive, release, fatal};
+    return (cambric_driver){
+        .size = sizeof(cambric_driver),
+        .context = queue,
+        .now = now,
+        .reserve = reserve,
+        .flush = flush,
+        .receive = receive,
+        .release = release,
+        .fatal = fatal,
+    };
 }

@@ -19,6 +19,9 @@ test-frames: frame-costs ## Count the instructions of messages in Ethernet frame
 
 frame-costs:
 	$(CARGO) build --release -p cambric-core --example frame_costs
+	$(CARGO) rustc -p cambric-c --profile freestanding --crate-type staticlib --no-default-features
+	$(C_COMPILE) ffi/c/tests/frame-costs.c -Iffi/c/include $(BARE_TARGET)/freestanding/libcambric_c.a \
+		-o $(BARE_TARGET)/frame-costs-in-c
 
 echo-client:
 	@tests/tools/need-debian iproute2 nftables ethtool

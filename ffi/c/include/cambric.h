@@ -559,6 +559,12 @@ typedef struct {
     const char *secret;
     // Optional: any other limits. They override the profile and the three above.
     const cambric_limits *limits;
+    // Optional: the IP traffic class, with DSCP in its top six bits and ECN in the others.
+    uint16_t traffic_class;
+    // Optional: the 802.1Q tag, with the VLAN's id and a priority in the top three bits.
+    uint16_t vlan;
+    // Optional: how many further source ports, from `port` upwards, data is spread over.
+    uint32_t spread;
 } cambric_frames_config;
 
 // A received Ethernet frame, which the driver lends. This structure never grows.
@@ -593,6 +599,15 @@ typedef struct {
     // Hears of a bug in the library, which cannot unwind here. If it is null or returns, the
     // thread spins. The one that was given last serves all domains.
     void (*fatal)(const char *text);
+    // Optional, for a card that can gather: as `reserve`, for a frame that goes on with
+    // `payload_len` bytes of a posted buffer. They stay there while `gathering` counts the frame.
+    uint8_t *(*gather)(void *context,
+                       uint32_t len,
+                       uint32_t flags,
+                       const uint8_t *payload,
+                       uint32_t payload_len);
+    // Needed with `gather`: how many of the last frames given to it the card may still read.
+    uint32_t (*gathering)(void *context);
 } cambric_driver;
 
 // How the library reaches a kind of memory. A hook runs inside a call on a domain, on that call's

@@ -21,10 +21,16 @@ pub unsafe extern "C" fn cambric_send(
 ) -> cambric_status {
     // SAFETY: the caller keeps the crate's contract.
     unsafe {
-        post(domain, options, operation, |backend, endpoint, options, memory| {
-            let message = memory.source(message, len)?;
-            Ok(Some(backend.send(endpoint, to.get(), tag, message, options)?))
-        })
+        post(
+            domain,
+            options,
+            operation,
+            #[inline(always)]
+            |backend, endpoint, options, memory| {
+                let message = memory.source(message, len)?;
+                Ok(Some(backend.send(endpoint, to.get(), tag, message, options)?))
+            },
+        )
     }
 }
 
@@ -41,10 +47,18 @@ pub unsafe extern "C" fn cambric_inject(
 ) -> cambric_status {
     // SAFETY: the caller keeps the crate's contract.
     unsafe {
-        post(domain, options, core::ptr::null_mut(), |backend, endpoint, options, memory| {
-            memory.require_host()?;
-            backend.inject(endpoint, to.get(), tag, bytes(message, len)?, options).map(|()| None)
-        })
+        post(
+            domain,
+            options,
+            core::ptr::null_mut(),
+            #[inline(always)]
+            |backend, endpoint, options, memory| {
+                memory.require_host()?;
+                backend
+                    .inject(endpoint, to.get(), tag, bytes(message, len)?, options)
+                    .map(|()| None)
+            },
+        )
     }
 }
 
@@ -63,10 +77,16 @@ pub unsafe extern "C" fn cambric_receive(
 ) -> cambric_status {
     // SAFETY: the caller keeps the crate's contract.
     unsafe {
-        post(domain, options, operation, |backend, endpoint, options, memory| {
-            let (wanted, room) = (from.matching(tag, ignore)?, memory.target(room, len)?);
-            Ok(Some(backend.receive(endpoint, wanted, room, options)?))
-        })
+        post(
+            domain,
+            options,
+            operation,
+            #[inline(always)]
+            |backend, endpoint, options, memory| {
+                let (wanted, room) = (from.matching(tag, ignore)?, memory.target(room, len)?);
+                Ok(Some(backend.receive(endpoint, wanted, room, options)?))
+            },
+        )
     }
 }
 

@@ -2,6 +2,7 @@
 
 use core::ffi::{CStr, c_char, c_void};
 use core::fmt::{self, Write};
+use core::hint::cold_path;
 use core::mem::MaybeUninit;
 use core::ptr::{self, NonNull};
 use core::slice;
@@ -65,10 +66,24 @@ impl<T: Growable> Out<T> {
     /// Writes the fields that both versions have, and leaves `size` and any others alone.
     #[inline]
     pub(crate) fn fill(self, value: T) {
+        // SAFETY: the structure has as many bytes as its size, which is written back.
+        unsafe {
+            match self.size >= size_of::<T>() {
+                true => self.place.write_unaligned(value),
+                false => self.fill_older(value),
+            }
+            self.place.cast::<u32>().write_unaligned(self.size as u32);
+        }
+    }
+
+    /// # Safety
+    /// The place's structure is shorter than ours.
+    #[cold]
+    #[inline(never)]
+    unsafe fn fill_older(&self, value: T) {
         let (from, to) = (ptr::from_ref(&value).cast::<u8>(), self.place.cast::<u8>().as_ptr());
-        let (start, end) = (size_of::<u32>(), self.size.min(size_of::<T>()));
-        // SAFETY: both structures have `end` bytes.
-        unsafe { ptr::copy_nonoverlapping(from.add(start), to.add(start), end - start) }
+        // SAFETY: both have that many bytes.
+        unsafe { ptr::copy_nonoverlapping(from, to, self.size) }
     }
 }
 
@@ -96,10 +111,17 @@ pub(crate) unsafe fn read<T: Growable>(source: *const T) -> Result<T, Error> {
 
 #[inline]
 pub(crate) fn start_of(start: *const c_void, len: usize) -> Result<NonNull<u8>, Error> {
-    if len > isize::MAX as usize || start.addr().checked_add(len).is_none() {
-        return Err(Error::Invalid("a length goes past the end of memory"));
+    match NonNull::new(start.cast_mut().cast()) {
+        _ if len > isize::MAX as usize || start.addr().checked_add(len).is_none() => {
+            cold_path();
+            Err(Error::Invalid("a length goes past the end of memory"))
+        }
+        Some(start) => Ok(start),
+        None => {
+            cold_path();
+            (len == 0).then(NonNull::dangling).ok_or(NULL)
+        }
     }
-    NonNull::new(start.cast_mut().cast()).or((len == 0).then(NonNull::dangling)).ok_or(NULL)
 }
 
 /// # Safety

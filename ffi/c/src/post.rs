@@ -110,13 +110,15 @@ pub(crate) unsafe fn post(
     // SAFETY: as the caller promises.
     unsafe {
         with(domain, |state| {
-            let (options, memory) = if options.is_null() {
-                (Options::new(), &HOST)
+            let (backend, endpoint) = (&mut state.backend, state.own.endpoint);
+            // Without options, all that they could ask for is compiled away.
+            let posted = if options.is_null() {
+                call(backend, endpoint, Options::new(), &HOST)?
             } else {
                 let given = read(options)?;
-                (given.convert(&state.backend)?, given.memory.get()?)
+                let (options, memory) = (given.convert(backend)?, given.memory.get()?);
+                call(backend, endpoint, options, memory)?
             };
-            let posted = call(&mut state.backend, state.own.endpoint, options, memory)?;
             if let (Some(posted), Ok(out)) = (posted, Out::new(operation)) {
                 out.set(cambric_operation { bits: posted.to_bits() });
             }

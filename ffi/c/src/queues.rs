@@ -2,7 +2,7 @@
 
 use core::mem::offset_of;
 
-use cambric_core::{Event, OperationKind};
+use cambric_core::{Completion, Error, Event, OperationKind};
 
 use self::cambric_event_kind::*;
 use self::cambric_kind::*;
@@ -10,7 +10,7 @@ use crate::faults::cambric_fault::{self, CAMBRIC_FAULT_NONE};
 use crate::peers::cambric_peer;
 use crate::pointers::{Growable, Out};
 use crate::post::{CAMBRIC_WITH_DATA, cambric_operation};
-use crate::registry::{cambric_domain, with};
+use crate::registry::{State, cambric_domain, with};
 use crate::status::cambric_status::{self, CAMBRIC_OK};
 
 /// What finished. Later versions may add kinds, for calls that they add.
@@ -86,6 +86,27 @@ pub struct cambric_completion {
     pub reserved: u32,
 }
 
+impl cambric_completion {
+    #[inline]
+    fn new(done: &Completion, state: &mut State) -> Self {
+        Self {
+            size: 0,
+            status: done.result.map_or_else(|error| state.fail(error), |()| CAMBRIC_OK),
+            kind: done.kind.into(),
+            flags: done.data.map_or(0, |_| CAMBRIC_WITH_DATA),
+            context: done.context,
+            peer: cambric_peer::new(done.peer),
+            len: done.len as u64,
+            tag: done.tag.unwrap_or(0),
+            data: done.data.unwrap_or(0),
+            operation: cambric_operation { bits: done.operation.to_bits() },
+            offset: done.offset.unwrap_or(0) as u64,
+            fault: cambric_fault::of(done.result.err()),
+            reserved: 0,
+        }
+    }
+}
+
 // SAFETY: it is `repr(C)`, starts with its size, and is never read.
 unsafe impl Growable for cambric_completion {
     const FIRST_SIZE: usize = offset_of!(Self, operation);
@@ -134,27 +155,26 @@ pub unsafe extern "C" fn cambric_next_completion(
     unsafe {
         with(domain, |state| {
             let out = Out::growable(completion)?;
-            let Some(done) = state.backend.next_completion(state.own.completions)? else {
-                return Ok(false);
-            };
-            out.fill(cambric_completion {
-                size: 0,
-                status: done.result.map_or_else(|error| state.fail(error), |()| CAMBRIC_OK),
-                kind: done.kind.into(),
-                flags: done.data.map_or(0, |_| CAMBRIC_WITH_DATA),
-                context: done.context,
-                peer: cambric_peer::new(done.peer),
-                len: done.len as u64,
-                tag: done.tag.unwrap_or(0),
-                data: done.data.unwrap_or(0),
-                operation: cambric_operation { bits: done.operation.to_bits() },
-                offset: done.offset.unwrap_or(0) as u64,
-                fault: cambric_fault::of(done.result.err()),
-                reserved: 0,
-            });
+            let simple = state.backend.simple_completions(state.own.completions)?.next();
+            match simple {
+                Some(done) => out.fill(cambric_completion::new(&done, state)),
+                None if state.backend.has_completion(state.own.completions)? => {
+                    take_any(state, out)?
+                }
+                None => return Ok(false),
+            }
             Ok(true)
         })
     }
+}
+
+/// Takes a completion that may be a failure, or part of an operation.
+#[inline(never)]
+fn take_any(state: &mut State, out: Out<cambric_completion>) -> Result<(), Error> {
+    if let Some(done) = state.backend.next_completion(state.own.completions)? {
+        out.fill(cambric_completion::new(&done, state));
+    }
+    Ok(())
 }
 
 /// Takes the oldest event, or is `CAMBRIC_NOT_YET`. It does not poll. Events that found no room are

@@ -1,6 +1,7 @@
 //! Turns a domain's handle into the domain, so that a closed one is an error and not a bad pointer.
 
 use core::cell::RefCell;
+use core::hint::cold_path;
 use core::ptr::{self, NonNull};
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicPtr, AtomicU32};
@@ -72,12 +73,16 @@ pub(crate) unsafe fn insert(entry: NonNull<Entry>) -> Result<cambric_domain, Err
 
 #[inline]
 fn find(domain: cambric_domain) -> Result<(&'static Slot, NonNull<Entry>), Error> {
-    let generation = domain.bits as u32;
-    let is_current =
-        |slot: &&Slot| generation % 2 == 1 && slot.generation.load(Acquire) == generation;
-    let slot = SLOTS.get((domain.bits >> 32) as usize).filter(is_current);
-    slot.and_then(|slot| Some((slot, NonNull::new(slot.entry.load(Acquire))?)))
-        .ok_or(Error::Stale("domain"))
+    let (index, generation) = ((domain.bits >> 32) as usize, domain.bits as u32);
+    if let Some(slot) = SLOTS.get(index)
+        && slot.generation.load(Acquire) == generation
+        && generation % 2 == 1
+        && let Some(entry) = NonNull::new(slot.entry.load(Acquire))
+    {
+        return Ok((slot, entry));
+    }
+    cold_path();
+    Err(Error::Stale("domain"))
 }
 
 /// Makes the handle stale, and gives its entry up.
@@ -106,7 +111,10 @@ pub(crate) unsafe fn borrow(
     let entry = find(domain).map(|(_, entry)| unsafe { entry.as_ref() });
     match entry.and_then(|entry| entry.try_borrow_mut().map_err(|_| REENTERED)) {
         Ok(mut state) => call(&mut state),
-        Err(error) => error.into(),
+        Err(error) => {
+            cold_path();
+            error.into()
+        }
     }
 }
 
@@ -138,7 +146,8 @@ pub(crate) unsafe fn with<T: Success>(
     call: impl FnOnce(&mut State) -> Result<T, Error>,
 ) -> cambric_status {
     let run = |state: &mut State| {
-        let result = if state.is_broken { Err(PANICKED) } else { guarded(|| call(state)) };
+        let is_broken = cfg!(feature = "hosted") && state.is_broken;
+        let result = if is_broken { Err(PANICKED) } else { guarded(|| call(state)) };
         result.map(T::status).unwrap_or_else(|error| state.fail(error))
     };
     // SAFETY: as the caller promises.

@@ -66,7 +66,7 @@ static void fatal(const char *text) {
 }
 
 static cambric_driver driver_of(int index) {
-    return (cambric_driver){sizeof(cambric_driver), &cards[index], now, reserve, flush, receive, release, fatal};
+    return (cambric_driver){sizeof(cambric_driver), &cards[index], now, reserve, flush, receive, release, fatal, NULL, NULL};
 }
 
 static cambric_frames_config config_of(int index) {
@@ -131,6 +131,7 @@ static void what_cannot_work_is_refused_by_name(void) {
     config = good, config.prefix_len = 256 + 24, refused(config, driver, "prefix");
     config = good, config.mac[0] = 1, refused(config, driver, "hardware address");
     config = good, config.peers = UINT32_MAX, refused(config, driver, "memory");
+    config = good, config.traffic_class = 256, refused(config, driver, "traffic_class");
     driver.receive = NULL, refused(good, driver, "receive");
 }
 
@@ -161,6 +162,56 @@ static void arp_goes_back_to_the_application_and_a_supplied_neighbour_needs_none
     OK(cambric_set_neighbour(alice.domain, second.ip, second.mac));
     exchange(5000);
     CHECK(cards[0].foreign + cards[1].foreign == 0 && cards[1].partial > 0);
+}
+
+static uint32_t unfinished;
+
+static uint8_t *gather(void *context, uint32_t len, uint32_t flags, const uint8_t *payload, uint32_t payload_len) {
+    CHECK(payload >= source && payload + payload_len <= source + sizeof source);
+    uint8_t *frame = reserve(context, len + payload_len, flags);
+    if (frame) unfinished++, __builtin_memcpy(frame + len, payload, payload_len);
+    return frame;
+}
+
+static uint32_t gathering(void *context) {
+    (void)context;
+    return unfinished;
+}
+
+static void a_send_waits_for_a_card_that_gathers_from_its_buffer(void) {
+    const cambric_frames_config config = config_of(0);
+    cambric_completion done = CAMBRIC_INIT(cambric_completion);
+    cambric_driver driver = driver_of(0);
+    open_both(config_of(0), config_of(1));
+    cambric_close(alice.domain);
+    driver.gather = gather, refused(config, driver, "gathering");
+    driver.gathering = gathering;
+    OK(cambric_open_frames(&config, &driver, blocks[0], sizeof blocks[0], &alice.domain, NULL));
+    introduce();
+    refill(sizeof source);
+    OK(cambric_receive(bob.domain, anyone, 0, 0, target, sizeof target, NULL, NULL));
+    OK(cambric_send(alice.domain, alice.other, 0, source, sizeof source, NULL, NULL));
+    CHECK(finish(&bob, CAMBRIC_KIND_RECEIVE).len == sizeof source && same(source, target, sizeof source));
+    for (int round = 0; round < 1000; round++) poll_both();
+    EXPECT(CAMBRIC_NOT_YET, cambric_next_completion(alice.domain, &done));
+    unfinished = 0;
+    finish(&alice, CAMBRIC_KIND_SEND);
+}
+
+static void frames_have_the_tag_the_class_and_the_ports_that_were_asked_for(void) {
+    cambric_frames_config first = config_of(0), second = config_of(1);
+    first.vlan = second.vlan = 5, first.traffic_class = 46 << 2, first.spread = 1;
+    open_both(first, second);
+    exchange(sizeof source);
+    unsigned ports = 0;
+    for (int at = 0; at < DEPTH; at++) {
+        const uint8_t *frame = cards[1].frames[at];
+        CHECK(frame[12] == 0x81 && frame[15] == 5);
+        if (frame[17] != 0) continue;
+        CHECK(frame[19] == 46 << 2);
+        ports |= 1u << ((frame[38] << 8 | frame[39]) - 7000);
+    }
+    CHECK(ports == 3);
 }
 
 static void only_peers_with_the_same_secret_talk(void) {
@@ -272,6 +323,8 @@ static void a_callback_cannot_call_back_in(void) {
 
 void run(void) {
     profile = CAMBRIC_PROFILE_LARGE, run_suite();
+    a_send_waits_for_a_card_that_gathers_from_its_buffer();
+    frames_have_the_tag_the_class_and_the_ports_that_were_asked_for();
     profile = CAMBRIC_PROFILE_SMALL, run_suite();
     what_cannot_work_is_refused_by_name();
     a_small_block_is_refused_with_the_size_needed();

@@ -30,7 +30,7 @@ pub(super) struct Host {
     pub(super) neighbours: Neighbours,
     pub(super) routes: Routes,
     /// One that finds no room is as good as a lost frame.
-    pub(super) pending: heapless::Deque<Pending, 8>,
+    pub(super) pending: heapless::Vec<Pending, 8>,
     /// The answer to one ping.
     pub(super) echo: Table<u8>,
     pub(super) drops: Drops,
@@ -52,7 +52,7 @@ impl Host {
             own,
             neighbours: Neighbours::reserve(supply, config.neighbours),
             routes: Routes::reserve(supply, config),
-            pending: heapless::Deque::new(),
+            pending: heapless::Vec::new(),
             echo: Table::reserve(supply, echo_len(config)),
             drops: Drops::default(),
             now: Instant::ZERO,
@@ -67,7 +67,7 @@ impl Host {
     }
 
     pub(super) fn plan(&mut self, pending: Pending) {
-        if self.pending.push_back(pending).is_err() {
+        if self.pending.push(pending).is_err() {
             self.count(|drops| &mut drops.no_room);
         }
     }
@@ -93,7 +93,7 @@ impl Host {
             && let Some(neighbour) = self.neighbours.get(hop, true)
         {
             if self.now >= neighbour.ask_at
-                && self.pending.push_back(Pending::Neighbour(hop, None)).is_ok()
+                && self.pending.push(Pending::Neighbour(hop, None)).is_ok()
             {
                 neighbour.asked(self.now);
             }

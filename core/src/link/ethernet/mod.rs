@@ -155,7 +155,7 @@ impl<F: Frames> Ethernet<F> {
 
     #[cold]
     fn send_pending(&mut self) {
-        while let Some(&pending) = self.host.pending.front() {
+        while let Some(&pending) = self.host.pending.last() {
             let mut room = [0; emit::NEIGHBOUR_FRAME];
             let frame = match pending {
                 Pending::Neighbour(ip, mac) => {
@@ -170,7 +170,7 @@ impl<F: Frames> Ethernet<F> {
             {
                 return;
             }
-            self.host.pending.pop_front();
+            self.host.pending.pop();
             if let Pending::Release(ip) = pending {
                 self.release(ip);
             }
@@ -253,10 +253,11 @@ impl<F: Frames> Datagram for Ethernet<F> {
         let Some(template) = socket.and_then(|to| routes.get(to, *now)) else {
             return self.send(rarely(to), &[header[..].into(), payload]);
         };
-        if !likely(own.spread == 0) {
+        let mut spread = 0;
+        if !likely(own.spread == 0) && hints.may_spread {
             self.turn = if self.turn < own.spread { self.turn + 1 } else { 0 };
+            spread = self.turn;
         }
-        let spread = if hints.may_spread { self.turn } else { 0 };
         let (front_len, checksum) = (usize::from(self.headers_len) + N, self.checksum);
         let data = Data { template, own, header, payload, spread, checksum };
         if !likely(!self.gathers) && hints.may_hold {

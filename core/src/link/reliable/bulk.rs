@@ -91,7 +91,7 @@ impl Connections {
     pub(super) fn take_train<'a>(
         &mut self,
         slot: u32,
-        next: impl Iterator<Item = &'a [u8]>,
+        mut next: impl Iterator<Item = &'a [u8]>,
         sink: &mut impl Sink,
     ) -> usize {
         let peer = &mut self.peers[slot as usize];
@@ -99,12 +99,7 @@ impl Connections {
         let Some(mut chunk) = peer.open_chunk().filter(|_| peer.acks.due.is_some()) else {
             return 0;
         };
-        let (mut count, mut bytes) = (0, &[][..]);
-        let mut next = next.peekable();
-        let mut goes_on = next.peek().is_some_and(|first| {
-            Header::ref_from_prefix(first)
-                .is_ok_and(|(header, _)| header.is_plain() && peer.expects(header))
-        });
+        let (mut count, mut bytes, mut goes_on) = (0, &[][..], true);
         while goes_on && chunk.left > 0 {
             let mut placed = 0;
             sink.place(PeerSlot(slot), chunk.header(), chunk.offset, chunk.left, |mut room| {

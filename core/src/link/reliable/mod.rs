@@ -157,8 +157,7 @@ impl<D: Datagram> Reliable<D> {
     #[inline]
     fn receive(&mut self, now: Instant, budget: usize, consumer: impl Consumer) -> usize {
         self.polls += 1;
-        let mut reception =
-            Reception { connections: &mut self.connections, consumer, arrivals: 0, last: 0 };
+        let mut reception = Reception::new(&mut self.connections, consumer);
         self.device.poll(now, budget, &mut reception);
         reception.arrivals
     }

@@ -15,6 +15,8 @@ use crate::hint::{likely, rarely};
 
 /// A datagram that this many have overtaken is dropped, before its offset can wrap around.
 const MAX_OVERTAKERS: u32 = 1 << 14;
+/// After this many empty trains in a row, a poll takes senders to be interleaved, and tries no more.
+const MOST_MISSES: u32 = 3;
 
 /// Where a datagram's bytes go when they are the next in their stream.
 pub(super) trait Consumer {
@@ -69,9 +71,7 @@ impl<S: Sink> Consumer for &mut S {
         slot: u32,
         next: impl Iterator<Item = &'a [u8]>,
     ) -> usize {
-        let is_in_chunk =
-            connections.peers.get(slot as usize).is_some_and(|peer| peer.reader.chunk().is_some());
-        if FAST_PATHS && is_in_chunk { connections.take_train(slot, next, *self) } else { 0 }
+        connections.take_train(slot, next, *self)
     }
 
     fn take_unread(
@@ -97,16 +97,25 @@ impl Consumer for Absent {
 }
 
 pub(super) struct Reception<'a, C> {
-    pub(super) connections: &'a mut Connections,
-    pub(super) consumer: C,
+    connections: &'a mut Connections,
+    consumer: C,
     /// Counts datagrams while the engine is away.
     pub(super) arrivals: usize,
     /// The slot that the last datagram named.
-    pub(super) last: u32,
+    last: u32,
+    /// How many trains in a row have been empty.
+    misses: u32,
+}
+
+impl<'a, C> Reception<'a, C> {
+    #[inline]
+    pub(super) fn new(connections: &'a mut Connections, consumer: C) -> Self {
+        Self { connections, consumer, arrivals: 0, last: 0, misses: 0 }
+    }
 }
 
 impl<C: Consumer> DatagramSink for Reception<'_, C> {
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    #[inline]
     fn datagram(&mut self, from: &Path, datagram: &[u8]) {
         self.arrivals += usize::from(!C::IS_PROMPT);
         let used = match Header::ref_from_prefix(datagram) {
@@ -123,7 +132,16 @@ impl<C: Consumer> DatagramSink for Reception<'_, C> {
 
     #[inline]
     fn train<'a>(&mut self, next: impl Iterator<Item = &'a [u8]>) -> usize {
-        self.consumer.take_train(self.connections, self.last, next)
+        let peer = self.connections.peers.get(self.last as usize);
+        if !FAST_PATHS
+            || peer.is_none_or(|peer| peer.reader.chunk().is_none())
+            || self.misses == MOST_MISSES
+        {
+            return 0;
+        }
+        let count = self.consumer.take_train(self.connections, self.last, next);
+        self.misses = if count == 0 { self.misses + 1 } else { 0 };
+        count
     }
 
     fn unread(
@@ -178,7 +196,7 @@ impl<C: Consumer> DatagramSink for Reception<'_, C> {
 
 impl Connections {
     /// `None` means that the datagram was of no use.
-    #[inline]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(super) fn receive<C: Consumer>(
         &mut self,
         from: &Path,
@@ -198,10 +216,13 @@ impl Connections {
             true => datagram,
             false => wire::verified(datagram)?,
         };
-        let (bytes, sack) = match body.get(HEADER_LEN..)? {
-            bytes if likely(header.kind == kind::DATA) => (bytes, &[][..]),
-            sack => (&[][..], <[Pair]>::ref_from_bytes(sack).ok()?),
-        };
+        let rest = body.get(HEADER_LEN..)?;
+        let is_plain = header.is_plain();
+        let (bytes, sack) = rest.split_at(if likely(is_plain) || header.kind == kind::DATA {
+            rest.len()
+        } else {
+            0
+        });
         let [number, stamp, offset] =
             [header.number, header.stamp, header.offset].map(|it| Seq(it.get()));
         let (end, received) = (offset + bytes.len() as u32, peer.inbox.received);
@@ -209,8 +230,8 @@ impl Connections {
             return None;
         }
         if likely(number > peer.acks.number) {
-            if !(FAST_PATHS && likely(header.is_plain() && !peer.is_news(header))) {
-                self.take_acknowledgement(slot, header, sack)?;
+            if !(FAST_PATHS && likely(is_plain && !peer.is_news(header))) {
+                self.take_acknowledgement(slot, header, <[Pair]>::ref_from_bytes(sack).ok()?)?;
                 self.follow(slot, from, header);
                 peer = &mut self.peers[slot as usize];
             }
@@ -221,7 +242,7 @@ impl Connections {
         } else if end > received && !bytes.is_empty() {
             peer.acks.note_late(stamp);
         }
-        if !likely(header.is_plain() && peer.acks.due.is_some() && !peer.acks.has_new_gap) {
+        if !likely(is_plain && peer.acks.due.is_some() && !peer.acks.has_new_gap) {
             self.plan_answer(slot, header, !bytes.is_empty(), C::IS_PROMPT);
             peer = &mut self.peers[slot as usize];
         }
@@ -229,13 +250,11 @@ impl Connections {
             return Some(());
         }
         peer.probe_timer.heard = true;
-        let (offset, bytes) = match offset < received {
-            true => (
-                received,
-                rarely(bytes).get((received - offset) as usize..).filter(|it| !it.is_empty())?,
-            ),
-            false => (offset, bytes),
-        };
+        let (mut offset, mut bytes) = (offset, bytes);
+        if !likely(offset == received) && offset < received {
+            bytes = bytes.get((received - offset) as usize..).filter(|rest| !rest.is_empty())?;
+            offset = received;
+        }
         if likely(peer.inbox.is_next(offset)) && consumer.consume(self, slot, bytes) {
             return Some(());
         }

@@ -66,8 +66,7 @@ impl Header {
     /// Whether it is data that asks nothing of its receiver.
     #[inline]
     pub(super) fn is_plain(&self) -> bool {
-        let mask = u16::from_le_bytes([u8::MAX, flag::ASK | flag::TIMED | flag::CLOSE]);
-        u16::from_le_bytes([self.kind, self.flags]) & mask == kind::DATA.into()
+        self.kind == kind::DATA && self.flags & (flag::ASK | flag::TIMED | flag::CLOSE) == 0
     }
 }
 

@@ -64,6 +64,12 @@ pub struct cambric_frames_config {
     pub secret: *const c_char,
     /// Optional: any other limits. They override the profile and the three above.
     pub limits: *const cambric_limits,
+    /// Optional: the IP traffic class, with DSCP in its top six bits and ECN in the others.
+    pub traffic_class: u16,
+    /// Optional: the 802.1Q tag, with the VLAN's id and a priority in the top three bits.
+    pub vlan: u16,
+    /// Optional: how many further source ports, from `port` upwards, data is spread over.
+    pub spread: u32,
 }
 
 // SAFETY: it is `repr(C)`, starts with its size, and holds only numbers and raw pointers.
@@ -98,6 +104,12 @@ impl cambric_frames_config {
         ethernet.neighbours = ethernet.neighbours.max(limits.peers.saturating_add(1));
         ethernet.mtu = or(self.mtu.into(), ethernet.mtu.into()) as u16;
         ethernet.gateway = Some(Ipv4Addr::from(self.gateway)).filter(|ip| !ip.is_unspecified());
+        let byte = |value: u32| {
+            u8::try_from(value).or(Err(Error::Invalid("traffic_class or spread is above 255")))
+        };
+        ethernet.traffic_class = byte(self.traffic_class.into())?;
+        ethernet.spread = byte(self.spread)?;
+        ethernet.vlan = Some(self.vlan).filter(|&tag| tag != 0);
         ethernet.answers_arp = self.flags & CAMBRIC_NO_ARP_ANSWERS == 0;
         link.admit_anyone = self.flags & CAMBRIC_ADMIT_ANYONE != 0;
         if !self.secret.is_null() {

@@ -1,10 +1,10 @@
 //! The caller's clock and frames.
 
 use core::ffi::{c_char, c_void};
-use core::mem::MaybeUninit;
+use core::mem::{MaybeUninit, offset_of};
 use core::{ptr, slice};
 
-use cambric_hal::{Card, Checksum, Error, Frame, Frames, Full, Instant, Owner, Wait};
+use cambric_hal::{Card, Checksum, Error, Frame, Frames, Full, Instant, Owner, View, Wait};
 
 use crate::pointers::Growable;
 
@@ -59,10 +59,25 @@ pub struct cambric_driver {
     /// Hears of a bug in the library, which cannot unwind here. If it is null or returns, the
     /// thread spins. The one that was given last serves all domains.
     pub fatal: Option<unsafe extern "C" fn(text: *const c_char)>,
+    /// Optional, for a card that can gather: as `reserve`, for a frame that goes on with
+    /// `payload_len` bytes of a posted buffer. They stay there while `gathering` counts the frame.
+    pub gather: Option<
+        unsafe extern "C" fn(
+            context: *mut c_void,
+            len: u32,
+            flags: u32,
+            payload: *const u8,
+            payload_len: u32,
+        ) -> *mut u8,
+    >,
+    /// Needed with `gather`: how many of the last frames given to it the card may still read.
+    pub gathering: Option<unsafe extern "C" fn(context: *mut c_void) -> u32>,
 }
 
 // SAFETY: it is `repr(C)`, starts with its size, and holds only pointers, which may be null.
-unsafe impl Growable for cambric_driver {}
+unsafe impl Growable for cambric_driver {
+    const FIRST_SIZE: usize = offset_of!(Self, gather);
+}
 
 pub(crate) struct Callbacks {
     driver: cambric_driver,
@@ -79,15 +94,24 @@ impl cambric_driver {
 impl Callbacks {
     /// # Safety
     /// The callbacks do what the header says, for as long as the domain is open.
-    pub(super) unsafe fn new(driver: cambric_driver, card: Card) -> Result<Self, Error> {
+    pub(super) unsafe fn new(driver: cambric_driver, mut card: Card) -> Result<Self, Error> {
         let cambric_driver {
             now: Some(_), reserve: Some(_), flush: Some(_), receive: Some(_), ..
         } = driver
         else {
             return Err(Error::Invalid("the driver lacks now, reserve, flush or receive"));
         };
+        card.gathers = driver.gather.is_some();
+        if card.gathers != driver.gathering.is_some() {
+            return Err(Error::Invalid("the driver has only one of gather and gathering"));
+        }
         Ok(Self { driver, card })
     }
+}
+
+#[inline]
+fn flags_for(checksum: Checksum) -> u32 {
+    if checksum == Checksum::Partial { CAMBRIC_FRAME_PARTIAL } else { 0 }
 }
 
 impl Frames for Callbacks {
@@ -102,13 +126,40 @@ impl Frames for Callbacks {
         checksum: Checksum,
         fill: impl FnOnce(&mut [u8]),
     ) -> Result<(), Full> {
-        let flags = if checksum == Checksum::Partial { CAMBRIC_FRAME_PARTIAL } else { 0 };
+        let flags = flags_for(checksum);
         // SAFETY: the driver returns null, or `len` bytes that are ours until its next callback.
         unsafe {
             let start = self.driver.reserve.ok_or(Full)?(self.driver.context, len as u32, flags);
             fill(ptr::slice_from_raw_parts_mut(start, len).as_mut().ok_or(Full)?);
         }
         Ok(())
+    }
+
+    unsafe fn gather(
+        &mut self,
+        len: usize,
+        checksum: Checksum,
+        fill: impl FnOnce(&mut [u8]),
+        payload: View<'_>,
+    ) -> Result<(), Full> {
+        let (gather, flags) = (self.driver.gather.ok_or(Full)?, flags_for(checksum));
+        // SAFETY: as in `send`, and no call takes the driver out of its link.
+        unsafe {
+            let start = gather(
+                self.driver.context,
+                len as u32,
+                flags,
+                payload.start().as_ptr(),
+                payload.len() as u32,
+            );
+            fill(ptr::slice_from_raw_parts_mut(start, len).as_mut().ok_or(Full)?);
+        }
+        Ok(())
+    }
+
+    fn gathering(&mut self) -> usize {
+        // SAFETY: `new` was promised that it can be called.
+        self.driver.gathering.map_or(0, |count| unsafe { count(self.driver.context) } as usize)
     }
 
     #[inline]
