@@ -21,14 +21,14 @@ test-dpdk: c-staged echo-client ## Test the DPDK example on two queues, with los
 	$(C_STAGE)/queue-test --no-huge -m 16 --no-pci --no-shconf --no-telemetry --log-level error
 	examples/dpdk/measure 0.01 1
 
-bench-dpdk: ## Measure the DPDK example over net_memif, beside the UDP device
+bench-dpdk: ## Measure the DPDK example over net_memif, beside bare frames and the UDP device
 	@tests/tools/need-debian pkgconf iproute2
 	$(MAKE) install-c PREFIX=$(C_STAGE) DESTDIR=
 	$(MAKE) dpdk-programs
 	examples/dpdk/measure 1 3
 
 dpdk-programs: $(DPDK_ROOT)/usr
-	$(C_COMPILE) $(addprefix examples/dpdk/,main.c card.c queue.c) $(DPDK_ROLES) $(C_FREESTANDING) $(DPDK_FLAGS) \
+	$(C_COMPILE) $(addprefix examples/dpdk/,main.c bare.c card.c queue.c) $(DPDK_ROLES) $(C_FREESTANDING) $(DPDK_FLAGS) \
 		-o $(C_STAGE)/cambric-dpdk
 	$(C_COMPILE) examples/dpdk/udp.c $(DPDK_ROLES) $(C_HOSTED) -o $(C_STAGE)/cambric-udp
 

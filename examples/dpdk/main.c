@@ -4,6 +4,7 @@
 #include <rte_malloc.h>
 #include <sys/random.h>
 
+#include "bare.h"
 #include "card.h"
 #include "roles.h"
 
@@ -14,7 +15,7 @@ static int role_count;
 
 static _Noreturn void refuse(const char *why) {
     fprintf(stderr, "%s\nusage: cambric-dpdk EAL-OPTIONS -- [--gateway IP] [--mtu BYTES] IP/PREFIX:PORT ROLE\n"
-                    "roles: " ROLES_USAGE "\n", why);
+                    "roles: " ROLES_USAGE " | " BARE_USAGE "\n", why);
     exit(2);
 }
 
@@ -58,6 +59,9 @@ static void parse(int count, char **words) {
 static int run_lcore(void *unused) {
     (void)unused;
     struct queue *queue = &card.queues[rte_lcore_index(-1)];
+    if (role_count == 1 && !strcmp(role[0], "follow-bare")) return follow_bare(queue);
+    if (role_count == 2 && !strcmp(role[0], "lead-bare") && atof(role[1]) > 0) return lead_bare(queue, atof(role[1]));
+
     cambric_frames_config config = shared;
     config.port += queue->index;
     config.secret = getenv("CAMBRIC_KEY");

@@ -69,13 +69,20 @@ static int compare(const void *left, const void *right) {
     return (difference > 0) - (difference < 0);
 }
 
-// The median, over batches, of the seconds that a round takes.
-static double time_rounds(struct leader *leader, int messages, double seconds) {
+static void run_one(void *leader) {
+    run_round(leader, 1, ANSWER);
+}
+
+static void run_window(void *leader) {
+    run_round(leader, WINDOW, ANSWER);
+}
+
+double time_rounds(void (*round)(void *), void *context, double seconds) {
     static _Thread_local double times[MAX_BATCHES];
     int batches = 0;
     double start = seconds_now(), end = start + seconds;
     do {
-        for (int round = 0; round < ROUNDS_PER_BATCH; round++) run_round(leader, messages, ANSWER);
+        for (int count = 0; count < ROUNDS_PER_BATCH; count++) round(context);
         double now = seconds_now();
         times[batches++] = (now - start) / ROUNDS_PER_BATCH;
         start = now;
@@ -88,8 +95,8 @@ int lead(cambric_domain domain, const char *address, double seconds) {
     struct leader leader = {.domain = domain};
     must(domain, cambric_insert_peer(domain, address, &leader.follower));
     run_round(&leader, WINDOW, ANSWER);
-    double latency = time_rounds(&leader, 1, seconds) / 2;
-    double rate = WINDOW / time_rounds(&leader, WINDOW, seconds);
+    double latency = time_rounds(run_one, &leader, seconds) / 2;
+    double rate = WINDOW / time_rounds(run_window, &leader, seconds);
     run_round(&leader, 1, STOP);
     printf("latency %.3f us, rate %.2f Mmsg/s\n", latency * 1e6, rate / 1e6);
     return leave(domain);

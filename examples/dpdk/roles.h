@@ -24,6 +24,9 @@ int play(cambric_domain domain, int count, char **words);
 // Answers requests until SIGINT or SIGTERM. SIGUSR1 has it say how it is doing.
 int serve(cambric_domain domain);
 
+// The median, over batches, of the seconds that a round takes.
+double time_rounds(void (*round)(void *), void *context, double seconds);
+
 // The two ends of a measurement of latency and rate.
 int lead(cambric_domain domain, const char *address, double seconds);
 int follow(cambric_domain domain);

@@ -3,6 +3,7 @@
 mod addresses;
 mod conformance;
 mod hosts;
+mod long_path;
 mod routers;
 mod sandboxes;
 mod xdp;
