@@ -39,7 +39,8 @@ impl Favourite {
     pub(super) fn observe(&mut self, burst: &Burst<'_>) {
         let goes_on = self.peer.replace(burst.peer) == Some(burst.peer);
         self.streak = if goes_on && burst.bytes.len() <= SHORT { self.streak + 1 } else { 0 };
-        if self.socket.is_some() {
+        // The answer that came while the socket was being made is no reason to give that up.
+        if self.socket.is_some() && self.streak == 0 {
             self.retire();
         }
     }

@@ -161,6 +161,16 @@ fn a_favourite_yields_to_bulk_to_other_peers_and_to_a_wait_and_loses_nothing() {
 }
 
 #[test]
+fn a_favourite_outlasts_what_it_sent_before_it_had_a_socket() {
+    let (mut a, mut b) = (port("127.0.0.1"), port("127.0.0.1"));
+    befriend(&mut a, &mut b);
+    let peer = b.advertised;
+    a.favourite.observe(&Burst { peer, bytes: b"late", segment: 4, is_marked: false });
+    a.poll(Instant::ZERO, 1, &mut Seen::default());
+    assert!(a.favourite.is_chosen());
+}
+
+#[test]
 fn a_favourite_trades_bursts_once_they_are_merged() {
     let (mut a, mut b) = (port("127.0.0.1"), port("127.0.0.1"));
     [&mut a, &mut b].into_iter().for_each(|port| port.socket.allow_merging());
