@@ -268,7 +268,7 @@ fn clients_in_every_slot_that_never_poll_make_room_and_lose_nothing() {
 #[test]
 fn clients_that_never_poll_make_room_on_the_linux_devices() {
     use cambric::{Config, Transport};
-    for transport in [Transport::Shm, Transport::Udp] {
+    for transport in [Transport::Shm, Transport::Udp, Transport::Tcp] {
         println!("{transport}");
         evicted_clients_lose_nothing(&Rig::new(cambric_tests::linux(Config::loopback(transport))));
     }

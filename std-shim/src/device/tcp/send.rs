@@ -5,7 +5,7 @@ use std::mem;
 
 use cambric_hal::{Error, Full, Lent, Sink, Token, View};
 
-use super::peers::Stage;
+use super::peers::{Peer, Stage};
 use super::poller::{Interest, Source};
 use super::stream::{Ended, Frame, MAX_BULK, MAX_PACKET, Writing};
 use super::{Tcp, failure, open_peer};
@@ -14,6 +14,12 @@ use super::{Tcp, failure, open_peer};
 const WRITE_THROUGH: usize = 32 << 10;
 /// A batch is written once it is this large, which fills the largest segment.
 const FULL_BATCH: usize = 60 << 10;
+
+/// A peer that has hung up takes nothing. The next poll hands over its last packets and reports it.
+#[inline]
+fn listening_peer(peers: &mut [Option<Peer>], slot: u32) -> Result<&mut Peer, Full> {
+    open_peer(peers, slot).filter(|peer| !peer.inbox.has_ended).ok_or(Full)
+}
 
 impl Tcp {
     /// The packets of a burst wait for the next flush or poll, so that they share a segment.
@@ -27,13 +33,16 @@ impl Tcp {
     ) -> Result<(), Full> {
         let len = header.len() + payload.len();
         assert!(len <= MAX_PACKET, "the packet is longer than the route allows");
-        let peer = open_peer(&mut self.peers, slot).ok_or(Full)?;
+        let peer = listening_peer(&mut self.peers, slot)?;
         let was_refused = mem::replace(&mut peer.was_refused, true);
         if payload.len() >= WRITE_THROUGH
             && !peer.is_blocked
             && let Stage::Established(socket) = &peer.stage
         {
-            let outcome = peer.outbox.write_through(socket, header, payload)?;
+            let outcome = peer.outbox.write_through(socket, header, payload, more)?;
+            if more {
+                self.batched.insert(slot);
+            }
             peer.was_refused = was_refused;
             self.after_write(slot, outcome);
             return Ok(());
@@ -62,7 +71,7 @@ impl Tcp {
             return self.send_packet(slot, header, payload, true).map(|()| Lent::Copied);
         }
         assert!(header.len() + payload.len() <= MAX_BULK, "the packet is too long for the route");
-        let peer = open_peer(&mut self.peers, slot).ok_or(Full)?;
+        let peer = listening_peer(&mut self.peers, slot)?;
         let has_room = self.tokens_owed < self.finished.capacity();
         // SAFETY: the token is reported only once the outbox has released it, or has been dropped.
         if !has_room || unsafe { peer.outbox.lend(header, payload, token) }.is_err() {

@@ -223,14 +223,25 @@ impl Stream for Socket {
 
     #[inline]
     fn write(&self, parts: [View<'_>; 3]) -> std::result::Result<usize, Ended> {
+        self.send(parts, SendFlags::NOSIGNAL)
+    }
+
+    fn write_ahead(&self, parts: [View<'_>; 3]) -> std::result::Result<usize, Ended> {
+        self.send(parts, SendFlags::NOSIGNAL | SendFlags::MORE)
+    }
+}
+
+impl Socket {
+    #[inline]
+    fn send(&self, parts: [View<'_>; 3], flags: SendFlags) -> std::result::Result<usize, Ended> {
         // SAFETY: the views are readable.
         let parts =
             parts.map(|part| unsafe { slice::from_raw_parts(part.start().as_ptr(), part.len()) });
         moved(match parts {
-            [only, [], []] | [[], [], only] => net::send(self, only, SendFlags::NOSIGNAL),
+            [only, [], []] | [[], [], only] => net::send(self, only, flags),
             _ => {
                 let (parts, control) = (parts.map(IoSlice::new), &mut Default::default());
-                net::sendmsg(self, &parts, control, SendFlags::NOSIGNAL)
+                net::sendmsg(self, &parts, control, flags)
             }
         })
     }

@@ -39,13 +39,21 @@ pub(in super::super) struct Inbox {
     read_ahead: usize,
     /// What the end of the stream would mean now.
     ending: PeerFault,
+    /// Whether a hoard has come to that end, so that nothing sent from now on would be read.
+    pub(in super::super) has_ended: bool,
 }
 
 impl Inbox {
     /// `early_ending` is the fault if the stream ends before its first frame.
     pub(in super::super) fn new(early_ending: PeerFault) -> Result<Self, cambric_hal::Error> {
         let buffer = Buffer::new(CAPACITY)?;
-        Ok(Self { buffer, bulk: Bulk::default(), read_ahead: CAPACITY, ending: early_ending })
+        Ok(Self {
+            buffer,
+            bulk: Bulk::default(),
+            read_ahead: CAPACITY,
+            ending: early_ending,
+            has_ended: false,
+        })
     }
 
     /// Changes the fault for a stream that has had no frame yet.
@@ -98,6 +106,10 @@ impl Inbox {
             let read = |room: &mut [u8]| stream.read(room.into(), (&mut [][..]).into());
             match self.buffer.room(1).map(read) {
                 Some(Ok(count @ 1..)) => self.buffer.commit(count),
+                Some(Err(Ended)) if !self.has_ended => {
+                    self.has_ended = true;
+                    return true;
+                }
                 _ => return self.buffer.len() > before,
             }
         }

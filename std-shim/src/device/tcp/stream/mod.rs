@@ -36,6 +36,11 @@ pub(super) trait Stream {
 
     /// Takes bytes from the parts in turn.
     fn write(&self, parts: [View<'_>; 3]) -> Result<usize, Ended>;
+
+    /// As [`write`](Self::write), but the last bytes may wait for the next of those.
+    fn write_ahead(&self, parts: [View<'_>; 3]) -> Result<usize, Ended> {
+        self.write(parts)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -80,6 +80,7 @@ impl Outbox {
         stream: &impl Stream,
         header: &[u8],
         payload: View<'_>,
+        more: bool,
     ) -> Result<Result<Writing, Ended>, Full> {
         let len = header.len() + payload.len();
         if self.payload.is_some() {
@@ -87,11 +88,14 @@ impl Outbox {
         }
         self.buffer.room(PREFIX + len).ok_or(Full)?;
         self.push(Frame::Packet { len }, header, View::EMPTY)?;
-        Ok(stream.write([self.buffer.bytes().into(), payload, View::EMPTY]).map(|count| {
+        // With more to come, the last byte stays here, so that a plain write ends the burst.
+        let kept = usize::from(more);
+        let parts = [self.buffer.bytes().into(), payload.take(payload.len() - kept), View::EMPTY];
+        Ok(if more { stream.write_ahead(parts) } else { stream.write(parts) }.map(|count| {
             let from_buffer = count.min(self.buffer.len());
             self.buffer.consume(from_buffer);
             self.buffer.push(payload.skip(count - from_buffer));
-            self.progress()
+            if self.buffer.len() > kept { Writing::Blocked } else { Writing::Done }
         }))
     }
 

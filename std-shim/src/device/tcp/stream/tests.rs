@@ -139,7 +139,7 @@ fn survives_partial_transfers(seed: u64, most_payload: usize, most_step: usize) 
             0 if outbox.push(Frame::Packet { len: packet.len() }, &header, view).is_ok() => {
                 expected.packets.push((0, packet));
             }
-            1 if outbox.write_through(&pipe, &header, view).is_ok() => {
+            1 if outbox.write_through(&pipe, &header, view, rng.bool()).is_ok() => {
                 expected.packets.push((0, packet))
             }
             // SAFETY: `lent` keeps the payload until its token is released.
