@@ -92,10 +92,13 @@ impl Congestion {
     /// A full datagram took `nanos`, of which the hosts and reordering may account for `host_nanos`.
     pub(super) fn on_sample(&mut self, nanos: u32, host_nanos: u32, now: Instant) {
         let host_nanos = if self.is_prompt { host_nanos } else { 0 };
-        if nanos <= self.base_nanos || now >= self.base_expiry {
+        // A poll that is preempted after reading its clock makes round trips look short, and one such
+        // would pass for a queue in all the others. So there the last round must agree.
+        let agreed = if self.is_prompt { nanos } else { nanos.max(self.nanos) };
+        if agreed <= self.base_nanos || now >= self.base_expiry {
             let noise = nanos / 32 + host_nanos + 1000;
             self.round.has_drained |= self.is_prompt && nanos + noise < self.base_nanos;
-            self.base_nanos = nanos;
+            self.base_nanos = agreed;
             self.base_expiry = BASE_LIFE.after(now);
         }
         if self.is_slow_start && self.is_fine_grained() && nanos > 2 * self.base_nanos + host_nanos
@@ -299,6 +302,18 @@ fn root(value: u32) -> u32 {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn one_round_that_a_stale_clock_shortens_makes_no_queue_of_the_others() {
+        let (mut congestion, mut echo) = (Congestion::new(1428, 1 << 20), Seq::default());
+        for millis in [50, 50, 45, 50, 50] {
+            let flight = Flight { stamp: echo + congestion.cwnd, datagram: 1428 };
+            congestion.on_sample(millis * 1_000_000, 0, Instant::ZERO);
+            congestion.on_echo(echo, flight.stamp, 0, flight);
+            echo = flight.stamp;
+            assert!(congestion.nanos == millis * 1_000_000 && !congestion.has_queue());
+        }
+    }
 
     #[test]
     fn no_order_of_news_closes_the_window_or_overflows() {
