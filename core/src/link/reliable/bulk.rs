@@ -14,31 +14,44 @@ use super::receive::Consumer;
 use super::sequence::Seq;
 use super::wire::{HEADER_LEN, Header, kind};
 
-/// How far ahead of a train's copying its target is fetched.
+/// How far ahead of a train's copying its target is fetched, and how much at a time.
 const AHEAD: usize = 4096;
+const STRIDE: usize = 1472;
 
-/// A datagram is too short for the processor to see that a long range is being written.
+/// Fetches what `len` bytes will be copied to once those before them in `room` have been. A datagram
+/// is too short for the processor to see that a long range is being written.
 #[inline]
-#[allow(unsafe_code)]
-fn prefetch(_lines: View<'_>) {
+#[allow(unsafe_code, unused_variables)]
+fn prefetch(room: View<'_>, len: usize) {
     #[cfg(all(target_arch = "x86_64", target_feature = "sse"))]
-    for eight_lines in 0.._lines.len().div_ceil(512) {
+    if room.len() >= AHEAD + len {
         use core::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        for at in (0..512).step_by(64) {
-            let line = _lines.start().as_ptr().wrapping_add(512 * eight_lines + at);
-            // SAFETY: a prefetch reads nothing.
-            unsafe { _mm_prefetch::<_MM_HINT_T0>(line.cast()) };
+        let mut stride = AHEAD;
+        while stride < AHEAD + len {
+            for at in (0..STRIDE).step_by(64) {
+                let line = room.start().as_ptr().wrapping_add(stride + at);
+                // SAFETY: a prefetch reads nothing.
+                unsafe { _mm_prefetch::<_MM_HINT_T0>(line.cast()) };
+            }
+            stride += STRIDE;
         }
     }
 }
 
+/// How far a train has come.
+#[derive(Clone, Copy, Default)]
+struct Train {
+    count: u32,
+    len: u32,
+}
+
 impl Peer {
-    /// Whether a datagram is of this connection, and next in every way.
+    /// Whether a datagram is of this connection, and next in every way after `train`.
     #[inline]
-    fn expects(&self, header: &Header) -> bool {
+    fn expects(&self, header: &Header, train: Train) -> bool {
         self.negotiated.local_id == header.connection.get()
-            && Seq(header.number.get()) == self.acks.number + 1
-            && self.inbox.is_next(Seq(header.offset.get()))
+            && Seq(header.number.get()) == self.acks.number + train.count + 1
+            && Seq(header.offset.get()) == self.inbox.received + train.len
     }
 
     /// The chunk that the next bytes go on with, if they need not be checked or stored first.
@@ -47,22 +60,17 @@ impl Peer {
         self.reader.chunk().filter(|_| is_direct).copied()
     }
 
-    /// Takes a datagram that has the next bytes of the chunk and no news, and returns the bytes.
+    /// The bytes of a datagram that goes on with `train`, within the chunk, and has no news.
     #[inline]
-    fn take_sequel<'a>(&mut self, datagram: &'a [u8]) -> Option<&'a [u8]> {
+    fn sequel<'a>(&self, datagram: &'a [u8], train: Train) -> Option<&'a [u8]> {
         let (header, bytes) = Header::ref_from_prefix(datagram).ok()?;
-        let [number, stamp, offset] =
-            [header.number, header.stamp, header.offset].map(|it| Seq(it.get()));
+        let len = train.len.wrapping_add(bytes.len() as u32);
         let is_sequel = header.is_plain()
-            && self.expects(header)
+            && self.expects(header, train)
+            && Seq(header.stamp.get()) == self.acks.newest.stamp + len
             && !self.is_news(header)
-            && (1..=self.reader.body.left).contains(&bytes.len());
-        is_sequel.then(|| {
-            self.acks.advance(number, stamp, offset, bytes.len() as u32);
-            self.note_size(datagram.len());
-            self.pass(bytes.len());
-            bytes
-        })
+            && bytes.len() <= self.reader.body.left - train.len as usize;
+        is_sequel.then_some(bytes)
     }
 
     #[inline]
@@ -99,21 +107,22 @@ impl Connections {
         let Some(mut chunk) = peer.open_chunk().filter(|_| peer.acks.due.is_some()) else {
             return 0;
         };
-        let (mut count, mut bytes, mut goes_on) = (0, &[][..], true);
+        let (mut train, mut bytes, mut goes_on) = (Train::default(), &[][..], true);
         while goes_on && chunk.left > 0 {
             let mut placed = 0;
             sink.place(PeerSlot(slot), chunk.header(), chunk.offset, chunk.left, |mut room| {
                 let len = room.len();
                 while !room.is_empty() {
                     if bytes.is_empty() {
-                        let Some(sequel) = next.next().and_then(|it| peer.take_sequel(it)) else {
+                        let Some(sequel) = next.next().and_then(|it| peer.sequel(it, train)) else {
                             goes_on = false;
                             break;
                         };
                         bytes = sequel;
-                        count += 1;
+                        train =
+                            Train { count: train.count + 1, len: train.len + bytes.len() as u32 };
                     }
-                    prefetch(room.as_view().skip(AHEAD).take(bytes.len()));
+                    prefetch(room.as_view(), bytes.len());
                     let copied = room.copy_from(bytes.into());
                     room = room.skip(copied);
                     bytes = &bytes[copied..];
@@ -123,10 +132,15 @@ impl Connections {
             });
             chunk.pass(placed);
         }
-        if peer.acks.has_new_gap {
-            self.note_gap(slot);
-        }
-        count
+        let Train { count, len } = train;
+        peer.acks.advance(
+            peer.acks.number + count,
+            peer.acks.newest.stamp + len,
+            peer.inbox.received,
+            len,
+        );
+        peer.pass(len as usize);
+        count as usize
     }
 
     /// Has `read` put a datagram's bytes in their place, if that is one range. Only the header of
@@ -142,7 +156,7 @@ impl Connections {
         let (slot, len) = (slot_of(header.connection.get()), body.len());
         let chunk = self
             .live(slot)
-            .filter(|peer| header.kind == kind::DATA && peer.expects(header))?
+            .filter(|peer| header.kind == kind::DATA && peer.expects(header, Train::default()))?
             .open_chunk()?;
         (1..=chunk.left).contains(&len).then_some(())?;
         sink.place(PeerSlot(slot), chunk.header(), chunk.offset, len, |room| {

@@ -13,7 +13,6 @@ use super::reader::Reader;
 use super::round_trip::RoundTrip;
 use super::sent_map::SentMap;
 use super::sequence::Seq;
-use super::wire::flag;
 use crate::link::Cork;
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -110,14 +109,6 @@ impl Peer {
         self.outbox.acked != self.outbox.sent
             || self.sent.in_flight() != 0
             || self.probe_timer.probing
-    }
-
-    /// Notes that a datagram of `len` bytes has come.
-    #[inline]
-    pub(super) fn note_size(&mut self, len: usize) {
-        if len as u32 == self.size.agreed {
-            self.acks.flags |= flag::WHOLE;
-        }
     }
 
     /// How many new bytes the peer has room for.

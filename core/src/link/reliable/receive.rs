@@ -236,7 +236,9 @@ impl Connections {
                 peer = &mut self.peers[slot as usize];
             }
             peer.acks.advance(number, stamp, offset, bytes.len() as u32);
-            peer.note_size(datagram.len());
+            if datagram.len() as u32 == peer.size.agreed {
+                peer.acks.flags |= flag::WHOLE;
+            }
         } else if !(1..MAX_OVERTAKERS).contains(&(peer.acks.number - number)) {
             return None;
         } else if end > received && !bytes.is_empty() {
@@ -315,7 +317,7 @@ impl Connections {
     }
 
     #[cold]
-    pub(super) fn note_gap(&mut self, slot: u32) {
+    fn note_gap(&mut self, slot: u32) {
         let acks = &mut self.peers[slot as usize].acks;
         acks.start_reorder_timer(self.now);
         self.timers.ring_by(slot, acks.deadline(self.now));
