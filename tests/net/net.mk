@@ -5,7 +5,7 @@ NET_TESTS := PATH="$$PATH:/usr/sbin:/sbin" unshare $$([ "$$(id -u)" = 0 ] || ech
 	$(CARGO) test --offline --quiet --profile quick -p cambric-tests-net --test namespaces --
 
 SUITES += test-net
-.PHONY: test-net bench-long-path bench-fabric net-tests
+.PHONY: test-net bench-long-path bench-fabric bench-xdp net-tests
 
 test-net: net-tests ## Test UDP and TCP between network namespaces, with loss, NAT and partitions
 	$(NET_TESTS) --test-threads 32 $$([ "$$(id -u)" = 0 ] || echo --skip xdp::) $(FILTER)
@@ -16,6 +16,10 @@ bench-long-path: net-tests ## Measure UDP at 100 Mbit/s and 50 ms, with loss and
 
 bench-fabric: ## Print the reliable link's figures in the simulator: incast, jitter and queues
 	$(CARGO) test --profile quick -p cambric-core --test reliable -- --nocapture figures:: | grep -E 'of the link|^test result'
+
+bench-xdp: build ## Measure the latency of xdp beside that of UDP, on a veth (as root)
+	@tests/tools/need-debian iproute2
+	tests/net/race-xdp
 
 net-tests:
 	@tests/tools/need-debian iproute2 nftables

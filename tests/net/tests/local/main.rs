@@ -1,5 +1,6 @@
 //! The network tests that need no privileges: on loopback, and on the simulator.
 
+mod address_space;
 mod idle_addresses;
 mod leaving;
 mod liveness;
