@@ -1,8 +1,13 @@
 /* With no setting, the card serves a region whose owner is blocked in a system call. */
+#include <fcntl.h>
 #include <sched.h>
+#include <signal.h>
+#include <sys/mman.h>
 #include <sys/mount.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "rig.h"
@@ -21,6 +26,12 @@ static void leave_this_host(void) {
     OK(unshare(CLONE_NEWNS));
     OK(mount(NULL, "/", NULL, MS_REC | MS_PRIVATE, NULL));
     OK(mount("/proc/sys/kernel/random/uuid", "/proc/sys/kernel/random/boot_id", NULL, MS_BIND, NULL));
+}
+
+static double seconds(void) {
+    struct timespec now;
+    OK(clock_gettime(CLOCK_MONOTONIC, &now));
+    return now.tv_sec + now.tv_nsec / 1e9;
 }
 
 /* Opens `a` with a region, and returns the key of the other process's. */
@@ -43,10 +54,12 @@ static uint64_t meet(int other, int mode) {
     RETURNS(sizeof card, read(other, &card, sizeof card));
     RETURNS(1, fi_av_insert(a.addresses, card.name, 1, NULL, 0, NULL));
 
-    /* First contact needs both to poll. */
+    /* First contact needs both to poll. If it is slow it falls back to UDP, and moves later. */
+    double start = seconds();
     OK(fi_recv(a.endpoint, NULL, 0, NULL, 0, NULL));
     POST(fi_send(a.endpoint, NULL, 0, NULL, 0, NULL));
     for (int i = 0; i < 2; i++) next_completion(&a);
+    for (double end = seconds(); end > start + 0.4 && seconds() < end + 8;) progress();
     return card.key;
 }
 
@@ -95,3 +108,35 @@ TEST(a_write_and_a_read_finish_while_their_target_does_not_poll) {
 TEST(so_they_do_if_their_target_binds_no_region_to_its_endpoint) { write_and_read(PROVIDER_KEYS); }
 
 TEST(so_they_do_if_their_target_has_the_basic_mode) { write_and_read(FI_MR_BASIC); }
+
+/* Gives this process the file in which EC2 names its instance. */
+static void become_instance(const char *name) {
+    leave_this_host();
+    OK(mount("tmpfs", "/sys/devices/virtual", "tmpfs", 0, NULL));
+    OK(mkdir("/sys/devices/virtual/dmi", 0755));
+    OK(mkdir("/sys/devices/virtual/dmi/id", 0755));
+    RETURNS(strlen(name), write(creat("/sys/devices/virtual/dmi/id/board_asset_tag", 0644), name, strlen(name)));
+}
+
+TEST(the_log_names_the_instance_of_an_efa_peer_that_dies) {
+    static const char name[] = "i-0123456789abcdef0";
+    int ends[2], log = memfd_create("log", 0), errors = dup(2);
+    OK(socketpair(AF_UNIX, SOCK_SEQPACKET, 0, ends));
+    pid_t peer = fork();
+    close(ends[peer == 0]);
+    if (peer == 0) {
+        alarm(60);
+        become_instance(name);
+        meet(ends[0], PROVIDER_KEYS);
+        for (;;) progress();
+    }
+    setenv("FI_LOG_LEVEL", "warn", 1);
+    dup2(log, 2);
+    uint64_t key = meet(ends[1], PROVIDER_KEYS);
+    OK(kill(peer, SIGKILL));
+    RETURNS(peer, waitpid(peer, NULL, 0));
+    POST(fi_read(a.endpoint, in, 8, NULL, 0, (uintptr_t)memory, key, NULL));
+    next_error(&a);
+    dup2(errors, 2);
+    EXPECT(pread(log, in, LEN - 1, 0) > 0 && strstr(in, name));
+}
