@@ -323,8 +323,6 @@ static void a_callback_cannot_call_back_in(void) {
 
 void run(void) {
     profile = CAMBRIC_PROFILE_LARGE, run_suite();
-    a_send_waits_for_a_card_that_gathers_from_its_buffer();
-    frames_have_the_tag_the_class_and_the_ports_that_were_asked_for();
     profile = CAMBRIC_PROFILE_SMALL, run_suite();
     what_cannot_work_is_refused_by_name();
     a_small_block_is_refused_with_the_size_needed();
@@ -337,4 +335,7 @@ void run(void) {
     a_stall_says_at_each_end_who_is_behind();
     a_version_1_0_configuration_has_no_limits();
     a_callback_cannot_call_back_in();
+    profile = CAMBRIC_PROFILE_LARGE;
+    a_send_waits_for_a_card_that_gathers_from_its_buffer();
+    frames_have_the_tag_the_class_and_the_ports_that_were_asked_for();
 }
