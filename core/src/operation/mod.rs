@@ -5,6 +5,7 @@
 mod completion;
 mod counter;
 mod options;
+mod parts;
 mod record;
 mod table;
 

@@ -4,6 +4,7 @@ use core::hint::cold_path;
 
 use cambric_hal::{Error, Instant};
 
+use super::parts::Parts;
 use super::{
     Completion, Counted, Counters, Detail, Op, OpFlags, OperationKind, Options, Place, Quota,
 };
@@ -46,6 +47,7 @@ pub(crate) struct Operations {
     usage: [Usage; 4],
     pub(crate) queues: Slab<QueueState>,
     pub(crate) counters: Counters,
+    pub(crate) parts: Parts,
     deadlines: Heap,
     deadline_nodes: HeapNodes,
 }
@@ -60,6 +62,7 @@ impl Operations {
         Slab::<Op>::footprint(limits.operations())
             .saturating_add(Slab::<QueueState>::footprint(limits.queues))
             .saturating_add(Counters::footprint(limits))
+            .saturating_add(Parts::footprint(limits.operations()))
             .saturating_add(HeapNodes::footprint(timed(limits)))
     }
 
@@ -70,6 +73,7 @@ impl Operations {
                 .map(|it| Usage::new(0, 0, it)),
             queues: Slab::reserve(supply, limits.queues),
             counters: Counters::reserve(supply, limits),
+            parts: Parts::reserve(supply, limits.operations()),
             deadlines: Heap::default(),
             deadline_nodes: HeapNodes::reserve(supply, timed(limits)),
         }

@@ -112,6 +112,25 @@ fn a_batch_for_a_healthy_peer_goes_while_a_stopped_one_holds_the_sends() {
 }
 
 #[test]
+fn cancelling_a_batch_leaves_its_neighbours_whole() {
+    on_each_link(|rig, _| {
+        let [a, b] = rig.nodes();
+        let (peer, (region, remote)) = (a.peer(&b), b.expose(vec![0; 24]));
+        let batches = [0, 8, 16].map(|start| {
+            let part = |at| Scatter::new(at..at + 1, peer, (&remote, (start + at) as u64));
+            let parts = Vec::from_iter((0..8).map(part));
+            a.domain().scatter(a.endpoint, &parts, vec![1; 8], Options::new()).unwrap()
+        });
+        assert!(a.domain().cancel(batches[1]));
+        assert_eq!(
+            [(); 3].map(|()| a.next().result),
+            [Err(Error::Cancelled), Ok(()), Ok(())]
+        );
+        assert_eq!(b.contents(region), [[1; 8], [0; 8], [1; 8]].concat());
+    });
+}
+
+#[test]
 fn a_reader_that_stops_holds_up_no_other_at_its_target() {
     for stop in STOPS {
         on_each_link(|rig, network| {

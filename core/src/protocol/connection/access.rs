@@ -40,6 +40,14 @@ impl Connection {
         self.is_ready() && self.is_clear(Lane::Accesses) && self.owns(access)
     }
 
+    /// Whether accesses wait for earlier ones to be answered.
+    pub(in crate::protocol) fn lacks_window(&self) -> bool {
+        ACCESSES
+            && self.is_open()
+            && self.has_full_window()
+            && self.first_in(Lane::Accesses).is_some()
+    }
+
     #[inline]
     fn owns(&self, access: &Access) -> bool {
         access.incarnation.is_none() || access.incarnation == self.remote.incarnation

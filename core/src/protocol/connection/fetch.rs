@@ -6,6 +6,7 @@
 use cambric_hal::{Capabilities, Device, Effort, WithRdma};
 
 use super::Connection;
+use super::lanes::Progress;
 use crate::handles::TransferId;
 use crate::memory::DeviceKey;
 use crate::protocol::context::Context;
@@ -57,13 +58,16 @@ impl Connection {
         cx: &mut Context<'_>,
         link: &mut impl Device,
         transfer: TransferId,
-    ) {
-        if self.fetch(cx, link, transfer, Effort::Cheap).is_none() {
-            self.move_to(cx, transfer, Lane::Waiting);
-            self.clear_to_send(cx, transfer);
-            self.fetchable.count += 1;
-            self.fetchable.note_progress();
+    ) -> Progress {
+        let is_long = cx.pools.transfers[transfer].len >= LONGEST_FETCH;
+        if self.fetch(cx, link, transfer, Effort::Cheap).is_some() {
+            return if is_long { Progress::Long } else { Progress::Made };
         }
+        self.move_to(cx, transfer, Lane::Waiting);
+        self.clear_to_send(cx, transfer);
+        self.fetchable.count += 1;
+        self.fetchable.note_progress();
+        Progress::Made
     }
 
     /// Fetches for a sender that seems to be computing, and says whether to look again next turn.

@@ -21,6 +21,8 @@ pub(super) const OWN_ID: u32 = 1 << 31;
 #[derive(PartialEq, Eq)]
 pub(super) enum Progress {
     Made,
+    /// It took as long as a turn should.
+    Long,
     /// Its lane waits for the peer, whose answer will schedule the connection.
     Waiting,
 }

@@ -142,7 +142,7 @@ impl Connection {
                 return Ok(Progress::Made);
             }
             match self.plan_message(cx, link, transfer) {
-                Ok(Progress::Made) => {}
+                Ok(Progress::Made | Progress::Long) => {}
                 Ok(Progress::Waiting) => return Ok(Progress::Waiting),
                 Err(error) => return Ok(self.give_up(cx, transfer, error)),
             }

@@ -4,10 +4,11 @@ use cambric_hal::{Capabilities, Device, Full};
 
 use super::lanes::Progress;
 use super::{Connection, State};
-use crate::features::{ACCESSES, RDMA};
+use crate::features::{ACCESSES, FAST_PATHS, RDMA};
 use crate::handles::TransferId;
+use crate::hint::prefetch;
 use crate::protocol::context::Context;
-use crate::protocol::transfer::{Lane, Stage};
+use crate::protocol::transfer::{Action, Lane, Stage};
 
 /// Packets from one lane in one turn, so that other connections are not kept waiting.
 const PACKETS_PER_TURN: usize = 64;
@@ -103,8 +104,13 @@ impl Connection {
     ) -> Result<bool, Full> {
         for _ in 0..PACKETS_PER_TURN {
             let Some(transfer) = self.first_in(lane) else { return Ok(false) };
-            if send(self, cx, link, transfer)? == Progress::Waiting {
-                return Ok(false);
+            if FAST_PATHS && lane != Lane::Messages {
+                prefetch_successor(cx, transfer);
+            }
+            match send(self, cx, link, transfer)? {
+                Progress::Made => {}
+                Progress::Long => break,
+                Progress::Waiting => return Ok(false),
             }
         }
         Ok(true)
@@ -125,10 +131,22 @@ impl Connection {
             Stage::Rdma(ref remote) if RDMA => {
                 self.continue_rdma(cx, link, transfer, remote.at(record.sent))?
             }
-            Stage::Fetching if RDMA => self.fetch_or_ask(cx, link, transfer),
+            Stage::Fetching if RDMA => return Ok(self.fetch_or_ask(cx, link, transfer)),
             Stage::Reannouncing if RDMA => self.reannounce(cx, link, transfer)?,
             _ => unreachable!("the bulk lane has only transfers with something to send"),
         }
         Ok(Progress::Made)
+    }
+}
+
+/// Starts to fetch the first page that the next transfer sends, which the processor cannot foresee.
+#[inline]
+fn prefetch_successor(cx: &Context<'_>, transfer: TransferId) {
+    let transfers = &cx.pools.transfers;
+    if let Some(next) = transfers[transfer].link.next().map(TransferId)
+        && transfers[transfer].sent == 0
+        && transfers[next].action() != Some(Action::Read)
+    {
+        prefetch(cx.pools.source(next, 0).take(4096));
     }
 }

@@ -153,6 +153,9 @@ impl Context<'_> {
             self.count(kind.counted(), error.is_none());
         }
         let Some(parent) = parent else { return };
+        if kind == OperationKind::Write {
+            self.pools.ops.parts.remove(op);
+        }
         // A batch reports its first error, and the peer that it concerned.
         let record = &mut self.pools.ops[parent.id()];
         if let Some(error) = error.filter(|_| is_silent && record.error.is_none()) {

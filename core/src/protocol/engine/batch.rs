@@ -11,6 +11,7 @@ use crate::features::NEED_BULK;
 use crate::handles::{EndpointId, Operation, Peer};
 use crate::memory::{Buffer, Refused};
 use crate::operation::{Detail, OpFlags, OperationKind, Options, Place, Quota};
+use crate::protocol::context::NO_MEMORY;
 use crate::protocol::pages::Scatter;
 use crate::protocol::transfer::{Action, Role};
 
@@ -42,9 +43,9 @@ impl Engine {
             Err(error) => return Err(Refused { error, buffer }),
         };
         post.fill(&mut self.pools.ops[batch.id()], buffer);
-        self.pools
-            .ops
-            .check(batch.id(), options)
+        let ops = &mut self.pools.ops;
+        ops.check(batch.id(), options)
+            .and_then(|()| ops.parts.begin(batch.id()).ok_or(NO_MEMORY))
             .map_err(|error| self.refuse(batch.id(), error))?;
         // One child is this function, so that the batch outlasts parts that end at once.
         let record = &mut self.pools.ops[batch.id()];
@@ -83,13 +84,15 @@ impl Engine {
     ) -> Result<usize, Error> {
         NEED_BULK?;
         buffer.check(false)?;
-        let (mut len, mut records) = (0usize, 1);
+        let (mut len, mut records, mut checked) = (0usize, 1, None);
         for Scatter { bytes, peer, region, offset } in parts {
             if bytes.start > bytes.end || bytes.end > buffer.len() {
                 return Err(Error::Invalid("a page or part lies outside its buffer"));
             }
             region.locate(offset, bytes.len() as u64, Access::WRITE)?;
-            self.way_to(endpoint, peer, options.flags.has(OpFlags::DEFERRED))?;
+            if checked.replace(peer) != Some(peer) {
+                self.way_to(endpoint, peer, options.flags.has(OpFlags::DEFERRED))?;
+            }
             len = len.saturating_add(bytes.len());
             records += 1;
         }
@@ -136,6 +139,10 @@ impl Engine {
         let mut take = |quota| Some(ops.acquire(quota, post.kind, flags)?.0.id());
         let op =
             take(Quota::Sends).or_else(|| take(Quota::SpareSends)).ok_or(Error::Busy("sends"))?;
+        if self.pools.ops.parts.add(parent.id(), op).is_none() {
+            self.pools.ops.release(op);
+            return Err(NO_MEMORY);
+        }
         post.fill(&mut self.pools.ops[op], Buffer::empty());
         self.pools.ops[op].set_detail(Detail::Child { parent, start, room });
         if let Some(children) = self.pools.ops[parent.id()].children() {

@@ -104,7 +104,7 @@ impl Engine {
             let waits_for = match op.detail {
                 Detail::Child { .. } if op.kind == OperationKind::Write => None,
                 Detail::Batch { children: 1.. } => {
-                    self.parts_of(ops.handle(id)).find_map(|it| self.awaited(it))
+                    self.parts_of(id).find_map(|it| self.awaited(it))
                 }
                 _ => self.awaited(id),
             };

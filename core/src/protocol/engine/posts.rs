@@ -179,8 +179,11 @@ impl Engine {
         let transfer = self.new_transfer(op, role, copy)?;
         let (true, Some(id)) = (self.arm(op, options), id) else { return Ok(()) };
         let (connection, mut cx) = self.connection(id);
-        // Behind a message that waits for credit, another cannot leave before the next poll.
-        let is_stuck = connection.lacks_credit() && matches!(role, Role::Send { .. });
+        // Behind one that waits for the peer, another cannot leave before the next poll.
+        let is_stuck = match role {
+            Role::Send { .. } => connection.lacks_credit(),
+            _ => connection.lacks_window(),
+        };
         connection.enqueue(&mut cx, transfer);
         if !is_stuck {
             self.take_turn(link, id);
@@ -242,9 +245,9 @@ impl Engine {
     }
 
     /// The unfinished parts of a batch.
-    pub(super) fn parts_of(&self, batch: Operation) -> impl Iterator<Item = OpId> + '_ {
-        let records = self.pools.ops.records.iter();
-        records.filter(move |(_, op)| op.parent() == Some(batch)).map(|(index, _)| OpId(index))
+    pub(super) fn parts_of(&self, batch: OpId) -> impl Iterator<Item = OpId> + '_ {
+        let parts = &self.pools.ops.parts;
+        core::iter::successors(parts.after(batch, batch), move |&part| parts.after(batch, part))
     }
 
     /// The endpoint, slot and key of what an operation offers to its peer.
@@ -267,7 +270,7 @@ impl Engine {
                 ops.release(op);
             }
             (Place::Held, Detail::Batch { .. }) if BULK => {
-                return self.stop_parts(operation, error, insists);
+                return self.stop_parts(op, error, insists);
             }
             (Place::Deferred | Place::Due | Place::Posted, _) => {
                 self.context(endpoint).finish(op, Err(error))
@@ -288,13 +291,11 @@ impl Engine {
         true
     }
 
-    fn stop_parts(&mut self, batch: Operation, error: Error, insists: bool) -> bool {
-        let (mut from, mut any) = (0, false);
-        while let Some(index) = self.pools.ops.records.next_taken(from) {
-            from = index + 1;
-            let ops = &self.pools.ops;
-            any |= ops[OpId(index)].parent() == Some(batch)
-                && self.stop(ops.handle(OpId(index)), error, insists);
+    fn stop_parts(&mut self, batch: OpId, error: Error, insists: bool) -> bool {
+        let (mut next, mut any) = (self.pools.ops.parts.after(batch, batch), false);
+        while let Some(part) = next {
+            next = self.pools.ops.parts.after(batch, part);
+            any |= self.stop(self.pools.ops.handle(part), error, insists);
         }
         any
     }

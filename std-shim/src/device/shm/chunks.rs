@@ -41,7 +41,7 @@ impl Queued for Chunk {
 pub(super) struct Held {
     chunks: Queue,
     count: u32,
-    /// The unused end of the newest chunk, as offsets in the pool.
+    /// The unused front of the newest chunk, as offsets in the pool.
     room: Range<usize>,
 }
 
@@ -120,8 +120,10 @@ impl Chunks {
         };
         let chunk = &mut self.all[index as usize];
         (chunk.holder, chunk.record) = (slot, record);
-        held.room.start += span;
-        Some(held.room.start - span)
+        // Downwards, since the reader's processor fetches on past the end of each packet. It would
+        // otherwise take the next one's lines while they are written.
+        held.room.end -= span;
+        Some(held.room.end)
     }
 
     /// Frees the chunks that no record in the `unread` positions points into.
