@@ -85,7 +85,7 @@ pub fn a_peer_that_is_stopped_at_first_contact_ends_up_on_rdma(rdma: &Config) {
     };
     let Some(mut command) = this_test_again() else {
         eprintln!("{}", node.address);
-        return (0..).for_each(|number| send(expect(&node, number).0, number));
+        return (0..u64::MAX).for_each(|number| send(expect(&node, number).0, number));
     };
     let mut child = Killed(command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap());
     let mut said = BufReader::new(child.0.stderr.take().unwrap()).lines().map(Result::unwrap);
