@@ -122,10 +122,7 @@ fn cancelling_a_batch_leaves_its_neighbours_whole() {
             a.domain().scatter(a.endpoint, &parts, vec![1; 8], Options::new()).unwrap()
         });
         assert!(a.domain().cancel(batches[1]));
-        assert_eq!(
-            [(); 3].map(|()| a.next().result),
-            [Err(Error::Cancelled), Ok(()), Ok(())]
-        );
+        assert_eq!([(); 3].map(|()| a.next().result), [Err(Error::Cancelled), Ok(()), Ok(())]);
         assert_eq!(b.contents(region), [[1; 8], [0; 8], [1; 8]].concat());
     });
 }

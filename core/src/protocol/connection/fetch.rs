@@ -16,7 +16,7 @@ use crate::wire::{Control, Iov};
 /// A shorter message leaves sooner in packets, which need no answer.
 const MIN_OFFERED: u64 = 32 << 10;
 /// What is copied in one go, so that other connections get their turns.
-const LONGEST_FETCH: u64 = 256 << 10;
+const LONGEST_FETCH: u64 = 512 << 10;
 
 impl Connection {
     /// Offers a message's bytes to the peer, if it could fetch them with that much effort.
@@ -59,7 +59,7 @@ impl Connection {
         link: &mut impl Device,
         transfer: TransferId,
     ) -> Progress {
-        let is_long = cx.pools.transfers[transfer].len >= LONGEST_FETCH;
+        let is_long = cx.pools.transfers[transfer].len >= LONGEST_FETCH / 2;
         if self.fetch(cx, link, transfer, Effort::Cheap).is_some() {
             return if is_long { Progress::Long } else { Progress::Made };
         }

@@ -6,6 +6,7 @@ mod config;
 mod connection;
 mod copy;
 mod direct;
+mod exchange;
 mod layout;
 mod meet;
 mod message;

@@ -5,7 +5,7 @@
 //! a copy counts only if the key is still there afterwards. The receiver posts the key in its own
 //! mailbox before it copies, so a sender that withdraws can tell whether it was in time.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::fence;
 use std::sync::{Arc, Weak};
@@ -15,14 +15,17 @@ use cambric_hal::{Effort, View, ViewMut};
 use super::Shm;
 use super::channel::Channel;
 use super::copy::read_from_process;
+use super::exchange::Exchange;
 use super::layout::OFFERS;
 use super::message::Message;
 use super::socket::Socket;
 use crate::memory::file::MemoryFile;
 use crate::memory::send_buffer::{Lendable, Lent};
 
-/// Set in the key of bytes that the receiver has been given to map. The rest is a serial number.
+/// Set in the key of bytes that the receiver has been given to map.
 const MAPPED: u32 = 1 << 31;
+/// Set if their sender wishes them to be read through the kernel. The rest is a serial number.
+const BY_KERNEL: u32 = 1 << 30;
 
 /// One channel's offers, both ways.
 #[derive(Debug, Default)]
@@ -34,6 +37,9 @@ pub(super) struct Offers {
     mapped: BTreeMap<u64, Lent>,
     /// The kernel will not let us read the peer's memory.
     is_denied: bool,
+    /// The lengths of our offers that are not mapped, by key.
+    lengths: VecDeque<(u32, usize)>,
+    exchange: Exchange,
 }
 
 impl Offers {
@@ -90,15 +96,24 @@ impl Shm {
         if !is_mapped && effort == Effort::Cheap {
             return None;
         }
-        channel.offers.serial = channel.offers.serial % (MAPPED - 1) + 1;
-        let key = channel.offers.serial | if is_mapped { MAPPED } else { 0 };
+        let offers = &mut channel.offers;
+        offers.serial = offers.serial % (BY_KERNEL - 1) + 1;
+        let way = if offers.exchange.wishes_kernel { BY_KERNEL } else { 0 };
+        let key = offers.serial | if is_mapped { MAPPED } else { way };
         let place = &channel.outbox.post.control().offered[place_of(key)];
-        (place.load(Relaxed) == 0).then(|| place.store(key, Relaxed)).map(|()| key)
+        (place.load(Relaxed) == 0).then(|| place.store(key, Relaxed))?;
+        if !is_mapped {
+            offers.lengths.push_back((key, bytes.len()));
+        }
+        Some(key)
     }
 
     /// Says whether the peer had not begun to fetch.
     pub(super) fn withdraw_offer(&mut self, slot: u32, key: u32) -> bool {
-        let Some(channel) = self.channels.get(slot) else { return true };
+        let Some(channel) = self.channels.get_mut(slot) else { return true };
+        let Offers { lengths, exchange, .. } = &mut *channel.offers;
+        let found = lengths.iter().position(|it| it.0 == key).and_then(|at| lengths.remove(at));
+        found.inspect(|&(_, len)| exchange.count(len));
         _ = channel.outbox.post.control().offered[place_of(key)]
             .compare_exchange(key, 0, Relaxed, Relaxed);
         fence(SeqCst);
@@ -113,15 +128,18 @@ impl Shm {
         mut room: ViewMut<'_>,
         effort: Effort,
     ) -> Option<()> {
-        let channel = self.channels.get(slot)?;
-        let is_mapped = key & MAPPED != 0;
+        let channel = self.channels.get_mut(slot)?;
+        let (is_mapped, exchange) = (key & MAPPED != 0, &mut channel.offers.exchange);
+        exchange.is_mutual |= !is_mapped;
+        let by_kernel = effort == Effort::Any || exchange.wishes_kernel || key & BY_KERNEL != 0;
         if is_mapped && channel.offers.find(address, room.len()).is_none() {
             // The buffer was sent before the offer was.
-            self.listen_to(channel.connection);
+            let connection = channel.connection;
+            self.listen_to(connection);
         }
         let channel = self.channels.get(slot)?;
         let mapped = is_mapped.then(|| channel.offers.find(address, room.len())).flatten();
-        if mapped.is_none() && (effort == Effort::Cheap || channel.offers.is_denied) {
+        if mapped.is_none() && (!by_kernel || channel.offers.is_denied) {
             return None;
         }
         channel.outbox.post.control().fetching[place_of(key)].store(key, Relaxed);
@@ -274,6 +292,28 @@ mod tests {
             assert_eq!(done.result, Err(Error::Cancelled));
             close([a, b]);
         }
+    }
+
+    #[test]
+    fn ends_that_exchange_long_messages_try_the_kernel_and_lose_nothing() {
+        let (a, to_b, mut b) = pair();
+        let to_a = b.0.insert(b.1.addresses, &a.0.address(a.1.endpoint).unwrap()).unwrap();
+        let (mut ends, mut fewest_packets) = ([a, b], u64::MAX);
+        let messages = [1, 2, 3].map(|seed| pattern(seed)[..70_000].to_vec());
+        for message in messages.iter().cycle().take(200) {
+            let before = ends[0].packets_sent();
+            for (end, peer) in ends.iter_mut().zip([to_b, to_a]) {
+                end.receive(vec![0; message.len()]);
+                end.send(peer, message.clone().into(), Options::new());
+            }
+            let turns = (0..2).cycle().take(1 << 30);
+            let done = Vec::from_iter(turns.filter_map(|at| ends[at].try_next()).take(4));
+            assert!(done.iter().all(|it| it.result.is_ok() && it.bytes() == message));
+            fewest_packets = fewest_packets.min(ends[0].packets_sent() - before);
+        }
+        // Its request, and its word that it has read the other's.
+        assert_eq!(fewest_packets, 2);
+        close(ends);
     }
 
     #[test]
