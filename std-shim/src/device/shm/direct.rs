@@ -1,7 +1,5 @@
 //! Regions that peers map: ours, which we grant when asked, and theirs, which we ask for.
 
-use std::hint::cold_path;
-
 use cambric_core::storage::Slab;
 use cambric_hal::{Access, Error, Memory, Registration, ViewMut};
 
@@ -86,7 +84,6 @@ impl Entry {
     }
 
     /// Notes a use of a region that is not mapped for it. True if it is time to ask the peer.
-    #[cold]
     fn miss(&mut self, key: u64) -> bool {
         self.import.take_if(|import| import.is_revoked());
         if self.import.is_some() {
@@ -104,11 +101,9 @@ impl Entry {
 pub(super) struct Imports(Vec<Entry>);
 
 impl Imports {
-    #[inline]
     fn entry(&mut self, key: u64) -> &mut Entry {
         let index = index_of(key) as usize;
         if index >= self.0.len() {
-            cold_path();
             self.0.resize_with(index + 1, Entry::default);
         }
         &mut self.0[index]
@@ -129,18 +124,26 @@ impl Imports {
 impl Shm {
     #[inline]
     pub(super) fn import(&mut self, slot: u32, key: u64, access: Access) -> Option<ViewMut<'_>> {
-        let channel = self.channels.get_mut(slot)?;
-        let entry = channel.imports.entry(key);
-        if entry.allows(key, access) {
-            return entry.import.as_mut().map(Import::view);
+        let imports = &self.channels.get(slot)?.imports;
+        if !imports.0.get(index_of(key) as usize).is_some_and(|it| it.allows(key, access)) {
+            self.ask_for(slot, key);
+            return None;
         }
-        cold_path();
+        self.channels.get_mut(slot)?.imports.0[index_of(key) as usize]
+            .import
+            .as_mut()
+            .map(Import::view)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn ask_for(&mut self, slot: u32, key: u64) {
+        let Some(channel) = self.channels.get_mut(slot) else { return };
         let connection = &mut self.connections[channel.connection];
-        if channel.inbox.is_mapped() && connection.greeted && entry.miss(key) {
+        if channel.inbox.is_mapped() && connection.greeted && channel.imports.entry(key).miss(key) {
             connection.socket.tell(Message::Fetch { key });
             self.schedule.stir();
         }
-        None
     }
 
     pub(super) fn grant(&mut self, id: u32, key: u64) {
