@@ -6,7 +6,7 @@ use super::{Domain, or_refuse};
 use crate::features::NEED_BULK;
 use crate::handles::{Claim, Endpoint, Operation, Peer};
 use crate::hint::likely;
-use crate::matching::Match;
+use crate::matching::{Class, Match};
 use crate::memory::{Buffer, Refused};
 use crate::operation::{Completion, Detail, OperationKind, Options};
 use crate::protocol::{Patience, Peeked};
@@ -112,6 +112,13 @@ impl<D: Device> Domain<D> {
         let record = self.engine.pools.ops.records.get(message.operation.0);
         let buffer = &record.filter(|op| op.kind == OperationKind::MultiReceive)?.buffer;
         Some(buffer.flat().skip(message.offset?).take(message.len))
+    }
+
+    /// Whether any message awaits a receive. It costs far less than a [`peek`](Self::peek).
+    #[inline]
+    pub fn has_unexpected(&self, endpoint: Endpoint) -> Result<bool, Error> {
+        let state = self.engine.endpoints.get(endpoint.0).ok_or(Error::Stale("endpoint"))?;
+        Ok([Class::Untagged, Class::Tagged].iter().any(|&it| state.matcher.has_unexpected(it)))
     }
 
     /// Looks at the oldest unexpected message that `wanted` accepts.
