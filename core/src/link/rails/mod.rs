@@ -177,7 +177,7 @@ impl<D: Device> Device for Rails<D> {
             return Route::new("rails", Capabilities::empty(), Route::MIN_PACKET);
         };
         let mut route = self.rails[rail].route(leg);
-        route.capabilities.remove(Capabilities::MAPPED);
+        route.capabilities.remove(Capabilities::MAPPED | Capabilities::LENDS_IN_ORDER);
         route.max_bulk = route.max_bulk.min(self.stripe.max(route.max_packet));
         route.max_transfer = route.max_transfer.min(self.stripe);
         route

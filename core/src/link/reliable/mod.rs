@@ -253,7 +253,9 @@ impl<D: Datagram> Device for Reliable<D> {
     }
 
     fn route(&self, peer: PeerSlot) -> Route {
-        let mut route = Route::new(self.name, Capabilities::ORDERED, Route::MIN_PACKET);
+        let mut capabilities = Capabilities::ORDERED;
+        capabilities.set(Capabilities::LENDS_IN_ORDER, LOANS);
+        let mut route = Route::new(self.name, capabilities, Route::MIN_PACKET);
         if let Some(negotiated) =
             self.connections.peers.get(peer.0 as usize).map(|peer| &peer.negotiated)
         {
