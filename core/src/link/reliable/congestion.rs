@@ -118,6 +118,15 @@ impl Congestion {
             self.grow(echo, (echo - before).saturating_sub(lost), flight);
         } else {
             self.round.end = flight.stamp;
+            // A pace that was set behind a long queue may be what keeps it unused, and no round ends.
+            if let Some((nanos, _)) = self.round.shortest
+                && SHORT_QUEUES
+                && self.is_long()
+                && nanos < self.nanos / 2
+            {
+                self.nanos = nanos;
+                self.set_pace(flight.datagram);
+            }
         }
         // Keeps the mark from falling so far behind that it wraps.
         self.recovery_end = self.recovery_end.later(echo + (2 * self.max_cwnd).wrapping_neg());
@@ -313,6 +322,19 @@ mod tests {
             echo = flight.stamp;
             assert!(congestion.nanos == millis * 1_000_000 && !congestion.has_queue());
         }
+    }
+
+    #[test]
+    fn a_pace_that_leaves_the_window_unused_follows_the_round_trip_down() {
+        let (mut congestion, mut echo) = (Congestion::new(1428, 1 << 20), Seq::default());
+        let paces = [(50, 1), (400, 1), (50, 8)].map(|(millis, unused)| {
+            let flight = Flight { stamp: echo + congestion.cwnd / unused, datagram: 1428 };
+            congestion.on_sample(millis * 1_000_000, 0, Instant::ZERO);
+            congestion.on_echo(echo, flight.stamp, 0, flight);
+            echo = flight.stamp;
+            congestion.pacer.interval_nanos
+        });
+        assert!(paces[2] < paces[1] / 4, "{paces:?}");
     }
 
     #[test]

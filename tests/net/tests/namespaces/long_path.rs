@@ -99,7 +99,11 @@ fn flood(hosts: &[Host; 2], time: Duration) -> f64 {
             let left = end.saturating_duration_since(Instant::now());
             match station.domain.wait_completion(station.own.completions, left) {
                 Err(Error::TimedOut) => None,
-                done => done.and_then(|done| done.result).map(|()| Some(post(station))).unwrap(),
+                done => {
+                    done.unwrap().result.unwrap();
+                    post(station);
+                    Some(())
+                }
             }
         };
         std::iter::from_fn(next).count()
