@@ -10,7 +10,8 @@ impl Sum {
     pub(super) const ZERO: Self = Self(0);
 
     /// Adds bytes that start at an even offset.
-    #[inline]
+    #[cfg_attr(feature = "fast-paths", inline)]
+    #[cfg_attr(not(feature = "fast-paths"), inline(never))]
     pub(super) fn add(self, bytes: &[u8]) -> Self {
         let (words, tail) = bytes.as_chunks::<4>();
         let last = core::array::from_fn(|at| tail.get(at).copied().unwrap_or(0));

@@ -3,7 +3,7 @@
 //! Short ones come as a *train*, for which the engine is asked once where the bytes go. A long
 //! one is read from the device straight to that place.
 
-use cambric_hal::{Path, PeerSlot, Sink, View, ViewMut};
+use cambric_hal::{Path, PeerSlot, Sink, ViewMut};
 use zerocopy::FromBytes;
 
 use super::connections::Connections;
@@ -13,30 +13,11 @@ use super::reader::Body;
 use super::receive::Consumer;
 use super::sequence::Seq;
 use super::wire::{HEADER_LEN, Header, kind};
+use crate::hint::prefetch;
 
-/// How far ahead of a train's copying its target is fetched, and how much at a time.
+/// How far ahead of a train's copying its target is fetched. A datagram is too short for the
+/// processor to see that a long range is being written.
 const AHEAD: usize = 4096;
-const STRIDE: usize = 1472;
-
-/// Fetches what `len` bytes will be copied to once those before them in `room` have been. A datagram
-/// is too short for the processor to see that a long range is being written.
-#[inline]
-#[allow(unsafe_code, unused_variables)]
-fn prefetch(room: View<'_>, len: usize) {
-    #[cfg(all(target_arch = "x86_64", target_feature = "sse"))]
-    if room.len() >= AHEAD + len {
-        use core::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        let mut stride = AHEAD;
-        while stride < AHEAD + len {
-            for at in (0..STRIDE).step_by(64) {
-                let line = room.start().as_ptr().wrapping_add(stride + at);
-                // SAFETY: a prefetch reads nothing.
-                unsafe { _mm_prefetch::<_MM_HINT_T0>(line.cast()) };
-            }
-            stride += STRIDE;
-        }
-    }
-}
 
 /// How far a train has come.
 #[derive(Clone, Copy, Default)]
@@ -122,7 +103,7 @@ impl Connections {
                         train =
                             Train { count: train.count + 1, len: train.len + bytes.len() as u32 };
                     }
-                    prefetch(room.as_view(), bytes.len());
+                    prefetch(room.as_view().skip(AHEAD).take(bytes.len()));
                     let copied = room.copy_from(bytes.into());
                     room = room.skip(copied);
                     bytes = &bytes[copied..];

@@ -118,7 +118,7 @@ impl Connections {
     pub(super) fn find(&self, path: &Path, wanted: impl Fn(&Peer) -> bool) -> Option<u32> {
         self.by_path.candidates(self.hash(path)).find(|&slot| {
             let peer = &self.peers[slot as usize];
-            peer.is_live() && peer.path == Some(*path) && wanted(peer)
+            peer.is_live() && peer.is_at(path) && wanted(peer)
         })
     }
 
@@ -177,7 +177,11 @@ impl Connections {
     /// Tells the sink what happened, apart from packets that went straight to it.
     pub(super) fn report(&mut self, device: &mut impl Datagram, sink: &mut impl Sink) {
         while let Some(slot) = self.news.pop(&mut self.peers) {
-            self.deliver_stored(slot, sink);
+            // In a broken stream, what follows can no longer be told apart.
+            let state = self.peers[slot as usize].state;
+            if !matches!(state, State::Down(None | Some(PeerFault::Misbehaved))) {
+                self.deliver_stored(slot, sink);
+            }
             let cause = match self.peers[slot as usize].state {
                 State::Down(Some(fault)) => fault.into(),
                 State::Down(None) => Error::NoMemory { needed: self.assembly.size() },

@@ -142,7 +142,6 @@ impl Inbox {
         while let Some(index) = self.stored.pop_front(pool) {
             pool.release(index);
         }
-        self.held = 0;
     }
 }
 

@@ -13,7 +13,7 @@ use super::loan::Loan;
 use super::sequence::Seq;
 use super::tail::Tail;
 use super::wire::Prefix;
-use crate::features::{LOANS, SHORT_QUEUES};
+use crate::features::{FAST_PATHS, LOANS, SHORT_QUEUES};
 use crate::storage::{Link, Linked, List, Supply};
 
 /// Part of the stream: the bytes in one buffer, then perhaps a loan.
@@ -263,7 +263,7 @@ impl Outbox {
         let Some(index) = self.pieces.pop_front(&mut pool.buffers) else { return };
         self.held -= 1;
         pool.spare += u32::from(self.held > 0);
-        self.cursor.update(|cursor| cursor.filter(|&cursor| cursor != index));
+        self.cursor.update(|cursor| cursor.filter(|&cursor| FAST_PATHS && cursor != index));
         let piece = &mut pool.buffers[index];
         if piece.loan().is_some_and(|loan| loan.is_last) {
             piece.failure = failure;
@@ -284,13 +284,14 @@ impl Outbox {
 
     #[cfg_attr(feature = "fast-paths", inline(never))]
     fn search<'a>(&self, pool: &'a SendPool, offset: Seq) -> Stretch<'a> {
-        let cursor = self.cursor.get().filter(|&cursor| pool.buffers[cursor].start <= offset);
+        let cursor =
+            self.cursor.get().filter(|&cursor| FAST_PATHS && pool.buffers[cursor].start <= offset);
         let mut next = cursor.or(self.pieces.front());
         loop {
             let index = next.expect("the offset lies in the stream");
             let piece = &pool.buffers[index];
             let at = offset - piece.start;
-            self.cursor.set(next);
+            self.cursor.set(next.filter(|_| FAST_PATHS));
             if at < piece.copied {
                 let bytes = pool.buffers.bytes(index)[at as usize..piece.copied as usize].into();
                 return Stretch { bytes, is_lent: false };

@@ -111,6 +111,11 @@ impl Peer {
             || self.probe_timer.probing
     }
 
+    #[inline(never)]
+    pub(super) fn is_at(&self, path: &Path) -> bool {
+        self.path.as_ref() == Some(path)
+    }
+
     /// How many new bytes the peer has room for.
     #[inline]
     pub(super) fn window_room(&self) -> u32 {

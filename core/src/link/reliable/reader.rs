@@ -4,6 +4,7 @@ use cambric_hal::{PeerSlot, Route, Sink, View};
 
 use super::buffers::Buffers;
 use super::wire::Prefix;
+use crate::features::FAST_PATHS;
 use crate::hint::likely;
 
 /// The most bytes that come before a payload: the prefix, a chunk's offset, and a bulk header.
@@ -86,7 +87,8 @@ impl Reader {
                 let piece = &bytes[..bytes.len().min(self.body.left)];
                 bytes = &bytes[self.feed_body(piece, outlet)..];
             } else {
-                while likely(self.read == 0)
+                while FAST_PATHS
+                    && likely(self.read == 0)
                     && let Some((&prefix, rest)) = bytes.split_first_chunk()
                     && let Some(len) = Prefix::packet_len(prefix, outlet.assembly.size())
                     && let Some((packet, rest)) = rest.split_at_checked(len)

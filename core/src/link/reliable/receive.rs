@@ -279,7 +279,7 @@ impl Connections {
     fn follow(&mut self, slot: u32, from: &Path, header: &Header) {
         let peer = &self.peers[slot as usize];
         let wants_answer = header.kind == kind::ACK || header.flags & flag::ASK != 0;
-        if wants_answer && peer.negotiated.accepted && peer.path.as_ref() != Some(from) {
+        if wants_answer && peer.negotiated.accepted && !peer.is_at(from) {
             self.set_path(slot, Some(*from));
         }
     }
@@ -359,8 +359,6 @@ impl Connections {
 
     #[cold]
     fn condemn(&mut self, slot: u32, broken: Broken) {
-        // What follows in the stream can no longer be told apart.
-        self.peers[slot as usize].inbox.clear(&mut self.reassembly);
         self.counts.dropped += 1;
         self.end(slot, (broken == Broken::Malformed).then_some(PeerFault::Misbehaved));
     }

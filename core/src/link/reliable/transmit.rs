@@ -112,7 +112,7 @@ impl<D: Datagram> Reliable<D> {
             peer = &mut self.connections.peers[slot as usize];
         }
         let (unsent, room) = (peer.outbox.unsent(), peer.window_room());
-        let len = match likely(unsent <= room && remainder == Remainder::Send) {
+        let len = match likely(unsent <= room && (!FAST_PATHS || remainder == Remainder::Send)) {
             true => unsent,
             false => unsent.min(room) / peer.size.payload * peer.size.payload,
         };
