@@ -2,10 +2,11 @@
 
 use cambric_hal::View;
 
-use super::codec::{Header, Iov, Reader, Stamp, flag, flag_if};
+use super::codec::{Header, Iov, Reader, Stamp, first_word, flag, flag_if};
 use super::handshake::HANDSHAKE;
 use super::{Body, Label, Packet};
 use crate::features::{FAST_PATHS, RDMA};
+use crate::hint::likely;
 
 // Each message type is followed by its tagged twin.
 const EAGER: u8 = 64;
@@ -81,6 +82,39 @@ impl Envelope {
     #[inline]
     pub(crate) fn eager(id: u32, label: Label, len: usize) -> Self {
         Self { id, label, len: len as u64, eager_len: len as u64, ..Self::default() }
+    }
+
+    /// The label and the payload, if the packet is such a message, with this stamp and this id.
+    #[inline]
+    pub(crate) fn parse_expected(
+        packet: View<'_>,
+        stamp: Stamp,
+        id: u32,
+    ) -> Option<(Label, View<'_>)> {
+        const TAGGED: u64 = 1 | (flag::TAGGED as u64) << 16;
+        const DATA: u64 = (flag::DATA as u64) << 16;
+        let plain = u64::from(first_word(EAGER, flag::MESSAGE | stamp.flags)) | u64::from(id) << 32;
+        let (mut reader, connid) = (Reader(packet), stamp.connid()?);
+        let label = match reader.u64()? ^ plain {
+            extras if likely(extras == TAGGED && packet.len() >= 20) => {
+                Label::new(Some(reader.u64()?), None)
+            }
+            extras if matches!(extras & !DATA, 0 | TAGGED) => {
+                Label::new(reader.u64_if(extras & TAGGED != 0)?, reader.u64_if(extras & DATA != 0)?)
+            }
+            _ => return None,
+        };
+        (reader.u32()? == connid).then_some((label, reader.0))
+    }
+
+    /// Writes the header that [`emit`](Self::emit) would for an [eager](Self::eager) envelope.
+    #[inline]
+    pub(crate) fn emit_eager(label: Label, stamp: Stamp, id: u32) -> Header<28> {
+        let (tag, data, mut header) = (label.tag(), label.data(), Header::new());
+        let flags = flag_if(tag.is_some(), flag::TAGGED) | flag_if(data.is_some(), flag::DATA);
+        header.start(EAGER + u8::from(tag.is_some()), flag::MESSAGE | flags | stamp.flags);
+        header.u32(id).u64_if(tag).u64_if(data).u32(stamp.connid);
+        header
     }
 
     /// Whether all of its bytes come without being asked for.

@@ -68,6 +68,28 @@ fn messages_are_fixed() {
 }
 
 #[test]
+fn the_shortcuts_for_an_eager_message_agree_with_its_envelope() {
+    let (stamp, payload) = (Stamp::token(5), [9; 16]);
+    for (tag, data) in [(None, None), (Some(1), None), (None, Some(2)), (Some(1), Some(2))] {
+        let (label, mut header): (_, Header) = (Label::new(tag, data), Header::new());
+        Envelope::eager(7, label, 0).emit(stamp, 0, Iov::default(), &mut header);
+        assert_eq!(Envelope::emit_eager(label, stamp, 7).as_bytes(), header.as_bytes());
+        let packet = [header.as_bytes(), &payload].concat();
+        let parse = |len, stamp, id| {
+            let parsed = Envelope::parse_expected(packet[..len].into(), stamp, id);
+            parsed.map(|(label, rest)| (label, rest.len()))
+        };
+        for len in 0..=packet.len() {
+            let carried = len.checked_sub(header.as_bytes().len());
+            assert_eq!(parse(len, stamp, 7), carried.map(|carried| (label, carried)));
+        }
+        for (stamp, id) in [(stamp, 8), (Stamp::token(6), 7), (Stamp::incarnation(5), 7)] {
+            assert_eq!(parse(packet.len(), stamp, id), None);
+        }
+    }
+}
+
+#[test]
 fn compact_headers_are_fixed() {
     for (sent, hex) in [
         (Label::new(Some(7), None), "21000000 0700000000000000"),

@@ -82,10 +82,13 @@ impl Connection {
         payload: View<'_>,
         more: bool,
     ) -> Result<(), Full> {
-        let envelope =
-            Envelope::eager(self.next_number(Run::Messages), Label::new(tag, data), payload.len());
-        let mut header = Header::<{ Envelope::MAX_LEN }>::new();
-        envelope.emit(self.remote.outbound, 0, Iov::default(), &mut header);
+        let (stamp, id) = (self.remote.outbound, self.next_number(Run::Messages));
+        // With a call of its own, the usual header has a fixed layout and length.
+        if tag.is_some() && data.is_none() {
+            let header = Envelope::emit_eager(Label::new(tag, None), stamp, id);
+            return link.send(self.peer_slot(), header.as_bytes(), payload, more);
+        }
+        let header = Envelope::emit_eager(Label::new(tag, data), stamp, id);
         link.send(self.peer_slot(), header.as_bytes(), payload, more)
     }
 

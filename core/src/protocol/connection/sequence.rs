@@ -34,6 +34,17 @@ impl Connection {
         })
     }
 
+    /// The label and payload of a numbered packet, if it is the whole message whose turn it is.
+    #[inline]
+    pub(in crate::protocol) fn next_in_turn<'a>(
+        &self,
+        packet: View<'a>,
+    ) -> Option<(Label, View<'a>)> {
+        let stamp = self.remote.inbound.filter(|_| RDMA && self.is_open())?;
+        self.open_arrivals.is_empty().then_some(())?;
+        Envelope::parse_expected(packet, stamp, self.numbering.expected(Run::Messages))
+    }
+
     /// Takes a message that has no number, since its link keeps the order.
     #[inline]
     pub(in crate::protocol) fn on_compact(

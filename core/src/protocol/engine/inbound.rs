@@ -54,13 +54,13 @@ impl Engine {
     #[inline(never)]
     fn try_deliver(&mut self, from: PeerSlot, packet: View<'_>) -> bool {
         self.pools.agenda.has_packets = true;
-        let Some((label, payload)) = Label::parse_compact(packet).filter(|_| FAST_PATHS) else {
-            return rarely(false);
-        };
         let connection = match self.connections.at_mut(from.0) {
-            Some(connection) if connection.endpoint == self.polled => connection,
+            Some(connection) if FAST_PATHS && connection.endpoint == self.polled => connection,
             _ => return rarely(false),
         };
+        let message =
+            Label::parse_compact(packet).or_else(|| rarely(connection.next_in_turn(packet)));
+        let Some((label, payload)) = message else { return rarely(false) };
         let mut cx = Context { endpoint: &mut self.endpoints[self.polled], pools: &mut self.pools };
         likely(connection.try_deliver(&mut cx, label, payload)) && {
             cx.endpoint.count_received(payload.len());
