@@ -57,8 +57,7 @@ impl<'a> Packet<'a> {
     fn parse_as(family: Family, first: u32, rest: Reader<'a>, whole: View<'a>) -> Option<Self> {
         let (kind, flags) = (first as u8, (first >> 16) as u16);
         match family {
-            Family::Eager => request::parse_eager(kind, flags, rest),
-            Family::Message => request::parse_other_message(kind, flags, rest),
+            Family::Message => request::parse_message(kind, flags, rest),
             Family::Write => request::parse_write(kind, flags, rest),
             Family::Read => request::parse_read(kind, flags, rest),
             Family::Atomic => request::parse_atomic(kind, flags, rest),
@@ -89,7 +88,6 @@ impl<'a> Packet<'a> {
         let first = split_first_word(packet).0;
         match Family::of(first as u8) {
             _ if !FAST_PATHS => then(context, Self::parse(packet)),
-            Family::Eager => apart(context, first, packet, || Family::Eager, then),
             Family::Message => apart(context, first, packet, || Family::Message, then),
             Family::Write => apart(context, first, packet, || Family::Write, then),
             Family::Read => apart(context, first, packet, || Family::Read, then),

@@ -282,8 +282,6 @@ impl<'a> Trailer<'a> {
 /// The kinds of packet that are parsed alike.
 #[derive(Clone, Copy)]
 pub(super) enum Family {
-    /// A message of one packet that wants no answer.
-    Eager,
     Message,
     Write,
     Read,
@@ -312,7 +310,6 @@ impl Family {
             HANDSHAKE => Self::Other,
             ..EAGER => Self::Control,
             LONG_READ..=LONG_READ_WRITE | RUNT_READ.. if !RDMA => Self::Other,
-            EAGER..MEDIUM if RDMA => Self::Eager,
             EAGER..EAGER_WRITE | LONG_READ..LONG_READ_WRITE => Self::Message,
             EAGER_RECEIPT..EAGER_WRITE_RECEIPT | RUNT_READ..=146 => Self::Message,
             EAGER_WRITE | LONG_WRITE | LONG_READ_WRITE | EAGER_WRITE_RECEIPT
@@ -324,20 +321,10 @@ impl Family {
     }
 }
 
-#[cfg_attr(feature = "fast-paths", inline(always))]
-pub(super) fn parse_eager(kind: u8, flags: u16, reader: Reader<'_>) -> Option<Packet<'_>> {
-    parse_message(EAGER, kind, flags, reader)
-}
-
 #[inline]
-pub(super) fn parse_other_message(kind: u8, flags: u16, reader: Reader<'_>) -> Option<Packet<'_>> {
+pub(super) fn parse_message(kind: u8, flags: u16, mut reader: Reader<'_>) -> Option<Packet<'_>> {
     // From the first that has a receipt on, the untagged types are odd.
     let untagged = if kind < EAGER_RECEIPT { kind & !1 } else { (kind - 1) | 1 };
-    parse_message(untagged, kind, flags, reader)
-}
-
-#[cfg_attr(feature = "fast-paths", inline(always))]
-fn parse_message(untagged: u8, kind: u8, flags: u16, mut reader: Reader<'_>) -> Option<Packet<'_>> {
     let mut envelope = Envelope { id: reader.u32()?, ..Envelope::default() };
     let (mut offset, mut source_count) = (0, 0);
     if matches!(untagged, EAGER_RECEIPT | MEDIUM_RECEIPT) {

@@ -68,7 +68,7 @@ fn messages_are_fixed() {
 }
 
 #[test]
-fn the_shortcuts_for_an_eager_message_agree_with_its_envelope() {
+fn an_eager_header_agrees_with_its_envelope() {
     let (stamp, payload) = (Stamp::token(5), [9; 16]);
     for (tag, data) in [(None, None), (Some(1), None), (None, Some(2)), (Some(1), Some(2))] {
         let (label, mut header): (_, Header) = (Label::new(tag, data), Header::new());

@@ -76,19 +76,8 @@ impl Connection {
         Ok(())
     }
 
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    #[inline]
     pub(super) fn on_message(&mut self, cx: &mut Context<'_>, piece: Piece<'_>) -> Handled {
-        let is_next = self.numbering.ahead(Run::Messages, piece.envelope.id) == Some(0);
-        if likely(is_next && piece.is_all() && self.open_arrivals.is_empty())
-            && self.try_deliver(cx, piece.envelope.label, piece.payload)
-        {
-            return Ok(());
-        }
-        self.on_piece(&mut cx.reborrow(), piece)
-    }
-
-    #[inline(never)]
-    fn on_piece(&mut self, cx: &mut Context<'_>, piece: Piece<'_>) -> Handled {
         let id = piece.envelope.id;
         match (self.find_open(cx, Run::Messages, id), self.numbering.ahead(Run::Messages, id)) {
             (Some(arrival), _) => self.store_more(cx, arrival, piece),
