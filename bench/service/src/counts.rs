@@ -24,11 +24,12 @@ pub(crate) fn run(way: &str, messages: usize) -> Result {
     })?;
     let pair = Pair { sender, receiver, peer };
     let mut pass: Box<dyn FnMut(usize) -> Result> = match way {
-        "blocking" => Box::new(|messages| pair.by_blocking_calls(messages)),
+        "blocking" => Box::new(|messages| pair.by_blocking_calls(messages, 1)),
+        "queued" => Box::new(|messages| pair.by_blocking_calls(messages, 20)),
         "futures" => pair.by_futures(1, |_| 0),
         "crowd" => pair.by_futures(1000, |_| 0),
         "tags" => pair.by_futures(1000, |task| task as u64),
-        _ => return Err("count one of blocking, futures, crowd and tags".into()),
+        _ => return Err("count one of blocking, queued, futures, crowd and tags".into()),
     };
     pass(WARM_UP)?;
     counted_messages(&mut pass, messages)
@@ -80,12 +81,17 @@ impl Executor {
 }
 
 impl Pair {
-    fn by_blocking_calls(&self, messages: usize) -> Result {
+    /// All but the first message of a burst have come before their receives.
+    fn by_blocking_calls(&self, messages: usize, burst: usize) -> Result {
         let mut buffer = [0; 16];
-        for _ in 0..messages {
-            self.sender.send_blocking(self.peer, 0, MESSAGE, PATIENCE)?;
-            self.receiver.receive_blocking(Match::tag(0), &mut buffer, PATIENCE)?;
-            assert_eq!(&buffer, MESSAGE);
+        for _ in 0..messages / burst {
+            for _ in 0..burst {
+                self.sender.send_blocking(self.peer, 0, MESSAGE, PATIENCE)?;
+            }
+            for _ in 0..burst {
+                self.receiver.receive_blocking(Match::tag(0), &mut buffer, PATIENCE)?;
+                assert_eq!(&buffer, MESSAGE);
+            }
         }
         Ok(())
     }

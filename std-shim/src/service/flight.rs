@@ -137,6 +137,9 @@ impl Drop for Flight<'_> {
         }
         if tally.posted.is_empty() {
             flights.0.remove(self.number);
+        } else {
+            // The peer is told now, since the next poll may be far off.
+            driver.domain.poll();
         }
     }
 }

@@ -5,9 +5,10 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use cambric_core::{Buffer, Error, Operation, Options, Peer, Refused};
+use cambric_core::{Buffer, Error, Instant, Operation, Options, Peer, Refused};
 
 use super::driver::{Caller, Driver, Stage};
+use crate::clock;
 
 /// A send, but for its bytes.
 #[derive(Clone, Copy)]
@@ -21,10 +22,17 @@ pub(super) struct Outgoing {
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Turn(u64);
 
+struct Held {
+    caller: Caller,
+    send: Outgoing,
+    buffer: Buffer,
+    since: Instant,
+}
+
 /// It is never empty.
 struct Queue {
     peer: Peer,
-    sends: BTreeMap<Turn, (Caller, Outgoing, Buffer)>,
+    sends: BTreeMap<Turn, Held>,
 }
 
 #[derive(Default)]
@@ -41,9 +49,14 @@ impl Outbox {
     }
 
     pub(super) fn withdraw(&mut self, turn: Turn) -> Option<Buffer> {
-        let (.., buffer) = self.queues.iter_mut().find_map(|queue| queue.sends.remove(&turn))?;
+        let held = self.queues.iter_mut().find_map(|queue| queue.sends.remove(&turn))?;
         self.queues.retain(|queue| !queue.sends.is_empty());
-        Some(buffer)
+        Some(held.buffer)
+    }
+
+    /// Each send, and since when it has been here.
+    pub(super) fn sends(&self) -> impl Iterator<Item = (&Outgoing, Instant)> {
+        self.queues.iter().flat_map(|queue| queue.sends.values()).map(|it| (&it.send, it.since))
     }
 }
 
@@ -76,7 +89,8 @@ impl Driver {
             self.outbox.queues.push_back(Queue { peer: send.to, sends: BTreeMap::new() });
             self.outbox.queues.len() - 1
         });
-        self.outbox.queues[queue].sends.insert(turn, (caller, send, buffer));
+        let held = Held { caller, send, buffer, since: clock::coarse() };
+        self.outbox.queues[queue].sends.insert(turn, held);
         self.want_review();
         caller
     }
@@ -87,11 +101,11 @@ impl Driver {
         let mut refusals = 0;
         while refusals < self.outbox.queues.len()
             && let Some(mut queue) = self.outbox.queues.pop_front()
-            && let Some((turn, (caller, send, buffer))) = queue.sends.pop_first()
+            && let Some((turn, Held { caller, send, buffer, since })) = queue.sends.pop_first()
         {
             match self.send(&send, buffer) {
                 Err(Refused { error: Error::Busy(_), buffer }) => {
-                    queue.sends.insert(turn, (caller, send, buffer));
+                    queue.sends.insert(turn, Held { caller, send, buffer, since });
                     self.want_review();
                     refusals += 1;
                 }

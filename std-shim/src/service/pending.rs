@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::Deref;
 
-use cambric_core::{Address, Awaited, OperationKind, Peeked, Pending};
+use cambric_core::{Address, Awaited, Operation, OperationKind, Peeked, Pending};
 use foldhash::HashSet;
 
 use super::Node;
@@ -25,7 +25,7 @@ pub struct Unfinished {
 
 impl Node {
     /// The unfinished operations: one for each receive that waits, each message that is arriving,
-    /// each call and each transfer.
+    /// each send, each call and each transfer.
     pub fn pending(&self) -> Vec<Unfinished> {
         self.hub().lock().map(|state| state.unfinished()).unwrap_or_default()
     }
@@ -68,6 +68,20 @@ impl State {
             };
             let address = pending.peer.and_then(|peer| domain.address_of(peer).ok());
             list.extend(std::iter::repeat_n(Unfinished { pending, address }, count));
+        }
+        // A send that the limit holds up waits for whatever the operations that fill it do.
+        let ahead =
+            Vec::from_iter(list.iter().copied().filter(|it| it.kind != OperationKind::Receive));
+        let mut blocker = ahead.first();
+        for (send, since) in self.driver.outbox.sends() {
+            if blocker.is_some_and(|it| it.peer != Some(send.to)) {
+                blocker = ahead.iter().find(|it| it.peer == Some(send.to)).or(ahead.first());
+            }
+            let Some(&Unfinished { mut pending, .. }) = blocker else { break };
+            (pending.kind, pending.context) = (OperationKind::Send, 0);
+            (pending.peer, pending.tag) = (Some(send.to), Some(send.tag));
+            (pending.operation, pending.age) = (Operation::from_bits(0), domain.now().since(since));
+            list.push(Unfinished { pending, address: domain.address_of(send.to).ok() });
         }
         list
     }

@@ -114,6 +114,9 @@ fn sends_that_a_limit_holds_up_keep_the_order_of_their_first_polls() {
         // The receiver does no work yet, so none can end.
         assert!(sends.iter_mut().all(|send| poll_once(send.as_mut()).is_pending()));
         drop(sends.remove(9));
+        let mut shown = Vec::from_iter(a.pending().iter().filter_map(|it| it.tag));
+        shown.sort();
+        assert!(shown.into_iter().eq((0..20).filter(|&tag| tag != 9)));
         std::mem::forget(sends.remove(5));
         assert_eq!(
             a.send_blocking(peer, 99, b"late", Duration::from_millis(1)),
