@@ -1,5 +1,5 @@
-# ROWS picks rows by the start of their names (ROWS=shm-latency,udp). QUICK=1 runs fewer, shorter
-# rounds. `race-run` builds nothing, for when the machine must stay quiet.
+# ROWS picks rows by the start of their names (ROWS=shm-latency,udp), and gives them more rounds.
+# QUICK=1 runs fewer, shorter ones. `race-run` builds nothing, for when the machine must stay quiet.
 
 RACE_DIR := target/race
 RACE_PEERS := $(CURDIR)/target/tools/peers
@@ -22,7 +22,7 @@ test-instructions: build ## Fail if a message takes 5% more instructions than wa
 	bench/race/check-instructions
 
 race: race-build $(if $(ROWS),,race-mpi-build) ## Race UCX, libfabric, NIXL and Mooncake, and print a table (ROWS=shm-latency QUICK=1)
-	@$(MAKE) --no-print-directory race-run $(if $(ROWS),,race-mpi-run)
+	@$(MAKE) --no-print-directory race-run $(if $(ROWS),,race-mpi-run DURATION=$(or $(DURATION),90))
 
 race-run:
 	@tests/tools/isolate $(RACE_DRIVER) $(if $(QUICK),--quick) $(ROWS)

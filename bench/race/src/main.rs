@@ -26,7 +26,12 @@ fn race() -> Result<(), String> {
     let arguments: Vec<String> = env::args().skip(1).collect();
     let words = arguments.iter().flat_map(|argument| argument.split(','));
     let (flags, prefixes): (Vec<_>, Vec<_>) = words.partition(|&word| word == "--quick");
-    let (rounds, seconds) = if flags.is_empty() { (11, 0.1) } else { (5, 0.06) };
+    let (rounds, seconds) = match (flags.is_empty(), prefixes.is_empty()) {
+        (false, _) => (5, 0.06),
+        // All rows together would take too long with more.
+        (true, true) => (7, 0.08),
+        (true, false) => (11, 0.1),
+    };
     let conditions = Conditions { seconds, cpus: probe::two_cpus()? };
 
     let rows = rows::select(&prefixes)?;

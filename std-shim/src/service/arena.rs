@@ -48,7 +48,7 @@ pub struct Lease {
 }
 
 impl Node {
-    /// An arena of zeroed pages, which take memory once they are touched.
+    /// An arena of zeroed pages. It takes memory as it is touched, a huge page at a time.
     pub fn arena(&self, page_len: usize, pages: usize) -> Result<Arena, Error> {
         self.arena_in(mapped(page_len.saturating_mul(pages))?, page_len)
     }

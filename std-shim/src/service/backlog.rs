@@ -86,6 +86,8 @@ struct Place {
 pub(super) struct Backlog {
     /// Messages that came straight into a line's vector, when no other awaited a receive.
     early: VecDeque<(Peeked, Buffer)>,
+    /// The first of those was there at the last review.
+    is_first_old: bool,
     /// Each has a message.
     senders: Vec<Sender>,
 }
@@ -126,7 +128,7 @@ impl Backlog {
         driver: &Driver,
     ) -> Option<Whole> {
         let (envelope, bytes) = match accepts(wanted, &self.early.front()?.0, driver) {
-            true => self.early.pop_front(),
+            true => self.early.pop_front().inspect(|_| self.is_first_old = false),
             false => self.early.remove(self.find_early(wanted, driver)?),
         }?;
         room.put_back(bytes);
@@ -152,7 +154,7 @@ impl Backlog {
                 && let Some(place) = self.find(wanted, driver)
             {
                 self.advance(place, room, driver)?
-            } else if !driver.has_none_for(wanted)
+            } else if driver.has_unexpected(wanted)
                 && let Some(message) = claim(wanted, driver)?
             {
                 self.admit(message, wanted, room, driver).map(|result| (message.envelope, result))
@@ -303,8 +305,17 @@ impl Backlog {
         Some(held.envelope)
     }
 
-    /// Finds the fetches that have stalled.
-    pub(super) fn review(&mut self, driver: &mut Driver) {
+    /// Says whether a message may be waiting for a receive that sleeps.
+    pub(super) fn review(&mut self, driver: &mut Driver) -> bool {
+        self.find_stalls(driver);
+        let is_stuck = mem::replace(&mut self.is_first_old, !self.early.is_empty());
+        if self.has_early() && !is_stuck {
+            driver.want_review();
+        }
+        is_stuck || !self.senders.is_empty()
+    }
+
+    fn find_stalls(&mut self, driver: &mut Driver) {
         if self.senders.iter().all(|sender| sender.moving.is_empty()) {
             return;
         }

@@ -61,6 +61,8 @@ pub(super) struct Driver {
     pub(super) is_used: bool,
     pub(super) is_shut_down: bool,
     pub(super) next_review: Instant,
+    /// Some line of receives sleeps with no watch, and the next review must see to it.
+    pub(super) lacks_watch: bool,
     /// What blocking receives copy from.
     pub(super) staging: Buffer,
     pub(super) outbox: Outbox,
@@ -83,6 +85,7 @@ impl Driver {
             is_used: false,
             is_shut_down: false,
             next_review: Instant::NEVER,
+            lacks_watch: false,
             staging: Buffer::empty(),
             outbox: Outbox::default(),
             callers: Slab::new(),
@@ -112,10 +115,10 @@ impl Driver {
         Ok(self.engine())
     }
 
-    /// Whether the engine has no message that `wanted` accepts.
+    /// Whether the engine may have a message that `wanted` accepts.
     #[inline]
-    pub(super) fn has_none_for(&mut self, wanted: Match) -> bool {
-        matches!(self.domain.peek(self.own.endpoint, wanted), Ok(None))
+    pub(super) fn has_unexpected(&mut self, wanted: Match) -> bool {
+        !matches!(self.domain.peek(self.own.endpoint, wanted), Ok(None))
     }
 
     /// Whether `wanted` takes any messages of this sender's.
@@ -278,6 +281,12 @@ impl Driver {
             // A poller that sleeps must learn of the time.
             self.is_used = true;
         }
+    }
+
+    #[inline]
+    pub(super) fn want_watch(&mut self) {
+        self.lacks_watch = true;
+        self.want_review();
     }
 
     pub(super) fn review(&mut self) {

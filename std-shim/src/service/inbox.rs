@@ -22,8 +22,8 @@ use super::wait_list::{Ticket, WaitList};
 
 /// The top of the context of each watch. The rest numbers its line.
 pub(super) const WATCH_CONTEXT: u64 = 0x6c69_6e65 << 32;
-/// The room that a watch has if no receive brought any, and the most that is zeroed for it.
-const USUAL_ROOM: usize = 256;
+/// The most that is zeroed, or allocated, for a message that has yet to come.
+const MAX_PADDING: usize = 256;
 
 struct Line {
     wanted: Match,
@@ -31,6 +31,8 @@ struct Line {
     receives: WaitList,
     /// The vectors that they brought, but for one that the watch has.
     spares: Vec<Vec<u8>>,
+    /// The longest short message so far. The watch's vector is made as long, if it can be.
+    padded_len: usize,
     /// It ends when a message comes, or the peer that the line names fails.
     watch: Option<Operation>,
     /// Such a failure is for the receives before this ticket.
@@ -91,7 +93,7 @@ impl Inbox {
             (Err(error), _) => Err(error),
         };
         if let Some(place) = place.take() {
-            self.leave(place, driver);
+            self.leave(place, result.map_or(0, |whole| whole.len), driver);
         }
         Poll::Ready(result)
     }
@@ -125,7 +127,7 @@ impl Inbox {
             && self.backlog.is_empty()
             && is_tagged(wanted)
             && !wanted.source().is_some_and(|it| !self.lossy.is_empty() && self.lossy.contains(&it))
-            && driver.has_none_for(wanted)
+            && !driver.has_unexpected(wanted)
     }
 
     /// Has the next receive that names `sender` fail, so that none crosses the gap unawares.
@@ -170,8 +172,15 @@ impl Inbox {
             return self.latest;
         }
         *self.by_match.entry(wanted).or_insert_with(|| {
-            let (number, receives, spares) = (self.lines.vacant_key(), <_>::default(), Vec::new());
-            self.lines.insert(Line { wanted, number, receives, spares, watch: None, failure: None })
+            self.lines.insert(Line {
+                wanted,
+                number: self.lines.vacant_key(),
+                receives: WaitList::default(),
+                spares: Vec::new(),
+                padded_len: 0,
+                watch: None,
+                failure: None,
+            })
         })
     }
 
@@ -183,8 +192,9 @@ impl Inbox {
         }
     }
 
-    fn leave(&mut self, place: Place, driver: &mut Driver) {
+    fn leave(&mut self, place: Place, received: u64, driver: &mut Driver) {
         let line = &mut self.lines[place.line];
+        line.padded_len = line.padded_len.max(received.min(MAX_PADDING as u64) as usize);
         self.waiting -= 1;
         line.receives.leave(place.ticket, &mut driver.deferred);
         line.spares.truncate(line.receives.len());
@@ -201,7 +211,7 @@ impl Inbox {
 
     /// A receive gives up. A message that had come for it is now any other's.
     pub(super) fn give_up(&mut self, place: Place, driver: &mut Driver) {
-        self.leave(place, driver);
+        self.leave(place, 0, driver);
         if self.backlog.has_early() {
             self.tend_all(driver);
         }
@@ -245,7 +255,7 @@ impl Inbox {
         match end.result {
             _ if line.receives.is_empty() => {}
             Ok(()) => line.wake_one(driver),
-            Err(Error::Cancelled) => driver.want_review(),
+            Err(Error::Cancelled) => driver.want_watch(),
             Err(error) => line.fail(error, driver),
         }
         if number != self.latest {
@@ -264,8 +274,9 @@ impl Inbox {
 
     /// Moves on the lines that were held up by a limit, or by a future that nobody polls.
     pub(super) fn review(&mut self, driver: &mut Driver) {
-        self.backlog.review(driver);
-        self.tend_all(driver);
+        if self.backlog.review(driver) | mem::take(&mut driver.lacks_watch) {
+            self.tend_all(driver);
+        }
     }
 
     fn tend_all(&mut self, driver: &mut Driver) {
@@ -320,7 +331,7 @@ impl Line {
             Err(Refused { error: Error::Busy(_), buffer }) => {
                 self.spares.push(buffer.into_vec());
                 self.spares.truncate(self.receives.len());
-                driver.want_review();
+                driver.want_watch();
             }
             Err(refused) => self.fail(refused.error, driver),
         }
@@ -328,8 +339,11 @@ impl Line {
 
     fn take_room(&mut self) -> Vec<u8> {
         let spare = self.spares.pop().filter(|spare| spare.capacity() > 0);
-        let mut room = spare.unwrap_or_else(|| Vec::with_capacity(USUAL_ROOM));
-        room.resize(room.capacity().min(USUAL_ROOM).max(room.len()), 0);
+        let mut room = spare.unwrap_or_else(|| vec![0; MAX_PADDING]);
+        let len = self.padded_len.min(room.capacity());
+        if room.len() < len {
+            room.resize(len, 0);
+        }
         room
     }
 
@@ -338,7 +352,7 @@ impl Line {
         self.receives.wake_one(&mut driver.deferred);
         // The one that was woken passes the turn on, unless it is never polled again.
         if self.receives.has_sleepers() {
-            driver.want_review();
+            driver.want_watch();
         }
     }
 

@@ -150,6 +150,7 @@ impl State {
         }
     }
 
+    #[inline(never)]
     fn prepare_in_full(&mut self, waiter: &mut Waiter) {
         self.collect();
         self.driver.is_used = false;
