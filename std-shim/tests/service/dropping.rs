@@ -61,7 +61,8 @@ fn a_receive_that_is_already_waiting_takes_over_from_one_that_is_dropped() {
     assert!(poll_once(first.as_mut()).is_pending() && is_moving_bytes(&b));
     thread::scope(|scope| {
         let second = scope.spawn(|| run(b.receive(Match::tag(5))).unwrap());
-        until(|| b.pending().len() == 2);
+        // The two receives, and the message that is arriving.
+        until(|| b.pending().len() == 3);
         drop(first);
         assert!(poll_once(pin!(b.receive(Match::tag(6)))).is_pending());
         a.progress_in_thread().unwrap();
