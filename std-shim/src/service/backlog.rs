@@ -154,7 +154,7 @@ impl Backlog {
                 && let Some(place) = self.find(wanted, driver)
             {
                 self.advance(place, room, driver)?
-            } else if driver.has_unexpected(wanted)
+            } else if driver.has_unexpected()
                 && let Some(message) = claim(wanted, driver)?
             {
                 self.admit(message, wanted, room, driver).map(|result| (message.envelope, result))

@@ -115,10 +115,9 @@ impl Driver {
         Ok(self.engine())
     }
 
-    /// Whether the engine may have a message that `wanted` accepts.
     #[inline]
-    pub(super) fn has_unexpected(&mut self, wanted: Match) -> bool {
-        !matches!(self.domain.peek(self.own.endpoint, wanted), Ok(None))
+    pub(super) fn has_unexpected(&self) -> bool {
+        self.domain.has_unexpected(self.own.endpoint) != Ok(false)
     }
 
     /// Whether `wanted` takes any messages of this sender's.

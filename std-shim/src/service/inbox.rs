@@ -122,12 +122,12 @@ impl Inbox {
     /// Whether a new receive has only to wait, and a message that went straight to it, outside any
     /// line, would overtake none.
     #[inline]
-    pub(super) fn is_clear_for(&self, wanted: Match, driver: &mut Driver) -> bool {
+    pub(super) fn is_clear_for(&self, wanted: Match, driver: &Driver) -> bool {
         self.waiting == 0
             && self.backlog.is_empty()
             && is_tagged(wanted)
             && !wanted.source().is_some_and(|it| !self.lossy.is_empty() && self.lossy.contains(&it))
-            && !driver.has_unexpected(wanted)
+            && !driver.has_unexpected()
     }
 
     /// Has the next receive that names `sender` fail, so that none crosses the gap unawares.

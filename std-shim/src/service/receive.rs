@@ -124,7 +124,7 @@ impl<'a> Blocking<'a> {
 
     #[inline]
     fn post_ahead(&mut self, state: &mut State) -> Option<Operation> {
-        if !state.inbox.is_clear_for(self.wanted, &mut state.driver) {
+        if !state.inbox.is_clear_for(self.wanted, &state.driver) {
             return None;
         }
         // Nothing may fail once a message can be in the slice.

@@ -164,7 +164,9 @@ impl State {
     #[inline(never)]
     fn sort_untagged(&mut self) {
         let driver = &mut self.driver;
-        while let Ok(Some(message)) = backlog::claim(Match::untagged(), driver) {
+        while driver.has_unexpected()
+            && let Ok(Some(message)) = backlog::claim(Match::untagged(), driver)
+        {
             match message.envelope.data.and_then(Header::parse) {
                 Some(header @ Header { kind: Kind::Request, .. }) => {
                     self.requests.admit(header, message, driver);
