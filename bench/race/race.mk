@@ -14,8 +14,14 @@ RACE_ENGINES := target/tools/transfer-engines
 RACE_DRIVER := target/quick/cambric-race
 
 SUITES += test-instructions
+LINTS += lint-race
 
-.PHONY: race race-build race-run race-c-library race-tools test-instructions
+.PHONY: race race-build race-run race-c-library race-tools test-instructions lint-race
+
+lint-race:
+	tools=$$(tests/tools/need-conda python-lint ruff mypy numpy)/bin && cd $(RACE_HARNESS) && \
+		$$tools/ruff check --no-cache && $$tools/ruff format --no-cache --line-length 100 --check && \
+		$$tools/mypy --strict --ignore-missing-imports --cache-dir /dev/null pages.py
 
 test-instructions: build ## Fail if a message takes 5% more instructions than was recorded
 	tests/tools/need-debian valgrind
