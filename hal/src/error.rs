@@ -174,7 +174,9 @@ impl fmt::Display for PeerFault {
             Self::Full => "the peer has no room for another peer",
             Self::NotReady => "the peer was not ready to receive",
             Self::Rejected => "the peer rejected the connection",
-            Self::WrongKey => "the peer has another job key, secret or user",
+            Self::WrongKey => {
+                "the peer has another secret, user or job key, or only one end has a key"
+            }
             Self::Uninvited => {
                 "the peer is closed to strangers: use its full address, give both ends a key \
                  (CAMBRIC_KEY), or open it with admit=anyone"

@@ -54,6 +54,7 @@ impl Domain {
         let (now, origin) = (clock::precise(), fork::Origin::here());
         core.watch_forks(origin.forks());
         core.count_held_injects(exit::held_injects());
+        core.consult_clock(clock::precise);
         core.poll(now, BUDGET);
         Ok(Self {
             core,

@@ -187,8 +187,8 @@ impl<D: Device> Domain<D> {
     /// Asks for an operation to end as [`Cancelled`](Error::Cancelled), and says whether it will.
     ///
     /// It is too late once a receive has matched or is with the device, or once the peer has a
-    /// send's bytes or an access's request: those finish as usual. Either way there is exactly one
-    /// completion.
+    /// send's bytes or an access's request: those finish as usual. A paged write or a scatter
+    /// ends without the parts that have yet to start. Either way there is exactly one completion.
     pub fn cancel(&mut self, operation: Operation) -> bool {
         // A peer may have copied a message that it has yet to say a word of.
         if let Some((endpoint, slot, key)) = self.engine.offer_of(operation)

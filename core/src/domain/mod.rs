@@ -91,6 +91,12 @@ impl<D: Device> Domain<D> {
         self.engine.pools.transfers.held_injects = Some(count);
     }
 
+    /// Gives the time to a post that would be refused until later, whose caller may never poll.
+    #[doc(hidden)]
+    pub fn consult_clock(&mut self, clock: fn() -> Instant) {
+        self.engine.clock = Some(clock);
+    }
+
     /// Takes in up to about `budget` packets for each endpoint, runs timers, and sends what is due.
     /// Nothing happens between polls. It says whether any packet came.
     #[inline]

@@ -36,11 +36,13 @@ impl Mpi {
         }
     }
 
-    /// Without `sm` among its one-sided components, Open MPI has no shared windows.
+    /// Without `sm` among its one-sided components, Open MPI has no shared windows. Its own use of
+    /// atomics for accumulates takes every integer for unsigned, which gets minima and maxima wrong.
     fn flags(self) -> &'static str {
         match self {
             Self::OpenMpi5 => {
                 "--mca pml cm --mca mtl ofi --mca btl self,ofi --mca osc sm,rdma \
+                --mca osc_rdma_acc_use_amo 0 \
                 --mca coll ^sm,han,ucc --mca opal_common_ofi_provider_include cambric"
             }
             Self::OpenMpi4 => {

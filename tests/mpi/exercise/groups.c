@@ -70,8 +70,8 @@ static void put_and_get(void) {
 
 /* Every rank takes tickets from rank 0, adds to a sum there, and tries to win one election. */
 static void atomics(void) {
-    enum { TICKET, SUM, WINNER, WORDS };
-    const long one = 1, nobody = 0, candidate = rank + 1;
+    enum { TICKET, SUM, LEAST, WINNER, WORDS };
+    const long one = 1, nobody = 0, candidate = rank + 1, negative = -candidate;
     long *words = calloc(WORDS, sizeof *words), ticket, tickets = 0, holder;
     MPI_Win window;
     MPI_Win_create(words, WORDS * sizeof *words, sizeof *words, MPI_INFO_NULL, WORLD, &window);
@@ -82,6 +82,7 @@ static void atomics(void) {
         MPI_Win_flush(0, window);
         tickets += ticket;
     }
+    MPI_Accumulate(&negative, 1, MPI_LONG, 0, LEAST, 1, MPI_LONG, MPI_MIN, window);
     MPI_Compare_and_swap(&candidate, &nobody, &holder, MPI_LONG, 0, WINNER, window);
     MPI_Win_unlock_all(window);
     MPI_Win_free(&window);
@@ -90,6 +91,7 @@ static void atomics(void) {
     MPI_Allreduce(MPI_IN_PLACE, totals, 2, MPI_LONG, MPI_SUM, WORLD);
     EXPECT(totals[0] == issued * (issued - 1) / 2 && totals[1] == 1);
     EXPECT(rank != 0 || words[SUM] == ADDITIONS * ranks * (ranks + 1) / 2);
+    EXPECT(rank != 0 || words[LEAST] == -ranks);
     free(words);
 }
 

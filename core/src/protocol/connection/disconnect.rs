@@ -54,6 +54,8 @@ impl Connection {
     /// Ends a connection that has no transfers. If it `lingers`, what was sent still arrives.
     pub(in crate::protocol) fn close(&mut self, cx: &mut Context<'_>, lingers: bool) {
         self.end(cx);
+        // Any loss has been reported, and the peer's hang-up must not look like another.
+        self.liveness.settled = self.messages_sent();
         self.drop_control(cx);
         self.slot.actions.remove(if lingers {
             Actions::FAIL

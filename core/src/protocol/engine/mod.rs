@@ -28,7 +28,7 @@ mod timers;
 use core::sync::atomic::{AtomicU32, Ordering};
 
 pub(crate) use accesses::Target;
-use cambric_hal::Keyed;
+use cambric_hal::{Instant, Keyed};
 pub use diagnosis::{Awaited, Pending};
 pub(crate) use messages::Patience;
 pub use receives::Peeked;
@@ -52,6 +52,7 @@ pub(crate) struct Engine {
     /// The endpoint whose device is reporting.
     polled: EndpointId,
     forks: Forks,
+    pub(crate) clock: Option<fn() -> Instant>,
     occupancy: Occupancy,
     timers: Timers,
     secret: Keyed,
@@ -86,6 +87,7 @@ impl Engine {
             pools: Pools::reserve(supply, limits, &secret),
             polled: EndpointId::NONE,
             forks: Forks { count: &NO_FORKS, at_birth: 0 },
+            clock: None,
             occupancy: Occupancy::default(),
             timers: Timers::default(),
             secret,

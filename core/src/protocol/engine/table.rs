@@ -7,7 +7,7 @@ use cambric_hal::{Address, Error, PeerFault, Route};
 
 use super::Engine;
 use crate::address::{Contact, ContactFlags};
-use crate::features::EVICTION;
+use crate::features::{EVICTION, HOSTED};
 use crate::handles::{ConnectionId, ContactId, EndpointId, Peer};
 use crate::hint::rarely;
 use crate::matching::Origin;
@@ -114,7 +114,9 @@ impl Engine {
         let contact = &mut self.pools.book[process];
         // A name can be dialled for its next process, however final the last one's fate.
         let is_final = contact.down_until == Contact::FOR_EVER;
-        let is_refused = self.pools.now < contact.down_until && !(is_final && process != peer.id());
+        let clock = self.clock.filter(|_| HOSTED && contact.fault.is_some());
+        let now = clock.map_or(self.pools.now, |read| read());
+        let is_refused = now < contact.down_until && !(is_final && process != peer.id());
         if let Some(fault) = contact.fault.filter(|_| is_refused) {
             contact.flags.insert(ContactFlags::TOLD);
             return Err(fault.into());

@@ -105,3 +105,35 @@ fn completed_sends_arrive_after_their_process_has_exited() {
         assert!(sender.wait().unwrap().success());
     }
 }
+
+#[test]
+fn a_close_reports_no_loss_to_a_peer_that_took_everything_and_closed_first() {
+    for transport in IP_TRANSPORTS {
+        let (mut sender, mut receiver) = (client(transport), client(transport));
+        let peer = sender.insert(receiver.domain.address(receiver.own.endpoint).unwrap());
+        send(&mut sender, peer, SMALL);
+        receive(&mut receiver, Some(&mut sender));
+        // So one poll finds both its disconnect and its hang-up.
+        receiver.domain.close(receiver.own.endpoint, PATIENCE).unwrap();
+        sender.domain.poll();
+        assert_eq!(sender.domain.close(sender.own.endpoint, PATIENCE), Ok(()), "{transport}");
+    }
+}
+
+#[test]
+fn refusals_end_for_a_sender_that_only_sleeps_between_its_tries() {
+    let (mut sender, mut receiver) = (client(Transport::Tcp), client(Transport::Tcp));
+    let (own, start) = (sender.own, Instant::now());
+    let peer = sender.insert(receiver.domain.address(receiver.own.endpoint).unwrap());
+    sender.domain.watch(peer, true).unwrap();
+    send(&mut sender, peer, SMALL);
+    receive(&mut receiver, Some(&mut sender));
+    drop(receiver);
+    sender.domain.wait_event(own.events, PATIENCE).unwrap();
+    let tries = std::iter::repeat_with(|| {
+        assert!(start.elapsed() < PATIENCE, "posts are still refused");
+        std::thread::sleep(Duration::from_millis(20));
+        sender.domain.send(own.endpoint, peer, 0, SMALL, Options::new())
+    });
+    tries.flatten().next().unwrap();
+}
