@@ -142,7 +142,7 @@ impl fmt::Display for Error {
             Self::Invalid(why) => f.write_str(why),
             Self::Unsupported(what) => write!(f, "not supported: {what}"),
             Self::Stale(what) => write!(f, "stale handle: this {what} no longer exists"),
-            Self::InUse(what) => write!(f, "busy: the {what} is still in use"),
+            Self::InUse(what) => write!(f, "the {what} is still in use"),
             Self::NoMemory { needed } => write!(f, "out of memory: {needed} bytes are needed"),
             Self::Peer(fault) => fault.fmt(f),
             Self::Access(fault) => write!(f, "remote access refused: {fault}"),

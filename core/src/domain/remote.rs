@@ -52,7 +52,8 @@ impl<D: Device> Domain<D> {
         Ok(self.choose_key(window, options)?)
     }
 
-    /// Counts peers' writes and atomics that change a region. Do this before describing it.
+    /// Counts peers' writes and atomics that change a region. Do this before describing it. Without
+    /// immediate data, a paged write counts once for each run of pages that follow one another.
     pub fn count_writes(&mut self, region: Region, counter: Counter) -> Result<(), Error> {
         let state = self.engine.pools.regions.get(region)?;
         let found = self.engine.pools.ops.counters.get(counter)?;

@@ -42,6 +42,9 @@ fn run(command: Command) -> Result<(), String> {
 }
 
 fn main() -> ExitCode {
+    for name in cambric::Config::unknown_variables() {
+        complain(&format!("{name} is no setting, and is ignored"));
+    }
     let (why, status) = match arguments::parse(std::env::args_os().skip(1)).map(run) {
         Ok(Ok(())) => return ExitCode::SUCCESS,
         Ok(Err(why)) => (why, 1),

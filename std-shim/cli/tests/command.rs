@@ -46,6 +46,12 @@ fn assert_complains(output: Output, status: i32, words: &str) {
 }
 
 #[test]
+fn a_misspelt_variable_is_named() {
+    let output = cambric("info").env("CAMBRIC_TRANSPROT", "tcp").output().unwrap();
+    assert_complains(output, 0, "CAMBRIC_TRANSPROT is no setting");
+}
+
+#[test]
 fn selftest_checks_measures_and_names_the_route() {
     let (_far_end, address) = Running::start("selftest --listen 127.0.0.1:0 --transport udp");
     let report = printed(&format!("selftest --connect {address} --transport udp --seconds 5ms"));

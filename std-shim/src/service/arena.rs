@@ -78,7 +78,7 @@ impl Arena {
     /// free for now.
     pub fn lease(&self, pages: usize) -> Result<Lease, Error> {
         if pages > self.0.memory.len / self.0.page_len {
-            return Err(Error::Limit("pages, of which the arena has fewer"));
+            return Err(Error::Limit("the lease has more pages than its whole arena"));
         }
         if self.free_pages() < pages {
             self.0.reclaim();

@@ -171,7 +171,17 @@ impl Config {
 
     /// These settings, changed by the variables that are set.
     pub fn with_env(self) -> Result<Self, Error> {
+        Self::unknown_variables()
+            .for_each(|name| log::warn!("{name} is no setting, and is ignored"));
         self.with_variables(|name| env::var_os(name))
+    }
+
+    /// The `CAMBRIC_*` variables that are set and mean nothing, perhaps for being misspelt.
+    pub fn unknown_variables() -> impl Iterator<Item = String> {
+        let is_known =
+            |name: &str| name == "CAMBRIC_PCAP" || SETTINGS.iter().any(|it| it.variable == name);
+        let names = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
+        names.filter(move |name| name.starts_with("CAMBRIC_") && !is_known(name))
     }
 
     fn with_variables(mut self, get: impl Fn(&str) -> Option<OsString>) -> Result<Self, Error> {

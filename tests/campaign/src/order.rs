@@ -95,6 +95,17 @@ impl World {
             let Op { is_list, len, .. } = self.ops[lost];
             let has_pieces = is_list || len > Route::MIN_PACKET - Route::MAX_HEADER;
             let after = after.filter(|_| self.plan.is_ordered() || !has_pieces).map(|(id, _)| id);
+            // The bytes of a long message follow its match, so later ones do not wait for them. Its
+            // receive then fails, as one that names no source otherwise never does.
+            let was_matched = self.wishes.range(self.round_start..).any(|(&receive, wish)| {
+                let receive = &self.ops[receive];
+                (receive.station, wish.source) == (hole.label.to, None)
+                    && receive.has_lost_peer()
+                    && wish.accepts(from, hole.label.tag)
+            });
+            if was_matched {
+                continue;
+            }
             assert_eq!(after, None, "a message came after #{lost}, a silent hole");
             if may_be_for_predecessor {
                 continue;

@@ -24,6 +24,7 @@ impl Engine {
         match (reason, connection.state()) {
             (Disconnect::Closing, state) => {
                 connection.on_peer_closing(&mut cx);
+                connection.liveness.has_reported_loss |= was_caught_up;
                 if !state.is_closed() {
                     self.give_up(id, PeerFault::Closed.into());
                 }

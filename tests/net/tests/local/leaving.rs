@@ -121,6 +121,26 @@ fn a_close_reports_no_loss_to_a_peer_that_took_everything_and_closed_first() {
 }
 
 #[test]
+fn no_post_reports_a_loss_to_a_peer_that_took_everything_and_closed() {
+    let (mut sender, mut receiver) = (client(Transport::Tcp), client(Transport::Tcp));
+    let (own, address) = (sender.own, receiver.domain.address(receiver.own.endpoint).unwrap());
+    let mut options = sender.domain.options(own.endpoint).unwrap();
+    options.retry_after = Duration::ZERO;
+    sender.domain.set_options(own.endpoint, options).unwrap();
+    let peer = sender.insert(address);
+    send(&mut sender, peer, SMALL);
+    receive(&mut receiver, Some(&mut sender));
+    sender.domain.wait_completion(own.completions, PATIENCE).unwrap().result.unwrap();
+    drop(receiver);
+    sender.domain.wait_event(own.events, PATIENCE).unwrap();
+    for _ in 0..3 {
+        send(&mut sender, peer, SMALL);
+        let done = sender.domain.wait_completion(own.completions, PATIENCE).unwrap();
+        assert!(done.result.is_err_and(|error| error != cambric::PeerFault::Lost.into()));
+    }
+}
+
+#[test]
 fn refusals_end_for_a_sender_that_only_sleeps_between_its_tries() {
     let (mut sender, mut receiver) = (client(Transport::Tcp), client(Transport::Tcp));
     let (own, start) = (sender.own, Instant::now());

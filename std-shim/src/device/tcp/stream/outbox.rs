@@ -89,6 +89,7 @@ impl Outbox {
         self.buffer.room(PREFIX + len).ok_or(Full)?;
         self.push(Frame::Packet { len }, header, View::EMPTY)?;
         // With more to come, the last byte stays here, so that a plain write ends the burst.
+        let more = more && !payload.is_empty();
         let kept = usize::from(more);
         let parts = [self.buffer.bytes().into(), payload.take(payload.len() - kept), View::EMPTY];
         Ok(if more { stream.write_ahead(parts) } else { stream.write(parts) }.map(|count| {
