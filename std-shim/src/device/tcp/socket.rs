@@ -159,10 +159,11 @@ impl Socket {
     }
 
     /// BBR sets a timer for each segment, which on a short, fast path costs more than the segment.
-    /// Reno is the one other choice that needs no privileges.
+    /// Reno is the one other choice that needs no privileges. The mean round trip would include
+    /// the time that the peer took over its greeting.
     pub(super) fn stop_pacing_if_near(&self) {
         let is_bbr = sockopt::tcp_congestion(self).is_ok_and(|name| name.starts_with("bbr"));
-        if is_bbr && (1..NEAR_MICROS).contains(&self.info().tcpi_rtt) {
+        if is_bbr && (1..NEAR_MICROS).contains(&self.info().tcpi_min_rtt) {
             let _ = sockopt::set_tcp_congestion(self, "reno");
         }
     }
