@@ -15,13 +15,15 @@ const LONGEST_RUN: u32 = 256;
 const TRIAL_LAPS: u32 = 3;
 /// The kernel must be clearly better.
 const HANDICAP: f32 = 1.08;
+/// A trial of it ends at a lap that is this much slower.
+const HOPELESS: f32 = 1.25;
 
 /// Judges each way by the time that passes for each byte sent. Either end's wish for the kernel
 /// binds both, since one that reads it alone has more to do than before.
 #[derive(Debug)]
 pub(super) struct Exchange {
     pub(super) wishes_kernel: bool,
-    /// The peer has offered a message in this lap.
+    /// In this lap, one of the peer's messages has crossed one of ours.
     pub(super) is_mutual: bool,
     messages: u32,
     bytes: usize,
@@ -67,11 +69,13 @@ impl Exchange {
         }
         self.laps_left -= 1;
         self.costs = [self.costs[1], cost * if self.wishes_kernel { HANDICAP } else { 1.0 }];
-        if self.laps_left > 0 {
+        let is_hopeless = self.to_beat.is_some_and(|it| self.costs[1] > HOPELESS * it);
+        if self.laps_left > 0 && !(is_hopeless && self.wishes_kernel) {
             return;
         }
         // The slower lap may have been interrupted.
-        let cost = self.costs[0].min(self.costs[1]);
+        let cost =
+            if self.laps_left > 0 { self.costs[1] } else { self.costs[0].min(self.costs[1]) };
         let Some(to_beat) = self.to_beat.take() else {
             (self.to_beat, self.laps_left) = (Some(cost), TRIAL_LAPS);
             return self.wishes_kernel ^= true;
@@ -94,9 +98,9 @@ mod tests {
     fn it_follows_the_faster_way_and_never_tries_the_kernel_one_way() {
         let mut exchange = Exchange::default();
         for (kernel, is_mutual, laps_by_kernel) in [
-            (0.8, true, 9500..10_000),
+            (0.8, true, 9000..10_000),
             (0.97, true, 1..500),
-            (0.8, true, 9500..10_000),
+            (0.8, true, 9000..10_000),
             (0.8, false, 0..1),
             (1.5, true, 1..500),
         ] {

@@ -129,8 +129,9 @@ impl Shm {
         effort: Effort,
     ) -> Option<()> {
         let channel = self.channels.get_mut(slot)?;
-        let (is_mapped, exchange) = (key & MAPPED != 0, &mut channel.offers.exchange);
-        exchange.is_mutual |= !is_mapped;
+        let (is_mapped, Offers { exchange, lengths, .. }) =
+            (key & MAPPED != 0, &mut *channel.offers);
+        exchange.is_mutual |= !is_mapped && !lengths.is_empty();
         let by_kernel = effort == Effort::Any || exchange.wishes_kernel || key & BY_KERNEL != 0;
         if is_mapped && channel.offers.find(address, room.len()).is_none() {
             // The buffer was sent before the offer was.
