@@ -207,6 +207,27 @@ fn a_peer_that_closes_as_soon_as_it_has_the_bytes_does_not_fail_their_sender() {
 }
 
 #[test]
+fn a_read_that_succeeds_while_its_target_closes_has_the_bytes() {
+    let mut successes = 0;
+    for seed in 0..200 {
+        let fabric = Simulated::seeded(cambric_tests::Link::EFA, seed);
+        fabric.network.set_conditions(Conditions { reorder: 0.5, ..Conditions::ROUGH });
+        on(fabric, |rig, _| {
+            let [a, b] = rig.nodes();
+            let (_, remote) = b.expose(pattern(1, 100));
+            a.deliver(&b, 8);
+            a.read(&b, (&remote, 0), vec![0; 100].into(), Options::new()).unwrap();
+            (0..seed % 8).for_each(|_| _ = rig.step());
+            b.close();
+            let done = a.next();
+            successes += u32::from(done.result.is_ok());
+            assert!(done.result.is_err() || done.bytes() == pattern(1, 100), "seed {seed}");
+        });
+    }
+    assert!(successes > 0);
+}
+
+#[test]
 fn eight_peer_slots_serve_ten_thousand_clients_that_close_or_vanish() {
     on_each_link(|rig, network| {
         let server = rig.node(&limits(|limits| limits.peers = 8));

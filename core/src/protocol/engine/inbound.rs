@@ -214,10 +214,11 @@ impl Engine {
         match (&mut record.stage, connection) {
             (Stage::Over { is_undecided }, _) => {
                 *is_undecided &= result.is_ok();
-                if is_last && *is_undecided {
-                    cx.pools.ops[op].error = None;
+                let (has_succeeded, is_releasing) = (is_last && *is_undecided, record.is_releasing);
+                if RDMA && has_succeeded {
+                    cx.pools.ops[op].error = cx.unbounce(transfer).err();
                 }
-                if is_last && !record.is_releasing {
+                if is_last && !is_releasing {
                     cx.await_release(transfer);
                 }
             }
