@@ -96,10 +96,12 @@ impl World {
             let has_pieces = is_list || len > Route::MIN_PACKET - Route::MAX_HEADER;
             let after = after.filter(|_| self.plan.is_ordered() || !has_pieces).map(|(id, _)| id);
             // The bytes of a long message follow its match, so later ones do not wait for them. Its
-            // receive then fails, as one that names no source otherwise never does.
+            // receive then fails. One that names a live sender may fail for other reasons.
+            let has_died = self.stations[from].life != hole.lives.0;
             let was_matched = self.wishes.range(self.round_start..).any(|(&receive, wish)| {
                 let receive = &self.ops[receive];
-                (receive.station, wish.source) == (hole.label.to, None)
+                receive.station == hole.label.to
+                    && (has_died || wish.source.is_none())
                     && receive.has_lost_peer()
                     && wish.accepts(from, hole.label.tag)
             });
