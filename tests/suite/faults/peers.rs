@@ -217,7 +217,7 @@ fn a_read_that_succeeds_while_its_target_closes_has_the_bytes() {
             let (_, remote) = b.expose(pattern(1, 100));
             a.deliver(&b, 8);
             a.read(&b, (&remote, 0), vec![0; 100].into(), Options::new()).unwrap();
-            (0..seed % 8).for_each(|_| _ = rig.step());
+            (0..seed % 8).for_each(|_| rig.step());
             b.close();
             let done = a.next();
             successes += u32::from(done.result.is_ok());
