@@ -25,7 +25,7 @@ test-asan-short:
 
 # Of the two that are left out, one reads atomics while bytes are copied over them, and one is slow.
 THREADED := blocking:: dropping:: futures:: linux:: and_the_cpu udp::lifecycle udp::events \
-	--skip a_read_that_is_dropped_or_forgotten --skip dropped_at_random
+	--skip a_read_that_is_dropped_stops --skip dropped_at_random
 RUST_SOURCE = $$(tests/tools/need-conda rust-src rust-src=$$(rustc -V | cut -d' ' -f2))
 
 # It must see inside the standard library's locks, so that is built from its source, and it must see
