@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
-use std::ops::{Deref, DerefMut};
+use std::ops::{Deref, DerefMut, Range};
 use std::slice;
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::{Arc, PoisonError, RwLock};
@@ -111,11 +111,15 @@ impl From<SendBuffer> for Buffer {
 impl Lendable {
     /// The buffer that these bytes lie in.
     pub(crate) fn holding(bytes: View<'_>) -> Option<Arc<Self>> {
-        let (start, all) =
-            (bytes.start().addr().get(), BUFFERS.read().unwrap_or_else(PoisonError::into_inner));
-        let (&address, lendable) = all.range(..=start).next_back()?;
-        (lendable.memory.bytes().skip(start - address).len() >= bytes.len())
-            .then(|| lendable.clone())
+        let start = bytes.start().addr().get();
+        Self::around(start..start + bytes.len())
+    }
+
+    /// The buffer that these addresses lie in.
+    pub(crate) fn around(range: Range<usize>) -> Option<Arc<Self>> {
+        let all = BUFFERS.read().unwrap_or_else(PoisonError::into_inner);
+        let (&address, lendable) = all.range(..=range.start).next_back()?;
+        (range.end <= address + lendable.memory.bytes().len()).then(|| lendable.clone())
     }
 
     pub(crate) fn address(&self) -> usize {

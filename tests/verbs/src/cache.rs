@@ -119,24 +119,76 @@ impl Drop for Ends {
     }
 }
 
+const MAPPED_LEN: usize = 256 << 10;
+
+/// Maps pages for [`Ends::carries`], in place of any at `start`.
+///
+/// # Safety
+/// Nothing uses the pages that are replaced.
+unsafe fn map(start: *mut libc::c_void, flags: i32, file: i32) -> *mut libc::c_void {
+    let flags = flags | if start.is_null() { 0 } else { libc::MAP_FIXED };
+    // SAFETY: the caller's promise.
+    let start = unsafe {
+        libc::mmap(start, MAPPED_LEN, libc::PROT_READ | libc::PROT_WRITE, flags, file, 0)
+    };
+    assert_ne!(start, libc::MAP_FAILED);
+    start
+}
+
+impl Ends {
+    /// Fills a mapping, and checks that a write, or from seed 4 on a send, brings those bytes.
+    ///
+    /// # Safety
+    /// It is from [`map`], and nothing else uses it.
+    unsafe fn carries(&mut self, start: *mut libc::c_void, seed: u64) {
+        static LENT: BufferClass = BufferClass::new(BufferTraits::WRITABLE, None);
+        let kind = if seed < 4 { OperationKind::Write } else { OperationKind::Send };
+        // SAFETY: the caller's promise.
+        let mut buffer =
+            unsafe { Buffer::from_raw(NonNull::new(start.cast()).unwrap(), MAPPED_LEN, 0, &LENT) };
+        buffer.as_mut_slice().unwrap().copy_from_slice(&pattern(seed, MAPPED_LEN));
+        self.run(kind, buffer);
+        assert_pattern(&self.arrived(kind), seed, MAPPED_LEN);
+    }
+}
+
 /// A device that pins pages would go on reading the old ones, if the cache kept them.
 pub fn an_address_that_is_mapped_again_gives_its_new_bytes(rdma: &Config) {
-    const LEN: usize = 256 << 10;
-    static LENT: BufferClass = BufferClass::new(BufferTraits::WRITABLE, None);
     cambric::memory::check_watcher().unwrap();
-    let (mut ends, mut start) = (Ends::new(rdma, LEN), ptr::null_mut::<libc::c_void>());
+    let (mut ends, mut start) = (Ends::new(rdma, MAPPED_LEN), ptr::null_mut());
     for seed in 1..=6 {
-        let kind = [OperationKind::Write, OperationKind::Send][seed as usize / 4];
-        let fixed = if start.is_null() { 0 } else { libc::MAP_FIXED };
-        let (rights, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | fixed);
         // SAFETY: the mapping replaces only the last round's, whose buffer is gone.
-        let mut buffer = unsafe {
-            start = libc::mmap(start, LEN, rights, flags | libc::MAP_ANONYMOUS, -1, 0);
-            assert_ne!(start, libc::MAP_FAILED);
-            Buffer::from_raw(NonNull::new(start.cast()).unwrap(), LEN, 0, &LENT)
-        };
-        buffer.as_mut_slice().unwrap().copy_from_slice(&pattern(seed, LEN));
-        ends.run(kind, buffer);
-        assert_pattern(&ends.arrived(kind), seed, LEN);
+        unsafe {
+            start = map(start, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1);
+            ends.carries(start, seed);
+        }
+    }
+}
+
+/// The kernel reports none of these ways to replace the pages under a mapping.
+pub fn a_file_that_loses_its_pages_gives_its_new_bytes(rdma: &Config) {
+    const LEN: libc::off_t = MAPPED_LEN as _;
+    const PUNCH: i32 = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE;
+    let mut ends = Ends::new(rdma, MAPPED_LEN);
+    // SAFETY: the file and its mappings are this test's, and no buffer lies in one as it changes.
+    unsafe {
+        let file = libc::memfd_create(c"test".as_ptr(), 0);
+        let truncate = || libc::ftruncate(file, 0) | libc::ftruncate(file, LEN);
+        let punch = || libc::fallocate(file, PUNCH, 0, LEN);
+        let other = map(ptr::null_mut(), libc::MAP_SHARED, file);
+        let remove = || libc::madvise(other, MAPPED_LEN, libc::MADV_REMOVE);
+        let ways: [(_, &dyn Fn() -> i32); 4] = [
+            (libc::MAP_SHARED, &truncate),
+            (libc::MAP_SHARED, &punch),
+            (libc::MAP_SHARED, &remove),
+            (libc::MAP_PRIVATE, &truncate),
+        ];
+        for (flags, replace_pages) in ways {
+            let start = map(ptr::null_mut(), flags, file);
+            for seed in 2..=5 {
+                assert_eq!(replace_pages(), 0);
+                ends.carries(start, seed);
+            }
+        }
     }
 }

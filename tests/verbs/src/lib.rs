@@ -12,6 +12,7 @@ macro_rules! rdma_tests {
         $crate::rdma_tests!($config;
             absent::a_window_is_served_by_the_nic_and_its_pages_can_be_used_again
             cache::an_address_that_is_mapped_again_gives_its_new_bytes
+            cache::a_file_that_loses_its_pages_gives_its_new_bytes
             choice::auto_prefers_rdma_to_udp_and_shared_memory_to_both
             choice::an_ip_address_and_port_lead_to_rdma
             choice::a_peer_without_rdma_is_reached_by_udp

@@ -9,6 +9,7 @@
 //! program with one thread, which cannot meet the gap, makes no system call to learn that nothing
 //! has changed, and a program with more makes one.
 
+mod mappings;
 mod threads;
 mod userfault;
 
@@ -21,9 +22,11 @@ use cambric_core::Watcher;
 use cambric_core::storage::{Consumer, Producer, Ring};
 use cambric_hal::Error;
 
+use self::mappings::Mappings;
 pub(crate) use self::threads::Helper;
 use self::userfault::{Mode, Userfault};
 use super::System;
+use super::send_buffer::Lendable;
 
 /// How many changes are remembered.
 const HISTORY: usize = 512;
@@ -47,13 +50,18 @@ pub(crate) fn watcher() -> Option<&'static dyn Watcher> {
 fn started() -> Result<&'static PageWatcher, Error> {
     static WATCHER: OnceLock<Result<&'static PageWatcher, Error>> = OnceLock::new();
     let watcher = (*WATCHER.get_or_init(|| {
-        let started = Userfault::open(Mode::WriteProtect)
-            .or_else(|_| Userfault::open(Mode::Missing))
-            .and_then(|kernel| PageWatcher::start(kernel, Userfault::counts_changes()));
-        started.map_err(failure).inspect_err(|why| log::info!("registrations are not kept: {why}"))
+        start().inspect_err(|why| log::info!("registrations are not kept: {why}"))
     }))?;
     let forked = Error::Unsupported("watching memory in a forked child");
     watcher.kernel.is_ours().then_some(watcher).ok_or(forked)
+}
+
+fn start() -> Result<&'static PageWatcher, Error> {
+    Mappings::list().or(Err(Error::Unsupported("watching memory without /proc")))?;
+    Userfault::open(Mode::WriteProtect)
+        .or_else(|_| Userfault::open(Mode::Missing))
+        .and_then(|kernel| PageWatcher::start(kernel, Userfault::counts_changes()))
+        .map_err(failure)
 }
 
 fn failure(error: io::Error) -> Error {
@@ -102,6 +110,7 @@ struct PageWatcher {
     is_reading: AtomicBool,
     count: AtomicU64,
     history: Mutex<History>,
+    mappings: Mutex<Mappings>,
     running: Barrier,
 }
 
@@ -115,6 +124,7 @@ impl PageWatcher {
             is_reading: AtomicBool::new(false),
             count: AtomicU64::new(0),
             history: Mutex::new(History { arrivals, changes: [Change::default(); HISTORY] }),
+            mappings: Mutex::default(),
             running: Barrier::new(2),
         }));
         crate::thread::spawn("cambric-watch", Box::new(|| watcher.run(producer)))?;
@@ -155,12 +165,19 @@ impl PageWatcher {
     }
 }
 
-// SAFETY: the kernel queues an event for each change, and any doubt is reported as "everything".
+// SAFETY: the kernel queues an event for each change to private memory, and any
+// doubt is reported as "everything".
 #[allow(unsafe_code)]
 unsafe impl Watcher for PageWatcher {
     fn watch(&self, start: usize, len: usize) -> bool {
         let can_tell = self.counts_changes || threads::is_alone();
-        can_tell && self.kernel.is_ours() && self.kernel.watch(start, len)
+        let Some(end) = start.checked_add(len).filter(|_| can_tell && self.kernel.is_ours()) else {
+            return false;
+        };
+        // A send buffer's file is sealed against all that could take its pages.
+        let mappings = || self.mappings.lock().unwrap_or_else(PoisonError::into_inner);
+        (Lendable::around(start..end).is_some() || mappings().are_private(start..end))
+            && self.kernel.watch(start, len)
     }
 
     fn changes(&self, cursor: &mut u64, changed: &mut dyn FnMut(usize, usize)) {

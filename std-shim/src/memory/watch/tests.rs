@@ -9,6 +9,8 @@ use rustix::param::page_size;
 
 use super::*;
 
+const ANONYMOUS: MapFlags = MapFlags::from_bits_retain(libc::MAP_ANONYMOUS as u32);
+
 /// Anonymous pages, which nothing refers to.
 struct Pages {
     start: *mut c_void,
@@ -90,6 +92,29 @@ fn every_way_to_lose_a_page_is_reported_to_every_reader() {
         assert!(changes(watcher, cursor).contains(&(start, 3 * page)));
         assert_eq!(changes(watcher, &mut 0).len() as u64, *cursor);
         assert!(!watcher.watch(0, page) && !watcher.watch(usize::MAX, 2));
+    });
+}
+
+#[test]
+fn no_mapping_of_a_file_is_watched_unless_it_is_sealed_as_ours_are() {
+    in_each_mode(|watcher| {
+        let (page, rights) = (page_size(), ProtFlags::READ | ProtFlags::WRITE);
+        let file = rustix::fs::memfd_create(c"test", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
+        rustix::fs::ftruncate(&file, page as u64).unwrap();
+        for flags in [MapFlags::SHARED, MapFlags::PRIVATE, MapFlags::SHARED | ANONYMOUS] {
+            let pages = Pages::map(0, 3, MapFlags::empty()).unwrap();
+            let (start, middle) = (pages.start.addr(), pages.start.wrapping_byte_add(page));
+            // SAFETY: the page is ours.
+            unsafe { mm::mmap(middle, page, rights, flags | MapFlags::FIXED, &file, 0) }.unwrap();
+            assert!(!watcher.watch(start, 3 * page) && !watcher.watch(middle.addr() + 9, 1));
+            // What was at these addresses before is soon forgotten.
+            thread::sleep(mappings::MEMORY * 2);
+            assert!(watcher.watch(start, page) && watcher.watch(start + 2 * page, page));
+        }
+        let sealed = crate::memory::SendBuffer::new(page).unwrap();
+        // Before Linux 5.19, only anonymous pages could be protected.
+        let can_watch = watcher.kernel.watch(sealed.as_ptr().addr(), page);
+        assert_eq!(watcher.watch(sealed.as_ptr().addr(), page), can_watch);
     });
 }
 

@@ -75,7 +75,7 @@ impl Userfault {
         self.marker.load(Relaxed)
     }
 
-    /// Watches the pages that hold a range. The kernel refuses most mappings of files.
+    /// Watches the pages that hold a range.
     pub(super) fn watch(&self, start: usize, len: usize) -> bool {
         let first = start - start % page_size();
         let end = start.checked_add(len).and_then(|end| end.checked_next_multiple_of(page_size()));
