@@ -7,11 +7,11 @@ use std::collections::VecDeque;
 use cambric_hal::Error;
 use rdma_core_sys::*;
 
-use super::card::Card;
-use super::queues::{Driver, Mailbox};
+use super::card::{Card, Handle};
+use super::queues::Driver;
 use super::setup::{Objects, Shape};
 use crate::efa::Status;
-use crate::efa::ring::{Arrival, Completion, Destination, Origin, Span, Work};
+use crate::efa::ring::{Arrival, Completion, Destination, Origin, Receive, Span, Work};
 use crate::object::{QueuePair, check};
 
 /// The most requests that one call posts or reaps.
@@ -38,7 +38,7 @@ pub(super) struct Calls {
         unsafe extern "C" fn(*mut ibv_qp, *mut ibv_recv_wr, *mut *mut ibv_recv_wr) -> i32,
     /// The requests since `wr_start`.
     begun: Vec<u16>,
-    receives: Vec<(u16, Span)>,
+    receives: Vec<Receive>,
     reaped: VecDeque<Completion>,
 }
 
@@ -72,62 +72,6 @@ impl Calls {
             receives: Vec::with_capacity(BATCH),
             reaped: VecDeque::with_capacity(BATCH),
         })
-    }
-
-    /// # Safety
-    /// As for [`SendRing::post`](crate::efa::ring::SendRing::post), and `handle` is that of `to`.
-    #[inline(never)]
-    pub(super) unsafe fn post(
-        &mut self,
-        id: u16,
-        handle: *mut ibv_ah,
-        to: Destination,
-        work: &Work,
-        more: bool,
-    ) {
-        let pair = self.pair;
-        // SAFETY: the pair is live, and the calls come in the order of `ibv_wr_post(3)`.
-        unsafe {
-            if self.begun.is_empty() {
-                call!(pair.wr_start());
-            }
-            (*pair).wr_id = id.into();
-            (*pair).wr_flags = IBV_SEND_SIGNALED;
-            match *work {
-                Work::Read { remote, .. } => call!(pair.wr_rdma_read(remote.key, remote.address)),
-                Work::Write { remote, immediate: None, .. } => {
-                    call!(pair.wr_rdma_write(remote.key, remote.address));
-                }
-                Work::Write { remote, immediate: Some(data), .. } => {
-                    call!(pair.wr_rdma_write_imm(remote.key, remote.address, data.to_be()));
-                }
-                Work::Message(_, Some(data)) => call!(pair.wr_send_imm(data.to_be())),
-                _ => call!(pair.wr_send()),
-            }
-            match *work {
-                Work::Inline(len, mut bytes) => {
-                    call!(pair.wr_set_inline_data(bytes.as_mut_ptr().cast(), len.into()));
-                }
-                Work::Wide(local) => {
-                    let bytes = ptr::with_exposed_provenance_mut(local.address as usize);
-                    call!(pair.wr_set_inline_data(bytes, local.len as usize));
-                }
-                Work::Gather(first, second) => {
-                    call!(pair.wr_set_sge_list(2, [sge(first), sge(second)].as_ptr()));
-                }
-                Work::Send(local)
-                | Work::Message(local, _)
-                | Work::Read { local, .. }
-                | Work::Write { local, .. } => {
-                    call!(pair.wr_set_sge(local.key, local.address, local.len));
-                }
-            }
-            call!(pair.wr_set_ud_addr(handle, to.qpn.into(), to.qkey));
-        }
-        self.begun.push(id);
-        if !more || self.begun.len() == BATCH {
-            self.flush_sends();
-        }
     }
 
     /// Posts a receive to another queue pair of the same completion queue, at once.
@@ -197,17 +141,66 @@ impl Calls {
 }
 
 impl Driver for Calls {
-    fn pop(&mut self) -> Option<Completion> {
-        if self.is_empty() { None } else { self.reaped.pop_front() }
-    }
-
-    fn is_empty(&mut self) -> bool {
+    fn peek(&mut self) -> Option<&Completion> {
         if self.reaped.is_empty() {
             // Polling takes the lock that an open batch holds.
             self.flush_sends();
             self.reap();
         }
-        self.reaped.is_empty()
+        self.reaped.front()
+    }
+
+    fn advance(&mut self) {
+        self.reaped.pop_front();
+    }
+
+    unsafe fn write(&mut self, id: u16, handle: &Handle, to: &Destination, work: &Work) {
+        let pair = self.pair;
+        // SAFETY: the pair is live, and the calls come in the order of `ibv_wr_post(3)`.
+        unsafe {
+            if self.begun.is_empty() {
+                call!(pair.wr_start());
+            }
+            (*pair).wr_id = id.into();
+            (*pair).wr_flags = IBV_SEND_SIGNALED;
+            match *work {
+                Work::Read { remote, .. } => call!(pair.wr_rdma_read(remote.key, remote.address)),
+                Work::Write { remote, immediate: None, .. } => {
+                    call!(pair.wr_rdma_write(remote.key, remote.address));
+                }
+                Work::Write { remote, immediate: Some(data), .. } => {
+                    call!(pair.wr_rdma_write_imm(remote.key, remote.address, data.to_be()));
+                }
+                Work::Message(_, Some(data)) => call!(pair.wr_send_imm(data.to_be())),
+                _ => call!(pair.wr_send()),
+            }
+            match *work {
+                Work::Inline(len, mut bytes) => {
+                    call!(pair.wr_set_inline_data(bytes.as_mut_ptr().cast(), len.into()));
+                }
+                Work::Wide(local) => {
+                    let bytes = ptr::with_exposed_provenance_mut(local.address as usize);
+                    call!(pair.wr_set_inline_data(bytes, local.len as usize));
+                }
+                Work::Gather(first, second) => {
+                    call!(pair.wr_set_sge_list(2, [sge(first), sge(second)].as_ptr()));
+                }
+                Work::Send(local)
+                | Work::Message(local, _)
+                | Work::Read { local, .. }
+                | Work::Write { local, .. } => {
+                    call!(pair.wr_set_sge(local.key, local.address, local.len));
+                }
+            }
+            call!(pair.wr_set_ud_addr(handle.object.raw(), to.qpn().into(), to.qkey()));
+        }
+        self.begun.push(id);
+    }
+
+    fn commit(&mut self, more: bool) {
+        if !more || self.begun.len() == BATCH {
+            self.flush_sends();
+        }
     }
 
     fn flush_sends(&mut self) {
@@ -220,24 +213,27 @@ impl Driver for Calls {
         self.begun.clear();
     }
 
-    unsafe fn post_receive(&mut self, id: u16, buffer: &Mailbox) {
-        self.receives.push((id, buffer.span));
+    unsafe fn post_receive(&mut self, receive: &Receive) {
+        self.receives.push(*receive);
         if self.receives.len() == BATCH {
-            self.replenish();
+            self.flush_receives();
         }
     }
 
-    fn replenish(&mut self) {
+    fn flush_receives(&mut self) {
         let Some(last) = self.receives.len().checked_sub(1) else { return };
         let mut room = [const { mem::MaybeUninit::<(ibv_recv_wr, ibv_sge)>::uninit() }; BATCH];
         let first = room.as_mut_ptr().cast::<(ibv_recv_wr, ibv_sge)>();
         // SAFETY: each request is inside `room`, is written before the call, and points into it.
         let status = unsafe {
-            for (index, (id, buffer)) in self.receives.drain(..).enumerate() {
-                let (place, wr_id) = (first.add(index), RECEIVE | u64::from(id));
+            for (index, receive) in self.receives.drain(..).enumerate() {
+                let (place, wr_id) = (first.add(index), RECEIVE | u64::from(receive.id()));
                 let next = if index == last { ptr::null_mut() } else { &raw mut (*place.add(1)).0 };
                 let sg_list = &raw mut (*place).1;
-                place.write((ibv_recv_wr { wr_id, next, sg_list, num_sge: 1 }, sge(buffer)));
+                place.write((
+                    ibv_recv_wr { wr_id, next, sg_list, num_sge: 1 },
+                    sge(receive.buffer()),
+                ));
             }
             (self.post_receives)(self.pair.cast(), &raw mut (*first).0, &mut ptr::null_mut())
         };

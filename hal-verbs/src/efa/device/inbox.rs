@@ -1,14 +1,13 @@
 //! Receive buffers: posted, filled, offered to the engine, and posted again.
 #![allow(unsafe_code)]
 
-use core::hint::cold_path;
 use core::mem;
 
 use cambric_hal::{Error, Incident, MemorySource, PeerSlot, Sink, Verdict, View};
 
 use super::card::Card;
 use super::peers::Peers;
-use super::queues::{Driver, Mailbox, Queues};
+use super::queues::{Driver, Queues};
 use super::{span_of, start_of};
 use crate::efa::Status;
 use crate::efa::ring::{Completion, Receive};
@@ -23,12 +22,12 @@ pub(super) fn ring_order(immediate: u32) -> u32 {
 pub(super) struct Inbox {
     pub(super) buffers: ReceiveBuffers,
     /// By request id.
-    mailboxes: Box<[Mailbox]>,
+    mailboxes: Box<[Receive]>,
     /// What the engine had no room for, oldest first. Once every buffer is here, senders meet
     /// receiver-not-ready.
     deferred: Vec<Completion>,
     /// Whether the engine has taken something since it was last offered all of `deferred`.
-    has_changed: bool,
+    pub(super) has_changed: bool,
 }
 
 impl Inbox {
@@ -41,16 +40,13 @@ impl Inbox {
         let count = queues.shape().receives;
         let mut buffers = ReceiveBuffers::new(&card.domain, source, count, card.route.max_packet)?;
         buffers.grow_to(count)?;
-        let describe = |id: u32| {
-            let span = span_of(buffers.sge(id));
-            Mailbox { entry: Receive::new(id as u16, span), span }
-        };
+        let describe = |id: u32| Receive::new(id as u16, span_of(buffers.sge(id)));
         let mailboxes: Box<[_]> = buffers.all().map(describe).collect();
-        for (id, mailbox) in (0..).zip(&mailboxes) {
+        for mailbox in &mailboxes {
             // SAFETY: there are as many buffers as the depth. Dropping them deregisters them first.
-            unsafe { queues.any().post_receive(id, mailbox) };
+            unsafe { queues.any().post_receive(mailbox) };
         }
-        queues.any().replenish();
+        queues.any().flush_receives();
         let deferred = Vec::with_capacity(count as usize);
         Ok(Self { buffers, mailboxes, deferred, has_changed: false })
     }
@@ -60,69 +56,47 @@ impl Inbox {
         usize::from(done.id()) < self.mailboxes.len() || done.arrival().is_unsolicited
     }
 
-    /// Whether it is one of these, and has brought a packet.
+    /// The buffer and the packet in it, if that is what a completion is of.
     #[inline]
-    pub(super) fn has_packet(&self, done: &Completion) -> bool {
-        usize::from(done.id()) < self.mailboxes.len() && done.packet_len().is_some()
+    pub(super) fn packet(&self, done: &Completion) -> Option<(&Receive, View<'_>)> {
+        let (len, receive) = (done.packet_len()?, self.mailboxes.get(usize::from(done.id()))?);
+        // SAFETY: the card has put this many bytes in the buffer, and has finished with it.
+        Some((receive, unsafe { View::from_raw(start_of(receive.buffer()), len as usize) }))
     }
 
-    /// Deals with a completed receive that it [owns](Self::owns).
-    #[inline(always)]
-    pub(super) fn complete(
+    /// Offers the engine what a receive that it [owns](Self::owns) has brought, and posts its
+    /// buffer again if that is taken.
+    pub(super) fn offer(
         &mut self,
         done: &Completion,
-        driver: &mut (impl Driver + ?Sized),
-        peers: &mut Peers,
-        sink: &mut impl Sink,
-    ) {
-        if self.offer(done, driver, peers, sink) == Verdict::Taken {
-            self.has_changed = true;
-        } else {
-            cold_path();
-            self.deferred.push(*done);
-        }
-    }
-
-    /// Offers what arrived to the engine, and posts its buffer again if that takes it.
-    #[inline(always)]
-    fn offer(
-        &self,
-        done: &Completion,
-        driver: &mut (impl Driver + ?Sized),
+        driver: &mut dyn Driver,
         peers: &mut Peers,
         sink: &mut impl Sink,
     ) -> Verdict {
-        let mailbox = self.mailboxes.get(usize::from(done.id()));
-        let (verdict, used) = match mailbox.zip(done.packet_len()) {
-            Some((&Mailbox { span, .. }, len)) => {
-                // SAFETY: the card has put the packet in this buffer, and has finished with it.
-                let packet = unsafe { View::from_raw(start_of(span), len.min(span.len) as usize) };
-                match peers.find(done) {
-                    Some(slot) => (sink.packet(slot, packet), mailbox),
-                    None => (sink.unidentified(packet), mailbox),
-                }
-            }
-            // A queue pair that has stopped would flush the buffer again, for ever.
-            None if done.arrival().is_unsolicited || done.status() == Status::FLUSHED => {
-                (offer_immediate(done, peers, sink), None)
-            }
-            None => (offer_immediate(done, peers, sink), mailbox),
+        let verdict = match self.packet(done) {
+            Some((_, packet)) => offer_packet(done, packet, peers, sink),
+            None => offer_immediate(done, peers, sink),
         };
-        if let (Verdict::Taken, Some(mailbox)) = (verdict, used) {
+        // A queue pair that has stopped would flush the buffer again, for ever.
+        let is_used = !done.arrival().is_unsolicited && done.status() != Status::FLUSHED;
+        if verdict == Verdict::Taken && is_used {
             // SAFETY: its receive has finished. Dropping the buffers deregisters them first.
-            unsafe { driver.post_receive(done.id(), mailbox) };
+            unsafe { driver.post_receive(&self.mailboxes[usize::from(done.id())]) };
         }
+        self.has_changed |= verdict == Verdict::Taken;
         verdict
     }
 
-    #[inline]
+    /// Keeps what the engine had no room for.
+    pub(super) fn defer(&mut self, done: Completion) {
+        self.deferred.push(done);
+    }
+
     pub(super) fn has_deferred(&self) -> bool {
         !self.deferred.is_empty()
     }
 
     /// Offers what was deferred, until `budget` have been taken. Returns what is left of that.
-    #[cold]
-    #[inline(never)]
     pub(super) fn offer_again(
         &mut self,
         mut budget: usize,
@@ -148,6 +122,19 @@ impl Inbox {
 
     pub(super) fn has_deferred_from(&self, slot: PeerSlot, peers: &mut Peers) -> bool {
         self.deferred.iter().any(|done| peers.find(done) == Some(slot))
+    }
+}
+
+#[inline]
+pub(super) fn offer_packet(
+    done: &Completion,
+    packet: View<'_>,
+    peers: &mut Peers,
+    sink: &mut impl Sink,
+) -> Verdict {
+    match peers.find(done) {
+        Some(slot) => sink.packet(slot, packet),
+        None => sink.unidentified(packet),
     }
 }
 

@@ -19,7 +19,7 @@ fn name(qpn: u16, qkey: u32) -> Option<LandingQueue> {
 
 /// The way to a peer's queue, given the way to the peer.
 pub(super) fn destination(queue: LandingQueue, peer: Destination) -> Destination {
-    Destination { qpn: queue.0.get() as u16, qkey: (queue.0.get() >> 32) as u32, ..peer }
+    Destination::new(peer.handle(), queue.0.get() as u16, (queue.0.get() >> 32) as u32)
 }
 
 pub(super) struct Landing {

@@ -12,6 +12,7 @@ mod queues;
 mod setup;
 mod traffic;
 
+use core::hint::cold_path;
 use core::ptr::{self, NonNull};
 use core::time::Duration;
 use std::collections::HashMap;
@@ -32,7 +33,7 @@ use self::inbox::{Inbox, ring_order};
 use self::landing::Landing;
 use self::outbox::{Outbox, Share, Ticket};
 use self::peers::{Peer, Peers, State};
-use self::queues::{AnyDriver, Queues};
+use self::queues::{AnyDriver, Driver, Queues};
 use self::traffic::Traffic;
 use crate::efa::ring::{Destination, Span, Work};
 use crate::object::{MemoryRegion, Origin};
@@ -79,6 +80,7 @@ impl Efa {
             failures: Vec::new(),
             receives: queues.shape().receives as usize * (1 + usize::from(config.zero_copy)),
             now: Instant::ZERO,
+            has_chores: false,
         };
         Ok(Self {
             queues,
@@ -118,10 +120,29 @@ impl Efa {
         [self.traffic.outbox.buffers.pages(), self.traffic.inbox.buffers.pages()]
     }
 
-    #[inline(always)]
-    fn admit(&mut self, peer: PeerSlot, share: Share) -> Result<Ticket<'_>, Full> {
+    fn admit(
+        &mut self,
+        peer: PeerSlot,
+        share: Share,
+    ) -> Result<(Ticket<'_>, &mut dyn Driver), Full> {
         self.check_process().map_err(|_| Full)?;
-        self.traffic.outbox.admit(&mut self.queues, &mut self.traffic.peers, peer, share)
+        let Traffic { outbox, peers, .. } = &mut self.traffic;
+        _ = outbox.add_request();
+        Ok((outbox.admit(peers, peer, share)?, self.queues.any()))
+    }
+
+    /// Sends through verbs calls, or with a request that has yet to be made.
+    #[inline(never)]
+    fn send_apart(
+        &mut self,
+        peer: PeerSlot,
+        header: &[u8],
+        payload: View<'_>,
+        more: bool,
+    ) -> Result<(), Full> {
+        let (ticket, driver) = self.admit(peer, Share::Third)?;
+        ticket.send(driver, [header.into(), payload], more);
+        Ok(())
     }
 
     #[inline]
@@ -167,10 +188,10 @@ impl Device for Efa {
         let unnamed = Error::Invalid("an EFA address must have its incarnation, the Q_Key");
         let qkey = self.qkeys.of(address.incarnation().ok_or(unnamed)?)?;
         let handle = self.card.handle(gid)?;
-        let to = Destination { handle: handle.number, qpn, qkey };
+        let to = Destination::new(handle.number, qpn, qkey);
         // Only the Q_Key changes. Earlier requests keep theirs, since it may change back.
         if let Some(peer) = self.traffic.peers.get(slot)
-            && (peer.to.handle, peer.to.qpn) == (to.handle, to.qpn)
+            && (peer.to.handle(), peer.to.qpn()) == (handle.number, qpn)
             && (peer.state != State::Failed || peer.to == to)
         {
             peer.to = to;
@@ -200,8 +221,16 @@ impl Device for Efa {
         payload: View<'_>,
         more: bool,
     ) -> Result<(), Full> {
-        self.admit(peer, Share::Third)?.send(header, payload, more);
-        Ok(())
+        if let AnyDriver::Rings(rings) = &mut self.queues.driver
+            && !self.origin.is_inherited()
+            && let Ok(ticket) =
+                self.traffic.outbox.admit(&mut self.traffic.peers, peer, Share::Third)
+        {
+            ticket.send(rings, [header.into(), payload], more);
+            return Ok(());
+        }
+        cold_path();
+        self.send_apart(peer, header, payload, more)
     }
 
     unsafe fn lend(
@@ -217,19 +246,21 @@ impl Device for Efa {
             return self.send(peer, header, payload, true).map(|()| Lent::Copied);
         };
         let payload = span(payload.start(), payload.len(), key);
+        let (ticket, driver) = self.admit(peer, Share::Third)?;
         // SAFETY: the caller's promise.
-        unsafe { self.admit(peer, Share::Third)?.lend(header, payload, token) };
+        unsafe { ticket.lend(driver, header, payload, token) };
         Ok(Lent::Held)
     }
 
     fn recall(&mut self, _: PeerSlot, token: Token) {
         self.traffic.outbox.recall(token);
+        self.traffic.has_chores = true;
     }
 
     #[inline]
     fn flush(&mut self) {
         if !self.origin.is_inherited() {
-            self.queues.flush_sends();
+            self.queues.any().flush_sends();
         }
     }
 
@@ -243,16 +274,12 @@ impl Device for Efa {
             AnyDriver::Rings(rings) => self.traffic.poll(rings, budget, sink),
             AnyDriver::Calls(calls) => self.traffic.poll_apart(calls, budget, sink),
         }
-        let Traffic { outbox, peers, now, .. } = &mut self.traffic;
-        if outbox.due != Instant::NEVER {
-            outbox.retry(&mut self.queues, peers, *now, sink);
-        }
     }
 
     fn probe(&mut self, peer: PeerSlot) {
         // Anything unfinished finds out just as well.
         if self.traffic.peers.get(peer).is_some_and(|peer| peer.unfinished == 0) {
-            _ = self.admit(peer, Share::Third).map(Ticket::probe);
+            _ = self.admit(peer, Share::Third).map(|(ticket, driver)| ticket.probe(driver));
         }
     }
 
@@ -268,10 +295,10 @@ impl Device for Efa {
         if self.origin.is_inherited() {
             return self.traffic.peers.any().map_or(Wait::FOREVER, |_| Wait::Ready);
         }
-        self.queues.flush_sends();
+        self.queues.any().flush_sends();
         let Traffic { outbox, now, .. } = &self.traffic;
         let wake = if self.queues.arm() { Instant::NEVER } else { outbox.time(*now) + NAP };
-        let has_work = self.traffic.has_news() || !self.queues.any().is_empty();
+        let has_work = self.traffic.has_news() || self.queues.any().peek().is_some();
         if has_work { Wait::Ready } else { Wait::Until(wake.min(self.traffic.outbox.due)) }
     }
 
@@ -323,10 +350,10 @@ impl Rdma for Efa {
         } else if what.len > self.card.route.max_transfer {
             return Err(Error::Limit("the EFA card's largest read or write"));
         }
-        let ticket =
+        let (ticket, driver) =
             self.admit(peer, Share::Third).map_err(|Full| Error::Busy("EFA send entries"))?;
         // SAFETY: the caller's promise.
-        unsafe { ticket.hold(work, token, false) };
+        unsafe { ticket.hold(driver, work, token, false) };
         Ok(())
     }
 
@@ -360,7 +387,8 @@ impl ZeroCopy for Efa {
         data: Option<u32>,
         token: Token,
     ) -> Result<(), Full> {
-        self.admit(peer, Share::Fifth)?.land(queue, message, data.map(ring_order), token);
+        let (ticket, driver) = self.admit(peer, Share::Fifth)?;
+        ticket.land(driver, queue, (message, data.map(ring_order)), token);
         Ok(())
     }
 }

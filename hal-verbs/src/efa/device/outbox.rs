@@ -17,7 +17,7 @@ use cambric_hal::{
 use super::card::{Card, Handle};
 use super::landing;
 use super::peers::{Peer, Peers, State};
-use super::queues::Queues;
+use super::queues::Driver;
 use super::setup::Shape;
 use super::{span_of, start_of};
 use crate::efa::Status;
@@ -83,35 +83,40 @@ struct Request {
 }
 
 impl Request {
-    /// Copies a header and a payload into the buffer, after its first `kept` bytes.
-    #[inline(always)]
-    fn stage(&mut self, kept: usize, header: View<'_>, payload: View<'_>, sizes: &Sizes) -> Span {
-        let len = kept + header.len() + payload.len();
+    /// Makes its buffer this long.
+    #[inline]
+    fn resize(&mut self, len: usize, sizes: &Sizes) -> Span {
         assert!(len <= sizes.buffer, "the packet is too long");
         self.buffer.len = len as u32;
-        // SAFETY: both parts fit the buffer, which the card does not have.
-        unsafe {
-            let start = start_of(self.buffer).add(kept);
-            ViewMut::from_raw(start, header.len()).copy_from(header);
-            ViewMut::from_raw(start.add(header.len()), payload.len()).copy_from(payload);
-        }
         self.buffer
     }
 
-    /// Gives `post` the work that sends its buffer. Each kind has a call of its own, so that none
-    /// has to be told from the others again.
-    #[inline(always)]
-    fn with_packet(&self, sizes: &Sizes, mut post: impl FnMut(Work)) {
-        let (packet, len) = (self.buffer, self.buffer.len as usize);
-        if len > sizes.inline {
-            post(Work::Send(packet));
-        } else if len <= Work::MAX_INLINE {
+    /// Copies bytes into the buffer, in place of all but its first `kept`.
+    fn stage(&mut self, kept: usize, bytes: View<'_>, sizes: &Sizes) -> Span {
+        let buffer = self.resize(kept + bytes.len(), sizes);
+        // SAFETY: the bytes fit the buffer, which the card does not have.
+        unsafe { fill(buffer, kept, bytes) };
+        buffer
+    }
+
+    /// The work that sends its buffer.
+    #[inline]
+    fn packet(&self, sizes: &Sizes) -> Work {
+        match self.buffer.len as usize {
+            len if len > sizes.inline => Work::Send(self.buffer),
+            len if len > Work::MAX_INLINE => Work::Wide(self.buffer),
             // SAFETY: every buffer is longer than this, and is initialised.
-            post(Work::Inline(len as u8, unsafe { start_of(packet).cast().read() }));
-        } else {
-            post(Work::Wide(packet));
+            len => Work::Inline(len as u8, unsafe { start_of(self.buffer).cast().read() }),
         }
     }
+}
+
+/// # Safety
+/// The bytes fit the buffer from `at` on, and the card does not have it.
+#[inline(always)]
+unsafe fn fill(buffer: Span, at: usize, bytes: View<'_>) {
+    // SAFETY: the caller's promise.
+    unsafe { ViewMut::from_raw(start_of(buffer).add(at), bytes.len()) }.copy_from(bytes);
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -137,7 +142,6 @@ impl Purpose {
 pub(super) struct Ticket<'a> {
     request: &'a mut Request,
     sizes: &'a Sizes,
-    queues: &'a mut Queues,
     peer: &'a mut Peer,
     id: u16,
 }
@@ -162,11 +166,10 @@ impl Outbox {
         })
     }
 
-    /// Takes a free request.
+    /// Takes a free request. If there is none, one may yet be [added](Self::add_request).
     #[inline(always)]
     pub(super) fn admit<'a>(
         &'a mut self,
-        queues: &'a mut Queues,
         peers: &'a mut Peers,
         slot: PeerSlot,
         share: Share,
@@ -175,22 +178,21 @@ impl Outbox {
         if peer.state != State::Ready || peer.unfinished * share as u32 >= self.available {
             return Err(Full);
         }
-        while usize::from(self.first_free) >= self.requests.len() {
-            self.add_request()?;
-        }
         let id = self.first_free;
-        let request = &mut self.requests[usize::from(id)];
+        let request = self.requests.get_mut(usize::from(id)).ok_or(Full)?;
         self.first_free = request.next_free;
         self.available -= 1;
         peer.unfinished += 1;
         request.slot = slot;
-        request.qkey = peer.to.qkey;
-        Ok(Ticket { request, sizes: &self.sizes, queues, peer, id })
+        request.qkey = peer.to.qkey();
+        Ok(Ticket { request, sizes: &self.sizes, peer, id })
     }
 
-    #[cold]
-    #[inline(never)]
-    fn add_request(&mut self) -> Result<(), Full> {
+    /// Adds a request, if none is free and there may be more.
+    pub(super) fn add_request(&mut self) -> Result<(), Full> {
+        if usize::from(self.first_free) < self.requests.len() || self.available == 0 {
+            return Err(Full);
+        }
         let Some(index) = self.buffers.acquire() else {
             self.available = 0;
             return Err(Full);
@@ -209,31 +211,20 @@ impl Outbox {
         Ok(())
     }
 
-    /// Ends a request that the card has completed. Returns a peer that is down because of it.
-    #[inline(always)]
-    pub(super) fn complete(
-        &mut self,
-        id: u16,
-        status: Status,
-        peers: &mut Peers,
-        now: Instant,
-        sink: &mut impl Sink,
-    ) -> Option<(PeerSlot, Error)> {
-        if status != Status::OK {
-            return self.fail(id, status, peers, now, sink);
-        }
-        if let Some(peer) = self.finish(id, Ok(()), peers, sink) {
+    /// Ends a request that the card has carried out.
+    #[inline]
+    pub(super) fn complete(&mut self, id: u16, peers: &mut Peers, sink: &mut impl Sink) {
+        if let Some(peer) = self.finish(id, &Ok(()), peers, sink) {
             peer.has_answered = true;
             peer.pauses = 0;
         }
-        None
     }
 
     #[inline(always)]
     fn finish<'a>(
         &mut self,
         id: u16,
-        result: Result<(), Error>,
+        result: &Result<(), Error>,
         peers: &'a mut Peers,
         sink: &mut impl Sink,
     ) -> Option<&'a mut Peer> {
@@ -241,10 +232,10 @@ impl Outbox {
         request.next_free = mem::replace(&mut self.first_free, id);
         self.available += 1;
         let slot = mem::replace(&mut request.slot, NOBODY);
-        if request.purpose != Purpose::Packet
-            && let Some(token) = mem::replace(&mut request.purpose, Purpose::Packet).token()
-        {
-            sink.done(token, result);
+        if request.purpose != Purpose::Packet {
+            cold_path();
+            let token = mem::replace(&mut request.purpose, Purpose::Packet).token();
+            token.inspect(|&token| sink.done(token, *result));
         }
         let Some(peer) = peers.get(slot) else {
             cold_path();
@@ -255,9 +246,8 @@ impl Outbox {
         Some(peer)
     }
 
-    #[cold]
-    #[inline(never)]
-    fn fail(
+    /// Ends a request that has failed, or holds it back. Returns a peer that is down because of it.
+    pub(super) fn fail(
         &mut self,
         id: u16,
         status: Status,
@@ -267,7 +257,7 @@ impl Outbox {
     ) -> Option<(PeerSlot, Error)> {
         let Request { slot, qkey, held, purpose, .. } = self.requests[usize::from(id)];
         let Some(peer) = peers.get(slot) else {
-            self.finish(id, Err(status.error(true)), peers, sink);
+            self.finish(id, &Err(status.error(true)), peers, sink);
             return None;
         };
         let is_refusal = status == Status::NOT_READY;
@@ -282,14 +272,14 @@ impl Outbox {
         let error = status.error(peer.has_answered);
         let is_harmless = match purpose.token().map(|_| held) {
             // It was meant for another incarnation.
-            _ if qkey != peer.to.qkey => true,
+            _ if qkey != peer.to.qkey() => true,
             Some(Work::Read { .. } | Work::Write { .. } | Work::Message(..)) => {
                 status.spares_peer()
             }
             _ => is_refusal && purpose == Purpose::Probe,
         };
         let is_news = !is_harmless && mem::replace(&mut peer.state, State::Failed) != State::Failed;
-        self.finish(id, Err(error), peers, sink);
+        self.finish(id, &Err(error), peers, sink);
         is_news.then_some((slot, error))
     }
 
@@ -310,11 +300,9 @@ impl Outbox {
     }
 
     /// Posts refused requests whose pause is over, and ends those that are no longer wanted.
-    #[cold]
-    #[inline(never)]
     pub(super) fn retry(
         &mut self,
-        queues: &mut Queues,
+        driver: &mut dyn Driver,
         peers: &mut Peers,
         now: Instant,
         sink: &mut impl Sink,
@@ -328,13 +316,13 @@ impl Outbox {
         refused.retain(|&id| {
             let slot = self.requests[usize::from(id)].slot;
             let Some(peer) = peers.get(slot).filter(|peer| peer.state != State::Failed) else {
-                self.finish(id, Err(Error::Cancelled), peers, sink);
+                self.finish(id, &Err(Error::Cancelled), peers, sink);
                 return false;
             };
             if !self.return_recalled(id, sink) {
                 // With nothing else refused, nothing would end the pause.
                 peer.state = State::Ready;
-                self.finish(id, Err(Error::Cancelled), peers, sink);
+                self.finish(id, &Err(Error::Cancelled), peers, sink);
                 return false;
             }
             match peer.state {
@@ -345,19 +333,17 @@ impl Outbox {
                 _ => peer.state = State::Ready,
             }
             let request = &self.requests[usize::from(id)];
-            let mut post = |work| {
-                let to = peer.destination(&work, request.qkey);
-                // SAFETY: the request still has its place, its memory and its peer's handle.
-                unsafe { queues.post(id, &peer.handle, to, work, true) }
+            let work =
+                request.purpose.token().map_or(request.packet(&self.sizes), |_| request.held);
+            // SAFETY: the request still has its place, its memory and its peer's handle.
+            unsafe {
+                driver.write(id, &peer.handle, &peer.destination(&work, request.qkey), &work)
             };
-            match request.purpose.token() {
-                Some(_) => post(request.held),
-                None => request.with_packet(&self.sizes, post),
-            }
+            driver.commit(true);
             false
         });
         self.refused = refused;
-        queues.flush_sends();
+        driver.flush_sends();
     }
 
     /// Lets go of a refused packet's payload, if it was recalled, by copying it. Answers `false`
@@ -371,7 +357,7 @@ impl Outbox {
         };
         // SAFETY: the payload is lent until its token is reported.
         let payload = unsafe { View::from_raw(start_of(payload), payload.len as usize) };
-        request.stage(header.len as usize, View::EMPTY, payload, &self.sizes);
+        request.stage(header.len as usize, payload, &self.sizes);
         request.purpose = Purpose::Packet;
         sink.done(token, Ok(()));
         true
@@ -392,7 +378,7 @@ impl Outbox {
     pub(super) fn abandon(&mut self, cause: Error, peers: &mut Peers, sink: &mut impl Sink) {
         for id in 0..self.requests.len() {
             if self.requests[id].slot != NOBODY || self.requests[id].orphaned.is_some() {
-                self.finish(id as u16, Err(cause), peers, sink);
+                self.finish(id as u16, &Err(cause), peers, sink);
             }
         }
     }
@@ -411,51 +397,77 @@ impl Outbox {
 impl Ticket<'_> {
     /// Sends a copy of a packet.
     #[inline(always)]
-    pub(super) fn send(self, header: &[u8], payload: View<'_>, more: bool) {
-        let Self { request, sizes, queues, peer, id } = self;
-        request.stage(0, header.into(), payload, sizes);
-        request.with_packet(
-            sizes,
-            #[inline(always)]
-            // SAFETY: as in `hold`, and the buffer is the request's own.
-            |work| unsafe { queues.post(id, &peer.handle, peer.to, work, more) },
-        );
+    pub(super) fn send(
+        self,
+        driver: &mut (impl Driver + ?Sized),
+        parts: [View<'_>; 2],
+        more: bool,
+    ) {
+        let (Self { request, sizes, peer, id }, [header, payload]) = (self, parts);
+        let len = header.len() + payload.len();
+        let buffer = request.resize(len, sizes);
+        // SAFETY: as in `hold`. Both parts fit the buffer, which is the request's own.
+        unsafe {
+            if len > sizes.inline {
+                // With the entry first, little has to be kept across the copies.
+                driver.write(id, &peer.handle, &peer.to, &Work::Send(buffer));
+                fill(buffer, 0, header);
+                fill(buffer, header.len(), payload);
+            } else {
+                fill(buffer, 0, header);
+                fill(buffer, header.len(), payload);
+                driver.write(id, &peer.handle, &peer.to, &request.packet(sizes));
+            }
+        }
+        driver.commit(more);
     }
 
     /// Sends a copy of a message to the peer's second queue pair.
-    pub(super) fn land(self, to: LandingQueue, message: View<'_>, data: Option<u32>, token: Token) {
+    pub(super) fn land(
+        self,
+        driver: &mut dyn Driver,
+        to: LandingQueue,
+        (message, data): (View<'_>, Option<u32>),
+        token: Token,
+    ) {
         self.peer.landing = landing::destination(to, self.peer.to);
-        let message = self.request.stage(0, View::EMPTY, message, self.sizes);
+        let message = self.request.stage(0, message, self.sizes);
         // SAFETY: the buffer is the request's own.
-        unsafe { self.hold(Work::Message(message, data), token, true) };
+        unsafe { self.hold(driver, Work::Message(message, data), token, true) };
     }
 
     /// Sends a packet that the peer's card must answer, and the peer ignores.
-    pub(super) fn probe(self) {
+    pub(super) fn probe(self, driver: &mut dyn Driver) {
         self.request.purpose = Purpose::Probe;
-        self.send(&PROBE, View::EMPTY, false);
+        self.send(driver, [PROBE[..].into(), View::EMPTY], false);
     }
 
     /// Sends a copy of the header, and the payload from where it is.
     ///
     /// # Safety
     /// The payload stays readable and registered until `token` is reported.
-    pub(super) unsafe fn lend(self, header: &[u8], payload: Span, token: Token) {
-        let header = self.request.stage(0, header.into(), View::EMPTY, self.sizes);
+    pub(super) unsafe fn lend(
+        self,
+        driver: &mut dyn Driver,
+        header: &[u8],
+        payload: Span,
+        token: Token,
+    ) {
+        let header = self.request.stage(0, header.into(), self.sizes);
         // SAFETY: the caller's promise.
-        unsafe { self.hold(Work::Gather(header, payload), token, true) }
+        unsafe { self.hold(driver, Work::Gather(header, payload), token, true) }
     }
 
     /// Posts work that ends by reporting `token`.
     ///
     /// # Safety
     /// Its memory stays valid and registered until then.
-    #[inline]
-    pub(super) unsafe fn hold(self, work: Work, token: Token, more: bool) {
+    pub(super) unsafe fn hold(self, driver: &mut dyn Driver, work: Work, token: Token, more: bool) {
         self.request.held = work;
         self.request.purpose = Purpose::Held(token);
-        let to = self.peer.destination(&work, self.peer.to.qkey);
+        let to = self.peer.destination(&work, self.peer.to.qkey());
         // SAFETY: there are as many ids as the depth, and the peer or its orphans keep the handle.
-        unsafe { self.queues.post(self.id, &self.peer.handle, to, work, more) }
+        unsafe { driver.write(self.id, &self.peer.handle, &to, &work) };
+        driver.commit(more);
     }
 }

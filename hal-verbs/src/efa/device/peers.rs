@@ -27,7 +27,10 @@ impl Peer {
     /// Where work goes that was posted under this Q_Key.
     #[inline]
     pub(super) fn destination(&self, work: &Work, qkey: u32) -> Destination {
-        if let Work::Message(..) = work { self.landing } else { Destination { qkey, ..self.to } }
+        match work {
+            Work::Message(..) => self.landing,
+            _ => Destination::new(self.to.handle(), self.to.qpn(), qkey),
+        }
     }
 }
 
@@ -81,11 +84,11 @@ impl Peers {
         if slot.0 >= self.max_peers {
             return Err(Error::Limit("the EFA device's max_peers"));
         }
-        match self.by_sender.entry(sender(peer.to.handle, peer.to.qpn)) {
+        match self.by_sender.entry(sender(peer.to.handle(), peer.to.qpn())) {
             Entry::Occupied(_) => return Err(Error::Busy("slots for this EFA queue pair")),
             Entry::Vacant(place) => place.insert(slot),
         };
-        self.handles.entry(peer.handle.gid).or_insert((peer.to.handle, 0)).1 += 1;
+        self.handles.entry(peer.handle.gid).or_insert((peer.to.handle(), 0)).1 += 1;
         self.slots.resize_with(self.slots.len().max(slot.0 as usize + 1), || None);
         self.slots[slot.0 as usize] = Some(peer);
         Ok(())
@@ -94,7 +97,7 @@ impl Peers {
     pub(super) fn remove(&mut self, slot: PeerSlot) -> Option<Peer> {
         let peer = self.slots.get_mut(slot.0 as usize)?.take()?;
         self.recent = NO_RECENT;
-        self.by_sender.remove(&sender(peer.to.handle, peer.to.qpn));
+        self.by_sender.remove(&sender(peer.to.handle(), peer.to.qpn()));
         match self.handles.get_mut(&peer.handle.gid) {
             Some((_, slots @ 2..)) => *slots -= 1,
             _ => _ = self.handles.remove(&peer.handle.gid),
@@ -107,11 +110,12 @@ impl Peers {
     pub(super) fn find(&mut self, done: &Completion) -> Option<PeerSlot> {
         match self.recent {
             (recent, slot) if recent == done.sender().into() => Some(slot),
-            _ => self.look_up(&{ *done }),
+            _ => self.look_up(done),
         }
     }
 
     /// The sender's handle may have been made only after the packet arrived.
+    #[cold]
     #[inline(never)]
     fn look_up(&mut self, done: &Completion) -> Option<PeerSlot> {
         let arrival = done.arrival();

@@ -12,44 +12,56 @@ use super::setup::{Objects, Rings, Shape};
 use crate::efa::ring::{Completion, Destination, Receive, Span, Work};
 use crate::object::CompletionChannel;
 
-/// A buffer for a packet, in the forms that the rings and verbs calls take.
-#[derive(Clone, Copy)]
-pub(super) struct Mailbox {
-    pub(super) entry: Receive,
-    pub(super) span: Span,
-}
-
-/// What a poll does with the queues.
+/// The data path of a queue pair.
 pub(super) trait Driver {
-    fn pop(&mut self) -> Option<Completion>;
+    /// The next completion, which stays until [`advance`](Self::advance).
+    fn peek(&mut self) -> Option<&Completion>;
 
-    fn is_empty(&mut self) -> bool;
+    fn advance(&mut self);
 
+    /// Begins to post a request. A buffer that it sends may be filled afterwards.
+    ///
     /// # Safety
-    /// Fewer receives are unfinished than the depth. The buffer is the card's until its completion
-    /// or until the queues are dropped.
-    unsafe fn post_receive(&mut self, id: u16, buffer: &Mailbox);
+    /// Fewer sends are unfinished than the depth. The handle, which is that of `to`, and the
+    /// work's local memory last until its completion or until the queues are dropped. The next
+    /// call is [`commit`](Self::commit).
+    unsafe fn write(&mut self, id: u16, handle: &Handle, to: &Destination, work: &Work);
+
+    /// With `more`, the card may not notice the request before a flush.
+    fn commit(&mut self, more: bool);
 
     fn flush_sends(&mut self);
 
-    /// Gives the card the completion entries that were taken and then the receives that were posted.
-    fn replenish(&mut self);
+    /// A few receives may wait for others before the card is told of them.
+    ///
+    /// # Safety
+    /// Fewer receives are unfinished than the depth. The buffer is the card's until its completion
+    /// or until the queues are dropped.
+    unsafe fn post_receive(&mut self, receive: &Receive);
+
+    fn flush_receives(&mut self);
 }
 
 impl Driver for Rings {
     #[inline]
-    fn pop(&mut self) -> Option<Completion> {
-        self.completions.pop()
-    }
-
-    fn is_empty(&mut self) -> bool {
-        self.completions.is_empty()
+    fn peek(&mut self) -> Option<&Completion> {
+        self.completions.peek()
     }
 
     #[inline]
-    unsafe fn post_receive(&mut self, _: u16, buffer: &Mailbox) {
+    fn advance(&mut self) {
+        self.completions.advance();
+    }
+
+    #[inline(always)]
+    unsafe fn write(&mut self, id: u16, _: &Handle, to: &Destination, work: &Work) {
         // SAFETY: the caller's promise.
-        unsafe { self.receives.post(buffer.entry) }
+        unsafe { self.sends.write(id, to, work) }
+    }
+
+    #[inline]
+    fn commit(&mut self, more: bool) {
+        self.sends.commit(more);
     }
 
     #[inline]
@@ -58,8 +70,12 @@ impl Driver for Rings {
     }
 
     #[inline]
-    fn replenish(&mut self) {
-        self.completions.flush();
+    unsafe fn post_receive(&mut self, receive: &Receive) {
+        // SAFETY: the caller's promise.
+        unsafe { self.receives.post(*receive) }
+    }
+
+    fn flush_receives(&mut self) {
         self.receives.flush();
     }
 }
@@ -112,27 +128,6 @@ impl Queues {
         self.objects.channel.as_ref().map(CompletionChannel::descriptor)
     }
 
-    /// # Safety
-    /// Fewer sends are unfinished than the depth. The handle, which is that of `to`, and the
-    /// work's local memory last until its completion or until `self` is dropped.
-    #[inline(always)]
-    pub(super) unsafe fn post(
-        &mut self,
-        id: u16,
-        handle: &Handle,
-        to: Destination,
-        work: Work,
-        more: bool,
-    ) {
-        // SAFETY: the caller's promise.
-        unsafe {
-            match &mut self.driver {
-                AnyDriver::Rings(rings) => rings.sends.post(id, to, &work, more),
-                AnyDriver::Calls(calls) => calls.post(id, handle.object.raw(), to, &{ work }, more),
-            }
-        }
-    }
-
     /// Posts a receive to the second queue pair, at once.
     ///
     /// # Safety
@@ -142,7 +137,6 @@ impl Queues {
             (AnyDriver::Rings(Rings { landing: Some(ring), .. }), _) => {
                 // SAFETY: the caller's promise.
                 unsafe { ring.post(Receive::new(id, buffer)) };
-                ring.flush();
                 Ok(())
             }
             // SAFETY: the caller's promise.
@@ -151,15 +145,8 @@ impl Queues {
         }
     }
 
-    #[inline]
-    pub(super) fn flush_sends(&mut self) {
-        match &mut self.driver {
-            AnyDriver::Rings(rings) => rings.sends.flush(),
-            AnyDriver::Calls(calls) => calls.flush_sends(),
-        }
-    }
-
     /// The driver, for work that can spare an indirect call.
+    #[inline]
     pub(super) fn any(&mut self) -> &mut dyn Driver {
         match &mut self.driver {
             AnyDriver::Rings(rings) => rings,

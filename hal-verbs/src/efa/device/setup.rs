@@ -14,6 +14,8 @@ use crate::object::{CompletionChannel, CompletionQueue, QueuePair, check, create
 const LOW_LATENCY_LEVEL: u8 = 8;
 /// How often the card itself repeats a packet that met receiver-not-ready.
 const NOT_READY_RETRIES: u8 = 3;
+/// How many completions or receives share a doorbell, each ring of which crosses the bus.
+const BATCH: u32 = 64;
 /// Its completion queues are several rings each.
 const FIRST_GENERATION: u32 = 0xefa0;
 
@@ -97,7 +99,8 @@ pub(super) struct Rings {
 impl Objects {
     pub(super) fn new(card: &Card, config: &EfaConfig) -> Result<Self, Error> {
         let shape = Shape::new(card, config);
-        let entries = shape.sends
+        let entries = BATCH
+            + shape.sends
             + shape.receives * (1 + u32::from(config.zero_copy))
             + EfaConfig::MAX_UNSOLICITED * u32::from(shape.unsolicited);
         let create = |channel: &Option<_>| create_queue(card, entries, channel.as_ref(), shape);
@@ -173,9 +176,12 @@ impl Objects {
         unsafe {
             Ok(Rings {
                 sends: SendRing::new(geometry!(sends), sends.max_batch)?,
-                receives: ReceiveRing::new(geometry!(receives))?,
-                landing: landing.map(|(_, ring)| ReceiveRing::new(geometry!(ring))).transpose()?,
-                completions: CompletionRing::new(geometry!(queue))?,
+                receives: ReceiveRing::new(
+                    geometry!(receives),
+                    BATCH.min(self.shape.receives / 16),
+                )?,
+                landing: landing.map(|(_, it)| ReceiveRing::new(geometry!(it), 1)).transpose()?,
+                completions: CompletionRing::new(geometry!(queue), BATCH)?,
             })
         }
     }

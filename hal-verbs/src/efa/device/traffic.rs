@@ -1,10 +1,9 @@
 //! What is under way on a queue pair, and the completions that end it.
+#![allow(unsafe_code)]
 
-use core::hint::cold_path;
+use cambric_hal::{Error, Instant, Landed, PeerSlot, Sink, Verdict};
 
-use cambric_hal::{Error, Instant, Landed, PeerSlot, Sink};
-
-use super::inbox::{Inbox, ring_order};
+use super::inbox::{Inbox, offer_packet, ring_order};
 use super::landing::Landing;
 use super::outbox::Outbox;
 use super::peers::Peers;
@@ -21,6 +20,8 @@ pub(super) struct Traffic {
     pub(super) receives: usize,
     /// The time of the last poll.
     pub(super) now: Instant,
+    /// Whether anything may be deferred, refused or failed, so that a poll tests only this.
+    pub(super) has_chores: bool,
 }
 
 /// A peer that is down, and is not yet reported so.
@@ -42,39 +43,40 @@ impl Traffic {
         sink: &mut impl Sink,
     ) {
         driver.flush_sends();
-        if self.inbox.has_deferred() {
-            budget = self.inbox.offer_again(budget, driver, &mut self.peers, sink);
+        if self.has_chores {
+            budget = self.begin_chores(driver, budget, sink);
         }
-        let mut left = budget;
-        while left > 0
-            && let Some(done) = driver.pop()
-        {
-            if !done.is_receive() {
-                let (id, status) = (done.id(), done.status());
-                let lost = self.outbox.complete(id, status, &mut self.peers, self.now, sink);
-                if let Some((slot, cause)) = lost {
-                    cold_path();
-                    let horizon = self.receives + (budget - left);
-                    self.failures.push(Failure { slot, cause, horizon });
+        'poll: while budget > 0 {
+            let done = loop {
+                let Some(done) = driver.peek() else { break 'poll };
+                if !done.is_sent() {
+                    break done;
                 }
-                continue;
+                self.outbox.complete(done.id(), &mut self.peers, sink);
+                driver.advance();
+            };
+            budget -= 1;
+            match self.inbox.packet(done) {
+                None => budget += usize::from(!self.complete_other(&{ *done }, driver, sink)),
+                Some((receive, packet)) => {
+                    match offer_packet(done, packet, &mut self.peers, sink) {
+                        Verdict::Later => self.defer(done),
+                        Verdict::Taken => {
+                            // SAFETY: its receive has finished, and the queues are dropped first.
+                            unsafe { driver.post_receive(receive) };
+                            self.inbox.has_changed = true;
+                        }
+                    }
+                }
             }
-            left -= 1;
-            match self.inbox.has_packet(&done) {
-                true => self.inbox.complete(&done, driver, &mut self.peers, sink),
-                false => self.complete_other_receive(&{ done }, driver, sink),
-            }
+            driver.advance();
         }
-        driver.replenish();
-        if !self.failures.is_empty() {
-            cold_path();
-            let polled = if driver.is_empty() { usize::MAX } else { budget - left };
-            self.failures.iter_mut().for_each(|it| it.horizon = it.horizon.saturating_sub(polled));
-            self.report_failures(sink);
+        if self.has_chores {
+            self.end_chores(driver, sink);
         }
     }
 
-    /// Out of line, it leaves the registers to the loop over the rings.
+    /// For verbs calls. Out of line, it leaves the registers to the loop over the rings.
     #[inline(never)]
     pub(super) fn poll_apart(
         &mut self,
@@ -83,27 +85,73 @@ impl Traffic {
         sink: &mut impl Sink,
     ) {
         self.poll(driver, budget, sink);
+        driver.flush_receives();
     }
 
-    /// An immediate, a zero-copy message, or a receive that has failed.
     #[cold]
     #[inline(never)]
-    fn complete_other_receive(
+    fn defer(&mut self, done: &Completion) {
+        self.inbox.defer(*done);
+        self.has_chores = true;
+    }
+
+    /// An immediate, a zero-copy message, or a request that has failed. Says whether it is a receive.
+    #[cold]
+    #[inline(never)]
+    fn complete_other(
         &mut self,
         done: &Completion,
         driver: &mut dyn Driver,
         sink: &mut impl Sink,
-    ) {
-        if self.inbox.owns(done) {
-            return self.inbox.complete(done, driver, &mut self.peers, sink);
+    ) -> bool {
+        let (id, status) = (done.id(), done.status());
+        if !done.is_receive() {
+            let lost = self.outbox.fail(id, status, &mut self.peers, self.now, sink);
+            let horizon = self.receives;
+            self.failures.extend(lost.map(|(slot, cause)| Failure { slot, cause, horizon }));
+            self.has_chores = true;
+        } else if self.inbox.owns(done) {
+            if self.inbox.offer(done, driver, &mut self.peers, sink) == Verdict::Later {
+                self.defer(done);
+            }
+        } else {
+            let (from, arrival) = (self.peers.find(done), done.arrival());
+            let landed = Landed::new(from, arrival.len as usize, arrival.immediate.map(ring_order));
+            self.landing.complete(id, status, landed, sink);
         }
-        let (from, arrival) = (self.peers.find(done), done.arrival());
-        let landed = Landed::new(from, arrival.len as usize, arrival.immediate.map(ring_order));
-        self.landing.complete(done.id(), done.status(), landed, sink);
+        done.is_receive()
+    }
+
+    /// Returns the budget that is left. The poll takes that many receives, or all that there are.
+    #[cold]
+    #[inline(never)]
+    fn begin_chores(
+        &mut self,
+        driver: &mut dyn Driver,
+        budget: usize,
+        sink: &mut impl Sink,
+    ) -> usize {
+        let left = self.inbox.offer_again(budget, driver, &mut self.peers, sink);
+        self.failures.iter_mut().for_each(|it| it.horizon = it.horizon.saturating_sub(left));
+        left
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn end_chores(&mut self, driver: &mut dyn Driver, sink: &mut impl Sink) {
+        // The few receives that wait for others may be all that are not deferred.
+        driver.flush_receives();
+        if !self.failures.is_empty() && driver.peek().is_none() {
+            self.failures.iter_mut().for_each(|it| it.horizon = 0);
+        }
+        self.report_failures(sink);
+        self.outbox.retry(driver, &mut self.peers, self.now, sink);
+        self.has_chores = self.inbox.has_deferred()
+            || !self.failures.is_empty()
+            || self.outbox.due != Instant::NEVER;
     }
 
     /// Reports the failed peers whose packets have all been handed over.
-    #[inline(never)]
     fn report_failures(&mut self, sink: &mut impl Sink) {
         while let Some(&Failure { slot, cause, .. }) = self.failures.iter().find(|failure| {
             failure.horizon == 0 && !self.inbox.has_deferred_from(failure.slot, &mut self.peers)
@@ -126,6 +174,7 @@ impl Traffic {
         if let Some(peer) = self.peers.remove(slot) {
             self.failures.retain(|failure| failure.slot != slot);
             self.outbox.orphan(slot, peer);
+            self.has_chores = true;
         }
     }
 

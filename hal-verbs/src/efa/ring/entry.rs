@@ -43,17 +43,50 @@ impl Receive {
         let len = u64::from(buffer.len.min(0xffff));
         Self([buffer.address, marked_key << 32 | len << 16 | u64::from(id)])
     }
+
+    /// Its id.
+    pub fn id(&self) -> u16 {
+        self.0[1] as u16
+    }
+
+    /// What it takes of its buffer.
+    #[inline]
+    pub fn buffer(&self) -> Span {
+        let [address, rest] = self.0;
+        Span { address, len: rest as u32 >> 16, key: (rest >> 32) as u32 & Span::LOCAL_KEY }
+    }
 }
 
-/// A queue pair to send to.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Destination {
-    /// The number of the address handle for its card.
-    pub handle: u16,
-    /// Its number on that card.
-    pub qpn: u16,
+/// A queue pair to send to, as the first words of an entry that sends it one buffer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Destination([u64; 3]);
+
+impl Destination {
+    const ONE_BUFFER: u64 = 1 << 48;
+
+    /// The queue pair with this number and Q_Key, on the card that this address handle leads to.
+    pub fn new(handle: u16, qpn: u16, qkey: u32) -> Self {
+        const IS_ENTRY: u64 = 1 << 23;
+        const FIRST_LAST_AND_SIGNALLED: u64 = 0b111 << 26;
+        let head = Self::ONE_BUFFER | u64::from(qpn) << 32 | FIRST_LAST_AND_SIGNALLED | IS_ENTRY;
+        Self([head, u64::from(handle) << 32, qkey.into()])
+    }
+
+    /// The number of its address handle.
+    pub fn handle(&self) -> u16 {
+        (self.0[1] >> 32) as u16
+    }
+
+    /// Its number on its card.
+    pub fn qpn(&self) -> u16 {
+        (self.0[0] >> 32) as u16
+    }
+
     /// Its Q_Key.
-    pub qkey: u32,
+    #[inline]
+    pub fn qkey(&self) -> u32 {
+        self.0[2] as u32
+    }
 }
 
 /// What a send entry does.
@@ -96,13 +129,11 @@ impl Work {
 
     /// The first 64 bytes of its entry, without the bytes of a [`Wide`](Self::Wide).
     #[inline(always)]
-    pub(super) fn words(&self, id: u16, to: Destination, phase: u64) -> [u64; 8] {
+    pub(super) fn words(&self, id: u16, to: &Destination, phase: u64) -> [u64; 8] {
         const READ: u64 = 1;
         const WRITE: u64 = 2;
         const IMMEDIATE: u64 = 1 << 4;
         const INLINE: u64 = 1 << 5;
-        const IS_ENTRY: u64 = 1 << 7;
-        const FIRST_LAST_AND_SIGNALLED: u64 = 0b111 << 2;
 
         let (kind, count, immediate, [[a, b], [c, d]]) = match *self {
             Self::Inline(len, ref bytes) => {
@@ -124,9 +155,10 @@ impl Work {
                 (kind, 1u64, immediate.unwrap_or(0), [remote.remote_words(), local.local_words()])
             }
         };
-        let control = FIRST_LAST_AND_SIGNALLED << 8 | IS_ENTRY | kind;
-        let head = count << 48 | u64::from(to.qpn) << 32 | control << 16 | phase | u64::from(id);
-        [head, u64::from(to.handle) << 32 | u64::from(immediate), to.qkey.into(), 0, a, b, c, d]
+        let [head, handle, qkey] = to.0;
+        let head =
+            head ^ Destination::ONE_BUFFER ^ count << 48 | kind << 16 | phase | u64::from(id);
+        [head, handle | u64::from(immediate), qkey, 0, a, b, c, d]
     }
 }
 
@@ -162,7 +194,8 @@ pub struct Arrival {
 
 /// The end of one request. Each field is decoded only when it is asked for.
 #[derive(Clone, Copy, Debug)]
-pub struct Completion(pub(super) [u64; 4]);
+#[repr(transparent)]
+pub struct Completion([u64; 4]);
 
 impl Completion {
     const STATUS: u64 = 0xff << 16;
@@ -175,7 +208,7 @@ impl Completion {
     pub fn new(id: u16, status: Status, arrival: Option<Arrival>) -> Self {
         let head = u64::from(status.0) << 16 | u64::from(id);
         let Some(Arrival { origin, qpn, len, immediate, is_unsolicited }) = arrival else {
-            return Self([head, 0, 0, 0]);
+            return Self([head.to_le(), 0, 0, 0]);
         };
         let (handle, tail) = match origin {
             Origin::Handle(handle) => (handle, u128::from(len >> 16)),
@@ -186,43 +219,55 @@ impl Completion {
             | (Self::IS_UNSOLICITED * u64::from(is_unsolicited));
         let head = u64::from(len) << 48 | flags | Self::IS_RECEIVE | head;
         let sender = u64::from(immediate.unwrap_or(0)) << 32 | u64::from(sender(handle, qpn));
-        Self([head, sender, tail as u64, (tail >> 64) as u64])
+        Self([head, sender, tail as u64, (tail >> 64) as u64].map(u64::to_le))
+    }
+
+    #[inline]
+    fn head(&self) -> u64 {
+        u64::from_le(self.0[0])
     }
 
     /// The id that it was posted with.
     #[inline]
     pub fn id(&self) -> u16 {
-        self.0[0] as u16
+        self.head() as u16
     }
 
     /// How it ended.
     #[inline]
     pub fn status(&self) -> Status {
-        Status((self.0[0] >> 16) as u8)
+        Status((self.head() >> 16) as u8)
     }
 
     /// Whether it is of a receive or an immediate, rather than of a send, a read or a write.
     #[inline]
     pub fn is_receive(&self) -> bool {
-        self.0[0] & Self::IS_RECEIVE != 0
+        self.head() & Self::IS_RECEIVE != 0
+    }
+
+    /// Whether it is of a send, a read or a write that ended well.
+    #[inline]
+    pub fn is_sent(&self) -> bool {
+        self.head() & (Self::IS_RECEIVE | Self::STATUS) == 0
     }
 
     /// For a receive that ended well and has no immediate, the bytes in its buffer.
     #[inline]
     pub fn packet_len(&self) -> Option<u32> {
         const OTHER: u64 = Completion::HAS_IMMEDIATE | Completion::IS_UNSOLICITED;
-        (self.0[0] & (Self::STATUS | OTHER) == 0).then_some((self.0[0] >> 48) as u32)
+        let kind = (self.head() ^ Self::IS_RECEIVE) & (Self::IS_RECEIVE | Self::STATUS | OTHER);
+        (kind == 0).then_some((self.head() >> 48) as u32)
     }
 
     /// For a receive, its sender's handle and queue pair as one number: see [`sender`].
     #[inline]
     pub fn sender(&self) -> u32 {
-        self.0[1] as u32
+        u64::from_le(self.0[1]) as u32
     }
 
     /// For a receive, all that arrived. It means something only if the status is good.
     pub fn arrival(&self) -> Arrival {
-        let [head, sender, low, high] = self.0;
+        let [head, sender, low, high] = self.0.map(u64::from_le);
         let origin = match sender as u16 {
             Origin::NO_HANDLE => {
                 Origin::Gid((u128::from(high) << 64 | u128::from(low)).to_le_bytes())

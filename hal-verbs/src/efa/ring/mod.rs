@@ -38,11 +38,15 @@ pub struct Geometry {
 struct Ring {
     start: NonNull<u64>,
     next: NonNull<u64>,
+    /// The end of the batch that `next` is in.
+    stop: NonNull<u64>,
     end: NonNull<u64>,
     /// [`PHASE`] on odd laps, and otherwise 0.
     phase: u64,
-    /// How many entries lie behind, as doorbells count them.
-    position: u16,
+    /// The entries in a batch. A lap is a whole number of them.
+    batch: u16,
+    /// How many entries lie before `stop`, as doorbells count them.
+    before_stop: u16,
 }
 
 // SAFETY: a ring is its memory's only user on this side, and is tied to no thread.
@@ -51,7 +55,7 @@ unsafe impl Send for Ring {}
 impl Ring {
     /// # Safety
     /// As for [`SendRing::new`].
-    unsafe fn new(geometry: Geometry, words: usize) -> Result<Self, Error> {
+    unsafe fn new(geometry: Geometry, words: usize, batch: u32) -> Result<Self, Error> {
         let Geometry { start, entry_size, entries, .. } = geometry;
         match NonNull::new(start.cast::<u64>()).filter(|start| start.is_aligned()) {
             _ if entry_size as usize != words * 8 => Err(Error::Unsupported("this EFA entry size")),
@@ -60,44 +64,59 @@ impl Ring {
                 Err(Error::Unsupported("this number of entries in an EFA ring"))
             }
             Some(start) => {
+                let batch = 1 << batch.clamp(1, entries).ilog2();
                 // SAFETY: the caller promises that the ring is this long.
-                let end = unsafe { start.add(entries as usize * words) };
-                Ok(Self { start, next: start, end, phase: 0, position: 0 })
+                let [stop, end] =
+                    [batch, entries as u16].map(|it| unsafe { start.add(usize::from(it) * words) });
+                Ok(Self { start, next: start, stop, end, phase: 0, batch, before_stop: batch })
             }
             None => Err(Error::Invalid("the EFA ring's address is null or not aligned")),
         }
     }
 
-    /// Moves past an entry, and returns it.
+    /// Moves past an entry, and says whether that was the last of a batch.
     ///
     /// # Safety
     /// The ring's entries have `WORDS` words.
     #[inline]
-    unsafe fn advance<const WORDS: usize>(&mut self) -> NonNull<[u64; WORDS]> {
-        let entry = self.next.cast();
-        // SAFETY: a whole entry lies between `next` and `end`.
+    unsafe fn advance<const WORDS: usize>(&mut self) -> bool {
+        // SAFETY: a whole entry lies between `next` and `stop`.
         self.next = unsafe { self.next.add(WORDS) };
-        self.position = self.position.wrapping_add(1);
+        if self.next != self.stop {
+            return false;
+        }
+        cold_path();
         if self.next == self.end {
-            cold_path();
             self.next = self.start;
             self.phase ^= PHASE;
         }
-        entry
+        // SAFETY: a whole batch lies between `next` and `end`.
+        self.stop = unsafe { self.next.add(usize::from(self.batch) * WORDS) };
+        self.before_stop = self.before_stop.wrapping_add(self.batch);
+        true
     }
 
-    /// Writes a whole entry in order, 8 bytes at a time, as write-combining memory needs.
+    /// How many entries of `WORDS` words lie behind, as doorbells count them.
+    #[inline]
+    fn position<const WORDS: usize>(&self) -> u16 {
+        let ahead = (self.stop.addr().get() - self.next.addr().get()) / (WORDS * 8);
+        self.before_stop.wrapping_sub(ahead as u16)
+    }
+
+    /// Writes a whole entry in order, 8 bytes at a time, as write-combining memory needs, and
+    /// [advances](Self::advance).
     ///
     /// # Safety
     /// The ring's entries have `WORDS` words.
     #[inline]
-    unsafe fn push<const WORDS: usize>(&mut self, words: [u64; WORDS]) {
+    unsafe fn push<const WORDS: usize>(&mut self, words: [u64; WORDS]) -> bool {
+        let entry = self.next;
         // SAFETY: the caller's promise, by which each word is inside the entry.
         unsafe {
-            let entry = self.advance::<WORDS>().cast::<u64>();
             for (index, word) in words.into_iter().enumerate() {
                 VolatilePtr::new(entry.add(index)).write(word.to_le());
             }
+            self.advance::<WORDS>()
         }
     }
 }
@@ -130,6 +149,8 @@ pub struct SendRing {
     is_wide: bool,
     max_batch: u32,
     unannounced: u32,
+    /// The same as its ring's, which takes longer to work out.
+    position: u16,
 }
 
 impl SendRing {
@@ -141,10 +162,11 @@ impl SendRing {
     pub unsafe fn new(geometry: Geometry, max_batch: u32) -> Result<Self, Error> {
         let is_wide = geometry.entry_size == 128;
         // SAFETY: the caller's promise.
-        let ring = unsafe { Ring::new(geometry, if is_wide { 16 } else { 8 }) }?;
+        let ring = unsafe { Ring::new(geometry, if is_wide { 16 } else { 8 }, u32::MAX) }?;
         // Some cards cannot take a whole ring at once.
         let max_batch = max_batch.min(geometry.entries - 1).max(1);
-        Ok(Self { ring, doorbell: Doorbell::of(geometry)?, is_wide, max_batch, unannounced: 0 })
+        let doorbell = Doorbell::of(geometry)?;
+        Ok(Self { ring, doorbell, is_wide, max_batch, unannounced: 0, position: 0 })
     }
 
     /// Writes an entry. With `more`, the card may not notice it before [`flush`](Self::flush).
@@ -153,32 +175,32 @@ impl SendRing {
     /// Fewer requests are unfinished than the ring has entries. The card may use the work's local
     /// memory until its completion. A [`Work::Wide`] goes only to a ring of wide entries, and its
     /// address is one that the processor can read.
-    #[inline(always)]
+    #[inline]
     pub unsafe fn post(&mut self, id: u16, to: Destination, work: &Work, more: bool) {
+        // SAFETY: the caller's promise.
+        unsafe { self.write(id, &to, work) };
+        self.commit(more);
+    }
+
+    /// The first half of a [`post`](Self::post). A buffer to send may be filled after it.
+    ///
+    /// # Safety
+    /// As for `post`, and [`commit`](Self::commit) is the next call.
+    #[inline(always)]
+    pub(crate) unsafe fn write(&mut self, id: u16, to: &Destination, work: &Work) {
         if self.unannounced == 0 {
             // The last doorbell must not be overtaken by these entries.
             fence::drain_stores();
         }
-        // SAFETY: each arm has the ring's size of entry, and the caller promises the rest.
-        unsafe {
-            match self.is_wide {
-                false => self.ring.push(work.words(id, to, self.ring.phase)),
-                true => self.push_wide(id, to, &{ *work }),
-            }
+        let head = work.words(id, to, self.ring.phase);
+        if !self.is_wide {
+            // SAFETY: that is the ring's size of entry.
+            unsafe { self.ring.push(head) };
+            return;
         }
-        if more && self.unannounced + 1 < self.max_batch {
-            self.unannounced += 1;
-        } else {
-            self.announce();
-        }
-    }
-
-    /// # Safety
-    /// The entries are wide, and the bytes of a [`Work::Wide`] can be read.
-    #[inline(never)]
-    unsafe fn push_wide(&mut self, id: u16, to: Destination, work: &Work) {
+        cold_path();
         let mut words = [0; 16];
-        words[..8].copy_from_slice(&work.words(id, to, self.ring.phase));
+        words[..8].copy_from_slice(&head);
         if let Work::Wide(span) = work {
             let inline = &mut words[4..].as_mut_bytes()[..Work::MAX_WIDE][..span.len as usize];
             let bytes = ptr::with_exposed_provenance(span.address as usize);
@@ -186,8 +208,18 @@ impl SendRing {
             unsafe { inline.as_mut_ptr().copy_from_nonoverlapping(bytes, inline.len()) };
             words[4..].iter_mut().for_each(|word| *word = u64::from_le(*word));
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: that is the ring's size of entry.
         unsafe { self.ring.push(words) };
+    }
+
+    #[inline]
+    pub(crate) fn commit(&mut self, more: bool) {
+        self.position = self.position.wrapping_add(1);
+        if more && self.unannounced + 1 < self.max_batch {
+            self.unannounced += 1;
+        } else {
+            self.announce();
+        }
     }
 
     /// Rings the doorbell, if anything was posted since it last rang.
@@ -200,9 +232,10 @@ impl SendRing {
 
     #[inline]
     fn announce(&mut self) {
+        let position = self.position;
         self.unannounced = 0;
         fence::drain_stores();
-        self.doorbell.ring(self.ring.position.into());
+        self.doorbell.ring(position.into());
     }
 }
 
@@ -215,17 +248,18 @@ pub struct ReceiveRing {
 }
 
 impl ReceiveRing {
-    /// Takes over a ring.
+    /// Takes over a ring, which rings its doorbell by itself at least once in `batch` entries.
     ///
     /// # Safety
     /// As for [`SendRing::new`].
-    pub unsafe fn new(geometry: Geometry) -> Result<Self, Error> {
+    pub unsafe fn new(geometry: Geometry, batch: u32) -> Result<Self, Error> {
         // SAFETY: the caller's promise.
-        let ring = unsafe { Ring::new(geometry, 2) }?;
+        let ring = unsafe { Ring::new(geometry, 2, batch) }?;
         Ok(Self { ring, doorbell: Doorbell::of(geometry)?, announced: 0 })
     }
 
-    /// Writes an entry, which the card may not notice before [`flush`](Self::flush).
+    /// Writes an entry, which the card may not notice before its batch is full or is
+    /// [flushed](Self::flush).
     ///
     /// # Safety
     /// Fewer receives are unfinished than the ring has entries. The card may write the buffer
@@ -233,13 +267,15 @@ impl ReceiveRing {
     #[inline]
     pub unsafe fn post(&mut self, receive: Receive) {
         // SAFETY: the ring was made for entries of this size.
-        unsafe { self.ring.push(receive.0) };
+        if unsafe { self.ring.push(receive.0) } {
+            self.flush();
+        }
     }
 
     /// Rings the doorbell, if anything was posted since it last rang.
     #[inline]
     pub fn flush(&mut self) {
-        let position = self.ring.position;
+        let position = self.ring.position::<2>();
         if self.announced != position {
             self.announced = position;
             fence::hand_over();
@@ -248,12 +284,12 @@ impl ReceiveRing {
     }
 }
 
-/// Where the card reports finished requests. It needs an entry for each that can be unfinished.
+/// Where the card reports finished requests. It needs an entry for each that can be unfinished, and
+/// a batch more.
 #[derive(Debug)]
 pub struct CompletionRing {
     ring: Ring,
     doorbell: Option<Doorbell>,
-    announced: u16,
     /// Their number, in the two bits that the doorbell has for it.
     interrupts: u32,
 }
@@ -262,43 +298,35 @@ impl CompletionRing {
     const INTERRUPT: u32 = 1 << 29;
     const ARM: u32 = 1 << 31;
 
-    /// Takes over a ring.
+    /// Takes over a ring, which tells the card what it may reuse at least once in `batch` entries.
     ///
     /// # Safety
     /// As for [`SendRing::new`].
-    pub unsafe fn new(geometry: Geometry) -> Result<Self, Error> {
+    pub unsafe fn new(geometry: Geometry, batch: u32) -> Result<Self, Error> {
         // SAFETY: the caller's promise.
-        let ring = unsafe { Ring::new(geometry, 4) }?;
-        Ok(Self { ring, doorbell: Doorbell::of(geometry).ok(), announced: 0, interrupts: 0 })
+        let ring = unsafe { Ring::new(geometry, 4, batch) }?;
+        Ok(Self { ring, doorbell: Doorbell::of(geometry).ok(), interrupts: 0 })
     }
 
-    /// Whether no completion waits.
+    /// The next completion, which stays until [`advance`](Self::advance).
     #[inline]
-    pub fn is_empty(&self) -> bool {
+    pub fn peek(&self) -> Option<&Completion> {
+        let entry = self.ring.next;
         // SAFETY: the word is inside the ring.
-        let head = unsafe { VolatilePtr::new(self.ring.next) }.read();
-        u64::from_le(head) & PHASE == self.ring.phase
-    }
-
-    /// Takes the next completion.
-    #[inline]
-    pub fn pop(&mut self) -> Option<Completion> {
-        if self.is_empty() {
+        let head = unsafe { VolatilePtr::new(entry) }.read();
+        if (u64::from_le(head) ^ self.ring.phase) & PHASE == 0 {
             return None;
         }
-        // SAFETY: the ring was made for entries of this size.
-        let entry = unsafe { self.ring.advance::<4>() };
         fence::take_over();
-        // SAFETY: the card has written the entry, and leaves it alone until its next lap. Only the
-        // phase was sure to be new before the fence, so the first word is read again.
-        Some(Completion(unsafe { entry.read() }.map(u64::from_le)))
+        // SAFETY: the card has written the entry, and leaves it alone until its next lap.
+        Some(unsafe { entry.cast().as_ref() })
     }
 
-    /// Tells the card which entries it may reuse. Call it before the requests that they ended are
-    /// replaced by new ones.
+    /// Moves past the completion that [`peek`](Self::peek) has shown.
     #[inline]
-    pub fn flush(&mut self) {
-        if self.announced != self.ring.position {
+    pub fn advance(&mut self) {
+        // SAFETY: the ring was made for entries of this size.
+        if unsafe { self.ring.advance::<4>() } {
             self.announce(0);
         }
     }
@@ -315,8 +343,7 @@ impl CompletionRing {
 
     #[inline]
     fn announce(&mut self, arm: u32) {
-        let position = self.ring.position;
-        self.announced = position;
+        let position = self.ring.position::<4>();
         if let Some(doorbell) = self.doorbell {
             fence::hand_over();
             doorbell.ring(arm | self.interrupts | u32::from(position));

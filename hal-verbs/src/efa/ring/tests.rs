@@ -5,8 +5,11 @@ use core::cell::Cell;
 use super::*;
 use crate::efa::Status;
 
-const TO: Destination = Destination { handle: 0x0a0b, qpn: 0x0c0d, qkey: 0x1122_3344 };
 const LOCAL: Span = Span { address: 0x7f00_0000_1000, len: 0x20, key: 0xff12_3456 };
+
+fn to() -> Destination {
+    Destination::new(0x0a0b, 0x0c0d, 0x1122_3344)
+}
 
 #[derive(Default)]
 struct Card {
@@ -25,14 +28,14 @@ impl Card {
         let mut ring = unsafe { SendRing::new(self.geometry(64), max_batch) }.unwrap();
         move |work| match work {
             // SAFETY: nothing carries the work out.
-            Some(work) => unsafe { ring.post(7, TO, &work, true) },
+            Some(work) => unsafe { ring.post(7, to(), &work, true) },
             None => ring.flush(),
         }
     }
 
     fn completion_ring(&self) -> CompletionRing {
         // SAFETY: each test drops the ring first.
-        unsafe { CompletionRing::new(self.geometry(32)) }.unwrap()
+        unsafe { CompletionRing::new(self.geometry(32), 2) }.unwrap()
     }
 
     fn bytes<const N: usize>(&self, at: usize) -> [u8; N] {
@@ -72,8 +75,8 @@ fn a_wide_entry_carries_80_bytes_and_any_other_work() {
     // SAFETY: the card and the bytes outlive the ring, and nothing carries the work out.
     unsafe {
         let mut ring = SendRing::new(Geometry { entries: 2, ..card.geometry(128) }, 8).unwrap();
-        ring.post(7, TO, &Work::Wide(span), true);
-        ring.post(8, TO, &Work::Send(LOCAL), true);
+        ring.post(7, to(), &Work::Wide(span), true);
+        ring.post(8, to(), &Work::Send(LOCAL), true);
     }
     assert_eq!(card.bytes(0), [7, 0, 0xa0, 0x1c, 0x0d, 0x0c, 75, 0]);
     assert_eq!(card.bytes::<75>(32), bytes[..75]);
@@ -110,7 +113,7 @@ fn a_receive_entry_has_the_cards_layout() {
     let card = Card::default();
     // SAFETY: the card outlives the ring, and nothing carries the work out.
     unsafe {
-        let mut ring = ReceiveRing::new(card.geometry(16)).unwrap();
+        let mut ring = ReceiveRing::new(card.geometry(16), 2).unwrap();
         ring.post(Receive::new(0x0102, Span { len: 70_000, ..LOCAL }));
         assert_eq!(card.doorbell.get(), 0);
         ring.flush();
@@ -122,13 +125,30 @@ fn a_receive_entry_has_the_cards_layout() {
     assert_eq!(card.doorbell.get(), 1);
 }
 
+#[test]
+fn receives_are_announced_a_batch_at_a_time() {
+    let (card, receive) = (Card::default(), Receive::new(9, LOCAL));
+    assert_eq!((receive.id(), receive.buffer()), (9, Span { key: 0x12_3456, ..LOCAL }));
+    // SAFETY: the card outlives the ring, and nothing carries the work out.
+    unsafe {
+        let mut ring = ReceiveRing::new(card.geometry(16), 3).unwrap();
+        for count in 1..=0x1_0009 {
+            ring.post(receive);
+            assert_eq!(card.doorbell.get(), count & 0xfffe);
+        }
+        ring.flush();
+    }
+    assert_eq!(card.doorbell.get(), 9);
+}
+
 fn fields(done: Completion) -> (u16, Status, Option<Arrival>) {
     (done.id(), done.status(), done.is_receive().then(|| done.arrival()))
 }
 
 /// Also checks that an entry which is made from the fields has them too.
 fn pop(ring: &mut CompletionRing) -> Option<(u16, Status, Option<Arrival>)> {
-    let found @ (id, status, arrival) = fields(ring.pop()?);
+    let found @ (id, status, arrival) = fields(*ring.peek()?);
+    ring.advance();
     assert_eq!(fields(Completion::new(id, status, arrival)), found);
     Some(found)
 }
@@ -166,12 +186,11 @@ fn completions_are_decoded_once_a_lap() {
     };
     assert_eq!(pop(&mut ring), Some((3, Status::OK, Some(write))));
     assert_eq!(pop(&mut ring), Some((4, Status::OK, None)));
-    assert!(ring.is_empty());
+    assert!(ring.peek().is_none());
     card.put(0, &[5, 0, 0, 0x02, 0, 0, 0, 0]);
-    assert_eq!(ring.pop().unwrap().id(), 5);
+    assert_eq!(pop(&mut ring), Some((5, Status::OK, None)));
 
-    ring.flush();
-    assert_eq!(card.doorbell.get(), 5);
+    assert_eq!(card.doorbell.get(), 4);
     ring.count_interrupt();
     ring.arm();
     assert_eq!(card.doorbell.get(), 0xa000_0005);
