@@ -5,7 +5,7 @@ use std::fmt::Display;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use cambric::Transport;
+use cambric::{Config, Transport};
 use lexopt::Arg::{Long, Short, Value};
 use lexopt::Parser;
 
@@ -214,6 +214,9 @@ fn bench(mut words: Words) -> Result<Bench, String> {
     }
     let has = |flag: &str| flags.iter().any(|given| given == flag);
     check_combination(&tests, has)?;
+    if let Role::Listen(at) = &bench.role {
+        Config::default().at(at).map_err(|why| format!("--listen: `{at}`: {why}"))?;
+    }
     for test in tests {
         for &size in if sizes.is_empty() { test.usual_sizes() } else { &sizes } {
             let mut workload = Workload::new(test, size);

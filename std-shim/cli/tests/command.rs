@@ -169,6 +169,8 @@ fn a_wrong_command_line_gets_one_line_that_names_the_fault() {
         ("bench latency --mapped", "--mapped"),
         ("bench overhead --shape round", "`round`"),
         ("bench --listen a:1 --connect b:1", "exclude"),
+        ("selftest --listen localhost", "HOST:PORT"),
+        ("bench --listen 127.0.0.1:70000", "PORT"),
         ("ping", "address"),
         ("ping a:1 --count 0", "--count"),
         ("decode", "needs a file"),
