@@ -371,8 +371,7 @@ void follow(struct link *link, const struct workload *workload) {
     }
 }
 
-/* Callgrind counts the instructions inside this function, which it knows by name. */
-__attribute__((noipa)) void counted_messages(struct end *from, struct end *to, uint64_t count) {
+static inline void pass_messages(struct end *from, struct end *to, uint64_t count) {
     while (count--) {
         link_receive(to->link, to->target, to->workload.size, DATA_TAG, 0);
         link_send(from->link, from->source, from->workload.size, DATA_TAG);
@@ -384,6 +383,11 @@ __attribute__((noipa)) void counted_messages(struct end *from, struct end *to, u
     }
 }
 
+/* Callgrind counts the instructions inside this function, which it knows by name. */
+__attribute__((noipa)) void counted_messages(struct end *from, struct end *to, uint64_t count) {
+    pass_messages(from, to, count);
+}
+
 double overhead(struct link *from, struct link *to, const struct workload *workload) {
     struct end sender = make_end(from, workload), receiver = make_end(to, workload);
     from->neighbour = to;
@@ -392,6 +396,9 @@ double overhead(struct link *from, struct link *to, const struct workload *workl
         link_send(from, sender.source, workload->size, DATA_TAG);
         while (to->receiving | from->sending) link_poll(from), link_poll(to);
     }
+    /* A sender that is seldom polled puts off the ends of thousands of sends. The count must begin
+     * with as many put off as it ends with. */
+    pass_messages(&sender, &receiver, 10000);
     fill(sender.source, workload->size, 2);
     double start = now();
     counted_messages(&sender, &receiver, workload->count);

@@ -2,6 +2,7 @@
 // Forwarding the traits' unsafe methods.
 #![allow(unsafe_code)]
 
+use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
@@ -18,33 +19,44 @@ use crate::clock;
 
 /// A send completes once the card has it, and an exit would destroy the card's queues. So the
 /// device is shared with the exit handler, which alone contends for the lock.
-pub(crate) struct Lingering(Arc<SpinMutex<Option<Efa>>>);
+pub(crate) struct Lingering(ManuallyDrop<Arc<SpinMutex<Efa>>>);
 
 impl Lingering {
     pub(crate) fn new(efa: Efa) -> Self {
-        let shared = Arc::new(SpinMutex::new(Some(efa)));
+        let shared = Arc::new(SpinMutex::new(efa));
         drain_at_exit(Arc::<SpinMutex<_>>::downgrade(&shared));
-        Self(shared)
+        Self(ManuallyDrop::new(shared))
     }
 
     #[inline]
     fn with<T>(&self, work: impl FnOnce(&mut Efa) -> T) -> T {
-        work(self.0.lock().as_mut().expect("it is there until dropped"))
+        loop {
+            match self.0.try_lock() {
+                Some(mut efa) => return work(&mut efa),
+                None => std::hint::cold_path(),
+            }
+        }
     }
 }
 
 impl Drop for Lingering {
-    /// The exit handler may hold a share, and the card must let go of all memory now.
+    /// The exit handler may hold a share for a moment, and the card must let go of all memory now.
     fn drop(&mut self) {
-        self.0.lock().take();
+        // SAFETY: it is not used again.
+        let mut shared = unsafe { ManuallyDrop::take(&mut self.0) };
+        while let Err(again) = Arc::try_unwrap(shared) {
+            shared = again;
+            std::thread::yield_now();
+        }
     }
 }
 
-impl Drain for SpinMutex<Option<Efa>> {
+impl Drain for SpinMutex<Efa> {
     fn drain(&self) -> bool {
         let Some(mut efa) = self.try_lock() else { return false };
-        let Some(efa) = efa.as_mut().filter(|efa| !efa.is_drained()) else { return true };
-        efa.poll(clock::precise(), usize::MAX, &mut Leaving);
+        if !efa.is_drained() {
+            efa.poll(clock::precise(), usize::MAX, &mut Leaving);
+        }
         efa.is_drained()
     }
 }
