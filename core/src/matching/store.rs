@@ -1,4 +1,5 @@
-//! Keeps payloads that have nowhere to go yet: small ones in place, others in chains of chunks.
+//! Keeps payloads that have nowhere to go yet: small ones in place, others in chains of runs
+//! of chunks.
 
 use core::{iter, mem};
 
@@ -20,7 +21,7 @@ pub(crate) fn chunks_for(len: u64) -> u32 {
     ((len.min(1 << 39) + (CHUNK - FREE_BYTES - 1) as u64) / CHUNK as u64) as u32
 }
 
-/// A chunk starts with the index of the next.
+/// A run starts with the index of the next.
 const LINK: usize = 4;
 
 /// Room for one payload. It must go back to its [`Store`].
@@ -53,10 +54,10 @@ impl Store {
         Self { chunks: Pool::reserve(supply, config(chunks), ()) }
     }
 
-    /// The next chunk, and this one's room.
+    /// The next run, and this one's room.
     #[inline]
-    fn chunk(&self, id: ChunkId) -> Option<(ChunkId, &[u8])> {
-        let (&next, room) = self.chunks.get(id.0)?.split_first_chunk()?;
+    fn run(&self, id: ChunkId) -> Option<(ChunkId, &[u8])> {
+        let (&next, room) = self.chunks.run(id.0)?.split_first_chunk()?;
         Some((ChunkId(u32::from_ne_bytes(next)), room))
     }
 
@@ -69,17 +70,18 @@ impl Store {
         }
     }
 
-    fn take_chunks(&mut self, stored: &mut Stored, count: u32) -> Option<()> {
+    fn take_chunks(&mut self, stored: &mut Stored, mut count: u32) -> Option<()> {
         if count > self.chunks.capacity() - self.chunks.in_use() {
             return None;
         }
-        for _ in 0..count {
-            let Ok(index) = self.chunks.acquire() else {
+        while count > 0 {
+            let Ok((index, taken)) = self.chunks.acquire_run(count) else {
                 self.release(stored);
                 return None;
             };
             let next = mem::replace(&mut stored.first, ChunkId(index));
-            self.chunks.get_mut(index)?[..LINK].copy_from_slice(&next.0.to_ne_bytes());
+            self.chunks.run_mut(index)?[..LINK].copy_from_slice(&next.0.to_ne_bytes());
+            count -= taken;
         }
         Some(())
     }
@@ -92,8 +94,8 @@ impl Store {
 
     fn release_chunks(&mut self, stored: &mut Stored) -> u32 {
         let before = self.chunks.in_use();
-        while let Some((next, _)) = self.chunk(stored.first) {
-            _ = self.chunks.release(mem::replace(&mut stored.first, next).0);
+        while let Some((next, _)) = self.run(stored.first) {
+            self.chunks.release_run(mem::replace(&mut stored.first, next).0);
         }
         before - self.chunks.in_use()
     }
@@ -101,7 +103,7 @@ impl Store {
     /// The first `len` bytes, if they are in one piece.
     #[inline]
     pub(crate) fn contiguous<'a>(&'a self, stored: &'a Stored, len: usize) -> Option<&'a [u8]> {
-        self.chunk(stored.first).map_or(&stored.inline[..], |(_, room)| room).get(..len)
+        self.run(stored.first).map_or(&stored.inline[..], |(_, room)| room).get(..len)
     }
 
     /// Copies in as much of `bytes` as fits from `offset` on.
@@ -114,13 +116,15 @@ impl Store {
         }
     }
 
+    #[inline(never)]
     fn write_chunks(&mut self, mut id: ChunkId, mut offset: usize, mut bytes: View<'_>) {
         while !bytes.is_empty()
             && let Some((next, room)) =
-                self.chunks.get_mut(id.0).and_then(<[u8]>::split_first_chunk_mut)
+                self.chunks.run_mut(id.0).and_then(<[u8]>::split_first_chunk_mut)
         {
+            let rest = offset.saturating_sub(room.len());
             bytes = bytes.skip(ViewMut::from(room).skip(offset).copy_from(bytes));
-            offset = offset.saturating_sub(ROOM);
+            offset = rest;
             id = ChunkId(u32::from_ne_bytes(*next));
         }
     }
@@ -131,10 +135,10 @@ impl Store {
         stored: &'a Stored,
         mut offset: usize,
     ) -> impl Iterator<Item = View<'a>> {
-        let first = self.chunk(stored.first).unwrap_or((ChunkId::NONE, &stored.inline));
-        iter::successors(Some(first), |&(next, _)| self.chunk(next)).map(move |(_, room)| {
+        let first = self.run(stored.first).unwrap_or((ChunkId::NONE, &stored.inline));
+        iter::successors(Some(first), |&(next, _)| self.run(next)).map(move |(_, room)| {
             let view = View::from(room).skip(offset);
-            offset = offset.saturating_sub(ROOM);
+            offset = offset.saturating_sub(room.len());
             view
         })
     }
@@ -177,5 +181,36 @@ mod tests {
         }
         assert!(store.take(&mut Stored::default(), (4 * CHUNK + FREE_BYTES + 1) as u64).is_none());
         assert_eq!(store.usage().in_use, 0);
+    }
+
+    #[test]
+    fn payloads_keep_their_bytes_however_the_runs_are_broken_up() {
+        let mut store = Supply::build(Heap::leak(), |it| Store::reserve(it, 600)).unwrap();
+        let (mut random, mut kept) = (fastrand::Rng::with_seed(1), Vec::new());
+        for _ in 0..2000 {
+            let bytes: Vec<u8> = (0..random.usize(..20 * CHUNK)).map(|_| random.u8(..)).collect();
+            let mut stored = Stored::default();
+            while store.take(&mut stored, bytes.len() as u64).is_none() {
+                let (mut other, bytes): (Stored, Vec<u8>) =
+                    kept.swap_remove(random.usize(..kept.len()));
+                let mut back = vec![0; bytes.len()];
+                store.read(&other, 0, &mut back);
+                assert!(back == bytes);
+                assert_eq!(store.release(&mut other), chunks_for(bytes.len() as u64));
+            }
+            store.write(&mut stored, 0, bytes[..].into());
+            kept.push((stored, bytes));
+        }
+    }
+
+    #[test]
+    fn a_payload_is_in_one_piece_again_after_its_chunks_were_given_back() {
+        let mut store = Supply::build(Heap::leak(), |it| Store::reserve(it, 16)).unwrap();
+        for _ in 0..3 {
+            let mut both = [(); 2].map(|()| Stored::default());
+            both.iter_mut().for_each(|stored| store.take(stored, 3000).unwrap());
+            assert!(both.iter().all(|stored| store.contiguous(stored, 3000).is_some()));
+            both.iter_mut().for_each(|stored| _ = store.release(stored));
+        }
     }
 }

@@ -9,10 +9,12 @@ use cambric_hal::{Block, Error, MemorySource, Pages};
 use super::bitmap::Bitmap;
 use super::regions::Regions;
 use super::{Hooks, PageChoice, Supply, Table};
-use crate::features::{NEED_POOL_OPTIONS, POOL_OPTIONS};
+use crate::features::{FAST_PATHS, NEED_POOL_OPTIONS, POOL_OPTIONS};
 
 const NONE: u32 = u32::MAX;
-const TAKEN: u32 = u32::MAX - 1;
+/// A buffer that is out has `NONE` less the length of its run, which is 1 unless it was taken as one.
+const TAKEN: u32 = NONE - 1;
+const LONGEST_RUN: u32 = if FAST_PATHS { 256 } else { 1 };
 
 /// The shape of a [`Pool`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -71,8 +73,8 @@ impl PoolConfig {
             Err(Error::Invalid("a pool's buffers and regions must not be empty"))
         } else if !self.align.is_power_of_two() {
             Err(Error::Invalid("a pool's alignment must be a power of two"))
-        } else if self.max_buffers >= TAKEN {
-            Err(Error::Limit("a pool holds fewer than 2^32 - 2 buffers"))
+        } else if self.max_buffers > 1 << 31 {
+            Err(Error::Limit("a pool holds at most 2^31 buffers"))
         } else if self.ordered {
             NEED_POOL_OPTIONS
         } else {
@@ -251,6 +253,7 @@ impl<H: Hooks> Pool<H> {
         }
         let region = self.regions.len();
         let block = self.regions.push(count, stride, self.config.align)?;
+        let start = block.start();
         // SAFETY: the block is new and the pool's alone, and is zeroed before it is viewed.
         let bytes = unsafe {
             block.start().write_bytes(0, block.size());
@@ -258,8 +261,10 @@ impl<H: Hooks> Pool<H> {
         };
         for (index, buffer) in (first..first + count).zip(bytes.chunks_exact_mut(stride)) {
             let buffer = &mut buffer[..self.config.buffer_size];
+            let address = NonNull::from(&*buffer).addr();
             let added = self.regions.hooks.initialise(index, buffer).and_then(|()| {
-                let entry = Entry { start: NonNull::from(buffer).cast(), next: NONE, region };
+                // From the block's own pointer, which reaches all of a run.
+                let entry = Entry { start: start.with_addr(address), next: NONE, region };
                 self.entries.push(entry).or(Err(Error::NoMemory { needed: size_of::<Entry>() }))
             });
             if let Err(error) = added {
@@ -272,6 +277,60 @@ impl<H: Hooks> Pool<H> {
         }
         (first..first + count).rev().for_each(|index| self.free(index));
         Ok(())
+    }
+}
+
+/// Runs: buffers that follow one another in memory, and are out as one. Those after the first keep
+/// their free list's links, so giving a run back takes one step and leaves it in order.
+impl Pool {
+    /// Takes from one to `wanted` buffers, and returns the first and their number.
+    #[inline]
+    pub(crate) fn acquire_run(&mut self, wanted: u32) -> Result<(u32, u32), Error> {
+        let (first, mut count) = (self.acquire()?, 1);
+        let region = self.entries[first as usize].region;
+        while count < wanted.min(LONGEST_RUN)
+            && self.first_free == first + count
+            && let Some(entry) = self.entries.get(self.first_free as usize)
+            && entry.region == region
+        {
+            self.first_free = entry.next;
+            count += 1;
+        }
+        self.entries[first as usize].next = NONE - count;
+        self.in_use += count - 1;
+        self.high_water = self.high_water.max(self.in_use);
+        Ok((first, count))
+    }
+
+    /// Gives back a run, if it is out.
+    #[inline]
+    pub(crate) fn release_run(&mut self, first: u32) {
+        let Some((_, count)) = self.taken_run(first) else { return };
+        self.entries[first as usize].next = first + 1;
+        self.entries[(first + count - 1) as usize].next = mem::replace(&mut self.first_free, first);
+        self.in_use -= count;
+    }
+
+    /// The bytes of a run that is out.
+    #[inline]
+    pub(crate) fn run(&self, first: u32) -> Option<&[u8]> {
+        // SAFETY: the buffers are initialised, and live as long as the pool.
+        Some(unsafe { self.taken_run(first)?.0.as_ref() })
+    }
+
+    /// The bytes of a run that is out.
+    #[inline]
+    pub(crate) fn run_mut(&mut self, first: u32) -> Option<&mut [u8]> {
+        // SAFETY: as in `run`, and the pool is borrowed uniquely.
+        Some(unsafe { self.taken_run(first)?.0.as_mut() })
+    }
+
+    #[inline]
+    fn taken_run(&self, first: u32) -> Option<(NonNull<[u8]>, u32)> {
+        let entry = self.entries.get(first as usize)?;
+        let count = Some(NONE - entry.next).filter(|it| (1..=LONGEST_RUN).contains(it))?;
+        let len = count as usize * self.config.buffer_size;
+        Some((NonNull::slice_from_raw_parts(entry.start, len), count))
     }
 }
 
