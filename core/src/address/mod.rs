@@ -12,6 +12,7 @@ use vector::Vector;
 
 use crate::features::FAST_PATHS;
 use crate::handles::{AddressVector, ContactId, Peer};
+use crate::hint::likely;
 use crate::limits::Limits;
 use crate::storage::{HashIndex, List, Slab, Supply, Table, hash_of, mix};
 
@@ -95,6 +96,19 @@ impl AddressBook {
     #[inline]
     pub(crate) fn get(&self, peer: Peer) -> Result<&Contact, Error> {
         self.contacts.get(peer.0).ok_or(Error::Stale("peer"))
+    }
+
+    /// A peer's contact, if it is in this address vector.
+    #[inline]
+    pub(crate) fn member(&self, vector: Option<u16>, peer: Peer) -> Option<&Contact> {
+        self.contacts.get(peer.0).filter(|contact| likely(Some(contact.vector) == vector))
+    }
+
+    /// Why a peer is no [`member`](Self::member).
+    #[cold]
+    pub(crate) fn refusal(&self, peer: Peer) -> Error {
+        let elsewhere = Error::Invalid("the peer is not in the endpoint's address vector");
+        self.get(peer).err().unwrap_or(elsewhere)
     }
 
     #[inline]
@@ -187,6 +201,13 @@ impl AddressBook {
         if self[id].uses == 0 {
             self.depart(id);
         }
+    }
+
+    /// As [`let_go`](Self::let_go), for a contact that a connection holds too.
+    #[inline]
+    pub(crate) fn let_go_of_connected(&mut self, id: ContactId) {
+        self[id].uses -= 1;
+        debug_assert!(self[id].uses > 0);
     }
 
     #[cold]

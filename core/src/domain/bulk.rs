@@ -24,8 +24,8 @@ impl<D: Device> Domain<D> {
         options: Options,
     ) -> Result<Operation, Refused> {
         let buffer = buffer.into();
-        let (engine, device, endpoint) =
-            or_refuse!(pages.check().and(self.posting(endpoint)), buffer);
+        or_refuse!(pages.check(), buffer);
+        let (engine, device, endpoint) = or_refuse!(self.posting(endpoint), buffer);
         let parts = pages.parts(peer, target, options.immediate().is_none());
         engine.post_batch(device, endpoint, parts, buffer, &options)
     }

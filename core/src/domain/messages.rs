@@ -91,7 +91,8 @@ impl<D: Device> Domain<D> {
         options: Options,
     ) -> Result<Operation, Refused> {
         let buffer = buffer.into();
-        let index = or_refuse!(NEED_BULK.and(self.engine.posting(endpoint)), buffer);
+        or_refuse!(NEED_BULK, buffer);
+        let index = or_refuse!(self.engine.posting(endpoint), buffer);
         if !buffer.is_flat() {
             return Err(Refused {
                 error: Error::Invalid("a multi-receive buffer is not a list or opaque"),

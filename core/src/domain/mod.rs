@@ -20,7 +20,7 @@ use crate::handles::{Endpoint, EndpointId};
 use crate::hint::{likely, rarely};
 use crate::limits::Limits;
 use crate::memory::Watcher;
-use crate::protocol::Engine;
+use crate::protocol::{Engine, Unready};
 use crate::storage::{Handle, Supply, Table};
 
 /// Owns endpoints, address vectors, queues, counters and regions, and does their work when polled.
@@ -183,12 +183,15 @@ impl<D: Device> Domain<D> {
 
     /// As `parts`, for an endpoint that takes posts.
     #[inline]
-    fn posting(&mut self, endpoint: Endpoint) -> Result<(&mut Engine, &mut D, EndpointId), Error> {
+    fn posting(
+        &mut self,
+        endpoint: Endpoint,
+    ) -> Result<(&mut Engine, &mut D, EndpointId), Unready> {
         match self.ports.get_mut(endpoint.0.index() as usize) {
             Some(Port { device: Some(device), posted_as, .. }) if *posted_as == endpoint => {
                 Ok((&mut self.engine, device, endpoint.id()))
             }
-            _ => Err(self.engine.refusal(endpoint)),
+            _ => Err(self.engine.unready(endpoint)),
         }
     }
 
@@ -214,7 +217,7 @@ macro_rules! or_refuse {
     ($result:expr, $buffer:ident) => {
         match $result {
             Ok(value) => value,
-            Err(error) => return Err($crate::Refused { error, buffer: $buffer }),
+            Err(error) => return Err($crate::Refused { error: error.into(), buffer: $buffer }),
         }
     };
 }

@@ -8,6 +8,7 @@ use cambric_hal::{
     Token, Transfer, Verdict, View, ViewMut, Wait, WithRdma, ZeroCopy,
 };
 
+use crate::hint::likely;
 use crate::storage::{Handle, HashIndex, Slab, Table, hash_of};
 
 /// The far device is polled every time for this long after it last carried something.
@@ -181,7 +182,7 @@ impl<N: Device, F: Device> NearFar<N, F> {
     #[inline]
     pub fn is_far_due(&mut self, now: Instant) -> bool {
         self.polls_to_far -= 1;
-        self.polls_to_far < 0 || now >= self.far_due
+        !(likely(self.polls_to_far >= 0) && likely(now < self.far_due))
     }
 
     /// The key that the slot's device knows a registration by.

@@ -25,6 +25,15 @@ impl Content {
     pub(crate) fn is_atomic(&self) -> bool {
         matches!(self, Self::Atomic { .. } | Self::RefusedAtomic)
     }
+
+    #[inline]
+    pub(crate) fn class(&self) -> Class {
+        match self {
+            Self::Message { envelope, .. } => Class::of_message(envelope.label.tag()),
+            Self::Immediates { .. } => Class::Immediates,
+            _ => Class::Untagged,
+        }
+    }
 }
 
 /// Which of the matcher's lists an arrival is on.
@@ -51,6 +60,7 @@ pub(crate) struct Arrival {
     pub(crate) link: Link,
     connection_link: Link,
     pub(crate) standing: Standing,
+    pub(crate) class: Class,
     /// One bit for each index of unexpected messages that has it.
     pub(super) indexed: u8,
     pub(crate) endpoint: EndpointId,
@@ -71,15 +81,6 @@ impl Arrival {
             Content::Message { envelope, .. } => envelope.label.tag,
             Content::Immediates { data, .. } => *data,
             _ => 0,
-        }
-    }
-
-    #[inline]
-    pub(crate) fn class(&self) -> Class {
-        match &self.content {
-            Content::Message { envelope, .. } => Class::of_message(envelope.label.tag()),
-            Content::Immediates { .. } => Class::Immediates,
-            _ => Class::Untagged,
         }
     }
 

@@ -5,6 +5,7 @@ use super::unexpected::{Unexpected, UnexpectedIndex};
 use super::{Arrival, Class, Filter, Standing};
 use crate::features::FAST_PATHS;
 use crate::handles::{ArrivalId, ContactId, OpId};
+use crate::hint::likely;
 use crate::limits::Limits;
 use crate::operation::{Op, Place};
 use crate::storage::{Link, List, Slab, Supply, mix};
@@ -81,8 +82,8 @@ impl Matcher {
 
     /// Takes out the oldest receive, which had this link and is in no index.
     #[inline]
-    pub(crate) fn pass_first(&mut self, ops: &mut Slab<Op>, class: Class, link: Link) {
-        self.posted[class as usize].list.advance(ops, link);
+    pub(crate) fn pass_first(&mut self, class: Class, link: Link) {
+        self.posted[class as usize].list.advance(link);
     }
 
     #[inline]
@@ -182,9 +183,11 @@ impl Matcher {
         arrival: ArrivalId,
         standing: Standing,
     ) {
-        arrivals[arrival].standing = standing;
-        if let Some(list) = self.list(standing, arrivals[arrival].class()) {
-            list.push_back(arrivals, arrival.0);
+        let record = &mut arrivals[arrival];
+        record.standing = standing;
+        if let Some(list) = self.list(standing, record.class) {
+            record.link = list.back_link();
+            list.append(arrivals, arrival.0);
         }
     }
 
@@ -196,14 +199,12 @@ impl Matcher {
         index: &mut MatchIndex,
         arrival: ArrivalId,
     ) {
-        let class = arrivals[arrival].class();
-        match core::mem::take(&mut arrivals[arrival].standing) {
-            Standing::Unexpected => {
-                self.unexpected[class as usize].remove(arrivals, &mut index.unexpected, arrival)
-            }
-            standing => {
-                self.list(standing, class).map_or((), |list| list.unlink(arrivals, arrival.0))
-            }
+        let record = &mut arrivals[arrival];
+        let (class, standing) = (record.class, core::mem::take(&mut record.standing));
+        if likely(standing == Standing::Unexpected) {
+            self.unexpected[class as usize].remove(arrivals, &mut index.unexpected, arrival);
+        } else if let Some(list) = self.list(standing, class) {
+            list.unlink(arrivals, arrival.0);
         }
     }
 

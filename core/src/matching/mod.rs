@@ -22,8 +22,9 @@ use crate::storage::mix;
 const FRONT: usize = 4;
 
 /// What is matched only with its own sort, in queues of its own.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) enum Class {
+    #[default]
     Untagged,
     Tagged,
     Immediates,

@@ -127,7 +127,7 @@ impl Posted {
         if !FAST_PATHS {
             return None;
         }
-        let newest_first = iter::successors(self.list.back(), |&op| ops[op].link.previous());
+        let newest_first = self.list.backwards(|op| ops[op].link);
         let mut next = newest_first.take_while(|&op| !ops[op].has(OpFlags::INDEXED)).last();
         while let Some(at) = next {
             index.make_room(at)?;

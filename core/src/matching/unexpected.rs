@@ -78,7 +78,7 @@ impl Unexpected {
         let accepts = |&at: &u32| {
             let arrival = &arrivals[at];
             self.comparisons += 1;
-            (!FAST_PATHS || (arrival.endpoint, arrival.class()) == (first.endpoint, first.class()))
+            (!FAST_PATHS || (arrival.endpoint, arrival.class) == (first.endpoint, first.class))
                 && wanted.accepts(arrival.tag(), arrival.source)
         };
         match slot {
@@ -117,7 +117,7 @@ impl Unexpected {
     }
 
     fn index_the_rest(&self, slot: usize, arrivals: &mut Slab<Arrival>, index: &mut HashIndex) {
-        let newest_first = iter::successors(self.list.back(), |&at| arrivals[at].link.previous());
+        let newest_first = self.list.backwards(|at| arrivals[at].link);
         let mut next = newest_first.take_while(|&at| arrivals[at].indexed & 1 << slot == 0).last();
         while let Some(at) = next {
             let arrival = &mut arrivals[at];

@@ -284,12 +284,17 @@ impl Buffer {
         self.room_for(self.len).unwrap_or(ViewMut::from(&mut [][..]))
     }
 
+    /// Whether it has `len` bytes that are flat and writable.
+    #[inline]
+    pub(crate) fn can_hold(&self, len: usize) -> bool {
+        len <= self.len && self.class.is_flat_and_writable
+    }
+
     /// The first `len` bytes, if they are flat and writable.
     #[inline]
     pub(crate) fn room_for(&mut self, len: usize) -> Option<ViewMut<'_>> {
-        let fits = len <= self.len && self.class.is_flat_and_writable;
         // SAFETY: the bytes are writable, and the unique borrow keeps any slice of them away.
-        fits.then(|| unsafe { ViewMut::from_raw(self.start, len) })
+        self.can_hold(len).then(|| unsafe { ViewMut::from_raw(self.start, len) })
     }
 
     /// The bytes from `offset` to the end of the part that holds it. Opaque memory shows none.

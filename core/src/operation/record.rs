@@ -8,7 +8,7 @@ use crate::features::{BULK, FAST_PATHS};
 use crate::handles::{
     ContactId, Counter, EndpointId, OpId, Operation, Peer, TransferId, indexed_by,
 };
-use crate::hint::rarely;
+use crate::hint::{likely, rarely};
 use crate::memory::Buffer;
 use crate::storage::{Link, Linked, QueueLink, Queued};
 use crate::wire::Label;
@@ -145,24 +145,19 @@ impl Op {
         self.len = len;
     }
 
-    /// Gives a receive a whole message and marks it finished, unless there is more to it than that.
+    /// Whether a receive needs no more than a copy of a whole message of `len` bytes.
+    #[inline]
+    pub(crate) fn is_plain_for(&self, len: usize) -> bool {
+        FAST_PATHS && likely(!self.has(OpFlags::NOT_PLAIN)) && likely(self.buffer.can_hold(len))
+    }
+
+    /// Gives such a receive its message, and marks it finished. The copy comes last, so that
+    /// little has to be kept across a call.
     #[cfg_attr(feature = "fast-paths", inline(always))]
-    pub(crate) fn try_complete(
-        &mut self,
-        sender: Peer,
-        label: Label,
-        payload: View<'_>,
-        accepted: impl FnOnce(),
-    ) -> bool {
-        if self.has(OpFlags::NOT_PLAIN) {
-            return rarely(false);
-        }
-        let Some(mut room) = self.buffer.room_for(payload.len()) else { return rarely(false) };
-        accepted();
-        room.copy_from(payload);
+    pub(crate) fn complete(&mut self, sender: Peer, label: Label, payload: View<'_>) {
         self.label(sender, label, payload.len() as u64);
         self.mark_finished();
-        true
+        self.buffer.room_for(payload.len()).expect("the receive is plain").copy_from(payload);
     }
 
     /// Turns a wait for a message into its receive, if it has a buffer that the message fits.
@@ -175,6 +170,13 @@ impl Op {
         self.kind = OperationKind::Receive;
         self.flags.remove(OpFlags::INTRICATE);
         true
+    }
+
+    /// Whatever was inserted fails its receives if it is removed. Nothing else keeps a stranger.
+    #[inline]
+    pub(crate) fn hold_source(&mut self, book: &mut AddressBook) {
+        self.flags.insert(OpFlags::HOLDS_SOURCE);
+        book.hold(self.source);
     }
 
     /// Lets go of a finished receive's source, if it kept that from being forgotten.

@@ -5,9 +5,8 @@
 //! its order but never corrupt memory. A node joins several lists at once by having a link for
 //! each, told apart by a tag type.
 
-use core::fmt;
 use core::marker::PhantomData;
-use core::mem;
+use core::{fmt, iter, mem};
 
 const NONE: u32 = u32::MAX;
 
@@ -254,27 +253,29 @@ impl<Tag> List<Tag> {
     /// Appends a node that is in no list with this tag.
     #[inline]
     pub fn push_back(&mut self, nodes: &mut (impl Nodes<Node: Linked<Tag>> + ?Sized), index: u32) {
-        *nodes.node(index).link() = self.back_link();
+        *nodes.node(index).link() = Link::new(self.back().unwrap_or(NONE), NONE);
         self.append(nodes, index);
     }
 
-    /// The link of a node that is to be appended.
+    /// The link of a node that is to be [appended](Self::append).
     #[inline]
     pub(crate) fn back_link(&self) -> Link {
         Link::new(self.last, NONE)
     }
 
-    /// As [`push_back`](Self::push_back), for a caller that has given the node its link.
+    /// As [`push_back`](Self::push_back), for a caller that has given the node its link. Like
+    /// [`advance`](Self::advance), it may leave the first node a stale link to its previous one.
     #[inline]
     pub(crate) fn append(
         &mut self,
         nodes: &mut (impl Nodes<Node: Linked<Tag>> + ?Sized),
         index: u32,
     ) {
-        match nodes.linked(mem::replace(&mut self.last, index)) {
-            Some(before) => before.link().forward.next = index,
+        match self.back() {
+            Some(last) => nodes.node(last).link().forward.next = index,
             None => self.first = index,
         }
+        self.last = index;
     }
 
     /// Prepends a node that is in no list with this tag.
@@ -327,8 +328,11 @@ impl<Tag> List<Tag> {
     /// Removes a node that is in this list.
     #[inline]
     pub fn unlink(&mut self, nodes: &mut (impl Nodes<Node: Linked<Tag>> + ?Sized), index: u32) {
-        let link = *nodes.node(index).link();
+        let mut link = *nodes.node(index).link();
         debug_assert!(link.previous != NONE || self.first == index, "the node is in another list");
+        if self.first == index {
+            link.previous = NONE;
+        }
         self.join(nodes, link, link.forward.next, link.previous);
     }
 
@@ -341,19 +345,22 @@ impl<Tag> List<Tag> {
         self.front().inspect(|&index| self.unlink(nodes, index))
     }
 
-    /// Removes the first node, for a caller that has its link at hand.
+    /// Removes the first node, which has this link, and touches no other.
     #[inline]
-    pub(crate) fn advance(
-        &mut self,
-        nodes: &mut (impl Nodes<Node: Linked<Tag>> + ?Sized),
-        front: Link,
-    ) {
-        let next = front.forward.next;
-        self.first = next;
-        match nodes.linked(next) {
-            Some(after) => after.link().previous = NONE,
-            None => self.last = NONE,
-        }
+    pub(crate) fn advance(&mut self, front: Link) {
+        self.first = front.forward.next;
+    }
+
+    /// The nodes from the last to the first.
+    pub(crate) fn backwards(&self, link_of: impl Fn(u32) -> Link) -> impl Iterator<Item = u32> {
+        let first = self.first;
+        iter::successors(self.back(), move |&at| (at != first).then(|| link_of(at).previous))
+    }
+
+    /// Whether both have no nodes, in one test.
+    #[inline]
+    pub(crate) fn is_empty_with(&self, other: &Self) -> bool {
+        self.first & other.first == NONE
     }
 
     /// Removes the last node.

@@ -48,11 +48,6 @@ impl Label {
         (bytes, if self.data().is_some() { 20 } else { 12 })
     }
 
-    #[inline]
-    pub(crate) fn is_compact(packet: View<'_>) -> bool {
-        Reader(packet).u32().is_some_and(|first| first ^ COMPACT <= TAGGED | DATA)
-    }
-
     /// The label and the payload, if the packet has a compact header.
     #[inline]
     pub(crate) fn parse_compact(packet: View<'_>) -> Option<(Self, View<'_>)> {

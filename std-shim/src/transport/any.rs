@@ -111,17 +111,13 @@ impl Device for AnyDevice {
         payload: View<'_>,
         more: bool,
     ) -> Result<(), Full> {
-        if self.shared_memory().is_some_and(|shm| shm.try_write(peer.0, header, payload)) {
+        if let Inner::Network(device) = &mut self.inner {
+            return device.send(peer, header, payload, more);
+        } else if self.shared_memory().is_some_and(|shm| shm.try_write(peer.0, header, payload)) {
             return Ok(());
         }
         cold_path();
-        // A short header is passed on as a copy, so that above it need never leave its registers.
-        let mut copy = [0; 20];
-        let Some(copy) = copy.get_mut(..header.len()) else {
-            return self.send_by_any(peer, header, payload, more);
-        };
-        copy.copy_from_slice(header);
-        self.send_by_any(peer, copy, payload, more)
+        self.send_by_any(peer, header, payload, more)
     }
 
     unsafe fn lend(

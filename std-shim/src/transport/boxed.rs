@@ -87,19 +87,6 @@ impl<O: DeviceObject + ?Sized> Erased<O> {
     pub(super) fn with_precise_clock(self) -> Self {
         Self { reads_clock: true, ..self }
     }
-
-    #[inline(never)]
-    fn poll_into(&mut self, now: Instant, budget: usize, sink: &mut dyn SinkObject) {
-        match self.reads_clock {
-            true => self.poll_precisely(budget, sink),
-            false => self.device.poll(now, budget, sink),
-        }
-    }
-
-    #[inline(never)]
-    fn poll_precisely(&mut self, budget: usize, sink: &mut dyn SinkObject) {
-        self.device.poll(crate::clock::precise(), budget, sink);
-    }
 }
 
 by_pointer! {
@@ -140,7 +127,8 @@ by_pointer! {
     outward {
         #[inline]
         fn poll(&mut self, now: Instant, budget: usize, sink: &mut impl Sink) {
-            self.poll_into(now, budget, sink);
+            let now = if self.reads_clock { crate::clock::precise() } else { now };
+            self.device.poll(now, budget, sink);
         }
 
         #[inline]

@@ -34,6 +34,7 @@ impl Connection {
         record.endpoint = self.endpoint;
         record.origin = self.origin();
         record.source = self.contact;
+        record.class = content.class();
         record.content = content;
         pools.arrivals.in_use += 1;
         pools.book.hold(self.contact);

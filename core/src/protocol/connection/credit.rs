@@ -119,7 +119,7 @@ impl Connection {
         if self.is_foreign() {
             return self.grant_messages(cx);
         }
-        let is_admitted = cx.admits(self.contact) && self.liveness.awaits_predecessor.is_none();
+        let is_admitted = cx.admits(self.contact) && !self.liveness.awaits_predecessor();
         if is_admitted && self.grants.messages.left() == 0 {
             cx.pools.budgets.chunks.top_up(&mut self.grants.chunks, 0);
             self.grant_messages(cx);

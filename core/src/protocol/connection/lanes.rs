@@ -92,7 +92,7 @@ impl Connection {
     /// Whether a new post to this lane would have nothing ahead of it.
     #[inline]
     pub(super) fn is_clear(&self, lane: Lane) -> bool {
-        self.first_in(lane).is_none() && self.first_in(Lane::Fenced).is_none()
+        self.lanes.lists[lane as usize].is_empty_with(&self.lanes.lists[Lane::Fenced as usize])
     }
 
     pub(in crate::protocol) fn has_transfers(&self) -> bool {

@@ -35,7 +35,9 @@ pub(super) use arrivals::{release_arrival, turn_away};
 pub(super) use bulk::through_stack;
 use cambric_hal::{Address, Capabilities, Error, PeerSlot};
 pub(super) use receive::adopt;
-pub(super) use state::{Actions, Dial, Liveness, Migration, Path, Remote, Slot, State};
+pub(super) use state::{
+    Actions, Dial, Liveness, Migration, Path, Predecessor, Remote, Slot, State,
+};
 pub(super) use transmit::Turn;
 
 use self::arrivals::OpenArrivals;

@@ -47,7 +47,7 @@ impl Connection {
     /// Whether a message may go now as one packet that needs no answer.
     #[inline]
     fn is_eager(&self, len: usize, flags: OpFlags) -> bool {
-        len < self.path.eager_bound
+        len < self.path.eager_bound as usize
             && self.is_open()
             && self.credit.covers(chunks_for(len as u64))
             && self.receipt_for(flags, true) == Receipt::Never
@@ -62,34 +62,17 @@ impl Connection {
         payload: View<'_>,
         more: bool,
     ) -> Result<(), Full> {
-        if !RDMA || likely(self.path.is_stream) {
+        if !RDMA || self.path.is_stream {
             let (header, len) = label.emit_compact();
             link.send(self.peer_slot(), &header[..len], payload, more)?;
         } else {
-            self.send_eager_v4(link, label.tag(), label.data(), payload, more)?;
+            let id = self.next_number(Run::Messages);
+            let header = Envelope::emit_eager(label, self.remote.outbound, id);
+            link.send(self.peer_slot(), header.as_bytes(), payload, more)?;
         }
         self.count_message(chunks_for(payload.len() as u64));
         stats.count_sent(payload.len());
         Ok(())
-    }
-
-    #[inline(never)]
-    fn send_eager_v4(
-        &self,
-        link: &mut impl Device,
-        tag: Option<u64>,
-        data: Option<u64>,
-        payload: View<'_>,
-        more: bool,
-    ) -> Result<(), Full> {
-        let (stamp, id) = (self.remote.outbound, self.next_number(Run::Messages));
-        // With a call of its own, the usual header has a fixed layout and length.
-        if tag.is_some() && data.is_none() {
-            let header = Envelope::emit_eager(Label::new(tag, None), stamp, id);
-            return link.send(self.peer_slot(), header.as_bytes(), payload, more);
-        }
-        let header = Envelope::emit_eager(Label::new(tag, data), stamp, id);
-        link.send(self.peer_slot(), header.as_bytes(), payload, more)
     }
 
     #[inline]

@@ -40,23 +40,27 @@ impl Connection {
         &self,
         packet: View<'a>,
     ) -> Option<(Label, View<'a>)> {
-        let stamp = self.remote.inbound.filter(|_| RDMA && self.is_open())?;
-        self.open_arrivals.is_empty().then_some(())?;
+        if !(RDMA && FAST_PATHS) || self.path.is_stream {
+            return None;
+        }
+        let stamp =
+            self.remote.inbound.filter(|_| self.is_open() && self.open_arrivals.is_empty())?;
         Envelope::parse_expected(packet, stamp, self.numbering.expected(Run::Messages))
     }
 
-    /// Takes a message that has no number, since its link keeps the order.
+    /// Takes the whole message whose turn it is, whatever its credit and its receive.
     #[inline]
-    pub(in crate::protocol) fn on_compact(
+    pub(in crate::protocol) fn on_whole(
         &mut self,
         cx: &mut Context<'_>,
         label: Label,
         payload: View<'_>,
     ) -> Handled {
         self.charge(cx, chunks_for(payload.len() as u64))?;
-        self.numbering.pass(Run::Messages);
         let envelope = Envelope::eager(0, label, payload.len());
-        self.match_or_store(cx, Piece { envelope, sources: View::EMPTY, offset: 0, payload })
+        self.match_or_store(cx, Piece { envelope, sources: View::EMPTY, offset: 0, payload })?;
+        self.numbering.pass(Run::Messages);
+        Ok(())
     }
 
     /// Takes the first piece of the message whose turn it is.

@@ -67,7 +67,7 @@ pub(in crate::protocol) struct Path {
     /// What both the route and the peer take. It is 0 until both are known.
     pub(super) max_packet: usize,
     /// Shorter messages are one eager packet.
-    pub(super) eager_bound: usize,
+    pub(super) eager_bound: u32,
     /// Whether the link is connected and ordered, so that packets need no token or id.
     pub(in crate::protocol) is_stream: bool,
     /// What the device was given, or where the peer was seen to come from.
@@ -96,7 +96,9 @@ impl Path {
         self.is_stream = kind == Capabilities::ORDERED;
         self.max_packet = route.max_packet.min(max_packet as usize);
         self.eager_bound = match self.max_packet.checked_sub(Envelope::MAX_LEN) {
-            Some(room) if remote.landing().is_none() => room.min(eager_bytes as usize) + 1,
+            Some(room) if remote.landing().is_none() => {
+                (room as u32).min(eager_bytes).saturating_add(1)
+            }
             _ => 0,
         };
     }
@@ -187,6 +189,17 @@ pub(in crate::protocol) enum Migration {
     Ready,
 }
 
+/// An older connection to the same peer, which may still bring messages.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(in crate::protocol) enum Predecessor {
+    #[default]
+    None,
+    /// No tick has looked at it yet.
+    Unwatched,
+    /// Its activity was this at the last tick.
+    Watched(u32),
+}
+
 /// What the tick remembers of a connection.
 #[derive(Debug, Default)]
 pub(in crate::protocol) struct Liveness {
@@ -196,9 +209,8 @@ pub(in crate::protocol) struct Liveness {
     pub(in crate::protocol) is_awaited: bool,
     /// The peer has begun another and forgotten this one, which is probed until it ends.
     pub(in crate::protocol) is_superseded: bool,
-    /// The peer gets no credit until an older connection is done. This is that one's activity at
-    /// the last tick, once there has been one.
-    pub(in crate::protocol) awaits_predecessor: Option<Option<u32>>,
+    /// The peer gets no credit until an older connection is done.
+    pub(in crate::protocol) predecessor: Predecessor,
     /// How far it is with leaving a provisional route.
     pub(in crate::protocol) migration: Migration,
     /// The peer had been reported down when this one began, so a loss on an older one is no news.
@@ -216,4 +228,10 @@ pub(in crate::protocol) struct Liveness {
     /// Its activity at the last tick, and when the search for an idle connection last passed.
     pub(in crate::protocol) at_tick: u32,
     pub(in crate::protocol) at_search: u32,
+}
+
+impl Liveness {
+    pub(in crate::protocol) fn awaits_predecessor(&self) -> bool {
+        self.predecessor != Predecessor::None
+    }
 }

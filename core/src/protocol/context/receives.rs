@@ -10,9 +10,9 @@ use cambric_hal::{Error, View};
 use super::Context;
 use super::bytes::fill;
 use crate::address::ContactFlags;
-use crate::features::{BULK, FAST_PATHS};
+use crate::features::BULK;
 use crate::handles::{ArrivalId, ContactId, OpId, Peer};
-use crate::hint::rarely;
+use crate::hint::{likely, rarely};
 use crate::matching::{Class, Content, Filter, Standing};
 use crate::memory::Cursor;
 use crate::operation::{Contributors, Detail, Op, OpFlags, OperationKind, Quota};
@@ -75,17 +75,25 @@ impl Context<'_> {
         let Some((op, record)) = self.endpoint.matcher.first_posted(ops, class) else {
             return rarely(false);
         };
-        let link = record.link;
-        if !(Filter::of(record).accepts(label.tag, source)
-            && (!record.has(OpFlags::NOT_PLAIN)
-                || rarely(!self.endpoint.matcher.has_unexpected(class))
-                    && record.become_receive(payload.len() as u64))
-            && record.try_complete(sender, label, payload, accepted))
-        {
-            return rarely(false);
+        if !likely(Filter::of(record).accepts(label.tag, source)) {
+            return false;
+        } else if record.has(OpFlags::NOT_PLAIN | OpFlags::HOLDS_SOURCE) {
+            cold_path();
+            if !self.endpoint.matcher.has_unexpected(class) {
+                record.become_receive(payload.len() as u64);
+            }
+            if !record.is_plain_for(payload.len()) {
+                return false;
+            } else if record.has(OpFlags::HOLDS_SOURCE) {
+                self.pools.book.let_go_of_connected(source);
+            }
+        } else if !likely(record.buffer.can_hold(payload.len())) {
+            return false;
         }
-        record.release_source(&mut self.pools.book);
-        self.endpoint.matcher.pass_first(ops, class, link);
+        accepted();
+        self.endpoint.count_received(payload.len());
+        self.endpoint.matcher.pass_first(class, record.link);
+        record.complete(sender, label, payload);
         self.queue_success(op, OperationKind::Receive);
         true
     }
@@ -153,8 +161,9 @@ impl Context<'_> {
         payload: View<'_>,
     ) {
         let Pools { ops, bounce, .. } = self.pools;
-        if FAST_PATHS && ops[op].try_complete(sender, label, payload, || ()) {
+        if ops[op].is_plain_for(payload.len()) {
             ops[op].release_source(&mut self.pools.book);
+            ops[op].complete(sender, label, payload);
             return self.queue_success(op, OperationKind::Receive);
         }
         ops[op].label(sender, label, payload.len() as u64);
@@ -176,12 +185,11 @@ impl Context<'_> {
     ) {
         let Pools { ops, payloads, arrivals, .. } = self.pools;
         let (record, len) = (&mut ops[op], envelope.len as usize);
-        if FAST_PATHS
-            && payloads
-                .contiguous(&arrivals[arrival].stored, len)
-                .is_some_and(|it| record.try_complete(sender, envelope.label, it.into(), || ()))
+        if record.is_plain_for(len)
+            && let Some(payload) = payloads.contiguous(&arrivals[arrival].stored, len)
         {
             record.release_source(&mut self.pools.book);
+            record.complete(sender, envelope.label, payload.into());
             return self.queue_success(op, OperationKind::Receive);
         }
         cold_path();

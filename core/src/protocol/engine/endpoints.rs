@@ -4,10 +4,28 @@ use cambric_hal::{Address, Error, LandingQueue};
 
 use super::Engine;
 use crate::handles::{Endpoint, EndpointId, TransferId};
+use crate::hint::likely;
 use crate::operation::NO_QUEUE;
 use crate::protocol::endpoint::{EndpointState, Life};
 use crate::protocol::options::EndpointKind;
 use crate::protocol::transfer::{Loan, Stage};
+
+/// Why an endpoint takes no posts. An [`Error`] from a call might be any value as far as the
+/// optimiser knows, and it would check the handle again.
+pub(crate) struct Unready(Option<Life>);
+
+impl From<Unready> for Error {
+    #[cold]
+    #[inline(never)]
+    fn from(Unready(life): Unready) -> Self {
+        match life {
+            None => Self::Stale("endpoint"),
+            Some(Life::Draining) => Self::ShutDown,
+            Some(Life::Listening) => Self::Invalid("a listener carries no data"),
+            Some(_) => Self::Invalid("the endpoint is not enabled"),
+        }
+    }
+}
 
 impl Engine {
     pub(crate) fn add_endpoint(
@@ -40,23 +58,16 @@ impl Engine {
 
     /// Refuses an endpoint that takes no posts.
     #[inline]
-    pub(crate) fn posting(&mut self, endpoint: Endpoint) -> Result<EndpointId, Error> {
+    pub(crate) fn posting(&self, endpoint: Endpoint) -> Result<EndpointId, Unready> {
         match self.endpoints.get(endpoint.0) {
-            Some(state) if state.life == Life::Enabled => Ok(endpoint.id()),
-            _ => Err(self.refusal(endpoint)),
+            Some(state) if likely(state.life == Life::Enabled) => Ok(endpoint.id()),
+            _ => Err(self.unready(endpoint)),
         }
     }
 
-    /// Why an endpoint takes no posts.
     #[cold]
-    #[inline(never)]
-    pub(crate) fn refusal(&self, endpoint: Endpoint) -> Error {
-        match self.endpoints.get(endpoint.0).map(|state| state.life) {
-            None => Error::Stale("endpoint"),
-            Some(Life::Draining) => Error::ShutDown,
-            Some(Life::Listening) => Error::Invalid("a listener carries no data"),
-            Some(_) => Error::Invalid("the endpoint is not enabled"),
-        }
+    pub(crate) fn unready(&self, endpoint: Endpoint) -> Unready {
+        Unready(self.endpoints.get(endpoint.0).map(|state| state.life))
     }
 
     /// Finishes an endpoint whose device has been dropped, and so holds nothing.

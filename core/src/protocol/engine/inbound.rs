@@ -7,7 +7,7 @@ use cambric_hal::{
 
 use super::Engine;
 use super::table::living;
-use crate::features::{FAST_PATHS, RDMA};
+use crate::features::RDMA;
 use crate::handles::{ConnectionId, EndpointId, TransferId};
 use crate::hint::{likely, rarely};
 use crate::protocol::connection::{Actions, Handled, Reject, State, through_stack};
@@ -50,59 +50,54 @@ impl Engine {
         (record.endpoint == endpoint && record.loan.holds > 0).then_some(TransferId(token.0))
     }
 
-    /// Gives a packet to its connection, if it is a message that can be delivered at once.
+    /// Most packets are a whole message whose turn it is, and meet a plain receive.
     #[inline(never)]
-    fn try_deliver(&mut self, from: PeerSlot, packet: View<'_>) -> bool {
+    fn on_packet(&mut self, PeerSlot(slot): PeerSlot, packet: View<'_>) -> Verdict {
         self.pools.agenda.has_packets = true;
-        let connection = match self.connections.at_mut(from.0) {
-            Some(connection) if FAST_PATHS && connection.endpoint == self.polled => connection,
-            _ => return rarely(false),
+        let connection = match self.connections.at_mut(slot) {
+            Some(connection) if connection.endpoint == self.polled => connection,
+            _ => return self.drop_packet(),
         };
-        let message =
-            Label::parse_compact(packet).or_else(|| rarely(connection.next_in_turn(packet)));
-        let Some((label, payload)) = message else { return rarely(false) };
+        let message = connection.next_in_turn(packet).or_else(|| Label::parse_compact(packet));
+        let Some((label, payload)) = message else {
+            return rarely(self.on_other(ConnectionId(slot), packet));
+        };
         let mut cx = Context { endpoint: &mut self.endpoints[self.polled], pools: &mut self.pools };
-        likely(connection.try_deliver(&mut cx, label, payload)) && {
-            cx.endpoint.count_received(payload.len());
-            true
+        if likely(connection.try_deliver(&mut cx, label, payload)) {
+            return Verdict::Taken;
         }
+        self.on_whole(ConnectionId(slot), &{ label }, payload)
+    }
+
+    /// A connection has given credit only while it is established, so that needs no test here.
+    #[inline(never)]
+    fn on_whole(&mut self, id: ConnectionId, label: &Label, payload: View<'_>) -> Verdict {
+        let (connection, mut cx) = self.connection(id);
+        if cx.endpoint.landing().is_some() {
+            self.fail(id, SENDER_UNAWARE);
+            return Verdict::Taken;
+        }
+        let handled = connection.on_whole(&mut cx, *label, payload);
+        self.judge(id, handled, payload.len())
     }
 
     #[inline(never)]
-    fn on_packet(&mut self, from: PeerSlot, packet: View<'_>) -> Verdict {
-        if Label::is_compact(packet) {
-            return self.on_compact(from, packet);
-        }
+    fn on_other(&mut self, id: ConnectionId, packet: View<'_>) -> Verdict {
         Packet::parse_with(
             packet,
-            (self, from),
+            (self, id),
             #[cfg_attr(feature = "fast-paths", inline(always))]
-            |(engine, from), packet| match (engine.in_slot(engine.polled, from), packet) {
-                (Some(id), Some(packet)) => {
-                    let handled = engine.handle(id, &packet);
-                    engine.judge(Some(id), handled, packet.payload.len())
-                }
-                (id, _) => engine.reject_packet(id, Reject::Drop),
+            |(engine, id), packet| {
+                let Some(packet) = packet else { return engine.drop_packet() };
+                let handled = engine.handle(id, &packet);
+                engine.judge(id, handled, packet.payload.len())
             },
         )
     }
 
-    #[inline(never)]
-    fn on_compact(&mut self, from: PeerSlot, packet: View<'_>) -> Verdict {
-        let (Some(id), Some((label, payload))) =
-            (self.in_slot(self.polled, from), Label::parse_compact(packet))
-        else {
-            return self.reject_packet(None, Reject::Drop);
-        };
-        // A connection has given credit only while it is established, so that needs no test here.
-        let (connection, mut cx) = self.connection(id);
-        let handled = connection.on_compact(&mut cx, label, payload);
-        self.judge(Some(id), handled, payload.len())
-    }
-
     /// Counts a packet that has been dealt with.
     #[inline]
-    fn judge(&mut self, id: Option<ConnectionId>, handled: Handled, len: usize) -> Verdict {
+    fn judge(&mut self, id: ConnectionId, handled: Handled, len: usize) -> Verdict {
         if handled != Err(Reject::Later) {
             self.endpoints[self.polled].count_received(len);
         }
@@ -111,13 +106,19 @@ impl Engine {
 
     #[cold]
     #[inline(never)]
-    fn reject_packet(&mut self, id: Option<ConnectionId>, reject: Reject) -> Verdict {
-        match (reject, id.filter(|&id| self.connections[id].state().is_established())) {
-            (Reject::Later, _) => return Verdict::Later,
-            (Reject::Misbehaved, Some(id)) => self.fail(id, PeerFault::Misbehaved.into()),
-            (Reject::NoMemory, Some(id)) => self.fail(id, NO_MEMORY),
-            _ => {}
+    fn reject_packet(&mut self, id: ConnectionId, reject: Reject) -> Verdict {
+        match reject {
+            Reject::Later => return Verdict::Later,
+            _ if !self.connections[id].state().is_established() => {}
+            Reject::Misbehaved => self.fail(id, PeerFault::Misbehaved.into()),
+            Reject::NoMemory => self.fail(id, NO_MEMORY),
+            Reject::Drop => {}
         }
+        self.drop_packet()
+    }
+
+    #[cold]
+    fn drop_packet(&mut self) -> Verdict {
         self.endpoints[self.polled].stats.dropped += 1;
         Verdict::Taken
     }
@@ -127,9 +128,7 @@ impl Engine {
         let (connection, stamp) = (&self.connections[id], packet.stamp);
         match packet.body {
             Body::Handshake(bytes) => return self.on_handshake(id, bytes),
-            Body::Trigger if RDMA => {
-                self.on_trigger(id, Packet::raw_sender(packet.sender).filter(|_| !stamp.is_token()))
-            }
+            Body::Trigger if RDMA => self.on_trigger(id, packet.sender()),
             Body::Control(Control::Disconnect(reason))
                 if connection.state().is_closed() && connection.remote.inbound == Some(stamp) =>
             {
@@ -238,11 +237,7 @@ impl Sink for Engine {
 
     #[inline]
     fn packet(&mut self, from: PeerSlot, packet: View<'_>) -> Verdict {
-        if likely(self.try_deliver(from, packet)) {
-            Verdict::Taken
-        } else {
-            self.on_packet(from, packet)
-        }
+        self.on_packet(from, packet)
     }
 
     fn unidentified(&mut self, packet: View<'_>) -> Verdict {
@@ -252,7 +247,7 @@ impl Sink for Engine {
         match (id, parsed) {
             (None, Some(Packet { body: Body::Trigger, .. })) => Verdict::Taken,
             (Some(id), _) => self.on_packet(PeerSlot(id.0), packet),
-            (None, _) => self.reject_packet(None, Reject::Drop),
+            (None, _) => self.drop_packet(),
         }
     }
 
@@ -295,7 +290,7 @@ impl Sink for Engine {
             }
             _ => Err(Reject::Drop),
         };
-        handled.map_or_else(|reject| self.reject_packet(Some(id), reject), |()| Verdict::Taken)
+        handled.map_or_else(|reject| self.reject_packet(id, reject), |()| Verdict::Taken)
     }
 
     fn done(&mut self, token: Token, result: Result<(), Error>) {

@@ -30,6 +30,7 @@ use core::sync::atomic::{AtomicU32, Ordering};
 pub(crate) use accesses::Target;
 use cambric_hal::{Instant, Keyed};
 pub use diagnosis::{Awaited, Pending};
+pub(crate) use endpoints::Unready;
 pub(crate) use messages::Patience;
 pub use receives::Peeked;
 use table::Occupancy;

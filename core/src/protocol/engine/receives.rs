@@ -17,6 +17,7 @@ use crate::operation::{
 };
 use crate::protocol::connection::{Connection, adopt, release_arrival, turn_away};
 use crate::protocol::context::{Context, NO_MEMORY};
+use crate::protocol::endpoint::EndpointState;
 use crate::protocol::transfer::{Role, Stage};
 use crate::wire::Envelope;
 
@@ -56,14 +57,6 @@ impl From<&Completion> for Peeked {
 }
 
 impl Engine {
-    /// What a receive asks for, with its source's handle turned into a process.
-    #[inline]
-    fn filter(&self, endpoint: EndpointId, wanted: &Match) -> Result<Filter, Error> {
-        let source =
-            wanted.source().map_or(Ok(ContactId::NONE), |peer| self.process_of(endpoint, peer))?;
-        Ok(Filter { tag: wanted.tag, ignore: wanted.ignore, source })
-    }
-
     /// Takes a receive's record, and says whether it has posted it too. It does if `waits` holds.
     #[cfg_attr(feature = "fast-paths", inline(always))]
     fn new_receive(
@@ -75,29 +68,38 @@ impl Engine {
         options: &Options,
         waits: impl FnOnce(&Op, &Matcher) -> bool,
     ) -> Result<(Operation, bool), Refused> {
-        let filter = match self.filter(endpoint, wanted) {
-            Ok(filter) => filter,
-            Err(error) => return Err(Refused { error, buffer }),
+        let (EndpointState { vector, matcher, .. }, pools) =
+            (&mut self.endpoints[endpoint], &mut self.pools);
+        let source = match wanted.source().map(|peer| pools.book.member(*vector, peer)) {
+            Some(None) => return Err(Refused { error: pools.book.refusal(wanted.source), buffer }),
+            source => source.flatten(),
         };
-        let (matcher, pools) = (&mut self.endpoints[endpoint].matcher, &mut self.pools);
         let flags = options.flags & OpFlags::QUIET | wanted.flags();
         let Some((operation, op)) = pools.ops.acquire(Quota::Receives, kind, flags) else {
             return Err(Refused { error: Error::Busy("receives"), buffer });
         };
         op.endpoint = endpoint;
-        op.source = filter.source;
+        op.source = source.map_or(ContactId::NONE, |it| it.process);
         op.peer = wanted.source;
         op.context = options.context;
-        op.tag = filter.tag;
-        op.ignore = filter.ignore;
+        op.tag = wanted.tag;
+        op.ignore = wanted.ignore;
         op.posted_at = pools.now;
         op.buffer.fill(buffer);
-        let waits = likely(waits(op, matcher));
-        if waits {
-            matcher.prepare(op, wanted.class);
-            matcher.append(&mut pools.ops.records, wanted.class, operation.id());
+        // Waiting for a name, or for a peer that has no connection, takes more care.
+        let is_at_hand = source.is_none_or(|it| it.connection != ConnectionId::NONE);
+        if !likely(is_at_hand && waits(op, matcher)) {
+            return Ok((operation, false));
         }
-        Ok((operation, waits))
+        if let Some(source) = source {
+            pools.agenda.wants_tick = true;
+            if !likely(source.has(ContactFlags::INSERTED)) {
+                op.hold_source(&mut pools.book);
+            }
+        }
+        matcher.prepare(op, wanted.class);
+        matcher.append(&mut pools.ops.records, wanted.class, operation.id());
+        Ok((operation, true))
     }
 
     /// Takes back a new operation, and hands its buffer to the caller.
@@ -144,13 +146,8 @@ impl Engine {
         let is_plain = |op: &Op| {
             FAST_PATHS && op.buffer.is_flat_and_writable() && !options.flags.has(OpFlags::TIMED)
         };
-        let source = wanted.source().and_then(|peer| self.pools.book.get(peer).ok());
-        // Waiting for a name, or for a peer that has no connection, takes more care.
-        let is_at_hand = source.is_none_or(|it| it.connection != ConnectionId::NONE);
-        let is_stranger = source.is_some_and(|it| !it.has(ContactFlags::INSERTED));
-        let waits = |op: &Op, matcher: &Matcher| {
-            is_plain(op) && is_at_hand && !matcher.has_unexpected(wanted.class)
-        };
+        let waits =
+            |op: &Op, matcher: &Matcher| is_plain(op) && !matcher.has_unexpected(wanted.class);
         let (operation, is_posted) =
             self.new_receive(endpoint, &wanted, kind, buffer, &options, waits)?;
         let op = operation.id();
@@ -159,12 +156,7 @@ impl Engine {
             record.flags.insert(OpFlags::INTRICATE);
             record.len = 0;
         }
-        if is_posted {
-            self.pools.agenda.wants_tick |= wanted.source().is_some();
-            if is_stranger {
-                self.hold_source(op);
-            }
-        } else if is_plain(&self.pools.ops[op]) || self.arm_receive(op, &{ options })? {
+        if !is_posted && (is_plain(&self.pools.ops[op]) || self.arm_receive(op, &{ options })?) {
             match kind {
                 OperationKind::Peek => self.start_any_receive(op),
                 _ => self.match_or_post(endpoint, op, wanted.class),
@@ -176,11 +168,12 @@ impl Engine {
     #[inline(never)]
     fn match_or_post(&mut self, endpoint: EndpointId, op: OpId, class: Class) {
         let filter = Filter::of(&self.pools.ops[op]);
-        if let Some(arrival) = self.context(endpoint).find_unexpected(class, filter) {
-            let (connection, mut cx) = self.origin_of(arrival);
+        let mut cx = Context { endpoint: &mut self.endpoints[endpoint], pools: &mut self.pools };
+        if let Some(arrival) = cx.find_unexpected(class, filter) {
+            let connection = living(&mut self.connections, cx.pools.arrivals[arrival].origin);
             return adopt(connection, &mut cx, op, arrival);
         }
-        self.endpoints[endpoint].matcher.post(&mut self.pools.ops.records, class, op);
+        cx.endpoint.matcher.post(&mut cx.pools.ops.records, class, op);
         if filter.source != ContactId::NONE {
             self.await_source(op);
         }
@@ -191,19 +184,11 @@ impl Engine {
         self.pools.agenda.wants_tick = true;
         let Op { peer, source, .. } = self.pools.ops[op];
         if !self.pools.book[peer.id()].has(ContactFlags::INSERTED) {
-            self.hold_source(op);
+            self.pools.ops[op].hold_source(&mut self.pools.book);
         }
         if self.pools.book[source].is_name() || self.pools.book[source].fault.is_some() {
             self.watch_source(op);
         }
-    }
-
-    /// Whatever was inserted fails its receives if it is removed. Nothing else keeps a stranger.
-    #[inline]
-    fn hold_source(&mut self, op: OpId) {
-        let record = &mut self.pools.ops[op];
-        record.flags.insert(OpFlags::HOLDS_SOURCE);
-        self.pools.book.hold(record.source);
     }
 
     /// Sees to it that a posted receive's source is dialled and probed, or fails the receive.
@@ -229,7 +214,6 @@ impl Engine {
     }
 
     /// What an arrival's handlers are lent: its connection, unless that has ended.
-    #[inline]
     fn origin_of(&mut self, arrival: ArrivalId) -> (Option<&mut Connection>, Context<'_>) {
         let Arrival { endpoint, origin, .. } = self.pools.arrivals[arrival];
         let cx = Context { endpoint: &mut self.endpoints[endpoint], pools: &mut self.pools };
@@ -412,7 +396,9 @@ impl Engine {
         wanted: &Match,
         claims: bool,
     ) -> Result<Option<(Claim, Peeked)>, Error> {
-        let filter = self.filter(endpoint, wanted)?;
+        let source =
+            wanted.source().map_or(Ok(ContactId::NONE), |peer| self.process_of(endpoint, peer))?;
+        let filter = Filter { tag: wanted.tag, ignore: wanted.ignore, source };
         let mut cx = self.context(endpoint);
         let Some(arrival) = cx.find_unexpected(wanted.class, filter) else {
             // Until a name has been dialled, its messages cannot be told from others'.
@@ -448,7 +434,7 @@ impl Engine {
                     buffer,
                 });
             }
-            Some(arrival) => (arrival.endpoint, arrival.class()),
+            Some(arrival) => (arrival.endpoint, arrival.class),
             None => return Err(Refused { error: Error::Stale("claim"), buffer }),
         };
         let is_plain = buffer.is_flat_and_writable() && !options.flags.has(OpFlags::TIMED);

@@ -11,7 +11,7 @@ use crate::features::{EVICTION, HOSTED};
 use crate::handles::{ConnectionId, ContactId, EndpointId, Peer};
 use crate::hint::rarely;
 use crate::matching::Origin;
-use crate::protocol::connection::{Actions, Connection, Dial, State};
+use crate::protocol::connection::{Actions, Connection, Dial, Predecessor, State};
 use crate::protocol::endpoint::Life;
 use crate::protocol::handshake::{Handshake, Reply};
 use crate::protocol::options::EndpointKind;
@@ -94,11 +94,8 @@ impl Engine {
     /// The process that a handle stands for, if the endpoint may use that handle.
     #[inline]
     pub(super) fn process_of(&self, endpoint: EndpointId, peer: Peer) -> Result<ContactId, Error> {
-        let contact = self.pools.book.get(peer)?;
-        if Some(contact.vector) != self.endpoints[endpoint].vector {
-            return Err(Error::Invalid("the peer is not in the endpoint's address vector"));
-        }
-        Ok(contact.process)
+        let (book, vector) = (&self.pools.book, self.endpoints[endpoint].vector);
+        book.member(vector, peer).map(|it| it.process).ok_or_else(|| book.refusal(peer))
     }
 
     /// The connection by which `endpoint` sends to `peer`, dialling one if there is none.
@@ -328,20 +325,21 @@ impl Engine {
             .flatten()
             .map(|it| self.connections[it].activity());
         let (connection, mut cx) = self.connection(id);
-        let waits = &mut connection.liveness.awaits_predecessor;
-        *waits = match (activity, *waits) {
-            (None, _) => None,
-            (Some(_), None) => Some(None),
-            (Some(_), Some(_)) if !is_tick => *waits,
-            (now, Some(before)) => (now != before).then_some(now),
+        let liveness = &mut connection.liveness;
+        liveness.predecessor = match (activity, liveness.predecessor) {
+            (None, _) => Predecessor::None,
+            (Some(_), Predecessor::None) => Predecessor::Unwatched,
+            (Some(_), known) if !is_tick => known,
+            (Some(now), Predecessor::Watched(before)) if now == before => Predecessor::None,
+            (Some(now), _) => Predecessor::Watched(now),
         };
-        cx.pools.agenda.wants_tick |= waits.is_some();
+        cx.pools.agenda.wants_tick |= liveness.awaits_predecessor();
         connection.grant_first_credit(&mut cx);
     }
 
     /// A connection has handed over all that it will.
     pub(super) fn admit_successors(&mut self, id: ConnectionId) {
-        let waits = |other: &Connection| other.liveness.awaits_predecessor.is_some();
+        let waits = |other: &Connection| other.liveness.awaits_predecessor();
         if EVICTION && let Some(successor) = self.find_sibling(id, waits) {
             self.grant_first_credit(successor, false);
         }

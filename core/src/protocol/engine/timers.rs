@@ -149,7 +149,7 @@ impl Engine {
 
     /// Takes back what is idle, and reports a peer that has been out of credit either way for two ticks.
     fn tick_credit(&mut self, id: ConnectionId) {
-        if EVICTION && self.connections[id].liveness.awaits_predecessor.is_some() {
+        if EVICTION && self.connections[id].liveness.awaits_predecessor() {
             self.grant_first_credit(id, true);
         }
         let lacks_slots = EVICTION && self.occupancy.lacks_slots;

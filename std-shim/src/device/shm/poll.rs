@@ -79,11 +79,10 @@ impl Shm {
                 #[inline(always)]
                 |packet| sink.packet(PeerSlot(slot), packet) == Verdict::Taken,
             );
-            if channel.report() {
-                self.ring(slot);
-            }
             if outcome.is_err() {
                 self.distrust(slot);
+            } else if channel.report() {
+                self.ring(slot);
             }
             if budget == 0 {
                 std::hint::cold_path();

@@ -21,7 +21,10 @@ impl Shm {
     #[inline(always)]
     pub(crate) fn try_write(&mut self, slot: u32, header: &[u8], payload: View<'_>) -> bool {
         let Some(channel) = self.channels.get_mut(slot) else { return false };
-        if header.len() + payload.len() > RING_PACKET || !channel.write(header, payload) {
+        // A sum might overflow, for all that the optimiser knows, and it would check every copy.
+        if payload.len() > RING_PACKET.saturating_sub(header.len())
+            || !channel.write(header, payload)
+        {
             return false;
         }
         !channel.owes_ring() || self.announce(slot)
