@@ -298,6 +298,41 @@ fn a_send_fails_if_its_server_was_killed_while_the_client_was_away() {
 }
 
 #[test]
+fn a_full_address_works_beside_a_name_that_is_not_invited() {
+    for transport in [Transport::Udp, Transport::Tcp] {
+        for (name_is_first, is_dialled_again) in
+            [(true, false), (false, false), (true, true), (false, true)]
+        {
+            let (mut config, name) = well_known(transport, 7);
+            config.admit_anyone = false;
+            let mut limits = cambric::Limits::DEFAULT;
+            limits.peers = if is_dialled_again { 1 } else { 8 };
+            let client =
+                Node::open_in(Domain::with_limits(&limits).unwrap(), &Config::loopback(transport));
+            let (client, server) = (client.unwrap(), Node::open(&config).unwrap());
+            let [by_name, full] = [name, server.address()].map(|it| client.peer(&it).unwrap());
+            server.progress_in_thread().unwrap();
+            let other = open(transport);
+            if is_dialled_again {
+                // The name stands for the server from now on, and the only slot goes to another.
+                other.progress_in_thread().unwrap();
+                greet(&client, &server);
+                greet(&client, &other);
+            }
+            let mut sends = [by_name, full].map(|to| Box::pin(client.send(to, 1, "")));
+            let order = if name_is_first { [0, 1] } else { [1, 0] };
+            let early = order.map(|at| poll_once(sends[at].as_mut()).is_ready());
+            assert_eq!(early, [false; 2]);
+            let [by_name, by_full] = sends.map(|send| run(send).map(drop).map_err(Error::from));
+            let case = format!("{transport} {name_is_first} {is_dialled_again}");
+            assert!(matches!(by_name, Ok(()) | Err(Error::Peer(PeerFault::Uninvited))), "{case}");
+            assert_eq!(by_full, Ok(()), "{case}");
+            assert_eq!(client.send_blocking(full, 1, &[], LONG), Ok(()), "{case}");
+        }
+    }
+}
+
+#[test]
 fn a_node_that_is_asked_to_waits_for_a_late_starter() {
     for transport in TRANSPORTS {
         let ((config, name), client) = (well_known(transport, 2), open(transport));

@@ -7,7 +7,7 @@ use cambric_hal::{Error, Instant, PeerFault};
 use super::Engine;
 use crate::address::{Contact, ContactFlags};
 use crate::event::Event;
-use crate::features::{BULK, EVICTION, RDMA};
+use crate::features::{BULK, EVICTION, HOSTED, RDMA};
 use crate::handles::{ConnectionId, ContactId, EndpointId, OpId, Peer};
 use crate::operation::{Contributors, Detail, Op, Place};
 use crate::protocol::connection::{Actions, Connection, Dial, State};
@@ -45,6 +45,9 @@ impl Engine {
                 connection.set_state(State::CLOSED);
             }
             state if state.has_consent() && has_left => self.conclude(id),
+            _ if HOSTED && cause == PeerFault::Uninvited.into() && self.aim_at_process(id) => {
+                self.back_off(id)
+            }
             state if state.is_opening() && self.is_worth_redialling(id, cause) => self.back_off(id),
             // A crowded peer hangs up on a caller too, and must not be taken for gone.
             state if state.is_opening() && is_turned_away => {
@@ -72,6 +75,16 @@ impl Engine {
         let Some(peer) = wanted else { return self.dismiss(id, false) };
         self.aim(id, peer);
         self.dial(id);
+    }
+
+    /// Has a connection that dials a name dial its process's full address instead, if that is known.
+    fn aim_at_process(&mut self, id: ConnectionId) -> bool {
+        let (connection, book) = (&self.connections[id], &self.pools.book);
+        let is_invited = |it: &Contact| it.address.secret().is_some() && !it.is_gone();
+        let process = connection.contact.some().filter(|&it| {
+            connection.dial.is_some_and(|dial| dial.contact != it) && is_invited(&book[it])
+        });
+        process.map(|it| book.handle(it)).inspect(|&it| self.aim(id, it)).is_some()
     }
 
     fn is_worth_redialling(&self, id: ConnectionId, cause: Error) -> bool {
