@@ -60,6 +60,11 @@ pub(crate) const NODE_TCP: Contender =
 
 pub(crate) const NIXL: Contender =
     Contender { name: "NIXL", program: Program::Python("nixl", &[]) };
+/// NIXL asks UCX to report a peer's failure, so by default that passes over its rings.
+pub(crate) const NIXL_RINGS: Contender = Contender {
+    name: "NIXL posix,sysv",
+    program: Program::Python("nixl", &["UCX_TLS=posix,sysv,self", "UCX_MM_ERROR_HANDLING=y"]),
+};
 pub(crate) const MOONCAKE: Contender =
     Contender { name: "Mooncake", program: Program::Python("mooncake", &[]) };
 

@@ -154,8 +154,8 @@ fn habits() -> Vec<Row> {
 fn pages() -> Vec<Row> {
     let mut rows = Vec::new();
     let places: [(_, _, _, &[_], _); 3] = [
-        ("shm", Shm, NODE_SHM, &[NIXL], 2.0),
-        ("mapped", Shm, NODE_MAPPED, &[NIXL], 2.0),
+        ("shm", Shm, NODE_SHM, &[NIXL, NIXL_RINGS], 2.0),
+        ("mapped", Shm, NODE_MAPPED, &[NIXL, NIXL_RINGS], 2.0),
         ("tcp", Loopback, NODE_TCP, &[MOONCAKE], 3.0),
     ];
     for (place, link, subject, rivals, target) in places {
