@@ -1,8 +1,7 @@
 //! Measures what a service cares about, each between two processes of one host.
 //!
 //! Each figure is a median. Round trips have a single-threaded tokio runtime at each end, and the
-//! rows take turns. Only paged transfers pin the processes.
-//! Start-up runs from the spawn of a process to the arrival of its first message,
+//! rows take turns. Each end's thread is pinned to a CPU of its own, if it may use two. Start-up runs from the spawn of a process to the arrival of its first message,
 //! and memory is that process's whole resident set once it is idle.
 
 mod counts;
@@ -13,6 +12,8 @@ mod start;
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
+
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
@@ -35,7 +36,8 @@ fn main() -> Result {
         ] => paged::race(transport, way == "--read", len.parse()?, time.parse()?),
         ["--count", way, messages] => counts::run(way, messages.parse()?),
         ["round-trips"] => round_trips::measure(),
-        ["round-trips", len] => round_trips::compare(len.parse()?),
+        ["round-trips", len] => round_trips::compare(len.parse()?, ""),
+        ["round-trips", len, rows] => round_trips::compare(len.parse()?, rows),
         ["paged"] => paged::measure(),
         ["start"] => start::measure(),
         [] => [round_trips::measure, paged::measure, start::measure].iter().try_for_each(|it| it()),
@@ -66,6 +68,26 @@ impl Far {
 impl Drop for Far {
     fn drop(&mut self) {
         let _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}
+
+/// Keeps this thread on one CPU until it is dropped. Threads that have started may run on any.
+struct Pinned(CpuSet);
+
+impl Pinned {
+    /// To the first or the second that it may use.
+    fn to(end: usize) -> Result<Self> {
+        let (allowed, mut own) = (sched_getaffinity(None)?, CpuSet::new());
+        let cpus = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu));
+        own.set(cpus.cycle().nth(end).ok_or("no CPU is allowed")?);
+        sched_setaffinity(None, &own)?;
+        Ok(Self(allowed))
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        let _ = sched_setaffinity(None, &self.0);
     }
 }
 

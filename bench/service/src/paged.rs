@@ -10,9 +10,8 @@ use cambric::{
 };
 use fastrand::Rng;
 use memmap2::{Advice, MmapMut};
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-use crate::{Far, PATIENCE, Result, median};
+use crate::{Far, PATIENCE, Pinned, Result, median};
 
 const LEN: usize = 256 << 20;
 const TURNS: usize = 7;
@@ -90,15 +89,6 @@ pub(crate) fn race(transport: &str, reads: bool, page_len: usize, seconds: f64) 
     Ok(())
 }
 
-/// Pins this thread to the first or the second CPU that it may use, and returns them all.
-fn pin(end: usize) -> Result<CpuSet> {
-    let (allowed, mut own) = (sched_getaffinity(None)?, CpuSet::new());
-    let cpus = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu));
-    own.set(cpus.cycle().nth(end).ok_or("no CPU is allowed")?);
-    sched_setaffinity(None, &own)?;
-    Ok(allowed)
-}
-
 fn filling(page: usize, seed: usize) -> u8 {
     ((page + seed) % 251) as u8
 }
@@ -130,13 +120,7 @@ struct Link {
     peer: Peer,
     region: RemoteRegion,
     _far: Far,
-    cpus: CpuSet,
-}
-
-impl Drop for Link {
-    fn drop(&mut self) {
-        let _ = sched_setaffinity(None, &self.cpus);
-    }
+    _pinned: Pinned,
 }
 
 impl Link {
@@ -146,7 +130,7 @@ impl Link {
         let (address, region) = place.split_once(' ').ok_or("the far end named no region")?;
         let node = Node::open(&Config::loopback(transport_of(transport)?))?;
         let (peer, region) = (node.peer(&address.parse()?)?, region.parse()?);
-        Ok(Self { node, peer, region, _far: far, cpus: pin(0)? })
+        Ok(Self { node, peer, region, _far: far, _pinned: Pinned::to(0)? })
     }
 
     /// Deals out the pages of a pool at each end, at random, to transfers of `each` bytes.
@@ -194,7 +178,7 @@ fn timed(
 /// It serves one region until it is killed.
 pub(crate) fn target(transport: &str, len: usize) -> Result {
     let node = Node::open(&Config::loopback(transport_of(transport)?))?;
-    pin(1)?;
+    let _pinned = Pinned::to(1)?;
     let memory = if transport == "mapped" {
         Buffer::from(Shared::new(len)?)
     } else {

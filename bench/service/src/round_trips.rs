@@ -9,7 +9,7 @@ use cambric::{Config, Domain, Match, Node, Transport};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream, UnixStream};
 
-use crate::{Far, PATIENCE, Result, median};
+use crate::{Far, PATIENCE, Pinned, Result, median};
 
 const LENS: [usize; 5] = [16, 4 << 10, 64 << 10, 1 << 20, 32 << 20];
 const TURNS: usize = 5;
@@ -76,27 +76,31 @@ struct Echo {
 }
 
 pub(crate) fn measure() -> Result {
-    LENS.into_iter().try_for_each(compare)
+    LENS.into_iter().try_for_each(|len| compare(len, ""))
 }
 
-pub(crate) fn compare(len: usize) -> Result {
+/// tokio's rows, and those whose names contain `rows`.
+pub(crate) fn compare(len: usize, rows: &str) -> Result {
     if len == 0 {
         return Err("a message has at least one byte".into());
     }
-    let mut samples = MEDIA.map(|_| [Vec::new(), Vec::new()]);
+    let media = MEDIA.into_iter().enumerate();
+    let media =
+        Vec::from_iter(media.filter(|(index, (name, _))| *index < 2 || name.contains(rows)));
+    let mut samples = vec![[Vec::new(), Vec::new()]; media.len()];
     for _ in 0..TURNS {
-        for (index, (_, medium)) in MEDIA.into_iter().enumerate() {
+        for (&(index, (_, medium)), [times, cpu_times]) in media.iter().zip(&mut samples) {
             let mut far = Far::start(&["--echo", &index.to_string(), &len.to_string()])?;
             let cost = on_tokio(call(medium, far.place()?, Echo { process: far.0.id(), len }))?;
-            samples[index][0].push(cost.time);
-            samples[index][1].push(cost.cpu);
+            times.push(cost.time);
+            cpu_times.push(cost.cpu);
         }
     }
-    let costs = samples.map(|both| both.map(|mut samples| median(&mut samples)));
-    let [[unix, _], [tcp, tcp_cpu], ..] = costs;
+    let costs = Vec::from_iter(samples.iter_mut().map(|both| both.each_mut().map(|it| median(it))));
+    let ([unix, _], [tcp, tcp_cpu]) = (costs[0], costs[1]);
     println!("| Round trip of {len} bytes | µs | Of Unix | Of TCP | CPU time, of TCP's |");
     println!("|---|---|---|---|---|");
-    for ((name, _), [time, cpu]) in MEDIA.into_iter().zip(costs) {
+    for ((_, (name, _)), [time, cpu]) in media.into_iter().zip(costs) {
         let (of_unix, of_tcp, cpu) = (time / unix, time / tcp, cpu / tcp_cpu);
         println!("| {name} | {time:.2} | {of_unix:.2} | {of_tcp:.2} | {cpu:.2} |");
     }
@@ -182,6 +186,7 @@ async fn time(
     echo: Echo,
 ) -> Result<Cost> {
     let (mut bytes, last) = (vec![1; echo.len], echo.len - 1);
+    let _pinned = Pinned::to(0)?;
     let mut cost = Cost { time: 0.0, cpu: 0.0 };
     for length in [TURN / 10, TURN] {
         let (cpu_before, start, mut count) = (cpu_time(&echo)?, Instant::now(), 0_u32);
@@ -221,7 +226,7 @@ pub(crate) fn echo(index: usize, len: usize) -> Result {
 }
 
 async fn echo_stream(mut stream: impl AsyncRead + AsyncWrite + Unpin, len: usize) -> Result {
-    let mut bytes = Vec::new();
+    let (mut bytes, _pinned) = (Vec::new(), Pinned::to(1)?);
     loop {
         read_message(&mut stream, &mut bytes, len).await?;
         stream.write_all(&bytes).await?;
@@ -230,7 +235,7 @@ async fn echo_stream(mut stream: impl AsyncRead + AsyncWrite + Unpin, len: usize
 
 fn echo_blocking(node: &Node, len: usize) -> Result {
     println!("{}", node.address());
-    let mut bytes = vec![0; len];
+    let (mut bytes, _pinned) = (vec![0; len], Pinned::to(1)?);
     loop {
         let message = node.receive_blocking(Match::tag(0), &mut bytes, PATIENCE)?;
         node.send_blocking(message.from, 0, &bytes[..message.len], PATIENCE)?;
@@ -240,7 +245,7 @@ fn echo_blocking(node: &Node, len: usize) -> Result {
 async fn echo_messages(node: Node) -> Result {
     node.progress_on_tokio()?;
     println!("{}", node.address());
-    let mut spare = Vec::new();
+    let (mut spare, _pinned) = (Vec::new(), Pinned::to(1)?);
     loop {
         let message = node.receive_into(Match::tag(0), spare).await?;
         spare = node.send(message.from, 0, message.bytes).await?.into_vec();
