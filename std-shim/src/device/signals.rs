@@ -31,6 +31,13 @@ impl Signals {
         epoll::add(&self.0, descriptor, EventData::new_u64(0), EventFlags::IN).map_err(failure)
     }
 
+    /// Stops watching a descriptor. That wakes nobody who sleeps on this one.
+    #[allow(unsafe_code)]
+    pub(crate) fn remove(&self, descriptor: i32) {
+        // SAFETY: as above.
+        let _ = epoll::delete(&self.0, unsafe { BorrowedFd::borrow_raw(descriptor) });
+    }
+
     pub(crate) fn descriptor(&self) -> i32 {
         self.0.as_fd().as_raw_fd()
     }

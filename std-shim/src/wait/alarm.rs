@@ -1,7 +1,7 @@
 //! Sleeping on descriptors until another thread rings.
 #![allow(unsafe_code)]
 
-use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::task::Wake;
@@ -9,9 +9,16 @@ use std::time::Duration;
 
 use cambric_core::{Error, Instant};
 use rustix::event::{EventfdFlags, eventfd};
+use rustix::time::{
+    Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create,
+    timerfd_settime,
+};
 
 use crate::clock;
 use crate::memory::file::os_error;
+use crate::memory::fork::Descriptor;
+
+const LONGEST_SLEEP: Duration = Duration::from_secs(86_400);
 
 const QUIET: u8 = 0;
 const ASLEEP: u8 = 1;
@@ -77,6 +84,39 @@ impl Wake for Alarm {
     }
 }
 
+/// A descriptor that turns readable at a time, and stays so until it is set again or cleared.
+#[derive(Debug)]
+pub(crate) struct Timer(Descriptor);
+
+impl Timer {
+    pub(crate) fn new() -> Result<Self, Error> {
+        let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
+        let opened = Descriptor::open(|| timerfd_create(TimerfdClockId::Monotonic, flags));
+        opened.map(Self).map_err(|errno| os_error("cannot open a timer", errno))
+    }
+
+    pub(crate) fn ring_in(&self, time: Duration) {
+        // No time at all would stop it.
+        let time = time.clamp(Duration::from_nanos(1), LONGEST_SLEEP);
+        let it_value =
+            Timespec { tv_sec: time.as_secs() as _, tv_nsec: time.subsec_nanos().into() };
+        let once = Itimerspec { it_interval: Timespec::default(), it_value };
+        // It fails only in a forked child, which has no thread to wake.
+        let _ = timerfd_settime(&self.0, TimerfdTimerFlags::empty(), &once);
+    }
+
+    /// Says whether it had rung.
+    pub(crate) fn clear(&self) -> bool {
+        rustix::io::read(&self.0, &mut [0; 8]).is_ok()
+    }
+}
+
+impl AsRawFd for Timer {
+    fn as_raw_fd(&self) -> RawFd {
+        self.0.as_fd().as_raw_fd()
+    }
+}
+
 pub(crate) fn readable(fd: RawFd) -> libc::pollfd {
     libc::pollfd { fd, events: libc::POLLIN, revents: 0 }
 }
@@ -90,7 +130,7 @@ pub(crate) enum Woken {
 }
 
 pub(crate) fn sleep(list: &mut [libc::pollfd], until: Instant) -> Result<Woken, Error> {
-    let left = until.since(clock::precise()).min(Duration::from_secs(86_400));
+    let left = until.since(clock::precise()).min(LONGEST_SLEEP);
     let timeout = libc::timespec { tv_sec: left.as_secs() as _, tv_nsec: left.subsec_nanos() as _ };
     // SAFETY: the array and the timeout are valid for the call.
     let count =

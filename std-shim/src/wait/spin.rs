@@ -13,8 +13,10 @@ use crate::clock;
 
 /// A little more than it takes to wake a peer, so that two that answer each other stay awake.
 pub(super) const USUAL: Duration = Duration::from_micros(50);
-/// A peer on a core of its own usually answers within this time.
+/// A peer on a core of its own usually answers within this time, so the core is offered no more often.
 const UNSHARED: Duration = Duration::from_micros(2);
+/// An offer that takes longer than this was accepted, and the next is made at once.
+const ACCEPTED: Duration = Duration::from_nanos(1500);
 /// Losing the core for longer than this means that something else is computing on it.
 const SLICE: Duration = Duration::from_micros(500);
 /// Spinning then stops for this many times the loss, so that trying it again costs little.
@@ -26,6 +28,9 @@ pub(super) struct Spin {
     pub(super) length: Duration,
     started: Instant,
     paused_until: Instant,
+    /// When the last offer of the core ended.
+    offered: Instant,
+    is_shared: bool,
 }
 
 impl Spin {
@@ -38,26 +43,27 @@ impl Spin {
         now < self.started + self.length && now >= self.paused_until
     }
 
-    /// Whether it is time to [`give_way`].
+    /// Whether it is time to [give way](Self::give_way).
     pub(super) fn is_fruitless(&self, now: Instant) -> bool {
-        self.is_on(now) && now >= self.started + UNSHARED
+        let patience = if self.is_shared { Duration::from_nanos(1) } else { UNSHARED };
+        self.is_on(now) && now >= self.started.max(self.offered) + patience
     }
 
-    pub(super) fn pause(&mut self, until: Instant) {
-        self.paused_until = until;
+    /// Lets others have this core.
+    pub(super) fn give_way(&mut self) {
+        let start = clock::precise();
+        thread::yield_now();
+        self.note_offer(start, clock::precise());
     }
-}
 
-/// Lets others have this core, and says until when to [`pause`](Spin::pause) if they kept it long.
-pub(super) fn give_way() -> Option<Instant> {
-    let start = clock::precise();
-    thread::yield_now();
-    let now = clock::precise();
-    pause_after(now.since(start)).map(|pause| now + pause)
-}
-
-fn pause_after(loss: Duration) -> Option<Duration> {
-    (loss > SLICE).then(|| (loss * PAUSE_PER_LOSS).min(LONGEST_PAUSE))
+    fn note_offer(&mut self, start: Instant, end: Instant) {
+        let loss = end.since(start);
+        self.offered = end;
+        self.is_shared = (ACCEPTED..=SLICE).contains(&loss);
+        if loss > SLICE {
+            self.paused_until = end + (loss * PAUSE_PER_LOSS).min(LONGEST_PAUSE);
+        }
+    }
 }
 
 #[cfg(test)]
@@ -65,20 +71,23 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_spin_gives_way_then_ends_and_pauses_only_after_a_long_loss() {
+    fn a_spin_gives_way_sooner_on_a_shared_core_and_pauses_only_after_a_long_loss() {
         let (mut spin, at) = (Spin { length: USUAL, ..Spin::default() }, |micros| {
             Instant::ZERO + Duration::from_micros(micros)
         });
         let state = |spin: &Spin, micros| (spin.is_on(at(micros)), spin.is_fruitless(at(micros)));
+        let (spins, yields, sleeps) = ((true, false), (true, true), (false, false));
         spin.restart(at(100));
-        assert_eq!(
-            [101, 110, 150].map(|it| state(&spin, it)),
-            [(true, false), (true, true), (false, false)]
-        );
-        spin.pause(at(120));
-        assert_eq!([110, 120].map(|it| state(&spin, it)), [(false, false), (true, true)]);
+        assert_eq!([101, 110, 150].map(|it| state(&spin, it)), [spins, yields, sleeps]);
+        spin.note_offer(at(110), at(111));
+        assert_eq!([112, 113].map(|it| state(&spin, it)), [spins, yields]);
+        spin.note_offer(at(113), at(120));
+        assert_eq!(state(&spin, 121), yields);
 
-        let pauses = [20, 1000, 9_000_000].map(|micros| pause_after(Duration::from_micros(micros)));
-        assert_eq!(pauses, [None, Some(Duration::from_millis(32)), Some(LONGEST_PAUSE)]);
+        for (loss, pause) in [(1000, 32_000), (9_000_000, 200_000)] {
+            spin.note_offer(at(0), at(loss));
+            spin.restart(at(loss + pause - 1));
+            assert_eq!([1, 0].map(|early| state(&spin, loss + pause - early)), [sleeps, spins]);
+        }
     }
 }

@@ -144,12 +144,15 @@ impl Waiter {
         self.now = clock::precise();
     }
 
-    pub(crate) fn spin_once(&mut self) {
-        if !self.spin.is_fruitless(self.now) {
-            hint::spin_loop();
-        } else if let Some(until) = spin::give_way() {
-            self.spin.pause(until);
+    /// Says whether it has offered the core to others.
+    pub(crate) fn spin_once(&mut self) -> bool {
+        let is_fruitless = self.spin.is_fruitless(self.now);
+        if is_fruitless {
+            self.spin.give_way()
+        } else {
+            hint::spin_loop()
         }
+        is_fruitless
     }
 
     /// The time at which this round began.

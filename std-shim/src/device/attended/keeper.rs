@@ -7,15 +7,14 @@ use std::{mem, thread};
 
 use cambric_hal::{Error, Instant, Wait};
 use rustix::event::{EventfdFlags, eventfd};
-use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 use spin::mutex::SpinMutex;
 
 use super::Tend;
 use crate::clock;
 use crate::device::exit::Drain;
-use crate::device::signals;
+use crate::device::signals::{self, Signals};
 use crate::memory::fork::Descriptor;
-use crate::wait::alarm::{self, readable};
+use crate::wait::alarm::{self, Timer, readable};
 
 /// How long a packet may wait for others. The thread has the rest of 200 µs to wake and send it.
 const LONGEST_HOLD: Duration = Duration::from_micros(100);
@@ -33,7 +32,10 @@ pub(super) struct Keeper<L> {
     is_holding: AtomicBool,
     is_dismissed: AtomicBool,
     /// Wakes the thread. While the owner keeps putting it off, the thread costs nothing.
-    timer: Descriptor,
+    timer: Timer,
+    /// Wakes it while it rests. An owner that is back takes the link's descriptor out, so that the
+    /// answer to its first packet does not wake the thread too.
+    arrivals: Signals,
     /// Wakes an owner whose packets the thread has taken.
     bell: Descriptor,
 }
@@ -48,6 +50,8 @@ pub(super) struct State<L> {
     has_rung: bool,
     /// Whether the thread has stopped ticking.
     is_resting: bool,
+    /// What is in `arrivals`.
+    watched: Option<i32>,
 }
 
 impl<L> State<L> {
@@ -63,8 +67,6 @@ impl<L> State<L> {
 impl<L> Keeper<L> {
     pub(super) fn new(link: L) -> Result<Self, Error> {
         let bell = || eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
-        let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
-        let timer = || time::timerfd_create(TimerfdClockId::Monotonic, flags);
         let state = State {
             link,
             polled: None,
@@ -72,12 +74,14 @@ impl<L> Keeper<L> {
             timer_due: Instant::ZERO,
             has_rung: false,
             is_resting: false,
+            watched: None,
         };
         Ok(Self {
             state: SpinMutex::new(state),
             is_holding: AtomicBool::new(false),
             is_dismissed: AtomicBool::new(false),
-            timer: Descriptor::open(timer).map_err(signals::failure)?,
+            timer: Timer::new()?,
+            arrivals: Signals::new()?,
             bell: Descriptor::open(bell).map_err(signals::failure)?,
         })
     }
@@ -86,22 +90,30 @@ impl<L> Keeper<L> {
         self.bell.as_fd().as_raw_fd()
     }
 
-    fn wake_in(&self, time: Duration) {
-        let it_value = Timespec { tv_sec: 0, tv_nsec: time.subsec_nanos().into() };
-        let once = Itimerspec { it_interval: Timespec::default(), it_value };
-        // It fails only in a forked child, which has no thread to wake.
-        let _ = time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &once);
+    /// Has `arrivals` watch this descriptor alone, and says whether it does.
+    fn watch(&self, state: &mut State<L>, descriptor: Option<i32>) -> bool {
+        if state.watched != descriptor {
+            state.watched.inspect(|&it| self.arrivals.remove(it));
+            state.watched = self.arrivals.add(descriptor).ok().and(descriptor);
+        }
+        state.watched == descriptor
     }
 
-    /// Any use of the link may leave something to tend, and so ends the thread's rest.
+    /// Any use of the link may leave something to tend, and so ends the thread's rest. This comes
+    /// after the use, so that a packet is on its way meanwhile.
     #[inline]
     pub(super) fn note_use(&self, state: &mut State<L>) {
         if state.is_resting {
-            std::hint::cold_path();
-            state.is_resting = false;
-            state.timer_due = Instant::ZERO;
-            self.wake_in(TICK);
+            self.end_rest(state);
         }
+    }
+
+    #[cold]
+    fn end_rest(&self, state: &mut State<L>) {
+        state.is_resting = false;
+        state.timer_due = Instant::ZERO;
+        self.watch(state, None);
+        self.timer.ring_in(TICK);
     }
 
     /// A packet waits for the owner's next poll, which may never come.
@@ -112,7 +124,7 @@ impl<L> Keeper<L> {
             let now = clock::precise();
             if state.timer_due < now + SHORTEST_HOLD {
                 state.timer_due = now + LONGEST_HOLD;
-                self.wake_in(LONGEST_HOLD);
+                self.timer.ring_in(LONGEST_HOLD);
             }
         }
     }
@@ -133,7 +145,7 @@ impl<L> Keeper<L> {
 
     pub(super) fn dismiss(&self) {
         self.is_dismissed.store(true, Ordering::SeqCst);
-        self.wake_in(Duration::from_nanos(1));
+        self.timer.ring_in(Duration::ZERO);
     }
 }
 
@@ -143,31 +155,36 @@ impl<L: Tend> Keeper<L> {
         crate::thread::ask_for_short_turns();
         let _helper = crate::memory::watch::Helper::enter();
         let mut tick = TICK;
-        let mut rest = (tick, None);
+        let (mut time, mut is_resting) = (tick, false);
         while !self.is_dismissed.load(Ordering::SeqCst) {
-            let has_expired = self.sleep(rest.0, rest.1);
+            let has_expired = self.sleep(time, is_resting);
             tick = if has_expired { FIRST_TICK } else { TICK.min(4 * tick) };
-            rest = match self.state.try_lock() {
-                Some(mut state) => self.look(&mut state).unwrap_or((tick, None)),
-                None if self.is_holding.load(Ordering::SeqCst) => (RETRY, None),
-                None => (tick, None),
+            (time, is_resting) = match self.state.try_lock() {
+                Some(mut state) => {
+                    let rest = self.look(&mut state);
+                    state.is_resting =
+                        self.watch(&mut state, rest.and_then(|it| it.1)) && rest.is_some();
+                    (rest.filter(|_| state.is_resting).map_or(tick, |it| it.0), state.is_resting)
+                }
+                None if self.is_holding.load(Ordering::SeqCst) => (RETRY, false),
+                None => (tick, false),
             };
         }
     }
 
     /// Returns whether the timer ended the sleep.
-    fn sleep(&self, time: Duration, descriptor: Option<i32>) -> bool {
-        let mut list = [self.timer.as_fd().as_raw_fd(), descriptor.unwrap_or(-1)].map(readable);
+    fn sleep(&self, time: Duration, is_resting: bool) -> bool {
+        let arrivals = if is_resting { self.arrivals.descriptor() } else { -1 };
+        let mut list = [self.timer.as_raw_fd(), arrivals].map(readable);
         if alarm::sleep(&mut list, clock::precise() + time).is_err() {
             thread::sleep(time.min(FIRST_TICK));
         }
-        list[0].revents != 0 && rustix::io::read(&self.timer, &mut [0; 8]).is_ok()
+        list[0].revents != 0 && self.timer.clear()
     }
 
     /// Tends the link if its owner is away, and returns how long to rest then, and on what.
     fn look(&self, state: &mut State<L>) -> Option<(Duration, Option<i32>)> {
         let (now, has_polled) = state.read_clock();
-        state.is_resting = false;
         if self.is_holding.swap(false, Ordering::SeqCst) {
             state.link.flush();
         } else if has_polled {
@@ -177,7 +194,6 @@ impl<L: Tend> Keeper<L> {
             state.has_rung = rustix::io::write(&self.bell, &1_u64.to_ne_bytes()).is_ok();
         }
         let (Wait::Until(due), descriptor) = state.link.prepare_rest() else { return None };
-        state.is_resting = true;
         Some((due.since(now).max(RETRY), descriptor))
     }
 }

@@ -98,9 +98,7 @@ impl<L> Attended<L> {
     /// `None` in a forked child, if the fork caught the thread at work.
     #[inline]
     fn lock(&self) -> Option<SpinMutexGuard<'_, State<L>>> {
-        let mut state = self.keeper.state.try_lock().or_else(|| self.wait_for_lock())?;
-        self.keeper.note_use(&mut state);
-        Some(state)
+        self.keeper.state.try_lock().or_else(|| self.wait_for_lock())
     }
 
     /// Yields and then sleeps, since the thread may need this core to finish.
@@ -125,7 +123,10 @@ impl<L> Attended<L> {
     /// It is not public: a caller could swap the link out, and with it the buffers that it holds.
     #[inline]
     pub(crate) fn with<T>(&self, work: impl FnOnce(&mut L) -> T) -> Option<T> {
-        self.lock().map(|mut state| work(&mut state.link))
+        let mut state = self.lock()?;
+        let result = work(&mut state.link);
+        self.keeper.note_use(&mut state);
+        Some(result)
     }
 }
 
@@ -162,6 +163,7 @@ impl<L: Tend> Device for Attended<L> {
     ) -> Result<(), Full> {
         let mut state = self.lock().ok_or(Full)?;
         let sent = state.link.send(peer, header, payload, more);
+        self.keeper.note_use(&mut state);
         if !more && state.link.has_unsent(peer) {
             self.keeper.note_hold(&mut state);
         }
@@ -197,6 +199,7 @@ impl<L: Tend> Device for Attended<L> {
         let Some(mut state) = self.lock() else { return };
         self.keeper.note_poll(&mut state, now);
         state.link.poll(now, budget, sink);
+        self.keeper.note_use(&mut state);
     }
 
     fn probe(&mut self, peer: PeerSlot) {
