@@ -129,6 +129,10 @@ impl Domain {
         self.core.poll(self.now, BUDGET)
     }
 
+    pub(crate) fn polled_at(&self) -> Instant {
+        self.now
+    }
+
     /// Polls if the kernel has ticked since the last poll. A caller whose operations all end at once
     /// would otherwise never learn that its peer has died.
     #[inline]

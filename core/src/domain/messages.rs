@@ -140,9 +140,10 @@ impl<D: Device> Domain<D> {
         Ok(self.await_message_into(endpoint, wanted, Buffer::empty(), options)?)
     }
 
-    /// As [`await_message`](Self::await_message), except that a message that comes later, whole,
-    /// and while none is unexpected may go straight into `buffer` if it fits. That completes as an
-    /// [`OperationKind::Receive`]. So no sender can keep the buffer, and no message is cut.
+    /// As [`await_message`](Self::await_message), except that a message that comes later, while none
+    /// is unexpected, may go straight into `buffer` if it fits, so that no message is cut. That
+    /// completes as an [`OperationKind::Receive`]. If the message does not come in one packet, an
+    /// [`OperationKind::Arriving`] goes first, with its sender, tag and length.
     #[inline]
     pub fn await_message_into(
         &mut self,
@@ -178,6 +179,13 @@ impl<D: Device> Domain<D> {
         options: Options,
     ) -> Result<Operation, Refused> {
         self.engine.receive_claimed(claim, buffer.into(), options, false)
+    }
+
+    /// Takes back the buffer of a receive whose message is still arriving, by swapping it with
+    /// `buffer`, which gets a copy of what has come. That must be as long as the message, or as the
+    /// old buffer if that is shorter. It is `false` for lists, and while a device has the bytes.
+    pub fn replace_buffer(&mut self, receive: Operation, buffer: &mut Buffer) -> bool {
+        self.engine.replace_buffer(receive, buffer)
     }
 
     /// Throws a claimed message away. Its sender completes as if it had been received.

@@ -33,6 +33,9 @@ pub enum OperationKind {
     Count,
     /// The message that was awaited has come, and is still to be received.
     Peek,
+    /// A message has begun to arrive in the buffer that
+    /// [awaited](crate::Domain::await_message_into) it. The operation's own completion follows.
+    Arriving,
 }
 
 impl OperationKind {

@@ -12,7 +12,7 @@ use cambric_core::{
     Awaited, Buffer, Claim, Completion, Error, Match, Operation, Options, Peeked, Peer, Refused,
 };
 
-use super::driver::{Client, Driver};
+use super::driver::Driver;
 use super::memory::Room;
 
 /// A receive from anyone fetches no further message while this many bytes are on their way. It
@@ -161,14 +161,10 @@ impl Backlog {
             } else {
                 return Ok(None);
             };
-            match ended {
-                Some((envelope, Ok(()) | Err(Error::Truncated { .. }))) => {
-                    return Ok(Some(Whole::of(&envelope)));
-                }
-                // It will never be whole, through no fault of a peer that `wanted` names.
-                Some((_, Err(Error::Abandoned | Error::Stale(_)))) | None => {}
-                Some((_, Err(Error::Peer(_)))) if wanted.source().is_none() => {}
-                Some((_, Err(error))) => return Err(error),
+            if let Some((envelope, ending)) = ended
+                && is_received(ending, wanted)?
+            {
+                return Ok(Some(Whole::of(&envelope)));
             }
         }
     }
@@ -198,6 +194,11 @@ impl Backlog {
         claimed
     }
 
+    /// Whether no message is on its way, but for those that have stalled.
+    fn is_still(&self) -> bool {
+        self.senders.iter().all(|sender| sender.moving.is_empty())
+    }
+
     fn may_fetch(&self, envelope: &Peeked, wanted: Match) -> bool {
         let moving = self.senders.iter().flat_map(|sender| &sender.moving);
         wanted.source().is_some()
@@ -215,7 +216,7 @@ impl Backlog {
     ) -> Option<Ending> {
         let Claimed { claim, envelope } = message;
         let is_next = self.senders.is_empty() || self.is_next(&envelope, wanted, driver);
-        let stage = match is_next.then(|| fetch(message, room, driver)) {
+        let stage = match is_next.then(|| fetch(message, self.is_still(), room, driver)) {
             Some(Ok(Fetched::Ended(ending))) => return Some(ending),
             Some(Ok(Fetched::Begun(operation))) => Stage::arriving(operation),
             _ => Stage::Claimed(claim),
@@ -237,6 +238,13 @@ impl Backlog {
             Held { envelope: message.envelope, stage: Stage::Claimed(message.claim) },
             driver,
         );
+    }
+
+    /// Keeps a message that has begun to arrive in a watch's buffer.
+    pub(super) fn keep_arriving(&mut self, start: &Completion, driver: &mut Driver) {
+        let mut envelope = Peeked::from(start);
+        envelope.is_whole = false;
+        self.push(Held { envelope, stage: Stage::arriving(start.operation) }, driver);
     }
 
     #[cold]
@@ -262,12 +270,13 @@ impl Backlog {
         room: &mut impl Room,
         driver: &mut Driver,
     ) -> Result<Option<(Peeked, Ending)>, Error> {
+        let is_still = self.is_still();
         let sender = &mut self.senders[place.sender];
         let held = &mut sender.messages[place.message];
         let envelope = held.envelope;
         let ending = match &mut held.stage {
             Stage::Claimed(claim) => {
-                match fetch(Claimed { claim: *claim, envelope }, room, driver)? {
+                match fetch(Claimed { claim: *claim, envelope }, is_still, room, driver)? {
                     Fetched::Ended(ending) => ending,
                     Fetched::Begun(operation) => {
                         held.stage = Stage::arriving(operation);
@@ -283,26 +292,45 @@ impl Backlog {
                 *ending
             }
         };
-        sender.messages.remove(place.message);
-        // The sender goes to the back, so that all take turns.
-        let sender = self.senders.remove(place.sender);
-        if !sender.messages.is_empty() {
-            self.senders.push(sender);
-        }
+        self.remove(place);
         Ok(Some((envelope, ending)))
     }
 
-    /// A fetch has ended. It says of which message.
-    pub(super) fn on_fetched(&mut self, peer: Peer, completion: Completion) -> Option<Peeked> {
-        let sender = self.senders.iter_mut().find(|sender| sender.peer == peer)?;
-        let held = sender.messages.iter_mut().find(
-            |held| matches!(&held.stage, Stage::Arriving(it) if it.operation == completion.operation),
-        )?;
-        held.stage = Stage::Arrived(completion.buffer, completion.result);
-        if let Some(index) = sender.moving.iter().position(|&len| len == held.envelope.len) {
-            sender.moving.swap_remove(index);
+    fn remove(&mut self, place: Place) {
+        // The sender goes to the back, so that all take turns.
+        let mut sender = self.senders.remove(place.sender);
+        sender.messages.remove(place.message);
+        if !sender.messages.is_empty() {
+            self.senders.push(sender);
         }
+    }
+
+    fn place_of(&self, fetch: Operation) -> Option<Place> {
+        let is_its = |it: &Held| matches!(&it.stage, Stage::Arriving(it) if it.operation == fetch);
+        self.senders.iter().enumerate().find_map(|(index, sender)| {
+            Some(Place { sender: index, message: sender.messages.iter().position(is_its)? })
+        })
+    }
+
+    /// The message that is arriving by this operation, if one is.
+    pub(super) fn arriving_by(&self, fetch: Operation) -> Option<Peeked> {
+        self.place_of(fetch).map(|it| self.senders[it.sender].messages[it.message].envelope)
+    }
+
+    /// A fetch has ended. It says of which message.
+    pub(super) fn on_fetched(&mut self, end: Completion) -> Option<Peeked> {
+        let place = self.place_of(end.operation)?;
+        let held = self.senders[place.sender].stop_counting(place.message);
+        held.stage = Stage::Arrived(end.buffer.with_len(end.len), end.result);
         Some(held.envelope)
+    }
+
+    /// Takes out a message whose fetch has ended in a slice, which no other receive may have.
+    pub(super) fn take_fetched(&mut self, fetch: Operation) -> Option<Peeked> {
+        let place = self.place_of(fetch)?;
+        let envelope = self.senders[place.sender].stop_counting(place.message).envelope;
+        self.remove(place);
+        Some(envelope)
     }
 
     /// Says whether a message may be waiting for a receive that sleeps.
@@ -316,7 +344,7 @@ impl Backlog {
     }
 
     fn find_stalls(&mut self, driver: &mut Driver) {
-        if self.senders.iter().all(|sender| sender.moving.is_empty()) {
+        if self.is_still() {
             return;
         }
         let pending = driver.domain.pending(driver.own.endpoint).into_iter().flatten();
@@ -350,11 +378,32 @@ impl Backlog {
 }
 
 impl Sender {
+    /// A message is no longer on its way.
+    fn stop_counting(&mut self, message: usize) -> &mut Held {
+        let held = &mut self.messages[message];
+        if let Some(index) = self.moving.iter().position(|&len| len == held.envelope.len) {
+            self.moving.swap_remove(index);
+        }
+        held
+    }
+
     fn first_for(&self, wanted: Match, driver: &Driver) -> Option<usize> {
         if !driver.listens_to(wanted, self.peer) {
             return None;
         }
         self.messages.iter().position(|held| has_tag_for(&held.envelope, wanted))
+    }
+}
+
+/// Whether a receive has its message, or must look for another.
+#[inline]
+pub(super) fn is_received(ending: Ending, wanted: Match) -> Result<bool, Error> {
+    match ending {
+        Ok(()) | Err(Error::Truncated { .. }) => Ok(true),
+        // It will never be whole, through no fault of a peer that `wanted` names.
+        Err(Error::Abandoned | Error::Stale(_) | Error::Cancelled) => Ok(false),
+        Err(Error::Peer(_)) if wanted.source().is_none() => Ok(false),
+        Err(error) => Err(error),
     }
 }
 
@@ -376,8 +425,13 @@ pub(super) fn claim(wanted: Match, driver: &mut Driver) -> Result<Option<Claimed
 
 /// Starts to receive a message. The only error is [`Busy`](Error::Busy), which leaves the claim.
 #[inline]
-fn fetch(message: Claimed, room: &mut impl Room, driver: &mut Driver) -> Result<Fetched, Error> {
-    let buffer = room.buffer_for(&message.envelope, &mut driver.staging);
+fn fetch(
+    message: Claimed,
+    is_alone: bool,
+    room: &mut impl Room,
+    driver: &mut Driver,
+) -> Result<Fetched, Error> {
+    let buffer = room.buffer_for(&message.envelope, is_alone);
     let operation = match driver.engine().0.receive_claimed(message.claim, buffer, Options::new()) {
         Ok(operation) => operation,
         Err(Refused { error, buffer }) => {
@@ -392,7 +446,7 @@ fn fetch(message: Claimed, room: &mut impl Room, driver: &mut Driver) -> Result<
     let Some((buffer, result)) =
         driver.finished_among_others(operation).map(|it| (it.buffer, it.result))
     else {
-        driver.keep_for(Client::Backlog(message.envelope.peer), operation);
+        room.leave_with(operation, driver);
         return Ok(Fetched::Begun(operation));
     };
     room.put_back(buffer);

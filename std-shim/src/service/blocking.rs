@@ -4,7 +4,7 @@ use std::pin::pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use cambric_core::{Buffer, Error, Match, Options, Peer, RemoteRegion};
+use cambric_core::{Error, Match, Options, Peer, RemoteRegion};
 
 use super::Node;
 use super::backlog::Whole;
@@ -16,8 +16,6 @@ use super::receive::Blocking;
 
 /// A message of up to this length fits a packet on every route, so it is injected.
 const INJECT_BYTES: usize = 256;
-/// A longer buffer is not kept for the next receive.
-const MAX_STAGING_BYTES: usize = 64 << 20;
 
 /// What a blocking receive stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,7 +66,7 @@ impl Node {
 
     /// Receives the first whole message that `wanted` accepts. Of one that does not fit, the start
     /// is stored, its sender is logged, and the error is [`Truncated`](Error::Truncated). A timeout
-    /// loses no message.
+    /// loses no message. As with a reader's buffer, any of the other bytes may have been changed.
     pub fn receive_blocking(
         &self,
         wanted: Match,
@@ -106,22 +104,10 @@ impl Node {
             (receive.run(timeout)?, receive.take_staged())
         };
         let len = match staged {
-            Some(staged) => self.unstage(staged, buffer),
+            Some(staged) => staged.copy_to(0, buffer),
             None => message_len.min(buffer.len() as u64) as usize,
         };
         Ok(Received { from, tag, len, message_len })
-    }
-
-    /// Copies a message without the lock, and returns how much of it was stored.
-    fn unstage(&self, staged: Buffer, buffer: &mut [u8]) -> usize {
-        let len = staged.copy_to(0, buffer);
-        if staged.capacity() <= MAX_STAGING_BYTES
-            && let Ok(mut state) = self.hub().lock()
-            && staged.capacity() > state.driver.staging.capacity()
-        {
-            state.driver.staging = staged;
-        }
-        len
     }
 
     /// Writes `bytes` at an offset of a peer's region. After [`TimedOut`](Error::TimedOut) it may

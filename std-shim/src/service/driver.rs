@@ -6,7 +6,8 @@ use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use cambric_core::{
-    Buffer, Completion, Endpoint, Error, Instant, Match, Operation, Peer, ReadyEndpoint, Refused,
+    Buffer, Completion, Endpoint, Error, Instant, Match, Operation, OperationKind, Peeked, Peer,
+    ReadyEndpoint, Refused,
 };
 use foldhash::HashMap;
 use slab::Slab;
@@ -22,8 +23,8 @@ const REVIEW: Duration = Duration::from_millis(10);
 #[derive(Clone, Copy)]
 pub(super) enum Client {
     Caller(Caller),
-    /// The backlog, which is fetching a message of this sender's.
-    Backlog(Peer),
+    /// The backlog, in which its message is arriving.
+    Backlog,
     /// This call, which watches its server.
     Call(u64),
 }
@@ -39,6 +40,12 @@ pub(super) enum Stage {
     Held(Turn),
     Posted(Operation),
     Ended(Outcome),
+}
+
+struct Waiting {
+    stage: Stage,
+    waker: Option<Waker>,
+    since: Instant,
 }
 
 /// A completion on its way to a function that is out of line. The copy that this takes lets the
@@ -63,10 +70,8 @@ pub(super) struct Driver {
     pub(super) next_review: Instant,
     /// Some line of receives sleeps with no watch, and the next review must see to it.
     pub(super) lacks_watch: bool,
-    /// What blocking receives copy from.
-    pub(super) staging: Buffer,
     pub(super) outbox: Outbox,
-    callers: Slab<(Stage, Option<Waker>)>,
+    callers: Slab<Waiting>,
     clients: HashMap<Operation, Client>,
     /// Completions that were taken on the way to another.
     set_aside: VecDeque<Completion>,
@@ -86,7 +91,6 @@ impl Driver {
             is_shut_down: false,
             next_review: Instant::NEVER,
             lacks_watch: false,
-            staging: Buffer::empty(),
             outbox: Outbox::default(),
             callers: Slab::new(),
             clients: HashMap::default(),
@@ -135,10 +139,21 @@ impl Driver {
         keep: impl FnOnce(Completion) -> T,
     ) -> Option<T> {
         let completion = self.domain.next_completion(self.own.completions).ok()??;
-        if completion.operation == operation {
+        if completion.operation == operation && completion.kind != OperationKind::Arriving {
             return Some(keep(completion));
         }
         self.set_aside(Aside(completion));
+        None
+    }
+
+    /// As [`finished_at_once`](Self::finished_at_once), for a watch that has taken a message.
+    #[inline]
+    pub(super) fn received_at_once(&mut self, watch: Operation) -> Option<Peeked> {
+        let end = self.domain.next_completion(self.own.completions).ok()??;
+        if end.operation == watch && end.kind == OperationKind::Receive && end.result.is_ok() {
+            return Some(Peeked::from(&end));
+        }
+        self.set_aside(Aside(end));
         None
     }
 
@@ -221,39 +236,54 @@ impl Driver {
     }
 
     pub(super) fn add_caller(&mut self, stage: Stage) -> Caller {
-        let caller = Caller(self.callers.insert((Stage::Held(Turn::default()), None)));
+        let (unposted, since) = (Stage::Held(Turn::default()), clock::coarse());
+        let caller = Caller(self.callers.insert(Waiting { stage: unposted, waker: None, since }));
         self.advance(caller, stage);
         caller
     }
 
     pub(super) fn stage_of(&self, caller: Caller) -> &Stage {
-        &self.callers[caller.0].0
+        &self.callers[caller.0].stage
+    }
+
+    pub(super) fn waiting_since(&self, caller: Caller) -> Instant {
+        self.callers[caller.0].since
     }
 
     pub(super) fn advance(&mut self, caller: Caller, stage: Stage) {
         match stage {
             Stage::Held(_) => {}
             Stage::Posted(operation) => self.keep_for(Client::Caller(caller), operation),
-            Stage::Ended(_) => self.deferred.wakers.extend(self.callers[caller.0].1.take()),
+            Stage::Ended(_) => self.wake_caller(caller),
         }
-        self.callers[caller.0].0 = stage;
+        self.callers[caller.0].stage = stage;
+    }
+
+    pub(super) fn wake_caller(&mut self, caller: Caller) {
+        self.deferred.wakers.extend(self.callers[caller.0].waker.take());
     }
 
     /// Once this is ready, the caller is gone.
     pub(super) fn poll_caller(&mut self, caller: Caller, waker: Option<&Waker>) -> Poll<Outcome> {
-        if let (Stage::Held(_) | Stage::Posted(_), known) = &mut self.callers[caller.0] {
-            self.deferred.update(known, waker);
+        let waiting = &mut self.callers[caller.0];
+        if let Stage::Held(_) | Stage::Posted(_) = waiting.stage {
+            self.deferred.update(&mut waiting.waker, waker);
             return Poll::Pending;
         }
-        let (Stage::Ended(outcome), _) = self.callers.remove(caller.0) else { unreachable!() };
+        let Stage::Ended(outcome) = self.callers.remove(caller.0).stage else { unreachable!() };
         Poll::Ready(outcome)
+    }
+
+    /// Forgets a caller, and leaves its operation as it is.
+    pub(super) fn take_caller(&mut self, caller: Caller) -> Stage {
+        let Waiting { stage, waker, .. } = self.callers.remove(caller.0);
+        self.deferred.wakers.extend(waker);
+        stage
     }
 
     /// Ends a caller's operation, and drops its buffer once that is free.
     pub(super) fn remove_caller(&mut self, caller: Caller) {
-        let (stage, waker) = self.callers.remove(caller.0);
-        self.deferred.wakers.extend(waker);
-        match stage {
+        match self.take_caller(caller) {
             Stage::Held(turn) => self.deferred.buffers.extend(self.outbox.withdraw(turn)),
             Stage::Posted(operation) => self.withdraw(operation),
             Stage::Ended(Ok(Completion { buffer, .. }) | Err(Refused { buffer, .. })) => {
@@ -295,7 +325,7 @@ impl Driver {
     }
 
     pub(super) fn wake_all(&mut self) {
-        let waiting = self.callers.iter_mut().filter_map(|(_, (_, waker))| waker.take());
+        let waiting = self.callers.iter_mut().filter_map(|(_, it)| it.waker.take());
         self.deferred.wakers.extend(waiting.chain(mem::take(&mut self.held_up)));
     }
 }

@@ -17,7 +17,7 @@ use super::state::State;
 use crate::{Domain, clock};
 
 /// The top of the context of each operation of a flight. The rest numbers the flight.
-pub(super) const FLIGHT_CONTEXT: u64 = 0x7061_6765 << 32;
+const FLIGHT_CONTEXT: u64 = 0x7061_6765 << 32;
 
 #[derive(Default)]
 struct Tally {
@@ -28,6 +28,7 @@ struct Tally {
     waker: Option<Waker>,
     awaited: usize,
     is_dropped: bool,
+    since: Instant,
 }
 
 #[derive(Default)]
@@ -55,6 +56,11 @@ impl Flights {
         }
     }
 
+    /// When the flight began that an operation with this context belongs to, if there is one.
+    pub(super) fn since(&self, context: u64) -> Option<Instant> {
+        self.0.get((context ^ FLIGHT_CONTEXT) as usize).map(|tally| tally.since)
+    }
+
     pub(super) fn wake_all(&mut self, deferred: &mut Deferred) {
         deferred.wakers.extend(self.0.iter_mut().filter_map(|(_, tally)| tally.waker.take()));
     }
@@ -69,8 +75,9 @@ pub(super) struct Flight<'a> {
 
 impl<'a> Flight<'a> {
     pub(super) fn new(hub: &'a Arc<Hub>, timeout: Option<Duration>) -> Result<Self, Error> {
-        let number = hub.lock()?.flights.0.insert(Tally::default());
-        Ok(Self { hub, number, deadline: timeout.map(|timeout| clock::precise() + timeout) })
+        let since = clock::precise();
+        let number = hub.lock()?.flights.0.insert(Tally { since, ..Tally::default() });
+        Ok(Self { hub, number, deadline: timeout.map(|timeout| since + timeout) })
     }
 
     /// Posts each of `parts` with its buffer, up to `depth` at a time, and waits for all to end.

@@ -1,27 +1,29 @@
 //! Receives that wait for a message.
 //!
 //! Receives with the same [`Match`] stand in one line, for which one operation of the engine
-//! watches, with a vector that one of them brought. A message that comes whole goes straight into
-//! that, and so into the backlog; any other stays in the engine. Either wakes the first in line,
+//! watches, with a vector that one of them brought. A message that fits goes straight into that,
+//! and so into the backlog; any other stays in the engine. Either wakes the first in line,
 //! which takes it when it runs, and not before: so a receive that is dropped has taken nothing.
 
 use std::mem;
 use std::task::{Poll, Waker};
 
 use cambric_core::{
-    Buffer, Completion, Error, Match, Operation, OperationKind, Options, Peeked, Peer, PeerFault,
-    Refused,
+    Buffer, Completion, Error, Instant, Match, Operation, OperationKind, Options, Peeked, Peer,
+    PeerFault, Pending, Refused,
 };
 use foldhash::{HashMap, HashSet};
 use slab::Slab;
 
 use super::backlog::{Backlog, Whole, accepts};
-use super::driver::Driver;
+use super::driver::{Client, Driver};
 use super::memory::Room;
 use super::wait_list::{Ticket, WaitList};
 
 /// The top of the context of each watch. The rest numbers its line.
-pub(super) const WATCH_CONTEXT: u64 = 0x6c69_6e65 << 32;
+const WATCH_CONTEXT: u64 = 0x6c69_6e65 << 32;
+/// The context of a blocking receive's own watch, which is no line's.
+pub(super) const SLICE_CONTEXT: u64 = WATCH_CONTEXT | u32::MAX as u64;
 /// The most that is zeroed, or allocated, for a message that has yet to come.
 const MAX_PADDING: usize = 256;
 
@@ -187,9 +189,11 @@ impl Inbox {
     /// Watches count against the limit on receives, and must not keep a message from being taken.
     #[cold]
     fn free_a_receive(&mut self, driver: &mut Driver) {
-        if let Some(watch) = self.lines.iter().find_map(|(_, line)| line.watch) {
-            driver.engine().0.cancel(watch);
-        }
+        let (domain, own) = driver.engine();
+        let is_watch = |it: &Pending| it.kind == OperationKind::Peek && it.context == SLICE_CONTEXT;
+        let watch = self.lines.iter().find_map(|(_, line)| line.watch);
+        let watch = watch.or_else(|| Some(domain.pending(own).ok()?.find(is_watch)?.operation));
+        watch.inspect(|&watch| _ = domain.cancel(watch));
     }
 
     fn leave(&mut self, place: Place, received: u64, driver: &mut Driver) {
@@ -214,6 +218,33 @@ impl Inbox {
         self.leave(place, 0, driver);
         if self.backlog.has_early() {
             self.tend_all(driver);
+        }
+    }
+
+    /// Takes out the message that a blocking receive has in its slice, and so frees later ones.
+    pub(super) fn take_fetched(&mut self, fetch: Operation, driver: &mut Driver) -> Option<Peeked> {
+        let envelope = self.backlog.take_fetched(fetch)?;
+        if !self.backlog.is_empty() {
+            self.tend_all(driver);
+        }
+        Some(envelope)
+    }
+
+    /// Keeps whatever came for a blocking receive that has ended without it.
+    pub(super) fn keep_unwanted(&mut self, end: Completion, driver: &mut Driver) {
+        if self.backlog.arriving_by(end.operation).is_some() {
+            self.on_fetched(end, driver);
+        } else if end.kind == OperationKind::Receive && end.result.is_ok() {
+            let envelope = Peeked::from(&end);
+            self.backlog.keep_early(envelope, end.buffer, driver);
+            self.announce(&envelope, driver);
+        }
+    }
+
+    /// A message has ended in a buffer of the node's own.
+    pub(super) fn on_fetched(&mut self, end: Completion, driver: &mut Driver) {
+        if let Some(envelope) = self.backlog.on_fetched(end) {
+            self.announce(&envelope, driver);
         }
     }
 
@@ -249,14 +280,20 @@ impl Inbox {
         }
         let line = &mut self.lines[number];
         line.watch = None;
-        if line.spares.len() < line.receives.len() {
-            line.spares.push(end.buffer.into_vec());
-        }
-        match end.result {
-            _ if line.receives.is_empty() => {}
-            Ok(()) => line.wake_one(driver),
-            Err(Error::Cancelled) => driver.want_watch(),
-            Err(error) => line.fail(error, driver),
+        if end.kind == OperationKind::Arriving {
+            driver.keep_for(Client::Backlog, end.operation);
+            self.backlog.keep_arriving(&end, driver);
+            // Another sender's may be whole first.
+            line.tend(&self.backlog, driver);
+        } else if !line.receives.is_empty() {
+            if line.spares.len() < line.receives.len() {
+                line.spares.push(end.buffer.into_vec());
+            }
+            match end.result {
+                Ok(()) => line.wake_one(driver),
+                Err(Error::Cancelled) => driver.want_watch(),
+                Err(error) => line.fail(error, driver),
+            }
         }
         if number != self.latest {
             self.remove_if_idle(number);
@@ -293,9 +330,9 @@ impl Inbox {
         }
     }
 
-    /// How many receives stand in a line.
-    pub(super) fn waiting_in(&self, number: usize) -> usize {
-        self.lines[number].receives.len()
+    /// Since when each receive that sleeps in a line has waited.
+    pub(super) fn waiting_in(&self, number: usize) -> impl Iterator<Item = Instant> {
+        self.lines[number].receives.sleepers()
     }
 }
 

@@ -7,17 +7,23 @@ use std::mem;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use cambric_core::{Buffer, BufferClass, BufferTraits, Error, Peeked};
+use cambric_core::{Buffer, BufferClass, BufferTraits, Error, Operation, Peeked};
 use rustix::mm::{Advice, madvise};
 
 use super::Node;
+use super::driver::{Caller, Client, Driver};
 use crate::memory::Zeroed;
 
 /// Where a receive gets the buffer for a message, and finds the message afterwards.
 pub(super) trait Room {
-    /// One of the message's length, or another if the message is to be cut or is whole. It may be
-    /// the node's `staging` buffer.
-    fn buffer_for(&mut self, message: &Peeked, staging: &mut Buffer) -> Buffer;
+    /// One that the message fits, unless the message is to be cut. `is_alone` if no other is
+    /// arriving, which might be whole first.
+    fn buffer_for(&mut self, message: &Peeked, is_alone: bool) -> Buffer;
+
+    /// That buffer stays with an operation until the rest of its message has come.
+    fn leave_with(&mut self, operation: Operation, driver: &mut Driver) {
+        driver.keep_for(Client::Backlog, operation);
+    }
 
     /// Takes a buffer that this or another room gave out.
     fn put_back(&mut self, buffer: Buffer);
@@ -29,7 +35,7 @@ pub(super) trait Room {
 /// A caller's spare vector.
 impl Room for Vec<u8> {
     #[inline]
-    fn buffer_for(&mut self, message: &Peeked, _: &mut Buffer) -> Buffer {
+    fn buffer_for(&mut self, message: &Peeked, _: bool) -> Buffer {
         let len = usize::try_from(message.len).unwrap_or(usize::MAX);
         if len > self.capacity() {
             return allocate_for(message);
@@ -56,48 +62,55 @@ pub(super) fn allocate_for(message: &Peeked) -> Buffer {
     zeroed(len.unwrap_or(0)).unwrap_or_default().into()
 }
 
-/// A blocking receive's slice. Only a whole message goes straight into it, because a sender that
-/// stalled would keep it past the timeout. Any other goes into the node's own buffer first.
+/// A blocking receive's slice. While one message is arriving in it, any other gets a buffer of its
+/// own, to be copied from if it is whole first.
 pub(super) struct Slice<'a> {
     bytes: NonNull<[u8]>,
     borrow: PhantomData<&'a mut [u8]>,
+    /// It is in a buffer that is about to be put back, or left with an operation.
     is_lent: bool,
+    /// Of the operation that it was left with. Whoever clears this has dropped that one's buffer.
+    pub(super) caller: Option<Caller>,
     /// The buffer that has the message, unless that is in the slice.
-    staged: Option<Buffer>,
+    pub(super) staged: Option<Buffer>,
 }
 
 impl<'a> Slice<'a> {
     pub(super) fn new(bytes: &'a mut [u8]) -> Self {
-        Self { bytes: bytes.into(), borrow: PhantomData, is_lent: false, staged: None }
+        let bytes = bytes.into();
+        Self { bytes, borrow: PhantomData, is_lent: false, caller: None, staged: None }
     }
 
-    /// It must be [put back](Room::put_back) before the slice is dropped.
+    /// It must be [put back](Room::put_back) or [left](Room::leave_with) before the slice is dropped.
     #[inline]
     pub(super) fn lend(&mut self) -> Buffer {
         static CLASS: BufferClass = BufferClass::new(BufferTraits::WRITABLE, None);
-        assert!(!mem::replace(&mut self.is_lent, true));
-        // SAFETY: the borrow is unique, and does not end before the buffer has been put back.
+        assert!(!mem::replace(&mut self.is_lent, true) && self.caller.is_none());
+        // SAFETY: the borrow is unique, and does not end while `is_lent` or `caller` is set.
         unsafe { Buffer::from_raw(self.bytes.cast(), self.bytes.len(), 0, &CLASS) }
     }
 
-    #[inline]
-    pub(super) fn take_staged(&mut self) -> Option<Buffer> {
-        self.staged.take()
+    /// A buffer that takes as much of a message as the slice would.
+    pub(super) fn stand_in(&self, message_len: u64) -> Result<Buffer, Error> {
+        zeroed(message_len.min(self.bytes.len() as u64) as usize).map(Buffer::from)
     }
 }
 
 impl Room for Slice<'_> {
     #[inline]
-    fn buffer_for(&mut self, message: &Peeked, staging: &mut Buffer) -> Buffer {
-        if message.is_whole {
-            self.staged = None;
-            return self.lend();
+    fn buffer_for(&mut self, message: &Peeked, is_alone: bool) -> Buffer {
+        self.staged = None;
+        match self.caller {
+            None if is_alone || message.is_whole => self.lend(),
+            _ => self.stand_in(message.len).unwrap_or_default(),
         }
-        let len = message.len.min(self.bytes.len() as u64) as usize;
-        if len <= staging.capacity() {
-            return mem::take(staging).with_len(len);
+    }
+
+    fn leave_with(&mut self, operation: Operation, driver: &mut Driver) {
+        match mem::take(&mut self.is_lent) {
+            true => self.caller = Some(driver.await_operation(operation)),
+            false => driver.keep_for(Client::Backlog, operation),
         }
-        zeroed(len).unwrap_or_default().into()
     }
 
     #[inline]
@@ -116,7 +129,7 @@ impl Room for Slice<'_> {
 impl Drop for Slice<'_> {
     #[inline]
     fn drop(&mut self) {
-        if self.is_lent {
+        if self.is_lent || self.caller.is_some() {
             outlived();
         }
     }

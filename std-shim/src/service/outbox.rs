@@ -5,10 +5,9 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use cambric_core::{Buffer, Error, Instant, Operation, Options, Peer, Refused};
+use cambric_core::{Buffer, Error, Operation, Options, Peer, Refused};
 
 use super::driver::{Caller, Driver, Stage};
-use crate::clock;
 
 /// A send, but for its bytes.
 #[derive(Clone, Copy)]
@@ -26,7 +25,6 @@ struct Held {
     caller: Caller,
     send: Outgoing,
     buffer: Buffer,
-    since: Instant,
 }
 
 /// It is never empty.
@@ -54,9 +52,8 @@ impl Outbox {
         Some(held.buffer)
     }
 
-    /// Each send, and since when it has been here.
-    pub(super) fn sends(&self) -> impl Iterator<Item = (&Outgoing, Instant)> {
-        self.queues.iter().flat_map(|queue| queue.sends.values()).map(|it| (&it.send, it.since))
+    pub(super) fn sends(&self) -> impl Iterator<Item = (&Outgoing, Caller)> {
+        self.queues.iter().flat_map(|queue| queue.sends.values()).map(|it| (&it.send, it.caller))
     }
 }
 
@@ -89,8 +86,7 @@ impl Driver {
             self.outbox.queues.push_back(Queue { peer: send.to, sends: BTreeMap::new() });
             self.outbox.queues.len() - 1
         });
-        let held = Held { caller, send, buffer, since: clock::coarse() };
-        self.outbox.queues[queue].sends.insert(turn, held);
+        self.outbox.queues[queue].sends.insert(turn, Held { caller, send, buffer });
         self.want_review();
         caller
     }
@@ -101,11 +97,11 @@ impl Driver {
         let mut refusals = 0;
         while refusals < self.outbox.queues.len()
             && let Some(mut queue) = self.outbox.queues.pop_front()
-            && let Some((turn, Held { caller, send, buffer, since })) = queue.sends.pop_first()
+            && let Some((turn, Held { caller, send, buffer })) = queue.sends.pop_first()
         {
             match self.send(&send, buffer) {
                 Err(Refused { error: Error::Busy(_), buffer }) => {
-                    queue.sends.insert(turn, Held { caller, send, buffer, since });
+                    queue.sends.insert(turn, Held { caller, send, buffer });
                     self.want_review();
                     refusals += 1;
                 }

@@ -8,12 +8,11 @@ use foldhash::HashSet;
 
 use super::Node;
 use super::driver::Client;
-use super::flight::FLIGHT_CONTEXT;
-use super::receive::SLICE_CONTEXT;
+use super::inbox::SLICE_CONTEXT;
 use super::state::State;
 
 /// An operation of a node that has not finished. It dereferences to its [`Pending`], and prints as
-/// a line that says what it waits for.
+/// a line that says what it waits for, and how long it has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Unfinished {
@@ -34,7 +33,7 @@ impl Node {
     pub fn unexpected(&self) -> Vec<Peeked> {
         let Ok(state) = self.hub().lock() else { return Vec::new() };
         let unclaimed = state.driver.domain.unexpected(state.driver.own.endpoint);
-        let requests = state.requests.queue.items.iter().map(|(_, request)| request.envelope);
+        let requests = state.requests.queue.items.iter().map(|it| it.message.envelope);
         let messages = state.inbox.backlog.waiting().chain(unclaimed.into_iter().flatten());
         messages.chain(requests).collect()
     }
@@ -43,44 +42,58 @@ impl Node {
 impl State {
     fn unfinished(&self) -> Vec<Unfinished> {
         let domain = &self.driver.domain;
-        let (mut list, mut transfers) = (Vec::new(), HashSet::default());
+        let (mut list, mut transfers, now) = (Vec::new(), HashSet::default(), domain.now());
         for mut pending in domain.pending(self.driver.own.endpoint).into_iter().flatten() {
-            let line = self.inbox.line_of(pending.operation, pending.context);
-            let count = match self.driver.client_of(pending.operation) {
-                _ if line.is_some() || pending.context == SLICE_CONTEXT => {
-                    (pending.kind, pending.context) = (OperationKind::Receive, 0);
-                    line.map_or(1, |line| self.inbox.waiting_in(line))
+            // The engine's time stands still while the node sleeps.
+            pending.age += now.since(domain.polled_at());
+            let (context, address) =
+                (pending.context, pending.peer.and_then(|peer| domain.address_of(peer).ok()));
+            if let Some(line) = self.inbox.line_of(pending.operation, context) {
+                (pending.kind, pending.context) = (OperationKind::Receive, 0);
+                list.extend(self.inbox.waiting_in(line).map(|since| {
+                    pending.age = now.since(since);
+                    Unfinished { pending, address }
+                }));
+                continue;
+            }
+            match self.driver.client_of(pending.operation) {
+                Some(Client::Caller(caller)) => {
+                    pending.age = now.since(self.driver.waiting_since(caller));
+                    if context == SLICE_CONTEXT {
+                        (pending.kind, pending.context) = (OperationKind::Receive, 0);
+                    }
                 }
+                Some(Client::Backlog) => pending.context = 0,
                 Some(Client::Call(id)) => {
                     let Some((tag, first)) = self.calls.progress(id) else { continue };
-                    if pending.kind == OperationKind::Peek {
-                        pending.kind = OperationKind::Send;
-                        pending.waits_for = Awaited::Answer;
+                    if pending.operation != first {
+                        continue;
+                    } else if pending.kind == OperationKind::Peek {
+                        (pending.kind, pending.waits_for) = (OperationKind::Send, Awaited::Answer);
                     }
                     pending.tag = Some(tag.into());
-                    usize::from(pending.operation == first)
                 }
-                _ if pending.context >> 32 == FLIGHT_CONTEXT >> 32 => {
-                    pending.context &= !FLIGHT_CONTEXT;
-                    usize::from(transfers.insert(pending.context))
-                }
-                _ => 1,
-            };
-            let address = pending.peer.and_then(|peer| domain.address_of(peer).ok());
-            list.extend(std::iter::repeat_n(Unfinished { pending, address }, count));
+                None => match self.flights.since(context) {
+                    Some(_) if !transfers.insert(context) => continue,
+                    Some(since) => (pending.context, pending.age) = (0, now.since(since)),
+                    None => {}
+                },
+            }
+            list.push(Unfinished { pending, address });
         }
         // A send that the limit holds up waits for whatever the operations that fill it do.
         let ahead =
             Vec::from_iter(list.iter().copied().filter(|it| it.kind != OperationKind::Receive));
         let mut blocker = ahead.first();
-        for (send, since) in self.driver.outbox.sends() {
+        for (send, caller) in self.driver.outbox.sends() {
             if blocker.is_some_and(|it| it.peer != Some(send.to)) {
                 blocker = ahead.iter().find(|it| it.peer == Some(send.to)).or(ahead.first());
             }
             let Some(&Unfinished { mut pending, .. }) = blocker else { break };
             (pending.kind, pending.context) = (OperationKind::Send, 0);
             (pending.peer, pending.tag) = (Some(send.to), Some(send.tag));
-            (pending.operation, pending.age) = (Operation::from_bits(0), domain.now().since(since));
+            pending.operation = Operation::from_bits(0);
+            pending.age = now.since(self.driver.waiting_since(caller));
             list.push(Unfinished { pending, address: domain.address_of(send.to).ok() });
         }
         list
@@ -97,7 +110,7 @@ impl Deref for Unfinished {
 
 impl fmt::Display for Unfinished {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.pending.fmt(f)?;
+        write!(f, "{}, after {:.3} s", self.pending, self.age.as_secs_f64())?;
         self.address.map_or(Ok(()), |address| write!(f, "; the peer is at {address:?}"))
     }
 }

@@ -1,25 +1,25 @@
 //! One receive, as a future and as a blocking call.
 
-use std::mem;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, Waker, ready};
+use std::task::{Context, Poll, Waker};
 use std::time::Duration;
+use std::{mem, thread};
 
-use cambric_core::{Buffer, Completion, Error, Match, Operation, OperationKind, Options, Peeked};
+use cambric_core::{Buffer, Error, Match, Operation, OperationKind, Options, Peeked};
 
 use super::Message;
-use super::backlog::Whole;
-use super::driver::{Caller, Stage};
+use super::backlog::{Whole, is_received};
+use super::driver::{Client, Stage};
 use super::hub::{Hub, Locked};
-use super::inbox::{Place, WATCH_CONTEXT};
+use super::inbox::{Place, SLICE_CONTEXT};
 use super::memory::{Room, Slice};
 use super::pollers::Poller;
 use super::state::State;
 use crate::clock;
 
-/// The context of a blocking receive's own watch, which is no line's.
-pub(super) const SLICE_CONTEXT: u64 = WATCH_CONTEXT | u32::MAX as u64;
+/// How often a receive that is over looks whether a NIC has let go of its slice.
+const DEVICE_RETRY: Duration = Duration::from_micros(50);
 
 pub(super) struct Receiving<'a> {
     hub: &'a Arc<Hub>,
@@ -74,20 +74,21 @@ fn give_up(hub: &Hub, place: Place) {
     }
 }
 
-/// A receive into a slice. While the wait is short the slice is posted ahead, and after that the
-/// thread stands in line like any future.
+/// A receive into a slice, which is posted ahead as a watch unless other messages or receives wait.
+///
+/// A message that is arriving in the slice is in the backlog like any other, so the thread stands in
+/// line for one that is whole sooner. If that comes, or the time runs out, what has arrived moves to
+/// a buffer of the node's own.
 pub(super) struct Blocking<'a> {
     hub: &'a Hub,
     wanted: Match,
     slice: Slice<'a>,
-    /// Of the watch that has the slice.
-    caller: Option<Caller>,
     place: Option<Place>,
 }
 
 impl<'a> Blocking<'a> {
     pub(super) fn new(hub: &'a Hub, wanted: Match, bytes: &'a mut [u8]) -> Self {
-        Self { hub, wanted, slice: Slice::new(bytes), caller: None, place: None }
+        Self { hub, wanted, slice: Slice::new(bytes), place: None }
     }
 
     #[inline]
@@ -96,12 +97,11 @@ impl<'a> Blocking<'a> {
         let watch = self.post_ahead(&mut state);
         state.driver.engine().0.poll_at(clock::coarse());
         if let Some(watch) = watch {
-            match state.driver.finished_at_once(watch, |end| self.on_watch_ended(end)) {
-                Some(Ok(Some(whole))) => return Ok(whole),
-                Some(Ok(None)) => {}
-                Some(Err(error)) => return Err(explain(self.wanted, error, &mut state)),
-                None => self.caller = Some(state.driver.await_operation(watch)),
+            if let Some(message) = state.driver.received_at_once(watch) {
+                self.slice.put_back(Buffer::empty());
+                return Ok(Whole::of(&message));
             }
+            self.slice.leave_with(watch, &mut state.driver);
         }
         self.wait(state, timeout)
     }
@@ -113,13 +113,18 @@ impl<'a> Blocking<'a> {
             return result;
         }
         let poller = Poller::join(self.hub, &mut state)?;
-        poller.run(state, timeout, &mut |state, waker| self.step(state, waker))
+        poller.run(state, timeout, &mut |state, waker| self.step(state, waker)).or_else(|error| {
+            // Another thread may have put a message in the slice since the last step.
+            let mut state = self.hub.lock()?;
+            self.cancel_watch(&mut state);
+            self.take_from_slice(&mut state, None)?.ok_or(error)
+        })
     }
 
     /// The buffer that has the message, unless that is in the slice.
     #[inline]
     pub(super) fn take_staged(&mut self) -> Option<Buffer> {
-        self.slice.take_staged()
+        self.slice.staged.take()
     }
 
     #[inline]
@@ -137,65 +142,102 @@ impl<'a> Blocking<'a> {
 
     #[inline(never)]
     fn step(&mut self, state: &mut State, waker: Option<&Waker>) -> Poll<Result<Whole, Error>> {
-        if waker.is_some() {
-            self.cancel_watch(state);
+        if let Some(whole) = self.take_from_slice(state, waker)? {
+            return Poll::Ready(Ok(whole));
         }
-        if let Some(caller) = self.caller {
-            let end = ready!(state.driver.poll_caller(caller, None)).expect("it was posted");
-            self.caller = None;
-            let taken = self.on_watch_ended(end).map_err(|it| explain(self.wanted, it, state));
-            if let Some(result) = taken.transpose() {
-                return Poll::Ready(result);
-            }
+        let holder = self.holder(state);
+        if holder.is_some_and(|it| state.inbox.backlog.arriving_by(it).is_none()) {
+            return Poll::Pending;
         }
         let (inbox, driver) = state.receiving();
-        inbox.poll(self.wanted, &mut self.place, &mut self.slice, waker, driver)
+        let polled = inbox.poll(self.wanted, &mut self.place, &mut self.slice, waker, driver);
+        if polled.is_pending() && holder.is_none() && self.slice.caller.is_some() {
+            // A message has begun to arrive in the slice, and its end must wake this thread.
+            return self.step(state, waker);
+        }
+        polled
     }
 
-    /// The slice is back once this returns.
+    /// The unfinished operation that has the slice.
+    fn holder(&self, state: &State) -> Option<Operation> {
+        let &Stage::Posted(it) = state.driver.stage_of(self.slice.caller?) else { return None };
+        Some(it)
+    }
+
+    /// The message in the slice, if one has ended there.
+    fn take_from_slice(
+        &mut self,
+        state: &mut State,
+        waker: Option<&Waker>,
+    ) -> Result<Option<Whole>, Error> {
+        let Some(caller) = self.slice.caller else { return Ok(None) };
+        if let Stage::Ended(_) = state.driver.stage_of(caller) {
+            // What came after a loss stays for the next receive.
+            state.inbox.check_no_loss(self.wanted)?;
+        }
+        let Poll::Ready(end) = state.driver.poll_caller(caller, waker) else { return Ok(None) };
+        let end = end.expect("it was posted");
+        self.slice.caller = None;
+        self.slice.staged = None;
+        let envelope = state.inbox.take_fetched(end.operation, &mut state.driver);
+        let is_received = is_received(end.result, self.wanted)
+            .map_err(|error| state.driver.check_open().err().unwrap_or(error))?;
+        let whole = Whole::of(&envelope.unwrap_or(Peeked::from(&end)));
+        Ok((is_received && end.kind == OperationKind::Receive).then_some(whole))
+    }
+
+    /// Ends the slice's operation, unless that has a message.
     fn cancel_watch(&self, state: &mut State) {
-        if let Some(&Stage::Posted(watch)) = self.caller.map(|it| state.driver.stage_of(it)) {
-            state.driver.engine().0.cancel(watch);
-            state.collect();
-        }
+        self.holder(state).inspect(|&it| _ = state.driver.engine().0.cancel(it));
+        state.collect();
     }
 
-    #[inline]
-    fn on_watch_ended(&mut self, end: Completion) -> Result<Option<Whole>, Error> {
-        let whole = Whole::of(&Peeked::from(&end));
-        self.slice.put_back(end.buffer);
-        match end.result {
-            Ok(()) => Ok((end.kind == OperationKind::Receive).then_some(whole)),
-            Err(Error::Cancelled) => Ok(None),
-            Err(error) => Err(error),
+    /// Takes the slice back, and leaves its message in the backlog. It fails while a NIC is writing
+    /// there, or there is no memory for the message.
+    fn reclaim(&mut self, state: &mut State) -> Option<()> {
+        let Some(caller) = self.slice.caller else { return Some(()) };
+        self.cancel_watch(state);
+        let State { inbox, driver, .. } = state;
+        let (operation, len) = match driver.stage_of(caller) {
+            &Stage::Posted(fetch) => (fetch, inbox.backlog.arriving_by(fetch)?.len),
+            Stage::Ended(Ok(end)) => (end.operation, end.len as u64),
+            _ => unreachable!("it was posted"),
+        };
+        let mut copy = self.slice.stand_in(len).ok()?;
+        if let Stage::Posted(_) = driver.stage_of(caller) {
+            driver.engine().0.replace_buffer(operation, &mut copy).then_some(())?;
+            driver.keep_for(Client::Backlog, operation);
         }
+        if let Stage::Ended(Ok(mut end)) = driver.take_caller(caller) {
+            end.buffer.copy_to(0, copy.as_mut_slice().unwrap_or_default());
+            end.buffer = copy;
+            inbox.keep_unwanted(end, driver);
+        }
+        self.slice.caller = None;
+        Some(())
     }
 
     #[cold]
     fn abandon(&mut self) {
-        if let Some(caller) = self.caller
-            && let Ok(mut state) = self.hub.lock()
-        {
-            self.cancel_watch(&mut state);
-            if let Poll::Ready(Ok(end)) = state.driver.poll_caller(caller, None) {
-                self.slice.put_back(end.buffer);
+        while let Ok(mut state) = self.hub.lock() {
+            if let Some(place) = self.place.take() {
+                let (inbox, driver) = state.receiving();
+                inbox.give_up(place, driver);
             }
+            if self.reclaim(&mut state).is_some() {
+                return;
+            }
+            state.driver.engine().0.poll();
+            drop(state);
+            thread::sleep(DEVICE_RETRY);
         }
-        self.place.inspect(|&place| give_up(self.hub, place));
     }
-}
-
-/// The error of a watch, unless a shutdown or a loss is behind it. A loss is told of only once.
-#[cold]
-fn explain(wanted: Match, error: Error, state: &mut State) -> Error {
-    state.collect();
-    state.driver.check_open().and(state.inbox.check_no_loss(wanted)).err().unwrap_or(error)
 }
 
 impl Drop for Blocking<'_> {
     #[inline]
     fn drop(&mut self) {
-        if self.caller.is_some() || self.place.is_some() {
+        if self.slice.caller.is_some() || self.place.is_some() {
             self.abandon();
         }
     }

@@ -4,19 +4,22 @@ use std::fmt;
 use std::task::{Poll, ready};
 
 use cambric_core::{Buffer, Claim, Error, Options, Peer, Refused};
-use cambric_hal::RequestFault;
+use cambric_hal::{Incarnation, PeerFault, RequestFault};
 
 use super::Node;
 use super::backlog::Claimed;
 use super::header::{Header, Kind};
 use super::memory::{allocate_for, zeroed};
 use super::operation::try_post;
+use super::requests::{Admitted, process_at};
 use super::state::State;
+use crate::Domain;
 
 /// A client's request, whose body has not been taken yet. Dropping it refuses it.
 pub struct Request {
     node: Node,
     from: Peer,
+    asker: Option<Incarnation>,
     header: Header,
     len: usize,
     claim: Option<Claim>,
@@ -91,12 +94,13 @@ impl Node {
                 polled => polled.map(|request| Ok(Some(request))),
             }
         });
-        Ok(next.await?.map(|(header, Claimed { claim, envelope })| Request {
+        Ok(next.await?.map(|Admitted { header, message, asker }| Request {
             node: self.clone(),
-            from: envelope.peer,
+            from: message.envelope.peer,
+            asker,
             header,
-            len: envelope.len as usize,
-            claim: Some(claim),
+            len: message.envelope.len as usize,
+            claim: Some(message.claim),
             is_answered: false,
         }))
     }
@@ -159,10 +163,20 @@ impl Request {
         let options = Options::new().data(Header { kind: Kind::Reply, ..self.header }.emit());
         // A long request is not finished at its client until it is taken or thrown away.
         self.dismiss(false);
-        let sent = self.node.run(body.into(), |domain, endpoint, body| {
-            domain.send(endpoint, self.from, None, body, options)
+        let (from, asker) = (self.from, self.asker);
+        let check = |domain: &Domain| match process_at(domain, from) {
+            Some(process) if Some(process) != asker => Err(PeerFault::Restarted.into()),
+            _ => Ok(()),
+        };
+        let sent = self.node.run(body.into(), |domain, endpoint, buffer| match check(domain) {
+            Ok(()) => domain.send(endpoint, from, None, buffer, options),
+            Err(error) => Err(Refused { error, buffer }),
         });
         let sent = sent.await?;
+        // The send itself may have found a successor, which throws the reply away.
+        if let Err(error) = self.node.hub().lock().and_then(|it| check(&it.driver.domain)) {
+            return Err(Refused { error, buffer: sent });
+        }
         self.is_answered = true;
         Ok(sent)
     }

@@ -5,13 +5,14 @@
 use std::mem;
 
 use cambric_core::{Claim, Error, Options, Peer};
-use cambric_hal::RequestFault;
+use cambric_hal::{Incarnation, RequestFault};
 
 use super::Node;
 use super::backlog::Claimed;
 use super::driver::Driver;
 use super::header::{Header, Kind};
 use super::queue::Queue;
+use crate::Domain;
 
 /// What is left to do about a message that is not wanted. A limit may hold either part up.
 struct Dismissal {
@@ -19,8 +20,19 @@ struct Dismissal {
     claim: Option<Claim>,
 }
 
+pub(super) struct Admitted {
+    pub(super) header: Header,
+    pub(super) message: Claimed,
+    /// The process that asked. Its handle may be a name, which moves on to a successor.
+    pub(super) asker: Option<Incarnation>,
+}
+
+pub(super) fn process_at(domain: &Domain, peer: Peer) -> Option<Incarnation> {
+    domain.address_of(peer).ok()?.incarnation()
+}
+
 pub(super) struct Requests {
-    pub(super) queue: Queue<(Header, Claimed)>,
+    pub(super) queue: Queue<Admitted>,
     pub(super) limit: usize,
     pub(super) is_admitting: bool,
     held_up: Vec<Dismissal>,
@@ -44,7 +56,8 @@ impl Requests {
         } else if message.envelope.len > self.limit as u64 {
             RequestFault::TooLong
         } else {
-            return self.queue.push((header, message), driver);
+            let asker = process_at(&driver.domain, message.envelope.peer);
+            return self.queue.push(Admitted { header, message, asker }, driver);
         };
         self.refuse(message.envelope.peer, header, Some(message.claim), fault, driver);
     }

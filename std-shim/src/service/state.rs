@@ -3,9 +3,7 @@
 use std::mem;
 use std::time::Duration;
 
-use cambric_core::{
-    Buffer, Error, Event, Instant, Match, OperationKind, PeerFault, ReadyEndpoint, Stats,
-};
+use cambric_core::{Error, Event, Instant, Match, OperationKind, PeerFault, ReadyEndpoint, Stats};
 
 use super::backlog::{self, Backlog};
 use super::calls::Calls;
@@ -130,14 +128,18 @@ impl State {
             return self.inbox.on_watch_ended(line, completion, &mut self.driver);
         }
         let driver = &mut self.driver;
+        if completion.kind == OperationKind::Arriving {
+            // The end of a slice's message may have been taken ahead of this news of its start.
+            if let Some(Client::Caller(caller)) = driver.client_of(completion.operation) {
+                self.inbox.backlog.keep_arriving(&completion, driver);
+                driver.wake_caller(caller);
+            }
+            return;
+        }
         match driver.take_client(completion.operation) {
             Some(Client::Caller(caller)) => driver.advance(caller, Stage::Ended(Ok(completion))),
             Some(Client::Call(id)) => self.calls.on_completion(id, completion, driver),
-            Some(Client::Backlog(sender)) => {
-                if let Some(envelope) = self.inbox.backlog.on_fetched(sender, completion) {
-                    self.inbox.announce(&envelope, driver);
-                }
-            }
+            Some(Client::Backlog) => self.inbox.on_fetched(completion, driver),
             None => self.flights.on_completion(completion, &mut driver.deferred),
         }
     }
@@ -252,7 +254,6 @@ impl State {
         self.driver.resume_sends();
         self.collect_completions();
         self.inbox.backlog = Backlog::default();
-        self.driver.staging = Buffer::empty();
         self.wake_all();
         self.pollers.wake_all(&mut self.driver.deferred);
     }

@@ -4,9 +4,12 @@ use std::collections::VecDeque;
 use std::mem;
 use std::task::Waker;
 
-use super::driver::Deferred;
+use cambric_core::Instant;
 
-/// A caller's place in a list. A lower one has waited longer.
+use super::driver::Deferred;
+use crate::clock;
+
+/// A caller's place in a list: the nanosecond at which it came, or the next that was free.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Ticket(u64);
 
@@ -27,6 +30,7 @@ impl WaitList {
         later: &mut Deferred,
     ) {
         let Some(ticket) = *ticket else {
+            self.next = self.next.max(Ticket(clock::coarse().as_nanos()));
             self.sleepers.push_back((*ticket.insert(self.next), waker.clone()));
             self.next.0 += 1;
             self.callers += 1;
@@ -62,7 +66,12 @@ impl WaitList {
         self.sleepers.binary_search_by_key(&ticket, |sleeper| sleeper.0)
     }
 
-    /// The ticket that the next caller will get.
+    /// Since when each of those that have not been woken has waited.
+    pub(super) fn sleepers(&self) -> impl Iterator<Item = Instant> {
+        self.sleepers.iter().map(|(ticket, _)| Instant::from_nanos(ticket.0))
+    }
+
+    /// It comes after every ticket so far, and after none to come.
     pub(super) fn next_ticket(&self) -> Ticket {
         self.next
     }

@@ -1,9 +1,11 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use cambric::{Access, AccessFault, Awaited, Config, Error, Match, Node, Transport};
+use cambric::{
+    Access, AccessFault, Awaited, Config, Domain, Error, Limits, Match, Node, Received, Transport,
+};
 
-use crate::{LONG, TRANSPORTS, open, pair, pattern, run, until};
+use crate::{LONG, TRANSPORTS, acquainted, greet, open, pair, pattern, post_and_stall, run, until};
 
 #[test]
 fn messages_of_every_size_are_echoed() {
@@ -41,6 +43,141 @@ fn a_timeout_takes_its_time_and_loses_nothing_and_a_short_buffer_gets_the_start(
     a.send_blocking(peer, 1, b"hello", Duration::MAX).unwrap();
     let cut = Error::Truncated { message_len: 5, buffer_len: 3 };
     assert_eq!((b.receive_blocking(Match::tag(1), &mut buffer, LONG), &buffer), (Err(cut), b"hel"));
+}
+
+/// Lets a sender that has stalled work until its receiver has some of its message, but not all.
+fn deliver_a_part(sender: &Node, receiver: &Node) {
+    let before = receiver.stats().bytes_received;
+    until(|| {
+        // The receiver's thread stands still meanwhile, so that it cannot all pass at one go.
+        receiver.with_domain(|_, _| sender.with_domain(|domain, _| domain.poll()));
+        receiver.stats().bytes_received > before + 4096
+    });
+}
+
+#[test]
+fn a_message_that_stalls_in_a_slice_moves_out_whole_for_another_or_at_the_timeout() {
+    const LEN: usize = 24 << 20;
+    let message = pattern(LEN, 3);
+    let cases = [(false, false), (false, true), (true, false), (true, true)];
+    for (transport, (is_early, is_overtaken)) in
+        TRANSPORTS.into_iter().flat_map(|it| cases.map(|case| (it, case)))
+    {
+        let (stalled, server, peer) = acquainted(transport);
+        let (healthy, mut slice) = (open(transport), vec![0; LEN + 1]);
+        let healthys_peer = greet(&healthy, &server);
+        let post = || post_and_stall(&stalled, peer, 1, message.clone());
+        if is_early {
+            post();
+            until(|| !server.unexpected().is_empty());
+        }
+        let timeout = if is_overtaken { LONG } else { Duration::from_millis(500) };
+        let first = thread::scope(|scope| {
+            let first =
+                scope.spawn(|| server.receive_blocking(Match::any_tag(), &mut slice, timeout));
+            until(|| !server.pending().is_empty() || first.is_finished());
+            if !is_early {
+                post();
+            }
+            if is_overtaken || !first.is_finished() {
+                deliver_a_part(&stalled, &server);
+            }
+            if is_overtaken {
+                healthy.send_blocking(healthys_peer, 2, b"quick", LONG).unwrap();
+            }
+            first.join().unwrap()
+        });
+        if is_overtaken {
+            assert_eq!(
+                (first.map(|it| (it.tag, it.len)), &slice[..5]),
+                (Ok((2, 5)), &b"quick"[..])
+            );
+            assert!(
+                slice[5..1000] == message[5..1000],
+                "{transport}: it was not received in place"
+            );
+        } else {
+            assert_eq!(first, Err(Error::TimedOut));
+        }
+
+        slice.fill(0);
+        stalled.progress_in_thread().unwrap();
+        assert!(run(server.receive(Match::any_tag())).unwrap().bytes == message, "{transport}");
+        assert!(slice.iter().all(|&byte| byte == 0), "{transport}: the slice was kept");
+    }
+}
+
+#[test]
+fn a_message_of_many_packets_goes_straight_to_a_receive_that_waits() {
+    for (transport, len) in TRANSPORTS.into_iter().flat_map(|it| [(it, 60_000), (it, 1 << 20)]) {
+        let (a, b, peer) = acquainted(transport);
+        let (message, mut slice) = (pattern(len, 4), vec![0; 2 * len]);
+        let stored = b.stats().unexpected_chunks.high_water;
+        thread::scope(|scope| {
+            let future = scope.spawn(|| run(b.receive_into(Match::tag(1), vec![0; 2 * len])));
+            until(|| b.pending().len() == 1);
+            a.send_blocking(peer, 1, &message, LONG).unwrap();
+            assert!(future.join().unwrap().unwrap().bytes == message);
+
+            let blocking = scope.spawn(|| b.receive_blocking(Match::tag(2), &mut slice, LONG));
+            until(|| matches!(b.pending()[..], [it] if it.age > Duration::from_millis(20)));
+            a.send_blocking(peer, 2, &message, LONG).unwrap();
+            assert_eq!(blocking.join().unwrap().unwrap().len, len);
+        });
+        assert!(slice[..len] == message);
+        assert_eq!(b.stats().unexpected_chunks.high_water, stored, "{transport}, {len}");
+    }
+}
+
+#[test]
+fn blocking_receives_that_time_out_at_random_lose_no_message_and_keep_each_senders_order() {
+    const COUNT: u64 = 150;
+    let len_of = |tag: u64| [0, 100, 40_000, 700_000, 9000][tag as usize % 5];
+    for transport in TRANSPORTS {
+        let server = open(transport);
+        let (address, mut random) = (server.address(), fastrand::Rng::with_seed(1));
+        let senders = [0, 1000].map(|first| {
+            thread::spawn(move || {
+                let node = open(transport);
+                let peer = node.peer(&address).unwrap();
+                for tag in first..first + COUNT {
+                    node.send_blocking(peer, tag, &pattern(len_of(tag), tag), LONG).unwrap();
+                }
+            })
+        });
+        let (mut next, mut slice, start) = ([0, 1000], vec![0; 1 << 20], Instant::now());
+        while next != [COUNT, 1000 + COUNT] {
+            let patience = Duration::from_micros(random.u64(..80));
+            match server.receive_blocking(Match::any_tag(), &mut slice, patience) {
+                Err(Error::TimedOut) => assert!(start.elapsed() < LONG, "{transport}: {next:?}"),
+                got => {
+                    let Received { tag, len, .. } = got.unwrap();
+                    assert_eq!(tag, next[tag as usize / 1000], "{transport}");
+                    assert!(slice[..len] == pattern(len_of(tag), tag), "{transport}: {tag}");
+                    next[tag as usize / 1000] += 1;
+                }
+            }
+        }
+        server.progress_in_thread().unwrap();
+        senders.into_iter().for_each(|sender| sender.join().unwrap());
+    }
+}
+
+#[test]
+fn a_blocking_receive_that_has_the_last_of_the_limit_holds_up_no_message_that_has_come() {
+    let mut limits = Limits::DEFAULT;
+    limits.receives = 1;
+    let b = Node::open_in(Domain::with_limits(&limits).unwrap(), &Config::new(Transport::Shm));
+    let (a, b) = (open(Transport::Shm), b.unwrap());
+    let peer = a.peer(&b.address()).unwrap();
+    thread::scope(|scope| {
+        scope.spawn(|| b.receive_blocking(Match::tag(1), &mut [0; 8], LONG).unwrap());
+        until(|| b.pending().len() == 1);
+        a.send_blocking(peer, 2, b"other", LONG).unwrap();
+        until(|| b.unexpected().len() == 1);
+        assert_eq!(b.receive_blocking(Match::tag(2), &mut [0; 8], LONG / 2).unwrap().len, 5);
+        a.send_blocking(peer, 1, b"own", LONG).unwrap();
+    });
 }
 
 #[test]

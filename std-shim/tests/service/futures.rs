@@ -1,7 +1,7 @@
 use std::pin::pin;
 use std::sync::Mutex;
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use cambric::{Config, Domain, Error, Event, Limits, Match, Node, PeerFault, Transport};
 
@@ -133,6 +133,22 @@ fn sends_that_a_limit_holds_up_keep_the_order_of_their_first_polls() {
             }
         });
     }
+}
+
+#[test]
+fn each_operation_shows_its_own_age_though_its_node_sleeps() {
+    const PAUSE: Duration = Duration::from_millis(400);
+    let (_stalled, node, _) = crate::acquainted(Transport::Shm);
+    let (mut old, mut new) = (pin!(node.receive(Match::tag(1))), pin!(node.receive(Match::tag(1))));
+    assert!(poll_once(old.as_mut()).is_pending());
+    thread::sleep(PAUSE);
+    let start = Instant::now();
+    assert!(poll_once(new.as_mut()).is_pending());
+    thread::sleep(PAUSE);
+    let [old, new] = node.pending()[..] else { panic!("{:?}", node.pending()) };
+    assert!(old.age >= 2 * PAUSE && (PAUSE..start.elapsed() + PAUSE / 2).contains(&new.age));
+    let line = format!("waits for a matching message, after {:.3} s", old.age.as_secs_f64());
+    assert!(old.to_string().ends_with(&line), "{old}");
 }
 
 static LOG: Mutex<Vec<String>> = Mutex::new(Vec::new());

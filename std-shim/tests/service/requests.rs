@@ -122,6 +122,28 @@ fn a_call_says_what_it_waits_for_and_fails_when_its_server_is_replaced() {
 }
 
 #[test]
+fn a_reply_fails_rather_than_go_to_the_successor_of_a_client_that_is_known_by_name() {
+    for (transport, has_moved) in TRANSPORTS.into_iter().flat_map(|it| [(it, false), (it, true)]) {
+        let ((config, name), server) = (well_known(transport, 6), open(transport));
+        let (client, by_name) = (Node::open(&config).unwrap(), server.peer(&name).unwrap());
+        let mut call = pin!(client.call(client.peer(&server.address()).unwrap(), 1, "question"));
+        assert!(poll_once(call.as_mut()).is_pending());
+        let request = next(&server);
+        run(server.send(by_name, 1, "")).unwrap();
+        client.with_domain(|domain, endpoint| domain.close_endpoint(endpoint)).unwrap();
+        assert!(run(server.receive(Match::tag(1).from(by_name))).is_err());
+
+        let successor = Node::open(&config).unwrap();
+        successor.progress_in_thread().unwrap();
+        if has_moved {
+            until(|| run(server.send(by_name, 1, "")).is_ok());
+        }
+        let replied = run(request.reply("answer")).map(drop).map_err(Error::from);
+        assert!(matches!(replied, Err(Error::Peer(_))), "{transport}: {replied:?}");
+    }
+}
+
+#[test]
 fn a_server_stops_admitting_goes_on_replying_and_then_frees_its_port() {
     for transport in TRANSPORTS {
         let ((config, name), client) = (well_known(transport, 4), open(transport));

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cambric::{
-    Access, AccessFault, Arena, Error, Lease, Match, Node, RemotePages, Transfer, Transport,
+    Access, AccessFault, Arena, Awaited, Error, Lease, Level, Match, Node, RemotePages, Transfer,
+    Transport,
 };
 
 use crate::{LONG, TRANSPORTS, acquainted, pattern, poll_once, run, until};
@@ -53,6 +54,26 @@ fn shuffled_pages_are_written_and_read_and_the_notification_comes_last() {
         drop(window);
         assert_eq!((here.free_pages(), there.free_pages()), (2000, 1001));
     }
+}
+
+#[test]
+fn one_lease_feeds_several_writes_at_once_and_a_notification_keeps_its_level() {
+    let (a, b, peer) = acquainted(Transport::Shm);
+    let source = Arc::new(filled(shuffled(&a, PAGE, 300).lease(300).unwrap(), 1));
+    let there = shuffled(&b, PAGE, 600);
+    let windows = [(); 2].map(|()| there.lease(300).unwrap().open_for_writes().unwrap());
+    let write = |at: usize, level| {
+        let transfer = Transfer::new().notify(at as u64, "").level(level);
+        Box::pin(a.write_lease(peer, source.clone(), windows[at].remote(), transfer))
+    };
+    let (mut delivered, arrived) = (write(0, Level::Delivery), write(1, Level::Arrival));
+    assert!(poll_once(delivered.as_mut()).is_pending());
+    run(arrived).unwrap();
+    until(|| poll_once(delivered.as_mut()).is_pending() && b.unexpected().len() == 2);
+    assert!(matches!(a.pending()[..], [it] if it.waits_for == Awaited::Receive));
+    run(b.receive(Match::tag(0))).unwrap();
+    run(delivered).unwrap();
+    assert!(windows.into_iter().all(|window| holds(&window.close().unwrap(), 1)));
 }
 
 #[test]

@@ -10,7 +10,7 @@ use cambric_hal::{Error, View};
 use super::Context;
 use super::bytes::fill;
 use crate::address::ContactFlags;
-use crate::features::BULK;
+use crate::features::{BULK, FAST_PATHS};
 use crate::handles::{ArrivalId, ContactId, OpId, Peer};
 use crate::hint::{likely, rarely};
 use crate::matching::{Class, Content, Filter, Standing};
@@ -134,7 +134,9 @@ impl Context<'_> {
                 }
                 OperationKind::Peek => {
                     let is_eldest = !self.endpoint.matcher.has_unexpected(class);
-                    if !(is_all && is_eldest && self.pools.ops[op].become_receive(len)) {
+                    let takes_it =
+                        is_eldest && (is_all || self.announce_start(op, source, tag, len));
+                    if !(takes_it && self.pools.ops[op].become_receive(len)) {
                         self.finish(op, Ok(()));
                     } else {
                         self.unpost(class, op);
@@ -149,6 +151,26 @@ impl Context<'_> {
             }
             op = if has_passed_over { OpId(next?) } else { self.find_posted(class, tag, source)? };
         }
+    }
+
+    /// Reports that a message begins to arrive in a wait's buffer, if it fits and there is a piece.
+    fn announce_start(&mut self, wait: OpId, source: ContactId, tag: u64, len: u64) -> bool {
+        let Op { flags, context, peer, ref buffer, .. } = self.pools.ops[wait];
+        if !(FAST_PATHS && BULK && len.max(1) <= buffer.len() as u64) {
+            return false;
+        }
+        let kind = OperationKind::Arriving;
+        let Some(piece) = self.take_piece(kind, flags & OpFlags::TAGGED) else { return false };
+        let parent = self.pools.ops.handle(wait);
+        let record = &mut self.pools.ops[piece];
+        record.context = context;
+        record.peer = peer.some().unwrap_or_else(|| self.pools.book.sender(source));
+        record.tag = tag;
+        record.len = len;
+        record.set_detail(Detail::Child { parent, start: 0, room: 0 });
+        record.mark_finished();
+        self.queue_success(piece, kind);
+        true
     }
 
     /// Gives a receive that is on no list a message, all of which is `payload`, and completes it.

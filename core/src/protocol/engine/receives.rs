@@ -450,6 +450,26 @@ impl Engine {
         Ok(operation)
     }
 
+    /// Swaps `buffer` with that of a receive whose message is arriving, unless a device has that.
+    pub(crate) fn replace_buffer(&mut self, receive: Operation, buffer: &mut Buffer) -> bool {
+        let Some(op) = self.pools.ops.records.get_mut(receive.0) else { return false };
+        let Some(transfer) = op.transfer.some().map(|it| &self.pools.transfers[it]) else {
+            return false;
+        };
+        let is_free = matches!(transfer.role, Role::Receive { .. })
+            && transfer.loan.holds == 0
+            && !transfer.loan.pin.is_held()
+            && op.buffer.is_flat_and_writable()
+            && buffer.is_flat_and_writable()
+            && op.parent().is_none()
+            && buffer.len() as u64 == transfer.len.min(op.buffer.len() as u64);
+        if is_free {
+            op.buffer.gather(0, buffer.flat_mut());
+            core::mem::swap(&mut op.buffer, buffer);
+        }
+        is_free
+    }
+
     /// Hands a receive's buffer to a device with zero-copy receive. Its messages have no header,
     /// and so no tag, order or credit.
     #[cold]
