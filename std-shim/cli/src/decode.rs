@@ -1,7 +1,7 @@
 //! `cambric decode`.
 
 use std::fs::File;
-use std::io::{self, BufReader, ErrorKind};
+use std::io::{self, ErrorKind};
 use std::path::Path;
 
 use cambric::capture;
@@ -10,8 +10,7 @@ use cambric::capture;
 pub(crate) fn run(path: &Path) -> Result<(), String> {
     let printed = match path.to_str() {
         Some("-") => capture::decode(io::stdin().lock(), io::stdout().lock()),
-        _ => File::open(path)
-            .and_then(|file| capture::decode(BufReader::new(file), io::stdout().lock())),
+        _ => File::open(path).and_then(|file| capture::decode(file, io::stdout().lock())),
     };
     match printed {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => {

@@ -134,9 +134,10 @@ fn report(options: &Bench, config: &Config) -> Result<(), String> {
         say(&json::render(config.transport.name(), &outcomes))?;
     }
     let Some(mut file) = plot_file else { return Ok(()) };
+    let plot = plot::render(&outcomes).map_err(|why| format!("--plot: {why}"))?;
     // A pipe or a device cannot be emptied, and need not be.
     let _ = file.set_len(0);
-    file.write_all(plot::render(&outcomes).as_bytes()).map_err(cannot_plot)
+    file.write_all(plot.as_bytes()).map_err(cannot_plot)
 }
 
 pub(crate) fn measure(
