@@ -312,7 +312,7 @@ impl Driver {
         }
     }
 
-    #[inline]
+    #[cold]
     pub(super) fn want_watch(&mut self) {
         self.lacks_watch = true;
         self.want_review();

@@ -384,7 +384,7 @@ impl Line {
         room
     }
 
-    #[inline(always)]
+    #[inline]
     fn wake_one(&mut self, driver: &mut Driver) {
         self.receives.wake_one(&mut driver.deferred);
         // The one that was woken passes the turn on, unless it is never polled again.

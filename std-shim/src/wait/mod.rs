@@ -45,14 +45,14 @@ impl From<Interrupter> for Waker {
 
 /// What a domain keeps for its own waits.
 pub(crate) struct Waits {
-    spin: Duration,
+    spin_nanos: u64,
     interrupter: Option<Interrupter>,
     waiter: Waiter,
 }
 
 impl Default for Waits {
     fn default() -> Self {
-        Self { spin: spin::USUAL, interrupter: None, waiter: Waiter::new() }
+        Self { spin_nanos: spin::nanos(spin::USUAL), interrupter: None, waiter: Waiter::new() }
     }
 }
 
@@ -60,7 +60,7 @@ impl Domain {
     /// Sets how long a wait keeps polling after the last packet, before it sleeps: 50 µs unless
     /// set. Zero trades latency for CPU time.
     pub fn set_spin(&mut self, spin: Duration) {
-        self.waits.spin = spin;
+        self.waits.spin_nanos = spin::nanos(spin);
     }
 
     /// A handle by which other threads end this domain's waits.

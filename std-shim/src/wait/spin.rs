@@ -23,9 +23,14 @@ const SLICE: Duration = Duration::from_micros(500);
 const PAUSE_PER_LOSS: u32 = 32;
 const LONGEST_PAUSE: Duration = Duration::from_millis(200);
 
+pub(super) fn nanos(time: Duration) -> u64 {
+    (Instant::ZERO + time).as_nanos()
+}
+
 #[derive(Debug, Default)]
 pub(super) struct Spin {
-    pub(super) length: Duration,
+    /// In nanoseconds, since it is added up in every round.
+    pub(super) length: u64,
     started: Instant,
     paused_until: Instant,
     /// When the last offer of the core ended.
@@ -40,16 +45,18 @@ impl Spin {
     }
 
     pub(super) fn is_on(&self, now: Instant) -> bool {
-        now < self.started + self.length && now >= self.paused_until
+        now.as_nanos() < self.started.as_nanos().saturating_add(self.length)
+            && now >= self.paused_until
     }
 
     /// Whether it is time to [give way](Self::give_way).
     pub(super) fn is_fruitless(&self, now: Instant) -> bool {
-        let patience = if self.is_shared { Duration::from_nanos(1) } else { UNSHARED };
-        self.is_on(now) && now >= self.started.max(self.offered) + patience
+        let last = self.started.max(self.offered);
+        (if self.is_shared { now > last } else { now >= last + UNSHARED }) && self.is_on(now)
     }
 
     /// Lets others have this core.
+    #[cold]
     pub(super) fn give_way(&mut self) {
         let start = clock::precise();
         thread::yield_now();
@@ -72,7 +79,7 @@ mod tests {
 
     #[test]
     fn a_spin_gives_way_sooner_on_a_shared_core_and_pauses_only_after_a_long_loss() {
-        let (mut spin, at) = (Spin { length: USUAL, ..Spin::default() }, |micros| {
+        let (mut spin, at) = (Spin { length: nanos(USUAL), ..Spin::default() }, |micros| {
             Instant::ZERO + Duration::from_micros(micros)
         });
         let state = |spin: &Spin, micros| (spin.is_on(at(micros)), spin.is_fruitless(at(micros)));

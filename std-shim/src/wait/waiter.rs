@@ -67,7 +67,7 @@ impl Waiter {
     pub fn new() -> Self {
         // The first sleep may come long after warm-up, and should not allocate then.
         let mut waiter = Self { descriptors: Vec::with_capacity(8), ..Self::default() };
-        waiter.spin.length = spin::USUAL;
+        waiter.spin.length = spin::nanos(spin::USUAL);
         waiter
     }
 
@@ -81,7 +81,7 @@ impl Waiter {
 
     /// Polls the domain. This is the first step of each round.
     pub fn poll(&mut self, domain: &mut Domain) {
-        self.spin.length = domain.waits.spin;
+        self.spin.length = domain.waits.spin_nanos;
         self.sleep = None;
         if domain.poll_at(self.now) {
             self.keep_spinning();
