@@ -4,6 +4,8 @@ use cambric_hal::{Error, Instant, Secret};
 use rustix::rand::{GetRandomFlags, getrandom};
 use rustix::time::{ClockId, clock_gettime};
 
+use crate::memory::file::os_error;
+
 #[inline]
 fn read(clock: ClockId) -> Instant {
     let time = clock_gettime(clock);
@@ -23,12 +25,8 @@ pub(crate) fn coarse() -> Instant {
 
 pub(crate) fn seed() -> Result<u128, Error> {
     let mut bytes = [0; 16];
-    rustix::io::retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty())).map_err(
-        |errno| Error::Device {
-            what: "the kernel gave no random bytes",
-            code: errno.raw_os_error(),
-        },
-    )?;
+    rustix::io::retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()))
+        .map_err(|errno| os_error("the kernel gave no random bytes", errno))?;
     Ok(u128::from_le_bytes(bytes))
 }
 

@@ -5,6 +5,7 @@ use std::ffi::CStr;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::{self, NonNull};
+use std::sync::atomic::AtomicU8;
 
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags, SeekFrom};
 use rustix::io::{Errno, Result};
@@ -12,6 +13,10 @@ use rustix::mm::{self, MapFlags, ProtFlags};
 
 use super::fork::{self, Descriptor};
 use super::system::unmap;
+
+/// What goes before the bytes in a file that is lent to peers: a multiple of every page size. Its
+/// first byte is 1 once the loan is over.
+pub(super) const HEADER: usize = 64 << 10;
 
 /// A memfd that can never shrink, so that touching a mapping of it can never raise SIGBUS.
 #[derive(Debug)]
@@ -150,6 +155,13 @@ impl Mapping {
     #[inline]
     pub(crate) fn len(&self) -> usize {
         self.len
+    }
+
+    /// The first byte, as of a [`HEADER`].
+    #[inline]
+    pub(super) fn flag(&self) -> &AtomicU8 {
+        // SAFETY: a mapping is never empty, and no other reference is made to a header.
+        unsafe { AtomicU8::from_ptr(self.start.as_ptr()) }
     }
 }
 

@@ -1,5 +1,6 @@
 //! Memory from the kernel.
 
+mod alias;
 pub(crate) mod file;
 pub(crate) mod fork;
 pub(crate) mod send_buffer;
@@ -8,6 +9,7 @@ mod system;
 pub(crate) mod watch;
 mod zeroed;
 
+pub(crate) use alias::alias;
 pub use send_buffer::SendBuffer;
 pub use shared::Shared;
 pub use system::System;

@@ -4,16 +4,13 @@
 use std::collections::BTreeMap;
 use std::ops::{Deref, DerefMut, Range};
 use std::slice;
-use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, PoisonError, RwLock};
 
 use cambric_core::Buffer;
 use cambric_hal::{Error, View};
 
-use super::file::{Mapping, MemoryFile, allocation_error};
-
-/// The header's size: a multiple of every page size. Its first byte is 1 once the buffer is gone.
-const HEADER: usize = 64 << 10;
+use super::file::{HEADER, Mapping, MemoryFile, allocation_error};
 
 /// Every buffer, by the address of its bytes.
 static BUFFERS: RwLock<BTreeMap<usize, Arc<Lendable>>> = RwLock::new(BTreeMap::new());
@@ -67,7 +64,7 @@ impl SendBuffer {
 impl Drop for SendBuffer {
     fn drop(&mut self) {
         BUFFERS.write().unwrap_or_else(PoisonError::into_inner).remove(&self.0.address());
-        self.0.memory.header().store(1, Ordering::SeqCst);
+        self.0.memory.0.flag().store(1, Ordering::SeqCst);
     }
 }
 
@@ -133,13 +130,8 @@ impl Lent {
         file.map(0, HEADER.checked_add(len.try_into().ok()?)?, false).ok().map(Self)
     }
 
-    fn header(&self) -> &AtomicU8 {
-        // SAFETY: the header is mapped, and only the owner, who may write to it, stores there.
-        unsafe { AtomicU8::from_ptr(self.0.start().as_ptr()) }
-    }
-
     pub(crate) fn is_gone(&self) -> bool {
-        self.header().load(Ordering::Relaxed) != 0
+        self.0.flag().load(Ordering::Relaxed) != 0
     }
 
     pub(crate) fn bytes(&self) -> View<'_> {

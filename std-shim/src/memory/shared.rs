@@ -6,20 +6,17 @@
 
 use std::alloc::Layout;
 use std::ops::Range;
-use std::ptr::{self, NonNull};
-use std::sync::atomic::{AtomicU8, Ordering};
+use std::ptr::NonNull;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
-use cambric_core::{Buffer, BufferClass, BufferTraits};
+use cambric_core::Buffer;
 use cambric_hal::{Error, MemorySource, Pages, ViewMut};
 use rustix::io::Errno;
 use rustix::mm::{self, MremapFlags};
 
-use super::System;
-use super::file::{Mapping, MemoryFile, allocation_error};
-
-/// The header's size: a multiple of every page size. Its first byte is 1 once revoked.
-const HEADER: usize = 64 << 10;
+use super::file::{HEADER, Mapping, MemoryFile, allocation_error};
+use super::{System, alias};
 
 static ALLOCATIONS: Mutex<Vec<Weak<Allocation>>> = Mutex::new(Vec::new());
 
@@ -79,16 +76,9 @@ impl Shared {
 /// Peers change the bytes at any time, so the buffer is copied from and to, and shows no slice.
 impl From<Shared> for Buffer {
     fn from(shared: Shared) -> Self {
-        static CLASS: BufferClass = BufferClass::new(
-            BufferTraits::WRITABLE.union(BufferTraits::ALIASED),
-            Some(|_, _, owner| {
-                // SAFETY: this is the reference that the buffer owned.
-                drop(unsafe { Arc::<Allocation>::from_raw(ptr::with_exposed_provenance(owner)) })
-            }),
-        );
         let (start, len) = (shared.start(), shared.len());
-        // SAFETY: the reference keeps the pages mapped, and they are as the class says.
-        unsafe { Self::from_raw(start, len, Arc::into_raw(shared.0).expose_provenance(), &CLASS) }
+        // SAFETY: the allocation keeps the pages mapped, and gives out no slice of them.
+        unsafe { alias(shared.0, start, len) }
     }
 }
 
@@ -217,8 +207,7 @@ impl Import {
 
     #[inline]
     pub(crate) fn is_revoked(&self) -> bool {
-        // SAFETY: the header is mapped, and this process never writes to it.
-        unsafe { AtomicU8::from_ptr(self.mapping.start().as_ptr()) }.load(Ordering::Acquire) != 0
+        self.mapping.flag().load(Ordering::Acquire) != 0
     }
 
     #[inline]
@@ -232,6 +221,7 @@ impl Import {
 #[cfg(test)]
 mod tests {
     use std::os::fd::AsFd;
+    use std::sync::atomic::AtomicU8;
 
     use super::*;
 

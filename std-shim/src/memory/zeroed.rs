@@ -37,3 +37,9 @@ impl DerefMut for Zeroed {
         unsafe { slice::from_raw_parts_mut(self.0.start().as_ptr(), self.0.size()) }
     }
 }
+
+impl AsMut<[u8]> for Zeroed {
+    fn as_mut(&mut self) -> &mut [u8] {
+        self
+    }
+}

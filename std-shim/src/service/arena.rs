@@ -5,15 +5,16 @@
 #![allow(unsafe_code)]
 
 use std::ops::Range;
-use std::ptr::{self, NonNull};
+use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::{fmt, slice};
 
-use cambric_core::{Access, Buffer, BufferClass, BufferTraits, Error, Region, RegionOptions};
+use cambric_core::{Access, Buffer, Error, Region, RegionOptions};
 
 use super::Node;
 use super::hub::Hub;
 use super::memory::mapped;
+use crate::memory::alias;
 
 /// Memory that is registered with a node once, and [leased](Self::lease) by the page. Clones share it.
 #[derive(Clone)]
@@ -142,7 +143,7 @@ impl Lease {
     }
 
     /// Where in the arena each page is, counted in pages.
-    pub fn places(&self) -> &[u32] {
+    pub(super) fn places(&self) -> &[u32] {
         &self.pages
     }
 
@@ -204,22 +205,6 @@ impl Drop for Lease {
     fn drop(&mut self) {
         self.pool.free().extend(self.pages.iter().rev());
     }
-}
-
-/// A buffer of bytes that it does not own, which holds `keeper` instead.
-///
-/// # Safety
-/// `keeper` keeps the bytes allocated, and what the engine does with them clashes with no slice.
-unsafe fn alias<T: Send + Sync>(keeper: Arc<T>, start: NonNull<u8>, len: usize) -> Buffer {
-    let class = const {
-        &BufferClass::new(
-            BufferTraits::WRITABLE.union(BufferTraits::ALIASED),
-            // SAFETY: this is the reference that the buffer owned.
-            Some(|_, _, it| drop(unsafe { Arc::<T>::from_raw(ptr::with_exposed_provenance(it)) })),
-        )
-    };
-    // SAFETY: as the caller promises.
-    unsafe { Buffer::from_raw(start, len, Arc::into_raw(keeper).expose_provenance(), class) }
 }
 
 impl fmt::Debug for Arena {

@@ -1,7 +1,6 @@
 //! The memory that messages are received into, and slices that blocking calls lend to the engine.
 #![allow(unsafe_code)]
 
-use std::alloc::{Layout, alloc_zeroed};
 use std::marker::PhantomData;
 use std::mem;
 use std::ptr::{self, NonNull};
@@ -9,6 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use cambric_core::{Buffer, BufferClass, BufferTraits, Error, Operation, Peeked};
 use rustix::mm::{Advice, madvise};
+use zerocopy::FromZeros;
 
 use super::Node;
 use super::driver::{Caller, Client, Driver};
@@ -138,30 +138,15 @@ impl Drop for Slice<'_> {
 /// Zeroed bytes that start on a page, and lie in huge pages where the kernel has them. So a page of
 /// an arena costs at most one miss in the TLB, and usually none.
 pub(super) fn mapped(len: usize) -> Result<Buffer, Error> {
-    struct Mapping(Zeroed);
-
-    impl AsMut<[u8]> for Mapping {
-        fn as_mut(&mut self) -> &mut [u8] {
-            &mut self.0
-        }
-    }
-
     let mut bytes = Zeroed::new(len.max(1))?;
     // SAFETY: the advice changes no bytes.
     let _ = unsafe { madvise(bytes.as_mut_ptr().cast(), len, Advice::LinuxHugepage) };
-    Ok(Buffer::from_owner_mut(Mapping(bytes)).with_len(len))
+    Ok(Buffer::from_owner_mut(bytes).with_len(len))
 }
 
 /// As `vec![0; len]`, which touches no page of a long one, but without aborting.
 pub(super) fn zeroed(len: usize) -> Result<Vec<u8>, Error> {
-    if len == 0 {
-        return Ok(Vec::new());
-    }
-    // SAFETY: the layout's size is not zero.
-    let start = Layout::array::<u8>(len).map(|layout| unsafe { alloc_zeroed(layout) });
-    let start = start.ok().and_then(NonNull::new).ok_or(Error::NoMemory { needed: len })?;
-    // SAFETY: the global allocator gave this many zeroed bytes.
-    Ok(unsafe { Vec::from_raw_parts(start.as_ptr(), len, len) })
+    u8::new_vec_zeroed(len).or(Err(Error::NoMemory { needed: len }))
 }
 
 /// Runs `use_up`, which must not end, by returning or by panicking, before it has dropped the buffer.
