@@ -36,15 +36,37 @@ fn hello_is_the_readmes_example_and_runs() {
     assert_eq!(output(&mut Command::new(env!("CARGO_BIN_EXE_hello"))), "hello, world\n");
 }
 
+const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
+
+fn read(name: &str) -> String {
+    fs::read_to_string(Path::new(ROOT).join(name)).unwrap()
+}
+
+fn pages() -> impl Iterator<Item = String> {
+    let files = fs::read_dir(Path::new(ROOT).join("docs")).unwrap();
+    let pages = files.map(|file| format!("docs/{}", file.unwrap().file_name().display()));
+    pages.filter(|name| name.ends_with(".md")).chain(["README.md".into()])
+}
+
+#[test]
+fn the_manual_names_only_targets_that_exist() {
+    let manual = Vec::from_iter(pages().map(|page| read(&page)));
+    let help = output(Command::new("make").args(["--no-print-directory", "-C", ROOT, "help"]));
+    let targets = Vec::from_iter(help.lines().filter_map(|line| line.split(' ').next()));
+    let code = manual.iter().flat_map(|page| page.split('`').skip(1).step_by(2));
+    let commands =
+        code.flat_map(str::lines).filter_map(|line| line.strip_prefix("make ")?.split('#').next());
+    let named =
+        Vec::from_iter(commands.flat_map(str::split_whitespace).filter(|it| !it.contains('=')));
+    assert!(named.len() > 30, "{named:?}");
+    named.iter().for_each(|target| assert!(targets.contains(target), "make {target}"));
+}
+
 #[test]
 fn every_example_in_the_manual_is_compiled() {
-    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
-    let read = |name: &str| fs::read_to_string(root.join(name)).unwrap();
     // `make test-c` compiles and runs this one.
     let c_example = format!("c\n{}", read("ffi/c/examples/hello.c"));
-    let files = fs::read_dir(root.join("docs")).unwrap();
-    let pages = files.map(|file| format!("docs/{}", file.unwrap().file_name().display()));
-    for page in pages.filter(|name| name.ends_with(".md")).chain(["README.md".into()]) {
+    for page in pages() {
         let is_doctested = include_str!("../src/lib.rs").contains(&format!("/{page}\")]"));
         for block in read(&page).split("```").skip(1).step_by(2) {
             match block.lines().next().unwrap() {

@@ -142,13 +142,26 @@ fn sizes_and_names_are_read_as_people_type_them() {
 
 #[test]
 fn a_sweep_prints_a_table_and_draws_a_plot() {
-    let file = Path::new(env!("CARGO_TARGET_TMPDIR")).join("sweep.svg");
+    let file = Path::new(env!("CARGO_TARGET_TMPDIR")).join("drawn.svg");
     let output =
         cambric("bench latency --size 0..4 --seconds 2 ms --plot").arg(&file).output().unwrap();
     let table = String::from_utf8(output.stdout).unwrap();
     let sizes: Vec<_> = table.lines().filter_map(|line| line.split_whitespace().nth(2)).collect();
     assert_eq!(sizes, ["size", "0", "1", "2", "4"]);
     assert_eq!(fs::read_to_string(file).unwrap().matches("<circle").count(), 8);
+}
+
+#[test]
+fn the_manuals_benchmarks_run() {
+    let manual = fs::read_to_string("../../docs/debugging.md").unwrap();
+    let lines = Vec::from_iter(manual.lines().filter(|line| line.starts_with("cambric bench ")));
+    assert!(lines.len() >= 3, "{lines:?}");
+    for line in lines {
+        let words = line["cambric ".len()..].split('#').next().unwrap();
+        let mut bench = cambric(&format!("{words} --seconds 1ms"));
+        let output = bench.current_dir(env!("CARGO_TARGET_TMPDIR")).output().unwrap();
+        assert!(output.status.success() && output.stderr.is_empty(), "{line}: {output:?}");
+    }
 }
 
 #[test]
