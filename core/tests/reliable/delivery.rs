@@ -1,8 +1,10 @@
 //! Every packet arrives once, whole and in order, at little cost.
 
+use std::time::Duration;
+
 use cambric_core::link::{Reliable, ReliableConfig};
 use cambric_hal::{Device, Error, Incident, PeerFault, PeerSlot, Token};
-use cambric_hal_sim::{Conditions, Heap, Interface, Lossy, Network};
+use cambric_hal_sim::{Conditions, Fate, Heap, Interface, Lossy, Network};
 
 use crate::rig::{CHECKED, MS, Mood, Rig, SECOND, header, payload};
 
@@ -125,6 +127,44 @@ fn a_smaller_mtu_is_found_though_the_receiver_has_no_room_for_what_comes_early()
         rig.connect(0, 1);
         rig.nodes[0].queue(0, [len]);
         rig.until(SECOND, |rig| rig.talk(1, 0).received == 2);
+    }
+}
+
+#[test]
+fn looking_for_a_paths_size_holds_no_packet_up_for_long() {
+    let round_trip = 40 * MS;
+    for (seed, path_mtu) in (0..).zip([700, 1300, 1400, 5000].repeat(3)) {
+        let (latency, loss) = (round_trip / 2, [0.0, 0.02, 0.1][seed as usize / 4]);
+        let narrow =
+            Conditions { path_mtu, reports_errors: false, latency, loss, ..Conditions::CLEAN };
+        let mut rig = Rig::pair(seed, narrow, Interface { max_datagram: 8972, ..CHECKED });
+        let mut total = Duration::ZERO;
+        for count in 2..102 {
+            rig.nodes[0].queue(0, [8000]);
+            total += rig.until(40 * round_trip, |rig| rig.talk(1, 0).received == count);
+        }
+        assert!(total < 600 * round_trip, "{total:?}");
+    }
+}
+
+#[test]
+fn the_largest_size_that_a_path_carries_is_found_and_found_again_when_it_grows() {
+    let mut rig = Rig::pair(1, Conditions::CLEAN, Interface { max_datagram: 8972, ..CHECKED });
+    for (path_mtu, size) in [(1400, 1352), (600, 512), (4100, 4048), (9000, 8972)] {
+        rig.network.set_conditions(Conditions {
+            path_mtu,
+            reports_errors: false,
+            ..Conditions::CLEAN
+        });
+        let mut sizes = (0..60).map(|_| {
+            rig.pass(20 * SECOND);
+            rig.network.keep_trace(100);
+            rig.nodes[0].queue(0, [20_000]);
+            rig.settle(0, 0);
+            let arrived = rig.network.trace().into_iter().filter(|it| it.fate == Fate::Arrived);
+            arrived.rev().take(20).map(|record| record.len).max()
+        });
+        assert!(sizes.any(|longest| longest == Some(size)), "{path_mtu}");
     }
 }
 

@@ -179,6 +179,18 @@ fn a_long_lossy_path_is_filled_in_every_run() {
     }
 }
 
+#[test]
+fn a_long_path_with_little_or_no_loss_is_filled_too() {
+    for (seed, loss) in (0..).zip([0.0, 0.0001, 0.001].repeat(2)) {
+        let rig = Rig::new(seed, Conditions { loss, latency: 25 * MS, ..Conditions::CLEAN });
+        let buffer = [64 << 10, 625_000][seed as usize / 3];
+        let mut flood = Flood::start(rig, 1, cable(GIGA / 10, buffer), Duration::ZERO);
+        let (share, _) = flood.measure(|rig| rig.pass(20 * SECOND));
+        println!("{loss} lost, {buffer} B: {share:.3} of the link");
+        assert!(share >= 0.85);
+    }
+}
+
 /// A model of TCP Reno, 25 ms away, whose datagrams share node 0's switch port.
 #[derive(Default)]
 struct Reno {
@@ -226,7 +238,7 @@ impl Reno {
 
 #[test]
 fn a_long_path_is_shared_with_a_model_of_tcp() {
-    for buffer in [128 << 10, 625_000, 2 << 20] {
+    for buffer in [64 << 10, 128 << 10, 625_000, 2 << 20] {
         let rig = Rig::new(1, Conditions { latency: 25 * MS, ..Conditions::CLEAN });
         let mut flood = Flood::start(rig, 1, cable(GIGA / 10, buffer), Duration::ZERO);
         let mut device = flood.rig.network.lossy(Reno::NODE, CHECKED);

@@ -4,7 +4,8 @@
 //! ever. The difference, less the hosts' own delay, is the queue. As in Swift, a queue above the
 //! target shrinks cwnd in proportion, down to a fraction of a datagram, which the pacer makes of
 //! time. Marks by routers shrink it as in DCTCP. A loss shrinks it by as much as there is a queue,
-//! so random loss costs only the bytes lost.
+//! so random loss costs only the bytes lost. On a long path, a queue that overflows after a calm is
+//! probably shared with TCP, so cwnd gives up a fifth and wins that back no faster than TCP would.
 //!
 //! Without the `short-queues` feature nothing is measured, and any loss halves cwnd, as in Reno.
 
@@ -43,6 +44,8 @@ pub(super) struct Congestion {
     /// The round trip of the empty path, and when that is forgotten.
     base_nanos: u32,
     base_expiry: Instant,
+    /// The three shortest since then, of different rounds, in ascending order.
+    lowest: [u32; 3],
     /// The last round trip, and the queue in it.
     nanos: u32,
     queue_nanos: u32,
@@ -54,6 +57,10 @@ pub(super) struct Congestion {
     cuts: u8,
     /// For how many more rounds a loss keeps the growth low.
     wary_rounds: u8,
+    /// On a long path, the cwnd at which its queue overflowed. Up to there it grows slowly.
+    brim: u32,
+    /// The windows that would carry what the last two rounds did, with a short queue.
+    carried: [u32; 2],
     round: Round,
     /// Bytes with an earlier stamp were sent before cwnd last shrank.
     recovery_end: Seq,
@@ -68,6 +75,8 @@ struct Round {
     end: Seq,
     /// The shortest round trip, and the queue in it.
     shortest: Option<(u32, u32)>,
+    began: Instant,
+    arrived: u32,
     lost: u32,
     is_marked: bool,
     /// Whether what was taken for the empty path has turned out to have had a queue.
@@ -81,6 +90,7 @@ pub(super) struct Flight {
     pub(super) stamp: Seq,
     /// The most stream bytes in a datagram.
     pub(super) datagram: u32,
+    pub(super) now: Instant,
 }
 
 impl Congestion {
@@ -92,17 +102,20 @@ impl Congestion {
     /// A full datagram took `nanos`, of which the hosts and reordering may account for `host_nanos`.
     pub(super) fn on_sample(&mut self, nanos: u32, host_nanos: u32, now: Instant) {
         let host_nanos = if self.is_prompt { host_nanos } else { 0 };
-        // A poll that is preempted after reading its clock makes round trips look short, and one such
-        // would pass for a queue in all the others. So there the last round must agree.
-        let agreed = if self.is_prompt { nanos } else { nanos.max(self.nanos) };
-        if agreed <= self.base_nanos || now >= self.base_expiry {
+        if now >= self.base_expiry {
+            self.lowest = [0; _];
+        }
+        if nanos <= self.base_nanos || now >= self.base_expiry {
             let noise = nanos / 32 + host_nanos + 1000;
             self.round.has_drained |= self.is_prompt && nanos + noise < self.base_nanos;
-            self.base_nanos = agreed;
+            self.base_nanos = nanos;
             self.base_expiry = BASE_LIFE.after(now);
         }
-        if self.is_slow_start && self.is_fine_grained() && nanos > 2 * self.base_nanos + host_nanos
-        {
+        let is_queued = match self.is_long() {
+            true => nanos > self.base_nanos + self.base_nanos / 8 + SCHEDULING_NANOS,
+            false => self.is_prompt && nanos > 2 * self.base_nanos + host_nanos,
+        };
+        if self.is_slow_start && is_queued {
             self.step = 0;
         }
         if self.round.shortest.is_none_or(|(shortest, _)| nanos < shortest) {
@@ -117,7 +130,7 @@ impl Congestion {
         if flight.stamp - before >= self.cwnd / 4 {
             self.grow(echo, (echo - before).saturating_sub(lost), flight);
         } else {
-            self.round.end = flight.stamp;
+            (self.round.end, self.round.began, self.round.arrived) = (flight.stamp, flight.now, 0);
             // A pace that was set behind a long queue may be what keeps it unused, and no round ends.
             if let Some((nanos, _)) = self.round.shortest
                 && SHORT_QUEUES
@@ -135,19 +148,28 @@ impl Congestion {
 
     fn grow(&mut self, echo: Seq, seen: u32, flight: Flight) {
         self.cwnd = self.max_cwnd.min(self.cwnd + share(self.step, seen.min(self.cwnd), self.cwnd));
+        self.round.arrived = self.round.arrived.saturating_add(seen);
         if echo > self.round.end {
             self.end_round(flight);
         }
     }
 
     fn end_round(&mut self, flight: Flight) {
-        let next = Round { end: flight.stamp, ..Round::default() };
+        let next = Round { end: flight.stamp, began: flight.now, ..Round::default() };
         let round = core::mem::replace(&mut self.round, next);
         if !SHORT_QUEUES {
             self.step = if self.is_slow_start { self.cwnd } else { flight.datagram };
             return;
         }
-        if let Some((nanos, queue_nanos)) = round.shortest {
+        let (took, ideal) = (Nanos::between(round.began, flight.now), self.base_nanos / 20 * 21);
+        let took = took.0.clamp(u64::from(ideal / 2) + 1, u32::MAX.into()) as u32;
+        let carried = share(round.arrived.saturating_mul(2), ideal / 2, took);
+        self.carried = [carried, self.carried[0]];
+        if let Some((nanos, mut queue_nanos)) = round.shortest {
+            if !self.is_prompt {
+                self.base_nanos = self.third_lowest(nanos);
+                queue_nanos = nanos.saturating_sub(self.base_nanos);
+            }
             self.nanos = nanos;
             self.queue_nanos = queue_nanos;
             // A smaller window may keep a longer queue, so the largest give way first.
@@ -167,14 +189,20 @@ impl Congestion {
         self.is_slow_start &= round.lost <= self.cwnd / 8 + 2 * flight.datagram;
         // Growing by the root of cwnd is what brings senders to equal shares.
         let fair = root(self.cwnd.max(flight.datagram / 4)) * root(flight.datagram) / 48;
+        // A queue that TCP has bloated does not slow the growth, which would leave TCP nearly all.
+        let rounds = if self.is_long() { (self.nanos / self.base_nanos).clamp(1, 4) } else { 1 };
+        let steady = rounds * flight.datagram;
         let has_queue = self.has_queue() || round.is_marked;
         self.empty_rounds = if has_queue { 0 } else { self.empty_rounds.saturating_add(1) };
         self.step = match has_queue {
             true if self.is_slow_start => self.cwnd / 4,
             false if self.is_slow_start => self.cwnd,
-            true if !self.is_fine_grained() => flight.datagram,
+            _ if self.cwnd < self.brim => steady.max(self.cwnd / 512),
+            true if !self.is_fine_grained() => steady,
             true => fair,
-            false if !self.is_fine_grained() => flight.datagram.max(self.cwnd / 16),
+            false if !self.is_fine_grained() => {
+                flight.datagram.max(self.cwnd / 32 * u32::from(self.empty_rounds.min(2)))
+            }
             false if self.empty_rounds < 8 => fair,
             false => fair.max(self.cwnd / 16),
         };
@@ -186,6 +214,18 @@ impl Congestion {
         self.set_pace(flight.datagram);
     }
 
+    /// Notes a round's shortest trip, and returns that of the empty path. A poll that is preempted
+    /// after reading its clock can make two rounds look short, which would pass for a queue in all
+    /// the others.
+    fn third_lowest(&mut self, mut nanos: u32) -> u32 {
+        for low in &mut self.lowest {
+            if *low == 0 || (1..*low).contains(&nanos) {
+                core::mem::swap(low, &mut nanos);
+            }
+        }
+        self.lowest.into_iter().fold(0, u32::max)
+    }
+
     /// `len` bytes that were sent at `stamp` are lost.
     pub(super) fn on_loss(&mut self, stamp: Seq, len: u32, flight: Flight) {
         if !SHORT_QUEUES {
@@ -195,11 +235,14 @@ impl Congestion {
             return self.shrink(self.cwnd);
         }
         self.round.lost = self.round.lost.saturating_add(len);
-        self.wary_rounds = 8;
+        let was_calm = core::mem::replace(&mut self.wary_rounds, 8) == 0;
         if stamp >= self.recovery_end {
             let is_slow_start = self.is_slow_start;
             self.start_recovery(flight);
-            if self.has_queue() {
+            if self.is_long() {
+                self.yield_queue(was_calm && !is_slow_start);
+                self.is_slow_start = is_slow_start && !self.has_queue();
+            } else if self.has_queue() {
                 self.shrink(share(self.cwnd, self.queue_nanos - self.least_queue(), self.nanos));
             } else {
                 self.floor = self.floor.max(self.cwnd.min(flight.datagram / 4));
@@ -213,6 +256,23 @@ impl Congestion {
         }
         self.shrink(len);
         self.set_pace(flight.datagram);
+    }
+
+    /// Takes a loss on a long path. The queue was measured a round ago, so cuts in proportion to it
+    /// would overshoot, and cwnd falls to what the path has carried instead.
+    fn yield_queue(&mut self, was_calm: bool) {
+        let least = self.floor.max(self.cwnd - self.cwnd / 3);
+        self.floor = self.carried[0].max(self.carried[1]).clamp(least, self.cwnd);
+        if !self.has_queue() {
+            // Frequent losses without a queue are the path's own.
+            self.brim *= u32::from(was_calm);
+            return;
+        } else if was_calm {
+            self.brim = self.cwnd;
+            self.floor = self.floor.min(self.cwnd - self.cwnd / 5).max(least);
+        }
+        self.step = self.step.min(self.cwnd / 256);
+        self.shrink(self.cwnd);
     }
 
     /// Routers have marked `count` more datagrams, up to the one with the stamp `echo`.
@@ -236,7 +296,9 @@ impl Congestion {
     }
 
     fn set_ask_every(&mut self) {
-        self.ask_every = (self.cwnd / 8).max(self.cwnd.min(16 << 10) / 4);
+        // Each answer lets that much leave together, which a long path's queue may not hold.
+        let part = if SHORT_QUEUES && self.is_long() { 32 } else { 8 };
+        self.ask_every = (self.cwnd / part).max(self.cwnd.min(16 << 10) / 4);
     }
 
     fn start_recovery(&mut self, flight: Flight) {
@@ -291,7 +353,7 @@ impl Congestion {
         let is_short = self.cwnd < self.max_cwnd.min(4 * datagram);
         self.pacer.interval_nanos = match self.is_long() {
             _ if is_short => even,
-            true if self.is_slow_start => even / 3,
+            true if self.is_slow_start => even / 2,
             true => even - even / 4,
             false => 0,
         };
@@ -313,14 +375,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn one_round_that_a_stale_clock_shortens_makes_no_queue_of_the_others() {
-        let (mut congestion, mut echo) = (Congestion::new(1428, 1 << 20), Seq::default());
-        for millis in [50, 50, 45, 50, 50] {
-            let flight = Flight { stamp: echo + congestion.cwnd, datagram: 1428 };
-            congestion.on_sample(millis * 1_000_000, 0, Instant::ZERO);
-            congestion.on_echo(echo, flight.stamp, 0, flight);
-            echo = flight.stamp;
-            assert!(congestion.nanos == millis * 1_000_000 && !congestion.has_queue());
+    fn rounds_that_a_stale_clock_shortens_make_no_queue_of_the_others() {
+        for trips in [[50, 50, 45, 50, 50], [50, 45, 45, 50, 50], [45, 50, 50, 45, 50]] {
+            let (mut congestion, mut echo) = (Congestion::new(1428, 1 << 20), Seq::default());
+            for millis in trips {
+                let now = Instant::ZERO;
+                let flight = Flight { stamp: echo + congestion.cwnd, datagram: 1428, now };
+                congestion.on_sample(millis * 1_000_000, 0, now);
+                congestion.on_echo(echo, flight.stamp, 0, flight);
+                echo = flight.stamp;
+                assert!(congestion.nanos == millis * 1_000_000 && !congestion.has_queue());
+            }
         }
     }
 
@@ -328,7 +393,11 @@ mod tests {
     fn a_pace_that_leaves_the_window_unused_follows_the_round_trip_down() {
         let (mut congestion, mut echo) = (Congestion::new(1428, 1 << 20), Seq::default());
         let paces = [(50, 1), (400, 1), (50, 8)].map(|(millis, unused)| {
-            let flight = Flight { stamp: echo + congestion.cwnd / unused, datagram: 1428 };
+            let flight = Flight {
+                stamp: echo + congestion.cwnd / unused,
+                datagram: 1428,
+                now: Instant::ZERO,
+            };
             congestion.on_sample(millis * 1_000_000, 0, Instant::ZERO);
             congestion.on_echo(echo, flight.stamp, 0, flight);
             echo = flight.stamp;
@@ -346,7 +415,7 @@ mod tests {
             congestion.is_prompt = random.bool();
             for _ in 0..2000 {
                 let mut any = |bits: u32| 1 + (random.u32(..1 << bits) >> random.u32(..bits));
-                let flight = Flight { stamp: echo + any(28), datagram: 256 + any(15) };
+                let flight = Flight { stamp: echo + any(28), datagram: 256 + any(15), now };
                 now = Nanos(any(30).into()).after(now);
                 match any(4) % 4 {
                     0 => congestion.on_sample(any(28), any(26), now),

@@ -53,10 +53,13 @@ impl Connections {
             peer.congestion.is_prompt = (header.flags | self.own_flags) & flag::SCHEDULED == 0;
             take_time(peer, header, self.host_delay.nanos(self.now), self.now);
         }
+        if header.flags & flag::WHOLE != 0 {
+            peer.size.confirm();
+        }
         if acked != peer.outbox.acked {
             peer.outbox.acknowledge(&mut self.send_pool, acked);
             peer.sent.acknowledge(acked);
-            peer.size.progress(header.flags & flag::WHOLE != 0, self.now);
+            peer.size.progress(&peer.round_trip, self.now);
         }
         let (before, mut lost) = (peer.sent.echoed, 0);
         peer.sent.echoed = echo;
@@ -65,7 +68,7 @@ impl Connections {
         }
         let has_moved = echo != before;
         if has_moved {
-            peer.congestion.on_echo(before, echo, lost, peer.flight());
+            peer.congestion.on_echo(before, echo, lost, peer.flight(self.now));
             peer.numbers.asked.1 = peer.numbers.asked.1.later(echo);
         }
         // Probes go on backing off for a peer that answers them and takes nothing.
@@ -96,12 +99,12 @@ fn take_time(peer: &mut Peer, header: &Header, own_delay: u32, now: Instant) {
 #[cold]
 fn take_bad_news(peer: &mut Peer, header: &Header, sack: &[Pair], now: Instant) -> u32 {
     let mut total = 0;
-    let (flight, overhead) = (peer.flight(), peer.size.overhead);
+    let flight = peer.flight(now);
     if let [horizon, ranges @ ..] = sack {
         let ranges = ranges.iter().map(|&it| it.into());
         for lost in peer.sent.take_sack((*horizon).into(), ranges, peer.outbox.sent) {
             if lost.offset == peer.outbox.acked {
-                peer.size.strike(lost.len + overhead, now);
+                peer.size.strike(lost.len, &peer.round_trip, now);
             }
             peer.congestion.on_loss(lost.stamp, lost.len, flight);
             total += lost.len;

@@ -123,8 +123,8 @@ impl Peer {
     }
 
     #[inline]
-    pub(super) fn flight(&self) -> Flight {
-        Flight { stamp: self.sent.stamp, datagram: self.size.payload }
+    pub(super) fn flight(&self, now: Instant) -> Flight {
+        Flight { stamp: self.sent.stamp, datagram: self.size.payload, now }
     }
 
     /// Whether it has lost, new or bulk bytes to send.

@@ -187,7 +187,7 @@ impl<C: Consumer> DatagramSink for Reception<'_, C> {
         let connections = &mut *self.connections;
         while let Some(slot) = connections.find(to, |peer| peer.size.current > size) {
             let peer = &mut connections.peers[slot as usize];
-            peer.size.limit(size, connections.now);
+            peer.size.limit(size, 0, &peer.round_trip, connections.now);
             peer.numbers.must_ask = true;
             connections.schedule(slot);
         }

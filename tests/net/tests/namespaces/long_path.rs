@@ -178,8 +178,7 @@ fn the_link_is_shared_with_a_kernel_tcp_flow() {
         let tcp = flood_by_tcp(&hosts, control);
         let (ours, theirs) = (flood(&hosts, TIME), share_of_link(tcp.load(Relaxed), TIME));
         println!("a queue of {queue} bytes: {ours:.3} of the link, and {theirs:.3} for {control}");
-        (queue, ours.min(theirs))
+        ours.min(theirs)
     });
-    // TCP backs off much further at each overflow of the shortest queue. The manual says so.
-    assert!(least.iter().all(|&(queue, share)| share >= 0.15 || queue == QUEUES[0]));
+    assert!(least.iter().all(|&share| share >= 0.15));
 }
