@@ -21,22 +21,42 @@ pub struct DatagramLimits {
     /// Whether nothing but the time between polls delays a datagram in this host. If that holds at
     /// both ends, queues are kept to microseconds, and otherwise to milliseconds.
     pub is_prompt: bool,
+    /// Whether it gains by [holding](Run::may_hold) payloads instead of copying them.
+    pub holds: bool,
 }
 
 impl DatagramLimits {
     /// The limits of a device that checks nothing. Set the other fields as they apply.
     pub const fn new(name: &'static str, max_datagram: usize, receive_depth: usize) -> Self {
-        Self { name, max_datagram, receive_depth, checksummed: false, is_prompt: false }
+        let (checksummed, is_prompt, holds) = (false, false, false);
+        Self { name, max_datagram, receive_depth, checksummed, is_prompt, holds }
     }
 }
 
-/// What a device may do with a datagram that is given to [`Datagram::send_data`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct SendHints {
-    /// Send the payload from where it is, after the call has returned.
-    pub may_hold: bool,
-    /// Send it from another port, so that it may take another path. Nothing answers it there.
-    pub may_spread: bool,
+/// Datagrams for one peer, each a header of `N` bytes and the next piece of one payload. All but
+/// the last are as long as the first. The methods describe the one that is to be sent next.
+pub trait Run<const N: usize> {
+    /// Its header.
+    fn header(&self) -> &[u8; N];
+
+    /// Its piece of the payload.
+    fn payload(&self) -> View<'_>;
+
+    /// The bytes of payload in it and in all that follow.
+    fn left(&self) -> usize;
+
+    /// Whether its payload may be sent from where it is, after the call has returned.
+    fn may_hold(&self) -> bool;
+
+    /// The block of the link's own memory that its payload lies in, unless that is in a user's
+    /// buffer. A block never moves, and outlasts the device.
+    fn home(&self) -> Option<View<'_>>;
+
+    /// Whether it may be sent from another port, to take another path. Nothing answers it there.
+    fn may_spread(&self) -> bool;
+
+    /// Counts it as sent, and returns whether another follows.
+    fn advance(&mut self) -> bool;
 }
 
 /// Where [`Datagram::poll`] reports what happened.
@@ -49,15 +69,21 @@ pub trait DatagramSink {
         let mut rest = bytes;
         while !rest.is_empty() {
             let (datagram, after) = rest.split_at(len.clamp(1, rest.len()));
-            self.datagram(from, datagram);
-            let taken = if after.is_empty() { 0 } else { self.train(after.chunks(datagram.len())) };
+            let taken = self.burst(from, datagram, after.chunks(datagram.len()));
             rest = after.get(taken * datagram.len()..).unwrap_or_default();
         }
     }
 
-    /// These datagrams came after the one that was just reported. The sink may take some from the
-    /// front, which costs it less, and returns how many. The others are then reported as usual.
-    fn train<'a>(&mut self, _next: impl Iterator<Item = &'a [u8]>) -> usize {
+    /// As [`datagram`](Self::datagram), where the `next` ones have arrived too. The sink may take
+    /// some from their front, which spares it work and copies, and returns how many.
+    #[inline]
+    fn burst<'a>(
+        &mut self,
+        from: &Path,
+        datagram: &'a [u8],
+        _next: impl Iterator<Item = &'a [u8]>,
+    ) -> usize {
+        self.datagram(from, datagram);
         0
     }
 
@@ -110,20 +136,24 @@ pub trait Datagram {
     /// Copies one datagram, `parts` end to end, out or into a batch that the next flush sends.
     fn send(&mut self, to: &Path, parts: &[View<'_>]) -> Result<(), Full>;
 
-    /// As [`send`](Self::send), for the usual datagram of a connection's data.
+    /// As [`send`](Self::send), for one or more datagrams from the front of `run`, which it
+    /// [advances](Run::advance) past each.
     ///
     /// # Safety
-    /// With `may_hold`, `payload` stays readable until [`held`](Self::held) has passed it or the
+    /// A payload that it may hold stays as it is until [`held`](Self::held) has passed it or the
     /// device is dropped.
     #[inline]
-    unsafe fn send_data<const N: usize>(
+    unsafe fn send_run<const N: usize>(
         &mut self,
         to: &Path,
-        header: &[u8; N],
-        payload: View<'_>,
-        _hints: SendHints,
+        run: &mut impl Run<N>,
     ) -> Result<(), Full> {
-        self.send(to, &[header[..].into(), payload])
+        loop {
+            self.send(to, &[run.header()[..].into(), run.payload()])?;
+            if !run.advance() {
+                return Ok(());
+            }
+        }
     }
 
     /// The payloads that it still holds, numbered in the order in which it took them.

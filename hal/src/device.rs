@@ -159,6 +159,12 @@ pub trait Sink {
     /// A whole packet, header and payload together, arrived from an open slot.
     fn packet(&mut self, from: PeerSlot, packet: View<'_>) -> Verdict;
 
+    /// A packet arrived on an ordered route in these parts. Unless this answers that it has taken
+    /// them, the device joins them and calls [`packet`](Self::packet).
+    fn packet_in_parts(&mut self, _from: PeerSlot, _parts: &[View<'_>]) -> bool {
+        false
+    }
+
     /// A packet arrived on a device without connections, from a sender that has no slot. If the
     /// packet says who sent it, the engine opens a slot after this poll.
     fn unidentified(&mut self, packet: View<'_>) -> Verdict;

@@ -18,15 +18,19 @@ pub struct Card {
     pub receive_depth: usize,
     /// Whether it can finish a [partial](Checksum::Partial) UDP checksum.
     pub finishes_checksums: bool,
-    /// Whether it can send a payload from the user's memory, by [`Frames::gather`].
+    /// Whether it can send a payload from a posted buffer or the domain's memory, by
+    /// [`Frames::gather`].
     pub gathers: bool,
+    /// The longest frame that it can cut up, by [`Frames::send_segmented`], or 0. It must also
+    /// finish checksums.
+    pub max_segmented: usize,
 }
 
 impl Card {
     /// A card for 1,500-byte packets, with no offload. Set the other fields as they apply.
     pub const fn new(mac: [u8; 6], receive_depth: usize) -> Self {
-        let (finishes_checksums, gathers) = (false, false);
-        Self { name: "ethernet", mac, mtu: 1500, receive_depth, finishes_checksums, gathers }
+        let (name, finishes_checksums, gathers, max_segmented) = ("ethernet", false, false, 0);
+        Self { name, mac, mtu: 1500, receive_depth, finishes_checksums, gathers, max_segmented }
     }
 }
 
@@ -106,6 +110,19 @@ pub trait Frames {
             fill(front);
             payload.copy_to(rest);
         })
+    }
+
+    /// As [`send`](Self::send), for a long frame with a [partial](Checksum::Partial) checksum. The
+    /// card cuts what follows its 42 bytes of headers into at most 64 datagrams of `segment` bytes,
+    /// but for a shorter last, and gives each those headers with its own lengths and checksums. It is called
+    /// only within [`max_segmented`](Card::max_segmented).
+    fn send_segmented(
+        &mut self,
+        _len: usize,
+        _segment: usize,
+        _fill: impl FnOnce(&mut [u8]),
+    ) -> Result<(), Full> {
+        Err(Full)
     }
 
     /// How many of the last frames given to [`gather`](Self::gather) the card may still read.

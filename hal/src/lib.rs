@@ -36,7 +36,7 @@ mod view;
 mod zero_copy;
 
 pub use address::{Address, Incarnation, Path, Secret};
-pub use datagram::{Datagram, DatagramLimits, DatagramSink, SendHints};
+pub use datagram::{Datagram, DatagramLimits, DatagramSink, Run};
 pub use device::{
     Capabilities, Device, Full, Incident, Lent, PeerSlot, Policy, Route, Sink, Token, Verdict, Wait,
 };

@@ -456,6 +456,11 @@ impl<S: Sink> Sink for Watch<'_, S> {
         self.sink.packet(from, packet)
     }
 
+    fn packet_in_parts(&mut self, from: PeerSlot, parts: &[View<'_>]) -> bool {
+        self.is_busy = true;
+        self.sink.packet_in_parts(from, parts)
+    }
+
     fn unidentified(&mut self, packet: View<'_>) -> Verdict {
         self.is_busy = true;
         self.sink.unidentified(packet)

@@ -41,16 +41,18 @@ fn packets_survive_loss_duplication_reordering_and_damage() {
 }
 
 #[test]
-fn bulk_bytes_are_placed_in_trains_or_read_in_place_on_a_rough_path() {
+fn bytes_are_handed_over_in_trains_or_read_in_place_on_a_rough_path() {
     let rough = Conditions { loss: 0.005, duplicate: 0.005, reorder: 0.005, ..Conditions::CLEAN };
-    let (mut longest_piece, mut read_in_place) = (0, 0);
+    let (mut longest_piece, mut most_parts, mut read_in_place) = (0, 0, 0);
     for seed in 0..12 {
         let mut rig = Rig::pair(seed, rough, CHECKED);
         exchange(&mut rig, 100);
         longest_piece = longest_piece.max(rig.nodes[0].log.longest_piece);
+        most_parts = most_parts.max(rig.nodes[0].log.most_parts);
         read_in_place += rig.nodes[0].link.datagram().read_in_place;
     }
     assert!(longest_piece > CHECKED.max_datagram && read_in_place > 100, "{read_in_place}");
+    assert!(most_parts > 4, "{most_parts}");
 }
 
 #[test]

@@ -68,6 +68,7 @@ pub(crate) struct Log {
     pub(crate) returns: Vec<Result<(), Error>>,
     pub(crate) incidents: Vec<Incident>,
     pub(crate) longest_piece: usize,
+    pub(crate) most_parts: usize,
     pub(crate) bytes: usize,
     /// Slots that may have something to send.
     busy: Vec<usize>,
@@ -116,6 +117,15 @@ impl Sink for Log {
         assert_eq!(parse(&bytes).1, bytes.len() - 8, "a packet has the wrong length");
         self.take(from, &bytes, None, &bytes[8..]);
         Verdict::Taken
+    }
+
+    fn packet_in_parts(&mut self, from: PeerSlot, parts: &[View<'_>]) -> bool {
+        let mut bytes = vec![0; parts.iter().map(|part| part.len()).sum()];
+        parts.iter().fold(0, |at, part| at + part.copy_to(&mut bytes[at..]));
+        // The others are left for the link to join.
+        let is_taken = bytes.len().is_multiple_of(2);
+        self.most_parts = self.most_parts.max(parts.len());
+        is_taken && self.packet(from, bytes[..].into()) == Verdict::Taken
     }
 
     fn place(

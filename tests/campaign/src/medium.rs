@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 
 use cambric_core::link::{DmaConfig, DmaFrames, Ethernet, EthernetConfig};
 use cambric_hal::{
-    Datagram, DatagramLimits, DatagramSink, Full, Instant, MemorySource, Path, SendHints, View,
+    Datagram, DatagramLimits, DatagramSink, Full, Instant, MemorySource, Path, Run, View,
     Wait,
 };
 use cambric_hal_sim::{DmaNic, Interface, Lossy, Network, Switch};
@@ -80,15 +80,13 @@ impl Datagram for Medium {
     }
 
     #[allow(unsafe_code)]
-    unsafe fn send_data<const N: usize>(
+    unsafe fn send_run<const N: usize>(
         &mut self,
         to: &Path,
-        header: &[u8; N],
-        payload: View<'_>,
-        hints: SendHints,
+        run: &mut impl Run<N>,
     ) -> Result<(), Full> {
         // SAFETY: the caller's promise is passed on.
-        unsafe { medium!(self, send_data(to, header, payload, hints)) }
+        unsafe { medium!(self, send_run(to, run)) }
     }
 
     #[inline(never)]

@@ -1,10 +1,10 @@
 //! The frames that an interface sends.
 
-use cambric_hal::{Checksum, View, ViewMut};
+use cambric_hal::{View, ViewMut};
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use super::checksum::{Folded, Sum};
-use super::interface::{Interface, Ip, Mac, Socket};
+use super::interface::{Interface, Ip, Layout, Mac, Socket};
 use super::wire::{
     self, Arp, BROADCAST, Discovery, FRAME_HEADER, FrameHeader, IcmpHeader, Ipv4Header, Ipv6Header,
     TAG_LEN, Tag, UDP_HEADER, UdpHeader, ether_type, icmp, protocol,
@@ -20,23 +20,6 @@ const LONGEST: usize = if IPV6 { FRAME_HEADER + TAG_LEN + 40 + UDP_HEADER } else
 pub(super) const NEIGHBOUR_FRAME: usize = LONGEST + size_of::<Discovery>();
 
 impl Interface {
-    /// Where the IP header starts in a frame.
-    #[inline]
-    pub(super) fn packet_start(&self) -> usize {
-        FRAME_HEADER + TAG_LEN * usize::from(self.vlan().is_some())
-    }
-
-    #[inline]
-    pub(super) fn ip_header_len(&self) -> usize {
-        if self.is_ipv6() { size_of::<Ipv6Header>() } else { size_of::<Ipv4Header>() }
-    }
-
-    /// Where the header of UDP or ICMP starts.
-    #[inline]
-    pub(super) fn body_start(&self) -> usize {
-        self.packet_start() + self.ip_header_len()
-    }
-
     /// Writes the Ethernet header, and returns the room after it.
     fn start_frame<'a>(&self, frame: &'a mut [u8], to: Mac, kind: u16) -> ViewMut<'a> {
         let mut room = ViewMut::from(frame);
@@ -100,19 +83,19 @@ impl Template {
             Sum::ZERO.add(&ip.as_bytes()[12..])
         };
         let ports = [own.socket.port, to.port].map(u16::to_be_bytes);
-        room.skip(own.ip_header_len()).copy_from(ports.as_flattened().into());
+        room.skip(own.layout().ip_header_len()).copy_from(ports.as_flattened().into());
         new.pseudo_sum = addresses.add_word(protocol.into()).fold();
         new
     }
 
     /// Writes the headers before a body of `len` bytes. Returns the first bytes of the body, which
     /// hold the ports, and the rest of the frame.
-    #[cfg_attr(feature = "fast-paths", inline(always))]
-    fn start<'a>(&self, own: &Interface, frame: &'a mut [u8], len: u16) -> Body<'a> {
+    #[inline]
+    fn start<'a>(&self, layout: Layout, frame: &'a mut [u8], len: u16) -> Body<'a> {
         const ROOM: &str = "a frame has room for its headers";
         frame[..SHORT].copy_from_slice(&self.bytes[..SHORT]);
-        let start = own.packet_start();
-        if own.is_ipv6() {
+        let start = layout.packet_start();
+        if layout.is_ipv6 {
             View::from(&self.bytes[..]).skip(SHORT).copy_to(&mut frame[SHORT..]);
             let (ip, rest) = Ipv6Header::mut_from_prefix(&mut frame[start..]).expect(ROOM);
             ip.len = len.into();
@@ -127,15 +110,10 @@ impl Template {
     }
 
     /// Writes the headers before a datagram of `len` bytes, with a partial checksum.
-    #[cfg_attr(feature = "fast-paths", inline(always))]
-    pub(super) fn datagram<'a>(
-        &self,
-        own: &Interface,
-        frame: &'a mut [u8],
-        len: usize,
-    ) -> Body<'a> {
+    #[inline]
+    pub(super) fn datagram<'a>(&self, layout: Layout, frame: &'a mut [u8], len: usize) -> Body<'a> {
         let len = (UDP_HEADER + len) as u16;
-        let (udp, rest) = self.start(own, frame, len);
+        let (udp, rest) = self.start(layout, frame, len);
         udp.len = len.into();
         udp.checksum = self.pseudo_sum.add_word(len).partial();
         (udp, rest)
@@ -153,56 +131,6 @@ impl UdpHeader {
             [0, 0] => [0xff; 2],
             checksum => checksum,
         };
-    }
-}
-
-/// A datagram of a header and a payload, on its way into a frame.
-pub(super) struct Data<'a, const N: usize> {
-    pub(super) template: &'a Template,
-    pub(super) own: &'a Interface,
-    pub(super) header: &'a [u8; N],
-    pub(super) payload: View<'a>,
-    /// How far above the interface's own its source port is.
-    pub(super) spread: u8,
-    pub(super) checksum: Checksum,
-}
-
-impl<const N: usize> Data<'_, N> {
-    /// Writes all that comes before the payload, and returns the room for that.
-    #[cfg_attr(feature = "fast-paths", inline(always))]
-    fn start<'a>(&self, frame: &'a mut [u8]) -> Body<'a> {
-        let (udp, rest) = self.template.datagram(self.own, frame, N + self.payload.len());
-        if self.spread != 0 {
-            udp.from += u16::from(self.spread);
-        }
-        let (header, room) = rest.split_first_chunk_mut().expect("the frame is long enough");
-        *header = *self.header;
-        (udp, room)
-    }
-
-    #[inline]
-    pub(super) fn write(self, frame: &mut [u8]) {
-        let (udp, room) = self.start(frame);
-        match self.checksum {
-            Checksum::Partial => _ = self.payload.copy_to(room),
-            Checksum::Complete => {
-                udp.finish(Sum::ZERO.add(self.header).add_copy(self.payload, room))
-            }
-        }
-    }
-
-    /// Writes the front of a frame whose payload the card gathers.
-    pub(super) fn write_front(self, front: &mut [u8]) {
-        let (udp, _) = self.start(front);
-        if self.checksum == Checksum::Complete {
-            let (mut sum, mut rest, mut copy) =
-                (Sum::ZERO.add(self.header), self.payload, [0; 256]);
-            while let len @ 1.. = rest.len().min(copy.len()) {
-                sum = sum.add_copy(rest, &mut copy[..len]);
-                rest = rest.skip(len);
-            }
-            udp.finish(sum);
-        }
     }
 }
 
@@ -231,8 +159,8 @@ fn icmp(
 ) -> usize {
     let protocol = if own.is_ipv6() { protocol::ICMPV6 } else { protocol::ICMP };
     let template = Template::new(own, mac, Socket { ip, port: 0 }, protocol);
-    template.start(own, frame, message.len() as u16);
-    let (body, padding) = frame[own.body_start()..].split_at_mut(message.len());
+    template.start(own.layout(), frame, message.len() as u16);
+    let (body, padding) = frame[own.layout().body_start()..].split_at_mut(message.len());
     padding.fill(0);
     body.copy_from_slice(message);
     let pseudo = template.pseudo_sum.add_word(body.len() as u16).partial();
@@ -240,7 +168,7 @@ fn icmp(
     body[..4].copy_from_slice([kind, start].as_flattened());
     let checksum = Sum::ZERO.add(body).fold().checksum();
     body[2..4].copy_from_slice(&checksum);
-    own.body_start() + message.len()
+    own.layout().body_start() + message.len()
 }
 
 /// Writes the answer to a ping, and returns its length.

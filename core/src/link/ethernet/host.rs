@@ -1,7 +1,7 @@
 //! What an Ethernet link knows of its network: the state that a received frame may change while
 //! the driver is busy lending it.
 
-use cambric_hal::{DatagramSink, Frame, Instant, Owner, Path, View};
+use cambric_hal::{DatagramSink, Frame, Instant, Owner, View};
 
 use super::config::{Drops, EthernetConfig};
 use super::emit::{self, Template, gather};
@@ -11,7 +11,7 @@ use super::parse::{self, Arrival, Flaw, Parsed};
 use super::routes::{Route, Routes};
 use super::wire::{FRAME_HEADER, MIN_FRAME, TAG_LEN, UDP_HEADER, protocol};
 use crate::features::{DROP_COUNTERS, FAST_PATHS, PING};
-use crate::hint::rarely;
+use crate::hint::likely;
 use crate::storage::{Supply, Table};
 
 /// A frame to send at the next flush.
@@ -72,17 +72,23 @@ impl Host {
         }
     }
 
-    /// Makes the route to `to`, and returns whether it could. If not, a short datagram is kept.
+    /// Makes the route to `to`. If it cannot, a short datagram is kept.
     #[cold]
-    pub(super) fn resolve(&mut self, to: Socket, parts: &[View<'_>], len: usize) -> bool {
-        let found = match to.ip == self.own.socket.ip {
-            true => Some((self.own.mac, Instant::NEVER)),
-            false => self.ask(to, parts, len),
+    pub(super) fn resolve(
+        &mut self,
+        to: Socket,
+        parts: &[View<'_>],
+        len: usize,
+    ) -> Option<Template> {
+        let (mac, expiry) = match to.ip == self.own.socket.ip {
+            true => (self.own.mac, Instant::NEVER),
+            false => self.ask(to, parts, len)?,
         };
-        let Some((mac, expiry)) = found else { return false };
         let template = Template::new(&self.own, mac, to, protocol::UDP);
-        *self.routes.entry(to) = Route { to, expiry, template };
-        true
+        if let Some(route) = self.routes.entry(to) {
+            *route = Route { to, expiry, template };
+        }
+        Some(template)
     }
 
     /// The hardware address for a datagram, and until when that is not to be asked for.
@@ -129,53 +135,63 @@ impl Host {
     }
 
     #[inline]
-    pub(super) fn take_burst(&mut self, mut burst: &mut [Frame<'_>], sink: &mut impl DatagramSink) {
-        while let Some(frame) = burst.split_off_first_mut() {
-            let opened = match self.own.is_ipv6() {
-                true => self.open::<true>(frame.bytes, frame.is_verified, sink),
-                false => self.open::<false>(frame.bytes, frame.is_verified, sink),
+    pub(super) fn take_burst(&mut self, burst: &mut [Frame<'_>], sink: &mut impl DatagramSink) {
+        let mut at = 0;
+        while let Some((frame, rest)) = burst.get_mut(at..).and_then(<[_]>::split_first_mut) {
+            let taken = match self.plain(frame) {
+                Some(Arrival { from, bytes, .. }) => {
+                    self.hear(frame, from);
+                    sink.burst(&from.path(false), bytes, Datagrams { host: self, frames: rest })
+                }
+                None => self.take_any(frame, rest, sink),
             };
-            match opened {
-                Ok((ref from, datagram)) => sink.datagram(from, datagram),
-                Err(flaw) => frame.owner = self.take_other(frame.bytes, flaw, sink),
+            if likely(rest.is_empty()) {
+                return;
             }
-            if FAST_PATHS && !burst.is_empty() {
-                let taken = sink.train(burst.iter().map_while(|frame| self.unmarked(frame)));
-                burst = burst.get_mut(taken..).unwrap_or_default();
-            }
+            at += 1 + taken;
         }
     }
 
-    /// The datagram of a frame, unless a router has marked it.
+    /// The datagram in an unmarked frame of the plain layout.
     #[cfg_attr(feature = "fast-paths", inline(always))]
-    fn unmarked<'a>(&self, frame: &Frame<'a>) -> Option<&'a [u8]> {
-        let arrival = match self.own.is_ipv6() {
-            true => parse::datagram::<true>(frame.bytes, &self.own, frame.is_verified),
-            false => parse::datagram::<false>(frame.bytes, &self.own, frame.is_verified),
-        };
-        arrival.ok().filter(|arrival| !arrival.is_marked).map(|arrival| arrival.bytes)
+    fn plain<'a>(&self, frame: &Frame<'a>) -> Option<Arrival<'a>> {
+        likely(self.own.is_plain()).then_some(())?;
+        let arrival = parse::datagram::<true>(frame.bytes, &self.own, frame.is_verified).ok()?;
+        likely(!arrival.is_marked).then_some(arrival)
     }
 
-    /// The sender and the datagram of a frame, whose headers have then had their say.
-    #[inline]
-    fn open<'a, const IS_IPV6: bool>(
+    /// Takes any frame, and returns how many of the `rest` went with it.
+    #[cfg_attr(feature = "fast-paths", cold, inline(never))]
+    fn take_any<'a>(
         &mut self,
-        frame: &'a [u8],
-        is_verified: bool,
+        frame: &mut Frame<'a>,
+        rest: &[Frame<'a>],
         sink: &mut impl DatagramSink,
-    ) -> Result<(Path, &'a [u8]), Flaw> {
-        let Arrival { from, bytes, is_marked } =
-            parse::datagram::<IS_IPV6>(frame, &self.own, is_verified)?;
-        // A link on a queue that never gets its neighbours' replies can still answer.
-        if let Some(&source @ [mac @ .., _, _]) = frame[size_of::<Mac>()..].first_chunk::<8>()
-            && self.routes.is_news(from.ip, source, self.now)
+    ) -> usize {
+        let parsed = parse::any_datagram(frame.bytes, &self.own, frame.is_verified);
+        let other = |flaw| frame.owner = self.take_other(frame.bytes, flaw, sink);
+        let Ok(Arrival { from, bytes, is_marked }) = parsed.map_err(other) else { return 0 };
+        self.hear(frame, from);
+        if is_marked {
+            sink.marked(bytes);
+        }
+        if !FAST_PATHS {
+            sink.datagram(&self.own.path_of(from), bytes);
+            return 0;
+        }
+        sink.burst(&self.own.path_of(from), bytes, Datagrams { host: self, frames: rest })
+    }
+
+    /// Learns of a datagram's sender, so that a link on a queue that never gets its neighbours'
+    /// replies can still answer.
+    #[inline]
+    fn hear(&mut self, frame: &Frame<'_>, from: Socket) {
+        if let Some(&source) = frame.bytes[size_of::<Mac>()..].first_chunk()
+            && !likely(!self.routes.is_news(from.ip, source, self.now))
+            && let Some(&mac) = source.first_chunk()
         {
             self.learn(from.ip, mac, true);
         }
-        if is_marked {
-            sink.marked(rarely(bytes));
-        }
-        Ok((from.path(IS_IPV6), bytes))
     }
 
     #[cold]
@@ -193,7 +209,7 @@ impl Host {
         match parse::other(frame, &self.own) {
             Some(Parsed::Unreachable(to)) => sink.unreachable(&self.own.path_of(to)),
             Some(Parsed::TooBig { to, mtu }) => {
-                let headers = self.own.ip_header_len() + UDP_HEADER;
+                let headers = self.own.layout().ip_header_len() + UDP_HEADER;
                 sink.too_big(&self.own.path_of(to), mtu.saturating_sub(headers));
             }
             Some(Parsed::Ping { ip, mac, message }) => self.answer_ping((ip, mac), message),
@@ -214,7 +230,7 @@ impl Host {
     }
 
     fn answer_ping(&mut self, from: (Ip, Mac), request: &[u8]) {
-        let len = MIN_FRAME.max(self.own.body_start() + request.len());
+        let len = MIN_FRAME.max(self.own.layout().body_start() + request.len());
         if !PING || !is_unicast(from.1) || !self.own.is_host(from.0) {
             // An answer would go to many.
         } else if self.pending.iter().any(|it| matches!(it, Pending::Echo(_))) {
@@ -225,5 +241,25 @@ impl Host {
             emit::echo_reply(&self.own, &mut self.echo[..len], from, request);
             self.plan(Pending::Echo(len as u16));
         }
+    }
+}
+
+/// The datagrams of a burst, up to a frame that has none or that a router has marked.
+struct Datagrams<'a, 'b> {
+    host: &'a Host,
+    frames: &'a [Frame<'b>],
+}
+
+impl<'b> Iterator for Datagrams<'_, 'b> {
+    type Item = &'b [u8];
+
+    #[cfg_attr(feature = "fast-paths", inline(always))]
+    fn next(&mut self) -> Option<&'b [u8]> {
+        let frame = self.frames.split_off_first()?;
+        if let Some(arrival) = self.host.plain(frame) {
+            return Some(arrival.bytes);
+        }
+        let arrival = parse::any_datagram(frame.bytes, &self.host.own, frame.is_verified).ok()?;
+        (!arrival.is_marked).then_some(arrival.bytes)
     }
 }

@@ -5,6 +5,7 @@ use core::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use cambric_hal::{Error, Path};
 
 use super::EthernetConfig;
+use super::wire::{FRAME_HEADER, Ipv4Header, Ipv6Header, TAG_LEN, UDP_HEADER};
 use crate::features::{FAST_PATHS, IPV6, VLAN};
 
 /// The bits of an address of the link's own version of IP.
@@ -32,6 +33,61 @@ impl Socket {
     }
 }
 
+/// How the headers of a frame are laid out.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Layout {
+    pub(super) is_ipv6: bool,
+    pub(super) is_tagged: bool,
+}
+
+impl Layout {
+    /// Untagged IPv4. Code that is given this constant has every field at a fixed place.
+    pub(super) const PLAIN: Self = Self { is_ipv6: false, is_tagged: false };
+
+    /// Where the IP header starts in a frame.
+    #[inline]
+    pub(super) const fn packet_start(self) -> usize {
+        FRAME_HEADER + TAG_LEN * self.is_tagged as usize
+    }
+
+    #[inline]
+    pub(super) const fn ip_header_len(self) -> usize {
+        if self.is_ipv6 { size_of::<Ipv6Header>() } else { size_of::<Ipv4Header>() }
+    }
+
+    /// Where the header of UDP or ICMP starts.
+    #[inline]
+    pub(super) const fn body_start(self) -> usize {
+        self.packet_start() + self.ip_header_len()
+    }
+
+    #[inline]
+    pub(super) const fn datagram_start(self) -> usize {
+        self.body_start() + UDP_HEADER
+    }
+
+    #[inline]
+    pub(super) fn is_same(self, one: Ip, other: Ip) -> bool {
+        if self.is_ipv6 { one == other } else { one as u32 == other as u32 }
+    }
+
+    /// `None` if it is of the other version.
+    #[inline]
+    pub(super) fn ip_of(self, ip: IpAddr) -> Option<Ip> {
+        match ip {
+            IpAddr::V4(ip) if !self.is_ipv6 => Some(ip.to_bits() as Ip),
+            IpAddr::V6(ip) if self.is_ipv6 => Some(ip.to_bits() as Ip),
+            _ => None,
+        }
+    }
+
+    #[inline]
+    pub(super) fn socket_of(self, path: &Path) -> Option<Socket> {
+        let Path::Ip(address) = path else { return None };
+        Some(Socket { ip: self.ip_of(address.ip())?, port: address.port() })
+    }
+}
+
 pub(super) struct Interface {
     pub(super) mac: Mac,
     pub(super) socket: Socket,
@@ -41,6 +97,7 @@ pub(super) struct Interface {
     /// Whether it speaks for its address.
     pub(super) answers: bool,
     is_ipv6: bool,
+    is_plain: bool,
     vlan: Option<u16>,
     host_mask: Ip,
     gateway: Option<Ip>,
@@ -69,6 +126,7 @@ impl Interface {
             spread: if FAST_PATHS { config.spread } else { 0 },
             answers: config.answers_arp,
             is_ipv6: config.ipv6.is_some(),
+            is_plain: config.ipv6.is_none() && config.vlan.is_none(),
             vlan: config.vlan,
             host_mask: !Ip::MAX.unbounded_shl(host_bits),
             gateway,
@@ -107,20 +165,15 @@ impl Interface {
         self.vlan.filter(|_| VLAN)
     }
 
-    /// `None` if it is of the other version.
     #[inline]
-    pub(super) fn ip_of(&self, ip: IpAddr) -> Option<Ip> {
-        match ip {
-            IpAddr::V4(ip) if !self.is_ipv6() => Some(ip.to_bits() as Ip),
-            IpAddr::V6(ip) if self.is_ipv6() => Some(ip.to_bits() as Ip),
-            _ => None,
-        }
+    pub(super) fn layout(&self) -> Layout {
+        Layout { is_ipv6: self.is_ipv6(), is_tagged: self.vlan().is_some() }
     }
 
+    /// Whether code for the [plain](Layout::PLAIN) layout serves, where there is any.
     #[inline]
-    pub(super) fn socket_of(&self, path: &Path) -> Option<Socket> {
-        let Path::Ip(address) = path else { return None };
-        Some(Socket { ip: self.ip_of(address.ip())?, port: address.port() })
+    pub(super) fn is_plain(&self) -> bool {
+        FAST_PATHS && self.is_plain
     }
 
     #[inline]

@@ -10,6 +10,7 @@ mod loopback;
 mod neighbours;
 mod parse;
 mod routes;
+mod runs;
 #[cfg(test)]
 mod tests;
 mod wire;
@@ -20,17 +21,17 @@ use core::time::Duration;
 
 use cambric_hal::{
     Checksum, Datagram, DatagramLimits, DatagramSink, Error, Frames, Full, Instant, MemorySource,
-    Path, SendHints, View, Wait,
+    Path, Run, View, Wait,
 };
 
 use self::checksum::Sum;
 pub use self::config::{Drops, EthernetConfig, Ipv6Config};
 pub use self::dma::{DmaConfig, DmaFrames};
-use self::emit::Data;
 use self::host::{Host, Pending};
-use self::interface::{Interface, Ip, Mac, is_unicast};
+use self::interface::{Interface, Ip, Layout, Mac, is_unicast};
 use self::loopback::Loopback;
 use self::neighbours::Parked;
+use self::runs::Port;
 use self::wire::{FRAME_HEADER, MIN_FRAME, UDP_HEADER};
 use crate::features::{DROP_COUNTERS, FAST_PATHS, PING};
 use crate::hint::{likely, rarely};
@@ -38,8 +39,6 @@ use crate::storage::Supply;
 
 /// How soon to try a pending frame again when the driver was full.
 const DRIVER_RETRY: Duration = Duration::from_micros(100);
-/// The only place where a card can be asked to finish a checksum.
-const OFFLOAD_START: usize = 34;
 
 /// UDP over IP on a driver of [`Frames`], the same on the wire as the Linux UDP device.
 ///
@@ -47,18 +46,10 @@ const OFFLOAD_START: usize = 34;
 /// its port. It finds its neighbours, answers pings and hears ICMP's errors, and it neither
 /// fragments nor reassembles. Put [`Reliable`](super::Reliable) on top.
 pub struct Ethernet<F> {
-    frames: F,
+    port: Port<F>,
     host: Host,
     loopback: Loopback,
     limits: DatagramLimits,
-    /// The bytes of a frame that come before its datagram.
-    headers_len: u8,
-    checksum: Checksum,
-    gathers: bool,
-    /// How many payloads the driver has been given to gather.
-    gathered: u64,
-    /// How far above its own the last port that it spread to is.
-    turn: u8,
 }
 
 impl<F: Frames> Ethernet<F> {
@@ -75,20 +66,19 @@ impl<F: Frames> Ethernet<F> {
     ) -> Result<Self, Error> {
         let card = frames.card();
         let own = Interface::new(config, card.mac)?;
-        let room = (FRAME_HEADER + card.mtu).saturating_sub(own.packet_start());
+        let room = (FRAME_HEADER + card.mtu).saturating_sub(own.layout().packet_start());
         let mtu = room.min(config.mtu.into());
         if mtu < if own.is_ipv6() { 1280 } else { 576 } {
             return Err(Error::Invalid("the MTU is below 576, or 1,280 with IPv6"));
         } else if card.receive_depth == 0 || config.neighbours == 0 || config.loopback_depth == 0 {
             return Err(Error::Invalid("the link needs room for a frame, a neighbour and itself"));
         }
-        let max_datagram = mtu - own.ip_header_len() - UDP_HEADER;
+        let max_datagram = mtu - own.layout().ip_header_len() - UDP_HEADER;
         let mut limits = DatagramLimits::new(card.name, max_datagram, card.receive_depth);
         limits.checksummed = true;
         limits.is_prompt = frames.wait_descriptor().is_none();
-        let is_offloaded = card.finishes_checksums && own.body_start() == OFFLOAD_START;
-        let checksum = if is_offloaded { Checksum::Partial } else { Checksum::Complete };
-        let (headers_len, gathers) = ((own.body_start() + UDP_HEADER) as u8, card.gathers);
+        limits.holds = FAST_PATHS && card.gathers;
+        let port = Port::new(frames, &card, &own);
         let (mut host, loopback) = Supply::build(source, |supply| {
             (Host::reserve(supply, config, own), Loopback::reserve(supply, config))
         })?;
@@ -96,27 +86,17 @@ impl<F: Frames> Ethernet<F> {
             // This corrects neighbours that knew another card at our address.
             host.plan(Pending::Neighbour(host.own.socket.ip, None));
         }
-        Ok(Self {
-            frames,
-            host,
-            loopback,
-            limits,
-            headers_len,
-            checksum,
-            gathers,
-            gathered: 0,
-            turn: 0,
-        })
+        Ok(Self { port, host, loopback, limits })
     }
 
     /// The driver.
     pub fn frames(&self) -> &F {
-        &self.frames
+        &self.port.frames
     }
 
     /// The driver, to send the application's own frames through.
     pub fn frames_mut(&mut self) -> &mut F {
-        &mut self.frames
+        &mut self.port.frames
     }
 
     /// The frames that it has dropped, by cause.
@@ -137,7 +117,9 @@ impl<F: Frames> Ethernet<F> {
     }
 
     fn supply(&mut self, ip: IpAddr, mac: Option<Mac>) -> Result<(), Error> {
-        let Some(ip) = self.host.own.ip_of(ip).filter(|&ip| self.host.own.is_neighbour(ip)) else {
+        let Some(ip) =
+            self.host.own.layout().ip_of(ip).filter(|&ip| self.host.own.is_neighbour(ip))
+        else {
             return Err(Error::Invalid("the neighbour is not another host on this network"));
         };
         if !mac.is_none_or(is_unicast) {
@@ -166,7 +148,8 @@ impl<F: Frames> Ethernet<F> {
                 _ => &[],
             };
             let fill = |room: &mut [u8]| _ = View::from(frame).copy_to(room);
-            if !frame.is_empty() && self.frames.send(frame.len(), Checksum::Complete, fill).is_err()
+            if !frame.is_empty()
+                && self.port.frames.send(frame.len(), Checksum::Complete, fill).is_err()
             {
                 return;
             }
@@ -199,33 +182,37 @@ impl<F: Frames> Datagram for Ethernet<F> {
 
     fn reaches(&self, path: &Path) -> bool {
         let own = &self.host.own;
-        own.socket_of(path).is_some_and(|to| own.is_host(to.ip) && own.next_hop(to.ip).is_some())
+        own.layout()
+            .socket_of(path)
+            .is_some_and(|to| own.is_host(to.ip) && own.next_hop(to.ip).is_some())
     }
 
     /// A datagram with nowhere to go is as good as lost, and holds up no other peer.
     #[inline(never)]
     fn send(&mut self, to: &Path, parts: &[View<'_>]) -> Result<(), Full> {
         let (host, most) = (&mut self.host, self.limits.max_datagram);
-        let Some(to) = host.own.socket_of(to) else { return Ok(()) };
+        let layout = host.own.layout();
+        let Some(socket) = layout.socket_of(to) else { return Ok(()) };
         let Some(spare) = parts.iter().try_fold(most, |left, part| left.checked_sub(part.len()))
         else {
             host.count(|drops| &mut drops.too_long);
             return Ok(());
         };
-        let len = most - spare;
-        if host.routes.get(to, host.now).is_some() {
-            // The usual case.
-        } else if to == host.own.socket {
-            return self.loopback.push(parts, len);
-        } else if !host.resolve(to, parts, len) {
-            return Ok(());
-        }
-        let (own, template) = (&host.own, &host.routes.entry(to).template);
-        let frame_len = usize::from(self.headers_len) + len;
+        let (len, resolved) = (most - spare, &mut None);
+        let template = match host.routes.get(layout, to, host.now) {
+            Some(template) => template,
+            None if socket == host.own.socket => return self.loopback.push(parts, len),
+            None => {
+                *resolved = host.resolve(socket, parts, len);
+                let Some(template) = resolved else { return Ok(()) };
+                template
+            }
+        };
+        let frame_len = layout.datagram_start() + len;
         // A card that sums to the end of the frame would take in the padding.
-        let checksum = if frame_len < MIN_FRAME { Checksum::Complete } else { self.checksum };
-        self.frames.send(frame_len.max(MIN_FRAME), checksum, |frame| {
-            let (udp, rest) = template.datagram(own, frame, len);
+        let checksum = if frame_len < MIN_FRAME { Checksum::Complete } else { self.port.checksum };
+        self.port.frames.send(frame_len.max(MIN_FRAME), checksum, |frame| {
+            let (udp, rest) = template.datagram(layout, frame, len);
             let (datagram, padding) = rest.split_at_mut(len);
             emit::gather(parts, datagram);
             if checksum == Checksum::Complete {
@@ -237,42 +224,37 @@ impl<F: Frames> Datagram for Ethernet<F> {
 
     #[inline]
     #[allow(unsafe_code)]
-    unsafe fn send_data<const N: usize>(
+    unsafe fn send_run<const N: usize>(
         &mut self,
         to: &Path,
-        header: &[u8; N],
-        payload: View<'_>,
-        hints: SendHints,
+        run: &mut impl Run<N>,
     ) -> Result<(), Full> {
-        let Host { own, routes, now, .. } = &mut self.host;
+        let Self { port, host: Host { own, routes, now, .. }, limits, .. } = self;
         // The header spares the frame padding, and keeps the payload's words aligned for their sum.
-        let suits =
-            FAST_PATHS && N >= MIN_FRAME - OFFLOAD_START - UDP_HEADER && N.is_multiple_of(2);
-        let len = N + payload.len();
-        let socket = own.socket_of(to).filter(|_| suits && len <= self.limits.max_datagram);
-        let Some(template) = socket.and_then(|to| routes.get(to, *now)) else {
-            return self.send(rarely(to), &[header[..].into(), payload]);
-        };
-        let mut spread = 0;
-        if !likely(own.spread == 0) && hints.may_spread {
-            self.turn = if self.turn < own.spread { self.turn + 1 } else { 0 };
-            spread = self.turn;
+        let suits = FAST_PATHS
+            && Layout::PLAIN.datagram_start() + N >= MIN_FRAME
+            && N.is_multiple_of(2)
+            && N + run.payload().len() <= limits.max_datagram;
+        // SAFETY: the caller makes the same promise.
+        unsafe {
+            if likely(suits && port.is_plain) && likely(!run.may_hold()) {
+                if let Some(template) = routes.get(Layout::PLAIN, to, *now) {
+                    return match port.segments(run) {
+                        Some(count) => port.send_segmented(template, run, count),
+                        None => port.send_each::<N, true>((template, Layout::PLAIN), run),
+                    };
+                }
+            } else if let Some(template) = routes.get(own.layout(), to, *now).filter(|_| suits) {
+                return port.send_each::<N, false>((template, own.layout()), run);
+            }
         }
-        let (front_len, checksum) = (usize::from(self.headers_len) + N, self.checksum);
-        let data = Data { template, own, header, payload, spread, checksum };
-        if !likely(!self.gathers) && hints.may_hold {
-            let fill = |front: &mut [u8]| data.write_front(front);
-            // SAFETY: the caller makes the same promise, and `held` asks the driver.
-            unsafe { self.frames.gather(front_len, checksum, fill, payload) }?;
-            self.gathered += 1;
-            return Ok(());
-        }
-        self.frames.send(front_len + payload.len(), checksum, |frame| data.write(frame))
+        self.send(rarely(to), &[run.header()[..].into(), run.payload()]).map(|()| _ = run.advance())
     }
 
     fn held(&mut self) -> Range<u64> {
-        match FAST_PATHS && self.gathers {
-            true => self.gathered.saturating_sub(self.frames.gathering() as u64)..self.gathered,
+        let Port { frames, gathered, .. } = &mut self.port;
+        match FAST_PATHS && self.limits.holds {
+            true => gathered.saturating_sub(frames.gathering() as u64)..*gathered,
             false => 0..0,
         }
     }
@@ -282,7 +264,7 @@ impl<F: Frames> Datagram for Ethernet<F> {
         if !self.host.pending.is_empty() {
             self.send_pending();
         }
-        self.frames.flush();
+        self.port.frames.flush();
     }
 
     #[inline]
@@ -293,7 +275,7 @@ impl<F: Frames> Datagram for Ethernet<F> {
             let own = self.path();
             self.loopback.drain(|datagram| sink.datagram(&own, datagram));
         }
-        self.frames.receive_burst(budget, |burst| self.host.take_burst(burst, sink));
+        self.port.frames.receive_burst(budget, |burst| self.host.take_burst(burst, sink));
         if !self.host.pending.is_empty() {
             self.flush();
         }
@@ -301,7 +283,7 @@ impl<F: Frames> Datagram for Ethernet<F> {
 
     fn prepare_wait(&mut self) -> Wait {
         self.flush();
-        match self.frames.prepare_wait() {
+        match self.port.frames.prepare_wait() {
             _ if !self.loopback.is_empty() => Wait::Ready,
             wait if self.host.pending.is_empty() => wait,
             wait => wait.min(Wait::Until(self.host.now + DRIVER_RETRY)),
@@ -309,6 +291,6 @@ impl<F: Frames> Datagram for Ethernet<F> {
     }
 
     fn wait_descriptor(&self) -> Option<i32> {
-        self.frames.wait_descriptor()
+        self.port.frames.wait_descriptor()
     }
 }

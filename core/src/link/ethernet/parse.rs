@@ -3,16 +3,18 @@
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::checksum::Sum;
-use super::interface::{Interface, Ip, Mac, Socket};
+use super::interface::{Interface, Ip, Layout, Mac, Socket};
 use super::wire::{
-    self, Arp, FrameHeader, IcmpHeader, Ipv4Header, Ipv6Header, Tag, UDP_HEADER, UdpHeader,
-    ether_type, icmp, protocol,
+    self, Arp, FRAME_HEADER, FrameHeader, IcmpHeader, Ipv4Header, Ipv6Header, Tag, UDP_HEADER,
+    UdpHeader, ether_type, icmp, protocol,
 };
 use crate::features::PING;
 use crate::hint::{likely, rarely};
 
 /// The more-fragments bit and the offset.
 const FRAGMENT: u16 = 0x3fff;
+/// The first byte of an IPv4 header of five words.
+const NO_OPTIONS: u8 = 0x45;
 /// The ECN bits of a packet that has met congestion.
 const MARKED: u8 = 3;
 
@@ -70,7 +72,7 @@ struct Packet<'a> {
 
 impl<'a> Packet<'a> {
     /// `None` for a fragment too.
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    #[inline]
     fn parse(bytes: &'a [u8], is_ipv6: bool) -> Option<Self> {
         if is_ipv6 {
             let (ip, rest) = Ipv6Header::ref_from_prefix(bytes).ok()?;
@@ -88,7 +90,7 @@ impl<'a> Packet<'a> {
         }
         let (ip, _) = Ipv4Header::ref_from_prefix(bytes).ok()?;
         let header_len = match ip.version_and_words {
-            0x45 => size_of::<Ipv4Header>(),
+            NO_OPTIONS => size_of::<Ipv4Header>(),
             longer @ 0x46..=0x4f => rarely(4 * usize::from(longer & 0xf)),
             _ => return None,
         };
@@ -121,9 +123,9 @@ impl<'a> Packet<'a> {
 
 /// The header of a frame on the interface's VLAN, the type of its contents, and those.
 #[inline]
-fn untag<'a>(frame: &'a [u8], own: &Interface) -> Option<(&'a FrameHeader, u16, &'a [u8])> {
+fn untag(frame: &[u8], vlan: Option<u16>) -> Option<(&FrameHeader, u16, &[u8])> {
     let (header, bytes) = FrameHeader::ref_from_prefix(frame).ok()?;
-    let Some(vlan) = own.vlan() else { return Some((header, header.kind.get(), bytes)) };
+    let Some(vlan) = vlan else { return Some((header, header.kind.get(), bytes)) };
     let (tag, bytes) = Tag::ref_from_prefix(rarely(bytes)).ok()?;
     let is_ours = header.kind.get() == ether_type::TAGGED && (tag.vlan.get() ^ vlan) & 0xfff == 0;
     is_ours.then_some((header, tag.kind.get(), bytes))
@@ -140,31 +142,29 @@ fn require(condition: bool, otherwise: Flaw) -> Result<(), Flaw> {
 }
 
 /// The datagram in a frame. A verified UDP checksum vouches for the addresses and the length too.
+///
+/// With `IS_PLAIN`, the interface is plain, and a packet with IP options is not taken.
 #[cfg_attr(feature = "fast-paths", inline(always))]
-pub(super) fn datagram<'a, const IS_IPV6: bool>(
+pub(super) fn datagram<'a, const IS_PLAIN: bool>(
     frame: &'a [u8],
     own: &Interface,
     is_verified: bool,
 ) -> Result<Arrival<'a>, Flaw> {
+    let (layout, vlan) = if IS_PLAIN { (Layout::PLAIN, None) } else { (own.layout(), own.vlan()) };
+    require(frame.len() >= Layout::PLAIN.datagram_start(), Flaw::NotOurs)?;
+    require(!IS_PLAIN || frame[FRAME_HEADER] == NO_OPTIONS, Flaw::NotOurs)?;
     let not_ours = || rarely(Flaw::NotOurs);
-    let (header, kind, bytes) = untag(frame, own).ok_or_else(not_ours)?;
-    require(kind == ip_type(IS_IPV6) && header.to[..4] == own.mac[..4], Flaw::NotOurs)?;
+    let (header, kind, bytes) = untag(frame, vlan).ok_or_else(not_ours)?;
+    require(kind == ip_type(layout.is_ipv6) && header.to[..4] == own.mac[..4], Flaw::NotOurs)?;
     require(header.to[4..] == own.mac[4..], Flaw::NotOurs)?;
-    let packet = Packet::parse(bytes, IS_IPV6).ok_or_else(not_ours)?;
+    let packet = Packet::parse(bytes, layout.is_ipv6).ok_or_else(not_ours)?;
     let (udp, _) = UdpHeader::ref_from_prefix(packet.rest).map_err(|_| not_ours())?;
     require(packet.protocol == protocol::UDP, Flaw::NotOurs)?;
-    require(
-        if IS_IPV6 { packet.to == own.socket.ip } else { packet.to as u32 == own.socket.ip as u32 },
-        Flaw::NotOurs,
-    )?;
+    require(layout.is_same(packet.to, own.socket.ip), Flaw::NotOurs)?;
     require(udp.to.get() == own.socket.port, Flaw::NotOurs)?;
-    let len = usize::from(udp.len.get());
-    require(
-        UDP_HEADER <= len && len <= packet.len && packet.len <= packet.rest.len(),
-        Flaw::Truncated,
-    )?;
-    let body = &packet.rest[..len];
-    let (bytes, is_unsummed) = (&body[UDP_HEADER..], || udp.checksum == [0; 2] && !IS_IPV6);
+    let body = packet.rest.get(..packet.len).and_then(|it| it.get(..udp.len.get().into()));
+    let body = body.filter(|it| it.len() >= UDP_HEADER).ok_or_else(|| rarely(Flaw::Truncated))?;
+    let (bytes, is_unsummed) = (&body[UDP_HEADER..], || udp.checksum == [0; 2] && !layout.is_ipv6);
     if !is_verified {
         require(
             packet.is_intact() && (is_unsummed() || packet.sum(body).is_right()),
@@ -175,9 +175,19 @@ pub(super) fn datagram<'a, const IS_IPV6: bool>(
     Ok(Arrival { from, bytes, is_marked: packet.class & MARKED == MARKED })
 }
 
+/// As [`datagram`], for any interface and packet.
+#[cfg_attr(feature = "fast-paths", inline(never))]
+pub(super) fn any_datagram<'a>(
+    frame: &'a [u8],
+    own: &Interface,
+    is_verified: bool,
+) -> Result<Arrival<'a>, Flaw> {
+    datagram::<false>(frame, own, is_verified)
+}
+
 /// What a frame that holds no datagram for the interface means to it, if anything.
 pub(super) fn other<'a>(frame: &'a [u8], own: &Interface) -> Option<Parsed<'a>> {
-    match untag(frame, own)? {
+    match untag(frame, own.vlan())? {
         (_, ether_type::ARP, bytes) if !own.is_ipv6() => parse_arp(bytes, own),
         (header, kind, bytes) if kind == ip_type(own.is_ipv6()) => parse_icmp(header, bytes, own),
         _ => None,

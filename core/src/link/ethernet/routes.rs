@@ -1,11 +1,12 @@
 //! Headers for the places that were sent to lately, so that most frames need no neighbour looked up.
 
-use cambric_hal::Instant;
+use cambric_hal::{Instant, Path};
 
 use super::EthernetConfig;
 use super::emit::Template;
-use super::interface::{Ip, Socket};
+use super::interface::{Ip, Layout, Socket};
 use crate::features::FAST_PATHS;
+use crate::hint::likely;
 use crate::storage::{Supply, Table};
 
 #[derive(Clone, Copy)]
@@ -17,16 +18,18 @@ pub(super) struct Route {
 }
 
 /// Each place has one entry where it may be, which the last user has. Without `fast-paths` there
-/// is only one, which is made afresh for each frame.
+/// are none.
 pub(super) struct Routes {
+    #[cfg(feature = "fast-paths")]
     entries: Table<Route>,
+    #[cfg(not(feature = "fast-paths"))]
+    entries: [Route; 0],
     /// Fingerprints of the hosts whose frames have told the neighbour table all that they can.
     heard: [u64; if FAST_PATHS { 64 } else { 0 }],
 }
 
 const fn capacity(config: &EthernetConfig) -> usize {
     match config.neighbours {
-        _ if !FAST_PATHS => 1,
         count @ ..256 => 1 << (count | 1).ilog2(),
         _ => 256,
     }
@@ -34,9 +37,15 @@ const fn capacity(config: &EthernetConfig) -> usize {
 
 impl Routes {
     pub(super) const fn footprint(config: &EthernetConfig) -> usize {
-        Table::<Route>::footprint(capacity(config))
+        if FAST_PATHS { Table::<Route>::footprint(capacity(config)) } else { 0 }
     }
 
+    #[cfg(not(feature = "fast-paths"))]
+    pub(super) fn reserve(_: &mut Supply, _: &EthernetConfig) -> Self {
+        Self { entries: [], heard: [] }
+    }
+
+    #[cfg(feature = "fast-paths")]
     pub(super) fn reserve(supply: &mut Supply, config: &EthernetConfig) -> Self {
         let mut entries = Table::reserve(supply, capacity(config));
         let empty =
@@ -47,17 +56,19 @@ impl Routes {
 
     /// Where the route to `to` is, if there is one.
     #[inline]
-    pub(super) fn entry(&mut self, to: Socket) -> &mut Route {
+    pub(super) fn entry(&mut self, to: Socket) -> Option<&mut Route> {
         let hash = (to.ip as usize).wrapping_add(17 * usize::from(to.port));
-        let index = if FAST_PATHS { hash & (self.entries.len() - 1) } else { 0 };
-        &mut self.entries[index]
+        let index = hash & self.entries.len().wrapping_sub(1);
+        self.entries.get_mut(index)
     }
 
     /// The headers for `to`, unless they have to be made again.
     #[inline]
-    pub(super) fn get(&mut self, to: Socket, now: Instant) -> Option<&Template> {
-        let route = self.entry(to);
-        (FAST_PATHS && route.to == to && now < route.expiry).then_some(&route.template)
+    pub(super) fn get(&mut self, layout: Layout, to: &Path, now: Instant) -> Option<&Template> {
+        let to = layout.socket_of(to)?;
+        let route = self.entry(to)?;
+        let is_same = layout.is_same(route.to.ip, to.ip) && route.to.port == to.port;
+        likely(is_same && now < route.expiry).then_some(&route.template)
     }
 
     /// Notes a frame from `ip` with these bytes from its source's hardware address on, and returns
@@ -76,8 +87,6 @@ impl Routes {
 
     pub(super) fn clear(&mut self) {
         self.listen();
-        if FAST_PATHS {
-            self.entries.iter_mut().for_each(|route| route.expiry = Instant::ZERO);
-        }
+        self.entries.iter_mut().for_each(|route| route.expiry = Instant::ZERO);
     }
 }

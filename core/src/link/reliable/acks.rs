@@ -4,9 +4,12 @@
 //! meanwhile. The timer is zero at first, and grows whenever bytes turn up that were called lost.
 
 use cambric_hal::Instant;
+use zerocopy::little_endian::U32;
 
 use super::nanos::Nanos;
+use super::round_trip::HostDelay;
 use super::sequence::{Horizon, Seq};
+use super::wire::{Answer, flag};
 use crate::hint::likely;
 
 /// How long an acknowledgement that was not asked for waits for a datagram to ride on.
@@ -19,10 +22,7 @@ pub(super) struct Acks {
     pub(super) number: Seq,
     /// Its stamp, and the end of all that the peer is known to have sent.
     pub(super) newest: Horizon,
-    /// The time in the last datagram that asked for an acknowledgement.
-    pub(super) time: u32,
-    /// Counts the datagrams that a router has marked.
-    pub(super) marks: u16,
+    pub(super) answer: Answer,
     pub(super) flags: u8,
     /// When it must leave, if it is owed.
     pub(super) due: Option<Instant>,
@@ -48,6 +48,18 @@ impl Acks {
         }
         self.number = number;
         self.newest = Horizon { stamp, offset: end };
+    }
+
+    /// Notes a datagram that asks for an acknowledgement, which times it if it was read promptly.
+    #[inline]
+    pub(super) fn note_ask(&mut self, time: U32, delay: Option<&HostDelay>, now: Instant) {
+        self.due = Some(now);
+        if let Some(delay) = delay {
+            let delay = (delay.nanos(now) + self.reorder_nanos) >> 10;
+            self.answer.host_delay = (delay.min(u16::MAX.into()) as u16).into();
+            self.answer.echo_time = time;
+            self.flags |= flag::TIMED;
+        }
     }
 
     /// Notes that an overtaken datagram brought new bytes.

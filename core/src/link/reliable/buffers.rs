@@ -2,6 +2,8 @@
 
 use core::ops::{Index, IndexMut};
 
+use cambric_hal::View;
+
 use crate::storage::{Nodes, Pool, PoolConfig, Supply, Table};
 
 /// How many buffers a pool takes from its source at a time.
@@ -51,6 +53,13 @@ impl<T: Default> Buffers<T> {
     #[inline]
     pub(super) fn bytes(&self, index: u32) -> &[u8] {
         self.pool.get(index).expect(OUT)
+    }
+
+    /// All the memory that a buffer was taken from its source with.
+    #[allow(unsafe_code)]
+    pub(super) fn block(&self, index: u32) -> Option<View<'_>> {
+        // SAFETY: the pool has zeroed the block, and keeps it.
+        self.pool.block(index).map(|block| unsafe { View::from_raw(block.start(), block.size()) })
     }
 
     #[inline]

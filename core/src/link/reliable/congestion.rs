@@ -130,10 +130,12 @@ impl Congestion {
         if flight.stamp - before >= self.cwnd / 4 {
             self.grow(echo, (echo - before).saturating_sub(lost), flight);
         } else {
-            (self.round.end, self.round.began, self.round.arrived) = (flight.stamp, flight.now, 0);
+            self.round.end = flight.stamp;
+            if SHORT_QUEUES {
+                (self.round.began, self.round.arrived) = (flight.now, 0);
+            }
             // A pace that was set behind a long queue may be what keeps it unused, and no round ends.
             if let Some((nanos, _)) = self.round.shortest
-                && SHORT_QUEUES
                 && self.is_long()
                 && nanos < self.nanos / 2
             {
@@ -148,19 +150,22 @@ impl Congestion {
 
     fn grow(&mut self, echo: Seq, seen: u32, flight: Flight) {
         self.cwnd = self.max_cwnd.min(self.cwnd + share(self.step, seen.min(self.cwnd), self.cwnd));
-        self.round.arrived = self.round.arrived.saturating_add(seen);
+        if SHORT_QUEUES {
+            self.round.arrived = self.round.arrived.saturating_add(seen);
+        }
         if echo > self.round.end {
             self.end_round(flight);
         }
     }
 
     fn end_round(&mut self, flight: Flight) {
-        let next = Round { end: flight.stamp, began: flight.now, ..Round::default() };
-        let round = core::mem::replace(&mut self.round, next);
         if !SHORT_QUEUES {
+            self.round.end = flight.stamp;
             self.step = if self.is_slow_start { self.cwnd } else { flight.datagram };
             return;
         }
+        let next = Round { end: flight.stamp, began: flight.now, ..Round::default() };
+        let round = core::mem::replace(&mut self.round, next);
         let (took, ideal) = (Nanos::between(round.began, flight.now), self.base_nanos / 20 * 21);
         let took = took.0.clamp(u64::from(ideal / 2) + 1, u32::MAX.into()) as u32;
         let carried = share(round.arrived.saturating_mul(2), ideal / 2, took);
@@ -297,8 +302,8 @@ impl Congestion {
 
     fn set_ask_every(&mut self) {
         // Each answer lets that much leave together, which a long path's queue may not hold.
-        let part = if SHORT_QUEUES && self.is_long() { 32 } else { 8 };
-        self.ask_every = (self.cwnd / part).max(self.cwnd.min(16 << 10) / 4);
+        let part = if self.is_long() { 32 } else { 8 };
+        self.ask_every = (self.cwnd / part).max(self.cwnd.min(64 << 10) / 4);
     }
 
     fn start_recovery(&mut self, flight: Flight) {
@@ -335,7 +340,7 @@ impl Congestion {
     }
 
     fn is_long(&self) -> bool {
-        self.base_nanos >= LONG_PATH_NANOS
+        SHORT_QUEUES && self.base_nanos >= LONG_PATH_NANOS
     }
 
     /// Acknowledgements space out the datagrams of most windows well enough.

@@ -41,6 +41,9 @@ pub(super) struct Connections {
     /// [`SCHEDULED`](flag::SCHEDULED), if that holds of this end.
     pub(super) own_flags: u8,
     pub(super) counts: Counts,
+    /// While this holds there are no [chores](Self::has_chores) but timers. Whatever may make one
+    /// must [`stir`](Self::stir).
+    pub(super) is_calm: bool,
 }
 
 /// Incidents that are yet to be reported.
@@ -76,7 +79,7 @@ impl Connections {
             ready: Line::new(Duty::Transmit),
             news: Line::new(Duty::Report),
             timers: Timers::reserve(supply, peers),
-            send_pool: SendPool::reserve(supply, config),
+            send_pool: SendPool::reserve(supply, config, limits.holds),
             reassembly: Buffers::reserve(supply, config.receive_buffers, size),
             assembly: Buffers::reserve(supply, peers, size),
             admission,
@@ -87,6 +90,7 @@ impl Connections {
             host_delay: HostDelay::default(),
             own_flags: u8::from(!(SHORT_QUEUES && limits.is_prompt)) * flag::SCHEDULED,
             counts: Counts::default(),
+            is_calm: false,
             // This is last, since the other tables must never be refused an entry.
             peers: Table::reserve(supply.growing(), peers as usize),
         }
@@ -104,9 +108,18 @@ impl Connections {
         self.host_delay.note_poll(self.now);
     }
 
+    /// Has the next poll look for chores.
+    #[inline]
+    pub(super) fn stir(&mut self) {
+        if FAST_PATHS {
+            self.is_calm = false;
+        }
+    }
+
     /// Has the next flush or poll send what the peer is due.
     #[inline(never)]
     pub(super) fn schedule(&mut self, slot: u32) {
+        self.stir();
         self.ready.join(&mut self.peers, slot);
     }
 
@@ -142,12 +155,14 @@ impl Connections {
         if let Some(peer) = self.peers.get_mut(slot as usize).filter(|peer| peer.is_live()) {
             peer.state = State::Down(fault);
             peer.outbox.seal(&mut self.send_pool);
+            self.stir();
             self.news.join(&mut self.peers, slot);
         }
     }
 
     /// Frees all that a slot holds. Its loans fail with `cause`.
     pub(super) fn forget(&mut self, slot: u32, cause: Error) {
+        self.stir();
         self.ready.leave(&mut self.peers, slot);
         self.news.leave(&mut self.peers, slot);
         self.set_path(slot, None);
@@ -163,7 +178,7 @@ impl Connections {
         !self.news.is_empty() | self.send_pool.has_returns() | self.admission.has_callers()
     }
 
-    /// Whether a poll has anything left to do once it has taken its datagrams.
+    /// Whether a poll has anything but timers left to do once it has taken its datagrams.
     #[inline]
     pub(super) fn has_chores(&self) -> bool {
         let Counts { retransmits, dropped, strangers } = self.counts;
@@ -171,7 +186,6 @@ impl Connections {
             | !self.ready.is_empty()
             | self.admission.has_replies()
             | (retransmits | dropped | strangers != 0)
-            | (self.timers.next() <= self.now)
     }
 
     /// Tells the sink what happened, apart from packets that went straight to it.

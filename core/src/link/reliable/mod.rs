@@ -5,14 +5,15 @@
 //! and lost bytes can be sent again in a smaller size.
 //!
 //! A bulk payload is sent, and sent again, from the user's buffer, so it is copied once at each
-//! end. Any other packet is also copied into the buffer that it is resent from.
+//! end. Any other packet is first copied into a buffer that it is sent and resent from, so that
+//! its sender need not wait for the peer.
 
 mod acks;
 mod buffers;
-mod bulk;
 mod config;
 mod congestion;
 mod connections;
+mod cutter;
 mod feedback;
 mod handshake;
 mod inbox;
@@ -32,6 +33,7 @@ mod sequence;
 mod shuffle;
 mod tail;
 mod timers;
+mod train;
 mod transmit;
 mod wire;
 
@@ -46,7 +48,7 @@ use self::line::Duty;
 use self::loan::Loan;
 use self::nanos::Nanos;
 use self::peer::{Peer, State};
-use self::receive::{Absent, Consumer, Reception};
+use self::receive::{Reception, Storing};
 use self::transmit::Remainder;
 use self::wire::flag;
 use super::handshake::Ways;
@@ -118,7 +120,11 @@ impl<D: Datagram> Reliable<D> {
         let mut left = budget;
         self.connections.note_poll(now);
         self.transmit_ready();
-        while let arrivals @ 1.. = self.receive(now, left, Absent) {
+        loop {
+            let mut storing = Storing { connections: &mut self.connections, arrivals: 0 };
+            self.polls += 1;
+            self.device.poll(now, left, &mut storing);
+            let arrivals @ 1.. = storing.arrivals else { break };
             self.tended = true;
             left = left.saturating_sub(arrivals);
             self.transmit_ready();
@@ -154,14 +160,6 @@ impl<D: Datagram> Reliable<D> {
         self.connections.peers.iter().all(|peer| !peer.is_open() || peer.outbox.queued() == 0)
     }
 
-    #[inline]
-    fn receive(&mut self, now: Instant, budget: usize, consumer: impl Consumer) -> usize {
-        self.polls += 1;
-        let mut reception = Reception::new(&mut self.connections, consumer);
-        self.device.poll(now, budget, &mut reception);
-        reception.arrivals
-    }
-
     /// Does what has come up between two polls.
     #[cfg_attr(feature = "fast-paths", inline(never))]
     fn catch_up(&mut self, sink: &mut impl Sink) {
@@ -174,8 +172,13 @@ impl<D: Datagram> Reliable<D> {
     #[cfg_attr(feature = "fast-paths", inline(never))]
     fn do_chores(&mut self, sink: &mut impl Sink) {
         self.connections.run_timers();
-        self.connections.report(&mut self.device, sink);
-        self.finish();
+        if !FAST_PATHS || self.connections.has_chores() {
+            self.connections.report(&mut self.device, sink);
+            self.finish();
+        }
+        if FAST_PATHS {
+            self.connections.is_calm = !self.connections.has_chores();
+        }
     }
 
     /// Leaves nothing unsent.
@@ -187,6 +190,7 @@ impl<D: Datagram> Reliable<D> {
     /// Gives a peer a new buffer for a packet of `len` bytes, unless it has too much queued.
     #[cfg_attr(feature = "fast-paths", inline(never))]
     fn make_room(&mut self, slot: u32, len: usize) -> Result<(), Full> {
+        self.connections.stir();
         let peer = self.connections.live(slot).ok_or(Full)?;
         if FAST_PATHS && peer.outbox.unsent() >= BURST {
             let _ = self.transmit(slot, Remainder::Hold);
@@ -205,6 +209,7 @@ impl<D: Datagram> Reliable<D> {
 
     #[cold]
     fn refuse(&mut self, slot: u32) -> Full {
+        self.connections.stir();
         if GROWTH
             && self.connections.peers[slot as usize].outbox.is_starved(&self.connections.send_pool)
         {
@@ -317,6 +322,7 @@ impl<D: Datagram> Device for Reliable<D> {
     /// The payload is copied and still delivered, and its token reports [`Error::Cancelled`]. If
     /// the send buffers cannot hold it, the copy is made when they can.
     fn recall(&mut self, peer: PeerSlot, token: Token) {
+        self.connections.stir();
         let Connections { peers, send_pool, .. } = &mut self.connections;
         if let Some(peer) = peers.get_mut(peer.0 as usize) {
             peer.outbox.recall(send_pool, token);
@@ -333,11 +339,14 @@ impl<D: Datagram> Device for Reliable<D> {
     #[inline]
     fn poll(&mut self, now: Instant, budget: usize, sink: &mut impl Sink) {
         self.connections.note_poll(now);
-        if !(FAST_PATHS && likely(!self.tended & self.connections.ready.is_empty())) {
+        if !(FAST_PATHS && likely(self.connections.is_calm)) {
             self.catch_up(sink);
         }
-        self.receive(now, budget, &mut *sink);
-        if !(FAST_PATHS && likely(!self.connections.has_chores())) {
+        self.polls += 1;
+        self.device.poll(now, budget, &mut Reception { connections: &mut self.connections, sink });
+        let Connections { is_calm, timers, now, .. } = &self.connections;
+        debug_assert!(!is_calm || !(self.tended || self.connections.has_chores()));
+        if !(FAST_PATHS && likely(*is_calm && timers.next() > *now)) {
             self.do_chores(sink);
         }
     }

@@ -52,10 +52,11 @@ pub(super) struct SendPool {
     buffers: Buffers<Piece>,
     /// How many may still be taken by outboxes that already have one.
     spare: u32,
-    /// Pieces whose loans have ended and are yet to be reported.
+    /// Pieces whose loans are yet to be reported, or that the device may still read.
     returned: List,
     /// Those that are reported next, once the device has let go of this many payloads.
     leaving: (List, u64),
+    is_held: bool,
 }
 
 impl SendPool {
@@ -69,7 +70,7 @@ impl SendPool {
         Buffers::<Piece>::footprint(count, size)
     }
 
-    pub(super) fn reserve(supply: &mut Supply, config: &ReliableConfig) -> Self {
+    pub(super) fn reserve(supply: &mut Supply, config: &ReliableConfig, is_held: bool) -> Self {
         let (count, size) = Self::shape(config);
         let buffers = Buffers::reserve(supply, count, size);
         Self {
@@ -77,7 +78,14 @@ impl SendPool {
             spare: config.send_buffers,
             returned: List::new(),
             leaving: (List::new(), 0),
+            is_held,
         }
+    }
+
+    /// Whether the device may read a payload after it was sent.
+    #[inline]
+    pub(super) fn is_held(&self) -> bool {
+        FAST_PATHS && self.is_held
     }
 
     #[inline]
@@ -98,19 +106,12 @@ impl SendPool {
             while let Some(index) = self.leaving.0.pop_front(&mut self.buffers) {
                 self.buffers.release(index);
                 let piece = &mut self.buffers[index];
-                if let Some(token) = piece.loan.take().map(|loan| loan.token) {
-                    sink.done(token, piece.failure.map_or(Ok(()), Err));
+                if let Some(loan) = piece.loan.take().filter(|loan| loan.is_last) {
+                    sink.done(loan.token, piece.failure.map_or(Ok(()), Err));
                 }
             }
         }
     }
-}
-
-/// Bytes of the stream that lie together in memory.
-#[derive(Clone, Copy)]
-pub(super) struct Stretch<'a> {
-    pub(super) bytes: View<'a>,
-    pub(super) is_lent: bool,
 }
 
 #[derive(Default)]
@@ -137,6 +138,12 @@ impl Outbox {
         self.tail.end() - self.sent
     }
 
+    /// The bytes to send, if there are some and all are in the last buffer.
+    #[inline]
+    pub(super) fn unsent_in_tail(&self) -> Option<View<'_>> {
+        self.tail.from(self.sent)
+    }
+
     #[inline]
     pub(super) fn queued(&self) -> u32 {
         self.streamed() + self.bulk_len
@@ -150,7 +157,7 @@ impl Outbox {
 
     /// Whether it has no buffer, though the pool's limit allows it one.
     pub(super) fn is_starved(&self, pool: &SendPool) -> bool {
-        self.held == 0 && pool.buffers.left() > 0
+        self.held == 0 && pool.buffers.left() > 0 && !pool.has_returns()
     }
 
     #[inline]
@@ -264,43 +271,50 @@ impl Outbox {
         self.held -= 1;
         pool.spare += u32::from(self.held > 0);
         self.cursor.update(|cursor| cursor.filter(|&cursor| FAST_PATHS && cursor != index));
-        let piece = &mut pool.buffers[index];
-        if piece.loan().is_some_and(|loan| loan.is_last) {
-            piece.failure = failure;
+        if pool.is_held() || pool.buffers[index].loan().is_some_and(|loan| loan.is_last) {
+            pool.buffers[index].failure = failure;
             pool.returned.push_back(&mut pool.buffers, index);
         } else {
             pool.buffers.release(index);
         }
     }
 
-    /// The bytes from `offset` on, which is short of the stream's end.
+    /// The bytes that lie together from `offset` on, which is short of the stream's end.
     #[inline]
-    pub(super) fn stretch<'a>(&'a self, pool: &'a SendPool, offset: Seq) -> Stretch<'a> {
-        match self.tail.from(offset) {
-            Some(bytes) => Stretch { bytes, is_lent: false },
-            None => self.search(pool, offset),
-        }
+    pub(super) fn stretch<'a>(&'a self, pool: &'a SendPool, offset: Seq) -> View<'a> {
+        self.tail.from(offset).unwrap_or_else(|| self.search(pool, offset))
     }
 
     #[cfg_attr(feature = "fast-paths", inline(never))]
-    fn search<'a>(&self, pool: &'a SendPool, offset: Seq) -> Stretch<'a> {
+    fn search<'a>(&self, pool: &'a SendPool, offset: Seq) -> View<'a> {
+        let index = self.piece_at(pool, offset);
+        let piece = &pool.buffers[index];
+        let (at, copied) = ((offset - piece.start) as usize, piece.copied as usize);
+        match piece.loan().filter(|_| at >= copied) {
+            Some(loan) => loan.view().skip(at - copied),
+            None => pool.buffers.bytes(index)[at..copied].into(),
+        }
+    }
+
+    fn piece_at(&self, pool: &SendPool, offset: Seq) -> u32 {
         let cursor =
             self.cursor.get().filter(|&cursor| FAST_PATHS && pool.buffers[cursor].start <= offset);
         let mut next = cursor.or(self.pieces.front());
         loop {
             let index = next.expect("the offset lies in the stream");
-            let piece = &pool.buffers[index];
-            let at = offset - piece.start;
             self.cursor.set(next.filter(|_| FAST_PATHS));
-            if at < piece.copied {
-                let bytes = pool.buffers.bytes(index)[at as usize..piece.copied as usize].into();
-                return Stretch { bytes, is_lent: false };
-            } else if let Some(loan) = piece.loan().filter(|it| at - piece.copied < it.len) {
-                let bytes = loan.view().skip((at - piece.copied) as usize);
-                return Stretch { bytes, is_lent: true };
+            if offset < pool.buffers[index].end() {
+                return index;
             }
-            next = piece.link.next();
+            next = pool.buffers[index].link.next();
         }
+    }
+
+    /// The pool's block that has the byte at `offset`, unless that is lent.
+    pub(super) fn home<'a>(&self, pool: &'a SendPool, offset: Seq) -> Option<View<'a>> {
+        let index = self.piece_at(pool, offset);
+        let piece = &pool.buffers[index];
+        pool.buffers.block(index).filter(|_| offset - piece.start < piece.copied)
     }
 
     /// Lets go of everything before `acked`, but keeps the tail's buffer for the next packet.
@@ -387,7 +401,7 @@ impl Outbox {
             start += copied;
         }
         let receipt = taken.pop_front(&mut pool.buffers)?;
-        let (loan, failure) = (Some(loan).filter(|loan| loan.is_last), Some(Error::Cancelled));
+        let (loan, failure) = (Some(loan), Some(Error::Cancelled));
         pool.buffers[receipt] = Piece { loan, failure, ..Piece::default() };
         pool.returned.push_back(&mut pool.buffers, receipt);
         Some(())

@@ -10,6 +10,7 @@ use cambric_hal::Instant;
 use super::nanos::Nanos;
 use super::round_trip::RoundTrip;
 use super::wire::MIN_DATAGRAM;
+use crate::features::FAST_PATHS;
 
 /// UDP payloads that fit jumbo frames, InfiniBand, Ethernet, tunnels and every IPv6 path.
 const STEPS: [u16; 5] = [8952, 4048, 1452, 1352, 1232];
@@ -69,8 +70,8 @@ impl PathSize {
         let failed = self.current.min(len + self.overhead);
         if self.strikes >= STRIKES && failed > MIN_DATAGRAM {
             let fallback = core::mem::take(&mut self.fallback);
-            let size = if fallback < failed { fallback } else { 0 }.max(MIN_DATAGRAM);
-            let below = |&step: &u32| step < failed && self.failures > 0;
+            let size = if FAST_PATHS && fallback < failed { fallback } else { 0 }.max(MIN_DATAGRAM);
+            let below = |&step: &u32| FAST_PATHS && step < failed && self.failures > 0;
             let step = STEPS.iter().map(|&step| step.into()).find(below);
             self.limit(size, step.unwrap_or(0), round_trip, now);
         }

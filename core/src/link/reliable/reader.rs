@@ -1,15 +1,20 @@
 //! Cuts a peer's stream into packets.
 
-use cambric_hal::{PeerSlot, Route, Sink, View};
+use cambric_hal::{PeerSlot, Route, Sink, View, ViewMut};
 
 use super::buffers::Buffers;
 use super::wire::Prefix;
 use crate::features::FAST_PATHS;
-use crate::hint::likely;
+use crate::hint::prefetch;
 
 /// The most bytes that come before a payload: the prefix, a chunk's offset, and a bulk header.
 const LONGEST_FRONT: usize = HEADER_START + Route::MAX_BULK_HEADER;
 const HEADER_START: usize = Prefix::LEN + Prefix::OFFSET_LEN;
+/// The most parts in which a packet is handed over.
+const MAX_PARTS: usize = if FAST_PATHS { 8 } else { 2 };
+/// How far ahead of a train's copying its target is fetched. A datagram is too short for the
+/// processor to see that a long range is being written.
+const AHEAD: usize = 4096;
 
 /// Why a stream cannot be read on.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -27,118 +32,167 @@ pub(super) struct Outlet<'a, S> {
     pub(super) assembly: &'a mut Buffers<()>,
 }
 
-/// The front of the current packet, and what is to come of its body.
-#[derive(Clone, Copy)]
-pub(super) struct Body {
-    front: [u8; LONGEST_FRONT],
-    front_len: usize,
-    /// Where in the packet, or in a chunk's payload, the next byte belongs.
-    pub(super) offset: usize,
-    pub(super) left: usize,
-}
-
-impl Body {
-    /// The bulk header of a chunk.
-    #[inline]
-    pub(super) fn header(&self) -> &[u8] {
-        &self.front[HEADER_START..self.front_len]
-    }
-
-    /// Moves past bytes that have been placed.
-    #[inline]
-    pub(super) fn pass(&mut self, len: usize) {
-        self.offset += len;
-        self.left -= len;
-    }
-}
-
-impl Default for Body {
-    fn default() -> Self {
-        Self { front: [0; _], front_len: 0, offset: 0, left: 0 }
+impl<S: Sink> Outlet<'_, S> {
+    /// Hands over the whole packets that `bytes` start with, and returns the rest.
+    #[cfg_attr(feature = "fast-paths", inline(always))]
+    pub(super) fn whole_packets<'a>(&mut self, mut bytes: &'a [u8]) -> &'a [u8] {
+        while let Some((&prefix, rest)) = bytes.split_first_chunk()
+            && let Some(len) = Prefix::packet_len(prefix, self.assembly.size())
+            && let Some((packet, rest)) = rest.split_at_checked(len)
+        {
+            // Only peers without credits are told to wait, and none speaks this link.
+            let _ = self.sink.packet(self.slot, packet.into());
+            bytes = rest;
+        }
+        bytes
     }
 }
 
 /// How far the current packet has been read.
-#[derive(Default)]
+#[derive(Clone, Copy)]
 pub(super) struct Reader {
-    pub(super) body: Body,
+    front: [u8; LONGEST_FRONT],
     /// How many bytes have come of a front that is not yet whole.
     read: usize,
-    /// Where the body is being assembled, unless it is a chunk.
+    /// How long the front is, which shows whether the body is a chunk.
+    front_len: usize,
+    /// Where in the packet, or in a chunk's payload, the body's next byte belongs.
+    offset: usize,
+    left: usize,
+    /// Where a packet's body is being joined.
     buffer: Option<u32>,
 }
 
+impl Default for Reader {
+    fn default() -> Self {
+        Self { front: [0; _], read: 0, front_len: 0, offset: 0, left: 0, buffer: None }
+    }
+}
+
 impl Reader {
-    /// The chunk that the next byte belongs to.
     #[inline]
-    pub(super) fn chunk(&self) -> Option<&Body> {
-        (self.body.left > 0 && self.buffer.is_none()).then_some(&self.body)
+    pub(super) fn is_between_packets(&self) -> bool {
+        self.left | self.read == 0
     }
 
-    /// Takes the next bytes of the stream. After an error it takes no others.
-    #[cfg_attr(feature = "fast-paths", inline(always))]
-    pub(super) fn feed(
+    /// How many of the next bytes belong to a chunk.
+    #[inline]
+    pub(super) fn chunk_left(&self) -> usize {
+        if self.front_len > Prefix::LEN { self.left } else { 0 }
+    }
+
+    /// Takes the next bytes of the stream, and `more` of them while a body is unfinished. After an
+    /// error it takes no others.
+    #[inline]
+    pub(super) fn feed<'a>(
         &mut self,
-        mut bytes: &[u8],
+        mut bytes: &'a [u8],
+        more: &mut impl Iterator<Item = &'a [u8]>,
         outlet: &mut Outlet<'_, impl Sink>,
     ) -> Result<(), Broken> {
-        loop {
-            if self.body.left > 0 {
-                let piece = &bytes[..bytes.len().min(self.body.left)];
-                bytes = &bytes[self.feed_body(piece, outlet)..];
-            } else {
-                while FAST_PATHS
-                    && likely(self.read == 0)
-                    && let Some((&prefix, rest)) = bytes.split_first_chunk()
-                    && let Some(len) = Prefix::packet_len(prefix, outlet.assembly.size())
-                    && let Some((packet, rest)) = rest.split_at_checked(len)
-                {
-                    // Only peers without credits are told to wait, and none speaks this link.
-                    let _ = outlet.sink.packet(outlet.slot, packet.into());
-                    bytes = rest;
-                    if bytes.is_empty() {
-                        return Ok(());
-                    }
-                }
-                let outlet = Outlet {
-                    slot: outlet.slot,
-                    sink: &mut *outlet.sink,
-                    assembly: outlet.assembly,
-                };
-                bytes = &bytes[self.feed_front(bytes, outlet)?..];
-            }
-            if bytes.is_empty() {
-                return Ok(());
+        while !bytes.is_empty() {
+            bytes = match self.chunk_left() {
+                1.. => self.feed_chunk(bytes, more, outlet),
+                0 if self.left > 0 => self.feed_packet(bytes, more, outlet)?,
+                0 => &bytes[self.feed_front(bytes, outlet)?..],
+            };
+            if FAST_PATHS && self.is_between_packets() {
+                bytes = outlet.whole_packets(bytes);
             }
         }
+        Ok(())
     }
 
-    /// Takes some of `piece`, which is all of the current body, and returns how much that was.
-    #[cfg_attr(feature = "fast-paths", inline(always))]
-    fn feed_body(&mut self, piece: &[u8], outlet: &mut Outlet<'_, impl Sink>) -> usize {
-        let (body, mut taken) = (&mut self.body, piece.len());
-        let Some(buffer) = self.buffer else {
-            outlet.sink.place(outlet.slot, body.header(), body.offset, taken, |mut room| {
-                taken = room.copy_from(piece.into());
-                taken
-            });
-            body.pass(taken);
-            return taken;
-        };
-        let packet = outlet.assembly.bytes_mut(buffer);
-        packet[body.offset..][..taken].copy_from_slice(piece);
-        body.pass(taken);
-        if body.left == 0 {
-            let _ = outlet.sink.packet(outlet.slot, packet[..body.offset].into());
-            self.clear(outlet.assembly);
+    /// Has `fill` write the next bytes of a chunk where they belong.
+    #[inline]
+    pub(super) fn place(
+        &mut self,
+        slot: PeerSlot,
+        sink: &mut impl Sink,
+        fill: impl FnOnce(ViewMut<'_>) -> usize,
+    ) {
+        let (header, mut placed) = (&self.front[HEADER_START..self.front_len], 0);
+        sink.place(slot, header, self.offset, self.left, |room| {
+            placed = fill(room);
+            placed
+        });
+        self.offset += placed;
+        self.left -= placed;
+    }
+
+    #[inline]
+    fn feed_chunk<'a>(
+        &mut self,
+        mut bytes: &'a [u8],
+        more: &mut impl Iterator<Item = &'a [u8]>,
+        outlet: &mut Outlet<'_, impl Sink>,
+    ) -> &'a [u8] {
+        self.place(outlet.slot, outlet.sink, |mut room| {
+            let (len, mut piece) = (room.len(), bytes);
+            loop {
+                let copied = room.copy_from(piece.into());
+                room = room.skip(copied);
+                let Some(next) = (FAST_PATHS && !room.is_empty()).then(|| more.next()).flatten()
+                else {
+                    bytes = &piece[copied..];
+                    return len - room.len();
+                };
+                piece = next;
+                prefetch(room.as_view().skip(AHEAD).take(piece.len()));
+            }
+        });
+        bytes
+    }
+
+    /// Takes the body of a packet, which is joined only if it must be.
+    #[inline]
+    fn feed_packet<'a>(
+        &mut self,
+        mut bytes: &'a [u8],
+        more: &mut impl Iterator<Item = &'a [u8]>,
+        Outlet { slot, sink, assembly }: &mut Outlet<'_, impl Sink>,
+    ) -> Result<&'a [u8], Broken> {
+        let mut parts = [View::EMPTY; MAX_PARTS];
+        let mut count = 1;
+        loop {
+            let part;
+            (part, bytes) = bytes.split_at(bytes.len().min(self.left));
+            (parts[count], count) = (part.into(), count + 1);
+            self.left -= part.len();
+            match (FAST_PATHS && self.left > 0 && count < MAX_PARTS).then(|| more.next()).flatten()
+            {
+                Some(next) => bytes = next,
+                None => break,
+            }
         }
-        taken
+        if FAST_PATHS && self.left == 0 {
+            let mut parts = parts;
+            self.buffer.inspect(|&buffer| parts[0] = assembly.bytes(buffer)[..self.offset].into());
+            if sink.packet_in_parts(*slot, &parts[usize::from(self.offset == 0)..count]) {
+                self.clear(assembly);
+                return Ok(bytes);
+            }
+        }
+        self.buffer = self.buffer.or_else(|| assembly.take());
+        let packet = assembly.bytes_mut(self.buffer.ok_or(Broken::NoMemory)?);
+        for part in &parts[1..count] {
+            self.offset += part.copy_to(&mut packet[self.offset..]);
+        }
+        if self.left == 0 {
+            let _ = sink.packet(*slot, packet[..self.offset].into());
+            self.clear(assembly);
+        }
+        Ok(bytes)
     }
 
     /// Takes what belongs to the front of a packet, and returns how much that was.
-    #[cfg_attr(feature = "fast-paths", inline(never))]
-    fn feed_front(&mut self, bytes: &[u8], outlet: Outlet<'_, impl Sink>) -> Result<usize, Broken> {
-        let (front, before) = (&mut self.body.front, self.read);
+    #[inline]
+    fn feed_front(
+        &mut self,
+        bytes: &[u8],
+        outlet: &mut Outlet<'_, impl Sink>,
+    ) -> Result<usize, Broken> {
+        let (front, before) = (&mut self.front, self.read);
         // What is copied beyond the front does no harm.
         let had = before + View::from(bytes).copy_to(&mut front[before..]);
         let [a, b, c, d, e, f, g, h, ..] = *front;
@@ -158,14 +212,14 @@ impl Reader {
             self.read = had;
             return Ok(had - before);
         }
-        self.body.offset = 0;
+        self.offset = 0;
         match bulk_header_len {
-            Some(_) => self.body.offset = u32::from_le_bytes([e, f, g, 0]) as usize,
+            Some(_) => self.offset = u32::from_le_bytes([e, f, g, 0]) as usize,
             None if len == 0 => _ = outlet.sink.packet(outlet.slot, View::EMPTY),
-            None => self.buffer = Some(outlet.assembly.take().ok_or(Broken::NoMemory)?),
+            None => {}
         }
-        self.body.front_len = front_len;
-        self.body.left = len;
+        self.front_len = front_len;
+        self.left = len;
         self.read = 0;
         Ok(front_len - before)
     }

@@ -1,5 +1,7 @@
 //! Takes the datagrams of open connections: their acknowledgements, then their bytes.
 
+use core::iter;
+
 use cambric_hal::{DatagramSink, Path, PeerFault, PeerSlot, Sink, ViewMut};
 use zerocopy::FromBytes;
 
@@ -9,206 +11,188 @@ use super::handshake::slot_of;
 use super::peer::Peer;
 use super::reader::{Broken, Outlet};
 use super::sequence::Seq;
+use super::train::Train;
 use super::wire::{self, HEADER_LEN, Header, Pair, flag, kind};
 use crate::features::FAST_PATHS;
 use crate::hint::{likely, rarely};
 
 /// A datagram that this many have overtaken is dropped, before its offset can wrap around.
 const MAX_OVERTAKERS: u32 = 1 << 14;
-/// After this many empty trains in a row, a poll takes senders to be interleaved, and tries no more.
-const MOST_MISSES: u32 = 3;
 
-/// Where a datagram's bytes go when they are the next in their stream.
-pub(super) trait Consumer {
-    /// Whether datagrams are read soon after they arrive.
-    const IS_PROMPT: bool;
+/// What a device reports beside datagrams, which needs no engine.
+macro_rules! reports {
+    () => {
+        fn marked(&mut self, datagram: &[u8]) {
+            self.connections.marked(datagram);
+        }
 
-    /// Delivers them, or returns `false` if they must be stored.
-    fn consume(&mut self, connections: &mut Connections, slot: u32, bytes: &[u8]) -> bool;
+        fn damaged(&mut self) {
+            self.connections.counts.dropped += 1;
+            self.connections.stir();
+        }
 
-    /// As [`Connections::take_train`].
-    fn take_train<'a>(
-        &mut self,
-        _: &mut Connections,
-        _slot: u32,
-        _: impl Iterator<Item = &'a [u8]>,
-    ) -> usize {
-        0
-    }
+        fn unreachable(&mut self, to: &Path) {
+            self.connections.unreachable(to);
+        }
 
-    /// As [`Connections::take_unread`].
-    fn take_unread(
-        &mut self,
-        _: &mut Connections,
-        _: &Path,
-        _: &[u8],
-        _: impl FnOnce(usize, ViewMut<'_>) -> bool,
-    ) {
-    }
+        fn too_big(&mut self, to: &Path, max_datagram: usize) {
+            self.connections.too_big(to, max_datagram);
+        }
+    };
 }
 
-impl<S: Sink> Consumer for &mut S {
-    const IS_PROMPT: bool = true;
+pub(super) struct Reception<'a, S> {
+    pub(super) connections: &'a mut Connections,
+    pub(super) sink: &'a mut S,
+}
+
+impl<S: Sink> DatagramSink for Reception<'_, S> {
+    fn datagram(&mut self, from: &Path, datagram: &[u8]) {
+        self.burst(from, datagram, iter::empty());
+    }
 
     #[cfg_attr(feature = "fast-paths", inline(always))]
-    fn consume(&mut self, connections: &mut Connections, slot: u32, bytes: &[u8]) -> bool {
-        let peer = &mut connections.peers[slot as usize];
-        let assembly = &mut connections.assembly;
-        let mut outlet = Outlet { slot: PeerSlot(slot), sink: *self, assembly };
-        peer.inbox.pass(bytes.len() as u32);
-        if let Err(broken) = peer.reader.feed(bytes, &mut outlet) {
-            connections.condemn(slot, broken);
-        } else if peer.inbox.has_stored() {
-            connections.deliver_stored(slot, *self);
-        }
-        true
-    }
-
-    #[inline]
-    fn take_train<'a>(
+    fn burst<'a>(
         &mut self,
-        connections: &mut Connections,
-        slot: u32,
+        from: &Path,
+        datagram: &'a [u8],
         next: impl Iterator<Item = &'a [u8]>,
     ) -> usize {
-        connections.take_train(slot, next, *self)
-    }
-
-    fn take_unread(
-        &mut self,
-        connections: &mut Connections,
-        from: &Path,
-        datagram: &[u8],
-        read: impl FnOnce(usize, ViewMut<'_>) -> bool,
-    ) {
-        connections.take_unread(from, datagram, read, *self);
-    }
-}
-
-/// Stands in for an engine that is not polling.
-pub(super) struct Absent;
-
-impl Consumer for Absent {
-    const IS_PROMPT: bool = false;
-
-    fn consume(&mut self, _: &mut Connections, _: u32, _: &[u8]) -> bool {
-        false
-    }
-}
-
-pub(super) struct Reception<'a, C> {
-    connections: &'a mut Connections,
-    consumer: C,
-    /// Counts datagrams while the engine is away.
-    pub(super) arrivals: usize,
-    /// The slot that the last datagram named.
-    last: u32,
-    /// How many trains in a row have been empty.
-    misses: u32,
-}
-
-impl<'a, C> Reception<'a, C> {
-    #[inline]
-    pub(super) fn new(connections: &'a mut Connections, consumer: C) -> Self {
-        Self { connections, consumer, arrivals: 0, last: 0, misses: 0 }
-    }
-}
-
-impl<C: Consumer> DatagramSink for Reception<'_, C> {
-    #[inline]
-    fn datagram(&mut self, from: &Path, datagram: &[u8]) {
-        self.arrivals += usize::from(!C::IS_PROMPT);
-        let used = match Header::ref_from_prefix(datagram) {
-            Ok((header, _)) if matches!(header.kind, kind::DATA | kind::ACK) => {
-                self.last = slot_of(header.connection.get());
-                self.connections.receive(from, header, datagram, &mut self.consumer)
-            }
-            _ => self.connections.receive_greeting(from, datagram),
-        };
-        if used.is_none() {
-            self.connections.counts.dropped += rarely(1);
-        }
-    }
-
-    #[inline]
-    fn train<'a>(&mut self, next: impl Iterator<Item = &'a [u8]>) -> usize {
-        let peer = self.connections.peers.get(self.last as usize);
-        if !FAST_PATHS
-            || peer.is_none_or(|peer| peer.reader.chunk().is_none())
-            || self.misses == MOST_MISSES
+        let Self { connections, sink } = self;
+        let (slot, bytes, is_between) = if let Ok((header, bytes)) =
+            Header::ref_from_prefix(datagram)
+            && let slot = slot_of(header.connection.get())
+            && let Some(peer) = connections.peers.get_mut(slot as usize)
+            && likely(peer.is_named_by(header) && peer.is_steady() && peer.acks.due.is_some())
+            && likely(peer.take_sequel(header, bytes.len(), flag::ASK | flag::TIMED | flag::CLOSE))
         {
+            peer.note_newest(datagram);
+            peer.probe_timer.heard = true;
+            (slot, bytes, peer.note_delivery(bytes.len()))
+        } else if let Some((slot, bytes)) = connections.receive(from, datagram, true) {
+            (slot, bytes, connections.peers[slot as usize].note_delivery(bytes.len()))
+        } else {
             return 0;
-        }
-        let count = self.consumer.take_train(self.connections, self.last, next);
-        self.misses = if count == 0 { self.misses + 1 } else { 0 };
-        count
+        };
+        let rest = match FAST_PATHS && likely(is_between) {
+            true => connections.outlet(slot, *sink).whole_packets(bytes),
+            false => bytes,
+        };
+        if likely(rest.is_empty()) { 0 } else { connections.deliver(slot, rest, next, *sink) }
     }
 
+    /// Only the header of `datagram` is looked at, and nothing is read for a sender that lacks the
+    /// connection's id.
     fn unread(
         &mut self,
         from: &Path,
         datagram: &[u8],
         read: impl FnOnce(usize, ViewMut<'_>) -> bool,
     ) {
-        self.consumer.take_unread(self.connections, from, datagram, read);
-    }
-
-    fn marked(&mut self, datagram: &[u8]) {
-        if let Ok((header, _)) = Header::ref_from_prefix(datagram)
-            && let Some(peer) = self.connections.live(slot_of(header.connection.get()))
-            && peer.negotiated.local_id == header.connection.get()
-        {
-            peer.acks.marks = peer.acks.marks.wrapping_add(1);
-        }
-    }
-
-    fn damaged(&mut self) {
-        self.connections.counts.dropped += 1;
-    }
-
-    fn unreachable(&mut self, to: &Path) {
-        // The report answers something that we sent, so a peer that owes no answer is spared. A new
-        // connection must also be late with one, since the report may be about its predecessor.
-        let now = self.connections.now;
-        let is_meant = |peer: &Peer| {
-            peer.awaits_answer()
-                && (peer.probe_timer.tries > 0 || now >= peer.negotiated.matures_at)
+        let Self { connections, sink } = self;
+        let Ok((header, bytes)) = Header::ref_from_prefix(datagram) else { return };
+        let (slot, len) = (slot_of(header.connection.get()), bytes.len());
+        let is_next = |peer: &&mut Peer| {
+            peer.is_named_by(header)
+                && peer.is_steady()
+                && header.kind == kind::DATA
+                && Seq(header.number.get()) == peer.acks.number + 1
+                && Seq(header.offset.get()) == peer.inbox.received
+                && (1..=peer.reader.chunk_left()).contains(&len)
         };
-        while let Some(slot) = self.connections.find(to, is_meant) {
-            match self.connections.peers[slot as usize].is_open() {
-                true => self.connections.fail(slot, PeerFault::Dead),
-                false => self.connections.fail_hello(slot),
-            }
+        let Some(mut reader) = connections.live(slot).filter(is_next).map(|peer| peer.reader)
+        else {
+            return;
+        };
+        let mut is_taken = false;
+        reader.place(PeerSlot(slot), *sink, |room| {
+            is_taken = room.len() >= len
+                && read(HEADER_LEN, room.take(len))
+                && connections.receive(from, datagram, true).is_some();
+            len * usize::from(is_taken)
+        });
+        if is_taken {
+            connections.peers[slot as usize].reader = reader;
+            connections.peers[slot as usize].note_delivery(len);
         }
     }
 
-    fn too_big(&mut self, to: &Path, max_datagram: usize) {
-        let size = max_datagram.clamp(wire::MIN_DATAGRAM as usize, u16::MAX.into()) as u32;
-        let connections = &mut *self.connections;
-        while let Some(slot) = connections.find(to, |peer| peer.size.current > size) {
-            let peer = &mut connections.peers[slot as usize];
-            peer.size.limit(size, 0, &peer.round_trip, connections.now);
-            peer.numbers.must_ask = true;
-            connections.schedule(slot);
+    reports!();
+}
+
+/// Takes datagrams while the engine is away, and keeps their bytes.
+pub(super) struct Storing<'a> {
+    pub(super) connections: &'a mut Connections,
+    pub(super) arrivals: usize,
+}
+
+impl DatagramSink for Storing<'_> {
+    fn datagram(&mut self, from: &Path, datagram: &[u8]) {
+        self.arrivals += 1;
+        self.connections.receive(from, datagram, false);
+    }
+
+    reports!();
+}
+
+impl Peer {
+    #[inline]
+    fn is_named_by(&self, header: &Header) -> bool {
+        self.negotiated.local_id == header.connection.get() && self.is_open()
+    }
+
+    #[inline]
+    fn note_newest(&mut self, datagram: &[u8]) {
+        if datagram.len() as u32 == self.size.agreed {
+            self.acks.flags |= flag::WHOLE;
         }
+    }
+
+    /// Notes that the next `len` bytes go straight from their datagram to the reader. Returns
+    /// whether they start a packet, and nothing is stored that would follow them.
+    #[inline]
+    fn note_delivery(&mut self, len: usize) -> bool {
+        self.inbox.pass(len as u32);
+        self.reader.is_between_packets() && !self.inbox.has_stored()
     }
 }
 
 impl Connections {
-    /// `None` means that the datagram was of no use.
-    #[cfg_attr(feature = "fast-paths", inline(always))]
-    pub(super) fn receive<C: Consumer>(
+    /// Takes any datagram. If the engine is there and the bytes are the next in a slot's stream,
+    /// it returns them to be delivered.
+    #[inline(never)]
+    fn receive<'a>(
         &mut self,
         from: &Path,
+        datagram: &'a [u8],
+        is_prompt: bool,
+    ) -> Option<(u32, &'a [u8])> {
+        self.stir();
+        let (slot, taken) = match Header::ref_from_prefix(datagram) {
+            Ok((header, _)) if matches!(header.kind, kind::DATA | kind::ACK) => {
+                let slot = slot_of(header.connection.get());
+                (slot, self.take_datagram(slot, from, header, datagram, is_prompt))
+            }
+            _ => (0, self.receive_greeting(from, datagram).map(|()| &[][..])),
+        };
+        if taken.is_none() {
+            self.counts.dropped += rarely(1);
+        }
+        taken.filter(|bytes| !bytes.is_empty()).map(|bytes| (slot, bytes))
+    }
+
+    /// `None` means that the datagram was of no use.
+    #[inline]
+    fn take_datagram<'a>(
+        &mut self,
+        slot: u32,
+        from: &Path,
         header: &Header,
-        datagram: &[u8],
-        consumer: &mut C,
-    ) -> Option<()> {
-        let connection = header.connection.get();
-        let slot = slot_of(connection);
-        let is_current =
-            |peer: &&mut Peer| peer.negotiated.local_id == connection && peer.is_open();
-        let Some(mut peer) = self.peers.get_mut(slot as usize).filter(is_current) else {
+        datagram: &'a [u8],
+        is_prompt: bool,
+    ) -> Option<&'a [u8]> {
+        let Some(peer) = self.peers.get_mut(slot as usize).filter(|it| it.is_named_by(header))
+        else {
             self.disown(from, header);
             return None;
         };
@@ -217,50 +201,102 @@ impl Connections {
             false => wire::verified(datagram)?,
         };
         let rest = body.get(HEADER_LEN..)?;
-        let is_plain = header.is_plain();
-        let (bytes, sack) = rest.split_at(if likely(is_plain) || header.kind == kind::DATA {
-            rest.len()
-        } else {
-            0
-        });
+        let (bytes, sack) = rest.split_at(if header.kind == kind::DATA { rest.len() } else { 0 });
         let [number, stamp, offset] =
             [header.number, header.stamp, header.offset].map(|it| Seq(it.get()));
         let (end, received) = (offset + bytes.len() as u32, peer.inbox.received);
         if !likely(offset == received) && (end - received).min(received - end) > self.window {
             return None;
         }
+        let mut has_work = false;
         if likely(number > peer.acks.number) {
-            if !(FAST_PATHS && likely(is_plain && !peer.is_news(header))) {
-                self.take_acknowledgement(slot, header, <[Pair]>::ref_from_bytes(sack).ok()?)?;
-                self.follow(slot, from, header);
-                peer = &mut self.peers[slot as usize];
-            }
+            let sack = <[Pair]>::ref_from_bytes(sack).ok()?;
+            let own = (self.own_flags, &self.host_delay);
+            has_work =
+                peer.take_acknowledgement(header, sack, &mut self.send_pool, own, self.now)?;
             peer.acks.advance(number, stamp, offset, bytes.len() as u32);
-            if datagram.len() as u32 == peer.size.agreed {
-                peer.acks.flags |= flag::WHOLE;
-            }
+            peer.note_newest(datagram);
         } else if !(1..MAX_OVERTAKERS).contains(&(peer.acks.number - number)) {
             return None;
         } else if end > received && !bytes.is_empty() {
             peer.acks.note_late(stamp);
         }
-        if !likely(is_plain && peer.acks.due.is_some() && !peer.acks.has_new_gap) {
-            self.plan_answer(slot, header, !bytes.is_empty(), C::IS_PROMPT);
-            peer = &mut self.peers[slot as usize];
+        let asks = header.flags & flag::ASK != 0;
+        if asks {
+            peer.acks.note_ask(header.time, is_prompt.then_some(&self.host_delay), self.now);
+            // A probe asks what is missing, whatever its sender has been told before.
+            peer.acks.has_new_gap |= header.kind == kind::ACK
+                && !peer.acks.is_stalled
+                && received < peer.acks.newest.offset;
+        } else if !bytes.is_empty() && peer.acks.due.is_none() {
+            peer.acks.due = Some(ACK_DELAY.after(self.now));
+            self.timers.ring_by(slot, ACK_DELAY.after(self.now));
         }
-        if bytes.is_empty() {
-            return Some(());
+        peer.probe_timer.heard |= !bytes.is_empty();
+        // A dialler that a NAT has moved hears nothing, and so it soon asks. Other data may come
+        // from any port.
+        let has_moved = (asks || header.kind == kind::ACK)
+            && peer.negotiated.accepted
+            && number == peer.acks.number
+            && !peer.is_at(from);
+        let (has_new_gap, is_next) = (peer.acks.has_new_gap, peer.inbox.is_next(received));
+        if has_moved {
+            self.set_path(slot, Some(*from));
         }
-        peer.probe_timer.heard = true;
+        if header.flags & flag::CLOSE != 0 {
+            self.fail(slot, PeerFault::Closed);
+        } else if has_work || asks {
+            self.schedule(slot);
+        }
+        if has_new_gap {
+            self.note_gap(slot);
+        }
         let (mut offset, mut bytes) = (offset, bytes);
-        if !likely(offset == received) && offset < received {
+        if bytes.is_empty() {
+            return Some(bytes);
+        } else if !likely(offset == received) && offset < received {
             bytes = bytes.get((received - offset) as usize..).filter(|rest| !rest.is_empty())?;
             offset = received;
         }
-        if likely(peer.inbox.is_next(offset)) && consumer.consume(self, slot, bytes) {
-            return Some(());
+        match likely(offset == received && is_next && is_prompt) {
+            true => Some(bytes),
+            false => self.store(slot, offset, bytes, is_prompt).map(|()| &[][..]),
         }
-        self.store(slot, offset, bytes, C::IS_PROMPT)
+    }
+
+    #[inline]
+    fn outlet<'a, S>(&'a mut self, slot: u32, sink: &'a mut S) -> Outlet<'a, S> {
+        Outlet { slot: PeerSlot(slot), sink, assembly: &mut self.assembly }
+    }
+
+    /// Delivers bytes that have been [passed](super::inbox::Inbox::pass), and then those that were
+    /// stored or those of a train among the `next` datagrams. Returns the length of the train.
+    #[inline(never)]
+    pub(super) fn deliver<'a>(
+        &mut self,
+        slot: u32,
+        bytes: &'a [u8],
+        next: impl Iterator<Item = &'a [u8]>,
+        sink: &mut impl Sink,
+    ) -> usize {
+        let peer = &mut self.peers[slot as usize];
+        let mut outlet = Outlet { slot: PeerSlot(slot), sink, assembly: &mut self.assembly };
+        let mut reader = peer.reader;
+        let mut train = Train::new(Some(peer), next);
+        let fed = reader.feed(bytes, &mut train, &mut outlet);
+        let Train { count, asked_at, .. } = train;
+        peer.reader = reader;
+        let has_stored = peer.inbox.has_stored();
+        if let Some(time) = asked_at.filter(|_| FAST_PATHS) {
+            peer.acks.note_ask(time, Some(&self.host_delay), self.now);
+            self.schedule(slot);
+        }
+        match fed {
+            Err(broken) => self.condemn(slot, broken),
+            Ok(()) if has_stored => self.deliver_stored(slot, sink),
+            Ok(()) => {}
+        }
+        count
     }
 
     /// Refuses a datagram of a connection that is neither open nor about to be.
@@ -271,49 +307,6 @@ impl Connections {
         if !is_dialling && header.flags & flag::CLOSE == 0 {
             self.admission.disown(from, id);
         }
-    }
-
-    /// A dialler that a NAT has moved hears nothing, and so it soon asks. Other data may come from
-    /// any port.
-    #[inline]
-    fn follow(&mut self, slot: u32, from: &Path, header: &Header) {
-        let peer = &self.peers[slot as usize];
-        let wants_answer = header.kind == kind::ACK || header.flags & flag::ASK != 0;
-        if wants_answer && peer.negotiated.accepted && !peer.is_at(from) {
-            self.set_path(slot, Some(*from));
-        }
-    }
-
-    /// Decides when a datagram is acknowledged, and when a gap before it counts as a loss.
-    #[cfg_attr(feature = "fast-paths", inline(never))]
-    fn plan_answer(&mut self, slot: u32, header: &Header, has_bytes: bool, is_prompt: bool) {
-        let acks = &mut self.peers[slot as usize].acks;
-        if header.flags & (flag::ASK | flag::CLOSE) != 0 {
-            self.answer(slot, header, is_prompt);
-        } else if has_bytes && acks.due.is_none() {
-            acks.due = Some(ACK_DELAY.after(self.now));
-            self.timers.ring_by(slot, ACK_DELAY.after(self.now));
-        }
-        if self.peers[slot as usize].acks.has_new_gap {
-            self.note_gap(slot);
-        }
-    }
-
-    /// Takes a datagram's wish for an acknowledgement, or its goodbye.
-    fn answer(&mut self, slot: u32, header: &Header, is_prompt: bool) {
-        if header.flags & flag::CLOSE != 0 {
-            return self.fail(slot, PeerFault::Closed);
-        }
-        let Peer { acks, inbox, .. } = &mut self.peers[slot as usize];
-        acks.due = Some(self.now);
-        if is_prompt {
-            acks.time = header.time.get();
-            acks.flags |= flag::TIMED;
-        }
-        // A probe asks what is missing, whatever its sender has been told before.
-        acks.has_new_gap |=
-            header.kind == kind::ACK && !acks.is_stalled && inbox.received < acks.newest.offset;
-        self.schedule(slot);
     }
 
     #[cold]
@@ -346,7 +339,8 @@ impl Connections {
         let mut outlet = Outlet { slot: PeerSlot(slot), sink, assembly: &mut self.assembly };
         let mut fed = Ok(());
         inbox.drain(&mut self.reassembly, |bytes| {
-            fed = fed.and_then(|()| reader.feed(bytes, &mut outlet))
+            let train = &mut Train::new(None, iter::empty());
+            fed = fed.and_then(|()| reader.feed(bytes, train, &mut outlet))
         });
         if core::mem::take(&mut acks.is_stalled) {
             acks.has_new_gap = true;
@@ -361,5 +355,41 @@ impl Connections {
     fn condemn(&mut self, slot: u32, broken: Broken) {
         self.counts.dropped += 1;
         self.end(slot, (broken == Broken::Malformed).then_some(PeerFault::Misbehaved));
+    }
+
+    fn marked(&mut self, datagram: &[u8]) {
+        if let Ok((header, _)) = Header::ref_from_prefix(datagram)
+            && let Some(peer) = self.live(slot_of(header.connection.get()))
+            && peer.negotiated.local_id == header.connection.get()
+        {
+            let marks = &mut peer.acks.answer.marks;
+            *marks = marks.get().wrapping_add(1).into();
+        }
+    }
+
+    fn unreachable(&mut self, to: &Path) {
+        // The report answers something that we sent, so a peer that owes no answer is spared. A new
+        // connection must also be late with one, since the report may be about its predecessor.
+        let now = self.now;
+        let is_meant = |peer: &Peer| {
+            peer.awaits_answer()
+                && (peer.probe_timer.tries > 0 || now >= peer.negotiated.matures_at)
+        };
+        while let Some(slot) = self.find(to, is_meant) {
+            match self.peers[slot as usize].is_open() {
+                true => self.fail(slot, PeerFault::Dead),
+                false => self.fail_hello(slot),
+            }
+        }
+    }
+
+    fn too_big(&mut self, to: &Path, max_datagram: usize) {
+        let size = max_datagram.clamp(wire::MIN_DATAGRAM as usize, u16::MAX.into()) as u32;
+        while let Some(slot) = self.find(to, |peer| peer.size.current > size) {
+            let peer = &mut self.peers[slot as usize];
+            peer.size.limit(size, 0, &peer.round_trip, self.now);
+            peer.numbers.must_ask = true;
+            self.schedule(slot);
+        }
     }
 }

@@ -11,6 +11,8 @@ use crate::hint::likely;
 const FIRST_TIMEOUT_NANOS: u32 = 1_000_000;
 /// Measurements stop here, so that sums of them fit.
 const LONGEST_NANOS: u32 = 500_000_000;
+/// A shorter gap between polls is below what a header can say.
+const SHORTEST_GAP_NANOS: u64 = 512;
 const LONGEST_GAP_NANOS: u64 = 4_000_000;
 /// A time that is far from any other.
 const RESTED: Instant = Instant::from_nanos(1 << 63);
@@ -64,12 +66,12 @@ impl HostDelay {
     #[inline]
     pub(super) fn note_poll(&mut self, now: Instant) {
         if SHORT_QUEUES {
-            let mut gap = now.as_nanos().wrapping_sub(self.polled_at.as_nanos());
-            if !likely(gap <= LONGEST_GAP_NANOS) {
-                gap = if self.has_rested() { 0 } else { LONGEST_GAP_NANOS };
+            let gap = now.as_nanos().wrapping_sub(self.polled_at.as_nanos());
+            if !likely(gap < SHORTEST_GAP_NANOS) {
+                let life = 4 * gap.min(LONGEST_GAP_NANOS) * u64::from(!self.has_rested());
+                self.faded_at = self.faded_at.max(now.as_nanos().wrapping_add(life));
             }
             self.polled_at = now;
-            self.faded_at = self.faded_at.max(now.as_nanos().wrapping_add(4 * gap));
         }
     }
 
@@ -86,6 +88,6 @@ impl HostDelay {
     /// The delay as of the last poll, which was at `now`.
     #[inline]
     pub(super) fn nanos(&self, now: Instant) -> u32 {
-        if SHORT_QUEUES { self.faded_at.wrapping_sub(now.as_nanos()) as u32 / 4 } else { 0 }
+        if SHORT_QUEUES { self.faded_at.saturating_sub(now.as_nanos()) as u32 / 4 } else { 0 }
     }
 }

@@ -1,23 +1,24 @@
 //! Sends what a peer is due: lost bytes, then new ones, then an acknowledgement or a probe.
 
-use core::hint::cold_path;
-
-use cambric_hal::{Datagram, Full, Instant, Path, SendHints, View};
+use cambric_hal::{Datagram, Full, Instant, Path, Run, View};
 use heapless::{Vec, VecView};
 use zerocopy::IntoBytes;
 
 use super::Reliable;
 use super::connections::Connections;
+use super::cutter::Cutter;
 use super::feedback::MEASURES_QUEUE;
-use super::outbox::{Outbox, SendPool, Stretch};
-use super::peer::{Numbers, Peer, State};
+use super::outbox::{Outbox, SendPool};
+use super::peer::{Peer, State};
 use super::sequence::Seq;
-use super::wire::{self, CHECKSUM_LEN, HEADER_LEN, Header, flag, kind};
+use super::wire::{self, CHECKSUM_LEN, Header, flag, kind};
 use crate::features::{FAST_PATHS, SHORT_QUEUES};
 use crate::hint::likely;
 
 /// The most parts in a datagram, its header and checksum included.
 const MAX_PARTS: usize = 20;
+/// A datagram is short if it has at most this part of the bytes that it could.
+const SHORT_PART: u32 = 4;
 
 /// What becomes of new bytes that do not fill a datagram.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -51,20 +52,110 @@ impl<D: Datagram> Reliable<D> {
     /// Sends all that the windows allow.
     #[inline]
     pub(super) fn transmit(&mut self, slot: u32, remainder: Remainder) -> Result<(), Full> {
-        match self.send_next(slot, remainder) {
+        let is_short = FAST_PATHS && remainder == Remainder::Send;
+        match if is_short { self.send_next::<true>(slot, remainder) } else { Progress::Made } {
             Progress::Done => Ok(()),
             progress => self.conclude(slot, remainder, progress),
         }
     }
 
-    /// Sends one run of bytes.
+    /// Sends the lost or new bytes that may leave now, in full datagrams and one for the rest.
+    ///
+    /// With `IS_SHORT` it sends only what is all in one short datagram, and so has no loops.
     #[inline(never)]
-    fn send_next(&mut self, slot: u32, remainder: Remainder) -> Progress {
-        if !likely(self.connections.peers[slot as usize].is_open()) {
+    fn send_next<const IS_SHORT: bool>(&mut self, slot: u32, remainder: Remainder) -> Progress {
+        let Self { device, connections, .. } = self;
+        let Connections { peers, send_pool, counts, host_delay, own_flags, now, .. } = connections;
+        let peer = &mut peers[slot as usize];
+        if !likely(peer.is_open()) {
             return Progress::Stopped;
         }
-        let (offset, len @ 1..) = self.next_run(slot, remainder) else { return Progress::Stopped };
-        self.send_run(slot, offset, len)
+        let is_plain = likely(peer.sent.is_plain() && !peer.outbox.has_bulk());
+        let (offset, len) = if IS_SHORT {
+            let len = peer.outbox.unsent_in_tail().map_or(u32::MAX, |bytes| bytes.len() as u32);
+            if !likely(is_plain && peer.may_send_short(len)) {
+                return Progress::Made;
+            }
+            (peer.outbox.sent, len)
+        } else {
+            let other = (!is_plain).then(|| peer.mend_or_admit(device, send_pool, remainder, *now));
+            match other.flatten().unwrap_or_else(|| peer.new_bytes(remainder, *now)) {
+                (_, 0) => return Progress::Stopped,
+                range => range,
+            }
+        };
+        let header = &mut peer.header(kind::DATA, offset, *own_flags, *now);
+        let Peer { outbox, numbers, size, negotiated, congestion, path: Some(path), .. } = peer
+        else {
+            return Progress::Stopped;
+        };
+        let mut cutter = Cutter::<IS_SHORT> {
+            header,
+            len: 0,
+            left: len,
+            stretch: outbox.unsent_in_tail().filter(|_| IS_SHORT).unwrap_or(View::EMPTY),
+            outbox,
+            pool: send_pool,
+            numbers,
+            most: size.payload,
+            ask_every: (congestion.ask_every, negotiated.frames.div_ceil(2)),
+            own_flags: *own_flags,
+            is_time_fresh: !host_delay.has_rested(),
+        };
+        cutter.cut();
+        let left = loop {
+            if FAST_PATHS && !IS_SHORT {
+                cutter.stretch = outbox.stretch(send_pool, cutter.offset());
+            }
+            let is_together = IS_SHORT || cutter.stretch.len() >= cutter.len as usize;
+            let outcome = if FAST_PATHS && likely(is_together && !negotiated.checksums) {
+                // SAFETY: a buffer or a loan is let go of only once the device holds no payload
+                // from before it was acknowledged.
+                #[allow(unsafe_code)]
+                unsafe {
+                    device.send_run(path, &mut cutter)
+                }
+            } else {
+                let way = Way { device, path, checksums: negotiated.checksums };
+                way.send_pieces(outbox, send_pool, cutter.header, cutter.len).map(|len| {
+                    cutter.len = if IS_SHORT { cutter.len } else { len };
+                    cutter.advance();
+                })
+            };
+            if IS_SHORT || cutter.left == 0 || outcome.is_err() {
+                break cutter.left;
+            }
+        };
+        let done @ 1.. = len - left else { return Progress::Refused };
+        peer.congestion.pacer.charge(done, peer.size.payload, *now);
+        peer.acks.flags = 0;
+        // Data has no room for a SACK.
+        if peer.acks.lost(peer.inbox.received).is_none() {
+            peer.acks.due = None;
+        }
+        if IS_SHORT || offset == peer.outbox.sent {
+            if peer.outbox.acked == offset {
+                peer.probe_timer.since = *now;
+            }
+            peer.sent.record(done);
+            peer.outbox.sent += done;
+        } else {
+            peer.sent.record_again(offset, done, peer.outbox.sent);
+            counts.retransmits += done.div_ceil(peer.size.payload) as usize;
+        }
+        let is_done = match is_plain {
+            true => IS_SHORT || peer.outbox.unsent() == 0,
+            false => !peer.has_backlog(),
+        };
+        match left {
+            0 if FAST_PATHS
+                && likely(is_done && peer.acks.due.is_none() && peer.probe_timer.due.is_some()) =>
+            {
+                Progress::Done
+            }
+            0 => Progress::Made,
+            _ => Progress::Refused,
+        }
     }
 
     /// Sends any further runs and what no data has carried, and sees to it that the rest leaves later.
@@ -75,8 +166,9 @@ impl<D: Datagram> Reliable<D> {
         remainder: Remainder,
         mut progress: Progress,
     ) -> Result<(), Full> {
+        self.connections.stir();
         while progress == Progress::Made {
-            progress = self.send_next(slot, remainder);
+            progress = self.send_next::<false>(slot, remainder);
         }
         let (peer, now) = (&self.connections.peers[slot as usize], self.connections.now);
         let result = match peer.state {
@@ -101,158 +193,13 @@ impl<D: Datagram> Reliable<D> {
         result
     }
 
-    /// The offset and the length of the bytes that may leave now, lost or new.
-    #[inline]
-    fn next_run(&mut self, slot: u32, remainder: Remainder) -> (Seq, u32) {
-        let (mut peer, now) = (&mut self.connections.peers[slot as usize], self.connections.now);
-        if !likely(peer.sent.is_plain() && !peer.outbox.has_bulk()) {
-            if let Some(run) = self.mend_or_admit(slot, remainder) {
-                return run;
-            }
-            peer = &mut self.connections.peers[slot as usize];
-        }
-        let (unsent, room) = (peer.outbox.unsent(), peer.window_room());
-        let len = match likely(unsent <= room && (!FAST_PATHS || remainder == Remainder::Send)) {
-            true => unsent,
-            false => unsent.min(room) / peer.size.payload * peer.size.payload,
-        };
-        (peer.outbox.sent, allowance(peer, len, now))
-    }
-
-    /// Returns the run that goes in place of new bytes, if any does. Otherwise it fills as many
-    /// datagrams with bulk data as can leave now.
-    #[cfg_attr(feature = "fast-paths", inline(never))]
-    fn mend_or_admit(&mut self, slot: u32, remainder: Remainder) -> Option<(Seq, u32)> {
-        let Connections { peers, send_pool, now, .. } = &mut self.connections;
-        let peer = &mut peers[slot as usize];
-        if let Some(lost) = peer.sent.next_lost() {
-            let len = allowance(peer, lost.len, *now);
-            peer.numbers.must_ask |= len > 0;
-            return Some((lost.offset, len));
-        } else if !peer.sent.has_room() {
-            return Some((peer.outbox.sent, 0));
-        } else if !peer.outbox.has_bulk() || remainder == Remainder::Hold {
-            return None;
-        }
-        let most = peer.size.payload;
-        let depth = peer.negotiated.frames * most;
-        if peer.congestion.could_carry(3 * depth)
-            && let Some(path) = &peer.path
-        {
-            self.device.held_back(path, depth as usize);
-        }
-        let room = peer.window_room() / most * most;
-        let len = if SHORT_QUEUES { allowance(peer, room, *now) } else { u32::MAX };
-        // Its sender waits for the acknowledgement of a payload's end.
-        peer.numbers.must_ask |= peer.outbox.admit(send_pool, len);
-        None
-    }
-
-    /// Sends `len` bytes of the stream in full datagrams, and one for the rest.
-    #[inline]
-    fn send_run(&mut self, slot: u32, offset: Seq, len: u32) -> Progress {
-        let mut header = self.connections.header(slot, kind::DATA, offset);
-        let Connections { peers, send_pool, counts, host_delay, own_flags, now, .. } =
-            &mut self.connections;
-        let peer = &mut peers[slot as usize];
-        let Peer { outbox, numbers, acks, size, negotiated, congestion, path: Some(path), .. } =
-            peer
-        else {
-            return Progress::Stopped;
-        };
-        let mut left = len;
-        let mut stretch = if FAST_PATHS {
-            outbox.stretch(send_pool, offset)
-        } else {
-            Stretch { bytes: View::EMPTY, is_lent: false }
-        };
-        loop {
-            let mut taken = size.payload.min(left);
-            let stamp = Seq(header.stamp.get()) + taken;
-            let must_ask = numbers.must_ask && taken == left;
-            let asks =
-                must_ask || should_ask(numbers, stamp, congestion.ask_every, negotiated.frames);
-            header.stamp = stamp.0.into();
-            if !likely(!asks) {
-                let is_full = taken >= size.payload - size.payload / 8;
-                let measures = SHORT_QUEUES && is_full && !host_delay.has_rested();
-                header.flags |= flag::ASK;
-                header.time |= u32::from(measures) * MEASURES_QUEUE;
-            }
-            let payload = stretch.bytes.take(taken as usize);
-            let outcome = if FAST_PATHS
-                && likely(payload.len() == taken as usize && !negotiated.checksums)
-            {
-                let hints = SendHints { may_hold: stretch.is_lent, may_spread: !asks };
-                let header: &[u8; HEADER_LEN] = zerocopy::transmute_ref!(&header);
-                // SAFETY: a loan is returned only once the device holds no payload from before its end.
-                #[allow(unsafe_code)]
-                unsafe {
-                    self.device.send_data(path, header, payload, hints)
-                }
-            } else {
-                let way = Way { device: &mut self.device, path, checksums: negotiated.checksums };
-                way.send_pieces(outbox, send_pool, &mut header, taken).map(|sent| taken = sent)
-            };
-            if outcome.is_err() {
-                cold_path();
-                break;
-            }
-            numbers.sent += 1;
-            acks.flags = 0;
-            if asks {
-                numbers.asked = (numbers.sent, Seq(header.stamp.get()));
-                numbers.must_ask &= !must_ask;
-                header.time &= !MEASURES_QUEUE;
-            }
-            left -= taken;
-            if left == 0 {
-                break;
-            }
-            header.flags = *own_flags;
-            header.number = (numbers.sent + 1).0.into();
-            header.offset = (Seq(header.offset.get()) + taken).0.into();
-            stretch.bytes = stretch.bytes.skip(taken as usize);
-            if FAST_PATHS && stretch.bytes.is_empty() {
-                stretch = outbox.stretch(send_pool, Seq(header.offset.get()));
-            }
-        }
-        let done = len - left;
-        if done == 0 {
-            return Progress::Refused;
-        }
-        peer.congestion.pacer.charge(done, peer.size.payload, *now);
-        // Data has no room for a SACK.
-        if peer.acks.lost(peer.inbox.received).is_none() {
-            peer.acks.due = None;
-        }
-        if likely(offset == peer.outbox.sent) {
-            if peer.outbox.acked == offset {
-                peer.probe_timer.since = *now;
-            }
-            peer.sent.record(done);
-            peer.outbox.sent += done;
-        } else {
-            peer.sent.record_again(offset, done, peer.outbox.sent);
-            counts.retransmits += done.div_ceil(peer.size.payload) as usize;
-        }
-        let is_done =
-            !peer.has_backlog() && peer.acks.due.is_none() && peer.probe_timer.due.is_some();
-        match left {
-            0 if FAST_PATHS && likely(is_done) => Progress::Done,
-            0 => Progress::Made,
-            _ => Progress::Refused,
-        }
-    }
-
     /// Sends a datagram without data. The connection must be open.
     #[inline(never)]
     pub(super) fn send_ack(&mut self, slot: u32, flags: u8) -> Result<(), Full> {
-        let offset = self.connections.peers[slot as usize].outbox.sent;
-        let mut header = self.connections.header(slot, kind::ACK, offset);
-        header.flags |= flags;
-        let Connections { peers, reassembly, .. } = &mut self.connections;
-        let Peer { acks, inbox, negotiated, numbers, sent, path, .. } = &mut peers[slot as usize];
+        let Connections { peers, reassembly, own_flags, now, .. } = &mut self.connections;
+        let peer = &mut peers[slot as usize];
+        let header = peer.header(kind::ACK, peer.outbox.sent, *own_flags | flags, *now);
+        let Peer { acks, inbox, negotiated, numbers, sent, path, .. } = peer;
         let sack = acks.lost(inbox.received).map(|horizon| inbox.sack(reassembly, horizon));
         let sum = &mut [0; _];
         let mut parts = Vec::<View<'_>, 3>::new();
@@ -307,7 +254,7 @@ impl<D: Datagram> Way<'_, D> {
         let mut parts = Vec::<View<'_>, MAX_PARTS>::new();
         let _ = parts.push(View::EMPTY);
         while taken < len && parts.len() + 1 < MAX_PARTS {
-            let Stretch { bytes, .. } = outbox.stretch(pool, Seq(header.offset.get()) + taken);
+            let bytes = outbox.stretch(pool, Seq(header.offset.get()) + taken);
             let part = bytes.take((len - taken) as usize);
             taken += part.len() as u32;
             let _ = parts.push(part);
@@ -318,15 +265,66 @@ impl<D: Datagram> Way<'_, D> {
     }
 }
 
-impl Connections {
-    /// The header of a peer's next datagram, as if that had no bytes.
+impl Peer {
+    /// The offset and the length of the new bytes that may leave now.
     #[inline]
-    fn header(&self, slot: u32, kind: u8, offset: Seq) -> Header {
-        let Peer { acks, numbers, negotiated, sent, inbox, .. } = &self.peers[slot as usize];
-        let host_delay = (self.host_delay.nanos(self.now) + acks.reorder_nanos) >> 10;
+    fn new_bytes(&self, remainder: Remainder, now: Instant) -> (Seq, u32) {
+        let (unsent, room) = (self.outbox.unsent(), self.window_room());
+        let len = match likely(unsent <= room && (!FAST_PATHS || remainder == Remainder::Send)) {
+            true => unsent,
+            false => unsent.min(room) / self.size.payload * self.size.payload,
+        };
+        (self.outbox.sent, allowance(self, len, now))
+    }
+
+    /// Whether `len` new bytes are a short datagram that may leave now.
+    #[inline]
+    fn may_send_short(&self, len: u32) -> bool {
+        len <= self.size.payload / SHORT_PART
+            && len <= self.window_room()
+            && allowance(self, len, Instant::ZERO) == len
+    }
+
+    /// Returns the range that goes in place of new bytes, if any does. Otherwise it fills as many
+    /// datagrams with bulk data as can leave now.
+    #[cfg_attr(feature = "fast-paths", inline(never))]
+    fn mend_or_admit(
+        &mut self,
+        device: &mut impl Datagram,
+        pool: &mut SendPool,
+        remainder: Remainder,
+        now: Instant,
+    ) -> Option<(Seq, u32)> {
+        if let Some(lost) = self.sent.next_lost() {
+            let len = allowance(self, lost.len, now);
+            self.numbers.must_ask |= len > 0;
+            return Some((lost.offset, len));
+        } else if !self.sent.has_room() {
+            return Some((self.outbox.sent, 0));
+        } else if !self.outbox.has_bulk() || remainder == Remainder::Hold {
+            return None;
+        }
+        let most = self.size.payload;
+        let depth = self.negotiated.frames * most;
+        if self.congestion.could_carry(3 * depth)
+            && let Some(path) = &self.path
+        {
+            device.held_back(path, depth as usize);
+        }
+        let room = self.window_room() / most * most;
+        let len = if SHORT_QUEUES { allowance(self, room, now) } else { u32::MAX };
+        // Its sender waits for the acknowledgement of a payload's end.
+        self.numbers.must_ask |= self.outbox.admit(pool, len);
+        None
+    }
+
+    /// The header of its next datagram, as if that had no bytes.
+    #[inline]
+    fn header(&self, kind: u8, offset: Seq, flags: u8, now: Instant) -> Header {
+        let Self { acks, numbers, negotiated, sent, inbox, .. } = self;
         Header {
             kind,
-            flags: acks.flags | self.own_flags,
+            flags: acks.flags | flags,
             echo_number: (acks.number.0 as u16).into(),
             number: (numbers.sent + 1).0.into(),
             connection: negotiated.remote_id.into(),
@@ -334,10 +332,8 @@ impl Connections {
             stamp: sent.stamp.0.into(),
             ack: inbox.received.0.into(),
             echo: acks.newest.stamp.0.into(),
-            time: (self.now.as_nanos() as u32 & !MEASURES_QUEUE).into(),
-            echo_time: acks.time.into(),
-            host_delay: (host_delay.min(u16::MAX.into()) as u16).into(),
-            marks: acks.marks.into(),
+            time: (now.as_nanos() as u32 & !MEASURES_QUEUE).into(),
+            answer: acks.answer,
         }
     }
 }
@@ -354,16 +350,9 @@ fn allowance(peer: &Peer, len: u32, now: Instant) -> u32 {
         false if in_flight == 0 => 1,
         false => return 0,
     };
-    if len <= most / 4 {
+    if len <= most / SHORT_PART {
         return if likely(in_flight < congestion.cwnd + 2 * most) { len } else { 0 };
     }
     let unpaced = congestion.cwnd.saturating_sub(in_flight).div_ceil(most);
     len.min(unpaced.min(congestion.pacer.allowance(now)).min(frames) * most)
-}
-
-/// Whether waiting for an acknowledgement to ride on the peer's data could stall us, once the
-/// bytes before `stamp` have left.
-#[inline]
-fn should_ask(numbers: &Numbers, stamp: Seq, every: u32, frames: u32) -> bool {
-    stamp - numbers.asked.1 >= every || 2 * (numbers.sent + 1 - numbers.asked.0) >= frames
 }

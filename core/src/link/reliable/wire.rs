@@ -22,7 +22,7 @@ pub(super) mod kind {
 pub(super) mod flag {
     /// Acknowledge this without delay.
     pub(crate) const ASK: u8 = 1;
-    /// [`echo_time`](super::Header::echo_time) answers an `ASK` promptly, and so times a round trip.
+    /// [`echo_time`](super::Answer::echo_time) answers an `ASK` promptly, and so times a round trip.
     pub(crate) const TIMED: u8 = 1 << 1;
     /// The sender cannot tell how long it delays datagrams, as under an operating system.
     pub(crate) const SCHEDULED: u8 = 1 << 2;
@@ -54,20 +54,19 @@ pub(super) struct Header {
     pub(super) echo: U32,
     /// The sender's clock, which only the sender reads.
     pub(super) time: U32,
+    pub(super) answer: Answer,
+}
+
+/// The end of a [`Header`], which changes rarely.
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub(super) struct Answer {
     /// The `time` of the last datagram that asked for an acknowledgement.
     pub(super) echo_time: U32,
     /// How long, in units of 1,024 ns, the sender's polling, and reordering, may have added to that.
     pub(super) host_delay: U16,
     /// Counts the datagrams received that a router had marked for congestion.
     pub(super) marks: U16,
-}
-
-impl Header {
-    /// Whether it is data that asks nothing of its receiver.
-    #[inline]
-    pub(super) fn is_plain(&self) -> bool {
-        self.kind == kind::DATA && self.flags & (flag::ASK | flag::TIMED | flag::CLOSE) == 0
-    }
 }
 
 pub(super) const HEADER_LEN: usize = size_of::<Header>();

@@ -18,7 +18,7 @@ fn every_frame_that_is_dropped_is_counted_by_its_cause() {
     link.hear(&udp(&THEM, &station(2, 7001), b"another port"));
     link.say(&THEM, &[0; 1473]);
     link.say(&THEM, &[0; 1000]);
-    link.frames.is_full = true;
+    link.port.frames.is_full = true;
     (0..9).for_each(|_| _ = link.hear(&request(&THEM, &US)));
     let once = Drops {
         bad_checksum: 1,

@@ -1,5 +1,5 @@
 //! Frames are made and read by smoltcp, which shares no code with the link.
-// One test wraps a `Dma` card, and one calls `send_data`.
+// One test wraps a `Dma` card, and one calls `send_run`.
 #![allow(unsafe_code)]
 
 extern crate std;
@@ -67,6 +67,39 @@ impl Frames for Cable {
     }
 }
 
+/// A run of one datagram.
+struct Single<'a>(&'a [u8; 44], &'a [u8]);
+
+impl Run<44> for Single<'_> {
+    fn header(&self) -> &[u8; 44] {
+        self.0
+    }
+
+    fn payload(&self) -> View<'_> {
+        self.1.into()
+    }
+
+    fn left(&self) -> usize {
+        self.1.len()
+    }
+
+    fn may_hold(&self) -> bool {
+        false
+    }
+
+    fn home(&self) -> Option<View<'_>> {
+        None
+    }
+
+    fn may_spread(&self) -> bool {
+        true
+    }
+
+    fn advance(&mut self) -> bool {
+        false
+    }
+}
+
 #[derive(Debug, PartialEq)]
 enum Heard {
     Datagram(Path, Vec<u8>),
@@ -106,7 +139,7 @@ impl Ethernet<Cable> {
 
     fn hear(&mut self, frame: &[u8]) -> Vec<Heard> {
         let mut ear = Ear::default();
-        self.frames.incoming.push_back(frame.to_vec());
+        self.port.frames.incoming.push_back(frame.to_vec());
         self.poll(self.host.now, 1, &mut ear);
         ear.0
     }
@@ -118,7 +151,7 @@ impl Ethernet<Cable> {
 
     fn sent(&mut self) -> Vec<Vec<u8>> {
         self.flush();
-        core::mem::take(&mut self.frames.sent)
+        core::mem::take(&mut self.port.frames.sent)
     }
 }
 
@@ -197,14 +230,13 @@ fn datagrams_of_every_length_are_the_frames_of_another_stack() {
         let heard = link.hear(&udp(&THEM, &US, &datagram));
         assert_eq!(link.say(&THEM, &datagram), [udp(&US, &THEM, &datagram)]);
         if let Some((header, payload)) = datagram.split_first_chunk::<44>() {
-            let hints = SendHints { may_hold: false, may_spread: true };
             // SAFETY: the payload is not held.
-            unsafe { link.send_data(&path(&THEM), header, payload.into(), hints) }.unwrap();
+            unsafe { link.send_run(&path(&THEM), &mut Single(header, payload)) }.unwrap();
             assert_eq!(link.sent(), [udp(&US, &THEM, &datagram)]);
         }
         assert_eq!(heard, [Heard::Datagram(path(&THEM), datagram)]);
     }
-    assert_eq!(link.frames.handed_back, 0);
+    assert_eq!(link.port.frames.handed_back, 0);
 }
 
 #[test]
@@ -226,17 +258,17 @@ fn only_the_link_that_answers_arp_announces_and_replies() {
         link.hear(&request(&THEM, &US));
         link.hear(&request(&THEM, &station(3, 1)));
         let answers = if answers_arp { vec![request(&US, &US), reply(&US, &THEM)] } else { vec![] };
-        assert_eq!((link.sent(), link.frames.handed_back), (answers, 2));
+        assert_eq!((link.sent(), link.port.frames.handed_back), (answers, 2));
     }
 }
 
 #[test]
 fn an_answer_that_finds_the_driver_full_is_sent_later() {
     let mut link = Ethernet::with(&CONFIG);
-    link.frames.is_full = true;
+    link.port.frames.is_full = true;
     link.hear(&request(&THEM, &US));
     assert_eq!(link.prepare_wait(), Wait::Until(Instant::ZERO + DRIVER_RETRY));
-    link.frames.is_full = false;
+    link.port.frames.is_full = false;
     assert_eq!((link.sent(), link.prepare_wait()), (vec![reply(&US, &THEM)], Wait::FOREVER));
 }
 
@@ -279,7 +311,7 @@ fn frames_for_others_go_back_to_the_application() {
         icmp(3, 0, &station(2, 7001)),
     ];
     assert!(others.iter().all(|frame| link.hear(frame).is_empty()));
-    assert_eq!(link.frames.handed_back, others.len());
+    assert_eq!(link.port.frames.handed_back, others.len());
 }
 
 #[test]

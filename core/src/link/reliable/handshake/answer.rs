@@ -7,7 +7,6 @@ use super::{EarlyBytes, HAS_EARLY_BYTES, LinkParameters};
 use crate::link::handshake::{Answer, Caller, Record};
 use crate::link::reliable::connections::Connections;
 use crate::link::reliable::peer::Peer;
-use crate::link::reliable::receive::Consumer;
 
 /// A proven dialler that waits for a slot.
 pub(super) struct Waiting {
@@ -70,7 +69,7 @@ impl Connections {
         }
     }
 
-    fn admit(&mut self, waiting: &Waiting, mut sink: &mut impl Sink) -> Result<(), PeerFault> {
+    fn admit(&mut self, waiting: &Waiting, sink: &mut impl Sink) -> Result<(), PeerFault> {
         let Waiting { from, caller, parameters, early } = waiting;
         // A delayed copy of a hello must not deliver its bytes a second time.
         let early = match self.admission.cookies.use_of(caller.cookie(), caller.nonce()) {
@@ -95,7 +94,8 @@ impl Connections {
         peer.probe_timer.probing = true;
         self.welcome(slot.0, from, caller);
         if HAS_EARLY_BYTES && !early.is_empty() {
-            sink.consume(self, slot.0, early);
+            self.peers[slot.0 as usize].inbox.pass(early.len() as u32);
+            self.deliver(slot.0, early, core::iter::empty(), sink);
         }
         Ok(())
     }

@@ -74,7 +74,7 @@ impl Connections {
     fn early_bytes(&self, slot: u32) -> EarlyBytes {
         let (outbox, mut early) = (&self.peers[slot as usize].outbox, EarlyBytes::new());
         if outbox.unsent() != 0 {
-            let front = outbox.stretch(&self.send_pool, outbox.sent).bytes;
+            let front = outbox.stretch(&self.send_pool, outbox.sent);
             let _ = early.resize(front.len().min(early.capacity()), 0);
             front.copy_to(&mut early);
         }
