@@ -7,6 +7,7 @@ mod device;
 mod dmabuf;
 mod exit;
 mod interoperation;
+mod node;
 mod rails;
 mod stock_peers;
 mod warm;
