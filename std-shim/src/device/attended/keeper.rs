@@ -136,10 +136,16 @@ impl<L> Keeper<L> {
 
     #[inline]
     pub(super) fn note_poll(&self, state: &mut State<L>, now: Instant) {
+        state.polled = Some(now);
+        self.note_flush();
+    }
+
+    /// The link itself says whether there is news, so the bell need not. An owner that only polls
+    /// never pays for silencing it.
+    pub(super) fn note_wait(&self, state: &mut State<L>) {
         if mem::take(&mut state.has_rung) {
             let _ = rustix::io::read(&self.bell, &mut [0; 8]);
         }
-        state.polled = Some(now);
         self.note_flush();
     }
 
@@ -190,11 +196,14 @@ impl<L: Tend> Keeper<L> {
         } else if has_polled {
             return None;
         }
-        if state.link.tend(now) && !state.has_rung {
-            state.has_rung = rustix::io::write(&self.bell, &1_u64.to_ne_bytes()).is_ok();
-        }
-        let (Wait::Until(due), descriptor) = state.link.prepare_rest() else { return None };
-        Some((due.since(now).max(RETRY), descriptor))
+        // What the link winds down for a rest takes a second turn, or else falls to the owner.
+        (0..2).find_map(|_| {
+            if state.link.tend(now) && !state.has_rung {
+                state.has_rung = rustix::io::write(&self.bell, &1_u64.to_ne_bytes()).is_ok();
+            }
+            let (Wait::Until(due), descriptor) = state.link.prepare_rest() else { return None };
+            Some((due.since(now).max(RETRY), descriptor))
+        })
     }
 }
 

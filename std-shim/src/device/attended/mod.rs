@@ -214,8 +214,10 @@ impl<L: Tend> Device for Attended<L> {
     fn prepare_wait(&mut self) -> Wait {
         // If the kernel refuses, the bell still rings within two ticks.
         self.unwatched.take_if(|descriptor| self.signals.add(Some(*descriptor)).is_ok());
-        self.keeper.note_flush();
-        self.with(L::prepare_wait).unwrap_or(Wait::FOREVER)
+        let Some(mut state) = self.lock() else { return Wait::FOREVER };
+        self.keeper.note_wait(&mut state);
+        self.keeper.note_use(&mut state);
+        state.link.prepare_wait()
     }
 
     fn wait_descriptor(&self) -> Option<i32> {
