@@ -56,6 +56,26 @@ impl Completions {
         self.peek().inspect(|_| self.next += 1)
     }
 
+    /// The entries that have been taken from the queue.
+    #[inline]
+    pub(super) fn taken(&self) -> &[ibv_wc] {
+        &self.batch[self.next..self.len]
+    }
+
+    /// Adds to them, without waiting. It is false if there is no room for more.
+    pub(super) fn take_more(&mut self) -> bool {
+        if self.next != 0 {
+            self.batch.copy_within(self.next..self.len, 0);
+            self.len -= core::mem::take(&mut self.next);
+        }
+        let has_room = self.len < BATCH && self.port.fault().is_none();
+        if has_room {
+            let polled = self.queue.poll(&mut self.batch[self.len..]);
+            self.len += polled.inspect_err(|&error| self.port.fail(error)).unwrap_or(0);
+        }
+        has_room
+    }
+
     /// Asks for a signal at the next entry, and says whether one is there already.
     pub(super) fn arm(&mut self) -> bool {
         if self.port.fault().is_none()

@@ -46,10 +46,11 @@ pub(super) fn create_pair(
     }
 }
 
-/// Work requests of one buffer each, to be posted by one call and so one doorbell.
+/// Work requests, to be posted by one call and so one doorbell.
 pub(super) struct Batch<Request> {
     requests: Box<[Request; BATCH]>,
-    buffers: Box<[ibv_sge; BATCH]>,
+    /// Each request's buffer, and a second one unless that is empty.
+    buffers: Box<[[ibv_sge; 2]; BATCH]>,
     len: usize,
     ops: ibv_context_ops,
 }
@@ -60,7 +61,7 @@ unsafe impl<Request> Send for Batch<Request> {}
 impl<Request: Copy + Default> Batch<Request> {
     pub(super) fn new(port: &Port) -> Self {
         let requests = Box::new([Request::default(); BATCH]);
-        let buffers = Box::new([ibv_sge::default(); BATCH]);
+        let buffers = Box::new([Default::default(); BATCH]);
         Self { requests, buffers, len: 0, ops: *port.domain().context().ops() }
     }
 
@@ -81,19 +82,25 @@ impl<Request: Copy + Default> Batch<Request> {
     /// Adds a request to a batch that is not full. The caller sets every field that it ever sets.
     #[inline]
     pub(super) fn push(&mut self, buffer: ibv_sge) -> &mut Request {
-        self.buffers[self.len] = buffer;
+        self.push_both(buffer, ibv_sge::default())
+    }
+
+    /// As [`push`](Self::push), for a send of two buffers end to end.
+    #[inline]
+    pub(super) fn push_both(&mut self, first: ibv_sge, second: ibv_sge) -> &mut Request {
+        self.buffers[self.len] = [first, second];
         self.len += 1;
         &mut self.requests[self.len - 1]
     }
 
-    /// Empties the batch into a list. `join` is given a request, its buffer and the next request.
+    /// Empties the batch into a list. `join` is given a request, its buffers and the next request.
     #[inline]
     fn link(&mut self, join: impl Fn(*mut Request, *mut ibv_sge, *mut Request)) -> *mut Request {
         let (requests, buffers) = (self.requests.as_mut_ptr(), self.buffers.as_mut_ptr());
         let len = core::mem::take(&mut self.len);
         for at in 0..len {
             let next = if at + 1 < len { requests.wrapping_add(at + 1) } else { ptr::null_mut() };
-            join(requests.wrapping_add(at), buffers.wrapping_add(at), next);
+            join(requests.wrapping_add(at), buffers.wrapping_add(at).cast(), next);
         }
         requests
     }
@@ -118,7 +125,7 @@ impl Batch<ibv_send_wr> {
         let status = unsafe {
             let first = self.link(|at, buffer, next| {
                 (*at).sg_list = buffer;
-                (*at).num_sge = 1;
+                (*at).num_sge = 1 + c_int::from((*buffer.add(1)).length != 0);
                 (*at).next = next;
             });
             let mut refused = ptr::null_mut();

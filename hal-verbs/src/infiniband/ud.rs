@@ -2,20 +2,21 @@
 #![allow(unsafe_code)]
 
 use core::hint::cold_path;
+use core::ops::Range;
 use core::slice;
 use core::time::Duration;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
 use cambric_hal::{
-    Datagram, DatagramLimits, DatagramSink, Error, Full, Instant, MemorySource, Pages, Path, View,
-    Wait,
+    Datagram, DatagramLimits, DatagramSink, Error, Full, Instant, MemorySource, Pages, Path, Run,
+    View, Wait,
 };
 use rdma_core_sys::{
     IBV_QP_PKEY_INDEX, IBV_QP_PORT, IBV_QP_QKEY, IBV_QP_SQ_PSN, IBV_QP_STATE, IBV_QPS_INIT,
     IBV_QPS_RESET, IBV_QPS_RTR, IBV_QPS_RTS, IBV_QPT_UD, IBV_SEND_INLINE, IBV_SEND_SIGNALED,
     IBV_WC_GRH, IBV_WC_SUCCESS, IBV_WR_SEND, ibv_qp_attr, ibv_qp_cap, ibv_recv_wr, ibv_send_ud,
-    ibv_send_wr, ibv_wc,
+    ibv_send_wr, ibv_sge, ibv_wc,
 };
 
 use super::completions::Completions;
@@ -25,7 +26,7 @@ use super::queues::{Batch, create_pair};
 use super::rc::{Listener, is_call};
 use super::source::{HEADER_LEN, sender_gid};
 use super::{Connections, Port};
-use crate::object::{CompletionChannel, QueuePair, ReceiveBuffers, SendBuffers};
+use crate::object::{CompletionChannel, Homes, QueuePair, ReceiveBuffers, SendBuffers};
 
 /// Every Cambric queue pair has this Q_Key, so the device drops other programs' datagrams.
 const Q_KEY: u32 = u32::from_be_bytes(*b"CAM1");
@@ -38,6 +39,10 @@ const EVENT_PERIOD: Duration = Duration::from_millis(100);
 const MAX_UNREACHABLE: usize = 64;
 /// How many peers can come between two polls, and send at once, before any datagram is dropped.
 const SPARE_SHARES: u32 = 4;
+/// The longest packet whose datagrams are waited for, so that the link need not join them.
+const LONGEST_AWAITED: usize = 8192;
+/// How many looks at the queue that is worth: a microsecond, or three datagrams at line rate.
+const PATIENCE: u32 = 32;
 
 /// The sizes of a [`Ud`] queue pair.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,6 +79,11 @@ pub struct Ud {
     send_buffers: SendBuffers,
     /// The buffers of the unfinished sends, oldest first.
     unfinished: VecDeque<u32>,
+    homes: Homes,
+    /// No send from this one on reads the link's memory.
+    holds_until: u64,
+    /// Whether one in the batch does.
+    batch_holds: bool,
     sends: Batch<ibv_send_wr>,
     send_completions: Completions,
     handles: Handles,
@@ -115,7 +125,7 @@ impl Ud {
         let cap = ibv_qp_cap {
             max_send_wr: send_depth,
             max_recv_wr: receive_depth,
-            max_send_sge: 1,
+            max_send_sge: port.device().max_sge.clamp(1, 2) as u32,
             max_recv_sge: 1,
             max_inline_data: MAX_INLINE,
         };
@@ -130,6 +140,9 @@ impl Ud {
             max_inline,
             send_buffers: SendBuffers::new(port.domain(), source, send_depth, port.info().mtu)?,
             unfinished: VecDeque::with_capacity(send_depth as usize),
+            homes: Homes::new(port.domain()),
+            holds_until: 0,
+            batch_holds: false,
             sends: Batch::new(port),
             send_completions,
             handles: Handles::new(port, address_handles as usize),
@@ -250,6 +263,9 @@ impl Ud {
     #[inline]
     fn post_sends(&mut self) {
         if !self.sends.is_empty() && self.port.fault().is_none() {
+            if core::mem::take(&mut self.batch_holds) {
+                self.sends.signal_last();
+            }
             // SAFETY: a buffer or handle is reused only after `finished` has passed its send.
             unsafe { self.sends.post(&self.pair) }.unwrap_or_else(|cause| self.break_down(cause));
         }
@@ -276,26 +292,102 @@ impl Ud {
         self.send_buffers.available() > 0
     }
 
+    /// The datagram that an entry tells of, and its sender.
     #[inline]
-    fn deliver(&mut self, entry: &ibv_wc, sink: &mut impl DatagramSink) {
-        let (buffer, info) = (entry.wr_id as u32, self.port.info());
-        // SAFETY: the device has finished with the buffer, and gets it back only below.
+    fn datagram(&self, entry: &ibv_wc) -> Option<(Path, &[u8])> {
+        (entry.status == IBV_WC_SUCCESS && entry.wc_flags & IBV_WC_GRH != 0).then_some(())?;
+        // SAFETY: the device has finished with the buffer, and gets it back only by `repost`.
         let bytes = unsafe {
-            let view = self.receive_buffers.view(buffer, entry.byte_len);
+            let view = self.receive_buffers.view(entry.wr_id as u32, entry.byte_len);
             slice::from_raw_parts(view.start().as_ptr(), view.len())
         };
-        if entry.wc_flags & IBV_WC_GRH != 0
-            && let Some((header, datagram)) = bytes.split_first_chunk()
-            && let Some(gid) = sender_gid(header, info.gid)
+        let ((header, datagram), info) = (bytes.split_first_chunk()?, self.port.info());
+        // On RoCE the field is undefined.
+        let lid = if info.lid == 0 { 0 } else { entry.slid };
+        Some((Path::Verbs { gid: sender_gid(header, info.gid)?, lid, qpn: entry.src_qp }, datagram))
+    }
+
+    /// A datagram of the longest size is seldom a packet's last, and the next is close behind it.
+    #[inline]
+    fn await_rest(&mut self) {
+        let (mtu, queue) = (self.port.info().mtu, &mut self.receive_completions);
+        let is_cut = |entry: &ibv_wc| entry.byte_len as usize == HEADER_LEN + mtu;
+        let mut looks = 0;
+        while let taken = queue.taken().len()
+            && queue.taken().iter().all(is_cut)
+            && taken * mtu <= LONGEST_AWAITED
+            && looks < PATIENCE
+            && queue.take_more()
         {
-            // On RoCE the field is undefined.
-            let lid = if info.lid == 0 { 0 } else { entry.slid };
-            match &self.listener {
-                Some(listener) if is_call(datagram) => listener.receive(datagram),
-                _ => sink.datagram(&Path::Verbs { gid, lid, qpn: entry.src_qp }, datagram),
+            looks = if queue.taken().len() == taken { looks + 1 } else { 0 };
+        }
+    }
+
+    /// Reports the first datagram that was taken, and offers those that its sender sent next.
+    /// Returns how many are done with.
+    #[inline]
+    fn deliver(&self, sink: &mut impl DatagramSink) -> usize {
+        let mut all = self.receive_completions.taken().iter().map_while(|one| self.datagram(one));
+        let Some((from, first)) = all.next() else { return 1 };
+        if let Some(listener) = self.listener.as_ref().filter(|_| is_call(first)) {
+            listener.receive(first);
+            return 1;
+        }
+        let next = all.map_while(|(path, next)| (path == from && !is_call(next)).then_some(next));
+        1 + sink.burst(&from, first, next)
+    }
+
+    /// Batches a copy of `parts`, followed by `held` from where it is.
+    #[inline]
+    fn push(&mut self, to: &Path, parts: &[View<'_>], held: ibv_sge) -> Result<(), Full> {
+        let Path::Verbs { gid, lid, qpn } = *to else {
+            self.give_up_on(to, Error::Invalid("the path is not InfiniBand or RoCE"));
+            return Ok(());
+        };
+        if self.port.fault().is_some() {
+            return Ok(());
+        } else if !self.has_room() {
+            self.post_sends();
+            self.reap_sends();
+            self.was_full = !self.has_room();
+            if self.was_full {
+                return Err(Full);
             }
         }
-        self.repost(buffer).unwrap_or_else(|cause| self.break_down(cause));
+        if !self.unreachable.is_empty() && self.unreachable.contains(to) {
+            return Ok(());
+        }
+        let ah = match self.handles.get(&self.port, (gid, lid), &self.progress) {
+            Ok(handle) => handle,
+            Err(cause) => {
+                self.give_up_on(to, cause);
+                return Ok(());
+            }
+        };
+
+        let Some(buffer) = self.send_buffers.acquire() else {
+            self.was_full = true;
+            return Err(Full);
+        };
+        self.unfinished.push_back(buffer);
+        let staged = self.send_buffers.stage(buffer, parts);
+        let request = self.sends.push_both(staged, held);
+        request.wr_id = self.progress.sent;
+        request.opcode = IBV_WR_SEND;
+        request.wr.ud = ibv_send_ud { ah, remote_qpn: qpn, remote_qkey: Q_KEY };
+        self.progress.sent += 1;
+        let len = (staged.length + held.length) as usize;
+        let inline = if len <= self.max_inline { IBV_SEND_INLINE } else { 0 };
+        let signal =
+            if self.progress.sent.is_multiple_of(SIGNAL_EVERY) { IBV_SEND_SIGNALED } else { 0 };
+        request.send_flags = inline | signal;
+        if held.length != 0 {
+            (self.holds_until, self.batch_holds) = (self.progress.sent, true);
+        }
+        if self.sends.is_full() {
+            self.post_sends();
+        }
+        Ok(())
     }
 
     #[cold]
@@ -339,6 +431,7 @@ impl Datagram for Ud {
         let depth = self.receives_per_peer as usize;
         let mut limits = DatagramLimits::new("verbs", self.port.info().mtu, depth);
         limits.checksummed = true;
+        limits.holds = self.port.device().max_sge >= 2;
         limits
     }
 
@@ -348,50 +441,35 @@ impl Datagram for Ud {
 
     #[inline]
     fn send(&mut self, to: &Path, parts: &[View<'_>]) -> Result<(), Full> {
-        let Path::Verbs { gid, lid, qpn } = *to else {
-            self.give_up_on(to, Error::Invalid("the path is not InfiniBand or RoCE"));
-            return Ok(());
-        };
-        if self.port.fault().is_some() {
-            return Ok(());
-        } else if !self.has_room() {
-            self.post_sends();
-            self.reap_sends();
-            self.was_full = !self.has_room();
-            if self.was_full {
-                return Err(Full);
-            }
-        }
-        if !self.unreachable.is_empty() && self.unreachable.contains(to) {
-            return Ok(());
-        }
-        let ah = match self.handles.get(&self.port, (gid, lid), &self.progress) {
-            Ok(handle) => handle,
-            Err(cause) => {
-                self.give_up_on(to, cause);
+        self.push(to, parts, ibv_sge::default())
+    }
+
+    #[inline]
+    unsafe fn send_run<const N: usize>(
+        &mut self,
+        to: &Path,
+        run: &mut impl Run<N>,
+    ) -> Result<(), Full> {
+        loop {
+            let parts = [run.header()[..].into(), run.payload()];
+            let home = run.may_hold().then(|| run.home()).flatten();
+            // SAFETY: a home never moves, and outlasts the device.
+            let held = home.and_then(|block| unsafe { self.homes.describe(parts[1], block) });
+            self.push(to, &parts[..2 - usize::from(held.is_some())], held.unwrap_or_default())?;
+            if !run.advance() {
                 return Ok(());
             }
-        };
-
-        let Some(buffer) = self.send_buffers.acquire() else {
-            self.was_full = true;
-            return Err(Full);
-        };
-        self.unfinished.push_back(buffer);
-        let staged = self.send_buffers.stage(buffer, parts);
-        let request = self.sends.push(staged);
-        request.wr_id = self.progress.sent;
-        request.opcode = IBV_WR_SEND;
-        request.wr.ud = ibv_send_ud { ah, remote_qpn: qpn, remote_qkey: Q_KEY };
-        self.progress.sent += 1;
-        let inline = if staged.length as usize <= self.max_inline { IBV_SEND_INLINE } else { 0 };
-        let signal =
-            if self.progress.sent.is_multiple_of(SIGNAL_EVERY) { IBV_SEND_SIGNALED } else { 0 };
-        request.send_flags = inline | signal;
-        if self.sends.is_full() {
-            self.post_sends();
         }
-        Ok(())
+    }
+
+    fn held(&mut self) -> Range<u64> {
+        if self.progress.finished < self.holds_until {
+            self.post_sends();
+            self.reap_sends();
+        }
+        // A failed port finishes nothing, and sends nothing.
+        let finished = if self.port.fault().is_some() { u64::MAX } else { self.progress.finished };
+        finished.min(self.holds_until)..self.holds_until
     }
 
     #[inline]
@@ -410,11 +488,18 @@ impl Datagram for Ud {
         }
         self.progress.now = now;
         self.flush();
-        for _ in 0..budget {
-            let Some(entry) = self.receive_completions.pop() else { break };
-            if self.succeeded(&entry) {
-                self.deliver(&entry, sink);
+        let mut reported = 0;
+        while reported < budget && self.receive_completions.peek().is_some() {
+            self.await_rest();
+            let count = self.deliver(sink);
+            for _ in 0..count {
+                if let Some(entry) = self.receive_completions.pop()
+                    && self.succeeded(&entry)
+                {
+                    self.repost(entry.wr_id as u32).unwrap_or_else(|cause| self.break_down(cause));
+                }
             }
+            reported += count;
         }
         if self.receives() < self.receives_wanted() {
             self.add_receives().unwrap_or_else(|cause| self.break_down(cause));

@@ -2,6 +2,7 @@
 
 use core::ops::Range;
 use core::ptr;
+use std::collections::BTreeMap;
 
 use cambric_core::storage::{Hooks, MailboxConfig, Mailboxes, PageChoice, Pool, PoolConfig};
 use cambric_hal::{Access, Block, Error, Memory, MemorySource, Pages, View, ViewMut};
@@ -126,6 +127,48 @@ impl SendBuffers {
     /// The pages of the first region.
     pub(crate) fn pages(&self) -> Pages {
         self.pool.pages(0).unwrap_or(Pages::Base)
+    }
+}
+
+/// Blocks of the link's pool, each registered when a payload is first sent from it.
+pub(crate) struct Homes {
+    domain: ProtectionDomain,
+    /// By address.
+    regions: BTreeMap<usize, MemoryRegion>,
+    /// Cleared when a registration fails, so that not every send asks for one again.
+    may_grow: bool,
+}
+
+impl Homes {
+    pub(crate) fn new(domain: &ProtectionDomain) -> Self {
+        Self { domain: domain.clone(), regions: BTreeMap::new(), may_grow: true }
+    }
+
+    /// Describes `payload`, which lies in `block`, unless that cannot be registered.
+    ///
+    /// # Safety
+    /// The block stays in place for as long as this lives.
+    #[inline]
+    pub(crate) unsafe fn describe(&mut self, payload: View, block: View) -> Option<ibv_sge> {
+        let lkey = match self.regions.get(&block.start().addr().get()) {
+            Some(region) => region.local_key(),
+            // SAFETY: the caller makes the same promise.
+            None => unsafe { self.add(block)? },
+        };
+        let addr = payload.start().expose_provenance().get() as u64;
+        Some(ibv_sge { addr, length: payload.len() as u32, lkey })
+    }
+
+    #[cold]
+    unsafe fn add(&mut self, block: View) -> Option<u32> {
+        self.may_grow.then_some(())?;
+        // Writable, so that pages not yet touched are pinned themselves, and not the page of zeros.
+        let memory = Memory::new(block.start(), block.len(), true, Access::empty());
+        // SAFETY: the block outlasts the region.
+        let region = unsafe { MemoryRegion::new(&self.domain, memory) };
+        self.may_grow = region.is_ok();
+        let region = region.inspect_err(|why| log::warn!("packets will be copied twice: {why}"));
+        Some(self.regions.entry(block.start().addr().get()).or_insert(region.ok()?).local_key())
     }
 }
 

@@ -13,7 +13,7 @@ mod origin;
 mod owned;
 mod queue;
 
-pub(crate) use buffers::{ReceiveBuffers, SendBuffers};
+pub(crate) use buffers::{Homes, ReceiveBuffers, SendBuffers};
 pub(crate) use context::Context;
 pub(crate) use discovery::{DeviceInfo, DeviceList};
 pub(crate) use domain::{AddressHandle, ProtectionDomain};

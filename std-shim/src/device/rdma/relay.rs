@@ -34,6 +34,12 @@ impl<S: Sink> Sink for Relay<'_, S> {
         self.engine.packet(from, packet)
     }
 
+    #[inline]
+    fn packet_in_parts(&mut self, from: PeerSlot, parts: &[View<'_>]) -> bool {
+        parts.first().is_some_and(|&first| !setup::may_be_setup(first))
+            && self.engine.packet_in_parts(from, parts)
+    }
+
     fn unidentified(&mut self, packet: View<'_>) -> Verdict {
         self.engine.unidentified(packet)
     }

@@ -35,6 +35,12 @@ pub(super) fn is_setup(mut packet: View<'_>) -> bool {
     packet.read() == Some(MARK)
 }
 
+/// Whether it may be, given a first part of any length.
+#[inline]
+pub(super) fn may_be_setup(mut first: View<'_>) -> bool {
+    first.read().is_none_or(|[kind]| kind == MARK[0])
+}
+
 /// Reads a packet of the device's own. `None` if its version or kind is unknown.
 pub(super) fn parse(packet: View<'_>) -> Option<Setup> {
     let mut fields = packet.skip(MARK.len());

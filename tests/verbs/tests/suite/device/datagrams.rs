@@ -1,12 +1,13 @@
 //! The UD queue pair by itself.
 
+use std::ptr::NonNull;
 use std::time::Duration;
 
 use cambric::memory::System;
-use cambric_hal::{Datagram, DatagramSink, Error, Path, PeerSlot, Wait};
+use cambric_hal::{Datagram, DatagramSink, Device, Error, Path, PeerSlot, Run, View, Wait};
 use cambric_hal_verbs::infiniband::{Connections, Port, PortConfig, Ud, UdConfig};
 
-use super::node::{config, is_readable, noise, now, until};
+use super::node::{DIALLED, Node, config, is_readable, noise, now, run, until};
 
 #[derive(Default)]
 pub(crate) struct Inbox {
@@ -71,6 +72,73 @@ fn a_batch_longer_than_the_send_queue_arrives_in_full() {
         inbox.datagrams.len() == 40
     });
     assert!((0..).zip(&inbox.datagrams).all(|(number, (_, bytes))| *bytes == [number; 200]));
+}
+
+/// One datagram, whose payload is the whole of its home.
+struct Lone(View<'static>);
+
+impl Run<4> for Lone {
+    fn header(&self) -> &[u8; 4] {
+        b"head"
+    }
+
+    fn payload(&self) -> View<'_> {
+        self.0
+    }
+
+    fn left(&self) -> usize {
+        self.0.len()
+    }
+
+    fn may_hold(&self) -> bool {
+        true
+    }
+
+    fn home(&self) -> Option<View<'_>> {
+        Some(self.0)
+    }
+
+    fn may_spread(&self) -> bool {
+        false
+    }
+
+    fn advance(&mut self) -> bool {
+        false
+    }
+}
+
+#[test]
+fn a_payload_in_the_links_memory_is_sent_from_there_and_then_let_go() {
+    const LEN: usize = 900;
+    let (mut a, mut b) = (small(&config().port), small(&config().port));
+    let home = NonNull::from(vec![0_u8; LEN].leak()).cast();
+    for round in 1..=40 {
+        // SAFETY: the bytes are leaked. A copy made by the call would miss the change.
+        unsafe {
+            a.send_run(&b.path(), &mut Lone(View::from_raw(home, LEN))).unwrap();
+            home.write_bytes(round, LEN);
+        }
+        until(|| a.held() == (round.into()..round.into()));
+        let mut inbox = Inbox::default();
+        until(|| {
+            b.poll(now(), 8, &mut inbox);
+            !inbox.datagrams.is_empty()
+        });
+        assert_eq!(inbox.datagrams[0].1, [&b"head"[..], &[round; LEN]].concat());
+    }
+}
+
+#[test]
+fn a_packet_of_several_datagrams_reaches_the_engine_without_being_joined() {
+    let (mut a, mut b) = Node::linked(|_| ());
+    for seed in 1..=40 {
+        let (bytes, before) = (noise(seed, 8192), b.heard.packets.len());
+        until(|| a.poll().device.send(DIALLED, b"", bytes[..].into(), false).is_ok());
+        run(&mut a, &mut b, |_, b| b.packets.len() > before);
+        assert_eq!(b.heard.packets[before], bytes);
+    }
+    // The congestion window may part the first few.
+    assert!(b.heard.in_parts >= 30, "{}", b.heard.in_parts);
 }
 
 #[test]

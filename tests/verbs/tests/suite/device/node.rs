@@ -58,6 +58,8 @@ pub(crate) fn config() -> RdmaConfig {
 pub(crate) struct Heard {
     callers: u32,
     pub(crate) packets: Vec<Vec<u8>>,
+    /// How many of them came in more parts than a joined front and one datagram make.
+    pub(crate) in_parts: usize,
     pub(crate) immediates: Vec<(PeerSlot, u32, usize)>,
     pub(crate) done: Vec<(u32, Result<(), Error>)>,
     pub(crate) down: Vec<(PeerSlot, Error)>,
@@ -74,6 +76,14 @@ impl Sink for Heard {
         packet.copy_to(&mut bytes);
         self.packets.push(bytes);
         Verdict::Taken
+    }
+
+    fn packet_in_parts(&mut self, _: PeerSlot, parts: &[View<'_>]) -> bool {
+        let mut bytes = vec![0; parts.iter().map(|part| part.len()).sum()];
+        parts.iter().fold(0, |at, part| at + part.copy_to(&mut bytes[at..]));
+        self.packets.push(bytes);
+        self.in_parts += usize::from(parts.len() > 2);
+        true
     }
 
     fn unidentified(&mut self, _: View<'_>) -> Verdict {
