@@ -4,6 +4,7 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
+use cambric::device::rdma::RdmaConfig;
 use cambric::{Buffer, Config, OperationKind, Transport};
 use cambric_tests_verbs::cache::{Ends, KINDS, Source, heap, region};
 use cambric_tests_verbs::processes::this_test_again;
@@ -38,15 +39,19 @@ fn trap_commands() {
     }
 }
 
-fn costs_no_command(source: Source) {
+fn costs_no_command(rails: usize, source: Source) {
     if let Some(mut command) = this_test_again() {
         let output = command.output().unwrap();
         return assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     }
-    let ends = Box::leak(Box::new(Ends::new(&Config::new(Transport::Verbs), LONGEST)));
+    let mut config = Config::new(Transport::Verbs);
+    config.rails = vec![std::env::var(RdmaConfig::PORT_VARIABLE).unwrap_or_default(); rails];
+    let ends = Box::leak(Box::new(Ends::new(&config, LONGEST)));
     let mut buffers = ends.supply(source);
-    let mut repeat = |times| {
+    let mut repeat = |times: usize| {
         for buffer in &mut buffers {
+            // Emulation is slow.
+            let times = times.min(5 * LONGEST / buffer.len());
             for &kind in KINDS.iter().flat_map(|kind| std::iter::repeat_n(kind, times)) {
                 *buffer = ends.run(kind, std::mem::take(buffer));
             }
@@ -55,7 +60,7 @@ fn costs_no_command(source: Source) {
     repeat(2);
     repeat(2);
     trap_commands();
-    repeat(5);
+    repeat(100);
     assert_eq!(COMMANDS.load(SeqCst), 0);
     ends.run(OperationKind::Write, Buffer::from(vec![1; LONGEST]));
     assert_ne!(COMMANDS.load(SeqCst), 0, "a new buffer's registration is seen");
@@ -63,10 +68,20 @@ fn costs_no_command(source: Source) {
 
 #[test]
 fn from_a_region() {
-    costs_no_command(region);
+    costs_no_command(1, region);
+}
+
+#[test]
+fn from_a_region_on_four_rails() {
+    costs_no_command(4, region);
 }
 
 #[test]
 fn from_the_heap() {
-    costs_no_command(heap);
+    costs_no_command(1, heap);
+}
+
+#[test]
+fn from_the_heap_on_four_rails() {
+    costs_no_command(4, heap);
 }
