@@ -276,6 +276,31 @@ fn the_death_of_either_end_ends_the_other() {
 }
 
 #[test]
+#[allow(unsafe_code)]
+fn info_says_when_memory_cannot_be_watched() {
+    use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
+    let step = |code: u32, k, jf| libc::sock_filter { code: code as u16, jt: 0, jf, k };
+    let mut steps = [
+        step(BPF_LD | BPF_W | BPF_ABS, 0, 0),
+        step(BPF_JMP | BPF_JEQ, libc::SYS_userfaultfd as u32, 1),
+        step(BPF_RET, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32, 0),
+        step(BPF_RET, libc::SECCOMP_RET_ALLOW, 0),
+    ];
+    let denied = move || {
+        let filter = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
+        // SAFETY: the kernel copies the filter, which binds only this thread and its children.
+        unsafe {
+            assert_eq!(libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
+            assert_eq!(libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &filter), 0);
+        }
+        printed("info")
+    };
+    let info = thread::spawn(denied).join().unwrap();
+    let line = info.lines().find(|line| line.contains("memory watcher")).expect(&info);
+    assert!(line.contains(" no ") && line.contains("copy up to 64 KiB"), "{line}");
+}
+
+#[test]
 fn info_says_what_is_there_and_help_names_every_command() {
     let info = printed("info");
     let words = |name| {

@@ -50,5 +50,5 @@ fn check(connection: &mut Connection) -> Result<(), String> {
 }
 
 fn row([name, result, route, packets, remark]: [&str; 5]) -> String {
-    format!("{name:<28} {result:<6} {route:<5} {packets:>7}  {remark}").trim_end().into()
+    format!("{name:<29} {result:<6} {route:<5} {packets:>7}  {remark}").trim_end().into()
 }

@@ -2,7 +2,9 @@
 
 use std::collections::HashMap;
 
-use cambric::{Atomic, Buffer, Completion, Error, Match, Options, Peer, RemoteRegion, Stats};
+use cambric::{
+    Atomic, Buffer, Completion, Domain, Endpoint, Error, Match, Options, Peer, RemoteRegion, Stats,
+};
 
 use super::far::{END_TAG, PATIENCE, REQUEST, WELCOME_TAG};
 use crate::bench::{PLAN_TAG, Station};
@@ -49,55 +51,69 @@ impl<'a> Session<'a> {
         self.finish(send).and_then(|_| self.finish(receive))
     }
 
-    fn ticket(&mut self, options: Options) -> (Ticket, Options) {
+    /// Starts any operation. `post` is given `options` with the ticket's context.
+    pub(super) fn start_with<T, E: Into<Error>>(
+        &mut self,
+        options: Options,
+        post: impl FnOnce(&mut Domain, Endpoint, Peer, Options) -> Result<T, E>,
+    ) -> Result<(Ticket, T), Error> {
         self.last_ticket += 1;
-        (Ticket(self.last_ticket), options.context(self.last_ticket))
+        let Station { domain, own, .. } = self.station;
+        let posted = post(domain, own.endpoint, self.peer, options.context(self.last_ticket));
+        Ok((Ticket(self.last_ticket), posted.map_err(Into::into)?))
+    }
+
+    pub(super) fn parts(&mut self) -> (&mut Domain, Endpoint, Peer) {
+        (&mut self.station.domain, self.station.own.endpoint, self.peer)
     }
 
     pub(super) fn send(
         &mut self,
         tag: Option<u64>,
-        bytes: Vec<u8>,
+        bytes: impl Into<Buffer>,
         options: Options,
     ) -> Result<Ticket, Error> {
-        let (ticket, options) = self.ticket(options);
-        self.station.domain.send(self.station.own.endpoint, self.peer, tag, bytes, options)?;
-        Ok(ticket)
+        Ok(self
+            .start_with(options, |domain, own, to, options| {
+                domain.send(own, to, tag, bytes, options)
+            })?
+            .0)
     }
 
     pub(super) fn receive(&mut self, tag: Option<u64>, len: usize) -> Result<Ticket, Error> {
-        let (ticket, options) = self.ticket(Options::new());
         let wanted = tag.map_or(Match::untagged(), Match::tag).from(self.peer);
-        self.station.domain.receive(self.station.own.endpoint, wanted, vec![0; len], options)?;
-        Ok(ticket)
+        let posted = self.start_with(Options::new(), |domain, own, _, options| {
+            domain.receive(own, wanted, vec![0; len], options)
+        });
+        Ok(posted?.0)
     }
 
     pub(super) fn write(&mut self, bytes: Vec<u8>, options: Options) -> Result<Ticket, Error> {
-        let (ticket, options) = self.ticket(options);
-        let Station { domain, own, .. } = self.station;
-        domain.write(own.endpoint, self.peer, (&self.region, 0), bytes, options)?;
-        Ok(ticket)
+        let region = self.region;
+        let posted = self.start_with(options, |domain, own, to, options| {
+            domain.write(own, to, (&region, 0), bytes, options)
+        });
+        Ok(posted?.0)
     }
 
-    pub(super) fn read(&mut self, region: RemoteRegion, len: usize) -> Result<Ticket, Error> {
-        let (ticket, options) = self.ticket(Options::new());
-        let Station { domain, own, .. } = self.station;
-        domain.read(own.endpoint, self.peer, (&region, 0), vec![0; len], options)?;
-        Ok(ticket)
+    pub(super) fn read(
+        &mut self,
+        region: RemoteRegion,
+        len: usize,
+        options: Options,
+    ) -> Result<Ticket, Error> {
+        let posted = self.start_with(options, |domain, own, to, options| {
+            domain.read(own, to, (&region, 0), vec![0; len], options)
+        });
+        Ok(posted?.0)
     }
 
     /// Returns what was in the region's first word.
     pub(super) fn atomic(&mut self, atomic: Atomic<'_>) -> Result<Option<u64>, Error> {
-        let (ticket, options) = self.ticket(Options::new());
-        let Station { domain, own, .. } = self.station;
-        domain.atomic(
-            own.endpoint,
-            self.peer,
-            (&self.region, 0),
-            atomic,
-            Buffer::empty(),
-            options,
-        )?;
+        let region = self.region;
+        let (ticket, _) = self.start_with(Options::new(), |domain, own, to, options| {
+            domain.atomic(own, to, (&region, 0), atomic, Buffer::empty(), options)
+        })?;
         Ok(self.finish(ticket)?.data)
     }
 
@@ -131,7 +147,7 @@ impl<'a> Session<'a> {
     pub(super) fn incidents(&self) -> String {
         let Stats { retransmits, not_ready, dropped, .. } = self.stats();
         format!(
-            "Packets sent again: {retransmits}. Met no receive: {not_ready}. Dropped: {dropped}."
+            "Packets sent again: {retransmits}. Met no receive: {not_ready}. Dropped as repeated, late or damaged: {dropped}."
         )
     }
 }
