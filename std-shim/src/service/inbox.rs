@@ -10,7 +10,7 @@ use std::task::{Poll, Waker};
 
 use cambric_core::{
     Buffer, Completion, Error, Instant, Match, Operation, OperationKind, Options, Peeked, Peer,
-    PeerFault, Pending, Refused,
+    PeerFault, Refused,
 };
 use foldhash::{HashMap, HashSet};
 use slab::Slab;
@@ -22,8 +22,6 @@ use super::wait_list::{Ticket, WaitList};
 
 /// The top of the context of each watch. The rest numbers its line.
 const WATCH_CONTEXT: u64 = 0x6c69_6e65 << 32;
-/// The context of a blocking receive's own watch, which is no line's.
-pub(super) const SLICE_CONTEXT: u64 = WATCH_CONTEXT | u32::MAX as u64;
 /// The most that is zeroed, or allocated, for a message that has yet to come.
 const MAX_PADDING: usize = 256;
 
@@ -57,6 +55,9 @@ pub(super) struct Inbox {
     /// The receives in all lines.
     waiting: usize,
     pub(super) backlog: Backlog,
+    /// The watch of the one blocking receive that waits outside the lines. With two, the second
+    /// could take a message from behind one that the first then gives back.
+    pub(super) slice_watch: Option<Operation>,
     /// Senders that have reported a loss, of which no receive has told yet.
     lossy: HashSet<Peer>,
 }
@@ -126,6 +127,7 @@ impl Inbox {
     #[inline]
     pub(super) fn is_clear_for(&self, wanted: Match, driver: &Driver) -> bool {
         self.waiting == 0
+            && self.slice_watch.is_none()
             && self.backlog.is_empty()
             && is_tagged(wanted)
             && !wanted.source().is_some_and(|it| !self.lossy.is_empty() && self.lossy.contains(&it))
@@ -189,11 +191,10 @@ impl Inbox {
     /// Watches count against the limit on receives, and must not keep a message from being taken.
     #[cold]
     fn free_a_receive(&mut self, driver: &mut Driver) {
-        let (domain, own) = driver.engine();
-        let is_watch = |it: &Pending| it.kind == OperationKind::Peek && it.context == SLICE_CONTEXT;
-        let watch = self.lines.iter().find_map(|(_, line)| line.watch);
-        let watch = watch.or_else(|| Some(domain.pending(own).ok()?.find(is_watch)?.operation));
-        watch.inspect(|&watch| _ = domain.cancel(watch));
+        if let Some(watch) = self.lines.iter().find_map(|(_, line)| line.watch).or(self.slice_watch)
+        {
+            driver.engine().0.cancel(watch);
+        }
     }
 
     fn leave(&mut self, place: Place, received: u64, driver: &mut Driver) {

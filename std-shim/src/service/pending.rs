@@ -8,7 +8,6 @@ use foldhash::HashSet;
 
 use super::Node;
 use super::driver::Client;
-use super::inbox::SLICE_CONTEXT;
 use super::state::State;
 
 /// An operation of a node that has not finished. It dereferences to its [`Pending`], and prints as
@@ -59,8 +58,8 @@ impl State {
             match self.driver.client_of(pending.operation) {
                 Some(Client::Caller(caller)) => {
                     pending.age = now.since(self.driver.waiting_since(caller));
-                    if context == SLICE_CONTEXT {
-                        (pending.kind, pending.context) = (OperationKind::Receive, 0);
+                    if self.inbox.slice_watch == Some(pending.operation) {
+                        pending.kind = OperationKind::Receive;
                     }
                 }
                 Some(Client::Backlog) => pending.context = 0,

@@ -12,7 +12,7 @@ use super::Message;
 use super::backlog::{Whole, is_received};
 use super::driver::{Client, Stage};
 use super::hub::{Hub, Locked};
-use super::inbox::{Place, SLICE_CONTEXT};
+use super::inbox::Place;
 use super::memory::{Room, Slice};
 use super::pollers::Poller;
 use super::state::State;
@@ -102,6 +102,7 @@ impl<'a> Blocking<'a> {
                 return Ok(Whole::of(&message));
             }
             self.slice.leave_with(watch, &mut state.driver);
+            state.inbox.slice_watch = Some(watch);
         }
         self.wait(state, timeout)
     }
@@ -134,9 +135,8 @@ impl<'a> Blocking<'a> {
         }
         // Nothing may fail once a message can be in the slice.
         state.pollers.reserve_seat().ok()?;
-        let ((domain, own), options) =
-            (state.driver.engine(), Options::new().context(SLICE_CONTEXT));
-        let posted = domain.await_message_into(own, self.wanted, self.slice.lend(), options);
+        let (domain, own) = state.driver.engine();
+        let posted = domain.await_message_into(own, self.wanted, self.slice.lend(), Options::new());
         posted.map_err(|refused| self.slice.put_back(refused.buffer)).ok()
     }
 
@@ -177,7 +177,7 @@ impl<'a> Blocking<'a> {
         }
         let Poll::Ready(end) = state.driver.poll_caller(caller, waker) else { return Ok(None) };
         let end = end.expect("it was posted");
-        self.slice.caller = None;
+        self.note_return(end.operation, state);
         self.slice.staged = None;
         let envelope = state.inbox.take_fetched(end.operation, &mut state.driver);
         let is_received = is_received(end.result, self.wanted)
@@ -213,8 +213,14 @@ impl<'a> Blocking<'a> {
             end.buffer = copy;
             inbox.keep_unwanted(end, driver);
         }
-        self.slice.caller = None;
+        self.note_return(operation, state);
         Some(())
+    }
+
+    /// An operation has the slice no more.
+    fn note_return(&mut self, operation: Operation, state: &mut State) {
+        self.slice.caller = None;
+        state.inbox.slice_watch.take_if(|watch| *watch == operation);
     }
 
     #[cold]

@@ -108,6 +108,29 @@ fn a_message_that_stalls_in_a_slice_moves_out_whole_for_another_or_at_the_timeou
 }
 
 #[test]
+fn a_second_thread_takes_nothing_from_behind_a_message_that_stalls_in_a_slice() {
+    let (stalled, server, peer) = acquainted(Transport::Shm);
+    let receive =
+        || server.receive_blocking(Match::any_tag(), &mut vec![0; 1 << 20], LONG).unwrap().tag;
+    let (healthy, waiting) = (open(Transport::Shm), |count| server.pending().len() == count);
+    let healthys_peer = greet(&healthy, &server);
+    thread::scope(|scope| {
+        let first = scope.spawn(receive);
+        until(|| waiting(1));
+        let second = scope.spawn(receive);
+        until(|| waiting(2));
+        post_and_stall(&stalled, peer, 1, vec![1; 1 << 20]);
+        post_and_stall(&stalled, peer, 2, b"behind".to_vec());
+        for _ in 0..2 {
+            healthy.send_blocking(healthys_peer, 3, &[], LONG).unwrap();
+        }
+        assert_eq!([first, second].map(|it| it.join().unwrap()), [3, 3]);
+    });
+    stalled.progress_in_thread().unwrap();
+    assert_eq!([receive(), receive()], [1, 2]);
+}
+
+#[test]
 fn a_message_of_many_packets_goes_straight_to_a_receive_that_waits() {
     for (transport, len) in TRANSPORTS.into_iter().flat_map(|it| [(it, 60_000), (it, 1 << 20)]) {
         let (a, b, peer) = acquainted(transport);
