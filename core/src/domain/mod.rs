@@ -103,7 +103,6 @@ impl<D: Device> Domain<D> {
     pub fn poll(&mut self, now: Instant, budget: usize) -> bool {
         let engine = &mut self.engine;
         engine.pools.now = now;
-        engine.pools.agenda.has_packets = false;
         for port in self.ports.iter_mut() {
             let Some(endpoint) = port.polled_as.some() else {
                 rarely(());
@@ -115,7 +114,7 @@ impl<D: Device> Domain<D> {
         if !likely(now < engine.pools.agenda.due) {
             self.do_work();
         }
-        self.engine.pools.agenda.has_packets
+        core::mem::take(&mut self.engine.pools.agenda.has_packets)
     }
 
     /// Runs the timers, and lets every endpoint send.

@@ -13,6 +13,10 @@ use crate::protocol::transfer::{Action, Lane, Stage};
 /// Packets from one lane in one turn, so that other connections are not kept waiting.
 const PACKETS_PER_TURN: usize = 64;
 
+/// While packets come in too, about as much is copied out as a poll copies in. Otherwise one of two
+/// ends that both send would get ahead, and each would then wait for the other in turn.
+const COPIED_PER_TURN: u64 = 120 << 10;
+
 /// How a turn ended, unless the device was full.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(in crate::protocol) enum Turn {
@@ -102,14 +106,17 @@ impl Connection {
         lane: Lane,
         send: impl Fn(&mut Self, &mut Context<'_>, &mut D, TransferId) -> Result<Progress, Full>,
     ) -> Result<bool, Full> {
+        let yields =
+            cx.pools.agenda.has_packets && self.path.route.max_bulk == self.path.route.max_packet;
+        let end = cx.endpoint.stats.bytes_sent + if yields { COPIED_PER_TURN } else { 1 << 62 };
         for _ in 0..PACKETS_PER_TURN {
             let Some(transfer) = self.first_in(lane) else { return Ok(false) };
             if FAST_PATHS && lane != Lane::Messages {
                 prefetch_successor(cx, transfer);
             }
             match send(self, cx, link, transfer)? {
-                Progress::Made => {}
-                Progress::Long => break,
+                Progress::Made if cx.endpoint.stats.bytes_sent < end => {}
+                Progress::Made | Progress::Long => break,
                 Progress::Waiting => return Ok(false),
             }
         }
