@@ -4,29 +4,40 @@
 use cambric_hal::{Access, Capabilities, Device, Error, Full, View, ViewMut, WithRdma};
 
 use super::{Connection, Handled, Reject};
-use crate::features::{BULK, COUNTERS};
+use crate::features::{BULK, COUNTERS, FAST_PATHS};
 use crate::handles::TransferId;
 use crate::hint::likely;
 use crate::matching::{Content, Standing};
 use crate::operation::Counted;
 use crate::protocol::context::Context;
 use crate::protocol::control::MAX_PAYLOAD;
-use crate::protocol::transfer::{Bytes, Lane, Role, Stage};
+use crate::protocol::transfer::{Bytes, Lane, Role, Stage, Transfer};
 use crate::wire::{Control, Envelope, Iov, Receipt, Refusal};
 
 /// A transfer goes to the back of its lane after this many bytes, so a huge one shares the link.
 const BYTES_PER_TURN: u64 = 4 << 20;
 /// A read request's window has 32 bits, so a longer read is granted in steps.
 pub(super) const READ_WINDOW: u64 = 1 << 30;
+/// A shorter piece would cost more as a packet than it gains by leaving early.
+pub(super) const MIN_PIECE: usize = 32 << 10;
 /// Below this, a device that needs registered memory does better to copy.
 const MIN_LEND_REGISTERED: u64 = 32 << 10;
 
 /// How much of a long payload goes in a packet of this size. Whole cache lines, or whole pages
 /// where little is lost by that, keep every piece as aligned as the buffer is.
 #[inline]
-pub(super) fn whole_lines(packet: usize) -> usize {
+fn whole_lines(packet: usize) -> usize {
     let room = packet - Envelope::MAX_LEN;
     if room > 4096 && room % 4096 < 256 { room & !4095 } else { room & !63 }
+}
+
+/// How much of a transfer goes in each packet of this size. One that no other follows is cut up, so
+/// that its receiver copies one piece while its sender copies the next.
+#[inline]
+pub(super) fn piece_len(transfer: &Transfer, packet: usize) -> usize {
+    let is_alone = FAST_PATHS && transfer.link.next().is_none();
+    let eighth = (transfer.len / 8).min(packet as u64) as usize & !4095;
+    whole_lines(packet).min(if is_alone { eighth.max(MIN_PIECE) } else { packet })
 }
 
 /// The side that has the bytes.
@@ -88,15 +99,15 @@ impl Connection {
             can_lend && total >= MIN_LEND_REGISTERED && self.offers(Capabilities::LENDS_REGISTERED);
         let key = link.rdma().filter(|_| wants_key).and_then(|rdma| cx.pin(rdma, transfer, false));
         let (route, packet) = (&self.path.route, self.path.max_packet);
+        let record = &cx.pools.transfers[transfer];
         let room = match can_lend {
             true if route.max_bulk > route.max_packet => whole_lines(route.max_bulk),
-            true => whole_lines(route.max_bulk.min(packet)),
+            true => piece_len(record, route.max_bulk.min(packet)),
             // A short read's answer must be one packet.
             false if total <= (packet - Control::MAX_LEN) as u64 => packet,
-            false => whole_lines(packet),
+            false => piece_len(record, packet),
         };
         let len = (cx.pools.source(transfer, sent).len().min(room) as u64).min(granted - sent);
-        let record = &cx.pools.transfers[transfer];
         let recv_id = record.peer_id.unwrap_or(0);
         let control = match responds {
             true => Control::ReadResponse { recv_id, send_id: record.id().unwrap_or(0), len },

@@ -7,14 +7,13 @@ use cambric_hal::{Capabilities, Device, Effort, WithRdma};
 
 use super::Connection;
 use super::lanes::Progress;
+use super::state::MIN_OFFERED;
 use crate::handles::TransferId;
 use crate::memory::DeviceKey;
 use crate::protocol::context::Context;
 use crate::protocol::transfer::{Lane, Pin, Role, Stage};
 use crate::wire::{Control, Iov};
 
-/// A shorter message leaves sooner in packets, which need no answer.
-const MIN_OFFERED: u64 = 32 << 10;
 /// What is copied in one go, so that other connections get their turns.
 const LONGEST_FETCH: u64 = 512 << 10;
 
@@ -29,7 +28,7 @@ impl Connection {
     ) -> Option<DeviceKey> {
         let (record, bytes) = (&cx.pools.transfers[transfer], cx.pools.source(transfer, 0));
         if !self.offers(Capabilities::FETCH)
-            || record.len < MIN_OFFERED
+            || record.len < MIN_OFFERED.into()
             || record.is_opaque
             || record.is_copy()
             || bytes.len() as u64 != record.len

@@ -3,7 +3,7 @@
 use cambric_hal::{Capabilities, Device, Effort, Error, Full, LandingQueue, Token, View, WithRdma};
 
 use super::Connection;
-use super::bulk::whole_lines;
+use super::bulk::{MIN_PIECE, piece_len};
 use super::credit::Allowance;
 use super::lanes::{OWN_ID, Progress};
 use super::numbering::Run;
@@ -21,8 +21,7 @@ use crate::wire::{Envelope, Header, Iov, Label, Protocol, Receipt};
 /// Below this, registering a message's memory costs more than copying it.
 const MIN_READ_MESSAGE: u64 = 128 << 10;
 
-/// Cuts `len` bytes into as few pieces as `room` allows, all about as long. The receiver then
-/// copies one while the sender copies the next.
+/// Cuts `len` bytes into as few pieces as `room` allows, all about as long.
 fn even_piece(len: usize, room: usize) -> usize {
     len.div_ceil(len.div_ceil(room).max(1)).next_multiple_of(64)
 }
@@ -189,8 +188,9 @@ impl Connection {
         if source.is_none() {
             cx.load_source(transfer)?;
         }
-        let first_part =
-            cx.pools.source(transfer, 0).take(self.path.max_packet - Envelope::MAX_LEN);
+        let piece = piece_len(&cx.pools.transfers[transfer], self.path.max_packet);
+        let room = (self.path.max_packet - Envelope::MAX_LEN).min(piece.max(MIN_PIECE));
+        let first_part = cx.pools.source(transfer, 0).take(room);
         let protocol = match goes_whole {
             true if first_part.len() as u64 == len => Protocol::Eager,
             true => Protocol::Medium,
@@ -261,8 +261,8 @@ impl Connection {
         if self.lends_pieces(record) {
             room = 0;
         } else if protocol == Protocol::Medium {
-            room =
-                room.min(even_piece(record.eager_len as usize, whole_lines(self.path.max_packet)));
+            let piece = piece_len(record, self.path.max_packet);
+            room = room.min(even_piece(record.eager_len as usize, piece));
         }
         let payload = cx.pools.source(transfer, record.sent).take(room);
         self.send_packet(&mut cx.endpoint.stats, link, header.as_bytes(), payload)?;

@@ -8,6 +8,9 @@ use crate::features::RDMA;
 use crate::handles::ContactId;
 use crate::wire::{Envelope, Features, Parameters, Stamp};
 
+/// A shorter message leaves sooner in packets, which need no answer, than by an offer of its bytes.
+pub(super) const MIN_OFFERED: u32 = 32 << 10;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[cfg_attr(feature = "defmt", derive(defmt::Format))]
 #[repr(u8)]
@@ -95,6 +98,8 @@ impl Path {
         self.route = route;
         self.is_stream = kind == Capabilities::ORDERED;
         self.max_packet = route.max_packet.min(max_packet as usize);
+        let may_offer = RDMA && route.capabilities.contains(Capabilities::FETCH);
+        let eager_bytes = eager_bytes.min(if may_offer { MIN_OFFERED - 1 } else { u32::MAX });
         self.eager_bound = match self.max_packet.checked_sub(Envelope::MAX_LEN) {
             Some(room) if remote.landing().is_none() => {
                 (room as u32).min(eager_bytes).saturating_add(1)

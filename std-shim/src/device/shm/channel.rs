@@ -16,7 +16,7 @@ use super::direct::Imports;
 use super::layout::{Inbox, MAX_PACKET, Outbox};
 use super::offers::Offers;
 use super::send::RING_PACKET;
-use super::tuner::Tuner;
+use super::trial::Trial;
 
 /// In a stream of the shortest records, how far ahead each end fetches lines. Any further, and the
 /// other end would take them back.
@@ -28,7 +28,7 @@ const FRONT: usize = 1024;
 const NEXT_FRONT: usize = 4096;
 const MIDDLING: usize = 12 << 10;
 /// These bytes count as a packet in a poll's budget, so that sending gets its turn in between.
-const BUDGETED_BYTES: usize = 1024;
+const BUDGETED_BYTES: usize = 2048;
 /// Watching a longer answer would take its lines from the peer while it writes them.
 const WATCHED_LINES: u32 = 4;
 
@@ -55,7 +55,8 @@ pub(super) struct Channel {
     /// Owed after every record until the peer has answered.
     pub(super) duty: Duty,
     pub(super) held: Held,
-    pub(super) tuner: Tuner,
+    /// Whether long packets are written with streaming stores.
+    pub(super) streaming: Trial,
     pub(super) imports: Box<Imports>,
     pub(super) offers: Box<Offers>,
     pub(super) connection: u32,
@@ -73,15 +74,15 @@ pub(super) struct Channel {
 }
 
 impl Channel {
-    pub(super) fn new(outbox: Outbox, connection: u32) -> Self {
+    pub(super) fn new(outbox: Outbox, held: Held, connection: u32) -> Self {
         Self {
             writer: Writer::new(&outbox.post),
             inbox: Inbox::default(),
             reader: Reader::new(&outbox.post),
             outbox,
             duty: Duty::OWED,
-            held: Held::default(),
-            tuner: Tuner::new(),
+            held,
+            streaming: Trial::default(),
             imports: Box::default(),
             offers: Box::default(),
             connection,

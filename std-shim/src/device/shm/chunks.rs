@@ -1,23 +1,32 @@
 //! Who holds which chunk of the sender's pool.
+//!
+//! Stopped peers may hold all that is shared. So a packet must have another place that only its own
+//! peer can keep it from: the ring, or for a longer one that peer's *home* in the pool.
 
-use std::collections::VecDeque;
 use std::ops::Range;
 
 use cambric_core::storage::record_ring::Position;
 use cambric_core::storage::{Queue, QueueLink, Queued};
 
-use super::layout::{CHUNK, CHUNKS, NARROW_CHUNKS};
+use super::layout::{CHUNK, CHUNKS, LONG_PACKET, NARROW_CHUNKS};
 
 /// The most chunks that one peer holds.
 const SHARE: u32 = 32;
+/// The chunks of a home.
+const HOME: u32 = LONG_PACKET.div_ceil(CHUNK) as u32;
+/// How many peers have a home.
+const HOMES: u32 = 8;
 
-/// When a freed chunk is taken again.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Reuse {
-    /// A peer goes round only its share, which leaves a small cache to the buffers.
-    Soon,
-    /// It goes round the pool: a line that has left the reader's cache is quicker to write again.
-    Late,
+/// A set of chunks.
+type Set = u128;
+
+const fn first(count: u32) -> Set {
+    (1 << count) - 1
+}
+
+/// The chunks of `set` that start a run of `count` in it.
+fn run_starts(set: Set, count: u32) -> Set {
+    (1..count).fold(set, |starts, _| starts & starts >> 1)
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -43,48 +52,59 @@ pub(super) struct Held {
     count: u32,
     /// The unused front of the newest chunk, as offsets in the pool.
     room: Range<usize>,
+    /// The first chunk of its home.
+    home: Option<u8>,
 }
 
 impl Held {
     pub(super) fn is_empty(&self) -> bool {
         self.count == 0
     }
+
+    pub(super) fn has_home(&self) -> bool {
+        self.home.is_some()
+    }
+
+    fn home(&self) -> Set {
+        self.home.map_or(0, |start| first(HOME) << start)
+    }
 }
 
 #[derive(Debug)]
 pub(super) struct Chunks {
     all: [Chunk; CHUNKS as usize],
-    /// In the order in which they were freed.
-    free: VecDeque<u32>,
-    /// Chunks from this one on are put out of use as they are freed.
-    end: u32,
-    /// How many of those are still held.
-    stragglers: u32,
+    free: Set,
+    /// Those that are in use, and nobody's home.
+    shared: Set,
+    /// The next are taken below this one. Going round the whole pool lets a line leave its reader's
+    /// cache before it is written again, which is up to twice as fast.
+    cursor: u32,
 }
 
 impl Chunks {
     pub(super) fn new() -> Self {
-        Self {
-            all: [Chunk::default(); CHUNKS as usize],
-            free: (0..CHUNKS).collect(),
-            end: CHUNKS,
-            stragglers: 0,
-        }
+        let (all, set) = ([Chunk::default(); CHUNKS as usize], first(CHUNKS));
+        Self { all, free: set, shared: set, cursor: CHUNKS }
+    }
+
+    /// A new peer's chunks: none, but a home if one is vacant.
+    pub(super) fn admit(&mut self) -> Held {
+        let vacant = run_starts(self.free & self.shared, HOME);
+        let home = (0..HOMES).map(|it| (it * HOME) as u8).find(|start| vacant >> start & 1 != 0);
+        let held = Held { home, ..Held::default() };
+        self.shared &= !held.home();
+        held
     }
 
     /// Stops using all but the first [`NARROW_CHUNKS`]. True once the last of the rest is free.
     pub(super) fn narrow(&mut self) -> bool {
-        if self.end == CHUNKS {
-            let before = self.free.len();
-            self.free.retain(|&index| index < NARROW_CHUNKS);
-            self.end = NARROW_CHUNKS;
-            self.stragglers = CHUNKS - NARROW_CHUNKS - (before - self.free.len()) as u32;
-        }
-        self.stragglers == 0
+        self.shared &= first(NARROW_CHUNKS);
+        self.free | first(NARROW_CHUNKS) == first(CHUNKS)
     }
 
+    /// Whether there is no shared room for the longest packet.
     pub(super) fn is_exhausted(&self) -> bool {
-        self.free.is_empty()
+        run_starts(self.free & self.shared, HOME) == 0
     }
 
     /// The slot that may be holding a chunk.
@@ -100,30 +120,32 @@ impl Chunks {
         slot: u32,
         record: Position,
         span: usize,
-        reuse: Reuse,
         held: &mut Held,
     ) -> Option<usize> {
-        let index = match held.chunks.back() {
-            Some(newest) if held.room.len() >= span => newest,
-            _ if held.count == SHARE => return None,
+        match held.chunks.back() {
+            Some(newest) if held.room.len() >= span => self.all[newest as usize].record = record,
             _ => {
-                let passed_over = match reuse {
-                    Reuse::Soon => self.free.len().saturating_sub((SHARE - held.count) as usize),
-                    Reuse::Late => 0,
-                };
-                let index = self.free.remove(passed_over)?;
-                held.chunks.push_back(&mut self.all[..], index);
-                held.count += 1;
-                held.room = index as usize * CHUNK..(index as usize + 1) * CHUNK;
-                index
+                for index in self.take_run(span.div_ceil(CHUNK) as u32, held)?.rev() {
+                    self.all[index as usize] = Chunk { holder: slot, record, ..Chunk::default() };
+                    held.chunks.push_back(&mut self.all[..], index);
+                }
             }
-        };
-        let chunk = &mut self.all[index as usize];
-        (chunk.holder, chunk.record) = (slot, record);
+        }
         // Downwards, since the reader's processor fetches on past the end of each packet. It would
         // otherwise take the next one's lines while they are written.
         held.room.end -= span;
         Some(held.room.end)
+    }
+
+    fn take_run(&mut self, count: u32, held: &mut Held) -> Option<Range<u32>> {
+        (held.count + count <= SHARE).then_some(())?;
+        let starts = run_starts(self.free & (self.shared | held.home()), count);
+        let start = (starts & first(self.cursor)).checked_ilog2().or(starts.checked_ilog2())?;
+        self.cursor = start;
+        self.free &= !(first(count) << start);
+        held.count += count;
+        held.room = start as usize * CHUNK..(start + count) as usize * CHUNK;
+        Some(start..start + count)
     }
 
     /// Frees the chunks that no record in the `unread` positions points into.
@@ -132,9 +154,10 @@ impl Chunks {
         self.free_while(held, |record| ahead(record) >= ahead(unread.end));
     }
 
-    /// Frees the chunks of a peer that has gone.
-    pub(super) fn release(&mut self, held: &mut Held) {
-        self.free_while(held, |_| true);
+    /// Frees the chunks and the home of a peer that has gone.
+    pub(super) fn release(&mut self, mut held: Held) {
+        self.free_while(&mut held, |_| true);
+        self.shared |= held.home();
     }
 
     fn free_while(&mut self, held: &mut Held, is_read: impl Fn(Position) -> bool) {
@@ -143,33 +166,37 @@ impl Chunks {
         {
             held.chunks.pop_front(&mut self.all[..]);
             held.count -= 1;
-            match index < self.end {
-                true => self.free.push_back(index),
-                false => self.stragglers -= 1,
-            }
+            self.free |= 1 << index;
         }
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::collections::BTreeSet;
-
     use super::*;
 
     #[test]
-    fn a_peer_goes_round_its_share_or_the_whole_pool_and_never_holds_a_chunk_twice() {
-        for (reuse, expected) in [(Reuse::Soon, SHARE), (Reuse::Late, CHUNKS)] {
-            let (mut chunks, mut held) = (Chunks::new(), Held::default());
-            let mut used = BTreeSet::new();
-            for _ in 0..8 {
-                let taken = std::iter::from_fn(|| chunks.take(0, 0, CHUNK, reuse, &mut held));
-                let taken: BTreeSet<_> = taken.collect();
-                assert_eq!(taken.len(), SHARE as usize);
-                used.extend(taken);
-                chunks.release(&mut held);
+    fn no_bytes_are_lent_twice_and_a_peer_with_a_home_always_has_room() {
+        let (mut chunks, mut rng) = (Chunks::new(), fastrand::Rng::with_seed(1));
+        let mut peers = [(); 12].map(|()| (chunks.admit(), Vec::<Range<usize>>::new()));
+        assert_eq!(peers.iter().filter(|(held, _)| held.has_home()).count(), HOMES as usize);
+        let mut refusals = 0;
+        for _ in 0..20_000 {
+            let (slot, span) = (rng.usize(..peers.len()), rng.usize(1..=LONG_PACKET));
+            let span = span >> rng.u32(..4) | 1;
+            if rng.u32(..12) == 0 {
+                chunks.release(std::mem::take(&mut peers[slot].0));
+                peers[slot] = (chunks.admit(), Vec::new());
+            } else if let Some(start) = chunks.take(slot as u32, 0, span, &mut peers[slot].0) {
+                let mut lent = peers.iter().flat_map(|(_, lent)| lent);
+                assert!(lent.all(|it| it.end <= start || start + span <= it.start));
+                assert!(start + span <= CHUNKS as usize * CHUNK);
+                peers[slot].1.push(start..start + span);
+            } else {
+                assert!(!(peers[slot].0.has_home() && peers[slot].0.is_empty()));
+                refusals += 1;
             }
-            assert_eq!(used.len(), expected as usize);
         }
+        assert!(refusals > 1000);
     }
 }

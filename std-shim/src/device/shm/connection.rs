@@ -280,8 +280,8 @@ impl Shm {
     /// Forgets a connection that has no slot, and whose peer does not read our memory through it.
     pub(super) fn release(&mut self, id: u32) {
         let Some(connection) = self.connections.0.remove(id) else { return };
-        if let Stage::Lingering(mut held) = connection.stage {
-            self.chunks.release(&mut held);
+        if let Stage::Lingering(held) = connection.stage {
+            self.chunks.release(held);
         }
         if let Some(mailbox) = connection.mailbox {
             self.segment.free(mailbox);

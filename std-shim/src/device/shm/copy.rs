@@ -9,17 +9,10 @@ use std::{io, ptr};
 
 use cambric_hal::{View, ViewMut};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Stores {
-    Cached,
-    Streaming,
-}
-
 /// Copies as much of `source` as fits. The bytes are visible before any later store.
 #[inline]
-pub(super) fn copy(mut target: ViewMut<'_>, source: View<'_>, stores: Stores) {
-    let streamed =
-        if stores == Stores::Streaming { stream_lines(target.reborrow(), source) } else { 0 };
+pub(super) fn copy(mut target: ViewMut<'_>, source: View<'_>, streams: bool) {
+    let streamed = if streams { stream_lines(target.reborrow(), source) } else { 0 };
     target.skip(streamed).copy_from(source.skip(streamed));
 }
 
@@ -116,11 +109,11 @@ mod tests {
     fn both_kinds_of_store_copy_exactly_at_any_alignment() {
         let mut rng = fastrand::Rng::with_seed(1);
         let source: Vec<u8> = (0..4000).map(|_| rng.u8(1..)).collect();
-        for stores in [Stores::Cached, Stores::Streaming].repeat(300) {
+        for streams in [false, true].repeat(300) {
             let (mut target, source) =
                 (vec![0; 4200], &source[rng.usize(..64)..rng.usize(64..4000)]);
             let at = if rng.bool() { target.as_ptr().align_offset(64) } else { rng.usize(..64) };
-            copy(target[at..].as_mut().into(), source.into(), stores);
+            copy(target[at..].as_mut().into(), source.into(), streams);
             assert_eq!(target[at..][..source.len()], *source);
             assert_eq!(target.iter().filter(|&&byte| byte != 0).count(), source.len());
         }

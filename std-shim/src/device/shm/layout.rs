@@ -18,9 +18,11 @@ use crate::memory::System;
 use crate::memory::file::{Mapping, MemoryFile, os_error};
 use crate::memory::fork::unguard_mapping;
 
-pub(super) const VERSION: u16 = 2;
+pub(super) const VERSION: u16 = 3;
 pub(super) const MAX_PEERS: u32 = 1 << 18;
+/// The longest packet that fits a ring, and the longest to a peer that has a home in the pool.
 pub(super) const MAX_PACKET: usize = (16 << 10) + Route::MAX_HEADER;
+pub(super) const LONG_PACKET: usize = (64 << 10) + Route::MAX_HEADER;
 pub(super) const RING: usize = 32 << 10;
 /// Twice a core's cache, so that a chunk can leave the reader's before it is written again.
 pub(super) const CHUNKS: u32 = 127;
@@ -190,7 +192,7 @@ impl Inbox {
         let pool = self.peer.as_ref()?.pool.start();
         // SAFETY: the whole pool is mapped.
         let packet = unsafe { View::from_raw(pool, POOL) }.skip(offset).take(len);
-        (packet.len() == len && len <= MAX_PACKET).then_some(packet)
+        (packet.len() == len && len <= LONG_PACKET).then_some(packet)
     }
 }
 
@@ -327,7 +329,7 @@ mod tests {
 
     #[test]
     fn the_layout_is_fixed() {
-        assert_eq!((VERSION, BELL, POOL, RING, MAX_PACKET), (2, 65536, 2_162_688, 32768, 16576));
+        assert_eq!((VERSION, BELL, POOL, RING, MAX_PACKET), (3, 65536, 2_162_688, 32768, 16576));
         assert_eq!([offset_of!(BellLayout, asleep), offset_of!(BellLayout, words)], [4, 8]);
         assert_eq!([offset_of!(Control, request), offset_of!(Control, closed)], [128, 256]);
         assert_eq!(

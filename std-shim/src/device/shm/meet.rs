@@ -71,8 +71,9 @@ impl Shm {
 
     fn bind(&mut self, id: u32, slot: u32, outbox: Outbox) -> Result<(), Error> {
         let place = self.channels.0.reach(slot as usize).filter(|place| place.is_none());
-        *place.ok_or(Error::Invalid("the slot is open already, or not below `max_peers`"))? =
-            Some(Channel::new(outbox, id));
+        let place =
+            place.ok_or(Error::Invalid("the slot is open already, or not below `max_peers`"))?;
+        *place = Some(Channel::new(outbox, self.chunks.admit(), id));
         self.connections[id].slot = Some(slot);
         Ok(())
     }

@@ -6,7 +6,6 @@ mod config;
 mod connection;
 mod copy;
 mod direct;
-mod exchange;
 mod layout;
 mod meet;
 mod message;
@@ -16,7 +15,7 @@ mod send;
 mod socket;
 #[cfg(test)]
 mod tests;
-mod tuner;
+mod trial;
 
 use std::fmt;
 
@@ -32,7 +31,7 @@ use self::config::Identity;
 pub use self::config::ShmConfig;
 use self::connection::{Chores, Connections};
 use self::direct::Exports;
-use self::layout::{MAX_PACKET, MAX_PEERS, Segment};
+use self::layout::{LONG_PACKET, MAX_PACKET, MAX_PEERS, Segment};
 use self::poll::Schedule;
 use self::socket::Switchboard;
 use crate::memory::System;
@@ -103,12 +102,13 @@ impl Device for Shm {
     }
 
     #[inline]
-    fn route(&self, _: PeerSlot) -> Route {
+    fn route(&self, peer: PeerSlot) -> Route {
         let capabilities = Capabilities::ORDERED
             | Capabilities::DURABLE
             | Capabilities::MAPPED
             | Capabilities::FETCH;
-        Route::new("shm", capabilities, MAX_PACKET)
+        let has_home = self.channels.get(peer.0).is_some_and(|channel| channel.held.has_home());
+        Route::new("shm", capabilities, if has_home { LONG_PACKET } else { MAX_PACKET })
     }
 
     fn send(

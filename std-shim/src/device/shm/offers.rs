@@ -15,10 +15,10 @@ use cambric_hal::{Effort, View, ViewMut};
 use super::Shm;
 use super::channel::Channel;
 use super::copy::read_from_process;
-use super::exchange::Exchange;
 use super::layout::OFFERS;
 use super::message::Message;
 use super::socket::Socket;
+use super::trial::Trial;
 use crate::memory::file::MemoryFile;
 use crate::memory::send_buffer::{Lendable, Lent};
 
@@ -40,6 +40,32 @@ pub(super) struct Offers {
     /// The lengths of our offers that are not mapped, by key.
     lengths: VecDeque<(u32, usize)>,
     exchange: Exchange,
+}
+
+/// Whether two ends that both send do better to read through the kernel. Its one copy is slower
+/// than either of our two, and wins only when no core is spare for the second.
+///
+/// Either end's wish for it binds both, since one that reads so alone has more to do than before.
+#[derive(Debug, Default)]
+struct Exchange {
+    by_kernel: Trial,
+    lap_messages: u32,
+    /// In this lap, one of the peer's messages has crossed one of ours.
+    is_mutual: bool,
+}
+
+impl Exchange {
+    /// One of our messages is over.
+    fn count(&mut self, len: usize) {
+        self.lap_messages += 1;
+        if self.by_kernel.count(len) >= 64 << 20 || self.lap_messages == 32 {
+            self.lap_messages = 0;
+            match std::mem::take(&mut self.is_mutual) {
+                true => self.by_kernel.end_lap(),
+                false => self.by_kernel.void_lap(),
+            }
+        }
+    }
 }
 
 impl Offers {
@@ -98,7 +124,7 @@ impl Shm {
         }
         let offers = &mut channel.offers;
         offers.serial = offers.serial % (BY_KERNEL - 1) + 1;
-        let way = if offers.exchange.wishes_kernel { BY_KERNEL } else { 0 };
+        let way = if offers.exchange.by_kernel.takes_other { BY_KERNEL } else { 0 };
         let key = offers.serial | if is_mapped { MAPPED } else { way };
         let place = &channel.outbox.post.control().offered[place_of(key)];
         (place.load(Relaxed) == 0).then(|| place.store(key, Relaxed))?;
@@ -132,7 +158,8 @@ impl Shm {
         let (is_mapped, Offers { exchange, lengths, .. }) =
             (key & MAPPED != 0, &mut *channel.offers);
         exchange.is_mutual |= !is_mapped && !lengths.is_empty();
-        let by_kernel = effort == Effort::Any || exchange.wishes_kernel || key & BY_KERNEL != 0;
+        let by_kernel =
+            effort == Effort::Any || exchange.by_kernel.takes_other || key & BY_KERNEL != 0;
         if is_mapped && channel.offers.find(address, room.len()).is_none() {
             // The buffer was sent before the offer was.
             let connection = channel.connection;
@@ -333,5 +360,18 @@ mod tests {
         }
         (sent..300).for_each(|_| assert_eq!(a.next().result, Ok(())));
         close([a, b]);
+    }
+
+    #[test]
+    fn the_kernel_is_tried_only_while_messages_cross() {
+        for is_mutual in [false, true] {
+            let mut exchange = Exchange::default();
+            let is_tried = (0..1000).any(|_| {
+                exchange.is_mutual = is_mutual;
+                exchange.count(1 << 20);
+                exchange.by_kernel.takes_other
+            });
+            assert_eq!(is_tried, is_mutual);
+        }
     }
 }

@@ -7,12 +7,13 @@ use cambric_hal::{Full, View};
 use super::Shm;
 use super::channel::Channel;
 use super::copy::copy;
-use super::layout::{CHUNKS, MAX_PACKET, Pointer};
+use super::layout::{CHUNKS, LONG_PACKET, MAX_PACKET, Pointer};
 use super::message::Message;
-use super::tuner::Method;
 
 /// Longer packets would soon fill the ring, so they use it only when the pool is exhausted.
 pub(super) const RING_PACKET: usize = 1084;
+/// Streaming stores are timed over this many bytes, which go round the pool twice.
+const LAP: usize = 4 << 20;
 /// With these peers' mailboxes, the whole pool stays under 8 MiB.
 pub(super) const WIDE_POOL_PEERS: u32 = 128;
 
@@ -37,7 +38,7 @@ impl Shm {
         payload: View<'_>,
     ) -> Result<(), Full> {
         assert!(
-            header.len() + payload.len() <= MAX_PACKET,
+            header.len() + payload.len() <= LONG_PACKET,
             "a packet is longer than its route allows"
         );
         let sent = self.try_send(slot, header, payload) || {
@@ -72,16 +73,17 @@ impl Shm {
         // The payload starts on a line, whatever the header's length.
         let padding = header.len().wrapping_neg() % LINE;
         let span = (padding + len).next_multiple_of(LINE);
-        let Method { stores, reuse } = channel.tuner.method;
-        let Some(start) = self.chunks.take(slot, record, span, reuse, &mut channel.held) else {
+        let Some(start) = self.chunks.take(slot, record, span, &mut channel.held) else {
             return false;
         };
         let offset = start + padding;
         let mut packet = self.segment.pool().skip(offset);
-        copy(packet.reborrow().skip(header.len()), payload, stores);
+        copy(packet.reborrow().skip(header.len()), payload, channel.streaming.takes_other);
         // The header was just stored, so loading it can wait for the last packet's stores to drain.
         packet.copy_from(header.into());
-        channel.tuner.count(len);
+        if channel.streaming.count(len) >= LAP {
+            channel.streaming.end_lap();
+        }
         channel.outbox.body(room.offset, Pointer::LEN).write(Pointer { offset, len }.to_bytes());
         channel.publish(room, true);
         true
@@ -128,7 +130,8 @@ impl Shm {
     /// Any other refusal ends when this peer reads.
     fn fall_back(&mut self, slot: u32, header: &[u8], payload: View<'_>) -> bool {
         let Some(channel) = self.channels.get_mut(slot) else { return false };
-        if channel.held.is_empty() && channel.write(header, payload) {
+        let fits = header.len() + payload.len() <= MAX_PACKET;
+        if fits && channel.held.is_empty() && channel.write(header, payload) {
             return true;
         }
         if channel.refused_at.replace(channel.read_up_to()).is_none() {

@@ -146,10 +146,10 @@ fn pair() -> (End, End) {
 #[test]
 fn packets_of_every_size_arrive_whole_and_in_order() {
     let (mut rng, (mut a, mut b)) = (fastrand::Rng::with_seed(1), pair());
-    let noise: Vec<u8> = (0..2 * MAX_PACKET).map(|_| rng.u8(..)).collect();
+    let noise: Vec<u8> = (0..MAX_PACKET + LONG_PACKET).map(|_| rng.u8(..)).collect();
     let (mut sent, mut refusals) = (Vec::new(), 0);
     for _ in 0..5000 {
-        let longest = rng.choice([60, 700, MAX_PACKET]).unwrap();
+        let longest = rng.choice([60, 700, MAX_PACKET, LONG_PACKET]).unwrap();
         let bytes = &noise[rng.usize(..MAX_PACKET)..][..rng.usize(..=longest + 9).min(longest)];
         while !a.send(DIALLED, bytes) {
             refusals += 1;
@@ -289,7 +289,7 @@ fn a_refused_dialler_is_told_why() {
 #[test]
 fn a_sleeper_is_woken_by_a_packet_by_room_and_by_a_hang_up_only() {
     let (mut a, mut b) = pair();
-    for size in [8, 500, MAX_PACKET] {
+    for size in [8, 500, MAX_PACKET, LONG_PACKET] {
         b.doze();
         assert!(a.send(DIALLED, &vec![0; size]) && b.is_signalled());
         a.doze();
@@ -338,15 +338,17 @@ fn stopped_peers_that_hold_the_whole_pool_starve_nobody() {
         while a.send(slot, &[0; MAX_PACKET]) {}
     }
     assert!(a.shm.chunks.is_exhausted());
-    for number in 0..20 {
-        assert!(
-            a.send(DIALLED, &[number; MAX_PACKET]) || {
-                b.poll();
-                a.send(DIALLED, &[number; MAX_PACKET])
-            }
-        );
-        b.poll();
-        assert_eq!(b.received(), [[number; MAX_PACKET]]);
+    let mut late = End::new();
+    a.dial(PeerSlot(21), &late);
+    for (slot, peer, longest) in
+        [(DIALLED, &mut b, LONG_PACKET), (PeerSlot(21), &mut late, MAX_PACKET)]
+    {
+        assert_eq!(a.shm.route(slot).max_packet, longest);
+        for number in 0..20 {
+            assert!(a.send(slot, &vec![number; longest]));
+            settle(&mut a, peer);
+            assert_eq!(peer.received(), [vec![number; longest]]);
+        }
     }
     drop(stopped);
     a.doze();
@@ -367,8 +369,7 @@ fn many_peers_halve_the_pool_once_its_packets_are_read() {
             assert_eq!(b.received(), [[number; MAX_PACKET]]);
         }
     };
-    // Long enough for the tuner to try going round the whole pool.
-    stream(&mut a, &mut b, 1200);
+    stream(&mut a, &mut b, 200);
     assert!(a.send(DIALLED, &[7; MAX_PACKET]) && pool_bytes(&a) > 2 << 20);
 
     let other = End::new();
@@ -377,7 +378,7 @@ fn many_peers_halve_the_pool_once_its_packets_are_read() {
     b.poll();
     assert_eq!(b.received(), [[7; MAX_PACKET]]);
     a.poll();
-    stream(&mut a, &mut b, 4000);
+    stream(&mut a, &mut b, 200);
     assert!(pool_bytes(&a) < 1200 << 10, "{} bytes", pool_bytes(&a));
 }
 
