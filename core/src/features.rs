@@ -24,6 +24,8 @@ pub(crate) const FAST_PATHS: bool = cfg!(feature = "fast-paths");
 pub(crate) const RDMA: bool = cfg!(feature = "rdma");
 /// Whether there is an operating system, whose processes fork and exit.
 pub(crate) const HOSTED: bool = cfg!(unix);
+/// Whether one write or read may have a list of ranges. That makes the records of transfers longer.
+pub(crate) const LISTS: bool = BULK && FAST_PATHS && HOSTED;
 /// Whether a device may keep a send's buffer instead of copying it.
 pub(crate) const LOANS: bool = FAST_PATHS || RDMA;
 

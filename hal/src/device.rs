@@ -68,6 +68,8 @@ bitflags::bitflags! {
         const PROVISIONAL = 1 << 10;
         /// A packet given to [`Device::lend`] never overtakes one given to [`Device::send`] before it.
         const LENDS_IN_ORDER = 1 << 11;
+        /// [`Device::send_parts`] is worth trying.
+        const GATHERS = 1 << 12;
     }
 }
 
@@ -239,6 +241,17 @@ pub trait Device {
         payload: View<'_>,
         more: bool,
     ) -> Result<(), Full>;
+
+    /// As [`send`](Self::send) with `more`, for a payload in parts. After `None` the caller sends
+    /// them one by one.
+    fn send_parts(
+        &mut self,
+        _peer: PeerSlot,
+        _header: &[u8],
+        _parts: &[View<'_>],
+    ) -> Option<Result<(), Full>> {
+        None
+    }
 
     /// Sends bulk data, without a copy if it can. The packet need not be ordered with any other,
     /// and may arrive whole or through [`Sink::place`]. The caller flushes afterwards.

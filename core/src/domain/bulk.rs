@@ -1,4 +1,4 @@
-//! Many writes as one operation, and counting them at their target.
+//! Many writes or reads as one operation, and counting writes at their target.
 
 use cambric_hal::{Device, Error};
 
@@ -7,7 +7,7 @@ use crate::features::NEED_BULK;
 use crate::handles::{Endpoint, Operation, Peer};
 use crate::matching::Match;
 use crate::memory::{Buffer, Refused, RemoteRegion};
-use crate::operation::{Contributors, Detail, Options};
+use crate::operation::{Contributors, Detail, OperationKind, Options};
 use crate::protocol::{PageMap, Scatter};
 
 impl<D: Device> Domain<D> {
@@ -27,7 +27,7 @@ impl<D: Device> Domain<D> {
         or_refuse!(pages.check(), buffer);
         let (engine, device, endpoint) = or_refuse!(self.posting(endpoint), buffer);
         let parts = pages.parts(peer, target, options.immediate().is_none());
-        engine.post_batch(device, endpoint, parts, buffer, &options)
+        engine.post_batch(device, endpoint, OperationKind::Write, parts, buffer, &options)
     }
 
     /// Writes ranges of one buffer to many places, in any order and with one doorbell. With
@@ -35,7 +35,7 @@ impl<D: Device> Domain<D> {
     ///
     /// The one completion comes when all parts have ended, with the first error and its peer. If a
     /// part is plainly out of range, or its peer is known to be down, the whole post is refused.
-    /// It takes one of the limit on sends, and one more for each part.
+    /// It needs one of the limit on sends, and one more for each part.
     pub fn scatter(
         &mut self,
         endpoint: Endpoint,
@@ -45,7 +45,35 @@ impl<D: Device> Domain<D> {
     ) -> Result<Operation, Refused> {
         let buffer = buffer.into();
         let (engine, device, endpoint) = or_refuse!(self.posting(endpoint), buffer);
-        engine.post_batch(device, endpoint, parts.iter().cloned(), buffer, &options)
+        engine.post_batch(
+            device,
+            endpoint,
+            OperationKind::Write,
+            parts.iter().cloned(),
+            buffer,
+            &options,
+        )
+    }
+
+    /// As [`scatter`](Self::scatter), the other way: it reads from many places into ranges of one
+    /// buffer, and leaves the rest of that alone.
+    pub fn gather(
+        &mut self,
+        endpoint: Endpoint,
+        parts: &[Scatter<'_>],
+        buffer: impl Into<Buffer>,
+        options: Options,
+    ) -> Result<Operation, Refused> {
+        let buffer = buffer.into();
+        let (engine, device, endpoint) = or_refuse!(self.posting(endpoint), buffer);
+        engine.post_batch(
+            device,
+            endpoint,
+            OperationKind::Read,
+            parts.iter().cloned(),
+            buffer,
+            &options,
+        )
     }
 
     /// Completes, as a [`Tally`](crate::OperationKind::Tally) with the bytes written, once `count` writes

@@ -297,6 +297,15 @@ impl<N: Device, F: Device> Device for NearFar<N, F> {
         either!(self.send(peer, header, payload, more))
     }
 
+    fn send_parts(
+        &mut self,
+        peer: PeerSlot,
+        header: &[u8],
+        parts: &[View<'_>],
+    ) -> Option<Result<(), Full>> {
+        either!(self.send_parts(peer, header, parts))
+    }
+
     #[inline]
     unsafe fn lend(
         &mut self,

@@ -1,4 +1,4 @@
-//! Which writes are the unfinished parts of which batch.
+//! Which accesses are the unfinished parts of which batch.
 
 use crate::features::BULK;
 use crate::handles::OpId;

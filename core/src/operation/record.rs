@@ -54,7 +54,7 @@ pub(crate) enum Contributors {
 pub(crate) enum Detail {
     #[default]
     None,
-    /// A message in a multi-receive buffer, or a write of a batch: a range of its parent's buffer.
+    /// A message in a multi-receive buffer, or an access of a batch: a range of its parent's buffer.
     Child {
         parent: Operation,
         start: usize,

@@ -1,12 +1,14 @@
-//! The parts of a paged write or a scatter.
+//! The parts of a paged write, a scatter or a gather.
 
 use core::iter;
 use core::ops::Range;
 
 use cambric_hal::Error;
 
+use crate::features::LISTS;
 use crate::handles::Peer;
 use crate::memory::RemoteRegion;
+use crate::wire::{Iov, Targets};
 
 /// Which pages of a buffer go to which pages of a region.
 ///
@@ -62,7 +64,8 @@ impl<'a> PageMap<'a> {
     }
 }
 
-/// One write of a [scatter](crate::Domain::scatter).
+/// One write of a [scatter](crate::Domain::scatter), or one read of a
+/// [gather](crate::Domain::gather).
 #[derive(Clone, Debug)]
 pub struct Scatter<'a> {
     pub(crate) bytes: Range<usize>,
@@ -72,12 +75,56 @@ pub struct Scatter<'a> {
 }
 
 impl<'a> Scatter<'a> {
-    /// These `bytes` of the buffer go to `offset` of a peer's region.
+    /// These `bytes` of the buffer go to, or come from, `offset` of a peer's region.
     pub const fn new(
         bytes: Range<usize>,
         peer: Peer,
         (region, offset): (&'a RemoteRegion, u64),
     ) -> Self {
         Self { bytes, peer, region, offset }
+    }
+}
+
+/// Bytes of a batch's buffer, and their offset in the peer's region.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Span {
+    pub(super) start: usize,
+    pub(super) len: usize,
+    pub(super) offset: u64,
+}
+
+impl Span {
+    /// Its range, in a region that starts as `region` does.
+    pub(super) fn within(self, region: Iov) -> Iov {
+        Iov { address: region.address.wrapping_add(self.offset), len: self.len as u64, ..region }
+    }
+}
+
+/// The parts of a batch that go as one access, with one request and one answer.
+#[derive(Debug, Default)]
+pub(super) struct Spans(heapless::Vec<Span, { if LISTS { Targets::MAX } else { 0 } }>);
+
+impl Spans {
+    /// Adds a part, if there is room.
+    pub(super) fn push(&mut self, part: &Scatter<'_>) -> bool {
+        let span = Span { start: part.bytes.start, len: part.bytes.len(), offset: part.offset };
+        self.0.push(span).is_ok()
+    }
+
+    pub(super) fn as_slice(&self) -> &[Span] {
+        &self.0
+    }
+
+    /// What is left, from `skipped` bytes of them all on, of the span that holds that byte.
+    pub(super) fn at(&self, skipped: u64) -> Option<Span> {
+        let mut skipped = usize::try_from(skipped).ok()?;
+        for &Span { start, len, offset } in &self.0 {
+            if skipped < len {
+                let offset = offset + skipped as u64;
+                return Some(Span { start: start + skipped, len: len - skipped, offset });
+            }
+            skipped -= len;
+        }
+        None
     }
 }

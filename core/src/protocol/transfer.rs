@@ -7,14 +7,15 @@ use core::sync::atomic::{AtomicU32, Ordering};
 
 use cambric_hal::{Incarnation, PeerSlot};
 
-use crate::features::{FAST_PATHS, HOSTED, LOANS, RDMA};
+use super::pages::Spans;
+use crate::features::{FAST_PATHS, HOSTED, LISTS, LOANS, RDMA};
 use crate::handles::{ConnectionId, EndpointId, OpId, TransferId, indexed_by};
 use crate::limits::Limits;
 use crate::matching::Origin;
 use crate::memory::{BounceBuffer, Cached, Cursor, DeviceKey};
 use crate::stats::Usage;
 use crate::storage::{HashIndex, Link, Linked, Pool, Slab, Supply, mix};
-use crate::wire::{AtomicRequest, Iov, Iovs, Protocol, Receipt};
+use crate::wire::{AtomicRequest, Iov, Iovs, Protocol, Receipt, Targets};
 
 /// The most bytes that are copied into the record itself.
 pub(super) const INLINE: usize = 32;
@@ -123,7 +124,9 @@ pub(super) enum Bytes {
         len: u32,
     },
     /// In regions, which are looked up at each use and so can be revoked meanwhile.
-    Ranges(Iovs),
+    Ranges(Targets),
+    /// In several places of a batch's buffer.
+    Spans(Spans),
     /// In a region that the device reads into.
     Region {
         region: u32,
@@ -309,7 +312,23 @@ impl Transfer {
     /// Whether its bytes stay put until it ends. A record may move, a bounce slot be reloaded, and
     /// a region be revoked.
     pub(super) fn can_lend(&self) -> bool {
-        LOANS && matches!(self.bytes, Bytes::Buffer(_)) && !self.is_opaque
+        LOANS && matches!(self.bytes, Bytes::Buffer(_) | Bytes::Spans(_)) && !self.is_opaque
+    }
+
+    #[inline]
+    pub(super) fn spans(&self) -> Option<&Spans> {
+        match &self.bytes {
+            Bytes::Spans(spans) if LISTS => Some(spans),
+            _ => None,
+        }
+    }
+
+    /// Where among the peer's `ranges` the device is to go on.
+    pub(super) fn next_range(&self, ranges: &Iovs) -> Option<Iov> {
+        match self.spans() {
+            Some(spans) => Some(spans.at(self.sent)?.within(ranges.at(0)?)),
+            None => ranges.at(self.sent),
+        }
     }
 
     /// Its copy of the caller's bytes, if it has one.

@@ -6,7 +6,7 @@ use cambric_hal::{Route, View};
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::features::RDMA;
+use crate::features::{LISTS, RDMA};
 
 pub(super) const VERSION: u8 = 4;
 
@@ -89,8 +89,8 @@ impl<'a> Reader<'a> {
     }
 
     #[inline]
-    pub(super) fn iovs(&mut self, count: u32) -> Option<View<'a>> {
-        self.bytes(Iov::LEN * usize::try_from(count).ok().filter(|&count| count <= Iovs::MAX)?)
+    pub(super) fn iovs(&mut self, count: u32, most: usize) -> Option<View<'a>> {
+        self.bytes(Iov::LEN * usize::try_from(count).ok().filter(|&count| count <= most)?)
     }
 }
 
@@ -186,12 +186,22 @@ impl Iov {
 
 /// Ranges that together stand for one run of bytes.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Iovs(heapless::Vec<Iov, { Iovs::MAX }>);
+pub(crate) struct IovList<const MAX: usize>(heapless::Vec<Iov, MAX>);
 
-impl Iovs {
-    /// libfabric's limit on the ranges of one operation. Cambric itself sends one.
-    pub(crate) const MAX: usize = if RDMA { 4 } else { 1 };
-    pub(crate) const MAX_LEN: usize = Self::MAX * Iov::LEN;
+/// As many as libfabric allows one operation.
+pub(crate) type Iovs = IovList<{ if RDMA { 4 } else { 1 } }>;
+/// Those of a write or read, of which a Cambric peer may send more.
+pub(crate) type Targets = IovList<{ if LISTS { 16 } else { Iovs::MAX } }>;
+
+impl<const MAX: usize> FromIterator<Iov> for IovList<MAX> {
+    fn from_iter<I: IntoIterator<Item = Iov>>(iovs: I) -> Self {
+        Self(iovs.into_iter().take(MAX).collect())
+    }
+}
+
+impl<const MAX: usize> IovList<MAX> {
+    pub(crate) const MAX: usize = MAX;
+    pub(crate) const MAX_LEN: usize = MAX * Iov::LEN;
 
     pub(crate) fn one(iov: Iov) -> Self {
         Self(heapless::Vec::from_array([iov]))
@@ -199,7 +209,7 @@ impl Iovs {
 
     /// Copies the ranges out of a packet.
     pub(crate) fn parse(bytes: View<'_>) -> Self {
-        Self(Iov::all(bytes).take(Self::MAX).collect())
+        Iov::all(bytes).collect()
     }
 
     pub(crate) fn as_slice(&self) -> &[Iov] {

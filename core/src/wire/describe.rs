@@ -6,7 +6,7 @@ use cambric_hal::View;
 
 use super::codec::{Reader, VERSION};
 use super::handshake::OtherVersion;
-use super::{AtomicRequest, Body, Envelope, Handshake, Iovs, Label, Packet, Receipt};
+use super::{AtomicRequest, Body, Envelope, Handshake, Iov, Label, Packet, Receipt};
 
 /// Says in one line what a packet holds, as the engine's own parser reads it. Any bytes will do.
 ///
@@ -64,7 +64,7 @@ fn short_rma(f: &mut Formatter<'_>, mut reader: Reader<'_>) -> Option<fmt::Resul
     let described = if kind == 55 {
         write!(f, "Answer {{ name: {name} }}")
     } else {
-        let (flags, id, at) = (u16::from_le_bytes([low, high]), reader.u32()?, reader.iovs(1)?);
+        let (flags, id, at) = (u16::from_le_bytes([low, high]), reader.u32()?, reader.iovs(1, 1)?);
         let (at, datatype, op) = (ranges(at), flags >> 3 & 0xf, flags >> 7 & 0x1f);
         match flags & 7 {
             0 => write!(f, "Write {{ send_id: {name}, protocol: Eager, {at} }}"),
@@ -121,7 +121,6 @@ fn close_with_data(f: &mut Formatter<'_>, data: Option<u64>) -> fmt::Result {
 fn ranges(bytes: View<'_>) -> impl Display {
     fmt::from_fn(move |f| {
         f.write_str("at:")?;
-        let ranges = Iovs::parse(bytes);
-        ranges.as_slice().iter().try_for_each(|iov| write!(f, " {:#x}+{}", iov.address, iov.len))
+        Iov::all(bytes).try_for_each(|iov| write!(f, " {:#x}+{}", iov.address, iov.len))
     })
 }

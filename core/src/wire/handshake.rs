@@ -53,6 +53,8 @@ pub(crate) struct Parameters {
     pub(crate) max_packet: u32,
     pub(crate) eager_bytes: u32,
     pub(crate) accesses: u32,
+    /// Whether it takes writes and reads of as many ranges as [`Targets`](super::Targets) holds.
+    pub(crate) takes_lists: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -104,7 +106,7 @@ impl Handshake {
                 EXTENSION_VERSION,
                 EXTENSION_VERSION,
                 kind as u8,
-                u8::from(is_sole) | u8::from(is_final) << 1,
+                u8::from(is_sole) | u8::from(is_final) << 1 | u8::from(parameters.takes_lists) << 2,
             ]);
             header.u32(token).u32(echo).u32(parameters.max_packet).u32(parameters.eager_bytes);
             header.u32(parameters.accesses).put(address.as_bytes());
@@ -146,6 +148,7 @@ fn parse_fields(kind: u8, flags: u8, mut reader: Reader<'_>) -> Option<Hello> {
         max_packet: reader.u32()?,
         eager_bytes: reader.u32()?,
         accesses: reader.u32()?,
+        takes_lists: flags & 4 != 0,
     };
     let address = Address::from_bytes(&reader.0.read::<{ Address::LEN }>()?).ok()?;
     Some(Hello {

@@ -11,7 +11,7 @@ mod request;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use codec::{Header, Iov, Iovs, Stamp};
+pub(crate) use codec::{Header, Iov, Iovs, Stamp, Targets};
 pub(crate) use control::{Connect, Control, Disconnect, Refusal, parse_data_header};
 pub use describe::describe_packet;
 pub(crate) use handshake::{Features, Handshake, Hello, HelloKind, Parameters};

@@ -2,7 +2,7 @@
 
 use cambric_hal::View;
 
-use super::codec::{Header, Iov, Reader, Stamp, first_word, flag, flag_if};
+use super::codec::{Header, Iov, Iovs, Reader, Stamp, Targets, first_word, flag, flag_if};
 use super::handshake::HANDSHAKE;
 use super::{Body, Label, Packet};
 use crate::features::{FAST_PATHS, RDMA};
@@ -182,20 +182,30 @@ pub(crate) struct WriteRequest {
 impl WriteRequest {
     /// The longest header that [`emit`](Self::emit) writes for an eager write.
     pub(crate) const MAX_EAGER_LEN: usize = 52;
-    /// The longest header of a write, read or atomic.
+    /// The longest header of a write, read or atomic that has one range.
     pub(crate) const MAX_LEN: usize = 60;
 
     /// Writes the header of an eager or long write. Ours always ask for a receipt.
     #[inline]
-    pub(crate) fn emit<const N: usize>(&self, stamp: Stamp, target: Iov, header: &mut Header<N>) {
+    pub(crate) fn emit<const N: usize>(
+        &self,
+        stamp: Stamp,
+        targets: &[Iov],
+        header: &mut Header<N>,
+    ) {
+        let count = targets.len() as u32;
         let flags = flag_if(self.data.is_some(), flag::DATA) | stamp.flags;
         if self.protocol == Protocol::Eager {
-            header.start(EAGER_WRITE_RECEIPT, flags).u32(1).u32(self.send_id).u32(0);
+            header.start(EAGER_WRITE_RECEIPT, flags).u32(count).u32(self.send_id).u32(0);
         } else {
-            header.start(LONG_WRITE_RECEIPT, flags).u32(1).u64(self.len);
+            header.start(LONG_WRITE_RECEIPT, flags).u32(count).u64(self.len);
             header.u32(self.send_id).u32(CREDIT_REQUEST);
         }
-        header.iov(target).u64_if(self.data).u32(stamp.connid);
+        targets
+            .iter()
+            .fold(header, |header, &it| header.iov(it))
+            .u64_if(self.data)
+            .u32(stamp.connid);
     }
 }
 
@@ -210,10 +220,19 @@ pub(crate) struct ReadRequest {
 
 impl ReadRequest {
     #[inline]
-    pub(crate) fn emit<const N: usize>(&self, stamp: Stamp, target: Iov, header: &mut Header<N>) {
+    pub(crate) fn emit<const N: usize>(
+        &self,
+        stamp: Stamp,
+        targets: &[Iov],
+        header: &mut Header<N>,
+    ) {
         header.start(if self.window.is_some() { WINDOWED_READ } else { SHORT_READ }, stamp.flags);
-        header.u32(1).u64(self.len).u32(self.recv_id).u32(self.window.unwrap_or(self.len as u32));
-        header.iov(target).u32(stamp.connid);
+        header
+            .u32(targets.len() as u32)
+            .u64(self.len)
+            .u32(self.recv_id)
+            .u32(self.window.unwrap_or(self.len as u32));
+        targets.iter().fold(header, |header, &it| header.iov(it)).u32(stamp.connid);
     }
 }
 
@@ -358,7 +377,7 @@ pub(super) fn parse_message(kind: u8, flags: u16, mut reader: Reader<'_>) -> Opt
     let tag = reader.u64_if(kind != untagged)?;
     let trailer = Trailer::parse(flags, &mut reader)?;
     envelope.label = Label::new(tag, trailer.data);
-    let sources = reader.iovs(source_count)?;
+    let sources = reader.iovs(source_count, Iovs::MAX)?;
     let carried = reader.0.len() as u64;
     match envelope.protocol {
         Protocol::Eager => (envelope.len, envelope.eager_len) = (carried, carried),
@@ -387,9 +406,9 @@ pub(super) fn parse_write(kind: u8, flags: u16, mut reader: Reader<'_>) -> Optio
             };
         }
     }
-    let targets = reader.iovs(count)?;
+    let targets = reader.iovs(count, Targets::MAX)?;
     let trailer = Trailer::parse(flags, &mut reader)?;
-    let sources = reader.iovs(source_count)?;
+    let sources = reader.iovs(source_count, Iovs::MAX)?;
     request.data = trailer.data;
     let carried = reader.0.len() as u64;
     match request.protocol {
@@ -407,7 +426,7 @@ pub(super) fn parse_write(kind: u8, flags: u16, mut reader: Reader<'_>) -> Optio
 pub(super) fn parse_read(kind: u8, flags: u16, mut reader: Reader<'_>) -> Option<Packet<'_>> {
     let (count, len, recv_id) = (reader.u32()?, reader.u64()?, reader.u32()?);
     let window = Some(reader.u32()?).filter(|_| kind == WINDOWED_READ);
-    let targets = reader.iovs(count)?;
+    let targets = reader.iovs(count, Targets::MAX)?;
     let body = Body::Read { request: ReadRequest { recv_id, len, window }, targets };
     Trailer::parse(flags, &mut reader)?.packet(body, View::EMPTY)
 }
@@ -419,6 +438,6 @@ pub(super) fn parse_atomic(kind: u8, flags: u16, mut reader: Reader<'_>) -> Opti
     let (fetches, compares) =
         (matches!(kind, FETCH_ATOMIC | COMPARE_ATOMIC), kind == COMPARE_ATOMIC);
     let request = AtomicRequest { id, answer_id, datatype, op, fetches, compares };
-    let targets = reader.iovs(count)?;
+    let targets = reader.iovs(count, Iovs::MAX)?;
     Trailer::parse(flags, &mut reader)?.packet(Body::Atomic { request, targets }, reader.0)
 }

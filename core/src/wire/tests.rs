@@ -112,7 +112,7 @@ fn accesses_are_fixed() {
     ] {
         let is_same =
             |body: Body<'_>| matches!(body, Body::Write { request, .. } if request == sent);
-        check(|header| sent.emit(STAMP, TARGET, header), hex, is_same);
+        check(|header| sent.emit(STAMP, &[TARGET], header), hex, is_same);
     }
     for (window, hex) in [
         (None, "480400c0 01000000 0900000000000000 03000000 09000000 IOV ddccbbaa"),
@@ -121,7 +121,7 @@ fn accesses_are_fixed() {
         let sent = ReadRequest { recv_id: 3, len: 9, window };
         let is_same =
             |body: Body<'_>| matches!(body, Body::Read { request, .. } if request == sent);
-        check(|header| sent.emit(STAMP, TARGET, header), hex, is_same);
+        check(|header| sent.emit(STAMP, &[TARGET], header), hex, is_same);
     }
     for (kind, fetches, compares) in [("8d", false, false), ("4b", true, false), ("4c", true, true)]
     {
@@ -181,7 +181,8 @@ fn control_packets_are_fixed() {
 #[test]
 fn the_handshake_is_fixed_and_names_another_version() {
     let address = Address::new(Path::Node(1)).with_incarnation(Incarnation::new(6));
-    let parameters = Parameters { max_packet: 0x200, eager_bytes: 0x400, accesses: 2 };
+    let parameters =
+        Parameters { max_packet: 0x200, eager_bytes: 0x400, accesses: 2, takes_lists: false };
     let hello = Hello {
         kind: HelloKind::Offer,
         is_sole: false,

@@ -4,7 +4,6 @@
 //! belongs to a transfer or a window, and while they may read them, it is shared.
 #![allow(unsafe_code)]
 
-use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::{fmt, slice};
@@ -184,20 +183,12 @@ impl Lease {
     /// The whole arena, so that a device registers it once. It keeps the lease from being changed.
     ///
     /// # Safety
-    /// The engine is told to read only this lease's pages of it, and never to write.
-    pub(super) unsafe fn arena_as_source(self: &Arc<Self>) -> Buffer {
+    /// The engine is told to touch only this lease's pages of it. If it is to write them, no slice of
+    /// them is made while the buffer lives.
+    pub(super) unsafe fn whole_arena(self: &Arc<Self>) -> Buffer {
         let memory = &self.pool.memory;
-        // SAFETY: the lease keeps the memory, and nothing writes a shared lease's pages.
+        // SAFETY: the lease keeps the memory, and the caller vouches for its pages.
         unsafe { alias(self.clone(), memory.start, memory.len) }
-    }
-
-    /// Bytes of the arena, to read into.
-    ///
-    /// # Safety
-    /// They lie in this lease's pages, of which no slice is made while the buffer lives.
-    pub(super) unsafe fn part_as_target(self: &Arc<Self>, bytes: Range<usize>) -> Buffer {
-        // SAFETY: as the caller promises.
-        unsafe { alias(self.clone(), self.pool.memory.start.add(bytes.start), bytes.len()) }
     }
 }
 

@@ -6,12 +6,15 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{iter, ptr};
 
-use cambric_core::{Buffer, Error, Level, Peer, RemoteRegion, Scatter};
+use cambric_core::{
+    Buffer, Endpoint, Error, Level, Operation, Options, Peer, Refused, RemoteRegion, Scatter,
+};
 
 use super::flight::Flight;
 use super::{Lease, Node, RemotePages};
+use crate::Domain;
 
-/// How many writes go out with one doorbell.
+/// How many reads or writes go out with one doorbell.
 const BATCH: usize = 64;
 /// How many reads or writes of one transfer are posted at a time. So transfers share the limit on
 /// sends.
@@ -157,24 +160,21 @@ impl Node {
         target: &RemotePages,
         transfer: Transfer,
     ) -> Result<(), Error> {
-        let source = source.into();
-        let mut spans = transfer.spans(&source, target)?;
-        // A batch takes one of the limit on sends for itself, and one for each write.
-        let sends = self.try_with_domain(|domain, _| Ok(domain.limits().sends as usize))?;
-        let batch_len = (sends / 4).clamp(1, BATCH);
-        let batches = iter::from_fn(|| {
-            let batch: Vec<_> = (spans.by_ref().take(batch_len))
-                .map(|span| Scatter::new(span.local, to, (span.region, span.offset)))
-                .collect();
-            // SAFETY: a scatter only reads, and these spans lie in the lease's pages.
-            (!batch.is_empty()).then(|| (batch, unsafe { source.arena_as_source() }))
-        });
-        let flight = Flight::new(self.hub(), transfer.timeout)?;
-        let written =
-            flight.fly(IN_FLIGHT / BATCH, batches, |domain, own, batch, arena, options| {
-                let options = transfer.immediate.map_or(options, |it| options.data(it.into()));
-                domain.scatter(own, batch, arena, options)
-            });
+        let (source, flight) = (source.into(), Flight::new(self.hub(), transfer.timeout)?);
+        // SAFETY: a scatter only reads.
+        let written = unsafe {
+            self.move_pages(
+                &flight,
+                to,
+                &source,
+                target,
+                &transfer,
+                |domain, own, batch, arena, options| {
+                    let options = transfer.immediate.map_or(options, |it| options.data(it.into()));
+                    domain.scatter(own, batch, arena, options)
+                },
+            )
+        };
         written.await?;
         transfer.send_notification(&flight, to).await
     }
@@ -193,20 +193,56 @@ impl Node {
         if transfer.immediate.is_some() {
             return Err(Error::Invalid("a read carries no immediate"));
         }
-        let target = Arc::new(target);
-        let mut spans = transfer.spans(&target, source)?;
-        let parts = iter::from_fn(|| {
-            let Span { local, region, offset } = spans.next()?;
-            // SAFETY: the span lies in the lease's pages, and nobody else has the lease.
-            Some(((region, offset), unsafe { target.part_as_target(local) }))
-        });
-        let flight = Flight::new(self.hub(), transfer.timeout)?;
-        let read = flight.fly(IN_FLIGHT, parts, |domain, own, &at, part, options| {
-            domain.read(own, from, at, part, options)
-        });
+        let (target, flight) = (Arc::new(target), Flight::new(self.hub(), transfer.timeout)?);
+        // SAFETY: nobody else has the lease.
+        let read = unsafe {
+            self.move_pages(
+                &flight,
+                from,
+                &target,
+                source,
+                &transfer,
+                |domain, own, batch, arena, options| domain.gather(own, batch, arena, options),
+            )
+        };
         read.await?;
-        drop(spans);
         transfer.send_notification(&flight, from).await?;
         Ok(Arc::into_inner(target).expect("every read has handed its buffer back"))
+    }
+
+    /// Posts a lease's pages in batches, each with the whole arena as its buffer.
+    ///
+    /// # Safety
+    /// `post` touches only the bytes of the batch, and writes them only if nobody else has the lease.
+    async unsafe fn move_pages(
+        &self,
+        flight: &Flight<'_>,
+        peer: Peer,
+        lease: &Arc<Lease>,
+        remote: &RemotePages,
+        transfer: &Transfer,
+        post: impl Fn(
+            &mut Domain,
+            Endpoint,
+            &[Scatter<'_>],
+            Buffer,
+            Options,
+        ) -> Result<Operation, Refused>,
+    ) -> Result<(), Error> {
+        let mut spans = transfer.spans(lease, remote)?;
+        // A batch takes one of the limit on sends for itself, and one for each part.
+        let sends = self.try_with_domain(|domain, _| Ok(domain.limits().sends as usize))?;
+        let batch_len = (sends / 4).clamp(1, BATCH);
+        let batches = iter::from_fn(|| {
+            let batch: Vec<_> = (spans.by_ref().take(batch_len))
+                .map(|span| Scatter::new(span.local, peer, (span.region, span.offset)))
+                .collect();
+            // SAFETY: these spans lie in the lease's pages, and the caller vouches for their use.
+            (!batch.is_empty()).then(|| (batch, unsafe { lease.whole_arena() }))
+        });
+        let post = |domain: &mut _, own, batch: &Vec<_>, arena, options| {
+            post(domain, own, batch, arena, options)
+        };
+        flight.fly(IN_FLIGHT / BATCH, batches, post).await
     }
 }

@@ -120,6 +120,15 @@ impl Device for AnyDevice {
         self.send_by_any(peer, header, payload, more)
     }
 
+    fn send_parts(
+        &mut self,
+        peer: PeerSlot,
+        header: &[u8],
+        parts: &[View<'_>],
+    ) -> Option<Result<(), Full>> {
+        each!(&mut self.inner, device => device.send_parts(peer, header, parts))
+    }
+
     unsafe fn lend(
         &mut self,
         peer: PeerSlot,

@@ -101,6 +101,7 @@ by_pointer! {
         fn open(peer: PeerSlot, address: &Address) -> Result<(), Error>;
         fn close(peer: PeerSlot);
         fn send(peer: PeerSlot, header: &[u8], payload: View<'_>, more: bool) -> Result<(), Full>;
+        fn send_parts(peer: PeerSlot, header: &[u8], parts: &[View<'_>]) -> Option<Result<(), Full>>;
         fn recall(peer: PeerSlot, token: Token);
         fn flush();
         fn probe(peer: PeerSlot);

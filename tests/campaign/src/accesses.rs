@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use cambric_core::{
-    Access, Completion, Error, OperationKind, Options, PageMap, RemoteRegion, Scatter,
+    Access, Completion, Error, OperationKind, Options, PageMap, Peer, RemoteRegion, Scatter,
 };
 
 use crate::atomics::CELLS;
@@ -90,7 +90,7 @@ impl World {
         let draft = self.vary(self.draft(kind, station, Some(to), len));
         let target = (&remote, (start - open.start) as u64);
         let posted = match kind {
-            OperationKind::Read => self.read(draft, target),
+            OperationKind::Read => self.read(draft, target, &mut aim),
             _ => self.write(draft, target, &mut aim),
         };
         let Some(id) = posted else { return };
@@ -127,11 +127,18 @@ impl World {
         &mut self,
         (mut op, options): (Op, Options),
         target: (&RemoteRegion, u64),
+        aim: &mut Reach,
     ) -> Option<Id> {
+        let is_split = op.len >= 2 && !aim.must_fail && self.rng.one_in(4);
+        let (cut, len) = (self.rng.usize(..=op.len), op.len);
         let (peer, blank) = (self.peer(op.station, op.peer?), vec![BLANK; op.len]);
         let buffer = self.lend(&mut op, &blank);
         let (domain, endpoint) = self.at(op.station);
-        let outcome = domain.read(endpoint, peer, target, buffer, options);
+        aim.parts += u64::from(is_split);
+        let outcome = match is_split {
+            true => domain.gather(endpoint, &halves(peer, target, cut, len), buffer, options),
+            false => domain.read(endpoint, peer, target, buffer, options),
+        };
         self.record_with_buffer(op, outcome)
     }
 
@@ -166,10 +173,7 @@ impl World {
             let pages = PageMap::new(len / 2, &[1, 0], &[1, 0]);
             domain.write_pages(endpoint, peer, target, pages, buffer, options)
         } else {
-            let part = |bytes: Range<usize>| {
-                Scatter::new(bytes.clone(), peer, (target.0, target.1 + bytes.start as u64))
-            };
-            domain.scatter(endpoint, &[part(cut..len), part(0..cut)], buffer, options)
+            domain.scatter(endpoint, &halves(peer, target, cut, len), buffer, options)
         };
         self.record_with_buffer(op, outcome)
     }
@@ -290,4 +294,10 @@ impl World {
     pub(crate) fn is_calm(&self) -> bool {
         self.trouble.iter().flatten().all(|&trouble| trouble == Trouble::None)
     }
+}
+
+/// The two parts of `len` bytes, the later one first.
+fn halves(peer: Peer, target: (&RemoteRegion, u64), cut: usize, len: usize) -> [Scatter<'_>; 2] {
+    [cut..len, 0..cut]
+        .map(|bytes| Scatter::new(bytes.clone(), peer, (target.0, target.1 + bytes.start as u64)))
 }

@@ -4,8 +4,7 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 
 use cambric_core::link::{DmaConfig, DmaFrames, Ethernet, EthernetConfig};
 use cambric_hal::{
-    Datagram, DatagramLimits, DatagramSink, Full, Instant, MemorySource, Path, Run, View,
-    Wait,
+    Datagram, DatagramLimits, DatagramSink, Full, Instant, MemorySource, Path, Run, View, Wait,
 };
 use cambric_hal_sim::{DmaNic, Interface, Lossy, Network, Switch};
 use fastrand::Rng;

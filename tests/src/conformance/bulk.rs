@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use cambric_core::{
-    AccessFault, Awaited, Error, Match, Operation, OperationKind, Options, PageMap, Peer,
-    RemoteRegion, Scatter,
+    AccessFault, Awaited, Binding, Counted, Error, Match, Operation, OperationKind, Options,
+    PageMap, Peer, RemoteRegion, Scatter,
 };
 
 use crate::{LIMITS, Node, Rig, assert_pattern, pattern};
@@ -51,6 +51,40 @@ pub(super) fn pages_land_where_they_are_mapped_with_one_completion(rig: &Rig) {
         }
         assert!(b.contents(region) == expected, "pages of {size} bytes");
     }
+    a.await_empty_pools();
+}
+
+pub(super) fn many_shuffled_parts_go_there_and_back_and_each_is_counted(rig: &Rig) {
+    let [a, b] = rig.nodes();
+    let counter = b.domain().open_counter().unwrap();
+    let kinds = Counted::REMOTE_WRITES | Counted::REMOTE_READS;
+    let mut rng = fastrand::Rng::with_seed(1);
+    for (longest, is_counted) in [(3, false), (5000, false), (90_000, false), (5000, true)] {
+        if is_counted {
+            b.domain().bind(b.endpoint, Binding::Counter(counter, kinds)).unwrap();
+        }
+        let (room, mut places) = (50 * longest, Vec::from_iter(0..50));
+        let ((region, remote), source) = (b.expose(vec![0; room]), pattern(1, room));
+        rng.shuffle(&mut places);
+        let (mut parts, mut there, mut back) = (Vec::new(), vec![0; room], vec![0; room]);
+        for (index, place) in places.into_iter().enumerate() {
+            let bytes = index * longest..index * longest + rng.usize(..=longest);
+            there[place * longest..][..bytes.len()].copy_from_slice(&source[bytes.clone()]);
+            back[bytes.clone()].copy_from_slice(&source[bytes.clone()]);
+            parts.push(Scatter::new(bytes, a.peer(&b), (&remote, (place * longest) as u64)));
+        }
+        let written = a.domain().scatter(a.endpoint, &parts, source, Options::new());
+        a.outcome(written.map_err(Error::from)).unwrap();
+        assert!(b.contents(region) == there, "parts of up to {longest} bytes");
+        let read = a.domain().gather(a.endpoint, &parts, vec![0; room], Options::new());
+        let done = a.outcome(read.map_err(Error::from)).unwrap();
+        assert!(done.kind == OperationKind::Read && *done.buffer == back, "{longest} bytes");
+
+        b.domain().revoke(region).unwrap();
+        let late = a.domain().gather(a.endpoint, &parts, vec![0; room], Options::new());
+        assert_eq!(a.outcome(late.map_err(Error::from)).err(), Some(AccessFault::Key.into()));
+    }
+    assert_eq!(b.domain().count(counter).unwrap().successes, 100);
     a.await_empty_pools();
 }
 

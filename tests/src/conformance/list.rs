@@ -23,6 +23,7 @@ macro_rules! with_cases {
             bulk {
                 pages_land_where_they_are_mapped_with_one_completion
                 a_bad_page_refuses_the_whole_write
+                many_shuffled_parts_go_there_and_back_and_each_is_counted
                 a_scatter_reaches_many_peers_and_names_the_one_that_failed
                 a_paged_write_ends_once_when_cancelled_or_closed
                 a_tally_counts_its_own_immediates_early_and_late

@@ -9,16 +9,18 @@ use super::bulk::READ_WINDOW;
 use super::credit::Allowance;
 use super::lanes::Progress;
 use super::{Connection, Handled, Reject};
-use crate::features::{ACCESSES, RDMA};
+use crate::features::{ACCESSES, LISTS, RDMA};
 use crate::handles::TransferId;
-use crate::memory::{Buffer, Cursor, Inputs};
+use crate::hint::prefetch;
+use crate::memory::{Buffer, Cursor, Inputs, RemoteRegion};
 use crate::protocol::atomic::decode;
 use crate::protocol::context::Context;
+use crate::protocol::pages::{Span, Spans};
 use crate::protocol::transfer::{Access, Action, Lane, Role, Stage};
 use crate::stats::Stats;
 use crate::wire::{
     AtomicRequest, Control, Features, Header, Iov, Iovs, Protocol, ReadRequest, Receipt, Refusal,
-    WriteRequest,
+    Targets, WriteRequest,
 };
 
 /// Our side of an access, in memory that the CPU can touch.
@@ -38,6 +40,12 @@ impl Connection {
     #[inline]
     pub(in crate::protocol) fn can_start(&self, access: &Access) -> bool {
         self.is_ready() && self.is_clear(Lane::Accesses) && self.owns(access)
+    }
+
+    /// Whether the peer has this region, and takes lists of its ranges.
+    pub(in crate::protocol) fn takes_lists(&self, region: &RemoteRegion) -> bool {
+        let is_its = region.incarnation.is_some() && region.incarnation == self.remote.incarnation;
+        LISTS && is_its && self.remote.parameters.is_some_and(|it| it.takes_lists)
     }
 
     /// Whether accesses wait for earlier ones to be answered.
@@ -62,14 +70,8 @@ impl Connection {
         access: &Access,
         local: Local<'_>,
     ) -> Option<Outcome> {
-        let key = access.device.filter(|_| access.incarnation.is_some())?.key;
-        // A load or store must not overtake an atomic that is still in a packet.
-        if !self.offers(Capabilities::MAPPED) || self.has_unanswered_accesses() {
-            return None;
-        }
         let (offset, len) = (usize::try_from(access.offset).ok()?, access.range.len as usize);
-        let mut memory =
-            link.rdma()?.mapped(self.peer_slot(), key, access.rights)?.skip(offset).take(len);
+        let mut memory = self.mapping(link, access)?.skip(offset).take(len);
         if memory.len() < len {
             return Some(Err(AccessFault::Range.into()));
         }
@@ -85,14 +87,47 @@ impl Connection {
                     apply_mapped(&request, memory, inputs.unwrap_or_default().into(), local.buffer)
             }
         }
-        // Whatever follows, such as a flag that says "done", must not overtake it.
-        fence(Ordering::AcqRel);
-        *(if access.action == Action::Read {
-            &mut stats.bytes_received
-        } else {
-            &mut stats.bytes_sent
-        }) += len as u64;
+        end_mapped(stats, access);
         Some(outcome)
+    }
+
+    /// As [`try_mapped`](Self::try_mapped), for parts of a batch.
+    fn try_mapped_spans(
+        &self,
+        stats: &mut Stats,
+        link: &mut impl Device,
+        access: &Access,
+        spans: &[Span],
+        buffer: &mut Buffer,
+    ) -> Option<Outcome> {
+        let mut memory = self.mapping(link, access)?;
+        if spans.iter().any(|span| span.offset + span.len as u64 > memory.len() as u64) {
+            return Some(Err(AccessFault::Range.into()));
+        }
+        for (index, span) in spans.iter().enumerate() {
+            if let Some(next) = spans.get(index + 1) {
+                prefetch(buffer.flat().skip(next.start).take(256));
+                prefetch(memory.as_view().skip(next.offset as usize).take(256));
+            }
+            let mut theirs = memory.reborrow().skip(span.offset as usize).take(span.len);
+            match access.action {
+                Action::Read => buffer.flat_mut().skip(span.start).copy_from(theirs.as_view()),
+                _ => theirs.copy_from(buffer.flat().skip(span.start)),
+            };
+        }
+        end_mapped(stats, access);
+        Some(Ok(None))
+    }
+
+    /// All of an access's region, if that is mapped here and may be used now.
+    #[inline]
+    fn mapping<'a>(&self, link: &'a mut impl Device, access: &Access) -> Option<ViewMut<'a>> {
+        let key = access.device.filter(|_| access.incarnation.is_some())?.key;
+        // A load or store must not overtake an atomic that is still in a packet.
+        if !self.offers(Capabilities::MAPPED) || self.has_unanswered_accesses() {
+            return None;
+        }
+        link.rdma()?.mapped(self.peer_slot(), key, access.rights)
     }
 
     /// Whether an access with this immediate is the device's to do, given memory that suits it.
@@ -159,7 +194,7 @@ impl Connection {
                 payload = if is_whole { source } else { View::EMPTY };
                 WriteRequest { send_id: id, len, data, protocol, receipt: true }.emit(
                     stamp,
-                    access.range,
+                    &[access.range],
                     &mut header,
                 );
             }
@@ -167,7 +202,7 @@ impl Connection {
                 let is_long = len > (self.path.max_packet - Control::MAX_LEN) as u64;
                 let window = is_long.then_some(len.min(READ_WINDOW) as u32);
                 payload = View::EMPTY;
-                ReadRequest { recv_id: id, len, window }.emit(stamp, access.range, &mut header);
+                ReadRequest { recv_id: id, len, window }.emit(stamp, &[access.range], &mut header);
             }
             Action::Atomic(request) => {
                 let request = AtomicRequest {
@@ -186,6 +221,32 @@ impl Connection {
             self.credit.spend(0);
         }
         Ok(len.min(payload.len() as u64))
+    }
+
+    /// As [`send_request`](Self::send_request), for parts of a batch. No bytes go with it.
+    fn request_spans(
+        &self,
+        stats: &mut Stats,
+        link: &mut impl Device,
+        access: &Access,
+        spans: &[Span],
+    ) -> Result<u64, Full> {
+        let (id, len, stamp) = (self.next_id(), access.range.len, self.remote.outbound);
+        let targets: Targets = spans.iter().map(|span| span.within(access.range)).collect();
+        let mut request = Header::<{ WriteRequest::MAX_LEN + Targets::MAX_LEN }>::new();
+        if access.action == Action::Read {
+            let read = ReadRequest { recv_id: id, len, window: Some(len as u32) };
+            read.emit(stamp, targets.as_slice(), &mut request);
+        } else {
+            let protocol = Protocol::Rendezvous;
+            let write = WriteRequest { send_id: id, len, data: None, protocol, receipt: true };
+            write.emit(stamp, targets.as_slice(), &mut request);
+        }
+        // It may be longer than a device takes as a header.
+        let (front, rest) = request.as_bytes().split_at(8);
+        link.send(self.peer_slot(), front, rest.into(), true)?;
+        stats.count_sent(0);
+        Ok(0)
     }
 
     /// Takes on a new access whose request has just gone, with `sent` bytes.
@@ -236,10 +297,12 @@ impl Connection {
         let ((owner, start, _), is_copy) = (cx.pools.ops[op].span(op), record.is_copy());
         let copy = is_copy.then(|| record.copy(&cx.pools.staging));
         let local = Local { copy, buffer: &mut cx.pools.ops[owner].buffer, start };
-        if data.is_none()
-            && !record.is_opaque
-            && let Some(outcome) = self.try_mapped(&mut cx.endpoint.stats, link, &access, local)
-        {
+        let stats = &mut cx.endpoint.stats;
+        if let Some(outcome) = match record.spans().map(Spans::as_slice) {
+            _ if data.is_some() || record.is_opaque => None,
+            Some(spans) => self.try_mapped_spans(stats, link, &access, spans, local.buffer),
+            None => self.try_mapped(stats, link, &access, local),
+        } {
             cx.pools.ops[op].set_data(outcome.unwrap_or(None));
             self.finish(cx, transfer, outcome.map(drop));
             return Ok(Progress::Made);
@@ -274,8 +337,11 @@ impl Connection {
         if let Err(error) = checked {
             return Ok(self.give_up(cx, transfer, error));
         }
-        let source = cx.pools.source(transfer, 0);
-        let sent = self.send_request(&mut cx.endpoint.stats, link, &access, data, source)?;
+        let stats = &mut cx.endpoint.stats;
+        let sent = match cx.pools.transfers[transfer].spans() {
+            Some(spans) => self.request_spans(stats, link, &access, spans.as_slice())?,
+            None => self.send_request(stats, link, &access, data, cx.pools.source(transfer, 0))?,
+        };
         self.move_to(cx, transfer, Lane::Waiting);
         self.await_answer(cx, transfer, sent);
         Ok(Progress::Made)
@@ -338,6 +404,16 @@ impl Connection {
             _ => self.finish(cx, transfer, Err(refusal.into())),
         }
         Ok(())
+    }
+}
+
+#[inline]
+fn end_mapped(stats: &mut Stats, access: &Access) {
+    // Whatever follows, such as a flag that says "done", must not overtake it.
+    fence(Ordering::AcqRel);
+    match access.action {
+        Action::Read => stats.bytes_received += access.range.len,
+        _ => stats.bytes_sent += access.range.len,
     }
 }
 

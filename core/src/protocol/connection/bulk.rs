@@ -4,7 +4,7 @@
 use cambric_hal::{Access, Capabilities, Device, Error, Full, View, ViewMut, WithRdma};
 
 use super::{Connection, Handled, Reject};
-use crate::features::{BULK, COUNTERS, FAST_PATHS};
+use crate::features::{BULK, COUNTERS, FAST_PATHS, LISTS};
 use crate::handles::TransferId;
 use crate::hint::likely;
 use crate::matching::{Content, Standing};
@@ -107,21 +107,37 @@ impl Connection {
             false if total <= (packet - Control::MAX_LEN) as u64 => packet,
             false => piece_len(record, packet),
         };
-        let len = (cx.pools.source(transfer, sent).len().min(room) as u64).min(granted - sent);
+        let room = (room as u64).min(granted - sent) as usize;
         let recv_id = record.peer_id.unwrap_or(0);
-        let control = match responds {
-            true => Control::ReadResponse { recv_id, send_id: record.id().unwrap_or(0), len },
-            false => Control::Data { recv_id, len, offset: sent },
+        let send_id = record.id().unwrap_or(0);
+        let header = |len: usize| {
+            let control = match responds {
+                true => Control::ReadResponse { recv_id, send_id, len: len as u64 },
+                false => Control::Data { recv_id, len: len as u64, offset: sent },
+            };
+            control.emit(self.remote.outbound)
         };
-        cx.lend(link, transfer, control.emit(self.remote.outbound).as_bytes(), len as usize, key)?;
-        cx.endpoint.stats.count_sent(len as usize);
+        let mut len = cx.pools.source(transfer, sent).len().min(room);
+        if LISTS
+            && len < room
+            && self.offers(Capabilities::GATHERS)
+            && let (parts, gathered) = cx.pools.sources(transfer, room)
+            && let Some(outcome) =
+                link.send_parts(self.peer_slot(), header(gathered).as_bytes(), &parts)
+        {
+            len = outcome.map(|()| gathered)?;
+        } else {
+            cx.lend(link, transfer, header(len).as_bytes(), len, key)?;
+        }
+        cx.endpoint.stats.count_sent(len);
+        let len = len as u64;
 
         let record = &mut cx.pools.transfers[transfer];
         record.sent += len;
         record.stage = Stage::Sending { granted, responds: false };
         if sent + len == granted {
             if granted == total && record.is_served() {
-                count_remote(cx, Counted::REMOTE_READS, []);
+                self.count_served(cx, transfer, Counted::REMOTE_READS);
             }
             self.move_to(cx, transfer, Lane::Waiting);
             self.finish_if_sent(cx, transfer);
@@ -272,9 +288,7 @@ impl Connection {
         }
         match (role, &cx.pools.transfers[transfer].bytes) {
             (Role::Receive { .. }, _) => cx.note_truncation(op),
-            (_, Bytes::Ranges(ranges)) => {
-                count_remote(cx, Counted::REMOTE_WRITES, ranges.clone().as_slice().iter().copied())
-            }
+            (_, Bytes::Ranges(_)) => self.count_served(cx, transfer, Counted::REMOTE_WRITES),
             (_, &Bytes::Region { region, .. }) => {
                 let state = &cx.pools.regions.slab[region];
                 count_remote(
@@ -290,6 +304,24 @@ impl Connection {
             && self.on_immediate(cx, data, len).is_err()
         {
             self.doom(cx, Error::Limit("immediates whose completions are not taken"));
+        }
+    }
+
+    /// Counts an access that has been served. A Cambric peer's ranges are parts of a batch, each of
+    /// which counts.
+    fn count_served(&self, cx: &mut Context<'_>, transfer: TransferId, kind: Counted) {
+        let Bytes::Ranges(ranges) = &cx.pools.transfers[transfer].bytes else { return };
+        if COUNTERS
+            && (cx.endpoint.reporting.counted.contains(kind) || cx.pools.regions.counted > 0)
+        {
+            let (ranges, each) = (ranges.clone(), if self.is_foreign() { usize::MAX } else { 1 });
+            for ranges in ranges.as_slice().chunks(each) {
+                count_remote(
+                    cx,
+                    kind,
+                    ranges.iter().copied().filter(|_| kind == Counted::REMOTE_WRITES),
+                );
+            }
         }
     }
 

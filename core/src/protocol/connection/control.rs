@@ -3,7 +3,7 @@
 use cambric_hal::{Capabilities, Device, Error, Full, Incarnation, View};
 
 use super::{Actions, Connection};
-use crate::features::RDMA;
+use crate::features::{LISTS, RDMA};
 use crate::matching::Stored;
 use crate::protocol::context::Context;
 use crate::protocol::control::{Header, MAX_PAYLOAD};
@@ -224,6 +224,7 @@ impl Connection {
             max_packet: u32::try_from(route.max_packet).unwrap_or(u32::MAX),
             eager_bytes: limits.eager_bytes,
             accesses: limits.accesses_per_peer,
+            takes_lists: LISTS,
         };
         let Reply { kind, token, echo, is_sole, .. } = reply;
         let is_final = reply.is_final && self.path.is_stream;

@@ -15,7 +15,8 @@ use crate::protocol::control::{Header, MAX_PAYLOAD};
 use crate::protocol::pools::Pools;
 use crate::protocol::transfer::{Bytes, Lane, Pin, Role, Stage};
 use crate::wire::{
-    AtomicRequest, Control, Iov, Iovs, Protocol, ReadRequest, Receipt, Refusal, WriteRequest,
+    AtomicRequest, Control, Iov, Iovs, Protocol, ReadRequest, Receipt, Refusal, Targets,
+    WriteRequest,
 };
 
 impl Connection {
@@ -59,7 +60,7 @@ impl Connection {
         role: Role,
         peer_id: u32,
         len: u64,
-        targets: &Iovs,
+        targets: &Targets,
     ) -> Result<Option<TransferId>, Reject> {
         let rights = if matches!(role, Role::ServeRead) { Access::READ } else { Access::WRITE };
         if let Err(fault) =
@@ -102,7 +103,7 @@ impl Connection {
             return self.on_long_write(
                 &mut cx.reborrow(),
                 &{ request },
-                &Iovs::parse(targets),
+                &Targets::parse(targets),
                 sources,
                 payload,
             );
@@ -135,7 +136,7 @@ impl Connection {
         &mut self,
         cx: &mut Context<'_>,
         request: &WriteRequest,
-        targets: &Iovs,
+        targets: &Targets,
         sources: View<'_>,
         payload: View<'_>,
     ) -> Handled {
@@ -179,6 +180,7 @@ impl Connection {
         // A few bytes fit the control queue, and so need no transfer.
         let mut short = [0; FREE_BYTES];
         if len <= FREE_BYTES as u64
+            && targets.len() == Iov::LEN
             && self.check_targets(cx, Iov::all(targets), 1, (len, Access::READ)).is_ok()
             && let Some(Ok(bytes)) =
                 Iov::all(targets).next().map(|it| cx.pools.regions.readable(it))
@@ -189,7 +191,7 @@ impl Connection {
             count_remote(cx, Counted::REMOTE_READS, []);
         } else if let cx = &mut cx.reborrow()
             && let Some(transfer) =
-                self.serve(cx, Role::ServeRead, recv_id, len, &Iovs::parse(targets))?
+                self.serve(cx, Role::ServeRead, recv_id, len, &Targets::parse(targets))?
         {
             let granted = window.map_or(len, |window| len.min(window.into()));
             cx.pools.transfers[transfer].stage = Stage::Sending { granted, responds: true };

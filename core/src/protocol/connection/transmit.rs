@@ -136,7 +136,7 @@ impl Connection {
                 self.send_data(cx, link, transfer, granted, responds)?
             }
             Stage::Rdma(ref remote) if RDMA => {
-                self.continue_rdma(cx, link, transfer, remote.at(record.sent))?
+                self.continue_rdma(cx, link, transfer, record.next_range(remote))?
             }
             Stage::Fetching if RDMA => return Ok(self.fetch_or_ask(cx, link, transfer)),
             Stage::Reannouncing if RDMA => self.reannounce(cx, link, transfer)?,

@@ -6,12 +6,13 @@
 use cambric_hal::{Error, View, ViewMut};
 
 use super::Context;
-use crate::features::RDMA;
+use crate::features::{LISTS, RDMA};
 use crate::handles::{OpId, TransferId};
 use crate::memory::{Bounce, Cursor, Extent, PeerToPeer, Regions};
 use crate::operation::Operations;
 use crate::protocol::pools::Pools;
 use crate::protocol::transfer::{Bytes, Transfer};
+use crate::wire::Targets;
 
 /// The operation whose buffer has `op`'s bytes from `offset` on, where they start, and their limit.
 #[inline]
@@ -21,8 +22,17 @@ fn span(ops: &Operations, op: OpId, offset: u64) -> (OpId, usize, usize) {
     (owner, start.saturating_add(offset), room.saturating_sub(offset))
 }
 
-fn buffer_extent(ops: &Operations, op: OpId, offset: u64) -> Extent<'_> {
-    let (owner, start, limit) = span(ops, op, offset);
+/// As [`span`], for a transfer, which may have several.
+#[inline]
+fn transfer_span(ops: &Operations, transfer: &Transfer, offset: u64) -> (OpId, usize, usize) {
+    let (owner, start, limit) = span(ops, transfer.op, offset);
+    match transfer.spans() {
+        Some(spans) => spans.at(offset).map_or((owner, 0, 0), |it| (owner, it.start, it.len)),
+        None => (owner, start, limit),
+    }
+}
+
+fn buffer_extent(ops: &Operations, (owner, start, limit): (OpId, usize, usize)) -> Extent<'_> {
     ops[owner].buffer.extent().skip(start).take(limit)
 }
 
@@ -34,7 +44,9 @@ fn extent<'a>(
     offset: u64,
 ) -> Extent<'a> {
     match &transfer.bytes {
-        Bytes::Buffer(_) => buffer_extent(ops, transfer.op, offset),
+        Bytes::Buffer(_) | Bytes::Spans(_) => {
+            buffer_extent(ops, transfer_span(ops, transfer, offset))
+        }
         Bytes::Ranges(ranges) => {
             ranges.at(offset).map_or(Extent::EMPTY, |it| regions.extent_of(it))
         }
@@ -65,12 +77,33 @@ impl Pools {
                 let (owner, start, limit) = span(&self.ops, record.op, offset);
                 self.ops[owner].buffer.view(start, cursor).take(limit)
             }
+            Bytes::Spans(_) if !LISTS => View::EMPTY,
+            Bytes::Spans(_) => {
+                let (owner, start, limit) = transfer_span(&self.ops, record, offset);
+                self.ops[owner].buffer.flat().skip(start).take(limit)
+            }
             Bytes::Ranges(ranges) => ranges
                 .at(offset)
                 .and_then(|it| self.regions.readable(it).ok())
                 .unwrap_or(View::EMPTY),
             Bytes::Region { .. } => View::EMPTY,
         }
+    }
+
+    /// The next parts of a transfer's outgoing bytes, up to `room` of them, and their length.
+    pub(in crate::protocol) fn sources(
+        &self,
+        transfer: TransferId,
+        room: usize,
+    ) -> (heapless::Vec<View<'_>, { Targets::MAX }>, usize) {
+        let (mut parts, mut len, sent) = (heapless::Vec::new(), 0, self.transfers[transfer].sent);
+        while let part = self.source(transfer, sent + len as u64).take(room - len)
+            && !part.is_empty()
+            && parts.push(part).is_ok()
+        {
+            len += part.len();
+        }
+        (parts, len)
     }
 
     /// Where a transfer's incoming bytes go, from `offset` to the end of the part that holds it.
@@ -93,7 +126,13 @@ impl Pools {
                 let (owner, start, limit) = span(&self.ops, record.op, offset);
                 self.ops[owner].buffer.view_mut(start, cursor).take(limit)
             }
-            Bytes::Inline { .. } | Bytes::Staged { .. } => ViewMut::from(&mut [][..]),
+            Bytes::Spans(_) if LISTS => {
+                let (owner, start, limit) = transfer_span(&self.ops, record, offset);
+                self.ops[owner].buffer.flat_mut().skip(start).take(limit)
+            }
+            Bytes::Spans(_) | Bytes::Inline { .. } | Bytes::Staged { .. } => {
+                ViewMut::from(&mut [][..])
+            }
         })
     }
 
@@ -139,7 +178,7 @@ pub(super) fn fill(
 ) -> Result<(), Error> {
     let (owner, start, limit) = span(ops, op, offset);
     if ops[owner].buffer.is_opaque() {
-        return bounce.copy(buffer_extent(ops, op, offset), bytes).map(drop);
+        return bounce.copy(buffer_extent(ops, (owner, start, limit)), bytes).map(drop);
     }
     ops[owner].buffer.scatter(start, bytes.take(limit), cursor);
     Ok(())

@@ -153,7 +153,7 @@ impl Context<'_> {
             self.count(kind.counted(), error.is_none());
         }
         let Some(parent) = parent else { return };
-        if kind == OperationKind::Write {
+        if kind.is_outgoing() {
             self.pools.ops.parts.remove(op);
         }
         // A batch reports its first error, and the peer that it concerned.

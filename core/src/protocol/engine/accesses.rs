@@ -47,6 +47,14 @@ impl Target<'_> {
     }
 }
 
+#[inline]
+pub(super) fn check_read(options: &Options) -> Result<(), Error> {
+    match options.immediate() {
+        Some(_) => Err(Error::Invalid("a read carries no immediate data")),
+        None => Ok(()),
+    }
+}
+
 /// How far an access got at its post.
 enum Start {
     /// It was done by loads and stores.
@@ -86,11 +94,8 @@ impl Engine {
         buffer: Buffer,
         options: Options,
     ) -> Result<Operation, Refused> {
-        if options.flags.has(OpFlags::DATA) {
-            return Err(Refused {
-                error: Error::Invalid("a read carries no immediate data"),
-                buffer,
-            });
+        if let Err(error) = check_read(&options) {
+            return Err(Refused { error, buffer });
         }
         let access = target.aim(Action::Read, buffer.len(), cambric_hal::Access::READ);
         self.post_access(

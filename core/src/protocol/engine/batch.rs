@@ -1,37 +1,58 @@
-//! Paged writes and scatters: many writes from one buffer, with one doorbell and one completion.
+//! Paged writes, scatters and gathers: many accesses of one buffer, with one doorbell and one
+//! completion.
 //!
-//! The batch keeps the buffer. Each of its parts is an ordinary write that borrows a range of it.
+//! The batch keeps the buffer. Each of its children is an ordinary write or read that borrows one
+//! part of it or, where the peer takes lists of ranges, several.
+
+use core::iter::Peekable;
 
 use cambric_hal::{Access, Device, Error};
 
 use super::Engine;
-use super::accesses::Target;
+use super::accesses::{Target, check_read};
 use super::posts::Post;
-use crate::features::NEED_BULK;
+use crate::features::{LISTS, NEED_ACCESSES, NEED_BULK};
 use crate::handles::{EndpointId, Operation, Peer};
 use crate::memory::{Buffer, Refused};
 use crate::operation::{Detail, OpFlags, OperationKind, Options, Place, Quota};
 use crate::protocol::context::NO_MEMORY;
-use crate::protocol::pages::Scatter;
-use crate::protocol::transfer::{Action, Role};
+use crate::protocol::pages::{Scatter, Spans};
+use crate::protocol::transfer::{Action, Bytes, Role};
+
+/// The bytes of a list wait for a clear-to-send, so a batch of writes that is short in both parts
+/// and bytes goes without lists.
+const MIN_LISTED_PARTS: usize = 32;
+const MIN_LISTED_BYTES: usize = 64 << 10;
+/// Beyond this, a request's cost is lost in that of its bytes.
+const MAX_LIST_BYTES: usize = 1 << 20;
+
+fn action_of(kind: OperationKind) -> (Action, Access) {
+    match kind {
+        OperationKind::Read => (Action::Read, Access::READ),
+        _ => (Action::Write, Access::WRITE),
+    }
+}
 
 impl Engine {
+    /// Posts a batch whose `kind` is a write or a read.
     pub(crate) fn post_batch<'a>(
         &mut self,
         link: &mut impl Device,
         endpoint: EndpointId,
+        kind: OperationKind,
         parts: impl Iterator<Item = Scatter<'a>> + Clone,
         buffer: Buffer,
         options: &Options,
     ) -> Result<Operation, Refused> {
         let mut peers = parts.clone().map(|part| part.peer);
         let peer = peers.next().filter(|&first| peers.all(|peer| peer == first));
-        let posted =
-            self.check_batch(endpoint, peer, parts.clone(), &buffer, options).and_then(|len| {
+        let posted = self
+            .check_batch(endpoint, kind, peer, parts.clone(), &buffer, options)
+            .and_then(|len| {
                 let post = Post {
                     endpoint,
                     peer: peer.unwrap_or(Peer::NONE),
-                    kind: OperationKind::Write,
+                    kind,
                     tag: None,
                     len,
                     options: *options,
@@ -42,6 +63,11 @@ impl Engine {
             Ok(posted) => posted,
             Err(error) => return Err(Refused { error, buffer }),
         };
+        let is_long = post.len >= MIN_LISTED_BYTES || parts.clone().nth(MIN_LISTED_PARTS).is_some();
+        let may_list = LISTS
+            && buffer.is_flat()
+            && options.immediate().is_none()
+            && (is_long || kind == OperationKind::Read);
         post.fill(&mut self.pools.ops[batch.id()], buffer);
         let ops = &mut self.pools.ops;
         ops.check(batch.id(), options)
@@ -55,8 +81,10 @@ impl Engine {
 
         let mut each = options.more();
         each.flags.insert(OpFlags::SILENT);
-        for part in parts {
-            let failed = self.post_part(link, batch, &part, each).err();
+        let mut parts = parts.peekable();
+        while let Some(part) = parts.next() {
+            let spans = may_list.then(|| self.list(endpoint, &part, &mut parts)).flatten();
+            let failed = self.post_child(link, batch, &part, spans, each).err();
             let record = &mut self.pools.ops[batch.id()];
             if let Some(error) = failed.filter(|_| record.error.is_none()) {
                 record.fail(error);
@@ -77,19 +105,24 @@ impl Engine {
     fn check_batch<'a>(
         &mut self,
         endpoint: EndpointId,
+        kind: OperationKind,
         only_peer: Option<Peer>,
         parts: impl Iterator<Item = Scatter<'a>>,
         buffer: &Buffer,
         options: &Options,
     ) -> Result<usize, Error> {
         NEED_BULK?;
-        buffer.check(false)?;
+        let (action, rights) = action_of(kind);
+        buffer.check(action == Action::Read)?;
+        if action == Action::Read {
+            NEED_ACCESSES.and(check_read(options))?;
+        }
         let (mut len, mut records, mut checked) = (0usize, 1, None);
         for Scatter { bytes, peer, region, offset } in parts {
             if bytes.start > bytes.end || bytes.end > buffer.len() {
                 return Err(Error::Invalid("a page or part lies outside its buffer"));
             }
-            region.locate(offset, bytes.len() as u64, Access::WRITE)?;
+            region.locate(offset, bytes.len() as u64, rights)?;
             if checked.replace(peer) != Some(peer) {
                 self.way_to(endpoint, peer, options.flags.has(OpFlags::DEFERRED))?;
             }
@@ -111,11 +144,34 @@ impl Engine {
         Ok(len)
     }
 
-    fn post_part(
+    /// Takes the parts that can go in one list with `first`, if any can.
+    fn list<'a>(
+        &self,
+        endpoint: EndpointId,
+        first: &Scatter<'a>,
+        rest: &mut Peekable<impl Iterator<Item = Scatter<'a>>>,
+    ) -> Option<Spans> {
+        let id = self.find(endpoint, self.process_of(endpoint, first.peer).ok()?)?;
+        let (mut spans, mut len) = (Spans::default(), first.bytes.len());
+        (len > 0 && self.connections[id].takes_lists(first.region) && spans.push(first))
+            .then_some(())?;
+        while let Some(part) = rest.next_if(|part| {
+            (part.peer, part.region) == (first.peer, first.region)
+                && (1..=MAX_LIST_BYTES.saturating_sub(len)).contains(&part.bytes.len())
+                && spans.push(part)
+        }) {
+            len += part.bytes.len();
+        }
+        (spans.as_slice().len() > 1).then_some(spans)
+    }
+
+    /// Posts one `part`, or else the `spans` that start with it.
+    fn post_child(
         &mut self,
         link: &mut impl Device,
         parent: Operation,
         part: &Scatter<'_>,
+        spans: Option<Spans>,
         options: Options,
     ) -> Result<(), Error> {
         let record = &self.pools.ops[parent.id()];
@@ -123,17 +179,17 @@ impl Engine {
         if record.error == Some(Error::Fenced) {
             return Ok(());
         }
-        let (start, room) = (part.bytes.start, part.bytes.len());
-        let target = Target {
-            endpoint: record.endpoint,
-            peer: part.peer,
-            region: part.region,
-            offset: part.offset,
+        let (offset, start, room) = match &spans {
+            Some(spans) => (0, 0, spans.as_slice().iter().map(|span| span.len).sum()),
+            None => (part.offset, part.bytes.start, part.bytes.len()),
         };
-        let (access, post) = (
-            target.aim(Action::Write, room, Access::WRITE)?,
-            target.post(OperationKind::Write, room, options),
-        );
+        let (kind, endpoint) = (record.kind, record.endpoint);
+        let target = Target { endpoint, peer: part.peer, region: part.region, offset };
+        // Spans may overlap, and so be longer together than their region.
+        let (action, rights) = action_of(kind);
+        let mut access = target.aim(action, 0, rights)?;
+        access.range.len = room as u64;
+        let post = target.post(kind, room, options);
         // The batch has been checked as a whole, so any record will do.
         let (ops, flags) = (&mut self.pools.ops, options.record_flags());
         let mut take = |quota| Some(ops.acquire(quota, post.kind, flags)?.0.id());
@@ -148,8 +204,14 @@ impl Engine {
         if let Some(children) = self.pools.ops[parent.id()].children() {
             *children += 1;
         }
-        if let Err(error) = self.queue(link, op, Role::Access(access), &[], &options) {
-            self.context(target.endpoint).finish(op, Err(error));
+        match self.prepare(op, Role::Access(access), &[], &options) {
+            Ok((transfer, way)) => {
+                if let Some(spans) = spans {
+                    self.pools.transfers[transfer].bytes = Bytes::Spans(spans);
+                }
+                self.start(link, transfer, way, &options);
+            }
+            Err(error) => self.context(endpoint).finish(op, Err(error)),
         }
         Ok(())
     }

@@ -12,7 +12,7 @@ use crate::wire::{Handshake, Hello, HelloKind, Parameters, Stamp};
 
 /// What libfabric can be assumed to take.
 const FOREIGN: Parameters =
-    Parameters { max_packet: u32::MAX, eager_bytes: 64 << 10, accesses: 64 };
+    Parameters { max_packet: u32::MAX, eager_bytes: 64 << 10, accesses: 64, takes_lists: false };
 
 impl Engine {
     pub(super) fn on_handshake(&mut self, id: ConnectionId, bytes: View<'_>) -> Handled {
@@ -129,9 +129,13 @@ impl Engine {
     }
 
     fn agree(&mut self, id: ConnectionId, handshake: &Handshake, hello: &Hello) {
-        let Parameters { max_packet, eager_bytes, accesses } = hello.parameters;
+        let Parameters { max_packet, eager_bytes, accesses, .. } = hello.parameters;
         let (max_packet, accesses) = (max_packet.max(Route::MIN_PACKET as u32), accesses.max(1));
-        self.learn(id, handshake, Parameters { max_packet, eager_bytes, accesses });
+        self.learn(
+            id,
+            handshake,
+            Parameters { max_packet, eager_bytes, accesses, ..hello.parameters },
+        );
         let connection = &mut self.connections[id];
         connection.handshake.agree(hello);
         connection.remote.inbound = Some(Stamp::token(connection.handshake.token()));

@@ -162,6 +162,20 @@ impl Engine {
         copy: &[&[u8]],
         options: &Options,
     ) -> Result<(), Error> {
+        let (transfer, way) = self.prepare(op, role, copy, options)?;
+        self.start(link, transfer, way, options);
+        Ok(())
+    }
+
+    /// The half of [`queue`](Self::queue) that may refuse. Unless it is deferred, it gives the connection.
+    #[inline]
+    pub(super) fn prepare(
+        &mut self,
+        op: OpId,
+        role: Role,
+        copy: &[&[u8]],
+        options: &Options,
+    ) -> Result<(TransferId, Option<ConnectionId>), Error> {
         let len: usize = copy.iter().map(|part| part.len()).sum();
         self.pools.ops.check(op, options)?;
         if len > self.pools.limits.inject_bytes as usize {
@@ -176,11 +190,22 @@ impl Engine {
         {
             return Err(Error::Busy("injects"));
         }
-        let transfer = self.new_transfer(op, role, copy)?;
-        let (true, Some(id)) = (self.arm(op, options), id) else { return Ok(()) };
+        Ok((self.new_transfer(op, role, copy)?, id))
+    }
+
+    #[inline]
+    pub(super) fn start(
+        &mut self,
+        link: &mut impl Device,
+        transfer: TransferId,
+        way: Option<ConnectionId>,
+        options: &Options,
+    ) {
+        let op = self.pools.transfers[transfer].op;
+        let (true, Some(id)) = (self.arm(op, options), way) else { return };
         let (connection, mut cx) = self.connection(id);
         // Behind one that waits for the peer, another cannot leave before the next poll.
-        let is_stuck = match role {
+        let is_stuck = match cx.pools.transfers[transfer].role {
             Role::Send { .. } => connection.lacks_credit(),
             _ => connection.lacks_window(),
         };
@@ -191,7 +216,6 @@ impl Engine {
         if !options.flags.has(OpFlags::MORE) {
             link.flush();
         }
-        Ok(())
     }
 
     /// Posts a change to a counter, which waits for its trigger.

@@ -11,7 +11,7 @@ use cambric_core::storage::record_ring::{
 use cambric_hal::View;
 
 use super::chunks::Held;
-use super::copy::{claim, prefetch, prefetch_line};
+use super::copy::{claim, gather, prefetch, prefetch_line};
 use super::direct::Imports;
 use super::layout::{Inbox, MAX_PACKET, Outbox};
 use super::offers::Offers;
@@ -121,6 +121,16 @@ impl Channel {
         body.copy_from(kind.into());
         body.reborrow().skip(kind.len()).copy_from(rest.into());
         body.skip(header.len()).copy_from(payload);
+        self.publish(room, false);
+        true
+    }
+
+    /// As [`write`](Self::write), for a packet of `len` bytes whose payload is in parts.
+    pub(super) fn write_parts(&mut self, header: &[u8], parts: &[View<'_>], len: usize) -> bool {
+        let Some(room) = self.writer.reserve(&self.outbox.post, len) else { return false };
+        let mut body = self.outbox.body(room.offset, len);
+        body.copy_from(header.into());
+        gather(body.skip(header.len()), parts, false);
         self.publish(room, false);
         true
     }

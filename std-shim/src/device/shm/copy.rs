@@ -9,29 +9,45 @@ use std::{io, ptr};
 
 use cambric_hal::{View, ViewMut};
 
-/// Copies as much of `source` as fits. The bytes are visible before any later store.
+/// How much of the next part is fetched while one is copied. From there on the processor sees a stream.
+const NEXT_FRONT: usize = 4096;
+
+/// Copies as much of `parts` as fits, end to end. The bytes are visible before any later store.
 #[inline]
-pub(super) fn copy(mut target: ViewMut<'_>, source: View<'_>, streams: bool) {
-    let streamed = if streams { stream_lines(target.reborrow(), source) } else { 0 };
-    target.skip(streamed).copy_from(source.skip(streamed));
+pub(super) fn gather(mut target: ViewMut<'_>, parts: &[View<'_>], streams: bool) {
+    for (index, &part) in parts.iter().enumerate() {
+        let next = parts.get(index + 1).map_or(View::EMPTY, |next| next.take(NEXT_FRONT));
+        let streamed = if streams { stream_lines(target.reborrow(), part, next) } else { 0 };
+        if !next.is_empty() && streamed == 0 {
+            prefetch(next);
+        }
+        target.reborrow().skip(streamed).copy_from(part.skip(streamed));
+        target = target.skip(part.len());
+    }
+    #[cfg(target_arch = "x86_64")]
+    if streams {
+        // SAFETY: every x86-64 processor has the instruction.
+        unsafe { std::arch::x86_64::_mm_sfence() };
+    }
 }
 
-/// Streams whole lines from the front, where the processor can, and returns how many bytes.
+/// Streams whole lines from the front, where the processor can, and returns how many bytes. A fence
+/// must follow. It fetches a line of `next` for each of the last.
 #[cfg(target_arch = "x86_64")]
 #[inline(never)]
-fn stream_lines(target: ViewMut<'_>, source: View<'_>) -> usize {
+fn stream_lines(target: ViewMut<'_>, source: View<'_>, next: View<'_>) -> usize {
     let (to, from) = (target.start().as_ptr(), source.start().as_ptr());
     if !is_x86_feature_detected!("avx") || !to.addr().is_multiple_of(64) {
         return 0;
     }
     let len = target.len().min(source.len()) / 64 * 64;
     // SAFETY: both views hold `len` bytes, and the other conditions were just checked.
-    unsafe { stream_avx(to, from, len) };
+    unsafe { stream_avx(to, from, len, next) };
     len
 }
 
 #[cfg(not(target_arch = "x86_64"))]
-fn stream_lines(_: ViewMut<'_>, _: View<'_>) -> usize {
+fn stream_lines(_: ViewMut<'_>, _: View<'_>, _: View<'_>) -> usize {
     0
 }
 
@@ -39,14 +55,19 @@ fn stream_lines(_: ViewMut<'_>, _: View<'_>) -> usize {
 /// The processor has AVX, both ranges hold `len` bytes, and `to` and `len` are multiples of 64.
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx")]
-unsafe fn stream_avx(to: *mut u8, from: *const u8, len: usize) {
-    use std::arch::x86_64::{_mm_sfence, _mm256_loadu_si256, _mm256_stream_si256};
-    // SAFETY: every access is below `len`, and the fence follows the streaming stores.
-    unsafe {
-        for at in (0..len).step_by(32) {
-            _mm256_stream_si256(to.add(at).cast(), _mm256_loadu_si256(from.add(at).cast()));
+unsafe fn stream_avx(to: *mut u8, from: *const u8, len: usize, next: View<'_>) {
+    use std::arch::x86_64::{_mm256_loadu_si256, _mm256_stream_si256};
+    let last = len.saturating_sub(next.len());
+    for line in (0..len).step_by(64) {
+        if line >= last {
+            prefetch_line(next.skip(line - last));
         }
-        _mm_sfence();
+        for at in [line, line + 32] {
+            // SAFETY: both accesses are below `len`.
+            unsafe {
+                _mm256_stream_si256(to.add(at).cast(), _mm256_loadu_si256(from.add(at).cast()))
+            };
+        }
     }
 }
 
@@ -113,7 +134,9 @@ mod tests {
             let (mut target, source) =
                 (vec![0; 4200], &source[rng.usize(..64)..rng.usize(64..4000)]);
             let at = if rng.bool() { target.as_ptr().align_offset(64) } else { rng.usize(..64) };
-            copy(target[at..].as_mut().into(), source.into(), streams);
+            let (front, back) =
+                source.split_at(rng.usize(..source.len()) & !rng.choice([0, 63]).unwrap());
+            gather(target[at..].as_mut().into(), &[front.into(), back.into()], streams);
             assert_eq!(target[at..][..source.len()], *source);
             assert_eq!(target.iter().filter(|&&byte| byte != 0).count(), source.len());
         }

@@ -106,7 +106,8 @@ impl Device for Shm {
         let capabilities = Capabilities::ORDERED
             | Capabilities::DURABLE
             | Capabilities::MAPPED
-            | Capabilities::FETCH;
+            | Capabilities::FETCH
+            | Capabilities::GATHERS;
         let has_home = self.channels.get(peer.0).is_some_and(|channel| channel.held.has_home());
         Route::new("shm", capabilities, if has_home { LONG_PACKET } else { MAX_PACKET })
     }
@@ -118,7 +119,16 @@ impl Device for Shm {
         payload: View<'_>,
         _more: bool,
     ) -> Result<(), Full> {
-        self.send_packet(peer.0, header, payload)
+        self.send_packet(peer.0, header, &[payload])
+    }
+
+    fn send_parts(
+        &mut self,
+        peer: PeerSlot,
+        header: &[u8],
+        parts: &[View<'_>],
+    ) -> Option<Result<(), Full>> {
+        Some(self.send_packet(peer.0, header, parts))
     }
 
     fn poll(&mut self, now: Instant, budget: usize, sink: &mut impl Sink) {

@@ -201,6 +201,7 @@ impl Shm {
 
 #[cfg(test)]
 mod tests {
+    use super::Exchange;
     use std::time::Duration;
 
     use crate::memory::SendBuffer;

@@ -6,7 +6,7 @@ use cambric_hal::{Full, View};
 
 use super::Shm;
 use super::channel::Channel;
-use super::copy::copy;
+use super::copy::gather;
 use super::layout::{CHUNKS, LONG_PACKET, MAX_PACKET, Pointer};
 use super::message::Message;
 
@@ -16,6 +16,13 @@ pub(super) const RING_PACKET: usize = 1084;
 const LAP: usize = 4 << 20;
 /// With these peers' mailboxes, the whole pool stays under 8 MiB.
 pub(super) const WIDE_POOL_PEERS: u32 = 128;
+
+struct Packet<'a> {
+    header: &'a [u8],
+    parts: &'a [View<'a>],
+    /// Of all that.
+    len: usize,
+}
 
 impl Shm {
     /// Puts a short packet in the ring, if the slot is open here and is known to have room.
@@ -35,15 +42,17 @@ impl Shm {
         &mut self,
         slot: u32,
         header: &[u8],
-        payload: View<'_>,
+        parts: &[View<'_>],
     ) -> Result<(), Full> {
-        assert!(
-            header.len() + payload.len() <= LONG_PACKET,
-            "a packet is longer than its route allows"
-        );
-        let sent = self.try_send(slot, header, payload) || {
+        let packet = Packet {
+            header,
+            parts,
+            len: parts.iter().fold(header.len(), |len, it| len + it.len()),
+        };
+        assert!(packet.len <= LONG_PACKET, "a packet is longer than its route allows");
+        let sent = self.try_send(slot, &packet) || {
             self.find_room(slot);
-            self.try_send(slot, header, payload) || self.fall_back(slot, header, payload)
+            self.try_send(slot, &packet) || self.fall_back(slot, &packet)
         };
         let owes_ring = sent && self.channels.get_mut(slot).is_some_and(Channel::owes_ring);
         if sent && (!owes_ring || self.announce(slot)) { Ok(()) } else { Err(Full) }
@@ -60,11 +69,10 @@ impl Shm {
     }
 
     #[inline]
-    fn try_send(&mut self, slot: u32, header: &[u8], payload: View<'_>) -> bool {
+    fn try_send(&mut self, slot: u32, &Packet { header, parts, len }: &Packet<'_>) -> bool {
         let Some(channel) = self.channels.get_mut(slot) else { return false };
-        let len = header.len() + payload.len();
         if len <= RING_PACKET {
-            return channel.write(header, payload);
+            return channel.write_parts(header, parts, len);
         }
         let Some(room) = channel.writer.reserve(&channel.outbox.post, MARKED_LEN) else {
             return false;
@@ -78,7 +86,7 @@ impl Shm {
         };
         let offset = start + padding;
         let mut packet = self.segment.pool().skip(offset);
-        copy(packet.reborrow().skip(header.len()), payload, channel.streaming.takes_other);
+        gather(packet.reborrow().skip(header.len()), parts, channel.streaming.takes_other);
         // The header was just stored, so loading it can wait for the last packet's stores to drain.
         packet.copy_from(header.into());
         if channel.streaming.count(len) >= LAP {
@@ -128,10 +136,9 @@ impl Shm {
 
     /// A peer that holds no chunk can always use its own ring, so no other peer can starve it.
     /// Any other refusal ends when this peer reads.
-    fn fall_back(&mut self, slot: u32, header: &[u8], payload: View<'_>) -> bool {
+    fn fall_back(&mut self, slot: u32, &Packet { header, parts, len }: &Packet<'_>) -> bool {
         let Some(channel) = self.channels.get_mut(slot) else { return false };
-        let fits = header.len() + payload.len() <= MAX_PACKET;
-        if fits && channel.held.is_empty() && channel.write(header, payload) {
+        if len <= MAX_PACKET && channel.held.is_empty() && channel.write_parts(header, parts, len) {
             return true;
         }
         if channel.refused_at.replace(channel.read_up_to()).is_none() {
