@@ -6,7 +6,7 @@ use super::Domain;
 use crate::event::{ErrorEvent, Event, PrivateData};
 use crate::features::{CONNECTIONS, NEED_COUNTERS};
 use crate::handles::{CompletionQueue, Counter, EventQueue, Operation};
-use crate::operation::{Completion, Count, OpFlags, Options};
+use crate::operation::{Completion, Count, Options};
 
 impl<D: Device> Domain<D> {
     /// Opens a completion queue. It has no size, since it is made of the finished operations.
@@ -33,19 +33,20 @@ impl<D: Device> Domain<D> {
     /// Takes the oldest completion. Errors come in order with the rest.
     #[cfg_attr(feature = "fast-paths", inline(always))]
     pub fn next_completion(&mut self, queue: CompletionQueue) -> Result<Option<Completion>, Error> {
-        let finished = self.engine.pools.ops.finished(queue, OpFlags::empty());
+        let finished = self.engine.pools.ops.finished(queue, false);
         Ok(finished.ok_or(Error::Stale("completion queue"))?.next())
     }
 
-    /// Takes completions as it is iterated, and stops before the first that has failed or has to do
-    /// with an operation in parts, such as a multi-receive. [`next_completion`](Self::next_completion)
-    /// takes those, so a loop that translates completions can leave them out of line.
+    /// Takes completions as it is iterated, and stops before the first that has failed, has a buffer
+    /// to free, or has to do with an operation in parts, such as a multi-receive.
+    /// [`next_completion`](Self::next_completion) takes those, so a loop that translates completions
+    /// need make no call.
     #[inline]
     pub fn simple_completions(
         &mut self,
         queue: CompletionQueue,
     ) -> Result<impl Iterator<Item = Completion>, Error> {
-        let finished = self.engine.pools.ops.finished(queue, OpFlags::INTRICATE);
+        let finished = self.engine.pools.ops.finished(queue, true);
         finished.ok_or(Error::Stale("completion queue"))
     }
 

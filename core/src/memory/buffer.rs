@@ -236,6 +236,12 @@ impl Buffer {
         })
     }
 
+    /// Whether dropping it frees anything.
+    #[inline]
+    pub(crate) fn is_owned(&self) -> bool {
+        self.class.release.is_some()
+    }
+
     #[inline]
     pub(crate) fn is_flat(&self) -> bool {
         self.class.is_flat

@@ -182,15 +182,15 @@ impl Operations {
         }
     }
 
-    /// A queue's completions, up to the first whose record has any of the flags `until`.
+    /// A queue's completions, or only the simple ones at its front.
     #[inline]
     pub(crate) fn finished(
         &mut self,
         queue: CompletionQueue,
-        until: OpFlags,
+        is_simple: bool,
     ) -> Option<Finished<'_>> {
         let queue = &mut self.queues.get_mut(queue.0)?.finished;
-        Some(Finished { queue, records: &mut self.records, usage: &mut self.usage, until })
+        Some(Finished { queue, records: &mut self.records, usage: &mut self.usage, is_simple })
     }
 }
 
@@ -199,7 +199,7 @@ pub(crate) struct Finished<'a> {
     queue: &'a mut Queue,
     records: &'a mut Slab<Op>,
     usage: &'a mut [Usage; 4],
-    until: OpFlags,
+    is_simple: bool,
 }
 
 impl Iterator for Finished<'_> {
@@ -208,7 +208,9 @@ impl Iterator for Finished<'_> {
     #[cfg_attr(feature = "fast-paths", inline(always))]
     fn next(&mut self) -> Option<Completion> {
         let first = self.queue.front_or_none();
-        self.records.at(first).filter(|op| !op.has(self.until))?;
+        let is_left =
+            |op: &Op| self.is_simple && (op.has(OpFlags::INTRICATE) || op.buffer.is_owned());
+        self.records.at(first).filter(|op| !is_left(op))?;
         let (handle, record) = self.records.release_taken(first);
         let done = Completion::take(Operation(handle), record);
         self.queue.advance(*record.queue_link());
