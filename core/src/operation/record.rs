@@ -1,6 +1,6 @@
 //! The record that an operation lives in.
 
-use cambric_hal::{Error, Instant, View};
+use cambric_hal::{Error, Instant, View, ViewMut};
 
 use super::{Count, OpFlags, OperationKind};
 use crate::address::AddressBook;
@@ -79,6 +79,38 @@ pub(crate) enum Detail {
     },
 }
 
+/// A whole message's bytes.
+pub(crate) trait Payload: Copy {
+    fn len(self) -> usize;
+    fn copy_into(self, room: ViewMut<'_>);
+}
+
+impl Payload for View<'_> {
+    #[inline]
+    fn len(self) -> usize {
+        self.len()
+    }
+
+    #[cfg_attr(feature = "fast-paths", inline(always))]
+    fn copy_into(self, mut room: ViewMut<'_>) {
+        room.copy_from(self);
+    }
+}
+
+/// The first part, and the others.
+impl Payload for (View<'_>, &[View<'_>]) {
+    fn len(self) -> usize {
+        self.1.iter().fold(self.0.len(), |len, part| len + part.len())
+    }
+
+    fn copy_into(self, room: ViewMut<'_>) {
+        [self.0].iter().chain(self.1).fold(room, |mut room, &part| {
+            room.copy_from(part);
+            room.skip(part.len())
+        });
+    }
+}
+
 /// What a small message needs comes first.
 #[derive(Debug, Default)]
 #[repr(C)]
@@ -154,10 +186,10 @@ impl Op {
     /// Gives such a receive its message, and marks it finished. The copy comes last, so that
     /// little has to be kept across a call.
     #[cfg_attr(feature = "fast-paths", inline(always))]
-    pub(crate) fn complete(&mut self, sender: Peer, label: Label, payload: View<'_>) {
+    pub(crate) fn complete(&mut self, sender: Peer, label: Label, payload: impl Payload) {
         self.label(sender, label, payload.len() as u64);
         self.mark_finished();
-        self.buffer.room_for(payload.len()).expect("the receive is plain").copy_from(payload);
+        payload.copy_into(self.buffer.room_for(payload.len()).expect("the receive is plain"));
     }
 
     /// Turns a wait for a message into its receive, if it has a buffer that the message fits.

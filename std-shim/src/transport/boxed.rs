@@ -156,6 +156,7 @@ by_pointer! {
     safe {
         fn accept(path: &Path) -> Option<PeerSlot>;
         fn packet(from: PeerSlot, packet: View<'_>) -> Verdict;
+        fn packet_in_parts(from: PeerSlot, parts: &[View<'_>]) -> bool;
         fn unidentified(packet: View<'_>) -> Verdict;
         fn immediate(from: PeerSlot, data: u32, len: usize) -> Verdict;
         fn done(token: Token, result: Result<(), Error>);

@@ -10,6 +10,7 @@ use crate::features::{FAST_PATHS, RDMA};
 use crate::handles::ArrivalId;
 use crate::hint::likely;
 use crate::matching::{Content, chunks_for};
+use crate::operation::Payload;
 use crate::protocol::context::Context;
 use crate::protocol::control::MAX_PAYLOAD;
 use crate::wire::{AtomicRequest, Envelope, Iovs, Label, Protocol};
@@ -21,7 +22,7 @@ impl Connection {
         &mut self,
         cx: &mut Context<'_>,
         label: Label,
-        payload: View<'_>,
+        payload: impl Payload,
     ) -> bool {
         let chunks = chunks_for((payload.len() as u32).into());
         if !FAST_PATHS || !likely(self.has_ample_credit(chunks)) {

@@ -15,7 +15,7 @@ use crate::handles::{ArrivalId, ContactId, OpId, Peer};
 use crate::hint::{likely, rarely};
 use crate::matching::{Class, Content, Filter, Standing};
 use crate::memory::Cursor;
-use crate::operation::{Contributors, Detail, Op, OpFlags, OperationKind, Quota};
+use crate::operation::{Contributors, Detail, Op, OpFlags, OperationKind, Payload, Quota};
 use crate::protocol::pools::Pools;
 use crate::wire::{Envelope, Label, Protocol};
 
@@ -68,7 +68,7 @@ impl Context<'_> {
         source: ContactId,
         sender: Peer,
         label: Label,
-        payload: View<'_>,
+        payload: impl Payload,
         accepted: impl FnOnce(),
     ) -> bool {
         let (ops, class) = (&mut self.pools.ops.records, Class::of_message(label.tag()));
@@ -211,7 +211,7 @@ impl Context<'_> {
             && let Some(payload) = payloads.contiguous(&arrivals[arrival].stored, len)
         {
             record.release_source(&mut self.pools.book);
-            record.complete(sender, envelope.label, payload.into());
+            record.complete(sender, envelope.label, View::from(payload));
             return self.queue_success(op, OperationKind::Receive);
         }
         cold_path();

@@ -240,6 +240,16 @@ impl Sink for Engine {
         self.on_packet(from, packet)
     }
 
+    fn packet_in_parts(&mut self, from: PeerSlot, parts: &[View<'_>]) -> bool {
+        let (Some(id), [first, rest @ ..]) = (self.in_slot(self.polled, from), parts) else {
+            return false;
+        };
+        let (connection, mut cx) = self.connection(id);
+        cx.pools.agenda.has_packets = true;
+        Label::parse_compact(*first)
+            .is_some_and(|(label, front)| connection.try_deliver(&mut cx, label, (front, rest)))
+    }
+
     fn unidentified(&mut self, packet: View<'_>) -> Verdict {
         let parsed = RDMA.then(|| Packet::parse(packet)).flatten();
         let sender = parsed.as_ref().and_then(Packet::sender);
