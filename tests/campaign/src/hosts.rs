@@ -320,6 +320,11 @@ impl World {
             let is_due = self.stations_of(host).any(|at| self.may_lose_peer(at, other, cause));
             let is_due = is_due || self.is_predecessor(host, peer);
             assert!(is_due, "host {host} was told of a healthy peer: {cause}");
+            // A name is given to whoever is connected from there, who may have died unnoticed.
+            let former = other.map(|it| self.stations[it].life - 1).filter(|&life| life > 0);
+            if let (Some(former), Some(first)) = (former, self.process(host).names.get_mut(&peer)) {
+                *first = former.min(*first);
+            }
             let heard = &mut self.process(host).heard_down;
             match other {
                 Some(other) => heard[other] = true,
