@@ -15,10 +15,10 @@ use super::{Lease, Node, RemotePages};
 use crate::Domain;
 
 /// How many reads or writes go out with one doorbell.
-const BATCH: usize = 64;
+const BATCH: usize = 128;
 /// How many reads or writes of one transfer are posted at a time. So transfers share the limit on
 /// sends.
-const IN_FLIGHT: usize = 256;
+const IN_FLIGHT: usize = 1024;
 
 /// The options of a paged read or write. Without any, it moves whole pages and has no deadline.
 ///
