@@ -14,6 +14,7 @@ pub(crate) use arrival::{Arrival, Arrivals, ByConnection, Content, Origin, Stand
 pub(crate) use matcher::{MatchIndex, Matcher};
 pub(crate) use store::{FREE_BYTES, Store, Stored, chunks_for};
 
+use crate::features::BULK;
 use crate::handles::{ContactId, Peer};
 use crate::operation::{Op, OpFlags, OperationKind};
 use crate::storage::mix;
@@ -31,7 +32,8 @@ pub(crate) enum Class {
 }
 
 impl Class {
-    pub(crate) const COUNT: usize = 3;
+    /// How many have queues. Nothing counts immediates without the `bulk` feature.
+    pub(crate) const COUNT: usize = if BULK { 3 } else { 2 };
 
     #[inline]
     pub(crate) fn of_message(tag: Option<u64>) -> Self {

@@ -194,6 +194,7 @@ pub(crate) type Iovs = IovList<{ if RDMA { 4 } else { 1 } }>;
 pub(crate) type Targets = IovList<{ if LISTS { 16 } else { Iovs::MAX } }>;
 
 impl<const MAX: usize> FromIterator<Iov> for IovList<MAX> {
+    #[inline]
     fn from_iter<I: IntoIterator<Item = Iov>>(iovs: I) -> Self {
         Self(iovs.into_iter().take(MAX).collect())
     }

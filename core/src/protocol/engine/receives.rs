@@ -343,7 +343,8 @@ impl Engine {
     pub(crate) fn forget_immediates(&mut self, endpoint: EndpointId, data: u32) -> u64 {
         let (filter, mut total) =
             (Filter { tag: data.into(), ignore: 0, source: ContactId::NONE }, 0);
-        while let Some(arrival) = self.context(endpoint).find_unexpected(Class::Immediates, filter)
+        while BULK
+            && let Some(arrival) = self.context(endpoint).find_unexpected(Class::Immediates, filter)
         {
             if let Content::Immediates { count, .. } = self.pools.arrivals[arrival].content {
                 total += u64::from(count);
