@@ -101,7 +101,12 @@ impl Completions {
         let sources = if HAS_SOURCES { sources } else { Ptr::NULL };
         let read = self.lock.try_enter::<IS_SHARED>(
             #[inline(always)]
-            |state| self.read_usual(state, Room { entries: entries.cast::<F>(), sources, len }),
+            |state| {
+                self.read_usual::<F, IS_SHARED>(
+                    state,
+                    Room { entries: entries.cast(), sources, len },
+                )
+            },
         );
         match read {
             None => self.read_any::<F>(entries, len, sources),
@@ -110,7 +115,7 @@ impl Completions {
         }
     }
 
-    #[inline(never)]
+    #[inline]
     fn found_nothing(&self) -> isize {
         self.domain.idle();
         NOTHING
@@ -118,13 +123,17 @@ impl Completions {
 
     /// Counts the entries that it has stored, or gives nothing if the next takes more care.
     #[inline(always)]
-    fn read_usual<F: Format>(&self, state: &mut State, room: Room<F>) -> Option<isize> {
+    fn read_usual<F: Format, const IS_SHARED: bool>(
+        &self,
+        state: &mut State,
+        room: Room<F>,
+    ) -> Option<isize> {
         if room.len == 0 || room.entries.is_null() || self.queue.has_kept() {
             return None;
         }
         let handle = self.handle;
         if state.core.has_completion(handle) != Ok(true) {
-            state.poll_engine();
+            state.poll_engine::<IS_SHARED>();
             if state.has_extras() {
                 cold_path();
                 state.run_extras();
@@ -134,7 +143,8 @@ impl Completions {
         let mut stored = 0;
         for done in state.core.simple_completions(handle).ok()? {
             room.store(stored, &Entry::simple(&done));
-            drop(done);
+            // Its buffer frees nothing.
+            std::mem::forget(done);
             stored += 1;
             if stored == room.len {
                 break;

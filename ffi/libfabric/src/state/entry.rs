@@ -60,7 +60,7 @@ const FLAGS: [[u32; 4]; 16] = {
 #[inline]
 fn flags(kind: OperationKind, tag: Option<u64>, data: Option<u64>) -> u64 {
     let form = usize::from(tag.is_some()) | usize::from(data.is_some()) << 1;
-    FLAGS.get(kind as usize).map_or(0, |forms| forms[form].into())
+    FLAGS.as_flattened().get(4 * kind as usize + form).map_or(0, |&flags| flags.into())
 }
 
 impl Entry {

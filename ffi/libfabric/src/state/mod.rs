@@ -58,14 +58,15 @@ impl State {
 
     /// Polls on behalf of the caller.
     pub(crate) fn poll(&mut self) {
-        self.poll_engine();
+        self.poll_engine::<true>();
         self.run_extras();
     }
 
     /// The first half of a [`poll`](Self::poll), which is all of it unless it has extras.
     #[inline]
-    pub(crate) fn poll_engine(&mut self) {
-        self.was_polled = true;
+    pub(crate) fn poll_engine<const IS_SHARED: bool>(&mut self) {
+        // Only a shared domain has a progress thread to tell.
+        self.was_polled |= IS_SHARED;
         self.core.poll();
     }
 
