@@ -87,8 +87,10 @@ impl Request {
     #[inline]
     fn resize(&mut self, len: usize, sizes: &Sizes) -> Span {
         assert!(len <= sizes.buffer, "the packet is too long");
-        self.buffer.len = len as u32;
-        self.buffer
+        // Reading the span after its length was stored would stall.
+        let resized = Span { len: len as u32, ..self.buffer };
+        self.buffer.len = resized.len;
+        resized
     }
 
     /// Copies bytes into the buffer, in place of all but its first `kept`.

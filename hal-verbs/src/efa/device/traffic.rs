@@ -46,16 +46,14 @@ impl Traffic {
         if self.has_chores {
             budget = self.begin_chores(driver, budget, sink);
         }
-        'poll: while budget > 0 {
-            let done = loop {
-                let Some(done) = driver.peek() else { break 'poll };
-                if !done.is_sent() {
-                    break done;
-                }
+        while let Some(done) = driver.peek() {
+            if done.is_sent() {
                 self.outbox.complete(done.id(), &mut self.peers, sink);
                 driver.advance();
-            };
-            budget -= 1;
+                continue;
+            }
+            let Some(left) = budget.checked_sub(1) else { break };
+            budget = left;
             match self.inbox.packet(done) {
                 None => budget += usize::from(!self.complete_other(&{ *done }, driver, sink)),
                 Some((receive, packet)) => {
