@@ -122,7 +122,7 @@ impl Tcp {
         let Ok(random) = clock::seed() else { return };
         let Some((handle, place)) = self.doorway.strangers.acquire() else { return };
         let index = handle.index();
-        socket.stop_pacing_if_near();
+        socket.tune_if_near();
         socket.retry_within(self.policy.silence_timeout);
         let is_heard = self.poller.set(&socket, Source::Stranger(index), Interest::Input).is_ok();
         let (hellos, cookie) = (FrameReader::new(Speaker::Dialler), random as u64 | 1);

@@ -189,7 +189,7 @@ impl Tcp {
             }
             return Ok(Stage::Connecting(call));
         };
-        socket.stop_pacing_if_near();
+        socket.tune_if_near();
         // The peer may not answer for as long as it computes, and its host may fail meanwhile.
         socket.set_keep_alive(true);
         self.poller.set(&socket, Source::Peer(slot), Interest::Input).map_err(failure)?;

@@ -21,6 +21,8 @@ const SYN_SENT: u8 = 2;
 const CLOSED: u8 = 7;
 /// A peer is near if its round trip takes fewer microseconds than this.
 const NEAR_MICROS: u32 = 500;
+/// The most bytes that wait in the kernel for a near peer.
+const MOST_UNSENT: libc::c_int = 128 << 10;
 /// The option that bounds the pause between retransmissions, from Linux 6.15, and its range.
 const TCP_RTO_MAX_MS: libc::c_int = 44;
 const LONGEST_PAUSE: RangeInclusive<Duration> = Duration::from_secs(1)..=Duration::from_secs(120);
@@ -158,14 +160,20 @@ impl Socket {
         info
     }
 
-    /// BBR sets a timer for each segment, which on a short, fast path costs more than the segment.
-    /// Reno is the one other choice that needs no privileges. The mean round trip would include
-    /// the time that the peer took over its greeting.
-    pub(super) fn stop_pacing_if_near(&self) {
-        let is_bbr = sockopt::tcp_congestion(self).is_ok_and(|name| name.starts_with("bbr"));
-        if is_bbr && (1..NEAR_MICROS).contains(&self.info().tcpi_min_rtt) {
+    /// Suits a short, fast path. The mean round trip would include the time that the peer took over
+    /// its greeting.
+    pub(super) fn tune_if_near(&self) {
+        if !(1..NEAR_MICROS).contains(&self.info().tcpi_min_rtt) {
+            return;
+        }
+        // BBR's timer for each segment costs more than the segment. Reno is the one other choice
+        // that needs no privileges.
+        if sockopt::tcp_congestion(self).is_ok_and(|name| name.starts_with("bbr")) {
             let _ = sockopt::set_tcp_congestion(self, "reno");
         }
+        // What waits in the kernel is sent by the CPU that takes acknowledgements, and overtakes
+        // what we send. TCP takes that for loss, and a smaller window makes still more wait.
+        self.prefer(libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT, MOST_UNSENT);
     }
 
     pub(super) fn is_reset(&self) -> bool {

@@ -142,7 +142,7 @@ fn a_near_peer_is_not_paced() {
     let is_as_expected = |_| {
         let _caller = std::net::TcpStream::connect(place).unwrap();
         listener.accept().is_ok_and(|(socket, _)| {
-            socket.stop_pacing_if_near();
+            socket.tune_if_near();
             tcp_congestion(&socket).unwrap() == expected
         })
     };
