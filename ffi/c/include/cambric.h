@@ -600,7 +600,8 @@ typedef struct {
     // thread spins. The one that was given last serves all domains.
     void (*fatal)(const char *text);
     // Optional, for a card that can gather: as `reserve`, for a frame that goes on with
-    // `payload_len` bytes of a posted buffer. They stay there while `gathering` counts the frame.
+    // `payload_len` bytes of a posted buffer or of the domain's block. They stay there while
+    // `gathering` counts the frame.
     uint8_t *(*gather)(void *context,
                        uint32_t len,
                        uint32_t flags,
@@ -608,6 +609,12 @@ typedef struct {
                        uint32_t payload_len);
     // Needed with `gather`: how many of the last frames given to it the card may still read.
     uint32_t (*gathering)(void *context);
+    // Optional, with `CAMBRIC_OFFLOAD_CHECKSUMS`: as `reserve`, for a `CAMBRIC_FRAME_PARTIAL` frame
+    // of up to `max_segmented` bytes. The card cuts what follows its 42 bytes of headers into at most
+    // 64 UDP datagrams of `segment` bytes, but for a shorter last.
+    uint8_t *(*reserve_segmented)(void *context, uint32_t len, uint32_t segment);
+    // Needed with `reserve_segmented`.
+    size_t max_segmented;
 } cambric_driver;
 
 // How the library reaches a kind of memory. A hook runs inside a call on a domain, on that call's

@@ -14,7 +14,7 @@ use crate::domain::has_news;
 use crate::limits::{self, cambric_limits};
 use crate::pointers::{Out, text};
 use crate::registry::{self, Entry, State, cambric_domain, with};
-use crate::status::{PANICKED, cambric_error, cambric_status, report_to};
+use crate::status::{PANICKED, cambric_error, cambric_status, report_about};
 
 /// Keeps a panic from reaching the caller.
 #[inline(always)]
@@ -56,16 +56,21 @@ fn came_in_time<T>(waited: Result<T, Error>) -> Result<bool, Error> {
     }
 }
 
+/// A setting that is refused leaves its name in `culprit`, and not its value, which may be a secret.
+///
 /// # Safety
-/// `settings` is null, or a list of strings that ends in null.
-unsafe fn configure(mut settings: *const *const c_char) -> Result<Config, Error> {
+/// `settings` is null, or a list of strings that ends in null and outlasts `culprit`.
+unsafe fn configure(
+    mut settings: *const *const c_char,
+    culprit: &mut Option<&str>,
+) -> Result<Config, Error> {
     let mut config = Config::from_env()?;
     // SAFETY: the walk stops at the null.
     unsafe {
         while let Some(&setting) = settings.as_ref().filter(|setting| !setting.is_null()) {
             let pair = text(setting)?.split_once('=');
             let (name, value) = pair.ok_or(Error::Invalid("a setting is NAME=VALUE"))?;
-            config.set(name, value)?;
+            config.set(name, value).inspect_err(|_| *culprit = Some(name))?;
             settings = settings.add(1);
         }
     }
@@ -95,8 +100,8 @@ pub unsafe extern "C" fn cambric_open_with_limits(
 ) -> cambric_status {
     // SAFETY: the caller keeps the crate's contract, and the entry lives until it is released.
     unsafe {
-        report_to(error, || {
-            let (out, config) = (Out::new(domain)?, configure(settings)?);
+        report_about(error, |culprit| {
+            let (out, config) = (Out::new(domain)?, configure(settings, culprit)?);
             let mut backend = Backend::with_limits(&limits::change(Limits::DEFAULT, limits)?)?;
             let own = backend.open(&config)?;
             let entry = NonNull::from(Box::leak(Box::new(registry::entry(backend, own))));

@@ -50,7 +50,10 @@ impl<T: Growable> Out<T> {
         // SAFETY: it starts with its size.
         match unsafe { place.cast::<u32>().read_unaligned() } as usize {
             size if size >= T::FIRST_SIZE => Ok(Self { place, size }),
-            _ => Err(Error::Invalid("a structure's size is not set")),
+            _ => {
+                cold_path();
+                Err(Error::Invalid("a structure's size is not set"))
+            }
         }
     }
 
@@ -63,12 +66,18 @@ impl<T: Growable> Out<T> {
         Self { place: unsafe { self.place.byte_add(index * self.size) }, size: self.size }
     }
 
+    /// Whether it has every field of this version.
+    #[inline]
+    pub(crate) fn is_current(&self) -> bool {
+        self.size >= size_of::<T>()
+    }
+
     /// Writes the fields that both versions have, and leaves `size` and any others alone.
     #[inline]
     pub(crate) fn fill(self, value: T) {
         // SAFETY: the structure has as many bytes as its size, which is written back.
         unsafe {
-            match self.size >= size_of::<T>() {
+            match self.is_current() {
                 true => self.place.write_unaligned(value),
                 false => self.fill_older(value),
             }

@@ -88,10 +88,10 @@ pub struct cambric_completion {
 
 impl cambric_completion {
     #[inline]
-    fn new(done: &Completion, state: &mut State) -> Self {
+    fn new(done: &Completion, status: cambric_status, fault: cambric_fault) -> Self {
         Self {
             size: 0,
-            status: done.result.map_or_else(|error| state.fail(error), |()| CAMBRIC_OK),
+            status,
             kind: done.kind.into(),
             flags: done.data.map_or(0, |_| CAMBRIC_WITH_DATA),
             context: done.context,
@@ -101,7 +101,7 @@ impl cambric_completion {
             data: done.data.unwrap_or(0),
             operation: cambric_operation { bits: done.operation.to_bits() },
             offset: done.offset.unwrap_or(0) as u64,
-            fault: cambric_fault::of(done.result.err()),
+            fault,
             reserved: 0,
         }
     }
@@ -155,15 +155,14 @@ pub unsafe extern "C" fn cambric_next_completion(
     unsafe {
         with(domain, |state| {
             let out = Out::growable(completion)?;
-            let simple = state.backend.simple_completions(state.own.completions)?.next();
-            match simple {
-                Some(done) => out.fill(cambric_completion::new(&done, state)),
-                None if state.backend.has_completion(state.own.completions)? => {
-                    take_any(state, out)?
-                }
-                None => return Ok(false),
+            if out.is_current()
+                && let Some(done) = state.backend.simple_completions(state.own.completions)?.next()
+            {
+                out.fill(cambric_completion::new(&done, CAMBRIC_OK, CAMBRIC_FAULT_NONE));
+                return Ok(true);
             }
-            Ok(true)
+            let has_one = state.backend.has_completion(state.own.completions)?;
+            if has_one { take_any(state, out).map(|()| true) } else { Ok(false) }
         })
     }
 }
@@ -172,7 +171,8 @@ pub unsafe extern "C" fn cambric_next_completion(
 #[inline(never)]
 fn take_any(state: &mut State, out: Out<cambric_completion>) -> Result<(), Error> {
     if let Some(done) = state.backend.next_completion(state.own.completions)? {
-        out.fill(cambric_completion::new(&done, state));
+        let status = done.result.map_or_else(|error| state.fail(error), |()| CAMBRIC_OK);
+        out.fill(cambric_completion::new(&done, status, cambric_fault::of(done.result.err())));
     }
     Ok(())
 }

@@ -4,7 +4,7 @@ use core::cell::RefCell;
 use core::hint::cold_path;
 use core::ptr::{self, NonNull};
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use core::sync::atomic::{AtomicPtr, AtomicU32};
+use core::sync::atomic::{AtomicPtr, AtomicUsize};
 
 use cambric_core::{Error, Instant, ReadyEndpoint};
 
@@ -50,13 +50,14 @@ pub(crate) fn entry(backend: Backend, own: ReadyEndpoint) -> Entry {
 }
 
 struct Slot {
-    /// Odd while there is an entry.
-    generation: AtomicU32,
+    /// The handle of its entry: a generation times [`CAPACITY`], plus the slot's index. It moves
+    /// on when the entry goes, and then has no holder until the next comes.
+    handle: AtomicUsize,
     entry: AtomicPtr<Entry>,
 }
 
 static SLOTS: [Slot; CAPACITY] =
-    [const { Slot { generation: AtomicU32::new(0), entry: AtomicPtr::new(ptr::null_mut()) } }; _];
+    [const { Slot { handle: AtomicUsize::new(0), entry: AtomicPtr::new(ptr::null_mut()) } }; _];
 
 const REENTERED: Error = Error::InUse("domain");
 
@@ -67,16 +68,15 @@ pub(crate) unsafe fn insert(entry: NonNull<Entry>) -> Result<cambric_domain, Err
         slot.entry.compare_exchange(ptr::null_mut(), entry.as_ptr(), AcqRel, Relaxed).is_ok()
     };
     let index = SLOTS.iter().position(claim).ok_or(Error::Limit("open domains"))?;
-    let generation = SLOTS[index].generation.fetch_add(1, Release).wrapping_add(1);
-    Ok(cambric_domain { bits: (index as u64) << 32 | u64::from(generation) })
+    let handle = SLOTS[index].handle.load(Acquire).max(CAPACITY) | index;
+    SLOTS[index].handle.store(handle, Release);
+    Ok(cambric_domain { bits: handle as u64 })
 }
 
 #[inline]
 fn find(domain: cambric_domain) -> Result<(&'static Slot, NonNull<Entry>), Error> {
-    let (index, generation) = ((domain.bits >> 32) as usize, domain.bits as u32);
-    if let Some(slot) = SLOTS.get(index)
-        && slot.generation.load(Acquire) == generation
-        && generation % 2 == 1
+    let slot = &SLOTS[domain.bits as usize % CAPACITY];
+    if slot.handle.load(Acquire) as u64 == domain.bits
         && let Some(entry) = NonNull::new(slot.entry.load(Acquire))
     {
         return Ok((slot, entry));
@@ -93,7 +93,7 @@ pub(crate) unsafe fn remove(domain: cambric_domain) -> Result<NonNull<Entry>, Er
     let (slot, entry) = find(domain)?;
     // SAFETY: the entry is valid while its handle is.
     unsafe { entry.as_ref() }.try_borrow_mut().map_err(|_| REENTERED)?;
-    slot.generation.fetch_add(1, Release);
+    slot.handle.fetch_add(CAPACITY, Release);
     slot.entry.store(ptr::null_mut(), Release);
     Ok(entry)
 }

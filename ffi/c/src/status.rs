@@ -126,13 +126,30 @@ pub(crate) unsafe fn report_to(
     call: impl FnOnce() -> Result<(), Error>,
 ) -> cambric_status {
     // SAFETY: as the caller promises.
+    unsafe { report_about(error, |_| call()) }
+}
+
+/// As [`report_to`], for a call that may say what its error is about.
+///
+/// # Safety
+/// `error` is null, or can be written.
+pub(crate) unsafe fn report_about<'a>(
+    error: *mut cambric_error,
+    call: impl FnOnce(&mut Option<&'a str>) -> Result<(), Error>,
+) -> cambric_status {
+    // SAFETY: as the caller promises.
     let out = match unsafe { Out::growable(error) } {
         Err(invalid) if !error.is_null() => return invalid.into(),
         out => out,
     };
-    let failure = crate::guarded(call).err();
+    let mut subject = None;
+    let failure = crate::guarded(|| call(&mut subject)).err();
     if let Ok(out) = out {
-        out.fill(cambric_error::new(failure));
+        let mut described = cambric_error::new(failure);
+        if let Some((failure, subject)) = failure.zip(subject) {
+            print(&mut described.text, &format_args!("{subject:.40}: {failure}"));
+        }
+        out.fill(described);
     }
     failure.map_or(CAMBRIC_OK, Into::into)
 }

@@ -206,6 +206,10 @@ const char *cambric_status_text(int32_t);
 uint32_t cambric_abi_version(void);
 
 // Since 1.1.
+FIELD(cambric_driver, 64, gather, uint8_t *(**)(void *, uint32_t, uint32_t, const uint8_t *, uint32_t));
+FIELD(cambric_driver, 72, gathering, uint32_t (**)(void *));
+FIELD(cambric_driver, 80, reserve_segmented, uint8_t *(**)(void *, uint32_t, uint32_t));
+FIELD(cambric_driver, 88, max_segmented, size_t *);
 VALUE(CAMBRIC_TALLY_IMMEDIATES, 1);
 VALUE(CAMBRIC_FAIL_FAST, 2);
 VALUE(CAMBRIC_KEEP_RECEIVES, 4);

@@ -66,7 +66,7 @@ static void fatal(const char *text) {
 }
 
 static cambric_driver driver_of(int index) {
-    return (cambric_driver){sizeof(cambric_driver), &cards[index], now, reserve, flush, receive, release, fatal, NULL, NULL};
+    return (cambric_driver){sizeof(cambric_driver), &cards[index], now, reserve, flush, receive, release, fatal, NULL, NULL, NULL, 0};
 }
 
 static cambric_frames_config config_of(int index) {
@@ -167,7 +167,8 @@ static void arp_goes_back_to_the_application_and_a_supplied_neighbour_needs_none
 static uint32_t unfinished;
 
 static uint8_t *gather(void *context, uint32_t len, uint32_t flags, const uint8_t *payload, uint32_t payload_len) {
-    CHECK(payload >= source && payload + payload_len <= source + sizeof source);
+    CHECK((payload >= source && payload + payload_len <= source + sizeof source) ||
+          (payload >= blocks[0] && payload + payload_len <= blocks[1]));
     uint8_t *frame = reserve(context, len + payload_len, flags);
     if (frame) unfinished++, __builtin_memcpy(frame + len, payload, payload_len);
     return frame;
@@ -196,6 +197,47 @@ static void a_send_waits_for_a_card_that_gathers_from_its_buffer(void) {
     EXPECT(CAMBRIC_NOT_YET, cambric_next_completion(alice.domain, &done));
     unfinished = 0;
     finish(&alice, CAMBRIC_KIND_SEND);
+}
+
+// The long frame that the card has yet to cut up.
+static uint8_t uncut[20000];
+static uint32_t uncut_len, uncut_segment, segmented;
+
+static void cut_up(void *context) {
+    for (uint32_t at = 42; at < uncut_len; at += uncut_segment) {
+        const uint32_t len = uncut_len - at < uncut_segment ? uncut_len - at : uncut_segment;
+        uint8_t *frame = reserve(context, 42 + len, CAMBRIC_FRAME_PARTIAL);
+        if (!frame) continue;
+        __builtin_memcpy(frame, uncut, 42), __builtin_memcpy(frame + 42, uncut + at, len);
+        frame[16] = (28 + len) >> 8, frame[17] = 28 + len, frame[38] = (8 + len) >> 8, frame[39] = 8 + len;
+    }
+    uncut_len = 0;
+}
+
+static uint8_t *reserve_segmented(void *context, uint32_t len, uint32_t segment) {
+    CHECK(len <= sizeof uncut);
+    cut_up(context);
+    uncut_len = len, uncut_segment = segment, segmented++;
+    return uncut;
+}
+
+static uint8_t *reserve_in_order(void *context, uint32_t len, uint32_t flags) {
+    cut_up(context);
+    return reserve(context, len, flags);
+}
+
+static void a_card_cuts_long_frames_up(void) {
+    cambric_frames_config config = config_of(0);
+    cambric_driver driver = driver_of(0);
+    open_both(config_of(0), config_of(1));
+    cambric_close(alice.domain);
+    driver.reserve = reserve_in_order, driver.flush = cut_up, config.flags |= CAMBRIC_OFFLOAD_CHECKSUMS;
+    driver.reserve_segmented = reserve_segmented, refused(config, driver, "max_segmented");
+    driver.max_segmented = sizeof uncut;
+    OK(cambric_open_frames(&config, &driver, blocks[0], sizeof blocks[0], &alice.domain, NULL));
+    introduce();
+    exchange(sizeof source);
+    CHECK(segmented > 0);
 }
 
 static void frames_have_the_tag_the_class_and_the_ports_that_were_asked_for(void) {
@@ -337,5 +379,6 @@ void run(void) {
     a_callback_cannot_call_back_in();
     profile = CAMBRIC_PROFILE_LARGE;
     a_send_waits_for_a_card_that_gathers_from_its_buffer();
+    a_card_cuts_long_frames_up();
     frames_have_the_tag_the_class_and_the_ports_that_were_asked_for();
 }

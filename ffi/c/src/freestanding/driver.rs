@@ -60,7 +60,8 @@ pub struct cambric_driver {
     /// thread spins. The one that was given last serves all domains.
     pub fatal: Option<unsafe extern "C" fn(text: *const c_char)>,
     /// Optional, for a card that can gather: as `reserve`, for a frame that goes on with
-    /// `payload_len` bytes of a posted buffer. They stay there while `gathering` counts the frame.
+    /// `payload_len` bytes of a posted buffer or of the domain's block. They stay there while
+    /// `gathering` counts the frame.
     pub gather: Option<
         unsafe extern "C" fn(
             context: *mut c_void,
@@ -72,9 +73,16 @@ pub struct cambric_driver {
     >,
     /// Needed with `gather`: how many of the last frames given to it the card may still read.
     pub gathering: Option<unsafe extern "C" fn(context: *mut c_void) -> u32>,
+    /// Optional, with `CAMBRIC_OFFLOAD_CHECKSUMS`: as `reserve`, for a `CAMBRIC_FRAME_PARTIAL` frame
+    /// of up to `max_segmented` bytes. The card cuts what follows its 42 bytes of headers into at most
+    /// 64 UDP datagrams of `segment` bytes, but for a shorter last.
+    pub reserve_segmented:
+        Option<unsafe extern "C" fn(context: *mut c_void, len: u32, segment: u32) -> *mut u8>,
+    /// Needed with `reserve_segmented`.
+    pub max_segmented: usize,
 }
 
-// SAFETY: it is `repr(C)`, starts with its size, and holds only pointers, which may be null.
+// SAFETY: it is `repr(C)`, starts with its size, and holds only numbers and pointers, which may be null.
 unsafe impl Growable for cambric_driver {
     const FIRST_SIZE: usize = offset_of!(Self, gather);
 }
@@ -104,6 +112,13 @@ impl Callbacks {
         card.gathers = driver.gather.is_some();
         if card.gathers != driver.gathering.is_some() {
             return Err(Error::Invalid("the driver has only one of gather and gathering"));
+        }
+        card.max_segmented = driver.max_segmented;
+        if driver.reserve_segmented.is_some() != (card.max_segmented > 0 && card.finishes_checksums)
+        {
+            return Err(Error::Invalid(
+                "reserve_segmented goes with max_segmented and offloaded checksums",
+            ));
         }
         Ok(Self { driver, card })
     }
@@ -152,6 +167,21 @@ impl Frames for Callbacks {
                 payload.start().as_ptr(),
                 payload.len() as u32,
             );
+            fill(ptr::slice_from_raw_parts_mut(start, len).as_mut().ok_or(Full)?);
+        }
+        Ok(())
+    }
+
+    fn send_segmented(
+        &mut self,
+        len: usize,
+        segment: usize,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> Result<(), Full> {
+        let reserve = self.driver.reserve_segmented.ok_or(Full)?;
+        // SAFETY: as in `send`.
+        unsafe {
+            let start = reserve(self.driver.context, len as u32, segment as u32);
             fill(ptr::slice_from_raw_parts_mut(start, len).as_mut().ok_or(Full)?);
         }
         Ok(())

@@ -41,6 +41,7 @@ impl Backend {
         self.driver.read_clock()
     }
 
+    #[inline]
     pub(crate) fn poll(&mut self) {
         self.core.poll(self.now(), BUDGET);
     }
