@@ -87,6 +87,12 @@ pub trait DatagramSink {
         0
     }
 
+    /// How many bytes of a bulk payload are expected next. Without many, it does not pay to call
+    /// [`unread`](Self::unread).
+    fn expected(&self) -> usize {
+        0
+    }
+
     /// A long datagram is still in the device. `datagram` has its length, but only its first 64
     /// bytes. To spare a copy, the sink may call `read` with a count of those to skip and room for
     /// all the rest. Unless that answers `true`, the datagram is then reported as usual.

@@ -242,6 +242,8 @@ fn a_peer_that_computes_with_its_buffers_full_is_not_sent_to_over_and_over() {
     assert!(rig.network.totals().sent - before <= 20);
     rig.nodes[1].mood = Mood::Polling;
     rig.until(50 * MS, |rig| rig.talk(1, 0).received == 31);
+    let log = &rig.nodes[1].log;
+    assert!(log.count_of(Incident::NotReady) > 0 && log.count_of(Incident::Dropped) == 0);
 }
 
 #[test]

@@ -42,6 +42,13 @@ fn the_first_packet_is_answered_in_two_round_trips() {
 }
 
 #[test]
+fn answers_to_hellos_that_a_long_path_had_repeated_do_not_count_as_dropped() {
+    let mut rig = Rig::pair(1, Conditions { latency: 20 * MS, ..Conditions::CLEAN }, CHECKED);
+    rig.pass(SECOND);
+    assert!(rig.nodes.iter().all(|node| node.log.incidents.is_empty()));
+}
+
+#[test]
 fn packets_that_straddle_the_hello_arrive_once_whatever_is_lost() {
     for seed in 0..50 {
         let conditions = Conditions { loss: 0.3, duplicate: 0.3, ..Conditions::CLEAN };

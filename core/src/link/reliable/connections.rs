@@ -41,6 +41,8 @@ pub(super) struct Connections {
     /// [`SCHEDULED`](flag::SCHEDULED), if that holds of this end.
     pub(super) own_flags: u8,
     pub(super) counts: Counts,
+    /// What is to come of the chunk that was last read from.
+    pub(super) expected: usize,
     /// While this holds there are no [chores](Self::has_chores) but timers. Whatever may make one
     /// must [`stir`](Self::stir).
     pub(super) is_calm: bool,
@@ -52,6 +54,8 @@ pub(super) struct Counts {
     pub(super) retransmits: usize,
     pub(super) dropped: usize,
     pub(super) strangers: usize,
+    /// Datagrams that found no room while the engine was away.
+    pub(super) not_ready: usize,
 }
 
 impl Connections {
@@ -90,6 +94,7 @@ impl Connections {
             host_delay: HostDelay::default(),
             own_flags: u8::from(!(SHORT_QUEUES && limits.is_prompt)) * flag::SCHEDULED,
             counts: Counts::default(),
+            expected: 0,
             is_calm: false,
             // This is last, since the other tables must never be refused an entry.
             peers: Table::reserve(supply.growing(), peers as usize),
@@ -181,11 +186,11 @@ impl Connections {
     /// Whether a poll has anything but timers left to do once it has taken its datagrams.
     #[inline]
     pub(super) fn has_chores(&self) -> bool {
-        let Counts { retransmits, dropped, strangers } = self.counts;
+        let Counts { retransmits, dropped, strangers, not_ready } = self.counts;
         self.has_news()
             | !self.ready.is_empty()
             | self.admission.has_replies()
-            | (retransmits | dropped | strangers != 0)
+            | (retransmits | dropped | strangers | not_ready != 0)
     }
 
     /// Tells the sink what happened, apart from packets that went straight to it.
@@ -209,11 +214,13 @@ impl Connections {
         if self.admission.has_callers() {
             self.admit_callers(sink);
         }
-        let Counts { retransmits, dropped, strangers } = core::mem::take(&mut self.counts);
+        let Counts { retransmits, dropped, strangers, not_ready } =
+            core::mem::take(&mut self.counts);
         let incidents = [
             (retransmits, Incident::Retransmit),
             (dropped, Incident::Dropped),
             (strangers, Incident::Stranger),
+            (not_ready, Incident::NotReady),
         ];
         for &(count, incident) in &incidents {
             (0..count).for_each(|_| sink.count(incident));

@@ -171,8 +171,14 @@ impl Outbox {
         let prefix = Prefix { len: header.len() + payload.len(), bulk_header_len: None };
         let mut room = self.tail.extend(Prefix::LEN + prefix.len).ok_or(Full)?;
         room.write(prefix.emit());
-        room.copy_from(header.into());
-        room.skip(header.len()).copy_from(payload);
+        let mut rest = header;
+        // A header was just written as a word and then longer fields. A load across two stores stalls.
+        if FAST_PATHS && let Some((&word, after)) = header.split_first_chunk::<4>() {
+            room.write(word);
+            rest = after;
+        }
+        room.copy_from(rest.into());
+        room.skip(rest.len()).copy_from(payload);
         Ok(())
     }
 

@@ -11,7 +11,7 @@ use crate::hint::prefetch;
 const LONGEST_FRONT: usize = HEADER_START + Route::MAX_BULK_HEADER;
 const HEADER_START: usize = Prefix::LEN + Prefix::OFFSET_LEN;
 /// The most parts in which a packet is handed over.
-const MAX_PARTS: usize = if FAST_PATHS { 8 } else { 2 };
+const MAX_PARTS: usize = if FAST_PATHS { 11 } else { 2 };
 /// How far ahead of a train's copying its target is fetched. A datagram is too short for the
 /// processor to see that a long range is being written.
 const AHEAD: usize = 4096;

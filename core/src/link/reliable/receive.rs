@@ -81,6 +81,10 @@ impl<S: Sink> DatagramSink for Reception<'_, S> {
         if likely(rest.is_empty()) { 0 } else { connections.deliver(slot, rest, next, *sink) }
     }
 
+    fn expected(&self) -> usize {
+        self.connections.expected
+    }
+
     /// Only the header of `datagram` is looked at, and nothing is read for a sender that lacks the
     /// connection's id.
     fn unread(
@@ -112,6 +116,7 @@ impl<S: Sink> DatagramSink for Reception<'_, S> {
             len * usize::from(is_taken)
         });
         if is_taken {
+            connections.expected = reader.chunk_left();
             connections.peers[slot as usize].reader = reader;
             connections.peers[slot as usize].note_delivery(len);
         }
@@ -286,6 +291,9 @@ impl Connections {
         let fed = reader.feed(bytes, &mut train, &mut outlet);
         let Train { count, asked_at, .. } = train;
         peer.reader = reader;
+        if FAST_PATHS {
+            self.expected = reader.chunk_left();
+        }
         let has_stored = peer.inbox.has_stored();
         if let Some(time) = asked_at.filter(|_| FAST_PATHS) {
             peer.acks.note_ask(time, Some(&self.host_delay), self.now);
@@ -328,8 +336,10 @@ impl Connections {
         }
         if !is_stored && is_prompt {
             self.note_gap(slot);
+            return None;
         }
-        is_stored.then_some(())
+        self.counts.not_ready += usize::from(!is_stored);
+        Some(())
     }
 
     /// Delivers the bytes that had to wait for a gap to close, or for a poll.

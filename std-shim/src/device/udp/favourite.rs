@@ -23,6 +23,9 @@ const NEGLECT: Duration = Duration::from_micros(25);
 pub(super) struct Favourite {
     peer: Option<SocketAddr>,
     streak: u32,
+    /// Whether the streak has had datagrams that the kernel merged. Allowing that makes each
+    /// receive dearer.
+    has_merged: bool,
     socket: Option<Socket>,
     /// The socket gets nothing new, and is closed once it has been read.
     is_retired: bool,
@@ -39,6 +42,7 @@ impl Favourite {
     pub(super) fn observe(&mut self, burst: &Burst<'_>) {
         let goes_on = self.peer.replace(burst.peer) == Some(burst.peer);
         self.streak = if goes_on && burst.bytes.len() <= SHORT { self.streak + 1 } else { 0 };
+        self.has_merged = self.streak > 0 && self.has_merged || burst.bytes.len() > burst.segment;
         // The answer that came while the socket was being made is no reason to give that up.
         if self.socket.is_some() && self.streak == 0 {
             self.retire();
@@ -49,7 +53,8 @@ impl Favourite {
     #[inline]
     pub(super) fn promote(&mut self, main: &Socket) {
         if self.streak >= STREAK && self.socket.is_none() {
-            self.socket = self.peer.and_then(|peer| main.connected_twin(peer).ok());
+            self.socket =
+                self.peer.and_then(|peer| main.connected_twin(peer, self.has_merged).ok());
             (self.streak, self.is_retired, self.is_purged) = (0, false, false);
         }
     }

@@ -32,8 +32,8 @@ const MERGE_FROM: usize = RECEIVE_BATCH;
 const DIRECT: usize = MAX_MESSAGE / 2;
 /// How many messages one call receives, once they are known to be queueing.
 const RECEIVE_BATCH: usize = 4;
-/// How many short messages in a row end the peeking that a long one began.
-const PEEKS: u32 = 4;
+/// For how many short messages after a long datagram another is expected.
+const LONG_MEMORY: u32 = 4;
 /// This many bytes count against a poll's budget as one more datagram.
 const BYTES_PER_BUDGET: usize = 8192;
 /// The most polls for which queued datagrams go before queued errors.
@@ -62,8 +62,8 @@ pub struct UdpPort {
     room: Zeroed,
     /// Whether the last poll found datagrams, so that more are likely.
     is_busy: bool,
-    /// For how many more messages a long one is expected, which is worth a peek at its header.
-    peeks_left: u32,
+    /// For how many more messages a long datagram is expected. Those are read one at a time.
+    long_for: u32,
     /// Whether a datagram of the largest size has come.
     has_seen_whole: bool,
     /// Whether the log has said that a peer's receive buffer is too small.
@@ -121,7 +121,7 @@ impl UdpPort {
             room: Zeroed::new(RECEIVE_BATCH * MAX_MESSAGE)?,
             favourite: Favourite::default(),
             is_busy: false,
-            peeks_left: 0,
+            long_for: 0,
             has_seen_whole: false,
             has_advised: false,
             trouble: Trouble { is_queued: false, polls: 0, narrow: Vec::with_capacity(BATCH) },
@@ -165,12 +165,14 @@ impl UdpPort {
         // After a quiet poll, looking for a second message would only delay the answer to this one.
         let (was_busy, mut spent) = (mem::take(&mut self.is_busy), 0);
         let is_drained = loop {
-            let (is_batch, is_long) = (was_busy && self.peeks_left == 0, self.peeks_left > 0);
+            let is_batch = was_busy && self.long_for == 0;
             let received = self.receive(is_batch, &mut spent, sink);
             self.is_busy |= received.is_ok();
             self.trouble.is_queued |= received.is_err_and(|errno| errno != Errno::AGAIN);
             match received {
-                Ok(count) if (is_long || count == RECEIVE_BATCH) && spent < budget => {}
+                Ok(count)
+                    if (self.long_for == LONG_MEMORY || count == RECEIVE_BATCH)
+                        && spent < budget => {}
                 Ok(count) => break is_batch && count < RECEIVE_BATCH,
                 Err(errno) => break errno == Errno::AGAIN,
             }
@@ -196,12 +198,12 @@ impl UdpPort {
         spent: &mut usize,
         sink: &mut impl DatagramSink,
     ) -> Result<usize, Errno> {
-        let Self { socket, room, favourite, peeks_left, has_seen_whole, limits, .. } = self;
-        let is_peeking = *peeks_left > 0;
+        let Self { socket, room, favourite, long_for, has_seen_whole, limits, .. } = self;
+        let is_peeking = *long_for > 0 && sink.expected() >= DIRECT;
         let mut note = |burst: &Burst<'_>| {
             *spent += 1 + burst.bytes.len() / BYTES_PER_BUDGET;
-            *peeks_left =
-                if burst.segment >= DIRECT { PEEKS } else { peeks_left.saturating_sub(1) };
+            *long_for =
+                if burst.segment >= DIRECT { LONG_MEMORY } else { long_for.saturating_sub(1) };
             *has_seen_whole |= burst.bytes.len() >= limits.max_datagram;
             favourite.observe(burst);
         };

@@ -184,7 +184,7 @@ impl Socket {
 
     /// Another socket on this port, which gets the datagrams from `peer`.
     #[cold]
-    pub(super) fn connected_twin(&self, peer: SocketAddr) -> Result<Self> {
+    pub(super) fn connected_twin(&self, peer: SocketAddr, may_merge: bool) -> Result<Self> {
         let mut at = self.address()?;
         if at.is_ipv6() && peer.is_ipv4() {
             at.set_ip(Ipv4Addr::UNSPECIFIED.into());
@@ -200,7 +200,7 @@ impl Socket {
         share(false).and(bound)?;
         net::connect(&twin.descriptor, &peer)?;
         twin.peer = Some(peer);
-        if self.may_merge {
+        if may_merge {
             twin.allow_merging();
         }
         Ok(twin)

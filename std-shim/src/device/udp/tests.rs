@@ -174,15 +174,17 @@ fn a_favourite_outlasts_what_it_sent_before_it_had_a_socket() {
 fn a_favourite_trades_bursts_once_they_are_merged() {
     let (mut a, mut b) = (port("127.0.0.1"), port("127.0.0.1"));
     [&mut a, &mut b].into_iter().for_each(|port| port.socket.allow_merging());
-    befriend(&mut a, &mut b);
     let trade = |from: &mut UdpPort, to: &mut UdpPort| {
         let sent = [1000, 1000, 7].map(|len| (from.path(), vec![len as u8; len]));
         sent.iter().for_each(|(_, bytes)| from.send(&to.path(), &[bytes[..].into()]).unwrap());
         from.flush();
         assert_eq!(poll_until(to, |seen| seen.datagrams.len() == 3).datagrams, sent);
     };
-    trade(&mut a, &mut b);
-    trade(&mut b, &mut a);
+    for _ in 0..favourite::STREAK + 10 {
+        trade(&mut a, &mut b);
+        trade(&mut b, &mut a);
+        a.poll(Instant::ZERO, 1, &mut Seen::default());
+    }
     assert!(a.favourite.is_chosen());
     exchange(&mut a, &mut b);
 }

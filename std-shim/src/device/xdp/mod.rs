@@ -12,7 +12,7 @@ use std::thread;
 use std::time::Duration;
 
 use cambric_core::link::EthernetConfig;
-use cambric_hal::{Card, Checksum, Error, Frames, Full, Owner, Wait};
+use cambric_hal::{Card, Checksum, Error, Frame, Frames, Full, Owner, Wait};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, RecvFlags, SocketFlags, SocketType};
 
@@ -78,7 +78,7 @@ impl Xdp {
                     "xdp needs the CAP_BPF and CAP_NET_ADMIN privileges",
                 )(errno),
             })?;
-        let mut card = Card::new(mac, queue::RECEIVES);
+        let mut card = Card::new(mac, queue::RECEIVES - queue::REFILL);
         card.name = "xdp";
         card.mtu = place.mtu.min(queue::MTU);
         let mut xdp = Self {
@@ -184,14 +184,18 @@ impl Frames for Xdp {
     }
 
     fn receive(&mut self, budget: usize, mut take: impl FnMut(&[u8], bool) -> Owner) {
+        self.receive_burst(budget, |burst| Frame::hand_over(burst, &mut take));
+    }
+
+    fn receive_burst(&mut self, budget: usize, mut take: impl FnMut(&mut [Frame<'_>])) {
         if self.origin.is_inherited() {
             return;
         }
         let mut count = 0;
         for _ in 0..self.queues.len() {
-            self.turn = (self.turn + 1) % self.queues.len();
-            let lend = |frame: &[u8]| _ = take(frame, self.is_veth && is_unfinished(frame));
-            count += self.queues[self.turn].receive(lend);
+            self.turn = if self.turn + 1 < self.queues.len() { self.turn + 1 } else { 0 };
+            let is_verified = |frame: &[u8]| self.is_veth && is_unfinished(frame);
+            count += self.queues[self.turn].receive(is_verified, &mut take);
             if count >= budget {
                 break;
             }
@@ -202,7 +206,7 @@ impl Frames for Xdp {
                 let Ok((len, _)) = net::recv(&self.arp, &mut frame, RecvFlags::empty()) else {
                     break;
                 };
-                take(&frame[..len], false);
+                take(&mut [Frame::new(&frame[..len], false)]);
             }
             POLLS_PER_ARP
         });

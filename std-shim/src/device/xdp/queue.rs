@@ -2,9 +2,10 @@
 #![allow(unsafe_code)]
 
 use std::os::fd::{BorrowedFd, RawFd};
-use std::{error, io};
+use std::{error, io, iter};
 
-use cambric_hal::Full;
+use cambric_hal::{Frame, Full};
+use heapless::Vec;
 use rustix::io::{Errno, Result};
 use rustix::net::{self, SendFlags};
 use xdp::nic::NicIndex;
@@ -19,6 +20,9 @@ const SENDS: usize = 512;
 pub(super) const MTU: usize = 1500;
 /// The most frames that are taken from the ring at once.
 const BURST: usize = 64;
+/// Buffers go back to the kernel this many at a time, since each write to the fill ring takes its
+/// cache lines from the CPU that delivers frames.
+pub(super) const REFILL: usize = 64;
 
 pub(super) struct Queue {
     socket: XdpSocket,
@@ -110,7 +114,11 @@ impl Queue {
         Ok(())
     }
 
+    #[inline]
     pub(super) fn flush(&mut self) {
+        if self.batch.is_empty() && !self.owes_kick {
+            return;
+        }
         // SAFETY: the packets are of this socket's memory.
         self.owes_kick |= unsafe { self.send.send(&mut self.batch) } > 0;
         // SAFETY: the socket is open for as long as the queue lives.
@@ -127,15 +135,24 @@ impl Queue {
     }
 
     /// Lends `take` a burst of frames, and returns how many they were.
-    pub(super) fn receive(&mut self, mut take: impl FnMut(&[u8])) -> usize {
+    #[inline]
+    pub(super) fn receive(
+        &mut self,
+        is_verified: impl Fn(&[u8]) -> bool,
+        mut take: impl FnMut(&mut [Frame<'_>]),
+    ) -> usize {
         // SAFETY: the packets go back to the memory before this returns.
         let count = unsafe { self.receive.recv(&self.memory, &mut self.received) };
-        while let Some(packet) = self.received.pop_back() {
-            take(&packet);
-            self.memory.free_packet(packet);
+        if count > 0 {
+            let packets: Vec<_, BURST> = iter::from_fn(|| self.received.pop_back()).collect();
+            let frames = packets.iter().map(|packet| Frame::new(packet, is_verified(packet)));
+            take(&mut frames.collect::<Vec<_, BURST>>());
+            packets.into_iter().for_each(|packet| self.memory.free_packet(packet));
+            self.unfilled += count;
         }
-        self.unfilled += count;
-        self.refill();
+        if self.unfilled >= REFILL {
+            self.refill();
+        }
         count
     }
 }

@@ -84,7 +84,10 @@ impl Connections {
     /// Takes a listener's answer. `None` means that no dial awaits it.
     pub(super) fn receive_answer(&mut self, answer: &Record) -> Option<()> {
         let (slot, way) = (slot_of(answer.nonce()), answer.label());
-        self.live(slot).filter(|peer| peer.negotiated.local_id == answer.nonce())?;
+        if self.live(slot).filter(|peer| peer.negotiated.local_id == answer.nonce())?.is_open() {
+            // A hello was repeated before its answer could come.
+            return Some(());
+        }
         let dial = self.dial_of(slot)?;
         if dial.dialler.is_challenged() && way != dial.way {
             // An earlier hello got through by another way as well.
