@@ -16,6 +16,7 @@ use cambric_hal::{Device, Error, Instant, MemorySource, Wait};
 pub use bare::{BareConfig, BareDomain};
 pub use endpoints::{Binding, ReadyEndpoint};
 
+use crate::features::FAST_PATHS;
 use crate::handles::{Endpoint, EndpointId};
 use crate::hint::{likely, rarely};
 use crate::limits::Limits;
@@ -44,6 +45,23 @@ struct Port<D> {
 impl<D> Default for Port<D> {
     fn default() -> Self {
         Self { device: None, polled_as: EndpointId::NONE, posted_as: Endpoint(Handle::NONE) }
+    }
+}
+
+impl<D: Device> Port<D> {
+    #[cfg_attr(feature = "fast-paths", inline(always))]
+    fn poll(&mut self, engine: &mut Engine, now: Instant, budget: usize) {
+        let Some(endpoint) = self.polled_as.some() else { return rarely(()) };
+        if let Some(device) = &mut self.device {
+            engine.poll_device(device, endpoint, now, budget);
+        }
+    }
+
+    #[cfg_attr(feature = "fast-paths", inline(never))]
+    fn poll_all(ports: &mut [Self], engine: &mut Engine, now: Instant, budget: usize) {
+        for port in ports {
+            port.poll(engine, now, budget);
+        }
     }
 }
 
@@ -103,13 +121,9 @@ impl<D: Device> Domain<D> {
     pub fn poll(&mut self, now: Instant, budget: usize) -> bool {
         let engine = &mut self.engine;
         engine.pools.now = now;
-        for port in self.ports.iter_mut() {
-            let Some(endpoint) = port.polled_as.some() else {
-                rarely(());
-                continue;
-            };
-            let Some(device) = &mut port.device else { continue };
-            engine.poll_device(device, endpoint, now, budget);
+        match &mut self.ports[..] {
+            [only] if FAST_PATHS => only.poll(engine, now, budget),
+            ports => Port::poll_all(ports, engine, now, budget),
         }
         if !likely(now < engine.pools.agenda.due) {
             self.do_work();
