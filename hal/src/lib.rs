@@ -18,6 +18,7 @@
 extern crate std;
 
 mod address;
+mod cache;
 mod datagram;
 mod device;
 mod error;

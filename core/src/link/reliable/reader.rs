@@ -5,7 +5,6 @@ use cambric_hal::{PeerSlot, Route, Sink, View, ViewMut};
 use super::buffers::Buffers;
 use super::wire::Prefix;
 use crate::features::FAST_PATHS;
-use crate::hint::prefetch;
 
 /// The most bytes that come before a payload: the prefix, a chunk's offset, and a bulk header.
 const LONGEST_FRONT: usize = HEADER_START + Route::MAX_BULK_HEADER;
@@ -138,7 +137,7 @@ impl Reader {
                     return len - room.len();
                 };
                 piece = next;
-                prefetch(room.as_view().skip(AHEAD).take(piece.len()));
+                room.as_view().skip(AHEAD).take(piece.len()).prefetch();
             }
         });
         bytes

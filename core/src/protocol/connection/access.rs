@@ -11,7 +11,6 @@ use super::lanes::Progress;
 use super::{Connection, Handled, Reject};
 use crate::features::{ACCESSES, LISTS, RDMA};
 use crate::handles::TransferId;
-use crate::hint::prefetch;
 use crate::memory::{Buffer, Cursor, Inputs, RemoteRegion};
 use crate::protocol::atomic::decode;
 use crate::protocol::context::Context;
@@ -106,8 +105,8 @@ impl Connection {
         }
         for (index, span) in spans.iter().enumerate() {
             if let Some(next) = spans.get(index + 1) {
-                prefetch(buffer.flat().skip(next.start).take(256));
-                prefetch(memory.as_view().skip(next.offset as usize).take(256));
+                buffer.flat().skip(next.start).take(256).prefetch();
+                memory.as_view().skip(next.offset as usize).take(256).prefetch();
             }
             let mut theirs = memory.reborrow().skip(span.offset as usize).take(span.len);
             match access.action {

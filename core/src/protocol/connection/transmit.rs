@@ -6,7 +6,6 @@ use super::lanes::Progress;
 use super::{Connection, State};
 use crate::features::{ACCESSES, FAST_PATHS, RDMA};
 use crate::handles::TransferId;
-use crate::hint::prefetch;
 use crate::protocol::context::Context;
 use crate::protocol::transfer::{Action, Lane, Stage};
 
@@ -154,6 +153,6 @@ fn prefetch_successor(cx: &Context<'_>, transfer: TransferId) {
         && transfers[transfer].sent == 0
         && transfers[next].action() != Some(Action::Read)
     {
-        prefetch(cx.pools.source(next, 0).take(4096));
+        cx.pools.source(next, 0).take(4096).prefetch();
     }
 }

@@ -11,7 +11,6 @@ use cambric_core::storage::record_ring::{
 use cambric_hal::View;
 
 use super::chunks::Held;
-use super::copy::{claim, gather, prefetch, prefetch_line};
 use super::direct::Imports;
 use super::layout::{Inbox, MAX_PACKET, Outbox};
 use super::offers::Offers;
@@ -55,7 +54,8 @@ pub(super) struct Channel {
     /// Owed after every record until the peer has answered.
     pub(super) duty: Duty,
     pub(super) held: Held,
-    /// Whether long packets are written with streaming stores.
+    /// Whether long packets are written with streaming stores. Between cores that share no cache, an
+    /// ordinary store must first take its line back from the reader.
     pub(super) streaming: Trial,
     pub(super) imports: Box<Imports>,
     pub(super) offers: Box<Offers>,
@@ -130,7 +130,7 @@ impl Channel {
         let Some(room) = self.writer.reserve(&self.outbox.post, len) else { return false };
         let mut body = self.outbox.body(room.offset, len);
         body.copy_from(header.into());
-        gather(body.skip(header.len()), parts, false);
+        body.skip(header.len()).gather(parts, false);
         self.publish(room, false);
         true
     }
@@ -149,10 +149,10 @@ impl Channel {
     #[inline]
     fn claim_ahead(&mut self, last: Room) {
         if last.span() == UNIT as u32 {
-            return claim(self.outbox.body(last.offset + WRITE_AHEAD, 0));
+            return self.outbox.body(last.offset + WRITE_AHEAD, 0).claim_line();
         }
         for ahead in (0..last.span().min(RING_PACKET as u32)).step_by(LINE) {
-            claim(self.outbox.body(self.writer.position().wrapping_add(ahead), 0));
+            self.outbox.body(self.writer.position().wrapping_add(ahead), 0).claim_line();
         }
     }
 
@@ -209,9 +209,9 @@ impl Channel {
                 _ => return Ok(()),
             }
             if front.len <= UNIT - BODY {
-                prefetch_line(
-                    self.inbox.body(Record { offset: front.offset + READ_AHEAD, len: 0 }),
-                );
+                self.inbox
+                    .body(Record { offset: front.offset + READ_AHEAD, len: 0 })
+                    .prefetch_line();
             }
         }
     }
@@ -220,10 +220,10 @@ impl Channel {
     fn pooled(&self, record: Record) -> Option<View<'_>> {
         // Long packets take time, and their sender may be waiting for the last one's room.
         self.reader.report(&self.outbox.post.control().consumed.0);
-        let packet = self.inbox.pooled(record).inspect(|it| prefetch(it.take(FRONT)));
+        let packet = self.inbox.pooled(record).inspect(|it| it.take(FRONT).prefetch());
         let next = self.reader.past(MARKED_LEN).front(&self.inbox.post);
         let next = next.filter(|it| it.len > MAX_PACKET).and_then(|it| self.inbox.pooled(it));
-        next.filter(|it| it.len() <= MIDDLING).inspect(|it| prefetch(it.take(NEXT_FRONT)));
+        next.filter(|it| it.len() <= MIDDLING).inspect(|it| it.take(NEXT_FRONT).prefetch());
         packet
     }
 
@@ -232,11 +232,12 @@ impl Channel {
     #[inline]
     pub(super) fn prepare_answer(&mut self, asked: Record) {
         self.has_written = false;
-        claim(self.outbox.body(self.writer.position(), 0));
+        self.outbox.body(self.writer.position(), 0).claim_line();
         self.further_lines = 0;
         if (LINE - BODY + 1..=RING_PACKET).contains(&asked.len) {
             self.further_lines = ((BODY + asked.len - 1) / LINE) as u32;
-            self.lines_after(self.writer.position()).for_each(|at| claim(self.outbox.body(at, 0)));
+            self.lines_after(self.writer.position())
+                .for_each(|at| self.outbox.body(at, 0).claim_line());
         }
     }
 
@@ -246,7 +247,7 @@ impl Channel {
     pub(super) fn await_record(&self) {
         if self.has_written && self.further_lines <= WATCHED_LINES {
             for offset in self.lines_after(self.reader.position()) {
-                prefetch_line(self.inbox.body(Record { offset, len: 0 }));
+                self.inbox.body(Record { offset, len: 0 }).prefetch_line();
             }
         }
     }

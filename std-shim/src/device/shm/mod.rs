@@ -4,13 +4,13 @@ mod channel;
 mod chunks;
 mod config;
 mod connection;
-mod copy;
 mod direct;
 mod layout;
 mod meet;
 mod message;
 mod offers;
 mod poll;
+mod process;
 mod send;
 mod socket;
 #[cfg(test)]

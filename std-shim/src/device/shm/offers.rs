@@ -14,9 +14,9 @@ use cambric_hal::{Effort, View, ViewMut};
 
 use super::Shm;
 use super::channel::Channel;
-use super::copy::read_from_process;
 use super::layout::OFFERS;
 use super::message::Message;
+use super::process::read_from_process;
 use super::socket::Socket;
 use super::trial::Trial;
 use crate::memory::file::MemoryFile;

@@ -6,7 +6,6 @@ use cambric_hal::{Full, View};
 
 use super::Shm;
 use super::channel::Channel;
-use super::copy::gather;
 use super::layout::{CHUNKS, LONG_PACKET, MAX_PACKET, Pointer};
 use super::message::Message;
 
@@ -86,7 +85,7 @@ impl Shm {
         };
         let offset = start + padding;
         let mut packet = self.segment.pool().skip(offset);
-        gather(packet.reborrow().skip(header.len()), parts, channel.streaming.takes_other);
+        packet.reborrow().skip(header.len()).gather(parts, channel.streaming.takes_other);
         // The header was just stored, so loading it can wait for the last packet's stores to drain.
         packet.copy_from(header.into());
         if channel.streaming.count(len) >= LAP {
