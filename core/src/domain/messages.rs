@@ -68,11 +68,12 @@ impl<D: Device> Domain<D> {
         buffer: impl Into<Buffer>,
         options: Options,
     ) -> Result<Operation, Refused> {
-        let buffer = buffer.into();
+        let mut buffer = buffer.into();
         let id = or_refuse!(self.engine.posting(endpoint), buffer);
         if !likely(self.engine.endpoints[id].landing().is_none()) {
             let (engine, device, _) = or_refuse!(self.parts_at(id), buffer);
-            return engine.post_to_device(device, id, &{ wanted }, buffer, &{ options });
+            // Copies, so that the usual path can keep the originals in registers.
+            return engine.post_to_device(device, id, &{ wanted }, buffer.take(), &{ options });
         }
         self.engine.post_receive(id, wanted, OperationKind::Receive, buffer, options)
     }

@@ -62,8 +62,12 @@ impl Grant {
     }
 
     #[inline]
+    pub(super) fn is_low(&self) -> bool {
+        self.is_low
+    }
+
     pub(super) fn take_low(&mut self) -> bool {
-        self.is_low && mem::take(&mut self.is_low)
+        mem::take(&mut self.is_low)
     }
 
     /// The peer's stored bytes have been received, or dropped.

@@ -181,6 +181,10 @@ impl Connection {
     }
 
     #[inline]
+    pub(super) fn has_credit_to_give(&self) -> bool {
+        self.grants.is_due | self.grants.messages.is_low() | self.grants.chunks.is_low()
+    }
+
     pub(super) fn send_credit(
         &mut self,
         cx: &mut Context<'_>,

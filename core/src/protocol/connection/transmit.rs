@@ -53,7 +53,7 @@ impl Connection {
             }
             _ => false,
         };
-        if self.offers(Capabilities::FETCH) {
+        if self.offers(Capabilities::FETCH) && self.has_control() {
             // The sender of what was fetched is waiting to hear.
             self.send_queued_control(cx, link)?;
         }
@@ -78,7 +78,9 @@ impl Connection {
     /// Says whether more could go at once.
     #[inline]
     fn send_lanes(&mut self, cx: &mut Context<'_>, link: &mut impl Device) -> Result<bool, Full> {
-        self.send_credit(cx, link)?;
+        if !FAST_PATHS || self.has_credit_to_give() {
+            self.send_credit(cx, link)?;
+        }
         if !self.has_backlog() || !self.is_ready() {
             return Ok(false);
         }

@@ -243,6 +243,7 @@ impl Engine {
     }
 
     /// Starts the operations that have been triggered.
+    #[inline(never)]
     pub(super) fn start_due(&mut self) {
         while let Some(op) = self.pools.ops.counters.first_due() {
             let ops = &mut self.pools.ops;

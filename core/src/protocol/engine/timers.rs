@@ -47,7 +47,9 @@ impl Engine {
         if self.can_resume_pieces() {
             self.resume_pieces();
         }
-        self.start_due();
+        if self.pools.ops.counters.first_due().is_some() {
+            self.start_due();
+        }
         self.feed_starved();
     }
 
@@ -82,6 +84,7 @@ impl Engine {
     }
 
     #[cold]
+    #[cfg_attr(feature = "fast-paths", inline(never))]
     fn run_timers(&mut self) {
         let now = self.pools.now;
         while let Some((op, _)) = self.pools.ops.first_deadline().filter(|&(_, time)| time <= now) {

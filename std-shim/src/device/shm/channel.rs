@@ -110,17 +110,17 @@ impl Channel {
         }
     }
 
-    /// Puts a packet in the ring, if there is known to be room.
+    /// Puts a packet whose header has at least a word in the ring, if there is known to be room.
     #[inline(always)]
     pub(super) fn write(&mut self, header: &[u8], payload: View<'_>) -> bool {
+        // In the pieces that a compact header was stored in, or the loads would wait for the stores.
+        let Some((&kind, rest)) = header.split_first_chunk::<4>() else { return false };
         let len = header.len() + payload.len();
         let Some(room) = self.writer.reserve(&self.outbox.post, len) else { return false };
         let mut body = self.outbox.body(room.offset, len);
-        // In the pieces that a compact header was stored in, or the loads would wait for the stores.
-        let (kind, rest) = header.split_at(header.len().min(4));
-        body.copy_from(kind.into());
-        body.reborrow().skip(kind.len()).copy_from(rest.into());
-        body.skip(header.len()).copy_from(payload);
+        body.write(kind);
+        body.copy_from(rest.into());
+        body.skip(rest.len()).copy_from(payload);
         self.publish(room, false);
         true
     }
