@@ -63,13 +63,20 @@ async fn answer(node: Node, arena: Arena, mut request: Request) -> Result<(), Er
     Ok(())
 }
 
-/// What the server holds for its clients, and its resident memory in MiB.
+/// What the server holds for its clients, then its open files and its resident memory in MiB.
 fn report(node: &Node, arena: &Arena) -> String {
     let stats = node.stats();
     let held = [stats.unexpected_messages, stats.sends, stats.receives].map(|it| it.in_use);
     let statm = fs::read_to_string("/proc/self/statm").unwrap();
     let resident: usize = statm.split(' ').nth(1).unwrap().parse().unwrap();
-    format!("{held:?} {}; {}", SERVER_PAGES - arena.free_pages(), resident / 256)
+    let files = fs::read_dir("/proc/self/fd").unwrap().count();
+    format!("{held:?} {}; {files} {}", SERVER_PAGES - arena.free_pages(), resident / 256)
+}
+
+fn files_and_mib(report: &str) -> (usize, usize) {
+    let mut numbers = report.rsplit(' ').map(|number| number.parse().unwrap());
+    let mib = numbers.next().unwrap();
+    (numbers.next().unwrap(), mib)
 }
 
 /// One call, which is checked if it succeeds.
@@ -168,7 +175,7 @@ fn soak(transport: Transport) {
     let mut processes: Vec<_> = (0..=PROCESSES).map(|index| start(index, random.u64(..))).collect();
     let probe = open(transport);
     let server = probe.peer(&name.parse().unwrap()).unwrap();
-    let report_until = |is_good: fn(&str) -> bool| {
+    let report_until = |is_good: &dyn Fn(&str) -> bool| {
         let deadline = Instant::now() + LONG;
         loop {
             let report = probe.block_on(probe.call(server, REPORT, ""), LONG);
@@ -179,7 +186,11 @@ fn soak(transport: Transport) {
             thread::sleep(Duration::from_millis(5));
         }
     };
+    let mut warm_mib = 0;
     for round in 0..rounds {
+        if round == rounds * 3 / 4 {
+            warm_mib = files_and_mib(&report_until(&|_| true)).1;
+        }
         thread::sleep(Duration::from_millis(random.u64(..40)));
         // The server lives through the second half, so that any growth shows.
         let victim = random.usize(usize::from(round >= rounds / 2)..=PROCESSES);
@@ -187,7 +198,7 @@ fn soak(transport: Transport) {
         processes[victim].signal(libc::SIGSTOP);
         thread::sleep(Duration::from_millis(random.u64(..20)));
         if victim > 0 {
-            report_until(|_| true);
+            report_until(&|_| true);
         }
         if random.bool() {
             processes[victim].signal(libc::SIGCONT);
@@ -200,10 +211,10 @@ fn soak(transport: Transport) {
         clients.prompt();
         assert_eq!(clients.hear(), "served");
     }
-    let report = report_until(|report| report.starts_with("[0, 0, 0] 0;"));
-    let resident_mib: usize = report.rsplit(' ').next().unwrap().parse().unwrap();
-    assert!(resident_mib < 128, "the server has grown to {resident_mib} MiB");
-    println!("{transport}: after {rounds} rounds the server has {resident_mib} MiB");
+    let holds_nothing = |it: &str| it.starts_with("[0, 0, 0] 0;") && files_and_mib(it).0 < 32;
+    let (files, mib) = files_and_mib(&report_until(&holds_nothing));
+    assert!(mib < 128.min(warm_mib + 16), "the server has grown from {warm_mib} to {mib} MiB");
+    println!("{transport}: after {rounds} rounds: {files} files, {mib} MiB, from {warm_mib} MiB");
 }
 
 #[test]
