@@ -243,13 +243,17 @@ pub trait Device {
     ) -> Result<(), Full>;
 
     /// As [`send`](Self::send) with `more`, for a payload in parts. After `None` the caller sends
-    /// them one by one.
-    fn send_parts(
+    /// them one by one. With a `token` it is as [`lend`](Self::lend), and may be as long.
+    ///
+    /// # Safety
+    /// As for [`lend`](Self::lend), if there is a token.
+    unsafe fn send_parts(
         &mut self,
         _peer: PeerSlot,
         _header: &[u8],
         _parts: &[View<'_>],
-    ) -> Option<Result<(), Full>> {
+        _token: Option<Token>,
+    ) -> Option<Result<Lent, Full>> {
         None
     }
 

@@ -297,13 +297,15 @@ impl<N: Device, F: Device> Device for NearFar<N, F> {
         either!(self.send(peer, header, payload, more))
     }
 
-    fn send_parts(
+    unsafe fn send_parts(
         &mut self,
         peer: PeerSlot,
         header: &[u8],
         parts: &[View<'_>],
-    ) -> Option<Result<(), Full>> {
-        either!(self.send_parts(peer, header, parts))
+        token: Option<Token>,
+    ) -> Option<Result<Lent, Full>> {
+        // SAFETY: the caller makes the same promise.
+        unsafe { either!(self.send_parts(peer, header, parts, token)) }
     }
 
     #[inline]

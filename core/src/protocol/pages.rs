@@ -100,9 +100,10 @@ impl Span {
     }
 }
 
-/// The parts of a batch that go as one access, with one request and one answer.
+/// The parts of a batch that go as one access, with one request and one answer. Sixteen pages of
+/// 4 KiB and their header would not fit in the longest IP packet, so it has one fewer.
 #[derive(Debug, Default)]
-pub(super) struct Spans(heapless::Vec<Span, { if LISTS { Targets::MAX } else { 0 } }>);
+pub(super) struct Spans(heapless::Vec<Span, { if LISTS { Targets::MAX - 1 } else { 0 } }>);
 
 impl Spans {
     /// Adds a part, if there is room.

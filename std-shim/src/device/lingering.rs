@@ -133,6 +133,8 @@ impl Device for Lingering {
     forward! {
         unsafe fn lend(peer: PeerSlot, header: &[u8], payload: View<'_>, key: Option<u64>, token: Token)
             -> Result<Lent, Full>;
+        unsafe fn send_parts(peer: PeerSlot, header: &[u8], parts: &[View<'_>], token: Option<Token>)
+            -> Option<Result<Lent, Full>>;
     }
 
     fn address(&self) -> Address {

@@ -120,13 +120,15 @@ impl Device for AnyDevice {
         self.send_by_any(peer, header, payload, more)
     }
 
-    fn send_parts(
+    unsafe fn send_parts(
         &mut self,
         peer: PeerSlot,
         header: &[u8],
         parts: &[View<'_>],
-    ) -> Option<Result<(), Full>> {
-        each!(&mut self.inner, device => device.send_parts(peer, header, parts))
+        token: Option<Token>,
+    ) -> Option<Result<Lent, Full>> {
+        // SAFETY: the caller's promise is passed on.
+        each!(&mut self.inner, device => unsafe { device.send_parts(peer, header, parts, token) })
     }
 
     unsafe fn lend(

@@ -101,7 +101,6 @@ by_pointer! {
         fn open(peer: PeerSlot, address: &Address) -> Result<(), Error>;
         fn close(peer: PeerSlot);
         fn send(peer: PeerSlot, header: &[u8], payload: View<'_>, more: bool) -> Result<(), Full>;
-        fn send_parts(peer: PeerSlot, header: &[u8], parts: &[View<'_>]) -> Option<Result<(), Full>>;
         fn recall(peer: PeerSlot, token: Token);
         fn flush();
         fn probe(peer: PeerSlot);
@@ -111,6 +110,8 @@ by_pointer! {
     unsafe {
         fn lend(peer: PeerSlot, header: &[u8], payload: View<'_>, key: Option<u64>, token: Token)
             -> Result<Lent, Full>;
+        fn send_parts(peer: PeerSlot, header: &[u8], parts: &[View<'_>], token: Option<Token>)
+            -> Option<Result<Lent, Full>>;
     }
     declared {
         fn poll(&mut self, now: Instant, budget: usize, sink: &mut dyn SinkObject);

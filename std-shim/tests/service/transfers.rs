@@ -126,7 +126,7 @@ fn a_window_opens_only_its_own_pages_and_only_until_it_is_dropped() {
 #[test]
 fn pages_of_a_dropped_transfer_are_reused_only_once_nothing_touches_them() {
     const PAGES: usize = 600;
-    for transport in TRANSPORTS {
+    for (transport, turns) in TRANSPORTS.into_iter().flat_map(|it| [(it, 0), (it, 2)]) {
         // The target works only once it is given a thread.
         let (target, node, _) = acquainted(transport);
         let peer = node.peer(&target.address()).unwrap();
@@ -144,6 +144,11 @@ fn pages_of_a_dropped_transfer_are_reused_only_once_nothing_touches_them() {
                 poll_once(write.as_mut()).is_pending() && poll_once(read.as_mut()).is_pending()
             );
             assert_eq!(node.pending().len(), 2, "each transfer is one line");
+            // With the target's answers, the source fills its device, which then holds pages.
+            for turn in [&target, &node].repeat(turns) {
+                let idle = std::future::pending::<Result<(), Error>>();
+                assert_eq!(turn.block_on(idle, Duration::from_micros(300)), Err(Error::TimedOut));
+            }
         }
         target.progress_in_thread().unwrap();
         let mut reused = Vec::new();

@@ -121,11 +121,9 @@ impl Connection {
         if LISTS
             && len < room
             && self.offers(Capabilities::GATHERS)
-            && let (parts, gathered) = cx.pools.sources(transfer, room)
-            && let Some(outcome) =
-                link.send_parts(self.peer_slot(), header(gathered).as_bytes(), &parts)
+            && let Some(gathered) = cx.lend_parts(link, transfer, header, room)
         {
-            len = outcome.map(|()| gathered)?;
+            len = gathered?;
         } else {
             cx.lend(link, transfer, header(len).as_bytes(), len, key)?;
         }

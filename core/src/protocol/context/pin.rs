@@ -18,7 +18,7 @@ use crate::memory::{
     BufferTraits, Cached, DeviceKey, Extent, MAX_BOUNCED, PeerToPeer, Purpose, Tenure,
 };
 use crate::protocol::transfer::{Pin, Role};
-use crate::wire::Iov;
+use crate::wire::{Header, Iov};
 
 impl Context<'_> {
     /// Registers a transfer's buffer for our own device, once, and returns its local key.
@@ -216,6 +216,25 @@ impl Context<'_> {
         let lent = unsafe { link.lend(slot, header, payload, key, Token(transfer.0)) }?;
         self.pools.transfers[transfer].loan.holds += u32::from(lent == Lent::Held);
         Ok(())
+    }
+
+    /// As [`lend`](Self::lend), for the parts of up to `room` bytes. It returns how many went, if the
+    /// device takes parts.
+    pub(in crate::protocol) fn lend_parts<const N: usize>(
+        &mut self,
+        link: &mut impl Device,
+        transfer: TransferId,
+        header: impl FnOnce(usize) -> Header<N>,
+        room: usize,
+    ) -> Option<Result<usize, Full>> {
+        let record = &self.pools.transfers[transfer];
+        let token = record.can_lend().then_some(Token(transfer.0));
+        let (parts, len) = self.pools.sources(transfer, room);
+        // SAFETY: with a token they are an operation's buffer, which the hold counted below keeps.
+        let lent = unsafe { link.send_parts(record.slot(), header(len).as_bytes(), &parts, token) };
+        drop(parts);
+        self.pools.transfers[transfer].loan.holds += u32::from(lent == Some(Ok(Lent::Held)));
+        Some(lent?.map(|_| len))
     }
 
     /// Has the device move bytes between `remote` and a transfer's pinned ones from `sent` on.

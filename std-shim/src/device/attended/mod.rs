@@ -184,6 +184,18 @@ impl<L: Tend> Device for Attended<L> {
             .unwrap_or(Err(Full))
     }
 
+    #[allow(unsafe_code)]
+    unsafe fn send_parts(
+        &mut self,
+        peer: PeerSlot,
+        header: &[u8],
+        parts: &[View<'_>],
+        token: Option<Token>,
+    ) -> Option<Result<Lent, Full>> {
+        // SAFETY: as for `lend`.
+        self.with(|link| unsafe { link.send_parts(peer, header, parts, token) })?
+    }
+
     fn recall(&mut self, peer: PeerSlot, token: Token) {
         self.with(|link| link.recall(peer, token));
     }

@@ -23,7 +23,7 @@ use cambric_core::storage::{Slab, Table};
 use cambric_hal::{
     Access, Address, Capabilities, Device, Effort, Error, Full, Instant, Memory, OwnRdma, Rdma,
 };
-use cambric_hal::{PeerSlot, Registration, Route, Sink, View, ViewMut, Wait};
+use cambric_hal::{Lent, PeerSlot, Registration, Route, Sink, Token, View, ViewMut, Wait};
 
 use self::channel::{Channel, Channels};
 use self::chunks::Chunks;
@@ -122,13 +122,15 @@ impl Device for Shm {
         self.send_packet(peer.0, header, &[payload])
     }
 
-    fn send_parts(
+    #[allow(unsafe_code)]
+    unsafe fn send_parts(
         &mut self,
         peer: PeerSlot,
         header: &[u8],
         parts: &[View<'_>],
-    ) -> Option<Result<(), Full>> {
-        Some(self.send_packet(peer.0, header, parts))
+        _token: Option<Token>,
+    ) -> Option<Result<Lent, Full>> {
+        Some(self.send_packet(peer.0, header, parts).map(|()| Lent::Copied))
     }
 
     fn poll(&mut self, now: Instant, budget: usize, sink: &mut impl Sink) {

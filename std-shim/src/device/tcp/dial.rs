@@ -4,7 +4,7 @@ use std::mem;
 use std::time::Duration;
 
 use cambric_core::link::handshake::{Dialler, Progress, Ways};
-use cambric_hal::{Error, Instant, Path, PeerFault, View};
+use cambric_hal::{Error, Instant, Path, PeerFault};
 use rustix::io::Errno;
 
 use super::greeting::{CROSSED, FrameReader, Hello, Speaker};
@@ -172,7 +172,7 @@ impl Tcp {
         let mut is_said = |way, socket: &Socket| {
             greeting.way = way;
             let frame = greeting.frame();
-            match socket.write([frame.as_ref().into(), View::EMPTY, View::EMPTY]) {
+            match socket.write(&[frame.as_ref().into()]) {
                 Ok(0) => Ok(false),
                 Ok(count) if count == frame.as_ref().len() => Ok(true),
                 _ => Err(Setback::Way(way, PeerFault::Unreachable)),

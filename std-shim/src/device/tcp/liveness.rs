@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use cambric_hal::{Instant, PeerFault, Sink, View};
+use cambric_hal::{Instant, PeerFault, Sink};
 
 use super::peers::Stage;
 use super::socket::Debt;
@@ -51,7 +51,7 @@ impl Tcp {
         if self.policy.silence_timeout.is_some()
             && !self.watched.contains(slot)
             && let Some(peer) = open_peer(&mut self.peers, slot)
-            && peer.outbox.push(Frame::Ping, &[], View::EMPTY).is_ok()
+            && peer.outbox.push(Frame::Ping, &[], &[]).is_ok()
         {
             self.write(slot);
         }

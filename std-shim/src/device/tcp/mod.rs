@@ -247,7 +247,7 @@ impl Device for Tcp {
     fn close(&mut self, peer: PeerSlot) {
         if let Some(open) = open_peer(&mut self.peers, peer.0) {
             // With no room for the goodbye, the peer takes us for dead.
-            let _ = open.outbox.push(Frame::Goodbye, &[], View::EMPTY);
+            let _ = open.outbox.push(Frame::Goodbye, &[], &[]);
             open.is_blocked = false;
             self.write(peer.0);
             self.remove(peer.0, Error::Cancelled);
@@ -255,7 +255,8 @@ impl Device for Tcp {
     }
 
     fn route(&self, _peer: PeerSlot) -> Route {
-        let mut route = Route::new("tcp", Capabilities::ORDERED, stream::MAX_PACKET);
+        let capabilities = Capabilities::ORDERED | Capabilities::GATHERS;
+        let mut route = Route::new("tcp", capabilities, stream::MAX_PACKET);
         route.max_bulk = stream::MAX_BULK;
         route
     }
@@ -268,7 +269,19 @@ impl Device for Tcp {
         payload: View<'_>,
         more: bool,
     ) -> Result<(), Full> {
-        self.send_packet(peer.0, header, payload, more)
+        self.send_packet(peer.0, header, &[payload], more)
+    }
+
+    unsafe fn send_parts(
+        &mut self,
+        peer: PeerSlot,
+        header: &[u8],
+        parts: &[View<'_>],
+        token: Option<Token>,
+    ) -> Option<Result<Lent, Full>> {
+        // SAFETY: the caller makes the same promise.
+        (parts.len() <= stream::MAX_PARTS)
+            .then(|| unsafe { self.gather(peer.0, header, parts, token) })
     }
 
     unsafe fn lend(
@@ -280,7 +293,7 @@ impl Device for Tcp {
         token: Token,
     ) -> Result<Lent, Full> {
         // SAFETY: the caller makes the same promise.
-        unsafe { self.lend_packet(peer.0, header, payload, token) }
+        unsafe { self.lend_packet(peer.0, header, &[payload], token) }
     }
 
     fn recall(&mut self, peer: PeerSlot, token: Token) {

@@ -7,7 +7,7 @@ use cambric_hal::{Error, Full, Lent, Sink, Token, View};
 
 use super::peers::{Peer, Stage};
 use super::poller::{Interest, Source};
-use super::stream::{Ended, Frame, MAX_BULK, MAX_PACKET, Writing};
+use super::stream::{Ended, Frame, MAX_BULK, MAX_PACKET, Writing, len_of};
 use super::{Tcp, failure, open_peer};
 
 /// A payload of this size costs more to copy than its share of a system call.
@@ -28,14 +28,14 @@ impl Tcp {
         &mut self,
         slot: u32,
         header: &[u8],
-        payload: View<'_>,
+        payload: &[View<'_>],
         more: bool,
     ) -> Result<(), Full> {
-        let len = header.len() + payload.len();
+        let len = header.len() + len_of(payload);
         assert!(len <= MAX_PACKET, "the packet is longer than the route allows");
         let peer = listening_peer(&mut self.peers, slot)?;
         let was_refused = mem::replace(&mut peer.was_refused, true);
-        if payload.len() >= WRITE_THROUGH
+        if len_of(payload) >= WRITE_THROUGH
             && !peer.is_blocked
             && let Stage::Established(socket) = &peer.stage
         {
@@ -58,19 +58,40 @@ impl Tcp {
         Ok(())
     }
 
+    /// Parts that fit in a packet go as one, which the peer reads at once instead of part by part.
+    ///
+    /// # Safety
+    /// As for [`Device::send_parts`](cambric_hal::Device::send_parts).
+    pub(super) unsafe fn gather(
+        &mut self,
+        slot: u32,
+        header: &[u8],
+        parts: &[View<'_>],
+        token: Option<Token>,
+    ) -> Result<Lent, Full> {
+        let len = len_of(parts);
+        match token.filter(|_| header.len() + len > MAX_PACKET) {
+            // SAFETY: the caller makes the same promise.
+            Some(token) => unsafe { self.lend_packet(slot, header, parts, token) },
+            None => {
+                self.send_packet(slot, header, parts, len < WRITE_THROUGH).map(|()| Lent::Copied)
+            }
+        }
+    }
+
     /// # Safety
     /// As for [`Device::lend`](cambric_hal::Device::lend).
     pub(super) unsafe fn lend_packet(
         &mut self,
         slot: u32,
         header: &[u8],
-        payload: View<'_>,
+        payload: &[View<'_>],
         token: Token,
     ) -> Result<Lent, Full> {
-        if payload.len() < WRITE_THROUGH {
+        if len_of(payload) < WRITE_THROUGH {
             return self.send_packet(slot, header, payload, true).map(|()| Lent::Copied);
         }
-        assert!(header.len() + payload.len() <= MAX_BULK, "the packet is too long for the route");
+        assert!(header.len() + len_of(payload) <= MAX_BULK, "the packet is too long for the route");
         let peer = listening_peer(&mut self.peers, slot)?;
         let has_room = self.tokens_owed < self.finished.capacity();
         // SAFETY: the token is reported only once the outbox has released it, or has been dropped.

@@ -12,7 +12,7 @@ use cambric_hal::{View, ViewMut};
 use rustix::io::{Errno, IoSlice, Result};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
 
-use super::stream::{Ended, Stream};
+use super::stream::{Ended, MAX_PARTS, Stream};
 use crate::device::ip;
 use crate::memory::fork::Descriptor;
 
@@ -139,7 +139,7 @@ impl Socket {
 
     /// Writes a record of the greeting, which an empty socket takes whole.
     pub(super) fn say(&self, record: &[u8]) -> std::result::Result<(), Ended> {
-        let count = self.write([record.into(), View::EMPTY, View::EMPTY])?;
+        let count = self.write(&[record.into()])?;
         if count == record.len() { Ok(()) } else { Err(Ended) }
     }
 
@@ -231,26 +231,26 @@ impl Stream for Socket {
     }
 
     #[inline]
-    fn write(&self, parts: [View<'_>; 3]) -> std::result::Result<usize, Ended> {
+    fn write(&self, parts: &[View<'_>]) -> std::result::Result<usize, Ended> {
         self.send(parts, SendFlags::NOSIGNAL)
     }
 
-    fn write_ahead(&self, parts: [View<'_>; 3]) -> std::result::Result<usize, Ended> {
+    fn write_ahead(&self, parts: &[View<'_>]) -> std::result::Result<usize, Ended> {
         self.send(parts, SendFlags::NOSIGNAL | SendFlags::MORE)
     }
 }
 
 impl Socket {
     #[inline]
-    fn send(&self, parts: [View<'_>; 3], flags: SendFlags) -> std::result::Result<usize, Ended> {
+    fn send(&self, parts: &[View<'_>], flags: SendFlags) -> std::result::Result<usize, Ended> {
         // SAFETY: the views are readable.
-        let parts =
-            parts.map(|part| unsafe { slice::from_raw_parts(part.start().as_ptr(), part.len()) });
+        let bytes = |it: &View<'_>| unsafe { slice::from_raw_parts(it.start().as_ptr(), it.len()) };
         moved(match parts {
-            [only, [], []] | [[], [], only] => net::send(self, only, flags),
+            [only] => net::send(self, bytes(only), flags),
             _ => {
-                let (parts, control) = (parts.map(IoSlice::new), &mut Default::default());
-                net::sendmsg(self, &parts, control, flags)
+                let parts: heapless::Vec<_, { MAX_PARTS + 2 }> =
+                    parts.iter().map(|part| IoSlice::new(bytes(part))).collect();
+                net::sendmsg(self, &parts, &mut Default::default(), flags)
             }
         })
     }

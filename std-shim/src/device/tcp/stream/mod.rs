@@ -23,7 +23,14 @@ pub(super) use outbox::{Outbox, Writing};
 pub(super) const MAX_PACKET: usize = (64 << 10) + Route::MAX_HEADER;
 /// The longest bulk packet.
 pub(super) const MAX_BULK: usize = (1 << 20) + Route::MAX_BULK_HEADER;
+/// The most parts of one payload.
+pub(super) const MAX_PARTS: usize = 16;
 const PREFIX: usize = 4;
+
+#[inline]
+pub(super) fn len_of(parts: &[View<'_>]) -> usize {
+    parts.iter().map(|part| part.len()).sum()
+}
 
 /// The stream has ended or failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,11 +41,11 @@ pub(super) trait Stream {
     /// Fills `first`, which is not empty, and then `second`.
     fn read(&self, first: ViewMut<'_>, second: ViewMut<'_>) -> Result<usize, Ended>;
 
-    /// Takes bytes from the parts in turn.
-    fn write(&self, parts: [View<'_>; 3]) -> Result<usize, Ended>;
+    /// Takes bytes from the parts in turn: those of a payload, and at most two more.
+    fn write(&self, parts: &[View<'_>]) -> Result<usize, Ended>;
 
     /// As [`write`](Self::write), but the last bytes may wait for the next of those.
-    fn write_ahead(&self, parts: [View<'_>; 3]) -> Result<usize, Ended> {
+    fn write_ahead(&self, parts: &[View<'_>]) -> Result<usize, Ended> {
         self.write(parts)
     }
 }

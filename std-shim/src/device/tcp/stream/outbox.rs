@@ -1,10 +1,12 @@
 //! Joins packets into a stream.
 #![allow(unsafe_code)]
 
+use std::iter;
+
 use cambric_hal::{Error, Full, Token, View};
 
 use super::buffer::Buffer;
-use super::{Ended, Frame, PREFIX, Stream};
+use super::{Ended, Frame, MAX_PARTS, PREFIX, Stream, len_of};
 
 const CAPACITY: usize = 256 << 10;
 
@@ -17,10 +19,23 @@ pub(in super::super) enum Writing {
     Blocked,
 }
 
+/// A payload's parts, with room for what goes before and after them.
+type Parts<'a> = heapless::Vec<View<'a>, { MAX_PARTS + 2 }>;
+
+/// What is left of `parts` after their first `count` bytes.
+fn skip<'a>(parts: &[View<'a>], mut count: usize) -> impl Iterator<Item = View<'a>> {
+    parts.iter().filter_map(move |part| {
+        let rest = part.skip(count.min(part.len()));
+        count -= part.len() - rest.len();
+        (!rest.is_empty()).then_some(rest)
+    })
+}
+
 /// What is left of a bulk payload.
 #[derive(Debug)]
+#[allow(clippy::large_enum_variant, reason = "to lend must not allocate")]
 enum Payload {
-    Lent(View<'static>, Token),
+    Lent(Parts<'static>, Token),
     Copied(Buffer),
 }
 
@@ -63,13 +78,16 @@ impl Outbox {
         &mut self,
         frame: Frame,
         header: &[u8],
-        payload: View<'_>,
+        payload: &[View<'_>],
     ) -> Result<(), Full> {
-        let len = PREFIX + header.len() + payload.len();
-        let room = self.buffer.room(len).ok_or(Full)?;
+        let mut len = PREFIX + header.len();
+        let room = self.buffer.room(len + len_of(payload)).ok_or(Full)?;
         room[..PREFIX].copy_from_slice(&frame.emit());
         View::from(header).copy_to(&mut room[PREFIX..]);
-        payload.copy_to(&mut room[PREFIX + header.len()..]);
+        for part in payload {
+            part.copy_to(&mut room[len..]);
+            len += part.len();
+        }
         self.buffer.commit(len);
         Ok(())
     }
@@ -79,23 +97,29 @@ impl Outbox {
         &mut self,
         stream: &impl Stream,
         header: &[u8],
-        payload: View<'_>,
+        payload: &[View<'_>],
         more: bool,
     ) -> Result<Result<Writing, Ended>, Full> {
-        let len = header.len() + payload.len();
+        let len = header.len() + len_of(payload);
         if self.payload.is_some() {
             return self.push(Frame::Packet { len }, header, payload).map(|()| self.write(stream));
         }
         self.buffer.room(PREFIX + len).ok_or(Full)?;
-        self.push(Frame::Packet { len }, header, View::EMPTY)?;
+        self.push(Frame::Packet { len }, header, &[])?;
         // With more to come, the last byte stays here, so that a plain write ends the burst.
-        let more = more && !payload.is_empty();
+        let more = more && len > header.len();
         let kept = usize::from(more);
-        let parts = [self.buffer.bytes().into(), payload.take(payload.len() - kept), View::EMPTY];
-        Ok(if more { stream.write_ahead(parts) } else { stream.write(parts) }.map(|count| {
+        let mut parts: Parts<'_> =
+            iter::once(self.buffer.bytes().into()).chain(skip(payload, 0)).collect();
+        if let Some(last) = parts.last_mut() {
+            *last = last.take(last.len() - kept);
+        }
+        let written = if more { stream.write_ahead(&parts) } else { stream.write(&parts) };
+        drop(parts);
+        Ok(written.map(|count| {
             let from_buffer = count.min(self.buffer.len());
             self.buffer.consume(from_buffer);
-            self.buffer.push(payload.skip(count - from_buffer));
+            skip(payload, count - from_buffer).for_each(|rest| self.buffer.push(rest));
             if self.buffer.len() > kept { Writing::Blocked } else { Writing::Done }
         }))
     }
@@ -107,17 +131,17 @@ impl Outbox {
     pub(in super::super) unsafe fn lend(
         &mut self,
         header: &[u8],
-        payload: View<'_>,
+        payload: &[View<'_>],
         token: Token,
     ) -> Result<(), Full> {
         if self.payload.is_some() || self.released.is_some() {
             return Err(Full);
         }
-        let frame = Frame::Bulk { header_len: header.len(), len: payload.len() };
-        self.push(frame, header, View::EMPTY)?;
+        let frame = Frame::Bulk { header_len: header.len(), len: len_of(payload) };
+        self.push(frame, header, &[])?;
         // SAFETY: the caller keeps it readable for as long as it is stored.
-        let payload = unsafe { View::from_raw(payload.start(), payload.len()) };
-        self.payload = Some(Payload::Lent(payload, token));
+        let kept = payload.iter().map(|part| unsafe { View::from_raw(part.start(), part.len()) });
+        self.payload = Some(Payload::Lent(kept.collect(), token));
         self.before_payload = self.buffer.len();
         Ok(())
     }
@@ -138,9 +162,9 @@ impl Outbox {
 
     /// Copies what is left of the lent payload, and so releases its token.
     pub(in super::super) fn recall(&mut self) -> Result<(), Error> {
-        if let Some(Payload::Lent(rest, token)) = self.payload {
-            let mut copy = Buffer::new(rest.len())?;
-            copy.push(rest);
+        if let Some(Payload::Lent(ref rest, token)) = self.payload {
+            let mut copy = Buffer::new(len_of(rest))?;
+            rest.iter().for_each(|&part| copy.push(part));
             (self.payload, self.released) = (Some(Payload::Copied(copy)), Some(token));
         }
         Ok(())
@@ -152,14 +176,28 @@ impl Outbox {
         if self.is_empty() {
             return Ok(Writing::Done);
         }
+        if self.payload.is_some() {
+            self.write_with_payload(stream)?;
+        } else {
+            let count = stream.write(&[self.buffer.bytes().into()])?;
+            self.buffer.consume(count);
+        }
+        Ok(if self.is_empty() { Writing::Done } else { Writing::Blocked })
+    }
+
+    fn write_with_payload(&mut self, stream: &impl Stream) -> Result<(), Ended> {
         let (before, after) = self.buffer.bytes().split_at(self.before_payload);
-        let payload = match &self.payload {
-            Some(Payload::Lent(rest, _)) => *rest,
-            Some(Payload::Copied(copy)) => copy.bytes().into(),
-            None => View::EMPTY,
-        };
-        let count = stream.write([before.into(), payload, after.into()])?;
-        let (ahead, left) = (count.min(before.len()), payload.len());
+        let mut parts = Parts::from_iter([before.into()]);
+        match &self.payload {
+            Some(Payload::Lent(rest, _)) => parts.extend(rest.iter().copied()),
+            Some(Payload::Copied(copy)) => parts.extend([copy.bytes().into()]),
+            None => {}
+        }
+        let left = len_of(&parts[1..]);
+        parts.extend([after.into()]);
+        let count = stream.write(&parts)?;
+        drop(parts);
+        let ahead = count.min(self.before_payload);
         let of_payload = (count - ahead).min(left);
         self.before_payload -= ahead;
         self.buffer.consume(count - of_payload);
@@ -168,14 +206,10 @@ impl Outbox {
                 self.released = self.held().or(self.released);
                 self.payload = None;
             }
-            Some(Payload::Lent(rest, _)) => *rest = rest.skip(of_payload),
+            Some(Payload::Lent(rest, _)) => *rest = skip(rest, of_payload).collect(),
             Some(Payload::Copied(copy)) => copy.consume(of_payload),
             None => {}
         }
-        Ok(self.progress())
-    }
-
-    fn progress(&self) -> Writing {
-        if self.is_empty() { Writing::Done } else { Writing::Blocked }
+        Ok(())
     }
 }

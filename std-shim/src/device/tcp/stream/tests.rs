@@ -44,14 +44,14 @@ impl Stream for Pipe {
         Ok([first, second].map(fill).iter().sum())
     }
 
-    fn write(&self, parts: [View<'_>; 3]) -> Result<usize, Ended> {
-        let take = |part: View<'_>| {
+    fn write(&self, parts: &[View<'_>]) -> Result<usize, Ended> {
+        let take = |part: &View<'_>| {
             let mut copy = vec![0; self.spend(part.len())];
             part.copy_to(&mut copy);
             self.bytes.borrow_mut().extend(&copy);
             copy.len()
         };
-        Ok(parts.map(take).iter().sum())
+        Ok(parts.iter().map(take).sum())
     }
 }
 
@@ -79,11 +79,11 @@ const GOLDEN: &[u8] = b"\x03\0\0\0abc\0\0\0\x01\x02\0\0\x81hpq\0\0\0\x02";
 #[test]
 fn version_1_frames_are_fixed() {
     let (mut outbox, pipe) = (Outbox::new().unwrap(), Pipe::default());
-    outbox.push(Frame::Packet { len: 3 }, b"a", b"bc"[..].into()).unwrap();
-    outbox.push(Frame::Ping, &[], View::EMPTY).unwrap();
+    outbox.push(Frame::Packet { len: 3 }, b"a", &[b"bc"[..].into()]).unwrap();
+    outbox.push(Frame::Ping, &[], &[]).unwrap();
     // SAFETY: the payload is static.
-    unsafe { outbox.lend(b"h", b"pq"[..].into(), Token(1)) }.unwrap();
-    outbox.push(Frame::Goodbye, &[], View::EMPTY).unwrap();
+    unsafe { outbox.lend(b"h", &[b"pq"[..].into()], Token(1)) }.unwrap();
+    outbox.push(Frame::Goodbye, &[], &[]).unwrap();
     assert_eq!(outbox.write(pipe.allow(99)), Ok(Writing::Done));
     assert_eq!(pipe.bytes.into_inner(), GOLDEN);
 
@@ -133,7 +133,9 @@ fn survives_partial_transfers(seed: u64, most_payload: usize, most_step: usize) 
     let mut steps = 0..150;
     while steps.next().is_some() || sink.packets != expected.packets || sink.bulk != expected.bulk {
         let (header, payload) = (random_bytes(&mut rng, 32), random_bytes(&mut rng, most_payload));
-        let (packet, view) = ([&header[..], &payload].concat(), View::from(&payload[..]));
+        let part_len = payload.len().div_ceil(rng.usize(1..=MAX_PARTS)).max(1);
+        let parts = Vec::from_iter(payload.chunks(part_len).map(View::from));
+        let (packet, view) = ([&header[..], &payload].concat(), &parts[..]);
         pipe.allow(rng.usize(..=most_step));
         match if steps.is_empty() { 9 } else { rng.u8(..8) } {
             0 if outbox.push(Frame::Packet { len: packet.len() }, &header, view).is_ok() => {
