@@ -149,6 +149,8 @@ impl Channel {
     #[inline]
     fn claim_ahead(&mut self, last: Room) {
         if last.span() == UNIT as u32 {
+            // A reader that keeps up has taken the next line back since it was claimed.
+            self.outbox.body(last.offset + LINE as u32, 0).claim_line();
             return self.outbox.body(last.offset + WRITE_AHEAD, 0).claim_line();
         }
         for ahead in (0..last.span().min(RING_PACKET as u32)).step_by(LINE) {
