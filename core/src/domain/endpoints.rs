@@ -8,7 +8,7 @@ use crate::event::ConnectionRequest;
 use crate::features::{COUNTERS, NEED_BULK, NEED_CONNECTIONS, NEED_COUNTERS, NEED_RDMA};
 use crate::handles::{AddressVector, CompletionQueue, Counter, Endpoint, EventQueue, Peer};
 use crate::operation::{Counted, NO_QUEUE, Quota};
-use crate::protocol::{EndpointKind, EndpointOptions, Life, Peeked, Pending};
+use crate::protocol::{EndpointKind, EndpointOptions, Engine, Life, Peeked, Pending};
 use crate::stats::{Stats, Usage};
 use crate::storage::Handle;
 
@@ -65,14 +65,11 @@ impl<D: Device> Domain<D> {
     /// Opens and enables a reliable endpoint with an address vector and queues of its own.
     pub fn open_ready(&mut self, device: D) -> Result<ReadyEndpoint, Error> {
         // Asking first leaves nothing to undo.
-        let engine = &self.engine;
-        match &engine.pools {
-            _ if engine.endpoints.is_full() => {}
-            pools if pools.book.vectors.is_full() => return Err(Error::Limit("address vectors")),
-            pools if pools.ops.queues.is_full() => return Err(Error::Limit("completion queues")),
-            pools if pools.events.queues.is_full() => return Err(Error::Limit("event queues")),
-            _ => {}
-        }
+        let Engine { endpoints, pools, .. } = &mut self.engine;
+        endpoints.make_room().ok_or(Error::Limit("endpoints"))?;
+        pools.book.vectors.make_room().ok_or(Error::Limit("address vectors"))?;
+        pools.ops.queues.make_room().ok_or(Error::Limit("completion queues"))?;
+        pools.events.queues.make_room().ok_or(Error::Limit("event queues"))?;
         let endpoint = self.open_endpoint(device, EndpointKind::Reliable)?;
         let addresses = self.open_address_vector(AddressVectorKind::Map)?;
         let (completions, events) = (self.open_completion_queue()?, self.open_event_queue()?);

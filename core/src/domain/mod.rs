@@ -103,10 +103,10 @@ impl<D: Device> Domain<D> {
         self.engine.watch_forks(forks);
     }
 
-    /// Keeps `count` raised by the number of injects that have yet to leave.
+    /// Keeps `count` raised by one while any inject has yet to leave.
     #[doc(hidden)]
     pub fn count_held_injects(&mut self, count: &'static AtomicU32) {
-        self.engine.pools.transfers.held_injects = Some(count);
+        self.engine.pools.transfers.held_injects.domains = Some(count);
     }
 
     /// Gives the time to a post that would be refused until later, whose caller may never poll.

@@ -364,14 +364,32 @@ pub(crate) struct Transfers {
     pub(crate) served: Usage,
     /// How many that were posted here wait on connections.
     pub(super) posted: u32,
-    /// Counts the injects that have yet to leave, where the process's exit can see them.
-    pub(crate) held_injects: Option<&'static AtomicU32>,
+    pub(crate) held_injects: HeldInjects,
 }
 
-impl Drop for Transfers {
+/// The injects that have yet to leave.
+#[derive(Default)]
+pub(crate) struct HeldInjects {
+    count: u32,
+    /// Counts the domains that have any, where the process's exit can see it.
+    pub(crate) domains: Option<&'static AtomicU32>,
+}
+
+impl HeldInjects {
+    #[inline]
+    fn set(&mut self, count: u32) {
+        match (mem::replace(&mut self.count, count), count, self.domains) {
+            (0, 1.., Some(domains)) => _ = domains.fetch_add(1, Ordering::Relaxed),
+            (1.., 0, Some(domains)) => _ = domains.fetch_sub(1, Ordering::Relaxed),
+            _ => {}
+        }
+    }
+}
+
+impl Drop for HeldInjects {
     fn drop(&mut self) {
         if HOSTED {
-            (0..self.records.high_water()).for_each(|index| self.note_left(TransferId(index)));
+            self.set(0);
         }
     }
 }
@@ -390,7 +408,7 @@ impl Transfers {
             seed,
             served: Usage::new(0, 0, limits.responses),
             posted: 0,
-            held_injects: None,
+            held_injects: HeldInjects::default(),
         }
     }
 
@@ -416,16 +434,16 @@ impl Transfers {
     }
 
     pub(super) fn note_held(&mut self, transfer: TransferId) {
-        if let Some(count) = self.held_injects.filter(|_| HOSTED && self[transfer].is_inject()) {
+        if HOSTED && self[transfer].is_inject() {
             self[transfer].is_held = true;
-            count.fetch_add(1, Ordering::Relaxed);
+            self.held_injects.set(self.held_injects.count + 1);
         }
     }
 
     #[inline]
     pub(super) fn note_left(&mut self, transfer: TransferId) {
         if HOSTED && self.records.at_mut(transfer.0).is_some_and(|it| mem::take(&mut it.is_held)) {
-            self.held_injects.inspect(|count| _ = count.fetch_sub(1, Ordering::Relaxed));
+            self.held_injects.set(self.held_injects.count - 1);
         }
     }
 

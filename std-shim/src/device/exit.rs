@@ -52,7 +52,7 @@ pub(super) fn drain_at_exit(link: Weak<dyn Drain>) {
     });
 }
 
-/// Where domains count the injects that only their next poll could send.
+/// Counts the domains with injects that only their next poll could send.
 pub(crate) fn held_injects() -> &'static AtomicU32 {
     with_own(|sends| sends.held_injects)
 }
