@@ -88,10 +88,12 @@ pub(super) fn an_arrival_sets_off_a_chain_of_deferred_work(rig: &Rig) {
     b.receive_with(Match::tag(2), Buffer::empty(), stage.after(received, 1));
     b.domain().add_count_after(second, ONE, received, 2).unwrap();
     b.write(&a, (&remote, 0), b"done".into(), stage.after(second, 1).data(5)).unwrap();
+    b.domain().set_count_after(received, ONE, second, 1).unwrap();
 
     a.inject(&b, 2, &[]);
     a.assert_quiet();
     a.inject(&b, 1, &[]);
     assert_eq!((a.success().data, a.contents(region)), (Some(5), b"done".to_vec()));
+    assert_eq!(b.domain().count(received), Ok(ONE));
     b.await_empty_pools();
 }

@@ -127,11 +127,6 @@ impl<D: Device> Rails<D> {
         Ok(Self { rails, state, address, stripe, wait_descriptor })
     }
 
-    /// How many rails carry bulk data to an open slot now.
-    pub fn rails_to(&self, peer: PeerSlot) -> usize {
-        self.state.bonds.get(peer.0).map_or(0, |bond| bond.in_turn(u8::MAX).count())
-    }
-
     fn for_each_leg(&mut self, peer: PeerSlot, mut visit: impl FnMut(&mut D, PeerSlot)) {
         let legs = self.state.bonds.get(peer.0).map(|bond| bond.legs).unwrap_or_default();
         for (rail, leg) in self.rails.iter_mut().zip(legs) {

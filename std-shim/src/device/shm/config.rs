@@ -1,10 +1,11 @@
 //! The settings of a shared-memory endpoint, and what it is known by.
 
+use std::fs;
 use std::hash::Hasher;
+use std::os::unix::fs::MetadataExt;
 
 use cambric_core::link::handshake::Listener;
 use cambric_hal::{Address, Error, Incarnation, Path, Secret};
-use rustix::fs::{self, Mode, OFlags};
 use rustix::io::Errno;
 use siphasher::sip::SipHasher13;
 
@@ -99,10 +100,7 @@ pub(super) fn random() -> Result<u64, Error> {
 fn this_host() -> u64 {
     let mut hasher = SipHasher13::new();
     // Without /proc every host looks alike.
-    let boot = fs::open("/proc/sys/kernel/random/boot_id", OFlags::CLOEXEC, Mode::empty());
-    let mut id = [0; 64];
-    let len = boot.and_then(|file| rustix::io::read(file, &mut id)).unwrap_or(0);
-    hasher.write(&id[..len]);
-    hasher.write_u64(fs::stat("/proc/thread-self/ns/net").map_or(0, |net| net.st_ino));
+    hasher.write(&fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default());
+    hasher.write_u64(fs::metadata("/proc/thread-self/ns/net").map_or(0, |net| net.ino()));
     (hasher.finish() >> 40).max(1)
 }
