@@ -58,22 +58,11 @@ impl Engine {
             Some(connection) if connection.endpoint == self.polled => connection,
             _ => return self.drop_packet(),
         };
-        let mut cx = Context { endpoint: &mut self.endpoints[self.polled], pools: &mut self.pools };
-        // With a call for each kind of header, neither pays for what only the other can say.
-        let (label, payload) = if let Some((label, payload)) = connection.next_in_turn(packet) {
-            if likely(
-                label.tag().is_some()
-                    && label.data().is_none()
-                    && connection.try_deliver(&mut cx, Label::new(Some(label.tag), None), payload),
-            ) {
-                return Verdict::Taken;
-            }
-            (label, payload)
-        } else if let Some(message) = Label::parse_compact(packet) {
-            message
-        } else {
+        let message = connection.next_in_turn(packet).or_else(|| Label::parse_compact(packet));
+        let Some((label, payload)) = message else {
             return rarely(self.on_other(ConnectionId(slot), packet));
         };
+        let mut cx = Context { endpoint: &mut self.endpoints[self.polled], pools: &mut self.pools };
         if likely(connection.try_deliver(&mut cx, label, payload)) {
             return Verdict::Taken;
         }
