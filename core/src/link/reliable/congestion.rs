@@ -17,6 +17,7 @@ use super::sequence::Seq;
 use crate::features::SHORT_QUEUES;
 
 const FIRST_CWND_DATAGRAMS: u32 = 10;
+const WARY_ROUNDS: u8 = 8;
 /// The queue that is aimed at, beside a sixth of the empty path's round trip.
 const TARGET_NANOS: u32 = 6000;
 /// How much longer a queue a window of one datagram may keep.
@@ -27,6 +28,8 @@ const STEADY_NANOS: u32 = 20_000;
 const SCHEDULING_NANOS: u32 = 2_000_000;
 /// A longer path is probably shared with TCP, which fills any queue that others leave empty.
 const LONG_PATH_NANOS: u32 = 2_000_000;
+/// For each such length of queue, cwnd grows by one more datagram in a round.
+const BLOAT_NANOS: u32 = 16_000_000;
 /// The shortest round trip is forgotten after this, in case the route has changed.
 const BASE_LIFE: Nanos = Nanos::micros(10_000_000);
 /// On a long path, the pacer lets this much time's worth leave together.
@@ -57,7 +60,7 @@ pub(super) struct Congestion {
     cuts: u8,
     /// For how many more rounds a loss keeps the growth low.
     wary_rounds: u8,
-    /// On a long path, the cwnd at which its queue overflowed. Up to there it grows slowly.
+    /// On a long path, a cwnd at which its queue is full, or nearly. Up to there it grows slowly.
     brim: u32,
     /// The windows that would carry what the last two rounds did, with a short queue.
     carried: [u32; 2],
@@ -79,6 +82,8 @@ struct Round {
     arrived: u32,
     lost: u32,
     is_marked: bool,
+    /// Whether slow start has met a long path's queue, which the shortest trip is late to show.
+    has_overshot: bool,
     /// Whether what was taken for the empty path has turned out to have had a queue.
     has_drained: bool,
 }
@@ -112,11 +117,12 @@ impl Congestion {
             self.base_expiry = BASE_LIFE.after(now);
         }
         let is_queued = match self.is_long() {
-            true => nanos > self.base_nanos + self.base_nanos / 8 + SCHEDULING_NANOS,
+            true => nanos > self.base_nanos + SCHEDULING_NANOS.max(self.base_nanos / 16),
             false => self.is_prompt && nanos > 2 * self.base_nanos + host_nanos,
         };
         if self.is_slow_start && is_queued {
             self.step = 0;
+            self.round.has_overshot = self.is_long();
         }
         if self.round.shortest.is_none_or(|(shortest, _)| nanos < shortest) {
             self.round.shortest = Some((nanos, nanos.saturating_sub(self.base_nanos + host_nanos)));
@@ -194,12 +200,18 @@ impl Congestion {
         self.is_slow_start &= round.lost <= self.cwnd / 8 + 2 * flight.datagram;
         // Growing by the root of cwnd is what brings senders to equal shares.
         let fair = root(self.cwnd.max(flight.datagram / 4)) * root(flight.datagram) / 48;
-        // A queue that TCP has bloated does not slow the growth, which would leave TCP nearly all.
-        let rounds = if self.is_long() { (self.nanos / self.base_nanos).clamp(1, 4) } else { 1 };
-        let steady = rounds * flight.datagram;
+        // A queue that TCP has bloated makes rounds long, and a datagram in each would leave TCP
+        // nearly all. One that never drains comes to pass for part of the path.
+        let bloat = self.queue_nanos.max(self.nanos / 4);
+        let steady = (1 + (bloat / BLOAT_NANOS).min(7)) * flight.datagram;
         let has_queue = self.has_queue() || round.is_marked;
         self.empty_rounds = if has_queue { 0 } else { self.empty_rounds.saturating_add(1) };
+        if has_queue && self.is_long() && self.is_calm() && !self.is_slow_start {
+            // If this queue goes, it is because TCP has backed off, and that needs the room again.
+            self.brim = self.brim.max(self.cwnd + self.cwnd / 8);
+        }
         self.step = match has_queue {
+            _ if self.is_slow_start && round.has_overshot => self.cwnd / 16,
             true if self.is_slow_start => self.cwnd / 4,
             false if self.is_slow_start => self.cwnd,
             _ if self.cwnd < self.brim => steady.max(self.cwnd / 512),
@@ -240,7 +252,8 @@ impl Congestion {
             return self.shrink(self.cwnd);
         }
         self.round.lost = self.round.lost.saturating_add(len);
-        let was_calm = core::mem::replace(&mut self.wary_rounds, 8) == 0;
+        let was_calm = self.is_calm();
+        self.wary_rounds = WARY_ROUNDS;
         if stamp >= self.recovery_end {
             let is_slow_start = self.is_slow_start;
             self.start_recovery(flight);
@@ -328,6 +341,11 @@ impl Congestion {
     /// Less than this may be noise.
     fn least_queue(&self) -> u32 {
         BURST_NANOS.min(self.target() / 2)
+    }
+
+    /// Whether three rounds have ended since the last loss.
+    fn is_calm(&self) -> bool {
+        self.wary_rounds <= WARY_ROUNDS - 3
     }
 
     fn has_queue(&self) -> bool {

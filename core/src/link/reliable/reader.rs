@@ -1,6 +1,9 @@
 //! Cuts a peer's stream into packets.
 
+use core::iter;
+
 use cambric_hal::{PeerSlot, Route, Sink, View, ViewMut};
+use heapless::Vec;
 
 use super::buffers::Buffers;
 use super::wire::Prefix;
@@ -9,8 +12,8 @@ use crate::features::FAST_PATHS;
 /// The most bytes that come before a payload: the prefix, a chunk's offset, and a bulk header.
 const LONGEST_FRONT: usize = HEADER_START + Route::MAX_BULK_HEADER;
 const HEADER_START: usize = Prefix::LEN + Prefix::OFFSET_LEN;
-/// The most parts in which a packet is handed over.
-const MAX_PARTS: usize = if FAST_PATHS { 11 } else { 2 };
+/// The most datagrams whose parts of a packet are handed over together.
+const MAX_PARTS: usize = if FAST_PATHS { 10 } else { 1 };
 /// How far ahead of a train's copying its target is fetched. A datagram is too short for the
 /// processor to see that a long range is being written.
 const AHEAD: usize = 4096;
@@ -151,30 +154,34 @@ impl Reader {
         more: &mut impl Iterator<Item = &'a [u8]>,
         Outlet { slot, sink, assembly }: &mut Outlet<'_, impl Sink>,
     ) -> Result<&'a [u8], Broken> {
-        let mut parts = [View::EMPTY; MAX_PARTS];
-        let mut count = 1;
+        let mut parts = Vec::<View<'_>, MAX_PARTS>::new();
         loop {
             let part;
             (part, bytes) = bytes.split_at(bytes.len().min(self.left));
-            (parts[count], count) = (part.into(), count + 1);
+            let _ = parts.push(part.into());
             self.left -= part.len();
-            match (FAST_PATHS && self.left > 0 && count < MAX_PARTS).then(|| more.next()).flatten()
-            {
+            match (FAST_PATHS && self.left > 0 && !parts.is_full()).then(|| more.next()).flatten() {
                 Some(next) => bytes = next,
                 None => break,
             }
         }
-        if FAST_PATHS && self.left == 0 {
-            let mut parts = parts;
-            self.buffer.inspect(|&buffer| parts[0] = assembly.bytes(buffer)[..self.offset].into());
-            if sink.packet_in_parts(*slot, &parts[usize::from(self.offset == 0)..count]) {
-                self.clear(assembly);
-                return Ok(bytes);
+        let is_taken = match self.buffer {
+            _ if !FAST_PATHS || self.left > 0 => false,
+            None => sink.packet_in_parts(*slot, &parts),
+            Some(buffer) => {
+                let joined = View::from(&assembly.bytes(buffer)[..self.offset]);
+                let all: Vec<_, { MAX_PARTS + 1 }> =
+                    iter::once(joined).chain(parts.clone()).collect();
+                sink.packet_in_parts(*slot, &all)
             }
+        };
+        if is_taken {
+            self.clear(assembly);
+            return Ok(bytes);
         }
         self.buffer = self.buffer.or_else(|| assembly.take());
         let packet = assembly.bytes_mut(self.buffer.ok_or(Broken::NoMemory)?);
-        for part in &parts[1..count] {
+        for part in &parts {
             self.offset += part.copy_to(&mut packet[self.offset..]);
         }
         if self.left == 0 {
