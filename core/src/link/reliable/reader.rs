@@ -17,6 +17,7 @@ const MAX_PARTS: usize = if FAST_PATHS { 10 } else { 1 };
 /// How far ahead of a train's copying its target is fetched. A datagram is too short for the
 /// processor to see that a long range is being written.
 const AHEAD: usize = 4096;
+const STRIDE: usize = 512;
 
 /// Why a stream cannot be read on.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -140,7 +141,12 @@ impl Reader {
                     return len - room.len();
                 };
                 piece = next;
-                room.as_view().skip(AHEAD).take(piece.len()).prefetch();
+                // A fixed length needs no loop over its lines.
+                let mut ahead = room.as_view().skip(AHEAD).take(piece.len() + STRIDE - 1);
+                while ahead.len() >= STRIDE {
+                    ahead.take(STRIDE).prefetch();
+                    ahead = ahead.skip(STRIDE);
+                }
             }
         });
         bytes
