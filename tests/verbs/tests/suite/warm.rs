@@ -3,6 +3,7 @@
 //! Soft-RoCE's doorbell is a `write`. Every command, a registration among them, is one `ioctl`.
 
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::time::Instant;
 
 use cambric::device::rdma::RdmaConfig;
 use cambric::{Buffer, Config, OperationKind, Transport};
@@ -44,7 +45,7 @@ fn costs_no_command(rails: usize, source: Source) {
         let output = command.output().unwrap();
         return assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     }
-    let mut config = Config::new(Transport::Verbs);
+    let (mut config, start) = (Config::new(Transport::Verbs), Instant::now());
     config.rails = vec![std::env::var(RdmaConfig::PORT_VARIABLE).unwrap_or_default(); rails];
     let ends = Box::leak(Box::new(Ends::new(&config, LONGEST)));
     let mut buffers = ends.supply(source);
@@ -61,7 +62,11 @@ fn costs_no_command(rails: usize, source: Source) {
     repeat(2);
     trap_commands();
     repeat(100);
-    assert_eq!(COMMANDS.load(SeqCst), 0);
+    // Every 30 s, each end of each rail replaces an address handle. One that was made before
+    // the first poll goes sooner.
+    let renewals = (1 + start.elapsed().as_secs() as usize / 30) * 2 * rails;
+    let commands = COMMANDS.swap(0, SeqCst);
+    assert!(commands <= 2 * renewals, "{commands} commands");
     ends.run(OperationKind::Write, Buffer::from(vec![1; LONGEST]));
     assert_ne!(COMMANDS.load(SeqCst), 0, "a new buffer's registration is seen");
 }
