@@ -1,11 +1,13 @@
 //! A peer is one process, whatever its place and its names, and a handle belongs to one domain.
 
-use cambric_core::{Buffer, Error, Event, Match, Options, Peer};
-use cambric_hal_sim::Network;
-use cambric_tests::{LIMITS, Node, Rig};
+use std::time::Duration;
 
-use super::{events, insert, name, timeout};
-use crate::on_each_link;
+use cambric_core::{Buffer, Error, Event, Match, Options, Peer};
+use cambric_hal_sim::{Naming, Network, Profile};
+use cambric_tests::{LIMITS, Link, Node, Rig, Simulated, pattern};
+
+use super::{HANDLES, events, insert, name, timeout};
+use crate::{on, on_each_link};
 
 fn send(node: &Node, to: Peer, tag: u64) -> Result<(), Error> {
     node.outcome(node.try_send(to, Some(tag), Buffer::empty(), Options::new())).map(drop)
@@ -213,5 +215,47 @@ fn a_peek_for_a_stale_handle_is_an_error_and_not_a_wait_for_ever() {
             assert_eq!(a.domain().peek(a.endpoint, wanted), Err(Error::Stale("peer")));
             assert_eq!(a.domain().claim(a.endpoint, wanted).err(), Some(Error::Stale("peer")));
         }
+    });
+}
+
+fn on_efa(test: fn(&Rig, &Network)) {
+    on(Simulated::clean(Link::Reliable(Profile { naming: Naming::Efa, ..Profile::EFA })), test);
+}
+
+#[test]
+fn an_answer_to_a_dead_process_does_not_condemn_its_successor() {
+    on_efa(|rig, network| {
+        let [a, old] = rig.nodes();
+        let number = old.number;
+        network.hold(number, a.number, usize::MAX);
+        old.inject(&a, 1, &[]);
+        rig.run_for(Duration::from_micros(50));
+        network.hold(number, a.number, 0);
+        old.kill();
+
+        let new = rig.restart(number, &LIMITS);
+        new.pause(true);
+        a.send(&new, 2, pattern(2, 8));
+        rig.run_for(Duration::from_millis(1));
+        assert!(network.release(number, a.number) > 0);
+        rig.run_for(Duration::from_millis(100));
+        new.pause(false);
+        a.success();
+        new.await_unexpected(Match::tag(2));
+    });
+}
+
+#[test]
+fn a_name_waits_for_a_computing_peer_as_long_as_its_full_address_does() {
+    on_efa(|rig, _| {
+        let [a, b] = rig.nodes();
+        a.configure(|options| options.connect_timeout = Duration::from_secs(1));
+        b.pause(true);
+        for peer in HANDLES.map(|handle| handle(&a, &b)) {
+            a.domain().send(a.endpoint, peer, 1, pattern(1, 8), Options::new()).unwrap();
+        }
+        rig.run_for(2 * timeout());
+        b.pause(false);
+        a.successes(2);
     });
 }

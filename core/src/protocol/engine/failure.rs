@@ -49,6 +49,9 @@ impl Engine {
                 self.back_off(id)
             }
             state if state.is_opening() && self.is_worth_redialling(id, cause) => self.back_off(id),
+            state if RDMA && state.is_opening() && self.concerns_another(id, cause) => {
+                self.back_off(id)
+            }
             // A crowded peer hangs up on a caller too, and must not be taken for gone.
             state if state.is_opening() && is_turned_away => {
                 self.give_up(id, PeerFault::Full.into())
@@ -104,6 +107,31 @@ impl Engine {
             && connection.is_wanted()
             && !connection.liveness.is_superseded
             && connection.dial.map_or(Duration::ZERO, |dial| dial.waited) < options.connect_timeout
+    }
+
+    /// Whether a dial's failure says nothing of its peer. A device without connections has one slot
+    /// for a place, which other processes and other dials may have taken.
+    fn concerns_another(&self, id: ConnectionId, cause: Error) -> bool {
+        let connection = &self.connections[id];
+        let address = connection.path.address;
+        match cause {
+            // The slot was turned to answer an offer, whose sender has died since.
+            Error::Peer(_) => connection.contact.some().is_some_and(|it| {
+                let both = self.pools.book[it].address.incarnation().zip(address.incarnation());
+                both.is_some_and(|(wanted, answered)| wanted != answered)
+            }),
+            // Another dial has the slot, and the peer has yet to poll.
+            Error::Busy(_) if connection.is_wanted() => {
+                self.connections.iter().any(|(_, other)| {
+                    other.id != id
+                        && other.endpoint == connection.endpoint
+                        && other.state() == State::Connecting
+                        && other.slot.is_open
+                        && other.path.address.identity() == address.identity()
+                })
+            }
+            _ => false,
+        }
     }
 
     fn back_off(&mut self, id: ConnectionId) {
