@@ -40,7 +40,7 @@ impl Stream for Trickle<'_> {
         if count == 0 { Err(Ended) } else { Ok(count) }
     }
 
-    fn write(&self, _: [View<'_>; 3]) -> Result<usize, Ended> {
+    fn write(&self, _: &[View<'_>]) -> Result<usize, Ended> {
         Err(Ended)
     }
 }
