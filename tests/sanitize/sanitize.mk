@@ -11,9 +11,13 @@ test-sanitize: test-asan test-tsan ## Run the suites under AddressSanitizer and 
 # Leaks are not looked for: memory sources are leaked on purpose, and count what they must get back.
 test-asan test-asan-short: export ASAN_OPTIONS = detect_leaks=0
 
+ASAN_ALL = RUSTFLAGS='-Zsanitizer=address -Copt-level=1' $(SANITIZED) $(AND_NODES) \
+	-p cambric-core -p cambric-hal --lib --target-dir target/asan -- --quiet
+
+# The soak would take the sanitizer's quarantine of freed memory for growth, so there that is small.
 test-asan:
-	RUSTFLAGS='-Zsanitizer=address -Copt-level=1' $(SANITIZED) $(AND_NODES) \
-		-p cambric-core -p cambric-hal --lib --target-dir target/asan -- --quiet
+	$(ASAN_ALL) --skip soak::
+	ASAN_OPTIONS=$$ASAN_OPTIONS:quarantine_size_mb=4 $(ASAN_ALL) soak::
 
 # The cases in which a device may still hold a buffer that is given up. Optimising would take longer
 # than running them.
