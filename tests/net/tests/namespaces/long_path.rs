@@ -121,7 +121,9 @@ fn flood(hosts: &[Host; 2], time: Duration) -> f64 {
         share_of_link(MESSAGE * keep_posting(&mut receiver, &receive), time)
     });
     // Closing would wait for the messages that are under way.
-    std::mem::forget([sender, receiver]);
+    for mut station in [sender, receiver] {
+        station.domain.close_endpoint(station.own.endpoint).unwrap();
+    }
     share
 }
 
