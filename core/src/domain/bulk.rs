@@ -25,9 +25,8 @@ impl<D: Device> Domain<D> {
     ) -> Result<Operation, Refused> {
         let buffer = buffer.into();
         or_refuse!(pages.check(), buffer);
-        let (engine, device, endpoint) = or_refuse!(self.posting(endpoint), buffer);
         let parts = pages.parts(peer, target, options.immediate().is_none());
-        engine.post_batch(device, endpoint, OperationKind::Write, parts, buffer, &options)
+        self.post_batch(endpoint, OperationKind::Write, parts, buffer, options)
     }
 
     /// Writes ranges of one buffer to many places, in any order and with one doorbell. With
@@ -43,15 +42,12 @@ impl<D: Device> Domain<D> {
         buffer: impl Into<Buffer>,
         options: Options,
     ) -> Result<Operation, Refused> {
-        let buffer = buffer.into();
-        let (engine, device, endpoint) = or_refuse!(self.posting(endpoint), buffer);
-        engine.post_batch(
-            device,
+        self.post_batch(
             endpoint,
             OperationKind::Write,
             parts.iter().cloned(),
-            buffer,
-            &options,
+            buffer.into(),
+            options,
         )
     }
 
@@ -64,16 +60,25 @@ impl<D: Device> Domain<D> {
         buffer: impl Into<Buffer>,
         options: Options,
     ) -> Result<Operation, Refused> {
-        let buffer = buffer.into();
-        let (engine, device, endpoint) = or_refuse!(self.posting(endpoint), buffer);
-        engine.post_batch(
-            device,
+        self.post_batch(
             endpoint,
             OperationKind::Read,
             parts.iter().cloned(),
-            buffer,
-            &options,
+            buffer.into(),
+            options,
         )
+    }
+
+    fn post_batch<'a>(
+        &mut self,
+        endpoint: Endpoint,
+        kind: OperationKind,
+        parts: impl Iterator<Item = Scatter<'a>> + Clone,
+        buffer: Buffer,
+        options: Options,
+    ) -> Result<Operation, Refused> {
+        let (engine, device, endpoint) = or_refuse!(self.posting(endpoint), buffer);
+        engine.post_batch(device, endpoint, kind, parts, buffer, &options)
     }
 
     /// Completes, as a [`Tally`](crate::OperationKind::Tally) with the bytes written, once `count` writes

@@ -129,13 +129,9 @@ impl Engine {
     }
 
     fn agree(&mut self, id: ConnectionId, handshake: &Handshake, hello: &Hello) {
-        let Parameters { max_packet, eager_bytes, accesses, .. } = hello.parameters;
+        let Parameters { max_packet, accesses, .. } = hello.parameters;
         let (max_packet, accesses) = (max_packet.max(Route::MIN_PACKET as u32), accesses.max(1));
-        self.learn(
-            id,
-            handshake,
-            Parameters { max_packet, eager_bytes, accesses, ..hello.parameters },
-        );
+        self.learn(id, handshake, Parameters { max_packet, accesses, ..hello.parameters });
         let connection = &mut self.connections[id];
         connection.handshake.agree(hello);
         connection.remote.inbound = Some(Stamp::token(connection.handshake.token()));

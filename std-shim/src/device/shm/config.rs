@@ -88,10 +88,7 @@ impl Identity {
 }
 
 pub(super) fn random() -> Result<u64, Error> {
-    let mut bytes = [0; 8];
-    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())
-        .map_err(|errno| os_error("cannot get random bytes", errno))?;
-    Ok(u64::from_le_bytes(bytes))
+    crate::clock::seed().map(|bits| bits as u64)
 }
 
 /// Equal for processes that see the same abstract sockets: one boot, one network namespace.
