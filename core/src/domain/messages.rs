@@ -144,7 +144,8 @@ impl<D: Device> Domain<D> {
     /// As [`await_message`](Self::await_message), except that a message that comes later, while none
     /// is unexpected, may go straight into `buffer` if it fits, so that no message is cut. That
     /// completes as an [`OperationKind::Receive`]. If the message does not come in one packet, an
-    /// [`OperationKind::Arriving`] goes first, with its sender, tag and length.
+    /// [`OperationKind::Arriving`] goes first, with its sender, tag and length. A vector is
+    /// lengthened to fit, within its capacity or up to [`eager_bytes`](crate::Limits::eager_bytes).
     #[inline]
     pub fn await_message_into(
         &mut self,

@@ -42,6 +42,8 @@ pub struct BufferClass {
     /// One test for the receive path.
     is_flat_and_writable: bool,
     release: Option<unsafe fn(start: NonNull<u8>, capacity: usize, owner: usize)>,
+    /// It may allocate up to `limit` bytes, and leaves the buffer as it is if it cannot.
+    lengthen: Option<fn(buffer: &mut Buffer, len: usize, limit: usize)>,
 }
 
 impl BufferClass {
@@ -51,7 +53,19 @@ impl BufferClass {
         release: Option<unsafe fn(NonNull<u8>, usize, usize)>,
     ) -> Self {
         let is_flat_and_writable = traits.contains(BufferTraits::WRITABLE);
-        Self { traits, is_list: false, kind: None, is_flat: true, is_flat_and_writable, release }
+        Self {
+            traits,
+            is_list: false,
+            kind: None,
+            is_flat: true,
+            is_flat_and_writable,
+            ..Self::list(release)
+        }
+    }
+
+    #[cfg(feature = "alloc")]
+    pub(super) const fn lengthened_by(self, lengthen: fn(&mut Buffer, usize, usize)) -> Self {
+        Self { lengthen: Some(lengthen), ..self }
     }
 
     /// As [`new`](Self::new), for memory that only `kind` or a device can reach.
@@ -74,6 +88,7 @@ impl BufferClass {
             is_flat: false,
             is_flat_and_writable: false,
             release,
+            lengthen: None,
         }
     }
 }
@@ -150,6 +165,16 @@ impl Buffer {
             list.flat_parts().fold(0, |total: usize, part| total.saturating_add(part.len));
         list.len = list.capacity;
         list
+    }
+
+    /// Has the buffer's class make it `len` bytes long, if it is shorter and the class can.
+    #[inline]
+    pub(crate) fn lengthen(&mut self, len: u64, limit: u32) {
+        if let (Some(lengthen), Ok(len)) = (self.class.lengthen, usize::try_from(len))
+            && len > self.len
+        {
+            lengthen(self, len, limit as usize);
+        }
     }
 
     /// What the buffer was made from, if it is of `class`. The memory is then the caller's.

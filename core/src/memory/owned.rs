@@ -22,7 +22,20 @@ static VEC: BufferClass = BufferClass::new(
     BufferTraits::WRITABLE,
     // SAFETY: these are the raw parts of a vector that the buffer owned.
     Some(|start, _, owner| drop(unsafe { Vec::from_raw_parts(start.as_ptr(), 0, owner) })),
-);
+)
+.lengthened_by(lengthen_vector);
+
+/// Gives a vector `len` bytes, if it has the capacity, or `len` is at most `limit` and can be had.
+fn lengthen_vector(buffer: &mut Buffer, len: usize, limit: usize) {
+    let (mut bytes, mut longer) = (buffer.take().into_vec(), Vec::new());
+    if (bytes.capacity() + 1..=limit).contains(&len) && longer.try_reserve_exact(len).is_ok() {
+        bytes = longer;
+    }
+    if len <= bytes.capacity() {
+        bytes.resize(len, 0);
+    }
+    *buffer = bytes.into();
+}
 
 static BOXED_LIST: BufferClass = BufferClass::list(Some(|start, _, count| {
     // SAFETY: this is the boxed slice that the buffer owned.
@@ -233,6 +246,19 @@ mod tests {
         assert_eq!(list().into_vec(), [4, 5, 6]);
         assert_eq!(*list().into_parts()[1], [6]);
         assert_eq!(Arc::strong_count(&shared), 1);
+    }
+
+    #[test]
+    fn only_a_vector_is_lengthened_within_its_capacity_or_the_limit() {
+        let after = |mut buffer: Buffer, len, limit| {
+            buffer.lengthen(len, limit);
+            buffer.into_vec()
+        };
+        let vector = || Buffer::from(vec![7; 4]).with_len(1);
+        assert_eq!(after(vector(), 3, 0), [7, 0, 0]);
+        assert_eq!(after(vector(), 5, 5), [0; 5]);
+        assert_eq!([after(vector(), 6, 5), after(vector(), 0, 5)], [[7], [7]]);
+        assert_eq!(after(Buffer::from_owner_mut([7]), 3, 5), [7]);
     }
 
     #[test]

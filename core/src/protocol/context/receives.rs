@@ -134,6 +134,10 @@ impl Context<'_> {
                 }
                 OperationKind::Peek => {
                     let is_eldest = !self.endpoint.matcher.has_unexpected(class);
+                    if FAST_PATHS && is_eldest {
+                        let limit = self.pools.limits.eager_bytes;
+                        self.pools.ops[op].buffer.lengthen(len.max(1), limit);
+                    }
                     let takes_it =
                         is_eldest && (is_all || self.announce_start(op, source, tag, len));
                     if !(takes_it && self.pools.ops[op].become_receive(len)) {
