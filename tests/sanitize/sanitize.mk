@@ -15,8 +15,9 @@ ASAN_ALL = RUSTFLAGS='-Zsanitizer=address -Copt-level=1' $(SANITIZED) $(AND_NODE
 	-p cambric-core -p cambric-hal --lib --target-dir target/asan -- --quiet
 
 # The soak would take the sanitizer's quarantine of freed memory for growth, so there that is small.
+# A sanitizer ends a process that runs short of memory.
 test-asan:
-	$(ASAN_ALL) --skip soak::
+	$(ASAN_ALL) --skip soak:: --skip short_of_memory
 	ASAN_OPTIONS=$$ASAN_OPTIONS:quarantine_size_mb=4 $(ASAN_ALL) soak::
 
 # The cases in which a device may still hold a buffer that is given up. Optimising would take longer
@@ -27,9 +28,9 @@ ABANDONING := mid_read outlives_the_pages a_killed_peer removed_address as_soon_
 test-asan-short:
 	RUSTFLAGS=-Zsanitizer=address $(SANITIZED) --target-dir target/asan -- --quiet $(ABANDONING)
 
-# Of the two that are left out, one reads atomics while bytes are copied over them, and one is slow.
+# Of those left out, one reads atomics while bytes are copied over them, and one is slow.
 THREADED := blocking:: dropping:: futures:: linux:: and_the_cpu udp::lifecycle udp::events \
-	--skip a_read_that_is_dropped_stops --skip dropped_at_random
+	--skip a_read_that_is_dropped_stops --skip dropped_at_random --skip short_of_memory
 RUST_SOURCE = $$(tests/tools/need-conda rust-src rust-src=$$(rustc -V | cut -d' ' -f2))
 
 # It must see inside the standard library's locks, so that is built from its source, and it must see

@@ -325,7 +325,7 @@ impl Backlog {
         Some(held.envelope)
     }
 
-    /// Takes out a message whose fetch has ended in a slice, which no other receive may have.
+    /// Takes out a message whose fetch has ended, and which no other receive may have.
     pub(super) fn take_fetched(&mut self, fetch: Operation) -> Option<Peeked> {
         let place = self.place_of(fetch)?;
         let envelope = self.senders[place.sender].stop_counting(place.message).envelope;
@@ -423,7 +423,7 @@ pub(super) fn claim(wanted: Match, driver: &mut Driver) -> Result<Option<Claimed
     Ok(claimed.map(|(claim, envelope)| Claimed { claim, envelope }))
 }
 
-/// Starts to receive a message. The only error is [`Busy`](Error::Busy), which leaves the claim.
+/// Starts to receive a message. An error, for lack of a receive or of memory, leaves the claim.
 #[inline]
 fn fetch(
     message: Claimed,
@@ -431,7 +431,7 @@ fn fetch(
     room: &mut impl Room,
     driver: &mut Driver,
 ) -> Result<Fetched, Error> {
-    let buffer = room.buffer_for(&message.envelope, is_alone);
+    let buffer = room.buffer_for(&message.envelope, is_alone, driver)?;
     let operation = match driver.engine().0.receive_claimed(message.claim, buffer, Options::new()) {
         Ok(operation) => operation,
         Err(Refused { error, buffer }) => {

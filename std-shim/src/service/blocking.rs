@@ -67,6 +67,9 @@ impl Node {
     /// Receives the first whole message that `wanted` accepts. Of one that does not fit, the start
     /// is stored, its sender is logged, and the error is [`Truncated`](Error::Truncated). A timeout
     /// loses no message. As with a reader's buffer, any of the other bytes may have been changed.
+    ///
+    /// So that it can end at any time, it reserves address space for a long message, which it does not touch.
+    /// If there is none, the error is [`NoMemory`](Error::NoMemory), and the message stays.
     pub fn receive_blocking(
         &self,
         wanted: Match,

@@ -2,12 +2,12 @@
 
 use std::task::{Poll, Waker};
 
-use cambric_core::{Claim, Completion, Error, Match, Operation, Options, Peer};
+use cambric_core::{Completion, Error, Match, Operation, Options, Peer};
 use foldhash::HashMap;
 
-use super::backlog::Claimed;
 use super::driver::{Client, Deferred, Driver};
 use super::header::{Header, Kind, MAX_ID};
+use super::untagged::{Body, Letter};
 
 struct Call {
     server: Peer,
@@ -16,7 +16,7 @@ struct Call {
     watch: Operation,
     send: Option<Operation>,
     waker: Option<Waker>,
-    outcome: Option<Result<Claimed, Error>>,
+    outcome: Option<Result<Letter, Error>>,
 }
 
 pub(super) struct Calls {
@@ -59,56 +59,59 @@ impl Calls {
         driver.deferred.discard(completion.buffer);
         let Some(call) = self.calls.get_mut(&id) else { return };
         call.send.take_if(|send| *send == completion.operation);
-        if let Err(error) = completion.result {
+        if let (Err(error), None) = (completion.result, &call.outcome) {
             call.decide(Err(error), &mut driver.deferred);
         }
     }
 
-    /// Gives a reply or a refusal to its call, and returns the claim if that has no use for it.
+    /// Gives a reply or a refusal to its call, and returns the body if that has no use for it. An
+    /// answer wins against the news that its server has since closed.
     pub(super) fn on_answer(
         &mut self,
         header: Header,
-        message: Claimed,
+        answer: Letter,
         driver: &mut Driver,
-    ) -> Option<Claim> {
+    ) -> Option<Body> {
         let awaits_it = |call: &&mut Call| {
-            call.outcome.is_none() && driver.domain.is_same_peer(call.server, message.envelope.peer)
+            !matches!(call.outcome, Some(Ok(_)))
+                && driver.domain.is_same_peer(call.server, answer.envelope.peer)
         };
         let Some(call) = self.calls.get_mut(&header.id).filter(awaits_it) else {
-            return Some(message.claim);
+            return Some(answer.body);
         };
         if let Kind::Refusal(fault) = header.kind {
             call.decide(Err(Error::Request(fault)), &mut driver.deferred);
-            return Some(message.claim);
+            return Some(answer.body);
         }
-        call.decide(Ok(message), &mut driver.deferred);
+        call.decide(Ok(answer), &mut driver.deferred);
         None
     }
 
+    /// Once this is ready, the call must be [ended](Self::end).
     pub(super) fn poll(
         &mut self,
         id: u64,
-        waker: Option<&Waker>,
+        waker: &Waker,
         driver: &mut Driver,
-    ) -> Poll<Result<Claimed, Error>> {
+    ) -> Poll<Result<Letter, Error>> {
         driver.check_open()?;
         let call = self.calls.get_mut(&id).expect("a call is kept until its future ends it");
-        if let Some(outcome) = call.outcome {
+        if let Some(outcome) = call.outcome.take() {
             return Poll::Ready(outcome);
         }
-        driver.deferred.update(&mut call.waker, waker);
+        driver.deferred.update(&mut call.waker, Some(waker));
         Poll::Pending
     }
 
-    /// Forgets a call, and returns the claim on its reply if that has come.
-    pub(super) fn end(&mut self, id: u64, driver: &mut Driver) -> Option<Claim> {
+    /// Forgets a call, and returns the body of a reply that it has not taken.
+    pub(super) fn end(&mut self, id: u64, driver: &mut Driver) -> Option<Body> {
         let call = self.calls.remove(&id)?;
         driver.give_up(call.watch);
         if let Some(send) = call.send {
             driver.withdraw(send);
         }
         driver.deferred.wakers.extend(call.waker);
-        Some(call.outcome?.ok()?.claim)
+        Some(call.outcome?.ok()?.body)
     }
 
     pub(super) fn wake_all(&mut self, deferred: &mut Deferred) {
@@ -124,8 +127,8 @@ impl Calls {
 }
 
 impl Call {
-    fn decide(&mut self, outcome: Result<Claimed, Error>, deferred: &mut Deferred) {
-        self.outcome.get_or_insert(outcome);
+    fn decide(&mut self, outcome: Result<Letter, Error>, deferred: &mut Deferred) {
+        self.outcome = Some(outcome);
         deferred.wakers.extend(self.waker.take());
     }
 }

@@ -25,6 +25,8 @@ pub(super) enum Client {
     Caller(Caller),
     /// The backlog, in which its message is arriving.
     Backlog,
+    /// It was posted ahead, for a request or an answer.
+    Ahead,
     /// This call, which watches its server.
     Call(u64),
 }
@@ -71,6 +73,8 @@ pub(super) struct Driver {
     /// Some line of receives sleeps with no watch, and the next review must see to it.
     pub(super) lacks_watch: bool,
     pub(super) outbox: Outbox,
+    /// What the next slice that is left with an operation takes as its [reserve](super::memory::Slice).
+    pub(super) reserve: Vec<u8>,
     callers: Slab<Waiting>,
     clients: HashMap<Operation, Client>,
     /// Completions that were taken on the way to another.
@@ -92,6 +96,7 @@ impl Driver {
             next_review: Instant::NEVER,
             lacks_watch: false,
             outbox: Outbox::default(),
+            reserve: Vec::new(),
             callers: Slab::new(),
             clients: HashMap::default(),
             set_aside: VecDeque::new(),

@@ -1,9 +1,10 @@
 //! Receives that wait for a message.
 //!
 //! Receives with the same [`Match`] stand in one line, for which one operation of the engine
-//! watches, with a vector that one of them brought. A message that fits goes straight into that,
-//! and so into the backlog; any other stays in the engine. Either wakes the first in line,
-//! which takes it when it runs, and not before: so a receive that is dropped has taken nothing.
+//! watches, with a vector that one of them brought. A message that fits, or that the engine
+//! lengthens it for, goes straight into that, and so into the backlog; any other stays in the
+//! engine. Either wakes the first in line, which takes it when it runs, and not before: so a
+//! receive that is dropped has taken nothing.
 
 use std::mem;
 use std::task::{Poll, Waker};
@@ -22,8 +23,6 @@ use super::wait_list::{Ticket, WaitList};
 
 /// The top of the context of each watch. The rest numbers its line.
 const WATCH_CONTEXT: u64 = 0x6c69_6e65 << 32;
-/// The most that is zeroed, or allocated, for a message that has yet to come.
-const MAX_PADDING: usize = 256;
 
 struct Line {
     wanted: Match,
@@ -31,8 +30,6 @@ struct Line {
     receives: WaitList,
     /// The vectors that they brought, but for one that the watch has.
     spares: Vec<Vec<u8>>,
-    /// The longest short message so far. The watch's vector is made as long, if it can be.
-    padded_len: usize,
     /// It ends when a message comes, or the peer that the line names fails.
     watch: Option<Operation>,
     /// Such a failure is for the receives before this ticket.
@@ -96,7 +93,7 @@ impl Inbox {
             (Err(error), _) => Err(error),
         };
         if let Some(place) = place.take() {
-            self.leave(place, result.map_or(0, |whole| whole.len), driver);
+            self.leave(place, driver);
         }
         Poll::Ready(result)
     }
@@ -181,7 +178,6 @@ impl Inbox {
                 number: self.lines.vacant_key(),
                 receives: WaitList::default(),
                 spares: Vec::new(),
-                padded_len: 0,
                 watch: None,
                 failure: None,
             })
@@ -197,9 +193,8 @@ impl Inbox {
         }
     }
 
-    fn leave(&mut self, place: Place, received: u64, driver: &mut Driver) {
+    fn leave(&mut self, place: Place, driver: &mut Driver) {
         let line = &mut self.lines[place.line];
-        line.padded_len = line.padded_len.max(received.min(MAX_PADDING as u64) as usize);
         self.waiting -= 1;
         line.receives.leave(place.ticket, &mut driver.deferred);
         line.spares.truncate(line.receives.len());
@@ -216,13 +211,13 @@ impl Inbox {
 
     /// A receive gives up. A message that had come for it is now any other's.
     pub(super) fn give_up(&mut self, place: Place, driver: &mut Driver) {
-        self.leave(place, 0, driver);
+        self.leave(place, driver);
         if self.backlog.has_early() {
             self.tend_all(driver);
         }
     }
 
-    /// Takes out the message that a blocking receive has in its slice, and so frees later ones.
+    /// Takes out the message that an operation has fetched for its poster, and so frees later ones.
     pub(super) fn take_fetched(&mut self, fetch: Operation, driver: &mut Driver) -> Option<Peeked> {
         let envelope = self.backlog.take_fetched(fetch)?;
         if !self.backlog.is_empty() {
@@ -231,13 +226,13 @@ impl Inbox {
         Some(envelope)
     }
 
-    /// Keeps whatever came for a blocking receive that has ended without it.
+    /// Keeps whatever came for an operation whose poster does not want it.
     pub(super) fn keep_unwanted(&mut self, end: Completion, driver: &mut Driver) {
         if self.backlog.arriving_by(end.operation).is_some() {
             self.on_fetched(end, driver);
         } else if end.kind == OperationKind::Receive && end.result.is_ok() {
             let envelope = Peeked::from(&end);
-            self.backlog.keep_early(envelope, end.buffer, driver);
+            self.backlog.keep_early(envelope, end.buffer.with_len(end.len), driver);
             self.announce(&envelope, driver);
         }
     }
@@ -361,10 +356,13 @@ impl Line {
         if self.watch.is_some() {
             return;
         }
-        let room = if is_tagged(self.wanted) { self.take_room() } else { Vec::new() };
+        let room = match is_tagged(self.wanted) {
+            true => self.spares.pop().unwrap_or_default().into(),
+            false => Buffer::empty(),
+        };
         let options = Options::new().context(WATCH_CONTEXT | self.number as u64);
         let (domain, endpoint) = driver.engine();
-        match domain.await_message_into(endpoint, self.wanted, Buffer::from(room), options) {
+        match domain.await_message_into(endpoint, self.wanted, room, options) {
             Ok(watch) => self.watch = Some(watch),
             Err(Refused { error: Error::Busy(_), buffer }) => {
                 self.spares.push(buffer.into_vec());
@@ -373,16 +371,6 @@ impl Line {
             }
             Err(refused) => self.fail(refused.error, driver),
         }
-    }
-
-    fn take_room(&mut self) -> Vec<u8> {
-        let spare = self.spares.pop().filter(|spare| spare.capacity() > 0);
-        let mut room = spare.unwrap_or_else(|| vec![0; MAX_PADDING]);
-        let len = self.padded_len.min(room.capacity());
-        if room.len() < len {
-            room.resize(len, 0);
-        }
-        room
     }
 
     #[inline]

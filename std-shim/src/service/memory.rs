@@ -18,7 +18,12 @@ use crate::memory::Zeroed;
 pub(super) trait Room {
     /// One that the message fits, unless the message is to be cut. `is_alone` if no other is
     /// arriving, which might be whole first.
-    fn buffer_for(&mut self, message: &Peeked, is_alone: bool) -> Buffer;
+    fn buffer_for(
+        &mut self,
+        message: &Peeked,
+        is_alone: bool,
+        driver: &mut Driver,
+    ) -> Result<Buffer, Error>;
 
     /// That buffer stays with an operation until the rest of its message has come.
     fn leave_with(&mut self, operation: Operation, driver: &mut Driver) {
@@ -35,13 +40,13 @@ pub(super) trait Room {
 /// A caller's spare vector.
 impl Room for Vec<u8> {
     #[inline]
-    fn buffer_for(&mut self, message: &Peeked, _: bool) -> Buffer {
+    fn buffer_for(&mut self, message: &Peeked, _: bool, _: &mut Driver) -> Result<Buffer, Error> {
         let len = usize::try_from(message.len).unwrap_or(usize::MAX);
         if len > self.capacity() {
-            return allocate_for(message);
+            return Ok(allocate_for(message));
         }
         self.resize(len, 0);
-        mem::take(self).into()
+        Ok(mem::take(self).into())
     }
 
     #[inline]
@@ -64,6 +69,9 @@ pub(super) fn allocate_for(message: &Peeked) -> Buffer {
 
 /// A blocking receive's slice. While one message is arriving in it, any other gets a buffer of its
 /// own, to be copied from if it is whole first.
+///
+/// A message that is arriving when the receive ends must move out, even if memory has run short by
+/// then. So none begins without a *reserve*: zeroed pages that are touched only in that case.
 pub(super) struct Slice<'a> {
     bytes: NonNull<[u8]>,
     borrow: PhantomData<&'a mut [u8]>,
@@ -73,12 +81,21 @@ pub(super) struct Slice<'a> {
     pub(super) caller: Option<Caller>,
     /// The buffer that has the message, unless that is in the slice.
     pub(super) staged: Option<Buffer>,
+    /// It has one for as long as it has a caller.
+    reserve: Vec<u8>,
 }
 
 impl<'a> Slice<'a> {
     pub(super) fn new(bytes: &'a mut [u8]) -> Self {
         let bytes = bytes.into();
-        Self { bytes, borrow: PhantomData, is_lent: false, caller: None, staged: None }
+        Self {
+            bytes,
+            borrow: PhantomData,
+            is_lent: false,
+            caller: None,
+            staged: None,
+            reserve: Vec::new(),
+        }
     }
 
     /// It must be [put back](Room::put_back) or [left](Room::leave_with) before the slice is dropped.
@@ -90,27 +107,68 @@ impl<'a> Slice<'a> {
         unsafe { Buffer::from_raw(self.bytes.cast(), self.bytes.len(), 0, &CLASS) }
     }
 
-    /// A buffer that takes as much of a message as the slice would.
-    pub(super) fn stand_in(&self, message_len: u64) -> Result<Buffer, Error> {
-        zeroed(message_len.min(self.bytes.len() as u64) as usize).map(Buffer::from)
+    /// How much of a message it takes.
+    fn share_of(&self, message_len: u64) -> usize {
+        message_len.min(self.bytes.len() as u64) as usize
     }
+
+    /// Makes sure of a reserve for a message of this length.
+    #[inline]
+    pub(super) fn reserve(&self, message_len: u64, driver: &mut Driver) -> Result<(), Error> {
+        if driver.reserve.len() < self.share_of(message_len) {
+            renew(&mut driver.reserve, self.share_of(message_len))?;
+        }
+        Ok(())
+    }
+
+    /// A buffer for the message that has begun in the slice.
+    pub(super) fn stand_in(&mut self, message_len: u64) -> Buffer {
+        let len = self.share_of(message_len);
+        Buffer::from(zeroed(len).unwrap_or_else(|_| mem::take(&mut self.reserve))).with_len(len)
+    }
+
+    /// Takes back a stand-in that could not be used yet, which may be the reserve.
+    pub(super) fn keep_stand_in(&mut self, unused: Buffer) {
+        self.reserve = unused.into_vec();
+    }
+
+    /// The operation that it was left with has it no more.
+    pub(super) fn note_return(&mut self, driver: &mut Driver) {
+        self.caller = None;
+        if self.reserve.len() > driver.reserve.len() {
+            driver.reserve = mem::take(&mut self.reserve);
+        }
+    }
+}
+
+#[cold]
+fn renew(reserve: &mut Vec<u8>, len: usize) -> Result<(), Error> {
+    *reserve = Vec::new();
+    zeroed(len).map(|bytes| *reserve = bytes)
 }
 
 impl Room for Slice<'_> {
     #[inline]
-    fn buffer_for(&mut self, message: &Peeked, is_alone: bool) -> Buffer {
+    fn buffer_for(
+        &mut self,
+        message: &Peeked,
+        is_alone: bool,
+        driver: &mut Driver,
+    ) -> Result<Buffer, Error> {
         self.staged = None;
         match self.caller {
-            None if is_alone || message.is_whole => self.lend(),
-            _ => self.stand_in(message.len).unwrap_or_default(),
+            None if message.is_whole => Ok(self.lend()),
+            None if is_alone => self.reserve(message.len, driver).map(|()| self.lend()),
+            _ => zeroed(self.share_of(message.len)).map(Buffer::from),
         }
     }
 
     fn leave_with(&mut self, operation: Operation, driver: &mut Driver) {
-        match mem::take(&mut self.is_lent) {
-            true => self.caller = Some(driver.await_operation(operation)),
-            false => driver.keep_for(Client::Backlog, operation),
+        if !mem::take(&mut self.is_lent) {
+            return driver.keep_for(Client::Backlog, operation);
         }
+        self.reserve = mem::take(&mut driver.reserve);
+        self.caller = Some(driver.await_operation(operation));
     }
 
     #[inline]

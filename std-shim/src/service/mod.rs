@@ -23,6 +23,7 @@ mod state;
 #[cfg(feature = "tokio")]
 mod tokio;
 mod transfer;
+mod untagged;
 mod wait_list;
 mod window;
 

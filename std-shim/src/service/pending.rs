@@ -32,7 +32,7 @@ impl Node {
     pub fn unexpected(&self) -> Vec<Peeked> {
         let Ok(state) = self.hub().lock() else { return Vec::new() };
         let unclaimed = state.driver.domain.unexpected(state.driver.own.endpoint);
-        let requests = state.requests.queue.items.iter().map(|it| it.message.envelope);
+        let requests = state.requests.queue.items.iter().map(|it| it.letter.envelope);
         let messages = state.inbox.backlog.waiting().chain(unclaimed.into_iter().flatten());
         messages.chain(requests).collect()
     }
@@ -62,7 +62,8 @@ impl State {
                         pending.kind = OperationKind::Receive;
                     }
                 }
-                Some(Client::Backlog) => pending.context = 0,
+                Some(Client::Ahead) if pending.kind == OperationKind::Peek => continue,
+                Some(Client::Backlog | Client::Ahead) => pending.context = 0,
                 Some(Client::Call(id)) => {
                     let Some((tag, first)) = self.calls.progress(id) else { continue };
                     if pending.operation != first {

@@ -44,7 +44,7 @@ impl Future for Receiving<'_> {
             return Poll::Pending;
         }
         let mut state = hub.lock()?;
-        let (inbox, driver) = state.receiving();
+        let State { inbox, driver, .. } = &mut *state;
         let polled = inbox.poll(*wanted, place, spare, Some(context.waker()), driver)?;
         let Poll::Ready(Whole { from, tag, len }) = polled else {
             hub.see_to_progress(&mut state)?;
@@ -69,7 +69,7 @@ impl Drop for Receiving<'_> {
 
 fn give_up(hub: &Hub, place: Place) {
     if let Ok(mut state) = hub.lock() {
-        let (inbox, driver) = state.receiving();
+        let State { inbox, driver, .. } = &mut *state;
         inbox.give_up(place, driver);
     }
 }
@@ -135,6 +135,7 @@ impl<'a> Blocking<'a> {
         }
         // Nothing may fail once a message can be in the slice.
         state.pollers.reserve_seat().ok()?;
+        self.slice.reserve(u64::MAX, &mut state.driver).ok()?;
         let (domain, own) = state.driver.engine();
         let posted = domain.await_message_into(own, self.wanted, self.slice.lend(), Options::new());
         posted.map_err(|refused| self.slice.put_back(refused.buffer)).ok()
@@ -149,7 +150,7 @@ impl<'a> Blocking<'a> {
         if holder.is_some_and(|it| state.inbox.backlog.arriving_by(it).is_none()) {
             return Poll::Pending;
         }
-        let (inbox, driver) = state.receiving();
+        let State { inbox, driver, .. } = &mut *state;
         let polled = inbox.poll(self.wanted, &mut self.place, &mut self.slice, waker, driver);
         if polled.is_pending() && holder.is_none() && self.slice.caller.is_some() {
             // A message has begun to arrive in the slice, and its end must wake this thread.
@@ -193,7 +194,7 @@ impl<'a> Blocking<'a> {
     }
 
     /// Takes the slice back, and leaves its message in the backlog. It fails while a NIC is writing
-    /// there, or there is no memory for the message.
+    /// there.
     fn reclaim(&mut self, state: &mut State) -> Option<()> {
         let Some(caller) = self.slice.caller else { return Some(()) };
         self.cancel_watch(state);
@@ -203,9 +204,12 @@ impl<'a> Blocking<'a> {
             Stage::Ended(Ok(end)) => (end.operation, end.len as u64),
             _ => unreachable!("it was posted"),
         };
-        let mut copy = self.slice.stand_in(len).ok()?;
+        let mut copy = self.slice.stand_in(len);
         if let Stage::Posted(_) = driver.stage_of(caller) {
-            driver.engine().0.replace_buffer(operation, &mut copy).then_some(())?;
+            if !driver.engine().0.replace_buffer(operation, &mut copy) {
+                self.slice.keep_stand_in(copy);
+                return None;
+            }
             driver.keep_for(Client::Backlog, operation);
         }
         if let Stage::Ended(Ok(mut end)) = driver.take_caller(caller) {
@@ -219,7 +223,7 @@ impl<'a> Blocking<'a> {
 
     /// An operation has the slice no more.
     fn note_return(&mut self, operation: Operation, state: &mut State) {
-        self.slice.caller = None;
+        self.slice.note_return(&mut state.driver);
         state.inbox.slice_watch.take_if(|watch| *watch == operation);
     }
 
@@ -227,7 +231,7 @@ impl<'a> Blocking<'a> {
     fn abandon(&mut self) {
         while let Ok(mut state) = self.hub.lock() {
             if let Some(place) = self.place.take() {
-                let (inbox, driver) = state.receiving();
+                let State { inbox, driver, .. } = &mut *state;
                 inbox.give_up(place, driver);
             }
             if self.reclaim(&mut state).is_some() {

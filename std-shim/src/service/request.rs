@@ -3,16 +3,16 @@
 use std::fmt;
 use std::task::{Poll, ready};
 
-use cambric_core::{Buffer, Claim, Error, Options, Peer, Refused};
+use cambric_core::{Buffer, Error, Options, Peer, Refused};
 use cambric_hal::{Incarnation, PeerFault, RequestFault};
 
 use super::Node;
-use super::backlog::Claimed;
 use super::header::{Header, Kind};
 use super::memory::{allocate_for, zeroed};
 use super::operation::try_post;
 use super::requests::{Admitted, process_at};
 use super::state::State;
+use super::untagged::{Body, Letter};
 use crate::Domain;
 
 /// A client's request, whose body has not been taken yet. Dropping it refuses it.
@@ -22,7 +22,7 @@ pub struct Request {
     asker: Option<Incarnation>,
     header: Header,
     len: usize,
-    claim: Option<Claim>,
+    body: Option<Body>,
     is_answered: bool,
 }
 
@@ -54,7 +54,7 @@ impl Node {
                 Err(Error::Busy(_)) => return driver.retry_later(Some(waker)),
                 header => *call.held.insert(header?),
             };
-            if let Poll::Ready(outcome) = calls.poll(header.id, Some(waker), driver) {
+            if let Poll::Ready(outcome) = calls.poll(header.id, waker, driver) {
                 call.held = None;
                 calls.end(header.id, driver);
                 return Poll::Ready(outcome);
@@ -72,10 +72,10 @@ impl Node {
             }
             Poll::Pending
         });
-        let Claimed { claim, envelope } = answered.await?;
+        let Letter { envelope, body } = answered.await?;
         let mut reply = hub.holding(|state, it| state.requests.discard(it, &mut state.driver));
-        reply.held = Some(claim);
-        self.fetch(&mut reply.held, allocate_for(&envelope)).await
+        reply.held = Some(body);
+        self.fetch(&mut reply.held, || Ok(allocate_for(&envelope))).await
     }
 
     /// The next request, of any client. It is `None` once the node has
@@ -94,19 +94,19 @@ impl Node {
                 polled => polled.map(|request| Ok(Some(request))),
             }
         });
-        Ok(next.await?.map(|Admitted { header, message, asker }| Request {
+        Ok(next.await?.map(|Admitted { header, letter, asker }| Request {
             node: self.clone(),
-            from: message.envelope.peer,
+            from: letter.envelope.peer,
             asker,
             header,
-            len: message.envelope.len as usize,
-            claim: Some(message.claim),
+            len: letter.envelope.len as usize,
+            body: Some(letter.body),
             is_answered: false,
         }))
     }
 
     /// Sets the longest body of a request. Longer ones are refused as
-    /// [`TooLong`](RequestFault::TooLong), and take no memory.
+    /// [`TooLong`](RequestFault::TooLong), and no memory is kept for them.
     pub fn set_request_limit(&self, bytes: usize) {
         if let Ok(mut state) = self.hub().lock() {
             state.requests.limit = bytes;
@@ -124,11 +124,20 @@ impl Node {
         state.requests.queue.takers.wake_all(&mut state.driver.deferred);
     }
 
-    /// Receives a claimed message. The claim is taken once the engine has it.
-    async fn fetch(&self, claim: &mut Option<Claim>, buffer: Buffer) -> Result<Vec<u8>, Error> {
-        let claimed = claim.ok_or(Error::Invalid("the request's body was taken before"))?;
-        let received = self.run(buffer, |domain, _, buffer| {
-            domain.receive_claimed(claimed, buffer, Options::new()).inspect(|_| *claim = None)
+    /// Takes a body. One that is claimed is received into `room`, and taken once the engine has it.
+    async fn fetch(
+        &self,
+        body: &mut Option<Body>,
+        room: impl FnOnce() -> Result<Buffer, Error>,
+    ) -> Result<Vec<u8>, Error> {
+        let Some(Body::Claimed(claim)) = *body else {
+            let Some(Body::Whole(bytes)) = body.take() else {
+                return Err(Error::Invalid("the request's body was taken before"));
+            };
+            return Ok(bytes);
+        };
+        let received = self.run(room()?, |domain, _, buffer| {
+            domain.receive_claimed(claim, buffer, Options::new()).inspect(|_| *body = None)
         });
         Ok(received.await?.into_vec())
     }
@@ -154,8 +163,7 @@ impl Request {
     /// Takes the body, once. A long one comes only as fast as its client sends it, so await this
     /// in a task of the request's own.
     pub async fn body(&mut self) -> Result<Vec<u8>, Error> {
-        let room = zeroed(self.len)?;
-        self.node.fetch(&mut self.claim, room.into()).await
+        self.node.fetch(&mut self.body, || zeroed(self.len).map(Buffer::from)).await
     }
 
     /// Sends the reply to the process that asked, and hands the buffer back once it is free.
@@ -185,14 +193,14 @@ impl Request {
     pub fn refuse(self) {}
 
     fn dismiss(&mut self, refuses: bool) {
-        if !refuses && self.claim.is_none() {
+        if !refuses && self.body.is_none() {
             return;
         }
         let Ok(mut state) = self.node.hub().lock() else { return };
         let State { requests, driver, .. } = &mut *state;
-        match self.claim.take() {
-            Some(claim) if !refuses => requests.discard(claim, driver),
-            claim => requests.refuse(self.from, self.header, claim, RequestFault::Refused, driver),
+        match self.body.take() {
+            Some(body) if !refuses => requests.discard(body, driver),
+            body => requests.refuse(self.from, self.header, body, RequestFault::Refused, driver),
         }
     }
 }

@@ -1,28 +1,26 @@
 //! A server's requests that its program has yet to see, and those that it turns away.
-//!
-//! A request is only claimed, so its body stays with its sender or under its sender's credit.
 
 use std::mem;
 
-use cambric_core::{Claim, Error, Options, Peer};
+use cambric_core::{Error, Options, Peer};
 use cambric_hal::{Incarnation, RequestFault};
 
 use super::Node;
-use super::backlog::Claimed;
 use super::driver::Driver;
 use super::header::{Header, Kind};
 use super::queue::Queue;
+use super::untagged::{Body, Letter};
 use crate::Domain;
 
 /// What is left to do about a message that is not wanted. A limit may hold either part up.
 struct Dismissal {
     refusal: Option<(Peer, Header)>,
-    claim: Option<Claim>,
+    body: Option<Body>,
 }
 
 pub(super) struct Admitted {
     pub(super) header: Header,
-    pub(super) message: Claimed,
+    pub(super) letter: Letter,
     /// The process that asked. Its handle may be a name, which moves on to a successor.
     pub(super) asker: Option<Incarnation>,
 }
@@ -50,16 +48,16 @@ impl Default for Requests {
 }
 
 impl Requests {
-    pub(super) fn admit(&mut self, header: Header, message: Claimed, driver: &mut Driver) {
+    pub(super) fn admit(&mut self, header: Header, letter: Letter, driver: &mut Driver) {
         let fault = if !self.is_admitting {
             RequestFault::NotAdmitting
-        } else if message.envelope.len > self.limit as u64 {
+        } else if letter.envelope.len > self.limit as u64 {
             RequestFault::TooLong
         } else {
-            let asker = process_at(&driver.domain, message.envelope.peer);
-            return self.queue.push(Admitted { header, message, asker }, driver);
+            let asker = process_at(&driver.domain, letter.envelope.peer);
+            return self.queue.push(Admitted { header, letter, asker }, driver);
         };
-        self.refuse(message.envelope.peer, header, Some(message.claim), fault, driver);
+        self.refuse(letter.envelope.peer, header, Some(letter.body), fault, driver);
     }
 
     /// Tells a client that no reply will come, and throws away the body if it was not taken.
@@ -67,20 +65,20 @@ impl Requests {
         &mut self,
         client: Peer,
         request: Header,
-        claim: Option<Claim>,
+        body: Option<Body>,
         fault: RequestFault,
         driver: &mut Driver,
     ) {
         let refusal = Some((client, Header { kind: Kind::Refusal(fault), ..request }));
-        self.dismiss(Dismissal { refusal, claim }, driver);
+        self.dismiss(Dismissal { refusal, body }, driver);
     }
 
     /// Throws a message away.
-    pub(super) fn discard(&mut self, claim: Claim, driver: &mut Driver) {
-        self.dismiss(Dismissal { refusal: None, claim: Some(claim) }, driver);
+    pub(super) fn discard(&mut self, body: Body, driver: &mut Driver) {
+        self.dismiss(Dismissal { refusal: None, body: Some(body) }, driver);
     }
 
-    /// The claim goes last, so that a client that takes no refusals runs out of credit.
+    /// A claim goes last, so that a client that takes no refusals runs out of credit.
     fn dismiss(&mut self, mut dismissal: Dismissal, driver: &mut Driver) {
         let (domain, endpoint) = driver.engine();
         // Any other error means that there is nobody to tell, or nothing to throw away.
@@ -88,12 +86,19 @@ impl Requests {
         dismissal.refusal.take_if(|&mut (client, header)| {
             is_done(domain.inject(endpoint, client, None, &[], Options::new().data(header.emit())))
         });
-        if dismissal.refusal.is_some()
-            || !dismissal.claim.is_none_or(|it| is_done(domain.discard(it)))
-        {
+        let is_thrown_away = |body: &Body| match *body {
+            Body::Claimed(claim) => is_done(domain.discard(claim)),
+            Body::Whole(_) => true,
+        };
+        if dismissal.refusal.is_some() || !dismissal.body.as_ref().is_none_or(is_thrown_away) {
             self.held_up.push(dismissal);
             driver.want_review();
         }
+    }
+
+    /// How many requests it holds, seen to or not.
+    pub(super) fn len(&self) -> usize {
+        self.queue.items.len() + self.held_up.len()
     }
 
     pub(super) fn review(&mut self, driver: &mut Driver) {

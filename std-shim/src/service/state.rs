@@ -3,13 +3,12 @@
 use std::mem;
 use std::time::Duration;
 
-use cambric_core::{Error, Event, Instant, Match, OperationKind, PeerFault, ReadyEndpoint, Stats};
+use cambric_core::{Error, Event, Instant, OperationKind, PeerFault, ReadyEndpoint, Stats};
 
-use super::backlog::{self, Backlog};
+use super::backlog::Backlog;
 use super::calls::Calls;
 use super::driver::{Aside, Client, Driver, Stage};
 use super::flight::Flights;
-use super::header::{Header, Kind};
 use super::inbox::Inbox;
 use super::pollers::Pollers;
 use super::queue::Queue;
@@ -41,6 +40,8 @@ pub(super) struct State {
     pub(super) closers: WaitList,
     /// Whether untagged messages are searched for requests and replies.
     pub(super) speaks_requests: bool,
+    /// The receives that are posted for them.
+    pub(super) posted_ahead: usize,
     pub(super) stats_at_close: Stats,
 }
 
@@ -57,17 +58,9 @@ impl State {
             life: Life::Open,
             closers: WaitList::default(),
             speaks_requests: false,
+            posted_ahead: 0,
             stats_at_close: Stats::default(),
         }
-    }
-
-    /// The inbox, which is never shown a request or a reply.
-    #[inline]
-    pub(super) fn receiving(&mut self) -> (&mut Inbox, &mut Driver) {
-        if self.speaks_requests {
-            self.sort_untagged();
-        }
-        (&mut self.inbox, &mut self.driver)
     }
 
     /// Whether [`collect`](Self::collect) may have something to do.
@@ -82,12 +75,11 @@ impl State {
     /// Hands out all that the engine has to report.
     #[inline]
     pub(super) fn collect(&mut self) {
-        // First, so that a reply wins against the news that its server has since closed.
-        if self.speaks_requests {
-            self.sort_untagged();
-        }
         if self.driver.has_completions() {
             self.collect_completions();
+        }
+        if self.speaks_requests {
+            self.sort_untagged();
         }
         if self.driver.domain.has_event(self.driver.own.events) == Ok(true) {
             self.collect_events();
@@ -130,8 +122,9 @@ impl State {
         let driver = &mut self.driver;
         if completion.kind == OperationKind::Arriving {
             // The end of a slice's message may have been taken ahead of this news of its start.
-            if let Some(Client::Caller(caller)) = driver.client_of(completion.operation) {
-                self.inbox.backlog.keep_arriving(&completion, driver);
+            let Some(client) = driver.client_of(completion.operation) else { return };
+            self.inbox.backlog.keep_arriving(&completion, driver);
+            if let Client::Caller(caller) = client {
                 driver.wake_caller(caller);
             }
             return;
@@ -140,6 +133,7 @@ impl State {
             Some(Client::Caller(caller)) => driver.advance(caller, Stage::Ended(Ok(completion))),
             Some(Client::Call(id)) => self.calls.on_completion(id, completion, driver),
             Some(Client::Backlog) => self.inbox.on_fetched(completion, driver),
+            Some(Client::Ahead) => self.on_ahead_ended(completion),
             None => self.flights.on_completion(completion, &mut driver.deferred),
         }
     }
@@ -159,29 +153,6 @@ impl State {
                 self.events.push(event, &mut self.driver);
             } else if let Ok(Some(failure)) = self.driver.domain.next_event_error(queue) {
                 log::warn!("a node has missed events: {}", failure.error);
-            }
-        }
-    }
-
-    #[inline(never)]
-    fn sort_untagged(&mut self) {
-        let driver = &mut self.driver;
-        while driver.has_unexpected()
-            && let Ok(Some(message)) = backlog::claim(Match::untagged(), driver)
-        {
-            match message.envelope.data.and_then(Header::parse) {
-                Some(header @ Header { kind: Kind::Request, .. }) => {
-                    self.requests.admit(header, message, driver);
-                }
-                Some(header) => {
-                    if let Some(unused) = self.calls.on_answer(header, message, driver) {
-                        self.requests.discard(unused, driver);
-                    }
-                }
-                None => {
-                    self.inbox.backlog.hold(message, driver);
-                    self.inbox.announce(&message.envelope, driver);
-                }
             }
         }
     }

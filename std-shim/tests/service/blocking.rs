@@ -4,7 +4,9 @@ use std::time::{Duration, Instant};
 use cambric::{
     Access, AccessFault, Awaited, Config, Domain, Error, Limits, Match, Node, Received, Transport,
 };
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
+use crate::process::{Process, role, say};
 use crate::{LONG, TRANSPORTS, acquainted, greet, open, pair, pattern, post_and_stall, run, until};
 
 #[test]
@@ -105,6 +107,47 @@ fn a_message_that_stalls_in_a_slice_moves_out_whole_for_another_or_at_the_timeou
         assert!(run(server.receive(Match::any_tag())).unwrap().bytes == message, "{transport}");
         assert!(slice.iter().all(|&byte| byte == 0), "{transport}: the slice was kept");
     }
+}
+
+/// Lets the process map only a little more than it has, for as long as `work` runs.
+fn short_of_memory<T>(work: impl FnOnce() -> T) -> T {
+    let statm = std::fs::read_to_string("/proc/self/statm").unwrap();
+    let pages: u64 = statm.split(' ').next().unwrap().parse().unwrap();
+    let (usual, mapped) = (getrlimit(Resource::As), pages * rustix::param::page_size() as u64);
+    setrlimit(Resource::As, Rlimit { current: Some(mapped + (8 << 20)), ..usual }).unwrap();
+    let result = work();
+    setrlimit(Resource::As, usual).unwrap();
+    result
+}
+
+#[test]
+fn a_receive_that_is_short_of_memory_neither_hangs_nor_loses_its_message() {
+    if role().is_none() {
+        return assert_eq!(Process::start("alone").hear(), "whole");
+    }
+    // It is longer than the room that the C library keeps for a thread's heap.
+    const LEN: usize = 80 << 20;
+    let (stalled, server, peer) = acquainted(Transport::Shm);
+    let (mut slice, moment) = (vec![0; LEN], Duration::from_millis(500));
+    post_and_stall(&stalled, peer, 1, vec![7; LEN]);
+    until(|| !server.unexpected().is_empty());
+    let refused = short_of_memory(|| server.receive_blocking(Match::tag(1), &mut slice, LONG));
+    assert_eq!(refused, Err(Error::NoMemory { needed: LEN }));
+    assert_eq!(server.unexpected().len(), 1);
+
+    // Memory runs short only once the message has begun in the slice.
+    thread::scope(|scope| {
+        let receive = scope.spawn(|| server.receive_blocking(Match::tag(1), &mut slice, moment));
+        until(|| server.unexpected().is_empty());
+        let ended = short_of_memory(|| {
+            deliver_a_part(&stalled, &server);
+            receive.join().unwrap()
+        });
+        assert_eq!(ended, Err(Error::TimedOut));
+    });
+    stalled.progress_in_thread().unwrap();
+    assert!(run(server.receive(Match::tag(1))).unwrap().bytes == vec![7; LEN]);
+    say("whole");
 }
 
 #[test]

@@ -9,6 +9,8 @@ use crate::{
     LONG, TRANSPORTS, acquainted, open, pair, pattern, poll_once, run, runtime, until, well_known,
 };
 
+pub(crate) const POSTED_AHEAD: u32 = 16;
+
 fn next(server: &Node) -> Request {
     run(server.next_request()).unwrap().unwrap()
 }
@@ -16,7 +18,7 @@ fn next(server: &Node) -> Request {
 fn is_clean(node: &Node) -> bool {
     let stats = node.stats();
     let in_use = [stats.unexpected_messages, stats.sends, stats.receives].map(|it| it.in_use);
-    node.pending().is_empty() && in_use == [0; 3]
+    node.pending().is_empty() && node.unexpected().is_empty() && in_use == [0, 0, POSTED_AHEAD]
 }
 
 #[test]
@@ -87,8 +89,9 @@ fn a_dropped_call_leaves_nothing_behind_and_its_reply_goes_to_nobody() {
         assert!(poll_once(call.as_mut().unwrap().as_mut()).is_pending());
         let mut reply = pin!(next(&server).reply(vec![1; len]));
         call.take_if(|_| is_dropped_early);
+        let received = client.stats().packets_received;
         let is_sent = poll_once(reply.as_mut()).is_ready();
-        until(|| is_dropped_early || client.stats().unexpected_messages.in_use == 1);
+        until(|| is_dropped_early || client.stats().packets_received > received);
         drop(call);
         assert!(is_sent || run(reply).is_ok());
 
@@ -182,4 +185,54 @@ fn messages_and_calls_never_take_each_others_place() {
     assert_eq!(run(untagged).unwrap().bytes, b"plain");
     run(request.reply("reply")).unwrap();
     assert_eq!(run(call).unwrap(), b"reply");
+}
+
+#[test]
+fn short_bodies_and_their_replies_pass_through_no_store() {
+    for transport in TRANSPORTS {
+        let (client, server, peer) = acquainted(transport);
+        for len in [0, 16, 5000, 40_000, 64 << 10] {
+            let (mut request, body) = (pin!(server.next_request()), pattern(len, 1));
+            let mut call = pin!(client.call(peer, 1, body.clone()));
+            assert!(
+                poll_once(request.as_mut()).is_pending() && poll_once(call.as_mut()).is_pending()
+            );
+            let mut request = run(request).unwrap().unwrap();
+            let taken = run(request.body()).unwrap();
+            assert!(taken == body && taken.capacity() <= len.max(1), "{transport}, {len}");
+            run(request.reply(taken)).unwrap();
+            assert!(run(call).unwrap() == body, "{transport}, {len}");
+        }
+        let stored = [&client, &server].map(|it| it.stats().unexpected_chunks.high_water);
+        assert_eq!(stored, [0, 0], "{transport}");
+    }
+}
+
+#[test]
+fn a_server_that_takes_nothing_holds_only_a_few_bodies_and_keeps_their_order() {
+    let (client, server, peer) = acquainted(Transport::Shm);
+    assert!(poll_once(pin!(server.next_request())).is_pending());
+    let mut calls = Vec::from_iter((0..40).map(|tag| Box::pin(client.call(peer, tag, "body"))));
+    assert!(calls.iter_mut().all(|call| poll_once(call.as_mut()).is_pending()));
+    until(|| server.unexpected().len() == 40);
+    assert_eq!(server.stats().unexpected_messages.in_use, 40 - POSTED_AHEAD);
+    assert!((0..40).all(|tag| next(&server).tag() == tag));
+}
+
+#[test]
+fn other_untagged_messages_keep_their_order_on_a_server() {
+    let len_of = |index: u64| [5, 0, 60_000, 100, 300_000, 7][index as usize % 6];
+    for transport in TRANSPORTS {
+        let (client, server, peer) = acquainted(transport);
+        assert!(poll_once(pin!(server.next_request())).is_pending());
+        client.progress_in_thread().unwrap();
+        for index in 0..60 {
+            let bytes = pattern(len_of(index), index);
+            client.with_domain(|it, own| it.send(own, peer, None, bytes, Options::new())).unwrap();
+        }
+        for index in 0..60 {
+            let message = run(server.receive(Match::untagged())).unwrap();
+            assert!(message.bytes == pattern(len_of(index), index), "{transport}: {index}");
+        }
+    }
 }

@@ -12,6 +12,7 @@ use fastrand::Rng;
 use tokio::time::{sleep, timeout};
 
 use crate::process::{Process, role, say};
+use crate::requests::POSTED_AHEAD;
 use crate::transfers::{filled, holds};
 use crate::{LONG, free_place, listening_at, open, pattern, runtime};
 
@@ -66,7 +67,8 @@ async fn answer(node: Node, arena: Arena, mut request: Request) -> Result<(), Er
 /// What the server holds for its clients, then its open files and its resident memory in MiB.
 fn report(node: &Node, arena: &Arena) -> String {
     let stats = node.stats();
-    let held = [stats.unexpected_messages, stats.sends, stats.receives].map(|it| it.in_use);
+    let held = [stats.unexpected_messages.in_use, stats.sends.in_use, node.pending().len() as u32];
+    assert!(stats.receives.in_use <= held[2] + POSTED_AHEAD);
     let statm = fs::read_to_string("/proc/self/statm").unwrap();
     let resident: usize = statm.split(' ').nth(1).unwrap().parse().unwrap();
     let files = fs::read_dir("/proc/self/fd").unwrap().count();
