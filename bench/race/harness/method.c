@@ -320,9 +320,13 @@ static void follow_messages(struct end *end, uint64_t rounds) {
             /* The answer goes first: the next receive is posted while it travels. */
             send_window(end);
             if (rounds) post_window(end);
-        } else {
+        } else if (end->workload.test == MATCH) {
             if (rounds) post_window(end);
             send_reply(end);
+        } else {
+            /* As in OSU's tests, the next receives are posted while the reply travels. */
+            send_reply(end);
+            if (rounds) post_window(end);
         }
     }
     finish_sends(end);

@@ -8,7 +8,7 @@ use cambric::{Access, Buffer, Completion, Error, Match, Options, Peer, Region, R
 
 use super::buffers::{self, Sources};
 use super::link::{Link, Station};
-use super::rounds::{self, Messenger, PLAN_TAG, REPLY_TAG};
+use super::rounds::{self, ANY_DATA, Messenger, PLAN_TAG, REPLY_TAG};
 use super::test::Test;
 use super::workload::{BURST_WORK, Plan, Workload};
 use crate::selftest;
@@ -87,14 +87,16 @@ fn follow(
         None => kit.insert(prepare(station, plan.workload)?),
     };
     sources.renew(plan.seed);
+    // A client that failed may have left some.
+    while let Some((claim, _)) = station.domain.claim(station.own.endpoint, ANY_DATA)? {
+        station.domain.discard(claim)?;
+    }
     let link = &mut Link::new(station, peer, spare);
     let is_intact = match *region {
         Some(region) => be_accessed(link, sources, plan, region)?,
         None => {
             let workload = &plan.workload;
-            let mut take =
-                |link: &mut Link| take_messages(Messenger::new(link, sources, workload), plan);
-            if workload.test == Test::FanIn { link.watching(take) } else { take(link) }?;
+            link.watching(|link| take_messages(Messenger::new(link, sources, workload), plan))?;
             link.await_note(REPLY_TAG)?;
             workload.test.pause().is_some()
                 || rounds::verify(link, sources, workload, plan.rounds).is_ok()

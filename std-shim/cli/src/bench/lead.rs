@@ -140,16 +140,18 @@ impl Leader<'_> {
         let seconds = if workload.test.is_remote_access() {
             access(link, sources, workload.test, rounds, each)?
         } else {
-            let mut messenger = Messenger::new(link, sources, workload);
-            match (&mut self.crowd, workload.test.pause()) {
-                (Some(crowd), _) => time(rounds, each, || messenger.stream_from(crowd)),
-                (_, Some(pause)) => time_after(pause, rounds, each, || messenger.ask()),
-                _ if workload.test == Test::Unexpected => {
-                    time(rounds, each, || messenger.stream_ahead())
+            link.watching(|link| {
+                let mut messenger = Messenger::new(link, sources, workload);
+                match (&mut self.crowd, workload.test.pause()) {
+                    (Some(crowd), _) => time(rounds, each, || messenger.stream_from(crowd)),
+                    (_, Some(pause)) => time_after(pause, rounds, each, || messenger.ask()),
+                    _ if workload.test == Test::Unexpected => {
+                        time(rounds, each, || messenger.stream_ahead())
+                    }
+                    _ if workload.is_one_way() => time(rounds, each, || messenger.stream()),
+                    _ => time(rounds, each, || messenger.exchange()),
                 }
-                _ if workload.is_one_way() => time(rounds, each, || messenger.stream()),
-                _ => time(rounds, each, || messenger.exchange()),
-            }?
+            })?
         };
         if !workload.is_one_way() && workload.test != Test::Atomic {
             rounds::verify(link, sources, workload, plan.rounds)?;

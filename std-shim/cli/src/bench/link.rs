@@ -178,10 +178,10 @@ impl<'a> Link<'a> {
     }
 
     /// Runs `work`, whose receives from anyone would otherwise wait for a dead peer for ever.
-    pub(super) fn watching(
+    pub(super) fn watching<T>(
         &mut self,
-        work: impl FnOnce(&mut Self) -> Result<(), Error>,
-    ) -> Result<(), Error> {
+        work: impl FnOnce(&mut Self) -> Result<T, Error>,
+    ) -> Result<T, Error> {
         let Station { domain, own, .. } = self.station;
         let never = Match::untagged().from(self.peer);
         let watch = domain.await_message(own.endpoint, never, Options::new())?;

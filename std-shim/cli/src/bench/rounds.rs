@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use cambric::{Error, Match, Peer};
+use cambric::{Error, Match};
 
 use super::buffers::Sources;
 use super::crowd::Crowd;
@@ -13,6 +13,8 @@ use super::workload::Workload;
 pub(crate) const PLAN_TAG: u64 = 1;
 pub(super) const REPLY_TAG: u64 = 2;
 pub(super) const DATA_TAG: u64 = 256;
+/// The tags of data are multiples of that.
+pub(super) const ANY_DATA: Match = Match::tag(0).ignoring(!(DATA_TAG - 1));
 
 /// One end of a stream of messages.
 pub(super) struct Messenger<'a, 'b> {
@@ -22,8 +24,6 @@ pub(super) struct Messenger<'a, 'b> {
     /// How far apart the tags of a window are.
     tag_step: u64,
     ignored: u64,
-    /// Receives name their sender, so that they fail if it does, unless there are many.
-    source: Peer,
 }
 
 impl<'a, 'b> Messenger<'a, 'b> {
@@ -34,18 +34,14 @@ impl<'a, 'b> Messenger<'a, 'b> {
     ) -> Self {
         let tag_step = if workload.test == Test::Match { DATA_TAG } else { 0 };
         let ignored = if workload.is_masked { DATA_TAG - 1 } else { 0 };
-        let source = if workload.test == Test::FanIn { Peer::default() } else { link.peer };
-        Self { link, sources, window: workload.window() as u64, tag_step, ignored, source }
+        Self { link, sources, window: workload.window() as u64, tag_step, ignored }
     }
 
     #[inline(never)]
     pub(super) fn post_window(&mut self) -> Result<(), Error> {
         for index in 0..self.window {
-            self.link.receive(
-                Match::tag(DATA_TAG + index * self.tag_step)
-                    .ignoring(self.ignored)
-                    .from(self.source),
-            )?;
+            self.link
+                .receive(Match::tag(DATA_TAG + index * self.tag_step).ignoring(self.ignored))?;
         }
         Ok(())
     }
@@ -82,13 +78,16 @@ impl<'a, 'b> Messenger<'a, 'b> {
         self.link.finish()
     }
 
-    /// The far end's round of a one-way test.
+    /// The far end's round of a one-way test. As in OSU's, the reply goes before the next receives
+    /// are posted, unless all of them are to be there for matching.
     pub(super) fn sink(&mut self, is_last: bool) -> Result<(), Error> {
+        let posts_first = self.tag_step != 0;
         self.link.finish()?;
-        if !is_last {
+        if !is_last && posts_first {
             self.post_window()?;
         }
-        self.link.inject(REPLY_TAG, &[0; 8])
+        self.link.inject(REPLY_TAG, &[0; 8])?;
+        if is_last || posts_first { Ok(()) } else { self.post_window() }
     }
 
     /// The near end's round of `unexpected`, in which a note follows the window.
