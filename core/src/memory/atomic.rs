@@ -317,7 +317,7 @@ pub(crate) struct Inputs<'a> {
 impl Inputs<'_> {
     /// Applies it to each element of `target`, and gives `fetched` the offset of each and what it
     /// held before. An element changes atomically wherever the CPU has atomics of its width.
-    #[inline]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(crate) fn apply(
         self,
         target: ViewMut<'_>,

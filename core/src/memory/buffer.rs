@@ -375,6 +375,11 @@ impl Buffer {
         if self.class.is_flat {
             return target.copy_from(self.flat().skip(offset));
         }
+        self.gather_parts(offset, target)
+    }
+
+    #[inline(never)]
+    fn gather_parts(&self, offset: usize, mut target: ViewMut<'_>) -> usize {
         let (cursor, mut copied) = (Cursor::default(), 0);
         loop {
             let part = self.view(offset.saturating_add(copied), &cursor);

@@ -10,7 +10,7 @@ use super::credit::Allowance;
 use super::lanes::Progress;
 use super::{Connection, Handled, Reject};
 use crate::features::{ACCESSES, LISTS, RDMA};
-use crate::handles::TransferId;
+use crate::handles::{OpId, TransferId};
 use crate::memory::{Buffer, Cursor, Inputs, RemoteRegion};
 use crate::protocol::atomic::decode;
 use crate::protocol::context::Context;
@@ -25,7 +25,7 @@ use crate::wire::{
 /// Our side of an access, in memory that the CPU can touch.
 pub(in crate::protocol) struct Local<'a> {
     /// What an injected write writes, or an atomic's operands and then its compare values.
-    pub(in crate::protocol) copy: Option<&'a [u8]>,
+    pub(in crate::protocol) copy: Option<[&'a [u8]; 2]>,
     /// Otherwise the bytes are here, from `start` on. What is fetched goes here too.
     pub(in crate::protocol) buffer: &'a mut Buffer,
     pub(in crate::protocol) start: usize,
@@ -76,14 +76,13 @@ impl Connection {
         }
         let mut outcome = Ok(None);
         match (access.action, local.copy) {
-            (Action::Write, Some(bytes)) => _ = memory.copy_from(bytes.into()),
+            (Action::Write, Some([bytes, _])) => _ = memory.copy_from(bytes.into()),
             (Action::Write, None) => _ = local.buffer.gather(local.start, memory),
             (Action::Read, _) => {
                 _ = local.buffer.scatter(local.start, memory.as_view(), &Cursor::default())
             }
             (Action::Atomic(request), inputs) => {
-                outcome =
-                    apply_mapped(&request, memory, inputs.unwrap_or_default().into(), local.buffer)
+                outcome = apply_mapped(request, memory, inputs.unwrap_or_default(), local.buffer)
             }
         }
         end_mapped(stats, access);
@@ -154,20 +153,15 @@ impl Connection {
             }
     }
 
-    /// Whether a request may go now, with all of `copy`.
+    /// Whether a request with this immediate may go now.
     #[inline]
-    pub(in crate::protocol) fn can_request(
-        &self,
-        data: Option<u64>,
-        copy: Option<View<'_>>,
-    ) -> bool {
-        !self.has_full_window()
-            && (data.is_none() || self.credit.covers(0))
-            && copy.is_none_or(|it| self.fits(it))
+    pub(in crate::protocol) fn can_request(&self, data: Option<u64>) -> bool {
+        !self.has_full_window() && (data.is_none() || self.credit.covers(0))
     }
 
+    /// Whether all of these bytes can go with a request.
     #[inline]
-    fn fits(&self, payload: View<'_>) -> bool {
+    pub(in crate::protocol) fn fits(&self, payload: View<'_>) -> bool {
         payload.len() <= self.path.max_packet - AtomicRequest::LEN.max(WriteRequest::MAX_EAGER_LEN)
     }
 
@@ -248,16 +242,19 @@ impl Connection {
         Ok(0)
     }
 
-    /// Takes on a new access whose request has just gone, with `sent` bytes.
-    #[inline]
+    /// Takes on a new access whose request has just gone, with `sent` bytes. There is room for its
+    /// transfer.
+    #[inline(never)]
     pub(in crate::protocol) fn adopt_request(
         &mut self,
-        cx: &mut Context<'_>,
-        transfer: TransferId,
+        mut cx: Context<'_>,
+        op: OpId,
+        access: &Access,
         sent: u64,
     ) {
-        self.attach(cx, transfer, Lane::Waiting);
-        self.await_answer(cx, transfer, sent);
+        let transfer = cx.new_transfer(op, Role::Access(*access), &[]).expect("there was room");
+        self.attach(&mut cx, transfer, Lane::Waiting);
+        self.await_answer(&mut cx, transfer, sent);
     }
 
     #[inline]
@@ -295,6 +292,7 @@ impl Connection {
         }
         let ((owner, start, _), is_copy) = (cx.pools.ops[op].span(op), record.is_copy());
         let copy = is_copy.then(|| record.copy(&cx.pools.staging));
+        let copy = copy.map(|it| it.split_at(it.len().min(record.len as usize)).into());
         let local = Local { copy, buffer: &mut cx.pools.ops[owner].buffer, start };
         let stats = &mut cx.endpoint.stats;
         if let Some(outcome) = match record.spans().map(Spans::as_slice) {
@@ -424,19 +422,21 @@ fn first_word(values: View<'_>) -> u64 {
 }
 
 /// Applies one of our own atomics to a peer's mapped memory.
-#[inline]
+#[cfg_attr(feature = "fast-paths", inline(always))]
 fn apply_mapped(
-    request: &AtomicRequest,
+    request: AtomicRequest,
     memory: ViewMut<'_>,
-    inputs: View<'_>,
+    inputs: [&[u8]; 2],
     results: &mut Buffer,
 ) -> Outcome {
-    let ((op, datatype), len) = (decode(request)?, memory.len());
+    let ((op, datatype), [operands, compares]) = (decode(&request)?, inputs.map(View::from));
     let (cursor, mut first) = (Cursor::default(), [0; 8]);
-    let inputs = Inputs { op, datatype, operands: inputs.take(len), compares: inputs.skip(len) };
+    let inputs = Inputs { op, datatype, operands, compares };
     inputs.apply(memory, |at, old| {
         if request.fetches {
             ViewMut::from(&mut first[..]).skip(at).copy_from(old);
+        }
+        if request.fetches && !results.is_empty() {
             results.scatter(at, old, &cursor);
         }
     })?;

@@ -5,13 +5,13 @@
 
 use cambric_hal::{Error, View, ViewMut};
 
-use super::Context;
+use super::{Context, NO_MEMORY};
 use crate::features::{LISTS, RDMA};
 use crate::handles::{OpId, TransferId};
 use crate::memory::{Bounce, Cursor, Extent, PeerToPeer, Regions};
 use crate::operation::Operations;
 use crate::protocol::pools::Pools;
-use crate::protocol::transfer::{Bytes, Transfer};
+use crate::protocol::transfer::{Bytes, INLINE, Role, Transfer};
 use crate::wire::Targets;
 
 /// The operation whose buffer has `op`'s bytes from `offset` on, where they start, and their limit.
@@ -185,6 +185,39 @@ pub(super) fn fill(
 }
 
 impl Context<'_> {
+    /// Gives an operation its transfer, with a `copy` of the caller's bytes unless that is empty.
+    #[inline]
+    pub(in crate::protocol) fn new_transfer(
+        &mut self,
+        op: OpId,
+        role: Role,
+        copy: &[&[u8]],
+    ) -> Result<TransferId, Error> {
+        let pools = &mut *self.pools;
+        let len: usize = copy.iter().map(|part| part.len()).sum();
+        pools.transfers.make_room().ok_or(NO_MEMORY)?;
+        let busy = |error| if let Error::Busy(_) = error { Error::Busy("injects") } else { error };
+        let staged = (len > INLINE).then(|| pools.staging.acquire().map_err(busy)).transpose()?;
+        let record = &pools.ops[op];
+        let is_opaque = pools.ops[record.span(op).0].buffer.is_opaque();
+        let (id, transfer) =
+            pools.transfers.add(record.endpoint, op, role, record.len).ok_or(NO_MEMORY)?;
+        transfer.is_opaque = is_opaque;
+        if !copy.is_empty() {
+            let mut inline = [0; INLINE];
+            let room = staged.and_then(|index| pools.staging.get_mut(index)).unwrap_or(&mut inline);
+            copy.iter().fold(0, |at, &part| at + View::from(part).copy_to(&mut room[at..]));
+            transfer.bytes = match staged {
+                Some(index) => Bytes::Staged { index, len: len as u32 },
+                None => Bytes::Inline { bytes: inline, len: len as u8 },
+            };
+            pools.transfers.note_held(id);
+        }
+        pools.ops[op].transfer = id;
+        pools.ops[op].posted_at = pools.now;
+        Ok(id)
+    }
+
     /// Whether only the device may move a transfer's bytes.
     #[inline]
     pub(in crate::protocol) fn needs_device(&self, transfer: TransferId) -> bool {

@@ -1,15 +1,17 @@
 //! Posts writes, reads and atomics. One starts at once if it can, and otherwise joins the backlog.
 
-use cambric_hal::{AccessFault, Device, Error, View};
+use cambric_hal::{Access as Rights, AccessFault, Device, Error, View};
 
 use super::Engine;
 use super::posts::Post;
 use crate::features::NEED_ACCESSES;
 use crate::handles::{EndpointId, OpId, Operation, Peer};
+use crate::hint::likely;
 use crate::memory::{Buffer, Refused, RemoteRegion};
 use crate::operation::{OpFlags, OperationKind, Options};
 use crate::protocol::atomic::Atomic;
-use crate::protocol::connection::Local;
+use crate::protocol::connection::{Connection, Local};
+use crate::protocol::context::Context;
 use crate::protocol::transfer::{Access, Action, INLINE, Role};
 
 /// The place in a peer's memory that an access is aimed at.
@@ -28,7 +30,7 @@ impl Target<'_> {
         &self,
         action: Action,
         len: usize,
-        rights: cambric_hal::Access,
+        rights: Rights,
     ) -> Result<Access, AccessFault> {
         let (range, offset) = (self.region.locate(self.offset, len as u64, rights)?, self.offset);
         Ok(Access {
@@ -55,13 +57,13 @@ pub(super) fn check_read(options: &Options) -> Result<(), Error> {
     }
 }
 
-/// How far an access got at its post.
-enum Start {
-    /// It was done by loads and stores.
-    Done(Result<Option<u64>, Error>),
-    /// Its request has left, with this many bytes.
-    Requested(u64),
-    Held,
+/// What an access asks of the place that it is aimed at.
+#[derive(Clone, Copy)]
+struct Intent<'a> {
+    action: Action,
+    rights: Rights,
+    /// What an injected write writes, or an atomic's operands and then its compare values.
+    copy: Option<[&'a [u8]; 2]>,
 }
 
 impl Engine {
@@ -76,14 +78,10 @@ impl Engine {
         options: Options,
     ) -> Result<Operation, Refused> {
         let len = copy.map_or(buffer.len(), <[u8]>::len);
-        let access = target.aim(Action::Write, len, cambric_hal::Access::WRITE);
-        self.post_access(
-            link,
-            target.post(OperationKind::Write, len, options),
-            access,
-            buffer,
-            copy.as_slice(),
-        )
+        let post = target.post(OperationKind::Write, len, options);
+        let copy = copy.map(|bytes| [bytes, &[]]);
+        let intent = Intent { action: Action::Write, rights: Rights::WRITE, copy };
+        self.post_access(link, post, target, intent, buffer)
     }
 
     #[cfg_attr(feature = "fast-paths", inline(always))]
@@ -97,14 +95,9 @@ impl Engine {
         if let Err(error) = check_read(&options) {
             return Err(Refused { error, buffer });
         }
-        let access = target.aim(Action::Read, buffer.len(), cambric_hal::Access::READ);
-        self.post_access(
-            link,
-            target.post(OperationKind::Read, buffer.len(), options),
-            access,
-            buffer,
-            &[],
-        )
+        let post = target.post(OperationKind::Read, buffer.len(), options);
+        let intent = Intent { action: Action::Read, rights: Rights::READ, copy: None };
+        self.post_access(link, post, target, intent, buffer)
     }
 
     #[cfg_attr(feature = "fast-paths", inline(always))]
@@ -119,21 +112,11 @@ impl Engine {
         if let Err(error) = atomic.check(&results, &options) {
             return Err(Refused { error, buffer: results });
         }
-        let (request, [operands, compares]) = (atomic.request(), atomic.inputs());
+        let (request, inputs) = (atomic.request(), atomic.inputs());
         let kind = if request.fetches { OperationKind::Fetch } else { OperationKind::Atomic };
-        let access = target.aim(Action::Atomic(request), operands.len(), atomic.rights());
-        // Only what is in one piece can leave at once.
-        let mut joined = [0; INLINE];
-        let inputs = match joined.get_mut(..operands.len() + compares.len()) {
-            _ if compares.is_empty() => &[operands][..],
-            Some(joined) => {
-                View::from(operands).copy_to(joined);
-                View::from(compares).copy_to(&mut joined[operands.len()..]);
-                &[&*joined][..]
-            }
-            None => &[operands, compares][..],
-        };
-        self.post_access(link, target.post(kind, operands.len(), options), access, results, inputs)
+        let post = target.post(kind, inputs[0].len(), options);
+        let (action, rights) = (Action::Atomic(request), atomic.rights());
+        self.post_access(link, post, target, Intent { action, rights, copy: Some(inputs) }, results)
     }
 
     #[cfg_attr(feature = "fast-paths", inline(always))]
@@ -141,9 +124,9 @@ impl Engine {
         &mut self,
         link: &mut impl Device,
         post: Post,
-        access: Result<Access, AccessFault>,
+        target: Target<'_>,
+        intent: Intent<'_>,
         mut buffer: Buffer,
-        copy: &[&[u8]],
     ) -> Result<Operation, Refused> {
         let is_usable = NEED_ACCESSES.and_then(|()| buffer.check(post.kind == OperationKind::Read));
         let operation = match is_usable.and_then(|()| self.acquire(&post)) {
@@ -151,84 +134,89 @@ impl Engine {
             Err(error) => return Err(Refused { error, buffer }),
         };
         let op = operation.id();
-        let start = match &access {
-            Ok(access) => self.try_access(link, &post, access, &mut buffer, copy),
-            Err(_) => None,
-        };
-        if let Some(Start::Done(Ok(fetched))) = start {
-            self.context(post.endpoint).succeed(op, post.kind, |record| {
-                post.fill(record, buffer);
-                record.set_data(fetched);
-            });
+        if let Ok(access) = target.aim(intent.action, post.len, intent.rights)
+            && access.device.is_some()
+            && let Some((connection, mut cx)) =
+                self.clear_way(&post, &access, intent.copy, buffer.is_flat())
+            && post.options.immediate().is_none()
+            && let local = (Local { copy: intent.copy, buffer: &mut buffer, start: 0 })
+            && let Some(outcome) =
+                connection.try_mapped(&mut cx.endpoint.stats, link, &access, local)
+        {
+            match outcome {
+                Ok(fetched) => cx.succeed(op, post.kind, |record| {
+                    post.fill(record, buffer);
+                    record.set_data(fetched);
+                }),
+                Err(error) => {
+                    post.fill(&mut cx.pools.ops[op], buffer);
+                    self.fail_access(op, error, post.options)?;
+                }
+            }
             return Ok(operation);
         }
         post.fill(&mut self.pools.ops[op], buffer);
-        match (access, start.unwrap_or(Start::Held)) {
-            (_, Start::Done(Ok(_))) => {}
-            (Ok(access), Start::Requested(sent)) => {
-                self.await_answer(link, op, access, sent, post.options)
-            }
-            (Ok(access), Start::Held) => self
-                .queue(link, op, Role::Access(access), copy, &{ post.options })
-                .map_err(|error| self.refuse(op, error))?,
-            (_, Start::Done(Err(error))) => self.fail_access(op, error, post.options)?,
-            (Err(fault), _) => self.fail_access(op, fault.into(), post.options)?,
-        }
-        Ok(operation)
+        self.request(link, op, &post, target, intent).map(|()| operation)
     }
 
+    /// The connection that an access can use at once, if there is one.
     #[cfg_attr(feature = "fast-paths", inline(always))]
-    fn try_access(
+    fn clear_way(
         &mut self,
-        link: &mut impl Device,
         post: &Post,
         access: &Access,
-        buffer: &mut Buffer,
-        copy: &[&[u8]],
-    ) -> Option<Start> {
+        copy: Option<[&[u8]; 2]>,
+        is_flat: bool,
+    ) -> Option<(&mut Connection, Context<'_>)> {
         let (connection, cx) = self.open_way(post.endpoint, post.peer, &post.options)?;
-        let copy = match *copy {
-            [] => None,
-            [bytes] if bytes.len() <= cx.pools.limits.inject_bytes as usize => Some(bytes),
-            _ => return None,
-        };
-        if !(buffer.is_flat() && connection.can_start(access) && cx.admits(connection.contact)) {
-            return None;
-        }
-        let (stats, data) = (&mut cx.endpoint.stats, post.options.immediate());
-        if data.is_none()
-            && let Some(outcome) =
-                connection.try_mapped(stats, link, access, Local { copy, buffer, start: 0 })
-        {
-            return Some(Start::Done(outcome));
-        }
-        // A copy is gone once the post returns, so all of it has to leave with the request.
-        let source = copy.map_or(buffer.flat(), View::from);
-        let is_request = connection.can_request(data, copy.map(View::from))
-            && !connection.suits_device(access, data)
-            && !post.options.flags.has(OpFlags::DEADLINE);
-        cx.pools.transfers.make_room().filter(|()| is_request)?;
-        connection.send_request(stats, link, access, data, source).ok().map(Start::Requested)
+        let copied = copy.map_or(0, |[first, second]| first.len() + second.len());
+        let is_clear = is_flat
+            && copied <= cx.pools.limits.inject_bytes as usize
+            && connection.can_start(access)
+            && cx.admits(connection.contact);
+        likely(is_clear).then_some((connection, cx))
     }
 
-    /// Makes the transfer of an access whose request has just left.
-    #[inline(never)]
-    fn await_answer(
+    /// Sends an access's request at once if it can, and otherwise puts it in the backlog.
+    #[cfg_attr(feature = "fast-paths", inline(always))]
+    fn request(
         &mut self,
         link: &mut impl Device,
         op: OpId,
-        access: Access,
-        sent: u64,
-        options: Options,
-    ) {
-        if !options.flags.has(OpFlags::MORE) {
-            link.flush();
+        post: &Post,
+        target: Target<'_>,
+        Intent { action, rights, copy }: Intent<'_>,
+    ) -> Result<(), Refused> {
+        let (options, data) = (&post.options, post.options.immediate());
+        let access = match target.aim(action, post.len, rights) {
+            Ok(access) => access,
+            Err(fault) => return self.fail_access(op, fault.into(), *options),
+        };
+        // A copy is gone once the post returns, so all of it has to leave with the request.
+        let mut joined = [0; INLINE];
+        let whole = copy.map(|parts| join(parts, &mut joined));
+        let is_flat = self.pools.ops[op].buffer.is_flat();
+        if let Some((connection, cx)) = self.clear_way(post, &access, copy, is_flat)
+            && whole.is_none_or(|it| it.is_some_and(|it| connection.fits(it)))
+            && connection.can_request(data)
+            && !connection.suits_device(&access, data)
+            && !options.flags.has(OpFlags::DEADLINE)
+            && cx.pools.transfers.make_room().is_some()
+            && let source = whole.flatten().unwrap_or(cx.pools.ops[op].buffer.flat())
+            && let Ok(sent) =
+                connection.send_request(&mut cx.endpoint.stats, link, &access, data, source)
+        {
+            if !options.flags.has(OpFlags::MORE) {
+                link.flush();
+            }
+            connection.adopt_request(cx, op, &access, sent);
+            return Ok(());
         }
-        let (endpoint, peer) = (self.pools.ops[op].endpoint, self.pools.ops[op].peer);
-        let transfer = self.new_transfer(op, Role::Access(access), &[]).expect("there was room");
-        let (connection, mut cx) =
-            self.open_way(endpoint, peer, &options).expect("the request went by it");
-        connection.adopt_request(&mut cx, transfer, sent);
+        // Copies, so that the other ways can keep the originals in registers.
+        let parts = copy.unwrap_or_default();
+        let copy = if copy.is_some() { &parts[..] } else { &[] };
+        self.queue(link, op, Role::Access(access), copy, &{ *options })
+            .map_err(|error| self.refuse(op, error))
     }
 
     /// Fails an access that its region rules out, without a packet.
@@ -246,4 +234,17 @@ impl Engine {
         self.context(endpoint).finish(op, Err(error));
         Ok(())
     }
+}
+
+/// Both parts in one piece, if they are so already or fit `room`.
+#[inline]
+fn join<'a>([first, second]: [&'a [u8]; 2], room: &'a mut [u8]) -> Option<View<'a>> {
+    if second.is_empty() {
+        return Some(first.into());
+    }
+    let room = room.get_mut(..first.len() + second.len())?;
+    let (front, back) = room.split_at_mut(first.len());
+    front.copy_from_slice(first);
+    back.copy_from_slice(second);
+    Some((&*room).into())
 }

@@ -1,6 +1,6 @@
 //! What every outgoing post shares: its record, its connection, the backlog, and being cancelled.
 
-use cambric_hal::{Device, Error, PeerSlot, View};
+use cambric_hal::{Device, Error, PeerSlot};
 
 use super::Engine;
 use super::table::first_of;
@@ -10,9 +10,9 @@ use crate::hint::likely;
 use crate::memory::Buffer;
 use crate::operation::{Count, Detail, Op, OpFlags, OperationKind, Options, Place, Quota};
 use crate::protocol::connection::Connection;
-use crate::protocol::context::{Context, NO_MEMORY};
+use crate::protocol::context::Context;
 use crate::protocol::options::EndpointKind;
-use crate::protocol::transfer::{Bytes, INLINE, Pin, Role, Stage};
+use crate::protocol::transfer::{INLINE, Pin, Role, Stage};
 
 /// What is known of an outgoing operation when it is posted.
 #[derive(Clone, Copy)]
@@ -123,39 +123,6 @@ impl Engine {
         self.connect(endpoint, peer).map(Some)
     }
 
-    /// Gives an operation its transfer, with a `copy` of the caller's bytes unless that is empty.
-    #[inline]
-    pub(super) fn new_transfer(
-        &mut self,
-        op: OpId,
-        role: Role,
-        copy: &[&[u8]],
-    ) -> Result<TransferId, Error> {
-        let pools = &mut self.pools;
-        let len: usize = copy.iter().map(|part| part.len()).sum();
-        pools.transfers.make_room().ok_or(NO_MEMORY)?;
-        let busy = |error| if let Error::Busy(_) = error { Error::Busy("injects") } else { error };
-        let staged = (len > INLINE).then(|| pools.staging.acquire().map_err(busy)).transpose()?;
-        let record = &pools.ops[op];
-        let is_opaque = pools.ops[record.span(op).0].buffer.is_opaque();
-        let (id, transfer) =
-            pools.transfers.add(record.endpoint, op, role, record.len).ok_or(NO_MEMORY)?;
-        transfer.is_opaque = is_opaque;
-        if !copy.is_empty() {
-            let mut inline = [0; INLINE];
-            let room = staged.and_then(|index| pools.staging.get_mut(index)).unwrap_or(&mut inline);
-            copy.iter().fold(0, |at, &part| at + View::from(part).copy_to(&mut room[at..]));
-            transfer.bytes = match staged {
-                Some(index) => Bytes::Staged { index, len: len as u32 },
-                None => Bytes::Inline { bytes: inline, len: len as u8 },
-            };
-            pools.transfers.note_held(id);
-        }
-        pools.ops[op].transfer = id;
-        pools.ops[op].posted_at = pools.now;
-        Ok(id)
-    }
-
     /// Puts a new operation that has not left at once in its connection's backlog.
     #[inline(never)]
     pub(super) fn queue(
@@ -194,7 +161,7 @@ impl Engine {
         {
             return Err(Error::Busy("injects"));
         }
-        Ok((self.new_transfer(op, role, copy)?, id))
+        Ok((self.context(endpoint).new_transfer(op, role, copy)?, id))
     }
 
     #[inline]
