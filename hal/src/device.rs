@@ -161,6 +161,17 @@ pub trait Sink {
     /// A whole packet, header and payload together, arrived from an open slot.
     fn packet(&mut self, from: PeerSlot, packet: View<'_>) -> Verdict;
 
+    /// As [`packet`](Self::packet) for a burst, which costs less than its packets one by one. Each is
+    /// dealt with before the next is asked for, and the verdict is that of the last.
+    fn packets<'a>(
+        &mut self,
+        from: PeerSlot,
+        mut packets: impl Iterator<Item = View<'a>>,
+    ) -> Verdict {
+        let is_taken = |packet| self.packet(from, packet) == Verdict::Taken;
+        if packets.all(is_taken) { Verdict::Taken } else { Verdict::Later }
+    }
+
     /// A packet arrived on an ordered route in these parts. Unless this answers that it has taken
     /// them, the device joins them and calls [`packet`](Self::packet).
     fn packet_in_parts(&mut self, _from: PeerSlot, _parts: &[View<'_>]) -> bool {

@@ -72,14 +72,14 @@ impl<'a> View<'a> {
     /// Copies out the first `N` bytes and moves past them, if there are that many.
     #[inline]
     pub fn read<const N: usize>(&mut self) -> Option<[u8; N]> {
-        if self.len < N {
-            return None;
-        }
+        let (start, rest) = (self.start, self.len.checked_sub(N)?);
         // SAFETY: `N` bytes are readable, and a byte array needs no alignment.
-        let bytes = unsafe { self.start.cast::<[u8; N]>().read() };
+        let bytes = unsafe {
+            *self = Self::from_raw(start.add(N), rest);
+            start.cast::<[u8; N]>().read()
+        };
         // Keeps the compiler from fetching a field again after it has been checked.
         compiler_fence(Ordering::SeqCst);
-        *self = self.skip(N);
         Some(bytes)
     }
 

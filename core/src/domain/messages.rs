@@ -9,7 +9,7 @@ use crate::hint::likely;
 use crate::matching::{Class, Match};
 use crate::memory::{Buffer, Refused};
 use crate::operation::{Completion, Detail, OperationKind, Options};
-use crate::protocol::{Patience, Peeked};
+use crate::protocol::{Patience, Peeked, Wanted};
 
 impl<D: Device> Domain<D> {
     /// Sends a buffer, with a tag or with `None`. Messages from one endpoint to one peer are
@@ -68,14 +68,27 @@ impl<D: Device> Domain<D> {
         buffer: impl Into<Buffer>,
         options: Options,
     ) -> Result<Operation, Refused> {
-        let mut buffer = buffer.into();
-        let id = or_refuse!(self.engine.posting(endpoint), buffer);
-        if !likely(self.engine.endpoints[id].landing().is_none()) {
-            let (engine, device, _) = or_refuse!(self.parts_at(id), buffer);
+        let wanted = Wanted { kind: OperationKind::Receive, messages: wanted, options };
+        match self.engine.try_post_receive(endpoint, &wanted, buffer.into()) {
+            Ok(operation) => Ok(operation),
             // Copies, so that the usual path can keep the originals in registers.
-            return engine.post_to_device(device, id, &{ wanted }, buffer.take(), &{ options });
+            Err(mut buffer) => self.post_receive(endpoint, &{ wanted }, buffer.take()),
         }
-        self.engine.post_receive(id, wanted, OperationKind::Receive, buffer, options)
+    }
+
+    #[inline(never)]
+    fn post_receive(
+        &mut self,
+        endpoint: Endpoint,
+        wanted: &Wanted,
+        buffer: Buffer,
+    ) -> Result<Operation, Refused> {
+        let id = or_refuse!(self.engine.posting(endpoint), buffer);
+        if likely(self.engine.endpoints[id].landing().is_none()) {
+            return self.engine.post_receive(id, wanted, buffer);
+        }
+        let (engine, device, _) = or_refuse!(self.parts_at(id), buffer);
+        engine.post_to_device(device, id, wanted, buffer)
     }
 
     /// Receives many messages into one buffer, end to end. Each completes with its
@@ -154,13 +167,9 @@ impl<D: Device> Domain<D> {
         buffer: impl Into<Buffer>,
         options: Options,
     ) -> Result<Operation, Refused> {
-        let buffer = buffer.into();
-        let id = or_refuse!(self.engine.posting(endpoint), buffer);
-        if !likely(self.engine.endpoints[id].landing().is_none()) {
-            let error = Error::Unsupported("awaiting a message with zero-copy receive");
-            return Err(Refused { error, buffer });
-        }
-        self.engine.post_receive(id, wanted, OperationKind::Peek, buffer, options)
+        let wanted = Wanted { kind: OperationKind::Peek, messages: wanted, options };
+        let posted = self.engine.try_post_receive(endpoint, &wanted, buffer.into());
+        posted.or_else(|mut buffer| self.post_receive(endpoint, &{ wanted }, buffer.take()))
     }
 
     /// As [`peek`](Self::peek), and sets the message aside so that no other receive gets it.

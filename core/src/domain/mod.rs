@@ -53,7 +53,7 @@ impl<D: Device> Port<D> {
     fn poll(&mut self, engine: &mut Engine, now: Instant, budget: usize) {
         let Some(endpoint) = self.polled_as.some() else { return rarely(()) };
         if let Some(device) = &mut self.device {
-            engine.poll_device(device, endpoint, now, budget);
+            device.poll(now, budget, engine.sink(endpoint));
         }
     }
 

@@ -181,8 +181,11 @@ impl<N: Device, F: Device> NearFar<N, F> {
     /// Counts a poll, and says whether it has to reach the far device.
     #[inline]
     pub fn is_far_due(&mut self, now: Instant) -> bool {
+        if !likely(now < self.far_due) {
+            return true;
+        }
         self.polls_to_far -= 1;
-        !(likely(self.polls_to_far >= 0) && likely(now < self.far_due))
+        !likely(self.polls_to_far >= 0)
     }
 
     /// The key that the slot's device knows a registration by.
@@ -465,6 +468,12 @@ impl<S: Sink> Sink for Watch<'_, S> {
     fn packet(&mut self, from: PeerSlot, packet: View<'_>) -> Verdict {
         self.is_busy = true;
         self.sink.packet(from, packet)
+    }
+
+    #[inline]
+    fn packets<'a>(&mut self, from: PeerSlot, packets: impl Iterator<Item = View<'a>>) -> Verdict {
+        self.is_busy = true;
+        self.sink.packets(from, packets)
     }
 
     fn packet_in_parts(&mut self, from: PeerSlot, parts: &[View<'_>]) -> bool {

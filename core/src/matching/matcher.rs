@@ -8,7 +8,7 @@ use crate::handles::{ArrivalId, ContactId, OpId};
 use crate::hint::likely;
 use crate::limits::Limits;
 use crate::operation::{Op, Place};
-use crate::storage::{Link, List, Slab, Supply, mix};
+use crate::storage::{List, Slab, Supply, mix};
 
 /// The indices that a domain's matchers share.
 pub(crate) struct MatchIndex {
@@ -69,21 +69,16 @@ impl Matcher {
         self.posted[class as usize].list.append(ops, op.0);
     }
 
-    /// The oldest receive of a class.
+    /// The oldest receive of a class, or none.
     #[inline]
-    pub(crate) fn first_posted<'a>(
-        &self,
-        ops: &'a mut Slab<Op>,
-        class: Class,
-    ) -> Option<(OpId, &'a mut Op)> {
-        let oldest = self.posted[class as usize].list.front_or_none();
-        Some((OpId(oldest), ops.at_mut(oldest)?))
+    pub(crate) fn first_posted(&self, class: Class) -> OpId {
+        OpId(self.posted[class as usize].list.front_or_none())
     }
 
-    /// Takes out the oldest receive, which had this link and is in no index.
+    /// Takes out the receives before this one, which are in no index.
     #[inline]
-    pub(crate) fn pass_first(&mut self, class: Class, link: Link) {
-        self.posted[class as usize].list.advance(link);
+    pub(crate) fn pass_to(&mut self, class: Class, op: OpId) {
+        self.posted[class as usize].list.advance(op.0);
     }
 
     #[inline]

@@ -87,18 +87,23 @@ impl Posted {
             next = ops[next?].link.next();
         }
         let is_indexed = self.index_the_rest(ops, index).is_some() && self.maskless == 0;
-        let (first, mut receives) = (&ops[self.list.front()?], self.iter(ops));
-        let mut accepts = |&op: &u32| {
-            self.comparisons += 1;
-            is_beside(&ops[op], first) && Filter::of(&ops[op]).accepts(tag, source)
+        let (first, mut compared) = (&ops[self.list.front()?], 0);
+        let mut accepts = |op: u32| {
+            compared += 1;
+            Filter::of(&ops[op]).accepts(tag, source) && is_beside(&ops[op], first)
         };
-        if !is_indexed {
-            return receives.find(accepts);
+        let mut oldest = if is_indexed { None } else { self.iter(ops).find(|&op| accepts(op)) };
+        let age = |op: u32| index.entries[op as usize].age;
+        for (mask, _) in self.masks.iter().filter(|(_, count)| is_indexed && *count > 0) {
+            for op in index.by_match.candidates(mask.hash(self.seed, tag, source)) {
+                if accepts(op) {
+                    oldest = oldest.filter(|&it| age(it) < age(op)).or(Some(op));
+                    break;
+                }
+            }
         }
-        let masks = self.masks.iter().filter(|(_, count)| *count > 0);
-        let hashes = masks.map(|(mask, _)| mask.hash(self.seed, tag, source));
-        let found = hashes.filter_map(|hash| index.by_match.candidates(hash).find(&mut accepts));
-        found.min_by_key(|&op| index.entries[op as usize].age)
+        self.comparisons += compared;
+        oldest
     }
 
     /// The oldest receive that is directed at `source`, and for which `wanted` holds.
@@ -123,14 +128,23 @@ impl Posted {
     }
 
     /// Indexes the receives that have been posted since last time, if that can be done.
+    #[inline]
     fn index_the_rest(&mut self, ops: &mut Slab<Op>, index: &mut PostedIndex) -> Option<()> {
-        if !FAST_PATHS {
-            return None;
+        match self.list.back().filter(|_| FAST_PATHS)? {
+            newest if ops[newest].has(OpFlags::INDEXED) => Some(()),
+            _ => self.index_the_newest(ops, index),
         }
-        let newest_first = self.list.backwards(|op| ops[op].link);
-        let mut next = newest_first.take_while(|&op| !ops[op].has(OpFlags::INDEXED)).last();
+    }
+
+    #[inline(never)]
+    fn index_the_newest(&mut self, ops: &mut Slab<Op>, index: &mut PostedIndex) -> Option<()> {
+        let mut next = self.list.front().filter(|&oldest| !ops[oldest].has(OpFlags::INDEXED));
+        if next.is_none() {
+            let newest_first = self.list.backwards(|op| ops[op].link);
+            next = newest_first.take_while(|&op| !ops[op].has(OpFlags::INDEXED)).last();
+        }
+        index.make_room(ops.high_water() - 1)?;
         while let Some(at) = next {
-            index.make_room(at)?;
             let op = &mut ops[at];
             let mask = Filter::of(op).mask();
             let place = self.count_mask(mask);
@@ -149,12 +163,19 @@ impl Posted {
 
     /// Counts a receive with this mask, and returns the mask's place, if it has or gets one.
     fn count_mask(&mut self, mask: Mask) -> Option<u8> {
-        let known = self.masks.iter().position(|&(known, _)| known == mask);
-        let place = known
-            .or_else(|| self.masks.iter().position(|&(_, count)| count == 0))
-            .or_else(|| self.masks.push((mask, 0)).ok().map(|()| self.masks.len() - 1))?;
-        self.masks[place] = (mask, self.masks[place].1 + 1);
+        let place = self.masks.iter().position(|&(known, _)| known == mask);
+        let place = place.or_else(|| self.add_mask(mask))?;
+        self.masks[place].1 += 1;
         Some(place as u8)
+    }
+
+    #[cold]
+    fn add_mask(&mut self, mask: Mask) -> Option<usize> {
+        let vacant = self.masks.iter().position(|&(_, count)| count == 0);
+        let place =
+            vacant.or_else(|| self.masks.push((mask, 0)).ok().map(|()| self.masks.len() - 1))?;
+        self.masks[place].0 = mask;
+        Some(place)
     }
 
     #[inline]

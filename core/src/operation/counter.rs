@@ -18,6 +18,13 @@ pub struct Count {
 }
 
 impl Count {
+    /// So many operations, which all ended one way.
+    #[inline]
+    pub(crate) fn of(count: u32, succeeded: bool) -> Self {
+        let [successes, errors] = if succeeded { [count, 0] } else { [0, count] }.map(u64::from);
+        Self { successes, errors }
+    }
+
     /// Successes and errors together, which is what a threshold is compared with.
     pub const fn total(self) -> u64 {
         self.successes.saturating_add(self.errors)
@@ -122,11 +129,10 @@ impl Counters {
         self.thresholds.key(op.0)
     }
 
-    /// Counts one operation, and says whether anything is due.
+    /// Counts operations, and says whether anything is due.
     #[inline]
-    pub(crate) fn add_one(&mut self, ops: &mut Slab<Op>, counter: u32, succeeded: bool) -> bool {
+    pub(crate) fn add(&mut self, ops: &mut Slab<Op>, counter: u32, more: Count) -> bool {
         let state = &mut self.states[counter];
-        let more = Count { successes: succeeded.into(), errors: (!succeeded).into() };
         state.count = state.count.plus(more);
         !state.deferred.is_empty() && self.trigger(ops, counter)
     }

@@ -6,7 +6,7 @@ use cambric_hal::{Error, Instant};
 
 use super::parts::Parts;
 use super::{
-    Completion, Counted, Counters, Detail, Op, OpFlags, OperationKind, Options, Place, Quota,
+    Completion, Count, Counted, Counters, Detail, Op, OpFlags, OperationKind, Options, Place, Quota,
 };
 use crate::features::{COUNTERS, DEADLINES, NEED_DEADLINES};
 use crate::handles::{CompletionQueue, OpId, Operation};
@@ -98,8 +98,31 @@ impl Operations {
             self.records.make_room().filter(|_| usage.in_use < usage.limit)?;
             usage.high_water += 1;
         }
-        let (handle, op) = self.records.acquire()?;
-        usage.in_use += 1;
+        self.records.make_room()?;
+        self.take_free(quota, kind, flags)
+    }
+
+    /// As [`acquire`](Self::acquire), if nothing has to grow for that.
+    #[inline]
+    pub(crate) fn reuse(
+        &mut self,
+        quota: Quota,
+        kind: OperationKind,
+        flags: OpFlags,
+    ) -> Option<(Operation, &mut Op)> {
+        let Usage { in_use, high_water, .. } = self.usage(quota);
+        if in_use < high_water { self.take_free(quota, kind, flags) } else { None }
+    }
+
+    #[inline]
+    fn take_free(
+        &mut self,
+        quota: Quota,
+        kind: OperationKind,
+        flags: OpFlags,
+    ) -> Option<(Operation, &mut Op)> {
+        let (handle, op) = self.records.reuse()?;
+        self.usage[quota as usize].in_use += 1;
         op.flags = flags;
         op.place = Place::Active;
         op.kind = kind;
@@ -168,17 +191,26 @@ impl Operations {
     /// Puts an operation that is [marked](Op::mark_finished) on its completion queue.
     #[inline]
     pub(crate) fn queue(&mut self, op: OpId, kind: OperationKind, reporting: &Reporting) {
-        let queue = if kind.is_outgoing() { reporting.sends } else { reporting.receives };
-        self.queues[queue].finished.append(&mut self.records, op.0);
+        self.queue_run(
+            op,
+            op,
+            if kind.is_outgoing() { reporting.sends } else { reporting.receives },
+        );
+    }
+
+    /// As [`queue`](Self::queue), for those that are linked from `first` to `last`.
+    #[inline]
+    pub(crate) fn queue_run(&mut self, first: OpId, last: OpId, queue: u32) {
+        self.queues[queue].finished.append(&mut self.records, first.0, last.0);
     }
 
     /// Tells the endpoint's counter for this one kind of operation, if it has one. It says whether
     /// that triggered anything.
     #[inline]
-    pub(crate) fn count(&mut self, kind: Counted, succeeded: bool, reporting: &Reporting) -> bool {
+    pub(crate) fn count(&mut self, kind: Counted, more: Count, reporting: &Reporting) -> bool {
         COUNTERS && reporting.counted.intersects(kind) && {
             let counter = reporting.counters[kind.index()];
-            self.counters.add_one(&mut self.records, counter, succeeded)
+            self.counters.add(&mut self.records, counter, more)
         }
     }
 

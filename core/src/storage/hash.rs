@@ -96,6 +96,7 @@ impl HashIndex {
     ///
     /// # Panics
     /// If there is no [room](Self::make_room) for it.
+    #[inline]
     pub(crate) fn insert(&mut self, hash: u64, index: u32) {
         self.nodes.reach(index as usize).expect("the index is within capacity").hash = hash as u32;
         self.len += 1;
@@ -105,12 +106,14 @@ impl HashIndex {
         self.file(index);
     }
 
+    #[inline]
     fn file(&mut self, index: u32) {
         let bucket = self.bucket_of(self.nodes[index as usize].hash);
         self.buckets[bucket].push_back(&mut *self.nodes, index);
     }
 
     /// Adds a bucket, and shares the records of its twin between the two.
+    #[cold]
     fn split(&mut self) {
         let added = self.buckets.len();
         if self.buckets.push(List::new()).is_ok() && added > 0 {
@@ -123,6 +126,7 @@ impl HashIndex {
     }
 
     /// Removes a record that is in the index.
+    #[inline]
     pub(crate) fn remove(&mut self, index: u32) {
         let bucket = self.bucket_of(self.nodes[index as usize].hash);
         self.buckets[bucket].unlink(&mut *self.nodes, index);

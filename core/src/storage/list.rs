@@ -85,6 +85,12 @@ impl Link {
         self.forward.next()
     }
 
+    /// As [`next`](Self::next), or an index that no table has.
+    #[inline]
+    pub(crate) fn next_or_none(self) -> u32 {
+        self.forward.next
+    }
+
     /// Lets a node that is in no list join a queue with the same link.
     #[inline]
     pub fn as_queue_link(&mut self) -> &mut QueueLink {
@@ -205,21 +211,22 @@ impl<Tag> Queue<Tag> {
     #[inline]
     pub fn push_back(&mut self, nodes: &mut (impl Nodes<Node: Queued<Tag>> + ?Sized), index: u32) {
         *nodes.node(index).queue_link() = QueueLink::default();
-        self.append(nodes, index);
+        self.append(nodes, index, index);
     }
 
-    /// As [`push_back`](Self::push_back), for a caller that has given the node a default link.
+    /// Appends nodes that are linked from `first` to `last`, which has a default link.
     #[inline]
     pub(crate) fn append(
         &mut self,
         nodes: &mut (impl Nodes<Node: Queued<Tag>> + ?Sized),
-        index: u32,
+        first: u32,
+        last: u32,
     ) {
         match self.back() {
-            Some(last) => nodes.node(last).queue_link().next = index,
-            None => self.first = index,
+            Some(back) => nodes.node(back).queue_link().next = first,
+            None => self.first = first,
         }
-        self.last = index;
+        self.last = last;
     }
 
     /// Removes the first node, for a caller that has its link at hand.
@@ -345,10 +352,10 @@ impl<Tag> List<Tag> {
         self.front().inspect(|&index| self.unlink(nodes, index))
     }
 
-    /// Removes the first node, which has this link, and touches no other.
+    /// Removes the nodes before this one, which may be none of a table's, and touches no node.
     #[inline]
-    pub(crate) fn advance(&mut self, front: Link) {
-        self.first = front.forward.next;
+    pub(crate) fn advance(&mut self, first: u32) {
+        self.first = first;
     }
 
     /// The nodes from the last to the first.

@@ -12,6 +12,7 @@ use core::hint::cold_path;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::sync::AtomicU32;
+use crate::hint::likely;
 
 /// The bytes in a cache line.
 pub const LINE: usize = 64;
@@ -58,15 +59,14 @@ fn mark(ring: &impl Lines) -> u32 {
     ring.size() - 1
 }
 
-/// The bytes that a record takes. One of several units runs to the end of a line, so that the next
-/// has as few lines to cross as it can.
+/// Where a record ends. One of several units runs to the end of a line, so that the next has as few
+/// lines to cross as it can.
 #[inline]
-const fn span_of(start: Position, len: usize) -> usize {
-    let within = start as usize % LINE;
-    if len <= UNIT - BODY {
-        UNIT
+fn end_of(start: Position, len: usize) -> Position {
+    if likely(len <= UNIT - BODY) {
+        start.wrapping_add(UNIT as u32)
     } else {
-        ((within + BODY + len + LINE - 1) & !(LINE - 1)) - within
+        start.wrapping_add((BODY + len + LINE - 1) as u32) & !(LINE as u32 - 1)
     }
 }
 
@@ -127,10 +127,9 @@ impl Writer {
     /// Room for the next record, of `len` bytes, if there is known to be some.
     #[inline]
     pub fn reserve(&self, ring: &impl Lines, len: usize) -> Option<Room> {
-        let (start, span) = (self.tail, span_of(self.tail, len));
-        let end = start.wrapping_add(span as u32);
+        let (start, end) = (self.tail, end_of(self.tail, len));
         let room = Room { offset: offset_of(ring, start), start, end, len: len as u32 };
-        (span <= self.limit.wrapping_sub(start) as usize).then_some(room)
+        (len < ring.size() as usize && self.limit.wrapping_sub(end) as i32 >= 0).then_some(room)
     }
 
     /// Shows the reader the record in the room that was reserved last. One of [`MARKED_LEN`] bytes
@@ -195,7 +194,7 @@ impl Reader {
     #[inline]
     #[must_use]
     pub fn past(self, len: usize) -> Self {
-        Self { head: self.head.wrapping_add(span_of(self.head, len) as u32) }
+        Self { head: end_of(self.head, len) }
     }
 
     /// Lets the writer reuse everything that has been consumed.
@@ -244,7 +243,7 @@ mod tests {
                 reader = front.map_or(reader, |(_, len, _)| reader.past(len));
                 reader.report(&reported);
             } else if let Some(room) = writer.reserve(&ring, len) {
-                let within = (span_of(writer.position(), len) as u32).min(512 - room.offset);
+                let within = room.span().min(512 - room.offset);
                 for inner in (0..within).step_by(UNIT).skip(1) {
                     let next_lap = writer.position().wrapping_add(inner + 512);
                     ring.stamp(room.offset + inner).store(next_lap, Relaxed);

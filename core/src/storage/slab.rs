@@ -115,7 +115,14 @@ impl<T: Default> Slab<T> {
     /// Takes a record as it was left when it was last released, which saves rewriting it.
     #[inline]
     pub fn acquire(&mut self) -> Option<(Handle, &mut T)> {
-        let index = self.make_room()?;
+        self.make_room()?;
+        self.reuse()
+    }
+
+    /// As [`acquire`](Self::acquire), if the slab need not grow.
+    #[inline]
+    pub(crate) fn reuse(&mut self) -> Option<(Handle, &mut T)> {
+        let index = self.first_free;
         let entry = self.entries.get_mut(index as usize)?;
         self.first_free = mem::replace(&mut entry.index, index);
         entry.generation = entry.generation.wrapping_add(1);

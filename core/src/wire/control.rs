@@ -280,7 +280,13 @@ pub(super) fn parse(kind: u8, flags: u16, mut reader: Reader<'_>) -> Option<Pack
             let (_, recv_id, len) = (r.u32()?, r.u32()?, r.u64()?);
             (first, Control::AtomicResponse { recv_id, len })
         }
-        _ if flags & flag::TOKEN != 0 => (first, parse_extension(kind, r)?),
+        _ if flags & flag::TOKEN != 0 => {
+            // A copy, so that the other kinds can keep the reader in registers.
+            let mut rest = Reader(r.0);
+            let control = parse_extension(kind, &mut rest)?;
+            *r = rest;
+            (first, control)
+        }
         _ => return None,
     };
     Some(Packet::of(Stamp::new(flags, connid), Body::Control(control), reader.0))

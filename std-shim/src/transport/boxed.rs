@@ -143,6 +143,7 @@ by_pointer! {
 
 pub(super) struct AnySink<'a>(pub(super) &'a mut dyn SinkObject);
 
+type Burst<'b, 'a> = &'b mut dyn Iterator<Item = View<'a>>;
 type Fill<'a> = &'a mut dyn FnMut(ViewMut<'_>) -> usize;
 
 /// An `FnOnce` cannot be called through a reference.
@@ -167,14 +168,28 @@ by_pointer! {
     }
     unsafe {}
     declared {
+        fn packets(&mut self, from: PeerSlot, packets: Burst<'_, '_>) -> Verdict;
         fn place(&mut self, from: PeerSlot, header: &[u8], offset: usize, len: usize, fill: Fill<'_>);
     }
     inward {
+        fn packets(&mut self, from: PeerSlot, packets: Burst<'_, '_>) -> Verdict {
+            Sink::packets(self, from, packets)
+        }
+
         fn place(&mut self, from: PeerSlot, header: &[u8], offset: usize, len: usize, fill: Fill<'_>) {
             Sink::place(self, from, header, offset, len, fill);
         }
     }
     outward {
+        #[inline]
+        fn packets<'a>(
+            &mut self,
+            from: PeerSlot,
+            mut packets: impl Iterator<Item = View<'a>>,
+        ) -> Verdict {
+            self.0.packets(from, &mut packets)
+        }
+
         #[inline]
         fn place(
             &mut self,

@@ -8,7 +8,7 @@ use crate::features::{BULK, COUNTERS, FAST_PATHS, LISTS};
 use crate::handles::TransferId;
 use crate::hint::likely;
 use crate::matching::{Content, Standing};
-use crate::operation::Counted;
+use crate::operation::{Count, Counted};
 use crate::protocol::context::Context;
 use crate::protocol::control::MAX_PAYLOAD;
 use crate::protocol::transfer::{Bytes, Lane, Role, Stage, Transfer};
@@ -377,7 +377,11 @@ pub(super) fn count_remote(
         for range in changed {
             if let Ok((region, _)) = pools.regions.check(range, Access::empty())
                 && let Some(counter) = pools.regions.slab[region].counter
-                && pools.ops.counters.add_one(&mut pools.ops.records, counter.0.index(), true)
+                && pools.ops.counters.add(
+                    &mut pools.ops.records,
+                    counter.0.index(),
+                    Count::of(1, true),
+                )
             {
                 pools.agenda.hurry();
             }

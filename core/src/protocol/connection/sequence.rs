@@ -7,45 +7,47 @@ use super::numbering::Run;
 use super::receive::{Piece, adopt};
 use super::{Connection, Handled, Reject};
 use crate::features::{FAST_PATHS, RDMA};
-use crate::handles::ArrivalId;
-use crate::hint::likely;
+use crate::handles::{ArrivalId, ContactId, Peer};
 use crate::matching::{Content, chunks_for};
-use crate::operation::Payload;
-use crate::protocol::context::Context;
+use crate::protocol::context::{Context, Source};
 use crate::protocol::control::MAX_PAYLOAD;
 use crate::wire::{AtomicRequest, Envelope, Iovs, Label, Protocol};
 
-impl Connection {
-    /// Delivers the whole message whose turn it is, if it has ample credit and a plain receive.
-    #[cfg_attr(feature = "fast-paths", inline(always))]
-    pub(in crate::protocol) fn try_deliver(
-        &mut self,
-        cx: &mut Context<'_>,
-        label: Label,
-        payload: impl Payload,
-    ) -> bool {
-        let chunks = chunks_for((payload.len() as u32).into());
-        if !FAST_PATHS || !likely(self.has_ample_credit(chunks)) {
-            return false;
-        }
-        let (source, sender) = (self.contact, self.sender);
-        cx.try_deliver(source, sender, label, payload, || {
-            self.spend_credit(chunks);
-            self.numbering.pass(Run::Messages);
-        })
+impl Source for Connection {
+    #[inline]
+    fn process(&self) -> ContactId {
+        self.contact
     }
 
-    /// The label and payload of a numbered packet, if it is the whole message whose turn it is.
     #[inline]
-    pub(in crate::protocol) fn next_in_turn<'a>(
+    fn peer(&self) -> &Peer {
+        &self.sender
+    }
+
+    #[inline]
+    fn may_send(&self, len: usize) -> bool {
+        self.has_ample_credit(chunks_for((len as u32).into()))
+    }
+
+    #[inline]
+    fn note_delivered(&mut self, len: usize) {
+        self.spend_credit(chunks_for((len as u32).into()));
+        self.numbering.pass(Run::Messages);
+    }
+}
+
+impl Connection {
+    /// The label and payload of a packet that is the whole message whose turn it is.
+    #[cfg_attr(feature = "fast-paths", inline(always))]
+    pub(in crate::protocol) fn parse_whole<'a>(
         &self,
         packet: View<'a>,
     ) -> Option<(Label, View<'a>)> {
-        if !(RDMA && FAST_PATHS) || self.path.is_stream {
-            return None;
+        if !RDMA || self.path.is_stream {
+            return Label::parse_compact(packet);
         }
-        let stamp =
-            self.remote.inbound.filter(|_| self.is_open() && self.open_arrivals.is_empty())?;
+        let is_in_order = FAST_PATHS && self.is_open() && self.open_arrivals.is_empty();
+        let stamp = self.remote.inbound.filter(|_| is_in_order)?;
         Envelope::parse_expected(packet, stamp, self.numbering.expected(Run::Messages))
     }
 

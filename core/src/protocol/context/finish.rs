@@ -10,7 +10,7 @@ use super::Context;
 use crate::features::{COUNTERS, FAST_PATHS, LOANS, RDMA};
 use crate::handles::{OpId, TransferId};
 use crate::matching::Class;
-use crate::operation::{Counted, Op, OpFlags, OperationKind, Place};
+use crate::operation::{Count, Counted, Op, OpFlags, OperationKind, Place};
 use crate::protocol::transfer::{Bytes, Stage};
 
 impl Context<'_> {
@@ -125,7 +125,7 @@ impl Context<'_> {
         self.queue_success(op, kind);
     }
 
-    #[inline]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(super) fn queue_success(&mut self, op: OpId, kind: OperationKind) {
         self.pools.ops.queue(op, kind, &self.endpoint.reporting);
         self.count(kind.counted(), true);
@@ -179,7 +179,7 @@ impl Context<'_> {
     /// Tells the endpoint's counter for this kind of operation, if it has one.
     #[inline]
     pub(in crate::protocol) fn count(&mut self, kind: Counted, succeeded: bool) {
-        if self.pools.ops.count(kind, succeeded, &self.endpoint.reporting) {
+        if self.pools.ops.count(kind, Count::of(1, succeeded), &self.endpoint.reporting) {
             self.pools.agenda.hurry();
         }
     }

@@ -7,6 +7,7 @@ mod pin;
 mod receives;
 
 use cambric_hal::Error;
+pub(super) use receives::Source;
 
 use super::endpoint::{EndpointState, Pairing};
 use super::pools::Pools;

@@ -4,6 +4,7 @@
 //! for. They share one pool of *pieces*. When that is empty they wait as arrivals, under credit.
 
 use core::hint::cold_path;
+use core::mem;
 
 use cambric_hal::{Error, View};
 
@@ -12,12 +13,25 @@ use super::bytes::fill;
 use crate::address::ContactFlags;
 use crate::features::{BULK, FAST_PATHS};
 use crate::handles::{ArrivalId, ContactId, OpId, Peer};
-use crate::hint::{likely, rarely};
+use crate::hint::likely;
 use crate::matching::{Class, Content, Filter, Standing};
 use crate::memory::Cursor;
-use crate::operation::{Contributors, Detail, Op, OpFlags, OperationKind, Payload, Quota};
+use crate::operation::{
+    Contributors, Count, Counted, Detail, Op, OpFlags, OperationKind, Payload, Quota,
+};
+use crate::protocol::endpoint::EndpointState;
 use crate::protocol::pools::Pools;
+use crate::storage::Link;
 use crate::wire::{Envelope, Label, Protocol};
+
+/// The connection that whole messages come by.
+pub(in crate::protocol) trait Source {
+    fn process(&self) -> ContactId;
+    fn peer(&self) -> &Peer;
+    /// Whether it has ample credit for a message of `len` bytes.
+    fn may_send(&self, len: usize) -> bool;
+    fn note_delivered(&mut self, len: usize);
+}
 
 impl Context<'_> {
     #[inline]
@@ -60,41 +74,65 @@ impl Context<'_> {
         );
     }
 
-    /// Completes the oldest receive with a whole message, if that is a plain one and wants it.
-    /// `accepted` is called first, so that little has to be kept across the copy.
+    /// Completes the oldest receives with a run of whole messages of one class, for as long as each
+    /// receive is plain and wants the `next`, which is asked after each. It says whether it did any.
+    ///
+    /// The receives are linked in that order already, so they join their queue in one step.
     #[cfg_attr(feature = "fast-paths", inline(always))]
-    pub(in crate::protocol) fn try_deliver(
+    pub(in crate::protocol) fn deliver_run<P: Payload>(
         &mut self,
-        source: ContactId,
-        sender: Peer,
-        label: Label,
-        payload: impl Payload,
-        accepted: impl FnOnce(),
+        source: &mut impl Source,
+        (mut label, mut payload): (Label, P),
+        mut next: impl FnMut() -> Option<(Label, P)>,
     ) -> bool {
-        let (ops, class) = (&mut self.pools.ops.records, Class::of_message(label.tag()));
-        let Some((op, record)) = self.endpoint.matcher.first_posted(ops, class) else {
-            return rarely(false);
-        };
-        if !likely(Filter::of(record).accepts(label.tag, source)) {
-            return false;
-        } else if record.has(OpFlags::NOT_PLAIN | OpFlags::HOLDS_SOURCE) {
-            cold_path();
-            if !self.endpoint.matcher.has_unexpected(class) {
-                record.become_receive(payload.len() as u64);
+        let (EndpointState { matcher, stats, reporting, .. }, Pools { ops, book, agenda, .. }) =
+            (&mut *self.endpoint, &mut *self.pools);
+        let class = Class::of_message(label.tag());
+        let first = matcher.first_posted(class);
+        let (mut op, mut last, mut count) = (first, first, 0);
+        while FAST_PATHS
+            && likely(source.may_send(payload.len()))
+            && let Some(record) = ops.records.at_mut(op.0)
+            && likely(Filter::of(record).accepts(label.tag, source.process()))
+        {
+            if record.has(OpFlags::NOT_PLAIN | OpFlags::HOLDS_SOURCE) {
+                cold_path();
+                if !matcher.has_unexpected(class) {
+                    record.become_receive(payload.len() as u64);
+                }
+                if !(record.is_plain() && record.buffer.can_hold(payload.len())) {
+                    break;
+                } else if record.has(OpFlags::HOLDS_SOURCE) {
+                    book.let_go_of_connected(source.process());
+                }
             }
-            if !record.is_plain_for(payload.len()) {
-                return false;
-            } else if record.has(OpFlags::HOLDS_SOURCE) {
-                self.pools.book.let_go_of_connected(source);
+            let accepted = |link: Link| {
+                source.note_delivered(payload.len());
+                stats.bytes_received += payload.len() as u64;
+                last = mem::replace(&mut op, OpId(link.next_or_none()));
+                matcher.pass_to(class, op);
+                count += 1;
+                *source.peer()
+            };
+            if !likely(record.try_complete(label, payload, accepted)) {
+                break;
             }
-        } else if !likely(record.buffer.can_hold(payload.len())) {
+            match next() {
+                Some(message) if Class::of_message(message.0.tag()) == class => {
+                    (label, payload) = message
+                }
+                _ => break,
+            }
+        }
+        if !likely(count > 0) {
             return false;
         }
-        accepted();
-        self.endpoint.count_received(payload.len());
-        self.endpoint.matcher.pass_first(class, record.link);
-        record.complete(sender, label, payload);
-        self.queue_success(op, OperationKind::Receive);
+        stats.packets_received += u64::from(count);
+        ops[last].mark_finished();
+        ops.queue_run(first, last, reporting.receives);
+        if ops.count(Counted::RECEIVES, Count::of(count, true), reporting) {
+            agenda.hurry();
+        }
         true
     }
 
@@ -106,7 +144,7 @@ impl Context<'_> {
         envelope: &Envelope,
     ) -> Option<OpId> {
         let (class, tag) = (Class::of_message(envelope.label.tag()), envelope.label.tag);
-        self.endpoint.matcher.first_posted(&mut self.pools.ops.records, class)?;
+        self.endpoint.matcher.first_posted(class).some()?;
         let is_all = envelope.protocol == Protocol::Eager && !envelope.is_answered();
         self.reborrow().search_receives(class, tag, source, envelope.len, is_all)
     }
@@ -127,7 +165,7 @@ impl Context<'_> {
         loop {
             let (kind, next) = (self.pools.ops[op].kind, self.pools.ops[op].link.next());
             match kind {
-                _ if !Filter::of(&self.pools.ops[op]).accepts(tag, source) => {}
+                _ if has_passed_over && !Filter::of(&self.pools.ops[op]).accepts(tag, source) => {}
                 OperationKind::Receive => {
                     self.unpost(class, op);
                     return Some(op);
@@ -187,9 +225,9 @@ impl Context<'_> {
         payload: View<'_>,
     ) {
         let Pools { ops, bounce, .. } = self.pools;
-        if ops[op].is_plain_for(payload.len()) {
+        if ops[op].is_plain() && ops[op].try_complete(label, payload, |_| sender) {
             ops[op].release_source(&mut self.pools.book);
-            ops[op].complete(sender, label, payload);
+            ops[op].mark_finished();
             return self.queue_success(op, OperationKind::Receive);
         }
         ops[op].label(sender, label, payload.len() as u64);
@@ -211,11 +249,12 @@ impl Context<'_> {
     ) {
         let Pools { ops, payloads, arrivals, .. } = self.pools;
         let (record, len) = (&mut ops[op], envelope.len as usize);
-        if record.is_plain_for(len)
+        if record.is_plain()
             && let Some(payload) = payloads.contiguous(&arrivals[arrival].stored, len)
+            && record.try_complete(envelope.label, View::from(payload), |_| sender)
         {
             record.release_source(&mut self.pools.book);
-            record.complete(sender, envelope.label, View::from(payload));
+            record.mark_finished();
             return self.queue_success(op, OperationKind::Receive);
         }
         cold_path();

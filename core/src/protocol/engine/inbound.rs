@@ -1,8 +1,10 @@
 //! Takes what a device reports, and hands each packet to its connection.
 
+use core::iter;
+
 use cambric_hal::{
-    Address, Capabilities, Device, Error, Incarnation, Incident, Instant, Landed, Path, PeerFault,
-    PeerSlot, Sink, Token, Verdict, View, ViewMut,
+    Address, Capabilities, Error, Incarnation, Incident, Landed, Path, PeerFault, PeerSlot, Sink,
+    Token, Verdict, View, ViewMut,
 };
 
 use super::Engine;
@@ -21,17 +23,11 @@ const SENDER_UNAWARE: Error = Error::Unsupported(
 );
 
 impl Engine {
-    /// Takes what a device has to report.
+    /// What an endpoint's device reports to.
     #[inline]
-    pub(crate) fn poll_device(
-        &mut self,
-        link: &mut impl Device,
-        endpoint: EndpointId,
-        now: Instant,
-        budget: usize,
-    ) {
+    pub(crate) fn sink(&mut self, endpoint: EndpointId) -> &mut impl Sink {
         self.polled = endpoint;
-        link.poll(now, budget, self);
+        self
     }
 
     /// The connection in a slot, unless the device has named one that is not its own.
@@ -50,34 +46,17 @@ impl Engine {
         (record.endpoint == endpoint && record.loan.holds > 0).then_some(TransferId(token.0))
     }
 
-    /// Most packets are a whole message whose turn it is, and meet a plain receive.
+    /// A whole message that no plain receive awaits. A connection has given credit only while it is
+    /// established, so that needs no test here.
     #[inline(never)]
-    fn on_packet(&mut self, PeerSlot(slot): PeerSlot, packet: View<'_>) -> Verdict {
-        self.pools.agenda.has_packets = true;
-        let connection = match self.connections.at_mut(slot) {
-            Some(connection) if connection.endpoint == self.polled => connection,
-            _ => return self.drop_packet(),
-        };
-        let message = connection.next_in_turn(packet).or_else(|| Label::parse_compact(packet));
-        let Some((label, payload)) = message else {
-            return rarely(self.on_other(ConnectionId(slot), packet));
-        };
-        let mut cx = Context { endpoint: &mut self.endpoints[self.polled], pools: &mut self.pools };
-        if likely(connection.try_deliver(&mut cx, label, payload)) {
-            return Verdict::Taken;
-        }
-        self.on_whole(ConnectionId(slot), &{ label }, payload)
-    }
-
-    /// A connection has given credit only while it is established, so that needs no test here.
-    #[inline(never)]
-    fn on_whole(&mut self, id: ConnectionId, label: &Label, payload: View<'_>) -> Verdict {
+    fn on_whole(&mut self, id: ConnectionId, packet: View<'_>) -> Verdict {
         let (connection, mut cx) = self.connection(id);
-        if cx.endpoint.landing().is_some() {
-            self.fail(id, SENDER_UNAWARE);
-            return Verdict::Taken;
-        }
-        let handled = connection.on_whole(&mut cx, *label, payload);
+        let (None, Some((label, payload))) =
+            (cx.endpoint.landing(), connection.parse_whole(packet))
+        else {
+            return rarely(self.on_other(id, packet));
+        };
+        let handled = connection.on_whole(&mut cx, label, payload);
         self.judge(id, handled, payload.len())
     }
 
@@ -235,9 +214,44 @@ impl Sink for Engine {
         Some(PeerSlot(id.0))
     }
 
-    #[inline]
+    #[inline(never)]
     fn packet(&mut self, from: PeerSlot, packet: View<'_>) -> Verdict {
-        self.on_packet(from, packet)
+        self.packets(from, iter::once(packet))
+    }
+
+    /// Most packets are a whole message whose turn it is, and meet a plain receive.
+    #[cfg_attr(feature = "fast-paths", inline(always))]
+    fn packets<'a>(
+        &mut self,
+        PeerSlot(slot): PeerSlot,
+        mut packets: impl Iterator<Item = View<'a>>,
+    ) -> Verdict {
+        let mut front = packets.next();
+        while let Some(packet) = front {
+            self.pools.agenda.has_packets = true;
+            let connection = self.connections.at_mut(slot).filter(|it| it.endpoint == self.polled);
+            let verdict = match connection.map(|it| (it.parse_whole(packet), it)) {
+                Some((Some(message), connection)) => {
+                    let endpoint = &mut self.endpoints[self.polled];
+                    let mut cx = Context { endpoint, pools: &mut self.pools };
+                    let next = || {
+                        front = packets.next();
+                        Label::parse_compact(front?)
+                    };
+                    if likely(cx.deliver_run(connection, message, next)) {
+                        continue;
+                    }
+                    self.on_whole(ConnectionId(slot), packet)
+                }
+                Some(_) => rarely(self.on_other(ConnectionId(slot), packet)),
+                None => self.drop_packet(),
+            };
+            if verdict == Verdict::Later {
+                return verdict;
+            }
+            front = packets.next();
+        }
+        Verdict::Taken
     }
 
     fn packet_in_parts(&mut self, from: PeerSlot, parts: &[View<'_>]) -> bool {
@@ -246,8 +260,9 @@ impl Sink for Engine {
         };
         let (connection, mut cx) = self.connection(id);
         cx.pools.agenda.has_packets = true;
-        Label::parse_compact(*first)
-            .is_some_and(|(label, front)| connection.try_deliver(&mut cx, label, (front, rest)))
+        Label::parse_compact(*first).is_some_and(|(label, front)| {
+            cx.deliver_run(connection, (label, (front, rest)), || None)
+        })
     }
 
     fn unidentified(&mut self, packet: View<'_>) -> Verdict {
@@ -256,7 +271,7 @@ impl Sink for Engine {
         let id = sender.and_then(|sender| self.connection_for(self.polled, &sender));
         match (id, parsed) {
             (None, Some(Packet { body: Body::Trigger, .. })) => Verdict::Taken,
-            (Some(id), _) => self.on_packet(PeerSlot(id.0), packet),
+            (Some(id), _) => self.packet(PeerSlot(id.0), packet),
             (None, _) => self.drop_packet(),
         }
     }

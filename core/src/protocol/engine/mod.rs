@@ -33,6 +33,7 @@ pub use diagnosis::{Awaited, Pending};
 pub(crate) use endpoints::Unready;
 pub(crate) use messages::Patience;
 pub use receives::Peeked;
+pub(crate) use receives::Wanted;
 use table::Occupancy;
 use timers::Timers;
 

@@ -1,23 +1,24 @@
 //! Posts receives of every kind, and pairs them with what has been stored.
 
-use cambric_hal::{Device, Error, Landed};
+use cambric_hal::{Device, Error, Instant, Landed};
 
 use super::Engine;
 use super::table::living;
 use crate::address::{AddressBook, ContactFlags};
 use crate::features::{BULK, FAST_PATHS, RDMA};
 use crate::handles::{
-    ArrivalId, Claim, ConnectionId, ContactId, EndpointId, OpId, Operation, Peer, TransferId,
+    ArrivalId, Claim, ConnectionId, ContactId, Endpoint, EndpointId, OpId, Operation, Peer,
+    TransferId,
 };
-use crate::hint::likely;
-use crate::matching::{Arrival, Class, Content, Filter, Match, Matcher, Standing};
+use crate::hint::{likely, rarely};
+use crate::matching::{Arrival, Class, Content, Filter, Match, Standing};
 use crate::memory::{Buffer, Refused};
 use crate::operation::{
     Completion, Contributors, Detail, Op, OpFlags, OperationKind, Options, Place, Quota,
 };
 use crate::protocol::connection::{Connection, adopt, release_arrival, turn_away};
 use crate::protocol::context::{Context, NO_MEMORY};
-use crate::protocol::endpoint::EndpointState;
+use crate::protocol::endpoint::Life;
 use crate::protocol::transfer::{Role, Stage};
 use crate::wire::Envelope;
 
@@ -56,40 +57,81 @@ impl From<&Completion> for Peeked {
     }
 }
 
-impl Engine {
-    /// Takes a receive's record, and says whether it has posted it too. It does if `waits` holds.
-    #[cfg_attr(feature = "fast-paths", inline(always))]
-    fn new_receive(
-        &mut self,
+/// What is known of a receive when it is posted.
+#[derive(Clone, Copy)]
+pub(crate) struct Wanted {
+    pub(crate) kind: OperationKind,
+    pub(crate) messages: Match,
+    pub(crate) options: Options,
+}
+
+impl Wanted {
+    #[inline]
+    fn flags(&self) -> OpFlags {
+        let mut flags = self.options.flags & OpFlags::QUIET | self.messages.flags();
+        flags.set(OpFlags::INTRICATE, self.kind == OperationKind::Peek);
+        flags
+    }
+
+    #[inline]
+    fn fill(
+        &self,
+        op: &mut Op,
         endpoint: EndpointId,
-        wanted: &Match,
-        kind: OperationKind,
+        source: ContactId,
+        now: Instant,
         buffer: Buffer,
-        options: &Options,
-        waits: impl FnOnce(&Op, &Matcher) -> bool,
-    ) -> Result<(Operation, bool), Refused> {
-        let (EndpointState { vector, matcher, .. }, pools) =
-            (&mut self.endpoints[endpoint], &mut self.pools);
-        let source = match wanted.source().map(|peer| pools.book.member(*vector, peer)) {
-            Some(None) => return Err(Refused { error: pools.book.refusal(wanted.source), buffer }),
+    ) {
+        op.endpoint = endpoint;
+        op.source = source;
+        op.peer = self.messages.source;
+        op.context = self.options.context;
+        op.tag = self.messages.tag;
+        op.ignore = self.messages.ignore;
+        op.posted_at = now;
+        op.buffer.fill(buffer);
+        if self.kind != OperationKind::Receive {
+            op.len = 0;
+        }
+    }
+}
+
+impl Engine {
+    /// Posts a receive with no more than a flat buffer to check, or hands that back. It makes no
+    /// call before its arguments are in their record, so that they can stay in registers.
+    #[cfg_attr(feature = "fast-paths", inline(always))]
+    pub(crate) fn try_post_receive(
+        &mut self,
+        endpoint: Endpoint,
+        wanted: &Wanted,
+        buffer: Buffer,
+    ) -> Result<Operation, Buffer> {
+        let (Some(state), pools) = (self.endpoints.get_mut(endpoint.0), &mut self.pools) else {
+            return Err(buffer);
+        };
+        let (Wanted { kind, messages, options }, class) = (wanted, wanted.messages.class);
+        let is_plain = FAST_PATHS
+            && state.life == Life::Enabled
+            && state.landing().is_none()
+            && buffer.is_flat_and_writable()
+            && !options.flags.has(OpFlags::TIMED);
+        if !likely(is_plain) {
+            return Err(buffer);
+        }
+        let source = match messages.source().map(|it| pools.book.member(state.vector, it)) {
+            Some(None) => return rarely(Err(buffer)),
             source => source.flatten(),
         };
-        let flags = options.flags & OpFlags::QUIET | wanted.flags();
-        let Some((operation, op)) = pools.ops.acquire(Quota::Receives, kind, flags) else {
-            return Err(Refused { error: Error::Busy("receives"), buffer });
+        let Some((operation, op)) = pools.ops.reuse(Quota::Receives, *kind, wanted.flags()) else {
+            return rarely(Err(buffer));
         };
-        op.endpoint = endpoint;
-        op.source = source.map_or(ContactId::NONE, |it| it.process);
-        op.peer = wanted.source;
-        op.context = options.context;
-        op.tag = wanted.tag;
-        op.ignore = wanted.ignore;
-        op.posted_at = pools.now;
-        op.buffer.fill(buffer);
+        let process = source.map_or(ContactId::NONE, |it| it.process);
+        wanted.fill(op, endpoint.id(), process, pools.now, buffer);
         // Waiting for a name, or for a peer that has no connection, takes more care.
         let is_at_hand = source.is_none_or(|it| it.connection != ConnectionId::NONE);
-        if !likely(is_at_hand && waits(op, matcher)) {
-            return Ok((operation, false));
+        if !likely(is_at_hand && !state.matcher.has_unexpected(class)) {
+            self.start_receive(endpoint.id(), operation.id(), *kind, class);
+            return Ok(operation);
         }
         if let Some(source) = source {
             pools.agenda.wants_tick = true;
@@ -97,9 +139,31 @@ impl Engine {
                 op.hold_source(&mut pools.book);
             }
         }
-        matcher.prepare(op, wanted.class);
-        matcher.append(&mut pools.ops.records, wanted.class, operation.id());
-        Ok((operation, true))
+        state.matcher.prepare(op, class);
+        state.matcher.append(&mut pools.ops.records, class, operation.id());
+        Ok(operation)
+    }
+
+    /// Takes a receive's record.
+    #[inline]
+    fn new_receive(
+        &mut self,
+        endpoint: EndpointId,
+        wanted: &Wanted,
+        buffer: Buffer,
+    ) -> Result<Operation, Refused> {
+        let source = wanted.messages.source();
+        let source = match source.map_or(Ok(ContactId::NONE), |it| self.process_of(endpoint, it)) {
+            Ok(source) => source,
+            Err(error) => return Err(Refused { error, buffer }),
+        };
+        let pools = &mut self.pools;
+        let Some((operation, op)) = pools.ops.acquire(Quota::Receives, wanted.kind, wanted.flags())
+        else {
+            return Err(Refused { error: Error::Busy("receives"), buffer });
+        };
+        wanted.fill(op, endpoint, source, pools.now, buffer);
+        Ok(operation)
     }
 
     /// Takes back a new operation, and hands its buffer to the caller.
@@ -133,36 +197,26 @@ impl Engine {
         Ok(self.arm(op, options))
     }
 
-    /// Posts a receive, or a wait for a message.
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    /// Posts a receive, or a wait for a message, in any case.
     pub(crate) fn post_receive(
         &mut self,
         endpoint: EndpointId,
-        wanted: Match,
-        kind: OperationKind,
+        wanted: &Wanted,
         buffer: Buffer,
-        options: Options,
     ) -> Result<Operation, Refused> {
-        let is_plain = |op: &Op| {
-            FAST_PATHS && op.buffer.is_flat_and_writable() && !options.flags.has(OpFlags::TIMED)
-        };
-        let waits =
-            |op: &Op, matcher: &Matcher| is_plain(op) && !matcher.has_unexpected(wanted.class);
-        let (operation, is_posted) =
-            self.new_receive(endpoint, &wanted, kind, buffer, &options, waits)?;
-        let op = operation.id();
-        if kind == OperationKind::Peek {
-            let record = &mut self.pools.ops[op];
-            record.flags.insert(OpFlags::INTRICATE);
-            record.len = 0;
-        }
-        if !is_posted && (is_plain(&self.pools.ops[op]) || self.arm_receive(op, &{ options })?) {
-            match kind {
-                OperationKind::Peek => self.start_any_receive(op),
-                _ => self.match_or_post(endpoint, op, wanted.class),
-            }
+        let operation = self.new_receive(endpoint, wanted, buffer)?;
+        if self.arm_receive(operation.id(), &wanted.options)? {
+            self.start_receive(endpoint, operation.id(), wanted.kind, wanted.messages.class);
         }
         Ok(operation)
+    }
+
+    #[inline]
+    fn start_receive(&mut self, endpoint: EndpointId, op: OpId, kind: OperationKind, class: Class) {
+        match kind {
+            OperationKind::Receive if FAST_PATHS => self.match_or_post(endpoint, op, class),
+            _ => self.start_any_receive(op),
+        }
     }
 
     #[inline(never)]
@@ -249,9 +303,8 @@ impl Engine {
             _ => OperationKind::MultiReceive,
         };
         let operation =
-            self.new_receive(endpoint, &wanted, kind, buffer, &options, |_, _| false)?.0;
+            self.new_receive(endpoint, &Wanted { kind, messages: wanted, options }, buffer)?;
         let op = &mut self.pools.ops[operation.id()];
-        op.len = 0;
         op.set_detail(detail);
         op.set_data((kind == OperationKind::Tally).then_some(wanted.tag));
         if self.arm_receive(operation.id(), &options)? {
@@ -439,10 +492,8 @@ impl Engine {
             None => return Err(Refused { error: Error::Stale("claim"), buffer }),
         };
         let is_plain = buffer.is_flat_and_writable() && !options.flags.has(OpFlags::TIMED);
-        let wanted = Match { class, ..Match::any_tag() };
-        let operation = self
-            .new_receive(endpoint, &wanted, OperationKind::Receive, buffer, &options, |_, _| false)?
-            .0;
+        let (kind, messages) = (OperationKind::Receive, Match { class, ..Match::any_tag() });
+        let operation = self.new_receive(endpoint, &Wanted { kind, messages, options }, buffer)?;
         if !is_plain {
             self.arm_receive(operation.id(), &options)?;
         }
@@ -479,13 +530,14 @@ impl Engine {
         &mut self,
         link: &mut impl Device,
         endpoint: EndpointId,
-        wanted: &Match,
+        wanted: &Wanted,
         buffer: Buffer,
-        options: &Options,
     ) -> Result<Operation, Refused> {
+        let Wanted { kind, messages, options } = wanted;
         let checked = Error::unsupported_if([
-            (wanted.class != Class::Untagged, "a tag with zero-copy receive"),
-            (wanted.source().is_some(), "choosing the sender with zero-copy receive"),
+            (*kind == OperationKind::Peek, "awaiting a message with zero-copy receive"),
+            (messages.class != Class::Untagged, "a tag with zero-copy receive"),
+            (messages.source().is_some(), "choosing the sender with zero-copy receive"),
             (
                 options.flags.has(OpFlags::DEADLINE | OpFlags::DEFERRED),
                 "a deadline or trigger with zero-copy receive",
@@ -497,9 +549,7 @@ impl Engine {
             return Err(Refused { error, buffer });
         }
         let len = buffer.len() as u64;
-        let operation = self
-            .new_receive(endpoint, wanted, OperationKind::Receive, buffer, options, |_, _| false)?
-            .0;
+        let operation = self.new_receive(endpoint, wanted, buffer)?;
         let op = operation.id();
         self.arm_receive(op, options)?;
         let mut cx = self.context(endpoint);

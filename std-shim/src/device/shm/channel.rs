@@ -8,7 +8,7 @@ use cambric_core::storage::bell::{Duty, Request};
 use cambric_core::storage::record_ring::{
     BODY, LINE, MARKED_LEN, Position, Reader, Record, Room, UNIT, Writer,
 };
-use cambric_hal::View;
+use cambric_hal::{PeerSlot, Sink, View};
 
 use super::chunks::Held;
 use super::direct::Imports;
@@ -19,8 +19,8 @@ use super::trial::Trial;
 
 /// In a stream of the shortest records, how far ahead each end fetches lines. Any further, and the
 /// other end would take them back.
-const WRITE_AHEAD: u32 = 320;
-const READ_AHEAD: u32 = 128;
+const WRITE_AHEAD: usize = 320;
+const READ_AHEAD: usize = 128;
 /// How much of a pooled packet is fetched at once, so that its header and payload arrive together.
 const FRONT: usize = 1024;
 /// The next is fetched meanwhile too, unless it is long enough for the processor to see a stream.
@@ -29,7 +29,7 @@ const MIDDLING: usize = 12 << 10;
 /// These bytes count as a packet in a poll's budget, so that sending gets its turn in between.
 const BUDGETED_BYTES: usize = 2048;
 /// Watching a longer answer would take its lines from the peer while it writes them.
-const WATCHED_LINES: u32 = 4;
+const WATCHED_LINES: u8 = 4;
 
 /// How we learn of a peer's next record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,7 +68,7 @@ pub(super) struct Channel {
     has_written: bool,
     /// The lines beyond its first of the last record that a poll began with. The next, and any
     /// answer, are likely to be as long.
-    further_lines: u32,
+    further_lines: u8,
     /// How far the peer had read when a packet was refused, until the caller is told of room.
     pub(super) refused_at: Option<Position>,
 }
@@ -148,14 +148,14 @@ impl Channel {
     /// each would wait for the one before, since stores leave a core in order.
     #[inline]
     fn claim_ahead(&mut self, last: Room) {
+        let mut onward = self.outbox.body(last.offset, MAX_PACKET);
         if last.span() == UNIT as u32 {
             // A reader that keeps up has taken the next line back since it was claimed.
-            self.outbox.body(last.offset + LINE as u32, 0).claim_line();
-            return self.outbox.body(last.offset + WRITE_AHEAD, 0).claim_line();
+            onward.reborrow().skip(LINE).claim_line();
+            return onward.skip(WRITE_AHEAD).claim_line();
         }
-        for ahead in (0..last.span().min(RING_PACKET as u32)).step_by(LINE) {
-            self.outbox.body(self.writer.position().wrapping_add(ahead), 0).claim_line();
-        }
+        let lines = (last.span() as usize).min(RING_PACKET).div_ceil(LINE);
+        (lines..2 * lines).for_each(|line| onward.reborrow().skip(line * LINE).claim_line());
     }
 
     /// Whether the peer has asked to hear of the record just written.
@@ -183,50 +183,42 @@ impl Channel {
         self.front().is_some()
     }
 
-    /// Offers packets to `take`, from the `front` on, while `budget`, which is not zero, lasts.
+    /// Gives `sink` the packets from the `front` on, while `budget`, which is not zero, lasts.
     /// [`report`](Self::report) must follow.
-    #[inline(always)]
+    #[inline]
     pub(super) fn read(
         &mut self,
-        mut front: Record,
+        front: Record,
         budget: &mut usize,
-        mut take: impl FnMut(View<'_>) -> bool,
+        from: PeerSlot,
+        sink: &mut impl Sink,
     ) -> Result<(), Corrupt> {
-        loop {
-            let (packet, len) = match front.len {
-                len @ ..=MAX_PACKET => (self.inbox.body(front), len),
-                _ => {
-                    let packet = self.pooled(front).ok_or(Corrupt)?;
-                    *budget = budget.saturating_sub(packet.len() / BUDGETED_BYTES).max(1);
-                    (packet, MARKED_LEN)
-                }
-            };
-            if !take(packet) {
+        // Most polls find one short packet, which need not pay for setting up a burst.
+        if front.len <= MAX_PACKET {
+            self.reader = self.reader.past(front.len);
+            *budget -= 1;
+            sink.packet(from, self.inbox.body(front));
+            if !self.has_records() {
                 return Ok(());
             }
-            self.reader = self.reader.past(len);
-            *budget -= 1;
-            match self.front() {
-                Some(next) if *budget > 0 => front = next,
-                _ => return Ok(()),
-            }
-            if front.len <= UNIT - BODY {
-                self.inbox
-                    .body(Record { offset: front.offset + READ_AHEAD, len: 0 })
-                    .prefetch_line();
-            }
         }
+        self.read_burst(budget, from, sink)
     }
 
     #[inline(never)]
-    fn pooled(&self, record: Record) -> Option<View<'_>> {
-        // Long packets take time, and their sender may be waiting for the last one's room.
-        self.reader.report(&self.outbox.post.control().consumed.0);
-        let packet = self.inbox.pooled(record).inspect(|it| it.take(FRONT).prefetch());
-        let next = self.reader.past(MARKED_LEN).front(&self.inbox.post);
-        let next = next.filter(|it| it.len > MAX_PACKET).and_then(|it| self.inbox.pooled(it));
-        next.filter(|it| it.len() <= MIDDLING).inspect(|it| it.take(NEXT_FRONT).prefetch());
-        packet
+    fn read_burst(
+        &mut self,
+        budget: &mut usize,
+        from: PeerSlot,
+        sink: &mut impl Sink,
+    ) -> Result<(), Corrupt> {
+        let Self { inbox, outbox, reader, .. } = self;
+        let mut packets =
+            Packets { inbox, outbox, reader: *reader, budget: *budget, is_corrupt: false };
+        sink.packets(from, &mut packets);
+        *reader = packets.reader;
+        *budget = packets.budget;
+        if packets.is_corrupt { Err(Corrupt) } else { Ok(()) }
     }
 
     /// Starts to take the line that an answer would go in from the peer, who is watching it. That
@@ -234,12 +226,13 @@ impl Channel {
     #[inline]
     pub(super) fn prepare_answer(&mut self, asked: Record) {
         self.has_written = false;
-        self.outbox.body(self.writer.position(), 0).claim_line();
         self.further_lines = 0;
+        self.outbox.body(self.writer.position(), 0).claim_line();
         if (LINE - BODY + 1..=RING_PACKET).contains(&asked.len) {
-            self.further_lines = ((BODY + asked.len - 1) / LINE) as u32;
-            self.lines_after(self.writer.position())
-                .for_each(|at| self.outbox.body(at, 0).claim_line());
+            self.further_lines = ((BODY + asked.len - 1) / LINE) as u8;
+            let mut answer = self.outbox.body(self.writer.position(), MAX_PACKET);
+            lines_after_first(self.further_lines)
+                .for_each(|at| answer.reborrow().skip(at).claim_line());
         }
     }
 
@@ -247,16 +240,11 @@ impl Channel {
     /// a stream that would only take them from their writer.
     #[inline]
     pub(super) fn await_record(&self) {
-        if self.has_written && self.further_lines <= WATCHED_LINES {
-            for offset in self.lines_after(self.reader.position()) {
-                self.inbox.body(Record { offset, len: 0 }).prefetch_line();
-            }
+        if (1..=WATCHED_LINES).contains(&self.further_lines) && self.has_written {
+            let answer =
+                self.inbox.body(Record { offset: self.reader.position(), len: MAX_PACKET });
+            lines_after_first(self.further_lines).for_each(|at| answer.skip(at).prefetch_line());
         }
-    }
-
-    #[inline]
-    fn lines_after(&self, first: Position) -> impl Iterator<Item = Position> + use<> {
-        (0..self.further_lines).map(move |line| first.wrapping_add((line + 1) * LINE as u32))
     }
 
     /// Lets the peer reuse what has been read. True if it has asked to hear of that.
@@ -285,6 +273,59 @@ impl Channel {
             self.refused_at.take_if(|&mut at| at != read_up_to).is_some()
         }
     }
+}
+
+#[inline]
+fn lines_after_first(count: u8) -> impl Iterator<Item = usize> {
+    (0..usize::from(count)).map(|line| (line + 1) * LINE)
+}
+
+/// Reads a ring.
+struct Packets<'a> {
+    inbox: &'a Inbox,
+    outbox: &'a Outbox,
+    reader: Reader,
+    budget: usize,
+    is_corrupt: bool,
+}
+
+impl<'a> Iterator for Packets<'a> {
+    type Item = View<'a>;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<View<'a>> {
+        let front = self.reader.front(&self.inbox.post)?;
+        self.budget = self.budget.checked_sub(1)?;
+        if front.len <= UNIT - BODY {
+            self.inbox.body(Record { len: MAX_PACKET, ..front }).skip(READ_AHEAD).prefetch_line();
+        } else if front.len > MAX_PACKET {
+            std::hint::cold_path();
+            let packet = pooled(self.inbox, self.outbox, self.reader, front);
+            self.is_corrupt |= packet.is_none();
+            self.budget = self.budget.saturating_sub(packet?.len() / BUDGETED_BYTES);
+            self.reader = self.reader.past(MARKED_LEN);
+            return packet;
+        }
+        self.reader = self.reader.past(front.len);
+        Some(self.inbox.body(front))
+    }
+}
+
+/// The packet in the peer's pool that the record at the front points to.
+#[inline(never)]
+fn pooled<'a>(
+    inbox: &'a Inbox,
+    outbox: &Outbox,
+    reader: Reader,
+    front: Record,
+) -> Option<View<'a>> {
+    // Long packets take time, and their sender may be waiting for the last one's room.
+    reader.report(&outbox.post.control().consumed.0);
+    let packet = inbox.pooled(front).inspect(|it| it.take(FRONT).prefetch());
+    let next = reader.past(MARKED_LEN).front(&inbox.post).filter(|it| it.len > MAX_PACKET);
+    let next = next.and_then(|it| inbox.pooled(it)).filter(|it| it.len() <= MIDDLING);
+    next.inspect(|it| it.take(NEXT_FRONT).prefetch());
+    packet
 }
 
 /// The channels, by slot.

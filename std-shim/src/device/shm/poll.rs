@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use cambric_hal::{Instant, PeerFault, PeerSlot, Sink, Verdict, Wait};
+use cambric_hal::{Instant, PeerFault, PeerSlot, Sink, Wait};
 
 use super::Shm;
 use super::channel::{Attention, Channel};
@@ -73,13 +73,7 @@ impl Shm {
                 continue;
             };
             channel.prepare_answer(front);
-            let outcome = channel.read(
-                front,
-                &mut budget,
-                #[inline(always)]
-                |packet| sink.packet(PeerSlot(slot), packet) == Verdict::Taken,
-            );
-            if outcome.is_err() {
+            if channel.read(front, &mut budget, PeerSlot(slot), sink).is_err() {
                 self.distrust(slot);
             } else if channel.report() {
                 self.ring(slot);
