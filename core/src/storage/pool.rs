@@ -22,7 +22,7 @@ const LONGEST_RUN: u32 = if FAST_PATHS { 256 } else { 1 };
 pub struct PoolConfig {
     /// The bytes in a buffer.
     pub buffer_size: usize,
-    /// How many buffers one growth adds. The last region may be shorter.
+    /// How many buffers one growth adds. The last region may be shorter, and a huge page longer.
     pub per_region: u32,
     /// The most buffers there will ever be.
     pub max_buffers: u32,
@@ -37,9 +37,11 @@ pub struct PoolConfig {
 }
 
 impl PoolConfig {
-    /// A pool that grows on demand, on base pages.
+    /// A pool that grows on demand, on huge pages of 2 MiB [once it is large](PageChoice::HugeOnceLarge).
     pub const fn new(buffer_size: usize, per_region: u32, max_buffers: u32) -> Self {
-        let (align, fixed, ordered, pages) = (8, false, false, PageChoice::Base);
+        let (align, fixed, ordered) = (8, false, false);
+        let pages =
+            if POOL_OPTIONS { PageChoice::HugeOnceLarge(2 << 20) } else { PageChoice::Base };
         Self { buffer_size, per_region, max_buffers, align, fixed, ordered, pages }
     }
 
@@ -125,7 +127,7 @@ impl<H: Hooks> Pool<H> {
         config.check()?;
         config.pages.check(source)?;
         let mut pool = Supply::build(source, |supply| Self::reserve(supply, config, hooks))?;
-        while config.fixed && pool.regions.len() < config.regions() {
+        while config.fixed && pool.entries.len() < config.max_buffers as usize {
             pool.grow()?;
         }
         Ok(pool)
@@ -244,6 +246,15 @@ impl<H: Hooks> Pool<H> {
         }
     }
 
+    /// A huge page to grow by and how many buffers it holds, if the pool is large and can fill it.
+    fn take_huge_page(&self) -> Option<(Block, u32)> {
+        let PageChoice::HugeOnceLarge(size) = self.config.pages else { return None };
+        let (made, count) = (self.entries.len(), size / self.config.stride());
+        let counts = self.config.per_region as usize..=self.config.max_buffers as usize - made;
+        (made >= count / 2 && counts.contains(&count)).then_some(())?;
+        Some((self.regions.take(size, self.config.align, Pages::Huge(size)).ok()?, count as u32))
+    }
+
     #[cold]
     fn grow(&mut self) -> Result<(), Error> {
         let (first, stride) = (self.entries.len() as u32, self.config.stride());
@@ -252,7 +263,10 @@ impl<H: Hooks> Pool<H> {
             return Err(Error::Busy("pool buffers"));
         }
         let region = self.regions.len();
-        let block = self.regions.push(count, stride, self.config.align)?;
+        let (block, count) = match POOL_OPTIONS.then(|| self.take_huge_page()).flatten() {
+            Some((page, count)) => (self.regions.add(page)?, count),
+            None => (self.regions.push(count, stride, self.config.align)?, count),
+        };
         let start = block.start();
         // SAFETY: the block is new and the pool's alone, and is zeroed before it is viewed.
         let bytes = unsafe {
@@ -471,6 +485,18 @@ mod tests {
             [Some(0), Some(1), Some(2), Some(3), None]
         );
         assert_eq!([pool.pages(0), pool.pages(1)], [Some(Pages::Huge(HUGE)), Some(Pages::Base)]);
+    }
+
+    #[test]
+    fn a_pool_takes_huge_pages_only_once_it_is_large_and_falls_back() {
+        let source = Box::leak(Box::new(Reserve(Heap::leak(), 1.into())));
+        let pages = PageChoice::HugeOnceLarge(HUGE);
+        let config = PoolConfig { pages, fixed: true, ..PoolConfig::new(HUGE / 8, 2, 23) };
+        let mut pool = Pool::new(source, config).unwrap();
+        let huge: std::vec::Vec<_> =
+            (0..).map_while(|it| pool.pages(it)).map(|it| it != Pages::Base).collect();
+        assert_eq!(huge, [false, false, true, false, false, false, false, false, false]);
+        assert_eq!(std::iter::from_fn(|| pool.acquire().ok()).count(), 23);
     }
 
     #[test]

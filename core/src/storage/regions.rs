@@ -47,6 +47,9 @@ pub enum PageChoice {
     Base,
     /// Huge pages of this size, or base pages when the source has none.
     PreferHuge(usize),
+    /// For a pool, base pages until it fills half a huge page of this size. From then on it grows
+    /// by a huge page at a time, while the source has one. So a small pool stays small.
+    HugeOnceLarge(usize),
     /// Huge pages of this size, or an error.
     RequireHuge(usize),
 }
@@ -87,6 +90,14 @@ impl<H: Hooks> Regions<H> {
         self.blocks.get(region as usize)
     }
 
+    /// A block of at least `needed` bytes, which is yet to be [added](Self::add).
+    pub(super) fn take(&self, needed: usize, align: usize, pages: Pages) -> Result<Block, Error> {
+        let granule = if let Pages::Huge(size) = pages { size } else { self.hooks.granule() };
+        let layout = needed.checked_next_multiple_of(granule);
+        let layout = layout.and_then(|size| Layout::from_size_align(size, align.max(granule)).ok());
+        Block::new(self.source, layout.ok_or(Error::NoMemory { needed })?, pages)
+    }
+
     /// Adds a block of at least `count` times `stride` bytes. The caller keeps within the capacity.
     pub(super) fn push(
         &mut self,
@@ -94,14 +105,7 @@ impl<H: Hooks> Regions<H> {
         stride: usize,
         align: usize,
     ) -> Result<&Block, Error> {
-        let take = |pages| {
-            let granule = if let Pages::Huge(size) = pages { size } else { self.hooks.granule() };
-            let needed = stride.saturating_mul(count as usize);
-            let layout = needed.checked_next_multiple_of(granule);
-            let layout =
-                layout.and_then(|size| Layout::from_size_align(size, align.max(granule)).ok());
-            Block::new(self.source, layout.ok_or(Error::NoMemory { needed })?, pages)
-        };
+        let take = |pages| self.take(stride.saturating_mul(count as usize), align, pages);
         let block = match self.pages {
             PageChoice::PreferHuge(size) if POOL_OPTIONS => {
                 take(Pages::Huge(size)).or_else(|_| take(Pages::Base))
@@ -109,6 +113,10 @@ impl<H: Hooks> Regions<H> {
             PageChoice::RequireHuge(size) if POOL_OPTIONS => take(Pages::Huge(size)),
             _ => take(Pages::Base),
         }?;
+        self.add(block)
+    }
+
+    pub(super) fn add(&mut self, block: Block) -> Result<&Block, Error> {
         let handle = self.hooks.added(&block)?;
         if let Err((block, handle)) = self.blocks.push((block, handle)) {
             self.hooks.released(&block, handle);

@@ -1,7 +1,7 @@
 //! Registered buffers for packets: a pool to send from, and mailboxes to receive in.
 
 use core::ops::Range;
-use core::ptr;
+use core::ptr::{self, NonNull};
 use std::collections::BTreeMap;
 
 use cambric_core::storage::{Hooks, MailboxConfig, Mailboxes, PageChoice, Pool, PoolConfig};
@@ -39,19 +39,19 @@ impl Hooks for Registrar {
         // SAFETY: the block stays in place until `released` has dropped the region.
         let region = unsafe { MemoryRegion::new(&self.domain, memory) }?;
         // `fork` would copy pinned pages at once, and fail for want of huge ones.
-        advise(block, libc::MADV_DONTFORK);
+        advise(block.start(), block.size(), libc::MADV_DONTFORK);
         Ok(self.regions.push_mut(region).local_key())
     }
 
     fn released(&mut self, block: &Block, key: u32) {
         self.regions.retain(|region| region.local_key() != key);
-        advise(block, libc::MADV_DOFORK);
+        advise(block.start(), block.size(), libc::MADV_DOFORK);
     }
 }
 
-fn advise(block: &Block, advice: i32) {
+fn advise(start: NonNull<u8>, len: usize, advice: i32) {
     // SAFETY: the block is whole pages, and a forked child neither touches nor frees it.
-    unsafe { libc::madvise(block.start().as_ptr().cast(), block.size(), advice) };
+    unsafe { libc::madvise(start.as_ptr().cast(), len, advice) };
 }
 
 /// How many of `count` buffers go in each region, and on which pages.
@@ -167,6 +167,10 @@ impl Homes {
         // SAFETY: the block outlasts the region.
         let region = unsafe { MemoryRegion::new(&self.domain, memory) };
         self.may_grow = region.is_ok();
+        if region.is_ok() && (block.start().addr().get() | block.len()).is_multiple_of(REGION) {
+            // It is a huge page, which `fork` must not copy.
+            advise(block.start(), block.len(), libc::MADV_DONTFORK);
+        }
         let region = region.inspect_err(|why| log::warn!("packets will be copied twice: {why}"));
         Some(self.regions.entry(block.start().addr().get()).or_insert(region.ok()?).local_key())
     }
@@ -227,9 +231,7 @@ impl ReceiveBuffers {
         let buffer = self.sge(index);
         let start = ptr::with_exposed_provenance_mut(buffer.addr as usize);
         // SAFETY: the bytes are initialised, and lie in a mailbox that lives as long as `self`.
-        unsafe {
-            View::from_raw(ptr::NonNull::new_unchecked(start), len.min(buffer.length) as usize)
-        }
+        unsafe { View::from_raw(NonNull::new_unchecked(start), len.min(buffer.length) as usize) }
     }
 
     /// The pages of the first slab.

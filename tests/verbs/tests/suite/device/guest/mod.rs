@@ -1,17 +1,15 @@
 //! What can be shown only by changing the machine. Each test makes its own Soft-RoCE device, on
 //! an interface that leads nowhere.
 
+mod huge_pages;
+
 use std::net::Ipv4Addr;
 use std::os::fd::AsRawFd;
 use std::process::Command;
 use std::time::Duration;
 
-use cambric::device::rdma::{Fabric, PortConfig, Rdma, RelaxedOrdering, UdConfig, ports};
-use cambric::memory::System;
-use cambric_hal::{
-    Access, Address, Datagram, Device, Dmabuf, Memory, Pages, Path, Rdma as _, Wait,
-};
-use cambric_hal_verbs::infiniband::{Port, Ud};
+use cambric::device::rdma::{Fabric, PortConfig, Rdma, RelaxedOrdering, ports};
+use cambric_hal::{Access, Address, Datagram, Device, Dmabuf, Memory, Path, Rdma as _, Wait};
 use cambric_tests_verbs::processes::this_test_again;
 
 use super::datagrams::{Inbox, assert_carries, small};
@@ -59,26 +57,6 @@ fn roce_gets_its_usual_traffic_class_and_relaxed_ordering_is_only_a_hint() {
     assert_eq!((chosen.traffic_class, chosen.partition_index), (106, 0));
     assert!(a.device.port().speed > 0);
     a.connect(DIALLED, &mut b).unwrap();
-}
-
-#[test]
-fn buffers_are_on_huge_pages_once_there_are_some_and_a_fork_needs_no_more() {
-    let port = Port::open(&config().port).unwrap();
-    let open = || Ud::new(&port, &UdConfig::default(), &System).unwrap();
-    assert_eq!(open().pages(), [Pages::Base; 2]);
-    // Tests that run beside this one may take some.
-    shell("echo 32 >/proc/sys/vm/nr_hugepages");
-    let (mut a, mut b) = (open(), open());
-    shell("echo 0 >/proc/sys/vm/nr_hugepages");
-    assert_eq!(a.pages(), [Pages::Huge(2 << 20); 2]);
-    // SAFETY: the child leaves at once.
-    unsafe {
-        match libc::fork() {
-            0 => libc::_exit(0),
-            child => assert!(child > 0 && libc::waitpid(child, &mut 0, 0) == child),
-        }
-    }
-    assert_carries(&mut a, &mut b, 4000);
 }
 
 #[test]
