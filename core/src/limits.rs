@@ -47,9 +47,9 @@ pub struct Limits {
     pub regions: u32,
     /// Events not yet taken, in all event queues.
     pub events: u32,
-    /// Device registrations that each endpoint keeps for reuse, and as many again of regions.
+    /// Device registrations that each endpoint keeps for reuse, beside those of regions.
     pub cached_registrations: u32,
-    /// The bytes that those registrations may cover, other than in regions.
+    /// The bytes that those registrations may cover.
     pub cached_bytes: usize,
 }
 

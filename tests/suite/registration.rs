@@ -1,12 +1,13 @@
 //! Memory that a NIC reaches: in regions, through windows, and through bounce buffers.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use cambric_core::{
-    Access, Buffer, BufferClass, BufferTraits, Error, Match, Options, RegionOptions,
+    Access, Buffer, BufferClass, BufferTraits, Error, Match, Options, RegionOptions, Watcher,
 };
-use cambric_tests::{Link, Simulated, assert_pattern, pattern};
+use cambric_hal_sim::Charge;
+use cambric_tests::{LIMITS, Link, Simulated, assert_pattern, pattern};
 
 use crate::on;
 
@@ -43,6 +44,44 @@ fn a_region_is_registered_once_for_any_part_and_until_it_is_revoked() {
         }
         a.domain().revoke(region).unwrap();
         assert_eq!(network.registrations(a.number), 0);
+    });
+}
+
+#[test]
+fn with_no_cache_a_region_is_still_registered_once_and_gives_receivers_no_key() {
+    on(Simulated::clean(Link::EFA), |rig, network| {
+        let mut limits = LIMITS;
+        limits.cached_registrations = 0;
+        let (a, [b], words) = (rig.node(&limits), rig.nodes(), words(&pattern(1, 2 * LONG)));
+        a.domain().register(words, RegionOptions::new(Access::empty())).unwrap();
+        let (_, remote) = b.expose(vec![0; LONG]);
+        for index in [0, 1, 0, 1] {
+            a.outcome(a.write(&b, (&remote, 0), half(words, index), Options::new())).unwrap();
+            a.outcome(a.read(&b, (&remote, 0), half(words, index), Options::new())).unwrap();
+            b.receive(Match::tag(1), LONG);
+            a.send(&b, 1, half(words, index));
+            assert!(b.success().bytes() == &pattern(1, 2 * LONG)[index * LONG..][..LONG]);
+            a.success();
+            assert_eq!(network.charged(a.number, Charge::Registrations), 1);
+        }
+    });
+}
+
+#[test]
+fn regions_keep_their_registrations_however_small_the_cache() {
+    on(Simulated::clean(Link::EFA), |rig, network| {
+        let mut limits = LIMITS;
+        limits.cached_registrations = 1;
+        let (a, [b]) = (rig.node(&limits), rig.nodes());
+        let (_, remote) = b.expose(vec![0; LONG]);
+        let all = [1, 2, 3].map(|seed| words(&pattern(seed, LONG)));
+        for words in all {
+            a.domain().register(words, RegionOptions::new(Access::empty())).unwrap();
+        }
+        for words in all.repeat(3) {
+            a.outcome(a.write(&b, (&remote, 0), half(words, 0), Options::new())).unwrap();
+        }
+        assert_eq!(network.charged(a.number, Charge::Registrations), 3);
     });
 }
 
@@ -98,4 +137,60 @@ fn short_accesses_to_a_window_need_no_registration_and_no_poll_by_their_target()
         let late = a.outcome(a.write(&b, (&remote, 0), b"late".into(), Options::new()));
         assert!(matches!(late, Err(Error::Access(_))), "{late:?}");
     });
+}
+
+/// Reports another thread's unmapping of everything only once it has settled, if it can.
+#[derive(Default)]
+struct Racing {
+    is_unmapping: AtomicBool,
+    is_stuck: AtomicBool,
+    reported: AtomicU64,
+    settled: AtomicU64,
+}
+
+// SAFETY: the test frees no buffer that has been registered until it is done with its domain.
+#[allow(unsafe_code)]
+unsafe impl Watcher for Racing {
+    fn watch(&self, _: usize, _: usize) -> bool {
+        true
+    }
+
+    fn settle(&self) -> bool {
+        self.settled.fetch_add(1, Relaxed);
+        let can_settle = !self.is_stuck.load(Relaxed);
+        self.reported
+            .fetch_add((can_settle && self.is_unmapping.swap(false, Relaxed)).into(), Relaxed);
+        can_settle
+    }
+
+    fn changes(&self, cursor: &mut u64, changed: &mut dyn FnMut(usize, usize)) {
+        if std::mem::replace(cursor, self.reported.load(Relaxed)) != *cursor {
+            changed(0, usize::MAX);
+        }
+    }
+}
+
+#[test]
+fn only_a_new_buffer_waits_for_an_unmapping_that_is_under_way() {
+    for is_stuck in [false, true] {
+        on(Simulated::clean(Link::EFA), |rig, network| {
+            let ([a, b], watcher) = (rig.nodes(), &*Box::leak(Box::<Racing>::default()));
+            a.domain().watch_memory(watcher);
+            let (target, remote) = b.expose(vec![0; LONG]);
+            let write = |buffer| {
+                a.outcome(a.write(&b, (&remote, 0), buffer, Options::new())).unwrap().buffer
+            };
+            let buffer = write(write(write(vec![1; LONG].into())));
+            assert_eq!((watcher.settled.load(Relaxed), buffer.capacity()), (1, LONG));
+
+            let mut bytes = buffer.into_vec();
+            network.unmap(bytes.as_ptr().addr() + LONG / 2, 1);
+            watcher.is_unmapping.store(true, Relaxed);
+            watcher.is_stuck.store(is_stuck, Relaxed);
+            bytes.fill(2);
+            let _kept = write(write(bytes.into()));
+            assert!(b.contents(target) == [2; LONG]);
+            assert_eq!(watcher.settled.load(Relaxed), 2 + u64::from(is_stuck));
+        });
+    }
 }

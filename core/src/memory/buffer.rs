@@ -11,8 +11,8 @@ use core::{fmt, mem, slice};
 
 use cambric_hal::{Error, View, ViewMut};
 
-use super::{Extent, MemoryKind};
-use crate::features::{NEED_RDMA, RDMA};
+use super::{Extent, MemoryKind, Watcher};
+use crate::features::{HOSTED, NEED_RDMA, RDMA};
 
 bitflags::bitflags! {
     /// What is true of the memory behind a [`Buffer`].
@@ -117,10 +117,14 @@ static STATIC_LIST: BufferClass = BufferClass::list(None);
 pub struct Buffer {
     start: NonNull<u8>,
     len: usize,
+    /// With [`SETTLED`].
     capacity: usize,
     owner: usize,
     class: &'static BufferClass,
 }
+
+/// Marks a buffer that has been [settled](Buffer::settle), in a bit that no length has.
+const SETTLED: usize = if RDMA && HOSTED { 1 << (usize::BITS - 1) } else { 0 };
 
 /// The part of a list that was used last, and where it starts. The next is then found at once.
 #[derive(Debug, Default)]
@@ -161,8 +165,10 @@ impl Buffer {
     /// The buffer owns `parts` until `class`, which is a list class, releases them.
     pub(super) unsafe fn from_parts(parts: NonNull<[Self]>, class: &'static BufferClass) -> Self {
         let mut list = Self { start: parts.cast(), len: 0, capacity: 0, owner: parts.len(), class };
-        list.capacity =
-            list.flat_parts().fold(0, |total: usize, part| total.saturating_add(part.len));
+        list.capacity = list
+            .flat_parts()
+            .fold(0, |total: usize, part| total.saturating_add(part.len))
+            .min(!SETTLED);
         list.len = list.capacity;
         list
     }
@@ -202,14 +208,14 @@ impl Buffer {
     /// The length that it was made with.
     #[inline]
     pub fn capacity(&self) -> usize {
-        self.capacity
+        self.capacity & !SETTLED
     }
 
     /// Uses only the first `len` bytes, or all of them if `len` is past the capacity.
     #[inline]
     #[must_use]
     pub fn with_len(mut self, len: usize) -> Self {
-        self.len = len.min(self.capacity);
+        self.len = len.min(self.capacity());
         self
     }
 
@@ -259,6 +265,14 @@ impl Buffer {
             }
             _ => Ok(()),
         })
+    }
+
+    /// Whether `watcher` can report the unmapping of whatever had these addresses before. It is
+    /// asked only once, since nobody unmaps a buffer while it lives.
+    pub(crate) fn settle(&mut self, watcher: &dyn Watcher) -> bool {
+        let is_settled = self.capacity & SETTLED != 0 || watcher.settle();
+        self.capacity |= if is_settled { SETTLED } else { 0 };
+        is_settled
     }
 
     /// Whether dropping it frees anything.
@@ -436,7 +450,7 @@ impl Drop for Buffer {
     fn drop(&mut self) {
         if let Some(release) = self.class.release {
             // SAFETY: this is the one call that the constructor's caller allowed.
-            unsafe { release(self.start, self.capacity, self.owner) }
+            unsafe { release(self.start, self.capacity(), self.owner) }
         }
     }
 }

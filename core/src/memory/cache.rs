@@ -4,7 +4,7 @@ use core::ops::Range;
 
 use cambric_hal::{Error, MemorySource, Registration};
 
-use crate::storage::{Link, Linked, List, Slab, Table};
+use crate::storage::{Link, Linked, List, Slab, Supply, Table};
 
 /// What a registration is for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -67,7 +67,7 @@ struct Reach {
 }
 
 /// A record's place in the order of starting addresses.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 struct Place {
     start: usize,
     index: u32,
@@ -103,8 +103,10 @@ impl Cache {
         max_entries: u32,
         max_bytes: usize,
     ) -> Result<Self, Error> {
-        let records = Slab::new(source, max_entries)?;
-        let places = Table::new(source, max_entries as usize)?;
+        let (records, places) = Supply::build(source, |supply| {
+            let records = Slab::reserve(supply.growing(), max_entries);
+            (records, Table::reserve(supply, max_entries as usize))
+        })?;
         let unused = List::new();
         Ok(Self { records, places, unused, entries: 0, bytes: 0, bytes_in_use: 0, max_bytes })
     }
@@ -219,6 +221,11 @@ impl Cache {
         while self.entries == self.records.capacity() || len > self.max_bytes - self.bytes {
             self.evict(registrar).ok_or(out_of_entries)?;
         }
+        // The tables grow before anything is registered, since that can fail.
+        let no_memory = Error::NoMemory { needed: size_of::<Record>() };
+        self.records.make_room().ok_or(no_memory)?;
+        self.places.push(Place::default()).or(Err(no_memory))?;
+        self.places.pop();
         let keys = loop {
             match registrar.register(range.clone(), purpose) {
                 Ok(keys) => break Some(keys),
@@ -234,7 +241,7 @@ impl Cache {
 
         let at = self.places.partition_point(|place| place.start <= start);
         let place = Place { start, index, furthest: Default::default() };
-        self.places.push(place).expect("there are no more places than records");
+        self.places.push(place).expect("room was made");
         let last = self.places.len() - 1;
         self.places.copy_within(at..last, at + 1);
         self.places[at] = place;

@@ -7,8 +7,9 @@ use cambric_hal::{Access, Error, MemorySource, Rdma, Registration};
 
 use super::cache::{Cache, Entry, Purpose, Registrar};
 use super::{Extent, Watcher};
+use crate::features::RDMA;
 use crate::limits::Limits;
-use crate::storage::{Pool, PoolConfig};
+use crate::storage::{PageChoice, Pool, PoolConfig};
 
 /// Up to this length, copying through a bounce buffer costs less than registering.
 pub(crate) const MAX_BOUNCED: usize = 64 << 10;
@@ -42,7 +43,7 @@ pub(crate) struct BounceBuffer {
 /// Each part takes memory only once it is needed.
 #[derive(Default)]
 pub(crate) struct Registrations {
-    /// Of loose memory, and of regions. No watcher, and no limit on bytes, applies to those.
+    /// Of loose memory, and of regions. No watcher and no limit of the cache applies to those.
     caches: [Option<Cache>; 2],
     /// How far the watcher's changes have been applied.
     watch_cursor: u64,
@@ -72,20 +73,26 @@ impl Registrar for ForCache<'_> {
 
 const fn bounce_config(limits: &Limits, size: usize) -> PoolConfig {
     let count = limits.bounce_bytes / size;
-    PoolConfig::new(
-        size,
-        (MAX_BOUNCED / size) as u32,
-        if count > 1 << 30 { 1 << 30 } else { count as u32 },
-    )
+    let count = if count > 1 << 30 { 1 << 30 } else { count as u32 };
+    let mut config = PoolConfig::new(size, (MAX_BOUNCED / size) as u32, count);
+    // A fork copies pinned pages at once, and would fail for want of huge ones.
+    config.pages = PageChoice::Base;
+    config
+}
+
+/// Each region may have a registration for us and one for receivers, and each bounce block one.
+const fn region_entries(limits: &Limits) -> u32 {
+    let blocks = bounce_config(limits, MAX_BOUNCED).max_buffers.saturating_add(1);
+    limits.regions.saturating_add(blocks).saturating_mul(2)
 }
 
 impl Registrations {
     pub(crate) const fn footprint(limits: &Limits) -> usize {
-        if limits.cached_registrations == 0 {
+        if !RDMA {
             return 0;
         }
         Cache::footprint(limits.cached_registrations)
-            .saturating_mul(2)
+            .saturating_add(Cache::footprint(region_entries(limits)))
             .saturating_add(bounce_config(limits, BOUNCE_SIZES[0]).footprint())
             .saturating_add(bounce_config(limits, BOUNCE_SIZES[1]).footprint())
     }
@@ -100,13 +107,13 @@ impl Registrations {
         mut purpose: Purpose,
     ) -> Result<(Cached, Registration), Error> {
         const UNFIT: Error = Error::Unsupported("keeping a registration of this memory");
-        let (is_of_region, within, max_bytes) = match tenure {
-            Tenure::Region(whole) => (true, whole, usize::MAX),
-            _ => (false, bytes, limits.cached_bytes),
+        let (is_of_region, within, max_entries, max_bytes) = match tenure {
+            Tenure::Region(whole) => (true, whole, region_entries(limits), usize::MAX),
+            _ => (false, bytes, limits.cached_registrations, limits.cached_bytes),
         };
         let cache = &mut self.caches[usize::from(is_of_region)];
-        if cache.is_none() && limits.cached_registrations > 0 {
-            *cache = Cache::new(source, limits.cached_registrations, max_bytes).ok();
+        if cache.is_none() {
+            *cache = Cache::new(source, max_entries, max_bytes).ok();
         }
         let (cache, registrar) = (cache.as_mut().ok_or(UNFIT)?, &mut ForCache { rdma, within });
         if is_of_region && purpose == Purpose::Source && within.is_writable() {
@@ -124,10 +131,19 @@ impl Registrations {
         found.map(|Entry { index, keys }| (Cached { index, is_of_region }, keys)).ok_or(UNFIT)
     }
 
-    /// Forgets the registrations of loose memory that has been unmapped or moved.
-    pub(crate) fn catch_up(&mut self, rdma: &mut dyn Rdma, watcher: &dyn Watcher) {
+    /// Forgets the registrations of loose memory that has been unmapped or moved, and all of them
+    /// unless the buffer to look up `is_settled`.
+    pub(crate) fn catch_up(
+        &mut self,
+        rdma: &mut dyn Rdma,
+        watcher: &dyn Watcher,
+        is_settled: bool,
+    ) {
         let registrar = &mut ForCache { rdma, within: Extent::EMPTY };
         if let Some(cache) = &mut self.caches[0] {
+            if !is_settled {
+                cache.invalidate(0, usize::MAX, registrar);
+            }
             watcher.changes(&mut self.watch_cursor, &mut |start, len| {
                 cache.invalidate(start, len, registrar)
             });
@@ -165,7 +181,7 @@ impl Registrations {
     ) -> Option<(BounceBuffer, Cached, u64)> {
         let kind = BOUNCE_SIZES.iter().position(|&size| len <= size)?;
         let pool = &mut self.bounce_pools[kind];
-        if pool.is_none() && limits.cached_registrations > 0 {
+        if pool.is_none() {
             *pool = Pool::new(source, bounce_config(limits, BOUNCE_SIZES[kind])).ok();
         }
         let pool = pool.as_mut()?;

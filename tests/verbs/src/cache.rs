@@ -19,12 +19,13 @@ pub const SIZES: [usize; 6] = [8, 4000, 40_000, 100_000, 1 << 20, 64 << 20];
 /// Makes a buffer of this length for a domain.
 pub type Source = fn(&mut Domain, usize) -> Buffer;
 
-/// A [`Source`] of vectors.
+/// A [`Source`] of vectors. It starts a thread, which makes them harder to watch.
 pub fn heap(_: &mut Domain, len: usize) -> Buffer {
+    std::thread::spawn(std::thread::park);
     vec![7; len].into()
 }
 
-/// A [`Source`] of parts of regions. It starts a thread, so that a watcher would cost a call.
+/// A [`Source`] of parts of regions. It starts a thread too.
 pub fn region(domain: &mut Domain, len: usize) -> Buffer {
     static SHARED: BufferClass =
         BufferClass::new(BufferTraits::WRITABLE.union(BufferTraits::ALIASED), None);

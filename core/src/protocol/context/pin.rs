@@ -13,7 +13,7 @@ use cambric_hal::{
 
 use super::Context;
 use crate::features::{NEED_RDMA, RDMA};
-use crate::handles::TransferId;
+use crate::handles::{OpId, TransferId};
 use crate::memory::{
     BufferTraits, Cached, DeviceKey, Extent, MAX_BOUNCED, PeerToPeer, Purpose, Tenure,
 };
@@ -94,34 +94,60 @@ impl Context<'_> {
         bytes.len() > 0 && !(is_disabled && bytes.kind().is_some())
     }
 
+    /// The operation whose buffer holds a transfer's bytes.
+    fn owner(&self, transfer: TransferId) -> OpId {
+        let op = self.pools.transfers[transfer].op;
+        self.pools.ops[op].span(op).0
+    }
+
+    /// The region that a transfer's bytes lie in.
+    fn region_of(&self, transfer: TransferId, writable: bool) -> Option<u32> {
+        let bytes = self.registrable(transfer)?;
+        let traits = self.pools.ops[self.owner(transfer)].buffer.traits();
+        let is_sole_owner =
+            traits & (BufferTraits::WRITABLE | BufferTraits::ALIASED) == BufferTraits::WRITABLE;
+        (!is_sole_owner && !traits.contains(BufferTraits::UNDESCRIBED)).then_some(())?;
+        self.pools.regions.around(bytes, writable)
+    }
+
     fn register_cached(
         &mut self,
         rdma: &mut dyn Rdma,
         transfer: TransferId,
         purpose: Purpose,
     ) -> Option<(Cached, Registration)> {
-        let (len, pools) = (self.registrable(transfer)?.len(), &*self.pools);
-        let (op, bytes) = (pools.transfers[transfer].op, pools.extent(transfer, 0).take(len));
-        let traits = pools.ops[pools.ops[op].span(op).0].buffer.traits();
-        let is_sole_owner =
-            traits & (BufferTraits::WRITABLE | BufferTraits::ALIASED) == BufferTraits::WRITABLE;
-        let may_be_in_region = !is_sole_owner && !traits.contains(BufferTraits::UNDESCRIBED);
-        let region =
-            may_be_in_region.then(|| pools.regions.around(bytes, purpose == Purpose::Sink));
-        let (registrations, memory) =
-            (&mut self.endpoint.registrations, (pools.source, &pools.limits));
-        if let Some(region) = region.flatten() {
-            let tenure = Tenure::Region(pools.regions.extent(region));
-            let found = registrations.acquire(rdma, memory, bytes, tenure, purpose);
-            self.pools.regions.slab[region].is_refused = matches!(found, Err(Error::Device { .. }));
-            return found.ok();
-        }
-        let tenure = match traits.contains(BufferTraits::PERMANENT) {
-            true => Tenure::Permanent,
-            false => Tenure::Watched(pools.watcher.filter(|_| bytes.kind().is_none())?),
+        let len = self.registrable(transfer)?.len();
+        let region = self.region_of(transfer, purpose == Purpose::Sink);
+        let tenure = match region {
+            Some(region) => Tenure::Region(self.pools.regions.extent(region)),
+            None => self.loose_tenure(rdma, transfer)?,
         };
-        pools.watcher.inspect(|&watcher| registrations.catch_up(rdma, watcher));
-        registrations.acquire(rdma, memory, bytes, tenure, purpose).ok()
+        let (pools, registrations) = (&*self.pools, &mut self.endpoint.registrations);
+        let (bytes, memory) = (pools.extent(transfer, 0).take(len), (pools.source, &pools.limits));
+        let found = registrations.acquire(rdma, memory, bytes, tenure, purpose);
+        if let Some(region) = region {
+            self.pools.regions.slab[region].is_refused = matches!(found, Err(Error::Device { .. }));
+        }
+        found.ok()
+    }
+
+    /// Why a transfer's pages, which are in no region, stay. It brings the cache up to date.
+    fn loose_tenure(
+        &mut self,
+        rdma: &mut dyn Rdma,
+        transfer: TransferId,
+    ) -> Option<Tenure<'static>> {
+        (self.pools.limits.cached_registrations > 0).then_some(())?;
+        let (owner, watcher) = (self.owner(transfer), self.pools.watcher);
+        let buffer = &mut self.pools.ops[owner].buffer;
+        let tenure = match buffer.traits().contains(BufferTraits::PERMANENT) {
+            true => Tenure::Permanent,
+            false => Tenure::Watched(watcher.filter(|_| !buffer.is_opaque())?),
+        };
+        if let Some(watcher) = watcher {
+            self.endpoint.registrations.catch_up(rdma, watcher, buffer.settle(watcher));
+        }
+        Some(tenure)
     }
 
     /// Takes a bounce buffer for an access, with a copy of its bytes unless it `is_read`.
@@ -158,13 +184,21 @@ impl Context<'_> {
         transfer: TransferId,
     ) -> Option<DeviceKey> {
         (self.pools.transfers[transfer].loan.pin == Pin::None).then_some(())?;
-        let cached = self.register_cached(rdma, transfer, Purpose::Exposure);
-        let found = cached.map(|(cached, keys)| (Pin::Exposed(cached), keys)).or_else(|| {
-            let memory = self.registrable(transfer)?.describe(false, Access::READ).ok()?;
-            // SAFETY: the operation owns the bytes until `unpin` has deregistered them.
-            let keys = unsafe { rdma.register(memory) }.ok()?;
-            Some((Pin::Own { key: keys.local_key }, keys))
-        });
+        // With no cache, no key outlasts its send. A region's bytes then go in packets, from the
+        // registration that it has.
+        let keeps_keys = self.pools.limits.cached_registrations > 0;
+        if !keeps_keys && !self.needs_device(transfer) && self.region_of(transfer, false).is_some()
+        {
+            return None;
+        }
+        let cached = keeps_keys.then(|| self.register_cached(rdma, transfer, Purpose::Exposure));
+        let found =
+            cached.flatten().map(|(cached, keys)| (Pin::Exposed(cached), keys)).or_else(|| {
+                let memory = self.registrable(transfer)?.describe(false, Access::READ).ok()?;
+                // SAFETY: the operation owns the bytes until `unpin` has deregistered them.
+                let keys = unsafe { rdma.register(memory) }.ok()?;
+                Some((Pin::Own { key: keys.local_key }, keys))
+            });
         self.pools.transfers[transfer].loan.pin = found.map_or(Pin::Failed, |(pin, _)| pin);
         found.map(|(_, keys)| DeviceKey { key: keys.remote_key, address: keys.remote_address })
     }

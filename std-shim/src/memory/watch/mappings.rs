@@ -3,9 +3,11 @@
 //! Anyone who has a file can truncate it or punch a hole in it. That replaces the pages under each
 //! of its mappings, even private ones, and the kernel tells nobody.
 
+use std::ffi::CStr;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader};
 use std::ops::Range;
+use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use cambric_hal::Instant;
@@ -13,8 +15,10 @@ use cambric_hal::Instant;
 use crate::clock;
 
 /// How long a mapping that was of a file is taken to be so still. A buffer in one is asked about at
-/// each use, and reading the list takes far longer than a short transfer.
+/// each use, and asking the kernel takes longer than a short transfer.
 pub(super) const MEMORY: Duration = Duration::from_millis(100);
+/// Anonymous huge pages have a file, but one that nobody can open.
+const HUGE: &[u8] = b"/anon_hugepage (deleted)";
 
 #[derive(Default)]
 pub(super) struct Mappings {
@@ -23,8 +27,8 @@ pub(super) struct Mappings {
 }
 
 impl Mappings {
-    pub(super) fn list() -> io::Result<impl BufRead> {
-        File::open("/proc/thread-self/maps").map(BufReader::new)
+    pub(super) fn list() -> io::Result<File> {
+        File::open("/proc/thread-self/maps")
     }
 
     /// Whether a range is all private and anonymous. In doubt, it is not.
@@ -35,20 +39,67 @@ impl Mappings {
             return false;
         }
         let Ok(list) = Self::list() else { return false };
-        let (mut of_files, mut private_until) = (Vec::new(), range.start);
-        for (mapping, is_private) in list.split(b'\n').map_while(|line| parse(&line.ok()?)) {
-            if !is_private {
-                of_files.push(mapping);
-            } else if mapping.contains(&private_until) {
-                private_until = mapping.end;
-            }
-            if private_until >= range.end {
-                return true;
+        let mut lines = BufReader::new(&list).split(b'\n').map_while(|line| parse(&line.ok()?));
+        let mut private_until = range.start;
+        while private_until < range.end {
+            let holds = |(mapping, _): &(Range<usize>, bool)| mapping.contains(&private_until);
+            match query(&list, private_until).or_else(|| lines.find(holds)) {
+                Some((mapping, true)) => private_until = mapping.end,
+                Some((mapping, false)) => {
+                    self.remember(mapping, now);
+                    return false;
+                }
+                None => return false,
             }
         }
-        *self = Self { of_files, expires: now + MEMORY };
-        false
+        true
     }
+
+    fn remember(&mut self, of_file: Range<usize>, now: Instant) {
+        if now >= self.expires {
+            *self = Self { of_files: Vec::new(), expires: now + MEMORY };
+        }
+        self.of_files.push(of_file);
+    }
+}
+
+/// The kernel's `procmap_query`.
+#[derive(Default)]
+#[repr(C)]
+struct Query {
+    size: u64,
+    flags: u64,
+    address: u64,
+    start: u64,
+    end: u64,
+    rights: u64,
+    page_size_and_offset: [u64; 2],
+    inode: u64,
+    device: u64,
+    name_len: u32,
+    build_id_len: u32,
+    name: u64,
+    build_id: u64,
+}
+
+/// As [`parse`], for the mapping at an address. From Linux 6.11 on, this spares reading the list.
+#[allow(unsafe_code)]
+fn query(list: &File, address: usize) -> Option<(Range<usize>, bool)> {
+    const SHARED: u64 = 8;
+    let mut name = [0_u8; libc::PATH_MAX as usize];
+    let mut query = Query {
+        size: size_of::<Query>() as u64,
+        address: address as u64,
+        name_len: name.len() as u32,
+        name: name.as_mut_ptr().expose_provenance() as u64,
+        ..Query::default()
+    };
+    // SAFETY: the kernel writes only the query and the name, within the sizes that it is told.
+    let status =
+        unsafe { libc::ioctl(list.as_raw_fd(), libc::_IOWR::<Query>(0x66, 17), &mut query) };
+    let name = CStr::from_bytes_until_nul(&name).ok().filter(|_| status == 0)?.to_bytes();
+    let is_private = query.rights & SHARED == 0 && (query.inode == 0 || name == HUGE);
+    Some((query.start as usize..query.end as usize, is_private))
 }
 
 /// A mapping's addresses, and whether it is private and anonymous.
@@ -57,13 +108,28 @@ fn parse(line: &[u8]) -> Option<(Range<usize>, bool)> {
     let (addresses, rights, inode) = (fields.next()?, fields.next()?, fields.nth(2)?);
     let (start, end) = str::from_utf8(addresses).ok()?.split_once('-')?;
     let [start, end] = [start, end].map(|number| usize::from_str_radix(number, 16).ok());
-    // Anonymous huge pages have a file, but one that nobody can open.
-    let is_huge = fields.next().is_some_and(|it| it.trim_ascii() == b"/anon_hugepage (deleted)");
+    let is_huge = fields.next().is_some_and(|it| it.trim_ascii() == HUGE);
     Some((start?..end?, rights.ends_with(b"p") && (inode == b"0" || is_huge)))
 }
 
 #[cfg(test)]
 mod tests {
+    use super::*;
+
+    #[test]
+    fn a_kernel_that_answers_queries_agrees_with_its_list() {
+        let sealed = crate::memory::SendBuffer::new(1).unwrap();
+        let (list, on_stack) = (Mappings::list().unwrap(), 0_u8);
+        let can_ask = crate::memory::watch::userfault::is_at_least((6, 11));
+        for (address, is_private) in [(&raw const on_stack, true), (sealed.as_ptr(), false)] {
+            let lines = BufReader::new(Mappings::list().unwrap()).split(b'\n');
+            let mut all = lines.map(|line| parse(&line.unwrap()).unwrap());
+            let listed = all.find(|it| it.0.contains(&address.addr())).unwrap();
+            assert_eq!(listed.1, is_private);
+            assert!(!can_ask || query(&list, address.addr()) == Some(listed));
+        }
+    }
+
     #[test]
     fn only_private_anonymous_mappings_are_private() {
         for (rest, is_private) in [
@@ -74,10 +140,7 @@ mod tests {
             (b"rw-s 00000000 00:01 0      /SYSV00000000 (deleted)", false),
             (b"rw-p 00000000 00:19 7      /dev/shm/\xff /anon_hugepage (deleted)", false),
         ] {
-            assert_eq!(
-                super::parse(&[b"a000-c000 ", rest].concat()),
-                Some((0xa000..0xc000, is_private))
-            );
+            assert_eq!(parse(&[b"a000-c000 ", rest].concat()), Some((0xa000..0xc000, is_private)));
         }
     }
 }

@@ -6,8 +6,7 @@
 //!
 //! That alone leaves a gap: the pages go before the event is queued, and another thread may map
 //! the same addresses meanwhile. Only the kernel knows that such a change is under way. So a
-//! program with one thread, which cannot meet the gap, makes no system call to learn that nothing
-//! has changed, and a program with more makes one.
+//! program with several threads makes one system call for each buffer that is new.
 
 mod mappings;
 mod threads;
@@ -147,22 +146,15 @@ impl PageWatcher {
             self.is_reading.store(false, SeqCst);
         }
     }
+}
 
-    /// Whether every change so far has been counted, after waiting a little.
-    fn catch_up(&self) -> bool {
-        let is_alone = threads::is_alone();
-        if !is_alone && !self.counts_changes {
-            return false;
-        }
-        (0..PATIENCE).any(|_| {
-            let are_read = is_alone || self.kernel.is_quiet();
-            let are_counted = are_read && !self.is_reading.load(SeqCst);
-            if !are_counted {
-                thread::sleep(PAUSE);
-            }
-            are_counted
+/// Whether something is so, after waiting a little.
+fn comes_true(is_so: impl Fn() -> bool) -> bool {
+    is_so()
+        || (0..PATIENCE).any(|_| {
+            thread::sleep(PAUSE);
+            is_so()
         })
-    }
 }
 
 // SAFETY: the kernel queues an event for each change to private memory, and any
@@ -180,8 +172,13 @@ unsafe impl Watcher for PageWatcher {
             && self.kernel.watch(start, len)
     }
 
+    fn settle(&self) -> bool {
+        self.kernel.is_ours()
+            && (threads::is_alone() || self.counts_changes && comes_true(|| self.kernel.is_quiet()))
+    }
+
     fn changes(&self, cursor: &mut u64, changed: &mut dyn FnMut(usize, usize)) {
-        if !(self.kernel.is_ours() && self.catch_up()) {
+        if !(self.kernel.is_ours() && comes_true(|| !self.is_reading.load(SeqCst))) {
             return changed(0, usize::MAX);
         }
         let last = self.count.load(SeqCst);

@@ -104,8 +104,9 @@ impl Userfault {
     }
 
     /// Whether [`is_quiet`](Self::is_quiet) is right when several threads make changes at once.
+    /// Before Linux 5.15 the kernel kept one flag, which the first of two changes cleared.
     pub(super) fn counts_changes() -> bool {
-        rustix::system::uname().release().to_str().is_ok_and(counts_changes_in)
+        is_at_least((5, 15))
     }
 
     /// Sleeps until there may be an event.
@@ -158,10 +159,14 @@ impl Userfault {
     }
 }
 
-/// Before 5.15 the kernel kept one flag, which the first of two changes cleared.
-pub(super) fn counts_changes_in(release: &str) -> bool {
+/// Whether the kernel has this version or a later one.
+pub(super) fn is_at_least(version: (u32, u32)) -> bool {
+    rustix::system::uname().release().to_str().ok().and_then(version_of) >= Some(version)
+}
+
+pub(super) fn version_of(release: &str) -> Option<(u32, u32)> {
     let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|it| it.parse::<u32>().ok());
-    (numbers.next().flatten(), numbers.next().flatten()) >= (Some(5), Some(15))
+    Some((numbers.next()??, numbers.next()??))
 }
 
 fn create(flags: libc::c_int) -> io::Result<OwnedFd> {

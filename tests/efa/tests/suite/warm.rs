@@ -27,7 +27,7 @@ fn forbid_system_calls() {
     }
 }
 
-/// Counts what the buffers of `source` cost, in a process of one thread that has this many rails.
+/// Counts what the buffers of `source` cost, in a process of its own that has this many rails.
 fn costs_nothing(rails: u32, source: Source) {
     on_card(&[("CARDS", rails), ("MOVED", 16 << 10)], |config| {
         // Verbs calls make system calls on the software card, though not on a real one.
