@@ -67,6 +67,7 @@ pub(crate) struct SendBuffers {
     pool: Local<Pool<Registrar>>,
     /// Lowered when a region cannot be had, so that not every send asks for it again.
     most: u32,
+    per_region: u32,
 }
 
 impl SendBuffers {
@@ -83,7 +84,12 @@ impl SendBuffers {
         config.pages = pages;
         let mut pool = Pool::with_hooks(source, config, Registrar::new(domain))?;
         pool.acquire().and_then(|first| pool.release(first))?;
-        Ok(Self { pool: Local::new(pool), most })
+        Ok(Self { pool: Local::new(pool), most, per_region })
+    }
+
+    /// How many one registration adds.
+    pub(crate) fn per_region(&self) -> u32 {
+        self.per_region
     }
 
     /// How many more may be taken.

@@ -33,7 +33,7 @@ use self::inbox::{Inbox, ring_order};
 use self::landing::Landing;
 use self::outbox::{Outbox, Share, Ticket};
 use self::peers::{Peer, Peers, State};
-use self::queues::{AnyDriver, Driver, Queues};
+use self::queues::{AnyDriver, Queues};
 use self::traffic::Traffic;
 use crate::efa::ring::{Destination, Span, Work};
 use crate::object::{MemoryRegion, Origin};
@@ -120,29 +120,11 @@ impl Efa {
         [self.traffic.outbox.buffers.pages(), self.traffic.inbox.buffers.pages()]
     }
 
-    fn admit(
-        &mut self,
-        peer: PeerSlot,
-        share: Share,
-    ) -> Result<(Ticket<'_>, &mut dyn Driver), Full> {
+    #[inline]
+    fn admit(&mut self, peer: PeerSlot, share: Share) -> Result<(Ticket<'_>, &mut Queues), Full> {
         self.check_process().map_err(|_| Full)?;
-        let Traffic { outbox, peers, .. } = &mut self.traffic;
-        _ = outbox.add_request();
-        Ok((outbox.admit(peers, peer, share)?, self.queues.any()))
-    }
-
-    /// Sends through verbs calls, or with a request that has yet to be made.
-    #[inline(never)]
-    fn send_apart(
-        &mut self,
-        peer: PeerSlot,
-        header: &[u8],
-        payload: View<'_>,
-        more: bool,
-    ) -> Result<(), Full> {
-        let (ticket, driver) = self.admit(peer, Share::Third)?;
-        ticket.send(driver, [header.into(), payload], more);
-        Ok(())
+        let Traffic { outbox, peers, has_chores, .. } = &mut self.traffic;
+        Ok((outbox.admit(peers, peer, share, has_chores)?, &mut self.queues))
     }
 
     #[inline]
@@ -221,16 +203,15 @@ impl Device for Efa {
         payload: View<'_>,
         more: bool,
     ) -> Result<(), Full> {
-        if let AnyDriver::Rings(rings) = &mut self.queues.driver
-            && !self.origin.is_inherited()
-            && let Ok(ticket) =
-                self.traffic.outbox.admit(&mut self.traffic.peers, peer, Share::Third)
-        {
-            ticket.send(rings, [header.into(), payload], more);
-            return Ok(());
+        let (ticket, queues) = self.admit(peer, Share::Third)?;
+        match &mut queues.driver {
+            AnyDriver::Rings(rings) => ticket.send(rings, [header.into(), payload], more),
+            AnyDriver::Calls(calls) => {
+                cold_path();
+                ticket.send(calls, [header.into(), payload], more);
+            }
         }
-        cold_path();
-        self.send_apart(peer, header, payload, more)
+        Ok(())
     }
 
     unsafe fn lend(
@@ -246,9 +227,9 @@ impl Device for Efa {
             return self.send(peer, header, payload, true).map(|()| Lent::Copied);
         };
         let payload = span(payload.start(), payload.len(), key);
-        let (ticket, driver) = self.admit(peer, Share::Third)?;
+        let (ticket, queues) = self.admit(peer, Share::Third)?;
         // SAFETY: the caller's promise.
-        unsafe { ticket.lend(driver, header, payload, token) };
+        unsafe { ticket.lend(queues.any(), header, payload, token) };
         Ok(Lent::Held)
     }
 
@@ -279,7 +260,7 @@ impl Device for Efa {
     fn probe(&mut self, peer: PeerSlot) {
         // Anything unfinished finds out just as well.
         if self.traffic.peers.get(peer).is_some_and(|peer| peer.unfinished == 0) {
-            _ = self.admit(peer, Share::Third).map(|(ticket, driver)| ticket.probe(driver));
+            _ = self.admit(peer, Share::Third).map(|(ticket, queues)| ticket.probe(queues.any()));
         }
     }
 
@@ -350,10 +331,10 @@ impl Rdma for Efa {
         } else if what.len > self.card.route.max_transfer {
             return Err(Error::Limit("the EFA card's largest read or write"));
         }
-        let (ticket, driver) =
+        let (ticket, queues) =
             self.admit(peer, Share::Third).map_err(|Full| Error::Busy("EFA send entries"))?;
         // SAFETY: the caller's promise.
-        unsafe { ticket.hold(driver, work, token, false) };
+        unsafe { ticket.hold(queues.any(), work, token, false) };
         Ok(())
     }
 
@@ -387,8 +368,8 @@ impl ZeroCopy for Efa {
         data: Option<u32>,
         token: Token,
     ) -> Result<(), Full> {
-        let (ticket, driver) = self.admit(peer, Share::Fifth)?;
-        ticket.land(driver, queue, (message, data.map(ring_order)), token);
+        let (ticket, queues) = self.admit(peer, Share::Fifth)?;
+        ticket.land(queues.any(), queue, (message, data.map(ring_order)), token);
         Ok(())
     }
 }

@@ -1,6 +1,6 @@
 //! Sends, reads and writes, from their posting to their end.
 //!
-//! A request takes a registered buffer from the pool when it is first needed, and keeps it. One
+//! Requests are made a region of the pool at a time, and each keeps its registered buffer. One
 //! that meets receiver-not-ready is posted again after a pause.
 #![allow(unsafe_code)]
 
@@ -115,7 +115,7 @@ impl Request {
 
 /// # Safety
 /// The bytes fit the buffer from `at` on, and the card does not have it.
-#[inline(always)]
+#[inline]
 unsafe fn fill(buffer: Span, at: usize, bytes: View<'_>) {
     // SAFETY: the caller's promise.
     unsafe { ViewMut::from_raw(start_of(buffer).add(at), bytes.len()) }.copy_from(bytes);
@@ -155,7 +155,7 @@ impl Outbox {
         shape: Shape,
     ) -> Result<Self, Error> {
         let sizes = Sizes { buffer: card.route.max_packet, inline: shape.inline as usize };
-        Ok(Self {
+        let mut outbox = Self {
             buffers: SendBuffers::new(&card.domain, source, shape.sends, sizes.buffer)?,
             requests: Vec::with_capacity(shape.sends as usize),
             first_free: u16::MAX,
@@ -165,23 +165,31 @@ impl Outbox {
             due: Instant::NEVER,
             retry_not_ready: true,
             clock: None,
-        })
+        };
+        outbox.add_requests();
+        Ok(outbox)
     }
 
-    /// Takes a free request. If there is none, one may yet be [added](Self::add_request).
-    #[inline(always)]
+    /// Takes a free request. If there is none, it makes more for the next poll, as one of its chores.
+    #[inline]
     pub(super) fn admit<'a>(
         &'a mut self,
         peers: &'a mut Peers,
         slot: PeerSlot,
         share: Share,
+        has_chores: &mut bool,
     ) -> Result<Ticket<'a>, Full> {
         let peer = peers.get(slot).ok_or(Full)?;
         if peer.state != State::Ready || peer.unfinished * share as u32 >= self.available {
             return Err(Full);
         }
+        if usize::from(self.first_free) >= self.requests.len() {
+            self.add_requests();
+            (self.due, *has_chores) = (Instant::ZERO, true);
+            return Err(Full);
+        }
         let id = self.first_free;
-        let request = self.requests.get_mut(usize::from(id)).ok_or(Full)?;
+        let request = &mut self.requests[usize::from(id)];
         self.first_free = request.next_free;
         self.available -= 1;
         peer.unfinished += 1;
@@ -190,27 +198,24 @@ impl Outbox {
         Ok(Ticket { request, sizes: &self.sizes, peer, id })
     }
 
-    /// Adds a request, if none is free and there may be more.
-    pub(super) fn add_request(&mut self) -> Result<(), Full> {
-        if usize::from(self.first_free) < self.requests.len() || self.available == 0 {
-            return Err(Full);
+    #[cold]
+    #[inline(never)]
+    fn add_requests(&mut self) {
+        let wanted = self.buffers.per_region().min(self.buffers.available());
+        for made in 0..wanted {
+            let Some(index) = self.buffers.acquire() else { return self.available = made };
+            let buffer = span_of(self.buffers.stage(index, &[]));
+            let next_free = mem::replace(&mut self.first_free, self.requests.len() as u16);
+            self.requests.push(Request {
+                buffer,
+                slot: NOBODY,
+                qkey: 0,
+                next_free,
+                purpose: Purpose::Packet,
+                held: Work::Send(buffer),
+                orphaned: None,
+            });
         }
-        let Some(index) = self.buffers.acquire() else {
-            self.available = 0;
-            return Err(Full);
-        };
-        let buffer = span_of(self.buffers.stage(index, &[]));
-        let next_free = mem::replace(&mut self.first_free, self.requests.len() as u16);
-        self.requests.push(Request {
-            buffer,
-            slot: NOBODY,
-            qkey: 0,
-            next_free,
-            purpose: Purpose::Packet,
-            held: Work::Send(buffer),
-            orphaned: None,
-        });
-        Ok(())
     }
 
     /// Ends a request that the card has carried out.
@@ -222,7 +227,7 @@ impl Outbox {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn finish<'a>(
         &mut self,
         id: u16,
@@ -398,7 +403,7 @@ impl Outbox {
 
 impl Ticket<'_> {
     /// Sends a copy of a packet.
-    #[inline(always)]
+    #[inline]
     pub(super) fn send(
         self,
         driver: &mut (impl Driver + ?Sized),

@@ -35,7 +35,7 @@ pub(super) struct Failure {
 impl Traffic {
     /// Deals with completions until `budget` of them were receives. Sends cost no budget: there
     /// are only so many, and none is posted meanwhile.
-    #[inline(always)]
+    #[inline]
     pub(super) fn poll(
         &mut self,
         driver: &mut impl Driver,

@@ -128,7 +128,7 @@ impl Work {
     pub const MAX_WIDE: usize = 80;
 
     /// The first 64 bytes of its entry, without the bytes of a [`Wide`](Self::Wide).
-    #[inline(always)]
+    #[inline]
     pub(super) fn words(&self, id: u16, to: &Destination, phase: u64) -> [u64; 8] {
         const READ: u64 = 1;
         const WRITE: u64 = 2;
