@@ -1,6 +1,7 @@
 //! The caller's memory, as buffers that an operation can hold.
 #![allow(unsafe_code)]
 
+use std::borrow::Cow;
 use std::ptr::{self, NonNull};
 
 use cambric::{Buffer, BufferClass, BufferTraits, MemoryKind};
@@ -124,6 +125,17 @@ pub(crate) fn parts<'a, T>(list: Ptr<T>, count: usize) -> Result<&'a [T]> {
         return Err(Errno::INVALID.because("an operation has more parts than iov_limit"));
     }
     list.slice(count).required()
+}
+
+/// A message's parts without its prefix, which lies in the first of them.
+pub(crate) fn past_prefix(parts: &[iovec], prefix: usize) -> Result<Cow<'_, [iovec]>> {
+    let Some((first, rest)) = parts.split_first().filter(|_| prefix > 0) else {
+        return Ok(parts.into());
+    };
+    let short = || Errno::INVALID.because("a message's first part is shorter than msg_prefix_size");
+    let iov_len = first.iov_len.checked_sub(prefix).ok_or_else(short)?;
+    let first = iovec { iov_base: first.iov_base.at(prefix), iov_len };
+    Ok((iov_len > 0 || rest.is_empty()).then_some(first).iter().chain(rest).copied().collect())
 }
 
 pub(crate) fn total_len(parts: &[iovec]) -> usize {

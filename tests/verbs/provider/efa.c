@@ -206,6 +206,19 @@ TEST(an_endpoint_that_asks_for_little_has_the_card_fill_its_buffers) {
     RETURNS(8, next_completion(&b).len);
 }
 
+TEST(a_prefix_is_kept_off_the_wire_with_zero_copy_receive_too) {
+    struct fi_info *hints = zero_copy_hints();
+    prepare(&a, info_for(hints), FI_CQ_FORMAT_TAGGED);
+    hints->ep_attr->msg_prefix_size = 64;
+    prepare(&b, info_for(hints), FI_CQ_FORMAT_TAGGED);
+    introduce();
+    struct memory far = registered(&b, 4096, LOCAL);
+    OK(fi_recv(b.endpoint, far.start, 4096, fi_mr_desc(far.region), 0, NULL));
+    POST(fi_inject(a.endpoint, "no prefix", 10, 0));
+    RETURNS(64 + 10, next_completion(&b).len);
+    EXPECT(!far.start[0] && !strcmp(far.start + 64, "no prefix"));
+}
+
 static ssize_t never_out(void *, size_t, enum fi_hmem_iface, uint64_t, const struct iovec *, size_t, uint64_t) {
     abort();
 }

@@ -22,6 +22,9 @@ constants! {
         FI_SYMMETRIC = 1 << 59, FI_SYNC_ERR = 1 << 58, FI_FETCH_ATOMIC = 1 << 58,
         FI_COMPARE_ATOMIC = 1 << 59,
     }
+    "mode": u64 {
+        FI_MSG_PREFIX = 1 << 58,
+    }
     "msg_order": u64 {
         FI_ORDER_RAR = 1, FI_ORDER_RAW = 1 << 1, FI_ORDER_WAR = 1 << 3, FI_ORDER_WAW = 1 << 4,
         FI_ORDER_SAR = 1 << 6, FI_ORDER_SAW = 1 << 7, FI_ORDER_RMA_RAR = 1 << 32,

@@ -6,7 +6,7 @@ use super::direct::Flags;
 use super::handle::Endpoint;
 use super::port::Side;
 use crate::abi::*;
-use crate::buffers::{one, parts};
+use crate::buffers::{one, parts, past_prefix};
 use crate::object::{Held, lend, table};
 use crate::state::{Pattern, Post};
 use crate::status::{Required, Result, posted};
@@ -16,13 +16,17 @@ impl Endpoint {
     #[inline(never)]
     fn inject_any(&self, part: iovec, to: u64, tag: Option<u64>, data: Option<u64>) -> isize {
         let post = self.inject_post(data);
-        posted(|| self.lock.enter(|state| self.port.inject(state, part, to, tag, post)))
+        posted(|| {
+            let part = past_prefix(&[part], self.port.prefix)?[0];
+            self.lock.enter(|state| self.port.inject(state, part, to, tag, post))
+        })
     }
 
     pub(super) fn send_message(&self, message: &Message, post: Post) -> Result {
         let Message { list, descriptors, count, peer, tag, .. } = *message;
-        let (parts, post) = (parts(list, count)?, post.with_descriptors(descriptors, count));
-        self.submit(Counted::SENDS, [parts], post, move |port, state, [parts], post| {
+        let parts = past_prefix(parts(list, count)?, self.port.prefix)?;
+        let post = post.with_descriptors(descriptors, count);
+        self.submit(Counted::SENDS, [&parts], post, move |port, state, [parts], post| {
             port.send(state, parts, peer, tag, post)
         })
     }
@@ -35,8 +39,9 @@ impl Endpoint {
         }
         // A peek and a discard ignore their buffers.
         let count = if post.has(FI_PEEK | FI_DISCARD) { 0 } else { count };
-        let (parts, post) = (parts(list, count)?, post.with_descriptors(descriptors, count));
-        self.submit(Counted::RECEIVES, [parts], post, move |port, state, [parts], post| {
+        let parts = past_prefix(parts(list, count)?, self.port.prefix)?;
+        let post = post.with_descriptors(descriptors, count);
+        self.submit(Counted::RECEIVES, [&parts], post, move |port, state, [parts], post| {
             port.receive(state, parts, Pattern { from: peer, tag, ignore }, post)
         })
     }

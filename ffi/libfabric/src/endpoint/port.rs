@@ -63,6 +63,8 @@ pub(super) struct Port {
     pub(super) min_multi_recv: AtomicUsize,
     pub(super) inject_size: usize,
     pub(super) heeds_source: bool,
+    /// The bytes at the front of each message's buffer that are no part of the message.
+    pub(super) prefix: usize,
     /// The shared context that takes its receives.
     pub(super) shared: OnceLock<u64>,
     pub(super) is_ordered: bool,
@@ -120,7 +122,7 @@ fn set<T>(place: &mut Option<T>, value: T) -> Result {
 
 impl Port {
     pub(super) fn new(domain: &Held<Domain>, info: &fi_info, role: Role) -> Result<Self> {
-        let kind = info.ep_attr.get().required()?.kind;
+        let fi_ep_attr { kind, msg_prefix_size, .. } = *info.ep_attr.get().required()?;
         if ![FI_EP_RDM, FI_EP_MSG, FI_EP_DGRAM].contains(&kind) {
             return Err(Errno::INVALID.because("the endpoint's type is unknown"));
         }
@@ -138,6 +140,7 @@ impl Port {
         let orders = info.tx_attr.get().map_or(0, |attributes| attributes.msg_order);
         Ok(Self {
             heeds_source: info.caps & FI_DIRECTED_RECV != 0 && kind != FI_EP_MSG,
+            prefix: if info.mode & FI_MSG_PREFIX == 0 { 0 } else { msg_prefix_size },
             keys: if keys == Some(Keys::Device) { Keys::Device } else { domain.keys },
             is_ordered: orders & ACCESS_ORDERS != 0,
             kind,
@@ -163,6 +166,7 @@ impl Port {
         Ok(Self {
             implied_flags: Side::BOTH.map(|(side, _)| parent.implied_flags(side).into()),
             heeds_source: parent.heeds_source,
+            prefix: parent.prefix,
             is_ordered: parent.is_ordered,
             keys: parent.keys,
             kind: parent.kind,
@@ -179,6 +183,7 @@ impl Port {
             min_multi_recv: MIN_MULTI_RECV.into(),
             inject_size: domain.settings.limits.inject_bytes as usize,
             heeds_source: caps & FI_DIRECTED_RECV != 0,
+            prefix: 0,
             shared: OnceLock::new(),
             is_ordered: false,
             keys: domain.keys,
@@ -242,6 +247,8 @@ impl Port {
     pub(super) fn share_receives_with(&self, context: u64) -> Result {
         if !matches!(self.role, Role::Endpoint | Role::SharedReceive) {
             return Err(Errno::INVALID.because("a scalable endpoint has contexts of its own"));
+        } else if self.prefix > 0 {
+            return Err(Errno::INVALID.because("a shared context has no FI_MSG_PREFIX"));
         }
         self.shared.set(context).map_err(|_| Errno::INVALID.because("it has a shared context"))?;
         self.imply(Side::Receive, SHARED);
@@ -369,6 +376,7 @@ impl Port {
     fn open_route(&self, context_bits: u32) -> Result<Option<CompletionQueue>> {
         let has_lanes = matches!(self.role, Role::Scalable(_)) || context_bits > 0;
         if !(has_lanes
+            || self.prefix > 0
             || self.is_ordered
             || self.takes_deferred_work
             || self.shared.get().is_some())
@@ -377,7 +385,7 @@ impl Port {
         }
         self.domain.lock.enter(|state| {
             let (core, extras, _) = state.extras();
-            extras.router.open(core, has_lanes).map(Some)
+            extras.router.open(core, has_lanes, self.prefix).map(Some)
         })
     }
 

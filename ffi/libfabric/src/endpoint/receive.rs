@@ -73,6 +73,8 @@ impl Port {
     ) -> Result {
         if post.has(FI_DISCARD) && !post.has(FI_PEEK | FI_CLAIM) {
             return Err(Errno::BAD_FLAGS.because("FI_DISCARD goes with FI_PEEK or FI_CLAIM"));
+        } else if post.has(FI_MULTI_RECV) && self.prefix > 0 {
+            return Err(Errno::BAD_FLAGS.because("FI_MSG_PREFIX rules out FI_MULTI_RECV"));
         } else if let Some(&context) = self.shared.get() {
             return self.receive_shared(state, context, parts, self.heeded(pattern), post);
         } else if post.has(FI_PEEK | FI_DISCARD) {
@@ -123,10 +125,15 @@ impl Port {
         if !post.has(FI_PEEK) {
             let claimed = claim_in(post)?;
             state.core.discard(Claim::from_bits(claimed.claim))?;
-            queue.keep(Entry::discarded(post.context, pattern.tag, claimed.len));
+            queue.keep(Entry::discarded(
+                post.context,
+                pattern.tag,
+                claimed.len + self.prefix as u64,
+            ));
             return Ok(());
         }
         let mut entry = Entry::peeked(post.context, pattern.tag, self.find(state, pattern, post)?);
+        entry.fields.len += self.prefix;
         if self.has_lanes() {
             Lane::strip(&mut entry.fields);
         }

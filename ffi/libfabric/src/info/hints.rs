@@ -99,6 +99,15 @@ impl Offered<'_> {
         need(wanted.endpoint.mem_tag_format >> TAG_BITS == 0, "mem_tag_format")
     }
 
+    /// No transport needs a prefix, so only a caller who names its size gets one.
+    fn allow_prefix(&mut self, wanted: &Wanted, prefix: usize, mode: u64) -> Verdict {
+        self.endpoint.msg_prefix_size = prefix;
+        self.sends.mode = mode;
+        self.receives.mode = mode;
+        let is_shared = wanted.endpoint.rx_ctx_cnt == FI_SHARED_CONTEXT;
+        need(prefix == 0 || prefix.is_multiple_of(8) && !is_shared, "msg_prefix_size")
+    }
+
     fn allow_orders(&mut self, orders: u64) {
         self.sends.msg_order |= orders;
         self.receives.msg_order |= orders;
@@ -125,10 +134,15 @@ pub(super) fn apply(
     has_card: bool,
 ) -> Verdict {
     let wanted = Wanted::of(hints);
-    let caps = caps(hints.caps | wanted.sends.caps | wanted.receives.caps, &wanted, info.caps)?;
+    let asked = hints.caps | wanted.sends.caps | wanted.receives.caps;
+    let prefix = if hints.mode & FI_MSG_PREFIX == 0 { 0 } else { wanted.endpoint.msg_prefix_size };
+    let caps = caps(asked, &wanted, info.caps & if prefix == 0 { !0 } else { !FI_MULTI_RECV })?;
+    let mode = if prefix == 0 { 0 } else { FI_MSG_PREFIX };
     info.caps = caps;
+    info.mode = mode;
     info.handle = hints.handle;
     let mut offered = Offered::of(info).ok_or("attributes")?;
+    offered.allow_prefix(&wanted, prefix, mode)?;
     offered.sends.caps = caps & SEND_CAPS;
     offered.receives.caps = caps & RECEIVE_CAPS;
     let suits_device = has_card && caps & FI_RMA_EVENT == 0;

@@ -100,6 +100,8 @@ impl Ticket {
 #[derive(Default)]
 pub(crate) struct Route {
     has_lanes: bool,
+    /// The size of its messages' prefix, which a receive's length includes.
+    prefix: usize,
     tickets: HashMap<Operation, Ticket>,
     blocked: HashSet<Peer>,
     /// For what has no ticket: peers' immediates, and the failures of injects.
@@ -128,6 +130,9 @@ impl Route {
     fn deliver(&mut self, core: &mut cambric::Domain, done: &Completion) {
         let mut entry = Entry::of(core, done);
         let lane = if self.has_lanes { Lane::strip(&mut entry.fields) } else { Lane::default() };
+        if done.kind == OperationKind::Receive {
+            entry.fields.len += self.prefix;
+        }
         let ticket = match done.kind {
             OperationKind::Immediate => None,
             // More may come for a multi-receive buffer.
@@ -157,9 +162,10 @@ impl Router {
         &mut self,
         core: &mut cambric::Domain,
         has_lanes: bool,
+        prefix: usize,
     ) -> Result<CompletionQueue> {
         let queue = core.open_completion_queue()?;
-        self.0.insert(queue, Route { has_lanes, ..Route::default() });
+        self.0.insert(queue, Route { has_lanes, prefix, ..Route::default() });
         Ok(queue)
     }
 

@@ -197,3 +197,26 @@ TEST(an_inject_to_a_peer_beyond_the_limit_must_wait) {
     RETURNS(-FI_EAGAIN, fi_inject(a.endpoint, "x", 1, 0));
     RETURNS(-FI_EAGAIN, fi_inject(a.endpoint, "x", 1, tell(&a, third.endpoint)));
 }
+
+TEST(a_prefix_is_given_at_the_size_asked_for_and_is_no_part_of_a_message) {
+    struct fi_info *hints = hints_for(FI_EP_RDM), *none;
+    hints->mode = FI_MSG_PREFIX;
+    EXPECT(!info_for(hints)->mode);
+    hints->ep_attr->msg_prefix_size = 7;
+    RETURNS(-FI_ENODATA, fi_getinfo(INTERFACE, NULL, NULL, 0, hints, &none));
+    hints->ep_attr->msg_prefix_size = 8;
+    prepare_with(hints);
+    EXPECT(a.info->tx_attr->mode == FI_MSG_PREFIX && a.info->ep_attr->msg_prefix_size == 8);
+    introduce();
+    char room[16] = "its own", prefix[8];
+    struct iovec apart[] = {{prefix, 8}, {"listed", 7}};
+    RETURNS(-FI_EINVAL, fi_tsend(a.endpoint, "short", 6, NULL, 0, 1, NULL));
+    POST(fi_tinject(a.endpoint, "--------inject", 15, 0, 1));
+    POST(fi_tsend(a.endpoint, "--------a send", 15, NULL, 0, 1, NULL));
+    POST(fi_tsendv(a.endpoint, apart, NULL, 2, 0, 1, NULL));
+    for (const char *const *text = (const char *[]){"inject", "a send", "listed", NULL}; *text; text++) {
+        OK(fi_trecv(b.endpoint, room, sizeof room, NULL, 0, 1, 0, NULL));
+        RETURNS(15, next_completion(&b).len);
+        EXPECT(!strcmp(room, "its own") && !strcmp(room + 8, *text));
+    }
+}
