@@ -1,13 +1,14 @@
 //! The domain, which is one [`cambric::Domain`] on one NIC.
 
+use std::cell::RefCell;
 use std::ffi::c_int;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use cambric::device::JobKey;
-use cambric::{Config, Transport};
+use cambric::{Config, Transport, Waiter};
 
 use crate::abi::*;
-use crate::courtesy::Courtesy;
 use crate::events::Events;
 use crate::fabric::Fabric;
 use crate::hmem::{HOOKS_NAME, Hooks};
@@ -42,7 +43,8 @@ pub(crate) struct Domain {
     pub(crate) hooks: OnceLock<Hooks>,
     pub(crate) fabric: Arc<Held<Fabric>>,
     control: Control,
-    courtesy: Courtesy,
+    /// The idle polls until it next gives way. Threads may lose each other's counts.
+    polls_left: AtomicU32,
     _thread: Option<ProgressThread>,
 }
 
@@ -92,7 +94,7 @@ impl Domain {
             hooks: OnceLock::new(),
             fabric: fabric.share(),
             control,
-            courtesy: Courtesy::default(),
+            polls_left: 0.into(),
         })
     }
 
@@ -105,22 +107,27 @@ impl Domain {
     /// Called, outside the lock, when a poll has found nothing.
     #[inline]
     pub(crate) fn idle(&self) {
-        if self.courtesy.is_due() {
-            self.pause();
+        match self.polls_left.load(Relaxed).checked_sub(1) {
+            Some(left) => self.polls_left.store(left, Relaxed),
+            None => self.pause(),
         }
     }
 
     #[cold]
     #[inline(never)]
     fn pause(&self) {
+        thread_local!(static WAITER: RefCell<Waiter> = RefCell::default());
+        /// How often news is logged where no core is given up.
+        const SELDOM: u32 = 1024;
         status(|| {
             self.lock.enter(|state| {
                 state.log_news();
                 Ok(())
             })?;
-            if self.settings.yields {
-                self.courtesy.give_way(|| self.lock.enter(|it| Ok(it.traffic())).unwrap_or(0));
-            }
+            let traffic = || self.lock.enter(|state| Ok(state.traffic())).unwrap_or(0);
+            let give_way = || WAITER.try_with(|waiter| waiter.borrow_mut().give_way(traffic)).ok();
+            let polls = self.settings.yields.then(give_way).flatten();
+            self.polls_left.store(polls.unwrap_or(SELDOM), Relaxed);
             Ok(())
         });
     }

@@ -8,7 +8,6 @@ mod abi;
 
 mod status;
 
-mod courtesy;
 mod library;
 mod name;
 mod object;

@@ -1,6 +1,7 @@
 //! Blocking waits: a short spin, then a sleep on the devices' descriptors.
 
 pub(crate) mod alarm;
+mod crowd;
 mod spin;
 mod waiter;
 

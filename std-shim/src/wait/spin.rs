@@ -18,7 +18,7 @@ const UNSHARED: Duration = Duration::from_micros(2);
 /// An offer that takes longer than this was accepted, and the next is made at once.
 const ACCEPTED: Duration = Duration::from_nanos(1500);
 /// Losing the core for longer than this means that something else is computing on it.
-const SLICE: Duration = Duration::from_micros(500);
+pub(super) const SLICE: Duration = Duration::from_micros(500);
 /// Spinning then stops for this many times the loss, so that trying it again costs little.
 const PAUSE_PER_LOSS: u32 = 32;
 const LONGEST_PAUSE: Duration = Duration::from_millis(200);
@@ -34,8 +34,8 @@ pub(super) struct Spin {
     started: Instant,
     paused_until: Instant,
     /// When the last offer of the core ended.
-    offered: Instant,
-    is_shared: bool,
+    pub(super) offered: Instant,
+    pub(super) is_shared: bool,
 }
 
 impl Spin {

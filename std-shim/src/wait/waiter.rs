@@ -8,6 +8,7 @@ use cambric_core::{Error, Instant, Wait};
 
 use super::Interrupter;
 use super::alarm::{self, Woken};
+use super::crowd::Crowd;
 use super::spin::{self, Spin};
 use crate::{Domain, clock};
 
@@ -56,6 +57,7 @@ pub struct Waiter {
     now: Instant,
     deadline: Instant,
     spin: Spin,
+    crowd: Option<Box<Crowd>>,
     /// Until when the next pause sleeps, unless it spins.
     sleep: Option<Instant>,
     /// A place for the interrupter's descriptor, then the devices'.
@@ -138,6 +140,13 @@ impl Waiter {
             _ if alarm.is_some_and(|alarm| alarm.take()) => Pause::Interrupted,
             _ => Pause::Over,
         })
+    }
+
+    /// Stands in for a wait, in a call that must return to a loop of polls: offers the core to
+    /// others, and naps if they compute. Call it after a poll that found nothing, and again after as
+    /// many more as it returns. `progress` gives a number that changes with each packet.
+    pub fn give_way(&mut self, progress: impl FnOnce() -> u64) -> u32 {
+        self.crowd.get_or_insert_default().give_way(&mut self.spin, progress)
     }
 
     pub(crate) fn read_clock(&mut self) {
