@@ -90,8 +90,8 @@ fn number_of(state: &mut State, peer: Option<Peer>) -> u64 {
 }
 
 impl Completions {
-    /// The catch inlines only a closure that has one caller, so each caller has an instance.
-    #[inline(always)]
+    /// Each caller has an instance, since only a function with one caller is sure to be inlined.
+    #[inline]
     fn read<F: Format, const IS_SHARED: bool, const HAS_SOURCES: bool>(
         &self,
         entries: Void,
@@ -99,15 +99,36 @@ impl Completions {
         sources: Ptr<u64>,
     ) -> isize {
         let sources = if HAS_SOURCES { sources } else { Ptr::NULL };
-        let read = self.lock.try_enter::<IS_SHARED>(
-            #[inline(always)]
-            |state| {
-                self.read_usual::<F, IS_SHARED>(
-                    state,
-                    Room { entries: entries.cast(), sources, len },
-                )
-            },
-        );
+        // It counts the entries that it has stored, or gives nothing if the next takes more care.
+        let read = self.lock.try_enter::<IS_SHARED>(|state| {
+            if len == 0 || entries.is_null() || self.queue.has_kept() {
+                return None;
+            }
+            let (room, handle) = (Room::<F> { entries: entries.cast(), sources, len }, self.handle);
+            if state.core.has_completion(handle) != Ok(true) {
+                state.poll_engine::<IS_SHARED>();
+                if state.has_extras() {
+                    cold_path();
+                    state.run_extras();
+                    (!self.queue.has_kept()).then_some(())?;
+                }
+                if state.core.has_completion(handle) != Ok(true) {
+                    return Some(0);
+                }
+            }
+            let mut stored = 0;
+            for done in state.core.simple_completions(handle).ok()? {
+                room.store(stored, &Entry::simple(&done));
+                // Its buffer frees nothing.
+                std::mem::forget(done);
+                stored += 1;
+                if stored == room.len {
+                    break;
+                }
+            }
+            room.number_sources(state, stored);
+            (stored > 0).then_some(stored as isize)
+        });
         match read {
             None => self.read_any::<F>(entries, len, sources),
             Some(0) => self.found_nothing(),
@@ -119,42 +140,6 @@ impl Completions {
     fn found_nothing(&self) -> isize {
         self.domain.idle();
         NOTHING
-    }
-
-    /// Counts the entries that it has stored, or gives nothing if the next takes more care.
-    #[inline(always)]
-    fn read_usual<F: Format, const IS_SHARED: bool>(
-        &self,
-        state: &mut State,
-        room: Room<F>,
-    ) -> Option<isize> {
-        if room.len == 0 || room.entries.is_null() || self.queue.has_kept() {
-            return None;
-        }
-        let handle = self.handle;
-        if state.core.has_completion(handle) != Ok(true) {
-            state.poll_engine::<IS_SHARED>();
-            if state.has_extras() {
-                cold_path();
-                state.run_extras();
-                (!self.queue.has_kept()).then_some(())?;
-            }
-        }
-        let mut stored = 0;
-        for done in state.core.simple_completions(handle).ok()? {
-            room.store(stored, &Entry::simple(&done));
-            // Its buffer frees nothing.
-            std::mem::forget(done);
-            stored += 1;
-            if stored == room.len {
-                break;
-            }
-        }
-        if stored == 0 && state.core.has_completion(handle) == Ok(true) {
-            return None;
-        }
-        room.number_sources(state, stored);
-        Some(stored as isize)
     }
 
     #[cold]

@@ -67,27 +67,24 @@ impl DomainLock {
 
     /// As [`enter`](Self::enter), for a whole call from C on a lock that is shared or is not. It
     /// gives nothing if the caller must enter in that way after all.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn try_enter<const IS_SHARED: bool>(
         &self,
         call: impl FnOnce(&mut State) -> Option<isize>,
     ) -> Option<isize> {
-        let answer = catch_unwind(AssertUnwindSafe(
-            #[inline(always)]
-            || {
-                if IS_SHARED {
-                    let turn = self.is_shared().then(|| self.begin_turn())?.ok()?;
-                    let answer = self.run(call);
-                    self.end_turn(turn);
-                    return answer;
-                }
-                self.step_in().then_some(())?;
-                // SAFETY: the owner is the only thread inside, and no call enters twice.
-                let answer = call(unsafe { &mut *self.state.get() });
-                self.step_out();
-                answer
-            },
-        ));
+        let answer = catch_unwind(AssertUnwindSafe(|| {
+            if IS_SHARED {
+                let turn = self.is_shared().then(|| self.begin_turn())?.ok()?;
+                let answer = self.run(call);
+                self.end_turn(turn);
+                return answer;
+            }
+            self.step_in().then_some(())?;
+            // SAFETY: the owner is the only thread inside, and no call enters twice.
+            let answer = call(unsafe { &mut *self.state.get() });
+            self.step_out();
+            answer
+        }));
         answer.unwrap_or_else(|_| {
             drop(BreaksOnPanic(self));
             Some(Errno(FI_EOTHER).negated())
@@ -163,7 +160,7 @@ impl DomainLock {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn run<T>(&self, call: impl FnOnce(&mut State) -> T) -> T {
         let alarm = BreaksOnPanic(self);
         // SAFETY: the caller is the only thread inside, and no call enters twice.
@@ -197,13 +194,12 @@ impl<T> Guarded<T> {
     }
 
     /// As [`DomainLock::try_enter`].
-    #[inline(always)]
+    #[inline]
     pub(crate) fn try_enter<const IS_SHARED: bool>(
         &self,
         call: impl FnOnce(&T, &mut State) -> Option<isize>,
     ) -> Option<isize> {
         self.lock.try_enter::<IS_SHARED>(
-            #[inline(always)]
             // SAFETY: the caller is the only thread inside.
             |state| call(unsafe { &*self.value.get() }, state),
         )

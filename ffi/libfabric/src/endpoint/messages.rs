@@ -75,7 +75,6 @@ impl From<&fi_msg_tagged> for Message {
 macro_rules! usually {
     ($this:ident.$post:ident($($argument:expr),*), $otherwise:expr) => {
         match $this.direct.try_enter::<IS_SHARED>(
-            #[inline(always)]
             |direct, state| direct.$post(state, $($argument),*),
         ) {
             Some(answer) => answer,

@@ -66,7 +66,7 @@ impl Post {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn options(self) -> Options {
         let options = Options::new().context(self.context.address() as u64);
         let mut options = self.data.map_or(options, |data| options.data(data));
