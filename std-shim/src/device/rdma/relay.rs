@@ -35,6 +35,24 @@ impl<S: Sink> Sink for Relay<'_, S> {
     }
 
     #[inline]
+    fn packets<'a>(
+        &mut self,
+        from: PeerSlot,
+        mut packets: impl Iterator<Item = View<'a>>,
+    ) -> Verdict {
+        loop {
+            let mut found = None;
+            let until_setup = packets.by_ref().take_while(|&packet| {
+                found = Some(packet).filter(|&packet| setup::is_setup(packet));
+                found.is_none()
+            });
+            let verdict = self.engine.packets(from, until_setup);
+            let Some(packet) = found else { return verdict };
+            self.take_setup(from, packet);
+        }
+    }
+
+    #[inline]
     fn packet_in_parts(&mut self, from: PeerSlot, parts: &[View<'_>]) -> bool {
         parts.first().is_some_and(|&first| !setup::may_be_setup(first))
             && self.engine.packet_in_parts(from, parts)
