@@ -8,7 +8,7 @@ use cambric::Address;
 
 use crate::abi::*;
 use crate::name::{Format, socket_of};
-use crate::status::{Errno, Result};
+use crate::status::{Errno, Result, no_data};
 
 /// The addresses of a host and a service, IPv4 first. Without a service, the node may also be
 /// libfabric's text for a socket address, or Cambric's for an address.
@@ -29,10 +29,6 @@ pub(crate) fn resolve(
         Some(address) => Ok(vec![address]),
         None => look_up(node, service, libc::AF_UNSPEC, flags),
     }
-}
-
-fn no_data(reason: impl std::fmt::Display) -> Errno {
-    Errno::NO_DATA.because(reason)
 }
 
 fn family_of(scheme: &str) -> Result<c_int> {

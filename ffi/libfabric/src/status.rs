@@ -63,6 +63,11 @@ impl Errno {
     }
 }
 
+/// Why `fi_getinfo` has nothing to offer.
+pub(crate) fn no_data(reason: impl Display) -> Errno {
+    Errno::NO_DATA.because(reason)
+}
+
 impl From<Error> for Errno {
     #[cold]
     fn from(error: Error) -> Self {

@@ -8,7 +8,7 @@ use super::nic::{self, Nic};
 use crate::abi::*;
 use crate::name::{Format, socket_of};
 use crate::resolve::resolve;
-use crate::status::{Errno, Result};
+use crate::status::{Errno, Result, no_data};
 
 /// A NIC, with the addresses that its entries carry.
 pub(super) struct Site {
@@ -23,10 +23,6 @@ pub(super) struct Request {
     domain: Option<String>,
     source: Option<Address>,
     destination: Option<Address>,
-}
-
-fn no_data(reason: impl std::fmt::Display) -> Errno {
-    Errno::NO_DATA.because(reason)
 }
 
 fn unspecified(like: IpAddr) -> IpAddr {
