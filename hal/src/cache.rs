@@ -1,9 +1,13 @@
 //! Hints to the processor's caches, and copies that go past them. Only x86-64 acts on them.
 #![allow(unsafe_code)]
 
+use core::marker::PhantomData;
+
 use crate::{View, ViewMut};
 
 const LINE: usize = 64;
+/// How far ahead of a copy its source is fetched. The processor's own fetching stops at a page.
+const AHEAD: usize = 4096;
 
 impl View<'_> {
     /// Starts to fetch the line that the view starts in.
@@ -41,54 +45,90 @@ impl ViewMut<'_> {
     /// whole lines go straight to memory, which spares fetching them first.
     #[inline]
     pub fn gather(mut self, parts: &[View<'_>], streams: bool) -> usize {
-        let room = self.len();
+        let (room, mut streaming) = (self.len(), streams.then(Streaming::default));
         for (index, &part) in parts.iter().enumerate() {
-            // From there on the processor sees a stream by itself.
-            let next = parts.get(index + 1).map(|next| next.take(4096));
-            if streams {
-                self.reborrow().stream(part, next.unwrap_or(View::EMPTY));
-            } else {
-                next.into_iter().for_each(View::prefetch);
-                self.copy_from(part);
-            }
+            let (room, next) = (self.reborrow(), parts.get(index + 1).copied());
+            match (&mut streaming, next) {
+                (Some(streaming), _) => streaming.copy(room, part, next.unwrap_or(View::EMPTY)),
+                (None, Some(next)) => copy_fetching::<false>(room, part, next),
+                (None, None) => self.copy_from(part),
+            };
             self = self.skip(part.len());
-        }
-        #[cfg(all(target_arch = "x86_64", target_feature = "sse2"))]
-        if streams {
-            // SAFETY: the processor has the instruction.
-            unsafe { core::arch::x86_64::_mm_sfence() };
         }
         room - self.len()
     }
+}
 
-    /// A store fence must follow. It fetches a line of `next` beside each of its last.
-    #[inline(never)]
-    #[cfg(all(target_arch = "x86_64", target_feature = "sse2"))]
-    fn stream(self, source: View<'_>, next: View<'_>) {
-        use core::arch::x86_64::{_mm_loadu_si128, _mm_stream_si128};
-        let mut room = self.take(source.len());
-        let head = room.start().addr().get().wrapping_neg() % LINE;
-        let mut at = room.copy_from(source.take(head));
-        let last = room.len().saturating_sub(next.len());
-        while at + LINE <= room.len() {
-            if at >= last {
-                next.skip(at - last).prefetch_line();
-            }
-            for at in (at..at + LINE).step_by(16) {
-                // SAFETY: both views have these 16 bytes, and the room's are aligned.
-                unsafe {
-                    let bytes = _mm_loadu_si128(source.start().add(at).as_ptr().cast());
-                    _mm_stream_si128(room.start().add(at).as_ptr().cast(), bytes);
+/// Copies whose whole lines go straight to memory, which spares fetching them first. Other cores
+/// are sure to see them only once this is dropped.
+#[derive(Debug, Default)]
+pub struct Streaming(PhantomData<*const ()>);
+
+impl Streaming {
+    /// Copies as much of `source` as fits, and returns how much that was. Meanwhile it fetches what
+    /// lies ahead, in `source` and then in `next`.
+    #[inline]
+    pub fn copy(&mut self, room: ViewMut<'_>, source: View<'_>, next: View<'_>) -> usize {
+        copy_fetching::<true>(room, source, next)
+    }
+}
+
+#[inline]
+fn copy_fetching<const STREAMS: bool>(
+    mut room: ViewMut<'_>,
+    source: View<'_>,
+    next: View<'_>,
+) -> usize {
+    #[cfg(all(target_arch = "x86_64", feature = "std"))]
+    if std::is_x86_feature_detected!("avx") {
+        // SAFETY: the processor has the instructions.
+        return unsafe { copy_lines::<STREAMS>(room, source, next) };
+    }
+    next.take(AHEAD).prefetch();
+    room.copy_from(source)
+}
+
+#[cfg(all(target_arch = "x86_64", feature = "std"))]
+#[target_feature(enable = "avx")]
+fn copy_lines<const STREAMS: bool>(room: ViewMut<'_>, source: View<'_>, next: View<'_>) -> usize {
+    use core::arch::x86_64::*;
+    let mut room = room.take(source.len());
+    let head = room.start().addr().get().wrapping_neg() % LINE;
+    let mut at = room.copy_from(source.take(head));
+    let (from, to) = (source.start().as_ptr(), room.start().as_ptr());
+    let turn = source.len().saturating_sub(AHEAD);
+    // With nothing to come, it fetches lines that it has already.
+    let next = if next.is_empty() { source.skip(turn) } else { next };
+    let stretches =
+        [(turn, from.wrapping_add(AHEAD)), (room.len(), next.start().as_ptr().wrapping_sub(turn))];
+    for (end, ahead) in stretches {
+        while at + LINE <= end.min(room.len()) {
+            // SAFETY: both views have this line, the room's is aligned, and a fetch never faults.
+            unsafe {
+                _mm_prefetch::<_MM_HINT_T0>(ahead.wrapping_add(at).cast());
+                for at in [at, at + LINE / 2] {
+                    let (to, bytes) = (to.add(at).cast(), _mm256_loadu_si256(from.add(at).cast()));
+                    if STREAMS {
+                        _mm256_stream_si256(to, bytes)
+                    } else {
+                        _mm256_store_si256(to, bytes)
+                    }
                 }
             }
             at += LINE;
         }
-        room.skip(at).copy_from(source.skip(at));
     }
+    at + room.skip(at).copy_from(source.skip(at))
+}
 
-    #[cfg(not(all(target_arch = "x86_64", target_feature = "sse2")))]
-    fn stream(mut self, source: View<'_>, _next: View<'_>) {
-        self.copy_from(source);
+impl Drop for Streaming {
+    #[inline]
+    fn drop(&mut self) {
+        #[cfg(all(target_arch = "x86_64", feature = "std"))]
+        // SAFETY: the processor has the instruction.
+        unsafe {
+            core::arch::x86_64::_mm_sfence()
+        };
     }
 }
 
@@ -102,10 +142,10 @@ mod tests {
 
     #[test]
     fn both_kinds_of_store_gather_exactly_at_any_alignment() {
-        let source: Vec<u8> = (0..700).map(|at| (at % 251) as u8 + 1).collect();
-        for case in 0..4000 {
-            let (at, cut, room) = (case % 67, case % 331, 600 + case % 199);
-            let (mut target, (front, back)) = (std::vec![0; 900], source.split_at(cut));
+        let source: Vec<u8> = (0..9700).map(|at| (at % 251) as u8 + 1).collect();
+        for case in 0..1400 {
+            let (at, cut, room) = (case % 67, case * 7 % 9700, 9600 + case % 199);
+            let (mut target, (front, back)) = (std::vec![0; 9900], source.split_at(cut));
             let view = ViewMut::from(&mut target[at..][..room]);
             let copied = view.gather(&[front.into(), back.into()], case % 2 == 0);
             assert_eq!(copied, room.min(source.len()));

@@ -37,6 +37,8 @@ mod view;
 mod zero_copy;
 
 pub use address::{Address, Incarnation, Path, Secret};
+#[doc(hidden)]
+pub use cache::Streaming;
 pub use datagram::{Datagram, DatagramLimits, DatagramSink, Run};
 pub use device::{
     Capabilities, Device, Full, Incident, Lent, PeerSlot, Policy, Route, Sink, Token, Verdict, Wait,

@@ -29,7 +29,7 @@ fn transport_of(way: &str) -> Result<Transport> {
 pub(crate) fn measure() -> Result {
     println!("| 256 MiB | Write, GB/s | Of contiguous | Read, GB/s | Of contiguous |");
     println!("|---|---|---|---|---|");
-    for transport in ["shm", "mapped", "tcp"] {
+    for transport in ["shm", "mapped", "udp", "tcp"] {
         let link = Link::open(transport, LEN)?;
         let mut shapes = Vec::new();
         for (_, page_len) in SHAPES {

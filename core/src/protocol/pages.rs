@@ -85,18 +85,20 @@ impl<'a> Scatter<'a> {
     }
 }
 
-/// Bytes of a batch's buffer, and their offset in the peer's region.
+/// Bytes of a batch's buffer, and their place in the peer's region with this key. The offset counts
+/// from the start of the list's first region.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Span {
     pub(super) start: usize,
     pub(super) len: usize,
     pub(super) offset: u64,
+    pub(super) key: u64,
 }
 
 impl Span {
-    /// Its range, in a region that starts as `region` does.
-    pub(super) fn within(self, region: Iov) -> Iov {
-        Iov { address: region.address.wrapping_add(self.offset), len: self.len as u64, ..region }
+    /// Its range, if the first region starts as `first` does.
+    pub(super) fn within(self, first: Iov) -> Iov {
+        Iov { address: first.address.wrapping_add(self.offset), len: self.len as u64, ..first }
     }
 }
 
@@ -106,10 +108,16 @@ impl Span {
 pub(super) struct Spans(heapless::Vec<Span, { if LISTS { Targets::MAX - 1 } else { 0 } }>);
 
 impl Spans {
-    /// Adds a part, if there is room.
-    pub(super) fn push(&mut self, part: &Scatter<'_>) -> bool {
-        let span = Span { start: part.bytes.start, len: part.bytes.len(), offset: part.offset };
-        self.0.push(span).is_ok()
+    /// Adds a part, if there is room. It may lie in another region of the same process than the
+    /// `first` does, as the pages of a window do, unless a device has its own keys to them.
+    #[inline]
+    pub(super) fn push(&mut self, part: &Scatter<'_>, first: &RemoteRegion) -> bool {
+        let (Scatter { bytes, region, .. }, key) = (part, part.region.key);
+        let is_alike =
+            region.incarnation == first.incarnation && region.device.or(first.device).is_none();
+        let offset = region.address.wrapping_sub(first.address).wrapping_add(part.offset);
+        (is_alike || *region == first)
+            && self.0.push(Span { start: bytes.start, len: bytes.len(), offset, key }).is_ok()
     }
 
     pub(super) fn as_slice(&self) -> &[Span] {
@@ -119,10 +127,10 @@ impl Spans {
     /// What is left, from `skipped` bytes of them all on, of the span that holds that byte.
     pub(super) fn at(&self, skipped: u64) -> Option<Span> {
         let mut skipped = usize::try_from(skipped).ok()?;
-        for &Span { start, len, offset } in &self.0 {
+        for &Span { start, len, offset, key } in &self.0 {
             if skipped < len {
-                let offset = offset + skipped as u64;
-                return Some(Span { start: start + skipped, len: len - skipped, offset });
+                let offset = offset.wrapping_add(skipped as u64);
+                return Some(Span { start: start + skipped, len: len - skipped, offset, key });
             }
             skipped -= len;
         }

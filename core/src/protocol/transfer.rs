@@ -19,6 +19,9 @@ use crate::wire::{AtomicRequest, Iov, Iovs, Protocol, Receipt, Targets};
 
 /// The most bytes that are copied into the record itself.
 pub(super) const INLINE: usize = 32;
+/// From these lengths on, a list of pages and a single range are [cold](Transfer::is_cold).
+const COLD_PAGES: u64 = 32 << 10;
+const COLD_RANGE: u64 = 8 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Action {
@@ -321,6 +324,20 @@ impl Transfer {
             Bytes::Spans(spans) if LISTS => Some(spans),
             _ => None,
         }
+    }
+
+    /// Whether its bytes had better be stored past the caches. An access to pages, or to more than a
+    /// cache holds, finds no line of its target there.
+    #[inline]
+    pub(super) fn is_cold(&self) -> bool {
+        let is_paged = || match &self.bytes {
+            Bytes::Ranges(ranges) => ranges.as_slice().len() > 1,
+            bytes => matches!(bytes, Bytes::Spans(_)),
+        };
+        LISTS
+            && self.len >= COLD_PAGES
+            && !matches!(self.role, Role::Receive { .. })
+            && (self.len >= COLD_RANGE || is_paged())
     }
 
     /// Where among the peer's `ranges` the device is to go on.

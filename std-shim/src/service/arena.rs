@@ -166,13 +166,9 @@ impl Lease {
     }
 
     fn starts(&self) -> impl ExactSizeIterator<Item = NonNull<u8>> {
+        let offsets = self.pages.iter().map(|&page| page as usize * self.page_len());
         // SAFETY: every page lies in the memory.
-        self.offsets().map(|offset| unsafe { self.pool.memory.start.add(offset) })
-    }
-
-    /// Where in the arena each page starts.
-    pub(super) fn offsets(&self) -> impl ExactSizeIterator<Item = usize> {
-        self.pages.iter().map(|&page| page as usize * self.page_len())
+        offsets.map(|offset| unsafe { self.pool.memory.start.add(offset) })
     }
 
     /// The node that the arena is registered with, and its region there.

@@ -1,16 +1,14 @@
 //! Paged reads and writes between a lease and a peer's pages.
 #![allow(unsafe_code)]
 
-use std::ops::Range;
+use std::iter;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{iter, ptr};
 
-use cambric_core::{
-    Buffer, Endpoint, Error, Level, Operation, Options, Peer, Refused, RemoteRegion, Scatter,
-};
+use cambric_core::{Buffer, Endpoint, Error, Level, Operation, Options, Peer, Refused, Scatter};
 
 use super::flight::Flight;
+use super::remote_pages::Run;
 use super::{Lease, Node, RemotePages};
 use crate::Domain;
 
@@ -44,11 +42,18 @@ struct Part {
     len: usize,
 }
 
-/// Bytes of the arena, and their place at the peer.
-struct Span<'a> {
-    local: Range<usize>,
-    region: &'a RemoteRegion,
-    offset: u64,
+/// The pages that a transfer has yet to post.
+struct Pairs<'a> {
+    peer: Peer,
+    part: Part,
+    /// Whether pages that follow one another at both ends go as one.
+    merges: bool,
+    local: &'a [u32],
+    local_page_len: usize,
+    remote: &'a [Run],
+    remote_page_len: u64,
+    /// How many of the first run's have gone.
+    taken: u32,
 }
 
 impl Transfer {
@@ -85,29 +90,18 @@ impl Transfer {
         Self { level, ..self }
     }
 
-    /// Pairs the pages up, merging those that follow one another at both ends.
-    fn spans<'a>(
+    fn pairs<'a>(
         &self,
+        peer: Peer,
         lease: &'a Lease,
         remote: &'a RemotePages,
-    ) -> Result<impl Iterator<Item = Span<'a>> + use<'a>, Error> {
-        let Part { local_offset, remote_offset, len } = self.checked_part(lease, remote)?;
-        let pairs = lease.offsets().zip(remote.pages());
-        let mut pages = pairs
-            .map(move |(local, (region, offset))| Span {
-                local: local + local_offset..local + local_offset + len,
-                region,
-                offset: offset.saturating_add(remote_offset),
-            })
-            .peekable();
-        let merges = self.immediate.is_none();
-        Ok(iter::from_fn(move || {
-            let mut span = pages.next()?;
-            while let Some(next) = pages.next_if(|next| merges && span.is_followed_by(next)) {
-                span.local.end = next.local.end;
-            }
-            Some(span)
-        }))
+    ) -> Result<Pairs<'a>, Error> {
+        let part = self.checked_part(lease, remote)?;
+        let (local_page_len, remote_page_len) = (lease.page_len(), remote.page_len());
+        let is_whole = part.len == local_page_len && part.len as u64 == remote_page_len;
+        let (merges, local, remote) =
+            (is_whole && self.immediate.is_none(), lease.places(), remote.runs());
+        Ok(Pairs { peer, part, merges, local, local_page_len, remote, remote_page_len, taken: 0 })
     }
 
     async fn send_notification(self, flight: &Flight<'_>, peer: Peer) -> Result<(), Error> {
@@ -139,11 +133,29 @@ impl Transfer {
     }
 }
 
-impl Span<'_> {
-    fn is_followed_by(&self, next: &Self) -> bool {
-        self.local.end == next.local.start
-            && ptr::eq(self.region, next.region)
-            && self.offset.checked_add(self.local.len() as u64) == Some(next.offset)
+impl<'a> Pairs<'a> {
+    /// A page that no address can reach is left at the end of the space, to be refused.
+    fn next_batch(&mut self, most: usize) -> Vec<Scatter<'a>> {
+        let mut batch = Vec::with_capacity(most.min(self.local.len()));
+        while batch.len() < most
+            && let [run, later @ ..] = self.remote
+        {
+            let pages = &self.local[..(run.count - self.taken) as usize];
+            let follows = |page: &u32, next: &u32| self.merges && page + 1 == *next;
+            let Some(merged @ &[first, ..]) = pages.chunk_by(follows).next() else {
+                (self.remote, self.taken) = (later, 0);
+                continue;
+            };
+            let start = first as usize * self.local_page_len + self.part.local_offset;
+            let page = u64::from(run.first) + u64::from(self.taken);
+            let offset =
+                page.saturating_mul(self.remote_page_len).saturating_add(self.part.remote_offset);
+            let bytes = start..start + merged.len() * self.part.len;
+            batch.push(Scatter::new(bytes, self.peer, (&run.region, offset)));
+            self.local = &self.local[merged.len()..];
+            self.taken += merged.len() as u32;
+        }
+        batch
     }
 }
 
@@ -229,15 +241,13 @@ impl Node {
             Options,
         ) -> Result<Operation, Refused>,
     ) -> Result<(), Error> {
-        let mut spans = transfer.spans(lease, remote)?;
+        let mut pairs = transfer.pairs(peer, lease, remote)?;
         // A batch takes one of the limit on sends for itself, and one for each part.
         let sends = self.try_with_domain(|domain, _| Ok(domain.limits().sends as usize))?;
         let batch_len = (sends / 4).clamp(1, BATCH);
         let batches = iter::from_fn(|| {
-            let batch: Vec<_> = (spans.by_ref().take(batch_len))
-                .map(|span| Scatter::new(span.local, peer, (span.region, span.offset)))
-                .collect();
-            // SAFETY: these spans lie in the lease's pages, and the caller vouches for their use.
+            let batch = pairs.next_batch(batch_len);
+            // SAFETY: these parts lie in the lease's pages, and the caller vouches for their use.
             (!batch.is_empty()).then(|| (batch, unsafe { lease.whole_arena() }))
         });
         let post = |domain: &mut _, own, batch: &Vec<_>, arena, options| {

@@ -47,6 +47,7 @@ fn shuffled_pages_are_written_and_read_and_the_notification_comes_last() {
             window.close().unwrap()
         });
         assert!(holds(&landed, 1));
+        assert!(b.stats().packets_sent < 400, "{transport}: each page was answered");
 
         let window = Arc::new(landed).open_for_reads().unwrap();
         let read = a.read_lease(peer, here.lease(1000).unwrap(), window.remote(), Transfer::new());

@@ -3,7 +3,9 @@
 
 use core::sync::atomic::{Ordering, fence};
 
-use cambric_hal::{AccessFault, Capabilities, Device, Error, Full, View, ViewMut, WithRdma};
+use cambric_hal::{
+    AccessFault, Capabilities, Device, Error, Full, Streaming, View, ViewMut, WithRdma,
+};
 
 use super::bulk::READ_WINDOW;
 use super::credit::Allowance;
@@ -95,24 +97,32 @@ impl Connection {
         stats: &mut Stats,
         link: &mut impl Device,
         access: &Access,
-        spans: &[Span],
+        (spans, is_cold): (&[Span], bool),
         buffer: &mut Buffer,
     ) -> Option<Outcome> {
         let mut memory = self.mapping(link, access)?;
         if spans.iter().any(|span| span.offset + span.len as u64 > memory.len() as u64) {
             return Some(Err(AccessFault::Range.into()));
         }
-        for (index, span) in spans.iter().enumerate() {
-            if let Some(next) = spans.get(index + 1) {
-                buffer.flat().skip(next.start).take(256).prefetch();
-                memory.as_view().skip(next.offset as usize).take(256).prefetch();
-            }
-            let mut theirs = memory.reborrow().skip(span.offset as usize).take(span.len);
-            match access.action {
-                Action::Read => buffer.flat_mut().skip(span.start).copy_from(theirs.as_view()),
-                _ => theirs.copy_from(buffer.flat().skip(span.start)),
+        let is_read = access.action == Action::Read;
+        let (mut target, source) = match is_read {
+            true => (buffer.flat_mut(), memory.as_view()),
+            false => (memory.reborrow(), buffer.flat()),
+        };
+        let mut parts = spans.iter().map(|&Span { start, len, offset, .. }| {
+            let (to, from) =
+                if is_read { (start, offset as usize) } else { (offset as usize, start) };
+            (to, source.skip(from).take(len))
+        });
+        let mut streaming = is_cold.then(Streaming::default);
+        while let Some((to, part)) = parts.next() {
+            let (mut room, next) = (target.reborrow().skip(to), parts.clone().next());
+            match &mut streaming {
+                Some(streaming) => streaming.copy(room, part, next.map_or(View::EMPTY, |it| it.1)),
+                None => room.copy_from(part),
             };
         }
+        drop(streaming);
         end_mapped(stats, access);
         Some(Ok(None))
     }
@@ -225,7 +235,8 @@ impl Connection {
         spans: &[Span],
     ) -> Result<u64, Full> {
         let (id, len, stamp) = (self.next_id(), access.range.len, self.remote.outbound);
-        let targets: Targets = spans.iter().map(|span| span.within(access.range)).collect();
+        let targets: Targets =
+            spans.iter().map(|it| Iov { key: it.key, ..it.within(access.range) }).collect();
         let mut request = Header::<{ WriteRequest::MAX_LEN + Targets::MAX_LEN }>::new();
         if access.action == Action::Read {
             let read = ReadRequest { recv_id: id, len, window: Some(len as u32) };
@@ -297,7 +308,9 @@ impl Connection {
         let stats = &mut cx.endpoint.stats;
         if let Some(outcome) = match record.spans().map(Spans::as_slice) {
             _ if data.is_some() || record.is_opaque => None,
-            Some(spans) => self.try_mapped_spans(stats, link, &access, spans, local.buffer),
+            Some(spans) => {
+                self.try_mapped_spans(stats, link, &access, (spans, record.is_cold()), local.buffer)
+            }
             None => self.try_mapped(stats, link, &access, local),
         } {
             cx.pools.ops[op].set_data(outcome.unwrap_or(None));

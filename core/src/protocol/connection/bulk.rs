@@ -117,6 +117,10 @@ impl Connection {
             };
             control.emit(self.remote.outbound)
         };
+        if record.is_cold() {
+            // The processor cannot foresee the page that follows this packet.
+            cx.pools.source(transfer, sent + room as u64).take(4096).prefetch();
+        }
         let mut len = cx.pools.source(transfer, sent).len().min(room);
         if LISTS
             && len < room

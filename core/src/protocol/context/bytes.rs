@@ -3,7 +3,7 @@
 //! Opaque memory shows no bytes, so it takes the branch that is otherwise taken only at the end of
 //! a buffer, and costs other memory nothing.
 
-use cambric_hal::{Error, View, ViewMut};
+use cambric_hal::{Error, Streaming, View, ViewMut};
 
 use super::{Context, NO_MEMORY};
 use crate::features::{LISTS, RDMA};
@@ -144,8 +144,13 @@ impl Pools {
         mut offset: u64,
         mut bytes: View<'_>,
     ) -> Result<(), Error> {
+        let mut streaming = self.transfers[transfer].is_cold().then(Streaming::default);
         while !bytes.is_empty() {
-            let mut copied = self.room(transfer, offset)?.copy_from(bytes);
+            let mut room = self.room(transfer, offset)?;
+            let mut copied = match &mut streaming {
+                Some(streaming) => streaming.copy(room, bytes, View::EMPTY),
+                None => room.copy_from(bytes),
+            };
             if RDMA && copied == 0 {
                 let to = extent(&self.ops, &self.regions, &self.transfers[transfer], offset);
                 copied = self.bounce.copy(to, bytes)?;

@@ -153,12 +153,14 @@ impl Engine {
     ) -> Option<Spans> {
         let id = self.find(endpoint, self.process_of(endpoint, first.peer).ok()?)?;
         let (mut spans, mut len) = (Spans::default(), first.bytes.len());
-        (len > 0 && self.connections[id].takes_lists(first.region) && spans.push(first))
-            .then_some(())?;
+        (len > 0
+            && self.connections[id].takes_lists(first.region)
+            && spans.push(first, first.region))
+        .then_some(())?;
         while let Some(part) = rest.next_if(|part| {
-            (part.peer, part.region) == (first.peer, first.region)
+            part.peer == first.peer
                 && (1..=MAX_LIST_BYTES.saturating_sub(len)).contains(&part.bytes.len())
-                && spans.push(part)
+                && spans.push(part, first.region)
         }) {
             len += part.bytes.len();
         }
