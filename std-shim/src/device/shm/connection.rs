@@ -122,9 +122,8 @@ pub(super) struct Chores {
 }
 
 impl Shm {
-    /// Hears the sockets, and takes each connection's next step.
+    /// Takes each connection's next step.
     pub(super) fn attend(&mut self, sink: &mut impl Sink) {
-        self.hear_all();
         if self.chores.pending {
             (self.chores.pending, self.chores.urgent) = (false, false);
             let mut may_greet = true;
@@ -137,7 +136,7 @@ impl Shm {
         }
     }
 
-    fn hear_all(&mut self) {
+    pub(super) fn hear_all(&mut self) {
         let mut ready = [0; BATCH];
         let count = self.switchboard.ready(&mut ready).unwrap_or_else(|errno| {
             if errno != Errno::INTR {

@@ -31,6 +31,9 @@ pub(super) struct Schedule {
     eager_until: Instant,
     last_tick: Instant,
     stirred: bool,
+    has_slept: bool,
+    /// The last tick left the sockets unheard.
+    owes_hearing: bool,
     /// The idle slot that the last review looked at.
     rotor: u32,
     /// A peer that had refused a packet made room, and the caller has yet to be told.
@@ -104,6 +107,14 @@ impl Shm {
     pub(super) fn tick(&mut self, now: Instant, sink: &mut impl Sink) {
         self.segment.bell().wake_up();
         (self.schedule.last_tick, self.schedule.next_tick) = (now, now + TICK);
+        // A record that has ended a sleep is not kept waiting while its wake-up is cleared away.
+        self.schedule.owes_hearing =
+            std::mem::take(&mut self.schedule.has_slept) && self.segment.bell().is_rung();
+        if self.schedule.owes_hearing {
+            self.schedule.hurry();
+        } else {
+            self.hear_all();
+        }
         self.attend(sink);
         if now >= self.schedule.next_review {
             self.schedule.next_review = now + TICK;
@@ -167,6 +178,9 @@ impl Shm {
 
     pub(super) fn prepare_sleep(&mut self) -> Wait {
         self.schedule.hurry();
+        if std::mem::take(&mut self.schedule.owes_hearing) {
+            self.hear_all();
+        }
         if self.has_work() {
             return Wait::Ready;
         }
@@ -182,6 +196,7 @@ impl Shm {
         if !self.segment.bell().fall_asleep() {
             return Wait::Ready;
         }
+        self.schedule.has_slept = true;
         let asleep = std::time::Instant::now();
         while asked && asleep.elapsed() < USUAL_FLIGHT {
             std::hint::spin_loop();
