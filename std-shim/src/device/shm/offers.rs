@@ -46,23 +46,36 @@ pub(super) struct Offers {
 /// than either of our two, and wins only when no core is spare for the second.
 ///
 /// Either end's wish for it binds both, since one that reads so alone has more to do than before.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 struct Exchange {
     by_kernel: Trial,
-    lap_messages: u32,
+    lap_messages: usize,
+    /// How many of ours were on offer when this lap began, and so go the last one's way.
+    inherited: usize,
     /// In this lap, one of the peer's messages has crossed one of ours.
     is_mutual: bool,
 }
 
+/// A trial can cost a third of its laps, so an exchange must have lasted this many to earn one.
+const LAPS_TO_TRIAL: u32 = 8;
+
+impl Default for Exchange {
+    fn default() -> Self {
+        let by_kernel = Trial::after(LAPS_TO_TRIAL);
+        Self { by_kernel, lap_messages: 0, inherited: 0, is_mutual: false }
+    }
+}
+
 impl Exchange {
-    /// One of our messages is over.
-    fn count(&mut self, len: usize) {
+    /// One of our messages is over, and `on_offer` are left.
+    fn count(&mut self, len: usize, on_offer: usize) {
         self.lap_messages += 1;
-        if self.by_kernel.count(len) >= 64 << 20 || self.lap_messages == 32 {
-            self.lap_messages = 0;
+        let is_long = self.by_kernel.count(len) >= 64 << 20 || self.lap_messages >= 32;
+        if is_long && self.lap_messages > self.inherited {
+            (self.lap_messages, self.inherited) = (0, on_offer);
             match std::mem::take(&mut self.is_mutual) {
                 true => self.by_kernel.end_lap(),
-                false => self.by_kernel.void_lap(),
+                false => self.by_kernel = Trial::after(LAPS_TO_TRIAL),
             }
         }
     }
@@ -139,7 +152,7 @@ impl Shm {
         let Some(channel) = self.channels.get_mut(slot) else { return true };
         let Offers { lengths, exchange, .. } = &mut *channel.offers;
         let found = lengths.iter().position(|it| it.0 == key).and_then(|at| lengths.remove(at));
-        found.inspect(|&(_, len)| exchange.count(len));
+        found.inspect(|&(_, len)| exchange.count(len, lengths.len()));
         _ = channel.outbox.post.control().offered[place_of(key)]
             .compare_exchange(key, 0, Relaxed, Relaxed);
         fence(SeqCst);
@@ -329,7 +342,7 @@ mod tests {
         let to_a = b.0.insert(b.1.addresses, &a.0.address(a.1.endpoint).unwrap()).unwrap();
         let (mut ends, mut fewest_packets) = ([a, b], u64::MAX);
         let messages = [1, 2, 3].map(|seed| pattern(seed)[..70_000].to_vec());
-        for message in messages.iter().cycle().take(200) {
+        for message in messages.iter().cycle().take(400) {
             let before = ends[0].packets_sent();
             for (end, peer) in ends.iter_mut().zip([to_b, to_a]) {
                 end.receive(vec![0; message.len()]);
@@ -364,12 +377,23 @@ mod tests {
     }
 
     #[test]
+    fn a_trial_waits_for_as_many_windows_as_laps_however_long_the_messages() {
+        let mut exchange = Exchange::default();
+        let first = (0..16).rev().cycle().position(|on_offer| {
+            exchange.is_mutual = true;
+            exchange.count(60 << 20, on_offer);
+            exchange.by_kernel.takes_other
+        });
+        assert_eq!(first.map(|messages| messages / 16), Some(super::LAPS_TO_TRIAL as usize - 1));
+    }
+
+    #[test]
     fn the_kernel_is_tried_only_while_messages_cross() {
         for is_mutual in [false, true] {
             let mut exchange = Exchange::default();
             let is_tried = (0..1000).any(|_| {
                 exchange.is_mutual = is_mutual;
-                exchange.count(1 << 20);
+                exchange.count(1 << 20, 0);
                 exchange.by_kernel.takes_other
             });
             assert_eq!(is_tried, is_mutual);

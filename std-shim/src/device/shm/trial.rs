@@ -32,19 +32,24 @@ pub(super) struct Trial {
 
 impl Default for Trial {
     fn default() -> Self {
+        Self::after(TRIAL_LAPS)
+    }
+}
+
+impl Trial {
+    /// It takes the usual way for this many laps before it first tries the other.
+    pub(super) fn after(laps: u32) -> Self {
         Self {
             takes_other: false,
             lap_bytes: 0,
             lap_started: Instant::now(),
             costs: [0.0; 2],
-            laps_left: TRIAL_LAPS,
+            laps_left: laps,
             next_run: SHORTEST_RUN,
             to_beat: None,
         }
     }
-}
 
-impl Trial {
     /// Counts bytes that were sent, and returns how many the lap has.
     #[inline]
     pub(super) fn count(&mut self, len: usize) -> usize {
@@ -58,11 +63,6 @@ impl Trial {
         self.judge((now - self.lap_started).as_nanos() as f32 / self.lap_bytes as f32);
         self.lap_bytes = 0;
         self.lap_started = now;
-    }
-
-    /// Goes back to the usual way, since the other does not apply to this lap.
-    pub(super) fn void_lap(&mut self) {
-        *self = Self { next_run: self.next_run, ..Self::default() };
     }
 
     fn judge(&mut self, cost: f32) {
