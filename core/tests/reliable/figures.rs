@@ -3,14 +3,13 @@
 //! Run these with `--nocapture` to print their figures, which are the same on any machine. A share
 //! is that of the link which payload takes, and headers leave 0.97.
 
-use std::collections::VecDeque;
 use std::iter;
 use std::time::Duration;
 
-use cambric_hal::{Datagram, Instant, Path};
-use cambric_hal_sim::{Conditions, Fate, Interface, Lossy};
+use cambric_hal_sim::{Conditions, Interface};
 
 use crate::rig::{CHECKED, MS, PING, Rig, SECOND};
+use crate::tcp::{Control, Tcp};
 
 const GIGA: u64 = 1_000_000_000;
 const US: Duration = Duration::from_micros(1);
@@ -27,25 +26,35 @@ fn cable(bits_per_second: u64, switch_buffer: usize) -> Interface {
 /// Nodes that flood node 0.
 struct Flood {
     rig: Rig,
+    interface: Interface,
     senders: usize,
     bytes_per_second: f64,
 }
 
 impl Flood {
-    /// Starts them all at once, and lets `warm_up` pass.
-    fn start(mut rig: Rig, senders: usize, interface: Interface, warm_up: Duration) -> Self {
+    fn receiver(mut rig: Rig, interface: Interface) -> Self {
         rig.start(0, interface, |config| config.receive_buffers = 8192);
+        let bytes_per_second = interface.bits_per_second.unwrap() as f64 / 8.0;
+        Self { rig, interface, senders: 0, bytes_per_second }
+    }
+
+    fn add_sender(&mut self) {
         // Senders have a gigabit at least, so the queue of a slower path is at the switch.
-        let own =
-            Interface { bits_per_second: interface.bits_per_second.max(Some(GIGA)), ..interface };
-        (1..=senders).for_each(|node| rig.start(node, own, |_| ()));
-        for node in &mut rig.nodes[1..] {
-            let slot = node.dial(0);
-            node.queue(slot, iter::repeat_n(1 << 18, 10_000));
-        }
-        rig.until(10 * SECOND, |rig| rig.nodes[0].log.talks.len() == senders);
-        rig.pass(warm_up);
-        Self { rig, senders, bytes_per_second: interface.bits_per_second.unwrap() as f64 / 8.0 }
+        let bits_per_second = self.interface.bits_per_second.max(Some(GIGA));
+        self.senders += 1;
+        self.rig.start(self.senders, Interface { bits_per_second, ..self.interface }, |_| ());
+        let node = &mut self.rig.nodes[self.senders];
+        let slot = node.dial(0);
+        node.queue(slot, iter::repeat_n(1 << 18, 10_000));
+    }
+
+    /// Starts them all at once, and lets `warm_up` pass.
+    fn start(rig: Rig, senders: usize, interface: Interface, warm_up: Duration) -> Self {
+        let mut flood = Self::receiver(rig, interface);
+        (0..senders).for_each(|_| flood.add_sender());
+        flood.rig.until(10 * SECOND, |rig| rig.nodes[0].log.talks.len() == senders);
+        flood.rig.pass(warm_up);
+        flood
     }
 
     /// The share of node 0's cable that payloads take during `work`, and Jain's fairness.
@@ -100,13 +109,10 @@ fn a_hundred_senders_fill_one_switch_port_fairly_and_lose_little() {
 fn senders_that_join_an_incast_late_end_up_with_equal_shares() {
     let interface = cable(10 * GIGA, 1 << 20);
     let mut flood = Flood::start(Rig::new(1, Conditions::CLEAN), 8, interface, 5 * MS);
-    for node in 9..=16 {
-        flood.rig.start(node, interface, |_| ());
-        let slot = flood.rig.nodes[node].dial(0);
-        flood.rig.nodes[node].queue(slot, iter::repeat_n(1 << 18, 10_000));
+    for _ in 0..8 {
+        flood.add_sender();
         flood.rig.pass(2 * MS);
     }
-    flood.senders = 16;
     flood.rig.pass(30 * MS);
     let (share, jain) = flood.measure(|rig| rig.pass(50 * MS));
     println!("with latecomers: {share:.3} of the link, Jain {jain:.3}");
@@ -191,64 +197,31 @@ fn a_long_path_with_little_or_no_loss_is_filled_too() {
     }
 }
 
-/// A model of TCP Reno, 25 ms away, whose datagrams share node 0's switch port.
-#[derive(Default)]
-struct Reno {
-    cwnd: f64,
-    in_flight: usize,
-    /// When the sender learns each datagram's fate, and whether it arrived.
-    news: VecDeque<(Instant, bool)>,
-    recovery_end: Option<Instant>,
-    arrived: usize,
-}
-
-impl Reno {
-    const NODE: u64 = 99;
-
-    fn pass_a_millisecond(&mut self, rig: &mut Rig, device: &mut Lossy) {
-        let now = rig.network.now();
-        while let Some((_, has_arrived)) = self.news.pop_front_if(|(at, _)| *at <= now) {
-            self.in_flight -= 1;
-            self.arrived += usize::from(has_arrived);
-            if has_arrived {
-                self.cwnd += self.recovery_end.map_or(1.0, |_| 1.0 / self.cwnd);
-            } else if self.recovery_end.is_none_or(|end| end <= now) {
-                self.cwnd = (self.cwnd / 2.0).max(2.0);
-                self.recovery_end = Some(now + 100 * MS);
-            }
-        }
-        rig.network.keep_trace(200);
-        for _ in 0..10 {
-            for _ in 0..(self.cwnd as usize).saturating_sub(self.in_flight).min(2) {
-                device.send(&Path::Node(0), &[[0; CHECKED.max_datagram][..].into()]).unwrap();
-                self.in_flight += 1;
-            }
-            device.flush();
-            rig.pass(MS / 10);
-        }
-        let own = rig
-            .network
-            .trace()
-            .into_iter()
-            .filter(|record| record.from == Self::NODE && record.at > now);
-        let fates = own.filter(|record| matches!(record.fate, Fate::Arrived | Fate::Overflowed));
-        self.news.extend(fates.map(|record| (record.at + 25 * MS, record.fate == Fate::Arrived)));
-    }
-}
-
 #[test]
 fn a_long_path_is_shared_with_a_model_of_tcp() {
-    for buffer in [64 << 10, 128 << 10, 625_000, 2 << 20] {
-        let rig = Rig::new(1, Conditions { latency: 25 * MS, ..Conditions::CLEAN });
-        let mut flood = Flood::start(rig, 1, cable(GIGA / 10, buffer), Duration::ZERO);
-        let mut device = flood.rig.network.lossy(Reno::NODE, CHECKED);
-        let mut reno = Reno { cwnd: 10.0, ..Reno::default() };
-        let (ours, _) = flood
-            .measure(|rig| (0..30_000).for_each(|_| reno.pass_a_millisecond(rig, &mut device)));
-        let theirs = (reno.arrived * CHECKED.max_datagram) as f64 / 30.0 / flood.bytes_per_second;
-        println!("{buffer} B: {ours:.3} of the link, and {theirs:.3} for Reno");
-        assert!(ours >= 0.15 && theirs >= 0.15);
+    let mut least = 1.0_f64;
+    for buffer in [64 << 10, 625_000, 2 << 20] {
+        for control in [Control::Reno, Control::Cubic] {
+            // TCP starts with us, or has filled the queue by then.
+            for head_start in [0, 3000] {
+                let mut rig = Rig::new(1, Conditions { latency: 25 * MS, ..Conditions::CLEAN });
+                rig.is_prompt = false;
+                let mut flood = Flood::receiver(rig, cable(GIGA / 10, buffer));
+                let mut tcp = Tcp::new(&flood.rig, control);
+                tcp.run(&mut flood.rig, head_start * MS);
+                flood.add_sender();
+                tcp.arrived_bytes = 0;
+                let (ours, _) = flood.measure(|rig| tcp.run(rig, 30 * SECOND));
+                let theirs = tcp.arrived_bytes as f64 / 30.0 / flood.bytes_per_second;
+                println!(
+                    "{buffer} B: {ours:.3} of the link, and {theirs:.3} for {control:?}, \
+                     {head_start} ms ahead"
+                );
+                least = least.min(ours).min(theirs);
+            }
+        }
     }
+    assert!(least >= 0.2);
 }
 
 #[test]

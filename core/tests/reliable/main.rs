@@ -8,3 +8,4 @@ mod liveness;
 mod offload;
 mod rig;
 mod strangers;
+mod tcp;

@@ -5,6 +5,7 @@ use cambric_hal_sim::Lossy;
 
 pub(crate) struct Offloading {
     device: Lossy,
+    is_prompt: bool,
     polls: u64,
     /// How many datagrams its sink has read by itself.
     pub(crate) read_in_place: usize,
@@ -14,8 +15,15 @@ pub(crate) struct Offloading {
 }
 
 impl Offloading {
-    pub(crate) fn new(device: Lossy) -> Self {
-        Self { device, polls: 0, read_in_place: 0, is_held_back: false, late_report: None }
+    pub(crate) fn new(device: Lossy, is_prompt: bool) -> Self {
+        Self {
+            device,
+            is_prompt,
+            polls: 0,
+            read_in_place: 0,
+            is_held_back: false,
+            late_report: None,
+        }
     }
 }
 
@@ -84,7 +92,9 @@ impl Datagram for Offloading {
     }
 
     fn limits(&self) -> DatagramLimits {
-        self.device.limits()
+        let mut limits = self.device.limits();
+        limits.is_prompt = self.is_prompt;
+        limits
     }
 
     fn reaches(&self, path: &Path) -> bool {

@@ -248,6 +248,8 @@ impl Node {
 pub(crate) struct Rig {
     pub(crate) network: Network,
     pub(crate) nodes: Vec<Node>,
+    /// Whether nodes that are started know their own delay, as none under an operating system does.
+    pub(crate) is_prompt: bool,
 }
 
 impl Rig {
@@ -256,7 +258,7 @@ impl Rig {
         let network = Network::new(seed);
         network.set_conditions(conditions);
         network.keep_trace(0);
-        Self { network, nodes: Vec::new() }
+        Self { network, nodes: Vec::new(), is_prompt: true }
     }
 
     /// Two nodes that have exchanged a packet on slot 0, which node 0 dialled.
@@ -280,7 +282,7 @@ impl Rig {
         config.admit_anyone = true;
         adjust(&mut config);
         let heap = Heap::leak();
-        let link = Reliable::new(heap, Offloading::new(device), &config).unwrap();
+        let link = Reliable::new(heap, Offloading::new(device, self.is_prompt), &config).unwrap();
         let (footprint, mood) = (Reliable::<Offloading>::footprint(&config), Mood::Polling);
         let new = Node { link, log: Log::default(), mood, heap, footprint, due: Instant::ZERO };
         match self.nodes.get_mut(node) {

@@ -4,13 +4,15 @@
 //! ever. The difference, less the hosts' own delay, is the queue. As in Swift, a queue above the
 //! target shrinks cwnd in proportion, down to a fraction of a datagram, which the pacer makes of
 //! time. Marks by routers shrink it as in DCTCP. A loss shrinks it by as much as there is a queue,
-//! so random loss costs only the bytes lost. On a long path, a queue that overflows after a calm is
-//! probably shared with TCP, so cwnd gives up a fifth and wins that back no faster than TCP would.
+//! so random loss costs only the bytes lost. A [long path](long_path) has rules of its own.
 //!
 //! Without the `short-queues` feature nothing is measured, and any loss halves cwnd, as in Reno.
 
+mod long_path;
+
 use cambric_hal::Instant;
 
+use self::long_path::LongPath;
 use super::nanos::Nanos;
 use super::pacer::{Pacer, share};
 use super::sequence::Seq;
@@ -26,10 +28,8 @@ const LEEWAY_NANOS: u32 = 8000;
 const STEADY_NANOS: u32 = 20_000;
 /// What an operating system may add to a round trip, unseen.
 const SCHEDULING_NANOS: u32 = 2_000_000;
-/// A longer path is probably shared with TCP, which fills any queue that others leave empty.
+/// A longer path leaves the datacenter.
 const LONG_PATH_NANOS: u32 = 2_000_000;
-/// For each such length of queue, cwnd grows by one more datagram in a round.
-const BLOAT_NANOS: u32 = 16_000_000;
 /// The shortest round trip is forgotten after this, in case the route has changed.
 const BASE_LIFE: Nanos = Nanos::micros(10_000_000);
 /// On a long path, the pacer lets this much time's worth leave together.
@@ -60,10 +60,7 @@ pub(super) struct Congestion {
     cuts: u8,
     /// For how many more rounds a loss keeps the growth low.
     wary_rounds: u8,
-    /// On a long path, a cwnd at which its queue is full, or nearly. Up to there it grows slowly.
-    brim: u32,
-    /// The windows that would carry what the last two rounds did, with a short queue.
-    carried: [u32; 2],
+    long: LongPath,
     round: Round,
     /// Bytes with an earlier stamp were sent before cwnd last shrank.
     recovery_end: Seq,
@@ -82,8 +79,6 @@ struct Round {
     arrived: u32,
     lost: u32,
     is_marked: bool,
-    /// Whether slow start has met a long path's queue, which the shortest trip is late to show.
-    has_overshot: bool,
     /// Whether what was taken for the empty path has turned out to have had a queue.
     has_drained: bool,
 }
@@ -121,8 +116,7 @@ impl Congestion {
             false => self.is_prompt && nanos > 2 * self.base_nanos + host_nanos,
         };
         if self.is_slow_start && is_queued {
-            self.step = 0;
-            self.round.has_overshot = self.is_long();
+            self.step = if self.is_long() { self.step.min(self.cwnd / 4) } else { 0 };
         }
         if self.round.shortest.is_none_or(|(shortest, _)| nanos < shortest) {
             self.round.shortest = Some((nanos, nanos.saturating_sub(self.base_nanos + host_nanos)));
@@ -172,10 +166,7 @@ impl Congestion {
         }
         let next = Round { end: flight.stamp, began: flight.now, ..Round::default() };
         let round = core::mem::replace(&mut self.round, next);
-        let (took, ideal) = (Nanos::between(round.began, flight.now), self.base_nanos / 20 * 21);
-        let took = took.0.clamp(u64::from(ideal / 2) + 1, u32::MAX.into()) as u32;
-        let carried = share(round.arrived.saturating_mul(2), ideal / 2, took);
-        self.carried = [carried, self.carried[0]];
+        let old_nanos = self.nanos;
         if let Some((nanos, mut queue_nanos)) = round.shortest {
             if !self.is_prompt {
                 self.base_nanos = self.third_lowest(nanos);
@@ -197,25 +188,25 @@ impl Congestion {
                 self.shrink(share(self.cwnd, excess, nanos).max(self.cwnd / 16));
             }
         }
-        self.is_slow_start &= round.lost <= self.cwnd / 8 + 2 * flight.datagram;
-        // Growing by the root of cwnd is what brings senders to equal shares.
-        let fair = root(self.cwnd.max(flight.datagram / 4)) * root(flight.datagram) / 48;
-        // A queue that TCP has bloated makes rounds long, and a datagram in each would leave TCP
-        // nearly all. One that never drains comes to pass for part of the path.
-        let bloat = self.queue_nanos.max(self.nanos / 4);
-        let steady = (1 + (bloat / BLOAT_NANOS).min(7)) * flight.datagram;
         let has_queue = self.has_queue() || round.is_marked;
         self.empty_rounds = if has_queue { 0 } else { self.empty_rounds.saturating_add(1) };
-        if has_queue && self.is_long() && self.is_calm() && !self.is_slow_start {
-            // If this queue goes, it is because TCP has backed off, and that needs the room again.
-            self.brim = self.brim.max(self.cwnd + self.cwnd / 8);
+        if self.is_long() {
+            self.end_long_round(&round, old_nanos, flight);
         }
+        if !(self.is_long() && has_queue) {
+            self.is_slow_start &= round.lost <= self.cwnd / 8 + 2 * flight.datagram;
+        }
+        // Growing by the root of cwnd is what brings senders to equal shares.
+        let fair = root(self.cwnd.max(flight.datagram / 4)) * root(flight.datagram) / 48;
         self.step = match has_queue {
-            _ if self.is_slow_start && round.has_overshot => self.cwnd / 16,
+            _ if self.is_long()
+                && let Some(step) = self.long_step(flight.datagram) =>
+            {
+                step
+            }
             true if self.is_slow_start => self.cwnd / 4,
             false if self.is_slow_start => self.cwnd,
-            _ if self.cwnd < self.brim => steady.max(self.cwnd / 512),
-            true if !self.is_fine_grained() => steady,
+            true if !self.is_fine_grained() => flight.datagram,
             true => fair,
             false if !self.is_fine_grained() => {
                 flight.datagram.max(self.cwnd / 32 * u32::from(self.empty_rounds.min(2)))
@@ -258,8 +249,7 @@ impl Congestion {
             let is_slow_start = self.is_slow_start;
             self.start_recovery(flight);
             if self.is_long() {
-                self.yield_queue(was_calm && !is_slow_start);
-                self.is_slow_start = is_slow_start && !self.has_queue();
+                self.on_long_loss(was_calm, is_slow_start);
             } else if self.has_queue() {
                 self.shrink(share(self.cwnd, self.queue_nanos - self.least_queue(), self.nanos));
             } else {
@@ -274,23 +264,6 @@ impl Congestion {
         }
         self.shrink(len);
         self.set_pace(flight.datagram);
-    }
-
-    /// Takes a loss on a long path. The queue was measured a round ago, so cuts in proportion to it
-    /// would overshoot, and cwnd falls to what the path has carried instead.
-    fn yield_queue(&mut self, was_calm: bool) {
-        let least = self.floor.max(self.cwnd - self.cwnd / 3);
-        self.floor = self.carried[0].max(self.carried[1]).clamp(least, self.cwnd);
-        if !self.has_queue() {
-            // Frequent losses without a queue are the path's own.
-            self.brim *= u32::from(was_calm);
-            return;
-        } else if was_calm {
-            self.brim = self.cwnd;
-            self.floor = self.floor.min(self.cwnd - self.cwnd / 5).max(least);
-        }
-        self.step = self.step.min(self.cwnd / 256);
-        self.shrink(self.cwnd);
     }
 
     /// Routers have marked `count` more datagrams, up to the one with the stamp `echo`.
