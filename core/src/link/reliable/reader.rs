@@ -36,18 +36,39 @@ pub(super) struct Outlet<'a, S> {
 }
 
 impl<S: Sink> Outlet<'_, S> {
-    /// Hands over the whole packets that `bytes` start with, and returns the rest.
-    #[cfg_attr(feature = "fast-paths", inline(always))]
-    pub(super) fn whole_packets<'a>(&mut self, mut bytes: &'a [u8]) -> &'a [u8] {
-        while let Some((&prefix, rest)) = bytes.split_first_chunk()
-            && let Some(len) = Prefix::packet_len(prefix, self.assembly.size())
-            && let Some((packet, rest)) = rest.split_at_checked(len)
-        {
+    /// The packet that `bytes` start with, if it is whole, and what follows it.
+    #[inline]
+    fn split(bytes: &[u8], limit: usize) -> Option<(&[u8], &[u8])> {
+        let (&prefix, rest) = bytes.split_first_chunk()?;
+        rest.split_at_checked(Prefix::packet_len(prefix, limit)?)
+    }
+
+    /// Hands over the packet that `bytes` start with, if it is whole, and returns the rest.
+    #[inline]
+    pub(super) fn whole_packet<'a>(&mut self, bytes: &'a [u8]) -> &'a [u8] {
+        Self::split(bytes, self.assembly.size()).map_or(bytes, |(packet, rest)| {
             // Only peers without credits are told to wait, and none speaks this link.
             let _ = self.sink.packet(self.slot, packet.into());
-            bytes = rest;
-        }
+            rest
+        })
+    }
+
+    /// As [`whole_packet`](Self::whole_packet), for as many as there are.
+    #[inline(never)]
+    fn whole_packets<'a>(&mut self, mut bytes: &'a [u8]) -> &'a [u8] {
+        let limit = self.assembly.size();
+        let packets = iter::from_fn(|| {
+            let packet;
+            (packet, bytes) = Self::split(bytes, limit)?;
+            Some(packet.into())
+        });
+        let _ = self.sink.packets(self.slot, packets);
         bytes
+    }
+
+    #[inline]
+    fn has_whole_packet(&self, bytes: &[u8]) -> bool {
+        Self::split(bytes, self.assembly.size()).is_some()
     }
 }
 
@@ -97,11 +118,11 @@ impl Reader {
             bytes = match self.chunk_left() {
                 1.. => self.feed_chunk(bytes, more, outlet),
                 0 if self.left > 0 => self.feed_packet(bytes, more, outlet)?,
+                0 if FAST_PATHS && self.read == 0 && outlet.has_whole_packet(bytes) => {
+                    outlet.whole_packets(bytes)
+                }
                 0 => &bytes[self.feed_front(bytes, outlet)?..],
             };
-            if FAST_PATHS && self.is_between_packets() {
-                bytes = outlet.whole_packets(bytes);
-            }
         }
         Ok(())
     }

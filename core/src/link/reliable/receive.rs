@@ -69,13 +69,14 @@ impl<S: Sink> DatagramSink for Reception<'_, S> {
             peer.note_newest(datagram);
             peer.probe_timer.heard = true;
             (slot, bytes, peer.note_delivery(bytes.len()))
-        } else if let Some((slot, bytes)) = connections.receive(from, datagram, true) {
+        } else if let Some((slot, bytes)) = connections.receive(&{ *from }, datagram, true) {
+            // That took a copy of the path, so that a sequel's need not be made.
             (slot, bytes, connections.peers[slot as usize].note_delivery(bytes.len()))
         } else {
             return 0;
         };
         let rest = match FAST_PATHS && likely(is_between) {
-            true => connections.outlet(slot, *sink).whole_packets(bytes),
+            true => connections.outlet(slot, *sink).whole_packet(bytes),
             false => bytes,
         };
         if likely(rest.is_empty()) { 0 } else { connections.deliver(slot, rest, next, *sink) }

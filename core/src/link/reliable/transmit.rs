@@ -72,11 +72,12 @@ impl<D: Datagram> Reliable<D> {
         }
         let is_plain = likely(peer.sent.is_plain() && !peer.outbox.has_bulk());
         let (offset, len) = if IS_SHORT {
-            let len = peer.outbox.unsent_in_tail().map_or(u32::MAX, |bytes| bytes.len() as u32);
-            if !likely(is_plain && peer.may_send_short(len)) {
-                return Progress::Made;
+            match peer.outbox.unsent_in_tail().map(|bytes| bytes.len() as u32) {
+                Some(len) if likely(is_plain && peer.may_send_short(len)) => {
+                    (peer.outbox.sent, len)
+                }
+                _ => return Progress::Made,
             }
-            (peer.outbox.sent, len)
         } else {
             let other = (!is_plain).then(|| peer.mend_or_admit(device, send_pool, remainder, *now));
             match other.flatten().unwrap_or_else(|| peer.new_bytes(remainder, *now)) {
@@ -282,7 +283,7 @@ impl Peer {
     fn may_send_short(&self, len: u32) -> bool {
         len <= self.size.payload / SHORT_PART
             && len <= self.window_room()
-            && allowance(self, len, Instant::ZERO) == len
+            && allowance(self, len, Instant::ZERO) != 0
     }
 
     /// Returns the range that goes in place of new bytes, if any does. Otherwise it fills as many

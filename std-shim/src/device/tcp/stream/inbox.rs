@@ -1,6 +1,8 @@
 //! Cuts a stream into packets.
 
-use cambric_hal::{PeerFault, PeerSlot, Route, Sink, ViewMut};
+use std::iter;
+
+use cambric_hal::{PeerFault, PeerSlot, Route, Sink, View, ViewMut};
 
 use super::buffer::Buffer;
 use super::{Ended, Frame, MAX_PACKET, PREFIX, Stream};
@@ -72,8 +74,10 @@ impl Inbox {
     ) -> Result<Reading, PeerFault> {
         let (first_budget, mut has_read, mut is_dry) = (*budget, false, false);
         loop {
-            while *budget > 0 && self.deliver(from, sink)? {
-                *budget -= 1;
+            while *budget > 0
+                && let count @ 1.. = self.deliver(from, *budget, sink)?
+            {
+                *budget -= count;
             }
             if *budget == 0 {
                 return Ok(Reading::Interrupted);
@@ -115,36 +119,42 @@ impl Inbox {
         }
     }
 
-    /// Delivers one thing from the buffer, if it holds a whole one.
+    /// Delivers up to `most` packets or one other thing, if the buffer holds any, and counts them.
     #[inline]
-    fn deliver(&mut self, from: PeerSlot, sink: &mut impl Sink) -> Result<bool, PeerFault> {
+    fn deliver(
+        &mut self,
+        from: PeerSlot,
+        most: usize,
+        sink: &mut impl Sink,
+    ) -> Result<usize, PeerFault> {
         if self.bulk.left > 0 {
-            return Ok(self.place_buffered(from, sink));
+            return Ok(self.place_buffered(from, sink).into());
         }
-        let Some((prefix, rest)) = self.buffer.bytes().split_first_chunk() else {
-            return Ok(false);
+        let Some((prefix, mut rest)) = self.buffer.bytes().split_first_chunk() else {
+            return Ok(0);
         };
-        let used = match Frame::parse(*prefix).ok_or(PeerFault::Misbehaved)? {
-            Frame::Packet { len } => {
-                let Some(packet) = rest.get(..len) else { return Ok(false) };
+        let mut count = 1;
+        match Frame::parse(*prefix).ok_or(PeerFault::Misbehaved)? {
+            Frame::Packet { len } if len > rest.len() => return Ok(0),
+            Frame::Packet { .. } => {
+                (rest, count) = (self.buffer.bytes(), 0);
+                let packets = iter::from_fn(|| take_packet(&mut rest)).take(most);
                 // Only foreign peers are ever told to wait.
-                let _ = sink.packet(from, packet.into());
+                let _ = sink.packets(from, packets.inspect(|_| count += 1));
                 self.read_ahead = CAPACITY;
-                len
             }
             Frame::Bulk { header_len, len } => {
-                let Some(header) = rest.get(..header_len) else { return Ok(false) };
+                let Some(header) = rest.split_off(..header_len) else { return Ok(0) };
                 self.bulk = Bulk { header_len, left: len, ..Bulk::default() };
                 self.bulk.header[..header_len].copy_from_slice(header);
                 self.read_ahead = AFTER_BULK;
-                header_len
             }
-            Frame::Ping => 0,
+            Frame::Ping => {}
             Frame::Goodbye => return Err(PeerFault::Closed),
-        };
+        }
         self.ending = PeerFault::Dead;
-        self.buffer.consume(PREFIX + used);
-        Ok(true)
+        self.buffer.consume(self.buffer.len() - rest.len());
+        Ok(count)
     }
 
     fn place_buffered(&mut self, from: PeerSlot, sink: &mut impl Sink) -> bool {
@@ -215,4 +225,11 @@ impl Bulk {
         self.left -= count;
         count
     }
+}
+
+/// Takes the packet that `bytes` start with, if they start with a whole one.
+#[inline]
+fn take_packet<'a>(bytes: &mut &'a [u8]) -> Option<View<'a>> {
+    let Frame::Packet { len } = Frame::parse(*bytes.first_chunk()?)? else { return None };
+    Some(bytes.split_off(..PREFIX + len)?[PREFIX..].into())
 }
