@@ -49,6 +49,12 @@ impl<'a> View<'a> {
         self.len
     }
 
+    /// The number of bytes in all of `parts`.
+    #[inline]
+    pub fn len_of(parts: &[Self]) -> usize {
+        parts.iter().map(|part| part.len).sum()
+    }
+
     /// Whether there are no bytes.
     #[inline]
     pub fn is_empty(self) -> bool {

@@ -1,6 +1,7 @@
 //! The reliable link on the simulator, without the engine.
 
 mod cards;
+mod cork;
 mod delivery;
 mod figures;
 mod first_contact;

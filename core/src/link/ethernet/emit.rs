@@ -1,6 +1,6 @@
 //! The frames that an interface sends.
 
-use cambric_hal::{View, ViewMut};
+use cambric_hal::ViewMut;
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use super::checksum::{Folded, Sum};
@@ -96,7 +96,8 @@ impl Template {
         frame[..SHORT].copy_from_slice(&self.bytes[..SHORT]);
         let start = layout.packet_start();
         if layout.is_ipv6 {
-            View::from(&self.bytes[..]).skip(SHORT).copy_to(&mut frame[SHORT..]);
+            let rest = SHORT..layout.datagram_start();
+            frame[rest.clone()].copy_from_slice(&self.bytes[rest]);
             let (ip, rest) = Ipv6Header::mut_from_prefix(&mut frame[start..]).expect(ROOM);
             ip.len = len.into();
             UdpHeader::mut_from_prefix(rest).expect(ROOM)
@@ -132,17 +133,6 @@ impl UdpHeader {
             checksum => checksum,
         };
     }
-}
-
-/// Copies as much of `parts` as fits, and returns how much that was.
-#[inline]
-pub(super) fn gather(parts: &[View<'_>], target: &mut [u8]) -> usize {
-    let (len, mut room) = (target.len(), ViewMut::from(target));
-    for &part in parts {
-        let copied = room.copy_from(part);
-        room = room.skip(copied);
-    }
-    len - room.len()
 }
 
 fn octets(ip: Ip) -> [u8; 16] {

@@ -1,11 +1,11 @@
 //! What an Ethernet link knows of its network: the state that a received frame may change while
 //! the driver is busy lending it.
 
-use cambric_hal::{DatagramSink, Frame, Instant, Owner, View};
+use cambric_hal::{DatagramSink, Frame, Instant, Owner, View, ViewMut};
 
 use super::config::{Drops, EthernetConfig};
-use super::emit::{self, Template, gather};
-use super::interface::{Interface, Ip, Mac, Socket, is_unicast};
+use super::emit::{self, Template};
+use super::interface::{Interface, Ip, Layout, Mac, Socket, is_unicast};
 use super::neighbours::{Neighbours, Parked};
 use super::parse::{self, Arrival, Flaw, Parsed};
 use super::routes::{Route, Routes};
@@ -108,7 +108,7 @@ impl Host {
             }
             self.routes.listen();
             let mut parked = Parked { to, len: len as u8, bytes: [0; _] };
-            is_dropped = gather(parts, &mut parked.bytes) != len
+            is_dropped = ViewMut::from(&mut parked.bytes[..]).gather(parts, false) != len
                 || neighbour.parked.replace(parked).is_some();
         }
         if is_dropped {
@@ -155,7 +155,7 @@ impl Host {
     /// The datagram in an unmarked frame of the plain layout.
     #[cfg_attr(feature = "fast-paths", inline(always))]
     fn plain<'a>(&self, frame: &Frame<'a>) -> Option<Arrival<'a>> {
-        likely(self.own.is_plain()).then_some(())?;
+        likely(FAST_PATHS && self.own.layout() == Layout::PLAIN).then_some(())?;
         let arrival = parse::datagram::<true>(frame.bytes, &self.own, frame.is_verified).ok()?;
         likely(!arrival.is_marked).then_some(arrival)
     }
@@ -253,7 +253,7 @@ struct Datagrams<'a, 'b> {
 impl<'b> Iterator for Datagrams<'_, 'b> {
     type Item = &'b [u8];
 
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    #[inline]
     fn next(&mut self) -> Option<&'b [u8]> {
         let frame = self.frames.split_off_first()?;
         if let Some(arrival) = self.host.plain(frame) {

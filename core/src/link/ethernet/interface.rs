@@ -96,9 +96,9 @@ pub(super) struct Interface {
     pub(super) spread: u8,
     /// Whether it speaks for its address.
     pub(super) answers: bool,
-    is_ipv6: bool,
-    is_plain: bool,
-    vlan: Option<u16>,
+    layout: Layout,
+    /// The tag, if the layout has one.
+    vlan: u16,
     host_mask: Ip,
     gateway: Option<Ip>,
 }
@@ -125,9 +125,8 @@ impl Interface {
             traffic_class: config.traffic_class,
             spread: if FAST_PATHS { config.spread } else { 0 },
             answers: config.answers_arp,
-            is_ipv6: config.ipv6.is_some(),
-            is_plain: config.ipv6.is_none() && config.vlan.is_none(),
-            vlan: config.vlan,
+            layout: Layout { is_ipv6: config.ipv6.is_some(), is_tagged: config.vlan.is_some() },
+            vlan: config.vlan.unwrap_or(0),
             host_mask: !Ip::MAX.unbounded_shl(host_bits),
             gateway,
         };
@@ -157,23 +156,17 @@ impl Interface {
 
     #[inline]
     pub(super) fn is_ipv6(&self) -> bool {
-        IPV6 && self.is_ipv6
+        IPV6 && self.layout.is_ipv6
     }
 
     #[inline]
     pub(super) fn vlan(&self) -> Option<u16> {
-        self.vlan.filter(|_| VLAN)
+        (VLAN && self.layout.is_tagged).then_some(self.vlan)
     }
 
     #[inline]
     pub(super) fn layout(&self) -> Layout {
         Layout { is_ipv6: self.is_ipv6(), is_tagged: self.vlan().is_some() }
-    }
-
-    /// Whether code for the [plain](Layout::PLAIN) layout serves, where there is any.
-    #[inline]
-    pub(super) fn is_plain(&self) -> bool {
-        FAST_PATHS && self.is_plain
     }
 
     #[inline]

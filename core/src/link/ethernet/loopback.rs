@@ -1,9 +1,8 @@
 //! Datagrams that a link sends to itself, which no switch would bring back.
 
-use cambric_hal::{Full, View};
+use cambric_hal::{Full, View, ViewMut};
 
 use super::EthernetConfig;
-use super::emit::gather;
 use crate::storage::{Supply, Table};
 
 /// Datagrams end to end, each after its length.
@@ -36,7 +35,7 @@ impl Loopback {
         let (prefix, start) = ((len as u16).to_ne_bytes(), self.used + size_of::<u16>());
         self.bytes.reach(start + len - 1).ok_or(Full)?;
         self.bytes[self.used..start].copy_from_slice(&prefix);
-        gather(parts, &mut self.bytes[start..]);
+        ViewMut::from(&mut self.bytes[start..]).gather(parts, false);
         self.used = start + len;
         Ok(())
     }

@@ -11,8 +11,6 @@ mod neighbours;
 mod parse;
 mod routes;
 mod runs;
-#[cfg(test)]
-mod tests;
 mod wire;
 
 use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
@@ -21,7 +19,7 @@ use core::time::Duration;
 
 use cambric_hal::{
     Checksum, Datagram, DatagramLimits, DatagramSink, Error, Frames, Full, Instant, MemorySource,
-    Path, Run, View, Wait,
+    Path, Run, View, ViewMut, Wait,
 };
 
 use self::checksum::Sum;
@@ -214,7 +212,7 @@ impl<F: Frames> Datagram for Ethernet<F> {
         self.port.frames.send(frame_len.max(MIN_FRAME), checksum, |frame| {
             let (udp, rest) = template.datagram(layout, frame, len);
             let (datagram, padding) = rest.split_at_mut(len);
-            emit::gather(parts, datagram);
+            ViewMut::from(&mut *datagram).gather(parts, false);
             if checksum == Checksum::Complete {
                 padding.fill(0);
                 udp.finish(Sum::ZERO.add(datagram));

@@ -32,7 +32,7 @@ impl<F: Frames> Port<F> {
         let checksum = if is_offloaded { Checksum::Partial } else { Checksum::Complete };
         let may_segment = FAST_PATHS && is_offloaded;
         let max_segmented = card.max_segmented.min(MAX_SEGMENTED) * usize::from(may_segment);
-        let (is_plain, spread) = (own.is_plain() && own.spread == 0, own.spread);
+        let (is_plain, spread) = (own.layout() == Layout::PLAIN && own.spread == 0, own.spread);
         Self { frames, checksum, is_plain, max_segmented, gathered: 0, spread, turn: 0 }
     }
 

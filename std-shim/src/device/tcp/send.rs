@@ -7,7 +7,7 @@ use cambric_hal::{Error, Full, Lent, Sink, Token, View};
 
 use super::peers::{Peer, Stage};
 use super::poller::{Interest, Source};
-use super::stream::{Ended, Frame, MAX_BULK, MAX_PACKET, Writing, len_of};
+use super::stream::{Ended, Frame, MAX_BULK, MAX_PACKET, Writing};
 use super::{Tcp, failure, open_peer};
 
 /// A payload of this size costs more to copy than its share of a system call.
@@ -31,11 +31,11 @@ impl Tcp {
         payload: &[View<'_>],
         more: bool,
     ) -> Result<(), Full> {
-        let len = header.len() + len_of(payload);
+        let len = header.len() + View::len_of(payload);
         assert!(len <= MAX_PACKET, "the packet is longer than the route allows");
         let peer = listening_peer(&mut self.peers, slot)?;
         let was_refused = mem::replace(&mut peer.was_refused, true);
-        if len_of(payload) >= WRITE_THROUGH
+        if View::len_of(payload) >= WRITE_THROUGH
             && !peer.is_blocked
             && let Stage::Established(socket) = &peer.stage
         {
@@ -69,7 +69,7 @@ impl Tcp {
         parts: &[View<'_>],
         token: Option<Token>,
     ) -> Result<Lent, Full> {
-        let len = len_of(parts);
+        let len = View::len_of(parts);
         match token.filter(|_| header.len() + len > MAX_PACKET) {
             // SAFETY: the caller makes the same promise.
             Some(token) => unsafe { self.lend_packet(slot, header, parts, token) },
@@ -88,10 +88,13 @@ impl Tcp {
         payload: &[View<'_>],
         token: Token,
     ) -> Result<Lent, Full> {
-        if len_of(payload) < WRITE_THROUGH {
+        if View::len_of(payload) < WRITE_THROUGH {
             return self.send_packet(slot, header, payload, true).map(|()| Lent::Copied);
         }
-        assert!(header.len() + len_of(payload) <= MAX_BULK, "the packet is too long for the route");
+        assert!(
+            header.len() + View::len_of(payload) <= MAX_BULK,
+            "the packet is too long for the route"
+        );
         let peer = listening_peer(&mut self.peers, slot)?;
         let has_room = self.tokens_owed < self.finished.capacity();
         // SAFETY: the token is reported only once the outbox has released it, or has been dropped.

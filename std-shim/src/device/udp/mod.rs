@@ -304,7 +304,7 @@ impl Datagram for UdpPort {
     #[inline]
     fn send(&mut self, to: &Path, parts: &[View<'_>]) -> Result<(), Full> {
         let Path::Ip(to) = *to else { return Ok(()) };
-        let len = parts.iter().map(|part| part.len()).sum();
+        let len = View::len_of(parts);
         if len >= DIRECT && parts.len() <= MAX_PARTS {
             self.flush();
             let send = |socket: &Socket| socket.send_parts(to, parts);

@@ -27,11 +27,6 @@ pub(super) const MAX_BULK: usize = (1 << 20) + Route::MAX_BULK_HEADER;
 pub(super) const MAX_PARTS: usize = 16;
 const PREFIX: usize = 4;
 
-#[inline]
-pub(super) fn len_of(parts: &[View<'_>]) -> usize {
-    parts.iter().map(|part| part.len()).sum()
-}
-
 /// The stream has ended or failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Ended;

@@ -6,7 +6,7 @@ use std::iter;
 use cambric_hal::{Error, Full, Token, View};
 
 use super::buffer::Buffer;
-use super::{Ended, Frame, MAX_PARTS, PREFIX, Stream, len_of};
+use super::{Ended, Frame, MAX_PARTS, PREFIX, Stream};
 
 const CAPACITY: usize = 256 << 10;
 
@@ -81,7 +81,7 @@ impl Outbox {
         payload: &[View<'_>],
     ) -> Result<(), Full> {
         let mut len = PREFIX + header.len();
-        let room = self.buffer.room(len + len_of(payload)).ok_or(Full)?;
+        let room = self.buffer.room(len + View::len_of(payload)).ok_or(Full)?;
         room[..PREFIX].copy_from_slice(&frame.emit());
         View::from(header).copy_to(&mut room[PREFIX..]);
         for part in payload {
@@ -100,7 +100,7 @@ impl Outbox {
         payload: &[View<'_>],
         more: bool,
     ) -> Result<Result<Writing, Ended>, Full> {
-        let len = header.len() + len_of(payload);
+        let len = header.len() + View::len_of(payload);
         if self.payload.is_some() {
             return self.push(Frame::Packet { len }, header, payload).map(|()| self.write(stream));
         }
@@ -137,7 +137,7 @@ impl Outbox {
         if self.payload.is_some() || self.released.is_some() {
             return Err(Full);
         }
-        let frame = Frame::Bulk { header_len: header.len(), len: len_of(payload) };
+        let frame = Frame::Bulk { header_len: header.len(), len: View::len_of(payload) };
         self.push(frame, header, &[])?;
         // SAFETY: the caller keeps it readable for as long as it is stored.
         let kept = payload.iter().map(|part| unsafe { View::from_raw(part.start(), part.len()) });
@@ -163,7 +163,7 @@ impl Outbox {
     /// Copies what is left of the lent payload, and so releases its token.
     pub(in super::super) fn recall(&mut self) -> Result<(), Error> {
         if let Some(Payload::Lent(ref rest, token)) = self.payload {
-            let mut copy = Buffer::new(len_of(rest))?;
+            let mut copy = Buffer::new(View::len_of(rest))?;
             rest.iter().for_each(|&part| copy.push(part));
             (self.payload, self.released) = (Some(Payload::Copied(copy)), Some(token));
         }
@@ -193,7 +193,7 @@ impl Outbox {
             Some(Payload::Copied(copy)) => parts.extend([copy.bytes().into()]),
             None => {}
         }
-        let left = len_of(&parts[1..]);
+        let left = View::len_of(&parts[1..]);
         parts.extend([after.into()]);
         let count = stream.write(&parts)?;
         drop(parts);

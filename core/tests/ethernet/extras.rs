@@ -1,6 +1,6 @@
 //! Counters, the traffic class, pings, VLAN tags and IPv6.
 
-use core::net::SocketAddrV6;
+use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 
 use smoltcp::wire::{
     Icmpv4Repr, Icmpv6Packet, Icmpv6Repr, Ipv6Packet, Ipv6Repr, NdiscNeighborFlags, NdiscRepr,
@@ -10,7 +10,7 @@ use super::*;
 
 #[test]
 fn every_frame_that_is_dropped_is_counted_by_its_cause() {
-    let mut link = Ethernet::with(&CONFIG);
+    let mut link = Link::with(&CONFIG);
     let mut frame = udp(&THEM, &US, &[7; 100]);
     link.hear(&frame[..100]);
     frame[50] ^= 1;
@@ -18,17 +18,11 @@ fn every_frame_that_is_dropped_is_counted_by_its_cause() {
     link.hear(&udp(&THEM, &station(2, 7001), b"another port"));
     link.say(&THEM, &[0; 1473]);
     link.say(&THEM, &[0; 1000]);
-    link.port.frames.is_full = true;
+    link.frames_mut().is_full = true;
     (0..9).for_each(|_| _ = link.hear(&request(&THEM, &US)));
-    let once = Drops {
-        bad_checksum: 1,
-        truncated: 1,
-        not_ours: 1,
-        no_neighbour: 1,
-        too_long: 1,
-        no_room: 1,
-    };
-    assert_eq!(link.drops(), Ok(once));
+    let Drops { bad_checksum, truncated, not_ours, too_long, no_neighbour, no_room, .. } =
+        link.drops().unwrap();
+    assert_eq!([bad_checksum, truncated, not_ours, too_long, no_neighbour, no_room], [1; 6]);
 }
 
 #[test]
@@ -40,7 +34,7 @@ fn the_traffic_class_is_sent_and_a_routers_mark_is_reported() {
         packet.fill_checksum();
         frame
     };
-    let mut link = Ethernet::with(&EthernetConfig { traffic_class: 46 << 2 | 2, ..CONFIG });
+    let mut link = Link::with(&changed(CONFIG, |it| it.traffic_class = 46 << 2 | 2));
     let heard = link.hear(&with_class(udp(&THEM, &US, b"x"), 0, 3));
     assert_eq!(heard, [Heard::Marked, Heard::Datagram(path(&THEM), b"x".into())]);
     assert_eq!(link.say(&THEM, b"y"), [with_class(udp(&US, &THEM, b"y"), 46, 2)]);
@@ -48,7 +42,7 @@ fn the_traffic_class_is_sent_and_a_routers_mark_is_reported() {
 
 #[test]
 fn a_neighbour_that_changes_its_card_is_followed() {
-    let (mut link, moved) = (Ethernet::with(&CONFIG), Station { mac: [2; 6], ..THEM });
+    let (mut link, moved) = (Link::with(&CONFIG), Station { mac: [2; 6], ..THEM });
     for (station, news) in
         [(THEM, udp(&THEM, &US, b"")), (moved, reply(&moved, &US)), (THEM, udp(&THEM, &US, b""))]
     {
@@ -66,7 +60,7 @@ fn only_the_link_that_answers_arp_answers_pings() {
         ip(from, to, IpProtocol::Icmp, &packet)
     };
     for (len, answers_arp) in [(0, true), (57, true), (1472, true), (56, false)] {
-        let mut link = Ethernet::with(&EthernetConfig { answers_arp, ..CONFIG });
+        let mut link = Link::with(&changed(CONFIG, |it| it.answers_arp = answers_arp));
         let (ident, seq_no, data) = (1, 2, &vec![9; len][..]);
         link.hear(&icmp(&THEM, &US, Icmpv4Repr::EchoRequest { ident, seq_no, data }));
         let answer = icmp(&US, &THEM, Icmpv4Repr::EchoReply { ident, seq_no, data });
@@ -82,7 +76,7 @@ fn a_tagged_link_speaks_and_hears_only_on_its_vlan() {
         frame.truncate(if frame.len() == 64 { 60 } else { usize::MAX });
         frame
     };
-    let mut link = Ethernet::with(&EthernetConfig { vlan: Some(0x6005), ..CONFIG });
+    let mut link = Link::with(&changed(CONFIG, |it| it.vlan = Some(0x6005)));
     assert_eq!(link.limits().max_datagram, 1468);
     assert_eq!(link.say(&THEM, &[1; 40]), [tagged(0x6005, request(&US, &THEM))]);
     link.hear(&tagged(5, reply(&THEM, &US)));
@@ -98,7 +92,7 @@ const US_6: Host6 = (Ipv6Addr::new(0xfd00, 0, 0, 0, 0, 0, 0, 2), US.mac);
 const THEM_6: Host6 = (Ipv6Addr::new(0xfd00, 0, 0, 0, 0, 0, 0xab, 0xcd01), THEM.mac);
 const CONFIG_6: EthernetConfig =
     EthernetConfig::new_ipv6(SocketAddrV6::new(US_6.0, 7000, 0, 0), 64);
-const PATH_6: Path = Path::Ip(core::net::SocketAddr::new(IpAddr::V6(THEM_6.0), 9000));
+const PATH_6: Path = Path::Ip(SocketAddr::new(IpAddr::V6(THEM_6.0), 9000));
 
 fn ipv6(from: Host6, to: Host6, next_header: IpProtocol, body: &[u8]) -> Vec<u8> {
     let hop_limit = if next_header == IpProtocol::Udp { 64 } else { 255 };
@@ -153,7 +147,7 @@ fn advertisement(from: Host6, to: Host6) -> Vec<u8> {
 
 #[test]
 fn an_ipv6_link_announces_itself_finds_neighbours_and_answers_them() {
-    let mut link = Ethernet::new(Heap::leak(), Cable::default(), &CONFIG_6).unwrap();
+    let mut link = Link::new(&CONFIG_6).unwrap();
     let everyone = ("ff02::1".parse().unwrap(), [0x33, 0x33, 0, 0, 0, 1]);
     assert_eq!(link.sent(), [advertisement(US_6, everyone)]);
     assert!(link.reaches(&PATH_6) && !link.reaches(&path(&THEM)));
@@ -171,7 +165,7 @@ fn an_ipv6_link_announces_itself_finds_neighbours_and_answers_them() {
 
 #[test]
 fn ipv6_datagrams_and_errors_are_those_of_another_stack() {
-    let mut link = Ethernet::with(&CONFIG_6);
+    let mut link = Link::with(&CONFIG_6);
     for len in (0..=link.limits().max_datagram).step_by(11) {
         let datagram = vec![len as u8; len];
         let frame = udp_6(THEM_6, US_6, &datagram);

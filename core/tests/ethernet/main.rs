@@ -1,15 +1,17 @@
-//! Frames are made and read by smoltcp, which shares no code with the link.
+//! The Ethernet link alone. Frames are made and read by smoltcp, which shares no code with the link.
 // One test wraps a `Dma` card, and one calls `send_run`.
 #![allow(unsafe_code)]
 
-extern crate std;
-
-use core::net::SocketAddrV4;
 use std::collections::VecDeque;
-use std::vec;
-use std::vec::Vec;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddrV4};
+use std::ops::{Deref, DerefMut};
+use std::time::Duration;
 
-use cambric_hal::{Card, Dma, Owner};
+use cambric_core::link::{DmaConfig, DmaFrames, Drops, Ethernet, EthernetConfig};
+use cambric_hal::{
+    Card, Checksum, Datagram, DatagramSink, Dma, Error, Frames, Full, Instant, Owner, Path, Run,
+    View, Wait,
+};
 use cambric_hal_sim::{DmaNic, Heap, Interface, Network, Switch};
 use smoltcp::phy::ChecksumCapabilities;
 use smoltcp::wire::{
@@ -17,10 +19,11 @@ use smoltcp::wire::{
     Icmpv4Packet, IpProtocol, Ipv4Packet, Ipv4Repr, UdpPacket, UdpRepr,
 };
 
-use super::wire::BROADCAST;
-use super::*;
-
 mod extras;
+
+type Mac = [u8; 6];
+
+const BROADCAST: Mac = [0xff; 6];
 
 #[derive(Clone, Copy)]
 struct Station {
@@ -129,18 +132,38 @@ impl DatagramSink for Ear {
     }
 }
 
-impl Ethernet<Cable> {
+struct Link(Ethernet<Cable>);
+
+impl Deref for Link {
+    type Target = Ethernet<Cable>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
+}
+
+impl DerefMut for Link {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut self.0
+    }
+}
+
+impl Link {
+    fn new(config: &EthernetConfig) -> Result<Self, Error> {
+        Ethernet::new(Heap::leak(), Cable::default(), config).map(Self)
+    }
+
     /// A link that has already announced itself.
     fn with(config: &EthernetConfig) -> Self {
-        let mut link = Self::new(Heap::leak(), Cable::default(), config).unwrap();
+        let mut link = Self::new(config).unwrap();
         link.sent();
         link
     }
 
     fn hear(&mut self, frame: &[u8]) -> Vec<Heard> {
         let mut ear = Ear::default();
-        self.port.frames.incoming.push_back(frame.to_vec());
-        self.poll(self.host.now, 1, &mut ear);
+        self.frames_mut().incoming.push_back(frame.to_vec());
+        self.poll(Instant::ZERO, 1, &mut ear);
         ear.0
     }
 
@@ -151,8 +174,13 @@ impl Ethernet<Cable> {
 
     fn sent(&mut self) -> Vec<Vec<u8>> {
         self.flush();
-        core::mem::take(&mut self.port.frames.sent)
+        std::mem::take(&mut self.frames_mut().sent)
     }
+}
+
+fn changed(mut config: EthernetConfig, change: impl FnOnce(&mut EthernetConfig)) -> EthernetConfig {
+    change(&mut config);
+    config
 }
 
 fn path(station: &Station) -> Path {
@@ -224,7 +252,7 @@ fn icmp(code: u8, mtu: u16, sender: &Station) -> Vec<u8> {
 
 #[test]
 fn datagrams_of_every_length_are_the_frames_of_another_stack() {
-    let (mut link, mut random) = (Ethernet::with(&CONFIG), fastrand::Rng::with_seed(1));
+    let (mut link, mut random) = (Link::with(&CONFIG), fastrand::Rng::with_seed(1));
     for len in 0..=1472 {
         let datagram: Vec<_> = (0..len).map(|_| random.u8(..)).collect();
         let heard = link.hear(&udp(&THEM, &US, &datagram));
@@ -236,12 +264,12 @@ fn datagrams_of_every_length_are_the_frames_of_another_stack() {
         }
         assert_eq!(heard, [Heard::Datagram(path(&THEM), datagram)]);
     }
-    assert_eq!(link.port.frames.handed_back, 0);
+    assert_eq!(link.frames_mut().handed_back, 0);
 }
 
 #[test]
 fn a_first_datagram_waits_for_arp_which_is_not_asked_too_often() {
-    let mut link = Ethernet::with(&CONFIG);
+    let mut link = Link::with(&CONFIG);
     assert_eq!(link.say(&THEM, b"one"), [request(&US, &THEM)]);
     assert!(link.say(&THEM, b"two").is_empty());
     link.poll(Instant::ZERO + Duration::from_millis(100), 1, &mut Ear::default());
@@ -253,30 +281,30 @@ fn a_first_datagram_waits_for_arp_which_is_not_asked_too_often() {
 #[test]
 fn only_the_link_that_answers_arp_announces_and_replies() {
     for answers_arp in [true, false] {
-        let config = EthernetConfig { answers_arp, ..CONFIG };
-        let mut link = Ethernet::new(Heap::leak(), Cable::default(), &config).unwrap();
+        let config = changed(CONFIG, |it| it.answers_arp = answers_arp);
+        let mut link = Link::new(&config).unwrap();
         link.hear(&request(&THEM, &US));
         link.hear(&request(&THEM, &station(3, 1)));
         let answers = if answers_arp { vec![request(&US, &US), reply(&US, &THEM)] } else { vec![] };
-        assert_eq!((link.sent(), link.port.frames.handed_back), (answers, 2));
+        assert_eq!((link.sent(), link.frames_mut().handed_back), (answers, 2));
     }
 }
 
 #[test]
 fn an_answer_that_finds_the_driver_full_is_sent_later() {
-    let mut link = Ethernet::with(&CONFIG);
-    link.port.frames.is_full = true;
+    let mut link = Link::with(&CONFIG);
+    link.frames_mut().is_full = true;
     link.hear(&request(&THEM, &US));
-    assert_eq!(link.prepare_wait(), Wait::Until(Instant::ZERO + DRIVER_RETRY));
-    link.port.frames.is_full = false;
+    assert_eq!(link.prepare_wait(), Wait::Until(Instant::ZERO + Duration::from_micros(100)));
+    link.frames_mut().is_full = false;
     assert_eq!((link.sent(), link.prepare_wait()), (vec![reply(&US, &THEM)], Wait::FOREVER));
 }
 
 #[test]
 fn other_networks_are_reached_through_the_gateway() {
     let far = Station { mac: THEM.mac, address: "198.51.100.7:9".parse().unwrap() };
-    assert!(!Ethernet::with(&CONFIG).reaches(&path(&far)));
-    let mut link = Ethernet::with(&EthernetConfig { gateway: Some(*THEM.address.ip()), ..CONFIG });
+    assert!(!Link::with(&CONFIG).reaches(&path(&far)));
+    let mut link = Link::with(&changed(CONFIG, |it| it.gateway = Some(*THEM.address.ip())));
     assert!(link.reaches(&path(&far)));
     assert_eq!(link.say(&far, b"hello"), [request(&US, &THEM)]);
     link.hear(&reply(&THEM, &US));
@@ -285,7 +313,7 @@ fn other_networks_are_reached_through_the_gateway() {
 
 #[test]
 fn a_supplied_neighbour_is_never_asked_for_changed_or_displaced() {
-    let mut link = Ethernet::with(&CONFIG);
+    let mut link = Link::with(&CONFIG);
     link.set_neighbour(*THEM.address.ip(), Some(THEM.mac)).unwrap();
     link.hear(&reply(&Station { mac: [2; 6], ..THEM }, &US));
     for host in 10..50 {
@@ -301,7 +329,7 @@ fn a_supplied_neighbour_is_never_asked_for_changed_or_displaced() {
 
 #[test]
 fn frames_for_others_go_back_to_the_application() {
-    let mut link = Ethernet::with(&CONFIG);
+    let mut link = Link::with(&CONFIG);
     let others = [
         udp(&THEM, &station(2, 7001), b"another port"),
         udp(&THEM, &Station { mac: US.mac, ..station(3, 7000) }, b"another host"),
@@ -311,19 +339,19 @@ fn frames_for_others_go_back_to_the_application() {
         icmp(3, 0, &station(2, 7001)),
     ];
     assert!(others.iter().all(|frame| link.hear(frame).is_empty()));
-    assert_eq!(link.port.frames.handed_back, others.len());
+    assert_eq!(link.frames_mut().handed_back, others.len());
 }
 
 #[test]
 fn icmp_errors_name_the_peer() {
-    let mut link = Ethernet::with(&CONFIG);
+    let mut link = Link::with(&CONFIG);
     assert_eq!(link.hear(&icmp(3, 0, &US)), [Heard::Unreachable(path(&THEM))]);
     assert_eq!(link.hear(&icmp(4, 1280, &US)), [Heard::TooBig(path(&THEM), 1252)]);
 }
 
 #[test]
 fn a_cut_or_damaged_frame_is_never_delivered() {
-    let mut link = Ethernet::with(&CONFIG);
+    let mut link = Link::with(&CONFIG);
     for whole in [udp(&THEM, &US, &[7; 41]), icmp(4, 1280, &US), request(&THEM, &US)] {
         assert!((0..whole.len()).all(|len| link.hear(&whole[..len]).is_empty()));
         // No checksum covers the sender's hardware address.
@@ -337,18 +365,18 @@ fn a_cut_or_damaged_frame_is_never_delivered() {
 
 #[test]
 fn settings_that_cannot_work_are_refused() {
-    let at = |address: &str| EthernetConfig { address: address.parse().unwrap(), ..CONFIG };
+    let at = |address: &str| changed(CONFIG, |it| it.address = address.parse().unwrap());
     for config in [
         at("0.0.0.0:7000"),
         at("192.0.2.255:7000"),
         at("192.0.2.2:0"),
-        EthernetConfig { prefix_len: 33, ..CONFIG },
-        EthernetConfig { gateway: Some(Ipv4Addr::new(198, 51, 100, 1)), ..CONFIG },
-        EthernetConfig { spread: 1, ..at("192.0.2.2:65535") },
-        EthernetConfig { mtu: 575, ..CONFIG },
-        EthernetConfig { neighbours: 0, ..CONFIG },
+        changed(CONFIG, |it| it.prefix_len = 33),
+        changed(CONFIG, |it| it.gateway = Some(Ipv4Addr::new(198, 51, 100, 1))),
+        changed(at("192.0.2.2:65535"), |it| it.spread = 1),
+        changed(CONFIG, |it| it.mtu = 575),
+        changed(CONFIG, |it| it.neighbours = 0),
     ] {
-        let opened = Ethernet::new(Heap::leak(), Cable::default(), &config);
+        let opened = Link::new(&config);
         assert!(matches!(opened, Err(Error::Invalid(_))), "{config:?}");
     }
 }
