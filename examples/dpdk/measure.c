@@ -46,13 +46,18 @@ int follow(cambric_domain domain) {
     static _Thread_local uint64_t rooms[2 * WINDOW];
     const cambric_peer anyone = {0};
     for (int at = 0; at < 2 * WINDOW; at++) expect(domain, anyone, &rooms[at]);
-    for (uint64_t number = 1;; number++) {
-        cambric_completion done = next(domain);
-        uint64_t *room = (uint64_t *)(uintptr_t)done.context;
-        verify(*room, number);
-        if (done.tag != COUNT) tell(domain, done.peer, ANSWER, number);
-        if (done.tag == STOP) return leave(domain);
-        expect(domain, anyone, room);
+    cambric_completion list[WINDOW] = {CAMBRIC_INIT(cambric_completion)};
+    for (uint64_t number = 0;;) {
+        size_t count;
+        while (must(domain, cambric_next_completions(domain, list, WINDOW, &count)) == CAMBRIC_NOT_YET) cambric_poll(domain);
+        for (const cambric_completion *done = list; done < list + count; done++) {
+            must(domain, done->status);
+            uint64_t *room = (uint64_t *)(uintptr_t)done->context;
+            verify(*room, ++number);
+            if (done->tag != COUNT) tell(domain, done->peer, ANSWER, number);
+            if (done->tag == STOP) return leave(domain);
+            expect(domain, anyone, room);
+        }
     }
 }
 

@@ -1065,6 +1065,14 @@ cambric_status cambric_cancel(cambric_domain domain, cambric_operation operation
 // Takes the oldest completion, or is `CAMBRIC_NOT_YET`. It does not poll.
 cambric_status cambric_next_completion(cambric_domain domain, cambric_completion *completion);
 
+// As `cambric_next_completion`, for up to `most` at far less cost for each, and sets `count` to how
+// many it took. A failure comes alone, and others may be left until it is `CAMBRIC_NOT_YET`. Only
+// the first of `list` needs its `size`.
+cambric_status cambric_next_completions(cambric_domain domain,
+                                        cambric_completion *list,
+                                        size_t most,
+                                        size_t *count);
+
 // Takes the oldest event, or is `CAMBRIC_NOT_YET`. It does not poll. Events that found no room are
 // reported once, as `CAMBRIC_LIMIT_REACHED`.
 cambric_status cambric_next_event(cambric_domain domain, cambric_event *event);

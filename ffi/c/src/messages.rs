@@ -26,7 +26,7 @@ pub unsafe extern "C" fn cambric_send(
             options,
             operation,
             #[inline(always)]
-            |backend, endpoint, options, memory| {
+            move |backend, endpoint, options, memory| {
                 let message = memory.source(message, len)?;
                 Ok(Some(backend.send(endpoint, to.get(), tag, message, options)?))
             },
@@ -52,7 +52,7 @@ pub unsafe extern "C" fn cambric_inject(
             options,
             core::ptr::null_mut(),
             #[inline(always)]
-            |backend, endpoint, options, memory| {
+            move |backend, endpoint, options, memory| {
                 memory.require_host()?;
                 backend
                     .inject(endpoint, to.get(), tag, bytes(message, len)?, options)
@@ -82,7 +82,7 @@ pub unsafe extern "C" fn cambric_receive(
             options,
             operation,
             #[inline(always)]
-            |backend, endpoint, options, memory| {
+            move |backend, endpoint, options, memory| {
                 let (wanted, room) = (from.matching(tag, ignore)?, memory.target(room, len)?);
                 Ok(Some(backend.receive(endpoint, wanted, room, options)?))
             },

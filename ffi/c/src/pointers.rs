@@ -96,18 +96,30 @@ impl<T: Growable> Out<T> {
     }
 }
 
+/// Reads a structure if it is of this version.
+///
+/// # Safety
+/// `source` has as many bytes as it says.
+#[inline]
+pub(crate) unsafe fn read_current<T: Growable>(source: *const T) -> Option<T> {
+    // SAFETY: it starts with its size, and any bytes are a valid value.
+    unsafe {
+        let size = source.cast::<u32>().read_unaligned() as usize;
+        (size == size_of::<T>()).then(|| source.read_unaligned())
+    }
+}
+
 /// Reads a structure of any version. Fields that it lacks are zero, as must be those that we lack.
 ///
 /// # Safety
 /// `source` is null, or has as many bytes as it says.
-#[inline]
 pub(crate) unsafe fn read<T: Growable>(source: *const T) -> Result<T, Error> {
     let mut value = MaybeUninit::<T>::zeroed();
     // SAFETY: only the source's own bytes are read, and any bytes are a valid value.
     unsafe {
         let size = Out::growable(source.cast_mut())?.size;
-        if size == size_of::<T>() {
-            return Ok(source.read_unaligned());
+        if let Some(current) = read_current(source) {
+            return Ok(current);
         }
         let (source, shared) = (source.cast::<u8>(), size.min(size_of::<T>()));
         if (shared..size).any(|at| source.add(at).read() != 0) {

@@ -8,8 +8,8 @@ use cambric_core::{Endpoint, Error, Level, Operation, Options};
 use crate::Backend;
 use crate::counters::cambric_counter;
 use crate::memory::{HOST, Memory, cambric_memory_kind};
-use crate::pointers::{Growable, Out, read};
-use crate::registry::{cambric_domain, with};
+use crate::pointers::{Growable, Out, read, read_current};
+use crate::registry::{State, cambric_domain, with};
 use crate::status::cambric_status;
 
 /// In options: send `data`. In a completion: `data` is set.
@@ -63,7 +63,15 @@ unsafe impl Growable for cambric_options {
 }
 
 impl cambric_options {
+    /// What it asks for, if that is no more than a context and `CAMBRIC_MORE`.
     #[inline]
+    fn as_common(&self) -> Option<Options> {
+        let others = u64::from(self.flags & !CAMBRIC_MORE) | self.timeout_ns;
+        let options = Options::new().context(self.context);
+        (others | self.after.bits | self.memory.bits == 0)
+            .then(|| if self.flags != 0 { options.more() } else { options })
+    }
+
     fn convert(&self, backend: &Backend) -> Result<Options, Error> {
         let mut options = Options::new().context(self.context);
         let mut flags = self.flags;
@@ -91,8 +99,18 @@ impl cambric_options {
     }
 }
 
-/// Runs a post, which yields its operation if it has one.
-///
+/// Makes a post, and yields its operation if it has one.
+pub(crate) trait Call:
+    Fn(&mut Backend, Endpoint, Options, &'static Memory) -> Result<Option<Operation>, Error> + Copy
+{
+}
+
+impl<F> Call for F where
+    F: Fn(&mut Backend, Endpoint, Options, &'static Memory) -> Result<Option<Operation>, Error>
+        + Copy
+{
+}
+
 /// # Safety
 /// The arguments are as the crate's contract says.
 #[inline(always)]
@@ -100,24 +118,20 @@ pub(crate) unsafe fn post(
     domain: cambric_domain,
     options: *const cambric_options,
     operation: *mut cambric_operation,
-    call: impl FnOnce(
-        &mut Backend,
-        Endpoint,
-        Options,
-        &'static Memory,
-    ) -> Result<Option<Operation>, Error>,
+    call: impl Call,
 ) -> cambric_status {
     // SAFETY: as the caller promises.
     unsafe {
-        with(domain, |state| {
-            let (backend, endpoint) = (&mut state.backend, state.own.endpoint);
-            // Without options, all that they could ask for is compiled away.
-            let posted = if options.is_null() {
-                call(backend, endpoint, Options::new(), &HOST)?
-            } else {
-                let given = read(options)?;
-                let (options, memory) = (given.convert(backend)?, given.memory.get()?);
-                call(backend, endpoint, options, memory)?
+        with(domain, move |state| {
+            let common = match options.is_null() {
+                true => Some(Options::new()),
+                false => read_current(options).and_then(|given| given.as_common()),
+            };
+            // All else that options could ask for is compiled away here.
+            let posted = match common {
+                Some(options) => call(&mut state.backend, state.own.endpoint, options, &HOST)?,
+                // It gets a copy, so that what the call holds can stay in registers.
+                None => post_with_any(state, options, &{ call })?,
             };
             if let (Some(posted), Ok(out)) = (posted, Out::new(operation)) {
                 out.set(cambric_operation { bits: posted.to_bits() });
@@ -125,6 +139,21 @@ pub(crate) unsafe fn post(
             Ok(())
         })
     }
+}
+
+/// # Safety
+/// `options` has as many bytes as it says.
+#[cold]
+#[inline(never)]
+unsafe fn post_with_any(
+    state: &mut State,
+    options: *const cambric_options,
+    call: &impl Call,
+) -> Result<Option<Operation>, Error> {
+    // SAFETY: as the caller promises.
+    let given = unsafe { read(options) }?;
+    let (options, memory) = (given.convert(&state.backend)?, given.memory.get()?);
+    call(&mut state.backend, state.own.endpoint, options, memory)
 }
 
 /// Asks for an operation to end as `CAMBRIC_CANCELLED`. It is `CAMBRIC_STALE` if it is too late for

@@ -1,6 +1,6 @@
 //! Completions and events.
 
-use core::mem::offset_of;
+use core::mem::{self, offset_of};
 
 use cambric_core::{Completion, Error, Event, OperationKind};
 
@@ -152,18 +152,54 @@ pub unsafe extern "C" fn cambric_next_completion(
     completion: *mut cambric_completion,
 ) -> cambric_status {
     // SAFETY: the caller keeps the crate's contract.
+    unsafe { with(domain, |state| Ok(take(state, Out::growable(completion)?, 1)? > 0)) }
+}
+
+/// As `cambric_next_completion`, for up to `most` at far less cost for each, and sets `count` to how
+/// many it took. A failure comes alone, and others may be left until it is `CAMBRIC_NOT_YET`. Only
+/// the first of `list` needs its `size`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cambric_next_completions(
+    domain: cambric_domain,
+    list: *mut cambric_completion,
+    most: usize,
+    count: *mut usize,
+) -> cambric_status {
+    // SAFETY: the caller keeps the crate's contract, so `list` has `most` structures.
     unsafe {
         with(domain, |state| {
-            let out = Out::growable(completion)?;
-            if out.is_current()
-                && let Some(done) = state.backend.simple_completions(state.own.completions)?.next()
-            {
-                out.fill(cambric_completion::new(&done, CAMBRIC_OK, CAMBRIC_FAULT_NONE));
-                return Ok(true);
-            }
-            let has_one = state.backend.has_completion(state.own.completions)?;
-            if has_one { take_any(state, out).map(|()| true) } else { Ok(false) }
+            let count = Out::new(count)?;
+            let taken = if most == 0 { 0 } else { take(state, Out::growable(list)?, most)? };
+            count.set(taken);
+            Ok(taken > 0)
         })
+    }
+}
+
+/// Takes from 1 to `most` completions if there are any, and returns how many.
+///
+/// # Safety
+/// `first` starts an array of `most`.
+#[inline(always)]
+unsafe fn take(
+    state: &mut State,
+    first: Out<cambric_completion>,
+    most: usize,
+) -> Result<usize, Error> {
+    let mut count = 0;
+    if first.is_current() {
+        for done in state.backend.simple_completions(state.own.completions)?.take(most) {
+            // SAFETY: `count` is below `most`.
+            let out = unsafe { first.nth(count) };
+            out.fill(cambric_completion::new(&done, CAMBRIC_OK, CAMBRIC_FAULT_NONE));
+            // It has nothing to free.
+            mem::forget(done);
+            count += 1;
+        }
+    }
+    match count == 0 && state.backend.has_completion(state.own.completions)? {
+        true => take_any(state, first).map(|()| 1),
+        false => Ok(count),
     }
 }
 

@@ -102,7 +102,7 @@ pub(crate) unsafe fn remove(domain: cambric_domain) -> Result<NonNull<Entry>, Er
 ///
 /// # Safety
 /// No other thread is using the domain.
-#[inline(always)]
+#[inline]
 pub(crate) unsafe fn borrow(
     domain: cambric_domain,
     call: impl FnOnce(&mut State) -> cambric_status,

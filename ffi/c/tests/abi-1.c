@@ -435,3 +435,4 @@ cambric_status cambric_register_with(cambric_domain, void *, size_t, const cambr
 cambric_status cambric_open_window(cambric_domain, cambric_region, size_t, size_t,
     const cambric_region_options *, cambric_region *, cambric_remote_region *);
 cambric_status cambric_get_stats(cambric_domain, cambric_stats *);
+cambric_status cambric_next_completions(cambric_domain, cambric_completion *, size_t, size_t *);

@@ -44,6 +44,28 @@ static void a_truncated_message_gives_both_lengths(void) {
     CHECK(error.status == CAMBRIC_TRUNCATED && error.bytes == 10);
 }
 
+static void completions_come_in_batches_and_a_failure_alone(void) {
+    for (uint64_t tag = 0; tag < 4; tag++) {
+        OK(cambric_receive(bob.domain, anyone, tag, 0, target + 8 * tag, tag == 3 ? 4 : 8, NULL, NULL));
+        OK(cambric_inject(alice.domain, alice.other, tag, source, 8, NULL));
+    }
+    size_t count;
+    for (OK(cambric_list_pending(bob.domain, NULL, 0, &count)); count; poll_both())
+        OK(cambric_list_pending(bob.domain, NULL, 0, &count));
+
+    cambric_completion list[3] = {CAMBRIC_INIT(cambric_completion)};
+    EXPECT(CAMBRIC_NOT_YET, cambric_next_completions(bob.domain, NULL, 0, &count));
+    EXPECT(CAMBRIC_INVALID, cambric_next_completions(bob.domain, list, 3, NULL));
+    OK(cambric_next_completions(bob.domain, list, 2, &count));
+    CHECK(count == 2 && list[0].tag == 0 && list[1].tag == 1 && list[1].len == 8 && list[2].size == 0);
+    OK(cambric_next_completions(bob.domain, list, 3, &count));
+    CHECK(count == 1 && list[0].tag == 2 && list[0].status == CAMBRIC_OK);
+    OK(cambric_next_completions(bob.domain, list, 3, &count));
+    CHECK(count == 1 && list[0].status == CAMBRIC_TRUNCATED && last_error(&bob).bytes == 8);
+    EXPECT(CAMBRIC_NOT_YET, cambric_next_completions(bob.domain, list, 3, &count));
+    CHECK(count == 0);
+}
+
 static void receives_are_cancelled_or_time_out(void) {
     cambric_operation operation;
     OK(cambric_receive(bob.domain, anyone, 1, 0, target, 4, NULL, &operation));
@@ -253,6 +275,7 @@ void run_basics(void) {
         options_and_masks_are_honoured,
         a_delivered_send_waits_for_its_receive_and_a_fence_for_that,
         a_truncated_message_gives_both_lengths,
+        completions_come_in_batches_and_a_failure_alone,
         receives_are_cancelled_or_time_out,
         regions_are_written_read_and_revoked,
         atomics_change_and_fetch,

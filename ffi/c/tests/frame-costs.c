@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { DEPTH = 512, FRAME = 1514, POLL_NS = 250 };
+enum { DEPTH = 512, FRAME = 1514, POLL_NS = 250, MAX_BURST = 64 };
 
 static struct ring {
     struct {
@@ -83,9 +83,19 @@ struct pair {
     uint8_t *message, *rooms;
 };
 
+static inline size_t take(cambric_domain domain, cambric_completion *done, size_t most) {
+    size_t count = 1;
+    const cambric_status status =
+        most == 1 ? cambric_next_completion(domain, done) : cambric_next_completions(domain, done, most, &count);
+    if (status != CAMBRIC_OK) return 0;
+    for (size_t at = 0; at < count; at++) must(done[at].status);
+    return count;
+}
+
 static __attribute__((noipa)) void rounds(const struct pair pair, size_t count) {
     const cambric_peer anyone = {0};
-    cambric_completion done = CAMBRIC_INIT(cambric_completion);
+    cambric_completion done[MAX_BURST];
+    done[0].size = sizeof *done;
     while (count--) {
         for (size_t at = 0; at < pair.burst; at++) {
             must(cambric_receive(pair.receiver, anyone, 1, 0, pair.rooms + at * pair.size, pair.size, NULL, NULL));
@@ -96,8 +106,8 @@ static __attribute__((noipa)) void rounds(const struct pair pair, size_t count) 
             clock_ns += POLL_NS;
             cambric_poll(pair.sender);
             cambric_poll(pair.receiver);
-            for (; left && cambric_next_completion(pair.receiver, &done) == CAMBRIC_OK; left--) must(done.status);
-            while (pair.size > 64 && cambric_next_completion(pair.sender, &done) == CAMBRIC_OK) must(done.status);
+            for (size_t taken; left && (taken = take(pair.receiver, done, left));) left -= taken;
+            while (pair.size > 64 && take(pair.sender, done, pair.burst)) continue;
         }
     }
 }
@@ -110,7 +120,7 @@ __attribute__((noipa)) void counted_rounds(const struct pair *pair, size_t count
 }
 
 int main(int count, char **arguments) {
-    if (count != 4) must(CAMBRIC_INVALID);
+    if (count != 4 || atol(arguments[2]) > MAX_BURST) must(CAMBRIC_INVALID);
     struct pair pair = {.sender = open_end(0), .receiver = open_end(1), .size = atol(arguments[1]), .burst = atol(arguments[2])};
     char address[CAMBRIC_ADDRESS_SIZE];
     must(cambric_address(pair.receiver, (cambric_peer){0}, address, sizeof address));

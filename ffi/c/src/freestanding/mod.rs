@@ -66,7 +66,7 @@ pub(crate) fn parse_address(text: &str) -> Result<Address, Error> {
 }
 
 /// Nothing unwinds here: a panic ends in the handler below.
-#[inline(always)]
+#[inline]
 pub(crate) fn guarded<T>(call: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
     call()
 }
