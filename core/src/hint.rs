@@ -3,7 +3,7 @@
 
 use core::hint::cold_path;
 
-#[inline(always)]
+#[inline]
 pub(crate) fn likely(condition: bool) -> bool {
     if !condition {
         cold_path();
@@ -12,7 +12,7 @@ pub(crate) fn likely(condition: bool) -> bool {
 }
 
 /// Marks the branch that gives this value as seldom taken.
-#[inline(always)]
+#[inline]
 pub(crate) fn rarely<T>(value: T) -> T {
     cold_path();
     value

@@ -111,7 +111,7 @@ impl Domain {
 
     /// Takes in packets, runs timers and sends what is due, without blocking. Its timers may run
     /// a few milliseconds late.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&mut self) {
         self.polls_to_reading -= 1;
         if self.polls_to_reading < 0 {

@@ -49,7 +49,7 @@ impl<D> Default for Port<D> {
 }
 
 impl<D: Device> Port<D> {
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    #[cfg_attr(feature = "fast-paths", inline)]
     fn poll(&mut self, engine: &mut Engine, now: Instant, budget: usize) {
         let Some(endpoint) = self.polled_as.some() else { return rarely(()) };
         if let Some(device) = &mut self.device {
@@ -117,7 +117,7 @@ impl<D: Device> Domain<D> {
 
     /// Takes in up to about `budget` packets for each endpoint, runs timers, and sends what is due.
     /// Nothing happens between polls. It says whether any packet came.
-    #[inline]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub fn poll(&mut self, now: Instant, budget: usize) -> bool {
         let engine = &mut self.engine;
         engine.pools.now = now;

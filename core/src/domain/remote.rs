@@ -11,7 +11,7 @@ use crate::memory::{
     Buffer, DeviceKey, KeyChoice, PeerToPeer, Refused, RegionOptions, RemoteRegion,
 };
 use crate::operation::{Counted, Options};
-use crate::protocol::{Atomic, Target};
+use crate::protocol::{Atomic, Intent, Target};
 
 impl<D: Device> Domain<D> {
     /// Opens a buffer to the peers of all of this domain's endpoints, until it is
@@ -173,7 +173,8 @@ impl<D: Device> Domain<D> {
     ) -> Result<Operation, Refused> {
         let buffer = buffer.into();
         let (engine, device, endpoint) = or_refuse!(self.posting(endpoint), buffer);
-        engine.post_write(device, Target { endpoint, peer, region, offset }, buffer, None, options)
+        let target = Target { endpoint, peer, region, offset };
+        engine.post_access(device, target, Intent::write(None), buffer, options)
     }
 
     /// Writes a copy of `bytes`, up to the limit on inject bytes. Only failure brings a completion.
@@ -187,10 +188,10 @@ impl<D: Device> Domain<D> {
         options: Options,
     ) -> Result<(), Error> {
         let (engine, device, endpoint) = self.posting(endpoint)?;
-        let target = Target { endpoint, peer, region, offset };
-        Ok(engine
-            .post_write(device, target, Buffer::empty(), Some(bytes), options.quiet())
-            .map(drop)?)
+        let (target, intent) =
+            (Target { endpoint, peer, region, offset }, Intent::write(Some(bytes)));
+        engine.post_access(device, target, intent, Buffer::empty(), options.quiet())?;
+        Ok(())
     }
 
     /// Fills a buffer from `offset` of a peer's region.
@@ -205,7 +206,14 @@ impl<D: Device> Domain<D> {
     ) -> Result<Operation, Refused> {
         let buffer = buffer.into();
         let (engine, device, endpoint) = or_refuse!(self.posting(endpoint), buffer);
-        engine.post_read(device, Target { endpoint, peer, region, offset }, buffer, options)
+        let intent = or_refuse!(Intent::read(&options), buffer);
+        engine.post_access(
+            device,
+            Target { endpoint, peer, region, offset },
+            intent,
+            buffer,
+            options,
+        )
     }
 
     /// Applies an atomic at `offset` of a peer's region. Atomics to one peer apply in the order
@@ -223,10 +231,11 @@ impl<D: Device> Domain<D> {
     ) -> Result<Operation, Refused> {
         let buffer = results.into();
         let (engine, device, endpoint) = or_refuse!(self.posting(endpoint), buffer);
-        engine.post_atomic(
+        let intent = or_refuse!(Intent::atomic(atomic, &buffer, &options), buffer);
+        engine.post_access(
             device,
             Target { endpoint, peer, region, offset },
-            atomic,
+            intent,
             buffer,
             options,
         )

@@ -183,12 +183,14 @@ macro_rules! words {
     ($($word:ident $atomic:ident $width:literal),*) => {$(
         #[cfg(target_has_atomic = $width)]
         impl Word for $word {
+            #[cfg_attr(feature = "fast-paths", inline(never))]
             unsafe fn update(place: NonNull<u8>, change: impl Fn(Self) -> Option<Self>) -> Self {
                 // SAFETY: the caller vouches for the place.
                 let word = unsafe { atomic::$atomic::from_ptr(place.cast().as_ptr()) };
                 word.fetch_update(SeqCst, SeqCst, change).unwrap_or_else(|unchanged| unchanged)
             }
 
+            #[inline]
             unsafe fn add(place: NonNull<u8>, operand: Self) -> Self {
                 // SAFETY: the caller vouches for the place.
                 unsafe { atomic::$atomic::from_ptr(place.cast().as_ptr()) }.fetch_add(operand, SeqCst)
@@ -358,15 +360,19 @@ impl Inputs<'_> {
     ) -> [u8; 8] {
         let Self { op, datatype, operands, compares } = self;
         let operand = element(operands, at, size_of::<W>());
-        let change = |old: W| {
-            let compare = element(compares, at, size_of::<W>());
-            outcome(op, datatype, old.into(), operand, compare).map(&narrow)
-        };
         let adds =
             FAST_PATHS && op == AtomicOp::Sum && !matches!(datatype, Datatype::F32 | Datatype::F64);
         // SAFETY: the caller vouches for the place.
-        let old =
-            unsafe { if adds { W::add(place, narrow(operand)) } else { W::update(place, change) } };
+        let old = unsafe {
+            if adds {
+                W::add(place, narrow(operand))
+            } else {
+                let compare = element(compares, at, size_of::<W>());
+                W::update(place, |old| {
+                    outcome(op, datatype, old.into(), operand, compare).map(&narrow)
+                })
+            }
+        };
         let mut bytes = [0; 8];
         bytes[..size_of::<W>()].copy_from_slice(old.as_bytes());
         bytes

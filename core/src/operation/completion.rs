@@ -96,7 +96,7 @@ impl Completion {
     }
 
     /// Empties a finished record.
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    #[cfg_attr(feature = "fast-paths", inline)]
     pub(crate) fn take(operation: Operation, op: &mut Op) -> Self {
         let (mut result, mut operation, mut offset) = (Ok(()), operation, None);
         if op.has(OpFlags::INTRICATE) {

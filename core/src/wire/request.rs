@@ -422,7 +422,7 @@ pub(super) fn parse_write(kind: u8, flags: u16, mut reader: Reader<'_>) -> Optio
     trailer.packet(body, reader.0)
 }
 
-#[cfg_attr(feature = "fast-paths", inline(always))]
+#[cfg_attr(feature = "fast-paths", inline)]
 pub(super) fn parse_read(kind: u8, flags: u16, mut reader: Reader<'_>) -> Option<Packet<'_>> {
     let (count, len, recv_id) = (reader.u32()?, reader.u64()?, reader.u32()?);
     let window = Some(reader.u32()?).filter(|_| kind == WINDOWED_READ);
@@ -431,7 +431,7 @@ pub(super) fn parse_read(kind: u8, flags: u16, mut reader: Reader<'_>) -> Option
     Trailer::parse(flags, &mut reader)?.packet(body, View::EMPTY)
 }
 
-#[cfg_attr(feature = "fast-paths", inline(always))]
+#[cfg_attr(feature = "fast-paths", inline)]
 pub(super) fn parse_atomic(kind: u8, flags: u16, mut reader: Reader<'_>) -> Option<Packet<'_>> {
     let (id, count, datatype, op) = (reader.u32()?, reader.u32()?, reader.u32()?, reader.u32()?);
     let answer_id = Some(reader.u32()?).filter(|_| kind != ATOMIC);

@@ -77,6 +77,19 @@ impl AnyDevice {
     }
 
     #[inline(never)]
+    fn poll_rings(&mut self, now: Instant, budget: usize, sink: &mut impl Sink) {
+        let is_due =
+            if let Inner::Auto(both) = &mut self.inner { both.is_far_due(now) } else { false };
+        match self.shared_memory() {
+            Some(shm) if !is_due && !shm.is_tick_due(now) => shm.read_rings(budget, sink),
+            _ => {
+                cold_path();
+                self.poll_all(now, budget, sink)
+            }
+        }
+    }
+
+    #[inline(never)]
     fn poll_all(&mut self, now: Instant, budget: usize, sink: &mut dyn SinkObject) {
         each!(&mut self.inner, device => device.poll(now, budget, &mut AnySink(sink)));
     }
@@ -152,19 +165,11 @@ impl Device for AnyDevice {
         each!(&mut self.inner, device => device.flush());
     }
 
-    #[inline(always)]
+    #[inline]
     fn poll(&mut self, now: Instant, budget: usize, sink: &mut impl Sink) {
-        let is_due = match &mut self.inner {
-            Inner::Auto(both) => both.is_far_due(now),
-            Inner::Shm(_) => false,
-            Inner::Network(device) => return device.poll(now, budget, sink),
-        };
-        match self.shared_memory() {
-            Some(shm) if !is_due && !shm.is_tick_due(now) => shm.read_rings(budget, sink),
-            _ => {
-                cold_path();
-                self.poll_all(now, budget, sink)
-            }
+        match &mut self.inner {
+            Inner::Network(device) => device.poll(now, budget, sink),
+            _ => self.poll_rings(now, budget, sink),
         }
     }
 

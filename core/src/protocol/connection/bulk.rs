@@ -158,7 +158,7 @@ impl Connection {
         }
     }
 
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    #[cfg_attr(feature = "fast-paths", inline)]
     pub(super) fn on_receipt(&mut self, cx: &mut Context<'_>, send_id: u32) -> Handled {
         let transfer = cx.pools.transfers.find(self.id, send_id).ok_or(Reject::Drop)?;
         let record = &mut cx.pools.transfers[transfer];

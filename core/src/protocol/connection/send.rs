@@ -27,20 +27,10 @@ fn even_piece(len: usize, room: usize) -> usize {
 }
 
 impl Connection {
-    /// Sends a new message at once, if nothing is ahead of it and it needs only one packet.
-    #[cfg_attr(feature = "fast-paths", inline(always))]
-    pub(in crate::protocol) fn try_send(
-        &mut self,
-        stats: &mut Stats,
-        link: &mut impl Device,
-        label: Label,
-        payload: View<'_>,
-        flags: OpFlags,
-    ) -> bool {
-        likely(self.is_clear(Lane::Messages) && self.is_eager(payload.len(), flags))
-            && likely(
-                self.send_eager(stats, link, label, payload, flags.has(OpFlags::MORE)).is_ok(),
-            )
+    /// Whether a new message has nothing ahead of it, and needs only one packet.
+    #[inline]
+    pub(in crate::protocol) fn can_send_now(&self, len: usize, flags: OpFlags) -> bool {
+        likely(self.is_clear(Lane::Messages) && self.is_eager(len, flags))
     }
 
     /// Whether a message may go now as one packet that needs no answer.
@@ -53,7 +43,7 @@ impl Connection {
     }
 
     #[cfg_attr(feature = "fast-paths", inline(always))]
-    fn send_eager(
+    pub(in crate::protocol) fn send_eager(
         &mut self,
         stats: &mut Stats,
         link: &mut impl Device,
@@ -97,7 +87,7 @@ impl Connection {
     pub(in crate::protocol) fn would_hold(&mut self, cx: &mut Context<'_>, len: usize) -> bool {
         !self.is_ready()
             || self.first_in(Lane::Messages).is_some()
-            || (self.is_clear(Lane::Messages) && self.is_eager(len, OpFlags::empty()))
+            || self.can_send_now(len, OpFlags::empty())
             || self.allowance(cx, chunks_for(len as u64)) == Allowance::Wait
     }
 

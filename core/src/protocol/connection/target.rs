@@ -22,7 +22,7 @@ use crate::wire::{
 impl Connection {
     /// Checks all of an access before any of it is done, but for its first `unchecked` ranges.
     /// Using a range checks it too.
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    #[cfg_attr(feature = "fast-paths", inline)]
     fn check_targets(
         &self,
         cx: &Context<'_>,
@@ -284,7 +284,7 @@ impl Connection {
     }
 }
 
-#[cfg_attr(feature = "fast-paths", inline(always))]
+#[cfg_attr(feature = "fast-paths", inline)]
 fn write_ranges(cx: &mut Context<'_>, targets: View<'_>, mut bytes: View<'_>) -> Result<(), Error> {
     let pools = &mut *cx.pools;
     for range in Iov::all(targets) {

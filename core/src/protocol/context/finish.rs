@@ -56,7 +56,7 @@ impl Context<'_> {
     }
 
     /// Ends a transfer that is on no lane. Its completion follows once the device has let go.
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    #[cfg_attr(feature = "fast-paths", inline)]
     pub(in crate::protocol) fn end(&mut self, transfer: TransferId) {
         let record = &mut self.pools.transfers[transfer];
         record.stage = Stage::Over { is_undecided: false };
@@ -73,7 +73,7 @@ impl Context<'_> {
     }
 
     /// Frees a transfer that no device has, and reports its operation.
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    #[cfg_attr(feature = "fast-paths", inline)]
     pub(in crate::protocol) fn release(&mut self, transfer: TransferId) {
         let op = self.free(transfer);
         match op.map(|op| (op, &mut self.pools.ops[op])) {
@@ -90,7 +90,7 @@ impl Context<'_> {
     }
 
     /// Frees a transfer that no device has, and returns its operation.
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    #[cfg_attr(feature = "fast-paths", inline)]
     pub(in crate::protocol) fn free(&mut self, transfer: TransferId) -> Option<OpId> {
         let transfers = &mut self.pools.transfers;
         if LOANS && transfers[transfer].is_releasing {

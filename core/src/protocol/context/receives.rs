@@ -89,7 +89,7 @@ impl Context<'_> {
             (&mut *self.endpoint, &mut *self.pools);
         let class = Class::of_message(label.tag());
         let first = matcher.first_posted(class);
-        let (mut op, mut last, mut count) = (first, first, 0);
+        let (mut op, mut last, mut count, mut is_sealed) = (first, first, 0, false);
         while FAST_PATHS
             && likely(source.may_send(payload.len()))
             && let Some(record) = ops.records.at_mut(op.0)
@@ -121,14 +121,20 @@ impl Context<'_> {
                 Some(message) if Class::of_message(message.0.tag()) == class => {
                     (label, payload) = message
                 }
-                _ => break,
+                _ => {
+                    record.mark_finished();
+                    is_sealed = true;
+                    break;
+                }
             }
         }
         if !likely(count > 0) {
             return false;
         }
+        if !is_sealed {
+            ops[last].mark_finished();
+        }
         stats.packets_received += u64::from(count);
-        ops[last].mark_finished();
         ops.queue_run(first, last, reporting.receives);
         if ops.count(Counted::RECEIVES, Count::of(count, true), reporting) {
             agenda.hurry();

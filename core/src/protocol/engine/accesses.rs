@@ -59,75 +59,59 @@ pub(super) fn check_read(options: &Options) -> Result<(), Error> {
 
 /// What an access asks of the place that it is aimed at.
 #[derive(Clone, Copy)]
-struct Intent<'a> {
+pub(crate) struct Intent<'a> {
+    kind: OperationKind,
     action: Action,
     rights: Rights,
     /// What an injected write writes, or an atomic's operands and then its compare values.
     copy: Option<[&'a [u8]; 2]>,
 }
 
-impl Engine {
-    /// Posts a write. An injected one has its bytes in `copy`.
-    #[cfg_attr(feature = "fast-paths", inline(always))]
-    pub(crate) fn post_write(
-        &mut self,
-        link: &mut impl Device,
-        target: Target<'_>,
-        buffer: Buffer,
-        copy: Option<&[u8]>,
-        options: Options,
-    ) -> Result<Operation, Refused> {
-        let len = copy.map_or(buffer.len(), <[u8]>::len);
-        let post = target.post(OperationKind::Write, len, options);
+impl<'a> Intent<'a> {
+    /// An injected one has its bytes in `copy`.
+    #[inline]
+    pub(crate) fn write(copy: Option<&'a [u8]>) -> Self {
         let copy = copy.map(|bytes| [bytes, &[]]);
-        let intent = Intent { action: Action::Write, rights: Rights::WRITE, copy };
-        self.post_access(link, post, target, intent, buffer)
+        Self { kind: OperationKind::Write, action: Action::Write, rights: Rights::WRITE, copy }
     }
 
-    #[cfg_attr(feature = "fast-paths", inline(always))]
-    pub(crate) fn post_read(
-        &mut self,
-        link: &mut impl Device,
-        target: Target<'_>,
-        buffer: Buffer,
-        options: Options,
-    ) -> Result<Operation, Refused> {
-        if let Err(error) = check_read(&options) {
-            return Err(Refused { error, buffer });
-        }
-        let post = target.post(OperationKind::Read, buffer.len(), options);
-        let intent = Intent { action: Action::Read, rights: Rights::READ, copy: None };
-        self.post_access(link, post, target, intent, buffer)
+    #[inline]
+    pub(crate) fn read(options: &Options) -> Result<Self, Error> {
+        check_read(options)?;
+        Ok(Self {
+            kind: OperationKind::Read,
+            action: Action::Read,
+            rights: Rights::READ,
+            copy: None,
+        })
     }
 
-    #[cfg_attr(feature = "fast-paths", inline(always))]
-    pub(crate) fn post_atomic(
-        &mut self,
-        link: &mut impl Device,
-        target: Target<'_>,
-        atomic: Atomic<'_>,
-        results: Buffer,
-        options: Options,
-    ) -> Result<Operation, Refused> {
-        if let Err(error) = atomic.check(&results, &options) {
-            return Err(Refused { error, buffer: results });
-        }
-        let (request, inputs) = (atomic.request(), atomic.inputs());
+    #[inline]
+    pub(crate) fn atomic(
+        atomic: Atomic<'a>,
+        results: &Buffer,
+        options: &Options,
+    ) -> Result<Self, Error> {
+        atomic.check(results, options)?;
+        let request = atomic.request();
         let kind = if request.fetches { OperationKind::Fetch } else { OperationKind::Atomic };
-        let post = target.post(kind, inputs[0].len(), options);
         let (action, rights) = (Action::Atomic(request), atomic.rights());
-        self.post_access(link, post, target, Intent { action, rights, copy: Some(inputs) }, results)
+        Ok(Self { kind, action, rights, copy: Some(atomic.inputs()) })
     }
+}
 
+impl Engine {
     #[cfg_attr(feature = "fast-paths", inline(always))]
-    fn post_access(
+    pub(crate) fn post_access(
         &mut self,
         link: &mut impl Device,
-        post: Post,
         target: Target<'_>,
         intent: Intent<'_>,
         mut buffer: Buffer,
+        options: Options,
     ) -> Result<Operation, Refused> {
+        let len = intent.copy.map_or(buffer.len(), |[first, _]| first.len());
+        let post = target.post(intent.kind, len, options);
         let is_usable = NEED_ACCESSES.and_then(|()| buffer.check(post.kind == OperationKind::Read));
         let operation = match is_usable.and_then(|()| self.acquire(&post)) {
             Ok(operation) => operation,
@@ -185,7 +169,7 @@ impl Engine {
         op: OpId,
         post: &Post,
         target: Target<'_>,
-        Intent { action, rights, copy }: Intent<'_>,
+        Intent { action, rights, copy, .. }: Intent<'_>,
     ) -> Result<(), Refused> {
         let (options, data) = (&post.options, post.options.immediate());
         let access = match target.aim(action, post.len, rights) {

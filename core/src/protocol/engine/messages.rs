@@ -6,6 +6,7 @@ use super::Engine;
 use super::posts::Post;
 use crate::features::FAST_PATHS;
 use crate::handles::{EndpointId, OpId, Operation, Peer};
+use crate::hint::likely;
 use crate::memory::{Buffer, Refused};
 use crate::operation::{Counted, OpFlags, OperationKind, Options};
 use crate::protocol::context::Context;
@@ -29,11 +30,17 @@ impl Engine {
         payload: View<'_>,
     ) -> Option<Context<'_>> {
         let (connection, cx) = self.open_way(post.endpoint, post.peer, &post.options)?;
-        let label = Label::new(post.tag, post.options.immediate());
+        let (label, flags) = (Label::new(post.tag, post.options.immediate()), post.options.flags);
+        connection.can_send_now(payload.len(), flags).then_some(())?;
         cx.pools.agenda.wants_tick = true;
-        connection
-            .try_send(&mut cx.endpoint.stats, link, label, payload, post.options.flags)
-            .then_some(cx)
+        let sent = connection.send_eager(
+            &mut cx.endpoint.stats,
+            link,
+            label,
+            payload,
+            flags.has(OpFlags::MORE),
+        );
+        likely(sent.is_ok()).then_some(cx)
     }
 
     #[cfg_attr(feature = "fast-paths", inline(always))]

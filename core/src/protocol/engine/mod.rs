@@ -27,7 +27,7 @@ mod timers;
 
 use core::sync::atomic::{AtomicU32, Ordering};
 
-pub(crate) use accesses::Target;
+pub(crate) use accesses::{Intent, Target};
 use cambric_hal::{Instant, Keyed};
 pub use diagnosis::{Awaited, Pending};
 pub(crate) use endpoints::Unready;

@@ -194,6 +194,7 @@ impl<'a> Link<'a> {
         result
     }
 
+    #[inline]
     fn take_completions(&mut self) -> Result<(), Error> {
         while let Some(done) = self.station.domain.next_completion(self.station.own.completions)? {
             self.account_for(done)?;

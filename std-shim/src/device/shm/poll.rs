@@ -61,7 +61,7 @@ impl Shm {
     }
 
     /// Reports packets, and nothing else.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn read_rings(&mut self, mut budget: usize, sink: &mut impl Sink) {
         if self.segment.bell().is_rung() {
             self.answer_bell();
