@@ -188,6 +188,17 @@ pub(super) fn a_tally_fails_on_its_deadline_or_its_senders_death(rig: &Rig) {
     assert!(matches!(b.failure(), Error::Peer(_)));
 }
 
+pub(super) fn a_batch_is_one_pending_line_whichever_way_it_goes(rig: &Rig) {
+    let [a, b] = rig.nodes();
+    let (_, remote) = b.expose(vec![0; 24]);
+    let parts = [0, 8, 16].map(|at| Scatter::new(at..at + 8, a.peer(&b), (&remote, at as u64)));
+    let write = a.domain().scatter(a.endpoint, &parts, vec![1; 24], Options::new()).unwrap();
+    let read = a.domain().gather(a.endpoint, &parts, vec![0; 24], Options::new()).unwrap();
+    let listed = Vec::from_iter(a.domain().pending(a.endpoint).unwrap().map(|it| it.operation));
+    assert_eq!(listed, [write, read]);
+    a.successes(2);
+}
+
 pub(super) fn a_stuck_endpoint_says_what_each_operation_waits_for(rig: &Rig) {
     let [a, b] = rig.nodes();
     let pending = || a.domain().pending(a.endpoint).unwrap().collect::<Vec<_>>();

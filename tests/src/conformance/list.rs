@@ -28,6 +28,7 @@ macro_rules! with_cases {
                 a_paged_write_ends_once_when_cancelled_or_closed
                 a_tally_counts_its_own_immediates_early_and_late
                 a_tally_fails_on_its_deadline_or_its_senders_death
+                a_batch_is_one_pending_line_whichever_way_it_goes
                 a_stuck_endpoint_says_what_each_operation_waits_for
             }
             completion {

@@ -95,14 +95,14 @@ impl fmt::Display for Pending {
 }
 
 impl Engine {
-    /// A paged write or a scatter is listed once, with what its first part waits for.
+    /// A batch is listed once, with what its first part waits for.
     pub(crate) fn pending(&self, endpoint: EndpointId) -> impl Iterator<Item = Pending> + '_ {
         let ops = &self.pools.ops;
         let posted_here = ops.records.iter().filter(move |(_, op)| op.endpoint == endpoint);
         posted_here.filter_map(move |(index, op)| {
             let id = OpId(index);
             let waits_for = match op.detail {
-                Detail::Child { .. } if op.kind == OperationKind::Write => None,
+                Detail::Child { .. } if op.kind.is_outgoing() => None,
                 Detail::Batch { children: 1.. } => {
                     self.parts_of(id).find_map(|it| self.awaited(it))
                 }
