@@ -101,13 +101,12 @@ impl cambric_options {
 
 /// Makes a post, and yields its operation if it has one.
 pub(crate) trait Call:
-    Fn(&mut Backend, Endpoint, Options, &'static Memory) -> Result<Option<Operation>, Error> + Copy
+    FnOnce(&mut Backend, Endpoint, Options, &'static Memory) -> Result<Option<Operation>, Error>
 {
 }
 
 impl<F> Call for F where
-    F: Fn(&mut Backend, Endpoint, Options, &'static Memory) -> Result<Option<Operation>, Error>
-        + Copy
+    F: FnOnce(&mut Backend, Endpoint, Options, &'static Memory) -> Result<Option<Operation>, Error>
 {
 }
 
@@ -130,8 +129,7 @@ pub(crate) unsafe fn post(
             // All else that options could ask for is compiled away here.
             let posted = match common {
                 Some(options) => call(&mut state.backend, state.own.endpoint, options, &HOST)?,
-                // It gets a copy, so that what the call holds can stay in registers.
-                None => post_with_any(state, options, &{ call })?,
+                None => post_with_any(state, options, call)?,
             };
             if let (Some(posted), Ok(out)) = (posted, Out::new(operation)) {
                 out.set(cambric_operation { bits: posted.to_bits() });
@@ -148,7 +146,7 @@ pub(crate) unsafe fn post(
 unsafe fn post_with_any(
     state: &mut State,
     options: *const cambric_options,
-    call: &impl Call,
+    call: impl Call,
 ) -> Result<Option<Operation>, Error> {
     // SAFETY: as the caller promises.
     let given = unsafe { read(options) }?;
