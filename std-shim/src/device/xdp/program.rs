@@ -7,13 +7,14 @@ use std::{io, ptr};
 
 use rustix::io::{Errno, Result};
 
-use crate::memory::fork::Descriptor;
+use crate::memory::fork::{Descriptor, Origin};
 
 // From <linux/bpf.h>.
 const MAP_CREATE: u32 = 0;
 const MAP_UPDATE_ELEM: u32 = 2;
 const PROG_LOAD: u32 = 5;
 const LINK_CREATE: u32 = 28;
+const LINK_DETACH: u32 = 34;
 const MAP_TYPE_XSKMAP: u32 = 17;
 const PROG_TYPE_XDP: u32 = 6;
 const ATTACH_XDP: u32 = 37;
@@ -125,11 +126,12 @@ fn address<T: ?Sized>(value: &T) -> u64 {
     ptr::from_ref(value).cast::<u8>().expose_provenance() as u64
 }
 
-/// The kernel detaches it when this is dropped, or when the process dies.
+/// It is detached when this is dropped, or when the process dies.
 #[derive(Debug)]
 pub(super) struct Program {
     sockets: Descriptor,
-    _link: Descriptor,
+    link: Descriptor,
+    origin: Origin,
 }
 
 impl Program {
@@ -143,7 +145,7 @@ impl Program {
             let pointers = [address(&code[..]), address(c"MIT")];
             let program = create(PROG_LOAD, &Load([PROG_TYPE_XDP, code.len() as u32], pointers))?;
             let link = create(LINK_CREATE, &[raw(&program), interface, ATTACH_XDP])?;
-            Ok(Self { sockets, _link: link })
+            Ok(Self { sockets, link, origin: Origin::here() })
         }
     }
 
@@ -154,5 +156,15 @@ impl Program {
         let update = Update([raw(&self.sockets), 0], [address(&queue), address(&socket)]);
         // SAFETY: the key and the value have the four bytes that the map was made for.
         unsafe { bpf(MAP_UPDATE_ELEM, &update).map(drop) }
+    }
+}
+
+impl Drop for Program {
+    /// Closing is not enough, since a child that is being spawned has a copy of the descriptor.
+    fn drop(&mut self) {
+        if !self.origin.is_inherited() {
+            // SAFETY: the command takes only the descriptor.
+            let _ = unsafe { bpf(LINK_DETACH, &raw(&self.link)) };
+        }
     }
 }

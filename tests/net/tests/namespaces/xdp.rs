@@ -1,11 +1,14 @@
 //! The `xdp` transport on veths.
 
+use std::fs::{self, DirEntry};
 use std::net::UdpSocket;
+use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use cambric::{Config, Domain, PeerFault, Transport};
 use cambric_tests::{Erased, Fabric, LIMITS};
 use cambric_tests_net::{PATIENCE, Server, Station};
+use rustix::process::{PidfdFlags, PidfdGetfdFlags, getpid, pidfd_getfd, pidfd_open};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
 use crate::conformance::Hosted;
@@ -87,6 +90,17 @@ fn it_serves_on_every_queue_of_a_card() {
     }
 }
 
+/// What a child holds until it has started its program.
+fn copies_of_bpf_links() -> Vec<OwnedFd> {
+    let process = pidfd_open(getpid(), PidfdFlags::empty()).unwrap();
+    let copy = |entry: DirEntry| {
+        fs::read_link(entry.path()).ok().filter(|it| it.to_string_lossy().contains("bpf_link"))?;
+        let number = entry.file_name().to_str()?.parse().ok()?;
+        pidfd_getfd(&process, number, PidfdGetfdFlags::empty()).ok()
+    };
+    fs::read_dir("/proc/self/fd").unwrap().flatten().filter_map(copy).collect()
+}
+
 #[test]
 fn it_names_what_keeps_it_from_opening() {
     let site = Site::new();
@@ -95,6 +109,8 @@ fn it_names_what_keeps_it_from_opening() {
         || Domain::new().unwrap().open(&config(Transport::Xdp, "rail0")).unwrap_err().to_string();
     let first = Station::open(&config(Transport::Xdp, "rail0"));
     assert!(refusal().contains("XDP program already"), "{}", refusal());
+    let copies = copies_of_bpf_links();
+    assert!(!copies.is_empty());
     drop(first);
     drop(Station::open(&config(Transport::Xdp, "rail0")));
     let admin = CapabilitySet::SYS_ADMIN | CapabilitySet::BPF;
