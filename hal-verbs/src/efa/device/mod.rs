@@ -33,7 +33,7 @@ use self::inbox::{Inbox, ring_order};
 use self::landing::Landing;
 use self::outbox::{Outbox, Share, Ticket};
 use self::peers::{Peer, Peers, State};
-use self::queues::{AnyDriver, Queues};
+use self::queues::{AnyDriver, Driver, Queues};
 use self::traffic::Traffic;
 use crate::efa::ring::{Destination, Span, Work};
 use crate::object::{MemoryRegion, Origin};
@@ -120,11 +120,13 @@ impl Efa {
         [self.traffic.outbox.buffers.pages(), self.traffic.inbox.buffers.pages()]
     }
 
-    #[inline]
-    fn admit(&mut self, peer: PeerSlot, share: Share) -> Result<(Ticket<'_>, &mut Queues), Full> {
+    fn admit(
+        &mut self,
+        peer: PeerSlot,
+        share: Share,
+    ) -> Result<(Ticket<'_>, &mut dyn Driver), Full> {
         self.check_process().map_err(|_| Full)?;
-        let Traffic { outbox, peers, has_chores, .. } = &mut self.traffic;
-        Ok((outbox.admit(peers, peer, share, has_chores)?, &mut self.queues))
+        Ok((self.traffic.admit(peer, share)?, self.queues.any()))
     }
 
     #[inline]
@@ -183,7 +185,7 @@ impl Device for Efa {
         let (pauses, state) = (0, State::Ready);
         self.traffic.peers.insert(
             slot,
-            Peer { handle, to, landing: to, unfinished: 0, has_answered: false, pauses, state },
+            Peer { handle, to, landing: None, unfinished: 0, has_answered: false, pauses, state },
         )
     }
 
@@ -203,12 +205,14 @@ impl Device for Efa {
         payload: View<'_>,
         more: bool,
     ) -> Result<(), Full> {
-        let (ticket, queues) = self.admit(peer, Share::Third)?;
-        match &mut queues.driver {
-            AnyDriver::Rings(rings) => ticket.send(rings, [header.into(), payload], more),
+        self.check_process().map_err(|_| Full)?;
+        match &mut self.queues.driver {
+            AnyDriver::Rings(rings) => {
+                self.traffic.admit(peer, Share::Third)?.send(rings, header, payload, more)
+            }
             AnyDriver::Calls(calls) => {
                 cold_path();
-                ticket.send(calls, [header.into(), payload], more);
+                self.traffic.admit(peer, Share::Third)?.send(calls, header, payload, more);
             }
         }
         Ok(())
@@ -227,9 +231,9 @@ impl Device for Efa {
             return self.send(peer, header, payload, true).map(|()| Lent::Copied);
         };
         let payload = span(payload.start(), payload.len(), key);
-        let (ticket, queues) = self.admit(peer, Share::Third)?;
+        let (ticket, driver) = self.admit(peer, Share::Third)?;
         // SAFETY: the caller's promise.
-        unsafe { ticket.lend(queues.any(), header, payload, token) };
+        unsafe { ticket.lend(driver, header, payload, token) };
         Ok(Lent::Held)
     }
 
@@ -260,7 +264,7 @@ impl Device for Efa {
     fn probe(&mut self, peer: PeerSlot) {
         // Anything unfinished finds out just as well.
         if self.traffic.peers.get(peer).is_some_and(|peer| peer.unfinished == 0) {
-            _ = self.admit(peer, Share::Third).map(|(ticket, queues)| ticket.probe(queues.any()));
+            _ = self.admit(peer, Share::Third).map(|(ticket, driver)| ticket.probe(driver));
         }
     }
 
@@ -331,10 +335,10 @@ impl Rdma for Efa {
         } else if what.len > self.card.route.max_transfer {
             return Err(Error::Limit("the EFA card's largest read or write"));
         }
-        let (ticket, queues) =
+        let (ticket, driver) =
             self.admit(peer, Share::Third).map_err(|Full| Error::Busy("EFA send entries"))?;
         // SAFETY: the caller's promise.
-        unsafe { ticket.hold(queues.any(), work, token, false) };
+        unsafe { ticket.hold(driver, work, token, false) };
         Ok(())
     }
 
@@ -368,8 +372,8 @@ impl ZeroCopy for Efa {
         data: Option<u32>,
         token: Token,
     ) -> Result<(), Full> {
-        let (ticket, queues) = self.admit(peer, Share::Fifth)?;
-        ticket.land(queues.any(), queue, (message, data.map(ring_order)), token);
+        let (ticket, driver) = self.admit(peer, Share::Fifth)?;
+        ticket.land(driver, queue, (message, data.map(ring_order)), token);
         Ok(())
     }
 }

@@ -15,7 +15,6 @@ use cambric_hal::{
 };
 
 use super::card::{Card, Handle};
-use super::landing;
 use super::peers::{Peer, Peers, State};
 use super::queues::Driver;
 use super::setup::Shape;
@@ -38,7 +37,7 @@ pub(super) struct Outbox {
     /// By id.
     requests: Vec<Request>,
     /// The first free request, or no id if there is none so far.
-    first_free: u16,
+    first_free: u32,
     /// How many are free or may yet be made.
     available: u32,
     sizes: Sizes,
@@ -73,7 +72,7 @@ struct Request {
     slot: PeerSlot,
     /// The peer's when it was posted.
     qkey: u32,
-    next_free: u16,
+    next_free: u32,
     /// A free request's is `Packet`.
     purpose: Purpose,
     /// What it does, if it has a token. Otherwise it sends its buffer.
@@ -158,7 +157,7 @@ impl Outbox {
         let mut outbox = Self {
             buffers: SendBuffers::new(&card.domain, source, shape.sends, sizes.buffer)?,
             requests: Vec::with_capacity(shape.sends as usize),
-            first_free: u16::MAX,
+            first_free: u32::MAX,
             available: shape.sends,
             sizes,
             refused: Vec::with_capacity(shape.sends as usize),
@@ -183,19 +182,19 @@ impl Outbox {
         if peer.state != State::Ready || peer.unfinished * share as u32 >= self.available {
             return Err(Full);
         }
-        if usize::from(self.first_free) >= self.requests.len() {
+        if self.first_free as usize >= self.requests.len() {
             self.add_requests();
             (self.due, *has_chores) = (Instant::ZERO, true);
             return Err(Full);
         }
         let id = self.first_free;
-        let request = &mut self.requests[usize::from(id)];
+        let request = &mut self.requests[id as usize];
         self.first_free = request.next_free;
         self.available -= 1;
         peer.unfinished += 1;
         request.slot = slot;
         request.qkey = peer.to.qkey();
-        Ok(Ticket { request, sizes: &self.sizes, peer, id })
+        Ok(Ticket { request, sizes: &self.sizes, peer, id: id as u16 })
     }
 
     #[cold]
@@ -205,7 +204,7 @@ impl Outbox {
         for made in 0..wanted {
             let Some(index) = self.buffers.acquire() else { return self.available = made };
             let buffer = span_of(self.buffers.stage(index, &[]));
-            let next_free = mem::replace(&mut self.first_free, self.requests.len() as u16);
+            let next_free = mem::replace(&mut self.first_free, self.requests.len() as u32);
             self.requests.push(Request {
                 buffer,
                 slot: NOBODY,
@@ -236,7 +235,7 @@ impl Outbox {
         sink: &mut impl Sink,
     ) -> Option<&'a mut Peer> {
         let request = &mut self.requests[usize::from(id)];
-        request.next_free = mem::replace(&mut self.first_free, id);
+        request.next_free = mem::replace(&mut self.first_free, id.into());
         self.available += 1;
         let slot = mem::replace(&mut request.slot, NOBODY);
         if request.purpose != Purpose::Packet {
@@ -407,10 +406,11 @@ impl Ticket<'_> {
     pub(super) fn send(
         self,
         driver: &mut (impl Driver + ?Sized),
-        parts: [View<'_>; 2],
+        header: &[u8],
+        payload: View<'_>,
         more: bool,
     ) {
-        let (Self { request, sizes, peer, id }, [header, payload]) = (self, parts);
+        let (Self { request, sizes, peer, id }, header) = (self, View::from(header));
         let len = header.len() + payload.len();
         let buffer = request.resize(len, sizes);
         // SAFETY: as in `hold`. Both parts fit the buffer, which is the request's own.
@@ -437,7 +437,7 @@ impl Ticket<'_> {
         (message, data): (View<'_>, Option<u32>),
         token: Token,
     ) {
-        self.peer.landing = landing::destination(to, self.peer.to);
+        self.peer.landing = Some(to);
         let message = self.request.stage(0, message, self.sizes);
         // SAFETY: the buffer is the request's own.
         unsafe { self.hold(driver, Work::Message(message, data), token, true) };
@@ -446,7 +446,7 @@ impl Ticket<'_> {
     /// Sends a packet that the peer's card must answer, and the peer ignores.
     pub(super) fn probe(self, driver: &mut dyn Driver) {
         self.request.purpose = Purpose::Probe;
-        self.send(driver, [PROBE[..].into(), View::EMPTY], false);
+        self.send(driver, &PROBE, View::EMPTY, false);
     }
 
     /// Sends a copy of the header, and the payload from where it is.

@@ -4,16 +4,17 @@ use std::collections::hash_map::{Entry, HashMap};
 use std::hash::{BuildHasherDefault, Hasher};
 use std::sync::Arc;
 
-use cambric_hal::{Error, Instant, PeerSlot};
+use cambric_hal::{Error, Instant, LandingQueue, PeerSlot};
 
 use super::card::{Gid, Handle};
+use super::landing;
 use crate::efa::ring::{Completion, Destination, Origin, Work, sender};
 
 pub(super) struct Peer {
     pub(super) handle: Arc<Handle>,
     pub(super) to: Destination,
     /// Where the last zero-copy message went.
-    pub(super) landing: Destination,
+    pub(super) landing: Option<LandingQueue>,
     /// Its requests that are with the card or wait to be sent again.
     pub(super) unfinished: u32,
     /// Whether a request of ours ever reached it.
@@ -27,8 +28,8 @@ impl Peer {
     /// Where work goes that was posted under this Q_Key.
     #[inline]
     pub(super) fn destination(&self, work: &Work, qkey: u32) -> Destination {
-        match work {
-            Work::Message(..) => self.landing,
+        match (work, self.landing) {
+            (Work::Message(..), Some(queue)) => landing::destination(queue, self.to),
             _ => Destination::new(self.to.handle(), self.to.qpn(), qkey),
         }
     }

@@ -1,11 +1,11 @@
 //! What is under way on a queue pair, and the completions that end it.
 #![allow(unsafe_code)]
 
-use cambric_hal::{Error, Instant, Landed, PeerSlot, Sink, Verdict};
+use cambric_hal::{Error, Full, Instant, Landed, PeerSlot, Sink, Verdict};
 
 use super::inbox::{Inbox, offer_packet, ring_order};
 use super::landing::Landing;
-use super::outbox::Outbox;
+use super::outbox::{Outbox, Share, Ticket};
 use super::peers::Peers;
 use super::queues::Driver;
 use crate::efa::ring::Completion;
@@ -33,9 +33,14 @@ pub(super) struct Failure {
 }
 
 impl Traffic {
+    #[inline]
+    pub(super) fn admit(&mut self, slot: PeerSlot, share: Share) -> Result<Ticket<'_>, Full> {
+        self.outbox.admit(&mut self.peers, slot, share, &mut self.has_chores)
+    }
+
     /// Deals with completions until `budget` of them were receives. Sends cost no budget: there
     /// are only so many, and none is posted meanwhile.
-    #[inline]
+    #[inline(always)]
     pub(super) fn poll(
         &mut self,
         driver: &mut impl Driver,
