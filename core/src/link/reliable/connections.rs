@@ -109,8 +109,7 @@ impl Connections {
 
     #[inline]
     pub(super) fn note_poll(&mut self, now: Instant) {
-        self.now = self.now.max(now);
-        self.host_delay.note_poll(self.now);
+        self.now = self.host_delay.note_poll(self.now, now);
     }
 
     /// Has the next poll look for chores.

@@ -62,17 +62,22 @@ pub(super) struct HostDelay {
 }
 
 impl HostDelay {
-    /// A gap between polls is remembered for four times its length. A sleeper wakes for a datagram.
+    /// Returns the time of a poll, which is never before the `last`. A gap between polls is
+    /// remembered for four times its length. A sleeper wakes for a datagram.
     #[inline]
-    pub(super) fn note_poll(&mut self, now: Instant) {
-        if SHORT_QUEUES {
-            let gap = now.as_nanos().wrapping_sub(self.polled_at.as_nanos());
-            if !likely(gap < SHORTEST_GAP_NANOS) {
-                let life = 4 * gap.min(LONGEST_GAP_NANOS) * u64::from(!self.has_rested());
+    pub(super) fn note_poll(&mut self, last: Instant, mut now: Instant) -> Instant {
+        let gap = now.as_nanos().wrapping_sub(self.polled_at.as_nanos());
+        if !(SHORT_QUEUES && likely(gap < SHORTEST_GAP_NANOS)) {
+            now = now.max(last);
+            if SHORT_QUEUES && !self.has_rested() {
+                let life = 4 * Nanos::between(last, now).0.min(LONGEST_GAP_NANOS);
                 self.faded_at = self.faded_at.max(now.as_nanos().wrapping_add(life));
             }
+        }
+        if SHORT_QUEUES {
             self.polled_at = now;
         }
+        now
     }
 
     pub(super) fn note_rest(&mut self) {

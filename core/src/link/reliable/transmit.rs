@@ -71,10 +71,10 @@ impl<D: Datagram> Reliable<D> {
             return Progress::Stopped;
         }
         let is_plain = likely(peer.sent.is_plain() && !peer.outbox.has_bulk());
-        let (offset, len) = if IS_SHORT {
-            match peer.outbox.unsent_in_tail().map(|bytes| bytes.len() as u32) {
-                Some(len) if likely(is_plain && peer.may_send_short(len)) => {
-                    (peer.outbox.sent, len)
+        let (offset, len, stretch) = if IS_SHORT {
+            match peer.outbox.unsent_in_tail() {
+                Some(bytes) if likely(is_plain && peer.may_send_short(bytes.len() as u32)) => {
+                    (peer.outbox.sent, bytes.len() as u32, bytes)
                 }
                 _ => return Progress::Made,
             }
@@ -82,11 +82,19 @@ impl<D: Datagram> Reliable<D> {
             let other = (!is_plain).then(|| peer.mend_or_admit(device, send_pool, remainder, *now));
             match other.flatten().unwrap_or_else(|| peer.new_bytes(remainder, *now)) {
                 (_, 0) => return Progress::Stopped,
-                range => range,
+                (offset, len) => (offset, len, View::EMPTY),
             }
         };
         let header = &mut peer.header(kind::DATA, offset, *own_flags, *now);
-        let Peer { outbox, numbers, size, negotiated, congestion, path: Some(path), .. } = peer
+        let Peer {
+            ref outbox,
+            ref mut numbers,
+            ref size,
+            ref negotiated,
+            ref congestion,
+            path: Some(ref path),
+            ..
+        } = *peer
         else {
             return Progress::Stopped;
         };
@@ -94,7 +102,7 @@ impl<D: Datagram> Reliable<D> {
             header,
             len: 0,
             left: len,
-            stretch: outbox.unsent_in_tail().filter(|_| IS_SHORT).unwrap_or(View::EMPTY),
+            stretch,
             outbox,
             pool: send_pool,
             numbers,
