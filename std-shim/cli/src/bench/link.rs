@@ -109,7 +109,10 @@ impl<'a> Link<'a> {
             thread::yield_now();
         }
         self.station.domain.poll();
-        self.take_completions()
+        while let Some(done) = self.station.domain.next_completion(self.station.own.completions)? {
+            self.account_for(done)?;
+        }
+        Ok(())
     }
 
     #[inline]
@@ -163,18 +166,20 @@ impl<'a> Link<'a> {
     #[inline]
     pub(super) fn finish_beside(&mut self, mut work: impl FnMut()) -> Result<(), Error> {
         let mut polls = 0_u32;
-        loop {
-            self.take_completions()?;
-            if self.unfinished == 0 {
-                return Ok(());
+        while self.unfinished > 0 {
+            let Station { domain, own, has_own_cpu } = self.station;
+            if let Some(done) = domain.next_completion(own.completions)? {
+                self.account_for(done)?;
+                continue;
             }
             work();
-            self.station.domain.poll();
+            domain.poll();
             polls = polls.wrapping_add(1);
-            if !self.station.has_own_cpu && polls.is_multiple_of(POLLS_PER_YIELD) {
+            if !*has_own_cpu && polls.is_multiple_of(POLLS_PER_YIELD) {
                 thread::yield_now();
             }
         }
+        Ok(())
     }
 
     /// Runs `work`, whose receives from anyone would otherwise wait for a dead peer for ever.
@@ -194,18 +199,7 @@ impl<'a> Link<'a> {
         result
     }
 
-    #[inline]
-    fn take_completions(&mut self) -> Result<(), Error> {
-        while let Some(done) = self.station.domain.next_completion(self.station.own.completions)? {
-            self.account_for(done)?;
-            if self.unfinished == 0 {
-                break;
-            }
-        }
-        Ok(())
-    }
-
-    #[inline]
+    #[inline(always)]
     fn account_for(&mut self, done: Completion) -> Result<(), Error> {
         done.result?;
         self.unfinished -= 1;
