@@ -335,10 +335,10 @@ impl Inputs<'_> {
             let old = unsafe {
                 let place = target.start().add(at);
                 match size {
-                    8 => self.apply_to::<u64>(place, at, |bits| bits),
-                    4 => self.apply_to(place, at, |bits| bits as u32),
-                    2 => self.apply_to(place, at, |bits| bits as u16),
-                    _ => self.apply_to(place, at, |bits| bits as u8),
+                    8 => self.apply_to(place, at, u64::from_ne_bytes, |bits| bits),
+                    4 => self.apply_to(place, at, u32::from_ne_bytes, |bits| bits as u32),
+                    2 => self.apply_to(place, at, u16::from_ne_bytes, |bits| bits as u16),
+                    _ => self.apply_to(place, at, u8::from_ne_bytes, |bits| bits as u8),
                 }
             };
             fetched(at, old[..size].into());
@@ -352,14 +352,17 @@ impl Inputs<'_> {
     /// # Safety
     /// `place` is aligned to the word's size and valid for reads and writes.
     #[inline]
-    unsafe fn apply_to<W: Word + Into<u64>>(
+    unsafe fn apply_to<W: Word + Into<u64>, const N: usize>(
         self,
         place: NonNull<u8>,
         at: usize,
+        decode: impl Fn([u8; N]) -> W,
         narrow: impl Fn(u64) -> W,
     ) -> [u8; 8] {
         let Self { op, datatype, operands, compares } = self;
-        let operand = element(operands, at, size_of::<W>());
+        // An operation that has no use for one may come without it.
+        let element = |all: View<'_>| all.skip(at).read().map_or(0, |bytes| decode(bytes).into());
+        let operand = element(operands);
         let adds =
             FAST_PATHS && op == AtomicOp::Sum && !matches!(datatype, Datatype::F32 | Datatype::F64);
         // SAFETY: the caller vouches for the place.
@@ -367,7 +370,7 @@ impl Inputs<'_> {
             if adds {
                 W::add(place, narrow(operand))
             } else {
-                let compare = element(compares, at, size_of::<W>());
+                let compare = element(compares);
                 W::update(place, |old| {
                     outcome(op, datatype, old.into(), operand, compare).map(&narrow)
                 })
@@ -377,16 +380,6 @@ impl Inputs<'_> {
         bytes[..size_of::<W>()].copy_from_slice(old.as_bytes());
         bytes
     }
-}
-
-/// The element at `at`, or zero if there is none.
-#[inline]
-fn element(elements: View<'_>, at: usize, size: usize) -> u64 {
-    let mut bytes = [0; 8];
-    if elements.len() >= at + size {
-        elements.skip(at).take(size).copy_to(&mut bytes[..size]);
-    }
-    u64::from_ne_bytes(bytes) >> if cfg!(target_endian = "big") { 64 - 8 * size } else { 0 }
 }
 
 #[cfg(test)]

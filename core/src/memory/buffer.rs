@@ -12,7 +12,7 @@ use core::{fmt, mem, slice};
 use cambric_hal::{Error, View, ViewMut};
 
 use super::{Extent, MemoryKind, Watcher};
-use crate::features::{HOSTED, NEED_RDMA, RDMA};
+use crate::features::{FAST_PATHS, HOSTED, NEED_RDMA, RDMA};
 
 bitflags::bitflags! {
     /// What is true of the memory behind a [`Buffer`].
@@ -255,6 +255,12 @@ impl Buffer {
         if self.class.is_flat_and_writable || (self.class.is_flat && !to_write) {
             return Ok(());
         }
+        // A copy, so that the original can stay in registers.
+        mem::ManuallyDrop::new(Self { ..*self }).check_parts(to_write)
+    }
+
+    #[cfg_attr(feature = "fast-paths", inline(never))]
+    fn check_parts(&self, to_write: bool) -> Result<(), Error> {
         self.parts().iter().try_for_each(|part| match part.class {
             class if self.is_list() && !class.is_flat => {
                 Err(Error::Invalid("a list of buffers holds a list or opaque memory"))
@@ -428,7 +434,15 @@ impl Buffer {
     /// Moves the buffer out, leaving an empty one.
     #[inline]
     pub(crate) fn take(&mut self) -> Self {
-        let taken = Self { ..*self };
+        // Word by word. One load of two words that were just stored would wait until those, and all
+        // earlier stores to a peer's lines, had left the core.
+        fn word<T: Copy>(field: &T) -> T {
+            // SAFETY: it is a reference.
+            if FAST_PATHS { unsafe { ptr::read_volatile(field) } } else { *field }
+        }
+        let Self { start, len, capacity, owner, class } = self;
+        let (start, len, capacity) = (word(start), word(len), word(capacity));
+        let taken = Self { start, len, capacity, owner: word(owner), class: word(class) };
         (self.len, self.capacity, self.class) = (0, 0, &STATIC_MUT_BYTES);
         taken
     }

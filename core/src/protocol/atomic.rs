@@ -19,9 +19,7 @@ pub(super) const ON_OPAQUE: Error =
 /// ```
 #[derive(Clone, Copy, Debug)]
 pub struct Atomic<'a> {
-    kind: AtomicKind,
-    op: AtomicOp,
-    datatype: Datatype,
+    pub(super) form: Form,
     operands: &'a [u8],
     compares: &'a [u8],
 }
@@ -64,19 +62,7 @@ impl<'a> Atomic<'a> {
         operands: &'a [u8],
         compares: &'a [u8],
     ) -> Self {
-        Self { kind, op, datatype, operands, compares }
-    }
-
-    /// Its request, whose ids the connection fills in.
-    #[inline]
-    pub(super) fn request(&self) -> AtomicRequest {
-        AtomicRequest {
-            datatype: self.datatype as u32,
-            op: self.op as u32,
-            fetches: self.kind != AtomicKind::Plain,
-            compares: self.kind == AtomicKind::Compare,
-            ..AtomicRequest::default()
-        }
+        Self { form: Form { kind, op, datatype }, operands, compares }
     }
 
     /// The operands, and the compare values.
@@ -86,22 +72,17 @@ impl<'a> Atomic<'a> {
     }
 
     #[inline]
-    pub(super) fn rights(&self) -> Access {
-        rights(self.op, self.kind != AtomicKind::Plain)
-    }
-
-    #[inline]
     pub(super) fn check(&self, results: &Buffer, options: &Options) -> Result<(), Error> {
-        let len = self.operands.len();
-        let compares = if self.kind == AtomicKind::Compare { len } else { 0 };
+        let (Form { kind, op, datatype }, len) = (self.form, self.operands.len());
+        let compares = if kind == AtomicKind::Compare { len } else { 0 };
         Err(match () {
-            _ if !FLOATS && matches!(self.datatype, Datatype::F32 | Datatype::F64) => {
+            _ if !FLOATS && matches!(datatype, Datatype::F32 | Datatype::F64) => {
                 return NEED_FLOATS;
             }
-            _ if !self.op.is_valid(self.datatype, self.kind) => {
+            _ if !op.is_valid(datatype, kind) => {
                 Error::Unsupported("this atomic operation on this type")
             }
-            _ if len == 0 || !len.is_multiple_of(self.datatype.size()) => {
+            _ if len == 0 || !len.is_multiple_of(datatype.size()) => {
                 Error::Invalid("an atomic needs one or more whole operands")
             }
             _ if self.compares.len() != compares => {
@@ -114,7 +95,7 @@ impl<'a> Atomic<'a> {
                 Error::Unsupported("immediate data on an atomic")
             }
             _ if results.is_opaque() => ON_OPAQUE,
-            _ if self.kind == AtomicKind::Plain => return Ok(()),
+            _ if kind == AtomicKind::Plain => return Ok(()),
             _ if results.len() < len && !(results.is_empty() && len <= 8) => {
                 Error::Invalid("the buffer is too short for the values fetched")
             }
@@ -123,25 +104,54 @@ impl<'a> Atomic<'a> {
     }
 }
 
-#[inline]
-pub(super) fn rights(op: AtomicOp, fetches: bool) -> Access {
-    match (op, fetches) {
-        (AtomicOp::Read, _) => Access::READ,
-        (_, true) => Access::all(),
-        (_, false) => Access::WRITE,
-    }
+/// What an atomic does, and to what type.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Form {
+    kind: AtomicKind,
+    pub(super) op: AtomicOp,
+    pub(super) datatype: Datatype,
 }
 
-/// What a request asks for, if that is valid.
-#[inline]
-pub(super) fn decode(request: &AtomicRequest) -> Result<(AtomicOp, Datatype), Error> {
-    let kind = match (request.compares, request.fetches) {
-        (true, _) => AtomicKind::Compare,
-        (_, true) => AtomicKind::Fetch,
-        _ => AtomicKind::Plain,
-    };
-    let decoded = AtomicOp::from_code(request.op).zip(Datatype::from_code(request.datatype));
-    decoded
-        .filter(|&(op, datatype)| op.is_valid(datatype, kind))
-        .ok_or(Error::Unsupported("this atomic operation"))
+impl Form {
+    /// What a request asks for, if that is valid.
+    #[inline]
+    pub(super) fn of(request: &AtomicRequest) -> Result<Self, Error> {
+        let kind = match (request.compares, request.fetches) {
+            (true, _) => AtomicKind::Compare,
+            (_, true) => AtomicKind::Fetch,
+            _ => AtomicKind::Plain,
+        };
+        match (AtomicOp::from_code(request.op), Datatype::from_code(request.datatype)) {
+            (Some(op), Some(datatype)) if op.is_valid(datatype, kind) => {
+                Ok(Self { kind, op, datatype })
+            }
+            _ => Err(Error::Unsupported("this atomic operation")),
+        }
+    }
+
+    #[inline]
+    pub(super) fn request(self, id: u32, answer_id: u32) -> AtomicRequest {
+        AtomicRequest {
+            id,
+            answer_id: Some(answer_id),
+            datatype: self.datatype as u32,
+            op: self.op as u32,
+            fetches: self.fetches(),
+            compares: self.kind == AtomicKind::Compare,
+        }
+    }
+
+    #[inline]
+    pub(super) fn fetches(self) -> bool {
+        self.kind != AtomicKind::Plain
+    }
+
+    #[inline]
+    pub(super) fn rights(self) -> Access {
+        match (self.op, self.fetches()) {
+            (AtomicOp::Read, _) => Access::READ,
+            (_, true) => Access::all(),
+            (_, false) => Access::WRITE,
+        }
+    }
 }

@@ -7,6 +7,7 @@ use core::sync::atomic::{AtomicU32, Ordering};
 
 use cambric_hal::{Incarnation, PeerSlot};
 
+use super::atomic::Form;
 use super::pages::Spans;
 use crate::features::{FAST_PATHS, HOSTED, LISTS, LOANS, RDMA};
 use crate::handles::{ConnectionId, EndpointId, OpId, TransferId, indexed_by};
@@ -15,7 +16,7 @@ use crate::matching::Origin;
 use crate::memory::{BounceBuffer, Cached, Cursor, DeviceKey};
 use crate::stats::Usage;
 use crate::storage::{HashIndex, Link, Linked, Pool, Slab, Supply, mix};
-use crate::wire::{AtomicRequest, Iov, Iovs, Protocol, Receipt, Targets};
+use crate::wire::{Iov, Iovs, Protocol, Receipt, Targets};
 
 /// The most bytes that are copied into the record itself.
 pub(super) const INLINE: usize = 32;
@@ -27,7 +28,7 @@ const COLD_RANGE: u64 = 8 << 20;
 pub(super) enum Action {
     Write,
     Read,
-    Atomic(AtomicRequest),
+    Atomic(Form),
 }
 
 /// A write, read or atomic of ours, and where it is aimed.

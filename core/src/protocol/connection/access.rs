@@ -14,7 +14,7 @@ use super::{Connection, Handled, Reject};
 use crate::features::{ACCESSES, LISTS, RDMA};
 use crate::handles::{OpId, TransferId};
 use crate::memory::{Buffer, Cursor, Inputs, RemoteRegion};
-use crate::protocol::atomic::decode;
+use crate::protocol::atomic::Form;
 use crate::protocol::context::Context;
 use crate::protocol::pages::{Span, Spans};
 use crate::protocol::transfer::{Access, Action, Lane, Role, Stage};
@@ -83,8 +83,8 @@ impl Connection {
             (Action::Read, _) => {
                 _ = local.buffer.scatter(local.start, memory.as_view(), &Cursor::default())
             }
-            (Action::Atomic(request), inputs) => {
-                outcome = apply_mapped(request, memory, inputs.unwrap_or_default(), local.buffer)
+            (Action::Atomic(form), inputs) => {
+                outcome = apply_mapped(form, memory, inputs.unwrap_or_default(), local.buffer)
             }
         }
         end_mapped(stats, access);
@@ -207,12 +207,8 @@ impl Connection {
                 payload = View::EMPTY;
                 ReadRequest { recv_id: id, len, window }.emit(stamp, &[access.range], &mut header);
             }
-            Action::Atomic(request) => {
-                let request = AtomicRequest {
-                    id: self.next_number(self.atomic_run()),
-                    answer_id: Some(id),
-                    ..request
-                };
+            Action::Atomic(form) => {
+                let request = form.request(self.next_number(self.atomic_run()), id);
                 request.emit(stamp, access.range, &mut header);
             }
         }
@@ -278,9 +274,7 @@ impl Connection {
             Some(Action::Read) => {
                 (Stage::Receiving { granted: record.len.min(READ_WINDOW) }, Receipt::Never)
             }
-            Some(Action::Atomic(AtomicRequest { fetches: true, .. })) => {
-                (Stage::AwaitingAnswer, Receipt::Never)
-            }
+            Some(Action::Atomic(form)) if form.fetches() => (Stage::AwaitingAnswer, Receipt::Never),
             _ if sent < record.len => (Stage::AwaitingCts, Receipt::OnDelivery),
             _ => (Stage::AwaitingAnswer, Receipt::OnDelivery),
         };
@@ -383,8 +377,7 @@ impl Connection {
     ) -> Handled {
         let transfer = cx.pools.transfers.find(self.id, recv_id).ok_or(Reject::Drop)?;
         let record = &cx.pools.transfers[transfer];
-        let fetches =
-            matches!(record.action(), Some(Action::Atomic(AtomicRequest { fetches: true, .. })));
+        let fetches = matches!(record.action(), Some(Action::Atomic(form)) if form.fetches());
         if !fetches || record.len != values.len() as u64 {
             return Err(Reject::Drop);
         }
@@ -437,21 +430,21 @@ fn first_word(values: View<'_>) -> u64 {
 /// Applies one of our own atomics to a peer's mapped memory.
 #[cfg_attr(feature = "fast-paths", inline(always))]
 fn apply_mapped(
-    request: AtomicRequest,
+    form: Form,
     memory: ViewMut<'_>,
     inputs: [&[u8]; 2],
     results: &mut Buffer,
 ) -> Outcome {
-    let ((op, datatype), [operands, compares]) = (decode(&request)?, inputs.map(View::from));
+    let (Form { op, datatype, .. }, [operands, compares]) = (form, inputs.map(View::from));
     let (cursor, mut first) = (Cursor::default(), [0; 8]);
     let inputs = Inputs { op, datatype, operands, compares };
     inputs.apply(memory, |at, old| {
-        if request.fetches {
+        if form.fetches() {
             ViewMut::from(&mut first[..]).skip(at).copy_from(old);
         }
-        if request.fetches && !results.is_empty() {
+        if form.fetches() && !results.is_empty() {
             results.scatter(at, old, &cursor);
         }
     })?;
-    Ok(request.fetches.then_some(u64::from_le_bytes(first)))
+    Ok(form.fetches().then_some(u64::from_le_bytes(first)))
 }

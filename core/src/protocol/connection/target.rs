@@ -9,7 +9,7 @@ use crate::handles::{OpId, TransferId};
 use crate::matching::{FREE_BYTES, Stored};
 use crate::memory::{AtomicOp, Inputs};
 use crate::operation::Counted;
-use crate::protocol::atomic::{ON_OPAQUE, decode, rights};
+use crate::protocol::atomic::{Form, ON_OPAQUE};
 use crate::protocol::context::Context;
 use crate::protocol::control::{Header, MAX_PAYLOAD};
 use crate::protocol::pools::Pools;
@@ -239,14 +239,14 @@ impl Connection {
         inputs: View<'_>,
         results: &mut Stored,
     ) -> Result<(AtomicOp, usize), Error> {
-        let (op, datatype) = decode(request)?;
+        let form @ Form { op, datatype, .. } = Form::of(request)?;
         if !cx.admits(self.contact) {
             return Err(AccessFault::Rights.into());
         }
         let Pools { regions, scratch, .. } = &mut *cx.pools;
         let (mut places, mut len) = (heapless::Vec::<_, { Iovs::MAX }>::new(), 0_usize);
         for range in Iov::all(targets) {
-            let (region, offset) = regions.check(range, rights(op, request.fetches))?;
+            let (region, offset) = regions.check(range, form.rights())?;
             let extent = regions.extent(region).skip(offset);
             if extent.kind().is_some() {
                 return Err(ON_OPAQUE);

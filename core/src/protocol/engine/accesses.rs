@@ -93,9 +93,9 @@ impl<'a> Intent<'a> {
         options: &Options,
     ) -> Result<Self, Error> {
         atomic.check(results, options)?;
-        let request = atomic.request();
-        let kind = if request.fetches { OperationKind::Fetch } else { OperationKind::Atomic };
-        let (action, rights) = (Action::Atomic(request), atomic.rights());
+        let form = atomic.form;
+        let kind = if form.fetches() { OperationKind::Fetch } else { OperationKind::Atomic };
+        let (action, rights) = (Action::Atomic(form), form.rights());
         Ok(Self { kind, action, rights, copy: Some(atomic.inputs()) })
     }
 }
@@ -107,7 +107,7 @@ impl Engine {
         link: &mut impl Device,
         target: Target<'_>,
         intent: Intent<'_>,
-        mut buffer: Buffer,
+        buffer: Buffer,
         options: Options,
     ) -> Result<Operation, Refused> {
         let len = intent.copy.map_or(buffer.len(), |[first, _]| first.len());
@@ -117,29 +117,23 @@ impl Engine {
             Ok(operation) => operation,
             Err(error) => return Err(Refused { error, buffer }),
         };
-        let op = operation.id();
+        let (op, is_flat) = (operation.id(), buffer.is_flat());
+        post.fill(&mut self.pools.ops[op], buffer);
         if let Ok(access) = target.aim(intent.action, post.len, intent.rights)
             && access.device.is_some()
-            && let Some((connection, mut cx)) =
-                self.clear_way(&post, &access, intent.copy, buffer.is_flat())
-            && post.options.immediate().is_none()
-            && let local = (Local { copy: intent.copy, buffer: &mut buffer, start: 0 })
+            && options.immediate().is_none()
+            && let Some((connection, mut cx)) = self.clear_way(&post, &access, intent.copy, is_flat)
+            && let local =
+                (Local { copy: intent.copy, buffer: &mut cx.pools.ops[op].buffer, start: 0 })
             && let Some(outcome) =
                 connection.try_mapped(&mut cx.endpoint.stats, link, &access, local)
         {
             match outcome {
-                Ok(fetched) => cx.succeed(op, post.kind, |record| {
-                    post.fill(record, buffer);
-                    record.set_data(fetched);
-                }),
-                Err(error) => {
-                    post.fill(&mut cx.pools.ops[op], buffer);
-                    self.fail_access(op, error, post.options)?;
-                }
+                Ok(fetched) => cx.succeed(op, post.kind, |record| record.set_data(fetched)),
+                Err(error) => self.fail_access(op, error, options)?,
             }
             return Ok(operation);
         }
-        post.fill(&mut self.pools.ops[op], buffer);
         self.request(link, op, &post, target, intent).map(|()| operation)
     }
 
