@@ -49,7 +49,7 @@ impl<D> Default for Port<D> {
 }
 
 impl<D: Device> Port<D> {
-    #[cfg_attr(feature = "fast-paths", inline)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     fn poll(&mut self, engine: &mut Engine, now: Instant, budget: usize) {
         let Some(endpoint) = self.polled_as.some() else { return rarely(()) };
         if let Some(device) = &mut self.device {

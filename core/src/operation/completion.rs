@@ -96,7 +96,7 @@ impl Completion {
     }
 
     /// Empties a finished record.
-    #[cfg_attr(feature = "fast-paths", inline)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(crate) fn take(operation: Operation, op: &mut Op) -> Self {
         let (mut result, mut operation, mut offset) = (Ok(()), operation, None);
         if op.has(OpFlags::INTRICATE) {

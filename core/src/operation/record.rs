@@ -91,7 +91,7 @@ impl Payload for View<'_> {
         self.len()
     }
 
-    #[cfg_attr(feature = "fast-paths", inline)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     fn copy_into(self, mut room: ViewMut<'_>) {
         room.copy_from(self);
     }

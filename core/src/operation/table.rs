@@ -85,7 +85,7 @@ impl Operations {
     }
 
     /// Takes a record. The caller fills in the fields that its kind has.
-    #[cfg_attr(feature = "fast-paths", inline)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(crate) fn acquire(
         &mut self,
         quota: Quota,

@@ -7,6 +7,8 @@ use super::flow::Budgets;
 use super::transfer::Transfers;
 use crate::address::AddressBook;
 use crate::event::EventQueues;
+use crate::features::FAST_PATHS;
+use crate::hint::likely;
 use crate::limits::{Limits, chunks_in, spare};
 use crate::matching::{Arrivals, MatchIndex, Store};
 use crate::memory::{Bounce, Regions, Watcher};
@@ -29,6 +31,14 @@ pub(crate) struct Agenda {
 }
 
 impl Agenda {
+    /// A send stores as little as it can, since its stores queue behind those to its peer's lines.
+    #[inline]
+    pub(crate) fn want_tick(&mut self) {
+        if !(FAST_PATHS && likely(self.wants_tick)) {
+            self.wants_tick = true;
+        }
+    }
+
     /// Makes this poll, or else the next, look at everything.
     #[inline]
     pub(crate) fn hurry(&mut self) {

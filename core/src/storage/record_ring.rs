@@ -76,6 +76,8 @@ pub struct Writer {
     tail: Position,
     /// One lap past the reader's position, when that was last read.
     limit: Position,
+    /// Before this, a unit may start with a longer record's bytes, and not with an old stamp.
+    littered_until: Position,
 }
 
 /// Room for one record.
@@ -99,7 +101,7 @@ impl Room {
 impl Writer {
     /// The writer of a ring that has not been used.
     pub fn new(ring: &impl Lines) -> Self {
-        Self { tail: ring.size(), limit: 2 * ring.size() }
+        Self { tail: ring.size(), limit: 2 * ring.size(), littered_until: 0 }
     }
 
     /// The position after the last record.
@@ -136,9 +138,13 @@ impl Writer {
     /// may be `marked`, which is for the caller to give a meaning.
     #[inline]
     pub fn publish(&mut self, ring: &impl Lines, room: Room, marked: bool) {
+        if !likely(room.len as usize <= UNIT - BODY) {
+            self.littered_until = room.end.wrapping_add(ring.size());
+        }
         // The reader looks at the next unit as soon as it has this record, and old bytes there
         // might pass for a stamp.
-        if code_at(ring, room.end).is_some() {
+        let is_littered = (room.end.wrapping_sub(self.littered_until) as i32) < 0;
+        if is_littered && code_at(ring, room.end).is_some() {
             cold_path();
             stamp_at(ring, room.end).store(room.end.wrapping_sub(1), Relaxed);
         }
@@ -227,7 +233,7 @@ mod tests {
     fn records_agree_with_a_deque_even_when_their_bytes_look_like_stamps() {
         let (ring, mut rng) = (Sixteen::default(), fastrand::Rng::with_seed(1));
         let start = 0u32.wrapping_sub(1 << 16);
-        let mut writer = Writer { tail: start, limit: start + 512 };
+        let mut writer = Writer { tail: start, limit: start + 512, littered_until: start };
         let (mut reader, reported, mut model) =
             (Reader { head: start }, start.into(), VecDeque::new());
         for _ in 0..100_000 {

@@ -124,10 +124,20 @@ impl Device for AnyDevice {
         payload: View<'_>,
         more: bool,
     ) -> Result<(), Full> {
+        if self.shared_memory().is_some_and(|shm| shm.try_write(peer.0, header, payload)) {
+            return Ok(());
+        }
+        // With a copy for the calls, a message's header is stored nowhere but in a ring.
+        let mut room = [0; 20];
+        let header = match room.get_mut(..header.len()) {
+            Some(copy) => {
+                copy.copy_from_slice(header);
+                copy
+            }
+            None => header,
+        };
         if let Inner::Network(device) = &mut self.inner {
             return device.send(peer, header, payload, more);
-        } else if self.shared_memory().is_some_and(|shm| shm.try_write(peer.0, header, payload)) {
-            return Ok(());
         }
         cold_path();
         self.send_by_any(peer, header, payload, more)

@@ -6,6 +6,7 @@ use cambric_hal::{Device, Full, View};
 
 use super::{Connection, Handled, Reject, State};
 use crate::event::{Event, Stall};
+use crate::features::FAST_PATHS;
 use crate::protocol::context::Context;
 use crate::protocol::flow::{Grant, MAX_CHUNK_WINDOW};
 use crate::wire::Control;
@@ -54,7 +55,9 @@ impl Credit {
     #[inline]
     pub(super) fn spend(&mut self, chunks: u32) {
         self.messages -= 1;
-        self.chunks -= chunks;
+        if !FAST_PATHS || chunks > 0 {
+            self.chunks -= chunks;
+        }
     }
 }
 

@@ -32,7 +32,7 @@ impl Engine {
         let (connection, cx) = self.open_way(post.endpoint, post.peer, &post.options)?;
         let (label, flags) = (Label::new(post.tag, post.options.immediate()), post.options.flags);
         connection.can_send_now(payload.len(), flags).then_some(())?;
-        cx.pools.agenda.wants_tick = true;
+        cx.pools.agenda.want_tick();
         let sent = connection.send_eager(
             &mut cx.endpoint.stats,
             link,

@@ -139,8 +139,10 @@ impl Channel {
     pub(super) fn publish(&mut self, room: Room, marked: bool) {
         self.writer.publish(&self.outbox.post, room, marked);
         // A peer that answers each packet is waiting on the next line, so that one is left to it.
-        if std::mem::replace(&mut self.has_written, true) {
+        if self.has_written {
             self.claim_ahead(room);
+        } else {
+            self.has_written = true;
         }
     }
 
