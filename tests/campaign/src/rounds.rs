@@ -304,8 +304,9 @@ impl World {
         (0..self.doors.len()).rev().for_each(|door| self.revoke(door));
         self.check_areas();
         for station in stations.clone() {
-            // As many again may be of bounce buffers.
-            let cached = 2 * self.plan.limits[self.stations[station].host].cached_registrations;
+            // Each of the two sizes of bounce buffer has at most one block here.
+            let limits = &self.plan.limits[self.stations[station].host];
+            let cached = limits.cached_registrations + if limits.bounce_bytes > 0 { 2 } else { 0 };
             let most = self.nodes_of(station).map(|node| self.network.registrations(node)).max();
             assert!(most <= Some(cached as usize), "a registration leaked");
         }
