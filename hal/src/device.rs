@@ -100,6 +100,8 @@ impl Route {
     pub const MAX_HEADER: usize = 192;
     /// No header given to [`Device::lend`] is longer than this.
     pub const MAX_BULK_HEADER: usize = 32;
+    /// No payload that [`Device::send_parts`] must copy is longer than this.
+    pub const MAX_COPIED_BULK: usize = 240 << 10;
 
     /// A route for packets of up to `max_packet` bytes. Set the other fields as they apply.
     pub const fn new(name: &'static str, capabilities: Capabilities, max_packet: usize) -> Self {
@@ -254,7 +256,7 @@ pub trait Device {
     ) -> Result<(), Full>;
 
     /// As [`send`](Self::send) with `more`, for a payload in parts. After `None` the caller sends
-    /// them one by one. With a `token` it is as [`lend`](Self::lend), and may be as long.
+    /// them one by one. It may be as long as for [`lend`](Self::lend), and with a `token` is lent.
     ///
     /// # Safety
     /// As for [`lend`](Self::lend), if there is a token.

@@ -1,7 +1,7 @@
 //! Bytes that go in data packets once their receiver is clear for them: long messages, long writes,
 //! and the answers to reads. And what the last byte of any transfer brings about.
 
-use cambric_hal::{Access, Capabilities, Device, Error, Full, View, ViewMut, WithRdma};
+use cambric_hal::{Access, Capabilities, Device, Error, Full, Route, View, ViewMut, WithRdma};
 
 use super::{Connection, Handled, Reject};
 use crate::features::{BULK, COUNTERS, FAST_PATHS, LISTS};
@@ -100,12 +100,18 @@ impl Connection {
         let key = link.rdma().filter(|_| wants_key).and_then(|rdma| cx.pin(rdma, transfer, false));
         let (route, packet) = (&self.path.route, self.path.max_packet);
         let record = &cx.pools.transfers[transfer];
-        let room = match can_lend {
+        let piece = match can_lend {
             true if route.max_bulk > route.max_packet => whole_lines(route.max_bulk),
             true => piece_len(record, route.max_bulk.min(packet)),
             // A short read's answer must be one packet.
             false if total <= (packet - Control::MAX_LEN) as u64 => packet,
             false => piece_len(record, packet),
+        };
+        let gathers = LISTS && self.offers(Capabilities::GATHERS);
+        // Such a device takes more at a time, even of bytes that it must copy.
+        let room = match gathers && !responds && route.max_bulk > route.max_packet {
+            true => piece.max(whole_lines(route.max_bulk).min(Route::MAX_COPIED_BULK)),
+            false => piece,
         };
         let room = (room as u64).min(granted - sent) as usize;
         let recv_id = record.peer_id.unwrap_or(0);
@@ -121,10 +127,9 @@ impl Connection {
             // The processor cannot foresee the page that follows this packet.
             cx.pools.source(transfer, sent + room as u64).take(4096).prefetch();
         }
-        let mut len = cx.pools.source(transfer, sent).len().min(room);
-        if LISTS
+        let mut len = cx.pools.source(transfer, sent).len().min(piece).min(room);
+        if gathers
             && len < room
-            && self.offers(Capabilities::GATHERS)
             && let Some(gathered) = cx.lend_parts(link, transfer, header, room)
         {
             len = gathered?;

@@ -31,8 +31,7 @@ impl Tcp {
         payload: &[View<'_>],
         more: bool,
     ) -> Result<(), Full> {
-        let len = header.len() + View::len_of(payload);
-        assert!(len <= MAX_PACKET, "the packet is longer than the route allows");
+        let frame = Frame::around(header, payload);
         let peer = listening_peer(&mut self.peers, slot)?;
         let was_refused = mem::replace(&mut peer.was_refused, true);
         if View::len_of(payload) >= WRITE_THROUGH
@@ -47,7 +46,7 @@ impl Tcp {
             self.after_write(slot, outcome);
             return Ok(());
         }
-        peer.outbox.push(Frame::Packet { len }, header, payload)?;
+        peer.outbox.push(frame, header, payload)?;
         peer.was_refused = was_refused;
         let is_held = more || peer.cork.holds(self.polls, self.now);
         if !is_held || peer.outbox.copied_len() >= FULL_BATCH {
@@ -74,7 +73,8 @@ impl Tcp {
             // SAFETY: the caller makes the same promise.
             Some(token) => unsafe { self.lend_packet(slot, header, parts, token) },
             None => {
-                self.send_packet(slot, header, parts, len < WRITE_THROUGH).map(|()| Lent::Copied)
+                let more = !(WRITE_THROUGH..=MAX_PACKET).contains(&len);
+                self.send_packet(slot, header, parts, more).map(|()| Lent::Copied)
             }
         }
     }

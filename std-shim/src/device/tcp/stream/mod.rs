@@ -56,6 +56,18 @@ pub(super) enum Frame {
 impl Frame {
     const BULK: usize = 128;
 
+    /// The frame for a packet that is not lent.
+    #[inline]
+    pub(super) fn around(header: &[u8], payload: &[View<'_>]) -> Self {
+        let (header_len, len) = (header.len(), View::len_of(payload));
+        if header_len + len <= MAX_PACKET {
+            return Self::Packet { len: header_len + len };
+        }
+        let is_bulk = header_len <= Route::MAX_BULK_HEADER && len <= Route::MAX_COPIED_BULK;
+        assert!(is_bulk, "the packet is longer than the route allows");
+        Self::Bulk { header_len, len }
+    }
+
     #[inline]
     fn emit(self) -> [u8; PREFIX] {
         let (kind, len) = match self {

@@ -102,10 +102,12 @@ impl Outbox {
     ) -> Result<Result<Writing, Ended>, Full> {
         let len = header.len() + View::len_of(payload);
         if self.payload.is_some() {
-            return self.push(Frame::Packet { len }, header, payload).map(|()| self.write(stream));
+            return self
+                .push(Frame::around(header, payload), header, payload)
+                .map(|()| self.write(stream));
         }
         self.buffer.room(PREFIX + len).ok_or(Full)?;
-        self.push(Frame::Packet { len }, header, &[])?;
+        self.push(Frame::around(header, payload), header, &[])?;
         // With more to come, the last byte stays here, so that a plain write ends the burst.
         let more = more && len > header.len();
         let kept = usize::from(more);
