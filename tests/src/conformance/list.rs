@@ -76,6 +76,7 @@ macro_rules! with_cases {
             }
             matching {
                 tagged_and_untagged_messages_never_meet
+                a_burst_meets_receives_of_every_sort_in_order
                 the_oldest_eligible_receive_wins
                 the_oldest_eligible_message_wins
                 a_directed_receive_takes_only_its_peers_message

@@ -1,6 +1,6 @@
 //! Which receive gets which message.
 
-use cambric_core::{Error, Match, Options};
+use cambric_core::{Buffer, Counted, Error, Match, Options};
 
 use super::CLASSES;
 use crate::{LIMITS, Rig, assert_pattern, pattern};
@@ -15,6 +15,51 @@ pub(super) fn tagged_and_untagged_messages_never_meet(rig: &Rig) {
     assert_eq!(b.success().bytes(), b"plain");
     a.inject(&b, 0, b"tagged");
     assert_eq!(b.success().bytes(), b"tagged");
+}
+
+pub(super) fn a_burst_meets_receives_of_every_sort_in_order(rig: &Rig) {
+    let ([a, b], mut rng) = (rig.nodes(), fastrand::Rng::with_seed(1));
+    let counter = b.counter(Counted::RECEIVES);
+    a.deliver(&b, 8);
+    let (to, from, mut cut) = (a.peer(&b), b.peer(&a), 0);
+    for round in 1..=40 {
+        // Most are alike, so that there are runs to break.
+        let sorts: [u8; 32] = std::array::from_fn(|_| rng.u8(..16));
+        let tag_of = |index: usize| (sorts[index] != 0).then_some(index as u64);
+        let data_of = |index: usize| (sorts[index] == 1).then_some(round);
+        let len_of = |index: usize| if sorts[index] == 2 { 100 } else { 8 };
+        let posted: [_; 32] = std::array::from_fn(|index| {
+            let wanted = tag_of(index).map_or(Match::untagged(), Match::tag);
+            match sorts[index] {
+                3 => b.receive(wanted, 5),
+                4 => b.receive(wanted.from(from), 8),
+                5 => {
+                    let halves = Vec::from([(); 2].map(|()| Buffer::from(vec![0; 4])));
+                    b.receive_with(wanted, halves.into(), Options::new())
+                }
+                _ => b.receive(wanted, 100),
+            }
+        });
+        for index in 0..32 {
+            let options = data_of(index).map_or(Options::new(), |it| Options::new().data(it));
+            let bytes = pattern(round + index as u64, len_of(index));
+            a.insist(|| a.try_inject(to, tag_of(index), &bytes, options));
+        }
+        for (index, operation) in posted.into_iter().enumerate() {
+            let (done, is_cut) = (b.next(), sorts[index] == 3);
+            assert_eq!((done.operation, done.peer), (operation, Some(from)));
+            assert_eq!((done.tag, done.data), (tag_of(index), data_of(index)));
+            assert_eq!(
+                (done.result.is_err(), done.len),
+                (is_cut, if is_cut { 5 } else { len_of(index) })
+            );
+            let sent = pattern(round + index as u64, len_of(index));
+            assert_eq!(done.buffer.into_vec()[..done.len], sent[..done.len]);
+            cut += u64::from(is_cut);
+        }
+        assert_eq!(b.count(counter), (1 + 32 * round - cut, cut));
+    }
+    b.assert_quiet();
 }
 
 pub(super) fn the_oldest_eligible_receive_wins(rig: &Rig) {

@@ -12,12 +12,14 @@ use super::rounds::DATA_TAG;
 use super::workload::Workload;
 
 const WARM_UP_MESSAGES: usize = 1200;
+/// The messages that one poll finds in the shape `burst`.
+const BURST: usize = 50;
 
 /// One way in which programs pass a message. Each differs from `plain` in one thing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Shape(usize);
 
-const SHAPES: [&str; 10] = [
+const SHAPES: [&str; 11] = [
     "plain",
     "untagged",
     "directed",
@@ -28,6 +30,7 @@ const SHAPES: [&str; 10] = [
     "counters",
     "two-endpoints",
     "six-peers",
+    "burst",
 ];
 
 impl Shape {
@@ -122,7 +125,9 @@ impl Party {
                 known_as,
                 source: Buffer::empty(),
             });
-            party.targets.push(buffers::zeroed(size)?.into());
+            for _ in 0..if shape.name() == "burst" { BURST } else { 1 } {
+                party.targets.push(buffers::zeroed(size)?.into());
+            }
         }
         if shape.name() == "two-endpoints" {
             receiver.domain.open(config)?;
@@ -151,42 +156,46 @@ impl Party {
             "data" => Self::rounds::<4>,
             "send" => Self::rounds::<5>,
             "unexpected" => Self::rounds::<6>,
+            "burst" => Self::rounds::<10>,
             _ => Self::rounds::<0>,
         };
-        rounds(self, bytes, count.div_ceil(self.senders.len()))
+        rounds(self, bytes, count.div_ceil(self.targets.len()))
     }
 
-    /// In a round, each sender passes one message.
+    /// In a round, each sender passes one message or one burst.
     #[inline(never)]
     fn rounds<const SHAPE: usize>(&mut self, bytes: &[u8], count: usize) -> Result<(), Error> {
         let (Self { senders, receiver: Station { domain, own, .. }, targets }, shape) =
             (self, SHAPES[SHAPE]);
+        let each = if shape == "burst" { BURST } else { 1 };
         for _ in 0..count {
             for sender in senders.iter_mut() {
-                let wanted = match shape {
-                    "untagged" => Match::untagged(),
-                    "directed" => Match::tag(DATA_TAG).from(sender.known_as),
-                    "masked" => Match::tag(DATA_TAG).ignoring(0xff),
-                    _ => Match::tag(DATA_TAG),
-                };
-                if shape == "unexpected" {
-                    sender.send::<SHAPE>(bytes)?;
-                    domain.poll();
-                }
-                domain.receive(
-                    own.endpoint,
-                    wanted,
-                    targets.pop().unwrap_or_default(),
-                    Options::new(),
-                )?;
-                if shape != "unexpected" {
-                    sender.send::<SHAPE>(bytes)?;
+                for _ in 0..each {
+                    let wanted = match shape {
+                        "untagged" => Match::untagged(),
+                        "directed" => Match::tag(DATA_TAG).from(sender.known_as),
+                        "masked" => Match::tag(DATA_TAG).ignoring(0xff),
+                        _ => Match::tag(DATA_TAG),
+                    };
+                    if shape == "unexpected" {
+                        sender.send::<SHAPE>(bytes)?;
+                        domain.poll();
+                    }
+                    domain.receive(
+                        own.endpoint,
+                        wanted,
+                        targets.pop().unwrap_or_default(),
+                        Options::new(),
+                    )?;
+                    if shape != "unexpected" {
+                        sender.send::<SHAPE>(bytes)?;
+                    }
                 }
             }
             if shape != "unexpected" {
                 domain.poll();
             }
-            while targets.len() < senders.len() {
+            while targets.len() < each * senders.len() {
                 match domain.next_completion(own.completions)? {
                     Some(done) => targets.push(done.result.map(|()| done.buffer)?),
                     None => {
