@@ -119,16 +119,15 @@ impl Inbox {
         self.backlog.take(wanted, room, driver)
     }
 
-    /// Whether a new receive has only to wait, and a message that went straight to it, outside any
-    /// line, would overtake none.
+    /// Whether a new receive may have the engine's next message for it, outside any line, and
+    /// overtake nothing that is here.
     #[inline]
-    pub(super) fn is_clear_for(&self, wanted: Match, driver: &Driver) -> bool {
+    pub(super) fn is_clear_for(&self, wanted: Match) -> bool {
         self.waiting == 0
             && self.slice_watch.is_none()
             && self.backlog.is_empty()
             && is_tagged(wanted)
             && !wanted.source().is_some_and(|it| !self.lossy.is_empty() && self.lossy.contains(&it))
-            && !driver.has_unexpected()
     }
 
     /// Has the next receive that names `sender` fail, so that none crosses the gap unawares.

@@ -107,6 +107,11 @@ impl<'a> Slice<'a> {
         unsafe { Buffer::from_raw(self.bytes.cast(), self.bytes.len(), 0, &CLASS) }
     }
 
+    #[inline]
+    pub(super) fn fits(&self, message: &Peeked) -> bool {
+        message.len <= self.bytes.len() as u64
+    }
+
     /// How much of a message it takes.
     fn share_of(&self, message_len: u64) -> usize {
         message_len.min(self.bytes.len() as u64) as usize

@@ -74,7 +74,7 @@ fn give_up(hub: &Hub, place: Place) {
     }
 }
 
-/// A receive into a slice, which is posted ahead as a watch unless other messages or receives wait.
+/// A receive into a slice, which is posted at once unless other receives or unfinished messages wait.
 ///
 /// A message that is arriving in the slice is in the backlog like any other, so the thread stands in
 /// line for one that is whole sooner. If that comes, or the time runs out, what has arrived moves to
@@ -130,14 +130,21 @@ impl<'a> Blocking<'a> {
 
     #[inline]
     fn post_ahead(&mut self, state: &mut State) -> Option<Operation> {
-        if !state.inbox.is_clear_for(self.wanted, &state.driver) {
+        if !state.inbox.is_clear_for(self.wanted) {
             return None;
         }
         // Nothing may fail once a message can be in the slice.
         state.pollers.reserve_seat().ok()?;
         self.slice.reserve(u64::MAX, &mut state.driver).ok()?;
+        let has_unexpected = state.driver.has_unexpected();
         let (domain, own) = state.driver.engine();
-        let posted = domain.await_message_into(own, self.wanted, self.slice.lend(), Options::new());
+        let posted = if has_unexpected {
+            // Only a message that is whole and fits is sure to end its receive at once, and well.
+            domain.peek(own, self.wanted).ok()?.filter(|it| it.is_whole && self.slice.fits(it))?;
+            domain.receive(own, self.wanted, self.slice.lend(), Options::new())
+        } else {
+            domain.await_message_into(own, self.wanted, self.slice.lend(), Options::new())
+        };
         posted.map_err(|refused| self.slice.put_back(refused.buffer)).ok()
     }
 
