@@ -179,6 +179,9 @@ impl<D: Datagram> Reliable<D> {
         while progress == Progress::Made {
             progress = self.send_next::<false>(slot, remainder);
         }
+        if FAST_PATHS && progress == Progress::Done {
+            return Ok(());
+        }
         let (peer, now) = (&self.connections.peers[slot as usize], self.connections.now);
         let result = match peer.state {
             _ if progress == Progress::Refused => Err(Full),
