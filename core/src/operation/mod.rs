@@ -14,5 +14,5 @@ pub(crate) use counter::Counters;
 pub use counter::{Count, Counted};
 pub(crate) use options::OpFlags;
 pub use options::{Level, Options};
-pub(crate) use record::{Contributors, Detail, Op, Payload, Place, Quota};
+pub(crate) use record::{Contributors, Detail, Op, Parts, Payload, Place, Quota};
 pub(crate) use table::{NO_QUEUE, Operations, Reporting};

@@ -97,14 +97,27 @@ impl Payload for View<'_> {
     }
 }
 
-/// The first part, and the others.
-impl Payload for (View<'_>, &[View<'_>]) {
+/// A message that came in several pieces.
+#[derive(Clone, Copy)]
+pub(crate) struct Parts<'a> {
+    first: View<'a>,
+    rest: &'a [View<'a>],
+    len: usize,
+}
+
+impl<'a> Parts<'a> {
+    pub(crate) fn new(first: View<'a>, rest: &'a [View<'a>]) -> Self {
+        Self { first, rest, len: first.len() + View::len_of(rest) }
+    }
+}
+
+impl Payload for Parts<'_> {
     fn len(self) -> usize {
-        self.1.iter().fold(self.0.len(), |len, part| len + part.len())
+        self.len
     }
 
     fn copy_into(self, room: ViewMut<'_>) {
-        [self.0].iter().chain(self.1).fold(room, |mut room, &part| {
+        [self.first].iter().chain(self.rest).fold(room, |mut room, &part| {
             room.copy_from(part);
             room.skip(part.len())
         });

@@ -12,6 +12,7 @@ use super::table::living;
 use crate::features::RDMA;
 use crate::handles::{ConnectionId, EndpointId, TransferId};
 use crate::hint::{likely, rarely};
+use crate::operation::Parts;
 use crate::protocol::connection::{Actions, Handled, Reject, State, through_stack};
 use crate::protocol::context::{Context, NO_MEMORY};
 use crate::protocol::transfer::Stage;
@@ -261,7 +262,7 @@ impl Sink for Engine {
         let (connection, mut cx) = self.connection(id);
         cx.pools.agenda.has_packets = true;
         Label::parse_compact(*first).is_some_and(|(label, front)| {
-            cx.deliver_run(connection, (label, (front, rest)), || None)
+            cx.deliver_run(connection, (label, Parts::new(front, rest)), || None)
         })
     }
 

@@ -43,11 +43,7 @@ impl Shm {
         header: &[u8],
         parts: &[View<'_>],
     ) -> Result<(), Full> {
-        let packet = Packet {
-            header,
-            parts,
-            len: parts.iter().fold(header.len(), |len, it| len + it.len()),
-        };
+        let packet = Packet { header, parts, len: header.len() + View::len_of(parts) };
         assert!(packet.len <= LONG_PACKET, "a packet is longer than its route allows");
         let sent = self.try_send(slot, &packet) || {
             self.find_room(slot);
