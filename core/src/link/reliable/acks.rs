@@ -10,6 +10,7 @@ use super::nanos::Nanos;
 use super::round_trip::HostDelay;
 use super::sequence::{Horizon, Seq};
 use super::wire::{Answer, flag};
+use crate::features::SHORT_QUEUES;
 use crate::hint::likely;
 
 /// How long an acknowledgement that was not asked for waits for a datagram to ride on.
@@ -55,8 +56,10 @@ impl Acks {
     pub(super) fn note_ask(&mut self, time: U32, delay: Option<&HostDelay>, now: Instant) {
         self.due = Some(now);
         if let Some(delay) = delay {
-            let delay = (delay.nanos(now) + self.reorder_nanos) >> 10;
-            self.answer.host_delay = (delay.min(u16::MAX.into()) as u16).into();
+            if SHORT_QUEUES {
+                let delay = (delay.nanos(now) + self.reorder_nanos) >> 10;
+                self.answer.host_delay = (delay.min(u16::MAX.into()) as u16).into();
+            }
             self.answer.echo_time = time;
             self.flags |= flag::TIMED;
         }

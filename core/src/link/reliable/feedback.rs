@@ -42,7 +42,9 @@ impl Peer {
             self.probe_timer.probing = false;
         }
         if header.flags & flag::TIMED != 0 {
-            self.congestion.is_prompt = (header.flags | own_flags) & flag::SCHEDULED == 0;
+            if SHORT_QUEUES {
+                self.congestion.is_prompt = (header.flags | own_flags) & flag::SCHEDULED == 0;
+            }
             take_time(self, header, host_delay.nanos(now), now);
         }
         if header.flags & flag::WHOLE != 0 {
