@@ -17,7 +17,7 @@ use crate::registry::{self, Entry, State, cambric_domain, with};
 use crate::status::{PANICKED, cambric_error, cambric_status, report_about};
 
 /// Keeps a panic from reaching the caller.
-#[inline(always)]
+#[inline]
 pub(crate) fn guarded<T>(call: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
     catch_unwind(AssertUnwindSafe(call)).unwrap_or(Err(PANICKED))
 }

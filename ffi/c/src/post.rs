@@ -112,7 +112,7 @@ impl<F> Call for F where
 
 /// # Safety
 /// The arguments are as the crate's contract says.
-#[inline(always)]
+#[inline]
 pub(crate) unsafe fn post(
     domain: cambric_domain,
     options: *const cambric_options,

@@ -140,7 +140,7 @@ impl Success for bool {
 ///
 /// # Safety
 /// No other thread is using the domain.
-#[inline(always)]
+#[inline]
 pub(crate) unsafe fn with<T: Success>(
     domain: cambric_domain,
     call: impl FnOnce(&mut State) -> Result<T, Error>,
