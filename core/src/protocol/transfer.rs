@@ -23,6 +23,8 @@ pub(super) const INLINE: usize = 32;
 /// From these lengths on, a list of pages and a single range are [cold](Transfer::is_cold).
 const COLD_PAGES: u64 = 32 << 10;
 const COLD_RANGE: u64 = 8 << 20;
+/// A message is likelier to be used at once.
+const COLD_MESSAGE: u64 = 16 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Action {
@@ -327,7 +329,7 @@ impl Transfer {
         }
     }
 
-    /// Whether its bytes had better be stored past the caches. An access to pages, or to more than a
+    /// Whether its bytes had better be stored past the caches. A transfer to pages, or of more than a
     /// cache holds, finds no line of its target there.
     #[inline]
     pub(super) fn is_cold(&self) -> bool {
@@ -335,10 +337,10 @@ impl Transfer {
             Bytes::Ranges(ranges) => ranges.as_slice().len() > 1,
             bytes => matches!(bytes, Bytes::Spans(_)),
         };
+        let is_message = || matches!(self.role, Role::Send { .. } | Role::Receive { .. });
         LISTS
             && self.len >= COLD_PAGES
-            && !matches!(self.role, Role::Receive { .. })
-            && (self.len >= COLD_RANGE || is_paged())
+            && (self.len >= if is_message() { COLD_MESSAGE } else { COLD_RANGE } || is_paged())
     }
 
     /// Where among the peer's `ranges` the device is to go on.
