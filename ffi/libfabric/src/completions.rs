@@ -106,7 +106,9 @@ impl Completions {
             }
             let (room, handle) = (Room::<F> { entries: entries.cast(), sources, len }, self.handle);
             if state.core.has_completion(handle) != Ok(true) {
-                state.poll_engine::<IS_SHARED>();
+                // Only a shared domain has a progress thread to tell.
+                state.was_polled |= IS_SHARED;
+                state.core.poll();
                 if state.has_extras() {
                     cold_path();
                     state.run_extras();

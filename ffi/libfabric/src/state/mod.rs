@@ -30,7 +30,7 @@ pub(crate) struct State {
     pub(crate) news: EventQueue,
     /// Made when it is first needed, so that a domain without it pays one test for each poll.
     extras: Option<Box<Extras>>,
-    was_polled: bool,
+    pub(crate) was_polled: bool,
 }
 
 #[derive(Default)]
@@ -58,16 +58,9 @@ impl State {
 
     /// Polls on behalf of the caller.
     pub(crate) fn poll(&mut self) {
-        self.poll_engine::<true>();
-        self.run_extras();
-    }
-
-    /// The first half of a [`poll`](Self::poll), which is all of it unless it has extras.
-    #[inline]
-    pub(crate) fn poll_engine<const IS_SHARED: bool>(&mut self) {
-        // Only a shared domain has a progress thread to tell.
-        self.was_polled |= IS_SHARED;
+        self.was_polled = true;
         self.core.poll();
+        self.run_extras();
     }
 
     #[inline]
