@@ -168,7 +168,7 @@ impl Buffer {
         list.capacity = list
             .flat_parts()
             .fold(0, |total: usize, part| total.saturating_add(part.len))
-            .min(!SETTLED);
+            .min(isize::MAX as usize);
         list.len = list.capacity;
         list
     }
@@ -276,7 +276,7 @@ impl Buffer {
     /// Whether `watcher` can report the unmapping of whatever had these addresses before. It is
     /// asked only once, since nobody unmaps a buffer while it lives.
     pub(crate) fn settle(&mut self, watcher: &dyn Watcher) -> bool {
-        let is_settled = self.capacity & SETTLED != 0 || watcher.settle();
+        let is_settled = self.capacity != self.capacity() || watcher.settle();
         self.capacity |= if is_settled { SETTLED } else { 0 };
         is_settled
     }
