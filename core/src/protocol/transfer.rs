@@ -262,6 +262,8 @@ pub(crate) struct Transfer {
     /// Bytes sent, or handed to the device to move.
     pub(super) sent: u64,
     pub(super) received: u64,
+    /// Nothing has been stored past this offset. Packets may come in any order.
+    reach: usize,
     pub(super) loan: Loan,
     pub(super) role: Role,
     pub(super) stage: Stage,
@@ -280,6 +282,11 @@ impl Linked for Transfer {
 impl Transfer {
     pub(super) fn id(&self) -> Option<u32> {
         self.id
+    }
+
+    /// How much of a receive's buffer, from the start, may hold bytes of its message.
+    pub(super) fn reach(&self) -> usize {
+        if HOSTED { self.reach } else { usize::MAX }
     }
 
     #[inline]
@@ -451,6 +458,14 @@ impl Transfers {
         let (handle, transfer) = self.records.acquire()?;
         *transfer = Transfer { endpoint, op, len, role, ..Transfer::default() };
         Some((TransferId(handle.index()), transfer))
+    }
+
+    #[inline]
+    pub(super) fn note_stored_up_to(&mut self, transfer: TransferId, end: u64) {
+        if HOSTED {
+            let reach = &mut self[transfer].reach;
+            *reach = usize::try_from(end).unwrap_or(usize::MAX).max(*reach);
+        }
     }
 
     pub(super) fn note_held(&mut self, transfer: TransferId) {

@@ -109,11 +109,16 @@ fn a_message_that_stalls_in_a_slice_moves_out_whole_for_another_or_at_the_timeou
     }
 }
 
+/// The bytes that the process has mapped, and those of them that are resident.
+fn memory() -> [u64; 2] {
+    let statm = std::fs::read_to_string("/proc/self/statm").unwrap();
+    let mut pages = statm.split(' ').map(|it| it.parse::<u64>().unwrap());
+    [(); 2].map(|()| pages.next().unwrap() * rustix::param::page_size() as u64)
+}
+
 /// Lets the process map only a little more than it has, for as long as `work` runs.
 fn short_of_memory<T>(work: impl FnOnce() -> T) -> T {
-    let statm = std::fs::read_to_string("/proc/self/statm").unwrap();
-    let pages: u64 = statm.split(' ').next().unwrap().parse().unwrap();
-    let (usual, mapped) = (getrlimit(Resource::As), pages * rustix::param::page_size() as u64);
+    let (usual, [mapped, _]) = (getrlimit(Resource::As), memory());
     setrlimit(Resource::As, Rlimit { current: Some(mapped + (8 << 20)), ..usual }).unwrap();
     let result = work();
     setrlimit(Resource::As, usual).unwrap();
@@ -136,6 +141,7 @@ fn a_receive_that_is_short_of_memory_neither_hangs_nor_loses_its_message() {
     assert_eq!(server.unexpected().len(), 1);
 
     // Memory runs short only once the message has begun in the slice.
+    let [_, resident] = memory();
     thread::scope(|scope| {
         let receive = scope.spawn(|| server.receive_blocking(Match::tag(1), &mut slice, moment));
         until(|| server.unexpected().is_empty());
@@ -145,6 +151,7 @@ fn a_receive_that_is_short_of_memory_neither_hangs_nor_loses_its_message() {
         });
         assert_eq!(ended, Err(Error::TimedOut));
     });
+    assert!(memory()[1] < resident + LEN as u64 / 2, "more was moved than had come");
     stalled.progress_in_thread().unwrap();
     assert!(run(server.receive(Match::tag(1))).unwrap().bytes == vec![7; LEN]);
     say("whole");

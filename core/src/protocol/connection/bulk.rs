@@ -251,6 +251,7 @@ impl Connection {
             && likely(!room.is_empty())
         {
             let filled = room.len().min(len).min(fill(room.take(len)));
+            cx.pools.transfers.note_stored_up_to(transfer, offset + filled as u64);
             self.on_bytes_in(cx, transfer, filled as u64);
             return filled;
         }

@@ -119,6 +119,7 @@ impl Connection {
             cx.endpoint.stats.bytes_received += len;
             at += len;
         }
+        cx.pools.transfers.note_stored_up_to(transfer, at);
         let record = &mut cx.pools.transfers[transfer];
         record.sent = at;
         if at >= end {

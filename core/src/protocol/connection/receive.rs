@@ -75,6 +75,7 @@ impl Connection {
         record.receipt = envelope.receipt;
         record.peer_id = envelope.is_answered().then_some(envelope.send_id);
         record.stage = Stage::Gathering;
+        cx.pools.transfers.note_stored_up_to(transfer, envelope.eager_len);
         self.attach(cx, transfer, Lane::Waiting);
         cx.pools.transfers.set_id(transfer, envelope.id & !OWN_ID);
         match envelope.protocol {
@@ -82,7 +83,10 @@ impl Connection {
             Protocol::Read if self.offers(Capabilities::FETCH) => {
                 self.begin_fetch(cx, transfer, Iovs::parse(sources).at(0).unwrap_or_default())
             }
-            Protocol::Read if RDMA => self.begin_rdma(cx, transfer, Iovs::parse(sources)),
+            Protocol::Read if RDMA => {
+                cx.pools.transfers.note_stored_up_to(transfer, envelope.len);
+                self.begin_rdma(cx, transfer, Iovs::parse(sources))
+            }
             _ => {}
         }
         Some(transfer)

@@ -144,6 +144,7 @@ impl Pools {
         mut offset: u64,
         mut bytes: View<'_>,
     ) -> Result<(), Error> {
+        self.transfers.note_stored_up_to(transfer, offset.saturating_add(bytes.len() as u64));
         let mut streaming = self.transfers[transfer].is_cold().then(Streaming::default);
         while !bytes.is_empty() {
             let mut room = self.room(transfer, offset)?;

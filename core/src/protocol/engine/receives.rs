@@ -516,7 +516,7 @@ impl Engine {
             && op.parent().is_none()
             && buffer.len() as u64 == transfer.len.min(op.buffer.len() as u64);
         if is_free {
-            op.buffer.gather(0, buffer.flat_mut());
+            op.buffer.gather(0, buffer.flat_mut().take(transfer.reach()));
             core::mem::swap(&mut op.buffer, buffer);
         }
         is_free
