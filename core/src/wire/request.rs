@@ -108,7 +108,7 @@ impl Envelope {
     }
 
     /// Writes the header that [`emit`](Self::emit) would for an [eager](Self::eager) envelope.
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    #[inline]
     pub(crate) fn emit_eager(label: Label, stamp: Stamp, id: u32) -> Header<28> {
         let (tag, data, mut header) = (label.tag(), label.data(), Header::new());
         let flags = flag_if(tag.is_some(), flag::TAGGED) | flag_if(data.is_some(), flag::DATA);

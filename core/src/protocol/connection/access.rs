@@ -428,7 +428,7 @@ fn first_word(values: View<'_>) -> u64 {
 }
 
 /// Applies one of our own atomics to a peer's mapped memory.
-#[cfg_attr(feature = "fast-paths", inline(always))]
+#[inline]
 fn apply_mapped(
     form: Form,
     memory: ViewMut<'_>,
