@@ -191,7 +191,7 @@ impl fmt::Display for PeerFault {
 impl fmt::Display for AccessFault {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
-            Self::Key => "no region has this key",
+            Self::Key => "no region or open window has this key",
             Self::Range => "the range is outside the region",
             Self::Rights => "the region does not allow it",
             Self::Alignment => "the target is not aligned to its type",

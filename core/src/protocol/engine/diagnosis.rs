@@ -55,7 +55,7 @@ pub enum Awaited {
     Receive,
     /// The peer to poll and answer.
     Answer,
-    /// This many more bytes from the peer.
+    /// This many more bytes from the peer. Of a paged transfer, only the part under way counts.
     Bytes(u64),
     /// The device to finish with the buffer.
     Device,
@@ -66,7 +66,7 @@ impl fmt::Display for Awaited {
         f.write_str(match self {
             Self::Threshold(count) => return write!(f, "its counter to reach {count}"),
             Self::Immediates(count) => return write!(f, "{count} more immediates"),
-            Self::Bytes(count) => return write!(f, "{count} more bytes from the peer"),
+            Self::Bytes(count) => return write!(f, "at least {count} more bytes from the peer"),
             Self::Poll => "the next poll",
             Self::Message => "a matching message",
             Self::Fence => "the operations before its fence",
