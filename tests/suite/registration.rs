@@ -4,10 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use cambric_core::{
-    Access, Buffer, BufferClass, BufferTraits, Error, Match, Options, RegionOptions, Watcher,
+    Access, Buffer, BufferClass, BufferTraits, Error, Match, Options, RegionOptions, RemoteRegion,
+    Watcher,
 };
 use cambric_hal_sim::Charge;
-use cambric_tests::{LIMITS, Link, Simulated, assert_pattern, pattern};
+use cambric_tests::{LIMITS, Link, Node, Simulated, assert_pattern, pattern};
 
 use crate::on;
 
@@ -27,6 +28,21 @@ fn words(bytes: &[u8]) -> &'static [AtomicU64] {
     Vec::leak(bytes.as_chunks().0.iter().map(|&it| u64::from_ne_bytes(it).into()).collect())
 }
 
+/// Uses one half of `words`, which hold the first pattern, in every kind of transfer.
+fn write_read_and_send_half(
+    a: &Node,
+    (b, remote): (&Node, &RemoteRegion),
+    words: &'static [AtomicU64],
+    index: usize,
+) {
+    a.outcome(a.write(b, (remote, 0), half(words, index), Options::new())).unwrap();
+    a.outcome(a.read(b, (remote, 0), half(words, index), Options::new())).unwrap();
+    b.receive(Match::tag(1), LONG);
+    a.send(b, 1, half(words, index));
+    assert!(b.success().bytes() == &pattern(1, 2 * LONG)[index * LONG..][..LONG]);
+    a.success();
+}
+
 #[test]
 fn a_region_is_registered_once_for_any_part_and_until_it_is_revoked() {
     on(Simulated::clean(Link::EFA), |rig, network| {
@@ -34,12 +50,7 @@ fn a_region_is_registered_once_for_any_part_and_until_it_is_revoked() {
         let region = a.domain().register(words, RegionOptions::new(Access::empty())).unwrap();
         let (_, remote) = b.expose(vec![0; LONG]);
         for index in [0, 1, 0, 1] {
-            a.outcome(a.write(&b, (&remote, 0), half(words, index), Options::new())).unwrap();
-            a.outcome(a.read(&b, (&remote, 0), half(words, index), Options::new())).unwrap();
-            b.receive(Match::tag(1), LONG);
-            a.send(&b, 1, half(words, index));
-            assert!(b.success().bytes() == &pattern(1, 2 * LONG)[index * LONG..][..LONG]);
-            a.success();
+            write_read_and_send_half(&a, (&b, &remote), words, index);
             assert_eq!(network.registrations(a.number), 2, "one for us, and one for receivers");
         }
         a.domain().revoke(region).unwrap();
@@ -56,12 +67,7 @@ fn with_no_cache_a_region_is_still_registered_once_and_gives_receivers_no_key() 
         a.domain().register(words, RegionOptions::new(Access::empty())).unwrap();
         let (_, remote) = b.expose(vec![0; LONG]);
         for index in [0, 1, 0, 1] {
-            a.outcome(a.write(&b, (&remote, 0), half(words, index), Options::new())).unwrap();
-            a.outcome(a.read(&b, (&remote, 0), half(words, index), Options::new())).unwrap();
-            b.receive(Match::tag(1), LONG);
-            a.send(&b, 1, half(words, index));
-            assert!(b.success().bytes() == &pattern(1, 2 * LONG)[index * LONG..][..LONG]);
-            a.success();
+            write_read_and_send_half(&a, (&b, &remote), words, index);
             assert_eq!(network.charged(a.number, Charge::Registrations), 1);
         }
     });
