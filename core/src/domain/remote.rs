@@ -207,13 +207,8 @@ impl<D: Device> Domain<D> {
         let buffer = buffer.into();
         let (engine, device, endpoint) = or_refuse!(self.posting(endpoint), buffer);
         let intent = or_refuse!(Intent::read(&options), buffer);
-        engine.post_access(
-            device,
-            Target { endpoint, peer, region, offset },
-            intent,
-            buffer,
-            options,
-        )
+        let target = Target { endpoint, peer, region, offset };
+        engine.post_access(device, target, intent, buffer, options)
     }
 
     /// Applies an atomic at `offset` of a peer's region. Atomics to one peer apply in the order
@@ -232,12 +227,7 @@ impl<D: Device> Domain<D> {
         let buffer = results.into();
         let (engine, device, endpoint) = or_refuse!(self.posting(endpoint), buffer);
         let intent = or_refuse!(Intent::atomic(atomic, &buffer, &options), buffer);
-        engine.post_access(
-            device,
-            Target { endpoint, peer, region, offset },
-            intent,
-            buffer,
-            options,
-        )
+        let target = Target { endpoint, peer, region, offset };
+        engine.post_access(device, target, intent, buffer, options)
     }
 }
