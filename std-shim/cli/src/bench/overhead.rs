@@ -3,7 +3,11 @@
 use std::str::FromStr;
 use std::time::Instant;
 
-use cambric::{Binding, Buffer, Config, Counted, Error, Match, Options, Peer};
+use cambric::memory::Shared;
+use cambric::{
+    Access, Atomic, AtomicOp, Binding, Buffer, Config, Counted, Error, Match, Options, Peer,
+    Region, RegionOptions,
+};
 
 use super::buffers::{self, Sources};
 use super::link::Station;
@@ -15,11 +19,12 @@ const WARM_UP_MESSAGES: usize = 1200;
 /// The messages that one poll finds in the shape `burst`.
 const BURST: usize = 50;
 
-/// One way in which programs pass a message. Each differs from `plain` in one thing.
+/// One way in which programs pass a message or reach a region. Each differs from `plain` in one
+/// thing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Shape(usize);
 
-const SHAPES: [&str; 11] = [
+const SHAPES: [&str; 17] = [
     "plain",
     "untagged",
     "directed",
@@ -31,11 +36,23 @@ const SHAPES: [&str; 11] = [
     "two-endpoints",
     "six-peers",
     "burst",
+    "write",
+    "read",
+    "atomic",
+    "mapped-write",
+    "mapped-read",
+    "mapped-atomic",
 ];
 
 impl Shape {
     fn name(self) -> &'static str {
         SHAPES[self.0]
+    }
+
+    /// What it does to a region, if it passes no message.
+    fn access(self) -> Option<&'static str> {
+        let name = self.name().trim_start_matches("mapped-");
+        ["write", "read", "atomic"].contains(&name).then_some(name)
     }
 }
 
@@ -64,6 +81,7 @@ struct Party {
     senders: Vec<Sender>,
     receiver: Station,
     targets: Vec<Buffer>,
+    region: Option<Region>,
 }
 
 pub(super) fn measure(
@@ -74,15 +92,15 @@ pub(super) fn measure(
 ) -> Result<Outcome, Error> {
     let mut party = Party::open(config, workload.size, shape)?;
     let mut sources = Sources::new(&workload)?;
-    party.load(sources.bytes());
+    party.load(shape, sources.bytes())?;
     party.pass(shape, sources.bytes(), WARM_UP_MESSAGES)?;
 
     sources.renew(1);
-    party.load(sources.bytes());
+    party.load(shape, sources.bytes())?;
     let start = Instant::now();
     counted_messages(&mut party, shape, sources.bytes(), count)?;
     let value = workload.value(start.elapsed().as_secs_f64() / count as f64);
-    party.targets.iter().try_for_each(|target| sources.verify(target))?;
+    party.verify(shape, &sources)?;
 
     let Party { mut senders, receiver, .. } = party;
     let Sender { station, receiver: peer, .. } = &mut senders[0];
@@ -113,6 +131,7 @@ impl Party {
             senders: Vec::new(),
             receiver: Station::open(config, true)?,
             targets: Vec::new(),
+            region: None,
         };
         let receiver = &mut party.receiver;
         for _ in 0..if shape.name() == "six-peers" { 6 } else { 1 } {
@@ -129,7 +148,14 @@ impl Party {
                 party.targets.push(buffers::zeroed(size)?.into());
             }
         }
-        if shape.name() == "two-endpoints" {
+        if let Some(access) = shape.access() {
+            let memory = match access == shape.name() {
+                true => Buffer::from(buffers::zeroed(size)?),
+                false => Buffer::from(Shared::new(size)?),
+            };
+            party.region =
+                Some(receiver.domain.register(memory, RegionOptions::new(Access::all()))?);
+        } else if shape.name() == "two-endpoints" {
             receiver.domain.open(config)?;
         } else if shape.name() == "counters" {
             for Station { domain, own, .. } in [receiver, &mut party.senders[0].station] {
@@ -143,13 +169,33 @@ impl Party {
         Ok(party)
     }
 
-    fn load(&mut self, bytes: &[u8]) {
+    /// Puts the bytes where they start from.
+    fn load(&mut self, shape: Shape, bytes: &[u8]) -> Result<(), Error> {
         self.senders.iter_mut().for_each(|sender| sender.source = bytes.to_vec().into());
+        if let (Some(region), Some("read")) = (self.region, shape.access()) {
+            self.receiver.domain.view_mut(region)?.copy_from(bytes.into());
+            self.senders[0].source = buffers::zeroed(bytes.len())?.into();
+        }
+        Ok(())
+    }
+
+    /// Checks the bytes where they have ended up. An atomic's results were checked as they came.
+    fn verify(&mut self, shape: Shape, sources: &Sources) -> Result<(), Error> {
+        match (self.region, shape.access()) {
+            (None, _) => self.targets.iter().try_for_each(|target| sources.verify(target)),
+            (_, Some("read")) => sources.verify(&self.senders[0].source),
+            (Some(region), Some("write")) => {
+                let mut written = buffers::zeroed(sources.bytes().len())?;
+                self.receiver.domain.view(region)?.copy_to(&mut written);
+                sources.verify(&written)
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Each shape has a loop of its own, as the program that used it would.
     fn pass(&mut self, shape: Shape, bytes: &[u8], count: usize) -> Result<(), Error> {
-        let rounds = match shape.name() {
+        let rounds = match shape.access().unwrap_or(shape.name()) {
             "untagged" => Self::rounds::<1>,
             "directed" => Self::rounds::<2>,
             "masked" => Self::rounds::<3>,
@@ -157,6 +203,9 @@ impl Party {
             "send" => Self::rounds::<5>,
             "unexpected" => Self::rounds::<6>,
             "burst" => Self::rounds::<10>,
+            "write" => Self::accesses::<11>,
+            "read" => Self::accesses::<12>,
+            "atomic" => Self::accesses::<13>,
             _ => Self::rounds::<0>,
         };
         rounds(self, bytes, count.div_ceil(self.targets.len()))
@@ -165,7 +214,7 @@ impl Party {
     /// In a round, each sender passes one message or one burst.
     #[inline(never)]
     fn rounds<const SHAPE: usize>(&mut self, bytes: &[u8], count: usize) -> Result<(), Error> {
-        let (Self { senders, receiver: Station { domain, own, .. }, targets }, shape) =
+        let (Self { senders, receiver: Station { domain, own, .. }, targets, .. }, shape) =
             (self, SHAPES[SHAPE]);
         let each = if shape == "burst" { BURST } else { 1 };
         for _ in 0..count {
@@ -206,6 +255,37 @@ impl Party {
             }
             while shape == "send" && senders[0].source.len() < bytes.len() {
                 senders[0].take_completion()?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Each access is over before the next is posted.
+    #[inline(never)]
+    fn accesses<const SHAPE: usize>(&mut self, _: &[u8], count: usize) -> Result<(), Error> {
+        let (Self { senders, receiver: target, region, .. }, options) = (self, Options::new());
+        let Sender { station: Station { domain, own, .. }, receiver, source, .. } = &mut senders[0];
+        let region = region.ok_or(Error::Stale("region"))?;
+        let region = target.domain.describe(region, target.own.endpoint)?;
+        let (endpoint, peer, place, mut last) = (own.endpoint, *receiver, (&region, 0), None);
+        for _ in 0..count {
+            match SHAPES[SHAPE] {
+                "write" => domain.write(endpoint, peer, place, std::mem::take(source), options),
+                "read" => domain.read(endpoint, peer, place, std::mem::take(source), options),
+                _ => {
+                    let add = Atomic::fetch(AtomicOp::Sum, &[1_u64]);
+                    domain.atomic(endpoint, peer, place, add, Buffer::empty(), options)
+                }
+            }?;
+            let done = loop {
+                match domain.next_completion(own.completions)? {
+                    Some(done) => break done,
+                    None => (target.domain.poll(), domain.poll()),
+                };
+            };
+            *source = done.result.map(|()| done.buffer)?;
+            if std::mem::replace(&mut last, done.data).is_some_and(|it| done.data != Some(it + 1)) {
+                return Err(Error::Invalid("a fetch-and-add found a wrong value"));
             }
         }
         Ok(())
