@@ -159,6 +159,7 @@ impl<D: Device> Domain<D> {
     /// completes as an [`OperationKind::Receive`]. If the message does not come in one packet, an
     /// [`OperationKind::Arriving`] goes first, with its sender, tag and length. A vector is
     /// lengthened to fit, within its capacity or up to [`eager_bytes`](crate::Limits::eager_bytes).
+    /// A message whose sender awaits its [delivery](crate::Level::Delivery) is left for a receive.
     #[inline]
     pub fn await_message_into(
         &mut self,

@@ -22,7 +22,16 @@ use crate::operation::{
 use crate::protocol::endpoint::EndpointState;
 use crate::protocol::pools::Pools;
 use crate::storage::Link;
-use crate::wire::{Envelope, Label, Protocol};
+use crate::wire::{Envelope, Label, Protocol, Receipt};
+
+/// How a wait for a message may take it into its own buffer.
+#[derive(Clone, Copy, PartialEq)]
+enum Taking {
+    AtOnce,
+    Gradually,
+    /// Its sender is to hear when a receive has it, and whoever waits may not want it.
+    Never,
+}
 
 /// The connection that whole messages come by.
 pub(in crate::protocol) trait Source {
@@ -151,8 +160,12 @@ impl Context<'_> {
     ) -> Option<OpId> {
         let (class, tag) = (Class::of_message(envelope.label.tag()), envelope.label.tag);
         self.endpoint.matcher.first_posted(class).some()?;
-        let is_all = envelope.protocol == Protocol::Eager && !envelope.is_answered();
-        self.reborrow().search_receives(class, tag, source, envelope.len, is_all)
+        let taking = match (envelope.protocol, envelope.receipt) {
+            (_, Receipt::OnDelivery) => Taking::Never,
+            (Protocol::Eager, Receipt::Never) => Taking::AtOnce,
+            _ => Taking::Gradually,
+        };
+        self.reborrow().search_receives(class, tag, source, envelope.len, taking)
     }
 
     #[inline(never)]
@@ -162,7 +175,7 @@ impl Context<'_> {
         tag: u64,
         source: ContactId,
         len: u64,
-        is_all: bool,
+        taking: Taking,
     ) -> Option<OpId> {
         let mut op = self.find_posted(class, tag, source)?;
         // A multi-receive that is out of pieces is passed over. If the message waited instead, a
@@ -177,13 +190,15 @@ impl Context<'_> {
                     return Some(op);
                 }
                 OperationKind::Peek => {
-                    let is_eldest = !self.endpoint.matcher.has_unexpected(class);
-                    if FAST_PATHS && is_eldest {
+                    let may_take = FAST_PATHS
+                        && taking != Taking::Never
+                        && !self.endpoint.matcher.has_unexpected(class);
+                    if may_take {
                         let limit = self.pools.limits.eager_bytes;
                         self.pools.ops[op].buffer.lengthen(len.max(1), limit);
                     }
-                    let takes_it =
-                        is_eldest && (is_all || self.announce_start(op, source, tag, len));
+                    let takes_it = may_take
+                        && (taking == Taking::AtOnce || self.announce_start(op, source, tag, len));
                     if !(takes_it && self.pools.ops[op].become_receive(len)) {
                         self.finish(op, Ok(()));
                     } else {

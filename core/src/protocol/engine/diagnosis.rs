@@ -55,7 +55,7 @@ pub enum Awaited {
     Receive,
     /// The peer to poll and answer.
     Answer,
-    /// This many more bytes from the peer. Of a paged transfer, only the part under way counts.
+    /// This many more bytes from the peer.
     Bytes(u64),
     /// The device to finish with the buffer.
     Device,
@@ -66,7 +66,7 @@ impl fmt::Display for Awaited {
         f.write_str(match self {
             Self::Threshold(count) => return write!(f, "its counter to reach {count}"),
             Self::Immediates(count) => return write!(f, "{count} more immediates"),
-            Self::Bytes(count) => return write!(f, "at least {count} more bytes from the peer"),
+            Self::Bytes(count) => return write!(f, "{count} more bytes from the peer"),
             Self::Poll => "the next poll",
             Self::Message => "a matching message",
             Self::Fence => "the operations before its fence",
@@ -95,7 +95,7 @@ impl fmt::Display for Pending {
 }
 
 impl Engine {
-    /// A batch is listed once, with what its first part waits for.
+    /// A batch is listed once.
     pub(crate) fn pending(&self, endpoint: EndpointId) -> impl Iterator<Item = Pending> + '_ {
         let ops = &self.pools.ops;
         let posted_here = ops.records.iter().filter(move |(_, op)| op.endpoint == endpoint);
@@ -103,9 +103,7 @@ impl Engine {
             let id = OpId(index);
             let waits_for = match op.detail {
                 Detail::Child { .. } if op.kind.is_outgoing() => None,
-                Detail::Batch { children: 1.. } => {
-                    self.parts_of(id).find_map(|it| self.awaited(it))
-                }
+                Detail::Batch { children: 1.. } => self.awaited_by_batch(id),
                 _ => self.awaited(id),
             };
             Some(Pending {
@@ -132,6 +130,15 @@ impl Engine {
             })
             .filter(|arrival| arrival.standing == Standing::Unexpected)
             .filter_map(|arrival| Peeked::of(arrival, &self.pools.book))
+    }
+
+    /// What its first part waits for. If that is bytes, all parts' count.
+    fn awaited_by_batch(&self, batch: OpId) -> Option<Awaited> {
+        let first = self.parts_of(batch).find_map(|part| self.awaited(part))?;
+        let Awaited::Bytes(_) = first else { return Some(first) };
+        let transfers = self.parts_of(batch).filter_map(|it| self.pools.ops[it].transfer.some());
+        let transfers = transfers.map(|transfer| &self.pools.transfers[transfer]);
+        Some(Awaited::Bytes(transfers.map(|it| it.len - it.received).sum()))
     }
 
     fn awaited(&self, id: OpId) -> Option<Awaited> {
