@@ -32,6 +32,8 @@ pub enum Error {
     Access(AccessFault),
     /// The server did not answer a request.
     Request(RequestFault),
+    /// A paged transfer's two lists of pages do not suit each other, or its target refused a page.
+    Pages(PageFault),
     /// The message was longer than the buffer, which holds its prefix.
     Truncated {
         /// The length that was sent.
@@ -118,9 +120,32 @@ pub enum RequestFault {
     /// Its program saw the request, and refused or dropped it.
     Refused,
     /// The body is longer than its limit. Its program never saw the request.
-    TooLong,
+    TooLong {
+        /// The body's length.
+        len: u64,
+        /// The longest body that the server admits.
+        limit: u32,
+    },
     /// It has stopped admitting requests. Its program never saw this one.
     NotAdmitting,
+}
+
+/// What is wrong with a paged transfer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "defmt", derive(defmt::Format))]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the fields are what their names say")]
+pub enum PageFault {
+    /// The two lists have different numbers of pages.
+    Counts { local: u32, remote: u64 },
+    /// The peer's pages have another length than ours, and no part of them was named.
+    Lengths { remote: u64 },
+    /// The part that was named ends outside each of our pages.
+    LocalPart { page_len: u64 },
+    /// The part that was named ends outside each of the peer's pages.
+    RemotePart { page_len: u64 },
+    /// At least one of these pages is refused. They are counted from 0 along the lists.
+    Refused { first: u32, last: u32, fault: AccessFault },
 }
 
 impl Error {
@@ -147,6 +172,7 @@ impl fmt::Display for Error {
             Self::Peer(fault) => fault.fmt(f),
             Self::Access(fault) => write!(f, "remote access refused: {fault}"),
             Self::Request(fault) => fault.fmt(f),
+            Self::Pages(fault) => fault.fmt(f),
             Self::Truncated { message_len, buffer_len } => {
                 write!(f, "a message of {message_len} bytes was cut to {buffer_len}")
             }
@@ -203,9 +229,36 @@ impl fmt::Display for RequestFault {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Refused => "the server refused the request",
-            Self::TooLong => "the request is longer than the server's limit",
+            Self::TooLong { len, limit } => {
+                return write!(f, "the request has {len} bytes, and the server's limit is {limit}");
+            }
             Self::NotAdmitting => "the server has stopped admitting requests",
         })
+    }
+}
+
+impl fmt::Display for PageFault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Counts { local, remote } => {
+                write!(f, "the lease has {local} pages, but the peer's list has {remote}")
+            }
+            Self::Lengths { remote } => {
+                write!(f, "the peer's pages have {remote} bytes, unlike the lease's: name a part")
+            }
+            Self::LocalPart { page_len } => {
+                write!(f, "the part ends outside the lease's pages of {page_len} bytes")
+            }
+            Self::RemotePart { page_len } => {
+                write!(f, "the part ends outside the peer's pages of {page_len} bytes")
+            }
+            Self::Refused { first, last, fault } if first == last => {
+                write!(f, "page {first} of the list is refused: {fault}")
+            }
+            Self::Refused { first, last, fault } => {
+                write!(f, "a page from {first} to {last} of the list is refused: {fault}")
+            }
+        }
     }
 }
 
@@ -214,6 +267,12 @@ impl core::error::Error for Error {}
 impl From<PeerFault> for Error {
     fn from(fault: PeerFault) -> Self {
         Self::Peer(fault)
+    }
+}
+
+impl From<PageFault> for Error {
+    fn from(fault: PageFault) -> Self {
+        Self::Pages(fault)
     }
 }
 

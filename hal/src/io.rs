@@ -2,23 +2,26 @@
 
 use std::io::{self, ErrorKind};
 
-use crate::{AccessFault, Error, PeerFault, RequestFault};
+use crate::{AccessFault, Error, PageFault, PeerFault, RequestFault};
 
 /// The nearest [`ErrorKind`]. [`downcast`](io::Error::downcast) gives the error back.
 impl From<Error> for io::Error {
     fn from(error: Error) -> Self {
         let kind = match error {
             Error::Busy(_) => ErrorKind::WouldBlock,
-            Error::Limit(_) | Error::Request(RequestFault::TooLong) => ErrorKind::QuotaExceeded,
-            Error::Invalid(_) | Error::Access(AccessFault::Range | AccessFault::Alignment) => {
-                ErrorKind::InvalidInput
+            Error::Limit(_) | Error::Request(RequestFault::TooLong { .. }) => {
+                ErrorKind::QuotaExceeded
             }
+            Error::Access(fault) | Error::Pages(PageFault::Refused { fault, .. }) => match fault {
+                AccessFault::Range | AccessFault::Alignment => ErrorKind::InvalidInput,
+                AccessFault::Key | AccessFault::Rights => ErrorKind::PermissionDenied,
+            },
+            Error::Invalid(_) | Error::Pages(_) => ErrorKind::InvalidInput,
             Error::Unsupported(_) => ErrorKind::Unsupported,
             Error::Stale(_) => ErrorKind::NotFound,
             Error::InUse(_) => ErrorKind::ResourceBusy,
             Error::NoMemory { .. } => ErrorKind::OutOfMemory,
             Error::Peer(fault) => kind_of(fault),
-            Error::Access(_) => ErrorKind::PermissionDenied,
             Error::Request(_) => ErrorKind::ConnectionRefused,
             Error::Truncated { .. } => ErrorKind::InvalidData,
             Error::ShutDown => ErrorKind::NotConnected,

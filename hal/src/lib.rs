@@ -43,7 +43,7 @@ pub use datagram::{Datagram, DatagramLimits, DatagramSink, Run};
 pub use device::{
     Capabilities, Device, Full, Incident, Lent, PeerSlot, Policy, Route, Sink, Token, Verdict, Wait,
 };
-pub use error::{AccessFault, Error, PeerFault, RequestFault};
+pub use error::{AccessFault, Error, PageFault, PeerFault, RequestFault};
 pub use frames::{Card, Checksum, Dma, Frame, Frames, Owner};
 #[doc(hidden)]
 pub use keyed::Keyed;

@@ -84,11 +84,12 @@ pub use cambric_core::{
     Route, Scatter, Stall, Stats, Usage, Wait,
 };
 pub use cambric_hal::{
-    Capabilities, Incarnation, Path, Policy, RequestFault, Secret, View, ViewMut,
+    Capabilities, Incarnation, PageFault, Path, Policy, RequestFault, Secret, View, ViewMut,
 };
 pub use domain::Domain;
 pub use service::{
-    Arena, Lease, Message, Node, Received, RemotePages, Request, Transfer, Unfinished, Window,
+    Arena, Lease, Message, Node, Purpose, Received, RemotePages, Request, Transfer, Unfinished,
+    Window,
 };
 pub use stats::StatsReader;
 #[doc(hidden)]

@@ -4,13 +4,14 @@ use std::pin::pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use cambric_core::{Error, Match, Options, Peer, RemoteRegion};
+use cambric_core::{Error, Match, OperationKind, Options, Peer, RemoteRegion};
 
 use super::Node;
 use super::backlog::Whole;
 use super::memory::{lend, lend_mut};
 use super::operation::{Post, block_until_returned};
 use super::outbox::Outgoing;
+use super::pending::Intent;
 use super::pollers::Poller;
 use super::receive::Blocking;
 
@@ -124,7 +125,9 @@ impl Node {
     ) -> Result<(), Error> {
         lend(bytes, |buffer| {
             block_until_returned(self.hub(), buffer, timeout, |options| {
-                Post::new(move |domain, own, buffer| domain.write(own, to, at, buffer, options))
+                Post::new(Intent::new(OperationKind::Write, to), move |domain, own, buffer| {
+                    domain.write(own, to, at, buffer, options)
+                })
             })
         })
     }
@@ -139,7 +142,9 @@ impl Node {
     ) -> Result<(), Error> {
         lend_mut(buffer, |buffer| {
             block_until_returned(self.hub(), buffer, timeout, |options| {
-                Post::new(move |domain, own, buffer| domain.read(own, from, at, buffer, options))
+                Post::new(Intent::new(OperationKind::Read, from), move |domain, own, buffer| {
+                    domain.read(own, from, at, buffer, options)
+                })
             })
         })
     }

@@ -1,22 +1,31 @@
 //! A client's calls that await their answers.
 
-use std::task::{Poll, Waker};
+use std::task::{Poll, Waker, ready};
 
-use cambric_core::{Completion, Error, Match, Operation, Options, Peer};
+use cambric_core::{Buffer, Completion, Error, Match, Operation, Options, Peer};
 use foldhash::HashMap;
 
 use super::driver::{Client, Deferred, Driver};
 use super::header::{Header, Kind, MAX_ID};
+use super::operation::try_post;
+use super::pending::Intent;
 use super::untagged::{Body, Letter};
 
 struct Call {
     server: Peer,
-    tag: u16,
+    header: Header,
+    intent: Intent,
     /// It waits for a message that never comes, and so ends when the server fails.
-    watch: Operation,
-    send: Option<Operation>,
+    watch: Option<Operation>,
+    request: Sending,
     waker: Option<Waker>,
     outcome: Option<Result<Letter, Error>>,
+}
+
+enum Sending {
+    HeldUp(Buffer),
+    Posted(Operation),
+    Ended,
 }
 
 pub(super) struct Calls {
@@ -32,62 +41,18 @@ impl Calls {
         Self { calls: HashMap::default(), next_id: seed as u64, unused_tag: (seed >> 64) as u64 }
     }
 
-    /// Starts to watch the server, and returns the header of the request.
-    pub(super) fn begin(
-        &mut self,
-        server: Peer,
-        tag: u16,
-        driver: &mut Driver,
-    ) -> Result<Header, Error> {
-        let (domain, endpoint) = driver.posting()?;
-        let never = Match::tag(self.unused_tag).from(server);
-        let watch = domain.await_message(endpoint, never, Options::new())?;
+    /// Numbers a call, which must be [polled](Self::poll) to start, and [ended](Self::end).
+    pub(super) fn begin(&mut self, server: Peer, tag: u16, body: Buffer, intent: Intent) -> u64 {
         let id = self.next_id & MAX_ID;
         self.next_id = id + 1;
-        driver.keep_for(Client::Call(id), watch);
-        self.calls.insert(id, Call { server, tag, watch, send: None, waker: None, outcome: None });
-        Ok(Header { kind: Kind::Request, tag, id })
+        let (header, request) = (Header { kind: Kind::Request, tag, id }, Sending::HeldUp(body));
+        let call =
+            Call { server, header, intent, watch: None, request, waker: None, outcome: None };
+        self.calls.insert(id, call);
+        id
     }
 
-    pub(super) fn on_sent(&mut self, id: u64, send: Operation, driver: &mut Driver) {
-        driver.keep_for(Client::Call(id), send);
-        self.calls.entry(id).and_modify(|call| call.send = Some(send));
-    }
-
-    /// The call's send or its watch has ended.
-    pub(super) fn on_completion(&mut self, id: u64, completion: Completion, driver: &mut Driver) {
-        driver.deferred.discard(completion.buffer);
-        let Some(call) = self.calls.get_mut(&id) else { return };
-        call.send.take_if(|send| *send == completion.operation);
-        if let (Err(error), None) = (completion.result, &call.outcome) {
-            call.decide(Err(error), &mut driver.deferred);
-        }
-    }
-
-    /// Gives a reply or a refusal to its call, and returns the body if that has no use for it. An
-    /// answer wins against the news that its server has since closed.
-    pub(super) fn on_answer(
-        &mut self,
-        header: Header,
-        answer: Letter,
-        driver: &mut Driver,
-    ) -> Option<Body> {
-        let awaits_it = |call: &&mut Call| {
-            !matches!(call.outcome, Some(Ok(_)))
-                && driver.domain.is_same_peer(call.server, answer.envelope.peer)
-        };
-        let Some(call) = self.calls.get_mut(&header.id).filter(awaits_it) else {
-            return Some(answer.body);
-        };
-        if let Kind::Refusal(fault) = header.kind {
-            call.decide(Err(Error::Request(fault)), &mut driver.deferred);
-            return Some(answer.body);
-        }
-        call.decide(Ok(answer), &mut driver.deferred);
-        None
-    }
-
-    /// Once this is ready, the call must be [ended](Self::end).
+    /// Posts what the call has yet to, and waits for its reply or refusal.
     pub(super) fn poll(
         &mut self,
         id: u64,
@@ -100,15 +65,67 @@ impl Calls {
             return Poll::Ready(outcome);
         }
         driver.deferred.update(&mut call.waker, Some(waker));
+        if call.watch.is_none() {
+            let never = Match::tag(self.unused_tag).from(call.server);
+            let watch = ready!(try_post(
+                driver,
+                &mut Buffer::empty(),
+                |domain, own, room| domain.await_message_into(own, never, room, Options::new()),
+                Some(waker),
+            ))?;
+            driver.keep_for(Client::Call(id), watch);
+            call.watch = Some(watch);
+        }
+        if let Sending::HeldUp(body) = &mut call.request {
+            let options = Options::new().data(call.header.emit());
+            let send = ready!(try_post(
+                driver,
+                body,
+                |domain, own, body| domain.send(own, call.server, None, body, options),
+                Some(waker),
+            ))?;
+            driver.keep_for(Client::Call(id), send);
+            call.request = Sending::Posted(send);
+        }
         Poll::Pending
     }
 
-    /// Forgets a call, and returns the body of a reply that it has not taken.
+    /// The call's send or its watch has ended.
+    pub(super) fn on_completion(&mut self, id: u64, completion: Completion, driver: &mut Driver) {
+        driver.deferred.discard(completion.buffer);
+        let Some(call) = self.calls.get_mut(&id) else { return };
+        if call.watch != Some(completion.operation) {
+            call.request = Sending::Ended;
+        }
+        if let (Err(error), None) = (completion.result, &call.outcome) {
+            call.decide(Err(error), &mut driver.deferred);
+        }
+    }
+
+    /// Gives a reply or a refusal to its call, and returns the body if no call awaits it. An
+    /// answer wins against the news that its server has since closed.
+    pub(super) fn on_answer(&mut self, answer: Letter, driver: &mut Driver) -> Option<Body> {
+        let awaits_it = |call: &&mut Call| {
+            !matches!(call.outcome, Some(Ok(_)))
+                && driver.domain.is_same_peer(call.server, answer.envelope.peer)
+        };
+        let Some(call) = self.calls.get_mut(&answer.header.id).filter(awaits_it) else {
+            return Some(answer.body);
+        };
+        call.decide(Ok(answer), &mut driver.deferred);
+        None
+    }
+
+    /// Forgets a call, and returns the body of an answer that it has not taken.
     pub(super) fn end(&mut self, id: u64, driver: &mut Driver) -> Option<Body> {
         let call = self.calls.remove(&id)?;
-        driver.give_up(call.watch);
-        if let Some(send) = call.send {
-            driver.withdraw(send);
+        if let Some(watch) = call.watch {
+            driver.give_up(watch);
+        }
+        match call.request {
+            Sending::HeldUp(body) => driver.deferred.discard(body),
+            Sending::Posted(send) => driver.withdraw(send),
+            Sending::Ended => {}
         }
         driver.deferred.wakers.extend(call.waker);
         Some(call.outcome?.ok()?.body)
@@ -120,9 +137,20 @@ impl Calls {
         }
     }
 
-    /// A call's tag, and the operation that it waits for first.
-    pub(super) fn progress(&self, id: u64) -> Option<(u16, Operation)> {
-        self.calls.get(&id).map(|call| (call.tag, call.send.unwrap_or(call.watch)))
+    /// The call, if this is the operation that it waits for first.
+    pub(super) fn intent_if_next(&self, id: u64, operation: Operation) -> Option<Intent> {
+        let call = self.calls.get(&id)?;
+        let next = match call.request {
+            Sending::HeldUp(_) => None,
+            Sending::Posted(send) => Some(send),
+            Sending::Ended => call.watch,
+        };
+        (next == Some(operation)).then_some(call.intent)
+    }
+
+    pub(super) fn held_up(&self) -> impl Iterator<Item = Intent> {
+        let calls = self.calls.values().filter(|call| matches!(call.request, Sending::HeldUp(_)));
+        calls.map(|call| call.intent)
     }
 }
 

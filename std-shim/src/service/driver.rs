@@ -13,6 +13,7 @@ use foldhash::HashMap;
 use slab::Slab;
 
 use super::outbox::{Outbox, Turn};
+use super::pending::Intent;
 use crate::{Domain, clock};
 
 /// How soon the node looks again at what no completion will announce.
@@ -40,6 +41,8 @@ pub(super) type Outcome = Result<Completion, Refused>;
 pub(super) enum Stage {
     /// It is a send in the outbox.
     Held(Turn),
+    /// Its post was refused as busy, and will be made again.
+    Busy,
     Posted(Operation),
     Ended(Outcome),
 }
@@ -48,6 +51,7 @@ struct Waiting {
     stage: Stage,
     waker: Option<Waker>,
     since: Instant,
+    intent: Option<Intent>,
 }
 
 /// A completion on its way to a function that is out of line. The copy that this takes lets the
@@ -241,8 +245,9 @@ impl Driver {
     }
 
     pub(super) fn add_caller(&mut self, stage: Stage) -> Caller {
-        let (unposted, since) = (Stage::Held(Turn::default()), clock::coarse());
-        let caller = Caller(self.callers.insert(Waiting { stage: unposted, waker: None, since }));
+        let since = clock::coarse();
+        let waiting = Waiting { stage: Stage::Busy, waker: None, since, intent: None };
+        let caller = Caller(self.callers.insert(waiting));
         self.advance(caller, stage);
         caller
     }
@@ -255,9 +260,27 @@ impl Driver {
         self.callers[caller.0].since
     }
 
+    pub(super) fn set_intent(&mut self, caller: Caller, intent: Option<Intent>) {
+        self.callers[caller.0].intent = intent;
+    }
+
+    pub(super) fn intent_of(&self, caller: Caller) -> Option<Intent> {
+        self.callers[caller.0].intent
+    }
+
+    /// Whether a limit has kept its operation from being posted.
+    pub(super) fn is_held_up(&self, caller: Caller) -> bool {
+        matches!(self.stage_of(caller), Stage::Held(_) | Stage::Busy)
+    }
+
+    pub(super) fn held_up(&self) -> impl Iterator<Item = Intent> {
+        let callers = self.callers.iter().filter(|(index, _)| self.is_held_up(Caller(*index)));
+        callers.filter_map(|(_, waiting)| waiting.intent)
+    }
+
     pub(super) fn advance(&mut self, caller: Caller, stage: Stage) {
         match stage {
-            Stage::Held(_) => {}
+            Stage::Held(_) | Stage::Busy => {}
             Stage::Posted(operation) => self.keep_for(Client::Caller(caller), operation),
             Stage::Ended(_) => self.wake_caller(caller),
         }
@@ -271,7 +294,7 @@ impl Driver {
     /// Once this is ready, the caller is gone.
     pub(super) fn poll_caller(&mut self, caller: Caller, waker: Option<&Waker>) -> Poll<Outcome> {
         let waiting = &mut self.callers[caller.0];
-        if let Stage::Held(_) | Stage::Posted(_) = waiting.stage {
+        if !matches!(waiting.stage, Stage::Ended(_)) {
             self.deferred.update(&mut waiting.waker, waker);
             return Poll::Pending;
         }
@@ -290,6 +313,7 @@ impl Driver {
     pub(super) fn remove_caller(&mut self, caller: Caller) {
         match self.take_caller(caller) {
             Stage::Held(turn) => self.deferred.buffers.extend(self.outbox.withdraw(turn)),
+            Stage::Busy => {}
             Stage::Posted(operation) => self.withdraw(operation),
             Stage::Ended(Ok(Completion { buffer, .. }) | Err(Refused { buffer, .. })) => {
                 self.deferred.discard(buffer);

@@ -4,25 +4,21 @@
 //! |---|---|---|---|
 //! | Field | kind | the request's tag | the call's number, which its client chose |
 
-use cambric_hal::RequestFault;
-
 const ID_BITS: u32 = 44;
 pub(super) const MAX_ID: u64 = (1 << ID_BITS) - 1;
 
+/// The last three are refusals, whose body is the server's limit on requests.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Kind {
-    Request,
-    Reply,
-    Refusal(RequestFault),
+    Request = 0xa,
+    Reply = 0xb,
+    Refused = 0xc,
+    TooLong = 0xd,
+    NotAdmitting = 0xe,
 }
 
-const KINDS: [(u64, Kind); 5] = [
-    (0xa, Kind::Request),
-    (0xb, Kind::Reply),
-    (0xc, Kind::Refusal(RequestFault::Refused)),
-    (0xd, Kind::Refusal(RequestFault::TooLong)),
-    (0xe, Kind::Refusal(RequestFault::NotAdmitting)),
-];
+const KINDS: [Kind; 5] =
+    [Kind::Request, Kind::Reply, Kind::Refused, Kind::TooLong, Kind::NotAdmitting];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Header {
@@ -33,13 +29,12 @@ pub(super) struct Header {
 
 impl Header {
     pub(super) fn parse(data: u64) -> Option<Self> {
-        let (_, kind) = *KINDS.iter().find(|(code, _)| *code == data >> 60)?;
+        let kind = KINDS.into_iter().find(|&kind| kind as u64 == data >> 60)?;
         Some(Self { kind, tag: (data >> ID_BITS) as u16, id: data & MAX_ID })
     }
 
     pub(super) fn emit(self) -> u64 {
-        let (code, _) = KINDS.iter().find(|(_, kind)| *kind == self.kind).expect("all have codes");
-        code << 60 | u64::from(self.tag) << ID_BITS | self.id
+        (self.kind as u64) << 60 | u64::from(self.tag) << ID_BITS | self.id
     }
 }
 
@@ -51,7 +46,7 @@ mod tests {
     fn headers_keep_their_bits_and_other_data_is_no_header() {
         let request = Header { kind: Kind::Request, tag: 0x1234, id: MAX_ID - 1 };
         assert_eq!(request.emit(), 0xa123_4fff_ffff_fffe);
-        for (_, kind) in KINDS {
+        for kind in KINDS {
             let header = Header { kind, ..request };
             assert_eq!(Header::parse(header.emit()), Some(header));
         }

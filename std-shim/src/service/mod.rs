@@ -34,7 +34,8 @@ use std::{fmt, mem};
 
 use cambric_core::{
     Access, Address, Buffer, Completion, Endpoint, EndpointOptions, Error, Event, Level, Match,
-    Operation, Options, PageMap, Peer, Refused, Region, RegionOptions, RemoteRegion, Stats,
+    Operation, OperationKind, Options, PageMap, Peer, Refused, Region, RegionOptions, RemoteRegion,
+    Stats,
 };
 
 pub use self::arena::{Arena, Lease};
@@ -43,7 +44,8 @@ use self::calls::Calls;
 use self::hub::Hub;
 use self::operation::{Post, Running};
 use self::outbox::Outgoing;
-pub use self::pending::Unfinished;
+use self::pending::Intent;
+pub use self::pending::{Purpose, Unfinished};
 use self::receive::Receiving;
 pub use self::remote_pages::RemotePages;
 pub use self::request::Request;
@@ -207,9 +209,11 @@ impl Node {
         at: (&RemoteRegion, u64),
         buffer: impl Into<Buffer>,
     ) -> impl Future<Output = Result<Buffer, Refused>> {
-        self.run(buffer.into(), move |domain, endpoint, buffer| {
-            domain.write(endpoint, to, at, buffer, Options::new())
-        })
+        self.run(
+            Intent::new(OperationKind::Write, to),
+            buffer.into(),
+            move |domain, endpoint, buffer| domain.write(endpoint, to, at, buffer, Options::new()),
+        )
     }
 
     /// Fills a buffer from an offset of a peer's region.
@@ -219,9 +223,11 @@ impl Node {
         at: (&RemoteRegion, u64),
         buffer: impl Into<Buffer>,
     ) -> impl Future<Output = Result<Buffer, Refused>> {
-        self.run(buffer.into(), move |domain, endpoint, buffer| {
-            domain.read(endpoint, from, at, buffer, Options::new())
-        })
+        self.run(
+            Intent::new(OperationKind::Read, from),
+            buffer.into(),
+            move |domain, endpoint, buffer| domain.read(endpoint, from, at, buffer, Options::new()),
+        )
     }
 
     /// Writes pages of a buffer to pages of a peer's region, counted from the offset. Each carries
@@ -235,9 +241,13 @@ impl Node {
         buffer: impl Into<Buffer>,
     ) -> impl Future<Output = Result<Buffer, Refused>> {
         let options = immediate.map_or(Options::new(), |data| Options::new().data(data.into()));
-        self.run(buffer.into(), move |domain, endpoint, buffer| {
-            domain.write_pages(endpoint, to, at, pages, buffer, options)
-        })
+        self.run(
+            Intent::new(OperationKind::Write, to),
+            buffer.into(),
+            move |domain, endpoint, buffer| {
+                domain.write_pages(endpoint, to, at, pages, buffer, options)
+            },
+        )
     }
 
     /// Waits until `count` writes with this immediate have landed, however early, and says how many
@@ -249,11 +259,13 @@ impl Node {
         count: u32,
         from: Option<Peer>,
     ) -> Result<usize, Error> {
-        let tally = self.post(Buffer::empty(), |domain, endpoint, buffer| {
-            let posted = domain.expect_immediates(endpoint, immediate, count, from, Options::new());
-            posted.map_err(|error| Refused { error, buffer })
-        });
-        Ok(tally.await?.len)
+        let tally =
+            Post::new(Intent::new(OperationKind::Tally, from), |domain, endpoint, buffer| {
+                let posted =
+                    domain.expect_immediates(endpoint, immediate, count, from, Options::new());
+                posted.map_err(|error| Refused { error, buffer })
+            });
+        Ok(Running::new(self.hub(), tally, Buffer::empty(), |end| end.len).await?)
     }
 
     /// Drops the early writes with this immediate from the count, as when their request has been
@@ -284,16 +296,17 @@ impl Node {
         buffer: impl Into<Buffer>,
         post: impl FnMut(&mut Domain, Endpoint, Buffer) -> Result<Operation, Refused>,
     ) -> Result<Completion, Refused> {
-        Running::new(self.hub(), Post::new(post), buffer.into(), |completion| completion).await
+        Running::new(self.hub(), Post::new(None, post), buffer.into(), |end| end).await
     }
 
     /// As [`post`](Self::post), for a caller that needs only the buffer.
     fn run(
         &self,
+        intent: Intent,
         buffer: Buffer,
         post: impl FnMut(&mut Domain, Endpoint, Buffer) -> Result<Operation, Refused>,
     ) -> impl Future<Output = Result<Buffer, Refused>> {
-        Running::new(self.hub(), Post::new(post), buffer, buffer_of)
+        Running::new(self.hub(), Post::new(intent, post), buffer, buffer_of)
     }
 
     /// Opens a buffer to peers, until the [`Region`] is [revoked](Self::revoke).

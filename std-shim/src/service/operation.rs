@@ -4,14 +4,17 @@
 use std::mem;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, Waker, ready};
+use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use cambric_core::{Buffer, Completion, Endpoint, Error, Operation, Options, Refused};
+use cambric_core::{
+    Buffer, Completion, Endpoint, Error, Operation, OperationKind, Options, Refused,
+};
 
 use super::driver::{Caller, Driver, Outcome, Stage};
 use super::hub::Hub;
 use super::outbox::Outgoing;
+use super::pending::Intent;
 use crate::{Domain, clock};
 
 pub(super) enum Started {
@@ -28,14 +31,19 @@ pub(super) trait Start {
         buffer: &mut Buffer,
         waker: Option<&Waker>,
     ) -> Poll<Result<Started, Error>>;
+
+    fn intent(&self) -> Option<Intent>;
 }
 
 /// Any call that posts. It is made again while it is refused as busy.
-pub(super) struct Post<F>(F);
+pub(super) struct Post<F> {
+    intent: Option<Intent>,
+    post: F,
+}
 
 impl<F: FnMut(&mut Domain, Endpoint, Buffer) -> Result<Operation, Refused>> Post<F> {
-    pub(super) fn new(post: F) -> Self {
-        Self(post)
+    pub(super) fn new(intent: impl Into<Option<Intent>>, post: F) -> Self {
+        Self { intent: intent.into(), post }
     }
 }
 
@@ -46,7 +54,11 @@ impl<F: FnMut(&mut Domain, Endpoint, Buffer) -> Result<Operation, Refused>> Star
         buffer: &mut Buffer,
         waker: Option<&Waker>,
     ) -> Poll<Result<Started, Error>> {
-        try_post(driver, buffer, &mut self.0, waker).map_ok(Started::Posted)
+        try_post(driver, buffer, &mut self.post, waker).map_ok(Started::Posted)
+    }
+
+    fn intent(&self) -> Option<Intent> {
+        self.intent
     }
 }
 
@@ -70,6 +82,10 @@ impl Start for Outgoing {
             }
         }
         Poll::Ready(Ok(Started::Held(driver.hold_send(*self, bytes))))
+    }
+
+    fn intent(&self) -> Option<Intent> {
+        Some(Intent::new(OperationKind::Send, self.to).tagged(self.tag))
     }
 }
 
@@ -113,17 +129,23 @@ impl<S: Start> Progress<S> {
             Ok(()) => Ok(keep(completion)),
             Err(error) => Err(Refused { error, buffer: completion.buffer }),
         };
+        if let Some(busy) = self.caller.take_if(|it| matches!(driver.stage_of(*it), Stage::Busy)) {
+            driver.remove_caller(busy);
+        }
         if self.caller.is_none() {
-            match ready!(self.operation.start(driver, &mut self.buffer, waker)) {
-                Ok(Started::Posted(operation)) => {
+            let caller = match self.operation.start(driver, &mut self.buffer, waker) {
+                Poll::Ready(Ok(Started::Posted(operation))) => {
                     match driver.finished_at_once(operation, conclude) {
                         Some(result) => return Poll::Ready(result),
-                        None => self.caller = Some(driver.await_operation(operation)),
+                        None => driver.await_operation(operation),
                     }
                 }
-                Ok(Started::Held(caller)) => self.caller = Some(caller),
-                Err(error) => return Poll::Ready(Err(self.refuse(error))),
-            }
+                Poll::Ready(Ok(Started::Held(caller))) => caller,
+                Poll::Ready(Err(error)) => return Poll::Ready(Err(self.refuse(error))),
+                Poll::Pending => driver.add_caller(Stage::Busy),
+            };
+            driver.set_intent(caller, self.operation.intent());
+            self.caller = Some(caller);
         }
         self.poll_caller(driver, waker).map(|outcome| outcome.and_then(conclude))
     }
@@ -212,7 +234,7 @@ pub(super) fn block_until_returned<S: Start>(
     let (mut progress, mut is_retry) = (Progress { operation, buffer, caller: None }, false);
     hub.block(Duration::MAX, |state, waker| {
         let driver = &mut state.driver;
-        if progress.caller.is_none_or(|it| matches!(driver.stage_of(it), Stage::Held(_))) {
+        if progress.caller.is_none_or(|it| driver.is_held_up(it)) {
             if mem::replace(&mut is_retry, true) && clock::precise() >= deadline {
                 progress.caller.take().inspect(|&held| driver.remove_caller(held));
                 return Poll::Ready(Err(Error::TimedOut));
@@ -222,7 +244,7 @@ pub(super) fn block_until_returned<S: Start>(
             }
         }
         let polled = progress.advance(driver, waker, drop);
-        if progress.caller.is_some_and(|it| matches!(driver.stage_of(it), Stage::Held(_))) {
+        if progress.caller.is_some_and(|it| driver.is_held_up(it)) {
             return driver.retry_later(waker);
         }
         polled.map_err(Error::from)

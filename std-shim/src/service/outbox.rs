@@ -51,10 +51,6 @@ impl Outbox {
         self.queues.retain(|queue| !queue.sends.is_empty());
         Some(held.buffer)
     }
-
-    pub(super) fn sends(&self) -> impl Iterator<Item = (&Outgoing, Caller)> {
-        self.queues.iter().flat_map(|queue| queue.sends.values()).map(|it| (&it.send, it.caller))
-    }
 }
 
 impl Driver {

@@ -8,10 +8,10 @@ const VERSION: u8 = 1;
 
 /// Pages that follow one another in a region.
 #[derive(Clone, PartialEq, Eq)]
-pub(super) struct Run {
-    pub(super) region: RemoteRegion,
-    pub(super) first: u32,
-    pub(super) count: u32,
+struct Run {
+    region: RemoteRegion,
+    first: u32,
+    count: u32,
 }
 
 const RUN_LEN: usize = RemoteRegion::LEN + 8;
@@ -55,8 +55,12 @@ impl RemotePages {
         self.page_len
     }
 
-    pub(super) fn runs(&self) -> &[Run] {
-        &self.runs
+    /// Each page's region, and its offset there. One that no offset can reach is left at the end.
+    pub(super) fn places(&self) -> impl Iterator<Item = (&RemoteRegion, u64)> {
+        self.runs.iter().flat_map(move |run| {
+            let pages = u64::from(run.first)..u64::from(run.first) + u64::from(run.count);
+            pages.map(move |page| (&run.region, page.saturating_mul(self.page_len)))
+        })
     }
 
     /// The binary form: a version, the page length in 8 bytes, and for each run of pages its

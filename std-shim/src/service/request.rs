@@ -1,15 +1,15 @@
 //! Requests and replies.
 
-use std::fmt;
 use std::task::{Poll, ready};
+use std::{fmt, mem};
 
-use cambric_core::{Buffer, Error, Options, Peer, Refused};
+use cambric_core::{Buffer, Error, OperationKind, Options, Peer, Refused};
 use cambric_hal::{Incarnation, PeerFault, RequestFault};
 
 use super::Node;
 use super::header::{Header, Kind};
 use super::memory::{allocate_for, zeroed};
-use super::operation::try_post;
+use super::pending::{Intent, Purpose};
 use super::requests::{Admitted, process_at};
 use super::state::State;
 use super::untagged::{Body, Letter};
@@ -28,7 +28,7 @@ pub struct Request {
 
 impl Node {
     /// The longest request that a node admits, [unless set](Self::set_request_limit): 4 MiB.
-    pub const DEFAULT_REQUEST_LIMIT: usize = 4 << 20;
+    pub const DEFAULT_REQUEST_LIMIT: u32 = 4 << 20;
 
     /// Sends a request and waits for its reply. It fails if the server does, or with
     /// [`Request`](Error::Request) if that refuses.
@@ -41,41 +41,37 @@ impl Node {
         tag: u16,
         body: impl Into<Buffer>,
     ) -> Result<Vec<u8>, Error> {
-        let (hub, mut body, mut is_sent) = (self.hub(), body.into(), false);
-        let mut call = hub.holding(|state, header: Header| {
-            if let Some(reply) = state.calls.end(header.id, &mut state.driver) {
-                state.requests.discard(reply, &mut state.driver);
+        let (hub, mut body) = (self.hub(), body.into());
+        let len = body.len() as u64;
+        let intent = Intent::new(OperationKind::Send, server).tagged(tag).serving(Purpose::Call);
+        let mut call = hub.holding(|state, id| {
+            if let Some(answer) = state.calls.end(id, &mut state.driver) {
+                state.requests.discard(answer, &mut state.driver);
             }
         });
-        let answered = hub.wait(|state, waker| {
-            let (calls, driver) = (&mut state.calls, &mut state.driver);
-            state.speaks_requests = true;
-            let header = match call.held.map_or_else(|| calls.begin(server, tag, driver), Ok) {
-                Err(Error::Busy(_)) => return driver.retry_later(Some(waker)),
-                header => *call.held.insert(header?),
-            };
-            if let Poll::Ready(outcome) = calls.poll(header.id, waker, driver) {
-                call.held = None;
-                calls.end(header.id, driver);
-                return Poll::Ready(outcome);
-            }
-            if !is_sent {
-                let options = Options::new().data(header.emit());
-                let send = ready!(try_post(
-                    driver,
-                    &mut body,
-                    |domain, endpoint, body| domain.send(endpoint, server, None, body, options),
-                    Some(waker),
-                ))?;
-                calls.on_sent(header.id, send, driver);
-                is_sent = true;
-            }
-            Poll::Pending
+        let answered = hub.wait(|State { calls, driver, speaks_requests, .. }, waker| {
+            *speaks_requests = true;
+            let begin = || calls.begin(server, tag, mem::take(&mut body), intent);
+            let id = *call.held.get_or_insert_with(begin);
+            let answer = ready!(calls.poll(id, waker, driver))?;
+            calls.end(id, driver);
+            call.held = None;
+            Poll::Ready(Ok(answer))
         });
-        let Letter { envelope, body } = answered.await?;
-        let mut reply = hub.holding(|state, it| state.requests.discard(it, &mut state.driver));
-        reply.held = Some(body);
-        self.fetch(&mut reply.held, || Ok(allocate_for(&envelope))).await
+        let Letter { header, envelope, body } = answered.await?;
+        let mut answer = hub.holding(|state, it| state.requests.discard(it, &mut state.driver));
+        answer.held = Some(body);
+        let bytes = self.fetch(intent, &mut answer.held, || Ok(allocate_for(&envelope))).await?;
+        let fault = match (header.kind, bytes.first_chunk()) {
+            (Kind::Reply, _) => return Ok(bytes),
+            (Kind::Refused, _) => RequestFault::Refused,
+            (Kind::NotAdmitting, _) => RequestFault::NotAdmitting,
+            (Kind::TooLong, Some(&limit)) => {
+                RequestFault::TooLong { len, limit: u32::from_le_bytes(limit) }
+            }
+            _ => return Err(PeerFault::Misbehaved.into()),
+        };
+        Err(Error::Request(fault))
     }
 
     /// The next request, of any client. It is `None` once the node has
@@ -86,7 +82,7 @@ impl Node {
         let mut place = hub.holding(|state, it| state.requests.queue.leave(it, &mut state.driver));
         let next = hub.wait(|state, waker| {
             state.driver.check_open()?;
-            if !std::mem::replace(&mut state.speaks_requests, true) {
+            if !mem::replace(&mut state.speaks_requests, true) {
                 state.collect();
             }
             match state.requests.queue.poll(&mut place.held, waker, &mut state.driver) {
@@ -94,11 +90,11 @@ impl Node {
                 polled => polled.map(|request| Ok(Some(request))),
             }
         });
-        Ok(next.await?.map(|Admitted { header, letter, asker }| Request {
+        Ok(next.await?.map(|Admitted { letter, asker }| Request {
             node: self.clone(),
             from: letter.envelope.peer,
             asker,
-            header,
+            header: letter.header,
             len: letter.envelope.len as usize,
             body: Some(letter.body),
             is_answered: false,
@@ -107,7 +103,7 @@ impl Node {
 
     /// Sets the longest body of a request. Longer ones are refused as
     /// [`TooLong`](RequestFault::TooLong), and no memory is kept for them.
-    pub fn set_request_limit(&self, bytes: usize) {
+    pub fn set_request_limit(&self, bytes: u32) {
         if let Ok(mut state) = self.hub().lock() {
             state.requests.limit = bytes;
         }
@@ -127,6 +123,7 @@ impl Node {
     /// Takes a body. One that is claimed is received into `room`, and taken once the engine has it.
     async fn fetch(
         &self,
+        intent: Intent,
         body: &mut Option<Body>,
         room: impl FnOnce() -> Result<Buffer, Error>,
     ) -> Result<Vec<u8>, Error> {
@@ -136,7 +133,8 @@ impl Node {
             };
             return Ok(bytes);
         };
-        let received = self.run(room()?, |domain, _, buffer| {
+        let intent = Intent { kind: OperationKind::Receive, ..intent };
+        let received = self.run(intent, room()?, |domain, _, buffer| {
             domain.receive_claimed(claim, buffer, Options::new()).inspect(|_| *body = None)
         });
         Ok(received.await?.into_vec())
@@ -163,23 +161,31 @@ impl Request {
     /// Takes the body, once. A long one comes only as fast as its client sends it, so await this
     /// in a task of the request's own.
     pub async fn body(&mut self) -> Result<Vec<u8>, Error> {
-        self.node.fetch(&mut self.body, || zeroed(self.len).map(Buffer::from)).await
+        let intent = self.intent(OperationKind::Receive, Purpose::Body);
+        self.node.fetch(intent, &mut self.body, || zeroed(self.len).map(Buffer::from)).await
     }
 
     /// Sends the reply to the process that asked, and hands the buffer back once it is free.
     pub async fn reply(mut self, body: impl Into<Buffer>) -> Result<Buffer, Refused> {
         let options = Options::new().data(Header { kind: Kind::Reply, ..self.header }.emit());
         // A long request is not finished at its client until it is taken or thrown away.
-        self.dismiss(false);
+        if let Some(body) = self.body.take()
+            && let Ok(mut state) = self.node.hub().lock()
+        {
+            let State { requests, driver, .. } = &mut *state;
+            requests.discard(body, driver);
+        }
+        let intent = self.intent(OperationKind::Send, Purpose::Reply);
         let (from, asker) = (self.from, self.asker);
         let check = |domain: &Domain| match process_at(domain, from) {
             Some(process) if Some(process) != asker => Err(PeerFault::Restarted.into()),
             _ => Ok(()),
         };
-        let sent = self.node.run(body.into(), |domain, endpoint, buffer| match check(domain) {
-            Ok(()) => domain.send(endpoint, from, None, buffer, options),
-            Err(error) => Err(Refused { error, buffer }),
-        });
+        let sent =
+            self.node.run(intent, body.into(), |domain, endpoint, buffer| match check(domain) {
+                Ok(()) => domain.send(endpoint, from, None, buffer, options),
+                Err(error) => Err(Refused { error, buffer }),
+            });
         let sent = sent.await?;
         // The send itself may have found a successor, which throws the reply away.
         if let Err(error) = self.node.hub().lock().and_then(|it| check(&it.driver.domain)) {
@@ -192,22 +198,20 @@ impl Request {
     /// Has the client's call fail as [`Refused`](RequestFault::Refused), without taking the body.
     pub fn refuse(self) {}
 
-    fn dismiss(&mut self, refuses: bool) {
-        if !refuses && self.body.is_none() {
-            return;
-        }
-        let Ok(mut state) = self.node.hub().lock() else { return };
-        let State { requests, driver, .. } = &mut *state;
-        match self.body.take() {
-            Some(body) if !refuses => requests.discard(body, driver),
-            body => requests.refuse(self.from, self.header, body, RequestFault::Refused, driver),
-        }
+    fn intent(&self, kind: OperationKind, purpose: Purpose) -> Intent {
+        Intent::new(kind, self.from).tagged(self.tag()).serving(purpose)
     }
 }
 
 impl Drop for Request {
     fn drop(&mut self) {
-        self.dismiss(!self.is_answered);
+        if !self.is_answered
+            && let Ok(mut state) = self.node.hub().lock()
+        {
+            let State { requests, driver, .. } = &mut *state;
+            let refusal = Header { kind: Kind::Refused, ..self.header };
+            requests.refuse(self.from, refusal, self.body.take(), driver);
+        }
     }
 }
 

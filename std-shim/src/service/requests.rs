@@ -3,7 +3,7 @@
 use std::mem;
 
 use cambric_core::{Error, Options, Peer};
-use cambric_hal::{Incarnation, RequestFault};
+use cambric_hal::Incarnation;
 
 use super::Node;
 use super::driver::Driver;
@@ -14,12 +14,17 @@ use crate::Domain;
 
 /// What is left to do about a message that is not wanted. A limit may hold either part up.
 struct Dismissal {
-    refusal: Option<(Peer, Header)>,
+    refusal: Option<Refusal>,
     body: Option<Body>,
 }
 
+struct Refusal {
+    client: Peer,
+    header: Header,
+    limit: u32,
+}
+
 pub(super) struct Admitted {
-    pub(super) header: Header,
     pub(super) letter: Letter,
     /// The process that asked. Its handle may be a name, which moves on to a successor.
     pub(super) asker: Option<Incarnation>,
@@ -31,7 +36,7 @@ pub(super) fn process_at(domain: &Domain, peer: Peer) -> Option<Incarnation> {
 
 pub(super) struct Requests {
     pub(super) queue: Queue<Admitted>,
-    pub(super) limit: usize,
+    pub(super) limit: u32,
     pub(super) is_admitting: bool,
     held_up: Vec<Dismissal>,
 }
@@ -48,28 +53,28 @@ impl Default for Requests {
 }
 
 impl Requests {
-    pub(super) fn admit(&mut self, header: Header, letter: Letter, driver: &mut Driver) {
-        let fault = if !self.is_admitting {
-            RequestFault::NotAdmitting
-        } else if letter.envelope.len > self.limit as u64 {
-            RequestFault::TooLong
+    pub(super) fn admit(&mut self, letter: Letter, driver: &mut Driver) {
+        let client = letter.envelope.peer;
+        let kind = if !self.is_admitting {
+            Kind::NotAdmitting
+        } else if letter.envelope.len > self.limit.into() {
+            Kind::TooLong
         } else {
-            let asker = process_at(&driver.domain, letter.envelope.peer);
-            return self.queue.push(Admitted { header, letter, asker }, driver);
+            let asker = process_at(&driver.domain, client);
+            return self.queue.push(Admitted { letter, asker }, driver);
         };
-        self.refuse(letter.envelope.peer, header, Some(letter.body), fault, driver);
+        self.refuse(client, Header { kind, ..letter.header }, Some(letter.body), driver);
     }
 
     /// Tells a client that no reply will come, and throws away the body if it was not taken.
     pub(super) fn refuse(
         &mut self,
         client: Peer,
-        request: Header,
+        refusal: Header,
         body: Option<Body>,
-        fault: RequestFault,
         driver: &mut Driver,
     ) {
-        let refusal = Some((client, Header { kind: Kind::Refusal(fault), ..request }));
+        let refusal = Some(Refusal { client, header: refusal, limit: self.limit });
         self.dismiss(Dismissal { refusal, body }, driver);
     }
 
@@ -83,8 +88,9 @@ impl Requests {
         let (domain, endpoint) = driver.engine();
         // Any other error means that there is nobody to tell, or nothing to throw away.
         let is_done = |result| !matches!(result, Err(Error::Busy(_)));
-        dismissal.refusal.take_if(|&mut (client, header)| {
-            is_done(domain.inject(endpoint, client, None, &[], Options::new().data(header.emit())))
+        dismissal.refusal.take_if(|&mut Refusal { client, header, limit }| {
+            let options = Options::new().data(header.emit());
+            is_done(domain.inject(endpoint, client, None, &limit.to_le_bytes(), options))
         });
         let is_thrown_away = |body: &Body| match *body {
             Body::Claimed(claim) => is_done(domain.discard(claim)),

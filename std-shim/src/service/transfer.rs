@@ -1,22 +1,23 @@
 //! Paged reads and writes between a lease and a peer's pages.
 #![allow(unsafe_code)]
 
-use std::iter;
 use std::sync::Arc;
 use std::time::Duration;
+use std::{iter, ptr};
 
-use cambric_core::{Buffer, Endpoint, Error, Level, Operation, Options, Peer, Refused, Scatter};
+use cambric_core::{
+    AccessFault, Buffer, Endpoint, Error, Level, OperationKind, Options, Peer, Refused,
+    RemoteRegion, Scatter,
+};
+use cambric_hal::PageFault;
 
-use super::flight::Flight;
-use super::remote_pages::Run;
+use super::flight::{Batch, Flight, Plan, Posted};
+use super::pending::{Intent, Purpose};
 use super::{Lease, Node, RemotePages};
-use crate::Domain;
+use crate::{Domain, clock};
 
 /// How many reads or writes go out with one doorbell.
 const BATCH: usize = 128;
-/// How many reads or writes of one transfer are posted at a time. So transfers share the limit on
-/// sends.
-const IN_FLIGHT: usize = 1024;
 
 /// The options of a paged read or write. Without any, it moves whole pages and has no deadline.
 ///
@@ -40,20 +41,6 @@ struct Part {
     local_offset: usize,
     remote_offset: u64,
     len: usize,
-}
-
-/// The pages that a transfer has yet to post.
-struct Pairs<'a> {
-    peer: Peer,
-    part: Part,
-    /// Whether pages that follow one another at both ends go as one.
-    merges: bool,
-    local: &'a [u32],
-    local_page_len: usize,
-    remote: &'a [Run],
-    remote_page_len: u64,
-    /// How many of the first run's have gone.
-    taken: u32,
 }
 
 impl Transfer {
@@ -90,73 +77,60 @@ impl Transfer {
         Self { level, ..self }
     }
 
-    fn pairs<'a>(
-        &self,
-        peer: Peer,
-        lease: &'a Lease,
-        remote: &'a RemotePages,
-    ) -> Result<Pairs<'a>, Error> {
-        let part = self.checked_part(lease, remote)?;
-        let (local_page_len, remote_page_len) = (lease.page_len(), remote.page_len());
-        let is_whole = part.len == local_page_len && part.len as u64 == remote_page_len;
-        let (merges, local, remote) =
-            (is_whole && self.immediate.is_none(), lease.places(), remote.runs());
-        Ok(Pairs { peer, part, merges, local, local_page_len, remote, remote_page_len, taken: 0 })
-    }
-
-    async fn send_notification(self, flight: &Flight<'_>, peer: Peer) -> Result<(), Error> {
-        let sent =
-            flight.fly(1, self.notification.into_iter(), |domain, own, &tag, bytes, options| {
-                domain.send(own, peer, tag, bytes, options.level(self.level))
-            });
-        sent.await
-    }
-
-    fn checked_part(&self, lease: &Lease, remote: &RemotePages) -> Result<Part, Error> {
-        if lease.len() != remote.len() {
-            return Err(Error::Invalid("the two lists of pages differ in length"));
-        }
-        let Some(part) = self.part else {
-            let whole = Part { local_offset: 0, remote_offset: 0, len: lease.page_len() };
-            let differ =
-                Error::Invalid("the two ends' pages differ in length: name a part of them");
-            return if whole.len as u64 == remote.page_len() { Ok(whole) } else { Err(differ) };
-        };
+    /// Checks all that can be checked here, so that a wrong list moves no page.
+    fn checked_part(&self, lease: &Lease, remote: &RemotePages) -> Result<Part, PageFault> {
+        let (local_len, remote_len) = (lease.page_len() as u64, remote.page_len());
+        let whole = Part { local_offset: 0, remote_offset: 0, len: lease.page_len() };
+        let part = self.part.unwrap_or(whole);
         let fits =
-            |offset: u64, page| offset.checked_add(part.len as u64).is_some_and(|it| it <= page);
-        if !fits(part.local_offset as u64, lease.page_len() as u64)
-            || !fits(part.remote_offset, remote.page_len())
-        {
-            return Err(Error::Invalid("the part lies outside a page"));
+            |offset: u64, room| offset.checked_add(part.len as u64).is_some_and(|it| it <= room);
+        if lease.len() != remote.len() {
+            return Err(PageFault::Counts {
+                local: lease.len() as u32,
+                remote: remote.len() as u64,
+            });
+        } else if self.part.is_none() && local_len != remote_len {
+            return Err(PageFault::Lengths { remote: remote_len });
+        } else if !fits(part.local_offset as u64, local_len) {
+            return Err(PageFault::LocalPart { page_len: local_len });
+        } else if !fits(part.remote_offset, remote_len) {
+            return Err(PageFault::RemotePart { page_len: remote_len });
         }
-        Ok(part)
+        let outside = remote
+            .places()
+            .position(|(region, at)| !fits(at.saturating_add(part.remote_offset), region.size()));
+        match outside.map(|page| page as u32) {
+            Some(page) => {
+                Err(PageFault::Refused { first: page, last: page, fault: AccessFault::Range })
+            }
+            None => Ok(part),
+        }
     }
 }
 
-impl<'a> Pairs<'a> {
-    /// A page that no address can reach is left at the end of the space, to be refused.
-    fn next_batch(&mut self, most: usize) -> Vec<Scatter<'a>> {
-        let mut batch = Vec::with_capacity(most.min(self.local.len()));
-        while batch.len() < most
-            && let [run, later @ ..] = self.remote
-        {
-            let pages = &self.local[..(run.count - self.taken) as usize];
-            let follows = |page: &u32, next: &u32| self.merges && page + 1 == *next;
-            let Some(merged @ &[first, ..]) = pages.chunk_by(follows).next() else {
-                (self.remote, self.taken) = (later, 0);
-                continue;
-            };
-            let start = first as usize * self.local_page_len + self.part.local_offset;
-            let page = u64::from(run.first) + u64::from(self.taken);
-            let offset =
-                page.saturating_mul(self.remote_page_len).saturating_add(self.part.remote_offset);
-            let bytes = start..start + merged.len() * self.part.len;
-            batch.push(Scatter::new(bytes, self.peer, (&run.region, offset)));
-            self.local = &self.local[merged.len()..];
-            self.taken += merged.len() as u32;
+/// The reads or writes that a transfer comes to, each with its number of pages. With `merges`,
+/// whole pages that follow one another at both ends go as one.
+fn parts<'a>(
+    peer: Peer,
+    lease: &'a Lease,
+    remote: &'a RemotePages,
+    part: Part,
+    merges: bool,
+) -> impl Iterator<Item = (Scatter<'a>, u32)> {
+    let here = lease.places().iter().map(move |&it| it as usize * lease.page_len());
+    let merges = merges && part.len == lease.page_len();
+    let mut pages = here.zip(remote.places()).peekable();
+    iter::from_fn(move || {
+        let ((start, (region, offset)), mut len, mut count) = (pages.next()?, part.len, 1);
+        let follows = |len, &(here, (other, there)): &(usize, (&RemoteRegion, u64))| {
+            merges && (here, there) == (start + len, offset + len as u64) && ptr::eq(region, other)
+        };
+        while pages.next_if(|page| follows(len, page)).is_some() {
+            (len, count) = (len + part.len, count + 1);
         }
-        batch
-    }
+        let start = start + part.local_offset;
+        Some((Scatter::new(start..start + len, peer, (region, offset + part.remote_offset)), count))
+    })
 }
 
 impl Node {
@@ -172,23 +146,20 @@ impl Node {
         target: &RemotePages,
         transfer: Transfer,
     ) -> Result<(), Error> {
-        let (source, flight) = (source.into(), Flight::new(self.hub(), transfer.timeout)?);
-        // SAFETY: a scatter only reads.
-        let written = unsafe {
-            self.move_pages(
-                &flight,
-                to,
-                &source,
-                target,
-                &transfer,
-                |domain, own, batch, arena, options| {
-                    let options = transfer.immediate.map_or(options, |it| options.data(it.into()));
-                    domain.scatter(own, batch, arena, options)
-                },
+        let source = source.into();
+        let intent =
+            Intent::new(OperationKind::Write, to).serving(Purpose::WriteLease(source.len()));
+        let immediate = transfer.immediate;
+        let scatter = |domain: &mut Domain, own, batch: &[Scatter<'_>], arena, options: Options| {
+            domain.scatter(
+                own,
+                batch,
+                arena,
+                immediate.map_or(options, |it| options.data(it.into())),
             )
         };
-        written.await?;
-        transfer.send_notification(&flight, to).await
+        // SAFETY: a scatter only reads.
+        unsafe { self.move_pages(intent, to, &source, target, transfer, scatter) }.await
     }
 
     /// Fills each page of a lease from the peer's page at the same place in its list.
@@ -205,54 +176,62 @@ impl Node {
         if transfer.immediate.is_some() {
             return Err(Error::Invalid("a read carries no immediate"));
         }
-        let (target, flight) = (Arc::new(target), Flight::new(self.hub(), transfer.timeout)?);
-        // SAFETY: nobody else has the lease.
-        let read = unsafe {
-            self.move_pages(
-                &flight,
-                from,
-                &target,
-                source,
-                &transfer,
-                |domain, own, batch, arena, options| domain.gather(own, batch, arena, options),
-            )
+        let intent =
+            Intent::new(OperationKind::Read, from).serving(Purpose::ReadLease(target.len()));
+        let target = Arc::new(target);
+        let gather = |domain: &mut Domain, own, batch: &[Scatter<'_>], arena, options| {
+            domain.gather(own, batch, arena, options)
         };
-        read.await?;
-        transfer.send_notification(&flight, from).await?;
+        // SAFETY: nobody else has the lease.
+        unsafe { self.move_pages(intent, from, &target, source, transfer, gather) }.await?;
         Ok(Arc::into_inner(target).expect("every read has handed its buffer back"))
     }
 
-    /// Posts a lease's pages in batches, each with the whole arena as its buffer.
+    /// Posts a lease's pages in batches, each with the whole arena as its buffer, and then the
+    /// notification.
     ///
     /// # Safety
     /// `post` touches only the bytes of the batch, and writes them only if nobody else has the lease.
     async unsafe fn move_pages(
         &self,
-        flight: &Flight<'_>,
+        intent: Intent,
         peer: Peer,
         lease: &Arc<Lease>,
         remote: &RemotePages,
-        transfer: &Transfer,
-        post: impl Fn(
-            &mut Domain,
-            Endpoint,
-            &[Scatter<'_>],
-            Buffer,
-            Options,
-        ) -> Result<Operation, Refused>,
+        transfer: Transfer,
+        post: impl Fn(&mut Domain, Endpoint, &[Scatter<'_>], Buffer, Options) -> Posted,
     ) -> Result<(), Error> {
-        let mut pairs = transfer.pairs(peer, lease, remote)?;
+        let deadline = transfer.timeout.map(|timeout| clock::precise() + timeout);
+        let part = transfer.checked_part(lease, remote)?;
         // A batch takes one of the limit on sends for itself, and one for each part.
-        let sends = self.try_with_domain(|domain, _| Ok(domain.limits().sends as usize))?;
-        let batch_len = (sends / 4).clamp(1, BATCH);
+        let batch_len =
+            (self.hub().lock()?.driver.domain.limits().sends as usize / 4).clamp(1, BATCH);
+        let mut parts = parts(peer, lease, remote, part, transfer.immediate.is_none());
+        let mut next_page = 0;
         let batches = iter::from_fn(|| {
-            let batch = pairs.next_batch(batch_len);
+            let (first, mut batch) = (next_page, Vec::with_capacity(batch_len.min(lease.len())));
+            for (part, pages) in parts.by_ref().take(batch_len) {
+                batch.push(part);
+                next_page += pages;
+            }
             // SAFETY: these parts lie in the lease's pages, and the caller vouches for their use.
-            (!batch.is_empty()).then(|| (batch, unsafe { lease.whole_arena() }))
+            let buffer = (!batch.is_empty()).then(|| unsafe { lease.whole_arena() })?;
+            Some(Batch { parts: batch, buffer, pages: first..next_page })
         });
-        let post = |domain: &mut _, own, batch: &Vec<_>, arena, options| {
-            post(domain, own, batch, arena, options)
-        };
-        flight.fly(IN_FLIGHT / BATCH, batches, post).await
+        let plan =
+            Plan { intent, pages: lease.len() as u32, bytes_per_page: part.len as u64, deadline };
+        Flight::new(self.hub(), plan)?.fly(batches, post).await?;
+
+        let Some((tag, message)) = transfer.notification else { return Ok(()) };
+        let options = Options::new().level(transfer.level);
+        let intent = Intent { kind: OperationKind::Send, ..intent.tagged(tag) };
+        let sent = self.run(intent, message, |domain, own, buffer| match deadline {
+            None => domain.send(own, peer, tag, buffer, options),
+            Some(it) if clock::precise() < it => {
+                domain.send(own, peer, tag, buffer, options.deadline(it))
+            }
+            Some(_) => Err(Refused { error: Error::TimedOut, buffer }),
+        });
+        Ok(sent.await.map(drop)?)
     }
 }

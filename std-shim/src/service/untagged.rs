@@ -21,6 +21,7 @@ pub(super) enum Body {
 
 /// A request or an answer.
 pub(super) struct Letter {
+    pub(super) header: Header,
     pub(super) envelope: Peeked,
     pub(super) body: Body,
 }
@@ -34,7 +35,7 @@ impl State {
         {
             let Claimed { claim, envelope } = message;
             match envelope.data.and_then(Header::parse) {
-                Some(header) => self.sort(header, Letter { envelope, body: Body::Claimed(claim) }),
+                Some(header) => self.sort(Letter { header, envelope, body: Body::Claimed(claim) }),
                 None => {
                     self.inbox.backlog.hold(message, &mut self.driver);
                     self.inbox.announce(&envelope, &mut self.driver);
@@ -72,15 +73,15 @@ impl State {
         if let Some(header) = header {
             let envelope = Peeked::from(&end);
             let body = Body::Whole(end.buffer.with_len(end.len).into_vec());
-            self.sort(header, Letter { envelope, body });
+            self.sort(Letter { header, envelope, body });
         }
     }
 
-    fn sort(&mut self, header: Header, letter: Letter) {
+    fn sort(&mut self, letter: Letter) {
         let driver = &mut self.driver;
-        if header.kind == Kind::Request {
-            self.requests.admit(header, letter, driver);
-        } else if let Some(unused) = self.calls.on_answer(header, letter, driver) {
+        if letter.header.kind == Kind::Request {
+            self.requests.admit(letter, driver);
+        } else if let Some(unused) = self.calls.on_answer(letter, driver) {
             self.requests.discard(unused, driver);
         }
     }

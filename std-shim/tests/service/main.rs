@@ -5,6 +5,7 @@ mod capture;
 mod dropping;
 mod faults;
 mod futures;
+mod pending;
 mod process;
 mod requests;
 mod sleep;

@@ -3,7 +3,10 @@
 use std::pin::pin;
 use std::time::Duration;
 
-use cambric::{Awaited, Error, Match, Node, Options, Request, RequestFault, Transport};
+use cambric::{
+    Awaited, Config, Domain, Error, Level, Limits, Match, Node, Options, Request, RequestFault,
+    Transport,
+};
 
 use crate::{
     LONG, TRANSPORTS, acquainted, open, pair, pattern, poll_once, run, runtime, until, well_known,
@@ -66,10 +69,10 @@ fn a_server_sees_a_request_before_its_body_and_may_refuse_it() {
     request.refuse();
     assert_eq!(run(call), Err(Error::Request(RequestFault::Refused)));
 
-    let too_long = run(client.call(peer, 9, vec![1; Node::DEFAULT_REQUEST_LIMIT + 1]));
-    assert_eq!(too_long, Err(Error::Request(RequestFault::TooLong)));
+    let too_long = run(client.call(peer, 9, vec![1; (4 << 20) + 1]));
+    let (len, limit) = ((4 << 20) + 1, Node::DEFAULT_REQUEST_LIMIT);
+    assert_eq!(too_long, Err(Error::Request(RequestFault::TooLong { len, limit })));
     server.set_request_limit(3);
-    assert_eq!(run(client.call(peer, 9, "four")), Err(Error::Request(RequestFault::TooLong)));
 
     let mut call = pin!(client.call(peer, 9, "two"));
     assert!(poll_once(call.as_mut()).is_pending());
@@ -234,5 +237,43 @@ fn other_untagged_messages_keep_their_order_on_a_server() {
             let message = run(server.receive(Match::untagged())).unwrap();
             assert!(message.bytes == pattern(len_of(index), index), "{transport}: {index}");
         }
+    }
+}
+
+#[test]
+fn a_message_is_not_delivered_until_a_receive_has_it() {
+    for (transport, len) in TRANSPORTS.into_iter().flat_map(|it| [(it, 5), (it, 40_000)]) {
+        for (tag, wanted) in [(None, Match::untagged()), (Some(1), Match::tag(1))] {
+            let (client, server, peer) = acquainted(transport);
+            assert!(poll_once(pin!(server.next_request())).is_pending());
+            let mut dropped = Box::pin(server.receive(Match::tag(1)));
+            assert!(poll_once(dropped.as_mut()).is_pending());
+            let mut send = pin!(client.post(vec![1; len], |domain, endpoint, buffer| {
+                domain.send(endpoint, peer, tag, buffer, Options::new().level(Level::Delivery))
+            }));
+            let is_pending = poll_once(send.as_mut()).is_pending();
+            // The receipt of a later message comes after any of this one.
+            run(client.send_to_level(peer, 2, "", Level::Arrival)).unwrap();
+            drop(dropped);
+            assert!(is_pending && poll_once(send.as_mut()).is_pending(), "{transport}, {tag:?}");
+            assert_eq!(run(server.receive(wanted)).unwrap().bytes.len(), len);
+            run(send).unwrap();
+        }
+    }
+}
+
+#[test]
+fn a_request_that_is_too_long_is_told_its_length_and_the_limit() {
+    // With so few receives, none is posted ahead for the refusal.
+    for receives in [Limits::DEFAULT.receives, 4] {
+        let (mut limits, config) = (Limits::DEFAULT, Config::new(Transport::Shm));
+        limits.receives = receives;
+        let client = Node::open_in(Domain::with_limits(&limits).unwrap(), &config).unwrap();
+        let server = open(Transport::Shm);
+        server.set_request_limit(300);
+        assert!(poll_once(pin!(server.next_request())).is_pending());
+        let call = client.call(client.peer(&server.address()).unwrap(), 1, vec![0; 1234]);
+        let error = run(call).unwrap_err();
+        assert_eq!(error.to_string(), "the request has 1234 bytes, and the server's limit is 300");
     }
 }

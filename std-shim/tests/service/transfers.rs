@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cambric::{
-    Access, AccessFault, Arena, Awaited, Error, Lease, Level, Match, Node, RemotePages, Transfer,
-    Transport,
+    Access, AccessFault, Arena, Awaited, Error, Lease, Level, Match, Node, PageFault, RemotePages,
+    Transfer, Transport,
 };
 
 use crate::{LONG, TRANSPORTS, acquainted, pattern, poll_once, run, until};
@@ -106,19 +106,20 @@ fn a_window_opens_only_its_own_pages_and_only_until_it_is_dropped() {
         let source = here.lease(remote.len()).unwrap();
         run(a.write_lease(peer, source, remote, Transfer::new().notify(1, "done")))
     };
+    let refused = |first, last, fault| Error::Pages(PageFault::Refused { first, last, fault });
     // The last four bytes are the count of pages.
     let mut stretched = window.remote().to_bytes();
     let count = stretched.len() - 4;
     stretched[count] += 1;
     let stretched = RemotePages::from_bytes(&stretched).unwrap();
-    assert_eq!(write(&stretched), Err(AccessFault::Range.into()));
+    assert_eq!(write(&stretched), Err(refused(2, 2, AccessFault::Range)));
     let read = a.read_lease(peer, here.lease(2).unwrap(), window.remote(), Transfer::new());
-    assert_eq!(run(read).err(), Some(AccessFault::Rights.into()));
+    assert_eq!(run(read).err(), Some(refused(0, 1, AccessFault::Rights)));
 
     let remote = window.remote().clone();
     drop(window);
     let reused = there.lease(2).unwrap();
-    assert_eq!(write(&remote), Err(AccessFault::Key.into()));
+    assert_eq!(write(&remote), Err(refused(0, 1, AccessFault::Key)));
     assert!(holds(&reused, 7) && holds(&neighbour, 9));
     run(a.send(peer, 2, "no notification came before this")).unwrap();
     assert_eq!(run(b.receive(Match::any_tag())).unwrap().tag, 2);
@@ -184,11 +185,17 @@ fn bad_shapes_are_refused_by_name() {
         let written = a.write_lease(peer, arena.lease(2).unwrap(), &remote, transfer);
         a.block_on(written, LONG).unwrap_err().to_string()
     };
-    assert!(write(8, &[0], Transfer::new()).contains("lists of pages differ"));
-    assert!(write(4, &[0, 1], Transfer::new()).contains("name a part"));
-    assert!(write(4, &[0, 1], Transfer::new().part(0, 1, 4)).contains("outside a page"));
-    assert!(write(8, &[0, 1], Transfer::new().part(usize::MAX, 0, 2)).contains("outside a page"));
-    assert!(write(usize::MAX, &[0, u32::MAX], Transfer::new().part(0, 0, 1)).contains("outside"));
+    let (whole, part) = (Transfer::new, |here, there, len| Transfer::new().part(here, there, len));
+    for (error, start) in [
+        (write(8, &[0], whole()), "the lease has 2 pages, but the peer's list has 1"),
+        (write(4, &[0, 1], whole()), "the peer's pages have 4 bytes, unlike the lease's"),
+        (write(4, &[0, 1], part(0, 1, 4)), "the part ends outside the peer's pages of 4 bytes"),
+        (write(8, &[0, 1], part(usize::MAX, 0, 2)), "the part ends outside the lease's pages of 8"),
+        (write(8, &[1, 2], whole()), "page 1 of the list is refused: the range is outside"),
+        (write(usize::MAX, &[0, u32::MAX], part(0, 0, 1)), "page 1 of the list is refused"),
+    ] {
+        assert!(error.starts_with(start), "{error}");
+    }
 
     assert!(matches!(arena.lease(3), Err(Error::Limit(_))));
     assert!(matches!((arena.lease(2), arena.lease(1)), (Ok(_), Err(Error::Busy(_)))));
