@@ -1,5 +1,6 @@
 //! A domain's progress and its end.
 
+use core::ptr;
 use core::time::Duration;
 
 use cambric_core::{Domain, Error, Instant, ReadyEndpoint, Wait};
@@ -7,8 +8,8 @@ use cambric_hal::Device;
 
 use crate::pointers::Out;
 use crate::registry::{self, cambric_domain, with};
-use crate::status::{cambric_error, cambric_status};
-use crate::{guarded, release};
+use crate::release;
+use crate::status::{cambric_error, cambric_status, report_to};
 
 /// Whether a sleeper should wake: there is something to take, or draining has ended.
 pub(crate) fn has_news<D: Device>(
@@ -98,8 +99,7 @@ pub unsafe extern "C" fn cambric_drain_within(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cambric_close(domain: cambric_domain) -> cambric_status {
     // SAFETY: the caller keeps the crate's contract, and the registry has given the entry up.
-    let closed = guarded(|| unsafe { release(registry::remove(domain)?) });
-    closed.map_or_else(Into::into, |()| cambric_status::CAMBRIC_OK)
+    unsafe { report_to(ptr::null_mut(), || release(registry::remove(domain)?)) }
 }
 
 /// Describes the latest error of a call on the domain, or of a completion or event taken from it.
@@ -110,10 +110,10 @@ pub unsafe extern "C" fn cambric_last_error(
 ) -> cambric_status {
     // SAFETY: the caller keeps the crate's contract.
     unsafe {
-        registry::borrow(domain, |state| {
-            let filled =
-                Out::growable(error).map(|out| out.fill(cambric_error::new(state.last_error)));
-            filled.map_or_else(Into::into, |()| cambric_status::CAMBRIC_OK)
+        report_to(ptr::null_mut(), || {
+            let last = registry::last_error(domain)?;
+            Out::growable(error)?.fill(cambric_error::new(last));
+            Ok(())
         })
     }
 }

@@ -29,10 +29,7 @@ pub(crate) fn guarded<T>(call: impl FnOnce() -> Result<T, Error>) -> Result<T, E
 pub(crate) unsafe fn release(entry: NonNull<Entry>) -> Result<(), Error> {
     // SAFETY: it is a leaked box.
     let mut entry = unsafe { Box::from_raw(entry.as_ptr()) };
-    let state = entry.get_mut();
-    if state.is_broken {
-        return Err(PANICKED);
-    }
+    let state = entry.get_mut()?;
     // The peers of a forked child are its parent's, and must hear nothing.
     if state.process != std::process::id() {
         return Ok(());
@@ -104,7 +101,7 @@ pub unsafe extern "C" fn cambric_open_with_limits(
             let (out, config) = (Out::new(domain)?, configure(settings, culprit)?);
             let mut backend = Backend::with_limits(&limits::change(Limits::DEFAULT, limits)?)?;
             let own = backend.open(&config)?;
-            let entry = NonNull::from(Box::leak(Box::new(registry::entry(backend, own))));
+            let entry = NonNull::from(Box::leak(Box::new(Entry::new(backend, own))));
             registry::insert(entry)
                 .map(|handle| out.set(handle))
                 .inspect_err(|_| _ = release(entry))

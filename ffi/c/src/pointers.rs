@@ -132,17 +132,19 @@ pub(crate) unsafe fn read<T: Growable>(source: *const T) -> Result<T, Error> {
 
 #[inline]
 pub(crate) fn start_of(start: *const c_void, len: usize) -> Result<NonNull<u8>, Error> {
-    match NonNull::new(start.cast_mut().cast()) {
-        _ if len > isize::MAX as usize || start.addr().checked_add(len).is_none() => {
-            cold_path();
-            Err(Error::Invalid("a length goes past the end of memory"))
-        }
-        Some(start) => Ok(start),
-        None => {
-            cold_path();
-            (len == 0).then(NonNull::dangling).ok_or(NULL)
-        }
+    // The negated address is the room up to the end of memory, which for null is none.
+    if len < start.addr().wrapping_neg() && isize::try_from(len).is_ok() {
+        // SAFETY: as that shows, it is not null.
+        return Ok(unsafe { NonNull::new_unchecked(start.cast_mut().cast()) });
     }
+    cold_path();
+    if len == 0 { Ok(NonNull::dangling()) } else { Err(bad_range(start)) }
+}
+
+#[cold]
+#[inline(never)]
+fn bad_range(start: *const c_void) -> Error {
+    if start.is_null() { NULL } else { Error::Invalid("a length goes past the end of memory") }
 }
 
 /// # Safety

@@ -1,5 +1,6 @@
 //! What every post shares.
 
+use core::hint::cold_path;
 use core::mem::offset_of;
 use core::time::Duration;
 
@@ -9,7 +10,7 @@ use crate::Backend;
 use crate::counters::cambric_counter;
 use crate::memory::{HOST, Memory, cambric_memory_kind};
 use crate::pointers::{Growable, Out, read, read_current};
-use crate::registry::{State, cambric_domain, with};
+use crate::registry::{cambric_domain, with};
 use crate::status::cambric_status;
 
 /// In options: send `data`. In a completion: `data` is set.
@@ -99,17 +100,8 @@ impl cambric_options {
     }
 }
 
-/// Makes a post, and yields its operation if it has one.
-pub(crate) trait Call:
-    FnOnce(&mut Backend, Endpoint, Options, &'static Memory) -> Result<Option<Operation>, Error>
-{
-}
-
-impl<F> Call for F where
-    F: FnOnce(&mut Backend, Endpoint, Options, &'static Memory) -> Result<Option<Operation>, Error>
-{
-}
-
+/// Makes a post by `call`, which yields its operation if it has one.
+///
 /// # Safety
 /// The arguments are as the crate's contract says.
 #[inline]
@@ -117,7 +109,12 @@ pub(crate) unsafe fn post(
     domain: cambric_domain,
     options: *const cambric_options,
     operation: *mut cambric_operation,
-    call: impl Call,
+    call: impl FnOnce(
+        &mut Backend,
+        Endpoint,
+        Options,
+        &'static Memory,
+    ) -> Result<Option<Operation>, Error>,
 ) -> cambric_status {
     // SAFETY: as the caller promises.
     unsafe {
@@ -126,10 +123,16 @@ pub(crate) unsafe fn post(
                 true => Some(Options::new()),
                 false => read_current(options).and_then(|given| given.as_common()),
             };
-            // All else that options could ask for is compiled away here.
+            let (backend, endpoint) = (&mut state.backend, state.own.endpoint);
             let posted = match common {
-                Some(options) => call(&mut state.backend, state.own.endpoint, options, &HOST)?,
-                None => post_with_any(state, options, call)?,
+                // All else that options could ask for is compiled away here.
+                Some(options) => call(backend, endpoint, options, &HOST)?,
+                None => {
+                    cold_path();
+                    let given = read(options)?;
+                    let options = given.convert(backend)?;
+                    call(backend, endpoint, options, given.memory.get()?)?
+                }
             };
             if let (Some(posted), Ok(out)) = (posted, Out::new(operation)) {
                 out.set(cambric_operation { bits: posted.to_bits() });
@@ -137,21 +140,6 @@ pub(crate) unsafe fn post(
             Ok(())
         })
     }
-}
-
-/// # Safety
-/// `options` has as many bytes as it says.
-#[cold]
-#[inline(never)]
-unsafe fn post_with_any(
-    state: &mut State,
-    options: *const cambric_options,
-    call: impl Call,
-) -> Result<Option<Operation>, Error> {
-    // SAFETY: as the caller promises.
-    let given = unsafe { read(options) }?;
-    let (options, memory) = (given.convert(&state.backend)?, given.memory.get()?);
-    call(&mut state.backend, state.own.endpoint, options, memory)
 }
 
 /// Asks for an operation to end as `CAMBRIC_CANCELLED`. It is `CAMBRIC_STALE` if it is too late for

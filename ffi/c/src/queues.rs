@@ -46,7 +46,7 @@ impl From<OperationKind> for cambric_kind {
             OperationKind::Write => CAMBRIC_KIND_WRITE,
             OperationKind::Read => CAMBRIC_KIND_READ,
             OperationKind::Atomic | OperationKind::Fetch => CAMBRIC_KIND_ATOMIC,
-            OperationKind::Peek => CAMBRIC_KIND_AWAITED,
+            OperationKind::Peek | OperationKind::Arriving => CAMBRIC_KIND_AWAITED,
             OperationKind::MultiReceive => CAMBRIC_KIND_ROOM_RELEASED,
             OperationKind::Tally => CAMBRIC_KIND_TALLY,
             _ => CAMBRIC_KIND_IMMEDIATE,
@@ -187,8 +187,10 @@ unsafe fn take(
     most: usize,
 ) -> Result<usize, Error> {
     let mut count = 0;
-    if first.is_current() {
-        for done in state.backend.simple_completions(state.own.completions)?.take(most) {
+    if first.is_current()
+        && let Ok(simple) = state.backend.simple_completions(state.own.completions)
+    {
+        for done in simple.take(most) {
             // SAFETY: `count` is below `most`.
             let out = unsafe { first.nth(count) };
             out.fill(cambric_completion::new(&done, CAMBRIC_OK, CAMBRIC_FAULT_NONE));
@@ -197,7 +199,7 @@ unsafe fn take(
             count += 1;
         }
     }
-    match count == 0 && state.backend.has_completion(state.own.completions)? {
+    match count == 0 && state.backend.has_completion(state.own.completions) != Ok(false) {
         true => take_any(state, first).map(|()| 1),
         false => Ok(count),
     }

@@ -175,6 +175,7 @@ static void null_pointers_are_errors(void) {
     EXPECT(CAMBRIC_INVALID, cambric_list_pending(domain, NULL, 0, NULL));
     CHECK(last_error_says(&alice, "null"));
     EXPECT(CAMBRIC_INVALID, cambric_send(domain, peer, 0, source, SIZE_MAX, NULL, NULL));
+    EXPECT(CAMBRIC_INVALID, cambric_send(domain, peer, 0, (void *)(SIZE_MAX - 7), 8, NULL, NULL));
     exchange(8);
 }
 

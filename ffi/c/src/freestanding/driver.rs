@@ -87,40 +87,55 @@ unsafe impl Growable for cambric_driver {
     const FIRST_SIZE: usize = offset_of!(Self, gather);
 }
 
+#[derive(Clone, Copy)]
+pub(super) struct Clock {
+    context: *mut c_void,
+    now: unsafe extern "C" fn(*mut c_void) -> u64,
+}
+
+impl Clock {
+    #[inline]
+    pub(super) fn read(self) -> Instant {
+        // SAFETY: `split` was promised that it can be called.
+        Instant::from_nanos(unsafe { (self.now)(self.context) })
+    }
+}
+
+/// A driver, with the callbacks that it must have.
 pub(crate) struct Callbacks {
+    reserve: unsafe extern "C" fn(*mut c_void, u32, u32) -> *mut u8,
+    flush: unsafe extern "C" fn(*mut c_void),
+    receive: unsafe extern "C" fn(*mut c_void, *mut cambric_frame, u32) -> u32,
     driver: cambric_driver,
     card: Card,
 }
 
 impl cambric_driver {
-    pub(super) fn read_clock(&self) -> Instant {
-        // SAFETY: only a driver that `Callbacks::new` has taken is read.
-        Instant::from_nanos(self.now.map_or(0, |now| unsafe { now(self.context) }))
-    }
-}
-
-impl Callbacks {
     /// # Safety
     /// The callbacks do what the header says, for as long as the domain is open.
-    pub(super) unsafe fn new(driver: cambric_driver, mut card: Card) -> Result<Self, Error> {
-        let cambric_driver {
-            now: Some(_), reserve: Some(_), flush: Some(_), receive: Some(_), ..
-        } = driver
+    pub(super) unsafe fn split(self, mut card: Card) -> Result<(Clock, Callbacks), Error> {
+        let Self {
+            now: Some(now),
+            reserve: Some(reserve),
+            flush: Some(flush),
+            receive: Some(receive),
+            ..
+        } = self
         else {
             return Err(Error::Invalid("the driver lacks now, reserve, flush or receive"));
         };
-        card.gathers = driver.gather.is_some();
-        if card.gathers != driver.gathering.is_some() {
+        card.gathers = self.gather.is_some();
+        if card.gathers != self.gathering.is_some() {
             return Err(Error::Invalid("the driver has only one of gather and gathering"));
         }
-        card.max_segmented = driver.max_segmented;
-        if driver.reserve_segmented.is_some() != (card.max_segmented > 0 && card.finishes_checksums)
-        {
+        card.max_segmented = self.max_segmented;
+        if self.reserve_segmented.is_some() != (card.max_segmented > 0 && card.finishes_checksums) {
             return Err(Error::Invalid(
                 "reserve_segmented goes with max_segmented and offloaded checksums",
             ));
         }
-        Ok(Self { driver, card })
+        let clock = Clock { context: self.context, now };
+        Ok((clock, Callbacks { reserve, flush, receive, driver: self, card }))
     }
 }
 
@@ -144,7 +159,7 @@ impl Frames for Callbacks {
         let flags = flags_for(checksum);
         // SAFETY: the driver returns null, or `len` bytes that are ours until its next callback.
         unsafe {
-            let start = self.driver.reserve.ok_or(Full)?(self.driver.context, len as u32, flags);
+            let start = (self.reserve)(self.driver.context, len as u32, flags);
             fill(ptr::slice_from_raw_parts_mut(start, len).as_mut().ok_or(Full)?);
         }
         Ok(())
@@ -188,16 +203,14 @@ impl Frames for Callbacks {
     }
 
     fn gathering(&mut self) -> usize {
-        // SAFETY: `new` was promised that it can be called.
+        // SAFETY: `split` was promised that it can be called.
         self.driver.gathering.map_or(0, |count| unsafe { count(self.driver.context) } as usize)
     }
 
     #[inline]
     fn flush(&mut self) {
-        if let Some(flush) = self.driver.flush {
-            // SAFETY: `new` was promised that it can be called.
-            unsafe { flush(self.driver.context) }
-        }
+        // SAFETY: `split` was promised that it can be called.
+        unsafe { (self.flush)(self.driver.context) }
     }
 
     fn receive(&mut self, budget: usize, mut take: impl FnMut(&[u8], bool) -> Owner) {
@@ -206,14 +219,12 @@ impl Frames for Callbacks {
 
     #[inline]
     fn receive_burst(&mut self, budget: usize, mut take: impl FnMut(&mut [Frame<'_>])) {
-        let cambric_driver { context, receive: Some(receive), release, .. } = self.driver else {
-            return;
-        };
+        let context = self.driver.context;
         let mut room = [const { MaybeUninit::<cambric_frame>::uninit() }; BURST];
         let (most, start) = (budget.min(BURST) as u32, room.as_mut_ptr().cast::<cambric_frame>());
         // SAFETY: the driver fills in as many frames as it says, and lends them until the release.
         unsafe {
-            let count = receive(context, start, most).min(most);
+            let count = (self.receive)(context, start, most).min(most);
             if count == 0 {
                 return;
             }
@@ -226,7 +237,7 @@ impl Frames for Callbacks {
             }
             let burst = burst[..lent.len()].assume_init_mut();
             take(burst);
-            let Some(release) = release else { return };
+            let Some(release) = self.driver.release else { return };
             for (frame, taken) in lent.iter_mut().zip(burst) {
                 frame.flags |= CAMBRIC_FRAME_FOREIGN * u32::from(taken.owner == Owner::Application);
             }

@@ -33,12 +33,12 @@ const FRONT: usize = size_of::<Entry>() + align_of::<Entry>();
 
 pub(crate) struct Backend {
     core: &'static mut BareDomain<Callbacks>,
-    driver: cambric_driver,
+    clock: Clock,
 }
 
 impl Backend {
     pub(crate) fn now(&self) -> Instant {
-        self.driver.read_clock()
+        self.clock.read()
     }
 
     #[inline]
@@ -102,7 +102,7 @@ extern "C" fn rust_eh_personality() {}
 /// The entry is from [`cambric_open_frames`], and is not used again.
 pub(crate) unsafe fn release(mut entry: NonNull<Entry>) -> Result<(), Error> {
     // SAFETY: it is in the block, which is ours until this returns.
-    let state = unsafe { entry.as_mut() }.get_mut();
+    let state = unsafe { entry.as_mut() }.get_mut()?;
     state.backend.is_drained(state.own.endpoint)?.then_some(()).ok_or(Error::TimedOut)
 }
 
@@ -143,7 +143,7 @@ pub unsafe extern "C" fn cambric_open_frames(
         report_to(error, || {
             let (out, given, driver) = (Out::new(domain)?, read(config)?, read(driver)?);
             let ((config, card), seed) = (given.convert()?, u128::from_le_bytes(given.seed));
-            let callbacks = Callbacks::new(driver, card)?;
+            let (clock, callbacks) = driver.split(card)?;
             if seed == 0 {
                 return Err(Error::Invalid("the seed is zero: it must differ on every boot"));
             } else if size < block_size(&config) {
@@ -155,9 +155,9 @@ pub unsafe extern "C" fn cambric_open_frames(
             let start = start_of(block, size)?;
             let rest = slice::from_raw_parts_mut(start.add(FRONT).cast().as_ptr(), size - FRONT);
             let (core, own) = config.open(rest, callbacks, seed)?;
-            core.poll(driver.read_clock(), 0);
+            core.poll(clock.read(), 0);
             let entry = start.add(start.align_offset(align_of::<Entry>())).cast();
-            entry.write(registry::entry(Backend { core, driver }, own));
+            entry.write(Entry::new(Backend { core, clock }, own));
             registry::insert(entry).map(|handle| out.set(handle))
         })
     }
