@@ -4,14 +4,18 @@
 use std::thread::{Builder, JoinHandle};
 use std::{io, mem, ptr};
 
-/// Starts a thread that takes none of the program's signals. The work is boxed so that the
-/// standard library's code for this, which is large, is there only once.
-pub(crate) fn spawn(name: &str, work: Box<dyn FnOnce() + Send>) -> io::Result<JoinHandle<()>> {
+/// Starts a thread that takes none of the program's signals, other than those of its own faults.
+// The work is boxed so that the standard library's code for this, which is large, is there only once.
+pub fn spawn(name: &str, work: Box<dyn FnOnce() + Send>) -> io::Result<JoinHandle<()>> {
     // SAFETY: a signal set is plain bits.
     let (mut all, mut before) = unsafe { mem::zeroed() };
     // SAFETY: both sets are valid.
     unsafe {
         libc::sigfillset(&mut all);
+        // A fault whose signal is blocked ends the process without running the program's handler.
+        for fault in [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE] {
+            libc::sigdelset(&mut all, fault);
+        }
         libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
     }
     let spawned = Builder::new().name(name.into()).spawn(work);
@@ -42,16 +46,17 @@ pub(crate) fn ask_for_short_turns() {
 mod tests {
     use std::sync::mpsc;
 
-    fn blocks_interrupts() -> bool {
+    fn blocks(signal: i32) -> bool {
         let status = std::fs::read_to_string("/proc/thread-self/status").unwrap();
         let mask = status.lines().find_map(|line| line.strip_prefix("SigBlk:")).unwrap();
-        u64::from_str_radix(mask.trim(), 16).unwrap() >> (libc::SIGINT - 1) & 1 == 1
+        u64::from_str_radix(mask.trim(), 16).unwrap() >> (signal - 1) & 1 == 1
     }
 
     #[test]
-    fn only_the_new_thread_blocks_signals() {
-        let ((tell, told), before) = (mpsc::channel(), blocks_interrupts());
-        super::spawn("test", Box::new(move || tell.send(blocks_interrupts()).unwrap())).unwrap();
-        assert_eq!((told.recv(), blocks_interrupts()), (Ok(true), before));
+    fn only_the_new_thread_blocks_signals_and_not_those_of_faults() {
+        let ((tell, told), before) = (mpsc::channel(), blocks(libc::SIGINT));
+        let work = move || tell.send([libc::SIGINT, libc::SIGSEGV].map(blocks)).unwrap();
+        super::spawn("test", Box::new(work)).unwrap();
+        assert_eq!((told.recv(), blocks(libc::SIGINT)), (Ok([true, false]), before));
     }
 }

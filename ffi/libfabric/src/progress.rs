@@ -1,6 +1,5 @@
 //! Polling that the caller leaves to the provider.
 
-use std::mem::MaybeUninit;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
@@ -49,24 +48,6 @@ impl Task {
     }
 }
 
-/// Runs `call` with this thread's signals blocked, so that a thread which it starts takes none.
-#[allow(unsafe_code)]
-fn without_signals<T>(call: impl FnOnce() -> T) -> T {
-    let (mut held, mut before) = (MaybeUninit::zeroed(), MaybeUninit::zeroed());
-    // SAFETY: zero is a valid set, and none of these can fail with these arguments.
-    unsafe {
-        libc::sigfillset(held.as_mut_ptr());
-        for fault in [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE] {
-            libc::sigdelset(held.as_mut_ptr(), fault);
-        }
-        libc::pthread_sigmask(libc::SIG_BLOCK, held.as_ptr(), before.as_mut_ptr());
-    }
-    let result = call();
-    // SAFETY: the set came from the same call.
-    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut()) };
-    result
-}
-
 impl ProgressThread {
     pub(crate) fn start(lock: Arc<DomainLock>) -> Result<Self> {
         let task = Arc::new(Task { lock, is_stopped: false.into() });
@@ -76,8 +57,7 @@ impl ProgressThread {
                 log::warn!("a domain's progress thread has stopped");
             }
         };
-        let thread =
-            without_signals(|| thread::Builder::new().name("cambric-progress".into()).spawn(run));
+        let thread = cambric::spawn_thread("cambric-progress", Box::new(run));
         let refused = |error| Errno(libc::ENOMEM).because(format_args!("progress thread: {error}"));
         Ok(Self { task, thread: Some(thread.map_err(refused)?), process: std::process::id() })
     }
