@@ -283,6 +283,9 @@ extern "C" fn register(
     domain: &Held<Domain>, start: Void, len: usize, access: u64, offset: u64,
     requested_key: u64, flags: u64, out: Out<fid_mr>, context: Void,
 ) -> c_int {
+    if flags & FI_MR_DMABUF != 0 {
+        return status(|| Err(Errno::BAD_FLAGS.because("FI_MR_DMABUF needs fi_mr_regattr")));
+    }
     let range = buffers::one(start, len);
     register_list(domain, lend(&range), 1, access, offset, requested_key, flags, out, context)
 }

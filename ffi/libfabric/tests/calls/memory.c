@@ -32,6 +32,8 @@ TEST(a_region_has_a_raw_key_and_refuses_what_it_cannot_honour) {
     RETURNS(-FI_EINVAL, fi_mr_regattr(b.domain, &wanted, 0, &region));
     wanted = (struct fi_mr_attr){wanted.mr_iov, 1, FI_REMOTE_READ, .auth_key = raw, .auth_key_size = 8};
     RETURNS(-FI_EOPNOTSUPP, fi_mr_regattr(b.domain, &wanted, 0, &region));
+    const uint64_t dmabuf = 1ULL << 40; /* FI_MR_DMABUF, which needs a description that this call has no room for. */
+    RETURNS(-FI_EBADFLAGS, fi_mr_reg(b.domain, &byte, 1, FI_REMOTE_READ, 0, 2, dmabuf, &region, NULL));
 }
 
 TEST(accesses_keep_the_order_that_was_asked_for) {
