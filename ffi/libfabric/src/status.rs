@@ -102,11 +102,7 @@ impl<T> Required<T> for Option<T> {
 
 /// Runs a call from C that returns a count, so that no panic leaves it.
 pub(crate) fn count(call: impl FnOnce() -> Result<usize>) -> isize {
-    catch_unwind(AssertUnwindSafe(|| number(call()))).unwrap_or(Errno(FI_EOTHER).negated())
-}
-
-/// A count or an error, as C takes it.
-pub(crate) fn number(outcome: Result<usize>) -> isize {
+    let outcome = catch_unwind(AssertUnwindSafe(call)).unwrap_or(Err(Errno(FI_EOTHER)));
     outcome.map_or_else(Errno::negated, |count| count as isize)
 }
 

@@ -1,4 +1,4 @@
-//! What active and passive endpoints share: a connection's data, and the answer to `fi_getopt`.
+//! Arguments that several of an endpoint's calls take: a connection's data, and an option's value.
 
 use cambric::PrivateData;
 
@@ -12,6 +12,12 @@ pub(super) fn private_data<'a>(data: Void, len: usize) -> Result<&'a [u8]> {
     data.slice(len).required()
 }
 
+/// The value of an `fi_setopt`.
+pub(super) fn given<T: Copy>(value: Void, len: usize) -> Result<T> {
+    value.cast().get().filter(|_| len == size_of::<T>()).copied().ok_or(Errno::INVALID)
+}
+
+/// Answers an `fi_getopt`.
 pub(super) fn answer<T>(found: Option<T>, value: Void, len: Ptr<usize>) -> Result {
     let found = found.ok_or(Errno(libc::ENOPROTOOPT))?;
     if std::mem::replace(len.get_mut().required()?, size_of::<T>()) < size_of::<T>() {

@@ -7,7 +7,7 @@ use cambric::memory::System;
 use cambric::{PeerToPeer, Transport};
 use cambric_hal::{Capabilities, Device, PeerSlot};
 
-use super::arguments::answer;
+use super::arguments::{answer, given};
 use super::port::Port;
 use crate::abi::*;
 use crate::keys::Keys;
@@ -37,10 +37,6 @@ fn try_out(mut efa: EfaConfig) -> Result<Capabilities> {
     efa.send_depth = 1;
     efa.receive_depth = 1;
     Ok(Efa::new(&System, &efa)?.route(PeerSlot(0)).capabilities)
-}
-
-fn given<T: Copy>(value: Void, len: usize) -> Result<T> {
-    value.cast().get().filter(|_| len == size_of::<T>()).copied().ok_or(Errno::INVALID)
 }
 
 pub(super) fn get(port: &Port, name: c_int, value: Void, len: Ptr<usize>) -> Result {

@@ -162,8 +162,7 @@ impl Endpoint {
         });
         let is_deferred_work = !post.work.is_null();
         self.lock.enter(|state| {
-            state.extras().1.work.add(trigger, Work { name, is_deferred_work, start, ticket });
-            state.run_extras();
+            state.defer(trigger, Work { name, is_deferred_work, start, ticket });
             Ok(())
         })
     }

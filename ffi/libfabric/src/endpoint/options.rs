@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use cambric::PrivateData;
 
-use super::arguments::answer;
+use super::arguments::{answer, given};
 use super::card_options;
 use super::handle::Endpoint;
 use super::port::Role;
@@ -79,14 +79,7 @@ pub(super) extern "C" fn set_option(
     value: Void,
     len: usize,
 ) -> c_int {
-    let size = || {
-        value
-            .cast::<usize>()
-            .get()
-            .filter(|_| len == size_of::<usize>())
-            .copied()
-            .ok_or(Errno::INVALID)
-    };
+    let size = || given::<usize>(value, len);
     status(|| match (level, name, size_limit(this, name)) {
         (FI_OPT_ENDPOINT, FI_OPT_MIN_MULTI_RECV, _) => {
             size().map(|size| this.port.min_multi_recv.store(size, Relaxed))

@@ -384,7 +384,7 @@ impl Port {
             return Ok(None);
         }
         self.domain.lock.enter(|state| {
-            let (core, extras, _) = state.extras();
+            let (core, extras) = state.extras();
             extras.router.open(core, has_lanes, self.prefix).map(Some)
         })
     }
@@ -435,7 +435,7 @@ impl Port {
             match (self.enabled.get(), setup.started) {
                 (Some(own), Some((started, _))) => return self.stop(state, own, started),
                 (Some(Enabled { route: Some(route), .. }), None) => {
-                    let (core, extras, _) = state.extras();
+                    let (core, extras) = state.extras();
                     extras.router.get(*route)?.abandon(core, self.number);
                 }
                 _ if self.shared.get() == Some(&self.number) => {
@@ -484,6 +484,6 @@ impl Port {
 
 fn close_route(state: &mut State, route: Option<CompletionQueue>) -> Result {
     let Some(route) = route else { return Ok(()) };
-    let (core, extras, _) = state.extras();
+    let (core, extras) = state.extras();
     extras.router.close(core, route)
 }

@@ -107,7 +107,7 @@ impl Port {
         } else if post.has(FI_PEEK) {
             state.poll();
         }
-        let (core, extras, _) = state.extras();
+        let (core, extras) = state.extras();
         let context = extras.shared.get(context);
         if post.has(FI_PEEK | FI_DISCARD) {
             return context.peek(core, pattern, post);
@@ -125,11 +125,8 @@ impl Port {
         if !post.has(FI_PEEK) {
             let claimed = claim_in(post)?;
             state.core.discard(Claim::from_bits(claimed.claim))?;
-            queue.keep(Entry::discarded(
-                post.context,
-                pattern.tag,
-                claimed.len + self.prefix as u64,
-            ));
+            let len = claimed.len + self.prefix as u64;
+            queue.keep(Entry::received(post.context, pattern.tag, None, len));
             return Ok(());
         }
         let mut entry = Entry::peeked(post.context, pattern.tag, self.find(state, pattern, post)?);

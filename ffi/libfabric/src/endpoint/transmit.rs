@@ -66,7 +66,7 @@ impl Port {
         self.check_takes(Side::Send)?;
         if self.is_ordered && self.route(state)?.is_blocked(peer) {
             // Some callers try again without polling.
-            let (core, extras, _) = state.extras();
+            let (core, extras) = state.extras();
             core.poll();
             extras.router.route(core);
             return Err(Errno::AGAIN);

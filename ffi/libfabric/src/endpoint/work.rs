@@ -105,8 +105,7 @@ fn queue_count(domain: &Domain, pointer: Ptr<fi_deferred_work>) -> Result {
     let (name, ticket) = (pointer.address(), Ticket::default());
     let work = Work { name, is_deferred_work: true, start, ticket };
     domain.lock.enter(|state| {
-        state.extras().1.work.add(trigger, work);
-        state.run_extras();
+        state.defer(trigger, work);
         Ok(())
     })
 }

@@ -51,13 +51,13 @@ impl Request {
                 Some(found.into_iter().find(fits).ok_or(Errno::NO_DATA)?)
             }
         };
-        let (source, destination) = match named {
-            Some(_) if is_source => (named, hinted(hints.dest_addr, hints.dest_addrlen)?),
-            Some(_) => (hinted(hints.src_addr, hints.src_addrlen)?, named),
-            None => (
-                hinted(hints.src_addr, hints.src_addrlen)?,
-                hinted(hints.dest_addr, hints.dest_addrlen)?,
-            ),
+        let source = match named {
+            Some(_) if is_source => named,
+            _ => hinted(hints.src_addr, hints.src_addrlen)?,
+        };
+        let destination = match named {
+            Some(_) if !is_source => named,
+            _ => hinted(hints.dest_addr, hints.dest_addrlen)?,
         };
         let domain = hints.domain_attr.get().and_then(|attributes| attributes.name.text());
         Ok(Self { format, domain, source, destination })

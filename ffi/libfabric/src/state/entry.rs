@@ -107,6 +107,11 @@ impl Entry {
         let Some(Peeked { peer, len, tag, data, .. }) = found else {
             return Self::failed_receive(context, tag, Failure::Provider(Errno(libc::ENOMSG)));
         };
+        Self { peer: Some(peer), ..Self::received(context, tag, data, len) }
+    }
+
+    /// For a receive that the provider reports by itself, such as a discard.
+    pub(crate) fn received(context: Void, tag: Option<u64>, data: Option<u64>, len: u64) -> Self {
         let fields = fi_cq_tagged_entry {
             op_context: context.address(),
             flags: flags(OperationKind::Receive, tag, data),
@@ -115,22 +120,10 @@ impl Entry {
             data: data.unwrap_or(0),
             tag: tag.unwrap_or(0),
         };
-        Self { fields, peer: Some(peer), failure: None }
-    }
-
-    /// The answer to discarding a claimed message.
-    pub(crate) fn discarded(context: Void, tag: Option<u64>, len: u64) -> Self {
-        let entry = Self::failed_receive(context, tag, Failure::CANCELLED);
-        Self {
-            fields: fi_cq_tagged_entry { len: len as usize, ..entry.fields },
-            peer: None,
-            failure: None,
-        }
+        Self { fields, peer: None, failure: None }
     }
 
     pub(crate) fn failed_receive(context: Void, tag: Option<u64>, failure: Failure) -> Self {
-        let mut entry = Self::failed(context, flags(OperationKind::Receive, tag, None), failure);
-        entry.fields.tag = tag.unwrap_or(0);
-        entry
+        Self { failure: Some(failure), ..Self::received(context, tag, None, 0) }
     }
 }

@@ -47,13 +47,19 @@ impl State {
         Ok(Self { core, vectors: Vectors::default(), news, extras: None, was_polled: false })
     }
 
-    pub(crate) fn extras(&mut self) -> (&mut cambric::Domain, &mut Extras, &mut Vectors) {
-        (&mut self.core, self.extras.get_or_insert_default(), &mut self.vectors)
+    pub(crate) fn extras(&mut self) -> (&mut cambric::Domain, &mut Extras) {
+        (&mut self.core, self.extras.get_or_insert_default())
     }
 
     /// The deferred work, unless there has never been any.
     pub(crate) fn work(&mut self) -> Option<&mut WorkQueue<Self>> {
         self.extras.as_mut().map(|extras| &mut extras.work)
+    }
+
+    /// Queues work, which starts at once if it is due.
+    pub(crate) fn defer(&mut self, trigger: Trigger, work: Work<Self>) {
+        self.extras().1.work.add(trigger, work);
+        self.run_extras();
     }
 
     /// Polls on behalf of the caller.
