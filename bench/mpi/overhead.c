@@ -1,16 +1,22 @@
 /* overhead SHAPE SIZE COUNT: passes messages through the provider between endpoints of one thread,
  * in the shapes of `cambric bench overhead`. */
+#include <rdma/fi_atomic.h>
 #include <rdma/fi_cm.h>
+#include <rdma/fi_rma.h>
 #include <rdma/fi_tagged.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { TAG = 0x100, MOST_SENDERS = 6, MOST_BYTES = 4096, WARM_UP_MESSAGES = 1200, ENTRIES = 16 };
+enum { TAG = 0x100, KEY = 1, MOST_SENDERS = 6, BURST_MESSAGES = 50, MOST_BYTES = 4096, WARM_UP_MESSAGES = 1200 };
 
-enum shape { PLAIN, UNTAGGED, DIRECTED, MASKED, DATA, SEND, UNEXPECTED, COUNTERS, TWO_ENDPOINTS, SIX_PEERS, SHAPES };
-static const char *const NAMES[SHAPES] = {"plain", "untagged",   "directed", "masked",        "data",
-                                          "send",  "unexpected", "counters", "two-endpoints", "six-peers"};
+enum shape {
+    PLAIN, UNTAGGED, DIRECTED, MASKED, DATA, SEND, UNEXPECTED, COUNTERS, TWO_ENDPOINTS, SIX_PEERS, BURST,
+    WRITE, READ, ATOMIC, SHAPES
+};
+static const char *const NAMES[SHAPES] = {
+    "plain",    "untagged",      "directed",  "masked", "data",  "send", "unexpected",
+    "counters", "two-endpoints", "six-peers", "burst",  "write", "read", "atomic"};
 
 struct station {
     struct fid_domain *domain;
@@ -21,7 +27,8 @@ struct station {
 
 /* A sender knows the receiver as address 0, and the receiver knows each sender by its place. */
 static struct station receiver, senders[MOST_SENDERS];
-static char source[MOST_BYTES], targets[MOST_SENDERS][MOST_BYTES];
+/* The first target is also the region that accesses reach. */
+static _Alignas(uint64_t) char source[MOST_BYTES], targets[BURST_MESSAGES][MOST_BYTES];
 static struct fi_info *info;
 
 static _Noreturn void fail(const char *what, long status) {
@@ -66,13 +73,17 @@ static void tell(struct station *station, struct station *about) {
 
 static void open_all(enum shape shape, int sender_count) {
     struct fi_info *hints = fi_allocinfo();
-    hints->caps = FI_MSG | FI_TAGGED | FI_DIRECTED_RECV;
+    hints->caps = FI_MSG | FI_TAGGED | FI_DIRECTED_RECV | FI_RMA | FI_ATOMIC;
     hints->ep_attr->type = FI_EP_RDM;
     hints->domain_attr->threading = FI_THREAD_DOMAIN;
     hints->fabric_attr->prov_name = strdup("cambric");
     CHECK(fi_getinfo(FI_VERSION(1, 17), NULL, NULL, 0, hints, &info));
     open_station(&receiver, shape);
     if (shape == TWO_ENDPOINTS) open_endpoint(&receiver, shape);
+    if (shape >= WRITE) {
+        struct fid_mr *region;
+        CHECK(fi_mr_reg(receiver.domain, targets[0], MOST_BYTES, FI_REMOTE_READ | FI_REMOTE_WRITE, 0, KEY, 0, &region, NULL));
+    }
     for (int i = 0; i < sender_count; i++) {
         open_station(&senders[i], shape);
         tell(&senders[i], &receiver);
@@ -81,8 +92,8 @@ static void open_all(enum shape shape, int sender_count) {
 }
 
 __attribute__((always_inline)) static inline long completions(struct station *station) {
-    struct fi_cq_tagged_entry entries[ENTRIES];
-    long count = fi_cq_read(station->queue, entries, ENTRIES);
+    struct fi_cq_tagged_entry entries[BURST_MESSAGES];
+    long count = fi_cq_read(station->queue, entries, BURST_MESSAGES);
     if (count < 0 && count != -FI_EAGAIN) fail("fi_cq_read", count);
     return count < 0 ? 0 : count;
 }
@@ -104,25 +115,43 @@ static inline void send_from(struct station *sender, enum shape shape, size_t si
     }
 }
 
-/* In a round, each sender passes one message. */
+/* In a round, each sender passes one message or one burst. */
 __attribute__((always_inline)) static inline void rounds(enum shape shape, size_t size, long count) {
     const int sender_count = shape == SIX_PEERS ? MOST_SENDERS : 1;
-    for (; count > 0; count -= sender_count) {
-        for (int i = 0; i < sender_count; i++) {
+    const int messages = shape == BURST ? BURST_MESSAGES : sender_count;
+    for (; count > 0; count -= messages) {
+        for (int i = 0; i < messages; i++) {
+            struct station *sender = &senders[shape == BURST ? 0 : i];
             fi_addr_t from = shape == DIRECTED ? (fi_addr_t)i : FI_ADDR_UNSPEC;
             if (shape == UNEXPECTED) {
-                send_from(&senders[i], shape, size);
+                send_from(sender, shape, size);
                 completions(&receiver);
             }
             CHECK(shape == UNTAGGED ? fi_recv(receiver.endpoint, targets[i], size, NULL, from, targets[i])
                                     : fi_trecv(receiver.endpoint, targets[i], size, NULL, from, TAG,
                                                shape == MASKED ? 0xff : 0, targets[i]));
-            if (shape != UNEXPECTED) send_from(&senders[i], shape, size);
+            if (shape != UNEXPECTED) send_from(sender, shape, size);
         }
-        for (long left = sender_count; (left -= completions(&receiver));)
+        for (long left = messages; (left -= completions(&receiver));)
             for (int i = 0; i < sender_count; i++) attend(&senders[i]);
         while (shape == SEND && !completions(&senders[0])) attend(&senders[0]);
     }
+}
+
+/* Each access is over before the next is posted. */
+__attribute__((always_inline)) static inline void accesses(enum shape shape, size_t size, long count) {
+    struct fid_ep *endpoint = senders[0].endpoint;
+    const uint64_t one = 1;
+    uint64_t fetched = 0;
+    while (count--) {
+        CHECK(shape == WRITE  ? fi_write(endpoint, source, size, NULL, 0, 0, KEY, source)
+              : shape == READ ? fi_read(endpoint, source, size, NULL, 0, 0, KEY, source)
+                              : fi_fetch_atomic(endpoint, &one, 1, NULL, &fetched, NULL, 0, 0, KEY, FI_UINT64, FI_SUM, source));
+        do completions(&receiver);
+        while (!completions(&senders[0]));
+    }
+    /* The region is one ahead of what was last fetched. */
+    if (shape == ATOMIC) memcpy(source, &(uint64_t){fetched + 1}, sizeof one);
 }
 
 /* Each shape has a loop of its own, as the program that used it would. */
@@ -135,6 +164,10 @@ __attribute__((noipa)) static void pass(enum shape shape, size_t size, long coun
     case SEND: rounds(SEND, size, count); break;
     case UNEXPECTED: rounds(UNEXPECTED, size, count); break;
     case SIX_PEERS: rounds(SIX_PEERS, size, count); break;
+    case BURST: rounds(BURST, size, count); break;
+    case WRITE: accesses(WRITE, size, count); break;
+    case READ: accesses(READ, size, count); break;
+    case ATOMIC: accesses(ATOMIC, size, count); break;
     default: rounds(PLAIN, size, count);
     }
 }
