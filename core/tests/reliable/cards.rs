@@ -215,6 +215,21 @@ fn a_card_gathers_short_messages_from_the_links_buffers_which_are_not_reused_mea
 }
 
 #[test]
+fn the_end_that_was_dialled_sends_packets_of_the_full_size() {
+    let mut transfer = Transfer::start(None, |_| (), 0);
+    transfer.assert_arrives();
+    transfer.completion(0).expect("the send ends");
+    let ([(dialler, own), (dialled, its)], options) = (&mut transfer.ends, Options::new());
+    let peer = dialled.insert(its.addresses, &dialler.address(own.endpoint).unwrap()).unwrap();
+    let before = dialled.stats(its.endpoint).unwrap().packets_sent;
+    dialler.receive(own.endpoint, Match::tag(2), vec![0; 8000].leak(), options).unwrap();
+    dialled.send(its.endpoint, peer, 2, payload(1, 8000), options).unwrap();
+    assert!(transfer.completion(0).expect("it arrives").bytes() == payload(1, 8000));
+    let (dialled, its) = &mut transfer.ends[1];
+    assert_eq!(dialled.stats(its.endpoint).unwrap().packets_sent, before + 1);
+}
+
+#[test]
 fn a_card_cuts_long_frames_into_datagrams() {
     let cards: [fn(&mut Card); 2] = [
         |card| (card.finishes_checksums, card.max_segmented) = (true, usize::MAX),

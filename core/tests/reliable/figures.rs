@@ -165,9 +165,13 @@ fn one_percent_loss_keeps_most_of_the_link() {
     for (gigabits, latency, time) in
         [(10, 5 * US, 20 * MS), (100, 5 * US, 3 * MS), (1, 500 * US, 400 * MS)]
     {
-        let rig = Rig::new(1, Conditions { loss: 0.01, latency, ..Conditions::CLEAN });
-        let mut flood = Flood::start(rig, 1, cable(gigabits * GIGA, 256 << 10), time / 10);
-        let (share, _) = flood.measure(|rig| rig.pass(time));
+        let share_of = |seed| {
+            let rig = Rig::new(seed, Conditions { loss: 0.01, latency, ..Conditions::CLEAN });
+            let mut flood = Flood::start(rig, 1, cable(gigabits * GIGA, 256 << 10), time / 10);
+            flood.measure(|rig| rig.pass(time)).0
+        };
+        // One run differs from the next by about 0.01.
+        let share = (1..=6).map(share_of).sum::<f64>() / 6.0;
         println!("{gigabits} Gb/s, {latency:?} each way: {share:.3} of the link");
         assert!(share >= 0.9);
     }

@@ -186,7 +186,8 @@ impl Connections {
     /// Gives a closed slot its connection id, and returns that.
     fn begin(&mut self, slot: u32) -> u64 {
         let local_id = self.admission.random() << SLOT_BITS | u64::from(slot);
-        let max_packet = cambric_hal::Route::MIN_PACKET as u32;
+        // The engine's hello, which is written now, tells the peer this limit for good.
+        let max_packet = self.admission.parameters.max_packet.get().into();
         self.peers[slot as usize].negotiated =
             Negotiated { local_id, max_packet, ..Negotiated::default() };
         local_id
