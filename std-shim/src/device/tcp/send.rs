@@ -33,21 +33,19 @@ impl Tcp {
     ) -> Result<(), Full> {
         let frame = Frame::around(header, payload);
         let peer = listening_peer(&mut self.peers, slot)?;
-        let was_refused = mem::replace(&mut peer.was_refused, true);
         if View::len_of(payload) >= WRITE_THROUGH
             && !peer.is_blocked
             && let Stage::Established(socket) = &peer.stage
         {
-            let outcome = peer.outbox.write_through(socket, header, payload, more)?;
+            let outcome = peer.outbox.write_through(socket, frame, header, payload, more);
+            let outcome = outcome.inspect_err(|_| peer.was_refused = true)?;
             if more {
                 self.batched.insert(slot);
             }
-            peer.was_refused = was_refused;
             self.after_write(slot, outcome);
             return Ok(());
         }
-        peer.outbox.push(frame, header, payload)?;
-        peer.was_refused = was_refused;
+        peer.outbox.push(frame, header, payload).inspect_err(|_| peer.was_refused = true)?;
         let is_held = more || peer.cork.holds(self.polls, self.now);
         if !is_held || peer.outbox.copied_len() >= FULL_BATCH {
             self.write(slot);

@@ -96,18 +96,17 @@ impl Outbox {
     pub(in super::super) fn write_through(
         &mut self,
         stream: &impl Stream,
+        frame: Frame,
         header: &[u8],
         payload: &[View<'_>],
         more: bool,
     ) -> Result<Result<Writing, Ended>, Full> {
         let len = header.len() + View::len_of(payload);
         if self.payload.is_some() {
-            return self
-                .push(Frame::around(header, payload), header, payload)
-                .map(|()| self.write(stream));
+            return self.push(frame, header, payload).map(|()| self.write(stream));
         }
         self.buffer.room(PREFIX + len).ok_or(Full)?;
-        self.push(Frame::around(header, payload), header, &[])?;
+        self.push(frame, header, &[])?;
         // With more to come, the last byte stays here, so that a plain write ends the burst.
         let more = more && len > header.len();
         let kept = usize::from(more);

@@ -136,12 +136,13 @@ fn survives_partial_transfers(seed: u64, most_payload: usize, most_step: usize) 
         let part_len = payload.len().div_ceil(rng.usize(1..=MAX_PARTS)).max(1);
         let parts = Vec::from_iter(payload.chunks(part_len).map(View::from));
         let (packet, view) = ([&header[..], &payload].concat(), &parts[..]);
+        let frame = Frame::around(&header, view);
         pipe.allow(rng.usize(..=most_step));
         match if steps.is_empty() { 9 } else { rng.u8(..8) } {
-            0 if outbox.push(Frame::Packet { len: packet.len() }, &header, view).is_ok() => {
+            0 if outbox.push(frame, &header, view).is_ok() => {
                 expected.packets.push((0, packet));
             }
-            1 if outbox.write_through(&pipe, &header, view, rng.bool()).is_ok() => {
+            1 if outbox.write_through(&pipe, frame, &header, view, rng.bool()).is_ok() => {
                 expected.packets.push((0, packet))
             }
             // SAFETY: `lent` keeps the payload until its token is released.
