@@ -283,6 +283,7 @@ fn only_the_link_that_answers_arp_announces_and_replies() {
     for answers_arp in [true, false] {
         let config = changed(CONFIG, |it| it.answers_arp = answers_arp);
         let mut link = Link::new(&config).unwrap();
+        link.flush();
         link.hear(&request(&THEM, &US));
         link.hear(&request(&THEM, &station(3, 1)));
         let answers = if answers_arp { vec![request(&US, &US), reply(&US, &THEM)] } else { vec![] };

@@ -5,7 +5,7 @@ use cambric_hal::{DatagramSink, Frame, Instant, Owner, View, ViewMut};
 
 use super::config::{Drops, EthernetConfig};
 use super::emit::{self, Template};
-use super::interface::{Interface, Ip, Layout, Mac, Socket, is_unicast};
+use super::interface::{Interface, Ip, Mac, Socket, is_unicast};
 use super::neighbours::{Neighbours, Parked};
 use super::parse::{self, Arrival, Flaw, Parsed};
 use super::routes::{Route, Routes};
@@ -135,29 +135,20 @@ impl Host {
     }
 
     #[inline]
-    pub(super) fn take_burst(&mut self, burst: &mut [Frame<'_>], sink: &mut impl DatagramSink) {
-        let mut at = 0;
-        while let Some((frame, rest)) = burst.get_mut(at..).and_then(<[_]>::split_first_mut) {
-            let taken = match self.plain(frame) {
-                Some(Arrival { from, bytes, .. }) => {
-                    self.hear(frame, from);
-                    sink.burst(&from.path(false), bytes, Datagrams { host: self, frames: rest })
+    pub(super) fn take_burst(&mut self, mut burst: &mut [Frame<'_>], sink: &mut impl DatagramSink) {
+        while let [frame, rest @ ..] = burst {
+            let taken = match plain(&self.own, frame) {
+                Some(Arrival { from, source, bytes, .. }) => {
+                    self.hear(from, *source);
+                    sink.burst(&from.path(false), bytes, Datagrams { own: &self.own, frames: rest })
                 }
                 None => self.take_any(frame, rest, sink),
             };
-            if likely(rest.is_empty()) {
+            if likely(taken >= rest.len()) {
                 return;
             }
-            at += 1 + taken;
+            burst = &mut rest[taken..];
         }
-    }
-
-    /// The datagram in an unmarked frame of the plain layout.
-    #[cfg_attr(feature = "fast-paths", inline(always))]
-    fn plain<'a>(&self, frame: &Frame<'a>) -> Option<Arrival<'a>> {
-        likely(FAST_PATHS && self.own.layout() == Layout::PLAIN).then_some(())?;
-        let arrival = parse::datagram::<true>(frame.bytes, &self.own, frame.is_verified).ok()?;
-        likely(!arrival.is_marked).then_some(arrival)
     }
 
     /// Takes any frame, and returns how many of the `rest` went with it.
@@ -170,8 +161,10 @@ impl Host {
     ) -> usize {
         let parsed = parse::any_datagram(frame.bytes, &self.own, frame.is_verified);
         let other = |flaw| frame.owner = self.take_other(frame.bytes, flaw, sink);
-        let Ok(Arrival { from, bytes, is_marked }) = parsed.map_err(other) else { return 0 };
-        self.hear(frame, from);
+        let Ok(Arrival { from, source, bytes, is_marked }) = parsed.map_err(other) else {
+            return 0;
+        };
+        self.hear(from, *source);
         if is_marked {
             sink.marked(bytes);
         }
@@ -179,15 +172,14 @@ impl Host {
             sink.datagram(&self.own.path_of(from), bytes);
             return 0;
         }
-        sink.burst(&self.own.path_of(from), bytes, Datagrams { host: self, frames: rest })
+        sink.burst(&self.own.path_of(from), bytes, Datagrams { own: &self.own, frames: rest })
     }
 
     /// Learns of a datagram's sender, so that a link on a queue that never gets its neighbours'
     /// replies can still answer.
     #[inline]
-    fn hear(&mut self, frame: &Frame<'_>, from: Socket) {
-        if let Some(&source) = frame.bytes[size_of::<Mac>()..].first_chunk()
-            && !likely(!self.routes.is_news(from.ip, source, self.now))
+    fn hear(&mut self, from: Socket, source: [u8; 8]) {
+        if !likely(!self.routes.is_news(from.ip, source, self.now))
             && let Some(&mac) = source.first_chunk()
         {
             self.learn(from.ip, mac, true);
@@ -244,9 +236,17 @@ impl Host {
     }
 }
 
+/// The datagram in an unmarked frame of the plain layout.
+#[cfg_attr(feature = "fast-paths", inline(always))]
+fn plain<'a>(own: &Interface, frame: &Frame<'a>) -> Option<Arrival<'a>> {
+    likely(FAST_PATHS && !(own.is_ipv6() | own.vlan().is_some())).then_some(())?;
+    let arrival = parse::datagram::<true>(frame.bytes, own, frame.is_verified).ok()?;
+    likely(!arrival.is_marked).then_some(arrival)
+}
+
 /// The datagrams of a burst, up to a frame that has none or that a router has marked.
 struct Datagrams<'a, 'b> {
-    host: &'a Host,
+    own: &'a Interface,
     frames: &'a [Frame<'b>],
 }
 
@@ -256,10 +256,10 @@ impl<'b> Iterator for Datagrams<'_, 'b> {
     #[inline]
     fn next(&mut self) -> Option<&'b [u8]> {
         let frame = self.frames.split_off_first()?;
-        if let Some(arrival) = self.host.plain(frame) {
+        if let Some(arrival) = plain(self.own, frame) {
             return Some(arrival.bytes);
         }
-        let arrival = parse::any_datagram(frame.bytes, &self.host.own, frame.is_verified).ok()?;
+        let arrival = parse::any_datagram(frame.bytes, self.own, frame.is_verified).ok()?;
         (!arrival.is_marked).then_some(arrival.bytes)
     }
 }

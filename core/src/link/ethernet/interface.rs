@@ -1,6 +1,6 @@
 //! The link's own place on its network, in one form for both versions of IP.
 
-use core::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use core::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddrV4, SocketAddrV6};
 
 use cambric_hal::{Error, Path};
 
@@ -27,8 +27,8 @@ impl Socket {
     #[inline]
     pub(super) fn path(self, is_ipv6: bool) -> Path {
         Path::Ip(match is_ipv6 {
-            true => SocketAddr::new(Ipv6Addr::from_bits(self.ip as _).into(), self.port),
-            false => SocketAddr::new(Ipv4Addr::from_bits(self.ip as _).into(), self.port),
+            true => SocketAddrV6::new(Ipv6Addr::from_bits(self.ip as _), self.port, 0, 0).into(),
+            false => SocketAddrV4::new(Ipv4Addr::from_bits(self.ip as _), self.port).into(),
         })
     }
 }

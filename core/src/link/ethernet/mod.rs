@@ -268,7 +268,7 @@ impl<F: Frames> Datagram for Ethernet<F> {
     #[inline]
     fn poll(&mut self, now: Instant, budget: usize, sink: &mut impl DatagramSink) {
         self.host.now = now;
-        self.flush();
+        self.port.frames.flush();
         if !self.loopback.is_empty() {
             let own = self.path();
             self.loopback.drain(|datagram| sink.datagram(&own, datagram));

@@ -21,6 +21,8 @@ const MARKED: u8 = 3;
 /// A datagram for the interface.
 pub(super) struct Arrival<'a> {
     pub(super) from: Socket,
+    /// The frame's header from its source's hardware address on.
+    pub(super) source: &'a [u8; 8],
     pub(super) bytes: &'a [u8],
     pub(super) is_marked: bool,
 }
@@ -154,25 +156,29 @@ pub(super) fn datagram<'a, const IS_PLAIN: bool>(
     require(frame.len() >= Layout::PLAIN.datagram_start(), Flaw::NotOurs)?;
     require(!IS_PLAIN || frame[FRAME_HEADER] == NO_OPTIONS, Flaw::NotOurs)?;
     let not_ours = || rarely(Flaw::NotOurs);
-    let (header, kind, bytes) = untag(frame, vlan).ok_or_else(not_ours)?;
+    let (header, kind, ip) = untag(frame, vlan).ok_or_else(not_ours)?;
     require(kind == ip_type(layout.is_ipv6) && header.to[..4] == own.mac[..4], Flaw::NotOurs)?;
     require(header.to[4..] == own.mac[4..], Flaw::NotOurs)?;
-    let packet = Packet::parse(bytes, layout.is_ipv6).ok_or_else(not_ours)?;
+    let packet = Packet::parse(ip, layout.is_ipv6).ok_or_else(not_ours)?;
     let (udp, _) = UdpHeader::ref_from_prefix(packet.rest).map_err(|_| not_ours())?;
     require(packet.protocol == protocol::UDP, Flaw::NotOurs)?;
     require(layout.is_same(packet.to, own.socket.ip), Flaw::NotOurs)?;
     require(udp.to.get() == own.socket.port, Flaw::NotOurs)?;
     let body = packet.rest.get(..packet.len).and_then(|it| it.get(..udp.len.get().into()));
     let body = body.filter(|it| it.len() >= UDP_HEADER).ok_or_else(|| rarely(Flaw::Truncated))?;
-    let (bytes, is_unsummed) = (&body[UDP_HEADER..], || udp.checksum == [0; 2] && !layout.is_ipv6);
-    if !is_verified {
-        require(
-            packet.is_intact() && (is_unsummed() || packet.sum(body).is_right()),
-            Flaw::BadChecksum,
-        )?;
-    }
+    let bytes = &body[UDP_HEADER..];
+    require(is_verified || has_right_sums(ip, body, layout.is_ipv6), Flaw::BadChecksum)?;
     let from = Socket { ip: packet.from, port: udp.from.get() };
-    Ok(Arrival { from, bytes, is_marked: packet.class & MARKED == MARKED })
+    let source = header.as_bytes().last_chunk().ok_or_else(not_ours)?;
+    Ok(Arrival { from, source, bytes, is_marked: packet.class & MARKED == MARKED })
+}
+
+/// Does what a card does to verify the IP packet in `bytes`, whose UDP `body` is whole.
+#[cfg_attr(feature = "fast-paths", inline(never))]
+fn has_right_sums(bytes: &[u8], body: &[u8], is_ipv6: bool) -> bool {
+    let is_unsummed = !is_ipv6 && body[6..UDP_HEADER] == [0; 2];
+    Packet::parse(bytes, is_ipv6)
+        .is_some_and(|packet| packet.is_intact() && (is_unsummed || packet.sum(body).is_right()))
 }
 
 /// As [`datagram`], for any interface and packet.

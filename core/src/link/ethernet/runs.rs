@@ -127,7 +127,7 @@ struct Front<'a, const N: usize> {
 
 impl<const N: usize> Front<'_, N> {
     /// Returns the UDP header, and the room for the payload.
-    #[cfg_attr(feature = "fast-paths", inline(always))]
+    #[inline]
     fn write<'a>(&self, frame: &'a mut [u8]) -> (&'a mut UdpHeader, &'a mut [u8]) {
         let (udp, rest) = self.template.datagram(self.layout, frame, self.len);
         if self.spread != 0 {

@@ -17,6 +17,7 @@ use super::round_trip::HostDelay;
 use super::timers::Timers;
 use super::wire::flag;
 use crate::features::{FAST_PATHS, SHORT_QUEUES};
+use crate::hint::likely;
 use crate::storage::{HashIndex, Supply, Table, fresh, hash_of};
 
 pub(super) struct Connections {
@@ -43,9 +44,9 @@ pub(super) struct Connections {
     pub(super) counts: Counts,
     /// What is to come of the chunk that was last read from.
     pub(super) expected: usize,
-    /// While this holds there are no [chores](Self::has_chores) but timers. Whatever may make one
-    /// must [`stir`](Self::stir).
-    pub(super) is_calm: bool,
+    /// Before this time no timer rings, and there are no [chores](Self::has_chores). Whatever may
+    /// change that must [`stir`](Self::stir).
+    pub(super) calm_until: Instant,
 }
 
 /// Incidents that are yet to be reported.
@@ -95,7 +96,7 @@ impl Connections {
             own_flags: u8::from(!(SHORT_QUEUES && limits.is_prompt)) * flag::SCHEDULED,
             counts: Counts::default(),
             expected: 0,
-            is_calm: false,
+            calm_until: Instant::ZERO,
             // This is last, since the other tables must never be refused an entry.
             peers: Table::reserve(supply.growing(), peers as usize),
         }
@@ -116,8 +117,13 @@ impl Connections {
     #[inline]
     pub(super) fn stir(&mut self) {
         if FAST_PATHS {
-            self.is_calm = false;
+            self.calm_until = Instant::ZERO;
         }
+    }
+
+    #[inline]
+    pub(super) fn is_calm(&self) -> bool {
+        FAST_PATHS && likely(self.now < self.calm_until)
     }
 
     /// Has the next flush or poll send what the peer is due.

@@ -27,8 +27,8 @@ pub(super) struct Cutter<'a, const IS_SHORT: bool> {
     pub(super) numbers: &'a mut Numbers,
     /// The most bytes in a datagram.
     pub(super) most: u32,
-    /// After how many bytes, and how many datagrams, waiting for an acknowledgement to ride on the
-    /// peer's data could stall us.
+    /// After this many bytes, or half this many datagrams, waiting for an acknowledgement to ride on
+    /// the peer's data could stall us.
     pub(super) ask_every: (u32, u32),
     pub(super) own_flags: u8,
     pub(super) is_time_fresh: bool,
@@ -48,7 +48,7 @@ impl<const IS_SHORT: bool> Cutter<'_, IS_SHORT> {
         self.header.stamp = stamp.0.into();
         if !likely(
             stamp - numbers.asked.1 < self.ask_every.0
-                && numbers.sent + 1 - numbers.asked.0 < self.ask_every.1
+                && (numbers.sent + 1 - numbers.asked.0).wrapping_mul(2) < self.ask_every.1
                 && !(numbers.must_ask && self.len == self.left),
         ) {
             let is_full = !IS_SHORT && self.len >= self.most - self.most / 8;

@@ -2,76 +2,79 @@
 
 use cambric_hal::Instant;
 
+use super::connections::Connections;
 use super::nanos::Nanos;
-use super::outbox::SendPool;
 use super::peer::Peer;
-use super::round_trip::HostDelay;
 use super::sequence::{Horizon, MAX_RANGES, Range, Seq};
 use super::wire::{Header, Pair, flag};
 use crate::features::SHORT_QUEUES;
+use crate::hint::likely;
 
 /// The low bit of a time that we send: the datagram is full, and the time is fresh.
 pub(super) const MEASURES_QUEUE: u32 = 1;
 
-impl Peer {
-    /// Takes the acknowledgement in the peer's newest datagram, unless that is impossible. Returns
-    /// whether the peer needs a turn to send.
-    #[inline]
+impl Connections {
+    /// Takes the acknowledgement in a peer's newest datagram, unless that is impossible.
+    #[cfg_attr(feature = "fast-paths", inline(never))]
     pub(super) fn take_acknowledgement(
         &mut self,
+        slot: u32,
         header: &Header,
         sack: &[Pair],
-        pool: &mut SendPool,
-        (own_flags, host_delay): (u8, &HostDelay),
-        now: Instant,
-    ) -> Option<bool> {
+    ) -> Option<()> {
+        let (peer, now) = (&mut self.peers[slot as usize], self.now);
         let (acked, echo) = (Seq(header.ack.get()), Seq(header.echo.get()));
-        let is_possible = acked.is_within(self.outbox.acked, self.outbox.sent)
-            && echo.is_within(self.sent.echoed, self.sent.stamp)
-            && (sack.is_empty() || is_possible(sack, acked, echo, self.outbox.sent));
-        is_possible.then_some(())?;
+        let is_possible = acked.is_within(peer.outbox.acked, peer.outbox.sent)
+            && echo.is_within(peer.sent.echoed, peer.sent.stamp)
+            && (sack.is_empty() || is_possible(sack, acked, echo, peer.outbox.sent));
+        likely(is_possible).then_some(())?;
 
-        let behind = (self.numbers.sent.0 as u16).wrapping_sub(header.echo_number.get());
-        let echoed = self.numbers.sent + u32::from(behind).wrapping_neg();
+        let behind = (peer.numbers.sent.0 as u16).wrapping_sub(header.echo_number.get());
+        let echoed = peer.numbers.sent + u32::from(behind).wrapping_neg();
         // Only a new echo, or the connection's first datagram, shows that the peer hears us.
-        if echoed != self.numbers.echoed || self.acks.number == Seq::default() {
-            self.numbers.echoed = echoed;
-            self.numbers.asked.0 = self.numbers.asked.0.later(echoed);
-            self.probe_timer.since = now;
-            self.probe_timer.silence = Nanos(0);
-            self.probe_timer.probing = false;
+        if echoed != peer.numbers.echoed || peer.acks.number == Seq::default() {
+            peer.numbers.echoed = echoed;
+            peer.numbers.asked.0 = peer.numbers.asked.0.later(echoed);
+            peer.probe_timer.since = now;
+            peer.probe_timer.silence = Nanos(0);
+            peer.probe_timer.probing = false;
         }
         if header.flags & flag::TIMED != 0 {
             if SHORT_QUEUES {
-                self.congestion.is_prompt = (header.flags | own_flags) & flag::SCHEDULED == 0;
+                peer.congestion.is_prompt = (header.flags | self.own_flags) & flag::SCHEDULED == 0;
             }
-            take_time(self, header, host_delay.nanos(now), now);
+            take_time(peer, header, self.host_delay.nanos(now), now);
         }
         if header.flags & flag::WHOLE != 0 {
-            self.size.confirm();
+            peer.size.confirm();
         }
-        if acked != self.outbox.acked {
-            self.outbox.acknowledge(pool, acked);
-            self.sent.acknowledge(acked);
-            self.size.progress(&self.round_trip, now);
+        if acked != peer.outbox.acked {
+            peer.outbox.acknowledge(&mut self.send_pool, acked);
+            peer.sent.acknowledge(acked);
+            peer.size.progress(&peer.round_trip, now);
         }
-        let (before, mut lost) = (self.sent.echoed, 0);
-        self.sent.echoed = echo;
-        if !sack.is_empty() || SHORT_QUEUES && header.answer.marks.get() != self.numbers.marks {
-            lost = take_bad_news(self, header, sack, now);
+        let (before, mut lost) = (peer.sent.echoed, 0);
+        peer.sent.echoed = echo;
+        if !sack.is_empty() || SHORT_QUEUES && header.answer.marks.get() != peer.numbers.marks {
+            lost = take_bad_news(peer, header, sack, now);
         }
         let has_moved = echo != before;
         if has_moved {
-            self.congestion.on_echo(before, echo, lost, self.flight(now));
-            self.numbers.asked.1 = self.numbers.asked.1.later(echo);
+            peer.congestion.on_echo(before, echo, lost, peer.flight(now));
+            peer.numbers.asked.1 = peer.numbers.asked.1.later(echo);
         }
         // Probes go on backing off for a peer that answers them and takes nothing.
-        let is_backed_off = self.probe_timer.tries > 0 && (has_moved || !self.awaits_answer());
+        let is_backed_off = peer.probe_timer.tries > 0 && (has_moved || !peer.awaits_answer());
         if is_backed_off {
-            self.probe_timer.tries = 0;
-            self.probe_timer.due = None;
+            peer.probe_timer.tries = 0;
+            peer.probe_timer.due = None;
         }
-        Some(is_backed_off || self.has_backlog())
+        if is_backed_off || peer.has_backlog() {
+            self.schedule(slot);
+        } else if self.send_pool.has_returns() {
+            self.stir();
+        }
+        Some(())
     }
 }
 

@@ -176,8 +176,9 @@ impl<D: Datagram> Reliable<D> {
             self.connections.report(&mut self.device, sink);
             self.finish();
         }
-        if FAST_PATHS {
-            self.connections.is_calm = !self.connections.has_chores();
+        self.connections.stir();
+        if FAST_PATHS && !self.connections.has_chores() {
+            self.connections.calm_until = self.connections.timers.next();
         }
     }
 
@@ -339,16 +340,18 @@ impl<D: Datagram> Device for Reliable<D> {
     #[inline]
     fn poll(&mut self, now: Instant, budget: usize, sink: &mut impl Sink) {
         self.connections.note_poll(now);
-        if !(FAST_PATHS && likely(self.connections.is_calm)) {
+        if !self.connections.is_calm() {
             self.catch_up(sink);
         }
         self.polls += 1;
         self.device.poll(now, budget, &mut Reception { connections: &mut self.connections, sink });
-        let Connections { is_calm, timers, now, .. } = &self.connections;
-        debug_assert!(!is_calm || !(self.tended || self.connections.has_chores()));
-        if !(FAST_PATHS && likely(*is_calm && timers.next() > *now)) {
-            self.do_chores(sink);
+        if !self.connections.is_calm() {
+            return self.do_chores(sink);
         }
+        let Connections { timers, calm_until, .. } = &self.connections;
+        debug_assert!(
+            timers.next() >= *calm_until && !self.tended && !self.connections.has_chores()
+        );
     }
 
     fn probe(&mut self, peer: PeerSlot) {

@@ -59,19 +59,14 @@ impl<S: Sink> DatagramSink for Reception<'_, S> {
         next: impl Iterator<Item = &'a [u8]>,
     ) -> usize {
         let Self { connections, sink } = self;
-        let (slot, bytes, is_between) = if let Ok((header, bytes)) =
-            Header::ref_from_prefix(datagram)
-            && let slot = slot_of(header.connection.get())
-            && let Some(peer) = connections.peers.get_mut(slot as usize)
-            && likely(peer.is_named_by(header) && peer.is_steady() && peer.acks.due.is_some())
-            && likely(peer.take_sequel(header, bytes.len(), flag::ASK | flag::TIMED | flag::CLOSE))
+        // A call is given a copy of the path, so that none is made for a datagram that needs no call.
+        let (slot, bytes, is_between) = if let Some(taken) = connections.take_sequel(from, datagram)
         {
-            peer.note_newest(datagram);
-            peer.probe_timer.heard = true;
-            (slot, bytes, peer.note_delivery(bytes.len()))
+            taken
         } else if let Some((slot, bytes)) = connections.receive(&{ *from }, datagram, true) {
-            // That took a copy of the path, so that a sequel's need not be made.
-            (slot, bytes, connections.peers[slot as usize].note_delivery(bytes.len()))
+            let peer = &mut connections.peers[slot as usize];
+            peer.inbox.pass(bytes.len() as u32);
+            (slot, bytes, peer.reader.is_between_packets() && !peer.inbox.has_stored())
         } else {
             return 0;
         };
@@ -100,9 +95,7 @@ impl<S: Sink> DatagramSink for Reception<'_, S> {
         let is_next = |peer: &&mut Peer| {
             peer.is_named_by(header)
                 && peer.is_steady()
-                && header.kind == kind::DATA
-                && Seq(header.number.get()) == peer.acks.number + 1
-                && Seq(header.offset.get()) == peer.inbox.received
+                && peer.is_sequel(header, len)
                 && (1..=peer.reader.chunk_left()).contains(&len)
         };
         let Some(mut reader) = connections.live(slot).filter(is_next).map(|peer| peer.reader)
@@ -113,13 +106,12 @@ impl<S: Sink> DatagramSink for Reception<'_, S> {
         reader.place(PeerSlot(slot), *sink, |room| {
             is_taken = room.len() >= len
                 && read(HEADER_LEN, room.take(len))
-                && connections.receive(from, datagram, true).is_some();
+                && connections.take_sequel(from, datagram).is_some();
             len * usize::from(is_taken)
         });
         if is_taken {
             connections.expected = reader.chunk_left();
             connections.peers[slot as usize].reader = reader;
-            connections.peers[slot as usize].note_delivery(len);
         }
     }
 
@@ -153,17 +145,33 @@ impl Peer {
             self.acks.flags |= flag::WHOLE;
         }
     }
-
-    /// Notes that the next `len` bytes go straight from their datagram to the reader. Returns
-    /// whether they start a packet, and nothing is stored that would follow them.
-    #[inline]
-    fn note_delivery(&mut self, len: usize) -> bool {
-        self.inbox.pass(len as u32);
-        self.reader.is_between_packets() && !self.inbox.has_stored()
-    }
 }
 
 impl Connections {
+    /// Takes a datagram if it is a sequel. Returns its slot and its bytes, which are to be
+    /// delivered, and whether those start a packet.
+    #[cfg_attr(feature = "fast-paths", inline(always))]
+    fn take_sequel<'a>(
+        &mut self,
+        from: &Path,
+        datagram: &'a [u8],
+    ) -> Option<(u32, &'a [u8], bool)> {
+        let (header, bytes) = Header::ref_from_prefix(datagram).ok()?;
+        let slot = slot_of(header.connection.get());
+        let mut peer = self.peers.get_mut(slot as usize)?;
+        likely(peer.is_named_by(header) && peer.is_steady() && peer.is_sequel(header, bytes.len()))
+            .then_some(())?;
+        if !(peer.knows(header, flag::ASK | flag::TIMED | flag::CLOSE) && peer.acks.due.is_some()) {
+            self.take_acknowledgement(slot, header, &[])?;
+            self.heed(slot, &{ *from }, header, true);
+            peer = &mut self.peers[slot as usize];
+        }
+        peer.pass_sequel(bytes.len());
+        peer.note_newest(datagram);
+        peer.probe_timer.heard = true;
+        Some((slot, bytes, peer.reader.is_between_packets()))
+    }
+
     /// Takes any datagram. If the engine is there and the bytes are the next in a slot's stream,
     /// it returns them to be delivered.
     #[inline(never)]
@@ -214,47 +222,28 @@ impl Connections {
         if !likely(offset == received) && (end - received).min(received - end) > self.window {
             return None;
         }
-        let mut has_work = false;
-        if likely(number > peer.acks.number) {
-            let sack = <[Pair]>::ref_from_bytes(sack).ok()?;
-            let own = (self.own_flags, &self.host_delay);
-            has_work =
-                peer.take_acknowledgement(header, sack, &mut self.send_pool, own, self.now)?;
-            peer.acks.advance(number, stamp, offset, bytes.len() as u32);
-            peer.note_newest(datagram);
+        let is_newest = number > peer.acks.number;
+        if is_newest {
+            self.take_acknowledgement(slot, header, <[Pair]>::ref_from_bytes(sack).ok()?)?;
         } else if !(1..MAX_OVERTAKERS).contains(&(peer.acks.number - number)) {
             return None;
+        }
+        self.heed(slot, from, header, is_prompt);
+        let peer = &mut self.peers[slot as usize];
+        if is_newest {
+            peer.acks.advance(number, stamp, offset, bytes.len() as u32);
+            peer.note_newest(datagram);
         } else if end > received && !bytes.is_empty() {
             peer.acks.note_late(stamp);
         }
-        let asks = header.flags & flag::ASK != 0;
-        if asks {
-            peer.acks.note_ask(header.time, is_prompt.then_some(&self.host_delay), self.now);
-            // A probe asks what is missing, whatever its sender has been told before.
-            peer.acks.has_new_gap |= header.kind == kind::ACK
-                && !peer.acks.is_stalled
-                && received < peer.acks.newest.offset;
-        } else if !bytes.is_empty() && peer.acks.due.is_none() {
-            peer.acks.due = Some(ACK_DELAY.after(self.now));
-            self.timers.ring_by(slot, ACK_DELAY.after(self.now));
-        }
+        // A probe asks what is missing, whatever its sender has been told before.
+        peer.acks.has_new_gap |= header.kind == kind::ACK
+            && header.flags & flag::ASK != 0
+            && !peer.acks.is_stalled
+            && received < peer.acks.newest.offset;
         peer.probe_timer.heard |= !bytes.is_empty();
-        // A dialler that a NAT has moved hears nothing, and so it soon asks. Other data may come
-        // from any port.
-        let has_moved = (asks || header.kind == kind::ACK)
-            && peer.negotiated.accepted
-            && number == peer.acks.number
-            && !peer.is_at(from);
-        let (has_new_gap, is_next) = (peer.acks.has_new_gap, peer.inbox.is_next(received));
-        if has_moved {
-            self.set_path(slot, Some(*from));
-        }
-        if header.flags & flag::CLOSE != 0 {
-            self.fail(slot, PeerFault::Closed);
-        } else if has_work || asks {
-            self.schedule(slot);
-        }
-        if has_new_gap {
+        let is_next = peer.inbox.is_next(received);
+        if peer.acks.has_new_gap {
             self.note_gap(slot);
         }
         let (mut offset, mut bytes) = (offset, bytes);
@@ -267,6 +256,35 @@ impl Connections {
         match likely(offset == received && is_next && is_prompt) {
             true => Some(bytes),
             false => self.store(slot, offset, bytes, is_prompt).map(|()| &[][..]),
+        }
+    }
+
+    /// Does what a header asks for: to be acknowledged now or soon, to follow its sender, or to close.
+    #[cfg_attr(feature = "fast-paths", inline(never))]
+    fn heed(&mut self, slot: u32, from: &Path, header: &Header, is_prompt: bool) {
+        let (peer, asks) = (&mut self.peers[slot as usize], header.flags & flag::ASK != 0);
+        if asks {
+            peer.acks.note_ask(header.time, is_prompt.then_some(&self.host_delay), self.now);
+        } else if header.kind == kind::DATA && peer.acks.due.is_none() {
+            let due = *peer.acks.due.insert(ACK_DELAY.after(self.now));
+            self.timers.ring_by(slot, due);
+            if FAST_PATHS {
+                self.calm_until = self.calm_until.min(due);
+            }
+        }
+        // A dialler that a NAT has moved hears nothing, and so it soon asks. Other data may come
+        // from any port.
+        if (asks || header.kind == kind::ACK)
+            && peer.negotiated.accepted
+            && Seq(header.number.get()) > peer.acks.number
+            && !peer.is_at(from)
+        {
+            self.set_path(slot, Some(*from));
+        }
+        if header.flags & flag::CLOSE != 0 {
+            self.fail(slot, PeerFault::Closed);
+        } else if asks {
+            self.schedule(slot);
         }
     }
 

@@ -14,8 +14,6 @@ const LONGEST_NANOS: u32 = 500_000_000;
 /// A shorter gap between polls is below what a header can say.
 const SHORTEST_GAP_NANOS: u64 = 512;
 const LONGEST_GAP_NANOS: u64 = 4_000_000;
-/// A time that is far from any other.
-const RESTED: Instant = Instant::from_nanos(1 << 63);
 
 /// Times are in nanoseconds, and zero before the first measurement.
 #[derive(Default)]
@@ -55,8 +53,8 @@ impl RoundTrip {
 /// How long a datagram may lately have waited for a poll.
 #[derive(Default)]
 pub(super) struct HostDelay {
-    /// The time of the last poll, or `RESTED` if the link has prepared to wait since.
-    polled_at: Instant,
+    /// A shorter gap before the next poll needs no note. It is zero once the link has prepared to wait.
+    least_gap: u64,
     /// When the longest gap between polls will have faded away.
     faded_at: u64,
 }
@@ -65,29 +63,25 @@ impl HostDelay {
     /// Returns the time of a poll, which is never before the `last`. A gap between polls is
     /// remembered for four times its length. A sleeper wakes for a datagram.
     #[inline]
-    pub(super) fn note_poll(&mut self, last: Instant, mut now: Instant) -> Instant {
-        let gap = now.as_nanos().wrapping_sub(self.polled_at.as_nanos());
-        if !(SHORT_QUEUES && likely(gap < SHORTEST_GAP_NANOS)) {
-            now = now.max(last);
-            if SHORT_QUEUES && !self.has_rested() {
-                let life = 4 * Nanos::between(last, now).0.min(LONGEST_GAP_NANOS);
-                self.faded_at = self.faded_at.max(now.as_nanos().wrapping_add(life));
-            }
+    pub(super) fn note_poll(&mut self, last: Instant, now: Instant) -> Instant {
+        if SHORT_QUEUES && likely(now.as_nanos().wrapping_sub(last.as_nanos()) < self.least_gap) {
+            return now;
         }
-        if SHORT_QUEUES {
-            self.polled_at = now;
+        if SHORT_QUEUES && core::mem::replace(&mut self.least_gap, SHORTEST_GAP_NANOS) != 0 {
+            let life = 4 * Nanos::between(last, now).0.min(LONGEST_GAP_NANOS);
+            self.faded_at = self.faded_at.max(now.as_nanos().wrapping_add(life));
         }
-        now
+        now.max(last)
     }
 
     pub(super) fn note_rest(&mut self) {
-        self.polled_at = RESTED;
+        self.least_gap = 0;
     }
 
     /// Whether any time may have passed since the last poll.
     #[inline]
     pub(super) fn has_rested(&self) -> bool {
-        self.polled_at == RESTED
+        self.least_gap == 0
     }
 
     /// The delay as of the last poll, which was at `now`.

@@ -1,13 +1,14 @@
-//! Datagrams that only go on with a peer's stream, in order and with no news of ours.
+//! Datagrams that go on with a peer's stream, in order: *sequels*.
 //!
-//! Those that arrive together are a *train*, which is read as if it were one datagram. So the
-//! engine is asked once where the bytes go, and a packet that spans them need not be joined.
+//! Those that arrive together, with no news of our own stream, are a *train*, which is read as if it
+//! were one datagram. So the engine is asked once where the bytes go, and a packet that spans them
+//! need not be joined.
 
 use zerocopy::FromBytes;
 use zerocopy::little_endian::U32;
 
 use super::peer::Peer;
-use super::sequence::{Horizon, Seq};
+use super::sequence::Seq;
 use super::wire::{Header, flag, kind};
 use crate::features::FAST_PATHS;
 
@@ -22,24 +23,31 @@ impl Peer {
             && self.acks.newest.offset == self.inbox.received
     }
 
-    /// Takes the header of a steady peer's datagram of `len` bytes, if that has none of these
-    /// flags and is next in every way.
+    /// Whether a steady peer's datagram with `len` bytes of its stream is next in every way.
     #[inline]
-    pub(super) fn take_sequel(&mut self, header: &Header, len: usize, flags: u8) -> bool {
-        let stamp = self.acks.newest.stamp + len as u32;
-        let is_sequel = header.kind == kind::DATA
-            && header.flags & flags == 0
+    pub(super) fn is_sequel(&self, header: &Header, len: usize) -> bool {
+        header.kind == kind::DATA
             && Seq(header.number.get()) == self.acks.number + 1
             && Seq(header.offset.get()) == self.inbox.received
-            && Seq(header.stamp.get()) == stamp
+            && Seq(header.stamp.get()) == self.acks.newest.stamp + len as u32
+    }
+
+    /// Whether a header acknowledges no more than the last one did, and has none of these flags.
+    #[inline]
+    pub(super) fn knows(&self, header: &Header, flags: u8) -> bool {
+        header.flags & flags == 0
             && header.echo_number.get() == self.numbers.echoed.0 as u16
             && header.ack.get() == self.outbox.acked.0
-            && header.echo.get() == self.sent.echoed.0;
-        if is_sequel {
-            self.acks.number += 1;
-            self.acks.newest = Horizon { stamp, offset: self.inbox.received + len as u32 };
-        }
-        is_sequel
+            && header.echo.get() == self.sent.echoed.0
+    }
+
+    /// Notes that a sequel's `len` bytes go straight to the reader.
+    #[inline]
+    pub(super) fn pass_sequel(&mut self, len: usize) {
+        self.inbox.pass(len as u32);
+        self.acks.number += 1;
+        self.acks.newest.stamp += len as u32;
+        self.acks.newest.offset = self.inbox.received;
     }
 }
 
@@ -68,14 +76,15 @@ impl<'b, I: Iterator<Item = &'b [u8]>> Iterator for Train<'_, I> {
         let peer = self.peer.take()?;
         let (header, bytes) = Header::ref_from_prefix(self.next.next()?).ok()?;
         if header.connection.get() != peer.negotiated.local_id
-            || !peer.take_sequel(header, bytes.len(), flag::TIMED | flag::CLOSE)
+            || !peer.is_sequel(header, bytes.len())
+            || !peer.knows(header, flag::TIMED | flag::CLOSE)
         {
             return None;
         }
         if header.flags & flag::ASK != 0 {
             self.asked_at = Some(header.time);
         }
-        peer.inbox.pass(bytes.len() as u32);
+        peer.pass_sequel(bytes.len());
         self.count += 1;
         self.peer = Some(peer);
         Some(bytes)

@@ -107,7 +107,7 @@ impl<D: Datagram> Reliable<D> {
             pool: send_pool,
             numbers,
             most: size.payload,
-            ask_every: (congestion.ask_every, negotiated.frames.div_ceil(2)),
+            ask_every: (congestion.ask_every, negotiated.frames),
             own_flags: *own_flags,
             is_time_fresh: !host_delay.has_rested(),
         };
@@ -135,11 +135,15 @@ impl<D: Datagram> Reliable<D> {
                 break cutter.left;
             }
         };
-        let done @ 1.. = len - left else { return Progress::Refused };
+        if !likely(left == 0) && (IS_SHORT || left == len) {
+            return Progress::Refused;
+        }
+        let done = len - left;
         peer.congestion.pacer.charge(done, peer.size.payload, *now);
         peer.acks.flags = 0;
         // Data has no room for a SACK.
-        if peer.acks.lost(peer.inbox.received).is_none() {
+        let owes_sack = peer.acks.lost(peer.inbox.received).is_some();
+        if likely(!owes_sack) {
             peer.acks.due = None;
         }
         if IS_SHORT || offset == peer.outbox.sent {
@@ -152,16 +156,8 @@ impl<D: Datagram> Reliable<D> {
             peer.sent.record_again(offset, done, peer.outbox.sent);
             counts.retransmits += done.div_ceil(peer.size.payload) as usize;
         }
-        let is_done = match is_plain {
-            true => IS_SHORT || peer.outbox.unsent() == 0,
-            false => !peer.has_backlog(),
-        };
         match left {
-            0 if FAST_PATHS
-                && likely(is_done && peer.acks.due.is_none() && peer.probe_timer.due.is_some()) =>
-            {
-                Progress::Done
-            }
+            0 if IS_SHORT && likely(!owes_sack && peer.probe_timer.due.is_some()) => Progress::Done,
             0 => Progress::Made,
             _ => Progress::Refused,
         }
@@ -176,11 +172,8 @@ impl<D: Datagram> Reliable<D> {
         mut progress: Progress,
     ) -> Result<(), Full> {
         self.connections.stir();
-        while progress == Progress::Made {
+        while progress == Progress::Made && self.connections.peers[slot as usize].has_backlog() {
             progress = self.send_next::<false>(slot, remainder);
-        }
-        if FAST_PATHS && progress == Progress::Done {
-            return Ok(());
         }
         let (peer, now) = (&self.connections.peers[slot as usize], self.connections.now);
         let result = match peer.state {
@@ -286,7 +279,7 @@ impl Peer {
             true => unsent,
             false => unsent.min(room) / self.size.payload * self.size.payload,
         };
-        (self.outbox.sent, allowance(self, len, now))
+        (self.outbox.sent, self.allowance(len, now))
     }
 
     /// Whether `len` new bytes are a short datagram that may leave now.
@@ -294,7 +287,38 @@ impl Peer {
     fn may_send_short(&self, len: u32) -> bool {
         len <= self.size.payload / SHORT_PART
             && len <= self.window_room()
-            && allowance(self, len, Instant::ZERO) != 0
+            && self.frames_left() != 0
+            && self.has_room_for_short()
+    }
+
+    /// A short datagram may go beyond cwnd and the pacer by a little, so that it does not wait for
+    /// bulk data to arrive.
+    #[inline]
+    fn has_room_for_short(&self) -> bool {
+        likely(self.sent.in_flight() < self.congestion.cwnd + 2 * self.size.payload)
+    }
+
+    /// How many more datagrams the peer's device has room for.
+    #[inline]
+    fn frames_left(&self) -> u32 {
+        let outstanding = self.numbers.sent - self.numbers.echoed;
+        match likely(outstanding < self.negotiated.frames) {
+            true => self.negotiated.frames - outstanding,
+            false => (self.sent.in_flight() == 0).into(),
+        }
+    }
+
+    /// How many of `len` bytes the path has room for, and the peer frames.
+    #[inline]
+    fn allowance(&self, len: u32, now: Instant) -> u32 {
+        let (congestion, most) = (&self.congestion, self.size.payload);
+        let datagrams = if len <= most / SHORT_PART {
+            self.has_room_for_short().into()
+        } else {
+            let unpaced = congestion.cwnd.saturating_sub(self.sent.in_flight()).div_ceil(most);
+            unpaced.min(congestion.pacer.allowance(now))
+        };
+        len.min(datagrams.min(self.frames_left()) * most)
     }
 
     /// Returns the range that goes in place of new bytes, if any does. Otherwise it fills as many
@@ -308,7 +332,7 @@ impl Peer {
         now: Instant,
     ) -> Option<(Seq, u32)> {
         if let Some(lost) = self.sent.next_lost() {
-            let len = allowance(self, lost.len, now);
+            let len = self.allowance(lost.len, now);
             self.numbers.must_ask |= len > 0;
             return Some((lost.offset, len));
         } else if !self.sent.has_room() {
@@ -324,7 +348,7 @@ impl Peer {
             device.held_back(path, depth as usize);
         }
         let room = self.window_room() / most * most;
-        let len = if SHORT_QUEUES { allowance(self, room, now) } else { u32::MAX };
+        let len = if SHORT_QUEUES { self.allowance(room, now) } else { u32::MAX };
         // Its sender waits for the acknowledgement of a payload's end.
         self.numbers.must_ask |= self.outbox.admit(pool, len);
         None
@@ -348,23 +372,4 @@ impl Peer {
             answer: acks.answer,
         }
     }
-}
-
-/// How many of `len` bytes the path has room for, and the peer frames. A short datagram may go
-/// beyond cwnd and the pacer by a little, so that it does not wait for bulk data to arrive.
-#[inline]
-fn allowance(peer: &Peer, len: u32, now: Instant) -> u32 {
-    let (in_flight, congestion, most) =
-        (peer.sent.in_flight(), &peer.congestion, peer.size.payload);
-    let outstanding = peer.numbers.sent - peer.numbers.echoed;
-    let frames = match likely(outstanding < peer.negotiated.frames) {
-        true => peer.negotiated.frames - outstanding,
-        false if in_flight == 0 => 1,
-        false => return 0,
-    };
-    if len <= most / SHORT_PART {
-        return if likely(in_flight < congestion.cwnd + 2 * most) { len } else { 0 };
-    }
-    let unpaced = congestion.cwnd.saturating_sub(in_flight).div_ceil(most);
-    len.min(unpaced.min(congestion.pacer.allowance(now)).min(frames) * most)
 }
