@@ -82,6 +82,7 @@ impl Memory {
     }
 }
 
+#[inline]
 fn list(parts: &[iovec], class: &'static BufferClass) -> Result<Buffer> {
     match parts {
         [only] => whole(only, class),
@@ -89,6 +90,7 @@ fn list(parts: &[iovec], class: &'static BufferClass) -> Result<Buffer> {
     }
 }
 
+#[inline(never)]
 fn several(parts: &[iovec], class: &'static BufferClass) -> Result<Buffer> {
     if parts.is_empty() {
         return Ok(Buffer::empty());

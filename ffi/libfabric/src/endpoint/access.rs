@@ -34,6 +34,7 @@ pub(super) fn only<T: Copy>(ranges: Ptr<T>, count: usize) -> Result<T> {
 }
 
 impl Endpoint {
+    #[inline]
     fn access(&self, writes: bool, local: &[iovec], range: (Target, usize), post: Post) -> Result {
         let kind = if writes { Counted::WRITES } else { Counted::READS };
         self.submit(kind, [local], post, move |port, state, [local], post| match writes {

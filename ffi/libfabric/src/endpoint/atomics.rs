@@ -77,20 +77,26 @@ fn decode(kind: AtomicKind, (datatype, op): (u32, u32)) -> Result<(Datatype, Ato
     Ok((datatype, op, bytes / datatype.size()))
 }
 
-/// A list of elements as a list of bytes.
+/// Room for a list of bytes. It is filled in place, since it is too large to move about.
+type Parts = heapless::Vec<iovec, MAX_PARTS>;
+
+/// A list of at most `most` elements of this size, as a list of bytes.
+#[inline]
 fn in_bytes(
     (list, count): (List, usize),
     size: usize,
     most: usize,
-) -> Result<heapless::Vec<iovec, MAX_PARTS>> {
+    room: &mut Parts,
+) -> Result<&[iovec]> {
     let bytes = |it: &fi_ioc| iovec { iov_base: it.addr, iov_len: it.count.saturating_mul(size) };
-    let parts: heapless::Vec<_, _> = parts(list, count)?.iter().map(bytes).collect();
+    room.extend(parts(list, count)?.iter().map(bytes));
     let too_long = || Errno(libc::EMSGSIZE).because("an atomic has more elements than is valid");
-    (total_len(&parts) <= most * size).then_some(parts).ok_or_else(too_long)
+    (total_len(room) <= most * size).then_some(&room[..]).ok_or_else(too_long)
 }
 
 fn gather<'a>(parts: &[iovec]) -> Result<Cow<'a, [u8]>> {
     match parts {
+        [] => Ok(Cow::from(&[])),
         [only] => only.iov_base.slice(only.iov_len).required().map(Cow::from),
         _ => gathered(parts).map(Cow::from),
     }
@@ -99,12 +105,15 @@ fn gather<'a>(parts: &[iovec]) -> Result<Cow<'a, [u8]>> {
 impl Endpoint {
     fn atomic(&self, lists: Lists, codes: (u32, u32), target: Target, post: Post) -> Result {
         let (kind, (datatype, op, most)) = (lists.kind, decode(lists.kind, codes)?);
-        let in_bytes = |list| in_bytes(list, datatype.size(), most);
-        let operands =
-            in_bytes(if op == AtomicOp::Read { (Ptr::NULL, 0) } else { lists.operands })?;
-        let (compares, results) = (in_bytes(lists.compares)?, in_bytes(lists.results)?);
+        let operands = if op == AtomicOp::Read { (Ptr::NULL, 0) } else { lists.operands };
+        let (first, second, third) = (&mut Parts::new(), &mut Parts::new(), &mut Parts::new());
+        let in_bytes = |list, room| in_bytes(list, datatype.size(), most, room);
+        let lists = [
+            in_bytes(operands, first)?,
+            in_bytes(lists.compares, second)?,
+            in_bytes(lists.results, third)?,
+        ];
         let counted = if kind == AtomicKind::Plain { Counted::WRITES } else { Counted::READS };
-        let lists = [&operands[..], &compares, &results];
         self.submit(
             counted,
             lists,

@@ -38,10 +38,12 @@ impl Ends<'_> {
 
 impl Enabled {
     /// The peer with this address, or a connected endpoint's only one.
+    #[inline]
     pub(super) fn peer(&self, state: &mut State, number: u64) -> Result<Peer> {
         self.peers.get(number).map_or_else(|| self.look_up(state, number), Ok)
     }
 
+    #[cold]
     fn look_up(&self, state: &mut State, number: u64) -> Result<Peer> {
         let Some(vector) = self.vector else {
             let connected = state.core.connected_peer(self.handle);
@@ -52,6 +54,7 @@ impl Enabled {
 }
 
 impl Port {
+    #[inline]
     fn ends(&self, state: &mut State, to: u64, post: Post) -> Result<Ends<'_>> {
         let own = self.enabled()?;
         let peer = own.peer(state, to)?;
@@ -101,6 +104,7 @@ impl Port {
     }
 
     /// Deals with the engine's answer to a post.
+    #[inline]
     pub(super) fn posted(
         &self,
         state: &mut State,
@@ -115,6 +119,7 @@ impl Port {
         Ok(())
     }
 
+    #[cold]
     fn track(
         &self,
         state: &mut State,
@@ -133,6 +138,7 @@ impl Port {
     }
 
     /// The bytes to send or write. With `FI_INJECT` the caller may reuse its own at once.
+    #[inline]
     fn outgoing(&self, parts: &[iovec], post: Post) -> Result<Buffer> {
         if post.has(FI_INJECT) {
             return self.copy_of(parts, post.memory().is_host()).map(Buffer::from);
