@@ -70,10 +70,10 @@ impl Hub {
     #[inline]
     pub(super) fn block<T>(
         &self,
+        mut state: Locked<'_>,
         timeout: Duration,
         mut step: impl FnMut(&mut State, Option<&Waker>) -> Poll<Result<T, Error>>,
     ) -> Result<T, Error> {
-        let mut state = self.lock()?;
         match step(&mut state, None) {
             Poll::Ready(result) => result,
             Poll::Pending => Poller::join(self, &mut state)?.run(state, timeout, &mut step),

@@ -19,18 +19,19 @@ use crate::{Domain, clock};
 
 pub(super) enum Started {
     Posted(Operation),
-    Held(Caller),
+    /// A limit holds it up.
+    HeldUp(Caller),
 }
 
 /// An operation that has yet to be posted.
 pub(super) trait Start {
-    /// Takes `buffer`, unless it is pending or fails.
+    /// Takes `buffer`, unless it fails or is left [busy](Stage::Busy).
     fn start(
         &mut self,
         driver: &mut Driver,
         buffer: &mut Buffer,
         waker: Option<&Waker>,
-    ) -> Poll<Result<Started, Error>>;
+    ) -> Result<Started, Error>;
 
     fn intent(&self) -> Option<Intent>;
 }
@@ -53,8 +54,11 @@ impl<F: FnMut(&mut Domain, Endpoint, Buffer) -> Result<Operation, Refused>> Star
         driver: &mut Driver,
         buffer: &mut Buffer,
         waker: Option<&Waker>,
-    ) -> Poll<Result<Started, Error>> {
-        try_post(driver, buffer, &mut self.post, waker).map_ok(Started::Posted)
+    ) -> Result<Started, Error> {
+        match try_post(driver, buffer, &mut self.post, waker) {
+            Poll::Ready(posted) => posted.map(Started::Posted),
+            Poll::Pending => Ok(Started::HeldUp(driver.add_caller(Stage::Busy))),
+        }
     }
 
     fn intent(&self) -> Option<Intent> {
@@ -69,19 +73,19 @@ impl Start for Outgoing {
         driver: &mut Driver,
         buffer: &mut Buffer,
         _: Option<&Waker>,
-    ) -> Poll<Result<Started, Error>> {
+    ) -> Result<Started, Error> {
         let mut bytes = mem::take(buffer);
         if !driver.holds_sends_to(self.to) {
             match driver.send(self, bytes) {
-                Ok(operation) => return Poll::Ready(Ok(Started::Posted(operation))),
+                Ok(operation) => return Ok(Started::Posted(operation)),
                 Err(Refused { error: Error::Busy(_), buffer }) => bytes = buffer,
                 Err(refused) => {
                     *buffer = refused.buffer;
-                    return Poll::Ready(Err(refused.error));
+                    return Err(refused.error);
                 }
             }
         }
-        Poll::Ready(Ok(Started::Held(driver.hold_send(*self, bytes))))
+        Ok(Started::HeldUp(driver.hold_send(*self, bytes)))
     }
 
     fn intent(&self) -> Option<Intent> {
@@ -134,15 +138,14 @@ impl<S: Start> Progress<S> {
         }
         if self.caller.is_none() {
             let caller = match self.operation.start(driver, &mut self.buffer, waker) {
-                Poll::Ready(Ok(Started::Posted(operation))) => {
+                Ok(Started::Posted(operation)) => {
                     match driver.finished_at_once(operation, conclude) {
                         Some(result) => return Poll::Ready(result),
                         None => driver.await_operation(operation),
                     }
                 }
-                Poll::Ready(Ok(Started::Held(caller))) => caller,
-                Poll::Ready(Err(error)) => return Poll::Ready(Err(self.refuse(error))),
-                Poll::Pending => driver.add_caller(Stage::Busy),
+                Ok(Started::HeldUp(caller)) => caller,
+                Err(error) => return Poll::Ready(Err(self.refuse(error))),
             };
             driver.set_intent(caller, self.operation.intent());
             self.caller = Some(caller);
@@ -232,7 +235,7 @@ pub(super) fn block_until_returned<S: Start>(
     let deadline = clock::precise() + timeout;
     let operation = with(Options::new().deadline(deadline));
     let (mut progress, mut is_retry) = (Progress { operation, buffer, caller: None }, false);
-    hub.block(Duration::MAX, |state, waker| {
+    hub.block(hub.lock()?, Duration::MAX, |state, waker| {
         let driver = &mut state.driver;
         if progress.caller.is_none_or(|it| driver.is_held_up(it)) {
             if mem::replace(&mut is_retry, true) && clock::precise() >= deadline {

@@ -14,7 +14,6 @@ use super::driver::{Client, Stage};
 use super::hub::{Hub, Locked};
 use super::inbox::Place;
 use super::memory::{Room, Slice};
-use super::pollers::Poller;
 use super::state::State;
 use crate::clock;
 
@@ -110,16 +109,13 @@ impl<'a> Blocking<'a> {
     #[inline(never)]
     fn wait(&mut self, mut state: Locked<'a>, timeout: Duration) -> Result<Whole, Error> {
         state.collect();
-        if let Poll::Ready(result) = self.step(&mut state, None) {
-            return result;
-        }
-        let poller = Poller::join(self.hub, &mut state)?;
-        poller.run(state, timeout, &mut |state, waker| self.step(state, waker)).or_else(|error| {
-            // Another thread may have put a message in the slice since the last step.
-            let mut state = self.hub.lock()?;
-            self.cancel_watch(&mut state);
-            self.take_from_slice(&mut state, None)?.ok_or(error)
-        })
+        let hub = self.hub;
+        let result = hub.block(state, timeout, |state, waker| self.step(state, waker));
+        let Err(Error::TimedOut) = result else { return result };
+        // Another thread may have put a message in the slice since the last step.
+        let mut state = hub.lock()?;
+        self.cancel_watch(&mut state);
+        self.take_from_slice(&mut state, None)?.ok_or(Error::TimedOut)
     }
 
     /// The buffer that has the message, unless that is in the slice.

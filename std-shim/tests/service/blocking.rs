@@ -2,12 +2,15 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use cambric::{
-    Access, AccessFault, Awaited, Config, Domain, Error, Limits, Match, Node, Received, Transport,
+    Access, AccessFault, Awaited, Config, Domain, Error, Level, Limits, Match, Node, Received,
+    Transport,
 };
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::process::{Process, role, say};
-use crate::{LONG, TRANSPORTS, acquainted, greet, open, pair, pattern, post_and_stall, run, until};
+use crate::{
+    LONG, TRANSPORTS, acquainted, greet, open, pair, pattern, poll_once, post_and_stall, run, until,
+};
 
 #[test]
 fn messages_of_every_size_are_echoed() {
@@ -45,6 +48,25 @@ fn a_timeout_takes_its_time_and_loses_nothing_and_a_short_buffer_gets_the_start(
     a.send_blocking(peer, 1, b"hello", Duration::MAX).unwrap();
     let cut = Error::Truncated { message_len: 5, buffer_len: 3 };
     assert_eq!((b.receive_blocking(Match::tag(1), &mut buffer, LONG), &buffer), (Err(cut), b"hel"));
+}
+
+#[test]
+fn a_receive_of_a_stored_message_tells_the_sender_before_it_returns() {
+    for transport in TRANSPORTS {
+        let (receiver, sender, _) = acquainted(transport);
+        let peer = sender.peer(&receiver.address()).unwrap();
+        let send = |tag| Box::pin(sender.send_to_level(peer, tag, "stored", Level::Delivery));
+        let mut sends = Vec::from_iter((0..20).map(send));
+        assert!(sends.iter_mut().all(|send| poll_once(send.as_mut()).is_pending()));
+        until(|| {
+            receiver.with_domain(|domain, _| domain.poll());
+            receiver.unexpected().len() == sends.len()
+        });
+        for send in sends {
+            receiver.receive_blocking(Match::any_tag(), &mut [0; 8], LONG).unwrap();
+            run(send).unwrap();
+        }
+    }
 }
 
 /// Lets a sender that has stalled work until its receiver has some of its message, but not all.

@@ -167,17 +167,28 @@ fn completed_sends_arrive_though_their_receiver_computes_until_the_sender_has_go
 
 #[test]
 fn a_receive_that_names_its_sender_does_not_cross_a_gap_unawares() {
-    if role().is_some() {
+    if let Some([way]) = role().as_deref() {
         let node = open(Transport::Udp);
         say(node.address().to_string());
         let sender = node.receive_blocking(Match::tag(0), &mut [], LONG).unwrap().from;
-        // While the loss is reported, no receive names the sender.
-        node.receive_blocking(Match::tag(2), &mut [], LONG).unwrap();
-        let receive = || node.receive_blocking(Match::tag(1).from(sender), &mut [], LONG).map(drop);
-        assert_eq!([receive(), receive()], [Err(PeerFault::Lost.into()), Ok(())]);
+        let receive =
+            || node.receive_blocking(Match::tag(1).from(sender), &mut [0], LONG).map(drop);
+        if way == "later" {
+            // While the loss is reported, no receive names the sender.
+            node.receive_blocking(Match::tag(2), &mut [], LONG).unwrap();
+            assert_eq!([receive(), receive()], [Err(PeerFault::Lost.into()), Ok(())]);
+        } else {
+            let errors = Vec::from_iter(std::iter::from_fn(|| receive().err()));
+            assert_eq!(errors.last(), Some(&PeerFault::Lost.into()), "{errors:?}");
+            node.receive_blocking(Match::tag(2), &mut [], LONG).unwrap();
+        }
         return say("told");
     }
-    let (mut receiver, node) = (Process::start("receiver"), open(Transport::Udp));
+    ["later", "waiting"].into_iter().for_each(lose_a_message);
+}
+
+fn lose_a_message(way: &str) {
+    let (mut receiver, node) = (Process::start(way), open(Transport::Udp));
     node.configure(|options| options.policy.silence_timeout = Some(Duration::from_secs(1)))
         .unwrap();
     let peer = node.peer(&receiver.hear().parse().unwrap()).unwrap();
