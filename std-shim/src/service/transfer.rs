@@ -16,8 +16,9 @@ use super::pending::{Intent, Purpose};
 use super::{Lease, Node, RemotePages};
 use crate::{Domain, clock};
 
-/// How many reads or writes go out with one doorbell.
-const BATCH: usize = 128;
+/// How many reads or writes go out with one doorbell. The engine lists 15 in a request, and a short
+/// list costs as many packets as a full one.
+const BATCH: usize = 8 * 15;
 
 /// The options of a paged read or write. Without any, it moves whole pages and has no deadline.
 ///
