@@ -16,8 +16,10 @@ use super::socket::{Burst, Socket};
 pub(super) const STREAK: u32 = 256;
 /// Longer ones gain more from being read in batches, or straight into their place.
 const SHORT: usize = 16 << 10;
-/// How long the main socket goes unread meanwhile.
+/// How long, and for how many polls, the main socket goes unread meanwhile. The time that a poll is
+/// given may stand still for milliseconds.
 const NEGLECT: Duration = Duration::from_micros(25);
+const NEGLECT_POLLS: u32 = 128;
 
 #[derive(Debug, Default)]
 pub(super) struct Favourite {
@@ -34,6 +36,7 @@ pub(super) struct Favourite {
     /// Whether the last poll found a message, so that more are likely.
     is_busy: bool,
     main_due: Instant,
+    polls: u32,
 }
 
 impl Favourite {
@@ -93,7 +96,9 @@ impl Favourite {
         sink: &mut impl DatagramSink,
     ) -> bool {
         // A caller that does not spin is given all that there is.
-        let (is_main_due, was_busy) = (now >= self.main_due, std::mem::take(&mut self.is_busy));
+        let is_main_due = now >= self.main_due || self.polls.is_multiple_of(NEGLECT_POLLS);
+        let was_busy = std::mem::take(&mut self.is_busy);
+        self.polls = self.polls.wrapping_add(1);
         for _ in 0..budget.max(1) {
             let Some(socket) = &self.socket else { return true };
             let received = match self.peer.filter(|_| self.is_purged && !self.is_retired) {

@@ -161,6 +161,20 @@ fn a_favourite_yields_to_bulk_to_other_peers_and_to_a_wait_and_loses_nothing() {
 }
 
 #[test]
+fn a_favourite_does_not_keep_another_peer_waiting_for_a_coarse_clock() {
+    let (mut a, mut b, mut other) = (port("127.0.0.1"), port("127.0.0.1"), port("127.0.0.1"));
+    befriend(&mut a, &mut b);
+    other.send(&a.path(), &[b"me too"[..].into()]).unwrap();
+    other.flush();
+    let mut seen = Seen::default();
+    let is_heard = (0..1_000_000).any(|_| {
+        a.poll(Instant::ZERO, 64, &mut seen);
+        !seen.datagrams.is_empty()
+    });
+    assert!(is_heard);
+}
+
+#[test]
 fn a_favourite_outlasts_what_it_sent_before_it_had_a_socket() {
     let (mut a, mut b) = (port("127.0.0.1"), port("127.0.0.1"));
     befriend(&mut a, &mut b);
