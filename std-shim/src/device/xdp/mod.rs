@@ -8,8 +8,8 @@ mod queue;
 
 use std::net::{IpAddr, SocketAddrV4, UdpSocket};
 use std::os::fd::{AsFd, AsRawFd};
-use std::thread;
 use std::time::Duration;
+use std::{mem, thread};
 
 use cambric_core::link::EthernetConfig;
 use cambric_hal::{Card, Checksum, Error, Frame, Frames, Full, Owner, Wait};
@@ -24,7 +24,9 @@ use crate::memory::file::os_error;
 use crate::memory::fork::{Descriptor, Origin};
 
 /// A caller that spins looks for ARP once in this many polls.
-const POLLS_PER_ARP: u32 = 1024;
+const POLLS_PER_ARP: u64 = 1024;
+/// Being watched slows every frame, so that ends after this many polls without a wait.
+const POLLS_WATCHED: u64 = 64 * POLLS_PER_ARP;
 
 /// One UDP port of an interface, as a driver of [`Frames`].
 pub struct Xdp {
@@ -33,8 +35,11 @@ pub struct Xdp {
     /// Where the next poll starts, so that no queue starves.
     turn: usize,
     arp: Descriptor,
-    polls_to_arp: u32,
+    /// Counts them since the last wait.
+    polls: u64,
     signals: Signals,
+    /// How many of the queues are among the `signals`.
+    watched: usize,
     card: Card,
     is_veth: bool,
     origin: Origin,
@@ -86,8 +91,9 @@ impl Xdp {
             queues: Vec::new(),
             turn: 0,
             arp,
-            polls_to_arp: 0,
+            polls: 0,
             signals: Signals::new()?,
+            watched: 0,
             card,
             is_veth: link.is_veth,
             origin: Origin::here(),
@@ -124,7 +130,6 @@ impl Xdp {
         })?;
         let directed = self.program.direct(number, queue.descriptor());
         directed.map_err(|errno| os_error("cannot give the XDP program a socket", errno))?;
-        self.signals.add(Some(queue.descriptor()))?;
         self.queues.push(queue);
         Ok(())
     }
@@ -146,7 +151,7 @@ fn overhear_arp(interface: u32) -> Result<Descriptor, Errno> {
     let socket =
         Descriptor::open(|| net::socket_with(AddressFamily::PACKET, SocketType::RAW, flags, None))?;
     // SAFETY: the structure is all integers.
-    let mut name: libc::sockaddr_ll = unsafe { std::mem::zeroed() };
+    let mut name: libc::sockaddr_ll = unsafe { mem::zeroed() };
     name.sll_family = libc::AF_PACKET as _;
     name.sll_protocol = (libc::ETH_P_ARP as u16).to_be();
     name.sll_ifindex = interface as _;
@@ -200,7 +205,7 @@ impl Frames for Xdp {
                 break;
             }
         }
-        self.polls_to_arp = self.polls_to_arp.checked_sub(1).unwrap_or_else(|| {
+        if self.polls.is_multiple_of(POLLS_PER_ARP) {
             let mut frame = [0; 64];
             for _ in 0..budget.max(1) {
                 let Ok((len, _)) = net::recv(&self.arp, &mut frame, RecvFlags::empty()) else {
@@ -208,13 +213,26 @@ impl Frames for Xdp {
                 };
                 take(&mut [Frame::new(&frame[..len], false)]);
             }
-            POLLS_PER_ARP
-        });
+        }
+        self.polls += 1;
+        if self.polls == POLLS_WATCHED {
+            let watched = &self.queues[..mem::take(&mut self.watched)];
+            watched.iter().for_each(|queue| self.signals.remove(queue.descriptor()));
+        }
     }
 
     fn prepare_wait(&mut self) -> Wait {
-        self.polls_to_arp = 0;
-        if self.queues[0].owes_kick { Wait::Ready } else { Wait::FOREVER }
+        if self.origin.is_inherited() {
+            return Wait::FOREVER;
+        }
+        self.polls = 0;
+        let watch = |queue: &&Queue| self.signals.add(Some(queue.descriptor())).is_ok();
+        self.watched += self.queues[self.watched..].iter().take_while(watch).count();
+        if self.queues[0].owes_kick || self.watched < self.queues.len() {
+            Wait::Ready
+        } else {
+            Wait::FOREVER
+        }
     }
 
     fn wait_descriptor(&self) -> Option<i32> {

@@ -5,9 +5,12 @@ use std::net::UdpSocket;
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
+use cambric::device::xdp::Xdp;
 use cambric::{Config, Domain, PeerFault, Transport};
+use cambric_hal::{Frames, Owner, Wait};
 use cambric_tests::{Erased, Fabric, LIMITS};
 use cambric_tests_net::{PATIENCE, Server, Station};
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{PidfdFlags, PidfdGetfdFlags, getpid, pidfd_getfd, pidfd_open};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
@@ -90,13 +93,37 @@ fn it_serves_on_every_queue_of_a_card() {
     }
 }
 
+#[test]
+fn a_frame_wakes_a_driver_that_had_long_been_spinning() {
+    let site = Site::new();
+    site.hosts[1].enter();
+    let sender = UdpSocket::bind("10.0.1.1:0").unwrap();
+    site.hosts[0].enter();
+    let (mut xdp, place) = Xdp::open(&config(Transport::Xdp, "rail0").ip).unwrap();
+    let signal = copy_of(xdp.wait_descriptor().unwrap()).unwrap();
+    let is_signalled = |time: Duration| {
+        let (list, time) = (&mut [PollFd::new(&signal, PollFlags::IN)], time.try_into().unwrap());
+        poll(list, Some(&time)).unwrap() == 1
+    };
+    // The first frame is preceded by ARP, which signals too.
+    for _ in 0..3 {
+        (0..100_000).for_each(|_| xdp.receive(64, |_, _| Owner::Endpoint));
+        assert_eq!(xdp.prepare_wait(), Wait::FOREVER);
+        sender.send_to(b"wake up", place.address).unwrap();
+        assert!(is_signalled(PATIENCE));
+    }
+}
+
+fn copy_of(descriptor: i32) -> Option<OwnedFd> {
+    let process = pidfd_open(getpid(), PidfdFlags::empty()).unwrap();
+    pidfd_getfd(&process, descriptor, PidfdGetfdFlags::empty()).ok()
+}
+
 /// What a child holds until it has started its program.
 fn copies_of_bpf_links() -> Vec<OwnedFd> {
-    let process = pidfd_open(getpid(), PidfdFlags::empty()).unwrap();
     let copy = |entry: DirEntry| {
         fs::read_link(entry.path()).ok().filter(|it| it.to_string_lossy().contains("bpf_link"))?;
-        let number = entry.file_name().to_str()?.parse().ok()?;
-        pidfd_getfd(&process, number, PidfdGetfdFlags::empty()).ok()
+        copy_of(entry.file_name().to_str()?.parse().ok()?)
     };
     fs::read_dir("/proc/self/fd").unwrap().flatten().filter_map(copy).collect()
 }
