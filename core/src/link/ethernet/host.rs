@@ -1,11 +1,12 @@
 //! What an Ethernet link knows of its network: the state that a received frame may change while
 //! the driver is busy lending it.
 
-use cambric_hal::{DatagramSink, Frame, Instant, Owner, View, ViewMut};
+use cambric_hal::{DatagramSink, Frame, Instant, Owner, View};
 
 use super::config::{Drops, EthernetConfig};
 use super::emit::{self, Template};
 use super::interface::{Interface, Ip, Mac, Socket, is_unicast};
+use super::join;
 use super::neighbours::{Neighbours, Parked};
 use super::parse::{self, Arrival, Flaw, Parsed};
 use super::routes::{Route, Routes};
@@ -108,8 +109,8 @@ impl Host {
             }
             self.routes.listen();
             let mut parked = Parked { to, len: len as u8, bytes: [0; _] };
-            is_dropped = ViewMut::from(&mut parked.bytes[..]).gather(parts, false) != len
-                || neighbour.parked.replace(parked).is_some();
+            is_dropped =
+                join(parts, &mut parked.bytes) != len || neighbour.parked.replace(parked).is_some();
         }
         if is_dropped {
             self.count(|drops| &mut drops.no_neighbour);

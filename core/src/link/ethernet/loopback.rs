@@ -1,8 +1,8 @@
 //! Datagrams that a link sends to itself, which no switch would bring back.
 
-use cambric_hal::{Full, View, ViewMut};
+use cambric_hal::{Full, View};
 
-use super::EthernetConfig;
+use super::{EthernetConfig, join};
 use crate::storage::{Supply, Table};
 
 /// Datagrams end to end, each after its length.
@@ -35,7 +35,7 @@ impl Loopback {
         let (prefix, start) = ((len as u16).to_ne_bytes(), self.used + size_of::<u16>());
         self.bytes.reach(start + len - 1).ok_or(Full)?;
         self.bytes[self.used..start].copy_from_slice(&prefix);
-        ViewMut::from(&mut self.bytes[start..]).gather(parts, false);
+        join(parts, &mut self.bytes[start..]);
         self.used = start + len;
         Ok(())
     }

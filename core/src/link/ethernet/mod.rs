@@ -19,7 +19,7 @@ use core::time::Duration;
 
 use cambric_hal::{
     Checksum, Datagram, DatagramLimits, DatagramSink, Error, Frames, Full, Instant, MemorySource,
-    Path, Run, View, ViewMut, Wait,
+    Path, Run, View, Wait,
 };
 
 use self::checksum::Sum;
@@ -169,6 +169,12 @@ impl<F: Frames> Ethernet<F> {
     }
 }
 
+/// Copies as much of `parts` as fits, end to end, and returns how much that was. They are too short
+/// to be worth fetching ahead.
+fn join(parts: &[View<'_>], room: &mut [u8]) -> usize {
+    parts.iter().fold(0, |at, part| at + part.copy_to(&mut room[at..]))
+}
+
 impl<F: Frames> Datagram for Ethernet<F> {
     fn path(&self) -> Path {
         self.host.own.path_of(self.host.own.socket)
@@ -212,7 +218,7 @@ impl<F: Frames> Datagram for Ethernet<F> {
         self.port.frames.send(frame_len.max(MIN_FRAME), checksum, |frame| {
             let (udp, rest) = template.datagram(layout, frame, len);
             let (datagram, padding) = rest.split_at_mut(len);
-            ViewMut::from(&mut *datagram).gather(parts, false);
+            join(parts, datagram);
             if checksum == Checksum::Complete {
                 padding.fill(0);
                 udp.finish(Sum::ZERO.add(datagram));

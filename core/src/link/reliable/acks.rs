@@ -42,13 +42,9 @@ impl Acks {
     /// Notes the newest datagram yet, which has `len` bytes from `offset` on.
     #[inline]
     pub(super) fn advance(&mut self, number: Seq, stamp: Seq, offset: Seq, len: u32) {
-        let mut end = offset + len;
-        if !likely(stamp == self.newest.stamp + len && offset == self.newest.offset) {
-            self.has_new_gap |= stamp - self.newest.stamp != len || offset > self.newest.offset;
-            end = end.later(self.newest.offset);
-        }
+        self.has_new_gap |= stamp - self.newest.stamp != len || offset > self.newest.offset;
         self.number = number;
-        self.newest = Horizon { stamp, offset: end };
+        self.newest = Horizon { stamp, offset: (offset + len).later(self.newest.offset) };
     }
 
     /// Notes a datagram that asks for an acknowledgement, which times it if it was read promptly.

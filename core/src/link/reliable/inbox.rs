@@ -34,7 +34,7 @@ pub(super) struct Inbox {
 }
 
 impl Inbox {
-    /// Whether bytes at `offset` are the next to be delivered.
+    /// Whether bytes at `offset` are the next to be delivered, and have not been stored.
     #[inline]
     pub(super) fn is_next(&self, offset: Seq) -> bool {
         offset == self.delivered && offset == self.received

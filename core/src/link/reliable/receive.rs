@@ -210,16 +210,13 @@ impl Connections {
             self.disown(from, header);
             return None;
         };
-        let body = match likely(!peer.negotiated.checksums) {
-            true => datagram,
-            false => wire::verified(datagram)?,
-        };
+        let body = if peer.negotiated.checksums { wire::verified(datagram)? } else { datagram };
         let rest = body.get(HEADER_LEN..)?;
         let (bytes, sack) = rest.split_at(if header.kind == kind::DATA { rest.len() } else { 0 });
         let [number, stamp, offset] =
             [header.number, header.stamp, header.offset].map(|it| Seq(it.get()));
         let (end, received) = (offset + bytes.len() as u32, peer.inbox.received);
-        if !likely(offset == received) && (end - received).min(received - end) > self.window {
+        if (end - received).min(received - end) > self.window {
             return None;
         }
         let is_newest = number > peer.acks.number;
@@ -242,21 +239,16 @@ impl Connections {
             && !peer.acks.is_stalled
             && received < peer.acks.newest.offset;
         peer.probe_timer.heard |= !bytes.is_empty();
-        let is_next = peer.inbox.is_next(received);
+        let is_next = is_prompt && peer.inbox.is_next(offset.later(received));
         if peer.acks.has_new_gap {
             self.note_gap(slot);
         }
-        let (mut offset, mut bytes) = (offset, bytes);
         if bytes.is_empty() {
             return Some(bytes);
-        } else if !likely(offset == received) && offset < received {
-            bytes = bytes.get((received - offset) as usize..).filter(|rest| !rest.is_empty())?;
-            offset = received;
         }
-        match likely(offset == received && is_next && is_prompt) {
-            true => Some(bytes),
-            false => self.store(slot, offset, bytes, is_prompt).map(|()| &[][..]),
-        }
+        let start = offset.later(received);
+        let new = bytes.get((start - offset) as usize..).filter(|new| !new.is_empty())?;
+        if is_next { Some(new) } else { self.store(slot, start, new, is_prompt).map(|()| &[][..]) }
     }
 
     /// Does what a header asks for: to be acknowledged now or soon, to follow its sender, or to close.
