@@ -223,6 +223,13 @@ unsafe fn copy_ends<T>(from: *const u8, to: *mut u8, count: usize) {
     }
 }
 
+impl Default for ViewMut<'_> {
+    #[inline]
+    fn default() -> Self {
+        Self::from(&mut [][..])
+    }
+}
+
 impl<'a> From<&'a [u8]> for View<'a> {
     #[inline]
     fn from(bytes: &'a [u8]) -> Self {

@@ -157,7 +157,8 @@ impl<D: Device> Domain<D> {
         engine.catch_up();
         for port in self.ports.iter_mut() {
             if let (Some(device), Some(endpoint)) = (&mut port.device, port.polled_as.some()) {
-                wait = wait.min(engine.transmit(device, endpoint)).min(device.prepare_wait());
+                let due = engine.transmit(device, endpoint);
+                wait = wait.min(Wait::Until(due)).min(device.prepare_wait());
             }
         }
         match wait.min(Wait::Until(engine.wake_time())) {
@@ -204,7 +205,7 @@ impl<D: Device> Domain<D> {
             Some(Port { device: Some(device), posted_as, .. }) if *posted_as == endpoint => {
                 Ok((&mut self.engine, device, endpoint.id()))
             }
-            _ => Err(self.engine.unready(endpoint)),
+            _ => rarely(Err(self.engine.unready(endpoint))),
         }
     }
 

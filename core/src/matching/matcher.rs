@@ -86,7 +86,7 @@ impl Matcher {
         !self.unexpected[class as usize].list.is_empty()
     }
 
-    /// The oldest receive that accepts a message.
+    /// The oldest receive that accepts a message, which follows this many `packets`.
     #[inline]
     pub(crate) fn find_posted(
         &mut self,
@@ -95,8 +95,9 @@ impl Matcher {
         class: Class,
         tag: u64,
         source: ContactId,
+        packets: u64,
     ) -> Option<OpId> {
-        self.posted[class as usize].find(ops, &mut index.posted, tag, source).map(OpId)
+        self.posted[class as usize].find(ops, &mut index.posted, tag, source, packets).map(OpId)
     }
 
     #[inline]

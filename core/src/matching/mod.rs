@@ -1,8 +1,8 @@
 //! Pairs receives with messages, the oldest eligible always winning.
 //!
-//! Both queues are lists in age order. Traffic that comes in the order posted matches near the
-//! front and never hashes. Only when that fails is the list indexed, each entry once, so exact and
-//! masked matches take constant time.
+//! Both queues are lists in age order. Traffic that comes roughly in the order posted is found by a
+//! scan, and never hashes. Only when scans grow long is the list indexed, each entry once, so exact
+//! and masked matches take constant time.
 
 mod arrival;
 mod matcher;
@@ -18,9 +18,6 @@ use crate::features::BULK;
 use crate::handles::{ContactId, Peer};
 use crate::operation::{Op, OpFlags, OperationKind};
 use crate::storage::mix;
-
-/// How many entries are tried in order before an index is used.
-const FRONT: usize = 4;
 
 /// What is matched only with its own sort, in queues of its own.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]

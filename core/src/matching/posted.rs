@@ -2,14 +2,20 @@
 
 use core::iter;
 
-use super::{Class, FRONT, Filter, Mask};
+use super::{Class, Filter, Mask};
 use crate::features::FAST_PATHS;
 use crate::handles::{ContactId, OpId};
+use crate::hint::likely;
 use crate::operation::{Op, OpFlags};
 use crate::storage::{HashIndex, List, Slab, Supply, Table, mix};
 
 /// How many distinct masks are matched in constant time. More are matched by a scan.
 const MASKS: usize = if FAST_PATHS { 8 } else { 1 };
+
+/// Indexing a receive costs about as much as comparing this many, so each packet pays for a scan
+/// that long. What is not spent is saved, up to the longest scan.
+const SCAN_PER_PACKET: u64 = 16;
+const LONGEST_SCAN: u64 = 512;
 
 /// What is known of an indexed receive.
 #[derive(Clone, Copy, Debug, Default)]
@@ -56,6 +62,9 @@ pub(super) struct Posted {
     pub(super) list: List,
     /// Differs between queues.
     pub(super) seed: u64,
+    last_indexed: Option<OpId>,
+    /// How much of what packets have paid for scans is gone.
+    spent: u64,
     /// Each mask in the index, and how many receives have it.
     masks: heapless::Vec<(Mask, u32), MASKS>,
     /// Indexed receives whose mask found no place.
@@ -68,40 +77,73 @@ impl Posted {
         iter::successors(self.list.front(), |&index| ops[index].link.next())
     }
 
-    /// The oldest receive that accepts a message.
+    #[inline]
+    fn first_unindexed(&self, ops: &Slab<Op>) -> u32 {
+        match self.last_indexed.filter(|_| FAST_PATHS) {
+            Some(last) => ops[last].link.next_or_none(),
+            None => self.list.front_or_none(),
+        }
+    }
+
+    /// The oldest receive that accepts a message, which follows this many `packets`.
+    #[inline]
     pub(super) fn find(
         &mut self,
         ops: &mut Slab<Op>,
         index: &mut PostedIndex,
         tag: u64,
         source: ContactId,
+        packets: u64,
     ) -> Option<u32> {
-        // Once there is an index, the rest of the front is no quicker to try.
-        let mut next = self.list.front();
-        let front = if self.masks.is_empty() { FRONT } else { 1 };
-        for tried in (0..front).filter(|_| FAST_PATHS) {
-            self.comparisons += u64::from(tried > 0);
-            if Filter::of(&ops[next?]).accepts(tag, source) {
-                return next;
-            }
-            next = ops[next?].link.next();
+        if FAST_PATHS
+            && !likely(self.last_indexed.is_none())
+            && let Some(op) = self.look_up(ops, index, tag, source)
+        {
+            return Some(op);
         }
-        let is_indexed = self.index_the_rest(ops, index).is_some() && self.maskless == 0;
+        let paid = LONGEST_SCAN + SCAN_PER_PACKET * packets;
+        let allowed = if FAST_PATHS { LONGEST_SCAN.min(paid - self.spent) } else { 0 };
+        let (mut next, mut left) = (self.first_unindexed(ops), allowed);
+        while let Some(op) = ops.at(next).filter(|op| !Filter::of(op).accepts(tag, source)) {
+            next = op.link.next_or_none();
+            if likely(left > 0) {
+                left -= 1;
+            } else if self.index_the_rest(ops, index).is_some() {
+                self.spent = paid;
+                self.comparisons += allowed;
+                return self.look_up(ops, index, tag, source);
+            }
+        }
+        if FAST_PATHS {
+            self.spent = paid - left;
+            self.comparisons += allowed - left;
+        }
+        OpId(next).some().map(|op| op.0)
+    }
+
+    /// The oldest indexed receive that accepts a message.
+    #[inline(never)]
+    fn look_up(
+        &mut self,
+        ops: &Slab<Op>,
+        index: &PostedIndex,
+        tag: u64,
+        source: ContactId,
+    ) -> Option<u32> {
         let (first, mut compared) = (&ops[self.list.front()?], 0);
-        let mut accepts = |op: u32| {
+        let mut accepts = |&op: &u32| {
             compared += 1;
             Filter::of(&ops[op]).accepts(tag, source) && is_beside(&ops[op], first)
         };
-        let mut oldest = if is_indexed { None } else { self.iter(ops).find(|&op| accepts(op)) };
-        let age = |op: u32| index.entries[op as usize].age;
-        for (mask, _) in self.masks.iter().filter(|(_, count)| is_indexed && *count > 0) {
-            for op in index.by_match.candidates(mask.hash(self.seed, tag, source)) {
-                if accepts(op) {
-                    oldest = oldest.filter(|&it| age(it) < age(op)).or(Some(op));
-                    break;
-                }
-            }
-        }
+        let oldest = if self.maskless > 0 {
+            self.iter(ops).take_while(|&op| ops[op].has(OpFlags::INDEXED)).find(accepts)
+        } else {
+            let masks = self.masks.iter().filter(|(_, count)| *count > 0);
+            let hashes = masks.map(|(mask, _)| mask.hash(self.seed, tag, source));
+            hashes
+                .filter_map(|hash| index.by_match.candidates(hash).find(&mut accepts))
+                .min_by_key(|&op| index.entries[op as usize].age)
+        };
         self.comparisons += compared;
         oldest
     }
@@ -128,24 +170,13 @@ impl Posted {
     }
 
     /// Indexes the receives that have been posted since last time, if that can be done.
-    #[inline]
+    #[cfg_attr(feature = "fast-paths", cold)]
     fn index_the_rest(&mut self, ops: &mut Slab<Op>, index: &mut PostedIndex) -> Option<()> {
-        match self.list.back().filter(|_| FAST_PATHS)? {
-            newest if ops[newest].has(OpFlags::INDEXED) => Some(()),
-            _ => self.index_the_newest(ops, index),
-        }
-    }
-
-    #[inline(never)]
-    fn index_the_newest(&mut self, ops: &mut Slab<Op>, index: &mut PostedIndex) -> Option<()> {
-        let mut next = self.list.front().filter(|&oldest| !ops[oldest].has(OpFlags::INDEXED));
-        if next.is_none() {
-            let newest_first = self.list.backwards(|op| ops[op].link);
-            next = newest_first.take_while(|&op| !ops[op].has(OpFlags::INDEXED)).last();
-        }
+        self.list.front().filter(|_| FAST_PATHS)?;
         index.make_room(ops.high_water() - 1)?;
-        while let Some(at) = next {
-            let op = &mut ops[at];
+        while let at = self.first_unindexed(ops)
+            && let Some(op) = ops.at_mut(at)
+        {
             let mask = Filter::of(op).mask();
             let place = self.count_mask(mask);
             index.next_age += 1;
@@ -156,7 +187,7 @@ impl Posted {
             }
             self.maskless += u32::from(place.is_none());
             op.flags.insert(OpFlags::INDEXED);
-            next = op.link.next();
+            self.last_indexed = Some(OpId(at));
         }
         Some(())
     }
@@ -180,13 +211,13 @@ impl Posted {
 
     #[inline]
     pub(super) fn remove(&mut self, ops: &mut Slab<Op>, index: &mut PostedIndex, op: OpId) {
-        self.list.unlink(ops, op.0);
-        if FAST_PATHS && ops[op].has(OpFlags::INDEXED) {
+        if ops[op].has(OpFlags::INDEXED) {
             self.unindex(&mut ops[op], index, op.0);
         }
+        self.list.unlink(ops, op.0);
     }
 
-    #[inline(never)]
+    #[cold]
     fn unindex(&mut self, op: &mut Op, index: &mut PostedIndex, at: u32) {
         op.flags.remove(OpFlags::INDEXED);
         index.by_match.remove(at);
@@ -197,17 +228,20 @@ impl Posted {
             Some(place) => self.masks[usize::from(place)].1 -= 1,
             None => self.maskless -= 1,
         }
-        if self.list.is_empty() {
+        if self.last_indexed != Some(OpId(at)) {
+            return;
+        }
+        let previous = op.link.previous().filter(|_| self.list.front() != Some(at));
+        self.last_indexed = previous.map(OpId);
+        if previous.is_none() {
             self.masks.clear();
         }
     }
 
     /// Empties the index, so that receives can be given another source.
     pub(super) fn unindex_all(&mut self, ops: &mut Slab<Op>, index: &mut PostedIndex) {
-        let mut next = self.list.front();
-        while let Some(at) = next.filter(|&at| FAST_PATHS && ops[at].has(OpFlags::INDEXED)) {
-            self.unindex(&mut ops[at], index, at);
-            next = ops[at].link.next();
+        while let Some(op) = self.last_indexed.filter(|_| FAST_PATHS) {
+            self.unindex(&mut ops[op], index, op.0);
         }
     }
 }
@@ -216,3 +250,6 @@ impl Posted {
 fn is_beside(op: &Op, other: &Op) -> bool {
     !FAST_PATHS || (op.endpoint == other.endpoint && Class::of(op) == Class::of(other))
 }
+
+#[cfg(test)]
+mod tests;

@@ -2,13 +2,15 @@
 
 use core::iter;
 
-use super::{Arrival, FRONT, Filter, Mask};
+use super::{Arrival, Filter, Mask};
 use crate::features::FAST_PATHS;
 use crate::handles::ArrivalId;
 use crate::storage::{HashIndex, List, Slab, Supply};
 
+/// How many messages are tried in order before an index is used.
+const FRONT: usize = 4;
 /// How many distinct masks are matched in constant time. Each needs every message indexed anew.
-const MASKS: usize = 4;
+const MASKS: usize = if FAST_PATHS { 4 } else { 1 };
 /// How many scans it takes before a further mask displaces one that has an index.
 const SCANS_TO_DISPLACE: usize = 16;
 

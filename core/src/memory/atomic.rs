@@ -8,6 +8,7 @@ use cambric_hal::{AccessFault, View, ViewMut};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::features::{FAST_PATHS, FLOATS};
+use crate::hint::rarely;
 
 /// The type of an atomic's elements. Its number is libfabric's, and goes on the wire.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -327,7 +328,7 @@ impl Inputs<'_> {
     ) -> Result<(), AccessFault> {
         let size = self.datatype.size();
         if !target.is_empty() && (target.start().addr().get() | target.len()) & (size - 1) != 0 {
-            return Err(AccessFault::Alignment);
+            return rarely(Err(AccessFault::Alignment));
         }
         let mut at = 0;
         while at < target.len() {

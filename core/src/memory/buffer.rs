@@ -332,7 +332,7 @@ impl Buffer {
     /// The bytes, if they are flat and writable. Otherwise none.
     #[inline]
     pub(crate) fn flat_mut(&mut self) -> ViewMut<'_> {
-        self.room_for(self.len).unwrap_or(ViewMut::from(&mut [][..]))
+        self.room_for(self.len).unwrap_or_default()
     }
 
     /// Whether it has `len` bytes that are flat and writable.
@@ -413,6 +413,14 @@ impl Buffer {
     /// Copies in as much of `bytes` as fits from `offset` on, and returns how much that was.
     #[inline]
     pub(crate) fn scatter(&mut self, offset: usize, bytes: View<'_>, cursor: &Cursor) -> usize {
+        if FAST_PATHS && self.class.is_flat {
+            return self.flat_mut().skip(offset).copy_from(bytes);
+        }
+        self.scatter_parts(offset, bytes, cursor)
+    }
+
+    #[cfg_attr(feature = "fast-paths", inline(never))]
+    fn scatter_parts(&mut self, offset: usize, bytes: View<'_>, cursor: &Cursor) -> usize {
         let mut copied = 0;
         loop {
             let count =

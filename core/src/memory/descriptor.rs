@@ -7,6 +7,7 @@ use cambric_hal::{Access, AccessFault, Error, Incarnation};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use crate::hint::rarely;
 use crate::wire::Iov;
 
 /// How a device reaches a region by itself.
@@ -116,12 +117,13 @@ impl RemoteRegion {
     /// Checks an access here, since a bad one can break a device's connection for all.
     #[inline]
     pub(crate) fn locate(&self, offset: u64, len: u64, access: Access) -> Result<Iov, AccessFault> {
-        if !self.access.contains(access) {
-            return Err(AccessFault::Rights);
+        match (offset.checked_add(len), self.address.checked_add(offset)) {
+            _ if !self.access.contains(access) => rarely(Err(AccessFault::Rights)),
+            (Some(end), Some(address)) if end <= self.len => {
+                Ok(Iov { address, len, key: self.key })
+            }
+            _ => rarely(Err(AccessFault::Range)),
         }
-        offset.checked_add(len).filter(|&end| end <= self.len).ok_or(AccessFault::Range)?;
-        let address = self.address.checked_add(offset).ok_or(AccessFault::Range)?;
-        Ok(Iov { address, len, key: self.key })
     }
 }
 

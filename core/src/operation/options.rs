@@ -34,7 +34,7 @@ bitflags::bitflags! {
         /// The options that a receive has to look into.
         const TIMED = Self::DEADLINE.bits() | Self::DEFERRED.bits() | Self::COMMIT.bits();
         /// What makes more of a success than a completion on a queue.
-        const NOT_PLAIN = Self::QUIET.bits() | Self::SILENT.bits() | Self::DEADLINE.bits() | Self::INDEXED.bits() | Self::INTRICATE.bits();
+        const NOT_PLAIN = Self::QUIET.bits() | Self::SILENT.bits() | Self::DEADLINE.bits() | Self::INDEXED.bits() | Self::INTRICATE.bits() | Self::HOLDS_SOURCE.bits();
         /// The options that keep an operation from starting at its post.
         const HELD_BACK = Self::FENCE.bits() | Self::DEFERRED.bits() | Self::COMMIT.bits();
     }

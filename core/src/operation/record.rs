@@ -154,19 +154,6 @@ pub(crate) struct Op {
 
 indexed_by!(Op, OpId);
 
-/// [`Op::label`], which as a method would borrow the buffer too.
-macro_rules! label {
-    ($op:ident, $sender:ident, $label:ident, $len:expr) => {
-        if $op.source == ContactId::NONE {
-            $op.peer = $sender;
-        }
-        $op.tag = $label.tag;
-        $op.data = $label.data;
-        $op.flags |= $label.data().map_or(OpFlags::empty(), |_| OpFlags::DATA);
-        $op.len = $len;
-    };
-}
-
 impl Op {
     #[inline]
     pub(crate) fn has(&self, flags: OpFlags) -> bool {
@@ -194,31 +181,31 @@ impl Op {
     /// Tells a receive which message it has.
     #[inline]
     pub(crate) fn label(&mut self, sender: Peer, label: Label, len: u64) {
-        label!(self, sender, label, len);
+        if self.source == ContactId::NONE {
+            self.peer = sender;
+        }
+        self.tag = label.tag;
+        self.data = label.data;
+        self.flags |= label.data().map_or(OpFlags::empty(), |_| OpFlags::DATA);
+        self.len = len;
     }
 
-    /// Whether its success takes no more than a completion on a queue.
+    /// Gives a receive its message, if its buffer is flat and has room. It keeps its link, which
+    /// `accepted` is shown to name the sender. The copy comes last, so that little has to be kept
+    /// across a call.
     #[inline]
-    pub(crate) fn is_plain(&self) -> bool {
-        FAST_PATHS && likely(!self.has(OpFlags::NOT_PLAIN))
-    }
-
-    /// Gives a plain receive its message, if its buffer is flat and has room. It keeps its link,
-    /// which `accepted` is shown to name the sender. The copy comes last, so that little has to be
-    /// kept across a call.
-    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(crate) fn try_complete(
         &mut self,
         label: Label,
         payload: impl Payload,
         accepted: impl FnOnce(Link) -> Peer,
     ) -> bool {
-        let Some(room) = self.buffer.room_for(payload.len()) else { return false };
-        let sender = accepted(self.link);
-        label!(self, sender, label, payload.len() as u64);
-        self.place = Place::Finished;
-        payload.copy_into(room);
-        true
+        likely(self.buffer.can_hold(payload.len())) && {
+            self.label(accepted(self.link), label, payload.len() as u64);
+            self.place = Place::Finished;
+            payload.copy_into(self.buffer.room_for(payload.len()).unwrap_or_default());
+            true
+        }
     }
 
     /// Turns a wait for a message into its receive, if it has a buffer that the message fits.

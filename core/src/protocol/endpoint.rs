@@ -5,6 +5,7 @@ use core::time::Duration;
 use cambric_hal::{Address, Error, Instant, LandingQueue, Path};
 
 use super::options::{EndpointKind, EndpointOptions};
+use crate::address::AddressBook;
 use crate::event::PrivateData;
 use crate::features::RDMA;
 use crate::handles::{ContactId, Endpoint, EndpointId, EventQueue, Peer, indexed_by};
@@ -152,6 +153,17 @@ impl EndpointState {
             Pairing::Paired(peer) => Ok(peer),
             Pairing::Ended(cause) => Err(cause),
             _ => Err(Error::Invalid("the endpoint is not connected")),
+        }
+    }
+
+    /// Whether a process is its other end, or has been accepted as that.
+    #[inline(never)]
+    pub(super) fn is_paired_with(&self, book: &AddressBook, process: ContactId) -> bool {
+        match self.pairing {
+            Pairing::Paired(peer) | Pairing::Pending { step: Connect::Accept, peer, .. } => {
+                book.stands_for(peer, process)
+            }
+            _ => false,
         }
     }
 

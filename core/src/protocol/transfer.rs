@@ -5,7 +5,7 @@ use core::cell::Cell;
 use core::mem;
 use core::sync::atomic::{AtomicU32, Ordering};
 
-use cambric_hal::{Incarnation, PeerSlot};
+use cambric_hal::{Access as Rights, Incarnation, PeerSlot};
 
 use super::atomic::Form;
 use super::pages::Spans;
@@ -14,6 +14,7 @@ use crate::handles::{ConnectionId, EndpointId, OpId, TransferId, indexed_by};
 use crate::limits::Limits;
 use crate::matching::Origin;
 use crate::memory::{BounceBuffer, Cached, Cursor, DeviceKey};
+use crate::operation::OperationKind;
 use crate::stats::Usage;
 use crate::storage::{HashIndex, Link, Linked, Pool, Slab, Supply, mix};
 use crate::wire::{Iov, Iovs, Protocol, Receipt, Targets};
@@ -33,6 +34,28 @@ pub(super) enum Action {
     Atomic(Form),
 }
 
+impl Action {
+    #[inline]
+    pub(super) fn kind(self) -> OperationKind {
+        match self {
+            Self::Write => OperationKind::Write,
+            Self::Read => OperationKind::Read,
+            Self::Atomic(form) if form.fetches() => OperationKind::Fetch,
+            Self::Atomic(_) => OperationKind::Atomic,
+        }
+    }
+
+    /// What a region must allow for it.
+    #[inline]
+    pub(super) fn rights(self) -> Rights {
+        match self {
+            Self::Write => Rights::WRITE,
+            Self::Read => Rights::READ,
+            Self::Atomic(form) => form.rights(),
+        }
+    }
+}
+
 /// A write, read or atomic of ours, and where it is aimed.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Access {
@@ -40,7 +63,6 @@ pub(super) struct Access {
     pub(super) range: Iov,
     /// Where the range starts within its region.
     pub(super) offset: u64,
-    pub(super) rights: cambric_hal::Access,
     /// How a device reaches the region.
     pub(super) device: Option<DeviceKey>,
     /// Whose region it is, if its descriptor says.

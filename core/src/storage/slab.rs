@@ -107,7 +107,7 @@ impl<T: Default> Slab<T> {
     #[inline(never)]
     fn grow(&mut self) -> Option<()> {
         let generation = self.first_generation - 1;
-        self.entries.push(Entry { generation, index: NONE, record: T::default() }).ok()?;
+        self.entries.push_with(|| Entry { generation, index: NONE, record: T::default() })?;
         self.first_free = self.entries.len() as u32 - 1;
         Some(())
     }

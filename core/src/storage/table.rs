@@ -97,15 +97,28 @@ impl<T> Table<T> {
     /// Appends an item, or hands it back if the table is full.
     #[inline]
     pub fn push(&mut self, item: T) -> Result<(), T> {
-        let is_full = self.raw.len == self.raw.room;
-        // SAFETY: it was reserved for these items.
-        if is_full && !(GROWTH && unsafe { self.raw.grow(Layout::new::<T>()) }.is_some()) {
+        if !self.make_room() {
             return Err(item);
         }
-        // SAFETY: the block has `room` for items, and this place is vacant.
-        unsafe { self.raw.start.cast::<T>().add(self.raw.len).write(item) };
-        self.raw.len += 1;
+        self.push_with(|| item);
         Ok(())
+    }
+
+    /// Appends an item, unless the table is full. A large one is built in its place.
+    #[inline]
+    pub(crate) fn push_with(&mut self, make: impl FnOnce() -> T) -> Option<()> {
+        self.make_room().then_some(())?;
+        // SAFETY: the block has `room` for items, and this place is vacant.
+        unsafe { self.raw.start.cast::<T>().add(self.raw.len).write(make()) };
+        self.raw.len += 1;
+        Some(())
+    }
+
+    #[inline]
+    fn make_room(&mut self) -> bool {
+        self.raw.len < self.raw.room
+            // SAFETY: it was reserved for these items.
+            || (GROWTH && unsafe { self.raw.grow(Layout::new::<T>()) }.is_some())
     }
 
     /// Removes the last item.
@@ -134,7 +147,7 @@ impl<T> Table<T> {
         T: Default,
     {
         while self.raw.len <= index && index < self.raw.capacity {
-            self.push(fresh()).ok()?;
+            self.push_with(fresh)?;
         }
         Some(())
     }

@@ -13,11 +13,13 @@ use super::lanes::Progress;
 use super::{Connection, Handled, Reject};
 use crate::features::{ACCESSES, LISTS, RDMA};
 use crate::handles::{OpId, TransferId};
+use crate::hint::{likely, rarely};
 use crate::memory::{Buffer, Cursor, Inputs, RemoteRegion};
+use crate::operation::OpFlags;
 use crate::protocol::atomic::Form;
 use crate::protocol::context::Context;
 use crate::protocol::pages::{Span, Spans};
-use crate::protocol::transfer::{Access, Action, Lane, Role, Stage};
+use crate::protocol::transfer::{Access, Action, INLINE, Lane, Role, Stage};
 use crate::stats::Stats;
 use crate::wire::{
     AtomicRequest, Control, Features, Header, Iov, Iovs, Protocol, ReadRequest, Receipt, Refusal,
@@ -40,7 +42,9 @@ impl Connection {
     /// Whether a new access has nothing ahead of it, and is meant for this peer.
     #[inline]
     pub(in crate::protocol) fn can_start(&self, access: &Access) -> bool {
-        self.is_ready() && self.is_clear(Lane::Accesses) && self.owns(access)
+        likely(self.is_ready())
+            && likely(self.is_clear(Lane::Accesses))
+            && likely(self.owns(access))
     }
 
     /// Whether the peer has this region, and takes lists of its ranges.
@@ -74,7 +78,7 @@ impl Connection {
         let (offset, len) = (usize::try_from(access.offset).ok()?, access.range.len as usize);
         let mut memory = self.mapping(link, access)?.skip(offset).take(len);
         if memory.len() < len {
-            return Some(Err(AccessFault::Range.into()));
+            return rarely(Some(Err(AccessFault::Range.into())));
         }
         let mut outcome = Ok(None);
         match (access.action, local.copy) {
@@ -130,12 +134,12 @@ impl Connection {
     /// All of an access's region, if that is mapped here and may be used now.
     #[inline]
     fn mapping<'a>(&self, link: &'a mut impl Device, access: &Access) -> Option<ViewMut<'a>> {
-        let key = access.device.filter(|_| access.incarnation.is_some())?.key;
+        let key = access.device?.key;
         // A load or store must not overtake an atomic that is still in a packet.
-        if !self.offers(Capabilities::MAPPED) || self.has_unanswered_accesses() {
-            return None;
-        }
-        link.rdma()?.mapped(self.peer_slot(), key, access.rights)
+        let may_map = self.offers(Capabilities::MAPPED)
+            & access.incarnation.is_some()
+            & !self.has_unanswered_accesses();
+        link.rdma().filter(|_| may_map)?.mapped(self.peer_slot(), key, access.action.rights())
     }
 
     /// Whether an access with this immediate is the device's to do, given memory that suits it.
@@ -163,22 +167,16 @@ impl Connection {
             }
     }
 
-    /// Whether a request with this immediate may go now.
-    #[inline]
-    pub(in crate::protocol) fn can_request(&self, data: Option<u64>) -> bool {
-        !self.has_full_window() && (data.is_none() || self.credit.covers(0))
-    }
-
     /// Whether all of these bytes can go with a request.
     #[inline]
-    pub(in crate::protocol) fn fits(&self, payload: View<'_>) -> bool {
+    fn fits(&self, payload: View<'_>) -> bool {
         payload.len() <= self.path.max_packet - AtomicRequest::LEN.max(WriteRequest::MAX_EAGER_LEN)
     }
 
     /// Sends an access's request, and returns how many bytes went with it. `source` is the first of
     /// them. [`await_answer`](Self::await_answer) must follow, which can be while the packet travels.
     #[inline]
-    pub(in crate::protocol) fn send_request(
+    fn send_request(
         &mut self,
         stats: &mut Stats,
         link: &mut impl Device,
@@ -249,19 +247,40 @@ impl Connection {
         Ok(0)
     }
 
-    /// Takes on a new access whose request has just gone, with `sent` bytes. There is room for its
-    /// transfer.
+    /// Sends the request of a new access that [can start](Self::can_start), if that may go now. Its
+    /// transfer is made while the packet travels.
     #[inline(never)]
-    pub(in crate::protocol) fn adopt_request(
+    pub(in crate::protocol) fn try_request(
         &mut self,
         mut cx: Context<'_>,
+        link: &mut impl Device,
         op: OpId,
-        access: &Access,
-        sent: u64,
-    ) {
-        let transfer = cx.new_transfer(op, Role::Access(*access), &[]).expect("there was room");
+        access: Access,
+        copy: Option<[&[u8]; 2]>,
+    ) -> bool {
+        let (record, mut joined) = (&cx.pools.ops[op], [0; INLINE]);
+        let (data, more) = (record.data(), record.has(OpFlags::MORE));
+        // A copy is gone once the post returns, so all of it has to leave with the request.
+        let source = match copy {
+            Some(parts) => join(parts, &mut joined).filter(|&whole| self.fits(whole)),
+            None => Some(record.buffer.flat()),
+        };
+        let may_go = !self.has_full_window()
+            && (data.is_none() || self.credit.covers(0))
+            && !self.suits_device(&access, data)
+            && cx.pools.transfers.make_room().is_some();
+        let Some(source) = source.filter(|_| may_go) else { return rarely(false) };
+        let Ok(sent) = self.send_request(&mut cx.endpoint.stats, link, &access, data, source)
+        else {
+            return rarely(false);
+        };
+        if !more {
+            link.flush();
+        }
+        let transfer = cx.new_transfer(op, Role::Access(access), &[]).expect("there was room");
         self.attach(&mut cx, transfer, Lane::Waiting);
         self.await_answer(&mut cx, transfer, sent);
+        true
     }
 
     #[inline]
@@ -383,7 +402,9 @@ impl Connection {
         }
         let op = &mut cx.pools.ops[record.op];
         op.set_data(Some(first_word(values)));
-        op.buffer.scatter(0, values, &Cursor::default());
+        if !op.buffer.is_empty() {
+            op.buffer.scatter(0, values, &Cursor::default());
+        }
         self.finish(cx, transfer, Ok(()));
         Ok(())
     }
@@ -410,6 +431,19 @@ impl Connection {
     }
 }
 
+/// Both parts in one piece, if they are so already or fit `room`.
+#[inline]
+fn join<'a>([first, second]: [&'a [u8]; 2], room: &'a mut [u8]) -> Option<View<'a>> {
+    if second.is_empty() {
+        return Some(first.into());
+    }
+    let room = room.get_mut(..first.len() + second.len())?;
+    let (front, back) = room.split_at_mut(first.len());
+    front.copy_from_slice(first);
+    back.copy_from_slice(second);
+    Some((&*room).into())
+}
+
 #[inline]
 fn end_mapped(stats: &mut Stats, access: &Access) {
     // Whatever follows, such as a flag that says "done", must not overtake it.
@@ -428,7 +462,7 @@ fn first_word(values: View<'_>) -> u64 {
 }
 
 /// Applies one of our own atomics to a peer's mapped memory.
-#[inline]
+#[cfg_attr(feature = "fast-paths", inline(always))]
 fn apply_mapped(
     form: Form,
     memory: ViewMut<'_>,

@@ -6,10 +6,11 @@ use super::lanes::OWN_ID;
 use super::numbering::Run;
 use super::{Connection, Handled, Reject};
 use crate::handles::ArrivalId;
+use crate::hint::likely;
 use crate::matching::{ByConnection, Content, Standing, chunks_for};
 use crate::protocol::context::Context;
 use crate::storage::List;
-use crate::wire::{Control, Receipt, Refusal};
+use crate::wire::{Control, Envelope, Receipt, Refusal};
 
 /// Arrivals that are early, or whose sender has more to do with them.
 pub(super) type OpenArrivals = List<ByConnection>;
@@ -108,11 +109,20 @@ impl Connection {
             return;
         }
         if envelope.receipt == Receipt::OnArrival {
+            let owed = *envelope;
             envelope.receipt = Receipt::Never;
-            let receipt = Control::Receipt { send_id: envelope.send_id, message_id: envelope.id };
-            self.queue_control(cx, receipt);
+            self.acknowledge(cx, &owed);
         }
         self.close_arrival(cx, arrival);
+    }
+
+    /// Sends a message's receipt, if its sender waits for one.
+    #[inline]
+    pub(super) fn acknowledge(&mut self, cx: &mut Context<'_>, envelope: &Envelope) {
+        if !likely(envelope.receipt == Receipt::Never) {
+            let receipt = Control::Receipt { send_id: envelope.send_id, message_id: envelope.id };
+            self.queue_control(&mut cx.reborrow(), receipt);
+        }
     }
 
     /// An open arrival will never be whole. One that is claimed stays, to fail its receive.

@@ -50,6 +50,7 @@ use super::context::Context;
 use super::handshake::Handshake;
 use crate::features::{MULTIPATH, RDMA};
 use crate::handles::{ConnectionId, ContactId, EndpointId, Peer, indexed_by};
+use crate::hint::likely;
 use crate::matching::Origin;
 use crate::trace::log;
 
@@ -191,7 +192,7 @@ impl Connection {
     /// Whether new requests may go to the peer.
     #[inline]
     pub(super) fn is_ready(&self) -> bool {
-        self.is_open() && self.path.max_packet > 0
+        likely(self.is_open()) && self.path.max_packet > 0
     }
 
     /// Gives the connection a turn with the device after this poll.

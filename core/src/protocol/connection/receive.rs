@@ -30,21 +30,18 @@ impl Piece<'_> {
         self.envelope.eager_len.saturating_add(self.sources.len() as u64)
     }
 
-    /// Whether nothing more is to pass between the two ends for its message.
+    /// Whether it has all of its message's bytes, which were not waiting to be asked for.
     #[inline]
-    pub(super) fn is_all(&self) -> bool {
-        self.payload.len() as u64 == self.envelope.len && !self.envelope.is_answered()
+    pub(super) fn is_whole(&self) -> bool {
+        self.payload.len() as u64 == self.envelope.len && self.envelope.is_pushed()
     }
 }
 
 impl Connection {
-    /// Gives a receive the first piece of its message.
-    #[inline]
-    pub(super) fn receive(&mut self, cx: &mut Context<'_>, op: OpId, piece: Piece<'_>) {
-        let envelope = &piece.envelope;
-        if piece.is_all() {
-            return cx.deliver(op, self.sender, envelope.label, piece.payload);
-        }
+    /// Gives a receive the first piece of a message that has more.
+    #[cfg_attr(feature = "fast-paths", inline(never))]
+    pub(super) fn receive_first(&mut self, mut cx: Context<'_>, op: OpId, piece: &Piece<'_>) {
+        let (cx, envelope) = (&mut cx, &piece.envelope);
         cx.pools.ops[op].label(self.sender, envelope.label, envelope.len);
         if let Some(transfer) = self.begin_receive(cx, op, envelope, piece.sources) {
             self.deposit(cx, transfer, piece.offset, piece.payload);
@@ -173,7 +170,7 @@ impl Connection {
 /// Gives a receive a message that was stored. `connection` is its sender's, unless that has ended.
 #[cfg_attr(feature = "fast-paths", inline(always))]
 pub(in crate::protocol) fn adopt(
-    connection: Option<&mut Connection>,
+    mut connection: Option<&mut Connection>,
     cx: &mut Context<'_>,
     op: OpId,
     arrival: ArrivalId,
@@ -183,23 +180,27 @@ pub(in crate::protocol) fn adopt(
         connection.as_ref().map_or_else(|| cx.pools.book.sender(record.source), |it| it.sender);
     match record.content {
         Content::Message { envelope, received, .. }
-            if received == envelope.len && (connection.is_none() || !envelope.is_answered()) =>
+            if received == envelope.len && (connection.is_none() || envelope.is_pushed()) =>
         {
+            if let Some(connection) = &mut connection {
+                connection.acknowledge(cx, &envelope);
+            }
             cx.deliver_stored(op, sender, &envelope, arrival);
             release_arrival(connection, cx, arrival);
         }
-        _ => adopt_unfinished(connection, &mut cx.reborrow(), op, arrival),
+        _ => adopt_unfinished(connection, cx.reborrow(), op, arrival),
     }
 }
 
-/// As [`adopt`], where the sender has more to send or to hear, or has given the message up.
+/// As [`adopt`], where the sender has more to send, or has given the message up.
 #[inline(never)]
 fn adopt_unfinished(
     connection: Option<&mut Connection>,
-    cx: &mut Context<'_>,
+    mut cx: Context<'_>,
     op: OpId,
     arrival: ArrivalId,
 ) {
+    let cx = &mut cx;
     let record = &cx.pools.arrivals[arrival];
     let (content, sender) = (record.content, cx.pools.book.sender(record.source));
     let (connection, envelope, prefix, received) = match (connection, content) {
@@ -215,7 +216,7 @@ fn adopt_unfinished(
     let sources = &mut [0; Iovs::MAX_LEN][..usize::from(prefix)];
     cx.pools.payloads.read(&record.stored, 0, sources);
     cx.pools.ops[op].label(sender, envelope.label, envelope.len);
-    cx.fill_from_store(op, arrival, sources.len(), envelope.eager_len as usize);
+    cx.reborrow().fill_from_store(op, arrival, sources.len(), envelope.eager_len as usize);
     release_arrival(Some(connection), cx, arrival);
     if let Some(transfer) = connection.begin_receive(cx, op, &envelope, (&*sources).into()) {
         connection.on_bytes_in(cx, transfer, received);

@@ -70,12 +70,17 @@ impl Connection {
     #[cfg_attr(feature = "fast-paths", inline(always))]
     fn match_or_store(&mut self, cx: &mut Context<'_>, piece: Piece<'_>) -> Handled {
         if let Some(op) = cx.take_receive(self.contact, &piece.envelope) {
-            self.receive(cx, op, piece);
+            if piece.is_whole() {
+                self.acknowledge(cx, &piece.envelope);
+                cx.deliver(op, self.sender, piece.envelope.label, piece.payload);
+            } else {
+                self.receive_first(cx.reborrow(), op, &{ piece });
+            }
             return Ok(());
         }
         self.check_room(cx, chunks_for(piece.stored_len()))?;
         let arrival = self.store(cx, piece)?;
-        if !piece.is_all() {
+        if !piece.is_whole() || piece.envelope.is_answered() {
             self.open_arrival(cx, arrival, Run::Messages.sequence(piece.envelope.id))?;
             self.secure_if_whole(cx, arrival);
         }

@@ -130,9 +130,7 @@ impl Pools {
                 let (owner, start, limit) = transfer_span(&self.ops, record, offset);
                 self.ops[owner].buffer.flat_mut().skip(start).take(limit)
             }
-            Bytes::Spans(_) | Bytes::Inline { .. } | Bytes::Staged { .. } => {
-                ViewMut::from(&mut [][..])
-            }
+            Bytes::Spans(_) | Bytes::Inline { .. } | Bytes::Staged { .. } => ViewMut::default(),
         })
     }
 

@@ -1,6 +1,6 @@
 //! How an operation ends, exactly once.
 //!
-//! Its buffer goes back to its owner only from [`Context::report`]. One that has a transfer gets
+//! Its buffer goes back to its owner only once it is reported. One that has a transfer gets
 //! there only through [`Context::end`], which waits until the device holds no token and no
 //! registration of that transfer; and a parent only after its last child.
 
@@ -32,8 +32,8 @@ impl Context<'_> {
         record.place = if has_children { Place::Held } else { Place::Active };
         match record.transfer.some() {
             _ if has_children => {}
-            Some(transfer) => self.end_apart(transfer, Ok(())),
-            None => self.report(op),
+            Some(transfer) => self.end(transfer),
+            None => self.reborrow().report(op),
         }
     }
 
@@ -45,47 +45,37 @@ impl Context<'_> {
     }
 
     /// Ends a transfer that is on no connection.
-    #[inline(never)]
-    pub(in crate::protocol) fn end_apart(
-        &mut self,
-        transfer: TransferId,
-        result: Result<(), Error>,
-    ) {
+    pub(in crate::protocol) fn end_as(&mut self, transfer: TransferId, result: Result<(), Error>) {
         result.unwrap_or_else(|error| self.mark_failed(transfer, error));
         self.end(transfer);
     }
 
     /// Ends a transfer that is on no lane. Its completion follows once the device has let go.
-    #[cfg_attr(feature = "fast-paths", inline)]
+    #[inline]
     pub(in crate::protocol) fn end(&mut self, transfer: TransferId) {
         let record = &mut self.pools.transfers[transfer];
+        if !(LOANS && (record.loan.holds > 0 || record.loan.pin.is_held())) {
+            return self.reborrow().release(transfer);
+        }
         record.stage = Stage::Over { is_undecided: false };
-        let is_lent = LOANS && (record.loan.holds > 0 || record.loan.pin.is_held());
-        record.op.some().inspect(|&op| self.pools.ops.clear_deadline(op));
-        if is_lent { self.reborrow().await_release(transfer) } else { self.release(transfer) }
+        self.reborrow().await_release(transfer);
     }
 
     /// Has the endpoint's next turn with the device take back what that has of a transfer.
-    pub(in crate::protocol) fn await_release(&mut self, transfer: TransferId) {
+    #[cfg_attr(feature = "fast-paths", inline(never))]
+    pub(in crate::protocol) fn await_release(self, transfer: TransferId) {
         self.endpoint.releasing.push_back(&mut self.pools.transfers.records, transfer.0);
-        self.pools.transfers[transfer].is_releasing = true;
+        let record = &mut self.pools.transfers[transfer];
+        record.is_releasing = true;
+        record.op.some().inspect(|&op| self.pools.ops.clear_deadline(op));
         self.pools.agenda.hurry();
     }
 
     /// Frees a transfer that no device has, and reports its operation.
-    #[cfg_attr(feature = "fast-paths", inline)]
-    pub(in crate::protocol) fn release(&mut self, transfer: TransferId) {
-        let op = self.free(transfer);
-        match op.map(|op| (op, &mut self.pools.ops[op])) {
-            Some((op, record))
-                if FAST_PATHS && !record.has(OpFlags::NOT_PLAIN | OpFlags::HOLDS_SOURCE) =>
-            {
-                let kind = record.kind;
-                record.mark_finished();
-                self.queue_success(op, kind);
-            }
-            Some((op, _)) => self.reborrow().report(op),
-            None => {}
+    #[cfg_attr(feature = "fast-paths", inline(never))]
+    pub(in crate::protocol) fn release(mut self, transfer: TransferId) {
+        if let Some(op) = self.free(transfer) {
+            self.complete(op, self.pools.ops[op].kind, |_| ());
         }
     }
 
@@ -107,10 +97,10 @@ impl Context<'_> {
         record.op.some().inspect(|&op| self.pools.ops[op].transfer = TransferId::NONE)
     }
 
-    /// Reports an operation of this kind that has succeeded and is on no list, once `fill` has
-    /// had its record.
+    /// Reports an operation of this kind that is on no list, and has no transfer or children, once
+    /// `fill` has had its record.
     #[cfg_attr(feature = "fast-paths", inline(always))]
-    pub(in crate::protocol) fn succeed(
+    pub(in crate::protocol) fn complete(
         &mut self,
         op: OpId,
         kind: OperationKind,
@@ -119,20 +109,17 @@ impl Context<'_> {
         let record = &mut self.pools.ops[op];
         fill(record);
         if !FAST_PATHS || record.has(OpFlags::NOT_PLAIN) {
-            return self.reborrow().finish(op, Ok(()));
+            return self.reborrow().report(op);
         }
         record.mark_finished();
-        self.queue_success(op, kind);
-    }
-
-    #[cfg_attr(feature = "fast-paths", inline(always))]
-    pub(super) fn queue_success(&mut self, op: OpId, kind: OperationKind) {
         self.pools.ops.queue(op, kind, &self.endpoint.reporting);
         self.count(kind.counted(), true);
     }
 
     /// Counts an operation that is over, and queues its completion.
-    fn report(&mut self, op: OpId) {
+    #[cfg_attr(feature = "fast-paths", inline(never))]
+    fn report(mut self, op: OpId) {
+        self.pools.ops.clear_deadline(op);
         let record = &mut self.pools.ops[op];
         let (kind, error, parent, peer) = (record.kind, record.error, record.parent(), record.peer);
         let is_silent = record.has(OpFlags::SILENT);

@@ -9,11 +9,10 @@ mod receives;
 use cambric_hal::Error;
 pub(super) use receives::Source;
 
-use super::endpoint::{EndpointState, Pairing};
+use super::endpoint::EndpointState;
 use super::pools::Pools;
 use crate::event::Event;
 use crate::handles::{ContactId, Endpoint};
-use crate::wire::Connect;
 
 /// A table could not grow.
 pub(super) const NO_MEMORY: Error = Error::NoMemory { needed: 4096 };
@@ -40,12 +39,7 @@ impl Context<'_> {
     /// Whether a process may send messages and reach regions.
     #[inline]
     pub(super) fn admits(&self, process: ContactId) -> bool {
-        match self.endpoint.pairing {
-            _ if !self.endpoint.kind.has_connections() => true,
-            Pairing::Paired(peer) | Pairing::Pending { step: Connect::Accept, peer, .. } => {
-                self.pools.book.stands_for(peer, process)
-            }
-            _ => false,
-        }
+        !self.endpoint.kind.has_connections()
+            || self.endpoint.is_paired_with(&self.pools.book, process)
     }
 }

@@ -328,7 +328,7 @@ impl Context<'_> {
     ) {
         if self.pools.transfers[transfer].loan.holds == 0 {
             self.unpin(link, transfer);
-            return self.release(transfer);
+            return self.reborrow().release(transfer);
         }
         if let Some(slot) = slot {
             link.recall(slot, Token(transfer.0));

@@ -24,13 +24,14 @@ use crate::protocol::pools::Pools;
 use crate::storage::Link;
 use crate::wire::{Envelope, Label, Protocol, Receipt};
 
-/// How a wait for a message may take it into its own buffer.
-#[derive(Clone, Copy, PartialEq)]
-enum Taking {
-    AtOnce,
-    Gradually,
-    /// Its sender is to hear when a receive has it, and whoever waits may not want it.
-    Never,
+/// What a wait or a multi-receive needs to know of a message.
+#[derive(Clone, Copy)]
+struct Offer {
+    source: ContactId,
+    tag: u64,
+    len: u64,
+    protocol: Protocol,
+    receipt: Receipt,
 }
 
 /// The connection that whole messages come by.
@@ -43,17 +44,6 @@ pub(in crate::protocol) trait Source {
 }
 
 impl Context<'_> {
-    #[inline]
-    pub(in crate::protocol) fn find_posted(
-        &mut self,
-        class: Class,
-        tag: u64,
-        source: ContactId,
-    ) -> Option<OpId> {
-        let Pools { ops, index, .. } = self.pools;
-        self.endpoint.matcher.find_posted(&mut ops.records, index, class, tag, source)
-    }
-
     #[inline]
     pub(in crate::protocol) fn find_unexpected(
         &mut self,
@@ -104,12 +94,13 @@ impl Context<'_> {
             && let Some(record) = ops.records.at_mut(op.0)
             && likely(Filter::of(record).accepts(label.tag, source.process()))
         {
-            if record.has(OpFlags::NOT_PLAIN | OpFlags::HOLDS_SOURCE) {
+            if record.has(OpFlags::NOT_PLAIN) {
                 cold_path();
                 if !matcher.has_unexpected(class) {
                     record.become_receive(payload.len() as u64);
                 }
-                if !(record.is_plain() && record.buffer.can_hold(payload.len())) {
+                let is_plain = !record.has(OpFlags::NOT_PLAIN - OpFlags::HOLDS_SOURCE);
+                if !(is_plain && record.buffer.can_hold(payload.len())) {
                     break;
                 } else if record.has(OpFlags::HOLDS_SOURCE) {
                     book.let_go_of_connected(source.process());
@@ -158,26 +149,39 @@ impl Context<'_> {
         source: ContactId,
         envelope: &Envelope,
     ) -> Option<OpId> {
-        let (class, tag) = (Class::of_message(envelope.label.tag()), envelope.label.tag);
+        let Envelope { label, len, protocol, receipt, .. } = *envelope;
+        let (class, tag) = (Class::of_message(label.tag()), label.tag);
         self.endpoint.matcher.first_posted(class).some()?;
-        let taking = match (envelope.protocol, envelope.receipt) {
-            (_, Receipt::OnDelivery) => Taking::Never,
-            (Protocol::Eager, Receipt::Never) => Taking::AtOnce,
-            _ => Taking::Gradually,
-        };
-        self.reborrow().search_receives(class, tag, source, envelope.len, taking)
+        let op = self.reborrow().match_posted(class, tag, source)?;
+        match likely(self.pools.ops[op].kind == OperationKind::Receive) {
+            true => Some(op),
+            false => self.reborrow().offer(op, Offer { source, tag, len, protocol, receipt }),
+        }
     }
 
-    #[inline(never)]
-    fn search_receives(
-        &mut self,
-        class: Class,
-        tag: u64,
-        source: ContactId,
-        len: u64,
-        taking: Taking,
-    ) -> Option<OpId> {
-        let mut op = self.find_posted(class, tag, source)?;
+    /// The oldest posted operation that accepts a message. If that is a receive, it is taken out.
+    #[cfg_attr(feature = "fast-paths", inline(never))]
+    fn match_posted(mut self, class: Class, tag: u64, source: ContactId) -> Option<OpId> {
+        let (EndpointState { matcher, stats, .. }, Pools { ops, index, .. }) =
+            (&mut *self.endpoint, &mut *self.pools);
+        let op = matcher.find_posted(
+            &mut ops.records,
+            index,
+            class,
+            tag,
+            source,
+            stats.packets_received,
+        )?;
+        if likely(ops[op].kind == OperationKind::Receive) {
+            self.unpost(class, op);
+        }
+        Some(op)
+    }
+
+    /// Offers a message to a wait or a multi-receive and, unless that takes it, to those after it.
+    #[cfg_attr(feature = "fast-paths", inline(never))]
+    fn offer(mut self, mut op: OpId, message: Offer) -> Option<OpId> {
+        let (class, Offer { source, tag, len, .. }) = (Class::of(&self.pools.ops[op]), message);
         // A multi-receive that is out of pieces is passed over. If the message waited instead, a
         // later one could overtake it into a receive that accepts both.
         let mut has_passed_over = false;
@@ -186,38 +190,51 @@ impl Context<'_> {
             match kind {
                 _ if has_passed_over && !Filter::of(&self.pools.ops[op]).accepts(tag, source) => {}
                 OperationKind::Receive => {
-                    self.unpost(class, op);
+                    if has_passed_over {
+                        self.unpost(class, op);
+                    }
                     return Some(op);
                 }
-                OperationKind::Peek => {
-                    let may_take = FAST_PATHS
-                        && taking != Taking::Never
-                        && !self.endpoint.matcher.has_unexpected(class);
-                    if may_take {
-                        let limit = self.pools.limits.eager_bytes;
-                        self.pools.ops[op].buffer.lengthen(len.max(1), limit);
-                    }
-                    let takes_it = may_take
-                        && (taking == Taking::AtOnce || self.announce_start(op, source, tag, len));
-                    if !(takes_it && self.pools.ops[op].become_receive(len)) {
-                        self.finish(op, Ok(()));
-                    } else {
-                        self.unpost(class, op);
-                        return Some(op);
-                    }
+                OperationKind::Peek if self.offer_to_wait(op, class, message) => {
+                    return Some(op);
                 }
+                OperationKind::Peek => {}
                 _ if !BULK || has_passed_over || !self.has_room_for(op, len) => {}
                 _ => match self.cut_piece(op, len) {
                     Some(piece) => return Some(piece),
                     None => has_passed_over = true,
                 },
             }
-            op = if has_passed_over { OpId(next?) } else { self.find_posted(class, tag, source)? };
+            op = match has_passed_over {
+                true => OpId(next?),
+                false => self.reborrow().match_posted(class, tag, source)?,
+            };
         }
     }
 
+    /// Makes a wait the receive of a message, if it may take that, and otherwise ends it.
+    fn offer_to_wait(&mut self, wait: OpId, class: Class, message: Offer) -> bool {
+        // A sender that awaits delivery is to hear of a receive, and whoever waits may not want it.
+        let may_take = FAST_PATHS
+            && message.receipt != Receipt::OnDelivery
+            && !self.endpoint.matcher.has_unexpected(class);
+        if may_take {
+            let limit = self.pools.limits.eager_bytes;
+            self.pools.ops[wait].buffer.lengthen(message.len.max(1), limit);
+        }
+        let takes_it = may_take
+            && (message.protocol == Protocol::Eager || self.announce_start(wait, message))
+            && self.pools.ops[wait].become_receive(message.len);
+        if takes_it {
+            self.unpost(class, wait);
+        } else {
+            self.finish(wait, Ok(()));
+        }
+        takes_it
+    }
+
     /// Reports that a message begins to arrive in a wait's buffer, if it fits and there is a piece.
-    fn announce_start(&mut self, wait: OpId, source: ContactId, tag: u64, len: u64) -> bool {
+    fn announce_start(&mut self, wait: OpId, Offer { source, tag, len, .. }: Offer) -> bool {
         let Op { flags, context, peer, ref buffer, .. } = self.pools.ops[wait];
         if !(FAST_PATHS && BULK && len.max(1) <= buffer.len() as u64) {
             return false;
@@ -232,12 +249,12 @@ impl Context<'_> {
         record.len = len;
         record.set_detail(Detail::Child { parent, start: 0, room: 0 });
         record.mark_finished();
-        self.queue_success(piece, kind);
+        self.pools.ops.queue(piece, kind, &self.endpoint.reporting);
         true
     }
 
     /// Gives a receive that is on no list a message, all of which is `payload`, and completes it.
-    #[inline(never)]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(in crate::protocol) fn deliver(
         &mut self,
         op: OpId,
@@ -245,18 +262,23 @@ impl Context<'_> {
         label: Label,
         payload: View<'_>,
     ) {
-        let Pools { ops, bounce, .. } = self.pools;
-        if ops[op].is_plain() && ops[op].try_complete(label, payload, |_| sender) {
-            ops[op].release_source(&mut self.pools.book);
-            ops[op].mark_finished();
-            return self.queue_success(op, OperationKind::Receive);
+        let record = &mut self.pools.ops[op];
+        record.label(sender, label, payload.len() as u64);
+        match record.buffer.room_for(payload.len()).filter(|_| FAST_PATHS) {
+            Some(room) => payload.copy_into(room),
+            None => self.reborrow().fill_from(op, payload),
         }
-        ops[op].label(sender, label, payload.len() as u64);
+        self.complete(op, OperationKind::Receive, |_| ());
+    }
+
+    /// Copies what fits of a whole message into a labelled receive with any kind of buffer.
+    #[cold]
+    fn fill_from(mut self, op: OpId, payload: View<'_>) {
+        let Pools { ops, bounce, .. } = self.pools;
         if let Err(error) = fill(ops, bounce, op, 0, payload, &Cursor::default()) {
             ops[op].fail(error);
         }
         self.note_truncation(op);
-        self.finish(op, Ok(()));
     }
 
     /// As [`deliver`](Self::deliver), for a message that has been stored.
@@ -270,24 +292,18 @@ impl Context<'_> {
     ) {
         let Pools { ops, payloads, arrivals, .. } = self.pools;
         let (record, len) = (&mut ops[op], envelope.len as usize);
-        if record.is_plain()
-            && let Some(payload) = payloads.contiguous(&arrivals[arrival].stored, len)
-            && record.try_complete(envelope.label, View::from(payload), |_| sender)
-        {
-            record.release_source(&mut self.pools.book);
-            record.mark_finished();
-            return self.queue_success(op, OperationKind::Receive);
-        }
-        cold_path();
         record.label(sender, envelope.label, envelope.len);
-        let mut cx = self.reborrow();
-        cx.fill_from_store(op, arrival, 0, len);
-        cx.finish(op, Ok(()));
+        match (payloads.contiguous(&arrivals[arrival].stored, len), record.buffer.room_for(len)) {
+            (Some(payload), Some(room)) if FAST_PATHS => View::from(payload).copy_into(room),
+            _ => self.reborrow().fill_from_store(op, arrival, 0, len),
+        }
+        self.complete(op, OperationKind::Receive, |_| ());
     }
 
     /// Copies a stored message's eager bytes, which start at `prefix`, into a labelled receive.
+    #[cold]
     pub(in crate::protocol) fn fill_from_store(
-        &mut self,
+        mut self,
         op: OpId,
         arrival: ArrivalId,
         prefix: usize,
@@ -376,7 +392,7 @@ impl Context<'_> {
         let Some(op) = self.take_piece(OperationKind::Immediate, OpFlags::DATA) else {
             return false;
         };
-        self.succeed(op, OperationKind::Immediate, |record| {
+        self.complete(op, OperationKind::Immediate, |record| {
             record.peer = sender;
             record.data = data;
             record.len = len;
@@ -387,7 +403,7 @@ impl Context<'_> {
     /// Counts an immediate in a tally, or in a record of earlier ones. False if there is neither.
     pub(in crate::protocol) fn tally(&mut self, source: ContactId, data: u64, len: u64) -> bool {
         self.pools.book[source].flags.insert(ContactFlags::TALLIED);
-        if let Some(op) = self.find_posted(Class::Immediates, data, source) {
+        if let Some(op) = self.reborrow().match_posted(Class::Immediates, data, source) {
             if self.add_to_tally(op, source, 1, len) == 0 {
                 self.finish(op, Ok(()));
             }

@@ -6,7 +6,7 @@
 
 use core::iter::Peekable;
 
-use cambric_hal::{Access, Device, Error};
+use cambric_hal::{Device, Error};
 
 use super::Engine;
 use super::accesses::{Target, check_read};
@@ -26,11 +26,8 @@ const MIN_LISTED_BYTES: usize = 64 << 10;
 /// Beyond this, a request's cost is lost in that of its bytes.
 const MAX_LIST_BYTES: usize = 1 << 20;
 
-fn action_of(kind: OperationKind) -> (Action, Access) {
-    match kind {
-        OperationKind::Read => (Action::Read, Access::READ),
-        _ => (Action::Write, Access::WRITE),
-    }
+fn action_of(kind: OperationKind) -> Action {
+    if kind == OperationKind::Read { Action::Read } else { Action::Write }
 }
 
 impl Engine {
@@ -112,7 +109,7 @@ impl Engine {
         options: &Options,
     ) -> Result<usize, Error> {
         NEED_BULK?;
-        let (action, rights) = action_of(kind);
+        let action = action_of(kind);
         buffer.check(action == Action::Read)?;
         if action == Action::Read {
             NEED_ACCESSES.and(check_read(options))?;
@@ -122,7 +119,7 @@ impl Engine {
             if bytes.start > bytes.end || bytes.end > buffer.len() {
                 return Err(Error::Invalid("a page or part lies outside its buffer"));
             }
-            region.locate(offset, bytes.len() as u64, rights)?;
+            region.locate(offset, bytes.len() as u64, action.rights())?;
             if checked.replace(peer) != Some(peer) {
                 self.way_to(endpoint, peer, options.flags.has(OpFlags::DEFERRED))?;
             }
@@ -188,8 +185,7 @@ impl Engine {
         let (kind, endpoint) = (record.kind, record.endpoint);
         let target = Target { endpoint, peer: part.peer, region: part.region, offset };
         // Spans may overlap, and so be longer together than their region.
-        let (action, rights) = action_of(kind);
-        let mut access = target.aim(action, 0, rights)?;
+        let mut access = target.aim(action_of(kind), 0)?;
         access.range.len = room as u64;
         let post = target.post(kind, room, options);
         // The batch has been checked as a whole, so any record will do.

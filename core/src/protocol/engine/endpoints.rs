@@ -84,7 +84,7 @@ impl Engine {
                     _ if !releases => record.loan = Loan::default(),
                     Stage::Over { .. } => self.context(endpoint).release(TransferId(index)),
                     Stage::Landing => {
-                        self.context(endpoint).end_apart(TransferId(index), Err(Error::Cancelled))
+                        self.context(endpoint).end_as(TransferId(index), Err(Error::Cancelled))
                     }
                     _ => {}
                 }

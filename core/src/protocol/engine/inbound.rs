@@ -198,7 +198,7 @@ impl Engine {
                     cx.pools.ops[op].error = cx.unbounce(transfer).err();
                 }
                 if is_last && !is_releasing {
-                    cx.await_release(transfer);
+                    cx.reborrow().await_release(transfer);
                 }
             }
             (_, Some(connection)) => connection.on_device_done(&mut cx, transfer, result),

@@ -63,7 +63,7 @@ impl Engine {
             && buffer.is_flat()
             && let Some(mut cx) = self.try_send(link, &post, buffer.flat())
         {
-            cx.succeed(operation.id(), OperationKind::Send, |record| post.fill(record, buffer));
+            cx.complete(operation.id(), OperationKind::Send, |record| post.fill(record, buffer));
         } else {
             post.fill(&mut self.pools.ops[operation.id()], buffer);
             self.queue_send(link, operation.id(), &[], &{ options })?;

@@ -60,10 +60,7 @@ impl Engine {
             core::hint::cold_path();
             return None;
         }
-        let mut id = process.connection;
-        if !likely(self.connections.at(id.0)?.endpoint == endpoint) {
-            id = first_of(&self.connections, id, endpoint)?;
-        }
+        let id = first_of(&self.connections, process.connection, endpoint)?;
         let connection = self.connections.at_mut(id.0)?;
         let cx = Context { endpoint: &mut self.endpoints[endpoint], pools: &mut self.pools };
         Some((connection, cx))

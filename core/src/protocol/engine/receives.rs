@@ -417,6 +417,7 @@ impl Engine {
     }
 
     /// Gives pieces that have been freed to what has waited longest for them.
+    #[cfg_attr(feature = "fast-paths", inline(never))]
     pub(super) fn resume_pieces(&mut self) {
         self.pools.agenda.wants_pieces = false;
         self.for_each_endpoint(|engine, endpoint| {
@@ -585,6 +586,6 @@ impl Engine {
             op.set_data(data.map(u64::from));
             self.endpoints[endpoint].count_received(op.len as usize);
         }
-        self.context(endpoint).end_apart(transfer, outcome.map(drop));
+        self.context(endpoint).end_as(transfer, outcome.map(drop));
     }
 }

@@ -50,7 +50,9 @@ impl Engine {
         if self.pools.ops.counters.first_due().is_some() {
             self.start_due();
         }
-        self.feed_starved();
+        if !self.pools.starved.is_empty() {
+            self.feed_starved();
+        }
     }
 
     /// Sets when a poll next has more to do than read the devices. `is_left` if some connection
@@ -70,7 +72,7 @@ impl Engine {
     }
 
     /// Offers credit that has come back to peers that have none, in turn.
-    #[inline]
+    #[cold]
     fn feed_starved(&mut self) {
         while let Some(index) = self.pools.starved.front() {
             let (connection, mut cx) = self.connection(ConnectionId(index));

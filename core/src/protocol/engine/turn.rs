@@ -1,6 +1,6 @@
 //! Gives scheduled connections their turns with the device.
 
-use cambric_hal::{Device, Error, Full, PeerFault, PeerSlot, Wait};
+use cambric_hal::{Device, Error, Full, Instant, PeerFault, PeerSlot};
 
 use super::Engine;
 use crate::features::{LOANS, NEED_RDMA};
@@ -11,12 +11,12 @@ use crate::protocol::endpoint::Life;
 impl Engine {
     /// Gives every scheduled connection of an endpoint its turn, and says when the next is needed.
     #[inline(never)]
-    pub(crate) fn transmit(&mut self, link: &mut impl Device, endpoint: EndpointId) -> Wait {
-        let (mut wait, mut next) = (Wait::FOREVER, self.endpoints[endpoint].scheduled.front());
+    pub(crate) fn transmit(&mut self, link: &mut impl Device, endpoint: EndpointId) -> Instant {
+        let (mut due, mut next) = (Instant::NEVER, self.endpoints[endpoint].scheduled.front());
         self.pools.agenda.has_scheduled = false;
         while let Some(index) = next {
             next = self.pools.schedule_links[index as usize].next();
-            wait = wait.min(self.take_turn(link, ConnectionId(index)));
+            due = due.min(self.take_turn(link, ConnectionId(index)));
         }
         while LOANS
             && let Some(transfer) = self.endpoints[endpoint].releasing.front().map(TransferId)
@@ -29,41 +29,46 @@ impl Engine {
             self.context(endpoint).end_loan(link, transfer, slot);
         }
         link.flush();
-        if self.pools.agenda.has_scheduled { Wait::Ready } else { wait }
+        if self.pools.agenda.has_scheduled { Instant::ZERO } else { due }
     }
 
     /// A connection's turn. It stays scheduled if it needs another without anything arriving.
-    pub(super) fn take_turn(&mut self, link: &mut impl Device, id: ConnectionId) -> Wait {
+    pub(super) fn take_turn(&mut self, link: &mut impl Device, id: ConnectionId) -> Instant {
         let connection = &self.connections[id];
         if !(connection.is_open() && connection.slot.actions.is_empty())
-            && let Some(wait) = self.tend_slot(link, id)
+            && let Some(due) = self.tend_slot(link, id)
         {
-            return wait;
+            return due;
         }
         let (connection, mut cx) = self.connection(id);
-        let mut turn = connection.transmit(&mut cx, link);
-        if turn == Ok(Turn::Concluded) {
-            self.conclude(id);
-        } else if cx.endpoint.life == Life::Draining
+        let turn = connection.transmit(&mut cx, link);
+        let may_leave = cx.endpoint.life == Life::Draining
             && !connection.state().is_closed()
-            && !connection.has_transfers()
-        {
-            connection.take_leave(&mut cx);
-            self.disband(id);
-            turn = Ok(Turn::More);
+            && !connection.has_transfers();
+        match turn {
+            Ok(Turn::Concluded) => self.conclude(id),
+            _ if may_leave => {
+                connection.take_leave(&mut cx);
+                self.disband(id);
+            }
+            Ok(Turn::More) => {}
+            Ok(Turn::Done) => {
+                connection.unschedule(&mut cx);
+                return Instant::NEVER;
+            }
+            Err(Full) => {
+                connection.schedule(&mut cx);
+                return Instant::NEVER;
+            }
         }
         let (connection, mut cx) = self.connection(id);
-        if turn == Ok(Turn::Done) {
-            connection.unschedule(&mut cx);
-        } else {
-            connection.schedule(&mut cx);
-        }
-        if matches!(turn, Ok(Turn::Done) | Err(Full)) { Wait::FOREVER } else { Wait::Ready }
+        connection.schedule(&mut cx);
+        Instant::ZERO
     }
 
-    /// Opens, closes and probes the slot. If the connection cannot send now, says how long for.
+    /// Opens, closes and probes the slot. If the connection cannot send now, says when it may.
     #[cold]
-    fn tend_slot(&mut self, link: &mut impl Device, id: ConnectionId) -> Option<Wait> {
+    fn tend_slot(&mut self, link: &mut impl Device, id: ConnectionId) -> Option<Instant> {
         let connection = &mut self.connections[id];
         match (connection.slot.doom.take(), connection.state()) {
             (Some(cause), _) => self.fail(id, cause),
@@ -81,13 +86,13 @@ impl Engine {
         }
         if is_over {
             self.remove_connection(id);
-            return Some(Wait::FOREVER);
+            return Some(Instant::NEVER);
         } else if let State::Backoff { until } = state {
-            return Some(Wait::Until(until));
+            return Some(until);
         }
         let Err(cause) = self.ready_slot(link, id, actions) else { return None };
         self.fail(id, cause);
-        Some(Wait::Ready)
+        Some(Instant::ZERO)
     }
 
     fn ready_slot(

@@ -24,7 +24,7 @@ const BURST: usize = 50;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Shape(usize);
 
-const SHAPES: [&str; 17] = [
+const SHAPES: [&str; 18] = [
     "plain",
     "untagged",
     "directed",
@@ -42,6 +42,7 @@ const SHAPES: [&str; 17] = [
     "mapped-write",
     "mapped-read",
     "mapped-atomic",
+    "second-in-line",
 ];
 
 impl Shape {
@@ -157,6 +158,9 @@ impl Party {
                 Some(receiver.domain.register(memory, RegionOptions::new(Access::all()))?);
         } else if shape.name() == "two-endpoints" {
             receiver.domain.open(config)?;
+        } else if shape.name() == "second-in-line" {
+            let Station { domain, own, .. } = receiver;
+            domain.receive(own.endpoint, Match::tag(!DATA_TAG), Buffer::empty(), Options::new())?;
         } else if shape.name() == "counters" {
             for Station { domain, own, .. } in [receiver, &mut party.senders[0].station] {
                 let counter = domain.open_counter()?;

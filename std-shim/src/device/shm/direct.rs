@@ -5,7 +5,9 @@ use cambric_hal::{Access, Error, Memory, Registration, ViewMut};
 
 use super::Shm;
 use super::config::random;
+use super::connection::Connection;
 use super::message::Message;
+use super::poll::Schedule;
 use crate::memory::System;
 use crate::memory::file::MemoryFile;
 use crate::memory::shared::{Export, Import};
@@ -83,7 +85,7 @@ impl Entry {
         self.key == key && self.access.contains(access) && is_live
     }
 
-    /// Notes a use of a region that is not mapped for it. True if it is time to ask the peer.
+    /// Counts a use. True if it is time to ask the peer.
     fn miss(&mut self, key: u64) -> bool {
         self.import.take_if(|import| import.is_revoked());
         if self.import.is_some() {
@@ -101,12 +103,18 @@ impl Entry {
 pub(super) struct Imports(Vec<Entry>);
 
 impl Imports {
-    fn entry(&mut self, key: u64) -> &mut Entry {
+    /// Notes a use of a region that is not mapped for it, and asks the peer if it is time to.
+    #[cold]
+    #[inline(never)]
+    fn miss(&mut self, key: u64, connection: &mut Connection, schedule: &mut Schedule) {
         let index = index_of(key) as usize;
         if index >= self.0.len() {
             self.0.resize_with(index + 1, Entry::default);
         }
-        &mut self.0[index]
+        if connection.greeted && self.0[index].miss(key) {
+            connection.socket.tell(Message::Fetch { key });
+            schedule.stir();
+        }
     }
 
     /// Takes a grant or a revocation of a region that was asked for.
@@ -124,26 +132,16 @@ impl Imports {
 impl Shm {
     #[inline]
     pub(super) fn import(&mut self, slot: u32, key: u64, access: Access) -> Option<ViewMut<'_>> {
-        let imports = &self.channels.get(slot)?.imports;
-        if !imports.0.get(index_of(key) as usize).is_some_and(|it| it.allows(key, access)) {
-            self.ask_for(slot, key);
-            return None;
+        let Self { channels, connections, schedule, .. } = self;
+        let channel = channels.get_mut(slot)?;
+        let (imports, index) = (&mut channel.imports, index_of(key) as usize);
+        if imports.0.get(index).is_some_and(|it| it.allows(key, access)) {
+            return imports.0[index].import.as_mut().map(Import::view);
         }
-        self.channels.get_mut(slot)?.imports.0[index_of(key) as usize]
-            .import
-            .as_mut()
-            .map(Import::view)
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn ask_for(&mut self, slot: u32, key: u64) {
-        let Some(channel) = self.channels.get_mut(slot) else { return };
-        let connection = &mut self.connections[channel.connection];
-        if channel.inbox.is_mapped() && connection.greeted && channel.imports.entry(key).miss(key) {
-            connection.socket.tell(Message::Fetch { key });
-            self.schedule.stir();
+        if channel.inbox.is_mapped() {
+            imports.miss(key, &mut connections[channel.connection], schedule);
         }
+        None
     }
 
     pub(super) fn grant(&mut self, id: u32, key: u64) {

@@ -17,6 +17,8 @@ const TICK: Duration = Duration::from_millis(2);
 const EAGERNESS: Duration = Duration::from_millis(4);
 /// How long a sleep lasts while there is something to retry or a ring to look at once more.
 const NAP: Duration = Duration::from_millis(10);
+/// So few rings cost less to watch than the bell would add to the next packet after a pause.
+const ALWAYS_WATCHED: usize = 4;
 /// A record that raced with a request arrives within the first of these times, all but always,
 /// and within the second without fail: a store leaves a core in nanoseconds, and at the latest
 /// when its thread is interrupted.
@@ -159,11 +161,11 @@ impl Shm {
     /// Asks quiet peers to ring the bell, and stops watching those that must know it by now.
     fn review(&mut self) {
         let Self { channels, watched, schedule, .. } = self;
-        let now = std::time::Instant::now();
+        let (now, is_crowded) = (std::time::Instant::now(), watched.len() > ALWAYS_WATCHED);
         watched.retain(|&slot| {
             let Some(channel) = channels.get_mut(slot) else { return false };
             match (channel.was_busy() || channel.has_records(), channel.attention) {
-                (false, Attention::Watched) => channel.ask(now),
+                (false, Attention::Watched) if is_crowded => channel.ask(now),
                 (false, Attention::Asked(when)) if now - when > LONGEST_FLIGHT => {
                     schedule.room_made |= channel.take_room();
                     channel.attention = Attention::Idle;
