@@ -131,6 +131,13 @@ impl<D: Device> Domain<D> {
         core::mem::take(&mut self.engine.pools.agenda.has_packets)
     }
 
+    /// Whether the next poll has something to do even if no packet has come, such as to send a
+    /// receipt or credit that a receive has freed.
+    #[inline]
+    pub fn has_work(&self) -> bool {
+        self.engine.pools.now >= self.engine.pools.agenda.due
+    }
+
     /// Runs the timers, and lets every endpoint send.
     #[inline(never)]
     fn do_work(&mut self) {

@@ -18,6 +18,8 @@ use crate::{Domain, clock};
 
 /// How soon the node looks again at what no completion will announce.
 const REVIEW: Duration = Duration::from_millis(10);
+/// With more, a device's queue would fill, and stop its senders, while stored messages are received.
+const MOST_SKIPPED_POLLS: u32 = 7;
 
 /// A part of the node that is told when its operation ends. Receives and paged transfers have too
 /// many operations for a map, and know theirs by their contexts.
@@ -87,6 +89,8 @@ pub(super) struct Driver {
     held_up: VecDeque<Waker>,
     /// Whether they had the last room that was made, rather than the outbox.
     had_last_room: bool,
+    /// The receives that have done without a poll since the last that made one.
+    skipped_polls: u32,
 }
 
 impl Driver {
@@ -106,6 +110,7 @@ impl Driver {
             set_aside: VecDeque::new(),
             held_up: VecDeque::new(),
             had_last_room: false,
+            skipped_polls: 0,
         }
     }
 
@@ -126,6 +131,20 @@ impl Driver {
         self.check_open()?;
         self.domain.poll_if_due();
         Ok(self.engine())
+    }
+
+    /// Polls for a receive that has just been posted. One that has found its message stored usually
+    /// does without, which on a network saves a system call.
+    #[inline]
+    pub(super) fn poll_for_receive(&mut self, is_stored: bool) {
+        let now = clock::coarse();
+        let is_served = is_stored && !self.domain.has_work();
+        if is_served && self.skipped_polls < MOST_SKIPPED_POLLS && now <= self.domain.polled_at() {
+            self.skipped_polls += 1;
+        } else {
+            self.skipped_polls = 0;
+            self.engine().0.poll_at(now);
+        }
     }
 
     #[inline]

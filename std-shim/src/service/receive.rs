@@ -15,7 +15,6 @@ use super::hub::{Hub, Locked};
 use super::inbox::Place;
 use super::memory::{Room, Slice};
 use super::state::State;
-use crate::clock;
 
 /// How often a receive that is over looks whether a NIC has let go of its slice.
 const DEVICE_RETRY: Duration = Duration::from_micros(50);
@@ -93,8 +92,9 @@ impl<'a> Blocking<'a> {
     #[inline]
     pub(super) fn run(&mut self, timeout: Duration) -> Result<Whole, Error> {
         let mut state = self.hub.lock()?;
-        let watch = self.post_ahead(&mut state);
-        state.driver.engine().0.poll_at(clock::coarse());
+        let has_unexpected = state.driver.has_unexpected();
+        let watch = self.post_ahead(has_unexpected, &mut state);
+        state.driver.poll_for_receive(has_unexpected && watch.is_some());
         if let Some(watch) = watch {
             if let Some(message) = state.driver.received_at_once(watch) {
                 self.slice.put_back(Buffer::empty());
@@ -125,14 +125,13 @@ impl<'a> Blocking<'a> {
     }
 
     #[inline]
-    fn post_ahead(&mut self, state: &mut State) -> Option<Operation> {
+    fn post_ahead(&mut self, has_unexpected: bool, state: &mut State) -> Option<Operation> {
         if !state.inbox.is_clear_for(self.wanted) {
             return None;
         }
         // Nothing may fail once a message can be in the slice.
         state.pollers.reserve_seat().ok()?;
         self.slice.reserve(u64::MAX, &mut state.driver).ok()?;
-        let has_unexpected = state.driver.has_unexpected();
         let (domain, own) = state.driver.engine();
         let posted = if has_unexpected {
             // Only a message that is whole and fits is sure to end its receive at once, and well.
