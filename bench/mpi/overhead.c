@@ -12,11 +12,11 @@ enum { TAG = 0x100, KEY = 1, MOST_SENDERS = 6, BURST_MESSAGES = 50, MOST_BYTES =
 
 enum shape {
     PLAIN, UNTAGGED, DIRECTED, MASKED, DATA, SEND, UNEXPECTED, COUNTERS, TWO_ENDPOINTS, SIX_PEERS, BURST,
-    WRITE, READ, ATOMIC, SHAPES
+    SECOND_IN_LINE, WRITE, READ, ATOMIC, SHAPES
 };
 static const char *const NAMES[SHAPES] = {
-    "plain",    "untagged",      "directed",  "masked", "data",  "send", "unexpected",
-    "counters", "two-endpoints", "six-peers", "burst",  "write", "read", "atomic"};
+    "plain", "untagged", "directed", "masked", "data", "send", "unexpected", "counters", "two-endpoints",
+    "six-peers", "burst", "second-in-line", "write", "read", "atomic"};
 
 struct station {
     struct fid_domain *domain;
@@ -80,6 +80,7 @@ static void open_all(enum shape shape, int sender_count) {
     CHECK(fi_getinfo(FI_VERSION(1, 17), NULL, NULL, 0, hints, &info));
     open_station(&receiver, shape);
     if (shape == TWO_ENDPOINTS) open_endpoint(&receiver, shape);
+    if (shape == SECOND_IN_LINE) CHECK(fi_trecv(receiver.endpoint, NULL, 0, NULL, FI_ADDR_UNSPEC, ~TAG, 0, NULL));
     if (shape >= WRITE) {
         struct fid_mr *region;
         CHECK(fi_mr_reg(receiver.domain, targets[0], MOST_BYTES, FI_REMOTE_READ | FI_REMOTE_WRITE, 0, KEY, 0, &region, NULL));
