@@ -4,9 +4,7 @@ use cambric_hal::Error;
 use rdma_core_sys::ibv_wc;
 
 use super::Port;
-use crate::object::{CompletionChannel, CompletionQueue};
-
-pub(super) const BATCH: usize = 32;
+use crate::object::{BATCH, CompletionChannel, CompletionQueue};
 
 /// A completion queue, and entries that have been taken from it but not dealt with.
 pub(super) struct Completions {

@@ -22,11 +22,11 @@ use rdma_core_sys::{
 use super::completions::Completions;
 use super::discovery::mtu_bytes;
 use super::handles::{Handles, Progress};
-use super::queues::{Batch, create_pair};
+use super::queues::create_pair;
 use super::rc::{Listener, is_call};
 use super::source::{HEADER_LEN, sender_gid};
 use super::{Connections, Port};
-use crate::object::{CompletionChannel, Homes, QueuePair, ReceiveBuffers, SendBuffers};
+use crate::object::{Batch, CompletionChannel, Homes, QueuePair, ReceiveBuffers, SendBuffers};
 
 /// Every Cambric queue pair has this Q_Key, so the device drops other programs' datagrams.
 const Q_KEY: u32 = u32::from_be_bytes(*b"CAM1");
@@ -143,7 +143,7 @@ impl Ud {
             homes: Homes::new(port.domain()),
             holds_until: 0,
             batch_holds: false,
-            sends: Batch::new(port),
+            sends: Batch::new(port.domain().context()),
             send_completions,
             handles: Handles::new(port, address_handles as usize),
             progress: Progress::default(),
@@ -157,7 +157,7 @@ impl Ud {
             )?,
             receive_depth,
             receives_per_peer: receives_per_peer.min(receive_depth),
-            receives: Batch::new(port),
+            receives: Batch::new(port.domain().context()),
             receive_completions,
             listener: None,
             is_broken: false,
@@ -257,7 +257,7 @@ impl Ud {
             return Ok(());
         }
         // SAFETY: the pool outlives the queue pair, and a buffer is read only once it completes.
-        unsafe { self.receives.post(&self.pair) }
+        unsafe { self.receives.post(self.pair.raw()) }
     }
 
     #[inline]
@@ -267,7 +267,8 @@ impl Ud {
                 self.sends.signal_last();
             }
             // SAFETY: a buffer or handle is reused only after `finished` has passed its send.
-            unsafe { self.sends.post(&self.pair) }.unwrap_or_else(|cause| self.break_down(cause));
+            unsafe { self.sends.post(self.pair.raw()) }
+                .unwrap_or_else(|cause| self.break_down(cause));
         }
     }
 

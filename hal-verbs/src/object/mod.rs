@@ -4,6 +4,7 @@
 //! `fork` shares the parent's kernel objects, so dropping an owner there destroys nothing.
 #![allow(unsafe_code)]
 
+mod batch;
 mod buffers;
 mod context;
 mod discovery;
@@ -13,6 +14,7 @@ mod origin;
 mod owned;
 mod queue;
 
+pub(crate) use batch::{BATCH, Batch};
 pub(crate) use buffers::{Homes, ReceiveBuffers, SendBuffers};
 pub(crate) use context::Context;
 pub(crate) use discovery::{DeviceInfo, DeviceList};

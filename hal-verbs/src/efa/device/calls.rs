@@ -1,21 +1,20 @@
 //! The data path through verbs calls, for when the rings cannot be had.
 #![allow(unsafe_code)]
 
-use core::{mem, ptr};
+use core::ptr;
 use std::collections::VecDeque;
 
 use cambric_hal::Error;
 use rdma_core_sys::*;
 
-use super::card::{Card, Handle};
+use super::card::Card;
+use super::peers::Peer;
 use super::queues::Driver;
 use super::setup::{Objects, Shape};
 use crate::efa::Status;
 use crate::efa::ring::{Arrival, Completion, Destination, Origin, Receive, Span, Work};
-use crate::object::{QueuePair, check};
+use crate::object::{BATCH, Batch, QueuePair};
 
-/// The most requests that one call posts or reaps.
-const BATCH: usize = 32;
 /// Marks the id of a receive. The opcode of a failed completion is not to be trusted.
 const RECEIVE: u64 = 1 << 16;
 /// Stands for a post that rdma-core refused: the card's "internal fault".
@@ -34,11 +33,9 @@ pub(super) struct Calls {
     /// Null unless the shape needs it.
     efa_queue: *mut efadv_cq,
     shape: Shape,
-    post_receives:
-        unsafe extern "C" fn(*mut ibv_qp, *mut ibv_recv_wr, *mut *mut ibv_recv_wr) -> i32,
     /// The requests since `wr_start`.
     begun: Vec<u16>,
-    receives: Vec<Receive>,
+    receives: Batch<ibv_recv_wr>,
     reaped: VecDeque<Completion>,
 }
 
@@ -67,9 +64,8 @@ impl Calls {
             // SAFETY: `efadv_create_cq` made the queue.
             efa_queue: extend_queue.map_or(ptr::null_mut(), |extend| unsafe { extend(queue) }),
             shape: objects.shape,
-            post_receives: card.context().ops().post_recv.ok_or(too_old)?,
             begun: Vec::with_capacity(BATCH),
-            receives: Vec::with_capacity(BATCH),
+            receives: Batch::new(card.context()),
             reaped: VecDeque::with_capacity(BATCH),
         })
     }
@@ -79,17 +75,15 @@ impl Calls {
     /// # Safety
     /// As for [`ReceiveRing::post`](crate::efa::ring::ReceiveRing::post).
     pub(super) unsafe fn post_to(
-        &self,
+        &mut self,
         pair: &QueuePair,
         id: u16,
         buffer: Span,
     ) -> Result<(), Error> {
-        let (wr_id, sg_list) = (RECEIVE | u64::from(id), &mut sge(buffer));
-        let mut request = ibv_recv_wr { wr_id, next: ptr::null_mut(), sg_list, num_sge: 1 };
+        self.flush_receives();
+        self.receives.push(sge(buffer)).wr_id = RECEIVE | u64::from(id);
         // SAFETY: the pair is live, and the caller vouches for the buffer.
-        let status =
-            unsafe { (self.post_receives)(pair.raw(), &mut request, &mut ptr::null_mut()) };
-        check(status, "the EFA queue pair refused a receive buffer")
+        unsafe { self.receives.post(pair.raw()) }
     }
 
     /// A request's place is free only once the poll has ended, so none is handed out before.
@@ -154,7 +148,7 @@ impl Driver for Calls {
         self.reaped.pop_front();
     }
 
-    unsafe fn write(&mut self, id: u16, handle: &Handle, to: &Destination, work: &Work) {
+    unsafe fn post(&mut self, id: u16, peer: &Peer, to: Destination, work: Work, more: bool) {
         let pair = self.pair;
         // SAFETY: the pair is live, and the calls come in the order of `ibv_wr_post(3)`.
         unsafe {
@@ -163,7 +157,7 @@ impl Driver for Calls {
             }
             (*pair).wr_id = id.into();
             (*pair).wr_flags = IBV_SEND_SIGNALED;
-            match *work {
+            match work {
                 Work::Read { remote, .. } => call!(pair.wr_rdma_read(remote.key, remote.address)),
                 Work::Write { remote, immediate: None, .. } => {
                     call!(pair.wr_rdma_write(remote.key, remote.address));
@@ -174,7 +168,7 @@ impl Driver for Calls {
                 Work::Message(_, Some(data)) => call!(pair.wr_send_imm(data.to_be())),
                 _ => call!(pair.wr_send()),
             }
-            match *work {
+            match work {
                 Work::Inline(len, mut bytes) => {
                     call!(pair.wr_set_inline_data(bytes.as_mut_ptr().cast(), len.into()));
                 }
@@ -192,12 +186,9 @@ impl Driver for Calls {
                     call!(pair.wr_set_sge(local.key, local.address, local.len));
                 }
             }
-            call!(pair.wr_set_ud_addr(handle.object.raw(), to.qpn().into(), to.qkey()));
+            call!(pair.wr_set_ud_addr(peer.handle().object.raw(), to.qpn().into(), to.qkey()));
         }
         self.begun.push(id);
-    }
-
-    fn commit(&mut self, more: bool) {
         if !more || self.begun.len() == BATCH {
             self.flush_sends();
         }
@@ -214,31 +205,18 @@ impl Driver for Calls {
     }
 
     unsafe fn post_receive(&mut self, receive: &Receive) {
-        self.receives.push(*receive);
-        if self.receives.len() == BATCH {
+        self.receives.push(sge(receive.buffer())).wr_id = RECEIVE | u64::from(receive.id());
+        if self.receives.is_full() {
             self.flush_receives();
         }
     }
 
     fn flush_receives(&mut self) {
-        let Some(last) = self.receives.len().checked_sub(1) else { return };
-        let mut room = [const { mem::MaybeUninit::<(ibv_recv_wr, ibv_sge)>::uninit() }; BATCH];
-        let first = room.as_mut_ptr().cast::<(ibv_recv_wr, ibv_sge)>();
-        // SAFETY: each request is inside `room`, is written before the call, and points into it.
-        let status = unsafe {
-            for (index, receive) in self.receives.drain(..).enumerate() {
-                let (place, wr_id) = (first.add(index), RECEIVE | u64::from(receive.id()));
-                let next = if index == last { ptr::null_mut() } else { &raw mut (*place.add(1)).0 };
-                let sg_list = &raw mut (*place).1;
-                place.write((
-                    ibv_recv_wr { wr_id, next, sg_list, num_sge: 1 },
-                    sge(receive.buffer()),
-                ));
-            }
-            (self.post_receives)(self.pair.cast(), &raw mut (*first).0, &mut ptr::null_mut())
-        };
-        if status != 0 {
-            log::error!("the EFA queue pair refused receive buffers (code {status})");
+        if !self.receives.is_empty()
+            // SAFETY: the pair is live, and those who posted vouch for the buffers.
+            && let Err(why) = unsafe { self.receives.post(self.pair.cast()) }
+        {
+            log::error!("EFA has lost receive buffers: {why}");
         }
     }
 }

@@ -74,7 +74,7 @@ impl Inbox {
         sink: &mut impl Sink,
     ) -> Verdict {
         let verdict = match self.packet(done) {
-            Some((_, packet)) => offer_packet(done, packet, peers, sink),
+            Some((_, packet)) => offer_packet(peers.find(done), packet, sink),
             None => offer_immediate(done, peers, sink),
         };
         // A queue pair that has stopped would flush the buffer again, for ever.
@@ -127,12 +127,11 @@ impl Inbox {
 
 #[inline]
 pub(super) fn offer_packet(
-    done: &Completion,
+    from: Option<PeerSlot>,
     packet: View<'_>,
-    peers: &mut Peers,
     sink: &mut impl Sink,
 ) -> Verdict {
-    match peers.find(done) {
+    match from {
         Some(slot) => sink.packet(slot, packet),
         None => sink.unidentified(packet),
     }

@@ -12,7 +12,7 @@ mod queues;
 mod setup;
 mod traffic;
 
-use core::hint::cold_path;
+use core::mem;
 use core::ptr::{self, NonNull};
 use core::time::Duration;
 use std::collections::HashMap;
@@ -31,7 +31,7 @@ pub use self::config::EfaConfig;
 use self::config::Qkeys;
 use self::inbox::{Inbox, ring_order};
 use self::landing::Landing;
-use self::outbox::{Outbox, Share, Ticket};
+use self::outbox::{MARK, Outbox, Share, Ticket};
 use self::peers::{Peer, Peers, State};
 use self::queues::{AnyDriver, Driver, Queues};
 use self::traffic::Traffic;
@@ -76,7 +76,7 @@ impl Efa {
             outbox: Outbox::new(&card, source, queues.shape())?,
             inbox: Inbox::new(&card, source, &mut queues)?,
             landing: Landing::new(&queues, config.qkeys().of(config.incarnation)?),
-            peers: Peers::new(config.max_peers, queues.shape().names_strangers),
+            peers: Peers::new(config.max_peers.min(MARK - 1), queues.shape().names_strangers),
             failures: Vec::new(),
             receives: queues.shape().receives as usize * (1 + usize::from(config.zero_copy)),
             now: Instant::ZERO,
@@ -120,13 +120,38 @@ impl Efa {
         [self.traffic.outbox.buffers.pages(), self.traffic.inbox.buffers.pages()]
     }
 
-    fn admit(
-        &mut self,
-        peer: PeerSlot,
-        share: Share,
-    ) -> Result<(Ticket<'_>, &mut dyn Driver), Full> {
-        self.check_process().map_err(|_| Full)?;
-        Ok((self.traffic.admit(peer, share)?, self.queues.any()))
+    #[inline]
+    fn admit(&mut self, slot: PeerSlot, share: Share) -> Result<(Ticket<'_>, &mut Queues), Full> {
+        if !self.origin.is_inherited()
+            && let Some(peer) = self.traffic.peers.record(slot)
+            && let Some(id) = self.traffic.outbox.vacancy(peer, share)
+        {
+            let peer = self.traffic.peers.record(slot).expect("it was just found");
+            return Ok((self.traffic.outbox.take(id, slot, peer), &mut self.queues));
+        }
+        Err(self.refuse())
+    }
+
+    /// If requests have run short, it makes more for the next poll, as one of its chores.
+    #[cold]
+    #[inline(never)]
+    fn refuse(&mut self) -> Full {
+        self.traffic.has_chores |= !self.origin.is_inherited() && self.traffic.outbox.grow();
+        Full
+    }
+
+    /// Out of line, it leaves the registers to the loop over plain packets.
+    #[cold]
+    #[inline(never)]
+    fn poll_in_full(&mut self, budget: usize, sink: &mut impl Sink) {
+        match &mut self.queues.driver {
+            _ if self.origin.is_inherited() => self.traffic.abandon(INHERITED, sink),
+            AnyDriver::Rings(rings) => self.traffic.poll(rings, budget, sink),
+            AnyDriver::Calls(calls) => {
+                self.traffic.poll(&mut **calls, budget, sink);
+                calls.flush_receives();
+            }
+        }
     }
 
     #[inline]
@@ -178,15 +203,14 @@ impl Device for Efa {
             && (peer.to.handle(), peer.to.qpn()) == (handle.number, qpn)
             && (peer.state != State::Failed || peer.to == to)
         {
-            peer.to = to;
+            let old = mem::replace(&mut peer.to, to);
+            if old != to {
+                self.traffic.outbox.keep_qkey(slot, old.qkey());
+            }
             return Ok(());
         }
         self.close(slot);
-        let (pauses, state) = (0, State::Ready);
-        self.traffic.peers.insert(
-            slot,
-            Peer { handle, to, landing: None, unfinished: 0, has_answered: false, pauses, state },
-        )
+        self.traffic.peers.insert(slot, Peer::new(handle, to))
     }
 
     fn close(&mut self, slot: PeerSlot) {
@@ -205,16 +229,8 @@ impl Device for Efa {
         payload: View<'_>,
         more: bool,
     ) -> Result<(), Full> {
-        self.check_process().map_err(|_| Full)?;
-        match &mut self.queues.driver {
-            AnyDriver::Rings(rings) => {
-                self.traffic.admit(peer, Share::Third)?.send(rings, header, payload, more)
-            }
-            AnyDriver::Calls(calls) => {
-                cold_path();
-                self.traffic.admit(peer, Share::Third)?.send(calls, header, payload, more);
-            }
-        }
+        let (ticket, queues) = self.admit(peer, Share::Third)?;
+        ticket.send(queues, header, payload, more);
         Ok(())
     }
 
@@ -231,9 +247,9 @@ impl Device for Efa {
             return self.send(peer, header, payload, true).map(|()| Lent::Copied);
         };
         let payload = span(payload.start(), payload.len(), key);
-        let (ticket, driver) = self.admit(peer, Share::Third)?;
+        let (ticket, queues) = self.admit(peer, Share::Third)?;
         // SAFETY: the caller's promise.
-        unsafe { ticket.lend(driver, header, payload, token) };
+        unsafe { ticket.lend(queues.any(), header, payload, token) };
         Ok(Lent::Held)
     }
 
@@ -250,21 +266,23 @@ impl Device for Efa {
     }
 
     #[inline]
-    fn poll(&mut self, now: Instant, budget: usize, sink: &mut impl Sink) {
-        if self.origin.is_inherited() {
-            return self.traffic.abandon(INHERITED, sink);
-        }
+    fn poll(&mut self, now: Instant, mut budget: usize, sink: &mut impl Sink) {
         self.traffic.now = now;
-        match &mut self.queues.driver {
-            AnyDriver::Rings(rings) => self.traffic.poll(rings, budget, sink),
-            AnyDriver::Calls(calls) => self.traffic.poll_apart(calls, budget, sink),
+        if let AnyDriver::Rings(rings) = &mut self.queues.driver
+            && !self.origin.is_inherited()
+        {
+            rings.flush_sends();
+            if !self.traffic.has_chores && self.traffic.take_plain(rings, &mut budget, sink) {
+                return;
+            }
         }
+        self.poll_in_full(budget, sink);
     }
 
     fn probe(&mut self, peer: PeerSlot) {
         // Anything unfinished finds out just as well.
         if self.traffic.peers.get(peer).is_some_and(|peer| peer.unfinished == 0) {
-            _ = self.admit(peer, Share::Third).map(|(ticket, driver)| ticket.probe(driver));
+            _ = self.admit(peer, Share::Third).map(|(ticket, queues)| ticket.probe(queues));
         }
     }
 
@@ -335,10 +353,10 @@ impl Rdma for Efa {
         } else if what.len > self.card.route.max_transfer {
             return Err(Error::Limit("the EFA card's largest read or write"));
         }
-        let (ticket, driver) =
+        let (ticket, queues) =
             self.admit(peer, Share::Third).map_err(|Full| Error::Busy("EFA send entries"))?;
         // SAFETY: the caller's promise.
-        unsafe { ticket.hold(driver, work, token, false) };
+        unsafe { ticket.hold(queues.any(), work, token, false) };
         Ok(())
     }
 
@@ -372,8 +390,8 @@ impl ZeroCopy for Efa {
         data: Option<u32>,
         token: Token,
     ) -> Result<(), Full> {
-        let (ticket, driver) = self.admit(peer, Share::Fifth)?;
-        ticket.land(driver, queue, (message, data.map(ring_order)), token);
+        let (ticket, queues) = self.admit(peer, Share::Fifth)?;
+        ticket.land(queues.any(), queue, (message, data.map(ring_order)), token);
         Ok(())
     }
 }

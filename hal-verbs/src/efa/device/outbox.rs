@@ -4,19 +4,17 @@
 //! that meets receiver-not-ready is posted again after a pause.
 #![allow(unsafe_code)]
 
-use core::hint::cold_path;
 use core::mem;
 use core::time::Duration;
 use std::sync::Arc;
 
 use cambric_hal::{
-    Error, Full, Incident, Instant, LandingQueue, MemorySource, PeerSlot, Sink, Token, View,
-    ViewMut,
+    Error, Incident, Instant, LandingQueue, MemorySource, PeerSlot, Sink, Token, View, ViewMut,
 };
 
 use super::card::{Card, Handle};
 use super::peers::{Peer, Peers, State};
-use super::queues::Driver;
+use super::queues::{AnyDriver, Driver, Queues};
 use super::setup::Shape;
 use super::{span_of, start_of};
 use crate::efa::Status;
@@ -29,15 +27,18 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(50);
 /// Protocol v4's write to nowhere. A stock peer asks for a handshake with it, and takes it quietly.
 const PROBE: [u8; 8] = [70, 4, 0, 0, 0, 0, 0, 0];
 
+/// Added to the slot of a request that ends with more to do than a plain packet. No lookup finds
+/// such a slot, so plain packets need no other test.
+pub(super) const MARK: u32 = 1 << 31;
 /// The slot of a request that is free, or whose slot has closed.
-const NOBODY: PeerSlot = PeerSlot(u32::MAX);
+const NOBODY: PeerSlot = PeerSlot(MARK - 1);
 
 pub(super) struct Outbox {
     pub(super) buffers: SendBuffers,
     /// By id.
     requests: Vec<Request>,
     /// The first free request, or no id if there is none so far.
-    first_free: u32,
+    first_free: u16,
     /// How many are free or may yet be made.
     available: u32,
     sizes: Sizes,
@@ -66,13 +67,17 @@ pub(super) enum Share {
     Fifth = 4,
 }
 
+/// What a plain packet needs comes first, to share a cache line.
+#[repr(C)]
 struct Request {
     /// As long as what was last copied in.
     buffer: Span,
-    slot: PeerSlot,
-    /// The peer's when it was posted.
-    qkey: u32,
-    next_free: u32,
+    sizes: Sizes,
+    marked_slot: u32,
+    id: u16,
+    next_free: u16,
+    /// The peer's when it was posted, if that has changed since.
+    old_qkey: Option<u32>,
     /// A free request's is `Packet`.
     purpose: Purpose,
     /// What it does, if it has a token. Otherwise it sends its buffer.
@@ -82,42 +87,63 @@ struct Request {
 }
 
 impl Request {
-    /// Makes its buffer this long.
-    #[inline]
-    fn resize(&mut self, len: usize, sizes: &Sizes) -> Span {
-        assert!(len <= sizes.buffer, "the packet is too long");
-        // Reading the span after its length was stored would stall.
-        let resized = Span { len: len as u32, ..self.buffer };
-        self.buffer.len = resized.len;
-        resized
+    fn slot(&self) -> PeerSlot {
+        PeerSlot(self.marked_slot & !MARK)
     }
 
-    /// Copies bytes into the buffer, in place of all but its first `kept`.
-    fn stage(&mut self, kept: usize, bytes: View<'_>, sizes: &Sizes) -> Span {
-        let buffer = self.resize(kept + bytes.len(), sizes);
+    fn set_purpose(&mut self, purpose: Purpose) {
+        self.purpose = purpose;
+        self.marked_slot |= MARK;
+    }
+
+    /// Copies a header and a payload into the buffer, in place of all but its first `kept` bytes.
+    #[inline]
+    fn stage(&mut self, kept: usize, header: View<'_>, payload: View<'_>) -> Span {
+        let len = kept + header.len() + payload.len();
+        assert!(len <= self.sizes.buffer, "the packet is too long");
+        self.buffer.len = len as u32;
         // SAFETY: the bytes fit the buffer, which the card does not have.
-        unsafe { fill(buffer, kept, bytes) };
-        buffer
+        unsafe {
+            let start = start_of(self.buffer).add(kept);
+            ViewMut::from_raw(start, header.len()).copy_from(header);
+            start.add(header.len()).copy_from_nonoverlapping(payload.start(), payload.len());
+        }
+        self.buffer
+    }
+
+    /// Posts its work, whatever that is.
+    ///
+    /// # Safety
+    /// It is not with the card, and still has its memory.
+    #[inline(never)]
+    unsafe fn post(&self, driver: &mut dyn Driver, peer: &Peer, more: bool) {
+        let work = self.purpose.token().map_or_else(|| self.packet(), |_| self.held);
+        let to = peer.destination(&work, self.old_qkey.unwrap_or(peer.to.qkey()));
+        // SAFETY: there are as many ids as the depth, and the peer or its orphans keep the handle.
+        unsafe { driver.post(self.id, peer, to, work, more) };
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn stage_apart(&mut self, header: View<'_>, payload: View<'_>) {
+        self.stage(0, header, payload);
     }
 
     /// The work that sends its buffer.
     #[inline]
-    fn packet(&self, sizes: &Sizes) -> Work {
+    fn packet(&self) -> Work {
         match self.buffer.len as usize {
-            len if len > sizes.inline => Work::Send(self.buffer),
+            len if len > self.sizes.inline => Work::Send(self.buffer),
             len if len > Work::MAX_INLINE => Work::Wide(self.buffer),
-            // SAFETY: every buffer is longer than this, and is initialised.
-            len => Work::Inline(len as u8, unsafe { start_of(self.buffer).cast().read() }),
+            _ => self.inline(),
         }
     }
-}
 
-/// # Safety
-/// The bytes fit the buffer from `at` on, and the card does not have it.
-#[inline]
-unsafe fn fill(buffer: Span, at: usize, bytes: View<'_>) {
-    // SAFETY: the caller's promise.
-    unsafe { ViewMut::from_raw(start_of(buffer).add(at), bytes.len()) }.copy_from(bytes);
+    #[inline]
+    fn inline(&self) -> Work {
+        // SAFETY: every buffer is longer than this, and is initialised.
+        Work::Inline(self.buffer.len as u8, unsafe { start_of(self.buffer).cast().read() })
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -142,9 +168,7 @@ impl Purpose {
 /// Leave to post one request to a peer.
 pub(super) struct Ticket<'a> {
     request: &'a mut Request,
-    sizes: &'a Sizes,
     peer: &'a mut Peer,
-    id: u16,
 }
 
 impl Outbox {
@@ -157,7 +181,7 @@ impl Outbox {
         let mut outbox = Self {
             buffers: SendBuffers::new(&card.domain, source, shape.sends, sizes.buffer)?,
             requests: Vec::with_capacity(shape.sends as usize),
-            first_free: u32::MAX,
+            first_free: u16::MAX,
             available: shape.sends,
             sizes,
             refused: Vec::with_capacity(shape.sends as usize),
@@ -169,46 +193,52 @@ impl Outbox {
         Ok(outbox)
     }
 
-    /// Takes a free request. If there is none, it makes more for the next poll, as one of its chores.
+    /// The free request that a peer may take, if any.
     #[inline]
-    pub(super) fn admit<'a>(
+    pub(super) fn vacancy(&self, peer: &Peer, share: Share) -> Option<usize> {
+        let may = peer.state == State::Ready && peer.unfinished * (share as u32) < self.available;
+        let id = usize::from(self.first_free);
+        (may && id < self.requests.len()).then_some(id)
+    }
+
+    /// Takes the [`vacancy`](Self::vacancy).
+    #[inline]
+    pub(super) fn take<'a>(
         &'a mut self,
-        peers: &'a mut Peers,
+        id: usize,
         slot: PeerSlot,
-        share: Share,
-        has_chores: &mut bool,
-    ) -> Result<Ticket<'a>, Full> {
-        let peer = peers.get(slot).ok_or(Full)?;
-        if peer.state != State::Ready || peer.unfinished * share as u32 >= self.available {
-            return Err(Full);
-        }
-        if self.first_free as usize >= self.requests.len() {
-            self.add_requests();
-            (self.due, *has_chores) = (Instant::ZERO, true);
-            return Err(Full);
-        }
-        let id = self.first_free;
-        let request = &mut self.requests[id as usize];
+        peer: &'a mut Peer,
+    ) -> Ticket<'a> {
+        let request = &mut self.requests[id];
         self.first_free = request.next_free;
         self.available -= 1;
         peer.unfinished += 1;
-        request.slot = slot;
-        request.qkey = peer.to.qkey();
-        Ok(Ticket { request, sizes: &self.sizes, peer, id: id as u16 })
+        request.marked_slot = slot.0;
+        Ticket { request, peer }
     }
 
-    #[cold]
-    #[inline(never)]
+    /// Makes more requests, if none is free and more may be. Says whether it had to.
+    pub(super) fn grow(&mut self) -> bool {
+        let is_short = self.available > 0 && usize::from(self.first_free) >= self.requests.len();
+        if is_short {
+            self.add_requests();
+            self.due = Instant::ZERO;
+        }
+        is_short
+    }
+
     fn add_requests(&mut self) {
         let wanted = self.buffers.per_region().min(self.buffers.available());
         for made in 0..wanted {
             let Some(index) = self.buffers.acquire() else { return self.available = made };
             let buffer = span_of(self.buffers.stage(index, &[]));
-            let next_free = mem::replace(&mut self.first_free, self.requests.len() as u32);
+            let next_free = mem::replace(&mut self.first_free, self.requests.len() as u16);
             self.requests.push(Request {
+                id: self.requests.len() as u16,
                 buffer,
-                slot: NOBODY,
-                qkey: 0,
+                sizes: self.sizes,
+                marked_slot: NOBODY.0,
+                old_qkey: None,
                 next_free,
                 purpose: Purpose::Packet,
                 held: Work::Send(buffer),
@@ -217,39 +247,42 @@ impl Outbox {
         }
     }
 
-    /// Ends a request that the card has carried out.
+    /// Ends a request that went well, if it is a plain packet. Says whether it did.
     #[inline]
-    pub(super) fn complete(&mut self, id: u16, peers: &mut Peers, sink: &mut impl Sink) {
-        if let Some(peer) = self.finish(id, &Ok(()), peers, sink) {
-            peer.has_answered = true;
-            peer.pauses = 0;
-        }
+    pub(super) fn finish_packet(&mut self, id: u16, peers: &mut Peers) -> bool {
+        let Some(request) = self.requests.get_mut(usize::from(id)) else { return false };
+        let Some(peer) = peers.record(PeerSlot(request.marked_slot)) else { return false };
+        peer.end_request(true);
+        self.free(id);
+        true
     }
 
-    #[inline]
-    fn finish<'a>(
+    /// Ends any request.
+    pub(super) fn finish(
         &mut self,
         id: u16,
         result: &Result<(), Error>,
-        peers: &'a mut Peers,
+        peers: &mut Peers,
         sink: &mut impl Sink,
-    ) -> Option<&'a mut Peer> {
+    ) {
         let request = &mut self.requests[usize::from(id)];
-        request.next_free = mem::replace(&mut self.first_free, id.into());
-        self.available += 1;
-        let slot = mem::replace(&mut request.slot, NOBODY);
-        if request.purpose != Purpose::Packet {
-            cold_path();
-            let token = mem::replace(&mut request.purpose, Purpose::Packet).token();
-            token.inspect(|&token| sink.done(token, *result));
+        request.old_qkey = None;
+        match peers.get(request.slot()) {
+            Some(peer) => peer.end_request(result.is_ok()),
+            None => assert!(request.orphaned.take().is_some(), "the card ended a request twice"),
         }
-        let Some(peer) = peers.get(slot) else {
-            cold_path();
-            assert!(request.orphaned.take().is_some(), "the card ended a request twice");
-            return None;
-        };
-        peer.unfinished -= 1;
-        Some(peer)
+        if let Some(token) = mem::replace(&mut request.purpose, Purpose::Packet).token() {
+            sink.done(token, *result);
+        }
+        self.free(id);
+    }
+
+    #[inline]
+    fn free(&mut self, id: u16) {
+        let request = &mut self.requests[usize::from(id)];
+        request.marked_slot = NOBODY.0;
+        request.next_free = mem::replace(&mut self.first_free, id);
+        self.available += 1;
     }
 
     /// Ends a request that has failed, or holds it back. Returns a peer that is down because of it.
@@ -261,7 +294,8 @@ impl Outbox {
         now: Instant,
         sink: &mut impl Sink,
     ) -> Option<(PeerSlot, Error)> {
-        let Request { slot, qkey, held, purpose, .. } = self.requests[usize::from(id)];
+        let request = &self.requests[usize::from(id)];
+        let (slot, &Request { old_qkey, held, purpose, .. }) = (request.slot(), request);
         let Some(peer) = peers.get(slot) else {
             self.finish(id, &Err(status.error(true)), peers, sink);
             return None;
@@ -278,7 +312,7 @@ impl Outbox {
         let error = status.error(peer.has_answered);
         let is_harmless = match purpose.token().map(|_| held) {
             // It was meant for another incarnation.
-            _ if qkey != peer.to.qkey() => true,
+            _ if old_qkey.is_some_and(|old| old != peer.to.qkey()) => true,
             Some(Work::Read { .. } | Work::Write { .. } | Work::Message(..)) => {
                 status.spares_peer()
             }
@@ -320,7 +354,7 @@ impl Outbox {
         self.due = Instant::NEVER;
         let mut refused = mem::take(&mut self.refused);
         refused.retain(|&id| {
-            let slot = self.requests[usize::from(id)].slot;
+            let slot = self.requests[usize::from(id)].slot();
             let Some(peer) = peers.get(slot).filter(|peer| peer.state != State::Failed) else {
                 self.finish(id, &Err(Error::Cancelled), peers, sink);
                 return false;
@@ -338,14 +372,8 @@ impl Outbox {
                 }
                 _ => peer.state = State::Ready,
             }
-            let request = &self.requests[usize::from(id)];
-            let work =
-                request.purpose.token().map_or(request.packet(&self.sizes), |_| request.held);
-            // SAFETY: the request still has its place, its memory and its peer's handle.
-            unsafe {
-                driver.write(id, &peer.handle, &peer.destination(&work, request.qkey), &work)
-            };
-            driver.commit(true);
+            // SAFETY: the card has refused it, and it has not ended.
+            unsafe { self.requests[usize::from(id)].post(driver, peer, true) };
             false
         });
         self.refused = refused;
@@ -363,7 +391,7 @@ impl Outbox {
         };
         // SAFETY: the payload is lent until its token is reported.
         let payload = unsafe { View::from_raw(start_of(payload), payload.len as usize) };
-        request.stage(header.len as usize, payload, &self.sizes);
+        request.stage(header.len as usize, View::EMPTY, payload);
         request.purpose = Purpose::Packet;
         sink.done(token, Ok(()));
         true
@@ -383,18 +411,26 @@ impl Outbox {
     /// Ends every request, in a process whose memory the card does not reach.
     pub(super) fn abandon(&mut self, cause: Error, peers: &mut Peers, sink: &mut impl Sink) {
         for id in 0..self.requests.len() {
-            if self.requests[id].slot != NOBODY || self.requests[id].orphaned.is_some() {
+            if self.requests[id].slot() != NOBODY || self.requests[id].orphaned.is_some() {
                 self.finish(id as u16, &Err(cause), peers, sink);
             }
         }
     }
 
+    /// Has a slot's requests keep the Q_Key that its peer is about to change from.
+    pub(super) fn keep_qkey(&mut self, slot: PeerSlot, qkey: u32) {
+        for request in self.requests.iter_mut().filter(|request| request.slot() == slot) {
+            request.old_qkey.get_or_insert(qkey);
+            request.marked_slot |= MARK;
+        }
+    }
+
     /// Parts a slot from its requests, which end by themselves.
     pub(super) fn orphan(&mut self, slot: PeerSlot, peer: Peer) {
-        let its = self.requests.iter_mut().filter(|request| request.slot == slot);
+        let its = self.requests.iter_mut().filter(|request| request.slot() == slot);
         for request in its.take(peer.unfinished as usize) {
-            request.slot = NOBODY;
-            request.orphaned = Some(peer.handle.clone());
+            request.marked_slot = NOBODY.0;
+            request.orphaned = Some(peer.handle().clone());
             self.due = Instant::ZERO;
         }
     }
@@ -403,30 +439,26 @@ impl Outbox {
 impl Ticket<'_> {
     /// Sends a copy of a packet.
     #[inline]
-    pub(super) fn send(
-        self,
-        driver: &mut (impl Driver + ?Sized),
-        header: &[u8],
-        payload: View<'_>,
-        more: bool,
-    ) {
-        let (Self { request, sizes, peer, id }, header) = (self, View::from(header));
-        let len = header.len() + payload.len();
-        let buffer = request.resize(len, sizes);
-        // SAFETY: as in `hold`. Both parts fit the buffer, which is the request's own.
+    pub(super) fn send(self, queues: &mut Queues, header: &[u8], payload: View<'_>, more: bool) {
+        let Self { request, peer } = self;
+        match header.len() {
+            // These are copied without a call, across which the payload would have to be kept.
+            8..=32 => _ = request.stage(0, header.into(), payload),
+            _ => request.stage_apart(header.into(), payload),
+        }
+        // SAFETY: the request is new, and its buffer is its own.
         unsafe {
-            if len > sizes.inline {
-                // With the entry first, little has to be kept across the copies.
-                driver.write(id, &peer.handle, &peer.to, &Work::Send(buffer));
-                fill(buffer, 0, header);
-                fill(buffer, header.len(), payload);
-            } else {
-                fill(buffer, 0, header);
-                fill(buffer, header.len(), payload);
-                driver.write(id, &peer.handle, &peer.to, &request.packet(sizes));
+            let len = request.buffer.len as usize;
+            match &mut queues.driver {
+                AnyDriver::Rings(rings) if len > request.sizes.inline => {
+                    rings.sends.post(request.id, peer.to, &Work::Send(request.buffer), more)
+                }
+                AnyDriver::Rings(rings) if len <= Work::MAX_INLINE => {
+                    rings.sends.post(request.id, peer.to, &request.inline(), more)
+                }
+                _ => request.post(queues.any(), peer, more),
             }
         }
-        driver.commit(more);
     }
 
     /// Sends a copy of a message to the peer's second queue pair.
@@ -438,15 +470,15 @@ impl Ticket<'_> {
         token: Token,
     ) {
         self.peer.landing = Some(to);
-        let message = self.request.stage(0, message, self.sizes);
+        let message = self.request.stage(0, View::EMPTY, message);
         // SAFETY: the buffer is the request's own.
         unsafe { self.hold(driver, Work::Message(message, data), token, true) };
     }
 
     /// Sends a packet that the peer's card must answer, and the peer ignores.
-    pub(super) fn probe(self, driver: &mut dyn Driver) {
-        self.request.purpose = Purpose::Probe;
-        self.send(driver, &PROBE, View::EMPTY, false);
+    pub(super) fn probe(self, queues: &mut Queues) {
+        self.request.set_purpose(Purpose::Probe);
+        self.send(queues, &PROBE, View::EMPTY, false);
     }
 
     /// Sends a copy of the header, and the payload from where it is.
@@ -460,7 +492,7 @@ impl Ticket<'_> {
         payload: Span,
         token: Token,
     ) {
-        let header = self.request.stage(0, header.into(), self.sizes);
+        let header = self.request.stage(0, header.into(), View::EMPTY);
         // SAFETY: the caller's promise.
         unsafe { self.hold(driver, Work::Gather(header, payload), token, true) }
     }
@@ -471,10 +503,8 @@ impl Ticket<'_> {
     /// Its memory stays valid and registered until then.
     pub(super) unsafe fn hold(self, driver: &mut dyn Driver, work: Work, token: Token, more: bool) {
         self.request.held = work;
-        self.request.purpose = Purpose::Held(token);
-        let to = self.peer.destination(&work, self.peer.to.qkey());
-        // SAFETY: there are as many ids as the depth, and the peer or its orphans keep the handle.
-        unsafe { driver.write(self.id, &self.peer.handle, &to, &work) };
-        driver.commit(more);
+        self.request.set_purpose(Purpose::Held(token));
+        // SAFETY: it is new, and the caller promises the rest.
+        unsafe { self.request.post(driver, self.peer, more) };
     }
 }

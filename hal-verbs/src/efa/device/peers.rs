@@ -1,5 +1,6 @@
 //! The open slots, and the way back from a packet's sender to its slot.
 
+use core::mem;
 use std::collections::hash_map::{Entry, HashMap};
 use std::hash::{BuildHasherDefault, Hasher};
 use std::sync::Arc;
@@ -11,7 +12,8 @@ use super::landing;
 use crate::efa::ring::{Completion, Destination, Origin, Work, sender};
 
 pub(super) struct Peer {
-    pub(super) handle: Arc<Handle>,
+    /// A closed slot has none.
+    handle: Option<Arc<Handle>>,
     pub(super) to: Destination,
     /// Where the last zero-copy message went.
     pub(super) landing: Option<LandingQueue>,
@@ -25,6 +27,35 @@ pub(super) struct Peer {
 }
 
 impl Peer {
+    pub(super) fn new(handle: Arc<Handle>, to: Destination) -> Self {
+        Self { handle: Some(handle), to, state: State::Ready, ..Self::closed() }
+    }
+
+    fn closed() -> Self {
+        let (to, state) = (Destination::new(0, 0, 0), State::Closed);
+        Self {
+            handle: None,
+            to,
+            landing: None,
+            unfinished: 0,
+            has_answered: false,
+            pauses: 0,
+            state,
+        }
+    }
+
+    #[inline]
+    pub(super) fn end_request(&mut self, has_arrived: bool) {
+        self.unfinished -= 1;
+        if has_arrived {
+            (self.has_answered, self.pauses) = (true, 0);
+        }
+    }
+
+    pub(super) fn handle(&self) -> &Arc<Handle> {
+        self.handle.as_ref().expect("the slot is open")
+    }
+
     /// Where work goes that was posted under this Q_Key.
     #[inline]
     pub(super) fn destination(&self, work: &Work, qkey: u32) -> Destination {
@@ -42,10 +73,11 @@ pub(super) enum State {
     Paused(Instant),
     /// It is down, which is reported once its last packets are.
     Failed,
+    Closed,
 }
 
 pub(super) struct Peers {
-    slots: Vec<Option<Peer>>,
+    slots: Vec<Peer>,
     max_peers: u32,
     /// Whether completions give the GID of a sender that has no handle.
     trusts_gids: bool,
@@ -65,14 +97,20 @@ impl Peers {
         Self { slots, max_peers, trusts_gids, by_sender, recent: NO_RECENT, handles }
     }
 
-    #[inline]
+    /// The peer in an open slot.
     pub(super) fn get(&mut self, slot: PeerSlot) -> Option<&mut Peer> {
-        self.slots.get_mut(slot.0 as usize)?.as_mut()
+        self.record(slot).filter(|peer| peer.state != State::Closed)
+    }
+
+    /// What a slot holds, open or closed.
+    #[inline]
+    pub(super) fn record(&mut self, slot: PeerSlot) -> Option<&mut Peer> {
+        self.slots.get_mut(slot.0 as usize)
     }
 
     /// Whether no live peer has a request unfinished.
     pub(super) fn are_idle(&self) -> bool {
-        self.slots.iter().flatten().all(|peer| peer.unfinished == 0 || peer.state == State::Failed)
+        self.slots.iter().all(|peer| peer.unfinished == 0 || peer.state == State::Failed)
     }
 
     /// One of the open slots.
@@ -89,19 +127,19 @@ impl Peers {
             Entry::Occupied(_) => return Err(Error::Busy("slots for this EFA queue pair")),
             Entry::Vacant(place) => place.insert(slot),
         };
-        self.handles.entry(peer.handle.gid).or_insert((peer.to.handle(), 0)).1 += 1;
-        self.slots.resize_with(self.slots.len().max(slot.0 as usize + 1), || None);
-        self.slots[slot.0 as usize] = Some(peer);
+        self.handles.entry(peer.handle().gid).or_insert((peer.to.handle(), 0)).1 += 1;
+        self.slots.resize_with(self.slots.len().max(slot.0 as usize + 1), Peer::closed);
+        self.slots[slot.0 as usize] = peer;
         Ok(())
     }
 
     pub(super) fn remove(&mut self, slot: PeerSlot) -> Option<Peer> {
-        let peer = self.slots.get_mut(slot.0 as usize)?.take()?;
+        let peer = mem::replace(self.get(slot)?, Peer::closed());
         self.recent = NO_RECENT;
         self.by_sender.remove(&sender(peer.to.handle(), peer.to.qpn()));
-        match self.handles.get_mut(&peer.handle.gid) {
+        match self.handles.get_mut(&peer.handle().gid) {
             Some((_, slots @ 2..)) => *slots -= 1,
-            _ => _ = self.handles.remove(&peer.handle.gid),
+            _ => _ = self.handles.remove(&peer.handle().gid),
         }
         Some(peer)
     }

@@ -7,7 +7,8 @@ use cambric_hal::Error;
 
 use super::EfaConfig;
 use super::calls::Calls;
-use super::card::{Card, Handle};
+use super::card::Card;
+use super::peers::Peer;
 use super::setup::{Objects, Rings, Shape};
 use crate::efa::ring::{Completion, Destination, Receive, Span, Work};
 use crate::object::CompletionChannel;
@@ -19,16 +20,12 @@ pub(super) trait Driver {
 
     fn advance(&mut self);
 
-    /// Begins to post a request. A buffer that it sends may be filled afterwards.
+    /// With `more`, the card may not notice the request before a flush.
     ///
     /// # Safety
-    /// Fewer sends are unfinished than the depth. The handle, which is that of `to`, and the
-    /// work's local memory last until its completion or until the queues are dropped. The next
-    /// call is [`commit`](Self::commit).
-    unsafe fn write(&mut self, id: u16, handle: &Handle, to: &Destination, work: &Work);
-
-    /// With `more`, the card may not notice the request before a flush.
-    fn commit(&mut self, more: bool);
+    /// Fewer sends are unfinished than the depth. The peer's handle, which is that of `to`, and
+    /// the work's local memory last until its completion or until the queues are dropped.
+    unsafe fn post(&mut self, id: u16, peer: &Peer, to: Destination, work: Work, more: bool);
 
     fn flush_sends(&mut self);
 
@@ -53,15 +50,9 @@ impl Driver for Rings {
         self.completions.advance();
     }
 
-    #[inline(always)]
-    unsafe fn write(&mut self, id: u16, _: &Handle, to: &Destination, work: &Work) {
+    unsafe fn post(&mut self, id: u16, _: &Peer, to: Destination, work: Work, more: bool) {
         // SAFETY: the caller's promise.
-        unsafe { self.sends.write(id, to, work) }
-    }
-
-    #[inline]
-    fn commit(&mut self, more: bool) {
-        self.sends.commit(more);
+        unsafe { self.sends.post(id, to, &work, more) }
     }
 
     #[inline]
@@ -80,9 +71,10 @@ impl Driver for Rings {
     }
 }
 
+#[expect(clippy::large_enum_variant, reason = "every packet reaches the rings")]
 pub(super) enum AnyDriver {
     Rings(Rings),
-    Calls(Calls),
+    Calls(Box<Calls>),
 }
 
 pub(super) struct Queues {
@@ -101,7 +93,7 @@ impl Queues {
             }
             match rings {
                 Some(Ok(rings)) => AnyDriver::Rings(rings),
-                _ => AnyDriver::Calls(Calls::new(card, &objects)?),
+                _ => AnyDriver::Calls(Box::new(Calls::new(card, &objects)?)),
             }
         };
         Ok(Self { driver, objects })
@@ -150,7 +142,7 @@ impl Queues {
     pub(super) fn any(&mut self) -> &mut dyn Driver {
         match &mut self.driver {
             AnyDriver::Rings(rings) => rings,
-            AnyDriver::Calls(calls) => calls,
+            AnyDriver::Calls(calls) => &mut **calls,
         }
     }
 

@@ -1,14 +1,13 @@
 //! What is under way on a queue pair, and the completions that end it.
 #![allow(unsafe_code)]
 
-use cambric_hal::{Error, Full, Instant, Landed, PeerSlot, Sink, Verdict};
+use cambric_hal::{Error, Instant, Landed, PeerSlot, Sink, Verdict};
 
 use super::inbox::{Inbox, offer_packet, ring_order};
 use super::landing::Landing;
-use super::outbox::{Outbox, Share, Ticket};
+use super::outbox::Outbox;
 use super::peers::Peers;
 use super::queues::Driver;
-use crate::efa::ring::Completion;
 
 pub(super) struct Traffic {
     pub(super) outbox: Outbox,
@@ -33,14 +32,8 @@ pub(super) struct Failure {
 }
 
 impl Traffic {
-    #[inline]
-    pub(super) fn admit(&mut self, slot: PeerSlot, share: Share) -> Result<Ticket<'_>, Full> {
-        self.outbox.admit(&mut self.peers, slot, share, &mut self.has_chores)
-    }
-
     /// Deals with completions until `budget` of them were receives. Sends cost no budget: there
     /// are only so many, and none is posted meanwhile.
-    #[inline(always)]
     pub(super) fn poll(
         &mut self,
         driver: &mut impl Driver,
@@ -51,71 +44,64 @@ impl Traffic {
         if self.has_chores {
             budget = self.begin_chores(driver, budget, sink);
         }
-        while let Some(done) = driver.peek() {
-            if done.is_sent() {
-                self.outbox.complete(done.id(), &mut self.peers, sink);
-                driver.advance();
-                continue;
-            }
-            let Some(left) = budget.checked_sub(1) else { break };
-            budget = left;
-            match self.inbox.packet(done) {
-                None => budget += usize::from(!self.complete_other(&{ *done }, driver, sink)),
-                Some((receive, packet)) => {
-                    match offer_packet(done, packet, &mut self.peers, sink) {
-                        Verdict::Later => self.defer(done),
-                        Verdict::Taken => {
-                            // SAFETY: its receive has finished, and the queues are dropped first.
-                            unsafe { driver.post_receive(receive) };
-                            self.inbox.has_changed = true;
-                        }
-                    }
-                }
-            }
+        let granted = budget;
+        while !self.take_plain(driver, &mut budget, sink) {
+            budget -= usize::from(self.complete_other(driver, sink));
             driver.advance();
         }
+        self.inbox.has_changed |= budget < granted;
         if self.has_chores {
             self.end_chores(driver, sink);
         }
     }
 
-    /// For verbs calls. Out of line, it leaves the registers to the loop over the rings.
-    #[inline(never)]
-    pub(super) fn poll_apart(
+    /// Deals with plain packets that have gone, or have come and are taken. Answers `false` if it
+    /// has stopped at anything else that the budget allows.
+    #[inline(always)]
+    pub(super) fn take_plain(
         &mut self,
         driver: &mut impl Driver,
-        budget: usize,
-        sink: &mut impl Sink,
-    ) {
-        self.poll(driver, budget, sink);
-        driver.flush_receives();
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn defer(&mut self, done: &Completion) {
-        self.inbox.defer(*done);
-        self.has_chores = true;
-    }
-
-    /// An immediate, a zero-copy message, or a request that has failed. Says whether it is a receive.
-    #[cold]
-    #[inline(never)]
-    fn complete_other(
-        &mut self,
-        done: &Completion,
-        driver: &mut dyn Driver,
+        budget: &mut usize,
         sink: &mut impl Sink,
     ) -> bool {
+        while let Some(done) = driver.peek() {
+            if done.is_sent() {
+                if !self.outbox.finish_packet(done.id(), &mut self.peers) {
+                    return false;
+                }
+            } else if *budget == 0 {
+                break;
+            } else if let from = self.peers.find(done)
+                && let Some((receive, packet)) = self.inbox.packet(done)
+                && offer_packet(from, packet, sink) == Verdict::Taken
+            {
+                // SAFETY: its receive has finished, and the queues are dropped first.
+                unsafe { driver.post_receive(receive) };
+                *budget -= 1;
+            } else {
+                return false;
+            }
+            driver.advance();
+        }
+        true
+    }
+
+    /// Deals with the completion that `take_plain` has stopped at. Says whether it is a receive.
+    #[inline(never)]
+    fn complete_other(&mut self, driver: &mut impl Driver, sink: &mut impl Sink) -> bool {
+        let done = &{ *driver.peek().expect("it has not advanced") };
         let (id, status) = (done.id(), done.status());
-        if !done.is_receive() {
+        if done.is_sent() {
+            self.outbox.finish(id, &Ok(()), &mut self.peers, sink);
+        } else if !done.is_receive() {
             let lost = self.outbox.fail(id, status, &mut self.peers, self.now, sink);
             let horizon = self.receives;
             self.failures.extend(lost.map(|(slot, cause)| Failure { slot, cause, horizon }));
             self.has_chores = true;
         } else if self.inbox.owns(done) {
             if self.inbox.offer(done, driver, &mut self.peers, sink) == Verdict::Later {
-                self.defer(done);
+                self.inbox.defer(*done);
+                self.has_chores = true;
             }
         } else {
             let (from, arrival) = (self.peers.find(done), done.arrival());

@@ -29,5 +29,6 @@ fences! {
     /// Earlier use of ordinary memory is over before the card sees a later doorbell.
     hand_over: "", "dmb osh";
     /// Later loads see all that the card wrote before what was just loaded.
-    take_over: "lfence", "dmb oshld";
+    /// Completions lie in ordinary memory, whose loads x86-64 keeps in order.
+    take_over: "", "dmb oshld";
 }

@@ -77,14 +77,19 @@ impl Ring {
     /// Moves past an entry, and says whether that was the last of a batch.
     ///
     /// # Safety
-    /// The ring's entries have `WORDS` words.
+    /// The ring's entries have `WORDS` words. After `true`, [`start_batch`](Self::start_batch) is
+    /// the next call.
     #[inline]
-    unsafe fn advance<const WORDS: usize>(&mut self) -> bool {
+    unsafe fn step<const WORDS: usize>(&mut self) -> bool {
         // SAFETY: a whole entry lies between `next` and `stop`.
         self.next = unsafe { self.next.add(WORDS) };
-        if self.next != self.stop {
-            return false;
-        }
+        self.next == self.stop
+    }
+
+    /// # Safety
+    /// The ring's entries have `WORDS` words, and a batch has just ended.
+    #[inline]
+    unsafe fn start_batch<const WORDS: usize>(&mut self) {
         cold_path();
         if self.next == self.end {
             self.next = self.start;
@@ -93,7 +98,6 @@ impl Ring {
         // SAFETY: a whole batch lies between `next` and `end`.
         self.stop = unsafe { self.next.add(usize::from(self.batch) * WORDS) };
         self.before_stop = self.before_stop.wrapping_add(self.batch);
-        true
     }
 
     /// How many entries of `WORDS` words lie behind, as doorbells count them.
@@ -103,20 +107,20 @@ impl Ring {
         self.before_stop.wrapping_sub(ahead as u16)
     }
 
-    /// Writes a whole entry in order, 8 bytes at a time, as write-combining memory needs, and
-    /// [advances](Self::advance).
+    /// Writes an entry in order, 8 bytes at a time, as write-combining memory needs, and
+    /// [steps](Self::step).
     ///
     /// # Safety
-    /// The ring's entries have `WORDS` words.
+    /// As for `step`, with 8 words.
     #[inline]
-    unsafe fn push<const WORDS: usize>(&mut self, words: [u64; WORDS]) -> bool {
+    unsafe fn push(&mut self, words: [u64; 8]) -> bool {
         let entry = self.next;
         // SAFETY: the caller's promise, by which each word is inside the entry.
         unsafe {
             for (index, word) in words.into_iter().enumerate() {
                 VolatilePtr::new(entry.add(index)).write(word.to_le());
             }
-            self.advance::<WORDS>()
+            self.step::<8>()
         }
     }
 }
@@ -161,8 +165,13 @@ impl SendRing {
     /// nothing else uses it, for as long as the result is used.
     pub unsafe fn new(geometry: Geometry, max_batch: u32) -> Result<Self, Error> {
         let is_wide = geometry.entry_size == 128;
+        // A wide entry is written as two halves that each end a batch, so narrow ones need no test.
+        let halves =
+            Geometry { entry_size: 64, entries: geometry.entries.saturating_mul(2), ..geometry };
         // SAFETY: the caller's promise.
-        let ring = unsafe { Ring::new(geometry, if is_wide { 16 } else { 8 }, u32::MAX) }?;
+        let ring = unsafe {
+            if is_wide { Ring::new(halves, 8, 1) } else { Ring::new(geometry, 8, u32::MAX) }
+        }?;
         // Some cards cannot take a whole ring at once.
         let max_batch = max_batch.min(geometry.entries - 1).max(1);
         let doorbell = Doorbell::of(geometry)?;
@@ -175,50 +184,59 @@ impl SendRing {
     /// Fewer requests are unfinished than the ring has entries. The card may use the work's local
     /// memory until its completion. A [`Work::Wide`] goes only to a ring of wide entries, and its
     /// address is one that the processor can read.
-    #[inline]
-    pub unsafe fn post(&mut self, id: u16, to: Destination, work: &Work, more: bool) {
-        // SAFETY: the caller's promise.
-        unsafe { self.write(id, &to, work) };
-        self.commit(more);
-    }
-
-    /// The first half of a [`post`](Self::post). A buffer to send may be filled after it.
-    ///
-    /// # Safety
-    /// As for `post`, and [`commit`](Self::commit) is the next call.
     #[inline(always)]
-    pub(crate) unsafe fn write(&mut self, id: u16, to: &Destination, work: &Work) {
-        if self.unannounced == 0 {
-            // The last doorbell must not be overtaken by these entries.
-            fence::drain_stores();
+    pub unsafe fn post(&mut self, id: u16, to: Destination, work: &Work, more: bool) {
+        let head = work.words(id, &to, self.ring.phase);
+        // SAFETY: the ring was made for 8 words at a time, and the caller promises the rest.
+        unsafe {
+            if let Work::Wide(bytes) = *work {
+                self.push_wide(head, bytes);
+            } else if self.ring.push(head) {
+                self.end_batch();
+            }
         }
-        let head = work.words(id, to, self.ring.phase);
-        if !self.is_wide {
-            // SAFETY: that is the ring's size of entry.
-            unsafe { self.ring.push(head) };
-            return;
-        }
-        cold_path();
-        let mut words = [0; 16];
-        words[..8].copy_from_slice(&head);
-        if let Work::Wide(span) = work {
-            let inline = &mut words[4..].as_mut_bytes()[..Work::MAX_WIDE][..span.len as usize];
-            let bytes = ptr::with_exposed_provenance(span.address as usize);
-            // SAFETY: the caller's promise.
-            unsafe { inline.as_mut_ptr().copy_from_nonoverlapping(bytes, inline.len()) };
-            words[4..].iter_mut().for_each(|word| *word = u64::from_le(*word));
-        }
-        // SAFETY: that is the ring's size of entry.
-        unsafe { self.ring.push(words) };
-    }
-
-    #[inline]
-    pub(crate) fn commit(&mut self, more: bool) {
         self.position = self.position.wrapping_add(1);
         if more && self.unannounced + 1 < self.max_batch {
             self.unannounced += 1;
         } else {
             self.announce();
+        }
+    }
+
+    /// # Safety
+    /// As for the [`post`](Self::post) of a [`Work::Wide`].
+    #[inline(never)]
+    unsafe fn push_wide(&mut self, head: [u64; 8], bytes: Span) {
+        let mut halves = [head, [0; 8]];
+        let body = &mut halves.as_flattened_mut()[4..];
+        let inline = &mut body.as_mut_bytes()[..Work::MAX_WIDE][..bytes.len as usize];
+        let start = ptr::with_exposed_provenance(bytes.address as usize);
+        // SAFETY: the caller's promise.
+        unsafe { inline.as_mut_ptr().copy_from_nonoverlapping(start, inline.len()) };
+        body.iter_mut().for_each(|word| *word = u64::from_le(*word));
+        for half in halves {
+            // SAFETY: each half is a batch of one entry of 8 words.
+            unsafe {
+                self.ring.push(half);
+                self.ring.start_batch::<8>();
+            }
+        }
+    }
+
+    /// Starts the next lap, or writes the empty half of a wide entry.
+    ///
+    /// # Safety
+    /// The first 8 words of an entry have just ended a batch.
+    #[cold]
+    #[inline(never)]
+    unsafe fn end_batch(&mut self) {
+        // SAFETY: the caller's promise. In a ring of wide entries, each push ends a batch.
+        unsafe {
+            self.ring.start_batch::<8>();
+            if self.is_wide {
+                self.ring.push([0; 8]);
+                self.ring.start_batch::<8>();
+            }
         }
     }
 
@@ -232,10 +250,11 @@ impl SendRing {
 
     #[inline]
     fn announce(&mut self) {
-        let position = self.position;
         self.unannounced = 0;
         fence::drain_stores();
-        self.doorbell.ring(position.into());
+        self.doorbell.ring(self.position.into());
+        // Later entries must not overtake it.
+        fence::drain_stores();
     }
 }
 
@@ -266,9 +285,14 @@ impl ReceiveRing {
     /// until its completion.
     #[inline]
     pub unsafe fn post(&mut self, receive: Receive) {
-        // SAFETY: the ring was made for entries of this size.
-        if unsafe { self.ring.push(receive.0) } {
-            self.flush();
+        // SAFETY: the ring was made for entries of this size. It lies in ordinary memory, which the
+        // card reads only after the doorbell's fence.
+        unsafe {
+            self.ring.next.cast().write(receive.0.map(u64::to_le));
+            if self.ring.step::<2>() {
+                self.ring.start_batch::<2>();
+                self.flush();
+            }
         }
     }
 
@@ -326,8 +350,11 @@ impl CompletionRing {
     #[inline]
     pub fn advance(&mut self) {
         // SAFETY: the ring was made for entries of this size.
-        if unsafe { self.ring.advance::<4>() } {
-            self.announce(0);
+        unsafe {
+            if self.ring.step::<4>() {
+                self.ring.start_batch::<4>();
+                self.announce(0);
+            }
         }
     }
 

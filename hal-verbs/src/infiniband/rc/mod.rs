@@ -36,8 +36,7 @@ use self::pair::{MAX_RETRIES, Pairs};
 use self::work::Work;
 use super::Port;
 use super::completions::Completions;
-use super::queues::Batch;
-use crate::object::{CompletionChannel, SharedReceiveQueue};
+use crate::object::{Batch, CompletionChannel, SharedReceiveQueue};
 
 /// The sizes and timing of [`Connections`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -150,7 +149,7 @@ impl Connections {
             config: *config,
             setups: VecDeque::new(),
             dials: Dials::new(),
-            batch: Batch::new(port),
+            batch: Batch::new(port.domain().context()),
             unposted: Vec::new(),
             completions,
             ended: Ended::with_capacity(config.transfers as usize),

@@ -12,7 +12,7 @@ use rdma_core_sys::{
 
 use super::pair::Pair;
 use super::work::Work;
-use crate::infiniband::queues::Batch;
+use crate::object::Batch;
 
 /// Transfers that have ended, and wait to be reported.
 pub(super) type Ended = VecDeque<(Token, Result<(), Error>)>;
@@ -70,7 +70,7 @@ impl Outbound {
             if batch.is_full() || self.posted as usize == self.transfers.len() {
                 batch.signal_last();
                 // SAFETY: a posted transfer ends only at a completion or without its queue pair.
-                unsafe { batch.post(&pair.queue)? };
+                unsafe { batch.post(pair.queue.raw())? };
             }
         }
         Ok(())

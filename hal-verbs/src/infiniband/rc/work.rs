@@ -6,8 +6,7 @@ use rdma_core_sys::{
     ibv_send_rdma, ibv_send_wr, ibv_sge,
 };
 
-use crate::infiniband::queues::Batch;
-use crate::object::MemoryRegion;
+use crate::object::{Batch, MemoryRegion};
 
 /// A transfer that has been accepted and not yet reported.
 #[derive(Clone, Copy)]
