@@ -18,6 +18,8 @@ use crate::{Gid, violation};
 
 /// How long a card may stay silent. Only that of a stopped process does.
 const PATIENCE: Duration = Duration::from_secs(10);
+/// How often the card looks at a silent link. A longer gap is its own stop, and no peer's silence.
+const GLANCE: Duration = Duration::from_secs(1);
 const NOT_READY_PAUSE: Duration = Duration::from_micros(50);
 const RETRY_FOR_EVER: u8 = 7;
 const MAX_BACKLOG: usize = 4 << 20;
@@ -39,13 +41,14 @@ struct Work {
 struct Link {
     stream: Stream,
     unanswered: HashMap<u64, Work>,
-    silent_since: Instant,
+    silence: Duration,
+    looked_at: Instant,
 }
 
 impl Initiator {
     pub(super) fn deadline(&self) -> Option<Instant> {
         let busy = self.links.values().filter(|link| !link.unanswered.is_empty());
-        let timeouts = busy.map(|link| link.silent_since + PATIENCE);
+        let timeouts = busy.map(|link| link.looked_at + GLANCE);
         self.waiting.iter().map(|work| work.due).chain(timeouts).min()
     }
 }
@@ -108,11 +111,15 @@ impl Nic {
         self.initiator.links.values_mut().for_each(|link| link.stream.flush());
     }
 
+    fn destination(&self, work: &Work) -> Option<(Gid, u16)> {
+        let domain = self.ports.get(&work.port)?.pair.domain;
+        Some((self.handles.gid(domain, work.entry.handle)?, work.entry.qpn))
+    }
+
     fn launch(&mut self, work: Work, now: Instant) -> Result<(), u8> {
         let Some(port) = self.ports.get(&work.port) else { return Ok(()) };
-        let gid =
-            self.handles.gid(port.pair.domain, work.entry.handle).ok_or(status::BAD_HANDLE)?;
-        let destination = (gid, work.entry.qpn);
+        let destination = self.destination(&work).ok_or(status::BAD_HANDLE)?;
+        let gid = destination.0;
         let link = self.initiator.links.get(&destination);
         if link.is_some_and(|link| link.stream.backlog() > MAX_BACKLOG) {
             self.initiator.waiting.push(Work { due: now + Duration::from_millis(1), ..work });
@@ -123,11 +130,12 @@ impl Nic {
             Entry::Occupied(link) => link.into_mut(),
             Entry::Vacant(place) => {
                 let stream = dial(&gid, work.entry.qpn)?;
-                place.insert(Link { stream, unanswered: HashMap::new(), silent_since: now })
+                let silence = Duration::ZERO;
+                place.insert(Link { stream, unanswered: HashMap::new(), silence, looked_at: now })
             }
         };
         if link.unanswered.is_empty() {
-            link.silent_since = now;
+            (link.silence, link.looked_at) = (Duration::ZERO, now);
         }
         self.initiator.last_serial += 1;
         let frame = Frame {
@@ -174,9 +182,10 @@ impl Nic {
 
     pub(super) fn collect_replies(&mut self, ready: &HashSet<RawFd>, now: Instant) {
         let mut links = mem::take(&mut self.initiator.links);
-        links.retain(|_, link| {
+        links.retain(|&destination, link| {
+            link.silence += (now - mem::replace(&mut link.looked_at, now)).min(GLANCE);
             if ready.contains(&link.stream.descriptor()) {
-                link.silent_since = now;
+                link.silence = Duration::ZERO;
                 for (reply, payload) in link.stream.receive() {
                     let work = link.unanswered.remove(&reply.serial);
                     let work = work.unwrap_or_else(|| violation("a reply has no request"));
@@ -188,11 +197,18 @@ impl Nic {
                 self.initiator.waiting.extend(link.unanswered.drain().map(|(_, work)| work));
                 return false;
             }
-            let is_silent = !link.unanswered.is_empty() && now >= link.silent_since + PATIENCE;
-            for work in link.unanswered.values().filter(|_| is_silent) {
+            if link.unanswered.is_empty() || link.silence < PATIENCE {
+                return true;
+            }
+            // What waits behind it has been as long without an answer.
+            let (behind, others) = mem::take(&mut self.initiator.waiting)
+                .into_iter()
+                .partition(|work| self.destination(work) == Some(destination));
+            self.initiator.waiting = others;
+            for work in link.unanswered.values().chain::<&Vec<_>>(&behind) {
                 self.complete(work.port, &work.entry, status::STOPPED_ANSWERING);
             }
-            !is_silent
+            false
         });
         self.initiator.links = links;
     }
