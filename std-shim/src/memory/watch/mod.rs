@@ -38,7 +38,7 @@ const PAUSE: Duration = Duration::from_micros(20);
 /// Without one, a NIC's registration of a buffer on the heap cannot be kept after its operation.
 pub fn check_watcher() -> Result<(), Error> {
     let too_old = Error::Unsupported("watching the memory of several threads before Linux 5.15");
-    (started()?.counts_changes || threads::is_alone()).then_some(()).ok_or(too_old)
+    started()?.can_tell().then_some(()).ok_or(too_old)
 }
 
 /// The process's watcher, started on first use.
@@ -131,6 +131,11 @@ impl PageWatcher {
         Ok(watcher)
     }
 
+    /// Whether no change can be under way unnoticed.
+    fn can_tell(&self) -> bool {
+        self.counts_changes || threads::is_alone().unwrap_or_else(threads::is_alone_to_kernel)
+    }
+
     fn run(&self, mut producer: Producer<'_, Change>) {
         let _helper = Helper::enter();
         // A thread that is starting frees memory, and would wait for itself if that were watched.
@@ -162,8 +167,8 @@ fn comes_true(is_so: impl Fn() -> bool) -> bool {
 #[allow(unsafe_code)]
 unsafe impl Watcher for PageWatcher {
     fn watch(&self, start: usize, len: usize) -> bool {
-        let can_tell = self.counts_changes || threads::is_alone();
-        let Some(end) = start.checked_add(len).filter(|_| can_tell && self.kernel.is_ours()) else {
+        let Some(end) = start.checked_add(len).filter(|_| self.can_tell() && self.kernel.is_ours())
+        else {
             return false;
         };
         // A send buffer's file is sealed against all that could take its pages.
@@ -173,8 +178,9 @@ unsafe impl Watcher for PageWatcher {
     }
 
     fn settle(&self) -> bool {
+        let has_to_ask = self.counts_changes && threads::is_alone() != Some(true);
         self.kernel.is_ours()
-            && (threads::is_alone() || self.counts_changes && comes_true(|| self.kernel.is_quiet()))
+            && if has_to_ask { comes_true(|| self.kernel.is_quiet()) } else { self.can_tell() }
     }
 
     fn changes(&self, cursor: &mut u64, changed: &mut dyn FnMut(usize, usize)) {

@@ -84,10 +84,14 @@ fn every_way_to_lose_a_page_is_reported_to_every_reader() {
         assert!(watcher.watch(start, 3 * page));
         std::mem::forget(Pages::map(start + page, 1, MapFlags::FIXED));
         assert_eq!(changes(watcher, cursor), [(start + page, page)]);
-        let flags = MremapFlags::MAYMOVE | MremapFlags::DONTUNMAP;
+        // Where the old range can stay, only the move itself tells of it.
+        let mut flags = MremapFlags::MAYMOVE;
+        flags.set(MremapFlags::DONTUNMAP, userfault::is_at_least((5, 7)));
         // SAFETY: both pages are ours.
         unsafe { mm::mremap_fixed(pages.start, page, page, flags, other.start) }.unwrap();
-        assert_eq!(changes(watcher, cursor), [(start, page)]);
+        let mut moved = changes(watcher, cursor);
+        moved.dedup();
+        assert_eq!(moved, [(start, page)]);
         drop(pages);
         assert!(changes(watcher, cursor).contains(&(start, 3 * page)));
         assert_eq!(changes(watcher, &mut 0).len() as u64, *cursor);
@@ -203,10 +207,7 @@ fn a_forked_child_caches_nothing() {
 #[test]
 fn a_forked_child_counts_only_its_own_helpers() {
     watcher().expect("this test needs userfaultfd, which some containers forbid");
-    assert!(!threads::is_alone(), "the harness has a thread too");
-    // SAFETY: the name is a C string.
-    let is_counted =
-        unsafe { !libc::dlsym(libc::RTLD_DEFAULT, c"__nptl_nthreads".as_ptr()).is_null() };
+    assert!(!threads::is_alone_to_kernel(), "the harness has a thread too");
     let mut status = -1;
     // SAFETY: the child only starts a thread before it exits.
     unsafe {
@@ -217,9 +218,12 @@ fn a_forked_child_counts_only_its_own_helpers() {
                     thread::sleep(Duration::from_secs(1));
                 }
             }
-            let was_alone = threads::is_alone();
+            let both_say = |is_alone| {
+                threads::is_alone_to_kernel() == is_alone && threads::is_alone() != Some(!is_alone)
+            };
+            let was_alone = both_say(true);
             libc::pthread_create(&mut 0, ptr::null(), idle, ptr::null_mut());
-            libc::_exit((was_alone != is_counted || threads::is_alone()).into());
+            libc::_exit((!was_alone || !both_say(false)).into());
         }
         libc::waitpid(child, &mut status, 0);
     }
@@ -241,6 +245,6 @@ fn on_an_old_kernel_a_second_thread_ends_all_keeping() {
     let kernel = Userfault::open(Mode::WriteProtect).or_else(|_| Userfault::open(Mode::Missing));
     let watcher = PageWatcher::start(kernel.unwrap(), false).unwrap();
     let pages = Pages::map(0, 1, MapFlags::empty()).unwrap();
-    assert!(!threads::is_alone(), "the harness has a thread too");
+    assert!(!threads::is_alone_to_kernel(), "the harness has a thread too");
     assert!(!watcher.watch(pages.start.addr(), pages.len) && !watcher.settle());
 }

@@ -1,6 +1,8 @@
-//! Tells, without a system call, whether the program has only one thread.
+//! Tells whether the program has only one thread.
 #![allow(unsafe_code)]
 
+use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::sync::{LazyLock, Once};
 
@@ -28,15 +30,22 @@ impl Drop for Helper {
     }
 }
 
-/// Whether every other thread is known to be a [`Helper`]. glibc counts threads for debuggers,
-/// and lets programs see that from 2.34 on. With any other C library the answer is no.
-pub(super) fn is_alone() -> bool {
+/// Whether every other thread is known to be a [`Helper`], without a system call. glibc counts
+/// threads for debuggers, and lets programs see that from 2.34 on.
+pub(super) fn is_alone() -> Option<bool> {
     // SAFETY: the symbol is null or an integer that glibc changes atomically.
     static THREADS: LazyLock<Option<&AtomicU32>> = LazyLock::new(|| unsafe {
         libc::dlsym(libc::RTLD_DEFAULT, c"__nptl_nthreads".as_ptr()).cast::<AtomicU32>().as_ref()
     });
-    THREADS.is_some_and(|threads| {
-        let helpers = HELPERS.load(SeqCst);
-        threads.load(SeqCst) == helpers + 1 && HELPERS.load(SeqCst) == helpers
-    })
+    THREADS.map(|threads| has_only_helpers(|| threads.load(SeqCst).into()))
+}
+
+/// The same with any C library. The folder has a link for each thread, beside its own two.
+pub(super) fn is_alone_to_kernel() -> bool {
+    has_only_helpers(|| fs::metadata("/proc/self/task").map_or(0, |it| it.nlink().wrapping_sub(2)))
+}
+
+fn has_only_helpers(threads: impl FnOnce() -> u64) -> bool {
+    let helpers = HELPERS.load(SeqCst);
+    threads() == u64::from(helpers) + 1 && HELPERS.load(SeqCst) == helpers
 }
