@@ -7,8 +7,9 @@
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError, Weak};
 use std::time::Duration;
-use std::{process, ptr, thread};
+use std::{mem, process, ptr, thread};
 
+use crate::memory::fork;
 use crate::{Domain, clock};
 
 pub(super) trait Drain: Send + Sync {
@@ -23,7 +24,7 @@ struct Sends {
 }
 
 static SENDS: Mutex<Option<Sends>> = Mutex::new(None);
-/// The process that they belong to. Any other is a forked child, in which the lock may be stuck.
+/// The process that they belong to. Any other is a forked child.
 static OWNER: AtomicU32 = AtomicU32::new(0);
 
 fn lock() -> MutexGuard<'static, Option<Sends>> {
@@ -32,15 +33,17 @@ fn lock() -> MutexGuard<'static, Option<Sends>> {
 
 fn with_own<T>(work: impl FnOnce(&mut Sends) -> T) -> T {
     static HANDLER: Once = Once::new();
-    // SAFETY: the handler uses only statics, and the C library forgets it if we are unloaded.
-    HANDLER.call_once(|| _ = unsafe { libc::atexit(drain_all) });
-    let mut sends = lock();
-    sends.take_if(|_| OWNER.load(Ordering::Relaxed) != process::id());
-    OWNER.store(process::id(), Ordering::Relaxed);
-    work(sends.get_or_insert_with(|| Sends {
-        links: Vec::new(),
-        held_injects: Box::leak(Box::default()),
-    }))
+    fork::held_off(|| {
+        // SAFETY: the handler uses only statics, and the C library forgets it if we are unloaded.
+        HANDLER.call_once(|| _ = unsafe { libc::atexit(drain_all) });
+        let mut sends = lock();
+        sends.take_if(|_| OWNER.load(Ordering::Relaxed) != process::id());
+        OWNER.store(process::id(), Ordering::Relaxed);
+        work(sends.get_or_insert_with(|| Sends {
+            links: Vec::new(),
+            held_injects: Box::leak(Box::default()),
+        }))
+    })
 }
 
 pub(super) fn drain_at_exit(link: Weak<dyn Drain>) {
@@ -61,7 +64,9 @@ extern "C" fn drain_all() {
     if OWNER.load(Ordering::Relaxed) != process::id() {
         return;
     }
-    let Some(Sends { links, held_injects }) = &mut *lock() else { return };
+    // A link that closes a socket waits for `with_own`, which must not wait for this in turn.
+    let taken = lock().as_mut().map(|sends| (mem::take(&mut sends.links), sends.held_injects));
+    let Some((mut links, held_injects)) = taken else { return };
     let deadline = clock::precise() + Domain::LINGER;
     loop {
         links.retain(|link| link.upgrade().is_some_and(|it| !it.drain()));

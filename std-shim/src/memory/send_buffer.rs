@@ -1,19 +1,16 @@
 //! Memory that receivers on this host map, and copy messages straight out of.
 #![allow(unsafe_code)]
 
-use std::collections::BTreeMap;
 use std::ops::{Deref, DerefMut, Range};
 use std::slice;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, PoisonError, RwLock};
 
 use cambric_core::Buffer;
 use cambric_hal::{Error, View};
 
 use super::file::{HEADER, Mapping, MemoryFile, allocation_error};
-
-/// Every buffer, by the address of its bytes.
-static BUFFERS: RwLock<BTreeMap<usize, Arc<Lendable>>> = RwLock::new(BTreeMap::new());
+use super::fork;
 
 /// Zeroed bytes for messages that are copied once, and not twice, on their way to this host's
 /// other processes. To any other peer they are sent as usual.
@@ -55,15 +52,13 @@ impl SendBuffer {
         )
         .map_err(|errno| allocation_error(len, errno))?;
         let lendable = Arc::new(Lendable { file, memory: Lent(mapping) });
-        let mut all = BUFFERS.write().unwrap_or_else(PoisonError::into_inner);
-        all.insert(lendable.address(), lendable.clone());
+        fork::set_owner(lendable.memory.0.start(), &lendable);
         Ok(Self(lendable))
     }
 }
 
 impl Drop for SendBuffer {
     fn drop(&mut self) {
-        BUFFERS.write().unwrap_or_else(PoisonError::into_inner).remove(&self.0.address());
         self.0.memory.0.flag().store(1, Ordering::SeqCst);
     }
 }
@@ -114,9 +109,7 @@ impl Lendable {
 
     /// The buffer that these addresses lie in.
     pub(crate) fn around(range: Range<usize>) -> Option<Arc<Self>> {
-        let all = BUFFERS.read().unwrap_or_else(PoisonError::into_inner);
-        let (&address, lendable) = all.range(..=range.start).next_back()?;
-        (range.end <= address + lendable.memory.bytes().len()).then(|| lendable.clone())
+        fork::owner_of(range)
     }
 
     pub(crate) fn address(&self) -> usize {

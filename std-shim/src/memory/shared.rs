@@ -8,7 +8,7 @@ use std::alloc::Layout;
 use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use cambric_core::Buffer;
 use cambric_hal::{Error, MemorySource, Pages, ViewMut};
@@ -16,9 +16,8 @@ use rustix::io::Errno;
 use rustix::mm::{self, MremapFlags};
 
 use super::file::{HEADER, Mapping, MemoryFile, allocation_error};
+use super::fork::{self, Origin};
 use super::{System, alias};
-
-static ALLOCATIONS: Mutex<Vec<Weak<Allocation>>> = Mutex::new(Vec::new());
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
@@ -56,9 +55,7 @@ impl Shared {
         let file = new_file(len).map_err(failed)?;
         let mapping = file.map(HEADER, len, true).map_err(failed)?;
         let allocation = Arc::new(Allocation { mapping, file: Mutex::new(Some(file)) });
-        let mut all = lock(&ALLOCATIONS);
-        all.retain(|other| other.strong_count() > 0);
-        all.push(Arc::downgrade(&allocation));
+        fork::set_owner(allocation.mapping.start(), &allocation);
         Ok(Self(allocation))
     }
 
@@ -145,6 +142,7 @@ pub(crate) struct Export {
     allocation: Arc<Allocation>,
     file: Option<MemoryFile>,
     handed_out: bool,
+    origin: Origin,
     /// Where the range lies in the allocation.
     pub(crate) offset: usize,
     pub(crate) len: usize,
@@ -152,17 +150,15 @@ pub(crate) struct Export {
 
 impl Export {
     pub(crate) fn new(start: NonNull<u8>, len: usize) -> Result<Self, Error> {
-        let found = lock(&ALLOCATIONS).iter().filter_map(Weak::upgrade).find_map(|allocation| {
-            let offset = start.addr().get().checked_sub(allocation.mapping.start().addr().get())?;
-            (offset.checked_add(len)? <= allocation.mapping.len()).then_some((allocation, offset))
-        });
-        let (allocation, offset) =
-            found.ok_or(Error::Unsupported("direct mapping of memory that is not `Shared`"))?;
+        let start = start.addr().get();
+        let allocation = fork::owner_of::<Allocation>(start..start.saturating_add(len))
+            .ok_or(Error::Unsupported("direct mapping of memory that is not `Shared`"))?;
+        let offset = start - allocation.mapping.start().addr().get();
         let file = lock(&allocation.file).take();
         if file.is_none() {
             return Err(Error::Unsupported("direct mapping of two regions in one `Shared`"));
         }
-        Ok(Self { allocation, file, handed_out: false, offset, len })
+        Ok(Self { allocation, file, handed_out: false, origin: Origin::here(), offset, len })
     }
 
     /// The file, to be sent to a peer.
@@ -174,6 +170,10 @@ impl Export {
 
 impl Drop for Export {
     fn drop(&mut self) {
+        // A forked child has other pages already.
+        if self.origin.is_inherited() {
+            return;
+        }
         let mut file = self.file.take();
         if let Some(old) = file.take_if(|_| self.handed_out) {
             // A failure leaves peers with the old pages, which can no longer harm us.
