@@ -143,7 +143,7 @@ impl Address {
     }
 
     /// How many bytes of the binary form come before its zeros.
-    pub fn used_bytes(&self) -> usize {
+    fn used_bytes(&self) -> usize {
         binary::Reader::new(&self.0).used()
     }
 

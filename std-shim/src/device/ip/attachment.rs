@@ -5,7 +5,6 @@ use std::net::Ipv4Addr;
 use rustix::io::Errno;
 use rustix::net::AddressFamily;
 
-use super::interfaces::text;
 use super::netlink::{self, Row};
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -21,15 +20,11 @@ pub(crate) struct Attachment {
     pub(crate) gateway: Option<Ipv4Addr>,
 }
 
-fn word<const N: usize>(row: &Row<'_, N>, attribute: u16) -> Option<[u8; 4]> {
-    row.attribute(attribute)?.first_chunk().copied()
-}
-
 impl Attachment {
     pub(crate) fn of(ip: Ipv4Addr) -> Result<Self, Errno> {
         let mut found = Self::default();
         netlink::dump(libc::RTM_GETADDR, AddressFamily::INET, |row: Row<'_, 8>| {
-            if word(&row, libc::IFA_LOCAL) == Some(ip.octets()) {
+            if row.word(libc::IFA_LOCAL) == Some(ip.octets()) {
                 let [_, prefix_len, _, _, index @ ..] = *row.fixed;
                 found = Self { index: u32::from_ne_bytes(index), prefix_len, ..found };
             }
@@ -38,19 +33,17 @@ impl Attachment {
         netlink::dump(libc::RTM_GETLINK, AddressFamily::UNSPEC, |row: Row<'_, 16>| {
             if row.fixed[4..8] == index && row.fixed[2..4] == libc::ARPHRD_ETHER.to_ne_bytes() {
                 found.mac = row.attribute(libc::IFLA_ADDRESS).and_then(|mac| mac.try_into().ok());
-                found.queues = word(&row, libc::IFLA_NUM_RX_QUEUES).map_or(1, u32::from_ne_bytes);
-                // The kind is the first attribute in there.
-                let kind = row.attribute(libc::IFLA_LINKINFO).and_then(|info| text(info.get(4..)?));
-                found.is_veth = kind.is_some_and(|kind| kind == "veth");
+                found.queues = row.number(libc::IFLA_NUM_RX_QUEUES).unwrap_or(1);
+                found.is_veth = row.is_kind(c"veth");
             }
         })?;
         let mut routers = Vec::new();
         netlink::dump(libc::RTM_GETROUTE, AddressFamily::INET, |row: Row<'_, 12>| {
             if let [_, 0, _, _, libc::RT_TABLE_MAIN, ..] = *row.fixed
-                && word(&row, libc::RTA_OIF) == Some(index)
+                && row.word(libc::RTA_OIF) == Some(index)
             {
-                let metric = word(&row, libc::RTA_PRIORITY).map_or(0, u32::from_ne_bytes);
-                routers.extend(word(&row, libc::RTA_GATEWAY).map(|router| (metric, router)));
+                let metric = row.number(libc::RTA_PRIORITY).unwrap_or(0);
+                routers.extend(row.word(libc::RTA_GATEWAY).map(|router| (metric, router)));
             }
         })?;
         found.gateway = routers.into_iter().min().map(|(_, router)| router.into());

@@ -118,9 +118,9 @@ impl Exit {
         else {
             return None;
         };
-        let first_hop = || route.attribute(libc::RTA_MULTIPATH)?.get(4..);
-        let index = number(route.attribute(libc::RTA_OIF).or_else(first_hop)?)?;
-        let metric = route.attribute(libc::RTA_PRIORITY).and_then(number).unwrap_or(0);
+        let first_hop = || route.attribute(libc::RTA_MULTIPATH)?.get(4..)?.first_chunk().copied();
+        let index = u32::from_ne_bytes(route.word(libc::RTA_OIF).or_else(first_hop)?);
+        let metric = route.number(libc::RTA_PRIORITY).unwrap_or(0);
         Some(Self { family, index, metric })
     }
 }
@@ -130,13 +130,11 @@ fn link(row: &Row<'_, 16>) -> Option<Interface> {
     let [_, index, flags, _] = *row.fixed.as_chunks().0 else { return None };
     let has = |flag: libc::c_int| i32::from_ne_bytes(flags) & flag != 0;
     let name = text(row.attribute(libc::IFLA_IFNAME)?)?;
-    // The kind is the first attribute in there.
-    let kind = row.attribute(libc::IFLA_LINKINFO).and_then(|info| text(info.get(4..)?));
     has(libc::IFF_UP).then_some(Interface {
-        mtu: number(row.attribute(libc::IFLA_MTU)?)? as usize,
+        mtu: row.number(libc::IFLA_MTU)? as usize,
         // The first of these follows the second by up to a second.
         has_carrier: has(libc::IFF_RUNNING | libc::IFF_LOWER_UP),
-        is_bridge: kind.is_some_and(|kind| kind == "bridge"),
+        is_bridge: row.is_kind(c"bridge"),
         is_port: row.attribute(libc::IFLA_MASTER).is_some(),
         ..Interface::plain(name, [0; 4].into(), u32::from_ne_bytes(index))
     })
@@ -164,10 +162,6 @@ fn describe(row: &Row<'_, 8>, links: &[Interface], exits: &[Exit]) -> Option<Int
         is_fleeting: ip.is_ipv6() && has(fleeting),
         ..*link
     })
-}
-
-fn number(bytes: &[u8]) -> Option<u32> {
-    bytes.first_chunk().copied().map(u32::from_ne_bytes)
 }
 
 pub(super) fn text(terminated: &[u8]) -> Option<String> {

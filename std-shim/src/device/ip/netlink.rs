@@ -2,6 +2,7 @@
 //!
 //! `getifaddrs` gives no MTU, and brings in pages of the C library that nothing else here needs.
 
+use std::ffi::CStr;
 use std::iter;
 
 use rustix::buffer::spare_capacity;
@@ -25,6 +26,21 @@ impl<'a, const N: usize> Row<'a, N> {
             let (&[_, _, low, high], value) = record.split_first_chunk()?;
             (u16::from_ne_bytes([low, high]) == wanted).then_some(value)
         })
+    }
+
+    /// The first four bytes of an attribute.
+    pub(super) fn word(&self, wanted: u16) -> Option<[u8; 4]> {
+        self.attribute(wanted)?.first_chunk().copied()
+    }
+
+    pub(super) fn number(&self, wanted: u16) -> Option<u32> {
+        self.word(wanted).map(u32::from_ne_bytes)
+    }
+
+    /// Whether a link is of this kind, which is the first thing that its details say.
+    pub(super) fn is_kind(&self, kind: &CStr) -> bool {
+        let details = self.attribute(libc::IFLA_LINKINFO).and_then(|it| it.get(4..));
+        details.is_some_and(|it| it.starts_with(kind.to_bytes_with_nul()))
     }
 }
 
