@@ -186,7 +186,8 @@ fn bench(mut words: Words) -> Result<Bench, String> {
         let flag = match word {
             Word::Flag(flag) => flag,
             Word::Plain(names) => {
-                tests.extend(names.split(',').map(str::parse).collect::<Result<Vec<Test>, _>>()?);
+                let names = names.split([',', ' ']).filter(|name| !name.is_empty());
+                tests.extend(names.map(str::parse).collect::<Result<Vec<Test>, _>>()?);
                 continue;
             }
         };

@@ -33,7 +33,7 @@ fn seconds_in(unit: &str) -> Option<f64> {
 
 /// Whether a word starts with a unit, and so continues a number that the shell split from it.
 pub(crate) fn starts_with_unit(word: &str) -> bool {
-    let unit = word.split([',', '.']).next().unwrap_or_default();
+    let unit = word.split(',').flat_map(|item| item.split("..")).next().unwrap_or_default();
     !unit.is_empty() && bytes_in(unit).or(seconds_in(unit)).is_some()
 }
 

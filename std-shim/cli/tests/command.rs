@@ -49,6 +49,9 @@ fn assert_complains(output: Output, status: i32, words: &str) {
 fn a_misspelt_variable_is_named() {
     let output = cambric("info").env("CAMBRIC_TRANSPROT", "tcp").output().unwrap();
     assert_complains(output, 0, "CAMBRIC_TRANSPROT is no setting");
+    let output = cambric("bench --cpus 0,99999").env("CAMBRIC_TRANSPROT", "tcp").output().unwrap();
+    let complaints = String::from_utf8(output.stderr).unwrap();
+    assert!(complaints.ends_with("CPU 99999\n"), "the warning hides the cause: {complaints}");
 }
 
 #[test]
@@ -136,7 +139,7 @@ fn the_variants_run() {
 
 #[test]
 fn sizes_and_names_are_read_as_people_type_them() {
-    let sizes = measured("BENCH Latency GET --Transport TCP --size=1,4097,64 KiB,1.5m", &["size"]);
+    let sizes = measured("BENCH Latency, GET --Transport TCP --size=1,4097,64 KiB,1.5m", &["size"]);
     assert_eq!(sizes, json!([[1], [4097], [65_536], [1_572_864]].repeat(2)));
 }
 
@@ -200,6 +203,8 @@ fn what_cannot_be_done_is_said_before_anything_is_measured() {
         ("bench --cpus 0,99999", "CPU 99999"),
         ("bench --connect localhost", "HOST:PORT"),
         ("ping 127.0.0.1:70000", "`127.0.0.1:70000`"),
+        // A host whose name starts with a unit does not continue the number before it.
+        ("ping --count 3 us.example:70000", "`us.example:70000`"),
         ("decode /no/such.pcap", "/no/such.pcap"),
         ("decode Cargo.toml", "Cargo.toml"),
         ("ping cambric9/ip=127.0.0.1:1", "version"),
@@ -223,7 +228,9 @@ fn a_capture_of_a_ping_is_decoded() {
     let _ = fs::remove_file(&file);
     let _listener = Running::start(&format!("bench --listen {name}"));
     let mut ping = cambric(&format!("ping {name} --count 2 --timeout 20s"));
-    assert!(ping.env("CAMBRIC_PCAP", &file).output().unwrap().status.success());
+    // As a file of variables with Windows's line ends would set it.
+    ping.env("CAMBRIC_PCAP", format!("{}\r", file.display()));
+    assert!(ping.output().unwrap().status.success());
     let text = String::from_utf8(cambric("decode").arg(file).output().unwrap().stdout).unwrap();
     assert_eq!(text.matches("Refused").count(), 2, "{text}");
 }

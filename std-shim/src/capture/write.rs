@@ -1,7 +1,9 @@
 //! Appends records to a capture file.
 
+use std::ffi::OsStr;
 use std::fs::{File, OpenOptions};
 use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 use std::time::SystemTime;
@@ -25,8 +27,10 @@ pub(crate) struct Capture {
 impl Capture {
     /// Opens the file that was chosen, or else the one that `CAMBRIC_PCAP` names, if any.
     pub(crate) fn open(chosen: Option<&Path>) -> Result<Option<Self>, Error> {
-        let variable = env::var_os("CAMBRIC_PCAP").filter(|name| !name.is_empty());
-        let Some(path) = chosen.or(variable.as_deref().map(Path::new)) else { return Ok(None) };
+        let variable = env::var_os("CAMBRIC_PCAP").unwrap_or_default();
+        let name = Some(variable.as_bytes().trim_ascii()).filter(|name| !name.is_empty());
+        let named = name.map(|name| Path::new(OsStr::from_bytes(name)));
+        let Some(path) = chosen.or(named) else { return Ok(None) };
         let [unwritable, foreign] = match chosen {
             Some(_) => [
                 "pcap names a file that cannot be written",

@@ -44,11 +44,11 @@ const SETTINGS: &[Setting] = settings! {
         |config, text| put(&mut config.admit_anyone, is_anyone(text));
     "interface", "CAMBRIC_INTERFACE", "the name of a network interface, such as eth0":
         |config, text| put(&mut config.ip.interface, word(text).map(Some));
-    "bind", "CAMBRIC_BIND", "HOST or HOST:PORT":
+    "bind", "CAMBRIC_BIND", "HOST or HOST:PORT, with an IP address or a name that resolves":
         |config, text| config.ip.listen_at(&place(text)?);
     "port", "CAMBRIC_PORT", "a number from 0 to 65535":
         |config, text| put(&mut config.ip.port, number(text));
-    "advertise", "CAMBRIC_ADVERTISE", "HOST or HOST:PORT, and not 0.0.0.0 or ::":
+    "advertise", "CAMBRIC_ADVERTISE", "HOST or HOST:PORT that resolves, and not 0.0.0.0 or ::":
         |config, text| match place(text)?.identity() {
             Path::Ip(it) if !it.ip().is_unspecified() => put(&mut config.ip.advertise, Some(Some(it))),
             _ => None,
@@ -153,11 +153,12 @@ fn place(text: &str) -> Option<Address> {
 
 impl Setting {
     fn read(&self, config: &mut Config, value: Option<OsString>) -> Result<(), Error> {
-        // An empty key is more likely a script's slip than a wish to let anybody in.
-        let Some(value) = value.filter(|value| !value.is_empty() || self.name == "key") else {
-            return Ok(());
-        };
-        let applied = value.to_str().and_then(|text| (self.apply)(config, text.trim()));
+        let Some(value) = value else { return Ok(()) };
+        let applied = value.to_str().and_then(|text| match text.trim() {
+            // An empty key is more likely a script's slip than a wish to let anybody in.
+            "" if self.name != "key" => Some(()),
+            text => (self.apply)(config, text),
+        });
         applied.ok_or(Error::Invalid(self.complaints[1]))
     }
 }
@@ -244,6 +245,7 @@ mod tests {
             ("CAMBRIC_TRANSPORT", " TCP\n"),
             ("CAMBRIC_SHM", "Off"),
             ("CAMBRIC_INTERFACE", ""),
+            ("CAMBRIC_PORT", "\r"),
             ("CAMBRIC_BIND", "[::1]:7000"),
             ("CAMBRIC_ADVERTISE", "192.0.2.1"),
             ("CAMBRIC_TRAFFIC_CLASS", "0xB8"),

@@ -20,16 +20,18 @@ impl FarEnd {
         command.args(cpus.map(|[near, far]| format!("--cpus={near},{far}")));
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut far_end = Self(command.spawn().map_err(cannot_start)?);
-        let Ok(address) = first_line(far_end.0.stdout.as_mut()).parse() else {
-            let why = first_line(far_end.0.stderr.as_mut());
+        let Ok(address) = lines(far_end.0.stdout.as_mut()).next().unwrap_or_default().parse()
+        else {
+            // Warnings may come before the cause.
+            let why = lines(far_end.0.stderr.as_mut()).last().unwrap_or_default();
             return Err(why.strip_prefix("cambric: ").unwrap_or("the far end died").into());
         };
         Ok((far_end, address))
     }
 }
 
-fn first_line(pipe: Option<impl Read>) -> String {
-    pipe.and_then(|pipe| BufReader::new(pipe).lines().next()?.ok()).unwrap_or_default()
+fn lines(pipe: Option<impl Read>) -> impl Iterator<Item = String> {
+    pipe.into_iter().flat_map(|pipe| BufReader::new(pipe).lines()).map_while(Result::ok)
 }
 
 impl Drop for FarEnd {
