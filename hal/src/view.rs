@@ -4,6 +4,7 @@
 //! A `&[u8]` would let the compiler read a length twice; a view makes each reader take a copy.
 #![allow(unsafe_code)]
 
+use core::array;
 use core::marker::PhantomData;
 use core::ptr::{self, NonNull};
 use core::sync::atomic::{Ordering, compiler_fence};
@@ -174,15 +175,16 @@ impl<'a> ViewMut<'a> {
                 return count;
             }
             if let 8..=16 = count {
-                copy_ends::<u64>(from, to, count);
+                copy_ends::<u64, 1>(from, to, count);
                 return count;
             }
             match count {
-                33.. => ptr::copy(from, to, count),
-                17.. => copy_ends::<u128>(from, to, count),
-                4.. => copy_ends::<u32>(from, to, count),
-                2.. => copy_ends::<u16>(from, to, count),
-                1 => copy_ends::<u8>(from, to, count),
+                65.. => ptr::copy(from, to, count),
+                33.. => copy_ends::<u128, 2>(from, to, count),
+                17.. => copy_ends::<u128, 1>(from, to, count),
+                4.. => copy_ends::<u32, 1>(from, to, count),
+                2.. => copy_ends::<u16, 1>(from, to, count),
+                1 => copy_ends::<u8, 1>(from, to, count),
                 0 => {}
             }
         }
@@ -207,19 +209,20 @@ unsafe fn copy_compactly(from: *const u8, to: *mut u8, count: usize) {
     }
 }
 
-/// Copies one to two `T`s' worth of bytes as two moves, which beats a call to `memmove`.
+/// Copies `N` `T`s from each end, which beats a call to `memmove`.
 ///
 /// # Safety
-/// Both ranges hold `count` bytes, and `count` is from one to two times the size of `T`.
+/// Both ranges hold `count` bytes, and `count` is from `N` to `2 * N` times the size of `T`.
 #[inline]
-unsafe fn copy_ends<T>(from: *const u8, to: *mut u8, count: usize) {
-    let last = count - size_of::<T>();
-    // SAFETY: both `T`s lie within `count` bytes.
+unsafe fn copy_ends<T: Copy, const N: usize>(from: *const u8, to: *mut u8, count: usize) {
+    let places = [0, count - N * size_of::<T>()];
+    // SAFETY: every `T` lies within `count` bytes.
     unsafe {
-        let head = from.cast::<T>().read_unaligned();
-        let tail = from.add(last).cast::<T>().read_unaligned();
-        to.cast::<T>().write_unaligned(head);
-        to.add(last).cast::<T>().write_unaligned(tail);
+        let load = |at| array::from_fn(|it| from.add(at).cast::<T>().add(it).read_unaligned());
+        let ends: [[T; N]; 2] = [load(places[0]), load(places[1])];
+        for (at, end) in places.into_iter().zip(ends) {
+            (0..N).for_each(|it| to.add(at).cast::<T>().add(it).write_unaligned(end[it]));
+        }
     }
 }
 

@@ -1,7 +1,5 @@
 //! Every operation of a domain, and the queues that they finish in.
 
-use core::hint::cold_path;
-
 use cambric_hal::{Error, Instant};
 
 use super::parts::Parts;
@@ -10,6 +8,7 @@ use super::{
 };
 use crate::features::{COUNTERS, DEADLINES, NEED_DEADLINES};
 use crate::handles::{CompletionQueue, OpId, Operation};
+use crate::hint::{likely, rarely};
 use crate::limits::{Limits, spare};
 use crate::stats::{ErrorCounts, Usage};
 use crate::storage::{Heap, HeapNodes, Queue, Queued, Slab, Supply};
@@ -44,7 +43,10 @@ impl Default for Reporting {
 
 pub(crate) struct Operations {
     pub(crate) records: Slab<Op>,
-    usage: [Usage; 4],
+    /// For each quota, the most that it has had in use, and how many of those are not now.
+    high_water: [u32; 4],
+    idle: [u32; 4],
+    limits: [u32; 4],
     pub(crate) queues: Slab<QueueState>,
     pub(crate) counters: Counters,
     pub(crate) parts: Parts,
@@ -69,8 +71,9 @@ impl Operations {
     pub(crate) fn reserve(supply: &mut Supply, limits: &Limits) -> Self {
         Self {
             records: Slab::reserve(supply, limits.operations()),
-            usage: [limits.sends, limits.receives, limits.pieces, spare(limits.sends)]
-                .map(|it| Usage::new(0, 0, it)),
+            high_water: [0; 4],
+            idle: [0; 4],
+            limits: [limits.sends, limits.receives, limits.pieces, spare(limits.sends)],
             queues: Slab::reserve(supply, limits.queues),
             counters: Counters::reserve(supply, limits),
             parts: Parts::reserve(supply, limits.operations()),
@@ -81,7 +84,8 @@ impl Operations {
 
     #[inline]
     pub(crate) fn usage(&self, quota: Quota) -> Usage {
-        self.usage[quota as usize]
+        let high_water = self.high_water[quota as usize];
+        Usage::new(high_water - self.idle[quota as usize], high_water, self.limits[quota as usize])
     }
 
     /// Takes a record. The caller fills in the fields that its kind has.
@@ -92,37 +96,26 @@ impl Operations {
         kind: OperationKind,
         flags: OpFlags,
     ) -> Option<(Operation, &mut Op)> {
-        let usage = &mut self.usage[quota as usize];
-        if usage.in_use == usage.high_water {
-            cold_path();
-            self.records.make_room().filter(|_| usage.in_use < usage.limit)?;
-            usage.high_water += 1;
-        }
         self.records.make_room()?;
-        self.take_free(quota, kind, flags)
+        if !likely(self.idle[quota as usize] > 0) {
+            let high_water = &mut self.high_water[quota as usize];
+            (*high_water < self.limits[quota as usize]).then(|| *high_water += 1)?;
+            self.idle[quota as usize] = 1;
+        }
+        self.reuse(quota, kind, flags)
     }
 
     /// As [`acquire`](Self::acquire), if nothing has to grow for that.
-    #[inline]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(crate) fn reuse(
         &mut self,
         quota: Quota,
         kind: OperationKind,
         flags: OpFlags,
     ) -> Option<(Operation, &mut Op)> {
-        let Usage { in_use, high_water, .. } = self.usage(quota);
-        if in_use < high_water { self.take_free(quota, kind, flags) } else { None }
-    }
-
-    #[inline]
-    fn take_free(
-        &mut self,
-        quota: Quota,
-        kind: OperationKind,
-        flags: OpFlags,
-    ) -> Option<(Operation, &mut Op)> {
-        let (handle, op) = self.records.reuse()?;
-        self.usage[quota as usize].in_use += 1;
+        likely(self.idle[quota as usize] > 0).then_some(())?;
+        let (handle, op) = self.records.reuse().or_else(|| rarely(None))?;
+        self.idle[quota as usize] -= 1;
         op.flags = flags;
         op.place = Place::Active;
         op.kind = kind;
@@ -133,7 +126,7 @@ impl Operations {
     /// Frees a record that is on no list. Its buffer is still in it.
     pub(crate) fn release(&mut self, op: OpId) -> &mut Op {
         let record = self.records.release(op.0);
-        self.usage[record.quota as usize].in_use -= 1;
+        self.idle[record.quota as usize] += 1;
         record.error = None;
         record.detail = Detail::None;
         record
@@ -222,7 +215,7 @@ impl Operations {
         is_simple: bool,
     ) -> Option<Finished<'_>> {
         let queue = &mut self.queues.get_mut(queue.0)?.finished;
-        Some(Finished { queue, records: &mut self.records, usage: &mut self.usage, is_simple })
+        Some(Finished { queue, records: &mut self.records, idle: &mut self.idle, is_simple })
     }
 }
 
@@ -230,7 +223,7 @@ impl Operations {
 pub(crate) struct Finished<'a> {
     queue: &'a mut Queue,
     records: &'a mut Slab<Op>,
-    usage: &'a mut [Usage; 4],
+    idle: &'a mut [u32; 4],
     is_simple: bool,
 }
 
@@ -246,7 +239,7 @@ impl Iterator for Finished<'_> {
         let (handle, record) = self.records.release_taken(first);
         let done = Completion::take(Operation(handle), record);
         self.queue.advance(*record.queue_link());
-        self.usage[record.quota as usize].in_use -= 1;
+        self.idle[record.quota as usize] += 1;
         Some(done)
     }
 }

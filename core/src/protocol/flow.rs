@@ -14,12 +14,11 @@ pub(super) const MAX_CHUNK_WINDOW: u32 = 16_384;
 /// What one peer has been given of one budget.
 #[derive(Debug, Default)]
 pub(super) struct Grant {
-    /// What it may still send.
-    left: u32,
-    /// More is given when `left` falls below this.
+    /// It may still send these two together. More is given once it has used up the first.
+    ample: u32,
     low: u32,
     is_low: bool,
-    /// What the budget counts as out. It lags `left`, so a matched message touches no budget.
+    /// What the budget counts as out. It lags what is left, so a matched message touches no budget.
     booked: u32,
     window: u32,
     /// Given, but not yet told to the peer.
@@ -31,7 +30,7 @@ pub(super) struct Grant {
 impl Grant {
     #[inline]
     pub(super) fn left(&self) -> u32 {
-        self.left
+        self.ample + self.low
     }
 
     pub(super) fn unsent(&self) -> u32 {
@@ -42,22 +41,22 @@ impl Grant {
         self.unsent = 0;
     }
 
-    /// Takes credit that the peer had.
+    /// Takes credit that the peer had, and that has been [noted](Self::note_if_low) if it ran low.
     #[inline]
     pub(super) fn spend(&mut self, count: u32) {
-        self.left -= count;
+        self.ample -= count;
     }
 
     /// Whether it is time to give more once `count` is spent, or there is not that much.
     #[inline]
     pub(super) fn runs_low(&self, count: u32) -> bool {
-        count > self.left - self.low
+        count > self.ample
     }
 
     pub(super) fn note_if_low(&mut self, count: u32) {
         if self.runs_low(count) {
             self.is_low = true;
-            self.low = 0;
+            self.ample += mem::take(&mut self.low);
         }
     }
 
@@ -78,12 +77,12 @@ impl Grant {
 
     /// Lets a peer that knows no credit send whatever finds room.
     pub(super) fn lift(&mut self) {
-        self.left = u32::MAX;
-        self.set_low();
+        self.set_left(u32::MAX);
     }
 
-    fn set_low(&mut self) {
-        self.low = self.left.min(self.left / 2 + 1);
+    fn set_left(&mut self, left: u32) {
+        self.low = left.min(left / 2 + 1);
+        self.ample = left - self.low;
     }
 }
 
@@ -132,7 +131,8 @@ impl Budget {
 
     /// Brings the budget up to date with what the peer has spent.
     fn book(&mut self, grant: &mut Grant) {
-        self.granted -= mem::replace(&mut grant.booked, grant.left) - grant.left;
+        let left = grant.left();
+        self.granted -= mem::replace(&mut grant.booked, left) - left;
     }
 
     /// Refills a grant, to at least `wanted` if the budget allows.
@@ -143,14 +143,14 @@ impl Budget {
         let first = self.share.max(spare / 256).clamp(1, self.max_window / 4);
         let widest = if self.is_crowded() { first } else { self.max_window.max(spare / 32) };
         grant.window = grant.window.max(wanted).saturating_mul(2).clamp(first, widest);
-        let fair = grant.window.saturating_sub(grant.left).min(self.free().div_ceil(4));
-        let needed = Some(wanted.saturating_sub(grant.left)).filter(|&it| it <= self.free());
-        let count = fair.max(needed.unwrap_or(0)).max(self.owed(grant.left + grant.held));
+        let left = grant.left();
+        let fair = grant.window.saturating_sub(left).min(self.free().div_ceil(4));
+        let needed = Some(wanted.saturating_sub(left)).filter(|&it| it <= self.free());
+        let count = fair.max(needed.unwrap_or(0)).max(self.owed(left + grant.held));
         self.granted += count;
-        grant.left += count;
         grant.booked += count;
         grant.unsent += count;
-        grant.set_low();
+        grant.set_left(left + count);
     }
 
     /// Whether there is room for what a peer without credit has sent.
@@ -175,9 +175,9 @@ impl Budget {
 
     /// Takes back credit that the peer says it will not use.
     pub(super) fn take_back(&mut self, grant: &mut Grant, count: u32) {
-        grant.left -= count.min(grant.left - grant.unsent.min(grant.left));
+        let left = grant.left();
+        grant.set_left(left - count.min(left.saturating_sub(grant.unsent)));
         grant.window = 0;
-        grant.set_low();
         self.book(grant);
     }
 
@@ -224,7 +224,7 @@ mod tests {
         let mut grants: [Grant; 500] = core::array::from_fn(|_| Grant::default());
         for grant in &mut grants {
             for _ in 0..20 {
-                grant.spend(grant.left());
+                grant.set_left(0);
                 budget.top_up(grant, 0);
             }
         }
@@ -239,7 +239,7 @@ mod tests {
         budget.top_up(&mut greedy, 0);
         while let count @ 1.. = greedy.left() {
             budget.store(&mut greedy, count);
-            greedy.spend(count);
+            greedy.set_left(0);
             budget.top_up(&mut greedy, 0);
         }
         budget.top_up(&mut late, 0);

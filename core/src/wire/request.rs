@@ -84,27 +84,28 @@ impl Envelope {
         Self { id, label, len: len as u64, eager_len: len as u64, ..Self::default() }
     }
 
-    /// The label and the payload, if the packet is such a message, with this stamp and this id.
+    /// The label and the payload, if the packet is such a message, with this id and this stamp,
+    /// which has a connid.
     #[inline]
     pub(crate) fn parse_expected(
         packet: View<'_>,
         stamp: Stamp,
         id: u32,
     ) -> Option<(Label, View<'_>)> {
-        const TAGGED: u64 = 1 | (flag::TAGGED as u64) << 16;
-        const DATA: u64 = (flag::DATA as u64) << 16;
-        let plain = u64::from(first_word(EAGER, flag::MESSAGE | stamp.flags)) | u64::from(id) << 32;
-        let (mut reader, connid) = (Reader(packet), stamp.connid()?);
-        let label = match reader.u64()? ^ plain {
-            extras if likely(extras == TAGGED && packet.len() >= 20) => {
-                Label::new(Some(reader.u64()?), None)
-            }
-            extras if matches!(extras & !DATA, 0 | TAGGED) => {
+        const TAGGED: u32 = 1 | (flag::TAGGED as u32) << 16;
+        const DATA: u32 = (flag::DATA as u32) << 16;
+        let mut reader = likely(packet.len() >= 12).then_some(Reader(packet))?;
+        let extras =
+            reader.u32()? ^ u32::from(stamp.flags) << 16 ^ first_word(EAGER, flag::MESSAGE);
+        likely(reader.u32()? == id).then_some(())?;
+        let label = match extras {
+            TAGGED if likely(packet.len() >= 20) => Label::new(Some(reader.u64()?), None),
+            _ if matches!(extras & !DATA, 0 | TAGGED) => {
                 Label::new(reader.u64_if(extras & TAGGED != 0)?, reader.u64_if(extras & DATA != 0)?)
             }
             _ => return None,
         };
-        (reader.u32()? == connid).then_some((label, reader.0))
+        (reader.u32()? == stamp.connid).then_some((label, reader.0))
     }
 
     /// Writes the header that [`emit`](Self::emit) would for an [eager](Self::eager) envelope.

@@ -139,7 +139,8 @@ impl Connection {
         let may_map = self.offers(Capabilities::MAPPED)
             & access.incarnation.is_some()
             & !self.has_unanswered_accesses();
-        link.rdma().filter(|_| may_map)?.mapped(self.peer_slot(), key, access.action.rights())
+        let rdma = link.rdma().filter(|_| may_map)?;
+        rdma.mapped(self.peer_slot(), key, access.action.rights()).or_else(|| rarely(None))
     }
 
     /// Whether an access with this immediate is the device's to do, given memory that suits it.

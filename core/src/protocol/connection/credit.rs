@@ -223,7 +223,7 @@ impl Connection {
     /// Whether a message's credit can be [spent](Self::spend_credit) with no more ado.
     #[inline]
     pub(super) fn has_ample_credit(&self, chunks: u32) -> bool {
-        !self.grants.messages.runs_low(1) && (chunks == 0 || !self.grants.chunks.runs_low(chunks))
+        !self.grants.messages.runs_low(1) && !self.grants.chunks.runs_low(chunks)
     }
 
     #[inline]

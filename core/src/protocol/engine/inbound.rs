@@ -50,13 +50,12 @@ impl Engine {
     /// A whole message that no plain receive awaits. A connection has given credit only while it is
     /// established, so that needs no test here.
     #[inline(never)]
-    fn on_whole(&mut self, id: ConnectionId, packet: View<'_>) -> Verdict {
+    fn on_whole(&mut self, id: ConnectionId, label: Label, payload: View<'_>) -> Verdict {
         let (connection, mut cx) = self.connection(id);
-        let (None, Some((label, payload))) =
-            (cx.endpoint.landing(), connection.parse_whole(packet))
-        else {
-            return rarely(self.on_other(id, packet));
-        };
+        if !likely(cx.endpoint.landing().is_none()) {
+            self.fail(id, SENDER_UNAWARE);
+            return Verdict::Taken;
+        }
         let handled = connection.on_whole(&mut cx, label, payload);
         self.judge(id, handled, payload.len())
     }
@@ -232,17 +231,18 @@ impl Sink for Engine {
             self.pools.agenda.has_packets = true;
             let connection = self.connections.at_mut(slot).filter(|it| it.endpoint == self.polled);
             let verdict = match connection.map(|it| (it.parse_whole(packet), it)) {
-                Some((Some(message), connection)) => {
+                Some((Some((label, payload)), connection)) => {
                     let endpoint = &mut self.endpoints[self.polled];
                     let mut cx = Context { endpoint, pools: &mut self.pools };
                     let next = || {
                         front = packets.next();
                         Label::parse_compact(front?)
                     };
-                    if likely(cx.deliver_run(connection, message, next)) {
+                    if likely(cx.deliver_run(connection, (label, payload), next)) {
                         continue;
                     }
-                    self.on_whole(ConnectionId(slot), packet)
+                    let id = connection.id;
+                    self.on_whole(id, label, payload)
                 }
                 Some(_) => rarely(self.on_other(ConnectionId(slot), packet)),
                 None => self.drop_packet(),
