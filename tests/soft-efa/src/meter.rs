@@ -22,9 +22,11 @@ pub(crate) enum Charge {
     Doorbells,
     /// Bytes in the pages of the regions that exist now.
     Locked,
+    /// Queue pairs of the low-latency class that were ever asked for.
+    FastPairs,
 }
 
-const NAMES: [&str; 4] = ["REGISTRATIONS", "HANDLES", "DOORBELLS", "LOCKED"];
+const NAMES: [&str; 5] = ["REGISTRATIONS", "HANDLES", "DOORBELLS", "LOCKED", "FAST_PAIRS"];
 
 struct Meter {
     count: AtomicU64,
@@ -32,7 +34,7 @@ struct Meter {
     limit: u64,
 }
 
-static METERS: LazyLock<[Meter; 4]> = LazyLock::new(|| {
+static METERS: LazyLock<[Meter; 5]> = LazyLock::new(|| {
     NAMES.map(|name| Meter {
         count: AtomicU64::new(0),
         delay: Duration::from_micros(number(&format!("{name}_DELAY"), 0, 0..=10_000_000)),

@@ -37,9 +37,9 @@ static struct fi_info *efa_hints(void) {
     return hints;
 }
 
-static uint64_t registrations(void) {
+static uint64_t meter(const char *name) {
     uint64_t (*count)(const char *) = dlsym(RTLD_DEFAULT, "soft_efa_count");
-    return count("registrations");
+    return count(name);
 }
 
 /* From now on, this thread's system calls kill the process, except to read the clock or exit. */
@@ -82,7 +82,7 @@ static struct memory registered(struct end *end, size_t len, uint64_t access) {
 
 /* Sends, writes and reads once. */
 static void exchange(struct memory near, struct memory far, size_t len) {
-    void *descriptor = fi_mr_desc(near.region);
+    void *descriptor = near.region ? fi_mr_desc(near.region) : NULL;
     uint64_t address = (uintptr_t)far.start, key = fi_mr_key(far.region);
     OK(fi_recv(b.endpoint, far.start, len, fi_mr_desc(far.region), 0, NULL));
     POST(fi_send(a.endpoint, near.start, len, descriptor, 0, NULL));
@@ -98,30 +98,33 @@ static void *idle(void *nothing) {
     return nothing;
 }
 
-/* With a second thread, as MPI has, a buffer that came without its descriptor would cost a call. */
-static void descriptors_cost_nothing(struct fi_info *hints) {
+static void costs_nothing(struct fi_info *hints, bool has_descriptor) {
     static const size_t sizes[] = {8, 4 << 10, 64 << 10, 1 << 20, 64 << 20};
     setenv("FI_CAMBRIC_YIELD", "off", 1);
     setenv("SOFT_EFA_MOVED", "16384", 1);
-    OK(pthread_create(&(pthread_t){0}, NULL, idle, NULL));
+    /* With a second thread, as MPI has, a buffer that came without its descriptor would cost a call. */
+    if (has_descriptor) OK(pthread_create(&(pthread_t){0}, NULL, idle, NULL));
     prepare_with(hints);
     introduce();
-    struct memory near = registered(&a, 64 << 20, LOCAL), far = registered(&b, 64 << 20, LOCAL | REMOTE);
+    struct memory near = has_descriptor ? registered(&a, 64 << 20, LOCAL) : (struct memory){calloc(1, 64 << 20), NULL};
+    struct memory far = registered(&b, 64 << 20, LOCAL | REMOTE);
     for (int i = 0; i < 5 * 10; i++) exchange(near, far, sizes[i % 5]);
-    uint64_t before = registrations();
+    uint64_t before = meter("registrations");
     forbid_system_calls();
     for (int i = 0; i < 5 * 100; i++) exchange(near, far, sizes[i / 100]);
-    EXPECT(registrations() == before);
+    EXPECT(meter("registrations") == before);
 }
 
-TEST(a_descriptor_costs_no_registration_and_no_system_call) { descriptors_cost_nothing(efa_hints()); }
+TEST(a_descriptor_costs_no_registration_and_no_system_call) { costs_nothing(efa_hints(), true); }
+
+TEST(neither_does_a_bare_pointer_of_the_only_thread) { costs_nothing(efa_hints(), false); }
 
 TEST(a_descriptor_costs_nothing_on_four_rails) {
     setenv("SOFT_EFA_CARDS", "4", 1);
     setenv("FI_CAMBRIC_RAILS", "efa_0,efa_1,efa_2,efa_3", 1);
     struct fi_info *hints = efa_hints();
     hints->domain_attr->mr_mode |= FI_MR_ENDPOINT;
-    descriptors_cost_nothing(hints);
+    costs_nothing(hints, true);
 }
 
 TEST(a_region_that_outlives_its_memory_gives_no_stale_bytes) {
@@ -144,6 +147,39 @@ TEST(a_region_that_outlives_its_memory_gives_no_stale_bytes) {
         EXPECT(!memcmp(far.start, start, LEN));
     }
 }
+
+TEST(the_low_latency_class_reaches_the_card) {
+    struct fi_info *hints = efa_hints();
+    prepare(&a, info_for(hints), FI_CQ_FORMAT_TAGGED);
+    hints->tx_attr->tclass = FI_TC_LOW_LATENCY;
+    prepare(&b, info_for(hints), FI_CQ_FORMAT_TAGGED);
+    OK(fi_enable(a.endpoint));
+    EXPECT(meter("fast_pairs") == 0);
+    OK(fi_enable(b.endpoint));
+    EXPECT(meter("fast_pairs") > 0);
+}
+
+/* Whether 300 messages arrive, though the peer's card is often not ready. */
+static bool outlasts_refusals(enum fi_resource_mgmt management) {
+    struct fi_info *hints = efa_hints();
+    struct fi_cq_tagged_entry entry;
+    setenv("SOFT_EFA_NOT_READY", "70", 1);
+    hints->domain_attr->resource_mgmt = management;
+    prepare_with(hints);
+    introduce();
+    for (int sent = 0; sent < 300; sent++) {
+        ssize_t result;
+        RETRY(result, fi_sendmsg(a.endpoint, &(struct fi_msg){0}, FI_COMPLETION | FI_TRANSMIT_COMPLETE));
+        if (result) return false;
+        RETRY(result, fi_cq_read(a.queue, &entry, 1));
+        if (result != 1) return false;
+    }
+    return true;
+}
+
+TEST(a_receiver_that_is_not_ready_is_waited_for) { EXPECT(outlasts_refusals(FI_RM_ENABLED)); }
+
+TEST(without_resource_management_it_is_an_error) { EXPECT(!outlasts_refusals(FI_RM_DISABLED)); }
 
 static int set_switch(struct end *end, int name, bool on) {
     return fi_setopt(&end->endpoint->fid, FI_OPT_ENDPOINT, name, &on, sizeof on);

@@ -3,6 +3,7 @@
 use std::ffi::{c_char, c_int, c_void};
 use std::mem::offset_of;
 use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd, OwnedFd};
+use std::path::Path;
 use std::sync::LazyLock;
 use std::{env, ptr};
 
@@ -51,6 +52,11 @@ static CARDS: LazyLock<Vec<Card>> = LazyLock::new(|| {
         std::array::from_fn(|at| *text.as_bytes().get(at).filter(|_| at < N - 1).unwrap_or(&0))
     }
     let sysfs = env::var("SYSFS_PATH").unwrap_or_default();
+    // A card that has no folder of its own shares one.
+    let folder = |number| {
+        let shared = format!("{sysfs}/class/infiniband/efa");
+        Some(format!("{shared}_{number}")).filter(|own| Path::new(own).exists()).unwrap_or(shared)
+    };
     let card = |number| Card {
         unused: [0; 2],
         node_type: 7,
@@ -58,7 +64,7 @@ static CARDS: LazyLock<Vec<Card>> = LazyLock::new(|| {
         name: text(format!("efa_{number}")),
         node_name: text(format!("uverbs{number}")),
         node_path: text(format!("{sysfs}/class/infiniband_verbs")),
-        path: text(format!("{sysfs}/class/infiniband/efa")),
+        path: text(folder(number)),
         gid: settings::gid(SETTINGS.host, number),
     };
     (0..SETTINGS.cards).map(card).collect()

@@ -13,6 +13,7 @@ use super::requests::Requests;
 use super::work::{self, Batch};
 use super::{export, read_sized, require, write_sized};
 use crate::entries::{ReceiveEntry, SendEntry};
+use crate::meter::Charge;
 use crate::nic::{self, Id};
 use crate::ring::Ring;
 use crate::settings::{self, SETTINGS};
@@ -81,6 +82,7 @@ fn check(setup: &PairSetup, efa: &EfaPairSetup) -> Result<(), c_int> {
     require(setup.kind == DRIVER_KIND && efa.mask == 0 && efa.zero == 0, libc::EINVAL)?;
     require(efa.kind == 0 && efa.flags <= SETTINGS.unsolicited.into(), libc::EOPNOTSUPP)?;
     require(matches!(efa.service_level, 0 | 8), libc::EINVAL)?;
+    Charge::FastPairs.pay((efa.service_level == 8).into())?;
     require(setup.mask & !(HAS_DOMAIN | HAS_OPERATIONS) == 0, libc::EOPNOTSUPP)?;
     require(setup.mask & HAS_DOMAIN != 0 && setup.shared_receives == 0, libc::EINVAL)?;
     require(setup.mask == HAS_DOMAIN || setup.operations & !offered == 0, libc::EOPNOTSUPP)?;

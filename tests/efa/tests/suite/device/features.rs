@@ -1,7 +1,10 @@
 //! What only some cards offer, and statuses that concern a whole peer.
 
+use std::{env, fs};
+
 use cambric_hal::*;
-use cambric_hal_verbs::efa::EfaConfig;
+use cambric_hal_verbs::efa::{EfaConfig, cards};
+use cambric_tests_verbs::processes::this_test_again;
 
 use super::bench::{End, PEER, on_card, open, until};
 use super::flood;
@@ -99,4 +102,40 @@ fn a_target_that_has_dropped_our_handle_is_reported_so_that_hands_are_shaken_aga
         b.device.open(PEER, &a.device.address()).unwrap();
         assert_eq!(run(&mut a, write), Ok(()));
     });
+}
+
+#[test]
+fn a_card_that_refuses_the_low_latency_class_uses_its_default_one() {
+    on_card(&[("FAST_PAIRS_LIMIT", 0)], |config| {
+        flood(&with(config, |it| it.low_latency = true));
+    });
+}
+
+#[test]
+fn the_default_card_is_the_fastest_and_then_the_nearest() {
+    let Some(mut child) = this_test_again() else {
+        let names: Vec<_> = cards().unwrap().into_iter().map(|card| card.name).collect();
+        assert_eq!(names, ["efa_2", "efa_1", "efa_3", "efa_0"]);
+        let efa = open(&EfaConfig::new(Incarnation::from_seed(0))).unwrap();
+        return assert_eq!(efa.card_name(), "efa_2");
+    };
+    let mut node = 0_u32;
+    // SAFETY: `node` is writable, and the child inherits this thread's place on one CPU.
+    unsafe {
+        let mut here = std::mem::zeroed();
+        libc::CPU_SET(libc::sched_getcpu() as usize, &mut here);
+        assert_eq!(libc::sched_setaffinity(0, size_of_val(&here), &here), 0);
+        assert_eq!(libc::syscall(libc::SYS_getcpu, 0_usize, &raw mut node, 0_usize), 0);
+    }
+    let sysfs = format!("{}/ranked", env::var("SYSFS_PATH").unwrap());
+    for (card, speed, distance) in [(0, 25, 1), (1, 100, 1), (2, 100, 0), (3, 25, 0)] {
+        let write = |folder, name, text: String| {
+            let folder = format!("{sysfs}/class/infiniband/efa_{card}/{folder}");
+            fs::create_dir_all(&folder).and_then(|()| fs::write(format!("{folder}/{name}"), text))
+        };
+        write("ports/1", "rate", format!("{speed} Gb/sec (4X EDR)\n")).unwrap();
+        write("device", "numa_node", format!("{}\n", node + distance)).unwrap();
+    }
+    let output = child.envs([("SYSFS_PATH", &*sysfs), ("SOFT_EFA_CARDS", "4")]).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
 }
