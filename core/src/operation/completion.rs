@@ -95,11 +95,11 @@ impl Completion {
         self.buffer.get(..self.len).unwrap_or_default()
     }
 
-    /// Empties a finished record.
+    /// Empties a finished record. Those who take only simple ones mostly ignore their buffers.
     #[cfg_attr(feature = "fast-paths", inline(always))]
-    pub(crate) fn take(operation: Operation, op: &mut Op) -> Self {
+    pub(crate) fn take(operation: Operation, op: &mut Op, is_simple: bool) -> Self {
         let (mut result, mut operation, mut offset) = (Ok(()), operation, None);
-        if op.has(OpFlags::INTRICATE) {
+        if !is_simple && op.has(OpFlags::INTRICATE) {
             core::hint::cold_path();
             result = match op.error.take() {
                 // Seeing its words, the compiler keeps the result in registers.
@@ -123,7 +123,7 @@ impl Completion {
             offset,
             tag: op.tag(),
             data: op.data(),
-            buffer: op.buffer.take(),
+            buffer: if is_simple { core::mem::take(&mut op.buffer) } else { op.buffer.take() },
         }
     }
 }

@@ -237,7 +237,7 @@ impl Iterator for Finished<'_> {
             |op: &Op| self.is_simple && (op.has(OpFlags::INTRICATE) || op.buffer.is_owned());
         self.records.at(first).filter(|op| !is_left(op))?;
         let (handle, record) = self.records.release_taken(first);
-        let done = Completion::take(Operation(handle), record);
+        let done = Completion::take(Operation(handle), record, self.is_simple);
         self.queue.advance(*record.queue_link());
         self.idle[record.quota as usize] += 1;
         Some(done)

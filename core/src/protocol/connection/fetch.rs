@@ -26,15 +26,11 @@ impl Connection {
         transfer: TransferId,
         effort: Effort,
     ) -> Option<DeviceKey> {
-        let (record, bytes) = (&cx.pools.transfers[transfer], cx.pools.source(transfer, 0));
-        if !self.offers(Capabilities::FETCH)
-            || record.len < MIN_OFFERED.into()
-            || record.is_opaque
-            || record.is_copy()
-            || bytes.len() as u64 != record.len
-        {
+        let record = &cx.pools.transfers[transfer];
+        if record.len < MIN_OFFERED.into() || record.is_opaque || record.is_copy() {
             return None;
         }
+        let bytes = Some(cx.pools.source(transfer, 0)).filter(|it| it.len() as u64 == record.len)?;
         let key = link.rdma()?.offer_bytes(self.peer_slot(), bytes, effort)?;
         let source = DeviceKey { key, address: bytes.start().addr().get() as u64 };
         cx.pools.transfers[transfer].loan.pin = Pin::Offered { key };

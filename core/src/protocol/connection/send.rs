@@ -109,8 +109,11 @@ impl Connection {
         let record = &cx.pools.transfers[transfer];
         let is_first = !record.is_started();
         if is_first {
-            let (op, whole) = (&cx.pools.ops[record.op], cx.pools.source(transfer, 0));
-            if whole.len() as u64 == record.len && self.is_eager(whole.len(), op.flags) {
+            let op = &cx.pools.ops[record.op];
+            if self.is_eager(record.len as usize, op.flags)
+                && let whole = cx.pools.source(transfer, 0)
+                && whole.len() as u64 == record.len
+            {
                 let label = Label::new(op.tag(), op.data());
                 self.send_eager(&mut cx.endpoint.stats, link, label, whole, true)?;
                 self.finish(cx, transfer, Ok(()));
@@ -180,9 +183,8 @@ impl Connection {
         }
         let piece = piece_len(&cx.pools.transfers[transfer], self.path.max_packet);
         let room = (self.path.max_packet - Envelope::MAX_LEN).min(piece.max(MIN_PIECE));
-        let first_part = cx.pools.source(transfer, 0).take(room);
         let protocol = match goes_whole {
-            true if first_part.len() as u64 == len => Protocol::Eager,
+            true if cx.pools.source(transfer, 0).take(room).len() as u64 == len => Protocol::Eager,
             true => Protocol::Medium,
             false if source.is_some() => Protocol::Read,
             false => Protocol::Rendezvous,
