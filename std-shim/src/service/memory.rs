@@ -129,7 +129,9 @@ impl<'a> Slice<'a> {
     /// A buffer for the message that has begun in the slice.
     pub(super) fn stand_in(&mut self, message_len: u64) -> Buffer {
         let len = self.share_of(message_len);
-        Buffer::from(zeroed(len).unwrap_or_else(|_| mem::take(&mut self.reserve))).with_len(len)
+        // One that could not be used yet has become the reserve, and is not made again.
+        let fresh = (self.reserve.len() != len).then(|| zeroed(len).ok()).flatten();
+        Buffer::from(fresh.unwrap_or_else(|| mem::take(&mut self.reserve))).with_len(len)
     }
 
     /// Takes back a stand-in that could not be used yet, which may be the reserve.

@@ -16,8 +16,10 @@ use super::inbox::Place;
 use super::memory::{Room, Slice};
 use super::state::State;
 
-/// How often a receive that is over looks whether a NIC has let go of its slice.
-const DEVICE_RETRY: Duration = Duration::from_micros(50);
+/// A receive that is over looks ever more rarely whether a NIC has let go of its slice. That takes
+/// seconds if the sender's has fallen silent.
+const FIRST_RETRY: Duration = Duration::from_micros(50);
+const LONGEST_RETRY: Duration = Duration::from_millis(10);
 
 pub(super) struct Receiving<'a> {
     hub: &'a Arc<Hub>,
@@ -231,6 +233,7 @@ impl<'a> Blocking<'a> {
 
     #[cold]
     fn abandon(&mut self) {
+        let mut pause = FIRST_RETRY;
         while let Ok(mut state) = self.hub.lock() {
             if let Some(place) = self.place.take() {
                 let State { inbox, driver, .. } = &mut *state;
@@ -241,7 +244,8 @@ impl<'a> Blocking<'a> {
             }
             state.driver.engine().0.poll();
             drop(state);
-            thread::sleep(DEVICE_RETRY);
+            thread::sleep(pause);
+            pause = (pause + pause / 8).min(LONGEST_RETRY);
         }
     }
 }
