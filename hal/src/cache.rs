@@ -8,6 +8,9 @@ use crate::{View, ViewMut};
 const LINE: usize = 64;
 /// How far ahead of a copy its source is fetched. The processor's own fetching stops at a page.
 const AHEAD: usize = 4096;
+/// Shorter copies would not make up for the start of a string move, and `memmove` judges longer ones.
+#[cfg(target_arch = "x86_64")]
+const STRING_MOVES: core::ops::Range<usize> = 1024..2112;
 
 impl View<'_> {
     /// Starts to fetch the line that the view starts in.
@@ -51,6 +54,8 @@ impl ViewMut<'_> {
             match (&mut streaming, next) {
                 (Some(streaming), _) => streaming.copy(room, part, next.unwrap_or(View::EMPTY)),
                 (None, Some(next)) => copy_fetching::<false>(room, part, next),
+                #[cfg(target_arch = "x86_64")]
+                (None, None) if STRING_MOVES.contains(&part.len()) => move_string(room, part),
                 (None, None) => self.copy_from(part),
             };
             self = self.skip(part.len());
@@ -71,6 +76,25 @@ impl Streaming {
     pub fn copy(&mut self, room: ViewMut<'_>, source: View<'_>, next: View<'_>) -> usize {
         copy_fetching::<true>(room, source, next)
     }
+}
+
+/// Takes the room's lines from another core together, and without their old bytes.
+#[cfg(target_arch = "x86_64")]
+fn move_string(room: ViewMut<'_>, source: View<'_>) -> usize {
+    // Left to the move, a source that no cache holds would come a line at a time.
+    source.prefetch();
+    let count = source.len().min(room.len());
+    // SAFETY: both views have that many bytes.
+    unsafe {
+        core::arch::asm!(
+            "rep movsb",
+            inout("rdi") room.start().as_ptr() => _,
+            inout("rsi") source.start().as_ptr() => _,
+            inout("rcx") count => _,
+            options(nostack, preserves_flags),
+        );
+    }
+    count
 }
 
 #[inline]

@@ -276,6 +276,8 @@ pub(crate) struct Transfer {
     pub(super) is_in_window: bool,
     /// It is an inject, and has yet to leave.
     is_held: bool,
+    /// It is a message that follows another, with none from the peer in between.
+    pub(super) is_in_stream: bool,
     /// The CPU cannot touch its bytes.
     pub(super) is_opaque: bool,
     pub(super) len: u64,

@@ -126,6 +126,12 @@ impl Writer {
         }
     }
 
+    /// How many bytes are known to be free.
+    #[inline]
+    pub fn free(&self) -> usize {
+        self.limit.wrapping_sub(self.tail) as usize
+    }
+
     /// Room for the next record, of `len` bytes, if there is known to be some.
     #[inline]
     pub fn reserve(&self, ring: &impl Lines, len: usize) -> Option<Room> {

@@ -31,11 +31,11 @@ fn whole_lines(packet: usize) -> usize {
     if room > 4096 && room % 4096 < 256 { room & !4095 } else { room & !63 }
 }
 
-/// How much of a transfer goes in each packet of this size. One that no other follows is cut up, so
+/// How much of a transfer goes in each packet of this size. One that travels alone is cut up, so
 /// that its receiver copies one piece while its sender copies the next.
 #[inline]
 pub(super) fn piece_len(transfer: &Transfer, packet: usize) -> usize {
-    let is_alone = FAST_PATHS && transfer.link.next().is_none();
+    let is_alone = FAST_PATHS && transfer.link.next().is_none() && !transfer.is_in_stream;
     let eighth = (transfer.len / 8).min(packet as u64) as usize & !4095;
     whole_lines(packet).min(if is_alone { eighth.max(MIN_PIECE) } else { packet })
 }

@@ -30,7 +30,8 @@ impl Connection {
         if record.len < MIN_OFFERED.into() || record.is_opaque || record.is_copy() {
             return None;
         }
-        let bytes = Some(cx.pools.source(transfer, 0)).filter(|it| it.len() as u64 == record.len)?;
+        let bytes =
+            Some(cx.pools.source(transfer, 0)).filter(|it| it.len() as u64 == record.len)?;
         let key = link.rdma()?.offer_bytes(self.peer_slot(), bytes, effort)?;
         let source = DeviceKey { key, address: bytes.start().addr().get() as u64 };
         cx.pools.transfers[transfer].loan.pin = Pin::Offered { key };

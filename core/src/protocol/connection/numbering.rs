@@ -1,6 +1,9 @@
 //! The numbers that put messages, and atomics, in the order in which they were sent.
 
+use core::mem;
+
 use super::Connection;
+use crate::features::FAST_PATHS;
 
 /// Numbers between Cambric peers start just short of their wrap, so that every connection crosses it.
 const FIRST: u32 = u32::MAX - 7;
@@ -24,6 +27,8 @@ pub(super) struct Numbering {
     /// Each is indexed by run.
     next: [u64; 2],
     expected: [u32; 2],
+    /// The message that was expected when one of ours was last planned.
+    expected_at_plan: u32,
     /// Arrivals that wait for their turn.
     pub(super) early: [u32; 2],
 }
@@ -31,7 +36,12 @@ pub(super) struct Numbering {
 impl Numbering {
     pub(super) fn new(is_foreign: bool) -> Self {
         let first = if is_foreign { 0 } else { FIRST };
-        Self { next: [first.into(); 2], expected: [first; 2], early: [0; 2] }
+        Self {
+            next: [first.into(); 2],
+            expected: [first; 2],
+            expected_at_plan: !first,
+            early: [0; 2],
+        }
     }
 
     #[inline]
@@ -43,6 +53,12 @@ impl Numbering {
     #[inline]
     pub(super) fn ahead(&self, run: Run, number: u32) -> Option<u32> {
         Some(number.wrapping_sub(self.expected(run))).filter(|&ahead| ahead < 1 << 31)
+    }
+
+    /// Notes that a message of ours is planned, and says whether none has come since the last was.
+    pub(super) fn note_plan(&mut self) -> bool {
+        let expected = self.expected(Run::Messages);
+        FAST_PATHS && mem::replace(&mut self.expected_at_plan, expected) == expected
     }
 
     #[inline]

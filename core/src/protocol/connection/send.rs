@@ -181,7 +181,9 @@ impl Connection {
         if source.is_none() {
             cx.load_source(transfer)?;
         }
-        let piece = piece_len(&cx.pools.transfers[transfer], self.path.max_packet);
+        let record = &mut cx.pools.transfers[transfer];
+        record.is_in_stream = self.numbering.note_plan();
+        let piece = piece_len(record, self.path.max_packet);
         let room = (self.path.max_packet - Envelope::MAX_LEN).min(piece.max(MIN_PIECE));
         let protocol = match goes_whole {
             true if cx.pools.source(transfer, 0).take(room).len() as u64 == len => Protocol::Eager,

@@ -26,6 +26,10 @@ const FRONT: usize = 1024;
 /// The next is fetched meanwhile too, unless it is long enough for the processor to see a stream.
 const NEXT_FRONT: usize = 4096;
 const MIDDLING: usize = 12 << 10;
+/// Longer packets leave this much of the ring for pointers to the pool, so that a window of them
+/// need not wait for the peer to read.
+const SHORT_PACKET: usize = 508;
+const POINTER_ROOM: usize = 6 << 10;
 /// These bytes count as a packet in a poll's budget, so that sending gets its turn in between.
 const BUDGETED_BYTES: usize = 2048;
 /// Watching a longer answer would take its lines from the peer while it writes them.
@@ -66,6 +70,8 @@ pub(super) struct Channel {
     reviewed: Position,
     /// Whether a record has been written since the last was read.
     has_written: bool,
+    /// Whether one had been before this poll, so that what comes is no stream that we keep up with.
+    is_answered: bool,
     /// The lines beyond its first of the last record that a poll began with. The next, and any
     /// answer, are likely to be as long.
     further_lines: u8,
@@ -90,6 +96,7 @@ impl Channel {
             request: Request::default(),
             reviewed: 0,
             has_written: false,
+            is_answered: false,
             further_lines: 0,
             refused_at: None,
         }
@@ -160,6 +167,12 @@ impl Channel {
         (lines..2 * lines).for_each(|line| onward.reborrow().skip(line * LINE).claim_line());
     }
 
+    /// Whether a packet may go in the ring itself, as full as that is known to be.
+    #[inline]
+    pub(super) fn may_fill(&self, len: usize) -> bool {
+        len <= SHORT_PACKET || self.writer.free() >= POINTER_ROOM
+    }
+
     /// Whether the peer has asked to hear of the record just written.
     #[inline]
     pub(super) fn owes_ring(&mut self) -> bool {
@@ -214,9 +227,15 @@ impl Channel {
         from: PeerSlot,
         sink: &mut impl Sink,
     ) -> Result<(), Corrupt> {
-        let Self { inbox, outbox, reader, .. } = self;
-        let mut packets =
-            Packets { inbox, outbox, reader: *reader, budget: *budget, is_corrupt: false };
+        let Self { inbox, outbox, reader, is_answered, .. } = self;
+        let mut packets = Packets {
+            inbox,
+            outbox,
+            reader: *reader,
+            budget: *budget,
+            prefetches: *is_answered,
+            is_corrupt: false,
+        };
         sink.packets(from, &mut packets);
         *reader = packets.reader;
         *budget = packets.budget;
@@ -227,7 +246,7 @@ impl Channel {
     /// lasts about as long as dealing with a packet, and so the two overlap.
     #[inline]
     pub(super) fn prepare_answer(&mut self, asked: Record) {
-        self.has_written = false;
+        self.is_answered = std::mem::take(&mut self.has_written);
         self.further_lines = 0;
         self.outbox.body(self.writer.position(), 0).claim_line();
         if (LINE - BODY + 1..=RING_PACKET).contains(&asked.len) {
@@ -288,6 +307,7 @@ struct Packets<'a> {
     outbox: &'a Outbox,
     reader: Reader,
     budget: usize,
+    prefetches: bool,
     is_corrupt: bool,
 }
 
@@ -302,7 +322,7 @@ impl<'a> Iterator for Packets<'a> {
             self.inbox.body(Record { len: MAX_PACKET, ..front }).skip(READ_AHEAD).prefetch_line();
         } else if front.len > MAX_PACKET {
             std::hint::cold_path();
-            let packet = pooled(self.inbox, self.outbox, self.reader, front);
+            let packet = pooled(self.inbox, self.outbox, self.reader, front, self.prefetches);
             self.is_corrupt |= packet.is_none();
             self.budget = self.budget.saturating_sub(packet?.len() / BUDGETED_BYTES);
             self.reader = self.reader.past(MARKED_LEN);
@@ -320,10 +340,15 @@ fn pooled<'a>(
     outbox: &Outbox,
     reader: Reader,
     front: Record,
+    prefetches: bool,
 ) -> Option<View<'a>> {
     // Long packets take time, and their sender may be waiting for the last one's room.
     reader.report(&outbox.post.control().consumed.0);
-    let packet = inbox.pooled(front).inspect(|it| it.take(FRONT).prefetch());
+    let packet = inbox.pooled(front);
+    if !prefetches {
+        return packet;
+    }
+    packet.inspect(|it| it.take(FRONT).prefetch());
     let next = reader.past(MARKED_LEN).front(&inbox.post).filter(|it| it.len > MAX_PACKET);
     let next = next.and_then(|it| inbox.pooled(it)).filter(|it| it.len() <= MIDDLING);
     next.inspect(|it| it.take(NEXT_FRONT).prefetch());

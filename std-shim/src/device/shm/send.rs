@@ -30,6 +30,7 @@ impl Shm {
         let Some(channel) = self.channels.get_mut(slot) else { return false };
         // A sum might overflow, for all that the optimiser knows, and it would check every copy.
         if payload.len() > RING_PACKET.saturating_sub(header.len())
+            || !channel.may_fill(header.len() + payload.len())
             || !channel.write(header, payload)
         {
             return false;
@@ -66,7 +67,10 @@ impl Shm {
     #[inline]
     fn try_send(&mut self, slot: u32, &Packet { header, parts, len }: &Packet<'_>) -> bool {
         let Some(channel) = self.channels.get_mut(slot) else { return false };
-        if len <= RING_PACKET {
+        if len <= RING_PACKET && !channel.may_fill(len) {
+            channel.refresh();
+        }
+        if len <= RING_PACKET && channel.may_fill(len) {
             return channel.write_parts(header, parts, len);
         }
         let Some(room) = channel.writer.reserve(&channel.outbox.post, MARKED_LEN) else {

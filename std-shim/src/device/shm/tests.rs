@@ -162,6 +162,15 @@ fn packets_of_every_size_arrive_whole_and_in_order() {
 }
 
 #[test]
+fn a_window_of_packets_that_would_fill_the_ring_does_not_wait_for_its_reader() {
+    let (mut a, mut b) = pair();
+    let window = Vec::from_iter((0..128).map(|at| vec![at; 1000]));
+    assert!(window.iter().all(|packet| a.send(DIALLED, packet)));
+    settle(&mut a, &mut b);
+    assert_eq!(b.received(), window);
+}
+
+#[test]
 fn dials_that_cross_make_one_link_and_lose_nothing() {
     for seed in 0..64 {
         let (mut rng, mut ends) = (fastrand::Rng::with_seed(seed), [End::new(), End::new()]);
