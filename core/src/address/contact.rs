@@ -2,7 +2,7 @@
 
 use cambric_hal::{Address, Instant, Path, PeerFault};
 
-use crate::handles::{ConnectionId, ContactId, EndpointId, indexed_by};
+use crate::handles::{ConnectionId, ContactId, indexed_by};
 use crate::hint::likely;
 use crate::storage::{Link, Linked};
 
@@ -60,30 +60,42 @@ bitflags::bitflags! {
     }
 }
 
-/// Some of a domain's endpoints. From the 32nd on they share a bit, which none of them can clear.
+/// An endpoint's place among those of its address vector. From the 32nd on they share one.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Seat(u8);
+
+/// Some of an address vector's endpoints. None of those that share a seat can clear its bit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct EndpointSet(u32);
 
 impl EndpointSet {
     const SHARED: u32 = 1 << 31;
 
-    fn bit(endpoint: EndpointId) -> u32 {
-        1 << endpoint.0.min(31)
+    #[inline]
+    pub(crate) fn is_empty(self) -> bool {
+        likely(self.0 == 0)
     }
 
     #[inline]
-    pub(crate) fn contains(self, endpoint: EndpointId) -> bool {
-        !likely(self.0 == 0) && self.0 & Self::bit(endpoint) != 0
+    pub(crate) fn contains(self, seat: Seat) -> bool {
+        self.0 & 1 << seat.0 != 0
     }
 
-    pub(crate) fn insert(&mut self, endpoint: EndpointId) {
-        self.0 |= Self::bit(endpoint);
+    pub(crate) fn insert(&mut self, seat: Seat) {
+        self.0 |= 1 << seat.0;
+    }
+
+    /// Adds the first seat that it lacks, or else the shared one.
+    pub(crate) fn add_vacant(&mut self) -> Seat {
+        let seat = Seat(self.0.trailing_ones().min(31) as u8);
+        self.insert(seat);
+        seat
     }
 
     /// Removes an endpoint if it can, and says whether it was there.
-    pub(crate) fn take(&mut self, endpoint: EndpointId) -> bool {
-        let was_there = self.contains(endpoint);
-        self.0 &= !Self::bit(endpoint) | Self::SHARED;
+    pub(crate) fn take(&mut self, seat: Seat) -> bool {
+        let was_there = self.contains(seat);
+        self.0 &= !(1 << seat.0) | Self::SHARED;
         was_there
     }
 
@@ -142,9 +154,9 @@ impl Contact {
     }
 
     /// Messages to it from an endpoint may be lost, and both ends are to be told.
-    pub(crate) fn note_loss(&mut self, endpoint: EndpointId) {
-        self.untold.insert(endpoint);
-        self.unannounced.insert(endpoint);
+    pub(crate) fn note_loss(&mut self, seat: Seat) {
+        self.untold.insert(seat);
+        self.unannounced.insert(seat);
     }
 
     /// The user has inserted it again, so the next post may dial it.

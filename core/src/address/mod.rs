@@ -6,7 +6,7 @@ mod vector;
 use core::iter;
 
 use cambric_hal::{Address, Error, Instant, Path, PeerFault};
-pub(crate) use contact::{Contact, ContactFlags};
+pub(crate) use contact::{Contact, ContactFlags, Seat};
 pub use vector::AddressVectorKind;
 use vector::Vector;
 

@@ -1,5 +1,6 @@
 //! An address vector, and the numbers that a table gives its entries.
 
+use super::contact::EndpointSet;
 use crate::handles::ContactId;
 use crate::storage::Table;
 
@@ -22,6 +23,7 @@ pub(crate) struct Vector {
     /// How many numbers are free below the highest that has been given.
     pub(super) gaps: u32,
     pub(crate) endpoints: u32,
+    pub(crate) seats: EndpointSet,
 }
 
 impl Vector {

@@ -100,11 +100,10 @@ impl<D: Device> Domain<D> {
         match binding {
             Binding::Addresses(vector) => {
                 let index = engine.pools.book.vector(vector)?;
-                set(
-                    &mut state.vector,
-                    index,
-                    &mut engine.pools.book.vectors[u32::from(index)].endpoints,
-                )
+                let found = &mut engine.pools.book.vectors[u32::from(index)];
+                set(&mut state.vector, index, &mut found.endpoints)?;
+                state.seat = found.seats.add_vacant();
+                Ok(())
             }
             Binding::Sends(queue) | Binding::Receives(queue) => {
                 let reporting = &mut state.reporting;

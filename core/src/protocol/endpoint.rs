@@ -5,7 +5,7 @@ use core::time::Duration;
 use cambric_hal::{Address, Error, Instant, LandingQueue, Path};
 
 use super::options::{EndpointKind, EndpointOptions};
-use crate::address::AddressBook;
+use crate::address::{AddressBook, Seat};
 use crate::event::PrivateData;
 use crate::features::RDMA;
 use crate::handles::{ContactId, Endpoint, EndpointId, EventQueue, Peer, indexed_by};
@@ -77,6 +77,7 @@ pub(crate) struct EndpointState {
     pub(super) has_stray_failures: bool,
     pub(crate) life: Life,
     pub(crate) vector: Option<u16>,
+    pub(crate) seat: Seat,
     pub(super) landing: Option<LandingQueue>,
     pub(crate) reporting: Reporting,
     pub(crate) stats: Stats,
@@ -106,6 +107,7 @@ impl Default for EndpointState {
             kind: EndpointKind::Reliable,
             life: Life::Disabled,
             vector: None,
+            seat: Seat::default(),
             landing: None,
             reporting: Reporting::default(),
             stats: Stats::default(),

@@ -2,12 +2,14 @@
 
 use std::time::Duration;
 
-use cambric_core::{Buffer, Error, Event, Instant, Level, Match, Options, Peer, PeerFault};
+use cambric_core::{
+    Buffer, EndpointKind, Error, Event, Instant, Level, Match, Options, Peer, PeerFault,
+};
 use cambric_hal_sim::{Conditions, Interface, Network};
 use cambric_tests::{Link, Node, Rig, Simulated, assert_pattern, pattern};
 
 use super::{HANDLES, events, insert, name, outage, timeout};
-use crate::{on, on_each_link};
+use crate::{limits, on, on_each_link};
 
 const LOST: Error = Error::Peer(PeerFault::Lost);
 
@@ -371,5 +373,19 @@ fn an_immediate_for_a_target_that_has_forgotten_its_writer_arrives_or_its_write_
             assert!(written.ends_with(&[4]), "{written:?}");
             assert!(written.iter().all(|data| seen.contains(data)), "{written:?}, {seen:?}");
         }
+    });
+}
+
+#[test]
+fn the_fortieth_endpoint_of_a_domain_is_told_of_a_loss_only_once() {
+    on_each_link(|rig, network| {
+        let first = rig.node(&limits(|l| (l.endpoints, l.queues) = (40, 40)));
+        let others = Vec::from_iter((1..40).map(|_| first.sibling(EndpointKind::Reliable)));
+        let (a, [b]) = (&others[38], rig.nodes());
+        let peer = a.peer(&b);
+        a.deliver(&b, 8);
+        a.domain().watch(peer, true).unwrap();
+        outage(rig, network, a, &b);
+        assert_eq!([1, 2].map(|number| send(a, peer, number)), [Err(LOST), Ok(())]);
     });
 }

@@ -108,7 +108,9 @@ impl Engine {
             pools.events.queues[queue.0.index()].bindings -= 1;
         }
         if let Some(vector) = state.vector {
-            pools.book.vectors[u32::from(vector)].endpoints -= 1;
+            let found = &mut pools.book.vectors[u32::from(vector)];
+            found.endpoints -= 1;
+            found.seats.take(state.seat);
             if state.kind.has_connections() {
                 pools.book.close(vector);
             }

@@ -179,9 +179,9 @@ impl Engine {
         }
         // Even what the peer's device has acknowledged may have been dropped with the connection.
         if has_sent {
-            cx.pools.book[process].note_loss(endpoint);
+            cx.pools.book[process].note_loss(cx.endpoint.seat);
         } else if has_announced {
-            cx.pools.book[process].unannounced.insert(endpoint);
+            cx.pools.book[process].unannounced.insert(cx.endpoint.seat);
         }
         // Only a connection that was dialled or agreed says that the peer is still there.
         match self.find_sibling(id, |other| other.state().is_established() || other.dial.is_some())
@@ -204,7 +204,7 @@ impl Engine {
     pub(super) fn announce_loss(&mut self, id: ConnectionId) {
         let (connection, mut cx) = self.connection(id);
         if connection.is_open()
-            && cx.pools.book[connection.contact].unannounced.take(connection.endpoint)
+            && cx.pools.book[connection.contact].unannounced.take(cx.endpoint.seat)
         {
             connection.liveness.has_announced_loss = true;
             connection.queue_control(&mut cx, Control::Loss);

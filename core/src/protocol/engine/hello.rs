@@ -171,11 +171,11 @@ impl Engine {
             cx.pools.agenda.wants_tick = true;
             let (process, has_sent) = (connection.contact, connection.messages_sent() > 0);
             if has_sent {
-                cx.pools.book[process].note_loss(connection.endpoint);
+                cx.pools.book[process].note_loss(cx.endpoint.seat);
                 connection.liveness.has_reported_loss = true;
             }
             if core::mem::take(&mut connection.liveness.has_announced_loss) {
-                cx.pools.book[process].unannounced.insert(connection.endpoint);
+                cx.pools.book[process].unannounced.insert(cx.endpoint.seat);
             }
             self.bind(older, process);
         }

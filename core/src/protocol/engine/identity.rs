@@ -70,7 +70,7 @@ impl Engine {
         let contact = &mut cx.pools.book[process];
         connection.liveness.follows_failure = contact.fault.is_some();
         contact.revive();
-        if contact.untold.contains(endpoint) {
+        if contact.untold.contains(cx.endpoint.seat) {
             connection.fail_transfers(&mut cx, PeerFault::Lost.into(), true);
         }
         true

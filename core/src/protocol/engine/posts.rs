@@ -54,7 +54,8 @@ impl Engine {
             process = &book[process.process];
         }
         if options.flags.has(OpFlags::HELD_BACK)
-            || process.untold.contains(endpoint)
+            || (!process.untold.is_empty()
+                && process.untold.contains(self.endpoints[endpoint].seat))
             || self.is_inherited()
         {
             core::hint::cold_path();
