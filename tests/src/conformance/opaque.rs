@@ -4,8 +4,8 @@
 use std::ptr::{self, NonNull};
 
 use cambric_core::{
-    Access, Atomic, AtomicOp, Buffer, BufferClass, BufferTraits, Error, Match, MemoryKind, Options,
-    PageMap, PeerToPeer, RegionOptions,
+    Access, Atomic, AtomicOp, Buffer, BufferClass, BufferTraits, Error, Level, Match, MemoryKind,
+    Options, PageMap, PeerToPeer, RegionOptions,
 };
 
 use super::CLASSES;
@@ -136,6 +136,9 @@ pub(super) fn a_failed_copy_fails_only_its_operation(rig: &Rig) {
         assert_eq!(b.failure(), BROKEN);
         assert!(matches!(a.next().result, Ok(()) | Err(Error::Abandoned)));
     }
+    b.receive_with(Match::tag(3), hide(vec![0; 8], &FAILING), Options::new());
+    a.send_with(&b, 3, vec![0; 8], Options::new().level(Level::Delivery));
+    assert_eq!((b.failure(), a.failure()), (BROKEN, Error::Abandoned));
     a.deliver(&b, 8);
     b.await_empty_pools();
 }

@@ -11,7 +11,7 @@ use cambric_hal::{Error, View};
 use super::Context;
 use super::bytes::fill;
 use crate::address::ContactFlags;
-use crate::features::{BULK, FAST_PATHS};
+use crate::features::{BULK, FAST_PATHS, RDMA};
 use crate::handles::{ArrivalId, ContactId, OpId, Peer};
 use crate::hint::likely;
 use crate::matching::{Class, Content, Filter, Standing};
@@ -254,6 +254,7 @@ impl Context<'_> {
     }
 
     /// Gives a receive that is on no list a message, all of which is `payload`, and completes it.
+    /// It says whether the copy worked, which only that into opaque memory may not.
     #[cfg_attr(feature = "fast-paths", inline(always))]
     pub(in crate::protocol) fn deliver(
         &mut self,
@@ -261,24 +262,24 @@ impl Context<'_> {
         sender: Peer,
         label: Label,
         payload: View<'_>,
-    ) {
+    ) -> bool {
         let record = &mut self.pools.ops[op];
         record.label(sender, label, payload.len() as u64);
-        match record.buffer.room_for(payload.len()).filter(|_| FAST_PATHS) {
-            Some(room) => payload.copy_into(room),
-            None => self.reborrow().fill_from(op, payload),
-        }
+        let room = record.buffer.room_for(payload.len()).filter(|_| FAST_PATHS);
+        let is_copied = room.map(|room| payload.copy_into(room)).is_some()
+            || self.reborrow().fill_from(op, payload);
         self.complete(op, OperationKind::Receive, |_| ());
+        is_copied || !RDMA
     }
 
     /// Copies what fits of a whole message into a labelled receive with any kind of buffer.
     #[cold]
-    fn fill_from(mut self, op: OpId, payload: View<'_>) {
+    fn fill_from(mut self, op: OpId, payload: View<'_>) -> bool {
         let Pools { ops, bounce, .. } = self.pools;
-        if let Err(error) = fill(ops, bounce, op, 0, payload, &Cursor::default()) {
-            ops[op].fail(error);
-        }
+        let filled = fill(ops, bounce, op, 0, payload, &Cursor::default());
+        filled.unwrap_or_else(|error| ops[op].fail(error));
         self.note_truncation(op);
+        filled.is_ok()
     }
 
     /// As [`deliver`](Self::deliver), for a message that has been stored.
