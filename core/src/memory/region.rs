@@ -97,7 +97,8 @@ pub(crate) struct Regions {
     hash_seed: u64,
     key_secret: Keyed,
     keys_made: u64,
-    added: u64,
+    /// How many there have been, windows included.
+    pub(crate) added: u64,
 }
 
 /// The least power of two that is as long as a region, unless that is empty or stands for all of memory.
@@ -182,8 +183,6 @@ impl Regions {
                     self.orders |= 1 << order;
                 }
                 let state = &mut self.slab[region.0.index()];
-                self.added += u64::from(RDMA);
-                state.serial = self.added;
                 state.buffer = buffer;
                 state.owner = region.0.index();
                 Ok(region)
@@ -224,8 +223,17 @@ impl Regions {
         let address = if options.virtual_addresses { bytes.start().addr().get() as u64 } else { 0 };
         let (len, access) = (bytes.len(), options.access);
         let allows_devices = !matches!(options.key, KeyChoice::Chosen(_));
-        let state =
-            RegionState { len, key, address, access, allows_devices, ..RegionState::default() };
+        self.added += 1;
+        let serial = self.added;
+        let state = RegionState {
+            len,
+            key,
+            address,
+            access,
+            allows_devices,
+            serial,
+            ..RegionState::default()
+        };
         let full = Error::Limit("regions");
         let index = self.slab.make_room().ok_or(full)?;
         self.by_key.make_room(index).ok_or(full)?;
@@ -271,6 +279,17 @@ impl Regions {
         }
         self.opaque -= u32::from(state.buffer.is_opaque());
         state.buffer
+    }
+
+    /// Refuses ranges whose key has gone to another region since `added` had this value.
+    #[inline]
+    pub(crate) fn check_unchanged(&self, ranges: &[Iov], added: u64) -> Result<(), AccessFault> {
+        let is_newer = |it: &Iov| self.find(it.key).is_some_and(|it| self.slab[it].serial > added);
+        if self.added > added && ranges.iter().any(is_newer) {
+            Err(AccessFault::Key)
+        } else {
+            Ok(())
+        }
     }
 
     /// Checks a peer's access, and returns the region and the offset in it.

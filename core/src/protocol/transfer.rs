@@ -264,7 +264,7 @@ pub(crate) struct Transfer {
     pub(super) origin: Origin,
     /// The user's operation, unless it serves a peer.
     pub(super) op: OpId,
-    /// Its place in the order of its connection's posts.
+    /// Its place in the order of its connection's posts or, if it serves a peer, among regions.
     pub(super) serial: u64,
     /// What the peer's packets call it.
     id: Option<u32>,

@@ -6,7 +6,8 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use cambric_core::{
-    Access, AccessFault, Buffer, Error, Match, Options, RegionOptions, RemoteRegion, Watcher,
+    Access, AccessFault, Buffer, Error, KeyChoice, Match, Options, RegionOptions, RemoteRegion,
+    Watcher,
 };
 use cambric_tests::{Link, Simulated, assert_pattern, pattern};
 
@@ -228,5 +229,21 @@ fn a_short_receive_whose_sender_gives_up_does_not_claim_to_hold_the_start() {
         b.receive(Match::tag(1), 64);
         network.heal(a.number, b.number);
         assert_eq!([a.failure(), b.failure()], [Error::Cancelled, Error::Abandoned]);
+    });
+}
+
+#[test]
+fn a_write_does_not_go_on_into_the_next_region_with_its_key() {
+    const LEN: usize = 16 << 20;
+    on_each_link(|rig, _| {
+        let [a, b] = rig.nodes();
+        let options = RegionOptions::new(Access::all()).key(KeyChoice::Chosen(7));
+        let (region, remote) = b.expose_with(vec![0; LEN].into(), options);
+        a.write(&b, (&remote, 0), vec![1; LEN].into(), Options::new()).unwrap();
+        rig.until_true("the first bytes", || b.stats().bytes_received > 10_000);
+        assert!(b.domain().revoke(region).unwrap().contains(&0), "it was under way");
+        let (next, _) = b.expose_with(vec![0; LEN].into(), options);
+        assert_eq!(a.next().result, Err(AccessFault::Key.into()));
+        assert!(!b.contents(next).contains(&1));
     });
 }

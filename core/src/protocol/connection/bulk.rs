@@ -85,10 +85,15 @@ impl Connection {
     ) -> Result<(), Full> {
         // A read copies straight from its region, which may be revoked at any time.
         let record = &cx.pools.transfers[transfer];
-        let range =
-            if let Bytes::Ranges(ranges) = &record.bytes { ranges.at(record.sent) } else { None };
-        let is_there =
-            range.map_or(Ok(()), |it| cx.pools.regions.check(it, Access::READ).map(drop));
+        let is_there = match &record.bytes {
+            Bytes::Ranges(ranges) if let Some(range) = ranges.at(record.sent) => {
+                let regions = &cx.pools.regions;
+                regions
+                    .check(range, Access::READ)
+                    .and(regions.check_unchanged(ranges.as_slice(), record.serial))
+            }
+            _ => Ok(()),
+        };
         if let Err(error) = is_there.map_err(Error::from).and_then(|()| cx.load_source(transfer)) {
             self.abandon(cx, transfer, error);
             return Ok(());
