@@ -60,6 +60,8 @@ pub(crate) struct RegionState {
     buffer: Buffer,
     /// The region that has the buffer, which is this one unless it is a window.
     owner: u32,
+    /// The region or window that a window was made from.
+    parent: u32,
     offset: usize,
     pub(crate) len: usize,
     pub(crate) key: u64,
@@ -210,7 +212,8 @@ impl Regions {
         let state = &mut self.slab[window?.0.index()];
         state.owner = owner;
         state.offset = offset;
-        self.slab[owner].users += 1;
+        state.parent = region.0.index();
+        self.slab[region.0.index()].users += 1;
         window
     }
 
@@ -272,7 +275,7 @@ impl Regions {
         self.by_key.remove(index);
         let state = self.slab.remove(index);
         if state.owner != index {
-            self.slab[state.owner].users -= 1;
+            self.slab[state.parent].users -= 1;
         }
         if order_of(state.buffer.extent()).is_some() {
             self.by_place.remove(index);

@@ -179,6 +179,9 @@ pub(super) fn a_window_lends_part_of_a_region_under_its_own_key(rig: &Rig) {
     assert!(b.domain().window(region, 4..9, OPEN).is_err());
 
     assert_eq!(b.domain().revoke(region).unwrap_err(), Error::InUse("region"));
+    let inner = b.domain().window(window, 0..2, OPEN).unwrap();
+    assert_eq!(b.domain().revoke(window).unwrap_err(), Error::InUse("region"));
+    b.domain().revoke(inner).unwrap();
     b.domain().revoke(window).unwrap();
     assert_eq!(put(&a, &b, (&part, 0), b"x"), Err(AccessFault::Key.into()));
     assert_eq!(get(&a, &b, (&whole, 0), 8).unwrap(), b"\0\0\0abc\0\0");
