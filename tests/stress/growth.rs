@@ -31,6 +31,7 @@ const LOADS: &[Load] = loads! {
     peers_removed 2000,
     peers_removed_beside_deferred_work 1000,
     names_removed_while_they_are_dialled 500,
+    names_resolved_while_receives_wait 100,
     table_entries_replaced 1000,
     tasks_waiting_in_receive 200,
 };
@@ -147,6 +148,31 @@ fn peers_removed_beside_deferred_work(count: u64) {
 
 fn names_removed_while_they_are_dialled(count: u64) {
     remove(&pair().1, count, absent);
+}
+
+/// Each name has a receive, which moves to its process when that answers.
+fn names_resolved_while_receives_wait(count: u64) {
+    let rig = Rig::new(Simulated::clean(Link::ORDERED));
+    let mut limits = Limits::SMALL;
+    limits.peers = 1;
+    let (a, others) = (rig.node(&Limits::DEFAULT), (0..count).map(|_| rig.node(&limits)));
+    let others = Vec::from_iter(others);
+    counted_load(&mut || {
+        let names = Vec::from_iter(others.iter().map(|other| {
+            let name = Address::new(other.address.identity());
+            let peer = a.domain().insert(a.addresses, &name).unwrap();
+            a.receive(Match::tag(1).from(peer), 0);
+            peer
+        }));
+        let is_reached = |&peer: &Peer| a.domain().reach(a.endpoint, peer).unwrap().is_some();
+        let mut left = names.iter().peekable();
+        // The rig polls all its nodes at each step, so they must all answer in a few.
+        while left.peek().is_some() {
+            a.domain().poll(rig.now(), usize::MAX);
+            rig.step();
+            while left.next_if(|peer| is_reached(peer)).is_some() {}
+        }
+    });
 }
 
 /// Each round frees the lowest number, takes it again, and adds one at the end.

@@ -131,21 +131,16 @@ impl Matcher {
         beside.or_else(|| later.iter().find_map(|queue| queue.list.front())).map(OpId)
     }
 
-    /// Directs at `source` the receives for which `wanted` holds.
+    /// Directs at the second source the receives for which `wanted` holds, all from the first.
     pub(crate) fn redirect(
         &mut self,
         ops: &mut Slab<Op>,
         index: &mut MatchIndex,
-        source: ContactId,
+        sources: [ContactId; 2],
         wanted: impl Fn(&Op) -> bool,
     ) {
-        self.posted.iter_mut().for_each(|queue| queue.unindex_all(ops, &mut index.posted));
-        let mut next = self.next_posted(ops, None);
-        while let Some(op) = next {
-            if wanted(&ops[op]) {
-                ops[op].source = source;
-            }
-            next = self.next_posted(ops, next);
+        for queue in &mut self.posted {
+            queue.redirect(ops, &mut index.posted, sources, &wanted);
         }
     }
 

@@ -54,6 +54,22 @@ impl PostedIndex {
         self.entries.reach(op as usize)?;
         self.by_match.make_room(op).and(self.by_source.make_room(op))
     }
+
+    #[inline]
+    fn insert(&mut self, seed: u64, op: &Op, at: u32) {
+        self.by_match.insert(Filter::of(op).mask().hash(seed, op.tag, op.source), at);
+        if op.source != ContactId::NONE {
+            self.by_source.insert(mix(seed, op.source.0.into()), at);
+        }
+    }
+
+    #[inline]
+    fn remove(&mut self, op: &Op, at: u32) {
+        self.by_match.remove(at);
+        if op.source != ContactId::NONE {
+            self.by_source.remove(at);
+        }
+    }
 }
 
 /// One endpoint's receives of one class. Those that are indexed come first.
@@ -139,9 +155,14 @@ impl Posted {
             self.iter(ops).take_while(|&op| ops[op].has(OpFlags::INDEXED)).find(accepts)
         } else {
             let masks = self.masks.iter().filter(|(_, count)| *count > 0);
-            let hashes = masks.map(|(mask, _)| mask.hash(self.seed, tag, source));
-            hashes
-                .filter_map(|hash| index.by_match.candidates(hash).find(&mut accepts))
+            // Masks may share a hash, and only receives with the same one are filed in order.
+            let has = |op: u32, mask: Mask| Filter::of(&ops[op]).mask() == mask;
+            masks
+                .filter_map(|&(mask, _)| {
+                    let mut candidates =
+                        index.by_match.candidates(mask.hash(self.seed, tag, source));
+                    candidates.find(|op| accepts(op) && has(*op, mask))
+                })
                 .min_by_key(|&op| index.entries[op as usize].age)
         };
         self.comparisons += compared;
@@ -177,14 +198,10 @@ impl Posted {
         while let at = self.first_unindexed(ops)
             && let Some(op) = ops.at_mut(at)
         {
-            let mask = Filter::of(op).mask();
-            let place = self.count_mask(mask);
+            let place = self.count_mask(Filter::of(op).mask());
             index.next_age += 1;
             index.entries[at as usize] = Entry { age: index.next_age, mask: place };
-            index.by_match.insert(mask.hash(self.seed, op.tag, op.source), at);
-            if mask.directed {
-                index.by_source.insert(mix(self.seed, op.source.0.into()), at);
-            }
+            index.insert(self.seed, op, at);
             self.maskless += u32::from(place.is_none());
             op.flags.insert(OpFlags::INDEXED);
             self.last_indexed = Some(OpId(at));
@@ -220,10 +237,7 @@ impl Posted {
     #[cold]
     fn unindex(&mut self, op: &mut Op, index: &mut PostedIndex, at: u32) {
         op.flags.remove(OpFlags::INDEXED);
-        index.by_match.remove(at);
-        if op.source != ContactId::NONE {
-            index.by_source.remove(at);
-        }
+        index.remove(op, at);
         match index.entries[at as usize].mask {
             Some(place) => self.masks[usize::from(place)].1 -= 1,
             None => self.maskless -= 1,
@@ -238,10 +252,40 @@ impl Posted {
         }
     }
 
-    /// Empties the index, so that receives can be given another source.
-    pub(super) fn unindex_all(&mut self, ops: &mut Slab<Op>, index: &mut PostedIndex) {
-        while let Some(op) = self.last_indexed.filter(|_| FAST_PATHS) {
-            self.unindex(&mut ops[op], index, op.0);
+    /// Directs at `to` the receives for which `wanted` holds, which are all from `from`.
+    pub(super) fn redirect(
+        &mut self,
+        ops: &mut Slab<Op>,
+        index: &mut PostedIndex,
+        [from, to]: [ContactId; 2],
+        wanted: impl Fn(&Op) -> bool,
+    ) {
+        if self.index_the_rest(ops, index).is_none() {
+            while let Some(op) = self.last_indexed.filter(|_| FAST_PATHS) {
+                self.unindex(&mut ops[op], index, op.0);
+            }
+            let mut next = self.list.front();
+            while let Some(op) = next.map(|at| &mut ops[at]) {
+                if wanted(op) {
+                    op.source = to;
+                }
+                next = op.link.next();
+            }
+            return;
+        }
+        // The index lists the oldest first, so those that `to` has already are filed again too.
+        let mut first = None;
+        while from != to
+            && let moved = self.find_directed(ops, index, from, &wanted)
+            && let own =
+                self.find_directed(ops, index, to, |_| true).filter(|&it| Some(it) != first)
+            && let Some(op) =
+                moved.into_iter().chain(own).min_by_key(|it| index.entries[it.0 as usize].age)
+        {
+            first.get_or_insert(op);
+            index.remove(&ops[op], op.0);
+            ops[op].source = to;
+            index.insert(self.seed, &ops[op], op.0);
         }
     }
 }

@@ -259,3 +259,16 @@ fn a_name_waits_for_a_computing_peer_as_long_as_its_full_address_does() {
         a.successes(2);
     });
 }
+
+#[test]
+fn receives_by_a_name_and_by_its_process_match_in_the_order_posted() {
+    on_each_link(|rig, _| {
+        let [a, b] = rig.nodes();
+        let handles = [name(&a, &b), a.peer(&b)];
+        let posted = [0, 1, 1, 0, 1, 0].map(|it| a.receive(Match::tag(1).from(handles[it]), 0));
+        for receive in posted {
+            b.inject(&a, 1, &[]);
+            assert_eq!(a.success().operation, receive);
+        }
+    });
+}

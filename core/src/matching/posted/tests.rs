@@ -55,7 +55,13 @@ fn the_oldest_receive_wins_however_much_of_the_list_is_indexed() {
                     let wanted = Filter { tag, ignore: rng.u64(..masks), source };
                     model.push((rig.post(wanted), wanted));
                 }
-                15 if rng.u8(..16) == 0 => rig.posted.unindex_all(&mut rig.ops, &mut rig.index),
+                15 if rng.u8(..16) == 0 => {
+                    let to = ContactId((source.0 + 1) % 3);
+                    let is_moved = |it: Filter| it.source == source && it.tag % 2 == tag % 2;
+                    let wanted = |op: &Op| is_moved(Filter::of(op));
+                    rig.posted.redirect(&mut rig.ops, &mut rig.index, [source, to], wanted);
+                    model.iter_mut().filter(|it| is_moved(it.1)).for_each(|it| it.1.source = to);
+                }
                 14.. if !model.is_empty() => rig.remove(model.remove(rng.usize(..model.len())).0),
                 _ => {
                     let oldest = model.iter().position(|(_, it)| it.accepts(tag, source));

@@ -146,7 +146,12 @@ impl Engine {
                 .find_directed(&mut pools.ops.records, &mut pools.index, former, by_name)
                 .is_some()
             {
-                matcher.redirect(&mut pools.ops.records, &mut pools.index, process, by_name);
+                matcher.redirect(
+                    &mut pools.ops.records,
+                    &mut pools.index,
+                    [former, process],
+                    by_name,
+                );
                 if matcher.fronts().next().is_some() {
                     engine.for_each_posted(endpoint, Self::match_posted);
                 }
