@@ -33,6 +33,7 @@ const LOADS: &[Load] = loads! {
     names_removed_while_they_are_dialled 500,
     names_resolved_while_receives_wait 100,
     table_entries_replaced 1000,
+    first_and_last_table_entries_replaced 1000,
     tasks_waiting_in_receive 200,
 };
 
@@ -171,6 +172,25 @@ fn names_resolved_while_receives_wait(count: u64) {
             a.domain().poll(rig.now(), usize::MAX);
             rig.step();
             while left.next_if(|peer| is_reached(peer)).is_some() {}
+        }
+    });
+}
+
+fn first_and_last_table_entries_replaced(count: u64) {
+    let (_rig, a, _b) = pair();
+    let mut domain = a.domain();
+    let table = domain.open_address_vector(AddressVectorKind::Table).unwrap();
+    (0..count).for_each(|number| _ = domain.insert(table, &absent(number)).unwrap());
+    counted_load(&mut || {
+        for _ in 0..count {
+            for number in [0, count - 1] {
+                let peer = domain.peer_at(table, number as u32).unwrap();
+                domain.remove(peer).unwrap();
+            }
+            for number in [0, count - 1] {
+                let peer = domain.insert(table, &absent(number)).unwrap();
+                assert_eq!(domain.number_of(peer), Some(number as u32));
+            }
         }
     });
 }

@@ -8,7 +8,7 @@ use core::iter;
 use cambric_hal::{Address, Error, Instant, Path, PeerFault};
 pub(crate) use contact::{Contact, ContactFlags, Seat};
 pub use vector::AddressVectorKind;
-use vector::Vector;
+use vector::{Row, Vector};
 
 use crate::features::FAST_PATHS;
 use crate::handles::{AddressVector, ContactId, Peer};
@@ -48,7 +48,7 @@ impl AddressBook {
         Slab::<Contact>::footprint(limits.contacts())
             .saturating_add(HashIndex::footprint(limits.contacts()).saturating_mul(2))
             .saturating_add(Slab::<Vector>::footprint(limits.endpoints))
-            .saturating_add(Table::<ContactId>::footprint(limits.addresses as usize))
+            .saturating_add(Table::<Row>::footprint(limits.addresses as usize))
     }
 
     pub(crate) fn reserve(supply: &mut Supply, limits: &Limits, seed: u64) -> Self {
@@ -65,11 +65,8 @@ impl AddressBook {
     }
 
     /// Opens a table if given room for its numbers, or else a map.
-    pub(crate) fn open(
-        &mut self,
-        numbers: Option<Table<ContactId>>,
-    ) -> Result<AddressVector, Error> {
-        let vector = Vector { numbers, ..Vector::default() };
+    pub(crate) fn open(&mut self, rows: Option<Table<Row>>) -> Result<AddressVector, Error> {
+        let vector = Vector { rows, ..Vector::default() };
         self.vectors.insert(vector).map(AddressVector).map_err(|_| Error::Limit("address vectors"))
     }
 
@@ -336,8 +333,8 @@ impl AddressBook {
 
     #[inline]
     pub(crate) fn numbered(&self, vector: AddressVector, number: u32) -> Option<Peer> {
-        let contact = self.vectors.get(vector.0)?.numbers.as_ref()?.get(number as usize)?;
-        self.contacts.handle(contact.0).map(Peer)
+        let row = self.vectors.get(vector.0)?.rows.as_ref()?.get(number as usize)?;
+        self.contacts.handle(row.contact.0).map(Peer)
     }
 }
 

@@ -14,12 +14,19 @@ pub enum AddressVectorKind {
     Table,
 }
 
+/// A row of a table. Its two columns are unrelated, but there are never more gaps than numbers.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Row {
+    /// The contact with this row's number.
+    pub(super) contact: ContactId,
+    /// A node of a binary heap of the free numbers, with the lowest at its root.
+    gap: u32,
+}
+
 #[derive(Debug, Default)]
 pub(crate) struct Vector {
-    /// In a table, the contact with each number.
-    pub(super) numbers: Option<Table<ContactId>>,
-    /// No number below this is free.
-    pub(super) lowest_free: u32,
+    /// A map has none.
+    pub(super) rows: Option<Table<Row>>,
     /// How many numbers are free below the highest that has been given.
     pub(super) gaps: u32,
     pub(crate) endpoints: u32,
@@ -29,21 +36,64 @@ pub(crate) struct Vector {
 impl Vector {
     /// Gives a contact the lowest free number or, in a map, one that no table has.
     pub(super) fn number(&mut self, contact: ContactId) -> Option<u32> {
-        let Some(numbers) = &mut self.numbers else { return Some(u32::MAX) };
-        let first = if self.gaps == 0 { numbers.len() } else { self.lowest_free as usize };
-        let mut candidates = first..numbers.len();
-        let number = candidates.find(|&it| numbers[it] == ContactId::NONE).unwrap_or(numbers.len());
-        *numbers.reach(number)? = contact;
-        self.gaps = self.gaps.saturating_sub(1);
-        self.lowest_free = number as u32 + 1;
-        Some(number as u32)
+        let Some(rows) = &mut self.rows else { return Some(u32::MAX) };
+        let mut number = rows.len() as u32;
+        if self.gaps > 0 {
+            self.gaps -= 1;
+            number = pop_lowest(&mut rows[..=self.gaps as usize]);
+        }
+        rows.reach(number as usize)?.contact = contact;
+        Some(number)
     }
 
     pub(super) fn free_number(&mut self, number: u32) {
-        if let Some(numbers) = &mut self.numbers {
-            numbers[number as usize] = ContactId::NONE;
+        if let Some(rows) = &mut self.rows {
+            rows[number as usize].contact = ContactId::NONE;
+            rise(rows, self.gaps as usize, number);
             self.gaps += 1;
-            self.lowest_free = self.lowest_free.min(number);
+        }
+    }
+}
+
+/// Fills a hole in a heap with `gap`, which rises past the higher numbers above it.
+fn rise(heap: &mut [Row], mut hole: usize, gap: u32) {
+    while hole > 0 && heap[(hole - 1) / 2].gap > gap {
+        heap[hole].gap = heap[(hole - 1) / 2].gap;
+        hole = (hole - 1) / 2;
+    }
+    heap[hole].gap = gap;
+}
+
+/// Takes a heap's root. The hole sinks to a leaf, where the last node fills it.
+fn pop_lowest(heap: &mut [Row]) -> u32 {
+    let (lowest, last, mut hole) = (heap[0].gap, heap.len() - 1, 0);
+    while 2 * hole + 1 < last {
+        let child = 2 * hole + 1 + usize::from(heap[2 * hole + 2].gap < heap[2 * hole + 1].gap);
+        heap[hole].gap = heap[child].gap;
+        hole = child;
+    }
+    rise(heap, hole, heap[last].gap);
+    lowest
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    #[test]
+    fn gaps_come_out_lowest_first() {
+        let (mut heap, mut model) = ([Row::default(); 64], BTreeSet::new());
+        let mut state = 1u32;
+        for _ in 0..5000 {
+            state = state.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
+            let (gap, len) = (state >> 26, model.len());
+            if model.insert(gap) {
+                rise(&mut heap, len, gap);
+            } else {
+                assert_eq!(Some(pop_lowest(&mut heap[..len])), model.pop_first());
+            }
         }
     }
 }
