@@ -93,7 +93,7 @@ impl<D: Device> Domain<D> {
 
     /// Receives many messages into one buffer, end to end. Each completes with its
     /// [`offset`](Completion::offset); read it with [`piece`](Self::piece). The buffer comes back
-    /// once, as [`OperationKind::MultiReceive`], when fewer than `min_free` bytes
+    /// once, even if `quiet`, as [`OperationKind::MultiReceive`], when fewer than `min_free` bytes
     /// are left or the next message does not fit. While the domain is out of
     /// [`pieces`](crate::Limits::pieces), messages go to later receives that accept them, or wait.
     pub fn receive_many(

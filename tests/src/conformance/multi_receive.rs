@@ -5,7 +5,8 @@ use cambric_core::{Completion, Error, Match, Operation, OperationKind, Options};
 use crate::{LIMITS, Node, Rig, assert_pattern, pattern};
 
 fn post(node: &Node, len: usize, min_free: usize) -> Operation {
-    let (wanted, options) = (Match::any_tag(), Options::new().context(9));
+    // Being quiet must not cost it the buffer in which its messages lie.
+    let (wanted, options) = (Match::any_tag(), Options::new().context(9).quiet());
     node.domain().receive_many(node.endpoint, wanted, vec![0; len], min_free, options).unwrap()
 }
 

@@ -87,9 +87,7 @@ impl Port {
         } else {
             let wanted = self.wanted(state, own, pattern, post)?;
             let min_free = self.min_multi_recv.load(Relaxed);
-            // The buffer's release is reported whatever the flags say.
-            let options = Post { flags: post.flags | FI_COMPLETION, ..post }.options();
-            state.core.receive_many(own.handle, wanted, buffer, min_free, options)
+            state.core.receive_many(own.handle, wanted, buffer, min_free, post.options())
         };
         self.posted(state, answer, (Counted::RECEIVES, None), post)
     }
