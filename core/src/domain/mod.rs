@@ -143,16 +143,16 @@ impl<D: Device> Domain<D> {
     fn do_work(&mut self) {
         let engine = &mut self.engine;
         engine.catch_up();
-        let mut is_left = false;
         for (index, port) in (0..).zip(self.ports.iter_mut()) {
             if let Some(device) =
                 port.device.as_mut().filter(|_| engine.endpoints[index].has_work())
             {
                 engine.transmit(device, EndpointId(index));
-                is_left |= engine.endpoints[index].has_work();
             }
         }
         // One endpoint's turn can give work to another.
+        let mut open = (0..).zip(self.ports.iter()).filter(|(_, port)| port.device.is_some());
+        let is_left = open.any(|(index, _)| engine.endpoints[index].has_work());
         engine.plan(is_left || engine.pools.agenda.has_scheduled);
         engine.pools.agenda.has_scheduled = false;
     }
