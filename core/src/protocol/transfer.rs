@@ -264,8 +264,10 @@ pub(crate) struct Transfer {
     pub(super) origin: Origin,
     /// The user's operation, unless it serves a peer.
     pub(super) op: OpId,
-    /// Its place in the order of its connection's posts or, if it serves a peer, among regions.
+    /// Its place in the order of its connection's posts.
     pub(super) serial: u64,
+    /// If it serves a peer, how many regions had been added when it began.
+    pub(super) regions_added: u64,
     /// What the peer's packets call it.
     id: Option<u32>,
     /// What our packets call the peer's half.

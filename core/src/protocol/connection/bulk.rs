@@ -90,7 +90,7 @@ impl Connection {
                 let regions = &cx.pools.regions;
                 regions
                     .check(range, Access::READ)
-                    .and(regions.check_unchanged(ranges.as_slice(), record.serial))
+                    .and(regions.check_unchanged(ranges.as_slice(), record.regions_added))
             }
             _ => Ok(()),
         };

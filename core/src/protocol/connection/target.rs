@@ -80,7 +80,7 @@ impl Connection {
         let regions = &cx.pools.regions;
         record.peer_id = Some(peer_id);
         record.bytes = Bytes::Ranges(targets.clone());
-        record.serial = regions.added;
+        record.regions_added = regions.added;
         record.is_opaque = RDMA
             && regions.opaque > 0
             && targets.as_slice().iter().any(|&range| regions.extent_of(range).kind().is_some());

@@ -117,7 +117,7 @@ impl Pools {
         let record = &self.transfers[transfer];
         Ok(match &record.bytes {
             Bytes::Ranges(ranges) => {
-                self.regions.check_unchanged(ranges.as_slice(), record.serial)?;
+                self.regions.check_unchanged(ranges.as_slice(), record.regions_added)?;
                 self.regions.writable(ranges.at(offset).unwrap_or_default())?
             }
             &Bytes::Region { region, offset: start } => {
