@@ -139,6 +139,12 @@ pub(super) fn a_failed_copy_fails_only_its_operation(rig: &Rig) {
     b.receive_with(Match::tag(3), hide(vec![0; 8], &FAILING), Options::new());
     a.send_with(&b, 3, vec![0; 8], Options::new().level(Level::Delivery));
     assert_eq!((b.failure(), a.failure()), (BROKEN, Error::Abandoned));
+    for len in CLASSES {
+        a.send_with(&b, 4, vec![0; len], Options::new().level(Level::Delivery));
+        b.await_unexpected(Match::tag(4));
+        b.receive_with(Match::tag(4), hide(vec![0; len], &FAILING), Options::new());
+        assert_eq!((b.failure(), a.failure()), (BROKEN, Error::Abandoned), "{len} bytes");
+    }
     a.deliver(&b, 8);
     b.await_empty_pools();
 }

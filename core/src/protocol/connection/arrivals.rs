@@ -111,17 +111,30 @@ impl Connection {
         if envelope.receipt == Receipt::OnArrival {
             let owed = *envelope;
             envelope.receipt = Receipt::Never;
-            self.acknowledge(cx, &owed);
+            self.answer(cx, &owed, true);
         }
         self.close_arrival(cx, arrival);
     }
 
-    /// Sends a message's receipt, if its sender waits for one.
+    /// Answers a whole message that has been taken in, if its sender waits for that.
     #[inline]
-    pub(super) fn acknowledge(&mut self, cx: &mut Context<'_>, envelope: &Envelope) {
+    pub(super) fn answer(&mut self, cx: &mut Context<'_>, envelope: &Envelope, is_copied: bool) {
         if !likely(envelope.receipt == Receipt::Never) {
-            let receipt = Control::Receipt { send_id: envelope.send_id, message_id: envelope.id };
-            self.queue_control(&mut cx.reborrow(), receipt);
+            self.queue_answer(cx.reborrow(), envelope.send_id, envelope.id, is_copied);
+        }
+    }
+
+    #[inline(never)]
+    fn queue_answer(
+        &mut self,
+        mut cx: Context<'_>,
+        send_id: u32,
+        message_id: u32,
+        is_copied: bool,
+    ) {
+        match is_copied {
+            true => self.queue_control(&mut cx, Control::Receipt { send_id, message_id }),
+            false => self.queue_refusal(&mut cx, send_id, Refusal::Abandoned),
         }
     }
 

@@ -182,10 +182,10 @@ pub(in crate::protocol) fn adopt(
         Content::Message { envelope, received, .. }
             if received == envelope.len && (connection.is_none() || envelope.is_pushed()) =>
         {
+            let is_copied = cx.deliver_stored(op, sender, &envelope, arrival);
             if let Some(connection) = &mut connection {
-                connection.acknowledge(cx, &envelope);
+                connection.answer(cx, &envelope, is_copied);
             }
-            cx.deliver_stored(op, sender, &envelope, arrival);
             release_arrival(connection, cx, arrival);
         }
         _ => adopt_unfinished(connection, cx.reborrow(), op, arrival),
@@ -216,9 +216,13 @@ fn adopt_unfinished(
     let sources = &mut [0; Iovs::MAX_LEN][..usize::from(prefix)];
     cx.pools.payloads.read(&record.stored, 0, sources);
     cx.pools.ops[op].label(sender, envelope.label, envelope.len);
-    cx.reborrow().fill_from_store(op, arrival, sources.len(), envelope.eager_len as usize);
+    let filled =
+        cx.reborrow().fill_from_store(op, arrival, sources.len(), envelope.eager_len as usize);
     release_arrival(Some(connection), cx, arrival);
     if let Some(transfer) = connection.begin_receive(cx, op, &envelope, (&*sources).into()) {
-        connection.on_bytes_in(cx, transfer, received);
+        match filled {
+            Err(error) if RDMA => connection.abandon(cx, transfer, error),
+            _ => connection.on_bytes_in(cx, transfer, received),
+        }
     }
 }

@@ -11,7 +11,7 @@ use crate::handles::{ArrivalId, ContactId, Peer};
 use crate::matching::{Content, chunks_for};
 use crate::protocol::context::{Context, Source};
 use crate::protocol::control::MAX_PAYLOAD;
-use crate::wire::{AtomicRequest, Envelope, Iovs, Label, Protocol, Refusal};
+use crate::wire::{AtomicRequest, Envelope, Iovs, Label, Protocol};
 
 impl Source for Connection {
     #[inline]
@@ -71,15 +71,8 @@ impl Connection {
     fn match_or_store(&mut self, cx: &mut Context<'_>, piece: Piece<'_>) -> Handled {
         if let Some(op) = cx.take_receive(self.contact, &piece.envelope) {
             if piece.is_whole() {
-                if cx.deliver(op, self.sender, piece.envelope.label, piece.payload) {
-                    self.acknowledge(cx, &piece.envelope);
-                } else if piece.envelope.is_answered() {
-                    self.queue_refusal(
-                        &mut cx.reborrow(),
-                        piece.envelope.send_id,
-                        Refusal::Abandoned,
-                    );
-                }
+                let is_copied = cx.deliver(op, self.sender, piece.envelope.label, piece.payload);
+                self.answer(cx, &piece.envelope, is_copied);
             } else {
                 self.receive_first(cx.reborrow(), op, &{ piece });
             }

@@ -15,6 +15,7 @@ use crate::features::{BULK, FAST_PATHS, RDMA};
 use crate::handles::{ArrivalId, ContactId, OpId, Peer};
 use crate::hint::likely;
 use crate::matching::{Class, Content, Filter, Standing};
+use crate::memory::Buffer;
 use crate::memory::Cursor;
 use crate::operation::{
     Contributors, Count, Counted, Detail, Op, OpFlags, OperationKind, Payload, Quota,
@@ -41,6 +42,12 @@ pub(in crate::protocol) trait Source {
     /// Whether it has ample credit for a message of `len` bytes.
     fn may_send(&self, len: usize) -> bool;
     fn note_delivered(&mut self, len: usize);
+}
+
+/// Copies a message into a buffer if that is flat and long enough, and says whether it did.
+#[inline]
+fn copy_directly(payload: View<'_>, buffer: &mut Buffer) -> bool {
+    FAST_PATHS && buffer.room_for(payload.len()).map(|room| payload.copy_into(room)).is_some()
 }
 
 impl Context<'_> {
@@ -265,9 +272,8 @@ impl Context<'_> {
     ) -> bool {
         let record = &mut self.pools.ops[op];
         record.label(sender, label, payload.len() as u64);
-        let room = record.buffer.room_for(payload.len()).filter(|_| FAST_PATHS);
-        let is_copied = room.map(|room| payload.copy_into(room)).is_some()
-            || self.reborrow().fill_from(op, payload);
+        let is_copied =
+            copy_directly(payload, &mut record.buffer) || self.reborrow().fill_from(op, payload);
         self.complete(op, OperationKind::Receive, |_| ());
         is_copied || !RDMA
     }
@@ -290,15 +296,15 @@ impl Context<'_> {
         sender: Peer,
         envelope: &Envelope,
         arrival: ArrivalId,
-    ) {
+    ) -> bool {
         let Pools { ops, payloads, arrivals, .. } = self.pools;
         let (record, len) = (&mut ops[op], envelope.len as usize);
         record.label(sender, envelope.label, envelope.len);
-        match (payloads.contiguous(&arrivals[arrival].stored, len), record.buffer.room_for(len)) {
-            (Some(payload), Some(room)) if FAST_PATHS => View::from(payload).copy_into(room),
-            _ => self.reborrow().fill_from_store(op, arrival, 0, len),
-        }
+        let stored = payloads.contiguous(&arrivals[arrival].stored, len).filter(|_| FAST_PATHS);
+        let is_copied = stored.is_some_and(|it| copy_directly(it.into(), &mut record.buffer))
+            || self.reborrow().fill_from_store(op, arrival, 0, len).is_ok();
         self.complete(op, OperationKind::Receive, |_| ());
+        is_copied || !RDMA
     }
 
     /// Copies a stored message's eager bytes, which start at `prefix`, into a labelled receive.
@@ -309,17 +315,17 @@ impl Context<'_> {
         arrival: ArrivalId,
         prefix: usize,
         len: usize,
-    ) {
+    ) -> Result<(), Error> {
         let Pools { ops, payloads, arrivals, bounce, .. } = self.pools;
         let (cursor, mut offset) = (Cursor::default(), 0);
         for view in payloads.views(&arrivals[arrival].stored, prefix) {
             let view = view.take(len - offset);
-            if let Err(error) = fill(ops, bounce, op, offset as u64, view, &cursor) {
-                ops[op].fail(error);
-            }
+            fill(ops, bounce, op, offset as u64, view, &cursor)
+                .inspect_err(|&it| ops[op].fail(it))?;
             offset += view.len();
         }
         self.note_truncation(op);
+        Ok(())
     }
 
     /// Fails a labelled receive whose message is longer than its buffer.
