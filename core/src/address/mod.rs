@@ -75,8 +75,7 @@ impl AddressBook {
         // Removing them all leaves only strangers that nothing uses.
         for visit in [Self::remove, Self::forget] {
             let mut from = 0;
-            while let Some(index) = self.contacts.next_taken(from) {
-                from = index + 1;
+            while let Some(index) = self.contacts.next_taken(&mut from) {
                 if self.contacts[index].vector == vector {
                     visit(self, ContactId(index));
                 }

@@ -193,9 +193,12 @@ impl<T> Slab<T> {
         self.entries[index as usize].handle()
     }
 
-    /// The first place in use from `index` on. It serves loops that change the slab.
-    pub(crate) fn next_taken(&self, index: u32) -> Option<u32> {
-        (index..self.high_water()).find(|&index| self.handle(index).is_some())
+    /// The first place in use at or after `from`, which moves past it. It serves loops that change
+    /// the slab.
+    pub(crate) fn next_taken(&self, from: &mut u32) -> Option<u32> {
+        let index = (*from..self.high_water()).find(|&index| self.handle(index).is_some())?;
+        *from = index + 1;
+        Some(index)
     }
 
     /// The record that `handle` names, unless it has been released.

@@ -76,8 +76,7 @@ impl Engine {
         // A batch's registration ends with its last part, so all loans end before any transfer.
         for releases in [false, true] {
             let mut from = 0;
-            while let Some(index) = self.pools.transfers.records.next_taken(from) {
-                from = index + 1;
+            while let Some(index) = self.pools.transfers.records.next_taken(&mut from) {
                 let record = &mut self.pools.transfers.records[index];
                 match record.stage {
                     _ if record.endpoint != endpoint => {}
@@ -92,8 +91,7 @@ impl Engine {
         }
         let (state, pools) = (self.endpoints.remove(endpoint.0), &mut self.pools);
         let mut from = 0;
-        while let Some(region) = pools.regions.slab.next_taken(from) {
-            from = region + 1;
+        while let Some(region) = pools.regions.slab.next_taken(&mut from) {
             pools.regions.slab[region].registrations.retain(|&(with, _)| with != endpoint);
         }
         let reporting = state.reporting;

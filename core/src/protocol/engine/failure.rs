@@ -282,9 +282,8 @@ impl Engine {
     pub(super) fn fail_deferred(&mut self, cause: Error, doomed: impl Fn(&Op) -> bool) {
         let mut from = 0;
         while self.pools.ops.counters.has_waiting()
-            && let Some(index) = self.pools.ops.records.next_taken(from)
+            && let Some(index) = self.pools.ops.records.next_taken(&mut from)
         {
-            from = index + 1;
             let op = &self.pools.ops.records[index];
             if matches!(op.place, Place::Deferred | Place::Due)
                 && op.endpoint != EndpointId::NONE

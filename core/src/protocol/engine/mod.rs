@@ -127,8 +127,7 @@ impl Engine {
 
     fn for_each_endpoint(&mut self, mut visit: impl FnMut(&mut Self, EndpointId)) {
         let mut from = 0;
-        while let Some(index) = self.endpoints.next_taken(from) {
-            from = index + 1;
+        while let Some(index) = self.endpoints.next_taken(&mut from) {
             visit(self, EndpointId(index));
         }
     }
@@ -136,8 +135,7 @@ impl Engine {
     /// Calls `visit` for each connection, which it may end.
     fn for_each_connection(&mut self, mut visit: impl FnMut(&mut Self, ConnectionId)) {
         let mut from = 0;
-        while let Some(index) = self.connections.next_taken(from) {
-            from = index + 1;
+        while let Some(index) = self.connections.next_taken(&mut from) {
             visit(self, ConnectionId(index));
         }
     }
