@@ -85,10 +85,9 @@ mod tests {
     #[test]
     fn gaps_come_out_lowest_first() {
         let (mut heap, mut model) = ([Row::default(); 64], BTreeSet::new());
-        let mut state = 1u32;
+        let mut rng = fastrand::Rng::with_seed(1);
         for _ in 0..5000 {
-            state = state.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
-            let (gap, len) = (state >> 26, model.len());
+            let (gap, len) = (rng.u32(..64), model.len());
             if model.insert(gap) {
                 rise(&mut heap, len, gap);
             } else {

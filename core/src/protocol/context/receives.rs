@@ -15,8 +15,7 @@ use crate::features::{BULK, FAST_PATHS, RDMA};
 use crate::handles::{ArrivalId, ContactId, OpId, Peer};
 use crate::hint::likely;
 use crate::matching::{Class, Content, Filter, Standing};
-use crate::memory::Buffer;
-use crate::memory::Cursor;
+use crate::memory::{Buffer, Cursor};
 use crate::operation::{
     Contributors, Count, Counted, Detail, Op, OpFlags, OperationKind, Payload, Quota,
 };

@@ -306,8 +306,10 @@ impl Engine {
             self.new_receive(endpoint, &Wanted { kind, messages: wanted, options }, buffer)?;
         let op = &mut self.pools.ops[operation.id()];
         op.set_detail(detail);
-        // Its messages are read from its buffer, which therefore has to come back.
-        op.flags.set(OpFlags::QUIET, op.has(OpFlags::QUIET) && kind == OperationKind::Tally);
+        if kind == OperationKind::MultiReceive {
+            // Its messages are read from its buffer, which therefore has to come back.
+            op.flags.remove(OpFlags::QUIET);
+        }
         op.set_data((kind == OperationKind::Tally).then_some(wanted.tag));
         if self.arm_receive(operation.id(), &options)? {
             self.start_any_receive(operation.id());
