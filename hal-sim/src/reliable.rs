@@ -337,7 +337,8 @@ impl Device for Reliable {
         let mut world = self.world();
         let Some(port) = world.living(self.id) else { return true };
         let peer = port.open_peer(peer);
-        let settled = peer.unsettled == 0 && peer.failure.is_none();
+        // On a NIC a probe is a packet like any other.
+        let settled = peer.unsettled == 0 && !peer.probing && peer.failure.is_none();
         peer.awaited |= !settled;
         settled
     }

@@ -252,6 +252,21 @@ fn shutting_down_in_a_partition_is_an_error_unless_it_heals_in_time() {
 }
 
 #[test]
+fn a_probe_of_a_peer_that_has_left_does_not_make_a_loss_of_what_it_took() {
+    on(Simulated::clean(Link::EFA), |rig, _| {
+        let [a, b] = rig.nodes();
+        a.deliver(&b, 8);
+        rig.settle();
+        // It computes for longer than a tick, so one falls into its drain.
+        a.pause(true);
+        b.kill();
+        rig.run_for(Duration::from_secs(1));
+        a.pause(false);
+        assert_eq!(drain(rig, &a, Instant::NEVER), Ok(()));
+    });
+}
+
+#[test]
 fn shutting_down_reports_an_earlier_loss_that_no_post_has() {
     on_each_link(|rig, network| {
         for is_told in [false, true] {

@@ -116,11 +116,12 @@ impl Engine {
                 NEED_RDMA?;
             }
         }
-        if actions.contains(Actions::PROBE) {
-            link.probe(slot);
-        }
+        // This comes first, since a probe that is under way may keep the device from saying so.
         if actions.contains(Actions::SETTLE) {
             _ = connection.settle(link);
+        }
+        if actions.contains(Actions::PROBE) {
+            link.probe(slot);
         }
         Ok(())
     }
