@@ -132,11 +132,15 @@ impl Efa {
         Err(self.refuse())
     }
 
-    /// If requests have run short, it makes more for the next poll, as one of its chores.
+    /// Readies requests for the next try, so that a sender need not poll to go on.
     #[cold]
     #[inline(never)]
     fn refuse(&mut self) -> Full {
-        self.traffic.has_chores |= !self.origin.is_inherited() && self.traffic.outbox.grow();
+        match &mut self.queues.driver {
+            _ if self.origin.is_inherited() => {}
+            AnyDriver::Rings(rings) => self.traffic.make_room(rings),
+            AnyDriver::Calls(calls) => self.traffic.make_room(&mut **calls),
+        }
         Full
     }
 

@@ -222,7 +222,6 @@ impl Outbox {
         let is_short = self.available > 0 && usize::from(self.first_free) >= self.requests.len();
         if is_short {
             self.add_requests();
-            self.due = Instant::ZERO;
         }
         is_short
     }

@@ -86,6 +86,22 @@ impl Traffic {
         true
     }
 
+    /// Frees the requests of packets that have gone, and makes more if they are still short.
+    pub(super) fn make_room(&mut self, driver: &mut impl Driver) {
+        let mut has_freed = false;
+        while let Some(done) = driver.peek().filter(|done| done.is_sent())
+            && self.outbox.finish_packet(done.id(), &mut self.peers)
+        {
+            driver.advance();
+            has_freed = true;
+        }
+        // No completion will tell the peers that were refused.
+        if has_freed || self.outbox.grow() {
+            self.outbox.due = Instant::ZERO;
+            self.has_chores = true;
+        }
+    }
+
     /// Deals with the completion that `take_plain` has stopped at. Says whether it is a receive.
     #[inline(never)]
     fn complete_other(&mut self, driver: &mut impl Driver, sink: &mut impl Sink) -> bool {

@@ -241,6 +241,21 @@ fn a_full_receiver_holds_back_its_sender_and_nobody_else() {
 }
 
 #[test]
+fn a_sender_that_never_polls_goes_on_and_is_told_of_the_room() {
+    on_card(&[], |config| {
+        let mut config = config.clone();
+        // A refusal would need a poll.
+        config.receive_depth = 256;
+        let [mut a, mut b] = End::pair(&config);
+        let count = 4 * config.send_depth as usize;
+        (0..count).for_each(|_| until(|| a.send(b"packet")));
+        assert_eq!(a.device.prepare_wait(), Wait::Ready);
+        until(|| b.poll().packets.len() == count);
+        a.settle();
+    });
+}
+
+#[test]
 fn refused_packets_survive_a_word_to_another_incarnation() {
     on_card(&[], |config| {
         let [mut a, mut b] = End::pair(config);
