@@ -2,7 +2,7 @@
 
 use core::sync::atomic::{AtomicU8, Ordering};
 use std::os::fd::RawFd;
-use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use cambric_hal::{Error, Memory, Path};
 use rdma_core_sys::{
@@ -13,7 +13,9 @@ use rdma_core_sys::{
 
 use super::discovery::list_ports;
 use super::{Fabric, PortChoice, PortInfo, ports};
-use crate::object::{Context, DeviceList, MemoryRegion, Origin, ProtectionDomain, RelaxedOrdering};
+use crate::object::{
+    Context, DeviceList, MemoryRegion, Origin, PerProcess, ProtectionDomain, RelaxedOrdering,
+};
 
 /// DSCP 26 with ECN, which RoCE networks are usually set up to carry without loss.
 const ROCE_TRAFFIC_CLASS: u8 = 106;
@@ -42,7 +44,7 @@ pub struct PortConfig {
 }
 
 /// The ports that are in a group.
-static GROUPED: Mutex<Vec<Weak<Shared>>> = Mutex::new(Vec::new());
+static GROUPED: PerProcess<Vec<Weak<Shared>>> = PerProcess::new();
 
 /// An open port, with a protection domain that is its own or its group's. Clones share it.
 #[derive(Clone)]
@@ -68,8 +70,7 @@ impl Port {
             return Err(Error::Invalid("a service level is from 0 to 15"));
         }
         let info = config.choice.pick(&ports()?)?.clone();
-        let mut grouped =
-            config.group.map(|_| GROUPED.lock().unwrap_or_else(PoisonError::into_inner));
+        let mut grouped = config.group.map(|_| GROUPED.lock());
         let sibling = grouped.iter_mut().find_map(|all| members(all, config, &info).pop());
         let domain = match sibling {
             Some(sibling) => sibling.0.domain.clone(),
@@ -194,8 +195,9 @@ impl Port {
                 continue;
             }
             // A group has one queue of events.
-            let mut grouped = GROUPED.lock().unwrap_or_else(PoisonError::into_inner);
-            members(&mut grouped, config, info).iter().for_each(|port| port.take_event(kind));
+            members(&mut GROUPED.lock(), config, info)
+                .iter()
+                .for_each(|port| port.take_event(kind));
         }
     }
 
@@ -236,13 +238,11 @@ impl Port {
     }
 }
 
-/// This process's open ports of a group and a device.
+/// The open ports of a group and a device.
 fn members(all: &mut Vec<Weak<Shared>>, config: &PortConfig, info: &PortInfo) -> Vec<Port> {
     all.retain(|port| port.strong_count() > 0);
-    let is_member = |port: &Arc<Shared>| {
-        (port.config.group, &port.info.device) == (config.group, &info.device)
-            && !port.origin.is_inherited()
-    };
+    let is_member =
+        |port: &Arc<Shared>| (port.config.group, &port.info.device) == (config.group, &info.device);
     all.iter().filter_map(Weak::upgrade).filter(is_member).map(Port).collect()
 }
 

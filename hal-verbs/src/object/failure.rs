@@ -2,10 +2,11 @@
 
 use core::ffi::c_int;
 use core::ptr::NonNull;
-use std::sync::{Mutex, PoisonError};
 
 use cambric_hal::Error;
 use rdma_core_sys::LoadError;
+
+use super::PerProcess;
 
 pub(super) const NO_DEVICE: &str = "no RDMA device was found: check `ibv_devices`, that the \
     driver and ibverbs-providers are installed, and that a container is given /dev/infiniband";
@@ -54,8 +55,8 @@ fn locked_memory_is_limited() -> bool {
 
 pub(crate) fn load_failure(error: LoadError) -> Error {
     // An error's text lives for ever, and a process meets at most one for each library.
-    static TEXTS: Mutex<Vec<(LoadError, &str)>> = Mutex::new(Vec::new());
-    let mut texts = TEXTS.lock().unwrap_or_else(PoisonError::into_inner);
+    static TEXTS: PerProcess<Vec<(LoadError, &str)>> = PerProcess::new();
+    let mut texts = TEXTS.lock();
     let known = texts.iter().find(|known| known.0 == error).map(|known| known.1);
     let what = known.unwrap_or_else(|| {
         let remedy = match error {

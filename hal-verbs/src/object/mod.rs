@@ -22,6 +22,7 @@ pub(crate) use domain::{AddressHandle, ProtectionDomain};
 pub use domain::{MemoryRegion, RelaxedOrdering};
 pub(crate) use failure::{check, created, load_failure};
 pub use origin::Origin;
+pub(crate) use origin::PerProcess;
 pub(crate) use queue::{CompletionChannel, CompletionQueue, QueuePair, SharedReceiveQueue};
 
 fn page_size() -> usize {

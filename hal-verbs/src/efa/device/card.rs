@@ -10,7 +10,7 @@ use cambric_hal::{Access, Capabilities, Error, PeerFault, Route};
 use rdma_core_sys::*;
 
 use crate::object::{
-    AddressHandle, Context, DeviceInfo, DeviceList, Origin, ProtectionDomain, RelaxedOrdering,
+    AddressHandle, Context, DeviceInfo, DeviceList, PerProcess, ProtectionDomain, RelaxedOrdering,
     check, load_failure,
 };
 
@@ -66,7 +66,6 @@ pub(super) struct Card {
     pub(super) limits: Limits,
     /// Without the capabilities that depend on an endpoint's settings.
     pub(super) route: Route,
-    origin: Origin,
     handles: Mutex<HashMap<Gid, Weak<Handle>>>,
 }
 
@@ -107,15 +106,15 @@ pub(super) struct Handle {
 impl Card {
     /// The card with this name or PCI address, or the best. A process opens each card once.
     pub(super) fn open(wanted: Option<&str>) -> Result<Arc<Self>, Error> {
-        static OPEN: Mutex<Vec<Weak<Card>>> = Mutex::new(Vec::new());
+        static OPEN: PerProcess<Vec<Weak<Card>>> = PerProcess::new();
         let devices = DeviceList::new()?;
         let library = Efadv::get().map_err(load_failure)?;
         let is_wanted = |device: &DeviceInfo<'_>| match wanted {
             Some(name) => device.name() == name || device.pci_address().as_deref() == Some(name),
             None => is_efa(device),
         };
-        let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
-        open.retain(|card| card.upgrade().is_some_and(|card| !card.origin.is_inherited()));
+        let mut open = OPEN.lock();
+        open.retain(|card| card.strong_count() > 0);
         let what = match wanted {
             Some(_) => "no EFA card has this name or PCI address: see `ibv_devices`",
             None => "no RDMA device is an EFA: attach an EFA interface and load the efa module",
@@ -165,8 +164,7 @@ impl Card {
         route.host_id = fs::read_to_string(HOST_ID_FILE).map_or(0, |tag| host_id(&tag));
         let domain = ProtectionDomain::new(context, RelaxedOrdering::Off)?;
         let gid = context.gid(PORT, 0)?;
-        let (origin, handles) = (Origin::here(), Mutex::default());
-        Ok(Self { library, domain, gid, limits, route, origin, handles })
+        Ok(Self { library, domain, gid, limits, route, handles: Mutex::default() })
     }
 
     pub(super) fn context(&self) -> &Context {
