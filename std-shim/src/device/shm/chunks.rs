@@ -10,8 +10,10 @@ use cambric_core::storage::{Queue, QueueLink, Queued};
 
 use super::layout::{CHUNK, CHUNKS, LONG_PACKET, NARROW_CHUNKS};
 
-/// The most chunks that one peer holds.
+/// The chunks that one peer may hold, and beyond those how many for each that it leaves free. Ends
+/// that share a core change places whenever the sender is refused.
 const SHARE: u32 = 32;
+const HELD_PER_FREE: u32 = 3;
 /// The chunks of a home.
 const HOME: u32 = LONG_PACKET.div_ceil(CHUNK) as u32;
 /// How many peers have a home.
@@ -138,7 +140,8 @@ impl Chunks {
     }
 
     fn take_run(&mut self, count: u32, held: &mut Held) -> Option<Range<u32>> {
-        (held.count + count <= SHARE).then_some(())?;
+        let share = || HELD_PER_FREE * (self.free & self.shared).count_ones();
+        (held.count + count <= SHARE || held.count + count <= share()).then_some(())?;
         let starts = run_starts(self.free & (self.shared | held.home()), count);
         let start = (starts & first(self.cursor)).checked_ilog2().or(starts.checked_ilog2())?;
         self.cursor = start;
@@ -198,5 +201,15 @@ mod tests {
             }
         }
         assert!(refusals > 1000);
+    }
+
+    #[test]
+    fn a_lone_peer_takes_most_of_the_pool_and_leaves_the_rest() {
+        let mut chunks = Chunks::new();
+        let taken = [(); 2].map(|()| {
+            let mut held = Held::default();
+            std::iter::from_fn(|| chunks.take(0, 0, CHUNK, &mut held)).count()
+        });
+        assert_eq!(taken, [96, 31]);
     }
 }

@@ -157,7 +157,7 @@ fn packets_of_every_size_arrive_whole_and_in_order() {
         }
         sent.push(bytes);
     }
-    (0..10).for_each(|_| b.poll());
+    (0..100).for_each(|_| b.poll());
     assert!(refusals > 0 && b.received() == sent);
 }
 
