@@ -178,15 +178,30 @@ fn an_idle_far_device_is_polled_rarely_but_always_after_a_send_or_a_wait() {
         }
         far.take().polls
     };
-    assert_eq!((far_polls_in(&mut both, 1001), near.take().polls), (101, 1001));
+    assert_eq!((far_polls_in(&mut both, 1001), near.take().polls), (2, 1001));
     both.prepare_wait();
     assert_eq!(far_polls_in(&mut both, 10), 1);
     route_to(&mut both, Address::new(FAR)).unwrap();
     assert_eq!(far_polls_in(&mut both, 1000), 1000);
-    assert!(far_polls_in(&mut both, 10_000) < 5000);
+    assert!((4500..5000).contains(&far_polls_in(&mut both, 10_000)));
     // The clock that a poll is given may stand still for milliseconds.
     (0..2000).for_each(|_| both.poll(Instant::from_nanos(12_010_000), 1, &mut Deaf::default()));
     assert!((3..=4).contains(&far.take().polls));
+}
+
+#[test]
+fn a_rare_poller_reaches_a_far_device_every_time_only_while_that_has_a_peer() {
+    let (mut both, [_, far]) = both();
+    let mut times = (0..).map(|step| Instant::from_nanos(step * 10_000_000));
+    let mut far_polls_in_a_second = |both: &mut Both| {
+        times.by_ref().take(100).for_each(|now| both.poll(now, 1, &mut Deaf::default()));
+        far.take().polls
+    };
+    assert_eq!(far_polls_in_a_second(&mut both), 10);
+    both.open(PeerSlot(0), &Address::new(FAR)).unwrap();
+    assert_eq!(far_polls_in_a_second(&mut both), 100);
+    both.close(PeerSlot(0));
+    assert_eq!(far_polls_in_a_second(&mut both), 11);
 }
 
 #[test]

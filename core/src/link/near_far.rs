@@ -15,7 +15,9 @@ use crate::storage::{Handle, HashIndex, Slab, Table, hash_of};
 const BUSY_FOR: Duration = Duration::from_millis(5);
 /// After that it is polled only this often, because a poll may cost a system call.
 const IDLE_INTERVAL: Duration = Duration::from_micros(10);
-/// Or after this many polls, since the time that they are given may be milliseconds old.
+/// While it has no peer it can bring only a new one, which need not delay a near peer's answer.
+const VACANT_INTERVAL: Duration = Duration::from_millis(100);
+/// It is also polled after this many polls, since the time that they are given may be milliseconds old.
 const IDLE_POLLS: i32 = 512;
 /// The half of a remote key that transfers use. Mappings use the other.
 const TRANSFER_KEY: u64 = u32::MAX as u64;
@@ -87,6 +89,7 @@ struct Slots {
     all: Table<Slot>,
     /// Those that have fallen back, by address.
     fallen_back: HashIndex,
+    far_count: u32,
 }
 
 impl Slots {
@@ -102,7 +105,10 @@ impl Slots {
 
     fn set(&mut self, peer: PeerSlot, slot: Slot) {
         let Some(place) = self.all.reach(peer.0 as usize) else { return };
-        if core::mem::replace(place, slot).has_fallen_back {
+        let old = core::mem::replace(place, slot);
+        self.far_count += u32::from(slot.side == Side::Far);
+        self.far_count -= u32::from(old.side == Side::Far);
+        if old.has_fallen_back {
             self.fallen_back.remove(peer.0);
         }
         if slot.has_fallen_back {
@@ -153,6 +159,7 @@ impl<N: Device, F: Device> NearFar<N, F> {
         let slots = Slots {
             all: Table::new(source, config.max_peers as usize)?,
             fallen_back: HashIndex::new(source, config.max_peers)?,
+            far_count: 0,
         };
         Ok(Self {
             near,
@@ -221,7 +228,8 @@ impl<N: Device, F: Device> NearFar<N, F> {
         if core::mem::take(&mut self.far_stirred) || watch.is_busy {
             self.far_busy_until = now + BUSY_FOR;
         }
-        self.far_due = if now < self.far_busy_until { now } else { now + IDLE_INTERVAL };
+        let interval = if self.slots.far_count == 0 { VACANT_INTERVAL } else { IDLE_INTERVAL };
+        self.far_due = if now < self.far_busy_until { now } else { now + interval };
         self.polls_to_far = IDLE_POLLS;
     }
 }
