@@ -135,6 +135,23 @@ impl PortChoice {
         let best = left.into_iter().filter(|info| info.active).min_by_key(|info| info.rank());
         best.ok_or(Error::Device { what, code: 0 })
     }
+
+    /// The ports to spread a job's processes over, the best first: each device's best, if it is
+    /// as fast as the best of all and can reach it.
+    pub fn pick_all<'a>(&self, ports: &'a [PortInfo]) -> Result<Vec<&'a PortInfo>, Error> {
+        let best = self.pick(ports)?;
+        let is_best_of_device = |info: &&PortInfo| {
+            let device = self.device.clone().or(Some(info.device.clone()));
+            Self { device, ..*self }.pick(ports) == Ok(info)
+        };
+        let is_alike = |info: &&PortInfo| {
+            (info.fabric, info.speed) == (best.fabric, best.speed)
+                && best.may_reach(info.gid.octets(), info.lid)
+        };
+        let mut all: Vec<_> = ports.iter().filter(is_alike).filter(is_best_of_device).collect();
+        all.sort_by_key(|info| info.rank());
+        Ok(all)
+    }
 }
 
 impl FromStr for PortChoice {
@@ -271,6 +288,36 @@ mod tests {
         while !ports.is_empty() {
             assert_eq!(pick("", &ports).unwrap().0, ports.pop().unwrap().device);
         }
+    }
+
+    fn pick_all(text: &str, ports: &[PortInfo]) -> Vec<String> {
+        let all = text.parse::<PortChoice>().unwrap().pick_all(ports).unwrap();
+        all.iter().map(|info| format!("{}/{}", info.device, info.gid_index)).collect()
+    }
+
+    #[test]
+    fn each_device_that_reaches_the_best_at_its_speed_is_listed_once() {
+        let mut ports = vec![
+            info("a", 3, Fabric::RoceV2, "::ffff:192.0.2.1"),
+            PortInfo { is_near: true, ..info("b", 3, Fabric::RoceV2, "::ffff:192.0.2.2") },
+            info("a", 5, Fabric::RoceV2, "::ffff:192.0.2.3"),
+            PortInfo { speed: 25, ..info("slow", 3, Fabric::RoceV2, "::ffff:192.0.2.4") },
+            PortInfo { active: false, ..info("down", 3, Fabric::RoceV2, "::ffff:192.0.2.5") },
+            info("old", 2, Fabric::RoceV1, "::ffff:192.0.2.6"),
+            info("a", 1, Fabric::RoceV2, "fe80::1"),
+            info("b", 1, Fabric::RoceV2, "fe80::2"),
+            info("bare", 1, Fabric::RoceV2, "fe80::3"),
+        ];
+        assert_eq!(pick_all("", &ports), ["b/3", "a/3"]);
+        assert_eq!(pick_all("/1/1", &ports), ["a/1", "b/1", "bare/1"]);
+        assert_eq!(pick_all("slow", &ports), ["slow/3"]);
+
+        ports.extend([
+            info("ib0", 0, Fabric::InfiniBand, "fe80::7"),
+            info("elsewhere", 0, Fabric::InfiniBand, "fec0::8"),
+            info("ib1", 0, Fabric::InfiniBand, "fe80::9"),
+        ]);
+        assert_eq!(pick_all("", &ports), ["ib0/0", "ib1/0"]);
     }
 
     #[test]

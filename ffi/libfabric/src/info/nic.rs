@@ -53,8 +53,8 @@ impl Nic {
     }
 }
 
-/// The RDMA cards that the settings allow.
-fn cards(config: &Config) -> Result<Vec<Nic>> {
+/// The RDMA cards that the settings allow. One that is unlike the best is listed only by its `name`.
+fn cards(config: &Config, name: Option<&str>) -> Result<Vec<Nic>> {
     let (efa, verbs) = (config.efa.card.as_deref(), config.verbs.choice.device.as_deref());
     let is_auto = config.transport == Transport::Auto && config.rdma;
     let (mut cards, mut failure) = (Vec::new(), None);
@@ -64,16 +64,14 @@ fn cards(config: &Config) -> Result<Vec<Nic>> {
         cards.extend(found.filter(|card| card.answers_to(efa)));
     }
     if config.transport == Transport::Verbs || is_auto && cards.is_empty() {
-        let mut ports = rdma::ports().inspect_err(|&why| failure = Some(why)).unwrap_or_default();
-        ports.retain(|port| port.active);
-        // Ranks are spread over all that are listed, so those must reach each other.
-        let best = ports.first().map(|port| port.fabric).filter(|_| verbs.is_none());
-        ports.retain(|port| best.is_none_or(|fabric| fabric == port.fabric));
-        let ports = ports.into_iter();
-        let found =
-            ports.map(|port| Nic::new(Kind::Verbs, &port.device, port.pci_address, port.mtu));
-        cards.extend(found.filter(|card| card.answers_to(verbs)));
-        cards.dedup_by(|one, other| one.name == other.name);
+        let ports = rdma::ports().inspect_err(|&why| failure = Some(why)).unwrap_or_default();
+        let (usual, mut named) = (&config.verbs.choice, config.verbs.choice.clone());
+        named.device = verbs.or(name).map(str::to_owned);
+        let found = named.pick_all(&ports).or_else(|_| usual.pick_all(&ports));
+        let nic = |port: &rdma::PortInfo| {
+            Nic::new(Kind::Verbs, &port.device, port.pci_address.clone(), port.mtu)
+        };
+        cards.extend(found.into_iter().flatten().map(nic));
     }
     let is_needed = matches!(config.transport, Transport::Efa | Transport::Verbs)
         || is_auto && efa.or(verbs).is_some();
@@ -131,7 +129,7 @@ pub(super) fn list(
 ) -> Result<Vec<Nic>> {
     let mut nics = match config.transport {
         Transport::Shm => vec![Nic::memory()],
-        _ => cards(config)?,
+        _ => cards(config, name)?,
     };
     if nics.is_empty() {
         nics = interfaces(config, name, own, is_ipv6);
@@ -164,7 +162,7 @@ pub(crate) fn choose_nic(config: &mut Config, name: Option<&str>) -> Result<Opti
         Kind::Interface if is_only(&list(config, None, None, false)?, &nic) => {}
         Kind::Interface => config.ip.interface = Some(nic.name),
         // Left to itself, `auto` takes the only card, and falls back to UDP if that does not open.
-        _ if config.transport == Transport::Auto && cards(config)?.len() == 1 => {}
+        _ if config.transport == Transport::Auto && is_only(&cards(config, None)?, &nic) => {}
         Kind::Verbs => config.verbs.choice.device = Some(nic.name),
         Kind::Efa => config.efa.card = Some(nic.name),
     }
