@@ -14,11 +14,13 @@ use rdma_core_sys::{
 use super::discovery::list_ports;
 use super::{Fabric, PortChoice, PortInfo, ports};
 use crate::object::{
-    Context, DeviceList, MemoryRegion, Origin, PerProcess, ProtectionDomain, RelaxedOrdering,
+    DeviceList, MemoryRegion, Origin, PerProcess, ProtectionDomain, RelaxedOrdering,
 };
 
-/// DSCP 26 with ECN, which RoCE networks are usually set up to carry without loss.
-const ROCE_TRAFFIC_CLASS: u8 = 106;
+/// The code point that RoCE networks are usually set up to carry without loss.
+const ROCE_DSCP: u8 = 26;
+/// Lets a switch mark a packet, which the NIC's congestion control relies on.
+const ECN_CAPABLE: u8 = 2;
 /// The bit of a P_Key that lets its holder talk to every member.
 const FULL_MEMBER: u16 = 0x8000;
 
@@ -31,8 +33,10 @@ pub struct PortConfig {
     /// The service level, from 0 to 15.
     pub service_level: u8,
     /// The traffic class. On RoCE v2 it is the IP header's DSCP times four, plus 2 for ECN,
-    /// and 0 stands for the host's own setting or else 106.
+    /// and 0 stands for the host's own setting or else `default_dscp` with ECN.
     pub traffic_class: u8,
+    /// On RoCE v2, the code point to use if the site has set no class. `None` stands for 26.
+    pub default_dscp: Option<u8>,
     /// The partition's place in the port's P_Key table. 0 stands for the first of which the port
     /// is a full member, or else a limited one.
     pub partition_index: u16,
@@ -68,6 +72,8 @@ impl Port {
     pub fn open(config: &PortConfig) -> Result<Self, Error> {
         if config.service_level > 15 {
             return Err(Error::Invalid("a service level is from 0 to 15"));
+        } else if config.default_dscp > Some(63) {
+            return Err(Error::Invalid("a DSCP is from 0 to 63"));
         }
         let info = config.choice.pick(&ports()?)?.clone();
         let mut grouped = config.group.map(|_| GROUPED.lock());
@@ -87,7 +93,9 @@ impl Port {
         let keys = (0..attributes.pkey_tbl_len).map(|index| context.partition(info.port, index));
         config.partition_index = choose_partition(config.partition_index, keys)?;
         if config.traffic_class == 0 && info.fabric == Fabric::RoceV2 {
-            config.traffic_class = host_traffic_class(context, info.port);
+            // NVIDIA's driver shows what the administrator has set.
+            let setting = context.info().attribute(&format!("tc/{}/traffic_class", info.port));
+            config.traffic_class = roce_traffic_class(setting.as_deref(), config.default_dscp);
         }
         log::debug!("opened {info}: {config:?}");
         let shared = Arc::new(Shared {
@@ -262,10 +270,9 @@ fn choose_partition(wanted: u16, keys: impl Iterator<Item = u16>) -> Result<u16,
     })
 }
 
-/// NVIDIA's driver shows what the administrator has set.
-fn host_traffic_class(context: &Context, port: u8) -> u8 {
-    let setting = context.info().attribute(&format!("tc/{port}/traffic_class"));
-    setting.and_then(|text| global_traffic_class(&text)).unwrap_or(ROCE_TRAFFIC_CLASS)
+fn roce_traffic_class(host_setting: Option<&str>, dscp: Option<u8>) -> u8 {
+    let otherwise = dscp.unwrap_or(ROCE_DSCP) << 2 | ECN_CAPABLE;
+    host_setting.and_then(global_traffic_class).unwrap_or(otherwise)
 }
 
 fn global_traffic_class(text: &str) -> Option<u8> {
@@ -289,6 +296,12 @@ mod tests {
             [Some(2), None, Some(3), None]
         );
         assert_eq!([choose(0, &[0, 0x7fff, 0x13]), choose(0, &[0])], [Some(1), None]);
+    }
+
+    #[test]
+    fn a_code_point_keeps_ecn_and_yields_to_the_host() {
+        assert_eq!([None, Some(46)].map(|dscp| roce_traffic_class(None, dscp)), [106, 186]);
+        assert_eq!(roce_traffic_class(Some("Global tclass=162"), Some(46)), 162);
     }
 
     #[test]

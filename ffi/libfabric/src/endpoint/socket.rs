@@ -37,6 +37,16 @@ fn dscp_of(class: u32) -> u8 {
     }
 }
 
+/// A site's own setting wins, since its lossless queue may depend on it. RoCE leaves that queue
+/// only for a code point that is given by number.
+fn classify(config: &mut Config, class: u32) {
+    config.efa.low_latency |= class == FI_TC_LOW_LATENCY;
+    config.verbs.default_dscp = (class & FI_TC_DSCP != 0).then(|| dscp_of(class));
+    if config.ip.traffic_class == 0 {
+        config.ip.traffic_class = dscp_of(class) << 2;
+    }
+}
+
 impl Socket {
     /// With the source address, key and traffic class of `info`, where it has them.
     pub(super) fn new(domain: &Domain, info: &fi_info) -> Result<Self> {
@@ -52,17 +62,8 @@ impl Socket {
             authorise(&mut socket.config, attributes.auth_key, attributes.auth_key_size)?;
         }
         let class = info.tx_attr.get().map(|attributes| attributes.tclass).filter(|&it| it != 0);
-        socket.classify(class.unwrap_or(domain.traffic_class))?;
+        classify(&mut socket.config, class.unwrap_or(domain.traffic_class));
         Ok(socket)
-    }
-
-    /// A site's own setting wins, since its lossless queue may depend on it.
-    fn classify(&mut self, class: u32) -> Result {
-        self.config.efa.low_latency |= class == FI_TC_LOW_LATENCY;
-        if self.config.ip.traffic_class == 0 && dscp_of(class) != 0 {
-            self.config.set("traffic-class", &(dscp_of(class) << 2).to_string())?;
-        }
-        Ok(())
     }
 
     fn aim(&mut self, address: &Address) {
@@ -183,5 +184,19 @@ impl Started {
             closed => closed?,
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_class_never_overrides_the_sites_on_roce_and_a_name_leaves_it_lossless() {
+        for (class, dscp) in [(FI_TC_LOW_LATENCY, None), (FI_TC_DSCP | 46, Some(46))] {
+            let mut config = Config::default();
+            classify(&mut config, class);
+            assert_eq!((config.verbs.traffic_class, config.verbs.default_dscp), (0, dscp));
+        }
     }
 }

@@ -57,6 +57,10 @@ fn roce_gets_its_usual_traffic_class_and_relaxed_ordering_is_only_a_hint() {
     assert_eq!((chosen.traffic_class, chosen.partition_index), (106, 0));
     assert!(a.device.port().speed > 0);
     a.connect(DIALLED, &mut b).unwrap();
+
+    let mut marked = config();
+    marked.port.default_dscp = Some(46);
+    assert_eq!(Node::new(&marked).device.port_config().traffic_class, 186);
 }
 
 #[test]
