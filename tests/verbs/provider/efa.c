@@ -181,6 +181,24 @@ TEST(a_receiver_that_is_not_ready_is_waited_for) { EXPECT(outlasts_refusals(FI_R
 
 TEST(without_resource_management_it_is_an_error) { EXPECT(!outlasts_refusals(FI_RM_DISABLED)); }
 
+TEST(it_is_an_error_under_auto_too) {
+    struct fi_info *hints = efa_hints();
+    struct fi_cq_tagged_entry entry;
+    setenv("FI_CAMBRIC_TRANSPORT", "auto", 1);
+    setenv("FI_CAMBRIC_SHM", "off", 1);
+    setenv("CAMBRIC_EFA_RECEIVE_DEPTH", "32", 1);
+    hints->domain_attr->resource_mgmt = FI_RM_DISABLED;
+    prepare_with(hints);
+    introduce();
+    OK(fi_recv(b.endpoint, NULL, 0, NULL, 0, NULL));
+    POST(fi_send(a.endpoint, NULL, 0, NULL, 0, NULL));
+    finish(2);
+    /* The receiver polls no more, so its card runs out of buffers. */
+    ssize_t posted = 0;
+    while ((!posted || posted == -FI_EAGAIN) && fi_cq_read(a.queue, &entry, 1) != -FI_EAVAIL)
+        posted = fi_send(a.endpoint, NULL, 0, NULL, 0, NULL);
+}
+
 static int set_switch(struct end *end, int name, bool on) {
     return fi_setopt(&end->endpoint->fid, FI_OPT_ENDPOINT, name, &on, sizeof on);
 }

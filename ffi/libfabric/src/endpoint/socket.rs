@@ -130,9 +130,8 @@ impl Socket {
         let (settings, mut options) = (&domain.settings, EndpointOptions::DEFAULT);
         let timeout = settings.timeout.unwrap_or(std::time::Duration::MAX);
         options.policy.silence_timeout = settings.timeout;
-        // Only a stock EFA peer can have no buffer ready.
-        options.policy.retry_not_ready =
-            domain.manages_resources || self.config.transport != Transport::Efa;
+        // Only on EFA can a peer have no buffer ready.
+        options.policy.retry_not_ready = domain.manages_resources;
         options.peer_to_peer = self.peer_to_peer;
         options.fail_directed_receives = has_connections || settings.watches_sources;
         if has_connections {
