@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 mod device;
+mod fallback;
 mod partner;
 mod warm;
 mod wire;
