@@ -2,6 +2,7 @@
 
 use cambric_hal::{Address, Instant, Path, PeerFault};
 
+use crate::features::RDMA;
 use crate::handles::{ConnectionId, ContactId, indexed_by};
 use crate::hint::likely;
 use crate::storage::{Link, Linked};
@@ -36,6 +37,8 @@ pub(crate) struct Contact {
     /// Posts are refused with `fault` until then.
     pub(crate) down_until: Instant,
     pub(crate) address: Address,
+    /// The host id from its handshake, or 0. Only RDMA devices have one.
+    pub(crate) host_id: [u64; RDMA as usize],
 }
 
 indexed_by!(Contact, ContactId);
@@ -120,6 +123,7 @@ impl Contact {
             link: Link::default(),
             down_until: Instant::ZERO,
             address,
+            host_id: [0; _],
         }
     }
 

@@ -62,6 +62,13 @@ impl<D: Device> Domain<D> {
         book.get(peer).map(|contact| book[contact.process].address)
     }
 
+    /// The host id that a peer gave over EFA, which is kept after it fails. Its EC2 instance is
+    /// `i-0{id:016x}`.
+    pub fn host_id(&self, peer: Peer) -> Option<u64> {
+        let book = &self.engine.pools.book;
+        book[book.get(peer).ok()?.process].host_id.first().copied().filter(|&id| id != 0)
+    }
+
     /// Whether two handles are known to stand for one process.
     #[inline]
     pub fn is_same_peer(&self, a: Peer, b: Peer) -> bool {

@@ -28,13 +28,21 @@ pub(crate) struct Completions {
     pub(crate) queue: Arc<Queue>,
     /// The queue's, one load nearer.
     handle: cambric::CompletionQueue,
-    /// The failure last read, and room for its text, which the caller may point at.
-    last_failure: Mutex<(Option<Failure>, [c_char; 256])>,
+    last_failure: Mutex<LastFailure>,
     /// `fi_cq_signal` ends every wait that is under way, or else the next one.
     signals: AtomicU64,
     is_signalled: AtomicBool,
     wait: WaitObject,
     pub(crate) domain: Arc<Held<Domain>>,
+}
+
+/// The failure last read.
+struct LastFailure {
+    failure: Option<Failure>,
+    /// Its peer's.
+    host_id: Option<u64>,
+    /// Room for its text, which the caller may point at.
+    text: [c_char; 256],
 }
 
 /// An entry in a format that a queue can be opened with.
@@ -239,7 +247,7 @@ pub(crate) extern "C" fn open(
             queue: Queue::new(handle).into(),
             handle,
             lock: domain.lock.clone(),
-            last_failure: Mutex::new((None, [0; _])),
+            last_failure: Mutex::new(LastFailure { failure: None, host_id: None, text: [0; _] }),
             signals: 0.into(),
             is_signalled: false.into(),
             domain: domain.share(),
@@ -324,12 +332,16 @@ extern "C" fn signal(this: This) -> c_int {
 extern "C" fn read_error(this: This, out: Ptr<fi_cq_err_entry>, _flags: u64) -> isize {
     count(|| {
         let (error, interface) = (out.get_mut().required()?, this.domain.fabric.interface());
-        let (peer, entry) = this.lock.enter(|state| {
+        let (peer, host_id, entry) = this.lock.enter(|state| {
             let entry = this.queue.take_if(&mut state.core, |entry| entry.failure.is_some());
-            entry.map(|entry| (number_of(state, entry.peer), entry)).ok_or(Errno::AGAIN)
+            let entry = entry.ok_or(Errno::AGAIN)?;
+            let host_id = entry.peer.and_then(|peer| state.core.host_id(peer));
+            Ok((number_of(state, entry.peer), host_id, entry))
         })?;
         let failure = entry.failure.ok_or(Errno::AGAIN)?;
-        lock(&this.last_failure).0 = Some(failure);
+        let mut last = lock(&this.last_failure);
+        last.failure = Some(failure);
+        last.host_id = host_id;
         if let Failure::Engine(cause @ cambric::Error::Peer(_)) = failure {
             // MPI passes on no more than that there was an error.
             log::warn!("an operation with address {peer} failed: {cause}");
@@ -351,9 +363,12 @@ extern "C" fn read_error(this: This, out: Ptr<fi_cq_err_entry>, _flags: u64) -> 
 /// The error last read is explained in full.
 extern "C" fn error_text(this: This, errno: c_int, _data: Void, buffer: Text, room: usize) -> Text {
     let text = match &mut *lock(&this.last_failure) {
-        (Some(Failure::Engine(error)), text) if Errno::of(*error).0 == errno => {
+        LastFailure { failure: Some(Failure::Engine(error)), host_id, text }
+            if Errno::of(*error).0 == errno =>
+        {
+            let host = host_id.map(|id| format!(" (peer host id: i-0{id:016x})"));
             let lent = lend_mut(text);
-            lent.fill_text(text.len(), &error.to_string());
+            lent.fill_text(text.len(), &format!("{error}{}", host.unwrap_or_default()));
             lent
         }
         _ => library().error_text(errno),

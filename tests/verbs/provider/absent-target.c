@@ -5,7 +5,6 @@
 #include <sys/mman.h>
 #include <sys/mount.h>
 #include <sys/socket.h>
-#include <sys/stat.h>
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
@@ -112,13 +111,12 @@ TEST(so_they_do_if_their_target_has_the_basic_mode) { write_and_read(FI_MR_BASIC
 /* Gives this process the file in which EC2 names its instance. */
 static void become_instance(const char *name) {
     leave_this_host();
-    OK(mount("tmpfs", "/sys/devices/virtual", "tmpfs", 0, NULL));
-    OK(mkdir("/sys/devices/virtual/dmi", 0755));
-    OK(mkdir("/sys/devices/virtual/dmi/id", 0755));
-    RETURNS(strlen(name), write(creat("/sys/devices/virtual/dmi/id/board_asset_tag", 0644), name, strlen(name)));
+    OK(chdir(getenv("SYSFS_PATH")));
+    OK(mount("tmpfs", "devices/virtual/dmi/id", "tmpfs", 0, NULL));
+    RETURNS(strlen(name), write(creat("devices/virtual/dmi/id/board_asset_tag", 0644), name, strlen(name)));
 }
 
-TEST(the_log_names_the_instance_of_an_efa_peer_that_dies) {
+TEST(the_log_and_the_error_name_the_instance_of_an_efa_peer_that_dies) {
     static const char name[] = "i-0123456789abcdef0";
     int ends[2], log = memfd_create("log", 0), errors = dup(2);
     OK(socketpair(AF_UNIX, SOCK_SEQPACKET, 0, ends));
@@ -136,7 +134,8 @@ TEST(the_log_names_the_instance_of_an_efa_peer_that_dies) {
     OK(kill(peer, SIGKILL));
     RETURNS(peer, waitpid(peer, NULL, 0));
     POST(fi_read(a.endpoint, in, 8, NULL, 0, (uintptr_t)memory, key, NULL));
-    next_error(&a);
+    struct fi_cq_err_entry error = next_error(&a);
     dup2(errors, 2);
+    EXPECT(strstr(fi_cq_strerror(a.queue, error.prov_errno, error.err_data, NULL, 0), name));
     EXPECT(pread(log, in, LEN - 1, 0) > 0 && strstr(in, name));
 }

@@ -154,6 +154,10 @@ impl Engine {
         remote.device_version = handshake.device_version;
         remote.host_id = handshake.host_id;
         remote.landing = handshake.landing;
+        // A later connection by UDP names no host.
+        if let Some(process) = connection.contact.some().filter(|_| handshake.host_id != 0) {
+            cx.pools.book[process].host_id.fill(handshake.host_id);
+        }
         connection.request(&mut cx, Actions::ROUTE);
     }
 

@@ -3,8 +3,9 @@
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
-use std::fs;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::{env, fs};
 
 use cambric_hal::{Access, Capabilities, Error, PeerFault, Route};
 use rdma_core_sys::*;
@@ -19,7 +20,8 @@ pub(super) type Gid = [u8; 16];
 /// An EFA has one port.
 pub(super) const PORT: u8 = 1;
 const AMAZON: &str = "0x1d0f";
-const HOST_ID_FILE: &str = "/sys/devices/virtual/dmi/id/board_asset_tag";
+/// Within sysfs.
+const HOST_ID_FILE: &str = "devices/virtual/dmi/id/board_asset_tag";
 
 /// An EFA card of this machine.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -161,7 +163,9 @@ impl Card {
         let mut route = Route::new("efa", offers, max_packet);
         route.max_transfer = efa.max_rdma_size as usize;
         route.device_version = general.vendor_part_id;
-        route.host_id = fs::read_to_string(HOST_ID_FILE).map_or(0, |tag| host_id(&tag));
+        // libibverbs honours the same variable.
+        let sysfs = PathBuf::from(env::var_os("SYSFS_PATH").unwrap_or("/sys".into()));
+        route.host_id = fs::read_to_string(sysfs.join(HOST_ID_FILE)).map_or(0, |tag| host_id(&tag));
         let domain = ProtectionDomain::new(context, RelaxedOrdering::Off)?;
         let gid = context.gid(PORT, 0)?;
         Ok(Self { library, domain, gid, limits, route, handles: Mutex::default() })

@@ -6,6 +6,7 @@ mod charges;
 mod device;
 mod dmabuf;
 mod exit;
+mod host_id;
 mod interoperation;
 mod node;
 mod rails;
