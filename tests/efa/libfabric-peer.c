@@ -1,6 +1,8 @@
 // An endpoint of unmodified libfabric's efa provider that obeys orders on its standard input.
 // src/order.rs defines the orders and the replies. With --zero-copy it can send to a peer that has that.
 
+#define _GNU_SOURCE
+#include <dlfcn.h>
 #include <inttypes.h>
 #include <poll.h>
 #include <stdbool.h>
@@ -195,6 +197,9 @@ static void obey(struct order *order) {
     } else if (!strcmp(order->verb, "peek")) {
         uint8_t *start = (uint8_t *)(uintptr_t)order->address;
         reply(order->id, order->len, digest(start, order->len), 0, 0);
+    } else if (!strcmp(order->verb, "unsolicited")) {
+        uint64_t (*count)(const char *) = dlsym(RTLD_DEFAULT, "soft_efa_count");
+        reply(order->id, count("unsolicited_writes"), 0, 0, 0);
     } else if (!strcmp(order->verb, "expose")) {
         prepare(order, FI_REMOTE_READ | FI_REMOTE_WRITE);
         reply(order->id, (uintptr_t)order->bytes, fi_mr_key(order->region), 0, 0);

@@ -2,6 +2,7 @@
 //! they do to each other.
 
 pub mod atomics;
+pub mod meter;
 pub mod order;
 pub mod peer;
 pub mod scenarios;

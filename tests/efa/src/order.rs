@@ -9,6 +9,7 @@
 //! | `insert` | takes the address in `len`, `seed`, `tag` and `data` as its peer | its version |
 //! | `expose` | opens a region with the pattern of `seed` to the peer | address, key |
 //! | `peek` | looks at its own region | length, digest |
+//! | `unsolicited` | | how many immediates its card has taken without a receive |
 //! | `send`, `write`, `read` | posts the operation | length, digest |
 //! | `receive` | posts a receive | length, digest, tag, data |
 //! | `atomic` | applies `operand` and `compare` to each 8 bytes | length, digest of what it fetched |

@@ -24,9 +24,12 @@ pub(crate) enum Charge {
     Locked,
     /// Queue pairs of the low-latency class that were ever asked for.
     FastPairs,
+    /// Immediates that have arrived and used up no receive.
+    UnsolicitedWrites,
 }
 
-const NAMES: [&str; 5] = ["REGISTRATIONS", "HANDLES", "DOORBELLS", "LOCKED", "FAST_PAIRS"];
+const NAMES: [&str; 6] =
+    ["REGISTRATIONS", "HANDLES", "DOORBELLS", "LOCKED", "FAST_PAIRS", "UNSOLICITED_WRITES"];
 
 struct Meter {
     count: AtomicU64,
@@ -34,7 +37,7 @@ struct Meter {
     limit: u64,
 }
 
-static METERS: LazyLock<[Meter; 5]> = LazyLock::new(|| {
+static METERS: LazyLock<[Meter; NAMES.len()]> = LazyLock::new(|| {
     NAMES.map(|name| Meter {
         count: AtomicU64::new(0),
         delay: Duration::from_micros(number(&format!("{name}_DELAY"), 0, 0..=10_000_000)),

@@ -20,6 +20,7 @@ enum {
     USE_DEVICE_RDMA,
     MESSAGES_IN_ORDER,
     WRITES_IN_ORDER,
+    USE_UNSOLICITED_WRITE_RECV = WRITES_IN_ORDER + 2,
 };
 #define DMABUF (1ull << 40)
 struct dmabuf {
@@ -221,6 +222,30 @@ TEST(device_rdma_can_be_switched_off_until_the_endpoint_is_named) {
     memset(near.start, 3, 1 << 20);
     exchange(near, far, 1 << 20);
     EXPECT(far.start[(1 << 20) - 1] == 3);
+}
+
+/* How many receives the card saves on one write with data. */
+static uint64_t receives_saved(bool is_unsolicited) {
+    uint64_t before = meter("unsolicited_writes");
+    prepare_with(efa_hints());
+    OK(set_switch(&a, USE_UNSOLICITED_WRITE_RECV, is_unsolicited));
+    OK(set_switch(&b, USE_UNSOLICITED_WRITE_RECV, is_unsolicited));
+    EXPECT(is_on(&b, USE_UNSOLICITED_WRITE_RECV) == is_unsolicited);
+    introduce();
+    struct memory near = registered(&a, 1 << 16, LOCAL), far = registered(&b, 1 << 16, LOCAL | REMOTE);
+    exchange(near, far, 8);
+    POST(fi_writedata(a.endpoint, near.start, 1 << 16, NULL, 5, 0, (uintptr_t)far.start, fi_mr_key(far.region), NULL));
+    RETURNS(5, next_completion(&b).data);
+    next_completion(&a);
+    return meter("unsolicited_writes") - before;
+}
+
+TEST(unsolicited_writes_are_used_if_both_ends_ask) {
+    setenv("SOFT_EFA_UNSOLICITED", "1", 1);
+    prepare(&a, info_for(efa_hints()), FI_CQ_FORMAT_TAGGED);
+    EXPECT(!is_on(&a, USE_UNSOLICITED_WRITE_RECV));
+    RETURNS(0, receives_saved(false));
+    RETURNS(1, receives_saved(true));
 }
 
 static struct fi_info *zero_copy_hints(void) {

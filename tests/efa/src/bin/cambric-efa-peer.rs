@@ -1,7 +1,7 @@
 //! A Cambric endpoint on EFA that obeys orders on its standard input, as `libfabric-peer.c` does.
 //!
 //! `--cramped` gives it room for only 64 unexpected messages, and 8 packets in the card.
-//! `--zero-copy` gives it zero-copy receive.
+//! `--zero-copy` gives it zero-copy receive, and `--unsolicited` unsolicited write-receive.
 
 use std::error::Error;
 use std::sync::mpsc::{self, TryRecvError};
@@ -13,6 +13,7 @@ use cambric::{
     Level, Limits, Match, OperationKind, Options, Peer, ReadyEndpoint, Region, RegionOptions,
     RemoteRegion, Transport,
 };
+use cambric_tests_efa::meter::meter;
 use cambric_tests_efa::order::{DELIVERED, FETCH, Order, Reply, TAGGED, WITH_DATA};
 use cambric_tests_efa::order::{digest, pattern};
 
@@ -75,6 +76,7 @@ impl Servant {
                     .copy_to(&mut bytes);
                 [order.len, digest(&bytes), 0, 0]
             }
+            "unsolicited" => [meter(c"unsolicited_writes")(), 0, 0, 0],
             _ => return self.post(order).map(|()| None),
         }))
     }
@@ -120,6 +122,7 @@ fn main() -> Outcome<()> {
     let is_given = |flag| env::args().any(|argument| argument == flag);
     let (mut limits, mut config) = (Limits::DEFAULT, Config::new(Transport::Efa));
     config.efa.zero_copy = is_given("--zero-copy");
+    config.efa.unsolicited = is_given("--unsolicited");
     if is_given("--cramped") {
         (limits.unexpected_messages, config.efa.receive_depth) = (64, 8);
     }

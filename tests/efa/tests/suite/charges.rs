@@ -1,26 +1,18 @@
 //! What Cambric costs a card, by the software card's own counts, and what it does when refused.
 
-use std::ffi::{CStr, c_char};
+use std::ffi::CStr;
 use std::time::{Duration, Instant};
 
 use cambric::{Config, Transport};
 use cambric_hal::{Access, Device, Error, Pages, PeerSlot, View};
 use cambric_hal_verbs::efa::EfaConfig;
+use cambric_tests_efa::meter::meter;
 use cambric_tests_verbs::cache::{Ends, an_address_that_is_mapped_again_gives_its_new_bytes};
 
 use crate::device::bench::{End, PEER, on_card, open, until};
 use crate::device::{flood, somewhere};
 
 const MIB: u64 = 1 << 20;
-
-/// Reads one of the card's counts.
-pub(crate) fn meter(name: &'static CStr) -> impl Fn() -> u64 {
-    // SAFETY: the software card exports this function, which takes a C string.
-    let count: Option<extern "C" fn(*const c_char) -> u64> =
-        unsafe { std::mem::transmute(libc::dlsym(libc::RTLD_DEFAULT, c"soft_efa_count".as_ptr())) };
-    let count = count.expect("the software card is preloaded");
-    move || count(name.as_ptr())
-}
 
 /// By how much `work` raises a count.
 fn cost(name: &'static CStr, work: impl FnOnce()) -> u64 {

@@ -1,9 +1,9 @@
 //! Once a buffer has been used, using it again costs no registration and no system call.
 
 use cambric::{Config, OperationKind, Transport};
+use cambric_tests_efa::meter::meter;
 use cambric_tests_verbs::cache::{Ends, KINDS, SIZES, Source, heap, region};
 
-use crate::charges::meter;
 use crate::device::bench::on_card;
 
 const PASSED: i32 = 42;

@@ -8,6 +8,7 @@ use super::wire::{Frame, Stream};
 use super::{LOCAL_WRITE, Nic, Port, REMOTE_READ, REMOTE_WRITE};
 use crate::entries::{Buffer, CompletionEntry, KEY_BITS, READ, ReceiveEntry, SEND, SendEntry};
 use crate::entries::{WRITE, status};
+use crate::meter::Charge;
 use crate::settings::{RECEIVE_BUFFERS, SETTINGS};
 use crate::violation;
 
@@ -83,6 +84,8 @@ impl Nic {
         if !port.pair.unsolicited {
             let Some((taken, _)) = port.take_receive() else { return status::NOT_READY };
             id = Some(taken);
+        } else if Charge::UnsolicitedWrites.pay(1).is_err() {
+            return status::NOT_READY;
         }
         self.memory.write(port.pair.domain, request.remote(), REMOTE_WRITE, bytes);
         self.announce(port, request, id, status::OK);
