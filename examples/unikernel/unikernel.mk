@@ -3,6 +3,8 @@ UNIKERNEL_MANIFEST := --manifest-path examples/unikernel/Cargo.toml
 UNIKERNEL_FLAGS := $(UNIKERNEL_MANIFEST) --target-dir $(UNIKERNEL_BUILT)
 UNIKERNEL_PC := $(UNIKERNEL_FLAGS) --profile small -p unikernel --target x86_64-unknown-none
 UNIKERNEL_BOARD := $(UNIKERNEL_FLAGS) --profile small -p board --target thumbv7em-none-eabihf
+# defmt leaves out, as each crate is compiled, whatever is below this level.
+DEFMT_LOG ?= info
 BOARD := $(UNIKERNEL_BUILT)/thumbv7em-none-eabihf/small/board
 
 SUITES += test-unikernel
@@ -16,17 +18,18 @@ run-unikernel: unikernel echo-client ## Boot the unikernel in QEMU, and run a Li
 	@tests/bare/versus-linux --expect 'a client left' tap 7000 examples/unikernel/boot pc
 
 test-unikernel: unikernel board echo-client ## Test the unikernel and the Arm board, with loss and a restart
-	tests/bare/versus-linux --faults --expect 'halted [1-9]' tap 7000 examples/unikernel/boot pc
+	bash -o pipefail -c "tests/bare/versus-linux --faults --expect 'halted [1-9]' tap 7000 examples/unikernel/boot pc | \
+		awk '{ print } /connection [0-9]+ is given up/ { has_core_log = 1 } END { exit !has_core_log }'"
 	tests/bare/versus-linux --faults --expect 'stack used' tap 7000 examples/unikernel/boot board
 
 lint-unikernel:
 	$(CARGO) fmt $(UNIKERNEL_MANIFEST) -p board -p unikernel -p show-log --check
-	$(CROSS_CARGO) clippy $(UNIKERNEL_PC) -- -D warnings
+	DEFMT_LOG=$(DEFMT_LOG) $(CROSS_CARGO) clippy $(UNIKERNEL_PC) -- -D warnings
 	$(CROSS_CARGO) clippy $(UNIKERNEL_BOARD) -- -D warnings
 
 unikernel:
 	@tests/tools/need-qemu >/dev/null
-	$(CROSS_CARGO) build $(UNIKERNEL_PC)
+	DEFMT_LOG=$(DEFMT_LOG) $(CROSS_CARGO) build $(UNIKERNEL_PC)
 	$(CARGO) build $(UNIKERNEL_FLAGS) -p show-log
 
 board:

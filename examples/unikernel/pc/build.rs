@@ -3,6 +3,4 @@ fn main() {
     println!("cargo::rustc-link-arg=-T{}/layout.ld", env!("CARGO_MANIFEST_DIR"));
     println!("cargo::rustc-link-arg=-Tdefmt.x");
     println!("cargo::rustc-link-arg=--no-pie");
-    // defmt leaves out, when compiling, whatever is below this level.
-    println!("cargo::rustc-env=DEFMT_LOG=info");
 }

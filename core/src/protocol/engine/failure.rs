@@ -63,6 +63,7 @@ impl Engine {
     }
 
     pub(super) fn give_up(&mut self, id: ConnectionId, cause: Error) {
+        log!(info, "connection {} is given up: {}", id.0, cause);
         self.report_failure(id, cause);
         self.dismiss(id, false);
     }
