@@ -19,7 +19,8 @@ test-verbs-provider: provider-quick target/provider-quick/cards target/mpi/exerc
 
 target/provider-quick/cards: $(wildcard tests/verbs/provider/*.c) $(wildcard ffi/libfabric/tests/calls/rig.*) | provider-tools
 	@mkdir -p $(@D)
-	$(CC) -O1 -g -D_GNU_SOURCE -Wall -Wextra -Werror -pthread -Iffi/libfabric/tests/calls -o $@ $(filter %.c,$^) -lfabric
+	$(CC) -O1 -g -D_GNU_SOURCE -Wall -Wextra -Werror -pthread -Iffi/libfabric/tests/calls -o $@ $(filter %.c,$^) -lfabric \
+		-Wl,--export-dynamic-symbol=ibv_reg_mr_iova2
 
 test-verbs-hardware: ## Test InfiniBand or RoCE on this machine's own port
 	$(VERBS_TEST) --test suite -- --test-threads 1 --skip guest:: --skip wire:: $(FILTER)

@@ -14,19 +14,22 @@ static uint64_t locked_bytes(void) {
     return kibibytes << 10;
 }
 
-static uint64_t locked_by(struct end *end) {
+/* What an endpoint locks with these depths. An empty one is the default. */
+static uint64_t locked_with(const char *sends, const char *receives) {
     uint64_t before = locked_bytes();
-    prepare(end, info_for(hints_for(FI_EP_RDM)), FI_CQ_FORMAT_TAGGED);
-    OK(fi_enable(end->endpoint));
+    setenv("CAMBRIC_EFA_SEND_DEPTH", sends, 1);
+    setenv("CAMBRIC_EFA_RECEIVE_DEPTH", receives, 1);
+    setenv("CAMBRIC_VERBS_SEND_DEPTH", sends, 1);
+    setenv("CAMBRIC_VERBS_RECEIVE_DEPTH", receives, 1);
+    prepare(&a, info_for(hints_for(FI_EP_RDM)), FI_CQ_FORMAT_TAGGED);
+    OK(fi_enable(a.endpoint));
     return locked_bytes() - before;
 }
 
-TEST(lower_depths_lock_less_memory) {
-    uint64_t usual = locked_by(&a);
-    setenv("CAMBRIC_EFA_SEND_DEPTH", "32", 1);
-    setenv("CAMBRIC_EFA_RECEIVE_DEPTH", "32", 1);
-    setenv("CAMBRIC_VERBS_SEND_DEPTH", "32", 1);
-    setenv("CAMBRIC_VERBS_RECEIVE_DEPTH", "32", 1);
-    uint64_t less = locked_by(&b);
-    EXPECT(less > 0 && less < usual / 4);
+TEST(each_lower_depth_locks_less_memory) {
+    uint64_t usual = locked_with("", ""), least = locked_with("32", "32");
+    uint64_t few_sends = locked_with("32", ""), few_receives = locked_with("", "32");
+    EXPECT(least > 0 && least < usual / 4);
+    EXPECT(least < few_sends && few_sends < usual);
+    EXPECT(least < few_receives && few_receives < usual);
 }
