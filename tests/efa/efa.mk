@@ -7,16 +7,21 @@ EFA_PEERS := LIBFABRIC_PEER=$(EFA_LIBFABRIC_PEER) CAMBRIC_PEER=$(EFA_TARGET)/qui
 EFA_TEST := $(CARGO) test --profile quick -p cambric-tests-efa --test suite
 
 SUITES += test-efa
-.PHONY: test-efa test-efa-provider test-efa-hardware efa-overhead efa-tools
+.PHONY: test-efa test-efa-provider test-efa-selftest test-efa-hardware efa-overhead efa-tools
 
 # The tests mostly wait for each other's threads, so more of them run at once than there are CPUs.
 test-efa: $(EFA_LIBFABRIC_PEER) ## Test EFA on a software card, and against stock libfabric
 	$(EFA_PEERS) tests/soft-efa/with-soft-efa $(EFA_TEST) -- --test-threads 6 $(FILTER)
-	$(if $(FILTER),,$(MAKE) --no-print-directory test-efa-provider)
+	$(if $(FILTER),,$(MAKE) --no-print-directory test-efa-provider test-efa-selftest)
 
 test-efa-provider: provider-quick target/provider-quick/cards
 	FI_PROVIDER_PATH=$(CURDIR)/target/provider-quick tests/soft-efa/with-soft-efa \
 		tests/tools/isolate target/provider-quick/cards
+
+test-efa-selftest:
+	$(CARGO) build --profile quick -p cambric-cli
+	tests/soft-efa/with-soft-efa $(EFA_TARGET)/quick/cambric selftest --transport efa --seconds 5ms | \
+		awk '{ print } /^write and read 4 MiB +ok +efa |^All .* checks passed/ { seen++ } END { exit seen != 2 }'
 
 test-efa-hardware: ## Test EFA on this machine's own card
 	$(EFA_TEST) -- --test-threads 1 $(or $(FILTER),::conformance:: ::engine::)

@@ -125,6 +125,20 @@ TEST(an_authorisation_key_admits_those_who_share_it) {
     OK(pass_byte(0));
 }
 
+static void prepare_with_domain_key(struct end *end, const char *key) {
+    struct fi_info *hints = has_ip() ? socket_hints() : hints_for(FI_EP_RDM);
+    hints->domain_attr->auth_key = (uint8_t *)strdup(key);
+    hints->domain_attr->auth_key_size = strlen(key);
+    prepare(end, info_for(hints), FI_CQ_FORMAT_TAGGED);
+}
+
+TEST(a_domains_authorisation_key_is_that_of_its_endpoints) {
+    prepare_with_domain_key(&a, "sesame");
+    prepare_with_key(&b, "sesame");
+    introduce();
+    OK(pass_byte(0));
+}
+
 TEST(another_authorisation_key_is_refused) {
     prepare_with_key(&a, "barley");
     prepare_with_key(&b, "sesame");

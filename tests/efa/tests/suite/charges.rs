@@ -112,6 +112,26 @@ fn a_registration_takes_its_time_and_a_refused_handle_is_named() {
 }
 
 #[test]
+fn locked_memory_a_handle_and_a_doorbell_each_take_their_time() {
+    const DELAY: u32 = 20_000;
+    fn assert_slow(work: impl FnOnce()) {
+        let start = Instant::now();
+        work();
+        assert!(start.elapsed() >= Duration::from_micros(DELAY.into()));
+    }
+    let delays = ["LOCKED_DELAY", "HANDLES_DELAY", "DOORBELLS_DELAY"].map(|name| (name, DELAY));
+    on_card(&delays, |config| {
+        let [mut a, mut b] = End::pair(config);
+        assert_slow(|| _ = a.register(vec![0; 8], Access::empty()));
+        assert_slow(|| a.device.open(PeerSlot(0), &somewhere(7, 0)).unwrap());
+        assert_slow(|| {
+            assert!(a.send(b"x"));
+            until(|| !b.poll().packets.is_empty());
+        });
+    });
+}
+
+#[test]
 fn an_address_that_is_mapped_again_is_registered_again() {
     on_card(&[], |_| {
         let config = Config::new(Transport::Efa);
