@@ -6,9 +6,10 @@ BARE_CHECK := $(CROSS_CARGO) check -p cambric-hal -p cambric-core $(BARE_TRIPLES
 SUITES += test-targets test-frames
 .PHONY: test-targets test-frames frame-costs echo-client
 
-test-targets: board ## Check the core for three bare targets and without its features, and link it for Arm
+test-targets: board ## Check the core for three bare targets and without its features, link it for Arm, and check Linux on arm64
 	$(BARE_CHECK)
 	$(BARE_CHECK) --features defmt
+	tests/bare/check-arm64 cambric cambric-hal-verbs
 	$(CARGO) test -p cambric-core --no-default-features --test lean
 	$(CARGO) test -p cambric-core --no-default-features --features accesses --test lean
 	size -A $(BOARD) | grep -E '^\.(text|rodata|bss) '
