@@ -240,6 +240,9 @@ mod tests {
 
     #[test]
     fn a_child_drops_what_its_parent_has_lent_and_lends_none_of_it() {
+        if has_run_alone() {
+            return;
+        }
         let (buffer, shared) = (SendBuffer::new(8).unwrap(), Shared::new(8).unwrap());
         let mut export = Export::new(shared.start(), 8).unwrap();
         export.hand_out();

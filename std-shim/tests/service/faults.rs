@@ -14,8 +14,8 @@ use cambric::{
 
 use crate::process::{Process, role, say};
 use crate::{
-    LONG, TRANSPORTS, acquainted, greet, open, pattern, poll_once, post_and_stall, run, until,
-    well_known,
+    LONG, TRANSPORTS, acquainted, greet, open, pattern, poll_once, post_and_stall, reopen, run,
+    until, well_known,
 };
 
 #[test]
@@ -252,7 +252,7 @@ fn a_closed_port_fails_at_once_and_a_blocking_client_is_back_as_soon_as_its_serv
         for _ in 0..3 {
             until(|| send().is_err());
             assert!(matches!(send(), Err(Error::Peer(_))), "{transport}");
-            let server = Node::open(&config).unwrap();
+            let server = reopen(&config);
             server.progress_in_thread().unwrap();
             // One operation may fail to tell of the restart.
             send().or_else(|_| send()).unwrap();
@@ -267,12 +267,12 @@ fn the_receive_for_an_answer_fails_if_the_server_has_restarted_since_the_questio
     for (transport, has_noticed) in TRANSPORTS.into_iter().flat_map(|it| [(it, false), (it, true)])
     {
         let ((config, name), client) = (well_known(transport, 5), open(transport));
-        let (server, peer) = (Node::open(&config).unwrap(), client.peer(&name).unwrap());
+        let (server, peer) = (reopen(&config), client.peer(&name).unwrap());
         server.progress_in_thread().unwrap();
         client.send_blocking(peer, 1, b"question", LONG).unwrap();
         run(server.receive(Match::tag(1))).unwrap();
         server.with_domain(|domain, endpoint| domain.close_endpoint(endpoint)).unwrap();
-        let successor = Node::open(&config).unwrap();
+        let successor = reopen(&config);
         successor.progress_in_thread().unwrap();
         if has_noticed {
             client.progress_in_thread().unwrap();
@@ -320,7 +320,7 @@ fn a_full_address_works_beside_a_name_that_is_not_invited() {
             limits.peers = if is_dialled_again { 1 } else { 8 };
             let client =
                 Node::open_in(Domain::with_limits(&limits).unwrap(), &Config::loopback(transport));
-            let (client, server) = (client.unwrap(), Node::open(&config).unwrap());
+            let (client, server) = (client.unwrap(), reopen(&config));
             let [by_name, full] = [name, server.address()].map(|it| client.peer(&it).unwrap());
             server.progress_in_thread().unwrap();
             let other = open(transport);
@@ -332,7 +332,9 @@ fn a_full_address_works_beside_a_name_that_is_not_invited() {
             }
             let mut sends = [by_name, full].map(|to| Box::pin(client.send(to, 1, "")));
             let order = if name_is_first { [0, 1] } else { [1, 0] };
-            let early = order.map(|at| poll_once(sends[at].as_mut()).is_ready());
+            // The server stands still, so that neither handshake is over before the other begins.
+            let poll = |at: usize| poll_once(sends[at].as_mut()).is_ready();
+            let early = server.with_domain(|_, _| order.map(poll));
             assert_eq!(early, [false; 2]);
             let [by_name, by_full] = sends.map(|send| run(send).map(drop).map_err(Error::from));
             let case = format!("{transport} {name_is_first} {is_dialled_again}");
@@ -351,7 +353,7 @@ fn a_node_that_is_asked_to_waits_for_a_late_starter() {
         let mut send = pin!(client.send(client.peer(&name).unwrap(), 1, "early"));
         assert!(poll_once(send.as_mut()).is_pending());
         thread::sleep(Duration::from_millis(50));
-        let server = Node::open(&config).unwrap();
+        let server = reopen(&config);
         assert_eq!(run(server.receive(Match::tag(1))).unwrap().bytes, b"early");
         run(send).unwrap();
     }

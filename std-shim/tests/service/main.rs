@@ -29,6 +29,13 @@ fn open(transport: Transport) -> Node {
     Node::open(&Config::loopback(transport)).unwrap()
 }
 
+/// Opens a node at a place that was in use. Another test's child may hold its sockets for a moment.
+fn reopen(config: &Config) -> Node {
+    let mut opened = None;
+    until(|| Node::open(config).map(|node| opened = Some(node)).is_ok());
+    opened.unwrap()
+}
+
 /// Posts a send, after which the node does no more work until it is used again. The buffer is a
 /// list, which a receiver on shared memory cannot fetch by itself.
 fn post_and_stall(node: &Node, to: Peer, tag: u64, mut bytes: Vec<u8>) -> cambric::Operation {

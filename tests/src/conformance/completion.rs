@@ -119,9 +119,10 @@ pub(super) fn a_deadline_ends_only_what_is_unfinished(rig: &Rig) {
     let [a, b] = rig.nodes();
     let within = |time| Options::new().deadline(rig.now() + time);
     let start = rig.now();
-    b.receive_with(Match::tag(1), vec![0; 8].into(), within(Duration::from_secs(3600)));
-    b.receive_with(Match::tag(2), vec![0; 8].into(), within(2 * SOON).context(2));
-    b.receive_with(Match::tag(3), vec![0; 8].into(), within(Duration::ZERO).context(3));
+    let by = |time| Options::new().deadline(start + time);
+    b.receive_with(Match::tag(1), vec![0; 8].into(), by(Duration::from_secs(3600)));
+    b.receive_with(Match::tag(2), vec![0; 8].into(), by(2 * SOON).context(2));
+    b.receive_with(Match::tag(3), vec![0; 8].into(), by(Duration::ZERO).context(3));
     for context in [3, 2] {
         let done = b.next();
         assert_eq!((done.context, done.result), (context, Err(Error::TimedOut)));

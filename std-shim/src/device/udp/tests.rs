@@ -89,10 +89,18 @@ fn a_port_with_ecn_reports_marks_and_still_hears_errors() {
             from.flush();
             assert_eq!(poll_until(&mut to, |seen| seen.datagrams.len() == 5).marked, marks, "{ip}");
         }
-        let closed = port(ip).path();
+        let (_deaf, closed) = closed_port(ip);
         to.send(&closed, &[View::from(&[7][..])]).unwrap();
         assert_eq!(poll_until(&mut to, |seen| !seen.unreachable.is_empty()).unreachable, [closed]);
     }
+}
+
+/// A socket that is connected elsewhere keeps the port ours, and refuses our datagrams.
+fn closed_port(ip: &str) -> (UdpSocket, Path) {
+    let deaf = UdpSocket::bind((ip, 0)).unwrap();
+    let place = deaf.local_addr().unwrap();
+    deaf.connect(place).unwrap();
+    (deaf, Path::Ip(place))
 }
 
 #[allow(unsafe_code)]
@@ -113,10 +121,7 @@ fn a_kernel_that_refuses_to_segment_gets_single_datagrams() {
 #[test]
 fn a_closed_port_is_reported_and_costs_other_peers_nothing() {
     for (bind, ip) in [("127.0.0.1", "127.0.0.1"), ("::", "127.0.0.1"), ("::", "::1")] {
-        // A socket that is connected elsewhere keeps the port ours, and refuses our datagrams.
-        let deaf = UdpSocket::bind((ip, 0)).unwrap();
-        deaf.connect(deaf.local_addr().unwrap()).unwrap();
-        let closed = Path::Ip(deaf.local_addr().unwrap());
+        let (_deaf, closed) = closed_port(ip);
         let mut sender = UdpPort::bind(&config(bind, ip)).unwrap();
         sender.send(&closed, &[b"anyone?"[..].into()]).unwrap();
         exchange(&mut sender, &mut port(ip));
