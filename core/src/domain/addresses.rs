@@ -69,6 +69,13 @@ impl<D: Device> Domain<D> {
         book[book.get(peer).ok()?.process].host_id.first().copied().filter(|&id| id != 0)
     }
 
+    /// A handle for the process last seen at a name, which does not move on to its successor.
+    #[doc(hidden)]
+    pub fn process_of(&self, peer: Peer) -> Result<Peer, Error> {
+        let book = &self.engine.pools.book;
+        book.get(peer).map(|contact| book.handle(contact.process))
+    }
+
     /// Whether two handles are known to stand for one process.
     #[inline]
     pub fn is_same_peer(&self, a: Peer, b: Peer) -> bool {

@@ -111,6 +111,11 @@ impl Match {
             && self.source().is_none_or(|source| source == from)
     }
 
+    /// The tag that it was made with, unless it takes untagged messages.
+    pub fn tag_value(&self) -> Option<u64> {
+        (self.class == Class::Tagged).then_some(self.tag)
+    }
+
     /// The one peer that it takes messages from, if it names one.
     #[inline]
     pub fn source(&self) -> Option<Peer> {

@@ -75,6 +75,11 @@ impl RemoteRegion {
         self.address
     }
 
+    /// Which start of its owner it belongs to, unless it is known only by its key.
+    pub const fn incarnation(&self) -> Option<Incarnation> {
+        self.incarnation
+    }
+
     /// The size in bytes.
     pub const fn size(&self) -> u64 {
         self.len

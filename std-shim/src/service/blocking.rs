@@ -67,7 +67,8 @@ impl Node {
 
     /// Receives the first whole message that `wanted` accepts. Of one that does not fit, the start
     /// is stored, its sender is logged, and the error is [`Truncated`](Error::Truncated). A timeout
-    /// loses no message. As with a reader's buffer, any of the other bytes may have been changed.
+    /// loses no message, though one that does not fit and has begun to arrive stays cut, for the
+    /// receive that gets it. As with a reader's buffer, any of the other bytes may have been changed.
     ///
     /// So that it can end at any time, it reserves address space for a long message, which it does not touch.
     /// If there is none, the error is [`NoMemory`](Error::NoMemory), and the message stays.
@@ -150,7 +151,7 @@ impl Node {
     }
 
     /// Runs a future on this thread, doing the node's work while it waits, and drops it if the time
-    /// runs out. Other users of the node may wait for as long as the future computes.
+    /// runs out. Other users of the node may be slowed while the future computes.
     pub fn block_on<T, E: Into<Error>>(
         &self,
         future: impl Future<Output = Result<T, E>>,

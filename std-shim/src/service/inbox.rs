@@ -19,6 +19,7 @@ use slab::Slab;
 use super::backlog::{Backlog, Whole, accepts};
 use super::driver::{Client, Driver};
 use super::memory::Room;
+use super::pending::Intent;
 use super::wait_list::{Ticket, WaitList};
 
 /// The top of the context of each watch. The rest numbers its line.
@@ -323,6 +324,15 @@ impl Inbox {
         for (_, line) in &mut self.lines {
             line.receives.wake_all(&mut driver.deferred);
         }
+    }
+
+    /// The receives that sleep in a line whose watch the limit on receives holds up.
+    pub(super) fn held_up(&self) -> impl Iterator<Item = Intent> {
+        let unwatched = self.lines.iter().filter(|(_, line)| line.watch.is_none());
+        unwatched.flat_map(|(_, Line { wanted, receives, .. })| {
+            let (kind, peer, tag) = (OperationKind::Receive, wanted.source(), wanted.tag_value());
+            receives.sleepers().map(move |since| Intent { kind, peer, tag, purpose: None, since })
+        })
     }
 
     /// Since when each receive that sleeps in a line has waited.

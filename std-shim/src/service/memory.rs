@@ -38,33 +38,46 @@ pub(super) trait Room {
 }
 
 /// A caller's spare vector.
-impl Room for Vec<u8> {
+pub(super) struct Spare {
+    pub(super) bytes: Vec<u8>,
+    /// The capacity that it came with. Another message may have it when one comes that needs it.
+    offered: usize,
+}
+
+impl From<Vec<u8>> for Spare {
+    fn from(bytes: Vec<u8>) -> Self {
+        Self { offered: bytes.capacity(), bytes }
+    }
+}
+
+impl Room for Spare {
     #[inline]
     fn buffer_for(&mut self, message: &Peeked, _: bool, _: &mut Driver) -> Result<Buffer, Error> {
         let len = usize::try_from(message.len).unwrap_or(usize::MAX);
-        if len > self.capacity() {
-            return Ok(allocate_for(message));
+        if len > self.bytes.capacity() {
+            return allocate_for(message, self.offered);
         }
-        self.resize(len, 0);
-        Ok(mem::take(self).into())
+        self.bytes.resize(len, 0);
+        Ok(mem::take(&mut self.bytes).into())
     }
 
     #[inline]
     fn put_back(&mut self, buffer: Buffer) {
-        *self = buffer.into_vec();
+        self.bytes = buffer.into_vec();
     }
 
     #[inline]
     fn spare(&mut self) -> Option<&mut Vec<u8>> {
-        Some(self)
+        Some(&mut self.bytes)
     }
 }
 
-/// A message that is too long to allocate for is received as nothing, which frees its sender and
-/// reports both lengths.
-pub(super) fn allocate_for(message: &Peeked) -> Buffer {
-    let len = usize::try_from(message.len).ok().filter(|&len| len <= Node::MAX_ALLOCATION);
-    zeroed(len.unwrap_or(0)).unwrap_or_default().into()
+/// A message that is too long to allocate for, and for the room that the caller has `offered`, is
+/// received as nothing, which frees its sender and reports both lengths.
+pub(super) fn allocate_for(message: &Peeked, offered: usize) -> Result<Buffer, Error> {
+    let most = Node::MAX_ALLOCATION.max(offered);
+    let len = usize::try_from(message.len).ok().filter(|&len| len <= most);
+    zeroed(len.unwrap_or(0)).map(Buffer::from)
 }
 
 /// A blocking receive's slice. While one message is arriving in it, any other gets a buffer of its
@@ -137,6 +150,13 @@ impl<'a> Slice<'a> {
     /// Takes back a stand-in that could not be used yet, which may be the reserve.
     pub(super) fn keep_stand_in(&mut self, unused: Buffer) {
         self.reserve = unused.into_vec();
+    }
+
+    /// Ends the process unless this is its buffer, which a user of the domain could have swapped out.
+    pub(super) fn recognise(&self, returned: &Buffer) {
+        if !ptr::addr_eq(returned.as_ptr(), self.bytes.as_ptr()) {
+            outlived();
+        }
     }
 
     /// The operation that it was left with has it no more.
@@ -264,6 +284,6 @@ impl Drop for Loan {
 
 #[cold]
 fn outlived() -> ! {
-    eprintln!("cambric: a blocking call ended while the engine had its slice");
+    eprintln!("cambric: a blocking call ended while the engine, or a user of it, had its slice");
     std::process::abort()
 }

@@ -187,7 +187,7 @@ impl Node {
 
     /// Receives the first whole message that `wanted` accepts, whatever its length up to
     /// [`MAX_ALLOCATION`](Self::MAX_ALLOCATION). Each sender's come in the order sent. It fails if
-    /// `wanted` names a peer and that fails.
+    /// `wanted` names a peer and that fails. After [`NoMemory`](Error::NoMemory) the message stays.
     pub fn receive(&self, wanted: Match) -> impl Future<Output = Result<Message, Error>> {
         self.receive_into(wanted, Vec::new())
     }

@@ -156,7 +156,7 @@ impl Listing<'_> {
 
     /// Each waits for whatever an operation that fills the limit does, if possible one to its peer.
     fn add_held_up(&mut self, posted: &[Pending]) {
-        let State { driver, calls, flights, .. } = self.state;
+        let State { driver, inbox, calls, flights, .. } = self.state;
         let is_incoming = |kind| {
             matches!(kind, OperationKind::Receive | OperationKind::Peek | OperationKind::Tally)
         };
@@ -166,7 +166,8 @@ impl Listing<'_> {
                 blockers.entry((is_incoming(pending.kind), peer)).or_insert(*pending);
             }
         }
-        for intent in driver.held_up().chain(calls.held_up()).chain(flights.held_up()) {
+        let others = driver.held_up().chain(calls.held_up()).chain(flights.held_up());
+        for intent in others.chain(inbox.held_up()) {
             let found = [intent.peer, None].map(|it| blockers.get(&(is_incoming(intent.kind), it)));
             if let Some(&(mut blocker)) = found[0].or(found[1]).or(posted.first()) {
                 blocker.operation = Operation::from_bits(0);

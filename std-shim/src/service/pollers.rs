@@ -243,7 +243,8 @@ impl<'a> Poller<'a> {
         } else if state.pollers.awake == 1 || seat.waiter.is_spinning() {
             state.prepare(&mut seat.waiter);
         } else {
-            seat.waiter.sleep_until(Instant::NEVER);
+            // The one that is awake may be in a future that waits for this thread, or is this thread.
+            seat.waiter.sleep_as_long_again();
         }
         let sleep = seat.waiter.planned_sleep();
         if let Some(until) = sleep {

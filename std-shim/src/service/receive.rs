@@ -13,7 +13,7 @@ use super::backlog::{Whole, is_received};
 use super::driver::{Client, Stage};
 use super::hub::{Hub, Locked};
 use super::inbox::Place;
-use super::memory::{Room, Slice};
+use super::memory::{Room, Slice, Spare};
 use super::state::State;
 
 /// A receive that is over looks ever more rarely whether a NIC has let go of its slice. That takes
@@ -24,13 +24,13 @@ const LONGEST_RETRY: Duration = Duration::from_millis(10);
 pub(super) struct Receiving<'a> {
     hub: &'a Arc<Hub>,
     wanted: Match,
-    spare: Vec<u8>,
+    spare: Spare,
     place: Option<Place>,
 }
 
 impl<'a> Receiving<'a> {
     pub(super) fn new(hub: &'a Arc<Hub>, wanted: Match, spare: Vec<u8>) -> Self {
-        Self { hub, wanted, spare, place: None }
+        Self { hub, wanted, spare: spare.into(), place: None }
     }
 }
 
@@ -50,11 +50,11 @@ impl Future for Receiving<'_> {
             hub.see_to_progress(&mut state)?;
             return Poll::Pending;
         };
-        if len > spare.len() as u64 {
-            let buffer_len = spare.len() as u64;
+        let buffer_len = spare.bytes.len() as u64;
+        if len > buffer_len {
             return Poll::Ready(Err(Error::Truncated { message_len: len, buffer_len }));
         }
-        Poll::Ready(Ok(Message { from, tag, bytes: mem::take(spare) }))
+        Poll::Ready(Ok(Message { from, tag, bytes: mem::take(&mut spare.bytes) }))
     }
 }
 
@@ -182,6 +182,7 @@ impl<'a> Blocking<'a> {
         }
         let Poll::Ready(end) = state.driver.poll_caller(caller, waker) else { return Ok(None) };
         let end = end.expect("it was posted");
+        self.slice.recognise(&end.buffer);
         self.note_return(end.operation, state);
         self.slice.staged = None;
         let envelope = state.inbox.take_fetched(end.operation, &mut state.driver);
@@ -214,9 +215,11 @@ impl<'a> Blocking<'a> {
                 self.slice.keep_stand_in(copy);
                 return None;
             }
+            self.slice.recognise(&copy);
             driver.keep_for(Client::Backlog, operation);
         }
         if let Stage::Ended(Ok(mut end)) = driver.take_caller(caller) {
+            self.slice.recognise(&end.buffer);
             end.buffer.copy_to(0, copy.as_mut_slice().unwrap_or_default());
             end.buffer = copy;
             inbox.keep_unwanted(end, driver);

@@ -10,7 +10,7 @@ use super::Node;
 use super::header::{Header, Kind};
 use super::memory::{allocate_for, zeroed};
 use super::pending::{Intent, Purpose};
-use super::requests::{Admitted, process_at};
+use super::requests::{Admitted, is_news_of_loss, process_at};
 use super::state::State;
 use super::untagged::{Body, Letter};
 use crate::Domain;
@@ -61,7 +61,7 @@ impl Node {
         let Letter { header, envelope, body } = answered.await?;
         let mut answer = hub.holding(|state, it| state.requests.discard(it, &mut state.driver));
         answer.held = Some(body);
-        let bytes = self.fetch(intent, &mut answer.held, || Ok(allocate_for(&envelope))).await?;
+        let bytes = self.fetch(intent, &mut answer.held, || allocate_for(&envelope, 0)).await?;
         let fault = match (header.kind, bytes.first_chunk()) {
             (Kind::Reply, _) => return Ok(bytes),
             (Kind::Refused, _) => RequestFault::Refused,
@@ -129,7 +129,7 @@ impl Node {
     ) -> Result<Vec<u8>, Error> {
         let Some(Body::Claimed(claim)) = *body else {
             let Some(Body::Whole(bytes)) = body.take() else {
-                return Err(Error::Invalid("the request's body was taken before"));
+                return Err(Error::Invalid("the request's body was taken before, or given up"));
             };
             return Ok(bytes);
         };
@@ -159,7 +159,7 @@ impl Request {
     }
 
     /// Takes the body, once. A long one comes only as fast as its client sends it, so await this
-    /// in a task of the request's own.
+    /// in a task of the request's own. Dropping the future gives the body up.
     pub async fn body(&mut self) -> Result<Vec<u8>, Error> {
         let intent = self.intent(OperationKind::Receive, Purpose::Body);
         self.node.fetch(intent, &mut self.body, || zeroed(self.len).map(Buffer::from)).await
@@ -181,11 +181,14 @@ impl Request {
             Some(process) if Some(process) != asker => Err(PeerFault::Restarted.into()),
             _ => Ok(()),
         };
-        let sent =
-            self.node.run(intent, body.into(), |domain, endpoint, buffer| match check(domain) {
+        let sent = self.node.run(intent, body.into(), |domain, endpoint, buffer| {
+            let mut send = |buffer| match check(domain) {
                 Ok(()) => domain.send(endpoint, from, None, buffer, options),
                 Err(error) => Err(Refused { error, buffer }),
-            });
+            };
+            send(buffer)
+                .or_else(|it| if is_news_of_loss(it.error) { send(it.buffer) } else { Err(it) })
+        });
         let sent = sent.await?;
         // The send itself may have found a successor, which throws the reply away.
         if let Err(error) = self.node.hub().lock().and_then(|it| check(&it.driver.domain)) {

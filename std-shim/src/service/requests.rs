@@ -2,7 +2,7 @@
 
 use std::mem;
 
-use cambric_core::{Error, Options, Peer};
+use cambric_core::{Error, Options, Peer, PeerFault};
 use cambric_hal::Incarnation;
 
 use super::Node;
@@ -32,6 +32,16 @@ pub(super) struct Admitted {
 
 pub(super) fn process_at(domain: &Domain, peer: Peer) -> Option<Incarnation> {
     domain.address_of(peer).ok()?.incarnation()
+}
+
+/// Whether an answer was refused only to report that earlier messages may be lost. It must then be
+/// posted again, since its call would wait for ever.
+pub(super) fn is_news_of_loss(error: Error) -> bool {
+    let is_news = error == PeerFault::Lost.into();
+    if is_news {
+        log::warn!("earlier messages to a client may be lost");
+    }
+    is_news
 }
 
 pub(super) struct Requests {
@@ -90,7 +100,9 @@ impl Requests {
         let is_done = |result| !matches!(result, Err(Error::Busy(_)));
         dismissal.refusal.take_if(|&mut Refusal { client, header, limit }| {
             let options = Options::new().data(header.emit());
-            is_done(domain.inject(endpoint, client, None, &limit.to_le_bytes(), options))
+            let mut inject =
+                || domain.inject(endpoint, client, None, &limit.to_le_bytes(), options);
+            is_done(inject().or_else(|it| if is_news_of_loss(it) { inject() } else { Err(it) }))
         });
         let is_thrown_away = |body: &Body| match *body {
             Body::Claimed(claim) => is_done(domain.discard(claim)),

@@ -9,10 +9,11 @@ use cambric_core::{
     AccessFault, Buffer, Endpoint, Error, Level, OperationKind, Options, Peer, Refused,
     RemoteRegion, Scatter,
 };
-use cambric_hal::PageFault;
+use cambric_hal::{Incarnation, PageFault, PeerFault};
 
 use super::flight::{Batch, Flight, Plan, Posted};
 use super::pending::{Intent, Purpose};
+use super::requests::process_at;
 use super::{Lease, Node, RemotePages};
 use crate::{Domain, clock};
 
@@ -73,7 +74,7 @@ impl Transfer {
         Self { notification: Some((tag, message.into())), ..self }
     }
 
-    /// How far the notification must get before the transfer ends.
+    /// How far the notification must get before the transfer ends. The pages always arrive first.
     pub fn level(self, level: Level) -> Self {
         Self { level, ..self }
     }
@@ -225,14 +226,24 @@ impl Node {
 
         let Some((tag, message)) = transfer.notification else { return Ok(()) };
         let options = Options::new().level(transfer.level);
+        let options = deadline.map_or(options, |it| options.deadline(it));
         let intent = Intent { kind: OperationKind::Send, ..intent.tagged(tag) };
-        let sent = self.run(intent, message, |domain, own, buffer| match deadline {
-            None => domain.send(own, peer, tag, buffer, options),
-            Some(it) if clock::precise() < it => {
-                domain.send(own, peer, tag, buffer, options.deadline(it))
+        let owner = remote.places().next().and_then(|(region, _)| region.incarnation());
+        let sent = self.run(intent, message, |domain, own, buffer| {
+            let is_late = deadline.is_some_and(|it| clock::precise() >= it);
+            match if is_late { Err(Error::TimedOut) } else { holder(domain, peer, owner) } {
+                Ok(holder) => domain.send(own, holder, tag, buffer, options),
+                Err(error) => Err(Refused { error, buffer }),
             }
-            Some(_) => Err(Refused { error: Error::TimedOut, buffer }),
         });
         Ok(sent.await.map(drop)?)
+    }
+}
+
+/// The process that has the pages. A name for it might lead to its successor by now.
+fn holder(domain: &Domain, peer: Peer, owner: Option<Incarnation>) -> Result<Peer, Error> {
+    match owner.zip(process_at(domain, peer)) {
+        Some((owner, present)) if owner != present => Err(PeerFault::Restarted.into()),
+        _ => domain.process_of(peer),
     }
 }

@@ -200,6 +200,12 @@ impl Waiter {
         self.descriptors.push(alarm::readable(-1));
     }
 
+    /// As [`sleep_until`](Self::sleep_until), for as long as the wait has lasted, within bounds.
+    pub(crate) fn sleep_as_long_again(&mut self) {
+        let waited = self.now.since(self.began);
+        self.sleep_until(self.now + waited.clamp(Duration::from_millis(1), Duration::from_secs(1)));
+    }
+
     /// Ends the next pause by `time`.
     pub(crate) fn wake_by(&mut self, time: Instant) {
         self.sleep = self.sleep.map(|until| until.min(time)).filter(|&until| until > self.now);

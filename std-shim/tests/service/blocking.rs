@@ -1,9 +1,10 @@
+use std::os::unix::process::ExitStatusExt;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use cambric::{
-    Access, AccessFault, Awaited, Config, Domain, Error, Level, Limits, Match, Node, Received,
-    Transport,
+    Access, AccessFault, Awaited, Buffer, Config, Domain, Error, Level, Limits, Match, Node,
+    Received, Transport,
 };
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
@@ -69,13 +70,14 @@ fn a_receive_of_a_stored_message_tells_the_sender_before_it_returns() {
     }
 }
 
-/// Lets a sender that has stalled work until its receiver has some of its message, but not all.
-fn deliver_a_part(sender: &Node, receiver: &Node) {
+/// Lets a sender that has stalled work until its receiver has some of its message, but not all,
+/// or its receive `is_over`.
+fn deliver_a_part(sender: &Node, receiver: &Node, is_over: impl Fn() -> bool) {
     let before = receiver.stats().bytes_received;
     until(|| {
         // The receiver's thread stands still meanwhile, so that it cannot all pass at one go.
         receiver.with_domain(|_, _| sender.with_domain(|domain, _| domain.poll()));
-        receiver.stats().bytes_received > before + 4096
+        receiver.stats().bytes_received > before + 4096 || is_over()
     });
 }
 
@@ -103,9 +105,7 @@ fn a_message_that_stalls_in_a_slice_moves_out_whole_for_another_or_at_the_timeou
             if !is_early {
                 post();
             }
-            if is_overtaken || !first.is_finished() {
-                deliver_a_part(&stalled, &server);
-            }
+            deliver_a_part(&stalled, &server, || first.is_finished());
             if is_overtaken {
                 healthy.send_blocking(healthys_peer, 2, b"quick", LONG).unwrap();
             }
@@ -160,6 +160,8 @@ fn a_receive_that_is_short_of_memory_neither_hangs_nor_loses_its_message() {
     until(|| !server.unexpected().is_empty());
     let refused = short_of_memory(|| server.receive_blocking(Match::tag(1), &mut slice, LONG));
     assert_eq!(refused, Err(Error::NoMemory { needed: LEN }));
+    let refused = short_of_memory(|| run(server.receive(Match::tag(1))).map(drop));
+    assert_eq!(refused, Err(Error::NoMemory { needed: LEN }));
     assert_eq!(server.unexpected().len(), 1);
 
     // Memory runs short only once the message has begun in the slice.
@@ -168,7 +170,7 @@ fn a_receive_that_is_short_of_memory_neither_hangs_nor_loses_its_message() {
         let receive = scope.spawn(|| server.receive_blocking(Match::tag(1), &mut slice, moment));
         until(|| server.unexpected().is_empty());
         let ended = short_of_memory(|| {
-            deliver_a_part(&stalled, &server);
+            deliver_a_part(&stalled, &server, || receive.is_finished());
             receive.join().unwrap()
         });
         assert_eq!(ended, Err(Error::TimedOut));
@@ -177,6 +179,65 @@ fn a_receive_that_is_short_of_memory_neither_hangs_nor_loses_its_message() {
     stalled.progress_in_thread().unwrap();
     assert!(run(server.receive(Match::tag(1))).unwrap().bytes == vec![7; LEN]);
     say("whole");
+}
+
+#[test]
+fn a_long_vector_serves_its_message_though_a_stalled_one_took_it_first() {
+    const LEN: usize = Node::MAX_ALLOCATION + 1;
+    let (stalled, server, peer) = acquainted(Transport::Shm);
+    let giant = open(Transport::Shm);
+    let giants_peer = greet(&giant, &server);
+    post_and_stall(&stalled, peer, 1, vec![7; 1 << 20]);
+    until(|| server.unexpected().len() == 1);
+    thread::scope(|scope| {
+        scope.spawn(|| giant.send_blocking(giants_peer, 2, &vec![0; LEN], LONG).unwrap());
+        until(|| server.unexpected().len() == 2);
+        let got = run(server.receive_into(Match::any_tag(), Vec::with_capacity(LEN)));
+        assert_eq!(got.map(|it| (it.tag, it.bytes.len())), Ok((2, LEN)));
+    });
+    stalled.progress_in_thread().unwrap();
+}
+
+#[test]
+fn a_slice_that_is_swapped_out_of_its_receive_ends_the_process() {
+    if role().is_none() {
+        let status = Process::start("alone").child.wait().unwrap();
+        return assert_eq!(status.signal(), Some(libc::SIGABRT));
+    }
+    setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) }).unwrap();
+    const LEN: usize = 8 << 20;
+    let (stalled, server, peer) = acquainted(Transport::Shm);
+    let mut stolen = Buffer::from(vec![0; LEN]);
+    post_and_stall(&stalled, peer, 1, vec![7; LEN]);
+    thread::scope(|scope| {
+        scope.spawn(|| server.receive_blocking(Match::tag(1), &mut vec![0; LEN], LONG));
+        let mut swap = |it| server.with_domain(|domain, _| domain.replace_buffer(it, &mut stolen));
+        until(|| server.pending().iter().any(|it| swap(it.operation)));
+        stalled.progress_in_thread().unwrap();
+    });
+}
+
+#[test]
+fn blocking_calls_work_inside_block_on() {
+    for transport in TRANSPORTS {
+        let (a, b, peer) = acquainted(transport);
+        let (bytes, short) = (vec![7; 1 << 20], Duration::from_millis(20));
+        let inside = async {
+            assert_eq!(a.send_blocking(peer, 1, &bytes, short), Err(Error::TimedOut));
+            a.send_blocking(peer, 2, b"question", LONG)?;
+            a.receive_blocking(Match::tag(3), &mut [], 2 * LONG)
+        };
+        let start = Instant::now();
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                let from = run(b.receive(Match::tag(2))).unwrap().from;
+                thread::sleep(short);
+                b.send_blocking(from, 3, &[], LONG).unwrap();
+            });
+            assert_eq!(a.block_on(inside, LONG).map(|it| it.tag), Ok(3));
+        });
+        assert!(start.elapsed() < LONG, "the answer waited for the timeout");
+    }
 }
 
 #[test]
@@ -336,6 +397,10 @@ fn a_future_is_not_stranded_when_the_thread_that_did_its_work_leaves() {
 
 #[test]
 fn a_name_is_free_once_its_node_is_dropped_and_what_was_sent_arrives() {
+    // Another test's child would hold the name for a moment.
+    if role().is_none() {
+        return assert_eq!(Process::start("alone").hear(), "free");
+    }
     let config =
         Config::new(Transport::Shm).at(&format!("shm:node-{}", std::process::id())).unwrap();
     let receiver = open(Transport::Shm);
@@ -348,4 +413,5 @@ fn a_name_is_free_once_its_node_is_dropped_and_what_was_sent_arrives() {
     for round in 0..20 {
         assert_eq!(receiver.receive_blocking(Match::any_tag(), &mut [], LONG).unwrap().tag, round);
     }
+    say("free");
 }

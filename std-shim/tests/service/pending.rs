@@ -5,7 +5,9 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use cambric::{Access, Awaited, Config, Domain, Limits, Node, RemotePages, Transfer, Transport};
+use cambric::{
+    Access, Awaited, Config, Domain, Limits, Match, Node, RemotePages, Transfer, Transport,
+};
 
 use crate::{acquainted, greet, open, poll_once, run, until};
 
@@ -113,4 +115,20 @@ fn operations_that_a_limit_holds_up_are_shown_with_what_fills_it() {
     stalled.progress_in_thread().unwrap();
     run(write).unwrap();
     assert_shows(&node, &["Call (tag 0x7)"]);
+}
+
+#[test]
+fn receives_that_a_limit_holds_up_are_shown() {
+    let mut limits = Limits::DEFAULT;
+    limits.receives = 1;
+    let config = Config::new(Transport::Shm);
+    let node = Node::open_in(Domain::with_limits(&limits).unwrap(), &config).unwrap();
+    let mut receives = [1, 2, 2].map(|tag| Box::pin(node.receive(Match::tag(tag))));
+    for receive in &mut receives {
+        // One poll in many only yields.
+        (0..2).for_each(|_| assert!(poll_once(receive.as_mut()).is_pending()));
+    }
+    let mut tags = Vec::from_iter(node.pending().iter().map(|it| it.tag));
+    tags.sort();
+    assert_eq!(tags, [1, 2, 2].map(Some));
 }

@@ -1,6 +1,7 @@
 //! Calls, and the server's side of them.
 
 use std::pin::pin;
+use std::thread;
 use std::time::Duration;
 
 use cambric::{
@@ -8,8 +9,10 @@ use cambric::{
     Transport,
 };
 
+use crate::process::{Process, role, say};
 use crate::{
-    LONG, TRANSPORTS, acquainted, open, pair, pattern, poll_once, run, runtime, until, well_known,
+    LONG, TRANSPORTS, acquainted, open, pair, pattern, poll_once, reopen, run, runtime, until,
+    well_known,
 };
 
 pub(crate) const POSTED_AHEAD: u32 = 16;
@@ -110,7 +113,7 @@ fn a_dropped_call_leaves_nothing_behind_and_its_reply_goes_to_nobody() {
 fn a_call_says_what_it_waits_for_and_fails_when_its_server_is_replaced() {
     for transport in TRANSPORTS {
         let ((config, name), client) = (well_known(transport, 3), open(transport));
-        let (server, peer) = (Node::open(&config).unwrap(), client.peer(&name).unwrap());
+        let (server, peer) = (reopen(&config), client.peer(&name).unwrap());
         let mut call = pin!(client.call(peer, 7, "question"));
         assert!(poll_once(call.as_mut()).is_pending());
         let request = next(&server);
@@ -120,7 +123,7 @@ fn a_call_says_what_it_waits_for_and_fails_when_its_server_is_replaced() {
         assert!(line.contains("tag 0x7") && line.ends_with(&format!("{address:?}")), "{line}");
 
         server.with_domain(|domain, endpoint| domain.close_endpoint(endpoint)).unwrap();
-        let successor = Node::open(&config).unwrap();
+        let successor = reopen(&config);
         successor.progress_in_thread().unwrap();
         assert!(matches!(run(call), Err(Error::Peer(_))), "{transport}");
         assert!(run(request.reply("late")).is_err());
@@ -131,7 +134,7 @@ fn a_call_says_what_it_waits_for_and_fails_when_its_server_is_replaced() {
 fn a_reply_fails_rather_than_go_to_the_successor_of_a_client_that_is_known_by_name() {
     for (transport, has_moved) in TRANSPORTS.into_iter().flat_map(|it| [(it, false), (it, true)]) {
         let ((config, name), server) = (well_known(transport, 6), open(transport));
-        let (client, by_name) = (Node::open(&config).unwrap(), server.peer(&name).unwrap());
+        let (client, by_name) = (reopen(&config), server.peer(&name).unwrap());
         let mut call = pin!(client.call(client.peer(&server.address()).unwrap(), 1, "question"));
         assert!(poll_once(call.as_mut()).is_pending());
         let request = next(&server);
@@ -139,7 +142,7 @@ fn a_reply_fails_rather_than_go_to_the_successor_of_a_client_that_is_known_by_na
         client.with_domain(|domain, endpoint| domain.close_endpoint(endpoint)).unwrap();
         assert!(run(server.receive(Match::tag(1).from(by_name))).is_err());
 
-        let successor = Node::open(&config).unwrap();
+        let successor = reopen(&config);
         successor.progress_in_thread().unwrap();
         if has_moved {
             until(|| run(server.send(by_name, 1, "")).is_ok());
@@ -150,10 +153,56 @@ fn a_reply_fails_rather_than_go_to_the_successor_of_a_client_that_is_known_by_na
 }
 
 #[test]
+fn the_first_call_after_a_loss_gets_its_reply_or_its_refusal() {
+    if let Some([server]) = role().as_deref() {
+        let client = open(Transport::Udp);
+        let server = client.peer(&server.parse().unwrap()).unwrap();
+        let call = || client.block_on(client.call(server, 1, ""), LONG).map(|it| it.len());
+        call().unwrap();
+        say("served");
+        std::io::stdin().read_line(&mut String::new()).unwrap();
+        // The client has yet to learn that the server gave it up.
+        let outcome = std::iter::repeat_with(call).find(|it| !matches!(it, Err(Error::Peer(_))));
+        return say(format!("{:?}", outcome.unwrap()));
+    }
+    for (replies, outcome) in [(true, "Ok(6)"), (false, "Err(Request(Refused))")] {
+        let server = open(Transport::Udp);
+        let mut client = Process::start(&server.address().to_string());
+        let request = next(&server);
+        let peer = request.from();
+        run(request.reply("")).unwrap();
+        assert_eq!(client.hear(), "served");
+        let set_timeout = |it| server.configure(|options| options.policy.silence_timeout = it);
+        set_timeout(Some(Duration::from_millis(500))).unwrap();
+        client.signal(libc::SIGSTOP);
+        until(|| run(server.send_to_level(peer, 1, "", Level::Arrival)).is_err());
+        set_timeout(Some(LONG)).unwrap();
+        client.signal(libc::SIGCONT);
+        client.prompt();
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                while let Some(request) = run(server.next_request()).unwrap() {
+                    if replies {
+                        _ = run(request.reply("answer"));
+                    }
+                }
+            });
+            let heard = client.hear();
+            server.stop_admitting();
+            assert_eq!(heard, outcome);
+        });
+    }
+}
+
+#[test]
 fn a_server_stops_admitting_goes_on_replying_and_then_frees_its_port() {
+    // Another test's child would hold the port for a moment.
+    if role().is_none() {
+        return assert_eq!(Process::start("alone").hear(), "free");
+    }
     for transport in TRANSPORTS {
         let ((config, name), client) = (well_known(transport, 4), open(transport));
-        let (server, peer) = (Node::open(&config).unwrap(), client.peer(&name).unwrap());
+        let (server, peer) = (reopen(&config), client.peer(&name).unwrap());
         server.progress_in_thread().unwrap();
         let mut admitted = pin!(client.call(peer, 1, "in time"));
         assert!(poll_once(admitted.as_mut()).is_pending());
@@ -168,6 +217,7 @@ fn a_server_stops_admitting_goes_on_replying_and_then_frees_its_port() {
         assert_eq!(run(server.next_request()).err(), Some(Error::ShutDown));
         Node::open(&config).unwrap();
     }
+    say("free");
 }
 
 #[test]

@@ -9,7 +9,9 @@ use cambric::{
     Transfer, Transport,
 };
 
-use crate::{LONG, TRANSPORTS, acquainted, pattern, poll_once, run, until};
+use crate::{
+    LONG, TRANSPORTS, acquainted, open, pattern, poll_once, reopen, run, until, well_known,
+};
 
 const PAGE: usize = 4096;
 
@@ -54,6 +56,34 @@ fn shuffled_pages_are_written_and_read_and_the_notification_comes_last() {
         assert!(holds(&run(read).unwrap(), 1));
         drop(window);
         assert_eq!((here.free_pages(), there.free_pages()), (2000, 1001));
+    }
+}
+
+#[test]
+fn a_notification_never_goes_to_the_successor_of_the_process_that_has_the_pages() {
+    for (transport, has_moved) in TRANSPORTS.into_iter().flat_map(|it| [(it, false), (it, true)]) {
+        let ((config, name), sender) = (well_known(transport, 9), open(transport));
+        let (first, peer) = (reopen(&config), sender.peer(&name).unwrap());
+        let window = first.arena(PAGE, 1).unwrap().lease(1).unwrap().open_for_writes().unwrap();
+        let (source, remote) = (sender.arena(PAGE, 1).unwrap().lease(1), window.remote().clone());
+        let notified = Transfer::new().notify(5, "done");
+        let mut write = pin!(sender.write_lease(peer, source.unwrap(), &remote, notified));
+        until(|| poll_once(write.as_mut()).is_pending() && !sender.pending().is_empty());
+        first.progress_in_thread().unwrap();
+        until(|| sender.pending().is_empty());
+        first.with_domain(|domain, endpoint| domain.close_endpoint(endpoint)).unwrap();
+        assert!(run(sender.receive(Match::tag(1).from(peer))).is_err());
+
+        let successor = reopen(&config);
+        successor.progress_in_thread().unwrap();
+        let reach = || until(|| run(sender.send_to_level(peer, 1, "", Level::Arrival)).is_ok());
+        if has_moved {
+            reach();
+        }
+        let ended = run(write);
+        assert!(matches!(ended, Err(Error::Peer(_))), "{transport}: {ended:?}");
+        reach();
+        assert!(successor.unexpected().iter().all(|it| it.tag == Some(1)));
     }
 }
 
