@@ -157,6 +157,10 @@ impl Contact {
         self.flags.remove(ContactFlags::TOLD);
     }
 
+    pub(crate) fn host_id(&self) -> Option<u64> {
+        self.host_id.first().copied().filter(|&id| id != 0)
+    }
+
     /// Messages to it from an endpoint may be lost, and both ends are to be told.
     pub(crate) fn note_loss(&mut self, seat: Seat) {
         self.untold.insert(seat);

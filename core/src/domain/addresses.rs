@@ -66,7 +66,7 @@ impl<D: Device> Domain<D> {
     /// `i-0{id:016x}`.
     pub fn host_id(&self, peer: Peer) -> Option<u64> {
         let book = &self.engine.pools.book;
-        book[book.get(peer).ok()?.process].host_id.first().copied().filter(|&id| id != 0)
+        book[book.get(peer).ok()?.process].host_id()
     }
 
     /// A handle for the process last seen at a name, which does not move on to its successor.

@@ -130,7 +130,6 @@ pub(in crate::protocol) struct Remote {
     pub(in crate::protocol) parameters: Option<Parameters>,
     pub(in crate::protocol) features: Features,
     pub(in crate::protocol) device_version: u32,
-    pub(in crate::protocol) host_id: u64,
     pub(in crate::protocol) landing: Option<LandingQueue>,
     pub(in crate::protocol) is_foreign: bool,
     /// Whether it dialled this connection while another with it was already open here.

@@ -24,13 +24,10 @@ impl Engine {
     pub(super) fn fail(&mut self, id: ConnectionId, cause: Error) {
         let (connection, cx) = self.connection(id);
         log!(trace, "connection {} fails: {:?}", id.0, cause);
-        if RDMA && connection.remote.host_id != 0 && cause != PeerFault::Closed.into() {
-            log!(
-                warn,
-                "a connection to instance i-0{:016x} fails: {}",
-                connection.remote.host_id,
-                cause
-            );
+        if let Some(host_id) = connection.contact.some().and_then(|it| cx.pools.book[it].host_id())
+            && cause != PeerFault::Closed.into()
+        {
+            log!(warn, "a connection to instance i-0{:016x} fails: {}", host_id, cause);
         }
         let has_left =
             matches!(cause, Error::Peer(PeerFault::Closed | PeerFault::Dead | PeerFault::Reset));

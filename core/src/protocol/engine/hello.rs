@@ -152,7 +152,6 @@ impl Engine {
         remote.parameters = Some(parameters);
         remote.features = handshake.features;
         remote.device_version = handshake.device_version;
-        remote.host_id = handshake.host_id;
         remote.landing = handshake.landing;
         // A later connection by UDP names no host.
         if let Some(process) = connection.contact.some().filter(|_| handshake.host_id != 0) {
