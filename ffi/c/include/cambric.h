@@ -617,6 +617,24 @@ typedef struct {
     size_t max_segmented;
 } cambric_driver;
 
+// Counts the frames that were not delivered or not sent, by cause.
+typedef struct {
+    // The size of this structure.
+    uint32_t size;
+    // For this address, with a wrong checksum.
+    uint64_t bad_checksum;
+    // For this address, and shorter than their headers say.
+    uint64_t truncated;
+    // For someone else, or fragments. They were released as foreign.
+    uint64_t not_ours;
+    // Not sent: the next hop's hardware address was unknown, or there is no route.
+    uint64_t no_neighbour;
+    // Not sent: longer than the MTU.
+    uint64_t too_long;
+    // Not sent: too many answers to neighbours or pings were waiting.
+    uint64_t no_room;
+} cambric_drops;
+
 // How the library reaches a kind of memory. A hook runs inside a call on a domain, on that call's
 // thread, and may not use that domain.
 typedef struct {
@@ -924,6 +942,9 @@ cambric_status cambric_open_frames(const cambric_frames_config *config,
 cambric_status cambric_set_neighbour(cambric_domain domain,
                                      const uint8_t *ip,
                                      const uint8_t *mac);
+
+// Freestanding only: gives the counts of dropped frames.
+cambric_status cambric_get_drops(cambric_domain domain, cambric_drops *drops);
 
 // Hosted only: opens a domain on the Linux devices. `settings` is null, or a list of `NAME=VALUE`
 // that ends in null, as in `{"transport=udp", "bind=192.0.2.1:7000", NULL}`. They override the

@@ -436,3 +436,13 @@ cambric_status cambric_open_window(cambric_domain, cambric_region, size_t, size_
     const cambric_region_options *, cambric_region *, cambric_remote_region *);
 cambric_status cambric_get_stats(cambric_domain, cambric_stats *);
 cambric_status cambric_next_completions(cambric_domain, cambric_completion *, size_t, size_t *);
+
+GROWS(cambric_drops, 56);
+FIELD(cambric_drops, 0, size, uint32_t *);
+FIELD(cambric_drops, 8, bad_checksum, uint64_t *);
+FIELD(cambric_drops, 16, truncated, uint64_t *);
+FIELD(cambric_drops, 24, not_ours, uint64_t *);
+FIELD(cambric_drops, 32, no_neighbour, uint64_t *);
+FIELD(cambric_drops, 40, too_long, uint64_t *);
+FIELD(cambric_drops, 48, no_room, uint64_t *);
+cambric_status cambric_get_drops(cambric_domain, cambric_drops *);

@@ -164,6 +164,22 @@ static void arp_goes_back_to_the_application_and_a_supplied_neighbour_needs_none
     CHECK(cards[0].foreign + cards[1].foreign == 0 && cards[1].partial > 0);
 }
 
+static void a_damaged_frame_is_counted(void) {
+    open_both(config_of(0), config_of(1));
+    exchange(8);
+    struct card *card = &cards[1];
+    uint32_t last = card->sent - 1, next = card->sent++ % DEPTH;
+    while (card->frames[last % DEPTH][13] != 0) last--; // Past any ARP
+    card->lens[next] = card->lens[last % DEPTH];
+    for (uint32_t at = 0; at < card->lens[next]; at++) card->frames[next][at] = card->frames[last % DEPTH][at];
+    card->frames[next][50] ^= 1;
+    OK(cambric_poll(bob.domain));
+    cambric_drops drops = CAMBRIC_INIT(cambric_drops);
+    OK(cambric_get_drops(bob.domain, &drops));
+    CHECK(drops.bad_checksum == 1 && drops.truncated == 0);
+    EXPECT(CAMBRIC_INVALID, cambric_get_drops(bob.domain, NULL));
+}
+
 static uint32_t unfinished;
 
 static uint8_t *gather(void *context, uint32_t len, uint32_t flags, const uint8_t *payload, uint32_t payload_len) {
@@ -369,6 +385,7 @@ void run(void) {
     what_cannot_work_is_refused_by_name();
     a_small_block_is_refused_with_the_size_needed();
     arp_goes_back_to_the_application_and_a_supplied_neighbour_needs_none();
+    a_damaged_frame_is_counted();
     only_peers_with_the_same_secret_talk();
     after_a_restart_a_full_address_is_down_and_its_successor_is_a_new_peer();
     a_bare_name_follows_a_restart_once_a_post_has_failed();

@@ -2,6 +2,7 @@
 
 mod config;
 mod driver;
+mod drops;
 
 use core::ffi::{c_char, c_void};
 use core::mem::{self, MaybeUninit};
@@ -15,6 +16,7 @@ use cambric_core::{Address, BareConfig, BareDomain, Error, Instant};
 
 pub use self::config::*;
 pub use self::driver::*;
+pub use self::drops::*;
 use crate::pointers::{NULL, Out, print, read, start_of};
 use crate::registry::{self, Entry, cambric_domain, with};
 use crate::status::{cambric_error, cambric_status, report_to};
