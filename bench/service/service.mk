@@ -1,5 +1,6 @@
 # PART is one of round-trips, paged and start. The paged transfers take 512 MiB of memory.
 
+SUITES += count-service
 .PHONY: bench-service count-service soak-service
 
 bench-service: ## Time async round trips against tokio's sockets, paged transfers and start-up
