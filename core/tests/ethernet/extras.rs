@@ -164,6 +164,14 @@ fn an_ipv6_link_announces_itself_finds_neighbours_and_answers_them() {
 }
 
 #[test]
+fn a_supplied_ipv6_neighbour_is_not_asked_for() {
+    let mut link = Link::with(&CONFIG_6);
+    link.set_ipv6_neighbour(THEM_6.0, Some(THEM_6.1)).unwrap();
+    link.send(&PATH_6, &[b"first"[..].into()]).unwrap();
+    assert_eq!(link.sent(), [udp_6(US_6, THEM_6, b"first")]);
+}
+
+#[test]
 fn ipv6_datagrams_and_errors_are_those_of_another_stack() {
     let mut link = Link::with(&CONFIG_6);
     for len in (0..=link.limits().max_datagram).step_by(11) {

@@ -10,7 +10,7 @@ use super::boxed::{Boxed, boxed};
 use crate::device::Attended;
 use crate::memory::System;
 
-type Open = dyn Fn(&ReliableConfig) -> Result<Boxed, Error> + Send + Sync;
+type Open = dyn Fn(&ReliableConfig, u8) -> Result<Boxed, Error> + Send + Sync;
 
 /// Opens a driver of [`Frames`], which takes the place of the kernel's UDP in a
 /// [`Config`](super::Config::driver).
@@ -21,15 +21,22 @@ type Open = dyn Fn(&ReliableConfig) -> Result<Boxed, Error> + Send + Sync;
 pub struct Driver(Arc<Open>);
 
 impl Driver {
-    /// `open` is called for each endpoint, and gives its driver and its place on the network.
+    /// `open` is called for each endpoint, and gives its driver and its place on the network. The
+    /// setting `traffic-class` overrides that place's.
     pub fn new<F: Frames + Send + 'static>(
         open: impl Fn() -> Result<(F, EthernetConfig), Error> + Send + Sync + 'static,
     ) -> Self {
-        Self(Arc::new(move |link| open().and_then(|(frames, place)| stack(frames, &place, link))))
+        Self(Arc::new(move |link, traffic_class| {
+            let (frames, mut place) = open()?;
+            if traffic_class != 0 {
+                place.traffic_class = traffic_class;
+            }
+            stack(frames, &place, link)
+        }))
     }
 
-    pub(super) fn open(&self, link: &ReliableConfig) -> Result<Boxed, Error> {
-        self.0(link)
+    pub(super) fn open(&self, link: &ReliableConfig, traffic_class: u8) -> Result<Boxed, Error> {
+        self.0(link, traffic_class)
     }
 }
 

@@ -99,7 +99,7 @@ impl Opener<'_> {
     fn network(&mut self) -> Result<Boxed, Error> {
         let Config { transport, ip, rails, driver, .. } = self.config;
         if let Some(driver) = driver {
-            return driver.open(&self.link);
+            return driver.open(&self.link, self.config.ip.traffic_class);
         }
         let has_udp = *transport == Transport::Auto || has_place(ip);
         let rdma = match transport {
@@ -287,6 +287,8 @@ fn check_driver(config: &Config) -> Result<(), Error> {
     let Config { transport, driver, rails, .. } = config;
     if driver.is_some() && !matches!(transport, Transport::Auto | Transport::Udp) {
         Err(Error::Invalid("a driver of your own needs the auto or udp transport"))
+    } else if driver.is_some() && has_place(&config.ip) {
+        Err(Error::Invalid("a driver of your own has its own address, port and interface"))
     } else if (driver.is_some() || *transport == Transport::Xdp) && !rails.is_empty() {
         Err(Error::Unsupported("rails on xdp, or on a driver of your own"))
     } else {

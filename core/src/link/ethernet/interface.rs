@@ -6,7 +6,7 @@ use cambric_hal::{Error, Path};
 
 use super::EthernetConfig;
 use super::wire::{FRAME_HEADER, Ipv4Header, Ipv6Header, TAG_LEN, UDP_HEADER};
-use crate::features::{FAST_PATHS, IPV6, VLAN};
+use crate::features::{FAST_PATHS, HOSTED, IPV6, VLAN};
 
 /// The bits of an address of the link's own version of IP.
 #[cfg(feature = "ipv6")]
@@ -176,6 +176,8 @@ impl Interface {
 
     fn is_on_link(&self, ip: Ip) -> bool {
         (ip ^ self.socket.ip) & !self.host_mask == 0
+            // A host that is a network by itself, as in some clouds, has its gateway outside.
+            || HOSTED && self.host_mask == 0 && self.gateway == Some(ip)
             || self.is_ipv6() && Ipv6Addr::from_bits(ip as _).is_unicast_link_local()
     }
 

@@ -16,7 +16,7 @@ pub(crate) struct Attachment {
     pub(crate) is_veth: bool,
     /// The most receive queues that it can have in use.
     pub(crate) queues: u32,
-    /// The router of the best default route by this interface.
+    /// The router of the widest route by this interface, which is the default one if it has that.
     pub(crate) gateway: Option<Ipv4Addr>,
 }
 
@@ -39,14 +39,15 @@ impl Attachment {
         })?;
         let mut routers = Vec::new();
         netlink::dump(libc::RTM_GETROUTE, AddressFamily::INET, |row: Row<'_, 12>| {
-            if let [_, 0, _, _, libc::RT_TABLE_MAIN, ..] = *row.fixed
+            if let [_, prefix_len, _, _, libc::RT_TABLE_MAIN, ..] = *row.fixed
                 && row.word(libc::RTA_OIF) == Some(index)
             {
                 let metric = row.number(libc::RTA_PRIORITY).unwrap_or(0);
-                routers.extend(row.word(libc::RTA_GATEWAY).map(|router| (metric, router)));
+                routers
+                    .extend(row.word(libc::RTA_GATEWAY).map(|router| (prefix_len, metric, router)));
             }
         })?;
-        found.gateway = routers.into_iter().min().map(|(_, router)| router.into());
+        found.gateway = routers.into_iter().min().map(|(.., router)| router.into());
         Ok(found)
     }
 }

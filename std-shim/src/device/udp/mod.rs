@@ -340,7 +340,7 @@ impl Datagram for UdpPort {
         if !mem::replace(&mut self.has_advised, true) {
             log::info!(
                 "{to} takes only {} KiB at a time, and the path could carry more: \
-                 raise net.core.rmem_max there",
+                 if it uses the kernel's UDP, raise net.core.rmem_max there",
                 in_flight >> 10
             );
         }

@@ -23,10 +23,12 @@ use super::signals::Signals;
 use crate::memory::file::os_error;
 use crate::memory::fork::{Descriptor, Origin};
 
-/// A caller that spins looks for ARP once in this many polls.
+/// A caller that spins looks for ARP once in this many polls, or in as many after a question.
 const POLLS_PER_ARP: u64 = 1024;
 /// Being watched slows every frame, so that ends after this many polls without a wait.
 const POLLS_WATCHED: u64 = 64 * POLLS_PER_ARP;
+
+const ARP: [u8; 2] = (libc::ETH_P_ARP as u16).to_be_bytes();
 
 /// One UDP port of an interface, as a driver of [`Frames`].
 pub struct Xdp {
@@ -37,6 +39,8 @@ pub struct Xdp {
     arp: Descriptor,
     /// Counts them since the last wait.
     polls: u64,
+    /// How many more of them look for the answer to a question that we have asked by ARP.
+    eager_polls: u64,
     signals: Signals,
     /// How many of the queues are among the `signals`.
     watched: usize,
@@ -92,6 +96,7 @@ impl Xdp {
             turn: 0,
             arp,
             polls: 0,
+            eager_polls: 0,
             signals: Signals::new()?,
             watched: 0,
             card,
@@ -153,7 +158,7 @@ fn overhear_arp(interface: u32) -> Result<Descriptor, Errno> {
     // SAFETY: the structure is all integers.
     let mut name: libc::sockaddr_ll = unsafe { mem::zeroed() };
     name.sll_family = libc::AF_PACKET as _;
-    name.sll_protocol = (libc::ETH_P_ARP as u16).to_be();
+    name.sll_protocol = u16::from_ne_bytes(ARP);
     name.sll_ifindex = interface as _;
     let (raw, len) = (socket.as_fd().as_raw_fd(), size_of_val(&name) as _);
     // SAFETY: the name has that length, and is only read.
@@ -179,7 +184,15 @@ impl Frames for Xdp {
     }
 
     fn send(&mut self, len: usize, _: Checksum, fill: impl FnOnce(&mut [u8])) -> Result<(), Full> {
-        if self.origin.is_inherited() { Err(Full) } else { self.queues[0].push(len, fill) }
+        if self.origin.is_inherited() {
+            return Err(Full);
+        }
+        self.queues[0].push(len, |frame| {
+            fill(frame);
+            if frame.get(12..14) == Some(&ARP) {
+                self.eager_polls = POLLS_PER_ARP;
+            }
+        })
     }
 
     fn flush(&mut self) {
@@ -205,7 +218,8 @@ impl Frames for Xdp {
                 break;
             }
         }
-        if self.polls.is_multiple_of(POLLS_PER_ARP) {
+        if self.eager_polls > 0 || self.polls.is_multiple_of(POLLS_PER_ARP) {
+            self.eager_polls = self.eager_polls.saturating_sub(1);
             let mut frame = [0; 64];
             for _ in 0..budget.max(1) {
                 let Ok((len, _)) = net::recv(&self.arp, &mut frame, RecvFlags::empty()) else {

@@ -72,3 +72,26 @@ fn a_driver_is_refused_on_a_transport_that_would_not_use_it() {
     let refusal = Node::open(&config(Transport::Tcp, end, 1)).unwrap_err();
     assert!(refusal.to_string().contains("driver"), "{refusal}");
 }
+
+#[test]
+fn a_driver_takes_the_traffic_class_and_refuses_another_place() {
+    let (near, far) = UnixDatagram::pair().unwrap();
+    let mut config = config(Transport::Udp, near, 1);
+    config.set("traffic-class", "184").unwrap();
+    let node = Node::open(&config).unwrap();
+    let peer = node.peer(&"192.0.2.2:7000".parse().unwrap()).unwrap();
+    node.with_domain(|domain, endpoint| domain.reach(endpoint, peer)).unwrap();
+    node.progress_in_thread().unwrap();
+    // The request for the neighbour is turned into its answer.
+    let mut frame = [0; 1514];
+    far.set_read_timeout(Some(PATIENCE)).unwrap();
+    while far.recv(&mut frame).map(|_| frame[12..14] != [8, 0]).unwrap() {
+        frame.copy_within(22..32, 32);
+        frame[21..32].copy_from_slice(&[2, 2, 0, 0, 0, 0, 2, 192, 0, 2, 2]);
+        far.send(&frame[..60]).unwrap();
+    }
+    assert_eq!(frame[15], 184);
+
+    config.set("port", "7001").unwrap();
+    assert!(Node::open(&config).unwrap_err().to_string().contains("its own address"));
+}

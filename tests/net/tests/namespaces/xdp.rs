@@ -3,11 +3,14 @@
 use std::fs::{self, DirEntry};
 use std::net::UdpSocket;
 use std::os::fd::OwnedFd;
+use std::thread;
 use std::time::Duration;
 
 use cambric::device::xdp::Xdp;
+use cambric::memory::System;
 use cambric::{Config, Domain, PeerFault, Transport};
-use cambric_hal::{Frames, Owner, Wait};
+use cambric_core::link::Ethernet;
+use cambric_hal::{Datagram, Frames, Owner, Path, Wait};
 use cambric_tests::{Erased, Fabric, LIMITS};
 use cambric_tests_net::{PATIENCE, Server, Station};
 use rustix::event::{PollFd, PollFlags, poll};
@@ -69,6 +72,44 @@ fn it_reaches_udp_through_a_router_hears_of_its_death_and_leaves_other_ports_alo
     client.assert_no_reply_for(Duration::from_millis(100));
     drop(server);
     assert_eq!(client.reply(), Err(PeerFault::Dead.into()));
+}
+
+#[test]
+fn it_finds_a_router_that_is_no_default_or_lies_outside_its_prefix() {
+    let alone = "address add 10.0.0.1/32 dev rail0\naddress del 10.0.0.1/24 dev rail0";
+    for (address, route) in [("", "10.0.1.0/24"), (alone, "default")] {
+        let site = Site::new();
+        site.hosts[1].enter();
+        let server = Server::start(env!("CARGO_BIN_EXE_cambric-net-peer"), &[("TRANSPORT", "udp")]);
+        site.hosts[0].ip(&format!(
+            "route del default\n{address}\nroute add {route} via 10.0.0.2 dev rail0 onlink"
+        ));
+        site.hosts[0].enter();
+        let mut client = Station::open(&config(Transport::Xdp, "rail0"));
+        let peer = client.insert(server.address);
+        client.echo(peer, 8).unwrap();
+    }
+}
+
+#[test]
+fn a_caller_that_never_waits_hears_the_answer_to_its_arp_request() {
+    let site = Site::new();
+    site.hosts[0].enter();
+    let (xdp, place) = Xdp::open(&config(Transport::Xdp, "rail0").ip).unwrap();
+    let mut link = Ethernet::new(&System, xdp, &place).unwrap();
+    let hears_a_frame = |link: &mut Ethernet<Xdp>| {
+        let mut count = 0;
+        link.frames_mut().receive(64, |_, _| {
+            count += 1;
+            Owner::Application
+        });
+        count > 0
+    };
+    hears_a_frame(&mut link);
+    link.send(&Path::Ip("10.0.1.1:9".parse().unwrap()), &[b"anyone?"[..].into()]).unwrap();
+    link.flush();
+    let mut polls = (0..1000).inspect(|_| thread::sleep(Duration::from_millis(10)));
+    assert!(polls.any(|_| hears_a_frame(&mut link)));
 }
 
 #[test]
