@@ -87,4 +87,5 @@ pub use protocol::{
     Atomic, Awaited, EndpointKind, EndpointOptions, PageMap, Peeked, Pending, Scatter,
 };
 pub use stats::{ErrorCounts, Stats, Usage};
+#[doc(hidden)]
 pub use wire::describe_packet;

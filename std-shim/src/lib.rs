@@ -92,6 +92,7 @@ pub use service::{
     Window,
 };
 pub use stats::StatsReader;
+#[doc(hidden)]
 pub use thread::spawn as spawn_thread;
 #[doc(hidden)]
 pub use transport::Erased;

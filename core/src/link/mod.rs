@@ -2,11 +2,13 @@
 
 mod cork;
 mod ethernet;
+#[doc(hidden)]
 pub mod handshake;
 mod near_far;
 mod rails;
 mod reliable;
 
+#[doc(hidden)]
 pub use cork::Cork;
 pub use ethernet::{DmaConfig, DmaFrames, Drops, Ethernet, EthernetConfig, Ipv6Config};
 pub use near_far::{NearFar, NearFarConfig};

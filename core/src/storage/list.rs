@@ -93,7 +93,7 @@ impl Link {
 
     /// Lets a node that is in no list join a queue with the same link.
     #[inline]
-    pub fn as_queue_link(&mut self) -> &mut QueueLink {
+    pub(crate) fn as_queue_link(&mut self) -> &mut QueueLink {
         &mut self.forward
     }
 

@@ -44,7 +44,7 @@ impl Dialler {
     }
 
     /// Whether the listener has proved itself, so that packets may go with the hello.
-    pub fn is_challenged(&self) -> bool {
+    pub(crate) fn is_challenged(&self) -> bool {
         self.cookie.is_some()
     }
 

@@ -60,7 +60,7 @@ impl Record {
     /// The size of any record but a refusal.
     pub const LEN: usize = size_of::<Self>();
     /// The size of a refusal.
-    pub const REFUSAL_LEN: usize = offset_of!(Self, cookie);
+    pub(crate) const REFUSAL_LEN: usize = offset_of!(Self, cookie);
 
     pub(super) fn new(kind: u8, nonce: u64, label: u32) -> Self {
         Self {
