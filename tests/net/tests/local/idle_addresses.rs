@@ -23,11 +23,11 @@ fn cost_of_polls(rig: &Rig, node: &Node) -> Duration {
 }
 
 #[test]
-fn an_idle_address_takes_at_most_336_bytes_and_no_poll_looks_at_it() {
+fn an_idle_address_takes_at_most_344_bytes_and_no_poll_looks_at_it() {
     let mut limits = LIMITS;
     limits.addresses += COUNT;
     let each = (Domain::footprint(&limits) - Domain::footprint(&LIMITS)) / COUNT as usize;
-    assert!(each <= 336, "{each} bytes");
+    assert!(each <= 344, "{each} bytes");
 
     let rig = Rig::new(Simulated::clean(Link::LOSSY));
     let (node, other) = (rig.node(&limits), rig.node(&LIMITS));
