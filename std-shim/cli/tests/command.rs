@@ -6,7 +6,7 @@ use std::process::{Child, Command, Output, Stdio};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process, prlimit};
 use serde_json::{Value, json};
 
 fn cambric(line: &str) -> Command {
@@ -265,6 +265,18 @@ fn a_listener_outlives_a_client_that_is_killed_in_the_middle_of_a_fan_in() {
     thread::sleep(Duration::from_millis(300));
     drop(doomed);
     assert_eq!(measured(&format!("bench rate {flags}"), &["test"]), json!([["rate"]]));
+}
+
+#[test]
+fn a_client_that_a_listener_cannot_serve_is_told_and_the_next_is_served() {
+    let (listener, address) = Running::start("bench --listen localhost:0 --transport udp");
+    let flags = format!("--connect {address} --transport udp");
+    // Mapped memory takes a descriptor.
+    let (id, three) = (Pid::from_child(listener.0.as_ref().unwrap()), Some(3));
+    prlimit(Some(id), Resource::Nofile, Rlimit { current: three, maximum: three }).unwrap();
+    let refused = cambric(&format!("bench put --mapped {flags}")).output().unwrap();
+    assert_complains(refused, 1, "the far end gave up");
+    assert_eq!(measured(&format!("bench put {flags}"), &["test"]), json!([["put"]]));
 }
 
 #[test]

@@ -13,6 +13,9 @@ use super::test::Test;
 use super::workload::{BURST_WORK, Plan, Workload};
 use crate::selftest;
 
+/// Well beyond the silence after which a peer is dead.
+const LEFTOVER_TIMEOUT: Duration = Duration::from_secs(30);
+
 /// What a workload needs here. It is kept from one batch to the next.
 struct Kit {
     workload: Workload,
@@ -32,11 +35,22 @@ pub(super) fn serve(station: &mut Station, complain: impl Fn(Error)) -> Result<(
         });
         if let Err(error) = served {
             complain(error);
-            // This ends its operations here, and its wait for us there.
-            let _ = station.domain.remove(peer);
+            drop_client(station, peer)?;
             discard(station, &mut kit)?;
         }
     }
+}
+
+/// Ends its wait for us there, and its operations here.
+fn drop_client(Station { domain, own, .. }: &mut Station, peer: Peer) -> Result<(), Error> {
+    let _ = domain.inject(own.endpoint, peer, None, &[], Options::new());
+    let _ = domain.remove(peer);
+    // A receive that has matched, or a buffer that a card has, may last until the client is found
+    // dead. Its completion must not pass for one of the next client's.
+    let ended = domain.wait_for(LEFTOVER_TIMEOUT, |core| {
+        Ok(core.pending(own.endpoint)?.next().is_none().then_some(()))
+    });
+    if ended == Err(Error::TimedOut) { Ok(()) } else { ended }
 }
 
 fn next_request(station: &mut Station) -> Result<(Peer, Completion), Error> {

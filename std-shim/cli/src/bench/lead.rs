@@ -133,14 +133,14 @@ impl Leader<'_> {
         let (workload, sources) = (&self.workload, &mut self.sources);
         let link = &mut Link::new(self.station, self.peer, &mut self.spare);
         sources.renew(plan.seed);
-        link.receive_note(REPLY_TAG)?;
-        link.inject(PLAN_TAG, &plan.emit())?;
-        link.finish()?;
+        let seconds = link.watching(|link| {
+            link.receive_note(REPLY_TAG)?;
+            link.inject(PLAN_TAG, &plan.emit())?;
+            link.finish()?;
 
-        let seconds = if workload.test.is_remote_access() {
-            access(link, sources, workload.test, rounds, each)?
-        } else {
-            link.watching(|link| {
+            let seconds = if workload.test.is_remote_access() {
+                access(link, sources, workload.test, rounds, each)?
+            } else {
                 let mut messenger = Messenger::new(link, sources, workload);
                 match (&mut self.crowd, workload.test.pause()) {
                     (Some(crowd), _) => time(rounds, each, || messenger.stream_from(crowd)),
@@ -150,16 +150,16 @@ impl Leader<'_> {
                     }
                     _ if workload.is_one_way() => time(rounds, each, || messenger.stream()),
                     _ => time(rounds, each, || messenger.exchange()),
-                }
-            })?
-        };
-        if !workload.is_one_way() && workload.test != Test::Atomic {
-            rounds::verify(link, sources, workload, plan.rounds)?;
-        }
-        // The far end checks what it got, and says how that went.
-        link.receive_note(REPLY_TAG)?;
-        link.inject(REPLY_TAG, &[])?;
-        link.finish()?;
+                }?
+            };
+            if !workload.is_one_way() && workload.test != Test::Atomic {
+                rounds::verify(link, sources, workload, plan.rounds)?;
+            }
+            // The far end checks what it got, and says how that went.
+            link.receive_note(REPLY_TAG)?;
+            link.inject(REPLY_TAG, &[])?;
+            link.finish().map(|()| seconds)
+        })?;
         if link.note[0] == 1 {
             Ok(seconds)
         } else {

@@ -14,6 +14,7 @@ use super::buffers::Source;
 const NOTE: u64 = 1;
 /// An end that may share its CPU with the other yields after this many polls.
 const POLLS_PER_YIELD: u32 = 64;
+const GAVE_UP: Error = Error::Invalid("the far end gave up, and has printed why");
 
 /// A domain with one endpoint.
 pub(crate) struct Station {
@@ -182,14 +183,15 @@ impl<'a> Link<'a> {
         Ok(())
     }
 
-    /// Runs `work`, whose receives from anyone would otherwise wait for a dead peer for ever.
+    /// Runs `work`, which would otherwise wait for ever for a peer that is dead, or that has sent
+    /// an untagged message to say that it gives up.
     pub(super) fn watching<T>(
         &mut self,
         work: impl FnOnce(&mut Self) -> Result<T, Error>,
     ) -> Result<T, Error> {
         let Station { domain, own, .. } = self.station;
-        let never = Match::untagged().from(self.peer);
-        let watch = domain.await_message(own.endpoint, never, Options::new())?;
+        let farewell = Match::untagged().from(self.peer);
+        let watch = domain.await_message(own.endpoint, farewell, Options::new())?;
         let result = work(self);
         let Station { domain, own, .. } = self.station;
         let left = Vec::from_iter(domain.pending(own.endpoint)?.filter(|it| it.peer.is_none()));
@@ -202,8 +204,8 @@ impl<'a> Link<'a> {
     #[inline(always)]
     fn account_for(&mut self, done: Completion) -> Result<(), Error> {
         done.result?;
-        self.unfinished -= 1;
         match done.kind {
+            OperationKind::Peek => return Err(GAVE_UP),
             OperationKind::Receive if done.context == NOTE => self.note = done.buffer,
             OperationKind::Receive | OperationKind::Read | OperationKind::Write => {
                 self.received_bytes += done.len as u64;
@@ -212,6 +214,7 @@ impl<'a> Link<'a> {
             OperationKind::Fetch => self.fetched = done.data,
             _ => {}
         }
+        self.unfinished -= 1;
         Ok(())
     }
 }
