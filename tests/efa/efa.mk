@@ -20,8 +20,7 @@ test-efa-provider: provider-quick target/provider-quick/cards
 
 test-efa-selftest:
 	$(CARGO) build --profile quick -p cambric-cli
-	tests/soft-efa/with-soft-efa $(EFA_TARGET)/quick/cambric selftest --transport efa --seconds 5ms | \
-		awk '{ print } /^write and read 4 MiB +ok +efa |^All .* checks passed/ { seen++ } END { exit seen != 2 }'
+	tests/soft-efa/with-soft-efa tests/tools/isolate tests/efa/selftest $(EFA_TARGET)/quick/cambric
 
 test-efa-hardware: ## Test EFA on this machine's own card
 	$(EFA_TEST) -- --test-threads 1 $(or $(FILTER),::conformance:: ::engine::)

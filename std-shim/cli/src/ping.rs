@@ -9,7 +9,8 @@ use crate::quantity::number_text;
 use crate::{place, say};
 
 pub(crate) fn run(options: &Ping) -> Result<(), String> {
-    let (address, config) = (place::address(&options.address)?, place::config(options.transport)?);
+    let address = place::address(&options.address)?;
+    let config = place::dialling(&place::config(options.transport)?, &address);
     let cannot_open = |why| place::cannot_open(&config, why);
     let mut domain = Domain::new().map_err(cannot_open)?;
     let own = domain.open(&config).map_err(cannot_open)?;

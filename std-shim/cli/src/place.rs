@@ -1,9 +1,9 @@
 //! Where endpoints are, and how they are reached.
 
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, Ipv6Addr};
 use std::time::Duration;
 
-use cambric::{Address, Config, Domain, Error, Peer, ReadyEndpoint, Route, Transport};
+use cambric::{Address, Config, Domain, Error, Path, Peer, ReadyEndpoint, Route, Transport};
 
 /// Reads `HOST:PORT`, or any text form of an [`Address`].
 pub(crate) fn address(text: &str) -> Result<Address, String> {
@@ -27,6 +27,21 @@ pub(crate) fn local(config: &Config) -> Config {
         config.ip.bind.get_or_insert(Ipv4Addr::LOCALHOST.into());
     }
     (config.ip.port, config.ip.advertise) = (0, None);
+    config
+}
+
+/// The settings of an endpoint that is to dial `address`. An RDMA transport finds a peer at
+/// `HOST:PORT` by UDP, which it opens only if it is told where.
+pub(crate) fn dialling(config: &Config, address: &Address) -> Config {
+    let mut config = config.clone();
+    let is_rdma = matches!(config.transport, Transport::Verbs | Transport::Efa);
+    if is_rdma && address.incarnation().is_none() && config.ip.interface.is_none() {
+        config.ip.bind = config.ip.bind.or(match address.identity() {
+            Path::Ip(place) if place.is_ipv4() => Some(Ipv4Addr::UNSPECIFIED.into()),
+            Path::Ip(_) => Some(Ipv6Addr::UNSPECIFIED.into()),
+            _ => None,
+        });
+    }
     config
 }
 

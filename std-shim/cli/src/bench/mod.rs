@@ -88,7 +88,10 @@ pub(crate) struct Connection {
 impl Connection {
     pub(crate) fn open(options: &Bench, config: &Config) -> Result<Self, String> {
         let (config, cpus, address, _child) = match &options.role {
-            Role::Connect(to) => (config.clone(), options.cpus, place::address(to)?, None),
+            Role::Connect(to) => {
+                let address = place::address(to)?;
+                (place::dialling(config, &address), options.cpus, address, None)
+            }
             _ => {
                 let cpus = options.cpus.or_else(cpus::usual);
                 let (child, address) = FarEnd::start(config.transport, cpus)?;
