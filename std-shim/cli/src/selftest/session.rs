@@ -135,19 +135,12 @@ impl<'a> Session<'a> {
         route.ok().flatten().map_or("none", |route| route.name)
     }
 
-    fn stats(&self) -> Stats {
+    pub(super) fn stats(&self) -> Stats {
         self.station.domain.stats(self.station.own.endpoint).unwrap_or_default()
     }
 
     /// The packets so far, in both directions.
     pub(super) fn packets(&self) -> u64 {
         self.stats().packets_sent + self.stats().packets_received
-    }
-
-    pub(super) fn incidents(&self) -> String {
-        let Stats { retransmits, not_ready, dropped, .. } = self.stats();
-        format!(
-            "Packets sent again: {retransmits}. Met no receive: {not_ready}. Dropped as repeated, late or damaged: {dropped}."
-        )
     }
 }
