@@ -57,6 +57,9 @@ fn open(
     cpus: Option<[usize; 2]>,
     end: usize,
 ) -> Result<Station, String> {
+    if config.efa.zero_copy {
+        return Err("bench and selftest send tags, which CAMBRIC_EFA_ZERO_COPY=on rules out".into());
+    }
     let has_own_cpu = cpus
         .map_or(options.role != Role::Both && options.role != Role::Child, |[near, far]| {
             near != far

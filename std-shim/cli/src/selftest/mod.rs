@@ -5,7 +5,9 @@ pub(crate) mod far;
 mod losses;
 mod session;
 
-use cambric::{Config, Error};
+use std::collections::BTreeSet;
+
+use cambric::{Config, Error, Transport};
 
 use self::checks::CHECKS;
 use self::losses::Losses;
@@ -23,6 +25,7 @@ struct Findings {
     /// How many have been run.
     count: usize,
     failures: Vec<Failure>,
+    routes: BTreeSet<&'static str>,
     losses: Losses,
 }
 
@@ -38,7 +41,7 @@ pub(crate) fn run(options: &Bench) -> Result<(), String> {
     }
     let config = place::config(options.transport)?;
     say(&format!("This host: {}", info::host_report()))?;
-    let mut findings = Findings { count: 0, failures: Vec::new(), losses: Losses::from_now() };
+    let mut findings = Findings::new();
     let connection = findings.check_all(options, &config);
     if findings.count > 0 {
         say(&format!("\n{}", findings.losses.report()))?;
@@ -48,12 +51,25 @@ pub(crate) fn run(options: &Bench) -> Result<(), String> {
     say(&format!("\n{}", table::heading()))?;
     for &workload in &options.workloads {
         let outcome = bench::measure(options, &config, Some(&mut connection), workload);
-        say(&table::line(&outcome.map_err(|why| format!("{}: {why}", workload.test.name()))?))?;
+        let outcome = outcome.map_err(|why| format!("{}: {why}", workload.test.name()))?;
+        findings.routes.insert(outcome.route);
+        say(&table::line(&outcome))?;
     }
-    say(&format!("\nAll {} checks passed.", CHECKS.len()))
+    let named = config.transport;
+    match findings.routes.iter().find(|&&route| named != Transport::Auto && route != named.name()) {
+        None => say(&format!("\nAll {} checks passed.", CHECKS.len())),
+        Some(other) => {
+            let verdict = format!("{other} carried bytes that were meant for {named}");
+            say(&format!("\nFAILED: {verdict}.")).and(Err(verdict))
+        }
+    }
 }
 
 impl Findings {
+    fn new() -> Self {
+        Self { count: 0, failures: Vec::new(), routes: BTreeSet::new(), losses: Losses::from_now() }
+    }
+
     /// A check that fails may leave operations under way, so the next has a new connection.
     fn check_all(&mut self, options: &Bench, config: &Config) -> Result<Connection, String> {
         loop {
@@ -78,6 +94,7 @@ impl Findings {
             let outcome = check(&mut session);
             let (route, packets) = (session.route(), (session.packets() - before).to_string());
             self.count += 1;
+            self.routes.insert(route);
             match outcome {
                 Ok(remark) => say(&row([name, "ok", route, &packets, remark]))?,
                 Err(cause) => {
