@@ -232,13 +232,17 @@ fn wrong_key(session: &mut Session<'_>) -> Outcome {
     }
 }
 
-/// Shows who moves the bytes of a write and a read.
+/// Shows who moves the bytes of a write and a read. A busy host can make any attempt slow, but
+/// only the device can make one end during the nap.
 fn absent_target(session: &mut Session<'_>) -> Outcome {
-    let start = Instant::now();
-    session.exchange(NAP_TAG, &[], NAP_TAG)?;
-    write_and_read(session, 64 << 10)?;
-    Ok(match start.elapsed() < NAP {
-        true => "the device moved the bytes",
-        false => "the bytes waited for the target's CPU",
-    })
+    let attempts = if matches!(session.route(), "verbs" | "efa") { 10 } else { 1 };
+    for _ in 0..attempts {
+        let start = Instant::now();
+        session.exchange(NAP_TAG, &[], NAP_TAG)?;
+        write_and_read(session, 64 << 10)?;
+        if start.elapsed() < NAP {
+            return Ok("the device moved the bytes");
+        }
+    }
+    Ok("the bytes waited for the target's CPU")
 }
