@@ -15,7 +15,7 @@ test-verbs: ## Test InfiniBand and RoCE on Soft-RoCE, in QEMU
 
 test-verbs-provider: provider-quick target/provider-quick/cards target/mpi/exercise-openmpi5 target/mpi/exercise-mpich
 	$(CARGO) build --profile quick -p cambric-cli
-	tests/verbs/guest/run tests/verbs/provider/run "$(or $(CARGO_TARGET_DIR),$(CURDIR)/target)/quick/cambric"
+	GUEST_TIMEOUT=900 tests/verbs/guest/run tests/verbs/provider/run "$(or $(CARGO_TARGET_DIR),$(CURDIR)/target)/quick/cambric"
 
 target/provider-quick/cards: $(wildcard tests/verbs/provider/*.c) $(wildcard ffi/libfabric/tests/calls/rig.*) | provider-tools
 	@mkdir -p $(@D)

@@ -49,12 +49,13 @@ static uint64_t meet(int other, int mode) {
     }
     card.key = fi_mr_key(region);
     OK(fi_getname(&a.endpoint->fid, card.name, &(size_t){sizeof card.name}));
+    /* The other may dial as soon as it has this. */
+    double start = seconds();
     RETURNS(sizeof card, write(other, &card, sizeof card));
     RETURNS(sizeof card, read(other, &card, sizeof card));
     RETURNS(1, fi_av_insert(a.addresses, card.name, 1, NULL, 0, NULL));
 
     /* First contact needs both to poll. If it is slow it falls back to UDP, and moves later. */
-    double start = seconds();
     OK(fi_recv(a.endpoint, NULL, 0, NULL, 0, NULL));
     POST(fi_send(a.endpoint, NULL, 0, NULL, 0, NULL));
     for (int i = 0; i < 2; i++) next_completion(&a);

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use cambric::{Access, Buffer, Config, Error, Options, RegionOptions};
 use cambric_tests::{Rig, assert_pattern, linux, pattern};
 
-use crate::choice::remote_auto;
+use crate::choice::{await_route, remote_auto};
 
 /// The rig's domains watch no memory, so short accesses go through bounce buffers.
 pub fn a_window_is_served_by_the_nic_and_its_pages_can_be_used_again(rdma: &Config) {
@@ -16,9 +16,15 @@ pub fn a_window_is_served_by_the_nic_and_its_pages_can_be_used_again(rdma: &Conf
     let memory: Arc<[AtomicU64]> = (0..LEN / 8 + 1).map(|_| 0.into()).collect();
     let (options, plain) = (RegionOptions::new(Access::all()), Options::new());
     let region = b.domain().register(memory.clone(), options).unwrap();
+    let exchange = || {
+        a.deliver(&b, 8);
+        b.deliver(&a, 8);
+    };
+    await_route(&rig, [(&a, a.peer(&b)), (&b, b.peer(&a))], rdma.transport.name(), exchange);
     for round in 1..=3_u64 {
         b.pause(false);
-        a.deliver(&b, 8);
+        // What lets `a` connect to the card is ahead of the answer.
+        exchange();
         rig.settle();
         b.pause(true);
         let window = b.domain().window(region, 8..8 + LEN, options).unwrap();

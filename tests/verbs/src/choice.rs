@@ -1,5 +1,7 @@
 //! Which transport `auto` takes to each peer. Each check is given the settings of an RDMA one.
 
+use std::time::Duration;
+
 use cambric::{Address, Config, Match, Options, Path, Peer, Transport};
 use cambric_tests::{Fabric, Node, Rig, assert_pattern, linux, pattern};
 
@@ -25,7 +27,28 @@ fn without_rdma(rdma: &Config) -> Config {
     config
 }
 
-/// Has `client` dial `address`, and `server` answer. Both must take the `expected` route.
+/// Exchanges messages until both ends are on the `expected` route. A slow first contact falls back
+/// to UDP, and moves later.
+#[track_caller]
+pub(crate) fn await_route(
+    rig: &Rig,
+    ends: [(&Node, Peer); 2],
+    expected: &str,
+    mut exchange: impl FnMut(),
+) {
+    let deadline = rig.now() + Duration::from_secs(60);
+    loop {
+        exchange();
+        let routes = ends.map(|(node, peer)| node.domain().reach(node.endpoint, peer).unwrap());
+        let names = routes.map(|route| route.map(|route| route.name));
+        if names == [Some(expected); 2] {
+            return;
+        }
+        assert!(rig.now() < deadline, "the routes are {names:?}, and not {expected}");
+    }
+}
+
+/// Has `client` dial `address`, and `server` answer. Both must end up on the `expected` route.
 #[track_caller]
 fn converse(rig: &Rig, client: &Node, (server, address): (&Node, Address), expected: &str) {
     let carry = |from: &Node, to: &Node, peer: Peer, len| {
@@ -33,15 +56,15 @@ fn converse(rig: &Rig, client: &Node, (server, address): (&Node, Address), expec
         from.try_send(peer, Some(1), pattern(1, len).into(), Options::new()).unwrap();
         let (arrival, _) = (to.success(), from.success());
         assert_pattern(arrival.bytes(), 1, len);
-        let route = rig.until("a route", || from.domain().reach(from.endpoint, peer).unwrap());
-        assert_eq!(route.name, expected);
         arrival.peer.expect("a message has a sender")
     };
     let known = server.peer(client);
     let dialled = client.domain().insert(client.addresses, &address).unwrap();
     for len in [8, 300_000] {
-        assert_eq!(carry(client, server, dialled, len), known, "the server knows who it was");
-        assert_eq!(carry(server, client, known, len), dialled, "the client knows who it was");
+        await_route(rig, [(client, dialled), (server, known)], expected, || {
+            assert_eq!(carry(client, server, dialled, len), known, "the server knows who it was");
+            assert_eq!(carry(server, client, known, len), dialled, "the client knows who it was");
+        });
     }
 }
 

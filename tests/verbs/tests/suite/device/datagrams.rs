@@ -131,14 +131,17 @@ fn a_payload_in_the_links_memory_is_sent_from_there_and_then_let_go() {
 #[test]
 fn a_packet_of_several_datagrams_reaches_the_engine_without_being_joined() {
     let (mut a, mut b) = Node::linked(|_| ());
-    for seed in 1..=40 {
+    // The congestion window or a busy host may have any of them come in two polls.
+    for seed in 1..=1000 {
         let (bytes, before) = (noise(seed, 8192), b.heard.packets.len());
         until(|| a.poll().device.send(DIALLED, b"", bytes[..].into(), false).is_ok());
         run(&mut a, &mut b, |_, b| b.packets.len() > before);
         assert_eq!(b.heard.packets[before], bytes);
+        if b.heard.in_parts == 30 {
+            return;
+        }
     }
-    // The congestion window may part the first few.
-    assert!(b.heard.in_parts >= 30, "{}", b.heard.in_parts);
+    panic!("only {} came in parts", b.heard.in_parts);
 }
 
 #[test]

@@ -20,6 +20,13 @@ fn shell(script: &str) {
     assert!(Command::new("sh").args(["-ec", script]).status().unwrap().success(), "{script}");
 }
 
+/// The kernel changes a GID table some time after the interface's addresses.
+fn gid_index(device: &str, ip: &str) -> Option<u8> {
+    let mut all = ports().unwrap().into_iter();
+    let found = all.find(|info| info.device == device && info.gid.to_string().ends_with(ip));
+    found.map(|info| info.gid_index)
+}
+
 /// Makes the device `name`, and chooses its GID for `address`.
 fn new_device(name: &str, address: &str) -> PortConfig {
     shell(&format!(
@@ -29,11 +36,8 @@ fn new_device(name: &str, address: &str) -> PortConfig {
     let (ip, mut port) = (address.split('/').next().unwrap(), PortConfig::default());
     port.choice.device = Some(name.to_owned());
     until(|| {
-        let all = ports().unwrap();
-        let found =
-            all.iter().find(|info| info.device == name && info.gid.to_string().ends_with(ip));
-        port.choice.gid_index = found.map(|info| info.gid_index);
-        found.is_some()
+        port.choice.gid_index = gid_index(name, ip);
+        port.choice.gid_index.is_some()
     });
     port
 }
@@ -94,11 +98,13 @@ fn a_queue_pair_recovers_when_its_address_goes_and_returns_elsewhere() {
     let port = new_device("flap", "203.0.113.129/25");
     let (mut a, mut b, mut inbox) = (small(&port), small(&port), Inbox::default());
     assert_carries(&mut a, &mut b, 10);
-    shell("ip address flush dev flap; sleep 0.3");
+    shell("ip address flush dev flap");
+    until(|| gid_index("flap", "203.0.113.129").is_none());
     // Without a route this send fails, which stops the queue pair.
     a.send(&b.path(), &[b"lost"[..].into()]).unwrap();
     a.flush();
-    shell("sleep 0.3; ip address add 203.0.113.129/25 dev flap; sleep 0.3");
+    shell("sleep 0.3; ip address add 203.0.113.129/25 dev flap");
+    until(|| gid_index("flap", "203.0.113.129").is_some());
     assert_eq!(a.prepare_wait(), Wait::Ready);
     [&mut a, &mut b].iter_mut().for_each(|pair| pair.poll(now(), 8, &mut inbox));
     assert_carries(&mut a, &mut b, 11);
@@ -112,9 +118,11 @@ fn a_replaced_address_fails_the_device_which_then_lets_sleepers_sleep() {
     let mut node = Node::new(&settings);
     let address = Address::new(ipv4_path([203, 0, 113, 9]));
     assert_ne!(node.poll().device.prepare_wait(), Wait::Ready);
-    shell(
-        "ip -4 address flush dev moved; sleep 0.3; ip address add 203.0.113.2/25 dev moved; sleep 0.3",
-    );
+    shell("ip -4 address flush dev moved");
+    until(|| gid_index("moved", "203.0.113.1").is_none());
+    // A poll looks for events only if it has not for a while.
+    shell("ip address add 203.0.113.2/25 dev moved; sleep 0.3");
+    until(|| gid_index("moved", "203.0.113.2").is_some());
     let cause = node.poll().device.open(DIALLED, &address).unwrap_err();
     assert!(cause.to_string().contains("address changed"), "{cause}");
 
