@@ -30,7 +30,7 @@ struct Region {
     /// Unless a device chooses it.
     key: u64,
     bindings: Mutex<Bindings>,
-    _export: Option<Arc<Export>>,
+    export: Option<Arc<Export>>,
     domain: Arc<Held<Domain>>,
 }
 
@@ -77,10 +77,12 @@ impl Region {
         core: &mut cambric::Domain,
         endpoint: cambric::Endpoint,
     ) -> Result<(cambric::Region, u64)> {
+        let is_efa = self.domain.settings.config.transport == Transport::Efa;
+        let is_only_copied = !self.memory.is_host() && self.export.is_none();
         match self.register(core, KeyChoice::Device(endpoint), true) {
             Ok(region) => Ok((region, core.describe(region, endpoint)?.key())),
             // A stock peer knows no other way to reach it.
-            Err(errno) if self.domain.settings.config.transport == Transport::Efa => Err(errno),
+            Err(errno) if is_efa && !is_only_copied => Err(errno),
             Err(_) => {
                 log::warn!("the NIC cannot serve a region, so its owner's polls will");
                 let key = Keys::for_software(random());
@@ -247,10 +249,10 @@ fn open(domain: &Held<Domain>, wanted: &fi_mr_attr, flags: u64, out: Out<fid_mr>
     };
     let (memory, out) = (memory_of(domain, wanted)?, out.get_mut().required()?);
     let exported = dmabuf.filter(|_| !memory.is_host());
-    let _export =
+    let export =
         exported.map(|it| Export::new((wanted.iface, wanted.device), range, it)).transpose()?;
     let bindings = Mutex::default();
-    let region = Region { range, memory, access, key, bindings, _export, domain: domain.share() };
+    let region = Region { range, memory, access, key, bindings, export, domain: domain.share() };
     let is_described = domain.card.is_some() || !memory.is_host();
     let mem_desc = if is_described { Ptr::to_static(memory).cast() } else { Ptr::NULL };
     let face = fid_mr { key: region.enable()?, mem_desc, ..Default::default() };

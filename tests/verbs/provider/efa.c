@@ -339,3 +339,46 @@ TEST(the_card_moves_bytes_from_dmabuf_to_dmabuf_when_that_is_required) {
         EXPECT(bytes[0] == (char)(len % 251) && !memcmp(bytes, bytes + HALF, len));
     }
 }
+
+/* Device memory that only these functions can reach: its addresses are offsets into `hidden`. */
+#define SHOWN ((char *)(1ull << 54))
+static char hidden[2 * HALF];
+
+static ssize_t copy_out(void *to, size_t len, enum fi_hmem_iface, uint64_t, const struct iovec *from, size_t, uint64_t at) {
+    memcpy(to, hidden + ((char *)from->iov_base - SHOWN) + at, len);
+    return len;
+}
+
+static ssize_t copy_in(enum fi_hmem_iface, uint64_t, const struct iovec *to, size_t, uint64_t at, const void *from, size_t len) {
+    memcpy(hidden + ((char *)to->iov_base - SHOWN) + at, from, len);
+    return len;
+}
+
+static struct memory behind_hooks(struct end *end, int half) {
+    struct fi_hmem_override_ops hooks = {sizeof hooks, copy_out, copy_in};
+    struct memory it = {SHOWN + half * HALF, NULL};
+    struct fi_mr_attr wanted = {&(struct iovec){it.start, HALF}, 1, LOCAL | REMOTE, .iface = FI_HMEM_CUDA};
+    OK(fi_set_ops(&end->domain->fid, FI_SET_OPS_HMEM_OVERRIDE, 0, &hooks, NULL));
+    OK(fi_mr_regattr(end->domain, &wanted, 0, &it.region));
+    return it;
+}
+
+TEST(device_memory_without_a_dmabuf_is_written_and_read_through_the_hooks) {
+    struct fi_info *hints = efa_hints();
+    setenv("FI_CAMBRIC_HMEM", "on", 1);
+    hints->caps |= FI_HMEM;
+    hints->domain_attr->mr_mode |= FI_MR_HMEM;
+    prepare_with(hints);
+    introduce();
+    struct memory near = behind_hooks(&a, 0), far = behind_hooks(&b, 1);
+    uint64_t address = (uintptr_t)far.start, key = fi_mr_key(far.region);
+    for (size_t len = 3; len <= HALF; len *= 10) {
+        memset(hidden, len % 251, len);
+        POST(fi_write(a.endpoint, near.start, len, fi_mr_desc(near.region), 0, address, key, NULL));
+        finish(1);
+        memset(hidden, 0, len);
+        POST(fi_read(a.endpoint, near.start, len, fi_mr_desc(near.region), 0, address, key, NULL));
+        finish(1);
+        EXPECT(hidden[len - 1] == (char)(len % 251) && !memcmp(hidden, hidden + HALF, len));
+    }
+}
