@@ -18,7 +18,7 @@ use super::config::NO_PORT;
 use super::{Config, Transport, driver};
 use crate::capture::{Capture, Tap};
 use crate::clock;
-use crate::device::ip::{self, IpConfig};
+use crate::device::ip;
 use crate::device::rdma::{PortChoice, Rdma, RdmaConfig};
 use crate::device::shm::{Shm, ShmConfig};
 use crate::device::signals::Signals;
@@ -82,7 +82,7 @@ impl Opener<'_> {
         let far = match self.network() {
             Err(why)
                 if is_denial(why)
-                    && !has_place(&self.config.ip)
+                    && !self.config.ip.has_place()
                     && self.config.driver.is_none() =>
             {
                 log::warn!("the network is not used: {why}");
@@ -101,7 +101,7 @@ impl Opener<'_> {
         if let Some(driver) = driver {
             return driver.open(&self.link, self.config.ip.traffic_class);
         }
-        let has_udp = *transport == Transport::Auto || has_place(ip);
+        let has_udp = *transport == Transport::Auto || ip.has_place();
         let rdma = match transport {
             Transport::Tcp => return self.tcp(),
             Transport::Xdp => return self.xdp(),
@@ -266,7 +266,7 @@ impl Opener<'_> {
 }
 
 fn is_one_card(config: &Config) -> bool {
-    config.driver.is_none() && config.rails.len() <= 1 && !has_place(&config.ip)
+    config.driver.is_none() && config.rails.len() <= 1 && !config.ip.has_place()
 }
 
 /// Whether a system call was denied or is missing, as in a sandbox.
@@ -276,11 +276,6 @@ fn is_denial(error: Error) -> bool {
         error,
         Error::Device { code: EPERM | EACCES | ENOSYS | EAFNOSUPPORT | EPROTONOSUPPORT, .. }
     )
-}
-
-/// Whether the user said where to listen.
-fn has_place(ip: &IpConfig) -> bool {
-    *ip != IpConfig { traffic_class: ip.traffic_class, ..IpConfig::default() }
 }
 
 fn check_driver(config: &Config) -> Result<(), Error> {
@@ -301,7 +296,9 @@ fn check_zero_copy(config: &Config) -> Result<(), Error> {
     Err(Error::Unsupported(match config {
         _ if !config.efa.zero_copy => return Ok(()),
         _ if config.transport != Transport::Efa => "zero-copy receive on any transport but efa",
-        _ if has_place(&config.ip) => "zero-copy receive together with an IP address or port",
+        _ if config.ip.has_place() => {
+            "zero-copy receive together with an interface, an IP address or a port"
+        }
         _ if config.rails.len() > 1 => "zero-copy receive on several rails",
         _ => return Ok(()),
     }))

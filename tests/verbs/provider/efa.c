@@ -285,6 +285,11 @@ TEST(an_endpoint_that_asks_for_little_has_the_card_fill_its_buffers) {
     RETURNS(8, next_completion(&b).len);
 }
 
+TEST(with_udp_beside_the_card_the_limits_of_zero_copy_receive_are_not_reported) {
+    setenv("CAMBRIC_INTERFACE", "lo", 1);
+    EXPECT(info_for(zero_copy_hints())->tx_attr->msg_order & FI_ORDER_SAS);
+}
+
 TEST(a_prefix_is_kept_off_the_wire_with_zero_copy_receive_too) {
     struct fi_info *hints = zero_copy_hints();
     prepare(&a, info_for(hints), FI_CQ_FORMAT_TAGGED);

@@ -52,9 +52,7 @@ impl Socket {
     pub(super) fn new(domain: &Domain, info: &fi_info) -> Result<Self> {
         let (config, peer_to_peer) = (domain.settings.config.clone(), PeerToPeer::default());
         let mut socket = Self { config, peer_to_peer, device: None, name: None };
-        // The card has the posted buffers, so there can be no UDP beside it.
-        let has_udp = socket.config.ip.bind.is_some() || socket.config.ip.interface.is_some();
-        socket.config.efa.zero_copy |= suits_zero_copy(info, &domain.settings) && !has_udp;
+        socket.config.efa.zero_copy |= suits_zero_copy(info, &domain.settings);
         if let Some(source) = Format::read_any(info.addr_format, info.src_addr, info.src_addrlen)? {
             socket.aim(&source);
         }

@@ -16,7 +16,7 @@ pub(crate) fn suits_zero_copy(info: &fi_info, settings: &Settings) -> bool {
     let sends = info.tx_attr.get().copied().unwrap_or_default();
     let receives = info.rx_attr.get().copied().unwrap_or_default();
     let config = &settings.config;
-    settings.chooses_zero_copy
+    let suits = settings.chooses_zero_copy
         && config.transport == Transport::Efa
         && config.rails.len() <= 1
         && endpoint.kind == FI_EP_RDM
@@ -26,7 +26,13 @@ pub(crate) fn suits_zero_copy(info: &fi_info, settings: &Settings) -> bool {
         && (info.caps | sends.caps | receives.caps) & LACKING == 0
         && (sends.msg_order | receives.msg_order) & FI_ORDER_SAS == 0
         && sends.iov_limit.max(receives.iov_limit) <= 1
-        && info.domain_attr.get().is_none_or(|domain| domain.cq_data_size <= size_of::<u32>())
+        && info.domain_attr.get().is_none_or(|domain| domain.cq_data_size <= size_of::<u32>());
+    // The card has the posted buffers, so there can be no UDP beside it.
+    let has_udp = config.ip.has_place();
+    if suits && has_udp {
+        log::warn!("there is no zero-copy receive, since an interface, address or port is set");
+    }
+    suits && !has_udp
 }
 
 /// Takes from an entry what its hints did not ask for, and zero-copy receive lacks.

@@ -28,8 +28,8 @@ pub struct EfaConfig {
     /// then be untagged and fit one packet, and they keep no order.
     ///
     /// Each of these is refused by name:
-    /// - On opening: another transport than `efa`, an IP address or port, several rails, or an
-    ///   endpoint of another kind than reliable.
+    /// - On opening: another transport than `efa`, an interface, an IP address or a port, several
+    ///   rails, or an endpoint of another kind than reliable.
     /// - On posting a receive: a tag, a chosen sender, a deadline, a trigger, a list, an empty
     ///   buffer, memory that cannot be registered, a multi-receive, `await_message`, or more
     ///   than `receive_depth` receives at once.

@@ -56,6 +56,11 @@ pub(crate) fn is_link_local(ip: IpAddr) -> bool {
 }
 
 impl IpConfig {
+    /// Whether it says where to listen. If so, `verbs` and `efa` open UDP as well.
+    pub fn has_place(&self) -> bool {
+        *self != Self { traffic_class: self.traffic_class, ..Self::default() }
+    }
+
     /// Listens at `address`: of a name's several, at the first that this host has. Port 0 leaves the
     /// port as it is. `None` if it has no IP path.
     pub(crate) fn listen_at(&mut self, address: &Address) -> Option<()> {

@@ -133,7 +133,8 @@ fn a_receive_that_the_card_cannot_serve_is_refused_by_name() {
 fn settings_that_rule_it_out_are_named() {
     for (setting, value, cause) in [
         ("transport", "auto", "any transport but efa"),
-        ("port", "7000", "an IP address or port"),
+        ("port", "7000", "a port"),
+        ("interface", "lo", "an interface"),
         ("rails", "efa_0,efa_1", "several rails"),
     ] {
         let mut config = zero_copy(true);
