@@ -42,6 +42,7 @@ impl AnyDevice {
     #[inline(never)]
     pub(crate) fn open(config: &Config, max_peers: u32, seed: u128) -> Result<Self, Error> {
         check_zero_copy(config)?;
+        check_order(config)?;
         check_driver(config)?;
         // The incarnation is public, so the link's secrets come from a seed of their own.
         let incarnation = Incarnation::from_seed(seed as u64);
@@ -302,6 +303,14 @@ fn check_zero_copy(config: &Config) -> Result<(), Error> {
         _ if config.rails.len() > 1 => "zero-copy receive on several rails",
         _ => return Ok(()),
     }))
+}
+
+/// Any other transport may carry a write by the processor, which keeps no order.
+fn check_order(config: &Config) -> Result<(), Error> {
+    if config.efa.in_order_writes && config.transport != Transport::Efa {
+        return Err(Error::Unsupported("in-order writes on any transport but efa"));
+    }
+    Ok(())
 }
 
 /// Whether the first rail is named as only UDP's can be.

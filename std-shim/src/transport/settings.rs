@@ -266,6 +266,13 @@ mod tests {
     }
 
     #[test]
+    fn in_order_writes_are_not_promised_by_a_transport_that_may_use_no_card() {
+        let config = with(&[("CAMBRIC_EFA_IN_ORDER_WRITES", "on")]).unwrap();
+        let refusal = crate::Domain::new().unwrap().open(&config).unwrap_err();
+        assert_eq!(refusal, Error::Unsupported("in-order writes on any transport but efa"));
+    }
+
+    #[test]
     fn a_wrong_value_is_refused_by_the_name_it_came_under() {
         for (name, value) in [
             ("transport", "pigeon"),
