@@ -67,7 +67,9 @@ unsafe fn configure(
         while let Some(&setting) = settings.as_ref().filter(|setting| !setting.is_null()) {
             let pair = text(setting)?.split_once('=');
             let (name, value) = pair.ok_or(Error::Invalid("a setting is NAME=VALUE"))?;
-            config.set(name, value).inspect_err(|_| *culprit = Some(name))?;
+            // The error for a wrong value has the name already.
+            *culprit = (!Config::has_setting(name)).then_some(name);
+            config.set(name, value)?;
             settings = settings.add(1);
         }
     }

@@ -35,7 +35,7 @@ static void wrong_settings_are_named(void) {
     cambric_error error = CAMBRIC_INIT(cambric_error);
     cambric_domain domain;
     EXPECT(CAMBRIC_INVALID, cambric_open((const char *[]){"transport=pigeon", NULL}, &domain, &error));
-    CHECK(error.status == CAMBRIC_INVALID && contains(error.text, "transport"));
+    CHECK(error.status == CAMBRIC_INVALID && contains(error.text, "transport") && !contains(error.text, "transport: "));
     EXPECT(CAMBRIC_INVALID, cambric_open((const char *[]){transport, "kee=hush", NULL}, &domain, &error));
     CHECK(contains(error.text, "kee") && !contains(error.text, "hush"));
     EXPECT(CAMBRIC_INVALID, cambric_open((const char *[]){"udp", NULL}, &domain, &error));

@@ -152,6 +152,11 @@ fn place(text: &str) -> Option<Address> {
 }
 
 impl Setting {
+    fn named(name: &str) -> Option<&'static Self> {
+        let name = name.trim().replace('_', "-");
+        SETTINGS.iter().find(|setting| setting.name.eq_ignore_ascii_case(&name))
+    }
+
     fn read(&self, config: &mut Config, value: Option<OsString>) -> Result<(), Error> {
         let Some(value) = value else { return Ok(()) };
         let applied = value.to_str().and_then(|text| match text.trim() {
@@ -190,7 +195,7 @@ impl Config {
         Ok(self)
     }
 
-    /// Changes one setting. Names ignore case, and the error names the one that is wrong.
+    /// Changes one setting. Names ignore case. The error for a wrong value names its setting.
     ///
     /// | Name | Value |
     /// |---|---|
@@ -212,10 +217,13 @@ impl Config {
     /// | `efa-card` | A name or PCI address |
     /// | `efa-low-latency`, `efa-rings`, `efa-zero-copy` | `on` or `off` |
     pub fn set(&mut self, name: &str, value: &str) -> Result<(), Error> {
-        let name = name.trim().replace('_', "-");
-        let setting = SETTINGS.iter().find(|setting| setting.name.eq_ignore_ascii_case(&name));
-        let setting = setting.ok_or(Error::Invalid("no setting has that name"))?;
+        let setting = Setting::named(name).ok_or(Error::Invalid("no setting has that name"))?;
         (setting.apply)(self, value.trim()).ok_or(Error::Invalid(setting.complaints[0]))
+    }
+
+    /// Whether [`set`](Self::set) knows this name.
+    pub fn has_setting(name: &str) -> bool {
+        Setting::named(name).is_some()
     }
 
     /// The key that was set, or else the environment's, or else zeros.
