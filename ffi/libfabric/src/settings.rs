@@ -1,5 +1,6 @@
 //! The `FI_CAMBRIC_*` variables.
 
+use std::env;
 use std::time::Duration;
 
 use cambric::{Config, Limits};
@@ -107,6 +108,7 @@ impl Settings {
         for (name, _) in OF_THE_DEVICE {
             setting(name, |text| config.set(name, text).map_err(|error| error.to_string()))?;
         }
+        read_unlisted(&mut config)?;
         let timeout = setting("timeout", seconds)?.unwrap_or(TIMEOUT);
         Ok(Self {
             config,
@@ -119,6 +121,24 @@ impl Settings {
             prints_stats: setting("stats", switch)?.unwrap_or(false),
         })
     }
+}
+
+/// The rest of [`Config`]'s settings. They are not defined in libfabric, which would log the key.
+fn read_unlisted(config: &mut Config) -> Result {
+    let described = OF_THE_DEVICE.iter().chain(&OF_THE_PROVIDER).map(|(name, _)| *name);
+    let listed = described.chain(OF_THE_LIMITS.iter().map(|limit| limit.name));
+    for (variable, text) in env::vars_os() {
+        let (variable, text) = (variable.to_string_lossy(), text.to_string_lossy());
+        let Some(name) = variable.strip_prefix("FI_CAMBRIC_") else { continue };
+        if text.is_empty() || listed.clone().any(|it| it.eq_ignore_ascii_case(name)) {
+            continue;
+        } else if !Config::has_setting(name) {
+            log::warn!("{variable} is no setting, and is ignored");
+        } else if let Err(why) = config.set(name, &text) {
+            return Err(Errno::INVALID.because(format_args!("{variable}={text}: {why}")));
+        }
+    }
+    Ok(())
 }
 
 fn read_limits() -> Result<Limits> {
