@@ -67,7 +67,9 @@ impl Address {
         match strip_prefix(text, "cambric").and_then(|rest| rest.split_once('/')) {
             Some(("1" | "2", parts)) => parse_parts(parts),
             Some(_) => Err(Error::Invalid("the address has an unknown version")),
-            None => Err(Error::Invalid("an address is cambric2/..., HOST:PORT or shm:NAME")),
+            None => Err(Error::Invalid(
+                "an address is cambric1/..., cambric2/..., HOST:PORT or shm:NAME",
+            )),
         }
     }
 }
