@@ -15,7 +15,7 @@ pub(crate) struct Partner {
 impl Partner {
     /// Each test has its own `port`.
     pub(crate) fn meet(port: u16) -> Self {
-        let guest = std::env::var("CAMBRIC_GUEST").expect("this runs under guest/run-two");
+        let guest = std::env::var("GUEST_NUMBER").expect("this runs under guest/run-two");
         let (is_first, place, mut stream) = (guest == "1", ("192.0.2.1", port), None);
         let listener = is_first.then(|| TcpListener::bind(place).unwrap());
         listener.iter().for_each(|listener| listener.set_nonblocking(true).unwrap());
