@@ -16,14 +16,14 @@ RACE_DRIVER := target/quick/cambric-race
 SUITES += test-instructions
 LINTS += lint-race
 
-.PHONY: race race-build race-run race-c-library race-tools test-instructions lint-race
+.PHONY: race race-build race-run race-c-library race-tools efa-overhead test-instructions lint-race
 
 lint-race:
 	tools=$$(tests/tools/need-conda python-lint ruff mypy numpy)/bin && cd $(RACE_HARNESS) && \
 		$$tools/ruff check --no-cache && $$tools/ruff format --no-cache --line-length 100 --check && \
 		$$tools/mypy --strict --ignore-missing-imports --cache-dir /dev/null pages.py
 
-test-instructions: build ## Fail if a message takes 5% more instructions than was recorded
+test-instructions: build efa-overhead ## Fail if a message takes 5% more instructions than was recorded
 	tests/tools/need-debian valgrind
 	bench/race/check-instructions
 
@@ -33,11 +33,13 @@ race: race-build $(if $(ROWS),,race-mpi-build) ## Race UCX, libfabric, NIXL and 
 race-run:
 	@tests/tools/isolate $(RACE_DRIVER) $(if $(QUICK),--quick) $(ROWS)
 
-race-build: build provider $(addprefix $(RACE_DIR)/,cambric ucx libfabric ring udp efa) $(RACE_ENGINES)/.installed
+race-build: build provider efa-overhead $(addprefix $(RACE_DIR)/,cambric ucx libfabric ring udp efa) $(RACE_ENGINES)/.installed
 	$(CARGO) build --release -p cambric-bench-service --bin cambric-bench-service
 	$(CARGO) build --profile quick -p cambric-race -p cambric-soft-efa
-	$(CARGO) build --release -p cambric-tests-efa --bin cambric-efa-overhead
 	cp target/release/cambric-efa-overhead $(RACE_DIR)
+
+efa-overhead:
+	$(CARGO) build --release -p cambric-efa-overhead
 
 $(RACE_DIR)/cambric: | race-c-library
 

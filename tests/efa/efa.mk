@@ -7,7 +7,7 @@ EFA_PEERS := LIBFABRIC_PEER=$(EFA_LIBFABRIC_PEER) CAMBRIC_PEER=$(EFA_TARGET)/qui
 EFA_TEST := $(CARGO) test --profile quick -p cambric-tests-efa --test suite
 
 SUITES += test-efa
-.PHONY: test-efa test-efa-provider test-efa-selftest test-efa-hardware efa-overhead efa-tools
+.PHONY: test-efa test-efa-provider test-efa-selftest test-efa-hardware efa-tools
 
 # The tests mostly wait for each other's threads, so more of them run at once than there are CPUs.
 test-efa: $(EFA_LIBFABRIC_PEER) ## Test EFA on a software card, and against stock libfabric
@@ -24,11 +24,6 @@ test-efa-selftest:
 
 test-efa-hardware: ## Test EFA on this machine's own card
 	$(EFA_TEST) -- --test-threads 1 $(or $(FILTER),::conformance:: ::engine::)
-
-test-instructions: efa-overhead
-
-efa-overhead:
-	$(CARGO) build --release -p cambric-tests-efa --bin cambric-efa-overhead
 
 efa-tools:
 	@tests/tools/need-debian gcc libfabric-dev

@@ -8,7 +8,6 @@ use std::error::Error;
 use std::time::Instant;
 
 use cambric::{Buffer, Config, Domain, Match, Options, Peer, ReadyEndpoint, Transport};
-use cambric_tests_efa::order::pattern;
 
 const WARM_UP_MESSAGES: usize = 1000;
 
@@ -58,7 +57,7 @@ fn open() -> Result<(Domain, ReadyEndpoint), cambric::Error> {
 }
 
 fn main() -> Result<(), Box<dyn Error>> {
-    let (size, count) = (number_after("--size")? as u64, number_after("--count")?);
+    let (size, count) = (number_after("--size")?, number_after("--count")?);
     // SAFETY: the name is a C string, and the software EFA exports it with this signature.
     let settle: Option<extern "C" fn()> = unsafe {
         std::mem::transmute(libc::dlsym(libc::RTLD_DEFAULT, c"soft_efa_settle".as_ptr()))
@@ -67,9 +66,9 @@ fn main() -> Result<(), Box<dyn Error>> {
     let (mut sender, receiver) = (open()?, open()?);
     let peer = sender.0.insert(sender.1.addresses, &receiver.0.address(receiver.1.endpoint)?)?;
     let mut pair = Pair { sender, receiver, peer, settle };
-    let target = pair.messages(&pattern(1, size), pattern(0, size).into(), WARM_UP_MESSAGES);
+    let target = pair.messages(&vec![1; size], vec![0; size].into(), WARM_UP_MESSAGES);
 
-    let (source, start) = (pattern(2, size), Instant::now());
+    let (source, start) = (Vec::from_iter((2..=u8::MAX).cycle().take(size)), Instant::now());
     let target = counted_messages(&mut pair, &source, target, count);
     let nanoseconds = start.elapsed().as_nanos() as f64 / count as f64;
     assert_eq!(target[..], source[..], "the data is damaged");
