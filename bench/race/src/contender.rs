@@ -38,6 +38,7 @@ const fn libfabric(name: &'static str, settings: &'static [&'static str]) -> Con
 }
 
 pub(crate) const SHM: Contender = cambric("Cambric shm", "shm");
+pub(crate) const AUTO: Contender = cambric("Cambric auto", "auto");
 pub(crate) const UDP: Contender = cambric("Cambric udp", "udp");
 pub(crate) const TCP: Contender = cambric("Cambric tcp", "tcp");
 pub(crate) const SHM_CROWDED: Contender = Contender {

@@ -131,6 +131,9 @@ fn habits() -> Vec<Row> {
     let network: &[_] = &[UCX_TCP, FI_TCP];
     for (place, link, subject, rivals) in [
         ("shm", Shm, SHM, BEST_SHM_PEERS),
+        ("auto", Shm, AUTO, BEST_SHM_PEERS),
+        ("c", Shm, C_API, BEST_SHM_PEERS),
+        ("provider", Shm, PROVIDER, &[FI_SHM, FI_SHM_COPY]),
         ("udp-veth", Veth, UDP, network),
         ("tcp-veth", Veth, TCP, network),
     ] {

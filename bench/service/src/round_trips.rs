@@ -11,7 +11,7 @@ use tokio::net::{TcpListener, TcpStream, UnixStream};
 
 use crate::{Far, PATIENCE, Pinned, Result, median};
 
-const LENS: [usize; 5] = [16, 4 << 10, 64 << 10, 1 << 20, 32 << 20];
+const LENS: [usize; 6] = [16, 700, 5000, 90_000, 1_300_000, 32 << 20];
 const TURNS: usize = 5;
 const TURN: Duration = Duration::from_millis(200);
 
@@ -19,15 +19,11 @@ const TURN: Duration = Duration::from_millis(200);
 enum Medium {
     Unix,
     Tcp,
-    Cambric {
-        transport: Transport,
-        spins: bool,
-    },
-    /// Blocking calls on TCP, which do not spin.
-    Blocking,
+    Cambric { transport: Transport, spins: bool },
+    Blocking { transport: Transport, spins: bool },
 }
 
-const MEDIA: [(&str, Medium); 9] = [
+const MEDIA: [(&str, Medium); 12] = [
     ("tokio `UnixStream`", Medium::Unix),
     ("tokio `TcpStream`", Medium::Tcp),
     ("`shm`", Medium::Cambric { transport: Transport::Shm, spins: true }),
@@ -36,7 +32,10 @@ const MEDIA: [(&str, Medium); 9] = [
     ("`shm`, no spin", Medium::Cambric { transport: Transport::Shm, spins: false }),
     ("`udp`, no spin", Medium::Cambric { transport: Transport::Udp, spins: false }),
     ("`tcp`, no spin", Medium::Cambric { transport: Transport::Tcp, spins: false }),
-    ("`tcp`, blocking, no spin", Medium::Blocking),
+    ("`shm`, blocking", Medium::Blocking { transport: Transport::Shm, spins: true }),
+    ("`udp`, blocking", Medium::Blocking { transport: Transport::Udp, spins: true }),
+    ("`tcp`, blocking", Medium::Blocking { transport: Transport::Tcp, spins: true }),
+    ("`tcp`, blocking, no spin", Medium::Blocking { transport: Transport::Tcp, spins: false }),
 ];
 
 fn on_tokio<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
@@ -127,8 +126,8 @@ async fn call(medium: Medium, place: String, echo: Echo) -> Result<Cost> {
             };
             time(round_trip, echo).await
         }
-        Medium::Blocking => {
-            let node = open(Transport::Tcp, false)?;
+        Medium::Blocking { transport, spins } => {
+            let node = open(transport, spins)?;
             let peer = node.peer(&place.parse()?)?;
             let round_trip = async |mut bytes: Vec<u8>| {
                 node.send_blocking(peer, 0, &bytes, PATIENCE)?;
@@ -220,7 +219,7 @@ pub(crate) fn echo(index: usize, len: usize) -> Result {
                 echo_stream(undelayed(listener.accept().await?.0)?, len).await
             }
             Medium::Cambric { transport, spins } => echo_messages(open(transport, spins)?).await,
-            Medium::Blocking => echo_blocking(&open(Transport::Tcp, false)?, len),
+            Medium::Blocking { transport, spins } => echo_blocking(&open(transport, spins)?, len),
         }
     })
 }
