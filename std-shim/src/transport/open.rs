@@ -283,7 +283,7 @@ fn check_driver(config: &Config) -> Result<(), Error> {
     let Config { transport, driver, rails, .. } = config;
     if driver.is_some() && !matches!(transport, Transport::Auto | Transport::Udp) {
         Err(Error::Invalid("a driver of your own needs the auto or udp transport"))
-    } else if driver.is_some() && has_place(&config.ip) {
+    } else if driver.is_some() && config.ip.has_place() {
         Err(Error::Invalid("a driver of your own has its own address, port and interface"))
     } else if (driver.is_some() || *transport == Transport::Xdp) && !rails.is_empty() {
         Err(Error::Unsupported("rails on xdp, or on a driver of your own"))
