@@ -2,6 +2,7 @@
 #include "rig.h"
 
 #include <sched.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -41,7 +42,9 @@ struct fi_info *info_for(struct fi_info *hints) {
     return info;
 }
 
-bool has_ip(void) { return strcmp(getenv("FI_CAMBRIC_TRANSPORT"), "shm"); }
+bool runs_on(const char *transport) { return !strcmp(getenv("FI_CAMBRIC_TRANSPORT"), transport); }
+
+bool has_ip(void) { return !runs_on("shm"); }
 
 void open_domain(struct end *end, struct fi_info *info) {
     end->info = info;
@@ -111,6 +114,30 @@ void close_end(struct end *end) {
     OK(fi_close(&end->domain->fid));
     OK(fi_close(&end->fabric->fid));
     *end = (struct end){0};
+}
+
+pthread_t start(void *(*run)(void *), void *argument) {
+    pthread_t thread;
+    OK(pthread_create(&thread, NULL, run, argument));
+    return thread;
+}
+
+static pthread_t server;
+static atomic_bool is_serving;
+
+static void *keep_polling(void *queue) {
+    while (is_serving) fi_cq_read(queue, NULL, 0);
+    return NULL;
+}
+
+void serve(struct end *end) {
+    is_serving = true;
+    server = start(keep_polling, end->queue);
+}
+
+void stop_serving(void) {
+    is_serving = false;
+    OK(pthread_join(server, NULL));
 }
 
 void progress(void) {

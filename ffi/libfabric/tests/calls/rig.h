@@ -2,6 +2,7 @@
 #ifndef RIG_H
 #define RIG_H
 
+#include <pthread.h>
 #include <rdma/fi_atomic.h>
 #include <rdma/fi_cm.h>
 #include <rdma/fi_collective.h>
@@ -55,6 +56,7 @@ _Noreturn void refuted(const char *file, int line, const char *claim, long retur
 struct fi_info *hints_for(enum fi_ep_type type);
 struct fi_info *info_for(struct fi_info *hints);
 bool has_ip(void);
+bool runs_on(const char *transport);
 void open_domain(struct end *end, struct fi_info *info);
 struct fid_cq *open_queue(struct end *end, enum fi_cq_format format);
 struct fid_cntr *open_counter(struct end *end);
@@ -72,6 +74,11 @@ void close_end(struct end *end);
 
 /* Opens memory of `b` to its peers. */
 struct fid_mr *expose(void *start, size_t len, uint64_t key);
+
+pthread_t start(void *(*run)(void *), void *argument);
+/* Has another thread poll an end, which this one must leave alone until `stop_serving`. */
+void serve(struct end *end);
+void stop_serving(void);
 
 void progress(void);
 struct fi_cq_tagged_entry next_in(struct fid_cq *queue);

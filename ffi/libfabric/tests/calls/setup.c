@@ -67,7 +67,7 @@ static bool has_socket_of_class(int wanted) {
 
 TEST(a_traffic_class_marks_packets_unless_the_site_has_chosen_one) {
     struct fi_info *hints = hints_for(FI_EP_RDM);
-    if (strcmp(getenv("FI_CAMBRIC_TRANSPORT"), "udp")) return;
+    if (!runs_on("udp")) return;
     hints->domain_attr->tclass = FI_TC_SCAVENGER;
     prepare(&a, info_for(hints), FI_CQ_FORMAT_TAGGED);
     hints->tx_attr->tclass = fi_tc_dscp_set(46);

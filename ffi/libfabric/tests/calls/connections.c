@@ -1,0 +1,95 @@
+/* Passive and connected endpoints. */
+#include <sched.h>
+#include <unistd.h>
+
+#include "rig.h"
+
+static struct fid_eq *server_events, *client_events;
+static struct fid_pep *listener;
+
+struct event {
+    struct fid *fid;
+    struct fi_info *info;
+    char data[256];
+};
+
+/* Returns the event's kind, or the read's error. */
+static ssize_t next_event(struct fid_eq *queue, struct event *event) {
+    struct fid_eq *other = queue == server_events ? client_events : server_events;
+    uint32_t kind;
+    ssize_t read;
+    while ((read = fi_eq_read(queue, &kind, event, sizeof *event, 0)) == -FI_EAGAIN) {
+        fi_eq_read(other, &kind, event, sizeof *event, FI_PEEK);
+        sched_yield();
+    }
+    return read < 0 ? read : kind;
+}
+
+/* Has `a` dial a listener, and returns the request. */
+static struct fi_info *dial(void) {
+    struct fi_info *hints = hints_for(FI_EP_MSG), *info;
+    struct fi_eq_attr attributes = {.wait_obj = FI_WAIT_UNSPEC};
+    struct fid_fabric *fabric;
+    struct event event;
+    char name[FI_NAME_MAX];
+    hints->domain_attr->threading = FI_THREAD_DOMAIN;
+    OK(fi_getinfo(INTERFACE, NULL, NULL, 0, hints, &info));
+    OK(fi_fabric(info->fabric_attr, &fabric, NULL));
+    OK(fi_eq_open(fabric, &attributes, &server_events, NULL));
+    OK(fi_eq_open(fabric, &attributes, &client_events, NULL));
+    OK(fi_passive_ep(fabric, info, &listener, NULL));
+    OK(fi_pep_bind(listener, &server_events->fid, 0));
+    OK(fi_listen(listener));
+    OK(fi_getname(&listener->fid, name, &(size_t){sizeof name}));
+
+    prepare(&a, info, FI_CQ_FORMAT_TAGGED);
+    OK(fi_ep_bind(a.endpoint, &client_events->fid, 0));
+    OK(fi_connect(a.endpoint, name, "hello", 6));
+    RETURNS(FI_CONNREQ, next_event(server_events, &event));
+    EXPECT(event.fid == &listener->fid && !strcmp(event.data, "hello"));
+    return event.info;
+}
+
+TEST(a_rejection_carries_its_data) {
+    struct fi_eq_err_entry error = {0};
+    struct event event;
+    struct fi_info *request = dial();
+    OK(fi_reject(listener, request->handle, "no", 3));
+    RETURNS(-FI_EAVAIL, next_event(client_events, &event));
+    for (int look = 0; look < 2; look++) {
+        RETURNS(sizeof error, fi_eq_readerr(client_events, &error, FI_PEEK));
+        EXPECT(error.err == FI_ECONNREFUSED && error.context == &a);
+        EXPECT(error.err_data_size == 3 && !strcmp(error.err_data, "no"));
+    }
+}
+
+static void *await_shutdown(void *unused) {
+    struct event event;
+    uint32_t kind;
+    while (fi_eq_read(server_events, &kind, &event, sizeof event, 0) == -FI_EAGAIN) usleep(100);
+    EXPECT(kind == FI_SHUTDOWN && event.fid == &b.endpoint->fid);
+    return unused;
+}
+
+/* Connects `b`, which has been prepared from the request. */
+static void accept_call(void) {
+    struct event event;
+    OK(fi_ep_bind(b.endpoint, &server_events->fid, 0));
+    OK(fi_accept(b.endpoint, "welcome", 8));
+    RETURNS(FI_CONNECTED, next_event(client_events, &event));
+    EXPECT(event.fid == &a.endpoint->fid && !strcmp(event.data, "welcome"));
+    RETURNS(FI_CONNECTED, next_event(server_events, &event));
+}
+
+TEST(another_thread_reads_events_while_a_connection_carries_data) {
+    prepare(&b, dial(), FI_CQ_FORMAT_TAGGED);
+    accept_call();
+    pthread_t reader = start(await_shutdown, NULL);
+    for (uint64_t number = 0, received; number < 2000; number++) {
+        OK(fi_recv(b.endpoint, &received, 8, NULL, 0, NULL));
+        POST(fi_inject(a.endpoint, &number, 8, 0));
+        EXPECT(next_completion(&b).len == 8 && received == number);
+    }
+    OK(fi_shutdown(a.endpoint, 0));
+    while (pthread_tryjoin_np(reader, NULL)) progress();
+}
