@@ -43,8 +43,10 @@ impl Object for Counter {
 
     fn close(&self) -> Result {
         self.domain.lock.enter(|state| {
-            if state.work().is_some_and(|work| work.waits_on(self.handle)) {
-                return Err(Errno::BUSY.because("a counter cannot close while work waits on it"));
+            if state.work().is_some_and(|work| work.uses(self.handle)) {
+                return Err(
+                    Errno::BUSY.because("a counter cannot close while queued work names it")
+                );
             }
             Ok(state.core.close_counter(self.handle)?)
         })

@@ -75,9 +75,11 @@ impl<State> WorkQueue<State> {
         self.waiting.insert(place, work);
     }
 
-    pub(crate) fn waits_on(&self, counter: Counter) -> bool {
-        let start = Place(Trigger { counter, threshold: 0 }, 0);
-        self.waiting.range(start..).next().is_some_and(|(place, _)| place.counter() == counter)
+    /// Whether any work waits on this counter, or is to be counted by it.
+    pub(crate) fn uses(&self, counter: Counter) -> bool {
+        self.waiting.iter().any(|(place, work)| {
+            place.counter() == counter || work.ticket.counters.contains(&Some(counter))
+        })
     }
 
     /// Drops what is `doomed`, and returns the ticket of one of them.

@@ -123,3 +123,15 @@ TEST(deferred_work_can_be_cancelled_and_flushed_and_reports_failure) {
     OK(control(FI_QUEUE_WORK, &works[0]));
     EXPECT(next_error(&a).op_context == works && fi_cntr_readerr(done) == 1);
 }
+
+TEST(a_counter_stays_open_until_the_work_that_it_counts_has_started) {
+    open_counted(FI_TRIGGER);
+    struct fi_op_msg send = {a.endpoint, {0}, 0};
+    struct fi_deferred_work work = {{}, 1, trigger, done, FI_OP_SEND, {.msg = &send}};
+    OK(control(FI_QUEUE_WORK, &work));
+    RETURNS(-FI_EBUSY, fi_close(&done->fid));
+    OK(fi_cntr_add(trigger, 1));
+    OK(fi_close(&done->fid));
+    OK(fi_recv(b.endpoint, NULL, 0, NULL, 0, NULL));
+    next_completion(&b);
+}
