@@ -15,7 +15,7 @@ use crate::wait::{WaitObject, WaitSet, Waitable, block};
 
 pub(crate) struct Counter {
     pub(crate) handle: cambric::Counter,
-    /// The reading that the caller last had. `fi_trywait` lets it sleep until that changes.
+    /// Each half as the caller last had it. `fi_trywait` lets it sleep until either changes.
     seen: Mutex<Count>,
     wait: WaitObject,
     pub(crate) domain: Arc<Held<Domain>>,
@@ -61,23 +61,27 @@ impl Counter {
         domain.check_owns(&counter.domain).map(|()| counter.handle)
     }
 
-    fn poll(&self) -> Result<Count> {
+    /// `look` runs under the domain's lock, so that what it notes as seen never goes backwards.
+    fn poll<T>(&self, look: impl FnOnce(Count, &mut Count) -> Result<T>) -> Result<T> {
         self.domain.lock.enter(|state| {
             state.poll();
-            Ok(state.core.count(self.handle)?)
+            look(state.core.count(self.handle)?, &mut lock(&self.seen))
         })
     }
 
-    /// A call that returns a count has no way to fail, so it repeats the last reading.
-    fn reading(&self) -> Count {
+    /// Reads the successes or the errors. It has no way to fail, so it repeats the last reading.
+    fn reading(&self, half: impl Fn(&mut Count) -> &mut u64) -> u64 {
         status(|| {
-            let count = self.poll()?;
-            if std::mem::replace(&mut *lock(&self.seen), count) == count {
+            let is_same = self.poll(|mut count, seen| {
+                let value = *half(&mut count);
+                Ok(std::mem::replace(half(seen), value) == value)
+            })?;
+            if is_same {
                 self.domain.idle();
             }
             Ok(())
         });
-        *lock(&self.seen)
+        *half(&mut lock(&self.seen))
     }
 
     /// Changes the count, and starts what that triggers.
@@ -128,11 +132,11 @@ pub(crate) extern "C" fn open(
 }
 
 extern "C" fn read(counter: &Held<Counter>) -> u64 {
-    counter.reading().successes
+    counter.reading(|count| &mut count.successes)
 }
 
 extern "C" fn read_errors(counter: &Held<Counter>) -> u64 {
-    counter.reading().errors
+    counter.reading(|count| &mut count.errors)
 }
 
 extern "C" fn add(counter: &Held<Counter>, more: u64) -> c_int {
@@ -159,19 +163,17 @@ extern "C" fn wait(counter: &Held<Counter>, threshold: u64, milliseconds: c_int)
     let latest = Mutex::new(*lock(&counter.seen));
     let known_errors = lock(&latest).errors;
     let attempt = || {
-        let count = counter.poll()?;
-        *lock(&latest) = count;
-        match count {
-            Count { successes, .. } if successes >= threshold => Ok(()),
-            Count { errors, .. } if errors != known_errors => Err(Errno(FI_EAVAIL)),
-            _ => Err(Errno::AGAIN),
-        }
+        counter.poll(|count, seen| {
+            *lock(&latest) = count;
+            match count {
+                Count { successes, .. } if successes >= threshold => Ok(()),
+                Count { errors, .. } if errors != known_errors => {
+                    seen.errors = errors;
+                    Err(Errno(FI_EAVAIL))
+                }
+                _ => Err(Errno::AGAIN),
+            }
+        })
     };
-    status(|| {
-        let outcome = block(&Change(counter, &latest), milliseconds, attempt);
-        if outcome == Err(Errno(FI_EAVAIL)) {
-            *lock(&counter.seen) = *lock(&latest);
-        }
-        outcome
-    })
+    status(|| block(&Change(counter, &latest), milliseconds, attempt))
 }

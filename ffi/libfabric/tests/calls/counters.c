@@ -135,3 +135,36 @@ TEST(a_counter_stays_open_until_the_work_that_it_counts_has_started) {
     OK(fi_recv(b.endpoint, NULL, 0, NULL, 0, NULL));
     next_completion(&b);
 }
+
+static int try_wait(struct fid_cntr *counter) { return fi_trywait(a.fabric, &(struct fid *){&counter->fid}, 1); }
+
+TEST(reading_one_half_of_a_counter_hides_no_change_of_the_other) {
+    open_counted(0);
+    OK(fi_cntr_adderr(done, 1));
+    EXPECT(fi_cntr_read(done) == 0);
+    RETURNS(-FI_EAGAIN, try_wait(done));
+    RETURNS(-FI_EAVAIL, fi_cntr_wait(done, 1, 0));
+    OK(fi_cntr_add(done, 1));
+    EXPECT(fi_cntr_readerr(done) == 1);
+    RETURNS(-FI_EAGAIN, try_wait(done));
+    EXPECT(fi_cntr_read(done) == 1);
+    while (try_wait(done)) progress();
+}
+
+static void *add_and_read(void *unused) {
+    for (uint64_t round = 0, last = 0; round < 50000; round++) {
+        OK(fi_cntr_add(done, 1));
+        uint64_t now = fi_cntr_read(done);
+        EXPECT(now > last);
+        last = now;
+    }
+    return unused;
+}
+
+TEST(a_counter_that_threads_share_never_goes_backwards) {
+    pthread_t threads[4];
+    prepare_both(FI_THREAD_SAFE, FI_CQ_FORMAT_TAGGED);
+    done = open_counter(&a);
+    for (int i = 0; i < 4; i++) threads[i] = start(add_and_read, NULL);
+    for (int i = 0; i < 4; i++) pthread_join(threads[i], NULL);
+}
