@@ -51,7 +51,7 @@ impl Lane {
             fields.data &= u64::from(u32::MAX);
             return lane;
         }
-        if fields.tag & UNTAGGED != 0 {
+        if fields.flags & FI_TAGGED != 0 && fields.tag & UNTAGGED != 0 {
             fields.flags ^= FI_TAGGED | FI_MSG;
         }
         let lane = Self((fields.tag >> (TAG_BITS + 1)) as u8);
@@ -135,8 +135,11 @@ impl Route {
         }
         let ticket = match done.kind {
             OperationKind::Immediate => None,
-            // More may come for a multi-receive buffer.
-            _ if done.offset.is_some() => self.tickets.get(&done.operation).cloned(),
+            // More may come for a multi-receive buffer, and only an entry says where each lies.
+            _ if done.offset.is_some() => {
+                let buffer = self.tickets.get(&done.operation);
+                buffer.map(|it| Ticket { wants_entry: true, ..it.clone() })
+            }
             _ => self.tickets.remove(&done.operation),
         };
         let ticket = ticket.unwrap_or_else(|| {

@@ -154,3 +154,25 @@ TEST(a_context_refuses_what_is_not_its_own_and_takes_its_receives_with_it) {
     POST(fi_inject(senders[0], "x", 1, context_of_b(1)));
     EXPECT(next_in(queues[1]).len == 1 && new == 'x' && old == 0);
 }
+
+TEST(a_contexts_multi_receive_reports_each_message_and_counts_only_those) {
+    struct fid_cq *other_sends;
+    char bytes[8];
+    open_contexts(&other_sends);
+    for (int i = 0; i < 2; i++) {
+        struct fid_cq *queue = open_queue(&b, FI_CQ_FORMAT_TAGGED);
+        OK(fi_close(&receivers[i]->fid));
+        OK(fi_rx_context(b.endpoint, i, NULL, &receivers[i], NULL));
+        OK(fi_ep_bind(receivers[i], &queue->fid, FI_RECV | FI_SELECTIVE_COMPLETION));
+        OK(fi_ep_bind(receivers[i], &counters[i]->fid, FI_RECV));
+        OK(fi_setopt(&receivers[i]->fid, FI_OPT_ENDPOINT, FI_OPT_MIN_MULTI_RECV, &(size_t){4}, sizeof(size_t)));
+        OK(fi_enable(receivers[i]));
+        OK(fi_recvmsg(receivers[i], &(struct fi_msg){&(struct iovec){bytes, 8}, NULL, 1, 0, NULL, 0}, FI_MULTI_RECV));
+        for (int sent = 0; sent < 2; sent++) POST(fi_inject(senders[0], "abc", 4, context_of_b(i)));
+        for (int offset = 0; offset < 8; offset += 4) {
+            struct fi_cq_tagged_entry piece = next_in(queue);
+            EXPECT(piece.flags == (FI_RECV | FI_MSG) && piece.buf == bytes + offset);
+        }
+        EXPECT(next_in(queue).flags == FI_MULTI_RECV && fi_cntr_read(counters[i]) == 2);
+    }
+}
