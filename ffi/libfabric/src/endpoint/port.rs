@@ -392,11 +392,11 @@ impl Port {
     fn join_route(&self, state: &mut State, own: &Enabled, queue: CompletionQueue) -> Result {
         let (extras, [sends, receives]) = (state.extras().1, own.queues.clone());
         let route = extras.router.get(queue)?;
-        if self.takes(Side::Send) {
-            route.send_queue = route.send_queue.take().or(sends);
+        if let Some(queue) = sends.filter(|_| self.takes(Side::Send)) {
+            route.add_sender(self.number, queue);
         }
-        if self.takes(Side::Receive) {
-            route.receive_queues.extend(receives.map(|queue| (self.lane(), queue)));
+        if let Some(queue) = receives.filter(|_| self.takes(Side::Receive)) {
+            route.add_receiver(self.number, self.lane(), queue);
         }
         if let Some(&context) = self.shared.get() {
             let ticket = self.ticket(own, Counted::RECEIVES);

@@ -4,7 +4,7 @@
 //! them for each context, and deferred work for each operation. Such an endpoint completes into a
 //! queue of the router's, and each of its operations has a ticket that says where it goes from there.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use cambric::{Completion, CompletionQueue, Count, Counter, Operation, OperationKind, Peer};
@@ -104,12 +104,24 @@ pub(crate) struct Route {
     prefix: usize,
     tickets: HashMap<Operation, Ticket>,
     blocked: HashSet<Peer>,
-    /// For what has no ticket: peers' immediates, and the failures of injects.
-    pub(crate) receive_queues: HashMap<Lane, Arc<Queue>>,
-    pub(crate) send_queue: Option<Arc<Queue>>,
+    /// For peers' immediates, with the owner of each.
+    receive_queues: HashMap<Lane, (u64, Arc<Queue>)>,
+    /// Immediates for receive contexts that are not enabled.
+    early: Vec<(Lane, Entry)>,
+    /// By owner. The first takes the failures of injects, which have no ticket.
+    send_queues: BTreeMap<u64, Arc<Queue>>,
 }
 
 impl Route {
+    pub(crate) fn add_sender(&mut self, owner: u64, queue: Arc<Queue>) {
+        self.send_queues.insert(owner, queue);
+    }
+
+    pub(crate) fn add_receiver(&mut self, owner: u64, lane: Lane, queue: Arc<Queue>) {
+        self.early.extract_if(.., |(to, _)| *to == lane).for_each(|(_, entry)| queue.keep(entry));
+        self.receive_queues.insert(lane, (owner, queue));
+    }
+
     pub(crate) fn track(&mut self, operation: Operation, ticket: Ticket) {
         self.blocked.extend(ticket.blocks);
         self.tickets.insert(operation, ticket);
@@ -121,6 +133,8 @@ impl Route {
 
     /// Cancels a context's operations, and has them reported nowhere.
     pub(crate) fn abandon(&mut self, core: &mut cambric::Domain, owner: u64) {
+        self.send_queues.remove(&owner);
+        self.receive_queues.retain(|_, (other, _)| *other != owner);
         for (&operation, ticket) in self.tickets.iter_mut().filter(|(_, it)| it.owner == owner) {
             core.cancel(operation);
             *ticket = Ticket { blocks: ticket.blocks, ..Ticket::default() };
@@ -134,7 +148,7 @@ impl Route {
             entry.fields.len += self.prefix;
         }
         let ticket = match done.kind {
-            OperationKind::Immediate => None,
+            OperationKind::Immediate => return self.deliver_immediate(core, lane, entry),
             // More may come for a multi-receive buffer, and only an entry says where each lies.
             _ if done.offset.is_some() => {
                 let buffer = self.tickets.get(&done.operation);
@@ -143,16 +157,23 @@ impl Route {
             _ => self.tickets.remove(&done.operation),
         };
         let ticket = ticket.unwrap_or_else(|| {
-            let queue = match done.kind {
-                OperationKind::Immediate => self.receive_queues.get(&lane),
-                _ => self.send_queue.as_ref(),
-            };
-            Ticket { queue: queue.cloned(), wants_entry: true, ..Ticket::default() }
+            let queue = self.send_queues.values().next().cloned();
+            Ticket { queue, wants_entry: true, ..Ticket::default() }
         });
         if let Some(peer) = ticket.blocks {
             self.blocked.remove(&peer);
         }
         ticket.report(core, entry);
+    }
+
+    fn deliver_immediate(&mut self, core: &cambric::Domain, lane: Lane, entry: Entry) {
+        if let Some((_, queue)) = self.receive_queues.get(&lane) {
+            queue.keep(entry);
+        } else if self.early.len() < core.limits().unexpected_messages as usize {
+            self.early.push((lane, entry));
+        } else {
+            log::warn!("remote CQ data is dropped: receive context {} is not enabled", lane.0);
+        }
     }
 }
 

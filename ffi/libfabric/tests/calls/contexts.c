@@ -176,3 +176,17 @@ TEST(a_contexts_multi_receive_reports_each_message_and_counts_only_those) {
         EXPECT(next_in(queue).flags == FI_MULTI_RECV && fi_cntr_read(counters[i]) == 2);
     }
 }
+
+TEST(a_writes_data_waits_for_its_context_to_be_enabled) {
+    struct fid_cq *other_sends;
+    char byte = 0;
+    open_contexts(&other_sends);
+    expose(&byte, 1, 1);
+    OK(fi_close(&receivers[1]->fid));
+    POST(fi_writedata(senders[0], "w", 1, NULL, 77, context_of_b(1), 0, 1, NULL));
+    next_completion(&a);
+    EXPECT(stays_empty(queues[1]));
+    OK(fi_rx_context(b.endpoint, 1, NULL, &receivers[1], NULL));
+    enable_receiver(receivers[1], 1);
+    EXPECT(next_in(queues[1]).data == 77 && byte == 'w');
+}
