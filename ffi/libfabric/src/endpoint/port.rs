@@ -4,6 +4,7 @@ use std::any::Any;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
 
 use cambric::{Address, AddressVector, Binding, CompletionQueue, Counted, EndpointKind, Stats};
 
@@ -24,6 +25,9 @@ use crate::sync::lock;
 use crate::vector::Vector;
 
 const MIN_MULTI_RECV: usize = 16 << 10;
+/// How long sends have to finish, and then how long a device has to let go of those that have not.
+const LINGER: Duration = cambric::Domain::LINGER;
+const RELEASE: Duration = Duration::from_secs(1);
 const COUNTED: [(u64, Counted); 6] = [
     (FI_SEND, Counted::SENDS),
     (FI_RECV, Counted::RECEIVES),
@@ -435,8 +439,7 @@ impl Port {
             match (self.enabled.get(), setup.started) {
                 (Some(own), Some((started, _))) => return self.stop(state, own, started),
                 (Some(Enabled { route: Some(route), .. }), None) => {
-                    let (core, extras) = state.extras();
-                    extras.router.get(*route)?.abandon(core, self.number);
+                    return self.close_context(state, *route);
                 }
                 _ if self.shared.get() == Some(&self.number) => {
                     state.extras().1.shared.close(self.number);
@@ -447,6 +450,24 @@ impl Port {
         });
         self.domain.lock.wake_sleepers();
         closed
+    }
+
+    /// The engine's endpoint lives on, so each operation has to end by itself. Nothing ends a
+    /// receive that has its message, and the context stays open for as long as one has its buffer.
+    fn close_context(&self, state: &mut State, route: CompletionQueue) -> Result {
+        let is_idle = |state: &mut State| {
+            let route = state.extras().1.router.get(route);
+            route.is_ok_and(|it| it.unfinished(self.number).next().is_none())
+        };
+        state.extras().1.router.get(route)?.leave(self.number);
+        if self.takes(Side::Send) && state.wait(LINGER, is_idle) {
+            return Ok(());
+        }
+        let (core, extras) = state.extras();
+        extras.router.get(route)?.unfinished(self.number).for_each(|it| _ = core.abort(it));
+        let busy = || Errno::BUSY.because("a context cannot close while a transfer has its buffer");
+        let patience = if self.takes(Side::Send) { RELEASE } else { LINGER };
+        state.wait(patience, is_idle).then_some(()).ok_or_else(busy)
     }
 
     fn stop(&self, state: &mut State, own: &Enabled, started: Started) -> Result {

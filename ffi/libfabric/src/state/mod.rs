@@ -11,7 +11,7 @@ mod work;
 
 use std::time::Duration;
 
-use cambric::{EventQueue, Limits, Wait};
+use cambric::{EventQueue, Limits, Wait, Waiter};
 pub(crate) use entry::{Entry, Failure};
 pub(crate) use named::NamedTable;
 pub(crate) use post::{NOT_AT_ONCE, Pattern, Post, ROUTED, SHARED, USES_DESCRIPTORS, refusal};
@@ -82,6 +82,26 @@ impl State {
         }
         self.was_polled = false;
         is_needed
+    }
+
+    /// Polls or sleeps, with the lock held, until it `is_done`. Says whether that was in time.
+    pub(crate) fn wait(&mut self, timeout: Duration, is_done: impl Fn(&mut Self) -> bool) -> bool {
+        let mut waiter = Waiter::new();
+        waiter.begin(timeout);
+        loop {
+            waiter.poll(&mut self.core);
+            waiter.prepare(&mut self.core);
+            let has_moved = self.run_extras();
+            if is_done(self) {
+                return true;
+            } else if has_moved {
+                // What the extras have started needs a poll, not a sleep.
+                waiter.sleep_on([], Duration::ZERO);
+            }
+            if waiter.pause(None).is_err() {
+                return false;
+            }
+        }
     }
 
     /// Arms the devices, and says whether and until when the caller may sleep.

@@ -131,13 +131,20 @@ impl Route {
         self.blocked.contains(&peer)
     }
 
-    /// Cancels a context's operations, and has them reported nowhere.
-    pub(crate) fn abandon(&mut self, core: &mut cambric::Domain, owner: u64) {
+    /// A context's operations that have not been reported.
+    pub(crate) fn unfinished(&self, owner: u64) -> impl Iterator<Item = Operation> {
+        self.tickets
+            .iter()
+            .filter(move |(_, it)| it.owner == owner)
+            .map(|(&operation, _)| operation)
+    }
+
+    /// Has nothing more reported to a context.
+    pub(crate) fn leave(&mut self, owner: u64) {
         self.send_queues.remove(&owner);
         self.receive_queues.retain(|_, (other, _)| *other != owner);
-        for (&operation, ticket) in self.tickets.iter_mut().filter(|(_, it)| it.owner == owner) {
-            core.cancel(operation);
-            *ticket = Ticket { blocks: ticket.blocks, ..Ticket::default() };
+        for ticket in self.tickets.values_mut().filter(|it| it.owner == owner) {
+            *ticket = Ticket { owner, blocks: ticket.blocks, ..Ticket::default() };
         }
     }
 

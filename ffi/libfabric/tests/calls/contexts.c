@@ -190,3 +190,54 @@ TEST(a_writes_data_waits_for_its_context_to_be_enabled) {
     enable_receiver(receivers[1], 1);
     EXPECT(next_in(queues[1]).data == 77 && byte == 'w');
 }
+
+/* Its message has been matched, and cannot arrive until `a` polls. */
+static void begin_long_receive(char *in, size_t len) {
+    struct fid_cq *other_sends;
+    struct fi_cq_tagged_entry entry;
+    setenv("FI_CAMBRIC_TIMEOUT", "600", 1);
+    open_contexts(&other_sends);
+    POST(fi_tsend(senders[0], memset(malloc(len), 1, len), len, NULL, context_of_b(0), 7, NULL));
+    do {
+        progress();
+        OK(fi_trecvmsg(receivers[0], &(struct fi_msg_tagged){.tag = 7}, FI_PEEK));
+    } while (fi_cq_readerr(b.queue, &(struct fi_cq_err_entry){0}, 0) == 1);
+    RETURNS(1, fi_cq_read(b.queue, &entry, 1));
+    OK(fi_trecv(receivers[0], in, len, NULL, 0, 7, 0, NULL));
+}
+
+static void check_close_frees(char *in, size_t len) {
+    serve(&a);
+    OK(fi_close(&receivers[0]->fid));
+    memset(in, 0, len);
+    stop_serving();
+    next_completion(&a);
+    EXPECT(stays_empty(b.queue) && !memchr(in, 1, len));
+}
+
+TEST(a_closed_context_writes_to_no_buffer) {
+    static char in[2 << 20];
+    begin_long_receive(in, sizeof in);
+    check_close_frees(in, sizeof in);
+}
+
+TEST(a_context_stays_open_while_a_stalled_message_has_its_buffer) {
+    static char in[2 << 20];
+    if (!runs_on("udp")) return;
+    begin_long_receive(in, sizeof in);
+    RETURNS(-FI_EBUSY, fi_close(&receivers[0]->fid));
+    check_close_frees(in, sizeof in);
+}
+
+TEST(closing_a_context_loses_none_of_its_injects) {
+    enum { INJECTS = 500 };
+    struct fid_cq *other_sends;
+    uint64_t word = 0;
+    open_contexts(&other_sends);
+    expose(&word, sizeof word, 1);
+    for (int i = 0; i < INJECTS; i++) POST(fi_inject_atomic(senders[1], &(uint64_t){1}, 1, 0, 0, 1, FI_UINT64, FI_SUM));
+    serve(&b);
+    OK(fi_close(&senders[1]->fid));
+    stop_serving();
+    EXPECT(stays_empty(other_sends) && word == INJECTS);
+}
