@@ -1,12 +1,14 @@
 //! An endpoint's life: bound to what it uses, enabled, and closed.
 
 use std::any::Any;
+use std::collections::HashSet;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
-use cambric::{Address, AddressVector, Binding, CompletionQueue, Counted, EndpointKind, Stats};
+use cambric::{Address, AddressVector, Binding, CompletionQueue, Counted, EndpointKind};
+use cambric::{Error, Stats};
 
 use super::passive::{Passive, Request};
 use super::socket::{Socket, Started};
@@ -18,7 +20,7 @@ use crate::events::{Events, Source};
 use crate::info::ACCESS_ORDERS;
 use crate::keys::Keys;
 use crate::object::{Held, Identity};
-use crate::state::{Failure, Lane, MAX_LANES, Member, Peers, Queue, State, Ticket};
+use crate::state::{Lane, MAX_LANES, Member, Peers, Queue, State, Ticket};
 use crate::state::{ROUTED, SHARED, USES_DESCRIPTORS};
 use crate::status::{Errno, Required, Result};
 use crate::sync::lock;
@@ -471,13 +473,15 @@ impl Port {
     }
 
     fn stop(&self, state: &mut State, own: &Enabled, started: Started) -> Result {
-        let queues = || own.queues.iter().flatten();
         self.print_stats(&state.core.address(own.handle)?, &state.core.stats(own.handle)?);
         state.run_extras();
-        queues().for_each(|queue| queue.set_aside(&mut state.core, |_| true));
+        let unfinished: HashSet<_> =
+            state.core.pending(own.handle)?.map(|it| it.operation).collect();
         let stopped = started.stop(&mut state.core);
-        for queue in queues() {
-            queue.set_aside(&mut state.core, |entry| entry.failure != Some(Failure::CANCELLED));
+        for queue in own.queues.iter().flatten() {
+            queue.set_aside(&mut state.core, |done| {
+                done.result != Err(Error::Cancelled) || !unfinished.contains(&done.operation)
+            });
         }
         if let Some(&context) = self.shared.get() {
             state.extras().1.shared.get(context).leave(own.handle);

@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use cambric::CompletionQueue;
+use cambric::{Completion, CompletionQueue};
 
 use super::entry::Entry;
 use crate::sync::lock;
@@ -69,9 +69,17 @@ impl Queue {
         entry
     }
 
-    /// Takes everything from the engine's queue, and keeps each entry that `is_wanted`.
-    pub(crate) fn set_aside(&self, core: &mut cambric::Domain, is_wanted: impl Fn(&Entry) -> bool) {
-        std::iter::from_fn(|| self.next(core)).filter(is_wanted).for_each(|entry| self.keep(entry));
+    /// Takes everything from the engine's queue, and keeps each completion that `is_wanted`.
+    pub(crate) fn set_aside(
+        &self,
+        core: &mut cambric::Domain,
+        is_wanted: impl Fn(&Completion) -> bool,
+    ) {
+        while let Ok(Some(done)) = core.next_completion(self.handle) {
+            if is_wanted(&done) {
+                self.keep(Entry::of(core, &done));
+            }
+        }
     }
 
     fn next(&self, core: &mut cambric::Domain) -> Option<Entry> {

@@ -112,14 +112,20 @@ TEST(a_fence_fails_after_a_failed_write) {
     EXPECT(stays_empty(b.queue));
 }
 
-TEST(a_peers_closing_fails_a_spare_receive_only_behind_its_messages) {
+/* Another endpoint with the same queue and addresses. */
+static struct fid_ep *open_second(struct end *end) {
     struct fid_ep *second;
+    OK(fi_endpoint(end->domain, end->info, &second, NULL));
+    OK(fi_ep_bind(second, &end->queue->fid, FI_TRANSMIT | FI_RECV));
+    OK(fi_ep_bind(second, &end->addresses->fid, 0));
+    OK(fi_enable(second));
+    return second;
+}
+
+TEST(a_peers_closing_fails_a_spare_receive_only_behind_its_messages) {
     char spare, byte = 0;
     open_both();
-    OK(fi_endpoint(b.domain, b.info, &second, NULL));
-    OK(fi_ep_bind(second, &b.queue->fid, FI_TRANSMIT | FI_RECV));
-    OK(fi_ep_bind(second, &b.addresses->fid, 0));
-    OK(fi_enable(second));
+    struct fid_ep *second = open_second(&b);
     fi_addr_t to_second = tell(&a, second);
     POST(fi_inject(a.endpoint, "0", 1, to_second));
     OK(fi_recv(second, &byte, 1, NULL, 0, &byte));
@@ -133,4 +139,19 @@ TEST(a_peers_closing_fails_a_spare_receive_only_behind_its_messages) {
     close_end(&a);
     EXPECT(next_completion(&b).op_context == &byte && byte == '2');
     EXPECT(next_error(&b).op_context == &spare);
+}
+
+TEST(closing_an_endpoint_drops_only_its_own_cancellations) {
+    static char out[2 << 20];
+    open_both();
+    struct fid_ep *second = open_second(&a);
+    OK(fi_recv(second, NULL, 0, NULL, FI_ADDR_UNSPEC, NULL));
+    POST(fi_inject(a.endpoint, "1", 1, 0));
+    EXPECT(receive_byte(&b, 0) == '1');
+    OK(fi_send(a.endpoint, out, sizeof out, NULL, 0, out));
+    EXPECT(stays_empty(a.queue));
+    OK(fi_cancel(&a.endpoint->fid, out));
+    OK(fi_close(&second->fid));
+    struct fi_cq_err_entry error = next_error(&a);
+    EXPECT(error.err == FI_ECANCELED && error.op_context == out && stays_empty(a.queue));
 }
