@@ -2,8 +2,6 @@
 
 use std::ffi::c_int;
 
-use cambric::Instant;
-
 use super::arguments::private_data;
 use super::handle::Endpoint;
 use super::passive::Request;
@@ -78,8 +76,8 @@ extern "C" fn accept(this: &Held<Endpoint>, data: Void, len: usize) -> c_int {
 
 extern "C" fn shut_down(this: &Held<Endpoint>, _flags: u64) -> c_int {
     status(|| {
-        let handle = connectable(this)?;
-        this.lock.enter(|state| Ok(state.core.shut_down(handle, Instant::NEVER)?))?;
+        connectable(this)?;
+        this.lock.enter(|state| this.port.shut_down(state))?;
         if let Some(events) = &lock(&this.port.setup).events {
             events.report_shutdown(Endpoint::first(this).identity().fid);
         }

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use cambric::{Address, AddressVector, Binding, CompletionQueue, Counted, EndpointKind};
-use cambric::{Error, Stats};
+use cambric::{Error, Instant, Stats};
 
 use super::passive::{Passive, Request};
 use super::socket::{Socket, Started};
@@ -430,6 +430,29 @@ impl Port {
         if let Role::Context(_, _, lane) = self.role { lane } else { Lane::default() }
     }
 
+    fn discard_work(&self, state: &mut State) {
+        state.work().map(|work| work.remove(|_, work| work.ticket.owner == self.number));
+    }
+
+    /// Drains the sends and ends the rest, so that every operation has completed when it returns.
+    pub(super) fn shut_down(&self, state: &mut State) -> Result {
+        let handle = self.enabled()?.handle;
+        let is_idle =
+            |state: &mut State| state.core.pending(handle).is_ok_and(|mut it| it.next().is_none());
+        self.discard_work(state);
+        state.core.shut_down(handle, Instant::NEVER)?;
+        if state.wait(LINGER, is_idle) {
+            return Ok(());
+        }
+        let unfinished: Vec<_> = state.core.pending(handle)?.collect();
+        unfinished.iter().for_each(|it| _ = state.core.abort(it.operation));
+        // Only the end of its connection ends a receive that has its message.
+        let now = state.core.now();
+        state.core.shut_down(handle, now)?;
+        let held = || Errno::BUSY.because("the device still has a buffer of the endpoint's");
+        state.wait(RELEASE, is_idle).then_some(()).ok_or_else(held)
+    }
+
     /// Drains the sends. What is then unfinished is dropped without a completion.
     pub(super) fn close(&self) -> Result {
         let setup = lock(&self.setup);
@@ -437,7 +460,7 @@ impl Port {
             events.remove_source(fid);
         }
         let closed = self.domain.lock.enter(|state| {
-            state.work().map(|work| work.remove(|_, work| work.ticket.owner == self.number));
+            self.discard_work(state);
             match (self.enabled.get(), setup.started) {
                 (Some(own), Some((started, _))) => return self.stop(state, own, started),
                 (Some(Enabled { route: Some(route), .. }), None) => {

@@ -93,3 +93,38 @@ TEST(another_thread_reads_events_while_a_connection_carries_data) {
     OK(fi_shutdown(a.endpoint, 0));
     while (pthread_tryjoin_np(reader, NULL)) progress();
 }
+
+TEST(a_shutdown_returns_once_its_sends_are_complete) {
+    static char out[2 << 20] = {[sizeof out - 1] = 1}, in[sizeof out];
+    struct fi_cq_tagged_entry entry;
+    prepare(&b, dial(), FI_CQ_FORMAT_TAGGED);
+    accept_call();
+    OK(fi_recv(b.endpoint, in, sizeof in, NULL, 0, NULL));
+    OK(fi_send(a.endpoint, out, sizeof out, NULL, 0, NULL));
+    serve(&b);
+    OK(fi_shutdown(a.endpoint, 0));
+    memset(out, 0, sizeof out);
+    RETURNS(1, fi_cq_read(a.queue, &entry, 1));
+    stop_serving();
+    EXPECT(next_completion(&b).len == sizeof in && in[sizeof in - 1] == 1);
+}
+
+TEST(a_shutdown_ends_what_a_stalled_peer_leaves_unfinished) {
+    static char out[2 << 20], in[sizeof out];
+    struct fi_cq_err_entry error = {0};
+    if (!runs_on("udp")) return;
+    setenv("FI_CAMBRIC_TIMEOUT", "600", 1);
+    prepare(&b, dial(), FI_CQ_FORMAT_TAGGED);
+    accept_call();
+    OK(fi_send(b.endpoint, out, sizeof out, NULL, 0, NULL));
+    POST(fi_tinject(b.endpoint, NULL, 0, 0, 1));
+    OK(fi_trecv(a.endpoint, NULL, 0, NULL, 0, 1, 0, NULL));
+    next_completion(&a);
+    OK(fi_recv(a.endpoint, in, sizeof in, NULL, 0, in));
+    OK(fi_send(a.endpoint, out, sizeof out, NULL, 0, out));
+    OK(fi_shutdown(a.endpoint, 0));
+    RETURNS(1, fi_cq_readerr(a.queue, &error, 0));
+    EXPECT(error.op_context == out && error.err == FI_ECANCELED);
+    RETURNS(1, fi_cq_readerr(a.queue, &error, 0));
+    EXPECT(error.op_context == in);
+}
