@@ -441,6 +441,9 @@ impl Port {
             |state: &mut State| state.core.pending(handle).is_ok_and(|mut it| it.next().is_none());
         self.discard_work(state);
         state.core.shut_down(handle, Instant::NEVER)?;
+        if let Some(&context) = self.shared.get() {
+            state.extras().1.shared.get(context).forget_messages(handle);
+        }
         if state.wait(LINGER, is_idle) {
             return Ok(());
         }

@@ -68,6 +68,11 @@ impl SharedContext {
     /// Its messages go with it.
     pub(crate) fn leave(&mut self, endpoint: Endpoint) {
         self.members.retain(|member| member.endpoint != endpoint);
+        self.forget_messages(endpoint);
+    }
+
+    /// The engine drops an endpoint's messages when it shuts down.
+    pub(crate) fn forget_messages(&mut self, endpoint: Endpoint) {
         self.unexpected.retain(|arrival| arrival.member.endpoint != endpoint);
         self.claimed.retain(|_, arrival| arrival.member.endpoint != endpoint);
     }

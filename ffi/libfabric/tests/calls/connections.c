@@ -128,3 +128,19 @@ TEST(a_shutdown_ends_what_a_stalled_peer_leaves_unfinished) {
     RETURNS(1, fi_cq_readerr(a.queue, &error, 0));
     EXPECT(error.op_context == in);
 }
+
+TEST(a_shutdown_takes_its_messages_out_of_a_shared_context) {
+    struct fid_ep *shared;
+    prepare(&b, dial(), FI_CQ_FORMAT_TAGGED);
+    OK(fi_srx_context(b.domain, b.info->rx_attr, &shared, NULL));
+    OK(fi_ep_bind(b.endpoint, &shared->fid, 0));
+    accept_call();
+    OK(fi_sendmsg(a.endpoint, &(struct fi_msg){0}, FI_DELIVERY_COMPLETE));
+    next_completion(&a);
+    EXPECT(stays_empty(b.queue));
+    OK(fi_shutdown(b.endpoint, 0));
+    OK(fi_recv(shared, NULL, 0, NULL, FI_ADDR_UNSPEC, &shared));
+    EXPECT(stays_empty(b.queue));
+    OK(fi_cancel(&shared->fid, &shared));
+    EXPECT(next_error(&b).err == FI_ECANCELED);
+}
