@@ -5,11 +5,12 @@ use cambric::PrivateData;
 use crate::abi::*;
 use crate::status::{Errno, Required, Result};
 
+/// fi_cm(3) has what does not fit cut off.
 pub(super) fn private_data<'a>(data: Void, len: usize) -> Result<&'a [u8]> {
     if len > PrivateData::MAX_LEN {
-        return Err(Errno::INVALID.because("connection data is longer than FI_OPT_CM_DATA_SIZE"));
+        log::warn!("connection data is cut to FI_OPT_CM_DATA_SIZE");
     }
-    data.slice(len).required()
+    data.slice(len.min(PrivateData::MAX_LEN)).required()
 }
 
 /// The value of an `fi_setopt`.

@@ -144,3 +144,14 @@ TEST(a_shutdown_takes_its_messages_out_of_a_shared_context) {
     OK(fi_cancel(&shared->fid, &shared));
     EXPECT(next_error(&b).err == FI_ECANCELED);
 }
+
+TEST(connection_data_that_is_too_long_is_cut) {
+    char data[1000] = "no";
+    struct fi_eq_err_entry error = {0};
+    struct event event;
+    struct fi_info *request = dial();
+    OK(fi_reject(listener, request->handle, data, sizeof data));
+    RETURNS(-FI_EAVAIL, next_event(client_events, &event));
+    RETURNS(sizeof error, fi_eq_readerr(client_events, &error, 0));
+    EXPECT(error.err_data_size == sizeof event.data && !strcmp(error.err_data, "no"));
+}
