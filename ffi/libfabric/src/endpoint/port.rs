@@ -442,7 +442,8 @@ impl Port {
         self.discard_work(state);
         state.core.shut_down(handle, Instant::NEVER)?;
         if let Some(&context) = self.shared.get() {
-            state.extras().1.shared.get(context).forget_messages(handle);
+            let (core, extras) = state.extras();
+            extras.shared.get(context).forget_messages(core, handle);
         }
         if state.wait(LINGER, is_idle) {
             return Ok(());
@@ -510,7 +511,8 @@ impl Port {
             });
         }
         if let Some(&context) = self.shared.get() {
-            state.extras().1.shared.get(context).leave(own.handle);
+            let (core, extras) = state.extras();
+            extras.shared.get(context).leave(core, own.handle);
         }
         close_route(state, own.route).and(stopped)
     }

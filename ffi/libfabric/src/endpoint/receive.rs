@@ -108,7 +108,7 @@ impl Port {
         let (core, extras) = state.extras();
         let context = extras.shared.get(context);
         if post.has(FI_PEEK | FI_DISCARD) {
-            return context.peek(core, pattern, post);
+            return context.peek(pattern, post)?.map_or(Ok(()), |claim| state.discard(claim));
         }
         context.receive(core, &mut extras.router, (pattern, post.memory().room(parts)?), post)
     }
@@ -122,7 +122,7 @@ impl Port {
         }
         if !post.has(FI_PEEK) {
             let claimed = claim_in(post)?;
-            state.core.discard(Claim::from_bits(claimed.claim))?;
+            state.discard(Claim::from_bits(claimed.claim))?;
             let len = claimed.len + self.prefix as u64;
             queue.keep(Entry::received(post.context, pattern.tag, None, len));
             return Ok(());
@@ -147,7 +147,7 @@ impl Port {
         }
         let Some((claim, message)) = state.core.claim(own.handle, wanted)? else { return Ok(None) };
         match post.has(FI_DISCARD) {
-            true => state.core.discard(claim)?,
+            true => state.discard(claim)?,
             false => post.context.cast().put(Claimed { claim: claim.to_bits(), len: message.len }),
         }
         Ok(Some(message))

@@ -1,5 +1,6 @@
 //! What a domain's lock guards: the engine, and the few things that the provider adds to it.
 
+mod discards;
 mod entry;
 mod named;
 mod post;
@@ -11,7 +12,8 @@ mod work;
 
 use std::time::Duration;
 
-use cambric::{EventQueue, Limits, Wait, Waiter};
+use cambric::{Claim, Error, EventQueue, Limits, Wait, Waiter};
+use discards::Discards;
 pub(crate) use entry::{Entry, Failure};
 pub(crate) use named::NamedTable;
 pub(crate) use post::{NOT_AT_ONCE, Pattern, Post, ROUTED, SHARED, USES_DESCRIPTORS, refusal};
@@ -38,6 +40,7 @@ pub(crate) struct Extras {
     pub(crate) router: Router,
     pub(crate) shared: SharedReceives,
     pub(crate) work: WorkQueue<State>,
+    discards: Discards,
 }
 
 impl State {
@@ -60,6 +63,15 @@ impl State {
     pub(crate) fn defer(&mut self, trigger: Trigger, work: Work<Self>) {
         self.extras().1.work.add(trigger, work);
         self.run_extras();
+    }
+
+    /// Throws a claimed message away, now or once the limit on receives allows.
+    pub(crate) fn discard(&mut self, claim: Claim) -> Result {
+        match self.core.discard(claim) {
+            Err(Error::Busy(_)) => self.extras().1.discards.add(claim),
+            outcome => outcome?,
+        }
+        Ok(())
     }
 
     /// Polls on behalf of the caller.
@@ -115,10 +127,10 @@ impl State {
     #[inline(never)]
     pub(crate) fn run_extras(&mut self) -> bool {
         let Some(extras) = &mut self.extras else { return false };
-        let Extras { router, shared, .. } = &mut **extras;
+        let Extras { router, shared, discards, .. } = &mut **extras;
         let has_matched = shared.match_arrivals(&mut self.core, router, &mut self.vectors);
         let has_routed = router.route(&mut self.core);
-        has_matched | has_routed | self.start_due_work()
+        has_matched | has_routed | discards.retry(&mut self.core) | self.start_due_work()
     }
 
     /// What cannot start yet stays first in its line, for the next poll.

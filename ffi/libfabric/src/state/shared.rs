@@ -5,7 +5,7 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use cambric::{Buffer, Claim, CompletionQueue, Endpoint, Options, Peeked};
+use cambric::{Buffer, Claim, CompletionQueue, Endpoint, Error, Options, Peeked, Refused};
 
 use super::entry::{Entry, Failure};
 use super::post::{Pattern, Post};
@@ -36,18 +36,9 @@ struct Arrival {
 }
 
 impl Arrival {
-    fn deliver(self, core: &mut cambric::Domain, router: &mut Router, buffer: Buffer, post: Post) {
-        let mut ticket = self.member.ticket;
-        ticket.wants_entry |= post.has(FI_COMPLETION);
-        let options = Options::new().context(post.context.address() as u64);
-        match (core.receive_claimed(self.claim, buffer, options), router.get(self.member.route)) {
-            (Ok(operation), Ok(route)) => route.track(operation, ticket),
-            (Ok(_), Err(_)) => {}
-            (Err(refused), _) => {
-                let failure = Failure::Engine(refused.error);
-                ticket.report(core, Entry::failed_receive(post.context, self.message.tag, failure));
-            }
-        }
+    fn fail(&self, core: &mut cambric::Domain, post: Post, error: Error) {
+        let entry = Entry::failed_receive(post.context, self.message.tag, Failure::Engine(error));
+        self.member.ticket.report(core, entry);
     }
 }
 
@@ -56,6 +47,8 @@ pub(crate) struct SharedContext {
     members: Vec<Member>,
     posted: VecDeque<Receive>,
     unexpected: VecDeque<Arrival>,
+    /// Pairs that the engine has yet to take, as it does not at its limit on receives.
+    matched: VecDeque<(Arrival, Buffer, Post)>,
     /// By the context of the peek that claimed each.
     claimed: HashMap<usize, Arrival>,
 }
@@ -66,13 +59,20 @@ impl SharedContext {
     }
 
     /// Its messages go with it.
-    pub(crate) fn leave(&mut self, endpoint: Endpoint) {
+    pub(crate) fn leave(&mut self, core: &mut cambric::Domain, endpoint: Endpoint) {
         self.members.retain(|member| member.endpoint != endpoint);
-        self.forget_messages(endpoint);
+        self.forget_messages(core, endpoint);
     }
 
     /// The engine drops an endpoint's messages when it shuts down.
-    pub(crate) fn forget_messages(&mut self, endpoint: Endpoint) {
+    pub(crate) fn forget_messages(&mut self, core: &mut cambric::Domain, endpoint: Endpoint) {
+        self.matched.retain(|(arrival, _, post)| {
+            let is_lost = arrival.member.endpoint == endpoint;
+            if is_lost {
+                arrival.fail(core, *post, Error::Cancelled);
+            }
+            !is_lost
+        });
         self.unexpected.retain(|arrival| arrival.member.endpoint != endpoint);
         self.claimed.retain(|_, arrival| arrival.member.endpoint != endpoint);
     }
@@ -93,27 +93,48 @@ impl SharedContext {
         (pattern, buffer): (Pattern, Buffer),
         post: Post,
     ) -> Result {
+        let limit = core.limits().receives as usize;
+        if self.matched.len() >= limit {
+            return Err(Errno::AGAIN);
+        }
         let arrival = match post.has(FI_CLAIM) {
             true => Some(self.take_claimed(post)?),
             false => self.find(pattern).and_then(|place| self.unexpected.remove(place)),
         };
         match arrival {
-            Some(arrival) => arrival.deliver(core, router, buffer, post),
-            None if self.posted.len() >= core.limits().receives as usize => {
-                return Err(Errno::AGAIN);
-            }
+            Some(arrival) => self.matched.push_back((arrival, buffer, post)),
+            None if self.posted.len() >= limit => return Err(Errno::AGAIN),
             None => self.posted.push_back(Receive { pattern, buffer, post }),
         }
+        self.start_matched(core, router);
         Ok(())
     }
 
-    /// Looks at a message, claims it or discards it. The answer is a completion.
-    pub(crate) fn peek(
-        &mut self,
-        core: &mut cambric::Domain,
-        pattern: Pattern,
-        post: Post,
-    ) -> Result {
+    /// Hands pairs to the engine, and says whether it took any.
+    fn start_matched(&mut self, core: &mut cambric::Domain, router: &mut Router) -> bool {
+        let before = self.matched.len();
+        while let Some((arrival, buffer, post)) = self.matched.pop_front() {
+            let options = Options::new().context(post.context.address() as u64);
+            match core.receive_claimed(arrival.claim, buffer, options) {
+                Ok(operation) => {
+                    let Member { route, mut ticket, .. } = arrival.member;
+                    ticket.wants_entry |= post.has(FI_COMPLETION);
+                    if let Ok(route) = router.get(route) {
+                        route.track(operation, ticket);
+                    }
+                }
+                Err(Refused { error: Error::Busy(_), buffer, .. }) => {
+                    self.matched.push_front((arrival, buffer, post));
+                    break;
+                }
+                Err(refused) => arrival.fail(core, post, refused.error),
+            }
+        }
+        self.matched.len() < before
+    }
+
+    /// Looks at a message or claims it, or returns it to be discarded. The answer is a completion.
+    pub(crate) fn peek(&mut self, pattern: Pattern, post: Post) -> Result<Option<Claim>> {
         let place = self.find(pattern).filter(|_| post.has(FI_PEEK));
         let taken = match place {
             Some(place) if post.has(FI_CLAIM | FI_DISCARD) => self.unexpected.remove(place),
@@ -124,11 +145,11 @@ impl SharedContext {
         let entry = Entry::peeked(post.context, pattern.tag, found.map(|it| it.message));
         self.answer(found.map(|it| &it.member), entry)?;
         match taken {
-            Some(arrival) if post.has(FI_DISCARD) => core.discard(arrival.claim)?,
+            Some(arrival) if post.has(FI_DISCARD) => return Ok(Some(arrival.claim)),
             Some(arrival) => drop(self.claimed.insert(post.context.address(), arrival)),
             None => {}
         }
-        Ok(())
+        Ok(None)
     }
 
     pub(crate) fn cancel(&mut self, context: Void) -> Result {
@@ -153,7 +174,6 @@ impl SharedContext {
         vectors: &mut Vectors,
     ) -> bool {
         let kinds = [None, Some(0)].map(|tag| Pattern { from: FI_ADDR_UNSPEC, tag, ignore: !0 });
-        let mut has_matched = false;
         for (member, any) in self.members.iter().flat_map(|it| kinds.map(|kind| (it, kind))) {
             while let Ok(Some((claim, message))) = core.claim(member.endpoint, any.of_anyone()) {
                 let source = vectors.number_of(core, message.peer);
@@ -162,14 +182,13 @@ impl SharedContext {
                     self.posted.iter().position(|it| it.pattern.accepts(source, message.tag));
                 match place.and_then(|place| self.posted.remove(place)) {
                     Some(Receive { buffer, post, .. }) => {
-                        arrival.deliver(core, router, buffer, post);
-                        has_matched = true;
+                        self.matched.push_back((arrival, buffer, post));
                     }
                     None => self.unexpected.push_back(arrival),
                 }
             }
         }
-        has_matched
+        self.start_matched(core, router)
     }
 }
 

@@ -82,6 +82,25 @@ TEST(a_shared_context_matches_tags_and_sources_and_can_peek_and_cancel) {
     EXPECT(error.err == FI_ECANCELED && error.op_context == &part);
 }
 
+/* Sends a byte with tag 0 to a member, and waits until it is there. */
+static void deliver(struct end *from, char byte, fi_addr_t member) {
+    struct fi_msg_tagged message = {&(struct iovec){&byte, 1}, NULL, 1, member, 0, 0, NULL, 0};
+    POST(fi_tsendmsg(from->endpoint, &message, FI_DELIVERY_COMPLETE));
+    next_completion(from);
+    progress();
+}
+
+TEST(a_shared_context_loses_no_message_at_the_limit_on_receives) {
+    char bytes[6] = "";
+    setenv("FI_CAMBRIC_MAX_RECEIVES", "2", 1);
+    open_members();
+    for (int i = 0; i < 6; i++) deliver(&a, "abcdef"[i], 0);
+    for (int i = 0; i < 2; i++) OK(fi_trecv(shared, &bytes[i], 1, NULL, FI_ADDR_UNSPEC, 0, 0, NULL));
+    for (int i = 2; i < 5; i++) POST(fi_trecv(shared, &bytes[i], 1, NULL, FI_ADDR_UNSPEC, 0, 0, NULL));
+    for (int i = 0; i < 5; i++) next_completion(&b);
+    EXPECT(!strcmp(bytes, "abcde"));
+}
+
 static void open_scalable(struct end *end, struct fi_info *info) {
     open_domain(end, info);
     OK(fi_av_open(end->domain, &(struct fi_av_attr){.rx_ctx_bits = CONTEXT_BITS}, &end->addresses, NULL));

@@ -220,3 +220,20 @@ TEST(a_prefix_is_given_at_the_size_asked_for_and_is_no_part_of_a_message) {
         EXPECT(!strcmp(room, "its own") && !strcmp(room + 8, *text));
     }
 }
+
+TEST(a_discard_at_the_limit_on_receives_takes_one_message) {
+    char byte = 0;
+    setenv("FI_CAMBRIC_MAX_RECEIVES", "2", 1);
+    open_both();
+    POST(fi_tsendmsg(a.endpoint, &(struct fi_msg_tagged){0}, FI_MATCH_COMPLETE));
+    POST(fi_tsendmsg(a.endpoint, &(struct fi_msg_tagged){&(struct iovec){"2", 1}, .iov_count = 1}, FI_DELIVERY_COMPLETE));
+    next_completion(&a);
+    for (int i = 0; i < 2; i++) OK(fi_recv(b.endpoint, NULL, 0, NULL, 0, &byte));
+    OK(fi_trecvmsg(b.endpoint, &(struct fi_msg_tagged){0}, FI_PEEK | FI_DISCARD));
+    EXPECT(next_completion(&b).len == 0);
+    OK(fi_cancel(&b.endpoint->fid, &byte));
+    next_error(&b);
+    next_completion(&a);
+    OK(fi_trecv(b.endpoint, &byte, 1, NULL, 0, 0, 0, NULL));
+    EXPECT(next_completion(&b).len == 1 && byte == '2');
+}
