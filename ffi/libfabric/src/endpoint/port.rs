@@ -406,7 +406,8 @@ impl Port {
         }
         if let Some(&context) = self.shared.get() {
             let ticket = self.ticket(own, Counted::RECEIVES);
-            extras.shared.get(context).join(Member { endpoint: own.handle, route: queue, ticket });
+            let member = Member { endpoint: own.handle, vector: own.vector, route: queue, ticket };
+            extras.shared.get(context).join(member);
         }
         Ok(())
     }
@@ -471,7 +472,8 @@ impl Port {
                     return self.close_context(state, *route);
                 }
                 _ if self.shared.get() == Some(&self.number) => {
-                    state.extras().1.shared.close(self.number);
+                    let (core, extras) = state.extras();
+                    extras.shared.close(core, self.number);
                 }
                 _ => {}
             }

@@ -105,12 +105,12 @@ impl Port {
         } else if post.has(FI_PEEK) {
             state.poll();
         }
-        let (core, extras) = state.extras();
-        let context = extras.shared.get(context);
+        let (context, mut domain) = state.shared(context);
         if post.has(FI_PEEK | FI_DISCARD) {
-            return context.peek(pattern, post)?.map_or(Ok(()), |claim| state.discard(claim));
+            let doomed = context.peek(&mut domain, pattern, post)?;
+            return doomed.map_or(Ok(()), |claim| state.discard(claim));
         }
-        context.receive(core, &mut extras.router, (pattern, post.memory().room(parts)?), post)
+        context.receive(&mut domain, (pattern, post.memory().room(parts)?), post)
     }
 
     /// Looks at a message, claims it or discards it. The answer is a completion.

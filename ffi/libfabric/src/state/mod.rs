@@ -8,6 +8,7 @@ mod queue;
 mod router;
 mod shared;
 mod vectors;
+mod watch;
 mod work;
 
 use std::time::Duration;
@@ -20,6 +21,7 @@ pub(crate) use post::{NOT_AT_ONCE, Pattern, Post, ROUTED, SHARED, USES_DESCRIPTO
 pub(crate) use queue::Queue;
 pub(crate) use router::{Lane, MAX_LANES, Route, Router, TAG_BITS, Ticket};
 pub(crate) use shared::{Member, SharedReceives};
+use shared::{Parts, SharedContext};
 pub(crate) use vectors::{Peers, Vectors};
 pub(crate) use work::{Trigger, Work, WorkQueue};
 
@@ -63,6 +65,12 @@ impl State {
     pub(crate) fn defer(&mut self, trigger: Trigger, work: Work<Self>) {
         self.extras().1.work.add(trigger, work);
         self.run_extras();
+    }
+
+    /// A shared receive context, with all that it works on.
+    pub(crate) fn shared(&mut self, number: u64) -> (&mut SharedContext, Parts<'_>) {
+        let Extras { router, shared, .. } = &mut **self.extras.get_or_insert_default();
+        (shared.get(number), Parts { core: &mut self.core, router, vectors: &mut self.vectors })
     }
 
     /// Throws a claimed message away, now or once the limit on receives allows.
@@ -128,7 +136,8 @@ impl State {
     pub(crate) fn run_extras(&mut self) -> bool {
         let Some(extras) = &mut self.extras else { return false };
         let Extras { router, shared, discards, .. } = &mut **extras;
-        let has_matched = shared.match_arrivals(&mut self.core, router, &mut self.vectors);
+        let parts = &mut Parts { core: &mut self.core, router, vectors: &mut self.vectors };
+        let has_matched = shared.match_arrivals(parts);
         let has_routed = router.route(&mut self.core);
         has_matched | has_routed | discards.retry(&mut self.core) | self.start_due_work()
     }

@@ -4,38 +4,68 @@
 //! the context claims each message that comes to any of them, and pairs it with one of its own.
 
 use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
 
-use cambric::{Buffer, Claim, CompletionQueue, Endpoint, Error, Options, Peeked, Refused};
+use cambric::{Address, AddressVector, Buffer, Claim, CompletionQueue, Endpoint, Error, Options};
+use cambric::{Peeked, Peer, Refused};
 
 use super::entry::{Entry, Failure};
 use super::post::{Pattern, Post};
 use super::router::{Router, Ticket};
 use super::vectors::Vectors;
+use super::watch::{Watches, reach};
 use crate::abi::*;
 use crate::status::{Errno, Result};
+
+/// What a context works on.
+pub(crate) struct Parts<'a> {
+    pub(super) core: &'a mut cambric::Domain,
+    pub(super) router: &'a mut Router,
+    pub(super) vectors: &'a mut Vectors,
+}
 
 /// An endpoint that takes its receives from the context. They complete in its own queue.
 #[derive(Clone)]
 pub(crate) struct Member {
     pub(crate) endpoint: Endpoint,
+    pub(crate) vector: Option<AddressVector>,
     pub(crate) route: CompletionQueue,
     pub(crate) ticket: Ticket,
 }
 
 struct Receive {
     pattern: Pattern,
+    /// The peer that its pattern's number stood for when it was posted.
+    source: Option<Arc<Peer>>,
     buffer: Buffer,
     post: Post,
+}
+
+impl Receive {
+    fn accepts(&self, domain: &mut Parts<'_>, arrival: &Arrival) -> bool {
+        arrival.suits(domain, self.pattern)
+            && self.source.as_deref().is_none_or(|&peer| domain.core.is_inserted(peer))
+    }
 }
 
 struct Arrival {
     member: Member,
     claim: Claim,
     message: Peeked,
-    source: u64,
+    /// Its sender's, whose handle and number may change while it waits.
+    address: Option<Address>,
 }
 
 impl Arrival {
+    fn suits(&self, Parts { core, vectors, .. }: &mut Parts<'_>, pattern: Pattern) -> bool {
+        let number = || {
+            let known = Some(self.message.peer).filter(|&peer| core.is_inserted(peer));
+            let sender = known.or_else(|| core.find(self.member.vector?, self.address.as_ref()?));
+            sender.map_or(FI_ADDR_NOTAVAIL, |peer| vectors.number_of(core, peer))
+        };
+        pattern.accepts(number, self.message.tag)
+    }
+
     fn fail(&self, core: &mut cambric::Domain, post: Post, error: Error) {
         let entry = Entry::failed_receive(post.context, self.message.tag, Failure::Engine(error));
         self.member.ticket.report(core, entry);
@@ -51,6 +81,7 @@ pub(crate) struct SharedContext {
     matched: VecDeque<(Arrival, Buffer, Post)>,
     /// By the context of the peek that claimed each.
     claimed: HashMap<usize, Arrival>,
+    watches: Watches,
 }
 
 impl SharedContext {
@@ -77,8 +108,18 @@ impl SharedContext {
         self.claimed.retain(|_, arrival| arrival.member.endpoint != endpoint);
     }
 
-    fn find(&self, pattern: Pattern) -> Option<usize> {
-        self.unexpected.iter().position(|it| pattern.accepts(it.source, it.message.tag))
+    fn find(&self, domain: &mut Parts<'_>, pattern: Pattern) -> Option<usize> {
+        self.unexpected.iter().position(|arrival| arrival.suits(domain, pattern))
+    }
+
+    /// Dials the peer that a pattern is directed at: until then, a name's messages are a stranger's.
+    fn dial(&self, domain: &mut Parts<'_>, pattern: Pattern) -> Option<Peer> {
+        let number = Some(pattern.from).filter(|&from| from != FI_ADDR_UNSPEC)?;
+        let mut vectors = self.members.iter().filter_map(|member| member.vector);
+        let peer = vectors.find_map(|it| domain.vectors.peer(domain.core, it, number).ok())?;
+        // A failure is reported by the next review.
+        let _ = reach(domain.core, self.members.iter().map(|member| member.endpoint), peer);
+        Some(peer)
     }
 
     fn take_claimed(&mut self, post: Post) -> Result<Arrival> {
@@ -88,30 +129,32 @@ impl SharedContext {
 
     pub(crate) fn receive(
         &mut self,
-        core: &mut cambric::Domain,
-        router: &mut Router,
+        domain: &mut Parts<'_>,
         (pattern, buffer): (Pattern, Buffer),
         post: Post,
     ) -> Result {
-        let limit = core.limits().receives as usize;
+        let limit = domain.core.limits().receives as usize;
         if self.matched.len() >= limit {
             return Err(Errno::AGAIN);
         }
         let arrival = match post.has(FI_CLAIM) {
             true => Some(self.take_claimed(post)?),
-            false => self.find(pattern).and_then(|place| self.unexpected.remove(place)),
+            false => self.find(domain, pattern).and_then(|place| self.unexpected.remove(place)),
         };
         match arrival {
             Some(arrival) => self.matched.push_back((arrival, buffer, post)),
             None if self.posted.len() >= limit => return Err(Errno::AGAIN),
-            None => self.posted.push_back(Receive { pattern, buffer, post }),
+            None => {
+                let source = self.dial(domain, pattern).map(|peer| self.watches.add(peer));
+                self.posted.push_back(Receive { pattern, source, buffer, post });
+            }
         }
-        self.start_matched(core, router);
+        self.start_matched(domain);
         Ok(())
     }
 
     /// Hands pairs to the engine, and says whether it took any.
-    fn start_matched(&mut self, core: &mut cambric::Domain, router: &mut Router) -> bool {
+    fn start_matched(&mut self, Parts { core, router, .. }: &mut Parts<'_>) -> bool {
         let before = self.matched.len();
         while let Some((arrival, buffer, post)) = self.matched.pop_front() {
             let options = Options::new().context(post.context.address() as u64);
@@ -134,12 +177,21 @@ impl SharedContext {
     }
 
     /// Looks at a message or claims it, or returns it to be discarded. The answer is a completion.
-    pub(crate) fn peek(&mut self, pattern: Pattern, post: Post) -> Result<Option<Claim>> {
-        let place = self.find(pattern).filter(|_| post.has(FI_PEEK));
+    pub(crate) fn peek(
+        &mut self,
+        domain: &mut Parts<'_>,
+        pattern: Pattern,
+        post: Post,
+    ) -> Result<Option<Claim>> {
+        let place = self.find(domain, pattern).filter(|_| post.has(FI_PEEK));
         let taken = match place {
             Some(place) if post.has(FI_CLAIM | FI_DISCARD) => self.unexpected.remove(place),
             None if !post.has(FI_PEEK) => Some(self.take_claimed(post)?),
-            _ => None,
+            None => {
+                self.dial(domain, pattern);
+                None
+            }
+            Some(_) => None,
         };
         let found = taken.as_ref().or_else(|| self.unexpected.get(place?));
         let entry = Entry::peeked(post.context, pattern.tag, found.map(|it| it.message));
@@ -167,28 +219,50 @@ impl SharedContext {
         queue.map(|queue| queue.keep(entry)).ok_or_else(lacking)
     }
 
-    fn match_arrivals(
-        &mut self,
-        core: &mut cambric::Domain,
-        router: &mut Router,
-        vectors: &mut Vectors,
-    ) -> bool {
+    fn pair(&mut self, domain: &mut Parts<'_>, arrival: Arrival) {
+        let place = self.posted.iter().position(|receive| receive.accepts(domain, &arrival));
+        match place.and_then(|place| self.posted.remove(place)) {
+            Some(Receive { buffer, post, .. }) => self.matched.push_back((arrival, buffer, post)),
+            None => self.unexpected.push_back(arrival),
+        }
+    }
+
+    fn claim_arrivals(&mut self, domain: &mut Parts<'_>) {
         let kinds = [None, Some(0)].map(|tag| Pattern { from: FI_ADDR_UNSPEC, tag, ignore: !0 });
-        for (member, any) in self.members.iter().flat_map(|it| kinds.map(|kind| (it, kind))) {
-            while let Ok(Some((claim, message))) = core.claim(member.endpoint, any.of_anyone()) {
-                let source = vectors.number_of(core, message.peer);
-                let arrival = Arrival { member: member.clone(), claim, message, source };
-                let place =
-                    self.posted.iter().position(|it| it.pattern.accepts(source, message.tag));
-                match place.and_then(|place| self.posted.remove(place)) {
-                    Some(Receive { buffer, post, .. }) => {
-                        self.matched.push_back((arrival, buffer, post));
-                    }
-                    None => self.unexpected.push_back(arrival),
-                }
+        for (index, any) in (0..self.members.len()).flat_map(|it| kinds.map(|kind| (it, kind))) {
+            let endpoint = self.members[index].endpoint;
+            while let Ok(Some((claim, message))) = domain.core.claim(endpoint, any.of_anyone()) {
+                let (member, address) =
+                    (self.members[index].clone(), domain.core.address_of(message.peer).ok());
+                self.pair(domain, Arrival { member, claim, message, address });
             }
         }
-        self.start_matched(core, router)
+    }
+
+    /// Fails the receives that are directed at these peers, in the first member's queue.
+    fn fail_directed(&mut self, core: &mut cambric::Domain, failed: &HashMap<Peer, Error>) -> bool {
+        let Some(member) = self.members.first().filter(|_| !failed.is_empty()) else {
+            return false;
+        };
+        self.posted.retain(|Receive { pattern, source, post, .. }| {
+            let found = source.as_deref().and_then(|peer| failed.get_key_value(peer));
+            let Some((&peer, &error)) = found else { return true };
+            let entry = Entry::failed_receive(post.context, pattern.tag, Failure::Engine(error));
+            member.ticket.report(core, Entry { peer: Some(peer), ..entry });
+            false
+        });
+        true
+    }
+
+    /// What a peer sent before it failed still finds its receive.
+    fn match_arrivals(&mut self, domain: &mut Parts<'_>) -> bool {
+        let review = self.watches.review(domain.core, self.members.iter().map(|it| it.endpoint));
+        if review.has_changed {
+            std::mem::take(&mut self.unexpected).into_iter().for_each(|it| self.pair(domain, it));
+        }
+        self.claim_arrivals(domain);
+        let has_failed = self.fail_directed(domain.core, &review.failed);
+        self.start_matched(domain) | has_failed | review.has_changed
     }
 }
 
@@ -201,17 +275,14 @@ impl SharedReceives {
         self.0.entry(number).or_default()
     }
 
-    pub(crate) fn close(&mut self, number: u64) {
-        self.0.remove(&number);
+    pub(crate) fn close(&mut self, core: &mut cambric::Domain, number: u64) {
+        if let Some(context) = self.0.remove(&number) {
+            context.watches.end(core);
+        }
     }
 
-    /// Says whether any message found its receive.
-    pub(super) fn match_arrivals(
-        &mut self,
-        core: &mut cambric::Domain,
-        router: &mut Router,
-        vectors: &mut Vectors,
-    ) -> bool {
-        self.0.values_mut().fold(false, |any, it| it.match_arrivals(core, router, vectors) | any)
+    /// Says whether any context has moved on.
+    pub(super) fn match_arrivals(&mut self, domain: &mut Parts<'_>) -> bool {
+        self.0.values_mut().fold(false, |any, context| context.match_arrivals(domain) | any)
     }
 }

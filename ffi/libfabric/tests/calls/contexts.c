@@ -16,9 +16,10 @@ static void enable_receiver(struct fid_ep *endpoint, int index) {
 }
 
 /* `b` gets endpoints that share both contexts. `a` knows each by its index. */
-static void open_members(void) {
+static void open_members_as(uint32_t address_format) {
     struct fi_info *hints = hints_for(FI_EP_RDM);
     struct fid_stx *transmit;
+    hints->addr_format = address_format;
     prepare(&a, info_for(hints), FI_CQ_FORMAT_TAGGED);
     OK(fi_enable(a.endpoint));
     hints->ep_attr->tx_ctx_cnt = hints->ep_attr->rx_ctx_cnt = FI_SHARED_CONTEXT;
@@ -39,6 +40,8 @@ static void open_members(void) {
     RETURNS(-FI_EBUSY, fi_close(&transmit->fid));
     RETURNS(-FI_EBUSY, fi_close(&shared->fid));
 }
+
+static void open_members(void) { open_members_as(FI_FORMAT_UNSPEC); }
 
 TEST(a_shared_receive_goes_to_whichever_endpoint_a_message_comes_to) {
     static char out[100000] = "long", in[CONTEXTS][sizeof out];
@@ -99,6 +102,65 @@ TEST(a_shared_context_loses_no_message_at_the_limit_on_receives) {
     for (int i = 2; i < 5; i++) POST(fi_trecv(shared, &bytes[i], 1, NULL, FI_ADDR_UNSPEC, 0, 0, NULL));
     for (int i = 0; i < 5; i++) next_completion(&b);
     EXPECT(!strcmp(bytes, "abcde"));
+}
+
+static char receive_shared(fi_addr_t from) {
+    char byte = 0;
+    OK(fi_trecv(shared, &byte, 1, NULL, from, 0, 0, NULL));
+    next_completion(&b);
+    return byte;
+}
+
+TEST(a_shared_context_knows_a_sender_by_its_present_number) {
+    char byte = 0;
+    open_members();
+    deliver(&a, '1', 0);
+    OK(fi_av_remove(b.addresses, &(fi_addr_t){0}, 1, 0));
+    deliver(&a, '2', 0);
+    OK(tell(&b, members[1]));
+    OK(fi_trecv(shared, &byte, 1, NULL, 0, 0, 0, NULL));
+    EXPECT(stays_empty(b.queue));
+    RETURNS(1, tell(&b, a.endpoint));
+    EXPECT(receive_shared(1) == '1' && receive_shared(1) == '2');
+}
+
+TEST(a_shared_receive_from_a_name_gets_what_came_before_the_name_was_inserted) {
+    if (!has_ip()) return;
+    setenv("FI_CAMBRIC_ADMIT", "anyone", 1);
+    open_members_as(FI_SOCKADDR_IN);
+    OK(fi_av_remove(b.addresses, &(fi_addr_t){0}, 1, 0));
+    deliver(&a, '1', 0);
+    EXPECT(receive_shared(tell(&b, a.endpoint)) == '1');
+}
+
+TEST(a_shared_receive_fails_with_its_peer_or_its_address) {
+    char byte;
+    open_members();
+    OK(fi_trecv(shared, &byte, 1, NULL, 0, 0, 0, &byte));
+    OK(fi_av_remove(b.addresses, &(fi_addr_t){0}, 1, 0));
+    OK(tell(&b, a.endpoint));
+    EXPECT(next_error(&b).op_context == &byte);
+
+    OK(fi_recv(shared, NULL, 0, NULL, 0, &shared));
+    deliver(&a, '1', 1);
+    serve(&b);
+    close_end(&a);
+    stop_serving();
+    struct fi_cq_err_entry error = next_error(&b);
+    EXPECT(error.op_context == &shared && error.err != FI_ECANCELED);
+    OK(fi_trecv(shared, &byte, 1, NULL, 0, 0, 0, NULL));
+    EXPECT(next_in(queues[1]).len == 1 && byte == '1');
+}
+
+TEST(a_shared_receive_outlasts_a_peer_that_is_not_watched) {
+    setenv("FI_CAMBRIC_WATCH", "off", 1);
+    open_members();
+    OK(fi_recv(shared, NULL, 0, NULL, 0, NULL));
+    deliver(&a, '1', 0);
+    serve(&b);
+    close_end(&a);
+    stop_serving();
+    EXPECT(stays_empty(b.queue));
 }
 
 static void open_scalable(struct end *end, struct fi_info *info) {
