@@ -4,6 +4,8 @@ use core::cmp::Reverse;
 use core::fmt;
 use core::net::Ipv6Addr;
 use core::str::FromStr;
+use std::fs;
+use std::path::Path;
 
 use cambric_hal::Error;
 use rdma_core_sys::{
@@ -192,10 +194,11 @@ pub(super) fn list_ports(context: &Context, found: &mut Vec<PortInfo>) -> Result
                 continue;
             };
             let kind = context.gid_entry(port, gid_index).map(|entry| entry.gid_type);
-            let (fabric, lid) = match (attributes.link_layer, kind) {
-                (IBV_LINK_LAYER_INFINIBAND, _) => (Fabric::InfiniBand, attributes.lid),
-                (IBV_LINK_LAYER_ETHERNET, Some(IBV_GID_TYPE_ROCE_V1)) => (Fabric::RoceV1, 0),
-                (IBV_LINK_LAYER_ETHERNET, _) => (Fabric::RoceV2, 0),
+            let (fabric, lid) = match attributes.link_layer {
+                IBV_LINK_LAYER_INFINIBAND => (Fabric::InfiniBand, attributes.lid),
+                IBV_LINK_LAYER_ETHERNET => {
+                    (roce_version(kind, context.info().sysfs_path(), port, gid_index), 0)
+                }
                 _ => break,
             };
             found.push(PortInfo {
@@ -214,6 +217,16 @@ pub(super) fn list_ports(context: &Context, found: &mut Vec<PortInfo>) -> Result
         }
     }
     Ok(())
+}
+
+/// Before rdma-core 32 there is no `kind`, and only the device's folder in sysfs tells.
+fn roce_version(kind: Option<u32>, folder: &Path, port: u8, gid_index: u8) -> Fabric {
+    let file = folder.join(format!("ports/{port}/gid_attrs/types/{gid_index}"));
+    let is_first = match kind {
+        Some(kind) => kind == IBV_GID_TYPE_ROCE_V1,
+        None => fs::read_to_string(file).is_ok_and(|name| name.trim_end() == "IB/RoCE v1"),
+    };
+    if is_first { Fabric::RoceV1 } else { Fabric::RoceV2 }
 }
 
 /// The size that an `IBV_MTU_` constant stands for.
@@ -332,6 +345,19 @@ mod tests {
         ] {
             assert!(pick(text, &machine()).unwrap_err().contains(complaint), "{text}");
         }
+    }
+
+    #[test]
+    fn sysfs_tells_the_version_of_roce_where_the_library_cannot() {
+        let folder = std::env::temp_dir().join(format!("cambric-gids-{}", std::process::id()));
+        let types = folder.join("ports/2/gid_attrs/types");
+        fs::create_dir_all(&types).unwrap();
+        fs::write(types.join("0"), "IB/RoCE v1\n").unwrap();
+        fs::write(types.join("1"), "RoCE v2\n").unwrap();
+        let versions = [(None, 0), (None, 1), (Some(IBV_GID_TYPE_ROCE_V1), 9)]
+            .map(|(kind, index)| roce_version(kind, &folder, 2, index));
+        fs::remove_dir_all(folder).unwrap();
+        assert_eq!(versions, [Fabric::RoceV1, Fabric::RoceV2, Fabric::RoceV1]);
     }
 
     #[test]
