@@ -1,4 +1,4 @@
-//! Tells memory that is the process's alone from mappings of files.
+//! Tells memory that is the process's alone from mappings of files, and counts the mappings.
 //!
 //! Anyone who has a file can truncate it or punch a hole in it. That replaces the pages under each
 //! of its mappings, even private ones, and the kernel tells nobody.
@@ -20,44 +20,77 @@ pub(super) const MEMORY: Duration = Duration::from_millis(100);
 /// Anonymous huge pages have a file, but one that nobody can open.
 const HUGE: &[u8] = b"/anon_hugepage (deleted)";
 
-#[derive(Default)]
+/// Watching part of a mapping splits it for good, and a process may have only so many: usually
+/// four times this.
+pub(super) const MOST: usize = 16 << 10;
+/// The mappings are counted again after so many questions.
+pub(super) const RECOUNT: usize = 256;
+
+/// How near the process is to the most mappings that watching may bring it to.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Room {
+    Ample,
+    Scarce,
+    None,
+}
+
 pub(super) struct Mappings {
     of_files: Vec<Range<usize>>,
     expires: Instant,
+    most: usize,
+    count: usize,
+    questions: usize,
 }
 
 impl Mappings {
+    pub(super) fn at_most(most: usize) -> Self {
+        Self { of_files: Vec::new(), expires: Instant::ZERO, most, count: 0, questions: 0 }
+    }
+
+    pub(super) fn room(&mut self) -> Room {
+        self.questions += 1;
+        if self.questions.is_multiple_of(RECOUNT)
+            && let Ok(list) = Self::list()
+        {
+            self.count = BufReader::new(list).split(b'\n').take(self.most).count();
+        }
+        match self.count {
+            count if count < self.most / 8 => Room::Ample,
+            count if count < self.most => Room::Scarce,
+            _ => Room::None,
+        }
+    }
+
     pub(super) fn list() -> io::Result<File> {
         File::open("/proc/thread-self/maps")
     }
 
-    /// Whether a range is all private and anonymous. In doubt, it is not.
-    pub(super) fn are_private(&mut self, range: Range<usize>) -> bool {
+    /// The mappings that hold a range, if all are private and anonymous. In doubt, they are not.
+    pub(super) fn private_around(&mut self, range: Range<usize>) -> Option<Range<usize>> {
         let now = clock::coarse();
         let overlaps = |it: &Range<usize>| it.start < range.end && range.start < it.end;
         if now < self.expires && self.of_files.iter().any(overlaps) {
-            return false;
+            return None;
         }
-        let Ok(list) = Self::list() else { return false };
+        let list = Self::list().ok()?;
         let mut lines = BufReader::new(&list).split(b'\n').map_while(|line| parse(&line.ok()?));
-        let mut private_until = range.start;
-        while private_until < range.end {
-            let holds = |(mapping, _): &(Range<usize>, bool)| mapping.contains(&private_until);
-            match query(&list, private_until).or_else(|| lines.find(holds)) {
-                Some((mapping, true)) => private_until = mapping.end,
-                Some((mapping, false)) => {
-                    self.remember(mapping, now);
-                    return false;
-                }
-                None => return false,
+        let mut private = range.start..range.start;
+        while private.end < range.end {
+            let holds = |(mapping, _): &(Range<usize>, bool)| mapping.contains(&private.end);
+            let (mapping, is_private) = query(&list, private.end).or_else(|| lines.find(holds))?;
+            if !is_private {
+                self.remember(mapping, now);
+                return None;
             }
+            private = private.start.min(mapping.start)..mapping.end;
         }
-        true
+        Some(private)
     }
 
     fn remember(&mut self, of_file: Range<usize>, now: Instant) {
         if now >= self.expires {
-            *self = Self { of_files: Vec::new(), expires: now + MEMORY };
+            self.of_files.clear();
+            self.expires = now + MEMORY;
         }
         self.of_files.push(of_file);
     }

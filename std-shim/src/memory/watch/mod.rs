@@ -12,6 +12,7 @@ mod mappings;
 mod threads;
 mod userfault;
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::{Barrier, Mutex, OnceLock, PoisonError};
 use std::time::Duration;
@@ -21,7 +22,7 @@ use cambric_core::Watcher;
 use cambric_core::storage::{Consumer, Producer, Ring};
 use cambric_hal::Error;
 
-use self::mappings::Mappings;
+use self::mappings::{Mappings, Room};
 pub(crate) use self::threads::Helper;
 use self::userfault::{Mode, Userfault};
 use super::System;
@@ -123,7 +124,7 @@ impl PageWatcher {
             is_reading: AtomicBool::new(false),
             count: AtomicU64::new(0),
             history: Mutex::new(History { arrivals, changes: [Change::default(); HISTORY] }),
-            mappings: Mutex::default(),
+            mappings: Mutex::new(Mappings::at_most(mappings::MOST)),
             running: Barrier::new(2),
         }));
         crate::thread::spawn("cambric-watch", Box::new(|| watcher.run(producer)))?;
@@ -134,6 +135,19 @@ impl PageWatcher {
     /// Whether no change can be under way unnoticed.
     fn can_tell(&self) -> bool {
         self.counts_changes || threads::is_alone().unwrap_or_else(threads::is_alone_to_kernel)
+    }
+
+    /// Each watched range slows the program's unmapping, so it is no wider than it has to be.
+    fn range_to_watch(&self, wanted: Range<usize>) -> Option<Range<usize>> {
+        // A send buffer's file is sealed against all that could take its pages.
+        let is_sealed = Lendable::around(wanted.clone()).is_some();
+        let mut mappings = self.mappings.lock().unwrap_or_else(PoisonError::into_inner);
+        let room = Some(mappings.room()).filter(|&room| room != Room::None)?;
+        if is_sealed {
+            return Some(wanted);
+        }
+        let whole = mappings.private_around(wanted.clone())?;
+        Some(if room == Room::Scarce && self.kernel.can_watch_more() { whole } else { wanted })
     }
 
     fn run(&self, mut producer: Producer<'_, Change>) {
@@ -171,10 +185,8 @@ unsafe impl Watcher for PageWatcher {
         else {
             return false;
         };
-        // A send buffer's file is sealed against all that could take its pages.
-        let mappings = || self.mappings.lock().unwrap_or_else(PoisonError::into_inner);
-        (Lendable::around(start..end).is_some() || mappings().are_private(start..end))
-            && self.kernel.watch(start, len)
+        self.range_to_watch(start..end)
+            .is_some_and(|range| self.kernel.watch(range.start, range.len()))
     }
 
     fn settle(&self) -> bool {

@@ -145,6 +145,37 @@ fn pages_that_were_discarded_or_added_serve_the_program_and_the_kernel() {
     });
 }
 
+/// Each mapping that is split off counts against `vm.max_map_count`, which is usually 65,530.
+#[test]
+fn scattered_buffers_leave_the_program_its_mappings() {
+    // Other tests' watchers and counts are not to meet these mappings.
+    let name = thread::current().name().unwrap().to_owned();
+    if !std::env::args().any(|it| it == "--exact") {
+        let mut alone = std::process::Command::new(std::env::current_exe().unwrap());
+        let output = alone.args(["--exact", &name]).output().unwrap();
+        return assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stdout));
+    }
+    const BUFFERS: usize = 3000;
+    const MOST: usize = 4000;
+    in_each_mode(|watcher| {
+        *watcher.mappings.lock().unwrap() = Mappings::at_most(MOST);
+        let pages = Pages::map(0, 2 * BUFFERS, MapFlags::NORESERVE).unwrap();
+        let starts = (pages.start.addr()..).step_by(2 * page_size()).take(BUFFERS);
+        let watched = starts.filter(|&start| watcher.watch(start, 1)).count();
+        let count = std::io::read_to_string(Mappings::list().unwrap()).unwrap().lines().count();
+        assert!(count <= MOST + 2 * mappings::RECOUNT, "{count} mappings");
+        assert_eq!(watched == BUFFERS, watcher.kernel.can_watch_more(), "{watched} watched");
+
+        let (last, cursor) = (pages.start.addr() + 2 * (watched - 1) * page_size(), &mut 0);
+        pages.discard();
+        let holds_last = |&(start, len): &(usize, usize)| (start..start + len).contains(&last);
+        assert!(changes(watcher, cursor).iter().any(holds_last));
+        drop(pages);
+        let other = Pages::map(0, 1, MapFlags::empty()).unwrap();
+        assert!((0..=mappings::RECOUNT).any(|_| watcher.watch(other.start.addr(), 1)));
+    });
+}
+
 #[test]
 fn a_reader_that_falls_behind_is_told_that_everything_changed() {
     in_each_mode(|watcher| {

@@ -75,6 +75,11 @@ impl Userfault {
         self.marker.load(Relaxed)
     }
 
+    /// Whether watching pages that nobody asked about is harmless: none is touched, or made slow.
+    pub(super) fn can_watch_more(&self) -> bool {
+        self.mode == Mode::WriteProtect
+    }
+
     /// Watches the pages that hold a range.
     pub(super) fn watch(&self, start: usize, len: usize) -> bool {
         let first = start - start % page_size();
