@@ -2,6 +2,8 @@
 
 use core::ptr::NonNull;
 
+use crate::Error;
+
 bitflags::bitflags! {
     /// What peers may do to a range of memory.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -27,6 +29,9 @@ pub struct Memory {
     pub remote: Access,
     /// Whether peers may map it. If not, they reach it only by transfers, which are cheap to end.
     pub is_mappable: bool,
+    /// Set if no work of our own will name the registration. A device that may use a key again can
+    /// then give it a [`remote_address`](Registration::remote_address) that none had before.
+    pub is_for_peers_only: bool,
     /// Set if the CPU cannot touch the range. A device that cannot register it this way refuses,
     /// and one that does is only ever asked to [transfer](crate::Rdma::transfer) it.
     pub dmabuf: Option<Dmabuf>,
@@ -44,7 +49,15 @@ pub struct Dmabuf {
 impl Memory {
     /// Describes a range. Nothing is promised about it until it is registered.
     pub fn new(start: NonNull<u8>, len: usize, writable: bool, remote: Access) -> Self {
-        Self { start, len, writable, remote, is_mappable: true, dmabuf: None }
+        Self {
+            start,
+            len,
+            writable,
+            remote,
+            is_mappable: true,
+            is_for_peers_only: false,
+            dmabuf: None,
+        }
     }
 }
 
@@ -98,6 +111,10 @@ pub struct Transfer {
 }
 
 impl Transfer {
+    /// How a device ends a transfer that it accepted and cannot make: a read, or a write that has
+    /// not begun. The engine then uses packets.
+    pub const DECLINED: Error = Error::Unsupported("a transfer that the device has handed back");
+
     /// Moves the bytes at `(start, len, local_key)` to or from `(remote_key, remote_address)`.
     pub const fn new(
         direction: Direction,

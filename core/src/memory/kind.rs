@@ -103,6 +103,7 @@ impl Extent<'_> {
     pub(crate) fn describe(self, writable: bool, remote: Access) -> Result<Memory, Error> {
         let mut memory = Memory::new(self.start, self.len, writable, remote);
         memory.is_mappable = false;
+        memory.is_for_peers_only = !remote.is_empty();
         if let Some(kind) = self.kind() {
             let dmabuf = kind.dmabuf(self.start, self.len);
             memory.dmabuf = Some(dmabuf.ok_or(Error::Unsupported("a dmabuf for this memory"))?);

@@ -23,6 +23,7 @@ pub enum KeyChoice {
     /// The caller. Peers reach the region by packets only.
     Chosen(u64),
     /// This endpoint's device, which also chooses the address. A libfabric peer on EFA needs this.
+    /// A NIC may give the same key and address to a later region on the same pages.
     Device(Endpoint),
 }
 
@@ -70,6 +71,8 @@ pub(crate) struct RegionState {
     pub(crate) counter: Option<Counter>,
     /// Whether a device may be let at it.
     pub(crate) allows_devices: bool,
+    /// Whether it is for libfabric peers, who name it by its own address, as our device then may.
+    pub(crate) has_device_key: bool,
     pub(crate) registrations: heapless::Vec<(EndpointId, Registration), MAX_DEVICES>,
     /// Its place in the order in which regions were added.
     serial: u64,
@@ -234,6 +237,7 @@ impl Regions {
             address,
             access,
             allows_devices,
+            has_device_key: RDMA && matches!(options.key, KeyChoice::Device(_)),
             serial,
             ..RegionState::default()
         };

@@ -205,6 +205,10 @@ pub(super) enum Pin {
     },
     /// Registered for the peer's device alone.
     Exposed(Cached),
+    /// Likewise, but only for this transfer.
+    ExposedOnce {
+        key: u64,
+    },
     /// The device moves a copy of the bytes.
     Bounced {
         key: u64,

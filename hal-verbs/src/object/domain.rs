@@ -10,6 +10,7 @@ use rdma_core_sys::{
 };
 
 use super::failure::errno;
+use super::iova;
 use super::owned::Owned;
 use super::{Context, created, page_size};
 
@@ -102,17 +103,20 @@ impl MemoryRegion {
     /// The range stays valid, and allows the access described, until the region is dropped.
     pub(crate) unsafe fn new(domain: &ProtectionDomain, memory: Memory) -> Result<Self, Error> {
         let verbs = domain.context.verbs();
-        let start = memory.start.as_ptr();
+        let address = match memory.is_for_peers_only && verbs.ibv_reg_mr_iova2.is_some() {
+            true => iova::fresh(memory.start.addr().get(), memory.len),
+            false => memory.start.expose_provenance().get() as u64,
+        };
         // SAFETY: the caller vouches for the range, and the new object is ours alone.
         unsafe {
             let region = match memory.dmabuf {
-                Some(dmabuf) => register_dmabuf(domain, memory, dmabuf)?,
-                None => register_pages(domain, memory)?,
+                Some(dmabuf) => register_dmabuf(domain, memory, address, dmabuf)?,
+                None => register_pages(domain, memory, address)?,
             };
             Ok(Self {
                 local_key: region.as_ref().lkey,
                 remote_key: region.as_ref().rkey,
-                address: start.expose_provenance() as u64,
+                address,
                 is_opaque: memory.dmabuf.is_some(),
                 _region: Owned::new(region, verbs.ibv_dereg_mr),
                 _domain: domain.clone(),
@@ -138,6 +142,7 @@ impl MemoryRegion {
 unsafe fn register_pages(
     domain: &ProtectionDomain,
     memory: Memory,
+    address: u64,
 ) -> Result<NonNull<ibv_mr>, Error> {
     let (verbs, start, len) = (domain.context.verbs(), memory.start.as_ptr().cast(), memory.len);
     let rights = access(domain, memory);
@@ -145,7 +150,7 @@ unsafe fn register_pages(
     let region = unsafe {
         match verbs.ibv_reg_mr_iova2 {
             // Only this call passes over a flag that the kernel or the device does not know.
-            Some(register) => register(domain.raw(), start, len, start.addr() as u64, rights),
+            Some(register) => register(domain.raw(), start, len, address, rights),
             None => {
                 (verbs.ibv_reg_mr)(domain.raw(), start, len, rights & !IBV_ACCESS_RELAXED_ORDERING)
             }
@@ -154,18 +159,17 @@ unsafe fn register_pages(
     created(region, "the RDMA device could not register the memory")
 }
 
-/// Work requests then name the range by the address that it has for its owner.
-///
 /// # Safety
 /// As for [`MemoryRegion::new`].
 unsafe fn register_dmabuf(
     domain: &ProtectionDomain,
     memory: Memory,
+    address: u64,
     Dmabuf { descriptor, offset }: Dmabuf,
 ) -> Result<NonNull<ibv_mr>, Error> {
     let register = domain.context.verbs().ibv_reg_dmabuf_mr;
     let register = register.ok_or(Error::Unsupported("a dmabuf before rdma-core 34"))?;
-    let (address, rights) = (memory.start.addr().get() as u64, access(domain, memory) as i32);
+    let rights = access(domain, memory) as i32;
     if !(address ^ offset).is_multiple_of(page_size() as u64) {
         return Err(Error::Invalid("a range must lie in its page as it does in its dmabuf's"));
     }

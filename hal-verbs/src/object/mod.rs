@@ -10,6 +10,7 @@ mod context;
 mod discovery;
 mod domain;
 mod failure;
+mod iova;
 mod origin;
 mod owned;
 mod queue;

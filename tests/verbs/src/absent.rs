@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use cambric::{Access, Buffer, Config, Error, Options, RegionOptions};
+use cambric::{Access, Buffer, Config, Error, Match, Options, RegionOptions};
 use cambric_tests::{Rig, assert_pattern, linux, pattern};
 
 use crate::choice::{await_route, remote_auto};
@@ -42,4 +42,50 @@ pub fn a_window_is_served_by_the_nic_and_its_pages_can_be_used_again(rdma: &Conf
         assert!(matches!(late, Err(Error::Access(_))), "{late:?}");
         assert_eq!([0, 1].map(|word| memory[word].load(Relaxed)), [0, round]);
     }
+}
+
+/// A card may give the second window the key of the first.
+pub fn a_revoked_window_does_not_reach_the_next_one_on_its_pages(rdma: &Config) {
+    let rig = Rig::new(linux(rdma.clone()));
+    let [a, b] = rig.nodes();
+    let (region, _) = b.expose(vec![0; 8]);
+    let open = || {
+        let window = b.domain().window(region, 0..8, RegionOptions::new(Access::all())).unwrap();
+        (window, b.describe(window))
+    };
+    let write =
+        |remote, byte| a.outcome(a.write(&b, (remote, 0), vec![byte; 8].into(), Options::new()));
+    let (window, first) = open();
+    write(&first, 1).unwrap();
+    b.domain().revoke(window).unwrap();
+    let (_, second) = open();
+    write(&second, 2).unwrap();
+
+    let late = write(&first, 3);
+    assert!(matches!(late, Err(Error::Access(_))), "{late:?}");
+    assert_eq!(b.contents(region), [2; 8]);
+}
+
+/// A card may give the second send the key of the first.
+pub fn the_receiver_of_a_cancelled_send_cannot_read_the_next_from_its_buffer(rdma: &Config) {
+    const LEN: usize = 2 << 20;
+    let rig = Rig::new(linux(rdma.clone()));
+    let [sender, late, other] = rig.nodes();
+    [&late, &other].into_iter().for_each(|receiver| sender.deliver(receiver, LEN));
+    let send = sender.send(&late, 1, vec![1; LEN]);
+    late.await_unexpected(Match::tag(1));
+    late.pause(true);
+    assert!(sender.domain().cancel(send));
+    let mut buffer = sender.next().buffer;
+    buffer.as_mut_slice().unwrap().fill(2);
+    sender.send(&other, 2, buffer);
+    other.await_unexpected(Match::tag(2));
+
+    late.receive(Match::tag(1), LEN);
+    // With no budget for packets, its read leaves before it hears of the cancel.
+    late.domain().poll(rig.now(), 0);
+    late.pause(false);
+    // The notice of the cancel may also leave the receive unmatched.
+    sender.inject(&late, 1, b"next");
+    assert!(!late.next().buffer.contains(&2), "it has read another receiver's message");
 }

@@ -157,6 +157,7 @@ impl Connection {
             // the read will be declined.
             if let [range] = *targets.as_slice()
                 && let Ok((region, offset)) = regions.check(range, Access::WRITE)
+                && regions.slab[region].has_device_key
                 && let Some(registration) = regions.slab[region].registration(self.endpoint)
             {
                 record.loan.pin = Pin::Region { key: registration.local_key };

@@ -197,7 +197,7 @@ impl Context<'_> {
                 let memory = self.registrable(transfer)?.describe(false, Access::READ).ok()?;
                 // SAFETY: the operation owns the bytes until `unpin` has deregistered them.
                 let keys = unsafe { rdma.register(memory) }.ok()?;
-                Some((Pin::Own { key: keys.local_key }, keys))
+                Some((Pin::ExposedOnce { key: keys.local_key }, keys))
             });
         self.pools.transfers[transfer].loan.pin = found.map_or(Pin::Failed, |(pin, _)| pin);
         found.map(|(_, keys)| DeviceKey { key: keys.remote_key, address: keys.remote_address })
@@ -224,6 +224,7 @@ impl Context<'_> {
         let mut memory = bytes.describe(bytes.is_writable(), state.access)?;
         // A peer that maps a window would map all of its region.
         memory.is_mappable = !regions.is_window(region);
+        memory.is_for_peers_only = !state.has_device_key;
         // SAFETY: the region owns the bytes and shows no slice of them. Revoking it deregisters
         // them first, and closing the endpoint or the domain drops the device first.
         let registration = unsafe { link.rdma().register(memory) }?;
@@ -343,7 +344,7 @@ impl Context<'_> {
         let (record, registrations) =
             (&self.pools.transfers[transfer], &mut self.endpoint.registrations);
         match record.loan.pin {
-            Pin::Own { key } => rdma.deregister(key),
+            Pin::Own { key } | Pin::ExposedOnce { key } => rdma.deregister(key),
             Pin::Offered { key } => _ = rdma.withdraw_bytes(record.slot(), key),
             Pin::Cached { cached, .. } => registrations.release(rdma, cached, false),
             Pin::Bounced { cached, buffer, .. } => {

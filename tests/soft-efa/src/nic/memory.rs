@@ -19,6 +19,8 @@ const REMOTE_MARK: u32 = 0x5a80_0000;
 pub(crate) struct Memory {
     regions: HashMap<u32, Region>,
     last_key: u32,
+    /// Given out again last in, first out, as mlx5 does.
+    free_keys: Vec<u32>,
 }
 
 struct Region {
@@ -43,13 +45,16 @@ impl Memory {
         known_as: u64,
         rights: u32,
     ) -> (u32, u32) {
-        self.last_key = self.last_key % KEY_BITS + 1;
-        self.regions.insert(self.last_key, Region { domain, start, len, known_as, rights });
-        (self.last_key, self.last_key ^ REMOTE_MARK)
+        let key = self.free_keys.pop().unwrap_or_else(|| {
+            self.last_key = self.last_key % KEY_BITS + 1;
+            self.last_key
+        });
+        self.regions.insert(key, Region { domain, start, len, known_as, rights });
+        (key, key ^ REMOTE_MARK)
     }
 
     pub(crate) fn deregister(&mut self, key: u32) {
-        self.regions.remove(&key);
+        self.free_keys.extend(self.regions.remove(&key).map(|_| key));
     }
 
     pub(crate) fn any_in(&self, domain: Id) -> bool {
