@@ -202,7 +202,7 @@ pub trait Sink {
     fn immediate(&mut self, from: PeerSlot, data: u32, len: usize) -> Verdict;
 
     /// The device has let go of a held payload or a transfer's memory. `Ok` means that the bytes
-    /// arrived.
+    /// arrived, and [`Transfer::DECLINED`](crate::Transfer::DECLINED) that packets are to carry them.
     fn done(&mut self, token: Token, result: Result<(), Error>);
 
     /// The device has let go of a buffer that was [posted](crate::ZeroCopy::post) to it.

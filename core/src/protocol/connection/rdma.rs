@@ -1,8 +1,9 @@
 //! Bytes that the device moves: long messages that their receiver reads, and remote access.
 
-use cambric_hal::{Capabilities, Device, Direction, Error, Full, WithRdma};
+use cambric_hal::{Capabilities, Device, Direction, Error, Full, Transfer, WithRdma};
 
 use super::{Connection, Handled, Reject};
+use crate::features::RDMA;
 use crate::handles::TransferId;
 use crate::protocol::context::Context;
 use crate::protocol::transfer::{Action, Lane, Pin, Role, Stage};
@@ -69,7 +70,8 @@ impl Connection {
                 }
             }
             Some(Err(Error::Busy(_))) => return Err(Full),
-            None | Some(Err(Error::Unsupported(_))) => {
+            Some(Err(Error::Unsupported(_))) => self.fail_rdma(cx, transfer, Transfer::DECLINED),
+            None => {
                 if let Err(error) = self.fall_back_to_packets(cx, transfer) {
                     self.abandon(cx, transfer, error);
                 }
@@ -155,13 +157,18 @@ impl Connection {
     fn fail_rdma(&mut self, cx: &mut Context<'_>, transfer: TransferId, error: Error) {
         let record = &mut cx.pools.transfers[transfer];
         let is_revoked = matches!((record.role, error), (Role::Receive { .. }, Error::Access(_)));
+        let is_declined = RDMA && error == Transfer::DECLINED;
         let outcome = match record.stage {
-            _ if !is_revoked => Err(error),
-            _ if self.is_foreign() => Err(Error::Abandoned),
-            // The key may have gone for another send's sake. If this one has too, its tombstone follows.
+            _ if !is_revoked && !is_declined => Err(error),
+            _ if is_revoked && self.is_foreign() => Err(Error::Abandoned),
+            // A key may have gone for another send's sake. If this one has too, its tombstone follows.
             Stage::Rdma(_) => {
                 record.sent = record.eager_len;
                 self.fall_back_to_packets(cx, transfer)
+            }
+            // Packets have taken over from an earlier part, and may have finished.
+            _ if is_declined && record.lane == Some(Lane::Waiting) => {
+                return self.finish_if_sent(cx, transfer);
             }
             _ => Ok(()),
         };

@@ -3,7 +3,7 @@
 use core::mem;
 use core::time::Duration;
 
-use cambric_hal::{Error, Instant, PeerSlot};
+use cambric_hal::{Error, Instant, PeerSlot, Transfer};
 
 use super::call::{Call, Step};
 use super::outbound::State;
@@ -111,16 +111,22 @@ impl Connections {
         self.dials.has_changed = true;
     }
 
-    fn give_up(&mut self, peer: PeerSlot, cause: Error) {
+    /// Destroys the pair, and leaves its transfers to packets.
+    pub(super) fn give_up(&mut self, peer: PeerSlot, cause: Error) {
         self.back_off(peer, cause);
-        self.setups.push_back((peer, Setup::Disconnect(self.peers[peer.0 as usize].serial)));
+        self.hang_up(peer);
         self.dials.has_changed = true;
+    }
+
+    /// Tells the peer that our last pair is gone, so that it frees its end.
+    pub(super) fn hang_up(&mut self, peer: PeerSlot) {
+        self.setups.push_back((peer, Setup::Disconnect(self.peers[peer.0 as usize].serial)));
     }
 
     fn back_off(&mut self, peer: PeerSlot, cause: Error) {
         log::warn!("reads and writes of a peer go in packets for {BACK_OFF:?}: {cause}");
         let outbound = &mut self.peers[peer.0 as usize].outbound;
-        outbound.abort(cause, &mut self.ended);
+        outbound.abort(Transfer::DECLINED, &mut self.ended);
         outbound.state = State::Unavailable(self.dials.now + BACK_OFF);
     }
 

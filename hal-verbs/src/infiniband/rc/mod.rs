@@ -23,8 +23,8 @@ use cambric_hal::{
     Error, Instant, Path, PeerFault, PeerSlot, Policy, Sink, Token, Transfer, Verdict, Wait,
 };
 use rdma_core_sys::{
-    IBV_WC_RECV_RDMA_WITH_IMM, IBV_WC_REM_ACCESS_ERR, IBV_WC_SUCCESS, IBV_WC_WR_FLUSH_ERR,
-    ibv_send_wr, ibv_wc,
+    IBV_WC_RECV_RDMA_WITH_IMM, IBV_WC_REM_ACCESS_ERR, IBV_WC_RETRY_EXC_ERR, IBV_WC_SUCCESS,
+    IBV_WC_WR_FLUSH_ERR, ibv_send_wr, ibv_wc,
 };
 
 pub(super) use self::call::is_call;
@@ -48,10 +48,10 @@ pub struct ConnectionsConfig {
     pub transfers_per_peer: u32,
     /// How many immediates can arrive between two polls before their writers have to wait.
     pub immediates: u32,
-    /// How long the device waits before it sends a packet again. With `None` it is an eighth of
-    /// the silence timeout, from 70 ms to 5 s.
+    /// How long the device waits before it sends a packet again. With `None` it is at least
+    /// 60 ms, and long enough that the last try comes after the silence timeout.
     pub ack_timeout: Option<Duration>,
-    /// How often it does so before the peer is dead: at most 7, which to Soft-RoCE means for ever.
+    /// How often it does so before it gives up: at most 7, which to Soft-RoCE means for ever.
     /// Soft-RoCE needs that on a lossy wire, since it counts tries even while it makes progress.
     pub retries: u8,
     /// The most queue pairs, of both directions together. Each takes locked memory.
@@ -277,6 +277,7 @@ impl Connections {
             // SAFETY: the caller of `transfer` keeps the memory until its token is reported.
             if let Err(cause) = unsafe { record.outbound.post(peer, &mut self.batch) } {
                 record.outbound.abort(cause, &mut self.ended);
+                self.hang_up(peer);
             }
         }
     }
@@ -353,7 +354,28 @@ impl Connections {
             outbound.finish(serial, Ok(()), &mut self.ended);
             return None;
         }
-        let cause = failure(entry.status);
+        self.fail(peer, serial, entry)
+    }
+
+    /// A failed transfer stops its queue pair.
+    #[cold]
+    fn fail(
+        &mut self,
+        peer: PeerSlot,
+        serial: u32,
+        entry: &ibv_wc,
+    ) -> Option<(PeerSlot, PeerFault)> {
+        let (outbound, cause) = (&mut self.peers[peer.0 as usize].outbound, failure(entry.status));
+        if entry.status == IBV_WC_RETRY_EXC_ERR && outbound.has_posted(serial) {
+            log::warn!(
+                "a peer's RDMA device does not answer: check the path, and its switches' MTU"
+            );
+            // A write may have landed, and must not do so again once its target has moved on.
+            if !outbound.has_posted_a_write() {
+                self.give_up(peer, Error::TimedOut);
+                return None;
+            }
+        }
         if !outbound.finish(serial, Err(cause), &mut self.ended) {
             return None;
         }
@@ -364,13 +386,12 @@ impl Connections {
                 return Some((peer, fault));
             }
             // The target stopped at the refused request, so the flushed ones can be made again.
-            (_, IBV_WC_REM_ACCESS_ERR) => {
-                outbound.disconnect();
-                if outbound.len() != 0 {
-                    self.dial(peer);
-                }
-            }
+            (_, IBV_WC_REM_ACCESS_ERR) => outbound.disconnect(),
             _ => outbound.abort(failure(IBV_WC_WR_FLUSH_ERR), &mut self.ended),
+        }
+        self.hang_up(peer);
+        if !self.is_settled(peer) {
+            self.dial(peer);
         }
         None
     }

@@ -3,7 +3,7 @@
 
 use std::collections::VecDeque;
 
-use cambric_hal::{AccessFault, Error, Instant, PeerFault, PeerSlot, Token};
+use cambric_hal::{AccessFault, Direction, Error, Instant, PeerFault, PeerSlot, Token};
 use rdma_core_sys::{
     IBV_WC_BAD_RESP_ERR, IBV_WC_LOC_LEN_ERR, IBV_WC_LOC_PROT_ERR, IBV_WC_LOC_QP_OP_ERR,
     IBV_WC_REM_ACCESS_ERR, IBV_WC_REM_INV_REQ_ERR, IBV_WC_REM_OP_ERR, IBV_WC_RETRY_EXC_ERR,
@@ -81,6 +81,15 @@ impl Outbound {
         (PeerSlot((id >> 32) as u32), id as u32)
     }
 
+    /// Whether this transfer is on the present queue pair.
+    pub(super) fn has_posted(&self, serial: u32) -> bool {
+        serial.wrapping_sub(self.first_serial) < self.posted
+    }
+
+    pub(super) fn has_posted_a_write(&self) -> bool {
+        self.transfers.iter().take(self.posted as usize).any(|it| it.direction != Direction::Read)
+    }
+
     /// Ends a posted transfer, and those before it, which succeeded. False if there is none.
     pub(super) fn finish(
         &mut self,
@@ -88,10 +97,10 @@ impl Outbound {
         result: Result<(), Error>,
         ended: &mut Ended,
     ) -> bool {
-        let earlier = serial.wrapping_sub(self.first_serial);
-        if earlier >= self.posted {
+        if !self.has_posted(serial) {
             return false;
         }
+        let earlier = serial.wrapping_sub(self.first_serial);
         for (at, work) in (0..).zip(self.transfers.drain(..=earlier as usize)) {
             ended.push_back((work.token, if at == earlier { result } else { Ok(()) }));
         }

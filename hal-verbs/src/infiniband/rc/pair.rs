@@ -25,6 +25,8 @@ const NUMBER_MASK: u32 = 0xff_ffff;
 const MAX_READS: i32 = 16;
 /// The most that the field holds.
 pub(super) const MAX_RETRIES: u8 = 7;
+/// Its vendor's number.
+const SOFT_ROCE: u32 = 0xff_ffff;
 const RETRY_NOT_READY_FOREVER: u8 = 7;
 /// The code for 0.64 ms.
 const NOT_READY_PAUSE: u8 = 12;
@@ -81,7 +83,12 @@ impl Pairs {
     }
 
     pub(super) fn set_policy(&self, policy: Policy) {
-        let timeout = self.config.ack_timeout.unwrap_or(ack_timeout_for(policy.silence_timeout));
+        let mut timeout = ack_timeout_for(policy.silence_timeout);
+        if (self.port.device().vendor_id, self.config.retries) == (SOFT_ROCE, MAX_RETRIES) {
+            // It tries for ever, so a longer wait would gain nothing.
+            timeout = timeout.min(Duration::from_secs(1));
+        }
+        let timeout = self.config.ack_timeout.unwrap_or(timeout);
         self.timeout_code.store(timeout_code(timeout), Relaxed);
     }
 
@@ -152,17 +159,16 @@ impl Pairs {
     }
 }
 
-/// The wait for one acknowledgement, such that all the tries together take about `silence`.
+/// The wait for one acknowledgement, such that the last try comes after `silence`.
 fn ack_timeout_for(silence: Option<Duration>) -> Duration {
-    let (shortest, longest) = (Duration::from_millis(70), Duration::from_secs(5));
-    silence
-        .map_or(longest, |silence| silence / (u32::from(MAX_RETRIES) + 1))
-        .clamp(shortest, longest)
+    // A lost last packet stalls its pair for one wait, so that has to end.
+    let silence = silence.unwrap_or(Duration::from_secs(600));
+    (silence / u32::from(MAX_RETRIES)).max(Duration::from_millis(60))
 }
 
-/// The field means 4.096 µs times a power of two, except that 0 means never.
+/// The least that waits as long. It means 4.096 µs times a power of two, except that 0 means never.
 fn timeout_code(timeout: Duration) -> u8 {
-    (timeout.as_nanos() / 4096).max(2).ilog2().min(31) as u8
+    timeout.as_nanos().div_ceil(4096).next_power_of_two().ilog2().clamp(1, 31) as u8
 }
 
 #[cfg(test)]
@@ -170,10 +176,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_ack_timeout_follows_the_silence_timeout_and_is_never_infinite() {
+    fn the_last_try_comes_after_the_silence_timeout_and_no_wait_is_infinite() {
         let code =
             |seconds: Option<u64>| timeout_code(ack_timeout_for(seconds.map(Duration::from_secs)));
-        assert_eq!([Some(0), Some(10), Some(u64::MAX), None].map(code), [14, 18, 20, 20]);
+        for seconds in [1, 10, 35, 600, 3600] {
+            let last_try = Duration::from_nanos(4096 << code(Some(seconds))) * MAX_RETRIES.into();
+            assert!((seconds..2 * seconds).contains(&last_try.as_secs()), "{seconds} s");
+        }
+        assert_eq!([Some(0), Some(u64::MAX), None].map(code), [14, 31, 25]);
         assert_eq!([Duration::ZERO, Duration::MAX].map(timeout_code), [1, 31]);
     }
 }

@@ -12,7 +12,7 @@ use crate::object::{Batch, MemoryRegion};
 #[derive(Clone, Copy)]
 pub(super) struct Work {
     pub(super) token: Token,
-    direction: Direction,
+    pub(super) direction: Direction,
     local: ibv_sge,
     remote: ibv_send_rdma,
     is_opaque: bool,

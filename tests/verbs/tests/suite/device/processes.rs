@@ -4,20 +4,21 @@ use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 use std::time::Duration;
 
-use cambric_hal::{Access, Device, Direction, Error, PeerFault, Policy, Registration};
+use cambric_hal::{Access, Device, Direction, Error, PeerFault, Policy, Registration, Transfer};
 use cambric_tests_verbs::processes::this_test_again;
 
 use super::node::{ACCEPTED, DIALLED, Node, WRITE, config, noise, run, until};
 
-#[test]
-fn every_transfer_to_a_killed_peer_ends_once() {
+/// Makes 4 transfers, kills their target and starts 16 more. The target itself gets `None`.
+fn outlive_target(direction: Direction) -> Option<(Node, Transfer)> {
     const LEN: usize = 1 << 16;
     let mut node = Node::new(&config());
-    let region = node.register(noise(1, LEN), Access::WRITE);
+    let region = node.register(noise(1, LEN), Access::all());
     let Some(mut command) = this_test_again() else {
         let Registration { remote_key, remote_address, .. } = region.keys;
         eprintln!("{} {remote_key} {remote_address}", node.device.address());
-        return until(|| !node.poll().heard.down.is_empty());
+        until(|| !node.poll().heard.down.is_empty());
+        return None;
     };
     let mut peer = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
     let line = BufReader::new(peer.stderr.take().unwrap()).lines().next().unwrap().unwrap();
@@ -33,14 +34,32 @@ fn every_transfer_to_a_killed_peer_ends_once() {
     impatient.connections.retries = 3;
     node = Node::new(&impatient);
     node.device.set_policy(policy);
-    let write = node.register(noise(1, LEN), Access::empty()).transfer(WRITE, target, 0, LEN);
+    let transfer =
+        node.register(noise(1, LEN), Access::empty()).transfer(direction, target, 0, LEN);
     node.device.open(DIALLED, &words[0].parse().unwrap()).unwrap();
-    (0..4).for_each(|token| until(|| node.poll().start(DIALLED, write, token).is_ok()));
+    (0..4).for_each(|token| until(|| node.poll().start(DIALLED, transfer, token).is_ok()));
     until(|| node.poll().heard.done.len() == 4);
 
     peer.kill().unwrap();
     peer.wait().unwrap();
-    (4..20).for_each(|token| node.start(DIALLED, write, token).unwrap());
+    (4..20).for_each(|token| node.start(DIALLED, transfer, token).unwrap());
+    Some((node, transfer))
+}
+
+/// A read can be made again, so the link alone judges the peer.
+#[test]
+fn reads_that_the_card_gives_up_are_left_to_packets() {
+    let Some((mut node, read)) = outlive_target(Direction::Read) else { return };
+    until(|| node.poll().heard.done.len() == 20);
+    let declined: Vec<_> = (4..20).map(|token| (token, Err(Transfer::DECLINED))).collect();
+    assert_eq!(node.heard.done[4..], declined);
+    assert!(matches!(node.start(DIALLED, read, 20), Err(Error::Unsupported(_))));
+    assert_eq!((node.device.pairs(), node.heard.down), (0, vec![]));
+}
+
+#[test]
+fn every_write_to_a_killed_peer_ends_once() {
+    let Some((mut node, _)) = outlive_target(WRITE) else { return };
     until(|| !node.poll().heard.down.is_empty());
     let dead = Error::Peer(PeerFault::Dead);
     assert_eq!(node.heard.down, [(DIALLED, dead)]);

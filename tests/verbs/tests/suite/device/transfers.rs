@@ -81,6 +81,23 @@ fn a_refused_access_fails_alone_and_what_was_flushed_behind_it_arrives_once() {
 }
 
 #[test]
+fn a_pair_that_fails_is_given_back_at_both_ends() {
+    let (mut a, mut b) =
+        Node::linked(|config| config.connections.idle_timeout = Duration::from_secs(999));
+    let (source, target) =
+        (a.register(vec![7; 999], Access::empty()), b.register(vec![0; 999], Access::WRITE));
+    let [mut refused, mut unregistered] = [source.transfer(WRITE, target.keys, 0, 999); 2];
+    refused.remote_address += 1;
+    unregistered.local_key ^= 0x10_0000;
+    for transfer in [refused, unregistered] {
+        a.connect(DIALLED, &mut b).unwrap();
+        a.start(DIALLED, transfer, 0).unwrap();
+        until(|| (a.poll().device.pairs(), b.poll().device.pairs()) == (0, 0));
+        assert!(a.heard.done.pop().unwrap().1.is_err());
+    }
+}
+
+#[test]
 fn a_wrong_local_key_fails_its_transfer_and_the_next_one_reconnects() {
     let (mut a, mut b) = Node::pair(|_| {});
     let (source, target) =
