@@ -138,6 +138,14 @@ impl PortChoice {
         best.ok_or(Error::Device { what, code: 0 })
     }
 
+    /// Why the device that is named cannot be opened, which leaves it out of the [`ports`].
+    pub(super) fn open_failure(&self) -> Option<Error> {
+        let (wanted, devices) = (self.device.as_deref()?, DeviceList::new().ok()?);
+        let mut all = devices.iter();
+        let named = all.find(|it| it.name() == wanted || it.pci_address() == self.device)?;
+        named.open().err()
+    }
+
     /// The ports to spread a job's processes over, the best first: each device's best, if it is
     /// as fast as the best of all and can reach it.
     pub fn pick_all<'a>(&self, ports: &'a [PortInfo]) -> Result<Vec<&'a PortInfo>, Error> {

@@ -75,7 +75,8 @@ impl Port {
         } else if config.default_dscp > Some(63) {
             return Err(Error::Invalid("a DSCP is from 0 to 63"));
         }
-        let info = config.choice.pick(&ports()?)?.clone();
+        let picked = config.choice.pick(&ports()?).cloned();
+        let info = picked.map_err(|error| config.choice.open_failure().unwrap_or(error))?;
         let mut grouped = config.group.map(|_| GROUPED.lock());
         let sibling = grouped.iter_mut().find_map(|all| members(all, config, &info).pop());
         let domain = match sibling {

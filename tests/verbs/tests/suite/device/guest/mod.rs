@@ -139,6 +139,8 @@ fn missing_permission_and_locked_memory_are_named() {
     }
     let complaint = || Rdma::new(&config()).err().unwrap().to_string();
     shell("chmod 600 /dev/infiniband/uverbs*");
+    // That another device can be opened does not hide the cause.
+    new_device("public", "2001:db8:1::1/64");
     let mut node = Node::new(&config());
     let limit = libc::rlimit { rlim_cur: 1 << 16, rlim_max: 1 << 16 };
     // SAFETY: `limit` is readable, and this process runs only this test.
