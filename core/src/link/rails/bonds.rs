@@ -1,10 +1,11 @@
 //! Which slots of which rails belong to each peer.
 
-use cambric_hal::{Address, Error, Instant, MemorySource, PeerSlot};
+use cambric_hal::{Address, Error, Instant, MemorySource, PeerSlot, View};
 
 use super::wire::Message;
 use super::{MAX_RAILS, RailsConfig};
 use crate::storage::{Slab, Table, mix};
+use crate::wire::{Body, Control, Packet};
 
 /// Further errands are dropped. Whoever needs one asks again.
 const MAX_ERRANDS: usize = 4096;
@@ -44,6 +45,37 @@ pub(super) struct Bond {
     pub(super) keys_wanted_at: Option<Instant>,
     /// Whether the peer has asked for any of ours.
     pub(super) knows_keys: bool,
+    /// Set while its other rails are yet to be drained.
+    pub(super) parting: Option<Parting>,
+}
+
+/// A peer's last words. They wait for its other rails if they are met while one of those is polled.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Parting {
+    pub(super) farewell: Option<Farewell>,
+    /// Why its lead went down.
+    pub(super) cause: Option<Error>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Farewell {
+    bytes: [u8; Control::MAX_LEN + 4],
+    len: u8,
+}
+
+impl Farewell {
+    /// A copy of a packet, if it is a disconnect.
+    pub(super) fn of(packet: View<'_>) -> Option<Self> {
+        let mut bytes = [0; _];
+        let len = packet.copy_to(&mut bytes);
+        let body = Packet::parse(packet)?.body;
+        (len == packet.len() && matches!(body, Body::Control(Control::Disconnect(_))))
+            .then_some(Self { bytes, len: len as u8 })
+    }
+
+    pub(super) fn packet(&self) -> View<'_> {
+        self.bytes[..self.len.into()].into()
+    }
 }
 
 impl Bond {

@@ -89,6 +89,8 @@ struct State {
     /// When a transfer stops waiting for keys.
     wake_at: Instant,
     next_sweep: Instant,
+    /// Whether some bond may have a parting.
+    has_partings: bool,
 }
 
 impl<D: Device> Rails<D> {
@@ -122,9 +124,24 @@ impl<D: Device> Rails<D> {
             now: Instant::ZERO,
             wake_at: Instant::ZERO,
             next_sweep: Instant::NEVER,
+            has_partings: false,
         };
         let RailsConfig { stripe, wait_descriptor, .. } = *config;
         Ok(Self { rails, state, address, stripe, wait_descriptor })
+    }
+
+    #[cold]
+    fn end_partings(&mut self, engine: &mut impl Sink) {
+        self.state.has_partings = false;
+        for slot in 0..self.state.bonds.all.len() {
+            let bond = &self.state.bonds.all[slot];
+            if bond.parting.is_some() {
+                let lead = bond.lead;
+                Relay::of(&mut self.rails, lead, &mut self.state, engine)
+                    .1
+                    .end_parting(slot as u32);
+            }
+        }
     }
 
     fn for_each_leg(&mut self, peer: PeerSlot, mut visit: impl FnMut(&mut D, PeerSlot)) {
@@ -213,14 +230,11 @@ impl<D: Device> Device for Rails<D> {
     fn poll(&mut self, now: Instant, budget: usize, engine: &mut impl Sink) {
         self.state.now = now;
         for rail in 0..self.rails.len() {
-            let (before, rest) = self.rails.split_at_mut(rail);
-            let (device, after) = rest.split_at_mut(1);
-            let (state, others) = (&mut self.state, [before, after]);
-            device[0].poll(
-                now,
-                budget,
-                &mut Relay { state, engine, rail, others, has_news: false },
-            );
+            let (device, mut relay) = Relay::of(&mut self.rails, rail, &mut self.state, engine);
+            device.poll(now, budget, &mut relay);
+        }
+        if self.state.has_partings {
+            self.end_partings(engine);
         }
         if now >= self.state.next_sweep {
             self.sweep();
@@ -253,6 +267,9 @@ impl<D: Device> Device for Rails<D> {
     }
 
     fn prepare_wait(&mut self) -> Wait {
+        if self.state.has_partings {
+            return Wait::Ready;
+        }
         let own = Some(self.state.wake_at).filter(|&at| at > self.state.now);
         let own = Wait::Until(own.unwrap_or(Instant::NEVER).min(self.state.next_sweep));
         self.rails.iter_mut().map(D::prepare_wait).fold(own, Wait::min)

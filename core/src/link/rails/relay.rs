@@ -6,7 +6,7 @@ use cambric_hal::{
 };
 
 use super::State;
-use super::bonds::{Bond, Owner};
+use super::bonds::{Bond, Farewell, Owner, Parting};
 use super::dial::{Detour, RETRY};
 use super::wire::{self, Message};
 use crate::storage::hash_of;
@@ -16,15 +16,28 @@ use crate::wire::{Body, Packet};
 const DRAIN: (usize, usize) = (256, 256);
 
 pub(super) struct Relay<'a, D, S> {
-    pub(super) state: &'a mut State,
-    pub(super) engine: &'a mut S,
-    pub(super) rail: usize,
+    state: &'a mut State,
+    engine: &'a mut S,
+    rail: usize,
     /// The rails before and after this one, unless this poll is itself a drain.
-    pub(super) others: [&'a mut [D]; 2],
-    pub(super) has_news: bool,
+    others: [&'a mut [D]; 2],
+    has_news: bool,
 }
 
-impl<D: Device, S: Sink> Relay<'_, D, S> {
+impl<'a, D: Device, S: Sink> Relay<'a, D, S> {
+    /// One rail, and its relay.
+    #[inline]
+    pub(super) fn of(
+        rails: &'a mut [D],
+        rail: usize,
+        state: &'a mut State,
+        engine: &'a mut S,
+    ) -> (&'a mut D, Self) {
+        let (before, rest) = rails.split_at_mut(rail);
+        let (device, after) = rest.split_at_mut(1);
+        (&mut device[0], Self { state, engine, rail, others: [before, after], has_news: false })
+    }
+
     /// The bond that a leg's packets belong to. An accepted leg that has not joined one leads one.
     #[inline]
     fn bond_of(&mut self, leg: PeerSlot) -> Option<u32> {
@@ -117,7 +130,11 @@ impl<D: Device, S: Sink> Relay<'_, D, S> {
                 keyring.learn(id, key, keys);
             }
             Message::Forget { key } => keyring.forget(id, key),
-            Message::Barrier => self.drain(slot),
+            Message::Barrier => {
+                if self.put_off(slot).is_none() {
+                    self.drain(slot);
+                }
+            }
             Message::Full if self.rail == lead => {
                 // The engine dials again, and must not wait out a dead rail each time.
                 self.state.best_lead = lead;
@@ -213,6 +230,44 @@ impl<D: Device, S: Sink> Relay<'_, D, S> {
         }
     }
 
+    /// A drain cannot drain in turn, so there a bond's end waits for that of the poll.
+    fn put_off(&mut self, slot: u32) -> Option<&mut Parting> {
+        let bond = &mut self.state.bonds.all[slot as usize];
+        let is_drain = self.others.iter().all(|it| it.is_empty());
+        let waits = bond.parting.is_some() || (is_drain && bond.joined != 0);
+        self.state.has_partings |= waits;
+        waits.then(|| bond.parting.get_or_insert_default())
+    }
+
+    /// Keeps back a farewell that would overtake other rails, and says whether this was one.
+    #[cold]
+    fn holds_back(&mut self, slot: u32, packet: View<'_>) -> bool {
+        let bond = &mut self.state.bonds.all[slot as usize];
+        let Some(parting) = bond.parting.as_mut().filter(|_| bond.lead == self.rail) else {
+            return false;
+        };
+        let farewell = Farewell::of(packet);
+        // The lead's packets keep their order.
+        if let Some(earlier) = core::mem::replace(&mut parting.farewell, farewell) {
+            _ = self.engine.packet(PeerSlot(slot), earlier.packet());
+        }
+        farewell.is_some()
+    }
+
+    /// Delivers what has waited. This is the relay of the bond's lead.
+    pub(super) fn end_parting(&mut self, slot: u32) {
+        self.drain(slot);
+        let bond = &mut self.state.bonds.all[slot as usize];
+        let Some(Parting { farewell, cause }) = bond.parting.take() else { return };
+        let bond = *bond;
+        if let Some(farewell) = farewell {
+            _ = self.engine.packet(PeerSlot(slot), farewell.packet());
+        }
+        if let Some(cause) = cause {
+            self.lose_lead(slot, bond, cause);
+        }
+    }
+
     /// Reports a peer down, after its last words on other rails. Returns whether it was still up.
     fn sever(&mut self, slot: u32, cause: Error) -> bool {
         let id = self.state.bonds.all[slot as usize].id;
@@ -264,6 +319,9 @@ impl<D: Device, S: Sink> Sink for Relay<'_, D, S> {
         let Some(slot) = self.bond_of(from) else { return Verdict::Taken };
         if self.rail == 0 && self.state.bonds.all[slot as usize].lead != 0 {
             self.repeat_detour(slot, packet);
+        }
+        if self.state.bonds.all[slot as usize].parting.is_some() && self.holds_back(slot, packet) {
+            return Verdict::Taken;
         }
         self.engine.packet(PeerSlot(slot), packet)
     }
@@ -321,7 +379,10 @@ impl<D: Device, S: Sink> Sink for Relay<'_, D, S> {
         (bond.legs[rail], bond.joined) = (None, bond.joined & !(1 << rail));
         let bond = *bond;
         if rail == bond.lead {
-            return self.lose_lead(slot, bond, cause);
+            return match self.put_off(slot) {
+                Some(parting) => parting.cause = Some(cause),
+                None => self.lose_lead(slot, bond, cause),
+            };
         }
         // Without connections the peer does not know, and what it sends must still find the bond.
         let is_mended = !bond.is_connectionless || bonds.add_errand(slot, rail, address, None);

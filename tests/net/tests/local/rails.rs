@@ -367,6 +367,40 @@ fn what_a_sender_finished_on_any_rail_survives_its_close() {
 }
 
 #[test]
+fn so_it_does_when_senders_that_lead_on_different_rails_close_together() {
+    for has_hung_up in [false, true] {
+        let (rig, network, [a, b]) = pair(VERBS, &[2]);
+        let [c] = rig.nodes();
+        network.partition(10 * c.number, 10 * b.number);
+        c.deliver(&b, 8);
+        network.heal(10 * c.number, 10 * b.number);
+        rig.until_true("a join", || shares(&network, || c.deliver(&b, LONG))[0] > 30);
+        let (_, remote) = b.expose(vec![0; 1 << 20]);
+        let write = |from: &Node, page| {
+            from.write(&b, (&remote, 0), vec![1; 4096].into(), Options::new().data(page)).unwrap()
+        };
+        for sender in [&a, &c] {
+            write(sender, 0);
+            sender.success();
+            b.success();
+        }
+        b.pause(true);
+        for sender in [&a, &c] {
+            (0..10).for_each(|page| _ = write(sender, page));
+            sender.successes(10);
+            sender.domain().shut_down(sender.endpoint, Instant::NEVER).unwrap();
+            rig.settle();
+        }
+        if has_hung_up {
+            [a, c].into_iter().for_each(Node::kill);
+            rig.settle();
+        }
+        b.pause(false);
+        b.successes(20);
+    }
+}
+
+#[test]
 fn keys_are_forgotten_with_their_region() {
     for link in [VERBS, EFA] {
         let (rig, _, [a, b]) = pair(link, &[2]);
