@@ -112,20 +112,28 @@ impl Tcp {
     /// Empties the sockets while nobody polls, and says whether any had something. Bytes that wait
     /// in a sender's kernel would be lost if it exited.
     pub(super) fn hoard(&mut self) -> bool {
+        let mut has_read = self.favourite.get().is_some_and(|slot| self.hoard_from(slot));
         let mut events: Events = [MaybeUninit::uninit(); _];
-        let ready = self.poller.look(&mut events).filter_map(|(source, _)| match source {
-            Source::Peer(slot) => Some(slot),
-            _ => None,
-        });
-        let mut has_read = false;
-        for slot in ready.chain(self.favourite.get()) {
-            if let Some(peer) = open_peer(&mut self.peers, slot)
-                && let Stage::Established(socket) = &peer.stage
-                && peer.inbox.hoard(socket)
-            {
-                self.backlogged.insert(slot);
-                has_read = true;
+        // Sockets that have ended stay ready, so one look may show no others. The next goes on.
+        for _ in 0..=self.peers.len() / events.len() {
+            let (room, mut count) = (events.len(), 0);
+            for (source, _) in self.poller.look(&mut events) {
+                count += 1;
+                has_read |= matches!(source, Source::Peer(slot) if self.hoard_from(slot));
             }
+            if count < room {
+                break;
+            }
+        }
+        has_read
+    }
+
+    fn hoard_from(&mut self, slot: u32) -> bool {
+        let has_read = open_peer(&mut self.peers, slot).is_some_and(
+            |peer| matches!(&peer.stage, Stage::Established(socket) if peer.inbox.hoard(socket)),
+        );
+        if has_read {
+            self.backlogged.insert(slot);
         }
         has_read
     }
