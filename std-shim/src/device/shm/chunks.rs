@@ -3,6 +3,7 @@
 //! Stopped peers may hold all that is shared. So a packet must have another place that only its own
 //! peer can keep it from: the ring, or for a longer one that peer's *home* in the pool.
 
+use std::mem;
 use std::ops::Range;
 
 use cambric_core::storage::record_ring::Position;
@@ -81,16 +82,26 @@ pub(super) struct Chunks {
     /// The next are taken below this one. Going round the whole pool lets a line leave its reader's
     /// cache before it is written again, which is up to twice as fast.
     cursor: u32,
+    /// The next peer's, set aside lest a busy one fill every vacant home.
+    next: Held,
 }
 
 impl Chunks {
     pub(super) fn new() -> Self {
         let (all, set) = ([Chunk::default(); CHUNKS as usize], first(CHUNKS));
-        Self { all, free: set, shared: set, cursor: CHUNKS }
+        let mut chunks =
+            Self { all, free: set, shared: set, cursor: CHUNKS, next: Held::default() };
+        chunks.next = chunks.find_home();
+        chunks
     }
 
     /// A new peer's chunks: none, but a home if one is vacant.
     pub(super) fn admit(&mut self) -> Held {
+        let after = self.find_home();
+        if self.next.has_home() { mem::replace(&mut self.next, after) } else { after }
+    }
+
+    fn find_home(&mut self) -> Held {
         let vacant = run_starts(self.free & self.shared, HOME);
         let home = (0..HOMES).map(|it| (it * HOME) as u8).find(|start| vacant >> start & 1 != 0);
         let held = Held { home, ..Held::default() };
@@ -188,7 +199,7 @@ mod tests {
             let (slot, span) = (rng.usize(..peers.len()), rng.usize(1..=LONG_PACKET));
             let span = span >> rng.u32(..4) | 1;
             if rng.u32(..12) == 0 {
-                chunks.release(std::mem::take(&mut peers[slot].0));
+                chunks.release(mem::take(&mut peers[slot].0));
                 peers[slot] = (chunks.admit(), Vec::new());
             } else if let Some(start) = chunks.take(slot as u32, 0, span, &mut peers[slot].0) {
                 let mut lent = peers.iter().flat_map(|(_, lent)| lent);
@@ -210,6 +221,20 @@ mod tests {
             let mut held = Held::default();
             std::iter::from_fn(|| chunks.take(0, 0, CHUNK, &mut held)).count()
         });
-        assert_eq!(taken, [96, 31]);
+        assert_eq!(taken, [93, 30]);
+    }
+
+    #[test]
+    fn a_peer_that_has_all_that_it_may_leaves_the_next_a_home() {
+        for head_start in 0..CHUNKS {
+            let mut chunks = Chunks::new();
+            let mut held = chunks.admit();
+            for _ in 0..head_start {
+                chunks.take(0, 0, CHUNK, &mut held).unwrap();
+                chunks.free_while(&mut held, |_| true);
+            }
+            while chunks.take(0, 0, CHUNK, &mut held).is_some() {}
+            assert!(chunks.admit().has_home(), "{head_start}");
+        }
     }
 }

@@ -70,6 +70,8 @@ impl Shm {
     }
 
     fn bind(&mut self, id: u32, slot: u32, outbox: Outbox) -> Result<(), Error> {
+        // What has been read may still occupy the vacant homes.
+        self.reclaim_all();
         let place = self.channels.0.reach(slot as usize).filter(|place| place.is_none());
         let place =
             place.ok_or(Error::Invalid("the slot is open already, or not below `max_peers`"))?;

@@ -104,7 +104,7 @@ impl Shm {
         }
     }
 
-    fn reclaim_all(&mut self) {
+    pub(super) fn reclaim_all(&mut self) {
         let mut last = None;
         for chunk in 0..CHUNKS {
             let holder = self.chunks.holder(chunk);

@@ -379,7 +379,7 @@ fn many_peers_halve_the_pool_once_its_packets_are_read() {
         }
     };
     stream(&mut a, &mut b, 200);
-    assert!(a.send(DIALLED, &[7; MAX_PACKET]) && pool_bytes(&a) > 2 << 20);
+    assert!(a.send(DIALLED, &[7; MAX_PACKET]) && pool_bytes(&a) > 1900 << 10);
 
     let other = End::new();
     (1..=send::WIDE_POOL_PEERS).for_each(|slot| a.dial(PeerSlot(slot), &other));
