@@ -17,8 +17,9 @@ use crate::{AnyDevice, Config, StatsReader, clock};
 const BUDGET: usize = 64;
 /// The most polls that make up for an absence.
 const CATCH_UP_POLLS: u32 = 4;
-/// While packets keep coming, the clock is read only once in this many polls.
-const POLLS_PER_READING: i32 = 64;
+/// While packets keep coming and the clock stands still, ever more polls go without reading it, up
+/// to this many.
+const MOST_UNTIMED_POLLS: i32 = 64;
 
 /// Owns endpoints and all that they use, and does their work when it is polled or waited on.
 ///
@@ -30,6 +31,7 @@ pub struct Domain {
     core: cambric_core::Domain<AnyDevice>,
     now: Instant,
     polls_to_reading: i32,
+    untimed_polls: i32,
     publisher: Publisher,
     pub(crate) waits: Waits,
     origin: fork::Origin,
@@ -60,6 +62,7 @@ impl Domain {
             core,
             now,
             polls_to_reading: 0,
+            untimed_polls: 0,
             publisher: Publisher::default(),
             waits: Waits::default(),
             origin,
@@ -152,13 +155,16 @@ impl Domain {
     #[cold]
     #[inline(never)]
     fn read_coarse_clock(&mut self) {
-        self.read_clock(clock::coarse());
+        let now = clock::coarse();
+        self.untimed_polls =
+            if now > self.now { 0 } else { (self.untimed_polls + 1).min(MOST_UNTIMED_POLLS) };
+        self.polls_to_reading = self.untimed_polls;
+        self.read_clock(now);
     }
 
     #[inline]
     fn read_clock(&mut self, now: Instant) {
         self.now = self.now.max(now);
-        self.polls_to_reading = POLLS_PER_READING;
         if self.now >= self.publisher.due {
             self.publisher.publish(&self.core, self.now);
         }
