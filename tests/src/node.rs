@@ -39,9 +39,19 @@ pub struct Node {
 /// Life and death.
 impl Node {
     pub(crate) fn open(rig: &Rig, process: Rc<Process>, number: u64, kind: EndpointKind) -> Self {
+        let addresses = process.domain.borrow_mut().open_address_vector(AddressVectorKind::Map);
+        Self::open_on(rig, process, number, kind, addresses.unwrap())
+    }
+
+    fn open_on(
+        rig: &Rig,
+        process: Rc<Process>,
+        number: u64,
+        kind: EndpointKind,
+        addresses: AddressVector,
+    ) -> Self {
         let mut domain = process.domain.borrow_mut();
         let endpoint = domain.open_endpoint(rig.device_at(number), kind).unwrap();
-        let addresses = domain.open_address_vector(AddressVectorKind::Map).unwrap();
         let (completions, events) =
             (domain.open_completion_queue().unwrap(), domain.open_event_queue().unwrap());
         if matches!(kind, EndpointKind::Reliable | EndpointKind::Datagram) {
@@ -67,6 +77,12 @@ impl Node {
     /// Another enabled endpoint in the same domain.
     pub fn sibling(&self, kind: EndpointKind) -> Self {
         Self::open(&self.rig, self.process.clone(), self.rig.next_number(), kind).enabled()
+    }
+
+    /// A sibling that shares its address vector.
+    pub fn partner(&self) -> Self {
+        let (process, number) = (self.process.clone(), self.rig.next_number());
+        Self::open_on(&self.rig, process, number, EndpointKind::Reliable, self.addresses).enabled()
     }
 
     /// The domain, for everything that has no short form. Do not keep it across a wait.

@@ -168,3 +168,34 @@ fn bytes_that_were_read_into_no_slice_are_never_passed_off_as_none() {
         assert_pattern(&done.buffer.into_vec(), 1, 16);
     }
 }
+
+#[test]
+fn a_name_that_is_still_dialled_for_nothing_does_not_hold_up_a_close() {
+    let (mut domain, own) = open();
+    let name = format!("shm:nobody-{}", std::process::id()).parse().unwrap();
+    let peer = domain.insert(own.addresses, &name).unwrap();
+    assert_eq!(domain.reach(own.endpoint, peer), Ok(None));
+    domain.poll();
+    assert_eq!(domain.close(own.endpoint, Duration::from_secs(5)), Ok(()));
+}
+
+#[test]
+fn a_deadline_passes_for_a_caller_whose_rare_polls_each_find_a_packet() {
+    let (mut domain, own) = open();
+    let (mut sender, theirs) = open();
+    let peer = sender.insert(theirs.addresses, &domain.address(own.endpoint).unwrap()).unwrap();
+    while sender.inject_now(theirs.endpoint, peer, 1, &[], Options::new()).is_err() {
+        sender.poll();
+        domain.poll();
+    }
+    let options = Options::new().deadline(domain.now() + Duration::from_millis(30));
+    domain.receive(own.endpoint, Match::tag(2), Buffer::empty(), options).unwrap();
+    for _ in 0..8 {
+        sender.inject(theirs.endpoint, peer, 1, &[], Options::new()).unwrap();
+        sender.poll();
+        domain.poll();
+        thread::sleep(Duration::from_millis(20));
+    }
+    let done = domain.next_completion(own.completions).unwrap();
+    assert_eq!(done.map(|it| it.result), Some(Err(Error::TimedOut)));
+}

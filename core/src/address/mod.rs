@@ -70,6 +70,21 @@ impl AddressBook {
         self.vectors.insert(vector).map(AddressVector).map_err(|_| Error::Limit("address vectors"))
     }
 
+    /// An endpoint has left a vector, and its losses are not the next one's.
+    pub(crate) fn vacate(&mut self, vector: u16, seat: Seat) {
+        let found = &mut self.vectors[u32::from(vector)];
+        found.endpoints -= 1;
+        found.seats.take(seat);
+        let mut from = 0;
+        while let Some(index) = self.contacts.next_taken(&mut from) {
+            let contact = &mut self.contacts[index];
+            if contact.vector == vector {
+                contact.untold.take(seat);
+                contact.unannounced.take(seat);
+            }
+        }
+    }
+
     /// Closes a vector that no endpoint uses.
     pub(crate) fn close(&mut self, vector: u16) {
         // Removing them all leaves only strangers that nothing uses.

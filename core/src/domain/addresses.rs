@@ -50,8 +50,8 @@ impl<D: Device> Domain<D> {
         addresses.into_iter().map(move |bytes| self.insert(vector, &Address::from_bytes(bytes)?))
     }
 
-    /// Forgets a handle, and fails the operations that were posted with it, other than injects.
-    /// What the peer sends still arrives, under a new handle.
+    /// Forgets a handle, and fails the operations that were posted with it, other than injects
+    /// and receives that have matched. What the peer sends still arrives, under a new handle.
     pub fn remove(&mut self, peer: Peer) -> Result<(), Error> {
         self.engine.remove_peer(peer)
     }

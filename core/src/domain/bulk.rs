@@ -88,7 +88,8 @@ impl<D: Device> Domain<D> {
     /// fails if one that it has counted dies, so that no successor makes up the number. It may have a
     /// deadline, and can be cancelled; what it had counted is then forgotten. The endpoint must be
     /// set to [`tally_immediates`](crate::EndpointOptions::tally_immediates) before the first
-    /// arrives. One sender's early ones of equal length are held as one unexpected message.
+    /// arrives. One sender's early ones are held as one unexpected message if they are as long as
+    /// its first, or come in a row with one length.
     pub fn expect_immediates(
         &mut self,
         endpoint: Endpoint,

@@ -44,7 +44,10 @@ impl<D: Device> Domain<D> {
 
     /// As [`inject`](Self::inject), for a caller who may not poll afterwards. It is
     /// [`Busy`](Error::Busy) where the message would be held here until a later poll: for the
-    /// handshake, for credit, or for room in the device.
+    /// handshake, for credit, for a fence, or for room in the device.
+    ///
+    /// A receiver whose memory is full of unexpected messages may be waiting for this very one. So
+    /// that is no refusal: the envelope leaves, and the bytes follow in a poll once it is matched.
     #[cfg_attr(feature = "fast-paths", inline(always))]
     pub fn inject_now(
         &mut self,

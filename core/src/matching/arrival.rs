@@ -76,7 +76,7 @@ indexed_by!(Arrival, ArrivalId);
 
 impl Arrival {
     #[inline]
-    pub(super) fn tag(&self) -> u64 {
+    pub(crate) fn tag(&self) -> u64 {
         match &self.content {
             Content::Message { envelope, .. } => envelope.label.tag,
             Content::Immediates { data, .. } => *data,

@@ -156,6 +156,10 @@ impl Matcher {
         self.unexpected[class as usize].find(arrivals, &mut index.unexpected, wanted)
     }
 
+    pub(crate) fn newest_unexpected(&self, class: Class) -> Option<ArrivalId> {
+        self.unexpected[class as usize].list.back().map(ArrivalId)
+    }
+
     #[inline]
     fn list(&mut self, standing: Standing, class: Class) -> Option<&mut List> {
         match standing {

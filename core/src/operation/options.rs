@@ -143,7 +143,8 @@ impl Options {
         self.with(OpFlags::FENCE)
     }
 
-    /// Another post follows, so the device may batch them. The next poll or wait flushes.
+    /// Another post follows, so the device may batch them. The next poll flushes, as does a wait
+    /// that finds nothing ready.
     #[inline]
     pub const fn more(self) -> Self {
         self.with(OpFlags::MORE)

@@ -256,6 +256,14 @@ impl Op {
         self.flags.insert(OpFlags::INTRICATE);
     }
 
+    /// Whether it is a write that has no buffer, and so no completion to give one back.
+    pub(crate) fn is_injected_write(&self) -> bool {
+        self.kind == OperationKind::Write
+            && self.has(OpFlags::QUIET)
+            && self.buffer.is_empty()
+            && self.parent().is_none()
+    }
+
     #[inline]
     pub(crate) fn parent(&self) -> Option<Operation> {
         match self.detail {

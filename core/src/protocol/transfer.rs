@@ -531,7 +531,7 @@ impl Transfers {
         }
     }
 
-    /// The transfer that a packet names. Ids are not reused, so a late packet finds none.
+    /// The transfer that a packet names. An id recurs only after 2³¹, so a late packet finds none.
     #[inline]
     pub(super) fn find(&self, connection: ConnectionId, id: u32) -> Option<TransferId> {
         match self.records.at(self.recent.get().0) {

@@ -84,6 +84,9 @@ pub(super) fn a_close_or_a_death_is_a_shutdown_at_the_other_end(rig: &Rig) {
         assert!(!is_polite || cause == PeerFault::Closed.into(), "{cause}");
         assert_eq!(server.failure(), cause);
         assert_eq!(server.domain().connected_peer(server.endpoint), Err(cause));
+        rig.run_for(Duration::from_millis(300));
+        server.receive(Match::any_tag(), 8);
+        assert_eq!(server.failure(), cause);
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use cambric_core::{AccessFault, Error, Match, Options, PeerFault, RemoteRegion, Scatter};
 use cambric_tests::{Node, Rig};
 
-use super::outage;
+use super::{HANDLES, outage};
 use crate::on_each_link;
 
 const DONE: u64 = 7;
@@ -122,5 +122,56 @@ fn a_failure_at_one_peer_does_not_fail_a_fence_to_another() {
         a.send_with(&c, DONE, Vec::new(), Options::new().fence());
         c.await_unexpected(Match::tag(DONE));
         assert_eq!([a.next().result, a.next().result], [Err(AccessFault::Range.into()), Ok(())]);
+    });
+}
+
+#[test]
+fn so_it_does_after_a_triggered_write_that_was_cancelled_or_out_of_range() {
+    on_each_link(|rig, _| {
+        let [a, b] = rig.nodes();
+        let ((_, remote), trigger) = (b.expose(vec![0; 8]), a.domain().open_counter().unwrap());
+        let later = Options::new().after(trigger, 1);
+        let cancelled = a.write(&b, (&remote, 0), vec![1; 8].into(), later).unwrap();
+        assert!(a.domain().cancel(cancelled));
+        assert_eq!(expect_fenced(rig, &a, &b), Error::Cancelled);
+        a.send_with(&b, 1, Vec::new(), Options::new().fence());
+        a.success();
+        write(&a, &b, (&remote, 1), 8, later);
+        assert_eq!(expect_fenced(rig, &a, &b), AccessFault::Range.into());
+    });
+}
+
+#[test]
+fn so_it_does_when_the_peer_dials_first_and_its_connection_takes_the_backlog() {
+    on_each_link(|rig, network| {
+        for handle in HANDLES {
+            let [a, b] = rig.nodes();
+            let peer = handle(&a, &b);
+            a.pause(true);
+            network.partition(a.number, b.number);
+            let first = a.try_send(peer, Some(1), "first".into(), Options::new()).unwrap();
+            a.try_send(peer, Some(DONE), "done".into(), Options::new().fence()).unwrap();
+            assert!(a.domain().cancel(first));
+            assert_eq!(a.try_next().unwrap().result, Err(Error::Cancelled));
+            a.pause(false);
+            rig.settle();
+            network.heal(a.number, b.number);
+            b.reach(&a);
+            assert_eq!(a.failure(), Error::Fenced);
+        }
+    });
+}
+
+#[test]
+fn an_inject_that_must_leave_at_once_is_refused_behind_a_fence() {
+    on_each_link(|rig, _| {
+        let [a, b] = rig.nodes();
+        let ((_, remote), peer) = (b.expose(vec![0; 8]), a.peer(&b));
+        a.deliver(&b, 8);
+        write(&a, &b, (&remote, 0), 8, Options::new());
+        a.send_with(&b, DONE, Vec::new(), Options::new().fence());
+        let injected = a.domain().inject_now(a.endpoint, peer, 1, &[], Options::new());
+        assert!(matches!(injected, Err(Error::Busy(_))), "{injected:?}");
+        a.successes(2);
     });
 }

@@ -404,3 +404,49 @@ fn the_fortieth_endpoint_of_a_domain_is_told_of_a_loss_only_once() {
         assert_eq!([1, 2].map(|number| send(a, peer, number)), [Err(LOST), Ok(())]);
     });
 }
+
+#[test]
+fn an_injected_write_that_has_left_does_not_fail_when_its_address_is_removed() {
+    on_each_link(|rig, _| {
+        let [a, b] = rig.nodes();
+        let ((region, remote), peer) = (b.expose(vec![0; 2]), a.peer(&b));
+        a.deliver(&b, 8);
+        a.inject_write(&b, (&remote, 0), &[1, 2], Options::new()).unwrap();
+        a.domain().remove(peer).unwrap();
+        a.assert_quiet();
+        assert_eq!(b.contents(region), [1, 2]);
+    });
+}
+
+#[test]
+fn each_endpoint_of_an_address_vector_hears_of_a_death() {
+    on_each_link(|rig, _| {
+        let [first, b] = rig.nodes();
+        let second = first.partner();
+        first.reach(&b);
+        second.reach(&b);
+        let peer = first.peer(&b);
+        first.domain().watch(peer, true).unwrap();
+        b.kill();
+        rig.run_for(timeout());
+        for node in [first, second] {
+            assert!(matches!(events(&node)[..], [Event::PeerDown { .. }]));
+        }
+    });
+}
+
+#[test]
+fn a_new_endpoint_does_not_inherit_the_loss_of_a_closed_one() {
+    on_each_link(|rig, network| {
+        let [owner, b] = rig.nodes();
+        let (closed, peer) = (owner.partner(), owner.peer(&b));
+        closed.deliver(&b, 8);
+        closed.domain().watch(peer, true).unwrap();
+        outage(rig, network, &closed, &b);
+        closed.domain().shut_down(closed.endpoint, Instant::NEVER).unwrap();
+        rig.settle();
+        closed.domain().close_endpoint(closed.endpoint).unwrap();
+        assert_eq!(send(&owner.partner(), peer, 1), Ok(()));
+        b.await_unexpected(Match::tag(1));
+    });
+}

@@ -109,3 +109,31 @@ fn abandoned_immediates_take_one_record_for_each_request_and_can_be_forgotten() 
         target.assert_quiet();
     });
 }
+
+#[test]
+fn a_tally_with_several_writers_fails_when_one_falls_silent() {
+    on_each_link(|rig, network| {
+        let ((target, remote), [a, b]) = (target(rig), rig.nodes());
+        expect(&target, 3, 3, None).unwrap();
+        [&a, &b].into_iter().for_each(|writer| write(writer, &target, &remote, 3, 1));
+        rig.run_for(timeout());
+        network.power_off(b.number);
+        drop(b);
+        assert!(matches!(target.failure(), Error::Peer(_)));
+    });
+}
+
+#[test]
+fn early_immediates_share_a_record_behind_one_of_another_length() {
+    on_each_link(|rig, _| {
+        let ((target, remote), [writer]) = (target(rig), rig.nodes());
+        writer
+            .outcome(writer.write(&target, (&remote, 0), "1".into(), Options::new().data(3)))
+            .unwrap();
+        write(&writer, &target, &remote, 3, 20);
+        rig.settle();
+        assert_eq!(target.stats().unexpected_messages.in_use, 2);
+        expect(&target, 3, 21, None).unwrap();
+        assert_eq!(target.success().len, 1 + 20 * 64);
+    });
+}

@@ -4,7 +4,7 @@
 use cambric_hal::{Access, Capabilities, Device, Error, Full, Route, View, ViewMut, WithRdma};
 
 use super::{Connection, Handled, Reject};
-use crate::features::{BULK, COUNTERS, FAST_PATHS, LISTS};
+use crate::features::{ACCESSES, BULK, COUNTERS, FAST_PATHS, LISTS};
 use crate::handles::TransferId;
 use crate::hint::likely;
 use crate::matching::{Content, Standing};
@@ -313,7 +313,8 @@ impl Connection {
             _ => {}
         }
         self.finish(cx, transfer, Ok(()));
-        if let Role::ServeWrite { data: Some(data) } = role
+        if ACCESSES
+            && let Role::ServeWrite { data: Some(data) } = role
             && self.on_immediate(cx, data, len).is_err()
         {
             self.doom(cx, Error::Limit("immediates whose completions are not taken"));

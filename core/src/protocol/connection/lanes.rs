@@ -3,7 +3,7 @@
 use cambric_hal::Error;
 
 use super::Connection;
-use crate::features::ACCESSES;
+use crate::features::{ACCESSES, FAST_PATHS};
 use crate::handles::{OpId, Operation, Peer, TransferId};
 use crate::matching::chunks_for;
 use crate::operation::{Op, OpFlags, OperationKind};
@@ -151,6 +151,15 @@ impl Connection {
         id
     }
 
+    /// Ids wrap, and a long message may wait for its receive for longer than a fast
+    /// build's accesses take to use them all.
+    pub(in crate::protocol) fn skip_ids_in_use(&mut self, transfers: &Transfers) {
+        if ACCESSES || FAST_PATHS {
+            let ids = self.waiting(transfers).filter_map(|it| transfers[it].id());
+            self.lanes.next_id = first_id_past(self.next_id(), ids);
+        }
+    }
+
     #[inline]
     pub(super) fn assign_id(&mut self, cx: &mut Context<'_>, transfer: TransferId) {
         cx.pools.transfers.set_id(transfer, self.take_id());
@@ -211,21 +220,25 @@ impl Connection {
     #[inline]
     pub(super) fn lift_fences(&mut self, cx: &mut Context<'_>) {
         while let Some(transfer) = self.first_in(Lane::Fenced) {
-            let (record, ops) = (&cx.pools.transfers[transfer], &cx.pools.ops);
-            let is_doomed = match ops[record.op].has(OpFlags::FENCE) {
-                true if self.lanes.unfenced > 0 => return,
-                true => self.lanes.doomed_after.is_some_and(|serial| record.serial > serial),
-                // A batch to one peer has its fence on the first part.
-                false => ops[record.op]
-                    .parent()
-                    .is_some_and(|it| ops[it.id()].error == Some(Error::Fenced)),
-            };
-            if is_doomed {
+            let record = &cx.pools.transfers[transfer];
+            if cx.pools.ops[record.op].has(OpFlags::FENCE) && self.lanes.unfenced > 0 {
+                return;
+            } else if self.is_doomed(cx.pools, record) {
                 self.finish(cx, transfer, Err(Error::Fenced));
             } else {
                 self.lanes.unfenced += 1;
                 self.move_to(cx, transfer, request_lane(record));
             }
+        }
+    }
+
+    /// Whether a fenced transfer must fail, because something before it has.
+    fn is_doomed(&self, pools: &Pools, transfer: &Transfer) -> bool {
+        let op = &pools.ops[transfer.op];
+        match op.has(OpFlags::FENCE) {
+            true => self.lanes.doomed_after.is_some_and(|serial| transfer.serial > serial),
+            // A batch to one peer has its fence on the first part.
+            false => op.parent().is_some_and(|it| pools.ops[it.id()].error == Some(Error::Fenced)),
         }
     }
 
@@ -310,7 +323,7 @@ impl Connection {
         let record = &cx.pools.transfers[transfer];
         match record.role {
             // A write that failed brings no immediate, but its sender has paid for one.
-            Role::ServeWrite { data: Some(_) } => self.forfeit_immediate(cx),
+            Role::ServeWrite { data: Some(_) } if ACCESSES => self.forfeit_immediate(cx),
             Role::Send { .. } | Role::Access(_) => {
                 self.note_failure(cx.pools, record.op, record.serial)
             }
@@ -441,9 +454,14 @@ impl Connection {
         &mut self,
         cx: &mut Context<'_>,
     ) -> Option<TransferId> {
-        let transfer = Lane::ALL.into_iter().find_map(|lane| self.first_in(lane))?;
-        self.detach(cx, transfer);
-        Some(transfer)
+        loop {
+            let transfer = Lane::ALL.into_iter().find_map(|lane| self.first_in(lane))?;
+            if !self.is_doomed(cx.pools, &cx.pools.transfers[transfer]) {
+                self.detach(cx, transfer);
+                return Some(transfer);
+            }
+            self.finish(cx, transfer, Err(Error::Fenced));
+        }
     }
 
     /// Panics unless the counts agree with the lanes.
@@ -471,4 +489,25 @@ impl Connection {
 
 fn request_lane(transfer: &Transfer) -> Lane {
     if matches!(transfer.role, Role::Send { .. }) { Lane::Messages } else { Lane::Accesses }
+}
+
+/// The id from which a tick's worth can be given without meeting one that is `in_use`.
+fn first_id_past(next: u32, in_use: impl Iterator<Item = u32>) -> u32 {
+    const TICKS_WORTH: u32 = 1 << 26;
+    let distances = in_use.filter(|id| id & OWN_ID != 0).map(|id| id.wrapping_sub(next) & !OWN_ID);
+    let farthest = distances.filter(|&it| it < TICKS_WORTH).max();
+    farthest.map_or(next, |it| next.wrapping_add(it + 1))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{OWN_ID, first_id_past};
+
+    #[test]
+    fn ids_that_come_round_again_are_skipped_and_no_others() {
+        let next = |from: u32, ids: &[u32]| first_id_past(from, ids.iter().copied()) | OWN_ID;
+        assert_eq!(next(OWN_ID + 9, &[OWN_ID + 8, u32::MAX, 12]), OWN_ID + 9);
+        assert_eq!(next(OWN_ID + 9, &[OWN_ID + 500, OWN_ID + 9]), OWN_ID + 501);
+        assert_eq!(next(u32::MAX - 1, &[OWN_ID + 3]), OWN_ID + 4);
+    }
 }

@@ -86,7 +86,7 @@ impl Connection {
     /// Whether a message of `len` bytes that has not gone at once would wait for a later poll.
     pub(in crate::protocol) fn would_hold(&mut self, cx: &mut Context<'_>, len: usize) -> bool {
         !self.is_ready()
-            || self.first_in(Lane::Messages).is_some()
+            || !self.is_clear(Lane::Messages)
             || self.can_send_now(len, OpFlags::empty())
             || self.allowance(cx, chunks_for(len as u64)) == Allowance::Wait
     }

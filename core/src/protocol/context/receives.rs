@@ -415,15 +415,22 @@ impl Context<'_> {
             }
             return true;
         }
-        let earlier =
-            self.find_unexpected(Class::Immediates, Filter { tag: data, ignore: 0, source });
-        match earlier.map(|arrival| &mut self.pools.arrivals[arrival].content) {
-            Some(Content::Immediates { count, each, .. }) if *each == len && *count < u32::MAX => {
-                *count += 1;
-                true
+        let filter = Filter { tag: data, ignore: 0, source };
+        let oldest = self.find_unexpected(Class::Immediates, filter);
+        let newest = self.endpoint.matcher.newest_unexpected(Class::Immediates);
+        oldest.into_iter().chain(newest).any(|arrival| {
+            let arrival = &mut self.pools.arrivals[arrival];
+            let is_wanted = filter.accepts(arrival.tag(), arrival.source);
+            match &mut arrival.content {
+                Content::Immediates { count, each, .. }
+                    if is_wanted && *each == len && *count < u32::MAX =>
+                {
+                    *count += 1;
+                    true
+                }
+                _ => false,
             }
-            _ => false,
-        }
+        })
     }
 
     /// Adds `count` writes of `each` bytes, and returns how many the tally still lacks.

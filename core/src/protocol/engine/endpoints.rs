@@ -106,9 +106,7 @@ impl Engine {
             pools.events.queues[queue.0.index()].bindings -= 1;
         }
         if let Some(vector) = state.vector {
-            let found = &mut pools.book.vectors[u32::from(vector)];
-            found.endpoints -= 1;
-            found.seats.take(state.seat);
+            pools.book.vacate(vector, state.seat);
             if state.kind.has_connections() {
                 pools.book.close(vector);
             }

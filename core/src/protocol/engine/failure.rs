@@ -7,7 +7,7 @@ use cambric_hal::{Error, Instant, PeerFault};
 use super::Engine;
 use crate::address::{Contact, ContactFlags};
 use crate::event::Event;
-use crate::features::{BULK, EVICTION, HOSTED, RDMA};
+use crate::features::{ACCESSES, BULK, EVICTION, HOSTED, RDMA};
 use crate::handles::{ConnectionId, ContactId, EndpointId, OpId, Peer};
 use crate::operation::{Contributors, Detail, Op, Place};
 use crate::protocol::connection::{Actions, Connection, Dial, State};
@@ -91,7 +91,8 @@ impl Engine {
     fn is_worth_redialling(&self, id: ConnectionId, cause: Error) -> bool {
         let (connection, book) = (&self.connections[id], &self.pools.book);
         let Some(contact) = connection.contact.some().map(|it| &book[it]) else { return false };
-        let options = &self.endpoints[connection.endpoint].options;
+        let endpoint = &self.endpoints[connection.endpoint];
+        let options = &endpoint.options;
         let is_passing = match cause {
             Error::Busy(_)
             | Error::Peer(PeerFault::Full | PeerFault::Reset | PeerFault::Closed) => true,
@@ -103,6 +104,7 @@ impl Engine {
         };
         is_passing
             && connection.is_wanted()
+            && (endpoint.life != Life::Draining || connection.has_transfers())
             && !connection.liveness.is_superseded
             && connection.dial.map_or(Duration::ZERO, |dial| dial.waited) < options.connect_timeout
     }
@@ -163,7 +165,8 @@ impl Engine {
         let (connection, mut cx) = self.connection(id);
         let (endpoint, is_foreign, had_posts) =
             (connection.endpoint, connection.is_foreign(), connection.posted() > 0);
-        let mattered = !connection.state().is_opening() || connection.is_wanted();
+        let was_open = !connection.state().is_opening();
+        let mattered = was_open || connection.is_wanted();
         let is_unsettled = connection.is_unsettled();
         let has_sent = connection.messages_sent() > 0 && !connection.liveness.has_reported_loss;
         let has_announced = connection.liveness.has_announced_loss;
@@ -186,6 +189,8 @@ impl Engine {
         {
             Some(other) if (has_sent || has_announced) && !is_gone => self.announce_loss(other),
             None if mattered && self.endpoints[endpoint].is_open() => {
+                // It is news here, whatever the vector's other endpoints have found.
+                self.pools.book[process].fault.take_if(|_| was_open);
                 self.report_peer_down(endpoint, process, cause);
                 let contact = &mut self.pools.book[process];
                 contact.flags.set(ContactFlags::TOLD, had_posts || contact.has(ContactFlags::TOLD));
@@ -301,7 +306,7 @@ impl Engine {
         while let Some(id) = next {
             let (connection, mut cx) = self.connection(id);
             connection.abandon_where(&mut cx, removed, |transfer, op| {
-                op.peer == peer && !transfer.is_inject()
+                op.peer == peer && !transfer.is_inject() && !(ACCESSES && op.is_injected_write())
             });
             next = connection.sibling.some();
             // Nobody has answered, so there is nobody to hang up on.

@@ -188,6 +188,14 @@ impl Engine {
     /// A tick of this length has passed.
     pub(super) fn tick_pairing(&mut self, endpoint: EndpointId, tick: Duration) {
         let state = &mut self.endpoints[endpoint];
+        // Failing later receives here keeps that off the posting path.
+        if let Pairing::Ended(cause) = state.pairing
+            && state.options.fail_directed_receives
+        {
+            self.pools.agenda.wants_tick = true;
+            self.context(endpoint).fail_posted(cause, |_| true);
+            return;
+        }
         let Pairing::Pending { peer, waited, .. } = &mut state.pairing else { return };
         let (peer, is_late) = (*peer, *waited >= state.options.connect_timeout);
         *waited += tick;

@@ -267,6 +267,8 @@ impl Engine {
                 return self.stop_parts(op, error, insists);
             }
             (Place::Deferred | Place::Due | Place::Posted, _) => {
+                self.endpoints[endpoint].has_stray_failures |=
+                    COUNTERS && record.place != Place::Posted;
                 self.context(endpoint).finish(op, Err(error))
             }
             (Place::Active, _) if record.transfer != TransferId::NONE => {

@@ -6,6 +6,7 @@ use core::time::Duration;
 use cambric_hal::{Error, Instant, PeerFault};
 
 use super::Engine;
+use crate::address::ContactFlags;
 use crate::event::Stall;
 use crate::features::{BULK, EVICTION};
 use crate::handles::{ConnectionId, ContactId};
@@ -22,6 +23,8 @@ pub(super) struct Timers {
     next_tick: Instant,
     /// Until then some peer is refused, and only a poll can show that its time is up.
     refuses_until: Instant,
+    /// This tick has found a tally with several writers, and so probes all that it may have counted.
+    awaits_writers: bool,
 }
 
 impl Timers {
@@ -141,15 +144,20 @@ impl Engine {
                 {
                     engine.suspect(process)
                 }
+                Detail::Tally { contributors: Contributors::Many, .. } if BULK => {
+                    engine.timers.awaits_writers = true
+                }
                 _ => {}
             });
         });
         self.for_each_connection(|engine, id| {
+            engine.connections[id].skip_ids_in_use(&engine.pools.transfers);
             engine.tick_credit(id);
             engine.tick_migration(id);
             engine.tick_liveness(id);
         });
         self.occupancy.lacks_slots = false;
+        self.timers.awaits_writers = false;
     }
 
     /// Takes back what is idle, and reports a peer that has been out of credit either way for two ticks.
@@ -189,13 +197,17 @@ impl Engine {
 
     fn tick_liveness(&mut self, id: ConnectionId) {
         let lacks_slots = self.occupancy.lacks_slots;
+        let awaits_writers = BULK && self.timers.awaits_writers;
         let (connection, mut cx) = self.connection(id);
         if connection.is_unsettled() {
             cx.pools.agenda.wants_tick = true;
             connection.request(&mut cx, Actions::SETTLE);
         }
         let (may_be_forgotten, sent) = (connection.may_be_forgotten(), connection.messages_sent());
-        let is_watched = connection.contact.some().is_some_and(|it| cx.pools.book.is_watched(it));
+        let is_watched = connection.contact.some().is_some_and(|it| {
+            cx.pools.book.is_watched(it)
+                || (awaits_writers && cx.pools.book[it].has(ContactFlags::TALLIED))
+        });
         let is_awaited = mem::take(&mut connection.liveness.is_awaited)
             || is_watched
             || connection.liveness.is_superseded
