@@ -30,7 +30,8 @@ fn long_transfers_take_both_cards() {
     let rig = Rig::new(linux(config));
     let [a, b] = rig.nodes();
     let (region, remote) = b.expose(vec![0; LONG]);
-    for seed in 1..4 {
+    // The first card carries all until the second has joined, which on a busy host takes a while.
+    for seed in 1..16 {
         a.deliver(&b, LONG);
         a.outcome(a.write(&b, (&remote, 0), pattern(seed, LONG).into(), Options::new())).unwrap();
         assert_pattern(&b.contents(region), seed, LONG);
