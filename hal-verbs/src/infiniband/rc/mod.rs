@@ -48,8 +48,8 @@ pub struct ConnectionsConfig {
     pub transfers_per_peer: u32,
     /// How many immediates can arrive between two polls before their writers have to wait.
     pub immediates: u32,
-    /// How long the device waits before it sends a packet again. With `None` it is at least
-    /// 60 ms, and long enough that the last try comes after the silence timeout.
+    /// How long the device waits before it sends a packet again. With `None` it is a seventh of
+    /// the silence timeout, but from 60 ms to 4 s.
     pub ack_timeout: Option<Duration>,
     /// How often it does so before it gives up: at most 7, which to Soft-RoCE means for ever.
     /// Soft-RoCE needs that on a lossy wire, since it counts tries even while it makes progress.

@@ -159,11 +159,11 @@ impl Pairs {
     }
 }
 
-/// The wait for one acknowledgement, such that the last try comes after `silence`.
+/// The wait for one acknowledgement, such that the last try comes after `silence`, or after 30 s.
 fn ack_timeout_for(silence: Option<Duration>) -> Duration {
-    // A lost last packet stalls its pair for one wait, so that has to end.
-    let silence = silence.unwrap_or(Duration::from_secs(600));
-    (silence / u32::from(MAX_RETRIES)).max(Duration::from_millis(60))
+    // A lost last packet stalls its pair for one wait, and that is far commoner than an outage.
+    let wait = silence.unwrap_or(Duration::MAX) / u32::from(MAX_RETRIES);
+    wait.clamp(Duration::from_millis(60), Duration::from_secs(4))
 }
 
 /// The least that waits as long. It means 4.096 µs times a power of two, except that 0 means never.
@@ -176,14 +176,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_last_try_comes_after_the_silence_timeout_and_no_wait_is_infinite() {
+    fn the_last_try_comes_after_the_silence_timeout_and_no_wait_is_long() {
         let code =
             |seconds: Option<u64>| timeout_code(ack_timeout_for(seconds.map(Duration::from_secs)));
-        for seconds in [1, 10, 35, 600, 3600] {
+        for seconds in [1, 10, 30] {
             let last_try = Duration::from_nanos(4096 << code(Some(seconds))) * MAX_RETRIES.into();
             assert!((seconds..2 * seconds).contains(&last_try.as_secs()), "{seconds} s");
         }
-        assert_eq!([Some(0), Some(u64::MAX), None].map(code), [14, 31, 25]);
+        assert_eq!([Some(0), Some(600), None].map(code), [14, 20, 20]);
         assert_eq!([Duration::ZERO, Duration::MAX].map(timeout_code), [1, 31]);
     }
 }
