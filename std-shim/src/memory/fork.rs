@@ -172,29 +172,18 @@ pub(super) fn owner_of<T: Any + Send + Sync>(range: Range<usize>) -> Option<Arc<
     owner.downcast().ok()
 }
 
+/// Each runs alone, since a fork keeps other tests' sockets open for a moment.
 #[cfg(test)]
 mod tests {
     use std::panic::{AssertUnwindSafe, catch_unwind};
-    use std::process::Command;
     use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-    use std::{env, thread};
+    use std::thread;
 
     use crate::device::exit;
+    use crate::memory::alone::has_run_alone;
     use crate::memory::send_buffer::Lendable;
     use crate::memory::shared::Export;
     use crate::memory::{SendBuffer, Shared};
-
-    /// Repeats the calling test in a process of its own, unless this is that one. Each fork would
-    /// keep other tests' sockets open for a moment.
-    fn has_run_alone() -> bool {
-        env::var_os("FORK_TEST_IS_ALONE").is_none() && {
-            let mut alone = Command::new(env::current_exe().unwrap());
-            alone.args(["--exact", thread::current().name().unwrap()]);
-            let output = alone.env("FORK_TEST_IS_ALONE", "1").output().unwrap();
-            assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stdout));
-            true
-        }
-    }
 
     /// Whether a forked child gets through `work`, with no panic and no hang.
     fn child_finishes(work: impl FnOnce()) -> bool {

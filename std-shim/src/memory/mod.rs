@@ -1,6 +1,8 @@
 //! Memory from the kernel.
 
 mod alias;
+#[cfg(test)]
+mod alone;
 pub(crate) mod file;
 pub(crate) mod fork;
 pub(crate) mod send_buffer;

@@ -8,6 +8,7 @@ use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
 use rustix::param::page_size;
 
 use super::*;
+use crate::memory::alone::has_run_alone;
 
 const ANONYMOUS: MapFlags = MapFlags::from_bits_retain(libc::MAP_ANONYMOUS as u32);
 
@@ -149,11 +150,8 @@ fn pages_that_were_discarded_or_added_serve_the_program_and_the_kernel() {
 #[test]
 fn scattered_buffers_leave_the_program_its_mappings() {
     // Other tests' watchers and counts are not to meet these mappings.
-    let name = thread::current().name().unwrap().to_owned();
-    if !std::env::args().any(|it| it == "--exact") {
-        let mut alone = std::process::Command::new(std::env::current_exe().unwrap());
-        let output = alone.args(["--exact", &name]).output().unwrap();
-        return assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stdout));
+    if has_run_alone() {
+        return;
     }
     const BUFFERS: usize = 3000;
     const MOST: usize = 4000;
