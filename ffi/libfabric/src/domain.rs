@@ -35,6 +35,8 @@ pub(crate) struct Domain {
     pub(crate) card: Option<Transport>,
     pub(crate) registrar: Option<Registrar>,
     pub(crate) manages_resources: bool,
+    /// Whether it was opened for connected endpoints.
+    pub(crate) has_connections: bool,
     /// Whether its caller asked for scalable endpoints, and so knows that tags are narrower.
     pub(crate) is_scalable: bool,
     /// For endpoints that have none of their own.
@@ -88,6 +90,7 @@ impl Domain {
             card,
             registrar,
             manages_resources: attributes.resource_mgmt != FI_RM_DISABLED,
+            has_connections,
             is_scalable: attributes.max_ep_rx_ctx > 1,
             traffic_class: attributes.tclass,
             events: Mutex::default(),

@@ -188,7 +188,7 @@ impl Port {
             implied_flags: [implied.into(), implied.into()],
             min_multi_recv: MIN_MULTI_RECV.into(),
             inject_size: domain.settings.limits.inject_bytes as usize,
-            heeds_source: caps & FI_DIRECTED_RECV != 0,
+            heeds_source: caps & FI_DIRECTED_RECV != 0 && !domain.has_connections,
             prefix: 0,
             shared: OnceLock::new(),
             is_ordered: false,
@@ -233,7 +233,7 @@ impl Port {
             queue: own.queues[side as usize].clone(),
             wants_entry: self.implied_flags(side) & FI_COMPLETION != 0,
             counters: [counter.map(|&(counter, _)| counter), None],
-            blocks: None,
+            ..Ticket::default()
         }
     }
 
@@ -405,7 +405,7 @@ impl Port {
             route.add_receiver(self.number, self.lane(), queue);
         }
         if let Some(&context) = self.shared.get() {
-            let ticket = self.ticket(own, Counted::RECEIVES);
+            let ticket = Ticket { is_shared: true, ..self.ticket(own, Counted::RECEIVES) };
             let member = Member { endpoint: own.handle, vector: own.vector, route: queue, ticket };
             extras.shared.get(context).join(member);
         }
@@ -458,7 +458,7 @@ impl Port {
         state.wait(RELEASE, is_idle).then_some(()).ok_or_else(held)
     }
 
-    /// Drains the sends. What is then unfinished is dropped without a completion.
+    /// Drains the sends. What is then unfinished of its own is dropped without a completion.
     pub(super) fn close(&self) -> Result {
         let setup = lock(&self.setup);
         if let Some(((_, fid), events)) = setup.started.zip(setup.events.as_ref()) {

@@ -7,9 +7,9 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
-use cambric::{Completion, CompletionQueue, Count, Counter, Operation, OperationKind, Peer};
+use cambric::{Completion, CompletionQueue, Count, Counter, Error, Operation, OperationKind, Peer};
 
-use super::entry::{Entry, Failure};
+use super::entry::Entry;
 use super::post::Pattern;
 use super::queue::Queue;
 use crate::abi::*;
@@ -71,6 +71,8 @@ pub(crate) struct Ticket {
     pub(crate) counters: [Option<Counter>; 2],
     /// The peer to which nothing else may be posted until it has finished.
     pub(crate) blocks: Option<Peer>,
+    /// It is a shared context's, which wants its buffer back even if the endpoint closes.
+    pub(crate) is_shared: bool,
 }
 
 impl Ticket {
@@ -204,11 +206,12 @@ impl Router {
         self.0.get_mut(&queue).ok_or(Errno::BAD_STATE)
     }
 
-    /// Reports what a closed endpoint left behind, except what its closing cancelled.
+    /// Reports what a closed endpoint left behind, except its own operations that were cancelled.
     pub(crate) fn close(&mut self, core: &mut cambric::Domain, queue: CompletionQueue) -> Result {
         let mut route = self.0.remove(&queue).ok_or(Errno::BAD_STATE)?;
         while let Some(done) = core.next_completion(queue)? {
-            if done.result.err().map(Failure::Engine) != Some(Failure::CANCELLED) {
+            let is_shared = route.tickets.get(&done.operation).is_some_and(|it| it.is_shared);
+            if is_shared || done.result != Err(Error::Cancelled) {
                 route.deliver(core, &done);
             }
         }

@@ -113,13 +113,22 @@ impl SharedContext {
     }
 
     /// Dials the peer that a pattern is directed at: until then, a name's messages are a stranger's.
-    fn dial(&self, domain: &mut Parts<'_>, pattern: Pattern) -> Option<Peer> {
-        let number = Some(pattern.from).filter(|&from| from != FI_ADDR_UNSPEC)?;
-        let mut vectors = self.members.iter().filter_map(|member| member.vector);
-        let peer = vectors.find_map(|it| domain.vectors.peer(domain.core, it, number).ok())?;
+    fn dial(&self, domain: &mut Parts<'_>, pattern: Pattern) -> Result<Option<Peer>> {
+        if pattern.from == FI_ADDR_UNSPEC {
+            return Ok(None);
+        }
+        let peer = self.peer(domain, pattern.from)?;
         // A failure is reported by the next review.
         let _ = reach(domain.core, self.members.iter().map(|member| member.endpoint), peer);
-        Some(peer)
+        Ok(Some(peer))
+    }
+
+    /// The peer with this number in the first of its members' address vectors that has one.
+    fn peer(&self, Parts { core, vectors, .. }: &mut Parts<'_>, number: u64) -> Result<Peer> {
+        let mut own = self.members.iter().filter_map(|member| member.vector);
+        let lacking = || Errno::BAD_STATE.because("no enabled endpoint has an address vector");
+        let first = vectors.peer(core, own.next().ok_or_else(lacking)?, number);
+        own.fold(first, |found, next| found.or_else(|_| vectors.peer(core, next, number)))
     }
 
     fn take_claimed(&mut self, post: Post) -> Result<Arrival> {
@@ -145,7 +154,7 @@ impl SharedContext {
             Some(arrival) => self.matched.push_back((arrival, buffer, post)),
             None if self.posted.len() >= limit => return Err(Errno::AGAIN),
             None => {
-                let source = self.dial(domain, pattern).map(|peer| self.watches.add(peer));
+                let source = self.dial(domain, pattern)?.map(|peer| self.watches.add(peer));
                 self.posted.push_back(Receive { pattern, source, buffer, post });
             }
         }
@@ -188,7 +197,7 @@ impl SharedContext {
             Some(place) if post.has(FI_CLAIM | FI_DISCARD) => self.unexpected.remove(place),
             None if !post.has(FI_PEEK) => Some(self.take_claimed(post)?),
             None => {
-                self.dial(domain, pattern);
+                self.dial(domain, pattern)?;
                 None
             }
             Some(_) => None,

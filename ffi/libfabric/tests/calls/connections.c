@@ -129,12 +129,26 @@ TEST(a_shutdown_ends_what_a_stalled_peer_leaves_unfinished) {
     EXPECT(error.op_context == in);
 }
 
-TEST(a_shutdown_takes_its_messages_out_of_a_shared_context) {
+/* Connects `b`, and returns the shared context that takes its receives. */
+static struct fid_ep *accept_with_shared_context(void) {
     struct fid_ep *shared;
     prepare(&b, dial(), FI_CQ_FORMAT_TAGGED);
     OK(fi_srx_context(b.domain, b.info->rx_attr, &shared, NULL));
     OK(fi_ep_bind(b.endpoint, &shared->fid, 0));
     accept_call();
+    return shared;
+}
+
+TEST(a_shared_receive_on_connections_ignores_its_source) {
+    char byte = 0;
+    struct fid_ep *shared = accept_with_shared_context();
+    OK(fi_recv(shared, &byte, 1, NULL, 0, NULL));
+    POST(fi_inject(a.endpoint, "1", 1, 0));
+    EXPECT(next_completion(&b).len == 1 && byte == '1');
+}
+
+TEST(a_shutdown_takes_its_messages_out_of_a_shared_context) {
+    struct fid_ep *shared = accept_with_shared_context();
     OK(fi_sendmsg(a.endpoint, &(struct fi_msg){0}, FI_DELIVERY_COMPLETE));
     next_completion(&a);
     EXPECT(stays_empty(b.queue));

@@ -163,6 +163,40 @@ TEST(a_shared_receive_outlasts_a_peer_that_is_not_watched) {
     EXPECT(stays_empty(b.queue));
 }
 
+TEST(a_shared_context_refuses_a_source_that_it_does_not_know) {
+    struct fid_ep *unused;
+    open_members();
+    RETURNS(-FI_EINVAL, fi_recv(shared, NULL, 0, NULL, 1, NULL));
+    RETURNS(-FI_EINVAL, fi_trecvmsg(shared, &(struct fi_msg_tagged){.addr = 1}, FI_PEEK));
+    OK(fi_srx_context(b.domain, b.info->rx_attr, &unused, NULL));
+    RETURNS(-FI_EOPBADSTATE, fi_recv(unused, NULL, 0, NULL, 0, NULL));
+    OK(fi_recv(unused, NULL, 0, NULL, FI_ADDR_UNSPEC, NULL));
+}
+
+/* Whether a peek finds a message with this tag. The answer comes to `b.queue`. */
+static bool has_message(struct fid_ep *receiver, uint64_t tag) {
+    progress();
+    OK(fi_trecvmsg(receiver, &(struct fi_msg_tagged){.tag = tag}, FI_PEEK));
+    if (fi_cq_readerr(b.queue, &(struct fi_cq_err_entry){0}, 0) == 1) return false;
+    RETURNS(1, fi_cq_read(b.queue, &(struct fi_cq_tagged_entry){0}, 1));
+    return true;
+}
+
+TEST(a_shared_receive_is_cancelled_if_its_endpoint_closes_in_mid_message) {
+    static char out[2 << 20], in[sizeof out];
+    if (!runs_on("udp")) return;
+    setenv("FI_CAMBRIC_TIMEOUT", "600", 1);
+    open_members();
+    POST(fi_tsend(a.endpoint, out, sizeof out, NULL, 0, 7, NULL));
+    while (!has_message(shared, 7)) {}
+    OK(fi_trecv(shared, in, sizeof in, NULL, 0, 7, 0, in));
+    OK(fi_close(&members[0]->fid));
+    struct fi_cq_err_entry error = {0};
+    RETURNS(1, fi_cq_readerr(b.queue, &error, 0));
+    EXPECT(error.op_context == in && error.err == FI_ECANCELED && stays_empty(b.queue));
+    EXPECT(fi_cntr_readerr(counters[0]) == 1);
+}
+
 static void open_scalable(struct end *end, struct fi_info *info) {
     open_domain(end, info);
     OK(fi_av_open(end->domain, &(struct fi_av_attr){.rx_ctx_bits = CONTEXT_BITS}, &end->addresses, NULL));
@@ -275,15 +309,10 @@ TEST(a_writes_data_waits_for_its_context_to_be_enabled) {
 /* Its message has been matched, and cannot arrive until `a` polls. */
 static void begin_long_receive(char *in, size_t len) {
     struct fid_cq *other_sends;
-    struct fi_cq_tagged_entry entry;
     setenv("FI_CAMBRIC_TIMEOUT", "600", 1);
     open_contexts(&other_sends);
     POST(fi_tsend(senders[0], memset(malloc(len), 1, len), len, NULL, context_of_b(0), 7, NULL));
-    do {
-        progress();
-        OK(fi_trecvmsg(receivers[0], &(struct fi_msg_tagged){.tag = 7}, FI_PEEK));
-    } while (fi_cq_readerr(b.queue, &(struct fi_cq_err_entry){0}, 0) == 1);
-    RETURNS(1, fi_cq_read(b.queue, &entry, 1));
+    while (!has_message(receivers[0], 7)) {}
     OK(fi_trecv(receivers[0], in, len, NULL, 0, 7, 0, NULL));
 }
 
