@@ -6,8 +6,6 @@ use core::marker::PhantomData;
 use crate::{View, ViewMut};
 
 const LINE: usize = 64;
-/// How far ahead of a copy its source is fetched. The processor's own fetching stops at a page.
-const AHEAD: usize = 4096;
 /// Shorter copies would not make up for the start of a string move, and `memmove` judges longer ones.
 #[cfg(target_arch = "x86_64")]
 const STRING_MOVES: core::ops::Range<usize> = 1024..2112;
@@ -44,37 +42,65 @@ impl ViewMut<'_> {
         }
     }
 
-    /// Copies as much of `parts` as fits, end to end, and returns how much that was. If it `streams`,
-    /// whole lines go straight to memory, which spares fetching them first.
+    /// Copies as much of `parts` as fits, end to end, and returns how much that was.
     #[inline]
-    pub fn gather(mut self, parts: &[View<'_>], streams: bool) -> usize {
-        let (room, mut streaming) = (self.len(), streams.then(Streaming::default));
-        for (index, &part) in parts.iter().enumerate() {
-            let (room, next) = (self.reborrow(), parts.get(index + 1).copied());
-            match (&mut streaming, next) {
-                (Some(streaming), _) => streaming.copy(room, part, next.unwrap_or(View::EMPTY)),
-                (None, Some(next)) => copy_fetching::<false>(room, part, next),
+    pub fn gather(mut self, mut parts: &[View<'_>], mut copier: Copier) -> usize {
+        let room = self.len();
+        while let [part, next @ ..] = parts {
+            match copier.way {
                 #[cfg(target_arch = "x86_64")]
-                (None, None) if STRING_MOVES.contains(&part.len()) => move_string(room, part),
-                (None, None) => self.copy_from(part),
+                Way::Plain if STRING_MOVES.contains(&part.len()) => {
+                    move_string(self.reborrow(), *part)
+                }
+                _ => copier.copy(self.reborrow(), *part, next),
             };
-            self = self.skip(part.len());
+            (self, parts) = (self.skip(part.len()), next);
         }
         room - self.len()
     }
 }
 
-/// Copies whose whole lines go straight to memory, which spares fetching them first. Other cores
-/// are sure to see them only once this is dropped.
-#[derive(Debug, Default)]
-pub struct Streaming(PhantomData<*const ()>);
+/// Copies in the way that suits what the caches hold. Other cores are sure to see the bytes only
+/// once it is dropped.
+#[derive(Debug)]
+pub struct Copier {
+    way: Way,
+    thread: PhantomData<*const ()>,
+}
 
-impl Streaming {
-    /// Copies as much of `source` as fits, and returns how much that was. Meanwhile it fetches what
-    /// lies ahead, in `source` and then in `next`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Way {
+    Plain,
+    Fetching,
+    Streaming,
+}
+
+impl Copier {
+    /// How far ahead of a copy a cold source is fetched. The processor's own fetching stops at a
+    /// page, and memory keeps up only with this much under way.
+    pub const AHEAD: usize = 8192;
+
+    /// A source or a target is cold if this core's caches do not hold it. Whole lines of a cold
+    /// target go straight to memory, which spares fetching them first.
     #[inline]
-    pub fn copy(&mut self, room: ViewMut<'_>, source: View<'_>, next: View<'_>) -> usize {
-        copy_fetching::<true>(room, source, next)
+    pub fn new(is_source_cold: bool, is_target_cold: bool) -> Self {
+        let way = match (is_source_cold, is_target_cold) {
+            (_, true) => Way::Streaming,
+            (true, false) => Way::Fetching,
+            (false, false) => Way::Plain,
+        };
+        Self { way, thread: PhantomData }
+    }
+
+    /// Copies as much of `source` as fits, and returns how much that was. The sources of the `next`
+    /// copies may be fetched meanwhile.
+    #[inline]
+    pub fn copy(&mut self, mut room: ViewMut<'_>, source: View<'_>, next: &[View<'_>]) -> usize {
+        match self.way {
+            Way::Plain => room.copy_from(source),
+            Way::Fetching => copy_fetching::<false>(room, source, next),
+            Way::Streaming => copy_fetching::<true>(room, source, next),
+        }
     }
 }
 
@@ -101,35 +127,40 @@ fn move_string(room: ViewMut<'_>, source: View<'_>) -> usize {
 fn copy_fetching<const STREAMS: bool>(
     mut room: ViewMut<'_>,
     source: View<'_>,
-    next: View<'_>,
+    next: &[View<'_>],
 ) -> usize {
     #[cfg(all(target_arch = "x86_64", feature = "std"))]
     if std::is_x86_feature_detected!("avx") {
         // SAFETY: the processor has the instructions.
         return unsafe { copy_lines::<STREAMS>(room, source, next) };
     }
-    next.take(AHEAD).prefetch();
+    next.first().inspect(|it| it.take(Copier::AHEAD).prefetch());
     room.copy_from(source)
 }
 
 #[cfg(all(target_arch = "x86_64", feature = "std"))]
 #[target_feature(enable = "avx")]
-fn copy_lines<const STREAMS: bool>(room: ViewMut<'_>, source: View<'_>, next: View<'_>) -> usize {
+fn copy_lines<const STREAMS: bool>(
+    room: ViewMut<'_>,
+    source: View<'_>,
+    next: &[View<'_>],
+) -> usize {
     use core::arch::x86_64::*;
     let mut room = room.take(source.len());
     let head = room.start().addr().get().wrapping_neg() % LINE;
     let mut at = room.copy_from(source.take(head));
     let (from, to) = (source.start().as_ptr(), room.start().as_ptr());
-    let turn = source.len().saturating_sub(AHEAD);
-    // With nothing to come, it fetches lines that it has already.
-    let next = if next.is_empty() { source.skip(turn) } else { next };
-    let stretches =
-        [(turn, from.wrapping_add(AHEAD)), (room.len(), next.start().as_ptr().wrapping_sub(turn))];
-    for (end, ahead) in stretches {
-        while at + LINE <= end.min(room.len()) {
+    let (mut parts, mut lead) = (core::iter::once(&source).chain(next), Copier::AHEAD + at);
+    while at + LINE <= room.len() {
+        // With nothing to come, it fetches lines that it has already.
+        let (part, skipped) = parts.next().map_or((source, at), |&part| (part, lead));
+        lead = lead.saturating_sub(part.len());
+        let ahead = part.skip(skipped);
+        let lines = ahead.len().div_ceil(LINE).min((room.len() - at) / LINE);
+        for line in 0..lines {
             // SAFETY: both views have this line, the room's is aligned, and a fetch never faults.
             unsafe {
-                _mm_prefetch::<_MM_HINT_T0>(ahead.wrapping_add(at).cast());
+                _mm_prefetch::<_MM_HINT_T0>(ahead.start().as_ptr().add(line * LINE).cast());
                 for at in [at, at + LINE / 2] {
                     let (to, bytes) = (to.add(at).cast(), _mm256_loadu_si256(from.add(at).cast()));
                     if STREAMS {
@@ -145,14 +176,14 @@ fn copy_lines<const STREAMS: bool>(room: ViewMut<'_>, source: View<'_>, next: Vi
     at + room.skip(at).copy_from(source.skip(at))
 }
 
-impl Drop for Streaming {
+impl Drop for Copier {
     #[inline]
     fn drop(&mut self) {
         #[cfg(all(target_arch = "x86_64", feature = "std"))]
-        // SAFETY: the processor has the instruction.
-        unsafe {
-            core::arch::x86_64::_mm_sfence()
-        };
+        if self.way == Way::Streaming {
+            // SAFETY: the processor has the instruction.
+            unsafe { core::arch::x86_64::_mm_sfence() };
+        }
     }
 }
 
@@ -165,13 +196,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn both_kinds_of_store_gather_exactly_at_any_alignment() {
+    fn every_way_gathers_exactly_at_any_alignment() {
         let source: Vec<u8> = (0..9700).map(|at| (at % 251) as u8 + 1).collect();
         for case in 0..1400 {
             let (at, cut, room) = (case % 67, case * 7 % 9700, 9600 + case % 199);
             let (mut target, (front, back)) = (std::vec![0; 9900], source.split_at(cut));
             let view = ViewMut::from(&mut target[at..][..room]);
-            let copied = view.gather(&[front.into(), back.into()], case % 2 == 0);
+            let copier = Copier::new(case % 3 > 0, case % 3 > 1);
+            let copied = view.gather(&[front.into(), back.into()], copier);
             assert_eq!(copied, room.min(source.len()));
             assert_eq!(target[at..][..copied], source[..copied]);
             assert_eq!(target.iter().filter(|&&byte| byte != 0).count(), copied);

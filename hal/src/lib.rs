@@ -38,7 +38,7 @@ mod zero_copy;
 
 pub use address::{Address, Incarnation, Path, Secret};
 #[doc(hidden)]
-pub use cache::Streaming;
+pub use cache::Copier;
 pub use datagram::{Datagram, DatagramLimits, DatagramSink, Run};
 pub use device::{
     Capabilities, Device, Full, Incident, Lent, PeerSlot, Policy, Route, Sink, Token, Verdict, Wait,

@@ -4,7 +4,7 @@
 use core::sync::atomic::{Ordering, fence};
 
 use cambric_hal::{
-    AccessFault, Capabilities, Device, Error, Full, Streaming, View, ViewMut, WithRdma,
+    AccessFault, Capabilities, Copier, Device, Error, Full, View, ViewMut, WithRdma,
 };
 
 use super::bulk::READ_WINDOW;
@@ -113,20 +113,17 @@ impl Connection {
             true => (buffer.flat_mut(), memory.as_view()),
             false => (memory.reborrow(), buffer.flat()),
         };
-        let mut parts = spans.iter().map(|&Span { start, len, offset, .. }| {
-            let (to, from) =
-                if is_read { (start, offset as usize) } else { (offset as usize, start) };
-            (to, source.skip(from).take(len))
-        });
-        let mut streaming = is_cold.then(Streaming::default);
-        while let Some((to, part)) = parts.next() {
-            let (mut room, next) = (target.reborrow().skip(to), parts.clone().next());
-            match &mut streaming {
-                Some(streaming) => streaming.copy(room, part, next.map_or(View::EMPTY, |it| it.1)),
-                None => room.copy_from(part),
-            };
+        let ends = |&Span { start, offset, .. }: &Span| match is_read {
+            true => (start, offset as usize),
+            false => (offset as usize, start),
+        };
+        let parts: heapless::Vec<_, { Targets::MAX }> =
+            spans.iter().map(|span| source.skip(ends(span).1).take(span.len)).collect();
+        let mut copier = Copier::new(is_cold, is_cold);
+        for (index, span) in spans.iter().enumerate() {
+            copier.copy(target.reborrow().skip(ends(span).0), parts[index], &parts[index + 1..]);
         }
-        drop(streaming);
+        drop(copier);
         end_mapped(stats, access);
         Some(Ok(None))
     }

@@ -3,7 +3,7 @@
 //! Opaque memory shows no bytes, so it takes the branch that is otherwise taken only at the end of
 //! a buffer, and costs other memory nothing.
 
-use cambric_hal::{Error, Streaming, View, ViewMut};
+use cambric_hal::{Copier, Error, View, ViewMut};
 
 use super::{Context, NO_MEMORY};
 use crate::features::{LISTS, RDMA};
@@ -90,14 +90,16 @@ impl Pools {
         }
     }
 
-    /// The next parts of a transfer's outgoing bytes, up to `room` of them, and their length.
+    /// The parts of a transfer's outgoing bytes from `offset` on, up to `room` of them, and their
+    /// length.
     pub(in crate::protocol) fn sources(
         &self,
         transfer: TransferId,
+        offset: u64,
         room: usize,
     ) -> (heapless::Vec<View<'_>, { Targets::MAX }>, usize) {
-        let (mut parts, mut len, sent) = (heapless::Vec::new(), 0, self.transfers[transfer].sent);
-        while let part = self.source(transfer, sent + len as u64).take(room - len)
+        let (mut parts, mut len) = (heapless::Vec::new(), 0);
+        while let part = self.source(transfer, offset + len as u64).take(room - len)
             && !part.is_empty()
             && parts.push(part).is_ok()
         {
@@ -144,13 +146,9 @@ impl Pools {
         mut bytes: View<'_>,
     ) -> Result<(), Error> {
         self.transfers.note_stored_up_to(transfer, offset.saturating_add(bytes.len() as u64));
-        let mut streaming = self.transfers[transfer].is_cold().then(Streaming::default);
+        let mut copier = Copier::new(false, self.transfers[transfer].is_cold());
         while !bytes.is_empty() {
-            let mut room = self.room(transfer, offset)?;
-            let mut copied = match &mut streaming {
-                Some(streaming) => streaming.copy(room, bytes, View::EMPTY),
-                None => room.copy_from(bytes),
-            };
+            let mut copied = copier.copy(self.room(transfer, offset)?, bytes, &[]);
             if RDMA && copied == 0 {
                 let to = extent(&self.ops, &self.regions, &self.transfers[transfer], offset);
                 copied = self.bounce.copy(to, bytes)?;

@@ -8,7 +8,7 @@ use cambric_core::storage::bell::{Duty, Request};
 use cambric_core::storage::record_ring::{
     BODY, LINE, MARKED_LEN, Position, Reader, Record, Room, UNIT, Writer,
 };
-use cambric_hal::{PeerSlot, Sink, View};
+use cambric_hal::{Copier, PeerSlot, Sink, View};
 
 use super::chunks::Held;
 use super::direct::Imports;
@@ -137,7 +137,7 @@ impl Channel {
         let Some(room) = self.writer.reserve(&self.outbox.post, len) else { return false };
         let mut body = self.outbox.body(room.offset, len);
         body.copy_from(header.into());
-        body.skip(header.len()).gather(parts, false);
+        body.skip(header.len()).gather(parts, Copier::new(false, false));
         self.publish(room, false);
         true
     }

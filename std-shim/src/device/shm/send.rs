@@ -2,7 +2,7 @@
 
 use cambric_core::storage::bell::Duty;
 use cambric_core::storage::record_ring::{LINE, MARKED_LEN};
-use cambric_hal::{Full, View};
+use cambric_hal::{Copier, Full, View};
 
 use super::Shm;
 use super::channel::Channel;
@@ -21,6 +21,7 @@ struct Packet<'a> {
     parts: &'a [View<'a>],
     /// Of all that.
     len: usize,
+    is_cold: bool,
 }
 
 impl Shm {
@@ -43,8 +44,9 @@ impl Shm {
         slot: u32,
         header: &[u8],
         parts: &[View<'_>],
+        is_cold: bool,
     ) -> Result<(), Full> {
-        let packet = Packet { header, parts, len: header.len() + View::len_of(parts) };
+        let packet = Packet { header, parts, len: header.len() + View::len_of(parts), is_cold };
         assert!(packet.len <= LONG_PACKET, "a packet is longer than its route allows");
         let sent = self.try_send(slot, &packet) || {
             self.find_room(slot);
@@ -65,7 +67,7 @@ impl Shm {
     }
 
     #[inline]
-    fn try_send(&mut self, slot: u32, &Packet { header, parts, len }: &Packet<'_>) -> bool {
+    fn try_send(&mut self, slot: u32, &Packet { header, parts, len, is_cold }: &Packet<'_>) -> bool {
         let Some(channel) = self.channels.get_mut(slot) else { return false };
         if len <= RING_PACKET && !channel.may_fill(len) {
             channel.refresh();
@@ -85,7 +87,8 @@ impl Shm {
         };
         let offset = start + padding;
         let mut packet = self.segment.pool().skip(offset);
-        packet.reborrow().skip(header.len()).gather(parts, channel.streaming.takes_other);
+        let copier = Copier::new(is_cold, channel.streaming.takes_other);
+        packet.reborrow().skip(header.len()).gather(parts, copier);
         // The header was just stored, so loading it can wait for the last packet's stores to drain.
         packet.copy_from(header.into());
         if channel.streaming.count(len) >= LAP {
@@ -135,7 +138,7 @@ impl Shm {
 
     /// A peer that holds no chunk can always use its own ring, so no other peer can starve it.
     /// Any other refusal ends when this peer reads.
-    fn fall_back(&mut self, slot: u32, &Packet { header, parts, len }: &Packet<'_>) -> bool {
+    fn fall_back(&mut self, slot: u32, &Packet { header, parts, len, .. }: &Packet<'_>) -> bool {
         let Some(channel) = self.channels.get_mut(slot) else { return false };
         if len <= MAX_PACKET && channel.held.is_empty() && channel.write_parts(header, parts, len) {
             return true;
