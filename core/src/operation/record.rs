@@ -256,9 +256,9 @@ impl Op {
         self.flags.insert(OpFlags::INTRICATE);
     }
 
-    /// Whether it is a write that has no buffer, and so no completion to give one back.
-    pub(crate) fn is_injected_write(&self) -> bool {
-        self.kind == OperationKind::Write
+    /// Whether it is a message or a write that has no buffer, and no completion unless it fails.
+    pub(crate) fn is_inject(&self) -> bool {
+        matches!(self.kind, OperationKind::Send | OperationKind::Write)
             && self.has(OpFlags::QUIET)
             && self.buffer.is_empty()
             && self.parent().is_none()

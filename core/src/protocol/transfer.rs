@@ -400,11 +400,6 @@ impl Transfer {
         }
     }
 
-    /// Whether it is a message or a write that its caller has been told is sent.
-    pub(super) fn is_inject(&self) -> bool {
-        self.is_copy() && !matches!(self.action(), Some(Action::Atomic(_)))
-    }
-
     /// Whether its bytes are a copy of the caller's.
     pub(super) fn is_copy(&self) -> bool {
         matches!(self.bytes, Bytes::Inline { .. } | Bytes::Staged { .. })
@@ -498,8 +493,9 @@ impl Transfers {
         }
     }
 
+    /// Counts a copy that has yet to leave, unless its caller still awaits a completion.
     pub(super) fn note_held(&mut self, transfer: TransferId) {
-        if HOSTED && self[transfer].is_inject() {
+        if HOSTED && !matches!(self[transfer].action(), Some(Action::Atomic(_))) {
             self[transfer].is_held = true;
             self.held_injects.set(self.held_injects.count + 1);
         }

@@ -1,7 +1,9 @@
 //! Bytes that go in data packets once their receiver is clear for them: long messages, long writes,
 //! and the answers to reads. And what the last byte of any transfer brings about.
 
-use cambric_hal::{Access, Capabilities, Copier, Device, Error, Full, Route, View, ViewMut, WithRdma};
+use cambric_hal::{
+    Access, Capabilities, Copier, Device, Error, Full, Route, View, ViewMut, WithRdma,
+};
 
 use super::{Connection, Handled, Reject};
 use crate::features::{ACCESSES, BULK, COUNTERS, FAST_PATHS, LISTS};

@@ -346,7 +346,7 @@ impl Connection {
 
     /// Dooms the fences that follow an operation, until its completion is taken.
     #[cold]
-    pub(in crate::protocol) fn note_failure(&mut self, pools: &Pools, op: OpId, serial: u64) {
+    fn note_failure(&mut self, pools: &Pools, op: OpId, serial: u64) {
         self.lanes.last_failure = Some(pools.ops[op].parent().unwrap_or(pools.ops.handle(op)));
         if self.first_in(Lane::Fenced).is_some() && serial < self.lanes.next_serial {
             self.lanes.doomed_after =
@@ -419,11 +419,11 @@ impl Connection {
         &mut self,
         cx: &mut Context<'_>,
         cause: Error,
-        doomed: impl Fn(&Transfer, &Op) -> bool,
+        doomed: impl Fn(&Op) -> bool,
     ) {
         self.for_each_transfer(cx, &mut |connection, cx, transfer| {
             let record = &cx.pools.transfers[transfer];
-            if record.is_outgoing() && doomed(record, &cx.pools.ops[record.op]) {
+            if record.is_outgoing() && doomed(&cx.pools.ops[record.op]) {
                 connection.abandon(cx, transfer, cause);
             }
         });

@@ -27,7 +27,10 @@ impl Context<'_> {
         }
         ops.clear_deadline(op);
         let record = &mut ops[op];
-        result.unwrap_or_else(|error| record.fail(error));
+        if let Err(error) = result {
+            record.fail(error);
+            self.endpoint.has_stray_failures |= record.kind.is_outgoing();
+        }
         let has_children = record.children().is_some_and(|children| *children > 0);
         record.place = if has_children { Place::Held } else { Place::Active };
         match record.transfer.some() {

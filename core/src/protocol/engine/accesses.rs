@@ -145,10 +145,7 @@ impl Engine {
             .ops
             .check(op, &options)
             .and_then(|()| self.way_to(endpoint, peer, options.flags.has(OpFlags::DEFERRED)));
-        match way.map_err(|error| self.refuse(op, error))? {
-            Some(id) => self.connections[id].note_failure(&self.pools, op, u64::MAX),
-            None => self.endpoints[endpoint].has_stray_failures = true,
-        }
+        way.map_err(|error| self.refuse(op, error))?;
         self.context(endpoint).finish(op, Err(error));
         Ok(())
     }

@@ -7,7 +7,7 @@ use cambric_hal::{Error, Instant, PeerFault};
 use super::Engine;
 use crate::address::{Contact, ContactFlags};
 use crate::event::Event;
-use crate::features::{ACCESSES, BULK, EVICTION, HOSTED, RDMA};
+use crate::features::{BULK, EVICTION, HOSTED, RDMA};
 use crate::handles::{ConnectionId, ContactId, EndpointId, OpId, Peer};
 use crate::operation::{Contributors, Detail, Op, Place};
 use crate::protocol::connection::{Actions, Connection, Dial, State};
@@ -305,9 +305,7 @@ impl Engine {
         let mut next = self.pools.book[process].connection.some();
         while let Some(id) = next {
             let (connection, mut cx) = self.connection(id);
-            connection.abandon_where(&mut cx, removed, |transfer, op| {
-                op.peer == peer && !transfer.is_inject() && !(ACCESSES && op.is_injected_write())
-            });
+            connection.abandon_where(&mut cx, removed, |op| op.peer == peer && !op.is_inject());
             next = connection.sibling.some();
             // Nobody has answered, so there is nobody to hang up on.
             if cx.pools.book[process].is_name() && !connection.has_transfers() {

@@ -86,7 +86,7 @@ impl Engine {
             .filter(|&it| it != former && book[it].process == former);
         let spared =
             name.filter(|_| book[former].has(ContactFlags::TOLD)).map(|name| book.handle(name));
-        connection.abandon_where(&mut cx, RESTARTED, |_, op| Some(op.peer) != spared);
+        connection.abandon_where(&mut cx, RESTARTED, |op| Some(op.peer) != spared);
         cx.pools.book.hold(former);
         self.rebind(id, process);
         self.suspect(former);

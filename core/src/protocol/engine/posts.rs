@@ -229,10 +229,7 @@ impl Engine {
                         connection.enqueue(&mut cx, transfer);
                         connection.schedule(&mut cx);
                     }
-                    outcome => {
-                        self.endpoints[endpoint].has_stray_failures = true;
-                        self.context(endpoint).finish(op, outcome.map(drop));
-                    }
+                    outcome => self.context(endpoint).finish(op, outcome.map(drop)),
                 }
             }
         }
@@ -267,8 +264,6 @@ impl Engine {
                 return self.stop_parts(op, error, insists);
             }
             (Place::Deferred | Place::Due | Place::Posted, _) => {
-                self.endpoints[endpoint].has_stray_failures |=
-                    COUNTERS && record.place != Place::Posted;
                 self.context(endpoint).finish(op, Err(error))
             }
             (Place::Active, _) if record.transfer != TransferId::NONE => {

@@ -67,7 +67,11 @@ impl Shm {
     }
 
     #[inline]
-    fn try_send(&mut self, slot: u32, &Packet { header, parts, len, is_cold }: &Packet<'_>) -> bool {
+    fn try_send(
+        &mut self,
+        slot: u32,
+        &Packet { header, parts, len, is_cold }: &Packet<'_>,
+    ) -> bool {
         let Some(channel) = self.channels.get_mut(slot) else { return false };
         if len <= RING_PACKET && !channel.may_fill(len) {
             channel.refresh();
