@@ -43,8 +43,9 @@ pub(super) enum Interest {
     InputAndRoom,
 }
 
+pub(super) const EVENTS_PER_LOOK: usize = 64;
 /// Room for the events of one look.
-pub(super) type Events = [MaybeUninit<epoll::Event>; 64];
+pub(super) type Events = [MaybeUninit<epoll::Event>; EVENTS_PER_LOOK];
 
 #[derive(Debug)]
 pub(super) struct Poller(Descriptor);

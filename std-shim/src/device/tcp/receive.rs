@@ -6,7 +6,7 @@ use std::time::Duration;
 use cambric_hal::{Error, Instant, PeerSlot, Sink};
 
 use super::peers::Stage;
-use super::poller::{Events, Source};
+use super::poller::{EVENTS_PER_LOOK, Events, Source};
 use super::stream::Reading;
 use super::{Tcp, open_peer};
 
@@ -115,13 +115,13 @@ impl Tcp {
         let mut has_read = self.favourite.get().is_some_and(|slot| self.hoard_from(slot));
         let mut events: Events = [MaybeUninit::uninit(); _];
         // Sockets that have ended stay ready, so one look may show no others. The next goes on.
-        for _ in 0..=self.peers.len() / events.len() {
-            let (room, mut count) = (events.len(), 0);
+        for _ in 0..=self.peers.len() / EVENTS_PER_LOOK {
+            let mut count = 0;
             for (source, _) in self.poller.look(&mut events) {
                 count += 1;
                 has_read |= matches!(source, Source::Peer(slot) if self.hoard_from(slot));
             }
-            if count < room {
+            if count < EVENTS_PER_LOOK {
                 break;
             }
         }

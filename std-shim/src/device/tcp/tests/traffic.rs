@@ -81,6 +81,30 @@ fn what_was_settled_survives_a_close_with_unread_input() {
 }
 
 #[test]
+fn a_hoard_reaches_a_live_socket_behind_more_ended_ones_than_one_look_shows() {
+    const ENDED: usize = 2 * poller::EVENTS_PER_LOOK + 1;
+    let (mut a, mut b) = pair();
+    let connections = Vec::from_iter((0..ENDED).map(|_| {
+        let mut caller = Node::new();
+        caller.call(&b.tcp.address());
+        run([&mut caller, &mut b], |[_, b]| b.seen.packets.pop().is_some());
+        caller.tcp.remove(FIRST.0, Error::Cancelled)
+    }));
+    drop(connections);
+    run([], |[]| {
+        b.tcp.hoard();
+        b.tcp.peers.iter().flatten().filter(|peer| peer.inbox.has_ended).count() == ENDED
+    });
+    assert!(!b.tcp.hoard());
+
+    a.say(FIRST, b"last");
+    run([&mut a], |[a]| a.tcp.is_settled(FIRST));
+    assert!(b.tcp.hoard() && b.tcp.backlogged.contains(ACCEPTED.0));
+    run([&mut b], |[b]| b.seen.down.len() == ENDED && !b.seen.packets.is_empty());
+    assert_eq!(b.seen.packets, [(ACCEPTED.0, b"last".to_vec())]);
+}
+
+#[test]
 fn simultaneous_calls_end_in_one_connection_whatever_the_order() {
     for seed in 0..60 {
         let (mut rng, mut a, mut b) = (fastrand::Rng::with_seed(seed), Node::new(), Node::new());
