@@ -95,6 +95,20 @@ fn a_wrong_address_is_refused_by_its_part() {
 }
 
 #[test]
+fn the_first_releases_bytes_open_for_the_other_kinds_of_path() {
+    let efa = [&[1, 0xff, 0xff, 0xff, 0x7f, 5, 0xfe, 0x80][..], &[0; 13], &[2, 20]].concat();
+    for (start, text) in [
+        (&[1, 42, 0, 0, 0, 1, 192, 0, 2, 1, 0x58, 0x1b][..], "ip=192.0.2.1:7000/id=0000002a"),
+        (&efa, "efa=fe80::2-20/id=7fffffff"),
+        (&[1, 0, 0, 0, 0, 6, 9], "node=9"),
+    ] {
+        let mut bytes = [0; 64];
+        bytes[..start.len()].copy_from_slice(start);
+        assert_eq!(Address::from_bytes(&bytes).unwrap().to_string(), format!("cambric1/{text}"));
+    }
+}
+
+#[test]
 fn a_version_1_address_that_fills_its_64_bytes_is_read_whole() {
     let bytes = [
         &[1, 42, 0, 0, 0][..],

@@ -83,6 +83,36 @@ fn version_1_is_fixed() {
     assert_eq!(printed(&[0; 40]).1, Err("it is not a capture that Cambric wrote".into()));
 }
 
+/// That release wrote it over UDP, with a handshake that today's refuses.
+#[test]
+fn a_capture_of_the_first_release_is_decoded_in_full() {
+    let (text, result) = printed(include_bytes!("first-release.pcap"));
+    assert_eq!(result, Ok(()));
+    let records = text.lines().map(|line| line.split_once(" 66cd3c1e ").unwrap().1);
+    let expected = [
+        "  - opened cambric1/ip=127.0.0.1:36227/id=66cd3c1e",
+        "  0 dialling cambric1/ip=127.0.0.1:50125/id=40b528dd",
+        "> 0 Hello { kind: Offer, address: cambric1/ip=127.0.0.1:36227/id=66cd3c1e }",
+        "< 0 Hello { kind: Offer, address: cambric1/ip=127.0.0.1:50125/id=40b528dd }",
+        "> 0 Hello { kind: Agreed, address: cambric1/ip=127.0.0.1:36227/id=66cd3c1e }",
+        "< 0 Credit { messages: 256, chunks: 4096, scarce: false }",
+        "> 0 Credit { messages: 256, chunks: 4096, scarce: false }",
+        "> 0 Message { id: 4294967288, protocol: Eager, len: 2, tag: 0x7 } + 2 bytes",
+        "> 0 Message { id: 4294967289, protocol: Rendezvous, len: 70000, send_id: 2147483648, tag: 0x8 }",
+        "< 0 Cts { send_id: 2147483648, recv_id: 2147483641, window: 70000, for_read: false }",
+        "> 0 Data { recv_id: 2147483641, len: 70000, offset: 0 } + 70000 bytes",
+        "> 0 Write { send_id: 2147483649, protocol: Eager, at: 0x4+3 } + 3 bytes",
+        "< 0 Answer { name: 2147483649 }",
+        "> 0 Read { recv_id: 2147483650, at: 0x4+3 }",
+        "< 0 Answer { name: 2147483650 } + 3 bytes",
+        "> 0 Write { send_id: 2147483651, protocol: Eager, at: 0x0+3 } + 3 bytes",
+        "< 0 Refused { id: 2147483651, refusal: Key }",
+        "> 0 Disconnect(Closing)",
+        "  0 closed",
+    ];
+    assert_eq!(Vec::from_iter(records), expected, "{text}");
+}
+
 #[test]
 fn damage_anywhere_gives_lines_or_an_error() {
     let (capture, mut random) =
