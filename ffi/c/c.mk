@@ -33,6 +33,9 @@ test-c: c-staged ## Test both C libraries as installed, one of them with no libc
 	$(CXX) -Wall -Wextra -Werror -x c++ $(C_STAGE)/include/cambric.h -fsyntax-only
 	$(C_COMPILE) ffi/c/examples/hello.c $(C_HOSTED) -o $(C_STAGE)/hello
 	$(C_STAGE)/hello | grep -x 'hello, world'
+	sed -n '/^```c$$/,/^```$$/ { /^```/!p }' examples/programs/tests/first-release.md | \
+		$(C_COMPILE) -x c - $(C_HOSTED) -o $(C_STAGE)/first-release
+	$(C_STAGE)/first-release | grep -x 'hello, world'
 	$(C_COMPILE) ffi/c/tests/hosted.c $(C_SUITE) $(C_HOSTED) -o $(C_STAGE)/hosted
 	$(C_STAGE)/hosted
 	$(C_COMPILE) ffi/c/tests/dmabuf.c $(C_SUITE) $(C_HOSTED) -o $(C_STAGE)/dmabuf

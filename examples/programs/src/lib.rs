@@ -71,3 +71,7 @@ mod manual {
     #[doc = include_str!("../../../docs/bare-metal.md")]
     mod bare_metal {}
 }
+
+#[cfg(doctest)]
+#[doc = include_str!("../tests/first-release.md")]
+mod first_release {}
