@@ -186,6 +186,12 @@ impl<D: Device> Domain<D> {
         self.engine.peek(index, &wanted, true)
     }
 
+    /// Looks at a claimed message as it is now. It is `None` once the message cannot be received,
+    /// as when its sender has cancelled it. [`discard`](Self::discard) then frees the claim.
+    pub fn peek_claimed(&self, claim: Claim) -> Option<Peeked> {
+        Peeked::of(self.engine.claimed(claim)?, &self.engine.pools.book)
+    }
+
     /// Receives a claimed message.
     pub fn receive_claimed(
         &mut self,

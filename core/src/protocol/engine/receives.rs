@@ -40,7 +40,7 @@ pub struct Peeked {
 
 impl Peeked {
     #[inline]
-    pub(super) fn of(arrival: &Arrival, book: &AddressBook) -> Option<Self> {
+    pub(crate) fn of(arrival: &Arrival, book: &AddressBook) -> Option<Self> {
         let Content::Message { envelope, received, .. } = &arrival.content else { return None };
         let (peer, is_whole) =
             (book.sender(arrival.source), *received == envelope.len && envelope.is_pushed());
@@ -475,6 +475,11 @@ impl Engine {
         Ok(peeked.map(|it| (claim, Peeked { peer: wanted.source().unwrap_or(it.peer), ..it })))
     }
 
+    #[inline]
+    pub(crate) fn claimed(&self, claim: Claim) -> Option<&Arrival> {
+        self.pools.arrivals.records.get(claim.0).filter(|it| it.standing == Standing::Claimed)
+    }
+
     /// Receives a claimed message. With `discards`, not even an error is reported.
     #[inline]
     pub(crate) fn receive_claimed(
@@ -484,9 +489,7 @@ impl Engine {
         options: Options,
         discards: bool,
     ) -> Result<Operation, Refused> {
-        let arrival =
-            self.pools.arrivals.records.get(claim.0).filter(|it| it.standing == Standing::Claimed);
-        let (endpoint, class) = match arrival {
+        let (endpoint, class) = match self.claimed(claim) {
             _ if options.flags.has(OpFlags::DEFERRED) => {
                 return Err(Refused {
                     error: Error::Unsupported("deferring the receive of a claimed message"),

@@ -103,9 +103,9 @@ impl Pattern {
         self.tag.map_or(Match::untagged(), |tag| Match::tag(tag).ignoring(self.ignore))
     }
 
-    pub(super) fn accepts(self, from: impl FnOnce() -> u64, tag: Option<u64>) -> bool {
+    pub(super) fn accepts_tag(self, tag: Option<u64>) -> bool {
         let heeded = |tag: Option<u64>| tag.map(|tag| tag | self.ignore);
-        heeded(self.tag) == heeded(tag) && (self.from == FI_ADDR_UNSPEC || self.from == from())
+        heeded(self.tag) == heeded(tag)
     }
 }
 

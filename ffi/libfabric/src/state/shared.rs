@@ -6,8 +6,8 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
-use cambric::{Address, AddressVector, Buffer, Claim, CompletionQueue, Endpoint, Error, Options};
-use cambric::{Peeked, Peer, Refused};
+use cambric::{AddressVector, Buffer, Claim, CompletionQueue, Endpoint, Error, Options};
+use cambric::{Peer, Refused};
 
 use super::entry::{Entry, Failure};
 use super::post::{Pattern, Post};
@@ -51,23 +51,21 @@ impl Receive {
 struct Arrival {
     member: Member,
     claim: Claim,
-    message: Peeked,
-    /// Its sender's, whose handle and number may change while it waits.
-    address: Option<Address>,
+    tag: Option<u64>,
 }
 
 impl Arrival {
+    /// The engine is asked each time, since the sender may have cancelled it or got a new number.
     fn suits(&self, Parts { core, vectors, .. }: &mut Parts<'_>, pattern: Pattern) -> bool {
-        let number = || {
-            let known = Some(self.message.peer).filter(|&peer| core.is_inserted(peer));
-            let sender = known.or_else(|| core.find(self.member.vector?, self.address.as_ref()?));
-            sender.map_or(FI_ADDR_NOTAVAIL, |peer| vectors.number_of(core, peer))
-        };
-        pattern.accepts(number, self.message.tag)
+        pattern.accepts_tag(self.tag)
+            && core.peek_claimed(self.claim).is_some_and(|message| {
+                pattern.from == FI_ADDR_UNSPEC
+                    || pattern.from == vectors.number_of(core, message.peer)
+            })
     }
 
     fn fail(&self, core: &mut cambric::Domain, post: Post, error: Error) {
-        let entry = Entry::failed_receive(post.context, self.message.tag, Failure::Engine(error));
+        let entry = Entry::failed_receive(post.context, self.tag, Failure::Engine(error));
         self.member.ticket.report(core, entry);
     }
 }
@@ -77,6 +75,7 @@ pub(crate) struct SharedContext {
     members: Vec<Member>,
     posted: VecDeque<Receive>,
     unexpected: VecDeque<Arrival>,
+    polls_unswept: usize,
     /// Pairs that the engine has yet to take, as it does not at its limit on receives.
     matched: VecDeque<(Arrival, Buffer, Post)>,
     /// By the context of the peek that claimed each.
@@ -203,7 +202,12 @@ impl SharedContext {
             Some(_) => None,
         };
         let found = taken.as_ref().or_else(|| self.unexpected.get(place?));
-        let entry = Entry::peeked(post.context, pattern.tag, found.map(|it| it.message));
+        let message = found.and_then(|it| domain.core.peek_claimed(it.claim));
+        let entry = match message {
+            // A discard succeeds even if the sender has given the message up meanwhile.
+            None if taken.is_some() => Entry::received(post.context, pattern.tag, None, 0),
+            _ => Entry::peeked(post.context, pattern.tag, message),
+        };
         self.answer(found.map(|it| &it.member), entry)?;
         match taken {
             Some(arrival) if post.has(FI_DISCARD) => return Ok(Some(arrival.claim)),
@@ -241,11 +245,25 @@ impl SharedContext {
         for (index, any) in (0..self.members.len()).flat_map(|it| kinds.map(|kind| (it, kind))) {
             let endpoint = self.members[index].endpoint;
             while let Ok(Some((claim, message))) = domain.core.claim(endpoint, any.of_anyone()) {
-                let (member, address) =
-                    (self.members[index].clone(), domain.core.address_of(message.peer).ok());
-                self.pair(domain, Arrival { member, claim, message, address });
+                let member = self.members[index].clone();
+                self.pair(domain, Arrival { member, claim, tag: message.tag });
             }
         }
+    }
+
+    /// Frees the messages that their senders have given up, which hold credit, and says whether
+    /// there were any. A list of N waits for N polls, so that each poll pays for one message.
+    fn sweep(&mut self, core: &mut cambric::Domain) -> bool {
+        let before = self.unexpected.len();
+        self.polls_unswept += 1;
+        if self.polls_unswept >= before {
+            self.polls_unswept = 0;
+            self.unexpected.retain(|&Arrival { claim, .. }| {
+                core.peek_claimed(claim).is_some()
+                    || matches!(core.discard(claim), Err(Error::Busy(_)))
+            });
+        }
+        self.unexpected.len() < before
     }
 
     /// Fails the receives that are directed at these peers, in the first member's queue.
@@ -271,7 +289,7 @@ impl SharedContext {
         }
         self.claim_arrivals(domain);
         let has_failed = self.fail_directed(domain.core, &review.failed);
-        self.start_matched(domain) | has_failed | review.has_changed
+        self.start_matched(domain) | self.sweep(domain.core) | has_failed | review.has_changed
     }
 }
 

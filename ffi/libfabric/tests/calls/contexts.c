@@ -182,6 +182,22 @@ static bool has_message(struct fid_ep *receiver, uint64_t tag) {
     return true;
 }
 
+TEST(a_shared_context_forgets_the_sends_that_are_cancelled) {
+    enum { MORE_THAN_IT_STORES = 40 };
+    static char out[2 << 20];
+    setenv("FI_CAMBRIC_MAX_UNEXPECTED_MESSAGES", "32", 1);
+    open_members();
+    for (int i = 0; i < MORE_THAN_IT_STORES; i++) {
+        POST(fi_tsend(a.endpoint, out, sizeof out, NULL, 0, 0, out));
+        while (!has_message(shared, 0)) {}
+        OK(fi_cancel(&a.endpoint->fid, out));
+        EXPECT(next_error(&a).err == FI_ECANCELED);
+        while (has_message(shared, 0)) {}
+    }
+    deliver(&a, '1', 0);
+    EXPECT(receive_shared(0) == '1');
+}
+
 TEST(a_shared_receive_is_cancelled_if_its_endpoint_closes_in_mid_message) {
     static char out[2 << 20], in[sizeof out];
     if (!runs_on("udp")) return;
