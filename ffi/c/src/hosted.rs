@@ -6,7 +6,6 @@ use std::ptr::{self, NonNull};
 use std::time::Duration;
 
 pub(crate) use cambric::Domain as Backend;
-pub(crate) use cambric::device::ip::resolve as parse_address;
 use cambric::{Config, Error, Limits};
 
 use crate::counters::cambric_counter;
@@ -40,9 +39,7 @@ pub(crate) unsafe fn release(entry: NonNull<Entry>) -> Result<(), Error> {
 
 /// Cuts a timeout short at the deadline for draining.
 fn within_drain(state: &State, timeout: Duration) -> Duration {
-    let Some(deadline) = state.drain_by else { return timeout };
-    let left = deadline.as_nanos().saturating_sub(state.backend.now().as_nanos());
-    timeout.min(Duration::from_nanos(left))
+    state.drain_by.map_or(timeout, |deadline| timeout.min(deadline.since(state.backend.now())))
 }
 
 /// Whether a wait ended before its time ran out.

@@ -5,7 +5,6 @@ use core::slice;
 
 use cambric_core::{Error, Match, Peer};
 
-use crate::parse_address;
 use crate::pointers::{Out, print, start_of, text};
 use crate::registry::{cambric_domain, with};
 use crate::status::cambric_status;
@@ -78,7 +77,7 @@ pub unsafe extern "C" fn cambric_insert_peer(
     // SAFETY: the caller keeps the crate's contract.
     unsafe {
         with(domain, |state| {
-            let (out, address) = (Out::new(peer)?, parse_address(text(address)?)?);
+            let (out, address) = (Out::new(peer)?, text(address)?.parse()?);
             let peer = state.backend.insert(state.own.addresses, &address)?;
             out.set(cambric_peer::new(Some(peer)));
             Ok(())

@@ -63,6 +63,10 @@ struct Entry {
 }
 
 impl Source {
+    fn shares_domain(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.lock, &other.lock)
+    }
+
     fn translate(&mut self, event: Event) -> Result<Option<Entry>> {
         let fid = Some(self.identity.fid);
         let entry = |event, info, data: &[u8]| Some(Entry { event, fid, info, data: data.into() });
@@ -98,7 +102,7 @@ impl Contents {
     /// Polls each domain, and takes one event from each endpoint. The rest stay with the engine,
     /// so that a listener's backlog bounds them.
     fn gather(&mut self) -> Result {
-        for group in self.sources.chunk_by_mut(|one, other| Arc::ptr_eq(&one.lock, &other.lock)) {
+        for group in self.sources.chunk_by_mut(Source::shares_domain) {
             group[0].lock.clone().visit(|state, _| {
                 state.poll();
                 let core = &mut state.core;
@@ -127,8 +131,7 @@ impl Contents {
 impl Events {
     pub(crate) fn add_source(&self, source: Source) {
         let mut contents = lock(&self.contents);
-        let place =
-            contents.sources.iter().position(|other| Arc::ptr_eq(&other.lock, &source.lock));
+        let place = contents.sources.iter().position(|other| other.shares_domain(&source));
         contents.sources.insert(place.unwrap_or(0), source);
         contents.wake_sleepers();
     }
@@ -189,7 +192,7 @@ impl Waitable for Events {
         contents.sleepers.retain(|other| other.is_awaited() && !other.is_same(&waker));
         contents.sleepers.push(waker);
         let mut may_sleep = contents.is_empty();
-        for group in contents.sources.chunk_by(|one, other| Arc::ptr_eq(&one.lock, &other.lock)) {
+        for group in contents.sources.chunk_by(Source::shares_domain) {
             may_sleep &= group[0].lock.visit(|state, sleepers| {
                 let is_idle = sleepers.arm(state, Interest::Event(group[0].queue), set);
                 Ok(is_idle

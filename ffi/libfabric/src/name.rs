@@ -59,13 +59,13 @@ impl Format {
         let formats = Self::ALL.into_iter().filter(|format| format.suits(code));
         let found = formats.filter(|format| code != FI_FORMAT_UNSPEC || format.len() == len);
         let address = found.filter_map(|format| format.decode(bytes.get(..format.len())?)).next();
-        address.map(Some).ok_or_else(|| Errno::INVALID.because("an address is not in addr_format"))
+        address.map(Some).ok_or_else(misformatted)
     }
 
     /// Reads the address at `index` of an array.
     pub(crate) fn read(self, start: Void, index: usize) -> Result<Address> {
         let bytes = start.at(index * self.len()).slice(self.len()).required()?;
-        self.decode(bytes).ok_or_else(|| Errno::INVALID.because("an address is not in addr_format"))
+        self.decode(bytes).ok_or_else(misformatted)
     }
 
     fn decode(self, bytes: &[u8]) -> Option<Address> {
@@ -121,6 +121,10 @@ impl Format {
         let stored = buffer.fill(std::mem::replace(room, bytes.len()), &bytes);
         if stored < bytes.len() { Err(Errno(FI_ETOOSMALL)) } else { Ok(()) }
     }
+}
+
+fn misformatted() -> Errno {
+    Errno::INVALID.because("an address is not in addr_format")
 }
 
 pub(crate) fn socket_of(address: &Address) -> Option<SocketAddr> {

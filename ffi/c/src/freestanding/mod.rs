@@ -12,7 +12,7 @@ use core::ptr::{self, NonNull};
 use core::slice;
 use core::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
-use cambric_core::{Address, BareConfig, BareDomain, Error, Instant};
+use cambric_core::{BareConfig, BareDomain, Error, Instant};
 
 pub use self::config::*;
 pub use self::driver::*;
@@ -61,10 +61,6 @@ impl DerefMut for Backend {
     fn deref_mut(&mut self) -> &mut Self::Target {
         self.core
     }
-}
-
-pub(crate) fn parse_address(text: &str) -> Result<Address, Error> {
-    text.parse()
 }
 
 /// Nothing unwinds here: a panic ends in the handler below.

@@ -10,7 +10,7 @@ use cambric_hal_verbs::efa;
 use crate::abi::*;
 use crate::library::c_string;
 use crate::object::{Held, Object, lend};
-use crate::status::{Errno, Result};
+use crate::status::{Errno, Result, no_data};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Kind {
@@ -76,12 +76,8 @@ fn cards(config: &Config, name: Option<&str>) -> Result<Vec<Nic>> {
     let is_needed = matches!(config.transport, Transport::Efa | Transport::Verbs)
         || is_auto && efa.or(verbs).is_some();
     if is_needed && cards.is_empty() {
-        return Err(match failure {
-            Some(why) => Errno::NO_DATA.because(why),
-            None => {
-                Errno::NO_DATA.because("no active RDMA card fits the settings: see `ibv_devices`")
-            }
-        });
+        let none = || no_data("no active RDMA card fits the settings: see `ibv_devices`");
+        return Err(failure.map_or_else(none, no_data));
     }
     Ok(cards)
 }
