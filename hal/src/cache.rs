@@ -6,6 +6,8 @@ use core::marker::PhantomData;
 use crate::{View, ViewMut};
 
 const LINE: usize = 64;
+/// How far ahead of a copy its source is fetched. The processor's own fetching stops at a page.
+const AHEAD: usize = 4096;
 /// Shorter copies would not make up for the start of a string move, and `memmove` judges longer ones.
 #[cfg(target_arch = "x86_64")]
 const STRING_MOVES: core::ops::Range<usize> = 1024..2112;
@@ -76,10 +78,6 @@ enum Way {
 }
 
 impl Copier {
-    /// How far ahead of a copy a cold source is fetched. The processor's own fetching stops at a
-    /// page, and memory keeps up only with this much under way.
-    pub const AHEAD: usize = 8192;
-
     /// A source or a target is cold if this core's caches do not hold it. Whole lines of a cold
     /// target go straight to memory, which spares fetching them first.
     #[inline]
@@ -134,7 +132,7 @@ fn copy_fetching<const STREAMS: bool>(
         // SAFETY: the processor has the instructions.
         return unsafe { copy_lines::<STREAMS>(room, source, next) };
     }
-    next.first().inspect(|it| it.take(Copier::AHEAD).prefetch());
+    next.first().inspect(|it| it.take(AHEAD).prefetch());
     room.copy_from(source)
 }
 
@@ -150,7 +148,7 @@ fn copy_lines<const STREAMS: bool>(
     let head = room.start().addr().get().wrapping_neg() % LINE;
     let mut at = room.copy_from(source.take(head));
     let (from, to) = (source.start().as_ptr(), room.start().as_ptr());
-    let (mut parts, mut lead) = (core::iter::once(&source).chain(next), Copier::AHEAD + at);
+    let (mut parts, mut lead) = (core::iter::once(&source).chain(next), AHEAD + at);
     while at + LINE <= room.len() {
         // With nothing to come, it fetches lines that it has already.
         let (part, skipped) = parts.next().map_or((source, at), |&part| (part, lead));

@@ -255,9 +255,8 @@ pub trait Device {
         more: bool,
     ) -> Result<(), Full>;
 
-    /// As [`send`](Self::send) with `more`, for a payload that is in parts, or that no cache is
-    /// likely to hold. After `None` the caller sends the parts one by one. It may be as long as for
-    /// [`lend`](Self::lend), and with a `token` is lent.
+    /// As [`send`](Self::send) with `more`, for a payload in parts. After `None` the caller sends
+    /// them one by one. It may be as long as for [`lend`](Self::lend), and with a `token` is lent.
     ///
     /// # Safety
     /// As for [`lend`](Self::lend), if there is a token.

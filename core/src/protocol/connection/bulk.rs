@@ -1,9 +1,7 @@
 //! Bytes that go in data packets once their receiver is clear for them: long messages, long writes,
 //! and the answers to reads. And what the last byte of any transfer brings about.
 
-use cambric_hal::{
-    Access, Capabilities, Copier, Device, Error, Full, Route, View, ViewMut, WithRdma,
-};
+use cambric_hal::{Access, Capabilities, Device, Error, Full, Route, View, ViewMut, WithRdma};
 
 use super::{Connection, Handled, Reject};
 use crate::features::{ACCESSES, BULK, COUNTERS, FAST_PATHS, LISTS};
@@ -130,15 +128,13 @@ impl Connection {
             };
             control.emit(self.remote.outbound)
         };
-        let is_cold = record.is_cold();
-        if is_cold {
-            // The device cannot foresee the pages that follow this packet.
-            let (next, _) = cx.pools.sources(transfer, sent + room as u64, Copier::AHEAD);
-            next.iter().for_each(|part| part.prefetch());
+        if record.is_cold() {
+            // The processor cannot foresee the page that follows this packet.
+            cx.pools.source(transfer, sent + room as u64).take(4096).prefetch();
         }
         let mut len = cx.pools.source(transfer, sent).len().min(piece).min(room);
         if gathers
-            && (len < room || is_cold)
+            && len < room
             && let Some(gathered) = cx.lend_parts(link, transfer, header, room)
         {
             len = gathered?;

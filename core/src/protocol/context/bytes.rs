@@ -90,16 +90,14 @@ impl Pools {
         }
     }
 
-    /// The parts of a transfer's outgoing bytes from `offset` on, up to `room` of them, and their
-    /// length.
+    /// The next parts of a transfer's outgoing bytes, up to `room` of them, and their length.
     pub(in crate::protocol) fn sources(
         &self,
         transfer: TransferId,
-        offset: u64,
         room: usize,
     ) -> (heapless::Vec<View<'_>, { Targets::MAX }>, usize) {
-        let (mut parts, mut len) = (heapless::Vec::new(), 0);
-        while let part = self.source(transfer, offset + len as u64).take(room - len)
+        let (mut parts, mut len, sent) = (heapless::Vec::new(), 0, self.transfers[transfer].sent);
+        while let part = self.source(transfer, sent + len as u64).take(room - len)
             && !part.is_empty()
             && parts.push(part).is_ok()
         {

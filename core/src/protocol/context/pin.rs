@@ -264,7 +264,7 @@ impl Context<'_> {
     ) -> Option<Result<usize, Full>> {
         let record = &self.pools.transfers[transfer];
         let token = record.can_lend().then_some(Token(transfer.0));
-        let (parts, len) = self.pools.sources(transfer, record.sent, room);
+        let (parts, len) = self.pools.sources(transfer, room);
         // SAFETY: with a token they are an operation's buffer, which the hold counted below keeps.
         let lent = unsafe { link.send_parts(record.slot(), header(len).as_bytes(), &parts, token) };
         drop(parts);

@@ -119,7 +119,7 @@ impl Device for Shm {
         payload: View<'_>,
         _more: bool,
     ) -> Result<(), Full> {
-        self.send_packet(peer.0, header, &[payload], false)
+        self.send_packet(peer.0, header, &[payload])
     }
 
     #[allow(unsafe_code)]
@@ -130,7 +130,7 @@ impl Device for Shm {
         parts: &[View<'_>],
         _token: Option<Token>,
     ) -> Option<Result<Lent, Full>> {
-        Some(self.send_packet(peer.0, header, parts, true).map(|()| Lent::Copied))
+        Some(self.send_packet(peer.0, header, parts).map(|()| Lent::Copied))
     }
 
     fn poll(&mut self, now: Instant, budget: usize, sink: &mut impl Sink) {

@@ -21,7 +21,6 @@ struct Packet<'a> {
     parts: &'a [View<'a>],
     /// Of all that.
     len: usize,
-    is_cold: bool,
 }
 
 impl Shm {
@@ -44,9 +43,8 @@ impl Shm {
         slot: u32,
         header: &[u8],
         parts: &[View<'_>],
-        is_cold: bool,
     ) -> Result<(), Full> {
-        let packet = Packet { header, parts, len: header.len() + View::len_of(parts), is_cold };
+        let packet = Packet { header, parts, len: header.len() + View::len_of(parts) };
         assert!(packet.len <= LONG_PACKET, "a packet is longer than its route allows");
         let sent = self.try_send(slot, &packet) || {
             self.find_room(slot);
@@ -67,11 +65,7 @@ impl Shm {
     }
 
     #[inline]
-    fn try_send(
-        &mut self,
-        slot: u32,
-        &Packet { header, parts, len, is_cold }: &Packet<'_>,
-    ) -> bool {
+    fn try_send(&mut self, slot: u32, &Packet { header, parts, len }: &Packet<'_>) -> bool {
         let Some(channel) = self.channels.get_mut(slot) else { return false };
         if len <= RING_PACKET && !channel.may_fill(len) {
             channel.refresh();
@@ -91,7 +85,8 @@ impl Shm {
         };
         let offset = start + padding;
         let mut packet = self.segment.pool().skip(offset);
-        let copier = Copier::new(is_cold, channel.streaming.takes_other);
+        // A payload in parts is pages, which no cache holds.
+        let copier = Copier::new(parts.len() > 1, channel.streaming.takes_other);
         packet.reborrow().skip(header.len()).gather(parts, copier);
         // The header was just stored, so loading it can wait for the last packet's stores to drain.
         packet.copy_from(header.into());
@@ -142,7 +137,7 @@ impl Shm {
 
     /// A peer that holds no chunk can always use its own ring, so no other peer can starve it.
     /// Any other refusal ends when this peer reads.
-    fn fall_back(&mut self, slot: u32, &Packet { header, parts, len, .. }: &Packet<'_>) -> bool {
+    fn fall_back(&mut self, slot: u32, &Packet { header, parts, len }: &Packet<'_>) -> bool {
         let Some(channel) = self.channels.get_mut(slot) else { return false };
         if len <= MAX_PACKET && channel.held.is_empty() && channel.write_parts(header, parts, len) {
             return true;
