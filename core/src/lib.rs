@@ -84,7 +84,8 @@ pub use memory::{
 };
 pub use operation::{Completion, Count, Counted, Level, OperationKind, Options};
 pub use protocol::{
-    Atomic, Awaited, EndpointKind, EndpointOptions, PageMap, Peeked, Pending, Scatter,
+    Atomic, Awaited, EarlyImmediates, EndpointKind, EndpointOptions, PageMap, Peeked, Pending,
+    Scatter,
 };
 pub use stats::{ErrorCounts, Stats, Usage};
 #[doc(hidden)]

@@ -117,8 +117,11 @@ pub enum AccessFault {
 #[cfg_attr(feature = "defmt", derive(defmt::Format))]
 #[non_exhaustive]
 pub enum RequestFault {
-    /// Its program saw the request, and refused or dropped it.
+    /// Its program refused the request, or dropped it without asking for the body.
     Refused,
+    /// Its program began on the request, and may have carried it out, but gave up before it had
+    /// replied.
+    Unanswered,
     /// The body is longer than its limit. Its program never saw the request.
     TooLong {
         /// The body's length.
@@ -149,6 +152,10 @@ pub enum PageFault {
 }
 
 impl Error {
+    /// A live endpoint has the name.
+    #[doc(hidden)]
+    pub const NAME_IN_USE: Self = Self::InUse("shared-memory name");
+
     /// [`Unsupported`](Self::Unsupported), for the first of these conditions that holds.
     #[doc(hidden)]
     pub fn unsupported_if<const N: usize>(
@@ -166,7 +173,7 @@ impl fmt::Display for Error {
             Self::Limit(what) => write!(f, "limit reached: {what}"),
             Self::Invalid(why) => f.write_str(why),
             Self::Unsupported(what) => write!(f, "not supported: {what}"),
-            Self::Stale(what) => write!(f, "stale handle: this {what} no longer exists"),
+            Self::Stale(what) => write!(f, "stale handle: this domain has no such {what}"),
             Self::InUse(what) => write!(f, "the {what} is still in use"),
             Self::NoMemory { needed } => write!(f, "out of memory: {needed} bytes are needed"),
             Self::Peer(fault) => fault.fmt(f),
@@ -190,7 +197,7 @@ impl fmt::Display for Error {
 impl fmt::Display for PeerFault {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
-            Self::Unreachable => "the peer is unreachable",
+            Self::Unreachable => "the peer is unreachable: nothing listens there on this transport, or no path leads there",
             Self::Dead => "the peer died",
             Self::Silent => "the peer stopped answering",
             Self::Restarted => "the peer restarted",
@@ -229,6 +236,7 @@ impl fmt::Display for RequestFault {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Refused => "the server refused the request",
+            Self::Unanswered => "the server gave up its reply, and may have acted on the request",
             Self::TooLong { len, limit } => {
                 return write!(f, "the request has {len} bytes, and the server's limit is {limit}");
             }

@@ -4,6 +4,10 @@ use std::io::{self, ErrorKind};
 
 use crate::{AccessFault, Error, PageFault, PeerFault, RequestFault};
 
+/// Linux's numbers, which no vendor's status shares.
+const EADDRINUSE: i32 = 98;
+const EADDRNOTAVAIL: i32 = 99;
+
 /// The nearest [`ErrorKind`]. [`downcast`](io::Error::downcast) gives the error back.
 impl From<Error> for io::Error {
     fn from(error: Error) -> Self {
@@ -19,13 +23,17 @@ impl From<Error> for io::Error {
             Error::Invalid(_) | Error::Pages(_) => ErrorKind::InvalidInput,
             Error::Unsupported(_) => ErrorKind::Unsupported,
             Error::Stale(_) => ErrorKind::NotFound,
+            Error::NAME_IN_USE | Error::Device { code: EADDRINUSE, .. } => ErrorKind::AddrInUse,
+            Error::Device { code: EADDRNOTAVAIL, .. } => ErrorKind::AddrNotAvailable,
             Error::InUse(_) => ErrorKind::ResourceBusy,
             Error::NoMemory { .. } => ErrorKind::OutOfMemory,
             Error::Peer(fault) => kind_of(fault),
+            Error::Abandoned | Error::Request(RequestFault::Unanswered) => {
+                ErrorKind::ConnectionAborted
+            }
             Error::Request(_) => ErrorKind::ConnectionRefused,
             Error::Truncated { .. } => ErrorKind::InvalidData,
             Error::ShutDown => ErrorKind::NotConnected,
-            Error::Abandoned => ErrorKind::ConnectionAborted,
             Error::TimedOut => ErrorKind::TimedOut,
             // `Interrupted` would have callers retry, and a device's code may not be an `errno`.
             _ => ErrorKind::Other,

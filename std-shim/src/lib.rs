@@ -77,11 +77,11 @@ mod wait;
 pub use cambric_core::{
     Access, AccessFault, Address, AddressVector, AddressVectorKind, Atomic, AtomicKind, AtomicOp,
     Awaited, Binding, Buffer, BufferClass, BufferTraits, Claim, Completion, CompletionQueue,
-    ConnectionRequest, Count, Counted, Counter, Datatype, Dmabuf, Element, Endpoint, EndpointKind,
-    EndpointOptions, Error, ErrorCounts, ErrorEvent, Event, EventQueue, Instant, KeyChoice, Level,
-    Limits, Match, MemoryKind, Operation, OperationKind, Options, PageMap, Peeked, Peer, PeerFault,
-    PeerToPeer, Pending, PrivateData, ReadyEndpoint, Refused, Region, RegionOptions, RemoteRegion,
-    Route, Scatter, Stall, Stats, Usage, Wait,
+    ConnectionRequest, Count, Counted, Counter, Datatype, Dmabuf, EarlyImmediates, Element,
+    Endpoint, EndpointKind, EndpointOptions, Error, ErrorCounts, ErrorEvent, Event, EventQueue,
+    Instant, KeyChoice, Level, Limits, Match, MemoryKind, Operation, OperationKind, Options,
+    PageMap, Peeked, Peer, PeerFault, PeerToPeer, Pending, PrivateData, ReadyEndpoint, Refused,
+    Region, RegionOptions, RemoteRegion, Route, Scatter, Stall, Stats, Usage, Wait,
 };
 pub use cambric_hal::{
     Capabilities, Incarnation, PageFault, Path, Policy, RequestFault, Secret, View, ViewMut,

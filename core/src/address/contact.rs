@@ -60,6 +60,8 @@ bitflags::bitflags! {
         const TALLIED = 1 << 4;
         /// Some operation was posted with its handle to wait for a trigger.
         const DEFERRED = 1 << 6;
+        /// A connection ended because the process had, as far as can be told.
+        const GONE = 1 << 7;
     }
 }
 
@@ -136,9 +138,13 @@ impl Contact {
         self.address.incarnation().is_none()
     }
 
-    /// Whether its last connection ended because the process had, as far as can be told.
-    pub(crate) fn is_gone(&self) -> bool {
-        self.fault.is_some_and(Self::is_departure)
+    /// Records a failure, and says whether it is the first since the process last answered. One
+    /// that has ended stays gone, however later dials fail.
+    pub(crate) fn note_fault(&mut self, fault: PeerFault) -> bool {
+        if Self::is_departure(fault) {
+            self.flags.insert(ContactFlags::GONE);
+        }
+        self.fault.replace(fault).is_none()
     }
 
     /// Whether it is in use, and not known to have failed.
@@ -154,7 +160,7 @@ impl Contact {
     pub(crate) fn revive(&mut self) {
         self.fault = None;
         self.down_until = Instant::ZERO;
-        self.flags.remove(ContactFlags::TOLD);
+        self.flags.remove(ContactFlags::TOLD | ContactFlags::GONE);
     }
 
     pub(crate) fn host_id(&self) -> Option<u64> {

@@ -8,7 +8,7 @@ use crate::handles::{Endpoint, Operation, Peer};
 use crate::matching::Match;
 use crate::memory::{Buffer, Refused, RemoteRegion};
 use crate::operation::{Contributors, Detail, OperationKind, Options};
-use crate::protocol::{PageMap, Scatter};
+use crate::protocol::{EarlyImmediates, PageMap, Scatter};
 
 impl<D: Device> Domain<D> {
     /// Writes pages of a buffer to pages of a peer's region, counted from `target`'s offset. It is
@@ -106,6 +106,14 @@ impl<D: Device> Domain<D> {
         let tally = Detail::Tally { lacking: count, contributors: Contributors::Nobody };
         let wanted = Match::immediate(data, from.into());
         Ok(self.engine.post_watcher(index, wanted, tally, Buffer::empty(), options)?)
+    }
+
+    /// The immediates that no tally has taken. One writer's may be listed in several runs.
+    pub fn early_immediates(
+        &self,
+        endpoint: Endpoint,
+    ) -> Result<impl Iterator<Item = EarlyImmediates> + '_, Error> {
+        self.device(endpoint).map(|_| self.engine.early_immediates(endpoint.id()))
     }
 
     /// Drops the immediates with this `data` that no tally has taken, as when their request has

@@ -116,6 +116,11 @@ impl Match {
         (self.class == Class::Tagged).then_some(self.tag)
     }
 
+    /// The bits of the tag that it leaves out of the comparison.
+    pub fn ignored_bits(&self) -> u64 {
+        self.ignore
+    }
+
     /// The one peer that it takes messages from, if it names one.
     #[inline]
     pub fn source(&self) -> Option<Peer> {

@@ -26,7 +26,7 @@ mod engine;
 
 pub use atomic::Atomic;
 pub(crate) use endpoint::Life;
-pub use engine::{Awaited, Peeked, Pending};
+pub use engine::{Awaited, EarlyImmediates, Peeked, Pending};
 pub(crate) use engine::{Engine, Intent, Patience, Target, Unready, Wanted};
 pub use options::{EndpointKind, EndpointOptions};
 pub use pages::{PageMap, Scatter};

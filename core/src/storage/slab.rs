@@ -1,7 +1,7 @@
 //! Records with stable indices and generations.
 
-use core::mem;
 use core::ops::{Index, IndexMut};
+use core::{fmt, mem};
 
 use cambric_hal::{Error, MemorySource};
 
@@ -11,8 +11,14 @@ use crate::hint::rarely;
 const NONE: u32 = u32::MAX;
 
 /// An index and the generation of the record it named, so that a stale one finds nothing.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Handle(u64);
+
+impl fmt::Debug for Handle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}, generation {:#x}", self.index(), self.generation())
+    }
+}
 
 impl Handle {
     /// A handle that names no record.

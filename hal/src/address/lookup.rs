@@ -10,9 +10,18 @@ use crate::Error;
 /// A bare address with as many of the host's IP addresses as fit, IPv4 first. `None` if the text is
 /// not of this form.
 pub(super) fn look_up(text: &str) -> Option<Result<Address, Error>> {
-    let (host, port) = text.rsplit_once(':')?;
-    let bracketed = host.strip_prefix('[').and_then(|rest| rest.strip_suffix(']'));
     let is_word = |word: &str| !word.is_empty() && !word.contains(['/', ':', ' ']);
+    if text.contains("://") {
+        return Some(Err(Error::Invalid(
+            "an address is HOST:PORT, without its transport in front",
+        )));
+    }
+    let Some((host, port)) = text.rsplit_once(':') else {
+        return is_word(text)
+            .then_some(Err(Error::Invalid("the address lacks its :PORT, or shm:")));
+    };
+    let (host, port) = (host.trim_end(), port.trim_start());
+    let bracketed = host.strip_prefix('[').and_then(|rest| rest.strip_suffix(']'));
     let is_place = (bracketed.is_some() || is_word(host)) && is_word(port);
     is_place.then(|| resolve(bracketed.unwrap_or(host), port))
 }
@@ -62,6 +71,10 @@ mod tests {
         let first = |text: &str| text.parse::<Address>().map(|it| it.identity().to_string());
         assert_eq!(first(" localhost:7000\n").unwrap(), "ip=127.0.0.1:7000");
         assert_eq!(first("[fe80::1%lo]:7000").unwrap(), "ip=[fe80::1%1]:7000");
+        assert_eq!(first("localhost : 7000").unwrap(), "ip=127.0.0.1:7000");
+        assert_eq!(first("shm: name"), first("shm:name"));
+        assert!(first("localhost").unwrap_err().to_string().contains("lacks its :PORT"));
+        assert!(first("tcp://localhost:7000").unwrap_err().to_string().contains("transport"));
         assert!(first("localhost:70000").unwrap_err().to_string().contains("PORT"));
         assert!(first("10.0.1:7000").unwrap_err().to_string().contains("HOST"));
         assert!(Address::parse_numeric("localhost:7000").is_err());

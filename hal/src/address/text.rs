@@ -61,7 +61,7 @@ impl Address {
         if let Ok(socket) = text.parse() {
             return Ok(Self::new(Path::Ip(socket)));
         }
-        if let Some(name) = strip_prefix(text, "shm:").filter(|name| !name.is_empty()) {
+        if let Some(name) = strip_prefix(text, "shm:").map(trim).filter(|name| !name.is_empty()) {
             return Ok(Self::new(Path::shm_named(name)));
         }
         match strip_prefix(text, "cambric").and_then(|rest| rest.split_once('/')) {

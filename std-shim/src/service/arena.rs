@@ -60,7 +60,8 @@ impl Node {
         let needs = Error::Invalid("an arena needs writable memory that nothing else can change");
         let bytes = NonNull::from(buffer.as_mut_slice().ok_or(needs)?);
         let pages = bytes.len().checked_div(page_len).filter(|&pages| pages > 0);
-        let pages = pages.ok_or(Error::Invalid("an arena has at least one page, of one byte"))?;
+        let pages =
+            pages.ok_or(Error::Invalid("an arena needs room for a page that is not empty"))?;
         let pages = u32::try_from(pages).or(Err(Error::Limit("an arena has under 2^32 pages")))?;
         let memory = Arc::new(Memory { start: bytes.cast(), len: bytes.len(), _owner: buffer });
         // SAFETY: with no rights, the engine reaches these bytes only through a lease's windows.

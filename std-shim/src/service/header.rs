@@ -7,7 +7,7 @@
 const ID_BITS: u32 = 44;
 pub(super) const MAX_ID: u64 = (1 << ID_BITS) - 1;
 
-/// The last three are refusals, whose body is the server's limit on requests.
+/// The last four are refusals, whose body is the server's limit on requests.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Kind {
     Request = 0xa,
@@ -15,10 +15,17 @@ pub(super) enum Kind {
     Refused = 0xc,
     TooLong = 0xd,
     NotAdmitting = 0xe,
+    Unanswered = 0xf,
 }
 
-const KINDS: [Kind; 5] =
-    [Kind::Request, Kind::Reply, Kind::Refused, Kind::TooLong, Kind::NotAdmitting];
+const KINDS: [Kind; 6] = [
+    Kind::Request,
+    Kind::Reply,
+    Kind::Refused,
+    Kind::TooLong,
+    Kind::NotAdmitting,
+    Kind::Unanswered,
+];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Header {
@@ -50,6 +57,6 @@ mod tests {
             let header = Header { kind, ..request };
             assert_eq!(Header::parse(header.emit()), Some(header));
         }
-        assert_eq!([0, 99, u64::MAX].map(Header::parse), [None; 3]);
+        assert_eq!([0, 99, u64::MAX / 2].map(Header::parse), [None; 3]);
     }
 }

@@ -10,8 +10,8 @@ use std::mem;
 use std::task::{Poll, Waker};
 
 use cambric_core::{
-    Buffer, Completion, Error, Instant, Match, Operation, OperationKind, Options, Peeked, Peer,
-    PeerFault, Refused,
+    Buffer, Completion, Error, Match, Operation, OperationKind, Options, Peeked, Peer, PeerFault,
+    Refused,
 };
 use foldhash::{HashMap, HashSet};
 use slab::Slab;
@@ -329,15 +329,13 @@ impl Inbox {
     /// The receives that sleep in a line whose watch the limit on receives holds up.
     pub(super) fn held_up(&self) -> impl Iterator<Item = Intent> {
         let unwatched = self.lines.iter().filter(|(_, line)| line.watch.is_none());
-        unwatched.flat_map(|(_, Line { wanted, receives, .. })| {
-            let (kind, peer, tag) = (OperationKind::Receive, wanted.source(), wanted.tag_value());
-            receives.sleepers().map(move |since| Intent { kind, peer, tag, purpose: None, since })
-        })
+        unwatched.flat_map(|(number, _)| self.waiting_in(number))
     }
 
-    /// Since when each receive that sleeps in a line has waited.
-    pub(super) fn waiting_in(&self, number: usize) -> impl Iterator<Item = Instant> {
-        self.lines[number].receives.sleepers()
+    /// The receives that sleep in a line.
+    pub(super) fn waiting_in(&self, number: usize) -> impl Iterator<Item = Intent> {
+        let Line { wanted, receives, .. } = &self.lines[number];
+        receives.sleepers().map(|since| Intent::receive(*wanted, since))
     }
 }
 

@@ -3,7 +3,10 @@
 use std::fmt;
 use std::ops::Deref;
 
-use cambric_core::{Address, Awaited, Instant, Operation, OperationKind, Peeked, Peer, Pending};
+use cambric_core::{
+    Address, Awaited, EarlyImmediates, Instant, Match, Operation, OperationKind, Peeked, Peer,
+    Pending,
+};
 use foldhash::HashMap;
 
 use super::Node;
@@ -46,13 +49,27 @@ pub(super) struct Intent {
     pub(super) kind: OperationKind,
     pub(super) peer: Option<Peer>,
     pub(super) tag: Option<u64>,
+    pub(super) ignored_bits: u64,
     pub(super) purpose: Option<Purpose>,
     pub(super) since: Instant,
 }
 
 impl Intent {
     pub(super) fn new(kind: OperationKind, peer: impl Into<Option<Peer>>) -> Self {
-        Self { kind, peer: peer.into(), tag: None, purpose: None, since: clock::coarse() }
+        Self {
+            kind,
+            peer: peer.into(),
+            tag: None,
+            ignored_bits: 0,
+            purpose: None,
+            since: clock::coarse(),
+        }
+    }
+
+    pub(super) fn receive(wanted: Match, since: Instant) -> Self {
+        let (peer, tag, ignored_bits) =
+            (wanted.source(), wanted.tag_value(), wanted.ignored_bits());
+        Self { kind: OperationKind::Receive, peer, tag, ignored_bits, purpose: None, since }
     }
 
     pub(super) fn tagged(self, tag: impl Into<u64>) -> Self {
@@ -72,13 +89,25 @@ impl Node {
         self.hub().lock().map(|state| state.unfinished()).unwrap_or_default()
     }
 
-    /// The messages that await a receive, and then the requests that await a server.
+    /// The messages that await a receive, and then the requests that await a server, each
+    /// with the tag of its call.
     pub fn unexpected(&self) -> Vec<Peeked> {
         let Ok(state) = self.hub().lock() else { return Vec::new() };
         let unclaimed = state.driver.domain.unexpected(state.driver.own.endpoint);
-        let requests = state.requests.queue.items.iter().map(|it| it.letter.envelope);
+        let requests = state.requests.queue.items.iter().map(|it| {
+            let mut request = it.letter.envelope;
+            (request.tag, request.data) = (Some(it.letter.header.tag.into()), None);
+            request
+        });
         let messages = state.inbox.backlog.waiting().chain(unclaimed.into_iter().flatten());
         messages.chain(requests).collect()
+    }
+
+    /// The immediates that nothing has [expected](Self::expect_immediates) yet.
+    pub fn early_immediates(&self) -> Vec<EarlyImmediates> {
+        let Ok(state) = self.hub().lock() else { return Vec::new() };
+        let early = state.driver.domain.early_immediates(state.driver.own.endpoint);
+        early.into_iter().flatten().collect()
     }
 }
 
@@ -113,6 +142,7 @@ impl Listing<'_> {
 
     fn add_as(&mut self, intent: Intent, mut step: Pending) {
         (step.kind, step.peer, step.tag) = (intent.kind, intent.peer, intent.tag);
+        step.ignored_bits = intent.ignored_bits;
         (step.context, step.age) = (0, self.now.since(intent.since));
         self.add(step, intent.purpose);
     }
@@ -123,10 +153,7 @@ impl Listing<'_> {
         // The engine's time stands still while the node sleeps.
         pending.age += self.now.since(driver.domain.polled_at());
         if let Some(line) = inbox.line_of(pending.operation, pending.context) {
-            let (kind, Pending { peer, tag, .. }) = (OperationKind::Receive, pending);
-            for since in inbox.waiting_in(line) {
-                self.add_as(Intent { kind, peer, tag, purpose: None, since }, pending);
-            }
+            inbox.waiting_in(line).for_each(|intent| self.add_as(intent, pending));
             return;
         }
         match driver.client_of(pending.operation) {
@@ -170,7 +197,7 @@ impl Listing<'_> {
         for intent in others.chain(inbox.held_up()) {
             let found = [intent.peer, None].map(|it| blockers.get(&(is_incoming(intent.kind), it)));
             if let Some(&(mut blocker)) = found[0].or(found[1]).or(posted.first()) {
-                blocker.operation = Operation::from_bits(0);
+                (blocker.operation, blocker.immediate) = (Operation::from_bits(0), None);
                 self.add_as(intent, blocker);
             }
         }
@@ -189,6 +216,9 @@ impl fmt::Display for Unfinished {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match (self.purpose, self.tag) {
             (None, _) => write!(f, "{}", self.pending),
+            (Some(Purpose::Call), Some(tag)) if self.waits_for == Awaited::Receive => {
+                write!(f, "Call (tag {tag:#x}) waits for the server to take its body")
+            }
             (Some(it), None) => write!(f, "{it} waits for {}", self.waits_for),
             (Some(it), Some(tag)) => write!(f, "{it} (tag {tag:#x}) waits for {}", self.waits_for),
         }?;

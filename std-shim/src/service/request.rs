@@ -15,7 +15,7 @@ use super::state::State;
 use super::untagged::{Body, Letter};
 use crate::Domain;
 
-/// A client's request, whose body has not been taken yet. Dropping it refuses it.
+/// A client's request, whose body has not been taken yet. Dropping it fails the call.
 pub struct Request {
     node: Node,
     from: Peer,
@@ -23,7 +23,8 @@ pub struct Request {
     header: Header,
     len: usize,
     body: Option<Body>,
-    is_answered: bool,
+    /// What the client is told if this is dropped.
+    excuse: Option<Kind>,
 }
 
 impl Node {
@@ -31,7 +32,9 @@ impl Node {
     pub const DEFAULT_REQUEST_LIMIT: u32 = 4 << 20;
 
     /// Sends a request and waits for its reply. It fails if the server does, or with
-    /// [`Request`](Error::Request) if that refuses.
+    /// [`Request`](Error::Request) if that does not reply. It is [`Abandoned`](Error::Abandoned) if
+    /// the server gives up half-way through a body or a reply, and [`Truncated`](Error::Truncated)
+    /// if the reply is longer than [`MAX_ALLOCATION`](Self::MAX_ALLOCATION).
     ///
     /// Dropping the future withdraws the request if that can be done, and a late reply is thrown
     /// away. Whether the server acted on it is then unknown.
@@ -65,6 +68,7 @@ impl Node {
         let fault = match (header.kind, bytes.first_chunk()) {
             (Kind::Reply, _) => return Ok(bytes),
             (Kind::Refused, _) => RequestFault::Refused,
+            (Kind::Unanswered, _) => RequestFault::Unanswered,
             (Kind::NotAdmitting, _) => RequestFault::NotAdmitting,
             (Kind::TooLong, Some(&limit)) => {
                 RequestFault::TooLong { len, limit: u32::from_le_bytes(limit) }
@@ -97,7 +101,7 @@ impl Node {
             header: letter.header,
             len: letter.envelope.len as usize,
             body: Some(letter.body),
-            is_answered: false,
+            excuse: Some(Kind::Refused),
         }))
     }
 
@@ -105,7 +109,8 @@ impl Node {
     /// [`TooLong`](RequestFault::TooLong), and no memory is kept for them.
     pub fn set_request_limit(&self, bytes: u32) {
         if let Ok(mut state) = self.hub().lock() {
-            state.requests.limit = bytes;
+            (state.requests.limit, state.speaks_requests) = (bytes, true);
+            state.collect();
         }
     }
 
@@ -161,12 +166,14 @@ impl Request {
     /// Takes the body, once. A long one comes only as fast as its client sends it, so await this
     /// in a task of the request's own. Dropping the future gives the body up.
     pub async fn body(&mut self) -> Result<Vec<u8>, Error> {
+        self.excuse = Some(Kind::Unanswered);
         let intent = self.intent(OperationKind::Receive, Purpose::Body);
         self.node.fetch(intent, &mut self.body, || zeroed(self.len).map(Buffer::from)).await
     }
 
     /// Sends the reply to the process that asked, and hands the buffer back once it is free.
     pub async fn reply(mut self, body: impl Into<Buffer>) -> Result<Buffer, Refused> {
+        self.excuse = Some(Kind::Unanswered);
         let options = Options::new().data(Header { kind: Kind::Reply, ..self.header }.emit());
         // A long request is not finished at its client until it is taken or thrown away.
         if let Some(body) = self.body.take()
@@ -194,12 +201,14 @@ impl Request {
         if let Err(error) = self.node.hub().lock().and_then(|it| check(&it.driver.domain)) {
             return Err(Refused { error, buffer: sent });
         }
-        self.is_answered = true;
+        self.excuse = None;
         Ok(sent)
     }
 
     /// Has the client's call fail as [`Refused`](RequestFault::Refused), without taking the body.
-    pub fn refuse(self) {}
+    pub fn refuse(mut self) {
+        self.excuse = Some(Kind::Refused);
+    }
 
     fn intent(&self, kind: OperationKind, purpose: Purpose) -> Intent {
         Intent::new(kind, self.from).tagged(self.tag()).serving(purpose)
@@ -208,11 +217,11 @@ impl Request {
 
 impl Drop for Request {
     fn drop(&mut self) {
-        if !self.is_answered
+        if let Some(kind) = self.excuse
             && let Ok(mut state) = self.node.hub().lock()
         {
             let State { requests, driver, .. } = &mut *state;
-            let refusal = Header { kind: Kind::Refused, ..self.header };
+            let refusal = Header { kind, ..self.header };
             requests.refuse(self.from, refusal, self.body.take(), driver);
         }
     }

@@ -132,3 +132,33 @@ fn receives_that_a_limit_holds_up_are_shown() {
     tags.sort();
     assert_eq!(tags, [1, 2, 2].map(Some));
 }
+
+#[test]
+fn masks_immediates_and_requests_are_shown_as_their_users_named_them() {
+    let (client, server, peer) = acquainted(Transport::Shm);
+    let masks = [Match::any_tag(), Match::tag(0x100).ignoring(0xff)];
+    let mut receives = masks.map(|wanted| Box::pin(server.receive(wanted)));
+    let mut tally = pin!(server.expect_immediates(8, 4, None));
+    for _ in 0..2 {
+        assert!(receives.iter_mut().all(|receive| poll_once(receive.as_mut()).is_pending()));
+        assert!(poll_once(tally.as_mut()).is_pending());
+    }
+    let starts = [
+        "Receive (context 0, any tag)",
+        "Receive (context 0, tag 0x100 ignoring 0xff)",
+        "Tally (context 0, immediate 8) waits for 4 more",
+    ];
+    assert_shows(&server, &starts);
+
+    let window = server.arena(8, 3).unwrap().lease(3).unwrap().open_for_writes().unwrap();
+    let lease = client.arena(8, 3).unwrap().lease(3).unwrap();
+    run(client.write_lease(peer, lease, window.remote(), Transfer::new().immediate(7))).unwrap();
+    let early = Vec::from_iter(server.early_immediates().iter().map(|it| (it.data, it.count)));
+    assert_eq!(early, [(7, 3)]);
+
+    server.set_request_limit(1 << 20);
+    let mut call = pin!(client.call(peer, 3, vec![0; 1 << 20]));
+    assert!(poll_once(call.as_mut()).is_pending());
+    until(|| server.unexpected().iter().map(|it| it.tag).eq([Some(3)]));
+    assert_shows(&client, &["Call (tag 0x3) waits for the server to take its body"]);
+}

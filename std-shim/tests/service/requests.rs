@@ -5,14 +5,14 @@ use std::thread;
 use std::time::Duration;
 
 use cambric::{
-    Awaited, Config, Domain, Error, Level, Limits, Match, Node, Options, Request, RequestFault,
-    Transport,
+    Awaited, Config, Domain, Error, Level, Limits, Match, Node, Options, PeerFault, Request,
+    RequestFault, Transport,
 };
 
 use crate::process::{Process, role, say};
 use crate::{
-    LONG, TRANSPORTS, acquainted, open, pair, pattern, poll_once, reopen, run, runtime, until,
-    well_known,
+    LONG, TRANSPORTS, acquainted, free_place, listening_at, open, pair, pattern, poll_once, reopen,
+    run, runtime, until, well_known,
 };
 
 pub(crate) const POSTED_AHEAD: u32 = 16;
@@ -83,8 +83,63 @@ fn a_server_sees_a_request_before_its_body_and_may_refuse_it() {
     assert_eq!(run(request.body()).unwrap(), b"two");
     assert!(matches!(run(request.body()), Err(Error::Invalid(_))));
     drop(request);
-    assert_eq!(run(call), Err(Error::Request(RequestFault::Refused)));
+    assert_eq!(run(call), Err(Error::Request(RequestFault::Unanswered)));
     until(|| is_clean(&client) && is_clean(&server));
+}
+
+#[test]
+fn a_refused_body_never_travels_even_if_nothing_awaits_a_request() {
+    for transport in TRANSPORTS {
+        let (client, server, peer) = acquainted(transport);
+        server.set_request_limit(1 << 20);
+        let too_long = run(client.call(peer, 9, vec![1; 2 << 20]));
+        assert!(matches!(too_long, Err(Error::Request(RequestFault::TooLong { .. }))));
+        let mut call = pin!(client.call(peer, 9, vec![1; 1 << 20]));
+        assert!(poll_once(call.as_mut()).is_pending());
+        run(next(&server).reply("unread")).unwrap();
+        assert_eq!(run(call).unwrap(), b"unread");
+        until(|| is_clean(&client) && is_clean(&server));
+        assert_eq!(server.stats().bytes_received, 0, "{transport}");
+    }
+}
+
+#[test]
+fn a_call_whose_reply_is_given_up_is_not_said_to_be_refused() {
+    let (client, server, peer) = acquainted(Transport::Tcp);
+    let mut call = pin!(client.call(peer, 9, "question"));
+    assert!(poll_once(call.as_mut()).is_pending());
+    let mut reply = Box::pin(next(&server).reply(vec![0; 3 << 20]));
+    assert!(poll_once(reply.as_mut()).is_pending());
+    drop(reply);
+    let error = run(call).unwrap_err();
+    assert_eq!(error, Error::Request(RequestFault::Unanswered));
+    assert_eq!(std::io::Error::from(error).kind(), std::io::ErrorKind::ConnectionAborted);
+}
+
+#[test]
+fn a_call_reaches_the_successor_of_a_killed_server_however_many_failed_meanwhile() {
+    if let Some([transport, place]) = role().as_deref() {
+        let server = reopen(&listening_at(transport.parse().unwrap(), place));
+        say("up");
+        loop {
+            run(next(&server).reply("answer")).unwrap();
+        }
+    }
+    for transport in TRANSPORTS {
+        let (client, place) = (open(transport), free_place(transport, 21));
+        let peer = client.peer(&place.parse().unwrap()).unwrap();
+        let call = || client.block_on(client.call(peer, 1, "question"), LONG);
+        for _ in 0..2 {
+            let mut server = Process::start(&format!("{transport} {place}"));
+            server.hear();
+            assert_eq!(call(), Ok(b"answer".to_vec()), "{transport}");
+            drop(server);
+            for _ in 0..4 {
+                let is_down = matches!(call(), Err(Error::Peer(it)) if it != PeerFault::Lost);
+                assert!(is_down, "{transport}");
+            }
+        }
+    }
 }
 
 #[test]

@@ -6,7 +6,7 @@ use cambric::{Access, Address, Buffer, Match, PeerFault, RemoteRegion, Transport
 use serde_core::de::value::{Error, StrDeserializer};
 use serde_core::{Deserialize, Serialize};
 
-use crate::{open, pair, pattern, run};
+use crate::{TRANSPORTS, open, pair, pattern, reopen, run, well_known};
 
 fn through_serde<T: Serialize + for<'a> Deserialize<'a>>(value: &T) -> (String, T) {
     let text = fmt::from_fn(|f| value.serialize(f)).to_string();
@@ -57,4 +57,14 @@ fn errors_become_io_errors_that_keep_their_cause() {
     assert_eq!(error.kind(), io::ErrorKind::ConnectionRefused);
     assert_eq!(error.downcast().ok(), Some(cambric::Error::Peer(PeerFault::Unreachable)));
     assert_eq!(io::Error::from(cambric::Error::TimedOut).kind(), io::ErrorKind::TimedOut);
+}
+
+#[test]
+fn a_place_that_is_taken_is_an_address_in_use() {
+    for transport in TRANSPORTS {
+        let (config, _) = well_known(transport, 22);
+        let _holder = reopen(&config);
+        let error = io::Error::from(cambric::Node::open(&config).unwrap_err());
+        assert_eq!(error.kind(), io::ErrorKind::AddrInUse, "{transport}");
+    }
 }

@@ -59,6 +59,10 @@ impl Connection {
         {
             return Err(Reject::Drop);
         }
+        if window == 0 && matches!(record.role, Role::Send { .. }) && !self.is_foreign() {
+            self.finish(cx, transfer, Ok(()));
+            return Ok(());
+        }
         let granted = record.sent.saturating_add(window).min(record.len);
         record.peer_id = Some(recv_id);
         record.stage = Stage::Sending { granted, responds: false };
@@ -192,6 +196,16 @@ impl Connection {
         {
             self.queue_control(cx, Control::Cts { send_id, recv_id, window, for_read: false });
         }
+    }
+
+    /// Ends a message that is thrown away. An empty window tells its sender to keep the bytes.
+    #[cold]
+    pub(super) fn decline_bytes(&mut self, cx: &mut Context<'_>, transfer: TransferId) {
+        let record = &mut cx.pools.transfers[transfer];
+        if let (Some(send_id), Some(recv_id)) = (record.peer_id.take(), record.id()) {
+            self.queue_control(cx, Control::Cts { send_id, recv_id, window: 0, for_read: false });
+        }
+        self.finish(cx, transfer, Ok(()));
     }
 
     /// The transfer that a data packet's bytes belong to, if they lie within it.

@@ -5,9 +5,10 @@ use cambric_hal::{Capabilities, Error, View};
 use super::arrivals::{release_arrival, turn_away};
 use super::lanes::OWN_ID;
 use super::{Connection, Handled, Reject};
-use crate::features::RDMA;
+use crate::features::{HOSTED, RDMA};
 use crate::handles::{ArrivalId, OpId, TransferId};
 use crate::matching::{Content, Standing};
+use crate::operation::OpFlags;
 use crate::protocol::context::{Context, NO_MEMORY};
 use crate::protocol::options::EndpointKind;
 use crate::protocol::transfer::{Lane, Role, Stage};
@@ -75,7 +76,12 @@ impl Connection {
         cx.pools.transfers.note_stored_up_to(transfer, envelope.eager_len);
         self.attach(cx, transfer, Lane::Waiting);
         cx.pools.transfers.set_id(transfer, envelope.id & !OWN_ID);
+        let is_discarded = HOSTED && cx.pools.ops[op].has(OpFlags::SILENT) && !self.is_foreign();
         match envelope.protocol {
+            Protocol::Rendezvous if is_discarded => {
+                self.decline_bytes(cx, transfer);
+                return None;
+            }
             Protocol::Rendezvous => self.clear_to_send(cx, transfer),
             Protocol::Read if self.offers(Capabilities::FETCH) => {
                 self.begin_fetch(cx, transfer, Iovs::parse(sources).at(0).unwrap_or_default())

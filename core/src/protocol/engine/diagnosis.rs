@@ -5,7 +5,7 @@ use core::time::Duration;
 
 use super::{Engine, Peeked};
 use crate::handles::{EndpointId, OpId, Operation, Peer};
-use crate::matching::Standing;
+use crate::matching::{Arrival, Content, Standing};
 use crate::operation::{Detail, Op, OpFlags, OperationKind, Place};
 use crate::protocol::transfer::{Lane, Stage, Transfer};
 
@@ -23,10 +23,26 @@ pub struct Pending {
     pub peer: Option<Peer>,
     /// Its tag.
     pub tag: Option<u64>,
+    /// The bits of that which a receive ignores.
+    pub ignored_bits: u64,
+    /// The immediate that a tally counts.
+    pub immediate: Option<u32>,
     /// What must happen before it can go on.
     pub waits_for: Awaited,
     /// How long it has been there, from the poll before its post to the latest one.
     pub age: Duration,
+}
+
+/// Writes with one immediate that have landed, and that no tally has counted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct EarlyImmediates {
+    /// Their writer.
+    pub peer: Peer,
+    /// The immediate.
+    pub data: u64,
+    /// How many there are.
+    pub count: u32,
 }
 
 /// What an operation waits for.
@@ -84,8 +100,14 @@ impl fmt::Display for Awaited {
 impl fmt::Display for Pending {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:?} (context {}", self.kind, self.context)?;
-        if let Some(tag) = self.tag {
-            write!(f, ", tag {tag:#x}")?;
+        match (self.tag, self.ignored_bits) {
+            (None, _) => {}
+            (Some(tag), 0) => write!(f, ", tag {tag:#x}")?,
+            (Some(_), u64::MAX) => f.write_str(", any tag")?,
+            (Some(tag), bits) => write!(f, ", tag {tag:#x} ignoring {bits:#x}")?,
+        }
+        if let Some(immediate) = self.immediate {
+            write!(f, ", immediate {immediate}")?;
         }
         if let Some(peer) = self.peer {
             write!(f, ", peer {}", peer.0.index())?;
@@ -112,6 +134,8 @@ impl Engine {
                 context: op.context,
                 peer: op.peer.some(),
                 tag: op.tag(),
+                ignored_bits: if op.place == Place::Posted { op.ignore } else { 0 },
+                immediate: (op.kind == OperationKind::Tally).then_some(op.tag as u32),
                 waits_for: waits_for?,
                 age: self.pools.now.since(op.posted_at),
             })
@@ -120,6 +144,20 @@ impl Engine {
 
     /// The messages that await a receive.
     pub(crate) fn unexpected(&self, endpoint: EndpointId) -> impl Iterator<Item = Peeked> + '_ {
+        self.unmatched(endpoint).filter_map(|arrival| Peeked::of(arrival, &self.pools.book))
+    }
+
+    pub(crate) fn early_immediates(
+        &self,
+        endpoint: EndpointId,
+    ) -> impl Iterator<Item = EarlyImmediates> + '_ {
+        self.unmatched(endpoint).filter_map(|arrival| {
+            let Content::Immediates { data, count, .. } = arrival.content else { return None };
+            Some(EarlyImmediates { peer: self.pools.book.sender(arrival.source), data, count })
+        })
+    }
+
+    fn unmatched(&self, endpoint: EndpointId) -> impl Iterator<Item = &Arrival> {
         let arrivals = &self.pools.arrivals.records;
         let fronts = self.endpoints[endpoint].matcher.fronts();
         fronts
@@ -129,7 +167,6 @@ impl Engine {
                 })
             })
             .filter(|arrival| arrival.standing == Standing::Unexpected)
-            .filter_map(|arrival| Peeked::of(arrival, &self.pools.book))
     }
 
     /// What its first part waits for. If that is bytes, all parts' count.

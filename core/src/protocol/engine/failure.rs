@@ -81,7 +81,8 @@ impl Engine {
     /// Has a connection that dials a name dial its process's full address instead, if that is known.
     fn aim_at_process(&mut self, id: ConnectionId) -> bool {
         let (connection, book) = (&self.connections[id], &self.pools.book);
-        let is_invited = |it: &Contact| it.address.secret().is_some() && !it.is_gone();
+        let is_invited =
+            |it: &Contact| it.address.secret().is_some() && !it.has(ContactFlags::GONE);
         let process = connection.contact.some().filter(|&it| {
             connection.dial.is_some_and(|dial| dial.contact != it) && is_invited(&book[it])
         });
@@ -234,7 +235,7 @@ impl Engine {
     ) {
         let fault = if let Error::Peer(fault) = cause { fault } else { PeerFault::Unreachable };
         let (options, contact) = (self.endpoints[endpoint].options, &mut self.pools.book[process]);
-        let is_news = contact.fault.replace(fault).is_none();
+        let is_news = contact.note_fault(fault);
         contact.down_until = match fault {
             _ if contact.down_until == Contact::FOR_EVER => Contact::FOR_EVER,
             PeerFault::Restarted if !contact.is_name() => Contact::FOR_EVER,

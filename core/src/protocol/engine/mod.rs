@@ -29,7 +29,7 @@ use core::sync::atomic::{AtomicU32, Ordering};
 
 pub(crate) use accesses::{Intent, Target};
 use cambric_hal::{Instant, Keyed};
-pub use diagnosis::{Awaited, Pending};
+pub use diagnosis::{Awaited, EarlyImmediates, Pending};
 pub(crate) use endpoints::Unready;
 pub(crate) use messages::Patience;
 pub use receives::Peeked;

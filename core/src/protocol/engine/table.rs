@@ -132,7 +132,7 @@ impl Engine {
         process: ContactId,
     ) -> Result<(), Error> {
         let contact = &mut self.pools.book[process];
-        if contact.is_gone() || !contact.untold.take(self.endpoints[endpoint].seat) {
+        if contact.has(ContactFlags::GONE) || !contact.untold.take(self.endpoints[endpoint].seat) {
             return Ok(());
         }
         contact.flags.insert(ContactFlags::TOLD);

@@ -68,7 +68,7 @@ impl Identity {
             match Switchboard::listen(name) {
                 Ok(switchboard) => break switchboard,
                 Err(Errno::ADDRINUSE) if config.name.is_none() => name = random()?,
-                Err(Errno::ADDRINUSE) => return Err(Error::InUse("shared-memory name")),
+                Err(Errno::ADDRINUSE) => return Err(Error::NAME_IN_USE),
                 Err(errno) => return Err(os_error("cannot listen on a Unix socket", errno)),
             }
         };
