@@ -17,8 +17,8 @@ pub(super) fn look_up(text: &str) -> Option<Result<Address, Error>> {
         )));
     }
     let Some((host, port)) = text.rsplit_once(':') else {
-        return is_word(text)
-            .then_some(Err(Error::Invalid("the address lacks its :PORT, or shm:")));
+        let lack = Error::Invalid("the address has no port for HOST:PORT, and is not shm:NAME");
+        return is_word(text).then_some(Err(lack));
     };
     let (host, port) = (host.trim_end(), port.trim_start());
     let bracketed = host.strip_prefix('[').and_then(|rest| rest.strip_suffix(']'));
@@ -73,7 +73,7 @@ mod tests {
         assert_eq!(first("[fe80::1%lo]:7000").unwrap(), "ip=[fe80::1%1]:7000");
         assert_eq!(first("localhost : 7000").unwrap(), "ip=127.0.0.1:7000");
         assert_eq!(first("shm: name"), first("shm:name"));
-        assert!(first("localhost").unwrap_err().to_string().contains("lacks its :PORT"));
+        assert!(first("localhost").unwrap_err().to_string().contains("no port"));
         assert!(first("tcp://localhost:7000").unwrap_err().to_string().contains("transport"));
         assert!(first("localhost:70000").unwrap_err().to_string().contains("PORT"));
         assert!(first("10.0.1:7000").unwrap_err().to_string().contains("HOST"));
