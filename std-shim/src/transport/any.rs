@@ -6,8 +6,8 @@ use std::hint::cold_path;
 
 use cambric_core::link::NearFar;
 use cambric_hal::{
-    Address, Device, Error, Full, Instant, Lent, OwnRdma, PeerSlot, Policy, Route, Sink, Token,
-    View, Wait, WithRdma,
+    Address, Device, Error, Full, Instant, Lent, OwnRdma, Path, PeerFault, PeerSlot, Policy, Route,
+    Sink, Token, View, Wait, WithRdma,
 };
 
 use super::boxed::{AnySink, Boxed, SinkObject};
@@ -51,6 +51,30 @@ impl AnyDevice {
     /// Whether it registers users' buffers, so that watching them pays.
     pub(crate) fn registers_buffers(&self) -> bool {
         self.extras.registers_buffers
+    }
+
+    /// The engine dials a name that is unreachable again, since its listener may be about to start.
+    /// But only shared memory knows of listeners without sending anything.
+    #[cold]
+    fn explain(&self, error: Error, name: &Address) -> Error {
+        if error != PeerFault::Unreachable.into() || name.incarnation().is_some() {
+            return error;
+        }
+        let path = name.identity();
+        match (path, self.address().paths().any(|own| own.same_kind(&path))) {
+            (Path::Shm { .. }, true) => error,
+            (Path::Shm { .. }, false) => {
+                Error::Invalid("the address is of shared memory, which this endpoint does not use")
+            }
+            (Path::Ip(_), true) => {
+                Error::Invalid("the address has a version of IP that this endpoint does not use")
+            }
+            (Path::Ip(_), false) => Error::Invalid(
+                "HOST:PORT needs an endpoint with UDP or TCP: use the peer's full address, or the \
+                 auto transport",
+            ),
+            _ => Error::Invalid("the address has no path that this endpoint can take"),
+        }
     }
 
     /// Its rings are all that most sends and polls need, and the only device quick enough to
@@ -106,6 +130,7 @@ impl Device for AnyDevice {
 
     fn open(&mut self, peer: PeerSlot, address: &Address) -> Result<(), Error> {
         each!(&mut self.inner, device => device.open(peer, address))
+            .map_err(|error| self.explain(error, address))
     }
 
     fn close(&mut self, peer: PeerSlot) {

@@ -106,3 +106,14 @@ pub fn a_peer_that_rdma_does_not_reach_is_reached_by_udp(rdma: &Config) {
     gone.kill();
     converse(&rig, &client, (&server, address), "udp");
 }
+
+/// Waiting for a listener could not help.
+pub fn without_udp_an_ip_address_and_port_are_refused_at_once(rdma: &Config) {
+    let (_rig, [client]) = nodes([rdma.clone()]);
+    client.configure(|options| options.connect_timeout = Duration::from_secs(3600));
+    let place = "127.0.0.1:7000".parse().unwrap();
+    let peer = client.domain().insert(client.addresses, &place).unwrap();
+    client.try_send(peer, None, vec![1].into(), Options::new()).unwrap();
+    let error = client.failure().to_string();
+    assert!(error.contains("HOST:PORT") && error.contains("UDP"), "{error}");
+}

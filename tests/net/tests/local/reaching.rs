@@ -28,6 +28,21 @@ fn a_hosts_name_and_a_port_lead_to_the_best_path_that_both_ends_have() {
 }
 
 #[test]
+fn a_name_that_an_endpoint_could_never_reach_is_refused_at_once() {
+    for (transport, name, named) in [
+        (Transport::Shm, "127.0.0.1:7000", "HOST:PORT"),
+        (Transport::Udp, "[::1]:7000", "version of IP"),
+        (Transport::Udp, "shm:nobody", "shared memory"),
+        (Transport::Tcp, "shm:nobody", "no IP path"),
+    ] {
+        let mut client = Station::open(&Config::loopback(transport));
+        let peer = client.insert(name.parse().unwrap());
+        let error = client.echo(peer, 8).unwrap_err().to_string();
+        assert!(error.contains(named), "{name} on {transport}: {error}");
+    }
+}
+
+#[test]
 fn one_endpoint_talks_near_and_far_at_once() {
     let servers = [server(Transport::Auto, &[]), server(Transport::Udp, &[])];
     let mut client = client(Transport::Auto);
