@@ -213,14 +213,20 @@ fn memory_is_registered_with_every_device_that_can_or_with_none() {
     let receipt = |local_key, remote_key| Registration::new(local_key, (remote_key, 0));
     assert!(matches!(register(&mut both), Err(Error::Unsupported(_))));
 
-    near.borrow_mut().registration = Some(Ok(receipt(1, 7 << 32)));
+    near.borrow_mut().registration = Some(Ok(receipt(1, Registration::MAPPED | 7 << 32)));
     far.borrow_mut().registration = Some(Err(Error::Limit("locked memory")));
     assert_eq!(register(&mut both), Err(Error::Limit("locked memory")));
     assert_eq!(near.borrow().deregistered, [1]);
 
     far.borrow_mut().registration = Some(Ok(receipt(2, 9)));
     let registration = register(&mut both).unwrap();
-    assert_eq!(registration.remote_key, 7 << 32 | 9);
+    assert_eq!(registration.remote_key, Registration::MAPPED | 7 << 32 | 9);
     (0..2).for_each(|_| both.deregister(registration.local_key));
-    assert_eq!((near.take().deregistered, far.take().deregistered), (vec![1, 1], vec![2]));
+    assert_eq!((&near.borrow().deregistered, &far.borrow().deregistered), (&vec![1, 1], &vec![2]));
+
+    far.borrow_mut().registration = Some(Ok(receipt(3, 5 << 32 | 9)));
+    let unmapped = register(&mut both).unwrap();
+    assert_eq!(unmapped.remote_key, 5 << 32 | 9);
+    both.deregister(unmapped.local_key);
+    assert_eq!((near.take().deregistered, far.take().deregistered), (vec![1; 3], vec![2, 3]));
 }

@@ -21,6 +21,17 @@ pub enum Effort {
     Any,
 }
 
+impl Registration {
+    /// Set in the remote key of memory that peers may map. The high half is then the mapping's.
+    pub const MAPPED: u64 = 1 << 63;
+
+    /// The part of a remote key that a device which transfers has issued.
+    #[inline]
+    pub const fn key_for_transfers(remote_key: u64) -> u64 {
+        if remote_key & Self::MAPPED == 0 { remote_key } else { remote_key as u32 as u64 }
+    }
+}
+
 /// The optional half of a [`Device`]. Each route's
 /// [`Capabilities`](crate::Capabilities) say how much of it reaches that peer.
 pub trait Rdma {

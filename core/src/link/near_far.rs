@@ -19,8 +19,8 @@ const IDLE_INTERVAL: Duration = Duration::from_micros(10);
 const VACANT_INTERVAL: Duration = Duration::from_millis(100);
 /// It is also polled after this many polls, since the time that they are given may be milliseconds old.
 const IDLE_POLLS: i32 = 512;
-/// The half of a remote key that transfers use. Mappings use the other.
-const TRANSFER_KEY: u64 = u32::MAX as u64;
+/// The half of a remote key that mappings use.
+const MAPPING_KEY: u64 = u64::MAX << 32;
 
 /// The settings of a [`NearFar`] device.
 #[derive(Clone, Copy, Debug)]
@@ -52,7 +52,8 @@ impl NearFarConfig {
 ///
 /// The address is the far device's paths, then the near one's. Either may itself be a `NearFar`.
 /// Memory is registered with both, under one remote key: a device that maps memory keeps its keys
-/// to the high 32 bits, and one that transfers to the low 32.
+/// to the high 32 bits, and sets [`Registration::MAPPED`]. One that transfers leaves that bit clear.
+/// If its key has more than 32 bits, the memory is not mapped.
 pub struct NearFar<N, F> {
     near: N,
     far: F,
@@ -382,7 +383,15 @@ impl<N: Device, F: Device> Device for NearFar<N, F> {
 impl<N: Device, F: Device> Rdma for NearFar<N, F> {
     unsafe fn register(&mut self, memory: Memory) -> Result<Registration, Error> {
         // SAFETY: the caller makes the same promise.
-        let both = unsafe { [self.near.rdma().register(memory), self.far.rdma().register(memory)] };
+        let mut both =
+            unsafe { [self.near.rdma().register(memory), self.far.rdma().register(memory)] };
+        if let [Ok(near), Ok(far)] = both
+            && near.remote_key & Registration::MAPPED != 0
+            && far.remote_key & MAPPING_KEY != 0
+        {
+            self.near.rdma().deregister(near.local_key);
+            both[0] = Err(Error::Unsupported("a mapping beside a key of over 32 bits"));
+        }
         let keys = both.map(|side| side.ok().map(|registration| registration.local_key));
         // A device that can register must do so, or its peers would be handed a useless key.
         let refusal = both
@@ -416,7 +425,7 @@ impl<N: Device, F: Device> Rdma for NearFar<N, F> {
         let unregistered =
             Error::Unsupported("a transfer of memory that this route has not registered");
         transfer.local_key = self.local_key(peer, transfer.local_key).ok_or(unregistered)?;
-        transfer.remote_key &= TRANSFER_KEY;
+        transfer.remote_key = Registration::key_for_transfers(transfer.remote_key);
         // SAFETY: the caller makes the same promise.
         unsafe { self.rdma_of(peer).transfer(peer, transfer, token) }
     }
@@ -448,7 +457,7 @@ impl<N: Device, F: Device> Rdma for NearFar<N, F> {
 
     #[inline]
     fn mapped(&mut self, peer: PeerSlot, remote_key: u64, access: Access) -> Option<ViewMut<'_>> {
-        let key = remote_key & !TRANSFER_KEY;
+        let key = remote_key & MAPPING_KEY;
         match self.slots.side(peer) {
             Side::Near => self.near.rdma()?.mapped(peer, key, access),
             _ => self.far.rdma()?.mapped(peer, key, access),

@@ -14,7 +14,7 @@ use rdma_core_sys::{
 use super::discovery::list_ports;
 use super::{Fabric, PortChoice, PortInfo, ports};
 use crate::object::{
-    DeviceList, MemoryRegion, Origin, PerProcess, ProtectionDomain, RelaxedOrdering,
+    DeviceList, Keys, MemoryRegion, Origin, PerProcess, ProtectionDomain, RelaxedOrdering,
 };
 
 /// The code point that RoCE networks are usually set up to carry without loss.
@@ -131,7 +131,7 @@ impl Port {
     #[allow(unsafe_code)]
     pub unsafe fn register(&self, memory: Memory) -> Result<MemoryRegion, Error> {
         // SAFETY: the caller's promise.
-        unsafe { MemoryRegion::new(self.domain(), memory) }
+        unsafe { MemoryRegion::new(self.domain(), memory, Keys::Wide) }
     }
 
     /// The domain of its queue pairs and regions.

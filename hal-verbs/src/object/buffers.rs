@@ -9,7 +9,7 @@ use cambric_hal::{Access, Block, Error, Memory, MemorySource, Pages, View, ViewM
 use rdma_core_sys::ibv_sge;
 
 use super::origin::Local;
-use super::{MemoryRegion, ProtectionDomain, page_size};
+use super::{Keys, MemoryRegion, ProtectionDomain, page_size};
 
 const CACHE_LINE: usize = 64;
 /// The most that is registered at once, which is the usual huge page.
@@ -37,7 +37,7 @@ impl Hooks for Registrar {
     fn added(&mut self, block: &Block) -> Result<u32, Error> {
         let memory = Memory::new(block.start(), block.size(), true, Access::empty());
         // SAFETY: the block stays in place until `released` has dropped the region.
-        let region = unsafe { MemoryRegion::new(&self.domain, memory) }?;
+        let region = unsafe { MemoryRegion::new(&self.domain, memory, Keys::Narrow) }?;
         // `fork` would copy pinned pages at once, and fail for want of huge ones.
         advise(block.start(), block.size(), libc::MADV_DONTFORK);
         Ok(self.regions.push_mut(region).local_key())
@@ -171,7 +171,7 @@ impl Homes {
         // Writable, so that pages not yet touched are pinned themselves, and not the page of zeros.
         let memory = Memory::new(block.start(), block.len(), true, Access::empty());
         // SAFETY: the block outlasts the region.
-        let region = unsafe { MemoryRegion::new(&self.domain, memory) };
+        let region = unsafe { MemoryRegion::new(&self.domain, memory, Keys::Narrow) };
         self.may_grow = region.is_ok();
         if region.is_ok() && (block.start().addr().get() | block.len()).is_multiple_of(REGION) {
             // It is a huge page, which `fork` must not copy.

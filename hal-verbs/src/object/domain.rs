@@ -81,6 +81,15 @@ impl ProtectionDomain {
     }
 }
 
+/// The keys of memory that peers reach by its virtual address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Keys {
+    /// The card's own, which any peer can use.
+    Narrow,
+    /// [Wide](iova) ones, which never come again. Only Cambric's peers can use them.
+    Wide,
+}
+
 /// Pinned memory that the device can reach. Dropping it ends all access by the device.
 #[derive(Debug)]
 pub struct MemoryRegion {
@@ -88,6 +97,8 @@ pub struct MemoryRegion {
     _domain: ProtectionDomain,
     local_key: u32,
     remote_key: u32,
+    /// Of both keys, if they are wide.
+    high_half: u64,
     address: u64,
     is_opaque: bool,
 }
@@ -95,27 +106,40 @@ pub struct MemoryRegion {
 impl MemoryRegion {
     /// Set in the [`Registration::local_key`] of memory that the CPU must not touch, as it would
     /// for an inline send. The device's own key is the low 32 bits.
-    pub(crate) const OPAQUE: u64 = 1 << 63;
+    const OPAQUE: u64 = 1 << 63;
 
     /// Registers a range.
     ///
     /// # Safety
     /// The range stays valid, and allows the access described, until the region is dropped.
-    pub(crate) unsafe fn new(domain: &ProtectionDomain, memory: Memory) -> Result<Self, Error> {
+    pub(crate) unsafe fn new(
+        domain: &ProtectionDomain,
+        memory: Memory,
+        keys: Keys,
+    ) -> Result<Self, Error> {
         let verbs = domain.context.verbs();
-        let address = match memory.is_for_peers_only && verbs.ibv_reg_mr_iova2.is_some() {
-            true => iova::fresh(memory.start.addr().get(), memory.len),
-            false => memory.start.expose_provenance().get() as u64,
+        let start = memory.start.expose_provenance().get() as u64;
+        let fresh = || iova::fresh(start as usize, memory.len);
+        let (address, high_half) = if verbs.ibv_reg_mr_iova2.is_none() {
+            (start, 0)
+        } else if memory.is_for_peers_only {
+            (fresh(), 0)
+        } else if keys == Keys::Wide && !memory.remote.is_empty() {
+            (start, iova::high_half(start, fresh()).unwrap_or(0))
+        } else {
+            (start, 0)
         };
+        let (_, on_card) = iova::narrow(high_half, address);
         // SAFETY: the caller vouches for the range, and the new object is ours alone.
         unsafe {
             let region = match memory.dmabuf {
-                Some(dmabuf) => register_dmabuf(domain, memory, address, dmabuf)?,
-                None => register_pages(domain, memory, address)?,
+                Some(dmabuf) => register_dmabuf(domain, memory, on_card, dmabuf)?,
+                None => register_pages(domain, memory, on_card)?,
             };
             Ok(Self {
                 local_key: region.as_ref().lkey,
                 remote_key: region.as_ref().rkey,
+                high_half,
                 address,
                 is_opaque: memory.dmabuf.is_some(),
                 _region: Owned::new(region, verbs.ibv_dereg_mr),
@@ -132,8 +156,10 @@ impl MemoryRegion {
 
     /// Both keys, and the address that peers give.
     pub fn registration(&self) -> Registration {
-        let local_key = u64::from(self.local_key) | if self.is_opaque { Self::OPAQUE } else { 0 };
-        Registration::new(local_key, (self.remote_key.into(), self.address))
+        let [local, remote] =
+            [self.local_key, self.remote_key].map(|it| self.high_half | it as u64);
+        let opaque = if self.is_opaque { Self::OPAQUE } else { 0 };
+        Registration::new(local | opaque, (remote, self.address))
     }
 }
 

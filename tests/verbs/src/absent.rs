@@ -3,7 +3,9 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use cambric::{Access, Buffer, Config, Error, Match, Options, RegionOptions};
+use cambric::{
+    Access, Buffer, Config, Error, KeyChoice, Match, Options, RegionOptions, RemoteRegion,
+};
 use cambric_tests::{Rig, assert_pattern, linux, pattern};
 
 use crate::choice::{await_route, remote_auto};
@@ -64,6 +66,38 @@ pub fn a_revoked_window_does_not_reach_the_next_one_on_its_pages(rdma: &Config) 
     let late = write(&first, 3);
     assert!(matches!(late, Err(Error::Access(_))), "{late:?}");
     assert_eq!(b.contents(region), [2; 8]);
+}
+
+/// As in libfabric, the peer has only a key and the virtual address. Under `auto` that key passes
+/// through a `NearFar`.
+pub fn a_revoked_key_of_the_devices_does_not_reach_the_next_region_on_its_pages(rdma: &Config) {
+    for mut config in [rdma.clone(), remote_auto(rdma)] {
+        config.set("key", "no peer is stock libfabric").unwrap();
+        let rig = Rig::new(linux(config));
+        let [a, b] = rig.nodes();
+        let ends = [(&a, a.peer(&b)), (&b, b.peer(&a))];
+        await_route(&rig, ends, rdma.transport.name(), || a.deliver(&b, 8));
+        let pages = vec![0_u8; 8];
+        let address = pages.as_ptr().addr() as u64;
+        let open = |pages: Buffer| {
+            let options = RegionOptions::new(Access::all()).key(KeyChoice::Device(b.endpoint));
+            let region = b.domain().register(pages, options).unwrap();
+            (region, RemoteRegion::from_device_key(b.describe(region).key(), address))
+        };
+        let write = |remote, byte| {
+            a.outcome(a.write(&b, (remote, 0), vec![byte; 8].into(), Options::new()))
+        };
+        b.pause(true);
+        let (region, first) = open(pages.into());
+        write(&first, 1).unwrap();
+        let pages = b.domain().revoke(region).unwrap();
+        let (region, second) = open(pages);
+        write(&second, 2).unwrap();
+
+        let late = write(&first, 3);
+        assert!(matches!(late, Err(Error::Access(_))), "{late:?}");
+        assert_eq!(b.contents(region), [2; 8]);
+    }
 }
 
 /// A card may give the second send the key of the first.

@@ -13,6 +13,9 @@ pub struct EfaConfig {
     pub incarnation: Incarnation,
     /// The job's key. Stock libfabric peers need it to be all zeros.
     pub key: [u8; 16],
+    /// Whether stock libfabric peers may use the device's keys. Unless this or a job's key
+    /// rules them out, a late access under a revoked key can reach the next region on its pages.
+    pub stock_peers: bool,
     /// Slots are below this.
     pub max_peers: u32,
     /// How many sends, reads and writes may be unfinished. Locked memory grows to one packet
@@ -70,6 +73,7 @@ impl EfaConfig {
             card: None,
             incarnation,
             key: [0; 16],
+            stock_peers: true,
             max_peers: 16384,
             send_depth: 512,
             receive_depth: 1024,

@@ -36,7 +36,7 @@ use self::peers::{Peer, Peers, State};
 use self::queues::{AnyDriver, Driver, Queues};
 use self::traffic::Traffic;
 use crate::efa::ring::{Destination, Span, Work};
-use crate::object::{MemoryRegion, Origin};
+use crate::object::{Keys, MemoryRegion, Origin, narrow};
 
 /// A payload shorter than this is copied, which is cheaper than a second fetch by the card.
 const MIN_LENT: usize = 512;
@@ -59,6 +59,7 @@ pub struct Efa {
     address: Address,
     route: Route,
     qkeys: Qkeys,
+    keys: Keys,
     origin: Origin,
     card: Arc<Card>,
 }
@@ -89,6 +90,11 @@ impl Efa {
             address: Address::new(path).with_incarnation(config.incarnation),
             route,
             qkeys: config.qkeys(),
+            keys: if config.stock_peers && config.key == [0; 16] {
+                Keys::Narrow
+            } else {
+                Keys::Wide
+            },
             origin: Origin::here(),
             card,
         })
@@ -170,7 +176,8 @@ impl Efa {
 }
 
 fn span(start: NonNull<u8>, len: usize, key: u64) -> Span {
-    Span { address: start.expose_provenance().get() as u64, len: len as u32, key: key as u32 }
+    let (key, address) = narrow(key, start.expose_provenance().get() as u64);
+    Span { address, len: len as u32, key }
 }
 
 fn span_of(buffer: ibv_sge) -> Span {
@@ -247,6 +254,8 @@ impl Device for Efa {
         token: Token,
     ) -> Result<Lent, Full> {
         let can_gather = self.queues.shape().send_buffers > 1 && !header.is_empty();
+        // A recall copies the payload from the card's address, which a wide key would change.
+        let local_key = local_key.filter(|&key| u32::try_from(key).is_ok());
         let Some(key) = local_key.filter(|_| can_gather && payload.len() >= MIN_LENT) else {
             return self.send(peer, header, payload, true).map(|()| Lent::Copied);
         };
@@ -325,7 +334,7 @@ impl Rdma for Efa {
         // The kernel refuses rights that the card cannot serve. The engine emulates those.
         memory.remote &= self.queues.shape().remote_access;
         // SAFETY: the caller's promise.
-        let region = unsafe { MemoryRegion::new(&self.card.domain, memory) }?;
+        let region = unsafe { MemoryRegion::new(&self.card.domain, memory, self.keys) }?;
         let registration = region.registration();
         self.regions.insert(registration.local_key, region);
         Ok(registration)
@@ -343,8 +352,9 @@ impl Rdma for Efa {
     ) -> Result<(), Error> {
         self.check_process()?;
         let local = span(what.start, what.len, what.local_key);
-        let key = u32::try_from(what.remote_key).map_err(|_| cambric_hal::AccessFault::Key)?;
-        let remote = Span { address: what.remote_address, len: local.len, key };
+        let (key, address) =
+            narrow(Registration::key_for_transfers(what.remote_key), what.remote_address);
+        let remote = Span { address, len: local.len, key };
         let (work, needs) = match what.direction {
             Direction::Read => (Work::Read { local, remote }, Capabilities::READ),
             Direction::Write { immediate } => {

@@ -1,12 +1,12 @@
 //! A transfer, as the device is told it.
 
-use cambric_hal::{AccessFault, Direction, Error, Token, Transfer};
+use cambric_hal::{Direction, Error, Registration, Token, Transfer};
 use rdma_core_sys::{
     IBV_SEND_INLINE, IBV_WR_RDMA_READ, IBV_WR_RDMA_WRITE, IBV_WR_RDMA_WRITE_WITH_IMM,
     ibv_send_rdma, ibv_send_wr, ibv_sge,
 };
 
-use crate::object::{Batch, MemoryRegion};
+use crate::object::{Batch, narrow};
 
 /// A transfer that has been accepted and not yet reported.
 #[derive(Clone, Copy)]
@@ -15,7 +15,8 @@ pub(super) struct Work {
     pub(super) direction: Direction,
     local: ibv_sge,
     remote: ibv_send_rdma,
-    is_opaque: bool,
+    /// Whether the CPU can read the bytes at `local`.
+    is_plain: bool,
 }
 
 impl Work {
@@ -23,25 +24,23 @@ impl Work {
         if !(1..=most).contains(&transfer.len) {
             return Err(Error::Invalid("a transfer is empty or longer than the port allows"));
         }
-        let local_key = transfer.local_key & !MemoryRegion::OPAQUE;
-        // A key cut to 32 bits might name another region.
-        let (Ok(lkey), Ok(rkey)) = (local_key.try_into(), transfer.remote_key.try_into()) else {
-            return Err(AccessFault::Key.into());
-        };
-        let addr = transfer.start.expose_provenance().get() as u64;
+        let (lkey, addr) =
+            narrow(transfer.local_key, transfer.start.expose_provenance().get() as u64);
+        let (rkey, remote_addr) =
+            narrow(Registration::key_for_transfers(transfer.remote_key), transfer.remote_address);
         Ok(Self {
             token,
             direction: transfer.direction,
             local: ibv_sge { addr, length: transfer.len as u32, lkey },
-            remote: ibv_send_rdma { remote_addr: transfer.remote_address, rkey },
-            is_opaque: local_key != transfer.local_key,
+            remote: ibv_send_rdma { remote_addr, rkey },
+            is_plain: transfer.local_key == lkey.into(),
         })
     }
 
     /// Adds its work request to `batch`.
     pub(super) fn describe(&self, id: u64, max_inline: usize, batch: &mut Batch<ibv_send_wr>) {
         let fits = self.local.length as usize <= max_inline;
-        let inline = if fits && !self.is_opaque { IBV_SEND_INLINE } else { 0 };
+        let inline = if fits && self.is_plain { IBV_SEND_INLINE } else { 0 };
         let request = batch.push(self.local);
         let (opcode, flags, immediate) = match self.direction {
             Direction::Read => (IBV_WR_RDMA_READ, 0, 0),
