@@ -75,7 +75,7 @@ impl<D: Device> Rails<D> {
             return Ok(());
         };
         bond.unjoin();
-        self.state.keyring.forget_all(bond.id);
+        self.state.keyring.forget_all(|it| it == bond.id);
         self.rails[rail].open(leg, &way.with_incarnation(address.incarnation()))?;
         self.announce_detour(slot);
         Ok(())

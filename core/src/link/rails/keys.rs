@@ -1,7 +1,8 @@
 //! Memory that is registered with every rail.
 //!
 //! A registration goes by the first rail's key, so a peer without rails can use it. A peer with
-//! rails asks for the other keys when it first needs them, and is told when they end.
+//! rails asks for the other keys when it first needs them, and is told when they end. A
+//! successor's descriptor may overtake that notice, so keys that are remembered are only a guess.
 #![allow(unsafe_code)]
 
 use cambric_hal::{Device, Error, Memory, MemorySource, Rdma, Registration, WithRdma};
@@ -25,6 +26,7 @@ pub(super) enum Told {
 #[derive(Default)]
 struct Own {
     on: [Option<Registration>; MAX_RAILS],
+    len: usize,
     told: Told,
 }
 
@@ -66,10 +68,11 @@ impl Keyring {
         let first = register(0).transpose()?;
         let on = core::array::from_fn(|rail| if rail == 0 { first } else { register(rail)?.ok() });
         let first = first.unwrap_or_default();
-        let handle = self.own.insert(Own { on, told: Told::Nobody }).map_err(|own| {
-            release(rails, &own);
-            Error::Limit("the rails' max_registrations")
-        })?;
+        let handle =
+            self.own.insert(Own { on, len: memory.len, told: Told::Nobody }).map_err(|own| {
+                release(rails, &own);
+                Error::Limit("the rails' max_registrations")
+            })?;
         self.index.insert(mix(0, first.remote_key), handle.index());
         Ok(Registration::new(handle.to_bits(), (first.remote_key, first.remote_address)))
     }
@@ -97,13 +100,14 @@ impl Keyring {
         let is_it = |&index: &u32| self.own[index].on[0].is_some_and(|it| it.remote_key == key);
         let mut keys = Keys::default();
         let Some(index) = self.index.candidates(mix(0, key)).find(is_it) else { return keys };
-        let Own { on, told } = &mut self.own[index];
+        let Own { on, len, told } = &mut self.own[index];
         *told = match *told {
             Told::One(other) if other != bond => Told::Several,
             Told::Nobody => Told::One(bond),
             same => same,
         };
         let start = on[0].unwrap_or_default().remote_address;
+        (keys.address, keys.len) = (start, *len as u64);
         for (rail, it) in on.iter().enumerate().filter_map(|(rail, it)| Some((rail, (*it)?))) {
             keys.rails |= 1 << rail;
             keys.each[rail] =
@@ -134,8 +138,12 @@ impl Keyring {
         }
     }
 
-    pub(super) fn forget_all(&mut self, bond: u64) {
-        self.theirs.iter_mut().filter(|entry| entry.bond == bond).for_each(|entry| entry.bond = 0);
+    /// Forgets the keys of each bond for which `is_stale` holds.
+    pub(super) fn forget_all(&mut self, is_stale: impl Fn(u64) -> bool) {
+        self.theirs
+            .iter_mut()
+            .filter(|entry| is_stale(entry.bond))
+            .for_each(|entry| entry.bond = 0);
     }
 }
 

@@ -1,8 +1,8 @@
 //! Turns what one rail reports into what the engine hears, and takes the rails' own packets.
 
 use cambric_hal::{
-    Address, Device, Error, Incident, Path, PeerFault, PeerSlot, Sink, Token, Verdict, View,
-    ViewMut,
+    Address, Device, Error, Incident, Path, PeerFault, PeerSlot, Sink, Token, Transfer, Verdict,
+    View, ViewMut,
 };
 
 use super::State;
@@ -358,8 +358,13 @@ impl<D: Device, S: Sink> Sink for Relay<'_, D, S> {
         slot.map_or(Verdict::Taken, |slot| self.engine.immediate(PeerSlot(slot), data, len))
     }
 
-    fn done(&mut self, token: Token, result: Result<(), Error>) {
+    fn done(&mut self, token: Token, mut result: Result<(), Error>) {
         self.has_news = true;
+        // The key may have been that of an earlier registration, so the target itself is to judge.
+        if self.rail != 0 && matches!(result, Err(Error::Access(_))) {
+            self.state.keyring.forget_all(|_| true);
+            result = Err(Transfer::DECLINED);
+        }
         self.engine.done(token, result);
     }
 

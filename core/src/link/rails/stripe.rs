@@ -4,7 +4,8 @@
 use core::time::Duration;
 
 use cambric_hal::{
-    AccessFault, Device, Error, Full, Lent, PeerSlot, Rdma, Token, Transfer, View, WithRdma,
+    AccessFault, Device, Error, Full, Lent, PeerSlot, Rdma, Registration, Token, Transfer, View,
+    WithRdma,
 };
 
 use super::Rails;
@@ -82,24 +83,25 @@ impl<D: Device> Rails<D> {
 
     /// The keys that are known for a transfer. It is `Busy` while more are worth waiting for.
     fn keys_for(&mut self, slot: u32, transfer: &Transfer) -> Result<Keys, Error> {
-        let (state, key) = (&mut self.state, transfer.remote_key);
+        let (state, key) = (&mut self.state, Registration::key_for_transfers(transfer.remote_key));
         let bond = state.bonds.get_mut(slot).ok_or(NO_ROOM)?;
-        if let Some(keys) = state.keyring.recall(bond.id, key) {
-            // A key that the peer did not know may be good later.
-            if keys.rails == 0 {
-                state.keyring.forget(bond.id, key);
-            }
-            return Ok(keys);
-        }
         let mut first = Keys { rails: 1, ..Keys::default() };
         first.each[0].key = key;
+        let has_first = bond.in_turn(1).next().is_some();
+        if let Some(keys) = state.keyring.recall(bond.id, key) {
+            if transfer.remote_address.wrapping_sub(keys.address) < keys.len {
+                return Ok(keys);
+            }
+            // The key may have gone to another registration since the peer answered.
+            state.keyring.forget(bond.id, key);
+            return if has_first { Ok(first) } else { Err(Transfer::DECLINED) };
+        }
         if bond.lead == 0 && bond.joined == 0 {
             return Ok(first);
         }
         let asked = bond.keys_wanted_at.filter(|&at| state.now < at + RETRY);
         let patience = *bond.keys_wanted_at.insert(asked.unwrap_or(state.now)) + PATIENCE;
         let is_patient = transfer.len >= self.stripe && state.now < patience;
-        let has_first = bond.in_turn(1).next().is_some();
         if is_patient {
             state.wake_at = patience;
         }

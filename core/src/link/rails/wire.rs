@@ -9,8 +9,8 @@ use super::MAX_RAILS;
 
 /// No packet of the engine's has type 0xff.
 const MARK: [u8; 5] = *b"\xffrail";
-const VERSION: u8 = 1;
-const BODY_LEN: usize = 16 * MAX_RAILS;
+const VERSION: u8 = 2;
+const BODY_LEN: usize = 16 + 16 * MAX_RAILS;
 
 /// What one rail knows a registration by.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -24,6 +24,9 @@ pub(super) struct RailKey {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Keys {
     pub(super) rails: u8,
+    /// Where it lies on the first rail, which may have given its key to another before.
+    pub(super) address: u64,
+    pub(super) len: u64,
     pub(super) each: [RailKey; MAX_RAILS],
 }
 
@@ -81,6 +84,14 @@ struct Packet {
     body: [u8; BODY_LEN],
 }
 
+#[derive(FromBytes, IntoBytes)]
+#[repr(C)]
+struct KeysBody {
+    address: U64,
+    len: U64,
+    each: [[U64; 2]; MAX_RAILS],
+}
+
 pub(super) const LEN: usize = size_of::<Packet>();
 
 /// Whether a packet is the rails' own.
@@ -111,7 +122,9 @@ impl Message {
                 body[..Address::LEN].copy_from_slice(address.as_bytes());
             }
             Self::Keys { keys, .. } => {
-                body = zerocopy::transmute!(keys.each.map(|it| [it.key, it.shift].map(U64::new)));
+                let each = keys.each.map(|it| [it.key, it.shift].map(U64::new));
+                let (address, len) = (keys.address.into(), keys.len.into());
+                body = zerocopy::transmute!(KeysBody { address, len, each });
             }
             _ => {}
         }
@@ -137,9 +150,10 @@ impl Message {
             4 => Self::Joined { bond: number },
             5 => Self::KeysWanted { key: number },
             6 => {
-                let pairs: [[U64; 2]; MAX_RAILS] = zerocopy::transmute!(body);
-                let each = pairs.map(|[key, shift]| RailKey { key: key.get(), shift: shift.get() });
-                Self::Keys { key: number, keys: Keys { rails, each } }
+                let KeysBody { address, len, each } = zerocopy::transmute!(body);
+                let each = each.map(|[key, shift]| RailKey { key: key.get(), shift: shift.get() });
+                let keys = Keys { rails, address: address.get(), len: len.get(), each };
+                Self::Keys { key: number, keys }
             }
             7 => Self::Forget { key: number },
             8 => Self::Barrier,
@@ -157,11 +171,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn version_1_bytes_are_fixed() {
+    fn version_2_bytes_are_fixed() {
         let offer = Message::Offer { bond: 0x0102, rail: 3, address: Address::new(Path::Node(9)) };
         let (front, bytes) =
-            (b"\xffrail\x01\x02\x03\x02\x01\0\0\0\0\0\0\x01\0\0\0\0\x06\x09", offer.emit());
-        assert_eq!((&bytes[..front.len()], bytes.len()), (&front[..], 144));
+            (b"\xffrail\x02\x02\x03\x02\x01\0\0\0\0\0\0\x01\0\0\0\0\x06\x09", offer.emit());
+        assert_eq!((&bytes[..front.len()], bytes.len()), (&front[..], 160));
         assert!(bytes[front.len()..].iter().all(|&byte| byte == 0));
     }
 
@@ -175,7 +189,7 @@ mod tests {
             Message::Join { bond: 3, address, from: 9 },
             Message::Joined { bond: 9 },
             Message::KeysWanted { key: 4 },
-            Message::Keys { key: 5, keys: Keys { rails: 6, each } },
+            Message::Keys { key: 5, keys: Keys { rails: 6, address: 10, len: 11, each } },
             Message::Forget { key: 7 },
             Message::Barrier,
             Message::Full,

@@ -1,7 +1,7 @@
 //! Two cards as the rails of each endpoint.
 
-use cambric::Options;
-use cambric_tests::{Rig, assert_pattern, linux, pattern};
+use cambric::{Access, Buffer, KeyChoice, Options, RegionOptions};
+use cambric_tests::{Fabric, Rig, assert_pattern, linux, pattern};
 use cambric_tests_verbs::processes::this_test_again;
 
 const LONG: usize = 2 << 20;
@@ -36,5 +36,44 @@ fn long_transfers_take_both_cards() {
         a.outcome(a.write(&b, (&remote, 0), pattern(seed, LONG).into(), Options::new())).unwrap();
         assert_pattern(&b.contents(region), seed, LONG);
         rig.settle();
+    }
+}
+
+/// The first card gives the new region the old one's key, and the second does not.
+#[test]
+fn a_region_can_be_written_before_its_predecessor_is_known_to_have_ended() {
+    if let Some(mut child) = this_test_again() {
+        child.env("SOFT_EFA_FABRIC", format!("{}-successor", std::process::id()));
+        let output = child.env("SOFT_EFA_CARDS", "2").output().unwrap();
+        return assert!(output.status.success(), "{output:?}");
+    }
+    let rig = Rig::new(|node: u64| {
+        let mut config = crate::efa(true);
+        config.set("rails", if node == 2 { "efa_1" } else { "efa_0,efa_1" }).unwrap();
+        linux(config).open(node)
+    });
+    let [a, b, neighbour] = rig.nodes();
+    a.deliver(&b, 8);
+    let mut pages = Buffer::from(vec![0; LONG]);
+    // The second card takes a while to join.
+    for seed in 1..24 {
+        // With the device's key the address is the same too, so only a refusal tells of the change.
+        let key = if seed < 12 { KeyChoice::Random } else { KeyChoice::Device(b.endpoint) };
+        let region =
+            b.domain().register(pages, RegionOptions::new(Access::all()).key(key)).unwrap();
+        let remote = b.describe(region);
+        let write = || {
+            a.outcome(a.write(&b, (&remote, 0), pattern(seed, LONG).into(), Options::new()))
+                .unwrap()
+        };
+        b.pause(key == KeyChoice::Random);
+        write();
+        assert_pattern(&b.contents(region), seed, LONG);
+        b.pause(false);
+        a.deliver(&b, 8);
+        write();
+        rig.settle();
+        pages = b.domain().revoke(region).unwrap();
+        neighbour.expose(vec![0; 8]);
     }
 }
