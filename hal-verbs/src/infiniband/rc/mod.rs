@@ -38,6 +38,9 @@ use super::Port;
 use super::completions::Completions;
 use crate::object::{Batch, CompletionChannel, SharedReceiveQueue};
 
+/// How many transfers Soft-RoCE has on a wire to one peer. It repeats them all after a loss.
+const SOFT_WIRE_DEPTH: u32 = 16;
+
 /// The sizes and timing of [`Connections`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -49,7 +52,8 @@ pub struct ConnectionsConfig {
     /// How many immediates can arrive between two polls before their writers have to wait.
     pub immediates: u32,
     /// How long the device waits before it sends a packet again. With `None` it is a seventh of
-    /// the silence timeout, but from 60 ms to 4 s.
+    /// the silence timeout, but from 60 ms to 4 s. On Soft-RoCE it is at most a second, and 16 ms
+    /// between hosts.
     pub ack_timeout: Option<Duration>,
     /// How often it does so before it gives up: at most 7, which to Soft-RoCE means for ever.
     /// Soft-RoCE needs that on a lossy wire, since it counts tries even while it makes progress.
@@ -87,6 +91,10 @@ pub enum Setup {
 struct Peer {
     /// `None` while the slot is closed.
     path: Option<Path>,
+    /// The most bytes in one transfer to it.
+    max_transfer: usize,
+    /// How many transfers to it can be unfinished.
+    depth: u32,
     /// What it shows when it calls us.
     ticket: u64,
     /// What we show when we call it.
@@ -172,14 +180,35 @@ impl Connections {
         self.port.attributes().max_msg_sz.min(1 << 30) as usize
     }
 
+    /// The same for one peer, which may be less.
+    pub fn max_transfer_to(&self, peer: PeerSlot) -> usize {
+        let open = self.peers.get(peer.0 as usize).filter(|record| record.path.is_some());
+        open.map_or(self.max_transfer(), |record| record.max_transfer)
+    }
+
+    /// The longest transfer on a path, and how many can be unfinished.
+    ///
+    /// Soft-RoCE sends a whole read at once, notices a gap in it only at a timeout, and then sends
+    /// all the rest again. With a short timeout such a read has succeeded with wrong bytes. With
+    /// one packet to each, the next one shows the gap, and none is ever resumed.
+    fn limits_on(&self, path: &Path) -> (usize, u32) {
+        let depth = self.config.transfers_per_peer;
+        match self.listener.pairs.is_soft_wire(path) {
+            true => (self.port.info().mtu, depth.min(SOFT_WIRE_DEPTH)),
+            false => (self.max_transfer(), depth),
+        }
+    }
+
     /// Binds a closed slot to the port that `path` is on. Slots should be small numbers.
     pub fn open(&mut self, peer: PeerSlot, path: &Path) {
         let index = peer.0 as usize;
         if self.peers.len() <= index {
             self.peers.resize_with(index + 1, Peer::default);
         }
+        let limits = self.limits_on(path);
         let record = &mut self.peers[index];
         if record.path.is_none() {
+            (record.max_transfer, record.depth) = limits;
             record.path = Some(*path);
             record.ticket = RandomState::new().hash_one(peer);
             self.listener.admit(record.ticket, peer, *path);
@@ -238,15 +267,13 @@ impl Connections {
         token: Token,
     ) -> Result<(), Error> {
         self.port.fault().map_or(Ok(()), Err)?;
-        let work = Work::new(transfer, token, self.max_transfer())?;
-        let outbound =
-            &mut open_peer(&mut self.peers, peer).ok_or(Error::Stale("peer slot"))?.outbound;
+        let Peer { outbound, max_transfer, depth, .. } =
+            open_peer(&mut self.peers, peer).ok_or(Error::Stale("peer slot"))?;
+        let work = Work::new(transfer, token, *max_transfer)?;
         outbound.was_used = true;
         if !matches!(outbound.state, State::Connected(_)) {
             return Err(self.await_connection(peer));
-        } else if self.unreported == self.config.transfers
-            || outbound.len() == self.config.transfers_per_peer as usize
-        {
+        } else if self.unreported == self.config.transfers || outbound.len() == *depth as usize {
             return Err(Error::Busy("RDMA work requests"));
         }
         let was_idle = outbound.len() == 0;

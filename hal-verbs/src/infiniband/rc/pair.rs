@@ -27,6 +27,8 @@ const MAX_READS: i32 = 16;
 pub(super) const MAX_RETRIES: u8 = 7;
 /// Its vendor's number.
 const SOFT_ROCE: u32 = 0xff_ffff;
+/// Four ticks of the usual kernel's timer.
+const SOFT_WIRE_TIMEOUT: Duration = Duration::from_millis(16);
 const RETRY_NOT_READY_FOREVER: u8 = 7;
 /// The code for 0.64 ms.
 const NOT_READY_PAUSE: u8 = 12;
@@ -84,12 +86,26 @@ impl Pairs {
 
     pub(super) fn set_policy(&self, policy: Policy) {
         let mut timeout = ack_timeout_for(policy.silence_timeout);
-        if (self.port.device().vendor_id, self.config.retries) == (SOFT_ROCE, MAX_RETRIES) {
-            // It tries for ever, so a longer wait would gain nothing.
+        if self.never_gives_up() {
             timeout = timeout.min(Duration::from_secs(1));
         }
-        let timeout = self.config.ack_timeout.unwrap_or(timeout);
         self.timeout_code.store(timeout_code(timeout), Relaxed);
+    }
+
+    /// If so, a long wait for each acknowledgement gains nothing.
+    fn never_gives_up(&self) -> bool {
+        (self.port.device().vendor_id, self.config.retries) == (SOFT_ROCE, MAX_RETRIES)
+    }
+
+    /// Whether this is Soft-RoCE, and its packets to `path` leave the port and so can be lost.
+    pub(super) fn is_soft_wire(&self, path: &Path) -> bool {
+        self.port.device().vendor_id == SOFT_ROCE
+            && !matches!(path, Path::Verbs { gid, .. } if *gid == self.port.info().gid.octets())
+    }
+
+    fn timeout_code_to(&self, path: &Path) -> u8 {
+        let brief = (self.is_soft_wire(path) && self.never_gives_up()).then_some(SOFT_WIRE_TIMEOUT);
+        self.config.ack_timeout.or(brief).map_or(self.timeout_code.load(Relaxed), timeout_code)
     }
 
     /// How many there are. Each holds the shared receive queue.
@@ -146,7 +162,7 @@ impl Pairs {
             max_rd_atomic: reads,
             retry_cnt: self.config.retries,
             rnr_retry: RETRY_NOT_READY_FOREVER,
-            timeout: self.timeout_code.load(Relaxed),
+            timeout: self.timeout_code_to(path),
             ..Default::default()
         };
         let path = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN;

@@ -159,7 +159,7 @@ impl Device for Rdma {
         let mut route = self.link.route(peer);
         route.capabilities |=
             Capabilities::READ | Capabilities::WRITE | Capabilities::WRITE_IMMEDIATE;
-        route.max_transfer = self.connections.max_transfer();
+        route.max_transfer = self.connections.max_transfer_to(peer);
         route
     }
 

@@ -1,7 +1,7 @@
 //! The engine between two guests, on a wire that loses and reorders packets.
 
 use cambric::{
-    Atomic, AtomicOp, Buffer, Config, Level, Match, OperationKind, Options, RemoteRegion,
+    Atomic, AtomicOp, Buffer, Config, Level, Match, OperationKind, Options, RemoteRegion, Transport,
 };
 use cambric_tests::{Rig, assert_pattern, linux, pattern};
 
@@ -15,6 +15,14 @@ const PIECE: usize = 50_000;
 fn len_of(message: u64) -> usize {
     let class = if message % 100 == 49 { 3 } else { message as usize % 3 };
     [0, 1000, 9000, 140_000][class] + message as usize
+}
+
+/// Polls until the other guest has come this far too.
+fn finish(rig: &Rig, mut partner: Partner) {
+    let waiter = std::thread::spawn(move || partner.trade("finished"));
+    while !waiter.is_finished() {
+        rig.settle();
+    }
 }
 
 /// Each guest knows the other only by IP address and port, and both dial at once.
@@ -63,12 +71,28 @@ fn every_kind_of_operation_arrives_once_in_both_directions() {
         }
     }
     assert_eq!(node.domain().reach(endpoint, peer).unwrap().unwrap().name, "verbs");
-    let waiter = std::thread::spawn(move || partner.trade("finished"));
-    while !waiter.is_finished() {
-        rig.settle();
-    }
+    finish(&rig, partner);
     let contents = node.contents(region);
     assert_eq!(contents[..8], ADDITIONS.to_ne_bytes());
     assert_pattern(&contents[8..][..PIECE], theirs, PIECE);
     assert!(node.stats().retransmits > 0, "the wire lost nothing");
+}
+
+/// Were each of its 80 or so gaps to cost a second, the rig would give up.
+#[test]
+fn a_read_of_megabytes_ends() {
+    const LONG: usize = 2 << 20;
+    let mut partner = Partner::meet(7003);
+    let rig = Rig::new(linux(Config::new(Transport::Verbs)));
+    let [node] = rig.nodes();
+    let (_, description) = node.expose(pattern(3, LONG));
+    let remote: RemoteRegion = partner.trade(description).parse().unwrap();
+    let address = partner.trade(node.address).parse().unwrap();
+    let peer = node.domain().insert(node.addresses, &address).unwrap();
+    if partner.is_first {
+        let (endpoint, room) = (node.endpoint, vec![0; LONG]);
+        node.domain().read(endpoint, peer, (&remote, 0), room, Options::new()).unwrap();
+        assert_pattern(node.success().bytes(), 3, LONG);
+    }
+    finish(&rig, partner);
 }
