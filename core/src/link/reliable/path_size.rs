@@ -70,7 +70,8 @@ impl PathSize {
         let failed = self.current.min(len + self.overhead);
         if self.strikes >= STRIKES && failed > MIN_DATAGRAM {
             let fallback = core::mem::take(&mut self.fallback);
-            let size = if FAST_PATHS && fallback < failed { fallback } else { 0 }.max(MIN_DATAGRAM);
+            let is_usable = FAST_PATHS && (MIN_DATAGRAM..failed).contains(&fallback);
+            let size = if is_usable { fallback } else { MIN_DATAGRAM };
             let below = |&step: &u32| FAST_PATHS && step < failed && self.failures > 0;
             let step = STEPS.iter().map(|&step| step.into()).find(below);
             self.limit(size, step.unwrap_or(0), round_trip, now);
