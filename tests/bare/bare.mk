@@ -9,7 +9,7 @@ SUITES += test-targets test-frames
 test-targets: board ## Check the core for three bare targets and without its features, link it for Arm, and check Linux on arm64
 	$(BARE_CHECK)
 	$(BARE_CHECK) --features defmt
-	tests/bare/check-arm64 cambric cambric-hal-verbs
+	tests/tools/cargo-arm64 check -p cambric -p cambric-hal-verbs
 	$(CARGO) test -p cambric-core --no-default-features --test lean
 	$(CARGO) test -p cambric-core --no-default-features --features accesses --test lean
 	size -A $(BOARD) | grep -E '^\.(text|rodata|bss) '

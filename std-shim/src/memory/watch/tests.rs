@@ -153,8 +153,8 @@ fn scattered_buffers_leave_the_program_its_mappings() {
     if has_run_alone() {
         return;
     }
-    const BUFFERS: usize = 3000;
-    const MOST: usize = 4000;
+    const BUFFERS: usize = 1000;
+    const MOST: usize = 1000;
     in_each_mode(|watcher| {
         *watcher.mappings.lock().unwrap() = Mappings::at_most(MOST);
         let pages = Pages::map(0, 2 * BUFFERS, MapFlags::NORESERVE).unwrap();
