@@ -71,8 +71,11 @@ pub fn a_revoked_window_does_not_reach_the_next_one_on_its_pages(rdma: &Config) 
 /// As in libfabric, the peer has only a key and the virtual address. Under `auto` that key passes
 /// through a `NearFar`.
 pub fn a_revoked_key_of_the_devices_does_not_reach_the_next_region_on_its_pages(rdma: &Config) {
-    for mut config in [rdma.clone(), remote_auto(rdma)] {
-        config.set("key", "no peer is stock libfabric").unwrap();
+    // On EFA, either of these rules out stock peers.
+    let (mut keyed, mut auto) = (rdma.clone(), remote_auto(rdma));
+    keyed.set("key", "sesame").unwrap();
+    auto.efa.stock_peers = false;
+    for config in [keyed, auto] {
         let rig = Rig::new(linux(config));
         let [a, b] = rig.nodes();
         let ends = [(&a, a.peer(&b)), (&b, b.peer(&a))];
