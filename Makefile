@@ -29,6 +29,7 @@ test: ## Run every test that needs only Rust
 lint: $(LINTS) ## Check formatting, clippy, rustdoc and the scripts
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --workspace --all-targets -- -D warnings
+	$(CARGO) clippy -p cambric-core --no-default-features -- -D warnings
 	RUSTDOCFLAGS='-D warnings' $(CARGO) doc --workspace --no-deps --quiet
 	tests/tools/need-debian shellcheck
 	git grep -lE '^#!.*(ba)?sh$$' -- ':!*.md' | xargs shellcheck

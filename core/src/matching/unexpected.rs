@@ -107,7 +107,7 @@ impl Unexpected {
         if !self.scans.is_multiple_of(SCANS_TO_DISPLACE) {
             return None;
         }
-        let slot = self.scans / SCANS_TO_DISPLACE % MASKS;
+        let slot = self.scans / SCANS_TO_DISPLACE % indices.0.len();
         let mut next = self.list.front();
         while let Some(at) = next.filter(|&at| arrivals[at].indexed & 1 << slot != 0) {
             indices.0[slot].remove(at);

@@ -52,7 +52,7 @@ impl Transfer {
     }
 
     /// Moves only `len` bytes of each page, from these offsets in it. The two ends' pages may then
-    /// differ in length.
+    /// differ in length, so each end has its own stride.
     pub fn part(self, local_offset: usize, remote_offset: u64, len: usize) -> Self {
         Self { part: Some(Part { local_offset, remote_offset, len }), ..self }
     }

@@ -4,7 +4,7 @@ use cambric_hal::ViewMut;
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use super::checksum::{Folded, Sum};
-use super::interface::{Interface, Ip, Layout, Mac, Socket};
+use super::interface::{Interface, Ip, Layout, Mac, Socket, ipv4};
 use super::wire::{
     self, Arp, BROADCAST, Discovery, FRAME_HEADER, FrameHeader, IcmpHeader, Ipv4Header, Ipv6Header,
     TAG_LEN, Tag, UDP_HEADER, UdpHeader, ether_type, icmp, protocol,
@@ -74,8 +74,8 @@ impl Template {
                 fragment: DONT_FRAGMENT.into(),
                 hops: HOPS,
                 protocol,
-                from: (own.socket.ip as u32).into(),
-                to: (to.ip as u32).into(),
+                from: ipv4(own.socket.ip).into(),
+                to: ipv4(to.ip).into(),
                 ..Ipv4Header::new_zeroed()
             };
             room.copy_from(ip.as_bytes().into());
@@ -185,9 +185,9 @@ pub(super) fn neighbour(own: &Interface, frame: &mut [u8], ip: Ip, mac: Option<M
             format: wire::ARP_FOR_IPV4,
             operation: if mac.is_some() { wire::ARP_REPLY } else { wire::ARP_REQUEST }.into(),
             mac: own.mac,
-            ip: (own.socket.ip as u32).into(),
+            ip: ipv4(own.socket.ip).into(),
             to_mac: mac.unwrap_or_default(),
-            to_ip: (ip as u32).into(),
+            to_ip: ipv4(ip).into(),
         };
         let mut room = own.start_frame(frame, mac.unwrap_or(BROADCAST), ether_type::ARP);
         room.copy_from(arp.as_bytes().into());

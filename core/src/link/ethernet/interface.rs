@@ -14,6 +14,12 @@ pub(super) type Ip = u128;
 #[cfg(not(feature = "ipv6"))]
 pub(super) type Ip = u32;
 
+#[inline]
+#[allow(clippy::unnecessary_cast, reason = "it is needed with IPv6")]
+pub(super) fn ipv4(ip: Ip) -> u32 {
+    ip as u32
+}
+
 pub(super) type Mac = [u8; 6];
 
 /// One end of a datagram.
@@ -68,7 +74,7 @@ impl Layout {
 
     #[inline]
     pub(super) fn is_same(self, one: Ip, other: Ip) -> bool {
-        if self.is_ipv6 { one == other } else { one as u32 == other as u32 }
+        if self.is_ipv6 { one == other } else { ipv4(one) == ipv4(other) }
     }
 
     /// `None` if it is of the other version.
