@@ -5,7 +5,7 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener as StdListener, UnixStream as StdStream};
 use std::time::{Duration, Instant};
 
-use cambric::{Config, Domain, Match, Node, Transport};
+use cambric::{Config, Match, Node, Transport};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream, UnixStream};
 
@@ -44,11 +44,11 @@ fn on_tokio<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
 }
 
 fn open(transport: Transport, spins: bool) -> Result<Node> {
-    let mut domain = Domain::new()?;
+    let node = Node::open(&Config::loopback(transport))?;
     if !spins {
-        domain.set_spin(Duration::ZERO);
+        node.set_spin(Duration::ZERO)?;
     }
-    Ok(Node::open_in(domain, &Config::loopback(transport))?)
+    Ok(node)
 }
 
 fn for_tokio(stream: StdStream) -> Result<UnixStream> {

@@ -26,6 +26,13 @@ impl Content {
         matches!(self, Self::Atomic { .. } | Self::RefusedAtomic)
     }
 
+    /// Where in its payload `len` bytes from `offset` of a message go, if it still lacks so many.
+    pub(crate) fn place_of(&self, offset: u64, len: usize) -> Option<usize> {
+        let Self::Message { envelope, prefix, received } = self else { return None };
+        let fits = len as u64 <= envelope.eager_len.saturating_sub(offset.max(*received));
+        fits.then(|| usize::from(*prefix).saturating_add(offset as usize))
+    }
+
     #[inline]
     pub(crate) fn class(&self) -> Class {
         match self {

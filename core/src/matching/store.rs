@@ -129,6 +129,17 @@ impl Store {
         }
     }
 
+    /// The room from `offset` to the end of its run, to fill.
+    pub(crate) fn room(&mut self, stored: &Stored, mut offset: usize) -> Option<ViewMut<'_>> {
+        let mut id = stored.first;
+        while let (next, room) = self.run(id)?
+            && offset >= room.len()
+        {
+            (id, offset) = (next, offset - room.len());
+        }
+        Some(ViewMut::from(self.chunks.run_mut(id.0)?).skip(LINK + offset))
+    }
+
     /// The room from `offset` on, piece by piece. It may run past the payload's end.
     pub(crate) fn views<'a>(
         &'a self,

@@ -45,6 +45,9 @@ pub struct EndpointOptions {
     pub tally_immediates: bool,
     /// Whether the device reaches memory of a [`MemoryKind`](crate::MemoryKind) by itself.
     pub peer_to_peer: PeerToPeer,
+    /// Takes the place of the [domain's limit](crate::Limits::eager_bytes), for the messages of peers
+    /// that connect from then on. It needs the `fast-paths` feature.
+    pub eager_bytes: Option<u32>,
 }
 
 impl EndpointOptions {
@@ -58,6 +61,7 @@ impl EndpointOptions {
         backlog: 128,
         tally_immediates: false,
         peer_to_peer: PeerToPeer::Preferred,
+        eager_bytes: None,
     };
 }
 

@@ -101,9 +101,15 @@ impl Node {
     /// [`receive_into`](Self::receive_into).
     pub const MAX_ALLOCATION: usize = 1 << 30;
 
-    /// Opens a node with the default limits.
+    /// Opens a node with the default limits, except that messages of up to 1 MiB are
+    /// [eager](EndpointOptions::eager_bytes) unless a NIC could read them in place. A node often
+    /// sleeps, and asking for a message's bytes would wake each end once more.
     pub fn open(config: &Config) -> Result<Self, Error> {
-        Self::open_in(Domain::new()?, config)
+        let node = Self::open_in(Domain::new()?, config)?;
+        if !node.try_with_domain(|domain, own| Ok(domain.device(own)?.registers_buffers()))? {
+            node.configure(|options| options.eager_bytes = Some(1 << 20))?;
+        }
+        Ok(node)
     }
 
     /// Opens a node in a domain that has no endpoint yet, to choose its limits.
@@ -138,6 +144,11 @@ impl Node {
             change(&mut options);
             domain.set_options(endpoint, options)
         })
+    }
+
+    /// Sets how long a poller [spins](Domain::set_spin) before it sleeps.
+    pub fn set_spin(&self, spin: Duration) -> Result<(), Error> {
+        self.hub().lock().map(|mut state| state.driver.domain.set_spin(spin))
     }
 
     #[inline]

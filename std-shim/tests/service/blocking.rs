@@ -187,7 +187,7 @@ fn a_long_vector_serves_its_message_though_a_stalled_one_took_it_first() {
     let (stalled, server, peer) = acquainted(Transport::Shm);
     let giant = open(Transport::Shm);
     let giants_peer = greet(&giant, &server);
-    post_and_stall(&stalled, peer, 1, vec![7; 1 << 20]);
+    post_and_stall(&stalled, peer, 1, vec![7; 2 << 20]);
     until(|| server.unexpected().len() == 1);
     thread::scope(|scope| {
         scope.spawn(|| giant.send_blocking(giants_peer, 2, &vec![0; LEN], LONG).unwrap());
@@ -221,7 +221,7 @@ fn a_slice_that_is_swapped_out_of_its_receive_ends_the_process() {
 fn blocking_calls_work_inside_block_on() {
     for transport in TRANSPORTS {
         let (a, b, peer) = acquainted(transport);
-        let (bytes, short) = (vec![7; 1 << 20], Duration::from_millis(20));
+        let (bytes, short) = (vec![7; 2 << 20], Duration::from_millis(20));
         let inside = async {
             assert_eq!(a.send_blocking(peer, 1, &bytes, short), Err(Error::TimedOut));
             a.send_blocking(peer, 2, b"question", LONG)?;
@@ -244,7 +244,7 @@ fn blocking_calls_work_inside_block_on() {
 fn a_second_thread_takes_nothing_from_behind_a_message_that_stalls_in_a_slice() {
     let (stalled, server, peer) = acquainted(Transport::Shm);
     let receive =
-        || server.receive_blocking(Match::any_tag(), &mut vec![0; 1 << 20], LONG).unwrap().tag;
+        || server.receive_blocking(Match::any_tag(), &mut vec![0; 2 << 20], LONG).unwrap().tag;
     let (healthy, waiting) = (open(Transport::Shm), |count| server.pending().len() == count);
     let healthys_peer = greet(&healthy, &server);
     thread::scope(|scope| {
@@ -252,7 +252,7 @@ fn a_second_thread_takes_nothing_from_behind_a_message_that_stalls_in_a_slice() 
         until(|| waiting(1));
         let second = scope.spawn(receive);
         until(|| waiting(2));
-        post_and_stall(&stalled, peer, 1, vec![1; 1 << 20]);
+        post_and_stall(&stalled, peer, 1, vec![1; 2 << 20]);
         post_and_stall(&stalled, peer, 2, b"behind".to_vec());
         for _ in 0..2 {
             healthy.send_blocking(healthys_peer, 3, &[], LONG).unwrap();
@@ -265,7 +265,7 @@ fn a_second_thread_takes_nothing_from_behind_a_message_that_stalls_in_a_slice() 
 
 #[test]
 fn a_message_of_many_packets_goes_straight_to_a_receive_that_waits() {
-    for (transport, len) in TRANSPORTS.into_iter().flat_map(|it| [(it, 60_000), (it, 1 << 20)]) {
+    for (transport, len) in TRANSPORTS.into_iter().flat_map(|it| [(it, 60_000), (it, 2 << 20)]) {
         let (a, b, peer) = acquainted(transport);
         let (message, mut slice) = (pattern(len, 4), vec![0; 2 * len]);
         let stored = b.stats().unexpected_chunks.high_water;
@@ -288,7 +288,7 @@ fn a_message_of_many_packets_goes_straight_to_a_receive_that_waits() {
 #[test]
 fn blocking_receives_that_time_out_at_random_lose_no_message_and_keep_each_senders_order() {
     const COUNT: u64 = 150;
-    let len_of = |tag: u64| [0, 100, 40_000, 700_000, 9000][tag as usize % 5];
+    let len_of = |tag: u64| [0, 100, 40_000, 700_000, 9000, 1_100_000][tag as usize % 6];
     for transport in TRANSPORTS {
         let server = open(transport);
         let (address, mut random) = (server.address(), fastrand::Rng::with_seed(1));
@@ -301,7 +301,7 @@ fn blocking_receives_that_time_out_at_random_lose_no_message_and_keep_each_sende
                 }
             })
         });
-        let (mut next, mut slice, start) = ([0, 1000], vec![0; 1 << 20], Instant::now());
+        let (mut next, mut slice, start) = ([0, 1000], vec![0; 2 << 20], Instant::now());
         while next != [COUNT, 1000 + COUNT] {
             let patience = Duration::from_micros(random.u64(..80));
             match server.receive_blocking(Match::any_tag(), &mut slice, patience) {
@@ -341,7 +341,7 @@ fn a_background_thread_serves_reads_and_writes() {
     for transport in TRANSPORTS {
         let (a, b, peer) = pair(transport);
         b.progress_in_thread().unwrap();
-        let (region, remote) = b.share(vec![0; 1 << 20], Access::all()).unwrap();
+        let (region, remote) = b.share(vec![0; 2 << 20], Access::all()).unwrap();
         let (bytes, mut back) = (pattern(300_000, 2), vec![1; 300_000]);
         a.write_blocking(peer, (&remote, 5), &bytes, LONG).unwrap();
         a.read_blocking(peer, (&remote, 5), &mut back, LONG).unwrap();

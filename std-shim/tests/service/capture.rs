@@ -31,9 +31,10 @@ fn conversation(name: &str, transport: Transport) -> Vec<u8> {
     let (peer, (_, region)) =
         (a.peer(&b.address()).unwrap(), b.share(vec![0; 9], Access::WRITE).unwrap());
     std::thread::scope(|scope| {
-        scope.spawn(|| assert_eq!(run(b.receive(Match::tag(8))).unwrap().bytes, [3; 100_000]));
+        scope
+            .spawn(|| assert_eq!(run(b.receive(Match::tag(8))).unwrap().bytes, vec![3; 1_100_000]));
         a.send_blocking(peer, 7, &[1; 300], LONG).unwrap();
-        a.send_blocking(peer, 8, &[3; 100_000], LONG).unwrap();
+        a.send_blocking(peer, 8, &vec![3; 1_100_000], LONG).unwrap();
     });
     a.write_blocking(peer, (&region, 4), b"abc", LONG).unwrap();
     let secrets = [a.address(), b.address()].map(|address| address.secret().unwrap().to_bytes());
@@ -56,7 +57,7 @@ fn both_ends_show_every_packet_on_every_transport() {
             for packet in [
                 "Hello { kind: Offer, address: cambric1/",
                 "protocol: Eager, len: 300, tag: 0x7 } + 300 bytes",
-                "protocol: Rendezvous, len: 100000, ",
+                "protocol: Rendezvous, len: 1100000, ",
                 "Cts {",
                 "protocol: Eager, at: 0x4+3 } + 3 bytes",
             ] {
@@ -64,7 +65,7 @@ fn both_ends_show_every_packet_on_every_transport() {
             }
             let data = lines().filter(|line| line.contains(" Data {"));
             let lens = data.map(|line| line.rsplit(' ').nth(1).unwrap().parse::<usize>().unwrap());
-            assert_eq!(lens.sum::<usize>(), 100_000, "{text}");
+            assert_eq!(lens.sum::<usize>(), 1_100_000, "{text}");
         }
     }
 }

@@ -28,7 +28,7 @@ fn offer(a: &Node, b: &Node, peer: Peer, tag: u64) -> cambric::Operation {
 
 #[test]
 fn receives_dropped_at_random_lose_no_message_and_keep_the_order() {
-    let len_of = |tag: u64| [0, 100, 20_000, 300_000][tag as usize % 4];
+    let len_of = |tag: u64| [0, 100, 200_000, 1_100_000][tag as usize % 4];
     for transport in TRANSPORTS {
         let (a, b, peer) = pair(transport);
         let sender = thread::spawn(move || {

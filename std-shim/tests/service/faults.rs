@@ -220,7 +220,7 @@ fn a_stalled_sender_holds_up_only_its_own_later_messages() {
         let healthy = open(transport);
         let peer = healthy.peer(&server.address()).unwrap();
         let giant = if transport == Transport::Shm { 160 << 20 } else { 0 };
-        for len in [5, 1 << 20, giant] {
+        for len in [5, 2 << 20, giant] {
             thread::scope(|scope| {
                 scope.spawn(|| healthy.send_blocking(peer, 3, &vec![0; len], LONG).unwrap());
                 let message = run(server.receive(Match::any_tag())).unwrap();
@@ -377,7 +377,7 @@ fn a_buffers_destructor_may_use_the_node() {
 
     let ((a, _b, peer), (tell, told)) = (acquainted(Transport::Shm), mpsc::channel());
     thread::spawn(move || {
-        let noisy = || Buffer::from_owner(Noisy(a.clone(), vec![0; 1 << 20], tell.clone()));
+        let noisy = || Buffer::from_owner(Noisy(a.clone(), vec![0; 2 << 20], tell.clone()));
         let soon = Duration::from_millis(5);
         assert_eq!(a.block_on(a.send(peer, 1, noisy()), soon).err(), Some(Error::TimedOut));
         assert_eq!(a.block_on(a.call(peer, 1, noisy()), soon).err(), Some(Error::TimedOut));

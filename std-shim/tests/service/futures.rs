@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use cambric::{Config, Domain, Error, Event, Limits, Match, Node, PeerFault, Transport};
 
-use crate::{LONG, TRANSPORTS, open, pair, pattern, poll_once, run, runtime, until};
+use crate::{LONG, TRANSPORTS, acquainted, open, pair, pattern, poll_once, run, runtime, until};
 
 async fn echo(node: Node, rounds: u64) {
     for _ in 0..rounds {
@@ -107,7 +107,7 @@ fn sends_that_a_limit_holds_up_keep_the_order_of_their_first_polls() {
         let a = Node::open_in(Domain::with_limits(&limits).unwrap(), &Config::loopback(transport));
         let (a, b) = (a.unwrap(), open(transport));
         let peer = a.peer(&b.address()).unwrap();
-        let len_of = |tag| [300_000, 300_000, 10, 5000][tag as usize % 4];
+        let len_of = |tag| [1_100_000, 300_000, 10, 5000][tag as usize % 4];
         let mut sends = Vec::from_iter(
             (0..20).map(|tag| Box::pin(a.send(peer, tag, pattern(len_of(tag), tag)))),
         );
@@ -194,13 +194,31 @@ fn shutting_down_cancels_receives_and_gives_up_on_a_send_in_time() {
     let (a, b, peer) = pair(Transport::Shm);
     b.progress_in_thread().unwrap();
     let (mut receive, mut send) =
-        (pin!(a.receive(Match::tag(1))), pin!(a.send(peer, 1, vec![0; 1 << 20])));
+        (pin!(a.receive(Match::tag(1))), pin!(a.send(peer, 1, vec![0; 2 << 20])));
     assert!(poll_once(receive.as_mut()).is_pending() && poll_once(send.as_mut()).is_pending());
     assert_eq!(run(a.shut_down(Duration::from_millis(50))), Err(Error::TimedOut));
     assert_eq!(run(receive), Err(Error::ShutDown));
     assert_eq!(
         run(send).map_err(|it| (it.error, it.buffer.len())).err(),
-        Some((Error::TimedOut, 1 << 20))
+        Some((Error::TimedOut, 2 << 20))
     );
     assert_eq!(run(open(Transport::Shm).shut_down(Duration::ZERO)), Ok(()));
+}
+
+#[test]
+fn a_message_of_a_mebibyte_leaves_before_its_receive_and_a_longer_one_waits() {
+    for transport in TRANSPORTS {
+        let (a, b, peer) = acquainted(transport);
+        let lens = [70_001, 1 << 20, 333_333];
+        for len in lens {
+            a.block_on(a.send(peer, 1, pattern(len, 3)), LONG).unwrap();
+        }
+        let mut longer = pin!(a.send(peer, 1, pattern((1 << 20) + 1, 3)));
+        assert!(poll_once(longer.as_mut()).is_pending());
+        until(|| b.unexpected().iter().map(|it| it.is_whole).eq([true, true, true, false]));
+        for len in lens.into_iter().chain([(1 << 20) + 1]) {
+            assert!(run(b.receive(Match::tag(1))).unwrap().bytes == pattern(len, 3), "{transport}");
+        }
+        run(longer).unwrap();
+    }
 }

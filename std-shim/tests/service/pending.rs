@@ -156,8 +156,8 @@ fn masks_immediates_and_requests_are_shown_as_their_users_named_them() {
     let early = Vec::from_iter(server.early_immediates().iter().map(|it| (it.data, it.count)));
     assert_eq!(early, [(7, 3)]);
 
-    server.set_request_limit(1 << 20);
-    let mut call = pin!(client.call(peer, 3, vec![0; 1 << 20]));
+    server.set_request_limit(2 << 20);
+    let mut call = pin!(client.call(peer, 3, vec![0; 2 << 20]));
     assert!(poll_once(call.as_mut()).is_pending());
     until(|| server.unexpected().iter().map(|it| it.tag).eq([Some(3)]));
     assert_shows(&client, &["Call (tag 0x3) waits for the server to take its body"]);

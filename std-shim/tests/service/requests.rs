@@ -29,7 +29,7 @@ fn is_clean(node: &Node) -> bool {
 
 #[test]
 fn calls_get_their_own_replies_whatever_their_length_and_order() {
-    let len_of = |index: u64| [0, 16, 5000, 200_000][index as usize % 4];
+    let len_of = |index: u64| [0, 16, 5000, 200_000, 1_100_000][index as usize % 5];
     for transport in TRANSPORTS {
         let (client, server, peer) = pair(transport);
         runtime().block_on(async {
@@ -63,10 +63,10 @@ fn calls_get_their_own_replies_whatever_their_length_and_order() {
 #[test]
 fn a_server_sees_a_request_before_its_body_and_may_refuse_it() {
     let (client, server, peer) = acquainted(Transport::Shm);
-    let mut call = pin!(client.call(peer, 9, vec![1; 1 << 20]));
+    let mut call = pin!(client.call(peer, 9, vec![1; 2 << 20]));
     assert!(poll_once(call.as_mut()).is_pending());
     let request = next(&server);
-    assert_eq!((request.tag(), request.len()), (9, 1 << 20));
+    assert_eq!((request.tag(), request.len()), (9, 2 << 20));
     assert_eq!(Ok(request.from()), server.peer(&client.address()));
     assert!(server.stats().bytes_received < 4096);
     request.refuse();
@@ -91,10 +91,10 @@ fn a_server_sees_a_request_before_its_body_and_may_refuse_it() {
 fn a_refused_body_never_travels_even_if_nothing_awaits_a_request() {
     for transport in TRANSPORTS {
         let (client, server, peer) = acquainted(transport);
-        server.set_request_limit(1 << 20);
-        let too_long = run(client.call(peer, 9, vec![1; 2 << 20]));
+        server.set_request_limit(2 << 20);
+        let too_long = run(client.call(peer, 9, vec![1; 3 << 20]));
         assert!(matches!(too_long, Err(Error::Request(RequestFault::TooLong { .. }))));
-        let mut call = pin!(client.call(peer, 9, vec![1; 1 << 20]));
+        let mut call = pin!(client.call(peer, 9, vec![1; 2 << 20]));
         assert!(poll_once(call.as_mut()).is_pending());
         run(next(&server).reply("unread")).unwrap();
         assert_eq!(run(call).unwrap(), b"unread");
@@ -144,7 +144,7 @@ fn a_call_reaches_the_successor_of_a_killed_server_however_many_failed_meanwhile
 
 #[test]
 fn a_dropped_call_leaves_nothing_behind_and_its_reply_goes_to_nobody() {
-    for (len, is_dropped_early) in [(5, true), (5, false), (1 << 20, true), (1 << 20, false)] {
+    for (len, is_dropped_early) in [(5, true), (5, false), (2 << 20, true), (2 << 20, false)] {
         let (client, server, peer) = acquainted(Transport::Shm);
         let mut call = Some(Box::pin(client.call(peer, 1, "first")));
         assert!(poll_once(call.as_mut().unwrap().as_mut()).is_pending());
@@ -329,7 +329,7 @@ fn a_server_that_takes_nothing_holds_only_a_few_bodies_and_keeps_their_order() {
 
 #[test]
 fn other_untagged_messages_keep_their_order_on_a_server() {
-    let len_of = |index: u64| [5, 0, 60_000, 100, 300_000, 7][index as usize % 6];
+    let len_of = |index: u64| [5, 0, 60_000, 1_100_000, 300_000, 7][index as usize % 6];
     for transport in TRANSPORTS {
         let (client, server, peer) = acquainted(transport);
         assert!(poll_once(pin!(server.next_request())).is_pending());

@@ -154,7 +154,7 @@ fn sleep_and_wake(way: Way, transport: Transport, sleeps: u64) {
 
 /// The four tests that call this sleep a million times in all.
 fn no_wake_up_is_lost(way: Way) {
-    sleep_and_wake(way, Transport::Shm, 200_000);
+    sleep_and_wake(way, Transport::Shm, 1_100_000);
     sleep_and_wake(way, Transport::Udp, 25_000);
     sleep_and_wake(way, Transport::Tcp, 25_000);
 }

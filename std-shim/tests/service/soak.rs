@@ -87,7 +87,7 @@ async fn ask(node: &Node, arena: &Arena, server: Peer, random: &mut Rng) -> Resu
     let order = |pages: &RemotePages| [&seed.to_le_bytes(), &pages.to_bytes()[..]].concat();
     match random.u16(..REPORT) {
         ECHO => {
-            let mut body = pattern([16, 3000, 100_000][random.usize(..3)], seed);
+            let mut body = pattern([16, 3000, 100_000, 1_100_000][random.usize(..4)], seed);
             let reply = node.call(server, ECHO, body.clone()).await?;
             body.reverse();
             assert!(reply == body, "a wrong answer came");

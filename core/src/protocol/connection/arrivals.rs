@@ -84,18 +84,22 @@ impl Connection {
         bytes: View<'_>,
     ) -> Handled {
         let record = &mut cx.pools.arrivals[arrival];
-        let Content::Message { envelope, prefix, received } = &mut record.content else {
-            return Ok(());
-        };
-        if bytes.len() as u64 > envelope.eager_len.saturating_sub(offset.max(*received)) {
-            return Err(Reject::Drop);
+        if let Content::Message { .. } = record.content {
+            let start = record.content.place_of(offset, bytes.len()).ok_or(Reject::Drop)?;
+            cx.pools.payloads.write(&mut record.stored, start, bytes);
+            self.on_bytes_stored(cx, arrival, bytes.len());
         }
-        *received += bytes.len() as u64;
-        cx.pools.payloads.write(&mut record.stored, usize::from(*prefix) + offset as usize, bytes);
+        Ok(())
+    }
+
+    pub(super) fn on_bytes_stored(&mut self, cx: &mut Context<'_>, arrival: ArrivalId, len: usize) {
+        let record = &mut cx.pools.arrivals[arrival];
+        if let Content::Message { received, .. } = &mut record.content {
+            *received += len as u64;
+        }
         if record.standing != Standing::Unlisted {
             self.secure_if_whole(cx, arrival);
         }
-        Ok(())
     }
 
     /// A stored message that is whole and has had its turn outlasts its connection. Only then has

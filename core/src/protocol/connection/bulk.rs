@@ -7,7 +7,7 @@ use super::{Connection, Handled, Reject};
 use crate::features::{ACCESSES, BULK, COUNTERS, FAST_PATHS, LISTS};
 use crate::handles::TransferId;
 use crate::hint::likely;
-use crate::matching::{Content, Standing};
+use crate::matching::{Arrival, Content, Standing};
 use crate::operation::{Count, Counted};
 use crate::protocol::context::Context;
 use crate::protocol::control::MAX_PAYLOAD;
@@ -274,7 +274,29 @@ impl Connection {
             self.on_bytes_in(cx, transfer, filled as u64);
             return filled;
         }
-        let cx = &mut cx.reborrow();
+        self.place_in_store(&mut cx.reborrow(), recv_id, offset, len, fill)
+    }
+
+    /// As [`place`](Self::place), for bytes that no buffer of a user's can take straight away.
+    #[cold]
+    fn place_in_store(
+        &mut self,
+        cx: &mut Context<'_>,
+        recv_id: u32,
+        offset: u64,
+        len: usize,
+        fill: impl FnOnce(ViewMut<'_>) -> usize,
+    ) -> usize {
+        if FAST_PATHS
+            && let Some(arrival) = self.stored_message(cx, recv_id)
+            && let Arrival { content, stored, .. } = &cx.pools.arrivals[arrival]
+            && let Some(start) = content.place_of(offset, len)
+            && let Some(room) = cx.pools.payloads.room(stored, start)
+        {
+            let filled = room.len().min(len).min(fill(room.take(len)));
+            self.on_bytes_stored(cx, arrival, filled);
+            return filled;
+        }
         through_stack(len, fill, |bytes| _ = self.on_data(cx, recv_id, offset, bytes))
     }
 

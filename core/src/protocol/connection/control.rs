@@ -222,7 +222,7 @@ impl Connection {
         );
         let parameters = Parameters {
             max_packet: u32::try_from(route.max_packet).unwrap_or(u32::MAX),
-            eager_bytes: limits.eager_bytes,
+            eager_bytes: cx.eager_bytes(),
             accesses: limits.accesses_per_peer,
             takes_lists: LISTS,
         };

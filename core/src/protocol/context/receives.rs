@@ -218,6 +218,12 @@ impl Context<'_> {
         }
     }
 
+    /// The longest message that a peer may send before its receive is posted.
+    pub(in crate::protocol) fn eager_bytes(&self) -> u32 {
+        let own = self.endpoint.options.eager_bytes.filter(|_| FAST_PATHS);
+        own.unwrap_or(self.pools.limits.eager_bytes)
+    }
+
     /// Makes a wait the receive of a message, if it may take that, and otherwise ends it.
     fn offer_to_wait(&mut self, wait: OpId, class: Class, message: Offer) -> bool {
         // A sender that awaits delivery is to hear of a receive, and whoever waits may not want it.
@@ -225,7 +231,7 @@ impl Context<'_> {
             && message.receipt != Receipt::OnDelivery
             && !self.endpoint.matcher.has_unexpected(class);
         if may_take {
-            let limit = self.pools.limits.eager_bytes;
+            let limit = self.eager_bytes();
             self.pools.ops[wait].buffer.lengthen(message.len.max(1), limit);
         }
         let takes_it = may_take

@@ -255,7 +255,8 @@ impl Device for Tcp {
     }
 
     fn route(&self, _peer: PeerSlot) -> Route {
-        let capabilities = Capabilities::ORDERED | Capabilities::GATHERS;
+        let capabilities =
+            Capabilities::ORDERED | Capabilities::LENDS_IN_ORDER | Capabilities::GATHERS;
         let mut route = Route::new("tcp", capabilities, stream::MAX_PACKET);
         route.max_bulk = stream::MAX_BULK;
         route
