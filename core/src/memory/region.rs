@@ -23,7 +23,7 @@ pub enum KeyChoice {
     /// The caller. Peers reach the region by packets only.
     Chosen(u64),
     /// This endpoint's device, which also chooses the address. A libfabric peer on EFA needs this.
-    /// A NIC may give the same key and address to a later region on the same pages.
+    /// Where such peers may come, a NIC may give the same key to a later region on the same pages.
     Device(Endpoint),
 }
 

@@ -102,6 +102,30 @@ pub(super) fn requests_beyond_the_backlog_are_turned_away(rig: &Rig) {
     assert_eq!(request_at(&listener).address, third.address);
 }
 
+pub(super) fn clients_that_were_accepted_or_rejected_leave_the_listener_its_slots(rig: &Rig) {
+    let mut limits = LIMITS;
+    limits.peers = 2;
+    let listener = rig.disabled(&limits, EndpointKind::Listener).enabled();
+    let mut ends = Vec::new();
+    for _ in 0..3 {
+        let client = dial(rig, &listener, &[]);
+        let server = accept(rig, &request_at(&listener), &[]);
+        assert!(matches!(client.event(), Event::Connected { .. }));
+        let slots = |end: &Node| end.stats().peers.in_use;
+        rig.until_true("the slots", || (slots(&listener), slots(&client)) == (0, 1));
+        client.deliver(&server, 8);
+        ends.extend([client, server]);
+    }
+    for _ in 0..3 {
+        let client = dial(rig, &listener, &[]);
+        let request = request_at(&listener);
+        listener.domain().reject(listener.endpoint, &request, &[]).unwrap();
+        assert_eq!(error_at(rig, &client).error, PeerFault::Rejected.into());
+        ends.push(client);
+    }
+    assert!(ends.iter().all(|end| end.try_event().is_none()));
+}
+
 pub(super) fn simultaneous_attempts_make_separate_connections(rig: &Rig) {
     let listeners = [(); 2].map(|()| open(rig, EndpointKind::Listener));
     let clients = [0, 1].map(|side| listeners[side].sibling(EndpointKind::Connected));

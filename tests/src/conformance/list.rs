@@ -49,6 +49,7 @@ macro_rules! with_cases {
                 a_rejection_carries_private_data_and_fails_receives
                 a_close_or_a_death_is_a_shutdown_at_the_other_end
                 requests_beyond_the_backlog_are_turned_away
+                clients_that_were_accepted_or_rejected_leave_the_listener_its_slots
                 simultaneous_attempts_make_separate_connections
                 a_half_open_connection_ends_in_an_error
             }

@@ -8,7 +8,7 @@ use cambric_hal::{Address, Error, PeerFault, View};
 use super::Engine;
 use crate::address::ContactFlags;
 use crate::event::{ConnectionRequest, ErrorEvent, Event, PrivateData};
-use crate::features::CONNECTIONS;
+use crate::features::{CONNECTIONS, EVICTION};
 use crate::handles::{ConnectionId, ContactId, EndpointId};
 use crate::protocol::connection::{Handled, Reject};
 use crate::protocol::endpoint::{Life, Pairing};
@@ -147,11 +147,33 @@ impl Engine {
 
     fn on_paired(&mut self, id: ConnectionId, data: PrivateData) {
         let (connection, mut cx) = self.connection(id);
-        let peer = connection.sender;
-        cx.endpoint.pairing = Pairing::Paired(peer);
+        let (peer, endpoint) = (connection.sender, connection.endpoint);
+        let before = core::mem::replace(&mut cx.endpoint.pairing, Pairing::Paired(peer));
         cx.pools.book[connection.contact].flags.insert(ContactFlags::WATCHED);
         connection.grant_first_credit(&mut cx);
         cx.announce(|endpoint| Event::Connected { endpoint, peer, data });
+        // A client is done with the listener.
+        if EVICTION
+            && let Pairing::Pending { peer: listener, .. } = before
+            && let Some(id) =
+                self.process_of(endpoint, listener).ok().and_then(|it| self.find(endpoint, it))
+            && self.is_idle(id)
+        {
+            let (connection, mut cx) = self.connection(id);
+            connection.drain(&mut cx, false);
+        }
+    }
+
+    /// Whether a connected endpoint needs this connection: to its partner, or to find one.
+    pub(super) fn serves_pairing(&self, id: ConnectionId) -> bool {
+        let connection = &self.connections[id];
+        match self.endpoints[connection.endpoint].pairing {
+            Pairing::Pending { .. } => CONNECTIONS,
+            Pairing::Paired(peer) => {
+                CONNECTIONS && self.pools.book.stands_for(peer, connection.contact)
+            }
+            Pairing::None | Pairing::Ended(_) => false,
+        }
     }
 
     fn fail_pairing(&mut self, endpoint: EndpointId, error: Error, data: PrivateData) {

@@ -14,7 +14,6 @@ use crate::matching::Origin;
 use crate::protocol::connection::{Actions, Connection, Dial, Predecessor, State};
 use crate::protocol::endpoint::Life;
 use crate::protocol::handshake::{Handshake, Reply};
-use crate::protocol::options::EndpointKind;
 use crate::stats::Usage;
 use crate::storage::Slab;
 use crate::wire::HelloKind;
@@ -397,7 +396,7 @@ impl Engine {
     pub(super) fn is_idle(&self, id: ConnectionId) -> bool {
         let connection = &self.connections[id];
         connection.is_quiet()
-            && self.endpoints[connection.endpoint].kind != EndpointKind::Connected
+            && !self.serves_pairing(id)
             && (connection.is_moving() || !self.pools.book.is_watched(connection.contact))
             // Sends would go back to the connection that it replaced.
             && self.find_sibling(id, |other| other.liveness.is_superseded).is_none()
