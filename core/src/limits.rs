@@ -15,16 +15,19 @@ pub struct Limits {
     pub queues: u32,
     /// Addresses inserted in all address vectors together.
     pub addresses: u32,
-    /// Peers being talked to at once, by all endpoints. Idle ones make room for new ones.
+    /// Peers being talked to at once, by all endpoints. Idle ones make room for new ones. Peers that
+    /// dial each other in a ring need two, since a dial keeps its slot until it is answered.
     pub peers: u32,
     /// Sends, writes, reads and atomics that are posted or whose completion is not yet taken.
-    /// While stopped peers hold them, the others share a further sixteenth, and likewise of injects.
+    /// While stopped peers hold them, the others share a further sixteenth, rounded down, and
+    /// likewise of injects.
     pub sends: u32,
     /// Receives that are posted or whose completion is not yet taken.
     pub receives: u32,
     /// Completions, not yet taken, of multi-receive pieces and of peers' immediates.
     pub pieces: u32,
-    /// Peers' reads and long writes being served. Further ones are told to ask again.
+    /// Peers' reads and long writes being served. Further ones are told to ask again. Unless
+    /// it exceeds `accesses_per_peer`, one stopped peer can hold them all.
     pub responses: u32,
     /// Writes, reads and atomics that one peer may have under way here.
     pub accesses_per_peer: u32,
@@ -117,7 +120,9 @@ impl Limits {
         need(self.inject_bytes, "the limit on inject bytes must be at least 1")?;
         need(self.injects, "the limit on injects must be at least 1")?;
         if self.control_packets().max(self.contacts()).max(self.injects) > 1 << 30 {
-            return Err(Error::Invalid("the limits add up to a table of more than 2^30 records"));
+            return Err(Error::Invalid(
+                "the limits on operations, peers or addresses need over 2^30 records",
+            ));
         }
         Ok(())
     }

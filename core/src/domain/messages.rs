@@ -209,7 +209,8 @@ impl<D: Device> Domain<D> {
         self.engine.replace_buffer(receive, buffer)
     }
 
-    /// Throws a claimed message away. Its sender completes as if it had been received.
+    /// Throws a claimed message away. Its sender completes as if it had been received. It takes
+    /// a receive for a moment, and so may be [`Busy`](Error::Busy).
     pub fn discard(&mut self, claim: Claim) -> Result<(), Error> {
         Ok(self.engine.receive_claimed(claim, Buffer::empty(), Options::new(), true).map(drop)?)
     }
@@ -219,6 +220,9 @@ impl<D: Device> Domain<D> {
     /// It is too late once a receive has matched or is with the device, or once the peer has a
     /// send's bytes or an access's request: those finish as usual. A paged write or a scatter
     /// ends without the parts that have yet to start. Either way there is exactly one completion.
+    ///
+    /// A NIC tells nobody when a peer reads from it. So a long message that the peer's NIC had just
+    /// read arrives, whole, though its send ends as cancelled.
     pub fn cancel(&mut self, operation: Operation) -> bool {
         // A peer may have copied a message that it has yet to say a word of.
         if let Some((endpoint, slot, key)) = self.engine.offer_of(operation)

@@ -79,6 +79,8 @@ pub(crate) struct Counters {
     /// The counter that each deferred operation waits on.
     triggers: Table<u32>,
     due: List,
+    /// All that are due wait for a peer's slot, and nothing has happened that could free one.
+    pub(crate) is_stalled: bool,
     /// How many operations are deferred or due.
     waiting: u32,
 }
@@ -100,6 +102,7 @@ impl Counters {
             thresholds: HeapNodes::reserve(supply, most_deferred(limits)),
             triggers: Table::reserve(supply, most_deferred(limits) as usize),
             due: List::new(),
+            is_stalled: false,
             waiting: 0,
         }
     }
@@ -151,12 +154,13 @@ impl Counters {
             self.thresholds.remove(&mut state.deferred, op);
             ops[op].place = Place::Due;
             self.due.push_back(ops, op);
+            self.is_stalled = false;
         }
         !self.due.is_empty()
     }
 
     pub(crate) fn first_due(&self) -> Option<OpId> {
-        self.due.front().filter(|_| COUNTERS).map(OpId)
+        self.due.front().filter(|_| COUNTERS && !self.is_stalled).map(OpId)
     }
 
     pub(crate) fn has_waiting(&self) -> bool {

@@ -137,7 +137,7 @@ impl Options {
 
     /// Holds this operation, and all after it, until earlier ones to the same peer have finished.
     /// It fails as [`Fenced`](cambric_hal::Error::Fenced) if one of those does, or has failed and
-    /// its completion has not been taken.
+    /// its completion has not been taken. A deferred one counts from when it is triggered.
     #[inline]
     pub const fn fence(self) -> Self {
         self.with(OpFlags::FENCE)

@@ -80,7 +80,7 @@ impl<'a> Atomic<'a> {
                 return NEED_FLOATS;
             }
             _ if !op.is_valid(datatype, kind) => {
-                Error::Unsupported("this atomic operation on this type")
+                Error::Unsupported("this operation, for this type or this kind of atomic")
             }
             _ if len == 0 || !len.is_multiple_of(datatype.size()) => {
                 Error::Invalid("an atomic needs one or more whole operands")

@@ -71,6 +71,7 @@ impl Registrar {
         config.verbs_datagrams.receive_depth = 1;
         config.verbs_datagrams.send_depth = 32;
         config.efa.card = shared.efa.card.clone();
+        config.efa.stock_peers = shared.efa.stock_peers;
         config.efa.receive_depth = 1;
         config.efa.send_depth = 1;
         Self { config, endpoint: OnceLock::new() }

@@ -3,7 +3,7 @@
 use std::env;
 use std::time::Duration;
 
-use cambric::{Config, Limits};
+use cambric::{Config, Limits, Transport};
 
 use crate::library::{Library, library};
 use crate::status::{Errno, Result};
@@ -109,6 +109,8 @@ impl Settings {
             setting(name, |text| config.set(name, text).map_err(|error| error.to_string()))?;
         }
         read_unlisted(&mut config)?;
+        // Only that transport gives the addresses by which a stock peer could reach us.
+        config.efa.stock_peers = config.transport == Transport::Efa;
         let timeout = setting("timeout", seconds)?.unwrap_or(TIMEOUT);
         Ok(Self {
             config,

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use cambric_core::{Buffer, Error, Event, Limits, Match, Options, PeerFault};
+use cambric_core::{Buffer, Count, EndpointKind, Error, Event, Limits, Match, Options, PeerFault};
+use cambric_hal::Wait;
 use cambric_hal_sim::{Conditions, Network};
 use cambric_tests::{LIMITS, Link, Node, Rig, Simulated, assert_pattern, pattern};
 
@@ -291,5 +292,61 @@ fn traffic_to_a_removed_address_never_reaches_the_next_in_its_slot() {
         let next = a.peer(&c);
         a.domain().remove(next).unwrap();
         a.deliver(&b, 1 << 16);
+    });
+}
+
+#[test]
+fn peers_whose_dials_could_fill_all_their_slots_still_reach_each_other() {
+    const RANKS: usize = 6;
+    on_each_link(|rig, _| {
+        let ranks = [(); RANKS].map(|()| rig.node(&limits(|limits| limits.peers = 2)));
+        let others = |me: usize| (1..RANKS).map(move |step| (me + step) % RANKS);
+        let mut unsent = Vec::new();
+        for (me, rank) in ranks.iter().enumerate() {
+            others(me).for_each(|_| _ = rank.receive(Match::tag(1), 8));
+            unsent.extend(others(me).map(|other| (rank, rank.peer(&ranks[other]))));
+        }
+        let start = rig.now();
+        rig.until_true("room for every send", || {
+            unsent.retain(|&(rank, peer)| {
+                let posted = rank.try_inject(peer, Some(1), &[], Options::new());
+                posted.inspect_err(|error| assert!(matches!(error, Error::Busy(_)))).is_err()
+            });
+            unsent.is_empty()
+        });
+        ranks.iter().for_each(|rank| _ = rank.successes(RANKS - 1));
+        assert!(rig.now().since(start) < timeout());
+    });
+}
+
+#[test]
+fn triggered_sends_wait_in_order_for_a_slot_and_hold_up_no_others() {
+    on_each_link(|rig, _| {
+        let (a, [busy, late]) = (rig.node(&limits(|limits| limits.peers = 1)), rig.nodes());
+        let counter = a.domain().open_counter().unwrap();
+        a.send(&busy, 1, vec![0; 1 << 20]);
+        busy.await_unexpected(Match::tag(1));
+        for (to, tag) in [(&late, 1), (&busy, 2), (&late, 2)] {
+            a.send_with(to, tag, vec![], Options::new().after(counter, tag));
+            to.receive(Match::tag(tag), 8);
+        }
+        a.domain().add_count(counter, Count { successes: 2, errors: 0 }).unwrap();
+        assert_eq!([busy.success().tag, a.success().tag], [Some(2); 2]);
+        a.assert_quiet();
+        assert_ne!(a.domain().prepare_wait(), Wait::Ready, "it spins meanwhile");
+
+        busy.receive(Match::tag(1), 1 << 20);
+        assert_eq!(Vec::from_iter(a.successes(3).iter().map(|it| it.tag)), [1, 1, 2].map(Some));
+        assert_eq!((busy.success().len, late.successes(2).len()), (1 << 20, 2));
+    });
+}
+
+#[test]
+fn a_send_to_a_listener_is_rejected() {
+    on_each_link(|rig, _| {
+        let listener = rig.disabled(&LIMITS, EndpointKind::Listener).enabled();
+        let sender = rig.node(&LIMITS);
+        sender.send(&listener, 1, vec![0; 8]);
+        assert_eq!(sender.failure(), PeerFault::Rejected.into());
     });
 }

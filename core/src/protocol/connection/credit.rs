@@ -6,10 +6,11 @@ use cambric_hal::{Device, Full, View};
 
 use super::{Connection, Handled, Reject, State};
 use crate::event::{Event, Stall};
-use crate::features::FAST_PATHS;
+use crate::features::{CONNECTIONS, FAST_PATHS};
 use crate::protocol::context::Context;
 use crate::protocol::flow::{Grant, MAX_CHUNK_WINDOW};
-use crate::wire::Control;
+use crate::protocol::options::EndpointKind;
+use crate::wire::{Connect, Control};
 
 /// What the peer lets us send. It is nothing until the connection is open.
 #[derive(Debug, Default)]
@@ -121,6 +122,9 @@ impl Connection {
     pub(in crate::protocol) fn grant_first_credit(&mut self, cx: &mut Context<'_>) {
         if self.is_foreign() {
             return self.grant_messages(cx);
+        }
+        if CONNECTIONS && cx.endpoint.kind == EndpointKind::Listener {
+            self.queue_control(cx, Control::Connect { step: Connect::Reject, nonce: 0 });
         }
         let is_admitted = cx.admits(self.contact) && !self.liveness.awaits_predecessor();
         if is_admitted && self.grants.messages.left() == 0 {

@@ -107,10 +107,12 @@ impl Connection {
         // Packets come in order on such a link, and `sent` is how far fetching has come.
         let (mut at, end) =
             (record.sent.max(record.received), record.len.min(cx.pools.capacity(transfer)));
-        if at < end {
+        // Even to take nothing, it must beat a sender that cancels.
+        if at < end || end == 0 {
+            let effort = if end == 0 { Effort::Any } else { effort };
             let room = cx.pools.room(transfer, at).ok()?.take(LONGEST_FETCH.min(end - at) as usize);
             let (len, address) = (room.len() as u64, source.address.wrapping_add(at));
-            (len > 0
+            ((len > 0 || end == 0)
                 && link.rdma()?.fetch_bytes(self.peer_slot(), source.key, address, room, effort))
             .then_some(())?;
             cx.endpoint.stats.bytes_received += len;

@@ -221,7 +221,7 @@ impl Connection {
 
     /// Has the connection fail at its next turn. Doing so now would pull it from under the caller.
     #[cold]
-    fn doom(&mut self, cx: &mut Context<'_>, cause: Error) {
+    pub(super) fn doom(&mut self, cx: &mut Context<'_>, cause: Error) {
         self.slot.doom.get_or_insert(cause);
         self.request(cx, Actions::FAIL);
     }

@@ -121,6 +121,13 @@ impl Engine {
             (Connect::Reject, Some(_)) => {
                 self.fail_pairing(endpoint, PeerFault::Rejected.into(), data)
             }
+            // A listener says this to every caller, since it takes no message.
+            (Connect::Reject, None) if nonce == 0 => {
+                if !state.kind.has_connections() {
+                    let (connection, mut cx) = self.connection(id);
+                    connection.doom(&mut cx, PeerFault::Rejected.into());
+                }
+            }
             (Connect::Overflow, Some(_)) => {
                 self.fail_pairing(endpoint, PeerFault::Full.into(), data)
             }

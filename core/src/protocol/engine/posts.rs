@@ -207,32 +207,41 @@ impl Engine {
         Ok(operation)
     }
 
-    /// Starts the operations that have been triggered.
+    /// Starts the operations that have been triggered. Those whose peers find no slot stay due.
     #[inline(never)]
     pub(super) fn start_due(&mut self) {
-        while let Some(op) = self.pools.ops.counters.first_due() {
+        let mut passed_over: Option<OpId> = None;
+        while let Some(op) = match passed_over {
+            Some(last) => self.pools.ops[last].link.next().map(OpId),
+            None => self.pools.ops.counters.first_due(),
+        } {
+            let Op { endpoint, peer, transfer, detail, .. } = self.pools.ops[op];
+            let way = transfer.some().map(|_| self.way_to(endpoint, peer, false));
+            if let Some(Err(Error::Busy(_))) = way {
+                passed_over = Some(op);
+                continue;
+            }
             let ops = &mut self.pools.ops;
             ops.counters.withdraw(&mut ops.records, op);
-            let (endpoint, peer, transfer) = (ops[op].endpoint, ops[op].peer, ops[op].transfer);
-            if let Detail::Count { counter, count, sets } = ops[op].detail {
-                ops.release(op);
-                if let Ok(state) = ops.counters.get(counter) {
-                    let count = if sets { count } else { state.count.plus(count) };
-                    ops.counters.set(&mut ops.records, counter, count);
-                }
-            } else if transfer == TransferId::NONE {
-                self.start_any_receive(op);
-            } else {
-                match self.way_to(endpoint, peer, false) {
-                    Ok(Some(id)) => {
-                        let (connection, mut cx) = self.connection(id);
-                        connection.enqueue(&mut cx, transfer);
-                        connection.schedule(&mut cx);
+            match (detail, way) {
+                (Detail::Count { counter, count, sets }, _) => {
+                    ops.release(op);
+                    if let Ok(state) = ops.counters.get(counter) {
+                        let count = if sets { count } else { state.count.plus(count) };
+                        ops.counters.set(&mut ops.records, counter, count);
                     }
-                    outcome => self.context(endpoint).finish(op, outcome.map(drop)),
                 }
+                (_, None) => self.start_any_receive(op),
+                (_, Some(Ok(Some(id)))) => {
+                    let (connection, mut cx) = self.connection(id);
+                    connection.enqueue(&mut cx, transfer);
+                    connection.schedule(&mut cx);
+                }
+                (_, Some(outcome)) => self.context(endpoint).finish(op, outcome.map(drop)),
             }
         }
+        self.pools.ops.counters.is_stalled = passed_over.is_some();
+        self.pools.agenda.wants_tick |= passed_over.is_some();
     }
 
     /// The unfinished parts of a batch.

@@ -117,11 +117,22 @@ impl Engine {
             contact.flags.insert(ContactFlags::TOLD);
             return Err(fault.into());
         }
-        let id = self.add_connection(endpoint).ok_or(Error::Busy("room for peers"))?;
+        let id = self.may_dial().then(|| self.add_connection(endpoint)).flatten();
+        let id = id.ok_or(Error::Busy("room for peers"))?;
         self.bind(id, process);
         self.aim(id, peer);
         self.dial(id);
         Ok(id)
+    }
+
+    /// Where there are more peers than slots, the last is kept from a dial while dials have all the
+    /// others. Peers that dial each other could otherwise answer none.
+    fn may_dial(&self) -> bool {
+        let slots = self.pools.limits.peers;
+        let is_last = EVICTION && slots > 1 && self.occupancy.count + 1 == slots;
+        !(is_last
+            && self.pools.book.contacts.high_water() > slots
+            && self.connections.iter().all(|(_, it)| it.dial.is_some() && it.state().is_opening()))
     }
 
     /// Refuses the first post after a loss, unless the process is gone and so can see no gap.
@@ -182,6 +193,7 @@ impl Engine {
         connection.endpoint = EndpointId::NONE;
         cx.endpoint.connections -= 1;
         self.occupancy.count -= 1;
+        self.pools.ops.counters.is_stalled = false;
         self.connections.release(id.0);
     }
 

@@ -157,6 +157,7 @@ impl Engine {
             engine.tick_liveness(id);
         });
         self.occupancy.lacks_slots = false;
+        self.pools.ops.counters.is_stalled = false;
         self.timers.awaits_writers = false;
     }
 

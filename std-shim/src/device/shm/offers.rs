@@ -301,6 +301,19 @@ mod tests {
     }
 
     #[test]
+    fn a_message_that_was_cut_to_nothing_is_past_cancelling_too() {
+        let (mut a, peer, mut b) = pair();
+        for source in SOURCES {
+            let send = a.send(peer, source(1), Options::new());
+            b.receive(Buffer::empty());
+            assert!(matches!(b.next().result, Err(Error::Truncated { .. })));
+            assert!(!a.0.cancel(send));
+            assert_eq!(a.next().result, Ok(()));
+        }
+        close([a, b]);
+    }
+
+    #[test]
     fn a_mapped_message_is_one_packet_even_if_it_is_short_or_cut_off() {
         let (mut a, peer, mut b) = pair();
         for (len, room) in [(LEN, LEN), (40_000, LEN), (LEN, 5), (LEN, 0)] {
