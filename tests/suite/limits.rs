@@ -48,9 +48,12 @@ fn each_kind_of_post_is_busy_past_its_limit() {
     let (a, others) = (rig.node(&few), rig.nodes::<3>());
     let peers = others.each_ref().map(|other| a.peer(other));
     let inject = |peer, len| a.try_inject(peer, Some(1), &vec![0; len], Options::new());
-    fills(2, "peers", |n| inject(peers[n as usize], 0));
+    // Until the first has answered, a second dial would leave no slot for a caller.
+    a.reach(&others[1]);
+    inject(peers[1], 0).unwrap();
+    fills(1, "peers", |n| inject(peers[2 * n as usize], 0));
     fills(3, "injects", |_| inject(peers[0], 100));
-    fills(3, "sends", |_| inject(peers[0], 0));
+    fills(4, "sends", |_| inject(peers[0], 0));
     fills(5, "receives", |_| a.try_receive(Match::tag(1), Buffer::empty(), Options::new()));
     a.insist(|| inject(peers[2], 100));
     others[2].await_unexpected(Match::tag(1));
