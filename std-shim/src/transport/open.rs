@@ -201,12 +201,17 @@ impl Opener<'_> {
     #[inline(never)]
     fn udp_rails(&mut self) -> Result<Boxed, Error> {
         let ip = &self.config.ip;
-        let has_own_address = ip.bind.is_some_and(|ip| !ip.is_unspecified());
-        if has_own_address || ip.interface.is_some() || ip.advertise.is_some() {
-            return Err(Error::Invalid("UDP rails replace bind, interface and advertise"));
+        if ip.interface.is_some() || ip.advertise.is_some() {
+            return Err(Error::Invalid("UDP rails replace interface and advertise: unset those"));
+        }
+        let own = ip.bind.filter(|ip| !ip.is_unspecified());
+        if own.is_some_and(|own| !self.config.rails.iter().any(|rail| has_address(rail, own))) {
+            return Err(Error::Invalid("UDP rails listen at 0.0.0.0:PORT or at a rail's address"));
         }
         self.on_rails(true, |name, link| {
             let mut ip = ip.clone();
+            // The other rails take only the port.
+            ip.bind.take_if(|_| own.zip(name).is_some_and(|(own, rail)| !has_address(rail, own)));
             match name.map(str::parse) {
                 Some(Ok(address)) => ip.bind = Some(address),
                 _ => ip.interface = name.map(str::to_owned),
@@ -319,6 +324,12 @@ fn are_interfaces(rails: &[String]) -> bool {
         name.parse::<IpAddr>().is_ok()
             || ip::unsorted_interfaces().iter().any(|it| it.name == *name)
     })
+}
+
+/// Whether a UDP rail is `address`, or an interface that has it.
+fn has_address(rail: &str, address: IpAddr) -> bool {
+    rail.parse() == Ok(address)
+        || ip::unsorted_interfaces().iter().any(|it| it.name == rail && it.ip == address)
 }
 
 /// Looks where libibverbs would, because loading that takes milliseconds and megabytes.
