@@ -9,18 +9,18 @@ use crate::quantity::number_text;
 use crate::{place, say};
 
 pub(crate) fn run(options: &Ping) -> Result<(), String> {
-    let address = place::address(&options.address)?;
-    let config = place::dialling(&place::config(options.transport)?, &address);
+    let target = place::target(&options.address)?;
+    let config = place::dialling(&place::config(options.transport)?, &target.address);
     let cannot_open = |why| place::cannot_open(&config, why);
     let mut domain = Domain::new().map_err(cannot_open)?;
     let own = domain.open(&config).map_err(cannot_open)?;
     let outcome =
-        place::reach(&mut domain, own, &address, options.timeout).and_then(|(peer, route)| {
-            let found = domain.address_of(peer).unwrap_or(address);
+        place::reach(&mut domain, own, &target, options.timeout).and_then(|(peer, route)| {
+            let found = domain.address_of(peer).unwrap_or(target.address);
             (0..options.count).try_for_each(|_| {
                 let start = Instant::now();
                 round_trip(&mut domain, own, peer, options)
-                    .map_err(|why| format!("{address:?}: {why}"))?;
+                    .map_err(|why| format!("{}: {why}", target.name))?;
                 let micros = number_text(start.elapsed().as_secs_f64() * 1e6);
                 say(&format!("{found:?} answered by {} in {micros} us", route.name))
             })

@@ -5,11 +5,20 @@ use std::time::Duration;
 
 use cambric::{Address, Config, Domain, Error, Path, Peer, ReadyEndpoint, Route, Transport};
 
+/// An endpoint to reach, and what to call it in a message.
+pub(crate) struct Target {
+    pub(crate) address: Address,
+    pub(crate) name: String,
+}
+
 /// Reads `HOST:PORT`, or any text form of an [`Address`].
-pub(crate) fn address(text: &str) -> Result<Address, String> {
+pub(crate) fn target(text: &str) -> Result<Target, String> {
     // A mistyped full address still has most of its secret.
     let shown = text.to_ascii_lowercase().find("/secret").map_or(text, |at| &text[..at]);
-    text.parse().map_err(|why| format!("`{shown}`: {why}"))
+    let address: Address = text.parse().map_err(|why| format!("`{shown}`: {why}"))?;
+    // A short form is not printed as it was typed: `shm:NAME` becomes a hash.
+    let name = if address.incarnation().is_none() { shown.into() } else { format!("{address:?}") };
+    Ok(Target { address, name })
 }
 
 /// The settings in the environment, with the transport of a flag if there was one.
@@ -23,7 +32,7 @@ pub(crate) fn config(transport: Option<Transport>) -> Result<Config, String> {
 pub(crate) fn local(config: &Config) -> Config {
     let mut config = config.clone();
     let uses_ip = !matches!(config.transport, Transport::Verbs | Transport::Efa);
-    if uses_ip && config.ip.interface.is_none() {
+    if uses_ip && config.ip.interface.is_none() && config.rails.is_empty() {
         config.ip.bind.get_or_insert(Ipv4Addr::LOCALHOST.into());
     }
     (config.ip.port, config.ip.advertise) = (0, None);
@@ -53,7 +62,7 @@ pub(crate) fn cannot_open(config: &Config, why: Error) -> String {
 pub(crate) fn reach(
     domain: &mut Domain,
     own: ReadyEndpoint,
-    address: &Address,
+    Target { address, name }: &Target,
     timeout: Duration,
 ) -> Result<(Peer, Route), String> {
     let reached = domain.insert(own.addresses, address).and_then(|peer| {
@@ -61,9 +70,8 @@ pub(crate) fn reach(
     });
     reached.map_err(|why| match why {
         Error::TimedOut => format!(
-            "no answer from {address:?} in {timeout:?}: is it listening and polling, on this \
-             transport?"
+            "no answer from {name} in {timeout:?}: is it listening and polling, on this transport?"
         ),
-        _ => format!("cannot reach {address:?}: {why}"),
+        _ => format!("cannot reach {name}: {why}"),
     })
 }

@@ -75,9 +75,13 @@ fn selftest_checks_measures_and_names_the_route() {
 struct Running(Option<Child>);
 
 impl Running {
-    /// Starts a command, and waits for its first line.
     fn start(line: &str) -> (Self, String) {
-        let mut child = cambric(line).spawn().unwrap();
+        Self::spawn(cambric(line))
+    }
+
+    /// Starts a command, and waits for its first line.
+    fn spawn(mut command: Command) -> (Self, String) {
+        let mut child = command.spawn().unwrap();
         let line = BufReader::new(child.stdout.as_mut().unwrap()).lines().next();
         (Self(Some(child)), line.expect("it printed nothing").unwrap())
     }
@@ -151,7 +155,32 @@ fn a_sweep_prints_a_table_and_draws_a_plot() {
     let table = String::from_utf8(output.stdout).unwrap();
     let sizes: Vec<_> = table.lines().filter_map(|line| line.split_whitespace().nth(2)).collect();
     assert_eq!(sizes, ["size", "0", "1", "2", "4"]);
-    assert_eq!(fs::read_to_string(file).unwrap().matches("<circle").count(), 8);
+    // A busy host may time too few rounds for percentiles.
+    let tails = table.lines().filter(|line| line.split_whitespace().count() == 9).count();
+    assert_eq!(fs::read_to_string(file).unwrap().matches("<circle").count(), 4 + tails);
+}
+
+#[test]
+fn a_few_slow_rounds_give_no_percentiles() {
+    assert_eq!(measured("bench quiet --transport shm", &["p50", "p99"]), json!([[null, null]]));
+}
+
+#[test]
+fn rails_serve_one_host_and_a_listener_at_a_rails_address() {
+    let on_rails = |line: &str| {
+        let mut command = cambric(&format!("{line} --transport udp"));
+        command.env_remove("CAMBRIC_BIND").env("CAMBRIC_RAILS", "lo,127.0.0.2");
+        command
+    };
+    let measure = |flags: &str| {
+        let output = on_rails(&format!("bench latency --seconds 5ms {flags}")).output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+    };
+    measure("");
+    let (_listener, address) = Running::spawn(on_rails("bench --listen 127.0.0.1:0"));
+    measure(&format!("--connect {address}"));
+    let elsewhere = on_rails("bench --listen 127.0.0.3:0").output().unwrap();
+    assert_complains(elsewhere, 1, "0.0.0.0:PORT");
 }
 
 #[test]
@@ -205,6 +234,9 @@ fn what_cannot_be_done_is_said_before_anything_is_measured() {
         ("ping 127.0.0.1:70000", "`127.0.0.1:70000`"),
         // A host whose name starts with a unit does not continue the number before it.
         ("ping --count 3 us.example:70000", "`us.example:70000`"),
+        ("ping shm:nobody-is-here --transport shm", "shm:nobody-is-here"),
+        ("selftest --transport xdp", "two hosts"),
+        ("bench --transport xdp", "two hosts"),
         ("decode /no/such.pcap", "/no/such.pcap"),
         ("decode Cargo.toml", "Cargo.toml"),
         ("ping cambric9/ip=127.0.0.1:1", "version"),

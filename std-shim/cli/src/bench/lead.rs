@@ -8,7 +8,7 @@ use cambric::{Buffer, Error, Peer, RemoteRegion};
 use super::buffers::{self, Sources};
 use super::crowd::Crowd;
 use super::link::{Link, Station};
-use super::outcome::{Outcome, PERCENTILES, Samples};
+use super::outcome::{Outcome, Samples};
 use super::rounds::{self, Messenger, PLAN_TAG, REPLY_TAG};
 use super::test::Test;
 use super::workload::{Plan, Workload};
@@ -16,6 +16,8 @@ use super::workload::{Plan, Workload};
 const BATCH_SECONDS: f64 = 0.004;
 /// The shares of a run that go to warming up, to timed batches and to rounds timed one by one.
 const SHARES: [f64; 3] = [0.2, 0.7, 0.1];
+/// How long a run may be drawn out, to time enough rounds for its percentiles.
+const EXTRA_SECONDS: f64 = 1.0;
 /// The first and last rounds of a batch differ from the rest, so they are not timed.
 const UNTIMED_ROUNDS: u32 = 2;
 
@@ -58,11 +60,15 @@ pub(super) fn measure(
         leader.batch(rounds, None).map(|seconds| batches.record(seconds))
     })?;
     repeat(one_by_one, || leader.batch(rounds, Some(&mut singles)).map(drop))?;
+    // Long rounds, or one wait for a CPU, use that share up.
+    let ([median], lacking) = (batches.quantiles([0.5]).unwrap_or_default(), singles.lacking());
+    if lacking > 0 && f64::from(lacking) * (median + pause.as_secs_f64()) <= EXTRA_SECONDS {
+        leader.batch(lacking, Some(&mut singles))?;
+    }
 
     let route =
         station.domain.reach(station.own.endpoint, peer)?.map_or("none", |route| route.name);
-    let [value] = batches.quantiles(&workload, [0.5]).unwrap_or_default();
-    let percentiles = singles.quantiles(&workload, PERCENTILES.map(|(_, fraction)| fraction));
+    let (value, percentiles) = (workload.value(median), singles.percentiles(&workload));
     Ok(Outcome { workload, route, value, percentiles, operations })
 }
 

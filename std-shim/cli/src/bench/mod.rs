@@ -17,7 +17,7 @@ use std::fs::File;
 use std::io::Write;
 use std::time::Duration;
 
-use cambric::{Address, Config, Error, Peer};
+use cambric::{Address, Config, Error, Peer, Transport};
 
 pub(crate) use link::Station;
 pub(crate) use outcome::{Outcome, PERCENTILES};
@@ -29,6 +29,7 @@ pub(crate) use workload::Workload;
 use self::child::FarEnd;
 use self::crowd::Crowd;
 use crate::arguments::{Bench, Role};
+use crate::place::Target;
 use crate::quantity::size_text;
 use crate::report::progress::Bar;
 use crate::report::{json, plot, table};
@@ -37,8 +38,18 @@ use crate::{complain, place, say};
 /// How long the far end has to answer at first.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub(crate) fn run(options: &Bench) -> Result<(), String> {
+/// The settings of this end.
+pub(crate) fn config(options: &Bench) -> Result<Config, String> {
     let config = place::config(options.transport)?;
+    // An interface takes one such endpoint.
+    if config.transport == Transport::Xdp && options.role == Role::Both {
+        return Err("xdp needs two hosts: use --listen on one and --connect on the other".into());
+    }
+    Ok(config)
+}
+
+pub(crate) fn run(options: &Bench) -> Result<(), String> {
+    let config = config(options)?;
     match &options.role {
         Role::Listen(at) => {
             serve(options, &config.at(at).map_err(|why| format!("--listen: `{at}`: {why}"))?)
@@ -90,21 +101,22 @@ pub(crate) struct Connection {
 
 impl Connection {
     pub(crate) fn open(options: &Bench, config: &Config) -> Result<Self, String> {
-        let (config, cpus, address, _child) = match &options.role {
+        let (config, cpus, target, _child) = match &options.role {
             Role::Connect(to) => {
-                let address = place::address(to)?;
-                (place::dialling(config, &address), options.cpus, address, None)
+                let target = place::target(to)?;
+                (place::dialling(config, &target.address), options.cpus, target, None)
             }
             _ => {
                 let cpus = options.cpus.or_else(cpus::usual);
                 let (child, address) = FarEnd::start(config.transport, cpus)?;
-                (place::local(config), cpus, address, Some(child))
+                let target = Target { address, name: "the far end".into() };
+                (place::local(config), cpus, target, Some(child))
             }
         };
         let mut station = open(options, &config, cpus, 0)?;
-        let peer = place::reach(&mut station.domain, station.own, &address, CONNECT_TIMEOUT)?.0;
-        let _idle = idle_peers(&config, &address, options.idle_peers)?;
-        Ok(Self { station, peer, config, address, _idle, _child })
+        let peer = place::reach(&mut station.domain, station.own, &target, CONNECT_TIMEOUT)?.0;
+        let _idle = idle_peers(&config, &target.address, options.idle_peers)?;
+        Ok(Self { station, peer, config, address: target.address, _idle, _child })
     }
 }
 

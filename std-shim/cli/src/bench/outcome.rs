@@ -3,6 +3,8 @@
 use super::workload::Workload;
 
 const MAX_SAMPLES: usize = 1 << 20;
+/// With fewer there is no 99th percentile.
+const ENOUGH_SAMPLES: usize = 100;
 
 /// Times in seconds. Those past the first million are dropped.
 pub(crate) struct Samples(Vec<f64>);
@@ -19,15 +21,25 @@ impl Samples {
         }
     }
 
-    /// The values, in the test's unit, that these fractions of the samples are no slower than.
-    pub(crate) fn quantiles<const N: usize>(
-        mut self,
-        workload: &Workload,
-        fractions: [f64; N],
-    ) -> Option<[f64; N]> {
+    /// How many more the percentiles need.
+    pub(crate) fn lacking(&self) -> u32 {
+        ENOUGH_SAMPLES.saturating_sub(self.0.len()) as u32
+    }
+
+    /// In the test's unit, if there are enough samples.
+    pub(crate) fn percentiles(self, workload: &Workload) -> Option<[f64; PERCENTILES.len()]> {
+        if self.lacking() > 0 {
+            return None;
+        }
+        let times = self.quantiles(PERCENTILES.map(|(_, fraction)| fraction))?;
+        Some(times.map(|seconds| workload.value(seconds)))
+    }
+
+    /// The times that these fractions of the samples are no slower than.
+    pub(crate) fn quantiles<const N: usize>(mut self, fractions: [f64; N]) -> Option<[f64; N]> {
         self.0.sort_unstable_by(f64::total_cmp);
         let last = self.0.len().checked_sub(1)? as f64;
-        Some(fractions.map(|fraction| workload.value(self.0[(fraction * last).round() as usize])))
+        Some(fractions.map(|fraction| self.0[(fraction * last).round() as usize]))
     }
 }
 
@@ -52,15 +64,21 @@ mod tests {
     use super::*;
     use crate::bench::Test;
 
+    fn percentiles(test: Test, count: u32) -> Option<[String; 3]> {
+        let mut samples = Samples::new();
+        (1..=count).rev().for_each(|micros| samples.record(f64::from(micros) * 1e-6));
+        Some(samples.percentiles(&Workload::new(test, 8))?.map(|value| format!("{value:.2}")))
+    }
+
     #[test]
     fn the_99th_percentile_is_the_slow_end_whatever_the_unit() {
-        let quantiles = |test| {
-            let mut samples = Samples::new();
-            (1..=101).rev().for_each(|micros| samples.record(f64::from(micros) * 1e-6));
-            let workload = Workload::new(test, 8);
-            samples.quantiles(&workload, [0.5, 0.99]).unwrap().map(|value| format!("{value:.2}"))
-        };
-        assert_eq!(quantiles(Test::Latency), ["25.50", "50.00"]);
-        assert_eq!(quantiles(Test::Rate), ["1.25", "0.64"]);
+        assert_eq!(percentiles(Test::Latency, 101).unwrap(), ["25.50", "45.50", "50.00"]);
+        assert_eq!(percentiles(Test::Rate, 101).unwrap(), ["1.25", "0.70", "0.64"]);
+    }
+
+    #[test]
+    fn percentiles_rest_on_a_hundred_samples() {
+        assert_eq!(percentiles(Test::Latency, 99), None);
+        assert!(percentiles(Test::Latency, 100).is_some());
     }
 }

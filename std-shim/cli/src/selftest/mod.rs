@@ -15,7 +15,7 @@ use self::session::Session;
 use crate::arguments::{Bench, Role};
 use crate::bench::{self, Connection};
 use crate::report::table;
-use crate::{info, place, say};
+use crate::{info, say};
 
 const LOSSY_FABRIC: &str = "After each lost packet, a card repeats the rest of a read or write. If \
     the fabric cannot be made lossless, set CAMBRIC_VERBS_PAIRS=0, and packets will carry them.";
@@ -39,7 +39,7 @@ pub(crate) fn run(options: &Bench) -> Result<(), String> {
     if let Role::Listen(_) = options.role {
         return bench::run(options);
     }
-    let config = place::config(options.transport)?;
+    let config = bench::config(options)?;
     say(&format!("This host: {}", info::host_report()))?;
     let mut findings = Findings::new();
     let connection = findings.check_all(options, &config);
