@@ -1,5 +1,6 @@
 //! The examples in the manual, which run as this crate's doctests, and the lines that they share.
 
+use std::fmt::Display;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::time::Duration;
@@ -8,6 +9,14 @@ use cambric::{Config, Domain, Error, Node, Peer, ReadyEndpoint, Transport};
 
 /// How long an example waits for anything.
 pub const WAIT: Duration = Duration::from_secs(30);
+
+/// Ends the program with an error's text, which says more than what a failed `main` prints.
+pub fn exit_on_error(outcome: Result<(), impl Display>) {
+    if let Err(error) = outcome {
+        eprintln!("{error}");
+        std::process::exit(1);
+    }
+}
 
 /// A domain with one endpoint, and that endpoint as its own peer.
 pub fn talk_to_myself() -> Result<(Domain, ReadyEndpoint, Peer), Error> {

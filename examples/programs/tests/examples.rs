@@ -118,6 +118,25 @@ fn scrape(metrics: &str) -> String {
 }
 
 #[test]
+fn the_server_listens_at_an_ip_place_and_a_stranger_is_told_what_it_lacks() {
+    let server = |words: &[&str]| {
+        let mut command = Command::new(SERVER);
+        command.args(words).env_clear().env("CAMBRIC_BIND", "127.0.0.1");
+        command
+    };
+    let mut listen = server(&["listen", "127.0.0.1:0", "127.0.0.1:0"]);
+    let mut running = Running(listen.stdout(Stdio::piped()).spawn().unwrap());
+    let mut lines = BufReader::new(running.0.stdout.take().unwrap()).lines();
+    let line = lines.next().unwrap().unwrap();
+    assert_eq!(output(&mut server(&["ask", line.rsplit(' ').next().unwrap(), "hi"])), "HI\n");
+
+    let place = line.split('/').find_map(|part| part.strip_prefix("ip=")).unwrap();
+    let complaint = server(&["ask", place, "hi"]).output().unwrap().stderr;
+    let complaint = String::from_utf8(complaint).unwrap();
+    assert!(complaint.contains("admit=anyone"), "{complaint}");
+}
+
+#[test]
 fn the_server_answers_clients_that_come_and_go_and_forgets_them() {
     let name = format!("shm:example-{}", std::process::id());
     for (transport, place) in [("shm", &*name), ("udp", "127.0.0.1:0"), ("tcp", "127.0.0.1:0")] {

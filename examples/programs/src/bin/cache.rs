@@ -5,7 +5,7 @@ use std::error::Error;
 use std::process::Command;
 
 use cambric::{Arena, Config, Lease, Match, Node, Peer, RemotePages, Transfer, Transport};
-use cambric_examples::WAIT;
+use cambric_examples::{WAIT, exit_on_error};
 
 const PAGE_LEN: usize = 64 << 10;
 const PAGES_PER_LAYER: usize = 16;
@@ -14,7 +14,11 @@ const LAYERS: u64 = 8;
 const FATAL_LAYER: u64 = 3;
 const HELLO: u64 = u64::MAX;
 
-fn main() -> Result<(), Box<dyn Error>> {
+fn main() {
+    exit_on_error(run());
+}
+
+fn run() -> Result<(), Box<dyn Error>> {
     let node = Node::open(&Config::new(Transport::Shm).with_env()?)?;
     let arena = node.arena(PAGE_LEN, LAYERS as usize * PAGES_PER_LAYER)?;
     match &std::env::args().skip(1).collect::<Vec<_>>()[..] {

@@ -3,21 +3,29 @@
 //! ```text
 //! server listen shm:shout 127.0.0.1:9100
 //! server ask shm:shout some words
+//!
+//! CAMBRIC_KEY=secret server listen 127.0.0.1:7100 127.0.0.1:9100
+//! CAMBRIC_KEY=secret server ask 127.0.0.1:7100 some words
 //! ```
 
 use std::error::Error;
 use std::net::TcpListener;
 
-use cambric::{Config, Node, Request, Transport};
-use cambric_examples::{WAIT, serve_metrics};
+use cambric::{Config, Node, Request};
+use cambric_examples::{WAIT, exit_on_error, serve_metrics};
 use tokio::time::timeout;
 
 const SHOUT: u16 = 1;
+const USAGE: &str = "usage: server listen PLACE METRICS_IP:PORT | server ask ADDRESS WORD...
+A PLACE is shm:NAME or HOST:PORT. To ask at HOST:PORT, give both ends the same CAMBRIC_KEY.";
 
-fn main() -> Result<(), Box<dyn Error>> {
+fn main() {
+    exit_on_error(run());
+}
+
+fn run() -> Result<(), Box<dyn Error>> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    // Shared memory, unless `CAMBRIC_TRANSPORT` says otherwise.
-    let config = Config::new(Transport::Shm).with_env()?;
+    let config = Config::from_env()?;
     match &std::env::args().skip(1).collect::<Vec<_>>()[..] {
         [verb, place, metrics] if verb == "listen" => {
             runtime.block_on(listen(&config.at(place)?, TcpListener::bind(metrics)?))
@@ -25,7 +33,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         [verb, server, words @ ..] if verb == "ask" => {
             runtime.block_on(ask(&config, server, words))
         }
-        _ => Err("usage: server listen PLACE METRICS_IP:PORT | server ask ADDRESS WORD...".into()),
+        _ => Err(USAGE.into()),
     }
 }
 

@@ -4,11 +4,10 @@
 //! a checksum, and a client that finds a torn one reads it again.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::time::Duration;
 
 use cambric::{Access, Config, Error, Match, Node, Peer, Region, RemoteRegion, Transport};
+use cambric_examples::{WAIT, exit_on_error};
 
-const TIMEOUT: Duration = Duration::from_secs(30);
 const BUCKETS: u64 = 1024;
 /// A checksum, then `key=value` padded with zeros. An empty bucket is all zeros.
 const BUCKET_LEN: usize = 64;
@@ -56,7 +55,7 @@ impl Client {
         let mut bucket = [0; BUCKET_LEN];
         loop {
             let at = (&self.table, offset_of(key));
-            self.node.read_blocking(self.store, at, &mut bucket, TIMEOUT)?;
+            self.node.read_blocking(self.store, at, &mut bucket, WAIT)?;
             let (checksum, entry) = bucket.split_at(8);
             if bucket == [0; BUCKET_LEN] || checksum == hash(entry).to_le_bytes() {
                 let entry = String::from_utf8_lossy(entry);
@@ -67,7 +66,11 @@ impl Client {
     }
 }
 
-fn main() -> Result<(), Error> {
+fn main() {
+    exit_on_error(run());
+}
+
+fn run() -> Result<(), Error> {
     let config = Config::new(Transport::Shm).with_env()?;
     let node = Node::open(&config)?;
     node.progress_in_thread()?;
@@ -79,18 +82,18 @@ fn main() -> Result<(), Error> {
     let node = Node::open(&config)?;
     node.progress_in_thread()?;
     let (peer, wanted) = (node.peer(&store.node.address())?, Match::tag(WHERE_IS_THE_TABLE));
-    node.send_blocking(peer, WHERE_IS_THE_TABLE, &[], TIMEOUT)?;
-    let asker = store.node.receive_blocking(wanted, &mut [], TIMEOUT)?.from;
-    store.node.send_blocking(asker, WHERE_IS_THE_TABLE, &descriptor.to_bytes(), TIMEOUT)?;
+    node.send_blocking(peer, WHERE_IS_THE_TABLE, &[], WAIT)?;
+    let asker = store.node.receive_blocking(wanted, &mut [], WAIT)?.from;
+    store.node.send_blocking(asker, WHERE_IS_THE_TABLE, &descriptor.to_bytes(), WAIT)?;
     let mut answer = [0; RemoteRegion::LEN];
-    node.receive_blocking(wanted.from(peer), &mut answer, TIMEOUT)?;
+    node.receive_blocking(wanted.from(peer), &mut answer, WAIT)?;
     let client = Client { node, store: peer, table: RemoteRegion::from_bytes(&answer)? };
 
     println!("colour: {:?}", client.get("colour")?);
     store.put("colour", "blue")?;
     println!("colour: {:?}", client.get("colour")?);
     println!("flavour: {:?}", client.get("flavour")?);
-    let scribbled = client.node.write_blocking(peer, (&client.table, 0), b"mine", TIMEOUT);
+    let scribbled = client.node.write_blocking(peer, (&client.table, 0), b"mine", WAIT);
     println!("a write: {}", scribbled.expect_err("the table is read-only"));
     Ok(())
 }
