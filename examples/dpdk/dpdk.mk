@@ -29,7 +29,7 @@ bench-dpdk: ## Measure the DPDK example over net_memif, beside bare frames and t
 
 dpdk-programs: $(DPDK_ROOT)/usr
 	$(C_COMPILE) $(addprefix examples/dpdk/,main.c bare.c card.c queue.c) $(DPDK_ROLES) $(C_FREESTANDING) $(DPDK_FLAGS) \
-		-o $(C_STAGE)/cambric-dpdk
+		-DON_FRAMES -o $(C_STAGE)/cambric-dpdk
 	$(C_COMPILE) examples/dpdk/udp.c $(DPDK_ROLES) $(C_HOSTED) -o $(C_STAGE)/cambric-udp
 
 $(DPDK_ROOT)/usr:

@@ -178,6 +178,13 @@ static void report(const struct server *server) {
     printf("%" PRIu64 " answered, %" PRIu64 " writes, %" PRIu32 " peers, %" PRIu64 " retransmits, %" PRIu64
            " strangers, %zu pending\n",
            server->answered, writes.successes, stats.peers.in_use, stats.retransmits, stats.strangers, count);
+#ifdef ON_FRAMES
+    cambric_drops drops = CAMBRIC_INIT(cambric_drops);
+    must(server->domain, cambric_get_drops(server->domain, &drops));
+    printf("dropped: %" PRIu64 " bad_checksum, %" PRIu64 " truncated, %" PRIu64 " not_ours, %" PRIu64
+           " no_neighbour, %" PRIu64 " too_long\n",
+           drops.bad_checksum, drops.truncated, drops.not_ours, drops.no_neighbour, drops.too_long);
+#endif
     for (size_t at = 0; at < count && at < most; at++) printf("  %s\n", pending[at].text);
 }
 
