@@ -3,8 +3,8 @@
 .PHONY: bench-long-path bench-fabric bench-xdp
 
 bench-long-path: net-tests ## Measure UDP at 100 Mbit/s and 50 ms, with loss and beside kernel TCP
-	$(NET_TESTS) --ignored --nocapture --exact long_path::one_percent_loss_leaves_most_of_the_link_in_ten_runs
-	$(NET_TESTS) --ignored --nocapture --exact long_path::the_link_is_shared_with_a_kernel_tcp_flow
+	$(NET_TESTS) --ignored --nocapture --exact long_path::with_one_percent_loss
+	$(NET_TESTS) --ignored --nocapture --exact long_path::beside_a_kernel_tcp_flow
 
 bench-fabric: ## Print the reliable link's figures in the simulator: incast, jitter and queues
 	$(CARGO) test --profile quick -p cambric-core --test reliable -- --nocapture figures:: | grep -E 'of the link|^test result'
