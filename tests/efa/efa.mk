@@ -23,6 +23,7 @@ test-efa-selftest:
 	tests/soft-efa/with-soft-efa tests/tools/isolate tests/efa/selftest $(EFA_TARGET)/quick/cambric
 
 test-efa-hardware: ## Test EFA on this machine's own card
+	@CARGO='$(CARGO)' tests/tools/need-card efa
 	$(EFA_TEST) -- --test-threads 1 $(or $(FILTER),::conformance:: ::engine::)
 
 efa-tools:

@@ -23,4 +23,5 @@ target/provider-quick/cards: $(wildcard tests/verbs/provider/*.c) $(wildcard ffi
 		-Wl,--export-dynamic-symbol=ibv_reg_mr_iova2
 
 test-verbs-hardware: ## Test InfiniBand or RoCE on this machine's own port
+	@CARGO='$(CARGO)' tests/tools/need-card verbs
 	$(VERBS_TEST) --test suite -- --test-threads 1 --skip guest:: --skip wire:: $(FILTER)
