@@ -16,8 +16,6 @@ use super::workload::{Plan, Workload};
 const BATCH_SECONDS: f64 = 0.004;
 /// The shares of a run that go to warming up, to timed batches and to rounds timed one by one.
 const SHARES: [f64; 3] = [0.2, 0.7, 0.1];
-/// How long a run may be drawn out, to time enough rounds for its percentiles.
-const EXTRA_SECONDS: f64 = 1.0;
 /// The first and last rounds of a batch differ from the rest, so they are not timed.
 const UNTIMED_ROUNDS: u32 = 2;
 
@@ -60,9 +58,10 @@ pub(super) fn measure(
         leader.batch(rounds, None).map(|seconds| batches.record(seconds))
     })?;
     repeat(one_by_one, || leader.batch(rounds, Some(&mut singles)).map(drop))?;
-    // Long rounds, or one wait for a CPU, use that share up.
+    // Long rounds, or one wait for a CPU, use that share up. The run may then take twice as long.
     let ([median], lacking) = (batches.quantiles([0.5]).unwrap_or_default(), singles.lacking());
-    if lacking > 0 && f64::from(lacking) * (median + pause.as_secs_f64()) <= EXTRA_SECONDS {
+    if lacking > 0 && f64::from(lacking) * (median + pause.as_secs_f64()) <= duration.as_secs_f64()
+    {
         leader.batch(lacking, Some(&mut singles))?;
     }
 
