@@ -1,7 +1,5 @@
 //! What the engine keeps for an endpoint.
 
-use core::time::Duration;
-
 use cambric_hal::{Address, Error, Instant, LandingQueue, Path};
 
 use super::options::{EndpointKind, EndpointOptions};
@@ -39,7 +37,7 @@ pub(super) enum Pairing {
         nonce: u64,
         data: PrivateData,
         is_sent: bool,
-        waited: Duration,
+        ticks_waited: u32,
     },
     Paired(Peer),
     Ended(Error),

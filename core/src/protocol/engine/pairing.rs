@@ -38,7 +38,7 @@ impl Engine {
         let (step, nonce) =
             nonce.map_or_else(|| (Connect::Request, self.draw()), |it| (Connect::Accept, it));
         self.endpoints[endpoint].pairing =
-            Pairing::Pending { step, peer, nonce, data, is_sent: false, waited: Duration::ZERO };
+            Pairing::Pending { step, peer, nonce, data, is_sent: false, ticks_waited: 0 };
         self.pools.agenda.wants_tick = true;
         self.send_pending_step(id);
         Ok(())
@@ -225,9 +225,9 @@ impl Engine {
             self.context(endpoint).fail_posted(cause, |_| true);
             return;
         }
-        let Pairing::Pending { peer, waited, .. } = &mut state.pairing else { return };
-        let (peer, is_late) = (*peer, *waited >= state.options.connect_timeout);
-        *waited += tick;
+        let Pairing::Pending { peer, ticks_waited, .. } = &mut state.pairing else { return };
+        let (peer, is_late) = (*peer, tick * *ticks_waited >= state.options.connect_timeout);
+        *ticks_waited = ticks_waited.saturating_add(1);
         self.pools.agenda.wants_tick = true;
         if is_late {
             self.fail_pairing(endpoint, Error::TimedOut, PrivateData::default());
