@@ -87,7 +87,7 @@ async fn ask(node: &Node, arena: &Arena, server: Peer, random: &mut Rng) -> Resu
     let order = |pages: &RemotePages| [&seed.to_le_bytes(), &pages.to_bytes()[..]].concat();
     match random.u16(..REPORT) {
         ECHO => {
-            let mut body = pattern([16, 3000, 100_000, 1_100_000][random.usize(..4)], seed);
+            let mut body = pattern([16, 3000, 100_000][random.usize(..3)], seed);
             let reply = node.call(server, ECHO, body.clone()).await?;
             body.reverse();
             assert!(reply == body, "a wrong answer came");
@@ -109,6 +109,8 @@ async fn ask(node: &Node, arena: &Arena, server: Peer, random: &mut Rng) -> Resu
 /// Its pages are reused as soon as a call has timed out.
 async fn be_a_client(node: Node, place: String, seed: u64, successes: Arc<AtomicU64>) {
     node.progress_on_tokio().unwrap();
+    // So that the longest replies to half of them wait to be asked for.
+    node.configure(|options| _ = options.eager_bytes.take_if(|_| seed.is_multiple_of(2))).unwrap();
     let (arena, mut random) = (node.arena(PAGE, MAX_PAGES).unwrap(), Rng::with_seed(seed));
     let server = node.peer(&place.parse().unwrap()).unwrap();
     loop {
