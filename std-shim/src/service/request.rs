@@ -32,9 +32,8 @@ impl Node {
     pub const DEFAULT_REQUEST_LIMIT: u32 = 4 << 20;
 
     /// Sends a request and waits for its reply. It fails if the server does, or with
-    /// [`Request`](Error::Request) if that does not reply. It is [`Abandoned`](Error::Abandoned) if
-    /// the server gives up half-way through a body or a reply, and [`Truncated`](Error::Truncated)
-    /// if the reply is longer than [`MAX_ALLOCATION`](Self::MAX_ALLOCATION).
+    /// [`Request`](Error::Request) if that does not reply. A reply that is longer than
+    /// [`MAX_ALLOCATION`](Self::MAX_ALLOCATION) is [`Truncated`](Error::Truncated).
     ///
     /// Dropping the future withdraws the request if that can be done, and a late reply is thrown
     /// away. Whether the server acted on it is then unknown.
@@ -64,7 +63,12 @@ impl Node {
         let Letter { header, envelope, body } = answered.await?;
         let mut answer = hub.holding(|state, it| state.requests.discard(it, &mut state.driver));
         answer.held = Some(body);
-        let bytes = self.fetch(intent, &mut answer.held, || allocate_for(&envelope, 0)).await?;
+        let bytes = match self.fetch(intent, &mut answer.held, || allocate_for(&envelope, 0)).await
+        {
+            // The server's word that it has given up comes after that, and would say the same.
+            Err(Error::Abandoned) => return Err(Error::Request(RequestFault::Unanswered)),
+            fetched => fetched?,
+        };
         let fault = match (header.kind, bytes.first_chunk()) {
             (Kind::Reply, _) => return Ok(bytes),
             (Kind::Refused, _) => RequestFault::Refused,

@@ -106,14 +106,19 @@ fn a_refused_body_never_travels_even_if_nothing_awaits_a_request() {
 #[test]
 fn a_call_whose_reply_is_given_up_is_not_said_to_be_refused() {
     let (client, server, peer) = acquainted(Transport::Tcp);
-    let mut call = pin!(client.call(peer, 9, "question"));
-    assert!(poll_once(call.as_mut()).is_pending());
-    let mut reply = Box::pin(next(&server).reply(vec![0; 3 << 20]));
-    assert!(poll_once(reply.as_mut()).is_pending());
-    drop(reply);
-    let error = run(call).unwrap_err();
-    assert_eq!(error, Error::Request(RequestFault::Unanswered));
-    assert_eq!(std::io::Error::from(error).kind(), std::io::ErrorKind::ConnectionAborted);
+    for has_seen_it_start in [false, true] {
+        let mut call = pin!(client.call(peer, 9, "question"));
+        assert!(poll_once(call.as_mut()).is_pending());
+        let request = next(&server);
+        let received = client.stats().packets_received;
+        let mut reply = Box::pin(request.reply(vec![0; 3 << 20]));
+        assert!(poll_once(reply.as_mut()).is_pending());
+        until(|| !has_seen_it_start || client.stats().packets_received > received);
+        drop(reply);
+        let error = run(call).unwrap_err();
+        assert_eq!(error, Error::Request(RequestFault::Unanswered));
+        assert_eq!(std::io::Error::from(error).kind(), std::io::ErrorKind::ConnectionAborted);
+    }
 }
 
 #[test]
