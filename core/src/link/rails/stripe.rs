@@ -60,6 +60,7 @@ impl<D: Device> Rails<D> {
         self.mend(peer.0);
         let keys = self.keys_for(peer.0, &whole)?;
         let bond = self.state.bonds.get_mut(peer.0).ok_or(NO_ROOM)?;
+        let key = Registration::key_for_transfers(whole.remote_key);
         let mut refusal = None;
         for (rail, leg) in bond.in_turn(keys.rails) {
             let fits = whole.len <= self.rails[rail].route(leg).max_transfer;
@@ -72,6 +73,10 @@ impl<D: Device> Rails<D> {
             match unsafe { self.rails[rail].rdma().transfer(leg, transfer, token) } {
                 Ok(()) => {
                     bond.note_use(rail);
+                    // Not sooner, or asking again could take the room that this waits for.
+                    if !keys.cover(whole.remote_address) {
+                        self.state.keyring.forget(bond.id, key);
+                    }
                     return Ok(());
                 }
                 Err(error) if !matches!(refusal, Some(Error::Busy(_))) => refusal = Some(error),
@@ -89,12 +94,14 @@ impl<D: Device> Rails<D> {
         first.each[0].key = key;
         let has_first = bond.in_turn(1).next().is_some();
         if let Some(keys) = state.keyring.recall(bond.id, key) {
-            if transfer.remote_address.wrapping_sub(keys.address) < keys.len {
-                return Ok(keys);
-            }
             // The key may have gone to another registration since the peer answered.
+            if keys.cover(transfer.remote_address) {
+                return Ok(keys);
+            } else if has_first {
+                return Ok(first);
+            }
             state.keyring.forget(bond.id, key);
-            return if has_first { Ok(first) } else { Err(Transfer::DECLINED) };
+            return Err(Transfer::DECLINED);
         }
         if bond.lead == 0 && bond.joined == 0 {
             return Ok(first);

@@ -30,6 +30,13 @@ pub(super) struct Keys {
     pub(super) each: [RailKey; MAX_RAILS],
 }
 
+impl Keys {
+    /// Whether they are of the registration that has this address on the first rail.
+    pub(super) fn cover(&self, address: u64) -> bool {
+        address.wrapping_sub(self.address) < self.len
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Message {
     /// Asks for an offer of each other rail.

@@ -384,13 +384,13 @@ fn a_writer_finds_out_that_its_target_has_forgotten_it() {
 }
 
 /// Two rails without connections for each node. The second is at its number plus 100.
-struct TwoRails(Simulated);
+struct TwoRails(Simulated, Profile);
 
 impl Fabric for TwoRails {
     fn open(&mut self, node: u64) -> Erased {
         let incarnation = Some(cambric_hal::Incarnation::from_seed(node));
         let rails =
-            [node, node + 100].map(|at| self.0.network.reliable_as(at, Profile::EFA, incarnation));
+            [node, node + 100].map(|at| self.0.network.reliable_as(at, self.1, incarnation));
         let config = RailsConfig::new(LIMITS.peers, node);
         Erased::new(Rails::new(cambric_hal_sim::Heap::leak(), rails, &config).unwrap())
     }
@@ -409,10 +409,23 @@ impl Fabric for TwoRails {
 }
 
 #[test]
+fn asking_for_a_revoked_keys_other_rails_leaves_the_write_room_to_be_refused() {
+    let mut shallow = Profile::EFA;
+    shallow.send_depth = 1;
+    let rig = Rig::new(TwoRails(Simulated::clean(Link::EFA), shallow));
+    let [a] = rig.nodes();
+    a.deliver(&a, LONG);
+    let (region, remote) = a.expose(vec![0; 8]);
+    a.domain().revoke(region).unwrap();
+    let written = a.write(&a, (&remote, 0), vec![1; 8].into(), Options::new());
+    assert_eq!(a.outcome(written).err(), Some(cambric_core::AccessFault::Key.into()));
+}
+
+#[test]
 fn a_peer_that_leads_on_the_second_rail_answers_one_that_has_gone_back_to_the_first() {
     let fabric = Simulated::clean(Link::EFA);
     let (network, outage) = (fabric.network.clone(), Duration::from_secs(15));
-    let rig = Rig::new(TwoRails(fabric));
+    let rig = Rig::new(TwoRails(fabric, Profile::EFA));
     let [a, b] = rig.nodes();
     network.partition(0, 1);
     a.deliver(&b, 8);
