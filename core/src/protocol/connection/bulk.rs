@@ -269,7 +269,7 @@ impl Connection {
             && let Ok(room) = cx.pools.room(transfer, offset)
             && likely(!room.is_empty())
         {
-            let filled = room.len().min(len).min(fill(room.take(len)));
+            let filled = fill_up_to(len, room, fill);
             cx.pools.transfers.note_stored_up_to(transfer, offset + filled as u64);
             self.on_bytes_in(cx, transfer, filled as u64);
             return filled;
@@ -293,7 +293,7 @@ impl Connection {
             && let Some(start) = content.place_of(offset, len)
             && let Some(room) = cx.pools.payloads.room(stored, start)
         {
-            let filled = room.len().min(len).min(fill(room.take(len)));
+            let filled = fill_up_to(len, room, fill);
             self.on_bytes_stored(cx, arrival, filled);
             return filled;
         }
@@ -400,6 +400,13 @@ impl Connection {
     }
 }
 
+/// Has a device write up to `len` bytes, and believes no count beyond the room that it had.
+#[inline]
+fn fill_up_to(len: usize, room: ViewMut<'_>, fill: impl FnOnce(ViewMut<'_>) -> usize) -> usize {
+    let room = room.take(len);
+    room.len().min(fill(room))
+}
+
 /// Has `fill` write up to `len` bytes to the stack, and passes them on.
 #[inline(never)]
 pub(in crate::protocol) fn through_stack(
@@ -408,8 +415,7 @@ pub(in crate::protocol) fn through_stack(
     take: impl FnOnce(View<'_>),
 ) -> usize {
     let mut bytes = [0; MAX_PAYLOAD];
-    let room = ViewMut::from(&mut bytes[..]).take(len);
-    let filled = room.len().min(fill(room));
+    let filled = fill_up_to(len, ViewMut::from(&mut bytes[..]), fill);
     if filled > 0 {
         take(bytes[..filled].into());
     }

@@ -148,7 +148,7 @@ impl Engine {
         first: &Scatter<'a>,
         rest: &mut Peekable<impl Iterator<Item = Scatter<'a>>>,
     ) -> Option<Spans> {
-        let id = self.find(endpoint, self.process_of(endpoint, first.peer).ok()?)?;
+        let id = self.connection_to(endpoint, first.peer)?;
         let (mut spans, mut len) = (Spans::default(), first.bytes.len());
         (len > 0
             && self.connections[id].takes_lists(first.region)

@@ -162,8 +162,7 @@ impl Engine {
         // A client is done with the listener.
         if EVICTION
             && let Pairing::Pending { peer: listener, .. } = before
-            && let Some(id) =
-                self.process_of(endpoint, listener).ok().and_then(|it| self.find(endpoint, it))
+            && let Some(id) = self.connection_to(endpoint, listener)
             && self.is_idle(id)
         {
             let (connection, mut cx) = self.connection(id);
@@ -231,9 +230,7 @@ impl Engine {
         self.pools.agenda.wants_tick = true;
         if is_late {
             self.fail_pairing(endpoint, Error::TimedOut, PrivateData::default());
-        } else if let Some(id) =
-            self.process_of(endpoint, peer).ok().and_then(|it| self.find(endpoint, it))
-        {
+        } else if let Some(id) = self.connection_to(endpoint, peer) {
             self.connections[id].liveness.is_awaited = true;
         }
     }

@@ -97,6 +97,11 @@ impl Engine {
         book.member(vector, peer).map(|it| it.process).ok_or_else(|| book.refusal(peer))
     }
 
+    /// The connection by which `endpoint` sends to `peer`, if it has one.
+    pub(super) fn connection_to(&self, endpoint: EndpointId, peer: Peer) -> Option<ConnectionId> {
+        self.find(endpoint, self.process_of(endpoint, peer).ok()?)
+    }
+
     /// The connection by which `endpoint` sends to `peer`, dialling one if there is none.
     pub(crate) fn connect(
         &mut self,
