@@ -46,11 +46,6 @@ pub(crate) struct Placement {
     pub(crate) host: Host,
 }
 
-/// Parses an address, as `parse` does. Looking up a host's name may block.
-pub fn resolve(text: &str) -> Result<Address, Error> {
-    text.parse()
-}
-
 pub(crate) fn is_link_local(ip: IpAddr) -> bool {
     matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
 }
